@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: help setup demo test lint format docs reproduce pins
+.DEFAULT_GOAL := help
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
+
+setup: .venv/installed .env ## Make .venv, with the pinned versions
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info[:2] <= (3, 13) or sys.exit("Craftline needs Python 3.11 to 3.13. Try: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# `dagster dev` reads .env. With this, it shares its history with `craftline run`.
+.env: | .venv/installed
+	@$(BIN)/python -m pipeline.dev_environment > $@.tmp && mv $@.tmp $@
+
+demo: setup ## Run the whole study at laptop size
+	$(BIN)/craftline run demo
+
+test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
+	$(BIN)/pytest
+
+lint: setup ## Run ruff, mypy and import-linter, as CI does
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup ## Format the code
+	$(BIN)/ruff check --fix --select I
+	$(BIN)/ruff format
+
+docs: setup ## Regenerate the settings reference
+	$(BIN)/python -m pipeline.settings_reference > docs/settings.md
+
+reproduce: setup ## Measure the figures in docs/results.md
+	$(BIN)/python benchmarks/reproduce.py
+
+pins: ## Rewrite constraints.txt from .venv
+	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.tmp
+	mv constraints.tmp constraints.txt
