@@ -1,0 +1,72 @@
+"""File operations that must survive a crash, or cope with how people save files."""
+
+import codecs
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from resources.errors import BadInput
+
+MAX_TEXT_BYTES = 1 << 20
+
+
+def sha256_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_of_json(value: Any) -> str:
+    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def flush(path: Path) -> None:
+    """Force a file, or a folder's list of names, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.write_bytes(data)
+        flush(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def read_typed_text(path: Path, *, field: str | None = None) -> str:
+    """A file that a person wrote, in UTF-8 or marked UTF-16, with its line ends made uniform."""
+
+    def refuse(problem: str) -> BadInput:
+        return BadInput(f"{path} {problem}.", file=path, field=field)
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise refuse(f"can't be read ({error.strerror}). Check the path") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise refuse("is larger than 1 MiB. Check that it is the right file")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise refuse(f"is not UTF-8 text (line {line}). Save it as UTF-8") from error
+    if "\0" in text:
+        raise refuse("is not UTF-8 text (it holds zero bytes). Save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

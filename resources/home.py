@@ -1,0 +1,91 @@
+"""The home: one folder that holds the store, Dagster's history, MLflow's database and small records."""
+
+import json
+import logging
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from resources.errors import BadInput
+from resources.files import write_json
+from resources.store.store import ArtifactStore
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MLFLOW_PORT = 5050
+
+
+@dataclass(frozen=True)
+class Record:
+    """A small JSON file of what Craftline remembers. Losing one loses no data."""
+
+    path: Path
+
+    def read(self) -> dict[str, Any]:
+        try:
+            content = json.loads(self.path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except ValueError:
+            content = None
+        if isinstance(content, dict):
+            return content
+        log.warning("Ignoring %s, which is damaged. The next run writes it again.", self.path)
+        return {}
+
+    def update(self, entries: dict[str, Any]) -> None:
+        known = self.read()
+        if known | entries != known:
+            write_json(self.path, known | entries)
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @classmethod
+    def at(cls, folder: Path | str | None = None) -> Self:
+        """`folder`, else `CRAFTLINE_HOME`, else `./.craftline`. Nothing is created."""
+        root = Path(folder or os.environ.get("CRAFTLINE_HOME") or ".craftline").expanduser().resolve()
+        if root.is_file():
+            raise BadInput(f"The home {root} is a file. Give --home a folder instead.", file=root, field="home")
+        return cls(root)
+
+    @property
+    def store(self) -> ArtifactStore:
+        return ArtifactStore(self.root)
+
+    @property
+    def dagster(self) -> Path:
+        return self.root / "dagster"
+
+    @property
+    def mlflow(self) -> Path:
+        return self.root / "mlflow"
+
+    @property
+    def tracking_uri(self) -> str:
+        return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.mlflow / 'mlflow.db'}"
+
+    @property
+    def models(self) -> Record:
+        """What each model name last resolved to."""
+        return Record(self.root / "models.json")
+
+    def last_plan(self, experiment: str) -> Record:
+        return Record(self.root / "plans" / f"{experiment}.json")
+
+    def require_writable(self) -> None:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.root, buffering=0) as probe:
+                probe.write(b"\0")
+        except OSError as error:
+            raise BadInput(
+                f"The home {self.root} can't be written ({error.strerror}). "
+                "Choose another folder with --home or CRAFTLINE_HOME.",
+                file=self.root,
+                field="home",
+            ) from error

@@ -1,0 +1,29 @@
+"""Process-wide JAX set-up: the device, GPU memory, and the compile cache."""
+
+import os
+from pathlib import Path
+
+import jax
+
+from resources.errors import BadInput
+
+
+def prepare_jax(device: str = "auto") -> None:
+    """Call before the first computation."""
+    # JAX would take most of the GPU, which it shares with torch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        # Outside the home, so that a new home doesn't compile the game again.
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(cache / "craftline" / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if device == "auto":
+        return
+    try:
+        jax.config.update("jax_default_device", jax.devices(device)[0])
+    except RuntimeError as error:
+        raise BadInput(
+            f"execution.device is {device}, but JAX finds no such device. "
+            "Install Craftline's `cuda` extra, or set it to auto or cpu.",
+            field="execution.device",
+        ) from error

@@ -1,0 +1,1 @@
+"""Models that turn prompts into vectors."""

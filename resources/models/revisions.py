@@ -1,0 +1,126 @@
+"""From a model's name to the exact weights that it means, without importing torch."""
+
+import json
+import logging
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from resources.errors import BadInput, one_line
+from resources.files import sha256_of_file, sha256_of_json
+from resources.home import Record
+
+log = logging.getLogger(__name__)
+
+HUB_TIMEOUT_SECONDS = 10
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_MODEL_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    revision: str  # a hub commit, or the digest of a folder's files
+    width: int
+    layers: int
+
+
+def is_folder(model: str) -> bool:
+    return Path(model).is_absolute()
+
+
+class ModelResolver:
+    """Resolves names, starting from what the home remembers. `learned` is for the caller to record."""
+
+    def __init__(self, record: Record, *, online: bool) -> None:
+        self._known, self._online = record.read(), online
+        self.learned: dict[str, Any] = {}
+
+    def resolve(self, model: str, revision: str | None) -> ResolvedModel | None:
+        """None only when offline, for a hub model that this machine has never seen."""
+        if is_folder(model):
+            key = f"{model}@{_listing_digest(Path(model))}"
+            resolved = self._recall(key) or _resolve_folder(Path(model))
+        else:
+            key = f"{model}@{revision or 'main'}"
+            if (found := self._resolve_name(model, revision or "main", self._recall(key))) is None:
+                return None
+            resolved = found
+        self.learned[key] = asdict(resolved)
+        return resolved
+
+    def _recall(self, key: str) -> ResolvedModel | None:
+        return ResolvedModel(**self._known[key]) if key in self._known else None
+
+    def _resolve_name(self, model: str, revision: str, known: ResolvedModel | None) -> ResolvedModel | None:
+        if not self._online or (known and _COMMIT.fullmatch(revision)):
+            return known or _from_download_cache(model, revision)
+        from huggingface_hub import HfApi, constants, hf_hub_download
+
+        try:
+            commit = HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS).sha
+            if known and known.revision == commit:
+                return known
+            config = Path(hf_hub_download(model, "config.json", revision=commit))
+        except Exception as error:  # the hub's client raises its own, HTTP and OS errors
+            if fallback := known or _from_download_cache(model, revision):
+                if not constants.HF_HUB_OFFLINE:
+                    log.warning("The hub gave no answer for %s; using revision %s.", model, fallback.revision)
+                return fallback
+            raise BadInput(
+                f"labeller.model: can't get {model} at revision {revision} ({one_line(error)}). "
+                "Check the name and your connection, set HF_TOKEN for a gated model, or give a local folder.",
+                field="labeller.model",
+            ) from error
+        return _read_config(config, config.parent.name)
+
+
+def _from_download_cache(model: str, revision: str) -> ResolvedModel | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+    except ValueError:  # not a possible hub name
+        return None
+    return _read_config(Path(config), Path(config).parent.name) if isinstance(config, str) else None
+
+
+def _model_files(folder: Path) -> list[Path]:
+    files = sorted(path for path in folder.glob("*") if path.suffix in _MODEL_FILES and path.is_file())
+    if folder / "config.json" not in files or not any(path.suffix == ".safetensors" for path in files):
+        raise BadInput(
+            f"labeller.model: {folder} needs a config.json and .safetensors weights. "
+            "Give a folder that save_pretrained wrote, or a hub name.",
+            file=folder,
+            field="labeller.model",
+        )
+    return files
+
+
+def _listing_digest(folder: Path) -> str:
+    """Changes when any file does, so that gigabytes of weights are hashed only once."""
+    stats = {path.name: path.stat() for path in _model_files(folder)}
+    return sha256_of_json({name: (stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()})[:16]
+
+
+def folder_digest(folder: Path) -> str:
+    return sha256_of_json({path.name: sha256_of_file(path) for path in _model_files(folder)})
+
+
+def _resolve_folder(folder: Path) -> ResolvedModel:
+    return _read_config(folder / "config.json", folder_digest(folder))
+
+
+def _read_config(path: Path, revision: str) -> ResolvedModel:
+    try:
+        config = json.loads(path.read_bytes())
+        config = config.get("text_config", config)
+        width = config.get("hidden_size") or config["n_embd"]
+        layers = config.get("num_hidden_layers") or config["n_layer"]
+    except (ValueError, KeyError, AttributeError) as error:
+        raise BadInput(
+            f"labeller.model: {path} gives no hidden size and number of layers. Choose a decoder-only language model.",
+            file=path,
+            field="labeller.model",
+        ) from error
+    return ResolvedModel(revision, width, layers)

@@ -1,0 +1,41 @@
+"""Which code, libraries and machine are running."""
+
+import functools
+import json
+import platform
+import socket
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from resources.store.manifest import Provenance
+
+LIBRARIES = (
+    *("craftline", "craftax", "flax", "jax", "jaxlib", "numpy", "optax"),
+    *("polars", "safetensors", "torch", "transformers", "zarr"),
+)
+
+
+def provenance(dagster_run_id: str | None) -> Provenance:
+    return Provenance(
+        libraries=_versions(), git_commit=_git_commit(), host=socket.gethostname(), dagster_run_id=dagster_run_id
+    )
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
+
+
+@functools.cache
+def _git_commit() -> str | None:
+    """Craftline's own commit, ending in `-dirty` if the checkout has edits. None for a plain wheel."""
+    checkout = Path(__file__).resolve().parents[1]
+    if not (checkout / ".git").exists():
+        origin = json.loads(metadata.distribution("craftline").read_text("direct_url.json") or "{}")
+        return origin.get("vcs_info", {}).get("commit_id")
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:
+        return None

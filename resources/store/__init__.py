@@ -1,0 +1,1 @@
+"""Immutable, checksummed artifacts, and the file formats inside them."""

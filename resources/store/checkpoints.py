@@ -1,0 +1,72 @@
+"""Saved progress of a long step, so that the same command carries on after an interruption."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from resources.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+_NOTES, _CHECKSUM = "__notes__", "__checksum__"
+
+
+class Saved(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    notes: dict[str, Any]
+
+
+class Checkpoints:
+    """Named files in one folder. Each is replaced whole, so racing writers can share the folder."""
+
+    def __init__(self, folder: Path, every_seconds: float) -> None:
+        self._folder, self._every_seconds = folder, every_seconds
+        self._last_due = time.monotonic()
+
+    def due(self) -> bool:
+        """True once in each interval."""
+        now = time.monotonic()
+        if now - self._last_due < self._every_seconds:
+            return False
+        self._last_due = now
+        return True
+
+    def save(self, name: str, arrays: Mapping[str, np.ndarray], **notes: Any) -> None:
+        content = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+        content[_NOTES] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
+        content[_CHECKSUM] = _checksum(content)
+        write_atomically(self._path(name), safetensors.numpy.save(content))
+
+    def load(self, name: str) -> Saved | None:
+        """None if it was never saved or is damaged: either way, that work is done again."""
+        try:
+            content = safetensors.numpy.load(self._path(name).read_bytes())
+        except FileNotFoundError:
+            return None
+        except SafetensorError:
+            content = {}
+        recorded = content.pop(_CHECKSUM, None)
+        if recorded is None or not np.array_equal(recorded, _checksum(content)):
+            log.warning("%s is damaged, so its work is done again.", self._path(name))
+            return None
+        notes = json.loads(content.pop(_NOTES).tobytes())
+        return Saved(content, notes)
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.safetensors"
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return np.frombuffer(digest.digest(), np.uint8)

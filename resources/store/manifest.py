@@ -1,0 +1,112 @@
+"""`manifest.json`: what an artifact is, what it was made from, and the checksum of each file."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from resources.errors import BadInput, Damage
+from resources.files import sha256_of_file, sha256_of_json, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Summary = dict[str, int | float | str | None]
+
+
+def step_name(asset: str, partition: str | None) -> str:
+    return asset if partition is None else f"{asset}[{partition}]"
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ArtifactRef(_Frozen):
+    """One build of an artifact: the fingerprint says what was asked for, the digest what came out."""
+
+    asset: str
+    partition: str | None
+    fingerprint: str
+    digest: str
+
+    @property
+    def name(self) -> str:
+        return step_name(self.asset, self.partition)
+
+
+class FileEntry(_Frozen):
+    size: int
+    sha256: str
+
+
+class CheckResult(_Frozen):
+    name: str
+    problem: str | None
+
+
+class Provenance(_Frozen):
+    libraries: dict[str, str]
+    git_commit: str | None
+    host: str
+    dagster_run_id: str | None
+
+
+class Timings(_Frozen):
+    started: float  # Unix time
+    seconds: float
+
+
+class Manifest(ArtifactRef):
+    format: int = FORMAT_VERSION
+    code_version: int
+    settings: dict[str, Any]
+    locations: dict[str, str]
+    inputs: tuple[ArtifactRef, ...]
+    files: dict[str, FileEntry]
+    summary: Summary
+    checks: tuple[CheckResult, ...] = ()
+    provenance: Provenance
+    timings: Timings
+
+    @property
+    def ref(self) -> ArtifactRef:
+        return ArtifactRef(asset=self.asset, partition=self.partition, fingerprint=self.fingerprint, digest=self.digest)
+
+    def write(self, folder: Path) -> None:
+        content = self.model_dump(mode="json")
+        write_json(folder / MANIFEST, content | {"checksum": sha256_of_json(content)})
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        try:
+            content = json.loads(path.read_bytes())
+            intact = content.pop("checksum") == sha256_of_json(content)
+        except FileNotFoundError as error:
+            raise Damage(path, "is missing") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damage(path, "is not a readable manifest") from error
+        if not intact:
+            raise Damage(path, "does not match its checksum")
+        if content["format"] > FORMAT_VERSION:
+            raise BadInput(
+                f"{path} has store format {content['format']}, and this Craftline reads up to "
+                f"{FORMAT_VERSION}. Upgrade Craftline.",
+                file=path,
+                field="format",
+            )
+        return cls.model_validate(content)
+
+
+def list_files(folder: Path) -> dict[str, FileEntry]:
+    return {
+        path.relative_to(folder).as_posix(): FileEntry(size=path.stat().st_size, sha256=sha256_of_file(path))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+
+
+def content_digest(files: dict[str, FileEntry]) -> str:
+    return sha256_of_json({name: entry.sha256 for name, entry in files.items()})

@@ -1,0 +1,57 @@
+"""The compact, lossless form of observations: one bit for each 0-or-1 column, float32 for the rest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from resources.errors import CraftlineError
+
+_ONE = np.float32(1).view(np.uint32)
+
+
+class Packed(NamedTuple):
+    bits: np.ndarray  # (N, ceil(binary_size / 8)) uint8, little-endian bit order
+    values: np.ndarray  # (N, size - binary_size) float32
+
+    def take(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(self.bits[rows], self.values[rows])
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(np.concatenate([p.bits for p in parts]), np.concatenate([p.values for p in parts]))
+
+
+@dataclass(frozen=True)
+class ObservationCodec:
+    size: int
+    binary_size: int  # how many leading columns hold only 0 or 1
+
+    @property
+    def bytes_of_bits(self) -> int:
+        return -(-self.binary_size // 8)
+
+    def pack(self, observations: np.ndarray) -> Packed:
+        """(N, size) float32. Refuses anything that would not come back bit for bit."""
+        if observations.dtype != np.float32 or observations.shape[1:] != (self.size,):
+            raise CraftlineError(
+                f"Observations must be float32 and {self.size} wide, "
+                f"not {observations.dtype} with shape {observations.shape[1:]}."
+            )
+        patterns = observations[:, : self.binary_size].view(np.uint32)
+        ones = patterns == _ONE
+        if np.count_nonzero(ones) != np.count_nonzero(patterns):
+            column = np.argwhere(~ones & (patterns != 0))[0, 1]
+            raise CraftlineError(
+                f"Observation column {column} is neither 0 nor 1. Lower the environment's binary_size."
+            )
+        return Packed(np.packbits(ones, axis=1, bitorder="little"), observations[:, self.binary_size :].copy())
+
+    def unpack(self, packed: Packed) -> np.ndarray:
+        observations = np.empty((len(packed.bits), self.size), np.float32)
+        observations[:, : self.binary_size] = np.unpackbits(
+            packed.bits, axis=1, count=self.binary_size, bitorder="little"
+        )
+        observations[:, self.binary_size :] = packed.values
+        return observations

@@ -1,0 +1,93 @@
+"""Where artifacts live, and how they get there: staged in a sibling folder, then published by one rename."""
+
+import errno
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from resources.errors import Damage
+from resources.files import flush
+from resources.processes import has_died, this_process
+from resources.store.artifact import Artifact
+from resources.store.manifest import ArtifactRef, Manifest
+
+PUBLISHED, SET_ASIDE, CHECKPOINTS = "store", "set-aside", "checkpoints"
+STAGING = ".staging"
+
+
+@dataclass(frozen=True)
+class ArtifactStore:
+    root: Path
+
+    @classmethod
+    def holding(cls, artifact: Artifact) -> Self | None:
+        """The store that an artifact lies in, or None if it has been copied out of one."""
+        area = artifact.path.parent.parent
+        return cls(area.parent) if area.name in (PUBLISHED, SET_ASIDE) else None
+
+    def path(self, asset: str, fingerprint: str) -> Path:
+        return self.root / PUBLISHED / asset / fingerprint
+
+    def checkpoint_folder(self, asset: str, fingerprint: str) -> Path:
+        return self.root / CHECKPOINTS / asset / fingerprint
+
+    def find(self, asset: str, fingerprint: str) -> Artifact | None:
+        path = self.path(asset, fingerprint)
+        return Artifact(path, Manifest.read(path)) if path.is_dir() else None
+
+    def find_build(self, ref: ArtifactRef) -> Artifact | None:
+        """The build with exactly these bytes, even if it has been set aside."""
+        set_aside = sorted((self.root / SET_ASIDE / ref.asset).glob(f"{ref.fingerprint}-*"))
+        for path in [self.path(ref.asset, ref.fingerprint), *set_aside]:
+            with suppress(Damage):
+                if (manifest := Manifest.read(path)).digest == ref.digest:
+                    return Artifact(path, manifest)
+        return None
+
+    def folders(self) -> list[Path]:
+        """Every published artifact, readable or not."""
+        return sorted(path for path in (self.root / PUBLISHED).glob("*/[!.]*") if path.is_dir())
+
+    @contextmanager
+    def staging(self, asset: str, fingerprint: str) -> Iterator[Path]:
+        """An empty folder to build in. It is gone afterwards, published or not."""
+        parent = self.path(asset, fingerprint).parent
+        for leftover in parent.glob(f"{STAGING}+*"):
+            if has_died(leftover.name.rpartition("+")[2]):
+                shutil.rmtree(leftover, ignore_errors=True)
+        folder = parent / f"{STAGING}+{fingerprint}+{uuid.uuid4().hex[:8]}+{this_process()}"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, staged: Artifact) -> Artifact:
+        """Returns what is in the store afterwards, which is another writer's build if that came first."""
+        manifest = staged.manifest
+        manifest.write(staged.path)
+        for path in [*staged.path.rglob("*"), staged.path]:
+            flush(path)
+        present = self.find(manifest.asset, manifest.fingerprint)
+        if present and present.manifest.inputs != manifest.inputs:
+            self.set_aside(present.path)
+        target = self.path(manifest.asset, manifest.fingerprint)
+        try:
+            staged.path.rename(target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        flush(target.parent)
+        return Artifact(target, Manifest.read(target))
+
+    def set_aside(self, folder: Path) -> Path:
+        """Take an artifact out of use, keeping it for lineage and for inspection."""
+        target = self.root / SET_ASIDE / folder.parent.name / f"{folder.name}-{uuid.uuid4().hex[:8]}"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # another process got there first
+            folder.rename(target)
+        return target

@@ -1,0 +1,202 @@
+"""MLflow, as a view of the store: one run and one registered version for each checkpoint.
+
+Every call can be repeated, and finishes what an interrupted one began.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+# MLflow reads these when it is imported.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its default waits minutes for a dead server
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+
+import mlflow.pyfunc
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+
+from resources.errors import BadInput, one_line
+from resources.files import sha256_of_json
+from resources.home import DEFAULT_MLFLOW_PORT, Home
+from resources.store.artifact import Artifact
+from resources.store.manifest import ArtifactRef
+
+MAX_PARAMETER_LENGTH = 6000
+DIGEST_LENGTH = 32  # MLflow's column holds no more
+_BUILD_TAG = "craftline.build"
+
+
+class Tracker:
+    def __init__(self, home: Home) -> None:
+        self._home, self._uri = home, home.tracking_uri
+        home.mlflow.mkdir(parents=True, exist_ok=True)
+        # Processes race to create the database, and to create a run that neither found.
+        self._lock = FileLock(home.mlflow / "lock")
+        try:
+            with self._lock:
+                self._client = MlflowClient(self._uri, registry_uri=self._uri)
+                self._client.search_experiments(max_results=1)
+        except Exception as error:  # MLflow passes on errors from SQLAlchemy and from HTTP
+            password = urlsplit(self._uri).password
+            cause = one_line(error).replace(password, "***") if password else one_line(error)
+            raise BadInput(
+                f"MLflow can't be used ({cause}). Check MLFLOW_TRACKING_URI, or unset it to use the home.",
+                field="MLFLOW_TRACKING_URI",
+            ) from error
+
+    def log_checkpoint(
+        self,
+        experiment: str,
+        checkpoint: Artifact,
+        *,
+        settings: Mapping[str, Any],
+        curves: Sequence[Mapping[str, Any]],
+        model_name: str,
+        loader_module: str,
+    ) -> str:
+        """Returns the run's id. A checkpoint that experiments share keeps its one run."""
+        with self._lock:
+            run = self._find_run(checkpoint.manifest.ref) or self._create_run(experiment, checkpoint)
+            run_id: str = run.info.run_id
+            if run.info.status != "FINISHED":
+                self._log_training(run_id, checkpoint, settings, curves)
+                self._log_model(run_id, checkpoint, loader_module)
+            self._register(run, checkpoint, model_name)
+            if run.info.status != "FINISHED":
+                self._client.set_terminated(run_id, end_time=_finished_at(checkpoint))
+        return run_id
+
+    def log_evaluation(self, run_id: str, evaluation: Artifact, measures: Mapping[str, Any], table: str) -> None:
+        """Attach results to the run of the checkpoint that they measured. Its nth evaluation is step n."""
+        manifest = evaluation.manifest
+        with self._lock:
+            tags = [tag for tag in self._client.get_run(run_id).data.tags if tag.startswith("evaluation.")]
+            if (tag := f"evaluation.{_build_id(manifest.ref)}") in tags:
+                return
+            path = str(evaluation.verified_path(table))
+            self._client.log_artifact(run_id, path, f"evaluations/{manifest.fingerprint}")
+            metrics = [
+                Metric(f"evaluation/{name}", value, _finished_at(evaluation), len(tags))
+                for name, value in measures.items()
+                if value is not None
+            ]
+            about = json.dumps({"step": len(tags), **manifest.settings["evaluation"]})
+            self._client.log_batch(run_id, metrics=metrics, tags=[RunTag(tag, about)])
+
+    def link(self, run_id: str) -> str:
+        address = urlsplit(self._uri)
+        if address.scheme in ("http", "https"):
+            base = f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path.rstrip('/')}"
+        else:
+            base = f"http://127.0.0.1:{os.environ.get('CRAFTLINE_MLFLOW_PORT', DEFAULT_MLFLOW_PORT)}"
+        return f"{base}/#/experiments/{self._client.get_run(run_id).info.experiment_id}/runs/{run_id}"
+
+    def _find_run(self, checkpoint: ArtifactRef) -> Run | None:
+        experiments, page = [], None
+        while page is None or page.token:
+            page = self._client.search_experiments(page_token=page.token if page else None)
+            experiments += [experiment.experiment_id for experiment in page]
+        query = f"tags.`{_BUILD_TAG}` = '{_build_id(checkpoint)}'"
+        return next(iter(self._client.search_runs(experiments, query, ViewType.ACTIVE_ONLY, max_results=1)), None)
+
+    def _create_run(self, experiment: str, checkpoint: Artifact) -> Run:
+        manifest = checkpoint.manifest
+        tags = {
+            _BUILD_TAG: _build_id(manifest.ref),
+            "craftline.asset": manifest.asset,
+            "craftline.partition": manifest.partition,
+            "craftline.fingerprint": manifest.fingerprint,
+            "craftline.digest": manifest.digest,
+            "craftline.path": str(checkpoint.path),
+            "dagster.run_id": manifest.provenance.dagster_run_id,
+            "mlflow.source.git.commit": manifest.provenance.git_commit,
+            "mlflow.source.name": "craftline",
+        }
+        return self._client.create_run(
+            self._experiment_id(experiment),
+            start_time=int(manifest.timings.started * 1000),
+            tags={key: value for key, value in tags.items() if value is not None},
+            run_name=manifest.name,
+        )
+
+    def _experiment_id(self, name: str) -> str:
+        if experiment := self._client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage == "deleted":
+                self._client.restore_experiment(experiment.experiment_id)
+            return experiment.experiment_id
+        # With no server to keep them, files would go to ./mlruns, wherever the command was run.
+        is_database = urlsplit(self._uri).scheme.startswith(("sqlite", "postgresql", "mysql", "mssql"))
+        files = (self._home.mlflow / "artifacts").as_uri() if is_database else None
+        return self._client.create_experiment(name, artifact_location=files)
+
+    def _log_training(
+        self, run_id: str, checkpoint: Artifact, settings: Mapping[str, Any], curves: Sequence[Mapping[str, Any]]
+    ) -> None:
+        # The checkpoint's own time, so that a repeat writes the same rows, which MLflow drops.
+        timestamp = _finished_at(checkpoint)
+        metrics = [
+            Metric(f"train/{name}", value, timestamp, point["step"])
+            for point in curves
+            for name, value in point.items()
+            if name != "step" and value is not None
+        ]
+        params = [Param(key, _parameter(value)) for key, value in settings.items()]
+        self._client.log_batch(run_id, metrics=metrics, params=params)
+        if inputs := checkpoint.manifest.inputs:
+            self._client.log_inputs(run_id, [self._dataset(ref) for ref in inputs])
+
+    def _dataset(self, ref: ArtifactRef) -> DatasetInput:
+        source = json.dumps({"uri": str(self._home.store.path(ref.asset, ref.fingerprint))})
+        dataset = Dataset(ref.name, ref.digest[:DIGEST_LENGTH], "local", source)
+        tags = {"mlflow.data.context": "training", "fingerprint": ref.fingerprint, "digest": ref.digest}
+        return DatasetInput(dataset, [InputTag(key, value) for key, value in tags.items()])
+
+    def _log_model(self, run_id: str, checkpoint: Artifact, loader_module: str) -> None:
+        if damage := checkpoint.damage():
+            raise damage[0]
+        with tempfile.TemporaryDirectory() as folder:
+            model = Path(folder) / "model"
+            version = checkpoint.manifest.provenance.libraries["craftline"]
+            mlflow.pyfunc.save_model(
+                model,
+                loader_module=loader_module,
+                data_path=str(checkpoint.path),
+                # Craftline is installed from a path or a wheel, so pip must not look its name up.
+                pip_requirements=[],
+                metadata={"craftline_version": version, "fingerprint": checkpoint.manifest.fingerprint},
+            )
+            self._client.log_artifacts(run_id, str(model), "model")
+
+    def _register(self, run: Run, checkpoint: Artifact, name: str) -> None:
+        if self._client.search_model_versions(f"run_id = '{run.info.run_id}'"):
+            return
+        try:
+            self._client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        tags = {"fingerprint": checkpoint.manifest.fingerprint, "checkpoint": checkpoint.manifest.name}
+        self._client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
+
+
+def _build_id(ref: ArtifactRef) -> str:
+    return f"{ref.fingerprint}-{ref.digest[:16]}"
+
+
+def _finished_at(artifact: Artifact) -> int:
+    timings = artifact.manifest.timings
+    return int((timings.started + timings.seconds) * 1000)
+
+
+def _parameter(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= MAX_PARAMETER_LENGTH else f"sha256:{sha256_of_json(text)} {text[:1000]}…"
