@@ -1,0 +1,1 @@
+"""The computations, as plain typed functions and classes."""

@@ -1,0 +1,97 @@
+"""The one path from "this artifact is missing" to "published", whoever runs it."""
+
+import importlib
+import shutil
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ops.checks import ChecksFailed, run_checks
+from ops.execution import ExecutionSettings
+from ops.job import Job
+from ops.plan.graph import GRAPH
+from ops.plan.planner import Step
+from resources.errors import CraftlineError
+from resources.files import sha256_of_json
+from resources.provenance import provenance
+from resources.store.artifact import Artifact
+from resources.store.checkpoints import Checkpoints
+from resources.store.manifest import Manifest, Timings, content_digest, list_files
+from resources.store.store import ArtifactStore
+
+
+class Ensured(NamedTuple):
+    artifact: Artifact
+    was_built: bool
+
+
+def ensure(
+    step: Step,
+    store: ArtifactStore,
+    execution: ExecutionSettings,
+    *,
+    inputs: Sequence[Artifact] | None = None,
+    dagster_run_id: str | None = None,
+) -> Ensured:
+    """Reuse the step's artifact if it was made from these very inputs, and otherwise build it.
+
+    Inputs are looked up in the store by fingerprint, unless they are given.
+    """
+    inputs = _find_inputs(step, store) if inputs is None else inputs
+    present = store.find(step.asset, step.fingerprint)
+    if present and present.manifest.inputs == tuple(artifact.manifest.ref for artifact in inputs):
+        return Ensured(present, was_built=False)
+    return Ensured(_build(step, inputs, store, execution, dagster_run_id), was_built=True)
+
+
+def _build(
+    step: Step,
+    inputs: Sequence[Artifact],
+    store: ArtifactStore,
+    execution: ExecutionSettings,
+    dagster_run_id: str | None,
+) -> Artifact:
+    kind, started = GRAPH[step.asset], time.time()
+    refs = tuple(artifact.manifest.ref for artifact in inputs)
+    progress = store.checkpoint_folder(step.asset, step.fingerprint)
+    # Progress made on other bytes of the same inputs must not be resumed.
+    checkpoints = Checkpoints(
+        progress / sha256_of_json([ref.digest for ref in refs])[:16], execution.checkpoint_seconds
+    )
+    with store.staging(step.asset, step.fingerprint) as output:
+        job = Job(step.name, step.recipe, inputs, output, checkpoints, execution, step.locations, store)
+        summary = importlib.import_module(kind.op).build(job)
+        files = list_files(output)
+        manifest = Manifest(
+            asset=step.asset,
+            partition=step.slot.partition,
+            fingerprint=step.fingerprint,
+            digest=content_digest(files),
+            code_version=kind.code_version,
+            settings=step.settings,
+            locations=dict(step.locations),
+            inputs=refs,
+            files=files,
+            summary=summary,
+            provenance=provenance(dagster_run_id),
+            timings=Timings(started=started, seconds=time.time() - started),
+        )
+        checks = run_checks(Artifact(output, manifest), job)
+        if any(check.problem for check in checks):
+            shutil.rmtree(progress, ignore_errors=True)  # it may hold the fault
+            raise ChecksFailed(checks)
+        published = store.publish(Artifact(output, manifest.model_copy(update={"checks": checks})))
+    shutil.rmtree(progress, ignore_errors=True)
+    return published
+
+
+def _find_inputs(step: Step, store: ArtifactStore) -> list[Artifact]:
+    inputs = []
+    for slot, fingerprint in step.inputs:
+        if (artifact := store.find(slot.asset, fingerprint)) is None:
+            raise CraftlineError(
+                f"It needs {slot.name}, which has not been built with these settings. "
+                "Materialise that first, or run the whole experiment."
+            )
+        inputs.append(artifact)
+    return inputs

@@ -1,0 +1,161 @@
+"""Checks on a finished artifact, read back from disk. One that fails keeps it from being published."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.dataset.settings import RETURNS
+from ops.evaluation.results import EPISODES
+from ops.job import Job
+from ops.labels.files import PROMPTS, STATS, VECTORS
+from ops.labels.schedule import labelled_steps
+from ops.policies.card import WEIGHTS
+from resources.errors import CraftlineError
+from resources.store.arrays import StoredArray
+from resources.store.artifact import Artifact
+from resources.store.manifest import CheckResult
+from resources.store.tables import read_table
+from resources.store.tensors import read_tensors
+from resources.store.trajectories import Trajectories
+
+
+class Check(NamedTuple):
+    name: str
+    description: str
+    find_problem: Callable[[Artifact, Job[Any]], str | None]
+
+
+class ChecksFailed(CraftlineError):
+    def __init__(self, results: Sequence[CheckResult]) -> None:
+        problems = [f"{result.name}: {result.problem}" for result in results if result.problem]
+        super().__init__(f"A check failed, so nothing was published. {' '.join(problems)}")
+        self.results = results
+
+
+def run_checks(artifact: Artifact, job: Job[Any]) -> tuple[CheckResult, ...]:
+    checks = CHECKS.get(artifact.manifest.asset, ())
+    return tuple(CheckResult(name=check.name, problem=check.find_problem(artifact, job)) for check in checks)
+
+
+def _mismatch(**found_and_expected: tuple[object, object]) -> str | None:
+    for name, (found, expected) in found_and_expected.items():
+        if found != expected:
+            return f"Found {found} for {name.replace('_', ' ')}, instead of {expected}."
+    return None
+
+
+def _not_finite(name: str, *arrays: np.ndarray) -> str | None:
+    return None if all(np.isfinite(array).all() for array in arrays) else f"There is a NaN or an infinity in {name}."
+
+
+def _stored_not_finite(**arrays: StoredArray) -> str | None:
+    problems = (_not_finite(name, block) for name, array in arrays.items() for block in array.blocks())
+    return next(filter(None, problems), None)
+
+
+def _trajectory_rows(artifact: Artifact, job: Job[Any]) -> str | None:
+    shard = Trajectories(artifact)
+    return _mismatch(
+        steps=(shard.steps, job.recipe.dataset.steps_per_shard),
+        actions=(len(shard.actions), shard.steps),
+        rewards=(len(shard.rewards), shard.steps),
+        log_probs=(len(shard.log_probs), shard.steps),
+        observation_bits=(len(shard.bits), shard.steps + len(shard)),
+        observation_values=(len(shard.values), shard.steps + len(shard)),
+    )
+
+
+def _trajectory_values(artifact: Artifact, _: Job[Any]) -> str | None:
+    shard = Trajectories(artifact)
+    return _stored_not_finite(observations=shard.values, rewards=shard.rewards, log_probs=shard.log_probs)
+
+
+def _rows_at_steps(artifact: Artifact, job: Job[Any], table: str, every: int) -> str | None:
+    expected = np.column_stack(labelled_steps(Trajectories(job.one("trajectories")).lengths, every))
+    found = read_table(artifact, table).select("episode", "step").to_numpy()
+    if np.array_equal(found, expected):
+        return None
+    return _mismatch(rows=(len(found), len(expected))) or "The rows are not in the order of the steps."
+
+
+def _return_values(artifact: Artifact, _: Job[Any]) -> str | None:
+    return _not_finite("the returns", read_table(artifact, RETURNS).to_numpy())
+
+
+def _label_rows(artifact: Artifact, job: Job[Any]) -> str | None:
+    prompts = len(read_table(job.one("prompts"), PROMPTS))
+    return _mismatch(shape=(StoredArray(artifact, VECTORS).shape, (prompts, job.recipe.labeller.width)))
+
+
+def _zero_labels(artifact: Artifact, _: Job[Any]) -> str | None:
+    count = sum(int((~block.any(axis=1)).sum()) for block in StoredArray(artifact, VECTORS).blocks())
+    return f"{count} labels are all zeros. A labeller must raise an error when it fails." if count else None
+
+
+def _alike_labels(artifact: Artifact, _: Job[Any]) -> str | None:
+    vectors = StoredArray(artifact, VECTORS)
+    first = vectors[:1]
+    tolerance = 1e-5 * np.abs(first).max()  # equal inputs differ this much from batch to batch
+    if len(vectors) == 1 or not all((np.abs(block - first) <= tolerance).all() for block in vectors.blocks()):
+        return None
+    return (
+        "Every step got the same label. Check that labeller.template shows the scene, "
+        "and that labeller.layer is not 0 with last-token pooling."
+    )
+
+
+def _stats_rows(artifact: Artifact, job: Job[Any]) -> str | None:
+    stats = read_tensors(artifact, STATS)
+    return _mismatch(
+        labels=(int(stats["count"]), sum(len(StoredArray(shard, VECTORS)) for shard in job.all("hidden_states"))),
+        shape=(stats["mean"].shape, (job.recipe.labeller.width,)),
+    )
+
+
+def _evaluated_worlds(artifact: Artifact, job: Job[Any]) -> str | None:
+    worlds, episodes = read_table(artifact, EPISODES)["world"], job.recipe.evaluation.episodes
+    return _mismatch(episodes=(len(worlds), episodes), distinct_worlds=(worlds.n_unique(), episodes))
+
+
+def _lines_up(description: str, find_problem: Callable[[Artifact, Job[Any]], str | None]) -> Check:
+    return Check("rows_line_up", description, find_problem)
+
+
+def _finite(find_problem: Callable[[Artifact, Job[Any]], str | None]) -> Check:
+    return Check("values_are_finite", "No value is NaN or infinite.", find_problem)
+
+
+def _finite_tensors(file: str) -> Check:
+    return _finite(lambda artifact, _: _not_finite(file, *read_tensors(artifact, file).values()))
+
+
+CHECKS: dict[str, tuple[Check, ...]] = {
+    "ppo_policy": (_finite_tensors(WEIGHTS),),
+    "trajectories": (
+        _lines_up("Each episode has T actions and T + 1 observations, and the shard is full.", _trajectory_rows),
+        _finite(_trajectory_values),
+    ),
+    "returns": (
+        _lines_up("There is a row for each step, in order.", lambda a, job: _rows_at_steps(a, job, RETURNS, 1)),
+        _finite(_return_values),
+    ),
+    "prompts": (
+        _lines_up(
+            "There is a prompt for each labelled step, in order.",
+            lambda artifact, job: _rows_at_steps(artifact, job, PROMPTS, job.recipe.labeller.every),
+        ),
+    ),
+    "hidden_states": (
+        _lines_up("There is a label of the model's width for each prompt.", _label_rows),
+        _finite(lambda artifact, _: _stored_not_finite(labels=StoredArray(artifact, VECTORS))),
+        Check("no_label_is_zero", "No label is all zeros.", _zero_labels),
+        Check("labels_differ", "The labels are not all alike.", _alike_labels),
+    ),
+    "hidden_stats": (_lines_up("The statistics cover every label.", _stats_rows), _finite_tensors(STATS)),
+    "awr_policy": (_finite_tensors(WEIGHTS),),
+    "evaluation": (
+        _lines_up("Each world was played once.", _evaluated_worlds),
+        _finite(lambda artifact, _: _not_finite("the returns", read_table(artifact, EPISODES)["return"].to_numpy())),
+    ),
+}

@@ -1,0 +1,1 @@
+"""Shards of trajectories, and their returns."""

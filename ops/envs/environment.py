@@ -1,0 +1,52 @@
+"""The protocol that an environment follows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from resources.store.observations import ObservationCodec
+
+State = Any
+"""A pytree of arrays whose shapes and types never change."""
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    observation_size: int
+    action_count: int
+    binary_size: int = 0  # leading observation columns that are only ever 0 or 1; stored as bits
+    achievements: tuple[str, ...] = ()
+    best_return: float | None = None
+    has_score: bool = False  # whether the geometric mean of achievement rates is a standard measure
+
+    @property
+    def codec(self) -> ObservationCodec:
+        return ObservationCodec(self.observation_size, self.binary_size)
+
+
+class Outcome(NamedTuple):
+    observation: jax.Array  # (observation_size,) float32; the episode's last one if it has just ended
+    state: State
+    reward: jax.Array
+    terminated: jax.Array  # death or the goal: nothing follows
+    truncated: jax.Array  # a time limit: the future still has value
+
+
+class Environment(Protocol):
+    """One world. `reset`, `step` and `achieved` are pure JAX functions, and `step` never resets."""
+
+    @property
+    def spec(self) -> EnvSpec: ...
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, State]: ...
+
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome: ...
+
+    def achieved(self, state: State) -> jax.Array:
+        """One flag for each of `spec.achievements`."""
+
+    def describe(self, observations: np.ndarray) -> Sequence[Any]:
+        """For each row, the `scene` that a prompt template gets. A string will do."""

@@ -1,0 +1,97 @@
+"""From `env` settings to an environment that is ready to run."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ops.envs.environment import Environment, Outcome, State
+from ops.envs.settings import EnvSettings
+from resources import plugins
+from resources.errors import BadInput, one_line
+from resources.jax_runtime import prepare_jax
+
+
+def load_environment(settings: EnvSettings, locations: plugins.Locations, device: str = "auto") -> Environment:
+    """The same object for the same settings, so that what was compiled for it is reused."""
+    prepare_jax(device)
+    factory = plugins.load(settings.name, locations, "env.name") if plugins.is_pinned(settings.name) else None
+    return _make(settings, factory)
+
+
+@functools.cache
+def _make(settings: EnvSettings, factory: Any) -> Environment:
+    if factory is None:
+        from ops.envs.craftax_game import CraftaxGame
+
+        return Timed(CraftaxGame(settings.name), settings.time_limit)
+    try:
+        env = Timed(factory(), settings.time_limit)
+        _try_out(env)
+    except Exception as error:
+        raise BadInput(
+            f"env.name: {settings.name} does not work as an environment ({one_line(error)}). "
+            "It must return an object that follows ops.envs.environment.Environment.",
+            field="env.name",
+        ) from error
+    return env
+
+
+def _try_out(env: Environment) -> None:
+    key, spec = jax.random.PRNGKey(0), env.spec
+    first, state = jax.eval_shape(env.reset, key)
+    outcome = jax.eval_shape(env.step, key, state, jnp.int32(0))
+    for observation in (first, outcome.observation):
+        if (observation.shape, observation.dtype) != ((spec.observation_size,), np.float32):
+            raise ValueError(
+                f"an observation is {observation.dtype} {observation.shape}, "
+                f"but the spec says float32 ({spec.observation_size},)"
+            )
+    if outcome.state != state:
+        raise ValueError("step changes the shapes or types in the state")
+    if jax.eval_shape(env.achieved, state).shape != (len(spec.achievements),):
+        raise ValueError("achieved must give one flag for each name in spec.achievements")
+
+
+class TimedState(NamedTuple):
+    world: State
+    steps: jax.Array
+
+
+class Timed:
+    """Adds an optional time limit, and settles the types that an environment may leave loose."""
+
+    def __init__(self, inner: Environment, limit: int | None) -> None:
+        self._inner, self._limit = inner, min(limit or np.iinfo(np.int32).max, np.iinfo(np.int32).max)
+        self.spec = inner.spec
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+        observation, world = self._inner.reset(key)
+        return observation, _firmly_typed(TimedState(world, jnp.int32(0)))
+
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
+        outcome, steps = self._inner.step(key, state.world, action), state.steps + 1
+        terminated = jnp.asarray(outcome.terminated, bool)
+        return Outcome(
+            observation=outcome.observation,
+            state=_firmly_typed(TimedState(outcome.state, steps)),
+            reward=jnp.asarray(outcome.reward, jnp.float32),
+            terminated=terminated,
+            truncated=(jnp.asarray(outcome.truncated, bool) | (steps >= self._limit)) & ~terminated,
+        )
+
+    def achieved(self, state: State) -> jax.Array:
+        if not self.spec.achievements:
+            return jnp.zeros(0, bool)
+        return jnp.asarray(self._inner.achieved(state.world), bool)
+
+    def describe(self, observations: np.ndarray) -> Sequence[Any]:
+        return self._inner.describe(observations)
+
+
+def _firmly_typed(state: State) -> State:
+    """Weakly typed leaves would compile every function twice, and wouldn't survive a checkpoint."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)

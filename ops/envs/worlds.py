@@ -1,0 +1,75 @@
+"""Worlds stepped side by side from Python, for collecting and evaluating.
+
+All of an episode's randomness comes from its own key, so the key and the actions replay it, in any slot.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ops.envs.environment import Environment, Outcome, State
+from ops.envs.resets import Batch, put
+
+
+class Stepped(NamedTuple):
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class Worlds:
+    def __init__(self, env: Environment, keys: Sequence[np.ndarray]) -> None:
+        self._env = env
+        self.keys = np.stack(keys)  # (N, 2) uint32
+        self.steps = np.zeros(len(keys), np.uint32)
+        worlds = [Batch(*jax.device_get(_reset(env, key))) for key in keys]
+        self.batch: Batch = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *worlds))
+
+    @property
+    def observations(self) -> np.ndarray:
+        """(N, observation_size), a copy."""
+        return np.array(self.batch.observations)
+
+    def step(self, actions: np.ndarray) -> Stepped:
+        outcome = _step(self._env, self.keys, self.steps, self.batch.states, actions.astype(np.int32))
+        self.batch, self.steps = Batch(outcome.observation, outcome.state), self.steps + 1
+        return Stepped(*jax.device_get((outcome.reward, outcome.terminated, outcome.truncated)))
+
+    def restart(self, slot: int, key: np.ndarray) -> None:
+        self.batch = _put(self.batch, slot, _reset(self._env, key))
+        self.keys[slot], self.steps[slot] = key, 0
+
+    def achieved(self) -> np.ndarray:
+        """(N, achievements) bool."""
+        return np.asarray(_achieved(self._env, self.batch.states))
+
+
+def replay(env: Environment, key: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An episode's (T + 1, observation_size) observations and (T,) rewards, from its key and actions."""
+    world = Worlds(env, [key])
+    observations, rewards = [world.observations], []
+    for action in actions:
+        rewards.append(world.step(action[None]).rewards)
+        observations.append(world.observations)
+    return np.concatenate(observations), np.concatenate(rewards)
+
+
+_put = jax.jit(put, donate_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _reset(env: Environment, key: jax.Array) -> tuple[jax.Array, State]:
+    return env.reset(jax.random.fold_in(key, 0))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _step(env: Environment, keys: jax.Array, steps: jax.Array, states: State, actions: jax.Array) -> Outcome:
+    return jax.vmap(env.step)(jax.vmap(jax.random.fold_in)(keys, steps + 1), states, actions)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _achieved(env: Environment, states: State) -> jax.Array:
+    return jax.vmap(env.achieved)(states)

@@ -1,0 +1,1 @@
+"""Playing fixed worlds with a policy, and the statistics of the results."""

@@ -1,0 +1,59 @@
+"""The `evaluation` asset: one policy, in the real environment, on the fixed worlds."""
+
+import numpy as np
+import polars as pl
+
+from ops.envs.environment import Environment
+from ops.envs.loading import load_environment
+from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed
+from ops.evaluation.play import Player, play
+from ops.evaluation.results import SCHEMA, Results
+from ops.evaluation.settings import EvaluationRecipe
+from ops.job import Job
+from ops.labels.identity import require_same_canaries, require_same_identity
+from ops.labels.labelling import load_labelling
+from ops.policies.card import SHUFFLE_BANK, PolicyCard
+from ops.policies.policy import policy_of
+from resources.store.artifact import Artifact
+from resources.store.manifest import Summary
+from resources.store.tensors import read_tensors
+
+
+def build(job: Job[EvaluationRecipe]) -> Summary:
+    settings = job.recipe.evaluation
+    env = load_environment(job.recipe.env, job.locations, job.execution.device)
+    player = _player(job, env)
+    saved = job.checkpoints.load("episodes")
+    rows = saved.notes["rows"] if saved else []
+    with job.progress(settings.episodes, "episodes", len(rows)) as advance:
+        for first in range(len(rows), settings.episodes, settings.num_envs):
+            rows += play(env, player, settings, range(settings.episodes)[first : first + settings.num_envs], advance)
+            if job.checkpoints.due():
+                job.checkpoints.save("episodes", {}, rows=rows)
+    spec = env.spec
+    results = Results(pl.DataFrame(rows, schema=SCHEMA), list(spec.achievements), spec.best_return, spec.has_score)
+    results.write(job.output)
+    return results.measures()
+
+
+def _player(job: Job[EvaluationRecipe], env: Environment) -> Player:
+    seed = job.recipe.training_seed
+    if job.recipe.player == "random":
+        actions = env.spec.action_count
+        return Player(lambda observations, _: np.zeros((len(observations), actions)), None, False, seed)
+    [checkpoint] = job.inputs
+    policy = policy_of(checkpoint, job.execution.device)
+    feed = _feed(job, env, checkpoint, policy.card)
+    return Player(policy.logits, feed, job.recipe.evaluation.actions == "greedy", seed)
+
+
+def _feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifact, card: PolicyCard) -> Feed | None:
+    if card.labeller is None:
+        return None
+    if job.recipe.labeller is None:
+        bank = read_tensors(checkpoint, SHUFFLE_BANK)["vectors"]
+        return ShuffledFeed(bank, job.recipe.training_seed, card.labeller.every)
+    require_same_identity(checkpoint, card.labeller, job.recipe.labeller)
+    labelling = load_labelling(job.recipe.labeller, job.locations, job.execution)
+    require_same_canaries(checkpoint, labelling)
+    return LiveFeed(env, labelling, card.labeller.every)

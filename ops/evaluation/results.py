@@ -1,0 +1,67 @@
+"""What an `evaluation` artifact holds, and the measures that follow from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from ops.evaluation.statistics import geometric_score, interquartile_mean
+from resources.files import write_json
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table, write_table
+
+EPISODES, SCALE = "episodes.parquet", "scale.json"
+SCHEMA: dict[str, Any] = {
+    "world": pl.Int64,
+    "return": pl.Float64,
+    "length": pl.Int64,
+    "end": pl.String,
+    "achievements": pl.List(pl.String),
+}
+
+
+@dataclass(frozen=True)
+class Results:
+    episodes: pl.DataFrame
+    achievements: list[str]
+    best_return: float | None
+    has_score: bool
+
+    def write(self, folder: Path) -> None:
+        write_table(folder / EPISODES, self.episodes)
+        scale = {"achievements": self.achievements, "best_return": self.best_return, "has_score": self.has_score}
+        write_json(folder / SCALE, scale)
+
+    @classmethod
+    def read(cls, evaluation: Artifact) -> Self:
+        return cls(read_table(evaluation, EPISODES), **evaluation.read_json(SCALE))
+
+    @classmethod
+    def pool(cls, parts: Sequence[Self]) -> Self:
+        first = parts[0]
+        return cls(pl.concat(part.episodes for part in parts), first.achievements, first.best_return, first.has_score)
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.episodes["return"].to_numpy()
+
+    @property
+    def achievement_rates(self) -> dict[str, float]:
+        """The share of episodes, from 0 to 1, that earned each achievement."""
+        earned = self.episodes["achievements"]
+        return {name: int(earned.list.contains(name).sum()) / len(earned) for name in self.achievements}
+
+    def measures(self) -> dict[str, Any]:
+        mean = float(self.returns.mean())
+        return {
+            "episodes": len(self.episodes),
+            "mean": mean,
+            "iqm": interquartile_mean(self.returns),
+            "percent_of_best": 100 * mean / self.best_return if self.best_return else None,
+            "score": geometric_score(list(self.achievement_rates.values())) if self.has_score else None,
+            "mean_length": float(self.episodes["length"].to_numpy().mean()),
+            "cut_episodes": int((self.episodes["end"] == "cut").sum()),
+        }

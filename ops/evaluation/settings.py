@@ -1,0 +1,30 @@
+"""Settings of evaluation."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ops.envs.settings import EnvSettings
+from ops.labels.settings import LabellerSpec
+from ops.settings import AnyCase, Count, Seed, Settings
+
+REFERENCES = ("ppo", "random")
+"""Players that are evaluated beside the arms, to give the results a scale."""
+
+
+class EvaluationSettings(Settings):
+    episodes: Count = Field(32, description="Worlds that every policy plays. None is seen in training.")
+    seed: Seed = Field(0, description="Chooses those worlds.")
+    actions: Annotated[Literal["sampled", "greedy"], AnyCase] = Field(
+        "sampled", description="`sampled` from the policy, or `greedy`."
+    )
+    max_steps: Count = Field(10_000, description="An episode that lasts this long is stopped, and counts as `cut`.")
+    num_envs: Count = Field(32, description="Worlds played side by side.")
+
+
+class EvaluationRecipe(Settings):
+    env: EnvSettings
+    evaluation: EvaluationSettings
+    player: str  # an arm or a reference
+    training_seed: int
+    labeller: LabellerSpec | None  # only for a player that reads live labels

@@ -1,0 +1,40 @@
+"""What an op is given. It sees only the settings that are in its fingerprint, so it can't depend on others."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ops.execution import ExecutionSettings
+from ops.settings import Settings
+from resources.plugins import Locations
+from resources.progress import Advance, progress_bar
+from resources.store.artifact import Artifact
+from resources.store.checkpoints import Checkpoints
+from resources.store.store import ArtifactStore
+
+Recipe = TypeVar("Recipe", bound=Settings, covariant=True)
+
+
+@dataclass(frozen=True)
+class Job(Generic[Recipe]):
+    name: str
+    recipe: Recipe
+    inputs: Sequence[Artifact]
+    output: Path  # an empty folder to fill
+    checkpoints: Checkpoints
+    execution: ExecutionSettings
+    locations: Locations
+    store: ArtifactStore
+
+    def all(self, asset: str) -> list[Artifact]:
+        """The inputs of one asset, in partition order."""
+        return [artifact for artifact in self.inputs if artifact.manifest.asset == asset]
+
+    def one(self, asset: str) -> Artifact:
+        [artifact] = self.all(asset)
+        return artifact
+
+    def progress(self, total: int, unit: str, done: int = 0) -> AbstractContextManager[Advance]:
+        return progress_bar(self.name, total, unit, done)

@@ -1,0 +1,1 @@
+"""Hidden states: when they are computed, by what, and their statistics."""

@@ -1,0 +1,31 @@
+"""The `hidden_stats` asset: what normalises labels, streamed a chunk at a time."""
+
+import functools
+
+import numpy as np
+
+from ops.job import Job
+from ops.labels.canaries import Canaries
+from ops.labels.files import STATS, VECTORS
+from ops.labels.moments import Moments
+from ops.labels.settings import LabelsRecipe
+from resources.store.arrays import StoredArray
+from resources.store.artifact import Artifact
+from resources.store.manifest import Summary
+from resources.store.tensors import write_tensors
+
+
+def build(job: Job[LabelsRecipe]) -> Summary:
+    shards = job.all("hidden_states")
+    with job.progress(len(shards), "shards") as advance:
+
+        def moments_of(shard: Artifact) -> Moments:
+            moments = functools.reduce(Moments.merge, map(Moments.of, StoredArray(shard, VECTORS).blocks()))
+            advance(1)
+            return moments
+
+        total = functools.reduce(Moments.merge, map(moments_of, shards))
+    stats = {"count": np.array(total.count), "mean": total.mean, "variance": total.variance, "std": total.safe_std}
+    write_tensors(job.output / STATS, stats)
+    Canaries.read(shards[0]).write(job.output)
+    return {"labels": total.count, "width": len(total.mean), "constant_dimensions": int(total.is_constant.sum())}

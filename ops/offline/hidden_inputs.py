@@ -1,0 +1,74 @@
+"""What each arm is given in the place of a hidden state, during training."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ops.labels.files import VECTORS
+from ops.labels.schedule import held_labels, label_counts, labelled_steps
+from ops.randomness import generator_for
+from resources.errors import CraftlineError
+from resources.store.arrays import StoredArray
+from resources.store.artifact import Artifact
+
+
+class Held(NamedTuple):
+    vectors: np.ndarray  # (labels, width)
+    rows: np.ndarray  # for each observation, its row of `vectors`
+
+
+class HiddenInput(Protocol):
+    def of(self, shard: int, episodes: range) -> Held: ...
+
+
+class ZeroInput:
+    def __init__(self, lengths: Sequence[np.ndarray], width: int) -> None:
+        self._lengths, self._zeros = lengths, np.zeros((1, width), np.float32)
+
+    def of(self, shard: int, episodes: range) -> Held:
+        return Held(self._zeros, np.zeros((self._lengths[shard][episodes] + 1).sum(), int))
+
+
+class RealInput:
+    def __init__(self, lengths: Sequence[np.ndarray], hidden_states: Sequence[Artifact], every: int) -> None:
+        self.lengths, self.every = lengths, every
+        self.vectors = [StoredArray(artifact, VECTORS) for artifact in hidden_states]
+
+    def of(self, shard: int, episodes: range) -> Held:
+        counts = label_counts(self.lengths[shard], self.every)
+        rows = slice(int(counts[: episodes.start].sum()), int(counts[: episodes.stop].sum()))
+        return Held(self.vectors[shard][rows], held_labels(self.lengths[shard][episodes], self.every))
+
+
+class ShuffledInput:
+    """Real labels from other training episodes, refreshed as often as the real ones.
+
+    A step keeps its draw from epoch to epoch, as it keeps its real label, so both arms can overfit alike.
+    """
+
+    def __init__(self, real: RealInput, is_training: Sequence[np.ndarray], size: int, seed: int) -> None:
+        self._real, self._seed = real, seed
+        counts = [label_counts(n, real.every)[kept].sum() for n, kept in zip(real.lengths, is_training, strict=True)]
+        ends = np.cumsum(counts)
+        chosen = np.sort(generator_for("shuffle bank", seed).choice(ends[-1], min(size, ends[-1]), replace=False))
+        vectors, sources = [], []
+        for shard, positions in enumerate(np.split(chosen, np.searchsorted(chosen, ends[:-1]))):
+            episodes, _ = labelled_steps(real.lengths[shard], real.every)
+            rows = np.flatnonzero(is_training[shard][episodes])[positions - (ends[shard] - counts[shard])]
+            vectors.append(real.vectors[shard][rows])
+            sources.append(np.column_stack([np.full(len(rows), shard), episodes[rows]]))
+        self.bank = np.concatenate(vectors)
+        self._sources = np.concatenate(sources)  # (bank, 2): shard and episode
+        if len(np.unique(self._sources, axis=0)) < 2:
+            raise CraftlineError(
+                "All labels in the shuffle bank come from one episode. Raise awr.shuffle_bank.",
+                field="awr.shuffle_bank",
+            )
+
+    def of(self, shard: int, episodes: range) -> Held:
+        lengths, draws = self._real.lengths[shard][episodes], []
+        for episode, count in zip(episodes, label_counts(lengths, self._real.every), strict=True):
+            others = np.flatnonzero((self._sources != (shard, episode)).any(axis=1))
+            draws.append(generator_for("shuffled labels", self._seed, shard, episode).choice(others, count))
+        return Held(self.bank, np.concatenate(draws)[held_labels(lengths, self._real.every)])

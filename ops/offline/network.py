@@ -1,0 +1,49 @@
+"""The offline learner's network: separate tanh towers, each with its own projection of the hidden state."""
+
+import torch
+from torch import Tensor, nn
+
+from ops.policies.card import PolicyCard
+
+
+class Tower(nn.Module):
+    def __init__(self, card: PolicyCard, outputs: int) -> None:
+        super().__init__()
+        self.observation = nn.Linear(card.observation_size, card.width)
+        self.label = nn.Linear(card.label_width, card.width) if card.label_width else None
+        widths = [card.width * (2 if card.label_width else 1), *[card.width] * (card.depth - 1)]
+        self.hidden = nn.ModuleList(nn.Linear(width, card.width) for width in widths[:-1])
+        self.output = nn.Linear(widths[-1], outputs)
+
+    def forward(self, observations: Tensor, labels: Tensor | None) -> Tensor:
+        features = self.observation(observations).tanh()
+        if self.label is not None:
+            features = torch.cat([features, self.label(labels).tanh()], dim=1)
+        for layer in self.hidden:
+            features = layer(features).tanh()
+        return self.output(features)
+
+
+class OfflineNetwork(nn.Module):
+    """Takes raw labels. Their statistics are saved with the weights, so the two can't be mismatched."""
+
+    label_mean: Tensor
+    label_std: Tensor
+
+    def __init__(self, card: PolicyCard, seed: int = 0) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.actor, self.critic = Tower(card, card.action_count), Tower(card, 1)
+        if card.label_width:
+            self.register_buffer("label_mean", torch.zeros(card.label_width))
+            self.register_buffer("label_std", torch.ones(card.label_width))
+
+    def logits(self, observations: Tensor, labels: Tensor | None) -> Tensor:
+        return self.actor(observations, self._normalised(labels))
+
+    def values(self, observations: Tensor, labels: Tensor | None) -> Tensor:
+        return self.critic(observations, self._normalised(labels))[:, 0]
+
+    def _normalised(self, labels: Tensor | None) -> Tensor | None:
+        return None if labels is None else (labels - self.label_mean) / self.label_std

@@ -1,0 +1,97 @@
+"""Streaming shuffled batches from the store, with bounded memory.
+
+Each epoch deals the blocks of all shards, in a new order, into buffers. A buffer is read, shuffled and used up
+before the next. So every training step is seen once an epoch, however large the dataset is.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ops.dataset.settings import RETURNS
+from ops.offline.buffer import Batch, Buffer, Piece
+from ops.offline.hidden_inputs import HiddenInput
+from ops.randomness import generator_for
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table
+from resources.store.trajectories import OBSERVATION_CHUNK, Trajectories
+
+MIN_BLOCKS_PER_BUFFER = 4
+
+
+class Block(NamedTuple):
+    shard: int
+    episodes: range
+    steps: int  # in the selected episodes
+
+
+@dataclass(frozen=True)
+class EpisodeStream:
+    shards: Sequence[Trajectories]
+    returns: Sequence[Artifact]
+    hidden: HiddenInput | None
+    selected: Sequence[np.ndarray]  # for each shard, a mask of episodes
+    buffer_steps: int
+
+    @property
+    def steps(self) -> int:
+        return sum(block.steps for block in self._blocks())
+
+    def batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
+        """Without end. Skipped batches are not read, so resuming is quick."""
+        blocks = self._blocks()
+        loaded: tuple[list[Block], Buffer] | None = None
+        for epoch in itertools.count():
+            for number, hand in enumerate(self._deal(blocks, generator_for("block order", seed, epoch))):
+                starts = range(0, sum(block.steps for block in hand), batch_size)
+                starts, skip = starts[skip:], max(skip - len(starts), 0)
+                if not starts:
+                    continue
+                if loaded is None or loaded[0] != hand:  # a dataset that fits is read only once
+                    loaded = None  # free the old buffer first
+                    loaded = hand, self._read(hand)
+                order = generator_for("step order", seed, epoch, number).permutation(len(loaded[1]))
+                for start in starts:
+                    yield loaded[1].batch(order[start : start + batch_size])
+
+    def sample(self) -> Buffer:
+        """One buffer's worth: everything if it fits, else the same random blocks each time."""
+        return self._read(self._deal(self._blocks(), generator_for("sample"))[0])
+
+    def _blocks(self) -> list[Block]:
+        size = min(OBSERVATION_CHUNK, -(-self.buffer_steps // MIN_BLOCKS_PER_BUFFER))
+        blocks = [
+            Block(number, episodes, int(shard.lengths[episodes][self.selected[number][episodes]].sum()))
+            for number, shard in enumerate(self.shards)
+            for episodes in shard.blocks(size)
+        ]
+        return [block for block in blocks if block.steps]
+
+    def _deal(self, blocks: list[Block], generator: np.random.Generator) -> list[list[Block]]:
+        """Hands of about equal size, each in stored order."""
+        order = generator.permutation(len(blocks))
+        steps = np.array([block.steps for block in blocks])[order]
+        count = -(-steps.sum() // self.buffer_steps)
+        hand_of = (np.cumsum(steps) - steps) * count // steps.sum()
+        hands = np.split(order, np.flatnonzero(np.diff(hand_of)) + 1)
+        return [[blocks[position] for position in np.sort(hand)] for hand in hands]
+
+    def _read(self, hand: list[Block]) -> Buffer:
+        return Buffer([self._read_block(block) for block in hand], self.shards[0].codec)
+
+    def _read_block(self, block: Block) -> Piece:
+        shard = self.shards[block.shard]
+        rows = shard.step_rows(block.episodes)
+        returns = read_table(self.returns[block.shard], RETURNS, rows)
+        piece = Piece(
+            lengths=shard.lengths[block.episodes],
+            observations=shard.packed(block.episodes),
+            held=self.hidden.of(block.shard, block.episodes) if self.hidden else None,
+            actions=shard.actions[rows],
+            return_to_go=returns["return_to_go"].to_numpy(),
+            bootstrap_discount=returns["bootstrap_discount"].to_numpy(),
+        )
+        return piece.only(self.selected[block.shard][block.episodes])

@@ -1,0 +1,1 @@
+"""The experiment schema, and the planner that turns an experiment into fingerprinted steps."""

@@ -1,0 +1,67 @@
+"""What a run has to do, and how far it has got."""
+
+from dataclasses import replace
+
+from ops.plan.experiment import Experiment
+from ops.plan.planner import Plan, Slot, Step, make_plan
+from ops.plan.status import AssetState, Survey
+from resources.errors import CraftlineError
+from resources.home import Home
+from resources.models.revisions import ModelResolver
+from resources.reported import Reported
+from resources.store.artifact import Artifact
+
+
+class Agenda:
+    def __init__(self, experiment: Experiment, home: Home, until: str | None = None) -> None:
+        """Plans the run, and records the plan in the home."""
+        home.require_writable()
+        models = ModelResolver(home.models, online=True)
+        self.plan: Plan = make_plan(experiment, models, until)
+        self.home, self.reported = home, Reported(home, experiment.name)
+        home.models.update(models.learned)
+        self._survey = Survey(self.plan, home)
+        self._survey.remember()
+
+        self.errors: dict[Slot, CraftlineError] = {}
+        self.states: dict[Slot, AssetState] = {}
+        self.to_build = [step for slot, step in self.plan.steps.items() if self._survey.states[slot].state != "fresh"]
+        self.pending = self._find_pending()
+        for slot, state in self._survey.states.items():
+            if slot not in self.pending:
+                self.states[slot] = replace(state, state="reused")
+
+    def _find_pending(self) -> dict[Slot, Step]:
+        """Steps to build, steps whose inputs may come back with other bytes, and steps that a view lacks."""
+        in_doubt = {step.slot for step in self.to_build}
+        pending = {}
+        for slot, step in self.plan.steps.items():
+            if any(address.slot in in_doubt for address in step.inputs):
+                in_doubt.add(slot)
+            artifact = self._survey.present[slot]
+            if slot in in_doubt or artifact is None or artifact not in self.reported:
+                pending[slot] = step
+        return pending
+
+    def blocker_of(self, step: Step) -> str | None:
+        """Why the step can't run, if one of its inputs has failed or is blocked."""
+        for slot, _ in step.inputs:
+            if slot in self.errors:
+                return f"{slot.name} failed"
+            if slot in self.states and self.states[slot].state == "blocked":
+                return self.states[slot].reason
+        return None
+
+    def mark_done(self, step: Step, artifact: Artifact, was_built: bool) -> None:
+        before = self._survey.states[step.slot]
+        reason = (before.reason or "an input was rebuilt with other bytes") if was_built else None
+        self.states[step.slot] = replace(
+            before, state="built" if was_built else "reused", path=artifact.path, reason=reason
+        )
+
+    def mark_failed(self, step: Step, error: CraftlineError) -> None:
+        self.errors[step.slot] = error
+        self.states[step.slot] = replace(self._survey.states[step.slot], state="failed", reason=error.message)
+
+    def mark_blocked(self, step: Step, reason: str) -> None:
+        self.states[step.slot] = replace(self._survey.states[step.slot], state="blocked", reason=reason)

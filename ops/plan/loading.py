@@ -1,0 +1,130 @@
+"""Reading an experiment: follow `extends`, apply overrides, and validate."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ops.plan.assignments import Assignment, Origin, from_file_text, from_override_text, from_override_value
+from ops.plan.experiment import Experiment
+from ops.settings import Conflict, flatten, nearest
+from ops.text.template import BUILT_IN_TEMPLATES
+from resources import plugins
+from resources.errors import BadInput
+from resources.files import read_typed_text
+
+Overrides = Mapping[str, Any] | Sequence[str]
+"""`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""
+
+MAX_EXTENDS = 16
+
+
+def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[str, Path]) -> Experiment:
+    file = _locate(str(source), Path.cwd(), presets, None)
+    # A name is never inherited: two files that extend one preset are two experiments.
+    name = Assignment("name", _name_from(file), Origin(file))
+    inherited, own = _read_chain(file, presets, ())
+    return assemble([*inherited, name, *own, *read_overrides(overrides)])
+
+
+def read_overrides(overrides: Overrides) -> list[Assignment]:
+    if isinstance(overrides, Mapping):
+        found = [a for key, value in overrides.items() for a in from_override_value(key, value)]
+    else:
+        found = [a for text in overrides for a in from_override_text(text)]
+    if any(assignment.key == "extends" for assignment in found):
+        raise Origin().refuse("extends can't be overridden. Write it in an experiment file.", "extends")
+    return found
+
+
+def assemble(assignments: Iterable[Assignment]) -> Experiment:
+    """Later assignments win."""
+    final = {assignment.key: assignment for assignment in assignments}
+    nested: dict[str, Any] = {}
+    for key, assignment in final.items():
+        section, _, word = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[word] = _anchored(assignment)
+    try:
+        return Experiment.model_validate(nested)
+    except ValidationError as error:
+        raise _explain(error.errors()[0], final) from None
+
+
+def _read_chain(
+    file: Path, presets: Mapping[str, Path], children: tuple[Path, ...]
+) -> tuple[list[Assignment], list[Assignment]]:
+    """What `file` inherits, and what it says itself."""
+    own = {assignment.key: assignment for assignment in from_file_text(read_typed_text(file), file)}
+    extends = own.pop("extends", None)
+    if extends is None or extends.value is None:
+        return [], list(own.values())
+    if not isinstance(extends.value, str):
+        raise extends.origin.refuse("extends takes one preset or file, not a list.", "extends")
+    parent = _locate(extends.value, file.parent, presets, extends.origin)
+    if parent in (file, *children):
+        raise extends.origin.refuse(f"extends leads in a circle, back to {parent}. Remove one link.", "extends")
+    if len(children) >= MAX_EXTENDS:
+        raise extends.origin.refuse(f"extends goes more than {MAX_EXTENDS} files deep. Merge some.", "extends")
+    inherited, parents_own = _read_chain(parent, presets, (*children, file))
+    return [*inherited, *parents_own], list(own.values())
+
+
+def _locate(source: str, folder: Path, presets: Mapping[str, Path], extended_at: Origin | None) -> Path:
+    if source in presets:
+        return presets[source]
+    path = (folder / Path(source).expanduser()).resolve()
+    if path.is_file():
+        return path
+    problem = f"{source} is not a preset ({', '.join(presets)}), and there is no file {path}. Check the name."
+    raise extended_at.refuse(problem, "extends") if extended_at else BadInput(problem, file=path)
+
+
+def _name_from(file: Path) -> str:
+    unaccented = unicodedata.normalize("NFKD", file.stem).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.-]+", "-", unaccented).strip("._-")[:80] or "experiment"
+
+
+def _anchored(assignment: Assignment) -> Any:
+    """A path is relative to the file that states it; in an override, to the working directory."""
+    key, value, origin = assignment
+    if not isinstance(value, str) or not value:
+        return value
+    folder = origin.file.parent if origin.file else Path.cwd()
+    if key in ("env.name", "labeller.backend", "labeller.template") and plugins.is_reference(value):
+        return plugins.anchor(value, folder)
+    if key == "labeller.template" and value not in BUILT_IN_TEMPLATES:
+        path = (folder / Path(value).expanduser()).resolve()
+        if not path.is_file():
+            choices = " or ".join(BUILT_IN_TEMPLATES)
+            raise origin.refuse(f"{key}: there is no file {path}. Give a Jinja file, or {choices}.", key)
+        return str(path)
+    if key == "labeller.model":
+        path = (folder / Path(value).expanduser()).resolve()
+        return str(path) if path.is_dir() or value.startswith((".", "~")) else value
+    return value
+
+
+def _explain(error: Any, assignments: Mapping[str, Assignment]) -> BadInput:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    cause, value = error.get("ctx", {}).get("error"), error["input"]
+    if isinstance(cause, Conflict):
+        section, key = key, f"{key}.{cause.key}"
+        value = (flatten(Experiment().model_dump()) | flatten({section: value}))[key]
+        # The key to change may be a default, which is at fault only because of a neighbour.
+        blamed = assignments.get(key) or [a for k, a in assignments.items() if k.startswith(section)][-1]
+    else:
+        blamed = assignments[key]
+    if error["type"] == "tuple_type":
+        rule = "must be a list in brackets, such as [0, 1] or [baseline, real]"
+    elif error["type"] == "literal_error" and isinstance(value, str):
+        choices = re.findall(r"'([^']+)'", error["ctx"]["expected"])
+        rule = f"must be one of {', '.join(choices)}. Did you mean {nearest(value, choices)}?"
+    elif error["type"].startswith("bool"):
+        rule = "must be true or false"
+    else:
+        rule = str(cause) if cause else re.sub(r"^\w+ should", "must", error["msg"])
+    shown = "empty" if value is None else repr(value)[:80]
+    return blamed.origin.refuse(f"{key} is {shown}, but {rule}" + ("" if rule.endswith("?") else "."), key)

@@ -1,0 +1,102 @@
+"""The one planner: an experiment becomes ordered steps, each with its fingerprint, before anything runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH, Partition
+from ops.plan.pinning import Pinned, Unresolved
+from ops.settings import Settings, nearest
+from resources.errors import BadInput
+from resources.files import sha256_of_json
+from resources.models.revisions import ModelResolver
+from resources.plugins import Locations
+from resources.store.manifest import step_name
+
+FINGERPRINT_LENGTH = 24
+
+
+class Slot(NamedTuple):
+    asset: str
+    partition: Partition
+
+    @property
+    def name(self) -> str:
+        return step_name(self.asset, self.partition)
+
+
+class Address(NamedTuple):
+    slot: Slot
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that it takes to build one artifact, given a store that holds its inputs."""
+
+    slot: Slot
+    recipe: Settings
+    inputs: tuple[Address, ...]
+    locations: Locations
+
+    @property
+    def asset(self) -> str:
+        return self.slot.asset
+
+    @property
+    def name(self) -> str:
+        return self.slot.name
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return self.recipe.identity()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        identity = {
+            "asset": self.asset,
+            "partition": self.slot.partition,
+            "code_version": GRAPH[self.asset].code_version,
+            "settings": self.settings,
+            "inputs": [address.fingerprint for address in self.inputs],
+        }
+        return sha256_of_json(identity)[:FINGERPRINT_LENGTH]
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    slots: tuple[Slot, ...]  # inputs first
+    steps: dict[Slot, Step]  # lacks a slot only offline, where it needs a model that was never resolved
+
+
+def make_plan(experiment: Experiment, models: ModelResolver, until: str | None = None) -> Plan:
+    pinned, wanted = Pinned(experiment, models), _assets_up_to(until)
+    slots = tuple(Slot(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
+    steps: dict[Slot, Step] = {}
+    for slot in slots:
+        kind = GRAPH[slot.asset]
+        inputs = [Slot(e.asset, part) for e in kind.inputs for part in e.partitions(experiment, slot.partition)]
+        if not all(needed in steps for needed in inputs):
+            continue
+        try:
+            recipe = kind.recipe(pinned, slot.partition)
+        except Unresolved:
+            continue
+        addresses = tuple(Address(needed, steps[needed].fingerprint) for needed in inputs)
+        steps[slot] = Step(slot, recipe, addresses, pinned.locations)
+    return Plan(experiment, slots, steps)
+
+
+def _assets_up_to(until: str | None) -> Sequence[str]:
+    if until is None:
+        return list(GRAPH)
+    if until not in GRAPH:
+        raise BadInput(f"--until: there is no asset {until}. Did you mean {nearest(until, GRAPH)}?", field="until")
+    needed = {until}
+    for kind in reversed(GRAPH.values()):
+        if kind.name in needed:
+            needed |= {edge.asset for edge in kind.inputs}
+    return [asset for asset in GRAPH if asset in needed]

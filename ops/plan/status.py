@@ -1,0 +1,113 @@
+"""Comparing a plan with the store: what is fresh, missing or stale, and which change made it so."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ops.plan.graph import GRAPH
+from ops.plan.planner import Plan, Slot, Step
+from ops.settings import changed_settings
+from resources.home import Home
+from resources.store.artifact import Artifact
+from resources.store.manifest import Manifest, step_name
+
+State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked"]
+
+MAX_CAUSES = 3
+
+
+@dataclass(frozen=True)
+class AssetState:
+    asset: str
+    partition: str | None
+    state: State
+    fingerprint: str | None
+    path: Path | None
+    reason: str | None
+
+    @property
+    def name(self) -> str:
+        return step_name(self.asset, self.partition)
+
+
+class Survey:
+    """The state of every step of a plan, from manifests alone."""
+
+    def __init__(self, plan: Plan, home: Home) -> None:
+        self._plan, self._store = plan, home.store
+        self._record = home.last_plan(plan.experiment.name)
+        self._last_plan = self._record.read()
+        self._explained: dict[tuple[Slot, str], list[str]] = {}
+        self.present = {slot: home.store.find(slot.asset, step.fingerprint) for slot, step in plan.steps.items()}
+        self.states: dict[Slot, AssetState] = {}
+        for slot in plan.slots:
+            step, artifact = plan.steps.get(slot), self.present.get(slot)
+            state, reason = self._judge(step, artifact) if step else self._judge_unresolved(slot)
+            fingerprint, path = step.fingerprint if step else None, artifact.path if artifact else None
+            self.states[slot] = AssetState(*slot, state, fingerprint, path, reason)
+
+    def remember(self) -> None:
+        """Record the plan. Until a step is built, its last build is kept too, to explain why it is stale."""
+        entries = {}
+        for slot, step in self._plan.steps.items():
+            earlier = None if self.present[slot] else self._last_build(slot)
+            entries[slot.name] = [step.fingerprint, *([earlier.fingerprint] if earlier else [])]
+        self._record.update(entries)
+
+    def _judge(self, step: Step, artifact: Artifact | None) -> tuple[State, str | None]:
+        if artifact is None:
+            if earlier := self._last_build(step.slot):
+                return "stale", _listed(self._causes(step, earlier))
+            return "missing", "not in the store"
+        for ref in artifact.manifest.inputs:
+            slot = Slot(ref.asset, ref.partition)
+            if (source := self.present[slot]) is None:
+                continue  # if it comes back with the same bytes, this still holds
+            if source.manifest.digest != ref.digest:
+                return "stale", f"{ref.name} was rebuilt with other bytes"
+            if self.states[slot].state == "stale":
+                return "stale", self.states[slot].reason
+        return "fresh", None
+
+    def _judge_unresolved(self, slot: Slot) -> tuple[State, str]:
+        model = self._plan.experiment.labeller.model
+        reason = f"labeller.model {model} is new here; `run --dry-run` looks up its revision"
+        return "stale" if self._last_build(slot) else "missing", reason
+
+    def _last_build(self, slot: Slot) -> Manifest | None:
+        builds = (self._store.find(slot.asset, fingerprint) for fingerprint in self._last_plan.get(slot.name, ()))
+        return next((build.manifest for build in builds if build), None)
+
+    def _causes(self, step: Step, earlier: Manifest) -> list[str]:
+        """The root changes that separate `step` from an earlier build in its slot."""
+        key = (step.slot, earlier.fingerprint)
+        if key not in self._explained:
+            causes = list(changed_settings(earlier.settings, step.settings).values())
+            causes += self._changed_inputs(step, earlier)
+            if earlier.code_version != GRAPH[step.asset].code_version:
+                causes.append(f"the code of {step.asset} changed")
+            self._explained[key] = list(dict.fromkeys(causes)) or ["the order of its inputs changed"]
+        return self._explained[key]
+
+    def _changed_inputs(self, step: Step, earlier: Manifest) -> list[str]:
+        before = {Slot(ref.asset, ref.partition): ref for ref in earlier.inputs}
+        now = dict(step.inputs)
+        causes = []
+        for slot, fingerprint in now.items():
+            if slot not in before:
+                causes.append(f"{_partition_words(slot)} was added")
+            elif before[slot].fingerprint != fingerprint:
+                old = self._store.find_build(before[slot])
+                causes += self._causes(self._plan.steps[slot], old.manifest) if old else [f"{slot.name} changed"]
+        return causes + [f"{_partition_words(slot)} was dropped" for slot in before if slot not in now]
+
+
+def _partition_words(slot: Slot) -> str:
+    if slot.partition is None:
+        return slot.asset
+    return f"shard {slot.partition}" if slot.partition.isdigit() else f"policy {slot.partition}"
+
+
+def _listed(causes: list[str]) -> str:
+    more = len(causes) - MAX_CAUSES
+    return "; ".join(causes[:MAX_CAUSES]) + (f"; and {more} more" if more > 0 else "")

@@ -1,0 +1,21 @@
+"""Random streams named by their purpose, so that no two uses share one by accident."""
+
+import hashlib
+
+import numpy as np
+
+
+def key_for(purpose: str, *numbers: int) -> np.ndarray:
+    """A raw JAX key: (2,) uint32."""
+    digest = hashlib.sha256(" ".join([purpose, *(str(int(number)) for number in numbers)]).encode()).digest()
+    return np.frombuffer(digest[:8], "<u4").copy()
+
+
+def generator_for(purpose: str, *numbers: int) -> np.random.Generator:
+    return np.random.default_rng(key_for(purpose, *numbers))
+
+
+def sample_actions(logits: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
+    """One action for each row of (N, actions) logits, by Gumbel-max, each from its own stream."""
+    noise = np.stack([generator.gumbel(size=logits.shape[1]) for generator in generators])
+    return (logits + noise).argmax(axis=1).astype(np.int32)

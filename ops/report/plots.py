@@ -1,0 +1,97 @@
+"""Figures, as data URIs that a page or Dagster's UI can embed."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = {
+    "baseline": "#0072b2",
+    "real": "#d55e00",
+    "zero": "#009e73",
+    "shuffled": "#cc79a7",
+    "bc": "#e69f00",
+    "ppo": "#333333",
+    "random": "#888888",
+}
+AWR_PANELS = {
+    "negative_log_likelihood": "Training negative log-likelihood",
+    "explained_variance": "Training explained variance",
+    "effective_sample_share": "Effective sample size, share",
+    "validation_negative_log_likelihood": "Held-out negative log-likelihood",
+    "validation_explained_variance": "Held-out explained variance",
+    "clipped_share": "Clipped weights, share",
+}
+
+
+def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zero: bool = False) -> str:
+    """A mean and an interval for each row, with a ring for each seed."""
+    figure = Figure((8.5, 0.75 + 0.36 * len(rows)), layout="constrained")
+    axes = _plain(figure.subplots())
+    for position, (name, row) in enumerate(rows.items()):
+        colour = COLOURS[name.split()[0]]
+        if row["interval"]:
+            axes.plot(row["interval"], [position] * 2, color=colour, linewidth=2)
+        seeds = row.get("seed_means", [])
+        axes.plot(seeds, [position] * len(seeds), "o", color=colour, markerfacecolor="white", markersize=5)
+        axes.plot(row["mean"], position, "D", color=colour, markersize=7)
+    if mark_zero:
+        axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [name.replace(" - ", " − ") for name in rows])
+    axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
+    return _data_uri(figure)
+
+
+def ppo_plot(curves: pl.DataFrame) -> str:
+    figure = Figure((8.5, 2.5), layout="constrained")
+    panels = {"episode_return": "Return of training episodes", "entropy": "Entropy", "value_loss": "Value loss"}
+    for axes, (column, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        _draw_curve(axes, curves, column, COLOURS["ppo"])
+        _plain(axes).set_title(title, fontsize=10)
+        axes.set_xlabel("environment steps")
+    return _data_uri(figure)
+
+
+def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
+    """A line for each seed of each arm."""
+    figure = Figure((8.5, 5), layout="constrained")
+    for axes, (column, title) in zip(figure.subplots(2, 3, sharex=True).flat, AWR_PANELS.items(), strict=True):
+        lines = {arm: [_draw_curve(axes, seed, column, COLOURS[arm]) for seed in curves[arm]] for arm in curves}
+        _plain(axes).set_title(title, fontsize=10)
+    figure.supxlabel("gradient steps", fontsize=10)
+    figure.legend([drawn[0] for drawn in lines.values()], lines, loc="outside upper center", ncols=5, frameon=False)
+    return _data_uri(figure)
+
+
+def histogram(values: Sequence[float], label: str) -> str:
+    figure = Figure((5, 2.2), layout="constrained")
+    axes = _plain(figure.subplots())
+    axes.hist(values, bins=20, color=COLOURS["baseline"])
+    axes.set(xlabel=label, ylabel="episodes")
+    return _data_uri(figure)
+
+
+def _draw_curve(axes: Axes, curves: pl.DataFrame, column: str, colour: str) -> Any:
+    points = curves.select("step", column).drop_nulls()
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    marker = "." if len(points) < 10 else ""
+    return axes.plot(points["step"], points[column], color=colour, linewidth=1.1, marker=marker)[0]
+
+
+def _plain(axes: Axes) -> Axes:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e6e6")
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _data_uri(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

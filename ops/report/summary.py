@@ -1,0 +1,47 @@
+"""`summary.json`: every number that the report shows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ops.evaluation.results import Results
+from ops.evaluation.settings import REFERENCES
+from ops.evaluation.statistics import interval_over_seeds, t_interval
+from ops.report.verdict import judge, paired_differences
+
+SCOPE = "This result holds for this one dataset, on these evaluation worlds."
+
+
+def summarise(results: Mapping[str, Mapping[int, Results]]) -> dict[str, Any]:
+    """`results` maps each player and training seed to its episodes."""
+    means = {
+        arm: {seed: float(result.returns.mean()) for seed, result in by_seed.items()}
+        for arm, by_seed in results.items()
+        if arm not in REFERENCES
+    }
+    pooled = {player: Results.pool(list(by_seed.values())) for player, by_seed in results.items()}
+    measures = {name: pool.measures() | {"achievements": pool.achievement_rates} for name, pool in pooled.items()}
+    arms = {
+        arm: measures[arm]
+        | {
+            "interval": interval_over_seeds(np.array(list(by_seed.values()))),
+            "seeds": list(by_seed),
+            "seed_means": list(by_seed.values()),
+        }
+        for arm, by_seed in means.items()
+    }
+    # A reference is a single policy, so its interval is over worlds.
+    references = {
+        name: measures[name] | {"interval": t_interval(pooled[name].returns)} for name in REFERENCES if name in pooled
+    }
+    differences = paired_differences(means)
+    verdict = judge(differences)
+    return {
+        "verdict": verdict.word,
+        "explanation": verdict.explanation,
+        "scope": SCOPE,
+        "arms": arms,
+        "references": references,
+        "differences": differences,
+    }

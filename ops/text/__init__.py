@@ -1,0 +1,1 @@
+"""From symbolic observations to prompts."""

@@ -1,0 +1,91 @@
+"""The `scene` that a prompt template gets: one observation, as text and as data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypedDict
+
+import numpy as np
+
+from ops.text.decoder import Decoded, decode
+from ops.text.layout import Layout
+from ops.text.map_text import full_map, nearest_things
+from ops.text.player_text import player_lines
+
+
+class Thing(TypedDict):
+    name: str
+    row: int  # from the player, growing downward
+    col: int  # growing to the right
+
+
+@dataclass
+class _Block:
+    """Text for many scenes, made together when the first of them asks."""
+
+    decoded: Decoded
+
+    @cached_property
+    def player(self) -> list[str]:
+        return player_lines(self.decoded)
+
+    @cached_property
+    def full_map(self) -> list[str]:
+        return full_map(self.decoded)
+
+    @cached_property
+    def nearest(self) -> list[str]:
+        return nearest_things(self.decoded)
+
+
+class Scene:
+    def __init__(self, block: _Block, row: int) -> None:
+        self._block, self._decoded, self._row = block, block.decoded, row
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def text(self) -> str:
+        """Everything that the observation holds, with light in three levels."""
+        return f"{self._block.player[self._row]}\n{self._block.full_map[self._row]}"
+
+    @property
+    def brief(self) -> str:
+        """The player, and only the nearest of each kind of thing."""
+        return f"{self._block.player[self._row]}\n{self._block.nearest[self._row]}"
+
+    @property
+    def blocks(self) -> list[Thing]:
+        return self._things(self._decoded.blocks, self._decoded.layout.blocks)
+
+    @property
+    def items(self) -> list[Thing]:
+        return self._things(self._decoded.items, self._decoded.layout.items)
+
+    @property
+    def creatures(self) -> list[Thing]:
+        return self._things(self._decoded.creatures, self._decoded.layout.creatures)
+
+    @property
+    def inventory(self) -> dict[str, int]:
+        return self._decoded.inventory(self._row)
+
+    @property
+    def status(self) -> dict[str, Any]:
+        return self._decoded.status(self._row)
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("text", "blocks", "items", "creatures", "inventory", "status")}
+
+    def _things(self, masks: np.ndarray, names: Sequence[str]) -> list[Thing]:
+        places = self._decoded.layout.places
+        return [
+            Thing(name=names[kind], row=places[tile][0], col=places[tile][1])
+            for tile, kind in np.argwhere(masks[self._row].T).tolist()
+        ]
+
+
+def describe(observations: np.ndarray, layout: Layout) -> list[Scene]:
+    block = _Block(decode(observations, layout))
+    return [Scene(block, row) for row in range(len(observations))]

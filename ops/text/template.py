@@ -1,0 +1,65 @@
+"""Prompt templates: Jinja text, or a user's function. Either turns a `scene` into a prompt."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from resources import plugins
+from resources.errors import BadInput, one_line
+from resources.files import read_typed_text
+
+BUILT_IN_TEMPLATES = {name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("full", "brief")}
+
+_FIELD = "labeller.template"
+_JINJA = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+
+
+@dataclass(frozen=True)
+class Template:
+    fixed_prefix: str  # what every prompt starts with; the model reads it once
+    _render: Callable[[Any], str]
+
+    def render(self, scenes: Sequence[Any]) -> list[str]:
+        try:
+            prompts = [self._render(scene) for scene in scenes]
+        except Exception as error:
+            raise BadInput(f"{_FIELD} fails on a scene ({one_line(error)}). Fix the template.", field=_FIELD) from error
+        if not all(isinstance(prompt, str) and prompt.strip() for prompt in prompts):
+            raise BadInput(f"{_FIELD} gave no text for a scene. Make it return a string for each.", field=_FIELD)
+        return prompts
+
+
+def read_template(name_or_path: str) -> str:
+    """The text of a built-in template or a file, once it is known to be usable."""
+    path = BUILT_IN_TEMPLATES.get(name_or_path, Path(name_or_path))
+    # Editors differ on the final newline, and that must not cost a re-labelling.
+    text = read_typed_text(path, field=_FIELD).rstrip("\n")
+    try:
+        variables = jinja2.meta.find_undeclared_variables(_JINJA.parse(text))
+    except jinja2.TemplateSyntaxError as error:
+        raise BadInput(
+            f"{path}, line {error.lineno}: {error.message} Fix the Jinja syntax.", file=path, field=_FIELD
+        ) from error
+    if unknown := sorted(variables - {"scene"}):
+        problem = f"uses {unknown[0]}, but the only variable is scene"
+    elif not variables:
+        problem = "never uses the scene, so all prompts would be alike"
+    else:
+        return text
+    raise BadInput(f"{path} {problem}. Write {{{{ scene }}}} where it belongs.", file=path, field=_FIELD)
+
+
+def load_template(pinned: str, locations: plugins.Locations) -> Template:
+    """`pinned` is a template's text or a pinned function, which may have a `fixed_prefix` attribute."""
+    if plugins.is_pinned(pinned):
+        function = plugins.load(pinned, locations, _FIELD)
+        return Template(getattr(function, "fixed_prefix", ""), function)
+    compiled = _JINJA.from_string(pinned)
+    first_token = next(_JINJA.lex(re.sub(r"(?s)\{#.*?#\}", "", pinned)))
+    return Template(first_token[2] if first_token[1] == "data" else "", lambda scene: compiled.render(scene=scene))
