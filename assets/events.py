@@ -1,0 +1,46 @@
+"""The events that tell Dagster about an asset from a job that is not an asset job."""
+
+from collections.abc import Iterator, Sequence
+
+import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
+
+from assets.keys import asset_key
+from assets.session import Realised
+from ops.plan.experiment import Experiment
+from ops.plan.planner import Step
+from resources.store.manifest import CheckResult
+
+
+def materialisation_events(
+    instance: dg.DagsterInstance, experiment: Experiment, step: Step, realised: Realised
+) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
+    key, partition = asset_key(experiment, step.asset), step.slot.partition
+    tags = {"dagster/data_version": step.fingerprint, "dagster/data_version_is_user_provided": "true"}
+    yield dg.AssetMaterialization(key, partition=partition, metadata=realised.metadata, tags=tags)
+
+    # The UI shows a check as not run unless it points at the materialisation.
+    wanted = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)
+    [record] = instance.fetch_materializations(wanted, limit=1).records
+    target = AssetCheckEvaluationTargetMaterializationData(
+        storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
+    )
+    yield from check_events(experiment, step, realised.artifact.manifest.checks, target)
+
+
+def check_events(
+    experiment: Experiment,
+    step: Step,
+    results: Sequence[CheckResult],
+    target: AssetCheckEvaluationTargetMaterializationData | None = None,
+) -> Iterator[dg.AssetCheckEvaluation]:
+    # Not marked as blocking, which would stop every later asset. The job blocks just the dependants.
+    for result in results:
+        yield dg.AssetCheckEvaluation(
+            asset_key(experiment, step.asset),
+            result.name,
+            passed=not result.problem,
+            description=result.problem,
+            partition=step.slot.partition,
+            target_materialization_data=target,
+        )

@@ -1,0 +1,76 @@
+"""What Dagster's UI shows beside each materialisation."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import dagster as dg
+
+from ops.evaluation.results import Results
+from ops.labels.files import PROMPTS
+from ops.policies.card import CURVES
+from ops.report.plots import awr_plot, histogram, interval_plot, ppo_plot
+from ops.report.settings import PAGE, SUMMARY
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table
+
+Metadata = dict[str, dg.MetadataValue[Any] | str | int | float | None]
+
+
+def metadata_of(artifact: Artifact) -> Metadata:
+    manifest = artifact.manifest
+    extras = _EXTRAS[manifest.asset](artifact) if manifest.asset in _EXTRAS else {}
+    return {
+        "path": dg.MetadataValue.path(artifact.path),
+        "fingerprint": manifest.fingerprint,
+        "bytes": sum(entry.size for entry in manifest.files.values()),
+        "build_seconds": round(manifest.timings.seconds, 2),
+        **manifest.summary,
+        **extras,
+        "settings": dg.MetadataValue.json(manifest.settings),
+    }
+
+
+def _image(data_uri: str) -> dg.MetadataValue[Any]:
+    return dg.MetadataValue.md(f"![plot]({data_uri})")
+
+
+def _ppo_policy(artifact: Artifact) -> Metadata:
+    return {"curves": _image(ppo_plot(read_table(artifact, CURVES)))}
+
+
+def _prompts(artifact: Artifact) -> Metadata:
+    prompts = read_table(artifact, PROMPTS)["prompt"]
+    sample = prompts[len(prompts) // 2]
+    # A longer fence than any in the prompt, so that it stays text.
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", sample))])
+    return {"sample_prompt": dg.MetadataValue.md(f"{fence}text\n{sample}\n{fence}")}
+
+
+def _awr_policy(artifact: Artifact) -> Metadata:
+    return {"curves": _image(awr_plot({artifact.manifest.settings["arm"]: [read_table(artifact, CURVES)]}))}
+
+
+def _evaluation(artifact: Artifact) -> Metadata:
+    results = Results.read(artifact)
+    return {
+        "returns": _image(histogram(results.returns.tolist(), "return")),
+        "achievement_rates": dg.MetadataValue.json(results.achievement_rates),
+    }
+
+
+def _report(artifact: Artifact) -> Metadata:
+    summary = artifact.read_json(SUMMARY)
+    return {
+        "page": dg.MetadataValue.path(artifact.path / PAGE),
+        "returns": _image(interval_plot(summary["arms"] | summary["references"], "mean return")),
+    }
+
+
+_EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
+    "ppo_policy": _ppo_policy,
+    "prompts": _prompts,
+    "awr_policy": _awr_policy,
+    "evaluation": _evaluation,
+    "report": _report,
+}

@@ -1,0 +1,83 @@
+"""One Dagster run's work: build or reuse a step, then tell MLflow. Assets and the whole-graph job share it."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import dagster as dg
+
+from assets.metadata import Metadata, metadata_of
+from assets.tracking import track_checkpoint, track_evaluation
+from ops.build import ensure
+from ops.plan.agenda import Agenda
+from ops.plan.planner import Step
+from ops.policies.card import CHECKPOINT_ASSETS
+from ops.preflight import preflight
+from resources.errors import CraftlineError, one_line
+from resources.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    from resources.tracking import Tracker
+
+log = logging.getLogger(__name__)
+
+SESSION = "experiment"
+"""The resource's key, which is also where the launchpad's overrides go."""
+
+
+class Realised(NamedTuple):
+    artifact: Artifact
+    was_built: bool
+    metadata: Metadata
+    is_tracked: bool
+
+
+class Session:
+    def __init__(self, agenda: Agenda) -> None:
+        self.agenda, self.experiment = agenda, agenda.plan.experiment
+        self._is_prepared = False
+
+    @cached_property
+    def tracker(self) -> "Tracker":
+        from resources.tracking import Tracker  # slow to import, and the UI's reloads don't need it
+
+        return Tracker(self.agenda.home)
+
+    def prepare(self, steps: Sequence[Step]) -> None:
+        """Refuse now what would fail after hours."""
+        if self._is_prepared:
+            return
+        _ = self.tracker
+        if steps:
+            preflight(steps, self.experiment.execution)
+        self._is_prepared = True
+
+    def realise(self, step: Step, run_id: str) -> Realised:
+        artifact, was_built = ensure(step, self.agenda.home.store, self.experiment.execution, dagster_run_id=run_id)
+        metadata: Metadata = {"state": "built" if was_built else "reused", **metadata_of(artifact)}
+        try:
+            if mlflow_run := self._track(artifact):
+                metadata["mlflow"] = dg.MetadataValue.url(self.tracker.link(mlflow_run))
+        except CraftlineError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the store is the truth, and MLflow can catch up
+            log.warning("MLflow was not told of %s (%s). The next run tells it.", step.name, one_line(error))
+            return Realised(artifact, was_built, metadata, is_tracked=False)
+        return Realised(artifact, was_built, metadata, is_tracked=True)
+
+    def acknowledge(self, realised: Realised) -> None:
+        """Call once Dagster has recorded the materialisation."""
+        if realised.is_tracked:
+            self.agenda.reported.add(realised.artifact)
+
+    def _track(self, artifact: Artifact) -> str | None:
+        store, name = self.agenda.home.store, self.experiment.name
+        if artifact.manifest.asset in CHECKPOINT_ASSETS:
+            return track_checkpoint(self.tracker, store, name, artifact)
+        if artifact.manifest.asset == "evaluation":
+            for checkpoint in filter(None, map(store.find_build, artifact.manifest.inputs)):
+                run_id = track_checkpoint(self.tracker, store, name, checkpoint)
+                track_evaluation(self.tracker, run_id, artifact)
+                return run_id
+        return None

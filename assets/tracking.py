@@ -1,0 +1,43 @@
+"""What MLflow is told about checkpoints and their evaluations."""
+
+from typing import TYPE_CHECKING, Any
+
+from ops.evaluation.results import EPISODES, Results
+from ops.policies.card import CURVES, PolicyCard
+from ops.settings import flatten
+from resources.store.artifact import Artifact
+from resources.store.lineage import lineage
+from resources.store.store import ArtifactStore
+from resources.store.tables import read_table
+
+if TYPE_CHECKING:
+    from resources.tracking import Tracker
+
+
+def track_checkpoint(tracker: "Tracker", store: ArtifactStore, experiment: str, checkpoint: Artifact) -> str:
+    """Returns the id of the checkpoint's MLflow run."""
+    return tracker.log_checkpoint(
+        experiment,
+        checkpoint,
+        settings=_settings_behind(checkpoint, store),
+        curves=read_table(checkpoint, CURVES).to_dicts(),
+        model_name=f"{experiment}.{PolicyCard.read(checkpoint).player}",
+        loader_module="ops.policies.pyfunc",
+    )
+
+
+def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> None:
+    results = Results.read(evaluation)
+    rates = {f"achievements/{name}": rate for name, rate in results.achievement_rates.items()}
+    tracker.log_evaluation(run_id, evaluation, results.measures() | rates, EPISODES)
+
+
+def _settings_behind(checkpoint: Artifact, store: ArtifactStore) -> dict[str, Any]:
+    """Its own settings and its ancestors', so that runs can be compared by labeller or by dataset."""
+    settings: dict[str, Any] = {}
+    for _, artifact in reversed(lineage(store, [checkpoint])):
+        settings |= flatten(artifact.manifest.settings) if artifact else {}
+    settings.pop("shard", None)
+    if shards := sum(ref.asset == "trajectories" for ref in checkpoint.manifest.inputs):
+        settings["dataset.shards"] = shards
+    return settings

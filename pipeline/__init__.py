@@ -1,0 +1,42 @@
+"""Craftline's Python API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ops.policies.policy import load_policy
+    from pipeline.experiments import load_experiment
+    from pipeline.running import RunFailed, materialize, status
+    from resources.errors import BadInput, CraftlineError, Damage
+    from resources.store.trajectories import open_trajectories
+
+__all__ = [
+    "BadInput",
+    "CraftlineError",
+    "Damage",
+    "RunFailed",
+    "load_experiment",
+    "load_policy",
+    "materialize",
+    "open_trajectories",
+    "status",
+]
+
+_MODULES = {
+    "BadInput": "resources.errors",
+    "CraftlineError": "resources.errors",
+    "Damage": "resources.errors",
+    "RunFailed": "pipeline.running",
+    "load_experiment": "pipeline.experiments",
+    "load_policy": "ops.policies.policy",
+    "materialize": "pipeline.running",
+    "open_trajectories": "resources.store.trajectories",
+    "status": "pipeline.running",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the command line starts quickly."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -1,0 +1,52 @@
+"""The `craftline` command. Exit status: 0 done, 1 work failed or damage found, 2 bad input, 130 interrupted."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+import click
+
+from pipeline.cli import artifacts, experiments
+from pipeline.cli.output import Output
+from resources.errors import BadInput, CraftlineError
+
+INTERRUPTED = 130
+
+
+@click.group(
+    commands=[*experiments.COMMANDS, *artifacts.COMMANDS], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="craftline")
+def craftline() -> None:
+    """Does a language model make this RL agent better? Start with: craftline run demo"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    output = Output(sys.stdout, as_json="--json" in arguments)
+    logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_warnings_to_stderr()])
+    try:
+        # Libraries and users' modules print, and stdout is for the result alone.
+        is_about_usage = not arguments or {"-h", "--help", "--version"} & set(arguments)
+        with redirect_stdout(sys.stdout if is_about_usage else sys.stderr):
+            return craftline.main(arguments, "craftline", standalone_mode=False, obj=output) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return BadInput.exit_status
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "craftline"
+        return output.failure(BadInput(f"{error.format_message()} See `{command} --help`."))
+    except click.Abort:
+        output.failure(CraftlineError("Interrupted. Run the same command to carry on."))
+        return INTERRUPTED
+    except CraftlineError as error:
+        return output.failure(error)
+    except OSError as error:
+        return output.failure(CraftlineError(f"{error}.", file=error.filename))
+
+
+def _warnings_to_stderr() -> logging.Handler:
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.name.partition(".")[0] in ("pipeline", "assets", "ops", "resources"))
+    return handler

@@ -1,0 +1,119 @@
+"""Commands that take a file, an artifact or the whole store."""
+
+from pathlib import Path
+
+import click
+
+from pipeline.cli import options
+from pipeline.cli.output import Output, number, span, table
+from resources.errors import BadInput, CraftlineError
+from resources.home import Home
+from resources.store import lineage as ancestry
+from resources.store import verify as verification
+from resources.store.artifact import Artifact
+from resources.store.store import ArtifactStore
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command()
+@click.argument("path", type=_PATH)
+@options.home
+@options.as_json
+@click.pass_obj
+def lineage(output: Output, path: Path, home: Path | None) -> None:
+    """List the artifact at PATH and everything that it was made from."""
+    artifact = Artifact.open(path)
+    ancestors = ancestry.lineage(_home_around(artifact, home).store, [artifact])
+    artifacts = [
+        {
+            **ref.model_dump(),
+            "path": found.path if found else None,
+            "inputs": [source.fingerprint for source in found.manifest.inputs] if found else [],
+        }
+        for ref, found in ancestors
+    ]
+    rows = [
+        (ref.name, ref.digest[:12], str(found.path) if found else "no longer in the store") for ref, found in ancestors
+    ]
+    output.result({"artifacts": artifacts}, table(("artifact", "digest", "path"), rows))
+
+
+@click.command()
+@click.option("--repair", is_flag=True, help="Set damaged artifacts aside, for `run` to rebuild.")
+@options.home
+@options.as_json
+@click.pass_obj
+def verify(output: Output, repair: bool, home: Path | None) -> int:
+    """Check every file in the store against its checksum."""
+    place = Home.at(home)
+    if not place.root.is_dir():
+        raise BadInput(f"There is no home at {place.root}. Name one with --home.", file=place.root, field="home")
+    found = verification.verify(place.store, repair=repair)
+    damaged = [{"path": damage.file, "problem": damage.problem} for damage in found.damaged]
+    document = {"checked": found.checked, "damaged": damaged, "set_aside": found.set_aside}
+    if not damaged:
+        output.result(document, f"Checked {found.checked} artifacts. Nothing is damaged.")
+        return 0
+    advice = (
+        f"Set {len(found.set_aside)} of {found.checked} artifacts aside. `craftline run` rebuilds them."
+        if repair
+        else "Run `craftline verify --repair`, then `craftline run` to rebuild."
+    )
+    lines = ["The store is damaged.", *(f"{damage.file} {damage.problem}." for damage in found.damaged), advice]
+    return output.failure(CraftlineError("\n".join(lines), file=found.damaged[0].file), document)
+
+
+@click.command()
+@click.argument("file", type=_PATH, metavar="FILE.npy")
+@options.as_json
+@click.pass_obj
+def describe(output: Output, file: Path) -> None:
+    """Decode one symbolic observation, or a stack of them."""
+    from pipeline.describing import describe_file
+
+    scenes = describe_file(file)
+    output.result(scenes, "\n\n".join(scene["text"] for scene in scenes))
+
+
+@click.command()
+@click.argument("path", type=_PATH)
+@click.option("--episodes", metavar="N", help="Short for --set evaluation.episodes=N.")
+@click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file or preset.")
+@options.home
+@options.overrides
+@options.as_json
+@click.pass_obj
+def evaluate(
+    output: Output, path: Path, episodes: str | None, source: str | None, home: Path | None, overrides: tuple[str, ...]
+) -> None:
+    """Evaluate the PPO or AWR checkpoint at PATH."""
+    from ops.evaluation.results import Results
+    from ops.evaluation.statistics import t_interval
+    from pipeline import evaluating
+
+    overrides += () if episodes is None else (f"evaluation.episodes={episodes}",)
+    evaluation = evaluating.evaluate(path, _home_around(Artifact.open(path), home), overrides, source)
+    results = Results.read(evaluation)
+    measures, interval, rates = results.measures(), t_interval(results.returns), results.achievement_rates
+    rows = [
+        ("mean return", number(measures["mean"])),
+        ("95% interval, over worlds", span(interval)),
+        ("interquartile mean", number(measures["iqm"])),
+        ("% of best", number(measures["percent_of_best"], ".1f")),
+        ("score", number(measures["score"])),
+        ("mean length", number(measures["mean_length"], ".0f")),
+        ("cut episodes", str(measures["cut_episodes"])),
+        *((name, f"{rate:.0%}") for name, rate in rates.items() if rate),
+    ]
+    document = {"path": evaluation.path, **measures, "interval": interval, "achievements": rates}
+    output.result(document, f"{table(('episodes', str(measures['episodes'])), rows)}\nEvaluation: {evaluation.path}")
+
+
+def _home_around(artifact: Artifact, home: Path | None) -> Home:
+    """The home that was named, else the one that the artifact lies in, else the default."""
+    store = ArtifactStore.holding(artifact)
+    return Home.at(home or (store.root if store else None))
+
+
+COMMANDS = (lineage, verify, describe, evaluate)

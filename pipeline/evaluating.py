@@ -1,0 +1,92 @@
+"""Evaluating one checkpoint, outside any experiment's plan."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from assets.tracking import track_checkpoint, track_evaluation
+from ops.build import ensure
+from ops.evaluation.settings import EvaluationRecipe
+from ops.labels.identity import require_same_identity
+from ops.labels.settings import LabellerSpec
+from ops.plan.assignments import Assignment, Origin
+from ops.plan.experiment import Experiment
+from ops.plan.graph import seed_of
+from ops.plan.loading import assemble, read_overrides
+from ops.plan.pinning import Pinned
+from ops.plan.planner import Address, Slot, Step
+from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
+from pipeline.experiments import load_experiment
+from resources.errors import BadInput
+from resources.home import Home
+from resources.models.revisions import ModelResolver
+from resources.store.artifact import Artifact
+
+ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
+
+
+def evaluate(path: Path, home: Home, overrides: Sequence[str], source: str | None = None) -> Artifact:
+    """Publish an evaluation, and attach it to the checkpoint's MLflow run.
+
+    The environment is the checkpoint's. So is the labeller, unless the experiment `source` or an override
+    names one; then it must turn out to be the same.
+    """
+    checkpoint = Artifact.open(path, *CHECKPOINT_ASSETS)
+    card, assignments = PolicyCard.read(checkpoint), read_overrides(overrides)
+    for key, _, origin in assignments:
+        if not key.startswith(ADJUSTABLE):
+            raise origin.refuse(
+                f"{key} is fixed by the checkpoint. Set keys of evaluation, labeller or execution.", key
+            )
+    experiment = (
+        load_experiment(source, overrides) if source else assemble([*_own_labeller(checkpoint, card), *assignments])
+    )
+    home.require_writable()
+    pinned = Pinned(experiment, ModelResolver(home.models, online=True))
+    if source and pinned.env != card.env:
+        raise BadInput(
+            f"{checkpoint.manifest.name} was trained with other env settings than {source} has. "
+            "Leave out --experiment, or name the one that it came from.",
+            field="env",
+        )
+    labeller = None
+    if card.labeller and card.player == "real":
+        labeller = pinned.labeller
+        if not source and all(key != "labeller.template" for key, _, _ in assignments):
+            labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
+        require_same_identity(checkpoint, card.labeller, labeller)
+
+    from resources.tracking import Tracker  # slow to import, so it comes after the refusals
+
+    tracker, step = Tracker(home), _step(checkpoint, card, experiment, labeller, pinned.locations)
+    evaluation = ensure(step, home.store, experiment.execution, inputs=[checkpoint]).artifact
+    track_evaluation(tracker, track_checkpoint(tracker, home.store, experiment.name, checkpoint), evaluation)
+    return evaluation
+
+
+def _own_labeller(checkpoint: Artifact, card: PolicyCard) -> list[Assignment]:
+    """The checkpoint's labeller, as the settings that would name it. Its template has no name, only text."""
+    if card.labeller is None:
+        return []
+    names, origin = checkpoint.manifest.locations, Origin(checkpoint.path)
+    left_out = ("template", "width") if card.labeller.is_built_in else ("template",)
+    return [
+        Assignment(f"labeller.{key}", names.get(value, value), origin)
+        for key, value in card.labeller
+        if key not in left_out
+    ]
+
+
+def _step(
+    checkpoint: Artifact, card: PolicyCard, experiment: Experiment, labeller: LabellerSpec | None, found: dict[str, str]
+) -> Step:
+    manifest = checkpoint.manifest
+    partition = manifest.partition or "ppo/0"
+    recipe = EvaluationRecipe(
+        env=card.env,
+        evaluation=experiment.evaluation,
+        player=card.player,
+        training_seed=seed_of(partition),
+        labeller=labeller,
+    )
+    address = Address(Slot(manifest.asset, manifest.partition), manifest.fingerprint)
+    return Step(Slot("evaluation", partition), recipe, (address,), manifest.locations | found)

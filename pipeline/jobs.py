@@ -1,0 +1,107 @@
+"""The job that builds the whole graph.
+
+An asset job can't mix partition definitions, so this one asks the planner what is pending and runs a step for
+each. A failure blocks only what depends on it, and fails the run at the end.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import dagster as dg
+
+from assets.events import check_events, materialisation_events
+from assets.session import SESSION, Session
+from ops.checks import ChecksFailed
+from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH
+from ops.plan.planner import Step
+from resources.errors import CraftlineError, one_line
+from resources.progress import say
+
+
+def build_job(experiment: Experiment, session: dg.ResourceDefinition) -> dg.JobDefinition:
+    @dg.job(
+        name="run_" + re.sub(r"\W", "_", experiment.name),
+        description="Builds whatever the experiment lacks, as `craftline run` does.",
+        # In one process, the game is compiled once and the model is loaded once.
+        executor_def=dg.in_process_executor,
+        resource_defs={SESSION: session, "io_manager": dg.mem_io_manager},
+    )
+    def whole_graph() -> None:
+        ready, finished = prepare(), dict[str, Any]()
+        for position, kind in enumerate(GRAPH.values()):
+            pending, build = _ops_for(kind.name, priority=-position)
+            upstream = {edge.asset: finished[edge.asset] for edge in kind.inputs}
+            finished[kind.name] = pending(**upstream or {"ready": ready}).map(build).collect()
+        finish(**finished)
+
+    return whole_graph
+
+
+def _session(context: dg.OpExecutionContext) -> Session:
+    return getattr(context.resources, SESSION)
+
+
+@dg.op(required_resource_keys={SESSION}, description="Tries the environment, the template, the model and MLflow.")
+def prepare(context: dg.OpExecutionContext) -> int:
+    session = _session(context)
+    try:
+        session.prepare(session.agenda.to_build)
+    except CraftlineError as error:
+        raise dg.Failure(error.message) from None
+    return len(session.agenda.pending)
+
+
+def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinition]:
+    shared: dict[str, Any] = {"required_resource_keys": {SESSION}, "tags": {"dagster/priority": str(priority)}}
+    waits_for = [edge.asset for edge in GRAPH[asset].inputs] or ["ready"]
+
+    @dg.op(name=f"plan_{asset}", ins={name: dg.In() for name in waits_for}, out=dg.DynamicOut(), **shared)
+    def pending(context: dg.OpExecutionContext, **_: Any) -> Iterator[dg.DynamicOutput[Any]]:
+        for slot, step in _session(context).agenda.pending.items():
+            if slot.asset == asset:
+                yield dg.DynamicOutput(step, mapping_key=(slot.partition or "all").replace("/", "_"))
+
+    @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(str), **shared)
+    def build(context: dg.OpExecutionContext, step: Any) -> Iterator[Any]:
+        yield from _build_step(context, _session(context), step)
+        yield dg.Output(step.name)
+
+    return pending, build
+
+
+def _build_step(context: dg.OpExecutionContext, session: Session, step: Step) -> Iterator[Any]:
+    agenda, started = session.agenda, time.monotonic()
+    if blocker := agenda.blocker_of(step):
+        agenda.mark_blocked(step, blocker)
+        context.log.warning(f"{step.name} is blocked: {blocker}.")
+        return
+    try:
+        realised = session.realise(step, context.run.run_id)
+    except Exception as error:
+        context.log.exception(f"{step.name} failed: {error}")
+        agenda.mark_failed(step, _explained(error))
+        say(f"failed  {step.name}")
+        if isinstance(error, ChecksFailed):
+            yield from check_events(session.experiment, step, error.results)
+        return
+    agenda.mark_done(step, realised.artifact, realised.was_built)
+    yield from materialisation_events(context.instance, session.experiment, step, realised)
+    session.acknowledge(realised)
+    if realised.was_built:
+        say(f"built   {step.name} in {time.monotonic() - started:.1f} s")
+
+
+def _explained(error: Exception) -> CraftlineError:
+    if isinstance(error, CraftlineError):
+        return error
+    file = error.filename if isinstance(error, OSError) else None
+    return CraftlineError(f"{one_line(error)}. The traceback is in the run's log, in `craftline ui`.", file=file)
+
+
+@dg.op(required_resource_keys={SESSION}, ins={asset: dg.In() for asset in GRAPH}, description="Fails if a step did.")
+def finish(context: dg.OpExecutionContext, **_: Any) -> None:
+    if errors := _session(context).agenda.errors:
+        raise dg.Failure("\n".join(f"{slot.name}: {error.message}" for slot, error in errors.items()))

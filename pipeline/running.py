@@ -1,0 +1,76 @@
+"""Running an experiment, and asking what a run would do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ops.plan.agenda import Agenda
+from ops.plan.experiment import Experiment
+from ops.plan.planner import make_plan
+from ops.plan.status import AssetState, Survey
+from ops.report.settings import SUMMARY
+from resources.errors import CraftlineError
+from resources.home import Home
+from resources.models.revisions import ModelResolver
+from resources.store.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class Result:
+    assets: tuple[AssetState, ...]
+    report: Path | None  # the report's folder, if it is up to date
+
+    @classmethod
+    def of(cls, states: Iterable[AssetState]) -> Self:
+        assets = tuple(states)
+        reports = [a.path for a in assets if a.asset == "report" and a.state in ("fresh", "built", "reused")]
+        return cls(assets, reports[0] if reports else None)
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """The report's `summary.json`."""
+        return Artifact.open(self.report).read_json(SUMMARY) if self.report else None
+
+    def path(self, asset: str, partition: str | int | None = None) -> Path:
+        """An artifact's folder, as in `result.path("awr_policy", "real/0")`."""
+        wanted = (asset, None if partition is None else str(partition))
+        for state in self.assets:
+            if (state.asset, state.partition) == wanted and state.path:
+                return state.path
+        raise KeyError(f"There is no artifact for {wanted}.")
+
+
+class RunFailed(CraftlineError):
+    """Some steps failed. `result` says which, and what was built all the same."""
+
+    def __init__(self, result: Result, first: CraftlineError) -> None:
+        by_reason: dict[str | None, list[str]] = {}
+        for state in result.assets:
+            if state.state == "failed":
+                by_reason.setdefault(state.reason, []).append(state.name)
+        lines = [f"{', '.join(names)} failed: {reason}" for reason, names in by_reason.items()]
+        super().__init__("\n".join(lines), file=first.file, field=first.field)
+        self.result = result
+
+
+def status(
+    experiment: Experiment, home: Path | str | None = None, *, until: str | None = None, online: bool = False
+) -> Result:
+    """What is fresh, missing or stale. Nothing is written. `online` asks the hub for the model's revision."""
+    place = Home.at(home)
+    plan = make_plan(experiment, ModelResolver(place.models, online=online), until)
+    return Result.of(Survey(plan, place).states.values())
+
+
+def materialize(experiment: Experiment, home: Path | str | None = None, *, until: str | None = None) -> Result:
+    """Build what is missing or stale, up to the asset `until` if given. Raises `RunFailed` if a step fails."""
+    agenda = Agenda(experiment, Home.at(home), until)
+    if agenda.pending:
+        from pipeline.local_run import run_in_process  # Dagster and MLflow take seconds to import
+
+        run_in_process(agenda)
+    result = Result.of(agenda.states[slot] for slot in agenda.plan.slots)
+    if agenda.errors:
+        raise RunFailed(result, next(iter(agenda.errors.values())))
+    return result
