@@ -35,8 +35,8 @@ class ScanCollector:
 
     @functools.partial(jax.jit, static_argnums=0)
     def collect(self, params: Params, playing: Playing, key: jax.Array) -> tuple[Playing, Rollout, Finished]:
-        keys = jax.random.split(key, self.steps)
-        playing, (rollout, finished) = jax.lax.scan(lambda now, key: self._step(params, now, key), playing, keys)
+        playing, steps = jax.lax.scan(functools.partial(self._step, params), playing, jax.random.split(key, self.steps))
+        rollout, finished = steps
         last_values = forward(self.network, params, playing.worlds.observations)[1]
         following = jnp.concatenate([rollout.values[1:], last_values[None]])
         rollout = rollout._replace(next_values=jnp.where(rollout.truncated, rollout.next_values, following))

@@ -1,0 +1,113 @@
+import dagster as dg
+import pytest
+
+from pipeline import load_experiment, materialize, status
+from pipeline.dagster_app import build_definitions
+from resources.dagster_instance import open_instance
+from resources.home import Home
+from resources.store.artifact import Artifact
+from tests.helpers import TOY
+
+
+@pytest.fixture
+def launch(toy_home):
+    """Materialises one asset, or runs the job, as the UI does."""
+    definitions = build_definitions(str(TOY), Home.at(toy_home))
+
+    def launch(asset=None, partition=None, overrides=()):
+        key = dg.AssetKey(["toy", asset or "report"])
+        job = (
+            definitions.resolve_implicit_job_def_def_for_assets([key]) if asset else definitions.get_job_def("run_toy")
+        )
+        with open_instance(Home.at(toy_home)) as instance:
+            return job.execute_in_process(
+                run_config={"resources": {"experiment": {"config": {"overrides": list(overrides)}}}},
+                instance=instance,
+                partition_key=partition,
+                asset_selection=[key] if asset else None,
+                raise_on_error=False,
+            )
+
+    return launch
+
+
+def failure_of(result):
+    return " ".join(event.event_specific_data.error.to_string() for event in result.get_step_failure_events())
+
+
+def test_the_graph_is_as_designed(tmp_path):
+    definitions = build_definitions("smoke", Home.at(tmp_path), ["name=my-study.v2"])
+    dg.Definitions.validate_loadable(definitions)
+    graph = definitions.resolve_asset_graph()
+    assert {key.path[0] for key in graph.get_all_asset_keys()} == {"my-study.v2"}
+    snapshot = {
+        node.key.path[1]: (
+            sorted(parent.path[1] for parent in node.parent_keys),
+            node.partitions_def.get_num_partitions() if node.partitions_def else None,
+            sorted(check.name for check in node.check_keys),
+        )
+        for node in graph.asset_nodes
+    }
+    both = ["rows_line_up", "values_are_finite"]
+    assert snapshot == {
+        "ppo_policy": ([], None, ["values_are_finite"]),
+        "trajectories": (["ppo_policy"], 2, both),
+        "returns": (["trajectories"], 2, both),
+        "prompts": (["trajectories"], 2, ["rows_line_up"]),
+        "hidden_states": (["prompts"], 2, ["labels_differ", "no_label_is_zero", *both]),
+        "hidden_stats": (["hidden_states"], None, both),
+        "awr_policy": (["hidden_states", "hidden_stats", "returns", "trajectories"], 8, ["values_are_finite"]),
+        "evaluation": (["awr_policy", "ppo_policy"], 10, both),
+        "report": (["awr_policy", "evaluation", "ppo_policy"], None, []),
+    }
+    assert all(check.blocking for asset in definitions.assets for check in asset.check_specs)
+
+
+def test_a_command_line_run_is_in_dagsters_history_with_versions_metadata_and_checks(toy_run):
+    home, result = toy_run
+    with open_instance(Home.at(home)) as instance:
+        [run] = instance.get_runs()
+        events = [entry.dagster_event for entry in instance.all_logs(run.run_id) if entry.dagster_event]
+    made = {(e.asset_key.path[1], e.partition): e.materialization for e in events if e.is_step_materialization}
+    checks = [e.event_specific_data for e in events if e.event_type_value == "ASSET_CHECK_EVALUATION"]
+
+    assert run.is_success
+    assert run.run_id == Artifact.open(result.report).manifest.provenance.dagster_run_id
+    versions = {slot: event.tags["dagster/data_version"] for slot, event in made.items()}
+    assert versions == {(state.asset, state.partition): state.fingerprint for state in result.assets}
+    assert made["trajectories", "0"].metadata["steps"].value == 203
+    assert "Sign" in made["prompts", "0"].metadata["sample_prompt"].value
+    assert "data:image/png" in made["awr_policy", "real/0"].metadata["curves"].value
+    assert "/runs/" in made["awr_policy", "real/0"].metadata["mlflow"].value
+    assert len(checks) == sum(len(Artifact.open(state.path).manifest.checks) for state in result.assets)
+
+
+def test_the_ui_and_the_command_line_reuse_each_others_artifacts(launch, toy_home):
+    [reused] = launch("returns", "1").get_asset_materialization_events()
+    assert reused.materialization.metadata["state"].value == "reused"
+
+    [built] = launch("returns", "1", ["returns.gamma=0.5"]).get_asset_materialization_events()
+    states = materialize(load_experiment(TOY, {"returns.gamma": 0.5}), toy_home, until="returns").assets
+    assert [(state.name, state.state) for state in states[-2:]] == [("returns[0]", "built"), ("returns[1]", "reused")]
+    assert built.materialization.tags["dagster/data_version"] == states[-1].fingerprint
+
+
+def test_the_jobs_launchpad_means_the_same_as_set(launch, toy_home):
+    overrides = ["awr.arms=[bc]", "awr.seeds=[7]"]
+    assert launch(overrides=overrides).success
+    assert {state.state for state in status(load_experiment(TOY, overrides), toy_home).assets} == {"fresh"}
+
+
+def test_an_asset_never_takes_the_latest_input_for_its_own(launch):
+    result = launch("returns", "0", ["seed=1"])
+    assert "needs trajectories[0]" in failure_of(result)
+
+
+def test_a_failed_check_fails_the_asset_and_publishes_nothing(launch, monkeypatch):
+    monkeypatch.setenv("TOY_FAULT", "zeros")
+    result = launch("hidden_states", "0", ["labeller.width=5"])
+    assert not result.success
+    assert [check.check_name for check in result.get_asset_check_evaluations() if not check.passed] == [
+        "no_label_is_zero"
+    ]
+    assert result.get_asset_materialization_events() == []

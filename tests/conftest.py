@@ -1,0 +1,85 @@
+import json
+import os
+import shutil
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from pipeline import load_experiment, materialize
+from pipeline.cli import main
+from resources.store.checkpoints import Checkpoints
+from tests.helpers import TOY, run_json
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# A developer's own home or tracking server must never be written to.
+for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(variable, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and os.environ.get("CI") != "true" and os.environ.get("ALL") != "1":
+        pytest.skip("slow; set ALL=1 to run it")
+
+
+@pytest.fixture(scope="session")
+def toy_run(tmp_path_factory):
+    """The toy experiment, run through Dagster and MLflow. Don't change its home: use `toy_home`."""
+    home = tmp_path_factory.mktemp("toy home")
+    return home, materialize(load_experiment(TOY), home)
+
+
+@pytest.fixture
+def toy_home(toy_run, tmp_path):
+    return shutil.copytree(toy_run[0], tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def smoke_run(tmp_path_factory):
+    """The `smoke` preset, run as a user would: the real game and the real model."""
+    home = tmp_path_factory.mktemp("smoke")
+    result = run_json("run", "smoke", "--home", home)
+    return home, {(row["asset"], row["partition"]): row["path"] for row in result["assets"]}
+
+
+class Reply(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """The command line, in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return Reply(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """`interrupt(name, n)` presses Ctrl-C just after the nth save of a checkpoint whose name starts so."""
+    save = Checkpoints.save
+
+    def arm(prefix, times):
+        def save_then_stop(self, name, arrays, **notes):
+            nonlocal times
+            save(self, name, arrays, **notes)
+            times -= name.startswith(prefix)
+            if times == 0:
+                monkeypatch.setattr(Checkpoints, "save", save)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Checkpoints, "save", save_then_stop)
+
+    return arm

@@ -1,0 +1,78 @@
+"""Ways to build things in tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from ops.build import ensure
+from ops.envs.loading import load_environment
+from ops.envs.settings import EnvSettings
+from ops.plan.agenda import Agenda
+from pipeline import load_experiment
+from resources import plugins
+from resources.home import Home
+from resources.store.artifact import Artifact
+from resources.store.manifest import Manifest, Provenance, Timings, content_digest, list_files
+
+ROOT = Path(__file__).parents[1]
+TOY, TOYS = ROOT / "tests" / "toy.yaml", ROOT / "tests" / "toys.py"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CRAFTLINE = str(Path(sys.executable).with_name("craftline"))
+ONE_POLICY = ["awr.arms=[real]", "awr.seeds=[0]"]
+
+
+class Built(dict):
+    """Artifacts by name. `rebuilt` names those that were not reused."""
+
+    rebuilt: set
+
+
+def build(home, *overrides, until=None, source=TOY):
+    """Run an experiment's steps without Dagster or MLflow."""
+    agenda = Agenda(load_experiment(source, overrides), Home.at(home), until)
+    steps, execution = agenda.plan.steps.values(), agenda.plan.experiment.execution
+    ensured = {step.name: ensure(step, agenda.home.store, execution) for step in steps}
+    built = Built({name: result.artifact for name, result in ensured.items()})
+    built.rebuilt = {name for name, result in ensured.items() if result.was_built}
+    return built
+
+
+def toy_environment(name, time_limit=None):
+    reference = f"{TOYS}:{name}"
+    pinned = plugins.pin(reference, "env.name")
+    return load_environment(EnvSettings(name=pinned, time_limit=time_limit), {pinned: reference})
+
+
+def seal(folder, asset="thing", fingerprint="f" * 24, inputs=()):
+    """Turn a folder of files into an artifact."""
+    files = list_files(folder)
+    manifest = Manifest(
+        asset=asset,
+        partition=None,
+        fingerprint=fingerprint,
+        digest=content_digest(files),
+        code_version=1,
+        settings={},
+        locations={},
+        inputs=tuple(artifact.manifest.ref for artifact in inputs),
+        files=files,
+        summary={},
+        provenance=Provenance(libraries={}, git_commit=None, host="test", dagster_run_id=None),
+        timings=Timings(started=0, seconds=0),
+    )
+    manifest.write(folder)
+    return Artifact(folder, manifest)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def run_json(*arguments, **options):
+    """The installed command, in a process of its own."""
+    done = subprocess.run([CRAFTLINE, *map(str, arguments), "--json"], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)

@@ -1,0 +1,101 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from ops.envs.worlds import Worlds
+from ops.evaluation.play import Player, play
+from ops.evaluation.results import SCHEMA, Results
+from ops.evaluation.settings import EvaluationSettings
+from ops.randomness import key_for
+from pipeline import BadInput, open_trajectories
+from tests.helpers import ONE_POLICY, build, toy_environment
+
+
+def follow_the_sign(observations, labels):
+    return observations[:, :3]
+
+
+def play_all(env, player, **settings):
+    settings = EvaluationSettings(**settings)
+    groups = [
+        range(settings.episodes)[i : i + settings.num_envs] for i in range(0, settings.episodes, settings.num_envs)
+    ]
+    return [row for group in groups for row in play(env, player, settings, group, lambda _: None)]
+
+
+def test_every_world_is_played_to_its_end_as_if_alone():
+    env, expected = toy_environment("Signs", time_limit=12), []
+    for number in range(21):
+        world = Worlds(env, [key_for("evaluation world", 0, number)])
+        while not any((stepped := world.step(np.zeros(1, int)))[1:]):
+            pass
+        expected.append((number, int(world.steps[0]), "terminated" if stepped.terminated[0] else "truncated"))
+
+    rows = play_all(env, Player(follow_the_sign, None, True, 0), episodes=21, num_envs=8)
+    assert [(row["world"], row["length"], row["end"]) for row in rows] == expected
+    assert all(row["return"] == row["length"] for row in rows)
+    assert {row["end"] for row in rows} == {"terminated", "truncated"}
+
+
+def test_an_episode_at_the_cap_counts_as_cut():
+    rows = play_all(
+        toy_environment("Treadmill"), Player(lambda *_: np.zeros((2, 2)), None, False, 0), episodes=2, max_steps=5
+    )
+    assert [(row["return"], row["length"], row["end"]) for row in rows] == [(5, 5, "cut")] * 2
+
+
+def test_sampled_actions_follow_the_policys_probabilities():
+    player = Player(lambda observations, _: np.log(np.where(observations[:, :3], 0.6, 0.2)), None, False, 0)
+    rows = play_all(toy_environment("Signs"), player, episodes=400, num_envs=400)
+    assert sum(row["return"] for row in rows) / sum(row["length"] for row in rows) == pytest.approx(0.6, abs=0.03)
+
+
+def test_labels_are_refreshed_and_held_as_in_training():
+    class Clock:
+        every = 3
+
+        def labels(self, observations, worlds, step):
+            return np.column_stack([worlds, np.round(observations[:, 3] * 10)])
+
+    seen = []
+    player = Player(lambda observations, labels: seen.append(labels.copy()) or observations[:, :3], Clock(), True, 0)
+    for row in play_all(toy_environment("Signs"), player, episodes=8):
+        held = [tuple(labels[row["world"]]) for labels in seen[: row["length"]]]
+        assert held == [(row["world"], step // 3 * 3) for step in range(row["length"])]
+
+
+def test_all_players_get_the_same_worlds_and_training_gets_others(toy_run):
+    result = toy_run[1]
+    evaluations = [state.path for state in result.assets if state.asset == "evaluation"]
+    # In this game, only the world decides how long an episode lasts.
+    assert len({tuple(pl.read_parquet(path / "episodes.parquet")["length"]) for path in evaluations}) == 1
+    trained_on = [
+        tuple(key) for shard in (0, 1) for key in open_trajectories(result.path("trajectories", shard)).index["key"]
+    ]
+    assert len(set(trained_on)) == len(trained_on)
+    assert not set(trained_on) & {tuple(key_for("evaluation world", 0, world)) for world in range(6)}
+
+
+def test_a_labeller_whose_canaries_have_drifted_is_refused(toy_home, monkeypatch):
+    monkeypatch.setenv("TOY_FAULT", "drift")
+    with pytest.raises(BadInput, match="canary"):
+        build(toy_home, *ONE_POLICY, "evaluation.episodes=3")
+
+
+def test_an_interrupted_evaluation_ends_with_the_same_bytes(toy_home, tmp_path, interrupt):
+    overrides = (*ONE_POLICY, "evaluation.episodes=10", "execution.checkpoint_seconds=0")
+    interrupt("episodes", 1)
+    with pytest.raises(KeyboardInterrupt):
+        build(toy_home, *overrides)
+    resumed, undisturbed = (build(home, *overrides)["evaluation[real/0]"].manifest for home in (toy_home, tmp_path))
+    assert resumed.digest == undisturbed.digest
+
+
+def test_measures_match_a_calculation_by_hand():
+    rows = [(0, 0.0, 10, "cut", []), (1, 2.0, 20, "terminated", ["a"]), (2, 4.0, 30, "truncated", ["a", "b"])]
+    results = Results(
+        pl.DataFrame([*rows, (3, 14.0, 40, "terminated", ["a"])], SCHEMA, orient="row"), list("abc"), 20, True
+    )
+    assert results.achievement_rates == {"a": 0.75, "b": 0.25, "c": 0}
+    expected = {"episodes": 4, "mean": 5, "iqm": 3, "percent_of_best": 25, "mean_length": 25, "cut_episodes": 1}
+    assert results.measures() == pytest.approx(expected | {"score": (76 * 26 * 1) ** (1 / 3) - 1})

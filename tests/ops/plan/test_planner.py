@@ -1,0 +1,130 @@
+from typing import Annotated
+
+import pytest
+
+from ops.plan.graph import GRAPH
+from ops.plan.planner import make_plan
+from ops.settings import AddedLater, Settings
+from pipeline import BadInput, load_experiment
+from resources.home import Record
+from resources.models.revisions import ModelResolver
+from tests.helpers import MODEL, TOYS
+
+ARMS = {"baseline", "real", "zero", "shuffled"}
+LABELLED = {"hidden_states", "hidden_stats", "real", "shuffled", "report"}
+AFTER_DATA = {*ARMS, "report"}
+AFTER_PPO = {"trajectories", "returns", "prompts", *LABELLED, *AFTER_DATA}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    record = Record(tmp_path / "models.json")
+    sizes = {MODEL: 576, "same/width": 576, "other/width": 960}
+    record.update({f"{name}@main": {"revision": "a" * 40, "width": w, "layers": 30} for name, w in sizes.items()})
+    record.update({f"{MODEL}@newer": {"revision": "b" * 40, "width": 576, "layers": 30}})
+
+    def plan(*overrides, until=None):
+        made = make_plan(load_experiment("smoke", overrides), ModelResolver(record, online=False), until)
+        return {step.name: step.fingerprint for step in made.steps.values()}
+
+    return plan
+
+
+def changed(before, after):
+    """What differs among the steps that both have. Policies and evaluations are named by their player."""
+    names = [name for name in before.keys() & after.keys() if before[name] != after[name]]
+    return {name.split("[")[1].split("/")[0] if "/" in name else name.split("[")[0] for name in names}
+
+
+def test_fingerprints_are_those_that_stores_already_hold(plan):
+    """If this fails, an upgrade would rebuild users' stores. See `AddedLater`."""
+    golden = {
+        "ppo_policy": "8f195f4c49f279b776953dee",
+        "trajectories[0]": "2d6e5df07dafa26d652c5678",
+        "returns[0]": "f685a06d4527e27d399de3b2",
+        "prompts[0]": "2ba0e979ee9be5222d394f5e",
+        "hidden_states[0]": "ccecbf6a045aaff9eb89ffd5",
+        "hidden_stats": "c89f927a471a59ed77dbb37b",
+        "awr_policy[real/0]": "f010fde857249e290f330433",
+        "evaluation[real/0]": "7881a94607c7a8bd7ac4d934",
+        "report": "4da13510c2b220ab321bde34",
+    }
+    assert {name: plan()[name] for name in golden} == golden
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("name=other", set()),
+        ("execution={device: cpu, label_batch_size: 2, checkpoint_seconds: 1}", set()),
+        ("awr.beta=1e1", set()),
+        ("labeller.layer=-27", set()),
+        ("awr.beta=5", AFTER_DATA),
+        ("awr.batch_size=32", AFTER_DATA),
+        ("awr.seeds=[0, 1, 2]", {"report"}),
+        ("awr.arms=[baseline, real, zero, shuffled, bc]", {"report"}),
+        ("returns.gamma=0.9", {"returns", *AFTER_DATA}),
+        ("labeller.pooling=mean", LABELLED),
+        ("labeller.layer=5", LABELLED),
+        ("labeller.revision=newer", LABELLED),
+        ("labeller.model=same/width", LABELLED),
+        ("labeller.model=other/width", {"zero", *LABELLED}),
+        ("labeller.every=7", {"prompts", *LABELLED}),
+        ("labeller.template=full", {"prompts", *LABELLED}),
+        ("dataset.shards=3", {"hidden_stats", *AFTER_DATA}),
+        ("dataset.num_envs=2", AFTER_PPO),
+        ("ppo.num_envs=8", {"ppo_policy", "ppo", *AFTER_PPO}),
+        ("seed=1", {"ppo_policy", "ppo", *AFTER_PPO}),
+        ("env.time_limit=50", {"ppo_policy", "ppo", "random", *AFTER_PPO}),
+        ("evaluation.episodes=5", {"ppo", "random", *AFTER_DATA}),
+    ],
+)
+def test_a_setting_changes_exactly_the_fingerprints_it_should(plan, override, expected):
+    assert changed(plan(), plan(override)) == expected
+
+
+def test_evaluation_settings_leave_the_policies_alone(plan):
+    assert plan(until="awr_policy") == plan("evaluation.episodes=5", until="awr_policy")
+
+
+@pytest.mark.parametrize(
+    ("key", "file", "suffix", "content"),
+    [("labeller.template", "t.jinja", "", "Look: {{ scene }}"), ("env.name", "e.py", ":Signs", TOYS.read_text())],
+    ids=["template", "module"],
+)
+def test_files_count_by_content_not_by_path(plan, tmp_path, key, file, suffix, content):
+    def plan_with(folder, text):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / file).write_text(text)
+        return plan(f"{key}={tmp_path / folder / file}{suffix}")
+
+    first = plan_with("a", content)
+    assert plan_with("b", content) == first
+    assert "prompts" in changed(first, plan_with("c", content + "# edited"))
+
+
+def test_a_later_setting_stays_out_of_the_hash_while_it_keeps_the_old_behaviour():
+    class Old(Settings):
+        rate: float = 1
+
+    class New(Old):
+        momentum: Annotated[float, AddedLater(old_behaviour=0)] = 0
+
+    assert New().identity() == Old().identity()
+    assert New(momentum=0.9).identity() != Old().identity()
+
+
+def test_until_plans_only_ancestors_and_never_asks_about_the_model(plan):
+    assets = {name.split("[")[0] for name in plan("labeller.model=/no/such/folder", until="returns")}
+    assert assets == {"ppo_policy", "trajectories", "returns"}
+
+
+def test_every_asset_comes_after_its_inputs():
+    order = list(GRAPH)
+    assert all(order.index(edge.asset) < order.index(kind.name) for kind in GRAPH.values() for edge in kind.inputs)
+
+
+@pytest.mark.parametrize(("override", "words"), [("labeller.layer=31", "0 to 30"), ("labeller.width=9", "576 wide")])
+def test_a_labeller_that_the_model_cannot_be_is_refused(plan, override, words):
+    with pytest.raises(BadInput, match=words):
+        plan(override)

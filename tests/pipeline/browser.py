@@ -1,0 +1,48 @@
+"""Chromium, and `craftline ui` on free ports."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.helpers import CRAFTLINE
+
+
+@contextmanager
+def open_page():
+    """A page that can reach only files and loopback."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed.")
+    loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only, "--disable-quic"])
+        page = browser.new_page(viewport={"width": 1500, "height": 1000})
+        page.set_default_timeout(120_000)
+        yield page
+        browser.close()
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [held.getsockname()[1] for held in sockets]
+    for held in sockets:
+        held.close()
+    return ports
+
+
+@contextmanager
+def running_ui(experiment, home, *arguments, cwd):
+    """Yields each UI's address."""
+    port, mlflow_port = free_ports(2)
+    command = [CRAFTLINE, "ui", experiment, "--home", home, f"--port={port}", f"--mlflow-port={mlflow_port}", "--json"]
+    with subprocess.Popen([*command, *arguments], cwd=cwd, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield json.loads("".join(process.stdout.readline() for _ in range(4)))
+        finally:
+            process.terminate()

@@ -1,0 +1,35 @@
+"""The real games, end to end."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pipeline import open_trajectories
+from tests.helpers import build, run_json
+
+
+def test_smoke_runs_all_nine_assets_with_the_real_model(smoke_run):
+    home, paths = smoke_run
+    assert len({asset for asset, _ in paths}) == 9
+    card = json.loads(Path(paths["awr_policy", "real/0"], "policy.json").read_text())
+    assert (card["labeller"]["model"], card["label_width"]) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 576)
+    assert run_json("verify", "--home", home) == {"checked": len(paths), "damaged": [], "set_aside": []}
+
+
+@pytest.mark.slow
+def test_the_full_game_runs_to_a_report(tmp_path):
+    overrides = ["env.name=Craftax-Symbolic-v1", "labeller.template=full", "awr.seeds=[0]", "ppo.resets=optimistic"]
+    built = build(tmp_path, *overrides, source="smoke")
+    assert next(open_trajectories(built["trajectories[0]"].path).episodes()).observations.shape[1] == 8268
+    real = built["report"].read_json("summary.json")["arms"]["real"]
+    assert (len(real["achievements"]), real["score"]) == (67, None)
+    assert real["percent_of_best"] == pytest.approx(100 * real["mean"] / 226)
+
+
+@pytest.mark.slow
+def test_in_the_demo_ppo_and_baseline_awr_beat_random_with_intervals_apart(tmp_path):
+    summary = build(tmp_path, "awr.arms=[baseline]", source="demo")["report"].read_json("summary.json")
+    best_case_for_random = summary["references"]["random"]["interval"][1]
+    assert summary["references"]["ppo"]["interval"][0] > best_case_for_random
+    assert summary["arms"]["baseline"]["interval"][0] > best_case_for_random

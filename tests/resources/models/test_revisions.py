@@ -1,0 +1,53 @@
+import shutil
+
+import pytest
+from huggingface_hub import HfApi
+
+from resources.errors import BadInput
+from resources.home import Record
+from resources.models.revisions import ModelResolver
+from tests.helpers import MODEL
+
+
+@pytest.fixture
+def record(tmp_path):
+    return Record(tmp_path / "models.json")
+
+
+def cut_off_the_hub(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(HfApi, "model_info", refuse)
+
+
+def test_a_name_resolves_to_a_commit_and_the_models_sizes(record):
+    model = ModelResolver(record, online=True).resolve(MODEL, None)
+    assert (len(model.revision), model.width, model.layers) == (40, 576, 30)
+
+
+def test_a_moved_branch_is_seen_online_and_not_offline(record):
+    record.update({f"{MODEL}@main": {"revision": "0" * 40, "width": 576, "layers": 30}})
+    assert ModelResolver(record, online=False).resolve(MODEL, None).revision == "0" * 40
+    assert ModelResolver(record, online=True).resolve(MODEL, None).revision != "0" * 40
+
+
+def test_without_the_hub_a_known_model_works_and_an_unknown_one_is_refused(record, monkeypatch):
+    cut_off_the_hub(monkeypatch)
+    record.update({"some/model@main": {"revision": "1" * 40, "width": 8, "layers": 2}})
+    assert ModelResolver(record, online=True).resolve("some/model", None).revision == "1" * 40
+    assert ModelResolver(record, online=False).resolve("other/model", None) is None
+    with pytest.raises(BadInput, match="can't get other/model"):
+        ModelResolver(record, online=True).resolve("other/model", None)
+
+
+def test_a_folder_counts_by_its_weights_not_its_path(record, save_tiny_model, tmp_path):
+    def revision(folder):
+        resolver = ModelResolver(record, online=False)
+        resolved = resolver.resolve(str(folder), None)
+        record.update(resolver.learned)
+        return resolved.revision
+
+    first = revision(folder := save_tiny_model())
+    assert revision(shutil.copytree(folder, tmp_path / "copy")) == first
+    assert revision(save_tiny_model(seed=1)) != first

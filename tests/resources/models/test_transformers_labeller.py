@@ -1,0 +1,102 @@
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from resources.errors import BadInput
+from resources.models.labeller import LabellerConfig, Prompt
+from resources.models.transformers_labeller import TransformersLabeller
+from tests.helpers import MODEL
+
+PREFIX = "You are playing a survival game. Stay alive and make tools.\n\n"
+TEXTS = [
+    PREFIX + "A cow is 2 up, and a zombie is 3 left of a tree that stands by the water.",
+    PREFIX + "Night.",
+    "A prompt that lacks the prefix.",
+    PREFIX + "\n\nLeading newlines merge with the prefix's last token.",
+    PREFIX + "Health 3, food 1.",
+    PREFIX,
+]
+CONFIG = LabellerConfig(MODEL, None, 30, "last", True, "float32", 576, PREFIX, "cpu", 3)
+
+
+@functools.cache
+def plain_hidden_states(name, chat):
+    """Every layer's states, from whole prompts, one at a time."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+    states = []
+    for text in TEXTS:
+        turn = [{"role": "user", "content": text}]
+        encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True) if chat else tokenizer(text)
+        with torch.no_grad():
+            states.append(model(torch.tensor([encoded["input_ids"]]), output_hidden_states=True).hidden_states)
+    return states
+
+
+def assert_matches_plain_forward(config):
+    vectors = TransformersLabeller(config).label([Prompt(text) for text in TEXTS]).vectors
+    for vector, layers in zip(vectors, plain_hidden_states(config.model, config.chat), strict=True):
+        states = layers[config.layer][0].numpy()
+        expected = states[-1] if config.pooling == "last" else states.mean(axis=0)
+        assert np.linalg.norm(vector - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+@pytest.mark.parametrize("layer", [0, 7, 30])
+def test_labels_match_a_plain_forward_pass_of_the_real_model(layer, pooling):
+    assert_matches_plain_forward(dataclasses.replace(CONFIG, layer=layer, pooling=pooling))
+
+
+@pytest.mark.parametrize("layer", [2, 3])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("gpt2", {}), ("qwen3", {"num_key_value_heads": 1}), ("mistral", {"num_key_value_heads": 1, "sliding_window": 6})],
+)
+def test_other_architectures_match_too(save_tiny_model, kind, settings, layer):
+    model = str(save_tiny_model(kind, **settings))
+    assert_matches_plain_forward(dataclasses.replace(CONFIG, model=model, layer=layer, width=16, chat=False))
+
+
+def test_the_prefix_is_read_once_and_later_layers_never_run(save_tiny_model):
+    config = dataclasses.replace(CONFIG, model=str(save_tiny_model()), layer=1, width=16, fixed_prefix=PREFIX * 20)
+    labeller, tokens_by_layer = TransformersLabeller(config), {}
+    for number, layer in enumerate(labeller._model.layers):
+        layer.register_forward_hook(lambda _, args, out, n=number: tokens_by_layer.update({n: args[0].shape[1]}))
+    labeller.label([Prompt(PREFIX * 20 + "Night.")])
+    assert list(tokens_by_layer) == [0]
+    assert tokens_by_layer[0] < 12
+
+
+def test_a_prompt_past_the_context_is_refused_not_cut(save_tiny_model):
+    model = str(save_tiny_model(max_position_embeddings=64))
+    labeller = TransformersLabeller(dataclasses.replace(CONFIG, model=model, layer=1, width=16))
+    with pytest.raises(BadInput, match="at most 64"):
+        labeller.label([Prompt("word " * 64)])
+
+
+def drop_a_weight(folder):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    del weights["layers.0.mlp.up_proj.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("kind", "harm", "words"),
+    [
+        ("llama", drop_a_weight, "would be left random"),
+        ("llama", lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "can't be loaded"),
+        ("llama", lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
+        ("gpt2", lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        ("bert", lambda folder: None, "not a decoder-only"),
+    ],
+)
+def test_a_model_that_would_give_wrong_labels_is_refused(save_tiny_model, kind, harm, words):
+    folder = save_tiny_model(kind)
+    harm(folder)
+    with pytest.raises(BadInput, match=words):
+        TransformersLabeller(dataclasses.replace(CONFIG, model=str(folder), layer=1, width=16))

@@ -1,0 +1,118 @@
+"""Small environments whose right answers are known, and scripted labellers. Experiments name them as plugins."""
+
+import hashlib
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ops.envs.environment import EnvSpec, Outcome
+from resources.models.labeller import Labels
+
+TICKETS = 1 << 20
+
+
+def right_door(ticket):
+    """A hash of the ticket: determined by the observation, but far beyond a small network."""
+    mixed = ticket.astype("uint32") * np.uint32(2654435761)
+    return (((mixed ^ (mixed >> 15)) * np.uint32(2246822519)) >> 31).astype("int32")
+
+
+class Riddle:
+    """Six rooms with two doors. The right door pays 1, and only the description says which it is."""
+
+    spec = EnvSpec(observation_size=2, action_count=2, achievements=("last_door_right",), best_return=6)
+
+    def reset(self, key):
+        return self._enter(key, jnp.int32(0), jnp.bool(False))
+
+    def step(self, key, state, action):
+        is_right = action == right_door(state["ticket"])
+        observation, state = self._enter(key, state["room"] + 1, is_right)
+        return Outcome(observation, state, is_right * 1.0, state["room"] == 6, False)
+
+    def achieved(self, state):
+        return state["was_right"][None]
+
+    def describe(self, observations):
+        doors = right_door(np.round(observations[:, 0] * TICKETS))
+        return [f"The treasure is behind the {('left', 'right')[door]} door." for door in doors]
+
+    def _enter(self, key, room, was_right):
+        ticket = jax.random.randint(key, (), 0, TICKETS)
+        return jnp.array([ticket / TICKETS, room / 6]), {"ticket": ticket, "room": room, "was_right": was_right}
+
+
+class Signs:
+    """A sign shows which of three actions pays 1. After each step, the episode ends with chance 1 in 8."""
+
+    spec = EnvSpec(observation_size=4, action_count=3, binary_size=3)
+    pay = 1.0
+
+    def reset(self, key):
+        return self._show(key, jnp.int32(0))
+
+    def step(self, key, state, action):
+        sign_key, end_key = jax.random.split(key)
+        reward = self.pay * (action == state[0])
+        return Outcome(*self._show(sign_key, state[1] + 1), reward, jax.random.bernoulli(end_key, 1 / 8), False)
+
+    def describe(self, observations):
+        return [f"Sign {row[:3].argmax()} at step {round(row[3] * 10)}." for row in observations]
+
+    def _show(self, key, step):
+        sign = jax.random.randint(key, (), 0, 3)
+        return jnp.append(jax.nn.one_hot(sign, 3), step / 10), (sign, step)
+
+
+class UnpaidSigns(Signs):
+    pay = 0.0
+
+
+class Treadmill:
+    """Pays 1 for ever, and always looks the same."""
+
+    spec = EnvSpec(observation_size=1, action_count=2)
+    is_deadly = False
+
+    def reset(self, key):
+        return jnp.ones(1), jnp.int32(0)
+
+    def step(self, key, state, action):
+        return Outcome(jnp.ones(1), state, 1.0, self.is_deadly, False)
+
+
+class DeadlyTreadmill(Treadmill):
+    is_deadly = True
+
+
+class WrongWidth(Signs):
+    spec = EnvSpec(observation_size=5, action_count=3)
+
+
+class HashLabeller:
+    """A vector that depends on the text alone. TOY_FAULT injects a fault."""
+
+    def __init__(self, config):
+        self.width = config.width
+
+    def label(self, prompts):
+        seeds = [list(hashlib.sha256(prompt.text.encode()).digest()) for prompt in prompts]
+        vectors = np.stack([np.random.default_rng(seed).normal(size=self.width) for seed in seeds])
+        match os.environ.get("TOY_FAULT"):
+            case "zeros":
+                vectors[-1] = 0
+            case "nan":
+                vectors[-1, 0] = np.nan
+            case "alike":
+                vectors[:] = 1
+            case "drift":
+                vectors += 1
+            case "crash" if len(prompts) > 1:  # past the single prompt that is tried before a run
+                raise RuntimeError("the model fell over")
+        return Labels(vectors)
+
+
+def shout(scene):
+    return f"LOOK: {str(scene).upper()}"
