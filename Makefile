@@ -39,7 +39,7 @@ docs: setup ## Regenerate the settings reference
 	$(BIN)/python -m pipeline.settings_reference > docs/settings.md
 
 reproduce: setup ## Measure the figures in docs/results.md
-	$(BIN)/python benchmarks/reproduce.py
+	$(BIN)/python -m benchmarks.reproduce
 
 pins: ## Rewrite constraints.txt from .venv
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.tmp

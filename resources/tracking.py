@@ -136,7 +136,8 @@ class Tracker:
         # With no server to keep them, files would go to ./mlruns, wherever the command was run.
         is_database = urlsplit(self._uri).scheme.startswith(("sqlite", "postgresql", "mysql", "mssql"))
         files = (self._home.mlflow / "artifacts").as_uri() if is_database else None
-        return self._client.create_experiment(name, artifact_location=files)
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # opens the UI on runs, not on traces
+        return self._client.create_experiment(name, artifact_location=files, tags=kind)
 
     def _log_training(
         self, run_id: str, checkpoint: Artifact, settings: Mapping[str, Any], curves: Sequence[Mapping[str, Any]]

@@ -1,0 +1,57 @@
+"""Measures the figures in docs/results.md. Name parts to run only those: `python -m benchmarks.reproduce demo`."""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.coverage import simulate
+from benchmarks.measuring import Measured, hardware, measure
+from pipeline.cli.output import table
+from pipeline.cli.tables import results_table
+
+
+def study(experiment: object, folder: Path) -> Measured:
+    """From an empty home and an empty compile cache."""
+    run = measure("run", experiment, "--home", folder / "home", JAX_COMPILATION_CACHE_DIR=str(folder / "compiled"))
+    summaries = [
+        (row["asset"], json.loads(Path(row["path"], "manifest.json").read_text())["summary"])
+        for row in run.document["assets"]
+    ]
+    labels = sum(summary["distinct_labels"] for asset, summary in summaries if asset == "hidden_states")
+    print(f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB at most, {labels} training labels\n")
+    print(results_table(json.loads(Path(run.document["report"], "summary.json").read_text())))
+    return run
+
+
+def demo(folder: Path) -> None:
+    study("demo", folder)
+    for arguments in (("run", "demo"), ("status", "demo", "--set", "awr.beta=5")):
+        seconds = statistics.median(measure(*arguments, "--home", folder / "home").seconds for _ in range(5))
+        print(f"craftline {' '.join(arguments)}, afterwards: {seconds:.2f} s")
+
+
+def smoke(folder: Path) -> None:
+    for state in ("cold", "compiled"):
+        run = measure("run", "smoke", "--home", folder / state, JAX_COMPILATION_CACHE_DIR=str(folder / "cache"))
+        print(f"{state}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB at most")
+
+
+def full(folder: Path) -> None:
+    study(Path(__file__).with_name("full-craftax.yaml"), folder)
+
+
+def coverage(_: Path) -> None:
+    rows = [(str(seeds), *(f"{share:.1%}" for share in simulate(seeds, 0, 4000))) for seeds in (3, 10)]
+    print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
+
+
+PARTS = {part.__name__: part for part in (demo, smoke, full, coverage)}
+
+if __name__ == "__main__":
+    print(hardware())
+    for name in sys.argv[1:] or PARTS:
+        print(f"\n== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[name](Path(scratch))

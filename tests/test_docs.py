@@ -1,0 +1,51 @@
+"""The docs can't drift from the code."""
+
+import re
+import shlex
+
+import click
+import pytest
+
+from pipeline import load_experiment
+from pipeline.cli import craftline
+from pipeline.settings_reference import settings_reference
+from tests.helpers import ROOT, build
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def test_the_settings_reference_is_current():
+    assert (ROOT / "docs" / "settings.md").read_text() == settings_reference(), "Run `make docs`."
+    assert "| None |" not in settings_reference()
+
+
+def test_every_command_in_the_docs_parses_and_every_command_is_in_the_docs():
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    used = set()
+    for _, name, *arguments in (shlex.split(line, comments=True) for line in lines if line.startswith("craftline ")):
+        context = craftline.commands[name].make_context(name, arguments, parent=click.Context(craftline))
+        load_experiment("smoke", context.params.get("overrides"))
+        used.add(name)
+    assert used == set(craftline.commands)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_example_experiment_loads(tmp_path):
+    (path := tmp_path / "study.yaml").write_text(blocks(ROOT / "docs" / "experiments.md", "yaml")[0])
+    assert load_experiment(path).name == "my-study"
+
+
+def test_the_examples_of_extending_run_to_a_report(tmp_path):
+    page = ROOT / "docs" / "extending.md"
+    (tmp_path / "mine.py").write_text("\n".join(blocks(page, "python")))
+    (tmp_path / "study.yaml").write_text(blocks(page, "yaml")[0])
+    assert build(tmp_path / "home", source=tmp_path / "study.yaml")["report"].read_json("summary.json")["arms"]
