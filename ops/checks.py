@@ -99,10 +99,7 @@ def _alike_labels(artifact: Artifact, _: Job[Any]) -> str | None:
     tolerance = 1e-5 * np.abs(first).max()  # equal inputs differ this much from batch to batch
     if len(vectors) == 1 or not all((np.abs(block - first) <= tolerance).all() for block in vectors.blocks()):
         return None
-    return (
-        "Every step got the same label. Check that labeller.template shows the scene, "
-        "and that labeller.layer is not 0 with last-token pooling."
-    )
+    return "Every step got the same label. Check that labeller.template shows what changes in the scene."
 
 
 def _stats_rows(artifact: Artifact, job: Job[Any]) -> str | None:

@@ -57,7 +57,7 @@ def evaluate(path: Path, home: Home, overrides: Sequence[str], source: str | Non
 
     from resources.tracking import Tracker  # slow to import, so it comes after the refusals
 
-    tracker, step = Tracker(home), _step(checkpoint, card, experiment, labeller, pinned.locations)
+    tracker, step = Tracker(home), _step(checkpoint, card, experiment, labeller, pinned.locations, home)
     evaluation = ensure(step, home.store, experiment.execution, inputs=[checkpoint]).artifact
     track_evaluation(tracker, track_checkpoint(tracker, home.store, experiment.name, checkpoint), evaluation)
     return evaluation
@@ -77,7 +77,12 @@ def _own_labeller(checkpoint: Artifact, card: PolicyCard) -> list[Assignment]:
 
 
 def _step(
-    checkpoint: Artifact, card: PolicyCard, experiment: Experiment, labeller: LabellerSpec | None, found: dict[str, str]
+    checkpoint: Artifact,
+    card: PolicyCard,
+    experiment: Experiment,
+    labeller: LabellerSpec | None,
+    found: dict[str, str],
+    home: Home,
 ) -> Step:
     manifest = checkpoint.manifest
     partition = manifest.partition or "ppo/0"
@@ -88,5 +93,8 @@ def _step(
         training_seed=seed_of(partition),
         labeller=labeller,
     )
-    address = Address(Slot(manifest.asset, manifest.partition), manifest.fingerprint)
+    # Another build with the same fingerprint must not displace the evaluation of the one that is in use.
+    in_use = home.store.find(manifest.asset, manifest.fingerprint)
+    suffix = "" if in_use and in_use.manifest.digest == manifest.digest else f"-{manifest.digest}"
+    address = Address(Slot(manifest.asset, manifest.partition), manifest.fingerprint + suffix)
     return Step(Slot("evaluation", partition), recipe, (address,), manifest.locations | found)

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput, CraftlineError
+from resources.files import user_path
 from resources.home import Home
 
 HOST = "127.0.0.1"
@@ -47,13 +47,14 @@ def serve_ui(
 
     Tracker(home)  # creates the database, which the server and a first run would race to do
     environment = os.environ | {
-        "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(Path(source).expanduser().resolve()),
+        "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(user_path(source)),
         "CRAFTLINE_OVERRIDES": json.dumps(list(overrides)),
         "CRAFTLINE_HOME": str(home.root),
         "CRAFTLINE_MLFLOW_PORT": str(ports[1]),
         "DAGSTER_HOME": str(prepare_dagster_home(home)),
         "MLFLOW_BACKEND_STORE_URI": home.tracking_uri,  # not an argument, since it may hold a password
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONSAFEPATH": "1",  # the working directory may have a `pipeline` or `ops` of its own
     }
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
@@ -70,7 +71,7 @@ def serve_ui(
 
 
 def _servers(home: Home, dagster_port: int, mlflow_port: int) -> list[Server]:
-    servers = [Server("dagster", dagster_port, "--port", ["dev", "-m", "pipeline.definitions"])]
+    servers = [Server("dagster", dagster_port, "--port", ["dev", "-m", "pipeline.definitions", "-d", str(home.root)])]
     if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
         servers.append(
             Server("mlflow", mlflow_port, "--mlflow-port", ["server", "--workers=1", "--no-serve-artifacts"])
@@ -99,8 +100,7 @@ def _answers(port: int) -> bool:
 def _running(server: Server, home: Home, environment: dict[str, str]) -> Iterator[Callable[[], None]]:
     log = home.root / "logs" / f"{server.name}.log"
     log.parent.mkdir(exist_ok=True)
-    # -P keeps the working directory, which may have its own `pipeline` or `ops`, off the import path.
-    command = [sys.executable, "-P", "-m", server.name, *server.arguments, f"--host={HOST}", f"--port={server.port}"]
+    command = [sys.executable, "-m", server.name, *server.arguments, f"--host={HOST}", f"--port={server.port}"]
     with log.open("wb") as output:
         process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

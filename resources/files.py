@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,28 @@ from resources.errors import BadInput
 MAX_TEXT_BYTES = 1 << 20
 
 
+def user_path(typed: Path | str, folder: Path | None = None, *, field: str | None = None) -> Path:
+    """An absolute path from one that a person typed, relative to `folder` or the working directory."""
+    try:
+        path = ((folder or Path.cwd()) / Path(typed).expanduser()).resolve()
+        path.exists()
+    except (OSError, RuntimeError, ValueError) as error:
+        problem = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+        raise BadInput(
+            f"{f'{field}: ' if field else ''}{str(typed)[:80]!r} can't be used as a path ({problem}). Check it.",
+            field=field,
+        ) from error
+    return path
+
+
 def sha256_of_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_of_files(folder: Path, files: Iterable[Path]) -> str:
+    """Covers their content and their names within `folder`, and not where `folder` is."""
+    return sha256_of_json({path.relative_to(folder).as_posix(): sha256_of_file(path) for path in files})
 
 
 def sha256_of_json(value: Any) -> str:

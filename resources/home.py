@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from resources.errors import BadInput
-from resources.files import write_json
+from resources.files import user_path, write_json
 from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Home:
     @classmethod
     def at(cls, folder: Path | str | None = None) -> Self:
         """`folder`, else `CRAFTLINE_HOME`, else `./.craftline`. Nothing is created."""
-        root = Path(folder or os.environ.get("CRAFTLINE_HOME") or ".craftline").expanduser().resolve()
+        root = user_path(folder or os.environ.get("CRAFTLINE_HOME") or ".craftline", field="home")
         if root.is_file():
             raise BadInput(f"The home {root} is a file. Give --home a folder instead.", file=root, field="home")
         return cls(root)

@@ -11,11 +11,12 @@ from types import ModuleType
 from typing import Any
 
 from resources.errors import BadInput, one_line
-from resources.files import sha256_of_file
+from resources.files import sha256_of_files, user_path
 
 Locations = Mapping[str, str]
 """Where each pinned name is found on this machine. Paths stay out of fingerprints."""
 
+_PACKAGE = "__init__.py"
 _REFERENCE = re.compile(r"(?P<source>[^\n]+\.py|[A-Za-z_][\w.]*):(?P<attribute>[A-Za-z_]\w*)")
 _PINNED = re.compile(r"[^\n]+:\w+@[0-9a-f]{16}")
 
@@ -29,18 +30,21 @@ def is_pinned(name: str) -> bool:
 
 
 def anchor(reference: str, folder: Path) -> str:
-    """Make a reference to a file in `folder` hold from any working directory."""
+    """Make a reference to a file or package in `folder` hold from any working directory."""
     source, attribute = reference.rsplit(":", 1)
-    is_file = source.endswith(".py")
-    path = folder / (Path(source).expanduser() if is_file else source.replace(".", "/") + ".py")
-    return f"{path.resolve()}:{attribute}" if is_file or path.is_file() else reference
+    if source.endswith(".py"):
+        return f"{user_path(source, folder)}:{attribute}"
+    stem = source.replace(".", "/")
+    candidates = (user_path(name, folder) for name in (f"{stem}/{_PACKAGE}", f"{stem}.py"))
+    return next((f"{path}:{attribute}" for path in candidates if path.is_file()), reference)
 
 
 def pin(reference: str, field: str) -> str:
-    """A name that changes when the module's source does, and not when it moves."""
+    """A name that changes when the module's source does, and not when it moves. A package counts whole."""
     source, attribute = reference.rsplit(":", 1)
     path = _source_file(source, field)
-    return f"{path.stem}:{attribute}@{sha256_of_file(path)[:16]}"
+    name, files = (path.parent.name, path.parent.rglob("*.py")) if path.name == _PACKAGE else (path.stem, [path])
+    return f"{name}:{attribute}@{sha256_of_files(path.parent, files)[:16]}"
 
 
 def load(pinned: str, locations: Locations, field: str) -> Any:
@@ -80,14 +84,23 @@ def _source_file(source: str, field: str) -> Path:
 
 @functools.cache
 def _import(source: str, digest: str) -> ModuleType:
-    if not source.endswith(".py"):
-        return importlib.import_module(source)
-    path = Path(source)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import its neighbours
-    module = ModuleType(f"craftline_plugin_{digest}")
-    module.__file__ = source
-    sys.modules[module.__name__] = module
-    # Compiled from source: cached bytecode can be older than the digest says.
-    exec(compile(path.read_bytes(), source, "exec"), module.__dict__)
+    """A fresh import for each digest: in a notebook, the module in memory may be older than its file."""
+    if source.endswith(".py"):
+        path = Path(source)
+        root = next(folder for folder in path.parents if not (folder / _PACKAGE).is_file())
+        if str(root) not in sys.path:
+            sys.path.append(str(root))  # so that it can import its neighbours
+        if root == path.parent:
+            return _run_file(path, f"craftline_plugin_{digest}")
+        source = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    for name in [name for name in sys.modules if f"{name}.".startswith(f"{source}.")]:
+        del sys.modules[name]
+    importlib.invalidate_caches()
+    return importlib.import_module(source)
+
+
+def _run_file(path: Path, name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     return module

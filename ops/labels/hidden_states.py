@@ -27,7 +27,7 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     for start in range(0, len(rows), CHUNK_ROWS):
         writer.append(vectors[rows[start : start + CHUNK_ROWS]])
     writer.close()
-    chosen = np.unique(np.linspace(0, len(distinct) - 1, canaries.COUNT, dtype=int))
+    chosen = canaries.evenly_spaced(len(distinct), canaries.COUNT)
     canaries.Canaries(distinct.gather(chosen).to_list(), vectors[chosen]).write(job.output)
     return {"labels": len(prompts), "distinct_labels": len(distinct), "width": vectors.shape[1]}
 

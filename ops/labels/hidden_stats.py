@@ -27,5 +27,5 @@ def build(job: Job[LabelsRecipe]) -> Summary:
         total = functools.reduce(Moments.merge, map(moments_of, shards))
     stats = {"count": np.array(total.count), "mean": total.mean, "variance": total.variance, "std": total.safe_std}
     write_tensors(job.output / STATS, stats)
-    Canaries.read(shards[0]).write(job.output)
+    Canaries.across(shards).write(job.output)
     return {"labels": total.count, "width": len(total.mean), "constant_dimensions": int(total.is_constant.sum())}

@@ -16,7 +16,7 @@ from ops.offline.diagnostics import Tally
 from ops.offline.hidden_inputs import HiddenInput, RealInput, ShuffledInput, ZeroInput
 from ops.offline.learner import AwrLearner
 from ops.offline.network import OfflineNetwork
-from ops.offline.settings import ARMS_WITH_LABELS, AwrRecipe
+from ops.offline.settings import ARMS_WITH_LABELS, AwrRecipe, ShuffledSettings
 from ops.offline.split import hold_out
 from ops.offline.stream import EpisodeStream
 from ops.policies.card import CURVES, SHUFFLE_BANK, WEIGHTS, PolicyCard
@@ -88,9 +88,9 @@ def _hidden_input(
     if card.labeller is None:
         return ZeroInput(lengths, card.label_width) if card.label_width else None
     real = RealInput(lengths, job.all("hidden_states"), card.labeller.every)
-    if job.recipe.arm == "real":
-        return real
-    return ShuffledInput(real, is_training, job.recipe.awr.shuffle_bank, job.recipe.training_seed)
+    if isinstance(settings := job.recipe.awr, ShuffledSettings):
+        return ShuffledInput(real, is_training, settings.shuffle_bank, job.recipe.training_seed)
+    return real
 
 
 def _train(

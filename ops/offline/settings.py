@@ -25,7 +25,6 @@ class TrainingSettings(Settings):
     depth: Count = Field(3, description="Hidden layers in each of them.")
     buffer_steps: Count = Field(131_072, description="About how many steps are in memory and shuffled at once.")
     validation_share: Positive = Field(0.1, lt=1, description="Share of episodes held out, whole.")
-    shuffle_bank: Count = Field(2048, ge=2, description="Training labels that the `shuffled` arm draws from.")
 
     @model_validator(mode="after")
     def _buffer_fills_a_batch(self) -> Self:
@@ -34,7 +33,11 @@ class TrainingSettings(Settings):
         return self
 
 
-class AwrSettings(TrainingSettings):
+class ShuffledSettings(TrainingSettings):
+    shuffle_bank: Count = Field(2048, ge=2, description="Training labels that the `shuffled` arm draws from.")
+
+
+class AwrSettings(ShuffledSettings):
     arms: Annotated[tuple[Annotated[Arm, AnyCase], ...], Distinct] = Field(
         ("baseline", "real", "zero", "shuffled"), description="Any of `baseline`, `real`, `zero`, `shuffled` and `bc`."
     )
@@ -45,7 +48,7 @@ class AwrSettings(TrainingSettings):
 
 class AwrRecipe(Settings):
     env: EnvSettings
-    awr: TrainingSettings
+    awr: TrainingSettings | ShuffledSettings
     arm: Arm
     training_seed: int
     label_width: int | None

@@ -27,9 +27,12 @@ class Agenda:
         self.states: dict[Slot, AssetState] = {}
         self.to_build = [step for slot, step in self.plan.steps.items() if self._survey.states[slot].state != "fresh"]
         self.pending = self._find_pending()
-        for slot, state in self._survey.states.items():
-            if slot not in self.pending:
-                self.states[slot] = replace(state, state="reused")
+        for slot, artifact in self._survey.present.items():
+            if artifact and slot not in self.pending:
+                self.mark_done(self.plan.steps[slot], artifact, was_built=False)
+                # Other files are checked when an op reads them, but the report's go straight to the user.
+                if slot.asset == "report" and (damage := artifact.damage()):
+                    self.mark_failed(self.plan.steps[slot], damage[0])
 
     def _find_pending(self) -> dict[Slot, Step]:
         """Steps to build, steps whose inputs may come back with other bytes, and steps that a view lacks."""

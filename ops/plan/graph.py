@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ops.dataset.settings import ReturnsRecipe, ShardSettings, TrajectoriesRecipe
 from ops.evaluation.settings import REFERENCES, EvaluationRecipe
 from ops.labels.settings import LabelsRecipe
-from ops.offline.settings import ARMS_WITH_HIDDEN_INPUT, ARMS_WITH_LABELS, AwrRecipe, TrainingSettings
+from ops.offline.settings import ARMS_WITH_HIDDEN_INPUT, ARMS_WITH_LABELS, AwrRecipe, ShuffledSettings, TrainingSettings
 from ops.plan.experiment import Experiment
 from ops.plan.pinning import Pinned
 from ops.ppo.settings import PpoRecipe
@@ -82,7 +82,7 @@ def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
     return AwrRecipe.model_validate(
         {
             "env": pinned.env,
-            "awr": TrainingSettings.part_of(pinned.experiment.awr),
+            "awr": (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(pinned.experiment.awr),
             "arm": arm,
             "training_seed": seed_of(partition),
             "label_width": pinned.labeller.width if arm in ARMS_WITH_HIDDEN_INPUT else None,

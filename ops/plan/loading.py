@@ -14,7 +14,7 @@ from ops.settings import Conflict, flatten, nearest
 from ops.text.template import BUILT_IN_TEMPLATES
 from resources import plugins
 from resources.errors import BadInput
-from resources.files import read_typed_text
+from resources.files import read_typed_text, user_path
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""
@@ -75,7 +75,7 @@ def _read_chain(
 def _locate(source: str, folder: Path, presets: Mapping[str, Path], extended_at: Origin | None) -> Path:
     if source in presets:
         return presets[source]
-    path = (folder / Path(source).expanduser()).resolve()
+    path = user_path(source, folder)
     if path.is_file():
         return path
     problem = f"{source} is not a preset ({', '.join(presets)}), and there is no file {path}. Check the name."
@@ -96,13 +96,13 @@ def _anchored(assignment: Assignment) -> Any:
     if key in ("env.name", "labeller.backend", "labeller.template") and plugins.is_reference(value):
         return plugins.anchor(value, folder)
     if key == "labeller.template" and value not in BUILT_IN_TEMPLATES:
-        path = (folder / Path(value).expanduser()).resolve()
+        path = user_path(value, folder, field=key)
         if not path.is_file():
             choices = " or ".join(BUILT_IN_TEMPLATES)
             raise origin.refuse(f"{key}: there is no file {path}. Give a Jinja file, or {choices}.", key)
         return str(path)
     if key == "labeller.model":
-        path = (folder / Path(value).expanduser()).resolve()
+        path = user_path(value, folder, field=key)
         return str(path) if path.is_dir() or value.startswith((".", "~")) else value
     return value
 

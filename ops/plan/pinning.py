@@ -10,6 +10,7 @@ from ops.text.settings import PromptSettings
 from ops.text.template import read_template
 from resources import plugins
 from resources.errors import BadInput
+from resources.files import sha256_of_files
 from resources.models.revisions import ModelResolver, is_folder
 
 
@@ -42,7 +43,10 @@ class Pinned:
         labeller, template = self.experiment.labeller, self.prompts.template
         if not labeller.is_built_in:
             backend = self._module(labeller.backend, "labeller.backend")
-            return LabellerSpec.part_of(labeller, backend=backend, template=template)
+            name = labeller.model
+            if is_folder(name):
+                name = self._folder(name, sha256_of_files(Path(name), filter(Path.is_file, Path(name).rglob("*"))))
+            return LabellerSpec.part_of(labeller, backend=backend, model=name, template=template)
         model = self._models.resolve(labeller.model, labeller.revision)
         if model is None:
             raise Unresolved
@@ -57,14 +61,22 @@ class Pinned:
                 f"labeller.width is {labeller.width}, but {labeller.model} is {model.width} wide. Remove the key.",
                 field="labeller.width",
             )
-        name = labeller.model
-        if is_folder(name):
-            name = f"folder@{model.revision[:16]}"
-            self.locations[name] = str(Path(labeller.model))
+        name = self._folder(labeller.model, model.revision) if is_folder(labeller.model) else labeller.model
         layer = labeller.layer % (model.layers + 1)
+        if layer == 0 and labeller.pooling == "last":
+            raise BadInput(
+                "labeller.layer 0 with last-token pooling sees only the final token, so all labels would be alike. "
+                "Choose a later layer, or mean pooling.",
+                field="labeller.layer",
+            )
         return LabellerSpec.part_of(
             labeller, model=name, revision=model.revision, layer=layer, width=model.width, template=template
         )
+
+    def _folder(self, path: str, digest: str) -> str:
+        pinned = f"folder@{digest[:16]}"
+        self.locations[pinned] = path
+        return pinned
 
     def _module(self, name: str, field: str) -> str:
         if not plugins.is_reference(name):

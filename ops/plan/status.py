@@ -7,6 +7,7 @@ from typing import Literal
 from ops.plan.graph import GRAPH
 from ops.plan.planner import Plan, Slot, Step
 from ops.settings import changed_settings
+from resources.errors import Damage
 from resources.home import Home
 from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, step_name
@@ -38,7 +39,8 @@ class Survey:
         self._record = home.last_plan(plan.experiment.name)
         self._last_plan = self._record.read()
         self._explained: dict[tuple[Slot, str], list[str]] = {}
-        self.present = {slot: home.store.find(slot.asset, step.fingerprint) for slot, step in plan.steps.items()}
+        self._damage: dict[str, Damage] = {}
+        self.present = {slot: self._find(slot.asset, step.fingerprint) for slot, step in plan.steps.items()}
         self.states: dict[Slot, AssetState] = {}
         for slot in plan.slots:
             step, artifact = plan.steps.get(slot), self.present.get(slot)
@@ -54,7 +56,16 @@ class Survey:
             entries[slot.name] = [step.fingerprint, *([earlier.fingerprint] if earlier else [])]
         self._record.update(entries)
 
+    def _find(self, asset: str, fingerprint: str) -> Artifact | None:
+        try:
+            return self._store.find(asset, fingerprint)
+        except Damage as damage:
+            self._damage[fingerprint] = damage
+            return None
+
     def _judge(self, step: Step, artifact: Artifact | None) -> tuple[State, str | None]:
+        if damage := self._damage.get(step.fingerprint):
+            return "stale", damage.message
         if artifact is None:
             if earlier := self._last_build(step.slot):
                 return "stale", _listed(self._causes(step, earlier))
@@ -75,7 +86,7 @@ class Survey:
         return "stale" if self._last_build(slot) else "missing", reason
 
     def _last_build(self, slot: Slot) -> Manifest | None:
-        builds = (self._store.find(slot.asset, fingerprint) for fingerprint in self._last_plan.get(slot.name, ()))
+        builds = (self._find(slot.asset, fingerprint) for fingerprint in self._last_plan.get(slot.name, ()))
         return next((build.manifest for build in builds if build), None)
 
     def _causes(self, step: Step, earlier: Manifest) -> list[str]:

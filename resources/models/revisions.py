@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from resources.errors import BadInput, one_line
-from resources.files import sha256_of_file, sha256_of_json
+from resources.files import sha256_of_files, sha256_of_json
 from resources.home import Record
 
 log = logging.getLogger(__name__)
@@ -103,12 +103,8 @@ def _listing_digest(folder: Path) -> str:
     return sha256_of_json({name: (stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()})[:16]
 
 
-def folder_digest(folder: Path) -> str:
-    return sha256_of_json({path.name: sha256_of_file(path) for path in _model_files(folder)})
-
-
 def _resolve_folder(folder: Path) -> ResolvedModel:
-    return _read_config(folder / "config.json", folder_digest(folder))
+    return _read_config(folder / "config.json", sha256_of_files(folder, _model_files(folder)))
 
 
 def _read_config(path: Path, revision: str) -> ResolvedModel:

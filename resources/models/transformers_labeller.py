@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from resources.devices import torch_device
 from resources.errors import BadInput, one_line
 from resources.models.labeller import LabellerConfig, Labels, Prompt
 from resources.models.revisions import is_folder
+
+# Some chat templates state today's date, which would change the labels every midnight.
+_FIXED_DATE = datetime(2025, 1, 1)
 
 
 class _LayerReached(Exception):
@@ -67,7 +71,10 @@ class TransformersLabeller:
         if self._config.chat:
             texts = [
                 self._tokenizer.apply_chat_template(
-                    [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+                    [{"role": "user", "content": text}],
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    strftime_now=_FIXED_DATE.strftime,
                 )
                 for text in texts
             ]

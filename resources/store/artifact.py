@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from resources.errors import BadInput, Damage
-from resources.files import sha256_of_file
+from resources.files import sha256_of_file, user_path
 from resources.store.manifest import MANIFEST, Manifest
 
 
@@ -20,7 +20,7 @@ class Artifact:
     @classmethod
     def open(cls, path: Path | str, *assets: str) -> Self:
         """The artifact at `path`, or holding the file at `path`. It must be one of `assets`, if given."""
-        given = Path(path).expanduser().resolve()
+        given = user_path(path)
         folder = given.parent if given.is_file() else given
         if not (folder / MANIFEST).exists():
             problem = f"has no {MANIFEST}" if given.exists() else "does not exist"

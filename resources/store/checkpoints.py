@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ class Checkpoints:
         content = {key: np.asarray(array, order="C") for key, array in arrays.items()}
         content[_NOTES] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
         content[_CHECKSUM] = _checksum(content)
-        write_atomically(self._path(name), safetensors.numpy.save(content))
+        with suppress(FileNotFoundError):  # a racing writer has published, and is clearing the folder
+            write_atomically(self._path(name), safetensors.numpy.save(content))
 
     def load(self, name: str) -> Saved | None:
         """None if it was never saved or is damaged: either way, that work is done again."""

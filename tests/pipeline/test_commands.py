@@ -110,6 +110,8 @@ def test_evaluate_refuses_another_labeller_and_names_the_difference(cli, smoke_r
         ("run",),
         ("run", "absent.yaml"),
         ("run", "smoke", "--until", "return"),
+        ("status", "smoke", "--home", "~.craftline"),
+        ("config", "smoke", "--set", "labeller.template=" + "long text " * 40),
         ("init", "dmeo"),
         ("lineage", "."),
         ("evaluate", "absent"),
@@ -122,3 +124,11 @@ def test_any_bad_command_gives_one_json_error(cli, arguments):
     assert reply.status == 2
     assert list(reply.json["error"]) == ["message", "file", "field"]
     assert reply.err == f"error: {reply.json['error']['message']}\n"
+
+
+def test_evaluating_another_build_of_a_checkpoint_leaves_the_experiment_fresh(cli, toy_home, tmp_path):
+    built = build(toy_home)
+    other = shutil.copytree(built["awr_policy[baseline/0]"].path, tmp_path / "other")
+    built["awr_policy[baseline/0]"].manifest.model_copy(update={"digest": "0" * 64}).write(other)
+    assert cli("evaluate", other, "--home", toy_home, "--experiment", TOY).status == 0
+    assert build(toy_home).rebuilt == set()

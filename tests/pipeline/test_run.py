@@ -146,3 +146,11 @@ def test_loading_the_definitions_imports_neither_jax_nor_torch():
     modules = imported_by("from pipeline.definitions import definitions; definitions().get_repository_def()")
     assert "dagster" in modules
     assert not modules & {"jax", "torch", "craftax", "transformers", "mlflow"}
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "summary.json", "index.html"])
+def test_a_damaged_report_fails_the_run_in_its_usual_shape(cli, toy_home, file):
+    flip_a_bit(path := build(toy_home)["report"].path / file)
+    reply = cli("run", TOY, "--home", toy_home, "--json")
+    assert (reply.status, names_in(reply.json, "failed"), reply.json["report"]) == (1, {"report"}, None)
+    assert reply.json["error"]["file"] == str(path)

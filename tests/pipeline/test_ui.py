@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -20,9 +21,10 @@ PATIENCE = 180_000  # milliseconds
 @pytest.mark.slow
 def test_an_asset_materialised_in_the_browser_succeeds_and_the_command_line_reuses_it(tmp_path):
     home = tmp_path / "my home"
+    (tmp_path / "pipeline.py").write_text("raise SystemExit('a script of the user')")
     with running_ui(TOY, home, "--set=seed=3", cwd=tmp_path) as addresses, open_page() as page:
         page.goto(f"{addresses['dagster']}/assets/toy/ppo_policy")
-        page.get_by_test_id("materialize-button").click()
+        page.get_by_role("button", name=re.compile("Materialize$")).click()
         page.get_by_role("link", name="View", exact=True).click()
         expect(page.get_by_text("Success", exact=True).first).to_be_visible(timeout=PATIENCE)
 

@@ -99,3 +99,11 @@ def test_measures_match_a_calculation_by_hand():
     assert results.achievement_rates == {"a": 0.75, "b": 0.25, "c": 0}
     expected = {"episodes": 4, "mean": 5, "iqm": 3, "percent_of_best": 25, "mean_length": 25, "cut_episodes": 1}
     assert results.measures() == pytest.approx(expected | {"score": (76 * 26 * 1) ** (1 / 3) - 1})
+
+
+def test_a_later_shard_from_a_drifted_labeller_is_noticed(toy_home, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TOY_FAULT", "drift")
+        build(toy_home, "dataset.shards=3", until="hidden_states")
+    with pytest.raises(BadInput, match="canary"):
+        build(toy_home, *ONE_POLICY, "dataset.shards=3")

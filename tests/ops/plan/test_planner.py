@@ -45,9 +45,9 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         "prompts[0]": "2ba0e979ee9be5222d394f5e",
         "hidden_states[0]": "ccecbf6a045aaff9eb89ffd5",
         "hidden_stats": "c89f927a471a59ed77dbb37b",
-        "awr_policy[real/0]": "f010fde857249e290f330433",
-        "evaluation[real/0]": "7881a94607c7a8bd7ac4d934",
-        "report": "4da13510c2b220ab321bde34",
+        "awr_policy[real/0]": "98cbde19223ec3670259ec80",
+        "evaluation[real/0]": "6722d4a47acdc080aa914acc",
+        "report": "ab2e93148803e46c6dbead22",
     }
     assert {name: plan()[name] for name in golden} == golden
 
@@ -60,6 +60,7 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         ("awr.beta=1e1", set()),
         ("labeller.layer=-27", set()),
         ("awr.beta=5", AFTER_DATA),
+        ("awr.shuffle_bank=99", {"shuffled", "report"}),
         ("awr.batch_size=32", AFTER_DATA),
         ("awr.seeds=[0, 1, 2]", {"report"}),
         ("awr.arms=[baseline, real, zero, shuffled, bc]", {"report"}),
@@ -124,7 +125,19 @@ def test_every_asset_comes_after_its_inputs():
     assert all(order.index(edge.asset) < order.index(kind.name) for kind in GRAPH.values() for edge in kind.inputs)
 
 
-@pytest.mark.parametrize(("override", "words"), [("labeller.layer=31", "0 to 30"), ("labeller.width=9", "576 wide")])
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("labeller.layer=31", "0 to 30"), ("labeller.width=9", "576 wide"), ("labeller.layer=0", "alike")],
+)
 def test_a_labeller_that_the_model_cannot_be_is_refused(plan, override, words):
     with pytest.raises(BadInput, match=words):
         plan(override)
+
+
+def test_the_model_folder_of_a_users_back_end_counts_by_content(plan, tmp_path):
+    def plan_with(folder, weights):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "weights.npy").write_text(weights)
+        return plan(f"labeller.backend={TOYS}:HashLabeller", "labeller.width=4", f"labeller.model={tmp_path / folder}")
+
+    assert plan_with("a", "old") == plan_with("b", "old") != plan_with("c", "new")

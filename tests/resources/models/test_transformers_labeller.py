@@ -100,3 +100,12 @@ def test_a_model_that_would_give_wrong_labels_is_refused(save_tiny_model, kind, 
     harm(folder)
     with pytest.raises(BadInput, match=words):
         TransformersLabeller(dataclasses.replace(CONFIG, model=str(folder), layer=1, width=16))
+
+
+def test_a_chat_template_that_states_the_date_gets_a_fixed_one(save_tiny_model):
+    folder, vectors = save_tiny_model(), []
+    for year in ("{{ strftime_now('%Y') }}", "2025"):
+        (folder / "chat_template.jinja").write_text(year + "{{ messages[0].content }}")
+        labeller = TransformersLabeller(dataclasses.replace(CONFIG, model=str(folder), layer=2, width=16))
+        vectors.append(labeller.label([Prompt("Night.")]).vectors)
+    np.testing.assert_array_equal(*vectors)
