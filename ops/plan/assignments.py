@@ -44,8 +44,10 @@ class Assignment(NamedTuple):
 
 def from_file_text(text: str, file: Path) -> list[Assignment]:
     root = _parse(text, Origin(file))
+    if root is None:
+        raise Origin(file, 1).refuse("the file is empty. Write some `key: value` lines, or run `craftline init`.")
     found: dict[str, Assignment] = {}
-    for assignment in _from_node(root, "", Origin(file)) if root else ():
+    for assignment in _from_node(root, "", Origin(file)):
         if earlier := found.get(assignment.key):
             raise _repeated(assignment.key, assignment.origin, earlier.origin)
         found[assignment.key] = assignment
@@ -76,7 +78,8 @@ def from_override_value(key: str, value: Any) -> Iterator[Assignment]:
 
 def _parse(text: str, origin: Origin, key: str | None = None) -> Any:
     try:
-        return yaml.compose(text, Loader=yaml.BaseLoader)
+        # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+        return yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         problem = " ".join(filter(None, [error.context, error.problem]))
         fix = "Use spaces instead of tabs" if "\\t" in problem else "Check the indentation, colons and brackets"

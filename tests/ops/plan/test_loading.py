@@ -34,6 +34,10 @@ def test_files_from_windows_read_alike(write, encoding):
     assert load_experiment(write("# café\r\nawr:\r\n  beta: 2\r\n", encoding=encoding)).awr.beta == 2
 
 
+def test_pasted_no_break_spaces_are_spaces(write):
+    assert load_experiment(write("awr:\n\xa0\xa0beta:\xa02")).awr.beta == 2
+
+
 def test_extends_merges_key_by_key_and_overrides_win(write):
     write("extends: smoke\nname: base\nawr: {beta: 1, steps: 7}\nlabeller: {template: t.jinja}", "sub/base.yaml")
     template = write("{{ scene }}", "sub/t.jinja")
@@ -78,6 +82,7 @@ def test_extends_merges_key_by_key_and_overrides_win(write):
         ("extends: dmeo", 1, "extends", "demo, smoke"),
         ("extends: study.yaml", 1, "extends", "circle"),
         ("awr:\n\tbeta: 1", 2, None, "spaces instead of tabs"),
+        ("# only a comment", 1, None, "is empty"),
         ("- a list", 1, None, "key: value"),
         ("seed: &loop [*loop]", 1, "seed", "flat list"),
     ],
