@@ -1,0 +1,103 @@
+"""JSON over HTTP, with bounded concurrency, time-outs, and retries with back-off."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.util import Retry
+
+from resources.errors import BadInput, CraftlineError
+from resources.models.labeller import Connection
+
+TOKEN_VARIABLE = "CRAFTLINE_TOKEN"
+CONNECT_SECONDS = 10
+
+Item, Reply = TypeVar("Item"), TypeVar("Reply")
+
+
+class Refused(BadInput):
+    """A 4xx reply. Asking again would not help."""
+
+    def __init__(self, message: str, status: int, field: str) -> None:
+        super().__init__(message, field=field)
+        self.status = status
+
+
+def read_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise BadInput(f"{TOKEN_VARIABLE} must be one line of ASCII text.", field=TOKEN_VARIABLE)
+    return token or None
+
+
+class JsonClient:
+    def __init__(self, url: str, connection: Connection, field: str = "execution.server_url") -> None:
+        self.url, self._connection, self._field, self._token = url.rstrip("/"), connection, field, read_token()
+        # Labelling has no side effects, so a POST can be repeated. Waits are 0, 1, 2, 4... seconds.
+        retry = Retry(
+            total=connection.retries,
+            backoff_factor=0.5,
+            backoff_max=60,
+            status_forcelist=(429, 500, 502, 503, 504),
+            allowed_methods=None,
+            raise_on_status=False,
+        )
+        self._session, self._first_contact = requests.Session(), requests.Session()
+        self._session.mount(self.url, HTTPAdapter(max_retries=retry, pool_maxsize=connection.concurrency))
+        # A server that is loading is waited for, but a mistyped address should not take minutes to notice.
+        self._first_contact.mount(self.url, HTTPAdapter(max_retries=retry.new(connect=min(connection.retries, 2))))
+
+    def get(self, route: str) -> Any:
+        return self._request(self._first_contact, "GET", route, None)
+
+    def post(self, route: str, body: Any) -> Any:
+        for _ in range(self._connection.retries):
+            try:
+                return self._request(self._session, "POST", route, body)
+            except _CutShort:
+                continue
+        return self._request(self._session, "POST", route, body)
+
+    def map(self, ask: Callable[[Item], Reply], items: Sequence[Item]) -> list[Reply]:
+        """`ask` for each item, in order, with a bounded number in flight."""
+        pool = ThreadPoolExecutor(self._connection.concurrency)
+        try:
+            return list(pool.map(ask, items))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _request(self, session: requests.Session, method: str, route: str, body: Any) -> Any:
+        address, timeout = self.url + route, (CONNECT_SECONDS, self._connection.timeout_seconds)
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        try:
+            reply = session.request(method, address, json=body, headers=headers, timeout=timeout)
+        except requests.exceptions.ChunkedEncodingError:
+            raise _CutShort(f"{address} broke off its reply. Check the server's log.", field=self._field) from None
+        except requests.RequestException as error:
+            cause = "timed out" if "timed out" in str(error) else "can't be reached"
+            raise CraftlineError(
+                f"{address} {cause}, even after retries. Check that the server is running, and {self._field}.",
+                field=self._field,
+            ) from None
+        if reply.status_code in (401, 403):
+            raise Refused(f"{address} refused the token. Set {TOKEN_VARIABLE}.", reply.status_code, TOKEN_VARIABLE)
+        if not reply.ok:
+            text = " ".join(reply.text.split())
+            message = f"{address} answered {reply.status_code}: {self._without_token(text)[:400]}"
+            if reply.status_code < 500 and reply.status_code != 429:
+                raise Refused(message, reply.status_code, self._field)
+            raise CraftlineError(message, field=self._field)
+        try:
+            return reply.json() if reply.content else None
+        except ValueError:
+            raise CraftlineError(f"{address} did not answer in JSON. Check {self._field}.", field=self._field) from None
+
+    def _without_token(self, text: str) -> str:
+        return text.replace(self._token, "***") if self._token else text
+
+
+class _CutShort(CraftlineError):
+    """The server went away in mid-reply, which urllib3 doesn't retry."""

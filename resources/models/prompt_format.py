@@ -1,0 +1,86 @@
+"""How a prompt is put to a model. Every back end that tokenises does it this way, so that they agree."""
+
+from datetime import datetime
+from typing import Any
+
+from resources.errors import BadInput, one_line
+from resources.models.labeller import LabellerConfig
+from resources.models.revisions import is_folder
+
+# Some chat templates state today's date, which would change the labels every midnight.
+_FIXED_DATE = datetime(2025, 1, 1)
+
+
+def refuse_model(config: LabellerConfig, problem: str) -> BadInput:
+    return BadInput(f"labeller.model: {config.model} {problem}.", field="labeller.model")
+
+
+def source_of(config: LabellerConfig) -> dict[str, Any]:
+    """Arguments for `from_pretrained`."""
+    revision = {} if is_folder(config.model) else {"revision": config.revision}
+    return {"trust_remote_code": config.trust_remote_code, **revision}
+
+
+class PromptFormat:
+    """The model's tokenizer, chat template and context length, without its weights."""
+
+    def __init__(self, config: LabellerConfig) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._config = config
+        try:
+            self.model_config = transformers.AutoConfig.from_pretrained(config.model, **source_of(config))
+            self.has_vision = hasattr(self.model_config, "vision_config")
+            loader: Any = transformers.AutoProcessor if self.has_vision else transformers.AutoTokenizer
+            self.processor = loader.from_pretrained(config.model, **source_of(config))
+        except Exception as error:  # transformers raises many kinds, from many libraries
+            raise explain_load_failure(config, error) from error
+        self.tokenizer = self.processor.tokenizer if self.has_vision else self.processor
+        self.context: int | None = getattr(self.model_config.get_text_config(), "max_position_embeddings", None)
+        # Some processors cut an image into 17 tiles by default, which a small frame doesn't need.
+        splits_images = hasattr(getattr(self.processor, "image_processor", None), "do_image_splitting")
+        self.image_options: dict[str, Any] = {"do_image_splitting": False} if splits_images else {}
+
+        if config.reads_images and not self.has_vision:
+            raise refuse_model(config, "can't read images. Choose a vision-language model, or labeller.inputs: text")
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # made up when the files are absent
+            raise refuse_model(config, "has no tokenizer files. Save the tokenizer beside the weights")
+        if config.chat and not self.processor.chat_template:
+            raise BadInput(
+                f"labeller.chat: {config.model} has no chat template. Set labeller.chat to false.",
+                field="labeller.chat",
+            )
+
+    def wrap(self, text: str) -> str:
+        """The prompt in the chat template, with one placeholder where the image goes."""
+        if not self._config.chat:
+            return text
+        parts = [{"type": "text", "text": text}, *([{"type": "image"}] if self._config.reads_images else [])]
+        turn = {"role": "user", "content": parts if self.has_vision else text}
+        return self.processor.apply_chat_template(
+            [turn], tokenize=False, add_generation_prompt=True, strftime_now=_FIXED_DATE.strftime
+        )
+
+    def tokens(self, text: str) -> list[int]:
+        """An image's placeholder is not expanded."""
+        return self.tokenizer(self.wrap(text), add_special_tokens=not self._config.chat, verbose=False)["input_ids"]
+
+    def require_fit(self, prompt_tokens: int) -> None:
+        generated = self._config.generate_tokens
+        if self.context and prompt_tokens + generated > self.context:
+            raise BadInput(
+                f"labeller.template: a prompt has {prompt_tokens} tokens"
+                f"{f', and {generated} more are to be generated' if generated else ''}, but {self._config.model} "
+                f"reads at most {self.context}. Shorten the template, or choose a model with a longer context.",
+                field="labeller.template",
+            )
+
+
+def explain_load_failure(config: LabellerConfig, error: Exception) -> BadInput:
+    if "trust_remote_code" in str(error):
+        return refuse_model(config, "comes with its own code. If you trust it, set execution.trust_remote_code to true")
+    if "torchvision" in str(error).lower():
+        return refuse_model(config, "needs torchvision. Install Craftline's `vision` extra")
+    return refuse_model(config, f"can't be loaded ({one_line(error)}). Check its files, or choose another")
