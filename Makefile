@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup demo test lint format docs reproduce pins
+.PHONY: help setup demo test test-vllm lint format docs reproduce pins
 .DEFAULT_GOAL := help
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
 
 setup: .venv/installed .env ## Make .venv, with the pinned versions
 
@@ -24,6 +24,15 @@ demo: setup ## Run the whole study at laptop size
 
 test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
 	$(BIN)/pytest
+
+# vLLM pins its own torch, so it gets an environment of its own. Needs about 10 GB.
+.venv-vllm/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install 'vllm==0.34.0' pytest
+	@touch $@
+
+test-vllm: .venv-vllm/installed ## Check both vLLM back ends against transformers, on the real vLLM
+	.venv-vllm/bin/python -m pytest -o addopts=-ra --confcutdir tests/vllm_contract tests/vllm_contract
 
 lint: setup ## Run ruff, mypy and import-linter, as CI does
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""The nine assets, as Dagster sees them. `ops.plan.graph` declares them, and names the op of each."""
+"""The main graph's assets, as Dagster sees them. `ops.plan.graph` declares them, and names the op of each."""
 
 import warnings
 from collections import defaultdict
@@ -21,7 +21,7 @@ GROUP = "main"
 def build_assets(experiment: Experiment) -> list[dg.AssetsDefinition]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.PreviewWarning)  # checks with partitions
-        return [_asset(experiment, kind) for kind in GRAPH.values()]
+        return [_asset(experiment, kind) for kind in GRAPH.values() if kind.is_used(experiment)]
 
 
 def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:

@@ -7,10 +7,11 @@ from typing import Any
 import dagster as dg
 
 from ops.evaluation.results import Results
-from ops.labels.files import PROMPTS
+from ops.labels.files import FRAMES, GENERATIONS, PROMPTS
 from ops.policies.card import CURVES
-from ops.report.plots import awr_plot, histogram, interval_plot, ppo_plot
+from ops.report.plots import awr_plot, frame_image, histogram, interval_plot, ppo_plot
 from ops.report.settings import PAGE, SUMMARY
+from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 
@@ -35,16 +36,28 @@ def _image(data_uri: str) -> dg.MetadataValue[Any]:
     return dg.MetadataValue.md(f"![plot]({data_uri})")
 
 
+def _verbatim(text: str) -> dg.MetadataValue[Any]:
+    # A longer fence than any in the text, so that it stays text.
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return dg.MetadataValue.md(f"{fence}text\n{text}\n{fence}")
+
+
 def _ppo_policy(artifact: Artifact) -> Metadata:
     return {"curves": _image(ppo_plot(read_table(artifact, CURVES)))}
 
 
 def _prompts(artifact: Artifact) -> Metadata:
     prompts = read_table(artifact, PROMPTS)["prompt"]
-    sample = prompts[len(prompts) // 2]
-    # A longer fence than any in the prompt, so that it stays text.
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", sample))])
-    return {"sample_prompt": dg.MetadataValue.md(f"{fence}text\n{sample}\n{fence}")}
+    middle = len(prompts) // 2
+    metadata: Metadata = {"sample_prompt": _verbatim(prompts[middle])}
+    if f"{FRAMES}/zarr.json" in artifact:
+        metadata["sample_frame"] = _image(frame_image(StoredArray(artifact, FRAMES)[middle : middle + 1][0]))
+    return metadata
+
+
+def _generations(artifact: Artifact) -> Metadata:
+    texts = read_table(artifact, GENERATIONS)["text"]
+    return {"sample_generation": _verbatim(texts[len(texts) // 2])}
 
 
 def _awr_policy(artifact: Artifact) -> Metadata:
@@ -70,6 +83,7 @@ def _report(artifact: Artifact) -> Metadata:
 _EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
     "ppo_policy": _ppo_policy,
     "prompts": _prompts,
+    "generations": _generations,
     "awr_policy": _awr_policy,
     "evaluation": _evaluation,
     "report": _report,

@@ -50,7 +50,7 @@ class Session:
             return
         _ = self.tracker
         if steps:
-            preflight(steps, self.experiment.execution)
+            preflight(self.agenda.plan, steps)
         self._is_prepared = True
 
     def realise(self, step: Step, run_id: str) -> Realised:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.coverage import simulate
 from benchmarks.measuring import Measured, hardware, measure
+from benchmarks.server import server
 from pipeline.cli.output import table
 from pipeline.cli.tables import results_table
 
@@ -42,12 +43,16 @@ def full(folder: Path) -> None:
     study(Path(__file__).with_name("full-craftax.yaml"), folder)
 
 
+def vlm(folder: Path) -> None:
+    study("demo-vlm", folder)
+
+
 def coverage(_: Path) -> None:
     rows = [(str(seeds), *(f"{share:.1%}" for share in simulate(seeds, 0, 4000))) for seeds in (3, 10)]
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-PARTS = {part.__name__: part for part in (demo, smoke, full, coverage)}
+PARTS = {part.__name__: part for part in (demo, smoke, full, vlm, coverage, server)}
 
 if __name__ == "__main__":
     print(hardware())

@@ -8,7 +8,7 @@ import numpy as np
 from ops.dataset.settings import RETURNS
 from ops.evaluation.results import EPISODES
 from ops.job import Job
-from ops.labels.files import PROMPTS, STATS, VECTORS
+from ops.labels.files import FRAMES, GENERATIONS, PROMPTS, STATS, layer_suffix, vectors_file
 from ops.labels.schedule import labelled_steps
 from ops.policies.card import WEIGHTS
 from resources.errors import CraftlineError
@@ -19,11 +19,13 @@ from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
 from resources.store.trajectories import Trajectories
 
+FindProblem = Callable[[Artifact, Job[Any]], str | None]
+
 
 class Check(NamedTuple):
     name: str
     description: str
-    find_problem: Callable[[Artifact, Job[Any]], str | None]
+    find_problem: FindProblem
 
 
 class ChecksFailed(CraftlineError):
@@ -83,18 +85,39 @@ def _return_values(artifact: Artifact, _: Job[Any]) -> str | None:
     return _not_finite("the returns", read_table(artifact, RETURNS).to_numpy())
 
 
-def _label_rows(artifact: Artifact, job: Job[Any]) -> str | None:
-    prompts = len(read_table(job.one("prompts"), PROMPTS))
-    return _mismatch(shape=(StoredArray(artifact, VECTORS).shape, (prompts, job.recipe.labeller.width)))
+def _prompt_rows(artifact: Artifact, job: Job[Any]) -> str | None:
+    problem = _rows_at_steps(artifact, job, PROMPTS, job.recipe.labeller.every)
+    if problem or not job.recipe.labeller.reads_images:
+        return problem
+    return _mismatch(frames=(len(StoredArray(artifact, FRAMES)), len(read_table(artifact, PROMPTS))))
 
 
-def _zero_labels(artifact: Artifact, _: Job[Any]) -> str | None:
-    count = sum(int((~block.any(axis=1)).sum()) for block in StoredArray(artifact, VECTORS).blocks())
+def _generation_rows(artifact: Artifact, job: Job[Any]) -> str | None:
+    return _mismatch(rows=(len(read_table(artifact, GENERATIONS)), len(read_table(job.one("prompts"), PROMPTS))))
+
+
+def _in_each_layer(find_problem: Callable[[StoredArray, Job[Any]], str | None]) -> FindProblem:
+    def find(artifact: Artifact, job: Job[Any]) -> str | None:
+        spec = job.recipe.labeller
+        names = [vectors_file(layer_suffix(spec.layer, layer)) for layer in spec.layers or (spec.layer,)]
+        return next(filter(None, (find_problem(StoredArray(artifact, name), job) for name in names)), None)
+
+    return find
+
+
+@_in_each_layer
+def _label_rows(vectors: StoredArray, job: Job[Any]) -> str | None:
+    return _mismatch(shape=(vectors.shape, (len(read_table(job.one("prompts"), PROMPTS)), job.recipe.labeller.width)))
+
+
+@_in_each_layer
+def _zero_labels(vectors: StoredArray, _: Job[Any]) -> str | None:
+    count = sum(int((~block.any(axis=1)).sum()) for block in vectors.blocks())
     return f"{count} labels are all zeros. A labeller must raise an error when it fails." if count else None
 
 
-def _alike_labels(artifact: Artifact, _: Job[Any]) -> str | None:
-    vectors = StoredArray(artifact, VECTORS)
+@_in_each_layer
+def _alike_labels(vectors: StoredArray, _: Job[Any]) -> str | None:
     first = vectors[:1]
     tolerance = 1e-5 * np.abs(first).max()  # equal inputs differ this much from batch to batch
     if len(vectors) == 1 or not all((np.abs(block - first) <= tolerance).all() for block in vectors.blocks()):
@@ -105,7 +128,10 @@ def _alike_labels(artifact: Artifact, _: Job[Any]) -> str | None:
 def _stats_rows(artifact: Artifact, job: Job[Any]) -> str | None:
     stats = read_tensors(artifact, STATS)
     return _mismatch(
-        labels=(int(stats["count"]), sum(len(StoredArray(shard, VECTORS)) for shard in job.all("hidden_states"))),
+        labels=(
+            int(stats["count"]),
+            sum(len(StoredArray(shard, vectors_file())) for shard in job.all("hidden_states")),
+        ),
         shape=(stats["mean"].shape, (job.recipe.labeller.width,)),
     )
 
@@ -115,11 +141,11 @@ def _evaluated_worlds(artifact: Artifact, job: Job[Any]) -> str | None:
     return _mismatch(episodes=(len(worlds), episodes), distinct_worlds=(worlds.n_unique(), episodes))
 
 
-def _lines_up(description: str, find_problem: Callable[[Artifact, Job[Any]], str | None]) -> Check:
+def _lines_up(description: str, find_problem: FindProblem) -> Check:
     return Check("rows_line_up", description, find_problem)
 
 
-def _finite(find_problem: Callable[[Artifact, Job[Any]], str | None]) -> Check:
+def _finite(find_problem: FindProblem) -> Check:
     return Check("values_are_finite", "No value is NaN or infinite.", find_problem)
 
 
@@ -137,15 +163,11 @@ CHECKS: dict[str, tuple[Check, ...]] = {
         _lines_up("There is a row for each step, in order.", lambda a, job: _rows_at_steps(a, job, RETURNS, 1)),
         _finite(_return_values),
     ),
-    "prompts": (
-        _lines_up(
-            "There is a prompt for each labelled step, in order.",
-            lambda artifact, job: _rows_at_steps(artifact, job, PROMPTS, job.recipe.labeller.every),
-        ),
-    ),
+    "prompts": (_lines_up("There is a prompt for each labelled step, in order.", _prompt_rows),),
+    "generations": (_lines_up("There is a generation for each prompt.", _generation_rows),),
     "hidden_states": (
         _lines_up("There is a label of the model's width for each prompt.", _label_rows),
-        _finite(lambda artifact, _: _stored_not_finite(labels=StoredArray(artifact, VECTORS))),
+        _finite(_in_each_layer(lambda vectors, _: _stored_not_finite(labels=vectors))),
         Check("no_label_is_zero", "No label is all zeros.", _zero_labels),
         Check("labels_differ", "The labels are not all alike.", _alike_labels),
     ),

@@ -2,47 +2,60 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
 
 from ops.envs.settings import EnvSettings
 from ops.execution import ExecutionSettings
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import LabellerSpec
-from ops.plan.planner import Step
+from ops.plan.planner import Plan, Step
 from ops.randomness import key_for
+from ops.text.settings import PromptSettings
 from ops.text.template import load_template
 from resources.errors import BadInput, CraftlineError, one_line
+from resources.models.labeller import Prompt
 from resources.plugins import Locations
 
 
-def preflight(steps: Sequence[Step], execution: ExecutionSettings) -> None:
-    """Load the environment, render a prompt and label it, as far as `steps` will. What is loaded is reused."""
-    recipes, locations = [dict(step.recipe) for step in steps], steps[0].locations
-    env = next((recipe["env"] for recipe in recipes if "env" in recipe), None)
-    labellers = [recipe["labeller"] for recipe in recipes if recipe.get("labeller")]
+def preflight(plan: Plan, steps: Sequence[Step]) -> None:
+    """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused."""
+    execution, locations = plan.experiment.execution, steps[0].locations
+    env = next(dict(step.recipe)["env"] for step in plan.steps.values() if "env" in dict(step.recipe))
+    labelling = [step for step in steps if dict(step.recipe).get("labeller") and step.asset != "hidden_stats"]
+    labellers = [dict(step.recipe)["labeller"] for step in labelling]
     if execution.device == "cuda":
         from resources.devices import torch_device
 
         torch_device(execution.device)
-    prompts = ["A first prompt."]
-    if env:
-        with _blaming("env.name", "fails on a first observation"):
-            prompts = _try_environment(env, labellers[0].template if labellers else None, locations, execution)
-    if spec := next((labeller for labeller in labellers if isinstance(labeller, LabellerSpec)), None):
+    if not labellers and not any("env" in dict(step.recipe) for step in steps):
+        return
+    with _blaming("env.name", "fails on a first observation"):
+        prompt = _try_environment(env, labellers[0] if labellers else None, locations, execution)
+    spec = next((labeller for labeller in reversed(labellers) if isinstance(labeller, LabellerSpec)), None)
+    if spec and prompt:
         with _blaming("labeller.model", "fails on a first prompt"):
-            load_labelling(spec, locations, execution).vectors(prompts)
+            model = load_labelling(spec, locations, execution, Path()).without_cache()
+            (model.generate if spec == spec.for_generating() else model.label)([prompt])
 
 
 def _try_environment(
-    settings: EnvSettings, template: str | None, locations: Locations, execution: ExecutionSettings
-) -> list[str]:
-    """Returns the first scene's prompt, if there is a template."""
+    settings: EnvSettings, prompts: PromptSettings | None, locations: Locations, execution: ExecutionSettings
+) -> Prompt | None:
+    """Returns the first scene's prompt, if prompts are wanted."""
     from ops.envs.loading import load_environment
     from ops.envs.worlds import Worlds
+    from ops.text.prompting import Past, prompt_texts
 
     env = load_environment(settings, locations, execution.device)
-    observations = Worlds(env, [key_for("preflight")]).observations
-    env.spec.codec.pack(observations)
-    return load_template(template, locations).render(env.describe(observations)) if template else []
+    world = Worlds(env, [key_for("preflight")])
+    env.spec.codec.pack(observations := world.observations)
+    if prompts is None:
+        return None
+    past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
+    [text] = prompt_texts(env, load_template(prompts.template, locations), prompts, observations, [past])
+    return Prompt(text, world.frames()[0] if prompts.reads_images else None, observation=observations[0])
 
 
 @contextmanager

@@ -28,6 +28,10 @@ class Conflict(ValueError):
         self.key = key
 
 
+class Secret(ValueError):
+    """Raised by a validator when the value must not be repeated in the message."""
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
 
@@ -68,7 +72,7 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str,
 
 
 def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -6,8 +6,9 @@ from pathlib import Path
 from assets.tracking import track_checkpoint, track_evaluation
 from ops.build import ensure
 from ops.evaluation.settings import EvaluationRecipe
-from ops.labels.identity import require_same_identity
-from ops.labels.settings import LabellerSpec
+from ops.labels.identity import require_same_canaries, require_same_identity
+from ops.labels.labelling import load_labelling
+from ops.labels.settings import VLLM_BACKENDS, LabellerSpec
 from ops.plan.assignments import Assignment, Origin
 from ops.plan.experiment import Experiment
 from ops.plan.graph import seed_of
@@ -24,21 +25,30 @@ from resources.store.artifact import Artifact
 ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
 
 
-def evaluate(path: Path, home: Home, overrides: Sequence[str], source: str | None = None) -> Artifact:
+def evaluate(
+    path: Path, home: Home, overrides: Sequence[str], source: str | None = None, server_url: str | None = None
+) -> Artifact:
     """Publish an evaluation, and attach it to the checkpoint's MLflow run.
 
     The environment is the checkpoint's. So is the labeller, unless the experiment `source` or an override
     names one; then it must turn out to be the same.
     """
     checkpoint = Artifact.open(path, *CHECKPOINT_ASSETS)
-    card, assignments = PolicyCard.read(checkpoint), read_overrides(overrides)
+    card = PolicyCard.read(checkpoint)
+    if server_url and card.player != "real":
+        raise BadInput(f"{checkpoint.manifest.name} reads no live labels. Leave out --server-url.", field="server-url")
+    if server_url:
+        overrides = [*overrides, "labeller.backend=http", "labeller.layers=[]", f"execution.server_url={server_url}"]
+    assignments = read_overrides(overrides)
     for key, _, origin in assignments:
         if not key.startswith(ADJUSTABLE):
             raise origin.refuse(
                 f"{key} is fixed by the checkpoint. Set keys of evaluation, labeller or execution.", key
             )
     experiment = (
-        load_experiment(source, overrides) if source else assemble([*_own_labeller(checkpoint, card), *assignments])
+        load_experiment(source, overrides)
+        if source
+        else assemble([*_own_labeller(checkpoint, card, assignments), *assignments])
     )
     home.require_writable()
     pinned = Pinned(experiment, ModelResolver(home.models, online=True))
@@ -50,10 +60,15 @@ def evaluate(path: Path, home: Home, overrides: Sequence[str], source: str | Non
         )
     labeller = None
     if card.labeller and card.player == "real":
-        labeller = pinned.labeller
+        labeller = pinned.labeller.for_using()
         if not source and all(key != "labeller.template" for key, _, _ in assignments):
             labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
         require_same_identity(checkpoint, card.labeller, labeller)
+        if labeller.backend == "http":  # even if the evaluation exists, the wrong server is worth knowing of
+            locations = checkpoint.manifest.locations | pinned.locations
+            require_same_canaries(
+                checkpoint, load_labelling(labeller, locations, experiment.execution, home.store.label_cache)
+            )
 
     from resources.tracking import Tracker  # slow to import, so it comes after the refusals
 
@@ -63,17 +78,17 @@ def evaluate(path: Path, home: Home, overrides: Sequence[str], source: str | Non
     return evaluation
 
 
-def _own_labeller(checkpoint: Artifact, card: PolicyCard) -> list[Assignment]:
+def _own_labeller(checkpoint: Artifact, card: PolicyCard, overrides: Sequence[Assignment]) -> list[Assignment]:
     """The checkpoint's labeller, as the settings that would name it. Its template has no name, only text."""
     if card.labeller is None:
         return []
-    names, origin = checkpoint.manifest.locations, Origin(checkpoint.path)
-    left_out = ("template", "width") if card.labeller.is_built_in else ("template",)
-    return [
-        Assignment(f"labeller.{key}", names.get(value, value), origin)
-        for key, value in card.labeller
-        if key not in left_out
-    ]
+    settings = {key: value for key, value in card.labeller if key != "template"}
+    backend = next((value for key, value, _ in reversed(overrides) if key == "labeller.backend"), settings["backend"])
+    if backend != "http":  # a server's model needn't be on this machine
+        settings = {key: checkpoint.manifest.locations.get(value, value) for key, value in settings.items()}
+        settings |= {"width": None} if card.labeller.is_built_in else {}
+        settings |= {"layer": -1} if backend in VLLM_BACKENDS else {}
+    return [Assignment(f"labeller.{key}", value, Origin(checkpoint.path)) for key, value in settings.items()]
 
 
 def _step(

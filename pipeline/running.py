@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ops.plan.agenda import Agenda
 from ops.plan.experiment import Experiment
+from ops.plan.needs import Needs, estimate_needs
 from ops.plan.planner import make_plan
 from ops.plan.status import AssetState, Survey
 from ops.report.settings import SUMMARY
@@ -54,13 +55,20 @@ class RunFailed(CraftlineError):
         self.result = result
 
 
-def status(
-    experiment: Experiment, home: Path | str | None = None, *, until: str | None = None, online: bool = False
-) -> Result:
-    """What is fresh, missing or stale. Nothing is written. `online` asks the hub for the model's revision."""
+def status(experiment: Experiment, home: Path | str | None = None) -> Result:
+    """What is fresh, missing or stale. It works offline, and writes nothing."""
     place = Home.at(home)
-    plan = make_plan(experiment, ModelResolver(place.models, online=online), until)
-    return Result.of(Survey(plan, place).states.values())
+    return Result.of(Survey(make_plan(experiment, ModelResolver(place.models, online=False)), place).states.values())
+
+
+def dry_run(
+    experiment: Experiment, home: Path | str | None = None, *, until: str | None = None
+) -> tuple[Result, Needs]:
+    """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
+    place = Home.at(home)
+    plan = make_plan(experiment, ModelResolver(place.models, online=True), until)
+    survey = Survey(plan, place)
+    return Result.of(survey.states.values()), estimate_needs(plan, survey)
 
 
 def materialize(experiment: Experiment, home: Path | str | None = None, *, until: str | None = None) -> Result:

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -6,6 +7,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
+from ops.labels.labelling import Labelling
 from pipeline import load_experiment, materialize
 from pipeline.cli import main
 from resources.store.checkpoints import Checkpoints
@@ -15,7 +17,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 # A developer's own home or tracking server must never be written to.
-for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFLOW_TRACKING_URI"):
+for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFLOW_TRACKING_URI", "CRAFTLINE_TOKEN"):
     os.environ.pop(variable, None)
 
 
@@ -83,3 +85,20 @@ def interrupt(monkeypatch):
         monkeypatch.setattr(Checkpoints, "save", save_then_stop)
 
     return arm
+
+
+@pytest.fixture
+def labelled(monkeypatch):
+    """Every prompt that reaches a back end to be labelled."""
+    return spy_on_labelling(monkeypatch, "_compute_labels")
+
+
+@pytest.fixture
+def generated(monkeypatch):
+    return spy_on_labelling(monkeypatch, "_compute_generations")
+
+
+def spy_on_labelling(monkeypatch, method):
+    sent, compute = [], getattr(Labelling, method)
+    monkeypatch.setattr(Labelling, method, functools.wraps(compute)(lambda self, p: sent.extend(p) or compute(self, p)))
+    return sent

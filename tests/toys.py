@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.environment import EnvSpec, Outcome
-from resources.models.labeller import Labels
+from resources.models.labeller import Generation, Labels
 
 TICKETS = 1 << 20
 
@@ -61,6 +62,10 @@ class Signs:
     def describe(self, observations):
         return [f"Sign {row[:3].argmax()} at step {round(row[3] * 10)}." for row in observations]
 
+    def render(self, state):
+        """The sign is the red channel and the step is the green one."""
+        return jnp.broadcast_to(jnp.array([state[0], state[1], 200]), (8, 9, 3))
+
     def _show(self, key, step):
         sign = jax.random.randint(key, (), 0, 3)
         return jnp.append(jax.nn.one_hot(sign, 3), step / 10), (sign, step)
@@ -92,26 +97,49 @@ class WrongWidth(Signs):
 
 
 class HashLabeller:
-    """A vector that depends on the text alone. TOY_FAULT injects a fault."""
+    """Vectors that depend on the prompt, its generation and the layer alone. TOY_FAULT injects a fault."""
 
     def __init__(self, config):
-        self.width = config.width
+        self.config = config
+
+    def generate(self, prompts):
+        return [Generation(f"<b>{prompt.key[:6]}</b>", (int(prompt.key[:4], 16), 2)) for prompt in prompts]
 
     def label(self, prompts):
-        seeds = [list(hashlib.sha256(prompt.text.encode()).digest()) for prompt in prompts]
-        vectors = np.stack([np.random.default_rng(seed).normal(size=self.width) for seed in seeds])
+        extra_layers = {layer: self._vectors(prompts, layer) for layer in self.config.extra_layers}
+        return Labels(self._vectors(prompts, self.config.layer), extra_layers)
+
+    def _vectors(self, prompts, layer):
+        vectors = np.stack([hashed_vector(prompt, layer, self.config.width) for prompt in prompts])
         match os.environ.get("TOY_FAULT"):
             case "zeros":
                 vectors[-1] = 0
             case "nan":
                 vectors[-1, 0] = np.nan
+            case "overflow":
+                vectors[-1, 0] = 1e39
+            case "short":
+                return vectors[1:]
             case "alike":
                 vectors[:] = 1
             case "drift":
                 vectors += 1
             case "crash" if len(prompts) > 1:  # past the single prompt that is tried before a run
                 raise RuntimeError("the model fell over")
-        return Labels(vectors)
+            case "slow":
+                time.sleep(0.2)
+        return vectors
+
+
+def hashed_vector(prompt, layer=-1, width=6):
+    image = None if prompt.image is None else prompt.image.tolist()
+    content = repr((prompt.text, image, prompt.generation and prompt.generation.tokens, layer))
+    return (
+        np.random.default_rng(list(hashlib.sha256(content.encode()).digest()))
+        .normal(size=width)
+        .astype("f")
+        .astype("d")
+    )
 
 
 def shout(scene):

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from craftax.craftax_env import make_craftax_env_from_name
 
+from ops.envs.craftax_frames import pixel_renderer
 from ops.envs.environment import EnvSpec, Outcome, State
 from ops.envs.settings import CLASSIC, FULL
-from ops.text.layout import game_constants, layout_of
+from ops.text.layout import game_constants, layout_of, names_of
 from ops.text.scenes import Scene, describe
 
 BEST_RETURNS = {FULL: 226.0, CLASSIC: 22.0}
@@ -18,16 +19,16 @@ class CraftaxGame:
     def __init__(self, name: str) -> None:
         # The auto-resetting variant replaces an episode's last observation with the next one's first.
         self._game = make_craftax_env_from_name(name, auto_reset=False)
-        self._params = self._game.default_params
+        self._name, self._params = name, self._game.default_params
         self._layout = layout_of(name)
-        achievements = sorted(game_constants(name).Achievement, key=lambda achievement: achievement.value)
         self.spec = EnvSpec(
             observation_size=self._layout.size,
             action_count=self._game.num_actions,
             binary_size=self._layout.map_size,
-            achievements=tuple(achievement.name.lower() for achievement in achievements),
+            achievements=names_of(game_constants(name).Achievement),
             best_return=BEST_RETURNS[name],
             has_score=name == CLASSIC,
+            action_names=names_of(game_constants(name).Action),
         )
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
@@ -41,6 +42,11 @@ class CraftaxGame:
 
     def achieved(self, state: State) -> jax.Array:
         return state.achievements
+
+    def render(self, state: State) -> jax.Array:
+        with jax.ensure_compile_time_eval():  # the textures are made with real arrays, even under jit
+            draw = pixel_renderer(self._name)
+        return draw(state)
 
     def describe(self, observations: np.ndarray) -> Sequence[Scene]:
         return describe(observations, self._layout)

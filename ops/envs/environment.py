@@ -21,6 +21,7 @@ class EnvSpec:
     achievements: tuple[str, ...] = ()
     best_return: float | None = None
     has_score: bool = False  # whether the geometric mean of achievement rates is a standard measure
+    action_names: tuple[str, ...] = ()  # for prompts with history; without them, actions are numbered
 
     @property
     def codec(self) -> ObservationCodec:
@@ -47,6 +48,9 @@ class Environment(Protocol):
 
     def achieved(self, state: State) -> jax.Array:
         """One flag for each of `spec.achievements`."""
+
+    def render(self, state: State) -> jax.Array:
+        """(H, W, 3) from 0 to 255, as a pure JAX function. Needed only for labellers that read images."""
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
         """For each row, the `scene` that a prompt template gets. A string will do."""

@@ -88,6 +88,14 @@ class Timed:
             return jnp.zeros(0, bool)
         return jnp.asarray(self._inner.achieved(state.world), bool)
 
+    def render(self, state: State) -> jax.Array:
+        if not hasattr(self._inner, "render"):
+            raise BadInput(
+                "labeller.inputs asks for frames, but the environment has no render method. Add one, or use text.",
+                field="labeller.inputs",
+            )
+        return jnp.round(self._inner.render(state.world)).clip(0, 255).astype(jnp.uint8)
+
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
         return self._inner.describe(observations)
 

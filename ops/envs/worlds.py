@@ -46,6 +46,10 @@ class Worlds:
         """(N, achievements) bool."""
         return np.asarray(_achieved(self._env, self.batch.states))
 
+    def frames(self) -> np.ndarray:
+        """(N, H, W, 3) uint8."""
+        return np.array(_render(self._env, self.batch.states))
+
 
 def replay(env: Environment, key: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An episode's (T + 1, observation_size) observations and (T,) rewards, from its key and actions."""
@@ -73,3 +77,8 @@ def _step(env: Environment, keys: jax.Array, steps: jax.Array, states: State, ac
 @functools.partial(jax.jit, static_argnums=0)
 def _achieved(env: Environment, states: State) -> jax.Array:
     return jax.vmap(env.achieved)(states)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _render(env: Environment, states: State) -> jax.Array:
+    return jax.vmap(env.render)(states)

@@ -54,6 +54,6 @@ def _feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifact, ca
         bank = read_tensors(checkpoint, SHUFFLE_BANK)["vectors"]
         return ShuffledFeed(bank, job.recipe.training_seed, card.labeller.every)
     require_same_identity(checkpoint, card.labeller, job.recipe.labeller)
-    labelling = load_labelling(job.recipe.labeller, job.locations, job.execution)
+    labelling = load_labelling(job.recipe.labeller, job.locations, job.execution, job.store.label_cache)
     require_same_canaries(checkpoint, labelling)
-    return LiveFeed(env, labelling, card.labeller.every)
+    return LiveFeed(env, labelling, card.labeller.every, card.labeller.history)

@@ -1,6 +1,6 @@
 """Where a policy's hidden states come from while it plays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,13 +9,30 @@ import numpy as np
 from ops.envs.environment import Environment
 from ops.labels.labelling import Labelling
 from ops.randomness import generator_for
+from ops.text.prompting import Past, prompt_texts
+from resources.models.labeller import Prompt
+
+
+@dataclass(frozen=True)
+class Sight:
+    """The worlds that are still being played, at one step."""
+
+    worlds: Sequence[int]
+    step: int
+    observations: np.ndarray
+    pasts: Sequence[Past]
+    frames: Callable[[], np.ndarray]  # rendered only if asked for
 
 
 class Feed(Protocol):
     @property
     def every(self) -> int: ...
 
-    def labels(self, observations: np.ndarray, worlds: Sequence[int], step: int) -> np.ndarray:
+    @property
+    def history(self) -> int:
+        """How many earlier steps it needs."""
+
+    def labels(self, sight: Sight) -> np.ndarray:
         """(N, width), raw."""
 
 
@@ -24,9 +41,15 @@ class LiveFeed:
     env: Environment
     labelling: Labelling
     every: int
+    history: int
 
-    def labels(self, observations: np.ndarray, worlds: Sequence[int], step: int) -> np.ndarray:
-        return self.labelling.vectors(self.labelling.template.render(self.env.describe(observations)))
+    def labels(self, sight: Sight) -> np.ndarray:
+        spec, nothing = self.labelling.spec, [None] * len(sight.worlds)
+        texts = prompt_texts(self.env, self.labelling.template, spec, sight.observations, sight.pasts)
+        frames = sight.frames() if spec.reads_images else nothing
+        observations = sight.observations if spec.sends_observations else nothing
+        parts = zip(texts, frames, observations, strict=True)
+        return self.labelling.vectors([Prompt(text, frame, observation=seen) for text, frame, seen in parts])
 
 
 @dataclass(frozen=True)
@@ -34,7 +57,8 @@ class ShuffledFeed:
     bank: np.ndarray
     seed: int
     every: int
+    history: int = 0
 
-    def labels(self, observations: np.ndarray, worlds: Sequence[int], step: int) -> np.ndarray:
-        generators = [generator_for("shuffled evaluation", self.seed, world, step) for world in worlds]
+    def labels(self, sight: Sight) -> np.ndarray:
+        generators = [generator_for("shuffled evaluation", self.seed, world, sight.step) for world in sight.worlds]
         return self.bank[[generator.integers(len(self.bank)) for generator in generators]]

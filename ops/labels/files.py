@@ -1,6 +1,19 @@
 """Names of the files in the label artifacts."""
 
-PROMPTS = "prompts.parquet"
-VECTORS = "vectors.zarr"
+from resources.store.artifact import Artifact
+
+PROMPTS, FRAMES, GENERATIONS = "prompts.parquet", "frames.zarr", "generations.parquet"
 STATS = "stats.safetensors"
-CANARY_PROMPTS, CANARY_VECTORS = "canaries.json", "canaries.safetensors"
+
+
+def layer_suffix(first_saved: int, layer: int) -> str:
+    """The first saved layer has the plain names, and each other has its number in them."""
+    return "" if layer == first_saved else f"-{layer}"
+
+
+def suffix_in(hidden_states: Artifact, layer: int) -> str:
+    return layer_suffix(hidden_states.manifest.settings["labeller"]["layer"], layer)
+
+
+def vectors_file(suffix: str = "") -> str:
+    return f"vectors{suffix}.zarr"

@@ -6,7 +6,7 @@ import numpy as np
 
 from ops.job import Job
 from ops.labels.canaries import Canaries
-from ops.labels.files import STATS, VECTORS
+from ops.labels.files import STATS, suffix_in, vectors_file
 from ops.labels.moments import Moments
 from ops.labels.settings import LabelsRecipe
 from resources.store.arrays import StoredArray
@@ -17,15 +17,18 @@ from resources.store.tensors import write_tensors
 
 def build(job: Job[LabelsRecipe]) -> Summary:
     shards = job.all("hidden_states")
+    suffix = suffix_in(shards[0], job.recipe.labeller.layer)
     with job.progress(len(shards), "shards") as advance:
 
         def moments_of(shard: Artifact) -> Moments:
-            moments = functools.reduce(Moments.merge, map(Moments.of, StoredArray(shard, VECTORS).blocks()))
+            moments = functools.reduce(
+                Moments.merge, map(Moments.of, StoredArray(shard, vectors_file(suffix)).blocks())
+            )
             advance(1)
             return moments
 
         total = functools.reduce(Moments.merge, map(moments_of, shards))
     stats = {"count": np.array(total.count), "mean": total.mean, "variance": total.variance, "std": total.safe_std}
     write_tensors(job.output / STATS, stats)
-    Canaries.across(shards).write(job.output)
+    Canaries.across(shards, suffix).write(job.output)
     return {"labels": total.count, "width": len(total.mean), "constant_dimensions": int(total.is_constant.sum())}

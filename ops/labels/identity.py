@@ -4,14 +4,13 @@ from ops.labels.canaries import TOLERANCE, Canaries
 from ops.labels.labelling import Labelling
 from ops.labels.settings import LabellerSpec
 from ops.policies.card import WEIGHTS
-from ops.settings import changed_settings
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 
 
 def require_same_identity(checkpoint: Artifact, trained: LabellerSpec, offered: LabellerSpec) -> None:
-    changes = changed_settings({"labeller": trained.identity()}, {"labeller": offered.identity()})
+    changes = trained.differences(offered)
     if changes:
         raise BadInput(
             f"{checkpoint.manifest.name} was trained with another labeller: {'; '.join(changes.values())}. "
@@ -23,12 +22,14 @@ def require_same_identity(checkpoint: Artifact, trained: LabellerSpec, offered: 
 
 def require_same_canaries(checkpoint: Artifact, labelling: Labelling) -> None:
     canaries = Canaries.read(checkpoint)
-    drift = canaries.drift(labelling.vectors(canaries.prompts), read_tensors(checkpoint, WEIGHTS)["label_std"])
+    drift = canaries.drift(
+        labelling.without_cache().vectors(canaries.prompts), read_tensors(checkpoint, WEIGHTS)["label_std"]
+    )
     if not drift <= TOLERANCE:
         raise BadInput(
             f"The labeller no longer gives the vectors that {checkpoint.manifest.name} was trained on: a canary "
             f"is off by {drift:.2g} standard deviations, and {TOLERANCE} is allowed. "
-            "Restore the model's files and the libraries listed in the checkpoint's manifest.",
+            "Restore the model's files, the server, or the libraries listed in the checkpoint's manifest.",
             file=checkpoint.path,
             field="labeller.model",
         )

@@ -1,67 +1,137 @@
-"""From a labeller's identity to vectors. Training data and evaluation both come through here."""
+"""From prompts to checked vectors, through the cache. Datasets, evaluation and the server all come through here."""
 
-import functools
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ops.execution import ExecutionSettings
+from ops.labels.backends import start_backend
 from ops.labels.settings import LabellerSpec
 from ops.text.template import Template, load_template
 from resources import plugins
-from resources.errors import BadInput, CraftlineError, one_line
-from resources.models.labeller import Labeller, LabellerConfig, Prompt
+from resources.errors import BadInput, CraftlineError
+from resources.files import sha256_of_json
+from resources.label_cache import LabelCache
+from resources.models.labeller import Generation, Generator, Labeller, Prompt
+
+
+class Label(NamedTuple):
+    vectors: np.ndarray  # (saved layers, width) float32; no rows where only the generation was asked for
+    generation: Generation | None
 
 
 @dataclass(frozen=True)
 class Labelling:
     spec: LabellerSpec
     template: Template
-    _backend: Labeller
+    backend: Labeller
+    cache: LabelCache
 
-    def vectors(self, prompts: Sequence[str]) -> np.ndarray:
-        """(prompts, width) float32. Equal prompts are labelled once."""
-        rows = {text: row for row, text in enumerate(dict.fromkeys(prompts))}
-        vectors = np.asarray(self._backend.label([Prompt(text) for text in rows]).vectors, np.float32)
-        if vectors.shape != (len(rows), self.spec.width):
-            raise CraftlineError(
-                f"The labeller gave shape {vectors.shape} for {len(rows)} prompts, and labeller.width is "
-                f"{self.spec.width}. Make the two agree.",
-                field="labeller.width",
-            )
-        return vectors[[rows[text] for text in prompts]]
+    def without_cache(self) -> Self:
+        return replace(self, cache=LabelCache(Path(), 0))
 
+    def vectors(self, prompts: Sequence[Prompt]) -> np.ndarray:
+        """(prompts, width), from the first saved layer."""
+        return np.stack([label.vectors[0] for label in self.label(prompts)])
 
-def load_labelling(spec: LabellerSpec, locations: plugins.Locations, execution: ExecutionSettings) -> Labelling:
-    template = load_template(spec.template, locations)
-    config = LabellerConfig(
-        model=locations.get(spec.model, spec.model),
-        revision=spec.revision,
-        layer=spec.layer,
-        pooling=spec.pooling,
-        chat=spec.chat,
-        dtype=spec.dtype,
-        width=spec.width,
-        fixed_prefix=template.fixed_prefix,
-        device=execution.device,
-        batch_size=execution.label_batch_size,
-    )
-    if spec.is_built_in:
-        from resources.models.transformers_labeller import TransformersLabeller
+    def label(self, prompts: Sequence[Prompt]) -> list[Label]:
+        """Generates first, for prompts that should have a generation and don't."""
+        if self.spec.generates_apart:
+            written = iter(self.generate([prompt for prompt in prompts if prompt.generation is None]))
+            prompts = [p if p.generation else replace(p, generation=next(written).generation) for p in prompts]
+        return self._once_each(prompts, self.spec, self._compute_labels)
 
-        return Labelling(spec, template, _start(TransformersLabeller, config))
-    return Labelling(spec, template, _start(plugins.load(spec.backend, locations, "labeller.backend"), config))
+    def generate(self, prompts: Sequence[Prompt]) -> list[Label]:
+        return self._once_each(prompts, self.spec.for_generating(), self._compute_generations)
 
+    def _once_each(
+        self, prompts: Sequence[Prompt], spec: LabellerSpec, compute: Callable[[list[Prompt]], list[Label]]
+    ) -> list[Label]:
+        # The template and the schedule decide which prompts there are, not what a prompt's label is.
+        identity = sha256_of_json([compute.__name__, spec.model_copy(update=_PROMPT_ONLY).identity()])
+        keys = [sha256_of_json([identity, p.key, p.generation.tokens if p.generation else None]) for p in prompts]
+        distinct = dict(zip(keys, prompts, strict=True))
+        known = {key: self._decode(value) for key in distinct if (value := self.cache.get(key))}
+        if missing := [key for key in distinct if key not in known]:
+            for key, label in zip(missing, compute([distinct[key] for key in missing]), strict=True):
+                known[key] = label
+                self.cache.put(key, _encode(label))
+        return [known[key] for key in keys]
 
-@functools.lru_cache(maxsize=1)  # a model is loaded once for a whole run, and only one is held
-def _start(factory: Callable[[LabellerConfig], Labeller], config: LabellerConfig) -> Labeller:
-    try:
-        return factory(config)
-    except CraftlineError:
-        raise
-    except Exception as error:
-        raise BadInput(
-            f"labeller.backend can't start with {config.model} ({one_line(error)}). Check the back end and the model.",
+    def _compute_generations(self, prompts: list[Prompt]) -> list[Label]:
+        assert isinstance(self.backend, Generator)
+        generations = self.backend.generate(prompts)
+        if len(generations) != len(prompts) or not all(generation.tokens for generation in generations):
+            raise CraftlineError(f"The labeller did not generate for all of {len(prompts)} prompts. None was stored.")
+        return [Label(np.empty((0, self.spec.width), np.float32), generation) for generation in generations]
+
+    def _compute_labels(self, prompts: list[Prompt]) -> list[Label]:
+        labels = self.backend.label(prompts)
+        layers = [labels.vectors, *(labels.extra_layers.get(layer) for layer in self.spec.saved_layers[1:])]
+        vectors = np.stack([self._checked(layer, len(prompts)) for layer in layers], axis=1)
+        generations: Sequence[Generation | None] = labels.generations or [prompt.generation for prompt in prompts]
+        return [Label(*label) for label in zip(vectors, generations, strict=True)]
+
+    def _checked(self, given: np.ndarray | None, count: int) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            vectors = np.asarray(given, np.float32)
+        if vectors.shape != (count, self.spec.width):
+            problem = f"shape {vectors.shape} for {count} prompts, where labeller.width is {self.spec.width}"
+        elif not np.isfinite(vectors).all():
+            problem = "a NaN, or a value too large for float32"
+        elif not vectors.any(axis=1).all():
+            problem = "a label of all zeros, which marks a failure"
+        else:
+            return vectors
+        raise CraftlineError(
+            f"The labeller gave {problem}. Nothing of that batch was stored. Check the model and the back end.",
             field="labeller.backend",
-        ) from error
+        )
+
+    def _decode(self, value: bytes) -> Label:
+        header, _, numbers = value.partition(b"\n")
+        written = json.loads(header)
+        generation = Generation(written[0], tuple(written[1])) if written else None
+        return Label(np.frombuffer(numbers, "<f4").reshape(-1, self.spec.width), generation)
+
+
+_PROMPT_ONLY = {"template": "", "every": 1, "history": 0}
+
+
+def _encode(label: Label) -> bytes:
+    written = [label.generation.text, label.generation.tokens] if label.generation else None
+    return json.dumps(written).encode() + b"\n" + label.vectors.astype("<f4").tobytes()
+
+
+def load_labelling(
+    spec: LabellerSpec, locations: plugins.Locations, execution: ExecutionSettings, cache_folder: Path
+) -> Labelling:
+    template = load_template(spec.template, locations)
+    backend = start_backend(spec, template.fixed_prefix, locations, execution)
+    if spec.generates_apart and not isinstance(backend, Generator):
+        raise BadInput(
+            f"labeller.generate_tokens is set, but {spec.backend} has no generate method. Add one, or set it to 0.",
+            field="labeller.generate_tokens",
+        )
+    if spec.backend == "http":
+        _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)
+    return Labelling(spec, template, backend, LabelCache(cache_folder, int(execution.label_cache_gb * 1e9)))
+
+
+def _require_same_server(spec: LabellerSpec, served: dict[str, object] | None, url: str | None) -> None:
+    if served is None:
+        if spec.inputs == "both" or spec.history:
+            key = "labeller.history" if spec.history else "labeller.inputs"
+            raise BadInput(
+                f"{url} takes one frame or one observation, so it can't follow {key}. Use `craftline serve`.", field=key
+            )
+    elif changes := spec.differences(LabellerSpec.model_validate(served | {"every": spec.every})):
+        raise BadInput(
+            f"{url} serves another labeller than this one: {'; '.join(changes.values())}. "
+            "Start the server with the same labeller settings.",
+            field=next(iter(changes)),
+        )

@@ -9,7 +9,7 @@ import torch
 
 from ops.job import Job
 from ops.labels.canaries import Canaries
-from ops.labels.files import STATS
+from ops.labels.files import STATS, suffix_in, vectors_file
 from ops.labels.settings import LabelsRecipe
 from ops.offline.buffer import Buffer
 from ops.offline.diagnostics import Tally
@@ -22,6 +22,7 @@ from ops.offline.stream import EpisodeStream
 from ops.policies.card import CURVES, SHUFFLE_BANK, WEIGHTS, PolicyCard
 from resources.devices import torch_device
 from resources.errors import CraftlineError
+from resources.store.arrays import StoredArray
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 from resources.store.tensors import read_tensors, write_tensors
@@ -87,7 +88,8 @@ def _hidden_input(
     lengths = [shard.lengths for shard in shards]
     if card.labeller is None:
         return ZeroInput(lengths, card.label_width) if card.label_width else None
-    real = RealInput(lengths, job.all("hidden_states"), card.labeller.every)
+    name = vectors_file(suffix_in(job.all("hidden_states")[0], card.labeller.layer))
+    real = RealInput(lengths, [StoredArray(shard, name) for shard in job.all("hidden_states")], card.labeller.every)
     if isinstance(settings := job.recipe.awr, ShuffledSettings):
         return ShuffledInput(real, is_training, settings.shuffle_bank, job.recipe.training_seed)
     return real

@@ -5,12 +5,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ops.labels.files import VECTORS
 from ops.labels.schedule import held_labels, label_counts, labelled_steps
 from ops.randomness import generator_for
 from resources.errors import CraftlineError
 from resources.store.arrays import StoredArray
-from resources.store.artifact import Artifact
 
 
 class Held(NamedTuple):
@@ -31,9 +29,8 @@ class ZeroInput:
 
 
 class RealInput:
-    def __init__(self, lengths: Sequence[np.ndarray], hidden_states: Sequence[Artifact], every: int) -> None:
-        self.lengths, self.every = lengths, every
-        self.vectors = [StoredArray(artifact, VECTORS) for artifact in hidden_states]
+    def __init__(self, lengths: Sequence[np.ndarray], vectors: Sequence[StoredArray], every: int) -> None:
+        self.lengths, self.vectors, self.every = lengths, vectors, every
 
     def of(self, shard: int, episodes: range) -> Held:
         counts = label_counts(self.lengths[shard], self.every)

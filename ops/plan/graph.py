@@ -38,7 +38,10 @@ class Edge:
     def partitions(self, experiment: Experiment, downstream: Partition) -> Sequence[Partition]:
         if not self.only_for(player_of(downstream)):
             return ()
-        return (downstream,) if self.same_partition else GRAPH[self.asset].partitions(experiment)
+        kind = GRAPH[self.asset]
+        if not kind.is_used(experiment):
+            return ()
+        return (downstream,) if self.same_partition else kind.partitions(experiment)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class AssetKind:
     recipe: Callable[[Pinned, Partition], Settings]
     partitions: Callable[[Experiment], Sequence[Partition]] = lambda experiment: (None,)
     inputs: tuple[Edge, ...] = ()
+    is_used: Callable[[Experiment], bool] = lambda experiment: True
 
 
 def _shards(experiment: Experiment) -> list[str]:
@@ -73,10 +77,6 @@ def _trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe:
     return TrajectoriesRecipe(seed=pinned.experiment.seed, env=pinned.env, dataset=dataset, shard=int(str(shard)))
 
 
-def _labels(pinned: Pinned, _: Partition) -> LabelsRecipe:
-    return LabelsRecipe(labeller=pinned.labeller)
-
-
 def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
     arm = player_of(partition)
     return AwrRecipe.model_validate(
@@ -97,7 +97,7 @@ def _evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
         evaluation=pinned.experiment.evaluation,
         player=player,
         training_seed=seed_of(partition),
-        labeller=pinned.labeller if player == "real" else None,
+        labeller=pinned.labeller.for_using() if player == "real" else None,
     )
 
 
@@ -129,7 +129,7 @@ _KINDS = (
     ),
     AssetKind(
         name="prompts",
-        description="The scene at each labelled step, as text in the prompt template.",
+        description="The scene at each labelled step, as text in the prompt template, and as a frame if wanted.",
         op="ops.text.prompts",
         code_version=1,
         recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
@@ -137,20 +137,30 @@ _KINDS = (
         inputs=(Edge("trajectories", same_partition=True),),
     ),
     AssetKind(
+        name="generations",
+        description="What the model writes in reply to each prompt.",
+        op="ops.labels.generations",
+        code_version=1,
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
+        partitions=_shards,
+        inputs=(Edge("prompts", same_partition=True),),
+        is_used=lambda experiment: experiment.labeller.generates_apart,
+    ),
+    AssetKind(
         name="hidden_states",
         description="The model's hidden state for each prompt.",
         op="ops.labels.hidden_states",
         code_version=1,
-        recipe=_labels,
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_saving()),
         partitions=_shards,
-        inputs=(Edge("prompts", same_partition=True),),
+        inputs=(Edge("prompts", same_partition=True), Edge("generations", same_partition=True)),
     ),
     AssetKind(
         name="hidden_stats",
         description="The mean and spread of each hidden dimension, over all shards.",
         op="ops.labels.hidden_stats",
         code_version=1,
-        recipe=_labels,
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_using()),
         inputs=(Edge("hidden_states"),),
     ),
     AssetKind(

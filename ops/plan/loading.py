@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from ops.plan.assignments import Assignment, Origin, from_file_text, from_override_text, from_override_value
 from ops.plan.experiment import Experiment
-from ops.settings import Conflict, flatten, nearest
+from ops.settings import Conflict, Secret, flatten, nearest
 from ops.text.template import BUILT_IN_TEMPLATES
 from resources import plugins
 from resources.errors import BadInput
@@ -126,5 +126,5 @@ def _explain(error: Any, assignments: Mapping[str, Assignment]) -> BadInput:
         rule = "must be true or false"
     else:
         rule = str(cause) if cause else re.sub(r"^\w+ should", "must", error["msg"])
-    shown = "empty" if value is None else repr(value)[:80]
+    shown = "empty" if value is None else "set" if isinstance(cause, Secret) else repr(value)[:80]
     return blamed.origin.refuse(f"{key} is {shown}, but {rule}" + ("" if rule.endswith("?") else "."), key)

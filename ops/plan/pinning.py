@@ -2,9 +2,10 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ops.envs.settings import EnvSettings
-from ops.labels.settings import LabellerSpec
+from ops.labels.settings import LabellerSettings, LabellerSpec
 from ops.plan.experiment import Experiment
 from ops.text.settings import PromptSettings
 from ops.text.template import read_template
@@ -36,42 +37,54 @@ class Pinned:
         labeller = self.experiment.labeller
         if plugins.is_reference(labeller.template):
             return PromptSettings.part_of(labeller, template=self._module(labeller.template, "labeller.template"))
-        return PromptSettings.part_of(labeller, template=read_template(labeller.template))
+        text = read_template(
+            labeller.template, needs_scene=labeller.inputs != "image", needs_history=labeller.history > 0
+        )
+        return PromptSettings.part_of(labeller, template=text)
 
     @cached_property
     def labeller(self) -> LabellerSpec:
-        labeller, template = self.experiment.labeller, self.prompts.template
+        labeller = self.experiment.labeller
+        pinned: dict[str, Any] = {"template": self.prompts.template}
+        if labeller.pool_over == ("generated" if labeller.generate_tokens else "prompt"):
+            pinned["pool_over"] = "auto"  # two spellings of one thing must share a fingerprint
+        if not labeller.generate_tokens or not labeller.temperature:
+            pinned |= {"temperature": 0, "generation_seed": 0}
         if not labeller.is_built_in:
-            backend = self._module(labeller.backend, "labeller.backend")
-            name = labeller.model
-            if is_folder(name):
-                name = self._folder(name, sha256_of_files(Path(name), filter(Path.is_file, Path(name).rglob("*"))))
-            return LabellerSpec.part_of(labeller, backend=backend, model=name, template=template)
+            pinned["backend"] = self._module(labeller.backend, "labeller.backend")
+            if is_folder(name := labeller.model):
+                files = filter(Path.is_file, Path(name).rglob("*"))
+                pinned["model"] = self._folder(name, sha256_of_files(Path(name), files))
+        elif labeller.backend != "http" or labeller.width is None:  # with a width, a server's model is taken on trust
+            pinned |= self._model(labeller)
+        return LabellerSpec.part_of(labeller, **pinned)
+
+    def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
         model = self._models.resolve(labeller.model, labeller.revision)
         if model is None:
             raise Unresolved
-        if not -model.layers - 1 <= labeller.layer <= model.layers:
-            raise BadInput(
-                f"labeller.layer is {labeller.layer}, but {labeller.model} has {model.layers} layers. "
-                f"Choose 0 to {model.layers}, or -1 for the last.",
-                field="labeller.layer",
-            )
         if labeller.width not in (None, model.width):
             raise BadInput(
                 f"labeller.width is {labeller.width}, but {labeller.model} is {model.width} wide. Remove the key.",
                 field="labeller.width",
             )
-        name = self._folder(labeller.model, model.revision) if is_folder(labeller.model) else labeller.model
-        layer = labeller.layer % (model.layers + 1)
-        if layer == 0 and labeller.pooling == "last":
-            raise BadInput(
-                "labeller.layer 0 with last-token pooling sees only the final token, so all labels would be alike. "
-                "Choose a later layer, or mean pooling.",
-                field="labeller.layer",
-            )
-        return LabellerSpec.part_of(
-            labeller, model=name, revision=model.revision, layer=layer, width=model.width, template=template
-        )
+
+        def from_zero(layer: int, field: str) -> int:
+            if not -model.layers - 1 <= layer <= model.layers:
+                problem = f"{labeller.model} has {model.layers} layers. Choose 0 to {model.layers}, or -1 for the last"
+            elif layer % (model.layers + 1) == 0 and labeller.pooling == "last":
+                problem = "its last token's embedding is alike for all prompts. Choose a later layer, or mean pooling"
+            else:
+                return layer % (model.layers + 1)
+            raise BadInput(f"{field} asks for layer {layer}, but {problem}.", field=field)
+
+        return {
+            "model": self._folder(labeller.model, model.revision) if is_folder(labeller.model) else labeller.model,
+            "revision": model.revision,
+            "width": model.width,
+            "layer": from_zero(labeller.layer, "labeller.layer"),
+            "layers": [from_zero(layer, "labeller.layers") for layer in labeller.layers],
+        }
 
     def _folder(self, path: str, digest: str) -> str:
         pinned = f"folder@{digest[:16]}"

@@ -73,7 +73,8 @@ class Plan:
 
 
 def make_plan(experiment: Experiment, models: ModelResolver, until: str | None = None) -> Plan:
-    pinned, wanted = Pinned(experiment, models), _assets_up_to(until)
+    pinned = Pinned(experiment, models)
+    wanted = [asset for asset in _assets_up_to(until) if GRAPH[asset].is_used(experiment)]
     slots = tuple(Slot(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
     steps: dict[Slot, Step] = {}
     for slot in slots:

@@ -103,14 +103,17 @@ class Survey:
     def _changed_inputs(self, step: Step, earlier: Manifest) -> list[str]:
         before = {Slot(ref.asset, ref.partition): ref for ref in earlier.inputs}
         now = dict(step.inputs)
+        partitions_before, partitions_now = ({slot.partition for slot in slots} for slots in (before, now))
         causes = []
         for slot, fingerprint in now.items():
             if slot not in before:
-                causes.append(f"{_partition_words(slot)} was added")
+                causes += [] if slot.partition in partitions_before else [f"{_partition_words(slot)} was added"]
             elif before[slot].fingerprint != fingerprint:
                 old = self._store.find_build(before[slot])
                 causes += self._causes(self._plan.steps[slot], old.manifest) if old else [f"{slot.name} changed"]
-        return causes + [f"{_partition_words(slot)} was dropped" for slot in before if slot not in now]
+        return causes + [
+            f"{_partition_words(slot)} was dropped" for slot in before if slot.partition not in partitions_now
+        ]
 
 
 def _partition_words(slot: Slot) -> str:

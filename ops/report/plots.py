@@ -5,6 +5,7 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -74,6 +75,14 @@ def histogram(values: Sequence[float], label: str) -> str:
     axes = _plain(figure.subplots())
     axes.hist(values, bins=20, color=COLOURS["baseline"])
     axes.set(xlabel=label, ylabel="episodes")
+    return _data_uri(figure)
+
+
+def frame_image(frame: np.ndarray) -> str:
+    figure = Figure((2.5, 2.5 * frame.shape[0] / frame.shape[1]))
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.imshow(frame, interpolation="nearest")
+    axes.set_axis_off()
     return _data_uri(figure)
 
 

@@ -74,15 +74,15 @@ def game_constants(env_name: str) -> Any:
 def layout_of(env_name: str) -> Layout:
     constants = game_constants(env_name)
     rows, cols = constants.OBS_DIM
-    blocks = _names(constants.BlockType)
+    blocks = names_of(constants.BlockType)
     if env_name == CLASSIC:
         return Layout(rows, cols, blocks, (), ("zombie", "cow", "skeleton", "arrow"), False, _classic_values())
-    projectiles = _names(constants.ProjectileType)
+    projectiles = names_of(constants.ProjectileType)
     creatures = (*_MELEE, *_PASSIVE, *_RANGED, *projectiles, *(f"{name}_player" for name in projectiles))
-    return Layout(rows, cols, blocks, _names(constants.ItemType), creatures, True, _full_values())
+    return Layout(rows, cols, blocks, names_of(constants.ItemType), creatures, True, _full_values())
 
 
-def _names(enum: Iterable[Enum]) -> tuple[str, ...]:
+def names_of(enum: Iterable[Enum]) -> tuple[str, ...]:
     return tuple(member.name.lower() for member in sorted(enum, key=lambda member: member.value))
 
 

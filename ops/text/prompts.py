@@ -1,17 +1,26 @@
-"""The `prompts` asset: the prompt of each labelled step."""
+"""The `prompts` asset: the text, and if wanted the frame, of each labelled step."""
+
+import itertools
 
 import numpy as np
 import polars as pl
 
+from ops.envs.environment import Environment
+from ops.envs.frames import replay_frames
 from ops.envs.loading import load_environment
 from ops.job import Job
-from ops.labels.files import PROMPTS
+from ops.labels.files import FRAMES, PROMPTS
 from ops.labels.schedule import labelled_steps
+from ops.text.prompting import Past, prompt_texts
 from ops.text.settings import PromptsRecipe
-from ops.text.template import load_template
+from ops.text.template import Template, load_template
+from resources.store.arrays import ArrayWriter
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 from resources.store.trajectories import Trajectories
+
+REPLAY_SLOTS = 8
+FRAME_CHUNK = 64
 
 
 def build(job: Job[PromptsRecipe]) -> Summary:
@@ -21,13 +30,40 @@ def build(job: Job[PromptsRecipe]) -> Summary:
     parts = []
     with job.progress(len(shard), "episodes") as advance:
         for block in shard.blocks():
-            lengths = shard.lengths[block.start : block.stop]
-            episodes, steps = labelled_steps(lengths, job.recipe.labeller.every)
-            first_rows = np.cumsum(lengths + 1) - (lengths + 1)
-            observations = shard.codec.unpack(shard.packed(block).take(first_rows[episodes] + steps))
-            prompts = template.render(env.describe(observations))
-            parts.append(pl.DataFrame({"episode": episodes + block.start, "step": steps, "prompt": prompts}))
+            parts.append(_texts(job, env, template, shard, block))
             advance(len(block))
     table = pl.concat(parts)
     write_table(job.output / PROMPTS, table)
-    return {"prompts": len(table), "distinct_prompts": table["prompt"].n_unique()}
+    if job.recipe.labeller.reads_images:
+        _write_frames(job, env, shard)
+    return {"prompts": len(table), "distinct_texts": table["prompt"].n_unique()}
+
+
+def _texts(
+    job: Job[PromptsRecipe], env: Environment, template: Template, shard: Trajectories, block: range
+) -> pl.DataFrame:
+    settings, lengths, packed = job.recipe.labeller, shard.lengths[block], shard.packed(block)
+    episodes, steps = labelled_steps(lengths, settings.every)
+    step_rows = (np.cumsum(lengths) - lengths)[episodes] + steps
+    rows, pasts = step_rows + episodes, []
+    if settings.history:
+        actions, rewards = shard.actions[shard.step_rows(block)], shard.rewards[shard.step_rows(block)]
+        for row, step_row, count in zip(rows, step_rows, np.minimum(steps, settings.history), strict=True):
+            before = slice(step_row - count, step_row)
+            pasts.append(
+                Past(shard.codec.unpack(packed.take(slice(row - count, row))), actions[before], rewards[before])
+            )
+    texts = prompt_texts(env, template, settings, shard.codec.unpack(packed.take(rows)), pasts)
+    return pl.DataFrame({"episode": episodes + block.start, "step": steps, "prompt": texts})
+
+
+def _write_frames(job: Job[PromptsRecipe], env: Environment, shard: Trajectories) -> None:
+    episodes, writer = shard.episodes(), None
+    with job.progress(len(shard), "replays") as advance:
+        while group := list(itertools.islice(episodes, REPLAY_SLOTS)):
+            frames = np.concatenate(replay_frames(env, group, job.recipe.labeller.every, REPLAY_SLOTS))
+            writer = writer or ArrayWriter(job.output / FRAMES, frames.shape[1:], np.uint8, FRAME_CHUNK)
+            writer.append(frames)
+            advance(len(group))
+    if writer:
+        writer.close()

@@ -1,9 +1,11 @@
 """Settings that shape prompts. In the experiment file they are part of `labeller`."""
 
+from typing import Annotated, Literal
+
 from pydantic import Field
 
 from ops.envs.settings import EnvSettings
-from ops.settings import Count, Settings
+from ops.settings import AddedLater, AnyCase, Count, Settings, Whole
 
 
 class PromptSettings(Settings):
@@ -13,6 +15,16 @@ class PromptSettings(Settings):
         "full", min_length=1, description="`full`, `brief`, a Jinja file, or your own as `module:function`."
     )
     every: Count = Field(5, description="Label an episode's steps 0, n, 2n…, and hold the label in between.")
+    inputs: Annotated[Literal["text", "image", "both"], AnyCase, AddedLater(old_behaviour="text")] = Field(
+        "text", description="What the model is shown: the scene as `text`, the game's frame as an `image`, or `both`."
+    )
+    history: Annotated[Whole, AddedLater(old_behaviour=0)] = Field(
+        0, ge=0, le=1000, description="Earlier steps of the episode that each prompt includes, as text."
+    )
+
+    @property
+    def reads_images(self) -> bool:
+        return self.inputs != "text"
 
 
 class PromptsRecipe(Settings):

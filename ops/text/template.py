@@ -23,11 +23,11 @@ _JINJA = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 @dataclass(frozen=True)
 class Template:
     fixed_prefix: str  # what every prompt starts with; the model reads it once
-    _render: Callable[[Any], str]
+    _render: Callable[..., str]
 
-    def render(self, scenes: Sequence[Any]) -> list[str]:
+    def render(self, scenes: Sequence[Any], histories: Sequence[Any] | None = None) -> list[str]:
         try:
-            prompts = [self._render(scene) for scene in scenes]
+            prompts = list(map(self._render, scenes) if histories is None else map(self._render, scenes, histories))
         except Exception as error:
             raise BadInput(f"{_FIELD} fails on a scene ({one_line(error)}). Fix the template.", field=_FIELD) from error
         if not all(isinstance(prompt, str) and prompt.strip() for prompt in prompts):
@@ -35,7 +35,7 @@ class Template:
         return prompts
 
 
-def read_template(name_or_path: str) -> str:
+def read_template(name_or_path: str, *, needs_scene: bool = True, needs_history: bool = False) -> str:
     """The text of a built-in template or a file, once it is known to be usable."""
     path = BUILT_IN_TEMPLATES.get(name_or_path, Path(name_or_path))
     # Editors differ on the final newline, and that must not cost a re-labelling.
@@ -46,13 +46,15 @@ def read_template(name_or_path: str) -> str:
         raise BadInput(
             f"{path}, line {error.lineno}: {error.message} Fix the Jinja syntax.", file=path, field=_FIELD
         ) from error
-    if unknown := sorted(variables - {"scene"}):
-        problem = f"uses {unknown[0]}, but the only variable is scene"
-    elif not variables:
-        problem = "never uses the scene, so all prompts would be alike"
+    if unknown := sorted(variables - {"scene", "history"}):
+        problem = f"uses {unknown[0]}, but the only variables are scene and history. Check the spelling"
+    elif needs_scene and "scene" not in variables:
+        problem = "never uses the scene, so all prompts would be alike. Write {{ scene }} where it belongs"
+    elif needs_history and "history" not in variables:
+        problem = "never uses history, but labeller.history is set. Add {% for step in history %}, or set it to 0"
     else:
         return text
-    raise BadInput(f"{path} {problem}. Write {{{{ scene }}}} where it belongs.", file=path, field=_FIELD)
+    raise BadInput(f"{path} {problem}.", file=path, field=_FIELD)
 
 
 def load_template(pinned: str, locations: plugins.Locations) -> Template:
@@ -62,4 +64,7 @@ def load_template(pinned: str, locations: plugins.Locations) -> Template:
         return Template(getattr(function, "fixed_prefix", ""), function)
     compiled = _JINJA.from_string(pinned)
     first_token = next(_JINJA.lex(re.sub(r"(?s)\{#.*?#\}", "", pinned)))
-    return Template(first_token[2] if first_token[1] == "data" else "", lambda scene: compiled.render(scene=scene))
+    return Template(
+        first_token[2] if first_token[1] == "data" else "",
+        lambda scene, history=(): compiled.render(scene=scene, history=history),
+    )

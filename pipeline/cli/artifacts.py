@@ -80,12 +80,19 @@ def describe(output: Output, file: Path) -> None:
 @click.argument("path", type=_PATH)
 @click.option("--episodes", metavar="N", help="Short for --set evaluation.episodes=N.")
 @click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file or preset.")
+@click.option("--server-url", help="Get labels from this hidden-state server, instead of loading the model.")
 @options.home
 @options.overrides
 @options.as_json
 @click.pass_obj
 def evaluate(
-    output: Output, path: Path, episodes: str | None, source: str | None, home: Path | None, overrides: tuple[str, ...]
+    output: Output,
+    path: Path,
+    episodes: str | None,
+    source: str | None,
+    server_url: str | None,
+    home: Path | None,
+    overrides: tuple[str, ...],
 ) -> None:
     """Evaluate the PPO or AWR checkpoint at PATH."""
     from ops.evaluation.results import Results
@@ -93,7 +100,7 @@ def evaluate(
     from pipeline import evaluating
 
     overrides += () if episodes is None else (f"evaluation.episodes={episodes}",)
-    evaluation = evaluating.evaluate(path, _home_around(Artifact.open(path), home), overrides, source)
+    evaluation = evaluating.evaluate(path, _home_around(Artifact.open(path), home), overrides, source, server_url)
     results = Results.read(evaluation)
     measures, interval, rates = results.measures(), t_interval(results.returns), results.achievement_rates
     rows = [

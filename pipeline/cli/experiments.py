@@ -10,7 +10,7 @@ from ops.report.settings import PAGE
 from pipeline import running
 from pipeline.cli import options
 from pipeline.cli.output import Output
-from pipeline.cli.tables import results_table, states_table, tally
+from pipeline.cli.tables import needs_line, results_table, states_table, tally
 from pipeline.experiments import load_experiment
 from pipeline.starter import write_starter
 from pipeline.ui import serve_ui
@@ -33,7 +33,9 @@ def run(
     """Build what is missing. EXPERIMENT is a file or a preset."""
     experiment = load_experiment(source, overrides)
     if dry_run:
-        _show_states(output, running.status(experiment, home, until=until, online=True))
+        result, needs = running.dry_run(experiment, home, until=until)
+        text = f"{states_table(result.assets)}\n\n{tally(result.assets)}\n{needs_line(needs)}{_report_line(result)}"
+        output.result(asdict(result) | {"needs": asdict(needs)}, text)
         return 0
     try:
         result = running.materialize(experiment, home, until=until)
@@ -107,6 +109,27 @@ def ui(output: Output, source: str, port: int, mlflow_port: int, home: Path | No
     serve_ui(source, Home.at(home), overrides, (port, mlflow_port), announce)
 
 
+@click.command()
+@options.experiment
+@click.option("--port", type=click.IntRange(0, 65_535), default=5000, show_default=True, help="0 takes a free one.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, set CRAFTLINE_TOKEN too.")
+@click.option("--no-token", is_flag=True, help="Listen beyond loopback without a token, open to all who can reach it.")
+@options.home
+@options.overrides
+@options.as_json
+@click.pass_obj
+def serve(
+    output: Output, source: str, port: int, host: str, no_token: bool, home: Path | None, overrides: tuple[str, ...]
+) -> None:
+    """Serve the experiment's labeller over HTTP."""
+    from pipeline.server.serving import serve_labeller
+
+    def announce(url: str) -> None:
+        output.result({"url": url}, f"Listening on {url}. Press Ctrl-C to stop.")
+
+    serve_labeller(load_experiment(source, overrides), Home.at(home), host, port, announce, needs_token=not no_token)
+
+
 def _show_states(output: Output, result: running.Result) -> None:
     output.result(asdict(result), f"{states_table(result.assets)}\n\n{tally(result.assets)}{_report_line(result)}")
 
@@ -115,4 +138,4 @@ def _report_line(result: running.Result) -> str:
     return f"\nReport: {result.report / PAGE}" if result.report else ""
 
 
-COMMANDS = (run, status, config, init, ui)
+COMMANDS = (run, status, config, init, ui, serve)

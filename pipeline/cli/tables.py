@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cli.output import number, span, table
 
 if TYPE_CHECKING:
+    from ops.plan.needs import Needs
     from ops.plan.status import AssetState
 
 
@@ -23,6 +24,14 @@ def states_table(states: Sequence["AssetState"]) -> str:
 
 def tally(states: Sequence["AssetState"]) -> str:
     return ", ".join(f"{count} {state}" for state, count in Counter(s.state for s in states).items()) + "."
+
+
+def needs_line(needs: "Needs") -> str:
+    disk = f"{needs.disk_bytes / 1e9:,.1f} GB" if needs.disk_bytes >= 1e9 else f"{needs.disk_bytes / 1e6:,.1f} MB"
+    return (
+        f"Needs about {needs.labels:,} labels for the dataset, at most {needs.evaluation_labels_at_most:,} for "
+        f"evaluation, and about {disk} of disk. Repeated and cached prompts cost nothing."
+    )
 
 
 def results_table(summary: dict[str, Any]) -> str:

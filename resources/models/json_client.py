@@ -15,7 +15,8 @@ from resources.models.labeller import Connection
 TOKEN_VARIABLE = "CRAFTLINE_TOKEN"
 CONNECT_SECONDS = 10
 
-Item, Reply = TypeVar("Item"), TypeVar("Reply")
+Item = TypeVar("Item")
+Reply = TypeVar("Reply")
 
 
 class Refused(BadInput):

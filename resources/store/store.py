@@ -32,6 +32,10 @@ class ArtifactStore:
     def path(self, asset: str, fingerprint: str) -> Path:
         return self.root / PUBLISHED / asset / fingerprint
 
+    @property
+    def label_cache(self) -> Path:
+        return self.root / "label-cache"
+
     def checkpoint_folder(self, asset: str, fingerprint: str) -> Path:
         return self.root / CHECKPOINTS / asset / fingerprint
 

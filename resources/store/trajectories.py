@@ -125,6 +125,10 @@ class Trajectories:
         rows = slice(steps.start + episodes.start, steps.stop + episodes.stop)
         return Packed(self.bits[rows], self.values[rows])
 
+    def observations_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        rows = self._first_step[episodes] + episodes + steps
+        return self.codec.unpack(Packed(self.bits[rows], self.values[rows]))
+
     def blocks(self, steps: int = OBSERVATION_CHUNK) -> list[range]:
         """Runs of whole episodes, about `steps` long: the unit that is cheap to read."""
         starts = np.flatnonzero(np.diff(self._first_step[:-1] // steps, prepend=-1))

@@ -104,10 +104,14 @@ def test_an_asset_never_takes_the_latest_input_for_its_own(launch):
 
 
 def test_a_failed_check_fails_the_asset_and_publishes_nothing(launch, monkeypatch):
-    monkeypatch.setenv("TOY_FAULT", "zeros")
+    monkeypatch.setenv("TOY_FAULT", "alike")
     result = launch("hidden_states", "0", ["labeller.width=5"])
     assert not result.success
-    assert [check.check_name for check in result.get_asset_check_evaluations() if not check.passed] == [
-        "no_label_is_zero"
-    ]
+    assert [check.check_name for check in result.get_asset_check_evaluations() if not check.passed] == ["labels_differ"]
     assert result.get_asset_materialization_events() == []
+
+
+def test_generations_join_the_graph_only_when_the_model_generates(tmp_path):
+    graph = build_definitions("qwen3-vl-4b", Home.at(tmp_path)).resolve_asset_graph()
+    parents = graph.get(dg.AssetKey(["qwen3-vl-4b", "hidden_states"])).parent_keys
+    assert sorted(key.path[1] for key in parents) == ["generations", "prompts"]

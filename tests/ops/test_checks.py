@@ -1,4 +1,4 @@
-"""Each check fails on the fault that it is for. Faults in labels are in `labels/test_hidden_states.py`."""
+"""Each check fails on the fault that it is for."""
 
 import shutil
 from types import SimpleNamespace
@@ -34,8 +34,8 @@ def shorten(name):
     return edit
 
 
-def spoil_a_reward(folder):
-    zarr.open_array(folder / "steps.zarr/rewards", mode="r+")[3] = np.inf
+def overwrite(name, rows, value):
+    return lambda folder: zarr.open_array(folder / name, mode="r+").__setitem__(rows, value)
 
 
 def with_nan(column):
@@ -47,10 +47,13 @@ def with_nan(column):
     [
         ("ppo_policy", edit_tensors("weights.safetensors", lambda weights: weights * np.nan), "values_are_finite"),
         ("trajectories[0]", shorten("steps.zarr/observation_bits"), "rows_line_up"),
-        ("trajectories[0]", spoil_a_reward, "values_are_finite"),
+        ("trajectories[0]", overwrite("steps.zarr/rewards", 3, np.inf), "values_are_finite"),
         ("returns[0]", edit_table("returns.parquet", lambda table: table.reverse()), "rows_line_up"),
         ("returns[0]", edit_table("returns.parquet", with_nan("return_to_go")), "values_are_finite"),
         ("prompts[0]", edit_table("prompts.parquet", lambda table: table[1:]), "rows_line_up"),
+        ("hidden_states[0]", overwrite("vectors.zarr", 3, np.nan), "values_are_finite"),
+        ("hidden_states[0]", overwrite("vectors.zarr", 3, 0), "no_label_is_zero"),
+        ("hidden_states[0]", overwrite("vectors.zarr", slice(None), 1), "labels_differ"),
         ("hidden_states[0]", shorten("vectors.zarr"), "rows_line_up"),
         ("hidden_stats", edit_tensors("stats.safetensors", lambda values: values - 1), "rows_line_up"),
         ("hidden_stats", edit_tensors("stats.safetensors", lambda v: v * np.nan if v.ndim else v), "values_are_finite"),

@@ -41,6 +41,18 @@ def test_a_dry_run_says_what_a_run_then_builds(cli, toy_home):
     assert [row["fingerprint"] for row in foreseen["assets"]] == [row["fingerprint"] for row in done["assets"]]
 
 
+def test_a_dry_run_foresees_the_labels_and_the_disk(cli, smoke_run, tmp_path):
+    needs = cli("run", "smoke", "--dry-run", "--json").json["needs"]
+    manifests = [Artifact.open(path).manifest for path in smoke_run[1].values()]
+    sizes = [(2 if m.asset.endswith("_policy") else 1) * entry.size for m in manifests for entry in m.files.values()]
+    assert needs["labels"] == pytest.approx(
+        sum(m.summary["labels"] for m in manifests if m.asset == "hidden_states"), rel=0.15
+    )
+    assert needs["disk_bytes"] == pytest.approx(sum(sizes), rel=0.25)
+    assert needs["evaluation_labels_at_most"] == 2 * 4 * 100 / 20
+    assert set(cli("run", "smoke", "--dry-run", "--json", "--home", smoke_run[0]).json["needs"].values()) == {0}
+
+
 def test_a_labelling_failure_blocks_only_what_needs_labels(cli, toy_home, monkeypatch):
     monkeypatch.setenv("TOY_FAULT", "crash")
     reply = cli("run", TOY, "--home", toy_home, "--json", *FEW, "--set=labeller.width=5", "--set=awr.beta=5")

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -52,10 +54,10 @@ def test_sampled_actions_follow_the_policys_probabilities():
 
 def test_labels_are_refreshed_and_held_as_in_training():
     class Clock:
-        every = 3
+        every, history = 3, 0
 
-        def labels(self, observations, worlds, step):
-            return np.column_stack([worlds, np.round(observations[:, 3] * 10)])
+        def labels(self, sight):
+            return np.column_stack([sight.worlds, np.round(sight.observations[:, 3] * 10)])
 
     seen = []
     player = Player(lambda observations, labels: seen.append(labels.copy()) or observations[:, :3], Clock(), True, 0)
@@ -107,3 +109,22 @@ def test_a_later_shard_from_a_drifted_labeller_is_noticed(toy_home, monkeypatch)
         build(toy_home, "dataset.shards=3", until="hidden_states")
     with pytest.raises(BadInput, match="canary"):
         build(toy_home, *ONE_POLICY, "dataset.shards=3")
+
+
+def test_live_prompts_have_the_frame_and_the_history_of_their_own_step(toy_home, labelled):
+    settings = (*ONE_POLICY, "labeller={inputs: both, history: 2, generate_tokens: 3}")
+    build(toy_home, *settings, until="awr_policy")
+    labelled.clear()
+    build(toy_home, *settings)
+
+    assert len(labelled) > 10
+    for prompt in labelled:
+        sign, step, _ = prompt.image[0, 0].tolist()
+        scenes = [tuple(map(int, scene)) for scene in re.findall(r"Sign (\d) at step (\d+)", prompt.text)]
+        assert scenes[-1] == (sign, step)
+        assert [at for _, at in scenes] == list(range(max(step - 2, 0), step + 1))
+        for (shown, _), (action, reward) in zip(
+            scenes, re.findall(r"chose (\d), for a reward of (\d)", prompt.text), strict=False
+        ):
+            assert int(reward) == (shown == int(action))
+        assert prompt.generation.tokens

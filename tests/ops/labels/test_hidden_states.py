@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import polars as pl
 import pytest
@@ -7,20 +5,11 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops.checks import ChecksFailed
-from ops.labels.labelling import Labelling
 from ops.labels.schedule import held_labels, labelled_steps
-from resources.models.labeller import Prompt
-from tests.helpers import build
-from tests.toys import HashLabeller
-
-
-@pytest.fixture
-def labelled(monkeypatch):
-    """Every prompt that is sent to the labeller."""
-    sent, vectors = [], Labelling.vectors
-    monkeypatch.setattr(Labelling, "vectors", lambda self, prompts: sent.extend(prompts) or vectors(self, prompts))
-    return sent
+from pipeline import CraftlineError
+from resources.models.labeller import Generation, Prompt
+from tests.helpers import ONE_POLICY, build
+from tests.toys import hashed_vector
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(1, 8))
@@ -38,7 +27,7 @@ def test_a_label_is_held_until_the_next_and_through_the_last_observation(lengths
 def test_each_row_has_its_prompts_vector_and_equal_prompts_are_labelled_once(toy_home, labelled):
     built = build(toy_home, "labeller.width=5", "dataset.shards=1", until="hidden_states")
     prompts = pl.read_parquet(built["prompts[0]"].path / "prompts.parquet")["prompt"].to_list()
-    expected = HashLabeller(SimpleNamespace(width=5)).label([Prompt(text) for text in prompts]).vectors
+    expected = [hashed_vector(Prompt(text), width=5) for text in prompts]
 
     np.testing.assert_allclose(zarr.open_array(built["hidden_states[0]"].path / "vectors.zarr"), expected, rtol=1e-6)
     assert len(labelled) == len(set(prompts)) < len(prompts)
@@ -51,17 +40,77 @@ def test_an_interrupted_shard_labels_nothing_twice(toy_home, tmp_path, labelled,
         build(toy_home, *overrides, until="hidden_states")
     resumed = build(toy_home, *overrides, until="hidden_states")["hidden_states[0]"].manifest
 
-    assert 8 < len(labelled) == len(set(labelled))
+    assert 8 < len(labelled) == len({prompt.key for prompt in labelled})
     assert resumed.digest == build(tmp_path, *overrides, until="hidden_states")["hidden_states[0]"].manifest.digest
 
 
+CACHE = "execution.label_cache_gb=1"
+
+
 @pytest.mark.parametrize(
-    ("fault", "check"), [("zeros", "no_label_is_zero"), ("nan", "values_are_finite"), ("alike", "labels_differ")]
+    ("fault", "words"),
+    [("zeros", "all zeros"), ("nan", "a NaN"), ("overflow", "too large"), ("short", "shape")],
 )
-def test_bad_labels_are_never_published(toy_home, monkeypatch, fault, check):
+def test_a_bad_batch_fails_and_nothing_of_it_is_stored(toy_home, monkeypatch, fault, words):
     before = sorted((toy_home / "store" / "hidden_states").iterdir())
     monkeypatch.setenv("TOY_FAULT", fault)
-    with pytest.raises(ChecksFailed) as caught:
-        build(toy_home, "labeller.width=5", until="hidden_states")
-    assert [result.name for result in caught.value.results if result.problem] == [check]
+    with pytest.raises(CraftlineError, match=words):
+        build(toy_home, CACHE, "labeller.width=5", until="hidden_states")
     assert sorted((toy_home / "store" / "hidden_states").iterdir()) == before
+    assert not (toy_home / "label-cache").exists()
+    assert not list(toy_home.glob("checkpoints/*/*"))
+
+
+def test_the_cache_serves_other_shards_later_runs_and_evaluation(toy_home, labelled):
+    built = build(toy_home, CACHE, "labeller.width=5", until="hidden_states")
+    in_dataset = [prompt.key for prompt in labelled]
+    assert len(in_dataset) == len(set(in_dataset))
+    assert len(in_dataset) < sum(
+        built[f"hidden_states[{shard}]"].manifest.summary["distinct_labels"] for shard in (0, 1)
+    )
+
+    labelled.clear()
+    assert "hidden_states[0]" in build(toy_home, CACHE, "labeller={width: 5, every: 6}", until="hidden_states").rebuilt
+    assert labelled == []
+    policy = build(toy_home, CACHE, "labeller.width=5", *ONE_POLICY)["awr_policy[real/0]"]
+    # Only the canaries are asked again, because they are there to test the model.
+    canaries = [canary["text"] for canary in policy.read_json("canaries.json")]
+    assert sorted(
+        prompt.text for prompt in labelled if prompt.key in in_dataset or prompt.observation is not None
+    ) == sorted(canaries)
+
+
+def test_the_cache_never_answers_for_another_labeller(toy_home):
+    def vectors(*overrides):
+        built = build(toy_home, CACHE, "labeller.width=5", *overrides, until="hidden_states")
+        return zarr.open_array(built["hidden_states[0]"].path / "vectors.zarr")[:]
+
+    assert (vectors() != vectors("labeller.layer=2")).all()
+
+
+def test_generated_text_is_kept_beside_the_vectors_and_reused_by_other_layers_and_poolings(toy_home, generated):
+    built = build(toy_home, "labeller.generate_tokens=4", "dataset.shards=1", until="hidden_states")
+    prompts = pl.read_parquet(built["prompts[0]"].path / "prompts.parquet")
+    written = pl.read_parquet(built["hidden_states[0]"].path / "generations.parquet")
+    assert written.select("episode", "step").equals(prompts.select("episode", "step"))
+    assert written["text"].to_list() == [f"<b>{Prompt(text).key[:6]}</b>" for text in prompts["prompt"]]
+    expected = [
+        hashed_vector(Prompt(text, generation=Generation("", tuple(tokens))))
+        for text, tokens in zip(prompts["prompt"], written["tokens"].to_list(), strict=True)
+    ]
+    np.testing.assert_array_equal(zarr.open_array(built["hidden_states[0]"].path / "vectors.zarr"), expected)
+
+    generated.clear()
+    changed = "labeller={generate_tokens: 4, layer: 2, pooling: mean, pool_over: both}"
+    assert build(toy_home, changed, "dataset.shards=1", until="hidden_states").rebuilt == {"hidden_states[0]"}
+    assert generated == []
+
+
+def test_one_pass_saves_several_layers_and_choosing_among_them_labels_nothing(toy_home):
+    build(toy_home, *ONE_POLICY, "labeller={layer: 1, layers: [1, 2, 3]}", until="hidden_states")
+    chosen = build(toy_home, *ONE_POLICY, "labeller={layer: 3, layers: [1, 2]}")
+    assert not any(name.startswith("hidden_states") for name in chosen.rebuilt)
+
+    alone = build(toy_home, *ONE_POLICY, "labeller.layer=3")
+    assert "hidden_states[0]" in alone.rebuilt
+    assert chosen["awr_policy[real/0]"].manifest.digest == alone["awr_policy[real/0]"].manifest.digest

@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+import json
+import sys
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from resources.errors import BadInput
+from resources.errors import BadInput, CraftlineError
 from resources.models.labeller import LabellerConfig, Prompt
 from resources.models.transformers_labeller import TransformersLabeller
 from tests.helpers import MODEL
@@ -65,7 +67,7 @@ def test_other_architectures_match_too(save_tiny_model, kind, settings, layer):
 def test_the_prefix_is_read_once_and_later_layers_never_run(save_tiny_model):
     config = dataclasses.replace(CONFIG, model=str(save_tiny_model()), layer=1, width=16, fixed_prefix=PREFIX * 20)
     labeller, tokens_by_layer = TransformersLabeller(config), {}
-    for number, layer in enumerate(labeller._model.layers):
+    for number, layer in enumerate(labeller.model.layers):
         layer.register_forward_hook(lambda _, args, out, n=number: tokens_by_layer.update({n: args[0].shape[1]}))
     labeller.label([Prompt(PREFIX * 20 + "Night.")])
     assert list(tokens_by_layer) == [0]
@@ -81,7 +83,7 @@ def test_a_prompt_past_the_context_is_refused_not_cut(save_tiny_model):
 
 def drop_a_weight(folder):
     weights = safetensors.torch.load_file(folder / "model.safetensors")
-    del weights["layers.0.mlp.up_proj.weight"]
+    del weights["model.layers.0.mlp.up_proj.weight"]
     safetensors.torch.save_file(weights, folder / "model.safetensors")
 
 
@@ -109,3 +111,48 @@ def test_a_chat_template_that_states_the_date_gets_a_fixed_one(save_tiny_model):
         labeller = TransformersLabeller(dataclasses.replace(CONFIG, model=str(folder), layer=2, width=16))
         vectors.append(labeller.label([Prompt("Night.")]).vectors)
     np.testing.assert_array_equal(*vectors)
+
+
+def test_a_models_own_code_runs_only_when_asked(save_tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    folder, marker = save_tiny_model(), tmp_path / "it ran"
+    (folder / "own.py").write_text(f"open({str(marker)!r}, 'w').close()")
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(settings | {"model_type": "own", "auto_map": {"AutoConfig": "own.C"}})
+    )
+    config = dataclasses.replace(CONFIG, model=str(folder), layer=1, width=16)
+
+    with pytest.raises(BadInput, match=r"execution\.trust_remote_code"):
+        TransformersLabeller(config)
+    assert not marker.exists()
+    with pytest.raises(BadInput, match="can't be loaded"):  # it ran, and defines no model
+        TransformersLabeller(dataclasses.replace(config, trust_remote_code=True))
+    assert marker.exists()
+
+
+def test_a_text_model_is_refused_for_images(save_tiny_model):
+    with pytest.raises(BadInput, match="can't read images"):
+        TransformersLabeller(dataclasses.replace(CONFIG, model=str(save_tiny_model()), reads_images=True))
+
+
+def test_running_out_of_memory_halves_the_batch_and_gives_the_same_labels(save_tiny_model):
+    labeller = TransformersLabeller(
+        dataclasses.replace(CONFIG, model=str(save_tiny_model()), layer=2, width=16, batch_size=8)
+    )
+    prompts, sizes = [Prompt(f"{PREFIX}Step {step}.") for step in range(9)], []
+    expected = labeller.label(prompts).vectors
+
+    def needs_memory(_, args):
+        sizes.append(len(args[0]))
+        if len(args[0]) > fits:
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    labeller.model.layers[1].register_forward_pre_hook(needs_memory)
+    fits = 2
+    np.testing.assert_allclose(labeller.label(prompts).vectors, expected, atol=1e-6)
+    assert sizes == [8, 4, 2, 2, 2, 2, 1]
+    fits = 0
+    with pytest.raises(CraftlineError, match="single prompt"):
+        labeller.label(prompts)

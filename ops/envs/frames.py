@@ -1,0 +1,36 @@
+"""Frames of stored episodes, made by replaying them. The replay is checked against every stored observation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ops.envs.environment import Environment
+from ops.envs.worlds import Worlds
+from ops.labels.schedule import is_labelled
+from resources.errors import CraftlineError
+from resources.store.trajectories import Episode
+
+ROUNDING = 1e-5  # other hardware can round the light level differently
+
+
+def replay_frames(env: Environment, episodes: Sequence[Episode], every: int, slots: int) -> list[np.ndarray]:
+    """For each of at most `slots` episodes, the (labelled steps, H, W, 3) frames."""
+    worlds = Worlds(env, [episodes[slot % len(episodes)].key for slot in range(slots)])
+    frames: list[list[np.ndarray]] = [[] for _ in episodes]
+    for step in range(max(map(len, episodes))):
+        observations, actions = worlds.observations, np.zeros(slots, np.int32)
+        pictures = worlds.frames() if is_labelled(step, every) else None
+        for slot, episode in enumerate(episodes):
+            if step >= len(episode):
+                continue
+            if not np.allclose(observations[slot], episode.observations[step], rtol=0, atol=ROUNDING):
+                raise CraftlineError(
+                    f"A replayed episode differs from the stored one at step {step}, so its frames would be wrong. "
+                    "Run with the kind of device and the libraries in the shard's manifest, or delete the shard "
+                    "so that it is collected again."
+                )
+            actions[slot] = episode.actions[step]
+            if pictures is not None:
+                frames[slot].append(pictures[slot])
+        worlds.step(actions)
+    return [np.stack(pictures) for pictures in frames]

@@ -1,0 +1,71 @@
+"""Starting the back end that a labeller's identity names."""
+
+import gc
+import importlib
+from typing import Any
+
+from ops.execution import ExecutionSettings
+from ops.labels.settings import BUILT_IN_BACKENDS, LabellerSpec
+from resources import plugins
+from resources.errors import BadInput, CraftlineError, one_line
+from resources.models.labeller import Connection, Labeller, LabellerConfig
+
+_loaded: dict[tuple[Any, LabellerConfig], Labeller] = {}
+"""At most one, so that a model is loaded once for a whole run and never shares the GPU with the one before."""
+
+
+def start_backend(
+    spec: LabellerSpec, fixed_prefix: str, locations: plugins.Locations, execution: ExecutionSettings
+) -> Labeller:
+    config = LabellerConfig(
+        model=locations.get(spec.model, spec.model),
+        revision=spec.revision,
+        layer=spec.layer,
+        pooling=spec.pooling,
+        chat=spec.chat,
+        dtype=spec.dtype,
+        width=spec.width,
+        fixed_prefix=fixed_prefix,
+        device=execution.device,
+        batch_size=execution.label_batch_size,
+        reads_images=spec.reads_images,
+        extra_layers=spec.saved_layers[1:],
+        generate_tokens=spec.generate_tokens,
+        temperature=spec.temperature,
+        generation_seed=spec.generation_seed,
+        pool_over=spec.pooled_part,
+        trust_remote_code=execution.trust_remote_code,
+        tensor_parallel=execution.tensor_parallel,
+        gpu_memory_share=execution.gpu_memory_share,
+        connection=Connection(
+            url=execution.server_url,
+            generation_url=execution.generation_url,
+            concurrency=execution.request_concurrency,
+            timeout_seconds=execution.request_timeout,
+            retries=execution.request_retries,
+        ),
+    )
+    if spec.is_built_in:
+        module, name = BUILT_IN_BACKENDS[spec.backend].split(":")
+        factory = getattr(importlib.import_module(module), name)
+    else:
+        factory = plugins.load(spec.backend, locations, "labeller.backend")
+    # Connecting again is cheap, and what is behind an address can change.
+    if (factory, config) not in _loaded or spec.backend == "http":
+        if _loaded:
+            _loaded.clear()
+            gc.collect()
+        _loaded[factory, config] = _start(factory, config)
+    return _loaded[factory, config]
+
+
+def _start(factory: Any, config: LabellerConfig) -> Labeller:
+    try:
+        return factory(config)
+    except CraftlineError as error:
+        raise BadInput(error.message, file=error.file, field=error.field) from error
+    except Exception as error:
+        raise BadInput(
+            f"labeller.backend can't start with {config.model} ({one_line(error)}). Check the back end and the model.",
+            field="labeller.backend",
+        ) from error

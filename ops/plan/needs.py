@@ -1,0 +1,80 @@
+"""How many labels and how much disk the missing part of a plan will take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES
+from ops.plan.planner import Plan, Slot, Step
+from ops.plan.status import Survey
+
+# Compressed sizes, measured on an early agent's play. Users' own environments are counted like the full game.
+BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
+BYTES_PER_FRAME = {FULL: 6000, CLASSIC: 2500}
+BYTES_PER_RETURN, BYTES_PER_PROMPT, BYTES_PER_TOKEN = 10, 40, 3
+BYTES_OF_SMALL_FILES = 20_000
+TYPICAL_EPISODE = 170
+
+
+@dataclass(frozen=True)
+class Needs:
+    labels: int  # exact where the prompts exist; repeats are not taken off
+    evaluation_labels_at_most: int  # if every episode ran to the cap
+    disk_bytes: int  # in the store, with MLflow's copies of checkpoints, and without the label cache
+
+
+def estimate_needs(plan: Plan, survey: Survey) -> Needs:
+    experiment = plan.experiment
+    steps = [step for slot, step in plan.steps.items() if survey.states[slot].state != "fresh"]
+    live = sum(step.asset == "evaluation" and step.settings["labeller"] is not None for step in steps)
+    longest = min(experiment.evaluation.max_steps, experiment.env.time_limit or experiment.evaluation.max_steps)
+    return Needs(
+        labels=sum(_labels(plan, survey, step) for step in steps if step.asset == "hidden_states"),
+        evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),
+        disk_bytes=sum(BYTES_OF_SMALL_FILES + _bytes(plan, survey, step) for step in steps),
+    )
+
+
+def _labels(plan: Plan, survey: Survey, step: Step) -> int:
+    if prompts := survey.present[Slot("prompts", step.slot.partition)]:
+        return int(prompts.manifest.summary["prompts"] or 0)
+    dataset, every = plan.experiment.dataset, plan.experiment.labeller.every
+    episodes = dataset.steps_per_shard / TYPICAL_EPISODE + dataset.num_envs / 2
+    # Each episode starts with a label, which adds half of one on average.
+    return round((dataset.steps_per_shard + episodes * (every - 1) / 2) / every)
+
+
+def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
+    experiment, labeller = plan.experiment, plan.experiment.labeller
+    game = CLASSIC if experiment.env.name == CLASSIC else FULL
+    generation = BYTES_PER_TOKEN * labeller.generate_tokens
+    match step.asset:
+        case "ppo_policy":
+            snapshots = min(experiment.ppo.snapshots, experiment.ppo.updates)
+            return 2 * snapshots * _weight_bytes(OBSERVATION_SIZES[game], step.settings["ppo"])
+        case "trajectories":
+            return experiment.dataset.steps_per_shard * BYTES_PER_STEP[game]
+        case "returns":
+            return experiment.dataset.steps_per_shard * BYTES_PER_RETURN
+        case "prompts":
+            return _labels(plan, survey, step) * (BYTES_PER_PROMPT + labeller.reads_images * BYTES_PER_FRAME[game])
+        case "generations":
+            return _labels(plan, survey, step) * generation
+        case "hidden_states":
+            spec = step.settings["labeller"]
+            return _labels(plan, survey, step) * (4 * spec["width"] * max(len(spec.get("layers", ())), 1) + generation)
+        case "awr_policy":
+            awr, width = step.settings["awr"], step.settings["label_width"] or 0
+            bank = min(awr.get("shuffle_bank", 0), experiment.dataset.shards * _labels_of_first_shard(plan, survey))
+            return 2 * (
+                _weight_bytes(OBSERVATION_SIZES[game] + width + awr["width"] * (width > 0), awr) + 4 * width * bank
+            )
+    return 0
+
+
+def _labels_of_first_shard(plan: Plan, survey: Survey) -> int:
+    return _labels(plan, survey, plan.steps[Slot("prompts", "0")])
+
+
+def _weight_bytes(inputs: int, network: dict[str, Any]) -> int:
+    """Two float32 towers."""
+    return 2 * 4 * network["width"] * (inputs + (network["depth"] - 1) * network["width"])

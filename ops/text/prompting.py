@@ -1,0 +1,59 @@
+"""From what the agent sees to what the model reads. Datasets, evaluation and the server all come through here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.envs.environment import Environment
+from ops.text.settings import PromptSettings
+from ops.text.template import Template
+
+
+class Past(NamedTuple):
+    """An episode's last few steps, oldest first: what was seen, what was done, and what it paid."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+
+
+@dataclass(frozen=True)
+class EarlierStep:
+    """An entry of a template's `history`."""
+
+    ago: int
+    scene: Any
+    action: str
+    reward: float
+
+
+class _Unseen:
+    """The scene of a labeller that reads only frames."""
+
+    text = brief = ""
+
+    def __str__(self) -> str:
+        return ""
+
+
+def prompt_texts(
+    env: Environment, template: Template, settings: PromptSettings, observations: np.ndarray, pasts: Sequence[Past] = ()
+) -> list[str]:
+    """One text for each row of `observations`. `pasts` is needed where `settings.history` is set."""
+
+    def scenes_of(rows: np.ndarray) -> Sequence[Any]:
+        return [_Unseen()] * len(rows) if settings.inputs == "image" or not len(rows) else env.describe(rows)
+
+    if not settings.history:
+        return template.render(scenes_of(observations))
+    earlier, names = iter(scenes_of(np.concatenate([past.observations for past in pasts]))), env.spec.action_names
+    histories = [
+        [
+            EarlierStep(len(actions) - n, next(earlier), names[action] if names else str(action), round(reward, 4))
+            for n, (action, reward) in enumerate(zip(actions.tolist(), rewards.tolist(), strict=True))
+        ]
+        for _, actions, rewards in pasts
+    ]
+    return template.render(scenes_of(observations), histories)

@@ -1,0 +1,1 @@
+"""`craftline serve`: the hidden-state server."""

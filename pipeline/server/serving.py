@@ -1,0 +1,79 @@
+"""Starting the server: listen first, so that `/health` can say that the model is loading."""
+
+import ipaddress
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import uvicorn
+
+from ops.envs.loading import load_environment
+from ops.labels.labelling import load_labelling
+from ops.plan.experiment import Experiment
+from ops.plan.pinning import Pinned
+from pipeline.server.app import LabelService
+from pipeline.server.batcher import Batcher
+from pipeline.server.requests import RequestReader
+from resources.errors import BadInput
+from resources.home import Home
+from resources.models.json_client import TOKEN_VARIABLE, read_token
+from resources.models.revisions import ModelResolver
+from resources.progress import say
+
+
+def serve_labeller(
+    experiment: Experiment,
+    home: Home,
+    host: str,
+    port: int,
+    on_listening: Callable[[str], None],
+    *,
+    needs_token: bool = True,
+) -> None:
+    """Runs until interrupted."""
+    if experiment.labeller.backend == "http":
+        raise BadInput(
+            "labeller.backend is http, which is this server's client. Choose another.", field="labeller.backend"
+        )
+    token, execution = read_token(), experiment.execution
+    with _listen(host, port, loopback_only=needs_token and not token) as listener:
+        home.require_writable()
+        pinned = Pinned(experiment, ModelResolver(home.models, online=True))
+        spec, batcher = pinned.labeller.for_using(), Batcher(execution.label_batch_size, execution.server_queue)
+        service = LabelService(spec, experiment.labeller.model, batcher, token)
+        server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=1))
+        # The model stays on the main thread, where Ctrl-C arrives and where vLLM expects to start.
+        web = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        web.start()
+        on_listening(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with suppress(KeyboardInterrupt):
+                env = load_environment(pinned.env, pinned.locations, execution.device)
+                labelling = load_labelling(spec, pinned.locations, execution, home.store.label_cache)
+                service.reader = RequestReader(env, spec, labelling.template)
+                say(f"{experiment.labeller.model} is ready.")
+                batcher.run(labelling.label, keep_going=web.is_alive)
+        finally:
+            server.should_exit = True
+            web.join(timeout=5)
+
+
+def _listen(host: str, port: int, loopback_only: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
+            raise BadInput(
+                f"--host {host} can be reached from other machines. Set {TOKEN_VARIABLE} here and for the clients, "
+                "or pass --no-token to let anyone in.",
+                field="host",
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise BadInput(
+            f"Can't listen on {host}, port {port} ({error}). Choose another --host or --port.", field="port"
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms for an ACK
+    return listener
