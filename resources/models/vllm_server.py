@@ -1,0 +1,130 @@
+"""The wire format of one stock `vllm serve`, which either generates or pools."""
+
+import base64
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from resources.errors import BadInput, CraftlineError, one_line
+from resources.models.json_client import JsonClient, Refused
+from resources.models.labeller import LabellerConfig, Prompt
+from resources.models.revisions import is_folder
+from resources.models.vllm_requests import Request, image_of, require_whole
+
+_SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})/?$")
+# Token ids that any vocabulary has.
+_PROBE_START, _PROBE_ENDS = [40 + index % 50 for index in range(127)], (100, 101)
+
+
+class VllmServer:
+    def __init__(self, url: str, config: LabellerConfig, field: str) -> None:
+        self.client, self._config, self._field = JsonClient(url, config.connection, field), config, field
+        with self._reading("/v1/models"):
+            cards = self.client.get("/v1/models")["data"]
+            card = next((card for card in cards if _serves(card, config)), None)
+            if card is None:
+                served = ", ".join(str(card.get("root") or card["id"]) for card in cards) or "no model"
+                raise self.refuse(f"serves {served}, but labeller.model is {config.model} at {config.revision}")
+            self._model, self._context = card["id"], int(card["max_model_len"])
+
+    def refuse(self, problem: str) -> BadInput:
+        return BadInput(f"{self._field}: {self.client.url} {problem}.", field=self._field)
+
+    def require_fit(self, tokens: int) -> None:
+        if tokens > self._context:
+            raise self.refuse(
+                f"reads at most {self._context} tokens, but a prompt needs {tokens}. "
+                "Raise its --max-model-len, or shorten the template"
+            )
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """What the server makes of a prompt that has an image."""
+        with self._reading("/tokenize"):
+            return list(self._post("/tokenize", _chat(prompt))["tokens"])
+
+    def complete(self, request: Request, sampling: dict[str, Any]) -> tuple[list[int], str | None]:
+        """The generated tokens, and why they ended."""
+        if request.prompt.image is None:
+            route, body = "/v1/completions", {"prompt": request.tokens}
+        else:
+            route, body = "/v1/chat/completions", _chat(request.prompt)
+        with self._reading(route):
+            reply = self._post(route, {**body, **sampling, "return_token_ids": True})
+            require_whole(request, reply["usage"]["prompt_tokens"])
+            (choice,) = reply["choices"]
+            if not all(type(token) is int and token >= 0 for token in choice["token_ids"]):
+                raise ValueError("token_ids are not token ids")
+            return list(choice["token_ids"]), choice["finish_reason"]
+
+    def states(self, request: Request, rows: int) -> np.ndarray:
+        """(rows, width), after the final norm."""
+        body = {"input": request.tokens} if request.prompt.image is None else _chat(request.prompt)
+        with self._reading("/pooling"):
+            reply = self._pool({**body, "encoding_format": "base64", "embed_dtype": "float32", "endianness": "little"})
+            require_whole(request, reply["usage"]["prompt_tokens"])
+            (item,) = reply["data"]
+            return np.frombuffer(base64.b64decode(item["data"], validate=True), "<f4").reshape(rows, self._config.width)
+
+    def pooling_type(self) -> str:
+        """ALL, LAST, MEAN or CLS. A server doesn't say, and the wrong one would return plausible vectors."""
+        with self._reading("/pooling"):
+            if self._probe(_PROBE_ENDS).ndim == 2:
+                return "ALL"
+            short, long = (
+                np.linalg.norm(np.subtract(*(self._probe([*start, end]) for end in _PROBE_ENDS)))
+                for start in (_PROBE_START[:1], _PROBE_START)
+            )
+        # Changing the last token moves the last state about as much in a long input as in a short one.
+        # It moves a mean of 128 states about 1/64 as much as a mean of two, and the first state not at all.
+        return "CLS" if short == 0 else "LAST" if long > short / 8 else "MEAN"
+
+    def _probe(self, tokens: Sequence[int]) -> np.ndarray:
+        (item,) = self._pool({"input": list(tokens)})["data"]
+        states = np.asarray(item["data"], np.float64)
+        if states.shape[-1] != self._config.width or not np.isfinite(states).all():
+            raise ValueError(f"states of shape {states.shape} are not {self._config.width} finite numbers wide")
+        return states
+
+    def _pool(self, body: dict[str, Any]) -> Any:
+        return self._post("/pooling", {**body, "add_special_tokens": False, "use_activation": False})
+
+    def _post(self, route: str, body: dict[str, Any]) -> Any:
+        try:
+            return self.client.post(route, {"model": self._model, **body})
+        except Refused as error:
+            if error.status != 404:
+                raise
+            runner = "pooling" if route == "/pooling" else "generate"
+            raise self.refuse(f"has no {route} for {self._model}. Start it with `--runner {runner}`") from None
+
+    @contextmanager
+    def _reading(self, route: str) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise CraftlineError(
+                f"{self.client.url}{route} sent a short or malformed reply ({one_line(error)}). "
+                f"Check that {self._field} is a `vllm serve`, and its log.",
+                field=self._field,
+            ) from error
+
+
+def _serves(card: dict[str, Any], config: LabellerConfig) -> bool:
+    """`root` is what the server loaded. A copy in a folder is taken on trust, if it is served under the same name."""
+    root = card.get("root") or card["id"]
+    if (snapshot := _SNAPSHOT.search(root)) and not is_folder(config.model) and snapshot[1] != config.revision:
+        return False
+    return root.rstrip("/") == config.model.rstrip("/") or (card["id"] == config.model and is_folder(root))
+
+
+def _chat(prompt: Prompt) -> dict[str, Any]:
+    """An image can only be sent in a conversation, which the server then wraps in the chat template."""
+    png = io.BytesIO()
+    image_of(prompt).save(png, "PNG")
+    image = {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"}
+    content = [{"type": "text", "text": prompt.text}, {"type": "image_url", "image_url": image}]
+    return {"messages": [{"role": "user", "content": content}], "add_generation_prompt": True}
