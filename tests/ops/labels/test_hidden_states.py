@@ -77,7 +77,7 @@ def test_the_cache_serves_other_shards_later_runs_and_evaluation(toy_home, label
     canaries = [canary["text"] for canary in policy.read_json("canaries.json")]
     assert sorted(
         prompt.text for prompt in labelled if prompt.key in in_dataset or prompt.observation is not None
-    ) == sorted(canaries)
+    ) == sorted(set(canaries))
 
 
 def test_the_cache_never_answers_for_another_labeller(toy_home):

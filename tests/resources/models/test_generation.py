@@ -92,10 +92,12 @@ def test_each_pooling_mode_matches_a_plain_forward_pass(kind, pool_over, pooling
     assert_matches(*request.getfixturevalue(kind), pool_over, pooling, monkeypatch)
 
 
-def test_a_generation_stops_at_its_end_token_while_its_batch_goes_on(text):
-    generations = text[0].generate([Prompt("Say hello."), Prompt(TEXTS[0]), Prompt("What is 2+2? One word.")])
-    assert min(len(generation.tokens) for generation in generations) < 8 == len(generations[1].tokens)
-    assert all(2 not in generation.tokens[:-1] and 0 not in generation.tokens for generation in generations)
+def test_a_generation_stops_at_its_end_token_while_its_batch_goes_on(tokenizer):
+    labeller = TransformersLabeller(dataclasses.replace(CONFIG, generate_tokens=20))
+    short, long = labeller.generate([Prompt("What is the capital of France?"), Prompt("Tell a long story.")])
+    assert len(short.tokens) < 20 == len(long.tokens)
+    assert short.tokens[-1] == tokenizer.eos_token_id
+    assert "Paris" in short.text
 
 
 def test_seeded_sampling_repeats_whatever_the_batch_and_changes_with_the_seed(save_tiny_model):
