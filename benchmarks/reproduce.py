@@ -38,16 +38,12 @@ def smoke(folder: Path) -> None:
         print(f"{state}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB at most")
 
 
-def full(folder: Path) -> None:
-    study(Path(__file__).with_name("full-craftax.yaml"), folder)
-
-
 def coverage(_: Path) -> None:
     rows = [(str(seeds), *(f"{share:.1%}" for share in simulate(seeds, 0, 4000))) for seeds in (3, 10)]
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-PARTS = {part.__name__: part for part in (demo, smoke, full, coverage)}
+PARTS = {part.__name__: part for part in (demo, smoke, coverage)}
 
 if __name__ == "__main__":
     print(hardware())
