@@ -39,10 +39,6 @@ def smoke(folder: Path) -> None:
         print(f"{state}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB at most")
 
 
-def full(folder: Path) -> None:
-    study(Path(__file__).with_name("full-craftax.yaml"), folder)
-
-
 def vlm(folder: Path) -> None:
     study("demo-vlm", folder)
 
@@ -52,7 +48,7 @@ def coverage(_: Path) -> None:
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-PARTS = {part.__name__: part for part in (demo, smoke, full, vlm, coverage, server)}
+PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server)}
 
 if __name__ == "__main__":
     print(hardware())
