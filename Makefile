@@ -32,7 +32,7 @@ test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
 	@touch $@
 
 test-vllm: .venv-vllm/installed ## Check both vLLM back ends against transformers, on the real vLLM
-	.venv-vllm/bin/python -m pytest -o addopts=-ra --confcutdir tests/vllm_contract tests/vllm_contract
+	.venv-vllm/bin/python -m pytest --confcutdir tests/vllm_contract tests/vllm_contract
 
 lint: setup ## Run ruff, mypy and import-linter, as CI does
 	$(BIN)/ruff check

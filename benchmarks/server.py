@@ -18,11 +18,11 @@ from ops.text.layout import layout_of
 from ops.text.scenes import describe
 from pipeline import open_trajectories
 
-CLIENTS, REQUESTS, ROUNDS = 16, 48, 3
+CLIENTS, REQUESTS, ROUNDS = 16, 32, 3
+ALONE = 8  # one client is slow, so it sends only the first few
 CASES = {
     "the demo's labeller": [],
-    "all 30 layers": ["labeller.layer=-1"],
-    "with 16 generated tokens": ["labeller.layer=-1", "labeller.generate_tokens=16"],
+    "all layers, 32 generated tokens": ["labeller.layer=-1", "labeller.generate_tokens=32"],
 }
 
 
@@ -64,10 +64,10 @@ def server(folder: Path) -> None:
         with _server(folder, overrides) as url:
             _ask_all(url, observations[:2], 1)
             rounds = [
-                (_ask_all(url, observations[:CLIENTS], 1), _ask_all(url, observations, CLIENTS)) for _ in range(ROUNDS)
+                (_ask_all(url, observations[:ALONE], 1), _ask_all(url, observations, CLIENTS)) for _ in range(ROUNDS)
             ]
         alone, together = (statistics.median(pair[side][0] for pair in rounds) for side in (0, 1))
-        cosine = min((one[1] * many[1][:CLIENTS]).sum(axis=1).min() for one, many in rounds)
+        cosine = min((one[1] * many[1][:ALONE]).sum(axis=1).min() for one, many in rounds)
         print(
             f"{name}: {alone:.2f}/s alone, {together:.2f}/s together, "
             f"{together / alone:.2f}×, lowest cosine {cosine:.6f}",

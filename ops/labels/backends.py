@@ -52,11 +52,15 @@ def start_backend(
         factory = plugins.load(spec.backend, locations, "labeller.backend")
     # Connecting again is cheap, and what is behind an address can change.
     if (factory, config) not in _loaded or spec.backend == "http":
-        if _loaded:
-            _loaded.clear()
-            gc.collect()
+        _unload()
         _loaded[factory, config] = _start(factory, config)
     return _loaded[factory, config]
+
+
+def _unload() -> None:
+    if _loaded:
+        getattr(_loaded.popitem()[1], "close", lambda: None)()
+        gc.collect()
 
 
 def _start(factory: Any, config: LabellerConfig) -> Labeller:

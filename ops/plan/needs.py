@@ -7,9 +7,9 @@ from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES
 from ops.plan.planner import Plan, Slot, Step
 from ops.plan.status import Survey
 
-# Compressed sizes, measured on an early agent's play. Users' own environments are counted like the full game.
+# Typical compressed sizes for an early agent. Users' own environments are counted like the full game.
 BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
-BYTES_PER_FRAME = {FULL: 6000, CLASSIC: 2500}
+BYTES_PER_FRAME = {FULL: 7000, CLASSIC: 2000}
 BYTES_PER_RETURN, BYTES_PER_PROMPT, BYTES_PER_TOKEN = 10, 40, 3
 BYTES_OF_SMALL_FILES = 20_000
 TYPICAL_EPISODE = 170

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
 import uvicorn
 
 from ops.envs.loading import load_environment
@@ -19,6 +20,7 @@ from pipeline.server.requests import RequestReader
 from resources.errors import BadInput
 from resources.home import Home
 from resources.models.json_client import TOKEN_VARIABLE, read_token
+from resources.models.labeller import Prompt
 from resources.models.revisions import ModelResolver
 from resources.progress import say
 
@@ -53,6 +55,9 @@ def serve_labeller(
             with suppress(KeyboardInterrupt):
                 env = load_environment(pinned.env, pinned.locations, execution.device)
                 labelling = load_labelling(spec, pinned.locations, execution, home.store.label_cache)
+                # Some back ends load on first use, and one that can't label must not be called ready.
+                frame = np.full((64, 64, 3), 99, np.uint8) if spec.reads_images else None
+                labelling.without_cache().label([Prompt("A first prompt.", frame)])
                 service.reader = RequestReader(env, spec, labelling.template)
                 say(f"{experiment.labeller.model} is ready.")
                 batcher.run(labelling.label, keep_going=web.is_alive)
