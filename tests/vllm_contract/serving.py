@@ -1,7 +1,5 @@
 """Runs a real `vllm serve` on a free loopback port."""
 
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +7,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import requests
 
 START_SECONDS = 300
@@ -22,7 +21,7 @@ def serve(folder, log, *options):
     command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--dtype", "float32", "--gpu-memory-utilization", "0.1", *options]
     with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
+        server = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
     try:
         url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
         while not _is_up(url):
@@ -31,11 +30,13 @@ def serve(folder, log, *options):
             time.sleep(0.3)
         yield url
     finally:
+        engines = psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
             server.wait(10)
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
+        for process in (server, *engines):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         server.wait()
 
 

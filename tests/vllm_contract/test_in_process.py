@@ -1,5 +1,7 @@
 """The `vllm` back end against transformers."""
 
+import gc
+import importlib
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,6 +12,14 @@ from tiny_models import CONTEXT
 
 from resources.errors import BadInput
 from resources.models.vllm_labeller import VllmLabeller
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_forks():
+    """Each forked engine would otherwise spend seconds importing the worker and collecting inherited objects."""
+    if not torch.cuda.device_count():
+        importlib.import_module("cpu_shim.worker")
+        gc.freeze()
 
 
 def started(config):
