@@ -4,8 +4,15 @@ from pathlib import Path
 
 from ops.plan.experiment import Experiment
 from ops.plan.loading import Overrides, read_experiment
+from resources.models.revisions import ResolvedModel
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
+
+PRESET_MODEL_SIZES = {
+    "Qwen/Qwen3-4B": ResolvedModel("unknown", width=2560, layers=36),
+    "Qwen/Qwen3-VL-4B-Instruct": ResolvedModel("unknown", width=2560, layers=36),
+}
+"""So that the large presets can be sized on a machine without the hub, such as a login node."""
 
 
 def load_experiment(source: Path | str, overrides: Overrides | None = None) -> Experiment:

@@ -1,5 +1,6 @@
 """Running an experiment, and asking what a run would do."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,13 @@ from ops.plan.needs import Needs, estimate_needs
 from ops.plan.planner import make_plan
 from ops.plan.status import AssetState, Survey
 from ops.report.settings import SUMMARY
+from pipeline.experiments import PRESET_MODEL_SIZES
 from resources.errors import CraftlineError
 from resources.home import Home
-from resources.models.revisions import ModelResolver
+from resources.models.revisions import ModelResolver, NotOnHub
 from resources.store.artifact import Artifact
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,10 +69,21 @@ def dry_run(
     experiment: Experiment, home: Path | str | None = None, *, until: str | None = None
 ) -> tuple[Result, Needs]:
     """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
-    place = Home.at(home)
-    plan = make_plan(experiment, ModelResolver(place.models, online=True), until)
+    place, labeller = Home.at(home), experiment.labeller
+    try:
+        plan = sized = make_plan(experiment, ModelResolver(place.models, online=True), until)
+    except NotOnHub:
+        if labeller.model not in PRESET_MODEL_SIZES:
+            raise
+        log.warning(
+            "The hub gave no answer for %s. This uses its published size; a run needs the model.", labeller.model
+        )
+        offline = ModelResolver(place.models, online=False)
+        plan = make_plan(experiment, offline, until)
+        offline.assume(labeller.model, labeller.revision, PRESET_MODEL_SIZES[labeller.model])
+        sized = make_plan(experiment, offline, until)
     survey = Survey(plan, place)
-    return Result.of(survey.states.values()), estimate_needs(plan, survey)
+    return Result.of(survey.states.values()), estimate_needs(sized, survey if sized is plan else Survey(sized, place))
 
 
 def materialize(experiment: Experiment, home: Path | str | None = None, *, until: str | None = None) -> Result:

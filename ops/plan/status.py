@@ -82,7 +82,7 @@ class Survey:
 
     def _judge_unresolved(self, slot: Slot) -> tuple[State, str]:
         model = self._plan.experiment.labeller.model
-        reason = f"labeller.model {model} is new here; `run --dry-run` looks up its revision"
+        reason = f"labeller.model {model} has not been resolved on this machine"
         return "stale" if self._last_build(slot) else "missing", reason
 
     def _last_build(self, slot: Slot) -> Manifest | None:

@@ -25,6 +25,10 @@ class ResolvedModel:
     layers: int
 
 
+class NotOnHub(BadInput):
+    """The hub doesn't have the model, won't give it, or can't be reached."""
+
+
 def is_folder(model: str) -> bool:
     return Path(model).is_absolute()
 
@@ -49,6 +53,9 @@ class ModelResolver:
         self.learned[key] = asdict(resolved)
         return resolved
 
+    def assume(self, model: str, revision: str | None, resolved: ResolvedModel) -> None:
+        self._known[f"{model}@{revision or 'main'}"] = asdict(resolved)
+
     def _recall(self, key: str) -> ResolvedModel | None:
         return ResolvedModel(**self._known[key]) if key in self._known else None
 
@@ -67,7 +74,7 @@ class ModelResolver:
                 if not constants.HF_HUB_OFFLINE:
                     log.warning("The hub gave no answer for %s; using revision %s.", model, fallback.revision)
                 return fallback
-            raise BadInput(
+            raise NotOnHub(
                 f"labeller.model: can't get {model} at revision {revision} ({one_line(error)}). "
                 "Check the name and your connection, set HF_TOKEN for a gated model, or give a local folder.",
                 field="labeller.model",

@@ -132,3 +132,12 @@ def test_evaluating_another_build_of_a_checkpoint_leaves_the_experiment_fresh(cl
     built["awr_policy[baseline/0]"].manifest.model_copy(update={"digest": "0" * 64}).write(other)
     assert cli("evaluate", other, "--home", toy_home, "--experiment", TOY).status == 0
     assert build(toy_home).rebuilt == set()
+
+
+@pytest.mark.parametrize(("preset", "labels"), [("qwen3-4b", 64 * 131_072 / 5), ("qwen3-vl-4b", 16 * 131_072 / 25)])
+def test_the_large_presets_are_sized_without_the_hub_and_other_models_are_not(cli, monkeypatch, preset, labels):
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: 1 / 0)
+    needs = cli("run", preset, "--dry-run", "--json").json["needs"]
+    assert needs["labels"] == pytest.approx(labels, rel=0.1)
+    assert needs["disk_bytes"] > needs["labels"] * 2560 * 4
+    assert cli("run", preset, "--dry-run", "--set", "labeller.model=mistyped/model").status == 2
