@@ -1,6 +1,9 @@
 """How a prompt is put to a model. Every back end that tokenises does it this way, so that they agree."""
 
+import json
+import re
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from resources.errors import BadInput, one_line
@@ -9,6 +12,7 @@ from resources.models.revisions import is_folder
 
 # Some chat templates state today's date, which would change the labels every midnight.
 _FIXED_DATE = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def refuse_model(config: LabellerConfig, problem: str) -> BadInput:
@@ -53,6 +57,12 @@ class PromptFormat:
                 field="labeller.chat",
             )
 
+    @cached_property
+    def _chat_template(self) -> str:
+        template = self.processor.chat_template
+        template = template["default"] if isinstance(template, dict) else template
+        return _TODAY.sub(lambda call: json.dumps(_FIXED_DATE.strftime(call[2])), template)
+
     def wrap(self, text: str) -> str:
         """The prompt in the chat template, with one placeholder where the image goes."""
         if not self._config.chat:
@@ -60,7 +70,7 @@ class PromptFormat:
         parts = [{"type": "text", "text": text}, *([{"type": "image"}] if self._config.reads_images else [])]
         turn = {"role": "user", "content": parts if self.has_vision else text}
         return self.processor.apply_chat_template(
-            [turn], tokenize=False, add_generation_prompt=True, strftime_now=_FIXED_DATE.strftime
+            [turn], tokenize=False, add_generation_prompt=True, chat_template=self._chat_template
         )
 
     def tokens(self, text: str) -> list[int]:
