@@ -4,6 +4,7 @@ import os
 import shutil
 from typing import NamedTuple
 
+import absl.logging
 import pytest
 from hypothesis import settings
 
@@ -15,6 +16,9 @@ from tests.helpers import TOY, run_json
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# When Dagster reconfigures logging, absl closes its stream unless that is sys.stderr. Here it is pytest's capture.
+absl.logging.get_absl_handler().python_handler.close = lambda: None
 
 # A developer's own home or tracking server must never be written to.
 for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFLOW_TRACKING_URI", "CRAFTLINE_TOKEN"):
