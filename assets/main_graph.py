@@ -12,6 +12,7 @@ from ops.checks import CHECKS, ChecksFailed
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH, AssetKind, Edge
 from ops.plan.planner import Slot
+from resources.dagster_instance import THIS_MACHINE
 from resources.errors import CraftlineError
 from resources.store.manifest import CheckResult
 
@@ -42,6 +43,7 @@ def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
         check_specs=checks,
         required_resource_keys={SESSION},
         output_required=False,
+        pool=THIS_MACHINE if experiment.execution.place_of(kind.name) == "here" else None,
     )
     def materialise(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
         session: Session = getattr(context.resources, SESSION)
@@ -49,7 +51,8 @@ def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
         if (step := session.agenda.plan.steps.get(slot)) is None:
             raise dg.Failure(f"With these settings there is no {slot.name}. Reload the definitions.")
         try:
-            realised = session.realise(step, context.run.run_id)
+            [settled] = session.dispatch([step], context.run.run_id, context.log)
+            realised = session.realise(settled, context.run.run_id)
         except ChecksFailed as error:
             yield from _check_results(error.results)
             raise dg.Failure(error.message) from None

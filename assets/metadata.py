@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
@@ -26,10 +27,15 @@ def metadata_of(artifact: Artifact) -> Metadata:
         "fingerprint": manifest.fingerprint,
         "bytes": sum(entry.size for entry in manifest.files.values()),
         "build_seconds": round(manifest.timings.seconds, 2),
+        "host": manifest.provenance.host,
         **manifest.summary,
         **extras,
         "settings": dg.MetadataValue.json(manifest.settings),
     }
+
+
+def job_metadata(about: dict[str, Any]) -> Metadata:
+    return {key: dg.MetadataValue.path(value) if isinstance(value, Path) else value for key, value in about.items()}
 
 
 def _image(data_uri: str) -> dg.MetadataValue[Any]:

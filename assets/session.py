@@ -1,20 +1,23 @@
 """One Dagster run's work: build or reuse a step, then tell MLflow. Assets and the whole-graph job share it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import dagster as dg
 
-from assets.metadata import Metadata, metadata_of
+from assets.metadata import Metadata, job_metadata, metadata_of
 from assets.tracking import track_checkpoint, track_evaluation
 from ops.build import ensure
+from ops.cluster.dispatcher import Dispatcher
+from ops.cluster.executor import Note, Settled
 from ops.plan.agenda import Agenda
 from ops.plan.planner import Step
 from ops.policies.card import CHECKPOINT_ASSETS
 from ops.preflight import preflight
 from resources.errors import CraftlineError, one_line
+from resources.progress import say
 from resources.store.artifact import Artifact
 
 if TYPE_CHECKING:
@@ -36,7 +39,7 @@ class Realised(NamedTuple):
 class Session:
     def __init__(self, agenda: Agenda) -> None:
         self.agenda, self.experiment = agenda, agenda.plan.experiment
-        self._is_prepared = False
+        self._dispatcher, self._is_prepared = Dispatcher(agenda), False
 
     @cached_property
     def tracker(self) -> "Tracker":
@@ -48,14 +51,34 @@ class Session:
         """Refuse now what would fail after hours."""
         if self._is_prepared:
             return
+        self._dispatcher.check(steps)
         _ = self.tracker
-        if steps:
-            preflight(self.agenda.plan, steps)
+        if local := [step for step in steps if self.experiment.execution.place_of(step.asset) == "here"]:
+            preflight(self.agenda.plan, local)
         self._is_prepared = True
 
-    def realise(self, step: Step, run_id: str) -> Realised:
+    def dispatch(self, steps: Sequence[Step], run_id: str, run_log: logging.Logger) -> Iterator[Settled]:
+        """Each step, once it has been built elsewhere or is ready to be realised here."""
+        for event in self._dispatcher.run(steps, run_id):
+            if isinstance(event, Note):
+                run_log.info(event.text)
+                if not event.is_log:
+                    say(event.text)
+            else:
+                yield event
+
+    def close(self) -> None:
+        """Cancels the run's jobs, if it has any left."""
+        self._dispatcher.close()
+
+    def realise(self, settled: Settled, run_id: str) -> Realised:
+        step, built_by, failure = settled
+        if failure:
+            raise failure
         artifact, was_built = ensure(step, self.agenda.home.store, self.experiment.execution, dagster_run_id=run_id)
+        was_built |= built_by is not None
         metadata: Metadata = {"state": "built" if was_built else "reused", **metadata_of(artifact)}
+        metadata |= job_metadata(built_by or {})
         try:
             if mlflow_run := self._track(artifact):
                 metadata["mlflow"] = dg.MetadataValue.url(self.tracker.link(mlflow_run))

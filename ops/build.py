@@ -3,7 +3,7 @@
 import importlib
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ops.checks import ChecksFailed, run_checks
@@ -32,16 +32,27 @@ def ensure(
     *,
     inputs: Sequence[Artifact] | None = None,
     dagster_run_id: str | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> Ensured:
     """Reuse the step's artifact if it was made from these very inputs, and otherwise build it.
 
-    Inputs are looked up in the store by fingerprint, unless they are given.
+    Inputs are looked up in the store by fingerprint, unless they are given. Once `should_stop` says so, a long
+    step saves its progress and raises `Stopped`.
     """
     inputs = _find_inputs(step, store) if inputs is None else inputs
-    present = store.find(step.asset, step.fingerprint)
-    if present and present.manifest.inputs == tuple(artifact.manifest.ref for artifact in inputs):
+    if present := _made_from(inputs, step, store):
         return Ensured(present, was_built=False)
-    return Ensured(_build(step, inputs, store, execution, dagster_run_id), was_built=True)
+    return Ensured(_build(step, inputs, store, execution, dagster_run_id, should_stop), was_built=True)
+
+
+def find_current(step: Step, store: ArtifactStore) -> Artifact | None:
+    """The artifact that `ensure` would reuse. Raises if an input is missing."""
+    return _made_from(_find_inputs(step, store), step, store)
+
+
+def _made_from(inputs: Sequence[Artifact], step: Step, store: ArtifactStore) -> Artifact | None:
+    present = store.find(step.asset, step.fingerprint)
+    return present if present and present.manifest.inputs == tuple(found.manifest.ref for found in inputs) else None
 
 
 def _build(
@@ -50,13 +61,14 @@ def _build(
     store: ArtifactStore,
     execution: ExecutionSettings,
     dagster_run_id: str | None,
+    should_stop: Callable[[], bool],
 ) -> Artifact:
     kind, started = GRAPH[step.asset], time.time()
     refs = tuple(artifact.manifest.ref for artifact in inputs)
     progress = store.checkpoint_folder(step.asset, step.fingerprint)
     # Progress made on other bytes of the same inputs must not be resumed.
     checkpoints = Checkpoints(
-        progress / sha256_of_json([ref.digest for ref in refs])[:16], execution.checkpoint_seconds
+        progress / sha256_of_json([ref.digest for ref in refs])[:16], execution.checkpoint_seconds, should_stop
     )
     with store.staging(step.asset, step.fingerprint) as output:
         job = Job(step.name, step.recipe, inputs, output, checkpoints, execution, step.locations, store)

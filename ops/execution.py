@@ -5,10 +5,16 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from ops.cluster.settings import QUEUED_ASSETS, QueueSettings, SlurmSettings
 from ops.settings import AnyCase, Count, NonNegative, Positive, Secret, Settings, Whole
+
+Place = Literal["here", "slurm", "queue"]
 
 
 class ExecutionSettings(Settings):
+    executor: Annotated[Literal["local", "slurm"], AnyCase] = Field(
+        "local", description="`local` builds each step here, and `slurm` as a job."
+    )
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
         "auto", description="`auto` takes a GPU where there is one; or `cpu`, `cuda`."
     )
@@ -24,6 +30,8 @@ class ExecutionSettings(Settings):
     request_timeout: Positive = Field(600, description="Seconds to wait for one reply.")
     request_retries: Whole = Field(8, ge=0, description="Retries of a request, with waits that double up to a minute.")
     server_queue: Count = Field(256, description="Prompts that `craftline serve` lets wait before it answers 503.")
+    slurm: SlurmSettings = Field(SlurmSettings(), description="Jobs, when `executor` is `slurm`.")
+    queue: QueueSettings = Field(QueueSettings(), description="Labelling by workers, with either executor.")
 
     @field_validator("server_url", "generation_url")
     @classmethod
@@ -36,3 +44,8 @@ class ExecutionSettings(Settings):
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
             raise ValueError("must be an address such as http://127.0.0.1:5000")
         return url
+
+    def place_of(self, asset: str) -> Place:
+        if self.queue.enabled and asset in QUEUED_ASSETS:
+            return "queue"
+        return "slurm" if self.executor == "slurm" and asset not in self.slurm.local_assets else "here"

@@ -25,12 +25,12 @@ def preflight(plan: Plan, steps: Sequence[Step]) -> None:
     env = next(dict(step.recipe)["env"] for step in plan.steps.values() if "env" in dict(step.recipe))
     labelling = [step for step in steps if dict(step.recipe).get("labeller") and step.asset != "hidden_stats"]
     labellers = [dict(step.recipe)["labeller"] for step in labelling]
+    if not labellers and not any("env" in dict(step.recipe) for step in steps):
+        return
     if execution.device == "cuda":
         from resources.devices import torch_device
 
         torch_device(execution.device)
-    if not labellers and not any("env" in dict(step.recipe) for step in steps):
-        return
     with _blaming("env.name", "fails on a first observation"):
         prompt = _try_environment(env, labellers[0] if labellers else None, locations, execution)
     spec = next((labeller for labeller in reversed(labellers) if isinstance(labeller, LabellerSpec)), None)

@@ -36,7 +36,7 @@ def evaluate(
     checkpoint = Artifact.open(path, *CHECKPOINT_ASSETS)
     card = PolicyCard.read(checkpoint)
     if server_url and card.player != "real":
-        raise BadInput(f"{checkpoint.manifest.name} reads no live labels. Leave out --server-url.", field="server-url")
+        raise BadInput(f"{checkpoint.manifest.name} reads no live labels. Leave out the server.", field="server-url")
     if server_url:
         overrides = [*overrides, "labeller.backend=http", "labeller.layers=[]", f"execution.server_url={server_url}"]
     assignments = read_overrides(overrides)

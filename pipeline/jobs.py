@@ -1,11 +1,11 @@
 """The job that builds the whole graph.
 
 An asset job can't mix partition definitions, so this one asks the planner what is pending and runs a step for
-each. A failure blocks only what depends on it, and fails the run at the end.
+each. With SLURM or the queue, one step sends them all out and follows them. A failure blocks only what depends on
+it, and fails the run at the end.
 """
 
 import re
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +14,12 @@ import dagster as dg
 from assets.events import check_events, materialisation_events
 from assets.session import SESSION, Session
 from ops.checks import ChecksFailed
+from ops.cluster.executor import Settled
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
-from ops.plan.planner import Step
+from resources.dagster_instance import EXPERIMENT_TAG, PROCESS_TAG
 from resources.errors import CraftlineError, one_line
+from resources.processes import this_process
 from resources.progress import say
 
 
@@ -27,10 +29,11 @@ def build_job(experiment: Experiment, session: dg.ResourceDefinition) -> dg.JobD
         description="Builds whatever the experiment lacks, as `craftline run` does.",
         # In one process, the game is compiled once and the model is loaded once.
         executor_def=dg.in_process_executor,
+        tags={EXPERIMENT_TAG: experiment.name},
         resource_defs={SESSION: session, "io_manager": dg.mem_io_manager},
     )
     def whole_graph() -> None:
-        ready, finished = prepare(), dict[str, Any]()
+        ready, finished = dispatch(prepare()), dict[str, Any]()
         for position, kind in enumerate(GRAPH.values()):
             pending, build = _ops_for(kind.name, priority=-position)
             upstream = {edge.asset: finished[edge.asset] for edge in kind.inputs}
@@ -47,11 +50,22 @@ def _session(context: dg.OpExecutionContext) -> Session:
 @dg.op(required_resource_keys={SESSION}, description="Tries the environment, the template, the model and MLflow.")
 def prepare(context: dg.OpExecutionContext) -> int:
     session = _session(context)
+    context.instance.add_run_tags(context.run.run_id, {PROCESS_TAG: this_process()})
     try:
         session.prepare(session.agenda.to_build)
     except CraftlineError as error:
         raise dg.Failure(error.message) from None
     return len(session.agenda.pending)
+
+
+@dg.op(required_resource_keys={SESSION}, out=dg.Out(int), description="Sends steps to SLURM or the queue, if asked to.")
+def dispatch(context: dg.OpExecutionContext, pending: int) -> Iterator[Any]:
+    session = _session(context)
+    execution = session.experiment.execution
+    if execution.executor != "local" or execution.queue.enabled:
+        for settled in session.dispatch(list(session.agenda.pending.values()), context.run.run_id, context.log):
+            yield from _build_step(context, session, settled)
+    yield dg.Output(pending)
 
 
 def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinition]:
@@ -60,26 +74,27 @@ def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinitio
 
     @dg.op(name=f"plan_{asset}", ins={name: dg.In() for name in waits_for}, out=dg.DynamicOut(), **shared)
     def pending(context: dg.OpExecutionContext, **_: Any) -> Iterator[dg.DynamicOutput[Any]]:
-        for slot, step in _session(context).agenda.pending.items():
-            if slot.asset == asset:
+        agenda = _session(context).agenda
+        for slot, step in agenda.pending.items():
+            if slot.asset == asset and slot not in agenda.states:
                 yield dg.DynamicOutput(step, mapping_key=(slot.partition or "all").replace("/", "_"))
 
     @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(str), **shared)
     def build(context: dg.OpExecutionContext, step: Any) -> Iterator[Any]:
-        yield from _build_step(context, _session(context), step)
+        yield from _build_step(context, _session(context), Settled(step))
         yield dg.Output(step.name)
 
     return pending, build
 
 
-def _build_step(context: dg.OpExecutionContext, session: Session, step: Step) -> Iterator[Any]:
-    agenda, started = session.agenda, time.monotonic()
+def _build_step(context: dg.OpExecutionContext, session: Session, settled: Settled) -> Iterator[Any]:
+    agenda, step = session.agenda, settled.step
     if blocker := agenda.blocker_of(step):
         agenda.mark_blocked(step, blocker)
         context.log.warning(f"{step.name} is blocked: {blocker}.")
         return
     try:
-        realised = session.realise(step, context.run.run_id)
+        realised = session.realise(settled, context.run.run_id)
     except Exception as error:
         context.log.exception(f"{step.name} failed: {error}")
         agenda.mark_failed(step, _explained(error))
@@ -91,7 +106,7 @@ def _build_step(context: dg.OpExecutionContext, session: Session, step: Step) ->
     yield from materialisation_events(context.instance, session.experiment, step, realised)
     session.acknowledge(realised)
     if realised.was_built:
-        say(f"built   {step.name} in {time.monotonic() - started:.1f} s")
+        say(f"built   {step.name} in {realised.artifact.manifest.timings.seconds:.1f} s")
 
 
 def _explained(error: Exception) -> CraftlineError:

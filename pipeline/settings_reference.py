@@ -14,11 +14,16 @@ Every key of the [experiment file](experiments.md), with its default. `craftline
 
 
 def settings_reference() -> str:
-    parts = [_INTRODUCTION, _table(Experiment(), "")]
-    for key, section in Experiment():
+    return "\n".join([_INTRODUCTION, *_tables(Experiment(), "")])
+
+
+def _tables(settings: Settings, prefix: str) -> list[str]:
+    parts = [_table(settings, prefix)]
+    for key, section in settings:
         if isinstance(section, Settings):
-            parts += [f"## {key}\n\n{Experiment.model_fields[key].description}\n", _table(section, f"{key}.")]
-    return "\n".join(parts)
+            heading = f"## {prefix}{key}\n\n{type(settings).model_fields[key].description}\n"
+            parts += [heading, *_tables(section, f"{prefix}{key}.")]
+    return parts
 
 
 def _table(settings: Settings, prefix: str) -> str:

@@ -37,7 +37,7 @@ def _commented(settings: Settings, indent: str) -> list[str]:
         lines += [] if indent else [""]
         lines += textwrap.wrap(description, 100, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
         if isinstance(value, Settings):
-            lines += [f"{key}:", *_commented(value, indent="  ")]
+            lines += [f"{indent}{key}:", *_commented(value, indent + "  ")]
         elif key == "name" and not indent:
             lines.append("# name: my-study")
         else:

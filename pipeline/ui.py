@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from pipeline.experiments import PRESETS, load_experiment
+from pipeline.reloading import Reloader
 from resources.errors import BadInput, CraftlineError
 from resources.files import user_path
 from resources.home import Home
@@ -36,7 +37,7 @@ def serve_ui(
     on_ready: Callable[[dict[str, str]], None],
 ) -> None:
     """Runs until interrupted. `ports` are Dagster's and MLflow's; `on_ready` gets each UI's address."""
-    load_experiment(source, overrides)
+    reloader = Reloader(lambda: load_experiment(source, overrides), f"http://{HOST}:{ports[0]}")
     home.require_writable()
     servers = _servers(home, *ports)
     for server in servers:
@@ -67,6 +68,8 @@ def serve_ui(
             if not is_ready and all(_answers(server.port) for server in servers):
                 is_ready = True
                 on_ready({server.name: f"http://{HOST}:{server.port}" for server in servers})
+            if is_ready:
+                reloader.reload_if_edited()
             time.sleep(0.5)
 
 

@@ -9,19 +9,28 @@ from resources.files import write_atomically
 from resources.home import Home
 from resources.processes import has_died
 
-PROCESS_TAG = "craftline/process"
+PROCESS_TAG, EXPERIMENT_TAG, RELABEL_TAG = "craftline/process", "craftline/experiment", "craftline/relabel"
+THIS_MACHINE = "this_machine"
+"""The pool of assets that are built by their run's own process."""
 
-_SETTINGS = """\
+_SETTINGS = f"""\
 # Written once by Craftline. Your edits are kept.
 telemetry:
   enabled: false
 nux:
   enabled: false
 concurrency:
+  # One step already uses the whole machine. Assets that run as jobs are in no pool.
+  pools:
+    granularity: run
+    default_limit: 1
   runs:
-    # One step already uses the whole machine.
+    max_concurrent_runs: 16
     tag_concurrency_limits:
-      - {key: dagster/backfill, limit: 1}
+      - key: {RELABEL_TAG}
+        value:
+          applyLimitPerUniqueValue: true
+        limit: 1
 """
 
 
@@ -42,9 +51,18 @@ def open_instance(home: Home) -> dg.DagsterInstance:
     return instance
 
 
+def unfinished_run(instance: dg.DagsterInstance, experiment: str) -> dg.DagsterRun | None:
+    """A run of the experiment's whole-graph job, from anywhere, that is queued or going."""
+    _close_abandoned_runs(instance)
+    statuses = [status for status in dg.DagsterRunStatus if status.value not in ("SUCCESS", "FAILURE", "CANCELED")]
+    return next(
+        iter(instance.get_runs(dg.RunsFilter(statuses=statuses, tags={EXPERIMENT_TAG: experiment}), limit=1)), None
+    )
+
+
 def _close_abandoned_runs(instance: dg.DagsterInstance) -> None:
     """A killed run can't report its own end, and would look busy for ever."""
-    unfinished = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTED]
+    unfinished = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
     for run in instance.get_runs(dg.RunsFilter(statuses=unfinished)):
         if has_died(run.tags.get(PROCESS_TAG, "")):
             instance.report_run_failed(run, "The process ended before the run did.")

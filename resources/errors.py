@@ -7,6 +7,7 @@ class CraftlineError(Exception):
     """Work failed. The message gives the cause and, where there is one, the fix."""
 
     exit_status = 1
+    log: str | None = None  # of the job or worker, if the work failed in one
 
     def __init__(self, message: str, *, file: Path | str | None = None, field: str | None = None) -> None:
         super().__init__(message)

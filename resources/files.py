@@ -52,11 +52,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new, never a part."""
+def write_atomically(path: Path, data: bytes, *, is_secret: bool = False) -> None:
+    """Readers see the old content or the new, never a part. Only its owner can read a secret file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
+        temporary.touch(0o600 if is_secret else 0o666)
         temporary.write_bytes(data)
         flush(temporary)
         temporary.replace(path)
@@ -64,8 +65,8 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+def write_json(path: Path, value: Any, *, is_secret: bool = False) -> None:
+    write_atomically(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode(), is_secret=is_secret)
 
 
 def read_typed_text(path: Path, *, field: str | None = None) -> str:

@@ -77,6 +77,22 @@ class Home:
     def last_plan(self, experiment: str) -> Record:
         return Record(self.root / "plans" / f"{experiment}.json")
 
+    @property
+    def jobs(self) -> Path:
+        return self.root / "jobs"
+
+    @property
+    def orders(self) -> Path:
+        return self.root / "orders"
+
+    @property
+    def queue(self) -> Path:
+        return self.root / "queue"
+
+    def server(self, experiment: str) -> Record:
+        """Where the experiment's hidden-state server listens, while it does."""
+        return Record(self.root / "servers" / f"{experiment}.json")
+
     def require_writable(self) -> None:
         try:
             self.root.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,9 @@
-"""Names for processes, so that what a dead one left behind can be told from work in progress."""
+"""Whether a process has died, so that its leavings can be told from work in progress, or is about to."""
 
 import os
+import signal
 import socket
+from collections.abc import Callable
 
 import psutil
 
@@ -13,4 +15,17 @@ def this_process() -> str:
 def has_died(process: str) -> bool:
     """False for a process on another host, since there is no way to know."""
     pid, _, host = process.partition("@")
-    return host == socket.gethostname() and pid.isdigit() and not psutil.pid_exists(int(pid))
+    if host != socket.gethostname() or not pid.isdigit():
+        return False
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def listen_for_warnings() -> Callable[[], bool]:
+    """From now on, SIGTERM and SIGUSR1 don't end this process. Returns a way to ask whether either has come."""
+    received: list[int] = []
+    for warning in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(warning, lambda number, _: received.append(number))
+    return lambda: bool(received)

@@ -18,6 +18,10 @@ def say(line: str) -> None:
     Console(stderr=True).print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
 @dataclass
 class Pace:
     """The rate and the time left. Timing starts at the first advance, which has paid for compiling."""
@@ -35,7 +39,7 @@ class Pace:
         if seconds <= 0 or amount <= 0:
             return count
         rate = amount / seconds
-        left = timedelta(seconds=round((self.total - self.done) / rate))
+        left = duration((self.total - self.done) / rate)
         return f"{count}, {rate:,.{0 if rate >= 100 else 1}f}/s, {left} left"
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import platform
 import socket
 import subprocess
@@ -18,7 +19,11 @@ LIBRARIES = (
 
 def provenance(dagster_run_id: str | None) -> Provenance:
     return Provenance(
-        libraries=_versions(), git_commit=_git_commit(), host=socket.gethostname(), dagster_run_id=dagster_run_id
+        libraries=_versions(),
+        git_commit=_git_commit(),
+        host=socket.gethostname(),
+        dagster_run_id=dagster_run_id,
+        slurm_job_id=os.environ.get("SLURM_JOB_ID"),
     )
 
 

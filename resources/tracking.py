@@ -118,6 +118,7 @@ class Tracker:
             "craftline.digest": manifest.digest,
             "craftline.path": str(checkpoint.path),
             "dagster.run_id": manifest.provenance.dagster_run_id,
+            "slurm.job_id": manifest.provenance.slurm_job_id,
             "mlflow.source.git.commit": manifest.provenance.git_commit,
             "mlflow.source.name": "craftline",
         }

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ops.plan.experiment import Experiment
 from ops.plan.planner import Plan, Slot, Step, make_plan
+from ops.plan.selection import Selection
 from ops.plan.status import AssetState, Survey
 from resources.errors import CraftlineError
 from resources.home import Home
@@ -13,11 +14,13 @@ from resources.store.artifact import Artifact
 
 
 class Agenda:
-    def __init__(self, experiment: Experiment, home: Home, until: str | None = None) -> None:
+    def __init__(
+        self, experiment: Experiment, home: Home, until: str | None = None, selection: Selection | None = None
+    ) -> None:
         """Plans the run, and records the plan in the home."""
         home.require_writable()
         models = ModelResolver(home.models, online=True)
-        self.plan: Plan = make_plan(experiment, models, until)
+        self.plan: Plan = make_plan(experiment, models, until, selection)
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
         self._survey = Survey(self.plan, home)

@@ -12,13 +12,20 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from ops.cluster.settings import SERVE, WORKER, JobSettings
 from ops.plan.experiment import Experiment
-from ops.settings import Settings, flatten, nearest
+from ops.plan.graph import GRAPH
+from ops.settings import flatten, nearest
 from resources.errors import BadInput
 
-KEYS = ("extends", *flatten(Experiment().model_dump()))
-SECTIONS = tuple(key for key, value in Experiment() if isinstance(value, Settings))
+KEYS = (
+    "extends",
+    *flatten(Experiment().model_dump()),
+    *(f"execution.slurm.jobs.{kind}.{key}" for kind in (*GRAPH, WORKER, SERVE) for key in JobSettings.model_fields),
+)
+SECTIONS = tuple(dict.fromkeys(key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)))
 _EMPTY = ("", "~", "null", "Null", "NULL")
+_FIXES = {"\\t": "Use spaces instead of tabs", "alias": "Put a value that starts with * in quotes"}
 
 
 @dataclass(frozen=True)
@@ -82,12 +89,14 @@ def _parse(text: str, origin: Origin, key: str | None = None) -> Any:
         return yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         problem = " ".join(filter(None, [error.context, error.problem]))
-        fix = "Use spaces instead of tabs" if "\\t" in problem else "Check the indentation, colons and brackets"
+        fix = next(
+            (fix for sign, fix in _FIXES.items() if sign in problem), "Check the indentation, colons and brackets"
+        )
         raise origin.at(error.problem_mark).refuse(f"not valid YAML ({problem}). {fix}.", key) from error
     except yaml.YAMLError as error:
         raise origin.refuse("holds a control character, which YAML forbids. Remove it.", key) from error
     except RecursionError:
-        raise origin.refuse("is nested too deeply. Settings are at most two levels deep.", key) from None
+        raise origin.refuse("is nested too deeply. Remove the nesting.", key) from None
 
 
 def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment]:
@@ -124,9 +133,10 @@ def _require_known(key: str, origin: Origin) -> None:
     section, _, word = key.rpartition(".")
     if re.fullmatch(r"\d+", word):
         raise origin.refuse(f"{word} is not a key. Write numbers without commas, as in 1_000 or 1e3.", section)
-    siblings = [known for known in KEYS if known.startswith(f"{section}.")]
-    misplaced = [known for known in KEYS if known.rpartition(".")[2] == word]
-    guess = nearest(key, misplaced or siblings or (*KEYS, *SECTIONS))
+    everything = (*KEYS, *SECTIONS)
+    siblings = [known for known in everything if known.rpartition(".")[0] == section]
+    misplaced = [known for known in everything if known.rpartition(".")[2] == word]
+    guess = nearest(key, misplaced or siblings or everything)
     raise origin.refuse(f"unknown key {key}. Did you mean {guess}?", key)
 
 

@@ -4,6 +4,7 @@ import re
 
 from pydantic import Field, field_validator
 
+from ops.cluster.settings import ScheduleSettings
 from ops.dataset.settings import DatasetSettings, ReturnsSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import EvaluationSettings
@@ -30,6 +31,7 @@ class Experiment(Settings):
     execution: ExecutionSettings = Field(
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
     )
+    schedule: ScheduleSettings = Field(ScheduleSettings(), description="Re-labelling, while `craftline ui` runs.")
 
     @field_validator("name")
     @classmethod

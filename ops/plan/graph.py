@@ -50,6 +50,7 @@ class AssetKind:
     description: str
     op: str  # a module with `build(job)`, named so that planning doesn't import it
     code_version: int
+    recipe_type: type[Settings]
     recipe: Callable[[Pinned, Partition], Settings]
     partitions: Callable[[Experiment], Sequence[Partition]] = lambda experiment: (None,)
     inputs: tuple[Edge, ...] = ()
@@ -107,6 +108,7 @@ _KINDS = (
         description="A PPO agent, with snapshots from along its training.",
         op="ops.ppo.ppo_policy",
         code_version=1,
+        recipe_type=PpoRecipe,
         recipe=_ppo,
     ),
     AssetKind(
@@ -114,6 +116,7 @@ _KINDS = (
         description="A shard of whole episodes, played by a frozen PPO snapshot and stored losslessly.",
         op="ops.dataset.trajectories",
         code_version=1,
+        recipe_type=TrajectoriesRecipe,
         recipe=_trajectories,
         partitions=_shards,
         inputs=(Edge("ppo_policy"),),
@@ -123,6 +126,7 @@ _KINDS = (
         description="Each step's discounted return, and the discount left over where an episode was stopped.",
         op="ops.dataset.returns",
         code_version=1,
+        recipe_type=ReturnsRecipe,
         recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
@@ -132,6 +136,7 @@ _KINDS = (
         description="The scene at each labelled step, as text in the prompt template, and as a frame if wanted.",
         op="ops.text.prompts",
         code_version=1,
+        recipe_type=PromptsRecipe,
         recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
@@ -141,6 +146,7 @@ _KINDS = (
         description="What the model writes in reply to each prompt.",
         op="ops.labels.generations",
         code_version=1,
+        recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
         partitions=_shards,
         inputs=(Edge("prompts", same_partition=True),),
@@ -151,6 +157,7 @@ _KINDS = (
         description="The model's hidden state for each prompt.",
         op="ops.labels.hidden_states",
         code_version=1,
+        recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_saving()),
         partitions=_shards,
         inputs=(Edge("prompts", same_partition=True), Edge("generations", same_partition=True)),
@@ -160,6 +167,7 @@ _KINDS = (
         description="The mean and spread of each hidden dimension, over all shards.",
         op="ops.labels.hidden_stats",
         code_version=1,
+        recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_using()),
         inputs=(Edge("hidden_states"),),
     ),
@@ -168,6 +176,7 @@ _KINDS = (
         description="A policy learned offline, for one arm and one training seed.",
         op="ops.offline.awr_policy",
         code_version=1,
+        recipe_type=AwrRecipe,
         recipe=_awr,
         partitions=_policies,
         inputs=(
@@ -182,6 +191,7 @@ _KINDS = (
         description="One policy's episodes on the fixed evaluation worlds. `ppo/0` and `random/0` give the scale.",
         op="ops.evaluation.evaluation",
         code_version=1,
+        recipe_type=EvaluationRecipe,
         recipe=_evaluation,
         partitions=_players,
         inputs=(
@@ -194,6 +204,7 @@ _KINDS = (
         description="The verdict, with intervals, learning curves, achievements and lineage, on one page.",
         op="ops.report.report",
         code_version=1,
+        recipe_type=ReportRecipe,
         recipe=lambda pinned, _: ReportRecipe(),
         inputs=(Edge("evaluation"), Edge("awr_policy"), Edge("ppo_policy")),
     ),

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 
 from ops.plan.assignments import Assignment, Origin, from_file_text, from_override_text, from_override_value
 from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH
 from ops.settings import Conflict, Secret, flatten, nearest
 from ops.text.template import BUILT_IN_TEMPLATES
 from resources import plugins
@@ -45,12 +47,18 @@ def assemble(assignments: Iterable[Assignment]) -> Experiment:
     final = {assignment.key: assignment for assignment in assignments}
     nested: dict[str, Any] = {}
     for key, assignment in final.items():
-        section, _, word = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[word] = _anchored(assignment)
+        *sections, word = key.split(".")
+        reduce(lambda outer, section: outer.setdefault(section, {}), sections, nested)[word] = _anchored(assignment)
     try:
-        return Experiment.model_validate(nested)
+        experiment = Experiment.model_validate(nested)
     except ValidationError as error:
         raise _explain(error.errors()[0], final) from None
+    key = "execution.slurm.local_assets"
+    if unknown := next((asset for asset in experiment.execution.slurm.local_assets if asset not in GRAPH), None):
+        raise final[key].origin.refuse(
+            f"{key}: there is no asset {unknown}. Did you mean {nearest(unknown, GRAPH)}?", key
+        )
+    return experiment
 
 
 def _read_chain(
@@ -104,6 +112,10 @@ def _anchored(assignment: Assignment) -> Any:
     if key == "labeller.model":
         path = user_path(value, folder, field=key)
         return str(path) if path.is_dir() or value.startswith((".", "~")) else value
+    if key == "execution.slurm.python":  # not resolved: an environment's python is a link out of the environment
+        return str(user_path(Path(value).parent, folder, field=key) / Path(value).name)
+    if key in ("execution.slurm.setup", "execution.slurm.key_file", "execution.slurm.known_hosts"):
+        return str(user_path(value, folder, field=key))
     return value
 
 

@@ -28,14 +28,14 @@ def estimate_needs(plan: Plan, survey: Survey) -> Needs:
     live = sum(step.asset == "evaluation" and step.settings["labeller"] is not None for step in steps)
     longest = min(experiment.evaluation.max_steps, experiment.env.time_limit or experiment.evaluation.max_steps)
     return Needs(
-        labels=sum(_labels(plan, survey, step) for step in steps if step.asset == "hidden_states"),
+        labels=sum(_labels(plan, survey, step.slot.partition) for step in steps if step.asset == "hidden_states"),
         evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),
         disk_bytes=sum(BYTES_OF_SMALL_FILES + _bytes(plan, survey, step) for step in steps),
     )
 
 
-def _labels(plan: Plan, survey: Survey, step: Step) -> int:
-    if prompts := survey.present[Slot("prompts", step.slot.partition)]:
+def _labels(plan: Plan, survey: Survey, shard: str | None) -> int:
+    if prompts := survey.present.get(Slot("prompts", shard)):
         return int(prompts.manifest.summary["prompts"] or 0)
     dataset, every = plan.experiment.dataset, plan.experiment.labeller.every
     episodes = dataset.steps_per_shard / TYPICAL_EPISODE + dataset.num_envs / 2
@@ -56,23 +56,23 @@ def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
         case "returns":
             return experiment.dataset.steps_per_shard * BYTES_PER_RETURN
         case "prompts":
-            return _labels(plan, survey, step) * (BYTES_PER_PROMPT + labeller.reads_images * BYTES_PER_FRAME[game])
+            return _labels(plan, survey, step.slot.partition) * (
+                BYTES_PER_PROMPT + labeller.reads_images * BYTES_PER_FRAME[game]
+            )
         case "generations":
-            return _labels(plan, survey, step) * generation
+            return _labels(plan, survey, step.slot.partition) * generation
         case "hidden_states":
             spec = step.settings["labeller"]
-            return _labels(plan, survey, step) * (4 * spec["width"] * max(len(spec.get("layers", ())), 1) + generation)
+            return _labels(plan, survey, step.slot.partition) * (
+                4 * spec["width"] * max(len(spec.get("layers", ())), 1) + generation
+            )
         case "awr_policy":
             awr, width = step.settings["awr"], step.settings["label_width"] or 0
-            bank = min(awr.get("shuffle_bank", 0), experiment.dataset.shards * _labels_of_first_shard(plan, survey))
+            bank = min(awr.get("shuffle_bank", 0), experiment.dataset.shards * _labels(plan, survey, "0"))
             return 2 * (
                 _weight_bytes(OBSERVATION_SIZES[game] + width + awr["width"] * (width > 0), awr) + 4 * width * bank
             )
     return 0
-
-
-def _labels_of_first_shard(plan: Plan, survey: Survey) -> int:
-    return _labels(plan, survey, plan.steps[Slot("prompts", "0")])
 
 
 def _weight_bytes(inputs: int, network: dict[str, Any]) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH, Partition
 from ops.plan.pinning import Pinned, Unresolved
+from ops.plan.selection import Selection
 from ops.settings import Settings, nearest
 from resources.errors import BadInput
 from resources.files import sha256_of_json
@@ -72,10 +73,14 @@ class Plan:
     steps: dict[Slot, Step]  # lacks a slot only offline, where it needs a model that was never resolved
 
 
-def make_plan(experiment: Experiment, models: ModelResolver, until: str | None = None) -> Plan:
+def make_plan(
+    experiment: Experiment, models: ModelResolver, until: str | None = None, selection: Selection | None = None
+) -> Plan:
     pinned = Pinned(experiment, models)
     wanted = [asset for asset in _assets_up_to(until) if GRAPH[asset].is_used(experiment)]
     slots = tuple(Slot(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
+    if selection and (selection.assets or selection.partitions is not None):
+        slots = tuple(filter(selection.slots(experiment).__contains__, slots))
     steps: dict[Slot, Step] = {}
     for slot in slots:
         kind = GRAPH[slot.asset]

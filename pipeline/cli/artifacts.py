@@ -1,5 +1,6 @@
 """Commands that take a file, an artifact or the whole store."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
@@ -81,6 +82,7 @@ def describe(output: Output, file: Path) -> None:
 @click.option("--episodes", metavar="N", help="Short for --set evaluation.episodes=N.")
 @click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file or preset.")
 @click.option("--server-url", help="Get labels from this hidden-state server, instead of loading the model.")
+@click.option("--server", metavar="NAME", help="The same, from the address that this experiment's server published.")
 @options.home
 @options.overrides
 @options.as_json
@@ -91,6 +93,7 @@ def evaluate(
     episodes: str | None,
     source: str | None,
     server_url: str | None,
+    server: str | None,
     home: Path | None,
     overrides: tuple[str, ...],
 ) -> None:
@@ -98,9 +101,14 @@ def evaluate(
     from ops.evaluation.results import Results
     from ops.evaluation.statistics import t_interval
     from pipeline import evaluating
+    from pipeline.server.addresses import using_server
 
     overrides += () if episodes is None else (f"evaluation.episodes={episodes}",)
-    evaluation = evaluating.evaluate(path, _home_around(Artifact.open(path), home), overrides, source, server_url)
+    place = _home_around(Artifact.open(path), home)
+    if server and server_url:
+        raise click.UsageError("Give --server or --server-url, not both.")
+    with using_server(place, server) if server else nullcontext(server_url) as url:
+        evaluation = evaluating.evaluate(path, place, overrides, source, url)
     results = Results.read(evaluation)
     measures, interval, rates = results.measures(), t_interval(results.returns), results.achievement_rates
     rows = [

@@ -6,11 +6,10 @@ from pathlib import Path
 import click
 import yaml
 
-from ops.report.settings import PAGE
 from pipeline import running
 from pipeline.cli import options
 from pipeline.cli.output import Output
-from pipeline.cli.tables import needs_line, results_table, states_table, tally
+from pipeline.cli.runs import foresight, show_run, states_text
 from pipeline.experiments import load_experiment
 from pipeline.starter import write_starter
 from pipeline.ui import serve_ui
@@ -33,20 +32,9 @@ def run(
     """Build what is missing. EXPERIMENT is a file or a preset."""
     experiment = load_experiment(source, overrides)
     if dry_run:
-        result, needs = running.dry_run(experiment, home, until=until)
-        text = f"{states_table(result.assets)}\n\n{tally(result.assets)}\n{needs_line(needs)}{_report_line(result)}"
-        output.result(asdict(result) | {"needs": asdict(needs)}, text)
+        output.result(*foresight(*running.dry_run(experiment, home, until=until)))
         return 0
-    try:
-        result = running.materialize(experiment, home, until=until)
-    except running.RunFailed as error:
-        if not output.as_json:
-            output.result(None, tally(error.result.assets))
-        return output.failure(error, asdict(error.result))
-    summary = result.summary
-    parts = [tally(result.assets), results_table(summary) if summary else states_table(result.assets)]
-    output.result(asdict(result), "\n\n".join(parts) + _report_line(result))
-    return 0
+    return show_run(output, lambda: running.materialize(experiment, home, until=until))
 
 
 @click.command()
@@ -57,7 +45,8 @@ def run(
 @click.pass_obj
 def status(output: Output, source: str, home: Path | None, overrides: tuple[str, ...]) -> None:
     """Show what is fresh, missing or stale, and why."""
-    _show_states(output, running.status(load_experiment(source, overrides), home))
+    result = running.status(load_experiment(source, overrides), home)
+    output.result(asdict(result), states_text(result))
 
 
 @click.command()
@@ -111,31 +100,45 @@ def ui(output: Output, source: str, port: int, mlflow_port: int, home: Path | No
 
 @click.command()
 @options.experiment
-@click.option("--port", type=click.IntRange(0, 65_535), default=5000, show_default=True, help="0 takes a free one.")
-@click.option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, set CRAFTLINE_TOKEN too.")
+@click.option("--port", type=click.IntRange(0, 65_535), help="0 takes a free one. Default: 5000, or 0 in a job.")
+@click.option("--host", help="Beyond loopback, set CRAFTLINE_TOKEN too. Default: 127.0.0.1, or a job's node.")
 @click.option("--no-token", is_flag=True, help="Listen beyond loopback without a token, open to all who can reach it.")
+@click.option(
+    "--slurm", is_flag=True, help="Serve from a SLURM job with a token of its own, and return once it is ready."
+)
 @options.home
 @options.overrides
 @options.as_json
 @click.pass_obj
 def serve(
-    output: Output, source: str, port: int, host: str, no_token: bool, home: Path | None, overrides: tuple[str, ...]
+    output: Output,
+    source: str,
+    port: int | None,
+    host: str | None,
+    no_token: bool,
+    slurm: bool,
+    home: Path | None,
+    overrides: tuple[str, ...],
 ) -> None:
     """Serve the experiment's labeller over HTTP."""
+    experiment, place = load_experiment(source, overrides), Home.at(home)
+    if slurm:
+        from pipeline.launching import launch_server
+
+        if no_token:
+            raise click.UsageError("A job always has a token. Leave out --no-token.")
+        url, job = launch_server(experiment, place, host, port or 0)
+        usage = f"craftline evaluate PATH --server {experiment.name}"
+        output.result({"url": url, "job": job}, f"Job {job} serves at {url} until `scancel {job}`.\nUse it: {usage}")
+        return
+
     from pipeline.server.serving import serve_labeller
 
     def announce(url: str) -> None:
         output.result({"url": url}, f"Listening on {url}. Press Ctrl-C to stop.")
 
-    serve_labeller(load_experiment(source, overrides), Home.at(home), host, port, announce, needs_token=not no_token)
-
-
-def _show_states(output: Output, result: running.Result) -> None:
-    output.result(asdict(result), f"{states_table(result.assets)}\n\n{tally(result.assets)}{_report_line(result)}")
-
-
-def _report_line(result: running.Result) -> str:
-    return f"\nReport: {result.report / PAGE}" if result.report else ""
+    port = 5000 if port is None else port
+    serve_labeller(experiment, place, host or "127.0.0.1", port, announce, needs_token=not no_token)
 
 
 COMMANDS = (run, status, config, init, ui, serve)

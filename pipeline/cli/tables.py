@@ -1,10 +1,10 @@
 """The state of an experiment, and its results, as text."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ops.plan.selection import partition_ranges
 from pipeline.cli.output import number, span, table
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def states_table(states: Sequence["AssetState"]) -> str:
     for state in states:
         partitions = groups.setdefault((state.asset, state.state, state.reason or ""), [])
         partitions += [state.partition] if state.partition else []
-    rows = [(asset, _partitions(parts), state, reason) for (asset, state, reason), parts in groups.items()]
+    rows = [(asset, partition_ranges(parts), state, reason) for (asset, state, reason), parts in groups.items()]
     return table(("asset", "partitions", "state", "reason"), rows)
 
 
@@ -46,17 +46,3 @@ def results_table(summary: dict[str, Any]) -> str:
         f"Verdict: {summary['verdict']}. {summary['explanation']}\n{summary['scope']}",
     ]
     return "\n\n".join(filter(None, parts))
-
-
-def _partitions(partitions: list[str]) -> str:
-    """`0 1 2 5` becomes `0-2,5`, and `real/0 real/1` becomes `real/0-1`."""
-    by_arm: dict[str, list[int]] = {}
-    for partition in partitions:
-        arm, slash, last = partition.rpartition("/")
-        by_arm.setdefault(arm + slash, []).append(int(last))
-    return " ".join(arm + _ranges(numbers) for arm, numbers in by_arm.items())
-
-
-def _ranges(numbers: list[int]) -> str:
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

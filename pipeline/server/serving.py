@@ -7,20 +7,19 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
 import uvicorn
 
 from ops.envs.loading import load_environment
 from ops.labels.labelling import load_labelling
 from ops.plan.experiment import Experiment
 from ops.plan.pinning import Pinned
+from pipeline.server.addresses import published
 from pipeline.server.app import LabelService
 from pipeline.server.batcher import Batcher
 from pipeline.server.requests import RequestReader
 from resources.errors import BadInput
 from resources.home import Home
 from resources.models.json_client import TOKEN_VARIABLE, read_token
-from resources.models.labeller import Prompt
 from resources.models.revisions import ModelResolver
 from resources.progress import say
 
@@ -33,13 +32,14 @@ def serve_labeller(
     on_listening: Callable[[str], None],
     *,
     needs_token: bool = True,
+    own_token: str | None = None,
 ) -> None:
-    """Runs until interrupted."""
+    """Runs until interrupted. Once ready, it publishes its address in the home, with `own_token` if it has one."""
     if experiment.labeller.backend == "http":
         raise BadInput(
             "labeller.backend is http, which is this server's client. Choose another.", field="labeller.backend"
         )
-    token, execution = read_token(), experiment.execution
+    token, execution = own_token or read_token(), experiment.execution
     with _listen(host, port, loopback_only=needs_token and not token) as listener:
         home.require_writable()
         pinned = Pinned(experiment, ModelResolver(home.models, online=True))
@@ -49,21 +49,26 @@ def serve_labeller(
         # The model stays on the main thread, where Ctrl-C arrives and where vLLM expects to start.
         web = threading.Thread(target=server.run, args=([listener],), daemon=True)
         web.start()
-        on_listening(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        port = listener.getsockname()[1]
+        on_listening(_url(host, port))
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with suppress(KeyboardInterrupt):
                 env = load_environment(pinned.env, pinned.locations, execution.device)
                 labelling = load_labelling(spec, pinned.locations, execution, home.store.label_cache)
-                # Some back ends load on first use, and one that can't label must not be called ready.
-                frame = np.full((64, 64, 3), 99, np.uint8) if spec.reads_images else None
-                labelling.without_cache().label([Prompt("A first prompt.", frame)])
+                labelling.try_out()
                 service.reader = RequestReader(env, spec, labelling.template)
-                say(f"{experiment.labeller.model} is ready.")
-                batcher.run(labelling.label, keep_going=web.is_alive)
+                reachable = _url(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+                with published(home, experiment.name, reachable, own_token):
+                    say(f"{experiment.labeller.model} is ready.")
+                    batcher.run(labelling.label, keep_going=web.is_alive)
         finally:
             server.should_exit = True
             web.join(timeout=5)
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _listen(host: str, port: int, loopback_only: bool) -> socket.socket:

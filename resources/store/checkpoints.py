@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,17 +25,24 @@ class Saved(NamedTuple):
     notes: dict[str, Any]
 
 
-class Checkpoints:
-    """Named files in one folder. Each is replaced whole, so racing writers can share the folder."""
+class Stopped(BaseException):
+    """The step was asked to stop, and has saved its progress. Like Ctrl-C, it is not a failure."""
 
-    def __init__(self, folder: Path, every_seconds: float) -> None:
-        self._folder, self._every_seconds = folder, every_seconds
-        self._last_due = time.monotonic()
+
+class Checkpoints:
+    """Named files in one folder. Each is replaced whole, so racing writers can share the folder.
+
+    Once `should_stop` says so, a save is due at once, and that save raises `Stopped`.
+    """
+
+    def __init__(self, folder: Path, every_seconds: float, should_stop: Callable[[], bool] = lambda: False) -> None:
+        self._folder, self._every_seconds, self._should_stop = folder, every_seconds, should_stop
+        self._last_due, self._is_stopping = time.monotonic(), False
 
     def due(self) -> bool:
         """True once in each interval."""
-        now = time.monotonic()
-        if now - self._last_due < self._every_seconds:
+        now, self._is_stopping = time.monotonic(), self._should_stop()
+        if now - self._last_due < self._every_seconds and not self._is_stopping:
             return False
         self._last_due = now
         return True
@@ -46,6 +53,8 @@ class Checkpoints:
         content[_CHECKSUM] = _checksum(content)
         with suppress(FileNotFoundError):  # a racing writer has published, and is clearing the folder
             write_atomically(self._path(name), safetensors.numpy.save(content))
+        if self._is_stopping:
+            raise Stopped
 
     def load(self, name: str) -> Saved | None:
         """None if it was never saved or is damaged: either way, that work is done again."""

@@ -51,6 +51,7 @@ class Provenance(_Frozen):
     git_commit: str | None
     host: str
     dagster_run_id: str | None
+    slurm_job_id: str | None = None
 
 
 class Timings(_Frozen):

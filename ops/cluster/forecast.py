@@ -1,0 +1,36 @@
+"""Where the missing steps would be built, and in how many jobs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ops.cluster.requests import sbatch_options
+from ops.cluster.settings import WORKER
+from ops.execution import ExecutionSettings, Place
+from ops.plan.status import AssetState
+
+
+class Work(NamedTuple):
+    asset: str
+    partitions: list[str]
+    place: Place
+    jobs: int  # for the queue, its workers
+    sbatch: list[str]
+
+
+def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list[Work]:
+    missing: dict[str, list[str | None]] = {}
+    for state in states:
+        if state.state != "fresh":
+            missing.setdefault(state.asset, []).append(state.partition)
+    work = []
+    for asset, partitions in missing.items():
+        place = execution.place_of(asset)
+        jobs = {
+            "here": 0,
+            "queue": min(execution.queue.workers, len(partitions)),
+            "slurm": -(-len(partitions) // execution.slurm.steps_per_job(asset)),
+        }[place]
+        is_submitted = jobs and execution.executor == "slurm"
+        options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset) if is_submitted else []
+        work.append(Work(asset, list(filter(None, partitions)), place, jobs, options))
+    return work

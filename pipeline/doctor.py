@@ -1,0 +1,155 @@
+"""Trying each thing that an experiment needs from this machine and its cluster."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+from filelock import FileLock
+
+from ops.cluster.queueing import open_queue
+from ops.cluster.requests import connect_to_slurm, require_accepted
+from ops.cluster.settings import WORKER
+from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH
+from ops.plan.needs import estimate_needs
+from ops.plan.planner import make_plan
+from ops.plan.status import Survey
+from ops.preflight import preflight
+from resources.errors import CraftlineError, one_line
+from resources.home import Home
+from resources.models.revisions import ModelResolver
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "panfs", "wekafs")
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    result: Literal["ok", "warning", "failed", "skipped"]
+    detail: str  # for a failure or a warning, with the fix
+    field: str | None = None
+
+
+class _Skipped(Exception):
+    pass
+
+
+class _Warning(Exception):
+    pass
+
+
+def examine(experiment: Experiment, home: Home) -> list[Finding]:
+    checks = (_store, _mlflow, _devices, _model, _redis, _ssh, _slurm)
+    return [_run(check, experiment, home) for check in checks]
+
+
+def _run(check: Callable[[Experiment, Home], str], experiment: Experiment, home: Home) -> Finding:
+    name = check.__name__.lstrip("_")
+    try:
+        return Finding(name, "ok", check(experiment, home))
+    except _Skipped as reason:
+        return Finding(name, "skipped", str(reason))
+    except _Warning as reason:
+        return Finding(name, "warning", str(reason))
+    except CraftlineError as error:
+        return Finding(name, "failed", error.message, error.field)
+    except Exception as error:  # noqa: BLE001 - a broken library must not hide the other findings
+        return Finding(name, "failed", f"{one_line(error)}. If a library is broken, install Craftline again.")
+
+
+def _store(experiment: Experiment, home: Home) -> str:
+    home.require_writable()
+    try:
+        with FileLock(home.root / ".doctor.lock"):
+            (home.root / ".doctor.lock").unlink()
+    except (OSError, NotImplementedError) as error:
+        raise CraftlineError(
+            f"{home.root} has no file locks ({one_line(error)}). Mount it with flock, or choose another --home.",
+            field="home",
+        ) from error
+    plan, free = make_plan(experiment, ModelResolver(home.models, online=False)), shutil.disk_usage(home.root).free
+    if (needed := estimate_needs(plan, Survey(plan, home)).disk_bytes) > free:
+        raise CraftlineError(
+            f"{home.root} has {free / 1e9:,.1f} GB free, and the run needs about {needed / 1e9:,.1f} GB. "
+            "Free some, or choose another --home.",
+            field="home",
+        )
+    return f"{home.root} can be written and locked, and has {free / 1e9:,.0f} GB free."
+
+
+def _mlflow(_: Experiment, home: Home) -> str:
+    from resources.tracking import Tracker
+
+    Tracker(home)
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if home.root.is_relative_to(mount.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    if kind.startswith(_NETWORK_FILE_SYSTEMS):
+        raise _Warning(
+            f"The home is on {kind}, where SQLite is safe from only one machine at a time. Start every run from "
+            "one login node, or give MLflow and Dagster database servers."
+        )
+    return "The server answers." if os.environ.get("MLFLOW_TRACKING_URI") else "It uses SQLite in the home."
+
+
+def _devices(experiment: Experiment, _: Home) -> str:
+    if experiment.execution.executor == "slurm":
+        raise _Skipped("Jobs use their nodes' devices. To check one, srun this with --set execution.executor=local.")
+    import jax
+
+    from resources.devices import torch_device
+    from resources.jax_runtime import prepare_jax
+
+    for_torch = torch_device(choice := experiment.execution.device).type
+    prepare_jax(choice)
+    for_jax = "cpu" if choice == "cpu" else jax.default_backend()
+    if for_torch == "cuda" and for_jax == "cpu":
+        raise _Warning("torch has a GPU and JAX has none, so PPO is slow. Install Craftline's `cuda` extra.")
+    if for_torch == "cpu" and choice == "auto" and shutil.which("nvidia-smi"):
+        raise _Warning("There is an NVIDIA driver, but torch finds no GPU. Check nvidia-smi and torch's CUDA build.")
+    return f"torch uses {for_torch}, and JAX uses {for_jax}."
+
+
+def _model(experiment: Experiment, home: Home) -> str:
+    plan = make_plan(experiment, ModelResolver(home.models, online=True), until="hidden_states")
+    first = next(step for step in plan.steps.values() if step.asset == "hidden_states")
+    revision = first.settings["labeller"]["revision"]
+    name = experiment.labeller.model + (f" at {revision[:12]}" if revision else "")
+    name = name if experiment.labeller.is_built_in else experiment.labeller.backend
+    if experiment.execution.executor == "slurm":
+        return f"{name} is found. Only jobs load it."
+    preflight(plan, [first])
+    return f"{name} labels the game's first scene."
+
+
+def _redis(experiment: Experiment, home: Home) -> str:
+    if not experiment.execution.queue.enabled:
+        raise _Skipped("execution.queue.enabled is false.")
+    with closing(open_queue(experiment, home)) as queue:
+        now = queue.snapshot()
+    if now.dead:
+        raise _Warning(f"The queue has {len(now.dead)} dead letters. `craftline queue` shows them, and can --retry.")
+    return f"{experiment.execution.queue.url or 'A private server'} answers, with {now.waiting + now.running} jobs."
+
+
+def _ssh(experiment: Experiment, _: Home) -> str:
+    settings = experiment.execution.slurm
+    if experiment.execution.executor != "slurm" or not settings.host:
+        raise _Skipped("No login node is used.")
+    connect_to_slurm(settings).shell.run(["true"])
+    return f"{settings.host} accepts the key."
+
+
+def _slurm(experiment: Experiment, home: Home) -> str:
+    execution = experiment.execution
+    if execution.executor != "slurm":
+        raise _Skipped("execution.executor is local.")
+    kinds = [name for name, kind in GRAPH.items() if kind.is_used(experiment) and execution.place_of(name) == "slurm"]
+    slurm = connect_to_slurm(execution.slurm)
+    require_accepted(slurm, execution.slurm, home, [*kinds, *[WORKER] * execution.queue.enabled, *execution.slurm.jobs])
+    slurm.states()
+    accounts = "" if slurm.has_accounting() else " There is no sacct, so jobs' use of memory is not reported."
+    return f"{slurm.version()} sees the home and Python, and accepts each kind of job.{accounts}"

@@ -1,0 +1,58 @@
+"""Keeping a running UI's definitions in step with the experiment file."""
+
+import json
+import logging
+import time
+import urllib.request
+from collections.abc import Callable
+from typing import Any
+
+from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH
+from resources.errors import CraftlineError
+from resources.progress import say
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LOOKS, SECONDS_TO_RELOAD = 2, 180
+
+
+def shape_of(experiment: Experiment) -> Any:
+    """What the definitions are built from. Every other setting is read again by each run and tick."""
+    schedule, execution = experiment.schedule, experiment.execution
+    assets = {
+        name: (kind.partitions(experiment), execution.place_of(name))
+        for name, kind in GRAPH.items()
+        if kind.is_used(experiment)
+    }
+    return experiment.name, assets, schedule.cron, schedule.timezone, schedule.sensor
+
+
+class Reloader:
+    def __init__(self, read_experiment: Callable[[], Experiment], dagster_url: str) -> None:
+        self._read_experiment, self._url = read_experiment, f"{dagster_url}/graphql"
+        self._loaded = shape_of(read_experiment())
+        self._next_look, self._last_problem = 0.0, ""
+
+    def reload_if_edited(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look, problem = time.monotonic() + SECONDS_BETWEEN_LOOKS, ""
+        try:
+            if (shape := shape_of(self._read_experiment())) != self._loaded:
+                self._reload()
+                self._loaded = shape
+                say("The experiment was edited, and Dagster has reloaded it.")
+        except CraftlineError as error:
+            problem = f"{error.message} Runs and ticks fail until that is mended."
+        except OSError as error:
+            problem = f"Dagster did not reload the experiment ({error}). Trying again."
+        if problem and problem != self._last_problem:
+            log.warning("%s", problem)
+        self._last_problem = problem
+
+    def _reload(self) -> None:
+        query = json.dumps({"query": "mutation { reloadWorkspace { __typename } }"}).encode()
+        request = urllib.request.Request(self._url, query, {"Content-Type": "application/json"})
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        without_proxy.open(request, timeout=SECONDS_TO_RELOAD).close()

@@ -1,0 +1,1 @@
+"""SLURM, Redis and other processes."""

@@ -1,0 +1,44 @@
+"""Jobs as processes on this machine. Like SLURM's, they outlive the command that started them."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from resources.cluster.launcher import LOG, JobState
+
+
+class LocalProcesses:
+    def __init__(self, jobs: Path) -> None:
+        self._jobs = jobs
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    def submit(self, folder: Path, arguments: Sequence[str], options: Sequence[str]) -> JobState:
+        with (folder / LOG).open("ab") as log:
+            child = subprocess.Popen(
+                [sys.executable, *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        self._children.append(child)
+        return JobState(str(child.pid), "RUNNING", is_live=True)
+
+    def states(self) -> dict[str, JobState]:
+        self._children = [child for child in self._children if child.poll() is None]
+        # Found by command line, since a recorded process id could by now be someone else's.
+        states: dict[str, JobState] = {}
+        for process in psutil.process_iter(["cmdline"]):
+            command = process.info["cmdline"] or []
+            if "-m" in command and (folder := Path(command[-1])).parent == self._jobs:
+                states.setdefault(folder.name, JobState(str(process.pid), "RUNNING", is_live=True))
+        return states
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        for pid in ids:
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(int(pid)).terminate()
+
+    def usage(self, job_id: str) -> dict[str, Any]:
+        return {}
