@@ -2,10 +2,14 @@ import functools
 import json
 import os
 import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import absl.logging
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from ops.labels.labelling import Labelling
@@ -13,6 +17,7 @@ from pipeline import load_experiment, materialize
 from pipeline.cli import main
 from resources.store.checkpoints import Checkpoints
 from tests.helpers import TOY, run_json
+from tests.services import OwnRedis, Services
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,6 +28,14 @@ absl.logging.get_absl_handler().python_handler.close = lambda: None
 # A developer's own home or tracking server must never be written to.
 for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFLOW_TRACKING_URI", "CRAFTLINE_TOKEN"):
     os.environ.pop(variable, None)
+os.environ.pop("CRAFTLINE_REDIS_PASSWORD", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With several processes, a file stays in one. So does all that uses SLURM, where jobs would compete."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("services" if "services" in item.fixturenames else item.path.stem))
 
 
 def pytest_runtest_setup(item):
@@ -44,10 +57,31 @@ def toy_home(toy_run, tmp_path):
 
 @pytest.fixture(scope="session")
 def smoke_run(tmp_path_factory):
-    """The `smoke` preset, run as a user would: the real game and the real model."""
-    home = tmp_path_factory.mktemp("smoke")
-    result = run_json("run", "smoke", "--home", home)
+    """The `smoke` preset, run as a user would: the real game and the real model. Test processes share it."""
+    base = tmp_path_factory.getbasetemp()
+    home = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "smoke"
+    with FileLock(home.with_suffix(".lock")):
+        result = run_json("run", "smoke", "--home", home)
     return home, {(row["asset"], row["partition"]): row["path"] for row in result["assets"]}
+
+
+@pytest.fixture
+def services(monkeypatch):
+    """What `tests/services.sh` started."""
+    found = Services.from_environment()
+    # A connection that an earlier test left open would let any key in.
+    with tempfile.TemporaryDirectory() as connections:
+        monkeypatch.setenv("DAGSTER_SLURM_SSH_CONTROL_DIR", connections)
+        yield found
+        for connection in filter(Path.is_socket, Path(connections).iterdir()):
+            subprocess.run(["ssh", "-S", connection, "-O", "exit", "127.0.0.1"], capture_output=True)
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    """A server that a test may kill."""
+    with OwnRedis(tmp_path) as server:
+        yield server
 
 
 class Reply(NamedTuple):

@@ -1,9 +1,14 @@
 """Ways to build things in tests."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import pytest
 
 from ops.build import ensure
 from ops.envs.loading import load_environment
@@ -76,3 +81,30 @@ def run_json(*arguments, **options):
     done = subprocess.run([CRAFTLINE, *map(str, arguments), "--json"], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def lacking(what):
+    """CI must have everything. Elsewhere, a test that can't run says so."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [held.getsockname()[1] for held in sockets]
+    for held in sockets:
+        held.close()
+    return ports
+
+
+def eventually(condition, seconds=240):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Waited {seconds} s in vain."
+        time.sleep(0.1)
+    return value
+
+
+def names_in(document, state):
+    rows = [row for row in document["assets"] if row["state"] == state]
+    return {row["asset"] + (f"[{row['partition']}]" if row["partition"] else "") for row in rows}

@@ -33,7 +33,12 @@ launch() {
   local name=$1
   shift
   setsid unshare --uts sh -c 'hostname localhost && exec "$@"' - "$@" >"$folder/$name.log" 2>&1 </dev/null &
-  echo $! >>"$folder/pids"
+  echo "$! $(started_at $!)" >>"$folder/pids"
+}
+
+# With its id, this names one process for good. It is empty once the process has ended.
+started_at() {
+  sed -E 's/.*\) //' "/proc/$1/stat" 2>/dev/null | awk '$1 != "Z" {print $20}' || true
 }
 
 start_munge() {
@@ -95,6 +100,7 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
+KillWait=5
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 GresTypes=gpu
@@ -165,7 +171,7 @@ END
 }
 
 has_ended() {
-  ! grep -qsE '^State:\s+[^Z]' "/proc/$1/status"
+  [ "$(started_at "$1")" != "$2" ]
 }
 
 stop() {
@@ -173,9 +179,9 @@ stop() {
   for cluster in accounted plain; do
     SLURM_CONF=$folder/$cluster/slurm.conf timeout 5 scancel --full --signal=KILL --user=root 2>/dev/null || true
   done
-  for pid in $(tac "$folder/pids"); do
-    kill "$pid" 2>/dev/null || true
-    wait_for has_ended "$pid"
+  tac "$folder/pids" | while read -r pid started; do
+    has_ended "$pid" "$started" || kill "$pid" || true
+    wait_for has_ended "$pid" "$started"
   done
   rm -f "$folder/pids" "$folder/services.json"
 }

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +108,8 @@ class HashLabeller:
         return [Generation(f"<b>{prompt.key[:6]}</b>", (int(prompt.key[:4], 16), 2)) for prompt in prompts]
 
     def label(self, prompts):
+        if len(prompts) > 1 and (gate := os.environ.get("TOY_GATE")):
+            pass_gate(Path(gate), prompts)
         extra_layers = {layer: self._vectors(prompts, layer) for layer in self.config.extra_layers}
         return Labels(self._vectors(prompts, self.config.layer), extra_layers)
 
@@ -129,6 +133,16 @@ class HashLabeller:
             case "slow":
                 time.sleep(0.2)
         return vectors
+
+
+def pass_gate(gate, prompts):
+    """Notes the batch, then waits while the file `closed` is there, for at most the seconds that it holds."""
+    with (gate / f"{os.environ.get('SLURM_JOB_ID', os.getpid())}.seen").open("a") as seen:
+        seen.writelines(f"{prompt.key}\n" for prompt in prompts)
+    started = time.monotonic()
+    with suppress(FileNotFoundError):
+        while time.monotonic() - started < float((gate / "closed").read_text() or "inf"):
+            time.sleep(0.05)
 
 
 def hashed_vector(prompt, layer=-1, width=6):

@@ -27,6 +27,12 @@ redis.pcall('XGROUP', 'CREATE', jobs, group, '0', 'MKSTREAM') -- Redis may have 
 
 local function owns(worker, id) return #redis.call('XPENDING', jobs, group, id, id, 1, worker) == 1 end
 
+local function add(ticket)
+  if redis.call('HEXISTS', entries, ticket) + redis.call('HEXISTS', dead, ticket) == 0 then
+    redis.call('HSET', entries, ticket, redis.call('XADD', jobs, '*', 'ticket', ticket))
+  end
+end
+
 local function drop(ticket, id)
   redis.call('XACK', jobs, group, id)
   redis.call('XDEL', jobs, id)
@@ -34,13 +40,7 @@ local function drop(ticket, id)
   redis.call('HDEL', errors, ticket)
 end
 """
-_ADD = """
-for _, ticket in ipairs(ARGV) do
-  if redis.call('HEXISTS', entries, ticket) + redis.call('HEXISTS', dead, ticket) == 0 then
-    redis.call('HSET', entries, ticket, redis.call('XADD', jobs, '*', 'ticket', ticket))
-  end
-end
-"""
+_ADD = "for _, ticket in ipairs(ARGV) do add(ticket) end"
 _TAKE = """
 local worker, lease = unpack(ARGV)
 local cursor, entry = '0-0', nil
@@ -88,8 +88,10 @@ for _, ticket in ipairs(ARGV) do
 end
 """
 _REVIVE = """
-ARGV = redis.call('HKEYS', dead)
+local tickets = redis.call('HKEYS', dead)
 redis.call('DEL', dead)
+for _, ticket in ipairs(tickets) do add(ticket) end
+return #tickets
 """
 
 
@@ -135,7 +137,7 @@ class Queue:
         self._run(_WITHDRAW, *tickets)
 
     def retry_dead(self) -> int:
-        return self._run(f"{_REVIVE}{_ADD}return #ARGV")
+        return self._run(_REVIVE)
 
     def take(self, worker: str) -> Lease | None:
         """A job whose lease has run out, else the oldest new one."""

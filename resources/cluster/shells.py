@@ -1,5 +1,6 @@
 """Running SLURM's commands: here, or on a login node through dagster-slurm's shared SSH connection."""
 
+import logging
 import os
 import shlex
 import subprocess
@@ -97,6 +98,7 @@ class SshShell:
             )
         )
         pool.reporter = lambda level, message: None  # the command that follows reports the cause
+        pool.logger = logging.getLogger(__name__)  # or every poll would be an event in the run's log
         return pool
 
     def _refusal(self, lines: list[str]) -> Unanswered:

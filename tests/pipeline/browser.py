@@ -1,16 +1,13 @@
 """Chromium, and `craftline ui` on free ports."""
 
 import json
-import os
 import shutil
-import socket
 import subprocess
 from contextlib import contextmanager
 
-import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.helpers import CRAFTLINE
+from tests.helpers import CRAFTLINE, free_ports, lacking
 
 
 @contextmanager
@@ -18,7 +15,7 @@ def open_page():
     """A page that can reach only files and loopback."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed.")
+        lacking("Chromium is not installed.")
     loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only, "--disable-quic"])
@@ -26,14 +23,6 @@ def open_page():
         page.set_default_timeout(60_000)
         yield page
         browser.close()
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [held.getsockname()[1] for held in sockets]
-    for held in sockets:
-        held.close()
-    return ports
 
 
 @contextmanager

@@ -11,14 +11,9 @@ from pipeline import RunFailed, load_experiment, materialize
 from resources.dagster_instance import open_instance
 from resources.home import Home
 from resources.store.artifact import Artifact
-from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, TOYS, build, flip_a_bit, run_json
+from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, TOYS, build, flip_a_bit, names_in, run_json
 
 FEW = ["--set=awr.arms=[baseline,real]", "--set=awr.seeds=[0]"]
-
-
-def names_in(document, state):
-    rows = [row for row in document["assets"] if row["state"] == state]
-    return {row["asset"] + (f"[{row['partition']}]" if row["partition"] else "") for row in rows}
 
 
 def test_running_again_builds_nothing_and_ends_with_the_table_and_the_report(cli, toy_home):

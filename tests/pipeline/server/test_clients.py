@@ -11,8 +11,7 @@ import pytest
 import zarr
 
 from pipeline import BadInput, CraftlineError, open_trajectories
-from tests.helpers import ONE_POLICY, TOY, build
-from tests.pipeline.browser import free_ports
+from tests.helpers import ONE_POLICY, TOY, build, free_ports
 from tests.pipeline.server.servers import older_server, serving
 
 RICH = "labeller={inputs: both, history: 1, generate_tokens: 2}"
