@@ -23,7 +23,7 @@ demo: setup ## Run the whole study at laptop size
 	$(BIN)/craftline run demo
 
 test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # vLLM pins its own torch, so it gets an environment of its own. Needs about 10 GB.
 .venv-vllm/installed: pyproject.toml

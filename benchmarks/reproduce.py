@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.coverage import simulate
 from benchmarks.measuring import Measured, hardware, measure
 from benchmarks.server import server
+from benchmarks.status import status
 from pipeline.cli.output import table
 from pipeline.cli.tables import results_table
 
@@ -48,7 +49,7 @@ def coverage(_: Path) -> None:
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server)}
+PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server, status)}
 
 if __name__ == "__main__":
     print(hardware())

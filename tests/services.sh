@@ -121,6 +121,7 @@ start_slurm() {
 start_ssh() {
   ssh_port=$(free_port)
   for key in host_key client_key; do ssh-keygen -q -t ed25519 -N '' -f "$folder/$key"; done
+  chown "${SUDO_USER:-root}" "$folder/client_key"
   echo "[127.0.0.1]:$ssh_port $(cat "$folder/host_key.pub")" >"$folder/known_hosts"
   cat >"$folder/sshd_config" <<END
 ListenAddress 127.0.0.1:$ssh_port
@@ -177,7 +178,7 @@ has_ended() {
 stop() {
   [ -f "$folder/pids" ] || return 0
   for cluster in accounted plain; do
-    SLURM_CONF=$folder/$cluster/slurm.conf timeout 5 scancel --full --signal=KILL --user=root 2>/dev/null || true
+    SLURM_CONF=$folder/$cluster/slurm.conf timeout 5 scancel --full --signal=KILL --partition=main 2>/dev/null || true
   done
   tac "$folder/pids" | while read -r pid started; do
     has_ended "$pid" "$started" || kill "$pid" || true

@@ -39,9 +39,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_example_experiment_loads(tmp_path):
-    (path := tmp_path / "study.yaml").write_text(blocks(ROOT / "docs" / "experiments.md", "yaml")[0])
-    assert load_experiment(path).name == "my-study"
+@pytest.mark.parametrize(("page", "name"), [("experiments.md", "my-study"), ("cluster.md", "night-study")])
+def test_the_example_experiment_loads(tmp_path, page, name):
+    (path := tmp_path / "study.yaml").write_text(blocks(ROOT / "docs" / page, "yaml")[0])
+    assert load_experiment(path).name == name
 
 
 def test_the_examples_of_extending_run_to_a_report(tmp_path):

@@ -50,7 +50,7 @@ def backfill(
     if dry_run:
         _show_jobs(output, experiment, home, Selection(chosen, partitions))
         return 0
-    if experiment.execution.executor == "local":
+    if experiment.execution.executor == "local" and not experiment.execution.queue.enabled:
         say("execution.executor is local, so this runs on this machine. Set it to slurm to submit jobs.")
     return show_run(output, lambda: running.materialize(experiment, home, assets=chosen, partitions=partitions))
 

@@ -10,7 +10,7 @@ from resources.home import Home
 from resources.models.revisions import ModelResolver
 from tests.helpers import TOY
 
-EVERY_KIND = ["labeller.generate_tokens=2", "labeller.layers=[2,-1]", "awr.arms=[baseline,real,zero,shuffled,bc]"]
+EVERY_KIND = ["labeller.generate_tokens=2", "labeller.layers=[2,3]", "awr.arms=[baseline,real,zero,shuffled,bc]"]
 
 
 def steps_of(home, source, *overrides):

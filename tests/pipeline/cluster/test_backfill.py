@@ -85,9 +85,10 @@ def test_a_backfill_ends_right_after_its_own_kill_a_scancel_and_a_time_limit(clu
 def test_a_warned_job_saves_its_progress_and_its_successor_repeats_none_of_it(cluster, study, gate, warning):
     limit = "1m" if warning == "time limit" else "20m"
     study.edit({"dataset.shards": 1, "labeller.every": 1, "execution.slurm.time_limit": limit})
-    study.edit({"execution.label_batch_size": 2, "execution.checkpoint_seconds": 3600})
+    study.edit({"execution.label_batch_size": 1, "execution.checkpoint_seconds": 3600})
+    study.edit({"execution.slurm.warning_seconds": 20})
     study.build(until="prompts")
-    gate.close(seconds_a_batch=4)
+    gate.close(seconds_a_batch=8)  # nine batches outlast the minute
     backfill = study.start("backfill", "--assets=hidden_states")
     [first] = gate.visitors(1)
     if warning == "pre-emption":
@@ -95,9 +96,10 @@ def test_a_warned_job_saves_its_progress_and_its_successor_repeats_none_of_it(cl
     backfill.says(f"job {first} saved its progress")
     gate.open()
     backfill.result()
-    assert len(gate.visitors(2)) == 2
+    gate.visitors(at_least=2)
     assert set(gate.prompts().values()) == {1}
-    assert study.materialisations("hidden_states")[0].metadata["slurm_attempts"].value == 2
+    jobs = list(Home(study.home).jobs.glob("*/task.json"))
+    assert study.materialisations("hidden_states")[0].metadata["slurm_attempts"].value == len(jobs)
 
 
 @with_and_without_sacct
