@@ -39,6 +39,7 @@ class Survey:
         self._record = home.last_plan(plan.experiment.name)
         self._last_plan = self._record.read()
         self._explained: dict[tuple[Slot, str], list[str]] = {}
+        self._found: dict[str, Artifact | None] = {}
         self._damage: dict[str, Damage] = {}
         self.present = {slot: self._find(slot.asset, step.fingerprint) for slot, step in plan.steps.items()}
         self.states: dict[Slot, AssetState] = {}
@@ -57,11 +58,12 @@ class Survey:
         self._record.update(entries)
 
     def _find(self, asset: str, fingerprint: str) -> Artifact | None:
-        try:
-            return self._store.find(asset, fingerprint)
-        except Damage as damage:
-            self._damage[fingerprint] = damage
-            return None
+        if fingerprint not in self._found:  # every policy asks about every shard
+            try:
+                self._found[fingerprint] = self._store.find(asset, fingerprint)
+            except Damage as damage:
+                self._found[fingerprint], self._damage[fingerprint] = None, damage
+        return self._found[fingerprint]
 
     def _judge(self, step: Step, artifact: Artifact | None) -> tuple[State, str | None]:
         if damage := self._damage.get(step.fingerprint):
@@ -109,7 +111,7 @@ class Survey:
             if slot not in before:
                 causes += [] if slot.partition in partitions_before else [f"{_partition_words(slot)} was added"]
             elif before[slot].fingerprint != fingerprint:
-                old = self._store.find_build(before[slot])
+                old = self._find(slot.asset, before[slot].fingerprint) or self._store.find_build(before[slot])
                 causes += self._causes(self._plan.steps[slot], old.manifest) if old else [f"{slot.name} changed"]
         return causes + [
             f"{_partition_words(slot)} was dropped" for slot in before if slot.partition not in partitions_now

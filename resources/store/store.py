@@ -45,8 +45,12 @@ class ArtifactStore:
 
     def find_build(self, ref: ArtifactRef) -> Artifact | None:
         """The build with exactly these bytes, even if it has been set aside."""
-        set_aside = sorted((self.root / SET_ASIDE / ref.asset).glob(f"{ref.fingerprint}-*"))
-        for path in [self.path(ref.asset, ref.fingerprint), *set_aside]:
+
+        def places() -> Iterator[Path]:
+            yield self.path(ref.asset, ref.fingerprint)
+            yield from sorted((self.root / SET_ASIDE / ref.asset).glob(f"{ref.fingerprint}-*"))
+
+        for path in places():
             with suppress(Damage):
                 if (manifest := Manifest.read(path)).digest == ref.digest:
                     return Artifact(path, manifest)
