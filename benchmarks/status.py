@@ -22,7 +22,11 @@ CASES = {
     "labels stale": ["labeller.every=2"],
     "everything stale": ["seed=1"],
 }
-_PARSE = "import json, pathlib, sys; [json.loads(p.read_bytes()) for p in pathlib.Path(sys.argv[1]).glob('*/*/manifest.json')]"
+_PARSE = """
+import json, pathlib, sys
+for path in pathlib.Path(sys.argv[1]).glob("*/*/manifest.json"):
+    json.loads(path.read_bytes())
+"""
 
 
 def status(folder: Path) -> None:
