@@ -46,7 +46,7 @@ def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
         pool=THIS_MACHINE if experiment.execution.place_of(kind.name) == "here" else None,
     )
     def materialise(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
-        session: Session = getattr(context.resources, SESSION)
+        session: Session = getattr(context.resources, SESSION)(experiment.name)
         slot = Slot(kind.name, context.partition_key if partitions else None)
         if (step := session.agenda.plan.steps.get(slot)) is None:
             raise dg.Failure(f"With these settings there is no {slot.name}. Reload the definitions.")

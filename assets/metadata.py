@@ -10,6 +10,7 @@ import dagster as dg
 from ops.evaluation.results import Results
 from ops.labels.files import FRAMES, GENERATIONS, PROMPTS
 from ops.policies.card import CURVES
+from ops.probes.settings import PROBES
 from ops.report.plots import awr_plot, frame_image, histogram, interval_plot, ppo_plot
 from ops.report.settings import PAGE, SUMMARY
 from resources.store.arrays import StoredArray
@@ -90,6 +91,7 @@ _EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
     "ppo_policy": _ppo_policy,
     "prompts": _prompts,
     "generations": _generations,
+    "probes": lambda artifact: {"scores": dg.MetadataValue.json(artifact.read_json(PROBES)["targets"])},
     "awr_policy": _awr_policy,
     "evaluation": _evaluation,
     "report": _report,

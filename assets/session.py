@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SESSION = "experiment"
-"""The resource's key, which is also where the launchpad's overrides go."""
+"""The resource's key, which is also where the launchpad's overrides go. It maps a name to a `Session`."""
 
 
 class Realised(NamedTuple):
@@ -70,6 +70,7 @@ class Session:
     def close(self) -> None:
         """Cancels the run's jobs, if it has any left."""
         self._dispatcher.close()
+        self.agenda.close()
 
     def realise(self, settled: Settled, run_id: str) -> Realised:
         step, built_by, failure = settled

@@ -20,7 +20,7 @@ def track_checkpoint(tracker: "Tracker", store: ArtifactStore, experiment: str, 
         experiment,
         checkpoint,
         settings=_settings_behind(checkpoint, store),
-        curves=read_table(checkpoint, CURVES).to_dicts(),
+        curves=read_table(checkpoint, CURVES).to_dicts() if CURVES in checkpoint else [],
         model_name=f"{experiment}.{PolicyCard.read(checkpoint).player}",
         loader_module="ops.policies.pyfunc",
     )
@@ -36,7 +36,7 @@ def _settings_behind(checkpoint: Artifact, store: ArtifactStore) -> dict[str, An
     """Its own settings and its ancestors', so that runs can be compared by labeller or by dataset."""
     settings: dict[str, Any] = {}
     for _, artifact in reversed(lineage(store, [checkpoint])):
-        settings |= flatten(artifact.manifest.settings) if artifact else {}
+        settings |= flatten(artifact.manifest.settings) if artifact and artifact.manifest.asset != "imported" else {}
     settings.pop("shard", None)
     if shards := sum(ref.asset == "trajectories" for ref in checkpoint.manifest.inputs):
         settings["dataset.shards"] = shards

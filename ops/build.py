@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ops.checks import ChecksFailed, run_checks
 from ops.execution import ExecutionSettings
 from ops.job import Job
-from ops.plan.graph import GRAPH
+from ops.plan.graph import OPS
 from ops.plan.planner import Step
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
@@ -63,7 +63,7 @@ def _build(
     dagster_run_id: str | None,
     should_stop: Callable[[], bool],
 ) -> Artifact:
-    kind, started = GRAPH[step.asset], time.time()
+    (op, code_version), started = OPS[step.asset], time.time()
     refs = tuple(artifact.manifest.ref for artifact in inputs)
     progress = store.checkpoint_folder(step.asset, step.fingerprint)
     # Progress made on other bytes of the same inputs must not be resumed.
@@ -72,14 +72,14 @@ def _build(
     )
     with store.staging(step.asset, step.fingerprint) as output:
         job = Job(step.name, step.recipe, inputs, output, checkpoints, execution, step.locations, store)
-        summary = importlib.import_module(kind.op).build(job)
+        summary = importlib.import_module(op).build(job)
         files = list_files(output)
         manifest = Manifest(
             asset=step.asset,
             partition=step.slot.partition,
             fingerprint=step.fingerprint,
             digest=content_digest(files),
-            code_version=kind.code_version,
+            code_version=code_version,
             settings=step.settings,
             locations=dict(step.locations),
             inputs=refs,

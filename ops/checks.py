@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.dataset.settings import RETURNS
+from ops.dataset.settings import RETURNS, AdoptedRecipe
 from ops.evaluation.results import EPISODES
+from ops.imports.settings import ImportRecipe
 from ops.job import Job
 from ops.labels.files import FRAMES, GENERATIONS, PROMPTS, STATS, layer_suffix, vectors_file
 from ops.labels.schedule import labelled_steps
+from ops.labels.stored_labels import StoredLabels
 from ops.policies.card import WEIGHTS
 from resources.errors import CraftlineError
 from resources.store.arrays import StoredArray
@@ -58,8 +60,15 @@ def _stored_not_finite(**arrays: StoredArray) -> str | None:
 
 def _trajectory_rows(artifact: Artifact, job: Job[Any]) -> str | None:
     shard = Trajectories(artifact)
+    match job.recipe:
+        case ImportRecipe():
+            expected = job.recipe.steps
+        case AdoptedRecipe():
+            expected = Trajectories(job.one("imported")).steps
+        case _:
+            expected = job.recipe.dataset.steps_per_shard
     return _mismatch(
-        steps=(shard.steps, job.recipe.dataset.steps_per_shard),
+        steps=(shard.steps, expected),
         actions=(len(shard.actions), shard.steps),
         rewards=(len(shard.rewards), shard.steps),
         log_probs=(len(shard.log_probs), shard.steps),
@@ -105,9 +114,11 @@ def _in_each_layer(find_problem: Callable[[StoredArray, Job[Any]], str | None]) 
     return find
 
 
-@_in_each_layer
-def _label_rows(vectors: StoredArray, job: Job[Any]) -> str | None:
-    return _mismatch(shape=(vectors.shape, (len(read_table(job.one("prompts"), PROMPTS)), job.recipe.labeller.width)))
+def _label_rows(artifact: Artifact, job: Job[Any]) -> str | None:
+    is_present = StoredLabels(artifact).is_present
+    shape = (int(is_present.sum()), job.recipe.labeller.width)
+    in_layers = _in_each_layer(lambda vectors, _: _mismatch(shape=(vectors.shape, shape)))
+    return _mismatch(rows=(len(is_present), len(read_table(job.one("prompts"), PROMPTS)))) or in_layers(artifact, job)
 
 
 @_in_each_layer
@@ -153,12 +164,15 @@ def _finite_tensors(file: str) -> Check:
     return _finite(lambda artifact, _: _not_finite(file, *read_tensors(artifact, file).values()))
 
 
+_SHARD_CHECKS = (
+    _lines_up("Each episode has T actions and T + 1 observations, and no step is lost.", _trajectory_rows),
+    _finite(_trajectory_values),
+)
+
 CHECKS: dict[str, tuple[Check, ...]] = {
+    "imported": _SHARD_CHECKS,
     "ppo_policy": (_finite_tensors(WEIGHTS),),
-    "trajectories": (
-        _lines_up("Each episode has T actions and T + 1 observations, and the shard is full.", _trajectory_rows),
-        _finite(_trajectory_values),
-    ),
+    "trajectories": _SHARD_CHECKS,
     "returns": (
         _lines_up("There is a row for each step, in order.", lambda a, job: _rows_at_steps(a, job, RETURNS, 1)),
         _finite(_return_values),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ops.dataset.settings import AdoptedRecipe
 from ops.envs.settings import EnvSettings
 from ops.execution import ExecutionSettings
 from ops.labels.labelling import load_labelling
@@ -21,12 +22,14 @@ from resources.plugins import Locations
 
 def preflight(plan: Plan, steps: Sequence[Step]) -> None:
     """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused."""
-    execution, locations = plan.experiment.execution, steps[0].locations
-    env = next(dict(step.recipe)["env"] for step in plan.steps.values() if "env" in dict(step.recipe))
-    labelling = [step for step in steps if dict(step.recipe).get("labeller") and step.asset != "hidden_stats"]
+    execution, locations = plan.experiment.execution, steps[-1].locations
+    steps = [step for step in steps if not _loads_nothing(step)]
+    labelling = [step for step in steps if dict(step.recipe).get("labeller")]
     labellers = [dict(step.recipe)["labeller"] for step in labelling]
     if not labellers and not any("env" in dict(step.recipe) for step in steps):
         return
+    players = (step for step in plan.steps.values() if not _loads_nothing(step))
+    env = next(dict(step.recipe)["env"] for step in players if "env" in dict(step.recipe))
     if execution.device == "cuda":
         from resources.devices import torch_device
 
@@ -38,6 +41,11 @@ def preflight(plan: Plan, steps: Sequence[Step]) -> None:
         with _blaming("labeller.model", "fails on a first prompt"):
             model = load_labelling(spec, locations, execution, Path()).without_cache()
             (model.generate if spec == spec.for_generating() else model.label)([prompt])
+
+
+def _loads_nothing(step: Step) -> bool:
+    """These name an environment or a labeller only to say what their data came from."""
+    return step.asset in ("hidden_stats", "probes") or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
 
 
 def _try_environment(

@@ -1,6 +1,7 @@
 """What all settings share: frozen, strict about keys, and lenient about how numbers are typed."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -65,13 +66,13 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str,
     changes = {}
     for key in dict.fromkeys([*new, *old]):
         if old.get(key) != new.get(key):
-            was, now = _shown(old.get(key)), _shown(new.get(key))
+            was, now = shown(old.get(key)), shown(new.get(key))
             fits_a_line = max(len(was), len(now)) <= 64 and "\n" not in was + now
             changes[key] = f"{key} changed" + (f" from {was} to {now}" if fits_a_line else "")
     return changes
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return "unset" if value is None else value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
 
 
@@ -108,6 +109,16 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
     if len(set(values)) < len(values):
         raise ValueError("must not repeat an entry")
     return values
+
+
+def safe_name(name: str) -> str:
+    """One that can name a file, a Dagster asset and an MLflow model."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
+        raise ValueError(
+            "must be at most 80 ASCII letters, digits, dots, dashes or underscores, "
+            "starting with a letter or digit, as in my-study"
+        )
+    return name
 
 
 Whole = Annotated[int, BeforeValidator(_whole)]

@@ -1,18 +1,22 @@
 """Dagster's definitions for one experiment and one home."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 
 import dagster as dg
 
 from assets.main_graph import build_assets
 from assets.session import SESSION, Session
 from ops.plan.agenda import Agenda
+from ops.plan.experiment import Experiment
 from ops.plan.selection import Selection
+from ops.plan.sources import with_imports
+from ops.plan.sweeps import variants_of
 from pipeline.experiments import load_experiment
 from pipeline.jobs import build_job
 from pipeline.relabelling import Relabelling
-from resources.errors import CraftlineError
+from resources.errors import BadInput, CraftlineError
 from resources.home import Home
 
 _LAUNCHPAD = {
@@ -25,25 +29,44 @@ _LAUNCHPAD = {
 def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) -> dg.Definitions:
     """The file is read again for each run and tick. Only a change to `shape_of` it needs a reload."""
 
-    @dg.resource(config_schema=_LAUNCHPAD, description=f"The experiment {source}.")
-    def session(context: dg.InitResourceContext) -> Iterator[Session]:
-        config = context.resource_config
-        try:
-            current = load_experiment(source, [*overrides, *config["overrides"]])
-            agenda = Agenda(current, home, selection=Selection(config["assets"], config["partitions"]))
-        except CraftlineError as error:
-            raise dg.Failure(error.message) from None
-        with closing(Session(agenda)) as opened:
-            yield opened
+    def read(name: str, more: Sequence[str] = ()) -> Experiment:
+        """The experiment as the file now has it, or the variant with this name."""
+        current = load_experiment(source, [*overrides, *more])
+        for variant in variants_of(current):
+            if not current.sweep or variant.name == name:
+                return variant
+        raise BadInput(f"The sweep no longer has {name}. Reload the definitions.", field="sweep")
 
+    @dg.resource(config_schema=_LAUNCHPAD, description=f"The experiment {source}.")
+    def sessions(context: dg.InitResourceContext) -> Iterator[Callable[[str], Session]]:
+        config = context.resource_config
+        selection = Selection(config["assets"], config["partitions"])
+
+        @functools.cache
+        def session(name: str) -> Session:
+            try:
+                agenda = Agenda(read(name, config["overrides"]), home, selection=selection)
+            except CraftlineError as error:
+                raise dg.Failure(error.message) from None
+            return opened.enter_context(closing(Session(agenda)))
+
+        with ExitStack() as opened:
+            yield session
+
+    assets, jobs, schedules, sensors = [], [], [], []
     experiment = load_experiment(source, overrides)
-    job = build_job(experiment, session)
-    relabelling = Relabelling(lambda: load_experiment(source, overrides), home)
+    for variant in variants_of(experiment):
+        assets += build_assets(with_imports(variant, home))
+        jobs.append(job := build_job(variant, sessions))
+        suffix = job.name.removeprefix("run") if experiment.sweep else ""
+        relabelling = Relabelling(functools.partial(read, variant.name), home, suffix)
+        schedules += [relabelling.schedule(variant, job)] if variant.schedule.cron else []
+        sensors += [relabelling.sensor(job)] if variant.schedule.sensor else []
     return dg.Definitions(
-        assets=build_assets(experiment),
-        jobs=[job],
-        schedules=[relabelling.schedule(experiment, job)] if experiment.schedule.cron else [],
-        sensors=[relabelling.sensor(job)] if experiment.schedule.sensor else [],
-        resources={SESSION: session, "io_manager": dg.mem_io_manager},
+        assets=assets,
+        jobs=jobs,
+        schedules=schedules,
+        sensors=sensors,
+        resources={SESSION: sessions, "io_manager": dg.mem_io_manager},
         executor=dg.in_process_executor,
     )

@@ -17,8 +17,9 @@ from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
 from ops.plan.needs import estimate_needs
 from ops.plan.planner import make_plan
-from ops.plan.status import Survey
+from ops.plan.sources import with_imports
 from ops.preflight import preflight
+from pipeline.running import survey_of
 from resources.errors import CraftlineError, one_line
 from resources.home import Home
 from resources.models.revisions import ModelResolver
@@ -71,8 +72,8 @@ def _store(experiment: Experiment, home: Home) -> str:
             f"{home.root} has no file locks ({one_line(error)}). Mount it with flock, or choose another --home.",
             field="home",
         ) from error
-    plan, free = make_plan(experiment, ModelResolver(home.models, online=False)), shutil.disk_usage(home.root).free
-    if (needed := estimate_needs(plan, Survey(plan, home)).disk_bytes) > free:
+    free = shutil.disk_usage(home.root).free
+    if (needed := estimate_needs(survey_of(experiment, home)).disk_bytes) > free:
         raise CraftlineError(
             f"{home.root} has {free / 1e9:,.1f} GB free, and the run needs about {needed / 1e9:,.1f} GB. "
             "Free some, or choose another --home.",
@@ -114,7 +115,7 @@ def _devices(experiment: Experiment, _: Home) -> str:
 
 
 def _model(experiment: Experiment, home: Home) -> str:
-    plan = make_plan(experiment, ModelResolver(home.models, online=True), until="hidden_states")
+    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), until="hidden_states")
     first = next(step for step in plan.steps.values() if step.asset == "hidden_states")
     revision = first.settings["labeller"]["revision"]
     name = experiment.labeller.model + (f" at {revision[:12]}" if revision else "")
@@ -144,7 +145,7 @@ def _ssh(experiment: Experiment, _: Home) -> str:
 
 
 def _slurm(experiment: Experiment, home: Home) -> str:
-    execution = experiment.execution
+    execution, experiment = experiment.execution, with_imports(experiment, home)
     if execution.executor != "slurm":
         raise _Skipped("execution.executor is local.")
     kinds = [name for name, kind in GRAPH.items() if kind.is_used(experiment) and execution.place_of(name) == "slurm"]

@@ -1,26 +1,32 @@
 """Evaluating one checkpoint, outside any experiment's plan."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import get_args
 
 from assets.tracking import track_checkpoint, track_evaluation
 from ops.build import ensure
-from ops.evaluation.settings import EvaluationRecipe
+from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
 from ops.labels.identity import require_same_canaries, require_same_identity
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import VLLM_BACKENDS, LabellerSpec
+from ops.offline.settings import Arm
 from ops.plan.assignments import Assignment, Origin
-from ops.plan.experiment import Experiment
 from ops.plan.graph import seed_of
 from ops.plan.loading import assemble, read_overrides
 from ops.plan.pinning import Pinned
 from ops.plan.planner import Address, Slot, Step
 from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
 from pipeline.experiments import load_experiment
+from resources.claims import Claim
 from resources.errors import BadInput
 from resources.home import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
+
+log = logging.getLogger(__name__)
 
 ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
 
@@ -35,7 +41,13 @@ def evaluate(
     """
     checkpoint = Artifact.open(path, *CHECKPOINT_ASSETS)
     card = PolicyCard.read(checkpoint)
-    if server_url and card.player != "real":
+    if (env := card.env) is None:
+        raise BadInput(
+            f"{checkpoint.manifest.name} takes {card.observation_size} values and has {card.action_count} actions, "
+            "which fits no Craftax game. Use it through load_policy.",
+            file=checkpoint.path,
+        )
+    if server_url and not card.reads_live_labels:
         raise BadInput(f"{checkpoint.manifest.name} reads no live labels. Leave out the server.", field="server-url")
     if server_url:
         overrides = [*overrides, "labeller.backend=http", "labeller.layers=[]", f"execution.server_url={server_url}"]
@@ -52,14 +64,19 @@ def evaluate(
     )
     home.require_writable()
     pinned = Pinned(experiment, ModelResolver(home.models, online=True))
-    if source and pinned.env != card.env:
+    if source and card.layout and pinned.env.name == env.name:
+        env = pinned.env  # an imported checkpoint has no time limit of its own
+    elif source and not card.layout and pinned.env != env:
         raise BadInput(
             f"{checkpoint.manifest.name} was trained with other env settings than {source} has. "
             "Leave out --experiment, or name the one that it came from.",
             field="env",
         )
     labeller = None
-    if card.labeller and card.player == "real":
+    if card.layout and card.reads_labels:
+        is_named = bool(source) or any(key.startswith("labeller.") for key, _, _ in assignments)
+        labeller = _labeller_on_trust(checkpoint, card, pinned, is_named)
+    elif card.labeller and card.player == "real":
         labeller = pinned.labeller.for_using()
         if not source and all(key != "labeller.template" for key, _, _ in assignments):
             labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
@@ -72,10 +89,40 @@ def evaluate(
 
     from resources.tracking import Tracker  # slow to import, so it comes after the refusals
 
-    tracker, step = Tracker(home), _step(checkpoint, card, experiment, labeller, pinned.locations, home)
-    evaluation = ensure(step, home.store, experiment.execution, inputs=[checkpoint]).artifact
-    track_evaluation(tracker, track_checkpoint(tracker, home.store, experiment.name, checkpoint), evaluation)
+    partition = checkpoint.manifest.partition if card.player in get_args(Arm) else f"{card.player}/0"
+    recipe = EvaluationRecipe(
+        env=env,
+        evaluation=EvaluationSettings.part_of(experiment.evaluation),
+        player=card.player,
+        training_seed=seed_of(partition),
+        labeller=labeller,
+    )
+    locations = (checkpoint.manifest.locations if not card.layout else {}) | pinned.locations
+    tracker, step = Tracker(home), Step(Slot("evaluation", partition), recipe, (_address(checkpoint, home),), locations)
+    with closing(
+        Claim(home, [(step.asset, step.fingerprint), (checkpoint.manifest.asset, checkpoint.manifest.fingerprint)])
+    ):
+        evaluation = ensure(step, home.store, experiment.execution, inputs=[checkpoint]).artifact
+        track_evaluation(tracker, track_checkpoint(tracker, home.store, experiment.name, checkpoint), evaluation)
     return evaluation
+
+
+def _labeller_on_trust(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_named: bool) -> LabellerSpec:
+    name = checkpoint.manifest.name
+    if not is_named:
+        raise BadInput(
+            f"{name} reads hidden states, and doesn't say from what. Name the labeller that it was trained with, "
+            "by --experiment or --set labeller.model=NAME.",
+            field="labeller",
+        )
+    if (labeller := pinned.labeller.for_using()).width != card.label_width:
+        raise BadInput(
+            f"{name} reads hidden states {card.label_width} wide, and {labeller.model} gives {labeller.width}. "
+            "Name the labeller that it was trained with.",
+            field="labeller.model",
+        )
+    log.warning("%s has no canaries, so nothing shows that this labeller is the one that it was trained with.", name)
+    return labeller
 
 
 def _own_labeller(checkpoint: Artifact, card: PolicyCard, overrides: Sequence[Assignment]) -> list[Assignment]:
@@ -91,25 +138,9 @@ def _own_labeller(checkpoint: Artifact, card: PolicyCard, overrides: Sequence[As
     return [Assignment(f"labeller.{key}", value, Origin(checkpoint.path)) for key, value in settings.items()]
 
 
-def _step(
-    checkpoint: Artifact,
-    card: PolicyCard,
-    experiment: Experiment,
-    labeller: LabellerSpec | None,
-    found: dict[str, str],
-    home: Home,
-) -> Step:
+def _address(checkpoint: Artifact, home: Home) -> Address:
     manifest = checkpoint.manifest
-    partition = manifest.partition or "ppo/0"
-    recipe = EvaluationRecipe(
-        env=card.env,
-        evaluation=experiment.evaluation,
-        player=card.player,
-        training_seed=seed_of(partition),
-        labeller=labeller,
-    )
     # Another build with the same fingerprint must not displace the evaluation of the one that is in use.
     in_use = home.store.find(manifest.asset, manifest.fingerprint)
     suffix = "" if in_use and in_use.manifest.digest == manifest.digest else f"-{manifest.digest}"
-    address = Address(Slot(manifest.asset, manifest.partition), manifest.fingerprint + suffix)
-    return Step(Slot("evaluation", partition), recipe, (address,), manifest.locations | found)
+    return Address(Slot(manifest.asset, manifest.partition), manifest.fingerprint + suffix)

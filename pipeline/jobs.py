@@ -5,6 +5,7 @@ each. With SLURM or the queue, one step sends them all out and follows them. A f
 it, and fails the run at the end.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -44,7 +45,7 @@ def build_job(experiment: Experiment, session: dg.ResourceDefinition) -> dg.JobD
 
 
 def _session(context: dg.OpExecutionContext) -> Session:
-    return getattr(context.resources, SESSION)
+    return getattr(context.resources, SESSION)(context.job_def.tags[EXPERIMENT_TAG])
 
 
 @dg.op(required_resource_keys={SESSION}, description="Tries the environment, the template, the model and MLflow.")
@@ -68,6 +69,7 @@ def dispatch(context: dg.OpExecutionContext, pending: int) -> Iterator[Any]:
     yield dg.Output(pending)
 
 
+@functools.cache  # jobs in one location must share their ops
 def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinition]:
     shared: dict[str, Any] = {"required_resource_keys": {SESSION}, "tags": {"dagster/priority": str(priority)}}
     waits_for = [edge.asset for edge in GRAPH[asset].inputs] or ["ready"]
@@ -77,7 +79,7 @@ def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinitio
         agenda = _session(context).agenda
         for slot, step in agenda.pending.items():
             if slot.asset == asset and slot not in agenda.states:
-                yield dg.DynamicOutput(step, mapping_key=(slot.partition or "all").replace("/", "_"))
+                yield dg.DynamicOutput(step, mapping_key=re.sub(r"\W", "_", slot.partition or "all"))
 
     @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(str), **shared)
     def build(context: dg.OpExecutionContext, step: Any) -> Iterator[Any]:

@@ -20,7 +20,7 @@ def run_in_process(agenda: Agenda) -> None:
     say(f"{name}: {len(agenda.to_build)} of {len(agenda.plan.slots)} artifacts to build, in {agenda.home.root}")
     with closing(Session(agenda)) as session:
         session.prepare(agenda.to_build)  # before the run, so that bad input leaves no failed run behind
-        job = build_job(session.experiment, dg.ResourceDefinition.hardcoded_resource(session))
+        job = build_job(session.experiment, dg.ResourceDefinition.hardcoded_resource(lambda _: session))
         with open_instance(agenda.home) as instance:
             try:
                 job.execute_in_process(run_config=_QUIET, instance=instance, tags={PROCESS_TAG: this_process()})

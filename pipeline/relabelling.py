@@ -7,14 +7,14 @@ import dagster as dg
 
 from assets.session import SESSION
 from ops.plan.experiment import Experiment
-from ops.plan.planner import Slot, make_plan
+from ops.plan.planner import Slot
 from ops.plan.selection import Selection, partition_ranges
 from ops.plan.status import AssetState, Survey
+from pipeline.running import survey_of
 from resources.dagster_instance import RELABEL_TAG, unfinished_run
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
 from resources.home import Home
-from resources.models.revisions import ModelResolver
 
 SECONDS_BETWEEN_LOOKS = 30
 LABELS = "hidden_states"
@@ -26,10 +26,11 @@ Decision = dg.RunRequest | dg.SkipReason
 class Relabelling:
     read_experiment: Callable[[], Experiment]
     home: Home
+    suffix: str  # of the names, where a sweep has several
 
     def schedule(self, experiment: Experiment, job: dg.JobDefinition) -> dg.ScheduleDefinition:
         return dg.ScheduleDefinition(
-            name="relabel",
+            name=f"relabel{self.suffix}",
             description="Labels the shards whose labels are missing or stale, and goes on to `schedule.until`.",
             job=job,
             cron_schedule=experiment.schedule.cron,
@@ -40,7 +41,7 @@ class Relabelling:
 
     def sensor(self, job: dg.JobDefinition) -> dg.SensorDefinition:
         return dg.SensorDefinition(
-            name="label_new_shards",
+            name=f"label_new_shards{self.suffix}",
             description="Labels shards as they arrive. Once all are there, it goes on to `schedule.until`.",
             job=job,
             evaluation_fn=lambda context: _explaining(lambda: self._on_look(context)),
@@ -55,23 +56,21 @@ class Relabelling:
         if busy := _busy(instance, experiment):
             return busy
         selection = _whole(experiment)
-        survey = self._survey(experiment, selection, online=True)  # the hub may have a new revision
+        survey = survey_of(experiment, self.home, selection, online=True)  # the hub may have a new revision
         if to_build := _not_fresh(survey):
             return _request(experiment, selection, to_build)
         beyond = "" if experiment.schedule.until == LABELS else f", and so is all up to {experiment.schedule.until}"
-        return dg.SkipReason(f"The labels of all {experiment.dataset.shards} shards are fresh{beyond}.")
+        return dg.SkipReason(
+            f"The labels of all {len(survey.plan.experiment.dataset.partitions)} shards are fresh{beyond}."
+        )
 
     def _on_look(self, context: dg.SensorEvaluationContext) -> Decision:
         """Only new data sets it off. So an edit in progress starts nothing, and a failed run is not repeated."""
         experiment = self.read_experiment()
         if not experiment.schedule.sensor:
             return dg.SkipReason("schedule.sensor has been turned off.")
-        survey = self._survey(experiment, Selection([LABELS]), online=False)
-        arrived = {
-            str(slot.partition): artifact.manifest.digest
-            for slot, artifact in survey.present.items()
-            if slot.asset == "trajectories" and artifact and survey.states[slot].state == "fresh"
-        }
+        survey = survey_of(experiment, self.home, Selection([LABELS]))
+        arrived = _arrived(survey)
         if (seen := sha256_of_json(arrived)) == context.cursor:
             return dg.SkipReason("No new shard has arrived.")
         if busy := _busy(context.instance, experiment):
@@ -79,17 +78,24 @@ class Relabelling:
         context.update_cursor(seen)
         if not (unlabelled := [s for s in arrived if survey.states[Slot(LABELS, s)].state != "fresh"]):
             return dg.SkipReason(f"The {len(arrived)} shards that have arrived are all labelled.")
-        is_complete = len(arrived) == experiment.dataset.shards
-        selection = _whole(experiment) if is_complete else Selection([LABELS], partition_ranges(unlabelled))
+        is_complete = len(arrived) == len(survey.plan.experiment.dataset.partitions)
+        selection = _whole(experiment) if is_complete else Selection([LABELS], ",".join(unlabelled))
         return _request(experiment, selection, [survey.states[Slot(LABELS, shard)] for shard in unlabelled])
-
-    def _survey(self, experiment: Experiment, selection: Selection, *, online: bool) -> Survey:
-        models = ModelResolver(self.home.models, online=online)
-        return Survey(make_plan(experiment, models, selection=selection), self.home)
 
 
 def _whole(experiment: Experiment) -> Selection:
     return Selection([LABELS, experiment.schedule.until])
+
+
+def _arrived(survey: Survey) -> dict[str, str]:
+    """The digest of each shard that has been played or imported."""
+    dataset, arrived = survey.plan.experiment.dataset, {}
+    for shard in dataset.partitions:
+        imported = dataset.imported_shards.get(shard)
+        slot = Slot("imported", imported.partition) if imported else Slot("trajectories", shard)
+        if (artifact := survey.present[slot]) and survey.states[slot].state == "fresh":
+            arrived[shard] = artifact.manifest.digest
+    return arrived
 
 
 def _not_fresh(survey: Survey) -> list[AssetState]:

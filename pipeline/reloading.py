@@ -9,7 +9,10 @@ from typing import Any
 
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
+from ops.plan.sources import with_imports
+from ops.plan.sweeps import variants_of
 from resources.errors import CraftlineError
+from resources.home import Home
 from resources.progress import say
 
 log = logging.getLogger(__name__)
@@ -17,8 +20,12 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS, SECONDS_TO_RELOAD = 2, 180
 
 
-def shape_of(experiment: Experiment) -> Any:
+def shape_of(experiment: Experiment, home: Home) -> Any:
     """What the definitions are built from. Every other setting is read again by each run and tick."""
+    return [_shape(with_imports(variant, home)) for variant in variants_of(experiment)]
+
+
+def _shape(experiment: Experiment) -> Any:
     schedule, execution = experiment.schedule, experiment.execution
     assets = {
         name: (kind.partitions(experiment), execution.place_of(name))
@@ -29,9 +36,9 @@ def shape_of(experiment: Experiment) -> Any:
 
 
 class Reloader:
-    def __init__(self, read_experiment: Callable[[], Experiment], dagster_url: str) -> None:
-        self._read_experiment, self._url = read_experiment, f"{dagster_url}/graphql"
-        self._loaded = shape_of(read_experiment())
+    def __init__(self, read_experiment: Callable[[], Experiment], home: Home, dagster_url: str) -> None:
+        self._read_experiment, self._home, self._url = read_experiment, home, f"{dagster_url}/graphql"
+        self._loaded = shape_of(read_experiment(), home)
         self._next_look, self._last_problem = 0.0, ""
 
     def reload_if_edited(self) -> None:
@@ -39,10 +46,10 @@ class Reloader:
             return
         self._next_look, problem = time.monotonic() + SECONDS_BETWEEN_LOOKS, ""
         try:
-            if (shape := shape_of(self._read_experiment())) != self._loaded:
+            if (shape := shape_of(self._read_experiment(), self._home)) != self._loaded:
                 self._reload()
                 self._loaded = shape
-                say("The experiment was edited, and Dagster has reloaded it.")
+                say("The experiment has changed, and Dagster has reloaded it.")
         except CraftlineError as error:
             problem = f"{error.message} Runs and ticks fail until that is mended."
         except OSError as error:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ from ops.plan.experiment import Experiment
 from ops.plan.needs import Needs, estimate_needs
 from ops.plan.planner import make_plan
 from ops.plan.selection import Selection
+from ops.plan.sources import with_imports
 from ops.plan.status import AssetState, Survey
+from ops.plan.sweeps import variants_of
 from ops.report.settings import SUMMARY
 from pipeline.experiments import PRESET_MODEL_SIZES
 from resources.errors import CraftlineError
@@ -26,12 +29,23 @@ log = logging.getLogger(__name__)
 class Result:
     assets: tuple[AssetState, ...]
     report: Path | None  # the report's folder, if it is up to date
+    variants: Mapping[str, "Result"] = field(default_factory=dict)  # of a sweep, by name
 
     @classmethod
     def of(cls, states: Iterable[AssetState]) -> Self:
         assets = tuple(states)
         reports = [a.path for a in assets if a.asset == "report" and a.state in ("fresh", "built", "reused")]
         return cls(assets, reports[0] if reports else None)
+
+    @classmethod
+    def of_sweep(cls, experiment: Experiment, variants: Mapping[str, "Result"]) -> "Result":
+        """An artifact that variants share is listed once."""
+        if not experiment.sweep:
+            return variants[experiment.name]
+        distinct: dict[tuple[str, str | None], AssetState] = {}
+        for state in (state for result in variants.values() for state in result.assets):
+            distinct.setdefault((state.name, state.fingerprint), state)
+        return cls(tuple(distinct.values()), None, variants)
 
     @property
     def summary(self) -> dict[str, Any] | None:
@@ -40,6 +54,8 @@ class Result:
 
     def path(self, asset: str, partition: str | int | None = None) -> Path:
         """An artifact's folder, as in `result.path("awr_policy", "real/0")`."""
+        if self.variants:
+            raise KeyError(f"Ask one of this sweep's variants, as in result.variants[{next(iter(self.variants))!r}].")
         wanted = (asset, None if partition is None else str(partition))
         for state in self.assets:
             if (state.asset, state.partition) == wanted and state.path:
@@ -63,7 +79,15 @@ class RunFailed(CraftlineError):
 def status(experiment: Experiment, home: Path | str | None = None) -> Result:
     """What is fresh, missing or stale. It works offline, and writes nothing."""
     place = Home.at(home)
-    return Result.of(Survey(make_plan(experiment, ModelResolver(place.models, online=False)), place).states.values())
+    surveys = {variant.name: survey_of(variant, place) for variant in variants_of(experiment)}
+    return Result.of_sweep(experiment, {name: Result.of(survey.states.values()) for name, survey in surveys.items()})
+
+
+def survey_of(
+    experiment: Experiment, home: Home, selection: Selection | None = None, *, online: bool = False
+) -> Survey:
+    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=online), selection=selection)
+    return Survey(plan, home)
 
 
 def dry_run(
@@ -74,7 +98,20 @@ def dry_run(
     selection: Selection | None = None,
 ) -> tuple[Result, Needs]:
     """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
-    place, labeller = Home.at(home), experiment.labeller
+    place, results, needs, counted = Home.at(home), {}, [], set[str]()
+    for variant in variants_of(experiment):
+        survey, sized = _foresee(with_imports(variant, place), place, until, selection)
+        results[variant.name] = Result.of(survey.states.values())
+        needs.append(astuple(estimate_needs(sized, counted)))
+        counted |= {step.fingerprint for step in sized.plan.steps.values()}
+    return Result.of_sweep(experiment, results), Needs(*map(sum, zip(*needs, strict=True)))
+
+
+def _foresee(
+    experiment: Experiment, place: Home, until: str | None, selection: Selection | None
+) -> tuple[Survey, Survey]:
+    """The second has the model's size, even where its revision is unknown."""
+    labeller = experiment.labeller
     try:
         plan = sized = make_plan(experiment, ModelResolver(place.models, online=True), until, selection)
     except NotOnHub:
@@ -88,7 +125,7 @@ def dry_run(
         offline.assume(labeller.model, labeller.revision, PRESET_MODEL_SIZES[labeller.model])
         sized = make_plan(experiment, offline, until, selection)
     survey = Survey(plan, place)
-    return Result.of(survey.states.values()), estimate_needs(sized, survey if sized is plan else Survey(sized, place))
+    return survey, survey if sized is plan else Survey(sized, place)
 
 
 def materialize(
@@ -103,14 +140,16 @@ def materialize(
 
     `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
     """
-    agenda = Agenda(experiment, Home.at(home), until, Selection(assets, partitions))
-    if agenda.pending:
-        from pipeline.local_run import run_in_process  # Dagster and MLflow take seconds to import
+    results, errors = {}, dict[str, CraftlineError]()
+    for variant in variants_of(experiment):
+        with closing(Agenda(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
+            if agenda.pending:
+                from pipeline.local_run import run_in_process  # Dagster and MLflow take seconds to import
 
-        run_in_process(agenda)
-    result = Result.of(agenda.states[slot] for slot in agenda.plan.slots)
-    if agenda.errors:
-        raise RunFailed(
-            result, next(iter(agenda.errors.values())), {slot.name: error.log for slot, error in agenda.errors.items()}
-        )
+                run_in_process(agenda)
+        results[variant.name] = Result.of(agenda.states[slot] for slot in agenda.plan.slots)
+        errors |= {slot.name: error for slot, error in agenda.errors.items()}
+    result = Result.of_sweep(experiment, results)
+    if errors:
+        raise RunFailed(result, next(iter(errors.values())), {name: error.log for name, error in errors.items()})
     return result

@@ -37,7 +37,7 @@ def serve_ui(
     on_ready: Callable[[dict[str, str]], None],
 ) -> None:
     """Runs until interrupted. `ports` are Dagster's and MLflow's; `on_ready` gets each UI's address."""
-    reloader = Reloader(lambda: load_experiment(source, overrides), f"http://{HOST}:{ports[0]}")
+    reloader = Reloader(lambda: load_experiment(source, overrides), home, f"http://{HOST}:{ports[0]}")
     home.require_writable()
     servers = _servers(home, *ports)
     for server in servers:

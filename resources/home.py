@@ -77,6 +77,17 @@ class Home:
     def last_plan(self, experiment: str) -> Record:
         return Record(self.root / "plans" / f"{experiment}.json")
 
+    def experiments(self) -> list[str]:
+        """Those that have a last plan."""
+        return sorted(path.stem for path in (self.root / "plans").glob("*.json"))
+
+    def imports(self) -> list[str]:
+        return sorted(path.stem for path in (self.root / "imports").glob("*.json"))
+
+    def catalogue(self, name: str) -> Path:
+        """The list of an import's shards."""
+        return self.root / "imports" / f"{name}.json"
+
     @property
     def jobs(self) -> Path:
         return self.root / "jobs"

@@ -6,9 +6,9 @@ Every call can be repeated, and finishes what an interrupted one began.
 import json
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 # MLflow reads these when it is imported.
@@ -33,6 +33,13 @@ from resources.store.manifest import ArtifactRef
 MAX_PARAMETER_LENGTH = 6000
 DIGEST_LENGTH = 32  # MLflow's column holds no more
 _BUILD_TAG = "craftline.build"
+
+
+class Registered(NamedTuple):
+    name: str
+    version: str
+    key: tuple[str, str]  # its checkpoint's asset and fingerprint
+    is_pinned: bool  # by an alias, or by coming from another home
 
 
 class Tracker:
@@ -92,6 +99,27 @@ class Tracker:
             about = json.dumps({"step": len(tags), **manifest.settings["evaluation"]})
             self._client.log_batch(run_id, metrics=metrics, tags=[RunTag(tag, about)])
 
+    def registered(self) -> list[Registered]:
+        """Every model version that Craftline registered."""
+        models = _all_pages(lambda token: self._client.search_registered_models(page_token=token))
+        aliased = {(model.name, str(version)) for model in models for version in model.aliases.values()}
+        found = []
+        for version in _all_pages(lambda token: self._client.search_model_versions(page_token=token)):
+            if {"checkpoint", "fingerprint"} <= version.tags.keys():
+                key = (version.tags["checkpoint"].partition("[")[0], version.tags["fingerprint"])
+                is_pinned = (version.name, str(version.version)) in aliased or not self._is_from_here(version.run_id)
+                found.append(Registered(version.name, str(version.version), key, is_pinned))
+        return found
+
+    def unregister(self, models: Sequence[Registered]) -> None:
+        for model in models:
+            self._client.delete_model_version(model.name, model.version)
+
+    def _is_from_here(self, run_id: str) -> bool:
+        if not os.environ.get("MLFLOW_TRACKING_URI"):
+            return True
+        return Path(self._client.get_run(run_id).data.tags.get("craftline.path", "")).is_relative_to(self._home.root)
+
     def link(self, run_id: str) -> str:
         address = urlsplit(self._uri)
         if address.scheme in ("http", "https"):
@@ -101,10 +129,8 @@ class Tracker:
         return f"{base}/#/experiments/{self._client.get_run(run_id).info.experiment_id}/runs/{run_id}"
 
     def _find_run(self, checkpoint: ArtifactRef) -> Run | None:
-        experiments, page = [], None
-        while page is None or page.token:
-            page = self._client.search_experiments(page_token=page.token if page else None)
-            experiments += [experiment.experiment_id for experiment in page]
+        pages = _all_pages(lambda token: self._client.search_experiments(page_token=token))
+        experiments = [experiment.experiment_id for experiment in pages]
         query = f"tags.`{_BUILD_TAG}` = '{_build_id(checkpoint)}'"
         return next(iter(self._client.search_runs(experiments, query, ViewType.ACTIVE_ONLY, max_results=1)), None)
 
@@ -188,6 +214,13 @@ class Tracker:
                 raise
         tags = {"fingerprint": checkpoint.manifest.fingerprint, "checkpoint": checkpoint.manifest.name}
         self._client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
+
+
+def _all_pages(search: Callable[[str | None], Any]) -> list[Any]:
+    found = list(page := search(None))
+    while page.token:
+        found += (page := search(page.token))
+    return found
 
 
 def _build_id(ref: ArtifactRef) -> str:

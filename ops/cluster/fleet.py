@@ -139,7 +139,7 @@ class Fleet:
         return ", ".join(f"{count} {state}" for state, count in counts.items())
 
     def _is_ours(self, job: FleetJob) -> bool:
-        return job.task.experiment.name == self._experiment.name
+        return job.task.experiment.family == self._experiment.family
 
     def _refresh(self) -> None:
         states = self._launcher.states()

@@ -32,5 +32,5 @@ def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list
         }[place]
         is_submitted = jobs and execution.executor == "slurm"
         options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset) if is_submitted else []
-        work.append(Work(asset, list(filter(None, partitions)), place, jobs, options))
+        work.append(Work(asset, list(dict.fromkeys(filter(None, partitions))), place, jobs, options))
     return work

@@ -7,7 +7,7 @@ choose the code or the model that a worker loads.
 import re
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ops.plan.graph import GRAPH
 from ops.plan.planner import FINGERPRINT_LENGTH, Address, Slot, Step
@@ -51,7 +51,8 @@ class Orders:
         path = self._folder / f"{ticket}.json"
         try:
             order = _Order.model_validate_json(path.read_bytes())
-            recipe = GRAPH[parts["asset"]].recipe_type.model_validate(order.recipe)
+            kind = GRAPH[parts["asset"]]
+            recipe = TypeAdapter(kind.recipe_type).validate_python(order.recipe)
         except FileNotFoundError:
             if self._store.find(parts["asset"], parts["fingerprint"]):
                 return None

@@ -19,7 +19,7 @@ def open_queue(experiment: Experiment, home: Home, *, may_start: bool = True) ->
         UsersRedis(settings.url) if settings.url else PrivateRedis(home.queue, host if may_start else None)
     )
     # One Redis can serve many people, whose tickets mean nothing in each other's homes.
-    queue = Queue(server, f"{experiment.name}:{sha256_of_json(str(home.root))[:12]}", settings.lease_seconds)
+    queue = Queue(server, f"{experiment.family}:{sha256_of_json(str(home.root))[:12]}", settings.lease_seconds)
     try:
         queue.connect()
     except NotStarted:

@@ -1,11 +1,13 @@
 """Settings of the offline dataset and of its returns."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ops.envs.settings import EnvSettings
-from ops.settings import AnyCase, Conflict, Count, Fraction, Settings
+from ops.imports.settings import ImportedShard
+from ops.settings import AnyCase, Conflict, Count, Fraction, Settings, safe_name
 
 RETURNS = "returns.parquet"
 
@@ -27,7 +29,43 @@ class ShardSettings(Settings):
 
 
 class DatasetSettings(ShardSettings):
-    shards: Count = Field(4, le=100_000, description="Number of shards.")
+    shards: Count = Field(4, le=100_000, description="Number of shards that PPO plays.")
+    imported: str | tuple[str, ...] | None = Field(
+        None, description="The name of an import, or a list of them, to use instead of PPO's play."
+    )
+    with_ppo: bool = Field(False, description="Use PPO's shards as well as the imported ones.")
+    keep_labels: bool = Field(
+        False, description="Use the hidden states that came with an import. `labeller` must say what made them."
+    )
+
+    @field_validator("imported")
+    @classmethod
+    def _names(cls, names: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+        if isinstance(names, tuple):
+            return tuple(dict.fromkeys(map(safe_name, names)))
+        return None if names is None else safe_name(names)
+
+    @property
+    def import_names(self) -> tuple[str, ...]:
+        return (self.imported,) if isinstance(self.imported, str) else self.imported or ()
+
+    @property
+    def plays_ppo(self) -> bool:
+        return self.with_ppo or not self.imported
+
+    @property
+    def imported_shards(self) -> Mapping[str, ImportedShard]:
+        """By partition."""
+        assert not self.imported, "ops.plan.sources.with_imports finds them in the home"
+        return {}
+
+    @property
+    def partitions(self) -> list[str]:
+        return [*map(str, range(self.shards * self.plays_ppo)), *self.imported_shards]
+
+    def keeps_labels_of(self, partition: str | None) -> bool:
+        shard = self.imported_shards.get(str(partition))
+        return self.keep_labels and shard is not None and shard.recipe.label_width is not None
 
 
 class ReturnsSettings(Settings):
@@ -39,6 +77,12 @@ class TrajectoriesRecipe(Settings):
     env: EnvSettings
     dataset: ShardSettings
     shard: int
+
+
+class AdoptedRecipe(Settings):
+    """A shard that is an imported one, under the experiment's own partition."""
+
+    env: EnvSettings
 
 
 class ReturnsRecipe(Settings):

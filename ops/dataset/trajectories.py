@@ -1,4 +1,7 @@
-"""The `trajectories` asset: one shard of episodes from a frozen PPO snapshot."""
+"""The `trajectories` asset: one shard of episodes from a frozen PPO snapshot, or from an import."""
+
+import shutil
+from pathlib import Path
 
 from ops.dataset.collection import collect_episodes
 from ops.dataset.settings import TrajectoriesRecipe
@@ -6,11 +9,14 @@ from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.policies.card import PolicyCard
 from ops.policies.policy import policy_of
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.trajectories import TrajectoryWriter
+from resources.store.trajectories import TrajectoryWriter, summary_of
 
 
 def build(job: Job[TrajectoriesRecipe]) -> Summary:
+    if job.all("imported"):
+        return _adopt(job.one("imported"), job.output)
     recipe, dataset, checkpoint = job.recipe, job.recipe.dataset, job.one("ppo_policy")
     env = load_environment(recipe.env, job.locations, job.execution.device)
     snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
@@ -24,14 +30,19 @@ def build(job: Job[TrajectoriesRecipe]) -> Summary:
             writer.add(episode)
     index = writer.close()
 
-    finished = index.filter(index["end"] != "cut")["return"].to_numpy()
-    return {
-        "steps": int(index["length"].sum()),
-        "episodes": len(index),
-        "cut_episodes": len(index) - len(finished),
-        "mean_finished_return": float(finished.mean()) if len(finished) else None,
-        "ppo_step": snapshot_steps[snapshot],
-    }
+    return summary_of(index) | {"ppo_step": snapshot_steps[snapshot]}
+
+
+def _adopt(imported: Artifact, folder: Path) -> Summary:
+    """Hard links, so that the data is on disk once."""
+    for name in imported.manifest.files:
+        source, target = imported.verified_path(name), folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            target.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, target)
+    return imported.manifest.summary
 
 
 def spread_snapshot(shard: int, snapshots: int) -> int:

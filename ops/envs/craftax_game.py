@@ -1,6 +1,8 @@
 """Craftax and Craftax-Classic behind the `Environment` protocol."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -8,9 +10,10 @@ from craftax.craftax_env import make_craftax_env_from_name
 
 from ops.envs.craftax_frames import pixel_renderer
 from ops.envs.environment import EnvSpec, Outcome, State
-from ops.envs.settings import CLASSIC, FULL
+from ops.envs.settings import CLASSIC, FULL, GAMES
 from ops.text.layout import game_constants, layout_of, names_of
 from ops.text.scenes import Scene, describe
+from resources.errors import BadInput
 
 BEST_RETURNS = {FULL: 226.0, CLASSIC: 22.0}
 
@@ -50,3 +53,26 @@ class CraftaxGame:
 
     def describe(self, observations: np.ndarray) -> Sequence[Scene]:
         return describe(observations, self._layout)
+
+
+class PixelGame(CraftaxGame):
+    """The same worlds, observed as frames from 0 to 1."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(GAMES[name].symbolic)
+        shape = GAMES[name].shape
+        self.spec = replace(self.spec, observation_size=math.prod(shape), binary_size=0, frame_shape=shape)
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+        _, state = super().reset(key)
+        return self._observe(state), state
+
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
+        outcome = super().step(key, state, action)
+        return outcome._replace(observation=self._observe(outcome.state))
+
+    def describe(self, observations: np.ndarray) -> Sequence[Scene]:
+        raise BadInput("Frames can't be turned into text. Set labeller.inputs to image.", field="labeller.inputs")
+
+    def _observe(self, state: State) -> jax.Array:
+        return self.render(state).ravel() / 255

@@ -22,10 +22,11 @@ class EnvSpec:
     best_return: float | None = None
     has_score: bool = False  # whether the geometric mean of achievement rates is a standard measure
     action_names: tuple[str, ...] = ()  # for prompts with history; without them, actions are numbered
+    frame_shape: tuple[int, ...] | None = None  # (H, W, 3), where an observation is a flattened frame
 
     @property
     def codec(self) -> ObservationCodec:
-        return ObservationCodec(self.observation_size, self.binary_size)
+        return ObservationCodec(self.observation_size, self.binary_size, self.frame_shape)
 
 
 class Outcome(NamedTuple):

@@ -13,9 +13,23 @@ from resources.store.trajectories import Episode
 ROUNDING = 1e-5  # other hardware can round the light level differently
 
 
+def as_pixels(frames: np.ndarray) -> np.ndarray:
+    """From floats between 0 and 1."""
+    return np.round(frames * 255).clip(0, 255).astype(np.uint8)
+
+
+def frames_of(env: Environment, episodes: Sequence[Episode], every: int, slots: int) -> list[np.ndarray]:
+    """As `replay_frames`, but episodes that were observed as frames need no replay."""
+    if env.spec.frame_shape:
+        return [as_pixels(episode.observations[:-1:every]) for episode in episodes]
+    return replay_frames(env, episodes, every, slots)
+
+
 def replay_frames(env: Environment, episodes: Sequence[Episode], every: int, slots: int) -> list[np.ndarray]:
     """For each of at most `slots` episodes, the (labelled steps, H, W, 3) frames."""
-    worlds = Worlds(env, [episodes[slot % len(episodes)].key for slot in range(slots)])
+    keys = [episode.key for episode in episodes if episode.key is not None]
+    assert len(keys) == len(episodes), "imported episodes can't be replayed"
+    worlds = Worlds(env, [keys[slot % len(keys)] for slot in range(slots)])
     frames: list[list[np.ndarray]] = [[] for _ in episodes]
     for step in range(max(map(len, episodes))):
         observations, actions = worlds.observations, np.zeros(slots, np.int32)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.environment import Environment, Outcome, State
-from ops.envs.settings import EnvSettings
+from ops.envs.settings import PIXEL_GAMES, EnvSettings
 from resources import plugins
 from resources.errors import BadInput, one_line
 from resources.jax_runtime import prepare_jax
@@ -25,9 +25,9 @@ def load_environment(settings: EnvSettings, locations: plugins.Locations, device
 @functools.cache
 def _make(settings: EnvSettings, factory: Any) -> Environment:
     if factory is None:
-        from ops.envs.craftax_game import CraftaxGame
+        from ops.envs.craftax_game import CraftaxGame, PixelGame
 
-        return Timed(CraftaxGame(settings.name), settings.time_limit)
+        return Timed((PixelGame if settings.name in PIXEL_GAMES else CraftaxGame)(settings.name), settings.time_limit)
     try:
         env = Timed(factory(), settings.time_limit)
         _try_out(env)

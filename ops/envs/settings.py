@@ -1,16 +1,41 @@
 """Which environment an experiment plays."""
 
+from typing import NamedTuple
+
 from pydantic import Field, field_validator
 
 from ops.settings import Count, Settings, nearest
 from resources import plugins
 
 FULL, CLASSIC = "Craftax-Symbolic-v1", "Craftax-Classic-Symbolic-v1"
+FULL_PIXELS, CLASSIC_PIXELS = "Craftax-Pixels-v1", "Craftax-Classic-Pixels-v1"
 OBSERVATION_SIZES = {FULL: 8268, CLASSIC: 1345}
 
 
+class Game(NamedTuple):
+    """What is known of a Craftax environment without importing it."""
+
+    symbolic: str  # the environment with the same worlds and symbolic observations
+    shape: tuple[int, ...]
+    map_size: int
+    actions: int
+    time_limit: int
+
+
+GAMES = {
+    FULL: Game(FULL, (OBSERVATION_SIZES[FULL],), 8217, 43, 100_000),
+    CLASSIC: Game(CLASSIC, (OBSERVATION_SIZES[CLASSIC],), 1323, 17, 10_000),
+    FULL_PIXELS: Game(FULL, (130, 110, 3), 0, 43, 100_000),
+    CLASSIC_PIXELS: Game(CLASSIC, (63, 63, 3), 0, 17, 10_000),
+}
+PIXEL_GAMES = (FULL_PIXELS, CLASSIC_PIXELS)
+
+
 class EnvSettings(Settings):
-    name: str = Field(FULL, description=f"`{FULL}`, `{CLASSIC}`, or your own as `module:factory`.")
+    name: str = Field(
+        FULL,
+        description=f"`{FULL}`, `{CLASSIC}`, your own as `module:factory`, or for imported frames a `Pixels` form.",
+    )
     time_limit: Count | None = Field(
         None, description="Steps after which an episode is truncated. Empty keeps the game's own limit."
     )
@@ -18,8 +43,6 @@ class EnvSettings(Settings):
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name in OBSERVATION_SIZES or plugins.is_reference(name) or plugins.is_pinned(name):
+        if name in GAMES or plugins.is_reference(name) or plugins.is_pinned(name):
             return name
-        raise ValueError(
-            f"must be a Craftax game, or your own as module:factory. Did you mean {nearest(name, OBSERVATION_SIZES)}?"
-        )
+        raise ValueError(f"must be a Craftax game, or your own as module:factory. Did you mean {nearest(name, GAMES)}?")

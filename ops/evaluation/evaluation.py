@@ -20,40 +20,46 @@ from resources.store.tensors import read_tensors
 
 
 def build(job: Job[EvaluationRecipe]) -> Summary:
+    results = play_worlds(job)
+    results.write(job.output)
+    return results.measures()
+
+
+def play_worlds(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
     settings = job.recipe.evaluation
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    player = _player(job, env)
-    saved = job.checkpoints.load("episodes")
+    player, progress = _player(job, env, snapshot), f"episodes-of-{snapshot}"
+    saved = job.checkpoints.load(progress)
     rows = saved.notes["rows"] if saved else []
     with job.progress(settings.episodes, "episodes", len(rows)) as advance:
         for first in range(len(rows), settings.episodes, settings.num_envs):
             rows += play(env, player, settings, range(settings.episodes)[first : first + settings.num_envs], advance)
             if job.checkpoints.due():
-                job.checkpoints.save("episodes", {}, rows=rows)
+                job.checkpoints.save(progress, {}, rows=rows)
     spec = env.spec
-    results = Results(pl.DataFrame(rows, schema=SCHEMA), list(spec.achievements), spec.best_return, spec.has_score)
-    results.write(job.output)
-    return results.measures()
+    return Results(pl.DataFrame(rows, schema=SCHEMA), list(spec.achievements), spec.best_return, spec.has_score)
 
 
-def _player(job: Job[EvaluationRecipe], env: Environment) -> Player:
+def _player(job: Job[EvaluationRecipe], env: Environment, snapshot: int) -> Player:
     seed = job.recipe.training_seed
     if job.recipe.player == "random":
         actions = env.spec.action_count
         return Player(lambda observations, _: np.zeros((len(observations), actions)), None, False, seed)
     [checkpoint] = job.inputs
-    policy = policy_of(checkpoint, job.execution.device)
+    policy = policy_of(checkpoint, job.execution.device, snapshot)
     feed = _feed(job, env, checkpoint, policy.card)
     return Player(policy.logits, feed, job.recipe.evaluation.actions == "greedy", seed)
 
 
 def _feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifact, card: PolicyCard) -> Feed | None:
-    if card.labeller is None:
-        return None
-    if job.recipe.labeller is None:
+    if (spec := job.recipe.labeller) is None:
+        if card.labeller is None:
+            return None
         bank = read_tensors(checkpoint, SHUFFLE_BANK)["vectors"]
         return ShuffledFeed(bank, job.recipe.training_seed, card.labeller.every)
-    require_same_identity(checkpoint, card.labeller, job.recipe.labeller)
-    labelling = load_labelling(job.recipe.labeller, job.locations, job.execution, job.store.label_cache)
-    require_same_canaries(checkpoint, labelling)
-    return LiveFeed(env, labelling, card.labeller.every, card.labeller.history)
+    if card.labeller:  # an imported checkpoint doesn't know its labeller
+        require_same_identity(checkpoint, card.labeller, spec)
+    labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
+    if card.labeller:
+        require_same_canaries(checkpoint, labelling)
+    return LiveFeed(env, labelling, spec.every, spec.history)

@@ -6,8 +6,9 @@ from pydantic import Field
 
 from ops.envs.settings import EnvSettings
 from ops.labels.settings import LabellerSpec
-from ops.settings import AnyCase, Count, Seed, Settings
+from ops.settings import AnyCase, Count, Seed, Settings, Whole
 
+CURVE = "curve.parquet"
 REFERENCES = ("ppo", "random")
 """Players that are evaluated beside the arms, to give the results a scale."""
 
@@ -22,9 +23,19 @@ class EvaluationSettings(Settings):
     num_envs: Count = Field(32, description="Worlds played side by side.")
 
 
+class MeasuringSettings(EvaluationSettings):
+    curve: Whole = Field(
+        0, ge=0, le=100, description="Also evaluate this many checkpoints along training. Changing it retrains AWR."
+    )
+
+
 class EvaluationRecipe(Settings):
     env: EnvSettings
     evaluation: EvaluationSettings
     player: str  # an arm or a reference
     training_seed: int
     labeller: LabellerSpec | None  # only for a player that reads live labels
+
+
+class CurveRecipe(EvaluationRecipe):
+    points: int

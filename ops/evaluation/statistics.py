@@ -24,6 +24,11 @@ def geometric_score(rates: Sequence[float]) -> float:
     return float(np.expm1(np.log1p(100 * np.asarray(rates)).mean()))
 
 
+def probability_of_improvement(new: np.ndarray, old: np.ndarray) -> float:
+    """That a random one of `new` beats a random one of `old`, with ties as half (Agarwal et al., 2021)."""
+    return float((np.sign(new[:, None] - old).mean() + 1) / 2)
+
+
 def t_interval(values: np.ndarray) -> Interval | None:
     """For the mean of independent values. One value gives no interval."""
     if len(values) < 2:

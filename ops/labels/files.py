@@ -3,7 +3,7 @@
 from resources.store.artifact import Artifact
 
 PROMPTS, FRAMES, GENERATIONS = "prompts.parquet", "frames.zarr", "generations.parquet"
-STATS = "stats.safetensors"
+STATS, MASK = "stats.safetensors", "present.zarr"
 
 
 def layer_suffix(first_saved: int, layer: int) -> str:

@@ -9,17 +9,21 @@ from ops.labels import canaries
 from ops.labels.files import layer_suffix, vectors_file
 from ops.labels.labelling import load_labelling
 from ops.labels.resumable import work_through
+from ops.labels.schedule import labelled_steps
 from ops.labels.settings import LabelsRecipe
+from ops.labels.stored_labels import CHUNK_ROWS, LabelWriter, StoredLabels
 from ops.labels.stored_prompts import StoredPrompts
+from resources.errors import CraftlineError
 from resources.store.arrays import ArrayWriter
 from resources.store.manifest import Summary
-
-CHUNK_ROWS = 1024
+from resources.store.trajectories import Trajectories
 
 
 def build(job: Job[LabelsRecipe]) -> Summary:
     spec = job.recipe.labeller
     prompts = StoredPrompts(job, spec.sends_observations)
+    if job.recipe.kept:
+        return _copy_from_import(job, prompts)
     labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
     labels = work_through(job, prompts, labelling.label, "labels")
 
@@ -40,3 +44,23 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     if any(generation.text or generation.tokens for generation in generations):
         prompts.write_generations(generations)
     return {"labels": len(prompts), "distinct_labels": len(labels), "width": spec.width}
+
+
+def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary:
+    """Its canaries pair today's prompts with the old vectors, so evaluation refuses a labeller that differs."""
+    spec, source, shard = job.recipe.labeller, StoredLabels(prompts.source), Trajectories(prompts.source)
+    episodes, steps = labelled_steps(shard.lengths, spec.every)
+    rows = shard.index["first_step"].to_numpy()[episodes] + steps
+    if not len(present := np.flatnonzero(source.is_present[rows])):
+        raise CraftlineError(
+            "Every hidden state that this shard needs is missing from the import. Turn dataset.keep_labels off.",
+            field="dataset.keep_labels",
+        )
+    writer = LabelWriter(job.output, spec.width)
+    for start in range(0, len(rows), CHUNK_ROWS):
+        part = rows[start : start + CHUNK_ROWS]
+        writer.append(source.is_present[part], source.at(part[source.is_present[part]]))
+    writer.close()
+    chosen = present[canaries.evenly_spaced(len(present), canaries.COUNT)]
+    canaries.Canaries(prompts.take(chosen, with_observations=True), source.at(rows[chosen])).write(job.output)
+    return {"labels": len(present), "missing_labels": len(rows) - len(present), "width": spec.width}

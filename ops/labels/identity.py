@@ -29,7 +29,8 @@ def require_same_canaries(checkpoint: Artifact, labelling: Labelling) -> None:
         raise BadInput(
             f"The labeller no longer gives the vectors that {checkpoint.manifest.name} was trained on: a canary "
             f"is off by {drift:.2g} standard deviations, and {TOLERANCE} is allowed. "
-            "Restore the model's files, the server, or the libraries listed in the checkpoint's manifest.",
+            "Restore the model's files, the server, or the libraries listed in the checkpoint's manifest. "
+            "With dataset.keep_labels, set labeller to exactly what made the imported hidden states.",
             file=checkpoint.path,
             field="labeller.model",
         )

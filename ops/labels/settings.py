@@ -137,3 +137,4 @@ class LabellerSpec(LabellerSettings):
 
 class LabelsRecipe(Settings):
     labeller: LabellerSpec
+    kept: Annotated[bool, AddedLater(old_behaviour=False)] = False  # taken from the import, not computed

@@ -12,6 +12,7 @@ from ops.labels.files import FRAMES, GENERATIONS, PROMPTS
 from resources.errors import CraftlineError
 from resources.models.labeller import Generation, Prompt
 from resources.store.arrays import StoredArray
+from resources.store.artifact import Artifact
 from resources.store.tables import read_table, write_table
 from resources.store.trajectories import Trajectories
 
@@ -62,11 +63,16 @@ class StoredPrompts:
             yield from (prompt.key for prompt in self.take(np.arange(start, min(start + ROWS_AT_ONCE, len(self)))))
 
     @cached_property
-    def _shard(self) -> Trajectories:
+    def source(self) -> Artifact:
+        """The trajectories that the prompts were made from."""
         [ref] = self._artifact.manifest.inputs
         if (source := self._job.store.find_build(ref)) is None:
             raise CraftlineError(f"It needs {ref.name}, which is no longer in the store. Run the whole experiment.")
-        return Trajectories(source)
+        return source
+
+    @cached_property
+    def _shard(self) -> Trajectories:
+        return Trajectories(self.source)
 
     def _observations(self, rows: np.ndarray) -> np.ndarray:
         return self._shard.observations_at(*self._table[rows].select("episode", "step").to_numpy().T)

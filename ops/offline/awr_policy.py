@@ -9,8 +9,9 @@ import torch
 
 from ops.job import Job
 from ops.labels.canaries import Canaries
-from ops.labels.files import STATS, suffix_in, vectors_file
+from ops.labels.files import STATS, suffix_in
 from ops.labels.settings import LabelsRecipe
+from ops.labels.stored_labels import StoredLabels
 from ops.offline.buffer import Buffer
 from ops.offline.diagnostics import Tally
 from ops.offline.hidden_inputs import HiddenInput, RealInput, ShuffledInput, ZeroInput
@@ -19,17 +20,17 @@ from ops.offline.network import OfflineNetwork
 from ops.offline.settings import ARMS_WITH_LABELS, AwrRecipe, ShuffledSettings
 from ops.offline.split import hold_out
 from ops.offline.stream import EpisodeStream
-from ops.policies.card import CURVES, SHUFFLE_BANK, WEIGHTS, PolicyCard
+from ops.policies.card import CURVES, SHUFFLE_BANK, WEIGHTS, PolicyCard, snapshot_file
+from ops.policies.snapshots import keep_snapshot, recover_snapshots
 from resources.devices import torch_device
 from resources.errors import CraftlineError
-from resources.store.arrays import StoredArray
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 from resources.store.tensors import read_tensors, write_tensors
 from resources.store.trajectories import Trajectories
 
 CURVE_POINTS = 20
-VALIDATION_STEPS = 16_384
+VALIDATION_STEPS, VALIDATION_FRAMES = 16_384, 1024
 VALIDATION_BATCH = 1024
 
 
@@ -41,7 +42,13 @@ def build(job: Job[AwrRecipe]) -> Summary:
     card = _card(job, shards[0])
     hidden = _hidden_input(job, card, shards, is_training)
     training = EpisodeStream(shards, job.all("returns"), hidden, is_training, settings.buffer_steps)
-    validation = EpisodeStream(shards, job.all("returns"), hidden, held_out, VALIDATION_STEPS)
+    validation_steps = VALIDATION_FRAMES if card.frame_shape else VALIDATION_STEPS
+    validation = EpisodeStream(shards, job.all("returns"), hidden, held_out, validation_steps)
+    if not training.steps or not validation.steps:
+        raise CraftlineError(
+            "Too many imported labels are missing to train and validate. Turn dataset.keep_labels off.",
+            field="dataset.keep_labels",
+        )
 
     network = OfflineNetwork(card, recipe.training_seed)
     if card.labeller:
@@ -50,7 +57,7 @@ def build(job: Job[AwrRecipe]) -> Summary:
         Canaries.read(job.one("hidden_stats")).write(job.output)
     device = torch_device(job.execution.device)
     learner = AwrLearner(network, settings, weighted=recipe.arm != "bc", device=device)
-    curves, resumed_at = _train(job, learner, training, validation.sample(), device)
+    curves, resumed_at = _train(job, card, learner, training, validation.sample(), device)
 
     card.write(job.output)
     write_tensors(job.output / WEIGHTS, learner.weights())
@@ -74,12 +81,19 @@ def _card(job: Job[AwrRecipe], shard: Trajectories) -> PolicyCard:
         player=job.recipe.arm,
         env=job.recipe.env,
         observation_size=shard.codec.size,
+        frame_shape=shard.codec.frame_shape,
         action_count=shard.action_count,
         width=job.recipe.awr.width,
         depth=job.recipe.awr.depth,
         label_width=job.recipe.label_width,
         labeller=labeller,
+        snapshot_steps=_snapshot_steps(job.recipe),
     )
+
+
+def _snapshot_steps(recipe: AwrRecipe) -> tuple[int, ...]:
+    count = min(recipe.snapshots, recipe.awr.steps)
+    return tuple(recipe.awr.steps * number // count for number in range(1, count + 1))
 
 
 def _hidden_input(
@@ -88,20 +102,27 @@ def _hidden_input(
     lengths = [shard.lengths for shard in shards]
     if card.labeller is None:
         return ZeroInput(lengths, card.label_width) if card.label_width else None
-    name = vectors_file(suffix_in(job.all("hidden_states")[0], card.labeller.layer))
-    real = RealInput(lengths, [StoredArray(shard, name) for shard in job.all("hidden_states")], card.labeller.every)
+    suffix = suffix_in(job.all("hidden_states")[0], card.labeller.layer)
+    real = RealInput(lengths, [StoredLabels(shard, suffix) for shard in job.all("hidden_states")], card.labeller.every)
     if isinstance(settings := job.recipe.awr, ShuffledSettings):
         return ShuffledInput(real, is_training, settings.shuffle_bank, job.recipe.training_seed)
     return real
 
 
 def _train(
-    job: Job[AwrRecipe], learner: AwrLearner, training: EpisodeStream, validation: Buffer, device: torch.device
+    job: Job[AwrRecipe],
+    card: PolicyCard,
+    learner: AwrLearner,
+    training: EpisodeStream,
+    validation: Buffer,
+    device: torch.device,
 ) -> tuple[pl.DataFrame, int]:
     """Returns the curves, and the step that training resumed from."""
     settings, tally = job.recipe.awr, Tally(device)
     done, curve = 0, []
-    if saved := job.checkpoints.load("training"):
+    snapshots = {step: snapshot_file(card, number) for number, step in enumerate(card.snapshot_steps[:-1])}
+    saved = job.checkpoints.load("training")
+    if saved and recover_snapshots(job, [file for step, file in snapshots.items() if step <= saved.notes["step"]]):
         learner.restore(saved.arrays)
         tally.sums += torch.tensor(saved.arrays["tally"], device=device)
         done, curve = saved.notes["step"], saved.notes["curve"]
@@ -114,6 +135,8 @@ def _train(
             if step % log_every == 0 or step == settings.steps:
                 curve.append({"step": step, **tally.take(), **_validate(learner, validation, device)})
                 _require_finite(curve[-1])
+            if step in snapshots:
+                keep_snapshot(job, snapshots[step], learner.weights())
             if job.checkpoints.due():
                 arrays = learner.arrays() | {"tally": tally.sums.cpu().numpy()}
                 job.checkpoints.save("training", arrays, step=step, curve=curve)

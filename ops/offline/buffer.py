@@ -34,6 +34,7 @@ class Piece:
     actions: np.ndarray
     return_to_go: np.ndarray
     bootstrap_discount: np.ndarray
+    is_usable: np.ndarray  # a step whose label is missing is not learned from
 
     def only(self, episodes: np.ndarray) -> "Piece":
         """The episodes that a mask selects, and only the labels that they use."""
@@ -49,6 +50,7 @@ class Piece:
             actions=self.actions[steps],
             return_to_go=self.return_to_go[steps],
             bootstrap_discount=self.bootstrap_discount[steps],
+            is_usable=self.is_usable[steps],
         )
 
 
@@ -62,11 +64,13 @@ class Buffer:
         self._actions = np.concatenate([piece.actions for piece in pieces], dtype=np.int64)
         self._return_to_go = np.concatenate([piece.return_to_go for piece in pieces], dtype=np.float32)
         self._discount = np.concatenate([piece.bootstrap_discount for piece in pieces], dtype=np.float32)
+        self._usable = np.flatnonzero(np.concatenate([piece.is_usable for piece in pieces]))
 
     def __len__(self) -> int:
-        return len(self._actions)
+        return len(self._usable)
 
-    def batch(self, steps: np.ndarray) -> Batch:
+    def batch(self, positions: np.ndarray) -> Batch:
+        steps = self._usable[positions]
         episodes, discounts = self._episode[steps], self._discount[steps]
         unfinished, last_index = np.unique(episodes[discounts > 0], return_inverse=True)
         return Batch(

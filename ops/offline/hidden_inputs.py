@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ops.labels.schedule import held_labels, label_counts, labelled_steps
+from ops.labels.stored_labels import StoredLabels
 from ops.randomness import generator_for
 from resources.errors import CraftlineError
-from resources.store.arrays import StoredArray
 
 
 class Held(NamedTuple):
@@ -19,6 +19,9 @@ class Held(NamedTuple):
 class HiddenInput(Protocol):
     def of(self, shard: int, episodes: range) -> Held: ...
 
+    def usable(self, shard: int, episodes: range) -> np.ndarray | None:
+        """For each step, whether it has a label. None if all do."""
+
 
 class ZeroInput:
     def __init__(self, lengths: Sequence[np.ndarray], width: int) -> None:
@@ -27,15 +30,29 @@ class ZeroInput:
     def of(self, shard: int, episodes: range) -> Held:
         return Held(self._zeros, np.zeros((self._lengths[shard][episodes] + 1).sum(), int))
 
+    def usable(self, shard: int, episodes: range) -> None:
+        return None
+
 
 class RealInput:
-    def __init__(self, lengths: Sequence[np.ndarray], vectors: Sequence[StoredArray], every: int) -> None:
-        self.lengths, self.vectors, self.every = lengths, vectors, every
+    def __init__(self, lengths: Sequence[np.ndarray], labels: Sequence[StoredLabels], every: int) -> None:
+        self.lengths, self.labels, self.every = lengths, labels, every
 
     def of(self, shard: int, episodes: range) -> Held:
-        counts = label_counts(self.lengths[shard], self.every)
-        rows = slice(int(counts[: episodes.start].sum()), int(counts[: episodes.stop].sum()))
-        return Held(self.vectors[shard][rows], held_labels(self.lengths[shard][episodes], self.every))
+        """Where an episode's last label is missing, its last observation holds the one before."""
+        positions = self.labels[shard].positions(self._rows(shard, episodes))
+        return Held(self.labels[shard].vectors[positions[0] : positions[-1] + 1], positions - positions[0])
+
+    def usable(self, shard: int, episodes: range) -> np.ndarray | None:
+        if self.labels[shard].is_whole:
+            return None
+        last_observations = np.cumsum(self.lengths[shard][episodes] + 1) - 1
+        return np.delete(self.labels[shard].is_present[self._rows(shard, episodes)], last_observations)
+
+    def _rows(self, shard: int, episodes: range) -> np.ndarray:
+        """For each observation, the label in force."""
+        before = label_counts(self.lengths[shard][: episodes.start], self.every).sum()
+        return before + held_labels(self.lengths[shard][episodes], self.every)
 
 
 class ShuffledInput:
@@ -46,14 +63,19 @@ class ShuffledInput:
 
     def __init__(self, real: RealInput, is_training: Sequence[np.ndarray], size: int, seed: int) -> None:
         self._real, self._seed = real, seed
-        counts = [label_counts(n, real.every)[kept].sum() for n, kept in zip(real.lengths, is_training, strict=True)]
+
+        def candidates(shard: int) -> tuple[np.ndarray, np.ndarray]:
+            episodes, _ = labelled_steps(real.lengths[shard], real.every)
+            return episodes, np.flatnonzero(is_training[shard][episodes] & real.labels[shard].is_present)
+
+        counts = [len(candidates(shard)[1]) for shard in range(len(is_training))]
         ends = np.cumsum(counts)
         chosen = np.sort(generator_for("shuffle bank", seed).choice(ends[-1], min(size, ends[-1]), replace=False))
         vectors, sources = [], []
         for shard, positions in enumerate(np.split(chosen, np.searchsorted(chosen, ends[:-1]))):
-            episodes, _ = labelled_steps(real.lengths[shard], real.every)
-            rows = np.flatnonzero(is_training[shard][episodes])[positions - (ends[shard] - counts[shard])]
-            vectors.append(real.vectors[shard][rows])
+            episodes, rows = candidates(shard)
+            rows = rows[positions - (ends[shard] - counts[shard])]
+            vectors.append(real.labels[shard].at(rows))
             sources.append(np.column_stack([np.full(len(rows), shard), episodes[rows]]))
         self.bank = np.concatenate(vectors)
         self._sources = np.concatenate(sources)  # (bank, 2): shard and episode
@@ -69,3 +91,7 @@ class ShuffledInput:
             others = np.flatnonzero((self._sources != (shard, episode)).any(axis=1))
             draws.append(generator_for("shuffled labels", self._seed, shard, episode).choice(others, count))
         return Held(self.bank, np.concatenate(draws)[held_labels(lengths, self._real.every)])
+
+    def usable(self, shard: int, episodes: range) -> np.ndarray | None:
+        """The same steps as the real arm, or it would be no control."""
+        return self._real.usable(shard, episodes)

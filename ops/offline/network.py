@@ -1,22 +1,36 @@
 """The offline learner's network: separate tanh towers, each with its own projection of the hidden state."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 
 from ops.policies.card import PolicyCard
 
 
+class ChannelsFirst(nn.Module):
+    def forward(self, frames: Tensor) -> Tensor:
+        return frames.permute(0, 3, 1, 2)
+
+
+def frame_encoder(shape: tuple[int, ...]) -> nn.Module:
+    """Craftax's usual one, for flattened frames."""
+    blocks = [(nn.Conv2d(channels, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(3)) for channels in (shape[2], 32, 32)]
+    return nn.Sequential(nn.Unflatten(1, shape), ChannelsFirst(), *itertools.chain(*blocks), nn.Flatten())
+
+
 class Tower(nn.Module):
     def __init__(self, card: PolicyCard, outputs: int) -> None:
         super().__init__()
-        self.observation = nn.Linear(card.observation_size, card.width)
+        self.frames = frame_encoder(card.frame_shape) if card.frame_shape else nn.Identity()
+        self.observation = nn.Linear(self.frames(torch.zeros(1, card.observation_size)).shape[1], card.width)
         self.label = nn.Linear(card.label_width, card.width) if card.label_width else None
         widths = [card.width * (2 if card.label_width else 1), *[card.width] * (card.depth - 1)]
         self.hidden = nn.ModuleList(nn.Linear(width, card.width) for width in widths[:-1])
         self.output = nn.Linear(widths[-1], outputs)
 
     def forward(self, observations: Tensor, labels: Tensor | None) -> Tensor:
-        features = self.observation(observations).tanh()
+        features = self.observation(self.frames(observations)).tanh()
         if self.label is not None:
             features = torch.cat([features, self.label(labels).tanh()], dim=1)
         for layer in self.hidden:

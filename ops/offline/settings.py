@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from ops.envs.settings import EnvSettings
-from ops.settings import AnyCase, Conflict, Count, Distinct, Positive, Seed, Settings
+from ops.settings import AddedLater, AnyCase, Conflict, Count, Distinct, Positive, Seed, Settings
 
 Arm = Literal["baseline", "real", "zero", "shuffled", "bc"]
 
@@ -52,3 +52,4 @@ class AwrRecipe(Settings):
     arm: Arm
     training_seed: int
     label_width: int | None
+    snapshots: Annotated[int, AddedLater(old_behaviour=0)] = 0

@@ -17,7 +17,7 @@ from ops.offline.hidden_inputs import HiddenInput
 from ops.randomness import generator_for
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
-from resources.store.trajectories import OBSERVATION_CHUNK, Trajectories
+from resources.store.trajectories import Trajectories
 
 MIN_BLOCKS_PER_BUFFER = 4
 
@@ -25,7 +25,7 @@ MIN_BLOCKS_PER_BUFFER = 4
 class Block(NamedTuple):
     shard: int
     episodes: range
-    steps: int  # in the selected episodes
+    steps: int  # usable ones, in the selected episodes
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,20 @@ class EpisodeStream:
         return self._read(self._deal(self._blocks(), generator_for("sample"))[0])
 
     def _blocks(self) -> list[Block]:
-        size = min(OBSERVATION_CHUNK, -(-self.buffer_steps // MIN_BLOCKS_PER_BUFFER))
+        size = min(self.shards[0].codec.chunk_rows, -(-self.buffer_steps // MIN_BLOCKS_PER_BUFFER))
         blocks = [
-            Block(number, episodes, int(shard.lengths[episodes][self.selected[number][episodes]].sum()))
+            Block(number, episodes, int((self._usable(number, episodes) & self._chosen(number, episodes)).sum()))
             for number, shard in enumerate(self.shards)
             for episodes in shard.blocks(size)
         ]
         return [block for block in blocks if block.steps]
+
+    def _chosen(self, shard: int, episodes: range) -> np.ndarray:
+        return np.repeat(self.selected[shard][episodes], self.shards[shard].lengths[episodes])
+
+    def _usable(self, shard: int, episodes: range) -> np.ndarray:
+        has_label = self.hidden.usable(shard, episodes) if self.hidden else None
+        return np.ones(self.shards[shard].lengths[episodes].sum(), bool) if has_label is None else has_label
 
     def _deal(self, blocks: list[Block], generator: np.random.Generator) -> list[list[Block]]:
         """Hands of about equal size, each in stored order."""
@@ -93,5 +100,6 @@ class EpisodeStream:
             actions=shard.actions[rows],
             return_to_go=returns["return_to_go"].to_numpy(),
             bootstrap_discount=returns["bootstrap_discount"].to_numpy(),
+            is_usable=self._usable(block.shard, block.episodes),
         )
         return piece.only(self.selected[block.shard][block.episodes])

@@ -5,7 +5,9 @@ from dataclasses import replace
 from ops.plan.experiment import Experiment
 from ops.plan.planner import Plan, Slot, Step, make_plan
 from ops.plan.selection import Selection
+from ops.plan.sources import with_imports
 from ops.plan.status import AssetState, Survey
+from resources.claims import Claim
 from resources.errors import CraftlineError
 from resources.home import Home
 from resources.models.revisions import ModelResolver
@@ -17,12 +19,13 @@ class Agenda:
     def __init__(
         self, experiment: Experiment, home: Home, until: str | None = None, selection: Selection | None = None
     ) -> None:
-        """Plans the run, and records the plan in the home."""
+        """Plans the run, and records the plan in the home. Until `close`, `gc` leaves its artifacts alone."""
         home.require_writable()
         models = ModelResolver(home.models, online=True)
-        self.plan: Plan = make_plan(experiment, models, until, selection)
+        self.plan: Plan = make_plan(with_imports(experiment, home), models, until, selection)
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
+        self._claim = Claim(home, [(step.asset, step.fingerprint) for step in self.plan.steps.values()])
         self._survey = Survey(self.plan, home)
         self._survey.remember()
 
@@ -36,6 +39,9 @@ class Agenda:
                 # Other files are checked when an op reads them, but the report's go straight to the user.
                 if slot.asset == "report" and (damage := artifact.damage()):
                     self.mark_failed(self.plan.steps[slot], damage[0])
+
+    def close(self) -> None:
+        self._claim.close()
 
     def _find_pending(self) -> dict[Slot, Step]:
         """Steps to build, steps whose inputs may come back with other bytes, and steps that a view lacks."""

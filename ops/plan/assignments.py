@@ -24,6 +24,7 @@ KEYS = (
     *(f"execution.slurm.jobs.{kind}.{key}" for kind in (*GRAPH, WORKER, SERVE) for key in JobSettings.model_fields),
 )
 SECTIONS = tuple(dict.fromkeys(key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)))
+SWEEP = "sweep."
 _EMPTY = ("", "~", "null", "Null", "NULL")
 _FIXES = {"\\t": "Use spaces instead of tabs", "alias": "Put a value that starts with * in quotes"}
 
@@ -74,7 +75,7 @@ def from_override_text(override: str) -> list[Assignment]:
 
 def from_override_value(key: str, value: Any) -> Iterator[Assignment]:
     _require_known(key, Origin())
-    if key not in SECTIONS:
+    if not _is_section(key):
         yield Assignment(key, str(value) if isinstance(value, Path) else value, Origin())
     elif isinstance(value, Mapping):
         for inner, inner_value in value.items():
@@ -100,7 +101,7 @@ def _parse(text: str, origin: Origin, key: str | None = None) -> Any:
 
 
 def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment]:
-    if key and key not in SECTIONS:
+    if key and not _is_section(key):
         yield Assignment(key, _value(node, key, origin), origin)
         return
     if isinstance(node, yaml.ScalarNode) and _value(node, key, origin) is None:
@@ -122,18 +123,26 @@ def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment
 def _value(node: yaml.Node, key: str, origin: Origin) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return None if not node.style and node.value in _EMPTY else node.value
+    if isinstance(node, yaml.SequenceNode) and key.startswith(SWEEP):
+        return [_value(item, key.removeprefix(SWEEP), origin) for item in node.value]
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
     raise origin.refuse(f"{key} takes one value or a flat list. Remove the nesting.", key)
 
 
+def _is_section(key: str) -> bool:
+    return key == "sweep" or key.removeprefix(SWEEP) in SECTIONS
+
+
 def _require_known(key: str, origin: Origin) -> None:
-    if key in KEYS or key in SECTIONS:
+    if key in ("sweep.name", "sweep.extends"):
+        raise origin.refuse(f"{key.removeprefix(SWEEP)} can't be swept. Remove it from sweep.", key)
+    if (key := key.removeprefix(SWEEP)) in KEYS or _is_section(key):
         return
     section, _, word = key.rpartition(".")
     if re.fullmatch(r"\d+", word):
         raise origin.refuse(f"{word} is not a key. Write numbers without commas, as in 1_000 or 1e3.", section)
-    everything = (*KEYS, *SECTIONS)
+    everything = (*KEYS, *SECTIONS, "sweep")
     siblings = [known for known in everything if known.rpartition(".")[0] == section]
     misplaced = [known for known in everything if known.rpartition(".")[2] == word]
     guess = nearest(key, misplaced or siblings or everything)
@@ -147,5 +156,5 @@ def _repeated(key: str, again: Origin, first: Origin) -> BadInput:
 def _not_a_section(key: str, origin: Origin) -> BadInput:
     if not key:
         return origin.refuse("an experiment is a set of `key: value` lines. `craftline init` writes one.")
-    example = next(known for known in KEYS if known.startswith(f"{key}."))
+    example = next((known for known in KEYS if known.startswith(f"{key}.")), "sweep.awr.beta")
     return origin.refuse(f"{key} is a section, not a value. Set a key in it, such as {example}.", key)

@@ -1,22 +1,25 @@
 """The experiment: every setting, composed from each subject's own."""
 
-import re
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
 from ops.cluster.settings import ScheduleSettings
 from ops.dataset.settings import DatasetSettings, ReturnsSettings
 from ops.envs.settings import EnvSettings
-from ops.evaluation.settings import EvaluationSettings
+from ops.evaluation.settings import MeasuringSettings
 from ops.execution import ExecutionSettings
 from ops.labels.settings import LabellerSettings
 from ops.offline.settings import AwrSettings
 from ops.ppo.settings import PpoSettings
-from ops.settings import Seed, Settings
+from ops.probes.settings import ProbesSettings
+from ops.settings import Seed, Settings, safe_name
+
+VARIANT_MARK = "--"
 
 
 class Experiment(Settings):
-    name: str = Field(
+    name: Annotated[str, AfterValidator(safe_name)] = Field(
         "experiment",
         description="Names the experiment in Dagster, MLflow and `status`. The default is the file's name.",
     )
@@ -26,19 +29,18 @@ class Experiment(Settings):
     dataset: DatasetSettings = Field(DatasetSettings(), description="The offline dataset.")
     labeller: LabellerSettings = Field(LabellerSettings(), description="The model that reads each scene.")
     returns: ReturnsSettings = Field(ReturnsSettings(), description="Discounted returns.")
+    probes: ProbesSettings = Field(ProbesSettings(), description="What a linear model can read from the labels.")
     awr: AwrSettings = Field(AwrSettings(), description="The offline learner, and the arms to compare.")
-    evaluation: EvaluationSettings = Field(EvaluationSettings(), description="How policies are measured.")
+    evaluation: MeasuringSettings = Field(MeasuringSettings(), description="How policies are measured.")
     execution: ExecutionSettings = Field(
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
     )
     schedule: ScheduleSettings = Field(ScheduleSettings(), description="Re-labelling, while `craftline ui` runs.")
+    sweep: dict[str, tuple[Any, ...]] = Field(
+        {}, description="Values to try for any keys, as in `{awr.beta: [1, 10], seed: [0, 1]}`. Each mix is run."
+    )
 
-    @field_validator("name")
-    @classmethod
-    def _safe_everywhere(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
-            raise ValueError(
-                "must be at most 80 ASCII letters, digits, dots, dashes or underscores, "
-                "starting with a letter or digit, as in my-study"
-            )
-        return name
+    @property
+    def family(self) -> str:
+        """For a variant, its sweep's name. Variants share their queue, their workers and their cap on jobs."""
+        return self.name.partition(VARIANT_MARK)[0]

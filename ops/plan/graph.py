@@ -5,17 +5,23 @@ Raise an asset's `code_version` when its op starts to write something else for t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ops.dataset.settings import ReturnsRecipe, ShardSettings, TrajectoriesRecipe
-from ops.evaluation.settings import REFERENCES, EvaluationRecipe
+from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, ShardSettings, TrajectoriesRecipe
+from ops.envs.settings import PIXEL_GAMES, EnvSettings
+from ops.evaluation.settings import REFERENCES, CurveRecipe, EvaluationRecipe, EvaluationSettings
+from ops.imports.settings import ImportRecipe
 from ops.labels.settings import LabelsRecipe
 from ops.offline.settings import ARMS_WITH_HIDDEN_INPUT, ARMS_WITH_LABELS, AwrRecipe, ShuffledSettings, TrainingSettings
 from ops.plan.experiment import Experiment
 from ops.plan.pinning import Pinned
 from ops.ppo.settings import PpoRecipe
+from ops.probes.settings import ProbesRecipe
 from ops.report.settings import ReportRecipe
 from ops.settings import Settings
 from ops.text.settings import PromptsRecipe
+from resources.errors import BadInput
+from resources.plugins import Locations
 
 Partition = str | None
 
@@ -29,19 +35,21 @@ def seed_of(partition: Partition) -> int:
     return int(str(partition).partition("/")[2])
 
 
+Condition = Callable[[Experiment, Partition], bool]
+
+
 @dataclass(frozen=True)
 class Edge:
     asset: str
     same_partition: bool = False  # otherwise, all of them
-    only_for: Callable[[str], bool] = lambda player: True
+    only_for: Condition = lambda experiment, downstream: True
+    renamed: Callable[[Experiment, Partition], Partition] = lambda experiment, downstream: downstream
 
     def partitions(self, experiment: Experiment, downstream: Partition) -> Sequence[Partition]:
-        if not self.only_for(player_of(downstream)):
-            return ()
         kind = GRAPH[self.asset]
-        if not kind.is_used(experiment):
+        if not self.only_for(experiment, downstream) or not kind.is_used(experiment):
             return ()
-        return (downstream,) if self.same_partition else kind.partitions(experiment)
+        return (self.renamed(experiment, downstream),) if self.same_partition else kind.partitions(experiment)
 
 
 @dataclass(frozen=True)
@@ -50,32 +58,73 @@ class AssetKind:
     description: str
     op: str  # a module with `build(job)`, named so that planning doesn't import it
     code_version: int
-    recipe_type: type[Settings]
+    recipe_type: Any  # a class of settings, or a union of them
     recipe: Callable[[Pinned, Partition], Settings]
     partitions: Callable[[Experiment], Sequence[Partition]] = lambda experiment: (None,)
     inputs: tuple[Edge, ...] = ()
     is_used: Callable[[Experiment], bool] = lambda experiment: True
+    locations: Callable[[Pinned, Partition], Locations] = lambda pinned, _: pinned.locations
+
+
+def _for(*players: str) -> Condition:
+    return lambda _, partition: player_of(partition) in players
+
+
+def _is_imported(experiment: Experiment, shard: Partition) -> bool:
+    return shard in experiment.dataset.imported_shards
+
+
+def _is_labelled_here(experiment: Experiment, shard: Partition) -> bool:
+    return not experiment.dataset.keeps_labels_of(shard)
+
+
+def _is_arm(_: Experiment, partition: Partition) -> bool:
+    return player_of(partition) not in REFERENCES
 
 
 def _shards(experiment: Experiment) -> list[str]:
-    return [str(shard) for shard in range(experiment.dataset.shards)]
+    return experiment.dataset.partitions
+
+
+def _shards_labelled_here(experiment: Experiment) -> list[str]:
+    return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
 
 
 def _policies(experiment: Experiment) -> list[str]:
     return [f"{arm}/{seed}" for arm in experiment.awr.arms for seed in experiment.awr.seeds]
 
 
-def _players(experiment: Experiment) -> list[str]:
-    return [*_policies(experiment), *(f"{reference}/0" for reference in REFERENCES)]
+def _learners(experiment: Experiment) -> list[str]:
+    return [*_policies(experiment), *["ppo/0"] * experiment.dataset.plays_ppo]
 
 
 def _ppo(pinned: Pinned, _: Partition) -> PpoRecipe:
+    if pinned.env.name in PIXEL_GAMES:
+        raise BadInput(
+            f"PPO does not play {pinned.env.name}. Use dataset.imported alone, or a Symbolic env.name.",
+            field="env.name",
+        )
     return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=pinned.experiment.ppo)
 
 
-def _trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe:
+def _trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | AdoptedRecipe:
+    if imported := pinned.experiment.dataset.imported_shards.get(str(shard)):
+        return AdoptedRecipe(env=EnvSettings(name=imported.recipe.environment))
     dataset = ShardSettings.part_of(pinned.experiment.dataset)
     return TrajectoriesRecipe(seed=pinned.experiment.seed, env=pinned.env, dataset=dataset, shard=int(str(shard)))
+
+
+def _hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
+    dataset, labeller = pinned.experiment.dataset, pinned.labeller.for_saving()
+    if kept := dataset.keeps_labels_of(shard):
+        width = dataset.imported_shards[str(shard)].recipe.label_width
+        if labeller.width != width or labeller.layers:
+            raise BadInput(
+                f"dataset.keep_labels: the imported hidden states are one layer, {width} wide. Set labeller to the "
+                f"model that made them, with no labeller.layers. {labeller.model} is {labeller.width} wide.",
+                field="dataset.keep_labels",
+            )
+    return LabelsRecipe(labeller=labeller, kept=kept)
 
 
 def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
@@ -87,6 +136,7 @@ def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
             "arm": arm,
             "training_seed": seed_of(partition),
             "label_width": pinned.labeller.width if arm in ARMS_WITH_HIDDEN_INPUT else None,
+            "snapshots": pinned.experiment.evaluation.curve,
         }
     )
 
@@ -95,14 +145,27 @@ def _evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
     player = player_of(partition)
     return EvaluationRecipe(
         env=pinned.env,
-        evaluation=pinned.experiment.evaluation,
+        evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
         player=player,
         training_seed=seed_of(partition),
         labeller=pinned.labeller.for_using() if player == "real" else None,
     )
 
 
+_CHECKPOINT = (Edge("awr_policy", same_partition=True, only_for=_is_arm), Edge("ppo_policy", only_for=_for("ppo")))
+
 _KINDS = (
+    AssetKind(
+        name="imported",
+        description="Episodes rebuilt from NPZ files by `craftline import`.",
+        op="ops.imports.imported",
+        code_version=1,
+        recipe_type=ImportRecipe,
+        recipe=lambda pinned, partition: pinned.imports[str(partition)].recipe,
+        partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
+        is_used=lambda experiment: bool(experiment.dataset.imported),
+        locations=lambda pinned, partition: pinned.imports[str(partition)].locations,
+    ),
     AssetKind(
         name="ppo_policy",
         description="A PPO agent, with snapshots from along its training.",
@@ -110,16 +173,25 @@ _KINDS = (
         code_version=1,
         recipe_type=PpoRecipe,
         recipe=_ppo,
+        is_used=lambda experiment: experiment.dataset.plays_ppo,
     ),
     AssetKind(
         name="trajectories",
-        description="A shard of whole episodes, played by a frozen PPO snapshot and stored losslessly.",
+        description="A shard of whole episodes, played by a frozen PPO snapshot or imported, and stored losslessly.",
         op="ops.dataset.trajectories",
         code_version=1,
-        recipe_type=TrajectoriesRecipe,
+        recipe_type=TrajectoriesRecipe | AdoptedRecipe,
         recipe=_trajectories,
         partitions=_shards,
-        inputs=(Edge("ppo_policy"),),
+        inputs=(
+            Edge("ppo_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
+            Edge(
+                "imported",
+                same_partition=True,
+                only_for=_is_imported,
+                renamed=lambda experiment, shard: experiment.dataset.imported_shards[str(shard)].partition,
+            ),
+        ),
     ),
     AssetKind(
         name="returns",
@@ -148,9 +220,9 @@ _KINDS = (
         code_version=1,
         recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
-        partitions=_shards,
+        partitions=_shards_labelled_here,
         inputs=(Edge("prompts", same_partition=True),),
-        is_used=lambda experiment: experiment.labeller.generates_apart,
+        is_used=lambda experiment: experiment.labeller.generates_apart and bool(_shards_labelled_here(experiment)),
     ),
     AssetKind(
         name="hidden_states",
@@ -158,9 +230,12 @@ _KINDS = (
         op="ops.labels.hidden_states",
         code_version=1,
         recipe_type=LabelsRecipe,
-        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_saving()),
+        recipe=_hidden_states,
         partitions=_shards,
-        inputs=(Edge("prompts", same_partition=True), Edge("generations", same_partition=True)),
+        inputs=(
+            Edge("prompts", same_partition=True),
+            Edge("generations", same_partition=True, only_for=_is_labelled_here),
+        ),
     ),
     AssetKind(
         name="hidden_stats",
@@ -170,6 +245,16 @@ _KINDS = (
         recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_using()),
         inputs=(Edge("hidden_states"),),
+    ),
+    AssetKind(
+        name="probes",
+        description="How well a linear model reads the game from the labels, on episodes that it was not fitted to.",
+        op="ops.probes.probes",
+        code_version=1,
+        recipe_type=ProbesRecipe,
+        recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
+        inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
+        is_used=lambda experiment: experiment.probes.enabled,
     ),
     AssetKind(
         name="awr_policy",
@@ -182,8 +267,8 @@ _KINDS = (
         inputs=(
             Edge("trajectories"),
             Edge("returns"),
-            Edge("hidden_states", only_for=lambda arm: arm in ARMS_WITH_LABELS),
-            Edge("hidden_stats", only_for=lambda arm: arm in ARMS_WITH_LABELS),
+            Edge("hidden_states", only_for=_for(*ARMS_WITH_LABELS)),
+            Edge("hidden_stats", only_for=_for(*ARMS_WITH_LABELS)),
         ),
     ),
     AssetKind(
@@ -193,11 +278,21 @@ _KINDS = (
         code_version=1,
         recipe_type=EvaluationRecipe,
         recipe=_evaluation,
-        partitions=_players,
-        inputs=(
-            Edge("awr_policy", same_partition=True, only_for=lambda player: player not in REFERENCES),
-            Edge("ppo_policy", only_for=lambda player: player == "ppo"),
+        partitions=lambda experiment: [*_learners(experiment), "random/0"],
+        inputs=_CHECKPOINT,
+    ),
+    AssetKind(
+        name="evaluation_curve",
+        description="The same evaluation, of checkpoints from along a policy's training.",
+        op="ops.evaluation.curve",
+        code_version=1,
+        recipe_type=CurveRecipe,
+        recipe=lambda pinned, partition: CurveRecipe.part_of(
+            _evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
         ),
+        partitions=_learners,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: experiment.evaluation.curve > 0,
     ),
     AssetKind(
         name="report",
@@ -206,9 +301,18 @@ _KINDS = (
         code_version=1,
         recipe_type=ReportRecipe,
         recipe=lambda pinned, _: ReportRecipe(),
-        inputs=(Edge("evaluation"), Edge("awr_policy"), Edge("ppo_policy")),
+        inputs=(
+            Edge("evaluation"),
+            Edge("awr_policy"),
+            Edge("ppo_policy"),
+            Edge("evaluation_curve"),
+            Edge("probes", only_for=lambda experiment, _: any(arm in ARMS_WITH_LABELS for arm in experiment.awr.arms)),
+        ),
     ),
 )
 
 GRAPH: dict[str, AssetKind] = {kind.name: kind for kind in _KINDS}
 """In an order that puts every asset after its inputs."""
+
+OPS = {kind.name: (kind.op, kind.code_version) for kind in _KINDS} | {"imported_policy": ("ops.imports.policy", 1)}
+"""Each asset's op and code version. An imported checkpoint is an artifact too, though no experiment plans it."""

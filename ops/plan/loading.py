@@ -1,5 +1,7 @@
 """Reading an experiment: follow `extends`, apply overrides, and validate."""
 
+import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +11,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ops.plan.assignments import Assignment, Origin, from_file_text, from_override_text, from_override_value
+from ops.plan.assignments import SWEEP, Assignment, Origin, from_file_text, from_override_text, from_override_value
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
+from ops.plan.sweeps import value_at
 from ops.settings import Conflict, Secret, flatten, nearest
 from ops.text.template import BUILT_IN_TEMPLATES
 from resources import plugins
@@ -21,7 +24,7 @@ from resources.files import read_typed_text, user_path
 Overrides = Mapping[str, Any] | Sequence[str]
 """`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""
 
-MAX_EXTENDS = 16
+MAX_EXTENDS, MAX_VARIANTS = 16, 256
 
 
 def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[str, Path]) -> Experiment:
@@ -43,8 +46,27 @@ def read_overrides(overrides: Overrides) -> list[Assignment]:
 
 
 def assemble(assignments: Iterable[Assignment]) -> Experiment:
-    """Later assignments win."""
-    final = {assignment.key: assignment for assignment in assignments}
+    """Later assignments win, also over a sweep of their key."""
+    final: dict[str, Assignment] = {}
+    for assignment in assignments:
+        final.pop(SWEEP + assignment.key, None)
+        final[assignment.key] = assignment
+    swept = [_choices(final.pop(key)) for key in list(final) if key.startswith(SWEEP)]
+    if math.prod(map(len, swept)) > MAX_VARIANTS:
+        raise swept[-1][0].origin.refuse(f"sweep has more than {MAX_VARIANTS} variants. List fewer values.", "sweep")
+    variants = [_validated(final | {choice.key: choice for choice in mix}) for mix in itertools.product(*swept)]
+    sweep = {key: tuple(dict.fromkeys(value_at(v, key) for v in variants)) for (key, _, _), *_ in swept}
+    return variants[0].model_copy(update={"sweep": sweep})
+
+
+def _choices(swept: Assignment) -> list[Assignment]:
+    key, values, origin = swept
+    if not isinstance(values, list | tuple) or not values:
+        raise origin.refuse(f"{key} must be a list of values in brackets, such as [1, 10].", key)
+    return [Assignment(key.removeprefix(SWEEP), value, origin) for value in values]
+
+
+def _validated(final: Mapping[str, Assignment]) -> Experiment:
     nested: dict[str, Any] = {}
     for key, assignment in final.items():
         *sections, word = key.split(".")
@@ -65,7 +87,11 @@ def _read_chain(
     file: Path, presets: Mapping[str, Path], children: tuple[Path, ...]
 ) -> tuple[list[Assignment], list[Assignment]]:
     """What `file` inherits, and what it says itself."""
-    own = {assignment.key: assignment for assignment in from_file_text(read_typed_text(file), file)}
+    # Within a file, a sweep wins over its key's plain value.
+    stated = sorted(
+        from_file_text(read_typed_text(file), file), key=lambda assignment: assignment.key.startswith(SWEEP)
+    )
+    own = {assignment.key: assignment for assignment in stated}
     extends = own.pop("extends", None)
     if extends is None or extends.value is None:
         return [], list(own.values())
@@ -121,6 +147,7 @@ def _anchored(assignment: Assignment) -> Any:
 
 def _explain(error: Any, assignments: Mapping[str, Assignment]) -> BadInput:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    key = next((known for known in assignments if key.startswith(f"{known}.")), key)  # less a union's own labels
     cause, value = error.get("ctx", {}).get("error"), error["input"]
     if isinstance(cause, Conflict):
         section, key = key, f"{key}.{cause.key}"

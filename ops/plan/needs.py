@@ -1,9 +1,10 @@
 """How many labels and how much disk the missing part of a plan will take."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES
+from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES
 from ops.plan.planner import Plan, Slot, Step
 from ops.plan.status import Survey
 
@@ -22,39 +23,54 @@ class Needs:
     disk_bytes: int  # in the store, with MLflow's copies of checkpoints, and without the label cache
 
 
-def estimate_needs(plan: Plan, survey: Survey) -> Needs:
-    experiment = plan.experiment
+def estimate_needs(survey: Survey, counted: Collection[str] = ()) -> Needs:
+    """Leaves out the steps whose fingerprints are `counted` already."""
+    plan, experiment = survey.plan, survey.plan.experiment
     steps = [step for slot, step in plan.steps.items() if survey.states[slot].state != "fresh"]
-    live = sum(step.asset == "evaluation" and step.settings["labeller"] is not None for step in steps)
+    steps = [step for step in steps if step.fingerprint not in counted]
+    live = sum(
+        step.settings.get("points", 1)
+        for step in steps
+        if step.asset.startswith("evaluation") and step.settings["labeller"] is not None
+    )
     longest = min(experiment.evaluation.max_steps, experiment.env.time_limit or experiment.evaluation.max_steps)
     return Needs(
-        labels=sum(_labels(plan, survey, step.slot.partition) for step in steps if step.asset == "hidden_states"),
+        labels=sum(
+            _labels(plan, survey, step.slot.partition)
+            for step in steps
+            if step.asset == "hidden_states" and not step.settings.get("kept")
+        ),
         evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),
         disk_bytes=sum(BYTES_OF_SMALL_FILES + _bytes(plan, survey, step) for step in steps),
     )
+
+
+def _steps(plan: Plan, shard: str | None) -> int:
+    imported = plan.experiment.dataset.imported_shards.get(str(shard))
+    return imported.recipe.steps if imported else plan.experiment.dataset.steps_per_shard
 
 
 def _labels(plan: Plan, survey: Survey, shard: str | None) -> int:
     if prompts := survey.present.get(Slot("prompts", shard)):
         return int(prompts.manifest.summary["prompts"] or 0)
     dataset, every = plan.experiment.dataset, plan.experiment.labeller.every
-    episodes = dataset.steps_per_shard / TYPICAL_EPISODE + dataset.num_envs / 2
+    episodes = _steps(plan, shard) / TYPICAL_EPISODE + dataset.num_envs / 2
     # Each episode starts with a label, which adds half of one on average.
-    return round((dataset.steps_per_shard + episodes * (every - 1) / 2) / every)
+    return round((_steps(plan, shard) + episodes * (every - 1) / 2) / every)
 
 
 def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
     experiment, labeller = plan.experiment, plan.experiment.labeller
-    game = CLASSIC if experiment.env.name == CLASSIC else FULL
+    game = GAMES.get(experiment.env.name, GAMES[FULL]).symbolic
     generation = BYTES_PER_TOKEN * labeller.generate_tokens
     match step.asset:
         case "ppo_policy":
             snapshots = min(experiment.ppo.snapshots, experiment.ppo.updates)
             return 2 * snapshots * _weight_bytes(OBSERVATION_SIZES[game], step.settings["ppo"])
-        case "trajectories":
+        case "trajectories" if step.slot.partition not in experiment.dataset.imported_shards:
             return experiment.dataset.steps_per_shard * BYTES_PER_STEP[game]
         case "returns":
-            return experiment.dataset.steps_per_shard * BYTES_PER_RETURN
+            return _steps(plan, step.slot.partition) * BYTES_PER_RETURN
         case "prompts":
             return _labels(plan, survey, step.slot.partition) * (
                 BYTES_PER_PROMPT + labeller.reads_images * BYTES_PER_FRAME[game]
@@ -68,10 +84,9 @@ def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
             )
         case "awr_policy":
             awr, width = step.settings["awr"], step.settings["label_width"] or 0
-            bank = min(awr.get("shuffle_bank", 0), experiment.dataset.shards * _labels(plan, survey, "0"))
-            return 2 * (
-                _weight_bytes(OBSERVATION_SIZES[game] + width + awr["width"] * (width > 0), awr) + 4 * width * bank
-            )
+            bank = min(awr.get("shuffle_bank", 0), len(experiment.dataset.partitions) * _labels(plan, survey, "0"))
+            weights = _weight_bytes(OBSERVATION_SIZES[game] + width + awr["width"] * (width > 0), awr)
+            return 2 * (weights * max(experiment.evaluation.curve, 1) + 4 * width * bank)
     return 0
 
 

@@ -4,7 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ops.envs.settings import EnvSettings
+from ops.envs.settings import PIXEL_GAMES, EnvSettings
+from ops.imports.settings import ImportedShard
 from ops.labels.settings import LabellerSettings, LabellerSpec
 from ops.plan.experiment import Experiment
 from ops.text.settings import PromptSettings
@@ -33,8 +34,15 @@ class Pinned:
         return EnvSettings.part_of(env, name=self._module(env.name, "env.name"))
 
     @cached_property
+    def imports(self) -> dict[str, ImportedShard]:
+        """By their partitions of the asset `imported`."""
+        return {shard.partition: shard for shard in self.experiment.dataset.imported_shards.values()}
+
+    @cached_property
     def prompts(self) -> PromptSettings:
         labeller = self.experiment.labeller
+        if self.env.name in PIXEL_GAMES and labeller.inputs != "image":
+            raise BadInput(f"{self.env.name} has only frames. Set labeller.inputs to image.", field="labeller.inputs")
         if plugins.is_reference(labeller.template):
             return PromptSettings.part_of(labeller, template=self._module(labeller.template, "labeller.template"))
         text = read_template(

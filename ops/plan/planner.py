@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ops.plan.experiment import Experiment
-from ops.plan.graph import GRAPH, Partition
+from ops.plan.graph import GRAPH, OPS, Partition
 from ops.plan.pinning import Pinned, Unresolved
 from ops.plan.selection import Selection
 from ops.settings import Settings, nearest
@@ -59,7 +59,7 @@ class Step:
         identity = {
             "asset": self.asset,
             "partition": self.slot.partition,
-            "code_version": GRAPH[self.asset].code_version,
+            "code_version": OPS[self.asset][1],
             "settings": self.settings,
             "inputs": [address.fingerprint for address in self.inputs],
         }
@@ -92,7 +92,7 @@ def make_plan(
         except Unresolved:
             continue
         addresses = tuple(Address(needed, steps[needed].fingerprint) for needed in inputs)
-        steps[slot] = Step(slot, recipe, addresses, pinned.locations)
+        steps[slot] = Step(slot, recipe, addresses, kind.locations(pinned, slot.partition))
     return Plan(experiment, slots, steps)
 
 

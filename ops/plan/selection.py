@@ -10,7 +10,7 @@ from ops.plan.graph import GRAPH, Partition
 from ops.settings import nearest
 from resources.errors import BadInput
 
-_RANGE = re.compile(r"(?P<player>\w+/)?(?P<first>[0-9]{1,9})(-(?P<last>[0-9]{1,9}))?")
+_RANGE = re.compile(r"(?P<player>[\w.-]+/)?(?P<first>[0-9]{1,9})(-(?P<last>[0-9]{1,9}))?")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from resources.store.manifest import Manifest, step_name
 State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked"]
 
 MAX_CAUSES = 3
+_POLICY_ASSETS = ("awr_policy", "evaluation", "evaluation_curve")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Survey:
     """The state of every step of a plan, from manifests alone."""
 
     def __init__(self, plan: Plan, home: Home) -> None:
-        self._plan, self._store = plan, home.store
+        self.plan, self._store = plan, home.store
         self._record = home.last_plan(plan.experiment.name)
         self._last_plan = self._record.read()
         self._explained: dict[tuple[Slot, str], list[str]] = {}
@@ -52,7 +53,7 @@ class Survey:
     def remember(self) -> None:
         """Record the plan. Until a step is built, its last build is kept too, to explain why it is stale."""
         entries = {}
-        for slot, step in self._plan.steps.items():
+        for slot, step in self.plan.steps.items():
             earlier = None if self.present[slot] else self._last_build(slot)
             entries[slot.name] = [step.fingerprint, *([earlier.fingerprint] if earlier else [])]
         self._record.update(entries)
@@ -83,7 +84,7 @@ class Survey:
         return "fresh", None
 
     def _judge_unresolved(self, slot: Slot) -> tuple[State, str]:
-        model = self._plan.experiment.labeller.model
+        model = self.plan.experiment.labeller.model
         reason = f"labeller.model {model} has not been resolved on this machine"
         return "stale" if self._last_build(slot) else "missing", reason
 
@@ -112,7 +113,7 @@ class Survey:
                 causes += [] if slot.partition in partitions_before else [f"{_partition_words(slot)} was added"]
             elif before[slot].fingerprint != fingerprint:
                 old = self._find(slot.asset, before[slot].fingerprint) or self._store.find_build(before[slot])
-                causes += self._causes(self._plan.steps[slot], old.manifest) if old else [f"{slot.name} changed"]
+                causes += self._causes(self.plan.steps[slot], old.manifest) if old else [f"{slot.name} changed"]
         return causes + [
             f"{_partition_words(slot)} was dropped" for slot in before if slot.partition not in partitions_now
         ]
@@ -121,7 +122,7 @@ class Survey:
 def _partition_words(slot: Slot) -> str:
     if slot.partition is None:
         return slot.asset
-    return f"shard {slot.partition}" if slot.partition.isdigit() else f"policy {slot.partition}"
+    return f"shard {slot.partition}" if slot.asset not in _POLICY_ASSETS else f"policy {slot.partition}"
 
 
 def _listed(causes: list[str]) -> str:

@@ -21,21 +21,24 @@ class Policy:
     _actor: Actor
 
     def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """(..., observation_size) -> (..., actions).
+        """(..., observation_size), or frames as (..., H, W, 3) from 0 to 1 -> (..., actions).
 
-        `hidden_states` are raw, as the labeller gave them. `real` and `shuffled` need them, and the other
-        arms ignore them.
+        `hidden_states` are raw, as the labeller gave them. `real`, `shuffled` and some imported layouts need
+        them, and the other policies ignore them.
         """
         card = self.card
+        if card.frame_shape and np.shape(observations)[-3:] == card.frame_shape:
+            observations = np.reshape(observations, (*np.shape(observations)[:-3], card.observation_size))
         rows, leading = _as_rows(observations, card.observation_size, "observations")
         labels = None
-        if card.labeller is not None:
+        if card.label_width and card.reads_labels:
             if hidden_states is None:
+                model = card.labeller.model if card.labeller else "the model that it was trained with"
                 raise BadInput(
-                    f"The {card.player} arm reads hidden states. Pass hidden_states, from {card.labeller.model}.",
+                    f"The {card.player} policy reads hidden states. Pass hidden_states, from {model}.",
                     field="hidden_states",
                 )
-            labels, labels_leading = _as_rows(hidden_states, card.labeller.width, "hidden_states")
+            labels, labels_leading = _as_rows(hidden_states, card.label_width, "hidden_states")
             if labels_leading != leading:
                 raise BadInput(
                     f"There are {leading} observations but {labels_leading} hidden states. Pass one for each.",
@@ -47,7 +50,7 @@ class Policy:
 
 
 def load_policy(path: Path | str, *, device: str = "auto") -> Policy:
-    """Load the `ppo_policy` or `awr_policy` artifact at `path`."""
+    """Load the `ppo_policy`, `awr_policy` or `imported_policy` artifact at `path`."""
     return policy_of(Artifact.open(path, *CHECKPOINT_ASSETS), device)
 
 
@@ -60,7 +63,7 @@ def policy_of(checkpoint: Artifact, device: str, snapshot: int = -1) -> Policy:
         return Policy(card, load_ppo_actor(checkpoint, card, device, snapshot))
     from ops.offline.actor import load_offline_actor
 
-    return Policy(card, load_offline_actor(checkpoint, card, device))
+    return Policy(card, load_offline_actor(checkpoint, card, device, snapshot))
 
 
 def _as_rows(values: ArrayLike, width: int, field: str) -> tuple[np.ndarray, tuple[int, ...]]:

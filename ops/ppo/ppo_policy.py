@@ -7,11 +7,11 @@ from flax.traverse_util import flatten_dict
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
+from ops.policies.snapshots import keep_snapshot, recover_snapshots
 from ops.ppo.settings import PpoRecipe, PpoSettings
 from ops.ppo.trainer import PpoTrainer
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
-from resources.store.tensors import write_tensors
 
 
 def build(job: Job[PpoRecipe]) -> Summary:
@@ -37,8 +37,7 @@ def build(job: Job[PpoRecipe]) -> Summary:
             trainer.train_once()
             if trainer.updates_done in files:
                 weights = {k: np.asarray(v) for k, v in flatten_dict(trainer.learning.params, sep="/").items()}
-                job.checkpoints.save(f"snapshot-{trainer.updates_done}", weights)
-                write_tensors(job.output / files[trainer.updates_done], weights)
+                keep_snapshot(job, files[trainer.updates_done], weights)
             if job.checkpoints.due():
                 job.checkpoints.save("training", trainer.arrays(), curve=trainer.curve)
             advance(settings.steps_per_update)
@@ -67,11 +66,8 @@ def snapshot_updates(settings: PpoSettings) -> list[int]:
 
 
 def _resume(job: Job[PpoRecipe], trainer: PpoTrainer, files: dict[int, str]) -> None:
-    if (saved := job.checkpoints.load("training")) is None:
-        return
-    for update, file in files.items():
-        if update <= len(saved.notes["curve"]):
-            if (snapshot := job.checkpoints.load(f"snapshot-{update}")) is None:
-                return  # only training from the start can make it again
-            write_tensors(job.output / file, snapshot.arrays)
-    trainer.restore(saved.arrays, saved.notes["curve"])
+    saved = job.checkpoints.load("training")
+    if saved and recover_snapshots(
+        job, [file for update, file in files.items() if update <= len(saved.notes["curve"])]
+    ):
+        trainer.restore(saved.arrays, saved.notes["curve"])

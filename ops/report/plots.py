@@ -36,7 +36,7 @@ def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zer
     figure = Figure((8.5, 0.75 + 0.36 * len(rows)), layout="constrained")
     axes = _plain(figure.subplots())
     for position, (name, row) in enumerate(rows.items()):
-        colour = COLOURS[name.split()[0]]
+        colour = COLOURS.get(row.get("player", name.split()[0]), COLOURS["ppo"])
         if row["interval"]:
             axes.plot(row["interval"], [position] * 2, color=colour, linewidth=2)
         seeds = row.get("seed_means", [])
@@ -67,6 +67,26 @@ def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
         _plain(axes).set_title(title, fontsize=10)
     figure.supxlabel("gradient steps", fontsize=10)
     figure.legend([drawn[0] for drawn in lines.values()], lines, loc="outside upper center", ncols=5, frameon=False)
+    return _data_uri(figure)
+
+
+def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+    """Evaluated returns along training. PPO counts its steps differently, so it has its own panel."""
+    panels: dict[str, list[str]] = {}
+    for name in curves:
+        panels.setdefault("environment steps" if name.split()[0] == "ppo" else "gradient steps", []).append(name)
+    figure = Figure((8.5, 3.2), layout="constrained")
+    for axes, (unit, names) in zip(
+        figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels.items(), strict=True
+    ):
+        for name in names:
+            steps, means, intervals = ([point[key] for point in curves[name]] for key in ("step", "mean", "interval"))
+            [line] = axes.plot(steps, means, ".-", color=COLOURS.get(name), label=name)
+            if all(intervals):
+                axes.fill_between(steps, *np.transpose(intervals), color=line.get_color(), alpha=0.12, linewidth=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        _plain(axes).set(xlabel=unit, ylabel="mean return")
+        axes.legend(frameon=False, fontsize=8)
     return _data_uri(figure)
 
 

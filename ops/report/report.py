@@ -1,18 +1,21 @@
 """The `report` asset: one self-contained page, and its numbers as JSON."""
 
 from collections import defaultdict
-from pathlib import Path
+from statistics import fmean
 from typing import Any
-
-import jinja2
 
 from ops.evaluation.results import Results
 from ops.job import Job
+from ops.offline.settings import ARMS_WITH_LABELS
 from ops.plan.graph import GRAPH
 from ops.policies.card import CURVES
+from ops.policies.policy import policy_of
+from ops.probes.settings import PROBES
+from ops.probes.swaps import swap_effect
 from ops.report import plots
+from ops.report.pages import render_page
 from ops.report.settings import PAGE, SUMMARY, ReportRecipe
-from ops.report.summary import summarise
+from ops.report.summary import mean_curves, summarise
 from ops.settings import flatten
 from resources.files import write_json
 from resources.store.lineage import Ancestor, lineage
@@ -29,17 +32,15 @@ def build(job: Job[ReportRecipe]) -> Summary:
         settings = evaluation.manifest.settings
         results[settings["player"]][settings["training_seed"]] = Results.read(evaluation)
     summary = summarise(results)
+    curves = mean_curves(job.all("evaluation_curve"))
+    summary |= {"curves": curves, **_probing(job)}
     write_json(job.output / SUMMARY, summary)
 
     ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: list(GRAPH).index(ancestor.ref.asset))
-    template = jinja2.Template(
-        Path(__file__).with_name("page.html.jinja").read_text("utf-8"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
     players = summary["arms"] | summary["references"]
     rates = Results.pool([result for by_seed in results.values() for result in by_seed.values()]).achievement_rates
-    page = template.render(
+    page = render_page(
+        "report/page.html.jinja",
         summary=summary,
         players=players,
         earned=sorted((name for name in rates if rates[name]), key=lambda name: -rates[name]),
@@ -52,15 +53,30 @@ def build(job: Job[ReportRecipe]) -> Summary:
     return {"verdict": summary["verdict"], **{name: arm["mean"] for name, arm in summary["arms"].items()}}
 
 
+def _probing(job: Job[ReportRecipe]) -> dict[str, Any]:
+    if not job.all("probes"):
+        return {"probes": None, "swaps": {}}
+    probes, effects = job.one("probes"), defaultdict(list)
+    for checkpoint in job.all("awr_policy"):
+        arm = checkpoint.manifest.settings["arm"]
+        if arm in ARMS_WITH_LABELS and (effect := swap_effect(policy_of(checkpoint, "cpu"), probes)):
+            effects[arm].append(effect)
+    swaps = {arm: {key: fmean(seed[key] for seed in seeds) for key in seeds[0]} for arm, seeds in effects.items()}
+    return {"probes": probes.read_json(PROBES), "swaps": swaps}
+
+
 def _figures(job: Job[ReportRecipe], summary: dict[str, Any]) -> dict[str, str]:
     curves = defaultdict(list)
     for policy in job.all("awr_policy"):
         curves[policy.manifest.settings["arm"]].append(read_table(policy, CURVES))
     figures = {
         "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),
-        "ppo": plots.ppo_plot(read_table(job.one("ppo_policy"), CURVES)),
         "awr": plots.awr_plot(curves),
     }
+    for ppo in job.all("ppo_policy"):
+        figures["ppo"] = plots.ppo_plot(read_table(ppo, CURVES))
+    if summary["curves"]:
+        figures["curves"] = plots.curves_plot(summary["curves"])
     if differences := summary["differences"]:
         figures["differences"] = plots.interval_plot(differences, "difference in mean return", mark_zero=True)
     return figures
@@ -68,6 +84,6 @@ def _figures(job: Job[ReportRecipe], summary: dict[str, Any]) -> dict[str, str]:
 
 def _settings(ancestors: list[Ancestor]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for _, artifact in ancestors:
-        settings |= flatten(artifact.manifest.settings) if artifact else {}
+    for ref, artifact in ancestors:
+        settings |= flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
     return {key: value for key, value in settings.items() if key not in _PARTITION_KEYS}

@@ -1,14 +1,17 @@
 """`summary.json`: every number that the report shows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from ops.evaluation.results import Results
-from ops.evaluation.settings import REFERENCES
+from ops.evaluation.settings import CURVE, REFERENCES
 from ops.evaluation.statistics import interval_over_seeds, t_interval
 from ops.report.verdict import judge, paired_differences
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table
 
 SCOPE = "This result holds for this one dataset, on these evaluation worlds."
 
@@ -44,4 +47,20 @@ def summarise(results: Mapping[str, Mapping[int, Results]]) -> dict[str, Any]:
         "arms": arms,
         "references": references,
         "differences": differences,
+    }
+
+
+def mean_curves(curves: Sequence[Artifact]) -> dict[str, list[dict[str, Any]]]:
+    """For each player, the mean return at each evaluated step of training, with its interval over seeds."""
+    means: dict[str, dict[int, list[float]]] = {}
+    for curve in curves:
+        by_step = means.setdefault(curve.manifest.settings["player"], {})
+        for step, mean in read_table(curve, CURVE).group_by("step").agg(pl.mean("return")).sort("step").iter_rows():
+            by_step.setdefault(step, []).append(mean)
+    return {
+        player: [
+            {"step": step, "mean": float(np.mean(seeds)), "interval": interval_over_seeds(np.array(seeds))}
+            for step, seeds in by_step.items()
+        ]
+        for player, by_step in means.items()
     }

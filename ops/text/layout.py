@@ -66,6 +66,11 @@ class Layout:
         return [(tile // self.cols - self.rows // 2, tile % self.cols - self.cols // 2) for tile in range(self.tiles)]
 
 
+def is_hostile(creature: str) -> bool:
+    """Monsters, and the projectiles that are not the player's."""
+    return creature not in _PASSIVE and not creature.endswith("_player")
+
+
 def game_constants(env_name: str) -> Any:
     return importlib.import_module(f"craftax.{'craftax_classic' if env_name == CLASSIC else 'craftax'}.constants")
 

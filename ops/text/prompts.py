@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from ops.envs.environment import Environment
-from ops.envs.frames import replay_frames
+from ops.envs.frames import frames_of
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.labels.files import FRAMES, PROMPTS
@@ -61,7 +61,7 @@ def _write_frames(job: Job[PromptsRecipe], env: Environment, shard: Trajectories
     episodes, writer = shard.episodes(), None
     with job.progress(len(shard), "replays") as advance:
         while group := list(itertools.islice(episodes, REPLAY_SLOTS)):
-            frames = np.concatenate(replay_frames(env, group, job.recipe.labeller.every, REPLAY_SLOTS))
+            frames = np.concatenate(frames_of(env, group, job.recipe.labeller.every, REPLAY_SLOTS))
             writer = writer or ArrayWriter(job.output / FRAMES, frames.shape[1:], np.uint8, FRAME_CHUNK)
             writer.append(frames)
             advance(len(group))

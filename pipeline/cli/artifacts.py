@@ -31,12 +31,15 @@ def lineage(output: Output, path: Path, home: Path | None) -> None:
             **ref.model_dump(),
             "path": found.path if found else None,
             "inputs": [source.fingerprint for source in found.manifest.inputs] if found else [],
+            "files": _source_files(found) if found else [],
         }
         for ref, found in ancestors
     ]
     rows = [
         (ref.name, ref.digest[:12], str(found.path) if found else "no longer in the store") for ref, found in ancestors
     ]
+    files = (file for _, found in ancestors if found for file in _source_files(found))
+    rows += dict.fromkeys(("imported file", file["sha256"][:12], file["path"]) for file in files)
     output.result({"artifacts": artifacts}, table(("artifact", "digest", "path"), rows))
 
 
@@ -97,7 +100,7 @@ def evaluate(
     home: Path | None,
     overrides: tuple[str, ...],
 ) -> None:
-    """Evaluate the PPO or AWR checkpoint at PATH."""
+    """Evaluate the PPO, AWR or imported checkpoint at PATH."""
     from ops.evaluation.results import Results
     from ops.evaluation.statistics import t_interval
     from pipeline import evaluating
@@ -123,6 +126,12 @@ def evaluate(
     ]
     document = {"path": evaluation.path, **measures, "interval": interval, "achievements": rates}
     output.result(document, f"{table(('episodes', str(measures['episodes'])), rows)}\nEvaluation: {evaluation.path}")
+
+
+def _source_files(artifact: Artifact) -> list[dict[str, str]]:
+    """For an import, where each file was when it was read."""
+    digests = [file["sha256"] for file in artifact.manifest.settings.get("files", ())]
+    return [{"path": artifact.manifest.locations[digest], "sha256": digest} for digest in digests]
 
 
 def _home_around(artifact: Artifact, home: Path | None) -> Home:

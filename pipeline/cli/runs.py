@@ -5,10 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ops.plan.needs import Needs
+from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from pipeline.cli.output import Output
-from pipeline.cli.tables import needs_line, results_table, states_table, tally
+from pipeline.cli.tables import needs_line, probes_table, results_table, states_table, tally
 from pipeline.running import Result, RunFailed
+from resources.store.artifact import Artifact
 
 
 def show_run(output: Output, run: Callable[[], Result]) -> int:
@@ -24,10 +26,20 @@ def show_run(output: Output, run: Callable[[], Result]) -> int:
             if state.state == "failed"
         ]
         return output.failure(error, asdict(error.result) | {"failures": failures})
-    summary = result.summary
-    parts = [tally(result.assets), results_table(summary) if summary else states_table(result.assets)]
-    output.result(asdict(result), "\n\n".join(parts) + _report_line(result))
+    parts = [tally(result.assets)]
+    for name, variant in (result.variants or {"": result}).items():
+        parts.append(f"{name}\n{_outcome(variant)}".strip() + _report_line(variant))
+    parts += ["`craftline compare` puts the variants side by side."] if result.variants else []
+    output.result(asdict(result), "\n\n".join(parts))
     return 0
+
+
+def _outcome(result: Result) -> str:
+    if summary := result.summary:
+        return results_table(summary)
+    if result.assets[-1].asset == "probes":
+        return probes_table(Artifact.open(result.path("probes")).read_json(PROBES))
+    return states_table(result.assets)
 
 
 def foresight(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
@@ -36,7 +48,9 @@ def foresight(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
 
 
 def states_text(result: Result, more: str = "") -> str:
-    return f"{states_table(result.assets)}\n\n{tally(result.assets)}{more}{_report_line(result)}"
+    tables = [f"{name}\n{states_table(variant.assets)}" for name, variant in result.variants.items()]
+    text = "\n\n".join(tables) or states_table(result.assets)
+    return f"{text}\n\n{tally(result.assets)}{more}{_report_line(result)}"
 
 
 def _report_line(result: Result) -> str:

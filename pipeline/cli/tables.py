@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ops.plan.selection import partition_ranges
+from ops.probes.settings import FEATURES
 from pipeline.cli.output import number, span, table
 
 if TYPE_CHECKING:
@@ -18,7 +19,10 @@ def states_table(states: Sequence["AssetState"]) -> str:
     for state in states:
         partitions = groups.setdefault((state.asset, state.state, state.reason or ""), [])
         partitions += [state.partition] if state.partition else []
-    rows = [(asset, partition_ranges(parts), state, reason) for (asset, state, reason), parts in groups.items()]
+    rows = [
+        (asset, partition_ranges(list(dict.fromkeys(parts))), state, reason)
+        for (asset, state, reason), parts in groups.items()
+    ]
     return table(("asset", "partitions", "state", "reason"), rows)
 
 
@@ -32,6 +36,16 @@ def needs_line(needs: "Needs") -> str:
         f"Needs about {needs.labels:,} labels for the dataset, at most {needs.evaluation_labels_at_most:,} for "
         f"evaluation, and about {disk} of disk. Repeated and cached prompts cost nothing."
     )
+
+
+def probes_table(probes: dict[str, Any]) -> str:
+    rows = [
+        (name, *(number(row[kind]["score"]) for kind in FEATURES), span(row["hidden"]["interval"]))
+        for name, row in probes["targets"].items()
+        if row
+    ]
+    header = ("probe of", "from labels", "from observations", "from shuffled labels", "95% interval, labels")
+    return f"{table(header, rows)}\nOn held-out episodes, 1 is perfect and 0 is no better than a constant guess."
 
 
 def results_table(summary: dict[str, Any]) -> str:

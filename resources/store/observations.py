@@ -27,6 +27,16 @@ class Packed(NamedTuple):
 class ObservationCodec:
     size: int
     binary_size: int  # how many leading columns hold only 0 or 1
+    frame_shape: tuple[int, ...] | None = None  # (H, W, 3), where a row is a flattened frame
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.frame_shape or (self.size,)
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many observations are stored, and read, together."""
+        return 64 if self.frame_shape else 4096
 
     @property
     def bytes_of_bits(self) -> int:

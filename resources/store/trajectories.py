@@ -1,10 +1,11 @@
 """The trajectory format: episode-major Zarr arrays with a Parquet index."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import polars as pl
@@ -12,13 +13,18 @@ import zarr
 
 from resources.store.arrays import ArrayWriter, StoredArray
 from resources.store.artifact import Artifact
+from resources.store.manifest import Summary
 from resources.store.observations import ObservationCodec, Packed
 from resources.store.tables import read_table, write_table
+
+if TYPE_CHECKING:
+    from resources.store.transitions import Transitions
 
 End = Literal["terminated", "truncated", "cut"]
 
 GROUP, INDEX = "steps.zarr", "episodes.parquet"
-OBSERVATION_CHUNK, SCALAR_CHUNK = 4096, 65_536
+SCALAR_CHUNK = 65_536
+SHARD_ASSETS = ("trajectories", "imported")
 _INDEX_SCHEMA: dict[str, Any] = {
     "episode": pl.Int64,
     "first_step": pl.Int64,
@@ -27,6 +33,7 @@ _INDEX_SCHEMA: dict[str, Any] = {
     "return": pl.Float64,
     "key": pl.List(pl.UInt32),
 }
+_REPEATED = "last_is_repeated"  # a column of the index only where it is ever true
 
 
 def ending(terminated: bool, truncated: bool) -> End:
@@ -36,12 +43,13 @@ def ending(terminated: bool, truncated: bool) -> End:
 
 @dataclass(frozen=True)
 class Episode:
-    observations: np.ndarray  # (T + 1, size) float32
+    observations: np.ndarray  # (T + 1, size) float32, or (T + 1, H, W, 3) from 0 to 1
     actions: np.ndarray  # (T,) int32
     rewards: np.ndarray  # (T,) float32
     log_probs: np.ndarray  # (T,) float32, of each action under the policy that chose it
     end: End
-    key: np.ndarray  # (2,) uint32; with the actions, it replays the episode
+    key: np.ndarray | None  # (2,) uint32; with the actions, it replays the episode. Imported ones have none
+    last_is_repeated: bool = False  # the source lacked the last observation, so it is a copy of the one before
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -51,8 +59,8 @@ class TrajectoryWriter:
     def __init__(self, folder: Path, environment: str, codec: ObservationCodec, action_count: int) -> None:
         group = folder / GROUP
         observation = {
-            "type": "symbolic" if codec.binary_size else "vector",
-            "shape": [codec.size],
+            "type": "frames" if codec.frame_shape else "symbolic" if codec.binary_size else "vector",
+            "shape": list(codec.shape),
             "dtype": "float32",
             "binary_size": codec.binary_size,
         }
@@ -61,7 +69,7 @@ class TrajectoryWriter:
 
         def columns(name: str, width: int, dtype: type) -> ArrayWriter:
             # From one step to the next most columns repeat, so they compress far better than rows.
-            return ArrayWriter(group / name, (width,), dtype, OBSERVATION_CHUNK, by_column=True)
+            return ArrayWriter(group / name, (width,), dtype, codec.chunk_rows, by_column=True)
 
         self._bits = columns("observation_bits", codec.bytes_of_bits, np.uint8)
         self._values = columns("observation_values", codec.size - codec.binary_size, np.float32)
@@ -70,17 +78,20 @@ class TrajectoryWriter:
         self._log_probs = ArrayWriter(group / "log_probs", (), np.float32, SCALAR_CHUNK)
         self._folder, self._codec = folder, codec
         self._index: list[tuple[Any, ...]] = []
+        self._repeated: list[bool] = []
         self._steps = 0
 
     def add(self, episode: Episode) -> None:
-        packed = self._codec.pack(episode.observations)
+        packed = self._codec.pack(episode.observations.reshape(len(episode) + 1, -1))
         self._bits.append(packed.bits)
         self._values.append(packed.values)
         self._actions.append(episode.actions)
         self._rewards.append(episode.rewards)
         self._log_probs.append(episode.log_probs)
         total = float(episode.rewards.sum(dtype=np.float64))
-        self._index.append((len(self._index), self._steps, len(episode), episode.end, total, episode.key.tolist()))
+        key = None if episode.key is None else episode.key.tolist()
+        self._index.append((len(self._index), self._steps, len(episode), episode.end, total, key))
+        self._repeated.append(episode.last_is_repeated)
         self._steps += len(episode)
 
     def close(self) -> pl.DataFrame:
@@ -88,8 +99,20 @@ class TrajectoryWriter:
         for array in (self._bits, self._values, self._actions, self._rewards, self._log_probs):
             array.close()
         index = pl.DataFrame(self._index, schema=_INDEX_SCHEMA, orient="row")
+        if any(self._repeated):
+            index = index.with_columns(pl.Series(_REPEATED, self._repeated))
         write_table(self._folder / INDEX, index)
         return index
+
+
+def summary_of(index: pl.DataFrame) -> Summary:
+    finished = index.filter(index["end"] != "cut")["return"].to_numpy()
+    return {
+        "steps": int(index["length"].sum()),
+        "episodes": len(index),
+        "cut_episodes": len(index) - len(finished),
+        "mean_finished_return": float(finished.mean()) if len(finished) else None,
+    }
 
 
 class Trajectories:
@@ -99,7 +122,8 @@ class Trajectories:
         declared = artifact.read_json(f"{GROUP}/zarr.json")["attributes"]
         self.environment: str = declared["environment"]
         self.action_count: int = declared["action"]["count"]
-        self.codec = ObservationCodec(declared["observation"]["shape"][0], declared["observation"]["binary_size"])
+        shape, binary_size = tuple(declared["observation"]["shape"]), declared["observation"]["binary_size"]
+        self.codec = ObservationCodec(math.prod(shape), binary_size, shape if len(shape) > 1 else None)
         self.index = read_table(artifact, INDEX)
         self.lengths: np.ndarray = self.index["length"].to_numpy()
         self.bits = StoredArray(artifact, f"{GROUP}/observation_bits")
@@ -129,28 +153,55 @@ class Trajectories:
         rows = self._first_step[episodes] + episodes + steps
         return self.codec.unpack(Packed(self.bits[rows], self.values[rows]))
 
-    def blocks(self, steps: int = OBSERVATION_CHUNK) -> list[range]:
+    @property
+    def repeated_endings(self) -> int:
+        return int(self.index[_REPEATED].sum()) if _REPEATED in self.index else 0
+
+    def blocks(self, steps: int | None = None) -> list[range]:
         """Runs of whole episodes, about `steps` long: the unit that is cheap to read."""
-        starts = np.flatnonzero(np.diff(self._first_step[:-1] // steps, prepend=-1))
+        starts = np.flatnonzero(np.diff(self._first_step[:-1] // (steps or self.codec.chunk_rows), prepend=-1))
         return [range(a, b) for a, b in itertools.pairwise([*starts.tolist(), len(self)])]
 
-    def episodes(self) -> Iterator[Episode]:
-        for block in self.blocks():
+    def episodes(self, numbers: range | None = None) -> Iterator[Episode]:
+        for block in self.blocks() if numbers is None else [numbers]:
             packed, rows = self.packed(block), self.step_rows(block)
             actions, rewards, log_probs = self.actions[rows], self.rewards[rows], self.log_probs[rows]
             for offset, entry in enumerate(self.index[block.start : block.stop].iter_rows(named=True)):
                 start = entry["first_step"] - rows.start
                 stop = start + entry["length"]
+                observations = self.codec.unpack(packed.take(slice(start + offset, stop + offset + 1)))
                 yield Episode(
-                    observations=self.codec.unpack(packed.take(slice(start + offset, stop + offset + 1))),
+                    observations=observations.reshape(-1, *self.codec.shape),
                     actions=actions[start:stop],
                     rewards=rewards[start:stop],
                     log_probs=log_probs[start:stop],
                     end=entry["end"],
-                    key=np.array(entry["key"], np.uint32),
+                    key=None if entry["key"] is None else np.array(entry["key"], np.uint32),
+                    last_is_repeated=entry.get(_REPEATED, False),
                 )
+
+    def to_polars(self, *, observations: bool = False) -> pl.DataFrame:
+        """A row for each step. `observations` adds the one before each action, which takes far more memory."""
+        episodes = np.repeat(np.arange(len(self)), self.lengths)
+        steps = np.arange(self.steps) - self._first_step[episodes]
+        columns = {
+            "episode": episodes,
+            "step": steps,
+            "action": self.actions[:],
+            "reward": self.rewards[:],
+            "log_prob": self.log_probs[:],
+            "end": self.index["end"].gather(episodes).set(pl.Series(steps + 1 < self.lengths[episodes]), None),
+        }
+        seen = {"observation": self.observations_at(episodes, steps)} if observations else {}
+        return pl.DataFrame(columns | seen)
+
+    def to_torch(self) -> "Transitions":
+        """A map-style torch dataset of steps. It holds the shard in memory, packed."""
+        from resources.store.transitions import Transitions
+
+        return Transitions(self)
 
 
 def open_trajectories(path: Path | str) -> Trajectories:
-    """Open the `trajectories` artifact at `path`. A damaged file raises an error when it is read."""
-    return Trajectories(Artifact.open(path, "trajectories"))
+    """Open the `trajectories` or `imported` artifact at `path`. A damaged file raises an error when it is read."""
+    return Trajectories(Artifact.open(path, *SHARD_ASSETS))

@@ -4,12 +4,13 @@ import numpy as np
 import polars as pl
 import pytest
 
+from ops.labels.stored_labels import StoredLabels
 from ops.offline.buffer import Buffer
 from ops.offline.hidden_inputs import RealInput, ShuffledInput
 from ops.offline.split import hold_out
 from ops.offline.stream import EpisodeStream
 from pipeline import CraftlineError
-from resources.store.arrays import ArrayWriter, StoredArray
+from resources.store.arrays import ArrayWriter
 from resources.store.observations import ObservationCodec
 from resources.store.trajectories import Episode, Trajectories, TrajectoryWriter
 from tests.helpers import seal
@@ -40,7 +41,7 @@ def dataset(tmp_path_factory):
         table.write_parquet(folders[1] / "returns.parquet")
         shards.append(Trajectories(seal(folders[0])))
         returns.append(seal(folders[1]))
-        labels.append(StoredArray(seal(folders[2]), "vectors.zarr"))
+        labels.append(StoredLabels(seal(folders[2])))
     return shards, returns, RealInput(list(LENGTHS), labels, EVERY)
 
 

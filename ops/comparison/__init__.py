@@ -1,0 +1,1 @@
+"""Experiments, variants and checkpoints, side by side."""

@@ -1,0 +1,107 @@
+"""A shard with whatever has been made from it, read an episode at a time. Exports and the viewer use this."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from ops.dataset.returns import bootstrap_discount, return_to_go
+from ops.dataset.settings import ReturnsSettings
+from ops.imports.settings import TEXTS
+from ops.labels.files import GENERATIONS, PROMPTS, suffix_in, vectors_file
+from ops.labels.schedule import label_counts
+from ops.labels.stored_labels import StoredLabels
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table
+from resources.store.trajectories import Episode, Trajectories
+
+
+@dataclass(frozen=True)
+class Annotated:
+    """Each sequence has an entry for each step. Texts and labels are those in force at it."""
+
+    episode: Episode
+    return_to_go: np.ndarray
+    bootstrap_discount: np.ndarray
+    prompts: list[str | None] | None
+    generated: list[str | None] | None
+    hidden_states: np.ndarray | None  # (T, width), with NaN where a label is missing
+
+
+@dataclass(frozen=True)
+class ShardView:
+    artifact: Artifact
+    gamma: float = ReturnsSettings().gamma
+    prompts: Artifact | None = None
+    generations: Artifact | None = None
+    hidden_states: Artifact | None = None
+    layer: int | None = None  # None is the first that is saved
+
+    @classmethod
+    def of(cls, artifacts: Iterable[Artifact], layer: int | None = None) -> Self:
+        """From one shard's artifacts."""
+        by_asset = {artifact.manifest.asset: artifact for artifact in artifacts}
+        returns = ReturnsSettings(**by_asset["returns"].manifest.settings["returns"] if "returns" in by_asset else {})
+        shard = by_asset.get("trajectories") or by_asset["imported"]
+        made = map(by_asset.get, ("prompts", "generations", "hidden_states"))
+        return cls(shard, returns.gamma, next(made), next(made), next(made), layer)
+
+    @cached_property
+    def shard(self) -> Trajectories:
+        return Trajectories(self.artifact)
+
+    @cached_property
+    def labels(self) -> StoredLabels | None:
+        """The experiment's, else those that were imported."""
+        if self.hidden_states:
+            return StoredLabels(
+                self.hidden_states, "" if self.layer is None else suffix_in(self.hidden_states, self.layer)
+            )
+        return StoredLabels(self.artifact) if f"{vectors_file()}/zarr.json" in self.artifact else None
+
+    def episodes(self, numbers: range | None = None) -> Iterator[Annotated]:
+        for number, episode in enumerate(self.shard.episodes(numbers), start=numbers.start if numbers else 0):
+            steps = self.shard.step_rows(range(number, number + 1))
+            own_rows, held_rows = np.arange(steps.start, steps.stop), self._held_rows(number, len(episode))
+            yield Annotated(
+                episode=episode,
+                return_to_go=return_to_go(episode.rewards, self.gamma),
+                bootstrap_discount=bootstrap_discount(len(episode), episode.end == "terminated", self.gamma),
+                prompts=self._texts("prompt", held_rows) or self._imported_texts("text_obs", steps),
+                generated=self._texts("text", held_rows) or self._imported_texts("text_generated", steps),
+                hidden_states=self._vectors(held_rows if self.hidden_states else own_rows),
+            )
+
+    @cached_property
+    def _table(self) -> pl.DataFrame:
+        """A row for each labelled step."""
+        parts = [read_table(self.prompts, PROMPTS).select("prompt")] if self.prompts else []
+        if source := next((a for a in (self.hidden_states, self.generations) if a and GENERATIONS in a), None):
+            parts.append(read_table(source, GENERATIONS).select("text"))
+        return pl.DataFrame([part.to_series() for part in parts])
+
+    def _held_rows(self, number: int, length: int) -> np.ndarray:
+        every = self.prompts.manifest.settings["labeller"]["every"] if self.prompts else 1
+        return label_counts(self.shard.lengths[:number], every).sum() + np.arange(length) // every
+
+    def _texts(self, column: str, rows: np.ndarray) -> list[str | None] | None:
+        return self._table[column].gather(rows).to_list() if column in self._table else None
+
+    def _imported_texts(self, column: str, steps: slice) -> list[str | None] | None:
+        """Not beside an experiment's own labels, which they did not make."""
+        is_labelled_anew = self.hidden_states and not self.hidden_states.manifest.settings.get("kept")
+        table = read_table(self.artifact, TEXTS, steps) if TEXTS in self.artifact and not is_labelled_anew else None
+        return table[column].to_list() if table is not None and column in table else None
+
+    def _vectors(self, rows: np.ndarray) -> np.ndarray | None:
+        if self.labels is None:
+            return None
+        vectors, is_present = (
+            np.full((len(rows), self.labels.vectors.shape[1]), np.nan, "f4"),
+            self.labels.is_present[rows],
+        )
+        vectors[is_present] = self.labels.at(rows[is_present])
+        return vectors

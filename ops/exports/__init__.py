@@ -1,0 +1,1 @@
+"""Datasets in the formats of other tools. Each writer streams episodes into an empty folder."""

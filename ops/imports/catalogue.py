@@ -1,0 +1,31 @@
+"""The list of an import's shards. A shard is listed only once it is in the store."""
+
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
+
+from ops.imports.settings import ImportedShard
+from resources.errors import BadInput
+from resources.files import write_json
+from resources.home import Home
+
+
+class Catalogue(BaseModel):
+    shards: list[ImportedShard] = []
+
+    @classmethod
+    def read(cls, home: Home, name: str) -> Self:
+        """Empty if nothing has been imported under the name."""
+        path = home.catalogue(name)
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return cls()
+        except ValidationError:
+            raise BadInput(
+                f"{path} is damaged. Restore it, or delete it and repeat the imports of {name} in their order.",
+                file=path,
+            ) from None
+
+    def write(self, home: Home, name: str) -> None:
+        write_json(home.catalogue(name), self.model_dump(mode="json"))

@@ -1,0 +1,1 @@
+"""Looking inside a dataset: its summary, and a page to step through its episodes."""

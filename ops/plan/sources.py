@@ -1,0 +1,55 @@
+"""Finding an experiment's imported shards in a home.
+
+Plain numbers go to PPO's shards if there are any, and else to the first import's. The others are `NAME/number`. So
+a source can grow without renaming another's shards.
+"""
+
+from collections.abc import Mapping
+
+from pydantic import Field
+
+from ops.dataset.settings import DatasetSettings
+from ops.envs.settings import PIXEL_GAMES
+from ops.imports.catalogue import Catalogue
+from ops.imports.settings import ImportedShard
+from ops.plan.experiment import Experiment
+from resources.errors import BadInput
+from resources.home import Home
+
+
+class _FoundDataset(DatasetSettings):
+    found: dict[str, ImportedShard] = Field(exclude=True)
+
+    @property
+    def imported_shards(self) -> Mapping[str, ImportedShard]:
+        return self.found
+
+
+def with_imports(experiment: Experiment, home: Home) -> Experiment:
+    """The experiment, ready to be planned."""
+    dataset, found = experiment.dataset, dict[str, ImportedShard]()
+    if not dataset.imported:
+        return experiment
+    for name in dataset.import_names:
+        shards = Catalogue.read(home, name).shards
+        _require_usable(experiment, home, name, shards)
+        is_first = not found and not dataset.plays_ppo
+        found |= {str(number) if is_first else shard.partition: shard for number, shard in enumerate(shards)}
+    if dataset.keep_labels and not any(shard.recipe.label_width for shard in found.values()):
+        raise BadInput("dataset.keep_labels: no hidden states were imported. Turn it off.", field="dataset.keep_labels")
+    return experiment.model_copy(update={"dataset": _FoundDataset.part_of(dataset, found=found)})
+
+
+def _require_usable(experiment: Experiment, home: Home, name: str, shards: list[ImportedShard]) -> None:
+    if not shards:
+        there = (
+            f"It has {', '.join(home.imports())}" if home.imports() else f"Run `craftline import FILES --name {name}`"
+        )
+        raise BadInput(f"dataset.imported: {home.root} has no dataset {name}. {there}.", field="dataset.imported")
+    if (environment := shards[0].recipe.environment) != experiment.env.name:
+        raise BadInput(f"The import {name} is from {environment}. Set env.name to that.", field="env.name")
+    if experiment.labeller.reads_images and environment not in PIXEL_GAMES:
+        raise BadInput(
+            f"The import {name} has no frames, and can't be replayed for them. Set labeller.inputs to text.",
+            field="labeller.inputs",
+        )

@@ -1,0 +1,24 @@
+"""Weights from along training. They are saved with the progress too, since a resumed build starts in a new folder."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ops.job import Job
+from resources.store.tensors import write_tensors
+
+
+def keep_snapshot(job: Job[Any], file: str, weights: Mapping[str, np.ndarray]) -> None:
+    job.checkpoints.save(f"snapshot-{Path(file).stem}", weights)
+    write_tensors(job.output / file, weights)
+
+
+def recover_snapshots(job: Job[Any], files: Iterable[str]) -> bool:
+    """False if one is lost, which only training from the start can make again."""
+    for file in files:
+        if (snapshot := job.checkpoints.load(f"snapshot-{Path(file).stem}")) is None:
+            return False
+        write_tensors(job.output / file, snapshot.arrays)
+    return True

@@ -1,0 +1,99 @@
+"""The `probes` asset: the same linear probes from the labels, from the observations, and from shuffled labels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.dataset.settings import RETURNS
+from ops.envs.settings import OBSERVATION_SIZES
+from ops.job import Job
+from ops.labels.files import suffix_in
+from ops.labels.schedule import labelled_steps
+from ops.labels.stored_labels import StoredLabels
+from ops.probes.ridge import Probe, Target, from_other_episodes, split_by_episode
+from ops.probes.settings import PROBES, SAMPLE, ProbesRecipe
+from ops.probes.targets import scene_targets
+from ops.randomness import generator_for
+from resources.files import write_json
+from resources.store.manifest import Summary
+from resources.store.observations import Packed
+from resources.store.tables import read_table
+from resources.store.tensors import write_tensors
+from resources.store.trajectories import Trajectories
+
+MAX_SHARDS = 16
+SAVED_ROWS = 256
+FRAME_STRIDE = 3
+
+
+class Sample(NamedTuple):
+    episodes: np.ndarray  # numbered across shards
+    observations: np.ndarray
+    labels: np.ndarray
+    actions: np.ndarray
+    returns: np.ndarray
+
+
+def build(job: Job[ProbesRecipe]) -> Summary:
+    sample, shard = _sample(job), Trajectories(job.all("trajectories")[0])
+    episodes = len(np.unique(sample.episodes))
+    targets = scene_targets(sample.observations, shard.environment) if shard.environment in OBSERVATION_SIZES else {}
+    targets |= {
+        "action": Target(np.eye(shard.action_count)[sample.actions], is_choice=True),
+        "return": Target(sample.returns[:, None]),
+    }
+    seen = sample.observations
+    if shape := shard.codec.frame_shape:
+        seen = seen.reshape(-1, *shape)[:, ::FRAME_STRIDE, ::FRAME_STRIDE].reshape(len(seen), -1)
+    scores = run_probes(sample.episodes, sample.labels, seen, targets) if episodes >= 3 else {}
+    write_json(job.output / PROBES, {"samples": len(seen), "episodes": episodes, "targets": scores})
+
+    rows = np.unique(np.linspace(0, len(seen) - 1, SAVED_ROWS, dtype=int))
+    packed: Packed = shard.codec.pack(sample.observations[rows])
+    write_tensors(
+        job.output / SAMPLE, packed._asdict() | {"labels": sample.labels[rows], "episodes": sample.episodes[rows]}
+    )
+    return {"samples": len(seen), **{name: row["hidden"]["score"] for name, row in scores.items() if row}}
+
+
+def run_probes(
+    episodes: np.ndarray, labels: np.ndarray, observations: np.ndarray, targets: dict[str, Target]
+) -> dict[str, dict[str, Any] | None]:
+    """A target that doesn't vary in the test episodes has None."""
+    split, scores = split_by_episode(episodes), dict[str, dict[str, Any]]()
+    features = {"hidden": labels, "observation": observations, "shuffled": labels[from_other_episodes(episodes)]}
+    for kind, values in features.items():
+        # Observations are already scaled, and standardising would blow up their rare bits.
+        probe = Probe(values, split, standardise=kind != "observation")
+        for name, target in targets.items():
+            scores.setdefault(name, {})[kind] = probe.score(target)
+    return {name: row | {"has_signal": _has_signal(row)} if row["hidden"] else None for name, row in scores.items()}
+
+
+def _has_signal(row: dict[str, Any]) -> bool | None:
+    interval = row["hidden"]["interval"]
+    return interval[0] > max(row["shuffled"]["score"], 0) if interval else None
+
+
+def _sample(job: Job[ProbesRecipe]) -> Sample:
+    """Labelled steps, in equal shares from a few shards."""
+    spec, generator, parts = job.recipe.labeller, generator_for("probe sample"), []
+    shards = list(zip(job.all("trajectories"), job.all("returns"), job.all("hidden_states"), strict=True))
+    chosen = np.sort(generator.permutation(len(shards))[:MAX_SHARDS])
+    for number, (trajectories, returns, hidden_states) in ((number, shards[number]) for number in chosen):
+        shard, labels = Trajectories(trajectories), StoredLabels(hidden_states, suffix_in(hidden_states, spec.layer))
+        rows = np.sort(
+            generator.permutation(np.flatnonzero(labels.is_present))[: job.recipe.probes.samples // len(chosen)]
+        )
+        episodes, steps = (column[rows] for column in labelled_steps(shard.lengths, spec.every))
+        step_rows = shard.index["first_step"].to_numpy()[episodes] + steps
+        parts.append(
+            Sample(
+                episodes=episodes + (int(number) << 32),
+                observations=shard.observations_at(episodes, steps),
+                labels=labels.at(rows),
+                actions=shard.actions[step_rows],
+                returns=read_table(returns, RETURNS)["return_to_go"].to_numpy()[step_rows],
+            )
+        )
+    return Sample(*map(np.concatenate, zip(*parts, strict=True)))

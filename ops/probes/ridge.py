@@ -1,0 +1,94 @@
+"""Ridge probes. Episodes are split three ways: to fit, to choose the penalty, and to score."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from ops.evaluation.statistics import Interval
+from ops.labels.moments import Moments
+from ops.randomness import generator_for
+
+PENALTIES = np.logspace(-5, 3, 9)  # as multiples of the mean eigenvalue
+RESAMPLES = 1000
+MIN_TEST_EPISODES = 5  # fewer give no interval
+
+
+class Target(NamedTuple):
+    values: np.ndarray  # (N, columns); one-hot for a choice
+    is_choice: bool = False
+
+
+class Score(TypedDict):
+    score: float
+    interval: Interval | None
+
+
+@dataclass(frozen=True)
+class Split:
+    episodes: np.ndarray  # each row's
+    fit: np.ndarray  # masks of rows
+    tune: np.ndarray
+    test: np.ndarray
+
+
+def split_by_episode(episodes: np.ndarray) -> Split:
+    """Three fifths, a fifth and a fifth. It takes three episodes."""
+    _, numbers = np.unique(episodes, return_inverse=True)
+    rank = generator_for("probe split").permutation(numbers.max() + 1)[numbers]
+    fifth = max((numbers.max() + 1) // 5, 1)
+    return Split(numbers, rank >= 2 * fifth, (rank >= fifth) & (rank < 2 * fifth), rank < fifth)
+
+
+class Probe:
+    """One decomposition of the features serves every target and penalty."""
+
+    def __init__(self, features: np.ndarray, split: Split, *, standardise: bool) -> None:
+        moments = Moments.of(features[split.fit])
+        varies = ~moments.is_constant
+        scaled = (features[:, varies] - moments.mean[varies]) / (moments.safe_std[varies] if standardise else 1)
+        fitted, is_wide = scaled[split.fit], varies.sum() > split.fit.sum()
+        values, vectors = np.linalg.eigh(fitted @ fitted.T if is_wide else fitted.T @ fitted)
+        kept = values > 1e-10 * values.max(initial=0)
+        self._split, self._eigenvalues = split, values[kept]
+        axes = fitted.T @ vectors[:, kept] / np.sqrt(values[kept]) if is_wide else vectors[:, kept]
+        self._components = scaled @ axes
+
+    def score(self, target: Target) -> Score | None:
+        """The share of the error of a constant guess that is removed on the test episodes. None if it has none."""
+        split = self._split
+        mean = target.values[split.fit].mean(axis=0)
+        products = self._components[split.fit].T @ (target.values[split.fit] - mean)
+
+        def errors(rows: np.ndarray, penalty: float) -> np.ndarray:
+            weights = products / (self._eigenvalues + penalty)[:, None]
+            guess, truth = mean + self._components[rows] @ weights, target.values[rows]
+            if target.is_choice:
+                return (guess.argmax(axis=1) != truth.argmax(axis=1)).astype(float)
+            return ((guess - truth) ** 2).sum(axis=1)
+
+        scale = self._eigenvalues.sum() / max(len(self._eigenvalues), 1)
+        best = min([np.inf, *(scale * PENALTIES[::-1])], key=lambda penalty: errors(split.tune, penalty).sum())
+        if not np.ptp(target.values[split.test], axis=0).any():
+            return None
+        _, episodes = np.unique(split.episodes[split.test], return_inverse=True)
+        return _skill(*(np.bincount(episodes, errors(split.test, penalty)) for penalty in (best, np.inf)))
+
+
+def _skill(errors: np.ndarray, constant_errors: np.ndarray) -> Score:
+    """Each has a sum for each episode. Steps of one episode are alike, so the bootstrap draws whole ones."""
+    score = float(1 - errors.sum() / constant_errors.sum())
+    if len(errors) < MIN_TEST_EPISODES:
+        return Score(score=score, interval=None)
+    draws = generator_for("probe bootstrap").integers(len(errors), size=(RESAMPLES, len(errors)))
+    drawn, constant = errors[draws].sum(axis=1), constant_errors[draws].sum(axis=1)
+    low, high = np.quantile(1 - drawn[constant > 0] / constant[constant > 0], [0.025, 0.975])
+    return Score(score=score, interval=(float(low), float(high)))
+
+
+def from_other_episodes(episodes: np.ndarray) -> np.ndarray:
+    """For each row, a random row of another episode. Each episode's rows must lie together."""
+    starts = np.flatnonzero(np.diff(episodes, prepend=episodes[0] - 1))
+    sizes = np.diff(starts, append=len(episodes))
+    start, size = np.repeat(starts, sizes), np.repeat(sizes, sizes)
+    return (start + size + generator_for("other episodes").integers(len(episodes) - size)) % len(episodes)

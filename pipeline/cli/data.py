@@ -1,0 +1,221 @@
+"""Commands that bring data in, take it out, show it and free it."""
+
+import re
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ops.imports.settings import Layout
+from ops.settings import safe_name
+from pipeline.cli import options
+from pipeline.cli.output import Output, number, span, table
+from resources.errors import BadInput
+from resources.files import user_path, write_atomically
+from resources.home import Home
+
+_COUNT, _PATH = click.IntRange(min=1), click.Path(path_type=Path, readable=False)
+_sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+_page = click.option("--output", "-o", "page", type=_PATH, help="The page to write. Default: in the home's pages/.")
+
+
+@click.command("import")
+@click.argument("patterns", metavar="PATH...", nargs=-1, required=True)
+@click.option("--name", required=True, help="For dataset.imported. Files imported under a name again add shards.")
+@click.option("--num-envs", type=_COUNT, help="Environments that each file interleaves. Needed without next_obs.")
+@click.option("--skip-bad", is_flag=True, help="Leave out bad files, and list them in the manifests.")
+@click.option("--no-hidden-states", is_flag=True, help="Leave out the files' hidden states.")
+@click.option("--shard-steps", type=_COUNT, default=262_144, show_default=True, help="About how many go in a shard.")
+@click.option("--stats", type=_PATH, help="For a checkpoint that reads hidden states, its hidden_state_stats.npz.")
+@click.option("--layout", type=click.Choice(get_args(Layout)), help="For a checkpoint whose shapes fit two layouts.")
+@options.home
+@options.as_json
+@click.pass_obj
+def import_(
+    output: Output,
+    patterns: tuple[str, ...],
+    name: str,
+    num_envs: int | None,
+    skip_bad: bool,
+    no_hidden_states: bool,
+    shard_steps: int,
+    stats: Path | None,
+    layout: Layout | None,
+    home: Path | None,
+) -> None:
+    """Take in NPZ trajectories, from files, folders or globs, or one .pth checkpoint."""
+    from pipeline import importing
+
+    try:
+        safe_name(name)
+    except ValueError as error:
+        raise BadInput(f"--name {error}.", field="name") from None
+    paths, place = importing.find_files(patterns), Home.at(home)
+    if any(path.suffix.lower() in importing.CHECKPOINT_SUFFIXES for path in paths):
+        if len(paths) > 1:
+            raise click.UsageError("Import a checkpoint by itself, with its statistics in --stats.")
+        policy = importing.import_checkpoint(paths[0], name, place, stats, layout)
+        about = policy.manifest.summary
+        text = f"{name} is a {about['layout']} network for {about['environment'] or 'an unknown game'}: {policy.path}"
+        output.result({"name": name, "paths": [policy.path], "steps": 0, "episodes": 0, **about}, text)
+        return
+    if stats or layout:
+        raise click.UsageError("--stats and --layout are for a .pth checkpoint.")
+    shards, added, skipped = importing.import_trajectories(
+        paths,
+        name,
+        place,
+        num_envs=num_envs,
+        shard_steps=shard_steps,
+        with_labels=not no_hidden_states,
+        skip_bad=skip_bad,
+    )
+    counts = ("steps", "episodes", "cut_episodes", "missing_labels")
+    totals = {key: sum(int(shard.manifest.summary.get(key) or 0) for shard in shards) for key in counts}
+    lines = [
+        name + " has {steps:,} steps in {episodes:,} episodes, of which {cut_episodes:,} are cut.".format(**totals),
+        f"Shards: {len(shards)}, with {added} new. Files left out: {len(skipped)}.",
+        f"{totals['missing_labels']:,} steps have no hidden state, and are masked." if totals["missing_labels"] else "",
+        f"Use it with --set dataset.imported={name} --set env.name={shards[0].manifest.settings['environment']}",
+    ]
+    left_out = [{"path": error.file, "problem": error.problem} for error in skipped]
+    document = {
+        "name": name,
+        "paths": [shard.path for shard in shards],
+        **totals,
+        "new_shards": added,
+        "skipped": left_out,
+    }
+    output.result(document, "\n".join(filter(None, lines)))
+
+
+@click.command()
+@_sources
+@click.option("--format", "form", type=click.Choice(["minari", "npz", "parquet"], case_sensitive=False), required=True)
+@click.option(
+    "--output", "-o", "folder", type=_PATH, required=True, help="A new folder. For Minari, as in DIR/mine-v0."
+)
+@options.home
+@options.overrides
+@options.as_json
+@click.pass_obj
+def export(
+    output: Output, sources: tuple[str, ...], form: str, folder: Path, home: Path | None, overrides: tuple[str, ...]
+) -> None:
+    """Write a dataset for other tools. SOURCE is an experiment, an import's name or a shard's folder."""
+    from pipeline import exporting
+    from pipeline.datasets import find_shards
+
+    views, folder = find_shards(sources, Home.at(home), overrides), user_path(folder, field="output")
+    if form == "minari" and not re.fullmatch(r"[\w-]+-v[0-9]+", folder.name):
+        folder /= "craftline-v0"  # Minari finds a dataset by such a name
+    exporting.export(views, form, folder)
+    steps, episodes = sum(view.shard.steps for view in views), sum(len(view.shard) for view in views)
+    hint = f"\nWith MINARI_DATASETS_PATH={folder.parent}: minari.load_dataset({folder.name!r})" * (form == "minari")
+    document = {"format": form, "path": folder, "steps": steps, "episodes": episodes}
+    output.result(document, f"Wrote {steps:,} steps in {episodes:,} episodes to {folder}{hint}")
+
+
+@click.command()
+@_sources
+@click.option("--episodes", metavar="RANGE", help="Those to show, as in 0-4,12. Default: five, from worst to best.")
+@click.option("--max-steps", type=_COUNT, default=1000, show_default=True, help="Of each episode.")
+@_page
+@options.home
+@options.overrides
+@options.as_json
+@click.pass_obj
+def inspect(
+    output: Output,
+    sources: tuple[str, ...],
+    episodes: str | None,
+    max_steps: int,
+    page: Path | None,
+    home: Path | None,
+    overrides: tuple[str, ...],
+) -> None:
+    """Summarise a dataset, and write a viewer of its episodes. SOURCE is as for `export`."""
+    from pipeline.datasets import find_shards
+
+    views = find_shards(sources, Home.at(home), overrides)
+
+    from ops.inspection.summary import summarise_dataset, summary_rows
+    from ops.inspection.viewer import choose_episodes, viewer_page
+
+    numbers, summary = choose_episodes(views, episodes), summarise_dataset(views)
+    page = _write_page(viewer_page(views, summary, numbers, max_steps), page, home, "episodes", sources)
+    first, *rows = summary_rows(summary)
+    output.result(summary | {"page": page}, f"{table(first, rows)}\n\nViewer: {page}")
+
+
+@click.command()
+@_sources
+@click.option("--experiment", "settings_from", help="Evaluate checkpoints with this one's settings and labeller.")
+@_page
+@options.home
+@options.overrides
+@options.as_json
+@click.pass_obj
+def compare(
+    output: Output,
+    sources: tuple[str, ...],
+    settings_from: str | None,
+    page: Path | None,
+    home: Path | None,
+    overrides: tuple[str, ...],
+) -> None:
+    """Compare each with the first. SOURCE is an experiment, a sweep or a checkpoint's folder."""
+    from ops.comparison import comparison
+    from ops.comparison.page import comparison_page
+    from pipeline.comparing import find_entries
+
+    found = comparison.compare(find_entries(sources, Home.at(home), overrides, settings_from))
+    page = _write_page(comparison_page(found), page, home, "comparison", sources)
+    header = ("name", "player", f"against {found['reference']}", "difference", "95% interval", "P(better)", "over")
+    output.result(
+        found | {"page": page}, f"{table(header, map(_difference_row, found['differences']))}\n\nPage: {page}"
+    )
+
+
+def _difference_row(row: dict[str, Any]) -> tuple[str, ...]:
+    measures = (number(row["mean"], "+.2f"), span(row["interval"]), number(row["probability_of_improvement"]))
+    return (row["name"], row["player"], row["against"], *measures, row["over"])
+
+
+def _write_page(html: str, chosen: Path | None, home: Path | None, kind: str, sources: tuple[str, ...]) -> Path:
+    name = "-".join([kind, *(Path(source).stem for source in sources)])[:60]
+    path = user_path(chosen, field="output") if chosen else Home.at(home).root / "pages" / f"{name}.html"
+    if path.suffix.lower() not in (".html", ".htm"):  # so that a slip can't overwrite data
+        raise BadInput(f"--output {path} is not a page. End its name with .html.", file=path, field="output")
+    write_atomically(path, html.encode())
+    return path
+
+
+@click.command()
+@click.option("--delete", is_flag=True, help="Delete what is listed.")
+@click.option("--forget", multiple=True, metavar="NAME", help="Stop keeping this experiment or sweep. Repeatable.")
+@click.option("--unregister", is_flag=True, help="Also let go of registered models that have no alias in MLflow.")
+@options.home
+@options.as_json
+@click.pass_obj
+def gc(output: Output, delete: bool, forget: tuple[str, ...], unregister: bool, home: Path | None) -> None:
+    """List what no experiment, import, registered model or running job needs."""
+    from pipeline.collecting import collect
+
+    found = collect(Home.at(home), forget=forget, unregister=unregister, delete=delete)
+    total = sum(item.bytes for item in found.garbage)
+    rows = [(item.kind, f"{item.bytes / 1e6:,.2f}", str(item.path)) for item in found.garbage]
+    outcome = "Freed {:,.1f} MB, in {} folders." if delete else "--delete would free {:,.1f} MB, in {} folders."
+    lines = [
+        table(("what", "MB", "path"), rows) + "\n" if rows else "",
+        f"Keeping what these last planned: {', '.join(found.kept_experiments) or 'no experiment'}.",
+        outcome.format(total / 1e6, len(rows)) if rows else "There is nothing to free.",
+        f"Models to unregister: {', '.join(found.unregistered)}." if found.unregistered else "",
+        f"Registered models alone hold {found.held_by_models / 1e6:,.1f} MB. See --unregister."
+        * bool(found.held_by_models),
+    ]
+    document = {**vars(found), "garbage": [item._asdict() for item in found.garbage], "bytes": total, "deleted": delete}
+    output.result(document, "\n".join(filter(None, lines)))
+
+
+COMMANDS = (import_, export, inspect, compare, gc)

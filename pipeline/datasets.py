@@ -1,0 +1,75 @@
+"""What `export` and `inspect` are pointed at: an artifact's folder, an import's name, or an experiment."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ops.dataset.views import ShardView
+from ops.imports.catalogue import Catalogue
+from ops.plan.planner import Slot
+from pipeline.experiments import load_experiment
+from pipeline.importing import steps_of
+from pipeline.running import survey_of
+from resources.errors import BadInput
+from resources.files import user_path
+from resources.home import Home
+from resources.store.artifact import Artifact
+from resources.store.lineage import lineage
+from resources.store.manifest import MANIFEST
+from resources.store.store import ArtifactStore
+from resources.store.trajectories import SHARD_ASSETS
+
+PER_SHARD = (*SHARD_ASSETS, "returns", "prompts", "generations", "hidden_states")
+
+
+def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) -> list[ShardView]:
+    views = [view for source in sources for view in _shards_of(source, home, overrides)]
+    if len(environments := {view.shard.environment for view in views}) > 1:
+        raise BadInput(f"These shards are from {' and '.join(sorted(environments))}. Give one game's at a time.")
+    return views
+
+
+def is_artifact(source: str) -> bool:
+    path = user_path(source)
+    return (path / MANIFEST).exists() or (path.is_file() and path.with_name(MANIFEST).exists())
+
+
+def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
+    if is_artifact(source):
+        artifact = Artifact.open(source, *PER_SHARD)
+        ancestors = lineage(ArtifactStore.holding(artifact) or home.store, [artifact])
+        found = [ancestor for _, ancestor in ancestors if ancestor]
+        if not any(ancestor.manifest.asset in SHARD_ASSETS for ancestor in found):
+            raise BadInput(f"The trajectories behind {artifact.path} are no longer in the store.", file=artifact.path)
+        return [ShardView.of(found)]
+    if source in home.imports():
+        steps = steps_of(Catalogue.read(home, source))
+        return [ShardView(Artifact.open(home.store.path(step.asset, step.fingerprint))) for step in steps]
+    return _shards_of_experiment(source, home, overrides)
+
+
+def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
+    experiment = load_experiment(source, overrides)
+    if experiment.sweep:
+        raise BadInput(
+            f"{source} is a sweep. Choose a variant, with --set {next(iter(experiment.sweep))}=VALUE.", field="sweep"
+        )
+    survey, fresh = survey_of(experiment, home), defaultdict(list)
+    for slot, artifact in survey.present.items():
+        if artifact and survey.states[slot].state == "fresh":
+            fresh[slot.asset].append(artifact)
+    shards = survey.plan.experiment.dataset.partitions
+    if len(fresh["trajectories"]) < len(shards):
+        raise BadInput(
+            f"{home.root} has {len(fresh['trajectories'])} of the {len(shards)} shards of {experiment.name}. "
+            f"Run `craftline run {source}` first, or give a shard's folder."
+        )
+    # What only some shards have is left out, so that all rows have the same columns.
+    whole = [
+        fresh[asset]
+        for asset in ("trajectories", "prompts", "generations", "hidden_states")
+        if len(fresh[asset]) == len(shards)
+    ]
+    stats = survey.plan.steps.get(Slot("hidden_stats", None))
+    layer = stats.settings["labeller"]["layer"] if stats else None
+    return [replace(ShardView.of(own, layer), gamma=experiment.returns.gamma) for own in zip(*whole, strict=True)]

@@ -1,0 +1,162 @@
+"""`craftline import`: finding the files, checking them all, and publishing what is new."""
+
+import glob
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from ops.build import ensure
+from ops.execution import ExecutionSettings
+from ops.imports.archive import BadFile
+from ops.imports.catalogue import Catalogue
+from ops.imports.scanning import Scanner
+from ops.imports.settings import File, ImportedPolicyRecipe, ImportedShard, Layout, Skipped
+from ops.imports.sharding import Scanned, place_in_run, plan_shards
+from ops.plan.planner import Slot, Step
+from resources.claims import Claim
+from resources.errors import BadInput
+from resources.files import sha256_of_file, user_path
+from resources.home import Home
+from resources.progress import progress_bar, say
+from resources.store.artifact import Artifact
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SUFFIXES = (".pth", ".pt")
+_LEFT_OUT = "Left out %s: %s."
+
+
+class Imported(NamedTuple):
+    shards: list[Artifact]  # all that the name now has
+    added: int
+    skipped: list[BadFile]
+
+
+def find_files(patterns: Sequence[str]) -> list[Path]:
+    """Files, the NPZ files anywhere in folders, and what globs match. A link keeps its own name, and so its number."""
+    found: list[Path] = []
+    for pattern in patterns:
+        typed = Path(pattern).expanduser()
+        matches = [typed] if user_path(pattern).exists() else map(Path, glob.iglob(str(typed), recursive=True))  # noqa: PTH207
+        before = len(found)
+        for path in matches:
+            inside = path.rglob("[!.]*.[nN][pP][zZ]") if path.is_dir() else None
+            found += [path] if inside is None else [file for file in inside if "hidden_state_stats" not in file.name]
+        if len(found) == before:
+            raise BadInput(f"{pattern} names no file, and no folder with NPZ files. Check the path.", file=pattern)
+    return sorted({user_path(path.parent) / path.name for path in found}, key=place_in_run)
+
+
+def import_trajectories(
+    paths: Sequence[Path],
+    name: str,
+    home: Home,
+    *,
+    num_envs: int | None,
+    shard_steps: int,
+    with_labels: bool,
+    skip_bad: bool,
+) -> Imported:
+    home.require_writable()
+    home.catalogue(name).parent.mkdir(exist_ok=True)
+    with FileLock(home.catalogue(name).with_suffix(".lock")):
+        catalogue = Catalogue.read(home, name)
+        scanner = Scanner(home.catalogue(name).with_suffix(".scanned"), num_envs, with_labels)
+        files, bad = _scan(paths, scanner, catalogue, skip_bad)
+        places = {file.scan.sha256: str(file.path) for file in files}
+        new = _not_yet_imported(files, catalogue)
+        _warn_about(new)
+        skipped = [Skipped(name=Path(str(error.file)).name, problem=error.problem) for error in bad]
+        before = len(catalogue.shards)
+        for shard in catalogue.shards:  # so that files that have moved are found for a rebuild
+            shard.locations.update({digest: places[digest] for digest in shard.locations.keys() & places})
+        for number, recipe in enumerate(plan_shards(new, shard_steps, skipped) if new else (), start=before):
+            locations = {source.sha256: places[source.sha256] for source in recipe.files}
+            catalogue.shards.append(ImportedShard(partition=f"{name}/{number}", recipe=recipe, locations=locations))
+        steps = steps_of(catalogue)
+        with closing(Claim(home, [(step.asset, step.fingerprint) for step in steps])):
+            shards = [_publish(step, home) for step in steps]
+            catalogue.write(home, name)  # last, so that no experiment trains on half an import
+    return Imported(shards, len(shards) - before, bad)
+
+
+def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, layout: Layout | None) -> Artifact:
+    home.require_writable()
+    if stats and not (stats := user_path(stats, field="stats")).is_file():
+        raise BadInput(f"--stats: there is no file {stats}. Check the path.", file=stats, field="stats")
+    files = [(file, File(name=file.name, sha256=sha256_of_file(file))) for file in filter(None, [path, stats])]
+    recipe = ImportedPolicyRecipe(files=tuple(entry for _, entry in files), layout=layout)
+    locations = {entry.sha256: str(file) for file, entry in files}
+    return _publish(Step(Slot("imported_policy", f"{name}/0"), recipe, (), locations), home)
+
+
+def steps_of(catalogue: Catalogue) -> list[Step]:
+    return [Step(Slot("imported", shard.partition), shard.recipe, (), shard.locations) for shard in catalogue.shards]
+
+
+def _publish(step: Step, home: Home) -> Artifact:
+    artifact, was_built = ensure(step, home.store, ExecutionSettings())
+    if was_built:
+        say(f"built   {step.name} in {artifact.manifest.timings.seconds:.1f} s")
+    return artifact
+
+
+def _scan(
+    paths: Sequence[Path], scanner: Scanner, catalogue: Catalogue, skip_bad: bool
+) -> tuple[list[Scanned], list[BadFile]]:
+    recipes = [shard.recipe for shard in catalogue.shards]
+    environment = next((recipe.environment for recipe in recipes), None)
+    width = next((recipe.label_width for recipe in recipes if recipe.label_width), None)
+    files, bad = [], []
+    with progress_bar("checking", len(paths), "files") as advance:
+        for path in paths:
+            try:
+                scan = scanner.scan(path)
+                if environment not in (None, scan.environment):
+                    raise BadFile(path, f"it is from {scan.environment}, and the files before it from {environment}")
+                if width and scan.label_width not in (None, width):
+                    raise BadFile(path, f"hidden_state is {scan.label_width} wide, and {width} in the files before it")
+                environment, width = scan.environment, width or scan.label_width
+                files.append(Scanned(path, scan))
+            except BadFile as error:
+                bad.append(error)
+                if not skip_bad or len(bad) == len(paths):
+                    advice = " --skip-bad leaves such files out." * (len(paths) > 1 and not skip_bad)
+                    raise BadInput(
+                        f"{error.message} Nothing was imported.{advice}", file=path, field=error.field
+                    ) from None
+                log.warning(_LEFT_OUT, path, error.problem)
+            advance(1)
+    return files, bad
+
+
+def _not_yet_imported(files: Sequence[Scanned], catalogue: Catalogue) -> list[Scanned]:
+    earlier = {source.sha256: source for shard in catalogue.shards for source in shard.recipe.files}
+    new: dict[str, Scanned] = {}
+    for path, scan in files:
+        if (source := earlier.get(scan.sha256)) and source.num_envs != scan.num_envs:
+            raise BadInput(
+                f"{path} was imported under this name with --num-envs {source.num_envs}. Choose another --name.",
+                file=path,
+                field="num-envs",
+            )
+        if scan.sha256 in new:
+            log.warning(_LEFT_OUT, path, f"it is a copy of {new[scan.sha256].path}")
+        elif not source:
+            new[scan.sha256] = Scanned(path, scan)
+    return list(new.values())
+
+
+def _warn_about(files: Sequence[Scanned]) -> None:
+    for key in dict.fromkeys(key for file in files for key in file.scan.left_out):
+        is_return = key == "return_to_go"
+        log.warning(_LEFT_OUT, key, "returns are computed anew" if is_return else "it needs pickle, or is not text")
+    if doubtful := [file for file in files if file.scan.likelier_num_envs]:
+        path, scan = doubtful[0]
+        log.warning(
+            "Check --num-envs %d: in %s, rows %d apart are far more alike.", scan.num_envs, path, scan.likelier_num_envs
+        )
