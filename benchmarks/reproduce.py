@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.coverage import simulate
+from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
 from benchmarks.server import server
 from benchmarks.status import status
@@ -49,7 +50,7 @@ def coverage(_: Path) -> None:
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server, status)}
+PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server, status, importing)}
 
 if __name__ == "__main__":
     print(hardware())

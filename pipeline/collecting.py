@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ops.cluster.orders import Orders
-from ops.plan.experiment import VARIANT_MARK
+from ops.plan.experiment import VARIANT_MARK, Experiment
+from ops.plan.sweeps import variants_of
+from pipeline.running import survey_of
 from resources.claims import Key, frozen_claims
 from resources.errors import BadInput, CraftlineError
 from resources.home import Home
@@ -29,13 +31,23 @@ class Collection:
     held_by_models: int  # the bytes that `unregister` would free as well
 
 
-def collect(home: Home, *, forget: Sequence[str], unregister: bool, delete: bool) -> Collection:
+def collect(
+    home: Home, keep: Sequence[Experiment], *, forget: Sequence[str], unregister: bool, delete: bool
+) -> Collection:
     if not home.root.is_dir():
         raise BadInput(f"There is no home at {home.root}. Name one with --home.", file=home.root, field="home")
     forgotten, tracker = _named(home, forget), _tracker(home)
+    plans = [survey_of(variant, home).plan for experiment in keep for variant in variants_of(experiment)]
+    wanted = {(step.asset, step.fingerprint) for plan in plans for step in plan.steps.values()}
     with frozen_claims(home) as claimed:
         kept = [name for name in home.experiments() if name not in forgotten]
-        roots = {*claimed, *_imported(home), *_ordered(home), *(key for name in kept for key in _planned(home, name))}
+        roots = {
+            *wanted,
+            *claimed,
+            *_imported(home),
+            *_ordered(home),
+            *(key for name in kept for key in _planned(home, name)),
+        }
         models = tracker.registered() if tracker else []
         pinned = [model.key for model in models if model.is_pinned]
         most = find_garbage(home.store, roots, pinned)
@@ -74,14 +86,16 @@ def _tracker(home: Home) -> "Tracker | None":
 
 
 def _planned(home: Home, experiment: str) -> Iterator[Key]:
-    """With the builds that a stale step would replace."""
+    """Until a step is built, the build that it replaces stays too."""
     record = home.last_plan(experiment)
     if not (plan := record.read()):
         raise BadInput(
             f"{record.path} is damaged. Run {experiment} again, or pass --forget {experiment}.", file=record.path
         )
     for name, fingerprints in plan.items():
-        yield from ((name.partition("[")[0], fingerprint) for fingerprint in fingerprints)
+        asset = name.partition("[")[0]
+        is_built = home.store.path(asset, fingerprints[0]).is_dir()
+        yield from ((asset, fingerprint) for fingerprint in fingerprints[: 1 if is_built else None])
 
 
 def _imported(home: Home) -> Iterator[Key]:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -35,10 +36,11 @@ class Record:
         log.warning("Ignoring %s, which is damaged. The next run writes it again.", self.path)
         return {}
 
-    def update(self, entries: dict[str, Any]) -> None:
+    def update(self, entries: dict[str, Any], only: Collection[str] | None = None) -> None:
+        """With `only`, other keys are dropped."""
         known = self.read()
-        if known | entries != known:
-            write_json(self.path, known | entries)
+        if (new := {key: value for key, value in (known | entries).items() if only is None or key in only}) != known:
+            write_json(self.path, new)
 
 
 @dataclass(frozen=True)

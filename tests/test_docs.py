@@ -39,7 +39,9 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(("page", "name"), [("experiments.md", "my-study"), ("cluster.md", "night-study")])
+@pytest.mark.parametrize(
+    ("page", "name"), [("experiments.md", "my-study"), ("cluster.md", "night-study"), ("comparing.md", "betas")]
+)
 def test_the_example_experiment_loads(tmp_path, page, name):
     (path := tmp_path / "study.yaml").write_text(blocks(ROOT / "docs" / page, "yaml")[0])
     assert load_experiment(path).name == name

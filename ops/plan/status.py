@@ -56,7 +56,11 @@ class Survey:
         for slot, step in self.plan.steps.items():
             earlier = None if self.present[slot] else self._last_build(slot)
             entries[slot.name] = [step.fingerprint, *([earlier.fingerprint] if earlier else [])]
-        self._record.update(entries)
+        experiment = self.plan.experiment  # the plan may be of a part, and the rest keeps its entries
+        used = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
+        self._record.update(
+            entries, {step_name(kind.name, part) for kind in used for part in kind.partitions(experiment)}
+        )
 
     def _find(self, asset: str, fingerprint: str) -> Artifact | None:
         if fingerprint not in self._found:  # every policy asks about every shard

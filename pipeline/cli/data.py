@@ -10,6 +10,7 @@ from ops.imports.settings import Layout
 from ops.settings import safe_name
 from pipeline.cli import options
 from pipeline.cli.output import Output, number, span, table
+from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import user_path, write_atomically
 from resources.home import Home
@@ -192,17 +193,25 @@ def _write_page(html: str, chosen: Path | None, home: Path | None, kind: str, so
 
 
 @click.command()
+@click.argument("keep", metavar="[EXPERIMENT]...", nargs=-1)
 @click.option("--delete", is_flag=True, help="Delete what is listed.")
 @click.option("--forget", multiple=True, metavar="NAME", help="Stop keeping this experiment or sweep. Repeatable.")
 @click.option("--unregister", is_flag=True, help="Also let go of registered models that have no alias in MLflow.")
 @options.home
 @options.as_json
 @click.pass_obj
-def gc(output: Output, delete: bool, forget: tuple[str, ...], unregister: bool, home: Path | None) -> None:
-    """List what no experiment, import, registered model or running job needs."""
+def gc(
+    output: Output, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...], unregister: bool, home: Path | None
+) -> None:
+    """List what no experiment, import, registered model or running job needs.
+
+    Every experiment's last plan is kept, and so is what each EXPERIMENT would plan now.
+    """
     from pipeline.collecting import collect
 
-    found = collect(Home.at(home), forget=forget, unregister=unregister, delete=delete)
+    found = collect(
+        Home.at(home), list(map(load_experiment, keep)), forget=forget, unregister=unregister, delete=delete
+    )
     total = sum(item.bytes for item in found.garbage)
     rows = [(item.kind, f"{item.bytes / 1e6:,.2f}", str(item.path)) for item in found.garbage]
     outcome = "Freed {:,.1f} MB, in {} folders." if delete else "--delete would free {:,.1f} MB, in {} folders."
