@@ -22,8 +22,9 @@ setup: .venv/installed .env ## Make .venv, with the pinned versions
 demo: setup ## Run the whole study at laptop size
 	$(BIN)/craftline run demo
 
+# One thread each, or the two processes spend their time waiting for a core.
 test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 20
 
 # vLLM pins its own torch, so it gets an environment of its own. Needs about 10 GB.
 .venv-vllm/installed: pyproject.toml

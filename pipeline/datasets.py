@@ -30,8 +30,7 @@ def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) ->
 
 
 def is_artifact(source: str) -> bool:
-    path = user_path(source)
-    return (path / MANIFEST).exists() or (path.is_file() and path.with_name(MANIFEST).exists())
+    return (user_path(source) / MANIFEST).is_file()
 
 
 def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:

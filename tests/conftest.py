@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +35,11 @@ os.environ.pop("CRAFTLINE_REDIS_PASSWORD", None)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """With several processes, a file stays in one. So does all that uses SLURM, where jobs would compete."""
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("services" if "services" in item.fixturenames else item.path.stem))
+    groups = {item: "services" if "services" in item.fixturenames else item.path.stem for item in items}
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group(group))
+    slow = Counter(group for item, group in groups.items() if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[groups[item]])  # so that no long group is left to run alone at the end
 
 
 def pytest_runtest_setup(item):

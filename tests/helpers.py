@@ -14,6 +14,7 @@ from ops.build import ensure
 from ops.envs.loading import load_environment
 from ops.envs.settings import EnvSettings
 from ops.plan.agenda import Agenda
+from ops.plan.selection import Selection
 from pipeline import load_experiment
 from resources import plugins
 from resources.home import Home
@@ -33,9 +34,9 @@ class Built(dict):
     rebuilt: set
 
 
-def build(home, *overrides, until=None, source=TOY):
+def build(home, *overrides, until=None, assets=(), source=TOY):
     """Run an experiment's steps without Dagster or MLflow."""
-    agenda = Agenda(load_experiment(source, overrides), Home.at(home), until)
+    agenda = Agenda(load_experiment(source, overrides), Home.at(home), until, Selection(assets))
     steps, execution = agenda.plan.steps.values(), agenda.plan.experiment.execution
     ensured = {step.name: ensure(step, agenda.home.store, execution) for step in steps}
     built = Built({name: result.artifact for name, result in ensured.items()})

@@ -45,4 +45,5 @@ class EnvSettings(Settings):
     def _known(cls, name: str) -> str:
         if name in GAMES or plugins.is_reference(name) or plugins.is_pinned(name):
             return name
-        raise ValueError(f"must be a Craftax game, or your own as module:factory. Did you mean {nearest(name, GAMES)}?")
+        guess = nearest(name, PIXEL_GAMES if "pix" in name.lower() else OBSERVATION_SIZES)
+        raise ValueError(f"must be a Craftax game, or your own as module:factory. Did you mean {guess}?")

@@ -113,18 +113,18 @@ def _dense(archive: Archive, key: str, codec: ObservationCodec) -> Packed:
     return packed
 
 
-def _of_rank(archive: Archive, key: str, is_right: Callable[[tuple[int, ...]], bool], wanted: str) -> None:
+def _require_shape(archive: Archive, key: str, is_right: Callable[[tuple[int, ...]], bool], wanted: str) -> None:
     if not is_right(shape := archive.shape(key)):
         raise BadFile(archive.path, f"{key} has shape {shape}, not {wanted}")
 
 
 def _matrix(archive: Archive, key: str) -> np.ndarray:
-    _of_rank(archive, key, lambda shape: len(shape) == 2, "(rows, values)")
+    _require_shape(archive, key, lambda shape: len(shape) == 2, "(rows, values)")
     return archive.whole(key)
 
 
 def _scalars(archive: Archive, key: str) -> np.ndarray:
-    _of_rank(archive, key, lambda shape: len(shape) == 1 or shape[1:] == (1,), "(rows,)")
+    _require_shape(archive, key, lambda shape: len(shape) == 1 or shape[1:] == (1,), "(rows,)")
     return archive.whole(key).ravel().astype(np.float32)
 
 
@@ -136,7 +136,9 @@ def _actions(archive: Archive, count: int) -> np.ndarray:
 
 
 def _hidden_states(archive: Archive) -> np.ndarray:
-    _of_rank(archive, "hidden_state", lambda shape: len(shape) in (2, 3), "(rows, width) or (rows, tokens, width)")
+    _require_shape(
+        archive, "hidden_state", lambda shape: len(shape) in (2, 3), "(rows, width) or (rows, tokens, width)"
+    )
     blocks = archive.numbers("hidden_state")
     return np.concatenate([block.mean(axis=1) if block.ndim == 3 else block for block in blocks], dtype=np.float32)
 

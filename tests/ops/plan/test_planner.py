@@ -11,7 +11,7 @@ from resources.models.revisions import ModelResolver
 from tests.helpers import MODEL, TOYS
 
 ARMS = {"baseline", "real", "zero", "shuffled"}
-LABELLED = {"hidden_states", "hidden_stats", "real", "shuffled", "report"}
+LABELLED = {"hidden_states", "probes", "hidden_stats", "real", "shuffled", "report"}
 AFTER_DATA = {*ARMS, "report"}
 AFTER_PPO = {"trajectories", "returns", "prompts", *LABELLED, *AFTER_DATA}
 
@@ -47,7 +47,7 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         "hidden_stats": "31067c0a8a4375980a74f85b",
         "awr_policy[real/0]": "c80ec1474750ebd516e2de6e",
         "evaluation[real/0]": "8eb8f09167b2a68033515f7c",
-        "report": "38c37d27cc00037932c94383",
+        "report": "c52248579fb51a3301f8803d",
     }
     assert {name: plan()[name] for name in golden} == golden
 
@@ -64,7 +64,9 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         ("awr.batch_size=32", AFTER_DATA),
         ("awr.seeds=[0, 1, 2]", {"report"}),
         ("awr.arms=[baseline, real, zero, shuffled, bc]", {"report"}),
-        ("returns.gamma=0.9", {"returns", *AFTER_DATA}),
+        ("returns.gamma=0.9", {"returns", "probes", *AFTER_DATA}),
+        ("probes.samples=100", {"probes", "report"}),
+        ("evaluation.curve=2", AFTER_DATA),
         ("labeller.pooling=mean", LABELLED),
         ("labeller.layer=5", LABELLED),
         ("labeller.revision=newer", LABELLED),
@@ -76,7 +78,7 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         ("labeller.history=2", {"prompts", *LABELLED}),
         ("labeller.every=7", {"prompts", *LABELLED}),
         ("labeller.template=full", {"prompts", *LABELLED}),
-        ("dataset.shards=3", {"hidden_stats", *AFTER_DATA}),
+        ("dataset.shards=3", {"hidden_stats", "probes", *AFTER_DATA}),
         ("dataset.num_envs=2", AFTER_PPO),
         ("ppo.num_envs=8", {"ppo_policy", "ppo", *AFTER_PPO}),
         ("seed=1", {"ppo_policy", "ppo", *AFTER_PPO}),

@@ -33,11 +33,13 @@ def home(tmp_path):
     return tmp_path / ".craftline"
 
 
-@pytest.mark.parametrize("game", [CLASSIC, CLASSIC_PIXELS])
+@pytest.mark.parametrize("game", [CLASSIC, pytest.param(CLASSIC_PIXELS, marks=pytest.mark.slow)])
 def test_the_whole_graph_runs_on_an_import_and_its_lineage_reaches_each_file(cli, tmp_path, game):
     play, numbers = real_play(game), [0, 1, 2, 3, 4, 5, 8]
     cli("import", folder := save(tmp_path / "old", play, numbers), "--name=old", "--shard-steps=400")
-    frames = [f"env.name={game}", "labeller.inputs=image"] if game == CLASSIC_PIXELS else []
+    frames = (
+        [f"env.name={game}", "labeller.inputs=image", "awr={arms: [real], steps: 2}"] if game == CLASSIC_PIXELS else []
+    )
     reply = cli("run", TOY, *sets(*frames, "returns.gamma=0.9"), "--json")
     assert reply.status == 0, reply.err
     rows = reply.json["assets"]

@@ -65,7 +65,7 @@ def stored(document):
         (CLASSIC, as_map, 0),
         (CLASSIC, loosely_typed, 0),
         (CLASSIC_PIXELS, dict, 0),
-        (CLASSIC_PIXELS, as_bytes, 1e-6),
+        (CLASSIC_PIXELS, as_bytes, 0.501 / 255),  # the file rounds to whole bytes
         pytest.param(FULL, dict, 0, marks=pytest.mark.slow),
         pytest.param(FULL, lambda arrays: as_bits(arrays, 8217), 0, marks=pytest.mark.slow),
         pytest.param(FULL, lambda arrays: as_map(arrays, 8217), 0, marks=pytest.mark.slow),

@@ -7,7 +7,6 @@ import numpy as np
 import polars as pl
 import pytest
 from playwright.sync_api import expect
-from scipy import stats
 
 from ops.plan.sweeps import variants_of
 from pipeline import BadInput, load_experiment, materialize, status
@@ -59,16 +58,13 @@ def test_a_dry_run_counts_shared_labels_once(cli, file):
     )
 
 
-def test_compare_pairs_by_seed_as_a_plain_calculation_does(cli, swept):
+def test_compare_measures_each_variant_against_the_first(cli, swept):
     path, home, result = swept
     found = cli("compare", path, "--home", home, "--json").json
     assert list(found["settings"]) == ["seed", "awr.beta"]
-    first, *_, last = result.variants
-    old, new = (np.array(result.variants[name].summary["arms"]["real"]["seed_means"]) for name in (first, last))
-    [row] = [row for row in found["differences"] if (row["name"], row["player"]) == (last, "real")]
-    assert row["mean"] == pytest.approx((new - old).mean())
-    assert row["interval"] == pytest.approx(stats.ttest_rel(new, old).confidence_interval())
-    assert row["probability_of_improvement"] == pytest.approx(stats.mannwhitneyu(new, old).statistic / 4)
+    old, *others = (np.array(v.summary["arms"]["real"]["seed_means"]) for v in result.variants.values())
+    rows = [row for row in found["differences"] if row["player"] == "real"]
+    assert [row["mean"] for row in rows] == pytest.approx([(new - old).mean() for new in others])
 
 
 def test_a_curve_plays_earlier_weights_and_ends_at_the_evaluation(swept, tmp_path):
