@@ -141,6 +141,8 @@ def materialize(
     `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
     """
     results, errors = {}, dict[str, CraftlineError]()
+    if experiment.sweep:  # so that a bad last variant is refused before the first has run
+        dry_run(experiment, home, until=until, selection=Selection(assets, partitions))
     for variant in variants_of(experiment):
         with closing(Agenda(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
             if agenda.pending:

@@ -58,6 +58,12 @@ def test_a_dry_run_counts_shared_labels_once(cli, file):
     )
 
 
+def test_a_variant_that_cannot_be_planned_is_refused_before_any_runs(cli, file):
+    reply = cli("run", file, "--set=sweep.dataset.imported=[null, absent]", "--json")
+    assert (reply.status, reply.json["error"]["field"]) == (2, "dataset.imported")
+    assert Home.at(None).store.folders() == []
+
+
 def test_compare_measures_each_variant_against_the_first(cli, swept):
     path, home, result = swept
     found = cli("compare", path, "--home", home, "--json").json
