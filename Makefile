@@ -22,9 +22,10 @@ setup: .venv/installed .env ## Make .venv, with the pinned versions
 demo: setup ## Run the whole study at laptop size
 	$(BIN)/craftline run demo
 
-# One thread each, or the two processes spend their time waiting for a core.
+# Three processes of one thread each fill two cores, since the cluster's tests mostly wait.
 test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 20
+	@$(BIN)/python -m compileall -q pipeline assets ops resources
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder --durations 20
 
 # vLLM pins its own torch, so it gets an environment of its own. Needs about 10 GB.
 .venv-vllm/installed: pyproject.toml

@@ -93,6 +93,8 @@ def _planned(home: Home, experiment: str) -> Iterator[Key]:
             f"{record.path} is damaged. Run {experiment} again, or pass --forget {experiment}.", file=record.path
         )
     for name, fingerprints in plan.items():
+        if not fingerprints or fingerprints[0] is None:  # dropped from the experiment
+            continue
         asset = name.partition("[")[0]
         is_built = home.store.path(asset, fingerprints[0]).is_dir()
         yield from ((asset, fingerprint) for fingerprint in fingerprints[: 1 if is_built else None])

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -36,11 +35,10 @@ class Record:
         log.warning("Ignoring %s, which is damaged. The next run writes it again.", self.path)
         return {}
 
-    def update(self, entries: dict[str, Any], only: Collection[str] | None = None) -> None:
-        """With `only`, other keys are dropped."""
+    def update(self, entries: dict[str, Any]) -> None:
         known = self.read()
-        if (new := {key: value for key, value in (known | entries).items() if only is None or key in only}) != known:
-            write_json(self.path, new)
+        if known | entries != known:
+            write_json(self.path, known | entries)
 
 
 @dataclass(frozen=True)

@@ -51,16 +51,20 @@ class Survey:
             self.states[slot] = AssetState(*slot, state, fingerprint, path, reason)
 
     def remember(self) -> None:
-        """Record the plan. Until a step is built, its last build is kept too, to explain why it is stale."""
-        entries = {}
+        """Record the plan. Until a step is built, its last build is kept too, to explain why it is stale.
+
+        The plan may be of a part, so other entries stay. One that the experiment no longer has starts with None.
+        """
+        experiment = self.plan.experiment
+        used = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
+        current = {step_name(kind.name, partition) for kind in used for partition in kind.partitions(experiment)}
+        entries: dict[str, list[str | None]] = {
+            name: [*[None] * (name not in current), *filter(None, known)] for name, known in self._last_plan.items()
+        }
         for slot, step in self.plan.steps.items():
             earlier = None if self.present[slot] else self._last_build(slot)
             entries[slot.name] = [step.fingerprint, *([earlier.fingerprint] if earlier else [])]
-        experiment = self.plan.experiment  # the plan may be of a part, and the rest keeps its entries
-        used = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
-        self._record.update(
-            entries, {step_name(kind.name, part) for kind in used for part in kind.partitions(experiment)}
-        )
+        self._record.update(entries)
 
     def _find(self, asset: str, fingerprint: str) -> Artifact | None:
         if fingerprint not in self._found:  # every policy asks about every shard
@@ -93,7 +97,9 @@ class Survey:
         return "stale" if self._last_build(slot) else "missing", reason
 
     def _last_build(self, slot: Slot) -> Manifest | None:
-        builds = (self._find(slot.asset, fingerprint) for fingerprint in self._last_plan.get(slot.name, ()))
+        builds = (
+            self._find(slot.asset, fingerprint) for fingerprint in filter(None, self._last_plan.get(slot.name, ()))
+        )
         return next((build.manifest for build in builds if build), None)
 
     def _causes(self, step: Step, earlier: Manifest) -> list[str]:

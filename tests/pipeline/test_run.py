@@ -53,7 +53,13 @@ def test_a_labelling_failure_blocks_only_what_needs_labels(cli, toy_home, monkey
     reply = cli("run", TOY, "--home", toy_home, "--json", *FEW, "--set=labeller.width=5", "--set=awr.beta=5")
     assert reply.status == 1
     assert names_in(reply.json, "failed") == {"hidden_states[0]", "hidden_states[1]"}
-    assert names_in(reply.json, "blocked") == {"hidden_stats", "awr_policy[real/0]", "evaluation[real/0]", "report"}
+    assert names_in(reply.json, "blocked") == {
+        "hidden_stats",
+        "probes",
+        "awr_policy[real/0]",
+        "evaluation[real/0]",
+        "report",
+    }
     assert names_in(reply.json, "built") == {"awr_policy[baseline/0]", "evaluation[baseline/0]"}
     assert "the model fell over" in reply.err
     assert "Traceback" not in reply.err

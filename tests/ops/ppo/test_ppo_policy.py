@@ -99,7 +99,7 @@ def test_an_interrupted_run_ends_with_the_same_bytes(tmp_path, toy_home, interru
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path, "execution.checkpoint_seconds=0", until="ppo_policy")
     if lose_a_snapshot:
-        next(tmp_path.glob("checkpoints/**/snapshot-2.safetensors")).unlink()
+        next(tmp_path.glob("checkpoints/**/snapshot-128.safetensors")).unlink()
     resumed = build(tmp_path, until="ppo_policy")["ppo_policy"].manifest
 
     assert resumed.summary["resumed_at_step"] == resumed_at
