@@ -1,13 +1,13 @@
 """Peak memory of `craftline import` on 10 files and on 100, from one consecutive run of real Classic play."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.measuring import measure
-from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, EnvSettings
-from ops.envs.worlds import Worlds
 from ops.randomness import key_for
 from pipeline.cli.output import table
 
@@ -16,7 +16,12 @@ COUNTS = (10, 100)
 
 
 def importing(folder: Path) -> None:
-    files = _write_files(folder / "old")
+    # In a process of its own: a child's peak memory is never reported as less than its parent's.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as writer:
+        measure_imports(writer.submit(_write_files, folder / "old").result(), folder)
+
+
+def measure_imports(files: list[Path], folder: Path) -> None:
     runs = [measure("import", *files[:count], "--name=old", "--home", folder / str(count)) for count in COUNTS]
     rows = [
         (str(count), f"{run.document['steps']:,}", f"{run.seconds:.0f} s", f"{run.peak_gb:.2f} GB")
@@ -28,6 +33,9 @@ def importing(folder: Path) -> None:
 
 def _write_files(folder: Path) -> list[Path]:
     """Random play, with random numbers for hidden states."""
+    from ops.envs.loading import load_environment
+    from ops.envs.worlds import Worlds
+
     folder.mkdir()
     env, generator = load_environment(EnvSettings(name=CLASSIC), {}), np.random.default_rng(0)
     worlds = Worlds(env, [key_for("import benchmark", slot) for slot in range(ENVS)])
