@@ -50,7 +50,7 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
     """Its canaries pair today's prompts with the old vectors, so evaluation refuses a labeller that differs."""
     spec, source, shard = job.recipe.labeller, StoredLabels(prompts.source), Trajectories(prompts.source)
     episodes, steps = labelled_steps(shard.lengths, spec.every)
-    rows = shard.index["first_step"].to_numpy()[episodes] + steps
+    rows = shard.rows_at(episodes, steps)
     if not len(present := np.flatnonzero(source.is_present[rows])):
         raise CraftlineError(
             "Every hidden state that this shard needs is missing from the import. Turn dataset.keep_labels off.",

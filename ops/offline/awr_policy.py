@@ -21,7 +21,7 @@ from ops.offline.settings import ARMS_WITH_LABELS, AwrRecipe, ShuffledSettings
 from ops.offline.split import hold_out
 from ops.offline.stream import EpisodeStream
 from ops.policies.card import CURVES, SHUFFLE_BANK, WEIGHTS, PolicyCard, snapshot_file
-from ops.policies.snapshots import keep_snapshot, recover_snapshots
+from ops.policies.snapshots import keep_snapshot, recover_snapshots, snapshot_points
 from resources.devices import torch_device
 from resources.errors import CraftlineError
 from resources.store.manifest import Summary
@@ -87,13 +87,8 @@ def _card(job: Job[AwrRecipe], shard: Trajectories) -> PolicyCard:
         depth=job.recipe.awr.depth,
         label_width=job.recipe.label_width,
         labeller=labeller,
-        snapshot_steps=_snapshot_steps(job.recipe),
+        snapshot_steps=tuple(snapshot_points(job.recipe.awr.steps, job.recipe.snapshots)),
     )
-
-
-def _snapshot_steps(recipe: AwrRecipe) -> tuple[int, ...]:
-    count = min(recipe.snapshots, recipe.awr.steps)
-    return tuple(recipe.awr.steps * number // count for number in range(1, count + 1))
 
 
 def _hidden_input(

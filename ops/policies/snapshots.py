@@ -10,6 +10,12 @@ from ops.job import Job
 from resources.store.tensors import write_tensors
 
 
+def snapshot_points(total: int, count: int) -> list[int]:
+    """After which of `total` updates to keep one: at most `count`, evenly spaced, ending with the last."""
+    count = min(count, total)
+    return [total * number // count for number in range(1, count + 1)]
+
+
 def keep_snapshot(job: Job[Any], file: str, weights: Mapping[str, np.ndarray]) -> None:
     job.checkpoints.save(f"snapshot-{Path(file).stem}", weights)
     write_tensors(job.output / file, weights)

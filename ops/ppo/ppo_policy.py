@@ -7,7 +7,7 @@ from flax.traverse_util import flatten_dict
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
-from ops.policies.snapshots import keep_snapshot, recover_snapshots
+from ops.policies.snapshots import keep_snapshot, recover_snapshots, snapshot_points
 from ops.ppo.settings import PpoRecipe, PpoSettings
 from ops.ppo.trainer import PpoTrainer
 from resources.store.manifest import Summary
@@ -61,8 +61,7 @@ def _late_return(curves: pl.DataFrame) -> float | None:
 
 def snapshot_updates(settings: PpoSettings) -> list[int]:
     """The updates after which a snapshot is kept."""
-    count = min(settings.snapshots, settings.updates)
-    return [settings.updates * number // count for number in range(1, count + 1)]
+    return snapshot_points(settings.updates, settings.snapshots)
 
 
 def _resume(job: Job[PpoRecipe], trainer: PpoTrainer, files: dict[int, str]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from ops.dataset.settings import RETURNS
 from ops.envs.settings import OBSERVATION_SIZES
 from ops.job import Job
+from ops.labels.canaries import evenly_spaced
 from ops.labels.files import suffix_in
 from ops.labels.schedule import labelled_steps
 from ops.labels.stored_labels import StoredLabels
@@ -48,7 +49,7 @@ def build(job: Job[ProbesRecipe]) -> Summary:
     scores = run_probes(sample.episodes, sample.labels, seen, targets) if episodes >= 3 else {}
     write_json(job.output / PROBES, {"samples": len(seen), "episodes": episodes, "targets": scores})
 
-    rows = np.unique(np.linspace(0, len(seen) - 1, SAVED_ROWS, dtype=int))
+    rows = evenly_spaced(len(seen), SAVED_ROWS)
     packed: Packed = shard.codec.pack(sample.observations[rows])
     write_tensors(
         job.output / SAMPLE, packed._asdict() | {"labels": sample.labels[rows], "episodes": sample.episodes[rows]}
@@ -86,7 +87,7 @@ def _sample(job: Job[ProbesRecipe]) -> Sample:
             generator.permutation(np.flatnonzero(labels.is_present))[: job.recipe.probes.samples // len(chosen)]
         )
         episodes, steps = (column[rows] for column in labelled_steps(shard.lengths, spec.every))
-        step_rows = shard.index["first_step"].to_numpy()[episodes] + steps
+        step_rows = shard.rows_at(episodes, steps)
         parts.append(
             Sample(
                 episodes=episodes + (int(number) << 32),

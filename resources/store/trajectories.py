@@ -149,8 +149,12 @@ class Trajectories:
         rows = slice(steps.start + episodes.start, steps.stop + episodes.stop)
         return Packed(self.bits[rows], self.values[rows])
 
+    def rows_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """In the arrays that have a row for each step."""
+        return self._first_step[episodes] + steps
+
     def observations_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        rows = self._first_step[episodes] + episodes + steps
+        rows = self.rows_at(episodes, steps) + episodes
         return self.codec.unpack(Packed(self.bits[rows], self.values[rows]))
 
     @property
