@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from ops.envs.loading import load_environment
+from ops.envs.settings import CLASSIC, EnvSettings
+from ops.envs.worlds import Worlds
+from ops.randomness import key_for
+from resources.jax_runtime import CPU_FLAGS, prepare_jax
+from tests.helpers import ROOT
+
+XLAS_OWN = (
+    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1024 "
+    "--xla_cpu_copy_insertion_use_region_analysis=false"
+)
+
+
+def random_play():
+    worlds = Worlds(load_environment(EnvSettings(name=CLASSIC), {}), [key_for("flags", slot) for slot in range(4)])
+    seen = []
+    for actions in np.random.default_rng(0).integers(17, size=(200, 4)):
+        worlds.step(actions)
+        seen.append(worlds.observations)
+    return np.array(seen)
+
+
+def test_flags_are_added_once_and_a_users_own_win(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", mine := XLAS_OWN.split()[0])
+    prepare_jax()
+    prepare_jax()
+    flags = os.environ["XLA_FLAGS"].split()
+    assert (flags[0], len(flags)) == (mine, len(CPU_FLAGS))
+
+
+@pytest.mark.slow
+def test_the_flags_change_no_observation(tmp_path):
+    script = f"import sys, numpy; from {__name__} import random_play; numpy.save(sys.argv[1], random_play())"
+    command = [sys.executable, "-c", script, tmp_path / "plain.npy"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": XLAS_OWN}, check=True)
+    np.testing.assert_array_equal(random_play(), np.load(tmp_path / "plain.npy"))
