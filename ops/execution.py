@@ -18,6 +18,9 @@ class ExecutionSettings(Settings):
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
         "auto", description="`auto` takes a GPU where there is one; or `cpu`, `cuda`."
     )
+    ppo_devices: Count | None = Field(
+        None, description="Devices that share PPO's worlds and minibatches. Empty takes as many as divide them."
+    )
     label_batch_size: Count = Field(16, description="Prompts in one forward pass of the model.")
     checkpoint_seconds: NonNegative = Field(30, description="How often a long step saves its progress.")
     label_cache_gb: NonNegative = Field(10, description="Size limit of the home's label cache. 0 turns it off.")

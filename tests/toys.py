@@ -73,6 +73,16 @@ class Signs:
         return jnp.append(jax.nn.one_hot(sign, 3), step / 10), (sign, step)
 
 
+class WideSigns(Signs):
+    """With so many empty columns that PPO skips them."""
+
+    spec = EnvSpec(observation_size=2048, action_count=3, binary_size=3)
+
+    def _show(self, key, step):
+        observation, state = super()._show(key, step)
+        return jnp.pad(observation, (0, 2044)), state
+
+
 class UnpaidSigns(Signs):
     pay = 0.0
 

@@ -8,7 +8,8 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from ops.policies.card import PolicyCard, snapshot_file
-from ops.ppo.network import ActorCritic, Params, forward
+from ops.ppo.network import ActorCritic, Params
+from ops.ppo.sparsity import forward_sparsely
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
@@ -25,4 +26,4 @@ def load_ppo_actor(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(network: ActorCritic, params: Params, observations: jax.Array) -> jax.Array:
-    return forward(network, params, observations)[0]
+    return forward_sparsely(network, params, observations)[0]

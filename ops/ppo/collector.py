@@ -12,6 +12,7 @@ from ops.envs.environment import Environment
 from ops.envs.resets import Batch
 from ops.ppo.network import ActorCritic, Params, forward, log_prob_of
 from ops.ppo.rollout import Rollout
+from ops.ppo.sparsity import forward_sparsely
 
 
 class Playing(NamedTuple):
@@ -45,7 +46,7 @@ class ScanCollector:
     def _step(self, params: Params, playing: Playing, key: jax.Array) -> tuple[Playing, tuple[Rollout, Finished]]:
         action_key, step_key, reset_key = jax.random.split(key, 3)
         observations, states = playing.worlds
-        logits, values = forward(self.network, params, observations)
+        logits, values = forward_sparsely(self.network, params, observations)
         actions = jax.random.categorical(action_key, logits)
         outcome = jax.vmap(self.env.step)(jax.random.split(step_key, len(actions)), states, actions)
 

@@ -8,6 +8,7 @@ from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
 from ops.policies.snapshots import keep_snapshot, recover_snapshots, snapshot_points
+from ops.ppo.devices import Devices
 from ops.ppo.settings import PpoRecipe, PpoSettings
 from ops.ppo.trainer import PpoTrainer
 from resources.store.manifest import Summary
@@ -17,7 +18,8 @@ from resources.store.tables import write_table
 def build(job: Job[PpoRecipe]) -> Summary:
     settings = job.recipe.ppo
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    trainer = PpoTrainer(env, settings, job.recipe.seed)
+    devices = Devices.choose(settings, job.execution.device, job.execution.ppo_devices)
+    trainer = PpoTrainer(env, settings, job.recipe.seed, devices)
     snapshots = snapshot_updates(settings)
     card = PolicyCard(
         player="ppo",

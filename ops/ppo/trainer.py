@@ -10,6 +10,7 @@ import numpy as np
 from ops.envs.environment import Environment
 from ops.envs.worlds import Worlds
 from ops.ppo.collector import Playing, ScanCollector
+from ops.ppo.devices import Devices
 from ops.ppo.network import ActorCritic
 from ops.ppo.settings import PpoSettings
 from ops.ppo.update import PpoUpdate
@@ -20,11 +21,12 @@ CurvePoint = dict[str, float | None]
 
 
 class PpoTrainer:
-    def __init__(self, env: Environment, settings: PpoSettings, seed: int) -> None:
+    def __init__(self, env: Environment, settings: PpoSettings, seed: int, devices: Devices | None = None) -> None:
+        self._devices = devices or Devices()
         self.network = ActorCritic(env.spec.action_count, settings.width, settings.depth)
         ratio = settings.reset_ratio if settings.resets == "optimistic" else None
         self._collector = ScanCollector(env, self.network, settings.rollout_steps, ratio)
-        self._update = PpoUpdate(self.network, settings)
+        self._update = PpoUpdate(self.network, settings, self._devices)
         self._settings, self._seed = settings, seed
 
         worlds = Worlds(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
@@ -39,6 +41,7 @@ class PpoTrainer:
     def train_once(self) -> None:
         rollout_key = key_for("ppo rollout", self._seed, self.updates_done)
         update_key = key_for("ppo update", self._seed, self.updates_done)
+        self.learning, self._playing = self._devices.copy(self.learning), self._devices.split(self._playing)
         self._playing, rollout, finished = self._collector.collect(self.learning.params, self._playing, rollout_key)
         self.learning, metrics = self._update.update(self.learning, rollout, update_key)
 

@@ -1,16 +1,18 @@
 """The one PPO update. It knows rollouts, and nothing of where they came from."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from ops.ppo.devices import Devices
 from ops.ppo.network import ActorCritic, Params, forward, log_prob_of
 from ops.ppo.rollout import Rollout, estimate_advantages
 from ops.ppo.settings import PpoSettings
+from ops.ppo.sparsity import columns_to_train, narrow, widen
 
 
 class Learning(NamedTuple):
@@ -38,6 +40,7 @@ class Metrics(NamedTuple):
 class PpoUpdate:
     network: ActorCritic
     settings: PpoSettings
+    devices: Devices = field(default_factory=Devices)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -51,15 +54,29 @@ class PpoUpdate:
         params = self.network.init(key, observations)["params"]
         return Learning(params, self.optimiser.init(params))
 
-    @functools.partial(jax.jit, static_argnums=0)
     def update(self, learning: Learning, rollout: Rollout, key: jax.Array) -> tuple[Learning, Metrics]:
+        columns = columns_to_train(learning.optimiser, rollout.observations)
+        if columns is None:
+            return self.update_densely(learning, rollout, key)
+        return self._update_columns(learning, rollout, key, columns)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _update_columns(
+        self, learning: Learning, rollout: Rollout, key: jax.Array, columns: jax.Array
+    ) -> tuple[Learning, Metrics]:
+        rollout = rollout._replace(observations=rollout.observations[..., columns])
+        narrowed, metrics = self.update_densely(narrow(learning, columns), rollout, key)
+        return widen(narrowed, learning, columns), metrics
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def update_densely(self, learning: Learning, rollout: Rollout, key: jax.Array) -> tuple[Learning, Metrics]:
         s = self.settings
         advantages = estimate_advantages(rollout, s.gamma, s.gae_lambda)
         steps = Minibatch(rollout.observations, rollout.actions, rollout.log_probs, rollout.values, advantages)
-        steps = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps)
+        steps = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.devices.copy(steps))
 
         def descend(learning: Learning, rows: jax.Array) -> tuple[Learning, Metrics]:
-            batch = jax.tree.map(lambda leaf: leaf[rows], steps)
+            batch = self.devices.split(jax.tree.map(lambda leaf: leaf[rows], steps))
             gradients, metrics = jax.grad(self.loss, has_aux=True)(learning.params, batch)
             changes, optimiser = self.optimiser.update(gradients, learning.optimiser)
             return Learning(optax.apply_updates(learning.params, changes), optimiser), metrics
