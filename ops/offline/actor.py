@@ -1,9 +1,11 @@
 """Acting with a stored torch policy: an offline one, or an imported one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from ops.imports.layouts import OldActor
 from ops.offline.network import OfflineNetwork
@@ -11,6 +13,8 @@ from ops.policies.card import PolicyCard, snapshot_file
 from resources.devices import torch_device
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
+
+SMALL_BATCH = 64
 
 
 def load_offline_actor(
@@ -24,10 +28,39 @@ def load_offline_actor(
     else:
         network, shape = OfflineNetwork(card).to(target), (card.observation_size,)
         network.load_state_dict(weights)
+        if target.type == "cpu" and not card.frame_shape:
+            network.actor.add_module("observation", _SkipsZeros(network.actor.observation))
 
     @torch.no_grad()
     def act(observations: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
         on_device = None if labels is None else torch.as_tensor(labels, device=target)
-        return network.logits(torch.as_tensor(observations.reshape(-1, *shape), device=target), on_device).cpu().numpy()
+        inputs = torch.as_tensor(observations.reshape(-1, *shape), device=target)
+        with _one_thread() if len(inputs) <= SMALL_BATCH and not card.frame_shape else nullcontext():
+            return network.logits(inputs, on_device).cpu().numpy()
 
     return act
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """After their work, torch's other threads spin, on the cores that the game's next step needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _SkipsZeros(nn.Module):
+    """A linear layer that reads only the columns that some row sets, if they are few."""
+
+    def __init__(self, dense: nn.Linear) -> None:
+        super().__init__()
+        self._rows, self._bias = dense.weight.detach().T.contiguous(), dense.bias.detach()
+
+    def forward(self, observations: Tensor) -> Tensor:
+        columns = torch.from_numpy(np.flatnonzero((observations.numpy() != 0).any(axis=0)))
+        if len(columns) > len(self._rows) / 2:
+            return torch.addmm(self._bias, observations, self._rows)
+        return torch.addmm(self._bias, observations.index_select(1, columns), self._rows.index_select(0, columns))

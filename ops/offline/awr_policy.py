@@ -56,7 +56,8 @@ def build(job: Job[AwrRecipe]) -> Summary:
         network.label_mean[:], network.label_std[:] = torch.tensor(stats["mean"]), torch.tensor(stats["std"])
         Canaries.read(job.one("hidden_stats")).write(job.output)
     device = torch_device(job.execution.device)
-    learner = AwrLearner(network, settings, weighted=recipe.arm != "bc", device=device)
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    learner = AwrLearner(network, settings, recipe.arm != "bc", device, sparse=shards[0].codec.binary_size > 0)
     curves, resumed_at = _train(job, card, learner, training, validation.sample(), device)
 
     card.write(job.output)
@@ -65,7 +66,7 @@ def build(job: Job[AwrRecipe]) -> Summary:
     if isinstance(hidden, ShuffledInput):
         write_tensors(job.output / SHUFFLE_BANK, {"vectors": hidden.bank})
     return {
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "parameters": parameters,
         "training_steps": training.steps,
         "validation_steps": validation.steps,
         "resumed_at_step": resumed_at,

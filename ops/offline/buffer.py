@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ops.offline.hidden_inputs import Held
+from ops.offline.sparse_rows import SparseRows
 from resources.store.observations import ObservationCodec, Packed
 
 
 class Inputs(NamedTuple):
-    observations: np.ndarray  # (N, observation_size)
+    observations: np.ndarray | SparseRows  # (N, observation_size); sparse where some columns are bits
     labels: np.ndarray | None  # (N, label_width), raw
 
 
@@ -84,7 +85,8 @@ class Buffer:
 
     def _inputs(self, rows: np.ndarray) -> Inputs:
         labels = None if self._held is None else self._held.vectors[self._held.rows[rows]]
-        return Inputs(self._codec.unpack(self._observations.take(rows)), labels)
+        packed = self._observations.take(rows)
+        return Inputs(SparseRows.of(packed, self._codec) if self._codec.binary_size else packed.values, labels)
 
 
 def _join_labels(parts: Sequence[Held]) -> Held | None:

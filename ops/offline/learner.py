@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +11,24 @@ from torch import Tensor
 from ops.offline.buffer import Batch, Inputs
 from ops.offline.diagnostics import Assessment
 from ops.offline.network import OfflineNetwork
+from ops.offline.seen_columns import MOMENTS, SeenColumns
 from ops.offline.settings import TrainingSettings
 
 
 class AwrLearner:
     def __init__(
-        self, network: OfflineNetwork, settings: TrainingSettings, weighted: bool, device: torch.device
+        self,
+        network: OfflineNetwork,
+        settings: TrainingSettings,
+        weighted: bool,
+        device: torch.device,
+        *,
+        sparse: bool = False,
     ) -> None:
+        """`sparse` says that observations will come as `SparseRows`."""
         self.network = network.to(device)
         self._settings, self._weighted, self._device = settings, weighted, device
+        self._seen = SeenColumns(network) if sparse else None
         self._optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
 
     def learn(self, batch: Batch) -> Assessment:
@@ -31,7 +41,8 @@ class AwrLearner:
         return assessment
 
     def assess(self, batch: Batch) -> Assessment:
-        inputs, targets = self._on_device(batch.inputs), self._targets(batch)
+        targets = self._targets(batch)  # first, since it may admit columns
+        inputs = self._on_device(batch.inputs)
         advantages = targets - self.network.values(*inputs)
         log_probs = self.network.logits(*inputs).log_softmax(dim=1).gather(1, self._tensor(batch.actions)[:, None])
         weights, is_clipped = self._weights(advantages.detach())
@@ -40,6 +51,8 @@ class AwrLearner:
     @torch.no_grad()
     def _targets(self, batch: Batch) -> Tensor:
         targets, discounts = self._tensor(batch.return_to_go).clone(), self._tensor(batch.bootstrap_discount)
+        if not len(batch.last_index):
+            return targets
         last_values = self.network.values(*self._on_device(batch.last_inputs))
         unfinished = discounts > 0
         targets[unfinished] += discounts[unfinished] * last_values[self._tensor(batch.last_index)]
@@ -52,28 +65,50 @@ class AwrLearner:
         return exponents.clamp(max=limit).exp(), (exponents > limit).float()
 
     def weights(self) -> dict[str, np.ndarray]:
-        return {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
+        """Those of the dense network."""
+        return {name: self._dense(name, tensor) for name, tensor in self.network.state_dict().items()}
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Everything that `restore` needs."""
-        moments = self._optimiser.state_dict()["state"]
         return self.weights() | {
-            f"adam/{number}/{name}": tensor.cpu().numpy()
-            for number in moments
-            for name, tensor in moments[number].items()
+            f"adam/{number}/{kind}": self._dense(name, tensor, kind)
+            for number, (name, parameter) in enumerate(self.network.named_parameters())
+            for kind, tensor in self._optimiser.state.get(parameter, {}).items()
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.network.load_state_dict({name: torch.tensor(arrays[name]) for name in self.network.state_dict()})
+        names = [name for name, _ in self.network.named_parameters()]
+        if self._seen:
+            for name, layer in self._seen.layers.items():
+                layer.start = torch.tensor(arrays[name], device=self._device)
+            moments = [arrays[f"adam/{names.index(name)}/{kind}"] for name in self._seen.layers for kind in MOMENTS]
+            self._seen.admit(np.flatnonzero(np.any(moments, axis=(0, 1))), self._optimiser)
+        self.network.load_state_dict({name: self._held(name, arrays[name]) for name in self.network.state_dict()})
         state = self._optimiser.state_dict()
         for key, array in arrays.items():
             if key.startswith("adam/"):
-                _, number, name = key.split("/")
-                state["state"].setdefault(int(number), {})[name] = torch.tensor(array)
+                _, number, kind = key.split("/")
+                state["state"].setdefault(int(number), {})[kind] = self._held(names[int(number)], array)
         self._optimiser.load_state_dict(state)
+
+    def _dense(self, name: str, tensor: Tensor, moment: str | None = None) -> np.ndarray:
+        if self._seen and name in self._seen.layers and tensor.ndim:
+            start = self._seen.layers[name].start
+            tensor = self._seen.widen(tensor, torch.zeros_like(start) if moment else start)
+        return tensor.cpu().numpy()
+
+    def _held(self, name: str, array: np.ndarray) -> Tensor:
+        """The reverse of `_dense`."""
+        tensor = torch.tensor(array)
+        return self._seen.narrow(tensor) if self._seen and name in self._seen.layers and tensor.ndim else tensor
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self._device)
 
-    def _on_device(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        return self._tensor(inputs.observations), None if inputs.labels is None else self._tensor(inputs.labels)
+    def _on_device(self, inputs: Inputs) -> tuple[Any, Tensor | None]:
+        labels = None if inputs.labels is None else self._tensor(inputs.labels)
+        if isinstance(inputs.observations, np.ndarray):
+            return self._tensor(inputs.observations), labels
+        assert self._seen, "sparse observations need a sparse learner"
+        self._seen.admit(inputs.observations.columns, self._optimiser)
+        return self._seen.bags(inputs.observations), labels

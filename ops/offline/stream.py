@@ -7,6 +7,7 @@ before the next. So every training step is seen once an epoch, however large the
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from resources.store.tables import read_table
 from resources.store.trajectories import Trajectories
 
 MIN_BLOCKS_PER_BUFFER = 4
+MAX_BLOCKS_PER_READ = 8
 
 
 class Block(NamedTuple):
@@ -38,11 +40,11 @@ class EpisodeStream:
 
     @property
     def steps(self) -> int:
-        return sum(block.steps for block in self._blocks())
+        return sum(block.steps for block in self._blocks)
 
     def batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
         """Without end. Skipped batches are not read, so resuming is quick."""
-        blocks = self._blocks()
+        blocks = self._blocks
         loaded: tuple[list[Block], Buffer] | None = None
         for epoch in itertools.count():
             for number, hand in enumerate(self._deal(blocks, generator_for("block order", seed, epoch))):
@@ -59,8 +61,9 @@ class EpisodeStream:
 
     def sample(self) -> Buffer:
         """One buffer's worth: everything if it fits, else the same random blocks each time."""
-        return self._read(self._deal(self._blocks(), generator_for("sample"))[0])
+        return self._read(self._deal(self._blocks, generator_for("sample"))[0])
 
+    @cached_property
     def _blocks(self) -> list[Block]:
         size = min(self.shards[0].codec.chunk_rows, -(-self.buffer_steps // MIN_BLOCKS_PER_BUFFER))
         blocks = [
@@ -87,7 +90,7 @@ class EpisodeStream:
         return [[blocks[position] for position in np.sort(hand)] for hand in hands]
 
     def _read(self, hand: list[Block]) -> Buffer:
-        return Buffer([self._read_block(block) for block in hand], self.shards[0].codec)
+        return Buffer([self._read_block(block) for block in _joined(hand)], self.shards[0].codec)
 
     def _read_block(self, block: Block) -> Piece:
         shard = self.shards[block.shard]
@@ -103,3 +106,16 @@ class EpisodeStream:
             is_usable=self._usable(block.shard, block.episodes),
         )
         return piece.only(self.selected[block.shard][block.episodes])
+
+
+def _joined(hand: list[Block]) -> Iterator[Block]:
+    """Neighbours are read as one, since the chunk between them would otherwise be decoded twice."""
+    run, count = hand[0], 1
+    for block in hand[1:]:
+        if (block.shard, block.episodes.start) == (run.shard, run.episodes.stop) and count < MAX_BLOCKS_PER_READ:
+            run = Block(run.shard, range(run.episodes.start, block.episodes.stop), run.steps + block.steps)
+            count += 1
+        else:
+            yield run
+            run, count = block, 1
+    yield run

@@ -26,7 +26,8 @@ def test_only_the_real_arm_wins_where_only_the_hidden_state_tells_the_right_acti
         assert summary["arms"][control]["mean"] == pytest.approx(3, abs=0.5)
 
 
-def test_logits_match_a_plain_forward_pass_on_normalised_labels(toy_run):
+@pytest.mark.parametrize("observations", [OBSERVATIONS, OBSERVATIONS * [0, 1, 0, 1]], ids=["dense", "sparse"])
+def test_logits_match_a_plain_forward_pass_on_normalised_labels(toy_run, observations):
     path = toy_run[1].path("awr_policy", "real/0")
     weights = safetensors.numpy.load_file(path / "weights.safetensors")
     stats = safetensors.numpy.load_file(toy_run[1].path("hidden_stats") / "stats.safetensors")
@@ -35,10 +36,10 @@ def test_logits_match_a_plain_forward_pass_on_normalised_labels(toy_run):
         return values @ weights[f"actor.{name}.weight"].T + weights[f"actor.{name}.bias"]
 
     normalised = (LABELS - stats["mean"]) / stats["std"]
-    features = np.tanh(np.hstack([layer("observation", OBSERVATIONS), layer("label", normalised)]))
+    features = np.tanh(np.hstack([layer("observation", observations), layer("label", normalised)]))
     expected = layer("output", np.tanh(layer("hidden.1", np.tanh(layer("hidden.0", features)))))
-    np.testing.assert_allclose(load_policy(path).logits(OBSERVATIONS, LABELS), expected, atol=1e-5)
-    np.testing.assert_allclose(load_policy(path).logits(OBSERVATIONS[0], LABELS[0]), expected[0], atol=1e-5)
+    np.testing.assert_allclose(load_policy(path).logits(observations, LABELS), expected, atol=1e-5)
+    np.testing.assert_allclose(load_policy(path).logits(observations[0], LABELS[0]), expected[0], atol=1e-5)
 
 
 def test_the_controls_have_the_real_arms_network(toy_home):
