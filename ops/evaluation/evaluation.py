@@ -32,10 +32,13 @@ def play_worlds(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
     saved = job.checkpoints.load(progress)
     rows = saved.notes["rows"] if saved else []
     with job.progress(settings.episodes, "episodes", len(rows)) as advance:
-        for first in range(len(rows), settings.episodes, settings.num_envs):
-            rows += play(env, player, settings, range(settings.episodes)[first : first + settings.num_envs], advance)
+        left = sorted(set(range(settings.episodes)) - {row["world"] for row in rows})
+        for row in play(env, player, settings, left):
+            rows.append(row)
             if job.checkpoints.due():
                 job.checkpoints.save(progress, {}, rows=rows)
+            advance(1)
+    rows.sort(key=lambda row: row["world"])
     spec = env.spec
     return Results(pl.DataFrame(rows, schema=SCHEMA), list(spec.achievements), spec.best_return, spec.has_score)
 

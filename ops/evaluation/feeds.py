@@ -18,7 +18,7 @@ class Sight:
     """The worlds that are still being played, at one step."""
 
     worlds: Sequence[int]
-    step: int
+    steps: Sequence[int]  # into each one's episode
     observations: np.ndarray
     pasts: Sequence[Past]
     frames: Callable[[], np.ndarray]  # rendered only if asked for
@@ -60,5 +60,6 @@ class ShuffledFeed:
     history: int = 0
 
     def labels(self, sight: Sight) -> np.ndarray:
-        generators = [generator_for("shuffled evaluation", self.seed, world, sight.step) for world in sight.worlds]
+        moments = zip(sight.worlds, sight.steps, strict=True)
+        generators = [generator_for("shuffled evaluation", self.seed, world, step) for world, step in moments]
         return self.bank[[generator.integers(len(self.bank)) for generator in generators]]

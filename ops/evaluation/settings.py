@@ -20,7 +20,7 @@ class EvaluationSettings(Settings):
         "sampled", description="`sampled` from the policy, or `greedy`."
     )
     max_steps: Count = Field(10_000, description="An episode that lasts this long is stopped, and counts as `cut`.")
-    num_envs: Count = Field(32, description="Worlds played side by side.")
+    num_envs: Count = Field(32, description="Worlds played side by side. When one ends, the next takes its place.")
 
 
 class MeasuringSettings(EvaluationSettings):

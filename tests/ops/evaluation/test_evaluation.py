@@ -19,10 +19,7 @@ def follow_the_sign(observations, labels):
 
 def play_all(env, player, **settings):
     settings = EvaluationSettings(**settings)
-    groups = [
-        range(settings.episodes)[i : i + settings.num_envs] for i in range(0, settings.episodes, settings.num_envs)
-    ]
-    return [row for group in groups for row in play(env, player, settings, group, lambda _: None)]
+    return sorted(play(env, player, settings, range(settings.episodes)), key=lambda row: row["world"])
 
 
 def test_every_world_is_played_to_its_end_as_if_alone():
@@ -64,6 +61,25 @@ def test_labels_are_refreshed_and_held_as_in_training():
     for row in play_all(toy_environment("Signs"), player, episodes=8):
         held = [tuple(labels[row["world"]]) for labels in seen[: row["length"]]]
         assert held == [(row["world"], step // 3 * 3) for step in range(row["length"])]
+
+
+def test_a_world_that_takes_over_a_slot_gets_the_labels_and_history_that_it_would_alone():
+    class Spy:
+        every, history = 3, 4
+
+        def __init__(self):
+            self.seen = {}
+
+        def labels(self, sight):
+            for world, step, now, past in zip(sight.worlds, sight.steps, sight.observations, sight.pasts, strict=True):
+                self.seen[world, step] = [part.tolist() for part in (now, *past)]
+            return sight.observations[:, :3]
+
+    def played(slots):
+        player = Player(lambda _, labels: 3 * labels, spy := Spy(), False, 0)
+        return play_all(toy_environment("Signs"), player, episodes=21, num_envs=slots), spy.seen
+
+    assert played(8) == played(21)
 
 
 def test_all_players_get_the_same_worlds_and_training_gets_others(toy_run):
