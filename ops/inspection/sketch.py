@@ -29,7 +29,9 @@ def sketch(observations: np.ndarray, environment: str) -> np.ndarray:
     for row, status in enumerate(map(decoded.status, range(len(decoded)))):
         facing = DIRECTIONS.index(status["direction"] or "down")
         player[row, -1 if status["is_sleeping"] else facing, layout.tiles // 2] = True
-    for masks, kinds in zip((decoded.blocks, decoded.items, decoded.creatures, player), sprites, strict=True):
+    things = ((decoded.blocks, layout.blocks), (decoded.items, layout.items), (decoded.creatures, layout.creatures))
+    layers = [found.as_masks(len(decoded), len(names), layout.tiles) for found, names in things]
+    for masks, kinds in zip((*layers, player), sprites, strict=True):
         for kind, sprite in enumerate(kinds):
             tiles[masks[:, kind]] += sprite[..., 3:] * (sprite[..., :3] - tiles[masks[:, kind]])
     grid = tiles.reshape(-1, layout.rows, layout.cols, TILE, TILE, 3).swapaxes(2, 3)

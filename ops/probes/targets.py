@@ -13,7 +13,8 @@ def scene_targets(observations: np.ndarray, environment: str) -> dict[str, Targe
     layout = layout_of(environment)
     decoded, names = decode(observations, layout), [value.name for value in layout.values]
     is_near = [abs(row) + abs(col) <= THREAT_DISTANCE for row, col in layout.places]
-    threats = decoded.creatures[:, list(map(is_hostile, layout.creatures))][:, :, is_near]
+    creatures = decoded.creatures.as_masks(len(decoded), len(layout.creatures), layout.tiles)
+    threats = creatures[:, list(map(is_hostile, layout.creatures))][:, :, is_near]
     return {
         "health": Target(decoded.values[:, [names.index("health")]]),
         "inventory": Target(decoded.values[:, [value.group == "inventory" for value in layout.values]]),

@@ -61,6 +61,12 @@ class Layout:
         return self.map_size + len(self.values)
 
     @functools.cached_property
+    def columns_of(self) -> dict[str, list[int]]:
+        """For each group, its positions in `values`."""
+        groups = {value.group for value in self.values}
+        return {group: [n for n, value in enumerate(self.values) if value.group == group] for group in groups}
+
+    @functools.cached_property
     def places(self) -> list[tuple[int, int]]:
         """Each tile's (row, col) from the player, who is in the middle."""
         return [(tile // self.cols - self.rows // 2, tile % self.cols - self.cols // 2) for tile in range(self.tiles)]

@@ -1,10 +1,11 @@
 """Words for what is on the map, for a whole block of observations at once."""
 
-from collections.abc import Sequence
+import functools
+import itertools
 
 import numpy as np
 
-from ops.text.decoder import Decoded
+from ops.text.decoder import Decoded, Found
 
 
 def words(name: str) -> str:
@@ -13,21 +14,17 @@ def words(name: str) -> str:
 
 def full_map(decoded: Decoded) -> list[str]:
     """Every tile, without loss: the commonest block is named once, and all else is listed by place."""
-    layout, rows = decoded.layout, np.arange(len(decoded))
-    places = np.array([f" ({row},{col})" for row, col in layout.places], object)
-    unlit = ~decoded.blocks.any(axis=1, keepdims=True)
-    ground, ground_names = np.concatenate([decoded.blocks, unlit], axis=1), (*layout.blocks, "unlit")
-    commonest = ground.sum(axis=2).argmax(axis=1)
-    ground[rows, commonest] = False
-
-    blocks = _listings(ground, ground_names, places)
-    creatures = _listings(decoded.creatures, layout.creatures, places)
-    items = _listings(decoded.items, layout.items, places)
+    layout = decoded.layout
+    places, ground_names = tuple(f" ({row},{col})" for row, col in layout.places), (*layout.blocks, "unlit")
+    commonest = _ground_counts(decoded).argmax(axis=1)
+    blocks = _listings(decoded.ground_where(decoded.ground != commonest[:, None]), len(decoded), ground_names, places)
+    creatures = _listings(decoded.creatures, len(decoded), layout.creatures, places)
+    items = _listings(decoded.items, len(decoded), layout.items, places)
     return [
         f"Creatures: {creatures[row] or 'none'}.\n"
         + (f"Items: {items[row] or 'none'}.\n" if layout.items else "")
-        + f"Blocks: {blocks[row]}{', all else' if blocks[row] else 'all'} {words(ground_names[commonest[row]])}."
-        for row in rows
+        + f"Blocks: {blocks[row]}{', all else' if blocks[row] else 'all'} {words(ground_names[ground])}."
+        for row, ground in enumerate(commonest.tolist())
     ]
 
 
@@ -35,12 +32,16 @@ def nearest_things(decoded: Decoded) -> list[str]:
     """The nearest of each kind of creature, item and block, leaving out the commonest block."""
     layout = decoded.layout
     by_distance = np.argsort([abs(row) + abs(col) for row, col in layout.places], kind="stable")
-    places = np.array([_directions(*layout.places[tile]) for tile in by_distance], object)
-    blocks = decoded.blocks.copy()
-    blocks[np.arange(len(decoded)), blocks.sum(axis=2).argmax(axis=1)] = False
-    things = np.concatenate([decoded.creatures, decoded.items, blocks], axis=1)[:, :, by_distance]
-    nearest = things & (np.arange(layout.tiles) == things.argmax(axis=2)[..., None])
-    listings = _listings(nearest, (*layout.creatures, *layout.items, *layout.blocks), places)
+    places = tuple(_directions(*layout.places[tile]) for tile in by_distance)
+    names = (*layout.creatures, *layout.items, *layout.blocks)
+    commonest = _ground_counts(decoded)[:, :-1].argmax(axis=1)
+    blocks = decoded.ground_where((decoded.ground != commonest[:, None]) & (decoded.ground < len(layout.blocks)))
+    ranks, nearest = np.argsort(by_distance), np.full((len(decoded), len(names)), layout.tiles)
+    firsts = (0, len(layout.creatures), len(layout.creatures) + len(layout.items))
+    for found, first in zip((decoded.creatures, decoded.items, blocks), firsts, strict=True):
+        np.minimum.at(nearest.ravel(), found.rows * len(names) + found.kinds + first, ranks[found.tiles])
+    rows, kinds = np.nonzero(nearest < layout.tiles)
+    listings = _listings(Found(rows, nearest[rows, kinds], kinds), len(decoded), names, places)
     return [f"Nearest: {listing or 'nothing'}." for listing in listings]
 
 
@@ -50,12 +51,24 @@ def _directions(row: int, col: int) -> str:
     return vertical + horizontal or " here"
 
 
-def _listings(present: np.ndarray, names: Sequence[str], places: np.ndarray) -> list[str]:
-    """For each row of a (N, kinds, tiles) mask, text like `tree (0,1) (2,3), cow (1,1)`."""
-    rows, kinds, tiles = np.nonzero(present)
-    starts_kind = np.diff(rows * len(names) + kinds, prepend=-1) != 0
-    pieces = places[tiles]
-    headings = np.array([f", {words(name)}" for name in names], object)
-    pieces[starts_kind] = headings[kinds[starts_kind]] + pieces[starts_kind]
-    flat, bounds = pieces.tolist(), np.searchsorted(rows, np.arange(len(present) + 1)).tolist()
-    return ["".join(flat[bounds[row] : bounds[row + 1]]).removeprefix(", ") for row in range(len(present))]
+def _ground_counts(decoded: Decoded) -> np.ndarray:
+    """(N, blocks + 1): how many tiles have each block, and how many are unlit."""
+    kinds = len(decoded.layout.blocks) + 1
+    bins = decoded.ground + kinds * np.arange(len(decoded))[:, None]
+    return np.bincount(bins.ravel(), minlength=kinds * len(decoded)).reshape(-1, kinds)
+
+
+def _listings(found: Found, count: int, names: tuple[str, ...], places: tuple[str, ...]) -> list[str]:
+    """For each of `count` observations, text like `tree (0,1) (2,3), cow (1,1)`."""
+    size = len(names) * len(places)
+    entries = np.sort(found.rows.astype(np.int64) * size + found.kinds * len(places) + found.tiles)
+    starts_kind = np.diff(entries // len(places), prepend=-1) != 0
+    pieces = _pieces(names, places)[entries % size + size * starts_kind].tolist()
+    bounds = np.searchsorted(entries, np.arange(count + 1) * size).tolist()
+    return ["".join(pieces[start:stop])[2:] for start, stop in itertools.pairwise(bounds)]
+
+
+@functools.cache
+def _pieces(names: tuple[str, ...], places: tuple[str, ...]) -> np.ndarray:
+    """For each kind and place, the place alone; and then all again, as the first of its kind."""
+    return np.array([*places * len(names), *(f", {words(name)}{place}" for name in names for place in places)], object)

@@ -1,5 +1,6 @@
 """Words for the player's status, inventory and equipment."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,16 +27,26 @@ def player_lines(decoded: Decoded) -> list[str]:
     light_column = [value.name for value in decoded.layout.values].index("light_level")
     coarse = decoded.values.copy()
     coarse[:, light_column] = _light_level(coarse[:, light_column])
-    _, examples, which = np.unique(coarse, axis=0, return_index=True, return_inverse=True)
-    lines = [f"{_status(decoded.status(row))}\n{_belongings(decoded.inventory(row))}" for row in examples]
-    return [lines[example] for example in which]
+    columns = decoded.layout.columns_of
+    statuses = _once_each(
+        coarse[:, columns["status"] + columns["direction"]], lambda row: status_line(decoded.status(row))
+    )
+    belongings = _once_each(coarse[:, columns["inventory"]], lambda row: belongings_line(decoded.inventory(row)))
+    return [f"{status}\n{carried}" for status, carried in zip(statuses, belongings, strict=True)]
 
 
-def _light_level(light: Any) -> np.ndarray:
-    return np.digitize(light, [1 / 3, 2 / 3])
+def _once_each(values: np.ndarray, line_of: Callable[[int], str]) -> list[str]:
+    keys = np.ascontiguousarray(values).view(f"V{values.shape[1] * values.itemsize}").ravel().tolist()
+    lines = {key: line_of(row) for key, row in dict(zip(keys, range(len(keys)), strict=True)).items()}
+    return [lines[key] for key in keys]
 
 
-def _status(status: dict[str, Any]) -> str:
+def _light_level(light: Any) -> Any:
+    """Of a number, or of an array."""
+    return 1 * (light >= 1 / 3) + (light >= 2 / 3)
+
+
+def status_line(status: dict[str, Any]) -> str:
     parts = []
     for name, value in status.items():
         if name == "light_level":
@@ -49,7 +60,7 @@ def _status(status: dict[str, Any]) -> str:
     return f"Status: {', '.join(parts)}."
 
 
-def _belongings(inventory: dict[str, int]) -> str:
+def belongings_line(inventory: dict[str, int]) -> str:
     carried, equipment = [], []
     for name, amount in inventory.items():
         if name in _MATERIALS:

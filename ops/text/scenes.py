@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ops.text.decoder import Decoded, decode
+from ops.text.decoder import Decoded, Found, decode
 from ops.text.layout import Layout
 from ops.text.map_text import full_map, nearest_things
 from ops.text.player_text import player_lines
@@ -78,11 +78,12 @@ class Scene:
     def as_json(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("text", "blocks", "items", "creatures", "inventory", "status")}
 
-    def _things(self, masks: np.ndarray, names: Sequence[str]) -> list[Thing]:
+    def _things(self, found: Found, names: Sequence[str]) -> list[Thing]:
+        own = slice(*np.searchsorted(found.rows, np.array([self._row, self._row + 1], found.rows.dtype)))
         places = self._decoded.layout.places
         return [
             Thing(name=names[kind], row=places[tile][0], col=places[tile][1])
-            for tile, kind in np.argwhere(masks[self._row].T).tolist()
+            for tile, kind in zip(found.tiles[own].tolist(), found.kinds[own].tolist(), strict=True)
         ]
 
 
