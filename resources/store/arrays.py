@@ -17,12 +17,20 @@ from zarr.storage import MemoryStore
 
 from resources.store.artifact import Artifact
 
+TRANSPOSED_ROWS = 200  # not a power of two, whose strides would all share a few cache lines
+
 
 class ArrayWriter:
     """Appends rows to a new array, holding no more than a chunk beyond what it is given."""
 
     def __init__(
-        self, path: Path, row_shape: tuple[int, ...], dtype: DTypeLike, chunk_rows: int, by_column: bool = False
+        self,
+        path: Path,
+        row_shape: tuple[int, ...],
+        dtype: DTypeLike,
+        chunk_rows: int,
+        by_column: bool = False,
+        level: int = 3,
     ) -> None:
         self._array = zarr.create_array(
             path,
@@ -30,7 +38,7 @@ class ArrayWriter:
             chunks=(chunk_rows, *(max(size, 1) for size in row_shape)),
             dtype=np.dtype(dtype),
             filters=[TransposeCodec(order=(1, 0))] if by_column else None,
-            compressors=[ZstdCodec(level=3), Crc32cCodec()],
+            compressors=[ZstdCodec(level=level), Crc32cCodec()],
             config={"write_empty_chunks": True},
         )
         self._chunk_rows = chunk_rows
@@ -58,17 +66,29 @@ class StoredArray:
     def __init__(self, artifact: Artifact, name: str) -> None:
         store = MemoryStore(_VerifiedFiles(artifact, name), read_only=True)
         self._array = zarr.open_array(store, mode="r", zarr_format=3)
+        if self._array.filters:  # stored by column: Zarr's own transposing would take most of a read's time
+            self._array = self._array.with_config({"order": "F"})
         self.shape: tuple[int, ...] = self._array.shape
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(self._array.oindex[rows])
+        return _by_row(np.asarray(self._array.oindex[rows]))
 
     def blocks(self) -> Iterator[np.ndarray]:
         size = self._array.chunks[0]
         return (self[start : start + size] for start in range(0, len(self), size))
+
+
+def _by_row(array: np.ndarray) -> np.ndarray:
+    """As `np.ascontiguousarray`, in pieces that fit the processor's cache."""
+    if array.flags.c_contiguous:
+        return array
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, len(array), TRANSPOSED_ROWS):
+        copy[start : start + TRANSPOSED_ROWS] = array[start : start + TRANSPOSED_ROWS].copy(order="K")
+    return copy
 
 
 class _VerifiedFiles(MutableMapping[str, Buffer]):

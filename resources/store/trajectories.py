@@ -67,13 +67,15 @@ class TrajectoryWriter:
         action = {"type": "discrete", "count": action_count}
         zarr.create_group(group, attributes={"environment": environment, "observation": observation, "action": action})
 
+        level = 3 if codec.frame_shape else 9  # a fifth smaller, and still far quicker than the game
+
         def columns(name: str, width: int, dtype: type) -> ArrayWriter:
             # From one step to the next most columns repeat, so they compress far better than rows.
-            return ArrayWriter(group / name, (width,), dtype, codec.chunk_rows, by_column=True)
+            return ArrayWriter(group / name, (width,), dtype, codec.chunk_rows, by_column=True, level=level)
 
         self._bits = columns("observation_bits", codec.bytes_of_bits, np.uint8)
         self._values = columns("observation_values", codec.size - codec.binary_size, np.float32)
-        self._actions = ArrayWriter(group / "actions", (), np.int32, SCALAR_CHUNK)
+        self._actions = ArrayWriter(group / "actions", (), np.int32, SCALAR_CHUNK, level=level)
         self._rewards = ArrayWriter(group / "rewards", (), np.float32, SCALAR_CHUNK)
         self._log_probs = ArrayWriter(group / "log_probs", (), np.float32, SCALAR_CHUNK)
         self._folder, self._codec = folder, codec
