@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup demo test test-vllm lint format docs reproduce pins
+.PHONY: help setup demo test test-vllm lint format docs bench reproduce pins
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -49,7 +49,10 @@ format: setup ## Format the code
 docs: setup ## Regenerate the settings reference
 	$(BIN)/python -m pipeline.settings_reference > docs/settings.md
 
-reproduce: setup ## Measure the figures in docs/results.md
+bench: setup ## Time each stage beside its baseline. ARGS takes stages, --json and --quick
+	@$(BIN)/python -m benchmarks.speed $(ARGS)
+
+reproduce: setup ## Measure the docs' other figures
 	$(BIN)/python -m benchmarks.reproduce
 
 pins: ## Rewrite constraints.txt from .venv

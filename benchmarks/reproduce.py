@@ -1,4 +1,7 @@
-"""Measures the figures in docs/results.md. Name parts to run only those: `python -m benchmarks.reproduce demo`."""
+"""Measures the docs' figures that `make bench` doesn't.
+
+Name parts to run only those: `python -m benchmarks.reproduce demo`.
+"""
 
 import json
 import statistics
@@ -9,6 +12,8 @@ from pathlib import Path
 from benchmarks.coverage import simulate
 from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
+from benchmarks.parity import parity
+from benchmarks.scale import capped, scale
 from benchmarks.server import server
 from benchmarks.status import status
 from pipeline.cli.output import table
@@ -50,7 +55,7 @@ def coverage(_: Path) -> None:
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server, status, importing)}
+PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity)}
 
 if __name__ == "__main__":
     print(hardware())

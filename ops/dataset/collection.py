@@ -11,22 +11,29 @@ from ops.envs.worlds import Worlds
 from ops.policies.policy import Policy
 from ops.randomness import generator_for, key_for, sample_actions
 from resources.progress import Advance
-from resources.store.observations import ObservationCodec, Packed
-from resources.store.trajectories import End, Episode, ending
+from resources.store.observations import Packed
+from resources.store.trajectories import End, PackedEpisode, ending
 
 
 @dataclass
 class _Recording:
-    """An episode in progress. Its observations wait packed, since an episode can be very long."""
+    """An episode in progress, with its observations packed."""
 
-    observations: list[Packed] = field(default_factory=list)
+    bits: bytearray = field(default_factory=bytearray)
+    values: bytearray = field(default_factory=bytearray)
     actions: list[int] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
-    def finish(self, last: np.ndarray, end: End, key: np.ndarray, codec: ObservationCodec) -> Episode:
-        return Episode(
-            observations=np.vstack([codec.unpack(Packed.join(self.observations)), last]),
+    def see(self, observations: Packed, slot: int) -> None:
+        self.bits += observations.bits[slot].tobytes()
+        self.values += observations.values[slot].tobytes()
+
+    def finish(self, end: End, key: np.ndarray) -> PackedEpisode:
+        rows = len(self.actions) + 1
+        bits, values = np.frombuffer(self.bits, np.uint8), np.frombuffer(self.values, np.float32)
+        return PackedEpisode(
+            observations=Packed(bits.reshape(rows, len(bits) // rows), values.reshape(rows, len(values) // rows)),
             actions=np.array(self.actions, np.int32),
             rewards=np.array(self.rewards, np.float32),
             log_probs=np.array(self.log_probs, np.float32),
@@ -37,7 +44,7 @@ class _Recording:
 
 def collect_episodes(
     env: Environment, policy: Policy, steps: int, num_envs: int, stream: tuple[int, ...], advance: Advance
-) -> Iterator[Episode]:
+) -> Iterator[PackedEpisode]:
     """Exactly `steps` steps, shared evenly by the worlds. `stream` names the randomness."""
     budgets = np.full(num_envs, steps // num_envs) + (np.arange(num_envs) < steps % num_envs)
     worlds = Worlds(env, [key_for("dataset world", *stream, slot, 0) for slot in range(num_envs)])
@@ -52,13 +59,13 @@ def collect_episodes(
         playing = np.flatnonzero(step <= budgets).tolist()
         for slot in playing:
             recording = recordings[slot]
-            recording.observations.append(packed.take(np.array([slot])))
+            recording.see(packed, slot)
             recording.actions.append(actions[slot])
             recording.rewards.append(rewards[slot])
             recording.log_probs.append(log_probs[slot, actions[slot]])
             if terminated[slot] or truncated[slot] or step == budgets[slot]:
-                end = ending(terminated[slot], truncated[slot])
-                yield recording.finish(worlds.observations[slot], end, worlds.keys[slot], codec)
+                recording.see(codec.pack(worlds.observations[slot : slot + 1]), 0)
+                yield recording.finish(ending(terminated[slot], truncated[slot]), worlds.keys[slot])
                 recordings[slot] = _Recording()
                 if step < budgets[slot]:
                     worlds.restart(slot, key_for("dataset world", *stream, slot, step))

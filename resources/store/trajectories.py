@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 import polars as pl
@@ -41,9 +41,12 @@ def ending(terminated: bool, truncated: bool) -> End:
     return "terminated" if terminated else "truncated" if truncated else "cut"
 
 
+Observations = TypeVar("Observations")
+
+
 @dataclass(frozen=True)
-class Episode:
-    observations: np.ndarray  # (T + 1, size) float32, or (T + 1, H, W, 3) from 0 to 1
+class _Episode(Generic[Observations]):
+    observations: Observations  # T + 1 of them
     actions: np.ndarray  # (T,) int32
     rewards: np.ndarray  # (T,) float32
     log_probs: np.ndarray  # (T,) float32, of each action under the policy that chose it
@@ -53,6 +56,14 @@ class Episode:
 
     def __len__(self) -> int:
         return len(self.actions)
+
+
+class Episode(_Episode[np.ndarray]):
+    """Its observations are (T + 1, size) float32, or (T + 1, H, W, 3) from 0 to 1."""
+
+
+class PackedEpisode(_Episode[Packed]):
+    """For writing. Unpacked, the full game's longest episode would take over 3 GB."""
 
 
 class TrajectoryWriter:
@@ -83,8 +94,9 @@ class TrajectoryWriter:
         self._repeated: list[bool] = []
         self._steps = 0
 
-    def add(self, episode: Episode) -> None:
-        packed = self._codec.pack(episode.observations.reshape(len(episode) + 1, -1))
+    def add(self, episode: Episode | PackedEpisode) -> None:
+        seen = episode.observations
+        packed = seen if isinstance(seen, Packed) else self._codec.pack(seen.reshape(len(episode) + 1, -1))
         self._bits.append(packed.bits)
         self._values.append(packed.values)
         self._actions.append(episode.actions)

@@ -1,0 +1,1 @@
+"""Each stage beside the usual way of doing it. `make bench` runs them."""

@@ -1,0 +1,12 @@
+"""Craftax as the usual scripts load it, with JAX's own compiler settings."""
+
+from typing import Any
+
+from craftax.craftax_env import make_craftax_env_from_name
+
+from resources.jax_runtime import keep_compiled_code
+
+
+def plain_game(name: str) -> Any:
+    keep_compiled_code()
+    return make_craftax_env_from_name(name, auto_reset=False)

@@ -1,0 +1,44 @@
+"""The stages, with their units and targets."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.speed import commands
+from benchmarks.speed.race import Outcome, Spread, apart, race
+from benchmarks.speed.workload import Workload
+
+
+class Stage(NamedTuple):
+    unit: str
+    target: float  # the least ratio, or without a baseline the most that Craftline may take
+    measure: Callable[[Workload, int], Outcome]
+
+    def is_met(self, outcome: Outcome) -> bool:
+        return outcome.ratio.median >= self.target if outcome.ratio else outcome.craftline.median < self.target
+
+
+def _race(module: str, baseline: str = "baseline", craftline: str = "craftline") -> Callable[[Workload, int], Outcome]:
+    return functools.partial(race, f"benchmarks.speed.{module}:{baseline}", f"benchmarks.speed.{module}:{craftline}")
+
+
+def _size(workload: Workload, _: int) -> Outcome:
+    usual, ours = apart("benchmarks.speed.storage:bytes_a_step", workload)
+    return Outcome(Spread.of([usual]), Spread.of([ours]), Spread.of([usual / ours]))
+
+
+STAGES = {
+    "ppo": Stage("steps/s", 3, _race("ppo")),
+    "collecting": Stage("steps/s", 0.7, _race("collecting")),
+    "size": Stage("bytes a step", 40, _size),
+    "writing": Stage("steps/s", 10, _race("storage", "write_npz", "write_store")),
+    "reading": Stage("steps/s", 10, _race("storage", "read_npz", "read_store")),
+    "text": Stage("scenes/s", 20, _race("text")),
+    "labels": Stage("labels/s", 10, _race("labelling", "brief_baseline", "brief_craftline")),
+    "long-labels": Stage("labels/s", 10, _race("labelling", "full_baseline", "full_craftline")),
+    "awr": Stage("steps/s", 8, _race("awr")),
+    "evaluation": Stage("episodes/s", 5, _race("evaluation")),
+    "small-evaluation": Stage("episodes/s", 5, _race("evaluation", craftline="craftline_on_few")),
+    "orchestration": Stage("% of the time", 10, commands.orchestration),
+    "rerun": Stage("seconds", 3, commands.rerun),
+}
