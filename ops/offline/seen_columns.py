@@ -30,8 +30,9 @@ class SeenColumns:
 
     def __init__(self, network: OfflineNetwork) -> None:
         self.layers: dict[str, SparseLinear] = {}  # by the name of the weight
-        for name, tower in network.named_children():
-            tower.observation = self.layers[f"{name}.observation.weight"] = SparseLinear(tower.observation)
+        for name, tower in (("actor", network.actor), ("critic", network.critic)):
+            layer = self.layers[f"{name}.observation.weight"] = SparseLinear(tower.observation)
+            tower.add_module("observation", layer)
         start = self.layers["actor.observation.weight"].start
         self._device, self._columns = start.device, np.empty(0, np.int64)
         self._places = np.full(start.shape[1], -1, np.int32)

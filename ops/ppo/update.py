@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from ops.ppo.devices import Devices
 from ops.ppo.network import ActorCritic, Params, forward, log_prob_of
@@ -54,7 +55,7 @@ class PpoUpdate:
         params = self.network.init(key, observations)["params"]
         return Learning(params, self.optimiser.init(params))
 
-    def update(self, learning: Learning, rollout: Rollout, key: jax.Array) -> tuple[Learning, Metrics]:
+    def update(self, learning: Learning, rollout: Rollout, key: ArrayLike) -> tuple[Learning, Metrics]:
         columns = columns_to_train(learning.optimiser, rollout.observations)
         if columns is None:
             return self.update_densely(learning, rollout, key)

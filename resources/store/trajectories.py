@@ -58,10 +58,12 @@ class _Episode(Generic[Observations]):
         return len(self.actions)
 
 
+@dataclass(frozen=True)
 class Episode(_Episode[np.ndarray]):
     """Its observations are (T + 1, size) float32, or (T + 1, H, W, 3) from 0 to 1."""
 
 
+@dataclass(frozen=True)
 class PackedEpisode(_Episode[Packed]):
     """For writing. Unpacked, the full game's longest episode would take over 3 GB."""
 

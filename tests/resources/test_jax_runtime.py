@@ -37,7 +37,11 @@ def test_flags_are_added_once_and_a_users_own_win(monkeypatch):
 
 @pytest.mark.slow
 def test_the_flags_change_no_observation(tmp_path):
-    script = f"import sys, numpy; from {__name__} import random_play; numpy.save(sys.argv[1], random_play())"
-    command = [sys.executable, "-c", script, tmp_path / "plain.npy"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": XLAS_OWN}, check=True)
-    np.testing.assert_array_equal(random_play(), np.load(tmp_path / "plain.npy"))
+    def seen_with(flags):
+        """XLA reads its flags once, so each set needs a process."""
+        script = f"import sys, numpy; from {__name__} import random_play; numpy.save(sys.argv[1], random_play())"
+        command = [sys.executable, "-c", script, tmp_path / "seen.npy"]
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": flags}, check=True)
+        return np.load(tmp_path / "seen.npy")
+
+    np.testing.assert_array_equal(seen_with(""), seen_with(XLAS_OWN))

@@ -62,7 +62,7 @@ def test_what_was_made_from_other_bytes_is_stale_and_then_set_aside(toy_home, mo
     old_ppo = before["ppo_policy"].manifest.ref
     store.set_aside(before["ppo_policy"].path)
     start = PpoTrainer.__init__  # as if another machine rounded differently
-    monkeypatch.setattr(PpoTrainer, "__init__", lambda self, env, settings, seed: start(self, env, settings, 99))
+    monkeypatch.setattr(PpoTrainer, "__init__", lambda self, env, settings, *_: start(self, env, settings, 99))
     build(toy_home, until="ppo_policy")
 
     states = not_fresh(toy_home, *ONE_POLICY)
