@@ -13,8 +13,8 @@ WARMING = ("ppo.total_steps=4096", "dataset.shards=1", "awr={steps: 1, arms: [ba
 
 
 def run(workload: Workload, *overrides: str) -> Measured:
-    preset, settings = "smoke" if workload.is_quick else "demo", (f"--set={override}" for override in overrides)
-    return measure("run", preset, *settings, "--home", workload.folder / "demo")
+    study = ("smoke", "--until=returns") if workload.is_quick else ("demo",)
+    return measure("run", *study, *(f"--set={override}" for override in overrides), "--home", workload.folder / "demo")
 
 
 def orchestration(workload: Workload, _: int) -> Outcome:

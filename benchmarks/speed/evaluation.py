@@ -1,6 +1,5 @@
 """Episodes a second of the `baseline` arm's policy, on the same worlds."""
 
-import functools
 import shutil
 
 import jax
@@ -23,7 +22,7 @@ def mean_length(workload: Workload) -> float:
 
 
 def baseline(workload: Workload) -> Rounds:
-    """One world at a time, with the policy and the game in one jitted step.
+    """One world at a time, with the whole episode in one compiled loop.
 
     Its rate doesn't depend on how many it plays, so it plays a few, and counts their steps in mean episodes.
     """
@@ -32,26 +31,24 @@ def baseline(workload: Workload) -> Rounds:
     weights = jax.device_put(read_tensors(workload.artifact("awr_policy", "baseline/0"), WEIGHTS))
     layers = ["observation", *(f"hidden.{number}" for number in range(experiment.awr.depth - 1)), "output"]
 
-    @functools.partial(jax.jit, donate_argnums=3)
-    def step(weights: dict, key: jax.Array, observation: jax.Array, state: object) -> tuple:
-        key, action_key, step_key = jax.random.split(key, 3)
-        for layer in layers:
-            logits = weights[f"actor.{layer}.weight"] @ observation + weights[f"actor.{layer}.bias"]
-            observation = jnp.tanh(logits)
-        return key, *game.step(step_key, state, jax.random.categorical(action_key, logits))[:4]
+    @jax.jit
+    def play(weights: dict, key: jax.Array) -> jax.Array:
+        def step(carry: tuple) -> tuple:
+            key, features, state, _, steps = carry
+            key, action_key, step_key = jax.random.split(key, 3)
+            for layer in layers:
+                logits = weights[f"actor.{layer}.weight"] @ features + weights[f"actor.{layer}.bias"]
+                features = jnp.tanh(logits)
+            observation, state, _, done, _ = game.step(step_key, state, jax.random.categorical(action_key, logits))
+            return key, observation, state, ~done & (steps + 1 < settings.max_steps), steps + 1
 
-    reset = jax.jit(lambda key: game.reset(jax.random.fold_in(key, 0)))
+        start = key, *game.reset(jax.random.fold_in(key, 0)), True, 0
+        return jax.lax.while_loop(lambda carry: carry[3], step, start)[4]
+
+    keys = [key_for("evaluation world", settings.seed, n) for n in range(min(BASELINE_WORLDS, settings.episodes))]
     length = mean_length(workload)
     while True:
-        steps = 0
-        for number in range(min(BASELINE_WORLDS, settings.episodes)):
-            observation, state = reset(key := key_for("evaluation world", settings.seed, number))
-            for _ in range(settings.max_steps):
-                key, observation, state, _, done = step(weights, key, observation, state)
-                steps += 1
-                if done:
-                    break
-        yield steps / length
+        yield sum(int(play(weights, key)) for key in keys) / length
 
 
 def craftline(workload: Workload, *overrides: str) -> Rounds:

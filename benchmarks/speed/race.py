@@ -4,12 +4,14 @@ A contender is a generator. It sets up, then does a round of work and yields how
 Each has a process of its own, so that one's thread pools and compiler flags can't reach the other.
 """
 
+import functools
 import importlib
 import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 from benchmarks.speed.workload import Workload
@@ -49,11 +51,18 @@ def apart(function: str, *arguments: object) -> Any:
 
 def race(baseline: str, craftline: str, workload: Workload, rounds: int) -> Outcome:
     """The contenders are named as `module:name`. A first round, which compiles, is not counted."""
-    with fresh_process() as first, fresh_process() as second:
-        turns = ((first, baseline), (second, craftline))
+    with ExitStack() as stack:
+        sides = _kept_processes() if workload.is_quick else [stack.enter_context(fresh_process()) for _ in range(2)]
+        turns = list(zip(sides, (baseline, craftline), strict=True))
         rates = [[side.submit(_rate, name, workload).result() for side, name in turns] for _ in range(rounds + 1)][1:]
     usual, ours = zip(*rates, strict=True)
     return Outcome(Spread.of(usual), Spread.of(ours), Spread.of([after / before for before, after in rates]))
+
+
+@functools.cache
+def _kept_processes() -> list[ProcessPoolExecutor]:
+    """The quick form would otherwise spend most of its time importing."""
+    return [fresh_process(), fresh_process()]
 
 
 def _call(function: str, *arguments: object) -> Any:

@@ -50,8 +50,8 @@ def play(env: Environment, player: Player, settings: EvaluationSettings, numbers
         actions = logits.argmax(axis=1) if player.is_greedy else sample_actions(logits, slots.generators)
         stepped = slots.worlds.step(actions)
         recent.append(Past(observations, actions, stepped.rewards))
-        step += 1
         yield from slots.record(stepped)
+        step = step + 1 if slots.playing.any() else 0  # with every slot idle, there is no label to wait for
 
 
 class _Slots:
