@@ -1,9 +1,9 @@
 """The `transformers` back end, for language and vision-language models on a CPU or a GPU."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from resources.models.batching import ShrinkingBatches
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import PromptFormat
+from resources.models.shared_prefix import continuing
 from resources.models.torch_inputs import Encoded, collate, encode
 from resources.models.torch_model import TorchModel
 
@@ -68,14 +69,11 @@ class TransformersLabeller:
 
     def _pool(self, skip: int, batch: Sequence[Encoded]) -> list[np.ndarray]:
         """(layers, width) for each prompt."""
-        cache = None
-        if skip:
-            cache = copy.deepcopy(self._read_prefix[0])
-            cache.batch_repeat_interleave(len(batch))
         inputs = collate(batch, "right", skip)
         if not self._form.has_vision:
             del inputs["attention_mask"]  # causal attention already ignores padding on the right
-        states, pooled = self.model.states(inputs, self._layers, cache), []
+        with continuing(self._read_prefix[0], len(batch), self.model.device) if skip else nullcontext() as cache:
+            states, pooled = self.model.states(inputs, self._layers, cache), []
         for position, row in enumerate(batch):
             span = self._config.pooled_span(len(row.prompt), len(row.generated))
             total = states[:, position, max(span.start - skip, 0) : span.stop - skip].sum(dim=1)
