@@ -46,7 +46,7 @@ class Piece:
             held = Held(self.held.vectors[used], renumbered)
         return Piece(
             lengths=self.lengths[episodes],
-            observations=self.observations.take(rows),
+            observations=self.observations.take(np.flatnonzero(rows)),
             held=held,
             actions=self.actions[steps],
             return_to_go=self.return_to_go[steps],

@@ -31,12 +31,15 @@ class SparseRows(NamedTuple):
         # Each value gets a bit of its own, after the others, so that one search finds all entries in order.
         flags = np.hstack([packed.bits ^ reference_bits, np.packbits(packed.values != 0, axis=1, bitorder="little")])
         changed = np.flatnonzero(flags != 0).astype(np.int32)
-        bits = np.flatnonzero(np.unpackbits(flags.ravel()[changed], bitorder="little").view(bool)).astype(np.int32)
-        rows, places = np.divmod(8 * changed[bits >> 3] + (bits & 7), np.int32(8 * flags.shape[1]))
-        is_value = places >= len(reference)
-        values = np.where(reference.take(places, mode="clip"), np.float32(-1), np.float32(1))
-        values[is_value] = packed.values[rows[is_value], places[is_value] - len(reference)]
-        places[is_value] -= len(reference) - codec.binary_size
+        bits = np.flatnonzero(np.unpackbits(flags.take(changed), bitorder="little").view(bool)).astype(np.int32)
+        entries = 8 * changed.take(bits >> 3) + (bits & 7)
+        rows = entries // (8 * flags.shape[1])  # with the product below, far quicker than `divmod`
+        places = entries - rows * (8 * flags.shape[1])
+        values = (1 - 2 * reference.astype(np.float32)).take(places, mode="clip")
+        of_values = np.flatnonzero(places >= len(reference))
+        columns = places[of_values] - len(reference)
+        values[of_values] = packed.values.take(rows[of_values] * packed.values.shape[1] + columns)
+        places[of_values] = columns + codec.binary_size
         shared = np.flatnonzero(reference)
         return cls(
             np.concatenate([rows, np.full(len(shared), size)], dtype=np.int32),

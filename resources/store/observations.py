@@ -16,7 +16,8 @@ class Packed(NamedTuple):
     values: np.ndarray  # (N, size - binary_size) float32
 
     def take(self, rows: slice | np.ndarray) -> Self:
-        return type(self)(self.bits[rows], self.values[rows])
+        """`rows` is a slice, or their numbers."""
+        return type(self)(*(part[rows] if isinstance(rows, slice) else part.take(rows, axis=0) for part in self))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

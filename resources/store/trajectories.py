@@ -82,12 +82,13 @@ class TrajectoryWriter:
 
         level = 3 if codec.frame_shape else 9  # a fifth smaller, and still far quicker than the game
 
-        def columns(name: str, width: int, dtype: type) -> ArrayWriter:
-            # From one step to the next most columns repeat, so they compress far better than rows.
-            return ArrayWriter(group / name, (width,), dtype, codec.chunk_rows, by_column=True, level=level)
-
-        self._bits = columns("observation_bits", codec.bytes_of_bits, np.uint8)
-        self._values = columns("observation_values", codec.size - codec.binary_size, np.float32)
+        # When the player moves, the map's bits shift, and zstd finds them again in the rows before. The other
+        # values stay in their columns and mostly repeat.
+        rows, values = codec.chunk_rows, codec.size - codec.binary_size
+        self._bits = ArrayWriter(group / "observation_bits", (codec.bytes_of_bits,), np.uint8, rows, level=level)
+        self._values = ArrayWriter(
+            group / "observation_values", (values,), np.float32, rows, by_column=True, level=level
+        )
         self._actions = ArrayWriter(group / "actions", (), np.int32, SCALAR_CHUNK, level=level)
         self._rewards = ArrayWriter(group / "rewards", (), np.float32, SCALAR_CHUNK)
         self._log_probs = ArrayWriter(group / "log_probs", (), np.float32, SCALAR_CHUNK)
