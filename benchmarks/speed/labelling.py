@@ -54,10 +54,10 @@ def baseline(form: str, workload: Workload) -> Rounds:
         yield len(states[range(len(texts)), last_tokens].cpu())
 
 
-def craftline(form: str, workload: Workload) -> Rounds:
+def craftline(form: str, workload: Workload, dtype: str = "float32") -> Rounds:
     template = workload.folder / "long.jinja"
     template.write_text(f"{fixed_prefix(workload)}{{{{ scene.{form} }}}}")
-    plan = workload.plan(f"labeller.template={template}")
+    plan = workload.plan(f"labeller.template={template}", f"labeller.dtype={dtype}")
     step = plan.steps[Slot("hidden_states", "0")]
     labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution, Path()).without_cache()
     for texts in prompt_rounds(workload, form):
@@ -66,3 +66,4 @@ def craftline(form: str, workload: Workload) -> Rounds:
 
 brief_baseline, brief_craftline = functools.partial(baseline, "brief"), functools.partial(craftline, "brief")
 full_baseline, full_craftline = functools.partial(baseline, "text"), functools.partial(craftline, "text")
+brief_in_bfloat16 = functools.partial(craftline, "brief", dtype="bfloat16")

@@ -35,6 +35,7 @@ STAGES = {
     "reading": Stage("steps/s", 10, _race("storage", "read_npz", "read_store")),
     "text": Stage("scenes/s", 20, _race("text")),
     "labels": Stage("labels/s", 10, _race("labelling", "brief_baseline", "brief_craftline")),
+    "bfloat16-labels": Stage("labels/s", 10, _race("labelling", "brief_baseline", "brief_in_bfloat16")),
     "long-labels": Stage("labels/s", 10, _race("labelling", "full_baseline", "full_craftline")),
     "awr": Stage("steps/s", 8, _race("awr")),
     "evaluation": Stage("episodes/s", 5, _race("evaluation")),
