@@ -26,6 +26,7 @@ HEADROOM = 800e6  # over what the libraries have mapped
 def scale(folder: Path) -> None:
     rows = []
     for stage in STAGES:
+        apart("benchmarks.scale:build_stage", folder / "warming", stage, 1)  # or only the small run would compile
         small, large = (apart("benchmarks.scale:build_stage", folder, stage, times) for times in (1, 10))
         seconds = (f"{small[0]:.2f}", f"{large[0]:.2f}", f"{large[0] / small[0]:.1f}")
         rows.append((stage, *seconds, f"{small[1]:.2f}", f"{large[1]:.2f}", f"{large[1] / small[1]:.2f}"))
