@@ -11,7 +11,7 @@ from ops.evaluation.results import Results
 from ops.labels.files import FRAMES, GENERATIONS, PROMPTS
 from ops.policies.card import CURVES
 from ops.probes.settings import PROBES
-from ops.report.plots import awr_plot, frame_image, histogram, interval_plot, ppo_plot
+from ops.report.plots import frame_image, histogram, interval_plot, likelihood_plot, ppo_plot
 from ops.report.settings import PAGE, SUMMARY
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
@@ -68,7 +68,7 @@ def _generations(artifact: Artifact) -> Metadata:
 
 
 def _awr_policy(artifact: Artifact) -> Metadata:
-    return {"curves": _image(awr_plot({artifact.manifest.settings["arm"]: [read_table(artifact, CURVES)]}))}
+    return {"curves": _image(likelihood_plot(read_table(artifact, CURVES)))}
 
 
 def _evaluation(artifact: Artifact) -> Metadata:

@@ -21,6 +21,7 @@ COLOURS = {
     "ppo": "#333333",
     "random": "#888888",
 }
+_SPLITS = {"": COLOURS["baseline"], "validation_": COLOURS["real"]}
 AWR_PANELS = {
     "negative_log_likelihood": "Training negative log-likelihood",
     "explained_variance": "Training explained variance",
@@ -91,10 +92,15 @@ def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
 
 
 def histogram(values: Sequence[float], label: str) -> str:
-    figure = Figure((5, 2.2), layout="constrained")
-    axes = _plain(figure.subplots())
+    figure, axes = _thumbnail(label, "episodes")
     axes.hist(values, bins=20, color=COLOURS["baseline"])
-    axes.set(xlabel=label, ylabel="episodes")
+    return _data_uri(figure)
+
+
+def likelihood_plot(curves: pl.DataFrame) -> str:
+    figure, axes = _thumbnail("gradient steps", "negative log-likelihood")
+    lines = [_draw_curve(axes, curves, f"{part}negative_log_likelihood", colour) for part, colour in _SPLITS.items()]
+    axes.legend(lines, ["training", "held out"], frameon=False, loc="upper right")
     return _data_uri(figure)
 
 
@@ -111,6 +117,14 @@ def _draw_curve(axes: Axes, curves: pl.DataFrame, column: str, colour: str) -> A
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     marker = "." if len(points) < 10 else ""
     return axes.plot(points["step"], points[column], color=colour, linewidth=1.1, marker=marker)[0]
+
+
+def _thumbnail(across: str, up: str) -> tuple[Figure, Axes]:
+    """With fixed margins. A run draws dozens, and working margins out would take most of the time."""
+    figure = Figure((5, 2.4))
+    axes = _plain(figure.add_axes((0.15, 0.2, 0.82, 0.75)))
+    axes.set(xlabel=across, ylabel=up)
+    return figure, axes
 
 
 def _plain(axes: Axes) -> Axes:
