@@ -8,6 +8,7 @@ from typing import Any
 import dagster as dg
 
 from ops.evaluation.results import Results
+from ops.evaluation.settings import VIDEO
 from ops.labels.files import FRAMES, GENERATIONS, PROMPTS
 from ops.policies.card import CURVES
 from ops.probes.settings import PROBES
@@ -50,7 +51,7 @@ def _verbatim(text: str) -> dg.MetadataValue[Any]:
 
 
 def _ppo_policy(artifact: Artifact) -> Metadata:
-    return {"curves": _image(ppo_plot(read_table(artifact, CURVES)))}
+    return {"curves": _image(ppo_plot({artifact.manifest.settings.get("arm", "ppo"): [read_table(artifact, CURVES)]}))}
 
 
 def _prompts(artifact: Artifact) -> Metadata:
@@ -93,6 +94,8 @@ _EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
     "generations": _generations,
     "probes": lambda artifact: {"scores": dg.MetadataValue.json(artifact.read_json(PROBES)["targets"])},
     "awr_policy": _awr_policy,
+    "online_policy": _ppo_policy,
+    "video": lambda artifact: {"gif": dg.MetadataValue.path(artifact.path / VIDEO)},
     "evaluation": _evaluation,
     "report": _report,
 }

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.agents import million, pixels, presets
 from benchmarks.coverage import simulate
 from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
@@ -55,7 +56,8 @@ def coverage(_: Path) -> None:
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-PARTS = {part.__name__: part for part in (demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity)}
+_PARTS = (demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets)
+PARTS = {part.__name__: part for part in _PARTS}
 
 if __name__ == "__main__":
     print(hardware())

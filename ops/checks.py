@@ -77,9 +77,10 @@ def _trajectory_rows(artifact: Artifact, job: Job[Any]) -> str | None:
     )
 
 
-def _trajectory_values(artifact: Artifact, _: Job[Any]) -> str | None:
-    shard = Trajectories(artifact)
-    return _stored_not_finite(observations=shard.values, rewards=shard.rewards, log_probs=shard.log_probs)
+def _trajectory_values(artifact: Artifact, job: Job[Any]) -> str | None:
+    shard, origin = Trajectories(artifact), next(iter(job.all("imported")), artifact).manifest.settings
+    known = {} if "llm" in origin or "game" in origin else {"log_probs": shard.log_probs}
+    return _stored_not_finite(observations=shard.values, rewards=shard.rewards, **known)
 
 
 def _rows_at_steps(artifact: Artifact, job: Job[Any], table: str, every: int) -> str | None:
@@ -187,6 +188,7 @@ CHECKS: dict[str, tuple[Check, ...]] = {
     ),
     "hidden_stats": (_lines_up("The statistics cover every label.", _stats_rows), _finite_tensors(STATS)),
     "awr_policy": (_finite_tensors(WEIGHTS),),
+    "online_policy": (_finite_tensors(WEIGHTS),),
     "evaluation": (
         _lines_up("Each world was played once.", _evaluated_worlds),
         _finite(lambda artifact, _: _not_finite("the returns", read_table(artifact, EPISODES)["return"].to_numpy())),

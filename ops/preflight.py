@@ -12,10 +12,12 @@ from ops.execution import ExecutionSettings
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import LabellerSpec
 from ops.plan.planner import Plan, Step
+from ops.player.settings import PlayerSpec
 from ops.randomness import key_for
 from ops.text.settings import PromptSettings
 from ops.text.template import load_template
 from resources.errors import BadInput, CraftlineError, one_line
+from resources.label_cache import LabelCache
 from resources.models.labeller import Prompt
 from resources.plugins import Locations
 
@@ -36,6 +38,9 @@ def preflight(plan: Plan, steps: Sequence[Step]) -> None:
         torch_device(execution.device)
     with _blaming("env.name", "fails on a first observation"):
         prompt = _try_environment(env, labellers[0] if labellers else None, locations, execution)
+    if llm := next(filter(None, (dict(step.recipe).get("llm") for step in steps)), None):
+        with _blaming("player.model", "fails on a first question"):
+            _try_player(env, llm, locations, execution)
     spec = next((labeller for labeller in reversed(labellers) if isinstance(labeller, LabellerSpec)), None)
     if spec and prompt:
         with _blaming("labeller.model", "fails on a first prompt"):
@@ -64,6 +69,16 @@ def _try_environment(
     past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
     [text] = prompt_texts(env, load_template(prompts.template, locations), prompts, observations, [past])
     return Prompt(text, world.frames()[0] if prompts.reads_images else None, observation=observations[0])
+
+
+def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings) -> None:
+    from ops.envs.loading import load_environment
+    from ops.envs.worlds import Worlds
+    from ops.player.player import start_player
+
+    env = load_environment(settings, locations, execution.device)
+    player = start_player(env, spec, locations, execution, LabelCache(Path(), 0))
+    player.choose(Worlds(env, [key_for("preflight")]), np.ones(1, bool))
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def find_entries(
     if experiments and not settings_from:
         worlds = next(iter(experiments.values())).evaluation
         own = [override for override in overrides if override.startswith(("labeller.", "execution."))]
-        overrides = [*own, *(f"evaluation.{key}={value}" for key, value in worlds)]
+        overrides = [*own, *(f"evaluation.{key}={value}" for key, value in worlds if key != "video")]
     entries = [
         entry
         for source in sources
@@ -61,7 +61,7 @@ def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_fr
 
     evaluation, manifest = evaluate(path, home, overrides, settings_from), Artifact.open(path).manifest
     played = evaluation.manifest.settings
-    settings = flatten({"awr": manifest.settings.get("awr", {}), "ppo": manifest.settings.get("ppo", {})})
+    settings = flatten({learner: manifest.settings.get(learner, {}) for learner in ("awr", "ppo", "online")})
     settings |= flatten({key: played[key] for key in ("env", "evaluation")})
     if reference := evaluation.manifest.locations.get(settings["env.name"]):
         settings["env.name"] = reference  # as an experiment file names it

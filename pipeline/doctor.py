@@ -115,6 +115,8 @@ def _devices(experiment: Experiment, _: Home) -> str:
 
 
 def _model(experiment: Experiment, home: Home) -> str:
+    if not experiment.dataset.labelled:
+        return "dataset.labelled is off, so no labeller is needed."
     plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), until="hidden_states")
     first = next(step for step in plan.steps.values() if step.asset == "hidden_states")
     revision = first.settings["labeller"]["revision"]

@@ -1,21 +1,22 @@
-"""Evaluating one checkpoint, outside any experiment's plan."""
+"""Evaluating or filming one checkpoint, outside any experiment's plan."""
 
 import logging
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from assets.tracking import track_checkpoint, track_evaluation
 from ops.build import ensure
-from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
+from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings, VideoRecipe
 from ops.labels.identity import require_same_canaries, require_same_identity
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import VLLM_BACKENDS, LabellerSpec
 from ops.offline.settings import Arm
 from ops.plan.assignments import Assignment, Origin
-from ops.plan.graph import seed_of
+from ops.plan.experiment import Experiment
 from ops.plan.loading import assemble, read_overrides
+from ops.plan.partitions import seed_of
 from ops.plan.pinning import Pinned
 from ops.plan.planner import Address, Slot, Step
 from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
@@ -31,6 +32,12 @@ log = logging.getLogger(__name__)
 ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
 
 
+class _Planned(NamedTuple):
+    step: Step
+    inputs: list[Artifact]
+    experiment: Experiment
+
+
 def evaluate(
     path: Path, home: Home, overrides: Sequence[str], source: str | None = None, server_url: str | None = None
 ) -> Artifact:
@@ -39,7 +46,51 @@ def evaluate(
     The environment is the checkpoint's. So is the labeller, unless the experiment `source` or an override
     names one; then it must turn out to be the same.
     """
-    checkpoint = Artifact.open(path, *CHECKPOINT_ASSETS)
+    planned = _plan(Artifact.open(path, *CHECKPOINT_ASSETS), home, overrides, source, server_url)
+    from resources.tracking import Tracker  # slow to import, so it comes after the refusals
+
+    tracker, (step, inputs, experiment) = Tracker(home), planned
+    with _claim(home, step, inputs):
+        evaluation = ensure(step, home.store, experiment.execution, inputs=inputs).artifact
+        track_evaluation(tracker, track_checkpoint(tracker, home.store, experiment.name, inputs[0]), evaluation)
+    return evaluation
+
+
+def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int) -> Artifact:
+    """Publish a video of a checkpoint as `evaluate` would play it, or of the player of an evaluation as it did."""
+    artifact = Artifact.open(path, *CHECKPOINT_ASSETS, "evaluation")
+    if artifact.manifest.asset == "evaluation":
+        step, inputs, experiment = _plan_again(artifact, home, overrides, source)
+    else:
+        step, inputs, experiment = _plan(artifact, home, overrides, source, None)
+    recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps)
+    step = Step(Slot("video", step.slot.partition), recipe, step.inputs, step.locations)
+    with _claim(home, step, inputs):
+        return ensure(step, home.store, experiment.execution, inputs=inputs).artifact
+
+
+def _claim(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing[Claim]:
+    held = [(artifact.manifest.asset, artifact.manifest.fingerprint) for artifact in inputs]
+    return closing(Claim(home, [(step.asset, step.fingerprint), *held]))
+
+
+def _plan_again(evaluation: Artifact, home: Home, overrides: Sequence[str], source: str | None) -> _Planned:
+    manifest, assignments = evaluation.manifest, read_overrides(overrides)
+    for key, _, origin in assignments:
+        if not key.startswith("execution."):
+            raise origin.refuse(f"{key} is fixed by the evaluation. Give its checkpoint instead.", key)
+    inputs = list(filter(None, map(home.store.find_build, manifest.inputs)))
+    if len(inputs) < len(manifest.inputs):
+        raise BadInput(f"The checkpoint behind {evaluation.path} is no longer in the store.", file=evaluation.path)
+    home.require_writable()
+    addresses, recipe = tuple(_address(found, home) for found in inputs), EvaluationRecipe(**manifest.settings)
+    step = Step(Slot("evaluation", manifest.partition), recipe, addresses, manifest.locations)
+    return _Planned(step, inputs, load_experiment(source, overrides) if source else assemble(assignments))
+
+
+def _plan(
+    checkpoint: Artifact, home: Home, overrides: Sequence[str], source: str | None, server_url: str | None
+) -> _Planned:
     card = PolicyCard.read(checkpoint)
     if (env := card.env) is None:
         raise BadInput(
@@ -76,7 +127,7 @@ def evaluate(
     if card.layout and card.reads_labels:
         is_named = bool(source) or any(key.startswith("labeller.") for key, _, _ in assignments)
         labeller = _labeller_on_trust(checkpoint, card, pinned, is_named)
-    elif card.labeller and card.player == "real":
+    elif card.labeller and card.arm == "real":
         labeller = pinned.labeller.for_using()
         if not source and all(key != "labeller.template" for key, _, _ in assignments):
             labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
@@ -87,24 +138,17 @@ def evaluate(
                 checkpoint, load_labelling(labeller, locations, experiment.execution, home.store.label_cache)
             )
 
-    from resources.tracking import Tracker  # slow to import, so it comes after the refusals
-
-    partition = checkpoint.manifest.partition if card.player in get_args(Arm) else f"{card.player}/0"
+    seed = seed_of(checkpoint.manifest.partition) if card.arm in get_args(Arm) else 0
     recipe = EvaluationRecipe(
         env=env,
         evaluation=EvaluationSettings.part_of(experiment.evaluation),
         player=card.player,
-        training_seed=seed_of(partition),
+        training_seed=seed,
         labeller=labeller,
     )
     locations = (checkpoint.manifest.locations if not card.layout else {}) | pinned.locations
-    tracker, step = Tracker(home), Step(Slot("evaluation", partition), recipe, (_address(checkpoint, home),), locations)
-    with closing(
-        Claim(home, [(step.asset, step.fingerprint), (checkpoint.manifest.asset, checkpoint.manifest.fingerprint)])
-    ):
-        evaluation = ensure(step, home.store, experiment.execution, inputs=[checkpoint]).artifact
-        track_evaluation(tracker, track_checkpoint(tracker, home.store, experiment.name, checkpoint), evaluation)
-    return evaluation
+    step = Step(Slot("evaluation", f"{card.player}/{seed}"), recipe, (_address(checkpoint, home),), locations)
+    return _Planned(step, [checkpoint], experiment)
 
 
 def _labeller_on_trust(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_named: bool) -> LabellerSpec:

@@ -14,9 +14,10 @@ from ops.execution import ExecutionSettings
 from ops.imports.archive import BadFile
 from ops.imports.catalogue import Catalogue
 from ops.imports.scanning import Scanner
-from ops.imports.settings import File, ImportedPolicyRecipe, ImportedShard, Layout, Skipped
+from ops.imports.settings import File, ImportedPolicyRecipe, ImportedShard, Layout, RecordedRecipe, Skipped
 from ops.imports.sharding import Scanned, place_in_run, plan_shards
 from ops.plan.planner import Slot, Step
+from ops.recording.settings import Played
 from resources.claims import Claim
 from resources.errors import BadInput
 from resources.files import sha256_of_file, user_path
@@ -61,9 +62,7 @@ def import_trajectories(
     with_labels: bool,
     skip_bad: bool,
 ) -> Imported:
-    home.require_writable()
-    home.catalogue(name).parent.mkdir(exist_ok=True)
-    with FileLock(home.catalogue(name).with_suffix(".lock")):
+    with _lock(home, name):
         catalogue = Catalogue.read(home, name)
         scanner = Scanner(home.catalogue(name).with_suffix(".scanned"), num_envs, with_labels)
         files, bad = _scan(paths, scanner, catalogue, skip_bad)
@@ -84,6 +83,33 @@ def import_trajectories(
     return Imported(shards, len(shards) - before, bad)
 
 
+def import_game(game: Played, name: str, home: Home) -> int:
+    """Add a recorded game as a shard, unless it is one already. Returns how many shards the name has."""
+    no_files = {"files": (), "first_own": 0, "label_width": None, "texts": (), "skipped": ()}
+    about = {"environment": game.env.name, "steps": len(game.actions) // 2, "game": game}
+    recipe = RecordedRecipe.model_validate(no_files | about)
+    with _lock(home, name):
+        require_same_game(home, name, game.env.name)
+        catalogue = Catalogue.read(home, name)
+        if all(shard.recipe != recipe for shard in catalogue.shards):
+            catalogue.shards.append(
+                ImportedShard(partition=f"{name}/{len(catalogue.shards)}", recipe=recipe, locations={})
+            )
+            step = steps_of(catalogue)[-1]
+            with closing(Claim(home, [(step.asset, step.fingerprint)])):
+                _publish(step, home)
+                catalogue.write(home, name)
+    return len(catalogue.shards)
+
+
+def require_same_game(home: Home, name: str, environment: str) -> int:
+    """Returns how many shards the name has."""
+    shards = Catalogue.read(home, name).shards
+    if shards and (own := shards[0].recipe.environment) != environment:
+        raise BadInput(f"{name} is from {own}, not {environment}. Choose another --name.", field="name")
+    return len(shards)
+
+
 def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, layout: Layout | None) -> Artifact:
     home.require_writable()
     if stats and not (stats := user_path(stats, field="stats")).is_file():
@@ -96,6 +122,12 @@ def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, lay
 
 def steps_of(catalogue: Catalogue) -> list[Step]:
     return [Step(Slot("imported", shard.partition), shard.recipe, (), shard.locations) for shard in catalogue.shards]
+
+
+def _lock(home: Home, name: str) -> FileLock:
+    home.require_writable()
+    home.catalogue(name).parent.mkdir(exist_ok=True)
+    return FileLock(home.catalogue(name).with_suffix(".lock"))
 
 
 def _publish(step: Step, home: Home) -> Artifact:

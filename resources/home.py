@@ -88,6 +88,10 @@ class Home:
         """The list of an import's shards."""
         return self.root / "imports" / f"{name}.json"
 
+    def recording(self, name: str) -> Path:
+        """The folder of its games' journals, and of its examples."""
+        return self.root / "recordings" / name
+
     @property
     def jobs(self) -> Path:
         return self.root / "jobs"

@@ -40,7 +40,14 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "name"), [("experiments.md", "my-study"), ("cluster.md", "night-study"), ("comparing.md", "betas")]
+    ("page", "name"),
+    [
+        ("agents.md", "study"),
+        ("playing.md", "study"),
+        ("experiments.md", "my-study"),
+        ("cluster.md", "night-study"),
+        ("comparing.md", "betas"),
+    ],
 )
 def test_the_example_experiment_loads(tmp_path, page, name):
     (path := tmp_path / "study.yaml").write_text(blocks(ROOT / "docs" / page, "yaml")[0])

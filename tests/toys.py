@@ -104,6 +104,54 @@ class DeadlyTreadmill(Treadmill):
     is_deadly = True
 
 
+class PictureSigns(Signs):
+    """The sign is the colour of a frame."""
+
+    spec = EnvSpec(observation_size=27 * 27 * 3, action_count=3, frame_shape=(27, 27, 3), is_bytes=True)
+
+    def _show(self, key, step):
+        observation, state = super()._show(key, step)
+        return jnp.tile(observation[:3], 27 * 27), state
+
+
+class UnpaidPictureSigns(PictureSigns):
+    pay = 0.0
+
+
+class Recall:
+    """A cue is shown once. Four steps later, the action that it named pays 1."""
+
+    spec = EnvSpec(observation_size=3, action_count=2, best_return=1)
+
+    def reset(self, key):
+        cue = jax.random.randint(key, (), 0, 2)
+        return jax.nn.one_hot(cue, 3), (cue, jnp.int32(0))
+
+    def step(self, key, state, action):
+        cue, step = state
+        is_last = step == 4
+        return Outcome(jnp.array([0, 0, (step + 1) / 4]), (cue, step + 1), is_last & (action == cue), is_last, False)
+
+
+class Corridor:
+    """Only the far end pays. In each cell, another of three actions goes forward, and the other two go back."""
+
+    length = 24
+    floors = tuple(f"cell_{cell}" for cell in range(1, length))
+    spec = EnvSpec(length, 3, achievements=tuple(f"enter_{floor}" for floor in floors), floors=floors)
+
+    def reset(self, key):
+        return jax.nn.one_hot(0, self.length), (jnp.int32(0), jnp.int32(0))
+
+    def step(self, key, state, action):
+        cell = jnp.maximum(state[0] + jnp.where(action == state[0] % 3, 1, -1), 0)
+        is_end = cell == self.length - 1
+        return Outcome(jax.nn.one_hot(cell, self.length), (cell, jnp.maximum(cell, state[1])), is_end, is_end, False)
+
+    def achieved(self, state):
+        return jnp.arange(1, self.length) <= state[1]
+
+
 class WrongWidth(Signs):
     spec = EnvSpec(observation_size=5, action_count=3)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ops.envs.settings import GAMES
 from ops.evaluation.results import Results
+from ops.evaluation.settings import REFERENCES
 from ops.evaluation.statistics import interval_over_seeds, probability_of_improvement, t_interval
 from ops.settings import shown
 
@@ -37,7 +38,7 @@ def compare(entries: Sequence[Entry]) -> dict[str, Any]:
         "reference": reference.name,
         "settings": {key: {e.name: e.settings[key] for e in entries if key in e.settings} for key in differing},
         "results": [
-            {"name": entry.name, "player": player, **_alone(by_seed, entry.is_checkpoint or player == "ppo")}
+            {"name": entry.name, "player": player, **_alone(by_seed, entry.is_checkpoint or player in REFERENCES)}
             for entry in entries
             for player, by_seed in entry.results.items()
         ],
@@ -71,7 +72,7 @@ def _alone(by_seed: BySeed, is_one_policy: bool) -> dict[str, Any]:
 
 def _difference(entry: Entry, player: str, reference: Entry, against: str) -> dict[str, Any]:
     ours, theirs = entry.results[player], reference.results[against]
-    is_single = [side.is_checkpoint or name == "ppo" for side, name in ((entry, player), (reference, against))]
+    is_single = [side.is_checkpoint or name in REFERENCES for side, name in ((entry, player), (reference, against))]
     if entry.game != reference.game:
         return _unpaired("they play different games")
     if all(is_single):

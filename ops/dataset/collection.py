@@ -1,6 +1,6 @@
-"""Playing a fixed number of steps with a frozen policy, as whole episodes."""
+"""Playing a fixed number of steps with a frozen policy or a language model, as whole episodes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +8,7 @@ from scipy.special import log_softmax
 
 from ops.envs.environment import Environment
 from ops.envs.worlds import Worlds
+from ops.player.player import LanguagePlayer
 from ops.policies.policy import Policy
 from ops.randomness import generator_for, key_for, sample_actions
 from resources.progress import Advance
@@ -29,9 +30,9 @@ class _Recording:
         self.bits += observations.bits[slot].tobytes()
         self.values += observations.values[slot].tobytes()
 
-    def finish(self, end: End, key: np.ndarray) -> PackedEpisode:
+    def finish(self, end: End, key: np.ndarray, value_type: np.dtype) -> PackedEpisode:
         rows = len(self.actions) + 1
-        bits, values = np.frombuffer(self.bits, np.uint8), np.frombuffer(self.values, np.float32)
+        bits, values = np.frombuffer(self.bits, np.uint8), np.frombuffer(self.values, value_type)
         return PackedEpisode(
             observations=Packed(bits.reshape(rows, len(bits) // rows), values.reshape(rows, len(values) // rows)),
             actions=np.array(self.actions, np.int32),
@@ -42,19 +43,36 @@ class _Recording:
         )
 
 
+Choose = Callable[[Worlds, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""(worlds, their observations, a mask of those in play) -> actions and their log-probabilities"""
+
+
+def policy_choices(policy: Policy, num_envs: int, stream: tuple[int, ...]) -> Choose:
+    acting, generators = policy.start(num_envs), [generator_for("dataset actions", *stream, n) for n in range(num_envs)]
+
+    def choose(worlds: Worlds, observations: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        acting.forget(worlds.steps == 0)
+        actions = sample_actions(logits := acting.logits(observations), generators)
+        return actions, log_softmax(logits, axis=1)[np.arange(num_envs), actions]
+
+    return choose
+
+
+def player_choices(player: LanguagePlayer) -> Choose:
+    return lambda worlds, _, playing: (player.choose(worlds, playing), np.full(len(playing), np.nan))
+
+
 def collect_episodes(
-    env: Environment, policy: Policy, steps: int, num_envs: int, stream: tuple[int, ...], advance: Advance
+    env: Environment, choose: Choose, steps: int, num_envs: int, stream: tuple[int, ...], advance: Advance
 ) -> Iterator[PackedEpisode]:
     """Exactly `steps` steps, shared evenly by the worlds. `stream` names the randomness."""
     budgets = np.full(num_envs, steps // num_envs) + (np.arange(num_envs) < steps % num_envs)
     worlds = Worlds(env, [key_for("dataset world", *stream, slot, 0) for slot in range(num_envs)])
-    generators = [generator_for("dataset actions", *stream, slot) for slot in range(num_envs)]
     recordings, codec = [_Recording() for _ in range(num_envs)], env.spec.codec
 
     for step in range(1, budgets.max() + 1):
         observations = worlds.observations
-        packed, logits = codec.pack(observations), policy.logits(observations)
-        actions, log_probs = sample_actions(logits, generators), log_softmax(logits, axis=1)
+        packed, (actions, log_probs) = codec.pack(observations), choose(worlds, observations, step <= budgets)
         rewards, terminated, truncated = worlds.step(actions)
         playing = np.flatnonzero(step <= budgets).tolist()
         for slot in playing:
@@ -62,10 +80,10 @@ def collect_episodes(
             recording.see(packed, slot)
             recording.actions.append(actions[slot])
             recording.rewards.append(rewards[slot])
-            recording.log_probs.append(log_probs[slot, actions[slot]])
+            recording.log_probs.append(log_probs[slot])
             if terminated[slot] or truncated[slot] or step == budgets[slot]:
                 recording.see(codec.pack(worlds.observations[slot : slot + 1]), 0)
-                yield recording.finish(ending(terminated[slot], truncated[slot]), worlds.keys[slot])
+                yield recording.finish(ending(terminated[slot], truncated[slot]), worlds.keys[slot], codec.value_type)
                 recordings[slot] = _Recording()
                 if step < budgets[slot]:
                     worlds.restart(slot, key_for("dataset world", *stream, slot, step))

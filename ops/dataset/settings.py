@@ -7,7 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from ops.envs.settings import EnvSettings
 from ops.imports.settings import ImportedShard
-from ops.settings import AnyCase, Conflict, Count, Fraction, Settings, safe_name
+from ops.player.settings import PlayerSpec
+from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, Settings, safe_name
 
 RETURNS = "returns.parquet"
 
@@ -29,11 +30,15 @@ class ShardSettings(Settings):
 
 
 class DatasetSettings(ShardSettings):
-    shards: Count = Field(4, le=100_000, description="Number of shards that PPO plays.")
-    imported: str | tuple[str, ...] | None = Field(
-        None, description="The name of an import, or a list of them, to use instead of PPO's play."
+    shards: Count = Field(4, le=100_000, description="Number of shards to play.")
+    played_by: Annotated[Literal["ppo", "player"], AnyCase] = Field(
+        "ppo", description="Who plays them: `ppo`, or the language model `player`."
     )
-    with_ppo: bool = Field(False, description="Use PPO's shards as well as the imported ones.")
+    labelled: bool = Field(True, description="Label the shards. Turn it off where no arm reads hidden states.")
+    imported: str | tuple[str, ...] | None = Field(
+        None, description="The name of an import or a recording, or a list of them, to use instead."
+    )
+    with_ppo: bool = Field(False, description="Use played shards as well as the imported ones.")
     keep_labels: bool = Field(
         False, description="Use the hidden states that came with an import. `labeller` must say what made them."
     )
@@ -50,8 +55,12 @@ class DatasetSettings(ShardSettings):
         return (self.imported,) if isinstance(self.imported, str) else self.imported or ()
 
     @property
-    def plays_ppo(self) -> bool:
+    def is_played(self) -> bool:
         return self.with_ppo or not self.imported
+
+    @property
+    def plays_ppo(self) -> bool:
+        return self.is_played and self.played_by == "ppo"
 
     @property
     def imported_shards(self) -> Mapping[str, ImportedShard]:
@@ -61,7 +70,7 @@ class DatasetSettings(ShardSettings):
 
     @property
     def partitions(self) -> list[str]:
-        return [*map(str, range(self.shards * self.plays_ppo)), *self.imported_shards]
+        return [*map(str, range(self.shards * self.is_played)), *self.imported_shards]
 
     def keeps_labels_of(self, partition: str | None) -> bool:
         shard = self.imported_shards.get(str(partition))
@@ -77,6 +86,7 @@ class TrajectoriesRecipe(Settings):
     env: EnvSettings
     dataset: ShardSettings
     shard: int
+    llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None  # if it plays instead of PPO
 
 
 class AdoptedRecipe(Settings):

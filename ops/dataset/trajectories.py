@@ -1,36 +1,66 @@
-"""The `trajectories` asset: one shard of episodes from a frozen PPO snapshot, or from an import."""
+"""The `trajectories` asset: one shard of episodes from a frozen PPO snapshot, a language model or an import."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from ops.dataset.collection import collect_episodes
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ops.dataset.collection import Choose, collect_episodes, player_choices, policy_choices
 from ops.dataset.settings import TrajectoriesRecipe
+from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
+from ops.imports.settings import TEXT_KEYS, TEXTS
 from ops.job import Job
+from ops.player.player import LanguagePlayer, load_player
 from ops.policies.card import PolicyCard
 from ops.policies.policy import policy_of
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.trajectories import TrajectoryWriter, summary_of
+from resources.store.trajectories import PackedEpisode, TrajectoryWriter, summary_of
+
+_TURNS = pa.schema({**dict.fromkeys(TEXT_KEYS, pa.string()), "is_legal": pa.bool_()})
 
 
 def build(job: Job[TrajectoriesRecipe]) -> Summary:
     if job.all("imported"):
         return _adopt(job.one("imported"), job.output)
-    recipe, dataset, checkpoint = job.recipe, job.recipe.dataset, job.one("ppo_policy")
+    recipe = job.recipe
     env = load_environment(recipe.env, job.locations, job.execution.device)
+    writer = TrajectoryWriter(job.output, recipe.env.name, env.spec.codec, env.spec.action_count)
+    about = _by_player(job, env, writer, load_player(job, env, recipe.llm)) if recipe.llm else _by_ppo(job, env, writer)
+    return summary_of(writer.close()) | about
+
+
+def _by_ppo(job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter) -> Summary:
+    recipe, dataset, checkpoint = job.recipe, job.recipe.dataset, job.one("ppo_policy")
     snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
     snapshot = spread_snapshot(recipe.shard, len(snapshot_steps)) if dataset.checkpoints == "spread" else -1
     policy = policy_of(checkpoint, job.execution.device, snapshot)
+    for episode in _episodes(job, env, policy_choices(policy, dataset.num_envs, (recipe.seed, recipe.shard))):
+        writer.add(episode)
+    return {"ppo_step": snapshot_steps[snapshot]}
 
-    writer = TrajectoryWriter(job.output, recipe.env.name, env.spec.codec, env.spec.action_count)
-    with job.progress(dataset.steps_per_shard, "steps") as advance:
-        stream = (recipe.seed, recipe.shard)
-        for episode in collect_episodes(env, policy, dataset.steps_per_shard, dataset.num_envs, stream, advance):
+
+def _by_player(
+    job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter, player: LanguagePlayer
+) -> Summary:
+    illegal = 0
+    with pq.ParquetWriter(job.output / TEXTS, _TURNS, compression="zstd") as texts:
+        for episode in _episodes(job, env, player_choices(player)):
+            assert episode.key is not None
             writer.add(episode)
-    index = writer.close()
+            prompts, replies, _, are_legal = zip(*player.take_turns(episode.key), strict=True)
+            texts.write_table(pa.table([prompts, replies, are_legal], schema=_TURNS))
+            illegal += are_legal.count(False)
+    return {"illegal_replies": illegal}
 
-    return summary_of(index) | {"ppo_step": snapshot_steps[snapshot]}
+
+def _episodes(job: Job[TrajectoriesRecipe], env: Environment, choose: Choose) -> Iterator[PackedEpisode]:
+    dataset, stream = job.recipe.dataset, (job.recipe.seed, job.recipe.shard)
+    with job.progress(dataset.steps_per_shard, "steps") as advance:
+        yield from collect_episodes(env, choose, dataset.steps_per_shard, dataset.num_envs, stream, advance)
 
 
 def _adopt(imported: Artifact, folder: Path) -> Summary:

@@ -12,11 +12,11 @@ from ops.text.layout import game_constants
 
 
 @functools.cache
-def pixel_renderer(env_name: str) -> Callable[[State], jax.Array]:
+def pixel_renderer(env_name: str, *, for_people: bool = False) -> Callable[[State], jax.Array]:
     """From a game state to (H, W, 3) floats between 0 and 255."""
     constants = game_constants(env_name)
     renderer = importlib.import_module(constants.__name__.replace(".constants", ".renderer"))
-    size = constants.BLOCK_PIXEL_SIZE_AGENT
+    size = constants.BLOCK_PIXEL_SIZE_IMG if for_people else constants.BLOCK_PIXEL_SIZE_AGENT
     # Craftax would prepare three sizes and pickle them inside its own package, which is slow, fails on a
     # read-only install, and races when jobs start together.
     textures = {size: constants.load_all_textures_given_size(size)}

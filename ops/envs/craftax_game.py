@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from craftax.craftax_env import make_craftax_env_from_name
 
@@ -14,8 +15,10 @@ from ops.envs.settings import CLASSIC, FULL, GAMES
 from ops.text.layout import game_constants, layout_of, names_of
 from ops.text.scenes import Scene, describe
 from resources.errors import BadInput
+from resources.store.observations import LEVELS
 
 BEST_RETURNS = {FULL: 226.0, CLASSIC: 22.0}
+FLOORS = ("dungeon", "gnomish_mines", "sewers", "vault", "troll_mines", "fire_realm", "ice_realm", "graveyard")
 
 
 class CraftaxGame:
@@ -32,6 +35,8 @@ class CraftaxGame:
             best_return=BEST_RETURNS[name],
             has_score=name == CLASSIC,
             action_names=names_of(game_constants(name).Action),
+            free_actions=("noop", "left", "right", "up", "down", "do"),
+            floors=FLOORS if name == FULL else (),
         )
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
@@ -46,22 +51,27 @@ class CraftaxGame:
     def achieved(self, state: State) -> jax.Array:
         return state.achievements
 
-    def render(self, state: State) -> jax.Array:
+    def render(self, state: State, *, for_people: bool = False) -> jax.Array:
         with jax.ensure_compile_time_eval():  # the textures are made with real arrays, even under jit
-            draw = pixel_renderer(self._name)
+            draw = pixel_renderer(self._name, for_people=for_people)
         return draw(state)
+
+    def picture(self, state: State) -> jax.Array:
+        return self.render(state, for_people=True)
 
     def describe(self, observations: np.ndarray) -> Sequence[Scene]:
         return describe(observations, self._layout)
 
 
 class PixelGame(CraftaxGame):
-    """The same worlds, observed as frames from 0 to 1."""
+    """The same worlds, observed as frames from 0 to 1. They are rounded to 256 levels, so that a byte holds each."""
 
     def __init__(self, name: str) -> None:
         super().__init__(GAMES[name].symbolic)
         shape = GAMES[name].shape
-        self.spec = replace(self.spec, observation_size=math.prod(shape), binary_size=0, frame_shape=shape)
+        self.spec = replace(
+            self.spec, observation_size=math.prod(shape), binary_size=0, frame_shape=shape, is_bytes=True
+        )
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
         _, state = super().reset(key)
@@ -75,4 +85,5 @@ class PixelGame(CraftaxGame):
         raise BadInput("Frames can't be turned into text. Set labeller.inputs to image.", field="labeller.inputs")
 
     def _observe(self, state: State) -> jax.Array:
-        return self.render(state).ravel() / 255
+        # Looked up, since a compiled division can be off in its last bit.
+        return jnp.asarray(LEVELS)[jnp.round(self.render(state)).clip(0, 255).astype(jnp.uint8).ravel()]

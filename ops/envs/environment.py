@@ -23,10 +23,13 @@ class EnvSpec:
     has_score: bool = False  # whether the geometric mean of achievement rates is a standard measure
     action_names: tuple[str, ...] = ()  # for prompts with history; without them, actions are numbered
     frame_shape: tuple[int, ...] | None = None  # (H, W, 3), where an observation is a flattened frame
+    is_bytes: bool = False  # every value is one of `resources.store.observations.LEVELS`; stored as a byte
+    floors: tuple[str, ...] = ()  # below the first, in order; each has the achievement `enter_<floor>`
+    free_actions: tuple[str, ...] = ()  # if any, a player is told that these and all with an effect are possible
 
     @property
     def codec(self) -> ObservationCodec:
-        return ObservationCodec(self.observation_size, self.binary_size, self.frame_shape)
+        return ObservationCodec(self.observation_size, self.binary_size, self.frame_shape, self.is_bytes)
 
 
 class Outcome(NamedTuple):
@@ -51,7 +54,7 @@ class Environment(Protocol):
         """One flag for each of `spec.achievements`."""
 
     def render(self, state: State) -> jax.Array:
-        """(H, W, 3) from 0 to 255, as a pure JAX function. Needed only for labellers that read images."""
+        """(H, W, 3) from 0 to 255, as a pure JAX function. Needed only for image labels and videos."""
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
         """For each row, the `scene` that a prompt template gets. A string will do."""

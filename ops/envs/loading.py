@@ -94,10 +94,20 @@ class Timed:
                 "labeller.inputs asks for frames, but the environment has no render method. Add one, or use text.",
                 field="labeller.inputs",
             )
-        return jnp.round(self._inner.render(state.world)).clip(0, 255).astype(jnp.uint8)
+        return _as_bytes(self._inner.render(state.world))
+
+    def picture(self, state: State) -> jax.Array:
+        """For people: larger than `render`'s frame, if the environment has one."""
+        if (draw := getattr(self._inner, "picture", getattr(self._inner, "render", None))) is None:
+            raise BadInput("A video needs frames, but the environment has no render method. Add one.", field="env.name")
+        return _as_bytes(draw(state.world))
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
         return self._inner.describe(observations)
+
+
+def _as_bytes(frame: jax.Array) -> jax.Array:
+    return jnp.round(frame).clip(0, 255).astype(jnp.uint8)
 
 
 def _firmly_typed(state: State) -> State:

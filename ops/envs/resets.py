@@ -1,5 +1,6 @@
 """Replacing finished worlds inside a compiled loop. Making a Craftax world costs 15 to 50 steps."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,8 +15,32 @@ class Batch(NamedTuple):
     states: State  # each leaf (N, ...)
 
 
+class Advanced(NamedTuple):
+    """One step of every world."""
+
+    worlds: Batch  # with a new one wherever an episode ended
+    reached: jax.Array  # the observations that the actions led to
+    rewards: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    floors: jax.Array  # (N, floors): those that the episode has been on
+
+
 Reset = Callable[[jax.Array, Batch, jax.Array], Batch]
 """(key, worlds, which of them have ended) -> worlds"""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def advance(
+    env: Environment, ratio: int | None, states: State, actions: jax.Array, step_key: jax.Array, reset_key: jax.Array
+) -> Advanced:
+    """Without a `ratio`, worlds are made on demand."""
+    outcome = jax.vmap(env.step)(jax.random.split(step_key, len(actions)), states, actions)
+    entries = jnp.array([env.spec.achievements.index(f"enter_{floor}") for floor in env.spec.floors], int)
+    floors = jax.vmap(env.achieved)(outcome.state)[:, entries] if len(entries) else jnp.zeros((len(actions), 0), bool)
+    reset = optimistic(env, ratio) if ratio else on_demand(env)
+    worlds = reset(reset_key, Batch(outcome.observation, outcome.state), outcome.terminated | outcome.truncated)
+    return Advanced(worlds, outcome.observation, outcome.reward, outcome.terminated, outcome.truncated, floors)
 
 
 def put(worlds: Batch, slot: jax.Array | int, world: tuple[jax.Array, State]) -> Batch:

@@ -34,7 +34,7 @@ PIXEL_GAMES = (FULL_PIXELS, CLASSIC_PIXELS)
 class EnvSettings(Settings):
     name: str = Field(
         FULL,
-        description=f"`{FULL}`, `{CLASSIC}`, your own as `module:factory`, or for imported frames a `Pixels` form.",
+        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, or your own as `module:factory`.",
     )
     time_limit: Count | None = Field(
         None, description="Steps after which an episode is truncated. Empty keeps the game's own limit."

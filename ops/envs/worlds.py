@@ -5,9 +5,10 @@ All of an episode's randomness comes from its own key, so the key and the action
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.environment import Environment, Outcome, State
@@ -25,6 +26,7 @@ class Worlds:
         self._env = env
         self.keys = np.stack(keys)  # (N, 2) uint32
         self.steps = np.zeros(len(keys), np.uint32)
+        self.rewards = np.zeros(len(keys), np.float32)  # of the last step
         worlds = [Batch(*jax.device_get(_reset(env, key))) for key in keys]
         self.batch: Batch = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *worlds))
 
@@ -36,7 +38,9 @@ class Worlds:
     def step(self, actions: np.ndarray) -> Stepped:
         outcome = _step(self._env, self.keys, self.steps, self.batch.states, actions.astype(np.int32))
         self.batch, self.steps = Batch(outcome.observation, outcome.state), self.steps + 1
-        return Stepped(*jax.device_get((outcome.reward, outcome.terminated, outcome.truncated)))
+        stepped = Stepped(*jax.device_get((outcome.reward, outcome.terminated, outcome.truncated)))
+        self.rewards = stepped.rewards
+        return stepped
 
     def restart(self, slot: int, key: np.ndarray) -> None:
         self.batch = _put(self.batch, slot, _reset(self._env, key))
@@ -48,7 +52,22 @@ class Worlds:
 
     def frames(self) -> np.ndarray:
         """(N, H, W, 3) uint8."""
-        return np.array(_render(self._env, self.batch.states))
+        return render_frames(self._env, self.batch.states)
+
+    def picture(self, slot: int) -> np.ndarray:
+        """One world's frame, for people."""
+        return np.array(_picture(self._env, self._state(slot)))
+
+    def effective_actions(self, slot: int) -> np.ndarray:
+        """For each action, whether it would leave the world otherwise than action 0 does."""
+        return np.array(_effective(self._env, self._state(slot)))
+
+    def _state(self, slot: int) -> State:
+        return jax.tree.map(lambda leaves: np.asarray(leaves)[slot], self.batch.states)
+
+
+def render_frames(env: Environment, states: State) -> np.ndarray:
+    return np.array(_render(env, states))
 
 
 def replay(env: Environment, key: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -82,3 +101,15 @@ def _achieved(env: Environment, states: State) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _render(env: Environment, states: State) -> jax.Array:
     return jax.vmap(env.render)(states)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _picture(env: Any, state: State) -> jax.Array:
+    return env.picture(state)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _effective(env: Environment, state: State) -> jax.Array:
+    # With a key of its own, so that it tells nothing of the real step's luck.
+    after = jax.vmap(env.step, (None, None, 0))(jax.random.PRNGKey(0), state, jnp.arange(env.spec.action_count)).state
+    return jnp.stack([(leaf != leaf[:1]).reshape(len(leaf), -1).any(axis=1) for leaf in jax.tree.leaves(after)]).any(0)

@@ -7,11 +7,12 @@ from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed
 from ops.evaluation.play import Player, play
-from ops.evaluation.results import SCHEMA, Results
+from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import EvaluationRecipe
 from ops.job import Job
 from ops.labels.identity import require_same_canaries, require_same_identity
 from ops.labels.labelling import load_labelling
+from ops.player.player import LanguagePlayer, load_player
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.policy import policy_of
 from resources.store.artifact import Artifact
@@ -28,7 +29,7 @@ def build(job: Job[EvaluationRecipe]) -> Summary:
 def play_worlds(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
     settings = job.recipe.evaluation
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    player, progress = _player(job, env, snapshot), f"episodes-of-{snapshot}"
+    player, progress = player_for(job, env, snapshot), f"episodes-of-{snapshot}"
     saved = job.checkpoints.load(progress)
     rows = saved.notes["rows"] if saved else []
     with job.progress(settings.episodes, "episodes", len(rows)) as advance:
@@ -39,19 +40,21 @@ def play_worlds(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
                 job.checkpoints.save(progress, {}, rows=rows)
             advance(1)
     rows.sort(key=lambda row: row["world"])
-    spec = env.spec
-    return Results(pl.DataFrame(rows, schema=SCHEMA), list(spec.achievements), spec.best_return, spec.has_score)
+    spec, schema = env.spec, SCHEMA | (REPLY_SCHEMA if job.recipe.llm else {})
+    return Results(pl.DataFrame(rows, schema=schema), list(spec.achievements), spec.best_return, spec.has_score)
 
 
-def _player(job: Job[EvaluationRecipe], env: Environment, snapshot: int) -> Player:
-    seed = job.recipe.training_seed
+def player_for(job: Job[EvaluationRecipe], env: Environment, snapshot: int) -> Player | LanguagePlayer:
+    seed, settings = job.recipe.training_seed, job.recipe.evaluation
+    if job.recipe.llm:
+        return load_player(job, env, job.recipe.llm)
     if job.recipe.player == "random":
         actions = env.spec.action_count
         return Player(lambda observations, _: np.zeros((len(observations), actions)), None, False, seed)
     [checkpoint] = job.inputs
     policy = policy_of(checkpoint, job.execution.device, snapshot)
-    feed = _feed(job, env, checkpoint, policy.card)
-    return Player(policy.logits, feed, job.recipe.evaluation.actions == "greedy", seed)
+    feed, acting = _feed(job, env, checkpoint, policy.card), policy.start(min(settings.num_envs, settings.episodes))
+    return Player(acting.logits, feed, settings.actions == "greedy", seed, acting.forget)
 
 
 def _feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifact, card: PolicyCard) -> Feed | None:

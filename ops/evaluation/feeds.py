@@ -58,8 +58,9 @@ class ShuffledFeed:
     seed: int
     every: int
     history: int = 0
+    purpose: str = "shuffled evaluation"
 
     def labels(self, sight: Sight) -> np.ndarray:
         moments = zip(sight.worlds, sight.steps, strict=True)
-        generators = [generator_for("shuffled evaluation", self.seed, world, step) for world, step in moments]
+        generators = [generator_for(self.purpose, self.seed, world, step) for world, step in moments]
         return self.bank[[generator.integers(len(self.bank)) for generator in generators]]

@@ -12,11 +12,14 @@ from ops.envs.worlds import Stepped, Worlds
 from ops.evaluation.feeds import Feed, Sight
 from ops.evaluation.settings import EvaluationSettings
 from ops.labels.schedule import is_labelled
+from ops.player.player import LanguagePlayer
 from ops.randomness import generator_for, key_for, sample_actions
 from ops.text.prompting import Past
 from resources.store.trajectories import ending
 
 Row = dict[str, Any]
+Watch = Callable[[Worlds, np.ndarray | None, np.ndarray | None], None]
+"""Is shown the worlds, the labels and the actions before each step, and at the end with no actions."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,26 @@ class Player:
     feed: Feed | None
     is_greedy: bool
     seed: int  # of its action noise, which arms with one training seed share
+    forget: Callable[[np.ndarray], None] = lambda slots: None  # is given a mask of those that start an episode
+
+    def choose(self, slots: "_Slots", observations: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+        self.forget(slots.worlds.steps == 0)
+        logits = self.logits(observations, labels)
+        return logits.argmax(axis=1) if self.is_greedy else sample_actions(logits, slots.generators)
 
 
-def play(env: Environment, player: Player, settings: EvaluationSettings, numbers: Sequence[int]) -> Iterator[Row]:
+def play(
+    env: Environment,
+    player: Player | LanguagePlayer,
+    settings: EvaluationSettings,
+    numbers: Sequence[int],
+    watch: Watch = lambda worlds, labels, actions: None,
+) -> Iterator[Row]:
     """A row for each of the worlds `numbers`, as it ends. The next world takes over its slot."""
     if not numbers:
         return
-    slots, feed = _Slots(env, player.seed, settings, numbers), player.feed
-    labels, step = None, 0
+    seed, feed = (player.seed, player.feed) if isinstance(player, Player) else (0, None)
+    slots, labels, step = _Slots(env, seed, settings, numbers), None, 0
     recent: deque[Past] = deque(maxlen=feed.history if feed else 0)  # each across all slots
 
     while slots.waiting or slots.playing.any():
@@ -46,12 +61,22 @@ def play(env: Environment, player: Player, settings: EvaluationSettings, numbers
             fresh = feed.labels(slots.sight(observations, recent))
             labels = np.zeros((len(observations), fresh.shape[1]), np.float32)
             labels[slots.playing] = fresh
-        logits = player.logits(observations, labels)
-        actions = logits.argmax(axis=1) if player.is_greedy else sample_actions(logits, slots.generators)
+        if isinstance(player, Player):
+            actions = player.choose(slots, observations, labels)
+        else:
+            actions = player.choose(slots.worlds, slots.playing)
+        watch(slots.worlds, labels, actions)
         stepped = slots.worlds.step(actions)
         recent.append(Past(observations, actions, stepped.rewards))
-        yield from slots.record(stepped)
+        for row in slots.record(stepped):
+            yield row if isinstance(player, Player) else row | _said(player, slots.key(row["world"]))
         step = step + 1 if slots.playing.any() else 0  # with every slot idle, there is no label to wait for
+    watch(slots.worlds, labels, None)
+
+
+def _said(player: LanguagePlayer, key: np.ndarray) -> Row:
+    _, replies, actions, are_legal = zip(*player.take_turns(key), strict=True)
+    return {"illegal_replies": are_legal.count(False), "actions": list(actions), "replies": list(replies)}
 
 
 class _Slots:
@@ -61,14 +86,14 @@ class _Slots:
         self._env, self._seed, self._settings = env, seed, settings
         count = min(settings.num_envs, settings.episodes)
         self._numbers, self._returns = np.resize(numbers, count), np.zeros(count)
-        self.worlds = Worlds(env, [self._key(number) for number in self._numbers])
+        self.worlds = Worlds(env, [self.key(number) for number in self._numbers])
         self.generators = [self._generator(number) for number in self._numbers]
         self.playing, self.waiting = np.arange(count) < len(numbers), deque(numbers[count:])
 
     def refill(self) -> None:
         for slot in np.flatnonzero(~self.playing)[: len(self.waiting)].tolist():
             self._numbers[slot] = number = self.waiting.popleft()
-            self.worlds.restart(slot, self._key(number))
+            self.worlds.restart(slot, self.key(number))
             self.generators[slot], self._returns[slot], self.playing[slot] = self._generator(number), 0, True
 
     def record(self, stepped: Stepped) -> Iterator[Row]:
@@ -100,7 +125,7 @@ class _Slots:
         numbers = self._numbers[slots].tolist()
         return Sight(numbers, steps, observations[slots], pasts, lambda: self.worlds.frames()[slots])
 
-    def _key(self, number: int) -> np.ndarray:
+    def key(self, number: int) -> np.ndarray:
         return key_for("evaluation world", self._settings.seed, number)
 
     def _generator(self, number: int) -> np.random.Generator:

@@ -21,6 +21,12 @@ SCHEMA: dict[str, Any] = {
     "end": pl.String,
     "achievements": pl.List(pl.String),
 }
+REPLY_SCHEMA: dict[str, Any] = {
+    "illegal_replies": pl.Int64,
+    "actions": pl.List(pl.Int32),
+    "replies": pl.List(pl.String),
+}
+"""A language model's episodes have these too."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,8 @@ class Results:
 
     @classmethod
     def pool(cls, parts: Sequence[Self]) -> Self:
-        first = parts[0]
-        return cls(pl.concat(part.episodes for part in parts), first.achievements, first.best_return, first.has_score)
+        first, episodes = parts[0], pl.concat((part.episodes for part in parts), how="diagonal")
+        return cls(episodes, first.achievements, first.best_return, first.has_score)
 
     @property
     def returns(self) -> np.ndarray:
@@ -64,4 +70,13 @@ class Results:
             "score": geometric_score(list(self.achievement_rates.values())) if self.has_score else None,
             "mean_length": float(self.episodes["length"].to_numpy().mean()),
             "cut_episodes": int((self.episodes["end"] == "cut").sum()),
+            **self._reply_measures(),
+        }
+
+    def _reply_measures(self) -> dict[str, int]:
+        if "illegal_replies" not in self.episodes:
+            return {}
+        return {
+            "replies": int(self.episodes["length"].sum()),
+            "illegal_replies": int(self.episodes["illegal_replies"].sum()),
         }

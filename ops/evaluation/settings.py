@@ -6,10 +6,11 @@ from pydantic import Field
 
 from ops.envs.settings import EnvSettings
 from ops.labels.settings import LabellerSpec
-from ops.settings import AnyCase, Count, Seed, Settings, Whole
+from ops.player.settings import PLAYER, PlayerSpec
+from ops.settings import AddedLater, AnyCase, Count, Seed, Settings, Whole
 
-CURVE = "curve.parquet"
-REFERENCES = ("ppo", "random")
+CURVE, VIDEO = "curve.parquet", "episode.gif"
+REFERENCES = ("ppo", PLAYER, "random")
 """Players that are evaluated beside the arms, to give the results a scale."""
 
 
@@ -27,6 +28,9 @@ class MeasuringSettings(EvaluationSettings):
     curve: Whole = Field(
         0, ge=0, le=100, description="Also evaluate this many checkpoints along training. Changing it retrains AWR."
     )
+    video: Annotated[str, AnyCase] = Field(
+        "auto", description="Whose episode the report shows: `auto`, `none`, or a policy such as `real/0`."
+    )
 
 
 class EvaluationRecipe(Settings):
@@ -35,7 +39,13 @@ class EvaluationRecipe(Settings):
     player: str  # an arm or a reference
     training_seed: int
     labeller: LabellerSpec | None  # only for a player that reads live labels
+    llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None
 
 
 class CurveRecipe(EvaluationRecipe):
     points: int
+
+
+class VideoRecipe(EvaluationRecipe):
+    world: int = 0
+    steps: int = 300  # at most; a report's GIF must stay small

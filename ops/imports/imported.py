@@ -1,4 +1,4 @@
-"""The `imported` asset: one shard of episodes, rebuilt from time-major files."""
+"""The `imported` asset: one shard of episodes, rebuilt from time-major files or from a recorded game."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from ops.envs.settings import GAMES
 from ops.imports.rollouts import Columns, Rollout, codec_of, read_rollout
-from ops.imports.settings import TEXTS, File, ImportRecipe, Source
+from ops.imports.settings import TEXTS, File, ImportRecipe, RecordedRecipe, Source
 from ops.job import Job
 from ops.labels.stored_labels import LabelWriter
 from resources.errors import CraftlineError
@@ -25,6 +25,10 @@ Stretch = tuple[Columns, Packed | None]
 
 
 def build(job: Job[ImportRecipe]) -> Summary:
+    if isinstance(job.recipe, RecordedRecipe):
+        from ops.recording.replaying import write_game  # only this needs JAX
+
+        return write_game(job.recipe.game, job.output, job.execution.device)
     recipe, codec = job.recipe, codec_of(job.recipe.environment)
     writer = TrajectoryWriter(job.output, recipe.environment, codec, GAMES[recipe.environment].actions)
     with ExitStack() as stack, job.progress(recipe.steps, "steps") as advance:

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from ops.recording.settings import Played
 from ops.settings import Settings
 
 TEXTS = "texts.parquet"
@@ -42,9 +43,15 @@ class ImportRecipe(_FromFiles):
     skipped: tuple[Skipped, ...]
 
 
+class RecordedRecipe(ImportRecipe):
+    """A shard of one game that was played by hand. It has no files."""
+
+    game: Played
+
+
 class ImportedShard(Settings):
     partition: str  # NAME/number
-    recipe: ImportRecipe
+    recipe: RecordedRecipe | ImportRecipe
     locations: dict[str, str]  # each file's path, by its digest
 
 

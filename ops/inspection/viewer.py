@@ -1,7 +1,5 @@
 """The episode viewer: one page, with its frames and texts inside."""
 
-import base64
-import io
 import logging
 import re
 from collections.abc import Sequence
@@ -9,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ops.dataset.views import ShardView
 from ops.envs.frames import as_pixels, replay_frames
@@ -18,7 +15,7 @@ from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.inspection.sketch import sketch
 from ops.inspection.summary import action_names, summary_rows
 from ops.labels.canaries import evenly_spaced
-from ops.report.pages import render_page
+from ops.report.pages import picture_uri, render_page
 from ops.text.layout import layout_of
 from ops.text.scenes import describe
 from resources.errors import BadInput, CraftlineError
@@ -68,7 +65,7 @@ def _episode(view: ShardView, number: int, max_steps: int) -> dict[str, Any]:
     earned, labels = np.cumsum(whole.rewards, dtype=float), annotated.hidden_states
     steps = [
         {
-            "frame": None if frames is None else _data_uri(frames[step]),
+            "frame": None if frames is None else picture_uri(frames[step]),
             "action": names[whole.actions[step]],
             "reward": float(whole.rewards[step]),
             "earned": earned[step],
@@ -98,16 +95,12 @@ def _frames(view: ShardView, episode: Episode) -> tuple[np.ndarray | None, str]:
     if episode.key is not None:
         manifest = view.artifact.manifest
         try:
-            env = load_environment(EnvSettings(**manifest.settings["env"]), manifest.locations)
+            env = load_environment(
+                EnvSettings(**manifest.settings.get("game", manifest.settings)["env"]), manifest.locations
+            )
             return replay_frames(env, [episode], every=1, slots=1)[0], "The frame is the game's own, by replay."
         except CraftlineError as error:
             log.warning("An episode of %s can't be replayed for its frames. %s", manifest.name, error.message)
     if view.shard.environment in OBSERVATION_SIZES:
         return sketch(episode.observations, view.shard.environment), "The frame is drawn from the observation."
     return None, "This environment gives no frames."
-
-
-def _data_uri(frame: np.ndarray) -> str:
-    image = io.BytesIO()
-    Image.fromarray(frame).save(image, "webp", lossless=True)
-    return "data:image/webp;base64," + base64.b64encode(image.getvalue()).decode()

@@ -10,7 +10,7 @@ from resources import plugins
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.models.labeller import Connection, Labeller, LabellerConfig
 
-_loaded: dict[tuple[Any, LabellerConfig], Labeller] = {}
+_loaded: dict[tuple[Any, LabellerConfig], Any] = {}
 """At most one, so that a model is loaded once for a whole run and never shares the GPU with the one before."""
 
 
@@ -26,32 +26,44 @@ def start_backend(
         dtype=spec.dtype,
         width=spec.width,
         fixed_prefix=fixed_prefix,
-        device=execution.device,
-        batch_size=execution.label_batch_size,
         reads_images=spec.reads_images,
         extra_layers=spec.saved_layers[1:],
         generate_tokens=spec.generate_tokens,
         temperature=spec.temperature,
         generation_seed=spec.generation_seed,
         pool_over=spec.pooled_part,
-        trust_remote_code=execution.trust_remote_code,
-        tensor_parallel=execution.tensor_parallel,
-        gpu_memory_share=execution.gpu_memory_share,
-        connection=Connection(
-            url=execution.server_url,
-            generation_url=execution.generation_url,
-            concurrency=execution.request_concurrency,
-            timeout_seconds=execution.request_timeout,
-            retries=execution.request_retries,
-        ),
+        **hardware_of(execution, execution.server_url),
     )
     if spec.is_built_in:
         module, name = BUILT_IN_BACKENDS[spec.backend].split(":")
         factory = getattr(importlib.import_module(module), name)
     else:
         factory = plugins.load(spec.backend, locations, "labeller.backend")
-    # Connecting again is cheap, and what is behind an address can change.
-    if (factory, config) not in _loaded or spec.backend == "http":
+    if spec.backend == "http":  # connecting again is cheap, and what is behind an address can change
+        _unload()
+    return the_loaded_model(factory, config)
+
+
+def hardware_of(execution: ExecutionSettings, url: str | None) -> dict[str, Any]:
+    """The fields of a `LabellerConfig` that say where and how fast."""
+    return {
+        "device": execution.device,
+        "batch_size": execution.label_batch_size,
+        "trust_remote_code": execution.trust_remote_code,
+        "tensor_parallel": execution.tensor_parallel,
+        "gpu_memory_share": execution.gpu_memory_share,
+        "connection": Connection(
+            url=url,
+            generation_url=execution.generation_url,
+            concurrency=execution.request_concurrency,
+            timeout_seconds=execution.request_timeout,
+            retries=execution.request_retries,
+        ),
+    }
+
+
+def the_loaded_model(factory: Any, config: LabellerConfig) -> Any:
+    if (factory, config) not in _loaded:
         _unload()
         _loaded[factory, config] = _start(factory, config)
     return _loaded[factory, config]

@@ -1,6 +1,7 @@
 """Refusing a labeller that is not the one a checkpoint was trained with."""
 
 from ops.labels.canaries import TOLERANCE, Canaries
+from ops.labels.files import STATS
 from ops.labels.labelling import Labelling
 from ops.labels.settings import LabellerSpec
 from ops.policies.card import WEIGHTS
@@ -21,10 +22,12 @@ def require_same_identity(checkpoint: Artifact, trained: LabellerSpec, offered: 
 
 
 def require_same_canaries(checkpoint: Artifact, labelling: Labelling) -> None:
-    canaries = Canaries.read(checkpoint)
-    drift = canaries.drift(
-        labelling.without_cache().vectors(canaries.prompts), read_tensors(checkpoint, WEIGHTS)["label_std"]
+    """`hidden_stats` can stand for the checkpoint that is about to be trained with them."""
+    canaries, (file, name) = (
+        Canaries.read(checkpoint),
+        (STATS, "std") if STATS in checkpoint else (WEIGHTS, "label_std"),
     )
+    drift = canaries.drift(labelling.without_cache().vectors(canaries.prompts), read_tensors(checkpoint, file)[name])
     if not drift <= TOLERANCE:
         raise BadInput(
             f"The labeller no longer gives the vectors that {checkpoint.manifest.name} was trained on: a canary "

@@ -1,7 +1,9 @@
 """Acting with a stored torch policy: an offline one, or an imported one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +19,24 @@ from resources.store.tensors import read_tensors
 SMALL_BATCH = 64
 
 
-def load_offline_actor(
-    checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int
-) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+@dataclass(frozen=True)
+class TorchActor:
+    network: OfflineNetwork | OldActor
+    shape: tuple[int, ...]
+    device: torch.device
+    reads_frames: bool
+
+    @torch.no_grad()
+    def run(
+        self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
+    ) -> tuple[np.ndarray, Any]:
+        on_device = None if labels is None else torch.as_tensor(labels, device=self.device)
+        inputs = torch.as_tensor(observations.reshape(-1, *self.shape), device=self.device)
+        with _one_thread() if len(inputs) <= SMALL_BATCH and not self.reads_frames else nullcontext():
+            return getattr(self.network, head)(inputs, on_device).cpu().numpy(), None
+
+
+def load_offline_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> TorchActor:
     target, arrays = torch_device(device), read_tensors(checkpoint, snapshot_file(card, snapshot))
     weights = {name: torch.tensor(array, device=target) for name, array in arrays.items()}
     network: OfflineNetwork | OldActor
@@ -30,15 +47,7 @@ def load_offline_actor(
         network.load_state_dict(weights)
         if target.type == "cpu" and not card.frame_shape:
             network.actor.add_module("observation", _SkipsZeros(network.actor.observation))
-
-    @torch.no_grad()
-    def act(observations: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-        on_device = None if labels is None else torch.as_tensor(labels, device=target)
-        inputs = torch.as_tensor(observations.reshape(-1, *shape), device=target)
-        with _one_thread() if len(inputs) <= SMALL_BATCH and not card.frame_shape else nullcontext():
-            return network.logits(inputs, on_device).cpu().numpy()
-
-    return act
+    return TorchActor(network, shape, target, reads_frames=card.frame_shape is not None)
 
 
 @contextmanager

@@ -87,6 +87,7 @@ def _card(job: Job[AwrRecipe], shard: Trajectories) -> PolicyCard:
         width=job.recipe.awr.width,
         depth=job.recipe.awr.depth,
         label_width=job.recipe.label_width,
+        fusion=job.recipe.awr.fusion,
         labeller=labeller,
         snapshot_steps=tuple(snapshot_points(job.recipe.awr.steps, job.recipe.snapshots)),
     )

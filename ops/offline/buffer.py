@@ -8,7 +8,7 @@ import numpy as np
 
 from ops.offline.hidden_inputs import Held
 from ops.offline.sparse_rows import SparseRows
-from resources.store.observations import ObservationCodec, Packed
+from resources.store.observations import ObservationCodec, Packed, as_floats
 
 
 class Inputs(NamedTuple):
@@ -86,7 +86,8 @@ class Buffer:
     def _inputs(self, rows: np.ndarray) -> Inputs:
         labels = None if self._held is None else self._held.vectors[self._held.rows[rows]]
         packed = self._observations.take(rows)
-        return Inputs(SparseRows.of(packed, self._codec) if self._codec.binary_size else packed.values, labels)
+        seen = SparseRows.of(packed, self._codec) if self._codec.binary_size else as_floats(packed.values)
+        return Inputs(seen, labels)
 
 
 def _join_labels(parts: Sequence[Held]) -> Held | None:

@@ -1,10 +1,11 @@
-"""The offline learner's network: separate tanh towers, each with its own projection of the hidden state."""
+"""The offline learner's network: separate tanh towers, each with its own fusion of the hidden state."""
 
 import itertools
 
 import torch
 from torch import Tensor, nn
 
+from ops.offline.settings import CLOSED_GATE, LAYER_NORM_EPSILON
 from ops.policies.card import PolicyCard
 
 
@@ -24,18 +25,33 @@ class Tower(nn.Module):
         super().__init__()
         self.frames = frame_encoder(card.frame_shape) if card.frame_shape else nn.Identity()
         self.observation = nn.Linear(self.frames(torch.zeros(1, card.observation_size)).shape[1], card.width)
-        self.label = nn.Linear(card.label_width, card.width) if card.label_width else None
-        widths = [card.width * (2 if card.label_width else 1), *[card.width] * (card.depth - 1)]
+        self._fusion, fused = card.fusion, card.width
+        if card.label_width:
+            fused += {"concat_raw": card.label_width, "residual_gated": 0}.get(card.fusion, card.width)
+            if card.fusion != "concat_raw":
+                self.label = nn.Linear(card.label_width, card.width)
+            if "gated" in card.fusion:
+                self.label_norm = nn.LayerNorm(card.label_width, LAYER_NORM_EPSILON)
+                self.gate = nn.Parameter(torch.tensor([CLOSED_GATE]))
+        widths = [fused, *[card.width] * (card.depth - 1)]
         self.hidden = nn.ModuleList(nn.Linear(width, card.width) for width in widths[:-1])
         self.output = nn.Linear(widths[-1], outputs)
 
     def forward(self, observations: Tensor, labels: Tensor | None) -> Tensor:
         features = self.observation(self.frames(observations)).tanh()
-        if self.label is not None:
-            features = torch.cat([features, self.label(labels).tanh()], dim=1)
+        if labels is not None:
+            features = self._fused(features, labels)
         for layer in self.hidden:
             features = layer(features).tanh()
         return self.output(features)
+
+    def _fused(self, features: Tensor, labels: Tensor) -> Tensor:
+        if self._fusion == "concat_raw":
+            return torch.cat([features, labels], dim=1)
+        if self._fusion == "dual_concat":
+            return torch.cat([features, self.label(labels).tanh()], dim=1)
+        gated = self.gate.sigmoid() * self.label(self.label_norm(labels)).tanh()
+        return torch.cat([features, gated], dim=1) if self._fusion == "gated_proj" else features + gated
 
 
 class OfflineNetwork(nn.Module):

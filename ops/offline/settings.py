@@ -8,7 +8,10 @@ from ops.envs.settings import EnvSettings
 from ops.settings import AddedLater, AnyCase, Conflict, Count, Distinct, Positive, Seed, Settings
 
 Arm = Literal["baseline", "real", "zero", "shuffled", "bc"]
+Fusion = Literal["dual_concat", "concat_raw", "gated_proj", "residual_gated"]
 
+CLOSED_GATE = -4.0  # a gate's logit at the start, which lets 2% through
+LAYER_NORM_EPSILON = 1e-5
 ARMS_WITH_LABELS = ("real", "shuffled")
 ARMS_WITH_HIDDEN_INPUT = (*ARMS_WITH_LABELS, "zero")
 
@@ -23,6 +26,11 @@ class TrainingSettings(Settings):
     max_weight: Positive = Field(20, description="Weights are clipped to this.")
     width: Count = Field(512, description="Units in each layer of the actor and of the critic.")
     depth: Count = Field(3, description="Hidden layers in each of them.")
+    fusion: Annotated[Fusion, AnyCase, AddedLater(old_behaviour="dual_concat")] = Field(
+        "dual_concat",
+        description="How a hidden state joins the first layer's features: `dual_concat`, `concat_raw`, `gated_proj` "
+        "or `residual_gated`.",
+    )
     buffer_steps: Count = Field(131_072, description="About how many steps are in memory and shuffled at once.")
     validation_share: Positive = Field(0.1, lt=1, description="Share of episodes held out, whole.")
 

@@ -11,6 +11,8 @@ from ops.evaluation.settings import MeasuringSettings
 from ops.execution import ExecutionSettings
 from ops.labels.settings import LabellerSettings
 from ops.offline.settings import AwrSettings
+from ops.online.settings import OnlineSettings
+from ops.player.settings import PlayerSettings
 from ops.ppo.settings import PpoSettings
 from ops.probes.settings import ProbesSettings
 from ops.settings import Seed, Settings, safe_name
@@ -31,6 +33,10 @@ class Experiment(Settings):
     returns: ReturnsSettings = Field(ReturnsSettings(), description="Discounted returns.")
     probes: ProbesSettings = Field(ProbesSettings(), description="What a linear model can read from the labels.")
     awr: AwrSettings = Field(AwrSettings(), description="The offline learner, and the arms to compare.")
+    online: OnlineSettings = Field(
+        OnlineSettings(), description="PPO with hidden states in the loop. It uses `awr`'s seeds and network."
+    )
+    player: PlayerSettings = Field(PlayerSettings(), description="A language model that chooses the actions itself.")
     evaluation: MeasuringSettings = Field(MeasuringSettings(), description="How policies are measured.")
     execution: ExecutionSettings = Field(
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
@@ -39,6 +45,10 @@ class Experiment(Settings):
     sweep: dict[str, tuple[Any, ...]] = Field(
         {}, description="Values to try for any keys, as in `{awr.beta: [1, 10], seed: [0, 1]}`. Each mix is run."
     )
+
+    @property
+    def uses_player(self) -> bool:
+        return self.player.enabled or (self.dataset.is_played and self.dataset.played_by == "player")
 
     @property
     def family(self) -> str:

@@ -5,16 +5,35 @@ Raise an asset's `code_version` when its op starts to write something else for t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, ShardSettings, TrajectoriesRecipe
-from ops.envs.settings import PIXEL_GAMES, EnvSettings
-from ops.evaluation.settings import REFERENCES, CurveRecipe, EvaluationRecipe, EvaluationSettings
-from ops.imports.settings import ImportRecipe
+from ops.envs.settings import EnvSettings
+from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, EvaluationSettings, VideoRecipe
+from ops.imports.settings import ImportRecipe, RecordedRecipe
 from ops.labels.settings import LabelsRecipe
-from ops.offline.settings import ARMS_WITH_HIDDEN_INPUT, ARMS_WITH_LABELS, AwrRecipe, ShuffledSettings, TrainingSettings
+from ops.offline.settings import (
+    ARMS_WITH_HIDDEN_INPUT,
+    ARMS_WITH_LABELS,
+    Arm,
+    AwrRecipe,
+    ShuffledSettings,
+    TrainingSettings,
+)
+from ops.online.settings import AWR, ONLINE, SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining, arm_of
 from ops.plan.experiment import Experiment
+from ops.plan.partitions import (
+    Partition,
+    evaluated,
+    filmed,
+    learners,
+    offline_policies,
+    online_policies,
+    player_of,
+    seed_of,
+)
 from ops.plan.pinning import Pinned
+from ops.player.settings import PLAYER, PlayerSpec
 from ops.ppo.settings import PpoRecipe
 from ops.probes.settings import ProbesRecipe
 from ops.report.settings import ReportRecipe
@@ -22,18 +41,6 @@ from ops.settings import Settings
 from ops.text.settings import PromptsRecipe
 from resources.errors import BadInput
 from resources.plugins import Locations
-
-Partition = str | None
-
-
-def player_of(partition: Partition) -> str:
-    """`real/0` is the player `real`, trained with seed 0."""
-    return str(partition).partition("/")[0]
-
-
-def seed_of(partition: Partition) -> int:
-    return int(str(partition).partition("/")[2])
-
 
 Condition = Callable[[Experiment, Partition], bool]
 
@@ -78,8 +85,12 @@ def _is_labelled_here(experiment: Experiment, shard: Partition) -> bool:
     return not experiment.dataset.keeps_labels_of(shard)
 
 
-def _is_arm(_: Experiment, partition: Partition) -> bool:
-    return player_of(partition) not in REFERENCES
+def _has_labels(experiment: Experiment) -> bool:
+    return experiment.dataset.labelled
+
+
+def _from_scratch(*arms: str) -> Condition:
+    return lambda experiment, partition: experiment.online.start == SCRATCH and player_of(partition) in arms
 
 
 def _shards(experiment: Experiment) -> list[str]:
@@ -90,28 +101,19 @@ def _shards_labelled_here(experiment: Experiment) -> list[str]:
     return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
 
 
-def _policies(experiment: Experiment) -> list[str]:
-    return [f"{arm}/{seed}" for arm in experiment.awr.arms for seed in experiment.awr.seeds]
-
-
-def _learners(experiment: Experiment) -> list[str]:
-    return [*_policies(experiment), *["ppo/0"] * experiment.dataset.plays_ppo]
-
-
-def _ppo(pinned: Pinned, _: Partition) -> PpoRecipe:
-    if pinned.env.name in PIXEL_GAMES:
-        raise BadInput(
-            f"PPO does not play {pinned.env.name}. Use dataset.imported alone, or a Symbolic env.name.",
-            field="env.name",
-        )
-    return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=pinned.experiment.ppo)
-
-
 def _trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | AdoptedRecipe:
     if imported := pinned.experiment.dataset.imported_shards.get(str(shard)):
-        return AdoptedRecipe(env=EnvSettings(name=imported.recipe.environment))
-    dataset = ShardSettings.part_of(pinned.experiment.dataset)
-    return TrajectoriesRecipe(seed=pinned.experiment.seed, env=pinned.env, dataset=dataset, shard=int(str(shard)))
+        source = imported.recipe
+        return AdoptedRecipe(
+            env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
+        )
+    return TrajectoriesRecipe(
+        seed=pinned.experiment.seed,
+        env=pinned.env,
+        dataset=ShardSettings.part_of(pinned.experiment.dataset),
+        shard=int(str(shard)),
+        llm=None if pinned.experiment.dataset.plays_ppo else pinned.player,
+    )
 
 
 def _hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
@@ -129,10 +131,13 @@ def _hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
 
 def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
     arm = player_of(partition)
+    unfused = {} if arm in ARMS_WITH_HIDDEN_INPUT else {"fusion": TrainingSettings().fusion}
     return AwrRecipe.model_validate(
         {
             "env": pinned.env,
-            "awr": (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(pinned.experiment.awr),
+            "awr": (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(
+                pinned.experiment.awr, **unfused
+            ),
             "arm": arm,
             "training_seed": seed_of(partition),
             "label_width": pinned.labeller.width if arm in ARMS_WITH_HIDDEN_INPUT else None,
@@ -141,26 +146,49 @@ def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
     )
 
 
+def _online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
+    offline, network = _awr(pinned, partition), None
+    if pinned.experiment.online.start == SCRATCH:
+        bank = dict(offline.awr).get("shuffle_bank")
+        network = FreshNetwork.part_of(offline.awr, label_width=offline.label_width, shuffle_bank=bank)
+    return OnlineRecipe.part_of(
+        offline,
+        online=OnlineTraining.part_of(pinned.experiment.online, start=pinned.online_start),
+        network=network,
+        labeller=pinned.labeller.for_using() if offline.arm == "real" else None,
+    )
+
+
 def _evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
-    player = player_of(partition)
+    player, is_greedy = player_of(partition), pinned.experiment.evaluation.actions == "greedy"
     return EvaluationRecipe(
         env=pinned.env,
         evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
         player=player,
         training_seed=seed_of(partition),
-        labeller=pinned.labeller.for_using() if player == "real" else None,
+        labeller=pinned.labeller.for_using() if arm_of(player) == "real" else None,
+        llm=PlayerSpec.part_of(pinned.player, **{"temperature": 0} if is_greedy else {}) if player == PLAYER else None,
     )
 
 
-_CHECKPOINT = (Edge("awr_policy", same_partition=True, only_for=_is_arm), Edge("ppo_policy", only_for=_for("ppo")))
+_CHECKPOINT = (
+    Edge("awr_policy", same_partition=True, only_for=_for(*get_args(Arm))),
+    Edge(
+        "online_policy",
+        same_partition=True,
+        only_for=lambda _, partition: player_of(partition).startswith(ONLINE),
+        renamed=lambda _, partition: arm_of(str(partition)),
+    ),
+    Edge("ppo_policy", only_for=_for("ppo")),
+)
 
 _KINDS = (
     AssetKind(
         name="imported",
-        description="Episodes rebuilt from NPZ files by `craftline import`.",
+        description="Episodes rebuilt from NPZ files by `craftline import`, or played in `craftline record`.",
         op="ops.imports.imported",
         code_version=1,
-        recipe_type=ImportRecipe,
+        recipe_type=RecordedRecipe | ImportRecipe,
         recipe=lambda pinned, partition: pinned.imports[str(partition)].recipe,
         partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
         is_used=lambda experiment: bool(experiment.dataset.imported),
@@ -172,12 +200,12 @@ _KINDS = (
         op="ops.ppo.ppo_policy",
         code_version=1,
         recipe_type=PpoRecipe,
-        recipe=_ppo,
+        recipe=lambda pinned, _: PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=pinned.experiment.ppo),
         is_used=lambda experiment: experiment.dataset.plays_ppo,
     ),
     AssetKind(
         name="trajectories",
-        description="A shard of whole episodes, played by a frozen PPO snapshot or imported, and stored losslessly.",
+        description="A shard of whole episodes, from a PPO snapshot, the player or an import, stored losslessly.",
         op="ops.dataset.trajectories",
         code_version=1,
         recipe_type=TrajectoriesRecipe | AdoptedRecipe,
@@ -212,6 +240,7 @@ _KINDS = (
         recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
+        is_used=_has_labels,
     ),
     AssetKind(
         name="generations",
@@ -222,7 +251,7 @@ _KINDS = (
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
         partitions=_shards_labelled_here,
         inputs=(Edge("prompts", same_partition=True),),
-        is_used=lambda experiment: experiment.labeller.generates_apart and bool(_shards_labelled_here(experiment)),
+        is_used=lambda e: _has_labels(e) and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
     ),
     AssetKind(
         name="hidden_states",
@@ -236,6 +265,7 @@ _KINDS = (
             Edge("prompts", same_partition=True),
             Edge("generations", same_partition=True, only_for=_is_labelled_here),
         ),
+        is_used=_has_labels,
     ),
     AssetKind(
         name="hidden_stats",
@@ -245,6 +275,7 @@ _KINDS = (
         recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_using()),
         inputs=(Edge("hidden_states"),),
+        is_used=_has_labels,
     ),
     AssetKind(
         name="probes",
@@ -254,7 +285,7 @@ _KINDS = (
         recipe_type=ProbesRecipe,
         recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
         inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
-        is_used=lambda experiment: experiment.probes.enabled,
+        is_used=lambda experiment: _has_labels(experiment) and experiment.probes.enabled,
     ),
     AssetKind(
         name="awr_policy",
@@ -263,7 +294,7 @@ _KINDS = (
         code_version=1,
         recipe_type=AwrRecipe,
         recipe=_awr,
-        partitions=_policies,
+        partitions=offline_policies,
         inputs=(
             Edge("trajectories"),
             Edge("returns"),
@@ -272,13 +303,28 @@ _KINDS = (
         ),
     ),
     AssetKind(
+        name="online_policy",
+        description="A policy trained by PPO with its labels made as it plays, for one arm and one training seed.",
+        op="ops.online.online_policy",
+        code_version=1,
+        recipe_type=OnlineRecipe,
+        recipe=_online,
+        partitions=online_policies,
+        inputs=(
+            Edge("awr_policy", same_partition=True, only_for=lambda experiment, _: experiment.online.start == AWR),
+            Edge("hidden_states", only_for=_from_scratch("shuffled")),
+            Edge("hidden_stats", only_for=_from_scratch(*ARMS_WITH_LABELS)),
+        ),
+        is_used=lambda experiment: bool(experiment.online.arms),
+    ),
+    AssetKind(
         name="evaluation",
         description="One policy's episodes on the fixed evaluation worlds. `ppo/0` and `random/0` give the scale.",
         op="ops.evaluation.evaluation",
         code_version=1,
         recipe_type=EvaluationRecipe,
         recipe=_evaluation,
-        partitions=lambda experiment: [*_learners(experiment), "random/0"],
+        partitions=evaluated,
         inputs=_CHECKPOINT,
     ),
     AssetKind(
@@ -290,9 +336,20 @@ _KINDS = (
         recipe=lambda pinned, partition: CurveRecipe.part_of(
             _evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
         ),
-        partitions=_learners,
+        partitions=learners,
         inputs=_CHECKPOINT,
         is_used=lambda experiment: experiment.evaluation.curve > 0,
+    ),
+    AssetKind(
+        name="video",
+        description="One policy's first evaluation episode as a GIF, with its value estimate and achievements.",
+        op="ops.evaluation.video",
+        code_version=1,
+        recipe_type=VideoRecipe,
+        recipe=lambda pinned, partition: VideoRecipe.part_of(_evaluation(pinned, partition)),
+        partitions=filmed,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: bool(filmed(experiment)),
     ),
     AssetKind(
         name="report",
@@ -305,7 +362,9 @@ _KINDS = (
             Edge("evaluation"),
             Edge("awr_policy"),
             Edge("ppo_policy"),
+            Edge("online_policy"),
             Edge("evaluation_curve"),
+            Edge("video"),
             Edge("probes", only_for=lambda experiment, _: any(arm in ARMS_WITH_LABELS for arm in experiment.awr.arms)),
         ),
     ),

@@ -11,10 +11,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ops.online.settings import AWR, SCRATCH
 from ops.plan.assignments import SWEEP, Assignment, Origin, from_file_text, from_override_text, from_override_value
+from ops.plan.combinations import clashes
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
 from ops.plan.sweeps import value_at
+from ops.player.examples import is_file_name
 from ops.settings import Conflict, Secret, flatten, nearest
 from ops.text.template import BUILT_IN_TEMPLATES
 from resources import plugins
@@ -50,6 +53,7 @@ def assemble(assignments: Iterable[Assignment]) -> Experiment:
     final: dict[str, Assignment] = {}
     for assignment in assignments:
         final.pop(SWEEP + assignment.key, None)
+        final.pop(assignment.key, None)  # so that the order is that of the last mentions
         final[assignment.key] = assignment
     swept = [_choices(final.pop(key)) for key in list(final) if key.startswith(SWEEP)]
     if math.prod(map(len, swept)) > MAX_VARIANTS:
@@ -66,7 +70,7 @@ def _choices(swept: Assignment) -> list[Assignment]:
     return [Assignment(key.removeprefix(SWEEP), value, origin) for value in values]
 
 
-def _validated(final: Mapping[str, Assignment]) -> Experiment:
+def _validated(final: dict[str, Assignment]) -> Experiment:
     nested: dict[str, Any] = {}
     for key, assignment in final.items():
         *sections, word = key.split(".")
@@ -80,6 +84,9 @@ def _validated(final: Mapping[str, Assignment]) -> Experiment:
         raise final[key].origin.refuse(
             f"{key}: there is no asset {unknown}. Did you mean {nearest(unknown, GRAPH)}?", key
         )
+    for problem, keys in clashes(experiment):
+        origin = next((assignment.origin for stated, assignment in reversed(final.items()) if stated in keys), Origin())
+        raise origin.refuse(problem, keys[0])
     return experiment
 
 
@@ -112,7 +119,7 @@ def _locate(source: str, folder: Path, presets: Mapping[str, Path], extended_at:
     path = user_path(source, folder)
     if path.is_file():
         return path
-    problem = f"{source} is not a preset ({', '.join(presets)}), and there is no file {path}. Check the name."
+    problem = f"{source} is not a preset, and there is no file {path}. Did you mean {nearest(source, presets)}?"
     raise extended_at.refuse(problem, "extends") if extended_at else BadInput(problem, file=path)
 
 
@@ -124,9 +131,17 @@ def _name_from(file: Path) -> str:
 def _anchored(assignment: Assignment) -> Any:
     """A path is relative to the file that states it; in an override, to the working directory."""
     key, value, origin = assignment
+    if key == "player.examples" and isinstance(value, list | tuple):
+        return [_anchored(Assignment(key, entry, origin)) for entry in value]
     if not isinstance(value, str) or not value:
         return value
     folder = origin.file.parent if origin.file else Path.cwd()
+    if key == "player.examples" and is_file_name(value):
+        if not (path := user_path(value, folder, field=key)).is_file():
+            raise origin.refuse(f"{key}: there is no file {path}. Give a .jsonl file, or a recording's name.", key)
+        return str(path)
+    if key == "online.start" and value.lower() not in (SCRATCH, AWR):
+        return str(user_path(value, folder, field=key))
     if key in ("env.name", "labeller.backend", "labeller.template") and plugins.is_reference(value):
         return plugins.anchor(value, folder)
     if key == "labeller.template" and value not in BUILT_IN_TEMPLATES:
@@ -135,7 +150,7 @@ def _anchored(assignment: Assignment) -> Any:
             choices = " or ".join(BUILT_IN_TEMPLATES)
             raise origin.refuse(f"{key}: there is no file {path}. Give a Jinja file, or {choices}.", key)
         return str(path)
-    if key == "labeller.model":
+    if key in ("labeller.model", "player.model"):
         path = user_path(value, folder, field=key)
         return str(path) if path.is_dir() or value.startswith((".", "~")) else value
     if key == "execution.slurm.python":  # not resolved: an environment's python is a link out of the environment

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES
+from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES
 from ops.plan.planner import Plan, Slot, Step
 from ops.plan.status import Survey
 
@@ -12,7 +12,7 @@ from ops.plan.status import Survey
 BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
 BYTES_PER_FRAME = {FULL: 7000, CLASSIC: 2000}
 BYTES_PER_RETURN, BYTES_PER_PROMPT, BYTES_PER_TOKEN = 10, 40, 3
-BYTES_OF_SMALL_FILES = 20_000
+BYTES_OF_SMALL_FILES, BYTES_OF_A_VIDEO = 20_000, 2_000_000
 TYPICAL_EPISODE = 170
 
 
@@ -21,6 +21,7 @@ class Needs:
     labels: int  # exact where the prompts exist; repeats are not taken off
     evaluation_labels_at_most: int  # if every episode ran to the cap
     disk_bytes: int  # in the store, with MLflow's copies of checkpoints, and without the label cache
+    online_labels: int = 0
 
 
 def estimate_needs(survey: Survey, counted: Collection[str] = ()) -> Needs:
@@ -42,6 +43,8 @@ def estimate_needs(survey: Survey, counted: Collection[str] = ()) -> Needs:
         ),
         evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),
         disk_bytes=sum(BYTES_OF_SMALL_FILES + _bytes(plan, survey, step) for step in steps),
+        online_labels=sum(step.asset == "online_policy" and step.settings["arm"] == "real" for step in steps)
+        * (experiment.online.total_steps // experiment.labeller.every),
     )
 
 
@@ -68,7 +71,13 @@ def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
             snapshots = min(experiment.ppo.snapshots, experiment.ppo.updates)
             return 2 * snapshots * _weight_bytes(OBSERVATION_SIZES[game], step.settings["ppo"])
         case "trajectories" if step.slot.partition not in experiment.dataset.imported_shards:
-            return experiment.dataset.steps_per_shard * BYTES_PER_STEP[game]
+            per_step = BYTES_PER_FRAME if experiment.env.name in PIXEL_GAMES else BYTES_PER_STEP
+            return experiment.dataset.steps_per_shard * per_step[game]
+        case "online_policy":
+            snapshots = min(experiment.online.snapshots, experiment.online.updates)
+            return 2 * snapshots * _weight_bytes(OBSERVATION_SIZES[game], dict(experiment.awr))
+        case "video":
+            return BYTES_OF_A_VIDEO
         case "returns":
             return _steps(plan, step.slot.partition) * BYTES_PER_RETURN
         case "prompts":

@@ -4,10 +4,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ops.envs.settings import PIXEL_GAMES, EnvSettings
+from ops.envs.settings import GAMES, EnvSettings
 from ops.imports.settings import ImportedShard
 from ops.labels.settings import LabellerSettings, LabellerSpec
+from ops.online.starting import open_start, pinned_name
 from ops.plan.experiment import Experiment
+from ops.player.examples import read_examples
+from ops.player.settings import PlayerSpec
+from ops.player.wording import worded_for_player
+from ops.policies.card import PolicyCard
 from ops.text.settings import PromptSettings
 from ops.text.template import read_template
 from resources import plugins
@@ -18,6 +23,9 @@ from resources.models.revisions import ModelResolver, is_folder
 
 class Unresolved(Exception):
     """The model's revision can't be known offline."""
+
+
+OTHER_RULES = "You are playing a game. Earn as much reward as you can."
 
 
 class Pinned:
@@ -41,8 +49,6 @@ class Pinned:
     @cached_property
     def prompts(self) -> PromptSettings:
         labeller = self.experiment.labeller
-        if self.env.name in PIXEL_GAMES and labeller.inputs != "image":
-            raise BadInput(f"{self.env.name} has only frames. Set labeller.inputs to image.", field="labeller.inputs")
         if plugins.is_reference(labeller.template):
             return PromptSettings.part_of(labeller, template=self._module(labeller.template, "labeller.template"))
         text = read_template(
@@ -66,6 +72,38 @@ class Pinned:
         elif labeller.backend != "http" or labeller.width is None:  # with a width, a server's model is taken on trust
             pinned |= self._model(labeller)
         return LabellerSpec.part_of(labeller, **pinned)
+
+    @cached_property
+    def player(self) -> PlayerSpec:
+        player = self.experiment.player
+        usual = read_template("full").partition("{%")[0].strip() if self.env.name in GAMES else OTHER_RULES
+        examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
+        pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}
+        if player.backend != "openai":  # an endpoint's model is taken on trust
+            with worded_for_player():
+                if (model := self._models.resolve(player.model, player.revision)) is None:
+                    raise Unresolved
+            name = self._folder(player.model, model.revision) if is_folder(player.model) else player.model
+            pinned |= {"model": name, "revision": model.revision}
+        return PlayerSpec.part_of(player, **pinned)
+
+    @cached_property
+    def online_start(self) -> str:
+        online = self.experiment.online
+        if not online.starts_from_folder:
+            return online.start
+        card = PolicyCard.read(checkpoint := open_start(online.start))
+        if (
+            card.labeller
+            and card.reads_live_labels
+            and (changes := card.labeller.differences(self.labeller.for_using()))
+        ):
+            raise BadInput(
+                f"online.start was trained with another labeller: {'; '.join(changes.values())}. Use the same one.",
+                field=next(iter(changes)),
+            )
+        self.locations[pinned_name(checkpoint)] = online.start
+        return pinned_name(checkpoint)
 
     def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
         model = self._models.resolve(labeller.model, labeller.revision)

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ops.plan.experiment import Experiment
-from ops.plan.graph import GRAPH, OPS, Partition
+from ops.plan.graph import GRAPH, OPS
+from ops.plan.partitions import Partition
 from ops.plan.pinning import Pinned, Unresolved
 from ops.plan.selection import Selection
 from ops.settings import Settings, nearest

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ops.plan.experiment import Experiment
-from ops.plan.graph import GRAPH, Partition
+from ops.plan.graph import GRAPH
+from ops.plan.partitions import Partition
 from ops.settings import nearest
 from resources.errors import BadInput
 

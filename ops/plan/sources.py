@@ -1,6 +1,6 @@
-"""Finding an experiment's imported shards in a home.
+"""Finding an experiment's imported shards and recorded examples in a home.
 
-Plain numbers go to PPO's shards if there are any, and else to the first import's. The others are `NAME/number`. So
+Plain numbers go to played shards if there are any, and else to the first import's. The others are `NAME/number`. So
 a source can grow without renaming another's shards.
 """
 
@@ -11,8 +11,10 @@ from pydantic import Field
 from ops.dataset.settings import DatasetSettings
 from ops.envs.settings import PIXEL_GAMES
 from ops.imports.catalogue import Catalogue
-from ops.imports.settings import ImportedShard
+from ops.imports.settings import ImportedShard, RecordedRecipe
 from ops.plan.experiment import Experiment
+from ops.player.examples import FIELD, is_file_name
+from ops.recording.settings import EXAMPLES
 from resources.errors import BadInput
 from resources.home import Home
 
@@ -27,17 +29,34 @@ class _FoundDataset(DatasetSettings):
 
 def with_imports(experiment: Experiment, home: Home) -> Experiment:
     """The experiment, ready to be planned."""
+    experiment = _with_recorded_examples(experiment, home)
     dataset, found = experiment.dataset, dict[str, ImportedShard]()
     if not dataset.imported:
         return experiment
     for name in dataset.import_names:
         shards = Catalogue.read(home, name).shards
         _require_usable(experiment, home, name, shards)
-        is_first = not found and not dataset.plays_ppo
+        is_first = not found and not dataset.is_played
         found |= {str(number) if is_first else shard.partition: shard for number, shard in enumerate(shards)}
     if dataset.keep_labels and not any(shard.recipe.label_width for shard in found.values()):
         raise BadInput("dataset.keep_labels: no hidden states were imported. Turn it off.", field="dataset.keep_labels")
     return experiment.model_copy(update={"dataset": _FoundDataset.part_of(dataset, found=found)})
+
+
+def _with_recorded_examples(experiment: Experiment, home: Home) -> Experiment:
+    def file_of(name: str) -> str:
+        if not (path := home.recording(name) / EXAMPLES).is_file():
+            raise BadInput(
+                f"{FIELD}: {home.root} has no examples under the name {name}. "
+                f"Mark some in `craftline record --name {name}`, or give a .jsonl file.",
+                field=FIELD,
+            )
+        return str(path)
+
+    if not experiment.uses_player:
+        return experiment
+    files = tuple(source if is_file_name(source) else file_of(source) for source in experiment.player.examples)
+    return experiment.model_copy(update={"player": experiment.player.model_copy(update={"examples": files})})
 
 
 def _require_usable(experiment: Experiment, home: Home, name: str, shards: list[ImportedShard]) -> None:
@@ -48,7 +67,8 @@ def _require_usable(experiment: Experiment, home: Home, name: str, shards: list[
         raise BadInput(f"dataset.imported: {home.root} has no dataset {name}. {there}.", field="dataset.imported")
     if (environment := shards[0].recipe.environment) != experiment.env.name:
         raise BadInput(f"The import {name} is from {environment}. Set env.name to that.", field="env.name")
-    if experiment.labeller.reads_images and environment not in PIXEL_GAMES:
+    has_frames = environment in PIXEL_GAMES or all(isinstance(shard.recipe, RecordedRecipe) for shard in shards)
+    if experiment.dataset.labelled and experiment.labeller.reads_images and not has_frames:
         raise BadInput(
             f"The import {name} has no frames, and can't be replayed for them. Set labeller.inputs to text.",
             field="labeller.inputs",

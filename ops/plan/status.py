@@ -15,7 +15,7 @@ from resources.store.manifest import Manifest, step_name
 State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked"]
 
 MAX_CAUSES = 3
-_POLICY_ASSETS = ("awr_policy", "evaluation", "evaluation_curve")
+_POLICY_ASSETS = ("awr_policy", "online_policy", "evaluation", "evaluation_curve", "video")
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,9 @@ class Survey:
         return "fresh", None
 
     def _judge_unresolved(self, slot: Slot) -> tuple[State, str]:
-        model = self.plan.experiment.labeller.model
-        reason = f"labeller.model {model} has not been resolved on this machine"
+        experiment = self.plan.experiment
+        player = f" or player.model {experiment.player.model}" if experiment.uses_player else ""
+        reason = f"labeller.model {experiment.labeller.model}{player} has not been resolved on this machine"
         return "stale" if self._last_build(slot) else "missing", reason
 
     def _last_build(self, slot: Slot) -> Manifest | None:

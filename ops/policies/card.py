@@ -6,18 +6,21 @@ from typing import Self
 from ops.envs.settings import EnvSettings
 from ops.imports.settings import Layout
 from ops.labels.settings import LabellerSpec
+from ops.offline.settings import Fusion
+from ops.online.settings import ONLINE, arm_of
 from ops.settings import Settings
 from resources.files import write_json
 from resources.store.artifact import Artifact
 
-CHECKPOINT_ASSETS = ("ppo_policy", "awr_policy", "imported_policy")
+CHECKPOINT_ASSETS = ("ppo_policy", "awr_policy", "online_policy", "imported_policy")
 IMPORTED = "imported"
 CARD, WEIGHTS, CURVES = "policy.json", "weights.safetensors", "curves.parquet"
 SHUFFLE_BANK = "shuffle_bank.safetensors"
+_NEWER_KEYS = ("fusion", "memory", "has_bonus_values")
 
 
 class PolicyCard(Settings):
-    player: str  # `ppo`, `imported`, or an arm
+    player: str  # `ppo`, `imported`, an arm, or `online_` and an arm
     env: EnvSettings | None  # unknown for an imported network that fits no Craftax game
     observation_size: int
     action_count: int
@@ -28,6 +31,17 @@ class PolicyCard(Settings):
     snapshot_steps: tuple[int, ...] = ()
     frame_shape: tuple[int, ...] | None = None
     layout: Layout | None = None  # of an imported network
+    fusion: Fusion = "dual_concat"
+    memory: int = 0
+    has_bonus_values: bool = False
+
+    @property
+    def arm(self) -> str:
+        return arm_of(self.player)
+
+    @property
+    def is_flax(self) -> bool:
+        return self.player == "ppo" or self.player.startswith(ONLINE)
 
     @property
     def reads_labels(self) -> bool:
@@ -35,10 +49,12 @@ class PolicyCard(Settings):
 
     @property
     def reads_live_labels(self) -> bool:
-        return self.reads_labels and self.player != "shuffled"
+        return self.reads_labels and self.arm != "shuffled"
 
     def write(self, folder: Path) -> None:
-        write_json(folder / CARD, self.model_dump(mode="json"))
+        # Newer keys are left out at their defaults, so that the same weights keep the same digest.
+        unused = {key for key in _NEWER_KEYS if getattr(self, key) == type(self).model_fields[key].default}
+        write_json(folder / CARD, self.model_dump(mode="json", exclude=unused))
 
     @classmethod
     def read(cls, checkpoint: Artifact) -> Self:

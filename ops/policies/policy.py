@@ -1,8 +1,8 @@
 """A trained policy with NumPy in and out, whichever framework trained it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,8 +11,12 @@ from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
 
-Actor = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
-"""(N, observation_size) and maybe (N, label_width) -> (N, actions)"""
+
+class Actor(Protocol):
+    def run(
+        self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
+    ) -> tuple[np.ndarray, Any]:
+        """The `logits` or the `values` of (N, size) observations, and the memory after them, if it has any."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,37 @@ class Policy:
         """(..., observation_size), or frames as (..., H, W, 3) from 0 to 1 -> (..., actions).
 
         `hidden_states` are raw, as the labeller gave them. `real`, `shuffled` and some imported layouts need
-        them, and the other policies ignore them.
+        them, and the other policies ignore them. A policy with memory reads the first axis as time, from an
+        episode's start; to play step by step, use `start`.
         """
+        return self._read("logits", observations, hidden_states)
+
+    def values(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
+        """The critic's estimates of the discounted return, for what `logits` takes."""
+        if self.card.layout:
+            raise BadInput("An imported checkpoint keeps only its actor, so it has no values.")
+        return self._read("values", observations, hidden_states)
+
+    def start(self, worlds: int) -> "Acting":
+        """For playing so many worlds side by side."""
+        return Acting(self, np.zeros((worlds, self.card.memory), np.float32) if self.card.memory else None)
+
+    def _read(self, head: str, observations: ArrayLike, hidden_states: ArrayLike | None) -> np.ndarray:
+        rows, labels, leading = self._inputs(observations, hidden_states)
+        if self.card.memory and len(rows):
+            steps, memory = [], None
+            for step in np.split(rows, leading[0] if leading else 1):
+                output, memory = self._actor.run(head, step, None, memory)
+                steps.append(output)
+            outputs = np.concatenate(steps)
+        else:
+            outputs, _ = self._actor.run(head, rows, labels, None)
+        return outputs.reshape((*leading, *outputs.shape[1:]))
+
+    def _inputs(
+        self, observations: ArrayLike, hidden_states: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray | None, tuple[int, ...]]:
+        """As rows, with the shape that they came in."""
         card = self.card
         if card.frame_shape and np.shape(observations)[-3:] == card.frame_shape:
             observations = np.reshape(observations, (*np.shape(observations)[:-3], card.observation_size))
@@ -46,18 +79,38 @@ class Policy:
                 )
         elif card.label_width:
             labels = np.zeros((len(rows), card.label_width), np.float32)
-        return self._actor(rows, labels).reshape(*leading, card.action_count)
+        return rows, labels, leading
+
+
+@dataclass
+class Acting:
+    """A policy in play. Each call of `logits` is one step, with a row for each world."""
+
+    _policy: Policy
+    _memory: np.ndarray | None
+
+    def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
+        rows, labels, _ = self._policy._inputs(observations, hidden_states)
+        if self._memory is not None and len(rows) != len(self._memory):
+            raise BadInput(f"Pass one observation for each of the {len(self._memory)} worlds.", field="observations")
+        logits, self._memory = self._policy._actor.run("logits", rows, labels, self._memory)
+        return logits
+
+    def forget(self, worlds: np.ndarray | int) -> None:
+        """Call when these worlds, by number or by mask, start new episodes."""
+        if self._memory is not None:
+            self._memory[worlds] = 0
 
 
 def load_policy(path: Path | str, *, device: str = "auto") -> Policy:
-    """Load the `ppo_policy`, `awr_policy` or `imported_policy` artifact at `path`."""
+    """Load the `ppo_policy`, `awr_policy`, `online_policy` or `imported_policy` artifact at `path`."""
     return policy_of(Artifact.open(path, *CHECKPOINT_ASSETS), device)
 
 
 def policy_of(checkpoint: Artifact, device: str, snapshot: int = -1) -> Policy:
     card = PolicyCard.read(checkpoint)
     # Imported here, so that a policy needs only the framework that trained it.
-    if card.player == "ppo":
+    if card.is_flax:
         from ops.ppo.actor import load_ppo_actor
 
         return Policy(card, load_ppo_actor(checkpoint, card, device, snapshot))

@@ -1,7 +1,8 @@
-"""Acting with a stored PPO snapshot."""
+"""Acting with a stored Flax policy: PPO's, or an online arm's."""
 
 import functools
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,15 +16,40 @@ from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 
 
-def load_ppo_actor(
-    checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int
-) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+def network_of(card: PolicyCard) -> ActorCritic:
+    return ActorCritic(
+        card.action_count,
+        card.width,
+        card.depth,
+        frame_shape=card.frame_shape,
+        shares_frames=card.player == "ppo",
+        memory=card.memory,
+        has_bonus_values=card.has_bonus_values,
+        label_width=card.label_width or 0,
+        fusion=card.fusion,
+    )
+
+
+@dataclass(frozen=True)
+class FlaxActor:
+    network: ActorCritic
+    params: Params
+
+    def run(
+        self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
+    ) -> tuple[np.ndarray, Any]:
+        inputs = observations if labels is None else np.hstack([observations, labels])
+        outputs, memory = _run(self.network, head, self.params, inputs, memory)
+        return np.array(outputs), memory if memory is None else np.array(memory)
+
+
+def load_ppo_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> FlaxActor:
     prepare_jax(device)
-    network = ActorCritic(card.action_count, card.width, card.depth)
-    params = jax.device_put(unflatten_dict(read_tensors(checkpoint, snapshot_file(card, snapshot)), sep="/"))
-    return lambda observations, _: np.array(_logits(network, params, observations))
+    params = unflatten_dict(read_tensors(checkpoint, snapshot_file(card, snapshot)), sep="/")
+    return FlaxActor(network_of(card), jax.device_put(params))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _logits(network: ActorCritic, params: Params, observations: jax.Array) -> jax.Array:
-    return forward_sparsely(network, params, observations)[0]
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(network: ActorCritic, head: str, params: Params, inputs: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
+    outputs = forward_sparsely(network, params, inputs, memory)
+    return getattr(outputs, head), outputs.memory

@@ -22,7 +22,7 @@ class Devices:
     def choose(cls, settings: PpoSettings, kind: str, wanted: int | None) -> Self:
         """`wanted` devices, or else as many as can share the work evenly."""
         present = jax.local_devices(backend=None if kind == "auto" else kind)
-        batch = settings.steps_per_update // settings.minibatches
+        batch = (settings.num_envs if settings.memory else settings.steps_per_update) // settings.minibatches
         possible = [n for n in range(1, len(present) + 1) if settings.num_envs % n == 0 and batch % n == 0]
         if wanted and wanted not in possible:
             raise BadInput(

@@ -1,47 +1,99 @@
-"""PPO's network: separate tanh towers for the actor and the critic."""
+"""PPO's network: separate tanh towers for the actor and the critic, with the parts that its variants add."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+
+from ops.offline.settings import Fusion
+from ops.ppo.layers import FrameEncoder, Gru, dense, fuse
 
 Params = Any
 
 
+class Outputs(NamedTuple):
+    logits: jax.Array  # (..., actions)
+    values: jax.Array
+    bonus_values: Any  # like `values`, or None
+    memory: Any  # (worlds, units) after the last observation, or None
+
+
 class Tower(nn.Module):
     width: int
-    depth: int
+    layers: range  # by the numbers in their names
     outputs: int
     output_scale: float
+    frame_shape: tuple[int, ...] | None
+    fusion: Fusion
 
     @nn.compact
-    def __call__(self, features: jax.Array) -> jax.Array:
-        for layer in range(self.depth):
-            dense = nn.Dense(self.width, kernel_init=nn.initializers.orthogonal(2**0.5), name=f"hidden_{layer}")
-            features = nn.tanh(dense(features))
-        output = nn.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.output_scale), name="output")
-        return output(features)
+    def __call__(self, features: jax.Array, labels: jax.Array | None) -> jax.Array:
+        if self.frame_shape:
+            features = FrameEncoder(self.frame_shape, name="frames")(features)
+        for layer in self.layers:
+            features = nn.tanh(dense(self.width, f"hidden_{layer}")(features))
+            if layer == 0 and labels is not None:
+                features = fuse(self, self.fusion, features, labels)
+        return dense(self.outputs, "output", self.output_scale)(features)
 
 
 class ActorCritic(nn.Module):
+    """Without memory or shared frames, this is the offline learner's network, so its weights can cross over."""
+
     action_count: int
     width: int
     depth: int
+    frame_shape: tuple[int, ...] | None = None
+    shares_frames: bool = False  # one encoder for both towers, at half the cost
+    memory: int = 0  # units of a GRU, which follows a first layer that the towers share
+    has_bonus_values: bool = False
+    label_width: int = 0  # each observation ends with a raw label this wide
+    fusion: Fusion = "dual_concat"
 
-    def setup(self) -> None:
-        self.actor = Tower(self.width, self.depth, self.action_count, output_scale=0.01)
-        self.critic = Tower(self.width, self.depth, 1, output_scale=1.0)
+    @nn.compact
+    def __call__(self, features: jax.Array, memory: jax.Array | None = None, ended: jax.Array | None = None) -> Outputs:
+        """(..., size). With memory: one step as (worlds, size), or (worlds, steps, size) with `ended`."""
+        labels = None
+        if self.label_width:
+            features, labels = features[..., : -self.label_width], self._normalised(features[..., -self.label_width :])
+        if self.frame_shape and self.shares_frames:
+            features = FrameEncoder(self.frame_shape, name="frames")(features)
+        if self.memory:
+            features = nn.tanh(dense(self.width, "hidden_0")(features))
+            remembered, memory = Gru(self.memory, name="memory")(features, memory, ended)
+            features = jnp.concatenate([features, remembered], axis=-1)
 
-    def __call__(self, observations: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """(..., observation_size) -> logits (..., actions) and values (...)."""
-        return self.actor(observations), self.critic(observations)[..., 0]
+        layers, own_frames = range(bool(self.memory), self.depth), None if self.shares_frames else self.frame_shape
+        actor = Tower(self.width, layers, self.action_count, 0.01, own_frames, self.fusion, name="actor")
+        critic = Tower(self.width, layers, 1 + self.has_bonus_values, 1.0, own_frames, self.fusion, name="critic")
+        values = critic(features, labels)
+        return Outputs(
+            actor(features, labels), values[..., 0], values[..., 1] if self.has_bonus_values else None, memory
+        )
+
+    @nn.nowrap
+    def empty_memory(self, worlds: int) -> jax.Array | None:
+        return jnp.zeros((worlds, self.memory)) if self.memory else None
+
+    def _normalised(self, labels: jax.Array) -> jax.Array:
+        """The statistics are saved with the weights, and never trained."""
+        mean = self.param("label_mean", nn.initializers.zeros, (self.label_width,))
+        std = self.param("label_std", nn.initializers.ones, (self.label_width,))
+        return jax.lax.stop_gradient((labels - mean) / std)
 
 
-def forward(network: ActorCritic, params: Params, observations: jax.Array) -> tuple[jax.Array, jax.Array]:
+def forward(
+    network: ActorCritic,
+    params: Params,
+    observations: jax.Array,
+    memory: jax.Array | None = None,
+    ended: jax.Array | None = None,
+) -> Outputs:
     """`network.apply`, typed. Under jit, a tower whose output is unused is not computed."""
-    outputs: Any = network.apply({"params": params}, observations)
+    outputs: Any = network.apply({"params": params}, observations, memory, ended)
     return outputs
 
 
 def log_prob_of(logits: jax.Array, actions: jax.Array) -> jax.Array:
-    return jax.numpy.take_along_axis(jax.nn.log_softmax(logits), actions[..., None], axis=-1)[..., 0]
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), actions[..., None], axis=-1)[..., 0]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.ppo.network import ActorCritic, Params, forward
+from ops.ppo.network import ActorCritic, Outputs, Params, forward
 
 Tree = TypeVar("Tree")
 
@@ -20,17 +20,22 @@ ACTING_SHARE = 1 / 8  # one step of 64 worlds sets about a tenth of the full gam
 SIZE_STEP = 256  # the update is compiled again for each number of columns
 
 
-def forward_sparsely(network: ActorCritic, params: Params, observations: jax.Array) -> tuple[jax.Array, jax.Array]:
+def can_narrow(network: ActorCritic) -> bool:
+    """Whether its first layers take the observation as it is."""
+    return not network.frame_shape and not network.label_width
+
+
+def forward_sparsely(network: ActorCritic, params: Params, observations: jax.Array, memory: Any = None) -> Outputs:
     """`forward` for (N, size), reading only the columns that some row sets, if they are few."""
-    if observations.shape[1] < MIN_COLUMNS:
-        return forward(network, params, observations)
+    if observations.shape[1] < MIN_COLUMNS or not can_narrow(network):
+        return forward(network, params, observations, memory)
     is_set, room = observations.any(axis=0), int(observations.shape[1] * ACTING_SHARE)
 
-    def on_set_columns() -> tuple[jax.Array, jax.Array]:
+    def on_set_columns() -> Outputs:
         [columns] = jnp.nonzero(is_set, size=room, fill_value=is_set.argmin())
-        return forward(network, narrow(params, columns), observations[:, columns])
+        return forward(network, narrow(params, columns), observations[:, columns], memory)
 
-    return jax.lax.cond(is_set.sum() <= room, on_set_columns, lambda: forward(network, params, observations))
+    return jax.lax.cond(is_set.sum() <= room, on_set_columns, lambda: forward(network, params, observations, memory))
 
 
 def columns_to_train(optimiser: Any, observations: jax.Array) -> np.ndarray | None:

@@ -1,18 +1,20 @@
 """PPO's outer loop: collect, then update. Its whole state can be saved and restored."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.environment import Environment
+from ops.envs.resets import Batch
 from ops.envs.worlds import Worlds
-from ops.ppo.collector import Playing, ScanCollector
+from ops.ppo.bonuses import Bonus
+from ops.ppo.collector import Collector, Playing, ScanCollector
 from ops.ppo.devices import Devices
 from ops.ppo.network import ActorCritic
-from ops.ppo.settings import PpoSettings
+from ops.ppo.settings import PpoSettings, UpdateSettings
 from ops.ppo.update import PpoUpdate
 from ops.randomness import key_for
 from resources.errors import CraftlineError
@@ -20,18 +22,26 @@ from resources.errors import CraftlineError
 CurvePoint = dict[str, float | None]
 
 
-class PpoTrainer:
-    def __init__(self, env: Environment, settings: PpoSettings, seed: int, devices: Devices | None = None) -> None:
-        self._devices = devices or Devices()
-        self.network = ActorCritic(env.spec.action_count, settings.width, settings.depth)
-        ratio = settings.reset_ratio if settings.resets == "optimistic" else None
-        self._collector = ScanCollector(env, self.network, settings.rollout_steps, ratio)
-        self._update = PpoUpdate(self.network, settings, self._devices)
-        self._settings, self._seed = settings, seed
+class Trainer:
+    def __init__(
+        self,
+        collector: Collector,
+        worlds: Batch,
+        settings: UpdateSettings,
+        seed: int,
+        *,
+        floors: Sequence[str] = (),
+        bonus: Bonus | None = None,
+        devices: Devices | None = None,
+    ) -> None:
+        self.network, self.settings, self._devices = collector.network, settings, devices or Devices()
+        self._collector, self._update = collector, PpoUpdate(self.network, settings, self._devices)
+        self._seed, self._floors, self._bonus = seed, floors, bonus
 
-        worlds = Worlds(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
-        self._playing = Playing(worlds, jnp.zeros(settings.num_envs, jnp.float32))
-        self.learning = self._update.start(key_for("ppo weights", seed), worlds.observations)
+        count = settings.num_envs
+        self._playing = Playing(worlds, jnp.zeros(count, jnp.float32), self.network.empty_memory(count))
+        self.learning = self._update.start(self._key("weights"), worlds.observations)
+        self._exploring = bonus.start(self._key("bonus weights"), worlds.observations) if bonus else None
         self.curve: list[CurvePoint] = []
 
     @property
@@ -39,35 +49,58 @@ class PpoTrainer:
         return len(self.curve)
 
     def train_once(self) -> None:
-        rollout_key = key_for("ppo rollout", self._seed, self.updates_done)
-        update_key = key_for("ppo update", self._seed, self.updates_done)
+        done, logged = self.updates_done, dict[str, jax.Array]()
         self.learning, self._playing = self._devices.copy(self.learning), self._devices.split(self._playing)
-        self._playing, rollout, finished = self._collector.collect(self.learning.params, self._playing, rollout_key)
-        self.learning, metrics = self._update.update(self.learning, rollout, update_key)
+        collected = self._collector.collect(self.learning.params, self._playing, self._key("rollout", done))
+        self._playing, rollout, finished = collected
+        if self._bonus and self._exploring:
+            exploring = self._devices.copy(self._exploring)
+            self._exploring, rollout, logged = self._bonus.reward(exploring, rollout, self._key("bonus", done))
+        self.learning, metrics = self._update.update(self.learning, rollout, self._key("update", done))
 
-        losses = {name: float(value) for name, value in metrics._asdict().items()}
+        losses = {name: float(value) for name, value in (metrics._asdict() | logged).items()}
         if not all(map(math.isfinite, losses.values())):
+            field = f"{self.settings.section}.learning_rate"
             raise CraftlineError(
-                f"PPO's loss is not finite at update {self.updates_done + 1}. "
-                "Lower ppo.learning_rate, and check the environment's rewards and observations.",
-                field="ppo.learning_rate",
+                f"PPO's loss is not finite at update {done + 1}. "
+                f"Lower {field}, and check the environment's rewards and observations.",
+                field=field,
             )
-        episodes = int(finished.episodes)
+        episodes, totals = int(finished.episodes), {"episode_return": float(finished.total_return)}
+        totals |= {f"reached_{floor}": int(count) for floor, count in zip(self._floors, finished.floors, strict=True)}
+        means = {name: total / episodes if episodes else None for name, total in totals.items()}
         self.curve.append(
-            {
-                "step": (self.updates_done + 1) * self._settings.steps_per_update,
-                "episodes": episodes,
-                "episode_return": float(finished.total_return) / episodes if episodes else None,
-                **losses,
-            }
+            {"step": (done + 1) * self.settings.steps_per_update, "episodes": episodes, **means, **losses}
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        leaves = jax.tree.leaves((self.learning, self._playing))
+        leaves = jax.tree.leaves((self.learning, self._playing, self._exploring))
         return {str(position): np.asarray(leaf) for position, leaf in enumerate(leaves)}
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        structure = jax.tree.structure((self.learning, self._playing))
+        structure = jax.tree.structure((self.learning, self._playing, self._exploring))
         leaves = [jnp.asarray(arrays[str(position)]) for position in range(len(arrays))]
-        self.learning, self._playing = jax.tree.unflatten(structure, leaves)
+        self.learning, self._playing, self._exploring = jax.tree.unflatten(structure, leaves)
         self.curve = curve
+
+    def _key(self, purpose: str, *numbers: int) -> np.ndarray:
+        return key_for(f"{self.settings.section} {purpose}", self._seed, *numbers)
+
+
+class PpoTrainer(Trainer):
+    """The agent that the `ppo` settings describe."""
+
+    def __init__(self, env: Environment, settings: PpoSettings, seed: int, devices: Devices | None = None) -> None:
+        network = ActorCritic(
+            env.spec.action_count,
+            settings.width,
+            settings.depth,
+            frame_shape=env.spec.frame_shape,
+            shares_frames=True,
+            memory=settings.memory,
+            has_bonus_values=settings.bonus == "rnd",
+        )
+        collector = ScanCollector(env, network, settings.rollout_steps, settings.optimistic_ratio)
+        worlds = Worlds(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
+        bonus = Bonus.of(env.spec, settings)
+        super().__init__(collector, worlds, settings, seed, floors=env.spec.floors, bonus=bonus, devices=devices)

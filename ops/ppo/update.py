@@ -2,31 +2,33 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from ops.ppo.descent import Learning, descend
 from ops.ppo.devices import Devices
 from ops.ppo.network import ActorCritic, Params, forward, log_prob_of
-from ops.ppo.rollout import Rollout, estimate_advantages
-from ops.ppo.settings import PpoSettings
-from ops.ppo.sparsity import columns_to_train, narrow, widen
-
-
-class Learning(NamedTuple):
-    params: Params
-    optimiser: optax.OptState
+from ops.ppo.rollout import Rollout, estimate_advantages, estimate_bonus_advantages
+from ops.ppo.settings import UpdateSettings
+from ops.ppo.sparsity import can_narrow, columns_to_train, narrow, widen
 
 
 class Minibatch(NamedTuple):
+    """Rows are steps. With memory they are worlds, each with all its steps in order."""
+
     observations: jax.Array
     actions: jax.Array
     log_probs: jax.Array
     values: jax.Array
     advantages: jax.Array
+    bonus_values: Any = None
+    bonus_advantages: Any = None
+    ended: Any = None
+    memory: Any = None
 
 
 class Metrics(NamedTuple):
@@ -40,7 +42,7 @@ class Metrics(NamedTuple):
 @dataclass(frozen=True)
 class PpoUpdate:
     network: ActorCritic
-    settings: PpoSettings
+    settings: UpdateSettings
     devices: Devices = field(default_factory=Devices)
 
     @property
@@ -56,7 +58,9 @@ class PpoUpdate:
         return Learning(params, self.optimiser.init(params))
 
     def update(self, learning: Learning, rollout: Rollout, key: ArrayLike) -> tuple[Learning, Metrics]:
-        columns = columns_to_train(learning.optimiser, rollout.observations)
+        if self.network.frame_shape:
+            return descend(self, learning, *self._minibatches(rollout, key), is_stepwise=True)
+        columns = columns_to_train(learning.optimiser, rollout.observations) if can_narrow(self.network) else None
         if columns is None:
             return self.update_densely(learning, rollout, key)
         return self._update_columns(learning, rollout, key, columns)
@@ -71,34 +75,43 @@ class PpoUpdate:
 
     @functools.partial(jax.jit, static_argnums=0)
     def update_densely(self, learning: Learning, rollout: Rollout, key: jax.Array) -> tuple[Learning, Metrics]:
-        s = self.settings
+        return descend(self, learning, *self._minibatches(rollout, key))
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def _minibatches(self, rollout: Rollout, key: jax.Array) -> tuple[Minibatch, jax.Array]:
+        """All rows, and which of them each gradient step takes."""
+        s, bonus_advantages = self.settings, None
+        if rollout.bonus_values is not None:
+            bonus_advantages = estimate_bonus_advantages(rollout, s.gamma, s.gae_lambda)
+        elif rollout.bonuses is not None:
+            rollout = rollout._replace(rewards=rollout.rewards + rollout.bonuses)
         advantages = estimate_advantages(rollout, s.gamma, s.gae_lambda)
-        steps = Minibatch(rollout.observations, rollout.actions, rollout.log_probs, rollout.values, advantages)
-        steps = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.devices.copy(steps))
+        played = (rollout.observations, rollout.actions, rollout.log_probs, rollout.values)
+        rows = self.devices.copy(Minibatch(*played, advantages, rollout.bonus_values, bonus_advantages))
+        if self.network.memory:
+            rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rows._replace(ended=rollout.ended))
+            rows = rows._replace(memory=rollout.memory)
+        else:
+            rows = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
+        shuffle = jax.vmap(lambda key: jax.random.permutation(key, len(rows.actions)))
+        return rows, shuffle(jax.random.split(key, s.epochs)).reshape(s.epochs * s.minibatches, -1)
 
-        def descend(learning: Learning, rows: jax.Array) -> tuple[Learning, Metrics]:
-            batch = self.devices.split(jax.tree.map(lambda leaf: leaf[rows], steps))
-            gradients, metrics = jax.grad(self.loss, has_aux=True)(learning.params, batch)
-            changes, optimiser = self.optimiser.update(gradients, learning.optimiser)
-            return Learning(optax.apply_updates(learning.params, changes), optimiser), metrics
-
-        shuffle = jax.vmap(lambda key: jax.random.permutation(key, len(steps.actions)))
-        order = shuffle(jax.random.split(key, s.epochs)).reshape(s.epochs * s.minibatches, -1)
-        learning, metrics = jax.lax.scan(descend, learning, order)
-        return learning, jax.tree.map(jnp.mean, metrics)
+    def gradients(self, params: Params, batch: Minibatch) -> tuple[Params, Metrics]:
+        return jax.grad(self.loss, has_aux=True)(params, self.devices.split(batch))
 
     def loss(self, params: Params, batch: Minibatch) -> tuple[jax.Array, Metrics]:
         s = self.settings
-        logits, values = forward(self.network, params, batch.observations)
+        logits, values, bonus_values, _ = forward(self.network, params, batch.observations, batch.memory, batch.ended)
+
+        advantages, value_loss = batch.advantages, self._value_loss(values, batch.values, batch.advantages)
+        if bonus_values is not None:
+            advantages += batch.bonus_advantages
+            value_loss += self._value_loss(bonus_values, batch.bonus_values, batch.bonus_advantages)
 
         log_ratio = log_prob_of(logits, batch.actions) - batch.log_probs
         ratio = jnp.exp(log_ratio)
-        advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         policy_loss = -jnp.minimum(ratio * advantages, ratio.clip(1 - s.clip, 1 + s.clip) * advantages).mean()
-
-        targets = batch.values + batch.advantages
-        clipped_values = batch.values + (values - batch.values).clip(-s.clip, s.clip)
-        value_loss = 0.5 * jnp.maximum((values - targets) ** 2, (clipped_values - targets) ** 2).mean()
 
         entropy = -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(axis=-1).mean()
         metrics = Metrics(
@@ -109,3 +122,8 @@ class PpoUpdate:
             clipped_share=(jnp.abs(ratio - 1) > s.clip).mean(),
         )
         return policy_loss + s.value_weight * value_loss - s.entropy_weight * entropy, metrics
+
+    def _value_loss(self, values: jax.Array, old_values: jax.Array, advantages: jax.Array) -> jax.Array:
+        targets, clip = old_values + advantages, self.settings.clip
+        clipped = old_values + (values - old_values).clip(-clip, clip)
+        return 0.5 * jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2).mean()

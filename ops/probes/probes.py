@@ -1,5 +1,6 @@
 """The `probes` asset: the same linear probes from the labels, from the observations, and from shuffled labels."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ def build(job: Job[ProbesRecipe]) -> Summary:
     write_json(job.output / PROBES, {"samples": len(seen), "episodes": episodes, "targets": scores})
 
     rows = evenly_spaced(len(seen), SAVED_ROWS)
-    packed: Packed = shard.codec.pack(sample.observations[rows])
+    packed: Packed = replace(shard.codec, is_bytes=False).pack(sample.observations[rows])
     write_tensors(
         job.output / SAMPLE, packed._asdict() | {"labels": sample.labels[rows], "episodes": sample.episodes[rows]}
     )

@@ -1,6 +1,5 @@
 """Figures, as data URIs that a page or Dagster's UI can embed."""
 
-import base64
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from ops.online.settings import ONLINE, arm_of
+from ops.report.pages import data_uri
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
     "baseline": "#0072b2",
@@ -19,8 +21,10 @@ COLOURS = {
     "shuffled": "#cc79a7",
     "bc": "#e69f00",
     "ppo": "#333333",
+    "llm": "#56b4e9",
     "random": "#888888",
 }
+PPO_PANELS = {"episode_return": "Return of training episodes", "entropy": "Entropy", "value_loss": "Value loss"}
 _SPLITS = {"": COLOURS["baseline"], "validation_": COLOURS["real"]}
 AWR_PANELS = {
     "negative_log_likelihood": "Training negative log-likelihood",
@@ -37,7 +41,7 @@ def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zer
     figure = Figure((8.5, 0.75 + 0.36 * len(rows)), layout="constrained")
     axes = _plain(figure.subplots())
     for position, (name, row) in enumerate(rows.items()):
-        colour = COLOURS.get(row.get("player", name.split()[0]), COLOURS["ppo"])
+        colour = COLOURS.get(arm_of(row.get("player", name.split()[0])), COLOURS["ppo"])
         if row["interval"]:
             axes.plot(row["interval"], [position] * 2, color=colour, linewidth=2)
         seeds = row.get("seed_means", [])
@@ -50,13 +54,27 @@ def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zer
     return _data_uri(figure)
 
 
-def ppo_plot(curves: pl.DataFrame) -> str:
-    figure = Figure((8.5, 2.5), layout="constrained")
-    panels = {"episode_return": "Return of training episodes", "entropy": "Entropy", "value_loss": "Value loss"}
-    for axes, (column, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        _draw_curve(axes, curves, column, COLOURS["ppo"])
-        _plain(axes).set_title(title, fontsize=10)
+def ppo_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
+    """A line for each seed of each arm, or the one line of `ppo`."""
+    figure = Figure((8.5, 2.5 + 0.3 * (len(curves) > 1)), layout="constrained")
+    for axes, (column, title) in zip(figure.subplots(1, 3), PPO_PANELS.items(), strict=True):
+        lines = _draw_arms(axes, curves, column, title)
         axes.set_xlabel("environment steps")
+    if len(curves) > 1:
+        figure.legend(lines, curves, loc="outside upper center", ncols=5, frameon=False)
+    return _data_uri(figure)
+
+
+def floors_plot(curves: pl.DataFrame) -> str | None:
+    """None if the game has no floors, or none was reached."""
+    reached = [column for column in curves.columns if column.startswith("reached_") and curves[column].sum()]
+    if not reached:
+        return None
+    figure = Figure((8.5, 2.3), layout="constrained")
+    axes = _plain(figure.subplots())
+    lines = [_draw_curve(axes, curves, column, f"C{number}") for number, column in enumerate(reached)]
+    axes.legend(lines, [column.replace("_", " ") for column in reached], frameon=False, fontsize=8)
+    axes.set(xlabel="environment steps", ylabel="share of episodes")
     return _data_uri(figure)
 
 
@@ -64,10 +82,9 @@ def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
     """A line for each seed of each arm."""
     figure = Figure((8.5, 5), layout="constrained")
     for axes, (column, title) in zip(figure.subplots(2, 3, sharex=True).flat, AWR_PANELS.items(), strict=True):
-        lines = {arm: [_draw_curve(axes, seed, column, COLOURS[arm]) for seed in curves[arm]] for arm in curves}
-        _plain(axes).set_title(title, fontsize=10)
+        lines = _draw_arms(axes, curves, column, title)
     figure.supxlabel("gradient steps", fontsize=10)
-    figure.legend([drawn[0] for drawn in lines.values()], lines, loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(lines, curves, loc="outside upper center", ncols=5, frameon=False)
     return _data_uri(figure)
 
 
@@ -75,14 +92,15 @@ def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
     """Evaluated returns along training. PPO counts its steps differently, so it has its own panel."""
     panels: dict[str, list[str]] = {}
     for name in curves:
-        panels.setdefault("environment steps" if name.split()[0] == "ppo" else "gradient steps", []).append(name)
+        is_ppo = name.split()[0] == "ppo" or name.startswith(ONLINE)
+        panels.setdefault("environment steps" if is_ppo else "gradient steps", []).append(name)
     figure = Figure((8.5, 3.2), layout="constrained")
     for axes, (unit, names) in zip(
         figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels.items(), strict=True
     ):
         for name in names:
             steps, means, intervals = ([point[key] for point in curves[name]] for key in ("step", "mean", "interval"))
-            [line] = axes.plot(steps, means, ".-", color=COLOURS.get(name), label=name)
+            [line] = axes.plot(steps, means, ".-", color=COLOURS.get(arm_of(name)), label=name)
             if all(intervals):
                 axes.fill_between(steps, *np.transpose(intervals), color=line.get_color(), alpha=0.12, linewidth=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -112,6 +130,13 @@ def frame_image(frame: np.ndarray) -> str:
     return _data_uri(figure)
 
 
+def _draw_arms(axes: Axes, curves: Mapping[str, Sequence[pl.DataFrame]], column: str, title: str) -> list[Any]:
+    """Returns one line of each arm, for a legend."""
+    lines = [[_draw_curve(axes, seed, column, COLOURS[arm]) for seed in seeds] for arm, seeds in curves.items()]
+    _plain(axes).set_title(title, fontsize=10)
+    return [own[0] for own in lines]
+
+
 def _draw_curve(axes: Axes, curves: pl.DataFrame, column: str, colour: str) -> Any:
     points = curves.select("step", column).drop_nulls()
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -137,4 +162,4 @@ def _plain(axes: Axes) -> Axes:
 def _data_uri(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+    return data_uri(image.getvalue(), "png")

@@ -4,7 +4,10 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
+import polars as pl
+
 from ops.evaluation.results import Results
+from ops.evaluation.settings import VIDEO
 from ops.job import Job
 from ops.offline.settings import ARMS_WITH_LABELS
 from ops.plan.graph import GRAPH
@@ -13,7 +16,7 @@ from ops.policies.policy import policy_of
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
-from ops.report.pages import render_page
+from ops.report.pages import data_uri, render_page
 from ops.report.settings import PAGE, SUMMARY, ReportRecipe
 from ops.report.summary import mean_curves, summarise
 from ops.settings import flatten
@@ -23,7 +26,17 @@ from resources.store.manifest import Summary
 from resources.store.tables import read_table
 
 # These name a partition. The other settings are the same throughout an experiment.
-_PARTITION_KEYS = ("shard", "arm", "player", "training_seed", "label_width", "labeller")
+_PARTITION_KEYS = (
+    "shard",
+    "arm",
+    "player",
+    "training_seed",
+    "label_width",
+    "labeller",
+    "llm.examples",
+    "world",
+    "steps",
+)
 
 
 def build(job: Job[ReportRecipe]) -> Summary:
@@ -46,6 +59,7 @@ def build(job: Job[ReportRecipe]) -> Summary:
         earned=sorted((name for name in rates if rates[name]), key=lambda name: -rates[name]),
         never_earned=[name for name in rates if not rates[name]],
         figures=_figures(job, summary),
+        video=next((video.manifest.summary for video in job.all("video")), None),
         ancestors=ancestors,
         settings=_settings(ancestors),
     )
@@ -65,16 +79,17 @@ def _probing(job: Job[ReportRecipe]) -> dict[str, Any]:
     return {"probes": probes.read_json(PROBES), "swaps": swaps}
 
 
-def _figures(job: Job[ReportRecipe], summary: dict[str, Any]) -> dict[str, str]:
-    curves = defaultdict(list)
-    for policy in job.all("awr_policy"):
-        curves[policy.manifest.settings["arm"]].append(read_table(policy, CURVES))
-    figures = {
+def _figures(job: Job[ReportRecipe], summary: dict[str, Any]) -> dict[str, str | None]:
+    figures: dict[str, str | None] = {
         "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),
-        "awr": plots.awr_plot(curves),
+        "awr": plots.awr_plot(_curves_by_arm(job, "awr_policy")),
     }
-    for ppo in job.all("ppo_policy"):
-        figures["ppo"] = plots.ppo_plot(read_table(ppo, CURVES))
+    for curves in (read_table(ppo, CURVES) for ppo in job.all("ppo_policy")):
+        figures |= {"ppo": plots.ppo_plot({"ppo": [curves]}), "floors": plots.floors_plot(curves)}
+    if job.all("online_policy"):
+        figures["online"] = plots.ppo_plot(_curves_by_arm(job, "online_policy"))
+    for video in job.all("video"):
+        figures["video"] = data_uri(video.read_bytes(VIDEO), "gif")
     if summary["curves"]:
         figures["curves"] = plots.curves_plot(summary["curves"])
     if differences := summary["differences"]:
@@ -82,8 +97,17 @@ def _figures(job: Job[ReportRecipe], summary: dict[str, Any]) -> dict[str, str]:
     return figures
 
 
+def _curves_by_arm(job: Job[ReportRecipe], asset: str) -> dict[str, list[pl.DataFrame]]:
+    curves = defaultdict(list)
+    for policy in job.all(asset):
+        curves[policy.manifest.settings["arm"]].append(read_table(policy, CURVES))
+    return curves
+
+
 def _settings(ancestors: list[Ancestor]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for ref, artifact in ancestors:
         settings |= flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
-    return {key: value for key, value in settings.items() if key not in _PARTITION_KEYS}
+    return {
+        key: value for key, value in settings.items() if key not in _PARTITION_KEYS and not key.startswith("network")
+    }

@@ -9,6 +9,7 @@ import polars as pl
 from ops.evaluation.results import Results
 from ops.evaluation.settings import CURVE, REFERENCES
 from ops.evaluation.statistics import interval_over_seeds, t_interval
+from ops.online.settings import ONLINE
 from ops.report.verdict import judge, paired_differences
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
@@ -39,10 +40,15 @@ def summarise(results: Mapping[str, Mapping[int, Results]]) -> dict[str, Any]:
         name: measures[name] | {"interval": t_interval(pooled[name].returns)} for name in REFERENCES if name in pooled
     }
     differences = paired_differences(means)
-    verdict = judge(differences)
+    verdict, offline = judge(differences), {}
+    if any(arm.startswith(ONLINE) for arm in arms):
+        offline = {"offline": {"verdict": verdict.word, "explanation": verdict.explanation}}
+        verdict = judge(differences, ONLINE)
+        verdict = verdict._replace(explanation=f"This is about the online arms. {verdict.explanation}")
     return {
         "verdict": verdict.word,
         "explanation": verdict.explanation,
+        **offline,
         "scope": SCOPE,
         "arms": arms,
         "references": references,

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from ops.evaluation.statistics import Interval, interval_over_seeds
+from ops.online.settings import ONLINE, arm_of
 
 SeedMeans = Mapping[str, Mapping[int, float]]
 """arm -> training seed -> mean return"""
@@ -28,7 +29,9 @@ class Verdict(NamedTuple):
 
 def paired_differences(means: SeedMeans) -> dict[str, Difference]:
     differences = {}
-    for arm, control in COMPARISONS:
+    online = [(ONLINE + arm, ONLINE + control) for arm, control in COMPARISONS]
+    against_offline = [(player, arm_of(player)) for player in means if player.startswith(ONLINE)]
+    for arm, control in (*COMPARISONS, *online, *against_offline):
         if arm in means and control in means:
             paired = np.array([mean - means[control][seed] for seed, mean in means[arm].items()])
             differences[f"{arm} - {control}"] = Difference(
@@ -37,10 +40,12 @@ def paired_differences(means: SeedMeans) -> dict[str, Difference]:
     return differences
 
 
-def judge(differences: Mapping[str, Difference]) -> Verdict:
-    if not {"real - baseline", "real - shuffled"} <= differences.keys():
+def judge(differences: Mapping[str, Difference], family: str = "") -> Verdict:
+    """`family` is what the arms' names start with."""
+    needed = [f"{family}real - {family}{control}" for control in ("baseline", "shuffled")]
+    if not set(needed) <= differences.keys():
         return Verdict("no verdict", "A verdict needs the arms real, baseline and shuffled.")
-    baseline, shuffled = (differences[f"real - {control}"]["interval"] for control in ("baseline", "shuffled"))
+    baseline, shuffled = (differences[name]["interval"] for name in needed)
     if baseline is None or shuffled is None:
         return Verdict("no verdict", "One training seed can't show how much of a difference is chance.")
     if baseline[0] > 0 and shuffled[0] > 0:

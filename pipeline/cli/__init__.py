@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 
 import click
 
-from pipeline.cli import artifacts, cluster, data, experiments
+from pipeline.cli import artifacts, cluster, data, experiments, playing
 from pipeline.cli.output import Output
 from resources.errors import BadInput, CraftlineError
 
@@ -15,7 +15,7 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[*experiments.COMMANDS, *cluster.COMMANDS, *data.COMMANDS, *artifacts.COMMANDS],
+    commands=[*experiments.COMMANDS, *cluster.COMMANDS, *data.COMMANDS, *artifacts.COMMANDS, *playing.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="craftline")

@@ -25,7 +25,7 @@ _PATH = click.Path(path_type=Path, readable=False)
 def lineage(output: Output, path: Path, home: Path | None) -> None:
     """List the artifact at PATH and everything that it was made from."""
     artifact = Artifact.open(path)
-    ancestors = ancestry.lineage(_home_around(artifact, home).store, [artifact])
+    ancestors = ancestry.lineage(home_around(artifact, home).store, [artifact])
     artifacts = [
         {
             **ref.model_dump(),
@@ -100,14 +100,14 @@ def evaluate(
     home: Path | None,
     overrides: tuple[str, ...],
 ) -> None:
-    """Evaluate the PPO, AWR or imported checkpoint at PATH."""
+    """Evaluate the PPO, AWR, online or imported checkpoint at PATH."""
     from ops.evaluation.results import Results
     from ops.evaluation.statistics import t_interval
     from pipeline import evaluating
     from pipeline.server.addresses import using_server
 
     overrides += () if episodes is None else (f"evaluation.episodes={episodes}",)
-    place = _home_around(Artifact.open(path), home)
+    place = home_around(Artifact.open(path), home)
     if server and server_url:
         raise click.UsageError("Give --server or --server-url, not both.")
     with using_server(place, server) if server else nullcontext(server_url) as url:
@@ -134,7 +134,7 @@ def _source_files(artifact: Artifact) -> list[dict[str, str]]:
     return [{"path": artifact.manifest.locations[digest], "sha256": digest} for digest in digests]
 
 
-def _home_around(artifact: Artifact, home: Path | None) -> Home:
+def home_around(artifact: Artifact, home: Path | None) -> Home:
     """The home that was named, else the one that the artifact lies in, else the default."""
     store = ArtifactStore.holding(artifact)
     return Home.at(home or (store.root if store else None))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ops.plan.selection import partition_ranges
+from ops.player.settings import PLAYER
 from ops.probes.settings import FEATURES
 from pipeline.cli.output import number, span, table
 
@@ -32,8 +33,9 @@ def tally(states: Sequence["AssetState"]) -> str:
 
 def needs_line(needs: "Needs") -> str:
     disk = f"{needs.disk_bytes / 1e9:,.1f} GB" if needs.disk_bytes >= 1e9 else f"{needs.disk_bytes / 1e6:,.1f} MB"
+    online = f"{needs.online_labels:,} for online training, " if needs.online_labels else ""
     return (
-        f"Needs about {needs.labels:,} labels for the dataset, at most {needs.evaluation_labels_at_most:,} for "
+        f"Needs about {needs.labels:,} labels for the dataset, {online}at most {needs.evaluation_labels_at_most:,} for "
         f"evaluation, and about {disk} of disk. Repeated and cached prompts cost nothing."
     )
 
@@ -54,8 +56,10 @@ def results_table(summary: dict[str, Any]) -> str:
         for name, row in (summary["arms"] | summary["references"]).items()
     ]
     differences = [(name, number(d["mean"], "+.2f"), span(d["interval"])) for name, d in summary["differences"].items()]
+    llm = summary["references"].get(PLAYER)
     parts = [
         table(("player", "mean return", "95% interval", "IQM", "% of best"), players),
+        f"{llm['illegal_replies']:,} of {PLAYER}'s {llm['replies']:,} replies named no action." if llm else "",
         table(("difference", "mean", "95% interval"), differences) if differences else "",
         f"Verdict: {summary['verdict']}. {summary['explanation']}\n{summary['scope']}",
     ]

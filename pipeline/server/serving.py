@@ -40,7 +40,7 @@ def serve_labeller(
             "labeller.backend is http, which is this server's client. Choose another.", field="labeller.backend"
         )
     token, execution = own_token or read_token(), experiment.execution
-    with _listen(host, port, loopback_only=needs_token and not token) as listener:
+    with listen(host, port, loopback_only=needs_token and not token) as listener:
         home.require_writable()
         pinned = Pinned(experiment, ModelResolver(home.models, online=True))
         spec, batcher = pinned.labeller.for_using(), Batcher(execution.label_batch_size, execution.server_queue)
@@ -71,7 +71,7 @@ def _url(host: str, port: int) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _listen(host: str, port: int, loopback_only: bool) -> socket.socket:
+def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:

@@ -1,5 +1,6 @@
 """How a prompt is put to a model. Every back end that tokenises does it this way, so that they agree."""
 
+import itertools
 import json
 import re
 from datetime import datetime
@@ -76,6 +77,14 @@ class PromptFormat:
     def tokens(self, text: str) -> list[int]:
         """An image's placeholder is not expanded."""
         return self.tokenizer(self.wrap(text), add_special_tokens=not self._config.chat, verbose=False)["input_ids"]
+
+    def fixed_tokens(self) -> list[int]:
+        """The leading tokens that stay the same whatever follows the fixed prefix, and so can be cached."""
+        if self.has_vision:  # such a model works out positions from the whole sequence
+            return []
+        endings = [self.tokens(self._config.fixed_prefix + ending) for ending in ("A", "7", " b", "\n(")]
+        shared = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*endings, strict=False))
+        return [tokens[0] for tokens in shared]
 
     def require_fit(self, prompt_tokens: int) -> None:
         generated = self._config.generate_tokens

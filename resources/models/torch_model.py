@@ -30,13 +30,13 @@ class TorchModel:
         if not causal or not all(causal):
             raise refuse_model(config, "is not a decoder-only language model. Choose one that is")
         # transformers renamed this argument during version 5.
-        self._cache_argument = (
+        self.cache_argument = (
             "cache" if "cache" in inspect.signature(self._body.forward).parameters else "past_key_values"
         )
 
         if config.generate_tokens:
             ends = self._model.generation_config.eos_token_id
-            self._end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
+            self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
             # The model's own defaults, such as a repetition penalty, would be settings that nobody recorded.
             self._model.generation_config = transformers.GenerationConfig(
                 max_new_tokens=config.generate_tokens, eos_token_id=ends, pad_token_id=0, do_sample=False
@@ -61,17 +61,19 @@ class TorchModel:
                     hooks.enter_context(self.layers[0].register_forward_pre_hook(lambda _, args: keep(0, args)))
                 elif k < len(self.layers):
                     hooks.enter_context(self.layers[k - 1].register_forward_hook(lambda _, __, out, k=k: keep(k, out)))
-            caching = {"use_cache": cache is not None, self._cache_argument: cache}
+            caching = {"use_cache": cache is not None, self.cache_argument: cache}
             keep(len(self.layers), self._body(**self._on_device(inputs), **caching).last_hidden_state)
         return torch.stack([found[layer] for layer in wanted])
 
     @torch.no_grad()
-    def generate(self, inputs: Mapping[str, torch.Tensor], seeds: Sequence[int]) -> list[list[int]]:
-        """From left-padded prompts. Each result stops after its first end token."""
-        choose = transformers.LogitsProcessorList([_Sampler(self._config.temperature, seeds)])
-        output = self._model.generate(**self._on_device(inputs), logits_processor=choose)
+    def generate(
+        self, inputs: Mapping[str, torch.Tensor], seeds: Sequence[int], limits: Sequence[Any] = (), **options: Any
+    ) -> list[list[int]]:
+        """From left-padded prompts. Each result stops after its first end token. `limits` are logits processors."""
+        choose = transformers.LogitsProcessorList([*limits, _Sampler(self._config.temperature, seeds)])
+        output = self._model.generate(**self._on_device(inputs), logits_processor=choose, **options)
         rows = output[:, inputs["input_ids"].shape[1] :].tolist()
-        return [row[: next((i + 1 for i, token in enumerate(row) if token in self._end_tokens), None)] for row in rows]
+        return [row[: next((i + 1 for i, token in enumerate(row) if token in self.end_tokens), None)] for row in rows]
 
     def _on_device(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         dtype = self._model.dtype

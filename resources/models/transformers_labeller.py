@@ -1,7 +1,6 @@
 """The `transformers` back end, for language and vision-language models on a CPU or a GPU."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -28,8 +27,7 @@ class TransformersLabeller:
         self._config, self._form = config, PromptFormat(config)
         self.model = TorchModel(config, self._form.has_vision)
         self._layers, self._batches = (config.layer, *config.extra_layers), ShrinkingBatches(config.batch_size)
-        # A vision model works out positions from the whole sequence, so it can't continue from a cached prefix.
-        self._prefix = [] if self._form.has_vision else self._fixed_tokens()
+        self._prefix = self._form.fixed_tokens()
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
         encoded = [encode(prompt, self._form) for prompt in prompts]
@@ -49,12 +47,6 @@ class TransformersLabeller:
             return [Generation(self._form.tokenizer.decode(row, skip_special_tokens=True), tuple(row)) for row in rows]
 
         return self._batches.map(generate_batch, prompts)
-
-    def _fixed_tokens(self) -> list[int]:
-        """The leading tokens that stay the same whatever follows the fixed prefix."""
-        endings = [self._form.tokens(self._config.fixed_prefix + ending) for ending in ("A", "7", " b", "\n(")]
-        shared = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*endings, strict=False))
-        return [tokens[0] for tokens in shared]
 
     def _cached_tokens(self, row: Encoded) -> int:
         length = len(self._prefix)

@@ -1,4 +1,4 @@
-"""Labels from vLLM engines that this process starts."""
+"""Labels and replies from vLLM engines that this process starts."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import source_of
+from resources.models.replier import Question
 from resources.models.vllm_requests import Request, VllmRequests, image_of, require_whole
 
 _DEFAULT_ENVIRONMENT = {
@@ -41,6 +42,17 @@ class VllmLabeller:
             require_whole(request, len(output.prompt_token_ids))
             generations.append(self._requests.generation(output.outputs[0].token_ids, output.outputs[0].finish_reason))
         return generations
+
+    def reply(self, questions: Sequence[Question]) -> list[str]:
+        requests, sampling = [self._requests.for_generating(Prompt(question.text)) for question in questions], []
+        for request, (_, seed, max_tokens, choices) in zip(requests, questions, strict=True):
+            only = self._vllm.sampling_params.StructuredOutputsParams(choice=list(choices)) if choices else None
+            own = {"seed": seed, "max_tokens": max_tokens, "structured_outputs": only}
+            sampling.append(self._vllm.SamplingParams(**self._requests.sampling(request.prompt) | own))
+        longest = max(request.length for request in requests) + max(question.max_tokens for question in questions)
+        with self._engine("generate", longest) as engine:
+            outputs = engine.generate([_input(request) for request in requests], sampling, use_tqdm=False)
+        return [output.outputs[0].text for output in outputs]
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
         requests = [self._requests.for_pooling(prompt) for prompt in prompts]
@@ -109,7 +121,7 @@ class VllmLabeller:
                 runner=runner,
                 dtype=config.dtype,
                 tensor_parallel_size=config.tensor_parallel,
-                gpu_memory_utilization=config.gpu_memory_share / (2 if config.generate_tokens else 1),
+                gpu_memory_utilization=config.gpu_memory_share / (2 if config.generate_tokens and config.width else 1),
                 max_model_len=-1,  # the model's context, or as much of it as fits in memory
                 enable_prefix_caching=True,
                 generation_config="vllm",
@@ -130,6 +142,7 @@ def _import_vllm() -> Any:
     try:
         import vllm
         import vllm.config
+        import vllm.sampling_params
     except ImportError as error:
         raise BadInput(
             f"labeller.backend is vllm, but vLLM can't be imported ({one_line(error)}). "

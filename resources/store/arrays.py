@@ -69,6 +69,7 @@ class StoredArray:
         if self._array.filters:  # stored by column: Zarr's own transposing would take most of a read's time
             self._array = self._array.with_config({"order": "F"})
         self.shape: tuple[int, ...] = self._array.shape
+        self.dtype: np.dtype = self._array.dtype
 
     def __len__(self) -> int:
         return self.shape[0]

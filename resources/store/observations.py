@@ -1,4 +1,4 @@
-"""The compact, lossless form of observations: one bit for each 0-or-1 column, float32 for the rest."""
+"""The compact, lossless form of observations: a bit for each 0-or-1 column, a byte for a pixel, else float32."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,16 @@ import numpy as np
 from resources.errors import CraftlineError
 
 _ONE = np.float32(1).view(np.uint32)
+LEVELS = np.arange(256, dtype=np.float32) / 255
+
+
+def as_floats(values: np.ndarray) -> np.ndarray:
+    return LEVELS[values] if values.dtype == np.uint8 else values
 
 
 class Packed(NamedTuple):
     bits: np.ndarray  # (N, ceil(binary_size / 8)) uint8, little-endian bit order
-    values: np.ndarray  # (N, size - binary_size) float32
+    values: np.ndarray  # (N, size - binary_size) float32, or uint8 positions in LEVELS
 
     def take(self, rows: slice | np.ndarray) -> Self:
         """`rows` is a slice, or their numbers."""
@@ -21,7 +26,10 @@ class Packed(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(np.concatenate([p.bits for p in parts]), np.concatenate([p.values for p in parts]))
+        values = [part.values for part in parts]
+        if len({part.dtype for part in values}) > 1:  # imported frames beside played ones
+            values = list(map(as_floats, values))
+        return cls(np.concatenate([part.bits for part in parts]), np.concatenate(values))
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,11 @@ class ObservationCodec:
     size: int
     binary_size: int  # how many leading columns hold only 0 or 1
     frame_shape: tuple[int, ...] | None = None  # (H, W, 3), where a row is a flattened frame
+    is_bytes: bool = False
+
+    @property
+    def value_type(self) -> np.dtype:
+        return np.dtype(np.uint8 if self.is_bytes else np.float32)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,12 +70,20 @@ class ObservationCodec:
             raise CraftlineError(
                 f"Observation column {column} is neither 0 nor 1. Lower the environment's binary_size."
             )
-        return Packed(np.packbits(ones, axis=1, bitorder="little"), observations[:, self.binary_size :].copy())
+        return Packed(np.packbits(ones, axis=1, bitorder="little"), self._compact(observations[:, self.binary_size :]))
 
     def unpack(self, packed: Packed) -> np.ndarray:
         observations = np.empty((len(packed.bits), self.size), np.float32)
         observations[:, : self.binary_size] = np.unpackbits(
             packed.bits, axis=1, count=self.binary_size, bitorder="little"
         )
-        observations[:, self.binary_size :] = packed.values
+        observations[:, self.binary_size :] = as_floats(packed.values)
         return observations
+
+    def _compact(self, values: np.ndarray) -> np.ndarray:
+        if not self.is_bytes:
+            return values.copy()
+        levels = np.nan_to_num(values * 255).round().clip(0, 255).astype(np.uint8)
+        if not np.array_equal(LEVELS[levels].view(np.uint32), values.view(np.uint32)):
+            raise CraftlineError("An observation holds a value between two of the 256 levels. Turn off its is_bytes.")
+        return levels

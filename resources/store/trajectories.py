@@ -49,7 +49,7 @@ class _Episode(Generic[Observations]):
     observations: Observations  # T + 1 of them
     actions: np.ndarray  # (T,) int32
     rewards: np.ndarray  # (T,) float32
-    log_probs: np.ndarray  # (T,) float32, of each action under the policy that chose it
+    log_probs: np.ndarray  # (T,) float32, of each action under the policy that chose it; NaN for a person or a model
     end: End
     key: np.ndarray | None  # (2,) uint32; with the actions, it replays the episode. Imported ones have none
     last_is_repeated: bool = False  # the source lacked the last observation, so it is a copy of the one before
@@ -82,12 +82,12 @@ class TrajectoryWriter:
 
         level = 3 if codec.frame_shape else 9  # a fifth smaller, and still far quicker than the game
 
-        # When the player moves, the map's bits shift, and zstd finds them again in the rows before. The other
-        # values stay in their columns and mostly repeat.
+        # When the player moves, the map's bits and pixels shift, and zstd finds them again in the rows before. The
+        # other values stay in their columns and mostly repeat.
         rows, values = codec.chunk_rows, codec.size - codec.binary_size
         self._bits = ArrayWriter(group / "observation_bits", (codec.bytes_of_bits,), np.uint8, rows, level=level)
         self._values = ArrayWriter(
-            group / "observation_values", (values,), np.float32, rows, by_column=True, level=level
+            group / "observation_values", (values,), codec.value_type, rows, by_column=not codec.is_bytes, level=level
         )
         self._actions = ArrayWriter(group / "actions", (), np.int32, SCALAR_CHUNK, level=level)
         self._rewards = ArrayWriter(group / "rewards", (), np.float32, SCALAR_CHUNK)
@@ -140,11 +140,12 @@ class Trajectories:
         self.environment: str = declared["environment"]
         self.action_count: int = declared["action"]["count"]
         shape, binary_size = tuple(declared["observation"]["shape"]), declared["observation"]["binary_size"]
-        self.codec = ObservationCodec(math.prod(shape), binary_size, shape if len(shape) > 1 else None)
         self.index = read_table(artifact, INDEX)
         self.lengths: np.ndarray = self.index["length"].to_numpy()
         self.bits = StoredArray(artifact, f"{GROUP}/observation_bits")
         self.values = StoredArray(artifact, f"{GROUP}/observation_values")
+        is_bytes = self.values.dtype == np.uint8
+        self.codec = ObservationCodec(math.prod(shape), binary_size, shape if len(shape) > 1 else None, is_bytes)
         self.actions = StoredArray(artifact, f"{GROUP}/actions")
         self.rewards = StoredArray(artifact, f"{GROUP}/rewards")
         self.log_probs = StoredArray(artifact, f"{GROUP}/log_probs")

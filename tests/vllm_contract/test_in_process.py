@@ -11,6 +11,8 @@ from reference import MODES, NEW_TOKENS
 from tiny_models import CONTEXT
 
 from resources.errors import BadInput
+from resources.models.replier import Question
+from resources.models.transformers_replier import TransformersReplier
 from resources.models.vllm_labeller import VllmLabeller
 
 
@@ -92,3 +94,11 @@ def test_a_prompt_longer_than_the_context_is_refused(model, method):
     prompt = replace(model.answered[0], text=" wood" * (CONTEXT - NEW_TOKENS))
     with started(model.config("mean", "both")) as labeller, pytest.raises(BadInput, match=f"at most {CONTEXT}"):
         getattr(labeller, method)([prompt])
+
+
+def test_replies_match_and_keep_to_their_choices(text):
+    config, choices = text.config("last", "generated", width=0), ("left", "make_wood_sword")
+    questions = [Question(prompt.text, 0, NEW_TOKENS) for prompt in text.prompts]
+    with started(config) as replier:
+        assert replier.reply(questions) == TransformersReplier(config).reply(questions)
+        assert set(replier.reply([q._replace(max_tokens=24, choices=choices) for q in questions])) <= set(choices)

@@ -47,7 +47,7 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         "hidden_stats": "31067c0a8a4375980a74f85b",
         "awr_policy[real/0]": "c80ec1474750ebd516e2de6e",
         "evaluation[real/0]": "8eb8f09167b2a68033515f7c",
-        "report": "c52248579fb51a3301f8803d",
+        "report": "14559307b6ce99d9e787a72c",
     }
     assert {name: plan()[name] for name in golden} == golden
 

@@ -24,7 +24,7 @@ def train(env, observations, **settings):
     trainer = PpoTrainer(env, settings, seed=0)
     for _ in range(settings.updates):
         trainer.train_once()
-    logits, values = forward(trainer.network, trainer.learning.params, jnp.array(observations))
+    logits, values, *_ = forward(trainer.network, trainer.learning.params, jnp.array(observations))
     return np.array(jax.nn.softmax(logits)), np.array(values)
 
 
@@ -82,7 +82,9 @@ def test_the_loss_matches_a_calculation_by_hand():
     batch = Minibatch(*map(jnp.array, (observations, actions, old_log_probs, old_values, advantages)))
 
     terms = []
-    for i, (logits, value) in enumerate(zip(*map(np.array, forward(network, params, batch.observations)), strict=True)):
+    for i, (logits, value) in enumerate(
+        zip(*map(np.array, forward(network, params, batch.observations)[:2]), strict=True)
+    ):
         probabilities = np.exp(logits) / np.exp(logits).sum()
         ratio = probabilities[actions[i]] / np.exp(old_log_probs[i])
         advantage = (advantages[i] - advantages.mean()) / advantages.std()

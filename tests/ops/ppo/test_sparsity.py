@@ -27,7 +27,7 @@ def test_acting_on_the_set_columns_equals_the_dense_pass(set_columns):
     observations = np.zeros((4, SIZE), np.float32)
     observations[:, :set_columns] = np.random.default_rng(0).normal(size=(4, set_columns))
     params = UPDATE.start(key_for("weights"), observations).params
-    sparse, dense = (way(NETWORK, params, jax.device_put(observations)) for way in (forward_sparsely, forward))
+    sparse, dense = (way(NETWORK, params, jax.device_put(observations))[:2] for way in (forward_sparsely, forward))
     np.testing.assert_allclose(np.column_stack(sparse), np.column_stack(dense), atol=1e-5)
 
 

@@ -1,0 +1,92 @@
+"""The `online_policy` asset: train one arm with PPO, with its labels made as it plays."""
+
+import jax
+import numpy as np
+
+from ops.envs.environment import Environment
+from ops.envs.loading import load_environment
+from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed
+from ops.job import Job
+from ops.labels.canaries import Canaries
+from ops.labels.files import STATS, suffix_in
+from ops.labels.identity import require_same_canaries
+from ops.labels.labelling import load_labelling
+from ops.labels.settings import LabellerSpec, LabelsRecipe
+from ops.labels.stored_labels import StoredLabels
+from ops.online.crossing import flax_params
+from ops.online.labelled_worlds import LabelledWorlds
+from ops.online.settings import ONLINE, FreshNetwork, OnlineRecipe
+from ops.online.starting import open_pinned_start
+from ops.policies.card import SHUFFLE_BANK, WEIGHTS, PolicyCard
+from ops.ppo.actor import network_of
+from ops.ppo.collector import HostCollector
+from ops.ppo.network import Params
+from ops.ppo.trainer import Trainer
+from ops.ppo.training import snapshot_steps, train
+from ops.randomness import generator_for, key_for
+from resources.store.artifact import Artifact
+from resources.store.manifest import Summary
+from resources.store.tensors import read_tensors, write_tensors
+
+
+def build(job: Job[OnlineRecipe]) -> Summary:
+    recipe, settings, seed = job.recipe, job.recipe.online, job.recipe.training_seed
+    env = load_environment(recipe.env, job.locations, job.execution.device)
+    if recipe.network:
+        card, params = _fresh(job, env, recipe.network)
+        origin = next(iter(job.all("hidden_stats")), None)
+    else:
+        is_outside = settings.starts_from_folder
+        origin = open_pinned_start(settings.start, job.locations) if is_outside else job.one("awr_policy")
+        card, params = PolicyCard.read(origin), flax_params(read_tensors(origin, WEIGHTS))
+    own = {"player": ONLINE + recipe.arm, "env": recipe.env, "snapshot_steps": snapshot_steps(settings)}
+    card = card.model_copy(update=own)
+
+    feed = _feed(job, env, card.labeller, origin) if card.labeller and origin else None
+    source = LabelledWorlds(env, feed, card.label_width or 0, settings.optimistic_ratio)
+    worlds = source.start([key_for("online world", seed, slot) for slot in range(settings.num_envs)])
+    collector = HostCollector(source, network_of(card), settings.rollout_steps)
+    trainer = Trainer(collector, worlds, settings, seed, floors=env.spec.floors)
+    trainer.learning = trainer.learning._replace(params=trainer.learning.params | jax.device_put(params))
+    return train(job, trainer, card)
+
+
+def _fresh(job: Job[OnlineRecipe], env: Environment, network: FreshNetwork) -> tuple[PolicyCard, Params]:
+    """With the only parameters that don't start at random: the labels' statistics."""
+    labeller, params = None, {}
+    for stats in job.all("hidden_stats"):
+        labeller = LabelsRecipe.model_validate(stats.manifest.settings).labeller
+        params = {f"label_{name}": read_tensors(stats, STATS)[name].astype(np.float32) for name in ("mean", "std")}
+    card = PolicyCard(
+        player=job.recipe.arm,
+        env=job.recipe.env,
+        observation_size=env.spec.observation_size,
+        frame_shape=env.spec.frame_shape,
+        action_count=env.spec.action_count,
+        labeller=labeller,
+        **network.model_dump(exclude={"shuffle_bank"}),
+    )
+    return card, params
+
+
+def _feed(job: Job[OnlineRecipe], env: Environment, trained: LabellerSpec, origin: Artifact) -> Feed:
+    """`origin` holds the canaries. What evaluation needs of it is written to the checkpoint."""
+    Canaries.read(origin).write(job.output)
+    if spec := job.recipe.labeller:
+        labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
+        require_same_canaries(origin, labelling)
+        return LiveFeed(env, labelling, spec.every, spec.history)
+    bank = read_tensors(origin, SHUFFLE_BANK)["vectors"] if SHUFFLE_BANK in origin else _draw_bank(job, trained.layer)
+    write_tensors(job.output / SHUFFLE_BANK, {"vectors": bank})
+    return ShuffledFeed(bank, job.recipe.training_seed, trained.every, purpose="shuffled online")
+
+
+def _draw_bank(job: Job[OnlineRecipe], layer: int) -> np.ndarray:
+    """The dataset's labels, which are all from other episodes than those played here."""
+    assert job.recipe.network
+    shards = [StoredLabels(shard, suffix_in(shard, layer)).vectors for shard in job.all("hidden_states")]
+    starts = np.cumsum([0, *map(len, shards)])
+    size = min(job.recipe.network.shuffle_bank or 0, starts[-1])
+    chosen = np.sort(generator_for("online shuffle bank", job.recipe.training_seed).choice(starts[-1], size, False))
+    parts = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))
+    return np.concatenate([shard[rows - start] for shard, rows, start in zip(shards, parts, starts, strict=False)])

@@ -1,0 +1,80 @@
+"""Settings from different sections that can't work together. They are refused as the file is loaded."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ops.envs.settings import GAMES, PIXEL_GAMES
+from ops.offline.settings import ARMS_WITH_LABELS
+from ops.online.settings import AWR, SCRATCH
+from ops.online.starting import open_start
+from ops.plan.experiment import Experiment
+from ops.plan.partitions import evaluated
+from ops.policies.card import PolicyCard
+
+
+class Clash(NamedTuple):
+    problem: str
+    keys: tuple[str, ...]  # the one to change, then the others that play a part
+
+
+def clashes(experiment: Experiment) -> Iterator[Clash]:
+    yield from _of_labels(experiment)
+    yield from _of_player(experiment)
+    if experiment.online.arms:
+        yield from _of_online(experiment)
+    if (filmed := experiment.evaluation.video) not in ("auto", "none", *(players := evaluated(experiment))):
+        problem = f"evaluation.video is {filmed!r}, but must be auto, none, or one of {', '.join(players)}."
+        yield Clash(problem, ("evaluation.video",))
+
+
+def _of_labels(experiment: Experiment) -> Iterator[Clash]:
+    game, online = experiment.env.name, experiment.online
+    if not experiment.dataset.labelled:
+        if experiment.schedule.cron or experiment.schedule.sensor:
+            problem = "a schedule re-labels, and dataset.labelled is off. Turn it on, or leave out the schedule."
+            yield Clash(problem, ("dataset.labelled", "schedule.cron", "schedule.sensor"))
+        for key, arms in (("awr.arms", experiment.awr.arms), ("online.arms", online.arms * (online.start == SCRATCH))):
+            if arm := next((arm for arm in arms if arm in ARMS_WITH_LABELS), None):
+                problem = f"{key} has {arm}, which needs labels. Leave it out, or turn dataset.labelled on."
+                yield Clash(problem, (key, "dataset.labelled"))
+    is_labelled = experiment.dataset.labelled or "real" in online.arms
+    if game in PIXEL_GAMES and is_labelled and experiment.labeller.inputs != "image":
+        yield Clash(
+            f"{game} has only frames, and no symbolic state to turn into text. Set labeller.inputs to image, with a "
+            "vision-language model, or turn dataset.labelled off.",
+            ("labeller.inputs", "env.name"),
+        )
+
+
+def _of_player(experiment: Experiment) -> Iterator[Clash]:
+    if not experiment.uses_player:
+        return
+    if (game := experiment.env.name) in PIXEL_GAMES:
+        problem = f"the player reads text, and {game} has only frames. Set env.name to {GAMES[game].symbolic}."
+        yield Clash(problem, ("env.name",))
+    if experiment.player.backend == "openai" and not experiment.execution.player_url:
+        problem = "player.backend is openai. Set execution.player_url to the endpoint, as in http://127.0.0.1:8000."
+        yield Clash(problem, ("execution.player_url", "player.backend"))
+
+
+def _of_online(experiment: Experiment) -> Iterator[Clash]:
+    online, keys = experiment.online, ("online.arms", "online.start")
+    if online.start == SCRATCH:
+        if "bc" in online.arms:
+            yield Clash("online.arms has bc, which from scratch is baseline. Use that, or set online.start.", keys)
+    elif online.start == AWR:
+        if lacking := [arm for arm in online.arms if arm not in experiment.awr.arms]:
+            yield Clash(
+                f"online.arms has {lacking[0]}, with no offline policy to start from. Add it to awr.arms.", keys
+            )
+    else:
+        card = PolicyCard.read(checkpoint := open_start(online.start))
+        trained_on = checkpoint.manifest.locations.get(name := card.env.name if card.env else "", name)
+        if trained_on != experiment.env.name:
+            yield Clash(
+                f"online.start was trained on {trained_on}, and env.name is {experiment.env.name}. "
+                "Choose a checkpoint from the same environment.",
+                ("online.start",),
+            )
+        if online.arms != (card.arm,):
+            yield Clash(f"online.start is a policy of the arm {card.arm}. Set online.arms to [{card.arm}].", keys)

@@ -1,0 +1,43 @@
+"""Which policies an experiment trains, evaluates and films. A partition is `player/seed`."""
+
+from ops.envs.settings import GAMES
+from ops.offline.settings import ARMS_WITH_LABELS
+from ops.online.settings import ONLINE, arm_of
+from ops.plan.experiment import Experiment
+from ops.player.settings import PLAYER
+
+Partition = str | None
+
+
+def player_of(partition: Partition) -> str:
+    """`real/0` is the player `real`, trained with seed 0."""
+    return str(partition).partition("/")[0]
+
+
+def seed_of(partition: Partition) -> int:
+    return int(str(partition).partition("/")[2])
+
+
+def offline_policies(experiment: Experiment) -> list[str]:
+    return [f"{arm}/{seed}" for arm in experiment.awr.arms for seed in experiment.awr.seeds]
+
+
+def online_policies(experiment: Experiment) -> list[str]:
+    return [f"{arm}/{seed}" for arm in experiment.online.arms for seed in experiment.awr.seeds]
+
+
+def learners(experiment: Experiment) -> list[str]:
+    online = [ONLINE + policy for policy in online_policies(experiment)]
+    return [*offline_policies(experiment), *online, *["ppo/0"] * experiment.dataset.plays_ppo]
+
+
+def evaluated(experiment: Experiment) -> list[str]:
+    return [*learners(experiment), *[f"{PLAYER}/0"] * experiment.uses_player, "random/0"]
+
+
+def filmed(experiment: Experiment) -> list[str]:
+    """One or none. `auto` takes a policy that needs no model, and only Craftax is sure to have frames."""
+    if (chosen := experiment.evaluation.video) != "auto":
+        return [] if chosen == "none" else [chosen]
+    by_cost = sorted(learners(experiment), key=lambda key: (key != "ppo/0", arm_of(player_of(key)) in ARMS_WITH_LABELS))
+    return by_cost[:1] if experiment.env.name in GAMES else []

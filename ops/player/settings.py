@@ -1,0 +1,69 @@
+"""The language model that plays, as a user names it and as it is pinned."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ops.settings import AnyCase, Conflict, Count, NonNegative, Settings, Whole
+
+PLAYER = "llm"
+"""Its name among the players."""
+
+
+class Example(Settings):
+    scene: str
+    action: str
+    note: str
+
+
+class _Playing(Settings):
+    backend: Annotated[Literal["transformers", "vllm", "openai"], AnyCase] = Field(
+        "transformers", description="`transformers`, `vllm`, or `openai` for the endpoint at `execution.player_url`."
+    )
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        min_length=1,
+        description="A chat model: a Hugging Face name, a local folder, or the endpoint's name for it.",
+    )
+    revision: str | None = Field(None, description="A branch, tag or commit. Empty follows `main`.")
+    dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = Field("float32", description="The model's precision.")
+    form: Annotated[Literal["plain", "harnessed"], AnyCase] = Field(
+        "plain",
+        description="`plain` gives the rules, the actions and the scene. `harnessed` adds examples, recent steps and "
+        "the actions that are possible now.",
+    )
+    rules: str | None = Field(None, description="How the prompt starts. Empty is Craftax's rules, as in `full`.")
+    scene: Annotated[Literal["brief", "full"], AnyCase] = Field(
+        "full", description="The `full` map, or in `brief` the nearest of each kind of thing."
+    )
+    history: Whole = Field(4, ge=0, le=1000, description="Recent steps in a harnessed prompt.")
+    constrained: bool = Field(False, description="Let the model write only an action's name, so that small ones play.")
+    reasoning_tokens: Whole = Field(128, ge=0, description="The most tokens that it may write before it chooses.")
+    temperature: NonNegative = Field(1, description="0 is greedy, as is `evaluation.actions: greedy`.")
+
+
+def _listed(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+class PlayerSettings(_Playing):
+    enabled: bool = Field(False, description=f"Evaluate it beside the other agents, as `{PLAYER}`.")
+    examples: Annotated[tuple[str, ...], BeforeValidator(_listed)] = Field(
+        (), description="Worked examples for a harnessed prompt: names of recordings, or `.jsonl` files."
+    )
+    max_examples: Count = Field(8, description="How many of them a prompt holds: the last ones.")
+
+    @model_validator(mode="after")
+    def _examples_are_used(self) -> Self:
+        if self.examples and self.form == "plain":
+            raise Conflict("form", "must be harnessed for the prompt to hold player.examples")
+        return self
+
+
+class PlayerSpec(_Playing):
+    """The player's identity, with its model, rules and examples pinned to content."""
+
+    examples: tuple[Example, ...]
+
+    def identity(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

@@ -1,0 +1,15 @@
+# A million steps of the full game, sized for a CPU. Add ppo.memory or ppo.bonus for the variants.
+ppo:
+  total_steps: 1e6
+  width: 256
+  learning_rate: 1e-3
+dataset:
+  labelled: false
+awr:
+  arms: [baseline]
+  seeds: [0]
+  steps: 2000
+  width: 256
+evaluation:
+  episodes: 256
+  num_envs: 64
