@@ -78,8 +78,8 @@ def _trajectory_rows(artifact: Artifact, job: Job[Any]) -> str | None:
 
 
 def _trajectory_values(artifact: Artifact, job: Job[Any]) -> str | None:
-    shard, origin = Trajectories(artifact), next(iter(job.all("imported")), artifact).manifest.settings
-    known = {} if "llm" in origin or "game" in origin else {"log_probs": shard.log_probs}
+    shard = Trajectories(artifact)
+    known = {"log_probs": shard.log_probs} if job.all("ppo_policy") else {}  # other players may have none
     return _stored_not_finite(observations=shard.values, rewards=shard.rewards, **known)
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ops.dataset.settings import AdoptedRecipe
-from ops.envs.settings import EnvSettings
+from ops.envs.settings import GAMES, EnvSettings
 from ops.execution import ExecutionSettings
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import LabellerSpec
@@ -20,6 +21,9 @@ from resources.errors import BadInput, CraftlineError, one_line
 from resources.label_cache import LabelCache
 from resources.models.labeller import Prompt
 from resources.plugins import Locations
+
+if TYPE_CHECKING:
+    from ops.envs.worlds import Worlds
 
 
 def preflight(plan: Plan, steps: Sequence[Step]) -> None:
@@ -38,6 +42,9 @@ def preflight(plan: Plan, steps: Sequence[Step]) -> None:
         torch_device(execution.device)
     with _blaming("env.name", "fails on a first observation"):
         prompt = _try_environment(env, labellers[0] if labellers else None, locations, execution)
+    if any(step.asset == "video" for step in steps) and env.name not in GAMES:
+        with _blaming("evaluation.video", "needs frames"):
+            _first_world(env, locations, execution).picture(0)
     if llm := next(filter(None, (dict(step.recipe).get("llm") for step in steps)), None):
         with _blaming("player.model", "fails on a first question"):
             _try_player(env, llm, locations, execution)
@@ -53,16 +60,20 @@ def _loads_nothing(step: Step) -> bool:
     return step.asset in ("hidden_stats", "probes") or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
 
 
+def _first_world(settings: EnvSettings, locations: Locations, execution: ExecutionSettings) -> "Worlds":
+    from ops.envs.loading import load_environment
+    from ops.envs.worlds import Worlds
+
+    return Worlds(load_environment(settings, locations, execution.device), [key_for("preflight")])
+
+
 def _try_environment(
     settings: EnvSettings, prompts: PromptSettings | None, locations: Locations, execution: ExecutionSettings
 ) -> Prompt | None:
     """Returns the first scene's prompt, if prompts are wanted."""
-    from ops.envs.loading import load_environment
-    from ops.envs.worlds import Worlds
     from ops.text.prompting import Past, prompt_texts
 
-    env = load_environment(settings, locations, execution.device)
-    world = Worlds(env, [key_for("preflight")])
+    env = (world := _first_world(settings, locations, execution)).env
     env.spec.codec.pack(observations := world.observations)
     if prompts is None:
         return None
@@ -72,13 +83,10 @@ def _try_environment(
 
 
 def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings) -> None:
-    from ops.envs.loading import load_environment
-    from ops.envs.worlds import Worlds
     from ops.player.player import start_player
 
-    env = load_environment(settings, locations, execution.device)
-    player = start_player(env, spec, locations, execution, LabelCache(Path(), 0))
-    player.choose(Worlds(env, [key_for("preflight")]), np.ones(1, bool))
+    world = _first_world(settings, locations, execution)
+    start_player(world.env, spec, locations, execution, LabelCache(Path(), 0)).choose(world, np.ones(1, bool))
 
 
 @contextmanager

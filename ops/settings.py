@@ -41,6 +41,10 @@ class Settings(BaseModel):
         """The keys of `whole` that this class has."""
         return cls(**{key: value for key, value in whole if key in cls.model_fields} | changes)
 
+    def without(self, *keys: str) -> Self:
+        """With these keys at their defaults. For keys that have no effect, and so must not change a fingerprint."""
+        return self.model_copy(update={key: type(self).model_fields[key].default for key in keys})
+
     def identity(self) -> dict[str, Any]:
         """The values that a fingerprint covers, as plain JSON."""
         identity = {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ops.cluster.orders import Orders
+from ops.online.starting import starts_among
 from ops.plan.experiment import VARIANT_MARK, Experiment
 from ops.plan.sweeps import variants_of
 from pipeline.running import survey_of
@@ -38,7 +39,7 @@ def collect(
         raise BadInput(f"There is no home at {home.root}. Name one with --home.", file=home.root, field="home")
     forgotten, tracker = _named(home, forget), _tracker(home)
     plans = [survey_of(variant, home).plan for experiment in keep for variant in variants_of(experiment)]
-    wanted = {(step.asset, step.fingerprint) for plan in plans for step in plan.steps.values()}
+    wanted = {key for plan in plans for key in plan.artifacts}
     with frozen_claims(home) as claimed:
         kept = [name for name in home.experiments() if name not in forgotten]
         roots = {
@@ -98,6 +99,8 @@ def _planned(home: Home, experiment: str) -> Iterator[Key]:
         asset = name.partition("[")[0]
         is_built = home.store.path(asset, fingerprints[0]).is_dir()
         yield from ((asset, fingerprint) for fingerprint in fingerprints[: 1 if is_built else None])
+        if asset == "online_policy" and (built := home.store.find(asset, fingerprints[0])):
+            yield from starts_among(built.manifest.locations)
 
 
 def _imported(home: Home) -> Iterator[Key]:

@@ -17,7 +17,9 @@ from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
 from ops.plan.needs import estimate_needs
 from ops.plan.planner import make_plan
+from ops.plan.selection import Selection
 from ops.plan.sources import with_imports
+from ops.player.settings import PLAYER
 from ops.preflight import preflight
 from pipeline.running import survey_of
 from resources.errors import CraftlineError, one_line
@@ -44,7 +46,7 @@ class _Warning(Exception):
 
 
 def examine(experiment: Experiment, home: Home) -> list[Finding]:
-    checks = (_store, _mlflow, _devices, _model, _redis, _ssh, _slurm)
+    checks = (_store, _mlflow, _devices, _model, *[_player] * experiment.uses_player, _redis, _ssh, _slurm)
     return [_run(check, experiment, home) for check in checks]
 
 
@@ -114,9 +116,18 @@ def _devices(experiment: Experiment, _: Home) -> str:
     return f"torch uses {for_torch}, and JAX uses {for_jax}."
 
 
+def _player(experiment: Experiment, home: Home) -> str:
+    only = Selection(["evaluation"], f"{PLAYER}/0")
+    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), selection=only)
+    if experiment.execution.executor == "slurm":
+        return f"{experiment.player.model} is named rightly. Only jobs load it."
+    preflight(plan, list(plan.steps.values()))
+    return f"{experiment.player.model} answers the game's first scene."
+
+
 def _model(experiment: Experiment, home: Home) -> str:
     if not experiment.dataset.labelled:
-        return "dataset.labelled is off, so no labeller is needed."
+        raise _Skipped("dataset.labelled is off.")
     plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), until="hidden_states")
     first = next(step for step in plan.steps.values() if step.asset == "hidden_states")
     revision = first.settings["labeller"]["revision"]

@@ -83,7 +83,8 @@ def _plan_again(evaluation: Artifact, home: Home, overrides: Sequence[str], sour
     if len(inputs) < len(manifest.inputs):
         raise BadInput(f"The checkpoint behind {evaluation.path} is no longer in the store.", file=evaluation.path)
     home.require_writable()
-    addresses, recipe = tuple(_address(found, home) for found in inputs), EvaluationRecipe(**manifest.settings)
+    recipe = EvaluationRecipe(**{key: value for key, value in manifest.settings.items() if key != "frames"})
+    addresses = tuple(_address(found, home) for found in inputs)
     step = Step(Slot("evaluation", manifest.partition), recipe, addresses, manifest.locations)
     return _Planned(step, inputs, load_experiment(source, overrides) if source else assemble(assignments))
 

@@ -111,18 +111,16 @@ def _foresee(
     experiment: Experiment, place: Home, until: str | None, selection: Selection | None
 ) -> tuple[Survey, Survey]:
     """The second has the model's size, even where its revision is unknown."""
-    labeller = experiment.labeller
     try:
         plan = sized = make_plan(experiment, ModelResolver(place.models, online=True), until, selection)
-    except NotOnHub:
-        if labeller.model not in PRESET_MODEL_SIZES:
+    except NotOnHub as error:
+        wanted = experiment.player if (error.field or "").startswith("player") else experiment.labeller
+        if wanted.model not in PRESET_MODEL_SIZES:
             raise
-        log.warning(
-            "The hub gave no answer for %s. This uses its published size; a run needs the model.", labeller.model
-        )
+        log.warning("The hub gave no answer for %s. This uses its published size; a run needs the model.", wanted.model)
         offline = ModelResolver(place.models, online=False)
         plan = make_plan(experiment, offline, until, selection)
-        offline.assume(labeller.model, labeller.revision, PRESET_MODEL_SIZES[labeller.model])
+        offline.assume(wanted.model, wanted.revision, PRESET_MODEL_SIZES[wanted.model])
         sized = make_plan(experiment, offline, until, selection)
     survey = Survey(plan, place)
     return survey, survey if sized is plan else Survey(sized, place)

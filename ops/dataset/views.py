@@ -66,12 +66,14 @@ class ShardView:
         for number, episode in enumerate(self.shard.episodes(numbers), start=numbers.start if numbers else 0):
             steps = self.shard.step_rows(range(number, number + 1))
             own_rows, held_rows = np.arange(steps.start, steps.stop), self._held_rows(number, len(episode))
+            # What the player was asked and said explains its action, and a labeller's texts don't.
+            rows = None if "llm" in self.artifact.manifest.settings else held_rows
             yield Annotated(
                 episode=episode,
                 return_to_go=return_to_go(episode.rewards, self.gamma),
                 bootstrap_discount=bootstrap_discount(len(episode), episode.end == "terminated", self.gamma),
-                prompts=self._texts("prompt", held_rows) or self._imported_texts("text_obs", steps),
-                generated=self._texts("text", held_rows) or self._imported_texts("text_generated", steps),
+                prompts=self._texts("prompt", rows) or self._imported_texts("text_obs", steps),
+                generated=self._texts("text", rows) or self._imported_texts("text_generated", steps),
                 hidden_states=self._vectors(held_rows if self.hidden_states else own_rows),
             )
 
@@ -87,13 +89,14 @@ class ShardView:
         every = self.prompts.manifest.settings["labeller"]["every"] if self.prompts else 1
         return label_counts(self.shard.lengths[:number], every).sum() + np.arange(length) // every
 
-    def _texts(self, column: str, rows: np.ndarray) -> list[str | None] | None:
-        return self._table[column].gather(rows).to_list() if column in self._table else None
+    def _texts(self, column: str, rows: np.ndarray | None) -> list[str | None] | None:
+        return self._table[column].gather(rows).to_list() if rows is not None and column in self._table else None
 
     def _imported_texts(self, column: str, steps: slice) -> list[str | None] | None:
         """Not beside an experiment's own labels, which they did not make."""
         is_labelled_anew = self.hidden_states and not self.hidden_states.manifest.settings.get("kept")
-        table = read_table(self.artifact, TEXTS, steps) if TEXTS in self.artifact and not is_labelled_anew else None
+        is_shown = "llm" in self.artifact.manifest.settings or (TEXTS in self.artifact and not is_labelled_anew)
+        table = read_table(self.artifact, TEXTS, steps) if is_shown else None
         return table[column].to_list() if table is not None and column in table else None
 
     def _vectors(self, rows: np.ndarray) -> np.ndarray | None:

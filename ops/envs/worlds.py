@@ -23,7 +23,7 @@ class Stepped(NamedTuple):
 
 class Worlds:
     def __init__(self, env: Environment, keys: Sequence[np.ndarray]) -> None:
-        self._env = env
+        self.env = env
         self.keys = np.stack(keys)  # (N, 2) uint32
         self.steps = np.zeros(len(keys), np.uint32)
         self.rewards = np.zeros(len(keys), np.float32)  # of the last step
@@ -36,31 +36,31 @@ class Worlds:
         return np.array(self.batch.observations)
 
     def step(self, actions: np.ndarray) -> Stepped:
-        outcome = _step(self._env, self.keys, self.steps, self.batch.states, actions.astype(np.int32))
+        outcome = _step(self.env, self.keys, self.steps, self.batch.states, actions.astype(np.int32))
         self.batch, self.steps = Batch(outcome.observation, outcome.state), self.steps + 1
         stepped = Stepped(*jax.device_get((outcome.reward, outcome.terminated, outcome.truncated)))
         self.rewards = stepped.rewards
         return stepped
 
     def restart(self, slot: int, key: np.ndarray) -> None:
-        self.batch = _put(self.batch, slot, _reset(self._env, key))
+        self.batch = _put(self.batch, slot, _reset(self.env, key))
         self.keys[slot], self.steps[slot] = key, 0
 
     def achieved(self) -> np.ndarray:
         """(N, achievements) bool."""
-        return np.asarray(_achieved(self._env, self.batch.states))
+        return np.asarray(_achieved(self.env, self.batch.states))
 
     def frames(self) -> np.ndarray:
         """(N, H, W, 3) uint8."""
-        return render_frames(self._env, self.batch.states)
+        return render_frames(self.env, self.batch.states)
 
     def picture(self, slot: int) -> np.ndarray:
         """One world's frame, for people."""
-        return np.array(_picture(self._env, self._state(slot)))
+        return np.array(_picture(self.env, self._state(slot)))
 
     def effective_actions(self, slot: int) -> np.ndarray:
         """For each action, whether it would leave the world otherwise than action 0 does."""
-        return np.array(_effective(self._env, self._state(slot)))
+        return np.array(_effective(self.env, self._state(slot)))
 
     def _state(self, slot: int) -> State:
         return jax.tree.map(lambda leaves: np.asarray(leaves)[slot], self.batch.states)

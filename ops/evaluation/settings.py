@@ -1,10 +1,10 @@
 """Settings of evaluation."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ops.envs.settings import EnvSettings
+from ops.envs.settings import PIXEL_GAMES, EnvSettings
 from ops.labels.settings import LabellerSpec
 from ops.player.settings import PLAYER, PlayerSpec
 from ops.settings import AddedLater, AnyCase, Count, Seed, Settings, Whole
@@ -40,6 +40,10 @@ class EvaluationRecipe(Settings):
     training_seed: int
     labeller: LabellerSpec | None  # only for a player that reads live labels
     llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None
+
+    def identity(self) -> dict[str, Any]:
+        # A store may hold evaluations on frames that were not rounded to bytes.
+        return super().identity() | ({"frames": "bytes"} if self.env.name in PIXEL_GAMES else {})
 
 
 class CurveRecipe(EvaluationRecipe):

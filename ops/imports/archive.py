@@ -54,7 +54,8 @@ class Archive:
             if dtype.kind == "f":
                 with np.errstate(over="ignore"):
                     block = block.astype(np.float32, copy=False)
-                if len(bad := np.argwhere(~np.isfinite(block))):
+                is_bad = np.isinf(block) if key == "log_prob" else ~np.isfinite(block)  # a person's is unknown
+                if len(bad := np.argwhere(is_bad)):
                     raise BadFile(self.path, f"{key} holds a NaN or an infinity, in row {row + bad[0, 0]}")
             row += len(block)
             yield block

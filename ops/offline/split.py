@@ -16,7 +16,7 @@ def hold_out(episode_counts: Sequence[int], share: float) -> list[np.ndarray]:
     if total <= MIN_TRAINING_EPISODES:
         raise CraftlineError(
             f"The dataset has {total} episodes, and training needs at least {MIN_TRAINING_EPISODES + 1}. "
-            "Raise dataset.shards, dataset.steps_per_shard or dataset.num_envs.",
+            "Raise dataset.shards, dataset.steps_per_shard or dataset.num_envs, or import or record more.",
             field="dataset.steps_per_shard",
         )
     count = min(max(round(share * total), 1), total - MIN_TRAINING_EPISODES)

@@ -1,5 +1,7 @@
 """An offline policy from outside the experiment, as the start of fine-tuning."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from resources.errors import BadInput
@@ -18,6 +20,11 @@ def open_start(folder: str) -> Artifact:
 
 def pinned_name(checkpoint: Artifact) -> str:
     return f"awr_policy/{checkpoint.manifest.fingerprint}@{checkpoint.manifest.digest[:16]}"
+
+
+def starts_among(names: Iterable[str]) -> list[tuple[str, str]]:
+    """The asset and fingerprint of each `pinned_name`, so that `gc` can leave them alone."""
+    return [(found[1], found[2]) for name in names if (found := re.fullmatch(r"(awr_policy)/(\w+)@\w+", name))]
 
 
 def open_pinned_start(pinned: str, locations: Locations) -> Artifact:

@@ -25,7 +25,7 @@ class Agenda:
         self.plan: Plan = make_plan(with_imports(experiment, home), models, until, selection)
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
-        self._claim = Claim(home, [(step.asset, step.fingerprint) for step in self.plan.steps.values()])
+        self._claim = Claim(home, self.plan.artifacts)
         self._survey = Survey(self.plan, home)
         self._survey.remember()
 

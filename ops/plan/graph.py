@@ -101,18 +101,25 @@ def _shards_labelled_here(experiment: Experiment) -> list[str]:
     return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
 
 
+def _ppo(pinned: Pinned, _: Partition) -> PpoRecipe:
+    ppo = pinned.experiment.ppo
+    ppo = ppo.without("bonus_weight", "bonus_learning_rate") if ppo.bonus == "none" else ppo
+    return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=ppo)
+
+
 def _trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | AdoptedRecipe:
     if imported := pinned.experiment.dataset.imported_shards.get(str(shard)):
         source = imported.recipe
         return AdoptedRecipe(
             env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
         )
+    dataset, plays_ppo = ShardSettings.part_of(pinned.experiment.dataset), pinned.experiment.dataset.plays_ppo
     return TrajectoriesRecipe(
         seed=pinned.experiment.seed,
         env=pinned.env,
-        dataset=ShardSettings.part_of(pinned.experiment.dataset),
+        dataset=dataset if plays_ppo else dataset.without("checkpoints"),
         shard=int(str(shard)),
-        llm=None if pinned.experiment.dataset.plays_ppo else pinned.player,
+        llm=None if plays_ppo else pinned.player,
     )
 
 
@@ -131,13 +138,11 @@ def _hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
 
 def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
     arm = player_of(partition)
-    unfused = {} if arm in ARMS_WITH_HIDDEN_INPUT else {"fusion": TrainingSettings().fusion}
+    awr = (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(pinned.experiment.awr)
     return AwrRecipe.model_validate(
         {
             "env": pinned.env,
-            "awr": (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(
-                pinned.experiment.awr, **unfused
-            ),
+            "awr": awr if arm in ARMS_WITH_HIDDEN_INPUT else awr.without("fusion"),
             "arm": arm,
             "training_seed": seed_of(partition),
             "label_width": pinned.labeller.width if arm in ARMS_WITH_HIDDEN_INPUT else None,
@@ -200,7 +205,7 @@ _KINDS = (
         op="ops.ppo.ppo_policy",
         code_version=1,
         recipe_type=PpoRecipe,
-        recipe=lambda pinned, _: PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=pinned.experiment.ppo),
+        recipe=_ppo,
         is_used=lambda experiment: experiment.dataset.plays_ppo,
     ),
     AssetKind(

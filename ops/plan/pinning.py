@@ -76,6 +76,7 @@ class Pinned:
     @cached_property
     def player(self) -> PlayerSpec:
         player = self.experiment.player
+        player = player.without(*["history"] * (player.form == "plain"), *["dtype"] * (player.backend == "openai"))
         usual = read_template("full").partition("{%")[0].strip() if self.env.name in GAMES else OTHER_RULES
         examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
         pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ops.online.starting import starts_among
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH, OPS
 from ops.plan.partitions import Partition
@@ -73,12 +74,20 @@ class Plan:
     slots: tuple[Slot, ...]  # inputs first
     steps: dict[Slot, Step]  # lacks a slot only offline, where it needs a model that was never resolved
 
+    @property
+    def artifacts(self) -> list[tuple[str, str]]:
+        """The asset and fingerprint of all that it builds, or starts from."""
+        starts = starts_among({name for step in self.steps.values() for name in step.locations})
+        return [*((step.asset, step.fingerprint) for step in self.steps.values()), *starts]
+
 
 def make_plan(
     experiment: Experiment, models: ModelResolver, until: str | None = None, selection: Selection | None = None
 ) -> Plan:
     pinned = Pinned(experiment, models)
     wanted = [asset for asset in _assets_up_to(until) if GRAPH[asset].is_used(experiment)]
+    if not wanted:
+        raise BadInput(f"--until: {experiment.name} has no asset {until}, nor anything before it.", field="until")
     slots = tuple(Slot(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
     if selection and (selection.assets or selection.partitions is not None):
         slots = tuple(filter(selection.slots(experiment).__contains__, slots))

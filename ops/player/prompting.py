@@ -53,9 +53,13 @@ class Prompter:
         return self.fixed_prefix + "\n\n".join([*parts, ""])
 
     def named_action(self, reply: str) -> int | None:
-        """After the last `Action:`, or alone on the last line. A mention in passing, such as "do", is no choice."""
-        stated = re.findall(r"(?im)\baction\W*?[:=][^\w\n]*\s*([^\n.,;(]*)", reply)
-        words = re.findall(r"[^\W_]+", (stated or reply.strip().splitlines() or [""])[-1].lower())
-        names = ["_".join(re.findall(r"[^\W_]+", name.lower())) for name in self.actions]
-        candidates = ["_".join(words[:count]) for count in range(len(words), 0, -1)] if stated else ["_".join(words)]
-        return next((names.index(name) for name in candidates if name in names), None)
+        """The reply must end with a name, alone on its line or after `Action:`. One in passing is no choice."""
+        if reply.count("<think>") > reply.count("</think>"):
+            return None  # it was cut off before it had decided
+        last_line = (reply.rpartition("</think>")[2].strip().splitlines() or [""])[-1]
+        stated = _words(re.sub(r"(?i)^.*\baction\W*?[:=]|\(.*\)", "", last_line))
+        return next((number for number, name in enumerate(self.actions) if _words(name) == stated), None)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())

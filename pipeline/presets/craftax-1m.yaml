@@ -2,7 +2,9 @@
 ppo:
   total_steps: 1e6
   width: 256
-  learning_rate: 1e-3
+  learning_rate: 6e-4
+  gamma: 0.925 # a short horizon learns more from few steps
+  gae_lambda: 0.625
 dataset:
   labelled: false
 awr:

@@ -27,16 +27,20 @@ class Refused(BadInput):
         self.status = status
 
 
-def read_token() -> str | None:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+def read_token(variable: str = TOKEN_VARIABLE) -> str | None:
+    token = os.environ.get(variable, "").strip()
     if not (token.isascii() and token.isprintable()):
-        raise BadInput(f"{TOKEN_VARIABLE} must be one line of ASCII text.", field=TOKEN_VARIABLE)
+        raise BadInput(f"{variable} must be one line of ASCII text.", field=variable)
     return token or None
 
 
 class JsonClient:
-    def __init__(self, url: str, connection: Connection, field: str = "execution.server_url") -> None:
-        self.url, self._connection, self._field, self._token = url.rstrip("/"), connection, field, read_token()
+    def __init__(
+        self, url: str, connection: Connection, field: str = "execution.server_url", variable: str = TOKEN_VARIABLE
+    ) -> None:
+        """`variable` holds the token."""
+        self.url, self._connection, self._field = url.rstrip("/"), connection, field
+        self._variable, self._token = variable, read_token(variable)
         # Labelling has no side effects, so a POST can be repeated. Waits are 0, 1, 2, 4... seconds.
         retry = Retry(
             total=connection.retries,
@@ -84,7 +88,7 @@ class JsonClient:
                 field=self._field,
             ) from None
         if reply.status_code in (401, 403):
-            raise Refused(f"{address} refused the token. Set {TOKEN_VARIABLE}.", reply.status_code, TOKEN_VARIABLE)
+            raise Refused(f"{address} refused the token. Set {self._variable}.", reply.status_code, self._variable)
         if not reply.ok:
             text = " ".join(reply.text.split())
             message = f"{address} answered {reply.status_code}: {self._without_token(text)[:400]}"

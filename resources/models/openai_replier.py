@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from resources.errors import CraftlineError
+from resources.errors import BadInput, CraftlineError
 from resources.models.json_client import JsonClient
 from resources.models.labeller import LabellerConfig
 from resources.models.replier import Question
 
 FIELD, ROUTE = "execution.player_url", "/v1/chat/completions"
+KEY_VARIABLE = "CRAFTLINE_PLAYER_KEY"  # not the label server's token, which another service must never see
 
 
 class OpenAiReplier:
     def __init__(self, config: LabellerConfig) -> None:
-        address = str(config.connection.url).rstrip("/").removesuffix("/v1")
-        self._config, self._client = config, JsonClient(address, config.connection, FIELD)
+        if not config.connection.url:
+            raise BadInput(f"The player is behind an endpoint. Set {FIELD} to its address.", field=FIELD)
+        address = config.connection.url.rstrip("/").removesuffix("/v1")
+        self._config, self._client = config, JsonClient(address, config.connection, FIELD, KEY_VARIABLE)
 
     def reply(self, questions: Sequence[Question]) -> list[str]:
         return self._client.map(self._ask, questions)

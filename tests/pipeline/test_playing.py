@@ -85,6 +85,9 @@ def test_a_scripted_game_survives_a_closed_tab_and_a_kill_and_its_example_is_in_
     assert games == [[1, 3, 5, 2], [3], [4]]
     assert cloned["awr_policy[bc/0]"].manifest.summary["training_steps"] >= 2
 
+    assert cli("export", "mine", "--format=npz", "--output=old", "--home", tmp_path).status == 0
+    assert cli("import", "old", "--name=again", "--num-envs=1", "--home", tmp_path, "--json").json["steps"] == 6
+
     short = ("player.examples=mine", "dataset={steps_per_shard: 1, num_envs: 1}")
     shard = build(tmp_path, *short, source="player-smoke", until="trajectories")["trajectories[0]"]
     [turn] = read_table(shard, "texts.parquet").to_dicts()

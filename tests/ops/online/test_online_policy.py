@@ -120,3 +120,11 @@ def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(toy_ho
             load_experiment(TOY, [*study, change])
     with pytest.raises(BadInput, match=r"labeller\.every changed"):
         build(tmp_path / "other", *study, "labeller.every=2")
+
+
+def test_gc_keeps_the_checkpoint_that_an_experiment_starts_from(toy_home, cli):
+    start = build(toy_home)["awr_policy[baseline/1]"]
+    build(toy_home, SHORT, "online.arms=[baseline]", f"online.start={start.path}", "awr.seeds=[0]")
+    garbage = {item["path"] for item in cli("gc", "--unregister", "--home", toy_home, "--json").json["garbage"]}
+    assert str(start.path) not in garbage
+    assert any("awr_policy" in path for path in garbage)

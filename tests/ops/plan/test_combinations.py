@@ -1,6 +1,7 @@
 import pytest
 
-from pipeline import BadInput, load_experiment
+from pipeline import BadInput, load_experiment, status
+from tests.helpers import TOY
 
 PIXELS = "env: {name: Craftax-Classic-Pixels-v1}"
 
@@ -28,3 +29,10 @@ def test_what_cannot_work_is_refused_as_the_file_loads(tmp_path, preset, line, f
     with pytest.raises(BadInput, match=f"line 2: .*{fix}") as refusal:
         load_experiment(path)
     assert refusal.value.field == field
+
+
+@pytest.mark.parametrize("idle", ["ppo.bonus_weight=1", "player.history=9", "player.dtype=bfloat16"])
+def test_a_setting_with_no_effect_rebuilds_nothing(tmp_path, idle):
+    study = ["player={enabled: true, backend: openai}", "execution.player_url=http://127.0.0.1:1"]
+    before, after = (status(load_experiment(TOY, own), tmp_path).assets for own in (study, [*study, idle]))
+    assert [state.fingerprint for state in before] == [state.fingerprint for state in after]

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
+from ops.dataset.views import ShardView
 from ops.execution import ExecutionSettings
 from ops.player.backends import start_replier
 from ops.player.examples import read_examples
@@ -86,6 +87,11 @@ def test_its_episodes_are_trajectories_with_its_reasoning_and_it_is_in_the_repor
     assert cli("inspect", built["trajectories[0]"].path).status == 0
 
 
+def test_its_replies_stay_in_view_when_its_shards_are_labelled(endpoint, tmp_path):
+    built = build(tmp_path, *endpoint.settings, "dataset.labelled=true", until="hidden_states")
+    assert next(ShardView.of(built.values()).episodes()).generated[0].startswith("<b>I see a sign.")
+
+
 def test_replies_that_name_no_action_are_counted(endpoint, tmp_path):
     endpoint.answer = lambda body: read_the_sign(body).replace("Action: 2", "Action: fly")
     built = build(tmp_path, *endpoint.settings)
@@ -153,7 +159,10 @@ def test_an_example_from_another_game_is_refused():
         ("Trees are near.\n**Action:** Place Table.", "place_table"),
         ("Action: left\nNo, wait.\nACTION: `do` (to chop)", "do"),
         ("Action:\nleft", "left"),
-        ("Action: left to reach the tree", "left"),
+        ("Best action: gather wood.\nleft", "left"),
+        ("<think>Action: do</think>left", "left"),
+        ("<think>Maybe\nAction: left", None),
+        ("Action: do not sleep", None),
         ("What should I do", None),
         ("Action: place", None),
         ("Action: fly left", None),
