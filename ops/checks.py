@@ -77,9 +77,10 @@ def _trajectory_rows(artifact: Artifact, job: Job[Any]) -> str | None:
     )
 
 
-def _trajectory_values(artifact: Artifact, job: Job[Any]) -> str | None:
+def _trajectory_values(artifact: Artifact, _: Job[Any]) -> str | None:
     shard = Trajectories(artifact)
-    known = {"log_probs": shard.log_probs} if job.all("ppo_policy") else {}  # other players may have none
+    is_ppos = any(ref.asset == "ppo_policy" for ref in artifact.manifest.inputs)
+    known = {"log_probs": shard.log_probs} if is_ppos else {}  # other players may have none
     return _stored_not_finite(observations=shard.values, rewards=shard.rewards, **known)
 
 

@@ -12,7 +12,7 @@ from ops.plan.status import Survey
 BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
 BYTES_PER_FRAME = {FULL: 7000, CLASSIC: 2000}
 BYTES_PER_RETURN, BYTES_PER_PROMPT, BYTES_PER_TOKEN = 10, 40, 3
-BYTES_OF_SMALL_FILES, BYTES_OF_A_VIDEO = 20_000, 2_000_000
+BYTES_OF_SMALL_FILES, BYTES_PER_VIDEO_STEP = 20_000, 4000
 TYPICAL_EPISODE = 170
 
 
@@ -77,7 +77,7 @@ def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
             snapshots = min(experiment.online.snapshots, experiment.online.updates)
             return 2 * snapshots * _weight_bytes(OBSERVATION_SIZES[game], dict(experiment.awr))
         case "video":
-            return BYTES_OF_A_VIDEO
+            return BYTES_PER_VIDEO_STEP * min(TYPICAL_EPISODE, experiment.evaluation.max_steps)
         case "returns":
             return _steps(plan, step.slot.partition) * BYTES_PER_RETURN
         case "prompts":

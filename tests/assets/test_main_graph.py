@@ -58,7 +58,8 @@ def test_the_graph_is_as_designed(tmp_path):
         "hidden_stats": (["hidden_states"], None, both),
         "awr_policy": (["hidden_states", "hidden_stats", "returns", "trajectories"], 8, ["values_are_finite"]),
         "evaluation": (["awr_policy", "ppo_policy"], 10, both),
-        "report": (["awr_policy", "evaluation", "ppo_policy", "probes"], None, []),
+        "report": (["awr_policy", "evaluation", "ppo_policy", "probes", "video"], None, []),
+        "video": (["ppo_policy"], 1, []),
         "probes": (["hidden_states", "returns", "trajectories"], None, []),
     }
     assert all(check.blocking for asset in definitions.assets for check in asset.check_specs)
