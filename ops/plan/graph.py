@@ -7,20 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, ShardSettings, TrajectoriesRecipe
-from ops.envs.settings import EnvSettings
-from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, EvaluationSettings, VideoRecipe
+from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
+from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, VideoRecipe
 from ops.imports.settings import ImportRecipe, RecordedRecipe
 from ops.labels.settings import LabelsRecipe
 from ops.offline.settings import (
-    ARMS_WITH_HIDDEN_INPUT,
     ARMS_WITH_LABELS,
     Arm,
     AwrRecipe,
-    ShuffledSettings,
-    TrainingSettings,
 )
-from ops.online.settings import AWR, ONLINE, SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining, arm_of
+from ops.online.settings import AWR, ONLINE, SCRATCH, OnlineRecipe, arm_of
+from ops.plan import recipes
 from ops.plan.experiment import Experiment
 from ops.plan.partitions import (
     Partition,
@@ -30,16 +27,13 @@ from ops.plan.partitions import (
     offline_policies,
     online_policies,
     player_of,
-    seed_of,
 )
 from ops.plan.pinning import Pinned
-from ops.player.settings import PLAYER, PlayerSpec
 from ops.ppo.settings import PpoRecipe
 from ops.probes.settings import ProbesRecipe
 from ops.report.settings import ReportRecipe
 from ops.settings import Settings
 from ops.text.settings import PromptsRecipe
-from resources.errors import BadInput
 from resources.plugins import Locations
 
 Condition = Callable[[Experiment, Partition], bool]
@@ -101,81 +95,6 @@ def _shards_labelled_here(experiment: Experiment) -> list[str]:
     return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
 
 
-def _ppo(pinned: Pinned, _: Partition) -> PpoRecipe:
-    ppo = pinned.experiment.ppo
-    ppo = ppo.without("bonus_weight", "bonus_learning_rate") if ppo.bonus == "none" else ppo
-    return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=ppo)
-
-
-def _trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | AdoptedRecipe:
-    if imported := pinned.experiment.dataset.imported_shards.get(str(shard)):
-        source = imported.recipe
-        return AdoptedRecipe(
-            env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
-        )
-    dataset, plays_ppo = ShardSettings.part_of(pinned.experiment.dataset), pinned.experiment.dataset.plays_ppo
-    return TrajectoriesRecipe(
-        seed=pinned.experiment.seed,
-        env=pinned.env,
-        dataset=dataset if plays_ppo else dataset.without("checkpoints"),
-        shard=int(str(shard)),
-        llm=None if plays_ppo else pinned.player,
-    )
-
-
-def _hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
-    dataset, labeller = pinned.experiment.dataset, pinned.labeller.for_saving()
-    if kept := dataset.keeps_labels_of(shard):
-        width = dataset.imported_shards[str(shard)].recipe.label_width
-        if labeller.width != width or labeller.layers:
-            raise BadInput(
-                f"dataset.keep_labels: the imported hidden states are one layer, {width} wide. Set labeller to the "
-                f"model that made them, with no labeller.layers. {labeller.model} is {labeller.width} wide.",
-                field="dataset.keep_labels",
-            )
-    return LabelsRecipe(labeller=labeller, kept=kept)
-
-
-def _awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
-    arm = player_of(partition)
-    awr = (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(pinned.experiment.awr)
-    return AwrRecipe.model_validate(
-        {
-            "env": pinned.env,
-            "awr": awr if arm in ARMS_WITH_HIDDEN_INPUT else awr.without("fusion"),
-            "arm": arm,
-            "training_seed": seed_of(partition),
-            "label_width": pinned.labeller.width if arm in ARMS_WITH_HIDDEN_INPUT else None,
-            "snapshots": pinned.experiment.evaluation.curve,
-        }
-    )
-
-
-def _online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
-    offline, network = _awr(pinned, partition), None
-    if pinned.experiment.online.start == SCRATCH:
-        bank = dict(offline.awr).get("shuffle_bank")
-        network = FreshNetwork.part_of(offline.awr, label_width=offline.label_width, shuffle_bank=bank)
-    return OnlineRecipe.part_of(
-        offline,
-        online=OnlineTraining.part_of(pinned.experiment.online, start=pinned.online_start),
-        network=network,
-        labeller=pinned.labeller.for_using() if offline.arm == "real" else None,
-    )
-
-
-def _evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
-    player, is_greedy = player_of(partition), pinned.experiment.evaluation.actions == "greedy"
-    return EvaluationRecipe(
-        env=pinned.env,
-        evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
-        player=player,
-        training_seed=seed_of(partition),
-        labeller=pinned.labeller.for_using() if arm_of(player) == "real" else None,
-        llm=PlayerSpec.part_of(pinned.player, **{"temperature": 0} if is_greedy else {}) if player == PLAYER else None,
-    )
-
-
 _CHECKPOINT = (
     Edge("awr_policy", same_partition=True, only_for=_for(*get_args(Arm))),
     Edge(
@@ -205,7 +124,7 @@ _KINDS = (
         op="ops.ppo.ppo_policy",
         code_version=1,
         recipe_type=PpoRecipe,
-        recipe=_ppo,
+        recipe=recipes.ppo,
         is_used=lambda experiment: experiment.dataset.plays_ppo,
     ),
     AssetKind(
@@ -214,7 +133,7 @@ _KINDS = (
         op="ops.dataset.trajectories",
         code_version=1,
         recipe_type=TrajectoriesRecipe | AdoptedRecipe,
-        recipe=_trajectories,
+        recipe=recipes.trajectories,
         partitions=_shards,
         inputs=(
             Edge("ppo_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
@@ -264,7 +183,7 @@ _KINDS = (
         op="ops.labels.hidden_states",
         code_version=1,
         recipe_type=LabelsRecipe,
-        recipe=_hidden_states,
+        recipe=recipes.hidden_states,
         partitions=_shards,
         inputs=(
             Edge("prompts", same_partition=True),
@@ -298,7 +217,7 @@ _KINDS = (
         op="ops.offline.awr_policy",
         code_version=1,
         recipe_type=AwrRecipe,
-        recipe=_awr,
+        recipe=recipes.awr,
         partitions=offline_policies,
         inputs=(
             Edge("trajectories"),
@@ -313,7 +232,7 @@ _KINDS = (
         op="ops.online.online_policy",
         code_version=1,
         recipe_type=OnlineRecipe,
-        recipe=_online,
+        recipe=recipes.online,
         partitions=online_policies,
         inputs=(
             Edge("awr_policy", same_partition=True, only_for=lambda experiment, _: experiment.online.start == AWR),
@@ -328,7 +247,7 @@ _KINDS = (
         op="ops.evaluation.evaluation",
         code_version=1,
         recipe_type=EvaluationRecipe,
-        recipe=_evaluation,
+        recipe=recipes.evaluation,
         partitions=evaluated,
         inputs=_CHECKPOINT,
     ),
@@ -339,7 +258,7 @@ _KINDS = (
         code_version=1,
         recipe_type=CurveRecipe,
         recipe=lambda pinned, partition: CurveRecipe.part_of(
-            _evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
+            recipes.evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
         ),
         partitions=learners,
         inputs=_CHECKPOINT,
@@ -351,7 +270,7 @@ _KINDS = (
         op="ops.evaluation.video",
         code_version=1,
         recipe_type=VideoRecipe,
-        recipe=lambda pinned, partition: VideoRecipe.part_of(_evaluation(pinned, partition)),
+        recipe=lambda pinned, partition: VideoRecipe.part_of(recipes.evaluation(pinned, partition)),
         partitions=filmed,
         inputs=_CHECKPOINT,
         is_used=lambda experiment: bool(filmed(experiment)),

@@ -118,7 +118,7 @@ def histogram(values: Sequence[float], label: str) -> str:
 def likelihood_plot(curves: pl.DataFrame) -> str:
     figure, axes = _thumbnail("gradient steps", "negative log-likelihood")
     lines = [_draw_curve(axes, curves, f"{part}negative_log_likelihood", colour) for part, colour in _SPLITS.items()]
-    axes.legend(lines, ["training", "held out"], frameon=False, loc="upper right")
+    axes.legend(lines, ["training", "held out"], frameon=False, loc="lower left")
     return _data_uri(figure)
 
 

@@ -1,0 +1,98 @@
+"""Picking out of an experiment the settings that shape one partition of an asset."""
+
+from ops.dataset.settings import AdoptedRecipe, ShardSettings, TrajectoriesRecipe
+from ops.envs.settings import EnvSettings
+from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
+from ops.imports.settings import RecordedRecipe
+from ops.labels.settings import LabelsRecipe
+from ops.offline.settings import (
+    ARMS_WITH_HIDDEN_INPUT,
+    AwrRecipe,
+    ShuffledSettings,
+    TrainingSettings,
+)
+from ops.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining, arm_of
+from ops.plan.partitions import (
+    Partition,
+    player_of,
+    seed_of,
+)
+from ops.plan.pinning import Pinned
+from ops.player.settings import PLAYER, PlayerSpec
+from ops.ppo.settings import PpoRecipe
+from resources.errors import BadInput
+
+
+def ppo(pinned: Pinned, _: Partition) -> PpoRecipe:
+    stated = pinned.experiment.ppo
+    used = stated.without("bonus_weight", "bonus_learning_rate") if stated.bonus == "none" else stated
+    return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=used)
+
+
+def trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | AdoptedRecipe:
+    if imported := pinned.experiment.dataset.imported_shards.get(str(shard)):
+        source = imported.recipe
+        return AdoptedRecipe(
+            env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
+        )
+    dataset, plays_ppo = ShardSettings.part_of(pinned.experiment.dataset), pinned.experiment.dataset.plays_ppo
+    return TrajectoriesRecipe(
+        seed=pinned.experiment.seed,
+        env=pinned.env,
+        dataset=dataset if plays_ppo else dataset.without("checkpoints"),
+        shard=int(str(shard)),
+        llm=None if plays_ppo else pinned.player,
+    )
+
+
+def hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
+    dataset, labeller = pinned.experiment.dataset, pinned.labeller.for_saving()
+    if kept := dataset.keeps_labels_of(shard):
+        width = dataset.imported_shards[str(shard)].recipe.label_width
+        if labeller.width != width or labeller.layers:
+            raise BadInput(
+                f"dataset.keep_labels: the imported hidden states are one layer, {width} wide. Set labeller to the "
+                f"model that made them, with no labeller.layers. {labeller.model} is {labeller.width} wide.",
+                field="dataset.keep_labels",
+            )
+    return LabelsRecipe(labeller=labeller, kept=kept)
+
+
+def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
+    arm = player_of(partition)
+    own = (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(pinned.experiment.awr)
+    return AwrRecipe.model_validate(
+        {
+            "env": pinned.env,
+            "awr": own if arm in ARMS_WITH_HIDDEN_INPUT else own.without("fusion"),
+            "arm": arm,
+            "training_seed": seed_of(partition),
+            "label_width": pinned.labeller.width if arm in ARMS_WITH_HIDDEN_INPUT else None,
+            "snapshots": pinned.experiment.evaluation.curve,
+        }
+    )
+
+
+def online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
+    offline, network = awr(pinned, partition), None
+    if pinned.experiment.online.start == SCRATCH:
+        bank = dict(offline.awr).get("shuffle_bank")
+        network = FreshNetwork.part_of(offline.awr, label_width=offline.label_width, shuffle_bank=bank)
+    return OnlineRecipe.part_of(
+        offline,
+        online=OnlineTraining.part_of(pinned.experiment.online, start=pinned.online_start),
+        network=network,
+        labeller=pinned.labeller.for_using() if offline.arm == "real" else None,
+    )
+
+
+def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
+    player, is_greedy = player_of(partition), pinned.experiment.evaluation.actions == "greedy"
+    return EvaluationRecipe(
+        env=pinned.env,
+        evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
+        player=player,
+        training_seed=seed_of(partition),
+        labeller=pinned.labeller.for_using() if arm_of(player) == "real" else None,
+        llm=PlayerSpec.part_of(pinned.player, **{"temperature": 0} if is_greedy else {}) if player == PLAYER else None,
+    )
