@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
@@ -57,7 +59,8 @@ def test_a_shuffled_row_comes_from_another_episode():
 
 def test_swapping_labels_moves_a_policy_only_as_far_as_it_reads_them(toy_run):
     probes, card = Artifact.open(toy_run[1].path("probes")), load_policy(toy_run[1].path("awr_policy", "real/0")).card
-    blind, led = Policy(card, lambda seen, _: 50 * seen[:, :3]), Policy(card, lambda _, labels: 1e4 * labels[:, :3])
+    blind = Policy(card, SimpleNamespace(run=lambda head, seen, labels, memory: (50 * seen[:, :3], None)))
+    led = Policy(card, SimpleNamespace(run=lambda head, seen, labels, memory: (1e4 * labels[:, :3], None)))
     assert swap_effect(blind, probes) == {"changed_actions": 0, "total_variation": 0}
     effect = swap_effect(led, probes)
     assert effect["changed_actions"] == pytest.approx(effect["total_variation"], abs=1e-3)
