@@ -41,10 +41,11 @@ class TransformersReplier:
             inputs = collate(rows, "left")
         allowed = _OnlyChoices([list(map(self._spelled, q.choices)) for q in questions], inputs["input_ids"].shape[1])
         written = self._model.generate(inputs, [question.seed for question in questions], [allowed], **options)
-        return [
-            self._form.tokenizer.decode(tokens[: question.max_tokens], skip_special_tokens=True)
-            for tokens, question in zip(written, questions, strict=True)
-        ]
+        return [self._text(tokens[: question.max_tokens]) for tokens, question in zip(written, questions, strict=True)]
+
+    def _text(self, tokens: list[int]) -> str:
+        said = [token for token in tokens if token not in self._model.end_tokens]  # which need not be special
+        return self._form.tokenizer.decode(said, skip_special_tokens=True)
 
     def _spelled(self, choice: str) -> list[int]:
         return [*self._form.tokenizer(choice, add_special_tokens=False)["input_ids"], self._model.end_tokens[0]]

@@ -29,9 +29,9 @@ def test_the_full_game_runs_to_a_report(tmp_path):
 
 @pytest.mark.slow
 def test_in_the_demo_ppo_and_baseline_awr_beat_random_with_intervals_apart(tmp_path):
-    summary = build(tmp_path, "awr.arms=[baseline]", assets=["report"], source="demo")["report"].read_json(
-        "summary.json"
-    )
+    summary = build(tmp_path, "awr.arms=[baseline]", "evaluation.video=none", assets=["report"], source="demo")[
+        "report"
+    ].read_json("summary.json")
     best_case_for_random = summary["references"]["random"]["interval"][1]
     assert summary["references"]["ppo"]["interval"][0] > best_case_for_random
     assert summary["arms"]["baseline"]["interval"][0] > best_case_for_random

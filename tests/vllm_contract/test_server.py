@@ -12,6 +12,9 @@ from tiny_models import CONTEXT
 
 from resources.errors import BadInput
 from resources.models.labeller import Connection
+from resources.models.openai_replier import OpenAiReplier
+from resources.models.replier import Question
+from resources.models.transformers_replier import TransformersReplier
 from resources.models.vllm_server_labeller import VllmServerLabeller
 
 SERVED_CONTEXT = 400
@@ -103,3 +106,14 @@ def test_a_server_that_wraps_images_another_way_is_refused(vision, url, monkeypa
     monkeypatch.setattr(processor, "chat_template", processor.chat_template.replace("assistant", "system"))
     with pytest.raises(BadInput, match="other tokens"):
         client.label(vision.prompts)
+
+
+def test_the_players_openai_back_end_replies_as_transformers_does_and_keeps_to_its_choices(text, tmp_path):
+    questions, choices = [Question(prompt.text, 0, NEW_TOKENS) for prompt in text.prompts], ("left", "make_wood_sword")
+    compact = json.dumps({"backend": "xgrammar", "disable_any_whitespace": True})
+    options = ("--generation-config", "vllm", "--structured-outputs-config", compact)
+    with serve(text.folder, tmp_path / "serve.log", *options) as address:
+        config = text.config("last", "generated", connection=Connection(address))
+        assert OpenAiReplier(config).reply(questions) == TransformersReplier(config).reply(questions)
+        replies = OpenAiReplier(config).reply([q._replace(max_tokens=64, choices=choices) for q in questions])
+    assert set(replies) <= set(choices)
