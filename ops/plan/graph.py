@@ -11,23 +11,11 @@ from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecip
 from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, VideoRecipe
 from ops.imports.settings import ImportRecipe, RecordedRecipe
 from ops.labels.settings import LabelsRecipe
-from ops.offline.settings import (
-    ARMS_WITH_LABELS,
-    Arm,
-    AwrRecipe,
-)
+from ops.offline.settings import ARMS_WITH_LABELS, Arm, AwrRecipe
 from ops.online.settings import AWR, ONLINE, SCRATCH, OnlineRecipe, arm_of
 from ops.plan import recipes
 from ops.plan.experiment import Experiment
-from ops.plan.partitions import (
-    Partition,
-    evaluated,
-    filmed,
-    learners,
-    offline_policies,
-    online_policies,
-    player_of,
-)
+from ops.plan.partitions import Partition, evaluated, filmed, learners, offline_policies, online_policies, player_of
 from ops.plan.pinning import Pinned
 from ops.ppo.settings import PpoRecipe
 from ops.probes.settings import ProbesRecipe

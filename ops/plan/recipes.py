@@ -5,18 +5,9 @@ from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
 from ops.imports.settings import RecordedRecipe
 from ops.labels.settings import LabelsRecipe
-from ops.offline.settings import (
-    ARMS_WITH_HIDDEN_INPUT,
-    AwrRecipe,
-    ShuffledSettings,
-    TrainingSettings,
-)
+from ops.offline.settings import ARMS_WITH_HIDDEN_INPUT, AwrRecipe, ShuffledSettings, TrainingSettings
 from ops.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining, arm_of
-from ops.plan.partitions import (
-    Partition,
-    player_of,
-    seed_of,
-)
+from ops.plan.partitions import Partition, player_of, seed_of
 from ops.plan.pinning import Pinned
 from ops.player.settings import PLAYER, PlayerSpec
 from ops.ppo.settings import PpoRecipe
