@@ -49,6 +49,10 @@ class ExecutionSettings(Settings):
             raise ValueError("must be an address such as http://127.0.0.1:5000")
         return url
 
+    @property
+    def label_cache_bytes(self) -> int:
+        return int(self.label_cache_gb * 1e9)
+
     def place_of(self, asset: str) -> Place:
         if self.queue.enabled and asset in QUEUED_ASSETS:
             return "queue"

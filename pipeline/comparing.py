@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ops.comparison.comparison import Entry
 from ops.evaluation.results import Results
+from ops.evaluation.settings import EvaluationSettings
 from ops.plan.experiment import Experiment
 from ops.plan.sweeps import variants_of
 from ops.report.summary import mean_curves
@@ -28,9 +29,9 @@ def find_entries(
     if sum(len(found.get(source, [source])) for source in sources) < 2:
         raise BadInput("There is only one thing to compare. Give a sweep, or two or more experiments or checkpoints.")
     if experiments and not settings_from:
-        worlds = next(iter(experiments.values())).evaluation
+        worlds = EvaluationSettings.part_of(next(iter(experiments.values())).evaluation)
         own = [override for override in overrides if override.startswith(("labeller.", "execution."))]
-        overrides = [*own, *(f"evaluation.{key}={value}" for key, value in worlds if key != "video")]
+        overrides = [*own, *(f"evaluation.{key}={value}" for key, value in worlds)]
     entries = [
         entry
         for source in sources

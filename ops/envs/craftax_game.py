@@ -10,7 +10,7 @@ import numpy as np
 from craftax.craftax_env import make_craftax_env_from_name
 
 from ops.envs.craftax_frames import pixel_renderer
-from ops.envs.environment import EnvSpec, Outcome, State
+from ops.envs.environment import EnvSpec, Outcome, State, as_bytes
 from ops.envs.settings import CLASSIC, FULL, GAMES
 from ops.text.layout import game_constants, layout_of, names_of
 from ops.text.scenes import Scene, describe
@@ -86,4 +86,4 @@ class PixelGame(CraftaxGame):
 
     def _observe(self, state: State) -> jax.Array:
         # Looked up, since a compiled division can be off in its last bit.
-        return jnp.asarray(LEVELS)[jnp.round(self.render(state)).clip(0, 255).astype(jnp.uint8).ravel()]
+        return jnp.asarray(LEVELS)[as_bytes(self.render(state)).ravel()]

@@ -28,8 +28,17 @@ class EnvSpec:
     free_actions: tuple[str, ...] = ()  # if any, a player is told that these and all with an effect are possible
 
     @property
+    def names_of_actions(self) -> tuple[str, ...]:
+        return self.action_names or tuple(map(str, range(self.action_count)))
+
+    @property
     def codec(self) -> ObservationCodec:
         return ObservationCodec(self.observation_size, self.binary_size, self.frame_shape, self.is_bytes)
+
+
+def as_bytes(frame: jax.Array) -> jax.Array:
+    """From what `render` gives."""
+    return jax.numpy.round(frame).clip(0, 255).astype(np.uint8)
 
 
 class Outcome(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.envs.environment import Environment, Outcome, State
+from ops.envs.environment import Environment, Outcome, State, as_bytes
 from ops.envs.settings import PIXEL_GAMES, EnvSettings
 from resources import plugins
 from resources.errors import BadInput, one_line
@@ -94,20 +94,16 @@ class Timed:
                 "labeller.inputs asks for frames, but the environment has no render method. Add one, or use text.",
                 field="labeller.inputs",
             )
-        return _as_bytes(self._inner.render(state.world))
+        return as_bytes(self._inner.render(state.world))
 
     def picture(self, state: State) -> jax.Array:
         """For people: larger than `render`'s frame, if the environment has one."""
         if (draw := getattr(self._inner, "picture", getattr(self._inner, "render", None))) is None:
             raise BadInput("A video needs frames, but the environment has no render method. Add one.", field="env.name")
-        return _as_bytes(draw(state.world))
+        return as_bytes(draw(state.world))
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
         return self._inner.describe(observations)
-
-
-def _as_bytes(frame: jax.Array) -> jax.Array:
-    return jnp.round(frame).clip(0, 255).astype(jnp.uint8)
 
 
 def _firmly_typed(state: State) -> State:

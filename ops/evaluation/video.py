@@ -28,10 +28,9 @@ def build(job: Job[VideoRecipe]) -> Summary:
     settings = recipe.evaluation.model_copy(update={"max_steps": min(recipe.steps, recipe.evaluation.max_steps)})
 
     def watch(worlds: Worlds, labels: np.ndarray | None, actions: np.ndarray | None) -> None:
-        names = env.spec.action_names or range(env.spec.action_count)
         still = Still(
             picture=worlds.picture(0),
-            action=None if actions is None else str(names[actions[0]]),
+            action=None if actions is None else env.spec.names_of_actions[actions[0]],
             earned=seen[-1].still.earned + float(worlds.rewards[0]) if seen else 0,
             achievements=tuple(itertools.compress(env.spec.achievements, worlds.achieved()[0])),
         )

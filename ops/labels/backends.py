@@ -1,7 +1,7 @@
 """Starting the back end that a labeller's identity names."""
 
 import gc
-import importlib
+import pkgutil
 from typing import Any
 
 from ops.execution import ExecutionSettings
@@ -35,8 +35,7 @@ def start_backend(
         **hardware_of(execution, execution.server_url),
     )
     if spec.is_built_in:
-        module, name = BUILT_IN_BACKENDS[spec.backend].split(":")
-        factory = getattr(importlib.import_module(module), name)
+        factory = pkgutil.resolve_name(BUILT_IN_BACKENDS[spec.backend])
     else:
         factory = plugins.load(spec.backend, locations, "labeller.backend")
     if spec.backend == "http":  # connecting again is cheap, and what is behind an address can change

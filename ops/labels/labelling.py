@@ -125,7 +125,7 @@ def load_labelling(
         )
     if spec.backend == "http":
         _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)
-    return Labelling(spec, template, backend, LabelCache(cache_folder, int(execution.label_cache_gb * 1e9)))
+    return Labelling(spec, template, backend, LabelCache(cache_folder, execution.label_cache_bytes))
 
 
 def _require_same_server(spec: LabellerSpec, served: dict[str, object] | None, url: str | None) -> None:

@@ -18,7 +18,7 @@ from ops.text.template import read_template
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_files
-from resources.models.revisions import ModelResolver, is_folder
+from resources.models.revisions import ModelResolver, ResolvedModel, is_folder
 
 
 class Unresolved(Exception):
@@ -82,9 +82,7 @@ class Pinned:
         pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}
         if player.backend != "openai":  # an endpoint's model is taken on trust
             with worded_for_player():
-                if (model := self._models.resolve(player.model, player.revision)) is None:
-                    raise Unresolved
-            name = self._folder(player.model, model.revision) if is_folder(player.model) else player.model
+                name, model = self._resolve(player.model, player.revision)
             pinned |= {"model": name, "revision": model.revision}
         return PlayerSpec.part_of(player, **pinned)
 
@@ -107,9 +105,7 @@ class Pinned:
         return pinned_name(checkpoint)
 
     def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
-        model = self._models.resolve(labeller.model, labeller.revision)
-        if model is None:
-            raise Unresolved
+        name, model = self._resolve(labeller.model, labeller.revision)
         if labeller.width not in (None, model.width):
             raise BadInput(
                 f"labeller.width is {labeller.width}, but {labeller.model} is {model.width} wide. Remove the key.",
@@ -126,12 +122,18 @@ class Pinned:
             raise BadInput(f"{field} asks for layer {layer}, but {problem}.", field=field)
 
         return {
-            "model": self._folder(labeller.model, model.revision) if is_folder(labeller.model) else labeller.model,
+            "model": name,
             "revision": model.revision,
             "width": model.width,
             "layer": from_zero(labeller.layer, "labeller.layer"),
             "layers": [from_zero(layer, "labeller.layers") for layer in labeller.layers],
         }
+
+    def _resolve(self, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
+        """With the name that goes into fingerprints."""
+        if (model := self._models.resolve(name, revision)) is None:
+            raise Unresolved
+        return self._folder(name, model.revision) if is_folder(name) else name, model
 
     def _folder(self, path: str, digest: str) -> str:
         pinned = f"folder@{digest[:16]}"

@@ -1,6 +1,6 @@
 """Starting the back end that a player names."""
 
-import importlib
+import pkgutil
 
 from ops.execution import ExecutionSettings
 from ops.labels.backends import hardware_of, the_loaded_model
@@ -31,6 +31,5 @@ def start_replier(spec: PlayerSpec, fixed_prefix: str, locations: Locations, exe
         temperature=spec.temperature,
         **hardware_of(execution, execution.player_url),
     )
-    module, name = BACKENDS[spec.backend].split(":")
     with worded_for_player():
-        return the_loaded_model(getattr(importlib.import_module(module), name), config)
+        return the_loaded_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)

@@ -119,12 +119,12 @@ class LanguagePlayer:
 
 
 def load_player(job: Job[Any], env: Environment, spec: PlayerSpec) -> LanguagePlayer:
-    cache = LabelCache(job.store.label_cache, int(job.execution.label_cache_gb * 1e9))
+    cache = LabelCache(job.store.label_cache, job.execution.label_cache_bytes)
     return start_player(env, spec, job.locations, job.execution, cache)
 
 
 def start_player(
     env: Environment, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings, cache: LabelCache
 ) -> LanguagePlayer:
-    prompter = Prompter(spec, env.spec.action_names or tuple(map(str, range(env.spec.action_count))))
+    prompter = Prompter(spec, env.spec.names_of_actions)
     return LanguagePlayer(env, prompter, start_replier(spec, prompter.fixed_prefix, locations, execution), cache)

@@ -48,10 +48,10 @@ def prompt_texts(
 
     if not settings.history:
         return template.render(scenes_of(observations))
-    earlier, names = iter(scenes_of(np.concatenate([past.observations for past in pasts]))), env.spec.action_names
+    earlier, names = iter(scenes_of(np.concatenate([past.observations for past in pasts]))), env.spec.names_of_actions
     histories = [
         [
-            EarlierStep(len(actions) - n, next(earlier), names[action] if names else str(action), round(reward, 4))
+            EarlierStep(len(actions) - n, next(earlier), names[action], round(reward, 4))
             for n, (action, reward) in enumerate(zip(actions.tolist(), rewards.tolist(), strict=True))
         ]
         for _, actions, rewards in pasts

@@ -7,7 +7,6 @@ from typing import Any, get_args
 import click
 
 from ops.imports.settings import Layout
-from ops.settings import safe_name
 from pipeline.cli import options
 from pipeline.cli.output import Output, number, span, table
 from pipeline.experiments import load_experiment
@@ -47,10 +46,7 @@ def import_(
     """Take in NPZ trajectories, from files, folders or globs, or one .pth checkpoint."""
     from pipeline import importing
 
-    try:
-        safe_name(name)
-    except ValueError as error:
-        raise BadInput(f"--name {error}.", field="name") from None
+    options.require_safe_name(name)
     paths, place = importing.find_files(patterns), Home.at(home)
     if any(path.suffix.lower() in importing.CHECKPOINT_SUFFIXES for path in paths):
         if len(paths) > 1:

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import click
 
+from ops.settings import safe_name
+from resources.errors import BadInput
+
 experiment = click.argument("source", metavar="EXPERIMENT")
 home = click.option(
     "--home",
@@ -15,3 +18,10 @@ overrides = click.option(
 )
 # `main` reads this flag itself, since even a usage error must come out as JSON.
 as_json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON document on stdout.")
+
+
+def require_safe_name(name: str) -> None:
+    try:
+        safe_name(name)
+    except ValueError as error:
+        raise BadInput(f"--name {error}.", field="name") from None

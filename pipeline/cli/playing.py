@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from ops.settings import safe_name
 from pipeline.cli import options
 from pipeline.cli.artifacts import home_around
 from pipeline.cli.output import Output
@@ -60,10 +59,7 @@ def play(
 @click.pass_obj
 def record(output: Output, source: str, name: str, port: int, home: Path | None, overrides: tuple[str, ...]) -> None:
     """Play EXPERIMENT's game in a web page. Games become a dataset, and marked steps become examples."""
-    try:
-        safe_name(name)
-    except ValueError as error:
-        raise BadInput(f"--name {error}.", field="name") from None
+    options.require_safe_name(name)
     experiment = load_experiment(source, overrides)
     from pipeline.recorder import app
 
