@@ -14,6 +14,8 @@ from ops.policies.card import CURVES
 from ops.probes.settings import PROBES
 from ops.report.plots import frame_image, histogram, interval_plot, likelihood_plot, ppo_plot
 from ops.report.settings import PAGE, SUMMARY
+from ops.skills.plots import success_plot
+from ops.skills.record import SkillRecord
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
@@ -80,12 +82,21 @@ def _evaluation(artifact: Artifact) -> Metadata:
     }
 
 
+def _skill(artifact: Artifact) -> Metadata:
+    record = SkillRecord.read(artifact)
+    metadata: Metadata = {"code": _verbatim(record.validations[-1].code)} if record.validations else {}
+    if CURVES in artifact:
+        metadata["curves"] = _image(success_plot(record, read_table(artifact, CURVES)))
+    return metadata
+
+
+def _page(artifact: Artifact) -> Metadata:
+    return {"page": dg.MetadataValue.path(artifact.path / PAGE)}
+
+
 def _report(artifact: Artifact) -> Metadata:
     summary = artifact.read_json(SUMMARY)
-    return {
-        "page": dg.MetadataValue.path(artifact.path / PAGE),
-        "returns": _image(interval_plot(summary["arms"] | summary["references"], "mean return")),
-    }
+    return _page(artifact) | {"returns": _image(interval_plot(summary["arms"] | summary["references"], "mean return"))}
 
 
 _EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
@@ -98,4 +109,6 @@ _EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
     "video": lambda artifact: {"gif": dg.MetadataValue.path(artifact.path / VIDEO)},
     "evaluation": _evaluation,
     "report": _report,
+    "skill": _skill,
+    "skills_report": _page,
 }

@@ -14,7 +14,7 @@ from ops.cluster.dispatcher import Dispatcher
 from ops.cluster.executor import Note, Settled
 from ops.plan.agenda import Agenda
 from ops.plan.planner import Step
-from ops.policies.card import CHECKPOINT_ASSETS
+from ops.policies.card import CARD, CHECKPOINT_ASSETS
 from ops.preflight import preflight
 from resources.errors import CraftlineError, one_line
 from resources.progress import say
@@ -54,7 +54,7 @@ class Session:
         self._dispatcher.check(steps)
         _ = self.tracker
         if local := [step for step in steps if self.experiment.execution.place_of(step.asset) == "here"]:
-            preflight(self.agenda.plan, local)
+            preflight(self.agenda.plan, local, self.agenda.home.store)
         self._is_prepared = True
 
     def dispatch(self, steps: Sequence[Step], run_id: str, run_log: logging.Logger) -> Iterator[Settled]:
@@ -97,7 +97,7 @@ class Session:
 
     def _track(self, artifact: Artifact) -> str | None:
         store, name = self.agenda.home.store, self.experiment.name
-        if artifact.manifest.asset in CHECKPOINT_ASSETS:
+        if artifact.manifest.asset in CHECKPOINT_ASSETS and CARD in artifact:
             return track_checkpoint(self.tracker, store, name, artifact)
         if artifact.manifest.asset == "evaluation":
             for checkpoint in filter(None, map(store.find_build, artifact.manifest.inputs)):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from ops.evaluation.results import EPISODES, Results
 from ops.policies.card import CURVES, PolicyCard
-from ops.settings import flatten
+from ops.report.writing import merged_settings
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
 from resources.store.store import ArtifactStore
@@ -34,9 +34,7 @@ def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> N
 
 def _settings_behind(checkpoint: Artifact, store: ArtifactStore) -> dict[str, Any]:
     """Its own settings and its ancestors', so that runs can be compared by labeller or by dataset."""
-    settings: dict[str, Any] = {}
-    for _, artifact in reversed(lineage(store, [checkpoint])):
-        settings |= flatten(artifact.manifest.settings) if artifact and artifact.manifest.asset != "imported" else {}
+    settings = merged_settings(reversed(lineage(store, [checkpoint])))
     settings.pop("shard", None)
     if shards := sum(ref.asset == "trajectories" for ref in checkpoint.manifest.inputs):
         settings["dataset.shards"] = shards

@@ -9,6 +9,7 @@ import polars as pl
 
 from benchmarks.measuring import measure
 from pipeline.cli.output import span, table
+from pipeline.cli.tables import results_table
 from pipeline.experiments import PRESETS
 
 VARIANTS = {"PPO": (), "PPO-RNN": ("ppo.memory=256",), "PPO-RND": ("ppo.bonus=rnd",)}
@@ -32,10 +33,7 @@ def presets(folder: Path) -> None:
     for preset in (name for name in PRESETS if name.endswith("-smoke")):
         run = measure("run", preset, "--home", folder)
         summary = json.loads(Path(run.document["report"], "summary.json").read_text())
-        means = ", ".join(
-            f"{name} {row['mean']:.1f}" for name, row in (summary["arms"] | summary["references"]).items()
-        )
-        print(f"{preset}: {run.seconds:.0f} s; {means}", flush=True)
+        print(f"{preset}: {run.seconds:.0f} s\n{results_table(summary)}\n", flush=True)
 
 
 def _scores(name: str, folder: Path, preset: str, *settings: str) -> list[tuple[str, ...]]:

@@ -32,3 +32,10 @@ def measure(*arguments: object, **environment: str) -> Measured:
 
 def hardware() -> str:
     return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+
+
+def summary_of(preset: str, home: Path, *settings: str) -> dict[str, Any]:
+    """Runs it, and reads its report."""
+    run = measure("run", preset, "--home", home, *(f"--set={setting}" for setting in settings))
+    print(f"{preset} {' '.join(settings)}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB at most", flush=True)
+    return json.loads(Path(run.document["report"], "summary.json").read_text())

@@ -16,6 +16,7 @@ from benchmarks.measuring import Measured, hardware, measure
 from benchmarks.parity import parity
 from benchmarks.scale import capped, scale
 from benchmarks.server import server
+from benchmarks.skills import experts, skills, writer
 from benchmarks.status import status
 from pipeline.cli.output import table
 from pipeline.cli.tables import results_table
@@ -56,7 +57,10 @@ def coverage(_: Path) -> None:
     print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
 
 
-_PARTS = (demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets)
+_PARTS = (
+    *(demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
+    *(skills, writer, experts),
+)
 PARTS = {part.__name__: part for part in _PARTS}
 
 if __name__ == "__main__":

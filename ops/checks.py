@@ -79,8 +79,8 @@ def _trajectory_rows(artifact: Artifact, job: Job[Any]) -> str | None:
 
 def _trajectory_values(artifact: Artifact, _: Job[Any]) -> str | None:
     shard = Trajectories(artifact)
-    is_ppos = any(ref.asset == "ppo_policy" for ref in artifact.manifest.inputs)
-    known = {"log_probs": shard.log_probs} if is_ppos else {}  # other players may have none
+    by_policy = any(ref.asset.endswith("_policy") for ref in artifact.manifest.inputs)
+    known = {"log_probs": shard.log_probs} if by_policy else {}  # other players may have none
     return _stored_not_finite(observations=shard.values, rewards=shard.rewards, **known)
 
 
@@ -163,7 +163,12 @@ def _finite(find_problem: FindProblem) -> Check:
 
 
 def _finite_tensors(file: str) -> Check:
-    return _finite(lambda artifact, _: _not_finite(file, *read_tensors(artifact, file).values()))
+    def find_problem(artifact: Artifact, _: Job[Any]) -> str | None:
+        if file not in artifact and artifact.manifest.asset == "skill":  # it never came to training
+            return None
+        return _not_finite(file, *read_tensors(artifact, file).values())
+
+    return _finite(find_problem)
 
 
 _SHARD_CHECKS = (
@@ -174,6 +179,7 @@ _SHARD_CHECKS = (
 CHECKS: dict[str, tuple[Check, ...]] = {
     "imported": _SHARD_CHECKS,
     "ppo_policy": (_finite_tensors(WEIGHTS),),
+    "skill": (_finite_tensors(WEIGHTS),),
     "trajectories": _SHARD_CHECKS,
     "returns": (
         _lines_up("There is a row for each step, in order.", lambda a, job: _rows_at_steps(a, job, RETURNS, 1)),

@@ -1,5 +1,6 @@
 """Trying out what a run will need, so that bad input is refused before the long work starts."""
 
+import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from ops.envs.settings import GAMES, EnvSettings
 from ops.execution import ExecutionSettings
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import LabellerSpec
+from ops.plan.graph import GRAPH
 from ops.plan.planner import Plan, Step
 from ops.player.settings import PlayerSpec
 from ops.randomness import key_for
@@ -21,14 +23,21 @@ from resources.errors import BadInput, CraftlineError, one_line
 from resources.label_cache import LabelCache
 from resources.models.labeller import Prompt
 from resources.plugins import Locations
+from resources.store.store import ArtifactStore
 
 if TYPE_CHECKING:
     from ops.envs.worlds import Worlds
 
 
-def preflight(plan: Plan, steps: Sequence[Step]) -> None:
-    """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused."""
+def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
+    """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused.
+
+    The op of another study says what to try in a function `try_out(steps, plan, store)`.
+    """
     execution, locations = plan.experiment.execution, steps[-1].locations
+    for op in dict.fromkeys(kind.op for step in steps if (kind := GRAPH[step.asset]).group != "main"):
+        if try_out := getattr(importlib.import_module(op), "try_out", None):
+            try_out([step for step in steps if GRAPH[step.asset].op == op], plan, store)
     steps = [step for step in steps if not _loads_nothing(step)]
     labelling = [step for step in steps if dict(step.recipe).get("labeller")]
     labellers = [dict(step.recipe)["labeller"] for step in labelling]
@@ -56,7 +65,9 @@ def preflight(plan: Plan, steps: Sequence[Step]) -> None:
 
 
 def _loads_nothing(step: Step) -> bool:
-    """These name an environment or a labeller only to say what their data came from."""
+    """These name an environment or a labeller only to say what their data came from, or try it themselves."""
+    if GRAPH[step.asset].group != "main":
+        return True
     return step.asset in ("hidden_stats", "probes") or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
 
 

@@ -135,3 +135,5 @@ Fraction = Annotated[Real, Field(ge=0, le=1)]
 Distinct = AfterValidator(_distinct)
 # For a choice among fixed words, where letter case can't matter.
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+# For a list that is often of one.
+Listed = BeforeValidator(lambda value: () if value is None else (value,) if isinstance(value, str) else value)

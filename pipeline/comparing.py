@@ -42,6 +42,8 @@ def find_entries(
 
 
 def _of_experiment(experiment: Experiment, source: str, home: Home) -> Entry:
+    if experiment.study != "main":
+        raise BadInput(f"{source} is a {experiment.study} study, whose own report compares its agents.", field="study")
     survey, results, curves = survey_of(experiment, home), defaultdict[str, dict[int, Results]](dict), []
     for slot, state in survey.states.items():
         if not slot.asset.startswith("evaluation") or slot.partition == "random/0":

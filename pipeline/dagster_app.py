@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import dagster as dg
 
-from assets.main_graph import build_assets
+from assets.graph import build_assets
 from assets.session import SESSION, Session
 from ops.plan.agenda import Agenda
 from ops.plan.experiment import Experiment

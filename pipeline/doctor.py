@@ -46,7 +46,8 @@ class _Warning(Exception):
 
 
 def examine(experiment: Experiment, home: Home) -> list[Finding]:
-    checks = (_store, _mlflow, _devices, _model, *[_player] * experiment.uses_player, _redis, _ssh, _slurm)
+    own = [_model, *[_player] * experiment.uses_player] if experiment.study == "main" else [_study]
+    checks = (_store, _mlflow, _devices, *own, _redis, _ssh, _slurm)
     return [_run(check, experiment, home) for check in checks]
 
 
@@ -116,12 +117,20 @@ def _devices(experiment: Experiment, _: Home) -> str:
     return f"torch uses {for_torch}, and JAX uses {for_jax}."
 
 
+def _study(experiment: Experiment, home: Home) -> str:
+    plan = make_plan(experiment, ModelResolver(home.models, online=True))
+    if experiment.execution.executor == "slurm":
+        return f"The {experiment.study} study can be planned. Only jobs load its game and models."
+    preflight(plan, list(plan.steps.values()), home.store)
+    return f"The {experiment.study} study's game and models load."
+
+
 def _player(experiment: Experiment, home: Home) -> str:
     only = Selection(["evaluation"], f"{PLAYER}/0")
     plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), selection=only)
     if experiment.execution.executor == "slurm":
         return f"{experiment.player.model} is named rightly. Only jobs load it."
-    preflight(plan, list(plan.steps.values()))
+    preflight(plan, list(plan.steps.values()), home.store)
     return f"{experiment.player.model} answers the game's first scene."
 
 
@@ -135,7 +144,7 @@ def _model(experiment: Experiment, home: Home) -> str:
     name = name if experiment.labeller.is_built_in else experiment.labeller.backend
     if experiment.execution.executor == "slurm":
         return f"{name} is found. Only jobs load it."
-    preflight(plan, [first])
+    preflight(plan, [first], home.store)
     return f"{name} labels the game's first scene."
 
 

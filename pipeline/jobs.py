@@ -34,14 +34,26 @@ def build_job(experiment: Experiment, session: dg.ResourceDefinition) -> dg.JobD
         resource_defs={SESSION: session, "io_manager": dg.mem_io_manager},
     )
     def whole_graph() -> None:
-        ready, finished = dispatch(prepare()), dict[str, Any]()
+        ready = dispatch(prepare())
+        finished = dict.fromkeys(GRAPH, ready)
         for position, kind in enumerate(GRAPH.values()):
-            pending, build = _ops_for(kind.name, priority=-position)
-            upstream = {edge.asset: finished[edge.asset] for edge in kind.inputs}
-            finished[kind.name] = pending(**upstream or {"ready": ready}).map(build).collect()
+            if kind.name in _assets_with_ops(experiment):
+                pending, build = _ops_for(kind.name, priority=-position)
+                upstream = {asset: finished[asset] for asset in _waits_for(kind.name)}
+                finished[kind.name] = pending(**upstream or {"ready": ready}).map(build).collect()
         finish(**finished)
 
     return whole_graph
+
+
+def _assets_with_ops(experiment: Experiment) -> list[str]:
+    """Those of the studies that it uses. An op costs time even when it has nothing to do."""
+    studies = {kind.group for kind in GRAPH.values() if kind.is_used(experiment)}
+    return [asset for asset, kind in GRAPH.items() if kind.group in studies]
+
+
+def _waits_for(asset: str) -> list[str]:
+    return [edge.asset for edge in GRAPH[asset].inputs if edge.asset != asset]
 
 
 def _session(context: dg.OpExecutionContext) -> Session:
@@ -63,7 +75,9 @@ def prepare(context: dg.OpExecutionContext) -> int:
 def dispatch(context: dg.OpExecutionContext, pending: int) -> Iterator[Any]:
     session = _session(context)
     execution = session.experiment.execution
-    if execution.executor != "local" or execution.queue.enabled:
+    # An override in the launchpad can bring in a study that the job has no ops for.
+    lacks_ops = any(not context.job_def.has_node_named(f"plan_{slot.asset}") for slot in session.agenda.pending)
+    if execution.executor != "local" or execution.queue.enabled or lacks_ops:
         for settled in session.dispatch(list(session.agenda.pending.values()), context.run.run_id, context.log):
             yield from _build_step(context, session, settled)
     yield dg.Output(pending)
@@ -72,19 +86,23 @@ def dispatch(context: dg.OpExecutionContext, pending: int) -> Iterator[Any]:
 @functools.cache  # jobs in one location must share their ops
 def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinition]:
     shared: dict[str, Any] = {"required_resource_keys": {SESSION}, "tags": {"dagster/priority": str(priority)}}
-    waits_for = [edge.asset for edge in GRAPH[asset].inputs] or ["ready"]
+    waits_for, is_chained = _waits_for(asset) or ["ready"], any(edge.asset == asset for edge in GRAPH[asset].inputs)
 
     @dg.op(name=f"plan_{asset}", ins={name: dg.In() for name in waits_for}, out=dg.DynamicOut(), **shared)
     def pending(context: dg.OpExecutionContext, **_: Any) -> Iterator[dg.DynamicOutput[Any]]:
         agenda = _session(context).agenda
-        for slot, step in agenda.pending.items():
-            if slot.asset == asset and slot not in agenda.states:
-                yield dg.DynamicOutput(step, mapping_key=re.sub(r"\W", "_", slot.partition or "all"))
+        steps = [step for slot, step in agenda.pending.items() if slot.asset == asset and slot not in agenda.states]
+        if is_chained and steps:  # mapped ops run in no set order
+            yield dg.DynamicOutput(steps, mapping_key="all")
+            return
+        for step in steps:
+            yield dg.DynamicOutput([step], mapping_key=re.sub(r"\W", "_", step.slot.partition or "all"))
 
-    @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(str), **shared)
-    def build(context: dg.OpExecutionContext, step: Any) -> Iterator[Any]:
-        yield from _build_step(context, _session(context), Settled(step))
-        yield dg.Output(step.name)
+    @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(int), **shared)
+    def build(context: dg.OpExecutionContext, steps: Any) -> Iterator[Any]:
+        for step in steps:
+            yield from _build_step(context, _session(context), Settled(step))
+        yield dg.Output(len(steps))
 
     return pending, build
 

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 from ops.plan.agenda import Agenda
 from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH
 from ops.plan.needs import Needs, estimate_needs
 from ops.plan.planner import make_plan
 from ops.plan.selection import Selection
 from ops.plan.sources import with_imports
 from ops.plan.status import AssetState, Survey
-from ops.plan.sweeps import variants_of
+from ops.plan.sweeps import value_at, variants_of
 from ops.report.settings import SUMMARY
 from pipeline.experiments import PRESET_MODEL_SIZES
 from resources.errors import CraftlineError
@@ -34,7 +35,7 @@ class Result:
     @classmethod
     def of(cls, states: Iterable[AssetState]) -> Self:
         assets = tuple(states)
-        reports = [a.path for a in assets if a.asset == "report" and a.state in ("fresh", "built", "reused")]
+        reports = [a.path for a in assets if GRAPH[a.asset].is_report and a.state in ("fresh", "built", "reused")]
         return cls(assets, reports[0] if reports else None)
 
     @classmethod
@@ -114,7 +115,7 @@ def _foresee(
     try:
         plan = sized = make_plan(experiment, ModelResolver(place.models, online=True), until, selection)
     except NotOnHub as error:
-        wanted = experiment.player if (error.field or "").startswith("player") else experiment.labeller
+        wanted = value_at(experiment, (error.field or "labeller.model").removesuffix(".model"))
         if wanted.model not in PRESET_MODEL_SIZES:
             raise
         log.warning("The hub gave no answer for %s. This uses its published size; a run needs the model.", wanted.model)

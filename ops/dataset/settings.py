@@ -31,8 +31,8 @@ class ShardSettings(Settings):
 
 class DatasetSettings(ShardSettings):
     shards: Count = Field(4, le=100_000, description="Number of shards to play.")
-    played_by: Annotated[Literal["ppo", "player"], AnyCase] = Field(
-        "ppo", description="Who plays them: `ppo`, or the language model `player`."
+    played_by: Annotated[Literal["ppo", "player", "skills"], AnyCase] = Field(
+        "ppo", description="Who plays them: `ppo`, the language model `player`, or the last of the `skills` learned."
     )
     labelled: bool = Field(True, description="Label the shards. Turn it off where no arm reads hidden states.")
     imported: str | tuple[str, ...] | None = Field(
@@ -58,9 +58,8 @@ class DatasetSettings(ShardSettings):
     def is_played(self) -> bool:
         return self.with_ppo or not self.imported
 
-    @property
-    def plays_ppo(self) -> bool:
-        return self.is_played and self.played_by == "ppo"
+    def is_played_by(self, player: str) -> bool:
+        return self.is_played and self.played_by == player
 
     @property
     def imported_shards(self) -> Mapping[str, ImportedShard]:

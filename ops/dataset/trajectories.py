@@ -1,4 +1,4 @@
-"""The `trajectories` asset: one shard of episodes from a frozen PPO snapshot, a language model or an import."""
+"""The `trajectories` asset: one shard of episodes from a frozen policy, a language model or an import."""
 
 import shutil
 from collections.abc import Iterator
@@ -29,18 +29,21 @@ def build(job: Job[TrajectoriesRecipe]) -> Summary:
     recipe = job.recipe
     env = load_environment(recipe.env, job.locations, job.execution.device)
     writer = TrajectoryWriter(job.output, recipe.env.name, env.spec.codec, env.spec.action_count)
-    about = _by_player(job, env, writer, load_player(job, env, recipe.llm)) if recipe.llm else _by_ppo(job, env, writer)
+    if recipe.llm:
+        about = _by_player(job, env, writer, load_player(job, env, recipe.llm))
+    else:
+        about = _by_policy(job, env, writer)
     return summary_of(writer.close()) | about
 
 
-def _by_ppo(job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter) -> Summary:
-    recipe, dataset, checkpoint = job.recipe, job.recipe.dataset, job.one("ppo_policy")
+def _by_policy(job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter) -> Summary:
+    recipe, dataset, [checkpoint] = job.recipe, job.recipe.dataset, job.inputs
     snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
     snapshot = spread_snapshot(recipe.shard, len(snapshot_steps)) if dataset.checkpoints == "spread" else -1
     policy = policy_of(checkpoint, job.execution.device, snapshot)
     for episode in _episodes(job, env, policy_choices(policy, dataset.num_envs, (recipe.seed, recipe.shard))):
         writer.add(episode)
-    return {"ppo_step": snapshot_steps[snapshot]}
+    return {"ppo_step": snapshot_steps[snapshot]} if snapshot_steps else {}
 
 
 def _by_player(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ops.envs.environment import Environment, State
+from ops.envs.environment import Environment, Outcome, State
 
 
 class Batch(NamedTuple):
@@ -35,12 +35,20 @@ def advance(
     env: Environment, ratio: int | None, states: State, actions: jax.Array, step_key: jax.Array, reset_key: jax.Array
 ) -> Advanced:
     """Without a `ratio`, worlds are made on demand."""
-    outcome = jax.vmap(env.step)(jax.random.split(step_key, len(actions)), states, actions)
+    outcome = step_all(env, step_key, states, actions)
     entries = jnp.array([env.spec.achievements.index(f"enter_{floor}") for floor in env.spec.floors], int)
     floors = jax.vmap(env.achieved)(outcome.state)[:, entries] if len(entries) else jnp.zeros((len(actions), 0), bool)
-    reset = optimistic(env, ratio) if ratio else on_demand(env)
-    worlds = reset(reset_key, Batch(outcome.observation, outcome.state), outcome.terminated | outcome.truncated)
+    ended = outcome.terminated | outcome.truncated
+    worlds = replace_ended(env, ratio, reset_key, Batch(outcome.observation, outcome.state), ended)
     return Advanced(worlds, outcome.observation, outcome.reward, outcome.terminated, outcome.truncated, floors)
+
+
+def step_all(env: Environment, key: jax.Array, states: State, actions: jax.Array) -> Outcome:
+    return jax.vmap(env.step)(jax.random.split(key, len(actions)), states, actions)
+
+
+def replace_ended(env: Environment, ratio: int | None, key: jax.Array, worlds: Batch, ended: jax.Array) -> Batch:
+    return (optimistic(env, ratio) if ratio else on_demand(env))(key, worlds, ended)
 
 
 def put(worlds: Batch, slot: jax.Array | int, world: tuple[jax.Array, State]) -> Batch:

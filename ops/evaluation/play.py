@@ -74,6 +74,11 @@ def play(
     watch(slots.worlds, labels, None)
 
 
+def evaluation_world(settings: EvaluationSettings, number: int) -> np.ndarray:
+    """Its key."""
+    return key_for("evaluation world", settings.seed, number)
+
+
 def _said(player: LanguagePlayer, key: np.ndarray) -> Row:
     _, replies, actions, are_legal = zip(*player.take_turns(key), strict=True)
     return {"illegal_replies": are_legal.count(False), "actions": list(actions), "replies": list(replies)}
@@ -126,7 +131,7 @@ class _Slots:
         return Sight(numbers, steps, observations[slots], pasts, lambda: self.worlds.frames()[slots])
 
     def key(self, number: int) -> np.ndarray:
-        return key_for("evaluation world", self._settings.seed, number)
+        return evaluation_world(self._settings, number)
 
     def _generator(self, number: int) -> np.random.Generator:
         return generator_for("evaluation actions", self._settings.seed, self._seed, number)

@@ -8,9 +8,10 @@ from ops.envs.settings import PIXEL_GAMES, EnvSettings
 from ops.labels.settings import LabellerSpec
 from ops.player.settings import PLAYER, PlayerSpec
 from ops.settings import AddedLater, AnyCase, Count, Seed, Settings, Whole
+from ops.skills.settings import SKILLS
 
 CURVE, VIDEO = "curve.parquet", "episode.gif"
-REFERENCES = ("ppo", PLAYER, "random")
+REFERENCES = ("ppo", PLAYER, SKILLS, "random")
 """Players that are evaluated beside the arms, to give the results a scale."""
 
 
@@ -33,9 +34,12 @@ class MeasuringSettings(EvaluationSettings):
     )
 
 
-class EvaluationRecipe(Settings):
+class WorldsRecipe(Settings):
     env: EnvSettings
     evaluation: EvaluationSettings
+
+
+class EvaluationRecipe(WorldsRecipe):
     player: str  # an arm or a reference
     training_seed: int
     labeller: LabellerSpec | None  # only for a player that reads live labels

@@ -23,6 +23,7 @@ from ops.ppo.collector import HostCollector
 from ops.ppo.network import Params
 from ops.ppo.trainer import Trainer
 from ops.ppo.training import snapshot_steps, train
+from ops.ppo.update import PpoUpdate
 from ops.randomness import generator_for, key_for
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
@@ -45,8 +46,8 @@ def build(job: Job[OnlineRecipe]) -> Summary:
     feed = _feed(job, env, card.labeller, origin) if card.labeller and origin else None
     source = LabelledWorlds(env, feed, card.label_width or 0, settings.optimistic_ratio)
     worlds = source.start([key_for("online world", seed, slot) for slot in range(settings.num_envs)])
-    collector = HostCollector(source, network_of(card), settings.rollout_steps)
-    trainer = Trainer(collector, worlds, settings, seed, floors=env.spec.floors)
+    collector = HostCollector(source, network := network_of(card), settings.rollout_steps)
+    trainer = Trainer(collector, PpoUpdate(network, settings), worlds, settings, seed, floors=env.spec.floors)
     trainer.learning = trainer.learning._replace(params=trainer.learning.params | jax.device_put(params))
     return train(job, trainer, card)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH
 from ops.plan.planner import Plan, Slot, Step, make_plan
 from ops.plan.selection import Selection
 from ops.plan.sources import with_imports
@@ -37,7 +38,7 @@ class Agenda:
             if artifact and slot not in self.pending:
                 self.mark_done(self.plan.steps[slot], artifact, was_built=False)
                 # Other files are checked when an op reads them, but the report's go straight to the user.
-                if slot.asset == "report" and (damage := artifact.damage()):
+                if GRAPH[slot.asset].is_report and (damage := artifact.damage()):
                     self.mark_failed(self.plan.steps[slot], damage[0])
 
     def close(self) -> None:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ops.envs.settings import GAMES, PIXEL_GAMES
+from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES
 from ops.offline.settings import ARMS_WITH_LABELS
 from ops.online.settings import AWR, SCRATCH
 from ops.online.starting import open_start
 from ops.plan.experiment import Experiment
 from ops.plan.partitions import evaluated
 from ops.policies.card import PolicyCard
+from ops.skills.library import read_library
 
 
 class Clash(NamedTuple):
@@ -18,6 +19,32 @@ class Clash(NamedTuple):
 
 
 def clashes(experiment: Experiment) -> Iterator[Clash]:
+    if experiment.uses_skills:
+        yield from _of_skills(experiment)
+    if experiment.study == "main":
+        yield from _of_main(experiment)
+    elif experiment.schedule.cron or experiment.schedule.sensor:
+        problem = f"a schedule re-labels, and the {experiment.study} study has no labels. Leave out the schedule."
+        yield Clash(problem, ("schedule.cron", "schedule.sensor", "study"))
+
+
+def _of_skills(experiment: Experiment) -> Iterator[Clash]:
+    skills, ppo = experiment.skills, experiment.ppo
+    if (game := experiment.env.name) not in OBSERVATION_SIZES:
+        problem = f"skills read Craftax's symbolic state, which {game} lacks. Set env.name to {CLASSIC} or {FULL}."
+        yield Clash(problem, ("env.name", "study", "dataset.played_by"))
+    if ppo.memory:
+        yield Clash("a skill's experts have no memory. Set ppo.memory to 0.", ("ppo.memory",))
+    for key in ("steps_per_skill", *["trial_steps"] * bool(skills.proposals)):
+        if getattr(skills, key) < ppo.steps_per_update:
+            problem = f"skills.{key} must be at least ppo.num_envs × ppo.rollout_steps, {ppo.steps_per_update}."
+            yield Clash(problem, (f"skills.{key}", "ppo.num_envs", "ppo.rollout_steps"))
+    if not read_library(skills.modules) and not skills.proposals:
+        problem = "there are no skills to learn. Set skills.modules, such as to classic, or skills.proposals."
+        yield Clash(problem, ("skills.modules", "skills.proposals", "study", "dataset.played_by"))
+
+
+def _of_main(experiment: Experiment) -> Iterator[Clash]:
     yield from _of_labels(experiment)
     yield from _of_player(experiment)
     if experiment.online.arms:

@@ -1,6 +1,6 @@
 """The experiment: every setting, composed from each subject's own."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -15,7 +15,8 @@ from ops.online.settings import OnlineSettings
 from ops.player.settings import PlayerSettings
 from ops.ppo.settings import PpoSettings
 from ops.probes.settings import ProbesSettings
-from ops.settings import Seed, Settings, safe_name
+from ops.settings import AnyCase, Seed, Settings, safe_name
+from ops.skills.settings import SKILLS, SkillsSettings
 
 VARIANT_MARK = "--"
 
@@ -25,7 +26,10 @@ class Experiment(Settings):
         "experiment",
         description="Names the experiment in Dagster, MLflow and `status`. The default is the file's name.",
     )
-    seed: Seed = Field(0, description="Seeds PPO and the dataset.")
+    study: Annotated[Literal["main", "skills"], AnyCase] = Field(
+        "main", description="Which graph to build: `main` or `skills`."
+    )
+    seed: Seed = Field(0, description="Seeds PPO, the dataset and the skills.")
     env: EnvSettings = Field(EnvSettings(), description="The game.")
     ppo: PpoSettings = Field(PpoSettings(), description="The agent whose play becomes the dataset.")
     dataset: DatasetSettings = Field(DatasetSettings(), description="The offline dataset.")
@@ -37,6 +41,9 @@ class Experiment(Settings):
         OnlineSettings(), description="PPO with hidden states in the loop. It uses `awr`'s seeds and network."
     )
     player: PlayerSettings = Field(PlayerSettings(), description="A language model that chooses the actions itself.")
+    skills: SkillsSettings = Field(
+        SkillsSettings(), description="Skills as programs. They train with `ppo`'s settings and share its steps."
+    )
     evaluation: MeasuringSettings = Field(MeasuringSettings(), description="How policies are measured.")
     execution: ExecutionSettings = Field(
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
@@ -48,7 +55,11 @@ class Experiment(Settings):
 
     @property
     def uses_player(self) -> bool:
-        return self.player.enabled or (self.dataset.is_played and self.dataset.played_by == "player")
+        return self.study == "main" and (self.player.enabled or self.dataset.is_played_by("player"))
+
+    @property
+    def uses_skills(self) -> bool:
+        return self.study == SKILLS or (self.study == "main" and self.dataset.is_played_by(SKILLS))
 
     @property
     def family(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ops.chat.settings import SECTIONS
 from ops.online.settings import AWR, SCRATCH
 from ops.plan.assignments import SWEEP, Assignment, Origin, from_file_text, from_override_text, from_override_value
 from ops.plan.combinations import clashes
@@ -19,6 +20,7 @@ from ops.plan.graph import GRAPH
 from ops.plan.sweeps import value_at
 from ops.player.examples import is_file_name
 from ops.settings import Conflict, Secret, flatten, nearest
+from ops.skills.library import is_shipped
 from ops.text.template import BUILT_IN_TEMPLATES
 from resources import plugins
 from resources.errors import BadInput
@@ -131,7 +133,7 @@ def _name_from(file: Path) -> str:
 def _anchored(assignment: Assignment) -> Any:
     """A path is relative to the file that states it; in an override, to the working directory."""
     key, value, origin = assignment
-    if key == "player.examples" and isinstance(value, list | tuple):
+    if key in ("player.examples", "skills.modules") and isinstance(value, list | tuple):
         return [_anchored(Assignment(key, entry, origin)) for entry in value]
     if not isinstance(value, str) or not value:
         return value
@@ -140,6 +142,8 @@ def _anchored(assignment: Assignment) -> Any:
         if not (path := user_path(value, folder, field=key)).is_file():
             raise origin.refuse(f"{key}: there is no file {path}. Give a .jsonl file, or a recording's name.", key)
         return str(path)
+    if key == "skills.templates" or (key == "skills.modules" and not is_shipped(value)):
+        return str(user_path(value, folder, field=key))
     if key == "online.start" and value.lower() not in (SCRATCH, AWR):
         return str(user_path(value, folder, field=key))
     if key in ("env.name", "labeller.backend", "labeller.template") and plugins.is_reference(value):
@@ -150,7 +154,7 @@ def _anchored(assignment: Assignment) -> Any:
             choices = " or ".join(BUILT_IN_TEMPLATES)
             raise origin.refuse(f"{key}: there is no file {path}. Give a Jinja file, or {choices}.", key)
         return str(path)
-    if key in ("labeller.model", "player.model"):
+    if key in ("labeller.model", *(f"{section}.model" for section in SECTIONS.values())):
         path = user_path(value, folder, field=key)
         return str(path) if path.is_dir() or value.startswith((".", "~")) else value
     if key == "execution.slurm.python":  # not resolved: an environment's python is a link out of the environment

@@ -76,6 +76,8 @@ def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
         case "online_policy":
             snapshots = min(experiment.online.snapshots, experiment.online.updates)
             return 2 * snapshots * _weight_bytes(OBSERVATION_SIZES[game], dict(experiment.awr))
+        case "skill":  # with every earlier expert, and one snapshot
+            return 2 * (step.settings["number"] + 1) * _weight_bytes(OBSERVATION_SIZES[game], step.settings["ppo"])
         case "video":
             return BYTES_PER_VIDEO_STEP * min(TYPICAL_EPISODE, experiment.evaluation.max_steps)
         case "returns":

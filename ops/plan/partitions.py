@@ -5,6 +5,7 @@ from ops.offline.settings import ARMS_WITH_LABELS
 from ops.online.settings import ONLINE, arm_of
 from ops.plan.experiment import Experiment
 from ops.player.settings import PLAYER
+from ops.skills.settings import SKILLS
 
 Partition = str | None
 
@@ -28,11 +29,14 @@ def online_policies(experiment: Experiment) -> list[str]:
 
 def learners(experiment: Experiment) -> list[str]:
     online = [ONLINE + policy for policy in online_policies(experiment)]
-    return [*offline_policies(experiment), *online, *["ppo/0"] * experiment.dataset.plays_ppo]
+    return [*offline_policies(experiment), *online, *["ppo/0"] * experiment.dataset.is_played_by("ppo")]
 
 
 def evaluated(experiment: Experiment) -> list[str]:
-    return [*learners(experiment), *[f"{PLAYER}/0"] * experiment.uses_player, "random/0"]
+    if experiment.study != "main":
+        return ["ppo/0"] * (experiment.study == SKILLS and experiment.skills.against_ppo)
+    references = [*[f"{PLAYER}/0"] * experiment.uses_player, *[f"{SKILLS}/0"] * experiment.uses_skills, "random/0"]
+    return [*learners(experiment), *references]
 
 
 def filmed(experiment: Experiment) -> list[str]:

@@ -4,6 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ops.chat.settings import SECTIONS, ChatSettings, Role
+from ops.chat.wording import worded_for
 from ops.envs.settings import GAMES, EnvSettings
 from ops.imports.settings import ImportedShard
 from ops.labels.settings import LabellerSettings, LabellerSpec
@@ -11,8 +13,9 @@ from ops.online.starting import open_start, pinned_name
 from ops.plan.experiment import Experiment
 from ops.player.examples import read_examples
 from ops.player.settings import PlayerSpec
-from ops.player.wording import worded_for_player
 from ops.policies.card import PolicyCard
+from ops.skills.library import read_library, read_templates
+from ops.skills.settings import Authoring, WriterSettings
 from ops.text.settings import PromptSettings
 from ops.text.template import read_template
 from resources import plugins
@@ -76,15 +79,21 @@ class Pinned:
     @cached_property
     def player(self) -> PlayerSpec:
         player = self.experiment.player
-        player = player.without(*["history"] * (player.form == "plain"), *["dtype"] * (player.backend == "openai"))
+        player = player.without(*["history"] * (player.form == "plain"))
         usual = read_template("full").partition("{%")[0].strip() if self.env.name in GAMES else OTHER_RULES
         examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
         pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}
-        if player.backend != "openai":  # an endpoint's model is taken on trust
-            with worded_for_player():
-                name, model = self._resolve(player.model, player.revision)
-            pinned |= {"model": name, "revision": model.revision}
-        return PlayerSpec.part_of(player, **pinned)
+        return PlayerSpec.part_of(player, **pinned, **self._chat("player", player))
+
+    @cached_property
+    def skill_modules(self) -> list[str]:
+        return [module.source for _, module in read_library(self.experiment.skills.modules)]
+
+    @cached_property
+    def authoring(self) -> Authoring:
+        skills = self.experiment.skills
+        writer = WriterSettings.part_of(skills.writer, **self._chat("writer", skills.writer))
+        return Authoring.part_of(skills, writer=writer, templates=read_templates(skills.templates, self.env.name))
 
     @cached_property
     def online_start(self) -> str:
@@ -105,7 +114,7 @@ class Pinned:
         return pinned_name(checkpoint)
 
     def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
-        name, model = self._resolve(labeller.model, labeller.revision)
+        name, model = self._resolve("labeller", labeller.model, labeller.revision)
         if labeller.width not in (None, model.width):
             raise BadInput(
                 f"labeller.width is {labeller.width}, but {labeller.model} is {model.width} wide. Remove the key.",
@@ -129,10 +138,18 @@ class Pinned:
             "layers": [from_zero(layer, "labeller.layers") for layer in labeller.layers],
         }
 
-    def _resolve(self, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
+    def _chat(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
+        if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision
+            return {"dtype": ChatSettings().dtype}
+        name, model = self._resolve(SECTIONS[role], chat.model, chat.revision)
+        return {"model": name, "revision": model.revision}
+
+    def _resolve(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
         """With the name that goes into fingerprints."""
-        if (model := self._models.resolve(name, revision)) is None:
-            raise Unresolved
+        with worded_for(section):
+            model = self._models.resolve(name, revision)
+        if model is None:
+            raise Unresolved(f"{section}.model {name}")
         return self._folder(name, model.revision) if is_folder(name) else name, model
 
     def _folder(self, path: str, digest: str) -> str:

@@ -1,5 +1,6 @@
 """The one planner: an experiment becomes ordered steps, each with its fingerprint, before anything runs."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ops.online.starting import starts_among
 from ops.plan.experiment import Experiment
-from ops.plan.graph import GRAPH, OPS
+from ops.plan.graph import GRAPH, OPS, partitions_along, report_of
 from ops.plan.partitions import Partition
 from ops.plan.pinning import Pinned, Unresolved
 from ops.plan.selection import Selection
@@ -17,6 +18,8 @@ from resources.files import sha256_of_json
 from resources.models.revisions import ModelResolver
 from resources.plugins import Locations
 from resources.store.manifest import step_name
+
+log = logging.getLogger(__name__)
 
 FINGERPRINT_LENGTH = 24
 
@@ -73,6 +76,7 @@ class Plan:
     experiment: Experiment
     slots: tuple[Slot, ...]  # inputs first
     steps: dict[Slot, Step]  # lacks a slot only offline, where it needs a model that was never resolved
+    unresolved: tuple[str, ...] = ()  # those models, each after its key
 
     @property
     def artifacts(self) -> list[tuple[str, str]]:
@@ -85,25 +89,29 @@ def make_plan(
     experiment: Experiment, models: ModelResolver, until: str | None = None, selection: Selection | None = None
 ) -> Plan:
     pinned = Pinned(experiment, models)
+    until = report_of(experiment) if until == "report" else until
     wanted = [asset for asset in _assets_up_to(until) if GRAPH[asset].is_used(experiment)]
     if not wanted:
         raise BadInput(f"--until: {experiment.name} has no asset {until}, nor anything before it.", field="until")
+    if until and until not in wanted:
+        log.warning("%s has no asset %s. It goes as far as %s.", experiment.name, until, wanted[-1])
     slots = tuple(Slot(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
     if selection and (selection.assets or selection.partitions is not None):
         slots = tuple(filter(selection.slots(experiment).__contains__, slots))
-    steps: dict[Slot, Step] = {}
+    steps, unresolved = dict[Slot, Step](), set[str]()
     for slot in slots:
         kind = GRAPH[slot.asset]
-        inputs = [Slot(e.asset, part) for e in kind.inputs for part in e.partitions(experiment, slot.partition)]
+        inputs = [Slot(e.asset, part) for e in kind.inputs for part in partitions_along(e, experiment, slot.partition)]
         if not all(needed in steps for needed in inputs):
             continue
         try:
             recipe = kind.recipe(pinned, slot.partition)
-        except Unresolved:
+        except Unresolved as model:
+            unresolved.add(str(model))
             continue
         addresses = tuple(Address(needed, steps[needed].fingerprint) for needed in inputs)
         steps[slot] = Step(slot, recipe, addresses, kind.locations(pinned, slot.partition))
-    return Plan(experiment, slots, steps)
+    return Plan(experiment, slots, steps, tuple(sorted(unresolved)))
 
 
 def _assets_up_to(until: str | None) -> Sequence[str]:

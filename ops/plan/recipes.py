@@ -26,13 +26,13 @@ def trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | Adopt
         return AdoptedRecipe(
             env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
         )
-    dataset, plays_ppo = ShardSettings.part_of(pinned.experiment.dataset), pinned.experiment.dataset.plays_ppo
+    dataset, player = ShardSettings.part_of(pinned.experiment.dataset), pinned.experiment.dataset.played_by
     return TrajectoriesRecipe(
         seed=pinned.experiment.seed,
         env=pinned.env,
-        dataset=dataset if plays_ppo else dataset.without("checkpoints"),
+        dataset=dataset if player == "ppo" else dataset.without("checkpoints"),
         shard=int(str(shard)),
-        llm=None if plays_ppo else pinned.player,
+        llm=pinned.player if player == "player" else None,
     )
 
 

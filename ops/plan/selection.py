@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ops.plan.experiment import Experiment
-from ops.plan.graph import GRAPH
+from ops.plan.graph import GRAPH, partitions_along
 from ops.plan.partitions import Partition
 from ops.settings import nearest
 from resources.errors import BadInput
@@ -29,7 +29,8 @@ class Selection:
                 raise BadInput(f"--partitions names none of {empty}. Backfill that apart.", field="partitions")
         for kind in reversed(GRAPH.values()):
             for edge in kind.inputs:
-                needed = {key for own in chosen.get(kind.name, ()) for key in edge.partitions(experiment, own)}
+                own = chosen.get(kind.name, ())
+                needed = {key for downstream in own for key in partitions_along(edge, experiment, downstream)}
                 chosen[edge.asset] = list({*chosen.get(edge.asset, ()), *needed})
         return {(asset, key) for asset, keys in chosen.items() for key in keys}
 

@@ -92,9 +92,7 @@ class Survey:
         return "fresh", None
 
     def _judge_unresolved(self, slot: Slot) -> tuple[State, str]:
-        experiment = self.plan.experiment
-        player = f" or player.model {experiment.player.model}" if experiment.uses_player else ""
-        reason = f"labeller.model {experiment.labeller.model}{player} has not been resolved on this machine"
+        reason = f"{' or '.join(self.plan.unresolved)} has not been resolved on this machine"
         return "stale" if self._last_build(slot) else "missing", reason
 
     def _last_build(self, slot: Slot) -> Manifest | None:
@@ -133,6 +131,8 @@ class Survey:
 def _partition_words(slot: Slot) -> str:
     if slot.partition is None:
         return slot.asset
+    if GRAPH[slot.asset].group != "main":
+        return slot.name
     return f"shard {slot.partition}" if slot.asset not in _POLICY_ASSETS else f"policy {slot.partition}"
 
 

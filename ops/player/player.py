@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ops.chat.backends import start_replier
+from ops.chat.wording import worded_for
 from ops.envs.environment import Environment
 from ops.envs.worlds import Worlds
 from ops.execution import ExecutionSettings
 from ops.job import Job
-from ops.player.backends import start_replier
 from ops.player.prompting import CHOOSE, THINK, THINK_AND_CHOOSE, Prompter, Recent
 from ops.player.settings import PlayerSpec
-from ops.player.wording import worded_for_player
 from ops.randomness import key_for
 from resources.files import sha256_of_json
 from resources.label_cache import LabelCache
@@ -103,10 +103,10 @@ class LanguagePlayer:
         keys = [sha256_of_json([self._identity, *question]) for question in questions]
         known = {key: json.loads(value) for key in keys if (value := self._cache.get(key))}
         if missing := {key: question for key, question in zip(keys, questions, strict=True) if key not in known}:
-            with worded_for_player():
+            with worded_for("player"):
                 replies = self._backend.reply(list(missing.values()))
             for key, reply in zip(missing, replies, strict=True):
-                known[key] = reply.encode(errors="replace").decode().strip()
+                known[key] = reply.text.encode(errors="replace").decode().strip()
                 self._cache.put(key, json.dumps(known[key]).encode())
         return [known[key] for key in keys]
 
@@ -127,4 +127,7 @@ def start_player(
     env: Environment, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings, cache: LabelCache
 ) -> LanguagePlayer:
     prompter = Prompter(spec, env.spec.names_of_actions)
-    return LanguagePlayer(env, prompter, start_replier(spec, prompter.fixed_prefix, locations, execution), cache)
+    backend = start_replier(
+        "player", spec, locations, execution, max_tokens=spec.reasoning_tokens, fixed_prefix=prompter.fixed_prefix
+    )
+    return LanguagePlayer(env, prompter, backend, cache)

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from ops.settings import AnyCase, Conflict, Count, NonNegative, Settings, Whole
+from ops.chat.settings import ChatSettings
+from ops.settings import AnyCase, Conflict, Count, Listed, NonNegative, Settings, Whole
 
 PLAYER = "llm"
 """Its name among the players."""
@@ -16,17 +17,7 @@ class Example(Settings):
     note: str
 
 
-class _Playing(Settings):
-    backend: Annotated[Literal["transformers", "vllm", "openai"], AnyCase] = Field(
-        "transformers", description="`transformers`, `vllm`, or `openai` for the endpoint at `execution.player_url`."
-    )
-    model: str = Field(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        min_length=1,
-        description="A chat model: a Hugging Face name, a local folder, or the endpoint's name for it.",
-    )
-    revision: str | None = Field(None, description="A branch, tag or commit. Empty follows `main`.")
-    dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = Field("float32", description="The model's precision.")
+class _Playing(ChatSettings):
     form: Annotated[Literal["plain", "harnessed"], AnyCase] = Field(
         "plain",
         description="`plain` gives the rules, the actions and the scene. `harnessed` adds examples, recent steps and "
@@ -42,13 +33,9 @@ class _Playing(Settings):
     temperature: NonNegative = Field(1, description="0 is greedy, as is `evaluation.actions: greedy`.")
 
 
-def _listed(value: Any) -> Any:
-    return () if value is None else (value,) if isinstance(value, str) else value
-
-
 class PlayerSettings(_Playing):
     enabled: bool = Field(False, description=f"Evaluate it beside the other agents, as `{PLAYER}`.")
-    examples: Annotated[tuple[str, ...], BeforeValidator(_listed)] = Field(
+    examples: Annotated[tuple[str, ...], Listed] = Field(
         (), description="Worked examples for a harnessed prompt: names of recordings, or `.jsonl` files."
     )
     max_examples: Count = Field(8, description="How many of them a prompt holds: the last ones.")

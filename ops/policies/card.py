@@ -9,10 +9,11 @@ from ops.labels.settings import LabellerSpec
 from ops.offline.settings import Fusion
 from ops.online.settings import ONLINE, arm_of
 from ops.settings import Settings
+from resources.errors import BadInput
 from resources.files import write_json
 from resources.store.artifact import Artifact
 
-CHECKPOINT_ASSETS = ("ppo_policy", "awr_policy", "online_policy", "imported_policy")
+CHECKPOINT_ASSETS = ("ppo_policy", "awr_policy", "online_policy", "imported_policy", "skill", "skill_policy")
 IMPORTED = "imported"
 CARD, WEIGHTS, CURVES = "policy.json", "weights.safetensors", "curves.parquet"
 SHUFFLE_BANK = "shuffle_bank.safetensors"
@@ -58,6 +59,8 @@ class PolicyCard(Settings):
 
     @classmethod
     def read(cls, checkpoint: Artifact) -> Self:
+        if CARD not in checkpoint:
+            raise BadInput(f"{checkpoint.manifest.name} was never trained, so it has no policy.", file=checkpoint.path)
         return cls.model_validate(checkpoint.read_json(CARD))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
+from ops.skills.settings import SKILLS
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
 
@@ -103,13 +104,17 @@ class Acting:
 
 
 def load_policy(path: Path | str, *, device: str = "auto") -> Policy:
-    """Load the `ppo_policy`, `awr_policy`, `online_policy` or `imported_policy` artifact at `path`."""
+    """Load the checkpoint at `path`: a `skill`, or an artifact whose name ends in `_policy`."""
     return policy_of(Artifact.open(path, *CHECKPOINT_ASSETS), device)
 
 
 def policy_of(checkpoint: Artifact, device: str, snapshot: int = -1) -> Policy:
     card = PolicyCard.read(checkpoint)
     # Imported here, so that a policy needs only the framework that trained it.
+    if card.player == SKILLS:
+        from ops.skills.actor import load_skill_actor
+
+        return Policy(card, load_skill_actor(checkpoint, card, device))
     if card.is_flax:
         from ops.ppo.actor import load_ppo_actor
 

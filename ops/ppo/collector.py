@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from ops.envs.environment import Environment
 from ops.envs.resets import Advanced, Batch, advance
-from ops.ppo.network import ActorCritic, Outputs, Params, forward, log_prob_of
+from ops.ppo.network import Network, Outputs, Params, forward, log_prob_of
 from ops.ppo.rollout import Rollout
 from ops.ppo.sparsity import forward_sparsely
 
@@ -35,7 +36,7 @@ Collected = tuple[Playing, Rollout, Finished]
 
 class Collector(Protocol):
     @property
-    def network(self) -> ActorCritic: ...
+    def network(self) -> Network: ...
 
     def collect(self, params: Params, playing: Playing, key: ArrayLike, /) -> Collected: ...
 
@@ -43,7 +44,7 @@ class Collector(Protocol):
 @dataclass(frozen=True)
 class ScanCollector:
     env: Environment
-    network: ActorCritic
+    network: Network
     steps: int
     reset_ratio: int | None  # None resets on demand
 
@@ -68,12 +69,12 @@ class HostWorlds(Protocol):
 @dataclass(frozen=True)
 class HostCollector:
     source: HostWorlds
-    network: ActorCritic
+    network: Network
     steps: int
 
     def collect(self, params: Params, start: Playing, key: ArrayLike) -> Collected:
         playing, steps = start, []
-        for action_key, world_key in jax.random.split(key, (self.steps, 2)):
+        for action_key, world_key in np.asarray(jax.random.split(key, (self.steps, 2))):
             outputs, actions = _act(self.network, params, playing.worlds.observations, playing.memory, action_key)
             advanced = self.source.advance(playing.worlds, actions, world_key)
             # The worlds' states stay out of the compiled function, which would copy them.
@@ -83,13 +84,19 @@ class HostCollector:
             )
             playing = playing._replace(worlds=advanced.worlds)
             steps.append(step)
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *steps)
-        return _finish(self.network, params, start.memory, playing, stacked)
+        last = playing._replace(worlds=Batch(playing.worlds.observations, None))
+        _, rollout, finished = _finish(self.network, params, start.memory, last, _stacked(steps))
+        return playing, rollout, finished
+
+
+@jax.jit
+def _stacked(steps: list[Step]) -> Step:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *steps)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _act(
-    network: ActorCritic, params: Params, observations: jax.Array, memory: Any, key: jax.Array
+    network: Network, params: Params, observations: jax.Array, memory: Any, key: jax.Array
 ) -> tuple[Outputs, jax.Array]:
     outputs = forward_sparsely(network, params, observations, memory)
     return outputs, jax.random.categorical(key, outputs.logits)
@@ -97,7 +104,7 @@ def _act(
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _record(
-    network: ActorCritic, params: Params, playing: Playing, outputs: Outputs, actions: jax.Array, advanced: Advanced
+    network: Network, params: Params, playing: Playing, outputs: Outputs, actions: jax.Array, advanced: Advanced
 ) -> tuple[Playing, Step]:
     # Only a truncated episode's last observation needs a value that the next step won't compute.
     final_values = jax.lax.cond(
@@ -123,7 +130,7 @@ def _record(
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _finish(network: ActorCritic, params: Params, first_memory: Any, playing: Playing, steps: Step) -> Collected:
+def _finish(network: Network, params: Params, first_memory: Any, playing: Playing, steps: Step) -> Collected:
     (rollout, finished), last_observations = steps, playing.worlds.observations
     last = forward(network, params, last_observations, playing.memory)
     following = jnp.concatenate([rollout.values[1:], last.values[None]])

@@ -24,11 +24,12 @@ class Objective(Protocol):
 
 
 def descend(
-    objective: Objective, learning: Learning, data: Any, order: jax.Array, *, is_stepwise: bool = False
+    objective: Objective, learning: Learning, data: Any, order: Any, *, is_stepwise: bool = False
 ) -> tuple[Learning, Any]:
     """A step for each row of `order`, which picks rows of `data`. Returns the mean of what was logged.
 
-    `is_stepwise` is for convolutions, whose gradients are many times slower inside a compiled loop on a CPU.
+    `is_stepwise` is for a number of steps that varies, and for convolutions, whose gradients are many times slower
+    inside a compiled loop on a CPU.
     """
     if not is_stepwise:
         return _in_one_loop(objective, learning, data, order)

@@ -1,6 +1,6 @@
 """PPO's network: separate tanh towers for the actor and the critic, with the parts that its variants add."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
 import jax
@@ -17,6 +17,15 @@ class Outputs(NamedTuple):
     values: jax.Array
     bonus_values: Any  # like `values`, or None
     memory: Any  # (worlds, units) after the last observation, or None
+
+
+class Network(Protocol):
+    """What a collector asks of one. `ActorCritic` is the usual one."""
+
+    @property
+    def memory(self) -> int: ...
+
+    def apply(self, variables: Any, observations: jax.Array, memory: Any, ended: Any, /) -> Any: ...
 
 
 class Tower(nn.Module):
@@ -72,10 +81,6 @@ class ActorCritic(nn.Module):
             actor(features, labels), values[..., 0], values[..., 1] if self.has_bonus_values else None, memory
         )
 
-    @nn.nowrap
-    def empty_memory(self, worlds: int) -> jax.Array | None:
-        return jnp.zeros((worlds, self.memory)) if self.memory else None
-
     def _normalised(self, labels: jax.Array) -> jax.Array:
         """The statistics are saved with the weights, and never trained."""
         mean = self.param("label_mean", nn.initializers.zeros, (self.label_width,))
@@ -84,7 +89,7 @@ class ActorCritic(nn.Module):
 
 
 def forward(
-    network: ActorCritic,
+    network: Network,
     params: Params,
     observations: jax.Array,
     memory: jax.Array | None = None,

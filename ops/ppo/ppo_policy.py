@@ -24,7 +24,7 @@ def build(job: Job[PpoRecipe]) -> Summary:
         width=settings.width,
         depth=settings.depth,
         memory=settings.memory,
-        has_bonus_values=trainer.network.has_bonus_values,
+        has_bonus_values=settings.bonus == "rnd",
         snapshot_steps=snapshot_steps(settings),
     )
     return train(job, trainer, card)

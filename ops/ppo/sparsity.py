@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.ppo.network import ActorCritic, Outputs, Params, forward
+from ops.ppo.network import ActorCritic, Network, Outputs, Params, forward
 
 Tree = TypeVar("Tree")
 
@@ -20,12 +20,12 @@ ACTING_SHARE = 1 / 8  # one step of 64 worlds sets about a tenth of the full gam
 SIZE_STEP = 256  # the update is compiled again for each number of columns
 
 
-def can_narrow(network: ActorCritic) -> bool:
+def can_narrow(network: Network) -> bool:
     """Whether its first layers take the observation as it is."""
-    return not network.frame_shape and not network.label_width
+    return isinstance(network, ActorCritic) and not network.frame_shape and not network.label_width
 
 
-def forward_sparsely(network: ActorCritic, params: Params, observations: jax.Array, memory: Any = None) -> Outputs:
+def forward_sparsely(network: Network, params: Params, observations: jax.Array, memory: Any = None) -> Outputs:
     """`forward` for (N, size), reading only the columns that some row sets, if they are few."""
     if observations.shape[1] < MIN_COLUMNS or not can_narrow(network):
         return forward(network, params, observations, memory)

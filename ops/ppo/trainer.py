@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,10 @@ from ops.envs.resets import Batch
 from ops.envs.worlds import Worlds
 from ops.ppo.bonuses import Bonus
 from ops.ppo.collector import Collector, Playing, ScanCollector
+from ops.ppo.descent import Learning
 from ops.ppo.devices import Devices
 from ops.ppo.network import ActorCritic
+from ops.ppo.rollout import Rollout
 from ops.ppo.settings import PpoSettings, UpdateSettings
 from ops.ppo.update import PpoUpdate
 from ops.randomness import key_for
@@ -22,10 +25,24 @@ from resources.errors import CraftlineError
 CurvePoint = dict[str, float | None]
 
 
+class Diverged(CraftlineError):
+    """The loss is not finite."""
+
+
+class Update(Protocol):
+    """`PpoUpdate`, or something that hands it rows."""
+
+    def start(self, key: Any, observations: jax.Array, /) -> Learning: ...
+
+    def update(self, learning: Learning, rollout: Rollout, key: Any, /) -> tuple[Learning, Any]:
+        """With a named tuple of what to log."""
+
+
 class Trainer:
     def __init__(
         self,
         collector: Collector,
+        update: Update,
         worlds: Batch,
         settings: UpdateSettings,
         seed: int,
@@ -35,11 +52,12 @@ class Trainer:
         devices: Devices | None = None,
     ) -> None:
         self.network, self.settings, self._devices = collector.network, settings, devices or Devices()
-        self._collector, self._update = collector, PpoUpdate(self.network, settings, self._devices)
+        self._collector, self._update = collector, update
         self._seed, self._floors, self._bonus = seed, floors, bonus
 
         count = settings.num_envs
-        self._playing = Playing(worlds, jnp.zeros(count, jnp.float32), self.network.empty_memory(count))
+        memory = jnp.zeros((count, self.network.memory)) if self.network.memory else None
+        self._playing = Playing(worlds, jnp.zeros(count, jnp.float32), memory)
         self.learning = self._update.start(self._key("weights"), worlds.observations)
         self._exploring = bonus.start(self._key("bonus weights"), worlds.observations) if bonus else None
         self.curve: list[CurvePoint] = []
@@ -61,7 +79,7 @@ class Trainer:
         losses = {name: float(value) for name, value in (metrics._asdict() | logged).items()}
         if not all(map(math.isfinite, losses.values())):
             field = f"{self.settings.section}.learning_rate"
-            raise CraftlineError(
+            raise Diverged(
                 f"PPO's loss is not finite at update {done + 1}. "
                 f"Lower {field}, and check the environment's rewards and observations.",
                 field=field,
@@ -102,5 +120,7 @@ class PpoTrainer(Trainer):
         )
         collector = ScanCollector(env, network, settings.rollout_steps, settings.optimistic_ratio)
         worlds = Worlds(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
-        bonus = Bonus.of(env.spec, settings)
-        super().__init__(collector, worlds, settings, seed, floors=env.spec.floors, bonus=bonus, devices=devices)
+        update, bonus = PpoUpdate(network, settings, devices or Devices()), Bonus.of(env.spec, settings)
+        super().__init__(
+            collector, update, worlds, settings, seed, floors=env.spec.floors, bonus=bonus, devices=devices
+        )

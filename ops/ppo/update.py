@@ -80,6 +80,12 @@ class PpoUpdate:
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def _minibatches(self, rollout: Rollout, key: jax.Array) -> tuple[Minibatch, jax.Array]:
         """All rows, and which of them each gradient step takes."""
+        s, rows = self.settings, self.rows(rollout)
+        shuffle = jax.vmap(lambda key: jax.random.permutation(key, len(rows.actions)))
+        return rows, shuffle(jax.random.split(key, s.epochs)).reshape(s.epochs * s.minibatches, -1)
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def rows(self, rollout: Rollout) -> Minibatch:
         s, bonus_advantages = self.settings, None
         if rollout.bonus_values is not None:
             bonus_advantages = estimate_bonus_advantages(rollout, s.gamma, s.gae_lambda)
@@ -90,11 +96,8 @@ class PpoUpdate:
         rows = self.devices.copy(Minibatch(*played, advantages, rollout.bonus_values, bonus_advantages))
         if self.network.memory:
             rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rows._replace(ended=rollout.ended))
-            rows = rows._replace(memory=rollout.memory)
-        else:
-            rows = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
-        shuffle = jax.vmap(lambda key: jax.random.permutation(key, len(rows.actions)))
-        return rows, shuffle(jax.random.split(key, s.epochs)).reshape(s.epochs * s.minibatches, -1)
+            return rows._replace(memory=rollout.memory)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
 
     def gradients(self, params: Params, batch: Minibatch) -> tuple[Params, Metrics]:
         return jax.grad(self.loss, has_aux=True)(params, self.devices.split(batch))

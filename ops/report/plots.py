@@ -22,6 +22,7 @@ COLOURS = {
     "bc": "#e69f00",
     "ppo": "#333333",
     "llm": "#56b4e9",
+    "skills": "#56b4e9",
     "random": "#888888",
 }
 PPO_PANELS = {"episode_return": "Return of training episodes", "entropy": "Entropy", "value_loss": "Value loss"}
@@ -39,7 +40,7 @@ AWR_PANELS = {
 def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zero: bool = False) -> str:
     """A mean and an interval for each row, with a ring for each seed."""
     figure = Figure((8.5, 0.75 + 0.36 * len(rows)), layout="constrained")
-    axes = _plain(figure.subplots())
+    axes = plain(figure.subplots())
     for position, (name, row) in enumerate(rows.items()):
         colour = COLOURS.get(arm_of(row.get("player", name.split()[0])), COLOURS["ppo"])
         if row["interval"]:
@@ -51,7 +52,7 @@ def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zer
         axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [name.replace(" - ", " − ") for name in rows])
     axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def ppo_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
@@ -62,7 +63,7 @@ def ppo_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
         axes.set_xlabel("environment steps")
     if len(curves) > 1:
         figure.legend(lines, curves, loc="outside upper center", ncols=5, frameon=False)
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def floors_plot(curves: pl.DataFrame) -> str | None:
@@ -71,11 +72,11 @@ def floors_plot(curves: pl.DataFrame) -> str | None:
     if not reached:
         return None
     figure = Figure((8.5, 2.3), layout="constrained")
-    axes = _plain(figure.subplots())
-    lines = [_draw_curve(axes, curves, column, f"C{number}") for number, column in enumerate(reached)]
+    axes = plain(figure.subplots())
+    lines = [draw_curve(axes, curves, column, f"C{number}") for number, column in enumerate(reached)]
     axes.legend(lines, [column.replace("_", " ") for column in reached], frameon=False, fontsize=8)
     axes.set(xlabel="environment steps", ylabel="share of episodes")
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
@@ -85,7 +86,7 @@ def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
         lines = _draw_arms(axes, curves, column, title)
     figure.supxlabel("gradient steps", fontsize=10)
     figure.legend(lines, curves, loc="outside upper center", ncols=5, frameon=False)
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
@@ -104,22 +105,22 @@ def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
             if all(intervals):
                 axes.fill_between(steps, *np.transpose(intervals), color=line.get_color(), alpha=0.12, linewidth=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        _plain(axes).set(xlabel=unit, ylabel="mean return")
+        plain(axes).set(xlabel=unit, ylabel="mean return")
         axes.legend(frameon=False, fontsize=8)
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def histogram(values: Sequence[float], label: str) -> str:
     figure, axes = _thumbnail(label, "episodes")
     axes.hist(values, bins=20, color=COLOURS["baseline"])
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def likelihood_plot(curves: pl.DataFrame) -> str:
     figure, axes = _thumbnail("gradient steps", "negative log-likelihood")
-    lines = [_draw_curve(axes, curves, f"{part}negative_log_likelihood", colour) for part, colour in _SPLITS.items()]
+    lines = [draw_curve(axes, curves, f"{part}negative_log_likelihood", colour) for part, colour in _SPLITS.items()]
     axes.legend(lines, ["training", "held out"], frameon=False, loc="lower left")
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def frame_image(frame: np.ndarray) -> str:
@@ -127,17 +128,17 @@ def frame_image(frame: np.ndarray) -> str:
     axes = figure.add_axes((0, 0, 1, 1))
     axes.imshow(frame, interpolation="nearest")
     axes.set_axis_off()
-    return _data_uri(figure)
+    return figure_uri(figure)
 
 
 def _draw_arms(axes: Axes, curves: Mapping[str, Sequence[pl.DataFrame]], column: str, title: str) -> list[Any]:
     """Returns one line of each arm, for a legend."""
-    lines = [[_draw_curve(axes, seed, column, COLOURS[arm]) for seed in seeds] for arm, seeds in curves.items()]
-    _plain(axes).set_title(title, fontsize=10)
+    lines = [[draw_curve(axes, seed, column, COLOURS[arm]) for seed in seeds] for arm, seeds in curves.items()]
+    plain(axes).set_title(title, fontsize=10)
     return [own[0] for own in lines]
 
 
-def _draw_curve(axes: Axes, curves: pl.DataFrame, column: str, colour: str) -> Any:
+def draw_curve(axes: Axes, curves: pl.DataFrame, column: str, colour: Any) -> Any:
     points = curves.select("step", column).drop_nulls()
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     marker = "." if len(points) < 10 else ""
@@ -147,19 +148,19 @@ def _draw_curve(axes: Axes, curves: pl.DataFrame, column: str, colour: str) -> A
 def _thumbnail(across: str, up: str) -> tuple[Figure, Axes]:
     """With fixed margins. A run draws dozens, and working margins out would take most of the time."""
     figure = Figure((5, 2.4))
-    axes = _plain(figure.add_axes((0.15, 0.2, 0.82, 0.75)))
+    axes = plain(figure.add_axes((0.15, 0.2, 0.82, 0.75)))
     axes.set(xlabel=across, ylabel=up)
     return figure, axes
 
 
-def _plain(axes: Axes) -> Axes:
+def plain(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6")
     axes.set_axisbelow(True)
     return axes
 
 
-def _data_uri(figure: Figure) -> str:
+def figure_uri(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
     return data_uri(image.getvalue(), "png")

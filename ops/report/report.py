@@ -10,33 +10,17 @@ from ops.evaluation.results import Results
 from ops.evaluation.settings import VIDEO
 from ops.job import Job
 from ops.offline.settings import ARMS_WITH_LABELS
-from ops.plan.graph import GRAPH
 from ops.policies.card import CURVES
 from ops.policies.policy import policy_of
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
-from ops.report.pages import data_uri, render_page
-from ops.report.settings import PAGE, SUMMARY, ReportRecipe
+from ops.report.pages import data_uri
+from ops.report.settings import ReportRecipe
 from ops.report.summary import mean_curves, summarise
-from ops.settings import flatten
-from resources.files import write_json
-from resources.store.lineage import Ancestor, lineage
+from ops.report.writing import write_report
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
-
-# These name a partition. The other settings are the same throughout an experiment.
-_PARTITION_KEYS = (
-    "shard",
-    "arm",
-    "player",
-    "training_seed",
-    "label_width",
-    "labeller",
-    "llm.examples",
-    "world",
-    "steps",
-)
 
 
 def build(job: Job[ReportRecipe]) -> Summary:
@@ -47,23 +31,19 @@ def build(job: Job[ReportRecipe]) -> Summary:
     summary = summarise(results)
     curves = mean_curves(job.all("evaluation_curve"))
     summary |= {"curves": curves, **_probing(job)}
-    write_json(job.output / SUMMARY, summary)
 
-    ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: list(GRAPH).index(ancestor.ref.asset))
     players = summary["arms"] | summary["references"]
     rates = Results.pool([result for by_seed in results.values() for result in by_seed.values()]).achievement_rates
-    page = render_page(
+    write_report(
+        job,
         "report/page.html.jinja",
-        summary=summary,
+        summary,
         players=players,
         earned=sorted((name for name in rates if rates[name]), key=lambda name: -rates[name]),
         never_earned=[name for name in rates if not rates[name]],
         figures=_figures(job, summary),
         video=next((video.manifest.summary for video in job.all("video")), None),
-        ancestors=ancestors,
-        settings=_settings(ancestors),
     )
-    (job.output / PAGE).write_text(page, "utf-8")
     return {"verdict": summary["verdict"], **{name: arm["mean"] for name, arm in summary["arms"].items()}}
 
 
@@ -102,12 +82,3 @@ def _curves_by_arm(job: Job[ReportRecipe], asset: str) -> dict[str, list[pl.Data
     for policy in job.all(asset):
         curves[policy.manifest.settings["arm"]].append(read_table(policy, CURVES))
     return curves
-
-
-def _settings(ancestors: list[Ancestor]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for ref, artifact in ancestors:
-        settings |= flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
-    return {
-        key: value for key, value in settings.items() if key not in _PARTITION_KEYS and not key.startswith("network")
-    }

@@ -17,7 +17,7 @@ from resources.files import read_typed_text
 BUILT_IN_TEMPLATES = {name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("full", "brief")}
 
 _FIELD = "labeller.template"
-_JINJA = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+JINJA = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,8 @@ class Template:
 def read_template(name_or_path: str, *, needs_scene: bool = True, needs_history: bool = False) -> str:
     """The text of a built-in template or a file, once it is known to be usable."""
     path = BUILT_IN_TEMPLATES.get(name_or_path, Path(name_or_path))
-    # Editors differ on the final newline, and that must not cost a re-labelling.
-    text = read_typed_text(path, field=_FIELD).rstrip("\n")
-    try:
-        variables = jinja2.meta.find_undeclared_variables(_JINJA.parse(text))
-    except jinja2.TemplateSyntaxError as error:
-        raise BadInput(
-            f"{path}, line {error.lineno}: {error.message} Fix the Jinja syntax.", file=path, field=_FIELD
-        ) from error
-    if unknown := sorted(variables - {"scene", "history"}):
-        problem = f"uses {unknown[0]}, but the only variables are scene and history. Check the spelling"
-    elif needs_scene and "scene" not in variables:
+    text, variables = read_jinja(path, ("scene", "history"), _FIELD)
+    if needs_scene and "scene" not in variables:
         problem = "never uses the scene, so all prompts would be alike. Write {{ scene }} where it belongs"
     elif needs_history and "history" not in variables:
         problem = "never uses history, but labeller.history is set. Add {% for step in history %}, or set it to 0"
@@ -57,13 +48,29 @@ def read_template(name_or_path: str, *, needs_scene: bool = True, needs_history:
     raise BadInput(f"{path} {problem}.", file=path, field=_FIELD)
 
 
+def read_jinja(path: Path, known: Sequence[str], field: str) -> tuple[str, set[str]]:
+    """A template's text, and which of the `known` variables it uses."""
+    # Editors differ on the final newline, and that must not cost a rebuild.
+    text = read_typed_text(path, field=field).rstrip("\n")
+    try:
+        variables = jinja2.meta.find_undeclared_variables(JINJA.parse(text))
+    except jinja2.TemplateSyntaxError as error:
+        message = f"{path}, line {error.lineno}: {error.message} Fix the Jinja syntax."
+        raise BadInput(message, file=path, field=field) from error
+    if unknown := sorted(variables - set(known)):
+        names = f"{', '.join(known[:-1])} and {known[-1]}"
+        message = f"{path} uses {unknown[0]}, but the only variables are {names}. Check the spelling."
+        raise BadInput(message, file=path, field=field)
+    return text, variables
+
+
 def load_template(pinned: str, locations: plugins.Locations) -> Template:
     """`pinned` is a template's text or a pinned function, which may have a `fixed_prefix` attribute."""
     if plugins.is_pinned(pinned):
         function = plugins.load(pinned, locations, _FIELD)
         return Template(getattr(function, "fixed_prefix", ""), function)
-    compiled = _JINJA.from_string(pinned)
-    first_token = next(_JINJA.lex(re.sub(r"(?s)\{#.*?#\}", "", pinned)))
+    compiled = JINJA.from_string(pinned)
+    first_token = next(JINJA.lex(re.sub(r"(?s)\{#.*?#\}", "", pinned)))
     return Template(
         first_token[2] if first_token[1] == "data" else "",
         lambda scene, history=(): compiled.render(scene=scene, history=history),

@@ -51,6 +51,24 @@ def probes_table(probes: dict[str, Any]) -> str:
 
 
 def results_table(summary: dict[str, Any]) -> str:
+    """Of any study's `summary.json`."""
+    return {"main": _arms_table, "skills": _skills_table}[summary.get("study", "main")](summary)
+
+
+def _skills_table(summary: dict[str, Any]) -> str:
+    rows = [
+        (
+            *(str(position), skill["name"] or "-", skill["status"], f"{skill['steps']:,}"),
+            *(number(skill[key], ".0%") for key in ("success", "achievement_rate", "ppo_achievement_rate")),
+            skill["reason"],
+        )
+        for position, skill in enumerate(summary["skills"])
+    ]
+    header = ("skill", "name", "status", "steps", "success", "achievement", "by plain PPO", "reason")
+    return f"{table(header, rows)}\n\n{summary['explanation']}"
+
+
+def _arms_table(summary: dict[str, Any]) -> str:
     players = [
         (name, number(row["mean"]), span(row["interval"]), number(row["iqm"]), number(row["percent_of_best"], ".1f"))
         for name, row in (summary["arms"] | summary["references"]).items()

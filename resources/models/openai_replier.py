@@ -8,23 +8,25 @@ from typing import Any
 from resources.errors import BadInput, CraftlineError
 from resources.models.json_client import JsonClient
 from resources.models.labeller import LabellerConfig
-from resources.models.replier import Question
+from resources.models.replier import Question, Reply
 
-FIELD, ROUTE = "execution.player_url", "/v1/chat/completions"
-KEY_VARIABLE = "CRAFTLINE_PLAYER_KEY"  # not the label server's token, which another service must never see
+ROUTE = "/v1/chat/completions"
 
 
 class OpenAiReplier:
     def __init__(self, config: LabellerConfig) -> None:
+        self._field = field = f"execution.{config.role}_url"
         if not config.connection.url:
-            raise BadInput(f"The player is behind an endpoint. Set {FIELD} to its address.", field=FIELD)
+            raise BadInput(f"The {config.role} is behind an endpoint. Set {field} to its address.", field=field)
         address = config.connection.url.rstrip("/").removesuffix("/v1")
-        self._config, self._client = config, JsonClient(address, config.connection, FIELD, KEY_VARIABLE)
+        # Each role has a key of its own, so that no service sees another's.
+        self._config = config
+        self._client = JsonClient(address, config.connection, field, f"CRAFTLINE_{config.role.upper()}_KEY")
 
-    def reply(self, questions: Sequence[Question]) -> list[str]:
+    def reply(self, questions: Sequence[Question]) -> list[Reply]:
         return self._client.map(self._ask, questions)
 
-    def _ask(self, question: Question) -> str:
+    def _ask(self, question: Question) -> Reply:
         body = {
             "model": self._config.model,
             "messages": [{"role": "user", "content": question.text}],
@@ -36,11 +38,15 @@ class OpenAiReplier:
         try:
             text = (answer["choices"][0]["message"]["content"] or "") + ""
         except (LookupError, TypeError):
-            raise CraftlineError(f"{self._client.url}{ROUTE} sent no chat reply. Check {FIELD}.", field=FIELD) from None
+            message = f"{self._client.url}{ROUTE} sent no chat reply. Check {self._field}."
+            raise CraftlineError(message, field=self._field) from None
+        tokens = len((question.text + text).encode(errors="replace"))  # the most it can be, if the server won't say
+        with suppress(ValueError, LookupError, TypeError):
+            tokens = max(int(answer["usage"]["total_tokens"]), 1)
         if question.choices:
             with suppress(ValueError, LookupError, TypeError):  # a server that ignores the schema answers in prose
-                return str(json.loads(text)["choice"])
-        return text
+                text = str(json.loads(text)["choice"])
+        return Reply(text, tokens)
 
 
 def _one_of(choices: Sequence[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 from resources.models.batching import ShrinkingBatches
 from resources.models.labeller import LabellerConfig, Prompt
 from resources.models.prompt_format import PromptFormat
-from resources.models.replier import Question
+from resources.models.replier import Question, Reply
 from resources.models.torch_inputs import Encoded, collate, encode
 from resources.models.torch_model import TorchModel
 
@@ -25,10 +25,10 @@ class TransformersReplier:
         can_continue = all(type(layer) is DynamicLayer for layer in self._model.new_cache().layers)
         self._prefix = self._form.fixed_tokens() if can_continue else []
 
-    def reply(self, questions: Sequence[Question]) -> list[str]:
+    def reply(self, questions: Sequence[Question]) -> list[Reply]:
         return self._batches.map(self._reply, questions)
 
-    def _reply(self, questions: Sequence[Question]) -> list[str]:
+    def _reply(self, questions: Sequence[Question]) -> list[Reply]:
         rows, skip = [encode(Prompt(question.text), self._form) for question in questions], len(self._prefix)
         options: dict[str, Any] = {"max_new_tokens": max(question.max_tokens for question in questions)}
         if skip and all(row.prompt[:skip] == self._prefix and len(row.prompt) > skip for row in rows):
@@ -41,7 +41,8 @@ class TransformersReplier:
             inputs = collate(rows, "left")
         allowed = _OnlyChoices([list(map(self._spelled, q.choices)) for q in questions], inputs["input_ids"].shape[1])
         written = self._model.generate(inputs, [question.seed for question in questions], [allowed], **options)
-        return [self._text(tokens[: question.max_tokens]) for tokens, question in zip(written, questions, strict=True)]
+        said = [tokens[: question.max_tokens] for tokens, question in zip(written, questions, strict=True)]
+        return [Reply(self._text(own), len(row.prompt) + len(own)) for row, own in zip(rows, said, strict=True)]
 
     def _text(self, tokens: list[int]) -> str:
         said = [token for token in tokens if token not in self._model.end_tokens]  # which need not be special

@@ -10,7 +10,7 @@ import numpy as np
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import source_of
-from resources.models.replier import Question
+from resources.models.replier import Question, Reply
 from resources.models.vllm_requests import Request, VllmRequests, image_of, require_whole
 
 _DEFAULT_ENVIRONMENT = {
@@ -43,7 +43,7 @@ class VllmLabeller:
             generations.append(self._requests.generation(output.outputs[0].token_ids, output.outputs[0].finish_reason))
         return generations
 
-    def reply(self, questions: Sequence[Question]) -> list[str]:
+    def reply(self, questions: Sequence[Question]) -> list[Reply]:
         requests, sampling = [self._requests.for_generating(Prompt(question.text)) for question in questions], []
         for request, (_, seed, max_tokens, choices) in zip(requests, questions, strict=True):
             only = self._vllm.sampling_params.StructuredOutputsParams(choice=list(choices)) if choices else None
@@ -52,7 +52,10 @@ class VllmLabeller:
         longest = max(request.length for request in requests) + max(question.max_tokens for question in questions)
         with self._engine("generate", longest) as engine:
             outputs = engine.generate([_input(request) for request in requests], sampling, use_tqdm=False)
-        return [output.outputs[0].text for output in outputs]
+        written = [output.outputs[0] for output in outputs]
+        return [
+            Reply(own.text, asked.length + len(own.token_ids)) for asked, own in zip(requests, written, strict=True)
+        ]
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
         requests = [self._requests.for_pooling(prompt) for prompt in prompts]

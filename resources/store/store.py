@@ -36,6 +36,10 @@ class ArtifactStore:
     def label_cache(self) -> Path:
         return self.root / "label-cache"
 
+    @property
+    def replies(self) -> Path:
+        return self.root / "replies"
+
     def checkpoint_folder(self, asset: str, fingerprint: str) -> Path:
         return self.root / CHECKPOINTS / asset / fingerprint
 

@@ -1,20 +1,19 @@
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 
+from ops.chat.backends import start_replier
 from ops.dataset.views import ShardView
 from ops.execution import ExecutionSettings
-from ops.player.backends import start_replier
 from ops.player.examples import read_examples
 from ops.player.prompting import Prompter
 from ops.player.settings import Example, PlayerSettings, PlayerSpec
 from pipeline import BadInput, CraftlineError, open_trajectories
 from resources.models.replier import Question
 from resources.store.tables import read_table
+from tests.chat import chat_endpoint
 from tests.helpers import TOY, build
 
 STUDY = ("dataset={played_by: player, labelled: false, shards: 1}", "awr={arms: [bc], seeds: [0]}")
@@ -37,29 +36,9 @@ def read_the_sign(body):
 
 @pytest.fixture
 def endpoint():
-    """A chat endpoint whose replies are scripted by its `answer`. `asked` has what it was sent."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            assert self.path == "/v1/chat/completions"
-            server.asked.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": server.answer(body)}}]}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.answer = [], read_the_sign
-        server.settings = (
-            *STUDY,
-            "player.backend=openai",
-            f"execution.player_url=http://127.0.0.1:{server.server_port}/v1",
-        )
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with chat_endpoint(read_the_sign) as server:
+        server.settings = (*STUDY, "player.backend=openai", f"execution.player_url={server.url}")
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("constrained", [False, True])
@@ -178,8 +157,10 @@ def test_a_real_model_keeps_to_its_choices_and_replies_alike_alone_and_in_a_batc
     prefix, choices = "You answer questions, as briefly as you can.\n\n", ("make_wood_sword", "make_wood_pickaxe", "up")
     texts = ("What is the capital of France?", "Name a colour that a ripe banana usually has, please.")
     questions = [Question(prefix + text, seed, 8, own) for seed, text in enumerate(texts) for own in ((), choices)]
-    together = start_replier(spec_with(temperature=0.3), prefix, {}, ExecutionSettings()).reply(questions)
-    plain = start_replier(spec_with(temperature=0.3), "Never matched. ", {}, ExecutionSettings())
+    together = start_replier("player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix=prefix).reply(
+        questions
+    )
+    plain = start_replier("player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix="Never. ")
     assert together == [plain.reply([question])[0] for question in questions]
     assert "Paris" in together[0]
     assert set(together[1::2]) <= set(choices)

@@ -59,7 +59,7 @@ def test_the_update_sees_the_memory_that_the_collector_had():
     env, network = toy_environment("Signs", time_limit=5), ActorCritic(3, 8, 2, memory=6)
     worlds = Worlds(env, [key_for("test", slot) for slot in range(8)]).batch
     params = jax.tree.map(lambda leaf: 3 * leaf, network.init(key_for("weights"), worlds.observations)["params"])
-    playing = Playing(worlds, jnp.zeros(8), network.empty_memory(8))
+    playing = Playing(worlds, jnp.zeros(8), jnp.zeros((8, network.memory)))
     for number in range(2):  # the second starts in mid-episode
         playing, rollout, _ = ScanCollector(env, network, 7, None).collect(params, playing, key_for("go", number))
     again = forward(network, params, rollout.observations.swapaxes(0, 1), rollout.memory, rollout.ended.T)

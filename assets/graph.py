@@ -1,4 +1,4 @@
-"""The main graph's assets, as Dagster sees them. `ops.plan.graph` declares them, and names the op of each."""
+"""Every study's assets, as Dagster sees them. `ops.plan.graph` declares them, and names the op of each."""
 
 import warnings
 from collections import defaultdict
@@ -10,13 +10,12 @@ from assets.keys import asset_key, partitions_of
 from assets.session import SESSION, Session
 from ops.checks import CHECKS, ChecksFailed
 from ops.plan.experiment import Experiment
-from ops.plan.graph import GRAPH, AssetKind, Edge
+from ops.plan.graph import GRAPH, partitions_along
+from ops.plan.kinds import AssetKind, Edge
 from ops.plan.planner import Slot
 from resources.dagster_instance import THIS_MACHINE
 from resources.errors import CraftlineError
 from resources.store.manifest import CheckResult
-
-GROUP = "main"
 
 
 def build_assets(experiment: Experiment) -> list[dg.AssetsDefinition]:
@@ -37,7 +36,7 @@ def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
     @dg.asset(
         key=key,
         description=kind.description,
-        group_name=GROUP,
+        group_name=kind.group,
         partitions_def=partitions,
         deps=[dependency for edge in kind.inputs if (dependency := _dependency(experiment, kind, edge))],
         check_specs=checks,
@@ -75,9 +74,9 @@ def _check_results(results: Sequence[CheckResult]) -> list[dg.AssetCheckResult]:
 def _dependency(experiment: Experiment, kind: AssetKind, edge: Edge) -> dg.AssetDep | None:
     feeds: dict[str | None, list[str | None]] = defaultdict(list)
     for downstream in kind.partitions(experiment):
-        for upstream in edge.partitions(experiment, downstream):
+        for upstream in partitions_along(edge, experiment, downstream):
             feeds[upstream].append(downstream)
-    if not feeds:
+    if not feeds or edge.asset == kind.name:  # Dagster lets only time windows depend on their own asset
         return None
     mapping = None
     if partitions_of(experiment, kind.name) and partitions_of(experiment, edge.asset):

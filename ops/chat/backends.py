@@ -1,11 +1,11 @@
-"""Starting the back end that a player names."""
+"""Starting the back end that a chat model's settings name."""
 
 import pkgutil
 
+from ops.chat.settings import SECTIONS, ChatSettings, Role
+from ops.chat.wording import worded_for
 from ops.execution import ExecutionSettings
 from ops.labels.backends import hardware_of, the_loaded_model
-from ops.player.settings import PlayerSpec
-from ops.player.wording import worded_for_player
 from resources.models.labeller import LabellerConfig
 from resources.models.replier import Replier
 from resources.plugins import Locations
@@ -17,7 +17,15 @@ BACKENDS = {
 }
 
 
-def start_replier(spec: PlayerSpec, fixed_prefix: str, locations: Locations, execution: ExecutionSettings) -> Replier:
+def start_replier(
+    role: Role,
+    spec: ChatSettings,
+    locations: Locations,
+    execution: ExecutionSettings,
+    *,
+    max_tokens: int = 1,
+    fixed_prefix: str = "",
+) -> Replier:
     config = LabellerConfig(
         model=locations.get(spec.model, spec.model),
         revision=spec.revision,
@@ -27,9 +35,10 @@ def start_replier(spec: PlayerSpec, fixed_prefix: str, locations: Locations, exe
         dtype=spec.dtype,
         width=0,  # no state is read
         fixed_prefix=fixed_prefix,
-        generate_tokens=max(spec.reasoning_tokens, 1),
+        generate_tokens=max(max_tokens, 1),
         temperature=spec.temperature,
-        **hardware_of(execution, execution.player_url),
+        role=role,
+        **hardware_of(execution, getattr(execution, f"{role}_url")),
     )
-    with worded_for_player():
+    with worded_for(SECTIONS[role]):
         return the_loaded_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)

@@ -1,0 +1,1 @@
+"""Asking a chat model, whatever its role: the player, the writer of skills, or the judge of preferences."""

@@ -1,0 +1,260 @@
+"""The main graph: from PPO's play, through labels, to a verdict."""
+
+from dataclasses import replace
+from typing import get_args
+
+from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
+from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, VideoRecipe
+from ops.imports.settings import ImportRecipe, RecordedRecipe
+from ops.labels.settings import LabelsRecipe
+from ops.offline.settings import ARMS_WITH_LABELS, Arm, AwrRecipe
+from ops.online.settings import AWR, ONLINE, SCRATCH, OnlineRecipe, arm_of
+from ops.plan import recipes
+from ops.plan.experiment import Experiment
+from ops.plan.kinds import AssetKind, Condition, Edge
+from ops.plan.partitions import Partition, evaluated, filmed, learners, offline_policies, online_policies, player_of
+from ops.ppo.settings import PpoRecipe
+from ops.probes.settings import ProbesRecipe
+from ops.report.settings import ReportRecipe
+from ops.skills.settings import SKILLS
+from ops.text.settings import PromptsRecipe
+
+
+def _for(*players: str) -> Condition:
+    return lambda _, partition: player_of(partition) in players
+
+
+def _is_imported(experiment: Experiment, shard: Partition) -> bool:
+    return shard in experiment.dataset.imported_shards
+
+
+def _is_labelled_here(experiment: Experiment, shard: Partition) -> bool:
+    return not experiment.dataset.keeps_labels_of(shard)
+
+
+def _has_labels(experiment: Experiment) -> bool:
+    return experiment.dataset.labelled
+
+
+def _from_scratch(*arms: str) -> Condition:
+    return lambda experiment, partition: experiment.online.start == SCRATCH and player_of(partition) in arms
+
+
+def _shards(experiment: Experiment) -> list[str]:
+    return experiment.dataset.partitions
+
+
+def _shards_labelled_here(experiment: Experiment) -> list[str]:
+    return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
+
+
+_CHECKPOINT = (
+    Edge("awr_policy", same_partition=True, only_for=_for(*get_args(Arm))),
+    Edge(
+        "online_policy",
+        same_partition=True,
+        only_for=lambda _, partition: player_of(partition).startswith(ONLINE),
+        renamed=lambda _, partition: arm_of(str(partition)),
+    ),
+    Edge("ppo_policy", only_for=_for("ppo")),
+    Edge("skill_policy", only_for=_for(SKILLS)),
+)
+
+_KINDS = (
+    AssetKind(
+        name="imported",
+        description="Episodes rebuilt from NPZ files by `craftline import`, or played in `craftline record`.",
+        op="ops.imports.imported",
+        code_version=1,
+        recipe_type=RecordedRecipe | ImportRecipe,
+        recipe=lambda pinned, partition: pinned.imports[str(partition)].recipe,
+        partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
+        is_used=lambda experiment: bool(experiment.dataset.imported),
+        locations=lambda pinned, partition: pinned.imports[str(partition)].locations,
+    ),
+    AssetKind(
+        name="ppo_policy",
+        description="A PPO agent, with snapshots from along its training.",
+        op="ops.ppo.ppo_policy",
+        code_version=1,
+        recipe_type=PpoRecipe,
+        recipe=recipes.ppo,
+        is_used=lambda experiment: "ppo/0" in evaluated(experiment),
+    ),
+    AssetKind(
+        name="trajectories",
+        description="A shard of whole episodes, from a policy, the player or an import, stored losslessly.",
+        op="ops.dataset.trajectories",
+        code_version=1,
+        recipe_type=TrajectoriesRecipe | AdoptedRecipe,
+        recipe=recipes.trajectories,
+        partitions=_shards,
+        inputs=(
+            Edge("ppo_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
+            Edge("skill_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
+            Edge(
+                "imported",
+                same_partition=True,
+                only_for=_is_imported,
+                renamed=lambda experiment, shard: experiment.dataset.imported_shards[str(shard)].partition,
+            ),
+        ),
+    ),
+    AssetKind(
+        name="returns",
+        description="Each step's discounted return, and the discount left over where an episode was stopped.",
+        op="ops.dataset.returns",
+        code_version=1,
+        recipe_type=ReturnsRecipe,
+        recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
+        partitions=_shards,
+        inputs=(Edge("trajectories", same_partition=True),),
+    ),
+    AssetKind(
+        name="prompts",
+        description="The scene at each labelled step, as text in the prompt template, and as a frame if wanted.",
+        op="ops.text.prompts",
+        code_version=1,
+        recipe_type=PromptsRecipe,
+        recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
+        partitions=_shards,
+        inputs=(Edge("trajectories", same_partition=True),),
+        is_used=_has_labels,
+    ),
+    AssetKind(
+        name="generations",
+        description="What the model writes in reply to each prompt.",
+        op="ops.labels.generations",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
+        partitions=_shards_labelled_here,
+        inputs=(Edge("prompts", same_partition=True),),
+        is_used=lambda e: _has_labels(e) and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
+    ),
+    AssetKind(
+        name="hidden_states",
+        description="The model's hidden state for each prompt.",
+        op="ops.labels.hidden_states",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=recipes.hidden_states,
+        partitions=_shards,
+        inputs=(
+            Edge("prompts", same_partition=True),
+            Edge("generations", same_partition=True, only_for=_is_labelled_here),
+        ),
+        is_used=_has_labels,
+    ),
+    AssetKind(
+        name="hidden_stats",
+        description="The mean and spread of each hidden dimension, over all shards.",
+        op="ops.labels.hidden_stats",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_using()),
+        inputs=(Edge("hidden_states"),),
+        is_used=_has_labels,
+    ),
+    AssetKind(
+        name="probes",
+        description="How well a linear model reads the game from the labels, on episodes that it was not fitted to.",
+        op="ops.probes.probes",
+        code_version=1,
+        recipe_type=ProbesRecipe,
+        recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
+        inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
+        is_used=lambda experiment: _has_labels(experiment) and experiment.probes.enabled,
+    ),
+    AssetKind(
+        name="awr_policy",
+        description="A policy learned offline, for one arm and one training seed.",
+        op="ops.offline.awr_policy",
+        code_version=1,
+        recipe_type=AwrRecipe,
+        recipe=recipes.awr,
+        partitions=offline_policies,
+        inputs=(
+            Edge("trajectories"),
+            Edge("returns"),
+            Edge("hidden_states", only_for=_for(*ARMS_WITH_LABELS)),
+            Edge("hidden_stats", only_for=_for(*ARMS_WITH_LABELS)),
+        ),
+    ),
+    AssetKind(
+        name="online_policy",
+        description="A policy trained by PPO with its labels made as it plays, for one arm and one training seed.",
+        op="ops.online.online_policy",
+        code_version=1,
+        recipe_type=OnlineRecipe,
+        recipe=recipes.online,
+        partitions=online_policies,
+        inputs=(
+            Edge("awr_policy", same_partition=True, only_for=lambda experiment, _: experiment.online.start == AWR),
+            Edge("hidden_states", only_for=_from_scratch("shuffled")),
+            Edge("hidden_stats", only_for=_from_scratch(*ARMS_WITH_LABELS)),
+        ),
+        is_used=lambda experiment: bool(experiment.online.arms),
+    ),
+    AssetKind(
+        name="evaluation",
+        description="One policy's episodes on the fixed evaluation worlds. `ppo/0` and `random/0` give the scale.",
+        op="ops.evaluation.evaluation",
+        code_version=1,
+        recipe_type=EvaluationRecipe,
+        recipe=recipes.evaluation,
+        partitions=evaluated,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: bool(evaluated(experiment)),
+    ),
+    AssetKind(
+        name="evaluation_curve",
+        description="The same evaluation, of checkpoints from along a policy's training.",
+        op="ops.evaluation.curve",
+        code_version=1,
+        recipe_type=CurveRecipe,
+        recipe=lambda pinned, partition: CurveRecipe.part_of(
+            recipes.evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
+        ),
+        partitions=learners,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: experiment.evaluation.curve > 0,
+    ),
+    AssetKind(
+        name="video",
+        description="One policy's first evaluation episode as a GIF, with its value estimate and achievements.",
+        op="ops.evaluation.video",
+        code_version=1,
+        recipe_type=VideoRecipe,
+        recipe=lambda pinned, partition: VideoRecipe.part_of(recipes.evaluation(pinned, partition)),
+        partitions=filmed,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: bool(filmed(experiment)),
+    ),
+    AssetKind(
+        name="report",
+        description="The verdict, with intervals, learning curves, achievements and lineage, on one page.",
+        op="ops.report.report",
+        code_version=1,
+        recipe_type=ReportRecipe,
+        recipe=lambda pinned, _: ReportRecipe(),
+        is_report=True,
+        inputs=(
+            Edge("evaluation"),
+            Edge("awr_policy"),
+            Edge("ppo_policy"),
+            Edge("online_policy"),
+            Edge("evaluation_curve"),
+            Edge("video"),
+            Edge("probes", only_for=lambda experiment, _: any(arm in ARMS_WITH_LABELS for arm in experiment.awr.arms)),
+        ),
+    ),
+)
+
+
+def _in_main_study(kind: AssetKind) -> AssetKind:
+    return replace(kind, is_used=lambda experiment: experiment.study == "main" and kind.is_used(experiment))
+
+
+KINDS = tuple(kind if kind.name in ("ppo_policy", "evaluation") else _in_main_study(kind) for kind in _KINDS)
+"""The skills study borrows those two, to compare with plain PPO."""

@@ -1,0 +1,88 @@
+"""The skills study: each skill is a partition, and builds on all those before it."""
+
+from ops.evaluation.settings import EvaluationSettings, WorldsRecipe
+from ops.plan import recipes
+from ops.plan.experiment import Experiment
+from ops.plan.kinds import AssetKind, Edge
+from ops.plan.partitions import Partition
+from ops.plan.pinning import Pinned
+from ops.report.settings import ReportRecipe
+from ops.settings import Settings
+from ops.skills.library import read_library
+from ops.skills.settings import SKILLS, Learning, SkillRecipe
+
+
+def _numbers(experiment: Experiment) -> list[str]:
+    return list(map(str, range(len(read_library(experiment.skills.modules)) + experiment.skills.proposals)))
+
+
+def _skill(pinned: Pinned, partition: Partition) -> SkillRecipe:
+    number, modules = int(str(partition)), pinned.skill_modules
+    # Training stops when it succeeds, so there is no end to anneal towards.
+    ppo = recipes.ppo(pinned, None).ppo.without("snapshots").model_copy(update={"anneal": False})
+    return SkillRecipe(
+        seed=pinned.experiment.seed,
+        env=pinned.env,
+        ppo=ppo,
+        skills=Learning.part_of(pinned.experiment.skills),
+        number=number,
+        module=modules[number] if number < len(modules) else None,
+        authoring=None if number < len(modules) else pinned.authoring,
+    )
+
+
+def _is_the_study(experiment: Experiment) -> bool:
+    return experiment.study == SKILLS
+
+
+KINDS = (
+    AssetKind(
+        name="skill",
+        description="One skill: the prompts and replies that wrote it, its code, its experts and its success curve.",
+        op="ops.skills.skill",
+        code_version=1,
+        recipe_type=SkillRecipe,
+        recipe=_skill,
+        partitions=_numbers,
+        inputs=(Edge("skill", keeps=lambda upstream, downstream: int(str(upstream)) < int(str(downstream))),),
+        is_used=lambda experiment: experiment.uses_skills,
+        group=SKILLS,
+    ),
+    AssetKind(
+        name="skill_evaluation",
+        description="A skill's episodes on the fixed evaluation worlds, with the game's own achievements.",
+        op="ops.skills.skill_evaluation",
+        code_version=1,
+        recipe_type=WorldsRecipe,
+        recipe=lambda pinned, _: WorldsRecipe(
+            env=pinned.env, evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation).without("num_envs")
+        ),
+        partitions=_numbers,
+        inputs=(Edge("skill", same_partition=True),),
+        is_used=_is_the_study,
+        group=SKILLS,
+    ),
+    AssetKind(
+        name="skill_policy",
+        description="The last skill that was learned, as the policy that plays the dataset.",
+        op="ops.skills.skill_policy",
+        code_version=1,
+        recipe_type=Settings,
+        recipe=lambda pinned, _: Settings(),
+        inputs=(Edge("skill"),),
+        is_used=lambda experiment: experiment.uses_skills and not _is_the_study(experiment),
+        group=SKILLS,
+    ),
+    AssetKind(
+        name="skills_report",
+        description="The skill graph, each skill's code, errors and success, and its episodes in words.",
+        op="ops.skills.report",
+        code_version=1,
+        recipe_type=ReportRecipe,
+        recipe=lambda pinned, _: ReportRecipe(),
+        inputs=(Edge("skill"), Edge("skill_evaluation"), Edge("evaluation")),
+        is_used=_is_the_study,
+        group=SKILLS,
+        is_report=True,
+    ),
+)

@@ -1,0 +1,38 @@
+"""What every study's report has: `summary.json`, and a page that ends with its lineage."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ops.job import Job
+from ops.plan.graph import GRAPH
+from ops.report.pages import render_page
+from ops.report.settings import PAGE, SUMMARY, ReportRecipe
+from ops.settings import flatten
+from resources.files import write_json
+from resources.store.lineage import Ancestor, lineage
+
+# These differ by partition, or are too long to show. The other settings are the same throughout an experiment.
+_LEFT_OUT = (
+    *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
+    *("number", "module", "authoring"),
+)
+
+
+def write_report(job: Job[ReportRecipe], template: str, summary: dict[str, Any], **values: Any) -> None:
+    write_json(job.output / SUMMARY, summary)
+    ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: list(GRAPH).index(ancestor.ref.asset))
+    settings = {
+        key: value
+        for key, value in merged_settings(ancestors).items()
+        if key not in _LEFT_OUT and not key.startswith(("network", "authoring.templates"))
+    }
+    page = render_page(template, summary=summary, ancestors=ancestors, settings=settings, **values)
+    (job.output / PAGE).write_text(page, "utf-8")
+
+
+def merged_settings(ancestors: Iterable[Ancestor]) -> dict[str, Any]:
+    """Flat. A later artifact's value wins."""
+    settings: dict[str, Any] = {}
+    for ref, artifact in ancestors:
+        settings |= flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
+    return settings

@@ -1,0 +1,66 @@
+"""Acting with a skill's experts. The memory is the position in the chain, and the last observation."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from ops.policies.card import WEIGHTS, PolicyCard
+from ops.ppo.actor import network_of
+from ops.ppo.network import ActorCritic, Params
+from ops.skills.chain import Chain, chain_of
+from ops.skills.experts import Experts
+from ops.skills.progress import judge
+from ops.skills.settings import MODULES
+from ops.text.layout import Layout, layout_of
+from resources.jax_runtime import prepare_jax
+from resources.store.artifact import Artifact
+from resources.store.tensors import read_tensors
+
+
+def memory_size(layout: Layout) -> int:
+    return layout.size + 1
+
+
+@dataclass(frozen=True)
+class SkillActor:
+    chain: Chain
+    layout: Layout
+    expert: ActorCritic
+    params: Params
+
+    def run(
+        self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
+    ) -> tuple[np.ndarray, Any]:
+        if memory is None:
+            memory = np.zeros((len(observations), memory_size(self.layout)), np.float32)
+        used = {name: self.params[name] for name in self.chain.experts}
+        outputs, memory = _run(self.chain, self.layout, self.expert, head, used, observations, memory)
+        return np.array(outputs), np.array(memory)
+
+
+def read_experts(checkpoint: Artifact) -> dict[str, Params]:
+    return jax.device_put(unflatten_dict(read_tensors(checkpoint, WEIGHTS), sep="/"))
+
+
+def load_skill_actor(checkpoint: Artifact, card: PolicyCard, device: str) -> SkillActor:
+    assert card.env
+    prepare_jax(device)
+    chain = chain_of(*checkpoint.read_json(MODULES))
+    return SkillActor(chain, layout_of(card.env.name), network_of(card).clone(memory=0), read_experts(checkpoint))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _run(
+    chain: Chain, layout: Layout, expert: ActorCritic, head: str, params: Params, seen: jax.Array, memory: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    before, positions = memory[:, :-1], memory[:, -1]
+    done = jax.vmap(functools.partial(judge, chain, layout))(positions, before, seen).done
+    has_started = before.any(axis=1)  # an observation is never all zeros: the player faces some way
+    routed = jnp.column_stack([seen, positions + (done & has_started)])
+    experts = Experts(expert, tuple(task.name for task in chain.tasks))
+    return getattr(experts.apply({"params": params}, routed), head), routed

@@ -1,0 +1,120 @@
+"""Training one chain's experts, and testing them on fresh worlds."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ops.envs.environment import Environment
+from ops.envs.worlds import Worlds
+from ops.job import Job
+from ops.ppo.bonuses import Bonus
+from ops.ppo.collector import HostCollector
+from ops.ppo.network import ActorCritic, Params
+from ops.ppo.settings import PpoSettings
+from ops.ppo.trainer import Trainer
+from ops.ppo.update import PpoUpdate
+from ops.randomness import key_for
+from ops.skills.actor import SkillActor
+from ops.skills.attempts import attempt, task_rates
+from ops.skills.chain import Chain
+from ops.skills.chain_worlds import ChainWorlds
+from ops.skills.experts import Experts, ExpertsUpdate
+from ops.skills.narration import narrate
+from ops.skills.record import SuccessTest
+from ops.skills.settings import SkillRecipe
+from ops.text.layout import layout_of
+
+UPDATES_BETWEEN_TESTS = 4
+HOPEFUL_MARGIN = 0.02  # a test is taken once training's own rate is this close to the target
+
+
+def expert_network(env: Environment, ppo: PpoSettings) -> ActorCritic:
+    return ActorCritic(env.spec.action_count, ppo.width, ppo.depth, has_bonus_values=ppo.bonus == "rnd")
+
+
+def chain_trainer(
+    env: Environment,
+    game: str,
+    chain: Chain,
+    ppo: PpoSettings,
+    time_limit: int,
+    experts: Mapping[str, Params],
+    seed: int,
+) -> Trainer:
+    network = Experts(expert_network(env, ppo), tuple(task.name for task in chain.tasks))
+    source = ChainWorlds(env, layout_of(game), chain, time_limit, ppo.optimistic_ratio)
+    return Trainer(
+        HostCollector(source, network, ppo.rollout_steps),
+        ExpertsUpdate(network, PpoUpdate(network.expert, ppo), experts),
+        source.start(Worlds(env, [key_for("skill world", seed, slot) for slot in range(ppo.num_envs)]).batch),
+        ppo,
+        seed,
+        floors=[f"end_of_task_{position}" for position in range(len(chain.tasks))],
+        bonus=Bonus.of(env.spec, ppo),
+    )
+
+
+class Practice:
+    """`version` counts the skill's refinements. Each has its own saved progress."""
+
+    def __init__(
+        self, job: Job[SkillRecipe], env: Environment, chain: Chain, experts: Mapping[str, Params], version: int
+    ) -> None:
+        recipe, self._job, self._env, self.chain, self._carried = job.recipe, job, env, chain, experts
+        self._settings, self._layout = recipe.skills, layout_of(recipe.env.name)
+        # Named by the code too, so that progress is never resumed under another reply.
+        self._name = f"practice-{version}-{key_for(chain.module.source).tobytes().hex()}"
+        self._seed = int(key_for("skill", recipe.seed, recipe.number, version)[0])
+        self.expert, limit = expert_network(env, recipe.ppo), self._settings.episode_steps
+        self.trainer = chain_trainer(env, recipe.env.name, chain, recipe.ppo, limit, experts, self._seed)
+        self.tests: list[SuccessTest] = []
+        if saved := job.checkpoints.load(self._name):
+            self.trainer.restore(saved.arrays, saved.notes["curve"])
+            self.tests = [SuccessTest(**test) for test in saved.notes["tests"]]
+
+    @property
+    def steps(self) -> int:
+        return self.trainer.updates_done * self.trainer.settings.steps_per_update
+
+    @property
+    def experts(self) -> dict[str, Params]:
+        """With those that it was given and doesn't use."""
+        return {**self._carried, **self.trainer.learning.params}
+
+    def train(self, max_steps: int) -> SuccessTest:
+        """Until a test is passed, or else as near to `max_steps` in all as whole updates allow, then a last test."""
+        per_update = self.trainer.settings.steps_per_update
+        last_step = max_steps // per_update * per_update
+        with self._job.progress(last_step, "steps", min(self.steps, last_step)) as advance:
+            while not (decided := self._deciding_test(last_step)):
+                self.trainer.train_once()
+                advance(per_update)
+                if self.steps == last_step or self._is_hopeful():
+                    self.tests.append(self._test())
+                if self._job.checkpoints.due() or self._deciding_test(last_step):
+                    tests = [test.model_dump() for test in self.tests]
+                    self._job.checkpoints.save(self._name, self.trainer.arrays(), curve=self.trainer.curve, tests=tests)
+        return decided
+
+    def _deciding_test(self, last_step: int) -> SuccessTest | None:
+        target = self._settings.success_state_rate
+        return next((test for test in self.tests if test.success >= target or test.step == last_step), None)
+
+    def _is_hopeful(self) -> bool:
+        since_test = self.steps - (self.tests[-1].step if self.tests else 0)
+        if since_test < UPDATES_BETWEEN_TESTS * self.trainer.settings.steps_per_update:
+            return False
+        column, episodes, successes = f"reached_end_of_task_{len(self.chain.tasks) - 1}", 0.0, 0.0
+        for point in reversed(self.trainer.curve):
+            episodes += point["episodes"] or 0
+            successes += (point["episodes"] or 0) * (point[column] or 0)
+            if episodes >= self._settings.test_episodes:
+                return successes / episodes >= self._settings.success_state_rate - HOPEFUL_MARGIN
+        return False
+
+    def _test(self) -> SuccessTest:
+        count, actor = self._settings.test_episodes, SkillActor(self.chain, self._layout, self.expert, self.experts)
+        keys: list[np.ndarray] = [key_for("skill test", self._seed, self.steps, world) for world in range(count)]
+        attempts = attempt(self._env, actor, keys, self._settings.episode_steps)
+        rates = task_rates(attempts, len(self.chain.tasks))
+        return SuccessTest(step=self.steps, rates=rates, words=narrate(self.chain, attempts))

@@ -1,0 +1,90 @@
+"""The `skill` asset: one skill, whatever came of it. A skill that can't be learned is a result, not an error."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from flax.traverse_util import flatten_dict
+
+from ops.chat.remembered import RememberedChat
+from ops.envs.loading import load_environment
+from ops.job import Job
+from ops.plan.planner import Plan, Step
+from ops.policies.card import CURVES, WEIGHTS, PolicyCard
+from ops.skills.actor import memory_size, read_experts
+from ops.skills.language import Rejected
+from ops.skills.lesson import Lesson, first_observations
+from ops.skills.library import read_library, refuse_module
+from ops.skills.practice import Practice
+from ops.skills.record import SkillRecord
+from ops.skills.sandbox import find_faults
+from ops.skills.settings import CODE, MODULES, RECORD, SKILLS, SkillRecipe
+from ops.skills.skill_policy import last_learned
+from ops.skills.writer import IN_CODE, IN_WORDS, compose
+from ops.text.layout import layout_of
+from resources.files import write_json
+from resources.jax_runtime import prepare_jax
+from resources.store.manifest import Summary
+from resources.store.store import ArtifactStore
+from resources.store.tables import write_table
+from resources.store.tensors import write_tensors
+
+
+def build(job: Job[SkillRecipe]) -> Summary:
+    prepare_jax(job.execution.device)
+    learned, earlier = last_learned(job.all("skill")), list(map(SkillRecord.read, job.all("skill")))
+    lesson = Lesson(job, earlier, *((learned.read_json(MODULES), read_experts(learned)) if learned else ([], {})))
+    lesson.run()
+    record = lesson.record
+    write_json(job.output / RECORD, record.model_dump())
+    if lesson.practice:
+        _write_checkpoint(job.output, job.recipe, lesson.practice)
+        write_table(job.output / CURVES, _curves(pl.DataFrame(lesson.curve, infer_schema_length=None)))
+    return {
+        "skill": record.name,
+        "status": record.status,
+        "reason": record.reason,
+        "success": record.tests[-1].success if record.tests else None,
+        "steps": record.steps,
+        "tokens": record.tokens,
+    }
+
+
+def _write_checkpoint(folder: Path, recipe: SkillRecipe, practice: Practice) -> None:
+    (folder / CODE).write_text(practice.chain.module.source, "utf-8")
+    write_json(folder / MODULES, practice.chain.sources)
+    write_tensors(folder / WEIGHTS, {k: np.asarray(v) for k, v in flatten_dict(practice.experts, sep="/").items()})
+    expert, layout = practice.expert, layout_of(recipe.env.name)
+    PolicyCard(
+        player=SKILLS,
+        env=recipe.env,
+        observation_size=layout.size,
+        action_count=expert.action_count,
+        width=expert.width,
+        depth=expert.depth,
+        memory=memory_size(layout),
+        has_bonus_values=expert.has_bonus_values,
+    ).write(folder)
+
+
+def _curves(points: pl.DataFrame) -> pl.DataFrame:
+    return points.cast({pl.Null: pl.Float64}).rename(lambda name: name.replace("reached_end_of_task_", "past_task_"))
+
+
+def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
+    """A file's fault is the user's to fix, so it is refused before the run."""
+    experiment, recipes = plan.experiment, [SkillRecipe.part_of(step.recipe) for step in steps]
+    layout, library = layout_of(experiment.env.name), read_library(experiment.skills.modules)
+    if numbers := [recipe.number for recipe in recipes if recipe.module]:
+        starts = first_observations(load_environment(recipes[0].env, {}, experiment.execution.device))
+        chains = [tuple(module.source for _, module in library[: number + 1]) for number in numbers]
+        for number, fault in zip(numbers, find_faults(chains, layout, starts, experiment.skills), strict=False):
+            if fault:
+                raise refuse_module(library[number][0], Rejected(fault))
+    if authoring := recipes[-1].authoring:
+        for purpose, given in (IN_WORDS | IN_CODE).items():
+            compose(authoring.templates, purpose, layout, [SkillRecord(name="example")], dict.fromkeys(given, ""))
+        chat = RememberedChat("writer", authoring.writer, steps[-1].locations, experiment.execution, store.replies)
+        if chat.book.is_empty:  # otherwise this may be a replay, which needs no model
+            _ = chat.backend

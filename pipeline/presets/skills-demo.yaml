@@ -1,0 +1,18 @@
+# The shipped skills from wood to a stone pickaxe on Classic, beside plain PPO. No model is loaded.
+# Add skills.proposals to have one write the next skills.
+study: skills
+env:
+  name: Craftax-Classic-Symbolic-v1
+ppo:
+  total_steps: 500_000
+  rollout_steps: 32
+  width: 128
+  depth: 2
+  learning_rate: 1e-3
+  gamma: 0.95
+skills:
+  modules: classic/make_stone_pickaxe
+evaluation:
+  episodes: 256
+  num_envs: 128
+  max_steps: 500

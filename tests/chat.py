@@ -1,0 +1,31 @@
+"""A chat endpoint on loopback, with scripted replies."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def chat_endpoint(answer):
+    """The server's `answer(body)` gives each reply, and `asked` has what it was sent."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            assert self.path == "/v1/chat/completions"
+            server.asked.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            reply = {"choices": [{"message": {"content": server.answer(body)}}], "usage": {"total_tokens": 100}}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.answer, server.url = [], answer, f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
