@@ -111,4 +111,5 @@ _EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
     "report": _report,
     "skill": _skill,
     "skills_report": _page,
+    "clip_report": _page,
 }

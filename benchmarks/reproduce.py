@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.agents import million, pixels, presets
+from benchmarks.clip import frames, robustness
 from benchmarks.coverage import simulate
 from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
@@ -59,7 +60,7 @@ def coverage(_: Path) -> None:
 
 _PARTS = (
     *(demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
-    *(skills, writer, experts),
+    *(skills, writer, experts, robustness, frames),
 )
 PARTS = {part.__name__: part for part in _PARTS}
 

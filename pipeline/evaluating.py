@@ -93,6 +93,12 @@ def _plan(
     checkpoint: Artifact, home: Home, overrides: Sequence[str], source: str | None, server_url: str | None
 ) -> _Planned:
     card = PolicyCard.read(checkpoint)
+    if card.network:
+        raise BadInput(
+            f"{checkpoint.manifest.name} is evaluated and filmed by its own study. Run that with other evaluation "
+            "settings, which reuses the checkpoint, or use it through load_policy.",
+            file=checkpoint.path,
+        )
     if (env := card.env) is None:
         raise BadInput(
             f"{checkpoint.manifest.name} takes {card.observation_size} values and has {card.action_count} actions, "

@@ -11,6 +11,7 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets"
 PRESET_MODEL_SIZES = {
     "Qwen/Qwen3-4B": ResolvedModel("unknown", width=2560, layers=36),
     "Qwen/Qwen3-VL-4B-Instruct": ResolvedModel("unknown", width=2560, layers=36),
+    "openai/clip-vit-base-patch32": ResolvedModel("unknown", width=512, layers=12),
 }
 """So that the large presets can be sized on a machine without the hub, such as a login node."""
 

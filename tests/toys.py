@@ -118,6 +118,17 @@ class UnpaidPictureSigns(PictureSigns):
     pay = 0.0
 
 
+class ColourSigns(Signs):
+    """Its frame is all one colour, which names the action that pays."""
+
+    def render(self, state):
+        return jnp.broadcast_to(255 * jax.nn.one_hot(state[0], 3), (36, 36, 3))
+
+
+class UnpaidColourSigns(ColourSigns):
+    pay = 0.0
+
+
 class Recall:
     """A cue is shown once. Four steps later, the action that it named pays 1."""
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from ops.settings import Count, Settings, nearest
+from ops.settings import Count, Settings
 from resources import plugins
 
 FULL, CLASSIC = "Craftax-Symbolic-v1", "Craftax-Classic-Symbolic-v1"
@@ -34,16 +34,14 @@ PIXEL_GAMES = (FULL_PIXELS, CLASSIC_PIXELS)
 class EnvSettings(Settings):
     name: str = Field(
         FULL,
-        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, or your own as `module:factory`.",
+        min_length=1,
+        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, or your own as `module:factory`. "
+        "The `clip` and `preferences` studies also take envpool's and Gymnasium's ids.",
     )
     time_limit: Count | None = Field(
         None, description="Steps after which an episode is truncated. Empty keeps the game's own limit."
     )
 
-    @field_validator("name")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        if name in GAMES or plugins.is_reference(name) or plugins.is_pinned(name):
-            return name
-        guess = nearest(name, PIXEL_GAMES if "pix" in name.lower() else OBSERVATION_SIZES)
-        raise ValueError(f"must be a Craftax game, or your own as module:factory. Did you mean {guess}?")
+
+def is_jax(name: str) -> bool:
+    return name in GAMES or plugins.is_reference(name) or plugins.is_pinned(name)

@@ -52,10 +52,12 @@ def write_gif(path: Path, title: str, stills: Sequence[Still], values: np.ndarra
     palette = Image.fromarray(np.vstack([np.asarray(frame(step)) for step in samples])).quantize(
         255, Image.Quantize.MAXCOVERAGE
     )
-    first, *rest = (frame(step).quantize(palette=palette, dither=Image.Dither.NONE) for step in range(len(stills)))
-    first.save(
-        path, save_all=True, append_images=rest, duration=[*[STEP_MILLISECONDS] * len(rest), END_MILLISECONDS], loop=0
-    )
+    write_frames(path, [frame(step).quantize(palette=palette, dither=Image.Dither.NONE) for step in range(len(stills))])
+
+
+def write_frames(path: Path, frames: Sequence[Image.Image]) -> None:
+    durations = [*[STEP_MILLISECONDS] * (len(frames) - 1), END_MILLISECONDS]
+    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0)
 
 
 def _chart(pen: ImageDraw.ImageDraw, values: np.ndarray, step: int, left: int, top: int) -> None:

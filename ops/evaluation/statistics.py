@@ -1,6 +1,7 @@
 """Averages and 95% intervals."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
@@ -52,6 +53,14 @@ def interval_over_seeds(values: np.ndarray) -> Interval | None:
         return t_interval(values)
     low, high = values.mean() - np.quantile(ratios[~is_flat], [0.975, 0.025]) * _standard_error(values)
     return float(low), float(high)
+
+
+def over_seeds(values: Sequence[float | None]) -> dict[str, Any] | None:
+    """A measure of each training seed, summarised. None if any seed lacks it."""
+    if None in values:
+        return None
+    known = np.array(values, float)
+    return {"mean": float(known.mean()), "interval": interval_over_seeds(known), "seed_means": known.tolist()}
 
 
 def _standard_error(values: np.ndarray) -> np.ndarray:

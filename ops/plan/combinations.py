@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES
+from ops.clip.settings import CLIP
+from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES, is_jax
 from ops.offline.settings import ARMS_WITH_LABELS
 from ops.online.settings import AWR, SCRATCH
 from ops.online.starting import open_start
 from ops.plan.experiment import Experiment
 from ops.plan.partitions import evaluated
 from ops.policies.card import PolicyCard
+from ops.pools.settings import DESCRIBED_ATARI, has_descriptions
+from ops.settings import nearest
 from ops.skills.library import read_library
 
 
@@ -19,6 +22,16 @@ class Clash(NamedTuple):
 
 
 def clashes(experiment: Experiment) -> Iterator[Clash]:
+    if not is_jax(game := experiment.env.name) and (
+        experiment.study in ("main", "skills") or "craftax" in game.lower()
+    ):
+        guess = nearest(game, PIXEL_GAMES if "pix" in game.lower() else OBSERVATION_SIZES)
+        problem = (
+            f"env.name is {game!r}, but must be a Craftax game, or your own as module:factory. Did you mean {guess}?"
+        )
+        yield Clash(problem, ("env.name", "study"))
+    if experiment.study == CLIP:
+        yield from _of_clip(experiment)
     if experiment.uses_skills:
         yield from _of_skills(experiment)
     if experiment.study == "main":
@@ -42,6 +55,22 @@ def _of_skills(experiment: Experiment) -> Iterator[Clash]:
     if not read_library(skills.modules) and not skills.proposals:
         problem = "there are no skills to learn. Set skills.modules, such as to classic, or skills.proposals."
         yield Clash(problem, ("skills.modules", "skills.proposals", "study", "dataset.played_by"))
+
+
+def _of_clip(experiment: Experiment) -> Iterator[Clash]:
+    if experiment.clip.target == "text" and not has_descriptions(game := experiment.env.name):
+        yield Clash(
+            f"{game} has no descriptions to align to. Set clip.target to image. Those that have are MiniGrid's, "
+            f"Craftax's, {', '.join(DESCRIBED_ATARI)}.",
+            ("clip.target", "env.name"),
+        )
+    yield from _of_plain_ppo(experiment)
+
+
+def _of_plain_ppo(experiment: Experiment) -> Iterator[Clash]:
+    for key, plain in (("memory", 0), ("bonus", "none")):
+        if getattr(experiment.ppo, key) != plain:
+            yield Clash(f"the {experiment.study} study has no ppo.{key}. Set it to {plain}.", (f"ppo.{key}", "study"))
 
 
 def _of_main(experiment: Experiment) -> Iterator[Clash]:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from ops.clip.settings import ClipSettings
 from ops.cluster.settings import ScheduleSettings
 from ops.dataset.settings import DatasetSettings, ReturnsSettings
 from ops.envs.settings import EnvSettings
@@ -26,8 +27,8 @@ class Experiment(Settings):
         "experiment",
         description="Names the experiment in Dagster, MLflow and `status`. The default is the file's name.",
     )
-    study: Annotated[Literal["main", "skills"], AnyCase] = Field(
-        "main", description="Which graph to build: `main` or `skills`."
+    study: Annotated[Literal["main", "skills", "clip"], AnyCase] = Field(
+        "main", description="Which graph to build: `main`, `skills` or `clip`."
     )
     seed: Seed = Field(0, description="Seeds PPO, the dataset and the skills.")
     env: EnvSettings = Field(EnvSettings(), description="The game.")
@@ -43,6 +44,9 @@ class Experiment(Settings):
     player: PlayerSettings = Field(PlayerSettings(), description="A language model that chooses the actions itself.")
     skills: SkillsSettings = Field(
         SkillsSettings(), description="Skills as programs. They train with `ppo`'s settings and share its steps."
+    )
+    clip: ClipSettings = Field(
+        ClipSettings(), description="CLIP-PPO. It trains with `ppo`'s settings, but not its network."
     )
     evaluation: MeasuringSettings = Field(MeasuringSettings(), description="How policies are measured.")
     execution: ExecutionSettings = Field(

@@ -1,7 +1,7 @@
 """How an asset and its inputs are declared."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ops.plan.experiment import Experiment
@@ -36,3 +36,12 @@ class AssetKind:
     locations: Callable[[Pinned, Partition], Locations] = lambda pinned, _: pinned.locations
     group: str = "main"  # its study
     is_report: bool = False
+
+
+def in_study(study: str, *kinds: AssetKind) -> tuple[AssetKind, ...]:
+    """Puts them in its group, and has only that study use them."""
+
+    def restricted(kind: AssetKind) -> AssetKind:
+        return replace(kind, group=study, is_used=lambda e: e.study == study and kind.is_used(e))
+
+    return tuple(map(restricted, kinds))

@@ -142,7 +142,7 @@ def _anchored(assignment: Assignment) -> Any:
         if not (path := user_path(value, folder, field=key)).is_file():
             raise origin.refuse(f"{key}: there is no file {path}. Give a .jsonl file, or a recording's name.", key)
         return str(path)
-    if key == "skills.templates" or (key == "skills.modules" and not is_shipped(value)):
+    if key in ("skills.templates", "clip.resume") or (key == "skills.modules" and not is_shipped(value)):
         return str(user_path(value, folder, field=key))
     if key == "online.start" and value.lower() not in (SCRATCH, AWR):
         return str(user_path(value, folder, field=key))
@@ -154,7 +154,7 @@ def _anchored(assignment: Assignment) -> Any:
             choices = " or ".join(BUILT_IN_TEMPLATES)
             raise origin.refuse(f"{key}: there is no file {path}. Give a Jinja file, or {choices}.", key)
         return str(path)
-    if key in ("labeller.model", *(f"{section}.model" for section in SECTIONS.values())):
+    if key in ("labeller.model", "clip.encoder.model", *(f"{section}.model" for section in SECTIONS.values())):
         path = user_path(value, folder, field=key)
         return str(path) if path.is_dir() or value.startswith((".", "~")) else value
     if key == "execution.slurm.python":  # not resolved: an environment's python is a link out of the environment

@@ -1,6 +1,5 @@
 """The main graph: from PPO's play, through labels, to a verdict."""
 
-from dataclasses import replace
 from typing import get_args
 
 from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
@@ -11,7 +10,7 @@ from ops.offline.settings import ARMS_WITH_LABELS, Arm, AwrRecipe
 from ops.online.settings import AWR, ONLINE, SCRATCH, OnlineRecipe, arm_of
 from ops.plan import recipes
 from ops.plan.experiment import Experiment
-from ops.plan.kinds import AssetKind, Condition, Edge
+from ops.plan.kinds import AssetKind, Condition, Edge, in_study
 from ops.plan.partitions import Partition, evaluated, filmed, learners, offline_policies, online_policies, player_of
 from ops.ppo.settings import PpoRecipe
 from ops.probes.settings import ProbesRecipe
@@ -252,9 +251,5 @@ _KINDS = (
 )
 
 
-def _in_main_study(kind: AssetKind) -> AssetKind:
-    return replace(kind, is_used=lambda experiment: experiment.study == "main" and kind.is_used(experiment))
-
-
-KINDS = tuple(kind if kind.name in ("ppo_policy", "evaluation") else _in_main_study(kind) for kind in _KINDS)
+KINDS = tuple(kind if kind.name in ("ppo_policy", "evaluation") else in_study("main", kind)[0] for kind in _KINDS)
 """The skills study borrows those two, to compare with plain PPO."""

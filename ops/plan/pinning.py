@@ -6,6 +6,7 @@ from typing import Any
 
 from ops.chat.settings import SECTIONS, ChatSettings, Role
 from ops.chat.wording import worded_for
+from ops.clip.settings import EncoderSettings
 from ops.envs.settings import GAMES, EnvSettings
 from ops.imports.settings import ImportedShard
 from ops.labels.settings import LabellerSettings, LabellerSpec
@@ -94,6 +95,12 @@ class Pinned:
         skills = self.experiment.skills
         writer = WriterSettings.part_of(skills.writer, **self._chat("writer", skills.writer))
         return Authoring.part_of(skills, writer=writer, templates=read_templates(skills.templates, self.env.name))
+
+    @cached_property
+    def encoder(self) -> EncoderSettings:
+        encoder = self.experiment.clip.encoder
+        name, model = self._resolve("clip.encoder", encoder.model, encoder.revision)
+        return EncoderSettings(model=name, revision=model.revision)
 
     @cached_property
     def online_start(self) -> str:

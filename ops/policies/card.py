@@ -1,7 +1,7 @@
 """`policy.json`: what a checkpoint needs to say of itself to be loaded and evaluated alone."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ops.envs.settings import EnvSettings
 from ops.imports.settings import Layout
@@ -13,11 +13,19 @@ from resources.errors import BadInput
 from resources.files import write_json
 from resources.store.artifact import Artifact
 
-CHECKPOINT_ASSETS = ("ppo_policy", "awr_policy", "online_policy", "imported_policy", "skill", "skill_policy")
+CHECKPOINT_ASSETS = (
+    "ppo_policy",
+    "awr_policy",
+    "online_policy",
+    "imported_policy",
+    "skill",
+    "skill_policy",
+    "clip_policy",
+)
 IMPORTED = "imported"
 CARD, WEIGHTS, CURVES = "policy.json", "weights.safetensors", "curves.parquet"
 SHUFFLE_BANK = "shuffle_bank.safetensors"
-_NEWER_KEYS = ("fusion", "memory", "has_bonus_values")
+_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network")
 
 
 class PolicyCard(Settings):
@@ -35,6 +43,20 @@ class PolicyCard(Settings):
     fusion: Fusion = "dual_concat"
     memory: int = 0
     has_bonus_values: bool = False
+    network: dict[str, Any] | None = None  # its `kind` and fields, unless `width` and `depth` say it all
+
+    @classmethod
+    def of_network(cls, player: str, env: EnvSettings, network: dict[str, Any], observation_size: int) -> Self:
+        return cls(
+            player=player,
+            env=env,
+            observation_size=observation_size,
+            action_count=network["action_count"],
+            width=network.get("width", 0),
+            depth=network.get("depth", 0),
+            frame_shape=network.get("frame_shape"),
+            network=network,
+        )
 
     @property
     def arm(self) -> str:
@@ -42,7 +64,7 @@ class PolicyCard(Settings):
 
     @property
     def is_flax(self) -> bool:
-        return self.player == "ppo" or self.player.startswith(ONLINE)
+        return self.network is not None or self.player == "ppo" or self.player.startswith(ONLINE)
 
     @property
     def reads_labels(self) -> bool:

@@ -17,14 +17,18 @@ def snapshot_points(total: int, count: int) -> list[int]:
 
 
 def keep_snapshot(job: Job[Any], file: str, weights: Mapping[str, np.ndarray]) -> None:
-    job.checkpoints.save(f"snapshot-{Path(file).stem}", weights)
+    job.checkpoints.save(_name(file), weights)
     write_tensors(job.output / file, weights)
 
 
 def recover_snapshots(job: Job[Any], files: Iterable[str]) -> bool:
     """False if one is lost, which only training from the start can make again."""
     for file in files:
-        if (snapshot := job.checkpoints.load(f"snapshot-{Path(file).stem}")) is None:
+        if (snapshot := job.checkpoints.load(_name(file))) is None:
             return False
         write_tensors(job.output / file, snapshot.arrays)
     return True
+
+
+def _name(file: str) -> str:
+    return f"{'resume' if file.startswith('resume/') else 'snapshot'}-{Path(file).stem}"

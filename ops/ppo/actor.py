@@ -1,7 +1,8 @@
-"""Acting with a stored Flax policy: PPO's, or an online arm's."""
+"""Acting with a stored Flax policy."""
 
 import functools
-from dataclasses import dataclass
+import pkgutil
+from dataclasses import dataclass, fields
 from typing import Any
 
 import jax
@@ -9,14 +10,32 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from ops.policies.card import PolicyCard, snapshot_file
-from ops.ppo.network import ActorCritic, Params
+from ops.ppo.network import ActorCritic, Network, Params
 from ops.ppo.sparsity import forward_sparsely
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 
+_NETWORKS = {
+    "FramePolicy": "ops.clip.network",
+    "PhasicPolicy": "ops.clip.network",
+    "RainbowNetwork": "ops.clip.rainbow",
+}
 
-def network_of(card: PolicyCard) -> ActorCritic:
+
+def described(network: Any) -> dict[str, Any]:
+    """For a card's `network`."""
+    own = {
+        field.name: getattr(network, field.name) for field in fields(network) if field.name not in ("name", "parent")
+    }
+    return {"kind": type(network).__name__, **own}
+
+
+def network_of(card: PolicyCard) -> Any:
+    if card.network:
+        given = {key: tuple(value) if isinstance(value, list) else value for key, value in card.network.items()}
+        kind: Any = given.pop("kind")
+        return pkgutil.resolve_name(f"{_NETWORKS[kind]}:{kind}")(**given)
     return ActorCritic(
         card.action_count,
         card.width,
@@ -32,7 +51,7 @@ def network_of(card: PolicyCard) -> ActorCritic:
 
 @dataclass(frozen=True)
 class FlaxActor:
-    network: ActorCritic
+    network: Network
     params: Params
 
     def run(
@@ -50,6 +69,6 @@ def load_ppo_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(network: ActorCritic, head: str, params: Params, inputs: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
+def _run(network: Network, head: str, params: Params, inputs: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
     outputs = forward_sparsely(network, params, inputs, memory)
     return getattr(outputs, head), outputs.memory

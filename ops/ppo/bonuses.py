@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 
 from ops.envs.environment import EnvSpec
 from ops.ppo.descent import Learning, descend
+from ops.ppo.distributions import log_prob_of
 from ops.ppo.layers import FrameEncoder, dense
-from ops.ppo.network import Params, log_prob_of
+from ops.ppo.network import Params
 from ops.ppo.rollout import Rollout
 from ops.ppo.settings import PpoSettings
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from ops.envs.environment import Environment
 from ops.envs.resets import Advanced, Batch, advance
-from ops.ppo.network import Network, Outputs, Params, forward, log_prob_of
+from ops.ppo.network import Network, Outputs, Params, forward
 from ops.ppo.rollout import Rollout
 from ops.ppo.sparsity import forward_sparsely
 
@@ -99,7 +99,7 @@ def _act(
     network: Network, params: Params, observations: jax.Array, memory: Any, key: jax.Array
 ) -> tuple[Outputs, jax.Array]:
     outputs = forward_sparsely(network, params, observations, memory)
-    return outputs, jax.random.categorical(key, outputs.logits)
+    return outputs, network.distribution.sample(key, outputs.logits)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -115,7 +115,7 @@ def _record(
     step = Rollout(
         observations=playing.worlds.observations,
         actions=actions,
-        log_probs=log_prob_of(outputs.logits, actions),
+        log_probs=network.distribution.log_prob(outputs.logits, actions),
         values=outputs.values,
         rewards=advanced.rewards,
         next_values=final_values,

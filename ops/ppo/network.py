@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ops.offline.settings import Fusion
+from ops.ppo.distributions import Categorical, Distribution
 from ops.ppo.layers import FrameEncoder, Gru, dense, fuse
 
 Params = Any
@@ -17,6 +18,8 @@ class Outputs(NamedTuple):
     values: jax.Array
     bonus_values: Any  # like `values`, or None
     memory: Any  # (worlds, units) after the last observation, or None
+    latent: Any = None  # where the heads share one
+    extra: Any = None  # for an auxiliary loss
 
 
 class Network(Protocol):
@@ -24,6 +27,9 @@ class Network(Protocol):
 
     @property
     def memory(self) -> int: ...
+
+    @property
+    def distribution(self) -> Distribution: ...
 
     def apply(self, variables: Any, observations: jax.Array, memory: Any, ended: Any, /) -> Any: ...
 
@@ -59,6 +65,7 @@ class ActorCritic(nn.Module):
     has_bonus_values: bool = False
     label_width: int = 0  # each observation ends with a raw label this wide
     fusion: Fusion = "dual_concat"
+    distribution = Categorical()
 
     @nn.compact
     def __call__(self, features: jax.Array, memory: jax.Array | None = None, ended: jax.Array | None = None) -> Outputs:
@@ -98,7 +105,3 @@ def forward(
     """`network.apply`, typed. Under jit, a tower whose output is unused is not computed."""
     outputs: Any = network.apply({"params": params}, observations, memory, ended)
     return outputs
-
-
-def log_prob_of(logits: jax.Array, actions: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(jax.nn.log_softmax(logits), actions[..., None], axis=-1)[..., 0]

@@ -22,6 +22,7 @@ class Rollout(NamedTuple):
     bonuses: Any = None
     bonus_values: Any = None  # where the bonus has a value head of its own
     last_bonus_values: Any = None  # (worlds,)
+    targets: Any = None  # of an auxiliary loss
 
     @property
     def ended(self) -> jax.Array:

@@ -25,6 +25,16 @@ from resources.errors import CraftlineError
 CurvePoint = dict[str, float | None]
 
 
+def as_arrays(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:
+    return {f"{prefix}{position}": np.asarray(leaf) for position, leaf in enumerate(jax.tree.leaves(tree))}
+
+
+def from_arrays(like: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+    old, structure = jax.tree.flatten(like)
+    leaves = [jnp.asarray(arrays[f"{prefix}{position}"]) for position in range(len(old))]
+    return jax.tree.unflatten(structure, leaves)
+
+
 class Diverged(CraftlineError):
     """The loss is not finite."""
 
@@ -71,12 +81,13 @@ class Trainer:
         self.learning, self._playing = self._devices.copy(self.learning), self._devices.split(self._playing)
         collected = self._collector.collect(self.learning.params, self._playing, self._key("rollout", done))
         self._playing, rollout, finished = collected
+        rollout = self.prepare(rollout)
         if self._bonus and self._exploring:
             exploring = self._devices.copy(self._exploring)
             self._exploring, rollout, logged = self._bonus.reward(exploring, rollout, self._key("bonus", done))
         self.learning, metrics = self._update.update(self.learning, rollout, self._key("update", done))
 
-        losses = {name: float(value) for name, value in (metrics._asdict() | logged).items()}
+        losses = {name: float(value) for name, value in (metrics._asdict() | logged).items() if value is not None}
         if not all(map(math.isfinite, losses.values())):
             field = f"{self.settings.section}.learning_rate"
             raise Diverged(
@@ -91,14 +102,16 @@ class Trainer:
             {"step": (done + 1) * self.settings.steps_per_update, "episodes": episodes, **means, **losses}
         )
 
+    def prepare(self, rollout: Rollout) -> Rollout:
+        """Where a study swaps the rewards, or adds the targets of an auxiliary loss."""
+        return rollout
+
     def arrays(self) -> dict[str, np.ndarray]:
-        leaves = jax.tree.leaves((self.learning, self._playing, self._exploring))
-        return {str(position): np.asarray(leaf) for position, leaf in enumerate(leaves)}
+        return as_arrays((self.learning, self._playing, self._exploring))
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        structure = jax.tree.structure((self.learning, self._playing, self._exploring))
-        leaves = [jnp.asarray(arrays[str(position)]) for position in range(len(arrays))]
-        self.learning, self._playing, self._exploring = jax.tree.unflatten(structure, leaves)
+        state = (self.learning, self._playing, self._exploring)
+        self.learning, self._playing, self._exploring = from_arrays(state, arrays)
         self.curve = curve
 
     def _key(self, purpose: str, *numbers: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Running a trainer to its end, with snapshots and saved progress, and writing its checkpoint."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
@@ -9,29 +10,68 @@ from flax.traverse_util import flatten_dict
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
 from ops.policies.snapshots import keep_snapshot, recover_snapshots, snapshot_points
+from ops.ppo.descent import Learning
+from ops.ppo.network import Params
 from ops.ppo.settings import UpdateSettings
-from ops.ppo.trainer import Trainer
+from ops.ppo.trainer import CurvePoint
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 
 
-def snapshot_steps(settings: UpdateSettings) -> tuple[int, ...]:
+class Trainable(Protocol):
+    """PPO's `Trainer`, or another learner that works in updates of as many steps."""
+
+    curve: list[CurvePoint]
+    learning: Learning
+
+    @property
+    def settings(self) -> UpdateSettings: ...
+
+    @property
+    def updates_done(self) -> int: ...
+
+    def train_once(self) -> None: ...
+
+    def arrays(self) -> dict[str, np.ndarray]: ...
+
+    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None: ...
+
+
+def snapshot_steps(settings: UpdateSettings, after: int = 0) -> tuple[int, ...]:
     """The steps after which a snapshot is kept."""
-    return tuple(update * settings.steps_per_update for update in snapshot_points(settings.updates, settings.snapshots))
+    steps = (update * settings.steps_per_update for update in snapshot_points(settings.updates, settings.snapshots))
+    return tuple(step for step in steps if step > after)
 
 
-def train(job: Job[Any], trainer: Trainer, card: PolicyCard) -> Summary:
+def weights_of(params: Params) -> dict[str, np.ndarray]:
+    return {name: np.asarray(array) for name, array in flatten_dict(params, sep="/").items()}
+
+
+def train(
+    job: Job[Any],
+    trainer: Trainable,
+    card: PolicyCard,
+    *,
+    start: tuple[Mapping[str, np.ndarray], list[CurvePoint]] | None = None,
+    keeps_optimiser: bool = False,
+) -> Summary:
+    """With `keeps_optimiser`, each snapshot comes with all that it takes to `start` from it."""
     per_update = trainer.settings.steps_per_update
-    files = {step // per_update: snapshot_file(card, number) for number, step in enumerate(card.snapshot_steps)}
-    _resume(job, trainer, files)
+    files = {step // per_update: [snapshot_file(card, number)] for number, step in enumerate(card.snapshot_steps)}
+    for update, own in files.items():
+        own += [f"resume/{update * per_update}.safetensors"] * keeps_optimiser
+    if state := _saved_state(job, files) or start:
+        trainer.restore(*state)
 
     resumed_at = trainer.updates_done * per_update
     with job.progress(card.snapshot_steps[-1], "steps", resumed_at) as advance:
         while trainer.updates_done < trainer.settings.updates:
             trainer.train_once()
             if trainer.updates_done in files:
-                weights = {k: np.asarray(v) for k, v in flatten_dict(trainer.learning.params, sep="/").items()}
-                keep_snapshot(job, files[trainer.updates_done], weights)
+                weights, *whole = files[trainer.updates_done]
+                keep_snapshot(job, weights, weights_of(trainer.learning.params))
+                for file in whole:
+                    keep_snapshot(job, file, trainer.arrays())
             if job.checkpoints.due():
                 job.checkpoints.save("training", trainer.arrays(), curve=trainer.curve)
             advance(per_update)
@@ -50,13 +90,12 @@ def train(job: Job[Any], trainer: Trainer, card: PolicyCard) -> Summary:
 
 def _late_return(curves: pl.DataFrame) -> float | None:
     """The mean return of the episodes that ended in the last tenth of training."""
-    late = curves.tail(max(len(curves) // 10, 1)).drop_nulls()
+    late = curves.tail(max(len(curves) // 10, 1)).drop_nulls("episode_return")
     return float(np.average(late["episode_return"], weights=late["episodes"])) if len(late) else None
 
 
-def _resume(job: Job[Any], trainer: Trainer, files: dict[int, str]) -> None:
-    saved = job.checkpoints.load("training")
-    if saved and recover_snapshots(
-        job, [file for update, file in files.items() if update <= len(saved.notes["curve"])]
-    ):
-        trainer.restore(saved.arrays, saved.notes["curve"])
+def _saved_state(job: Job[Any], files: dict[int, list[str]]) -> tuple[dict[str, np.ndarray], list[CurvePoint]] | None:
+    if (saved := job.checkpoints.load("training")) is None:
+        return None
+    kept = [file for update, own in files.items() if update <= len(saved.notes["curve"]) for file in own]
+    return (saved.arrays, saved.notes["curve"]) if recover_snapshots(job, kept) else None

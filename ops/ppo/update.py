@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from ops.ppo.descent import Learning, descend
 from ops.ppo.devices import Devices
-from ops.ppo.network import ActorCritic, Params, forward, log_prob_of
+from ops.ppo.network import Outputs, Params, forward
 from ops.ppo.rollout import Rollout, estimate_advantages, estimate_bonus_advantages
 from ops.ppo.settings import UpdateSettings
 from ops.ppo.sparsity import can_narrow, columns_to_train, narrow, widen
@@ -29,6 +29,7 @@ class Minibatch(NamedTuple):
     bonus_advantages: Any = None
     ended: Any = None
     memory: Any = None
+    targets: Any = None
 
 
 class Metrics(NamedTuple):
@@ -37,13 +38,24 @@ class Metrics(NamedTuple):
     entropy: jax.Array
     approx_kl: jax.Array
     clipped_share: jax.Array
+    auxiliary_loss: Any = None
+
+
+class Auxiliary(Protocol):
+    """A further term of the loss."""
+
+    @property
+    def weight(self) -> float: ...
+
+    def loss(self, outputs: Outputs, targets: Any, /) -> jax.Array: ...
 
 
 @dataclass(frozen=True)
 class PpoUpdate:
-    network: ActorCritic
+    network: Any  # a Flax module that is a `Network`, with a `frame_shape`
     settings: UpdateSettings
     devices: Devices = field(default_factory=Devices)
+    auxiliary: Auxiliary | None = None
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -93,7 +105,9 @@ class PpoUpdate:
             rollout = rollout._replace(rewards=rollout.rewards + rollout.bonuses)
         advantages = estimate_advantages(rollout, s.gamma, s.gae_lambda)
         played = (rollout.observations, rollout.actions, rollout.log_probs, rollout.values)
-        rows = self.devices.copy(Minibatch(*played, advantages, rollout.bonus_values, bonus_advantages))
+        rows = self.devices.copy(
+            Minibatch(*played, advantages, rollout.bonus_values, bonus_advantages, targets=rollout.targets)
+        )
         if self.network.memory:
             rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rows._replace(ended=rollout.ended))
             return rows._replace(memory=rollout.memory)
@@ -103,20 +117,21 @@ class PpoUpdate:
         return jax.grad(self.loss, has_aux=True)(params, self.devices.split(batch))
 
     def loss(self, params: Params, batch: Minibatch) -> tuple[jax.Array, Metrics]:
-        s = self.settings
-        logits, values, bonus_values, _ = forward(self.network, params, batch.observations, batch.memory, batch.ended)
+        s, distribution = self.settings, self.network.distribution
+        outputs = forward(self.network, params, batch.observations, batch.memory, batch.ended)
+        logits, values, bonus_values = outputs.logits, outputs.values, outputs.bonus_values
 
         advantages, value_loss = batch.advantages, self._value_loss(values, batch.values, batch.advantages)
         if bonus_values is not None:
             advantages += batch.bonus_advantages
             value_loss += self._value_loss(bonus_values, batch.bonus_values, batch.bonus_advantages)
 
-        log_ratio = log_prob_of(logits, batch.actions) - batch.log_probs
+        log_ratio = distribution.log_prob(logits, batch.actions) - batch.log_probs
         ratio = jnp.exp(log_ratio)
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         policy_loss = -jnp.minimum(ratio * advantages, ratio.clip(1 - s.clip, 1 + s.clip) * advantages).mean()
 
-        entropy = -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(axis=-1).mean()
+        entropy = distribution.entropy(logits).mean()
         metrics = Metrics(
             policy_loss=policy_loss,
             value_loss=value_loss,
@@ -124,7 +139,11 @@ class PpoUpdate:
             approx_kl=(ratio - 1 - log_ratio).mean(),
             clipped_share=(jnp.abs(ratio - 1) > s.clip).mean(),
         )
-        return policy_loss + s.value_weight * value_loss - s.entropy_weight * entropy, metrics
+        loss = policy_loss + s.value_weight * value_loss - s.entropy_weight * entropy
+        if self.auxiliary:
+            metrics = metrics._replace(auxiliary_loss=self.auxiliary.loss(outputs, batch.targets))
+            loss += self.auxiliary.weight * metrics.auxiliary_loss
+        return loss, metrics
 
     def _value_loss(self, values: jax.Array, old_values: jax.Array, advantages: jax.Array) -> jax.Array:
         targets, clip = old_values + advantages, self.settings.clip

@@ -25,6 +25,7 @@ COLOURS = {
     "skills": "#56b4e9",
     "random": "#888888",
 }
+PALETTE = tuple(dict.fromkeys(COLOURS.values()))
 PPO_PANELS = {"episode_return": "Return of training episodes", "entropy": "Entropy", "value_loss": "Value loss"}
 _SPLITS = {"": COLOURS["baseline"], "validation_": COLOURS["real"]}
 AWR_PANELS = {
@@ -107,6 +108,31 @@ def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         plain(axes).set(xlabel=unit, ylabel="mean return")
         axes.legend(frameon=False, fontsize=8)
+    return figure_uri(figure)
+
+
+def draw_bands(axes: Axes, series: Mapping[str, Sequence[Mapping[str, Any]]], across: str) -> list[Any]:
+    """For each name, the means of its points against their `across`, in a band of their intervals."""
+    lines = []
+    for number, points in enumerate(series.values()):
+        places, means, intervals = ([point[key] for point in points] for key in (across, "mean", "interval"))
+        lines += axes.plot(places, means, ".-" if len(points) < 30 else "-", color=PALETTE[number % len(PALETTE)])
+        if points and all(intervals):
+            axes.fill_between(places, *np.transpose(intervals), color=lines[-1].get_color(), alpha=0.12, linewidth=0)
+    # A band over three seeds can be far wider than the data, which it would squash.
+    seeds = [mean for points in series.values() for point in points for mean in point["seed_means"]]
+    if seeds and (margin := 0.15 * np.ptp(seeds)):
+        axes.set_ylim(min(seeds) - margin, max(seeds) + margin)
+    plain(axes)
+    return lines
+
+
+def bands_plot(series: Mapping[str, Sequence[Mapping[str, Any]]], across: str, xlabel: str, ylabel: str) -> str:
+    figure = Figure((8.5, 3), layout="constrained")
+    lines = draw_bands(axes := figure.subplots(), series, across)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    figure.legend(lines, series, loc="outside right upper", frameon=False, fontsize=9)
     return figure_uri(figure)
 
 

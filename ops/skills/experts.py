@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.ppo.descent import Learning, descend
+from ops.ppo.distributions import Categorical
 from ops.ppo.network import ActorCritic, Outputs, Params, forward
 from ops.ppo.rollout import Rollout
 from ops.ppo.update import Metrics, Minibatch, PpoUpdate
@@ -23,7 +24,8 @@ class Experts:
 
     expert: ActorCritic
     route: tuple[str, ...]
-    memory: int = 0
+    memory = 0
+    distribution = Categorical()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -83,7 +85,7 @@ class ExpertsUpdate:
             )
             logged.append(metrics)
             played.append(len(own))
-        return Learning(params, optimisers), Metrics(*np.average(np.array(logged), axis=0, weights=played))
+        return Learning(params, optimisers), jax.tree.map(lambda *own: np.average(own, weights=played), *logged)
 
 
 @functools.partial(jax.jit, static_argnums=0)

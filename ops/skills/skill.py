@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import polars as pl
-from flax.traverse_util import flatten_dict
 
 from ops.chat.remembered import RememberedChat
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.plan.planner import Plan, Step
 from ops.policies.card import CURVES, WEIGHTS, PolicyCard
+from ops.ppo.training import weights_of
 from ops.skills.actor import memory_size, read_experts
 from ops.skills.language import Rejected
 from ops.skills.lesson import Lesson, first_observations
@@ -54,7 +53,7 @@ def build(job: Job[SkillRecipe]) -> Summary:
 def _write_checkpoint(folder: Path, recipe: SkillRecipe, practice: Practice) -> None:
     (folder / CODE).write_text(practice.chain.module.source, "utf-8")
     write_json(folder / MODULES, practice.chain.sources)
-    write_tensors(folder / WEIGHTS, {k: np.asarray(v) for k, v in flatten_dict(practice.experts, sep="/").items()})
+    write_tensors(folder / WEIGHTS, weights_of(practice.experts))
     expert, layout = practice.expert, layout_of(recipe.env.name)
     PolicyCard(
         player=SKILLS,

@@ -52,7 +52,7 @@ def probes_table(probes: dict[str, Any]) -> str:
 
 def results_table(summary: dict[str, Any]) -> str:
     """Of any study's `summary.json`."""
-    return {"main": _arms_table, "skills": _skills_table}[summary.get("study", "main")](summary)
+    return {"main": _arms_table, "skills": _skills_table, "clip": _clip_table}[summary.get("study", "main")](summary)
 
 
 def _skills_table(summary: dict[str, Any]) -> str:
@@ -66,6 +66,24 @@ def _skills_table(summary: dict[str, Any]) -> str:
     ]
     header = ("skill", "name", "status", "steps", "success", "achievement", "by plain PPO", "reason")
     return f"{table(header, rows)}\n\n{summary['explanation']}"
+
+
+def _spread(row: dict[str, Any] | None) -> str:
+    return f"{row['mean']:.2f}" + (f" ({span(row['interval'])})" if row["interval"] else "") if row else "-"
+
+
+def _clip_table(summary: dict[str, Any]) -> str:
+    measures = {
+        "clean": "clean return",
+        "disturbed": "disturbed return",
+        "drop": "relative drop",
+        "retrieval": "retrieval",
+    }
+    rows = [(name, *(_spread(arm[key]) for key in measures)) for name, arm in summary["arms"].items()]
+    differences = [(name, _spread(row)) for name, row in summary["differences"].items()]
+    parts = [table(("arm", *measures.values()), rows)]
+    parts += [table(("difference", "in disturbed return"), differences)] if differences else []
+    return "\n\n".join([*parts, f"Verdict: {summary['verdict']}. {summary['explanation']}"])
 
 
 def _arms_table(summary: dict[str, Any]) -> str:

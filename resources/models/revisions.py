@@ -15,6 +15,11 @@ log = logging.getLogger(__name__)
 
 HUB_TIMEOUT_SECONDS = 10
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# Their configurations leave out what equals the default.
+_DEFAULT_SIZES = {
+    "clip": {"hidden_size": 512, "num_hidden_layers": 12},
+    **{name: {"hidden_size": 768, "num_hidden_layers": 12} for name in ("siglip", "siglip2")},
+}
 _MODEL_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 
 
@@ -117,7 +122,7 @@ def _resolve_folder(folder: Path) -> ResolvedModel:
 def _read_config(path: Path, revision: str) -> ResolvedModel:
     try:
         config = json.loads(path.read_bytes())
-        config = config.get("text_config", config)
+        config = _DEFAULT_SIZES.get(config.get("model_type"), {}) | config.get("text_config", config)
         width = config.get("hidden_size") or config["n_embd"]
         layers = config.get("num_hidden_layers") or config["n_layer"]
     except (ValueError, KeyError, AttributeError) as error:

@@ -22,6 +22,7 @@ DIAMOND = WOOD.replace("wood", "diamond")
 TOO_LITTLE_WOOD = TABLE.replace("n=2", "n=1")
 SCRIPT = [
     *("Wood. <script>alert(1)</script>", f"```python\nimport os\n{WOOD}```", f"<think>Hm.</think>```\n{WOOD}```"),
+    *("It has had too little practice.", "KEEP"),
     *("A diamond.", DIAMOND, "It has no pickaxe.", "KEEP"),
     *("A table.", TOO_LITTLE_WOOD, "It needs two wood.", f"Corrected:\n```python\n{TABLE}```"),
     *("Anything.", "I can't.", "I still can't."),
@@ -29,7 +30,7 @@ SCRIPT = [
 SMALL = ("ppo.total_steps=1e5", "skills.episode_steps=100", "evaluation={episodes: 128, max_steps: 100}")
 LOOP = (
     *SMALL,
-    "skills={modules: [], proposals: 4, retries: 1, trial_steps: 6144, success_state_rate: 0.7, against_ppo: false}",
+    "skills={modules: [], proposals: 4, retries: 1, trial_steps: 6144, against_ppo: false}",
     "skills.writer.backend=openai",
     "execution.checkpoint_seconds=0",
 )
@@ -53,7 +54,7 @@ def loop(tmp_path_factory):
 def test_killed_at_the_third_skill_a_run_resumes_there_and_asks_nothing_twice(loop):
     _, result, _, asked, asked_before = loop
     assert names_in(result, "reused") == {"skill[0]", "skill[1]"}
-    assert asked_before == 11
+    assert asked_before == 13
     assert len({json.dumps(body) for body in asked}) == len(asked) == len(SCRIPT)
 
 
@@ -67,7 +68,7 @@ def test_broken_code_is_repaired_a_failure_is_recorded_and_a_trial_leads_to_a_co
     assert "It failed to learn collect_diamond" in table.exchanges[0].prompt
     assert [exchange.purpose for exchange in table.exchanges] == ["propose", "write", "analyse", "refine"]
     assert table.tasks == ["collect_wood ×2", "place_table"]
-    assert table.tests[0].success < 0.7 <= table.tests[-1].success
+    assert table.tests[0].success < 0.8 <= table.tests[-1].success
     assert read_table(loop[2][2], "curves.parquet")["step"].to_list() == list(range(2048, table.steps + 1, 2048))
     assert (nonsense.name, len(nonsense.validations), nonsense.tokens) == (None, 2, 300)
     assert {name.split("/")[0] for name in read_tensors(loop[2][2], "weights.safetensors")} == {*table.uses, table.name}

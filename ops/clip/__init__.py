@@ -1,0 +1,1 @@
+"""CLIP-PPO: aligning a policy's latent with a frozen encoder, and testing it under disturbances."""

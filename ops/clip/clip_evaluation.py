@@ -1,0 +1,87 @@
+"""The `clip_evaluation` asset: one policy on the fixed worlds, clean and under each disturbance."""
+
+from typing import Any, get_args
+
+import numpy as np
+import polars as pl
+from PIL import Image
+
+from ops.clip.embedding import EmbeddedPool, Embedder
+from ops.clip.settings import CLEAN, TRAINING_LEVELS, ClipRecipe, Disturbance, Kind, Robustness, RobustnessRecipe
+from ops.clip.views import open_frames
+from ops.evaluation.film import write_frames
+from ops.evaluation.results import EPISODES
+from ops.job import Job
+from ops.policies.card import PolicyCard
+from ops.pools.playing import play_pool
+from ops.pools.pool import Pool
+from ops.pools.settings import family_of
+from ops.ppo.actor import load_ppo_actor
+from ops.randomness import sample_actions
+from resources.store.manifest import Summary
+from resources.store.tables import write_table
+
+FILMED_STEPS = 200
+
+
+def conditions(settings: Robustness) -> dict[str, Disturbance]:
+    found = {CLEAN: Disturbance()}
+    for kind in settings.kinds:
+        for severity in settings.severities:
+            found[f"{kind}/{severity}"] = Disturbance(
+                kinds=get_args(Kind) if kind == "all" else (kind,), severity=severity
+            )
+    found |= {"sticky": Disturbance(sticky=settings.sticky)} if settings.sticky else {}
+    return found | ({"frame_skip": Disturbance(frame_skip=settings.frame_skip)} if settings.frame_skip > 1 else {})
+
+
+def film_name(condition: str) -> str:
+    return f"{condition.replace('/', '-')}.gif"
+
+
+def filmed_conditions(settings: Robustness) -> tuple[str, str]:
+    return CLEAN, f"{settings.kinds[-1]}/{settings.severities[0]}"
+
+
+def build(job: Job[RobustnessRecipe]) -> Summary:
+    recipe, checkpoint = job.recipe, job.one("clip_policy")
+    trained = ClipRecipe(**checkpoint.manifest.settings)
+    actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), job.execution.device, -1)
+    is_greedy = recipe.evaluation.actions == "greedy" or trained.rainbow is not None
+    embedder = trained.encoder and Embedder(trained.encoder, job.locations, job.execution, job.store)
+
+    def choose(observations: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
+        logits, _ = actor.run("logits", observations, None, None)
+        return logits.argmax(axis=1) if is_greedy else sample_actions(logits, generators)
+
+    def play(condition: str, disturbance: Disturbance) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
+        unseen, film = None if condition == TRAINING_LEVELS else recipe.unseen_levels, list[np.ndarray]()
+
+        def open_worlds(seeds: list[int]) -> Pool:
+            pool = open_frames(
+                recipe.env, job.locations, job.execution.device, trained.frames, disturbance, seeds, unseen
+            )
+            return EmbeddedPool(pool, embedder) if embedder and trained.arm == "frozen_clip" else pool
+
+        def watch(pool: Pool) -> None:
+            film.extend(pool.pictures(np.zeros(1, int)) if len(film) < FILMED_STEPS else ())
+
+        rows = play_pool(open_worlds, choose, recipe.evaluation, trained.training_seed, watch)
+        return [{"condition": condition, **row} for row in rows], film
+
+    wanted, rows = conditions(recipe.robustness), list[dict[str, Any]]()
+    wanted |= {TRAINING_LEVELS: Disturbance()} if family_of(recipe.env.name) == "procgen" else {}
+    with job.progress(len(wanted), "conditions") as advance:
+        for condition, disturbance in wanted.items():
+            if saved := job.checkpoints.load(name := film_name(condition)):
+                own, film = saved.notes["rows"], list(saved.arrays["film"])
+            else:
+                own, film = play(condition, disturbance)
+                job.checkpoints.due()
+                job.checkpoints.save(name, {"film": np.stack(film)}, rows=own)
+            rows += own
+            if condition in filmed_conditions(recipe.robustness):
+                write_frames(job.output / name, list(map(Image.fromarray, film)))
+            advance(1)
+    write_table(job.output / EPISODES, table := pl.DataFrame(rows))
+    return {"clean_return": float(table.filter(condition=CLEAN)["return"].to_numpy().mean()), "conditions": len(wanted)}

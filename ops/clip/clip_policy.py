@@ -1,0 +1,94 @@
+"""The `clip_policy` asset: one arm and one training seed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ops.clip.alignment import AlignmentLoss, Sighting, Target, sight, targets_of
+from ops.clip.disturbances import DisturbedPool
+from ops.clip.embedding import EmbeddedPool, Embedder
+from ops.clip.network import FramePolicy, PhasicPolicy
+from ops.clip.rainbow import RainbowNetwork, RainbowTrainer
+from ops.clip.settings import ClipRecipe, weight_of
+from ops.clip.trainers import FrameTrainer, PpgTrainer
+from ops.clip.views import open_frames
+from ops.job import Job
+from ops.plan.planner import Plan, Step
+from ops.policies.card import CURVES, PolicyCard
+from ops.pools.opening import seeds_for
+from ops.pools.worlds import PoolWorlds
+from ops.ppo.actor import described
+from ops.ppo.training import snapshot_steps, train
+from resources.jax_runtime import prepare_jax
+from resources.store.artifact import Artifact
+from resources.store.manifest import Summary
+from resources.store.store import ArtifactStore
+from resources.store.tables import read_table
+from resources.store.tensors import read_tensors
+
+
+def build(job: Job[ClipRecipe]) -> Summary:
+    prepare_jax(job.execution.device)
+    recipe, trainer = job.recipe, trainer_for(job)
+    card = PolicyCard.of_network(
+        recipe.arm, recipe.env, described(trainer.network), trainer.worlds.observations[0].size
+    )
+    start = _earlier_state(Path(job.locations[recipe.resume])) if recipe.resume else None
+    steps = snapshot_steps(recipe.ppo, after=start[1][-1]["step"] if start else 0)
+    return train(job, trainer, card.model_copy(update={"snapshot_steps": steps}), start=start, keeps_optimiser=True)
+
+
+def trainer_for(job: Job[ClipRecipe]) -> FrameTrainer | RainbowTrainer:
+    recipe, seed, ppo = job.recipe, job.recipe.training_seed, job.recipe.ppo
+    seeds = seeds_for("training world", seed, range(ppo.num_envs))
+    pool = open_frames(recipe.env, job.locations, job.execution.device, recipe.frames, recipe.training, seeds)
+    embedder = recipe.encoder and Embedder(recipe.encoder, job.locations, job.execution, job.store)
+    is_embedded = embedder and recipe.arm == "frozen_clip"
+    worlds = PoolWorlds(EmbeddedPool(pool, embedder) if embedder and is_embedded else pool, ppo.num_envs)
+    actions, shape, options = (
+        pool.actions.count,
+        worlds.observations.shape[1:],
+        dict[str, Any](clips_rewards=recipe.clip_rewards),
+    )
+    if rainbow := recipe.rainbow:
+        network = RainbowNetwork(actions, shape, rainbow.atoms, rainbow.value_range, rainbow.noise)
+        return RainbowTrainer(worlds, network, ppo, rainbow, seed, **options)
+    if recipe.ppg:
+        return PpgTrainer(worlds, PhasicPolicy(actions, shape), ppo, recipe.ppg, seed, **options)
+    policy = FramePolicy(actions, None if is_embedded else shape, is_frozen=recipe.arm == "frozen_random")
+    if recipe.alignment and embedder:
+        watcher = _Watcher(pool, worlds, recipe, embedder)
+        policy = policy.clone(target_width=watcher.width)
+        options |= {
+            "auxiliary": AlignmentLoss(weight_of(recipe.arm), recipe.alignment.loss),
+            "take_targets": watcher.take,
+        }
+    return FrameTrainer(worlds, policy, ppo, seed, **options)
+
+
+class _Watcher:
+    """Notes the true state before each step. A whole rollout's are then embedded together."""
+
+    def __init__(self, pool: DisturbedPool, worlds: PoolWorlds, recipe: ClipRecipe, embedder: Embedder) -> None:
+        settings, self._embedder, self._seen = recipe.alignment, embedder, list[Sighting]()
+        assert settings
+        worlds.before_step = lambda: self._seen.extend(sight(pool, worlds.slots, settings))
+        self.width = embedder.embed([sight(pool, worlds.slots, settings)[0].item]).shape[1]
+
+    def take(self) -> Target:
+        seen, self._seen = self._seen, []
+        return targets_of(seen, self._embedder)
+
+
+def _earlier_state(file: Path) -> tuple[dict[str, Any], list[Any]]:
+    checkpoint = Artifact.open(file.parents[1])
+    curve = [point for point in read_table(checkpoint, CURVES).to_dicts() if point["step"] <= int(file.stem)]
+    return read_tensors(checkpoint, file.relative_to(file.parents[1]).as_posix()), curve
+
+
+def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
+    experiment, recipes = plan.experiment, [ClipRecipe.part_of(step.recipe) for step in steps]
+    first, locations = recipes[0], steps[-1].locations
+    PoolWorlds(open_frames(first.env, locations, experiment.execution.device, first.frames, first.training, [0]), 1)
+    if encoder := next((recipe.encoder for recipe in recipes if recipe.encoder), None):
+        _ = Embedder(encoder, locations, experiment.execution, store).encoder

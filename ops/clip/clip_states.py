@@ -1,0 +1,52 @@
+"""The `clip_states` asset: states from random play on fresh worlds, on which every arm's latents are compared."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ops.clip.alignment import sight, targets_of
+from ops.clip.embedding import Embedder, key_of
+from ops.clip.settings import STATES, Disturbance, StatesRecipe
+from ops.clip.views import open_frames
+from ops.job import Job
+from ops.plan.planner import Plan, Step
+from ops.pools.opening import seeds_for
+from ops.pools.settings import has_descriptions
+from ops.pools.worlds import PoolWorlds
+from ops.randomness import generator_for
+from resources.store.manifest import Summary
+from resources.store.store import ArtifactStore
+from resources.store.tables import write_table
+from resources.store.tensors import write_tensors
+
+FACTS, WORLDS = "facts.parquet", 32
+
+
+def build(job: Job[StatesRecipe]) -> Summary:
+    recipe, count = job.recipe, min(WORLDS, job.recipe.probe_states)
+    seeds, generator = seeds_for("probe world", 0, range(count)), generator_for("probe actions")
+    pool = open_frames(
+        recipe.env, job.locations, job.execution.device, recipe.frames, Disturbance(), seeds, recipe.unseen_levels
+    )
+    worlds, found = PoolWorlds(pool, count), dict[str, Any]()
+    for _ in range(recipe.probe_states // count):
+        about = pool.describe(worlds.slots) if has_descriptions(recipe.env.name) else [None] * count
+        for slot, sighting in enumerate(sight(pool, worlds.slots, recipe.alignment)):
+            facts = {"description": told.text, **told.facts} if (told := about[slot]) else {}
+            # Each frame once, or a probe would be tested on states that it was fitted to.
+            found.setdefault(key_of(pool.clean[slot]), (worlds.observations[slot], sighting, {"world": slot, **facts}))
+        worlds.step(pool.actions.random(generator, count))
+    observations, sightings, rows = zip(*found.values(), strict=True)
+    target = targets_of(sightings, Embedder(recipe.encoder, job.locations, job.execution, job.store))
+    arrays = {name: np.asarray(part) for name, part in target._asdict().items()}
+    write_tensors(job.output / STATES, arrays | {"observations": np.stack(observations)})
+    write_table(job.output / FACTS, pl.DataFrame(rows))
+    return {"states": len(rows), "held_out": int((~target.is_used).sum()), "targets": int(target.groups.max()) + 1}
+
+
+def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
+    _ = Embedder(
+        StatesRecipe.part_of(steps[0].recipe).encoder, steps[0].locations, plan.experiment.execution, store
+    ).encoder

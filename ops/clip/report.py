@@ -1,0 +1,77 @@
+"""The `clip_report` asset."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib.figure import Figure
+
+from ops.clip.clip_evaluation import conditions, film_name, filmed_conditions
+from ops.clip.disturbances import disturb
+from ops.clip.settings import CLEAN, LATENTS, MEASURES, STATES, Robustness
+from ops.clip.summary import Run, summarise
+from ops.evaluation.results import EPISODES
+from ops.job import Job
+from ops.plan.partitions import player_of, seed_of
+from ops.policies.card import CURVES
+from ops.randomness import generator_for
+from ops.report.pages import data_uri, picture_uri
+from ops.report.plots import bands_plot, draw_bands, figure_uri
+from ops.report.settings import ReportRecipe
+from ops.report.writing import write_report
+from resources.store.manifest import Summary
+from resources.store.tables import read_table
+from resources.store.tensors import read_tensors
+
+
+def build(job: Job[ReportRecipe]) -> Summary:
+    runs, films = defaultdict[str, list[Run]](list), dict[str, dict[str, str]]()
+    robustness = Robustness(**job.all("clip_evaluation")[0].manifest.settings["robustness"])
+    for policy, evaluation, latents in zip(
+        *map(job.all, ("clip_policy", "clip_evaluation", "clip_latents")), strict=True
+    ):
+        means = read_table(evaluation, EPISODES).group_by("condition", maintain_order=True).agg(pl.mean("return"))
+        arm, vectors = player_of(policy.manifest.partition), read_tensors(latents, LATENTS)["latents"]
+        runs[arm].append(Run(read_table(policy, CURVES), dict(means.iter_rows()), vectors, latents.read_json(MEASURES)))
+        if arm not in films:
+            films[arm] = {
+                c: data_uri(evaluation.read_bytes(film_name(c)), "gif") for c in filmed_conditions(robustness)
+            }
+    seeds = list(dict.fromkeys(seed_of(policy.manifest.partition) for policy in job.all("clip_policy")))
+    states = job.one("clip_states")
+    summary: dict[str, Any] = summarise(runs, seeds) | {"states": states.manifest.summary}
+
+    frame = read_tensors(states, STATES)["observations"][:1, ..., -3:]
+    samples = {
+        name: picture_uri(disturb(frame, disturbance, [generator_for("sample frame")])[0])
+        for name, disturbance in conditions(robustness).items()
+    }
+    curves = {arm: row["curve"] for arm, row in summary["arms"].items()}
+    figures = {
+        "learning": bands_plot(curves, "step", "environment steps", "return of training episodes"),
+        "robustness": _robustness_plot(summary["arms"], robustness),
+    }
+    write_report(
+        job, "clip/page.html.jinja", summary, figures=figures, samples=samples, films=films, robustness=robustness
+    )
+    return {"verdict": summary["verdict"], **{arm: row["clean"]["mean"] for arm, row in summary["arms"].items()}}
+
+
+def _robustness_plot(arms: Mapping[str, Any], settings: Robustness) -> str:
+    figure, labels = Figure((8.5, 3.2), layout="constrained"), (CLEAN, *settings.severities)
+    panels = figure.subplots(1, len(settings.kinds), squeeze=False)[0]
+    for axes, kind in zip(panels, settings.kinds, strict=True):
+        names = (CLEAN, *(f"{kind}/{severity}" for severity in settings.severities))
+        series = {arm: [{"at": n, **row["returns"][name]} for n, name in enumerate(names)] for arm, row in arms.items()}
+        lines = draw_bands(axes, series, "at")
+        axes.set_xticks(range(len(labels)), labels, rotation=60, fontsize=8)
+        axes.set_title(kind, fontsize=10)
+        axes.tick_params(labelleft=axes is panels[0])
+    limits = np.array([axes.get_ylim() for axes in panels])
+    for axes in panels:
+        axes.set_ylim(limits.min(), limits.max())
+    panels[0].set_ylabel("mean return")
+    figure.legend(lines, arms, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    return figure_uri(figure)

@@ -1,0 +1,32 @@
+"""Opening the study's worlds: as frames, on the right levels, disturbed, and for `frozen_clip` embedded."""
+
+from collections.abc import Sequence
+
+from ops.clip.disturbances import DisturbedPool
+from ops.clip.settings import Disturbance, Frames
+from ops.envs.settings import EnvSettings
+from ops.pools.opening import Levels, open_pool
+from resources.errors import BadInput
+from resources.plugins import Locations
+
+
+def levels_of(frames: Frames, unseen: int | None) -> Levels:
+    """Training's, or the `unseen` that follow them."""
+    return Levels(frames.training_levels, unseen) if unseen else Levels(0, frames.training_levels)
+
+
+def open_frames(
+    env: EnvSettings,
+    locations: Locations,
+    device: str,
+    frames: Frames,
+    disturbance: Disturbance,
+    seeds: Sequence[int],
+    unseen_levels: int | None = None,
+) -> DisturbedPool:
+    levels = levels_of(frames, unseen_levels)
+    pool = open_pool(env, locations, seeds, frame_size=frames.frame_size, levels=levels, device=device)
+    if pool.actions.bounds:
+        problem = f"env.name: {env.name} has continuous actions, and the clip study needs discrete ones."
+        raise BadInput(problem, field="env.name")
+    return DisturbedPool(pool, disturbance, frames.frame_stack, seeds)

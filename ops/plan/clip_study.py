@@ -1,0 +1,111 @@
+"""The CLIP-PPO study. A partition is `arm/seed`."""
+
+from ops.clip.resuming import pin_resumed
+from ops.clip.settings import CLIP, Alignment, ClipRecipe, Frames, RobustnessRecipe, StatesRecipe, Targets, weight_of
+from ops.evaluation.settings import EvaluationSettings
+from ops.plan.experiment import Experiment
+from ops.plan.kinds import AssetKind, Edge, in_study
+from ops.plan.partitions import Partition, player_of, seed_of
+from ops.plan.pinning import Pinned
+from ops.ppo.settings import UpdateSettings
+from ops.report.settings import ReportRecipe
+from ops.settings import Settings
+
+_RAINBOW_USES = ("total_steps", "num_envs", "rollout_steps", "gamma", "snapshots")
+
+
+def _policies(experiment: Experiment) -> list[str]:
+    return [f"{arm}/{seed}" for arm in experiment.clip.arms for seed in experiment.clip.seeds]
+
+
+def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
+    clip, arm = pinned.experiment.clip, player_of(partition)
+    ppo = UpdateSettings.part_of(pinned.experiment.ppo).without("resets", "reset_ratio")
+    if arm == "rainbow":
+        ppo = UpdateSettings(minibatches=1, **{key: value for key, value in ppo if key in _RAINBOW_USES})
+    return ClipRecipe(
+        env=pinned.env,
+        arm=arm,
+        training_seed=seed_of(partition),
+        ppo=ppo,
+        frames=Frames.part_of(clip),
+        training=clip.training,
+        clip_rewards=clip.clip_rewards,
+        alignment=Alignment.part_of(clip) if weight_of(arm) else None,
+        encoder=pinned.encoder if weight_of(arm) or arm == "frozen_clip" else None,
+        ppg=clip.ppg if arm == "ppg" else None,
+        rainbow=clip.rainbow if arm == "rainbow" else None,
+        resume=None,
+    )
+
+
+def _resumed(pinned: Pinned, partition: Partition) -> ClipRecipe:
+    recipe = _policy(pinned, partition)
+    if file := pinned.experiment.clip.resume:
+        pinned.locations[name := pin_resumed(file, recipe)] = file
+        return recipe.model_copy(update={"resume": name})
+    return recipe
+
+
+def _states(pinned: Pinned, _: Partition) -> StatesRecipe:
+    clip = pinned.experiment.clip
+    return StatesRecipe.part_of(
+        clip, env=pinned.env, frames=Frames.part_of(clip), alignment=Targets.part_of(clip), encoder=pinned.encoder
+    )
+
+
+def _evaluation(pinned: Pinned, _: Partition) -> RobustnessRecipe:
+    worlds = EvaluationSettings.part_of(pinned.experiment.evaluation)
+    return RobustnessRecipe.part_of(pinned.experiment.clip, env=pinned.env, evaluation=worlds)
+
+
+KINDS = in_study(
+    CLIP,
+    AssetKind(
+        name="clip_policy",
+        description="An agent that learned from frames, for one arm and one seed, with checkpoints along the way.",
+        op="ops.clip.clip_policy",
+        code_version=1,
+        recipe_type=ClipRecipe,
+        recipe=_resumed,
+        partitions=_policies,
+    ),
+    AssetKind(
+        name="clip_evaluation",
+        description="Its episodes on the fixed worlds, clean and under each disturbance.",
+        op="ops.clip.clip_evaluation",
+        code_version=1,
+        recipe_type=RobustnessRecipe,
+        recipe=_evaluation,
+        partitions=_policies,
+        inputs=(Edge("clip_policy", same_partition=True),),
+    ),
+    AssetKind(
+        name="clip_states",
+        description="States from random play, with their descriptions and embeddings.",
+        op="ops.clip.clip_states",
+        code_version=1,
+        recipe_type=StatesRecipe,
+        recipe=_states,
+    ),
+    AssetKind(
+        name="clip_latents",
+        description="A policy's latents on those states: what they retrieve, and what a linear probe reads.",
+        op="ops.clip.clip_latents",
+        code_version=1,
+        recipe_type=Settings,
+        recipe=lambda pinned, _: Settings(),
+        partitions=_policies,
+        inputs=(Edge("clip_policy", same_partition=True), Edge("clip_states")),
+    ),
+    AssetKind(
+        name="clip_report",
+        description="The verdict on robustness, with curves, probes, similarity, sample frames and videos.",
+        op="ops.clip.report",
+        code_version=1,
+        recipe_type=ReportRecipe,
+        recipe=lambda pinned, _: ReportRecipe(),
+        inputs=(Edge("clip_policy"), Edge("clip_evaluation"), Edge("clip_states"), Edge("clip_latents")),
+        is_report=True,
+    ),
+)

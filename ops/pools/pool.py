@@ -1,0 +1,80 @@
+"""The protocol of worlds that the host steps, and resetting them as their episodes end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Actions:
+    count: int  # of choices, or of continuous values
+    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, if they are continuous
+
+    def for_the_game(self, actions: np.ndarray) -> np.ndarray:
+        """A learner's continuous actions run from -1 to 1."""
+        if self.bounds is None:
+            return np.asarray(actions, np.int32)
+        low, high = np.array(self.bounds, np.float32)
+        return low + (np.clip(actions, -1, 1) + 1) / 2 * (high - low)
+
+    def random(self, generator: np.random.Generator, worlds: int) -> np.ndarray:
+        if self.bounds is None:
+            return generator.integers(self.count, size=worlds, dtype=np.int32)
+        return generator.uniform(-1, 1, (worlds, self.count)).astype(np.float32)
+
+
+class Stepped(NamedTuple):
+    observations: np.ndarray  # an episode's last one, if it has just ended
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+
+class Description(NamedTuple):
+    text: str
+    facts: dict[str, float]  # for linear probes
+
+
+class Pool(Protocol):
+    """Each method is for the worlds `slots`, in that order. The same seeds and calls give the same results."""
+
+    @property
+    def actions(self) -> Actions: ...
+
+    @property
+    def time_limit(self) -> int | None: ...
+
+    def reset(self, slots: np.ndarray) -> np.ndarray:
+        """Observations are (N, size) float32, or if the pool was opened for frames, (N, H, W, 3) uint8."""
+
+    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
+        """It never resets. A world whose episode has ended must be reset before its next step."""
+
+    def describe(self, slots: np.ndarray) -> Sequence[Description]: ...
+
+    def pictures(self, slots: np.ndarray) -> np.ndarray:
+        """(N, H, W, 3) uint8, for people."""
+
+
+def resized(frames: np.ndarray, size: int) -> np.ndarray:
+    from PIL import Image
+
+    if frames.shape[1:3] == (size, size):
+        return np.ascontiguousarray(frames)
+    return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])
+
+
+def step_and_reset(pool: Pool, actions: np.ndarray) -> tuple[Stepped, np.ndarray]:
+    """One step of every world, and the observations to act on next."""
+    stepped = pool.step(np.arange(len(actions)), actions)
+    following = stepped.observations
+    if len(ended := np.flatnonzero(stepped.ended)):
+        following = following.copy()
+        following[ended] = pool.reset(ended)
+    return stepped, following

@@ -1,0 +1,25 @@
+"""What an environment's name says about it, without importing it."""
+
+import re
+from typing import Literal
+
+from ops.envs.settings import is_jax
+
+Family = Literal["jax", "minigrid", "procgen", "atari", "other"]
+
+DESCRIBED_ATARI = ("Breakout-v5", "Pong-v5", "Seaquest-v5")
+ALIASES = {"quadruped_walk": "QuadrupedWalk-v1"}
+_PROCGEN = re.compile(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0")
+
+
+def family_of(name: str) -> Family:
+    """`atari` is only for the games whose RAM can be read."""
+    if is_jax(name):
+        return "jax"
+    if name.startswith(("MiniGrid-", "BabyAI-")):
+        return "minigrid"
+    return "procgen" if _PROCGEN.fullmatch(name) else "atari" if name in DESCRIBED_ATARI else "other"
+
+
+def has_descriptions(name: str) -> bool:
+    return family_of(name) in ("jax", "minigrid", "atari")
