@@ -112,4 +112,5 @@ _EXTRAS: dict[str, Callable[[Artifact], Metadata]] = {
     "skill": _skill,
     "skills_report": _page,
     "clip_report": _page,
+    "preferences_report": _page,
 }

@@ -15,6 +15,7 @@ from benchmarks.coverage import simulate
 from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
 from benchmarks.parity import parity
+from benchmarks.preferences import judge, pendulum, sac
 from benchmarks.scale import capped, scale
 from benchmarks.server import server
 from benchmarks.skills import experts, skills, writer
@@ -60,7 +61,7 @@ def coverage(_: Path) -> None:
 
 _PARTS = (
     *(demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
-    *(skills, writer, experts, robustness, frames),
+    *(skills, writer, experts, robustness, frames, pendulum, judge, sac),
 )
 PARTS = {part.__name__: part for part in _PARTS}
 

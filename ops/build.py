@@ -71,7 +71,9 @@ def _build(
         progress / sha256_of_json([ref.digest for ref in refs])[:16], execution.checkpoint_seconds, should_stop
     )
     with store.staging(step.asset, step.fingerprint) as output:
-        job = Job(step.name, step.recipe, inputs, output, checkpoints, execution, step.locations, store)
+        job = Job(
+            step.name, step.recipe, inputs, output, checkpoints, execution, step.locations, store, step.fingerprint
+        )
         summary = importlib.import_module(op).build(job)
         files = list_files(output)
         manifest = Manifest(

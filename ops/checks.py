@@ -196,6 +196,7 @@ CHECKS: dict[str, tuple[Check, ...]] = {
     "hidden_stats": (_lines_up("The statistics cover every label.", _stats_rows), _finite_tensors(STATS)),
     "awr_policy": (_finite_tensors(WEIGHTS),),
     "clip_policy": (_finite_tensors(WEIGHTS),),
+    "preference_policy": (_finite_tensors(WEIGHTS),),
     "online_policy": (_finite_tensors(WEIGHTS),),
     "evaluation": (
         _lines_up("Each world was played once.", _evaluated_worlds),

@@ -31,6 +31,7 @@ class ExecutionSettings(Settings):
     generation_url: str | None = Field(None, description="For `vllm_server`, a second server that generates.")
     player_url: str | None = Field(None, description="The endpoint of the player's `openai` back end.")
     writer_url: str | None = Field(None, description="The endpoint of the skill writer's `openai` back end.")
+    teacher_url: str | None = Field(None, description="The endpoint of the preference teacher's `openai` back end.")
     request_concurrency: Count = Field(8, description="Requests in flight to a server.")
     request_timeout: Positive = Field(600, description="Seconds to wait for one reply.")
     request_retries: Whole = Field(8, ge=0, description="Retries of a request, with waits that double up to a minute.")
@@ -38,7 +39,7 @@ class ExecutionSettings(Settings):
     slurm: SlurmSettings = Field(SlurmSettings(), description="Jobs, when `executor` is `slurm`.")
     queue: QueueSettings = Field(QueueSettings(), description="Labelling by workers, with either executor.")
 
-    @field_validator("server_url", "generation_url", "player_url", "writer_url")
+    @field_validator("server_url", "generation_url", "player_url", "writer_url", "teacher_url")
     @classmethod
     def _plain_address(cls, url: str | None) -> str | None:
         if url is None:

@@ -27,6 +27,7 @@ class Job(Generic[Recipe]):
     execution: ExecutionSettings
     locations: Locations
     store: ArtifactStore
+    fingerprint: str
 
     def all(self, asset: str) -> list[Artifact]:
         """The inputs of one asset, in partition order."""

@@ -172,7 +172,7 @@ class Tracker:
         # The checkpoint's own time, so that a repeat writes the same rows, which MLflow drops.
         timestamp = _finished_at(checkpoint)
         metrics = [
-            Metric(f"train/{name}", value, timestamp, point["step"])
+            Metric(name if "/" in name else f"train/{name}", value, timestamp, point["step"])
             for point in curves
             for name, value in point.items()
             if name != "step" and value is not None

@@ -38,6 +38,7 @@ def start_replier(
         generate_tokens=max(max_tokens, 1),
         temperature=spec.temperature,
         role=role,
+        reads_images=dict(spec).get("inputs") == "image",
         **hardware_of(execution, getattr(execution, f"{role}_url")),
     )
     with worded_for(SECTIONS[role]):

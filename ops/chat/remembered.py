@@ -28,6 +28,11 @@ class RememberedChat:
         max_tokens = dict(self._spec).get("max_tokens", 1)
         return start_replier(self._role, self._spec, self._locations, self._execution, max_tokens=max_tokens)
 
+    def try_out(self) -> None:
+        """Starts the model, unless this may be a replay, which needs none."""
+        if self.book.is_empty:
+            _ = self.backend
+
     def ask(self, questions: Sequence[Question]) -> list[Reply]:
         known = {question.key: reply for question in questions if (reply := self.book.find(question))}
         missing = list({question.key: question for question in questions if question.key not in known}.values())

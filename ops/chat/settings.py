@@ -6,9 +6,9 @@ from pydantic import Field
 
 from ops.settings import AnyCase, NonNegative, Settings
 
-Role = Literal["player", "writer"]
+Role = Literal["player", "writer", "teacher"]
 
-SECTIONS: dict[Role, str] = {"player": "player", "writer": "skills.writer"}
+SECTIONS: dict[Role, str] = {"player": "player", "writer": "skills.writer", "teacher": "preferences.model"}
 """Where each is in the experiment file. Its endpoint is `execution.<role>_url`."""
 
 

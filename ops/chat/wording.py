@@ -9,6 +9,7 @@ from resources.errors import CraftlineError
 _TOO_LONG = {
     "player": ("player.history", "Lower it or player.max_examples"),
     "skills.writer": ("skills.templates", "Shorten them, lower skills.writer.max_tokens"),
+    "preferences.model": ("preferences.model.moments", "Lower it"),
 }
 
 

@@ -69,7 +69,7 @@ class SlurmSettings(JobSettings):
         {}, description="The keys above for one asset, `worker` or `serve`, as in `{hidden_states: {gpus: 1}}`."
     )
     local_assets: tuple[str, ...] = Field(
-        ("imported", "returns", "skill_policy", "report", "skills_report", "clip_report"),
+        ("imported", "returns", "skill_policy", "report", "skills_report", "clip_report", "preferences_report"),
         description="Light assets, built by the command itself instead of by a job.",
     )
     max_jobs: Count = Field(16, description="The most jobs that the experiment has pending or running.")

@@ -17,7 +17,7 @@ from resources.store.trajectories import Trajectories
 
 def build(job: Job[ReturnsRecipe]) -> Summary:
     shard, gamma = Trajectories(job.one("trajectories")), job.recipe.returns.gamma
-    episodes = np.split(shard.rewards[:], np.cumsum(shard.lengths)[:-1])
+    episodes = _rewards_by_episode(job, shard)
     terminated = (shard.index["end"] == "terminated").to_list()
     returns = np.concatenate([return_to_go(rewards, gamma) for rewards in episodes])
     discounts = np.concatenate(
@@ -35,6 +35,19 @@ def build(job: Job[ReturnsRecipe]) -> Summary:
         "mean_return_to_go": float(returns.mean()),
         "bootstrapped_episodes": terminated.count(False),
     }
+
+
+def _rewards_by_episode(job: Job[ReturnsRecipe], shard: Trajectories) -> list[np.ndarray]:
+    if not job.all("preference_policy"):
+        return np.split(shard.rewards[:], np.cumsum(shard.lengths)[:-1])
+    from ops.preferences.reward_model import LearnedReward  # only a learned reward needs JAX
+    from resources.jax_runtime import prepare_jax
+
+    prepare_jax(job.execution.device)
+    learned = LearnedReward(job.one("preference_policy"))
+    return [
+        learned.rewards(own.observations[:-1].reshape(len(own.actions), -1), own.actions) for own in shard.episodes()
+    ]
 
 
 def return_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Settings of the offline dataset and of its returns."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
@@ -11,6 +12,7 @@ from ops.player.settings import PlayerSpec
 from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, Settings, safe_name
 
 RETURNS = "returns.parquet"
+GAME = "game"
 
 
 class ShardSettings(Settings):
@@ -78,6 +80,16 @@ class DatasetSettings(ShardSettings):
 
 class ReturnsSettings(Settings):
     gamma: Fraction = Field(0.99, description="Discount of the returns that AWR learns from.")
+    reward: Annotated[str, AnyCase, AddedLater(old_behaviour=GAME)] = Field(
+        GAME, description="`game`, or the one that a method of `preferences` learns with a seed, as in `pref_ppo/0`."
+    )
+
+    @field_validator("reward")
+    @classmethod
+    def _known(cls, reward: str) -> str:
+        if not re.fullmatch(rf"{GAME}|(direct_)?pref_ppo/(0|[1-9][0-9]{{0,8}})", reward):
+            raise ValueError(f"must be {GAME}, or pref_ppo or direct_pref_ppo with a seed, as in pref_ppo/0")
+        return reward
 
 
 class TrajectoriesRecipe(Settings):

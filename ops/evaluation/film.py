@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -55,8 +55,10 @@ def write_gif(path: Path, title: str, stills: Sequence[Still], values: np.ndarra
     write_frames(path, [frame(step).quantize(palette=palette, dither=Image.Dither.NONE) for step in range(len(stills))])
 
 
-def write_frames(path: Path, frames: Sequence[Image.Image]) -> None:
-    durations = [*[STEP_MILLISECONDS] * (len(frames) - 1), END_MILLISECONDS]
+def write_frames(
+    path: Path | BinaryIO, frames: Sequence[Image.Image], last_milliseconds: int = END_MILLISECONDS
+) -> None:
+    durations = [*[STEP_MILLISECONDS] * (len(frames) - 1), last_milliseconds]
     frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0)
 
 

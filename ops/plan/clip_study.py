@@ -11,8 +11,6 @@ from ops.ppo.settings import UpdateSettings
 from ops.report.settings import ReportRecipe
 from ops.settings import Settings
 
-_RAINBOW_USES = ("total_steps", "num_envs", "rollout_steps", "gamma", "snapshots")
-
 
 def _policies(experiment: Experiment) -> list[str]:
     return [f"{arm}/{seed}" for arm in experiment.clip.arms for seed in experiment.clip.seeds]
@@ -21,13 +19,11 @@ def _policies(experiment: Experiment) -> list[str]:
 def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
     clip, arm = pinned.experiment.clip, player_of(partition)
     ppo = UpdateSettings.part_of(pinned.experiment.ppo).without("resets", "reset_ratio")
-    if arm == "rainbow":
-        ppo = UpdateSettings(minibatches=1, **{key: value for key, value in ppo if key in _RAINBOW_USES})
     return ClipRecipe(
         env=pinned.env,
         arm=arm,
         training_seed=seed_of(partition),
-        ppo=ppo,
+        ppo=ppo.only_steps("gamma") if arm == "rainbow" else ppo,
         frames=Frames.part_of(clip),
         training=clip.training,
         clip_rewards=clip.clip_rewards,

@@ -9,9 +9,10 @@ from ops.offline.settings import ARMS_WITH_LABELS
 from ops.online.settings import AWR, SCRATCH
 from ops.online.starting import open_start
 from ops.plan.experiment import Experiment
-from ops.plan.partitions import evaluated
+from ops.plan.partitions import evaluated, player_of, preference_policies
 from ops.policies.card import PolicyCard
-from ops.pools.settings import DESCRIBED_ATARI, has_descriptions
+from ops.pools.settings import DESCRIBED_ATARI, has_descriptions, usual_time_limit
+from ops.preferences.settings import ON_TRUE_REWARD, PREFERENCES
 from ops.settings import nearest
 from ops.skills.library import read_library
 
@@ -32,6 +33,8 @@ def clashes(experiment: Experiment) -> Iterator[Clash]:
         yield Clash(problem, ("env.name", "study"))
     if experiment.study == CLIP:
         yield from _of_clip(experiment)
+    if methods := {player_of(partition) for partition in preference_policies(experiment)}:
+        yield from _of_preferences(experiment, methods)
     if experiment.uses_skills:
         yield from _of_skills(experiment)
     if experiment.study == "main":
@@ -65,6 +68,31 @@ def _of_clip(experiment: Experiment) -> Iterator[Clash]:
             ("clip.target", "env.name"),
         )
     yield from _of_plain_ppo(experiment)
+
+
+def _of_preferences(experiment: Experiment, methods: set[str]) -> Iterator[Clash]:
+    settings, env = experiment.preferences, experiment.env
+    if experiment.study == PREFERENCES:
+        yield from _of_plain_ppo(experiment)
+    if env.name in PIXEL_GAMES:
+        problem = f"a reward is learned from vectors, and {env.name} has frames. Use {GAMES[env.name].symbolic}."
+        yield Clash(problem, ("env.name", "returns.reward"))
+    if methods <= set(ON_TRUE_REWARD):
+        return
+    if settings.segment_steps > (limit := env.time_limit or usual_time_limit(env.name) or settings.segment_steps):
+        problem = f"preferences.segment_steps is longer than an episode, which has {limit} steps. Lower it."
+        yield Clash(problem, ("preferences.segment_steps", "env.time_limit", "env.name"))
+    totals = list(settings.rounds(experiment.ppo).values())
+    if max(totals, default=0) < settings.budget:
+        keys = ("budget", "pairs", "last_pairs", "pieces", "schedule", "round_steps", "pretraining_steps")
+        yield Clash(
+            f"preferences.budget is {settings.budget}, but the {len(totals)} rounds that fit in ppo.total_steps ask "
+            f"for {max(totals, default=0)} pairs. Lower it, or have more rounds or more pairs in each.",
+            (*(f"preferences.{key}" for key in keys), "ppo.total_steps"),
+        )
+    if settings.teacher == "model" and settings.model.inputs == "text" and not has_descriptions(env.name):
+        problem = f"{env.name} has no descriptions. Set preferences.model.inputs to image, with a vision model."
+        yield Clash(problem, ("preferences.model.inputs", "preferences.teacher", "env.name"))
 
 
 def _of_plain_ppo(experiment: Experiment) -> Iterator[Clash]:

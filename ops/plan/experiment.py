@@ -15,6 +15,7 @@ from ops.offline.settings import AwrSettings
 from ops.online.settings import OnlineSettings
 from ops.player.settings import PlayerSettings
 from ops.ppo.settings import PpoSettings
+from ops.preferences.settings import PreferenceSettings
 from ops.probes.settings import ProbesSettings
 from ops.settings import AnyCase, Seed, Settings, safe_name
 from ops.skills.settings import SKILLS, SkillsSettings
@@ -27,8 +28,8 @@ class Experiment(Settings):
         "experiment",
         description="Names the experiment in Dagster, MLflow and `status`. The default is the file's name.",
     )
-    study: Annotated[Literal["main", "skills", "clip"], AnyCase] = Field(
-        "main", description="Which graph to build: `main`, `skills` or `clip`."
+    study: Annotated[Literal["main", "skills", "clip", "preferences"], AnyCase] = Field(
+        "main", description="Which graph to build: `main`, `skills`, `clip` or `preferences`."
     )
     seed: Seed = Field(0, description="Seeds PPO, the dataset and the skills.")
     env: EnvSettings = Field(EnvSettings(), description="The game.")
@@ -47,6 +48,9 @@ class Experiment(Settings):
     )
     clip: ClipSettings = Field(
         ClipSettings(), description="CLIP-PPO. It trains with `ppo`'s settings, but not its network."
+    )
+    preferences: PreferenceSettings = Field(
+        PreferenceSettings(), description="Learning from comparisons. It trains with `ppo`'s settings."
     )
     evaluation: MeasuringSettings = Field(MeasuringSettings(), description="How policies are measured.")
     execution: ExecutionSettings = Field(

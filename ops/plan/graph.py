@@ -5,12 +5,15 @@ Raise an asset's `code_version` when its op starts to write something else for t
 
 from collections.abc import Sequence
 
-from ops.plan import clip_study, main_study, skills_study
+from ops.plan import clip_study, main_study, preferences_study, skills_study
 from ops.plan.experiment import Experiment
 from ops.plan.kinds import AssetKind, Edge
 from ops.plan.partitions import Partition
 
-_KINDS = sorted((*skills_study.KINDS, *clip_study.KINDS, *main_study.KINDS), key=lambda kind: kind.is_report)
+_KINDS = sorted(
+    (*skills_study.KINDS, *clip_study.KINDS, *preferences_study.KINDS, *main_study.KINDS),
+    key=lambda kind: kind.is_report,
+)
 
 GRAPH: dict[str, AssetKind] = {kind.name: kind for kind in _KINDS}
 """In an order that puts every asset after its inputs."""

@@ -107,7 +107,7 @@ _KINDS = (
         recipe_type=ReturnsRecipe,
         recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
         partitions=_shards,
-        inputs=(Edge("trajectories", same_partition=True),),
+        inputs=(Edge("trajectories", same_partition=True), Edge("preference_policy")),
     ),
     AssetKind(
         name="prompts",

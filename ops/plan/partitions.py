@@ -1,10 +1,12 @@
 """Which policies an experiment trains, evaluates and films. A partition is `player/seed`."""
 
+from ops.dataset.settings import GAME
 from ops.envs.settings import GAMES
 from ops.offline.settings import ARMS_WITH_LABELS
 from ops.online.settings import ONLINE, arm_of
 from ops.plan.experiment import Experiment
 from ops.player.settings import PLAYER
+from ops.preferences.settings import PREFERENCES
 from ops.skills.settings import SKILLS
 
 Partition = str | None
@@ -25,6 +27,15 @@ def offline_policies(experiment: Experiment) -> list[str]:
 
 def online_policies(experiment: Experiment) -> list[str]:
     return [f"{arm}/{seed}" for arm in experiment.online.arms for seed in experiment.awr.seeds]
+
+
+def preference_policies(experiment: Experiment) -> list[str]:
+    """In the main study, only the one whose reward takes the game's place."""
+    if experiment.study == PREFERENCES:
+        return [
+            f"{method}/{seed}" for method in experiment.preferences.methods for seed in experiment.preferences.seeds
+        ]
+    return [experiment.returns.reward] * (experiment.study == "main" and experiment.returns.reward != GAME)
 
 
 def learners(experiment: Experiment) -> list[str]:

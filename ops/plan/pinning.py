@@ -15,6 +15,7 @@ from ops.plan.experiment import Experiment
 from ops.player.examples import read_examples
 from ops.player.settings import PlayerSpec
 from ops.policies.card import PolicyCard
+from ops.preferences.settings import JudgeSettings
 from ops.skills.library import read_library, read_templates
 from ops.skills.settings import Authoring, WriterSettings
 from ops.text.settings import PromptSettings
@@ -95,6 +96,11 @@ class Pinned:
         skills = self.experiment.skills
         writer = WriterSettings.part_of(skills.writer, **self._chat("writer", skills.writer))
         return Authoring.part_of(skills, writer=writer, templates=read_templates(skills.templates, self.env.name))
+
+    @cached_property
+    def judge(self) -> JudgeSettings:
+        judge = self.experiment.preferences.model
+        return JudgeSettings.part_of(judge, **self._chat("teacher", judge))
 
     @cached_property
     def encoder(self) -> EncoderSettings:

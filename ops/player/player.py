@@ -100,7 +100,7 @@ class LanguagePlayer:
         return turns
 
     def _replies(self, questions: Sequence[Question]) -> list[str]:
-        keys = [sha256_of_json([self._identity, *question]) for question in questions]
+        keys = [sha256_of_json([self._identity, question.key]) for question in questions]
         known = {key: json.loads(value) for key in keys if (value := self._cache.get(key))}
         if missing := {key: question for key, question in zip(keys, questions, strict=True) if key not in known}:
             with worded_for("player"):

@@ -21,11 +21,12 @@ CHECKPOINT_ASSETS = (
     "skill",
     "skill_policy",
     "clip_policy",
+    "preference_policy",
 )
 IMPORTED = "imported"
 CARD, WEIGHTS, CURVES = "policy.json", "weights.safetensors", "curves.parquet"
 SHUFFLE_BANK = "shuffle_bank.safetensors"
-_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network")
+_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds")
 
 
 class PolicyCard(Settings):
@@ -44,6 +45,7 @@ class PolicyCard(Settings):
     memory: int = 0
     has_bonus_values: bool = False
     network: dict[str, Any] | None = None  # its `kind` and fields, unless `width` and `depth` say it all
+    action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, of continuous actions
 
     @classmethod
     def of_network(cls, player: str, env: EnvSettings, network: dict[str, Any], observation_size: int) -> Self:

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
+from ops.pools.pool import Actions
+from ops.randomness import sample_actions
 from ops.skills.settings import SKILLS
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
@@ -33,6 +35,26 @@ class Policy:
         episode's start; to play step by step, use `start`.
         """
         return self._read("logits", observations, hidden_states)
+
+    def actions(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
+        """The most likely ones, as the environment takes them.
+
+        For continuous actions, `logits` are the means and then the log standard deviations behind these.
+        """
+        chosen = self._chosen(self.logits(observations, hidden_states), None)
+        return Actions(self.card.action_count, self.card.action_bounds).for_the_game(chosen)
+
+    def choose(self, observations: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
+        """As a pool takes them: sampled with a stream for each row, or else greedy."""
+        return self._chosen(self.logits(observations), generators)
+
+    def _chosen(self, outputs: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
+        if not self.card.action_bounds:
+            return sample_actions(outputs, generators) if generators else outputs.argmax(axis=-1)
+        actions, log_std = np.split(outputs, 2, axis=-1)
+        if generators:
+            actions = actions + np.exp(log_std) * [own.standard_normal(actions.shape[1]) for own in generators]
+        return np.tanh(actions) if (self.card.network or {}).get("kind") == "SacNetwork" else actions
 
     def values(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
         """The critic's estimates of the discounted return, for what `logits` takes."""

@@ -46,7 +46,9 @@ def describe_craftax(scene: Scene) -> Description:
     parts = [f"The player faces {scene.status['direction']}, with {', '.join(held) or 'nothing'}."]
     parts += [f"{name.capitalize()} is {place}." for name, place in list(nearest.items())[:_MOST_THINGS]]
     facts = {name: float(scene.status[name]) for name in ("health", "food", "drink", "light_level")}
-    return Description(" ".join(parts), facts | {"wood": scene.inventory["wood"], "sees_tree": "tree" in nearest})
+    return Description(
+        " ".join(parts), facts | {"wood": scene.inventory["wood"], "sees_tree": "tree" in nearest}, scene.brief
+    )
 
 
 def describe_atari(name: str, ram: Sequence[int]) -> Description:

@@ -48,10 +48,7 @@ class JaxPool:
         return Stepped(self._observe(slots), rewards[slots], terminated[slots], truncated[slots])
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
-        return list(map(self._describe, self.scenes(slots)))
-
-    def scenes(self, slots: np.ndarray) -> Sequence[Any]:
-        return self._env.describe(self._worlds.observations[slots])
+        return list(map(self._describe, self._env.describe(self._worlds.observations[slots])))
 
     def pictures(self, slots: np.ndarray) -> np.ndarray:
         return np.stack([self._worlds.picture(slot) for slot in slots.tolist()])

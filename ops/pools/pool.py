@@ -39,6 +39,7 @@ class Stepped(NamedTuple):
 class Description(NamedTuple):
     text: str
     facts: dict[str, float]  # for linear probes
+    details: str = ""  # a longer text, for a model that can read more
 
 
 class Pool(Protocol):

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from ops.envs.settings import is_jax
+from ops.envs.settings import GAMES, is_jax
 
 Family = Literal["jax", "minigrid", "procgen", "atari", "other"]
 
@@ -23,3 +23,9 @@ def family_of(name: str) -> Family:
 
 def has_descriptions(name: str) -> bool:
     return family_of(name) in ("jax", "minigrid", "atari")
+
+
+def usual_time_limit(name: str) -> int | None:
+    """Of the environments that the presets use. Any other's is checked once it is open."""
+    limits = {"Pendulum-v1": 200, "QuadrupedWalk-v1": 1000} | {game: about.time_limit for game, about in GAMES.items()}
+    return 500 if name.startswith("MetaWorld/") else limits.get(ALIASES.get(name, name))

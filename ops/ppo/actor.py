@@ -20,6 +20,8 @@ _NETWORKS = {
     "FramePolicy": "ops.clip.network",
     "PhasicPolicy": "ops.clip.network",
     "RainbowNetwork": "ops.clip.rainbow",
+    "VectorPolicy": "ops.preferences.network",
+    "SacNetwork": "ops.preferences.network",
 }
 
 

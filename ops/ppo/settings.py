@@ -46,6 +46,11 @@ class UpdateSettings(Settings):
     def optimistic_ratio(self) -> int | None:
         return self.reset_ratio if self.resets == "optimistic" else None
 
+    def only_steps(self, *more: str) -> "UpdateSettings":
+        """For another learner, which shares the worlds and the steps. The rest must not change its fingerprint."""
+        keys = ("total_steps", "num_envs", "rollout_steps", "snapshots", *more)
+        return UpdateSettings(minibatches=1, **{key: value for key, value in self if key in keys})
+
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
         rollout = f"{self.section}.num_envs × {self.section}.rollout_steps, which is {self.steps_per_update}"

@@ -81,7 +81,10 @@ class Trainer:
         self.learning, self._playing = self._devices.copy(self.learning), self._devices.split(self._playing)
         collected = self._collector.collect(self.learning.params, self._playing, self._key("rollout", done))
         self._playing, rollout, finished = collected
-        rollout = self.prepare(rollout)
+        if (prepared := self.prepare(rollout)) is None:
+            self.curve.append({"step": (done + 1) * self.settings.steps_per_update})
+            return
+        rollout = prepared
         if self._bonus and self._exploring:
             exploring = self._devices.copy(self._exploring)
             self._exploring, rollout, logged = self._bonus.reward(exploring, rollout, self._key("bonus", done))
@@ -102,8 +105,8 @@ class Trainer:
             {"step": (done + 1) * self.settings.steps_per_update, "episodes": episodes, **means, **losses}
         )
 
-    def prepare(self, rollout: Rollout) -> Rollout:
-        """Where a study swaps the rewards, or adds the targets of an auxiliary loss."""
+    def prepare(self, rollout: Rollout) -> Rollout | None:
+        """Where a study swaps the rewards, or adds the targets of an auxiliary loss. None leaves out the update."""
         return rollout
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -10,7 +10,6 @@ from flax.traverse_util import flatten_dict
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
 from ops.policies.snapshots import keep_snapshot, recover_snapshots, snapshot_points
-from ops.ppo.descent import Learning
 from ops.ppo.network import Params
 from ops.ppo.settings import UpdateSettings
 from ops.ppo.trainer import CurvePoint
@@ -21,8 +20,12 @@ from resources.store.tables import write_table
 class Trainable(Protocol):
     """PPO's `Trainer`, or another learner that works in updates of as many steps."""
 
-    curve: list[CurvePoint]
-    learning: Learning
+    @property
+    def curve(self) -> list[CurvePoint]: ...
+
+    @property
+    def learning(self) -> Any:
+        """With its `params`."""
 
     @property
     def settings(self) -> UpdateSettings: ...
@@ -73,10 +76,11 @@ def train(
                 for file in whole:
                     keep_snapshot(job, file, trainer.arrays())
             if job.checkpoints.due():
-                job.checkpoints.save("training", trainer.arrays(), curve=trainer.curve)
+                save_progress(job, trainer)
             advance(per_update)
 
-    schema = {name: pl.Int64 if name in ("step", "episodes") else pl.Float64 for name in trainer.curve[0]}
+    names = dict.fromkeys(name for point in trainer.curve for name in point)
+    schema = {name: pl.Int64 if name in ("step", "episodes") else pl.Float64 for name in names}
     curves = pl.DataFrame(trainer.curve, schema=schema)
     write_table(job.output / CURVES, curves)
     card.write(job.output)
@@ -86,6 +90,10 @@ def train(
         "late_training_return": _late_return(curves),
         "resumed_at_step": resumed_at,
     }
+
+
+def save_progress(job: Job[Any], trainer: Trainable) -> None:
+    job.checkpoints.save("training", trainer.arrays(), curve=trainer.curve)
 
 
 def _late_return(curves: pl.DataFrame) -> float | None:

@@ -132,7 +132,8 @@ def bands_plot(series: Mapping[str, Sequence[Mapping[str, Any]]], across: str, x
     lines = draw_bands(axes := figure.subplots(), series, across)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set(xlabel=xlabel, ylabel=ylabel)
-    figure.legend(lines, series, loc="outside right upper", frameon=False, fontsize=9)
+    if shown := {name: line for (name, points), line in zip(series.items(), lines, strict=True) if points}:
+        figure.legend(shown.values(), shown, loc="outside right upper", frameon=False, fontsize=9)
     return figure_uri(figure)
 
 

@@ -14,7 +14,20 @@ from resources.store.lineage import Ancestor, lineage
 # These differ by partition, or are too long to show. The other settings are the same throughout an experiment.
 _LEFT_OUT = (
     *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
-    *("number", "module", "authoring", "alignment", "encoder", "ppg", "rainbow", "resume"),
+    *(
+        "number",
+        "module",
+        "authoring",
+        "alignment",
+        "encoder",
+        "ppg",
+        "rainbow",
+        "resume",
+        "sac",
+        "feedback",
+        "judge",
+        "direct",
+    ),
 )
 
 

@@ -85,5 +85,4 @@ def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
         for purpose, given in (IN_WORDS | IN_CODE).items():
             compose(authoring.templates, purpose, layout, [SkillRecord(name="example")], dict.fromkeys(given, ""))
         chat = RememberedChat("writer", authoring.writer, steps[-1].locations, experiment.execution, store.replies)
-        if chat.book.is_empty:  # otherwise this may be a replay, which needs no model
-            _ = chat.backend
+        chat.try_out()

@@ -1,4 +1,4 @@
-"""Commands for watching an agent play, and for playing by hand."""
+"""Commands for watching an agent play, for playing by hand, and for comparing clips."""
 
 from pathlib import Path
 
@@ -70,4 +70,22 @@ def record(output: Output, source: str, name: str, port: int, home: Path | None,
     say(f"Games for dataset.imported={name}: {recording.shards}. For player.examples: {recording.example_count}.")
 
 
-COMMANDS = (play, record)
+@click.command()
+@click.argument("source", metavar="[EXPERIMENT]", required=False)
+@click.option("--port", type=click.IntRange(0, 65_535), default=0, help="On loopback. Default: any free one.")
+@options.home
+@options.overrides
+@options.as_json
+@click.pass_obj
+def prefer(output: Output, source: str | None, port: int, home: Path | None, overrides: tuple[str, ...]) -> None:
+    """Compare the pairs of clips that runs are waiting for, in a web page. EXPERIMENT shows only its own."""
+    experiment = load_experiment(source, overrides) if source else None
+    from pipeline import preferring
+
+    def announce(url: str) -> None:
+        output.result({"url": url}, f"Answer at {url}\nPress Ctrl-C to stop.")
+
+    preferring.prefer(experiment, Home.at(home), port, announce)
+
+
+COMMANDS = (play, record, prefer)

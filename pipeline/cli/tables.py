@@ -52,7 +52,9 @@ def probes_table(probes: dict[str, Any]) -> str:
 
 def results_table(summary: dict[str, Any]) -> str:
     """Of any study's `summary.json`."""
-    return {"main": _arms_table, "skills": _skills_table, "clip": _clip_table}[summary.get("study", "main")](summary)
+    return {"main": _arms_table, "skills": _skills_table, "clip": _clip_table, "preferences": _preferences_table}[
+        summary.get("study", "main")
+    ](summary)
 
 
 def _skills_table(summary: dict[str, Any]) -> str:
@@ -84,6 +86,16 @@ def _clip_table(summary: dict[str, Any]) -> str:
     parts = [table(("arm", *measures.values()), rows)]
     parts += [table(("difference", "in disturbed return"), differences)] if differences else []
     return "\n\n".join([*parts, f"Verdict: {summary['verdict']}. {summary['explanation']}"])
+
+
+def _preferences_table(summary: dict[str, Any]) -> str:
+    measures = {"gap_closed": "gap closed", "held_out_accuracy": "held-out accuracy", "correlation": "correlation"}
+    rows = [
+        (name, _spread(row), *(number(row[key]["mean"]) if row.get(key) else "-" for key in measures))
+        for name, row in (summary["arms"] | summary["references"]).items()
+    ]
+    notes = [*summary["problems"], summary["explanation"]]
+    return "\n".join([table(("method", "true return", *measures.values()), rows), "", *notes])
 
 
 def _arms_table(summary: dict[str, Any]) -> str:

@@ -1,31 +1,22 @@
 """The recorder's page and routes. The game lives here, not in the tab, so closing the tab loses nothing."""
 
-import hmac
+import functools
 import itertools
-import secrets
-import signal
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-import uvicorn
 from filelock import FileLock, Timeout
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route
 
 from ops.envs.settings import GAMES
 from ops.plan.experiment import Experiment
 from ops.report.pages import picture_uri, render_page
+from pipeline.local_page import listen_locally, serve_page
 from pipeline.recorder.keys import keys_of
 from pipeline.recorder.recording import Recording
-from pipeline.server.serving import listen
-from resources.errors import BadInput, CraftlineError
+from resources.errors import BadInput
 from resources.home import Home
 from resources.progress import say
 
-HOST = "127.0.0.1"
 MAX_NOTE = 2000
 
 
@@ -38,46 +29,19 @@ def record(experiment: Experiment, name: str, home: Home, port: int, on_ready: C
         lock = FileLock(home.recording(name) / "lock").acquire(blocking=False)
     except Timeout:
         raise BadInput(f"{name} is being recorded already. Use that page, or another --name.", field="name") from None
-    with lock, listen(HOST, port, loopback_only=True) as listener:
+    with lock, listen_locally(port) as listener:
         say("Compiling the game.")
         recording = Recording(home, name, experiment.env, experiment.execution.device)
         recording.game.warm_up()
-        # Any page or user on this machine can reach loopback. Only whoever has the address can play.
-        token = secrets.token_urlsafe(12)
-        server = uvicorn.Server(
-            uvicorn.Config(_app(recording, token), log_level="warning", timeout_graceful_shutdown=1)
-        )
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with suppress(KeyboardInterrupt):
-            on_ready(f"http://{HOST}:{listener.getsockname()[1]}/{token}/")
-            server.run([listener])
+        keys = keys_of(recording.game.settings.name)
+        page = render_page("recording/page.html.jinja", name=name, keys=keys, longest=MAX_NOTE)
+        serve_page(listener, page, functools.partial(_obey, recording), on_ready)
         recording.publish()
     return recording
 
 
-def _app(recording: Recording, token: str) -> Starlette:
-    names, keys = recording.game.env.spec.action_names, keys_of(recording.game.settings.name)
-
-    # The handler never waits while it changes the game, so requests can't interleave.
-    async def handle(request: Request) -> Response:
-        if not hmac.compare_digest(request.path_params["token"].encode(), token.encode()):
-            return Response("Open the address that `craftline record` printed.", 403)
-        if request.method == "GET":
-            return HTMLResponse(
-                render_page("recording/page.html.jinja", name=recording.name, keys=keys, longest=MAX_NOTE)
-            )
-        try:
-            _obey(recording, names, await request.json())
-        except ValueError:
-            return JSONResponse({"error": "The request is not JSON."}, 400)
-        except (CraftlineError, OSError) as error:
-            return JSONResponse({"error": str(error)}, 400 if isinstance(error, BadInput) else 500)
-        return JSONResponse(_state(recording))
-
-    return Starlette(routes=[Route("/{token}/", handle, methods=["GET", "POST"])])
-
-
-def _obey(recording: Recording, names: tuple[str, ...], request: Any) -> None:
+def _obey(recording: Recording, request: Any) -> dict[str, Any]:
+    names = recording.game.env.spec.action_names
     match request:
         case {"action": str(name)} if name in names:
             recording.act(names.index(name))
@@ -89,6 +53,7 @@ def _obey(recording: Recording, names: tuple[str, ...], request: Any) -> None:
             pass
         case _:
             raise BadInput(f"Send an action's name, a note of at most {MAX_NOTE} characters, new_game or look.")
+    return _state(recording)
 
 
 def _state(recording: Recording) -> dict[str, Any]:

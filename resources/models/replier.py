@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from resources.files import sha256_of_json
+from resources.models.labeller import Prompt
 
 
 class Question(NamedTuple):
@@ -11,10 +14,15 @@ class Question(NamedTuple):
     seed: int
     max_tokens: int
     choices: tuple[str, ...] = ()  # if there are any, the reply must be one of them
+    image: np.ndarray | None = None  # (H, W, 3) uint8, after the text
+
+    @property
+    def prompt(self) -> Prompt:
+        return Prompt(self.text, self.image)
 
     @property
     def key(self) -> str:
-        return sha256_of_json(list(self))
+        return sha256_of_json([*self[:-1], *([] if self.image is None else [self.prompt.key])])
 
 
 class Reply(NamedTuple):

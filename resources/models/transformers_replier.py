@@ -10,7 +10,7 @@ import transformers
 from transformers.cache_utils import DynamicLayer
 
 from resources.models.batching import ShrinkingBatches
-from resources.models.labeller import LabellerConfig, Prompt
+from resources.models.labeller import LabellerConfig
 from resources.models.prompt_format import PromptFormat
 from resources.models.replier import Question, Reply
 from resources.models.torch_inputs import Encoded, collate, encode
@@ -29,7 +29,7 @@ class TransformersReplier:
         return self._batches.map(self._reply, questions)
 
     def _reply(self, questions: Sequence[Question]) -> list[Reply]:
-        rows, skip = [encode(Prompt(question.text), self._form) for question in questions], len(self._prefix)
+        rows, skip = [encode(question.prompt, self._form) for question in questions], len(self._prefix)
         options: dict[str, Any] = {"max_new_tokens": max(question.max_tokens for question in questions)}
         if skip and all(row.prompt[:skip] == self._prefix and len(row.prompt) > skip for row in rows):
             own = collate([Encoded(row.prompt[skip:], [], {}) for row in rows], "left")

@@ -47,6 +47,11 @@ class Checkpoints:
         self._last_due = now
         return True
 
+    def stop_if_asked(self) -> None:
+        """For a step that has nothing new to save."""
+        if self._should_stop():
+            raise Stopped
+
     def save(self, name: str, arrays: Mapping[str, np.ndarray], **notes: Any) -> None:
         content = {key: np.asarray(array, order="C") for key, array in arrays.items()}
         content[_NOTES] = np.frombuffer(json.dumps(notes).encode(), np.uint8)

@@ -40,6 +40,10 @@ class ArtifactStore:
     def replies(self) -> Path:
         return self.root / "replies"
 
+    @property
+    def inbox(self) -> Path:
+        return self.root / "preferences"
+
     def checkpoint_folder(self, asset: str, fingerprint: str) -> Path:
         return self.root / CHECKPOINTS / asset / fingerprint
 

@@ -57,7 +57,9 @@ def test_each_disturbance_has_its_stated_strength(level, severity):
 
     grey, line = np.full((200, 84, 84, 3), 128, np.uint8), np.zeros((1, 84, 84, 3), np.uint8)
     assert disturbed("noise", grey[:2]).std() == pytest.approx(STRENGTHS["noise"][level], rel=0.06)
-    assert (disturbed("cutout", grey[:4]) == 0).mean() == pytest.approx(STRENGTHS["cutout"][level], rel=0.03)
+    assert (disturbed("cutout", grey[:4]) == 0).mean() == pytest.approx(
+        STRENGTHS["cutout"][level], abs=0.004
+    )  # whole pixels
     line[:, 42] = 255
     spread = np.average((np.arange(84) - 42) ** 2, weights=disturbed("blur", line)[0, :, 0, 0]) ** 0.5
     assert spread == pytest.approx(STRENGTHS["blur"][level], rel=0.05)

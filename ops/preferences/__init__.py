@@ -1,0 +1,1 @@
+"""Learning a reward from comparisons of clips, and a policy from that reward."""

@@ -1,0 +1,140 @@
+"""Rounds of questions: choose pairs, ask the teacher, fit the reward model, and keep all three."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ops.preferences.diary import DiaryPool, Pair, TrueRewards
+from ops.preferences.reward_model import Comparisons, accuracy_of
+from ops.preferences.rewarder import TaughtReward
+from ops.preferences.sampling import draw_pairs, informativeness
+from ops.preferences.settings import QUERIES, REWARD_MODEL, ROUNDS, Feedback
+from ops.preferences.teachers import LABELS, Teacher
+from ops.randomness import generator_for
+from resources.files import write_json
+from resources.store.tables import write_table
+from resources.store.tensors import write_tensors
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_PAIRS = 200
+MEASURES = ("train/accuracy", "held_out/accuracy", "correlation")
+
+
+class Rounds:
+    def __init__(
+        self,
+        settings: Feedback,
+        diary: DiaryPool,
+        reward: TaughtReward,
+        teacher: Teacher,
+        truth: TrueRewards,
+        seed: int,
+    ) -> None:
+        """`truth` is for measures alone."""
+        self._settings, self._diary, self._reward, self._teacher = settings, diary, reward, teacher
+        self._truth, self._seed = truth, seed
+        self.records: list[dict[str, Any]] = []
+        self._queries: list[dict[str, Any]] = []
+        self._tensors: dict[str, np.ndarray] = {}  # as `round/name`
+
+    @property
+    def asked(self) -> int:
+        return len(self._queries)
+
+    @property
+    def labels(self) -> int:
+        return sum(query["answer"] != "skip" for query in self._queries)
+
+    def hold(self, step: int, total: int) -> bool:
+        """Asks until there are `total` queries, so a missed round is made up. Returns whether the model was fitted."""
+        number = len(self.records)
+        record: dict[str, Any] = {"round": number, "step": step, "problem": None, **dict.fromkeys(MEASURES)}
+        pairs, labels_before = self._choose(total - self.asked, generator_for("pairs", self._seed, number)), self.labels
+        if pairs:
+            self._ask(number, pairs)
+        if not pairs:
+            record["problem"] = f"fewer than two recent episodes have {self._settings.segment_steps} steps"
+        elif self.labels == labels_before:
+            record["problem"] = "every pair was skipped"
+        else:
+            record |= zip(MEASURES, (self._fit(number), *self._measure(number)), strict=True)
+        if record["problem"]:
+            log.warning("Round %d, at step %d, gave no labels: %s. Training goes on.", number, step, record["problem"])
+        self.records.append(record | {"asked": self.asked, "labels": self.labels})
+        return not record["problem"]
+
+    def _choose(self, count: int, generator: np.random.Generator) -> list[Pair]:
+        settings = self._settings
+        is_uniform = settings.sampler == "uniform" or not self._reward.is_fitted
+        drawn = count if is_uniform else count * settings.candidates
+        pairs = draw_pairs(self._diary.recent, settings.segment_steps, drawn, generator)
+        if is_uniform or not pairs:
+            return pairs
+        groups = (Comparisons.of(pairs[start : start + count], []) for start in range(0, drawn, count))
+        scores = informativeness(settings.sampler, np.hstack(list(map(self._reward.model.advantages, groups))))
+        return [pairs[row] for row in np.argsort(-scores, kind="stable")[:count]]
+
+    def _ask(self, number: int, pairs: list[Pair]) -> None:
+        answers = self._teacher.answer(pairs, generator_for("teacher", self._seed, number))
+        asked = Comparisons.of(pairs, [LABELS[answer] for answer in answers])
+        self._tensors |= {f"{number}/{name}": part for name, part in asked._asdict().items()}
+        for pair, answer in zip(pairs, answers, strict=True):
+            query: dict[str, Any] = {"round": number, "answer": answer, "source": self._teacher.source}
+            for side, segment in zip(("left", "right"), pair, strict=True):
+                query[f"{side}_world"], query[f"{side}_step"] = (
+                    segment.episode.slot,
+                    segment.episode.first_step + segment.start,
+                )
+                query[f"{side}_true_return"] = float(self._truth.of(segment).sum())
+            self._queries.append(query)
+
+    def _fit(self, number: int) -> float | None:
+        model, rounds = self._reward.model, dict.fromkeys(query["round"] for query in self._queries)
+        every = [np.concatenate([self._tensors[f"{own}/{name}"] for own in rounds]) for name in Comparisons._fields]
+        if not self._reward.is_fitted:  # once, so that later fits start from a model that still means the same
+            model.normalise_by(self._diary.statistics())
+        answered = Comparisons(*(part[~np.isnan(every[-1])] for part in every))
+        accuracy = model.fit(answered, generator_for("reward fit", self._seed, number))
+        self._reward.refitted()
+        self._tensors |= {f"{number}/reward_model/{name}": array for name, array in model.weights().items()}
+        return accuracy
+
+    def _measure(self, number: int) -> tuple[float | None, float | None]:
+        """On fresh pairs that no teacher saw: accuracy by the true return, and correlation step by step."""
+        generator = generator_for("held-out pairs", self._seed, number)
+        pairs = draw_pairs(self._diary.recent, self._settings.segment_steps, HELD_OUT_PAIRS, generator)
+        true = np.array([[self._truth.of(segment) for segment in pair] for pair in pairs])
+        learned = self._reward.model.rewards(*Comparisons.of(pairs, [])[:2])
+        true_advantages, advantages = (np.diff(own.sum(axis=-1))[:, 0] for own in (true, learned))
+        correlation = (
+            float(np.corrcoef(true.ravel(), learned.ravel())[0, 1]) if np.ptp(true) and np.ptp(learned) else None
+        )
+        return accuracy_of(advantages, (np.sign(true_advantages) + 1) / 2), correlation
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / ROUNDS, self.records)
+        if self._queries:
+            write_table(folder / QUERIES, pl.DataFrame(self._queries))
+        for number in dict.fromkeys(name.partition("/")[0] for name in self._tensors):
+            own = {
+                name.partition("/")[2]: array for name, array in self._tensors.items() if name.startswith(f"{number}/")
+            }
+            write_tensors(folder / "rounds" / f"{number}.safetensors", own)
+        if self._reward.is_fitted:
+            write_tensors(folder / REWARD_MODEL, self._reward.model.weights())
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        notes = np.frombuffer(json.dumps([self.records, self._queries]).encode(), np.uint8)
+        return {"rounds": notes, **{f"round/{name}": array for name, array in self._tensors.items()}}
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.records, self._queries = json.loads(arrays["rounds"].tobytes())
+        self._tensors = {
+            name.removeprefix("round/"): array for name, array in arrays.items() if name.startswith("round/")
+        }

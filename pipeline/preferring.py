@@ -1,0 +1,45 @@
+"""`craftline prefer`: the page on which a person answers a run's pairs of clips."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ops.plan.experiment import Experiment
+from ops.plan.sweeps import variants_of
+from ops.report.pages import render_page
+from pipeline.local_page import listen_locally, serve_page
+from pipeline.running import survey_of
+from resources.errors import BadInput
+from resources.home import Home
+from resources.inbox import ANSWERS, Inbox
+
+
+def prefer(experiment: Experiment | None, home: Home, port: int, on_ready: Callable[[str], None]) -> None:
+    """Shows that experiment's pairs, or else all that wait in the home."""
+    inbox, askers = Inbox(home.store.inbox), _askers(experiment, home) if experiment else None
+    home.require_writable()
+
+    def obey(request: Any) -> dict[str, Any]:
+        match request:
+            case {"query": str(name), "answer": answer} if answer in ANSWERS:
+                if name in inbox.waiting(askers):  # otherwise another tab came first
+                    inbox.answer(name, answer)
+            case {"look": True}:
+                pass
+            case _:
+                raise BadInput(f"Send a query with one of {', '.join(ANSWERS)}, or look.")
+        for name, file in (waiting := inbox.waiting(askers)).items():
+            if clips := inbox.clips(file):
+                return {"query": name, "clips": clips, "waiting": len(waiting)}
+        return {"query": None}
+
+    with listen_locally(port) as listener:
+        serve_page(listener, render_page("preferences/prefer.html.jinja"), obey, on_ready)
+
+
+def _askers(experiment: Experiment, home: Home) -> set[str]:
+    steps = [step for variant in variants_of(experiment) for step in survey_of(variant, home).plan.steps.values()]
+    if not (askers := {s.fingerprint for s in steps if (s.settings.get("feedback") or {}).get("teacher") == "person"}):
+        raise BadInput(
+            f"{experiment.name} asks no person. Set preferences.teacher to person.", field="preferences.teacher"
+        )
+    return askers

@@ -1,0 +1,47 @@
+"""Pairs of clips that wait for a person, and the answers. Both are files, so a cluster's job can ask too."""
+
+import base64
+import json
+import shutil
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from resources.files import flush, write_atomically, write_json
+
+ANSWERS = ("left", "right", "equal", "skip")
+
+
+@dataclass(frozen=True)
+class Inbox:
+    root: Path
+
+    def ask(self, asker: str, name: str, gifs: Sequence[bytes]) -> None:
+        write_json(self.root / "waiting" / asker / f"{name}.json", [base64.b64encode(gif).decode() for gif in gifs])
+
+    def withdraw(self, asker: str) -> None:
+        """Its clips go. Answers are kept for good, since they can't be made again."""
+        shutil.rmtree(self.root / "waiting" / asker, ignore_errors=True)
+
+    def waiting(self, askers: Collection[str] | None = None) -> dict[str, Path]:
+        files = sorted((self.root / "waiting").glob("*/*.json"))
+        wanted = (file for file in files if askers is None or file.parent.name in askers)
+        return {file.stem: file for file in wanted if not self.answer_to(file.stem)}
+
+    def clips(self, file: Path) -> list[str] | None:
+        """As data URIs. None if they have been withdrawn meanwhile."""
+        with suppress(FileNotFoundError):
+            return [f"data:image/gif;base64,{gif}" for gif in json.loads(file.read_bytes())]
+        return None
+
+    def answer(self, name: str, answer: str) -> None:
+        write_atomically(path := self.root / "answers" / name, f"{answer}\n".encode())
+        flush(path.parent)
+
+    def answer_to(self, name: str) -> str | None:
+        """A damaged one is asked again."""
+        with suppress(FileNotFoundError):
+            if (answer := (self.root / "answers" / name).read_text(errors="replace").strip()) in ANSWERS:
+                return answer
+        return None

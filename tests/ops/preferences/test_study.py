@@ -1,0 +1,239 @@
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import requests
+from mlflow import MlflowClient
+
+from ops.preferences.reward_model import LearnedReward
+from ops.preferences.teachers import ScriptedTeacher
+from pipeline import load_policy, open_trajectories
+from resources.home import Home
+from resources.store.tables import read_table
+from resources.store.tensors import read_tensors
+from tests.chat import chat_endpoint
+from tests.helpers import CRAFTLINE, MODEL, TOYS, build, eventually
+from tests.pipeline.browser import open_page
+
+ONE = "preferences.methods=pref_ppo"
+SIGNS = (ONE, f"env.name={TOYS}:Signs", "preferences.segment_steps=4")
+
+
+def trained(home, *settings, source="preferences-smoke"):
+    [policy] = build(home, *settings, until="preference_policy", source=source).values()
+    return policy
+
+
+def test_all_six_methods_run_to_a_report_with_their_rounds_and_metrics(cli):
+    reply = cli("run", "preferences-smoke", "--json")
+    assert reply.status == 0, reply.err
+    summary = json.loads(Path(reply.json["report"], "summary.json").read_text())
+    assert [arm["labels"] and arm["labels"]["mean"] for arm in summary["arms"].values()] == [None, None, *[12] * 4]
+    assert summary["arms"]["pebble"]["teacher"] | {"source": 0} == {
+        "source": 0,
+        "queries": 12,
+        "ties": 0,
+        "skipped": 0,
+        "decided": 12,
+        "agreed": 12,
+    }
+    page = Path(reply.json["report"], "index.html").read_text()
+    assert {"by-steps", "by-labels", "accuracy", "correlation"} <= set(re.findall(r'id="([\w-]+)"', page))
+
+    client = MlflowClient(Home.at(None).tracking_uri)
+    [run] = client.search_runs(
+        [client.get_experiment_by_name("preferences-smoke").experiment_id], "tags.`craftline.partition` = 'pebble/0'"
+    )
+    assert {
+        "eval/mean_reward",
+        "reward_model/train/accuracy",
+        "pref/num_feed",
+        "pref/ep_pred_rew_mean",
+    } <= run.data.metrics.keys()
+
+    for method in ("pref_ppo", "pebble"):
+        policy = trained(".craftline", f"preferences.methods={method}")
+        assert read_table(policy, "queries.parquet")["round"].to_list() == [0] * 4 + [1] * 4 + [2] * 4
+        assert read_tensors(policy, "rounds/1.safetensors")["observations"].shape == (4, 2, 8, 3)
+        assert read_tensors(policy, "weights.safetensors")["normaliser/std"][2] > 1.5  # a pendulum's speed
+        assert np.abs(actions := load_policy(policy.path).actions(np.ones((5, 3)))).max() <= 2
+        assert actions.shape == (5, 1)
+
+
+@pytest.mark.parametrize("method", ["pref_ppo", "pebble", "direct_pref_ppo", "direct_pebble"])
+def test_the_true_reward_reaches_a_learner_only_through_the_teacher(tmp_path, monkeypatch, method):
+    from ops.pools.gym_pool import GymPool
+
+    def weights(home):
+        return trained(tmp_path / home, f"preferences.methods={method}").manifest.files["weights.safetensors"]
+
+    said, answer, step = [], ScriptedTeacher.answer, GymPool.step
+    monkeypatch.setattr(ScriptedTeacher, "answer", lambda *given: said.append(answer(*given)) or said[-1])
+    honest = weights("honest")
+    monkeypatch.setattr(GymPool, "step", lambda *given: (own := step(*given))._replace(rewards=np.cos(own.rewards)))
+    again = iter(said.copy())
+    assert weights("other reward") != honest
+    monkeypatch.setattr(ScriptedTeacher, "answer", lambda *_: next(again))
+    assert weights("other reward, same answers") == honest
+
+
+@pytest.mark.parametrize(("method", "saves"), [("direct_pref_ppo", 4), ("direct_pebble", 2)])
+def test_a_run_resumes_from_its_last_round_without_asking_again(tmp_path, interrupt, monkeypatch, method, saves):
+    whole, asked, answer = trained(tmp_path / "whole", f"preferences.methods={method}"), [], ScriptedTeacher.answer
+    monkeypatch.setattr(ScriptedTeacher, "answer", lambda *given: asked.append(1) or answer(*given))
+    interrupt("training", saves)
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path, f"preferences.methods={method}")
+    resumed = trained(tmp_path, f"preferences.methods={method}")
+    assert (len(asked), resumed.manifest.summary["resumed_at_step"]) == (3, 128 * saves)
+    assert resumed.manifest.digest == whole.manifest.digest
+
+
+def test_too_few_episodes_and_a_round_of_skips_are_reported_and_survived(tmp_path, monkeypatch):
+    said = iter(["skip", "left"])
+    monkeypatch.setattr(ScriptedTeacher, "answer", lambda _, pairs, __: [next(said)] * len(pairs))
+    settings = ("preferences={methods: pebble, pretraining_steps: 0}", "env.time_limit=100")
+    summary = build(tmp_path, *settings, source="preferences-smoke")["preferences_report"].read_json("summary.json")
+    assert summary["problems"] == [
+        "pebble/0, round 0: fewer than two recent episodes have 8 steps.",
+        "pebble/0, round 1: every pair was skipped.",
+    ]
+    assert (summary["arms"]["pebble"]["teacher"]["skipped"], summary["arms"]["pebble"]["labels"]["mean"]) == (8, 4)
+
+
+def test_a_model_is_asked_in_both_orders_a_disagreement_is_a_tie_and_its_answers_are_kept(tmp_path):
+    def judge(body):
+        """It likes clips that end on a higher sign, and otherwise always says A."""
+        first, second = re.findall(r"Moment 3: Sign (\d)", body["messages"][0]["content"])
+        return json.dumps({"choice": "B" if second > first else "A"})
+
+    settings = (*SIGNS, "preferences={teacher: model, model: {backend: openai}}")
+    with chat_endpoint(judge) as server:
+        policy = trained(tmp_path, *settings, f"execution.teacher_url={server.url}")
+    queries = read_table(policy, "queries.parquet")
+    signs = np.concatenate(
+        [read_tensors(policy, f"rounds/{n}.safetensors")["observations"][:, :, -1, :3].argmax(-1) for n in range(3)]
+    )
+    assert queries["answer"].to_list() == [("equal", "right", "left")[np.sign(b - a)] for a, b in signs]
+    assert (set(queries["answer"]), set(queries["source"])) == ({"left", "right", "equal"}, {"model-labelled"})
+    Home.at(tmp_path).store.set_aside(policy.path)
+    assert trained(tmp_path, *settings).manifest.digest == policy.manifest.digest  # with no endpoint
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "inputs"), [(MODEL, "text"), ("HuggingFaceTB/SmolVLM-256M-Instruct", "image")])
+def test_a_real_model_compares_clips_of_craftax(tmp_path, model, inputs):
+    teacher = f"preferences={{teacher: model, budget: 1, model: {{model: {model}, inputs: {inputs}, moments: 2}}}}"
+    policy = trained(tmp_path, ONE, "env.name=Craftax-Classic-Symbolic-v1", "ppo.total_steps=512", teacher)
+    assert read_table(policy, "queries.parquet")["answer"].item() in ("left", "right", "equal")
+    kept = [json.loads(path.read_text()) for path in tmp_path.glob("replies/*/*.json")]
+    assert [
+        entry["reply"] in ("A", "B") and ("Inventory" in entry["question"]) == (inputs == "text") for entry in kept
+    ] == [True] * 2
+
+
+def test_a_learned_reward_takes_the_games_place_in_returns(tmp_path):
+    rounds = "preferences={pretraining_steps: 256, round_steps: 256, pairs: 100, budget: 200, segment_steps: 3}"
+    settings = (
+        "returns={reward: pref_ppo/0, gamma: 0}",
+        "ppo.total_steps=1024",
+        rounds,
+        "preferences.reward_model={width: 16, learning_rate: 1e-2}",
+    )
+    built = build(tmp_path, *settings, until="returns")
+    episodes = list(open_trajectories(built["trajectories[0]"].path).episodes())
+    learned, model = (
+        read_table(built["returns[0]"], "returns.parquet")["return_to_go"],
+        LearnedReward(built["preference_policy[pref_ppo/0]"]),
+    )
+    np.testing.assert_allclose(
+        learned, np.concatenate([model.rewards(own.observations[:-1], own.actions) for own in episodes])
+    )
+    assert np.corrcoef(learned, np.concatenate([own.rewards for own in episodes]))[0, 1] > 0.8
+    assert "preference_policy" in [ref.asset for ref in built["returns[0]"].manifest.inputs]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["pref_ppo", "pebble"])
+def test_on_pendulum_it_learns_from_comparisons_and_gets_worse_from_flipped_ones(tmp_path, method):
+    short = "preferences={seeds: [0], evaluate_every: 1e6}", f"preferences.methods={method}", "ppo.total_steps=71680"
+    means = {}
+    for teacher in ("oracle", "mistaken"):
+        built = build(
+            tmp_path,
+            *short,
+            f"preferences={{teacher: {teacher}, mistake_rate: 1}}",
+            until="preference_evaluation",
+            source="preferences-demo",
+        )
+        means[teacher], chance = (
+            built[f"preference_evaluation[{own}/0]"].manifest.summary["mean"] for own in (method, "random")
+        )
+    assert means["mistaken"] < chance < -1000 < -400 < means["oracle"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "methods", "sizes"),
+    [
+        ("quadruped_walk", "[ppo, sac, pref_ppo, pebble, direct_pref_ppo, direct_pebble]", (78, 12)),
+        ("MetaWorld/Reach-v3", "pebble", (39, 4)),
+    ],
+)
+def test_the_methods_run_briefly_on_mujoco(tmp_path, env, methods, sizes):
+    settings = (f"env.name={env}", f"preferences={{methods: {methods}, budget: 4}}", "ppo.total_steps=512")
+    built = build(tmp_path, *settings, source="preferences-smoke")
+    card = load_policy(built["preference_policy[pebble/0]"].path).card
+    assert (card.observation_size, card.action_count) == sizes
+    assert all(arm["mean"] > 0 for arm in built["preferences_report"].read_json("summary.json")["arms"].values())
+
+
+@pytest.mark.slow
+def test_a_browser_answers_queries_and_the_next_round_trains_on_them(tmp_path):
+    """The answers are scripted key presses. The run is killed in mid-round, which must lose none."""
+    settings = [f"--set={own}" for own in (ONE, "preferences={teacher: person, budget: 8}")]
+    run, prefer = (
+        [CRAFTLINE, name, "preferences-smoke", "--home", tmp_path, *settings, "--json"] for name in ("run", "prefer")
+    )
+    keys, given = {"left": "ArrowLeft", "right": "ArrowRight", "equal": "ArrowUp", "skip": "ArrowDown"}, {}
+
+    def press(answer):
+        clips = page.locator("#clips:not([hidden])" + "".join(f':not([data-query="{name}"])' for name in given))
+        name = clips.get_attribute("data-query", timeout=300_000)
+        page.wait_for_function("document.getElementById('right').naturalWidth > 100")
+        page.keyboard.press(keys[answer])
+        given[name] = answer
+        eventually((tmp_path / "preferences" / "answers" / name).exists)
+
+    server, running = subprocess.Popen(prefer, stdout=subprocess.PIPE, text=True), subprocess.Popen(run)
+    try:
+        url = json.loads("".join(server.stdout.readline() for _ in range(3)))["url"]
+        assert requests.post(url.rsplit("/", 2)[0] + "/guess/", json={"look": True}).status_code == 403
+        with open_page() as page:
+            page.goto(url)
+            press("left")
+            press("skip")
+            running.kill()
+            running.wait()
+            running = subprocess.Popen(run)
+            for answer in ("right", "equal", "left", "right", "right", "left"):
+                press(answer)
+        assert running.wait(300) == 0
+    finally:
+        for process in (server, running):
+            process.kill()
+            process.communicate()
+    policy = trained(tmp_path, *(own.removeprefix("--set=") for own in settings))
+    queries = read_table(policy, "queries.parquet")
+    assert (sorted(queries["answer"]), set(queries["source"])) == (sorted(given.values()), {"person"})
+    assert [record["labels"] for record in policy.read_json("rounds.json")] == [3, 7]
+
+    said = iter(np.split(queries["answer"].to_numpy(), 2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ScriptedTeacher, "answer", lambda *_: next(said).tolist())
+        twin = trained(tmp_path, ONE, "preferences.budget=8")
+    for name, array in read_tensors(policy, "reward_model.safetensors").items():
+        np.testing.assert_allclose(array, read_tensors(twin, "reward_model.safetensors")[name], atol=1e-5)
