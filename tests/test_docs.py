@@ -6,8 +6,10 @@ import shlex
 import click
 import pytest
 
+from ops.skills.library import read_library
 from pipeline import load_experiment
 from pipeline.cli import craftline
+from pipeline.experiments import PRESETS
 from pipeline.settings_reference import settings_reference
 from tests.helpers import ROOT, build
 
@@ -28,7 +30,8 @@ def test_every_command_in_the_docs_parses_and_every_command_is_in_the_docs():
     used = set()
     for _, name, *arguments in (shlex.split(line, comments=True) for line in lines if line.startswith("craftline ")):
         context = craftline.commands[name].make_context(name, arguments, parent=click.Context(craftline))
-        load_experiment("smoke", context.params.get("overrides"))
+        source = context.params.get("source")
+        load_experiment(source if source in PRESETS else "smoke", context.params.get("overrides"))
         used.add(name)
     assert used == set(craftline.commands)
 
@@ -44,6 +47,9 @@ def test_links_lead_somewhere(page):
     [
         ("agents.md", "study"),
         ("playing.md", "study"),
+        ("skills.md", "study"),
+        ("clip.md", "study"),
+        ("preferences.md", "study"),
         ("experiments.md", "my-study"),
         ("cluster.md", "night-study"),
         ("comparing.md", "betas"),
@@ -59,3 +65,8 @@ def test_the_examples_of_extending_run_to_a_report(tmp_path):
     (tmp_path / "mine.py").write_text("\n".join(blocks(page, "python")))
     (tmp_path / "study.yaml").write_text(blocks(page, "yaml")[0])
     assert build(tmp_path / "home", source=tmp_path / "study.yaml")["report"].read_json("summary.json")["arms"]
+
+
+def test_the_example_skill_builds_on_the_shipped_ones(tmp_path):
+    (path := tmp_path / "sword.py").write_text(blocks(ROOT / "docs" / "skills.md", "python")[0])
+    assert read_library(["classic", str(path)])[-1][1].name == "make_wood_sword"
