@@ -6,18 +6,27 @@ import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
 from assets.keys import asset_key
+from assets.metadata import Metadata
 from assets.session import Realised
 from ops.plan.experiment import Experiment
 from ops.plan.planner import Step
+from resources.store.artifact import Artifact
 from resources.store.manifest import CheckResult
+
+
+def materialisation(experiment: str, artifact: Artifact, metadata: Metadata) -> dg.AssetMaterialization:
+    manifest = artifact.manifest
+    tags = {"dagster/data_version": manifest.fingerprint, "dagster/data_version_is_user_provided": "true"}
+    return dg.AssetMaterialization(
+        [experiment, manifest.asset], partition=manifest.partition, metadata=metadata, tags=tags
+    )
 
 
 def materialisation_events(
     instance: dg.DagsterInstance, experiment: Experiment, step: Step, realised: Realised
 ) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
     key, partition = asset_key(experiment, step.asset), step.slot.partition
-    tags = {"dagster/data_version": step.fingerprint, "dagster/data_version_is_user_provided": "true"}
-    yield dg.AssetMaterialization(key, partition=partition, metadata=realised.metadata, tags=tags)
+    yield materialisation(experiment.name, realised.artifact, realised.metadata)
 
     # The UI shows a check as not run unless it points at the materialisation.
     wanted = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import dagster as dg
 
 from assets.metadata import Metadata, job_metadata, metadata_of
-from assets.tracking import track_checkpoint, track_evaluation
+from assets.tracking import track
 from ops.build import ensure
 from ops.cluster.dispatcher import Dispatcher
 from ops.cluster.executor import Note, Settled
 from ops.plan.agenda import Agenda
 from ops.plan.planner import Step
-from ops.policies.card import CARD, CHECKPOINT_ASSETS
 from ops.preflight import preflight
 from resources.errors import CraftlineError, one_line
 from resources.progress import say
@@ -81,7 +80,7 @@ class Session:
         metadata: Metadata = {"state": "built" if was_built else "reused", **metadata_of(artifact)}
         metadata |= job_metadata(built_by or {})
         try:
-            if mlflow_run := self._track(artifact):
+            if mlflow_run := track(self.tracker, self.agenda.home.store, self.experiment.name, artifact):
                 metadata["mlflow"] = dg.MetadataValue.url(self.tracker.link(mlflow_run))
         except CraftlineError:
             raise
@@ -94,14 +93,3 @@ class Session:
         """Call once Dagster has recorded the materialisation."""
         if realised.is_tracked:
             self.agenda.reported.add(realised.artifact)
-
-    def _track(self, artifact: Artifact) -> str | None:
-        store, name = self.agenda.home.store, self.experiment.name
-        if artifact.manifest.asset in CHECKPOINT_ASSETS and CARD in artifact:
-            return track_checkpoint(self.tracker, store, name, artifact)
-        if artifact.manifest.asset == "evaluation":
-            for checkpoint in filter(None, map(store.find_build, artifact.manifest.inputs)):
-                run_id = track_checkpoint(self.tracker, store, name, checkpoint)
-                track_evaluation(self.tracker, run_id, artifact)
-                return run_id
-        return None

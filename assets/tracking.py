@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ops.evaluation.results import EPISODES, Results
-from ops.policies.card import CURVES, PolicyCard
+from ops.policies.card import CARD, CHECKPOINT_ASSETS, CURVES, PolicyCard
 from ops.report.writing import merged_settings
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
@@ -12,6 +12,17 @@ from resources.store.tables import read_table
 
 if TYPE_CHECKING:
     from resources.tracking import Tracker
+
+
+def track(tracker: "Tracker", store: ArtifactStore, experiment: str, artifact: Artifact) -> str | None:
+    """Returns the id of its MLflow run, if it is a checkpoint or an evaluation of one."""
+    if artifact.manifest.asset in CHECKPOINT_ASSETS and CARD in artifact:
+        return track_checkpoint(tracker, store, experiment, artifact)
+    if artifact.manifest.asset == "evaluation":
+        for checkpoint in filter(None, map(store.find_build, artifact.manifest.inputs)):
+            track_evaluation(tracker, run_id := track_checkpoint(tracker, store, experiment, checkpoint), artifact)
+            return run_id
+    return None
 
 
 def track_checkpoint(tracker: "Tracker", store: ArtifactStore, experiment: str, checkpoint: Artifact) -> str:

@@ -15,7 +15,7 @@ from pipeline.running import survey_of
 from resources.claims import Key, frozen_claims
 from resources.errors import BadInput, CraftlineError
 from resources.home import Home
-from resources.store.garbage import Garbage, discard, empty_trash, find_garbage
+from resources.store.garbage import IRREPLACEABLE, Garbage, discard, empty_trash, find_garbage
 
 if TYPE_CHECKING:
     from resources.tracking import Tracker
@@ -99,14 +99,13 @@ def _planned(home: Home, experiment: str) -> Iterator[Key]:
         asset = name.partition("[")[0]
         is_built = home.store.path(asset, fingerprints[0]).is_dir()
         yield from ((asset, fingerprint) for fingerprint in fingerprints[: 1 if is_built else None])
-        if asset == "online_policy" and (built := home.store.find(asset, fingerprints[0])):
+        if asset in ("online_policy", "clip_policy") and (built := home.store.find(asset, fingerprints[0])):
             yield from starts_among(built.manifest.locations)
 
 
 def _imported(home: Home) -> Iterator[Key]:
-    """These may be the only copies."""
     for folder in home.store.folders():
-        if folder.parent.name in ("imported", "imported_policy"):
+        if folder.parent.name in IRREPLACEABLE:
             yield folder.parent.name, folder.name
 
 

@@ -1,9 +1,11 @@
 """What `export` and `inspect` are pointed at: an artifact's folder, an import's name, or an experiment."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ops.dataset.settings import GAME
 from ops.dataset.views import ShardView
 from ops.imports.catalogue import Catalogue
 from ops.plan.planner import Slot
@@ -18,6 +20,8 @@ from resources.store.lineage import lineage
 from resources.store.manifest import MANIFEST
 from resources.store.store import ArtifactStore
 from resources.store.trajectories import SHARD_ASSETS
+
+log = logging.getLogger(__name__)
 
 PER_SHARD = (*SHARD_ASSETS, "returns", "prompts", "generations", "hidden_states")
 
@@ -36,6 +40,7 @@ def is_artifact(source: str) -> bool:
 def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     if is_artifact(source):
         artifact = Artifact.open(source, *PER_SHARD)
+        _warn_unless_the_games(artifact.manifest.settings.get("returns", {}).get("reward", GAME))
         ancestors = lineage(ArtifactStore.holding(artifact) or home.store, [artifact])
         found = [ancestor for _, ancestor in ancestors if ancestor]
         if not any(ancestor.manifest.asset in SHARD_ASSETS for ancestor in found):
@@ -49,6 +54,11 @@ def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardV
 
 def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     experiment = load_experiment(source, overrides)
+    if experiment.study != "main":
+        raise BadInput(
+            f"{source} is a {experiment.study} study, and only the main one has trajectories.", field="study"
+        )
+    _warn_unless_the_games(experiment.returns.reward)
     if experiment.sweep:
         raise BadInput(
             f"{source} is a sweep. Choose a variant, with --set {next(iter(experiment.sweep))}=VALUE.", field="sweep"
@@ -72,3 +82,8 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
     stats = survey.plan.steps.get(Slot("hidden_stats", None))
     layer = stats.settings["labeller"]["layer"] if stats else None
     return [replace(ShardView.of(own, layer), gamma=experiment.returns.gamma) for own in zip(*whole, strict=True)]
+
+
+def _warn_unless_the_games(reward: str) -> None:
+    if reward != GAME:
+        log.warning("Rewards and returns here are the game's. Those of %s are in each returns.parquet.", reward)

@@ -14,10 +14,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from pipeline.loopback import OwnPagesOnly
 from pipeline.server.serving import listen
 from resources.errors import BadInput, CraftlineError
 
 HOST = "127.0.0.1"
+MAX_BODY_BYTES = 1 << 16
 
 
 def listen_locally(port: int) -> socket.socket:
@@ -34,15 +36,20 @@ def serve_page(listener: socket.socket, page: str, obey: Callable[[Any], Any], o
             return Response("Open the address that the command printed.", 403)
         if request.method != "POST":
             return HTMLResponse(page)
+        if (
+            int(request.headers.get("content-length", MAX_BODY_BYTES + 1)) > MAX_BODY_BYTES
+            or "transfer-encoding" in request.headers
+        ):
+            return JSONResponse({"error": f"A request must state its length, of at most {MAX_BODY_BYTES} bytes."}, 413)
         try:
             return JSONResponse(obey(await request.json()))
-        except ValueError:
+        except (ValueError, RecursionError):
             return JSONResponse({"error": "The request is not JSON."}, 400)
         except (CraftlineError, OSError) as error:
             return JSONResponse({"error": str(error)}, 400 if isinstance(error, BadInput) else 500)
 
     app = Starlette(routes=[Route("/{token}/", handle, methods=["GET", "POST"])])
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
+    server = uvicorn.Server(uvicorn.Config(OwnPagesOnly(app), log_level="warning", timeout_graceful_shutdown=1))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         on_ready(f"http://{HOST}:{listener.getsockname()[1]}/{token}/")

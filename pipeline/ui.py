@@ -26,6 +26,7 @@ class Server:
     name: str
     port: int
     option: str
+    module: str
     arguments: list[str]
 
 
@@ -74,10 +75,18 @@ def serve_ui(
 
 
 def _servers(home: Home, dagster_port: int, mlflow_port: int) -> list[Server]:
-    servers = [Server("dagster", dagster_port, "--port", ["dev", "-m", "pipeline.definitions", "-d", str(home.root)])]
+    servers = [
+        Server(
+            "dagster",
+            dagster_port,
+            "--port",
+            "pipeline.guarded_dagster",
+            ["dev", "-m", "pipeline.definitions", "-d", str(home.root)],
+        )
+    ]
     if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
         servers.append(
-            Server("mlflow", mlflow_port, "--mlflow-port", ["server", "--workers=1", "--no-serve-artifacts"])
+            Server("mlflow", mlflow_port, "--mlflow-port", "mlflow", ["server", "--workers=1", "--no-serve-artifacts"])
         )
     return servers
 
@@ -103,7 +112,7 @@ def _answers(port: int) -> bool:
 def _running(server: Server, home: Home, environment: dict[str, str]) -> Iterator[Callable[[], None]]:
     log = home.root / "logs" / f"{server.name}.log"
     log.parent.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", server.name, *server.arguments, f"--host={HOST}", f"--port={server.port}"]
+    command = [sys.executable, "-m", server.module, *server.arguments, f"--host={HOST}", f"--port={server.port}"]
     with log.open("wb") as output:
         process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

@@ -27,6 +27,7 @@ from mlflow.exceptions import MlflowException
 from resources.errors import BadInput, one_line
 from resources.files import sha256_of_json
 from resources.home import DEFAULT_MLFLOW_PORT, Home
+from resources.moved_tracking import follow_move
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef
 
@@ -52,6 +53,8 @@ class Tracker:
             with self._lock:
                 self._client = MlflowClient(self._uri, registry_uri=self._uri)
                 self._client.search_experiments(max_results=1)
+                if not os.environ.get("MLFLOW_TRACKING_URI"):
+                    follow_move(home)
         except Exception as error:  # MLflow passes on errors from SQLAlchemy and from HTTP
             password = urlsplit(self._uri).password
             cause = one_line(error).replace(password, "***") if password else one_line(error)

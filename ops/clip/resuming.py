@@ -27,4 +27,4 @@ def pin_resumed(file: str, recipe: ClipRecipe) -> str:
         or int(path.stem) >= recipe.ppo.updates * recipe.ppo.steps_per_update
     ):
         raise BadInput(f"{FIELD} is at step {path.stem}. Raise ppo.total_steps beyond it.", field="ppo.total_steps")
-    return f"clip_policy@{manifest.fingerprint}-{manifest.digest[:16]}/{path.stem}"
+    return f"clip_policy/{manifest.fingerprint}@{manifest.digest[:16]}_{path.stem}"

@@ -15,6 +15,8 @@ from numpy.lib import format as npy
 from resources.errors import BadInput, one_line
 
 BLOCK_BYTES = 1 << 24
+MAX_UNPACKED_BYTES, MAX_ROWS = 64 << 30, 1 << 24
+MAX_BYTES_AT_ONCE = 2 << 30  # a row, an array in Fortran order, or a checkpoint
 
 
 class BadFile(BadInput):
@@ -32,6 +34,7 @@ class Header(NamedTuple):
 class Archive:
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self.path, self._archive, self.headers = path, archive, dict[str, Header]()
+        require_unpacked_within(path, archive, MAX_UNPACKED_BYTES)
         for name in archive.namelist():
             if name.endswith(".npy"):
                 with archive.open(name) as member:
@@ -71,6 +74,9 @@ class Archive:
         if dtype.hasobject or not count * row_bytes:
             raise BadFile(self.path, f"{key} {'needs pickle' if dtype.hasobject else 'is empty'}")
         size = count if is_fortran else max(BLOCK_BYTES // row_bytes, 1)
+        if count > MAX_ROWS or size * row_bytes > MAX_BYTES_AT_ONCE:
+            limits = f"{MAX_ROWS:,} rows, read {MAX_BYTES_AT_ONCE >> 30} GiB at a time"
+            raise BadFile(self.path, f"{key} has shape {shape}, and the limit is {limits}. Split the file")
         with self._archive.open(f"{key}.npy") as member:
             _read_header(member)
             for start in range(0, count, size):
@@ -80,6 +86,12 @@ class Archive:
                 yield np.frombuffer(data, dtype).reshape((rows, *row_shape), order="F" if is_fortran else "C")
             if member.read(1):  # reaching the end is also what checks the archive's checksum
                 raise BadFile(self.path, f"{key} is longer than its header says")
+
+
+def require_unpacked_within(path: Path, archive: zipfile.ZipFile, limit: int) -> None:
+    """By its directory, which readers don't go beyond."""
+    if (size := sum(member.file_size for member in archive.infolist())) > limit:
+        raise BadFile(path, f"it unpacks to {size / 2**30:,.1f} GiB, and the limit is {limit >> 30}. Use smaller files")
 
 
 @contextmanager

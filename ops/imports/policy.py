@@ -3,14 +3,16 @@
 import math
 import pickle
 import warnings
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ops.envs.settings import GAMES, EnvSettings
-from ops.imports.archive import BadFile, open_archive
+from ops.imports.archive import MAX_BYTES_AT_ONCE, BadFile, open_archive, require_unpacked_within
 from ops.imports.imported import unchanged_file
 from ops.imports.layouts import OldActor, Weights, observation_shape, possible_layouts
 from ops.imports.settings import ImportedPolicyRecipe, Layout
@@ -31,6 +33,8 @@ def build(job: Job[ImportedPolicyRecipe]) -> Summary:
 
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # torch's older format is not packed
+        require_unpacked_within(path, archive, MAX_BYTES_AT_ONCE)
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)

@@ -24,7 +24,7 @@ def pinned_name(checkpoint: Artifact) -> str:
 
 def starts_among(names: Iterable[str]) -> list[tuple[str, str]]:
     """The asset and fingerprint of each `pinned_name`, so that `gc` can leave them alone."""
-    return [(found[1], found[2]) for name in names if (found := re.fullmatch(r"(awr_policy)/(\w+)@\w+", name))]
+    return [(found[1], found[2]) for name in names if (found := re.fullmatch(r"(\w+_policy)/(\w+)@\w+", name))]
 
 
 def open_pinned_start(pinned: str, locations: Locations) -> Artifact:

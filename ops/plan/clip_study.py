@@ -1,12 +1,23 @@
 """The CLIP-PPO study. A partition is `arm/seed`."""
 
 from ops.clip.resuming import pin_resumed
-from ops.clip.settings import CLIP, Alignment, ClipRecipe, Frames, RobustnessRecipe, StatesRecipe, Targets, weight_of
+from ops.clip.settings import (
+    CLIP,
+    Alignment,
+    ClipRecipe,
+    ClipSettings,
+    Frames,
+    RobustnessRecipe,
+    StatesRecipe,
+    Targets,
+    weight_of,
+)
 from ops.evaluation.settings import EvaluationSettings
 from ops.plan.experiment import Experiment
 from ops.plan.kinds import AssetKind, Edge, in_study
 from ops.plan.partitions import Partition, player_of, seed_of
 from ops.plan.pinning import Pinned
+from ops.pools.settings import family_of
 from ops.ppo.settings import UpdateSettings
 from ops.report.settings import ReportRecipe
 from ops.settings import Settings
@@ -14,6 +25,16 @@ from ops.settings import Settings
 
 def _policies(experiment: Experiment) -> list[str]:
     return [f"{arm}/{seed}" for arm in experiment.clip.arms for seed in experiment.clip.seeds]
+
+
+def _with_levels(pinned: Pinned) -> ClipSettings:
+    """Only Procgen has any."""
+    clip = pinned.experiment.clip
+    return clip if family_of(pinned.env.name) == "procgen" else clip.without("training_levels", "unseen_levels")
+
+
+def _frames(pinned: Pinned) -> Frames:
+    return Frames.part_of(_with_levels(pinned))
 
 
 def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
@@ -24,8 +45,8 @@ def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
         arm=arm,
         training_seed=seed_of(partition),
         ppo=ppo.only_steps("gamma") if arm == "rainbow" else ppo,
-        frames=Frames.part_of(clip),
-        training=clip.training,
+        frames=_frames(pinned),
+        training=clip.training if clip.training.kinds else clip.training.without("severity"),
         clip_rewards=clip.clip_rewards,
         alignment=Alignment.part_of(clip) if weight_of(arm) else None,
         encoder=pinned.encoder if weight_of(arm) or arm == "frozen_clip" else None,
@@ -44,15 +65,15 @@ def _resumed(pinned: Pinned, partition: Partition) -> ClipRecipe:
 
 
 def _states(pinned: Pinned, _: Partition) -> StatesRecipe:
-    clip = pinned.experiment.clip
+    clip = _with_levels(pinned)
     return StatesRecipe.part_of(
-        clip, env=pinned.env, frames=Frames.part_of(clip), alignment=Targets.part_of(clip), encoder=pinned.encoder
+        clip, env=pinned.env, frames=_frames(pinned), alignment=Targets.part_of(clip), encoder=pinned.encoder
     )
 
 
 def _evaluation(pinned: Pinned, _: Partition) -> RobustnessRecipe:
     worlds = EvaluationSettings.part_of(pinned.experiment.evaluation)
-    return RobustnessRecipe.part_of(pinned.experiment.clip, env=pinned.env, evaluation=worlds)
+    return RobustnessRecipe.part_of(_with_levels(pinned), env=pinned.env, evaluation=worlds)
 
 
 KINDS = in_study(

@@ -9,7 +9,6 @@ from ops.ppo.settings import UpdateSettings
 from ops.preferences.settings import (
     ON_TRUE_REWARD,
     PREFERENCES,
-    Feedback,
     Measuring,
     PreferenceRecipe,
     TrueReturnRecipe,
@@ -29,7 +28,7 @@ def _policy(pinned: Pinned, partition: Partition) -> PreferenceRecipe:
         ppo=ppo.only_steps() if is_sac else UpdateSettings.part_of(ppo).without("resets", "reset_ratio"),
         measuring=Measuring.part_of(settings),
         sac=settings.sac if is_sac else None,
-        feedback=Feedback.part_of(settings) if is_taught else None,
+        feedback=settings.in_effect() if is_taught else None,
         judge=pinned.judge if is_taught and settings.teacher == "model" else None,
         direct=settings.direct if method.startswith("direct") else None,
     )

@@ -28,7 +28,7 @@ class Policy:
     _actor: Actor
 
     def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """(..., observation_size), or frames as (..., H, W, 3) from 0 to 1 -> (..., actions).
+        """(..., observation_size), or frames as (..., H, W, 3), from 0 to 1 or as bytes -> (..., actions).
 
         `hidden_states` are raw, as the labeller gave them. `real`, `shuffled` and some imported layouts need
         them, and the other policies ignore them. A policy with memory reads the first axis as time, from an
@@ -83,6 +83,8 @@ class Policy:
     ) -> tuple[np.ndarray, np.ndarray | None, tuple[int, ...]]:
         """As rows, with the shape that they came in."""
         card = self.card
+        if card.frame_shape and (observations := np.asarray(observations)).dtype == np.uint8:
+            observations = observations / np.float32(255)
         if card.frame_shape and np.shape(observations)[-3:] == card.frame_shape:
             observations = np.reshape(observations, (*np.shape(observations)[:-3], card.observation_size))
         rows, leading = _as_rows(observations, card.observation_size, "observations")

@@ -64,10 +64,10 @@ class EnvPool:
         return self._observe(slots, *self._pool.reset(np.asarray(slots, np.int32)))
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
-        observations, rewards, terminated, truncated, self.info = self._pool.step(
+        observations, rewards, terminated, truncated, info = self._pool.step(
             self.actions.for_the_game(actions), np.asarray(slots, np.int32)
         )
-        seen = self._observe(slots, observations, self.info)
+        seen = self._observe(slots, observations, info)
         return Stepped(seen, np.array(rewards, np.float32), terminated.copy(), truncated & ~terminated)
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
@@ -85,7 +85,6 @@ class EnvPool:
 
     def _observe(self, slots: np.ndarray, observations: Any, info: dict[str, Any]) -> np.ndarray:
         assert np.array_equal(info["env_id"], slots)
-        self.info = info
         if self._family == "atari":
             self._ram[slots] = info["ram"]
         if self._frame_size is None:

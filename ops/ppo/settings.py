@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from ops.envs.settings import EnvSettings
 from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, NonNegative, Positive, Settings, Whole
 
+STEP_KEYS = ("total_steps", "num_envs", "rollout_steps", "snapshots")
+
 
 class UpdateSettings(Settings):
     """What every use of PPO has."""
@@ -48,8 +50,7 @@ class UpdateSettings(Settings):
 
     def only_steps(self, *more: str) -> "UpdateSettings":
         """For another learner, which shares the worlds and the steps. The rest must not change its fingerprint."""
-        keys = ("total_steps", "num_envs", "rollout_steps", "snapshots", *more)
-        return UpdateSettings(minibatches=1, **{key: value for key, value in self if key in keys})
+        return UpdateSettings(minibatches=1, **{key: value for key, value in self if key in (*STEP_KEYS, *more)})
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:

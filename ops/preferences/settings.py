@@ -99,6 +99,20 @@ class Feedback(Teaching):
     candidates: Count = Field(10, description="Pairs drawn for each that such a sampler keeps.")
     reward_model: RewardModelSettings = Field(RewardModelSettings(), description="The learned reward.")
 
+    def in_effect(self) -> "Feedback":
+        """With what this teacher, schedule and sampler don't use at its default."""
+        is_used = {
+            "mistake_rate": self.teacher == "mistaken",
+            "margin": self.teacher in ("skipping", "equal"),
+            "myopic_gamma": self.teacher == "myopic",
+            "neighbours": self.pretraining_steps > 0,
+            "pairs": self.schedule != "piecewise",
+            "last_pairs": self.schedule in ("linear", "exponential"),
+            "pieces": self.schedule == "piecewise",
+            "candidates": self.sampler != "uniform",
+        }
+        return Feedback.part_of(self).without(*(key for key in is_used if not is_used[key]))
+
     def rounds(self, ppo: UpdateSettings) -> dict[int, int]:
         """For each round, the updates before it, and the pairs asked for by its end."""
         steps = range(self.pretraining_steps or self.round_steps, ppo.updates * ppo.steps_per_update, self.round_steps)

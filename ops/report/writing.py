@@ -5,6 +5,7 @@ from typing import Any
 
 from ops.job import Job
 from ops.plan.graph import GRAPH
+from ops.ppo.settings import STEP_KEYS
 from ops.report.pages import render_page
 from ops.report.settings import PAGE, SUMMARY, ReportRecipe
 from ops.settings import flatten
@@ -47,5 +48,9 @@ def merged_settings(ancestors: Iterable[Ancestor]) -> dict[str, Any]:
     """Flat. A later artifact's value wins."""
     settings: dict[str, Any] = {}
     for ref, artifact in ancestors:
-        settings |= flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
+        own = flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
+        if any(key.startswith(("sac.", "rainbow.")) for key in own):  # their other `ppo` keys are unused defaults
+            used = [f"ppo.{key}" for key in (*STEP_KEYS, *["gamma"] * (own["arm"] == "rainbow"))]
+            own = {key: value for key, value in own.items() if key in used or not key.startswith("ppo.")}
+        settings |= own
     return settings

@@ -74,6 +74,8 @@ class _Frame:
                 case ast.Return(value):
                     returned.append((True, self._scalar(value, statement)))
                 case ast.Assign(targets, value):
+                    if any(isinstance(self.scope.get(ast.unparse(target)), State) for target in targets):
+                        raise Rejected("A state can't be replaced. Choose another name.", statement)
                     self.scope |= dict.fromkeys(map(ast.unparse, targets), self._scalar(value, statement))
                 case ast.AugAssign(ast.Name(name) as target, op, value):
                     self.scope[name] = self._apply(op, statement, target, value)

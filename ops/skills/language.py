@@ -80,7 +80,8 @@ def read_module(source: str) -> Module:
                 raise _forbidden(statement, "The top level holds only numbers, functions and TASKS, each set once")
     if not tasks:
         raise Rejected(f"There is no list TASKS. End with TASKS = [...], with an entry for each task. {_TASK_FORM}.")
-    return Module(source, " ".join((ast.get_docstring(tree) or "").split()), constants, functions, tasks)
+    description = " ".join((ast.get_docstring(tree) or "").encode(errors="replace").decode().split())
+    return Module(source, description, constants, functions, tasks)
 
 
 def _parse(source: str) -> ast.Module:
@@ -96,7 +97,8 @@ def _parse(source: str) -> ast.Module:
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         for node in level:
-            if (name := next(filter(None, (getattr(node, key, "") for key in ("id", "attr", "name"))), ""))[:1] == "_":
+            name = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "name", None)
+            if isinstance(name, str) and name.startswith("_"):
                 raise Rejected(f"{name} is private. Names that start with an underscore are not allowed.", node)
         level = [child for node in level for child in ast.iter_child_nodes(node)]
     if level:
@@ -143,7 +145,7 @@ def _check_function(function: ast.FunctionDef, constants: Collection[str], earli
             case ast.Attribute(value=holder, ctx=use) if isinstance(use, ast.Store) or type(holder) is not ast.Name:
                 raise Rejected("A state's values can only be read, each by one name, as in after.wood.", node)
             case ast.Constant(value) if not (isinstance(value, str) and node in texts):
-                _number(node, f"{value!r:.40}")
+                _number(node, "This" if isinstance(value, int) else f"{value!r:.40}")
             case ast.Expr(value) if not isinstance(value, ast.Constant):
                 raise Rejected("This value is never used. Return it, or assign it to a name.", node)
     if not always_returns(function.body):

@@ -13,6 +13,7 @@ from ops.skills.chain import Chain, chain_of
 from ops.skills.language import Rejected
 from ops.skills.progress import judge_task
 from ops.text.layout import Layout, Value
+from resources.errors import one_line
 
 SAMPLES, MAX_REWARD = 512, 1000
 RECURSION_LIMIT = 500  # half the usual, so that what passes here also fits under a trainer's frames
@@ -39,7 +40,7 @@ def sample_observations(layout: Layout, generator: np.random.Generator, count: i
     """From empty maps and pockets to crowded ones."""
     crowding = generator.choice([0, 0.005, 0.05, 0.5], (count, 1))
     tiles = generator.random((count, layout.map_size)) < crowding
-    numbers = generator.choice([0, 0, 1, 2, 3, 9], (count, len(layout.values)))
+    numbers = generator.choice([0, 0, 0, 0, 1, 1, *range(10)], (count, len(layout.values)))
     values = [
         column > 1 if value.kind == "flag" or value.group == "direction" else column ** (1 / value.power) / value.scale
         for value, column in zip(layout.values, numbers.T, strict=True)
@@ -65,6 +66,8 @@ def main() -> None:
             fault = str(error)
         except RecursionError:
             fault = "Its functions call each other too deeply. Merge some of them."
+        except Exception as error:  # noqa: BLE001 - whatever a module makes JAX raise is the module's fault
+            fault = f"Trying it failed ({one_line(error)}). Simplify it."
         print(json.dumps(fault), flush=True)
 
 

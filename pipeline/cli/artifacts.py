@@ -12,6 +12,7 @@ from resources.home import Home
 from resources.store import lineage as ancestry
 from resources.store import verify as verification
 from resources.store.artifact import Artifact
+from resources.store.garbage import IRREPLACEABLE
 from resources.store.store import ArtifactStore
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -64,6 +65,12 @@ def verify(output: Output, repair: bool, home: Path | None) -> int:
         if repair
         else "Run `craftline verify --repair`, then `craftline run` to rebuild."
     )
+    if any(
+        Path(str(damage.file)).is_relative_to(place.store.path(asset, ""))
+        for damage in found.damaged
+        for asset in IRREPLACEABLE
+    ):
+        advice += " Imported and recorded data can't be rebuilt: it is kept in set-aside. Import its files again."
     lines = ["The store is damaged.", *(f"{damage.file} {damage.problem}." for damage in found.damaged), advice]
     return output.failure(CraftlineError("\n".join(lines), file=found.damaged[0].file), document)
 
@@ -140,4 +147,19 @@ def home_around(artifact: Artifact, home: Path | None) -> Home:
     return Home.at(home or (store.root if store else None))
 
 
-COMMANDS = (lineage, verify, describe, evaluate)
+@click.command()
+@click.option("--fresh", is_flag=True, help="First move the present views to the home's old-views folder.")
+@options.home
+@options.as_json
+@click.pass_obj
+def reindex(output: Output, fresh: bool, home: Path | None) -> None:
+    """Rebuild Dagster's and MLflow's views from the store alone."""
+    from pipeline.reindexing import rebuild_views
+
+    done = rebuild_views(Home.at(home), fresh=fresh)
+    output.result(
+        done._asdict(), f"MLflow has {done.checkpoints} checkpoints, and Dagster {done.materialisations} artifacts."
+    )
+
+
+COMMANDS = (lineage, verify, reindex, describe, evaluate)

@@ -16,6 +16,8 @@ from resources.store.manifest import Manifest
 from resources.store.store import CHECKPOINTS, PUBLISHED, SET_ASIDE, STAGING, ArtifactStore
 
 TRASH = "trash"
+IRREPLACEABLE = ("imported", "imported_policy")
+"""The store may hold the only copy, so even a damaged one is kept."""
 
 
 class Garbage(NamedTuple):
@@ -40,6 +42,8 @@ def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: C
     lost = {(ref.asset, ref.fingerprint) for ref, artifact in ancestors if artifact is None}
     found = [(path, "artifact") for path in store.folders() if (path.parent.name, path.name) not in names]
     for path in sorted((store.root / SET_ASIDE).glob("*/*")):
+        if path.parent.name in IRREPLACEABLE:
+            continue
         if path not in needed and (path.parent.name, path.name.partition("-")[0]) not in lost:
             found.append((path, "set aside"))
     found += [(p, "progress") for p in (store.root / CHECKPOINTS).glob("*/*") if (p.parent.name, p.name) not in roots]

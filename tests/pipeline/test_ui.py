@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
+import requests
 from playwright.sync_api import expect
 
 from pipeline import load_experiment, materialize
@@ -16,6 +18,20 @@ from tests.helpers import ROOT, TOY
 from tests.pipeline.browser import open_page, running_ui
 
 PATIENCE = 180_000  # milliseconds
+
+
+def assert_guarded(addresses, folder):
+    graphql, create = f"{addresses['dagster']}/graphql", f"{addresses['mlflow']}/api/2.0/mlflow/experiments/create"
+    for url, body in ((graphql, {"query": "mutation { reloadWorkspace { __typename } }"}), (create, {"name": "new"})):
+        for headers in ({"Origin": "http://example.invalid"}, {"Host": "example.invalid"}):
+            assert requests.post(url, json=body, headers=headers).status_code == 403
+    (notebook := folder / "private.ipynb").write_text("{}")
+    assert requests.get(f"{addresses['dagster']}/notebook", {"path": notebook}).status_code == 403
+    for address, route in ((addresses["dagster"], "logs"), (addresses["mlflow"], "static-files")):
+        assert requests.get(f"{address}/{route}/{'..%2F' * 12}{str(notebook)[1:].replace('/', '%2F')}").text != "{}"
+    ports = {urlsplit(address).port for address in addresses.values()}
+    listening = [own.laddr for own in psutil.net_connections() if own.status == "LISTEN" and own.laddr.port in ports]
+    assert {address.ip for address in listening} == {"127.0.0.1"}
 
 
 @pytest.mark.slow
@@ -33,6 +49,7 @@ def test_an_asset_materialised_in_the_browser_succeeds_and_the_command_line_reus
         page.wait_for_function("document.querySelector('img[alt=plot]')?.naturalWidth > 0")
         page.goto(page.locator(f"a[href^='{addresses['mlflow']}']").first.get_attribute("href"))
         expect(page.get_by_text("train/entropy").first).to_be_visible(timeout=PATIENCE)
+        assert_guarded(addresses, tmp_path)
 
     for address in addresses.values():
         with pytest.raises(ConnectionRefusedError):

@@ -1,13 +1,10 @@
 import json
 import re
-import string
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-import torch
-import transformers
 
 from ops.clip.alignment import AlignmentLoss, Target
 from ops.clip.network import FramePolicy
@@ -15,37 +12,20 @@ from ops.clip.trainers import FrameTrainer
 from ops.pools.opening import open_pool
 from ops.pools.worlds import PoolWorlds
 from pipeline import BadInput, load_experiment, load_policy, status
+from pipeline.collecting import collect
+from resources.home import Home
 from resources.models.dual_encoder import DualEncoder
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
 from tests.helpers import MODEL, TOYS, build
+from tests.ops.clip.tiny import TINY, tiny_encoder
 
-TINY = (
-    "ppo={total_steps: 128, num_envs: 4, rollout_steps: 8, minibatches: 2, epochs: 1}",
-    "clip={seeds: [0], frame_size: 36, probe_states: 16, robustness: {kinds: [all], severities: [mild]}}",
-    "clip.rainbow={warm_up: 32, batch_size: 8, multi_step: 3, replay_period: 8, target_period: 4, capacity: 100}",
-    "clip.ppg={policy_updates: 3, auxiliary_epochs: 1}",
-    "evaluation={episodes: 2, max_steps: 6}",
-    "execution.checkpoint_seconds=0",
-)
 ARMS = ("lambda_0", "lambda_0.1", "frozen_clip", "frozen_random", "ppg", "rainbow")
 
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    """The setting for a folder that holds CLIP's architecture and tokenizer, tiny and with random weights."""
-    folder, letters = tmp_path_factory.mktemp("clip"), string.ascii_lowercase + string.digits + ".,'"
-    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    ends = {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1, "pad_token_id": len(tokens) - 1}
-    text = sizes | ends | {"vocab_size": len(tokens), "max_position_embeddings": 160}
-    torch.manual_seed(0)
-    config = transformers.CLIPConfig(text_config=text, vision_config=sizes | {"image_size": 32}, projection_dim=8)
-    transformers.CLIPModel(config).save_pretrained(folder)
-    tokenizer = transformers.CLIPTokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[])
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
-    transformers.CLIPProcessor(images, tokenizer).save_pretrained(folder)
-    return f"clip.encoder.model={folder}"
+    return tiny_encoder(tmp_path_factory.mktemp("clip"))
 
 
 def study(home, *settings, until=None):
@@ -65,7 +45,8 @@ def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, e
         re.findall(r'id="(\w+)"', (report / "index.html").read_text())
     )
     built = study(".craftline", *settings)
-    assert load_policy(built["clip_policy[rainbow/0]"].path).logits(np.zeros((5, 36, 36, 3))).shape == (5, 7)
+    policy, frames = load_policy(built["clip_policy[rainbow/0]"].path), np.full((5, 36, 36, 3), 51, np.uint8)
+    np.testing.assert_allclose(policy.logits(frames), policy.logits(frames / 255), atol=1e-6)
     for arm, is_frozen in (("frozen_random", True), ("lambda_0", False)):
         early, late = (
             read_tensors(built[f"clip_policy[{arm}/0]"], f"{name}.safetensors") for name in ("snapshots/64", "weights")
@@ -119,6 +100,9 @@ def test_training_resumes_with_its_optimiser_after_a_stop_and_from_a_published_c
     assert again.manifest.files["weights.safetensors"] == whole.manifest.files["weights.safetensors"]
     [longer] = study(tmp_path / "whole", *settings, final, "ppo.total_steps=160", until="clip_policy").values()
     assert (longer.manifest.summary["resumed_at_step"], longer.manifest.summary["steps"]) == (128, 160)
+    assert whole.path not in [
+        item.path for item in collect(Home.at(tmp_path / "whole"), [], forget=[], unregister=True, delete=False).garbage
+    ]
     with pytest.raises(BadInput, match="training_seed changed"):
         study(tmp_path / "whole", *settings, middle, "clip.seeds=[1]")
 

@@ -82,10 +82,7 @@ def test_an_atari_description_follows_the_joystick(name, part, ways):
 
 def test_procgen_plays_only_the_levels_that_it_is_given():
     pool = pool_of("CoinrunEasy-v0", 2, frame_size=84, levels=Levels(200, 5))
-    worlds, levels = PoolWorlds(pool, 2), set()
-    for _ in range(40):
-        worlds.step(np.zeros(2, int))
-        levels |= set(pool.info["level_seed"].tolist())
+    levels = {level for _ in range(20) for level in pool._pool.reset()[1]["level_seed"].tolist()}
     assert len(levels) > 1
     assert levels <= set(range(200, 205))
 

@@ -43,6 +43,8 @@ def test_all_six_methods_run_to_a_report_with_their_rounds_and_metrics(cli):
     page = Path(reply.json["report"], "index.html").read_text()
     assert {"by-steps", "by-labels", "accuracy", "correlation"} <= set(re.findall(r'id="([\w-]+)"', page))
 
+    assert "<td>ppo.learning_rate</td><td>0.002</td>" in page  # and not SAC's unused default
+
     client = MlflowClient(Home.at(None).tracking_uri)
     [run] = client.search_runs(
         [client.get_experiment_by_name("preferences-smoke").experiment_id], "tags.`craftline.partition` = 'pebble/0'"

@@ -60,6 +60,7 @@ FORBIDDEN = [
     (module("yield 0"), "Yield is not allowed"),
     (module("return f'{after}'"), "JoinedStr is not allowed"),
     (module("return 'x' * 10**10"), "'x' must be a plain number"),
+    (module("return 0x" + "f" * 4000), "This must be a plain number"),
     (module("return after['wood']"), "Indexing is not allowed"),
     (module("return 1, 2"), "Tuple is not allowed"),
     (module("if after.wood:\n    return 1"), "must return a value"),
@@ -85,6 +86,8 @@ UNSOUND = [
     (module("return after.distance('tre')"), "Did you mean tree?"),
     (module("return after"), "A number or a truth value is needed"),
     (module("return 1 / after.wood"), "not always finite"),
+    (module("return 1 / (after.wood - 5)"), "not always finite"),
+    (module("if after.wood:\n    before = 1\nreturn 0"), "A state can't be replaced"),
     (module("return 9 ** 9 ** 9 ** 9"), "not always finite"),
     (module("return jnp.where(after.wood)"), "jnp.where can't take 1 arguments"),
     (module("if after.wood:\n    gain = 1\nreturn gain"), "gain may have no value"),
@@ -165,6 +168,10 @@ def test_a_state_says_what_the_decoder_does(game):
             assert state.distance(thing) == min((abs(r) + abs(c) for r, c in places), default=out_of_sight(layout))
             assert state.near(thing) == any(max(abs(r), abs(c)) == 1 for r, c in places)
             assert state.facing(thing) == (ahead[told["status"]["direction"]] in places)
+
+
+def test_a_description_can_always_be_written_to_a_page():
+    assert chain_of(module(top=r'"""A \ud83c\ntree."""')).module.description == "A ? tree."
 
 
 def test_the_full_games_modules_are_sound():

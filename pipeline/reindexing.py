@@ -1,0 +1,67 @@
+"""`craftline reindex`: telling Dagster and MLflow what the store holds, with no experiment file, game or model."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import dagster as dg
+
+from assets.events import materialisation
+from assets.metadata import metadata_of
+from assets.tracking import track
+from resources.dagster_instance import open_instance
+from resources.errors import BadInput
+from resources.files import write_atomically
+from resources.home import Home
+from resources.reported import Reported
+from resources.store.artifact import Artifact
+from resources.tracking import Tracker
+
+UNPLANNED = "unplanned"
+"""The MLflow experiment of checkpoints that no experiment's last plan has."""
+
+
+class Reindexed(NamedTuple):
+    checkpoints: int
+    materialisations: int
+
+
+def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
+    """What a view already has is left alone. Dagster gets each experiment's last plan, and MLflow every checkpoint."""
+    if not home.root.is_dir():
+        raise BadInput(f"There is no home at {home.root}. Name one with --home.", file=home.root, field="home")
+    home.require_writable()
+    if fresh:
+        _move_aside(home)
+    tracker, runs, planned, count = Tracker(home), set[str | None](), set[Path](), 0
+    with open_instance(home) as instance:
+        for experiment in home.experiments():
+            reported = Reported(home, experiment)
+            for artifact in _planned(home, experiment):
+                runs.add(run := track(tracker, home.store, experiment, artifact))
+                planned.add(artifact.path)
+                count += 1
+                if artifact not in reported:
+                    link = {"mlflow": dg.MetadataValue.url(tracker.link(run))} if run else {}
+                    instance.report_runless_asset_event(
+                        materialisation(experiment, artifact, metadata_of(artifact) | link)
+                    )
+                    reported.add(artifact)
+    for folder in (folder for folder in home.store.folders() if folder not in planned):
+        runs.add(track(tracker, home.store, UNPLANNED, Artifact.open(folder)))
+    return Reindexed(len(runs - {None}), count)
+
+
+def _planned(home: Home, experiment: str) -> list[Artifact]:
+    plan = home.last_plan(experiment).read()
+    found = (home.store.find(name.partition("[")[0], own[0]) for name, own in plan.items() if own and own[0])
+    return list(filter(None, found))
+
+
+def _move_aside(home: Home) -> None:
+    """They may hold what the store doesn't, such as aliases, notes and the history of runs."""
+    (folder := home.root / "old-views" / str(time.time_ns())).mkdir(parents=True)
+    for view in (view for view in (home.dagster, home.mlflow) if view.exists()):
+        view.rename(folder / view.name)
+    if (settings := folder / home.dagster.name / "dagster.yaml").exists():
+        write_atomically(home.dagster / settings.name, settings.read_bytes())

@@ -1,0 +1,101 @@
+"""What was written against the first release, or stored by it, keeps working."""
+
+import shutil
+from pathlib import Path
+
+import dagster as dg
+import mlflow
+import numpy as np
+import pytest
+
+from pipeline import load_experiment, load_policy, open_trajectories, status
+from resources.dagster_instance import open_instance
+from resources.home import Home
+from resources.store.artifact import Artifact
+from tests.helpers import TOY
+from tests.reliability.interface import broken, interface
+
+RELEASE = Path(__file__).with_name("release")
+
+
+@pytest.fixture
+def released(tmp_path):
+    shutil.unpack_archive(RELEASE / "home.zip", tmp_path / ".craftline")
+    return status(load_experiment(RELEASE / "study.yaml"), tmp_path / ".craftline")
+
+
+def runs_in(home):
+    client = mlflow.MlflowClient(Home.at(home).tracking_uri)
+    return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+
+
+def test_the_released_functions_commands_flags_routes_and_keys_are_still_there():
+    released = set((RELEASE / "interface.txt").read_text().splitlines())
+    assert broken(released, set(interface())) == set()
+    worse = released - {"command run --until"} | {"requires materialize: home"}
+    assert broken(released, worse) == {"command run --until", "requires materialize: home"}
+
+
+def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, released):
+    assert {state.state for state in released.assets} == {"fresh"}
+    assert cli("verify").status == 0
+    episodes = list(open_trajectories(released.path("trajectories", 0)).episodes())
+    assert [(len(own.observations), own.end) for own in episodes] == [(7, "truncated")] * 8
+    policy = load_policy(released.path("ppo_policy"))
+    for episode in episodes:
+        np.testing.assert_array_equal(episode.rewards, episode.actions == episode.observations[:-1].argmax(axis=1))
+        chances = np.exp(policy.logits(episode.observations[:-1]))
+        np.testing.assert_allclose(
+            (chances / chances.sum(1, keepdims=True))[range(6), episode.actions], np.exp(episode.log_probs), rtol=1e-5
+        )
+    more = cli("run", RELEASE / "study.yaml", "--set=awr.seeds=[0, 1]", "--set=evaluation.episodes=3", "--json")
+    assert more.status == 0, more.err
+    assert {row["asset"] for row in more.json["assets"] if row["state"] == "built"} == {
+        "awr_policy",
+        "evaluation",
+        "report",
+    }
+
+
+def test_a_newer_format_is_refused_by_every_command_and_left_alone(cli, released):
+    newer = Artifact.open(released.path("ppo_policy"))
+    newer.manifest.model_copy(update={"format": 2}).write(newer.path)
+    study = RELEASE / "study.yaml"
+    for arguments in (
+        ["run", study],
+        ["status", study],
+        ["verify", "--repair"],
+        ["gc", "--delete"],
+        ["lineage", newer.path],
+    ):
+        reply = cli(*arguments)
+        assert (reply.status, "Upgrade Craftline" in reply.err, newer.path.is_dir()) == (2, True, True), arguments
+
+
+def test_one_command_rebuilds_both_views_from_the_store_alone(cli, released):
+    (home := Home.at(None)).mlflow.mkdir()
+    (home.mlflow / "mlflow.db").write_text("damaged")
+    for options in (["--fresh"], []):
+        assert cli("reindex", *options, "--json").json == {"checkpoints": 2, "materialisations": len(released.assets)}
+    assert [path.read_text() for path in home.root.glob("old-views/*/mlflow/mlflow.db")] == ["damaged"]
+    assert ["evaluation/mean" in run.data.metrics for run in runs_in(None)] == [True, True]
+    with open_instance(home) as instance:
+        for state in released.assets:
+            wanted = dg.AssetRecordsFilter(
+                dg.AssetKey(["released", state.asset]), asset_partitions=state.partition and [state.partition]
+            )
+            [record] = instance.fetch_materializations(wanted, limit=9).records
+            assert record.asset_materialization.tags["dagster/data_version"] == state.fingerprint
+
+
+def test_a_copied_or_moved_home_works_and_leaves_the_original_alone(cli, toy_run, toy_home, tmp_path, monkeypatch):
+    before = sorted(toy_run[0].rglob("*"))
+    assert cli("run", TOY, "--home", toy_home, "--set=seed=1", "--until=ppo_policy").status == 0
+    assert sorted(toy_run[0].rglob("*")) == before
+    moved = toy_home.rename(tmp_path / "déjà vu")
+    assert {row["state"] for row in cli("run", TOY, "--home", moved, "--json").json["assets"]} == {"reused"}
+    assert cli("reindex", "--home", moved).status == 0
+    assert all(run.info.artifact_uri.startswith(moved.as_uri()) for run in runs_in(moved))
+    assert all(Path(run.data.tags["craftline.path"]).is_relative_to(moved) for run in runs_in(moved))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Home.at(moved).tracking_uri)
+    assert mlflow.pyfunc.load_model("models:/toy.ppo/2").predict({"observations": np.zeros((1, 4))}).shape == (1, 3)

@@ -1,0 +1,189 @@
+"""Every setting changes the recipes that it should, what is built from those, and nothing else."""
+
+import typing
+from functools import reduce
+
+from ops.plan.assignments import KEYS
+from ops.plan.experiment import Experiment
+from ops.plan.planner import make_plan
+from ops.plan.sweeps import value_at
+from pipeline import BadInput, load_experiment
+from resources.home import Record
+from resources.models.revisions import ModelResolver, ResolvedModel
+
+EVALUATIONS = "evaluation evaluation_curve video"
+LABELS = f"hidden_states hidden_stats probes online_policy {EVALUATIONS}"
+PLAYED = f"ppo_policy trajectories prompts awr_policy online_policy {EVALUATIONS}"
+CLIP_FRAMES = "clip_policy clip_states"
+
+# For each study: settings that put the most keys in effect, and the assets whose own recipe or partitions a key
+# changes. The longest prefix counts, and a key with none must change nothing.
+STUDIES = {
+    "smoke": (
+        [
+            "ppo={bonus: rnd, resets: optimistic}",
+            "online={arms: [real], resets: optimistic}",
+            "labeller={generate_tokens: 4, temperature: 1}",
+            "player={enabled: true, form: harnessed}",
+            "evaluation={curve: 2, video: real/0}",
+        ],
+        {
+            "seed": "ppo_policy trajectories",
+            "env": PLAYED,
+            "ppo": "ppo_policy",
+            "dataset": "trajectories",
+            "dataset.shards": "trajectories returns prompts generations hidden_states",
+            "labeller": f"generations {LABELS}",
+            **{
+                f"labeller.{key}": f"prompts generations {LABELS}" for key in ("template", "every", "history", "inputs")
+            },
+            **{f"labeller.{key}": LABELS for key in ("layer", "pooling", "pool_over")},
+            "labeller.layers": "hidden_states",
+            "returns": "returns",
+            "returns.reward": "returns preference_policy",
+            "probes": "probes",
+            "awr": "awr_policy",
+            **{f"awr.{key}": "awr_policy online_policy" for key in ("width", "depth", "fusion")},
+            "awr.arms": "awr_policy evaluation evaluation_curve",
+            "awr.seeds": "awr_policy online_policy evaluation evaluation_curve",
+            "online": "online_policy",
+            "online.arms": "online_policy evaluation evaluation_curve",
+            "player": "evaluation",
+            "player.max_examples": "",  # there are none
+            "evaluation": EVALUATIONS,
+            "evaluation.curve": "awr_policy evaluation_curve",
+            "evaluation.video": "video",
+        },
+    ),
+    "skills-smoke": (
+        ["ppo={bonus: rnd, resets: optimistic}", "skills.against_ppo=true"],
+        {
+            "seed": "skill ppo_policy",
+            "env": "skill skill_evaluation ppo_policy evaluation",
+            "ppo": "skill ppo_policy",
+            **{f"ppo.{key}": "ppo_policy" for key in ("anneal", "snapshots")},
+            "skills": "skill",
+            **{f"skills.{key}": "skill skill_evaluation" for key in ("modules", "proposals")},
+            "skills.against_ppo": "ppo_policy evaluation",
+            "evaluation": "skill_evaluation evaluation",
+            "evaluation.num_envs": "evaluation",
+            **{f"evaluation.{key}": "" for key in ("curve", "video")},
+        },
+    ),
+    "clip-procgen": (
+        ["clip={arms: [lambda_1, ppg, rainbow], training: {kinds: noise}}"],
+        {
+            "env": f"{CLIP_FRAMES} clip_evaluation",
+            "ppo": "clip_policy",
+            **{
+                f"ppo.{key}": ""
+                for key in ("width", "depth", "resets", "reset_ratio", "bonus_weight", "bonus_learning_rate")
+            },
+            "clip": "clip_policy",
+            **{
+                f"clip.{key}": CLIP_FRAMES
+                for key in ("frame_size", "frame_stack", "training_levels", "held_out_share", "encoder")
+            },
+            **{f"clip.{key}": "clip_policy clip_evaluation clip_latents" for key in ("arms", "seeds")},
+            "clip.probe_states": "clip_states",
+            "clip.unseen_levels": "clip_states clip_evaluation",
+            "clip.robustness": "clip_evaluation",
+            "evaluation": "clip_evaluation",
+            **{f"evaluation.{key}": "" for key in ("curve", "video")},
+        },
+    ),
+    "preferences-demo": (
+        [
+            "preferences={methods: [direct_pref_ppo, pebble], teacher: model, model: {inputs: image}, schedule: linear, budget: 40}"
+        ],
+        {
+            "env": "preference_policy preference_evaluation",
+            "ppo": "preference_policy",
+            **{f"ppo.{key}": "" for key in ("resets", "reset_ratio", "bonus_weight", "bonus_learning_rate")},
+            "preferences": "preference_policy",
+            **{f"preferences.{key}": "preference_policy preference_evaluation" for key in ("methods", "seeds")},
+            **{f"preferences.{key}": "" for key in ("mistake_rate", "margin", "myopic_gamma", "pieces")},  # of others
+            "evaluation": "preference_evaluation",
+            **{f"evaluation.{key}": "" for key in ("curve", "video")},
+        },
+    ),
+}
+# Values to try where a type suggests none, by the key's last word.
+VALUES = {
+    "name": ["Craftax-Symbolic-v1", "other"],
+    **dict.fromkeys(["model", "revision", "rules", "goal"], ["other"]),
+    **dict.fromkeys(["seeds", "pieces"], [[5, 6, 7, 8]]),
+    **dict.fromkeys(["arms", "methods"], [["real", "baseline"], ["lambda_0"], ["sac"]]),
+    **{"layers": [[4, 6]], "template": ["full"], "video": ["ppo/0"], "start": ["awr"], "reward": ["pref_ppo/0"]},
+    **{"modules": ["classic"], "kinds": ["blur"], "severities": ["hard"], "time_limit": [150], "memory": [8]},
+    **{"cron": ["0 2 * * *"], "timezone": ["Europe/London"], "url": ["redis://localhost"]},
+}
+# These name stored things or choose whole graphs, and have tests of their own beside their ops.
+TESTED_ELSEWHERE = {
+    *("extends", "study", "dataset.imported", "dataset.with_ppo", "dataset.keep_labels", "dataset.labelled"),
+    *("dataset.played_by", "labeller.width", "labeller.backend", "player.examples", "skills.templates", "clip.resume"),
+}
+
+
+class AnyModel(ModelResolver):
+    def resolve(self, model, revision):
+        return ResolvedModel(f"{model}@{revision}", 576, 30)
+
+
+def words_of(annotation):
+    own = typing.get_args(annotation)
+    return (
+        list(own)
+        if typing.get_origin(annotation) is typing.Literal
+        else [word for part in own for word in words_of(part)]
+    )
+
+
+def candidates(experiment, key):
+    *sections, word = key.split(".")
+    field = type(reduce(getattr, sections, experiment)).model_fields[word]
+    value = value_at(experiment, key)
+    if isinstance(value, bool):
+        return [not value]
+    numbers = [value * 2, value / 2, value + 1, value + 0.5] if isinstance(value, int | float) else []
+    typed = [*VALUES.get(word, []), *numbers, *words_of(field.annotation)]
+    anything = ["2", "2G", "http://127.0.0.1:9", ["--nice"], ["report"]] if key.startswith("execution") else []
+    return [own for own in (*typed, *anything) if own != value]
+
+
+def changed_experiment(preset, settings, key):
+    for value in candidates(experiment := load_experiment(preset, settings), key):
+        text = f"[{', '.join(map(str, value))}]" if isinstance(value, list) else value
+        try:
+            changed = load_experiment(preset, [*settings, f"{key}={text}"])
+        except BadInput:
+            continue
+        if value_at(changed, key) != value_at(experiment, key):
+            return changed
+    return None
+
+
+def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
+    keys = [key for key in KEYS if key not in TESTED_ELSEWHERE and not key.startswith("execution.slurm.jobs")]
+    models, wrong, tried = AnyModel(Record(tmp_path / "models.json"), online=False), {}, set()
+    for preset, (settings, rules) in STUDIES.items():
+        before = make_plan(load_experiment(preset, settings), models).steps
+        for key in keys:
+            if (changed := changed_experiment(preset, settings, key)) is None:
+                continue
+            tried.add(key)
+            after = make_plan(changed, models).steps
+            edited = before.keys() ^ after.keys() | {
+                s for s in before.keys() & after.keys() if before[s].settings != after[s].settings
+            }
+            prefix = max((own for own in rules if f"{key}.".startswith(f"{own}.")), key=len, default=None)
+            if (assets := {slot.asset for slot in edited}) != set(rules.get(prefix, "").split()):
+                wrong[preset, key] = assets
+            for slot in (slot for slot in after if slot in before):  # inputs come first
+                inputs = [address.slot for step in (before[slot], after[slot]) for address in step.inputs]
+                edited |= {slot} if edited & set(inputs) else set()
+                assert (before[slot].fingerprint != after[slot].fingerprint) == (slot in edited), (key, slot)
+    assert wrong == {}
+    assert set(keys) - tried == set()
+    print(f"{len(tried)} settings")
+    assert {key.partition(".")[0] for key in tried} == Experiment.model_fields.keys() - {"study", "sweep"}

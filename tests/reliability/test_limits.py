@@ -1,0 +1,156 @@
+"""Past each limit the refusal is clear, and needs little memory or processor time."""
+
+import io
+import json
+import resource
+import subprocess
+import sys
+import zipfile
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from ops.dataset.returns import bootstrap_discount, return_to_go
+from ops.imports import archive
+from ops.plan.planner import Slot, Step
+from ops.ppo.settings import PpoSettings
+from pipeline import BadInput
+from pipeline.loopback import OwnPagesOnly
+from tests.helpers import CRAFTLINE
+
+ALIASES = "sweep:\n  seed: &a0 [0, 1]\n" + "".join(
+    f"  awr.{key}: &a{n + 1} [{', '.join([f'*a{n}'] * 30)}]\n"
+    for n, key in enumerate(["beta", "steps", "width", "depth", "batch_size", "learning_rate"])
+)
+EXPERIMENTS = {
+    "larger than 1 MiB": "# " + "x" * (1 << 20),
+    "nested too deeply": "seed: " + "[" * 100_000,
+    "Remove the nesting": ALIASES,
+    "unknown key awr.awr": "awr: &again {awr: *again}",
+    "more than 256 variants": "sweep:\n"
+    + "".join(f"  {key}: {list(range(1, 1000))}\n" for key in ("seed", "awr.steps", "awr.width")),
+    "more than 16 files deep": "extends: 1.yaml",
+}
+
+
+def capped(*arguments, cwd):
+    """With 1 GB for data and 20 s of the processor, which holds on a busy machine too."""
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+    done = subprocess.run([CRAFTLINE, *arguments, "--json"], capture_output=True, text=True, cwd=cwd, preexec_fn=cap)
+    assert done.returncode == 2, done.stderr
+    return json.loads(done.stdout)["error"]["message"]
+
+
+@pytest.mark.parametrize("message", EXPERIMENTS)
+def test_an_experiment_file_past_a_limit(tmp_path, message):
+    (tmp_path / "study.yaml").write_text(EXPERIMENTS[message])
+    for number in range(1, 30):
+        (tmp_path / f"{number}.yaml").write_text(f"extends: {number + 1}.yaml")
+    assert message in capped("config", "study.yaml", cwd=tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory only on Linux")
+@pytest.mark.parametrize(
+    ("shape", "is_fortran", "stated_bytes", "message"),
+    [
+        ((8, 1345), False, 1 << 40, "unpacks to 1,024.0 GiB"),
+        ((1 << 30, 1345), False, 0, "Split the file"),
+        ((1 << 20, 1345), True, 0, "Split the file"),
+    ],
+)
+def test_an_archive_past_a_limit(tmp_path, shape, is_fortran, stated_bytes, message):
+    with zipfile.ZipFile(tmp_path / "trajectories_batch_000000.npz", "w", zipfile.ZIP_DEFLATED) as packed:
+        for key in ("action", "reward", "done", "log_prob", "obs"):
+            header = {"descr": "<f4", "fortran_order": is_fortran, "shape": shape if key == "obs" else shape[:1]}
+            with packed.open(f"{key}.npy", "w") as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                member.write(bytes(4 * min(shape[0], 1 << 20)))
+        packed.infolist()[-1].file_size += stated_bytes
+    assert message in capped("import", ".", "--name=old", "--num-envs=1", cwd=tmp_path)
+
+
+@given(
+    arrays.arrays(
+        st.sampled_from(["<f2", ">f4", "u1", "<i8", "?"]),
+        arrays.array_shapes(min_dims=1, max_dims=3),
+        elements=st.integers(0, 1),
+    ),
+    st.booleans(),
+    st.integers(1, 200),
+    st.integers(0, 10_000),
+)
+def test_the_npz_reader_agrees_with_numpy_and_a_changed_byte_never_changes_its_numbers(array, is_fortran, block, place):
+    np.savez_compressed(file := io.BytesIO(), values=np.asfortranarray(array) if is_fortran else array)
+    harmed = bytearray(file.getvalue())
+    harmed[place % len(harmed)] ^= 0x10
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(archive, "BLOCK_BYTES", block)
+        with archive.open_archive(file) as opened:
+            np.testing.assert_array_equal(opened.whole("values"), array)
+        with suppress(BadInput), archive.open_archive(io.BytesIO(harmed)) as opened:
+            np.testing.assert_array_equal(opened.whole("values"), array)
+
+
+@given(st.lists(st.floats(-100, 100, width=32), min_size=1, max_size=40), st.floats(0, 1), st.booleans())
+def test_returns_obey_bellmans_equation_through_the_last_observation(rewards, gamma, terminated):
+    last_value = 7.0
+    targets = return_to_go(np.array(rewards), gamma) + bootstrap_discount(len(rewards), terminated, gamma) * last_value
+    following = [*targets[1:], 0 if terminated else last_value]
+    np.testing.assert_allclose(targets, np.array(rewards) + gamma * np.array(following), atol=1e-9)
+
+
+PPO = st.fixed_dictionaries(
+    {},
+    optional={
+        "width": st.integers(511, 513),
+        "gamma": st.sampled_from([0.0, -0.0, 0.99, 1]),
+        "memory": st.integers(0, 1),
+    },
+)
+
+
+@given(PPO, PPO)
+def test_fingerprints_are_equal_exactly_when_the_settings_are_however_they_are_typed(first, second):
+    typed = {key: f"{value:e}" for key, value in reversed(second.items())}
+    steps = [Step(Slot("ppo_policy", None), PpoSettings(**own), (), {}) for own in (first, typed)]
+    defaults = {"width": 512, "gamma": 0.99, "memory": 0}
+    assert (steps[0].fingerprint == steps[1].fingerprint) == (defaults | first == defaults | second)
+
+
+@pytest.mark.parametrize("kind", ["http", "websocket"])
+@pytest.mark.parametrize(
+    ("headers", "is_served"),
+    [
+        ({}, True),
+        ({"origin": "http://127.0.0.1:3000", "sec-fetch-site": "same-origin"}, True),
+        ({"host": "localhost:9000", "origin": "http://localhost:9000"}, True),
+        ({"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}, True),
+        ({"sec-fetch-site": "cross-site", "sec-fetch-dest": "image"}, False),
+        ({"origin": "http://127.0.0.1:8888"}, False),
+        ({"origin": "null"}, False),
+        ({"host": "example.invalid", "origin": "http://example.invalid"}, False),
+        ({"host": "["}, False),
+    ],
+)
+def test_a_local_page_serves_only_itself_and_links_to_it(kind, headers, is_served):
+    reached, sent = [], []
+
+    async def app(*_):
+        reached.append(True)
+
+    async def send(message):
+        sent.append(message)
+
+    raw = [(key.encode(), value.encode()) for key, value in ({"host": "127.0.0.1:3000"} | headers).items()]
+    ran = OwnPagesOnly(app)({"type": kind, "path": "/", "headers": raw}, None, send)
+    with suppress(StopIteration):  # nothing in it waits, so it needs no event loop
+        ran.send(None)
+    assert (bool(reached), bool(sent)) == (is_served, not is_served)

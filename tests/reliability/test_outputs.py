@@ -1,0 +1,110 @@
+"""An op's output on a fixed input may change only with its code version, or stores would mix old and new.
+
+Digests differ between processors, so each file is reduced to a few sums. After raising a `code_version`, record them
+again with `RECORD=1 ALL=1 pytest tests/reliability/test_outputs.py`.
+"""
+
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+from ops.plan.graph import GRAPH, OPS
+from resources.store.arrays import StoredArray
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table
+from resources.store.tensors import read_tensors
+from tests.helpers import TOYS, build
+from tests.ops.clip.tiny import TINY, tiny_encoder
+from tests.pipeline.data.old_files import real_play, save
+from tests.reliability.test_damage import EVERY_ASSET
+
+RECORDED = Path(__file__).with_name("outputs.json")
+SKILL = ("skills={proposals: 0, success_state_rate: 0, steps_per_skill: 2048}",)
+PEBBLE = ("preferences={methods: pebble, budget: 4}", "ppo.total_steps=512")
+
+
+def sums(artifact, name):
+    """Of magnitudes, so that rounding can't cancel, and of the text's checksums."""
+    if name.endswith(".safetensors"):
+        return [sum(np.abs(array.astype(float)).sum() for array in read_tensors(artifact, name).values())]
+    if name.endswith(".parquet"):
+        return [
+            column.cast(pl.Float64).abs().sum()
+            if column.dtype.is_numeric()
+            else zlib.crc32(str(column.to_list()).encode())
+            for column in read_table(artifact, name)
+        ]
+    if name.endswith("zarr.json") and json.loads(artifact.read_bytes(name))["node_type"] == "array":
+        return [np.abs(StoredArray(artifact, name.removesuffix("/zarr.json"))[:].astype(float)).sum()]
+    if name.endswith(".json"):
+        numbers = []
+        json.loads(artifact.read_bytes(name), parse_float=numbers.append, parse_int=numbers.append)
+        return [len(numbers), np.abs(np.array(numbers, float)).sum()]
+    return []
+
+
+def sketch(artifact):
+    names = [name for name in artifact.manifest.files if not re.search(r"zarr/.*(?<!zarr\.json)$", name)]
+    return {name: [float(f"{total:.7g}") for total in sums(artifact, name)] for name in names}
+
+
+def is_alike(old, new):
+    return old.keys() == new.keys() and all(
+        len(old[name]) == len(new[name]) and np.allclose(old[name], new[name], rtol=2e-3, atol=1e-4) for name in old
+    )
+
+
+def unexplained(recorded, now):
+    """Assets whose output differs, though neither their own version nor that of an input does."""
+    raised = set()
+    for asset in (asset for asset in OPS if asset in now):
+        is_raised = recorded.get(asset, {}).get("code_version") != now[asset]["code_version"]
+        raised |= {asset} if is_raised or raised & {edge.asset for edge in GRAPH[asset].inputs} else set()
+    return [
+        asset for asset in now if asset not in raised and not is_alike(recorded[asset]["files"], now[asset]["files"])
+    ], raised
+
+
+@pytest.mark.slow
+def test_no_ops_output_has_changed_without_its_code_version(cli, tmp_path):
+    clip = (*TINY, tiny_encoder(tmp_path / "encoder"), f"env.name={TOYS}:ColourSigns", "clip.arms=lambda_0.1")
+    [imported] = cli("import", save(tmp_path / "old", real_play(), [0]), "--name=old", "--json").json["paths"]
+    builds = [
+        build(tmp_path, *EVERY_ASSET),
+        build(tmp_path, *SKILL, source="skills-smoke"),
+        build(tmp_path, *SKILL, "study=main", "dataset.played_by=skills", until="skill_policy", source="skills-smoke"),
+        build(tmp_path, *clip, source="clip-smoke"),
+        build(tmp_path, *PEBBLE, source="preferences-smoke"),
+        {"imported": Artifact.open(imported)},
+    ]
+    artifacts = {own.manifest.asset: own for built in reversed(builds) for own in reversed(built.values())}
+    assert artifacts.keys() == GRAPH.keys()
+    now = {asset: {"code_version": OPS[asset][1], "files": sketch(artifacts[asset])} for asset in GRAPH}
+    recorded = json.loads(RECORDED.read_text())
+    changed, raised = unexplained(recorded, now)
+    assert {asset: now[asset] for asset in changed} == {asset: recorded[asset] for asset in changed}, (
+        "Raise the code_version."
+    )
+    if os.environ.get("RECORD"):
+        RECORDED.write_text(
+            "{\n" + ",\n".join(f"{json.dumps(a)}: {json.dumps(own)}" for a, own in now.items()) + "\n}\n"
+        )
+    else:
+        assert raised == set(), "Record the new outputs, as this file's docstring says."
+
+
+def test_a_changed_output_is_caught_unless_its_version_or_an_inputs_was_raised():
+    def outputs(version, total):
+        return {
+            "trajectories": {"code_version": version, "files": {}},
+            "returns": {"code_version": 1, "files": {"a": [total]}},
+        }
+
+    assert unexplained(outputs(1, 100), outputs(1, 100.01))[0] == unexplained(outputs(1, 100), outputs(2, 101))[0] == []
+    assert unexplained(outputs(1, 100), outputs(1, 101))[0] == ["returns"]
