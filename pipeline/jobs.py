@@ -19,7 +19,7 @@ from ops.cluster.executor import Settled
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
 from resources.dagster_instance import EXPERIMENT_TAG, PROCESS_TAG
-from resources.errors import CraftlineError, one_line
+from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
 from resources.processes import this_process
 from resources.progress import say
 
@@ -132,6 +132,8 @@ def _build_step(context: dg.OpExecutionContext, session: Session, settled: Settl
 def _explained(error: Exception) -> CraftlineError:
     if isinstance(error, CraftlineError):
         return error
+    if is_disk_full(error):
+        return DiskFull()
     file = error.filename if isinstance(error, OSError) else None
     return CraftlineError(f"{one_line(error)}. The traceback is in the run's log, in `craftline ui`.", file=file)
 

@@ -1,16 +1,21 @@
 """Running the whole-graph job in this process, on the home's Dagster instance."""
 
-from contextlib import closing
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import dagster as dg
+import sqlalchemy.exc
 
 from assets.session import Session
 from ops.plan.agenda import Agenda
 from pipeline.jobs import build_job
 from resources.dagster_instance import PROCESS_TAG, open_instance
+from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
 from resources.processes import this_process
 from resources.progress import say
 
+NEARLY_FULL_BYTES = 1 << 20
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -18,7 +23,7 @@ def run_in_process(agenda: Agenda) -> None:
     """Outcomes are recorded in `agenda`."""
     name = agenda.plan.experiment.name
     say(f"{name}: {len(agenda.to_build)} of {len(agenda.plan.slots)} artifacts to build, in {agenda.home.root}")
-    with closing(Session(agenda)) as session:
+    with _explaining_the_database(agenda), closing(Session(agenda)) as session:
         session.prepare(agenda.to_build)  # before the run, so that bad input leaves no failed run behind
         job = build_job(session.experiment, dg.ResourceDefinition.hardcoded_resource(lambda _: session))
         with open_instance(agenda.home) as instance:
@@ -29,3 +34,15 @@ def run_in_process(agenda: Agenda) -> None:
             except dg.Failure:
                 if not agenda.errors:
                     raise
+
+
+@contextmanager
+def _explaining_the_database(agenda: Agenda) -> Iterator[None]:
+    try:
+        yield
+    except sqlalchemy.exc.DatabaseError as error:
+        # SQLite often says only "disk I/O error".
+        if is_disk_full(error) or shutil.disk_usage(agenda.home.root).free < NEARLY_FULL_BYTES:
+            raise DiskFull from error
+        problem = f"Dagster's database can't be used ({one_line(error)}). Run `craftline reindex --fresh`."
+        raise CraftlineError(problem, file=agenda.home.dagster) from error

@@ -32,6 +32,24 @@ class Damage(CraftlineError):
         self.problem = problem
 
 
+class DiskFull(CraftlineError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The disk is full, or your quota is. Free some space, as with `craftline gc --delete`, "
+            "and run the same command to carry on.",
+            field="home",
+        )
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether it, or what led to it, says so. Each library has its own way of saying it."""
+    while error is not None:
+        if any(words in str(error) for words in ("No space left on device", "disk is full", "Disk quota exceeded")):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def one_line(error: BaseException) -> str:
     """Another library's exception, short enough to quote in a message."""
     text = " ".join(str(error).split()).rstrip(".")

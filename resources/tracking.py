@@ -6,6 +6,7 @@ Every call can be repeated, and finishes what an interrupted one began.
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from resources.errors import BadInput, one_line
+from resources.errors import BadInput, DiskFull, is_disk_full, one_line
 from resources.files import sha256_of_json
 from resources.home import DEFAULT_MLFLOW_PORT, Home
 from resources.moved_tracking import follow_move
@@ -51,15 +52,20 @@ class Tracker:
         self._lock = FileLock(home.mlflow / "lock")
         try:
             with self._lock:
+                if is_own := not os.environ.get("MLFLOW_TRACKING_URI"):
+                    _create_whole(home.mlflow / "mlflow.db")
                 self._client = MlflowClient(self._uri, registry_uri=self._uri)
                 self._client.search_experiments(max_results=1)
-                if not os.environ.get("MLFLOW_TRACKING_URI"):
+                if is_own:
                     follow_move(home)
         except Exception as error:  # MLflow passes on errors from SQLAlchemy and from HTTP
+            if is_disk_full(error):
+                raise DiskFull from error
             password = urlsplit(self._uri).password
             cause = one_line(error).replace(password, "***") if password else one_line(error)
             raise BadInput(
-                f"MLflow can't be used ({cause}). Check MLFLOW_TRACKING_URI, or unset it to use the home.",
+                f"MLflow can't be used ({cause}). Check MLFLOW_TRACKING_URI, or unset it to use the home. "
+                "If the home's database is damaged, run `craftline reindex --fresh`.",
                 field="MLFLOW_TRACKING_URI",
             ) from error
 
@@ -217,6 +223,17 @@ class Tracker:
                 raise
         tags = {"fingerprint": checkpoint.manifest.fingerprint, "checkpoint": checkpoint.manifest.name}
         self._client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
+
+
+def _create_whole(database: Path) -> None:
+    """Under another name first. MLflow can never open one whose creation was cut short."""
+    if database.exists():
+        return
+    for left in database.parent.glob(".unfinished-*"):
+        left.unlink()
+    unfinished = database.with_name(f".unfinished-{uuid.uuid4().hex}.db")
+    MlflowClient(f"sqlite:///{unfinished}")
+    unfinished.rename(database)
 
 
 def _all_pages(search: Callable[[str | None], Any]) -> list[Any]:

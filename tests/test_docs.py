@@ -48,6 +48,7 @@ def test_links_lead_somewhere(page):
         ("agents.md", "study"),
         ("playing.md", "study"),
         ("skills.md", "study"),
+        ("tutorial.md", "layers"),
         ("clip.md", "study"),
         ("preferences.md", "study"),
         ("experiments.md", "my-study"),

@@ -9,7 +9,7 @@ import click
 
 from pipeline.cli import artifacts, cluster, data, experiments, playing
 from pipeline.cli.output import Output
-from resources.errors import BadInput, CraftlineError
+from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
 
 INTERRUPTED = 130
 
@@ -43,8 +43,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except CraftlineError as error:
         return output.failure(error)
-    except OSError as error:
-        return output.failure(CraftlineError(f"{error}.", file=error.filename))
+    except Exception as error:
+        if is_disk_full(error):
+            return output.failure(DiskFull())
+        if isinstance(error, OSError):
+            return output.failure(CraftlineError(f"{error}.", file=error.filename))
+        raise
 
 
 def _warnings_to_stderr() -> logging.Handler:

@@ -3,10 +3,11 @@ extends: clip-minigrid
 env:
   name: MiniGrid-DoorKey-5x5-v0
 ppo:
-  total_steps: 98_304
+  total_steps: 81_920
   num_envs: 16
   rollout_steps: 32
-  learning_rate: 1e-3
+  learning_rate: 6e-4
+  entropy_weight: 0.05 # keeps it exploring until the first rewards
   gamma: 0.95
   snapshots: 2
 clip:

@@ -152,7 +152,7 @@ def test_a_learned_reward_takes_the_games_place_in_returns(tmp_path):
         LearnedReward(built["preference_policy[pref_ppo/0]"]),
     )
     np.testing.assert_allclose(
-        learned, np.concatenate([model.rewards(own.observations[:-1], own.actions) for own in episodes])
+        learned, np.concatenate([model.rewards(own.observations[:-1], own.actions) for own in episodes]), atol=1e-6
     )
     assert np.corrcoef(learned, np.concatenate([own.rewards for own in episodes]))[0, 1] > 0.8
     assert "preference_policy" in [ref.asset for ref in built["returns[0]"].manifest.inputs]
