@@ -54,6 +54,7 @@ bench: setup ## Time each stage beside its baseline. ARGS takes stages, --json a
 
 reproduce: setup ## Measure the docs' other figures
 	$(BIN)/python -m benchmarks.reproduce
+	KILLS=30 ALL=1 $(BIN)/pytest tests/reliability/test_crashes.py -k killed
 
 pins: ## Rewrite constraints.txt from .venv
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.tmp

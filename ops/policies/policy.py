@@ -83,8 +83,8 @@ class Policy:
     ) -> tuple[np.ndarray, np.ndarray | None, tuple[int, ...]]:
         """As rows, with the shape that they came in."""
         card = self.card
-        if card.frame_shape and (observations := np.asarray(observations)).dtype == np.uint8:
-            observations = observations / np.float32(255)
+        if card.frame_shape and np.asarray(observations).dtype == np.uint8:
+            observations = np.asarray(observations) / np.float32(255)
         if card.frame_shape and np.shape(observations)[-3:] == card.frame_shape:
             observations = np.reshape(observations, (*np.shape(observations)[:-3], card.observation_size))
         rows, leading = _as_rows(observations, card.observation_size, "observations")

@@ -49,7 +49,7 @@ def build(job: Job[ReportRecipe]) -> Summary:
     closed = [f"{method} {arms[method]['gap_closed']['mean']:.0%}" for method in compared if arms[method]["gap_closed"]]
     summary: dict[str, Any] = {
         "study": PREFERENCES,
-        "explanation": f"Share closed of the gap from random play to the same learner on the true reward: {', '.join(closed)}."
+        "explanation": f"Gap closed, from random play to the same learner on the true reward: {', '.join(closed)}."
         if closed
         else "A gap needs a method and its learner on the true reward, which must beat random play.",
         "arms": arms,

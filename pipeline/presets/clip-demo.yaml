@@ -3,7 +3,7 @@ extends: clip-minigrid
 env:
   name: MiniGrid-DoorKey-5x5-v0
 ppo:
-  total_steps: 81_920
+  total_steps: 131_072
   num_envs: 16
   rollout_steps: 32
   learning_rate: 6e-4

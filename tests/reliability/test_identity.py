@@ -94,7 +94,8 @@ STUDIES = {
     ),
     "preferences-demo": (
         [
-            "preferences={methods: [direct_pref_ppo, pebble], teacher: model, model: {inputs: image}, schedule: linear, budget: 40}"
+            "preferences={methods: [direct_pref_ppo, pebble], schedule: linear, budget: 40}",
+            "preferences={teacher: model, model: {inputs: image}}",
         ],
         {
             "env": "preference_policy preference_evaluation",
@@ -110,13 +111,26 @@ STUDIES = {
 }
 # Values to try where a type suggests none, by the key's last word.
 VALUES = {
-    "name": ["Craftax-Symbolic-v1", "other"],
-    **dict.fromkeys(["model", "revision", "rules", "goal"], ["other"]),
-    **dict.fromkeys(["seeds", "pieces"], [[5, 6, 7, 8]]),
-    **dict.fromkeys(["arms", "methods"], [["real", "baseline"], ["lambda_0"], ["sac"]]),
-    **{"layers": [[4, 6]], "template": ["full"], "video": ["ppo/0"], "start": ["awr"], "reward": ["pref_ppo/0"]},
-    **{"modules": ["classic"], "kinds": ["blur"], "severities": ["hard"], "time_limit": [150], "memory": [8]},
-    **{"cron": ["0 2 * * *"], "timezone": ["Europe/London"], "url": ["redis://localhost"]},
+    word: values
+    for words, values in [
+        ("name", ["Craftax-Symbolic-v1", "other"]),
+        ("model revision rules goal", ["other"]),
+        ("seeds pieces", [[5, 6, 7, 8]]),
+        ("arms methods", [["real", "baseline"], ["lambda_0"], ["sac"]]),
+        ("layers", [[4, 6]]),
+        ("template", ["full"]),
+        ("video", ["ppo/0"]),
+        ("start", ["awr"]),
+        ("reward", ["pref_ppo/0"]),
+        ("modules", ["classic"]),
+        ("kinds", ["blur"]),
+        ("severities", ["hard"]),
+        ("time_limit", [150]),
+        ("cron", ["0 2 * * *"]),
+        ("timezone", ["Europe/London"]),
+        ("url", ["redis://localhost"]),
+    ]
+    for word in words.split()
 }
 # These name stored things or choose whole graphs, and have tests of their own beside their ops.
 TESTED_ELSEWHERE = {

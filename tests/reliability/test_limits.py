@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import requests
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -154,3 +155,17 @@ def test_a_local_page_serves_only_itself_and_links_to_it(kind, headers, is_serve
     with suppress(StopIteration):  # nothing in it waits, so it needs no event loop
         ran.send(None)
     assert (bool(reached), bool(sent)) == (is_served, not is_served)
+
+
+def test_a_local_page_refuses_a_long_or_foreign_request(tmp_path):
+    with subprocess.Popen(
+        [CRAFTLINE, "prefer", "--home", tmp_path, "--json"], stdout=subprocess.PIPE, text=True
+    ) as page:
+        try:
+            url, look = json.loads("".join(page.stdout.readline() for _ in range(3)))["url"], b'{"look": true}'
+            assert requests.post(url, look).json() == {"query": None}
+            assert requests.post(url, look + b" " * (1 << 16)).status_code == 413
+            assert requests.post(url, b"[" * 60_000).status_code == 400
+            assert requests.post(url, look, headers={"Origin": "http://example.invalid"}).status_code == 403
+        finally:
+            page.terminate()
