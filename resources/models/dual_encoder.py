@@ -11,7 +11,7 @@ from PIL import Image
 
 from resources.devices import torch_device
 from resources.errors import BadInput, one_line
-from resources.models.revisions import is_folder
+from resources.models.revisions import where_from
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class DualEncoder:
     def __init__(self, model: str, revision: str | None, device: str, field: str) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        source: dict[str, Any] = {} if is_folder(model) else {"revision": revision}
+        source = where_from(model, revision)
         try:
             network, loading = transformers.AutoModel.from_pretrained(
                 model, dtype=torch.float32, output_loading_info=True, **source

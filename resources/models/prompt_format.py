@@ -9,7 +9,7 @@ from typing import Any
 
 from resources.errors import BadInput, one_line
 from resources.models.labeller import LabellerConfig
-from resources.models.revisions import is_folder
+from resources.models.revisions import where_from
 
 # Some chat templates state today's date, which would change the labels every midnight.
 _FIXED_DATE = datetime(2025, 1, 1)
@@ -22,8 +22,7 @@ def refuse_model(config: LabellerConfig, problem: str) -> BadInput:
 
 def source_of(config: LabellerConfig) -> dict[str, Any]:
     """Arguments for `from_pretrained`."""
-    revision = {} if is_folder(config.model) else {"revision": config.revision}
-    return {"trust_remote_code": config.trust_remote_code, **revision}
+    return {"trust_remote_code": config.trust_remote_code, **where_from(config.model, config.revision)}
 
 
 class PromptFormat:

@@ -1,5 +1,6 @@
 """From a model's name to the exact weights that it means, without importing torch."""
 
+import functools
 import json
 import logging
 import re
@@ -36,6 +37,21 @@ class NotOnHub(BadInput):
 
 def is_folder(model: str) -> bool:
     return Path(model).is_absolute()
+
+
+@functools.cache
+def where_from(model: str, revision: str | None) -> dict[str, Any]:
+    """For `from_pretrained`. With no network, it would retry each file that a model lacks for minutes."""
+    if is_folder(model):
+        return {}
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # noqa: BLE001 - any refusal is left for the load itself to explain
+        if getattr(error, "response", None) is None and _from_download_cache(model, revision or "main"):
+            return {"revision": revision, "local_files_only": True}
+    return {"revision": revision}
 
 
 class ModelResolver:

@@ -110,6 +110,7 @@ class VllmLabeller:
     def _start(self, runner: str) -> Any:
         config, prompt_format = self._config, self._requests.format
         options: dict[str, Any] = source_of(config)
+        options.pop("local_files_only", None)  # vLLM has only HF_HUB_OFFLINE
         if "revision" in options:
             options["tokenizer_revision"] = options["revision"]
         if runner == "pooling":
