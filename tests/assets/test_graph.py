@@ -65,6 +65,49 @@ def test_the_graph_is_as_designed(tmp_path):
     assert all(check.blocking for asset in definitions.assets for check in asset.check_specs)
 
 
+@pytest.mark.parametrize(
+    ("study", "expected"),
+    [
+        (
+            "skills",
+            {
+                "skill": [],
+                "skill_evaluation": ["skill"],
+                "skills_report": ["evaluation", "skill", "skill_evaluation"],
+            },
+        ),
+        (
+            "clip",
+            {
+                "clip_policy": [],
+                "clip_evaluation": ["clip_policy"],
+                "clip_states": [],
+                "clip_latents": ["clip_policy", "clip_states"],
+                "clip_report": ["clip_evaluation", "clip_latents", "clip_policy", "clip_states"],
+            },
+        ),
+        (
+            "preferences",
+            {
+                "preference_policy": [],
+                "preference_evaluation": ["preference_policy"],
+                "preferences_report": ["preference_evaluation", "preference_policy"],
+            },
+        ),
+    ],
+)
+def test_each_further_study_is_a_group_of_its_own(tmp_path, study, expected):
+    dg.Definitions.validate_loadable(definitions := build_definitions(f"{study}-demo", Home.at(tmp_path)))
+    nodes = [node for node in definitions.resolve_asset_graph().asset_nodes if node.group_name == study]
+    assert {node.key.path[1]: sorted(parent.path[1] for parent in node.parent_keys) for node in nodes} == expected
+
+
+def test_a_launchpad_override_can_bring_in_another_study(launch, toy_home):
+    overrides = ["study=preferences", "preferences={methods: ppo, seeds: 0, curve_episodes: 1}"]
+    assert launch(overrides=overrides).success
+    assert status(load_experiment(TOY, overrides), toy_home).summary["study"] == "preferences"
+
+
 def test_a_command_line_run_is_in_dagsters_history_with_versions_metadata_and_checks(toy_run):
     home, result = toy_run
     with open_instance(Home.at(home)) as instance:

@@ -131,7 +131,7 @@ def test_each_learner_learns_to_read_a_frame_but_not_without_the_reward(tmp_path
         f"clip.arms={arm}",
         "ppo={total_steps: 1536, rollout_steps: 16, epochs: 3, gamma: 0.3, learning_rate: 3e-4, anneal: false}",
     )
-    rainbow = "clip.rainbow={learning_rate: 5e-4, multi_step: 1, value_range: 2, replay_period: 2, capacity: 999}"
+    rainbow = "clip.rainbow={multi_step: 1, value_range: 2, replay_period: 2, capacity: 999, warm_up: 256, noise: 0.5}"
     signs, right = np.broadcast_to(np.eye(3)[:, None, None], (3, 36, 36, 3)), {}
     for game in ("ColourSigns", "UnpaidColourSigns"):
         own = (f"env.name={TOYS}:{game}", "execution.checkpoint_seconds=99")
