@@ -74,6 +74,8 @@ class Archive:
         if dtype.hasobject or not count * row_bytes:
             raise BadFile(self.path, f"{key} {'needs pickle' if dtype.hasobject else 'is empty'}")
         size = count if is_fortran else max(BLOCK_BYTES // row_bytes, 1)
+        if count * row_bytes > self._archive.getinfo(f"{key}.npy").file_size:
+            raise BadFile(self.path, f"{key} is shorter than its header says")
         if count > MAX_ROWS or size * row_bytes > MAX_BYTES_AT_ONCE:
             limits = f"{MAX_ROWS:,} rows, read {MAX_BYTES_AT_ONCE >> 30} GiB at a time"
             raise BadFile(self.path, f"{key} has shape {shape}, and the limit is {limits}. Split the file")

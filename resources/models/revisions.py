@@ -41,7 +41,7 @@ def is_folder(model: str) -> bool:
 
 @functools.cache
 def where_from(model: str, revision: str | None) -> dict[str, Any]:
-    """For `from_pretrained`. With no network, it would retry each file that a model lacks for minutes."""
+    """For `from_pretrained`. With no network, it retries each file that a model lacks for minutes."""
     if is_folder(model):
         return {}
     from huggingface_hub import HfApi

@@ -63,18 +63,18 @@ def test_an_experiment_file_past_a_limit(tmp_path, message):
     ("shape", "is_fortran", "stated_bytes", "message"),
     [
         ((8, 1345), False, 1 << 40, "unpacks to 1,024.0 GiB"),
-        ((1 << 30, 1345), False, 0, "Split the file"),
-        ((1 << 20, 1345), True, 0, "Split the file"),
+        ((1 << 25, 1345), False, 0, "Split the file"),
+        ((1 << 21, 1345), True, 0, "Split the file"),
     ],
 )
 def test_an_archive_past_a_limit(tmp_path, shape, is_fortran, stated_bytes, message):
     with zipfile.ZipFile(tmp_path / "trajectories_batch_000000.npz", "w", zipfile.ZIP_DEFLATED) as packed:
         for key in ("action", "reward", "done", "log_prob", "obs"):
-            header = {"descr": "<f4", "fortran_order": is_fortran, "shape": shape if key == "obs" else shape[:1]}
+            header = {"descr": "|u1", "fortran_order": is_fortran, "shape": shape if key == "obs" else shape[:1]}
             with packed.open(f"{key}.npy", "w") as member:
                 np.lib.format.write_array_header_1_0(member, header)
-                member.write(bytes(4 * min(shape[0], 1 << 20)))
-        packed.infolist()[-1].file_size += stated_bytes
+                member.write(bytes(shape[0]))
+        packed.infolist()[-1].file_size += stated_bytes or shape[0] * (shape[1] - 1)
     assert message in capped("import", ".", "--name=old", "--num-envs=1", cwd=tmp_path)
 
 

@@ -15,6 +15,7 @@ import polars as pl
 import pytest
 
 from ops.plan.graph import GRAPH, OPS
+from ops.settings import flatten
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
@@ -54,6 +55,12 @@ def sketch(artifact):
     return {name: [float(f"{total:.7g}") for total in sums(artifact, name)] for name in names}
 
 
+def numbers_in(artifact):
+    """A checksum of its numeric settings. A retuned preset is another input, and no change of code."""
+    numbers = [value for value in flatten(artifact.manifest.settings).values() if isinstance(value, int | float)]
+    return zlib.crc32(str(numbers).encode())
+
+
 def is_alike(old, new):
     return old.keys() == new.keys() and all(
         len(old[name]) == len(new[name]) and np.allclose(old[name], new[name], rtol=2e-3, atol=1e-4) for name in old
@@ -64,7 +71,7 @@ def unexplained(recorded, now):
     """Assets whose output differs, though neither their own version nor that of an input does."""
     raised = set()
     for asset in (asset for asset in OPS if asset in now):
-        is_raised = recorded.get(asset, {}).get("code_version") != now[asset]["code_version"]
+        is_raised = any(recorded.get(asset, {}).get(key) != now[asset].get(key) for key in ("code_version", "settings"))
         raised |= {asset} if is_raised or raised & {edge.asset for edge in GRAPH[asset].inputs} else set()
     return [
         asset for asset in now if asset not in raised and not is_alike(recorded[asset]["files"], now[asset]["files"])
@@ -85,7 +92,14 @@ def test_no_ops_output_has_changed_without_its_code_version(cli, tmp_path):
     ]
     artifacts = {own.manifest.asset: own for built in reversed(builds) for own in reversed(built.values())}
     assert artifacts.keys() == GRAPH.keys()
-    now = {asset: {"code_version": OPS[asset][1], "files": sketch(artifacts[asset])} for asset in GRAPH}
+    now = {
+        asset: {
+            "code_version": OPS[asset][1],
+            "settings": numbers_in(artifacts[asset]),
+            "files": sketch(artifacts[asset]),
+        }
+        for asset in GRAPH
+    }
     recorded = json.loads(RECORDED.read_text())
     changed, raised = unexplained(recorded, now)
     assert {asset: now[asset] for asset in changed} == {asset: recorded[asset] for asset in changed}, (

@@ -101,4 +101,5 @@ def test_replies_match_and_keep_to_their_choices(text):
     questions = [Question(prompt.text, 0, NEW_TOKENS) for prompt in text.prompts]
     with started(config) as replier:
         assert replier.reply(questions) == TransformersReplier(config).reply(questions)
-        assert set(replier.reply([q._replace(max_tokens=24, choices=choices) for q in questions])) <= set(choices)
+        replies = replier.reply([q._replace(max_tokens=24, choices=choices) for q in questions])
+        assert {reply.text for reply in replies} <= set(choices)

@@ -116,4 +116,4 @@ def test_the_players_openai_back_end_replies_as_transformers_does_and_keeps_to_i
         config = text.config("last", "generated", connection=Connection(address))
         assert OpenAiReplier(config).reply(questions) == TransformersReplier(config).reply(questions)
         replies = OpenAiReplier(config).reply([q._replace(max_tokens=64, choices=choices) for q in questions])
-    assert set(replies) <= set(choices)
+    assert {reply.text for reply in replies} <= set(choices)

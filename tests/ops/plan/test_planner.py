@@ -2,7 +2,7 @@ from typing import Annotated
 
 import pytest
 
-from ops.plan.graph import GRAPH
+from ops.plan.graph import GRAPH, partitions_along
 from ops.plan.planner import make_plan
 from ops.settings import AddedLater, Settings
 from pipeline import BadInput, load_experiment
@@ -128,7 +128,10 @@ def test_until_plans_only_ancestors_and_never_asks_about_the_model(plan):
 
 def test_every_asset_comes_after_its_inputs():
     order = list(GRAPH)
-    assert all(order.index(edge.asset) < order.index(kind.name) for kind in GRAPH.values() for edge in kind.inputs)
+    late = {(k.name, e.asset) for k in GRAPH.values() for e in k.inputs if order.index(e.asset) >= order.index(k.name)}
+    assert late == {("skill", "skill")}
+    [chain] = GRAPH["skill"].inputs
+    assert partitions_along(chain, load_experiment("skills-demo"), "2") == ["0", "1"]
 
 
 @pytest.mark.parametrize(

@@ -162,5 +162,6 @@ def test_a_real_model_keeps_to_its_choices_and_replies_alike_alone_and_in_a_batc
     )
     plain = start_replier("player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix="Never. ")
     assert together == [plain.reply([question])[0] for question in questions]
-    assert "Paris" in together[0]
-    assert set(together[1::2]) <= set(choices)
+    assert "Paris" in together[0].text
+    assert {reply.text for reply in together[1::2]} <= set(choices)
+    assert 8 < together[0].tokens < len(questions[0].text)

@@ -9,8 +9,9 @@ import torch
 from ops.envs.worlds import Worlds, replay
 from ops.ppo.bonuses import RIDGE, elliptical_bonuses
 from ops.ppo.collector import Playing, ScanCollector
+from ops.ppo.distributions import log_prob_of
 from ops.ppo.layers import Gru
-from ops.ppo.network import ActorCritic, forward, log_prob_of
+from ops.ppo.network import ActorCritic, forward
 from ops.ppo.rollout import Rollout, estimate_bonus_advantages
 from ops.ppo.settings import PpoSettings
 from ops.ppo.trainer import PpoTrainer
