@@ -15,7 +15,6 @@ ON_CRAFTAX = (
     "preferences={methods: pref_ppo, seeds: [0], teacher: model, pairs: 60, budget: 60, segment_steps: 40}",
     "preferences.model={moments: 2, dtype: bfloat16}",
 )
-JUDGES = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 
 
 def pendulum(folder: Path) -> None:
@@ -26,9 +25,7 @@ def pendulum(folder: Path) -> None:
 
 
 def judge(folder: Path) -> None:
-    for model in JUDGES:
-        summary = summary_of("preferences-demo", folder, *ON_CRAFTAX, f"preferences.model.model={model}")
-        print(summary["arms"]["pref_ppo"]["teacher"], flush=True)
+    print(summary_of("preferences-demo", folder, *ON_CRAFTAX)["arms"]["pref_ppo"]["teacher"])
 
 
 def sac(_: Path) -> None:
