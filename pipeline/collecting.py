@@ -35,8 +35,7 @@ class Collection:
 def collect(
     home: Home, keep: Sequence[Experiment], *, forget: Sequence[str], unregister: bool, delete: bool
 ) -> Collection:
-    if not home.root.is_dir():
-        raise BadInput(f"There is no home at {home.root}. Name one with --home.", file=home.root, field="home")
+    home.require_present()
     forgotten, tracker = _named(home, forget), _tracker(home)
     plans = [survey_of(variant, home).plan for experiment in keep for variant in variants_of(experiment)]
     wanted = {key for plan in plans for key in plan.artifacts}

@@ -10,7 +10,6 @@ from assets.events import materialisation
 from assets.metadata import metadata_of
 from assets.tracking import track
 from resources.dagster_instance import open_instance
-from resources.errors import BadInput
 from resources.files import write_atomically
 from resources.home import Home
 from resources.reported import Reported
@@ -28,8 +27,7 @@ class Reindexed(NamedTuple):
 
 def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
     """What a view already has is left alone. Dagster gets each experiment's last plan, and MLflow every checkpoint."""
-    if not home.root.is_dir():
-        raise BadInput(f"There is no home at {home.root}. Name one with --home.", file=home.root, field="home")
+    home.require_present()
     home.require_writable()
     if fresh:
         _move_aside(home)

@@ -108,6 +108,10 @@ class Home:
         """Where the experiment's hidden-state server listens, while it does."""
         return Record(self.root / "servers" / f"{experiment}.json")
 
+    def require_present(self) -> None:
+        if not self.root.is_dir():
+            raise BadInput(f"There is no home at {self.root}. Name one with --home.", file=self.root, field="home")
+
     def require_writable(self) -> None:
         try:
             self.root.mkdir(parents=True, exist_ok=True)

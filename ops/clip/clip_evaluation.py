@@ -77,8 +77,8 @@ def build(job: Job[RobustnessRecipe]) -> Summary:
                 own, film = saved.notes["rows"], list(saved.arrays["film"])
             else:
                 own, film = play(condition, disturbance)
-                job.checkpoints.due()
                 job.checkpoints.save(name, {"film": np.stack(film)}, rows=own)
+                job.checkpoints.stop_if_asked()
             rows += own
             if condition in filmed_conditions(recipe.robustness):
                 write_frames(job.output / name, list(map(Image.fromarray, film)))

@@ -1,6 +1,5 @@
 """One method's whole training: its learner, its rounds of questions, and what is measured along the way."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -149,8 +148,8 @@ class Course:
         return ScriptedTeacher(feedback, self._truth, self._diary.recent)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        parts = filter(None, (self.learner, self._reward, self.rounds))
-        return functools.reduce(dict.__or__, (part.arrays() for part in parts))
+        taught = self._reward.arrays() | self.rounds.arrays() if self.rounds and self._reward else {}
+        return self.learner.arrays() | taught
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
         self.learner.restore(arrays, curve)

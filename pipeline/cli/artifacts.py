@@ -7,7 +7,7 @@ import click
 
 from pipeline.cli import options
 from pipeline.cli.output import Output, number, span, table
-from resources.errors import BadInput, CraftlineError
+from resources.errors import CraftlineError
 from resources.home import Home
 from resources.store import lineage as ancestry
 from resources.store import verify as verification
@@ -52,8 +52,7 @@ def lineage(output: Output, path: Path, home: Path | None) -> None:
 def verify(output: Output, repair: bool, home: Path | None) -> int:
     """Check every file in the store against its checksum."""
     place = Home.at(home)
-    if not place.root.is_dir():
-        raise BadInput(f"There is no home at {place.root}. Name one with --home.", file=place.root, field="home")
+    place.require_present()
     found = verification.verify(place.store, repair=repair)
     damaged = [{"path": damage.file, "problem": damage.problem} for damage in found.damaged]
     document = {"checked": found.checked, "damaged": damaged, "set_aside": found.set_aside}
