@@ -49,9 +49,11 @@ def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
         slot = Slot(kind.name, context.partition_key if partitions else None)
         if (step := session.agenda.plan.steps.get(slot)) is None:
             raise dg.Failure(f"With these settings there is no {slot.name}. Reload the definitions.")
+        # Dagster starts a chain's partitions in any order, so each sees to those before it. It comes last itself.
+        earlier = [session.agenda.plan.steps[own] for own, _ in step.inputs if own.asset == kind.name]
         try:
-            [settled] = session.dispatch([step], context.run.run_id, context.log)
-            realised = session.realise(settled, context.run.run_id)
+            for settled in session.dispatch([*earlier, step], context.run.run_id, context.log):
+                realised = session.realise(settled, context.run.run_id)
         except ChecksFailed as error:
             yield from _check_results(error.results)
             raise dg.Failure(error.message) from None

@@ -64,6 +64,10 @@ def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
             (model.generate if spec == spec.for_generating() else model.label)([prompt])
 
 
+def loads_labeller(step: Step) -> bool:
+    return not _loads_nothing(step) and isinstance(dict(step.recipe).get("labeller"), LabellerSpec)
+
+
 def _loads_nothing(step: Step) -> bool:
     """These name an environment or a labeller only to say what their data came from, or try it themselves."""
     if GRAPH[step.asset].group != "main":

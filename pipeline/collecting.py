@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ops.cluster.orders import Orders
-from ops.online.starting import starts_among
 from ops.plan.experiment import VARIANT_MARK, Experiment
 from ops.plan.sweeps import variants_of
 from pipeline.running import survey_of
 from resources.claims import Key, frozen_claims
 from resources.errors import BadInput, CraftlineError
 from resources.home import Home
+from resources.last_plan import LastPlan
 from resources.store.garbage import IRREPLACEABLE, Garbage, discard, empty_trash, find_garbage
 
 if TYPE_CHECKING:
@@ -87,19 +87,15 @@ def _tracker(home: Home) -> "Tracker | None":
 
 def _planned(home: Home, experiment: str) -> Iterator[Key]:
     """Until a step is built, the build that it replaces stays too."""
-    record = home.last_plan(experiment)
-    if not (plan := record.read()):
+    plan = LastPlan(home, experiment)
+    if not plan.entries:
         raise BadInput(
-            f"{record.path} is damaged. Run {experiment} again, or pass --forget {experiment}.", file=record.path
+            f"{plan.path} is damaged. Run {experiment} again, or pass --forget {experiment}.", file=plan.path
         )
-    for name, fingerprints in plan.items():
-        if not fingerprints or fingerprints[0] is None:  # dropped from the experiment
-            continue
-        asset = name.partition("[")[0]
-        is_built = home.store.path(asset, fingerprints[0]).is_dir()
-        yield from ((asset, fingerprint) for fingerprint in fingerprints[: 1 if is_built else None])
-        if asset in ("online_policy", "clip_policy") and (built := home.store.find(asset, fingerprints[0])):
-            yield from starts_among(built.manifest.locations)
+    for entry in plan.current:
+        is_built = home.store.path(entry.asset, entry.fingerprints[0]).is_dir()
+        yield from ((entry.asset, fingerprint) for fingerprint in entry.fingerprints[: 1 if is_built else None])
+        yield from entry.starts
 
 
 def _imported(home: Home) -> Iterator[Key]:
@@ -114,5 +110,7 @@ def _ordered(home: Home) -> Iterator[Key]:
         with suppress(FileNotFoundError, CraftlineError):  # filled meanwhile, or of no use to any job
             is_recent = time.time() - path.stat().st_mtime < ORDER_DAYS * 86_400
             if is_recent and (order := orders.read(f"{path.parent.name}/{path.stem}")):
-                yield order[0].asset, order[0].fingerprint
-                yield from ((slot.asset, fingerprint) for slot, fingerprint in order[0].inputs)
+                step, _ = order
+                yield step.asset, step.fingerprint
+                yield from ((slot.asset, fingerprint) for slot, fingerprint in step.inputs)
+                yield from step.starts

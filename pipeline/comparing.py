@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ops.comparison.comparison import Entry
-from ops.evaluation.results import Results
+from ops.evaluation.results import Results, by_player
 from ops.evaluation.settings import EvaluationSettings
 from ops.plan.experiment import Experiment
 from ops.plan.sweeps import variants_of
@@ -42,21 +42,17 @@ def find_entries(
 
 
 def _of_experiment(experiment: Experiment, source: str, home: Home) -> Entry:
-    if experiment.study != "main":
-        raise BadInput(f"{source} is a {experiment.study} study, whose own report compares its agents.", field="study")
-    survey, results, curves = survey_of(experiment, home), defaultdict[str, dict[int, Results]](dict), []
+    experiment.require_main_study("Its own report compares its agents.")
+    survey = survey_of(experiment, home)
+    fresh: dict[str, list[Artifact]] = defaultdict(list)
     for slot, state in survey.states.items():
         if not slot.asset.startswith("evaluation") or slot.partition == "random/0":
             continue
         if state.state != "fresh" or not (artifact := survey.present[slot]):
             raise BadInput(f"{experiment.name}: {slot.name} is {state.state}. Run `craftline run {source}` first.")
-        if slot.asset == "evaluation_curve":
-            curves.append(artifact)
-        else:
-            settings = artifact.manifest.settings
-            results[settings["player"]][settings["training_seed"]] = Results.read(artifact)
+        fresh[slot.asset].append(artifact)
     stated = flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"}))
-    return Entry(experiment.name, stated, results, curves=mean_curves(curves))
+    return Entry(experiment.name, stated, by_player(fresh["evaluation"]), curves=mean_curves(fresh["evaluation_curve"]))
 
 
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:

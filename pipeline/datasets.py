@@ -8,6 +8,7 @@ from dataclasses import replace
 from ops.dataset.settings import GAME
 from ops.dataset.views import ShardView
 from ops.imports.catalogue import Catalogue
+from ops.plan.loading import assemble, read_overrides
 from ops.plan.planner import Slot
 from pipeline.experiments import load_experiment
 from pipeline.importing import steps_of
@@ -24,12 +25,27 @@ from resources.store.trajectories import SHARD_ASSETS
 log = logging.getLogger(__name__)
 
 PER_SHARD = (*SHARD_ASSETS, "returns", "prompts", "generations", "hidden_states")
+GAMMA = "returns.gamma"
 
 
 def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) -> list[ShardView]:
+    stated = read_overrides(overrides)
+    if all(is_artifact(source) or source in home.imports() for source in sources):
+        for key, _, origin in stated:
+            if key != GAMMA:
+                raise origin.refuse(f"{key} is fixed by these shards. Only {GAMMA} can be set.", key)
     views = [view for source in sources for view in _shards_of(source, home, overrides)]
     if len(environments := {view.shard.environment for view in views}) > 1:
         raise BadInput(f"These shards are from {' and '.join(sorted(environments))}. Give one game's at a time.")
+    if chosen := [assignment for assignment in stated if assignment.key == GAMMA]:
+        gamma = assemble(chosen).returns.gamma
+        return [replace(view, gamma=gamma) for view in views]
+    if len(gammas := sorted({view.gamma for view in views})) > 1:
+        raise BadInput(
+            f"These shards' returns are discounted by {' and '.join(map(str, gammas))}. "
+            f"Choose one for all, with --set {GAMMA}=VALUE.",
+            field=GAMMA,
+        )
     return views
 
 
@@ -54,10 +70,7 @@ def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardV
 
 def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     experiment = load_experiment(source, overrides)
-    if experiment.study != "main":
-        raise BadInput(
-            f"{source} is a {experiment.study} study, and only the main one has trajectories.", field="study"
-        )
+    experiment.require_main_study("Only the main study has trajectories.")
     _warn_unless_the_games(experiment.returns.reward)
     if experiment.sweep:
         raise BadInput(

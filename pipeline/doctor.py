@@ -16,11 +16,11 @@ from ops.cluster.settings import WORKER
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
 from ops.plan.needs import estimate_needs
-from ops.plan.planner import make_plan
+from ops.plan.planner import Plan, Step, make_plan
 from ops.plan.selection import Selection
 from ops.plan.sources import with_imports
 from ops.player.settings import PLAYER
-from ops.preflight import preflight
+from ops.preflight import loads_labeller, preflight
 from pipeline.running import survey_of
 from resources.errors import CraftlineError, one_line
 from resources.home import Home
@@ -46,8 +46,8 @@ class _Warning(Exception):
 
 
 def examine(experiment: Experiment, home: Home) -> list[Finding]:
-    own = [_model, *[_player] * experiment.uses_player] if experiment.study == "main" else [_study]
-    checks = (_store, _mlflow, _devices, *own, _redis, _ssh, _slurm)
+    is_used = {_model: experiment.study == "main", _player: experiment.uses_player, _study: _further_assets(experiment)}
+    checks = (_store, _mlflow, _devices, *filter(is_used.get, is_used), _redis, _ssh, _slurm)
     return [_run(check, experiment, home) for check in checks]
 
 
@@ -117,35 +117,46 @@ def _devices(experiment: Experiment, _: Home) -> str:
     return f"torch uses {for_torch}, and JAX uses {for_jax}."
 
 
+def _further_assets(experiment: Experiment) -> list[str]:
+    """The main study can use some too: skills as its player, or a learned reward."""
+    return [name for name, kind in GRAPH.items() if kind.group != "main" and kind.is_used(experiment)]
+
+
 def _study(experiment: Experiment, home: Home) -> str:
-    plan = make_plan(experiment, ModelResolver(home.models, online=True))
-    if experiment.execution.executor == "slurm":
-        return f"The {experiment.study} study can be planned. Only jobs load its game and models."
-    preflight(plan, list(plan.steps.values()), home.store)
-    return f"The {experiment.study} study's game and models load."
+    plan = _plan(experiment, home, Selection(assets := _further_assets(experiment)))
+    studies = " and ".join(dict.fromkeys(GRAPH[asset].group for asset in assets))
+    return _try(plan, list(plan.steps.values()), home, f"What the {studies} study needs", "loads")
 
 
 def _player(experiment: Experiment, home: Home) -> str:
-    only = Selection(["evaluation"], f"{PLAYER}/0")
-    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), selection=only)
-    if experiment.execution.executor == "slurm":
-        return f"{experiment.player.model} is named rightly. Only jobs load it."
-    preflight(plan, list(plan.steps.values()), home.store)
-    return f"{experiment.player.model} answers the game's first scene."
+    plan = _plan(experiment, home, Selection(["evaluation"], f"{PLAYER}/0"))
+    return _try(plan, list(plan.steps.values()), home, experiment.player.model, "answers the game's first scene")
 
 
 def _model(experiment: Experiment, home: Home) -> str:
     if not experiment.dataset.labelled:
         raise _Skipped("dataset.labelled is off.")
-    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), until="hidden_states")
-    first = next(step for step in plan.steps.values() if step.asset == "hidden_states")
-    revision = first.settings["labeller"]["revision"]
+    for selection in (Selection(["hidden_states"]), None):  # where imported labels are kept, only play needs it
+        plan = _plan(experiment, home, selection)
+        if steps := list(filter(loads_labeller, plan.steps.values())):
+            break
+    else:
+        raise _Skipped("Every label is imported, and no arm reads live ones.")
+    revision = steps[-1].settings["labeller"]["revision"]
     name = experiment.labeller.model + (f" at {revision[:12]}" if revision else "")
     name = name if experiment.labeller.is_built_in else experiment.labeller.backend
-    if experiment.execution.executor == "slurm":
-        return f"{name} is found. Only jobs load it."
-    preflight(plan, [first], home.store)
-    return f"{name} labels the game's first scene."
+    return _try(plan, steps[-1:], home, name, "labels the game's first scene")
+
+
+def _plan(experiment: Experiment, home: Home, selection: Selection | None) -> Plan:
+    return make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), selection=selection)
+
+
+def _try(plan: Plan, steps: list[Step], home: Home, subject: str, success: str) -> str:
+    if plan.experiment.execution.executor == "slurm":
+        return f"{subject} can be planned. Only jobs load it."
+    preflight(plan, steps, home.store)
+    return f"{subject} {success}."
 
 
 def _redis(experiment: Experiment, home: Home) -> str:

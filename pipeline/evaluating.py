@@ -30,6 +30,7 @@ from resources.store.artifact import Artifact
 log = logging.getLogger(__name__)
 
 ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
+OWN_STUDY_ONLY = ("clip_policy", "preference_policy")
 
 
 class _Planned(NamedTuple):
@@ -46,7 +47,7 @@ def evaluate(
     The environment is the checkpoint's. So is the labeller, unless the experiment `source` or an override
     names one; then it must turn out to be the same.
     """
-    planned = _plan(Artifact.open(path, *CHECKPOINT_ASSETS), home, overrides, source, server_url)
+    planned = _plan(_open(path), home, overrides, source, server_url)
     from resources.tracking import Tracker  # slow to import, so it comes after the refusals
 
     tracker, (step, inputs, experiment) = Tracker(home), planned
@@ -58,7 +59,7 @@ def evaluate(
 
 def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int) -> Artifact:
     """Publish a video of a checkpoint as `evaluate` would play it, or of the player of an evaluation as it did."""
-    artifact = Artifact.open(path, *CHECKPOINT_ASSETS, "evaluation")
+    artifact = _open(path, "evaluation")
     if artifact.manifest.asset == "evaluation":
         step, inputs, experiment = _plan_again(artifact, home, overrides, source)
     else:
@@ -67,6 +68,16 @@ def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, w
     step = Step(Slot("video", step.slot.partition), recipe, step.inputs, step.locations)
     with _claim(home, step, inputs):
         return ensure(step, home.store, experiment.execution, inputs=inputs).artifact
+
+
+def _open(path: Path, *other_assets: str) -> Artifact:
+    if (manifest := Artifact.open(path).manifest).asset in OWN_STUDY_ONLY:
+        raise BadInput(
+            f"{manifest.name} is evaluated and filmed by its own study. Run that with other evaluation "
+            "settings, which reuses the checkpoint, or use it through load_policy.",
+            file=path,
+        )
+    return Artifact.open(path, *(asset for asset in CHECKPOINT_ASSETS if asset not in OWN_STUDY_ONLY), *other_assets)
 
 
 def _claim(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing[Claim]:
@@ -93,12 +104,6 @@ def _plan(
     checkpoint: Artifact, home: Home, overrides: Sequence[str], source: str | None, server_url: str | None
 ) -> _Planned:
     card = PolicyCard.read(checkpoint)
-    if card.network:
-        raise BadInput(
-            f"{checkpoint.manifest.name} is evaluated and filmed by its own study. Run that with other evaluation "
-            "settings, which reuses the checkpoint, or use it through load_policy.",
-            file=checkpoint.path,
-        )
     if (env := card.env) is None:
         raise BadInput(
             f"{checkpoint.manifest.name} takes {card.observation_size} values and has {card.action_count} actions, "

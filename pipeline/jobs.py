@@ -86,13 +86,13 @@ def dispatch(context: dg.OpExecutionContext, pending: int) -> Iterator[Any]:
 @functools.cache  # jobs in one location must share their ops
 def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinition]:
     shared: dict[str, Any] = {"required_resource_keys": {SESSION}, "tags": {"dagster/priority": str(priority)}}
-    waits_for, is_chained = _waits_for(asset) or ["ready"], any(edge.asset == asset for edge in GRAPH[asset].inputs)
+    waits_for = _waits_for(asset) or ["ready"]
 
     @dg.op(name=f"plan_{asset}", ins={name: dg.In() for name in waits_for}, out=dg.DynamicOut(), **shared)
     def pending(context: dg.OpExecutionContext, **_: Any) -> Iterator[dg.DynamicOutput[Any]]:
         agenda = _session(context).agenda
         steps = [step for slot, step in agenda.pending.items() if slot.asset == asset and slot not in agenda.states]
-        if is_chained and steps:  # mapped ops run in no set order
+        if GRAPH[asset].is_chained and steps:  # mapped ops run in no set order
             yield dg.DynamicOutput(steps, mapping_key="all")
             return
         for step in steps:

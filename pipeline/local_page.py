@@ -14,16 +14,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from pipeline.listening import HOST
 from pipeline.loopback import OwnPagesOnly
-from pipeline.server.serving import listen
 from resources.errors import BadInput, CraftlineError
 
-HOST = "127.0.0.1"
 MAX_BODY_BYTES = 1 << 16
-
-
-def listen_locally(port: int) -> socket.socket:
-    return listen(HOST, port, loopback_only=True)
 
 
 def serve_page(listener: socket.socket, page: str, obey: Callable[[Any], Any], on_ready: Callable[[str], None]) -> None:
@@ -42,9 +37,11 @@ def serve_page(listener: socket.socket, page: str, obey: Callable[[Any], Any], o
         ):
             return JSONResponse({"error": f"A request must state its length, of at most {MAX_BODY_BYTES} bytes."}, 413)
         try:
-            return JSONResponse(obey(await request.json()))
+            wish = await request.json()
         except (ValueError, RecursionError):
             return JSONResponse({"error": "The request is not JSON."}, 400)
+        try:
+            return JSONResponse(obey(wish))
         except (CraftlineError, OSError) as error:
             return JSONResponse({"error": str(error)}, 400 if isinstance(error, BadInput) else 500)
 

@@ -6,7 +6,8 @@ from typing import Any
 from ops.plan.experiment import Experiment
 from ops.plan.sweeps import variants_of
 from ops.report.pages import render_page
-from pipeline.local_page import listen_locally, serve_page
+from pipeline.listening import listen_locally
+from pipeline.local_page import serve_page
 from pipeline.running import survey_of
 from resources.errors import BadInput
 from resources.home import Home

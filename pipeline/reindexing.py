@@ -12,6 +12,7 @@ from assets.tracking import track
 from resources.dagster_instance import open_instance
 from resources.files import write_atomically
 from resources.home import Home
+from resources.last_plan import LastPlan
 from resources.reported import Reported
 from resources.store.artifact import Artifact
 from resources.tracking import Tracker
@@ -51,8 +52,7 @@ def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
 
 
 def _planned(home: Home, experiment: str) -> list[Artifact]:
-    plan = home.last_plan(experiment).read()
-    found = (home.store.find(name.partition("[")[0], own[0]) for name, own in plan.items() if own and own[0])
+    found = (home.store.find(entry.asset, entry.fingerprints[0]) for entry in LastPlan(home, experiment).current)
     return list(filter(None, found))
 
 

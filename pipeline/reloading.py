@@ -1,11 +1,11 @@
 """Keeping a running UI's definitions in step with the experiment file."""
 
-import json
 import logging
 import time
-import urllib.request
 from collections.abc import Callable
 from typing import Any
+
+import requests
 
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
@@ -59,7 +59,7 @@ class Reloader:
         self._last_problem = problem
 
     def _reload(self) -> None:
-        query = json.dumps({"query": "mutation { reloadWorkspace { __typename } }"}).encode()
-        request = urllib.request.Request(self._url, query, {"Content-Type": "application/json"})
-        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        without_proxy.open(request, timeout=SECONDS_TO_RELOAD).close()
+        with requests.Session() as session:
+            session.trust_env = False  # a proxy can't reach loopback
+            query = {"query": "mutation { reloadWorkspace { __typename } }"}
+            session.post(self._url, json=query, timeout=SECONDS_TO_RELOAD).raise_for_status()

@@ -1,11 +1,10 @@
 """An experiment as commented YAML, for `craftline init`."""
 
-import json
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from ops.settings import Settings
+from ops.settings import Settings, shown
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput
 
@@ -27,7 +26,7 @@ def write_starter(preset: str, path: Path) -> None:
 def as_yaml_value(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(as_yaml_value, value))}]"
-    return value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+    return "null" if value is None else shown(value)
 
 
 def _commented(settings: Settings, indent: str) -> list[str]:

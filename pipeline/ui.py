@@ -12,12 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from pipeline.experiments import PRESETS, load_experiment
+from pipeline.listening import HOST, listen_locally
 from pipeline.reloading import Reloader
-from resources.errors import BadInput, CraftlineError
+from resources.errors import CraftlineError
 from resources.files import user_path
 from resources.home import Home
 
-HOST = "127.0.0.1"
 SECONDS_TO_STOP = 20
 
 
@@ -42,7 +42,7 @@ def serve_ui(
     home.require_writable()
     servers = _servers(home, *ports)
     for server in servers:
-        _require_free(server)
+        listen_locally(server.port, server.option).close()
 
     from resources.dagster_instance import prepare_dagster_home
     from resources.tracking import Tracker
@@ -79,27 +79,16 @@ def _servers(home: Home, dagster_port: int, mlflow_port: int) -> list[Server]:
         Server(
             "dagster",
             dagster_port,
-            "--port",
+            "port",
             "pipeline.guarded_dagster",
             ["dev", "-m", "pipeline.definitions", "-d", str(home.root)],
         )
     ]
     if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
         servers.append(
-            Server("mlflow", mlflow_port, "--mlflow-port", "mlflow", ["server", "--workers=1", "--no-serve-artifacts"])
+            Server("mlflow", mlflow_port, "mlflow-port", "mlflow", ["server", "--workers=1", "--no-serve-artifacts"])
         )
     return servers
-
-
-def _require_free(server: Server) -> None:
-    try:
-        socket.create_server((HOST, server.port)).close()
-    except OSError as error:
-        raise BadInput(
-            f"Port {server.port} can't be used for {server.name} ({os.strerror(error.errno or 0)}). "
-            f"Choose another with {server.option}.",
-            field=server.option.removeprefix("--"),
-        ) from error
 
 
 def _answers(port: int) -> bool:

@@ -69,6 +69,21 @@ def write_json(path: Path, value: Any, *, is_secret: bool = False) -> None:
     write_atomically(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode(), is_secret=is_secret)
 
 
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    """A JSON object, with its own checksum."""
+    write_json(path, content | {"checksum": sha256_of_json(content)})
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Raises `ValueError` if it is damaged. One that has no checksum is taken as it is."""
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise ValueError("it is not an object")
+    if content.pop("checksum", None) not in (None, sha256_of_json(content)):
+        raise ValueError("it does not match its checksum")
+    return content
+
+
 def read_typed_text(path: Path, *, field: str | None = None) -> str:
     """A file that a person wrote, in UTF-8 or marked UTF-16, with its line ends made uniform."""
 

@@ -1,6 +1,5 @@
 """The home: one folder that holds the store, Dagster's history, MLflow's database and small records."""
 
-import json
 import logging
 import os
 import tempfile
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from resources.errors import BadInput
-from resources.files import user_path, write_json
+from resources.files import read_record, user_path, write_record
 from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
@@ -25,20 +24,17 @@ class Record:
 
     def read(self) -> dict[str, Any]:
         try:
-            content = json.loads(self.path.read_bytes())
+            return read_record(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except ValueError:
-            content = None
-        if isinstance(content, dict):
-            return content
-        log.warning("Ignoring %s, which is damaged. The next run writes it again.", self.path)
-        return {}
+            log.warning("Ignoring %s, which is damaged. The next run writes it again.", self.path)
+            return {}
 
     def update(self, entries: dict[str, Any]) -> None:
         known = self.read()
         if known | entries != known:
-            write_json(self.path, known | entries)
+            write_record(self.path, known | entries)
 
 
 @dataclass(frozen=True)

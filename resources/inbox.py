@@ -1,14 +1,14 @@
 """Pairs of clips that wait for a person, and the answers. Both are files, so a cluster's job can ask too."""
 
 import base64
-import json
 import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from resources.files import flush, write_atomically, write_json
+from resources.errors import CraftlineError
+from resources.files import flush, read_record, write_atomically, write_record
 
 ANSWERS = ("left", "right", "equal", "skip")
 
@@ -18,7 +18,8 @@ class Inbox:
     root: Path
 
     def ask(self, asker: str, name: str, gifs: Sequence[bytes]) -> None:
-        write_json(self.root / "waiting" / asker / f"{name}.json", [base64.b64encode(gif).decode() for gif in gifs])
+        clips = [base64.b64encode(gif).decode() for gif in gifs]
+        write_record(self.root / "waiting" / asker / f"{name}.json", {"clips": clips})
 
     def withdraw(self, asker: str) -> None:
         """Its clips go. Answers are kept for good, since they can't be made again."""
@@ -31,9 +32,12 @@ class Inbox:
 
     def clips(self, file: Path) -> list[str] | None:
         """As data URIs. None if they have been withdrawn meanwhile."""
-        with suppress(FileNotFoundError):
-            return [f"data:image/gif;base64,{gif}" for gif in json.loads(file.read_bytes())]
-        return None
+        try:
+            return [f"data:image/gif;base64,{gif}" for gif in read_record(file)["clips"]]
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError):
+            raise CraftlineError(f"{file} is damaged. Stop the run and start it again.", file=file) from None
 
     def answer(self, name: str, answer: str) -> None:
         write_atomically(path := self.root / "answers" / name, f"{answer}\n".encode())

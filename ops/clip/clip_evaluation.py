@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from PIL import Image
 
-from ops.clip.embedding import EmbeddedPool, Embedder
+from ops.clip.embedding import EmbeddedPool, frozen_encoder_of
 from ops.clip.settings import CLEAN, TRAINING_LEVELS, ClipRecipe, Disturbance, Kind, Robustness, RobustnessRecipe
 from ops.clip.views import open_frames
 from ops.evaluation.film import write_frames
@@ -48,23 +48,25 @@ def build(job: Job[RobustnessRecipe]) -> Summary:
     trained = ClipRecipe(**checkpoint.manifest.settings)
     actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), job.execution.device, -1)
     is_greedy = recipe.evaluation.actions == "greedy" or trained.rainbow is not None
-    embedder = trained.encoder and Embedder(trained.encoder, job.locations, job.execution, job.store)
+    frozen = frozen_encoder_of(job, trained)
 
     def choose(observations: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
         logits, _ = actor.run("logits", observations, None, None)
         return logits.argmax(axis=1) if is_greedy else sample_actions(logits, generators)
 
     def play(condition: str, disturbance: Disturbance) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
-        unseen, film = None if condition == TRAINING_LEVELS else recipe.unseen_levels, list[np.ndarray]()
+        unseen = None if condition == TRAINING_LEVELS else recipe.unseen_levels
+        film: list[np.ndarray] = []
 
         def open_worlds(seeds: list[int]) -> Pool:
             pool = open_frames(
                 recipe.env, job.locations, job.execution.device, trained.frames, disturbance, seeds, unseen
             )
-            return EmbeddedPool(pool, embedder) if embedder and trained.arm == "frozen_clip" else pool
+            return EmbeddedPool(pool, frozen) if frozen else pool
 
         def watch(pool: Pool) -> None:
-            film.extend(pool.pictures(np.zeros(1, int)) if len(film) < FILMED_STEPS else ())
+            if condition in filmed_conditions(recipe.robustness) and len(film) < FILMED_STEPS:
+                film.extend(pool.pictures(np.zeros(1, int)))
 
         rows = play_pool(open_worlds, choose, recipe.evaluation, trained.training_seed, watch)
         return [{"condition": condition, **row} for row in rows], film
@@ -77,10 +79,10 @@ def build(job: Job[RobustnessRecipe]) -> Summary:
                 own, film = saved.notes["rows"], list(saved.arrays["film"])
             else:
                 own, film = play(condition, disturbance)
-                job.checkpoints.save(name, {"film": np.stack(film)}, rows=own)
+                job.checkpoints.save(name, {"film": np.array(film, np.uint8)}, rows=own)
                 job.checkpoints.stop_if_asked()
             rows += own
-            if condition in filmed_conditions(recipe.robustness):
+            if film:
                 write_frames(job.output / name, list(map(Image.fromarray, film)))
             advance(1)
     write_table(job.output / EPISODES, table := pl.DataFrame(rows))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ops.clip.clip_states import FACTS
-from ops.clip.embedding import Embedder
+from ops.clip.embedding import frozen_encoder_of
 from ops.clip.settings import LATENTS, MEASURES, STATES, ClipRecipe
 from ops.job import Job
 from ops.policies.card import PolicyCard
@@ -26,8 +26,8 @@ BATCH, UNTRAINED_PROJECTIONS = 256, 32
 def build(job: Job[Settings]) -> Summary:
     checkpoint, states = job.one("clip_policy"), read_tensors(job.one("clip_states"), STATES)
     trained, seen = ClipRecipe(**checkpoint.manifest.settings), states["observations"]
-    if trained.encoder and trained.arm == "frozen_clip":
-        seen = Embedder(trained.encoder, job.locations, job.execution, job.store).features(seen)
+    if frozen := frozen_encoder_of(job, trained):
+        seen = frozen.features(seen)
     actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), job.execution.device, -1)
     run = jax.jit(lambda params, batch: forward(actor.network, params, batch))
     outputs = [run(actor.params, seen[start : start + BATCH]) for start in range(0, len(seen), BATCH)]

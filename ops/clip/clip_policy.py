@@ -6,9 +6,10 @@ from typing import Any
 
 from ops.clip.alignment import AlignmentLoss, Sighting, Target, sight, targets_of
 from ops.clip.disturbances import DisturbedPool
-from ops.clip.embedding import EmbeddedPool, Embedder
+from ops.clip.embedding import EmbeddedPool, Embedder, frozen_encoder_of
 from ops.clip.network import FramePolicy, PhasicPolicy
-from ops.clip.rainbow import RainbowNetwork, RainbowTrainer
+from ops.clip.rainbow import RainbowNetwork
+from ops.clip.rainbow_trainer import RainbowTrainer
 from ops.clip.settings import ClipRecipe, weight_of
 from ops.clip.trainers import FrameTrainer, PpgTrainer
 from ops.clip.views import open_frames
@@ -42,22 +43,18 @@ def trainer_for(job: Job[ClipRecipe]) -> FrameTrainer | RainbowTrainer:
     recipe, seed, ppo = job.recipe, job.recipe.training_seed, job.recipe.ppo
     seeds = seeds_for("training world", seed, range(ppo.num_envs))
     pool = open_frames(recipe.env, job.locations, job.execution.device, recipe.frames, recipe.training, seeds)
-    embedder = recipe.encoder and Embedder(recipe.encoder, job.locations, job.execution, job.store)
-    is_embedded = embedder and recipe.arm == "frozen_clip"
-    worlds = PoolWorlds(EmbeddedPool(pool, embedder) if embedder and is_embedded else pool, ppo.num_envs)
-    actions, shape, options = (
-        pool.actions.count,
-        worlds.observations.shape[1:],
-        dict[str, Any](clips_rewards=recipe.clip_rewards),
-    )
+    frozen = frozen_encoder_of(job, recipe)
+    worlds = PoolWorlds(EmbeddedPool(pool, frozen) if frozen else pool, ppo.num_envs)
+    actions, shape = pool.actions.count, worlds.observations.shape[1:]
+    options: dict[str, Any] = {"clips_rewards": recipe.clip_rewards}
     if rainbow := recipe.rainbow:
         network = RainbowNetwork(actions, shape, rainbow.atoms, rainbow.value_range, rainbow.noise)
         return RainbowTrainer(worlds, network, ppo, rainbow, seed, **options)
     if recipe.ppg:
         return PpgTrainer(worlds, PhasicPolicy(actions, shape), ppo, recipe.ppg, seed, **options)
-    policy = FramePolicy(actions, None if is_embedded else shape, is_frozen=recipe.arm == "frozen_random")
-    if recipe.alignment and embedder:
-        watcher = _Watcher(pool, worlds, recipe, embedder)
+    policy = FramePolicy(actions, None if frozen else shape, is_frozen=recipe.arm == "frozen_random")
+    if recipe.alignment and recipe.encoder:
+        watcher = _Watcher(pool, worlds, recipe, Embedder.for_job(job, recipe.encoder))
         policy = policy.clone(target_width=watcher.width)
         options |= {
             "auxiliary": AlignmentLoss(weight_of(recipe.arm), recipe.alignment.loss),

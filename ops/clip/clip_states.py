@@ -39,7 +39,7 @@ def build(job: Job[StatesRecipe]) -> Summary:
             found.setdefault(key_of(pool.clean[slot]), (worlds.observations[slot], sighting, {"world": slot, **facts}))
         worlds.step(pool.actions.random(generator, count))
     observations, sightings, rows = zip(*found.values(), strict=True)
-    target = targets_of(sightings, Embedder(recipe.encoder, job.locations, job.execution, job.store))
+    target = targets_of(sightings, Embedder.for_job(job, recipe.encoder))
     arrays = {name: np.asarray(part) for name, part in target._asdict().items()}
     write_tensors(job.output / STATES, arrays | {"observations": np.stack(observations)})
     write_table(job.output / FACTS, pl.DataFrame(rows))
@@ -47,6 +47,5 @@ def build(job: Job[StatesRecipe]) -> Summary:
 
 
 def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
-    _ = Embedder(
-        StatesRecipe.part_of(steps[0].recipe).encoder, steps[0].locations, plan.experiment.execution, store
-    ).encoder
+    settings = StatesRecipe.part_of(steps[0].recipe).encoder
+    _ = Embedder(settings, steps[0].locations, plan.experiment.execution, store).encoder

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from ops.clip.settings import Disturbance, Kind, Severity
-from ops.pools.pool import Description, Pool, Stepped
+from ops.pools.pool import Pool, PoolWrapper, Stepped
 from ops.randomness import generator_for
 
 STRENGTHS: dict[Kind, tuple[float, ...]] = {  # in the order that they are applied, by severity
@@ -35,21 +35,20 @@ def disturb(frames: np.ndarray, settings: Disturbance, generators: Sequence[np.r
             images += strength * np.stack([own.standard_normal(frames.shape[1:], np.float32) for own in generators])
         else:
             size = round(side * strength**0.5)
-            for image, (top, left) in zip(
-                images, (g.integers(side - size + 1, size=2) for g in generators), strict=True
-            ):
+            for image, generator in zip(images, generators, strict=True):
+                top, left = generator.integers(side - size + 1, size=2)
                 image[top : top + size, left : left + size] = 0
     return np.rint(255 * images.clip(0, 1)).astype(np.uint8)
 
 
-class DisturbedPool:
+class DisturbedPool(PoolWrapper):
     """An observation is the last `stack` frames, oldest first along the channels. Descriptions stay true."""
 
     def __init__(self, pool: Pool, settings: Disturbance, stack: int, seeds: Sequence[int]) -> None:
-        self._pool, self._settings, self._stack = pool, settings, stack
+        super().__init__(pool)
+        self._settings, self._stack = settings, stack
         self._generators = [generator_for("disturbance", seed) for seed in seeds]
         self._last_actions = np.full(len(seeds), -1)
-        self.actions, self.time_limit = pool.actions, pool.time_limit
         self.clean: dict[int, np.ndarray] = {}  # each world's newest frame
         self.seen: dict[int, np.ndarray] = {}  # and its observation
 
@@ -65,24 +64,23 @@ class DisturbedPool:
             self._last_actions[slots] = actions
         stepped = self._pool.step(slots, actions)
         if settings.frame_skip > 1:
-            repeats, stepped = (
-                np.array([g.integers(settings.frame_skip) for g in generators]),
-                Stepped(*map(np.array, stepped)),
-            )
-            while len(rows := np.flatnonzero((repeats > 0) & ~stepped.ended)):
-                more = self._pool.step(slots[rows], actions[rows])
-                for whole, part in zip(
-                    stepped, more._replace(rewards=more.rewards + stepped.rewards[rows]), strict=True
-                ):
-                    whole[rows] = part
-                repeats -= 1
+            repeats = np.array([generator.integers(settings.frame_skip) for generator in generators])
+            stepped = self._repeated(slots, actions, stepped, repeats)
         return stepped._replace(observations=self._show(slots, stepped.observations, is_first=False))
-
-    def describe(self, slots: np.ndarray) -> Sequence[Description]:
-        return self._pool.describe(slots)
 
     def pictures(self, slots: np.ndarray) -> np.ndarray:
         return np.stack([self.seen[slot][..., -3:] for slot in slots.tolist()])
+
+    def _repeated(self, slots: np.ndarray, actions: np.ndarray, first: Stepped, repeats: np.ndarray) -> Stepped:
+        """Each world takes its action so many more times, or until its episode ends. Rewards add up."""
+        stepped = Stepped(*map(np.array, first))
+        while len(rows := np.flatnonzero((repeats > 0) & ~stepped.ended)):
+            more = self._pool.step(slots[rows], actions[rows])
+            more = more._replace(rewards=more.rewards + stepped.rewards[rows])
+            for whole, part in zip(stepped, more, strict=True):
+                whole[rows] = part
+            repeats = repeats - 1
+        return stepped
 
     def _show(self, slots: np.ndarray, frames: np.ndarray, *, is_first: bool) -> np.ndarray:
         numbers = slots.tolist()

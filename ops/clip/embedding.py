@@ -3,13 +3,14 @@
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ops.clip.settings import EncoderSettings
+from ops.clip.settings import ClipRecipe, EncoderSettings
 from ops.execution import ExecutionSettings
-from ops.pools.pool import Description, Pool, Stepped
+from ops.job import Job
+from ops.pools.pool import Pool, PoolWrapper, Stepped
 from resources.files import sha256_of_json
 from resources.label_cache import LabelCache
 from resources.plugins import Locations
@@ -35,6 +36,10 @@ class Embedder:
         self._source = (locations.get(settings.model, settings.model), settings.revision, execution.device)
         self._identity, self._batch_size = settings.identity(), execution.label_batch_size
         self._cache, self._known = LabelCache(store.label_cache, execution.label_cache_bytes), dict[str, np.ndarray]()
+
+    @classmethod
+    def for_job(cls, job: Job[Any], settings: EncoderSettings) -> Self:
+        return cls(settings, job.locations, job.execution, job.store)
 
     @property
     def encoder(self) -> "DualEncoder":
@@ -75,11 +80,17 @@ def _load(model: str, revision: str | None, device: str) -> "DualEncoder":
     return DualEncoder(model, revision, device, FIELD)
 
 
-class EmbeddedPool:
+def frozen_encoder_of(job: Job[Any], agent: ClipRecipe) -> Embedder | None:
+    """What the agent sees through, if it is not shown frames."""
+    return Embedder.for_job(job, agent.encoder) if agent.encoder and agent.arm == "frozen_clip" else None
+
+
+class EmbeddedPool(PoolWrapper):
     """Observations are the encoder's view of the frames."""
 
     def __init__(self, pool: Pool, embedder: Embedder) -> None:
-        self._pool, self._embedder, self.actions, self.time_limit = pool, embedder, pool.actions, pool.time_limit
+        super().__init__(pool)
+        self._embedder = embedder
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
         return self._embedder.features(self._pool.reset(slots))
@@ -87,9 +98,3 @@ class EmbeddedPool:
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
         stepped = self._pool.step(slots, actions)
         return stepped._replace(observations=self._embedder.features(stepped.observations))
-
-    def describe(self, slots: np.ndarray) -> Sequence[Description]:
-        return self._pool.describe(slots)
-
-    def pictures(self, slots: np.ndarray) -> np.ndarray:
-        return self._pool.pictures(slots)

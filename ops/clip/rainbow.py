@@ -2,27 +2,19 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from ops.clip.network import Encoder
-from ops.clip.replay import PrioritisedReplay, Transition
-from ops.clip.settings import RainbowSettings
-from ops.pools.pool import Stepped
-from ops.pools.worlds import PoolWorlds
+from ops.clip.replay import Transition
 from ops.ppo.descent import Learning
 from ops.ppo.distributions import Categorical
 from ops.ppo.network import Outputs, Params
-from ops.ppo.settings import UpdateSettings
-from ops.ppo.trainer import CurvePoint, Diverged, as_arrays, from_arrays
-from ops.randomness import generator_for, key_for
 
 
 class NoisyDense(nn.Module):
@@ -35,18 +27,15 @@ class NoisyDense(nn.Module):
     def __call__(self, features: jax.Array) -> jax.Array:
         inputs = features.shape[-1]
         spread = nn.initializers.constant(self.noise / math.sqrt(inputs))
-        scales = (
-            self.param("kernel_scale", spread, (inputs, self.outputs)),
-            self.param("bias_scale", spread, self.outputs),
-        )
-        means = nn.Dense(self.outputs, kernel_init=nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"))(
-            features
-        )
+        kernel_scale = self.param("kernel_scale", spread, (inputs, self.outputs))
+        bias_scale = self.param("bias_scale", spread, self.outputs)
+        uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        means = nn.Dense(self.outputs, kernel_init=uniform)(features)
         if not self.has_rng("noise"):
             return means
         draws = jax.random.normal(self.make_rng("noise"), (inputs + self.outputs,))
         into, out = jnp.split(jnp.sign(draws) * jnp.sqrt(jnp.abs(draws)), [inputs])
-        return means + ((features * into) @ scales[0] + scales[1]) * out
+        return means + ((features * into) @ kernel_scale + bias_scale) * out
 
 
 class RainbowNetwork(nn.Module):
@@ -118,86 +107,3 @@ class RainbowUpdate:
         gradients, losses = jax.grad(loss, has_aux=True)(learning.params)
         changes, optimiser = self.optimiser.update(gradients, learning.optimiser)
         return Learning(optax.apply_updates(learning.params, changes), optimiser), losses
-
-
-class RainbowTrainer:
-    """Like PPO's trainer, it plays `settings.steps_per_update` steps at each call, and logs a point."""
-
-    def __init__(
-        self,
-        worlds: PoolWorlds,
-        network: RainbowNetwork,
-        settings: UpdateSettings,
-        rainbow: RainbowSettings,
-        seed: int,
-        *,
-        clips_rewards: bool = False,
-    ) -> None:
-        self.network, self.settings, self.curve = network, settings, list[CurvePoint]()
-        self.worlds, self._rainbow, self._seed, self._clips_rewards = worlds, rainbow, seed, clips_rewards
-        self._update = RainbowUpdate(network, rainbow.learning_rate)
-        self.learning = self._update.start(key_for("rainbow weights", seed), worlds.observations)
-        self._target, self._returns = self.learning.params, np.zeros(settings.num_envs)
-        self._replay = PrioritisedReplay(rainbow, settings.gamma, worlds.observations)
-
-    @property
-    def updates_done(self) -> int:
-        return len(self.curve)
-
-    def train_once(self) -> None:
-        finished, losses, worlds = list[float](), list[float](), self.worlds
-        for _ in range(self.settings.rollout_steps):
-            seen, before = worlds.observations, len(worlds.history) * len(worlds.slots)
-            values = self._update.noisily(
-                self.learning.params, seen, key_for("rainbow acting", self._seed, before)
-            ).logits
-            actions = np.asarray(values).argmax(axis=1).astype(np.int32)
-            finished += self._remember(seen, actions, worlds.step(actions))
-            if len(self._replay) >= self._rainbow.batch_size:
-                losses += map(self._learn, range(self._lessons_by(before), self._lessons_by(before + len(seen))))
-        if not np.isfinite(losses).all():
-            raise Diverged("Rainbow's loss is not finite. Lower its rate.", field="clip.rainbow.learning_rate")
-        self.curve.append(
-            {
-                "step": (self.updates_done + 1) * self.settings.steps_per_update,
-                "episodes": len(finished),
-                "episode_return": float(np.mean(finished)) if finished else None,
-                "value_loss": float(np.mean(losses)) if losses else None,
-            }
-        )
-
-    def _lessons_by(self, steps: int) -> int:
-        return max(steps - self._rainbow.warm_up, 0) // self._rainbow.replay_period
-
-    def _remember(self, seen: np.ndarray, actions: np.ndarray, stepped: Stepped) -> list[float]:
-        """Returns the returns of the episodes that ended."""
-        self._replay.add(
-            seen, actions, stepped._replace(rewards=np.sign(stepped.rewards)) if self._clips_rewards else stepped
-        )
-        totals = self._returns + stepped.rewards
-        self._returns = np.where(stepped.ended, 0, totals)
-        return totals[stepped.ended].tolist()
-
-    def _learn(self, number: int) -> float:
-        if number % self._rainbow.target_period == 0:
-            self._target = self.learning.params
-        importance = np.interp(
-            number, [0, self._lessons_by(self.settings.total_steps)], [self._rainbow.importance_exponent, 1]
-        )
-        rows, batch, weights = self._replay.sample(
-            generator_for("rainbow replay", self._seed, number), float(importance)
-        )
-        key = key_for("rainbow noise", self._seed, number)
-        self.learning, losses = self._update.step(self.learning, self._target, batch, weights, key)
-        self._replay.prioritise(rows, np.nan_to_num(np.asarray(losses)))
-        return float(np.mean(losses))
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        replay = {"priorities": self._replay.priorities, "highest": np.array(self._replay.highest)}
-        return as_arrays((self.learning, self._target)) | replay | {"actions": np.array(self.worlds.history)}
-
-    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        (self.learning, self._target), self.curve = from_arrays((self.learning, self._target), arrays), curve
-        for step in self.worlds.replay(arrays["actions"]):
-            self._remember(*step)
-        self._replay.priorities, self._replay.highest = np.array(arrays["priorities"]), arrays["highest"].item()

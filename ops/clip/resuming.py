@@ -6,6 +6,7 @@ from ops.clip.settings import ClipRecipe
 from ops.settings import changed_settings
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
+from resources.store.starts import start_name
 
 FIELD = "clip.resume"
 _MAY_CHANGE = ("ppo.total_steps", "ppo.snapshots", "ppo.learning_rate", "resume")
@@ -27,4 +28,4 @@ def pin_resumed(file: str, recipe: ClipRecipe) -> str:
         or int(path.stem) >= recipe.ppo.updates * recipe.ppo.steps_per_update
     ):
         raise BadInput(f"{FIELD} is at step {path.stem}. Raise ppo.total_steps beyond it.", field="ppo.total_steps")
-    return f"clip_policy/{manifest.fingerprint}@{manifest.digest[:16]}_{path.stem}"
+    return start_name(manifest, path.stem)

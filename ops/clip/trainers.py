@@ -14,7 +14,7 @@ from ops.clip.network import FramePolicy, PhasicPolicy
 from ops.clip.settings import PpgSettings
 from ops.pools.worlds import PoolTrainer, PoolWorlds
 from ops.ppo.collector import HostCollector
-from ops.ppo.descent import Learning, descend
+from ops.ppo.descent import Learning, step_on
 from ops.ppo.network import Params, forward
 from ops.ppo.rollout import Rollout, estimate_advantages
 from ops.ppo.settings import UpdateSettings
@@ -120,7 +120,7 @@ class PpgTrainer(FrameTrainer):
         for _ in range(self._ppg.auxiliary_epochs):
             for rows in generator.permutation(len(frames)).reshape(-1, size):  # the frames stay in the host's memory
                 batch = _Kept(frames[rows], returns[rows], logits[rows])
-                learning, loss = descend(self._phase, learning, batch, np.arange(size)[None], is_stepwise=True)
+                learning, loss = step_on(self._phase, learning, batch)
                 losses.append(float(loss))
         self.learning = self.learning._replace(params=learning.params)
         return float(np.mean(losses))

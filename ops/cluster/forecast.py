@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ops.cluster.requests import sbatch_options
+from ops.cluster.requests import sbatch_options, steps_per_job
 from ops.cluster.settings import WORKER
 from ops.execution import ExecutionSettings, Place
 from ops.plan.status import AssetState
@@ -28,7 +28,7 @@ def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list
         jobs = {
             "here": 0,
             "queue": min(execution.queue.workers, len(partitions)),
-            "slurm": -(-len(partitions) // execution.slurm.steps_per_job(asset)),
+            "slurm": -(-len(partitions) // steps_per_job(execution.slurm, asset)),
         }[place]
         is_submitted = jobs and execution.executor == "slurm"
         options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset) if is_submitted else []

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ops.cluster.settings import SlurmSettings
+from ops.plan.graph import GRAPH
 from resources.cluster.outage import Unanswered
 from resources.cluster.time_limits import seconds_in
 from resources.errors import BadInput
@@ -28,6 +29,11 @@ def sbatch_options(settings: SlurmSettings, kind: str) -> list[str]:
         "signal": f"USR1@{min(settings.warning_seconds, limit // 2) if limit else settings.warning_seconds}",
     }
     return [*(f"--{name}={value}" for name, value in values.items() if value), *(job.options or ())]
+
+
+def steps_per_job(settings: SlurmSettings, asset: str) -> int:
+    """A chain's steps become ready one at a time, so a job that waited for several would wait for ever."""
+    return 1 if GRAPH[asset].is_chained else settings.for_job(asset).partitions_per_job or 1
 
 
 def connect_to_slurm(settings: SlurmSettings) -> "Slurm":

@@ -91,9 +91,6 @@ class SlurmSettings(JobSettings):
         own = {key: value for key, value in self.jobs.get(kind, JobSettings()) if value is not None}
         return JobSettings.part_of(self, **own)
 
-    def steps_per_job(self, asset: str) -> int:
-        return self.for_job(asset).partitions_per_job or 1
-
 
 class QueueSettings(Settings):
     enabled: bool = Field(False, description="Hand `generations` and `hidden_states` to workers, through Redis.")

@@ -8,7 +8,7 @@ from ops.cluster.failures import Failure
 from ops.cluster.fleet import Fleet, FleetJob
 from ops.cluster.job_folder import Task
 from ops.cluster.orders import ticket_of
-from ops.cluster.requests import connect_to_slurm, require_accepted
+from ops.cluster.requests import connect_to_slurm, require_accepted, steps_per_job
 from ops.plan.experiment import Experiment
 from ops.plan.planner import Step
 from resources.cluster.outage import Outage, Unanswered
@@ -85,7 +85,7 @@ class SlurmExecutor:
     def _submit(self, upcoming: Collection[str]) -> Iterator[Event]:
         for asset in dict.fromkeys(step.asset for step in self._waiting.values()):
             tickets = [ticket for ticket, step in self._waiting.items() if step.asset == asset]
-            size = self._settings.steps_per_job(asset)
+            size = steps_per_job(self._settings, asset)
             for share in (tickets[start : start + size] for start in range(0, len(tickets), size)):
                 if self._fleet.room() <= 0 or (len(share) < size and asset in upcoming):
                     break

@@ -86,7 +86,8 @@ class ShardView:
         return pl.DataFrame([part.to_series() for part in parts])
 
     def _held_rows(self, number: int, length: int) -> np.ndarray:
-        every = self.prompts.manifest.settings["labeller"]["every"] if self.prompts else 1
+        labelled = self.prompts or self.generations or self.hidden_states
+        every = labelled.manifest.settings["labeller"]["every"] if labelled else 1
         return label_counts(self.shard.lengths[:number], every).sum() + np.arange(length) // every
 
     def _texts(self, column: str, rows: np.ndarray | None) -> list[str | None] | None:

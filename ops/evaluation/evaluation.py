@@ -54,7 +54,7 @@ def player_for(job: Job[EvaluationRecipe], env: Environment, snapshot: int) -> P
     [checkpoint] = job.inputs
     policy = policy_of(checkpoint, job.execution.device, snapshot)
     feed, acting = _feed(job, env, checkpoint, policy.card), policy.start(min(settings.num_envs, settings.episodes))
-    return Player(acting.logits, feed, settings.actions == "greedy", seed, acting.forget)
+    return Player(acting.logits, feed, settings.actions == "greedy", seed, acting.forget, policy)
 
 
 def _feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifact, card: PolicyCard) -> Feed | None:

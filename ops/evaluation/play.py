@@ -13,6 +13,7 @@ from ops.evaluation.feeds import Feed, Sight
 from ops.evaluation.settings import EvaluationSettings
 from ops.labels.schedule import is_labelled
 from ops.player.player import LanguagePlayer
+from ops.policies.policy import Policy
 from ops.randomness import generator_for, key_for, sample_actions
 from ops.text.prompting import Past
 from resources.store.trajectories import ending
@@ -29,6 +30,7 @@ class Player:
     is_greedy: bool
     seed: int  # of its action noise, which arms with one training seed share
     forget: Callable[[np.ndarray], None] = lambda slots: None  # is given a mask of those that start an episode
+    policy: Policy | None = None  # whose logits these are
 
     def choose(self, slots: "_Slots", observations: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
         self.forget(slots.worlds.steps == 0)

@@ -80,3 +80,12 @@ class Results:
             "replies": int(self.episodes["length"].sum()),
             "illegal_replies": int(self.episodes["illegal_replies"].sum()),
         }
+
+
+def by_player(evaluations: Sequence[Artifact]) -> dict[str, dict[int, Results]]:
+    """And then by training seed."""
+    results: dict[str, dict[int, Results]] = {}
+    for evaluation in evaluations:
+        settings = evaluation.manifest.settings
+        results.setdefault(settings["player"], {})[settings["training_seed"]] = Results.read(evaluation)
+    return results

@@ -9,10 +9,9 @@ from ops.envs.loading import load_environment
 from ops.envs.worlds import Worlds
 from ops.evaluation.evaluation import player_for
 from ops.evaluation.film import Still, write_gif
-from ops.evaluation.play import play
+from ops.evaluation.play import Player, play
 from ops.evaluation.settings import VIDEO, VideoRecipe
 from ops.job import Job
-from ops.policies.policy import policy_of
 from resources.store.manifest import Summary
 
 
@@ -36,10 +35,11 @@ def build(job: Job[VideoRecipe]) -> Summary:
         )
         seen.append(_Seen(still, worlds.observations[0].copy(), None if labels is None else labels[0]))
 
-    [row] = play(env, player_for(job, env, -1), settings, [recipe.world], watch)
+    player = player_for(job, env, -1)
+    [row] = play(env, player, settings, [recipe.world], watch)
     stills, observations, labels = zip(*seen, strict=True)
-    policy, values = next((policy_of(checkpoint, job.execution.device) for checkpoint in job.inputs), None), None
-    if policy and not policy.card.layout:
-        values = policy.values(np.stack(observations), None if labels[0] is None else np.stack(labels))
+    values = None
+    if isinstance(player, Player) and player.policy and not player.policy.card.layout:
+        values = player.policy.values(np.stack(observations), None if labels[0] is None else np.stack(labels))
     write_gif(job.output / VIDEO, f"{recipe.player}, world {recipe.world}", stills, values, row["end"])
     return {key: row[key] for key in ("world", "return", "length", "end")} | {"player": recipe.player}

@@ -2,11 +2,11 @@
 
 from typing import Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ops.imports.settings import ImportedShard
 from resources.errors import BadInput
-from resources.files import write_json
+from resources.files import read_record, write_record
 from resources.home import Home
 
 
@@ -18,14 +18,14 @@ class Catalogue(BaseModel):
         """Empty if nothing has been imported under the name."""
         path = home.catalogue(name)
         try:
-            return cls.model_validate_json(path.read_bytes())
+            return cls.model_validate(read_record(path))
         except FileNotFoundError:
             return cls()
-        except ValidationError:
+        except ValueError:
             raise BadInput(
                 f"{path} is damaged. Restore it, or delete it and repeat the imports of {name} in their order.",
                 file=path,
             ) from None
 
     def write(self, home: Home, name: str) -> None:
-        write_json(home.catalogue(name), self.model_dump(mode="json"))
+        write_record(home.catalogue(name), self.model_dump(mode="json"))

@@ -14,8 +14,8 @@ from ops.envs.loading import load_environment
 from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.inspection.sketch import sketch
 from ops.inspection.summary import action_names, summary_rows
-from ops.labels.canaries import evenly_spaced
 from ops.report.pages import picture_uri, render_page
+from ops.rows import evenly_spaced
 from ops.text.layout import layout_of
 from ops.text.scenes import describe
 from resources.errors import BadInput, CraftlineError

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from ops.rows import evenly_spaced
 from resources.files import write_json
 from resources.models.labeller import Generation, Prompt
 from resources.store.artifact import Artifact
@@ -54,7 +55,3 @@ class Canaries:
                 Prompt(entry["text"], arrays.get(f"image/{number}"), generation, arrays.get(f"observation/{number}"))
             )
         return cls(prompts, arrays["vectors"])
-
-
-def evenly_spaced(total: int, count: int) -> np.ndarray:
-    return np.unique(np.linspace(0, total - 1, count, dtype=int))

@@ -13,6 +13,7 @@ from ops.labels.schedule import labelled_steps
 from ops.labels.settings import LabelsRecipe
 from ops.labels.stored_labels import CHUNK_ROWS, LabelWriter, StoredLabels
 from ops.labels.stored_prompts import StoredPrompts
+from ops.rows import evenly_spaced
 from resources.errors import CraftlineError
 from resources.store.arrays import ArrayWriter
 from resources.store.manifest import Summary
@@ -27,7 +28,7 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
     labels = work_through(job, prompts, labelling.label, "labels")
 
-    chosen = canaries.evenly_spaced(len(labels), canaries.COUNT)
+    chosen = evenly_spaced(len(labels), canaries.COUNT)
     # With their observations and generations, so that any back end can be tested on them.
     seen = prompts.take(prompts.distinct[chosen], with_observations=True)
     seen = [replace(prompt, generation=labels[row].generation) for prompt, row in zip(seen, chosen, strict=True)]
@@ -61,6 +62,6 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
         part = rows[start : start + CHUNK_ROWS]
         writer.append(source.is_present[part], source.at(part[source.is_present[part]]))
     writer.close()
-    chosen = present[canaries.evenly_spaced(len(present), canaries.COUNT)]
+    chosen = present[evenly_spaced(len(present), canaries.COUNT)]
     canaries.Canaries(prompts.take(chosen, with_observations=True), source.at(rows[chosen])).write(job.output)
     return {"labels": len(present), "missing_labels": len(rows) - len(present), "width": spec.width}

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ops.labels.vllm_limits import vllm_limit
 from ops.settings import AddedLater, AnyCase, Conflict, Count, NonNegative, Seed, Settings, Whole, changed_settings
 from ops.text.settings import PromptSettings
 from resources import plugins
@@ -95,11 +94,20 @@ class LabellerSettings(PromptSettings):
             raise Conflict("chat", "must be true with images, because the chat template says where the image goes")
         if self.layers and self.backend in (*VLLM_BACKENDS, "http"):
             raise Conflict("layers", f"must be empty with the {self.backend} back end, which gives one layer")
-        if self.backend in VLLM_BACKENDS:
-            if self.layer != -1 and not isinstance(self, LabellerSpec):
-                raise Conflict("layer", f"must be -1 with {self.backend}, which gives only the last. Use transformers")
-            if limit := vllm_limit(self.backend, self.inputs, self.pooling, self.pooled_part, self.generate_tokens):
-                raise Conflict(*limit)
+        if self.backend in VLLM_BACKENDS and self.layer != -1 and not isinstance(self, LabellerSpec):
+            raise Conflict("layer", f"must be -1 with {self.backend}, which gives only the last. Use transformers")
+        if (
+            self.backend == "vllm_server"
+            and self.reads_images
+            and self.generate_tokens
+            and self.pooled_part != "prompt"
+        ):
+            raise Conflict(
+                "pool_over",
+                "must be prompt when the vllm_server back end reads images, because `vllm serve` pools an image only "
+                "with text, and generated text does not always split back into the tokens that were generated. "
+                "The vllm back end can pool over them",
+            )
         return self
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from ops.labels.schedule import held_labels, label_counts, labelled_steps
 from ops.labels.stored_labels import StoredLabels
 from ops.randomness import generator_for
+from ops.rows import drawn_across
 from resources.errors import CraftlineError
 
 
@@ -69,12 +70,10 @@ class ShuffledInput:
             return episodes, np.flatnonzero(is_training[shard][episodes] & real.labels[shard].is_present)
 
         counts = [len(candidates(shard)[1]) for shard in range(len(is_training))]
-        ends = np.cumsum(counts)
-        chosen = np.sort(generator_for("shuffle bank", seed).choice(ends[-1], min(size, ends[-1]), replace=False))
         vectors, sources = [], []
-        for shard, positions in enumerate(np.split(chosen, np.searchsorted(chosen, ends[:-1]))):
+        for shard, positions in enumerate(drawn_across(counts, size, generator_for("shuffle bank", seed))):
             episodes, rows = candidates(shard)
-            rows = rows[positions - (ends[shard] - counts[shard])]
+            rows = rows[positions]
             vectors.append(real.labels[shard].at(rows))
             sources.append(np.column_stack([np.full(len(rows), shard), episodes[rows]]))
         self.bank = np.concatenate(vectors)

@@ -25,6 +25,7 @@ from ops.ppo.trainer import Trainer
 from ops.ppo.training import snapshot_steps, train
 from ops.ppo.update import PpoUpdate
 from ops.randomness import generator_for, key_for
+from ops.rows import drawn_across
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import read_tensors, write_tensors
@@ -86,8 +87,6 @@ def _draw_bank(job: Job[OnlineRecipe], layer: int) -> np.ndarray:
     """The dataset's labels, which are all from other episodes than those played here."""
     assert job.recipe.network
     shards = [StoredLabels(shard, suffix_in(shard, layer)).vectors for shard in job.all("hidden_states")]
-    starts = np.cumsum([0, *map(len, shards)])
-    size = min(job.recipe.network.shuffle_bank or 0, starts[-1])
-    chosen = np.sort(generator_for("online shuffle bank", job.recipe.training_seed).choice(starts[-1], size, False))
-    parts = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))
-    return np.concatenate([shard[rows - start] for shard, rows, start in zip(shards, parts, starts, strict=False)])
+    generator = generator_for("online shuffle bank", job.recipe.training_seed)
+    drawn = drawn_across(list(map(len, shards)), job.recipe.network.shuffle_bank or 0, generator)
+    return np.concatenate([shard[rows] for shard, rows in zip(shards, drawn, strict=True)])

@@ -19,6 +19,7 @@ from ops.preferences.settings import PreferenceSettings
 from ops.probes.settings import ProbesSettings
 from ops.settings import AnyCase, Seed, Settings, safe_name
 from ops.skills.settings import SKILLS, SkillsSettings
+from resources.errors import BadInput
 
 VARIANT_MARK = "--"
 
@@ -68,6 +69,10 @@ class Experiment(Settings):
     @property
     def uses_skills(self) -> bool:
         return self.study == SKILLS or (self.study == "main" and self.dataset.is_played_by(SKILLS))
+
+    def require_main_study(self, reason: str) -> None:
+        if self.study != "main":
+            raise BadInput(f"{self.name} is a {self.study} study. {reason}", field="study")
 
     @property
     def family(self) -> str:

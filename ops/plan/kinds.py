@@ -37,6 +37,11 @@ class AssetKind:
     group: str = "main"  # its study
     is_report: bool = False
 
+    @property
+    def is_chained(self) -> bool:
+        """Whether its partitions build on each other."""
+        return any(edge.asset == self.name for edge in self.inputs)
+
 
 def in_study(study: str, *kinds: AssetKind) -> tuple[AssetKind, ...]:
     """Puts them in its group, and has only that study use them."""

@@ -10,7 +10,7 @@ from ops.clip.settings import EncoderSettings
 from ops.envs.settings import GAMES, EnvSettings
 from ops.imports.settings import ImportedShard
 from ops.labels.settings import LabellerSettings, LabellerSpec
-from ops.online.starting import open_start, pinned_name
+from ops.online.starting import open_start
 from ops.plan.experiment import Experiment
 from ops.player.examples import read_examples
 from ops.player.settings import PlayerSpec
@@ -24,6 +24,7 @@ from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_files
 from resources.models.revisions import ModelResolver, ResolvedModel, is_folder
+from resources.store.starts import start_name
 
 
 class Unresolved(Exception):
@@ -123,8 +124,9 @@ class Pinned:
                 f"online.start was trained with another labeller: {'; '.join(changes.values())}. Use the same one.",
                 field=next(iter(changes)),
             )
-        self.locations[pinned_name(checkpoint)] = online.start
-        return pinned_name(checkpoint)
+        name = start_name(checkpoint.manifest)
+        self.locations[name] = online.start
+        return name
 
     def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
         name, model = self._resolve("labeller", labeller.model, labeller.revision)

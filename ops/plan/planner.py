@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ops.online.starting import starts_among
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH, OPS, partitions_along, report_of
 from ops.plan.partitions import Partition
@@ -18,6 +17,7 @@ from resources.files import sha256_of_json
 from resources.models.revisions import ModelResolver
 from resources.plugins import Locations
 from resources.store.manifest import step_name
+from resources.store.starts import starts_of
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,11 @@ class Step:
     def settings(self) -> dict[str, Any]:
         return self.recipe.identity()
 
+    @property
+    def starts(self) -> list[tuple[str, str]]:
+        """The asset and fingerprint of each checkpoint that it trains on from."""
+        return [(start.asset, start.fingerprint) for start in starts_of(self.settings, self.locations)]
+
     @cached_property
     def fingerprint(self) -> str:
         identity = {
@@ -81,8 +86,7 @@ class Plan:
     @property
     def artifacts(self) -> list[tuple[str, str]]:
         """The asset and fingerprint of all that it builds, or starts from."""
-        starts = starts_among({name for step in self.steps.values() for name in step.locations})
-        return [*((step.asset, step.fingerprint) for step in self.steps.values()), *starts]
+        return [key for step in self.steps.values() for key in ((step.asset, step.fingerprint), *step.starts)]
 
 
 def make_plan(

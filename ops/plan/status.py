@@ -9,6 +9,7 @@ from ops.plan.planner import Plan, Slot, Step
 from ops.settings import changed_settings
 from resources.errors import Damage
 from resources.home import Home
+from resources.last_plan import Entry, LastPlan
 from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, step_name
 
@@ -37,8 +38,7 @@ class Survey:
 
     def __init__(self, plan: Plan, home: Home) -> None:
         self.plan, self._store = plan, home.store
-        self._record = home.last_plan(plan.experiment.name)
-        self._last_plan = self._record.read()
+        self._last_plan = LastPlan(home, plan.experiment.name)
         self._explained: dict[tuple[Slot, str], list[str]] = {}
         self._found: dict[str, Artifact | None] = {}
         self._damage: dict[str, Damage] = {}
@@ -51,20 +51,15 @@ class Survey:
             self.states[slot] = AssetState(*slot, state, fingerprint, path, reason)
 
     def remember(self) -> None:
-        """Record the plan. Until a step is built, its last build is kept too, to explain why it is stale.
-
-        The plan may be of a part, so other entries stay. One that the experiment no longer has starts with None.
-        """
-        experiment = self.plan.experiment
-        used = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
-        current = {step_name(kind.name, partition) for kind in used for partition in kind.partitions(experiment)}
-        entries: dict[str, list[str | None]] = {
-            name: [*[None] * (name not in current), *filter(None, known)] for name, known in self._last_plan.items()
-        }
+        """Record the plan. Until a step is built, its last build is kept too, to explain why it is stale."""
+        experiment, entries = self.plan.experiment, {}
         for slot, step in self.plan.steps.items():
             earlier = None if self.present[slot] else self._last_build(slot)
-            entries[slot.name] = [step.fingerprint, *([earlier.fingerprint] if earlier else [])]
-        self._record.update(entries)
+            fingerprints = (step.fingerprint, earlier.fingerprint) if earlier else (step.fingerprint,)
+            entries[slot.name] = Entry(slot.asset, fingerprints, tuple(step.starts))
+        used = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
+        names = {step_name(kind.name, partition) for kind in used for partition in kind.partitions(experiment)}
+        self._last_plan.update(entries, names)
 
     def _find(self, asset: str, fingerprint: str) -> Artifact | None:
         if fingerprint not in self._found:  # every policy asks about every shard
@@ -96,9 +91,8 @@ class Survey:
         return "stale" if self._last_build(slot) else "missing", reason
 
     def _last_build(self, slot: Slot) -> Manifest | None:
-        builds = (
-            self._find(slot.asset, fingerprint) for fingerprint in filter(None, self._last_plan.get(slot.name, ()))
-        )
+        entry = self._last_plan.entries.get(slot.name)
+        builds = (self._find(slot.asset, fingerprint) for fingerprint in (entry.fingerprints if entry else ()))
         return next((build.manifest for build in builds if build), None)
 
     def _causes(self, step: Step, earlier: Manifest) -> list[str]:

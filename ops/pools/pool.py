@@ -63,6 +63,27 @@ class Pool(Protocol):
         """(N, H, W, 3) uint8, for people."""
 
 
+class PoolWrapper:
+    """Passes every call on. A subclass overrides those that it changes."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.actions = pool.actions
+        self.time_limit = pool.time_limit
+
+    def reset(self, slots: np.ndarray) -> np.ndarray:
+        return self._pool.reset(slots)
+
+    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
+        return self._pool.step(slots, actions)
+
+    def describe(self, slots: np.ndarray) -> Sequence[Description]:
+        return self._pool.describe(slots)
+
+    def pictures(self, slots: np.ndarray) -> np.ndarray:
+        return self._pool.pictures(slots)
+
+
 def resized(frames: np.ndarray, size: int) -> np.ndarray:
     from PIL import Image
 

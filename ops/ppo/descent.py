@@ -41,6 +41,14 @@ def descend(
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
+def step_on(objective: Objective, learning: Learning, batch: Any) -> tuple[Learning, Any]:
+    """One step, with what to log."""
+    gradients, metrics = objective.gradients(learning.params, batch)
+    changes, optimiser = objective.optimiser.update(gradients, learning.optimiser)
+    return Learning(optax.apply_updates(learning.params, changes), optimiser), metrics
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
 def _in_one_loop(objective: Objective, learning: Learning, data: Any, order: jax.Array) -> tuple[Learning, Any]:
     learning, metrics = jax.lax.scan(functools.partial(_step, objective, data), learning, order)
     return learning, jax.tree.map(jnp.mean, metrics)
@@ -48,6 +56,4 @@ def _in_one_loop(objective: Objective, learning: Learning, data: Any, order: jax
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _step(objective: Objective, data: Any, learning: Learning, rows: jax.Array) -> tuple[Learning, Any]:
-    gradients, metrics = objective.gradients(learning.params, jax.tree.map(lambda leaf: leaf[rows], data))
-    changes, optimiser = objective.optimiser.update(gradients, learning.optimiser)
-    return Learning(optax.apply_updates(learning.params, changes), optimiser), metrics
+    return step_on(objective, learning, jax.tree.map(lambda leaf: leaf[rows], data))

@@ -55,12 +55,11 @@ class Course:
         kept = feedback.recent_episodes if feedback else 0
         self._diary = DiaryPool(pool, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
         self._worlds = worlds = PoolWorlds(self._diary, recipe.ppo.num_envs)
-        self._reward = self._taught_reward(feedback) if feedback else None
-        self.rounds, self._due = None, feedback.rounds(recipe.ppo) if feedback else {}
-        if feedback and self._reward:
-            self.rounds = Rounds(feedback, self._diary, self._reward, self._teacher(feedback), self._truth, self._seed)
+        self.rounds = self._rounds(feedback) if feedback else None
+        self._due = feedback.rounds(recipe.ppo) if feedback else {}
 
-        sizes, rewarder = (pool.actions.count, recipe.width, recipe.depth), self._reward or GameReward()
+        sizes = (pool.actions.count, recipe.width, recipe.depth)
+        rewarder = self.rounds.reward if self.rounds else GameReward()
         self.learner: PpoLearner | SacLearner = (
             SacLearner(worlds, SacNetwork(*sizes), recipe.ppo, recipe.sac, rewarder, self._seed)
             if recipe.sac
@@ -93,21 +92,22 @@ class Course:
         point, ended = self.curve[-1], diary.finished
         point |= {"episodes": len(ended), "episode_return": _mean(list(map(self._truth.total, ended)))}
         point["eval/mean_reward"] = self._evaluate() if self._is_evaluation_due() else None
-        if self.rounds and self._reward:
-            learned = [self._reward.model.rewards(*own[2:]).sum() for own in ended if self._reward.is_fitted]
+        if self.rounds:
+            reward = self.rounds.reward
+            learned = [reward.model.rewards(own.observations, own.actions).sum() for own in ended if reward.is_fitted]
             point |= {"pref/num_feed": self.rounds.labels, "pref/ep_pred_rew_mean": _mean(learned)}
             point |= {f"reward_model/{name}": None for name in MEASURES}
         ended.clear()
 
     def _hold_round_if_due(self) -> None:
-        if not (self.rounds and self._reward) or self._due.get(self.updates_done, 0) <= self.rounds.asked:
+        if not self.rounds or self._due.get(self.updates_done, 0) <= self.rounds.asked:
             return
-        step, is_first = self.updates_done * self.settings.steps_per_update, not self._reward.is_fitted
+        step, is_first = self.updates_done * self.settings.steps_per_update, not self.rounds.reward.is_fitted
         if self.rounds.records and self.rounds.records[-1]["step"] == step:  # it was held just before a stop
             return
         save_progress(self._job, self)  # so that after a stop, the very same pairs come up
         if self.rounds.hold(step, self._due[self.updates_done]):
-            self.learner.relabel(self._reward.model.rewards, is_first=is_first)
+            self.learner.relabel(self.rounds.reward.model.rewards, is_first=is_first)
         self.curve[-1] |= {f"reward_model/{name}": self.rounds.records[-1][name] for name in MEASURES}
         save_progress(self._job, self)
 
@@ -127,6 +127,10 @@ class Course:
     def _training_pool(self) -> Pool:
         return self._open(seeds_for("training world", self._seed, range(self.settings.num_envs)))
 
+    def _rounds(self, feedback: Feedback) -> Rounds:
+        reward, teacher = self._taught_reward(feedback), self._teacher(feedback)
+        return Rounds(feedback, self._diary, reward, teacher, self._truth, self._seed)
+
     def _taught_reward(self, feedback: Feedback) -> TaughtReward:
         actions, sizes, direct = self._diary.actions, feedback.reward_model, self._job.recipe.direct
         choices = 0 if actions.bounds else actions.count
@@ -140,22 +144,21 @@ class Course:
         job = self._job
         footage = Footage(lambda: PoolWorlds(self._training_pool(), self.settings.num_envs), self._worlds.history)
         if judge := job.recipe.judge:
-            return ModelTeacher(
-                judge, RememberedChat("teacher", judge, job.locations, job.execution, job.store.replies), footage
-            )
+            chat = RememberedChat("teacher", judge, job.locations, job.execution, job.store.replies)
+            return ModelTeacher(judge, chat, footage)
         if feedback.teacher == "person":
             return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, footage, job.checkpoints.stop_if_asked)
         return ScriptedTeacher(feedback, self._truth, self._diary.recent)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        taught = self._reward.arrays() | self.rounds.arrays() if self.rounds and self._reward else {}
+        taught = self.rounds.reward.arrays() | self.rounds.arrays() if self.rounds else {}
         return self.learner.arrays() | taught
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
         self.learner.restore(arrays, curve)
         self._diary.finished.clear()
-        if self.rounds and self._reward:
-            self._reward.restore(arrays)
+        if self.rounds:
+            self.rounds.reward.restore(arrays)
             self.rounds.restore(arrays)
 
 

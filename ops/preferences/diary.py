@@ -1,12 +1,11 @@
 """Recent episodes, kept apart from their true rewards, which a preference learner must never see."""
 
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ops.pools.pool import Description, Pool, Stepped
+from ops.pools.pool import Pool, PoolWrapper, Stepped
 
 
 class Episode(NamedTuple):
@@ -47,12 +46,12 @@ class TrueRewards:
         return float(self.of(Segment(episode, 0, len(episode.actions))).sum())
 
 
-class DiaryPool:
+class DiaryPool(PoolWrapper):
     """A pool that keeps its episodes. Unless it `reveals` rewards, it gives zeros, for the learner to replace."""
 
     def __init__(self, pool: Pool, worlds: int, kept: int, truth: TrueRewards, *, reveals: bool) -> None:
-        self._pool, self._truth, self._reveals = pool, truth, reveals
-        self.actions, self.time_limit = pool.actions, pool.time_limit
+        super().__init__(pool)
+        self._truth, self._reveals = truth, reveals
         self.recent, self.finished = deque[Episode](maxlen=kept), list[Episode]()  # the caller empties `finished`
         self._open: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(worlds)]
         self._seen: dict[int, np.ndarray] = {}
@@ -65,9 +64,7 @@ class DiaryPool:
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
         stepped = self._pool.step(slots, actions)
-        for slot, action, (seen, reward, *ends) in zip(
-            slots.tolist(), actions, zip(*stepped, strict=True), strict=True
-        ):
+        for slot, action, seen, reward, *ends in zip(slots.tolist(), actions, *stepped, strict=True):
             steps, rewards = self._open[slot], self._truth.by_slot[slot]
             steps.append((self._seen[slot], action))
             rewards.append(float(reward))
@@ -79,12 +76,6 @@ class DiaryPool:
                 steps.clear()
         self._sums = self._sums + (stepped.observations.astype(float) ** np.arange(3)[:, None, None]).sum(axis=1)
         return stepped if self._reveals else stepped._replace(rewards=np.zeros_like(stepped.rewards))
-
-    def describe(self, slots: np.ndarray) -> Sequence[Description]:
-        return self._pool.describe(slots)
-
-    def pictures(self, slots: np.ndarray) -> np.ndarray:
-        return self._pool.pictures(slots)
 
     def statistics(self) -> dict[str, np.ndarray]:
         """For a network's `Normaliser`."""

@@ -27,9 +27,8 @@ class PersonTeacher:
 
     def answer(self, pairs: Sequence[Pair], generator: np.random.Generator) -> list[str]:
         names = list(map(_name, pairs))
-        if unanswered := {
-            name: pair for name, pair in zip(names, pairs, strict=True) if not self.inbox.answer_to(name)
-        }:
+        unanswered = {name: pair for name, pair in zip(names, pairs, strict=True) if not self.inbox.answer_to(name)}
+        if unanswered:
             clips = self.footage.of(list(unanswered.values()), MOST_FRAMES, pictures)
             for name, both in zip(unanswered, clips, strict=True):
                 files = [io.BytesIO(), io.BytesIO()]

@@ -12,7 +12,7 @@ import optax
 from flax.traverse_util import unflatten_dict
 
 from ops.policies.card import PolicyCard
-from ops.ppo.descent import Learning, descend
+from ops.ppo.descent import Learning, step_on
 from ops.ppo.network import Params
 from ops.ppo.training import weights_of
 from ops.preferences.diary import Pair
@@ -105,7 +105,7 @@ class RewardModel:
             for number, member in enumerate(self.members):
                 for rows in np.resize(generator.permutation(count), (-(-count // size), size)):
                     batch = Comparisons(*(part[rows] for part in pairs))
-                    member, _ = descend(self._scoring, member, batch, np.arange(size)[None])
+                    member, _ = step_on(self._scoring, member, batch)
                 self.members[number] = member
             accuracy = accuracy_of(self.advantages(pairs).mean(axis=0), pairs.labels)
             if accuracy is None or accuracy >= self._settings.accuracy:

@@ -37,7 +37,7 @@ class Rounds:
         seed: int,
     ) -> None:
         """`truth` is for measures alone."""
-        self._settings, self._diary, self._reward, self._teacher = settings, diary, reward, teacher
+        self._settings, self._diary, self.reward, self._teacher = settings, diary, reward, teacher
         self._truth, self._seed = truth, seed
         self.records: list[dict[str, Any]] = []
         self._queries: list[dict[str, Any]] = []
@@ -71,13 +71,13 @@ class Rounds:
 
     def _choose(self, count: int, generator: np.random.Generator) -> list[Pair]:
         settings = self._settings
-        is_uniform = settings.sampler == "uniform" or not self._reward.is_fitted
+        is_uniform = settings.sampler == "uniform" or not self.reward.is_fitted
         drawn = count if is_uniform else count * settings.candidates
         pairs = draw_pairs(self._diary.recent, settings.segment_steps, drawn, generator)
         if is_uniform or not pairs:
             return pairs
         groups = (Comparisons.of(pairs[start : start + count], []) for start in range(0, drawn, count))
-        scores = informativeness(settings.sampler, np.hstack(list(map(self._reward.model.advantages, groups))))
+        scores = informativeness(settings.sampler, np.hstack(list(map(self.reward.model.advantages, groups))))
         return [pairs[row] for row in np.argsort(-scores, kind="stable")[:count]]
 
     def _ask(self, number: int, pairs: list[Pair]) -> None:
@@ -95,13 +95,13 @@ class Rounds:
             self._queries.append(query)
 
     def _fit(self, number: int) -> float | None:
-        model, rounds = self._reward.model, dict.fromkeys(query["round"] for query in self._queries)
+        model, rounds = self.reward.model, dict.fromkeys(query["round"] for query in self._queries)
         every = [np.concatenate([self._tensors[f"{own}/{name}"] for own in rounds]) for name in Comparisons._fields]
-        if not self._reward.is_fitted:  # once, so that later fits start from a model that still means the same
+        if not self.reward.is_fitted:  # once, so that later fits start from a model that still means the same
             model.normalise_by(self._diary.statistics())
         answered = Comparisons(*(part[~np.isnan(every[-1])] for part in every))
         accuracy = model.fit(answered, generator_for("reward fit", self._seed, number))
-        self._reward.refitted()
+        self.reward.refitted()
         self._tensors |= {f"{number}/reward_model/{name}": array for name, array in model.weights().items()}
         return accuracy
 
@@ -110,7 +110,7 @@ class Rounds:
         generator = generator_for("held-out pairs", self._seed, number)
         pairs = draw_pairs(self._diary.recent, self._settings.segment_steps, HELD_OUT_PAIRS, generator)
         true = np.array([[self._truth.of(segment) for segment in pair] for pair in pairs])
-        learned = self._reward.model.rewards(*Comparisons.of(pairs, [])[:2])
+        learned = self.reward.model.rewards(*Comparisons.of(pairs, [])[:2])
         true_advantages, advantages = (np.diff(own.sum(axis=-1))[:, 0] for own in (true, learned))
         correlation = (
             float(np.corrcoef(true.ravel(), learned.ravel())[0, 1]) if np.ptp(true) and np.ptp(learned) else None
@@ -126,8 +126,8 @@ class Rounds:
                 name.partition("/")[2]: array for name, array in self._tensors.items() if name.startswith(f"{number}/")
             }
             write_tensors(folder / "rounds" / f"{number}.safetensors", own)
-        if self._reward.is_fitted:
-            write_tensors(folder / REWARD_MODEL, self._reward.model.weights())
+        if self.reward.is_fitted:
+            write_tensors(folder / REWARD_MODEL, self.reward.model.weights())
 
     def arrays(self) -> dict[str, np.ndarray]:
         notes = np.frombuffer(json.dumps([self.records, self._queries]).encode(), np.uint8)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import optax
 
-from ops.ppo.descent import descend
 from ops.ppo.network import Params
 from ops.ppo.trainer import as_arrays, from_arrays
 from ops.preferences.diary import Episode
@@ -75,7 +74,7 @@ class Discriminator:
             theirs, ours = (generator.integers(len(source[0]), size=BATCH_SIZE) for source in (best, now))
             parts = [np.concatenate([a[theirs], b[ours]]) for a, b in zip(best, now, strict=True)]
             batch = _Steps(parts[0], parts[1], np.repeat(np.array([1, 0], np.float32), BATCH_SIZE))
-            self._learning, _ = descend(self._scoring, self._learning, batch, np.arange(2 * BATCH_SIZE)[None])
+            self._learning, _ = step_on(self._scoring, self._learning, batch)
 
     def mixed(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         [own] = score_steps(self._scoring, [self._learning.params], observations, actions)

@@ -8,7 +8,6 @@ import numpy as np
 from ops.dataset.settings import RETURNS
 from ops.envs.settings import OBSERVATION_SIZES
 from ops.job import Job
-from ops.labels.canaries import evenly_spaced
 from ops.labels.files import suffix_in
 from ops.labels.schedule import labelled_steps
 from ops.labels.stored_labels import StoredLabels
@@ -16,6 +15,7 @@ from ops.probes.ridge import Probe, Target, from_other_episodes, split_by_episod
 from ops.probes.settings import PROBES, SAMPLE, ProbesRecipe
 from ops.probes.targets import scene_targets
 from ops.randomness import generator_for
+from ops.rows import evenly_spaced
 from resources.files import write_json
 from resources.store.manifest import Summary
 from resources.store.observations import Packed

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from ops.evaluation.results import Results
+from ops.evaluation.results import Results, by_player
 from ops.evaluation.settings import VIDEO
 from ops.job import Job
 from ops.offline.settings import ARMS_WITH_LABELS
@@ -24,10 +24,7 @@ from resources.store.tables import read_table
 
 
 def build(job: Job[ReportRecipe]) -> Summary:
-    results: dict[str, dict[int, Results]] = defaultdict(dict)
-    for evaluation in job.all("evaluation"):
-        settings = evaluation.manifest.settings
-        results[settings["player"]][settings["training_seed"]] = Results.read(evaluation)
+    results = by_player(job.all("evaluation"))
     summary = summarise(results)
     curves = mean_curves(job.all("evaluation_curve"))
     summary |= {"curves": curves, **_probing(job)}

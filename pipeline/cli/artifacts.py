@@ -26,7 +26,7 @@ _PATH = click.Path(path_type=Path, readable=False)
 def lineage(output: Output, path: Path, home: Path | None) -> None:
     """List the artifact at PATH and everything that it was made from."""
     artifact = Artifact.open(path)
-    ancestors = ancestry.lineage(home_around(artifact, home).store, [artifact])
+    ancestors = ancestry.lineage(home_around(artifact, home).store, [artifact], with_starts=True)
     artifacts = [
         {
             **ref.model_dump(),

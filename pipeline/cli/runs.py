@@ -29,7 +29,8 @@ def show_run(output: Output, run: Callable[[], Result]) -> int:
     parts = [tally(result.assets)]
     for name, variant in (result.variants or {"": result}).items():
         parts.append(f"{name}\n{_outcome(variant)}".strip() + _report_line(variant))
-    parts += ["`craftline compare` puts the variants side by side."] if result.variants else []
+    if result.variants and any(state.asset == "report" for state in result.assets):  # the main study's
+        parts.append("`craftline compare` puts the variants side by side.")
     output.result(asdict(result), "\n\n".join(parts))
     return 0
 

@@ -10,7 +10,8 @@ from filelock import FileLock, Timeout
 from ops.envs.settings import GAMES
 from ops.plan.experiment import Experiment
 from ops.report.pages import picture_uri, render_page
-from pipeline.local_page import listen_locally, serve_page
+from pipeline.listening import listen_locally
+from pipeline.local_page import serve_page
 from pipeline.recorder.keys import keys_of
 from pipeline.recorder.recording import Recording
 from resources.errors import BadInput

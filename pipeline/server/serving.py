@@ -1,6 +1,5 @@
 """Starting the server: listen first, so that `/health` can say that the model is loading."""
 
-import ipaddress
 import signal
 import socket
 import threading
@@ -13,13 +12,14 @@ from ops.envs.loading import load_environment
 from ops.labels.labelling import load_labelling
 from ops.plan.experiment import Experiment
 from ops.plan.pinning import Pinned
+from pipeline.listening import listen
 from pipeline.server.addresses import published
 from pipeline.server.app import LabelService
 from pipeline.server.batcher import Batcher
 from pipeline.server.requests import RequestReader
 from resources.errors import BadInput
 from resources.home import Home
-from resources.models.json_client import TOKEN_VARIABLE, read_token
+from resources.models.json_client import read_token
 from resources.models.revisions import ModelResolver
 from resources.progress import say
 
@@ -69,21 +69,3 @@ def serve_labeller(
 
 def _url(host: str, port: int) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
-
-
-def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
-            raise BadInput(
-                f"--host {host} can be reached from other machines. Set {TOKEN_VARIABLE} here and for the clients, "
-                "or pass --no-token to let anyone in.",
-                field="host",
-            )
-        listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise BadInput(
-            f"Can't listen on {host}, port {port} ({error}). Choose another --host or --port.", field="port"
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms for an ACK
-    return listener

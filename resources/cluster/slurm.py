@@ -23,7 +23,9 @@ from resources.errors import BadInput
 from resources.files import write_atomically
 
 # A login over SSH starts without these. Some are secrets, so they travel in a private file.
-_FORWARDED = re.compile(r"CRAFTLINE_(TOKEN|REDIS_PASSWORD)|HF_\w+|JAX_COMPILATION_CACHE_DIR|XDG_CACHE_HOME|PYTHONPATH")
+_FORWARDED = re.compile(
+    r"CRAFTLINE_(TOKEN|REDIS_PASSWORD|\w+_KEY)|HF_\w+|JAX_COMPILATION_CACHE_DIR|XDG_CACHE_HOME|PYTHONPATH"
+)
 
 _SCRIPT = """\
 #!/bin/bash

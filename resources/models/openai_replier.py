@@ -1,15 +1,12 @@
 """Replies from any endpoint that speaks OpenAI's chat completions."""
 
-import base64
-import io
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from PIL import Image
-
 from resources.errors import BadInput, CraftlineError
+from resources.models.chat_messages import user_messages
 from resources.models.json_client import JsonClient
 from resources.models.labeller import LabellerConfig
 from resources.models.replier import Question, Reply
@@ -33,7 +30,7 @@ class OpenAiReplier:
     def _ask(self, question: Question) -> Reply:
         body = {
             "model": self._config.model,
-            "messages": [{"role": "user", "content": _content(question)}],
+            "messages": user_messages(question.text, question.image),
             "max_tokens": question.max_tokens,
             "temperature": self._config.temperature,
             "seed": question.seed,
@@ -51,14 +48,6 @@ class OpenAiReplier:
             with suppress(ValueError, LookupError, TypeError):  # a server that ignores the schema answers in prose
                 text = str(json.loads(text)["choice"])
         return Reply(text, tokens)
-
-
-def _content(question: Question) -> Any:
-    if question.image is None:
-        return question.text
-    Image.fromarray(question.image).save(file := io.BytesIO(), "png")
-    picture = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
-    return [{"type": "text", "text": question.text}, {"type": "image_url", "image_url": picture}]
 
 
 def _one_of(choices: Sequence[str]) -> dict[str, Any]:

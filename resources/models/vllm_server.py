@@ -1,7 +1,6 @@
 """The wire format of one stock `vllm serve`, which either generates or pools."""
 
 import base64
-import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from resources.errors import BadInput, CraftlineError, one_line
+from resources.models.chat_messages import user_messages
 from resources.models.json_client import JsonClient, Refused
 from resources.models.labeller import LabellerConfig, Prompt
 from resources.models.revisions import is_folder
-from resources.models.vllm_requests import Request, image_of, require_whole
+from resources.models.vllm_requests import Request, require_whole
 
 _SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})/?$")
 # Token ids that any vocabulary has.
@@ -123,8 +123,4 @@ def _serves(card: dict[str, Any], config: LabellerConfig) -> bool:
 
 def _chat(prompt: Prompt) -> dict[str, Any]:
     """An image can only be sent in a conversation, which the server then wraps in the chat template."""
-    png = io.BytesIO()
-    image_of(prompt).save(png, "PNG")
-    image = {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"}
-    content = [{"type": "text", "text": prompt.text}, {"type": "image_url", "image_url": image}]
-    return {"messages": [{"role": "user", "content": content}], "add_generation_prompt": True}
+    return {"messages": user_messages(prompt.text, prompt.image), "add_generation_prompt": True}

@@ -35,7 +35,7 @@ def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: C
         for path in (store.root / SET_ASIDE / asset).glob(f"{fingerprint}-*"):
             with suppress(Damage):
                 built.append(Artifact(path, Manifest.read(path)))
-    ancestors = lineage(store, built)
+    ancestors = lineage(store, built, with_starts=True)
     needed = {artifact.path for _, artifact in ancestors if artifact}
     # An ancestor that is damaged, or was rebuilt with other bytes, is kept by its name.
     names = {*roots, *((ref.asset, ref.fingerprint) for ref, _ in ancestors)}

@@ -1,11 +1,15 @@
 """Walking from an artifact back through everything that it was made from."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
+from resources.errors import Damage
 from resources.store.artifact import Artifact
-from resources.store.manifest import ArtifactRef
+from resources.store.manifest import ArtifactRef, Manifest
+from resources.store.starts import starts_of
 from resources.store.store import ArtifactStore
 
 
@@ -14,14 +18,39 @@ class Ancestor(NamedTuple):
     artifact: Artifact | None  # None if the store no longer has it
 
 
-def lineage(store: ArtifactStore, artifacts: Iterable[Artifact]) -> list[Ancestor]:
-    """The artifacts and then their ancestors, nearest first, each once."""
+def lineage(store: ArtifactStore, artifacts: Iterable[Artifact], *, with_starts: bool = False) -> list[Ancestor]:
+    """The artifacts and then their ancestors, nearest first, each once.
+
+    `with_starts` also follows the checkpoints that training began from, which were made with other settings.
+    """
     found: dict[ArtifactRef, Artifact | None] = {artifact.manifest.ref: artifact for artifact in artifacts}
-    waiting = deque(found.values())
+    waiting = deque(filter(None, found.values()))
     while waiting:
         artifact = waiting.popleft()
-        for ref in artifact.manifest.inputs if artifact else ():
+        beside = ArtifactStore.holding(artifact) or store
+        parents = [
+            Ancestor(ref, store.find_build(ref) or beside.find_build(ref))
+            for ref in artifact.manifest.inputs
+            if ref not in found
+        ]
+        for ref, parent in [*parents, *(_starts(store, artifact.manifest) if with_starts else ())]:
             if ref not in found:
-                found[ref] = store.find_build(ref)
-                waiting.append(found[ref])
+                found[ref] = parent
+                waiting += [parent] if parent else []
     return [Ancestor(*entry) for entry in found.items()]
+
+
+def _starts(store: ArtifactStore, manifest: Manifest) -> Iterator[Ancestor]:
+    for start in starts_of(manifest.settings, manifest.locations):
+        ref = ArtifactRef(asset=start.asset, partition=None, fingerprint=start.fingerprint, digest=start.short_digest)
+        found = store.find_build(ref) or _find_around(Path(manifest.locations[start.name]), ref)
+        yield Ancestor(found.manifest.ref if found else ref, found)
+
+
+def _find_around(location: Path, ref: ArtifactRef) -> Artifact | None:
+    """`location` was its folder, or a file in it."""
+    for folder in (location, *location.parents[:2]):
+        with suppress(Damage, OSError):
+            if (manifest := Manifest.read(folder)).digest.startswith(ref.digest):
+                return Artifact(folder, manifest)
+    return None

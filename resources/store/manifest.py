@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from resources.errors import BadInput, Damage
-from resources.files import sha256_of_file, sha256_of_json, write_json
+from resources.files import sha256_of_file, sha256_of_json, write_record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -76,8 +76,7 @@ class Manifest(ArtifactRef):
         return ArtifactRef(asset=self.asset, partition=self.partition, fingerprint=self.fingerprint, digest=self.digest)
 
     def write(self, folder: Path) -> None:
-        content = self.model_dump(mode="json")
-        write_json(folder / MANIFEST, content | {"checksum": sha256_of_json(content)})
+        write_record(folder / MANIFEST, self.model_dump(mode="json"))
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -52,7 +52,7 @@ class ArtifactStore:
         return Artifact(path, Manifest.read(path)) if path.is_dir() else None
 
     def find_build(self, ref: ArtifactRef) -> Artifact | None:
-        """The build with exactly these bytes, even if it has been set aside."""
+        """The build with exactly these bytes, even if it has been set aside. The digest may be its first part."""
 
         def places() -> Iterator[Path]:
             yield self.path(ref.asset, ref.fingerprint)
@@ -60,7 +60,7 @@ class ArtifactStore:
 
         for path in places():
             with suppress(Damage):
-                if (manifest := Manifest.read(path)).digest == ref.digest:
+                if (manifest := Manifest.read(path)).digest.startswith(ref.digest):
                     return Artifact(path, manifest)
         return None
 

@@ -1,0 +1,43 @@
+"""Opening a server's socket before it starts, so that a port in use is a plain error."""
+
+import ipaddress
+import os
+import socket
+from typing import Any
+
+from resources.errors import BadInput
+from resources.models.json_client import TOKEN_VARIABLE
+
+HOST = "127.0.0.1"
+
+
+def listen_locally(port: int, option: str = "port") -> socket.socket:
+    try:
+        return _open(socket.AF_INET, (HOST, port))
+    except OSError as error:
+        problem = os.strerror(error.errno or 0)
+        raise BadInput(
+            f"Port {port} can't be used ({problem}). Choose another with --{option}.", field=option
+        ) from error
+
+
+def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
+            raise BadInput(
+                f"--host {host} can be reached from other machines. Set {TOKEN_VARIABLE} here and for the clients, "
+                "or pass --no-token to let anyone in.",
+                field="host",
+            )
+        return _open(family, address)
+    except (OSError, UnicodeError) as error:
+        raise BadInput(
+            f"Can't listen on {host}, port {port} ({error}). Choose another --host or --port.", field="port"
+        ) from error
+
+
+def _open(family: socket.AddressFamily, address: Any) -> socket.socket:
+    listener = socket.create_server(address, family=family)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms for an ACK
+    return listener
