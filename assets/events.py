@@ -25,7 +25,8 @@ def materialisation(experiment: str, artifact: Artifact, metadata: Metadata) -> 
 def materialisation_events(
     instance: dg.DagsterInstance, experiment: Experiment, step: Step, realised: Realised
 ) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
-    key, partition = asset_key(experiment, step.asset), step.slot.partition
+    key = asset_key(experiment, step.asset)
+    partition = step.slot.partition
     yield materialisation(experiment.name, realised.artifact, realised.metadata)
 
     # The UI shows a check as not run unless it points at the materialisation.

@@ -25,7 +25,8 @@ def build_assets(experiment: Experiment) -> list[dg.AssetsDefinition]:
 
 
 def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
-    key, partitions = asset_key(experiment, kind.name), partitions_of(experiment, kind.name)
+    key = asset_key(experiment, kind.name)
+    partitions = partitions_of(experiment, kind.name)
     checks = [
         dg.AssetCheckSpec(
             check.name, asset=key, description=check.description, blocking=True, partitions_def=partitions

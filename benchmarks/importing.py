@@ -37,12 +37,14 @@ def _write_files(folder: Path) -> list[Path]:
     from ops.envs.worlds import Worlds
 
     folder.mkdir()
-    env, generator = load_environment(EnvSettings(name=CLASSIC), {}), np.random.default_rng(0)
+    env = load_environment(EnvSettings(name=CLASSIC), {})
+    generator = np.random.default_rng(0)
     worlds = Worlds(env, [key_for("import benchmark", slot) for slot in range(ENVS)])
     for number in range(max(COUNTS)):
         steps = []
         for step in range(STEPS):
-            before, actions = worlds.observations, generator.integers(env.spec.action_count, size=ENVS)
+            before = worlds.observations
+            actions = generator.integers(env.spec.action_count, size=ENVS)
             rewards, terminated, truncated = worlds.step(actions)
             for slot in np.flatnonzero(done := terminated | truncated):
                 worlds.restart(int(slot), key_for("import benchmark", slot, number, step))

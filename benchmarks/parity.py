@@ -36,7 +36,8 @@ def plain_ppo(workload: Workload) -> list[float]:
     experiment, returns = workload.experiment(PPO), []
     ppo = DensePpo(experiment.env.name, experiment.ppo)
     for seed in SEEDS:
-        state, late = ppo.start(seed), collections.deque(maxlen=LATE_UPDATES)
+        state = ppo.start(seed)
+        late = collections.deque(maxlen=LATE_UPDATES)
         for _ in range(experiment.ppo.updates):
             state, finished = ppo.train_once(state)
             late.append(finished)

@@ -39,7 +39,9 @@ def build_stage(folder: Path, stage: str, times: int) -> tuple[float, float]:
     # Both datasets are played by the shorter run's policy, so that their episodes are alike.
     longer = [f"ppo.total_steps={PPO_STEPS * times}"] if stage == "ppo_policy" else []
     agenda = Agenda(load_experiment("demo", [*SHARED, *sizes, *longer]), Home.at(folder / str(times)))
-    steps, store, execution = agenda.plan.steps, agenda.home.store, agenda.plan.experiment.execution
+    steps = agenda.plan.steps
+    store = agenda.home.store
+    execution = agenda.plan.experiment.execution
     wanted = [
         step for slot, step in steps.items() if slot.asset == stage and STEPS.get(stage) in (None, slot.partition)
     ]
@@ -72,7 +74,8 @@ def train_under_cap(workload: Workload) -> str:
     from ops.policies.card import PolicyCard
     from resources.store.trajectories import Trajectories
 
-    shards, returns = list(map(Trajectories, workload.all("trajectories"))), workload.all("returns")
+    shards = list(map(Trajectories, workload.all("trajectories")))
+    returns = workload.all("returns")
     card = PolicyCard.read(workload.artifact("awr_policy", "baseline/0")).model_copy(update={"width": 32})
     settings = workload.experiment().awr
     learner = AwrLearner(OfflineNetwork(card), settings, True, torch.device("cpu"), sparse=True)
@@ -82,20 +85,23 @@ def train_under_cap(workload: Workload) -> str:
         return EpisodeStream(shards * copies, returns * copies, None, everything * copies, settings.buffer_steps)
 
     def actions_seen(stream: EpisodeStream) -> np.ndarray:
-        counts, batches = np.zeros(card.action_count, int), stream.batches(1024, seed=0)
+        counts = np.zeros(card.action_count, int)
+        batches = stream.batches(1024, seed=0)
         while counts.sum() < stream.steps:
             learner.learn(batch := next(batches))
             counts += np.bincount(batch.actions, minlength=len(counts))
         return counts
 
     actions_seen(stream_of(1))  # starts every thread, whose stacks count toward the cap
-    cap, codec = int(psutil.Process().memory_info().data + HEADROOM), shards[0].codec
+    cap = int(psutil.Process().memory_info().data + HEADROOM)
+    codec = shards[0].codec
     packed = stream_of(1).steps * (codec.bytes_of_bits + 4 * (codec.size - codec.binary_size))
     stream = stream_of(copies := cap // packed + 2)
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 
     stored = copies * np.bincount(np.concatenate([shard.actions[:] for shard in shards]), minlength=card.action_count)
-    saw_all, peak = (actions_seen(stream) == stored).all(), peak_gb()
+    saw_all = (actions_seen(stream) == stored).all()
+    peak = peak_gb()
     try:
         actions_seen(replace(stream, buffer_steps=stream.steps))
         control = "fits too, so the cap proves nothing"

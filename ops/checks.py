@@ -150,7 +150,8 @@ def _stats_rows(artifact: Artifact, job: Job[Any]) -> str | None:
 
 
 def _evaluated_worlds(artifact: Artifact, job: Job[Any]) -> str | None:
-    worlds, episodes = read_table(artifact, EPISODES)["world"], job.recipe.evaluation.episodes
+    worlds = read_table(artifact, EPISODES)["world"]
+    episodes = job.recipe.evaluation.episodes
     return _mismatch(episodes=(len(worlds), episodes), distinct_worlds=(worlds.n_unique(), episodes))
 
 

@@ -58,7 +58,8 @@ def _of_experiment(experiment: Experiment, source: str, home: Home) -> Entry:
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
     from pipeline.evaluating import evaluate
 
-    evaluation, manifest = evaluate(path, home, overrides, settings_from), Artifact.open(path).manifest
+    evaluation = evaluate(path, home, overrides, settings_from)
+    manifest = Artifact.open(path).manifest
     played = evaluation.manifest.settings
     settings = flatten({learner: manifest.settings.get(learner, {}) for learner in ("awr", "ppo", "online")})
     settings |= flatten({key: played[key] for key in ("env", "evaluation")})

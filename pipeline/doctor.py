@@ -178,7 +178,8 @@ def _ssh(experiment: Experiment, _: Home) -> str:
 
 
 def _slurm(experiment: Experiment, home: Home) -> str:
-    execution, experiment = experiment.execution, with_imports(experiment, home)
+    execution = experiment.execution
+    experiment = with_imports(experiment, home)
     if execution.executor != "slurm":
         raise _Skipped("execution.executor is local.")
     kinds = [name for name, kind in GRAPH.items() if kind.is_used(experiment) and execution.place_of(name) == "slurm"]

@@ -86,7 +86,8 @@ def _claim(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing[Claim]
 
 
 def _plan_again(evaluation: Artifact, home: Home, overrides: Sequence[str], source: str | None) -> _Planned:
-    manifest, assignments = evaluation.manifest, read_overrides(overrides)
+    manifest = evaluation.manifest
+    assignments = read_overrides(overrides)
     for key, _, origin in assignments:
         if not key.startswith("execution."):
             raise origin.refuse(f"{key} is fixed by the evaluation. Give its checkpoint instead.", key)

@@ -30,7 +30,8 @@ def run_web_server() -> None:
     from dagster_webserver.cli import main
     from dagster_webserver.webserver import DagsterWebserver
 
-    usual, guard = DagsterWebserver.build_middleware, Middleware(OwnPagesOnly, NOTEBOOK_ROUTES)
+    usual = DagsterWebserver.build_middleware
+    guard = Middleware(OwnPagesOnly, NOTEBOOK_ROUTES)
     with mock.patch.object(DagsterWebserver, "build_middleware", lambda server: [guard, *usual(server)]):
         main()
 

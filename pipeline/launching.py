@@ -22,7 +22,8 @@ def launch_workers(experiment: Experiment, home: Home, count: int) -> list[Fleet
 
 def launch_server(experiment: Experiment, home: Home, host: str | None, port: int) -> tuple[str, str]:
     """Returns its address and its job's id, once it is ready. A live job with the same labeller is reused."""
-    fleet, settings = _fleet_for(SERVE, experiment, home), experiment.execution.slurm
+    fleet = _fleet_for(SERVE, experiment, home)
+    settings = experiment.execution.slurm
     with fleet.refreshed():
         job = next(iter(fleet.live(SERVE)), None)
         job = job or fleet.launch(Task(kind=SERVE, experiment=experiment, listen_on=(host, port)))

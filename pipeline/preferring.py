@@ -16,7 +16,8 @@ from resources.inbox import ANSWERS, Inbox
 
 def prefer(experiment: Experiment | None, home: Home, port: int, on_ready: Callable[[str], None]) -> None:
     """Shows that experiment's pairs, or else all that wait in the home."""
-    inbox, askers = Inbox(home.store.inbox), _askers(experiment, home) if experiment else None
+    inbox = Inbox(home.store.inbox)
+    askers = _askers(experiment, home) if experiment else None
     home.require_writable()
 
     def obey(request: Any) -> dict[str, Any]:

@@ -32,7 +32,10 @@ def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
     home.require_writable()
     if fresh:
         _move_aside(home)
-    tracker, runs, planned, count = Tracker(home), set[str | None](), set[Path](), 0
+    tracker = Tracker(home)
+    runs: set[str | None] = set()
+    planned: set[Path] = set()
+    count = 0
     with open_instance(home) as instance:
         for experiment in home.experiments():
             reported = Reported(home, experiment)

@@ -37,14 +37,17 @@ def _shape(experiment: Experiment) -> Any:
 
 class Reloader:
     def __init__(self, read_experiment: Callable[[], Experiment], home: Home, dagster_url: str) -> None:
-        self._read_experiment, self._home, self._url = read_experiment, home, f"{dagster_url}/graphql"
+        self._read_experiment = read_experiment
+        self._home = home
+        self._url = f"{dagster_url}/graphql"
         self._loaded = shape_of(read_experiment(), home)
         self._next_look, self._last_problem = 0.0, ""
 
     def reload_if_edited(self) -> None:
         if time.monotonic() < self._next_look:
             return
-        self._next_look, problem = time.monotonic() + SECONDS_BETWEEN_LOOKS, ""
+        self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
+        problem = ""
         try:
             if (shape := shape_of(self._read_experiment(), self._home)) != self._loaded:
                 self._reload()

@@ -99,7 +99,10 @@ def dry_run(
     selection: Selection | None = None,
 ) -> tuple[Result, Needs]:
     """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
-    place, results, needs, counted = Home.at(home), {}, [], set[str]()
+    place = Home.at(home)
+    results = {}
+    needs = []
+    counted: set[str] = set()
     for variant in variants_of(experiment):
         survey, sized = _foresee(with_imports(variant, place), place, until, selection)
         results[variant.name] = Result.of(survey.states.values())
@@ -139,7 +142,8 @@ def materialize(
 
     `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
     """
-    results, errors = {}, dict[str, CraftlineError]()
+    results = {}
+    errors: dict[str, CraftlineError] = {}
     if experiment.sweep:  # so that a bad last variant is refused before the first has run
         dry_run(experiment, home, until=until, selection=Selection(assets, partitions))
     for variant in variants_of(experiment):

@@ -9,7 +9,9 @@ from resources.files import write_atomically
 from resources.home import Home
 from resources.processes import has_died
 
-PROCESS_TAG, EXPERIMENT_TAG, RELABEL_TAG = "craftline/process", "craftline/experiment", "craftline/relabel"
+PROCESS_TAG = "craftline/process"
+EXPERIMENT_TAG = "craftline/experiment"
+RELABEL_TAG = "craftline/relabel"
 THIS_MACHINE = "this_machine"
 """The pool of assets that are built by their run's own process."""
 

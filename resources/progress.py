@@ -34,7 +34,8 @@ class Pace:
     def advance(self, amount: int, now: float) -> str:
         self.done += amount
         self._first = self._first or (now, self.done)
-        seconds, amount = now - self._first[0], self.done - self._first[1]
+        seconds = now - self._first[0]
+        amount = self.done - self._first[1]
         count = f"{self.done:,}/{self.total:,} {self.unit}"
         if seconds <= 0 or amount <= 0:
             return count

@@ -31,11 +31,13 @@ def baseline(workload: Workload) -> Rounds:
 
 def craftline(workload: Workload) -> Rounds:
     """The buffer holds one round's steps, so every step that is learned from has just been read from disk."""
-    settings, device = workload.experiment().awr, torch_device("auto")
+    settings = workload.experiment().awr
+    device = torch_device("auto")
     shards = [Trajectories(shard) for shard in workload.all("trajectories")]
     everything = [np.ones(len(shard), bool) for shard in shards]
     stream = EpisodeStream(shards, workload.all("returns"), None, everything, STEPS * settings.batch_size)
-    learner, tally = AwrLearner(untrained(workload), settings, True, device, sparse=True), Tally(device)
+    learner = AwrLearner(untrained(workload), settings, True, device, sparse=True)
+    tally = Tally(device)
     batches = stream.batches(settings.batch_size, seed=0)
     while True:
         samples = 0

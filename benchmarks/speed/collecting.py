@@ -13,11 +13,9 @@ from benchmarks.speed.workload import Workload
 def baseline(workload: Workload) -> Rounds:
     """Random actions in one compiled loop. No world is ever reset, and only the last observation is kept."""
     experiment = workload.experiment()
-    game, worlds, steps = (
-        plain_game(experiment.env.name),
-        experiment.dataset.num_envs,
-        experiment.dataset.steps_per_shard,
-    )
+    game = plain_game(experiment.env.name)
+    worlds = experiment.dataset.num_envs
+    steps = experiment.dataset.steps_per_shard
 
     def step(carry: tuple, key: jax.Array) -> tuple[tuple, None]:
         actions = jax.random.randint(key, (worlds,), 0, game.num_actions)

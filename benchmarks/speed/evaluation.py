@@ -27,7 +27,8 @@ def baseline(workload: Workload) -> Rounds:
     Its rate doesn't depend on how many it plays, so it plays a few, and counts their steps in mean episodes.
     """
     experiment = workload.experiment()
-    game, settings = plain_game(experiment.env.name), experiment.evaluation
+    game = plain_game(experiment.env.name)
+    settings = experiment.evaluation
     weights = jax.device_put(read_tensors(workload.artifact("awr_policy", "baseline/0"), WEIGHTS))
     layers = ["observation", *(f"hidden.{number}" for number in range(experiment.awr.depth - 1)), "output"]
 

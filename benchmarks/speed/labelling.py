@@ -34,7 +34,8 @@ def fixed_prefix(workload: Workload) -> str:
 
 def prompt_rounds(workload: Workload, form: str) -> Iterator[list[str]]:
     """Each round has distinct prompts of about one length, as both sides would batch a whole shard's."""
-    prefix, count = fixed_prefix(workload), QUICK_PROMPTS if workload.is_quick else PROMPTS
+    prefix = fixed_prefix(workload)
+    count = QUICK_PROMPTS if workload.is_quick else PROMPTS
     texts = sorted({getattr(scene, form) for scene in describe(*first_block(workload))[::EVERY]})
     texts.sort(key=len)
     starts = [int(share * (len(texts) - count)) for share in LENGTH_QUANTILES]
@@ -43,7 +44,8 @@ def prompt_rounds(workload: Workload, form: str) -> Iterator[list[str]]:
 
 @torch.no_grad()
 def baseline(form: str, workload: Workload) -> Rounds:
-    name, device = workload.experiment().labeller.model, torch_device("auto")
+    name = workload.experiment().labeller.model
+    device = torch_device("auto")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     for texts in prompt_rounds(workload, form):
@@ -64,6 +66,8 @@ def craftline(form: str, workload: Workload, dtype: str = "float32") -> Rounds:
         yield len(labelling.label([Prompt(text) for text in texts]))
 
 
-brief_baseline, brief_craftline = functools.partial(baseline, "brief"), functools.partial(craftline, "brief")
-full_baseline, full_craftline = functools.partial(baseline, "text"), functools.partial(craftline, "text")
+brief_baseline = functools.partial(baseline, "brief")
+brief_craftline = functools.partial(craftline, "brief")
+full_baseline = functools.partial(baseline, "text")
+full_craftline = functools.partial(craftline, "text")
 brief_in_bfloat16 = functools.partial(craftline, "brief", dtype="bfloat16")

@@ -49,7 +49,8 @@ def write_npz(workload: Workload) -> Rounds:
 
 
 def write_store(workload: Workload) -> Rounds:
-    shard, folder = first_shard(workload), workload.folder / "written"
+    shard = first_shard(workload)
+    folder = workload.folder / "written"
     episodes = list(shard.episodes())
     while True:
         writer = TrajectoryWriter(folder, shard.environment, shard.codec, shard.action_count)
@@ -63,7 +64,9 @@ def write_store(workload: Workload) -> Rounds:
 
 def read_npz(workload: Workload) -> Rounds:
     """It leaves `next_obs` in the file, since AWR has no use for it."""
-    path, size, generator = saved_npz(workload), workload.experiment().awr.batch_size, np.random.default_rng(0)
+    path = saved_npz(workload)
+    size = workload.experiment().awr.batch_size
+    generator = np.random.default_rng(0)
     while True:
         with np.load(path) as file:
             columns = [file[name] for name in ("obs", "action", "reward")]
@@ -75,7 +78,8 @@ def read_npz(workload: Workload) -> Rounds:
 def read_store(workload: Workload) -> Rounds:
     """One epoch of the batches that AWR learns from."""
     settings = workload.experiment().awr
-    source, returns = workload.artifact("trajectories", "0"), workload.artifact("returns", "0")
+    source = workload.artifact("trajectories", "0")
+    returns = workload.artifact("returns", "0")
     for seed in itertools.count():
         shard = Trajectories(source)
         stream = EpisodeStream([shard], [returns], None, [np.ones(len(shard), bool)], settings.buffer_steps)

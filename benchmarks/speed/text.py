@@ -32,8 +32,11 @@ def craftline(workload: Workload) -> Rounds:
 
 def describe_by_tile(observation: np.ndarray, layout: Layout) -> str:
     """The same text as `Scene.text`."""
-    blocks, items, creatures = defaultdict(list), defaultdict(list), defaultdict(list)
-    first_item, first_creature = len(layout.blocks), len(layout.blocks) + len(layout.items)
+    blocks = defaultdict(list)
+    items = defaultdict(list)
+    creatures = defaultdict(list)
+    first_item = len(layout.blocks)
+    first_creature = len(layout.blocks) + len(layout.items)
     for tile, (row, col) in zip(observation[: layout.map_size].reshape(layout.tiles, -1), layout.places, strict=True):
         place, block = f"({row},{col})", tile[:first_item].argmax()
         blocks[block if tile[block] else first_item].append(place)
@@ -45,7 +48,8 @@ def describe_by_tile(observation: np.ndarray, layout: Layout) -> str:
     def listing(places: dict, names: tuple[str, ...]) -> str:
         return ", ".join(f"{words(names[kind])} {' '.join(places[kind])}" for kind in sorted(places))
 
-    grounds, commonest = (*layout.blocks, "unlit"), max(sorted(blocks), key=lambda kind: len(blocks[kind]))
+    grounds = (*layout.blocks, "unlit")
+    commonest = max(sorted(blocks), key=lambda kind: len(blocks[kind]))
     del blocks[commonest]
     lines = [
         *_player(observation[layout.map_size :].tolist(), layout),

@@ -45,7 +45,8 @@ class Workload:
 
     def artifact(self, asset: str, partition: str | None = None, *overrides: str) -> Artifact:
         """Built as a run builds it, with its checks and checksums, unless it is there already."""
-        plan, store = self.plan(*overrides), Home.at(self.folder / "home").store
+        plan = self.plan(*overrides)
+        store = Home.at(self.folder / "home").store
         steps, execution = plan.steps, plan.experiment.execution
 
         def build(slot: Slot) -> Artifact:

@@ -20,7 +20,10 @@ class RememberedChat:
     def __init__(
         self, role: Role, spec: ChatSettings, locations: Locations, execution: ExecutionSettings, replies: Path
     ) -> None:
-        self._role, self._spec, self._locations, self._execution = role, spec, locations, execution
+        self._role = role
+        self._spec = spec
+        self._locations = locations
+        self._execution = execution
         self.book = ReplyBook(replies / sha256_of_json(ChatSettings.part_of(spec).identity())[:24])
 
     @functools.cached_property

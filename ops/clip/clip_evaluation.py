@@ -71,7 +71,8 @@ def build(job: Job[RobustnessRecipe]) -> Summary:
         rows = play_pool(open_worlds, choose, recipe.evaluation, trained.training_seed, watch)
         return [{"condition": condition, **row} for row in rows], film
 
-    wanted, rows = conditions(recipe.robustness), list[dict[str, Any]]()
+    wanted = conditions(recipe.robustness)
+    rows: list[dict[str, Any]] = []
     wanted |= {TRAINING_LEVELS: Disturbance()} if family_of(recipe.env.name) == "procgen" else {}
     with job.progress(len(wanted), "conditions") as advance:
         for condition, disturbance in wanted.items():

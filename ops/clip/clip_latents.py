@@ -24,18 +24,22 @@ BATCH, UNTRAINED_PROJECTIONS = 256, 32
 
 
 def build(job: Job[Settings]) -> Summary:
-    checkpoint, states = job.one("clip_policy"), read_tensors(job.one("clip_states"), STATES)
-    trained, seen = ClipRecipe(**checkpoint.manifest.settings), states["observations"]
+    checkpoint = job.one("clip_policy")
+    states = read_tensors(job.one("clip_states"), STATES)
+    trained = ClipRecipe(**checkpoint.manifest.settings)
+    seen = states["observations"]
     if frozen := frozen_encoder_of(job, trained):
         seen = frozen.features(seen)
     actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), job.execution.device, -1)
     run = jax.jit(lambda params, batch: forward(actor.network, params, batch))
     outputs = [run(actor.params, seen[start : start + BATCH]) for start in range(0, len(seen), BATCH)]
-    latents, held_out = np.concatenate([own.latent for own in outputs]), ~states["is_used"]
+    latents = np.concatenate([own.latent for own in outputs])
+    held_out = ~states["is_used"]
     if trained.alignment:
         projections = [np.concatenate([own.extra[0] for own in outputs])]
     else:  # it has no projection, so it gets what the others start with
-        shape, generator = (latents.shape[1], states["embeddings"].shape[1]), generator_for("untrained projection")
+        shape = (latents.shape[1], states["embeddings"].shape[1])
+        generator = generator_for("untrained projection")
         projections = [latents @ generator.standard_normal(shape, np.float32) for _ in range(UNTRAINED_PROJECTIONS)]
     hits = [retrieved(own, states["embeddings"], states["groups"])[held_out] for own in projections]
     retrieval = float(np.mean(hits)) if held_out.any() else None

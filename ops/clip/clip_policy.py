@@ -67,7 +67,9 @@ class _Watcher:
     """Notes the true state before each step. A whole rollout's are then embedded together."""
 
     def __init__(self, pool: DisturbedPool, worlds: PoolWorlds, recipe: ClipRecipe, embedder: Embedder) -> None:
-        settings, self._embedder, self._seen = recipe.alignment, embedder, list[Sighting]()
+        settings = recipe.alignment
+        self._embedder = embedder
+        self._seen: list[Sighting] = []
         assert settings
         worlds.before_step = lambda: self._seen.extend(sight(pool, worlds.slots, settings))
         self.width = embedder.embed([sight(pool, worlds.slots, settings)[0].item]).shape[1]
@@ -84,7 +86,8 @@ def _earlier_state(file: Path) -> tuple[dict[str, Any], list[Any]]:
 
 
 def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
-    experiment, recipes = plan.experiment, [ClipRecipe.part_of(step.recipe) for step in steps]
+    experiment = plan.experiment
+    recipes = [ClipRecipe.part_of(step.recipe) for step in steps]
     first, locations = recipes[0], steps[-1].locations
     PoolWorlds(open_frames(first.env, locations, experiment.execution.device, first.frames, first.training, [0]), 1)
     if encoder := next((recipe.encoder for recipe in recipes if recipe.encoder), None):

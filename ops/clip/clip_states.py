@@ -26,11 +26,13 @@ FACTS, WORLDS = "facts.parquet", 32
 
 def build(job: Job[StatesRecipe]) -> Summary:
     recipe, count = job.recipe, min(WORLDS, job.recipe.probe_states)
-    seeds, generator = seeds_for("probe world", 0, range(count)), generator_for("probe actions")
+    seeds = seeds_for("probe world", 0, range(count))
+    generator = generator_for("probe actions")
     pool = open_frames(
         recipe.env, job.locations, job.execution.device, recipe.frames, Disturbance(), seeds, recipe.unseen_levels
     )
-    worlds, found = PoolWorlds(pool, count), dict[str, Any]()
+    worlds = PoolWorlds(pool, count)
+    found: dict[str, Any] = {}
     for _ in range(recipe.probe_states // count):
         about = pool.describe(worlds.slots) if has_descriptions(recipe.env.name) else [None] * count
         for slot, sighting in enumerate(sight(pool, worlds.slots, recipe.alignment)):

@@ -43,7 +43,8 @@ def _in_groups(rows: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _by_patches(frames: jax.Array, kernel: jax.Array) -> jax.Array:
-    side, matrix = frames.shape[1] - len(kernel) + 1, kernel.reshape(-1, kernel.shape[-1])
+    side = frames.shape[1] - len(kernel) + 1
+    matrix = kernel.reshape(-1, kernel.shape[-1])
     products = jax.lax.map(lambda group: _patches(group, len(kernel)) @ matrix, _in_groups(frames))
     return products.reshape(len(frames), side, side, -1)
 

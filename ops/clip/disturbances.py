@@ -57,7 +57,8 @@ class DisturbedPool(PoolWrapper):
         return self._show(slots, self._pool.reset(slots), is_first=True)
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
-        settings, generators = self._settings, [self._generators[slot] for slot in slots]
+        settings = self._settings
+        generators = [self._generators[slot] for slot in slots]
         if settings.sticky:
             sticks = np.array([generator.random() < settings.sticky for generator in generators])
             actions = np.where(sticks & (self._last_actions[slots] >= 0), self._last_actions[slots], actions)

@@ -34,8 +34,10 @@ class Embedder:
         self, settings: EncoderSettings, locations: Locations, execution: ExecutionSettings, store: ArtifactStore
     ) -> None:
         self._source = (locations.get(settings.model, settings.model), settings.revision, execution.device)
-        self._identity, self._batch_size = settings.identity(), execution.label_batch_size
-        self._cache, self._known = LabelCache(store.label_cache, execution.label_cache_bytes), dict[str, np.ndarray]()
+        self._identity = settings.identity()
+        self._batch_size = execution.label_batch_size
+        self._cache = LabelCache(store.label_cache, execution.label_cache_bytes)
+        self._known: dict[str, np.ndarray] = {}
 
     @classmethod
     def for_job(cls, job: Job[Any], settings: EncoderSettings) -> Self:
@@ -49,7 +51,8 @@ class Embedder:
         """All texts, or all (H, W, 3) uint8 frames."""
         if len(self._known) > KEPT_IN_MEMORY:
             self._known.clear()
-        keys, missing = list(map(key_of, items)), list[tuple[str, Any]]()
+        keys = list(map(key_of, items))
+        missing: list[tuple[str, Any]] = []
         for key, item in dict(zip(keys, items, strict=True)).items():
             if key not in self._known and (stored := self._cache.get(self._cache_key(key))):
                 self._known[key] = np.frombuffer(stored, np.float32)

@@ -42,11 +42,13 @@ class FramePolicy(nn.Module):
     @nn.compact
     def __call__(self, observations: jax.Array, memory: Any = None, ended: Any = None) -> Outputs:
         latent = Encoder(self.frame_shape, name="encoder")(observations) if self.frame_shape else observations
-        latent, extra = jax.lax.stop_gradient(latent) if self.is_frozen else latent, None
+        latent = jax.lax.stop_gradient(latent) if self.is_frozen else latent
+        extra = None
         if self.target_width:
             log_scale = self.param("log_scale", nn.initializers.constant(math.log(1 / 0.07)), ())
             extra = (dense(self.target_width, "projection", 1.0)(latent), log_scale)
-        logits, values = dense(self.action_count, "actor", 0.01)(latent), dense(1, "critic", 1.0)(latent)[:, 0]
+        logits = dense(self.action_count, "actor", 0.01)(latent)
+        values = dense(1, "critic", 1.0)(latent)[:, 0]
         return Outputs(logits, values, None, None, latent, extra)
 
 

@@ -89,7 +89,9 @@ class RainbowUpdate:
         return self.network.apply({"params": params}, observations, rngs={"noise": key})
 
     def losses(self, params: Params, target: Params, batch: Transition, key: jax.Array) -> jax.Array:
-        keys, rows, network = jax.random.split(key, 3), jnp.arange(len(batch.actions)), self.network
+        keys = jax.random.split(key, 3)
+        rows = jnp.arange(len(batch.actions))
+        network = self.network
         best = self.noisily(params, batch.following, keys[0]).logits.argmax(axis=1)  # which the target then values
         later = jnp.exp(self.noisily(target, batch.following, keys[1]).extra[rows, best])
         support = jnp.linspace(-network.value_range, network.value_range, network.atoms)

@@ -27,11 +27,17 @@ class RainbowTrainer:
         *,
         clips_rewards: bool = False,
     ) -> None:
-        self.network, self.settings, self.curve = network, settings, list[CurvePoint]()
-        self.worlds, self._rainbow, self._seed, self._clips_rewards = worlds, rainbow, seed, clips_rewards
+        self.network = network
+        self.settings = settings
+        self.curve: list[CurvePoint] = []
+        self.worlds = worlds
+        self._rainbow = rainbow
+        self._seed = seed
+        self._clips_rewards = clips_rewards
         self._update = RainbowUpdate(network, rainbow.learning_rate)
         self.learning = self._update.start(key_for("rainbow weights", seed), worlds.observations)
-        self._target, self._returns = self.learning.params, np.zeros(settings.num_envs)
+        self._target = self.learning.params
+        self._returns = np.zeros(settings.num_envs)
         self._replay = PrioritisedReplay(rainbow, settings.gamma, worlds.observations)
 
     @property
@@ -39,9 +45,12 @@ class RainbowTrainer:
         return len(self.curve)
 
     def train_once(self) -> None:
-        finished, losses, worlds = list[float](), list[float](), self.worlds
+        finished: list[float] = []
+        losses: list[float] = []
+        worlds = self.worlds
         for _ in range(self.settings.rollout_steps):
-            seen, before = worlds.observations, len(worlds.history) * len(worlds.slots)
+            seen = worlds.observations
+            before = len(worlds.history) * len(worlds.slots)
             key = key_for("rainbow acting", self._seed, before)
             values = self._update.noisily(self.learning.params, seen, key).logits
             actions = np.asarray(values).argmax(axis=1).astype(np.int32)
@@ -86,7 +95,9 @@ class RainbowTrainer:
         return as_arrays((self.learning, self._target)) | replay | {"actions": np.array(self.worlds.history)}
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        (self.learning, self._target), self.curve = from_arrays((self.learning, self._target), arrays), curve
+        (self.learning, self._target) = from_arrays((self.learning, self._target), arrays)
+        self.curve = curve
         for step in self.worlds.replay(arrays["actions"]):
             self._remember(*step)
-        self._replay.priorities, self._replay.highest = np.array(arrays["priorities"]), arrays["highest"].item()
+        self._replay.priorities = np.array(arrays["priorities"])
+        self._replay.highest = arrays["highest"].item()

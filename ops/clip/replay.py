@@ -42,7 +42,8 @@ class PrioritisedReplay:
 
     def sample(self, generator: np.random.Generator, importance: float) -> tuple[np.ndarray, Transition, np.ndarray]:
         """Rows, their transitions, and the weights that make up for how often they are drawn."""
-        size, cumulative = self._settings.batch_size, np.cumsum(self.priorities[: len(self)])
+        size = self._settings.batch_size
+        cumulative = np.cumsum(self.priorities[: len(self)])
         rows = np.searchsorted(cumulative, (np.arange(size) + generator.random(size)) / size * cumulative[-1])
         before, actions, returns, discounts, after = zip(*(self._kept[row] for row in rows), strict=True)
         numbers = np.array(actions, np.int32), np.array(returns, np.float32), np.array(discounts, np.float32)
@@ -54,7 +55,8 @@ class PrioritisedReplay:
         self.highest = max(self.highest, self.priorities[rows].max())
 
     def _keep(self, transition: Transition) -> None:
-        row, self._added = self._added % self._settings.capacity, self._added + 1
+        row = self._added % self._settings.capacity
+        self._added = self._added + 1
         self._kept[row : row + 1], self.priorities[row] = [transition], self.highest
 
     def _unpacked(self, frames: tuple[bytes, ...]) -> np.ndarray:

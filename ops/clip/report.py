@@ -27,13 +27,15 @@ from resources.store.tensors import read_tensors
 
 
 def build(job: Job[ReportRecipe]) -> Summary:
-    runs, films = defaultdict[str, list[Run]](list), dict[str, dict[str, str]]()
+    runs: defaultdict[str, list[Run]] = defaultdict(list)
+    films: dict[str, dict[str, str]] = {}
     robustness = Robustness(**job.all("clip_evaluation")[0].manifest.settings["robustness"])
     for policy, evaluation, latents in zip(
         *map(job.all, ("clip_policy", "clip_evaluation", "clip_latents")), strict=True
     ):
         means = read_table(evaluation, EPISODES).group_by("condition", maintain_order=True).agg(pl.mean("return"))
-        arm, vectors = player_of(policy.manifest.partition), read_tensors(latents, LATENTS)["latents"]
+        arm = player_of(policy.manifest.partition)
+        vectors = read_tensors(latents, LATENTS)["latents"]
         runs[arm].append(Run(read_table(policy, CURVES), dict(means.iter_rows()), vectors, latents.read_json(MEASURES)))
         if arm not in films:
             films[arm] = {
@@ -60,7 +62,8 @@ def build(job: Job[ReportRecipe]) -> Summary:
 
 
 def _robustness_plot(arms: Mapping[str, Any], settings: Robustness) -> str:
-    figure, labels = Figure((8.5, 3.2), layout="constrained"), (CLEAN, *settings.severities)
+    figure = Figure((8.5, 3.2), layout="constrained")
+    labels = (CLEAN, *settings.severities)
     panels = figure.subplots(1, len(settings.kinds), squeeze=False)[0]
     for axes, kind in zip(panels, settings.kinds, strict=True):
         names = (CLEAN, *(f"{kind}/{severity}" for severity in settings.severities))

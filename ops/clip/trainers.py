@@ -35,12 +35,12 @@ class FrameTrainer(PoolTrainer):
         take_targets: Callable[[], Any] = lambda: None,
     ) -> None:
         """`take_targets` gives the auxiliary loss a row for each step of each world since it was last called."""
-        collector, update = (
-            HostCollector(worlds, network, settings.rollout_steps),
-            PpoUpdate(network, settings, auxiliary=auxiliary),
-        )
+        collector = HostCollector(worlds, network, settings.rollout_steps)
+        update = PpoUpdate(network, settings, auxiliary=auxiliary)
         super().__init__(collector, update, worlds.batch, settings, seed)
-        self.worlds, self._clips_rewards, self._take_targets = worlds, clips_rewards, take_targets
+        self.worlds = worlds
+        self._clips_rewards = clips_rewards
+        self._take_targets = take_targets
 
     def prepare(self, rollout: Rollout) -> Rollout:
         targets = jax.tree.map(lambda rows: rows.reshape(*rollout.rewards.shape, *rows.shape[1:]), self._take_targets())
@@ -73,7 +73,8 @@ class AuxiliaryPhase:
         return jax.value_and_grad(self.loss)(params, batch)[::-1]
 
     def loss(self, params: Params, batch: _Kept) -> jax.Array:
-        outputs, before = forward(self.network, params, batch.observations), jax.nn.log_softmax(batch.logits)
+        outputs = forward(self.network, params, batch.observations)
+        before = jax.nn.log_softmax(batch.logits)
         divergence = (jnp.exp(before) * (before - jax.nn.log_softmax(outputs.logits))).sum(axis=1)
         errors = (outputs.extra - batch.returns) ** 2 + (outputs.values - batch.returns) ** 2
         return (0.5 * errors + self.clone_weight * divergence).mean()
@@ -94,7 +95,8 @@ class PpgTrainer(FrameTrainer):
         **options: Any,
     ) -> None:
         super().__init__(worlds, network, ppo, seed, **options)
-        self._ppg, self._phase = ppg, AuxiliaryPhase(network, ppo, ppg.clone_weight)
+        self._ppg = ppg
+        self._phase = AuxiliaryPhase(network, ppo, ppg.clone_weight)
         self._frames, self._returns = list[np.ndarray](), list[np.ndarray]()  # of each step since the last phase
 
     def prepare(self, rollout: Rollout) -> Rollout:
@@ -110,12 +112,15 @@ class PpgTrainer(FrameTrainer):
         self.curve[-1]["auxiliary_loss"] = self._distil() if is_due else None
 
     def _distil(self) -> float:
-        frames, returns = np.concatenate(self._frames), np.concatenate(self._returns)
+        frames = np.concatenate(self._frames)
+        returns = np.concatenate(self._returns)
         self._frames, self._returns = [], []
-        size, params = self.settings.steps_per_update // self.settings.minibatches, self.learning.params
+        size = self.settings.steps_per_update // self.settings.minibatches
+        params = self.learning.params
         logits = np.concatenate([self._phase.logits(params, batch) for batch in np.split(frames, len(frames) // size)])
         # A new optimiser for each phase: its moments would be stale, and PPO's must not see these gradients.
-        learning, losses = Learning(params, self._phase.optimiser.init(params)), []
+        learning = Learning(params, self._phase.optimiser.init(params))
+        losses = []
         generator = np.random.default_rng(self._key("auxiliary phase", self.updates_done))
         for _ in range(self._ppg.auxiliary_epochs):
             for rows in generator.permutation(len(frames)).reshape(-1, size):  # the frames stay in the host's memory
@@ -129,7 +134,8 @@ class PpgTrainer(FrameTrainer):
         return super().arrays() | {"returns": np.array(self._returns, np.float32)}
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        self._returns, self._first_kept = list(arrays["returns"]), len(arrays["actions"]) - len(arrays["returns"])
+        self._returns = list(arrays["returns"])
+        self._first_kept = len(arrays["actions"]) - len(arrays["returns"])
         super().restore(arrays, curve)
 
     def replayed(self, step: int, observations: np.ndarray) -> None:

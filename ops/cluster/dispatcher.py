@@ -57,7 +57,8 @@ class Dispatcher:
 
     def run(self, steps: Sequence[Step], run_id: str | None) -> Iterator[Event]:
         """Settles each step once. The caller records it in the agenda, building it first if it is left to them."""
-        frontier, upcoming = _Frontier(steps), Counter(step.asset for step in steps)
+        frontier = _Frontier(steps)
+        upcoming = Counter(step.asset for step in steps)
         for_caller: deque[Settled] = deque()
         next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
         while frontier.unsettled:

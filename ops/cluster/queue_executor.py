@@ -97,7 +97,8 @@ class QueueExecutor:
 
     def _count_loss(self, job: FleetJob) -> list[Event]:
         """Each worker may be replaced as often as a job may. One that reports an error uses up its share."""
-        outcome, attempts = job.folder.read_outcome(), self._experiment.execution.slurm.resubmissions + 1
+        outcome = job.folder.read_outcome()
+        attempts = self._experiment.execution.slurm.resubmissions + 1
         if (failure := outcome.failures.get(WORKER)) is None and outcome.ending == "finished":
             return []
         self._workers_lost += attempts if failure else 1

@@ -18,8 +18,11 @@ from resources.processes import this_process
 
 class SlurmExecutor:
     def __init__(self, experiment: Experiment, home: Home) -> None:
-        self._experiment, self._home, self._settings = experiment, home, experiment.execution.slurm
-        self.poll_seconds, self._outage = self._settings.poll_seconds, Outage(self._settings.outage_seconds)
+        self._experiment = experiment
+        self._home = home
+        self._settings = experiment.execution.slurm
+        self.poll_seconds = self._settings.poll_seconds
+        self._outage = Outage(self._settings.outage_seconds)
         self._slurm = connect_to_slurm(self._settings)
         self._fleet = Fleet(self._slurm, home, experiment)
         self._waiting: dict[str, Step] = {}  # by ticket
@@ -49,7 +52,8 @@ class SlurmExecutor:
         self._fleet.cancel_own()
 
     def _settle(self, job: FleetJob) -> Iterator[Event]:
-        steps, failures = self._running.pop(job), job.folder.read_outcome().failures
+        steps = self._running.pop(job)
+        failures = job.folder.read_outcome().failures
         self._fleet.forget(job)
         usage, unfinished = self._slurm.usage(job.state.id), []
         for ticket in filter(steps.__contains__, job.task.tickets):

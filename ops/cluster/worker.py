@@ -46,7 +46,8 @@ class Worker:
         with closing(open_queue(self.experiment, self.home, may_start=False)) as queue:
             self._try_model()
             say(f"Worker {this_process()} is ready.")
-            outage, last_busy = Outage(settings.outage_seconds), time.monotonic()
+            outage = Outage(settings.outage_seconds)
+            last_busy = time.monotonic()
             try:
                 while not self.was_warned():
                     with outage.tolerated():

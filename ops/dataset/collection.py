@@ -32,7 +32,8 @@ class _Recording:
 
     def finish(self, end: End, key: np.ndarray, value_type: np.dtype) -> PackedEpisode:
         rows = len(self.actions) + 1
-        bits, values = np.frombuffer(self.bits, np.uint8), np.frombuffer(self.values, value_type)
+        bits = np.frombuffer(self.bits, np.uint8)
+        values = np.frombuffer(self.values, value_type)
         return PackedEpisode(
             observations=Packed(bits.reshape(rows, len(bits) // rows), values.reshape(rows, len(values) // rows)),
             actions=np.array(self.actions, np.int32),
@@ -48,7 +49,8 @@ Choose = Callable[[Worlds, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray
 
 
 def policy_choices(policy: Policy, num_envs: int, stream: tuple[int, ...]) -> Choose:
-    acting, generators = policy.start(num_envs), [generator_for("dataset actions", *stream, n) for n in range(num_envs)]
+    acting = policy.start(num_envs)
+    generators = [generator_for("dataset actions", *stream, n) for n in range(num_envs)]
 
     def choose(worlds: Worlds, observations: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         acting.forget(worlds.steps == 0)
@@ -68,11 +70,13 @@ def collect_episodes(
     """Exactly `steps` steps, shared evenly by the worlds. `stream` names the randomness."""
     budgets = np.full(num_envs, steps // num_envs) + (np.arange(num_envs) < steps % num_envs)
     worlds = Worlds(env, [key_for("dataset world", *stream, slot, 0) for slot in range(num_envs)])
-    recordings, codec = [_Recording() for _ in range(num_envs)], env.spec.codec
+    recordings = [_Recording() for _ in range(num_envs)]
+    codec = env.spec.codec
 
     for step in range(1, budgets.max() + 1):
         observations = worlds.observations
-        packed, (actions, log_probs) = codec.pack(observations), choose(worlds, observations, step <= budgets)
+        packed = codec.pack(observations)
+        (actions, log_probs) = choose(worlds, observations, step <= budgets)
         rewards, terminated, truncated = worlds.step(actions)
         playing = np.flatnonzero(step <= budgets).tolist()
         for slot in playing:

@@ -16,7 +16,8 @@ from resources.store.trajectories import Trajectories
 
 
 def build(job: Job[ReturnsRecipe]) -> Summary:
-    shard, gamma = Trajectories(job.one("trajectories")), job.recipe.returns.gamma
+    shard = Trajectories(job.one("trajectories"))
+    gamma = job.recipe.returns.gamma
     episodes = _rewards_by_episode(job, shard)
     terminated = (shard.index["end"] == "terminated").to_list()
     returns = np.concatenate([return_to_go(rewards, gamma) for rewards in episodes])

@@ -65,7 +65,8 @@ class ShardView:
     def episodes(self, numbers: range | None = None) -> Iterator[Annotated]:
         for number, episode in enumerate(self.shard.episodes(numbers), start=numbers.start if numbers else 0):
             steps = self.shard.step_rows(range(number, number + 1))
-            own_rows, held_rows = np.arange(steps.start, steps.stop), self._held_rows(number, len(episode))
+            own_rows = np.arange(steps.start, steps.stop)
+            held_rows = self._held_rows(number, len(episode))
             # What the player was asked and said explains its action, and a labeller's texts don't.
             rows = None if "llm" in self.artifact.manifest.settings else held_rows
             yield Annotated(
@@ -103,9 +104,7 @@ class ShardView:
     def _vectors(self, rows: np.ndarray) -> np.ndarray | None:
         if self.labels is None:
             return None
-        vectors, is_present = (
-            np.full((len(rows), self.labels.vectors.shape[1]), np.nan, "f4"),
-            self.labels.is_present[rows],
-        )
+        vectors = np.full((len(rows), self.labels.vectors.shape[1]), np.nan, "f4")
+        is_present = self.labels.is_present[rows]
         vectors[is_present] = self.labels.at(rows[is_present])
         return vectors

@@ -32,7 +32,8 @@ def replay_frames(env: Environment, episodes: Sequence[Episode], every: int, slo
     worlds = Worlds(env, [keys[slot % len(keys)] for slot in range(slots)])
     frames: list[list[np.ndarray]] = [[] for _ in episodes]
     for step in range(max(map(len, episodes))):
-        observations, actions = worlds.observations, np.zeros(slots, np.int32)
+        observations = worlds.observations
+        actions = np.zeros(slots, np.int32)
         pictures = worlds.frames() if is_labelled(step, every) else None
         for slot, episode in enumerate(episodes):
             if step >= len(episode):

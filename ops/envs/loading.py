@@ -65,7 +65,8 @@ class Timed:
     """Adds an optional time limit, and settles the types that an environment may leave loose."""
 
     def __init__(self, inner: Environment, limit: int | None) -> None:
-        self._inner, self._limit = inner, min(limit or np.iinfo(np.int32).max, np.iinfo(np.int32).max)
+        self._inner = inner
+        self._limit = min(limit or np.iinfo(np.int32).max, np.iinfo(np.int32).max)
         self.spec = inner.spec
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
@@ -73,7 +74,8 @@ class Timed:
         return observation, _firmly_typed(TimedState(world, jnp.int32(0)))
 
     def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
-        outcome, steps = self._inner.step(key, state.world, action), state.steps + 1
+        outcome = self._inner.step(key, state.world, action)
+        steps = state.steps + 1
         terminated = jnp.asarray(outcome.terminated, bool)
         return Outcome(
             observation=outcome.observation,

@@ -11,7 +11,8 @@ from resources.store.tables import write_table
 
 
 def build(job: Job[CurveRecipe]) -> Summary:
-    steps, points = PolicyCard.read(job.inputs[0]).snapshot_steps, job.recipe.points
+    steps = PolicyCard.read(job.inputs[0]).snapshot_steps
+    points = job.recipe.points
     snapshots = sorted({-(-len(steps) * number // points) - 1 for number in range(1, points + 1)})
     parts = [
         play_worlds(job, snapshot).episodes.select(pl.lit(steps[snapshot]).alias("step"), pl.all())

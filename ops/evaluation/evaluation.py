@@ -29,7 +29,8 @@ def build(job: Job[EvaluationRecipe]) -> Summary:
 def play_worlds(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
     settings = job.recipe.evaluation
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    player, progress = player_for(job, env, snapshot), f"episodes-of-{snapshot}"
+    player = player_for(job, env, snapshot)
+    progress = f"episodes-of-{snapshot}"
     saved = job.checkpoints.load(progress)
     rows = saved.notes["rows"] if saved else []
     with job.progress(settings.episodes, "episodes", len(rows)) as advance:
@@ -40,7 +41,8 @@ def play_worlds(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
                 job.checkpoints.save(progress, {}, rows=rows)
             advance(1)
     rows.sort(key=lambda row: row["world"])
-    spec, schema = env.spec, SCHEMA | (REPLY_SCHEMA if job.recipe.llm else {})
+    spec = env.spec
+    schema = SCHEMA | (REPLY_SCHEMA if job.recipe.llm else {})
     return Results(pl.DataFrame(rows, schema=schema), list(spec.achievements), spec.best_return, spec.has_score)
 
 
@@ -53,7 +55,8 @@ def player_for(job: Job[EvaluationRecipe], env: Environment, snapshot: int) -> P
         return Player(lambda observations, _: np.zeros((len(observations), actions)), None, False, seed)
     [checkpoint] = job.inputs
     policy = policy_of(checkpoint, job.execution.device, snapshot)
-    feed, acting = _feed(job, env, checkpoint, policy.card), policy.start(min(settings.num_envs, settings.episodes))
+    feed = _feed(job, env, checkpoint, policy.card)
+    acting = policy.start(min(settings.num_envs, settings.episodes))
     return Player(acting.logits, feed, settings.actions == "greedy", seed, acting.forget, policy)
 
 

@@ -49,7 +49,9 @@ def play(
     if not numbers:
         return
     seed, feed = (player.seed, player.feed) if isinstance(player, Player) else (0, None)
-    slots, labels, step = _Slots(env, seed, settings, numbers), None, 0
+    slots = _Slots(env, seed, settings, numbers)
+    labels = None
+    step = 0
     recent: deque[Past] = deque(maxlen=feed.history if feed else 0)  # each across all slots
 
     while slots.waiting or slots.playing.any():
@@ -92,16 +94,20 @@ class _Slots:
     def __init__(self, env: Environment, seed: int, settings: EvaluationSettings, numbers: Sequence[int]) -> None:
         self._env, self._seed, self._settings = env, seed, settings
         count = min(settings.num_envs, settings.episodes)
-        self._numbers, self._returns = np.resize(numbers, count), np.zeros(count)
+        self._numbers = np.resize(numbers, count)
+        self._returns = np.zeros(count)
         self.worlds = Worlds(env, [self.key(number) for number in self._numbers])
         self.generators = [self._generator(number) for number in self._numbers]
-        self.playing, self.waiting = np.arange(count) < len(numbers), deque(numbers[count:])
+        self.playing = np.arange(count) < len(numbers)
+        self.waiting = deque(numbers[count:])
 
     def refill(self) -> None:
         for slot in np.flatnonzero(~self.playing)[: len(self.waiting)].tolist():
             self._numbers[slot] = number = self.waiting.popleft()
             self.worlds.restart(slot, self.key(number))
-            self.generators[slot], self._returns[slot], self.playing[slot] = self._generator(number), 0, True
+            self.generators[slot] = self._generator(number)
+            self._returns[slot] = 0
+            self.playing[slot] = True
 
     def record(self, stepped: Stepped) -> Iterator[Row]:
         self._returns += stepped.rewards

@@ -47,7 +47,8 @@ class Results:
 
     @classmethod
     def pool(cls, parts: Sequence[Self]) -> Self:
-        first, episodes = parts[0], pl.concat((part.episodes for part in parts), how="diagonal")
+        first = parts[0]
+        episodes = pl.concat((part.episodes for part in parts), how="diagonal")
         return cls(episodes, first.achievements, first.best_return, first.has_score)
 
     @property

@@ -22,7 +22,8 @@ class _Seen(NamedTuple):
 
 
 def build(job: Job[VideoRecipe]) -> Summary:
-    recipe, seen = job.recipe, list[_Seen]()
+    recipe = job.recipe
+    seen: list[_Seen] = []
     env = load_environment(recipe.env, job.locations, job.execution.device)
     settings = recipe.evaluation.model_copy(update={"max_steps": min(recipe.steps, recipe.evaluation.max_steps)})
 

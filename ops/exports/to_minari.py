@@ -18,7 +18,8 @@ EPISODES_AT_ONCE = 16
 
 def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name: str) -> None:
     low, high = (0, 1) if like.codec.frame_shape else (-np.inf, np.inf)
-    observations, actions = spaces.Box(low, high, like.codec.shape, np.float32), spaces.Discrete(like.action_count)
+    observations = spaces.Box(low, high, like.codec.shape, np.float32)
+    actions = spaces.Discrete(like.action_count)
     storage = MinariStorage.new(folder / "data", observations, actions, jpeg_encoding=False)
     about = {"description": f"Episodes of {like.environment}, exported by Craftline."}
     storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, **about})

@@ -14,7 +14,8 @@ Columns = dict[str, np.ndarray]
 
 def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name: str) -> None:
     """A file ends between episodes. After a cut one a number is skipped, which is how these files show a gap."""
-    number, waiting = 0, list[Columns]()
+    number = 0
+    waiting: list[Columns] = []
     for columns, is_final in _columns(episodes):
         waiting.append(columns)
         is_cut = not columns["done"][-1]

@@ -31,7 +31,8 @@ def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name:
 
 
 def _steps(number: int, annotated: Annotated) -> pa.Table:
-    episode, texts = annotated.episode, {"prompt": annotated.prompts, "generated_text": annotated.generated}
+    episode = annotated.episode
+    texts = {"prompt": annotated.prompts, "generated_text": annotated.generated}
     columns = {
         "episode": np.full(len(episode), number),
         "step": np.arange(len(episode)),
@@ -60,7 +61,9 @@ def _lists(rows: np.ndarray) -> pa.Array:
 class _Table(ExitStack):
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path, self._waiting, self._bytes = path, list[pa.Table](), 0
+        self._path = path
+        self._waiting: list[pa.Table] = []
+        self._bytes = 0
         self._writer: pq.ParquetWriter | None = None
 
     def add(self, rows: pa.Table) -> None:

@@ -33,7 +33,9 @@ class Header(NamedTuple):
 
 class Archive:
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
-        self.path, self._archive, self.headers = path, archive, dict[str, Header]()
+        self.path = path
+        self._archive = archive
+        self.headers: dict[str, Header] = {}
         require_unpacked_within(path, archive, MAX_UNPACKED_BYTES)
         for name in archive.namelist():
             if name.endswith(".npy"):

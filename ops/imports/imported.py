@@ -92,7 +92,8 @@ def _finish(
 
 
 def _episode(columns: Columns, last: Packed | None, environment: str) -> Episode:
-    seen, length = Packed(columns["bits"], columns["values"]), len(columns["action"])
+    seen = Packed(columns["bits"], columns["values"])
+    length = len(columns["action"])
     end: End = "truncated" if length == GAMES[environment].time_limit else "terminated"
     return Episode(
         observations=codec_of(environment).unpack(Packed.join([seen, last or seen.take(slice(-1, None))])),

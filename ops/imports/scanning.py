@@ -53,9 +53,11 @@ class Scanner:
 
     def _scan(self, path: Path, digest: str) -> Scan:
         rollout = read_rollout(path, self._with_labels)
-        seen, following = _row_hashes(rollout.observations), rollout.following and _row_hashes(rollout.following)
+        seen = _row_hashes(rollout.observations)
+        following = rollout.following and _row_hashes(rollout.following)
         count = _num_envs(path, seen, following, self._num_envs)
-        done, labels = rollout.columns["done"].reshape(-1, count), rollout.columns.get("hidden_state")
+        done = rollout.columns["done"].reshape(-1, count)
+        labels = rollout.columns.get("hidden_state")
         return Scan(
             sha256=digest,
             environment=rollout.environment,

@@ -40,11 +40,14 @@ def plan_shards(files: Sequence[Scanned], shard_steps: int, skipped: Sequence[Sk
     unfinished = began = np.zeros(0, int)
     for number, ((_, scan), source) in enumerate(zip(files, sources, strict=True)):
         if not len(unfinished):
-            unfinished, began = np.zeros(scan.num_envs, int), np.full(scan.num_envs, number)
-        length, last_ends = scan.rows // scan.num_envs, np.array(scan.last_ends)
+            unfinished = np.zeros(scan.num_envs, int)
+            began = np.full(scan.num_envs, number)
+        length = scan.rows // scan.num_envs
+        last_ends = np.array(scan.last_ends)
         left_over = np.where(last_ends, length - last_ends, unfinished + length)[: scan.num_envs * source.is_continued]
         steps += int(unfinished.sum() + scan.rows - left_over.sum())
-        unfinished, began = left_over, np.where(last_ends, number, began)[: len(left_over)]
+        unfinished = left_over
+        began = np.where(last_ends, number, began)[: len(left_over)]
         if steps >= shard_steps or number == len(files) - 1:
             scans = [file.scan for file in files[first_read : number + 1]]
             yield ImportRecipe(
@@ -56,7 +59,9 @@ def plan_shards(files: Sequence[Scanned], shard_steps: int, skipped: Sequence[Sk
                 texts=tuple(key for key in TEXT_KEYS if any(key in read.texts for read in scans)),
                 skipped=tuple(skipped),
             )
-            first_own, first_read, steps = number + 1, int(began.min(initial=number + 1)), 0
+            first_own = number + 1
+            first_read = int(began.min(initial=number + 1))
+            steps = 0
 
 
 def _continues(file: Scanned, after: Scanned) -> bool:

@@ -40,7 +40,8 @@ def sketch(observations: np.ndarray, environment: str) -> np.ndarray:
 
 @functools.cache
 def _sprites(environment: str) -> _Sprites:
-    layout, textures = layout_of(environment), game_constants(environment).load_all_textures_given_size(TILE)
+    layout = layout_of(environment)
+    textures = game_constants(environment).load_all_textures_given_size(TILE)
 
     def with_alpha(colours: np.ndarray, alpha: np.ndarray) -> np.ndarray:
         return np.concatenate([np.asarray(colours), np.asarray(alpha)[..., :1]], axis=-1).astype(np.float32)

@@ -55,14 +55,17 @@ def viewer_page(views: Sequence[ShardView], summary: dict[str, Any], numbers: Se
 
 def _episode(view: ShardView, number: int, max_steps: int) -> dict[str, Any]:
     [annotated] = view.episodes(range(number, number + 1))
-    whole, names, environment = annotated.episode, action_names(view.shard), view.shard.environment
+    whole = annotated.episode
+    names = action_names(view.shard)
+    environment = view.shard.environment
     shown = replace(whole, observations=whole.observations[: max_steps + 1], actions=whole.actions[:max_steps])
     frames, origin = _frames(view, shown)
     prompts = annotated.prompts
     if prompts is None and environment in OBSERVATION_SIZES:
         prompts = [scene.text for scene in describe(shown.observations[:-1], layout_of(environment))]
     texts: dict[str | None, int] = {}  # a held prompt is in the page once
-    earned, labels = np.cumsum(whole.rewards, dtype=float), annotated.hidden_states
+    earned = np.cumsum(whole.rewards, dtype=float)
+    labels = annotated.hidden_states
     steps = [
         {
             "frame": None if frames is None else picture_uri(frames[step]),

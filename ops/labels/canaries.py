@@ -47,7 +47,8 @@ class Canaries:
 
     @classmethod
     def read(cls, artifact: Artifact, suffix: str = "") -> Self:
-        arrays, prompts = read_tensors(artifact, f"canaries{suffix}.safetensors"), []
+        arrays = read_tensors(artifact, f"canaries{suffix}.safetensors")
+        prompts = []
         for number, entry in enumerate(artifact.read_json(f"canaries{suffix}.json")):
             written = entry["generation"]
             generation = Generation(written["text"], tuple(written["tokens"])) if written else None

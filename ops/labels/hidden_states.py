@@ -49,7 +49,9 @@ def build(job: Job[LabelsRecipe]) -> Summary:
 
 def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary:
     """Its canaries pair today's prompts with the old vectors, so evaluation refuses a labeller that differs."""
-    spec, source, shard = job.recipe.labeller, StoredLabels(prompts.source), Trajectories(prompts.source)
+    spec = job.recipe.labeller
+    source = StoredLabels(prompts.source)
+    shard = Trajectories(prompts.source)
     episodes, steps = labelled_steps(shard.lengths, spec.every)
     rows = shard.rows_at(episodes, steps)
     if not len(present := np.flatnonzero(source.is_present[rows])):

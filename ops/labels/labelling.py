@@ -37,7 +37,8 @@ class Labelling:
     def try_out(self, *, only_generating: bool = False) -> None:
         """Some back ends load on first use, and one that can't label must not be called ready."""
         if self.spec.backend != "http":  # that one has already asked its server
-            frame, fresh = np.full((64, 64, 3), 99, np.uint8) if self.spec.reads_images else None, self.without_cache()
+            frame = np.full((64, 64, 3), 99, np.uint8) if self.spec.reads_images else None
+            fresh = self.without_cache()
             (fresh.generate if only_generating else fresh.label)([Prompt("A first prompt.", frame)])
 
     def vectors(self, prompts: Sequence[Prompt]) -> np.ndarray:

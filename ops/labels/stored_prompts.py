@@ -23,7 +23,9 @@ class StoredPrompts:
     """`distinct` holds the first row of each distinct prompt, and `position` each row's place in `distinct`."""
 
     def __init__(self, job: Job[Any], with_observations: bool) -> None:
-        self._job, self._artifact, self._with_observations = job, job.one("prompts"), with_observations
+        self._job = job
+        self._artifact = job.one("prompts")
+        self._with_observations = with_observations
         self._table = read_table(self._artifact, PROMPTS)
         self._frames = StoredArray(self._artifact, FRAMES) if f"{FRAMES}/zarr.json" in self._artifact else None
         self._generations = next((read_table(source, GENERATIONS) for source in job.all("generations")), None)

@@ -37,13 +37,16 @@ class TorchActor:
 
 
 def load_offline_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> TorchActor:
-    target, arrays = torch_device(device), read_tensors(checkpoint, snapshot_file(card, snapshot))
+    target = torch_device(device)
+    arrays = read_tensors(checkpoint, snapshot_file(card, snapshot))
     weights = {name: torch.tensor(array, device=target) for name, array in arrays.items()}
     network: OfflineNetwork | OldActor
     if card.layout:
-        network, shape = OldActor(card.layout, weights), card.frame_shape or (card.observation_size,)
+        network = OldActor(card.layout, weights)
+        shape = card.frame_shape or (card.observation_size,)
     else:
-        network, shape = OfflineNetwork(card).to(target), (card.observation_size,)
+        network = OfflineNetwork(card).to(target)
+        shape = (card.observation_size,)
         network.load_state_dict(weights)
         if target.type == "cpu" and not card.frame_shape:
             network.actor.add_module("observation", _SkipsZeros(network.actor.observation))
@@ -66,7 +69,8 @@ class _SkipsZeros(nn.Module):
 
     def __init__(self, dense: nn.Linear) -> None:
         super().__init__()
-        self._rows, self._bias = dense.weight.detach().T.contiguous(), dense.bias.detach()
+        self._rows = dense.weight.detach().T.contiguous()
+        self._bias = dense.bias.detach()
 
     def forward(self, observations: Tensor) -> Tensor:
         columns = torch.from_numpy(np.flatnonzero((observations.numpy() != 0).any(axis=0)))

@@ -53,7 +53,8 @@ def build(job: Job[AwrRecipe]) -> Summary:
     network = OfflineNetwork(card, recipe.training_seed)
     if card.labeller:
         stats = read_tensors(job.one("hidden_stats"), STATS)
-        network.label_mean[:], network.label_std[:] = torch.tensor(stats["mean"]), torch.tensor(stats["std"])
+        network.label_mean[:] = torch.tensor(stats["mean"])
+        network.label_std[:] = torch.tensor(stats["std"])
         Canaries.read(job.one("hidden_stats")).write(job.output)
     device = torch_device(job.execution.device)
     parameters = sum(parameter.numel() for parameter in network.parameters())

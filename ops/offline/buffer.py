@@ -39,7 +39,8 @@ class Piece:
 
     def only(self, episodes: np.ndarray) -> "Piece":
         """The episodes that a mask selects, and only the labels that they use."""
-        steps, rows = np.repeat(episodes, self.lengths), np.repeat(episodes, self.lengths + 1)
+        steps = np.repeat(episodes, self.lengths)
+        rows = np.repeat(episodes, self.lengths + 1)
         held = None
         if self.held is not None:
             used, renumbered = np.unique(self.held.rows[rows], return_inverse=True)
@@ -60,7 +61,8 @@ class Buffer:
         lengths = np.concatenate([piece.lengths for piece in pieces])
         self._episode = np.repeat(np.arange(len(lengths)), lengths)
         self._last_row = np.cumsum(lengths + 1) - 1
-        self._observations, self._codec = Packed.join([piece.observations for piece in pieces]), codec
+        self._observations = Packed.join([piece.observations for piece in pieces])
+        self._codec = codec
         self._held = _join_labels([piece.held for piece in pieces if piece.held is not None])
         self._actions = np.concatenate([piece.actions for piece in pieces], dtype=np.int64)
         self._return_to_go = np.concatenate([piece.return_to_go for piece in pieces], dtype=np.float32)

@@ -26,7 +26,8 @@ class HiddenInput(Protocol):
 
 class ZeroInput:
     def __init__(self, lengths: Sequence[np.ndarray], width: int) -> None:
-        self._lengths, self._zeros = lengths, np.zeros((1, width), np.float32)
+        self._lengths = lengths
+        self._zeros = np.zeros((1, width), np.float32)
 
     def of(self, shard: int, episodes: range) -> Held:
         return Held(self._zeros, np.zeros((self._lengths[shard][episodes] + 1).sum(), int))

@@ -50,7 +50,8 @@ class AwrLearner:
 
     @torch.no_grad()
     def _targets(self, batch: Batch) -> Tensor:
-        targets, discounts = self._tensor(batch.return_to_go).clone(), self._tensor(batch.bootstrap_discount)
+        targets = self._tensor(batch.return_to_go).clone()
+        discounts = self._tensor(batch.bootstrap_discount)
         if not len(batch.last_index):
             return targets
         last_values = self.network.values(*self._on_device(batch.last_inputs))
@@ -61,7 +62,8 @@ class AwrLearner:
     def _weights(self, advantages: Tensor) -> tuple[Tensor, Tensor]:
         if not self._weighted:
             return torch.ones_like(advantages), torch.zeros_like(advantages)
-        exponents, limit = advantages / self._settings.beta, math.log(self._settings.max_weight)
+        exponents = advantages / self._settings.beta
+        limit = math.log(self._settings.max_weight)
         return exponents.clamp(max=limit).exp(), (exponents > limit).float()
 
     def weights(self) -> dict[str, np.ndarray]:

@@ -64,7 +64,8 @@ class OfflineNetwork(nn.Module):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.actor, self.critic = Tower(card, card.action_count), Tower(card, 1)
+            self.actor = Tower(card, card.action_count)
+            self.critic = Tower(card, 1)
         if card.label_width:
             self.register_buffer("label_mean", torch.zeros(card.label_width))
             self.register_buffer("label_std", torch.ones(card.label_width))

@@ -34,7 +34,8 @@ class SeenColumns:
             layer = self.layers[f"{name}.observation.weight"] = SparseLinear(tower.observation)
             tower.add_module("observation", layer)
         start = self.layers["actor.observation.weight"].start
-        self._device, self._columns = start.device, np.empty(0, np.int64)
+        self._device = start.device
+        self._columns = np.empty(0, np.int64)
         self._places = np.full(start.shape[1], -1, np.int32)
 
     def admit(self, columns: np.ndarray, optimiser: torch.optim.Optimizer) -> None:
@@ -54,7 +55,9 @@ class SeenColumns:
 
     def bags(self, observations: SparseRows) -> tuple[Bags, Bags | None]:
         """By row, and if gradients are wanted by column. Every column must have been admitted."""
-        rows, places, values = observations.rows, self._places[observations.columns], observations.values
+        rows = observations.rows
+        places = self._places[observations.columns]
+        values = observations.values
         by_row = Bags.of(rows, places, values, observations.size + 1, self._device)
         if not torch.is_grad_enabled():
             return by_row, None

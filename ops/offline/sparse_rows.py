@@ -25,7 +25,8 @@ class SparseRows(NamedTuple):
 
     @classmethod
     def of(cls, packed: Packed, codec: ObservationCodec) -> Self:
-        size, voters = len(packed.bits), np.unpackbits(packed.bits[:VOTERS], axis=1, bitorder="little")
+        size = len(packed.bits)
+        voters = np.unpackbits(packed.bits[:VOTERS], axis=1, bitorder="little")
         reference = 2 * voters.sum(axis=0, dtype=np.uint8) > len(voters)
         reference_bits = np.packbits(reference, bitorder="little")
         # Each value gets a bit of its own, after the others, so that one search finds all entries in order.

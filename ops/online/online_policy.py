@@ -40,7 +40,8 @@ def build(job: Job[OnlineRecipe]) -> Summary:
     else:
         is_outside = settings.starts_from_folder
         origin = open_pinned_start(settings.start, job.locations) if is_outside else job.one("awr_policy")
-        card, params = PolicyCard.read(origin), flax_params(read_tensors(origin, WEIGHTS))
+        card = PolicyCard.read(origin)
+        params = flax_params(read_tensors(origin, WEIGHTS))
     own = {"player": ONLINE + recipe.arm, "env": recipe.env, "snapshot_steps": snapshot_steps(settings)}
     card = card.model_copy(update=own)
 

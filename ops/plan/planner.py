@@ -102,7 +102,8 @@ def make_plan(
     slots = tuple(Slot(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
     if selection and (selection.assets or selection.partitions is not None):
         slots = tuple(filter(selection.slots(experiment).__contains__, slots))
-    steps, unresolved = dict[Slot, Step](), set[str]()
+    steps: dict[Slot, Step] = {}
+    unresolved: set[str] = set()
     for slot in slots:
         kind = GRAPH[slot.asset]
         inputs = [Slot(e.asset, part) for e in kind.inputs for part in partitions_along(e, experiment, slot.partition)]

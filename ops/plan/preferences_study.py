@@ -18,8 +18,11 @@ from ops.report.settings import ReportRecipe
 
 
 def _policy(pinned: Pinned, partition: Partition) -> PreferenceRecipe:
-    settings, ppo, method = pinned.experiment.preferences, pinned.experiment.ppo, player_of(partition)
-    is_taught, is_sac = method not in ON_TRUE_REWARD, learner_of(method) == "sac"
+    settings = pinned.experiment.preferences
+    ppo = pinned.experiment.ppo
+    method = player_of(partition)
+    is_taught = method not in ON_TRUE_REWARD
+    is_sac = learner_of(method) == "sac"
     return PreferenceRecipe.part_of(
         ppo,
         env=pinned.env,

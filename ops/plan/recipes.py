@@ -26,7 +26,8 @@ def trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | Adopt
         return AdoptedRecipe(
             env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
         )
-    dataset, player = ShardSettings.part_of(pinned.experiment.dataset), pinned.experiment.dataset.played_by
+    dataset = ShardSettings.part_of(pinned.experiment.dataset)
+    player = pinned.experiment.dataset.played_by
     return TrajectoriesRecipe(
         seed=pinned.experiment.seed,
         env=pinned.env,
@@ -37,7 +38,8 @@ def trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | Adopt
 
 
 def hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
-    dataset, labeller = pinned.experiment.dataset, pinned.labeller.for_saving()
+    dataset = pinned.experiment.dataset
+    labeller = pinned.labeller.for_saving()
     if kept := dataset.keeps_labels_of(shard):
         width = dataset.imported_shards[str(shard)].recipe.label_width
         if labeller.width != width or labeller.layers:
@@ -78,7 +80,8 @@ def online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
 
 
 def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
-    player, is_greedy = player_of(partition), pinned.experiment.evaluation.actions == "greedy"
+    player = player_of(partition)
+    is_greedy = pinned.experiment.evaluation.actions == "greedy"
     return EvaluationRecipe(
         env=pinned.env,
         evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),

@@ -49,7 +49,9 @@ def _expand(part: str, known: Sequence[str]) -> list[str]:
     if by_player := [key for key in known if key.startswith(f"{part}/")]:
         return by_player
     if span := _RANGE.fullmatch(part):
-        player, first, last = span["player"] or "", int(span["first"]), int(span["last"] or span["first"])
+        player = span["player"] or ""
+        first = int(span["first"])
+        last = int(span["last"] or span["first"])
         if first <= last and {f"{player}{first}", f"{player}{last}"} <= set(known):
             return [f"{player}{number}" for number in range(first, last + 1)]
     there = f"they run from {known[0]} to {known[-1]}" if known else "there are none"

@@ -30,7 +30,8 @@ class _FoundDataset(DatasetSettings):
 def with_imports(experiment: Experiment, home: Home) -> Experiment:
     """The experiment, ready to be planned."""
     experiment = _with_recorded_examples(experiment, home)
-    dataset, found = experiment.dataset, dict[str, ImportedShard]()
+    dataset = experiment.dataset
+    found: dict[str, ImportedShard] = {}
     if not dataset.imported:
         return experiment
     for name in dataset.import_names:

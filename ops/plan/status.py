@@ -47,7 +47,8 @@ class Survey:
         for slot in plan.slots:
             step, artifact = plan.steps.get(slot), self.present.get(slot)
             state, reason = self._judge(step, artifact) if step else self._judge_unresolved(slot)
-            fingerprint, path = step.fingerprint if step else None, artifact.path if artifact else None
+            fingerprint = step.fingerprint if step else None
+            path = artifact.path if artifact else None
             self.states[slot] = AssetState(*slot, state, fingerprint, path, reason)
 
     def remember(self) -> None:

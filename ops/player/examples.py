@@ -36,7 +36,8 @@ def _example(line: str, form: str) -> Example:
     if not isinstance(entry, dict):
         raise ValueError("it is not an object in braces")
     # An old file has no `game`. Its raw text lists every tile, and is too long for a prompt.
-    short, long = entry.get("before_state_filtered"), entry.get("before_state_raw")
+    short = entry.get("before_state_filtered")
+    long = entry.get("before_state_raw")
     texts = {
         "before_state_filtered": (long or short if form == "full" and "game" in entry else short or long) or None,
         "action_name": entry.get("action_name") or None,

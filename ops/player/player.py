@@ -43,16 +43,15 @@ class LanguagePlayer:
 
     def __init__(self, env: Environment, prompter: Prompter, backend: Replier, cache: LabelCache) -> None:
         self._env, self._prompter, self._backend, self._cache = env, prompter, backend, cache
-        self._spec, self._identity = prompter.spec, sha256_of_json(prompter.spec.identity())
+        self._spec = prompter.spec
+        self._identity = sha256_of_json(prompter.spec.identity())
         self._games: dict[bytes, _Game] = {}
 
     def choose(self, worlds: Worlds, playing: np.ndarray) -> np.ndarray:
         """An action for every slot. The model is asked only about those that the mask `playing` selects."""
-        slots, names, is_harnessed = (
-            np.flatnonzero(playing).tolist(),
-            self._prompter.actions,
-            self._spec.form == "harnessed",
-        )
+        slots = np.flatnonzero(playing).tolist()
+        names = self._prompter.actions
+        is_harnessed = self._spec.form == "harnessed"
         games = [self._games.setdefault(worlds.keys[slot].tobytes(), _Game([], [])) for slot in slots]
         scenes = list(map(self._text, self._env.describe(worlds.observations[slots])))
         situations, choices, seeds = [], [], []

@@ -26,7 +26,8 @@ _COLUMNS = ("far left", "left", "centre", "right", "far right")
 
 
 def describe_minigrid(state: Any) -> Description:
-    (x, y), grid = state.agent_pos, np.reshape(state.grid, (state.width, state.height, 3))
+    (x, y) = state.agent_pos
+    grid = np.reshape(state.grid, (state.width, state.height, 3))
     cells = [(int(a) - x, int(b) - y, *grid[a, b]) for a, b in np.argwhere(np.isin(grid[..., 0], list(_OBJECTS)))]
     held = f", holding a {_COLOURS[state.carrying_color]} {_OBJECTS[state.carrying_type]}" if state.has_carrying else ""
     parts = [f"The agent faces {_HEADINGS[state.agent_dir]}{held}."]
@@ -54,7 +55,8 @@ def describe_craftax(scene: Scene) -> Description:
 def describe_atari(name: str, ram: Sequence[int]) -> Description:
     at = {part: ram[address] for part, address in ATARI_RAM[name].items()}
     if name == "Seaquest-v5":
-        row, column = _band(at["player_y"], 13, 109, _ROWS), _band(at["player_x"], 21, 135, _COLUMNS)
+        row = _band(at["player_y"], 13, 109, _ROWS)
+        column = _band(at["player_x"], 21, 135, _COLUMNS)
         oxygen = _band(at["oxygen"], 0, 65, ("little", "some", "plenty of"))
         text = f"The submarine is at the {row}, {column}, with {oxygen} oxygen and {at['divers']} divers."
     elif name == "Pong-v5":

@@ -33,7 +33,9 @@ class EnvPool:
     def __init__(
         self, name: str, time_limit: int | None, seeds: Sequence[int], frame_size: int | None, levels: Levels | None
     ) -> None:
-        self._name, self._family, self._frame_size = name, family_of(name), frame_size
+        self._name = name
+        self._family = family_of(name)
+        self._frame_size = frame_size
         envpool = _envpool_with(name)
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -48,7 +50,8 @@ class EnvPool:
             ) from error
         self.time_limit: int = time_limit or config["max_episode_steps"]
         self._is_mujoco = "frame_stack" in config
-        self._ram, self._drawn = np.zeros((len(seeds), 128), np.uint8), dict[Any, np.ndarray]()
+        self._ram = np.zeros((len(seeds), 128), np.uint8)
+        self._drawn: dict[Any, np.ndarray] = {}
 
     def _options(self, config: dict[str, Any], levels: Levels | None) -> dict[str, Any]:
         size = {"render_width": PICTURE_SIZE, "render_height": PICTURE_SIZE} if "frame_stack" in config else {}

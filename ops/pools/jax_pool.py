@@ -24,7 +24,9 @@ class JaxPool:
     ) -> None:
         game = GAMES.get(env.name)
         self._env = load_environment(EnvSettings.part_of(env, name=game.symbolic) if game else env, locations, device)
-        self._seeds, self._episodes, self._frame_size = seeds, np.zeros(len(seeds), int), frame_size
+        self._seeds = seeds
+        self._episodes = np.zeros(len(seeds), int)
+        self._frame_size = frame_size
         self._worlds = Worlds(self._env, [key_for("pool world", seed, 0) for seed in seeds])
         self._describe = describe_craftax if game else lambda scene: Description(str(scene), {})
         self.actions = Actions(self._env.spec.action_count)
@@ -37,14 +39,16 @@ class JaxPool:
         return self._observe(slots)
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
-        worlds, moves = self._worlds, np.isin(np.arange(len(self._seeds)), slots)
+        worlds = self._worlds
+        moves = np.isin(np.arange(len(self._seeds)), slots)
         every = np.zeros(len(moves), np.int32)
         every[slots] = actions
         # One compiled shape serves: all worlds step, and those that were not asked to are put back.
         before = None if moves.all() else (jax.tree.map(jnp.copy, worlds.batch), worlds.steps)
         rewards, terminated, truncated = worlds.step(every)
         if before:
-            worlds.batch, worlds.steps = _chosen(moves, worlds.batch, before[0]), before[1] + moves
+            worlds.batch = _chosen(moves, worlds.batch, before[0])
+            worlds.steps = before[1] + moves
         return Stepped(self._observe(slots), rewards[slots], terminated[slots], truncated[slots])
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:

@@ -26,15 +26,18 @@ def play_pool(
     rows = []
     for first in range(0, settings.episodes, settings.num_envs):
         numbers = range(first, min(first + settings.num_envs, settings.episodes))
-        pool, live = open_worlds(seeds_for("evaluation world", settings.seed, numbers)), np.arange(len(numbers))
+        pool = open_worlds(seeds_for("evaluation world", settings.seed, numbers))
+        live = np.arange(len(numbers))
         generators = [generator_for("evaluation actions", settings.seed, seed, number) for number in numbers]
-        observations, returns = np.array(pool.reset(live)), np.zeros(len(numbers))
+        observations = np.array(pool.reset(live))
+        returns = np.zeros(len(numbers))
         for step in range(1, settings.max_steps + 1):
             if numbers[live[0]] == 0:
                 watch_first(pool)
             # The policy is given every row, so that one compiled shape serves.
             stepped = pool.step(live, choose(observations, generators)[live])
-            observations[live], returns[live] = stepped.observations, returns[live] + stepped.rewards
+            observations[live] = stepped.observations
+            returns[live] = returns[live] + stepped.rewards
             is_over = stepped.ended | (step == settings.max_steps)
             for slot, died, is_late in zip(*(part[is_over] for part in (live, *stepped[2:])), strict=True):
                 end = ending(died, is_late)

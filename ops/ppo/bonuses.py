@@ -83,7 +83,8 @@ class InverseDynamics(Curiosity):
         self.predict = Embedding(FEATURES)  # Flax gives it weights only if it is called
 
     def __call__(self, steps: Transitions) -> jax.Array:
-        before, after = self.embed(steps.observations), self.embed(steps.following)
+        before = self.embed(steps.observations)
+        after = self.embed(steps.following)
         surprise = -log_prob_of(self.inverse(jnp.concatenate([before, after - before], axis=-1)), steps.actions)
         return jnp.where(steps.ended, 0, surprise + self.own_loss(before, after, steps.actions))
 

@@ -48,8 +48,10 @@ class Gru(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (3 * self.units,))
 
         def step(memory: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            seen, held = jnp.split(now[0], 3, axis=-1), jnp.split(memory @ kernel + bias, 3, axis=-1)
-            reset, keep = nn.sigmoid(seen[0] + held[0]), nn.sigmoid(seen[1] + held[1])
+            seen = jnp.split(now[0], 3, axis=-1)
+            held = jnp.split(memory @ kernel + bias, 3, axis=-1)
+            reset = nn.sigmoid(seen[0] + held[0])
+            keep = nn.sigmoid(seen[1] + held[1])
             state = keep * memory + (1 - keep) * nn.tanh(seen[2] + reset * held[2])
             return jnp.where(now[1][:, None], 0, state), state
 

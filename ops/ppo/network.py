@@ -80,7 +80,8 @@ class ActorCritic(nn.Module):
             remembered, memory = Gru(self.memory, name="memory")(features, memory, ended)
             features = jnp.concatenate([features, remembered], axis=-1)
 
-        layers, own_frames = range(bool(self.memory), self.depth), None if self.shares_frames else self.frame_shape
+        layers = range(bool(self.memory), self.depth)
+        own_frames = None if self.shares_frames else self.frame_shape
         actor = Tower(self.width, layers, self.action_count, 0.01, own_frames, self.fusion, name="actor")
         critic = Tower(self.width, layers, 1 + self.has_bonus_values, 1.0, own_frames, self.fusion, name="critic")
         values = critic(features, labels)

@@ -29,7 +29,8 @@ def forward_sparsely(network: Network, params: Params, observations: jax.Array, 
     """`forward` for (N, size), reading only the columns that some row sets, if they are few."""
     if observations.shape[1] < MIN_COLUMNS or not can_narrow(network):
         return forward(network, params, observations, memory)
-    is_set, room = observations.any(axis=0), int(observations.shape[1] * ACTING_SHARE)
+    is_set = observations.any(axis=0)
+    room = int(observations.shape[1] * ACTING_SHARE)
 
     def on_set_columns() -> Outputs:
         [columns] = jnp.nonzero(is_set, size=room, fill_value=is_set.argmin())

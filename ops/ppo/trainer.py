@@ -61,7 +61,9 @@ class Trainer:
         bonus: Bonus | None = None,
         devices: Devices | None = None,
     ) -> None:
-        self.network, self.settings, self._devices = collector.network, settings, devices or Devices()
+        self.network = collector.network
+        self.settings = settings
+        self._devices = devices or Devices()
         self._collector, self._update = collector, update
         self._seed, self._floors, self._bonus = seed, floors, bonus
 
@@ -77,7 +79,8 @@ class Trainer:
         return len(self.curve)
 
     def train_once(self) -> None:
-        done, logged = self.updates_done, dict[str, jax.Array]()
+        done = self.updates_done
+        logged: dict[str, jax.Array] = {}
         self.learning, self._playing = self._devices.copy(self.learning), self._devices.split(self._playing)
         collected = self._collector.collect(self.learning.params, self._playing, self._key("rollout", done))
         self._playing, rollout, finished = collected
@@ -98,7 +101,8 @@ class Trainer:
                 f"Lower {field}, and check the environment's rewards and observations.",
                 field=field,
             )
-        episodes, totals = int(finished.episodes), {"episode_return": float(finished.total_return)}
+        episodes = int(finished.episodes)
+        totals = {"episode_return": float(finished.total_return)}
         totals |= {f"reached_{floor}": int(count) for floor, count in zip(self._floors, finished.floors, strict=True)}
         means = {name: total / episodes if episodes else None for name, total in totals.items()}
         self.curve.append(
@@ -136,7 +140,8 @@ class PpoTrainer(Trainer):
         )
         collector = ScanCollector(env, network, settings.rollout_steps, settings.optimistic_ratio)
         worlds = Worlds(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
-        update, bonus = PpoUpdate(network, settings, devices or Devices()), Bonus.of(env.spec, settings)
+        update = PpoUpdate(network, settings, devices or Devices())
+        bonus = Bonus.of(env.spec, settings)
         super().__init__(
             collector, update, worlds, settings, seed, floors=env.spec.floors, bonus=bonus, devices=devices
         )

@@ -121,7 +121,8 @@ class PpoUpdate:
         outputs = forward(self.network, params, batch.observations, batch.memory, batch.ended)
         logits, values, bonus_values = outputs.logits, outputs.values, outputs.bonus_values
 
-        advantages, value_loss = batch.advantages, self._value_loss(values, batch.values, batch.advantages)
+        advantages = batch.advantages
+        value_loss = self._value_loss(values, batch.values, batch.advantages)
         if bonus_values is not None:
             advantages += batch.bonus_advantages
             value_loss += self._value_loss(bonus_values, batch.bonus_values, batch.bonus_advantages)

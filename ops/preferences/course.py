@@ -50,7 +50,8 @@ class Course:
     def __init__(self, job: Job[PreferenceRecipe]) -> None:
         recipe, self._job = job.recipe, job
         self.settings, self._seed, feedback = recipe.ppo, recipe.training_seed, recipe.feedback
-        pool, self._truth = self._training_pool(), TrueRewards(recipe.ppo.num_envs)
+        pool = self._training_pool()
+        self._truth = TrueRewards(recipe.ppo.num_envs)
         require_suited(recipe, pool.actions, pool.time_limit)
         kept = feedback.recent_episodes if feedback else 0
         self._diary = DiaryPool(pool, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
@@ -102,7 +103,8 @@ class Course:
     def _hold_round_if_due(self) -> None:
         if not self.rounds or self._due.get(self.updates_done, 0) <= self.rounds.asked:
             return
-        step, is_first = self.updates_done * self.settings.steps_per_update, not self.rounds.reward.is_fitted
+        step = self.updates_done * self.settings.steps_per_update
+        is_first = not self.rounds.reward.is_fitted
         if self.rounds.records and self.rounds.records[-1]["step"] == step:  # it was held just before a stop
             return
         save_progress(self._job, self)  # so that after a stop, the very same pairs come up
@@ -112,7 +114,8 @@ class Course:
         save_progress(self._job, self)
 
     def _is_evaluation_due(self) -> bool:
-        per_update, every = self.settings.steps_per_update, self._job.recipe.measuring.evaluate_every
+        per_update = self.settings.steps_per_update
+        every = self._job.recipe.measuring.evaluate_every
         return self.updates_done * per_update % every < per_update or self.updates_done == self.settings.updates
 
     def _evaluate(self) -> float | None:
@@ -128,11 +131,14 @@ class Course:
         return self._open(seeds_for("training world", self._seed, range(self.settings.num_envs)))
 
     def _rounds(self, feedback: Feedback) -> Rounds:
-        reward, teacher = self._taught_reward(feedback), self._teacher(feedback)
+        reward = self._taught_reward(feedback)
+        teacher = self._teacher(feedback)
         return Rounds(feedback, self._diary, reward, teacher, self._truth, self._seed)
 
     def _taught_reward(self, feedback: Feedback) -> TaughtReward:
-        actions, sizes, direct = self._diary.actions, feedback.reward_model, self._job.recipe.direct
+        actions = self._diary.actions
+        sizes = feedback.reward_model
+        direct = self._job.recipe.direct
         choices = 0 if actions.bounds else actions.count
         example = self._worlds.observations[:1], actions.random(generator_for("example"), 1)
         model = RewardModel(sizes, choices, key_for("reward weights", self._seed), example)

@@ -36,7 +36,9 @@ class Footage:
         length = pairs[0][0].stop - pairs[0][0].start
         offsets = np.unique(np.linspace(length - 1, 0, moments).round().astype(int)).tolist()
         places = [[[(s.episode.first_step + s.start + n, s.episode.slot) for n in offsets] for s in p] for p in pairs]
-        wanted, seen, worlds = defaultdict[int, set[int]](set), dict[tuple[int, int], Any](), self.reopen()
+        wanted: defaultdict[int, set[int]] = defaultdict(set)
+        seen: dict[tuple[int, int], Any] = {}
+        worlds = self.reopen()
         for step, slot in (place for pair in places for segment in pair for place in segment):
             wanted[step].add(slot)
         for step, actions in enumerate(self.history[: max(wanted) + 1]):

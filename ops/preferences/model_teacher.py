@@ -38,10 +38,8 @@ class ModelTeacher:
 def question(settings: JudgeSettings, first: Sequence[Any], second: Sequence[Any]) -> Question:
     image = None
     if settings.inputs == "image":
-        shown, image = (
-            "The picture has clip A above and clip B below. Time runs from left to right.",
-            _sheet(first, second),
-        )
+        shown = "The picture has clip A above and clip B below. Time runs from left to right."
+        image = _sheet(first, second)
     else:
         shown = "\n\n".join(
             f"Clip {name}:\n" + "\n".join(f"Moment {number}: {told}" for number, told in enumerate(clip, start=1))

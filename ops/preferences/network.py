@@ -17,7 +17,8 @@ class Normaliser(nn.Module):
     @nn.compact
     def __call__(self, observations: jax.Array) -> jax.Array:
         size = observations.shape[-1:]
-        mean, std = self.param("mean", nn.initializers.zeros, size), self.param("std", nn.initializers.ones, size)
+        mean = self.param("mean", nn.initializers.zeros, size)
+        std = self.param("std", nn.initializers.ones, size)
         return jax.lax.stop_gradient((observations - mean) / std).clip(-10, 10)
 
 

@@ -28,8 +28,10 @@ def build(job: Job[PreferenceRecipe]) -> Summary:
 
 
 def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
-    recipes, execution = [PreferenceRecipe.part_of(step.recipe) for step in steps], plan.experiment.execution
-    pool, first = open_pool(recipes[0].env, steps[0].locations, [0], device=execution.device), np.zeros(1, int)
+    recipes = [PreferenceRecipe.part_of(step.recipe) for step in steps]
+    execution = plan.experiment.execution
+    pool = open_pool(recipes[0].env, steps[0].locations, [0], device=execution.device)
+    first = np.zeros(1, int)
     pool.reset(first)
     for recipe in {recipe.arm: recipe for recipe in recipes}.values():
         require_suited(recipe, pool.actions, pool.time_limit)

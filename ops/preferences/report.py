@@ -35,7 +35,8 @@ def build(job: Job[ReportRecipe]) -> Summary:
     returns = {
         e.manifest.partition: read_table(e, EPISODES)["return"].to_numpy() for e in job.all("preference_evaluation")
     }
-    runs, chance = defaultdict[str, list[_Run]](list), float(returns["random/0"].mean())
+    runs: defaultdict[str, list[_Run]] = defaultdict(list)
+    chance = float(returns["random/0"].mean())
     for policy in job.all("preference_policy"):
         runs[player_of(policy.manifest.partition)].append(
             _Run(policy, float(returns[policy.manifest.partition].mean()))

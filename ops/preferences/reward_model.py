@@ -68,7 +68,8 @@ def score_steps(scoring: Scoring, members: Sequence[Params], observations: Any, 
     """(members, ...). Rows are padded to a few sizes, since each size is compiled."""
     leading = np.shape(observations)[:-1]
     rows = [np.reshape(part, (-1, *np.shape(part)[len(leading) :])) for part in (observations, actions)]
-    size, scores = min(ROWS_AT_ONCE, 1 << (len(rows[0]) - 1).bit_length()), []
+    size = min(ROWS_AT_ONCE, 1 << (len(rows[0]) - 1).bit_length())
+    scores = []
     for start in range(0, len(rows[0]), size):
         padded = [np.resize(part[start : start + size], (size, *part.shape[1:])) for part in rows]
         scores.append([np.asarray(scoring.rewards(params, *padded)) for params in members])
@@ -125,9 +126,11 @@ class LearnedReward:
     def __init__(self, checkpoint: Artifact) -> None:
         if REWARD_MODEL not in checkpoint:
             raise CraftlineError(f"{checkpoint.manifest.name} got no answers, so it has no reward model.")
-        card, feedback = PolicyCard.read(checkpoint), PreferenceRecipe(**checkpoint.manifest.settings).feedback
+        card = PolicyCard.read(checkpoint)
+        feedback = PreferenceRecipe(**checkpoint.manifest.settings).feedback
         assert feedback
-        choices, sizes = 0 if card.action_bounds else card.action_count, feedback.reward_model
+        choices = 0 if card.action_bounds else card.action_count
+        sizes = feedback.reward_model
         self._scoring = Scoring(StepScorer(choices, sizes.width, sizes.depth), sizes.learning_rate)
         self._members = list(unflatten_dict(read_tensors(checkpoint, REWARD_MODEL), sep="/").values())
 

@@ -37,7 +37,8 @@ class TaughtReward:
     ) -> None:
         self._settings, self._diary, self._seed = settings, diary, seed
         self.model, self.discriminator, self.is_fitted = model, discriminator, False
-        self._states, self._steps = list[np.ndarray](), 0
+        self._states: list[np.ndarray] = []
+        self._steps = 0
 
     def score(self, observations: np.ndarray, actions: np.ndarray, given: np.ndarray) -> np.ndarray | None:
         before, self._steps = self._steps, self._steps + len(given)
@@ -75,7 +76,8 @@ class TaughtReward:
         )
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.is_fitted, self._steps = arrays["is_fitted"].item(), arrays["scored_steps"].item()
+        self.is_fitted = arrays["is_fitted"].item()
+        self._steps = arrays["scored_steps"].item()
         self._states = [arrays["states"]] if "states" in arrays else []
         self.model.members = from_arrays(self.model.members, arrays, "reward/")
         if self.discriminator:

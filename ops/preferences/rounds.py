@@ -37,7 +37,10 @@ class Rounds:
         seed: int,
     ) -> None:
         """`truth` is for measures alone."""
-        self._settings, self._diary, self.reward, self._teacher = settings, diary, reward, teacher
+        self._settings = settings
+        self._diary = diary
+        self.reward = reward
+        self._teacher = teacher
         self._truth, self._seed = truth, seed
         self.records: list[dict[str, Any]] = []
         self._queries: list[dict[str, Any]] = []
@@ -55,7 +58,8 @@ class Rounds:
         """Asks until there are `total` queries, so a missed round is made up. Returns whether the model was fitted."""
         number = len(self.records)
         record: dict[str, Any] = {"round": number, "step": step, "problem": None, **dict.fromkeys(MEASURES)}
-        pairs, labels_before = self._choose(total - self.asked, generator_for("pairs", self._seed, number)), self.labels
+        pairs = self._choose(total - self.asked, generator_for("pairs", self._seed, number))
+        labels_before = self.labels
         if pairs:
             self._ask(number, pairs)
         if not pairs:
@@ -87,15 +91,14 @@ class Rounds:
         for pair, answer in zip(pairs, answers, strict=True):
             query: dict[str, Any] = {"round": number, "answer": answer, "source": self._teacher.source}
             for side, segment in zip(("left", "right"), pair, strict=True):
-                query[f"{side}_world"], query[f"{side}_step"] = (
-                    segment.episode.slot,
-                    segment.episode.first_step + segment.start,
-                )
+                query[f"{side}_world"] = segment.episode.slot
+                query[f"{side}_step"] = segment.episode.first_step + segment.start
                 query[f"{side}_true_return"] = float(self._truth.of(segment).sum())
             self._queries.append(query)
 
     def _fit(self, number: int) -> float | None:
-        model, rounds = self.reward.model, dict.fromkeys(query["round"] for query in self._queries)
+        model = self.reward.model
+        rounds = dict.fromkeys(query["round"] for query in self._queries)
         every = [np.concatenate([self._tensors[f"{own}/{name}"] for own in rounds]) for name in Comparisons._fields]
         if not self.reward.is_fitted:  # once, so that later fits start from a model that still means the same
             model.normalise_by(self._diary.statistics())

@@ -49,10 +49,8 @@ class SacUpdate:
 
     @functools.partial(jax.jit, static_argnums=0)
     def start(self, key: jax.Array, observations: jax.Array) -> SacState:
-        params, log_temperature = (
-            self.network.init(key, observations)["params"],
-            jnp.float32(math.log(self.settings.temperature)),
-        )
+        params = self.network.init(key, observations)["params"]
+        log_temperature = jnp.float32(math.log(self.settings.temperature))
         critics = {name: params[name] for name in CRITICS}
         optimisers = self.optimiser.init(critics), self.optimiser.init((params["actor"], log_temperature))
         return SacState(params, critics, log_temperature, *optimisers)
@@ -93,7 +91,8 @@ class SacUpdate:
 
         def actor_loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
             actions, log_probs = self.sample(params | {"actor": own[0]}, batch.observations, actor_key)
-            values, entropy = jnp.minimum(*self._judge(params, batch.observations, actions)), -log_probs.mean()
+            values = jnp.minimum(*self._judge(params, batch.observations, actions))
+            entropy = -log_probs.mean()
             # The temperature rises while the entropy is below minus the number of actions.
             pressure = own[1] * jax.lax.stop_gradient(entropy + self.network.action_count)
             return pressure - jnp.exp(state.log_temperature) * entropy - values.mean(), entropy

@@ -26,10 +26,17 @@ class SacLearner:
         rewarder: Rewarder,
         seed: int,
     ) -> None:
-        self.worlds, self.network, self.settings, self.curve = worlds, network, settings, list[CurvePoint]()
-        self._sac, self._rewarder, self._seed, self._update = sac, rewarder, seed, SacUpdate(network, sac)
+        self.worlds = worlds
+        self.network = network
+        self.settings = settings
+        self.curve: list[CurvePoint] = []
+        self._sac = sac
+        self._rewarder = rewarder
+        self._seed = seed
+        self._update = SacUpdate(network, sac)
         self.learning = self._update.start(key_for("sac weights", seed), worlds.observations)
-        self._capacity, self._added = min(sac.capacity, settings.total_steps), 0
+        self._capacity = min(sac.capacity, settings.total_steps)
+        self._added = 0
         seen = worlds.observations.shape[1:]
         shapes = (seen, (network.action_count,), (), seen, ())
         self.replay = Transitions(*(np.zeros((self._capacity, *shape), np.float32) for shape in shapes))
@@ -39,16 +46,19 @@ class SacLearner:
         return len(self.curve)
 
     def train_once(self) -> None:
-        before, generator = self._added, generator_for("sac", self._seed, self._added)
+        before = self._added
+        generator = generator_for("sac", self._seed, self._added)
         for _ in range(self.settings.rollout_steps):
-            seen, key = self.worlds.observations, key_for("sac acting", self._seed, self._added)
+            seen = self.worlds.observations
+            key = key_for("sac acting", self._seed, self._added)
             if self._added < self._sac.warm_up:
                 actions = self.worlds.pool.actions.random(generator, len(seen))
             else:
                 actions = np.asarray(self._update.sample(self.learning.params, seen, key)[0])
             self._keep(seen, actions, self.worlds.step(actions))
         new = np.arange(max(before, self._added - self._capacity), self._added) % self._capacity
-        rewards, metrics = self._rewarder.score(*(part[new] for part in self.replay[:3])), None
+        rewards = self._rewarder.score(*(part[new] for part in self.replay[:3]))
+        metrics = None
         if rewards is not None:
             self.replay.rewards[new] = rewards
             metrics = self._learn(before, generator) if self._added >= self._sac.warm_up else None
@@ -64,7 +74,8 @@ class SacLearner:
             self.learning = fresh._replace(params=self.learning.params | {name: fresh.params[name] for name in CRITICS})
 
     def _keep(self, seen: np.ndarray, actions: np.ndarray, stepped: Stepped) -> None:
-        rows, self._added = (self._added + np.arange(len(seen))) % self._capacity, self._added + len(seen)
+        rows = (self._added + np.arange(len(seen))) % self._capacity
+        self._added = self._added + len(seen)
         step = Transitions(seen, actions, stepped.rewards, stepped.observations, stepped.terminated)
         for kept, part in zip(self.replay, step, strict=True):
             kept[rows] = part
@@ -85,7 +96,8 @@ class SacLearner:
         return as_arrays(self.learning) | {"actions": np.array(self.worlds.history), "rewards": self.replay.rewards}
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        self.learning, self.curve = from_arrays(self.learning, arrays), curve
+        self.learning = from_arrays(self.learning, arrays)
+        self.curve = curve
         for step in self.worlds.replay(arrays["actions"]):
             self._keep(*step)
         self.replay.rewards[:] = arrays["rewards"]

@@ -12,7 +12,9 @@ from ops.ppo.settings import UpdateSettings
 from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, NonNegative, Positive, Seed, Settings, Whole
 
 PREFERENCES = "preferences"
-QUERIES, ROUNDS, REWARD_MODEL = "queries.parquet", "rounds.json", "reward_model.safetensors"
+QUERIES = "queries.parquet"
+ROUNDS = "rounds.json"
+REWARD_MODEL = "reward_model.safetensors"
 
 Method = Literal["ppo", "sac", "pref_ppo", "pebble", "direct_pref_ppo", "direct_pebble"]
 ON_TRUE_REWARD = ("ppo", "sac")

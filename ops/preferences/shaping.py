@@ -22,7 +22,8 @@ Reward = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 def novelty(states: np.ndarray, earlier: np.ndarray, std: np.ndarray, neighbours: int) -> np.ndarray:
     """Each of (N, size) states' distance to its kth nearest among the others and `earlier`, with a mean of 1."""
-    own, rest = states / std, earlier[:: len(earlier) // MOST_NEIGHBOURS + 1] / std
+    own = states / std
+    rest = earlier[:: len(earlier) // MOST_NEIGHBOURS + 1] / std
     every = np.concatenate([own, rest])
     squares = (own**2).sum(axis=1)[:, None] - 2 * own @ every.T + (every**2).sum(axis=1)
     rank = min(neighbours, len(every) - 1)  # the nearest of all, at rank 0, is itself

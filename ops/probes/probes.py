@@ -37,7 +37,8 @@ class Sample(NamedTuple):
 
 
 def build(job: Job[ProbesRecipe]) -> Summary:
-    sample, shard = _sample(job), Trajectories(job.all("trajectories")[0])
+    sample = _sample(job)
+    shard = Trajectories(job.all("trajectories")[0])
     episodes = len(np.unique(sample.episodes))
     targets = scene_targets(sample.observations, shard.environment) if shard.environment in OBSERVATION_SIZES else {}
     targets |= {
@@ -62,7 +63,8 @@ def run_probes(
     episodes: np.ndarray, labels: np.ndarray, observations: np.ndarray, targets: dict[str, Target]
 ) -> dict[str, dict[str, Any] | None]:
     """A target that doesn't vary in the test episodes has None."""
-    split, scores = split_by_episode(episodes), dict[str, dict[str, Any]]()
+    split = split_by_episode(episodes)
+    scores: dict[str, dict[str, Any]] = {}
     features = {"hidden": labels, "observation": observations, "shuffled": labels[from_other_episodes(episodes)]}
     for kind, values in features.items():
         # Observations are already scaled, and standardising would blow up their rare bits.
@@ -79,11 +81,14 @@ def _has_signal(row: dict[str, Any]) -> bool | None:
 
 def _sample(job: Job[ProbesRecipe]) -> Sample:
     """Labelled steps, in equal shares from a few shards."""
-    spec, generator, parts = job.recipe.labeller, generator_for("probe sample"), []
+    spec = job.recipe.labeller
+    generator = generator_for("probe sample")
+    parts = []
     shards = list(zip(job.all("trajectories"), job.all("returns"), job.all("hidden_states"), strict=True))
     chosen = np.sort(generator.permutation(len(shards))[:MAX_SHARDS])
     for number, (trajectories, returns, hidden_states) in ((number, shards[number]) for number in chosen):
-        shard, labels = Trajectories(trajectories), StoredLabels(hidden_states, suffix_in(hidden_states, spec.layer))
+        shard = Trajectories(trajectories)
+        labels = StoredLabels(hidden_states, suffix_in(hidden_states, spec.layer))
         rows = np.sort(
             generator.permutation(np.flatnonzero(labels.is_present))[: job.recipe.probes.samples // len(chosen)]
         )

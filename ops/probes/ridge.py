@@ -47,7 +47,8 @@ class Probe:
         moments = Moments.of(features[split.fit])
         varies = ~moments.is_constant
         scaled = (features[:, varies] - moments.mean[varies]) / (moments.safe_std[varies] if standardise else 1)
-        fitted, is_wide = scaled[split.fit], varies.sum() > split.fit.sum()
+        fitted = scaled[split.fit]
+        is_wide = varies.sum() > split.fit.sum()
         values, vectors = np.linalg.eigh(fitted @ fitted.T if is_wide else fitted.T @ fitted)
         kept = values > 1e-10 * values.max(initial=0)
         self._split, self._eigenvalues = split, values[kept]
@@ -62,7 +63,8 @@ class Probe:
 
         def errors(rows: np.ndarray, penalty: float) -> np.ndarray:
             weights = products / (self._eigenvalues + penalty)[:, None]
-            guess, truth = mean + self._components[rows] @ weights, target.values[rows]
+            guess = mean + self._components[rows] @ weights
+            truth = target.values[rows]
             if target.is_choice:
                 return (guess.argmax(axis=1) != truth.argmax(axis=1)).astype(float)
             return ((guess - truth) ** 2).sum(axis=1)
@@ -81,7 +83,8 @@ def _skill(errors: np.ndarray, constant_errors: np.ndarray) -> Score:
     if len(errors) < MIN_TEST_EPISODES:
         return Score(score=score, interval=None)
     draws = generator_for("probe bootstrap").integers(len(errors), size=(RESAMPLES, len(errors)))
-    drawn, constant = errors[draws].sum(axis=1), constant_errors[draws].sum(axis=1)
+    drawn = errors[draws].sum(axis=1)
+    constant = constant_errors[draws].sum(axis=1)
     low, high = np.quantile(1 - drawn[constant > 0] / constant[constant > 0], [0.025, 0.975])
     return Score(score=score, interval=(float(low), float(high)))
 

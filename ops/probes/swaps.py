@@ -13,7 +13,8 @@ from resources.store.tensors import read_tensors
 
 def swap_effect(policy: Policy, probes: Artifact) -> dict[str, float] | None:
     """On steps that the probes set aside. None if they are all from one episode."""
-    sample, size = read_tensors(probes, SAMPLE), policy.card.observation_size
+    sample = read_tensors(probes, SAMPLE)
+    size = policy.card.observation_size
     if len(np.unique(sample["episodes"])) < 2:
         return None
     observations = ObservationCodec(size, size - sample["values"].shape[1]).unpack(

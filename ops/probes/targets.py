@@ -11,7 +11,8 @@ THREAT_DISTANCE = 3
 
 def scene_targets(observations: np.ndarray, environment: str) -> dict[str, Target]:
     layout = layout_of(environment)
-    decoded, names = decode(observations, layout), [value.name for value in layout.values]
+    decoded = decode(observations, layout)
+    names = [value.name for value in layout.values]
     is_near = [abs(row) + abs(col) <= THREAT_DISTANCE for row, col in layout.places]
     creatures = decoded.creatures.as_masks(len(decoded), len(layout.creatures), layout.tiles)
     threats = creatures[:, list(map(is_hostile, layout.creatures))][:, :, is_near]

@@ -91,7 +91,8 @@ def _read(journal: Path) -> tuple[EnvSettings, tuple[int, int], list[int]]:
     whole, _, torn = journal.read_bytes().rpartition(b"\n")
     try:
         header, *actions = map(json.loads, whole.split(b"\n"))
-        settings, (first, second) = EnvSettings(**header["env"]), np.array(header["key"], np.uint32).tolist()
+        settings = EnvSettings(**header["env"])
+        (first, second) = np.array(header["key"], np.uint32).tolist()
         if not all(type(action) is int and 0 <= action < GAMES[settings.name].actions for action in actions):
             raise ValueError
     except (ValueError, LookupError, TypeError, OverflowError):

@@ -28,7 +28,8 @@ def write_game(game: Played, folder: Path, device: str) -> Summary:
 
 
 def _replayed(env: Environment, game: Played) -> PackedEpisode:
-    key, actions = np.array(game.key, np.uint32), np.frombuffer(bytes.fromhex(game.actions), np.uint8).astype(np.int32)
+    key = np.array(game.key, np.uint32)
+    actions = np.frombuffer(bytes.fromhex(game.actions), np.uint8).astype(np.int32)
     world, codec = Worlds(env, [key]), env.spec.codec
     seen, rewards = [codec.pack(world.observations)], []
     for action in actions:

@@ -29,10 +29,13 @@ def attempt(
     env: Environment, actor: SkillActor, keys: Sequence[np.ndarray], max_steps: int, *, is_greedy: bool = False
 ) -> list[Attempt]:
     """Every world is played to its end. Counting episodes as they finish would favour quick successes."""
-    worlds, generators = Worlds(env, keys), [np.random.default_rng(key) for key in keys]
+    worlds = Worlds(env, keys)
+    generators = [np.random.default_rng(key) for key in keys]
     done: list[list[Moment]] = [[] for _ in keys]
     finished: dict[int, Attempt] = {}
-    memory, died, is_late = None, np.zeros(len(keys), bool), np.zeros(len(keys), bool)
+    memory = None
+    died = np.zeros(len(keys), bool)
+    is_late = np.zeros(len(keys), bool)
     for step in range(max_steps + 1):
         seen = worlds.observations
         logits, memory = actor.run("logits", seen, None, memory)

@@ -45,16 +45,17 @@ class ChainWorlds:
 
     @functools.partial(jax.jit, static_argnums=0)
     def _judge(self, before: jax.Array, steps: jax.Array, outcome: Outcome) -> tuple[Advanced, jax.Array, jax.Array]:
-        each, tasks = functools.partial(judge, self.chain, self.layout), len(self.chain.tasks)
+        each = functools.partial(judge, self.chain, self.layout)
+        tasks = len(self.chain.tasks)
         done, rewards = jax.vmap(each)(before[:, -1], before[:, :-1], outcome.observation)
-        positions, is_late = before[:, -1] + done, outcome.truncated | (steps + 1 >= self.time_limit)
+        positions = before[:, -1] + done
+        is_late = outcome.truncated | (steps + 1 >= self.time_limit)
         # A task that is done has no future to bootstrap from, even at the time limit.
         terminated = outcome.terminated | (positions == tasks) | (done & is_late)
-        reached, past = jnp.column_stack([outcome.observation, positions]), jnp.arange(tasks) < positions[:, None]
-        advanced, ended = (
-            Advanced(Batch(reached, None), reached, rewards, terminated, is_late & ~terminated, past),
-            terminated | is_late,
-        )
+        reached = jnp.column_stack([outcome.observation, positions])
+        past = jnp.arange(tasks) < positions[:, None]
+        advanced = Advanced(Batch(reached, None), reached, rewards, terminated, is_late & ~terminated, past)
+        ended = terminated | is_late
         return advanced, jnp.where(ended, 0, steps + 1), ended
 
 

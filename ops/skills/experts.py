@@ -38,7 +38,9 @@ class Experts:
 
     def apply(self, variables: Any, observations: jax.Array, memory: Any = None, ended: Any = None) -> Outputs:
         """For (worlds, size). Each pass gives a block of the waiting worlds to their expert."""
-        chosen, seen, worlds = self.chosen(observations), observations[:, :-1], len(observations)
+        chosen = self.chosen(observations)
+        seen = observations[:, :-1]
+        worlds = len(observations)
         experts = [functools.partial(forward, self.expert, variables["params"][name]) for name in self.names]
 
         def serve(carry: tuple[jax.Array, Outputs]) -> tuple[jax.Array, Outputs]:
@@ -69,12 +71,18 @@ class ExpertsUpdate:
         return Learning(params, {name: self.ppo.optimiser.init(own) for name, own in params.items()})
 
     def update(self, learning: Learning, rollout: Rollout, key: np.ndarray) -> tuple[Learning, Metrics]:
-        settings, generator = self.ppo.settings, np.random.default_rng(key)
-        rows, chosen = _rows(self.ppo, rollout), np.asarray(self.experts.chosen(rollout.observations)).ravel()
+        settings = self.ppo.settings
+        generator = np.random.default_rng(key)
+        rows = _rows(self.ppo, rollout)
+        chosen = np.asarray(self.experts.chosen(rollout.observations)).ravel()
         size = settings.steps_per_update // settings.minibatches
-        params, optimisers, logged, played = dict(learning.params), dict[str, Any](learning.optimiser), [], []
+        params = dict(learning.params)
+        optimisers: dict[str, Any] = dict(learning.optimiser)
+        logged = []
+        played = []
         for number in np.unique(chosen):
-            name, own = self.experts.names[number], np.flatnonzero(chosen == number)
+            name = self.experts.names[number]
+            own = np.flatnonzero(chosen == number)
             # One compiled shape serves every expert: the last minibatch is filled up with repeats.
             passes = [
                 np.resize(generator.permutation(own), (-(-len(own) // size), size)) for _ in range(settings.epochs)

@@ -87,7 +87,8 @@ class _Frame:
 
     def _branch(self, statement: ast.If) -> Returned:
         test = self._scalar(statement.test, statement) != 0
-        yes, no = _Frame(self._module, dict(self.scope)), _Frame(self._module, dict(self.scope))
+        yes = _Frame(self._module, dict(self.scope))
+        no = _Frame(self._module, dict(self.scope))
         returned = [(test & condition, value) for condition, value in yes.run(statement.body)]
         returned += [(~test & condition, value) for condition, value in no.run(statement.orelse)]
         if always_returns(statement.body) or always_returns(statement.orelse):

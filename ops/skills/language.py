@@ -62,7 +62,8 @@ class Module:
 
 
 def read_module(source: str) -> Module:
-    tree, constants = _parse(source), dict[str, float]()
+    tree = _parse(source)
+    constants: dict[str, float] = {}
     functions: dict[str, ast.FunctionDef] = {}
     tasks: tuple[Task, ...] = ()
     for statement in tree.body:

@@ -41,10 +41,13 @@ class Lesson:
     ) -> None:
         """`known` holds the sources of the skills that were learned."""
         self._job, self._earlier, self._known, self._experts = job, earlier, known, experts
-        self._settings, self._ppo, self._layout = job.recipe.skills, job.recipe.ppo, layout_of(job.recipe.env.name)
+        self._settings = job.recipe.skills
+        self._ppo = job.recipe.ppo
+        self._layout = layout_of(job.recipe.env.name)
         self._budget = min(self._settings.steps_per_skill, self._ppo.total_steps - sum(r.steps for r in earlier))
         self._spent, self._versions = 0, 0  # by the versions before this one
-        self._past_tests, self._past_curve = list[SuccessTest](), list[CurvePoint]()
+        self._past_tests: list[SuccessTest] = []
+        self._past_curve: list[CurvePoint] = []
         self.record = SkillRecord()
         self.practice: Practice | None = None
 
@@ -76,7 +79,8 @@ class Lesson:
             self._begin(self._valid(source, None))
         else:
             self._write_and_try()
-        test, target = self._train(self._budget), self._settings.success_state_rate
+        test = self._train(self._budget)
+        target = self._settings.success_state_rate
         if test.success < target:
             raise _Failed(f"It reached {test.success:.0%} in {self.record.steps:,} steps, and needs {target:.0%}.")
 
@@ -120,7 +124,8 @@ class Lesson:
                 self.record.validations.append(Validation(code=code, error=str(error)))
                 if not (writer and retries):
                     raise _Failed(f"Its code was rejected: {error}") from None
-                code, retries = code_in(writer.ask("repair", code=code, error=str(error))), retries - 1
+                code = code_in(writer.ask("repair", code=code, error=str(error)))
+                retries = retries - 1
             else:
                 self.record.validations.append(Validation(code=code, error=None))
                 return chain
@@ -132,7 +137,9 @@ class Lesson:
             self._spent, self._versions = self.record.steps, self._versions + 1
         self.practice = Practice(self._job, self._env, chain, self._experts, self._versions)
         record, module = self.record, chain.module
-        record.name, record.description, record.tasks = module.name, module.description, chain.labels
+        record.name = module.name
+        record.description = module.description
+        record.tasks = chain.labels
         record.defines = [name for name in chain.experts if chain.definitions[name].module is module]
         record.uses = [name for name in chain.experts if name not in record.defines]
 

@@ -57,7 +57,8 @@ def read_templates(folder: str | None, env_name: str) -> dict[str, str]:
     """By file name. `rules.jinja` is the one for this game."""
     files = {path.name: path for path in TEMPLATES.glob("*.jinja")}
     files["rules.jinja"] = TEMPLATES / "rules" / f"{'classic' if env_name == CLASSIC else 'full'}.jinja"
-    own, field = sorted(Path(folder).glob("[!.]*.jinja")) if folder else [], "skills.templates"
+    own = sorted(Path(folder).glob("[!.]*.jinja")) if folder else []
+    field = "skills.templates"
     if folder and not own:
         raise BadInput(
             f"{field}: {folder} holds no .jinja files. Copy some from {TEMPLATES}.", file=folder, field=field

@@ -15,18 +15,23 @@ FILLS = {"learned": "#bfe6db", "failed": "#f7d9c4"}
 
 def graph_plot(records: Sequence[SkillRecord]) -> str | None:
     """A row for each depth, with an arrow from each skill that another builds on directly."""
-    owners, needs, depths = dict[str, int](), dict[int, set[int]](), dict[int, int]()
+    owners: dict[str, int] = {}
+    needs: dict[int, set[int]] = {}
+    depths: dict[int, int] = {}
     ancestors: dict[int, set[int]] = {}
     for number, record in enumerate(records):
         if record.name:
             used = {owners[task] for task in record.uses}
             implied = {older for one in used for older in ancestors[one]}
-            ancestors[number], needs[number] = used | implied, used - implied
+            ancestors[number] = used | implied
+            needs[number] = used - implied
             depths[number] = max((depths[one] + 1 for one in used), default=0)
             owners |= dict.fromkeys(record.defines if record.status == "learned" else (), number)
     if not depths:
         return None
-    widths, placed, places = Counter(depths.values()), Counter[int](), {}
+    widths = Counter(depths.values())
+    placed: Counter[int] = Counter()
+    places = {}
     for number, depth in depths.items():
         placed[depth] += 1
         places[number] = (placed[depth] / (widths[depth] + 1), depth)
@@ -51,7 +56,8 @@ def graph_plot(records: Sequence[SkillRecord]) -> str | None:
 def success_plot(record: SkillRecord, curves: pl.DataFrame) -> str:
     """Lines are for the last version of the module, whose tasks `record` names. Tests are of every version."""
     figure = Figure((8.5, max(2.4, 0.5 + 0.2 * len(record.tasks))), layout="constrained")
-    axes, last = plain(figure.subplots()), curves.filter(pl.col("version") == pl.col("version").max())
+    axes = plain(figure.subplots())
+    last = curves.filter(pl.col("version") == pl.col("version").max())
     for position, label in enumerate(record.tasks):
         colour = colormaps["viridis"](0.85 * (1 - (position + 1) / len(record.tasks)))
         draw_curve(axes, last, f"past_task_{position}", colour).set_label(label)

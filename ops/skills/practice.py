@@ -60,12 +60,18 @@ class Practice:
     def __init__(
         self, job: Job[SkillRecipe], env: Environment, chain: Chain, experts: Mapping[str, Params], version: int
     ) -> None:
-        recipe, self._job, self._env, self.chain, self._carried = job.recipe, job, env, chain, experts
-        self._settings, self._layout = recipe.skills, layout_of(recipe.env.name)
+        recipe = job.recipe
+        self._job = job
+        self._env = env
+        self.chain = chain
+        self._carried = experts
+        self._settings = recipe.skills
+        self._layout = layout_of(recipe.env.name)
         # Named by the code too, so that progress is never resumed under another reply.
         self._name = f"practice-{version}-{key_for(chain.module.source).tobytes().hex()}"
         self._seed = int(key_for("skill", recipe.seed, recipe.number, version)[0])
-        self.expert, limit = expert_network(env, recipe.ppo), self._settings.episode_steps
+        self.expert = expert_network(env, recipe.ppo)
+        limit = self._settings.episode_steps
         self.trainer = chain_trainer(env, recipe.env.name, chain, recipe.ppo, limit, experts, self._seed)
         self.tests: list[SuccessTest] = []
         if saved := job.checkpoints.load(self._name):
@@ -104,7 +110,9 @@ class Practice:
         since_test = self.steps - (self.tests[-1].step if self.tests else 0)
         if since_test < UPDATES_BETWEEN_TESTS * self.trainer.settings.steps_per_update:
             return False
-        column, episodes, successes = f"reached_end_of_task_{len(self.chain.tasks) - 1}", 0.0, 0.0
+        column = f"reached_end_of_task_{len(self.chain.tasks) - 1}"
+        episodes = 0.0
+        successes = 0.0
         for point in reversed(self.trainer.curve):
             episodes += point["episodes"] or 0
             successes += (point["episodes"] or 0) * (point[column] or 0)
@@ -113,7 +121,8 @@ class Practice:
         return False
 
     def _test(self) -> SuccessTest:
-        count, actor = self._settings.test_episodes, SkillActor(self.chain, self._layout, self.expert, self.experts)
+        count = self._settings.test_episodes
+        actor = SkillActor(self.chain, self._layout, self.expert, self.experts)
         keys: list[np.ndarray] = [key_for("skill test", self._seed, self.steps, world) for world in range(count)]
         attempts = attempt(self._env, actor, keys, self._settings.episode_steps)
         rates = task_rates(attempts, len(self.chain.tasks))

@@ -17,13 +17,15 @@ from resources.store.tables import read_table
 
 
 def build(job: Job[ReportRecipe]) -> Summary:
-    skills, records = job.all("skill"), list(map(SkillRecord.read, job.all("skill")))
+    skills = job.all("skill")
+    records = list(map(SkillRecord.read, job.all("skill")))
     evaluated = [evaluation.read_json(ATTEMPTS) for evaluation in job.all("skill_evaluation")]
     by_ppo = next((Results.read(evaluation).achievement_rates for evaluation in job.all("evaluation")), {})
     rows = [_row(record, found, by_ppo) for record, found in zip(records, evaluated, strict=True)]
     learned = [record for record in records if record.status == "learned"]
     deepest = max(reversed(learned), key=lambda record: len(record.uses), default=None)
-    steps, tokens = sum(record.steps for record in records), sum(record.tokens for record in records)
+    steps = sum(record.steps for record in records)
+    tokens = sum(record.tokens for record in records)
     summary = {
         "study": SKILLS,
         "explanation": f"{len(learned)} of {len(records)} skills learned, in {steps:,} steps and {tokens:,} tokens."

@@ -62,7 +62,8 @@ def require_sound(sources: tuple[str, ...], layout: Layout, starts: np.ndarray, 
 
 def _watch(process: "subprocess.Popen[bytes]", limits: Limits, count: int) -> tuple[bytes, bytes, str | None]:
     """Memory is watched from outside, since JAX reserves far more addresses than it uses."""
-    deadline, excess = time.monotonic() + WALL_CLOCK_FACTOR * limits.check_seconds * count, None
+    deadline = time.monotonic() + WALL_CLOCK_FACTOR * limits.check_seconds * count
+    excess = None
     while True:
         with suppress(subprocess.TimeoutExpired):
             return *process.communicate(timeout=0.02), excess

@@ -12,7 +12,10 @@ from ops.settings import AnyCase, Count, Fraction, Listed, NonNegative, Settings
 SKILLS = "skills"
 """The study, and its policy's name among the players."""
 
-RECORD, CODE, MODULES, ATTEMPTS = "skill.json", "skill.py", "modules.json", "attempts.json"
+RECORD = "skill.json"
+CODE = "skill.py"
+MODULES = "modules.json"
+ATTEMPTS = "attempts.json"
 
 
 class Limits(Settings):

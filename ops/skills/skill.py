@@ -32,7 +32,8 @@ from resources.store.tensors import write_tensors
 
 def build(job: Job[SkillRecipe]) -> Summary:
     prepare_jax(job.execution.device)
-    learned, earlier = last_learned(job.all("skill")), list(map(SkillRecord.read, job.all("skill")))
+    learned = last_learned(job.all("skill"))
+    earlier = list(map(SkillRecord.read, job.all("skill")))
     lesson = Lesson(job, earlier, *((learned.read_json(MODULES), read_experts(learned)) if learned else ([], {})))
     lesson.run()
     record = lesson.record
@@ -73,8 +74,10 @@ def _curves(points: pl.DataFrame) -> pl.DataFrame:
 
 def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
     """A file's fault is the user's to fix, so it is refused before the run."""
-    experiment, recipes = plan.experiment, [SkillRecipe.part_of(step.recipe) for step in steps]
-    layout, library = layout_of(experiment.env.name), read_library(experiment.skills.modules)
+    experiment = plan.experiment
+    recipes = [SkillRecipe.part_of(step.recipe) for step in steps]
+    layout = layout_of(experiment.env.name)
+    library = read_library(experiment.skills.modules)
     if numbers := [recipe.number for recipe in recipes if recipe.module]:
         starts = first_observations(load_environment(recipes[0].env, {}, experiment.execution.device))
         chains = [tuple(module.source for _, module in library[: number + 1]) for number in numbers]

@@ -24,7 +24,8 @@ def build(job: Job[WorldsRecipe]) -> Summary:
     actor = load_skill_actor(skill, PolicyCard.read(skill), job.execution.device)
     keys = [evaluation_world(settings, number) for number in range(settings.episodes)]
     attempts = attempt(env, actor, keys, settings.max_steps, is_greedy=settings.actions == "greedy")
-    rates, earned = task_rates(attempts, len(actor.chain.tasks)), Counter(n for a in attempts for n in a.achievements)
+    rates = task_rates(attempts, len(actor.chain.tasks))
+    earned = Counter(n for a in attempts for n in a.achievements)
     found = {
         "rates": rates,
         "achievements": {name: earned[name] / len(attempts) for name in env.spec.achievements},

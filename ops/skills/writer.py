@@ -40,7 +40,11 @@ class Writer:
         seed: int,
     ) -> None:
         """Each exchange is added to `record`."""
-        self.settings, self._chat, self._earlier, self._record, self._seed = settings, chat, earlier, record, seed
+        self.settings = settings
+        self._chat = chat
+        self._earlier = earlier
+        self._record = record
+        self._seed = seed
         self._layout = layout
 
     def ask(self, purpose: str, **about: str) -> str:

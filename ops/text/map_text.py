@@ -15,7 +15,8 @@ def words(name: str) -> str:
 def full_map(decoded: Decoded) -> list[str]:
     """Every tile, without loss: the commonest block is named once, and all else is listed by place."""
     layout = decoded.layout
-    places, ground_names = tuple(f" ({row},{col})" for row, col in layout.places), (*layout.blocks, "unlit")
+    places = tuple(f" ({row},{col})" for row, col in layout.places)
+    ground_names = (*layout.blocks, "unlit")
     commonest = _ground_counts(decoded).argmax(axis=1)
     blocks = _listings(decoded.ground_where(decoded.ground != commonest[:, None]), len(decoded), ground_names, places)
     creatures = _listings(decoded.creatures, len(decoded), layout.creatures, places)
@@ -36,7 +37,8 @@ def nearest_things(decoded: Decoded) -> list[str]:
     names = (*layout.creatures, *layout.items, *layout.blocks)
     commonest = _ground_counts(decoded)[:, :-1].argmax(axis=1)
     blocks = decoded.ground_where((decoded.ground != commonest[:, None]) & (decoded.ground < len(layout.blocks)))
-    ranks, nearest = np.argsort(by_distance), np.full((len(decoded), len(names)), layout.tiles)
+    ranks = np.argsort(by_distance)
+    nearest = np.full((len(decoded), len(names)), layout.tiles)
     firsts = (0, len(layout.creatures), len(layout.creatures) + len(layout.items))
     for found, first in zip((decoded.creatures, decoded.items, blocks), firsts, strict=True):
         np.minimum.at(nearest.ravel(), found.rows * len(names) + found.kinds + first, ranks[found.tiles])

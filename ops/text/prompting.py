@@ -48,7 +48,8 @@ def prompt_texts(
 
     if not settings.history:
         return template.render(scenes_of(observations))
-    earlier, names = iter(scenes_of(np.concatenate([past.observations for past in pasts]))), env.spec.names_of_actions
+    earlier = iter(scenes_of(np.concatenate([past.observations for past in pasts])))
+    names = env.spec.names_of_actions
     histories = [
         [
             EarlierStep(len(actions) - n, next(earlier), names[action], round(reward, 4))

@@ -42,12 +42,15 @@ def build(job: Job[PromptsRecipe]) -> Summary:
 def _texts(
     job: Job[PromptsRecipe], env: Environment, template: Template, shard: Trajectories, block: range
 ) -> pl.DataFrame:
-    settings, lengths, packed = job.recipe.labeller, shard.lengths[block], shard.packed(block)
+    settings = job.recipe.labeller
+    lengths = shard.lengths[block]
+    packed = shard.packed(block)
     episodes, steps = labelled_steps(lengths, settings.every)
     step_rows = (np.cumsum(lengths) - lengths)[episodes] + steps
     rows, pasts = step_rows + episodes, []
     if settings.history:
-        actions, rewards = shard.actions[shard.step_rows(block)], shard.rewards[shard.step_rows(block)]
+        actions = shard.actions[shard.step_rows(block)]
+        rewards = shard.rewards[shard.step_rows(block)]
         for row, step_row, count in zip(rows, step_rows, np.minimum(steps, settings.history), strict=True):
             before = slice(step_row - count, step_row)
             pasts.append(

@@ -119,7 +119,9 @@ def evaluate(
     with using_server(place, server) if server else nullcontext(server_url) as url:
         evaluation = evaluating.evaluate(path, place, overrides, source, url)
     results = Results.read(evaluation)
-    measures, interval, rates = results.measures(), t_interval(results.returns), results.achievement_rates
+    measures = results.measures()
+    interval = t_interval(results.returns)
+    rates = results.achievement_rates
     rows = [
         ("mean return", number(measures["mean"])),
         ("95% interval, over worlds", span(interval)),

@@ -59,7 +59,8 @@ def _show_jobs(output: Output, experiment: Experiment, home: Path | None, select
     from ops.cluster.forecast import forecast
 
     result, needs = running.dry_run(experiment, home, selection=selection)
-    (document, text), work = foresight(result, needs), forecast(result.assets, experiment.execution)
+    (document, text) = foresight(result, needs)
+    work = forecast(result.assets, experiment.execution)
     rows = [(w.asset, partition_ranges(w.partitions), w.place, str(w.jobs or "-"), " ".join(w.sbatch)) for w in work]
     text += "\n\n" + table(("asset", "partitions", "where", "jobs", "sbatch"), rows) if rows else ""
     output.result(document | {"work": [w._asdict() for w in work]}, text)
@@ -102,10 +103,12 @@ def queue(output: Output, source: str, retry: bool, home: Path | None, overrides
     from ops.cluster.orders import Orders
     from ops.cluster.queueing import open_queue
 
-    experiment, place = _with_queue(source, overrides), Home.at(home)
+    experiment = _with_queue(source, overrides)
+    place = Home.at(home)
     place.require_writable()
     with closing(open_queue(experiment, place)) as opened:
-        retried, now = opened.retry_dead() if retry else 0, opened.snapshot()
+        retried = opened.retry_dead() if retry else 0
+        now = opened.snapshot()
     name_of = Orders(place).name_of
     workers = [{"worker": name, "step": ticket and name_of(ticket)} for name, ticket in now.workers.items()]
     failures = {name_of(ticket): Failure.read(error) for ticket, error in now.dead.items()}

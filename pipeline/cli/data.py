@@ -14,7 +14,8 @@ from resources.errors import BadInput
 from resources.files import user_path, write_atomically
 from resources.home import Home
 
-_COUNT, _PATH = click.IntRange(min=1), click.Path(path_type=Path, readable=False)
+_COUNT = click.IntRange(min=1)
+_PATH = click.Path(path_type=Path, readable=False)
 _sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 _page = click.option("--output", "-o", "page", type=_PATH, help="The page to write. Default: in the home's pages/.")
 
@@ -103,11 +104,13 @@ def export(
     from pipeline import exporting
     from pipeline.datasets import find_shards
 
-    views, folder = find_shards(sources, Home.at(home), overrides), user_path(folder, field="output")
+    views = find_shards(sources, Home.at(home), overrides)
+    folder = user_path(folder, field="output")
     if form == "minari" and not re.fullmatch(r"[\w-]+-v[0-9]+", folder.name):
         folder /= "craftline-v0"  # Minari finds a dataset by such a name
     exporting.export(views, form, folder)
-    steps, episodes = sum(view.shard.steps for view in views), sum(len(view.shard) for view in views)
+    steps = sum(view.shard.steps for view in views)
+    episodes = sum(len(view.shard) for view in views)
     hint = f"\nWith MINARI_DATASETS_PATH={folder.parent}: minari.load_dataset({folder.name!r})" * (form == "minari")
     document = {"format": form, "path": folder, "steps": steps, "episodes": episodes}
     output.result(document, f"Wrote {steps:,} steps in {episodes:,} episodes to {folder}{hint}")
@@ -139,7 +142,8 @@ def inspect(
     from ops.inspection.summary import summarise_dataset, summary_rows
     from ops.inspection.viewer import choose_episodes, viewer_page
 
-    numbers, summary = choose_episodes(views, episodes), summarise_dataset(views)
+    numbers = choose_episodes(views, episodes)
+    summary = summarise_dataset(views)
     page = _write_page(viewer_page(views, summary, numbers, max_steps), page, home, "episodes", sources)
     first, *rows = summary_rows(summary)
     output.result(summary | {"page": page}, f"{table(first, rows)}\n\nViewer: {page}")

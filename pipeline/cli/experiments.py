@@ -121,7 +121,8 @@ def serve(
     overrides: tuple[str, ...],
 ) -> None:
     """Serve the experiment's labeller over HTTP."""
-    experiment, place = load_experiment(source, overrides), Home.at(home)
+    experiment = load_experiment(source, overrides)
+    place = Home.at(home)
     experiment.require_main_study("Only the main study has a labeller to serve.")
     if slurm:
         from pipeline.launching import launch_server

@@ -12,7 +12,8 @@ from resources.models.json_client import TOKEN_VARIABLE
 
 @contextmanager
 def published(home: Home, experiment: str, url: str, token: str | None) -> Iterator[None]:
-    record, address = home.server(experiment), {"url": url, "token": token, "job": os.environ.get("SLURM_JOB_ID")}
+    record = home.server(experiment)
+    address = {"url": url, "token": token, "job": os.environ.get("SLURM_JOB_ID")}
     write_json(record.path, address, is_secret=True)
     try:
         yield

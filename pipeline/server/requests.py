@@ -28,7 +28,8 @@ class RequestReader:
         frame = _frame(_numbers(body, "obs")) if self.spec.reads_images else None
         observation = np.zeros(0)  # unread, if the labeller is shown only the frame
         if self.spec.inputs != "image":
-            key, size = "symbolic_obs" if self.spec.reads_images else "obs", self.env.spec.observation_size
+            key = "symbolic_obs" if self.spec.reads_images else "obs"
+            size = self.env.spec.observation_size
             if (observation := _numbers(body, key)).shape != (size,):
                 raise BadInput(f"{key} has shape {observation.shape}, but must be a flat list of {size} numbers.")
         return Prompt(prompt_texts(self.env, self.template, self.spec, observation[None])[0], frame)

@@ -39,11 +39,13 @@ def serve_labeller(
         raise BadInput(
             "labeller.backend is http, which is this server's client. Choose another.", field="labeller.backend"
         )
-    token, execution = own_token or read_token(), experiment.execution
+    token = own_token or read_token()
+    execution = experiment.execution
     with listen(host, port, loopback_only=needs_token and not token) as listener:
         home.require_writable()
         pinned = Pinned(experiment, ModelResolver(home.models, online=True))
-        spec, batcher = pinned.labeller.for_using(), Batcher(execution.label_batch_size, execution.server_queue)
+        spec = pinned.labeller.for_using()
+        batcher = Batcher(execution.label_batch_size, execution.server_queue)
         service = LabelService(spec, experiment.labeller.model, batcher, token)
         server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=1))
         # The model stays on the main thread, where Ctrl-C arrives and where vLLM expects to start.

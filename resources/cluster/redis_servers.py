@@ -76,8 +76,11 @@ class PrivateRedis:
     """
 
     def __init__(self, folder: Path, host: str | None) -> None:
-        self._folder, self._host, self._name = folder, host, uuid.uuid4().hex
-        self._record, self._lock = Record(folder / "address.json"), FileLock(folder / "lock")
+        self._folder = folder
+        self._host = host
+        self._name = uuid.uuid4().hex
+        self._record = Record(folder / "address.json")
+        self._lock = FileLock(folder / "lock")
 
     def connect(self) -> Redis:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -117,7 +120,9 @@ class PrivateRedis:
                 "There is no redis-server on this machine. Install it, or name your Redis in execution.queue.url.",
                 field="execution.queue.url",
             )
-        (ip, port), password, log = _free_address(host), secrets.token_hex(32), self._folder / "log"
+        (ip, port) = _free_address(host)
+        password = secrets.token_hex(32)
+        log = self._folder / "log"
         with log.open("ab") as output:
             # The settings go in by stdin, so that no command line shows the password.
             server = subprocess.Popen(

@@ -103,9 +103,11 @@ class SshShell:
 
     def _refusal(self, lines: list[str]) -> Unanswered:
         if cause := next((line for line in lines if "Permission denied" in line), None):
-            key, fix = "key_file", "Check execution.slurm.user and key_file, or add the key to ssh-agent"
+            key = "key_file"
+            fix = "Check execution.slurm.user and key_file, or add the key to ssh-agent"
         elif cause := next((line for line in lines if "Host key verification failed" in line), None):
-            key, fix = "known_hosts", "Connect once with ssh to check its host key, or set execution.slurm.known_hosts"
+            key = "known_hosts"
+            fix = "Connect once with ssh to check its host key, or set execution.slurm.known_hosts"
         else:
             cause, key, fix = lines[0], "host", "Check execution.slurm.host and port"
         return Unanswered(f"SSH to {self.host} failed ({cause.rstrip('.')}). {fix}.", field=f"execution.slurm.{key}")

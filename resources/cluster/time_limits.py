@@ -16,7 +16,8 @@ _FORMS = {
 
 def seconds_in(limit: str) -> int | None:
     """None if `limit` is not a time."""
-    form, numbers = re.sub(r"[0-9]{1,6}", "n", limit), re.findall(r"[0-9]+", limit)
+    form = re.sub(r"[0-9]{1,6}", "n", limit)
+    numbers = re.findall(r"[0-9]+", limit)
     sizes = (_UNITS[form[1].lower()],) if re.fullmatch(r"n[mhdMHD]", form) else _FORMS.get(form)
     if sizes is None or len(sizes) != len(numbers):
         return None

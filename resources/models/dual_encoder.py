@@ -34,7 +34,8 @@ class DualEncoder:
             problem = f"{field}: {model} can't be loaded ({one_line(error)}). Name a CLIP or SigLIP model."
             raise BadInput(problem, field=field) from error
         self._network = network.to(torch_device(device)).eval()
-        self._longest, self._has_warned = network.config.text_config.max_position_embeddings, False
+        self._longest = network.config.text_config.max_position_embeddings
+        self._has_warned = False
 
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
         tokenizer = self._processor.tokenizer

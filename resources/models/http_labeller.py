@@ -21,7 +21,8 @@ class HttpLabeller:
     def __init__(self, config: LabellerConfig) -> None:
         if not config.connection.url:
             raise BadInput(f"The http back end needs {_FIELD}, such as http://127.0.0.1:5000.", field=_FIELD)
-        self._config, self._client = config, JsonClient(config.connection.url, config.connection)
+        self._config = config
+        self._client = JsonClient(config.connection.url, config.connection)
         health = self._client.get("/health")
         if not isinstance(health, dict) or "model" not in health:
             raise BadInput(f"{self._client.url}/health names no model. Check {_FIELD}.", field=_FIELD)

@@ -39,7 +39,9 @@ class JsonClient:
         self, url: str, connection: Connection, field: str = "execution.server_url", variable: str = TOKEN_VARIABLE
     ) -> None:
         """`variable` holds the token."""
-        self.url, self._connection, self._field = url.rstrip("/"), connection, field
+        self.url = url.rstrip("/")
+        self._connection = connection
+        self._field = field
         self._variable, self._token = variable, read_token(variable)
         # Labelling has no side effects, so a POST can be repeated. Waits are 0, 1, 2, 4... seconds.
         retry = Retry(
@@ -50,7 +52,8 @@ class JsonClient:
             allowed_methods=None,
             raise_on_status=False,
         )
-        self._session, self._first_contact = requests.Session(), requests.Session()
+        self._session = requests.Session()
+        self._first_contact = requests.Session()
         self._session.mount(self.url, HTTPAdapter(max_retries=retry, pool_maxsize=connection.concurrency))
         # A server that is loading is waited for, but a mistyped address should not take minutes to notice.
         self._first_contact.mount(self.url, HTTPAdapter(max_retries=retry.new(connect=min(connection.retries, 2))))
@@ -75,7 +78,8 @@ class JsonClient:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _request(self, session: requests.Session, method: str, route: str, body: Any) -> Any:
-        address, timeout = self.url + route, (CONNECT_SECONDS, self._connection.timeout_seconds)
+        address = self.url + route
+        timeout = (CONNECT_SECONDS, self._connection.timeout_seconds)
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         try:
             reply = session.request(method, address, json=body, headers=headers, timeout=timeout)

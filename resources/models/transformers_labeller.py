@@ -26,7 +26,8 @@ class TransformersLabeller:
     def __init__(self, config: LabellerConfig) -> None:
         self._config, self._form = config, PromptFormat(config)
         self.model = TorchModel(config, self._form.has_vision)
-        self._layers, self._batches = (config.layer, *config.extra_layers), ShrinkingBatches(config.batch_size)
+        self._layers = (config.layer, *config.extra_layers)
+        self._batches = ShrinkingBatches(config.batch_size)
         self._prefix = self._form.fixed_tokens()
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
@@ -65,7 +66,8 @@ class TransformersLabeller:
         if not self._form.has_vision:
             del inputs["attention_mask"]  # causal attention already ignores padding on the right
         with continuing(self._read_prefix[0], len(batch), self.model.device) if skip else nullcontext() as cache:
-            states, pooled = self.model.states(inputs, self._layers, cache), []
+            states = self.model.states(inputs, self._layers, cache)
+            pooled = []
         for position, row in enumerate(batch):
             span = self._config.pooled_span(len(row.prompt), len(row.generated))
             total = states[:, position, max(span.start - skip, 0) : span.stop - skip].sum(dim=1)

@@ -19,7 +19,8 @@ from resources.models.torch_model import TorchModel
 
 class TransformersReplier:
     def __init__(self, config: LabellerConfig) -> None:
-        self._form, self._batches = PromptFormat(config), ShrinkingBatches(config.batch_size)
+        self._form = PromptFormat(config)
+        self._batches = ShrinkingBatches(config.batch_size)
         self._model = TorchModel(config, self._form.has_vision)
         # Padding goes between the prefix and the rest, which would shift a sliding window.
         can_continue = all(type(layer) is DynamicLayer for layer in self._model.new_cache().layers)
@@ -29,7 +30,8 @@ class TransformersReplier:
         return self._batches.map(self._reply, questions)
 
     def _reply(self, questions: Sequence[Question]) -> list[Reply]:
-        rows, skip = [encode(question.prompt, self._form) for question in questions], len(self._prefix)
+        rows = [encode(question.prompt, self._form) for question in questions]
+        skip = len(self._prefix)
         options: dict[str, Any] = {"max_new_tokens": max(question.max_tokens for question in questions)}
         if skip and all(row.prompt[:skip] == self._prefix and len(row.prompt) > skip for row in rows):
             own = collate([Encoded(row.prompt[skip:], [], {}) for row in rows], "left")

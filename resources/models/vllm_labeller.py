@@ -44,7 +44,8 @@ class VllmLabeller:
         return generations
 
     def reply(self, questions: Sequence[Question]) -> list[Reply]:
-        requests, sampling = [self._requests.for_generating(question.prompt) for question in questions], []
+        requests = [self._requests.for_generating(question.prompt) for question in questions]
+        sampling = []
         for request, (_, seed, max_tokens, choices, _) in zip(requests, questions, strict=True):
             only = self._vllm.sampling_params.StructuredOutputsParams(choice=list(choices)) if choices else None
             own = {"seed": seed, "max_tokens": max_tokens, "structured_outputs": only}

@@ -17,19 +17,23 @@ from resources.models.vllm_requests import Request, require_whole
 
 _SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})/?$")
 # Token ids that any vocabulary has.
-_PROBE_START, _PROBE_ENDS = [40 + index % 50 for index in range(127)], (100, 101)
+_PROBE_START = [40 + index % 50 for index in range(127)]
+_PROBE_ENDS = (100, 101)
 
 
 class VllmServer:
     def __init__(self, url: str, config: LabellerConfig, field: str) -> None:
-        self.client, self._config, self._field = JsonClient(url, config.connection, field), config, field
+        self.client = JsonClient(url, config.connection, field)
+        self._config = config
+        self._field = field
         with self._reading("/v1/models"):
             cards = self.client.get("/v1/models")["data"]
             card = next((card for card in cards if _serves(card, config)), None)
             if card is None:
                 served = ", ".join(str(card.get("root") or card["id"]) for card in cards) or "no model"
                 raise self.refuse(f"serves {served}, but labeller.model is {config.model} at {config.revision}")
-            self._model, self._context = card["id"], int(card["max_model_len"])
+            self._model = card["id"]
+            self._context = int(card["max_model_len"])
 
     def refuse(self, problem: str) -> BadInput:
         return BadInput(f"{self._field}: {self.client.url} {problem}.", field=self._field)

@@ -57,7 +57,8 @@ class ArrayWriter:
     def _write(self, count: int) -> None:
         rows = np.concatenate(self._pending)
         self._array.append(rows[:count])
-        self._pending, self._pending_rows = [rows[count:]], len(rows) - count
+        self._pending = [rows[count:]]
+        self._pending_rows = len(rows) - count
 
 
 class StoredArray:

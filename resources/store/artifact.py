@@ -69,7 +69,8 @@ class Artifact:
             raise Damage(path, "is not listed in the manifest")
         if not path.is_file():
             raise Damage(path, "is missing")
-        size, expected = path.stat().st_size, self.manifest.files[name].size
+        size = path.stat().st_size
+        expected = self.manifest.files[name].size
         if size != expected:
             raise Damage(path, f"has {size} bytes instead of {expected}")
         return path

@@ -36,7 +36,9 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, every_seconds: float, should_stop: Callable[[], bool] = lambda: False) -> None:
-        self._folder, self._every_seconds, self._should_stop = folder, every_seconds, should_stop
+        self._folder = folder
+        self._every_seconds = every_seconds
+        self._should_stop = should_stop
         self._last_due, self._is_stopping = time.monotonic(), False
 
     def due(self) -> bool:

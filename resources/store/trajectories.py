@@ -139,7 +139,8 @@ class Trajectories:
         declared = artifact.read_json(f"{GROUP}/zarr.json")["attributes"]
         self.environment: str = declared["environment"]
         self.action_count: int = declared["action"]["count"]
-        shape, binary_size = tuple(declared["observation"]["shape"]), declared["observation"]["binary_size"]
+        shape = tuple(declared["observation"]["shape"])
+        binary_size = declared["observation"]["binary_size"]
         self.index = read_table(artifact, INDEX)
         self.lengths: np.ndarray = self.index["length"].to_numpy()
         self.bits = StoredArray(artifact, f"{GROUP}/observation_bits")
@@ -187,7 +188,9 @@ class Trajectories:
     def episodes(self, numbers: range | None = None) -> Iterator[Episode]:
         for block in self.blocks() if numbers is None else [numbers]:
             packed, rows = self.packed(block), self.step_rows(block)
-            actions, rewards, log_probs = self.actions[rows], self.rewards[rows], self.log_probs[rows]
+            actions = self.actions[rows]
+            rewards = self.rewards[rows]
+            log_probs = self.log_probs[rows]
             for offset, entry in enumerate(self.index[block.start : block.stop].iter_rows(named=True)):
                 start = entry["first_step"] - rows.start
                 stop = start + entry["length"]

@@ -9,7 +9,8 @@ from resources.store.trajectories import Trajectories
 
 class Transitions(Dataset[dict[str, torch.Tensor]]):
     def __init__(self, shard: Trajectories) -> None:
-        self._codec, self._packed = shard.codec, shard.packed(range(len(shard)))
+        self._codec = shard.codec
+        self._packed = shard.packed(range(len(shard)))
         steps = shard.to_polars()
         self._columns = {name: steps[name].to_numpy() for name in ("episode", "step", "reward", "log_prob")}
         self._columns["action"] = steps["action"].to_numpy().astype(np.int64)
