@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,8 @@ def build(home, *overrides, until=None, assets=(), source=TOY):
     """Run an experiment's steps without Dagster or MLflow."""
     agenda = Agenda(load_experiment(source, overrides), Home.at(home), until, Selection(assets))
     steps, execution = agenda.plan.steps.values(), agenda.plan.experiment.execution
-    ensured = {step.name: ensure(step, agenda.home.store, execution) for step in steps}
+    with closing(agenda):
+        ensured = {step.name: ensure(step, agenda.home.store, execution) for step in steps}
     built = Built({name: result.artifact for name, result in ensured.items()})
     built.rebuilt = {name for name, result in ensured.items() if result.was_built}
     return built

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from ops.ppo.descent import step_on
 from ops.ppo.network import Params
 from ops.ppo.trainer import as_arrays, from_arrays
 from ops.preferences.diary import Episode

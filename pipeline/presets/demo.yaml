@@ -1,4 +1,4 @@
-# The whole study at laptop size: five to ten minutes on two cores.
+# The whole study at laptop size.
 env:
   name: Craftax-Classic-Symbolic-v1
 ppo:

@@ -1,4 +1,4 @@
-# Every asset, tiny, with the real game and a real model. It shows that things run; its numbers mean nothing.
+# The demo, tiny, with the real game and a real model. It shows that things run; its numbers mean nothing.
 extends: demo
 ppo:
   total_steps: 4096

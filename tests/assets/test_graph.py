@@ -7,6 +7,7 @@ from resources.dagster_instance import open_instance
 from resources.home import Home
 from resources.store.artifact import Artifact
 from tests.helpers import TOY
+from tests.reliability.every_asset import SKILL
 
 
 @pytest.fixture
@@ -160,3 +161,17 @@ def test_generations_join_the_graph_only_when_the_model_generates(tmp_path):
     graph = build_definitions("qwen3-vl-4b", Home.at(tmp_path)).resolve_asset_graph()
     parents = graph.get(dg.AssetKey(["qwen3-vl-4b", "hidden_states"])).parent_keys
     assert sorted(key.path[1] for key in parents) == ["generations", "prompts"]
+
+
+@pytest.mark.slow
+def test_a_skill_that_is_launched_before_its_turn_builds_those_before_it(tmp_path):
+    settings, home = [SKILL, "skills.modules=classic/place_table"], Home.at(tmp_path)
+    key, definitions = dg.AssetKey(["skills-smoke", "skill"]), build_definitions("skills-smoke", home, settings)
+    job = definitions.resolve_implicit_job_def_def_for_assets([key])
+    with open_instance(home) as instance:
+        [event] = job.execute_in_process(
+            instance=instance, partition_key="1", asset_selection=[key]
+        ).get_asset_materialization_events()
+    first, second = status(load_experiment("skills-smoke", settings), tmp_path).assets[:2]
+    assert (first.state, second.state) == ("fresh", "fresh")
+    assert event.materialization.tags["dagster/data_version"] == second.fingerprint

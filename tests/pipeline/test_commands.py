@@ -117,6 +117,8 @@ def test_evaluate_refuses_another_labeller_and_names_the_difference(cli, smoke_r
         ("evaluate", "absent"),
         ("verify", "--home", "absent"),
         ("ui", "absent.yaml"),
+        ("serve", "clip-demo"),
+        ("serve", "preferences-demo", "--slurm"),
     ],
 )
 def test_any_bad_command_gives_one_json_error(cli, arguments):

@@ -1,13 +1,16 @@
+import base64
+import itertools
 import re
 import shutil
 
 import pytest
 
-from pipeline import Damage, load_policy, open_trajectories
+from pipeline import CraftlineError, Damage, load_policy, open_trajectories
 from resources.home import Home
+from resources.inbox import Inbox
 from resources.store.artifact import Artifact
 from resources.store.verify import verify
-from tests.helpers import ONE_POLICY, build, flip_a_bit
+from tests.helpers import build, flip_a_bit
 from tests.pipeline.data.old_files import real_play, save
 
 HARMS = {
@@ -15,32 +18,25 @@ HARMS = {
     "shorten": lambda path: path.write_bytes(path.read_bytes()[:-2]),  # more than a final newline
     "flip": flip_a_bit,
 }
-EVERY_ASSET = (
-    *ONE_POLICY,
-    "dataset.shards=1",
-    "labeller={generate_tokens: 2, inputs: both}",
-    "online={arms: [real], total_steps: 16, num_envs: 2, rollout_steps: 8}",
-    "evaluation={curve: 2, video: ppo/0}",
-)
 
 
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    return build(home := tmp_path_factory.mktemp("whole"), *EVERY_ASSET), home
+@pytest.fixture(params=["main_study", pytest.param("further_studies", marks=pytest.mark.slow)])
+def stored(request):
+    return request.getfixturevalue(request.param)
 
 
 def kinds_of_file(built):
     """One file for each asset and name, with numbers left out of the name."""
     return {
         (artifact.manifest.asset, re.sub(r"\d+", "", name)): (artifact, name)
-        for artifact in built.values()
+        for artifact in built
         for name in (*artifact.manifest.files, "manifest.json")
     }
 
 
 @pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
-def test_damage_to_each_kind_of_file_is_named_when_it_is_read_and_by_verify(whole, harm):
-    built, home = whole
+def test_damage_to_each_kind_of_file_is_named_when_it_is_read_and_by_verify(stored, harm):
+    home, built, _ = stored
     for artifact, name in kinds_of_file(built).values():
         kept = (path := artifact.path / name).read_bytes()
         harm(path)
@@ -54,32 +50,65 @@ def test_damage_to_each_kind_of_file_is_named_when_it_is_read_and_by_verify(whol
 
 
 @pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
-def test_the_public_readers_never_give_damaged_data(whole, tmp_path, harm):
+def test_the_public_readers_never_give_damaged_data(main_study, tmp_path, harm):
+    built = {artifact.manifest.name: artifact for artifact in main_study.artifacts}
     readers = {
         "trajectories[0]": lambda path: list(open_trajectories(path).episodes()),
         "awr_policy[real/0]": load_policy,
         "ppo_policy": load_policy,
     }
     for asset, read in readers.items():
-        files = whole[0][asset].manifest.files
+        files = built[asset].manifest.files
         for number, name in enumerate(
             n for n in files if "trajectories" in asset or n in ("policy.json", "weights.safetensors")
         ):
-            harm((copy := shutil.copytree(whole[0][asset].path, tmp_path / asset / str(number))) / name)
+            harm((copy := shutil.copytree(built[asset].path, tmp_path / asset / str(number))) / name)
             with pytest.raises(Damage, match=re.escape(name)):
                 read(copy)
 
 
-def test_repair_and_a_run_restore_every_asset_byte_for_byte(whole, tmp_path):
-    built, home = whole[0], shutil.copytree(whole[1], tmp_path / "home")
-    for number, artifact in enumerate(built.values()):
-        list(HARMS.values())[number % 3](home / artifact.path.relative_to(whole[1]) / max(artifact.manifest.files))
-    assert len(verify(Home.at(home).store, repair=True).set_aside) == len(built)
-    again = build(home, *EVERY_ASSET)
+def test_repair_and_a_run_restore_every_asset_byte_for_byte(stored, tmp_path):
+    home = shutil.copytree(stored.home, tmp_path / "home")
+    for harm, artifact in zip(itertools.cycle(HARMS.values()), stored.artifacts):
+        harm(home / artifact.path.relative_to(stored.home) / max(artifact.manifest.files))
+    assert len(verify(Home.at(home).store, repair=True).set_aside) == len(stored.artifacts)
+    again = stored.build(home)
     assert verify(Home.at(home).store).damaged == []
-    assert {name: own.manifest.digest for name, own in again.items()} == {
-        n: own.manifest.digest for n, own in built.items()
-    }
+    assert [own.manifest.ref for own in again] == [own.manifest.ref for own in stored.artifacts]
+
+
+def change_a_fingerprint(path):
+    """What is left is still JSON of the right shape."""
+    text = path.read_text()
+    digit = re.search(r'"([0-9a-f])[0-9a-f]{23}', text)
+    path.write_text(text[: digit.start(1)] + ("1" if digit[1] == "0" else "0") + text[digit.end(1) :])
+
+
+@pytest.mark.parametrize("harm", [HARMS["shorten"], flip_a_bit, change_a_fingerprint])
+def test_a_damaged_plan_stops_gc_until_a_run_has_written_it_again(cli, toy_home, harm):
+    harm(plan := toy_home / "plans" / "toy.json")
+    refused = cli("gc", "--home", toy_home, "--delete", "--json")
+    assert (refused.status, refused.json["error"]["file"]) == (2, str(plan))
+    assert build(toy_home).rebuilt == set()
+    assert cli("gc", "--home", toy_home, "--json").json["garbage"] == []
+
+
+@pytest.mark.parametrize("harm", [HARMS["shorten"], flip_a_bit, change_a_fingerprint])
+def test_damage_to_a_small_record_is_named_and_never_read(cli, tmp_path, caplog, harm):
+    home, inbox = Home.at(None), Inbox(tmp_path)
+    home.models.update({"a/model": {"revision": "f" * 40}})
+    harm(home.models.path)
+    assert home.models.read() == {}
+    assert str(home.models.path) in caplog.text
+
+    cli("import", save(tmp_path / "old", real_play(), [0]), "--name=old")
+    harm(home.catalogue("old"))
+    assert cli("inspect", "old", "--json").json["error"]["file"] == str(home.catalogue("old"))
+
+    inbox.ask("asker", "pair", [base64.b64decode("f" * 40)] * 2)
+    harm(waiting := inbox.waiting()["pair"])
+    with pytest.raises(CraftlineError, match=re.escape(str(waiting))):
+        inbox.clips(waiting)
 
 
 def test_damaged_imports_are_set_aside_and_never_deleted(cli, tmp_path):

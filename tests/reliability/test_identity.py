@@ -1,15 +1,20 @@
 """Every setting changes the recipes that it should, what is built from those, and nothing else."""
 
+import json
 import typing
 from functools import reduce
 
 from ops.plan.assignments import KEYS
 from ops.plan.experiment import Experiment
 from ops.plan.planner import make_plan
+from ops.plan.sources import with_imports
 from ops.plan.sweeps import value_at
 from pipeline import BadInput, load_experiment
-from resources.home import Record
+from resources.home import Home, Record
 from resources.models.revisions import ModelResolver, ResolvedModel
+from tests.helpers import TOYS
+from tests.ops.player.test_player import OLD_LINE
+from tests.pipeline.data.old_files import health_labels, real_play, save
 
 EVALUATIONS = "evaluation evaluation_curve video"
 LABELS = f"hidden_states hidden_stats probes online_policy {EVALUATIONS}"
@@ -132,11 +137,26 @@ VALUES = {
     ]
     for word in words.split()
 }
-# These name stored things or choose whole graphs, and have tests of their own beside their ops.
-TESTED_ELSEWHERE = {
-    *("extends", "study", "dataset.imported", "dataset.with_ppo", "dataset.keep_labels", "dataset.labelled"),
-    *("dataset.played_by", "labeller.width", "labeller.backend", "player.examples", "skills.templates", "clip.resume"),
+# These need files or imports, or change the graph itself: settings to start from, the change, and what it edits.
+WITH_IMPORT = ["env.time_limit=null", "dataset={imported: old, with_ppo: true}"]
+SHARDS = "trajectories returns prompts hidden_states"
+SPECIAL = {
+    "dataset.imported": (["env.time_limit=null", "dataset.with_ppo=true"], "old", f"imported {SHARDS}"),
+    "dataset.with_ppo": (WITH_IMPORT, "false", f"ppo_policy {SHARDS} evaluation video"),
+    "dataset.keep_labels": ([*WITH_IMPORT, "labeller.width=576"], "true", "hidden_states"),
+    "dataset.labelled": (["awr.arms=[baseline]"], "false", "prompts hidden_states hidden_stats probes"),
+    "dataset.played_by": ([], "player", "ppo_policy trajectories evaluation video"),
+    "labeller.backend": (["labeller.layer=-1"], "vllm", "hidden_states hidden_stats probes evaluation"),
+    "labeller.width": (
+        [f"labeller={{backend: '{TOYS}:HashLabeller', width: 6}}"],
+        "7",
+        "hidden_states hidden_stats probes awr_policy evaluation",
+    ),
+    "player.examples": (["player.enabled=true"], "examples.jsonl", "evaluation"),
+    "skills.templates": (["study=skills", "skills.proposals=1"], "templates", "skill"),
 }
+# `extends` and `study` choose the settings and the graph. The CLIP study's test of resuming has `clip.resume`.
+NOT_HERE = {"extends", "study", "clip.resume", *SPECIAL}
 
 
 class AnyModel(ModelResolver):
@@ -177,8 +197,20 @@ def changed_experiment(preset, settings, key):
     return None
 
 
+def edited_assets(before, after):
+    """Those whose own recipe or partitions differ. Exactly they, and what is built from them, have new fingerprints."""
+    edited = before.keys() ^ after.keys()
+    edited |= {slot for slot in before.keys() & after.keys() if before[slot].settings != after[slot].settings}
+    assets = {slot.asset for slot in edited}
+    for slot in (slot for slot in after if slot in before):  # inputs come first
+        inputs = [address.slot for step in (before[slot], after[slot]) for address in step.inputs]
+        edited |= {slot} if edited & set(inputs) else set()
+        assert (before[slot].fingerprint != after[slot].fingerprint) == (slot in edited), slot
+    return assets
+
+
 def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
-    keys = [key for key in KEYS if key not in TESTED_ELSEWHERE and not key.startswith("execution.slurm.jobs")]
+    keys = [key for key in KEYS if key not in NOT_HERE and not key.startswith("execution.slurm.jobs")]
     models, wrong, tried = AnyModel(Record(tmp_path / "models.json"), online=False), {}, set()
     for preset, (settings, rules) in STUDIES.items():
         before = make_plan(load_experiment(preset, settings), models).steps
@@ -186,18 +218,30 @@ def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
             if (changed := changed_experiment(preset, settings, key)) is None:
                 continue
             tried.add(key)
-            after = make_plan(changed, models).steps
-            edited = before.keys() ^ after.keys() | {
-                s for s in before.keys() & after.keys() if before[s].settings != after[s].settings
-            }
             prefix = max((own for own in rules if f"{key}.".startswith(f"{own}.")), key=len, default=None)
-            if (assets := {slot.asset for slot in edited}) != set(rules.get(prefix, "").split()):
+            if (assets := edited_assets(before, make_plan(changed, models).steps)) != set(
+                rules.get(prefix, "").split()
+            ):
                 wrong[preset, key] = assets
-            for slot in (slot for slot in after if slot in before):  # inputs come first
-                inputs = [address.slot for step in (before[slot], after[slot]) for address in step.inputs]
-                edited |= {slot} if edited & set(inputs) else set()
-                assert (before[slot].fingerprint != after[slot].fingerprint) == (slot in edited), (key, slot)
     assert wrong == {}
     assert set(keys) - tried == set()
     print(f"{len(tried)} settings")
     assert {key.partition(".")[0] for key in tried} == Experiment.model_fields.keys() - {"study", "sweep"}
+
+
+def test_so_do_the_settings_that_name_stored_things_or_change_the_graph(cli, tmp_path):
+    play, home = real_play(), Home.at(None)
+    cli("import", save(tmp_path / "old", play, [0], hidden_state=health_labels(play, 576)), "--name=old")
+    (tmp_path / "examples.jsonl").write_text(json.dumps(OLD_LINE))
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates" / "propose.jinja").write_text("Name a skill.")
+
+    def steps(*settings):
+        experiment = with_imports(load_experiment("smoke", settings), home)
+        return make_plan(experiment, AnyModel(home.models, online=False)).steps
+
+    found = {
+        key: edited_assets(steps(*settings), steps(*settings, f"{key}={value}"))
+        for key, (settings, value, _) in SPECIAL.items()
+    }
+    assert found == {key: set(assets.split()) for key, (_, _, assets) in SPECIAL.items()}

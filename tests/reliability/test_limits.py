@@ -2,7 +2,6 @@
 
 import io
 import json
-import resource
 import subprocess
 import sys
 import zipfile
@@ -40,12 +39,8 @@ EXPERIMENTS = {
 
 def capped(*arguments, cwd):
     """With 1 GB for data and 20 s of the processor, which holds on a busy machine too."""
-
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30,) * 2)
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-
-    done = subprocess.run([CRAFTLINE, *arguments, "--json"], capture_output=True, text=True, cwd=cwd, preexec_fn=cap)
+    limits = ["prlimit", f"--data={1 << 30}", "--cpu=20"]
+    done = subprocess.run([*limits, CRAFTLINE, *arguments, "--json"], capture_output=True, text=True, cwd=cwd)
     assert done.returncode == 2, done.stderr
     return json.loads(done.stdout)["error"]["message"]
 

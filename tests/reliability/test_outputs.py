@@ -20,14 +20,9 @@ from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
-from tests.helpers import TOYS, build
-from tests.ops.clip.tiny import TINY, tiny_encoder
 from tests.pipeline.data.old_files import real_play, save
-from tests.reliability.test_damage import EVERY_ASSET
 
 RECORDED = Path(__file__).with_name("outputs.json")
-SKILL = ("skills={proposals: 0, success_state_rate: 0, steps_per_skill: 2048}",)
-PEBBLE = ("preferences={methods: pebble, budget: 4}", "ppo.total_steps=512")
 
 
 def sums(artifact, name):
@@ -79,18 +74,10 @@ def unexplained(recorded, now):
 
 
 @pytest.mark.slow
-def test_no_ops_output_has_changed_without_its_code_version(cli, tmp_path):
-    clip = (*TINY, tiny_encoder(tmp_path / "encoder"), f"env.name={TOYS}:ColourSigns", "clip.arms=lambda_0.1")
+def test_no_ops_output_has_changed_without_its_code_version(cli, tmp_path, main_study, further_studies):
     [imported] = cli("import", save(tmp_path / "old", real_play(), [0]), "--name=old", "--json").json["paths"]
-    builds = [
-        build(tmp_path, *EVERY_ASSET),
-        build(tmp_path, *SKILL, source="skills-smoke"),
-        build(tmp_path, *SKILL, "study=main", "dataset.played_by=skills", until="skill_policy", source="skills-smoke"),
-        build(tmp_path, *clip, source="clip-smoke"),
-        build(tmp_path, *PEBBLE, source="preferences-smoke"),
-        {"imported": Artifact.open(imported)},
-    ]
-    artifacts = {own.manifest.asset: own for built in reversed(builds) for own in reversed(built.values())}
+    built = [*main_study.artifacts, *further_studies.artifacts, Artifact.open(imported)]
+    artifacts = {own.manifest.asset: own for own in reversed(built)}
     assert artifacts.keys() == GRAPH.keys()
     now = {
         asset: {

@@ -9,11 +9,13 @@ from ops.offline.network import OfflineNetwork
 from ops.offline.settings import Fusion
 from ops.online.crossing import flax_params
 from ops.online.labelled_worlds import LabelledWorlds
+from ops.plan.agenda import Agenda
 from ops.policies.card import PolicyCard
 from ops.ppo.actor import network_of
 from ops.ppo.network import forward
 from ops.randomness import key_for
 from pipeline import BadInput, load_experiment, load_policy
+from resources.home import Home
 from tests.helpers import ONE_POLICY, TOY, TOYS, build, toy_environment
 
 SHORT = "online={total_steps: 256, num_envs: 8, rollout_steps: 8, snapshots: 2}"
@@ -109,11 +111,18 @@ def test_fine_tuning_starts_from_the_offline_policy_and_improves_on_it(toy_home,
     assert reply.json["path"] == str(tuned["evaluation[online_real/0]"].path)
 
 
-def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(toy_home, tmp_path):
+def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(cli, toy_home, tmp_path):
     start = build(toy_home)["awr_policy[real/1]"]
     study = (SHORT, "online.arms=[real]", f"online.start={start.path}", "awr.seeds=[0]")
     built = build(tmp_path / "other", *study, assets=["online_policy"])
-    assert start.manifest.fingerprint in built["online_policy[real/0]"].manifest.settings["online"]["start"]
+    tuned = built["online_policy[real/0]"]
+    assert start.manifest.fingerprint in tuned.manifest.settings["online"]["start"]
+    [_, *behind], behind_start = (cli("lineage", own.path, "--json").json["artifacts"] for own in (tuned, start))
+    assert behind == behind_start
+    start.path.rename(tmp_path / "moved")
+    [_, lost] = cli("lineage", tuned.path, "--json").json["artifacts"]
+    assert (lost["fingerprint"], lost["path"]) == (start.manifest.fingerprint, None)
+    (tmp_path / "moved").rename(start.path)
 
     for change, problem in ((f"env.name={TOYS}:Riddle", "same environment"), ("online.arms=[zero]", r"to \[real\]")):
         with pytest.raises(BadInput, match=problem):
@@ -122,9 +131,14 @@ def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(toy_ho
         build(tmp_path / "other", *study, "labeller.every=2")
 
 
-def test_gc_keeps_the_checkpoint_that_an_experiment_starts_from(toy_home, cli):
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_gc_keeps_the_checkpoint_that_an_experiment_starts_from(toy_home, cli, is_finished):
     start = build(toy_home)["awr_policy[baseline/1]"]
-    build(toy_home, SHORT, "online.arms=[baseline]", f"online.start={start.path}", "awr.seeds=[0]")
+    study = (SHORT, "online.arms=[baseline]", f"online.start={start.path}", "awr.seeds=[0]")
+    if is_finished:
+        build(toy_home, *study)
+    else:
+        Agenda(load_experiment(TOY, study), Home.at(toy_home)).close()
     garbage = {item["path"] for item in cli("gc", "--unregister", "--home", toy_home, "--json").json["garbage"]}
     assert str(start.path) not in garbage
     assert any("awr_policy" in path for path in garbage)

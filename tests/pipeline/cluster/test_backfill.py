@@ -2,10 +2,13 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
 
+from resources.cluster.launcher import ENVIRONMENT
+from resources.cluster.slurm import Slurm
 from resources.home import Home
 from resources.store.artifact import Artifact
 from tests.helpers import build, eventually, free_ports, names_in
@@ -20,6 +23,22 @@ def test_a_dry_run_lists_the_jobs_for_what_is_missing_and_needs_no_slurm(cli, st
     work = [(row["asset"], "".join(row["partitions"]), row["jobs"], row["sbatch"][0]) for row in reply.json["work"]]
     assert work == [("trajectories", "2345", 2, "--signal=USR1@120"), ("prompts", "12345", 3, "--cpus-per-task=3")]
     assert not Home(study.home).jobs.exists()
+
+
+def test_each_skill_has_its_own_job_since_it_waits_for_the_one_before(cli):
+    on_slurm = ("--set=execution.executor=slurm", "--set=skills.modules=classic/make_wood_pickaxe")
+    work = cli("backfill", "skills-demo", *on_slurm, "--per-job=3", "--dry-run", "--json").json["work"]
+    jobs = {row["asset"]: row["jobs"] for row in work}
+    assert (jobs["skill"], jobs["skill_evaluation"]) == (3, 1)
+
+
+def test_a_job_gets_the_endpoints_keys_in_a_private_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("CRAFTLINE_WRITER_KEY", "it's secret")
+    monkeypatch.setenv("OTHER_KEY", "unrelated")
+    Slurm(SimpleNamespace(run=lambda _: "7"), "python", None).submit(tmp_path, [], [])
+    script = f'source {ENVIRONMENT}; echo "$CRAFTLINE_WRITER_KEY$OTHER_KEY"'
+    assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env={}, text=True) == "it's secret\n"
+    assert (tmp_path / ENVIRONMENT).stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.slow

@@ -23,6 +23,13 @@ def test_one_failure_does_not_hide_the_next_and_each_says_what_to_do(cli, study,
     assert "correct execution.queue.url" in failed["redis"]
 
 
+def test_a_teacher_that_the_main_study_needs_is_tried_too(cli, study):
+    study.edit({"returns.reward": "pref_ppo/0", "preferences": {"budget": 4, "segment_steps": 4, "first_round": 64}})
+    study.edit({"preferences.teacher": "model", "preferences.model.backend": "openai"})
+    [failed] = [check for check in cli(*study.arguments("doctor")).json["checks"] if check["result"] == "failed"]
+    assert (failed["name"], failed["field"]) == ("study", "execution.teacher_url")
+
+
 @pytest.mark.parametrize(("cluster", "ssh"), [("accounted", "ok"), ("plain", "skipped")], indirect=["cluster"])
 def test_a_cluster_passes_with_or_without_accounting_and_no_job_is_submitted(cli, cluster, study, ssh):
     before = cluster.run("squeue", "--states=all", "--format=%i").split()

@@ -97,7 +97,7 @@ def test_a_running_job_keeps_what_it_needs_and_a_killed_one_does_not(gc, toy_hom
 @pytest.mark.parametrize("pattern", ["plans/toy.json", "store/report/*/manifest.json"])
 def test_nothing_is_deleted_while_what_must_be_kept_cannot_be_read(cli, toy_home, pattern):
     before, [path] = Home(toy_home).store.folders(), toy_home.glob(pattern)
-    path.write_text("{") if "plans" in pattern else flip_a_bit(path)
+    flip_a_bit(path)
     reply = cli("gc", "--home", toy_home, "--delete", "--json")
     assert (reply.status != 0, reply.json["error"]["file"]) == (True, str(path))
     assert Home(toy_home).store.folders() == before

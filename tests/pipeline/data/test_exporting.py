@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import minari
 import numpy as np
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from pipeline import open_trajectories
 from resources.models.labeller import Prompt
-from tests.helpers import TOY, flip_a_bit
+from tests.helpers import TOY, build, flip_a_bit
 from tests.pipeline.data.old_files import real_play, save
 from tests.toys import hashed_vector
 
@@ -76,3 +77,23 @@ def test_an_export_overwrites_nothing_and_one_that_fails_leaves_nothing(cli, toy
     flip_a_bit(next(toy_home.glob("store/trajectories/*/steps.zarr/rewards/c/0")))
     assert cli("export", TOY, "--home", toy_home, "--format=npz", "--output=out").status == 1
     assert list(tmp_path.iterdir()) == [toy_home]
+
+
+def test_one_export_has_one_discount_and_an_override_sets_it_for_any_source(cli, toy_run, episodes, tmp_path):
+    shard, export = toy_run[1].path("trajectories", 0), ("export", "--home", toy_run[0], "--format=parquet", "--json")
+    other = build(shutil.copytree(toy_run[0], tmp_path / "other"), "returns.gamma=0.5", until="returns")["returns[1]"]
+    assert cli(*export, shard, other.path, "--output=out").json["error"]["field"] == "returns.gamma"
+    assert cli(*export, shard, "--set=awr.beta=1", "--output=out").json["error"]["field"] == "awr.beta"
+    cli(*export, shard, other.path, "--set=returns.gamma=1", "--output=out")
+    firsts = pl.read_parquet(tmp_path / "out" / "steps.parquet").filter(step=0)
+    assert firsts["return_to_go"].to_list() == pytest.approx([episode.rewards.sum() for episode in episodes])
+
+
+def test_labels_keep_their_steps_when_their_prompts_are_gone(cli, toy_home, tmp_path):
+    built = build(toy_home)
+    export = ("export", built["hidden_states[0]"].path, "--format=parquet")
+    cli(*export, "--output=with")
+    shutil.rmtree(built["prompts[0]"].path)
+    cli(*export, "--output=without")
+    before, after = (pl.read_parquet(tmp_path / name / "steps.parquet")["hidden_state"] for name in ("with", "without"))
+    assert after.equals(before)

@@ -115,6 +115,13 @@ def test_kept_labels_train_without_their_missing_steps_and_another_labeller_is_r
         build(home, *keeping, until="evaluation")
 
 
+def test_doctor_tries_the_labeller_even_where_every_label_is_kept(cli, tmp_path, monkeypatch):
+    cli("import", save(tmp_path / "old", real_play(), [0], hidden_state=health_labels(real_play())), "--name=old")
+    monkeypatch.setenv("TOY_FAULT", "nan")
+    checks = cli("doctor", TOY, *sets("dataset.keep_labels=true"), "--json").json["checks"]
+    assert [check["name"] for check in checks if check["result"] == "failed"] == ["model"]
+
+
 def test_labels_that_were_exported_and_kept_evaluate_with_the_labeller_that_made_them(cli, tmp_path, home):
     cli("import", save(tmp_path / "old", real_play(), range(6)), "--name=old")
     first = build(home, *ON_OLD, until="hidden_stats")

@@ -1,0 +1,29 @@
+"""Fixed, tiny experiments that between them build every asset."""
+
+from tests.helpers import ONE_POLICY, TOYS, build
+from tests.ops.clip.tiny import TINY
+
+MAIN = (
+    *ONE_POLICY,
+    "dataset.shards=1",
+    "labeller={generate_tokens: 2, inputs: both}",
+    "online={arms: [real], total_steps: 16, num_envs: 2, rollout_steps: 8}",
+    "evaluation={curve: 2, video: ppo/0}",
+)
+SKILL = "skills={proposals: 0, success_state_rate: 0, steps_per_skill: 2048}"
+CLIP = (*TINY, f"env.name={TOYS}:ColourSigns", "clip.arms=lambda_0.1")
+PEBBLE = ("preferences={methods: pebble, budget: 4}", "ppo.total_steps=512")
+
+
+def build_main(home):
+    return list(build(home, *MAIN).values())
+
+
+def build_further(home, encoder):
+    builds = [
+        build(home, SKILL, source="skills-smoke"),
+        build(home, SKILL, "study=main", "dataset.played_by=skills", until="skill_policy", source="skills-smoke"),
+        build(home, *CLIP, encoder, source="clip-smoke"),
+        build(home, *PEBBLE, source="preferences-smoke"),
+    ]
+    return list({artifact.path: artifact for built in builds for artifact in built.values()}.values())
