@@ -11,6 +11,7 @@ from ops.execution import ExecutionSettings
 from ops.job import Job
 from ops.plan.graph import OPS
 from ops.plan.planner import Step
+from resources.compiled_code import release_if_crowded
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
 from resources.provenance import provenance
@@ -42,6 +43,7 @@ def ensure(
     inputs = _find_inputs(step, store) if inputs is None else inputs
     if present := _made_from(inputs, step, store):
         return Ensured(present, was_built=False)
+    release_if_crowded()
     return Ensured(_build(step, inputs, store, execution, dagster_run_id, should_stop), was_built=True)
 
 

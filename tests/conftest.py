@@ -16,6 +16,7 @@ from hypothesis import settings
 from ops.labels.labelling import Labelling
 from pipeline import load_experiment, materialize
 from pipeline.cli import main
+from resources.compiled_code import release_if_crowded
 from resources.store.checkpoints import Checkpoints
 from tests.helpers import TOY, run_json
 from tests.services import OwnRedis, Services
@@ -45,6 +46,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and os.environ.get("CI") != "true" and os.environ.get("ALL") != "1":
         pytest.skip("slow; set ALL=1 to run it")
+    release_if_crowded()
 
 
 @pytest.fixture(scope="session")
