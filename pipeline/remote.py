@@ -11,7 +11,7 @@ from ops.cluster.failures import Failure
 from ops.cluster.filling import fill
 from ops.cluster.job_folder import JobFolder, Outcome, Task
 from ops.cluster.settings import SERVE, WORKER
-from resources.processes import listen_for_warnings
+from resources.processes import exit_quickly, listen_for_warnings
 from resources.progress import say
 from resources.store.checkpoints import Stopped
 
@@ -58,4 +58,5 @@ def _do(work: str, task: Task, folder: JobFolder, was_warned: Callable[[], bool]
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    exit_quickly()
     sys.exit(run_job(JobFolder(Path(sys.argv[1])), listen_for_warnings()))

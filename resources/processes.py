@@ -1,5 +1,8 @@
 """Whether a process has died, so that its leavings can be told from work in progress, or is about to."""
 
+import atexit
+import functools
+import gc
 import os
 import signal
 import socket
@@ -21,6 +24,12 @@ def has_died(process: str) -> bool:
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@functools.cache
+def exit_quickly() -> None:
+    """Skip Python's last search for garbage, which takes seconds once torch, JAX and Dagster are loaded."""
+    atexit.register(gc.freeze)
 
 
 def listen_for_warnings() -> Callable[[], bool]:

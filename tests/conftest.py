@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import shutil
@@ -33,14 +34,26 @@ for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFL
 os.environ.pop("CRAFTLINE_REDIS_PASSWORD", None)
 
 
+def group_of(item):
+    """With several processes, a file stays in one. So do SLURM's tests, whose jobs would compete."""
+    if "services" in item.fixturenames:
+        return "services"
+    if item.path.stem in ("test_damage", "test_outputs"):  # they share a build of every asset
+        return "every_asset"
+    return f"{item.path.parent.name}.{item.path.stem}"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With several processes, a file stays in one. So does all that uses SLURM, where jobs would compete."""
-    groups = {item: "services" if "services" in item.fixturenames else item.path.stem for item in items}
+    groups = dict(zip(items, map(group_of, items), strict=True))
     for item, group in groups.items():
         item.add_marker(pytest.mark.xdist_group(group))
     slow = Counter(group for item, group in groups.items() if item.get_closest_marker("slow"))
     items.sort(key=lambda item: -slow[groups[item]])  # so that no long group is left to run alone at the end
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each search for garbage walks all that torch, JAX and Dagster have imported
 
 
 def pytest_runtest_setup(item):

@@ -11,7 +11,6 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 from mlflow import MlflowClient
@@ -21,10 +20,11 @@ from pipeline import load_experiment, materialize
 from resources.home import Home
 from resources.store.artifact import Artifact
 from resources.store.verify import verify
-from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, build, eventually, lacking, run_json
+from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, build, eventually, lacking
 
 SETTINGS = (*ONE_POLICY, "dataset.shards=1", "execution.checkpoint_seconds=0")
 KILLS = int(os.environ.get("KILLS", "1"))
+MOST_DELAY = 1.0  # seconds
 
 
 def command(home):
@@ -35,24 +35,16 @@ def digests(home):
     return {folder.name: Artifact.open(folder).manifest.digest for folder in Home.at(home).store.folders()}
 
 
-class Undisturbed(NamedTuple):
-    home: Path
-    starting_seconds: float  # until the first step begins
-    working_seconds: float
-
-
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    home, started = tmp_path_factory.mktemp("undisturbed"), time.time()
-    run_json(*command(home)[1:])
-    began = min(Artifact.open(folder).manifest.timings.started for folder in Home.at(home).store.folders())
-    return Undisturbed(home, began - started, time.time() - began)
+    materialize(load_experiment(TOY, SETTINGS), home := tmp_path_factory.mktemp("undisturbed"))
+    return home
 
 
 def assert_whole(home, undisturbed):
     store, client = Home.at(home).store, MlflowClient(Home.at(home).tracking_uri, Home.at(home).tracking_uri)
     assert verify(store).damaged == []
-    assert digests(home) == digests(undisturbed.home)
+    assert digests(home) == digests(undisturbed)
     runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
     checkpoints = Counter(folder.name for folder in store.folders() if folder.parent.name in CHECKPOINT_ASSETS)
     assert Counter(run.data.tags["craftline.fingerprint"] for run in runs) == checkpoints
@@ -101,22 +93,16 @@ def test_a_failure_at_each_write_flush_and_rename_of_a_publish(tmp_path, monkeyp
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_a_run_killed_at_a_seeded_moment(tmp_path, undisturbed, seed):
-    """One kill in six falls during start-up, and the others are timed from the first step."""
-    is_early = seed % 6 == 5
-    moment = random.Random(seed).random() * (undisturbed.starting_seconds if is_early else undisturbed.working_seconds)
-    for _ in range(8):  # a run can be quicker than the one that was timed
-        with subprocess.Popen(command(tmp_path)) as process, suppress(subprocess.TimeoutExpired):
-            try:
-                eventually(lambda: is_early or (tmp_path / "store").exists())
-                process.wait(moment)
-            finally:
-                process.kill()
-        if process.returncode == -9:
-            break
-        shutil.rmtree(tmp_path)
-        moment *= 0.8
+    """A moment is a number of published artifacts and a delay, so that it falls inside the run on any machine."""
+    seeded, store, total = random.Random(seed), Home.at(tmp_path).store, len(digests(undisturbed))
+    published, delay = seeded.randrange(total), seeded.random() * MOST_DELAY
+    with subprocess.Popen(command(tmp_path)) as process:
+        eventually(lambda: len(store.folders()) >= published or process.poll() is not None, seconds=900)
+        deadline = time.monotonic() + delay * (1 if published else 20)  # start-up is long
+        eventually(lambda: time.monotonic() > deadline or len(store.folders()) == total)
+        process.kill()
     assert process.returncode == -9
-    print(f"killed with {len(digests(tmp_path))} of {len(digests(undisturbed.home))} artifacts published")
+    print(f"killed with {len(digests(tmp_path))} of {len(digests(undisturbed))} artifacts published")
     materialize(load_experiment(TOY, SETTINGS), tmp_path)
     assert_whole(tmp_path, undisturbed)
 
