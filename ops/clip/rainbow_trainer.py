@@ -95,7 +95,7 @@ class RainbowTrainer:
         return as_arrays((self.learning, self._target)) | replay | {"actions": np.array(self.worlds.history)}
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        (self.learning, self._target) = from_arrays((self.learning, self._target), arrays)
+        self.learning, self._target = from_arrays((self.learning, self._target), arrays)
         self.curve = curve
         for step in self.worlds.replay(arrays["actions"]):
             self._remember(*step)

@@ -56,7 +56,7 @@ class PrioritisedReplay:
 
     def _keep(self, transition: Transition) -> None:
         row = self._added % self._settings.capacity
-        self._added = self._added + 1
+        self._added += 1
         self._kept[row : row + 1], self.priorities[row] = [transition], self.highest
 
     def _unpacked(self, frames: tuple[bytes, ...]) -> np.ndarray:

@@ -76,7 +76,7 @@ def collect_episodes(
     for step in range(1, budgets.max() + 1):
         observations = worlds.observations
         packed = codec.pack(observations)
-        (actions, log_probs) = choose(worlds, observations, step <= budgets)
+        actions, log_probs = choose(worlds, observations, step <= budgets)
         rewards, terminated, truncated = worlds.step(actions)
         playing = np.flatnonzero(step <= budgets).tolist()
         for slot in playing:

@@ -24,7 +24,7 @@ def require_same_identity(checkpoint: Artifact, trained: LabellerSpec, offered: 
 def require_same_canaries(checkpoint: Artifact, labelling: Labelling) -> None:
     """`hidden_stats` can stand for the checkpoint that is about to be trained with them."""
     canaries = Canaries.read(checkpoint)
-    (file, name) = (STATS, "std") if STATS in checkpoint else (WEIGHTS, "label_std")
+    file, name = (STATS, "std") if STATS in checkpoint else (WEIGHTS, "label_std")
     drift = canaries.drift(labelling.without_cache().vectors(canaries.prompts), read_tensors(checkpoint, file)[name])
     if not drift <= TOLERANCE:
         raise BadInput(

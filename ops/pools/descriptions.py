@@ -26,7 +26,7 @@ _COLUMNS = ("far left", "left", "centre", "right", "far right")
 
 
 def describe_minigrid(state: Any) -> Description:
-    (x, y) = state.agent_pos
+    x, y = state.agent_pos
     grid = np.reshape(state.grid, (state.width, state.height, 3))
     cells = [(int(a) - x, int(b) - y, *grid[a, b]) for a, b in np.argwhere(np.isin(grid[..., 0], list(_OBJECTS)))]
     held = f", holding a {_COLOURS[state.carrying_color]} {_OBJECTS[state.carrying_type]}" if state.has_carrying else ""

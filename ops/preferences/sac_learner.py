@@ -75,7 +75,7 @@ class SacLearner:
 
     def _keep(self, seen: np.ndarray, actions: np.ndarray, stepped: Stepped) -> None:
         rows = (self._added + np.arange(len(seen))) % self._capacity
-        self._added = self._added + len(seen)
+        self._added += len(seen)
         step = Transitions(seen, actions, stepped.rewards, stepped.observations, stepped.terminated)
         for kept, part in zip(self.replay, step, strict=True):
             kept[rows] = part

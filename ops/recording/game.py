@@ -92,7 +92,7 @@ def _read(journal: Path) -> tuple[EnvSettings, tuple[int, int], list[int]]:
     try:
         header, *actions = map(json.loads, whole.split(b"\n"))
         settings = EnvSettings(**header["env"])
-        (first, second) = np.array(header["key"], np.uint32).tolist()
+        first, second = np.array(header["key"], np.uint32).tolist()
         if not all(type(action) is int and 0 <= action < GAMES[settings.name].actions for action in actions):
             raise ValueError
     except (ValueError, LookupError, TypeError, OverflowError):

@@ -125,7 +125,7 @@ class Lesson:
                 if not (writer and retries):
                     raise _Failed(f"Its code was rejected: {error}") from None
                 code = code_in(writer.ask("repair", code=code, error=str(error)))
-                retries = retries - 1
+                retries -= 1
             else:
                 self.record.validations.append(Validation(code=code, error=None))
                 return chain

@@ -59,7 +59,7 @@ def _show_jobs(output: Output, experiment: Experiment, home: Path | None, select
     from ops.cluster.forecast import forecast
 
     result, needs = running.dry_run(experiment, home, selection=selection)
-    (document, text) = foresight(result, needs)
+    document, text = foresight(result, needs)
     work = forecast(result.assets, experiment.execution)
     rows = [(w.asset, partition_ranges(w.partitions), w.place, str(w.jobs or "-"), " ".join(w.sbatch)) for w in work]
     text += "\n\n" + table(("asset", "partitions", "where", "jobs", "sbatch"), rows) if rows else ""

@@ -120,7 +120,7 @@ class PrivateRedis:
                 "There is no redis-server on this machine. Install it, or name your Redis in execution.queue.url.",
                 field="execution.queue.url",
             )
-        (ip, port) = _free_address(host)
+        ip, port = _free_address(host)
         password = secrets.token_hex(32)
         log = self._folder / "log"
         with log.open("ab") as output:
