@@ -24,7 +24,8 @@ def test_one_failure_does_not_hide_the_next_and_each_says_what_to_do(cli, study,
 
 
 def test_a_teacher_that_the_main_study_needs_is_tried_too(cli, study):
-    study.edit({"returns.reward": "pref_ppo/0", "preferences": {"budget": 4, "segment_steps": 4, "first_round": 64}})
+    feedback = {"budget": 4, "segment_steps": 4, "pretraining_steps": 64}
+    study.edit({"returns.reward": "pref_ppo/0", "preferences": feedback})
     study.edit({"preferences.teacher": "model", "preferences.model.backend": "openai"})
     [failed] = [check for check in cli(*study.arguments("doctor")).json["checks"] if check["result"] == "failed"]
     assert (failed["name"], failed["field"]) == ("study", "execution.teacher_url")
