@@ -152,7 +152,7 @@ SPECIAL = {
         "7",
         "hidden_states hidden_stats probes awr_policy evaluation",
     ),
-    "player.examples": (["player.enabled=true"], "examples.jsonl", "evaluation"),
+    "player.examples": (["player={enabled: true, form: harnessed}"], "examples.jsonl", "evaluation"),
     "skills.templates": (["study=skills", "skills.proposals=1"], "templates", "skill"),
 }
 # `extends` and `study` choose the settings and the graph. The CLIP study's test of resuming has `clip.resume`.
