@@ -79,8 +79,11 @@ def read_record(path: Path) -> dict[str, Any]:
     content = json.loads(path.read_bytes())
     if not isinstance(content, dict):
         raise ValueError("it is not an object")
-    if content.pop("checksum", None) not in (None, sha256_of_json(content)):
-        raise ValueError("it does not match its checksum")
+    if "checksum" in content:
+        if content.pop("checksum") != sha256_of_json(content):
+            raise ValueError("it does not match its checksum")
+    elif content and [*content.values()][-1] == sha256_of_json(dict([*content.items()][:-1])):
+        raise ValueError("the name of its checksum is damaged")
     return content
 
 
