@@ -60,7 +60,11 @@ def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardV
         ancestors = lineage(ArtifactStore.holding(artifact) or home.store, [artifact])
         found = [ancestor for _, ancestor in ancestors if ancestor]
         if not any(ancestor.manifest.asset in SHARD_ASSETS for ancestor in found):
-            raise BadInput(f"The trajectories behind {artifact.path} are no longer in the store.", file=artifact.path)
+            lost = " and ".join(sorted({ref.asset for ref, ancestor in ancestors if ancestor is None}))
+            raise BadInput(
+                f"The {lost} behind {artifact.path} are no longer in the store. Run its experiment again.",
+                file=artifact.path,
+            )
         return [ShardView.of(found)]
     if source in home.imports():
         steps = steps_of(Catalogue.read(home, source))

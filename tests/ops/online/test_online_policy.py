@@ -134,11 +134,12 @@ def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(cli, t
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_gc_keeps_the_checkpoint_that_an_experiment_starts_from(toy_home, cli, is_finished):
     start = build(toy_home)["awr_policy[baseline/1]"]
-    study = (SHORT, "online.arms=[baseline]", f"online.start={start.path}", "awr.seeds=[0]")
+    study = (SHORT, "name=tuning", "online.arms=[baseline]", f"online.start={start.path}", "awr.seeds=[0]")
     if is_finished:
         build(toy_home, *study)
     else:
         Agenda(load_experiment(TOY, study), Home.at(toy_home)).close()
-    garbage = {item["path"] for item in cli("gc", "--unregister", "--home", toy_home, "--json").json["garbage"]}
+    reply = cli("gc", "--forget=toy", "--unregister", "--home", toy_home, "--json")
+    garbage = {item["path"] for item in reply.json["garbage"]}
     assert str(start.path) not in garbage
     assert any("awr_policy" in path for path in garbage)

@@ -91,9 +91,11 @@ def test_one_export_has_one_discount_and_an_override_sets_it_for_any_source(cli,
 
 def test_labels_keep_their_steps_when_their_prompts_are_gone(cli, toy_home, tmp_path):
     built = build(toy_home)
-    export = ("export", built["hidden_states[0]"].path, "--format=parquet")
+    export = ("export", TOY, "--home", toy_home, "--format=parquet")
     cli(*export, "--output=with")
     shutil.rmtree(built["prompts[0]"].path)
     cli(*export, "--output=without")
     before, after = (pl.read_parquet(tmp_path / name / "steps.parquet")["hidden_state"] for name in ("with", "without"))
     assert after.equals(before)
+    refused = cli("export", built["hidden_states[0]"].path, "--format=parquet", "--output=alone")
+    assert (refused.status, "The prompts behind" in refused.err) == (2, True)
