@@ -52,6 +52,7 @@ def assert_whole(home, undisturbed):
     assert {run.info.status for run in runs} == {"FINISHED"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asset", ["ppo_policy", "trajectories"])
 def test_a_failure_at_each_write_flush_and_rename_of_a_publish(tmp_path, monkeypatch, undisturbed, asset):
     """A write fails halfway. With `dies`, nothing cleans up afterwards either, as after a kill."""

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from resources import compiled_code
 from tests.helpers import ROOT, build
 
@@ -14,6 +16,7 @@ def maps_in_a_sweep(home):
     return counts
 
 
+@pytest.mark.slow
 def test_a_sweep_lets_go_of_compiled_code_before_it_runs_out_of_memory_maps(tmp_path):
     script = f"import sys; from {__name__} import maps_in_a_sweep; print(*maps_in_a_sweep(sys.argv[1]))"
     first, second, third = map(int, subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT).split())

@@ -32,6 +32,7 @@ def study(home, *settings, until=None):
     return build(home, *TINY, *settings, until=until, source="clip-smoke")
 
 
+@pytest.mark.slow
 def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, encoder, monkeypatch):
     texts, embed = [], DualEncoder.embed_texts
     monkeypatch.setattr(DualEncoder, "embed_texts", lambda self, batch: texts.extend(batch) or embed(self, batch))

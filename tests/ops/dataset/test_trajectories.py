@@ -48,6 +48,7 @@ def test_stored_craftax_observations_are_the_games_bit_for_bit(smoke_run):
     assert rewards.tobytes() == episode.rewards.tobytes()
 
 
+@pytest.mark.slow
 def test_two_homes_with_one_seed_get_the_same_trajectories(smoke_run, tmp_path):
     def digests(home, *overrides):
         built = build(home, *overrides, until="trajectories", source="smoke")

@@ -36,6 +36,7 @@ for trainer in (four, resumed):
 """
 
 
+@pytest.mark.slow
 def test_four_devices_share_the_worlds_and_learn_what_one_does():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-c", ON_FOUR_DEVICES]

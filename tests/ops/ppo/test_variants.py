@@ -100,6 +100,7 @@ def test_a_bonus_with_its_own_values_runs_on_across_episodes():
     np.testing.assert_allclose(estimate_bonus_advantages(rollout, 0.5, 1)[:, 0], [2.75, 3.5, 5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "low", "high"), [("PictureSigns", 0.9, 1), ("UnpaidPictureSigns", 0, 0.5)])
 def test_ppo_learns_from_frames_only_what_pays(name, low, high):
     trainer = PpoTrainer(
@@ -111,6 +112,7 @@ def test_ppo_learns_from_frames_only_what_pays(name, low, high):
     assert low <= jax.nn.softmax(logits).diagonal().min() <= high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "bonus"), [("Signs", "e3b"), ("WideSigns", "rnd"), ("PictureSigns", "icm")])
 def test_variants_combine_resume_and_store_the_games_own_reward(tmp_path, interrupt, name, bonus):
     study = (f"env.name={TOYS}:{name}", f"ppo={{memory: 4, bonus: {bonus}, epochs: 1}}", *UNLABELLED)

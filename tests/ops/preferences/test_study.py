@@ -27,6 +27,7 @@ def trained(home, *settings, source="preferences-smoke"):
     return policy
 
 
+@pytest.mark.slow
 def test_all_six_methods_run_to_a_report_with_their_rounds_and_metrics(cli):
     reply = cli("run", "preferences-smoke", "--json")
     assert reply.status == 0, reply.err

@@ -51,6 +51,7 @@ def loop(tmp_path_factory):
     return home, result, skills, server.asked, asked_before
 
 
+@pytest.mark.slow
 def test_killed_at_the_third_skill_a_run_resumes_there_and_asks_nothing_twice(loop):
     _, result, _, asked, asked_before = loop
     assert names_in(result, "reused") == {"skill[0]", "skill[1]"}
@@ -58,6 +59,7 @@ def test_killed_at_the_third_skill_a_run_resumes_there_and_asks_nothing_twice(lo
     assert len({json.dumps(body) for body in asked}) == len(asked) == len(SCRIPT)
 
 
+@pytest.mark.slow
 def test_broken_code_is_repaired_a_failure_is_recorded_and_a_trial_leads_to_a_correction(loop):
     wood, diamond, table, nonsense = map(SkillRecord.read, loop[2])
     assert [r.status for r in (wood, diamond, table, nonsense)] == ["learned", "failed", "learned", "failed"]
@@ -74,6 +76,7 @@ def test_broken_code_is_repaired_a_failure_is_recorded_and_a_trial_leads_to_a_co
     assert {name.split("/")[0] for name in read_tensors(loop[2][2], "weights.safetensors")} == {*table.uses, table.name}
 
 
+@pytest.mark.slow
 def test_the_report_has_the_graph_the_errors_and_the_episodes_and_a_models_words_stay_text(loop):
     report = Path(loop[1]["report"])
     summary, page = json.loads((report / "summary.json").read_text()), (report / "index.html").read_text()
@@ -85,6 +88,7 @@ def test_the_report_has_the_graph_the_errors_and_the_episodes_and_a_models_words
     assert "<script>" not in page
 
 
+@pytest.mark.slow
 def test_each_trained_skill_is_an_mlflow_run(loop):
     from resources.home import Home
     from resources.tracking import Tracker
@@ -101,6 +105,7 @@ def test_the_replies_alone_replay_the_run_byte_for_byte(loop, tmp_path):
     assert [skill.manifest.digest for skill in built.values()] == [skill.manifest.digest for skill in loop[2]]
 
 
+@pytest.mark.slow
 def test_a_skill_policy_plays_trajectories_for_the_main_graph(loop, tmp_path):
     home = shutil.copytree(loop[0] / "store", tmp_path / "store").parent
     main = ("study=main", "dataset={played_by: skills, labelled: false, shards: 1, steps_per_shard: 800}")
@@ -142,6 +147,7 @@ def test_the_loop_stops_cleanly(tmp_path, setting, first, asked):
         build(tmp_path, *settings, "study=main", "dataset.played_by=skills", until="skill_policy", source="skills-demo")
 
 
+@pytest.mark.slow
 def test_without_its_reward_a_skill_is_not_learned_and_the_steps_run_out(tmp_path):
     (tmp_path / "1.py").write_text(WOOD.replace("n):", "n):\n    n = 3").replace("after):", "after):\n    return 0"))
     (tmp_path / "2.py").write_text(DIAMOND)

@@ -56,6 +56,7 @@ def test_the_whole_graph_runs_on_an_import_and_its_lineage_reaches_each_file(cli
     assert files == {str(path): sha256_of_file(path) for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path, home):
     cli("import", old := save(tmp_path / "old", real_play(), [0, 1]), "--name=old")
     cli("import", save(tmp_path / "games", real_play(), [4, 5]), "--name=my-games")

@@ -64,8 +64,8 @@ def stored(document):
         (CLASSIC, as_bits, 0),
         (CLASSIC, as_map, 0),
         (CLASSIC, loosely_typed, 0),
-        (CLASSIC_PIXELS, dict, 0),
-        (CLASSIC_PIXELS, as_bytes, 0.501 / 255),  # the file rounds to whole bytes
+        pytest.param(CLASSIC_PIXELS, dict, 0, marks=pytest.mark.slow),
+        pytest.param(CLASSIC_PIXELS, as_bytes, 0.501 / 255, marks=pytest.mark.slow),  # the file rounds to whole bytes
         pytest.param(FULL, dict, 0, marks=pytest.mark.slow),
         pytest.param(FULL, lambda arrays: as_bits(arrays, 8217), 0, marks=pytest.mark.slow),
         pytest.param(FULL, lambda arrays: as_map(arrays, 8217), 0, marks=pytest.mark.slow),

@@ -38,6 +38,7 @@ def swept(tmp_path_factory):
     return path, home, materialize(load_experiment(path), home)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_beta_and_two_ppo_seeds_labels_each_dataset_once(cli, swept):
     path, home, result = swept
     assert list(result.variants) == [f"study--beta-{beta}_seed-{seed}" for beta in ("0.1", "10") for seed in (0, 1)]
@@ -64,6 +65,7 @@ def test_a_variant_that_cannot_be_planned_is_refused_before_any_runs(cli, file):
     assert Home.at(None).store.folders() == []
 
 
+@pytest.mark.slow
 def test_compare_measures_each_variant_against_the_first(cli, swept):
     path, home, result = swept
     found = cli("compare", path, "--home", home, "--json").json
@@ -73,6 +75,7 @@ def test_compare_measures_each_variant_against_the_first(cli, swept):
     assert [row["mean"] for row in rows] == pytest.approx([(new - old).mean() for new in others])
 
 
+@pytest.mark.slow
 def test_a_curve_plays_earlier_weights_and_ends_at_the_evaluation(swept, tmp_path):
     variant = swept[2].variants["study--beta-10_seed-0"]
     curve = pl.read_parquet(variant.path("evaluation_curve", "real/0") / "curve.parquet")
