@@ -25,6 +25,7 @@ from resources.files import write_atomically
 # A login over SSH starts without these. Some are secrets, so they travel in a private file.
 _FORWARDED = re.compile(
     r"CRAFTLINE_(TOKEN|REDIS_PASSWORD|\w+_KEY)|HF_\w+|JAX_COMPILATION_CACHE_DIR|XDG_CACHE_HOME|PYTHONPATH"
+    r"|OPENBLAS_(CORETYPE|L2_SIZE)"  # these choose the kernels, and so how the first weights round
 )
 
 _SCRIPT = """\

@@ -32,11 +32,13 @@ def test_each_skill_has_its_own_job_since_it_waits_for_the_one_before(cli):
     assert (jobs["skill"], jobs["skill_evaluation"]) == (3, 1)
 
 
-def test_a_job_gets_the_endpoints_keys_in_a_private_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("CRAFTLINE_WRITER_KEY", "it's secret")
-    monkeypatch.setenv("OTHER_KEY", "unrelated")
+@pytest.mark.parametrize(
+    ("passed", "withheld"), [("CRAFTLINE_WRITER_KEY", "OTHER_KEY"), ("OPENBLAS_CORETYPE", "OPENBLAS_NUM_THREADS")]
+)
+def test_a_job_gets_keys_and_the_choice_of_kernels_in_a_private_file(tmp_path, monkeypatch, passed, withheld):
+    monkeypatch.setattr("resources.cluster.slurm.os", SimpleNamespace(environ={passed: "it's secret", withheld: "no"}))
     Slurm(SimpleNamespace(run=lambda _: "7"), "python", None).submit(tmp_path, [], [])
-    script = f'source {ENVIRONMENT}; echo "$CRAFTLINE_WRITER_KEY$OTHER_KEY"'
+    script = f'source {ENVIRONMENT}; echo "${passed}${withheld}"'
     assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env={}, text=True) == "it's secret\n"
     assert (tmp_path / ENVIRONMENT).stat().st_mode & 0o077 == 0
 
