@@ -42,7 +42,9 @@ def frames(_: Path) -> None:
     from ops.clip.trainers import FrameTrainer
     from ops.pools.opening import open_pool
     from ops.pools.worlds import PoolWorlds
+    from resources.jax_runtime import prepare_jax
 
+    prepare_jax()
     study = load_experiment("clip-minigrid")
     ppo = study.ppo
     ours, theirs = (

@@ -13,6 +13,10 @@ CPU_FLAGS = {
     "xla_backend_extra_options": "xla_cpu_small_while_loop_byte_threshold=65536",
     "xla_cpu_copy_insertion_use_region_analysis": "true",
 }
+# The default convolutions use one core, and Eigen's use all. An unknown flag ends the process, and this one is
+# experimental, so it is given only to releases that are known to have it.
+if jax.__version_info__ < (0, 13):
+    CPU_FLAGS["xla_cpu_experimental_ynn_fusion_type"] = "-individual_convolution"
 
 
 def prepare_jax(device: str = "auto") -> None:

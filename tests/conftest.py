@@ -18,6 +18,7 @@ from ops.labels.labelling import Labelling
 from pipeline import load_experiment, materialize
 from pipeline.cli import main
 from resources.compiled_code import release_if_crowded
+from resources.jax_runtime import prepare_jax
 from resources.store.checkpoints import Checkpoints
 from tests.helpers import TOY, run_json
 from tests.services import OwnRedis, Services
@@ -32,6 +33,8 @@ absl.logging.get_absl_handler().python_handler.close = lambda: None
 for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFLOW_TRACKING_URI", "CRAFTLINE_TOKEN"):
     os.environ.pop(variable, None)
 os.environ.pop("CRAFTLINE_REDIS_PASSWORD", None)
+
+prepare_jax()  # before a test module imports Craftax, which would start XLA without Craftline's flags
 
 
 def group_of(item):

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ops.clip.convolution import convolve
+from ops.clip.convolution import convolve, in_parts
 from ops.ppo.distributions import Categorical
 from ops.ppo.layers import dense
 from ops.ppo.network import Outputs
@@ -23,11 +23,14 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, frames: jax.Array) -> jax.Array:
-        features = frames.reshape(-1, *self.frame_shape) / (255 if frames.dtype == jnp.uint8 else 1)
+        brightest = 255 if frames.dtype == jnp.uint8 else 1
+        parts = [part / brightest for part in in_parts(frames.reshape(-1, *self.frame_shape))]
         for layer, (channels, size, stride) in enumerate(CONVOLUTIONS):
-            shape = (size, size, features.shape[-1], channels)
+            shape = (size, size, parts[0].shape[-1], channels)
             kernel = self.param(f"kernel_{layer}", nn.initializers.orthogonal(2**0.5), shape)
-            features = nn.relu(convolve(features, kernel, stride) + self.param(f"bias_{layer}", nn.zeros, channels))
+            bias = self.param(f"bias_{layer}", nn.zeros, channels)
+            parts = [nn.relu(convolve(part, kernel, stride) + bias) for part in parts]
+        features = jnp.concatenate(parts)
         return nn.relu(dense(LATENT, "latent")(features.reshape(len(features), -1)))
 
 

@@ -2,9 +2,11 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
+from ops.clip.convolution import plain_convolution
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, EnvSettings
 from ops.envs.worlds import Worlds
@@ -33,6 +35,12 @@ def test_flags_are_added_once_and_a_users_own_win(monkeypatch):
     prepare_jax()
     flags = os.environ["XLA_FLAGS"].split()
     assert (flags[0], len(flags)) == (mine, len(CPU_FLAGS))
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 13), reason="the flag is not given to this release")
+def test_a_convolution_is_left_to_eigen():
+    frames, kernel = np.ones((256, 9, 9, 64), np.float32), np.ones((3, 3, 64, 64), np.float32)
+    assert "ynn_fusion" not in jax.jit(plain_convolution).lower(frames, kernel).compile().as_text()
 
 
 @pytest.mark.slow

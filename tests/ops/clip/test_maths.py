@@ -8,8 +8,9 @@ import torch
 
 from ops.clip.alignment import AlignmentLoss, Target
 from ops.clip.clip_latents import retrieved, similarity
-from ops.clip.convolution import convolve, plain_convolution
+from ops.clip.convolution import convolve, in_parts, plain_convolution
 from ops.clip.disturbances import STRENGTHS, DisturbedPool, disturb
+from ops.clip.network import Encoder
 from ops.clip.rainbow import RainbowNetwork, RainbowUpdate, project
 from ops.clip.replay import PrioritisedReplay, Transition
 from ops.clip.settings import Disturbance, RainbowSettings
@@ -47,6 +48,21 @@ def test_the_fast_convolution_and_its_gradients_equal_the_plain_one(side, size, 
         for own in (convolve, plain_convolution)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), fast, plain)
+
+
+def test_an_encoder_in_uneven_parts_has_the_latents_and_gradients_of_a_whole_one(monkeypatch):
+    encoder, frames = Encoder((36, 36, 3)), jnp.array(RANDOM.integers(256, size=(7, 36, 36, 3)), jnp.uint8)
+    params = encoder.init(key_for("parts"), frames)
+
+    def latents_and_gradients(params):
+        latents, backward = jax.vjp(lambda params: encoder.apply(params, frames), params)
+        return latents, backward(latents)
+
+    whole = jax.jit(latents_and_gradients)(params)
+    monkeypatch.setattr("ops.clip.convolution.VALUES_IN_A_PART", 1)
+    assert jax.default_backend() != "cpu" or [len(part) for part in in_parts(frames)] == [2, 2, 2, 1]
+    split = jax.jit(lambda params: latents_and_gradients(params))(params)  # a new function, so it is traced again
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), split, whole)
 
 
 @pytest.mark.parametrize(("level", "severity"), list(enumerate(["mild", "moderate", "hard", "severe"])))
