@@ -24,9 +24,10 @@ demo: setup ## Run the whole study at laptop size
 	$(BIN)/craftline run demo
 
 # Three processes of one thread each fill two cores, since the cluster's tests mostly wait.
+# With few arenas, a process reuses more of the memory that earlier tests freed.
 test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
 	@$(BIN)/python -m compileall -q pipeline assets ops resources
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder --durations 20
+	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=2 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder --durations 20
 
 # vLLM pins its own torch, so it gets an environment of its own. Needs about 10 GB.
 .venv-vllm/installed: pyproject.toml
