@@ -19,6 +19,7 @@ from benchmarks.preferences import judge, pendulum, sac
 from benchmarks.scale import capped, scale
 from benchmarks.server import server
 from benchmarks.skills import experts, skills, writer
+from benchmarks.speed.race import apart
 from benchmarks.status import status
 from pipeline.cli.output import table
 from pipeline.cli.tables import results_table
@@ -70,4 +71,5 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:
         print(f"\n== {name}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
-            PARTS[name](Path(scratch))
+            # XLA reads its flags once, so a part must not inherit another's process or environment.
+            apart(f"benchmarks.reproduce:{PARTS[name].__name__}", Path(scratch))
