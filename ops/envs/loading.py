@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.environment import Environment, Outcome, State, as_bytes
-from ops.envs.settings import PIXEL_GAMES, EnvSettings
+from ops.envs.forage import Forage
+from ops.envs.settings import FORAGE, PIXEL_GAMES, EnvSettings
 from resources import plugins
 from resources.errors import BadInput, one_line
 from resources.jax_runtime import prepare_jax
@@ -19,7 +20,7 @@ def load_environment(settings: EnvSettings, locations: plugins.Locations, device
     """The same object for the same settings, so that what was compiled for it is reused."""
     prepare_jax(device)
     factory = plugins.load(settings.name, locations, "env.name") if plugins.is_pinned(settings.name) else None
-    return _make(settings, factory)
+    return _make(settings, Forage if settings.name == FORAGE else factory)
 
 
 @functools.cache

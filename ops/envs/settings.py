@@ -9,6 +9,7 @@ from resources import plugins
 
 FULL, CLASSIC = "Craftax-Symbolic-v1", "Craftax-Classic-Symbolic-v1"
 FULL_PIXELS, CLASSIC_PIXELS = "Craftax-Pixels-v1", "Craftax-Classic-Pixels-v1"
+FORAGE = "Forage-v1"
 OBSERVATION_SIZES = {FULL: 8268, CLASSIC: 1345}
 
 
@@ -35,8 +36,8 @@ class EnvSettings(Settings):
     name: str = Field(
         FULL,
         min_length=1,
-        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, or your own as `module:factory`. "
-        "The `clip` and `preferences` studies also take envpool's and Gymnasium's ids.",
+        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, `{FORAGE}`, or your own as "
+        "`module:factory`. The `clip` and `preferences` studies also take envpool's and Gymnasium's ids.",
     )
     time_limit: Count | None = Field(
         None, description="Steps after which an episode is truncated. Empty keeps the game's own limit."
@@ -44,4 +45,4 @@ class EnvSettings(Settings):
 
 
 def is_jax(name: str) -> bool:
-    return name in GAMES or plugins.is_reference(name) or plugins.is_pinned(name)
+    return name in (*GAMES, FORAGE) or plugins.is_reference(name) or plugins.is_pinned(name)
