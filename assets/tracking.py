@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from ops.arms import MODEL, labels_of
 from ops.evaluation.results import EPISODES, Results
 from ops.policies.card import CARD, CHECKPOINT_ASSETS, CURVES, PolicyCard
 from ops.report.writing import merged_settings
@@ -45,7 +46,8 @@ def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> N
 
 def _settings_behind(checkpoint: Artifact, store: ArtifactStore) -> dict[str, Any]:
     """Its own settings and its ancestors', so that runs can be compared by labeller or by dataset."""
-    settings = merged_settings(reversed(lineage(store, [checkpoint])))
+    labels = labels_of(PolicyCard.read(checkpoint).player) or MODEL
+    settings = merged_settings(reversed(lineage(store, [checkpoint])), labels)
     settings.pop("shard", None)
     if shards := sum(ref.asset == "trajectories" for ref in checkpoint.manifest.inputs):
         settings["dataset.shards"] = shards

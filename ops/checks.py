@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ops.arms import LABEL_SOURCES
 from ops.dataset.settings import RETURNS, AdoptedRecipe
 from ops.evaluation.results import EPISODES
 from ops.imports.settings import ImportRecipe
@@ -143,7 +144,7 @@ def _stats_rows(artifact: Artifact, job: Job[Any]) -> str | None:
     return _mismatch(
         labels=(
             int(stats["count"]),
-            sum(len(StoredArray(shard, vectors_file())) for shard in job.all("hidden_states")),
+            sum(len(StoredArray(shard, vectors_file())) for shard in job.inputs),
         ),
         shape=(stats["mean"].shape, (job.recipe.labeller.width,)),
     )
@@ -176,6 +177,13 @@ _SHARD_CHECKS = (
     _lines_up("Each episode has T actions and T + 1 observations, and no step is lost.", _trajectory_rows),
     _finite(_trajectory_values),
 )
+_LABEL_CHECKS = (
+    _lines_up("There is a label of the model's width for each prompt.", _label_rows),
+    _finite(_in_each_layer(lambda vectors, _: _stored_not_finite(labels=vectors))),
+    Check("no_label_is_zero", "No label is all zeros.", _zero_labels),
+    Check("labels_differ", "The labels are not all alike.", _alike_labels),
+)
+_STATS_CHECKS = (_lines_up("The statistics cover every label.", _stats_rows), _finite_tensors(STATS))
 
 CHECKS: dict[str, tuple[Check, ...]] = {
     "imported": _SHARD_CHECKS,
@@ -188,13 +196,8 @@ CHECKS: dict[str, tuple[Check, ...]] = {
     ),
     "prompts": (_lines_up("There is a prompt for each labelled step, in order.", _prompt_rows),),
     "generations": (_lines_up("There is a generation for each prompt.", _generation_rows),),
-    "hidden_states": (
-        _lines_up("There is a label of the model's width for each prompt.", _label_rows),
-        _finite(_in_each_layer(lambda vectors, _: _stored_not_finite(labels=vectors))),
-        Check("no_label_is_zero", "No label is all zeros.", _zero_labels),
-        Check("labels_differ", "The labels are not all alike.", _alike_labels),
-    ),
-    "hidden_stats": (_lines_up("The statistics cover every label.", _stats_rows), _finite_tensors(STATS)),
+    **{labels.states: _LABEL_CHECKS for labels in LABEL_SOURCES},
+    **{labels.stats: _STATS_CHECKS for labels in LABEL_SOURCES},
     "awr_policy": (_finite_tensors(WEIGHTS),),
     "clip_policy": (_finite_tensors(WEIGHTS),),
     "preference_policy": (_finite_tensors(WEIGHTS),),

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ops.arms import LABEL_SOURCES
 from ops.dataset.settings import AdoptedRecipe
 from ops.envs.settings import GAMES, EnvSettings
 from ops.execution import ExecutionSettings
 from ops.labels.labelling import load_labelling
-from ops.labels.settings import LabellerSpec
+from ops.labels.settings import LEXICAL_BACKEND, LabellerSpec
 from ops.plan.graph import GRAPH
 from ops.plan.planner import Plan, Step
 from ops.player.settings import PlayerSpec
@@ -57,22 +58,27 @@ def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
     if llm := next(filter(None, (dict(step.recipe).get("llm") for step in steps)), None):
         with _blaming("player.model", "fails on a first question"):
             _try_player(env, llm, locations, execution)
-    spec = next((labeller for labeller in reversed(labellers) if isinstance(labeller, LabellerSpec)), None)
-    if spec and prompt:
+    if (step := step_to_try_labeller(steps)) and prompt:
+        spec = dict(step.recipe)["labeller"]
         with _blaming("labeller.model", "fails on a first prompt"):
             model = load_labelling(spec, locations, execution, Path()).without_cache()
             (model.generate if spec == spec.for_generating() else model.label)([prompt])
 
 
-def loads_labeller(step: Step) -> bool:
-    return not _loads_nothing(step) and isinstance(dict(step.recipe).get("labeller"), LabellerSpec)
+def step_to_try_labeller(steps: Sequence[Step]) -> Step | None:
+    """The last that loads one, and the model itself before a control, which needs only a part of it."""
+    specs = [(step, dict(step.recipe).get("labeller")) for step in reversed(steps) if not _loads_nothing(step)]
+    loading = [(step, spec) for step, spec in specs if isinstance(spec, LabellerSpec)]
+    loading.sort(key=lambda pair: (pair[1].backend == LEXICAL_BACKEND, pair[1].random_weights is not None))
+    return loading[0][0] if loading else None
 
 
 def _loads_nothing(step: Step) -> bool:
     """These name an environment or a labeller only to say what their data came from, or try it themselves."""
     if GRAPH[step.asset].group != "main":
         return True
-    return step.asset in ("hidden_stats", "probes") or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
+    readers = ("probes", *(labels.stats for labels in LABEL_SOURCES))
+    return step.asset in readers or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
 
 
 def _first_world(settings: EnvSettings, locations: Locations, execution: ExecutionSettings) -> "Worlds":

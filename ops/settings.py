@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,14 @@ def _real(value: Any) -> float:
     return float(_number(value)) + 0.0  # adding zero turns -0.0 into 0.0, so that both hash alike
 
 
+def _positive_or_auto(value: Any) -> float | str:
+    if isinstance(value, str) and value.lower() == AUTO:
+        return AUTO
+    if (isinstance(value, str) and value.isalpha()) or (number := _real(value)) <= 0:
+        raise ValueError(f"must be {AUTO}, or a number greater than 0")
+    return number
+
+
 def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
     if not values:
         raise ValueError("must have at least one entry")
@@ -130,6 +140,7 @@ Count = Annotated[Whole, Field(ge=1)]
 Seed = Annotated[Whole, Field(ge=0)]
 Real = Annotated[float, BeforeValidator(_real)]
 Positive = Annotated[Real, Field(gt=0)]
+PositiveOrAuto = Annotated[float | Literal["auto"], BeforeValidator(_positive_or_auto)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 Distinct = AfterValidator(_distinct)

@@ -20,7 +20,7 @@ from ops.plan.planner import Plan, Step, make_plan
 from ops.plan.selection import Selection
 from ops.plan.sources import with_imports
 from ops.player.settings import PLAYER
-from ops.preflight import loads_labeller, preflight
+from ops.preflight import preflight, step_to_try_labeller
 from pipeline.running import survey_of
 from resources.errors import CraftlineError, one_line
 from resources.home import Home
@@ -138,14 +138,13 @@ def _model(experiment: Experiment, home: Home) -> str:
         raise _Skipped("dataset.labelled is off.")
     for selection in (Selection(["hidden_states"]), None):  # where imported labels are kept, only play needs it
         plan = _plan(experiment, home, selection)
-        if steps := list(filter(loads_labeller, plan.steps.values())):
+        if step := step_to_try_labeller(list(plan.steps.values())):
             break
     else:
         raise _Skipped("Every label is imported, and no arm reads live ones.")
-    revision = steps[-1].settings["labeller"]["revision"]
-    name = experiment.labeller.model + (f" at {revision[:12]}" if revision else "")
-    name = name if experiment.labeller.is_built_in else experiment.labeller.backend
-    return _try(plan, steps[-1:], home, name, "labels the game's first scene")
+    spec = dict(step.recipe)["labeller"]
+    name = step.locations.get(spec.name, spec.name) + (f" at {spec.revision[:12]}" if spec.revision else "")
+    return _try(plan, [step], home, name, "labels the game's first scene")
 
 
 def _plan(experiment: Experiment, home: Home, selection: Selection | None) -> Plan:

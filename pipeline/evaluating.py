@@ -4,15 +4,15 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from assets.tracking import track_checkpoint, track_evaluation
+from ops.arms import ARMS, live_labels_of
 from ops.build import ensure
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings, VideoRecipe
 from ops.labels.identity import require_same_canaries, require_same_identity
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import VLLM_BACKENDS, LabellerSpec
-from ops.offline.settings import Arm
 from ops.plan.assignments import Assignment, Origin
 from ops.plan.experiment import Experiment
 from ops.plan.loading import assemble, read_overrides
@@ -111,8 +111,11 @@ def _plan(
             "which fits no Craftax game. Use it through load_policy.",
             file=checkpoint.path,
         )
-    if server_url and not card.reads_live_labels:
-        raise BadInput(f"{checkpoint.manifest.name} reads no live labels. Leave out the server.", field="server-url")
+    labels = live_labels_of(card.player)
+    if server_url and not (labels.runs_model if labels else card.reads_live_labels):
+        raise BadInput(
+            f"{checkpoint.manifest.name} reads no live labels of a model. Leave out the server.", field="server-url"
+        )
     if server_url:
         overrides = [*overrides, "labeller.backend=http", "labeller.layers=[]", f"execution.server_url={server_url}"]
     assignments = read_overrides(overrides)
@@ -140,8 +143,8 @@ def _plan(
     if card.layout and card.reads_labels:
         is_named = bool(source) or any(key.startswith("labeller.") for key, _, _ in assignments)
         labeller = _labeller_on_trust(checkpoint, card, pinned, is_named)
-    elif card.labeller and card.arm == "real":
-        labeller = pinned.labeller.for_using()
+    elif card.labeller and labels:
+        labeller = pinned.labeller_of(labels, card.labeller).for_using()
         if not source and all(key != "labeller.template" for key, _, _ in assignments):
             labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
         require_same_identity(checkpoint, card.labeller, labeller)
@@ -151,7 +154,7 @@ def _plan(
                 checkpoint, load_labelling(labeller, locations, experiment.execution, home.store.label_cache)
             )
 
-    seed = seed_of(checkpoint.manifest.partition) if card.arm in get_args(Arm) else 0
+    seed = seed_of(checkpoint.manifest.partition) if card.arm in ARMS else 0
     recipe = EvaluationRecipe(
         env=env,
         evaluation=EvaluationSettings.part_of(experiment.evaluation),

@@ -14,7 +14,7 @@ Every key of the [experiment file](experiments.md), with its default. `craftline
 
 
 def settings_reference() -> str:
-    return "\n".join([_INTRODUCTION, *_tables(Experiment(), "")])
+    return "\n".join([_INTRODUCTION, *_tables(Experiment().with_auto_arms(), "")])
 
 
 def _tables(settings: Settings, prefix: str) -> list[str]:

@@ -13,7 +13,7 @@ def write_starter(preset: str, path: Path) -> None:
     if preset not in PRESETS:
         raise BadInput(f"There is no preset {preset}. Choose one of {', '.join(PRESETS)}.", field="preset")
     header = f"# Every setting, with its value in the preset `{preset}`. Change some, and delete the rest if you like."
-    lines = [header, f"extends: {preset}", *_commented(load_experiment(preset), indent="")]
+    lines = [header, f"extends: {preset}", *_commented(load_experiment(preset).with_auto_arms(), indent="")]
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write("\n".join(lines) + "\n")

@@ -9,13 +9,15 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from ops.arms import LABEL_SOURCES, MODEL
 from ops.settings import AnyCase, Conflict, Count, NonNegative, Positive, Secret, Settings, Whole, nearest
 from resources.cluster.time_limits import seconds_in
 
 WORKER, SERVE = "worker", "serve"
 """The kinds of job that are not an asset."""
 
-QUEUED_ASSETS = ("generations", "hidden_states")
+_MODEL_PASSES = tuple(labels.states for labels in LABEL_SOURCES if labels.runs_model)
+QUEUED_ASSETS = ("generations", *_MODEL_PASSES)
 
 
 def _written_as(pattern: str, rule: str) -> BeforeValidator:
@@ -88,12 +90,16 @@ class SlurmSettings(JobSettings):
     known_hosts: str | None = Field(None, description="A known-hosts file. Empty follows SSH.")
 
     def for_job(self, kind: str) -> JobSettings:
-        own = {key: value for key, value in self.jobs.get(kind, JobSettings()) if value is not None}
+        """The untrained model needs the hardware that the trained one does, so it follows `hidden_states`."""
+        stated = self.jobs.get(kind) or self.jobs.get(MODEL.states if kind in _MODEL_PASSES else kind)
+        own = {key: value for key, value in stated or () if value is not None}
         return JobSettings.part_of(self, **own)
 
 
 class QueueSettings(Settings):
-    enabled: bool = Field(False, description="Hand `generations` and `hidden_states` to workers, through Redis.")
+    enabled: bool = Field(
+        False, description="Hand `generations`, `hidden_states` and `untrained_states` to workers, through Redis."
+    )
     workers: Whole = Field(1, ge=0, description="Workers that a run keeps going. With 0, start them yourself.")
     url: str | None = Field(None, description="Your Redis, as in `redis://host:6379/0`. Empty starts a private one.")
     listen_on: Word | None = Field(

@@ -5,7 +5,7 @@ import polars as pl
 
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed
+from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed, feed_for
 from ops.evaluation.play import Player, play
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import EvaluationRecipe
@@ -15,6 +15,7 @@ from ops.labels.labelling import load_labelling
 from ops.player.player import LanguagePlayer, load_player
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.policy import policy_of
+from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import read_tensors
@@ -55,17 +56,23 @@ def player_for(job: Job[EvaluationRecipe], env: Environment, snapshot: int) -> P
         return Player(lambda observations, _: np.zeros((len(observations), actions)), None, False, seed)
     [checkpoint] = job.inputs
     policy = policy_of(checkpoint, job.execution.device, snapshot)
-    feed = _feed(job, env, checkpoint, policy.card)
+    feed = feed_for(
+        card := policy.card,
+        live=lambda: _live_feed(job, env, checkpoint, card),
+        shuffled=lambda: _bank_feed(checkpoint, card, seed),
+    )
     acting = policy.start(min(settings.num_envs, settings.episodes))
     return Player(acting.logits, feed, settings.actions == "greedy", seed, acting.forget, policy)
 
 
-def _feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifact, card: PolicyCard) -> Feed | None:
+def _bank_feed(checkpoint: Artifact, card: PolicyCard, seed: int) -> Feed:
+    assert card.labeller
+    return ShuffledFeed(read_tensors(checkpoint, SHUFFLE_BANK)["vectors"], seed, card.labeller.every)
+
+
+def _live_feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifact, card: PolicyCard) -> Feed:
     if (spec := job.recipe.labeller) is None:
-        if card.labeller is None:
-            return None
-        bank = read_tensors(checkpoint, SHUFFLE_BANK)["vectors"]
-        return ShuffledFeed(bank, job.recipe.training_seed, card.labeller.every)
+        raise CraftlineError(f"{checkpoint.manifest.name} reads labels, and was given no labeller.", field="labeller")
     if card.labeller:  # an imported checkpoint doesn't know its labeller
         require_same_identity(checkpoint, card.labeller, spec)
     labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, assert_never
 
 import numpy as np
 
+from ops.arms import SecondInput
 from ops.envs.environment import Environment
 from ops.labels.labelling import Labelling
+from ops.policies.card import PolicyCard
 from ops.randomness import generator_for
 from ops.text.prompting import Past, prompt_texts
 from resources.models.labeller import Prompt
@@ -34,6 +36,19 @@ class Feed(Protocol):
 
     def labels(self, sight: Sight) -> np.ndarray:
         """(N, width), raw."""
+
+
+def feed_for(card: PolicyCard, *, live: Callable[[], Feed], shuffled: Callable[[], Feed]) -> Feed | None:
+    """The one that the policy's arm declares."""
+    match card.second_input:
+        case SecondInput.NONE | SecondInput.ZEROS:
+            return None
+        case SecondInput.LABELS:
+            return live()
+        case SecondInput.SHUFFLED:
+            return shuffled()
+        case unknown:
+            assert_never(unknown)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ REFERENCES = ("ppo", PLAYER, SKILLS, "random")
 
 
 class EvaluationSettings(Settings):
-    episodes: Count = Field(32, description="Worlds that every policy plays. None is seen in training.")
+    episodes: Count = Field(32, description="Worlds that every policy plays, drawn apart from those of training.")
     seed: Seed = Field(0, description="Chooses those worlds.")
     actions: Annotated[Literal["sampled", "greedy"], AnyCase] = Field(
         "sampled", description="`sampled` from the policy, or `greedy`."

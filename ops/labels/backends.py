@@ -5,10 +5,11 @@ import pkgutil
 from typing import Any
 
 from ops.execution import ExecutionSettings
-from ops.labels.settings import BUILT_IN_BACKENDS, LabellerSpec
+from ops.labels.settings import BUILT_IN_BACKENDS, LEXICAL_BACKEND, LabellerSpec
 from resources import plugins
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.models.labeller import Connection, Labeller, LabellerConfig
+from resources.models.lexical_labeller import LexicalLabeller
 
 _loaded: dict[tuple[Any, LabellerConfig], Any] = {}
 """At most one, so that a model is loaded once for a whole run and never shares the GPU with the one before."""
@@ -32,8 +33,11 @@ def start_backend(
         temperature=spec.temperature,
         generation_seed=spec.generation_seed,
         pool_over=spec.pooled_part,
+        random_weights=spec.random_weights,
         **hardware_of(execution, execution.server_url),
     )
+    if spec.backend == LEXICAL_BACKEND:  # it is no model, so the loaded one can stay
+        return LexicalLabeller(config)
     if spec.is_built_in:
         factory = pkgutil.resolve_name(BUILT_IN_BACKENDS[spec.backend])
     else:

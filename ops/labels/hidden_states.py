@@ -1,4 +1,4 @@
-"""The `hidden_states` asset: one vector for each row of a shard's prompts, in each saved layer."""
+"""`hidden_states`, and the same for each control: a vector for each of a shard's prompts, in each saved layer."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The `hidden_stats` asset: what normalises labels, streamed a chunk at a time."""
+"""`hidden_stats`, and the same for each control: what normalises labels, streamed a chunk at a time."""
 
 import functools
 
@@ -16,7 +16,7 @@ from resources.store.tensors import write_tensors
 
 
 def build(job: Job[LabelsRecipe]) -> Summary:
-    shards = job.all("hidden_states")
+    shards = job.inputs
     suffix = suffix_in(shards[0], job.recipe.labeller.layer)
     with job.progress(len(shards), "shards") as advance:
 

@@ -14,12 +14,15 @@ BUILT_IN_BACKENDS = {
     "vllm_server": "resources.models.vllm_server_labeller:VllmServerLabeller",
     "http": "resources.models.http_labeller:HttpLabeller",
 }
+LEXICAL_BACKEND = "lexical"
 VLLM_BACKENDS = ("vllm", "vllm_server")
 
 
 class LabellerSettings(PromptSettings):
     backend: str = Field(
-        "transformers", description="`transformers`, `vllm`, `vllm_server`, `http`, or your own as `module:factory`."
+        "transformers",
+        description="`transformers`, `vllm`, `vllm_server`, `http`, `lexical` for no model, or your own as "
+        "`module:factory`.",
     )
     model: str = Field(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -57,6 +60,15 @@ class LabellerSettings(PromptSettings):
         None,
         description="Length of a label. Set it for your own back end, or for a server whose model is not on the hub.",
     )
+    random_weights: Annotated[Seed | None, AddedLater(old_behaviour=None)] = Field(
+        None, description="A seed. The model gets random weights in place of its own, as in the `untrained` arm."
+    )
+
+    @property
+    def name(self) -> str:
+        """For people."""
+        model = self.model if self.is_built_in else self.backend
+        return model if self.random_weights is None else f"{model} with random weights"
 
     @property
     def is_built_in(self) -> bool:
@@ -84,15 +96,18 @@ class LabellerSettings(PromptSettings):
 
     @model_validator(mode="after")
     def _can_be_computed(self) -> Self:
-        if not (self.is_built_in or plugins.is_reference(self.backend) or plugins.is_pinned(self.backend)):
-            raise Conflict("backend", f"must be {', '.join(BUILT_IN_BACKENDS)}, or your own as module:factory")
+        names = (*BUILT_IN_BACKENDS, LEXICAL_BACKEND)
+        if not (self.backend in names or plugins.is_reference(self.backend) or plugins.is_pinned(self.backend)):
+            raise Conflict("backend", f"must be {', '.join(names)}, or your own as module:factory")
+        if self.random_weights is not None and self.backend not in ("transformers", "http"):
+            raise Conflict("random_weights", "must be empty unless labeller.backend is transformers")
         if not self.is_built_in and self.width is None:
             raise Conflict("width", "must be set to the length of the vectors that your back end returns")
         if self.pooled_part != "prompt" and not self.generate_tokens:
             raise Conflict("generate_tokens", f"must be at least 1 to pool over {self.pool_over}")
         if self.reads_images and not self.chat:
             raise Conflict("chat", "must be true with images, because the chat template says where the image goes")
-        if self.layers and self.backend in (*VLLM_BACKENDS, "http"):
+        if self.layers and self.backend in (*VLLM_BACKENDS, "http", LEXICAL_BACKEND):
             raise Conflict("layers", f"must be empty with the {self.backend} back end, which gives one layer")
         if self.backend in VLLM_BACKENDS and self.layer != -1 and not isinstance(self, LabellerSpec):
             raise Conflict("layer", f"must be -1 with {self.backend}, which gives only the last. Use transformers")
@@ -131,6 +146,15 @@ class LabellerSpec(LabellerSettings):
     def for_generating(self) -> Self:
         """The same for every layer and pooling."""
         return self._with(layer=-1, layers=(), pooling="last", pool_over="generated")
+
+    def untrained(self, seed: int) -> Self:
+        """Its twin with random weights, which only transformers can make, here or behind a server."""
+        return self._with(random_weights=seed, backend="http" if self.backend == "http" else "transformers")
+
+    def lexical(self) -> Self:
+        """The same prompts and width, with nothing left of the model, so that another model shares these labels."""
+        prompts = PromptSettings.part_of(self)
+        return type(self).part_of(prompts, backend=LEXICAL_BACKEND, model=LEXICAL_BACKEND, width=self.width)
 
     def differences(self, other: Self) -> dict[str, str]:
         """What would make `other`'s labels differ. Built-in back ends agree, and canaries test that they do."""

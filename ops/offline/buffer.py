@@ -72,6 +72,11 @@ class Buffer:
     def __len__(self) -> int:
         return len(self._usable)
 
+    @property
+    def episodes(self) -> np.ndarray:
+        """The episode of each position."""
+        return self._episode[self._usable]
+
     def batch(self, positions: np.ndarray) -> Batch:
         steps = self._usable[positions]
         episodes, discounts = self._episode[steps], self._discount[steps]

@@ -20,7 +20,9 @@ class Assessment(NamedTuple):
 class Tally:
     """Sums of an assessment's fields and of their squares. They stay on the device until they are read."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, with_beta: bool = False) -> None:
+        """`with_beta` also gives the temperature that `auto` chose."""
+        self._with_beta = with_beta
         self.sums = torch.zeros(2, 1 + len(Assessment._fields), dtype=torch.float64, device=device)
 
     @torch.no_grad()
@@ -41,4 +43,5 @@ class Tally:
             "explained_variance": float(1 - error_variance / target_variance) if has_spread else None,
             "effective_sample_share": float(means["weights"] ** 2 / squares["weights"]) if squares["weights"] else None,
             "clipped_share": float(means["is_clipped"]),
+            **({"beta": float(np.sqrt(max(error_variance, 0)))} if self._with_beta else {}),
         }

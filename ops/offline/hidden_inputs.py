@@ -20,9 +20,6 @@ class Held(NamedTuple):
 class HiddenInput(Protocol):
     def of(self, shard: int, episodes: range) -> Held: ...
 
-    def usable(self, shard: int, episodes: range) -> np.ndarray | None:
-        """For each step, whether it has a label. None if all do."""
-
 
 class ZeroInput:
     def __init__(self, lengths: Sequence[np.ndarray], width: int) -> None:
@@ -32,11 +29,8 @@ class ZeroInput:
     def of(self, shard: int, episodes: range) -> Held:
         return Held(self._zeros, np.zeros((self._lengths[shard][episodes] + 1).sum(), int))
 
-    def usable(self, shard: int, episodes: range) -> None:
-        return None
 
-
-class RealInput:
+class StoredInput:
     def __init__(self, lengths: Sequence[np.ndarray], labels: Sequence[StoredLabels], every: int) -> None:
         self.lengths, self.labels, self.every = lengths, labels, every
 
@@ -46,6 +40,7 @@ class RealInput:
         return Held(self.labels[shard].vectors[positions[0] : positions[-1] + 1], positions - positions[0])
 
     def usable(self, shard: int, episodes: range) -> np.ndarray | None:
+        """For each step, whether it has a label. None if all do."""
         if self.labels[shard].is_whole:
             return None
         last_observations = np.cumsum(self.lengths[shard][episodes] + 1) - 1
@@ -63,7 +58,7 @@ class ShuffledInput:
     A step keeps its draw from epoch to epoch, as it keeps its real label, so both arms can overfit alike.
     """
 
-    def __init__(self, real: RealInput, is_training: Sequence[np.ndarray], size: int, seed: int) -> None:
+    def __init__(self, real: StoredInput, is_training: Sequence[np.ndarray], size: int, seed: int) -> None:
         self._real, self._seed = real, seed
 
         def candidates(shard: int) -> tuple[np.ndarray, np.ndarray]:
@@ -91,7 +86,3 @@ class ShuffledInput:
             others = np.flatnonzero((self._sources != (shard, episode)).any(axis=1))
             draws.append(generator_for("shuffled labels", self._seed, shard, episode).choice(others, count))
         return Held(self.bank, np.concatenate(draws)[held_labels(lengths, self._real.every)])
-
-    def usable(self, shard: int, episodes: range) -> np.ndarray | None:
-        """The same steps as the real arm, or it would be no control."""
-        return self._real.usable(shard, episodes)

@@ -14,6 +14,8 @@ from ops.offline.network import OfflineNetwork
 from ops.offline.seen_columns import MOMENTS, SeenColumns
 from ops.offline.settings import TrainingSettings
 
+MIN_BETA = 1e-8
+
 
 class AwrLearner:
     def __init__(
@@ -27,7 +29,7 @@ class AwrLearner:
     ) -> None:
         """`sparse` says that observations will come as `SparseRows`."""
         self.network = network.to(device)
-        self._settings, self._weighted, self._device = settings, weighted, device
+        self._settings, self._weighted, self.device = settings, weighted, device
         self._seen = SeenColumns(network) if sparse else None
         self._optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
 
@@ -45,7 +47,7 @@ class AwrLearner:
         inputs = self._on_device(batch.inputs)
         advantages = targets - self.network.values(*inputs)
         log_probs = self.network.logits(*inputs).log_softmax(dim=1).gather(1, self._tensor(batch.actions)[:, None])
-        weights, is_clipped = self._weights(advantages.detach())
+        weights, is_clipped = self.weigh(advantages.detach())
         return Assessment(log_probs[:, 0], targets, advantages, weights, is_clipped)
 
     @torch.no_grad()
@@ -59,10 +61,16 @@ class AwrLearner:
         targets[unfinished] += discounts[unfinished] * last_values[self._tensor(batch.last_index)]
         return targets
 
-    def _weights(self, advantages: Tensor) -> tuple[Tensor, Tensor]:
+    def weigh(self, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        """Each step's weight, and whether it was clipped."""
         if not self._weighted:
             return torch.ones_like(advantages), torch.zeros_like(advantages)
-        exponents = advantages / self._settings.beta
+        if (beta := self._settings.beta) == "auto":
+            # Centred as well, or a critic that has yet to reach the returns' level would clip every weight.
+            spread, mean = torch.std_mean(advantages, correction=0)
+            exponents = (advantages - mean) / (spread + MIN_BETA)
+        else:
+            exponents = advantages / beta
         limit = math.log(self._settings.max_weight)
         return exponents.clamp(max=limit).exp(), (exponents > limit).float()
 
@@ -82,7 +90,7 @@ class AwrLearner:
         names = [name for name, _ in self.network.named_parameters()]
         if self._seen:
             for name, layer in self._seen.layers.items():
-                layer.start = torch.tensor(arrays[name], device=self._device)
+                layer.start = torch.tensor(arrays[name], device=self.device)
             moments = [arrays[f"adam/{names.index(name)}/{kind}"] for name in self._seen.layers for kind in MOMENTS]
             self._seen.admit(np.flatnonzero(np.any(moments, axis=(0, 1))), self._optimiser)
         self.network.load_state_dict({name: self._held(name, arrays[name]) for name in self.network.state_dict()})
@@ -105,7 +113,7 @@ class AwrLearner:
         return self._seen.narrow(tensor) if self._seen and name in self._seen.layers and tensor.ndim else tensor
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self._device)
+        return torch.as_tensor(array, device=self.device)
 
     def _on_device(self, inputs: Inputs) -> tuple[Any, Tensor | None]:
         labels = None if inputs.labels is None else self._tensor(inputs.labels)

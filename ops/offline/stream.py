@@ -14,7 +14,7 @@ import numpy as np
 
 from ops.dataset.settings import RETURNS
 from ops.offline.buffer import Batch, Buffer, Piece
-from ops.offline.hidden_inputs import HiddenInput
+from ops.offline.hidden_inputs import HiddenInput, StoredInput
 from ops.randomness import generator_for
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
@@ -37,6 +37,7 @@ class EpisodeStream:
     hidden: HiddenInput | None
     selected: Sequence[np.ndarray]  # for each shard, a mask of episodes
     buffer_steps: int
+    labelled: StoredInput | None = None  # only the steps that have one of these labels are used
 
     @property
     def steps(self) -> int:
@@ -77,7 +78,7 @@ class EpisodeStream:
         return np.repeat(self.selected[shard][episodes], self.shards[shard].lengths[episodes])
 
     def _usable(self, shard: int, episodes: range) -> np.ndarray:
-        has_label = self.hidden.usable(shard, episodes) if self.hidden else None
+        has_label = self.labelled.usable(shard, episodes) if self.labelled else None
         return np.ones(self.shards[shard].lengths[episodes].sum(), bool) if has_label is None else has_label
 
     def _deal(self, blocks: list[Block], generator: np.random.Generator) -> list[list[Block]]:

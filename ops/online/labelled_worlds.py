@@ -28,7 +28,7 @@ class Labelled(NamedTuple):
 @dataclass(frozen=True)
 class LabelledWorlds:
     env: Environment
-    feed: Feed | None  # without one, labels are zeros
+    feed: Feed | None  # None for an arm with no second input, or with zeros
     label_width: int
     reset_ratio: int | None
 

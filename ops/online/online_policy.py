@@ -3,19 +3,20 @@
 import jax
 import numpy as np
 
+from ops.arms import ARMS, ONLINE
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed
+from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed, feed_for
 from ops.job import Job
 from ops.labels.canaries import Canaries
 from ops.labels.files import STATS, suffix_in
 from ops.labels.identity import require_same_canaries
 from ops.labels.labelling import load_labelling
-from ops.labels.settings import LabellerSpec, LabelsRecipe
+from ops.labels.settings import LabelsRecipe
 from ops.labels.stored_labels import StoredLabels
 from ops.online.crossing import flax_params
 from ops.online.labelled_worlds import LabelledWorlds
-from ops.online.settings import ONLINE, FreshNetwork, OnlineRecipe
+from ops.online.settings import FreshNetwork, OnlineRecipe
 from ops.online.starting import open_pinned_start
 from ops.policies.card import SHUFFLE_BANK, WEIGHTS, PolicyCard
 from ops.ppo.actor import network_of
@@ -34,9 +35,10 @@ from resources.store.tensors import read_tensors, write_tensors
 def build(job: Job[OnlineRecipe]) -> Summary:
     recipe, settings, seed = job.recipe, job.recipe.online, job.recipe.training_seed
     env = load_environment(recipe.env, job.locations, job.execution.device)
+    arm = ARMS[recipe.arm]
     if recipe.network:
-        card, params = _fresh(job, env, recipe.network)
-        origin = next(iter(job.all("hidden_stats")), None)
+        origin = job.one(arm.labels.stats) if arm.labels else None
+        card, params = _fresh(job, env, recipe.network, origin)
     else:
         is_outside = settings.starts_from_folder
         origin = open_pinned_start(settings.start, job.locations) if is_outside else job.one("awr_policy")
@@ -45,7 +47,7 @@ def build(job: Job[OnlineRecipe]) -> Summary:
     own = {"player": ONLINE + recipe.arm, "env": recipe.env, "snapshot_steps": snapshot_steps(settings)}
     card = card.model_copy(update=own)
 
-    feed = _feed(job, env, card.labeller, origin) if card.labeller and origin else None
+    feed = _feed(job, env, card, origin) if origin else None
     source = LabelledWorlds(env, feed, card.label_width or 0, settings.optimistic_ratio)
     worlds = source.start([key_for("online world", seed, slot) for slot in range(settings.num_envs)])
     collector = HostCollector(source, network := network_of(card), settings.rollout_steps)
@@ -54,10 +56,12 @@ def build(job: Job[OnlineRecipe]) -> Summary:
     return train(job, trainer, card)
 
 
-def _fresh(job: Job[OnlineRecipe], env: Environment, network: FreshNetwork) -> tuple[PolicyCard, Params]:
+def _fresh(
+    job: Job[OnlineRecipe], env: Environment, network: FreshNetwork, stats: Artifact | None
+) -> tuple[PolicyCard, Params]:
     """With the only parameters that don't start at random: the labels' statistics."""
     labeller, params = None, {}
-    for stats in job.all("hidden_stats"):
+    if stats:
         labeller = LabelsRecipe.model_validate(stats.manifest.settings).labeller
         params = {f"label_{name}": read_tensors(stats, STATS)[name].astype(np.float32) for name in ("mean", "std")}
     card = PolicyCard(
@@ -72,22 +76,34 @@ def _fresh(job: Job[OnlineRecipe], env: Environment, network: FreshNetwork) -> t
     return card, params
 
 
-def _feed(job: Job[OnlineRecipe], env: Environment, trained: LabellerSpec, origin: Artifact) -> Feed:
+def _feed(job: Job[OnlineRecipe], env: Environment, card: PolicyCard, origin: Artifact) -> Feed | None:
     """`origin` holds the canaries. What evaluation needs of it is written to the checkpoint."""
-    Canaries.read(origin).write(job.output)
-    if spec := job.recipe.labeller:
+
+    def live() -> Feed:
+        spec = job.recipe.labeller
+        assert spec
         labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
         require_same_canaries(origin, labelling)
         return LiveFeed(env, labelling, spec.every, spec.history)
-    bank = read_tensors(origin, SHUFFLE_BANK)["vectors"] if SHUFFLE_BANK in origin else _draw_bank(job, trained.layer)
-    write_tensors(job.output / SHUFFLE_BANK, {"vectors": bank})
-    return ShuffledFeed(bank, job.recipe.training_seed, trained.every, purpose="shuffled online")
+
+    def shuffled() -> Feed:
+        assert card.labeller
+        is_kept = SHUFFLE_BANK in origin
+        bank = read_tensors(origin, SHUFFLE_BANK)["vectors"] if is_kept else _draw_bank(job, card.labeller.layer)
+        write_tensors(job.output / SHUFFLE_BANK, {"vectors": bank})
+        return ShuffledFeed(bank, job.recipe.training_seed, card.labeller.every, purpose="shuffled online")
+
+    if card.reads_labels:
+        Canaries.read(origin).write(job.output)
+    return feed_for(card, live=live, shuffled=shuffled)
 
 
 def _draw_bank(job: Job[OnlineRecipe], layer: int) -> np.ndarray:
     """The dataset's labels, which are all from other episodes than those played here."""
+    labels = ARMS[job.recipe.arm].labels
+    assert labels
     assert job.recipe.network
-    shards = [StoredLabels(shard, suffix_in(shard, layer)).vectors for shard in job.all("hidden_states")]
+    shards = [StoredLabels(shard, suffix_in(shard, layer)).vectors for shard in job.all(labels.states)]
     generator = generator_for("online shuffle bank", job.recipe.training_seed)
     drawn = drawn_across(list(map(len, shards)), job.recipe.network.shuffle_bank or 0, generator)
     return np.concatenate([shard[rows] for shard, rows in zip(shards, drawn, strict=True)])

@@ -4,20 +4,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, field_validator
 
+from ops.arms import ArmName
 from ops.envs.settings import EnvSettings
 from ops.labels.settings import LabellerSpec
-from ops.offline.settings import Arm, Fusion
+from ops.offline.settings import Fusion
 from ops.ppo.settings import UpdateSettings
-from ops.settings import AnyCase, Settings
-
-ONLINE = "online_"
-"""With an arm, it names a player."""
+from ops.settings import Listed, Settings
 
 SCRATCH, AWR = "scratch", "awr"
-
-
-def arm_of(player: str) -> str:
-    return player.removeprefix(ONLINE)
 
 
 class OnlineTraining(UpdateSettings):
@@ -40,12 +34,9 @@ class OnlineTraining(UpdateSettings):
 
 
 class OnlineSettings(OnlineTraining):
-    arms: tuple[Annotated[Arm, AnyCase], ...] = Field((), description="Arms to train with PPO. Empty trains none.")
-
-    @field_validator("arms")
-    @classmethod
-    def _once_each(cls, arms: tuple[Arm, ...]) -> tuple[Arm, ...]:
-        return tuple(dict.fromkeys(arms))
+    arms: Annotated[tuple[ArmName, ...], Listed] = Field(
+        (), description="Arms to train with PPO, as in `awr.arms`. Empty trains none."
+    )
 
 
 class FreshNetwork(Settings):
@@ -59,7 +50,7 @@ class FreshNetwork(Settings):
 class OnlineRecipe(Settings):
     env: EnvSettings
     online: OnlineTraining
-    arm: Arm
+    arm: ArmName
     training_seed: int
     network: FreshNetwork | None  # None takes the starting policy's
-    labeller: LabellerSpec | None  # only for the arm that reads live labels
+    labeller: LabellerSpec | None  # only for an arm that reads live labels

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ops.arms import ARMS, labels_of, live_labels_of
 from ops.clip.settings import CLIP
-from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES, is_jax
-from ops.offline.settings import ARMS_WITH_LABELS
+from ops.envs.settings import CLASSIC, FORAGE, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES, is_jax
 from ops.online.settings import AWR, SCRATCH
 from ops.online.starting import open_start
 from ops.plan.experiment import Experiment
@@ -26,10 +26,9 @@ def clashes(experiment: Experiment) -> Iterator[Clash]:
     if not is_jax(game := experiment.env.name) and (
         experiment.study in ("main", "skills") or "craftax" in game.lower()
     ):
-        guess = nearest(game, PIXEL_GAMES if "pix" in game.lower() else OBSERVATION_SIZES)
-        problem = (
-            f"env.name is {game!r}, but must be a Craftax game, or your own as module:factory. Did you mean {guess}?"
-        )
+        guess = nearest(game, PIXEL_GAMES if "pix" in game.lower() else (*OBSERVATION_SIZES, FORAGE))
+        choices = f"a Craftax game, {FORAGE}, or your own as module:factory"
+        problem = f"env.name is {game!r}, but must be {choices}. Did you mean {guess}?"
         yield Clash(problem, ("env.name", "study"))
     if experiment.study == CLIP:
         yield from _of_clip(experiment)
@@ -118,10 +117,14 @@ def _of_labels(experiment: Experiment) -> Iterator[Clash]:
             problem = "a schedule re-labels, and dataset.labelled is off. Turn it on, or leave out the schedule."
             yield Clash(problem, ("dataset.labelled", "schedule.cron", "schedule.sensor"))
         for key, arms in (("awr.arms", experiment.awr.arms), ("online.arms", online.arms * (online.start == SCRATCH))):
-            if arm := next((arm for arm in arms if arm in ARMS_WITH_LABELS), None):
+            if arm := next((arm for arm in arms if labels_of(arm)), None):
                 problem = f"{key} has {arm}, which needs labels. Leave it out, or turn dataset.labelled on."
                 yield Clash(problem, (key, "dataset.labelled"))
-    is_labelled = experiment.dataset.labelled or "real" in online.arms
+    for key, arms in (("awr.arms", experiment.awr.arms), ("online.arms", online.arms)):
+        if arm := next((arm for arm in arms if not ARMS[arm].is_possible(experiment.labeller)), None):
+            problem = f"{key} has {arm}, which this back end can't make. Leave it out, or use transformers."
+            yield Clash(problem, (key, "labeller.backend"))
+    is_labelled = experiment.dataset.labelled or any(map(live_labels_of, online.arms))
     if game in PIXEL_GAMES and is_labelled and experiment.labeller.inputs != "image":
         yield Clash(
             f"{game} has only frames, and no symbolic state to turn into text. Set labeller.inputs to image, with a "

@@ -1,9 +1,10 @@
 """The experiment: every setting, composed from each subject's own."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
+from ops.arms import expand_auto, restore_auto
 from ops.clip.settings import ClipSettings
 from ops.cluster.settings import ScheduleSettings
 from ops.dataset.settings import DatasetSettings, ReturnsSettings
@@ -61,6 +62,22 @@ class Experiment(Settings):
     sweep: dict[str, tuple[Any, ...]] = Field(
         {}, description="Values to try for any keys, as in `{awr.beta: [1, 10], seed: [0, 1]}`. Each mix is run."
     )
+
+    @field_validator("awr", "online")
+    @classmethod
+    def _name_each_arm(cls, section: AwrSettings | OnlineSettings, info: ValidationInfo) -> Settings:
+        labeller = info.data.get("labeller", LabellerSettings())  # absent if it is invalid, which is reported first
+        return section.model_copy(update={"arms": expand_auto(section.arms, labeller)})
+
+    def with_auto_arms(self) -> Self:
+        """As it would be written, for settings that may get another back end. It can't be planned."""
+        sections: dict[str, AwrSettings | OnlineSettings] = {"awr": self.awr, "online": self.online}
+        return self.model_copy(
+            update={
+                key: section.model_copy(update={"arms": restore_auto(section.arms, self.labeller)})
+                for key, section in sections.items()
+            }
+        )
 
     @property
     def uses_player(self) -> bool:

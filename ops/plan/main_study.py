@@ -1,17 +1,27 @@
 """The main graph: from PPO's play, through labels, to a verdict."""
 
-from typing import get_args
+from functools import partial
 
+from ops.arms import ARMS, LABEL_SOURCES, MODEL, ONLINE, LabelSource, SecondInput, arm_of, labels_of
 from ops.dataset.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
 from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, VideoRecipe
 from ops.imports.settings import ImportRecipe, RecordedRecipe
 from ops.labels.settings import LabelsRecipe
-from ops.offline.settings import ARMS_WITH_LABELS, Arm, AwrRecipe
-from ops.online.settings import AWR, ONLINE, SCRATCH, OnlineRecipe, arm_of
+from ops.offline.settings import AwrRecipe
+from ops.online.settings import AWR, SCRATCH, OnlineRecipe
 from ops.plan import recipes
 from ops.plan.experiment import Experiment
 from ops.plan.kinds import AssetKind, Condition, Edge, in_study
-from ops.plan.partitions import Partition, evaluated, filmed, learners, offline_policies, online_policies, player_of
+from ops.plan.partitions import (
+    Partition,
+    arms_on_stored_labels,
+    evaluated,
+    filmed,
+    learners,
+    offline_policies,
+    online_policies,
+    player_of,
+)
 from ops.ppo.settings import PpoRecipe
 from ops.probes.settings import ProbesRecipe
 from ops.report.settings import ReportRecipe
@@ -35,8 +45,29 @@ def _has_labels(experiment: Experiment) -> bool:
     return experiment.dataset.labelled
 
 
-def _from_scratch(*arms: str) -> Condition:
-    return lambda experiment, partition: experiment.online.start == SCRATCH and player_of(partition) in arms
+def _reads(labels: LabelSource, _: Experiment, policy: Partition) -> bool:
+    return labels_of(player_of(policy)) is labels
+
+
+def _reads_or_skips(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    """Kept labels may have gaps. Every arm must then know where, to train on the same steps."""
+    dataset = experiment.dataset
+    may_have_gaps = labels is MODEL and any(map(dataset.keeps_labels_of, dataset.imported_shards))
+    return may_have_gaps or _reads(labels, experiment, policy)
+
+
+def _reads_from_scratch(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    return experiment.online.start == SCRATCH and _reads(labels, experiment, policy)
+
+
+def _draws_a_bank(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    is_shuffled = ARMS[player_of(policy)].second_input is SecondInput.SHUFFLED
+    return is_shuffled and _reads_from_scratch(labels, experiment, policy)
+
+
+def _is_wanted(labels: LabelSource, experiment: Experiment) -> bool:
+    """The model's own are made for the probes and for export, even where no arm reads them."""
+    return _has_labels(experiment) and labels in (MODEL, *map(labels_of, arms_on_stored_labels(experiment)))
 
 
 def _shards(experiment: Experiment) -> list[str]:
@@ -47,8 +78,35 @@ def _shards_labelled_here(experiment: Experiment) -> list[str]:
     return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
 
 
+def _control_states(labels: LabelSource) -> AssetKind:
+    return AssetKind(
+        name=labels.states,
+        description=f"{labels.description} for each prompt, as a control.",
+        op="ops.labels.hidden_states",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=partial(recipes.control_states, labels),
+        partitions=_shards,
+        inputs=(Edge("prompts", same_partition=True),),
+        is_used=partial(_is_wanted, labels),
+    )
+
+
+def _stats(labels: LabelSource) -> AssetKind:
+    return AssetKind(
+        name=labels.stats,
+        description=f"The mean and spread of each dimension of `{labels.states}`, over all shards.",
+        op="ops.labels.hidden_stats",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=partial(recipes.stats, labels),
+        inputs=(Edge(labels.states),),
+        is_used=partial(_is_wanted, labels),
+    )
+
+
 _CHECKPOINT = (
-    Edge("awr_policy", same_partition=True, only_for=_for(*get_args(Arm))),
+    Edge("awr_policy", same_partition=True, only_for=_for(*ARMS)),
     Edge(
         "online_policy",
         same_partition=True,
@@ -133,7 +191,7 @@ _KINDS = (
     ),
     AssetKind(
         name="hidden_states",
-        description="The model's hidden state for each prompt.",
+        description=f"{MODEL.description} for each prompt.",
         op="ops.labels.hidden_states",
         code_version=1,
         recipe_type=LabelsRecipe,
@@ -145,26 +203,18 @@ _KINDS = (
         ),
         is_used=_has_labels,
     ),
-    AssetKind(
-        name="hidden_stats",
-        description="The mean and spread of each hidden dimension, over all shards.",
-        op="ops.labels.hidden_stats",
-        code_version=1,
-        recipe_type=LabelsRecipe,
-        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_using()),
-        inputs=(Edge("hidden_states"),),
-        is_used=_has_labels,
-    ),
+    _stats(MODEL),
     AssetKind(
         name="probes",
         description="How well a linear model reads the game from the labels, on episodes that it was not fitted to.",
         op="ops.probes.probes",
-        code_version=1,
+        code_version=2,
         recipe_type=ProbesRecipe,
         recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
         inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
         is_used=lambda experiment: _has_labels(experiment) and experiment.probes.enabled,
     ),
+    *(kind(labels) for labels in LABEL_SOURCES if labels is not MODEL for kind in (_control_states, _stats)),
     AssetKind(
         name="awr_policy",
         description="A policy learned offline, for one arm and one training seed.",
@@ -176,8 +226,8 @@ _KINDS = (
         inputs=(
             Edge("trajectories"),
             Edge("returns"),
-            Edge("hidden_states", only_for=_for(*ARMS_WITH_LABELS)),
-            Edge("hidden_stats", only_for=_for(*ARMS_WITH_LABELS)),
+            *(Edge(labels.states, only_for=partial(_reads_or_skips, labels)) for labels in LABEL_SOURCES),
+            *(Edge(labels.stats, only_for=partial(_reads, labels)) for labels in LABEL_SOURCES),
         ),
     ),
     AssetKind(
@@ -190,8 +240,8 @@ _KINDS = (
         partitions=online_policies,
         inputs=(
             Edge("awr_policy", same_partition=True, only_for=lambda experiment, _: experiment.online.start == AWR),
-            Edge("hidden_states", only_for=_from_scratch("shuffled")),
-            Edge("hidden_stats", only_for=_from_scratch(*ARMS_WITH_LABELS)),
+            *(Edge(labels.states, only_for=partial(_draws_a_bank, labels)) for labels in LABEL_SOURCES),
+            *(Edge(labels.stats, only_for=partial(_reads_from_scratch, labels)) for labels in LABEL_SOURCES),
         ),
         is_used=lambda experiment: bool(experiment.online.arms),
     ),
@@ -234,7 +284,7 @@ _KINDS = (
         name="report",
         description="The verdict, with intervals, learning curves, achievements and lineage, on one page.",
         op="ops.report.report",
-        code_version=1,
+        code_version=2,
         recipe_type=ReportRecipe,
         recipe=lambda pinned, _: ReportRecipe(),
         is_report=True,
@@ -245,7 +295,7 @@ _KINDS = (
             Edge("online_policy"),
             Edge("evaluation_curve"),
             Edge("video"),
-            Edge("probes", only_for=lambda experiment, _: any(arm in ARMS_WITH_LABELS for arm in experiment.awr.arms)),
+            Edge("probes", only_for=lambda experiment, _: MODEL in map(labels_of, experiment.awr.arms)),
         ),
     ),
 )

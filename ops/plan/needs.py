@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from ops.arms import LABEL_SOURCES, UNTRAINED, live_labels_of
 from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES
 from ops.plan.planner import Plan, Slot, Step
 from ops.plan.status import Survey
@@ -18,10 +19,13 @@ TYPICAL_EPISODE = 170
 
 @dataclass(frozen=True)
 class Needs:
+    """Labels are counted where they take a pass of the model, trained or not."""
+
     labels: int  # exact where the prompts exist; repeats are not taken off
     evaluation_labels_at_most: int  # if every episode ran to the cap
     disk_bytes: int  # in the store, with MLflow's copies of checkpoints, and without the label cache
     online_labels: int = 0
+    untrained_labels: int = 0  # the part of `labels` that is for that control
 
 
 def estimate_needs(survey: Survey, counted: Collection[str] = ()) -> Needs:
@@ -32,20 +36,27 @@ def estimate_needs(survey: Survey, counted: Collection[str] = ()) -> Needs:
     live = sum(
         step.settings.get("points", 1)
         for step in steps
-        if step.asset.startswith("evaluation") and step.settings["labeller"] is not None
+        if step.asset.startswith("evaluation") and _runs_model(step.settings["player"])
     )
     longest = min(experiment.evaluation.max_steps, experiment.env.time_limit or experiment.evaluation.max_steps)
+    computed = [step for step in steps if not step.settings.get("kept")]
+    stored = {
+        labels: sum(_labels(plan, survey, step.slot.partition) for step in computed if step.asset == labels.states)
+        for labels in LABEL_SOURCES
+        if labels.runs_model
+    }
     return Needs(
-        labels=sum(
-            _labels(plan, survey, step.slot.partition)
-            for step in steps
-            if step.asset == "hidden_states" and not step.settings.get("kept")
-        ),
+        labels=sum(stored.values()),
+        untrained_labels=stored[UNTRAINED],
         evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),
         disk_bytes=sum(BYTES_OF_SMALL_FILES + _bytes(plan, survey, step) for step in steps),
-        online_labels=sum(step.asset == "online_policy" and step.settings["arm"] == "real" for step in steps)
+        online_labels=sum(step.asset == "online_policy" and _runs_model(step.settings["arm"]) for step in steps)
         * (experiment.online.total_steps // experiment.labeller.every),
     )
+
+
+def _runs_model(player: str) -> bool:
+    return (labels := live_labels_of(player)) is not None and labels.runs_model
 
 
 def _steps(plan: Plan, shard: str | None) -> int:
@@ -91,10 +102,11 @@ def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
             )
         case "generations":
             return _labels(plan, survey, step.slot.partition) * generation
-        case "hidden_states":
+        case asset if any(asset == labels.states for labels in LABEL_SOURCES):
             spec = step.settings["labeller"]
             return _labels(plan, survey, step.slot.partition) * (
-                4 * spec["width"] * max(len(spec.get("layers", ())), 1) + generation
+                4 * spec["width"] * max(len(spec.get("layers", ())), 1)
+                + BYTES_PER_TOKEN * spec.get("generate_tokens", 0)
             )
         case "awr_policy":
             awr, width = step.settings["awr"], step.settings["label_width"] or 0

@@ -1,9 +1,9 @@
 """Which policies an experiment trains, evaluates and films. A partition is `player/seed`."""
 
+from ops.arms import ONLINE, labels_of
 from ops.dataset.settings import GAME
 from ops.envs.settings import GAMES
-from ops.offline.settings import ARMS_WITH_LABELS
-from ops.online.settings import ONLINE, arm_of
+from ops.online.settings import SCRATCH
 from ops.plan.experiment import Experiment
 from ops.player.settings import PLAYER
 from ops.preferences.settings import PREFERENCES
@@ -19,6 +19,11 @@ def player_of(partition: Partition) -> str:
 
 def seed_of(partition: Partition) -> int:
     return int(str(partition).partition("/")[2])
+
+
+def arms_on_stored_labels(experiment: Experiment) -> tuple[str, ...]:
+    """A fine-tuned arm is not among them: it has what it needs from the policy that it starts from."""
+    return (*experiment.awr.arms, *experiment.online.arms * (experiment.online.start == SCRATCH))
 
 
 def offline_policies(experiment: Experiment) -> list[str]:
@@ -54,5 +59,5 @@ def filmed(experiment: Experiment) -> list[str]:
     """One or none. `auto` takes a policy that needs no model, and only Craftax is sure to have frames."""
     if (chosen := experiment.evaluation.video) != "auto":
         return [] if chosen == "none" else [chosen]
-    by_cost = sorted(learners(experiment), key=lambda key: (key != "ppo/0", arm_of(player_of(key)) in ARMS_WITH_LABELS))
+    by_cost = sorted(learners(experiment), key=lambda key: (key != "ppo/0", labels_of(player_of(key)) is not None))
     return by_cost[:1] if experiment.env.name in GAMES else []

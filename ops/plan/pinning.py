@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ops.arms import LabelSource, live_labels_of
 from ops.chat.settings import SECTIONS, ChatSettings, Role
 from ops.chat.wording import worded_for
 from ops.clip.settings import EncoderSettings
@@ -16,6 +17,7 @@ from ops.player.examples import read_examples
 from ops.player.settings import PlayerSpec
 from ops.policies.card import PolicyCard
 from ops.preferences.settings import JudgeSettings
+from ops.randomness import key_for
 from ops.skills.library import read_library, read_templates
 from ops.skills.settings import Authoring, WriterSettings
 from ops.text.settings import PromptSettings
@@ -79,6 +81,18 @@ class Pinned:
             pinned |= self._model(labeller)
         return LabellerSpec.part_of(labeller, **pinned)
 
+    def labeller_of(self, labels: LabelSource, trained: LabellerSpec | None = None) -> LabellerSpec:
+        """The experiment's labeller, or a control's. A checkpoint that is `trained` keeps its own random weights."""
+        seed = trained.random_weights if trained else None
+        own_seed = int(key_for("untrained weights", self.experiment.seed)[0])
+        return labels.labeller(self.labeller, own_seed if seed is None else seed)
+
+    @cached_property
+    def start_labeller(self) -> LabellerSpec | None:
+        """That of the checkpoint in `online.start`, if it names one."""
+        online = self.experiment.online
+        return PolicyCard.read(open_start(online.start)).labeller if online.starts_from_folder else None
+
     @cached_property
     def player(self) -> PlayerSpec:
         player = self.experiment.player
@@ -117,8 +131,8 @@ class Pinned:
         card = PolicyCard.read(checkpoint := open_start(online.start))
         if (
             card.labeller
-            and card.reads_live_labels
-            and (changes := card.labeller.differences(self.labeller.for_using()))
+            and (labels := live_labels_of(card.player))
+            and (changes := card.labeller.differences(self.labeller_of(labels, card.labeller).for_using()))
         ):
             raise BadInput(
                 f"online.start was trained with another labeller: {'; '.join(changes.values())}. Use the same one.",

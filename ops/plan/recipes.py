@@ -1,12 +1,13 @@
 """Picking out of an experiment the settings that shape one partition of an asset."""
 
+from ops.arms import ARMS, ONLINE, LabelSource, SecondInput, live_labels_of
 from ops.dataset.settings import AdoptedRecipe, ShardSettings, TrajectoriesRecipe
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
 from ops.imports.settings import RecordedRecipe
-from ops.labels.settings import LabelsRecipe
-from ops.offline.settings import ARMS_WITH_HIDDEN_INPUT, AwrRecipe, ShuffledSettings, TrainingSettings
-from ops.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining, arm_of
+from ops.labels.settings import LabellerSpec, LabelsRecipe
+from ops.offline.settings import AwrRecipe, ShuffledSettings, TrainingSettings
+from ops.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining
 from ops.plan.partitions import Partition, player_of, seed_of
 from ops.plan.pinning import Pinned
 from ops.player.settings import PLAYER, PlayerSpec
@@ -51,16 +52,26 @@ def hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
     return LabelsRecipe(labeller=labeller, kept=kept)
 
 
+def control_states(labels: LabelSource, pinned: Pinned, _: Partition) -> LabelsRecipe:
+    return LabelsRecipe(labeller=pinned.labeller_of(labels).for_saving())
+
+
+def stats(labels: LabelSource, pinned: Pinned, _: Partition) -> LabelsRecipe:
+    return LabelsRecipe(labeller=pinned.labeller_of(labels).for_using())
+
+
 def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
-    arm = player_of(partition)
-    own = (ShuffledSettings if arm == "shuffled" else TrainingSettings).part_of(pinned.experiment.awr)
+    arm = ARMS[player_of(partition)]
+    has_input = arm.second_input is not SecondInput.NONE
+    settings = ShuffledSettings if arm.second_input is SecondInput.SHUFFLED else TrainingSettings
+    own = settings.part_of(pinned.experiment.awr)
     return AwrRecipe.model_validate(
         {
             "env": pinned.env,
-            "awr": own if arm in ARMS_WITH_HIDDEN_INPUT else own.without("fusion"),
-            "arm": arm,
+            "awr": own if has_input else own.without("fusion"),
+            "arm": arm.name,
             "training_seed": seed_of(partition),
-            "label_width": pinned.labeller.width if arm in ARMS_WITH_HIDDEN_INPUT else None,
+            "label_width": pinned.labeller.width if has_input else None,
             "snapshots": pinned.experiment.evaluation.curve,
         }
     )
@@ -75,7 +86,7 @@ def online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
         offline,
         online=OnlineTraining.part_of(pinned.experiment.online, start=pinned.online_start),
         network=network,
-        labeller=pinned.labeller.for_using() if offline.arm == "real" else None,
+        labeller=_live_labeller(pinned, ONLINE + offline.arm),
     )
 
 
@@ -87,6 +98,12 @@ def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
         evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
         player=player,
         training_seed=seed_of(partition),
-        labeller=pinned.labeller.for_using() if arm_of(player) == "real" else None,
+        labeller=_live_labeller(pinned, player),
         llm=PlayerSpec.part_of(pinned.player, **{"temperature": 0} if is_greedy else {}) if player == PLAYER else None,
     )
+
+
+def _live_labeller(pinned: Pinned, player: str) -> LabellerSpec | None:
+    if (labels := live_labels_of(player)) is None:
+        return None
+    return pinned.labeller_of(labels, pinned.start_labeller if player.startswith(ONLINE) else None).for_using()

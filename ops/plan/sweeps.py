@@ -25,15 +25,18 @@ def value_at(experiment: Experiment, key: str) -> Any:
 
 
 def _variant(experiment: Experiment, values: dict[str, Any]) -> Experiment:
-    settings: dict[str, Any] = experiment.model_dump() | {"name": _name(experiment.name, values), "sweep": {}}
+    stated = experiment.with_auto_arms() if "labeller.backend" in values else experiment
+    settings: dict[str, Any] = stated.model_dump() | {"name": name_of(experiment.name, values), "sweep": {}}
     for key, value in values.items():
         *sections, word = key.split(".")
         reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)[word] = value
     return Experiment.model_validate(settings)
 
 
-def _name(family: str, values: dict[str, Any]) -> str:
+def name_of(family: str, values: dict[str, Any]) -> str:
     """As in `study--beta-5_seed-1`. A hash tells apart those that had to be shortened."""
+    if not values:
+        return family
     words = {key: shown(value) for key, value in values.items()}
     parts = [f"{key.rpartition('.')[2]}-{PurePath(word).name}" for key, word in words.items()]
     name = f"{family}{VARIANT_MARK}" + "_".join(

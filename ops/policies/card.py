@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, Self
 
+from ops.arms import ARMS, ONLINE, SecondInput, arm_of
 from ops.envs.settings import EnvSettings
 from ops.imports.settings import Layout
 from ops.labels.settings import LabellerSpec
 from ops.offline.settings import Fusion
-from ops.online.settings import ONLINE, arm_of
 from ops.settings import Settings
 from resources.errors import BadInput
 from resources.files import write_json
@@ -69,12 +69,18 @@ class PolicyCard(Settings):
         return self.network is not None or self.player == "ppo" or self.player.startswith(ONLINE)
 
     @property
+    def second_input(self) -> SecondInput:
+        if self.layout:
+            return SecondInput.LABELS if self.label_width else SecondInput.NONE
+        return ARMS[self.arm].second_input if self.label_width else SecondInput.NONE
+
+    @property
     def reads_labels(self) -> bool:
-        return self.labeller is not None or bool(self.layout and self.label_width)
+        return self.second_input in (SecondInput.LABELS, SecondInput.SHUFFLED)
 
     @property
     def reads_live_labels(self) -> bool:
-        return self.reads_labels and self.arm != "shuffled"
+        return self.second_input is SecondInput.LABELS
 
     def write(self, folder: Path) -> None:
         # Newer keys are left out at their defaults, so that the same weights keep the same digest.

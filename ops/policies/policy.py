@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ops.arms import SecondInput
 from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
 from ops.pools.pool import Actions
 from ops.randomness import sample_actions
@@ -30,9 +31,9 @@ class Policy:
     def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
         """(..., observation_size), or frames as (..., H, W, 3), from 0 to 1 or as bytes -> (..., actions).
 
-        `hidden_states` are raw, as the labeller gave them. `real`, `shuffled` and some imported layouts need
-        them, and the other policies ignore them. A policy with memory reads the first axis as time, from an
-        episode's start; to play step by step, use `start`.
+        `hidden_states` are raw, as the labeller gave them. An arm that was trained on labels needs its
+        own kind, as do some imported layouts, and the other policies ignore them. A policy with memory reads the
+        first axis as time, from an episode's start; to play step by step, use `start`.
         """
         return self._read("logits", observations, hidden_states)
 
@@ -91,7 +92,7 @@ class Policy:
         labels = None
         if card.label_width and card.reads_labels:
             if hidden_states is None:
-                model = card.labeller.model if card.labeller else "the model that it was trained with"
+                model = card.labeller.name if card.labeller else "the model that it was trained with"
                 raise BadInput(
                     f"The {card.player} policy reads hidden states. Pass hidden_states, from {model}.",
                     field="hidden_states",
@@ -102,7 +103,7 @@ class Policy:
                     f"There are {leading} observations but {labels_leading} hidden states. Pass one for each.",
                     field="hidden_states",
                 )
-        elif card.label_width:
+        elif card.label_width and card.second_input is SecondInput.ZEROS:
             labels = np.zeros((len(rows), card.label_width), np.float32)
         return rows, labels, leading
 

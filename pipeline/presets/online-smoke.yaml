@@ -1,9 +1,9 @@
-# The four arms trained by PPO with the model in the loop, tiny. It shows that things run; its numbers mean nothing.
+# The default arms trained by PPO with the model in the loop, tiny. It shows that things run; its numbers mean nothing.
 extends: smoke
 awr:
   arms: [baseline]
 online:
-  arms: [baseline, real, zero, shuffled]
+  arms: auto
   total_steps: 1024
   num_envs: 4
   rollout_steps: 64

@@ -1,7 +1,7 @@
-# The four arms trained by PPO with Qwen3-4B in the loop, for GPUs. The dataset gives the labels' statistics.
+# The default arms trained by PPO with Qwen3-4B in the loop, for GPUs. The dataset gives the labels' statistics.
 extends: qwen3-4b
 online:
-  arms: [baseline, real, zero, shuffled]
+  arms: auto
   total_steps: 1e8
   num_envs: 1024
   resets: optimistic

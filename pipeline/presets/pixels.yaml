@@ -3,4 +3,4 @@ extends: qwen3-vl-4b
 env:
   name: Craftax-Pixels-v1
 awr:
-  arms: [baseline, real, zero, shuffled, bc]
+  arms: [auto, bc]

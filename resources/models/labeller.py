@@ -92,6 +92,7 @@ class LabellerConfig:
     gpu_memory_share: float = 0.8
     connection: Connection = Connection()
     role: str = "player"  # of a chat model; it names the endpoint's setting and key
+    random_weights: int | None = None  # a seed, for the architecture without its training
 
     def pooled_span(self, prompt_tokens: int, generated_tokens: int) -> slice:
         """Which positions of the prompt followed by its generation make the label."""

@@ -103,6 +103,8 @@ def _load(config: LabellerConfig, has_vision: bool) -> Any:
     elif config.generate_tokens:
         loader = transformers.AutoModelForCausalLM
     try:
+        if config.random_weights is not None:
+            return _untrained(loader, config, config.random_weights)
         model, loading = loader.from_pretrained(
             config.model, dtype=config.dtype, use_safetensors=True, output_loading_info=True, **source_of(config)
         )
@@ -111,3 +113,11 @@ def _load(config: LabellerConfig, has_vision: bool) -> Any:
     if missing := sorted(loading["missing_keys"]):
         raise refuse_model(config, f"has no weights for {missing[0]}, which would be left random. Choose another model")
     return model.eval()
+
+
+def _untrained(loader: Any, config: LabellerConfig, seed: int) -> Any:
+    """As its own training would have started. Drawn on the CPU, so that every device gets the same weights."""
+    architecture = transformers.AutoConfig.from_pretrained(config.model, **source_of(config))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return loader.from_config(architecture, dtype=config.dtype, trust_remote_code=config.trust_remote_code).eval()

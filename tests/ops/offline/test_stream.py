@@ -6,7 +6,7 @@ import pytest
 
 from ops.labels.stored_labels import StoredLabels
 from ops.offline.buffer import Buffer
-from ops.offline.hidden_inputs import RealInput, ShuffledInput
+from ops.offline.hidden_inputs import ShuffledInput, StoredInput
 from ops.offline.split import hold_out
 from ops.offline.stream import EpisodeStream
 from pipeline import CraftlineError
@@ -42,7 +42,7 @@ def dataset(tmp_path_factory):
         shards.append(Trajectories(seal(folders[0])))
         returns.append(seal(folders[1]))
         labels.append(StoredLabels(seal(folders[2])))
-    return shards, returns, RealInput(list(LENGTHS), labels, EVERY)
+    return shards, returns, StoredInput(list(LENGTHS), labels, EVERY)
 
 
 def one_epoch(stream):
