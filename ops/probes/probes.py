@@ -1,4 +1,4 @@
-"""The `probes` asset: the same linear probes from the labels, from the observations, and from shuffled labels."""
+"""The `probes` asset: what a linear model reads from the labels, and how much of that the observations lack."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +11,16 @@ from ops.job import Job
 from ops.labels.files import suffix_in
 from ops.labels.schedule import labelled_steps
 from ops.labels.stored_labels import StoredLabels
-from ops.probes.ridge import Probe, Target, from_other_episodes, split_by_episode
+from ops.probes.ridge import (
+    Errors,
+    Probe,
+    Score,
+    Target,
+    from_other_episodes,
+    share_removed,
+    side_by_side,
+    split_by_episode,
+)
 from ops.probes.settings import PROBES, SAMPLE, ProbesRecipe
 from ops.probes.targets import scene_targets
 from ops.randomness import generator_for
@@ -64,19 +73,29 @@ def run_probes(
 ) -> dict[str, dict[str, Any] | None]:
     """A target that doesn't vary in the test episodes has None."""
     split = split_by_episode(episodes)
-    scores: dict[str, dict[str, Any]] = {}
-    features = {"hidden": labels, "observation": observations, "shuffled": labels[from_other_episodes(episodes)]}
-    for kind, values in features.items():
+
+    def errors_from(features: np.ndarray, *, standardise: bool) -> dict[str, Errors]:
+        probe = Probe(features, split, standardise=standardise)
+        return {name: errors for name, target in targets.items() if (errors := probe.errors(target))}
+
+    alone = {
+        "hidden": errors_from(labels, standardise=True),
         # Observations are already scaled, and standardising would blow up their rare bits.
-        probe = Probe(values, split, standardise=kind != "observation")
-        for name, target in targets.items():
-            scores.setdefault(name, {})[kind] = probe.score(target)
-    return {name: row | {"has_signal": _has_signal(row)} if row["hidden"] else None for name, row in scores.items()}
+        "observation": errors_from(observations, standardise=False),
+        "shuffled": errors_from(labels[from_other_episodes(episodes)], standardise=True),
+    }
+    scores: dict[str, dict[str, Any] | None] = dict.fromkeys(targets)
+    for name, both in errors_from(side_by_side(observations, labels, split), standardise=False).items():
+        row = {kind: share_removed(errors[name]) for kind, errors in alone.items()}
+        row |= {"both": share_removed(both), "added": share_removed(both, beyond=alone["observation"][name])}
+        scores[name] = row | {"has_signal": _has_signal(row)}
+    return scores
 
 
-def _has_signal(row: dict[str, Any]) -> bool | None:
-    interval = row["hidden"]["interval"]
-    return interval[0] > max(row["shuffled"]["score"], 0) if interval else None
+def _has_signal(row: dict[str, Score]) -> bool | None:
+    """The labels tell something, and it is something that the observation doesn't."""
+    own, added = row["hidden"]["interval"], row["added"]["interval"]
+    return own[0] > max(row["shuffled"]["score"], 0) and added[0] > 0 if own and added else None
 
 
 def _sample(job: Job[ProbesRecipe]) -> Sample:

@@ -5,12 +5,11 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from ops.evaluation.statistics import Interval
+from ops.evaluation.statistics import Interval, t_interval
 from ops.labels.moments import Moments
 from ops.randomness import generator_for
 
 PENALTIES = np.logspace(-5, 3, 9)  # as multiples of the mean eigenvalue
-RESAMPLES = 1000
 MIN_TEST_EPISODES = 5  # fewer give no interval
 
 
@@ -22,6 +21,13 @@ class Target(NamedTuple):
 class Score(TypedDict):
     score: float
     interval: Interval | None
+
+
+class Errors(NamedTuple):
+    """Each has a sum for each test episode."""
+
+    probe: np.ndarray
+    constant: np.ndarray  # of the best constant guess
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,10 @@ class Probe:
         self._components = scaled @ axes
 
     def score(self, target: Target) -> Score | None:
-        """The share of the error of a constant guess that is removed on the test episodes. None if it has none."""
+        return share_removed(errors) if (errors := self.errors(target)) else None
+
+    def errors(self, target: Target) -> Errors | None:
+        """None if the target doesn't vary in the test episodes."""
         split = self._split
         mean = target.values[split.fit].mean(axis=0)
         products = self._components[split.fit].T @ (target.values[split.fit] - mean)
@@ -74,19 +83,26 @@ class Probe:
         if not np.ptp(target.values[split.test], axis=0).any():
             return None
         _, episodes = np.unique(split.episodes[split.test], return_inverse=True)
-        return _skill(*(np.bincount(episodes, errors(split.test, penalty)) for penalty in (best, np.inf)))
+        return Errors(*(np.bincount(episodes, errors(split.test, penalty)) for penalty in (best, np.inf)))
 
 
-def _skill(errors: np.ndarray, constant_errors: np.ndarray) -> Score:
-    """Each has a sum for each episode. Steps of one episode are alike, so the bootstrap draws whole ones."""
-    score = float(1 - errors.sum() / constant_errors.sum())
-    if len(errors) < MIN_TEST_EPISODES:
-        return Score(score=score, interval=None)
-    draws = generator_for("probe bootstrap").integers(len(errors), size=(RESAMPLES, len(errors)))
-    drawn = errors[draws].sum(axis=1)
-    constant = constant_errors[draws].sum(axis=1)
-    low, high = np.quantile(1 - drawn[constant > 0] / constant[constant > 0], [0.025, 0.975])
-    return Score(score=score, interval=(float(low), float(high)))
+def share_removed(errors: Errors, beyond: Errors | None = None) -> Score:
+    """The share of a constant guess's error that a probe removes, or removes `beyond` another probe.
+
+    Steps of one episode are alike, so the interval is over episodes, by the delta method for a ratio.
+    """
+    removed = (beyond.probe if beyond else errors.constant) - errors.probe
+    share = float(removed.sum() / errors.constant.sum())
+    if len(removed) < MIN_TEST_EPISODES:
+        return Score(score=share, interval=None)
+    return Score(score=share, interval=t_interval(share + (removed - share * errors.constant) / errors.constant.mean()))
+
+
+def side_by_side(observations: np.ndarray, labels: np.ndarray, split: Split) -> np.ndarray:
+    """The labels are standardised, and scaled to the observations' whole variance, so that neither swamps the other."""
+    seen, moments = Moments.of(observations[split.fit]), Moments.of(labels[split.fit])
+    weight = np.sqrt((seen.variance.sum() or 1) / max((~moments.is_constant).sum(), 1))
+    return np.hstack([observations, (labels - moments.mean) / moments.safe_std * weight], dtype=np.float32)
 
 
 def from_other_episodes(episodes: np.ndarray) -> np.ndarray:
