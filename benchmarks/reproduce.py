@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.agents import million, pixels, presets
 from benchmarks.clip import frames, robustness
-from benchmarks.coverage import simulate
+from benchmarks.coverage import REGIMES, simulate
 from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
 from benchmarks.parity import parity
@@ -22,7 +22,7 @@ from benchmarks.skills import experts, skills, writer
 from benchmarks.speed.race import apart
 from benchmarks.status import status
 from pipeline.cli.output import table
-from pipeline.cli.tables import results_table
+from pipeline.cli.tables import pooled_table, results_table
 
 
 def study(experiment: object, folder: Path) -> Measured:
@@ -55,13 +55,27 @@ def vlm(folder: Path) -> None:
     study("demo-vlm", folder)
 
 
+def forage(folder: Path) -> None:
+    study("forage", folder)
+    for settings in (["labeller.random_weights=0"], ["sweep={seed: [0, 1, 2, 3, 4]}"]):
+        run = measure("run", "forage", "--home", folder / "home", *(f"--set={setting}" for setting in settings))
+        for name, summary in run.document["pooled"].items():
+            print(pooled_table(name, summary))
+        if report := run.document["report"]:
+            print(results_table(json.loads(Path(report, "summary.json").read_text())))
+
+
 def coverage(_: Path) -> None:
-    rows = [(str(seeds), *(f"{share:.1%}" for share in simulate(seeds, 0, 4000))) for seeds in (3, 10)]
-    print(table(("seeds", "arm covered", "difference covered", "called different", "called a gain"), rows))
+    rows = [
+        (name, str(seeds), *(f"{share:.1%}" for share in simulate(seeds, 10_000, spreads, pilots=500)))
+        for name, spreads in REGIMES.items()
+        for seeds in (3, 5, 10)
+    ]
+    print(table(("noise", "seeds", "arm covered", "difference covered", "false gains", "power"), rows))
 
 
 _PARTS = (
-    *(demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
+    *(demo, forage, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
     *(skills, writer, experts, robustness, frames, pendulum, judge, sac),
 )
 PARTS = {part.__name__: part for part in _PARTS}

@@ -18,6 +18,7 @@ from ops.plan.status import AssetState, Survey
 from ops.plan.sweeps import value_at, variants_of
 from ops.report.settings import SUMMARY
 from pipeline.experiments import PRESET_MODEL_SIZES
+from pipeline.pooling import pooled_verdicts, seed_groups
 from resources.errors import CraftlineError
 from resources.home import Home
 from resources.models.revisions import ModelResolver, NotOnHub
@@ -31,6 +32,7 @@ class Result:
     assets: tuple[AssetState, ...]
     report: Path | None  # the report's folder, if it is up to date
     variants: Mapping[str, "Result"] = field(default_factory=dict)  # of a sweep, by name
+    pooled: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a sweep's verdicts over `seed`, by name
 
     @classmethod
     def of(cls, states: Iterable[AssetState]) -> Self:
@@ -46,7 +48,7 @@ class Result:
         distinct: dict[tuple[str, str | None], AssetState] = {}
         for state in (state for result in variants.values() for state in result.assets):
             distinct.setdefault((state.name, state.fingerprint), state)
-        return cls(tuple(distinct.values()), None, variants)
+        return cls(tuple(distinct.values()), None, variants, _pooled(experiment, variants))
 
     @property
     def summary(self) -> dict[str, Any] | None:
@@ -62,6 +64,18 @@ class Result:
             if (state.asset, state.partition) == wanted and state.path:
                 return state.path
         raise KeyError(f"There is no artifact for {wanted}.")
+
+
+def _pooled(experiment: Experiment, variants: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
+    names = [variant.name for group in seed_groups(experiment).values() for variant in group]
+    if not (finished := [name for name in names if variants[name].report]):
+        return {}
+    from ops.evaluation.results import by_player  # with Polars and SciPy, which `status` can usually do without
+
+    def evaluations(result: Result) -> list[Artifact]:
+        return [Artifact.open(state.path) for state in result.assets if state.asset == "evaluation" and state.path]
+
+    return pooled_verdicts(experiment, {name: by_player(evaluations(variants[name])) for name in finished})
 
 
 class RunFailed(CraftlineError):

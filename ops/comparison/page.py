@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from ops.arms import ARMS, CONTROLS
 from ops.report import plots
 from ops.report.pages import render_page
+from ops.report.wording import power_sentence
 from ops.settings import shown
 
 
@@ -21,6 +23,10 @@ def comparison_page(comparison: dict[str, Any]) -> str:
         "comparison/page.html.jinja",
         names=list(dict.fromkeys(row["name"] for row in comparison["results"])),
         settings=comparison["settings"],
+        comparison=comparison,
+        arms=ARMS,
+        controls=[name for name in CONTROLS if any(name in row["controls"] for row in comparison["verdicts"])],
+        power_sentence=power_sentence,
         results=results,
         differences=differences,
         figures=figures,

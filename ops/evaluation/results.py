@@ -1,6 +1,6 @@
 """What an `evaluation` artifact holds, and the measures that follow from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -81,6 +81,11 @@ class Results:
             "replies": int(self.episodes["length"].sum()),
             "illegal_replies": int(self.episodes["illegal_replies"].sum()),
         }
+
+
+def returns_table(seeds: Iterable[Results]) -> np.ndarray:
+    """(seeds, worlds). An evaluation's episodes are in the order of their worlds."""
+    return np.array([results.returns for results in seeds])
 
 
 def by_player(evaluations: Sequence[Artifact]) -> dict[str, dict[int, Results]]:

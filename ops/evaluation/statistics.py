@@ -130,7 +130,3 @@ def over_seeds(values: Sequence[float | None]) -> dict[str, Any] | None:
         return None
     known = np.array(values, float)
     return {"mean": float(known.mean()), "interval": t_interval(known), "seed_means": known.tolist()}
-
-
-def interval_over_seeds(values: np.ndarray) -> Interval | None:
-    return t_interval(values)

@@ -10,19 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ops.online.settings import ONLINE, arm_of
+from ops.arms import ARMS, ONLINE, arm_of
 from ops.report.pages import data_uri
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
-    "baseline": "#0072b2",
-    "real": "#d55e00",
-    "zero": "#009e73",
-    "shuffled": "#cc79a7",
-    "bc": "#e69f00",
+    **{arm.name: arm.colour for arm in ARMS.values()},
     "ppo": "#333333",
-    "llm": "#56b4e9",
-    "skills": "#56b4e9",
+    "llm": "#999933",
+    "skills": "#999933",
     "random": "#888888",
 }
 PALETTE = tuple(dict.fromkeys(COLOURS.values()))
@@ -63,7 +58,7 @@ def ppo_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
         lines = _draw_arms(axes, curves, column, title)
         axes.set_xlabel("environment steps")
     if len(curves) > 1:
-        figure.legend(lines, curves, loc="outside upper center", ncols=5, frameon=False)
+        figure.legend(lines, curves, loc="outside upper center", ncols=7, frameon=False)
     return figure_uri(figure)
 
 
@@ -86,7 +81,7 @@ def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
     for axes, (column, title) in zip(figure.subplots(2, 3, sharex=True).flat, AWR_PANELS.items(), strict=True):
         lines = _draw_arms(axes, curves, column, title)
     figure.supxlabel("gradient steps", fontsize=10)
-    figure.legend(lines, curves, loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(lines, curves, loc="outside upper center", ncols=7, frameon=False)
     return figure_uri(figure)
 
 

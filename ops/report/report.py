@@ -6,10 +6,11 @@ from typing import Any
 
 import polars as pl
 
+from ops.arms import ARMS, MODEL, labels_of
 from ops.evaluation.results import Results, by_player
 from ops.evaluation.settings import VIDEO
 from ops.job import Job
-from ops.offline.settings import ARMS_WITH_LABELS
+from ops.labels.settings import BUILT_IN_BACKENDS
 from ops.policies.card import CURVES
 from ops.policies.policy import policy_of
 from ops.probes.settings import PROBES
@@ -18,6 +19,8 @@ from ops.report import plots
 from ops.report.pages import data_uri
 from ops.report.settings import ReportRecipe
 from ops.report.summary import mean_curves, summarise
+from ops.report.verdict import family_of
+from ops.report.wording import power_sentence
 from ops.report.writing import write_report
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
@@ -36,12 +39,18 @@ def build(job: Job[ReportRecipe]) -> Summary:
         "report/page.html.jinja",
         summary,
         players=players,
+        arms=ARMS,
+        built_in=BUILT_IN_BACKENDS,
+        family=family_of(players),
+        power=power_sentence(summary),
         earned=sorted((name for name in rates if rates[name]), key=lambda name: -rates[name]),
         never_earned=[name for name in rates if not rates[name]],
         figures=_figures(job, summary),
         video=next((video.manifest.summary for video in job.all("video")), None),
     )
-    return {"verdict": summary["verdict"], **{name: arm["mean"] for name, arm in summary["arms"].items()}}
+    return {key: summary[key] for key in ("verdict", "detectable_effect")} | {
+        name: arm["mean"] for name, arm in summary["arms"].items()
+    }
 
 
 def _probing(job: Job[ReportRecipe]) -> dict[str, Any]:
@@ -50,7 +59,7 @@ def _probing(job: Job[ReportRecipe]) -> dict[str, Any]:
     probes, effects = job.one("probes"), defaultdict(list)
     for checkpoint in job.all("awr_policy"):
         arm = checkpoint.manifest.settings["arm"]
-        if arm in ARMS_WITH_LABELS and (effect := swap_effect(policy_of(checkpoint, "cpu"), probes)):
+        if labels_of(arm) is MODEL and (effect := swap_effect(policy_of(checkpoint, "cpu"), probes)):
             effects[arm].append(effect)
     swaps = {arm: {key: fmean(seed[key] for seed in seeds) for key in seeds[0]} for arm, seeds in effects.items()}
     return {"probes": probes.read_json(PROBES), "swaps": swaps}

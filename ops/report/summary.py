@@ -1,72 +1,75 @@
 """`summary.json`: every number that the report shows."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import polars as pl
 
-from ops.evaluation.results import Results
+from ops.arms import CONTROLS, REAL
+from ops.evaluation.power import power_of
+from ops.evaluation.results import Results, returns_table
 from ops.evaluation.settings import CURVE, REFERENCES
-from ops.evaluation.statistics import interval_over_seeds, t_interval
-from ops.online.settings import ONLINE
-from ops.report.verdict import judge, paired_differences
+from ops.evaluation.statistics import over_seeds_and_worlds, t_interval
+from ops.report.verdict import Tables, against_controls, answer, family_of, judge, paired_differences
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 
-SCOPE = "This result holds for this one dataset, on these evaluation worlds."
+ByPlayer = Mapping[str, Mapping[int, Results]]
+"""And then by training seed."""
+
+SCOPE = (
+    "This covers the luck of training and of the evaluation worlds, on this one dataset. "
+    "A sweep over the setting seed covers other datasets too."
+)
 
 
-def summarise(results: Mapping[str, Mapping[int, Results]]) -> dict[str, Any]:
-    """`results` maps each player and training seed to its episodes."""
-    means = {
-        arm: {seed: float(result.returns.mean()) for seed, result in by_seed.items()}
-        for arm, by_seed in results.items()
-        if arm not in REFERENCES
-    }
+def summarise(results: ByPlayer) -> dict[str, Any]:
+    tables = tables_of(results)
     pooled = {player: Results.pool(list(by_seed.values())) for player, by_seed in results.items()}
     measures = {name: pool.measures() | {"achievements": pool.achievement_rates} for name, pool in pooled.items()}
     arms = {
-        arm: measures[arm]
-        | {
-            "interval": interval_over_seeds(np.array(list(by_seed.values()))),
-            "seeds": list(by_seed),
-            "seed_means": list(by_seed.values()),
-        }
-        for arm, by_seed in means.items()
+        arm: measures[arm] | over_seeds_and_worlds(table) | {"seeds": list(results[arm])}
+        for arm, table in tables.items()
     }
     # A reference is a single policy, so its interval is over worlds.
     references = {
         name: measures[name] | {"interval": t_interval(pooled[name].returns)} for name in REFERENCES if name in pooled
     }
-    differences = paired_differences(means)
-    verdict, offline = judge(differences), {}
-    if any(arm.startswith(ONLINE) for arm in arms):
-        offline = {"offline": {"verdict": verdict.word, "explanation": verdict.explanation}}
-        verdict = judge(differences, ONLINE)
-        verdict = verdict._replace(explanation=f"This is about the online arms. {verdict.explanation}")
-    return {
-        "verdict": verdict.word,
-        "explanation": verdict.explanation,
-        **offline,
-        "scope": SCOPE,
-        "arms": arms,
-        "references": references,
-        "differences": differences,
-    }
+    return conclude(tables, SCOPE) | {"arms": arms, "references": references}
+
+
+def tables_of(results: ByPlayer) -> Tables:
+    return {arm: returns_table(by_seed.values()) for arm, by_seed in results.items() if arm not in REFERENCES}
+
+
+def conclude(tables: Tables, scope: str) -> dict[str, Any]:
+    """The verdict, with its evidence and its power."""
+    differences = paired_differences(tables)
+
+    def of_family(family: str) -> dict[str, Any]:
+        verdict, ran = judge(differences, family), against_controls(differences, family)
+        controls = {
+            name: {"question": control.question, "answer": answer(row := ran.get(name))}
+            | {key: row[key] if row else None for key in ("mean", "interval")}
+            for name, control in CONTROLS.items()
+        }
+        power = power_of(tables.get(family + REAL.name), [tables[family + name] for name in ran])
+        explanation = "This is about agents that learned by playing. " * bool(family) + verdict.explanation
+        return {"verdict": verdict.word, "explanation": explanation, "controls": controls, **power}
+
+    family = family_of(tables)
+    offline = {"offline": of_family("")} if family else {}
+    return of_family(family) | offline | {"scope": scope, "differences": differences}
 
 
 def mean_curves(curves: Sequence[Artifact]) -> dict[str, list[dict[str, Any]]]:
-    """For each player, the mean return at each evaluated step of training, with its interval over seeds."""
-    means: dict[str, dict[int, list[float]]] = {}
+    """For each player, the mean return at each evaluated step of training, with its interval."""
+    returns: dict[str, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
     for curve in curves:
-        by_step = means.setdefault(curve.manifest.settings["player"], {})
-        for step, mean in read_table(curve, CURVE).group_by("step").agg(pl.mean("return")).sort("step").iter_rows():
-            by_step.setdefault(step, []).append(mean)
+        for (step,), episodes in read_table(curve, CURVE).sort("step", "world").group_by("step", maintain_order=True):
+            returns[curve.manifest.settings["player"]][step].append(episodes["return"].to_numpy())
     return {
-        player: [
-            {"step": step, "mean": float(np.mean(seeds)), "interval": interval_over_seeds(np.array(seeds))}
-            for step, seeds in by_step.items()
-        ]
-        for player, by_step in means.items()
+        player: [{"step": step, **over_seeds_and_worlds(np.array(seeds))} for step, seeds in by_step.items()]
+        for player, by_step in returns.items()
     }

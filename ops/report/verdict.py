@@ -1,25 +1,24 @@
-"""Comparing arms. The training seed is the unit of evidence, and differences are paired by it."""
+"""The rule: a gain needs `real` to beat every control that ran, and one of those to be decisive."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, TypedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.evaluation.statistics import Interval, interval_over_seeds
-from ops.online.settings import ONLINE, arm_of
+from ops.arms import ARMS, BASELINE, CONTROLS, ONLINE, REAL, arm_of
+from ops.evaluation.statistics import CONFIDENCE, over_seeds_and_worlds
 
-SeedMeans = Mapping[str, Mapping[int, float]]
-"""arm -> training seed -> mean return"""
+Tables = Mapping[str, np.ndarray]
+"""For each arm, its (seeds, worlds) returns."""
 
+Difference = Mapping[str, Any]
+"""Its `mean`, `interval` and `seed_means`."""
+
+DECISIVE = [name for name, control in CONTROLS.items() if control.is_decisive]
 COMPARISONS = (
-    *(("real", control) for control in ("baseline", "shuffled", "zero")),
-    *((arm, "baseline") for arm in ("shuffled", "zero", "bc")),
+    *((REAL.name, control) for control in CONTROLS),
+    *((arm, BASELINE.name) for arm in ARMS if arm not in (REAL.name, BASELINE.name)),
 )
-
-
-class Difference(TypedDict):
-    mean: float
-    interval: Interval | None
 
 
 class Verdict(NamedTuple):
@@ -27,37 +26,74 @@ class Verdict(NamedTuple):
     explanation: str
 
 
-def paired_differences(means: SeedMeans) -> dict[str, Difference]:
-    differences = {}
+def paired_differences(tables: Tables, confidence: float = CONFIDENCE) -> dict[str, Difference]:
     online = [(ONLINE + arm, ONLINE + control) for arm, control in COMPARISONS]
-    against_offline = [(player, arm_of(player)) for player in means if player.startswith(ONLINE)]
-    for arm, control in (*COMPARISONS, *online, *against_offline):
-        if arm in means and control in means:
-            paired = np.array([mean - means[control][seed] for seed, mean in means[arm].items()])
-            differences[f"{arm} - {control}"] = Difference(
-                mean=float(paired.mean()), interval=interval_over_seeds(paired)
-            )
-    return differences
+    against_offline = [(player, arm_of(player)) for player in tables if player.startswith(ONLINE)]
+    return {
+        f"{arm} - {control}": over_seeds_and_worlds(tables[arm], tables[control], confidence)
+        for arm, control in (*COMPARISONS, *online, *against_offline)
+        if arm in tables and control in tables
+    }
+
+
+def against_controls(differences: Mapping[str, Difference], family: str = "") -> dict[str, Difference]:
+    """`real` minus each control that ran. `family` is what the arms' names start with."""
+    names = {control: f"{family}{REAL.name} - {family}{control}" for control in CONTROLS}
+    return {control: differences[name] for control, name in names.items() if name in differences}
+
+
+def answer(difference: Difference | None) -> str:
+    """To a control's question."""
+    if difference is None:
+        return "not tested"
+    if (interval := difference["interval"]) is None:
+        return "can't tell"
+    return "yes" if interval[0] > 0 else "no" if interval[1] < 0 else "not shown"
 
 
 def judge(differences: Mapping[str, Difference], family: str = "") -> Verdict:
-    """`family` is what the arms' names start with."""
-    needed = [f"{family}real - {family}{control}" for control in ("baseline", "shuffled")]
-    if not set(needed) <= differences.keys():
-        return Verdict("no verdict", "A verdict needs the arms real, baseline and shuffled.")
-    baseline, shuffled = (differences[name]["interval"] for name in needed)
-    if baseline is None or shuffled is None:
-        return Verdict("no verdict", "One training seed can't show how much of a difference is chance.")
-    if baseline[0] > 0 and shuffled[0] > 0:
-        return Verdict("gain", "The model's hidden states beat both the baseline and shuffled hidden states.")
-    if baseline[1] < 0:
-        return Verdict("loss", "With the model's hidden states, the agent did worse than the baseline.")
-    if baseline[0] > 0:
-        return Verdict(
-            "inconclusive",
-            "The real arm beat the baseline but not the shuffled control, so the model may not be the cause.",
-        )
+    answers = {control: answer(row) for control, row in against_controls(differences, family).items()}
+    key = "online.arms" if family else "awr.arms"
+    match answers.get(BASELINE.name):
+        case None:
+            return Verdict(
+                "no verdict", f"It takes an agent with the model and one without: real and baseline in {key}."
+            )
+        case "can't tell":
+            return Verdict(
+                "no verdict",
+                "One training seed, or one episode, can't show how much of a difference is chance. "
+                "Add more to awr.seeds or evaluation.episodes.",
+            )
+        case "no":
+            return Verdict("loss", "The agent did worse with the model than without it.")
+        case "not shown":
+            return Verdict(
+                "no measurable difference",
+                "Luck could explain the difference between the agents with and without the model. "
+                "That doesn't show that they are equal.",
+            )
+    better = "The agent did better with the model than without it"
+    if unbeaten := [control for control, word in answers.items() if word != "yes"]:
+        reasons = [
+            f"It {'lost to' if answers[name] == 'no' else 'did not beat'} an agent given {ARMS[name].description} "
+            f"({name}), so {CONTROLS[name].explanation}."
+            for name in unbeaten
+        ]
+        return Verdict("inconclusive", " ".join([f"{better}, but the model may not be the cause.", *reasons]))
+    if not answers.keys() & DECISIVE:
+        doubt = CONTROLS[DECISIVE[0]].explanation
+        return Verdict("inconclusive", f"{better}, but {doubt}. Add {' or '.join(DECISIVE)} to {key}.")
+    left_open = [
+        f"The comparison with {ARMS[name].description} ({name}) did not run, so {control.explanation}."
+        for name, control in CONTROLS.items()
+        if name not in answers
+    ]
     return Verdict(
-        "no measurable difference",
-        "The interval for real minus baseline includes zero. That doesn't show that the arms are equal.",
+        "gain", " ".join([f"{better}, and better than with every stand-in for the model that ran.", *left_open])
     )
+
+
+def family_of(players: Iterable[str]) -> str:
+    """The verdict is about the online arms, if there are any."""
+    return ONLINE if any(player.startswith(ONLINE) for player in players) else ""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ops.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
 from ops.job import Job
 from ops.plan.graph import GRAPH
 from ops.ppo.settings import STEP_KEYS
@@ -44,13 +45,16 @@ def write_report(job: Job[ReportRecipe], template: str, summary: dict[str, Any],
     (job.output / PAGE).write_text(page, "utf-8")
 
 
-def merged_settings(ancestors: Iterable[Ancestor]) -> dict[str, Any]:
-    """Flat. A later artifact's value wins."""
+def merged_settings(ancestors: Iterable[Ancestor], labels: LabelSource = MODEL) -> dict[str, Any]:
+    """Flat. A later artifact's value wins, but the labeller is always that of `labels`."""
+    others = [asset for source in LABEL_SOURCES if source is not labels for asset in (source.states, source.stats)]
     settings: dict[str, Any] = {}
     for ref, artifact in ancestors:
         own = flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
         if any(key.startswith(("sac.", "rainbow.")) for key in own):  # their other `ppo` keys are unused defaults
             used = [f"ppo.{key}" for key in (*STEP_KEYS, *["gamma"] * (own["arm"] == "rainbow"))]
             own = {key: value for key, value in own.items() if key in used or not key.startswith("ppo.")}
+        if ref.asset in others or labels_of(own.get("arm") or own.get("player") or "") not in (None, labels):
+            own = {key: value for key, value in own.items() if not key.startswith("labeller.")}
         settings |= own
     return settings

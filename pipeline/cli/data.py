@@ -2,13 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
 from ops.imports.settings import Layout
 from pipeline.cli import options
-from pipeline.cli.output import Output, number, span, table
+from pipeline.cli.output import Output, table
+from pipeline.cli.tables import comparison_table
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import user_path, write_atomically
@@ -166,21 +167,12 @@ def compare(
     overrides: tuple[str, ...],
 ) -> None:
     """Compare each with the first. SOURCE is an experiment, a sweep or a checkpoint's folder."""
-    from ops.comparison import comparison
     from ops.comparison.page import comparison_page
-    from pipeline.comparing import find_entries
+    from pipeline.comparing import comparison_of
 
-    found = comparison.compare(find_entries(sources, Home.at(home), overrides, settings_from))
+    found = comparison_of(sources, Home.at(home), overrides, settings_from)
     page = _write_page(comparison_page(found), page, home, "comparison", sources)
-    header = ("name", "player", f"against {found['reference']}", "difference", "95% interval", "P(better)", "over")
-    output.result(
-        found | {"page": page}, f"{table(header, map(_difference_row, found['differences']))}\n\nPage: {page}"
-    )
-
-
-def _difference_row(row: dict[str, Any]) -> tuple[str, ...]:
-    measures = (number(row["mean"], "+.2f"), span(row["interval"]), number(row["probability_of_improvement"]))
-    return (row["name"], row["player"], row["against"], *measures, row["over"])
+    output.result(found | {"page": page}, f"{comparison_table(found)}\n\nPage: {page}")
 
 
 def _write_page(html: str, chosen: Path | None, home: Path | None, kind: str, sources: tuple[str, ...]) -> Path:

@@ -8,7 +8,7 @@ from ops.plan.needs import Needs
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from pipeline.cli.output import Output
-from pipeline.cli.tables import needs_line, probes_table, results_table, states_table, tally
+from pipeline.cli.tables import needs_line, pooled_table, probes_table, results_table, states_table, tally
 from pipeline.running import Result, RunFailed
 from resources.store.artifact import Artifact
 
@@ -29,6 +29,7 @@ def show_run(output: Output, run: Callable[[], Result]) -> int:
     parts = [tally(result.assets)]
     for name, variant in (result.variants or {"": result}).items():
         parts.append(f"{name}\n{_outcome(variant)}".strip() + _report_line(variant))
+    parts += [pooled_table(name, summary) for name, summary in result.pooled.items()]
     if result.variants and any(state.asset == "report" for state in result.assets):  # the main study's
         parts.append("`craftline compare` puts the variants side by side.")
     output.result(asdict(result), "\n\n".join(parts))

@@ -1,12 +1,13 @@
 """The state of an experiment, and its results, as text."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ops.plan.selection import partition_ranges
 from ops.player.settings import PLAYER
 from ops.probes.settings import FEATURES
+from ops.report.wording import power_sentence
 from pipeline.cli.output import number, span, table
 
 if TYPE_CHECKING:
@@ -34,19 +35,21 @@ def tally(states: Sequence["AssetState"]) -> str:
 def needs_line(needs: "Needs") -> str:
     disk = f"{needs.disk_bytes / 1e9:,.1f} GB" if needs.disk_bytes >= 1e9 else f"{needs.disk_bytes / 1e6:,.1f} MB"
     online = f"{needs.online_labels:,} for online training, " if needs.online_labels else ""
+    untrained = f" ({needs.untrained_labels:,} of them from the untrained model)" if needs.untrained_labels else ""
     return (
-        f"Needs about {needs.labels:,} labels for the dataset, {online}at most {needs.evaluation_labels_at_most:,} for "
-        f"evaluation, and about {disk} of disk. Repeated and cached prompts cost nothing."
+        f"Needs about {needs.labels:,} labels for the dataset{untrained}, {online}at most "
+        f"{needs.evaluation_labels_at_most:,} for evaluation, and about {disk} of disk. "
+        "Repeated and cached prompts cost nothing."
     )
 
 
 def probes_table(probes: dict[str, Any]) -> str:
     rows = [
-        (name, *(number(row[kind]["score"]) for kind in FEATURES), span(row["hidden"]["interval"]))
+        (name, *(number(row[kind]["score"]) for kind in (*FEATURES, "added")), span(row["added"]["interval"]))
         for name, row in probes["targets"].items()
         if row
     ]
-    header = ("probe of", "from labels", "from observations", "from shuffled labels", "95% interval, labels")
+    header = ("probe of", "from labels", "from observations", "from shuffled labels", "labels add", "95% interval")
     return f"{table(header, rows)}\nOn held-out episodes, 1 is perfect and 0 is no better than a constant guess."
 
 
@@ -103,12 +106,47 @@ def _arms_table(summary: dict[str, Any]) -> str:
         (name, number(row["mean"]), span(row["interval"]), number(row["iqm"]), number(row["percent_of_best"], ".1f"))
         for name, row in (summary["arms"] | summary["references"]).items()
     ]
-    differences = [(name, number(d["mean"], "+.2f"), span(d["interval"])) for name, d in summary["differences"].items()]
     llm = summary["references"].get(PLAYER)
     parts = [
         table(("player", "mean return", "95% interval", "IQM", "% of best"), players),
         f"{llm['illegal_replies']:,} of {PLAYER}'s {llm['replies']:,} replies named no action." if llm else "",
-        table(("difference", "mean", "95% interval"), differences) if differences else "",
-        f"Verdict: {summary['verdict']}. {summary['explanation']}\n{summary['scope']}",
+        _conclusion(summary, power_sentence(summary)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def pooled_table(name: str, summary: Mapping[str, Any]) -> str:
+    return f"{name}, pooled over seed\n{_conclusion(summary, power_sentence(summary, 'datasets'))}"
+
+
+def _conclusion(summary: Mapping[str, Any], power: str) -> str:
+    rows = [(name, number(d["mean"], "+.2f"), span(d["interval"])) for name, d in summary["differences"].items()]
+    lines = [f"Verdict: {summary['verdict']}. {summary['explanation']}", summary["scope"], power]
+    differences = f"{table(('difference', 'mean', '95% interval'), rows)}\n\n" if rows else ""
+    return differences + "\n".join(filter(None, lines))
+
+
+def comparison_table(found: Mapping[str, Any]) -> str:
+    header = ("name", "player", f"against {found['reference']}", "difference", "interval", "P(better)", "over")
+    differences = [
+        (
+            *(row["name"], row["player"], row["against"], number(row["mean"], "+.2f"), span(row["interval"])),
+            *(number(row["probability_of_improvement"]), row["over"]),
+        )
+        for row in found["differences"]
+    ]
+    controls = list(dict.fromkeys(name for row in found["verdicts"] for name in row["controls"]))
+    verdicts = [
+        (row["name"], row["player"], row["verdict"], *(_spread(row["controls"].get(name)) for name in controls))
+        for row in found["verdicts"]
+    ]
+    parts = [
+        table(("name", "player", "verdict", *(f"minus {name}" for name in controls)), verdicts) if verdicts else "",
+        table(header, differences) if differences else "",
+        "Intervals are widened for the number of comparisons, to keep false alarms to 5% in each table.",
+        *(pooled_table(name, summary) for name, summary in found["pooled"].items()),
+        "\n".join(
+            f"{name} is unfinished: {len(left)} evaluations to go." for name, left in found["unfinished"].items()
+        ),
     ]
     return "\n\n".join(filter(None, parts))
