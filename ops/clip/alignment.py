@@ -42,6 +42,16 @@ def targets_of(sightings: Sequence[Sighting], embedder: Embedder) -> Target:
     return Target(*jax.device_put((embedder.embed(items), groups, ~np.array(held_out))))
 
 
+def permuted(target: Target, generator: np.random.Generator) -> Target:
+    """The same rows of targets, dealt at random among the frames that the loss uses.
+
+    A frame may draw its own by chance. Forbidding that would make a target say which state the frame is not.
+    """
+    used, order = np.flatnonzero(target.is_used), np.arange(len(target.is_used))
+    order[used] = generator.permutation(used)
+    return Target(*jax.device_put([np.asarray(part)[order] for part in target]))
+
+
 @dataclass(frozen=True)
 class AlignmentLoss:
     weight: float

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ops.clip.alignment import AlignmentLoss, Sighting, Target, sight, targets_of
+from ops.clip.alignment import AlignmentLoss, Sighting, Target, permuted, sight, targets_of
 from ops.clip.disturbances import DisturbedPool
 from ops.clip.embedding import EmbeddedPool, Embedder, frozen_encoder_of
 from ops.clip.network import FramePolicy, PhasicPolicy
 from ops.clip.rainbow import RainbowNetwork
 from ops.clip.rainbow_trainer import RainbowTrainer
-from ops.clip.settings import ClipRecipe, weight_of
+from ops.clip.settings import PERMUTED, ClipRecipe, weight_of
 from ops.clip.trainers import FrameTrainer, PpgTrainer
 from ops.clip.views import open_frames
 from ops.job import Job
@@ -20,6 +20,7 @@ from ops.pools.opening import seeds_for
 from ops.pools.worlds import PoolWorlds
 from ops.ppo.actor import described
 from ops.ppo.training import snapshot_steps, train
+from ops.randomness import generator_for
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
@@ -68,15 +69,18 @@ class _Watcher:
 
     def __init__(self, pool: DisturbedPool, worlds: PoolWorlds, recipe: ClipRecipe, embedder: Embedder) -> None:
         settings = recipe.alignment
-        self._embedder = embedder
+        self._recipe, self._embedder = recipe, embedder
         self._seen: list[Sighting] = []
         assert settings
         worlds.before_step = lambda: self._seen.extend(sight(pool, worlds.slots, settings))
         self.width = embedder.embed([sight(pool, worlds.slots, settings)[0].item]).shape[1]
 
-    def take(self) -> Target:
+    def take(self, update: int) -> Target:
         seen, self._seen = self._seen, []
-        return targets_of(seen, self._embedder)
+        target = targets_of(seen, self._embedder)
+        if self._recipe.arm.startswith(PERMUTED):
+            return permuted(target, generator_for("permuted targets", self._recipe.training_seed, update))
+        return target
 
 
 def _earlier_state(file: Path) -> tuple[dict[str, Any], list[Any]]:

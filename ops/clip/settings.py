@@ -1,6 +1,7 @@
 """Settings of the CLIP-PPO study."""
 
 import math
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -11,7 +12,7 @@ from ops.ppo.settings import UpdateSettings
 from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, NonNegative, Positive, Real, Seed, Settings, shown
 
 CLIP = "clip"
-LAMBDA, UNALIGNED = "lambda_", "lambda_0"
+LAMBDA, PERMUTED, UNALIGNED = "lambda_", "permuted_", "lambda_0"
 OTHER_ARMS = ("frozen_clip", "frozen_random", "ppg", "rainbow")
 CLEAN, TRAINING_LEVELS = "clean", "training_levels"
 STATES, LATENTS, MEASURES = "states.safetensors", "latents.safetensors", "measures.json"
@@ -21,19 +22,26 @@ Severity = Literal["mild", "moderate", "hard", "severe"]
 
 
 def weight_of(arm: str) -> float:
-    """λ."""
-    return float(arm.removeprefix(LAMBDA)) if arm.startswith(LAMBDA) else 0.0
+    """λ, of an aligned arm or of its control."""
+    return float(arm.partition("_")[2]) if arm.startswith((LAMBDA, PERMUTED)) else 0.0
+
+
+def control_of(aligned: str) -> str:
+    """The arm with the same loss and weight, whose targets belong to other states."""
+    return PERMUTED + aligned.removeprefix(LAMBDA)
 
 
 def _arm(arm: str) -> str:
     if arm in OTHER_ARMS:
         return arm
-    try:
-        if arm.startswith(LAMBDA) and 0 <= (weight := weight_of(arm) + 0.0) < math.inf:
-            return LAMBDA + shown(weight).replace("+", "")
-    except ValueError:
-        pass
-    raise ValueError(f"must be lambda_ with a weight, as in lambda_0.1, or one of {', '.join(OTHER_ARMS)}")
+    prefix = PERMUTED if arm.startswith(PERMUTED) else LAMBDA
+    with suppress(ValueError):
+        if 0 < (weight := weight_of(arm) + 0.0) < math.inf or (weight == 0 and arm.startswith(LAMBDA)):
+            return prefix + shown(weight).replace("+", "")
+    raise ValueError(
+        "must be lambda_ with a weight, as in lambda_0.1, permuted_ with a weight above 0, "
+        f"or one of {', '.join(OTHER_ARMS)}"
+    )
 
 
 class Disturbance(Settings):
@@ -106,8 +114,9 @@ class Frames(Settings):
 
 class ClipSettings(Frames, Alignment):
     arms: Annotated[tuple[Annotated[str, AnyCase, AfterValidator(_arm)], ...], Listed, Distinct] = Field(
-        (UNALIGNED, "lambda_0.1"),
-        description=f"`lambda_` with any weight of the alignment loss, and {', '.join(f'`{a}`' for a in OTHER_ARMS)}.",
+        (UNALIGNED, "lambda_0.1", "permuted_0.1"),
+        description="`lambda_` with any weight of the alignment loss, `permuted_` with a weight for the same loss on "
+        f"other states' targets, and {', '.join(f'`{arm}`' for arm in OTHER_ARMS)}.",
     )
     seeds: Annotated[tuple[Seed, ...], Listed, Distinct] = Field((0, 1, 2), description="Training seeds of each arm.")
     encoder: EncoderSettings = Field(EncoderSettings(), description="The frozen encoder.")

@@ -32,9 +32,9 @@ class FrameTrainer(PoolTrainer):
         *,
         clips_rewards: bool = False,
         auxiliary: Auxiliary | None = None,
-        take_targets: Callable[[], Any] = lambda: None,
+        take_targets: Callable[[int], Any] = lambda update: None,
     ) -> None:
-        """`take_targets` gives the auxiliary loss a row for each step of each world since it was last called."""
+        """`take_targets(update)` gives the auxiliary loss a row for each step of each world in that rollout."""
         collector = HostCollector(worlds, network, settings.rollout_steps)
         update = PpoUpdate(network, settings, auxiliary=auxiliary)
         super().__init__(collector, update, worlds.batch, settings, seed)
@@ -43,7 +43,8 @@ class FrameTrainer(PoolTrainer):
         self._take_targets = take_targets
 
     def prepare(self, rollout: Rollout) -> Rollout:
-        targets = jax.tree.map(lambda rows: rows.reshape(*rollout.rewards.shape, *rows.shape[1:]), self._take_targets())
+        taken = self._take_targets(self.updates_done)
+        targets = jax.tree.map(lambda rows: rows.reshape(*rollout.rewards.shape, *rows.shape[1:]), taken)
         return rollout._replace(
             targets=targets, rewards=jnp.sign(rollout.rewards) if self._clips_rewards else rollout.rewards
         )

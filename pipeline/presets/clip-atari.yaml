@@ -5,7 +5,7 @@ env:
 ppo:
   total_steps: 100_000
 clip:
-  arms: [lambda_0, lambda_0.01, lambda_0.1, lambda_1, frozen_clip, frozen_random, rainbow]
+  arms: [lambda_0, lambda_0.01, lambda_0.1, lambda_1, permuted_0.1, frozen_clip, frozen_random, rainbow]
   frame_stack: 4
   clip_rewards: true
 evaluation:

@@ -1,4 +1,4 @@
-# With and without alignment on a small MiniGrid task, sized for a CPU, with SigLIP as the encoder.
+# Alignment, no alignment and permuted targets on a small MiniGrid task, sized for a CPU, with SigLIP as the encoder.
 extends: clip-minigrid
 env:
   name: MiniGrid-DoorKey-5x5-v0
@@ -11,7 +11,7 @@ ppo:
   gamma: 0.95
   snapshots: 2
 clip:
-  arms: [lambda_0, lambda_0.1]
+  arms: [lambda_0, lambda_0.1, permuted_0.1]
   encoder:
     model: google/siglip-base-patch16-224
   frame_size: 40

@@ -12,7 +12,7 @@ ppo:
   max_grad_norm: 0.5
   snapshots: 5
 clip:
-  arms: [lambda_0, lambda_0.01, lambda_0.1, lambda_1, frozen_clip, frozen_random]
+  arms: [lambda_0, lambda_0.01, lambda_0.1, lambda_1, permuted_0.1, frozen_clip, frozen_random]
   probe_states: 4096
 evaluation:
   episodes: 64

@@ -4,4 +4,4 @@ env:
   name: StarpilotEasy-v0
 clip:
   target: image # Procgen shows no state to describe
-  arms: [lambda_0, lambda_0.01, lambda_0.1, lambda_1, frozen_clip, frozen_random, ppg]
+  arms: [lambda_0, lambda_0.01, lambda_0.1, lambda_1, permuted_0.1, frozen_clip, frozen_random, ppg]
