@@ -1,4 +1,4 @@
-"""The `clip_states` asset: states from random play on fresh worlds, on which every arm's latents are compared."""
+"""The `clip_states` asset: states from random play, on which every arm's latents are compared."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ops.clip.alignment import sight, targets_of
+from ops.clip.alignment import Sighting, sight, targets_of
 from ops.clip.embedding import Embedder, key_of
 from ops.clip.settings import STATES, Disturbance, StatesRecipe
 from ops.clip.views import open_frames
@@ -16,6 +16,7 @@ from ops.pools.opening import seeds_for
 from ops.pools.settings import has_descriptions
 from ops.pools.worlds import PoolWorlds
 from ops.randomness import generator_for
+from resources.plugins import Locations
 from resources.store.manifest import Summary
 from resources.store.store import ArtifactStore
 from resources.store.tables import write_table
@@ -25,12 +26,20 @@ FACTS, WORLDS = "facts.parquet", 32
 
 
 def build(job: Job[StatesRecipe]) -> Summary:
-    recipe, count = job.recipe, min(WORLDS, job.recipe.probe_states)
+    observations, sightings, rows = zip(*_play(job.recipe, job.locations, job.execution.device), strict=True)
+    target = targets_of(sightings, Embedder.for_job(job, job.recipe.encoder))
+    arrays = {name: np.asarray(part) for name, part in target._asdict().items()}
+    write_tensors(job.output / STATES, arrays | {"observations": np.stack(observations)})
+    write_table(job.output / FACTS, pl.DataFrame(rows))
+    return {"states": len(rows), "held_out": int((~target.is_used).sum()), "targets": int(target.groups.max()) + 1}
+
+
+def _play(recipe: StatesRecipe, locations: Locations, device: str) -> list[tuple[np.ndarray, Sighting, dict[str, Any]]]:
+    """Each distinct frame's observation, target and facts."""
+    count = min(WORLDS, recipe.probe_states)
     seeds = seeds_for("probe world", 0, range(count))
     generator = generator_for("probe actions")
-    pool = open_frames(
-        recipe.env, job.locations, job.execution.device, recipe.frames, Disturbance(), seeds, recipe.unseen_levels
-    )
+    pool = open_frames(recipe.env, locations, device, recipe.frames, Disturbance(), seeds, recipe.unseen_levels)
     worlds = PoolWorlds(pool, count)
     found: dict[str, Any] = {}
     for _ in range(recipe.probe_states // count):
@@ -40,14 +49,12 @@ def build(job: Job[StatesRecipe]) -> Summary:
             # Each frame once, or a probe would be tested on states that it was fitted to.
             found.setdefault(key_of(pool.clean[slot]), (worlds.observations[slot], sighting, {"world": slot, **facts}))
         worlds.step(pool.actions.random(generator, count))
-    observations, sightings, rows = zip(*found.values(), strict=True)
-    target = targets_of(sightings, Embedder.for_job(job, recipe.encoder))
-    arrays = {name: np.asarray(part) for name, part in target._asdict().items()}
-    write_tensors(job.output / STATES, arrays | {"observations": np.stack(observations)})
-    write_table(job.output / FACTS, pl.DataFrame(rows))
-    return {"states": len(rows), "held_out": int((~target.is_used).sum()), "targets": int(target.groups.max()) + 1}
+    return list(found.values())
 
 
 def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
-    settings = StatesRecipe.part_of(steps[0].recipe).encoder
-    _ = Embedder(settings, steps[0].locations, plan.experiment.execution, store).encoder
+    """Finds a description that is too long before any arm trains, if random play meets one."""
+    recipe, locations, execution = StatesRecipe.part_of(steps[0].recipe), steps[0].locations, plan.experiment.execution
+    encoder = Embedder(recipe.encoder, locations, execution, store).encoder
+    if recipe.alignment.target == "text":
+        encoder.check_texts([str(sighting.item) for _, sighting, _ in _play(recipe, locations, execution.device)])

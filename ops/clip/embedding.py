@@ -54,16 +54,16 @@ class Embedder:
         keys = list(map(key_of, items))
         missing: list[tuple[str, Any]] = []
         for key, item in dict(zip(keys, items, strict=True)).items():
-            if key not in self._known and (stored := self._cache.get(self._cache_key(key))):
+            if key not in self._known and (stored := self._cache.get(self._cache_key(key, item))):
                 self._known[key] = np.frombuffer(stored, np.float32)
             elif key not in self._known:
                 missing.append((key, item))
         for start in range(0, len(missing), self._batch_size):
             own_keys, batch = zip(*missing[start : start + self._batch_size], strict=True)
             embed = self.encoder.embed_texts if isinstance(batch[0], str) else self.encoder.embed_images
-            for key, vector in zip(own_keys, embed(batch), strict=True):
+            for key, item, vector in zip(own_keys, batch, embed(batch), strict=True):
                 self._known[key] = vector
-                self._cache.put(self._cache_key(key), vector.tobytes())
+                self._cache.put(self._cache_key(key, item), vector.tobytes())
         return np.stack([self._known[key] for key in keys])
 
     def features(self, observations: np.ndarray) -> np.ndarray:
@@ -72,8 +72,9 @@ class Embedder:
         vectors = self.embed(frames)
         return (vectors * np.float32(vectors.shape[1] ** 0.5)).reshape(len(observations), -1)
 
-    def _cache_key(self, key: str) -> str:
-        return sha256_of_json(["embedding", self._identity, key])
+    def _cache_key(self, key: str, item: Item) -> str:
+        # Under "embedding", a cache may hold texts that were cut to fit.
+        return sha256_of_json(["whole text" if isinstance(item, str) else "embedding", self._identity, key])
 
 
 @functools.lru_cache(maxsize=1)

@@ -101,7 +101,7 @@ KINDS = in_study(
         name="clip_states",
         description="States from random play, with their descriptions and embeddings.",
         op="ops.clip.clip_states",
-        code_version=1,
+        code_version=2,
         recipe_type=StatesRecipe,
         recipe=_states,
     ),

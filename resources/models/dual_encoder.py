@@ -1,6 +1,6 @@
 """A frozen CLIP or SigLIP model, which puts texts and images in one space."""
 
-import logging
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +12,6 @@ from PIL import Image
 from resources.devices import torch_device
 from resources.errors import BadInput, one_line
 from resources.models.revisions import where_from
-
-log = logging.getLogger(__name__)
 
 
 class DualEncoder:
@@ -35,15 +33,24 @@ class DualEncoder:
             raise BadInput(problem, field=field) from error
         self._network = network.to(torch_device(device)).eval()
         self._longest = network.config.text_config.max_position_embeddings
-        self._has_warned = False
+        self._field = field
+
+    def check_texts(self, texts: Sequence[str]) -> None:
+        """Refuses a text that is too long. Cutting it would give states that differ at its end one embedding."""
+        lengths = list(map(len, self._processor.tokenizer(list(texts), verbose=False)["input_ids"]))
+        if (most := max(lengths)) > self._longest:
+            text = textwrap.shorten(texts[lengths.index(most)], 120, placeholder="…")
+            raise BadInput(
+                f'{self._field}: it reads {self._longest} tokens, and a description has {most}: "{text}" '
+                "Shorten what your environment's describe returns, name an encoder that reads more, "
+                "or set clip.target to image.",
+                field=self._field,
+            )
 
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
-        tokenizer = self._processor.tokenizer
-        if not self._has_warned and max(map(len, tokenizer(list(texts), verbose=False)["input_ids"])) > self._longest:
-            self._has_warned = True
-            log.warning("The encoder reads %d tokens, and some descriptions are cut there.", self._longest)
+        self.check_texts(texts)
         # SigLIP was trained on texts padded to its full length, and reads the last position.
-        inputs = tokenizer(list(texts), padding="max_length", max_length=self._longest, truncation=True)
+        inputs = self._processor.tokenizer(list(texts), padding="max_length", max_length=self._longest)
         return self._embed(self._network.get_text_features, inputs.convert_to_tensors("pt"))
 
     def embed_images(self, frames: Sequence[np.ndarray]) -> np.ndarray:
