@@ -1,4 +1,7 @@
-"""The `clip_evaluation` asset: one policy on the fixed worlds, clean and under each disturbance."""
+"""The `clip_evaluation` asset: one policy on the fixed worlds, clean and under each disturbance.
+
+Beside it go what random play earns on those worlds, and what the policy saw in training.
+"""
 
 from typing import Any, get_args
 
@@ -7,19 +10,31 @@ import polars as pl
 from PIL import Image
 
 from ops.clip.embedding import EmbeddedPool, frozen_encoder_of
-from ops.clip.settings import CLEAN, TRAINING_LEVELS, ClipRecipe, Disturbance, Kind, Robustness, RobustnessRecipe
-from ops.clip.views import open_frames
+from ops.clip.overlap import hashes_of, seen_in_training
+from ops.clip.settings import (
+    CLEAN,
+    SEEN,
+    TRAINING_LEVELS,
+    WORLDS,
+    ClipRecipe,
+    Disturbance,
+    Kind,
+    Robustness,
+    RobustnessRecipe,
+)
+from ops.clip.views import open_frames, open_training
 from ops.evaluation.film import write_frames
 from ops.evaluation.results import EPISODES
 from ops.job import Job
 from ops.policies.card import PolicyCard
 from ops.pools.playing import play_pool
-from ops.pools.pool import Pool
+from ops.pools.pool import Pool, PoolWrapper
 from ops.pools.settings import family_of
 from ops.ppo.actor import load_ppo_actor
 from ops.randomness import sample_actions
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
+from resources.store.tensors import read_tensors, write_tensors
 
 FILMED_STEPS = 200
 
@@ -46,7 +61,8 @@ def filmed_conditions(settings: Robustness) -> tuple[str, str]:
 def build(job: Job[RobustnessRecipe]) -> Summary:
     recipe, checkpoint = job.recipe, job.one("clip_policy")
     trained = ClipRecipe(**checkpoint.manifest.settings)
-    actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), job.execution.device, -1)
+    card = PolicyCard.read(checkpoint)
+    actor = load_ppo_actor(checkpoint, card, job.execution.device, -1)
     is_greedy = recipe.evaluation.actions == "greedy" or trained.rainbow is not None
     frozen = frozen_encoder_of(job, trained)
 
@@ -86,5 +102,32 @@ def build(job: Job[RobustnessRecipe]) -> Summary:
             if film:
                 write_frames(job.output / name, list(map(Image.fromarray, film)))
             advance(1)
+    write_table(job.output / WORLDS, _random_play(job, trained, card.action_count))
+    actions = read_tensors(checkpoint, f"resume/{card.snapshot_steps[-1]}.safetensors")["actions"]
+    pool = open_training(trained, job.locations, job.execution.device)
+    write_tensors(job.output / SEEN, seen_in_training(pool, actions, trained.alignment))
     write_table(job.output / EPISODES, table := pl.DataFrame(rows))
     return {"clean_return": float(table.filter(condition=CLEAN)["return"].to_numpy().mean()), "conditions": len(wanted)}
+
+
+def _random_play(job: Job[RobustnessRecipe], trained: ClipRecipe, action_count: int) -> pl.DataFrame:
+    """Each world's `random_return`, and the hash of its `start`."""
+    recipe, starts = job.recipe, list[np.ndarray]()
+
+    class NotingStarts(PoolWrapper):
+        def reset(self, slots: np.ndarray) -> np.ndarray:
+            observations = super().reset(slots)
+            starts.append(hashes_of(observations[..., -3:]))
+            return observations
+
+    def open_worlds(seeds: list[int]) -> Pool:
+        device, unseen = job.execution.device, recipe.unseen_levels
+        return NotingStarts(
+            open_frames(recipe.env, job.locations, device, trained.frames, Disturbance(), seeds, unseen)
+        )
+
+    def choose(_: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
+        return sample_actions(np.zeros((len(generators), action_count)), generators)
+
+    played = pl.DataFrame(play_pool(open_worlds, choose, recipe.evaluation, trained.training_seed))
+    return played.select("world", random_return="return", start=pl.Series(np.concatenate(starts)))

@@ -12,11 +12,10 @@ from ops.clip.rainbow import RainbowNetwork
 from ops.clip.rainbow_trainer import RainbowTrainer
 from ops.clip.settings import PERMUTED, ClipRecipe, weight_of
 from ops.clip.trainers import FrameTrainer, PpgTrainer
-from ops.clip.views import open_frames
+from ops.clip.views import open_frames, open_training
 from ops.job import Job
 from ops.plan.planner import Plan, Step
 from ops.policies.card import CURVES, PolicyCard
-from ops.pools.opening import seeds_for
 from ops.pools.worlds import PoolWorlds
 from ops.ppo.actor import described
 from ops.ppo.training import snapshot_steps, train
@@ -42,8 +41,7 @@ def build(job: Job[ClipRecipe]) -> Summary:
 
 def trainer_for(job: Job[ClipRecipe]) -> FrameTrainer | RainbowTrainer:
     recipe, seed, ppo = job.recipe, job.recipe.training_seed, job.recipe.ppo
-    seeds = seeds_for("training world", seed, range(ppo.num_envs))
-    pool = open_frames(recipe.env, job.locations, job.execution.device, recipe.frames, recipe.training, seeds)
+    pool = open_training(recipe, job.locations, job.execution.device)
     frozen = frozen_encoder_of(job, recipe)
     worlds = PoolWorlds(EmbeddedPool(pool, frozen) if frozen else pool, ppo.num_envs)
     actions, shape = pool.actions.count, worlds.observations.shape[1:]

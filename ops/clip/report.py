@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import polars as pl
 from matplotlib.figure import Figure
 
 from ops.clip.clip_evaluation import conditions, film_name, filmed_conditions
+from ops.clip.clip_states import FACTS
 from ops.clip.disturbances import disturb
-from ops.clip.settings import CLEAN, LATENTS, MEASURES, STATES, Robustness
+from ops.clip.overlap import hashes_of, shares_seen
+from ops.clip.settings import CLEAN, LATENTS, MEASURES, SEEN, STATES, WORLDS, Robustness
 from ops.clip.summary import Run, summarise
 from ops.evaluation.results import EPISODES
 from ops.job import Job
@@ -21,6 +22,7 @@ from ops.report.pages import data_uri, picture_uri
 from ops.report.plots import bands_plot, draw_bands, figure_uri
 from ops.report.settings import ReportRecipe
 from ops.report.writing import write_report
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
@@ -30,22 +32,34 @@ def build(job: Job[ReportRecipe]) -> Summary:
     runs: defaultdict[str, list[Run]] = defaultdict(list)
     films: dict[str, dict[str, str]] = {}
     robustness = Robustness(**job.all("clip_evaluation")[0].manifest.settings["robustness"])
+    states = job.one("clip_states")
+    probed = read_tensors(states, STATES)
+    worlds = read_table(job.all("clip_evaluation")[0], WORLDS)
+    measured = {"starts": worlds["start"].to_numpy(), **_held_out(states, probed)}
     for policy, evaluation, latents in zip(
         *map(job.all, ("clip_policy", "clip_evaluation", "clip_latents")), strict=True
     ):
-        means = read_table(evaluation, EPISODES).group_by("condition", maintain_order=True).agg(pl.mean("return"))
+        episodes = read_table(evaluation, EPISODES).group_by("condition", maintain_order=True)
         arm = player_of(policy.manifest.partition)
-        vectors = read_tensors(latents, LATENTS)["latents"]
-        runs[arm].append(Run(read_table(policy, CURVES), dict(means.iter_rows()), vectors, latents.read_json(MEASURES)))
+        runs[arm].append(
+            Run(
+                curves=read_table(policy, CURVES),
+                returns={name: own.sort("world")["return"].to_numpy() for (name,), own in episodes},
+                random=read_table(evaluation, WORLDS)["random_return"].to_numpy(),
+                latents=read_tensors(latents, LATENTS)["latents"],
+                measures=latents.read_json(MEASURES),
+                overlap=shares_seen(measured, read_tensors(evaluation, SEEN)),
+            )
+        )
         if arm not in films:
             films[arm] = {
                 c: data_uri(evaluation.read_bytes(film_name(c)), "gif") for c in filmed_conditions(robustness)
             }
     seeds = list(dict.fromkeys(seed_of(policy.manifest.partition) for policy in job.all("clip_policy")))
-    states = job.one("clip_states")
-    summary: dict[str, Any] = summarise(runs, seeds) | {"states": states.manifest.summary}
+    counts = {"states": states.manifest.summary, "distinct_starts": worlds["start"].n_unique()}
+    summary: dict[str, Any] = summarise(runs, seeds) | counts
 
-    frame = read_tensors(states, STATES)["observations"][:1, ..., -3:]
+    frame = probed["observations"][:1, ..., -3:]
     samples = {
         name: picture_uri(disturb(frame, disturbance, [generator_for("sample frame")])[0])
         for name, disturbance in conditions(robustness).items()
@@ -59,6 +73,14 @@ def build(job: Job[ReportRecipe]) -> Summary:
         job, "clip/page.html.jinja", summary, figures=figures, samples=samples, films=films, robustness=robustness
     )
     return {"verdict": summary["verdict"], **{arm: row["clean"]["mean"] for arm, row in summary["arms"].items()}}
+
+
+def _held_out(states: Artifact, probed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Hashes of the `frames` and `targets` of the states that retrieval is measured on."""
+    frames = targets = hashes_of(probed["observations"][..., -3:])
+    if states.manifest.settings["alignment"]["target"] == "text":
+        targets = hashes_of(read_table(states, FACTS)["description"])
+    return {"frames": frames[~probed["is_used"]], "targets": targets[~probed["is_used"]]}
 
 
 def _robustness_plot(arms: Mapping[str, Any], settings: Robustness) -> str:

@@ -16,6 +16,7 @@ LAMBDA, PERMUTED, UNALIGNED = "lambda_", "permuted_", "lambda_0"
 OTHER_ARMS = ("frozen_clip", "frozen_random", "ppg", "rainbow")
 CLEAN, TRAINING_LEVELS = "clean", "training_levels"
 STATES, LATENTS, MEASURES = "states.safetensors", "latents.safetensors", "measures.json"
+WORLDS, SEEN = "worlds.parquet", "seen.safetensors"
 
 Kind = Literal["noise", "blur", "contrast", "cutout"]
 Severity = Literal["mild", "moderate", "hard", "severe"]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ops.clip.disturbances import DisturbedPool
-from ops.clip.settings import Disturbance, Frames
+from ops.clip.settings import ClipRecipe, Disturbance, Frames
 from ops.envs.settings import EnvSettings
-from ops.pools.opening import Levels, open_pool
+from ops.pools.opening import Levels, open_pool, seeds_for
 from resources.errors import BadInput
 from resources.plugins import Locations
 
@@ -30,3 +30,8 @@ def open_frames(
         problem = f"env.name: {env.name} has continuous actions, and the clip study needs discrete ones."
         raise BadInput(problem, field="env.name")
     return DisturbedPool(pool, disturbance, frames.frame_stack, seeds)
+
+
+def open_training(recipe: ClipRecipe, locations: Locations, device: str) -> DisturbedPool:
+    seeds = seeds_for("training world", recipe.training_seed, range(recipe.ppo.num_envs))
+    return open_frames(recipe.env, locations, device, recipe.frames, recipe.training, seeds)

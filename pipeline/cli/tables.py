@@ -78,14 +78,20 @@ def _clip_table(summary: dict[str, Any]) -> str:
     measures = {
         "clean": "clean return",
         "disturbed": "disturbed return",
+        "absolute_drop": "drop",
         "drop": "relative drop",
         "retrieval": "retrieval",
     }
-    rows = [(name, *(_spread(arm[key]) for key in measures)) for name, arm in summary["arms"].items()]
-    differences = [(name, _spread(row)) for name, row in summary["differences"].items()]
+    compared = {"drop_differences": "in drop", "differences": "in disturbed return"}
+    rows = [(name, *(_spread(arm.get(key)) for key in measures)) for name, arm in summary["arms"].items()]
+    rows += [(name, _spread(row), *"-" * (len(measures) - 1)) for name, row in summary.get("references", {}).items()]
+    differences = [
+        (name, *(_spread(summary.get(key, {}).get(name)) for key in compared)) for name in summary["differences"]
+    ]
     parts = [table(("arm", *measures.values()), rows)]
-    parts += [table(("difference", "in disturbed return"), differences)] if differences else []
-    return "\n\n".join([*parts, f"Verdict: {summary['verdict']}. {summary['explanation']}"])
+    parts += [table(("difference", *compared.values()), differences)] if differences else []
+    verdict = f"Verdict: {summary['verdict']}. {summary['explanation']}\n{summary.get('scope', '')}"
+    return "\n\n".join([*parts, verdict.rstrip()])
 
 
 def _preferences_table(summary: dict[str, Any]) -> str:

@@ -1,19 +1,22 @@
 """Each part of the study against an obvious calculation."""
 
+import zlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
-from ops.clip.alignment import AlignmentLoss, Target
+from ops.clip.alignment import AlignmentLoss, Target, permuted
 from ops.clip.clip_latents import retrieved, similarity
 from ops.clip.convolution import convolve, in_parts, plain_convolution
 from ops.clip.disturbances import STRENGTHS, DisturbedPool, disturb
 from ops.clip.network import Encoder
+from ops.clip.overlap import hashes_of, seen_in_training, shares_seen
 from ops.clip.rainbow import RainbowNetwork, RainbowUpdate, project
 from ops.clip.replay import PrioritisedReplay, Transition
-from ops.clip.settings import Disturbance, RainbowSettings
+from ops.clip.settings import Disturbance, RainbowSettings, Targets
 from ops.pools.pool import Actions, Stepped
 from ops.ppo.network import Outputs
 from ops.randomness import generator_for, key_for
@@ -38,6 +41,16 @@ def test_infonce_leaves_out_equal_descriptions_and_held_out_frames(log_scale, sc
     assert AlignmentLoss(1, "cosine").loss(*given) == pytest.approx(
         1 - (scores.diag()[used] / scale).mean().item(), rel=1e-4
     )
+
+
+def test_permuted_targets_are_the_same_ones_but_say_nothing_of_their_frames_and_stay_held_out():
+    groups, used = np.arange(4000) % 4, np.arange(4000) >= 1000
+    groups[~used] = 4
+    dealt = jax.device_get(permuted(Target(np.eye(5)[groups], groups, used), generator_for("test")))
+    np.testing.assert_array_equal(dealt.embeddings, np.eye(5)[dealt.groups])
+    np.testing.assert_array_equal(dealt.is_used, used)
+    assert np.bincount(dealt.groups[used]).tolist() == [750] * 4
+    np.testing.assert_allclose(np.bincount(4 * groups[used] + dealt.groups[used]) / 3000, 1 / 16, atol=0.015)
 
 
 @pytest.mark.parametrize(("side", "size", "stride"), [(42, 8, 4), (9, 4, 2), (5, 3, 1)])
@@ -126,6 +139,17 @@ def test_a_worlds_disturbance_is_seeded_and_does_not_depend_on_its_batch():
     first, second = pair.reset(np.arange(2))
     np.testing.assert_array_equal(second, alone.reset(np.array([0]))[0])
     assert (first != second).any()
+
+
+def test_training_saw_the_frames_that_it_acted_on_and_the_loss_none_that_was_held_out():
+    frames = [np.full((8, 8, 3), step, np.uint8) for step in range(51)]  # the last ends the episode
+    used = [frame for frame in frames[:50] if zlib.crc32(frame.tobytes()) >= 2**31]
+    pool = DisturbedPool(Counter(2), Disturbance(kinds="noise"), 2, [0, 1])
+    seen = seen_in_training(pool, np.zeros((60, 2), int), Targets(target="image", held_out_share=0.5))
+    for name, expected in (("starts", frames[:1]), ("frames", frames[:50]), ("targets", used)):
+        assert set(seen[name]) == set(hashes_of(expected))
+    measured = {"starts": hashes_of([frames[0]] * 3 + [frames[1]]), "frames": hashes_of([])}
+    assert shares_seen(measured, seen) == {"starts": 0.75, "frames": None}
 
 
 def test_the_projection_equals_the_papers_loop():

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from ops.clip.alignment import AlignmentLoss, Target
+from ops.clip import clip_policy
+from ops.clip.alignment import AlignmentLoss, Target, targets_of
 from ops.clip.network import FramePolicy
+from ops.clip.overlap import hashes_of
 from ops.clip.trainers import FrameTrainer
 from ops.pools.opening import open_pool
 from ops.pools.worlds import PoolWorlds
@@ -20,7 +22,7 @@ from resources.store.tensors import read_tensors
 from tests.helpers import MODEL, TOYS, build
 from tests.ops.clip.tiny import TINY, tiny_encoder
 
-ARMS = ("lambda_0", "lambda_0.1", "frozen_clip", "frozen_random", "ppg", "rainbow")
+ARMS = ("lambda_0", "lambda_0.1", "permuted_0.1", "frozen_clip", "frozen_random", "ppg", "rainbow")
 
 
 @pytest.fixture(scope="module")
@@ -36,16 +38,28 @@ def study(home, *settings, until=None):
 def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, encoder, monkeypatch):
     texts, embed = [], DualEncoder.embed_texts
     monkeypatch.setattr(DualEncoder, "embed_texts", lambda self, batch: texts.extend(batch) or embed(self, batch))
+    sighted = []
+    monkeypatch.setattr(clip_policy, "targets_of", lambda seen, by: sighted.extend(seen) or targets_of(seen, by))
     settings = (*TINY, encoder, f"clip.arms=[{','.join(ARMS)}]")
     reply = cli("run", "clip-smoke", "--json", *(f"--set={setting}" for setting in settings))
     assert reply.status == 0, reply.err
     assert len(texts) == len(set(texts)) > 3
     report = Path(reply.json["report"])
-    assert tuple(json.loads((report / "summary.json").read_text())["arms"]) == ARMS
-    assert {"robustness", "learning", "probes", "similarity", "samples", "videos"} <= set(
+    summary = json.loads((report / "summary.json").read_text())
+    assert tuple(summary["arms"]) == ARMS
+    assert summary["distinct_starts"] == 1  # this game has no other
+    assert {row["overlap"]["starts"] for row in summary["arms"].values()} == {1}
+    assert {"robustness", "learning", "probes", "similarity", "samples", "videos", "scope", "overlap"} <= set(
         re.findall(r'id="(\w+)"', (report / "index.html").read_text())
     )
     built = study(".craftline", *settings)
+    aligned, control = (f"[{arm}/0]" for arm in ("lambda_0.1", "permuted_0.1"))
+    replayed = [
+        read_tensors(built[f"clip_evaluation{arm}"], "seen.safetensors")["targets"] for arm in (aligned, control)
+    ]
+    assert set(np.concatenate(replayed)) == set(hashes_of(seen.item for seen in sighted if not seen.is_held_out))
+    weights = (built[f"clip_policy{arm}"].manifest.files["weights.safetensors"] for arm in (aligned, control))
+    assert next(weights) != next(weights)  # they start alike, and only their targets differ
     policy, frames = load_policy(built["clip_policy[rainbow/0]"].path), np.full((5, 36, 36, 3), 51, np.uint8)
     np.testing.assert_allclose(policy.logits(frames), policy.logits(frames / 255), atol=1e-6)
     for arm, is_frozen in (("frozen_random", True), ("lambda_0", False)):
@@ -54,7 +68,8 @@ def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, e
         )
         assert np.array_equal(early["encoder/kernel_0"], late["encoder/kernel_0"]) == is_frozen
     other = status(load_experiment("clip-smoke", [*settings, "clip.loss=cosine"]), ".craftline").assets
-    assert [row.partition for row in other if row.asset == "clip_policy" and row.state != "fresh"] == ["lambda_0.1/0"]
+    stale = [row.partition for row in other if row.asset == "clip_policy" and row.state != "fresh"]
+    assert stale == ["lambda_0.1/0", "permuted_0.1/0"]
 
 
 def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
@@ -64,7 +79,7 @@ def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
     def trained(weight):
         worlds = PoolWorlds(open_pool(experiment.env, {}, range(4), frame_size=36), 4)
         aligning = (
-            {} if weight is None else {"auxiliary": AlignmentLoss(weight, "infonce"), "take_targets": lambda: targets}
+            {} if weight is None else {"auxiliary": AlignmentLoss(weight, "infonce"), "take_targets": lambda _: targets}
         )
         trainer = FrameTrainer(
             worlds, FramePolicy(7, (36, 36, 3), target_width=8 * bool(aligning)), experiment.ppo, 0, **aligning
@@ -84,7 +99,7 @@ def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
     assert np.abs(trained(0.1) - plain).max() > 1e-4
 
 
-@pytest.mark.parametrize("arm", ["lambda_0.1", "ppg", "rainbow"])
+@pytest.mark.parametrize("arm", ["permuted_0.1", "ppg", "rainbow"])
 def test_training_resumes_with_its_optimiser_after_a_stop_and_from_a_published_checkpoint(
     tmp_path, encoder, interrupt, arm
 ):
@@ -121,6 +136,7 @@ def test_each_game_trains_and_evaluates(tmp_path, encoder, game):
     )
     arm = built["clip_report"].read_json("summary.json")["arms"]["lambda_0.1"]
     assert (arm["generalisation_gap"] is not None) == is_procgen
+    assert not is_procgen or arm["overlap"]["starts"] == 0
     assert read_table(built["clip_policy[lambda_0.1/0]"], "curves.parquet")["auxiliary_loss"].max() > 0
     assert len(read_table(built["clip_evaluation[lambda_0.1/0]"], "episodes.parquet")) == 2 * (4 + is_procgen)
 
@@ -150,11 +166,23 @@ def test_a_real_pretrained_encoder_puts_a_colour_nearest_to_its_name():
     assert (encoder.embed_images(frames) @ texts.T).argmax(axis=1).tolist() == [0, 1, 2]
 
 
+def test_a_description_that_would_be_cut_is_refused_before_any_training(cli, tmp_path):
+    short = tiny_encoder(tmp_path / "short", longest=8)
+    reply = cli("run", "clip-smoke", *(f"--set={setting}" for setting in (*TINY, short)))
+    assert (reply.status, "clip.encoder.model: it reads 8 tokens" in reply.err) == (2, True), reply.err
+    assert not Path(".craftline/store").exists()
+    encoder = DualEncoder(str(tmp_path / "short"), None, "cpu", "clip.encoder.model")
+    assert np.ptp(encoder.embed_texts(["abcdef", "abcdeg"]), axis=0).max() > 1e-3  # a token each, and two more
+    with pytest.raises(BadInput, match=r"a description has 9: .abcdefg.*set clip\.target to image"):
+        encoder.embed_texts(["a", "abcdefg"])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         (["env.name=StarpilotEasy-v0"], "no descriptions to align to"),
         (["clip.arms=[lambda_-1]"], "must be lambda_ with a weight"),
+        (["clip.arms=[permuted_0]"], "permuted_ with a weight above 0"),
         (["env.name=Pong-v6", "clip.target=image", "clip.arms=lambda_0"], "The nearest are Pong-v5"),
         (["env.name=Pendulum-v1", "clip.target=image"], "continuous actions"),
         ([f"clip.encoder.model={MODEL}"], "doesn't embed both texts and images"),

@@ -15,13 +15,13 @@ TINY = (
 )
 
 
-def tiny_encoder(folder):
+def tiny_encoder(folder, longest=160):
     """The setting for a folder that holds CLIP's architecture and tokenizer, tiny and with random weights."""
     letters = string.ascii_lowercase + string.digits + ".,'"
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     ends = {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1, "pad_token_id": len(tokens) - 1}
-    text = sizes | ends | {"vocab_size": len(tokens), "max_position_embeddings": 160}
+    text = sizes | ends | {"vocab_size": len(tokens), "max_position_embeddings": longest}
     torch.manual_seed(0)
     config = transformers.CLIPConfig(text_config=text, vision_config=sizes | {"image_size": 32}, projection_dim=8)
     transformers.CLIPModel(config).save_pretrained(folder)
