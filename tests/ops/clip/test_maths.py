@@ -65,7 +65,8 @@ def test_the_fast_convolution_and_its_gradients_equal_the_plain_one(side, size, 
 
 def test_an_encoder_in_uneven_parts_has_the_latents_and_gradients_of_a_whole_one(monkeypatch):
     encoder, frames = Encoder((36, 36, 3)), jnp.array(RANDOM.integers(256, size=(7, 36, 36, 3)), jnp.uint8)
-    params = encoder.init(key_for("parts"), frames)
+    shapes, generator = jax.eval_shape(encoder.init, key_for("parts"), frames), generator_for("parts")
+    params = jax.tree.map(lambda leaf: generator.normal(0, 0.06, leaf.shape).astype("f4"), shapes)
 
     def latents_and_gradients(params):
         latents, backward = jax.vjp(lambda params: encoder.apply(params, frames), params)
@@ -164,18 +165,19 @@ def test_the_projection_equals_the_papers_loop():
 
 def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explores_by_noise():
     frames, rows = RANDOM.integers(256, size=(16, 36, 36, 3), dtype=np.uint8), np.arange(16)
-    quiet, noisy = (RainbowUpdate(RainbowNetwork(3, (36, 36, 3), 5, 2.0, noise), 1e-3) for noise in (0.0, 0.5))
-    online, target = (quiet.start(key_for("test", n), frames).params for n in (0, 1))
+    update = RainbowUpdate(RainbowNetwork(3, (36, 36, 3), 5, 2.0, 0.5), 1e-3)
+    noisy = [update.start(key_for("test", n), frames).params for n in (0, 1)]
+    online, target = jax.tree.map_with_path(lambda path, leaf: np.asarray(leaf) * ("_scale" not in path[-1].key), noisy)
     batch = Transition(frames, rows % 3, np.full(16, 0.3), np.full(16, 0.9), frames)
-    now, later = (quiet.noisily(params, frames, key_for("test")) for params in (online, target))
+    now, later = (jax.device_get(update.noisily(params, frames, key_for("test"))) for params in (online, target))
     assert (now.logits.argmax(1) != later.logits.argmax(1)).any()
     wanted = project(
         np.exp(later.extra[rows, now.logits.argmax(1)]), batch.returns, batch.discounts, np.linspace(-2, 2, 5)
     )
     expected = -(wanted * now.extra[rows, rows % 3]).sum(axis=1)
-    np.testing.assert_allclose(quiet.losses(online, target, batch, key_for("test")), expected, rtol=1e-5)
-    params = noisy.start(key_for("test"), frames).params
-    assert len({noisy.noisily(params, frames, key_for("noise", n)).logits[0].argmax().item() for n in range(20)}) > 1
+    np.testing.assert_allclose(update.losses(online, target, batch, key_for("test")), expected, rtol=1e-5)
+    chosen = {np.asarray(update.noisily(noisy[0], frames, key_for("noise", n)).logits)[0].argmax() for n in range(20)}
+    assert len(chosen) > 1
 
 
 @pytest.mark.parametrize(("terminated", "last_discounts"), [(True, [0, 0]), (False, [0.25, 0.5])])
