@@ -14,8 +14,9 @@ from pipeline.cli.tables import results_table
 
 def robustness(folder: Path) -> None:
     summary = summary_of("clip-demo", folder)
-    print(results_table(summary), summary["states"], sep="\n")
+    print(results_table(summary), summary["states"], f"{summary['distinct_starts']} distinct starts", sep="\n")
     for arm, row in summary["arms"].items():
+        print(arm, "seen in training", row["overlap"])
         print(arm, {name: round(found["mean"], 2) for name, found in row["returns"].items()})
         print(
             arm, "clean", row["clean"]["seed_means"], "retrieval", row["retrieval"], "probe", row["probes"]["embedding"]
