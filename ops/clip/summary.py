@@ -46,7 +46,7 @@ def summarise(runs: Mapping[str, Sequence[Run]], seeds: Sequence[int]) -> dict[s
         "study": CLIP,
         "verdict": word,
         "explanation": explanation,
-        "scope": _scope(*random.shape, len(disturbances), float(seen)),
+        "scope": _scope(len(seeds), random.shape[1], len(disturbances), float(seen)),
         "arms": {arm: _of_arm(own, returns[arm]) | {"seeds": list(seeds)} for arm, own in runs.items()},
         "references": {"random": over_seeds_and_worlds(random)},
         "differences": differences("disturbed"),
