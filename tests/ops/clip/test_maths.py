@@ -1,19 +1,22 @@
 """Each part of the study against an obvious calculation."""
 
+import zlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
-from ops.clip.alignment import AlignmentLoss, Target
+from ops.clip.alignment import AlignmentLoss, Target, permuted
 from ops.clip.clip_latents import retrieved, similarity
 from ops.clip.convolution import convolve, in_parts, plain_convolution
 from ops.clip.disturbances import STRENGTHS, DisturbedPool, disturb
 from ops.clip.network import Encoder
+from ops.clip.overlap import hashes_of, seen_in_training, shares_seen
 from ops.clip.rainbow import RainbowNetwork, RainbowUpdate, project
 from ops.clip.replay import PrioritisedReplay, Transition
-from ops.clip.settings import Disturbance, RainbowSettings
+from ops.clip.settings import Disturbance, RainbowSettings, Targets
 from ops.pools.pool import Actions, Stepped
 from ops.ppo.network import Outputs
 from ops.randomness import generator_for, key_for
@@ -40,6 +43,16 @@ def test_infonce_leaves_out_equal_descriptions_and_held_out_frames(log_scale, sc
     )
 
 
+def test_permuted_targets_are_the_same_ones_but_say_nothing_of_their_frames_and_stay_held_out():
+    groups, used = np.arange(4000) % 4, np.arange(4000) >= 1000
+    groups[~used] = 4
+    dealt = jax.device_get(permuted(Target(np.eye(5)[groups], groups, used), generator_for("test")))
+    np.testing.assert_array_equal(dealt.embeddings, np.eye(5)[dealt.groups])
+    np.testing.assert_array_equal(dealt.is_used, used)
+    assert np.bincount(dealt.groups[used]).tolist() == [750] * 4
+    np.testing.assert_allclose(np.bincount(4 * groups[used] + dealt.groups[used]) / 3000, 1 / 16, atol=0.015)
+
+
 @pytest.mark.parametrize(("side", "size", "stride"), [(42, 8, 4), (9, 4, 2), (5, 3, 1)])
 def test_the_fast_convolution_and_its_gradients_equal_the_plain_one(side, size, stride):
     inputs = jnp.array(RANDOM.normal(size=(6, side, side, 3))), jnp.array(RANDOM.normal(size=(size, size, 3, 5)) / 20)
@@ -52,7 +65,8 @@ def test_the_fast_convolution_and_its_gradients_equal_the_plain_one(side, size, 
 
 def test_an_encoder_in_uneven_parts_has_the_latents_and_gradients_of_a_whole_one(monkeypatch):
     encoder, frames = Encoder((36, 36, 3)), jnp.array(RANDOM.integers(256, size=(7, 36, 36, 3)), jnp.uint8)
-    params = encoder.init(key_for("parts"), frames)
+    shapes, generator = jax.eval_shape(encoder.init, key_for("parts"), frames), generator_for("parts")
+    params = jax.tree.map(lambda leaf: generator.normal(0, 0.06, leaf.shape).astype("f4"), shapes)
 
     def latents_and_gradients(params):
         latents, backward = jax.vjp(lambda params: encoder.apply(params, frames), params)
@@ -128,6 +142,17 @@ def test_a_worlds_disturbance_is_seeded_and_does_not_depend_on_its_batch():
     assert (first != second).any()
 
 
+def test_training_saw_the_frames_that_it_acted_on_and_the_loss_none_that_was_held_out():
+    frames = [np.full((8, 8, 3), step, np.uint8) for step in range(51)]  # the last ends the episode
+    used = [frame for frame in frames[:50] if zlib.crc32(frame.tobytes()) >= 2**31]
+    pool = DisturbedPool(Counter(2), Disturbance(kinds="noise"), 2, [0, 1])
+    seen = seen_in_training(pool, np.zeros((60, 2), int), Targets(target="image", held_out_share=0.5))
+    for name, expected in (("starts", frames[:1]), ("frames", frames[:50]), ("targets", used)):
+        assert set(seen[name]) == set(hashes_of(expected))
+    measured = {"starts": hashes_of([frames[0]] * 3 + [frames[1]]), "frames": hashes_of([])}
+    assert shares_seen(measured, seen) == {"starts": 0.75, "frames": None}
+
+
 def test_the_projection_equals_the_papers_loop():
     support, probabilities = np.linspace(-2, 2, 9), RANDOM.dirichlet(np.ones(9), 4)
     returns, discounts, expected = np.array([0.5, -3, 0.3, 0]), np.array([0, 0.9, 0.81, 1]), np.zeros((4, 9))
@@ -140,18 +165,19 @@ def test_the_projection_equals_the_papers_loop():
 
 def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explores_by_noise():
     frames, rows = RANDOM.integers(256, size=(16, 36, 36, 3), dtype=np.uint8), np.arange(16)
-    quiet, noisy = (RainbowUpdate(RainbowNetwork(3, (36, 36, 3), 5, 2.0, noise), 1e-3) for noise in (0.0, 0.5))
-    online, target = (quiet.start(key_for("test", n), frames).params for n in (0, 1))
+    update = RainbowUpdate(RainbowNetwork(3, (36, 36, 3), 5, 2.0, 0.5), 1e-3)
+    noisy = [update.start(key_for("test", n), frames).params for n in (0, 1)]
+    online, target = jax.tree.map_with_path(lambda path, leaf: np.asarray(leaf) * ("_scale" not in path[-1].key), noisy)
     batch = Transition(frames, rows % 3, np.full(16, 0.3), np.full(16, 0.9), frames)
-    now, later = (quiet.noisily(params, frames, key_for("test")) for params in (online, target))
+    now, later = (jax.device_get(update.noisily(params, frames, key_for("test"))) for params in (online, target))
     assert (now.logits.argmax(1) != later.logits.argmax(1)).any()
     wanted = project(
         np.exp(later.extra[rows, now.logits.argmax(1)]), batch.returns, batch.discounts, np.linspace(-2, 2, 5)
     )
     expected = -(wanted * now.extra[rows, rows % 3]).sum(axis=1)
-    np.testing.assert_allclose(quiet.losses(online, target, batch, key_for("test")), expected, rtol=1e-5)
-    params = noisy.start(key_for("test"), frames).params
-    assert len({noisy.noisily(params, frames, key_for("noise", n)).logits[0].argmax().item() for n in range(20)}) > 1
+    np.testing.assert_allclose(update.losses(online, target, batch, key_for("test")), expected, rtol=1e-5)
+    chosen = {np.asarray(update.noisily(noisy[0], frames, key_for("noise", n)).logits)[0].argmax() for n in range(20)}
+    assert len(chosen) > 1
 
 
 @pytest.mark.parametrize(("terminated", "last_discounts"), [(True, [0, 0]), (False, [0.25, 0.5])])
