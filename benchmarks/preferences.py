@@ -1,9 +1,15 @@
 """The six methods on Pendulum, a small model as the teacher, and SAC beside Stable-Baselines3's."""
 
+import json
+import subprocess
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.clip import as_baselines_env, steps_per_second
-from benchmarks.measuring import summary_of
+from benchmarks.measuring import CRAFTLINE, summary_of
+from ops.preferences.gap import gap_closed
 from pipeline import load_experiment
 from pipeline.cli.tables import results_table
 
@@ -25,7 +31,30 @@ def pendulum(folder: Path) -> None:
 
 
 def judge(folder: Path) -> None:
-    print(summary_of("preferences-demo", folder, *ON_CRAFTAX)["arms"]["pref_ppo"]["teacher"])
+    """A teacher that only ties fails the run. That is a result here, and the error gives the counts."""
+    settings = [f"--set={setting}" for setting in ON_CRAFTAX]
+    subprocess.run([CRAFTLINE, "run", "preferences-demo", "--home", folder, *settings], check=False)
+    replies = Counter(json.loads(path.read_text())["reply"] for path in folder.glob("replies/*/*.json"))
+    if not replies:
+        raise SystemExit("The teacher was never asked.")
+    print(f"Its replies: {dict(replies)}")
+
+
+def gap(_: Path, studies: int = 2000) -> None:
+    """How often the interval of the gap closed holds the truth, 0.8, in simulated studies of 64 worlds."""
+    normal = np.random.default_rng(0).normal
+    for seed_spread in (0.1, 1):
+        for seeds in (3, 5, 10):
+            found = []
+            for _study in range(studies):
+                luck = normal(0, 2, 64)
+                method, true, random = (
+                    mean + luck + normal(0, 2, 64) + normal(0, spread, (rows, 1)) + normal(size=(rows, 64))
+                    for mean, spread, rows in ((8, seed_spread, seeds), (10, seed_spread, seeds), (0, 0, 1))
+                )
+                found.append(gap_closed(method, true, random[0]))
+            covered = [own["interval"][0] < 0.8 < own["interval"][1] for own in found if own and own["interval"]]
+            print(f"{seeds} seeds that spread by {seed_spread}: {np.mean(covered):.1%} of {len(covered)}", flush=True)
 
 
 def sac(_: Path) -> None:

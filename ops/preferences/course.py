@@ -87,6 +87,8 @@ class Course:
 
     def train_once(self) -> None:
         self._hold_round_if_due()
+        if self.rounds and not self._has_rounds_left(self.rounds.asked):
+            self.rounds.require_fit()
         learner, diary = self.learner, self._diary
         learner.train_once()
         learner.learning = self.learning._replace(params=self.learning.params | {NORMALISER: diary.statistics()})
@@ -112,6 +114,9 @@ class Course:
             self.learner.relabel(self.rounds.reward.model.rewards, is_first=is_first)
         self.curve[-1] |= {f"reward_model/{name}": self.rounds.records[-1][name] for name in MEASURES}
         save_progress(self._job, self)
+
+    def _has_rounds_left(self, asked: int) -> bool:
+        return any(update > self.updates_done and total > asked for update, total in self._due.items())
 
     def _is_evaluation_due(self) -> bool:
         per_update = self.settings.steps_per_update

@@ -1,7 +1,7 @@
 """An ensemble of reward networks, fitted to comparisons by Bradley and Terry's model."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,12 +17,14 @@ from ops.ppo.network import Params
 from ops.ppo.training import weights_of
 from ops.preferences.diary import Pair
 from ops.preferences.network import NORMALISER, StepScorer
-from ops.preferences.settings import REWARD_MODEL, PreferenceRecipe, RewardModelSettings
+from ops.preferences.settings import DECIDED, QUERIES, REWARD_MODEL, PreferenceRecipe, RewardModelSettings
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
+from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
 
 ROWS_AT_ONCE = 2048
+OFFSET = "offset"
 
 
 class Comparisons(NamedTuple):
@@ -82,15 +84,25 @@ def accuracy_of(advantages: np.ndarray, labels: np.ndarray) -> float | None:
     return float(np.mean(np.sign(advantages[is_decided]) == 2 * labels[is_decided] - 1)) if is_decided.any() else None
 
 
+def offset_in(arrays: Mapping[str, np.ndarray]) -> float:
+    """A model that was not centred has none."""
+    return arrays[OFFSET].item() if OFFSET in arrays else 0.0
+
+
 class RewardModel:
     def __init__(self, settings: RewardModelSettings, choices: int, key: np.ndarray, example: Sequence[Any]) -> None:
         """`example` is a batch of observations and one of actions."""
         self._settings = settings
         self._scoring = Scoring(StepScorer(choices, settings.width, settings.depth), settings.learning_rate)
         self.members = [self._scoring.start(own, *example) for own in jax.random.split(key, settings.members)]
+        self.offset = 0.0
 
     def rewards(self, observations: Any, actions: Any) -> np.ndarray:
-        return self._by_member(observations, actions).mean(axis=0)
+        return self._by_member(observations, actions).mean(axis=0) - self.offset
+
+    def centre_on(self, pairs: Comparisons) -> None:
+        """Clips of one length say nothing of a constant, which pays for survival or death where episodes can end."""
+        self.offset = float(self._by_member(pairs.observations, pairs.actions).mean())
 
     def advantages(self, pairs: Comparisons) -> np.ndarray:
         """(members, pairs): how much more the second segment earns."""
@@ -114,7 +126,11 @@ class RewardModel:
         return accuracy
 
     def weights(self) -> dict[str, np.ndarray]:
-        return weights_of({str(number): member.params for number, member in enumerate(self.members)})
+        members = weights_of({str(number): member.params for number, member in enumerate(self.members)})
+        return members | self.offset_arrays()
+
+    def offset_arrays(self) -> dict[str, np.ndarray]:
+        return {OFFSET: np.array([self.offset], np.float32)} if self.offset else {}
 
     def _by_member(self, observations: Any, actions: Any) -> np.ndarray:
         return score_steps(self._scoring, [member.params for member in self.members], observations, actions)
@@ -124,15 +140,21 @@ class LearnedReward:
     """The last reward model of a `preference_policy`."""
 
     def __init__(self, checkpoint: Artifact) -> None:
-        if REWARD_MODEL not in checkpoint:
-            raise CraftlineError(f"{checkpoint.manifest.name} got no answers, so it has no reward model.")
+        if REWARD_MODEL not in checkpoint or not read_table(checkpoint, QUERIES)["answer"].is_in(DECIDED).any():
+            raise CraftlineError(
+                f"{checkpoint.manifest.name} has no reward model, since its teacher never chose a side. "
+                "Change preferences.teacher.",
+                field="preferences.teacher",
+            )
         card = PolicyCard.read(checkpoint)
         feedback = PreferenceRecipe(**checkpoint.manifest.settings).feedback
         assert feedback
         choices = 0 if card.action_bounds else card.action_count
         sizes = feedback.reward_model
         self._scoring = Scoring(StepScorer(choices, sizes.width, sizes.depth), sizes.learning_rate)
-        self._members = list(unflatten_dict(read_tensors(checkpoint, REWARD_MODEL), sep="/").values())
+        tensors = read_tensors(checkpoint, REWARD_MODEL)
+        self._members = [params for name, params in unflatten_dict(tensors, sep="/").items() if name != OFFSET]
+        self._offset = offset_in(tensors)
 
     def rewards(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return score_steps(self._scoring, self._members, observations, actions).mean(axis=0)
+        return score_steps(self._scoring, self._members, observations, actions).mean(axis=0) - self._offset

@@ -7,7 +7,7 @@ import numpy as np
 
 from ops.ppo.trainer import as_arrays, from_arrays
 from ops.preferences.diary import DiaryPool
-from ops.preferences.reward_model import RewardModel
+from ops.preferences.reward_model import Comparisons, RewardModel, offset_in
 from ops.preferences.settings import Feedback
 from ops.preferences.shaping import Discriminator, novelty
 from ops.randomness import generator_for
@@ -58,12 +58,14 @@ class TaughtReward:
 
     def shape(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return (
-            self.discriminator.mixed(rewards, observations, actions)
+            self.discriminator.mixed(rewards, observations, actions, is_centred=self._settings.centre_reward)
             if self.discriminator and self.is_fitted
             else rewards
         )
 
-    def refitted(self) -> None:
+    def refitted(self, answered: Comparisons) -> None:
+        if self._settings.centre_reward:
+            self.model.centre_on(answered)
         self.is_fitted, self._states = True, []
         if self.discriminator:
             self.discriminator.consider(self._diary.recent, self.model.rewards)
@@ -71,6 +73,7 @@ class TaughtReward:
     def arrays(self) -> dict[str, np.ndarray]:
         own = {"is_fitted": np.array(self.is_fitted), "scored_steps": np.array(self._steps)}
         own |= {"states": np.concatenate(self._states)} if self._states else {}
+        own |= self.model.offset_arrays()
         return (
             own | as_arrays(self.model.members, "reward/") | (self.discriminator.arrays() if self.discriminator else {})
         )
@@ -80,5 +83,6 @@ class TaughtReward:
         self._steps = arrays["scored_steps"].item()
         self._states = [arrays["states"]] if "states" in arrays else []
         self.model.members = from_arrays(self.model.members, arrays, "reward/")
+        self.model.offset = offset_in(arrays)
         if self.discriminator:
             self.discriminator.restore(arrays)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from ops.preferences.reward_model import Comparisons, accuracy_of
 from ops.preferences.rewarder import TaughtReward
 from ops.preferences.sampling import draw_pairs, informativeness
 from ops.preferences.settings import QUERIES, REWARD_MODEL, ROUNDS, Feedback
-from ops.preferences.teachers import LABELS, Teacher
+from ops.preferences.teachers import LABELS, Teacher, problem_with
 from ops.randomness import generator_for
+from resources.errors import CraftlineError
 from resources.files import write_json
 from resources.store.tables import write_table
 from resources.store.tensors import write_tensors
@@ -24,6 +25,31 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_PAIRS = 200
 MEASURES = ("train/accuracy", "held_out/accuracy", "correlation")
+
+
+def never_fitted(settings: Feedback, answers: Sequence[str]) -> CraftlineError:
+    if not answers:
+        field = "preferences.segment_steps"
+        problem = f"No round found two recent episodes of {settings.segment_steps} steps, so no reward was learned."
+        return CraftlineError(f"{problem} Lower {field}, or raise preferences.round_steps.", field=field)
+    if settings.teacher == "model":
+        field = "preferences.model.model"
+        fix = f"Set {field} to a stronger model, or say what to look for in preferences.model.goal."
+    elif settings.teacher == "person":
+        field = "preferences.budget"
+        fix = f"Raise {field} to be shown more pairs, or preferences.segment_steps for longer clips."
+    elif settings.teacher in ("equal", "skipping") and settings.margin:
+        field = "preferences.margin"
+        fix = f"Lower {field}, or raise preferences.segment_steps."
+    else:
+        field = "preferences.segment_steps"
+        fix = f"Raise {field} or preferences.budget, so that some clips' true returns differ."
+    kept = " Its answers are kept in the home." * (settings.teacher in ("model", "person"))
+    return CraftlineError(
+        f"preferences.teacher: {settings.teacher} chose a side in none of {len(answers)} pairs "
+        f"({answers.count('equal')} tied, {answers.count('skip')} skipped), so no reward was learned. {fix}{kept}",
+        field=field,
+    )
 
 
 class Rounds:
@@ -59,19 +85,21 @@ class Rounds:
         number = len(self.records)
         record: dict[str, Any] = {"round": number, "step": step, "problem": None, **dict.fromkeys(MEASURES)}
         pairs = self._choose(total - self.asked, generator_for("pairs", self._seed, number))
-        labels_before = self.labels
-        if pairs:
-            self._ask(number, pairs)
         if not pairs:
             record["problem"] = f"fewer than two recent episodes have {self._settings.segment_steps} steps"
-        elif self.labels == labels_before:
-            record["problem"] = "every pair was skipped"
+        elif problem := problem_with(self._ask(number, pairs)):
+            record["problem"] = problem
         else:
             record |= zip(MEASURES, (self._fit(number), *self._measure(number)), strict=True)
         if record["problem"]:
-            log.warning("Round %d, at step %d, gave no labels: %s. Training goes on.", number, step, record["problem"])
+            log.warning("Round %d, at step %d, fitted nothing: %s. Training goes on.", number, step, record["problem"])
         self.records.append(record | {"asked": self.asked, "labels": self.labels})
         return not record["problem"]
+
+    def require_fit(self) -> None:
+        """For when no more will be asked. The rest of training would be on no reward that the teacher gave."""
+        if not self.reward.is_fitted:
+            raise never_fitted(self._settings, [query["answer"] for query in self._queries])
 
     def _choose(self, count: int, generator: np.random.Generator) -> list[Pair]:
         settings = self._settings
@@ -84,7 +112,7 @@ class Rounds:
         scores = informativeness(settings.sampler, np.hstack(list(map(self.reward.model.advantages, groups))))
         return [pairs[row] for row in np.argsort(-scores, kind="stable")[:count]]
 
-    def _ask(self, number: int, pairs: list[Pair]) -> None:
+    def _ask(self, number: int, pairs: list[Pair]) -> Sequence[str]:
         answers = self._teacher.answer(pairs, generator_for("teacher", self._seed, number))
         asked = Comparisons.of(pairs, [LABELS[answer] for answer in answers])
         self._tensors |= {f"{number}/{name}": part for name, part in asked._asdict().items()}
@@ -95,6 +123,7 @@ class Rounds:
                 query[f"{side}_step"] = segment.episode.first_step + segment.start
                 query[f"{side}_true_return"] = float(self._truth.of(segment).sum())
             self._queries.append(query)
+        return answers
 
     def _fit(self, number: int) -> float | None:
         model = self.reward.model
@@ -104,7 +133,7 @@ class Rounds:
             model.normalise_by(self._diary.statistics())
         answered = Comparisons(*(part[~np.isnan(every[-1])] for part in every))
         accuracy = model.fit(answered, generator_for("reward fit", self._seed, number))
-        self.reward.refitted()
+        self.reward.refitted(answered)
         self._tensors |= {f"{number}/reward_model/{name}": array for name, array in model.weights().items()}
         return accuracy
 

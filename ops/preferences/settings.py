@@ -9,7 +9,19 @@ from ops.chat.settings import ChatSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
 from ops.ppo.settings import UpdateSettings
-from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, NonNegative, Positive, Seed, Settings, Whole
+from ops.settings import (
+    AddedLater,
+    AnyCase,
+    Count,
+    Distinct,
+    Fraction,
+    Listed,
+    NonNegative,
+    Positive,
+    Seed,
+    Settings,
+    Whole,
+)
 
 PREFERENCES = "preferences"
 QUERIES = "queries.parquet"
@@ -18,6 +30,7 @@ REWARD_MODEL = "reward_model.safetensors"
 
 Method = Literal["ppo", "sac", "pref_ppo", "pebble", "direct_pref_ppo", "direct_pebble"]
 ON_TRUE_REWARD = ("ppo", "sac")
+DECIDED = ("left", "right")  # the answers that choose a side
 
 
 def learner_of(method: str) -> str:
@@ -100,6 +113,10 @@ class Feedback(Teaching):
     )
     candidates: Count = Field(10, description="Pairs drawn for each that such a sampler keeps.")
     reward_model: RewardModelSettings = Field(RewardModelSettings(), description="The learned reward.")
+    centre_reward: Annotated[bool, AddedLater(old_behaviour=False)] = Field(
+        True,
+        description="Give the learned reward a mean of 0. Otherwise its arbitrary offset pays for survival or death.",
+    )
 
     def in_effect(self) -> "Feedback":
         """With what this teacher, schedule and sampler don't use at its default."""

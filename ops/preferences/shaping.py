@@ -78,8 +78,12 @@ class Discriminator:
             batch = _Steps(parts[0], parts[1], np.repeat(np.array([1, 0], np.float32), BATCH_SIZE))
             self._learning, _ = step_on(self._scoring, self._learning, batch)
 
-    def mixed(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def mixed(
+        self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray, *, is_centred: bool
+    ) -> np.ndarray:
         [own] = score_steps(self._scoring, [self._learning.params], observations, actions)
+        if is_centred:  # most of a policy's steps score below 0, which would pay it to end its episodes
+            own = own - own.mean()
         return (1 - self.settings.weight) * rewards + self.settings.weight * own
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from ops.preferences.diary import Episode, Pair, TrueRewards
-from ops.preferences.settings import Teaching
+from ops.preferences.settings import DECIDED, Teaching
 
 LABELS = {"left": 0.0, "right": 1.0, "equal": 0.5, "skip": np.nan}
 """Each answer, as the chance that the second segment is the better."""
@@ -21,6 +21,15 @@ class Teacher(Protocol):
 
     def answer(self, pairs: Sequence[Pair], generator: np.random.Generator, /) -> Sequence[str]:
         """One of `LABELS` for each pair."""
+
+
+def problem_with(answers: Sequence[str]) -> str | None:
+    """Why a round's answers can't be fitted. Any constant reward explains ties."""
+    if any(answer in DECIDED for answer in answers):
+        return None
+    if "equal" not in answers:
+        return "every pair was skipped"
+    return "every pair was a tie" + " or was skipped" * ("skip" in answers)
 
 
 def by_advantage(advantages: np.ndarray) -> np.ndarray:

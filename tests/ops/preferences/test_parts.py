@@ -1,6 +1,7 @@
 """Each part of the study against an obvious calculation."""
 
 import re
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,17 +14,19 @@ from ops.pools.opening import open_pool
 from ops.pools.worlds import PoolWorlds
 from ops.ppo.distributions import Gaussian
 from ops.ppo.settings import UpdateSettings
+from ops.preferences import reward_model, shaping
 from ops.preferences.diary import DiaryPool, Episode, Segment, TrueRewards
 from ops.preferences.footage import Footage
 from ops.preferences.network import SacNetwork
 from ops.preferences.reward_model import Comparisons, RewardModel
-from ops.preferences.rewarder import GameReward
+from ops.preferences.rewarder import GameReward, TaughtReward
+from ops.preferences.rounds import never_fitted
 from ops.preferences.sac import SacUpdate, Transitions
 from ops.preferences.sac_learner import SacLearner
 from ops.preferences.sampling import draw_pairs, informativeness
 from ops.preferences.settings import DirectSettings, Feedback, RewardModelSettings, SacSettings, Teaching
 from ops.preferences.shaping import Discriminator, novelty
-from ops.preferences.teachers import ScriptedTeacher
+from ops.preferences.teachers import ScriptedTeacher, problem_with
 from ops.randomness import generator_for, key_for
 from pipeline import BadInput, load_experiment
 
@@ -175,6 +178,47 @@ def test_the_reward_model_recovers_the_reward_behind_its_labels(random, is_flipp
     assert correlation * (-1 if is_flipped else 1) > 0.9
 
 
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_best_episodes(
+    random, monkeypatch, is_centred
+):
+    episodes = [Episode(n, 0, random.normal(size=(n, 3)).astype("f4"), np.zeros(n, int)) for n in (5, 10, 20, 40)]
+    steps, score_steps = episodes[-1][2:], reward_model.score_steps
+    asked = Comparisons.of(draw_pairs(episodes, 5, 8, random), np.ones(8))
+    diary = SimpleNamespace(recent=episodes, finished=[], statistics=lambda: {"mean": np.zeros(3), "std": np.ones(3)})
+
+    def taught(constant):
+        for module in (reward_model, shaping):
+            monkeypatch.setattr(module, "score_steps", lambda *given: score_steps(*given) + constant)
+        model = RewardModel(SMALL, 2, key_for("test"), episodes[0][2:])
+        direct = Discriminator(DirectSettings(episodes=1), SMALL, 2, key_for("test"), episodes[0][2:])
+        reward = TaughtReward(Feedback(centre_reward=is_centred), diary, model, direct, 0)
+        reward.refitted(asked)
+        scored = reward.score(*steps, np.zeros(40))
+        return scored, model.rewards(*steps), reward.shape(0, *steps), direct.best[0].slot
+
+    alike = [np.allclose(low, high, atol=1e-5) for low, high in zip(taught(-2), taught(2), strict=True)]
+    assert alike == [is_centred] * 4
+
+
+@pytest.mark.parametrize(
+    ("teacher", "given", "field"),
+    [
+        ("model", ["equal", "skip"], "model.model"),
+        ("person", ["skip"], "budget"),
+        ("equal", ["equal"], "margin"),
+        ("oracle", ["equal"], "segment_steps"),
+        ("model", [], "segment_steps"),
+    ],
+)
+def test_answers_that_choose_no_side_are_no_fit_and_the_error_names_what_to_change(teacher, given, field):
+    assert problem_with(given)
+    assert problem_with([*given, "left"]) is None
+    error = never_fitted(Feedback(teacher=teacher), given)
+    assert error.field == f"preferences.{field}"
+    assert error.field in str(error)
+
+
 def test_novelty_is_the_distance_to_the_kth_neighbour(random):
     states, earlier, std = random.normal(size=(20, 3)), random.normal(size=(50, 3)), np.array([1, 2, 3])
     every = np.concatenate([states, earlier])
@@ -189,7 +233,8 @@ def test_the_discriminator_rewards_the_steps_of_the_episodes_that_the_learned_re
         direct = Discriminator(DirectSettings(episodes=1, weight=1), SMALL, 2, key_for("test"), episodes[0][2:])
         direct.consider(episodes, lambda seen, _, sign=sign: sign * seen[:, 0])
         direct.learn(every, {"mean": np.zeros(1, "f4"), "std": np.ones(1, "f4")}, 100, random)
-        assert direct.mixed(0, *every).argmax() // 9 == direct.best[0].slot == best
+        assert direct.mixed(0, *every, is_centred=True).argmax() // 9 == direct.best[0].slot == best
+        assert direct.mixed(0, *every, is_centred=True).mean() == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import pytest
 import requests
 from mlflow import MlflowClient
 
+from ops.evaluation.statistics import difference_interval
 from ops.preferences.reward_model import LearnedReward
 from ops.preferences.teachers import ScriptedTeacher
-from pipeline import load_policy, open_trajectories
+from pipeline import CraftlineError, load_policy, open_trajectories
 from resources.home import Home
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
@@ -107,6 +109,40 @@ def test_too_few_episodes_and_a_round_of_skips_are_reported_and_survived(tmp_pat
     assert (summary["arms"]["pebble"]["teacher"]["skipped"], summary["arms"]["pebble"]["labels"]["mean"]) == (8, 4)
 
 
+def test_a_round_of_ties_is_no_fit_and_only_ties_fail_the_run_with_their_answers_kept(tmp_path, monkeypatch):
+    said = iter(["equal", "left", "equal"])
+    monkeypatch.setattr(ScriptedTeacher, "answer", lambda _, pairs, __: [next(said)] * len(pairs))
+    policy = trained(tmp_path, *SIGNS)
+    records = policy.read_json("rounds.json")
+    assert [record["problem"] for record in records] == ["every pair was a tie", None, "every pair was a tie"]
+    assert [record["correlation"] is None for record in records] == [True, False, True]
+    assert [len(read_tensors(policy, f"rounds/{n}.safetensors")) > 3 for n in range(3)] == [False, True, False]
+
+    settings = (*SIGNS, "preferences={teacher: model, budget: 8, model: {backend: openai}}")
+    message = r"chose a side in none of 8 pairs \(8 tied, 0 skipped\).* preferences.model.model"
+    with chat_endpoint(lambda _: json.dumps({"choice": "A"})) as server, pytest.raises(CraftlineError, match=message):
+        trained(tmp_path, *settings, f"execution.teacher_url={server.url}")
+    for _ in ("from its saved progress", "from the replies alone"):  # with no endpoint
+        with pytest.raises(CraftlineError, match=message):
+            trained(tmp_path, *settings)
+        shutil.rmtree(tmp_path / "checkpoints")
+    assert len(list(tmp_path.glob("store/preference_policy/*"))) == 1
+
+
+def test_intervals_on_returns_cover_the_luck_of_the_worlds_and_counts_have_none(tmp_path):
+    built = build(tmp_path, "preferences={methods: [ppo, pref_ppo], seeds: [0, 1]}", source="preferences-smoke")
+    summary = built["preferences_report"].read_json("summary.json")
+    true, taught = (
+        np.stack([read_table(built[f"preference_evaluation[{own}/{n}]"], "episodes.parquet")["return"] for n in (0, 1)])
+        for own in ("ppo", "pref_ppo")
+    )
+    arm = summary["arms"]["pref_ppo"]
+    assert tuple(arm["interval"]) == difference_interval(taught, 0 * taught)
+    assert tuple(summary["differences"]["pref_ppo - ppo"]["interval"]) == difference_interval(taught, true)
+    assert arm["labels"] == {"mean": 12, "interval": None, "seed_means": [12, 12]}
+    assert [point["interval"] for point in arm["curve"]] == [None] * 4
+
+
 def test_a_model_is_asked_in_both_orders_a_disagreement_is_a_tie_and_its_answers_are_kept(tmp_path):
     def judge(body):
         """It likes clips that end on a higher sign, and otherwise always says A."""
@@ -130,8 +166,8 @@ def test_a_model_is_asked_in_both_orders_a_disagreement_is_a_tie_and_its_answers
 @pytest.mark.parametrize(("model", "inputs"), [(MODEL, "text"), ("HuggingFaceTB/SmolVLM-256M-Instruct", "image")])
 def test_a_real_model_compares_clips_of_craftax(tmp_path, model, inputs):
     teacher = f"preferences={{teacher: model, budget: 1, model: {{model: {model}, inputs: {inputs}, moments: 2}}}}"
-    policy = trained(tmp_path, ONE, "env.name=Craftax-Classic-Symbolic-v1", "ppo.total_steps=512", teacher)
-    assert read_table(policy, "queries.parquet")["answer"].item() in ("left", "right", "equal")
+    with pytest.raises(CraftlineError, match=r"\(1 tied, 0 skipped\)"):  # models this small favour one position
+        trained(tmp_path, ONE, "env.name=Craftax-Classic-Symbolic-v1", "ppo.total_steps=512", teacher)
     kept = [json.loads(path.read_text()) for path in tmp_path.glob("replies/*/*.json")]
     assert [
         entry["reply"] in ("A", "B") and ("Inventory" in entry["question"]) == (inputs == "text") for entry in kept
@@ -156,19 +192,24 @@ def test_a_learned_reward_takes_the_games_place_in_returns(tmp_path):
         learned, np.concatenate([model.rewards(own.observations[:-1], own.actions) for own in episodes]), atol=1e-6
     )
     assert np.corrcoef(learned, np.concatenate([own.rewards for own in episodes]))[0, 1] > 0.8
+    policy = built["preference_policy[pref_ppo/0]"]
+    rounds = [read_tensors(policy, f"rounds/{n}.safetensors") for n in range(2)]
+    labelled = [np.concatenate([own[part] for own in rounds]) for part in ("observations", "actions")]
+    assert model.rewards(*labelled).mean() == pytest.approx(0, abs=1e-5)
     assert "preference_policy" in [ref.asset for ref in built["returns[0]"].manifest.inputs]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["pref_ppo", "pebble"])
 def test_on_pendulum_it_learns_from_comparisons_and_gets_worse_from_flipped_ones(tmp_path, method):
-    short = "preferences={seeds: [0], evaluate_every: 1e6}", f"preferences.methods={method}", "ppo.total_steps=71680"
+    short = "preferences={seeds: [0], evaluate_every: 1e6}", f"preferences.methods={method}"
     means = {}
-    for teacher in ("oracle", "mistaken"):
+    for teacher, steps, budget in (("oracle", 71680, 400), ("mistaken", 24576, 120)):  # it takes less to do harm
         built = build(
             tmp_path,
             *short,
-            f"preferences={{teacher: {teacher}, mistake_rate: 1}}",
+            f"preferences={{teacher: {teacher}, mistake_rate: 1, budget: {budget}}}",
+            f"ppo.total_steps={steps}",
             until="preference_evaluation",
             source="preferences-demo",
         )
