@@ -15,10 +15,10 @@ from benchmarks.coverage import simulate
 from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
 from benchmarks.parity import parity
-from benchmarks.preferences import judge, pendulum, sac
+from benchmarks.preferences import gap, judge, pendulum, sac
 from benchmarks.scale import capped, scale
 from benchmarks.server import server
-from benchmarks.skills import experts, skills, writer
+from benchmarks.skills import controls, experts, skills, writer
 from benchmarks.speed.race import apart
 from benchmarks.status import status
 from pipeline.cli.output import table
@@ -62,7 +62,7 @@ def coverage(_: Path) -> None:
 
 _PARTS = (
     *(demo, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
-    *(skills, writer, experts, robustness, frames, pendulum, judge, sac),
+    *(skills, controls, writer, experts, robustness, frames, pendulum, gap, judge, sac),
 )
 PARTS = {part.__name__: part for part in _PARTS}
 

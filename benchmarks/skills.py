@@ -4,12 +4,20 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.measuring import summary_of
-from pipeline.cli.tables import results_table
+import numpy as np
 
-MILLION = ("skills={modules: classic, steps_per_skill: 1e6, on_failure: stop}", "ppo.total_steps=1e6")
+from benchmarks.measuring import measure, summary_of
+from ops.evaluation.statistics import over_seeds_and_worlds
+from ops.skills.report import goals_met
+from ops.skills.settings import ATTEMPTS, CONTROLS
+from pipeline.cli.tables import results_table
+from resources.store.artifact import Artifact
+
+MILLION = ("skills={modules: classic, steps_per_skill: 1e6, on_failure: stop, controls: []}", "ppo.total_steps=1e6")
+PICKAXE = "skills={against_ppo: false, compared: [4]}"
 WRITTEN = (
     "skills={modules: [], proposals: 3, retries: 2, trial_steps: 20480, steps_per_skill: 61440, against_ppo: false}",
+    "skills.controls=[]",
     "skills.writer={max_tokens: 256, dtype: bfloat16}",
 )
 WRITERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
@@ -18,6 +26,21 @@ WRITERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-In
 def skills(folder: Path) -> None:
     for seed in range(3):
         print(results_table(summary_of("skills-demo", folder, *MILLION, f"seed={seed}")), flush=True)
+
+
+def controls(folder: Path) -> None:
+    """The stone pickaxe, against PPO paid for it. Three seeds together give intervals that cover training too."""
+    met: dict[str, list[np.ndarray]] = {"4": [], **{f"{control}/4": [] for control in CONTROLS}}
+    for seed in range(3):
+        run = measure("run", "skills-demo", "--home", folder, f"--set={PICKAXE}", f"--set=seed={seed}").document
+        print(results_table(Artifact.open(run["report"]).read_json("summary.json")), flush=True)
+        for row in run["assets"]:
+            if row["asset"].endswith("evaluation") and row["partition"] in met:
+                met[row["partition"]].append(goals_met(Artifact.open(row["path"]).read_json(ATTEMPTS)))
+    skill = np.array(met.pop("4"))
+    print("skill", over_seeds_and_worlds(skill))
+    for name, control in met.items():
+        print(name, over_seeds_and_worlds(np.array(control)), "lead", over_seeds_and_worlds(skill, np.array(control)))
 
 
 def writer(folder: Path) -> None:

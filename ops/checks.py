@@ -165,7 +165,7 @@ def _finite(find_problem: FindProblem) -> Check:
 
 def _finite_tensors(file: str) -> Check:
     def find_problem(artifact: Artifact, _: Job[Any]) -> str | None:
-        if file not in artifact and artifact.manifest.asset == "skill":  # it never came to training
+        if file not in artifact and artifact.manifest.asset in ("skill", "skill_control"):  # it never came to training
             return None
         return _not_finite(file, *read_tensors(artifact, file).values())
 
@@ -181,6 +181,7 @@ CHECKS: dict[str, tuple[Check, ...]] = {
     "imported": _SHARD_CHECKS,
     "ppo_policy": (_finite_tensors(WEIGHTS),),
     "skill": (_finite_tensors(WEIGHTS),),
+    "skill_control": (_finite_tensors(WEIGHTS),),
     "trajectories": _SHARD_CHECKS,
     "returns": (
         _lines_up("There is a row for each step, in order.", lambda a, job: _rows_at_steps(a, job, RETURNS, 1)),

@@ -78,6 +78,8 @@ def _bytes(plan: Plan, survey: Survey, step: Step) -> int:
             return 2 * snapshots * _weight_bytes(OBSERVATION_SIZES[game], dict(experiment.awr))
         case "skill":  # with every earlier expert, and one snapshot
             return 2 * (step.settings["number"] + 1) * _weight_bytes(OBSERVATION_SIZES[game], step.settings["ppo"])
+        case "skill_control":
+            return _weight_bytes(OBSERVATION_SIZES[game], step.settings["ppo"])
         case "clip_policy":  # each snapshot with its optimiser
             weights = 4 * (80_000 + 512 * 64 * (experiment.clip.frame_size // 8 - 3) ** 2)
             return 2 * 4 * min(experiment.ppo.snapshots, experiment.ppo.updates) * weights

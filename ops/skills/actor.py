@@ -1,8 +1,9 @@
 """Acting with a skill's experts. The memory is the position in the chain, and the last observation."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from flax.traverse_util import unflatten_dict
 
 from ops.policies.card import WEIGHTS, PolicyCard
 from ops.ppo.actor import network_of
-from ops.ppo.network import ActorCritic, Params
+from ops.ppo.network import ActorCritic, Network, Params, forward
 from ops.skills.chain import Chain, chain_of
 from ops.skills.experts import Experts
 from ops.skills.progress import judge
@@ -30,16 +31,20 @@ def memory_size(layout: Layout) -> int:
 class SkillActor:
     chain: Chain
     layout: Layout
-    expert: ActorCritic
+    network: Network  # its observations end with the position in the chain
     params: Params
+
+    @classmethod
+    def of_experts(cls, chain: Chain, layout: Layout, expert: ActorCritic, experts: Mapping[str, Params]) -> Self:
+        network = Experts(expert, tuple(task.name for task in chain.tasks))
+        return cls(chain, layout, network, {name: experts[name] for name in chain.experts})
 
     def run(
         self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
     ) -> tuple[np.ndarray, Any]:
         if memory is None:
             memory = np.zeros((len(observations), memory_size(self.layout)), np.float32)
-        used = {name: self.params[name] for name in self.chain.experts}
-        outputs, memory = _run(self.chain, self.layout, self.expert, head, used, observations, memory)
+        outputs, memory = _run(self.chain, self.layout, self.network, head, self.params, observations, memory)
         return np.array(outputs), np.array(memory)
 
 
@@ -51,16 +56,16 @@ def load_skill_actor(checkpoint: Artifact, card: PolicyCard, device: str) -> Ski
     assert card.env
     prepare_jax(device)
     chain = chain_of(*checkpoint.read_json(MODULES))
-    return SkillActor(chain, layout_of(card.env.name), network_of(card).clone(memory=0), read_experts(checkpoint))
+    expert = network_of(card).clone(memory=0)
+    return SkillActor.of_experts(chain, layout_of(card.env.name), expert, read_experts(checkpoint))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _run(
-    chain: Chain, layout: Layout, expert: ActorCritic, head: str, params: Params, seen: jax.Array, memory: jax.Array
+    chain: Chain, layout: Layout, network: Network, head: str, params: Params, seen: jax.Array, memory: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     before, positions = memory[:, :-1], memory[:, -1]
     done = jax.vmap(functools.partial(judge, chain, layout))(positions, before, seen).done
     has_started = before.any(axis=1)  # an observation is never all zeros: the player faces some way
     routed = jnp.column_stack([seen, positions + (done & has_started)])
-    experts = Experts(expert, tuple(task.name for task in chain.tasks))
-    return getattr(experts.apply({"params": params}, routed), head), routed
+    return getattr(forward(network, params, routed), head), routed

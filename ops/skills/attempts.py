@@ -9,6 +9,7 @@ from ops.envs.environment import Environment
 from ops.envs.worlds import Worlds
 from ops.randomness import sample_actions
 from ops.skills.actor import SkillActor
+from ops.skills.progress import meets_goal
 from ops.text.decoder import decode
 
 
@@ -23,6 +24,7 @@ class Attempt(NamedTuple):
     last: Moment
     end: str  # `success`, `death` or `timeout`
     achievements: list[str]  # the game's own, which don't depend on the module's tests
+    met_goal: bool  # at any step, even with earlier tasks undone
 
 
 def attempt(
@@ -36,6 +38,7 @@ def attempt(
     memory = None
     died = np.zeros(len(keys), bool)
     is_late = np.zeros(len(keys), bool)
+    met_goal = np.zeros(len(keys), bool)
     for step in range(max_steps + 1):
         seen = worlds.observations
         logits, memory = actor.run("logits", seen, None, memory)
@@ -46,10 +49,13 @@ def attempt(
             if succeeded or died[slot] or is_late[slot] or step == max_steps:
                 end = "success" if succeeded else "death" if died[slot] else "timeout"
                 earned = [env.spec.achievements[n] for n in np.flatnonzero(worlds.achieved()[slot])]
-                finished[slot] = Attempt(done[slot], _moment(actor, step, seen[slot]), end, earned)
+                finished[slot] = Attempt(
+                    done[slot], _moment(actor, step, seen[slot]), end, earned, bool(met_goal[slot])
+                )
         if len(finished) == len(keys):
             break
         _, died, is_late = worlds.step(logits.argmax(axis=1) if is_greedy else sample_actions(logits, generators))
+        met_goal |= np.asarray(meets_goal(actor.chain, actor.layout, seen, worlds.observations), bool)
     return [finished[slot] for slot in range(len(keys))]
 
 

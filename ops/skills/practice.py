@@ -1,17 +1,18 @@
 """Training one chain's experts, and testing them on fresh worlds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import polars as pl
 
 from ops.envs.environment import Environment
 from ops.envs.worlds import Worlds
 from ops.job import Job
 from ops.ppo.bonuses import Bonus
 from ops.ppo.collector import HostCollector
-from ops.ppo.network import ActorCritic, Params
+from ops.ppo.network import ActorCritic, Network, Params
 from ops.ppo.settings import PpoSettings
-from ops.ppo.trainer import Trainer
+from ops.ppo.trainer import CurvePoint, Trainer, Update
 from ops.ppo.update import PpoUpdate
 from ops.randomness import key_for
 from ops.skills.actor import SkillActor
@@ -42,16 +43,36 @@ def chain_trainer(
     seed: int,
 ) -> Trainer:
     network = Experts(expert_network(env, ppo), tuple(task.name for task in chain.tasks))
+    update = ExpertsUpdate(network, PpoUpdate(network.expert, ppo), experts)
+    return trainer_on(env, game, chain, ppo, time_limit, network, update, seed)
+
+
+def trainer_on(
+    env: Environment,
+    game: str,
+    chain: Chain,
+    ppo: PpoSettings,
+    time_limit: int,
+    network: Network,
+    update: Update,
+    seed: int,
+) -> Trainer:
+    """A skill and its controls share it, so that they differ only in what they are given here."""
     source = ChainWorlds(env, layout_of(game), chain, time_limit, ppo.optimistic_ratio)
     return Trainer(
         HostCollector(source, network, ppo.rollout_steps),
-        ExpertsUpdate(network, PpoUpdate(network.expert, ppo), experts),
+        update,
         source.start(Worlds(env, [key_for("skill world", seed, slot) for slot in range(ppo.num_envs)]).batch),
         ppo,
         seed,
         floors=[f"end_of_task_{position}" for position in range(len(chain.tasks))],
         bonus=Bonus.of(env.spec, ppo),
     )
+
+
+def curves_table(curve: Sequence[CurvePoint]) -> pl.DataFrame:
+    points = pl.DataFrame(curve, infer_schema_length=None)
+    return points.cast({pl.Null: pl.Float64}).rename(lambda name: name.replace("reached_end_of_task_", "past_task_"))
 
 
 class Practice:
@@ -122,7 +143,7 @@ class Practice:
 
     def _test(self) -> SuccessTest:
         count = self._settings.test_episodes
-        actor = SkillActor(self.chain, self._layout, self.expert, self.experts)
+        actor = SkillActor.of_experts(self.chain, self._layout, self.expert, self.experts)
         keys: list[np.ndarray] = [key_for("skill test", self._seed, self.steps, world) for world in range(count)]
         attempts = attempt(self._env, actor, keys, self._settings.episode_steps)
         rates = task_rates(attempts, len(self.chain.tasks))

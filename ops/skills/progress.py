@@ -1,5 +1,6 @@
 """Following a world along a chain: whether its task is done, and what the step earned."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -22,6 +23,12 @@ def judge_task(chain: Chain, layout: Layout, task: Task, before: jax.Array, afte
     module, *names = chain.definitions[task.name]
     arguments = (State(layout, before), State(layout, after), jnp.float32(task.n))
     return Judged(*(call(module, name, arguments[: len(module.functions[name].args.args)]) for name in names))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def meets_goal(chain: Chain, layout: Layout, before: jax.Array, after: jax.Array) -> jax.Array:
+    """For (worlds, size): whether the last task's test holds, whatever the position in the chain."""
+    return jax.vmap(functools.partial(judge_task, chain, layout, chain.tasks[-1]))(before, after).done
 
 
 def judge(chain: Chain, layout: Layout, position: jax.Array, before: jax.Array, after: jax.Array) -> Judged:

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from ops.chat.settings import ChatSettings
 from ops.envs.settings import EnvSettings
 from ops.ppo.settings import PpoSettings
-from ops.settings import AnyCase, Count, Fraction, Listed, NonNegative, Settings, Whole
+from ops.settings import AddedLater, AnyCase, Count, Fraction, Listed, NonNegative, Settings, Whole
 
 SKILLS = "skills"
 """The study, and its policy's name among the players."""
@@ -16,6 +16,11 @@ RECORD = "skill.json"
 CODE = "skill.py"
 MODULES = "modules.json"
 ATTEMPTS = "attempts.json"
+
+Control = Literal["goal", "tasks"]
+CONTROLS: dict[Control, str] = {"goal": "PPO paid for the goal", "tasks": "PPO paid for each task"}
+
+_Once = AfterValidator(lambda values: tuple(sorted(set(values))))
 
 
 class Limits(Settings):
@@ -56,6 +61,13 @@ class SkillsSettings(_Writing, Learning):
     proposals: Whole = Field(0, ge=0, le=1000, description="Skills that the writer then proposes.")
     templates: str | None = Field(None, description="A folder of `.jinja` files, to replace those of the same name.")
     against_ppo: bool = Field(True, description="Also train plain PPO for `ppo.total_steps`, for the report.")
+    controls: Annotated[tuple[Annotated[Control, AnyCase], ...], Listed, _Once, AddedLater(old_behaviour=())] = Field(
+        ("goal", "tasks"),
+        description="PPO to compare a skill with, at the same steps: paid for its `goal` alone, or for its `tasks`.",
+    )
+    compared: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Listed, _Once, AddedLater(old_behaviour=())] = Field(
+        (), description="The numbers of the skills that get those controls, from 0. Empty is every skill."
+    )
 
 
 class Authoring(_Writing):
@@ -72,3 +84,12 @@ class SkillRecipe(Settings):
     number: int
     module: str | None  # its source, unless the model is to write it
     authoring: Authoring | None
+
+
+class ControlRecipe(Settings):
+    seed: int
+    env: EnvSettings
+    ppo: PpoSettings
+    skills: Learning
+    number: int  # its skill's
+    arm: Control

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import polars as pl
-
 from ops.chat.remembered import RememberedChat
 from ops.envs.loading import load_environment
 from ops.job import Job
@@ -15,7 +13,7 @@ from ops.skills.actor import memory_size, read_experts
 from ops.skills.language import Rejected
 from ops.skills.lesson import Lesson, first_observations
 from ops.skills.library import read_library, refuse_module
-from ops.skills.practice import Practice
+from ops.skills.practice import Practice, curves_table
 from ops.skills.record import SkillRecord
 from ops.skills.sandbox import find_faults
 from ops.skills.settings import CODE, MODULES, RECORD, SKILLS, SkillRecipe
@@ -40,7 +38,7 @@ def build(job: Job[SkillRecipe]) -> Summary:
     write_json(job.output / RECORD, record.model_dump())
     if lesson.practice:
         _write_checkpoint(job.output, job.recipe, lesson.practice)
-        write_table(job.output / CURVES, _curves(pl.DataFrame(lesson.curve, infer_schema_length=None)))
+        write_table(job.output / CURVES, curves_table(lesson.curve))
     return {
         "skill": record.name,
         "status": record.status,
@@ -66,10 +64,6 @@ def _write_checkpoint(folder: Path, recipe: SkillRecipe, practice: Practice) -> 
         memory=memory_size(layout),
         has_bonus_values=expert.has_bonus_values,
     ).write(folder)
-
-
-def _curves(points: pl.DataFrame) -> pl.DataFrame:
-    return points.cast({pl.Null: pl.Float64}).rename(lambda name: name.replace("reached_end_of_task_", "past_task_"))
 
 
 def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:

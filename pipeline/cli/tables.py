@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ops.plan.selection import partition_ranges
 from ops.player.settings import PLAYER
 from ops.probes.settings import FEATURES
+from ops.skills.settings import CONTROLS
 from pipeline.cli.output import number, span, table
 
 if TYPE_CHECKING:
@@ -67,7 +68,23 @@ def _skills_table(summary: dict[str, Any]) -> str:
         for position, skill in enumerate(summary["skills"])
     ]
     header = ("skill", "name", "status", "steps", "success", "achievement", "by plain PPO", "reason")
-    return f"{table(header, rows)}\n\n{summary['explanation']}"
+    leads = [
+        (
+            *(skill["name"], f"{skill['steps_in_all']:,}", f"{skill['goal_rate']:.0%}"),
+            *(CONTROLS[name], f"{control['goal_rate']:.0%}", _share(control["difference"])),
+        )
+        for skill in summary["skills"]
+        for name, control in skill["controls"].items()
+    ]
+    parts = [table(header, rows)]
+    parts += [table(("name", "steps each", "goal met", "control", "by it", "skill's lead"), leads)] if leads else []
+    return "\n\n".join([*parts, "\n".join(summary[key] for key in ("explanation", "comparison", "scope"))])
+
+
+def _share(row: dict[str, Any] | None) -> str:
+    if not row:
+        return "-"
+    return f"{row['mean']:.0%}" + (" ({:.0%} to {:.0%})".format(*row["interval"]) if row["interval"] else "")
 
 
 def _spread(row: dict[str, Any] | None) -> str:
@@ -89,13 +106,18 @@ def _clip_table(summary: dict[str, Any]) -> str:
 
 
 def _preferences_table(summary: dict[str, Any]) -> str:
-    measures = {"gap_closed": "gap closed", "held_out_accuracy": "held-out accuracy", "correlation": "correlation"}
+    measures = {"held_out_accuracy": "held-out accuracy", "correlation": "correlation"}
     rows = [
-        (name, _spread(row), *(number(row[key]["mean"]) if row.get(key) else "-" for key in measures))
+        (
+            name,
+            _spread(row),
+            _share(row.get("gap_closed")),
+            *(number(row[key]["mean"]) if row.get(key) else "-" for key in measures),
+        )
         for name, row in (summary["arms"] | summary["references"]).items()
     ]
-    notes = [*summary["problems"], summary["explanation"]]
-    return "\n".join([table(("method", "true return", *measures.values()), rows), "", *notes])
+    notes = [*summary["problems"], summary["explanation"], summary["scope"]]
+    return "\n".join([table(("method", "true return", "gap closed", *measures.values()), rows), "", *notes])
 
 
 def _arms_table(summary: dict[str, Any]) -> str:

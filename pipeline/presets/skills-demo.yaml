@@ -1,5 +1,5 @@
-# The shipped skills from wood to a stone pickaxe on Classic, beside plain PPO. No model is loaded.
-# Add skills.proposals to have one write the next skills.
+# The shipped skills from wood to a stone pickaxe on Classic, beside PPO paid for the same goals and plain PPO.
+# No model is loaded. Add skills.proposals to have one write the next skills.
 study: skills
 env:
   name: Craftax-Classic-Symbolic-v1

@@ -17,6 +17,7 @@ skills:
   steps_per_skill: 1e8
   episode_steps: 4000
   test_episodes: 512
+  compared: [3, 7] # each control takes as many steps as all the skills up to its own
 evaluation:
   episodes: 512
   num_envs: 512

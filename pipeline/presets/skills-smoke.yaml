@@ -12,6 +12,7 @@ skills:
   steps_per_skill: 32_768
   episode_steps: 100
   against_ppo: false
+  controls: goal
 evaluation:
   episodes: 128
   max_steps: 100

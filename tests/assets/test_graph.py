@@ -74,7 +74,9 @@ def test_the_graph_is_as_designed(tmp_path):
             {
                 "skill": [],
                 "skill_evaluation": ["skill"],
-                "skills_report": ["evaluation", "skill", "skill_evaluation"],
+                "skill_control": ["skill"],
+                "skill_control_evaluation": ["skill_control"],
+                "skills_report": ["evaluation", "skill", "skill_control_evaluation", "skill_evaluation"],
             },
         ),
         (

@@ -9,6 +9,7 @@ from ops.plan.experiment import Experiment
 from ops.plan.planner import make_plan
 from ops.plan.sources import with_imports
 from ops.plan.sweeps import value_at
+from ops.skills.settings import Learning
 from pipeline import BadInput, load_experiment
 from resources.home import Home, Record
 from resources.models.revisions import ModelResolver, ResolvedModel
@@ -19,6 +20,7 @@ from tests.pipeline.data.old_files import health_labels, real_play, save
 EVALUATIONS = "evaluation evaluation_curve video"
 LABELS = f"hidden_states hidden_stats probes online_policy {EVALUATIONS}"
 PLAYED = f"ppo_policy trajectories prompts awr_policy online_policy {EVALUATIONS}"
+CONTROLS = "skill_control skill_control_evaluation"
 CLIP_FRAMES = "clip_policy clip_states"
 
 # For each study: settings that put the most keys in effect, and the assets whose own recipe or partitions a key
@@ -63,14 +65,16 @@ STUDIES = {
     "skills-smoke": (
         ["ppo={bonus: rnd, resets: optimistic}", "skills.against_ppo=true"],
         {
-            "seed": "skill ppo_policy",
-            "env": "skill skill_evaluation ppo_policy evaluation",
-            "ppo": "skill ppo_policy",
+            "seed": "skill skill_control ppo_policy",
+            "env": f"skill skill_evaluation {CONTROLS} ppo_policy evaluation",
+            "ppo": "skill skill_control ppo_policy",
             **{f"ppo.{key}": "ppo_policy" for key in ("anneal", "snapshots")},
             "skills": "skill",
-            **{f"skills.{key}": "skill skill_evaluation" for key in ("modules", "proposals")},
+            **{f"skills.{key}": "skill skill_control" for key in Learning.model_fields},
+            **{f"skills.{key}": f"skill skill_evaluation {CONTROLS}" for key in ("modules", "proposals")},
+            **{f"skills.{key}": CONTROLS for key in ("controls", "compared")},
             "skills.against_ppo": "ppo_policy evaluation",
-            "evaluation": "skill_evaluation evaluation",
+            "evaluation": "skill_evaluation skill_control_evaluation evaluation",
             "evaluation.num_envs": "evaluation",
             **{f"evaluation.{key}": "" for key in ("curve", "video")},
         },
@@ -128,6 +132,7 @@ VALUES = {
         ("start", ["awr"]),
         ("reward", ["pref_ppo/0"]),
         ("modules", ["classic"]),
+        ("compared", [[0]]),
         ("kinds", ["blur"]),
         ("severities", ["hard"]),
         ("time_limit", [150]),

@@ -31,6 +31,7 @@ SMALL = ("ppo.total_steps=1e5", "skills.episode_steps=100", "evaluation={episode
 LOOP = (
     *SMALL,
     "skills={modules: [], proposals: 4, retries: 1, trial_steps: 6144, against_ppo: false}",
+    "skills={controls: tasks, compared: [2, 3]}",
     "skills.writer.backend=openai",
     "execution.checkpoint_seconds=0",
 )
@@ -86,6 +87,23 @@ def test_the_report_has_the_graph_the_errors_and_the_episodes_and_a_models_words
     for part in ('id="graph"', "Rejected: line 1: Imports", "A success: it finished collect_wood ×2", "&lt;script&gt;"):
         assert part in page
     assert "<script>" not in page
+
+
+@pytest.mark.slow
+def test_a_control_gets_every_step_that_its_skill_was_built_on_and_learns_too(loop):
+    report = Path(loop[1]["report"])
+    rows = json.loads((report / "summary.json").read_text())["skills"]
+    steps = [
+        Artifact.open(row["path"]).manifest.summary["steps"]
+        for row in loop[1]["assets"]
+        if row["asset"] == "skill_control"
+    ]
+    assert steps == [sum(row["steps"] for row in rows[:3]), 0] == [rows[2]["steps_in_all"], 0]
+    assert [list(row["controls"]) for row in rows] == [[], [], ["tasks"], []]
+    control = rows[2]["controls"]["tasks"]
+    assert control["goal_rate"] == control["achievement_rate"] > 0.55
+    assert control["difference"]["mean"] == rows[2]["achievement_rate"] - control["achievement_rate"]
+    assert 'id="controls"' in (report / "index.html").read_text()
 
 
 @pytest.mark.slow
