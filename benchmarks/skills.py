@@ -14,7 +14,7 @@ from pipeline.cli.tables import results_table
 from resources.store.artifact import Artifact
 
 MILLION = ("skills={modules: classic, steps_per_skill: 1e6, on_failure: stop, controls: []}", "ppo.total_steps=1e6")
-PICKAXE = "skills={against_ppo: false, compared: [4]}"
+PICKAXE = "skills.against_ppo=false"
 WRITTEN = (
     "skills={modules: [], proposals: 3, retries: 2, trial_steps: 20480, steps_per_skill: 61440, against_ppo: false}",
     "skills.controls=[]",

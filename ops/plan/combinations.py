@@ -55,11 +55,7 @@ def _of_skills(experiment: Experiment) -> Iterator[Clash]:
         if getattr(skills, key) < ppo.steps_per_update:
             problem = f"skills.{key} must be at least ppo.num_envs × ppo.rollout_steps, {ppo.steps_per_update}."
             yield Clash(problem, (f"skills.{key}", "ppo.num_envs", "ppo.rollout_steps"))
-    count = len(read_library(skills.modules)) + skills.proposals
-    if count and skills.controls and max(skills.compared, default=0) >= count:
-        problem = f"skills.compared names skill {max(skills.compared)}, but the last is {count - 1}. Lower it."
-        yield Clash(problem, ("skills.compared", "skills.modules", "skills.proposals"))
-    if not count:
+    if not read_library(skills.modules) and not skills.proposals:
         problem = "there are no skills to learn. Set skills.modules, such as to classic, or skills.proposals."
         yield Clash(problem, ("skills.modules", "skills.proposals", "study", "dataset.played_by"))
 

@@ -18,8 +18,9 @@ def _numbers(experiment: Experiment) -> list[str]:
 
 
 def _controls(experiment: Experiment) -> list[str]:
-    skills = experiment.skills
-    return [f"{control}/{number}" for control in skills.controls for number in skills.compared or _numbers(experiment)]
+    skills, numbers = experiment.skills, _numbers(experiment)
+    compared = dict.fromkeys(numbers[min(number, len(numbers) - 1)] for number in skills.compared)
+    return [f"{control}/{number}" for control in skills.controls for number in compared or numbers]
 
 
 def _skill_of(control: Partition) -> int:

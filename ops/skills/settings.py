@@ -66,7 +66,7 @@ class SkillsSettings(_Writing, Learning):
         description="PPO to compare a skill with, at the same steps: paid for its `goal` alone, or for its `tasks`.",
     )
     compared: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Listed, _Once, AddedLater(old_behaviour=())] = Field(
-        (), description="The numbers of the skills that get those controls, from 0. Empty is every skill."
+        (), description="The skills that get them, numbered from 0. A number past the last is the last. Empty is all."
     )
 
 

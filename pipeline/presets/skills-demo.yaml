@@ -1,4 +1,4 @@
-# The shipped skills from wood to a stone pickaxe on Classic, beside PPO paid for the same goals and plain PPO.
+# The shipped skills from wood to a stone pickaxe on Classic, beside PPO paid for the same goal and plain PPO.
 # No model is loaded. Add skills.proposals to have one write the next skills.
 study: skills
 env:
@@ -12,6 +12,7 @@ ppo:
   gamma: 0.95
 skills:
   modules: classic/make_stone_pickaxe
+  compared: [4] # the pickaxe
 evaluation:
   episodes: 256
   num_envs: 128

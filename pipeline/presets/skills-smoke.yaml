@@ -13,6 +13,7 @@ skills:
   episode_steps: 100
   against_ppo: false
   controls: goal
+  compared: [0]
 evaluation:
   episodes: 128
   max_steps: 100

@@ -166,12 +166,16 @@ def test_a_model_is_asked_in_both_orders_a_disagreement_is_a_tie_and_its_answers
 @pytest.mark.parametrize(("model", "inputs"), [(MODEL, "text"), ("HuggingFaceTB/SmolVLM-256M-Instruct", "image")])
 def test_a_real_model_compares_clips_of_craftax(tmp_path, model, inputs):
     teacher = f"preferences={{teacher: model, budget: 1, model: {{model: {model}, inputs: {inputs}, moments: 2}}}}"
-    with pytest.raises(CraftlineError, match=r"\(1 tied, 0 skipped\)"):  # models this small favour one position
-        trained(tmp_path, ONE, "env.name=Craftax-Classic-Symbolic-v1", "ppo.total_steps=512", teacher)
+    try:
+        policy = trained(tmp_path, ONE, "env.name=Craftax-Classic-Symbolic-v1", "ppo.total_steps=512", teacher)
+        outcome = read_table(policy, "queries.parquet")["answer"].item()
+    except CraftlineError as error:
+        outcome = str(error)
     kept = [json.loads(path.read_text()) for path in tmp_path.glob("replies/*/*.json")]
     assert [
         entry["reply"] in ("A", "B") and ("Inventory" in entry["question"]) == (inputs == "text") for entry in kept
     ] == [True] * 2
+    assert "(1 tied, 0 skipped)" in outcome if kept[0]["reply"] == kept[1]["reply"] else outcome in ("left", "right")
 
 
 def test_a_learned_reward_takes_the_games_place_in_returns(tmp_path):

@@ -1,6 +1,5 @@
 import jax
 import numpy as np
-import pytest
 from scipy import stats
 
 from ops.envs.settings import CLASSIC
@@ -13,7 +12,7 @@ from ops.skills.library import read_library
 from ops.skills.progress import judge, meets_goal
 from ops.skills.report import against_controls, in_words
 from ops.text.layout import layout_of
-from pipeline import BadInput, load_experiment
+from pipeline import load_experiment
 
 LAYOUT = layout_of(CLASSIC)
 STONE = chain_of(*(module.source for _, module in read_library(["classic/collect_stone"])))
@@ -36,7 +35,9 @@ def test_one_control_is_paid_for_the_goal_alone_and_the_other_for_each_task_and_
 def test_a_control_is_one_experts_network_that_sees_its_task():
     network = TaskConditioned(expert := ActorCritic(action_count=3, width=8, depth=1), 2)
     seen = np.array([[0.5, 0], [0.5, 1], [0.5, 2]], np.float32)
-    params = jax.jit(network.init)(key_for("test"), seen)["params"]
+    shapes = jax.eval_shape(network.init, key_for("test"), seen)["params"]
+    normal = np.random.default_rng(0).normal
+    params = jax.tree.map(lambda leaf: normal(size=leaf.shape).astype(np.float32), shapes)
     alone = forward(expert, params["towers"], np.array([[0.5, 1, 0], [0.5, 0, 1], [0.5, 0, 1]], np.float32))
     np.testing.assert_array_equal(forward(network, params, seen).logits, alone.logits)
 
@@ -61,5 +62,6 @@ def test_a_control_is_made_from_its_skill_and_those_before_it():
     kind = GRAPH["skill_control"]
     assert kind.partitions(experiment) == ["goal/2", "tasks/2"]
     assert partitions_along(kind.inputs[0], experiment, "goal/2") == ["0", "1", "2"]
-    with pytest.raises(BadInput, match="names skill 5, but the last is 4"):
-        load_experiment("skills-demo", ["skills.compared=5"])
+    for compared, numbers in (("[9, 1, 4]", "14"), ("[]", "01234")):
+        experiment = load_experiment("skills-demo", [f"skills={{controls: goal, compared: {compared}}}"])
+        assert kind.partitions(experiment) == [f"goal/{number}" for number in numbers]
