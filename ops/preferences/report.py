@@ -68,7 +68,7 @@ def build(job: Job[ReportRecipe]) -> Summary:
         if method not in ON_TRUE_REWARD and learner_of(method) in runs
     }
     gaps = {method: gap_closed(*tables, random) for method, tables in compared.items()}
-    arms = {method: _of_method(own) | {"gap_closed": gaps.get(method)} for method, own in runs.items()}
+    arms: dict[str, Any] = {method: _of_method(own) | {"gap_closed": gaps.get(method)} for method, own in runs.items()}
     summary: dict[str, Any] = {
         "study": PREFERENCES,
         "explanation": explain(gaps),
