@@ -12,7 +12,10 @@ from pipeline.cli.output import table
 
 SEEDS = (0, 1, 2)
 PPO = "ppo={total_steps: 65536, width: 64, learning_rate: 1e-3}"
-AWR = ("awr={width: 64, learning_rate: 1e-3, seeds: [0, 1, 2]}", "evaluation.episodes=64")
+AWR = (
+    "awr={width: 64, learning_rate: 1e-3, seeds: [0, 1, 2], beta: 10, early_stopping: false}",
+    "evaluation.episodes=64",
+)
 LATE_UPDATES = 4
 
 

@@ -83,6 +83,11 @@ class WideSigns(Signs):
         return jnp.pad(observation, (0, 2044)), state
 
 
+class OneSign(Signs):
+    def step(self, key, state, action):
+        return super().step(key, state, action)._replace(terminated=True)
+
+
 class UnpaidSigns(Signs):
     pay = 0.0
 
@@ -142,6 +147,33 @@ class Recall:
         cue, step = state
         is_last = step == 4
         return Outcome(jnp.array([0, 0, (step + 1) / 4]), (cue, step + 1), is_last & (action == cue), is_last, False)
+
+    def describe(self, observations):
+        return [str(row) for row in observations]
+
+
+class Lottery:
+    """Pays the roll of a die that the world fixes, whatever is done."""
+
+    spec = EnvSpec(observation_size=1, action_count=2)
+
+    def reset(self, key):
+        return jnp.ones(1), jax.random.randint(key, (), 1, 7)
+
+    def step(self, key, roll, action):
+        return Outcome(jnp.ones(1), roll, roll, True, False)
+
+
+class Static:
+    """Shows noise, and pays nothing."""
+
+    spec = EnvSpec(observation_size=32, action_count=3)
+
+    def reset(self, key):
+        return jax.random.normal(key, (32,)), jnp.int32(0)
+
+    def step(self, key, state, action):
+        return Outcome(*self.reset(key), 0.0, False, False)
 
 
 class Corridor:

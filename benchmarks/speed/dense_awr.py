@@ -39,7 +39,9 @@ def dense_awr(
         rows = torch.randint(len(actions), (settings.batch_size,), generator=generator)
         batch = observations[rows]
         advantages = targets[rows] - network.values(batch, None)
-        weights = (advantages.detach() / settings.beta).exp().clamp(max=settings.max_weight)
+        fixed = advantages.detach()
+        exponents = (fixed - fixed.mean()) / fixed.std() if settings.beta == "auto" else fixed / settings.beta
+        weights = exponents.exp().clamp(max=settings.max_weight)
         surprise = torch.nn.functional.cross_entropy(network.logits(batch, None), actions[rows], reduction="none")
         loss = (weights * surprise).mean() + advantages.square().mean() / 2
         optimiser.zero_grad()

@@ -9,9 +9,9 @@ from pipeline import open_trajectories
 from tests.helpers import build, run_json
 
 
-def test_smoke_runs_all_ten_assets_with_the_real_model(smoke_run):
+def test_smoke_runs_every_asset_with_the_real_model(smoke_run):
     home, paths = smoke_run
-    assert len({asset for asset, _ in paths}) == 11
+    assert len({asset for asset, _ in paths}) == 15
     card = json.loads(Path(paths["awr_policy", "real/0"], "policy.json").read_text())
     assert (card["labeller"]["model"], card["label_width"]) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 576)
     assert run_json("verify", "--home", home) == {"checked": len(paths), "damaged": [], "set_aside": []}

@@ -2,39 +2,62 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from benchmarks.coverage import simulate
-from ops.evaluation.statistics import interquartile_mean, interval_over_seeds, t_interval
+from benchmarks.coverage import REGIMES, draw_study, simulate
+from ops.evaluation.statistics import difference_interval, interquartile_mean, over_seeds_and_worlds, t_interval
 
 
-@pytest.mark.parametrize("size", [2, 3, 9, 33])
+@pytest.mark.parametrize("size", [5, 9, 33])
 def test_averages_and_intervals_match_scipy(size):
     values = np.random.default_rng(size).exponential(size=size)
     assert interquartile_mean(values) == pytest.approx(scipy.stats.trim_mean(values, 0.25))
     assert t_interval(values) == pytest.approx(scipy.stats.ttest_1samp(values, 0).confidence_interval())
 
 
-@pytest.mark.parametrize(("seeds", "studies", "margin"), [(3, 4000, 0.012), (10, 600, 0.03)])
-def test_intervals_cover_the_truth_and_identical_arms_are_rarely_called_different(seeds, studies, margin):
-    """The margins are about 3.4 standard errors of the simulation."""
-    shares = simulate(seeds, effect=0, studies=studies)
-    assert shares.arm_covered == pytest.approx(0.95, abs=margin)
-    assert shares.difference_covered == pytest.approx(0.95, abs=margin)
-    assert shares.called_different < 0.05 + margin
-    assert shares.called_a_gain < 0.025
+def test_an_interval_over_seeds_and_worlds_is_that_of_a_two_way_analysis_of_variance():
+    returns = draw_study(np.random.default_rng(0), REGIMES["measured"]._replace(seed=0.5), seeds=4)[0]
+    (seeds, worlds), mean = returns.shape, returns.mean()
+    rows = worlds * sum((row.mean() - mean) ** 2 for row in returns)
+    columns = seeds * sum((column.mean() - mean) ** 2 for column in returns.T)
+    degrees = np.array([seeds - 1, worlds - 1, (seeds - 1) * (worlds - 1)])
+    squares = np.array([rows, columns, ((returns - mean) ** 2).sum() - rows - columns]) / degrees
+    total = squares @ [1, 1, -1]
+    expected = scipy.stats.t.interval(
+        0.95, total**2 / (squares**2 / degrees).sum(), mean, np.sqrt(total / returns.size)
+    )
+    assert over_seeds_and_worlds(returns)["interval"] == pytest.approx(expected)
 
 
-def test_a_large_true_effect_is_found():
-    assert simulate(3, effect=10, studies=200).called_a_gain > 0.95
+def test_two_policies_on_different_worlds_get_welchs_interval():
+    new, old = np.random.default_rng(0).normal(size=(1, 9)), np.random.default_rng(1).normal(0, 3, size=(1, 20))
+    expected = scipy.stats.ttest_ind(new[0], old[0], equal_var=False).confidence_interval()
+    assert difference_interval(new, old, same_worlds=False) == pytest.approx(expected)
 
 
-def test_from_ten_seeds_the_interval_follows_skew():
-    values = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1, 2, 4, 9])
-    low, high = interval_over_seeds(values)
-    assert high - values.mean() > 1.5 * (values.mean() - low)
-    assert interval_over_seeds(values[1:]) == t_interval(values[1:])
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [3, 5, 10])
+def test_with_the_measured_noise_coverage_false_gains_and_power_are_as_stated(seeds):
+    shares = simulate(seeds, studies=2000)
+    assert 0.93 <= shares.arm_covered <= 0.97
+    assert 0.93 <= shares.difference_covered <= 0.97
+    assert shares.false_gains <= 0.05
+    assert shares.power == pytest.approx(0.8, abs=0.05)
 
 
-def test_one_seed_gives_no_interval_and_ties_give_a_finite_one():
-    assert interval_over_seeds(np.array([1.0])) is None
-    assert interval_over_seeds(np.ones(12)) == (1, 1)
-    assert np.isfinite(interval_over_seeds(np.array([0.0] * 11 + [1]))).all()
+def test_an_interval_over_seeds_alone_would_miss_where_worlds_are_the_noise():
+    generator = np.random.default_rng(0)
+    studies = [draw_study(generator, REGIMES["worlds dominate"], seeds=3)[0] for _ in range(400)]
+    over_both = [over_seeds_and_worlds(returns)["interval"] for returns in studies]
+    over_seeds = zip(*scipy.stats.ttest_1samp(np.mean(studies, axis=2), 0, axis=1).confidence_interval(), strict=True)
+    assert np.mean([low < 0 < high for low, high in over_both]) == pytest.approx(0.95, abs=0.03)
+    assert np.mean([low < 0 < high for low, high in over_seeds]) < 0.3
+
+
+@pytest.mark.parametrize("returns", [np.zeros((3, 32)), np.ones((3, 32)), np.tile(np.arange(32) > 0, (3, 1)) * 1.0])
+def test_ties_never_give_an_interval_of_no_width(returns):
+    low, high = over_seeds_and_worlds(returns)["interval"]
+    assert high - low > 0.1
+
+
+def test_one_seed_or_one_world_gives_no_interval():
+    returns = np.random.default_rng(0).normal(size=(1, 8))
+    assert over_seeds_and_worlds(returns)["interval"] is over_seeds_and_worlds(returns.T)["interval"] is None

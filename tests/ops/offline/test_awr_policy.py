@@ -8,22 +8,24 @@ from tests.helpers import MODEL, ONE_POLICY, TOYS, build
 OBSERVATIONS, LABELS = np.random.default_rng(0).normal(size=(5, 4)), np.random.default_rng(1).normal(size=(5, 6))
 
 
-def test_only_the_real_arm_wins_where_only_the_hidden_state_tells_the_right_action(tmp_path):
-    """The positive control, through the whole graph and with the real model. Chance earns 3, and the best is 6."""
+def test_only_arms_that_read_the_scene_win_where_only_its_words_tell_the_right_action(tmp_path):
+    """Through the whole graph, with the real model, which adds nothing to the words. Chance earns 3, and the best is 6."""
     built = build(
         tmp_path,
         f"env.name={TOYS}:Riddle",
         f"labeller={{backend: transformers, model: {MODEL}, width: null, layer: 4, every: 1}}",
         "dataset.steps_per_shard=1200",
         "returns.gamma=0",
+        "awr.arms=[baseline, real, zero, shuffled, lexical]",
         "awr={steps: 200, batch_size: 64, beta: 0.2, learning_rate: 3e-3, seeds: [0, 1, 2]}",
         "evaluation={episodes: 64, num_envs: 64}",
     )
     summary = built["report"].read_json("summary.json")
-    assert summary["verdict"] == "gain"
-    assert summary["arms"]["real"]["mean"] > 5.5
+    assert summary["verdict"] == "inconclusive"
+    assert min(summary["arms"][arm]["mean"] for arm in ("real", "lexical")) > 5.5
     for control in ("baseline", "zero", "shuffled"):
         assert summary["arms"][control]["mean"] == pytest.approx(3, abs=0.5)
+        assert summary["controls"][control]["answer"] == "yes"
 
 
 @pytest.mark.parametrize("observations", [OBSERVATIONS, OBSERVATIONS * [0, 1, 0, 1]], ids=["dense", "sparse"])

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 from ops.envs.settings import EnvSettings
@@ -88,3 +89,11 @@ def test_an_undefined_metric_is_none_not_zero():
     tally = Tally(CPU)
     tally.add(learner().assess(batch([0, 1], [0, 0], [0.1, 0.1])))
     assert tally.take()["explained_variance"] is None
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-3, 0), (100, 500)])
+def test_the_default_temperature_gives_the_same_weights_whatever_the_rewards_scale(scale, shift):
+    advantages = np.random.default_rng(0).normal(size=200)
+    weights, _ = learner().weigh(torch.tensor(advantages * scale + shift))
+    np.testing.assert_allclose(weights, np.minimum(np.exp(scipy.stats.zscore(advantages)), 20), rtol=1e-3)
+    assert learner().weigh(torch.full((5,), 3.0))[0].tolist() == [1] * 5

@@ -10,10 +10,13 @@ from resources.home import Record
 from resources.models.revisions import ModelResolver
 from tests.helpers import MODEL, TOYS
 
-ARMS = {"baseline", "real", "zero", "shuffled"}
-LABELLED = {"hidden_states", "probes", "hidden_stats", "real", "shuffled", "report"}
+ARMS = {"baseline", "real", "zero", "shuffled", "lexical", "untrained"}
+UNTRAINED = {"untrained_states", "untrained_stats", "untrained"}
+LEXICAL = {"lexical_states", "lexical_stats", "lexical"}
+LABELLED = {"hidden_states", "probes", "hidden_stats", "real", "shuffled", "report", *UNTRAINED}
+PROMPTED = {"prompts", *LABELLED, *LEXICAL}
 AFTER_DATA = {*ARMS, "report"}
-AFTER_PPO = {"trajectories", "returns", "prompts", *LABELLED, *AFTER_DATA}
+AFTER_PPO = {"trajectories", "returns", *PROMPTED, *AFTER_DATA}
 
 
 @pytest.fixture
@@ -45,11 +48,13 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         "prompts[0]": "bf283545ccc4c4ac5065cf37",
         "hidden_states[0]": "c4f78880d8de6a06f224fae8",
         "hidden_stats": "31067c0a8a4375980a74f85b",
-        "awr_policy[real/0]": "c80ec1474750ebd516e2de6e",
-        "evaluation[real/0]": "8eb8f09167b2a68033515f7c",
-        "report": "14559307b6ce99d9e787a72c",
     }
     assert {name: plan()[name] for name in golden} == golden
+    golden = {
+        "awr_policy[real/0]": "c80ec1474750ebd516e2de6e",
+        "evaluation[real/0]": "8eb8f09167b2a68033515f7c",
+    }
+    assert {name: plan("awr={beta: 10, early_stopping: false}")[name] for name in golden} == golden
 
 
 @pytest.mark.parametrize(
@@ -57,13 +62,15 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
     [
         ("name=other", set()),
         ("execution={device: cpu, label_batch_size: 2, checkpoint_seconds: 1}", set()),
-        ("awr.beta=1e1", set()),
+        ("awr.beta=AUTO", set()),
+        ("awr.learning_rate=0.0010", set()),
+        ("awr.early_stopping=false", AFTER_DATA),
         ("labeller.layer=-27", set()),
         ("awr.beta=5", AFTER_DATA),
         ("awr.shuffle_bank=99", {"shuffled", "report"}),
         ("awr.batch_size=32", AFTER_DATA),
         ("awr.seeds=[0, 1, 2]", {"report"}),
-        ("awr.arms=[baseline, real, zero, shuffled, bc]", {"report"}),
+        ("awr.arms=[auto, bc]", {"report"}),
         ("returns.gamma=0.9", {"returns", "probes", *AFTER_DATA}),
         ("probes.samples=100", {"probes", "report"}),
         ("evaluation.curve=2", AFTER_DATA),
@@ -71,14 +78,14 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
         ("labeller.layer=5", LABELLED),
         ("labeller.revision=newer", LABELLED),
         ("labeller.model=same/width", LABELLED),
-        ("labeller.model=other/width", {"zero", *LABELLED}),
+        ("labeller.model=other/width", {"zero", *LABELLED, *LEXICAL}),
         ("labeller={pool_over: prompt, temperature: 1, generation_seed: 4, layers: [4]}", set()),
         ("labeller.generate_tokens=8", LABELLED),
-        ("labeller.inputs=image", {"prompts", *LABELLED}),
-        ("labeller.history=2", {"prompts", *LABELLED}),
-        ("labeller.every=7", {"prompts", *LABELLED}),
-        ("labeller.template=full", {"prompts", *LABELLED}),
-        ("dataset.shards=3", {"hidden_stats", "probes", *AFTER_DATA}),
+        ("labeller.inputs=image", PROMPTED),
+        ("labeller.history=2", PROMPTED),
+        ("labeller.every=7", PROMPTED),
+        ("labeller.template=full", PROMPTED),
+        ("dataset.shards=3", {"hidden_stats", "untrained_stats", "lexical_stats", "probes", *AFTER_DATA}),
         ("dataset.num_envs=2", AFTER_PPO),
         ("ppo.num_envs=8", {"ppo_policy", "ppo", *AFTER_PPO}),
         ("seed=1", {"ppo_policy", "ppo", *AFTER_PPO}),

@@ -30,6 +30,21 @@ def test_a_planted_signal_is_found_in_the_labels_alone():
     assert (scores["noise"]["has_signal"], scores["constant"]) == (False, None)
 
 
+def test_labels_that_only_repeat_the_observation_add_nothing():
+    observations = normal(0, 600, 8)
+    labels, truth = observations @ normal(1, 8, 20) + normal(2, 600, 20), observations[:, :1] + normal(3, 600, 1) / 3
+    row = run_probes(EPISODES, labels, observations, {"x": Target(truth)})["x"]
+    assert row["observation"]["score"] > row["hidden"]["score"] > 0.7
+    assert (row["added"]["score"], row["has_signal"]) == (pytest.approx(0, abs=0.02), False)
+
+
+def test_labels_add_the_part_that_the_observation_lacks():
+    observations, labels = normal(0, 600, 8), normal(1, 600, 20)
+    row = run_probes(EPISODES, labels, observations, {"x": Target(2 * observations[:, :1] + labels[:, :1])})["x"]
+    assert row["added"]["interval"][0] < 1 / 5 < row["added"]["interval"][1]
+    assert (row["both"]["score"] > 0.99, row["has_signal"]) == (True, True)
+
+
 def test_labels_that_only_name_their_episode_show_no_signal():
     """Splitting by step would score these near 1."""
     labels, truth = normal(0, 60, 100)[EPISODES], normal(1, 60, 1)[EPISODES]

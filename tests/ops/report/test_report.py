@@ -5,28 +5,9 @@ import polars as pl
 import pytest
 import scipy.stats
 
-from ops.report.verdict import judge, paired_differences
+from ops.evaluation.statistics import over_seeds_and_worlds
 from tests.helpers import ONE_POLICY, build
-
-BASELINE = [1.0, 5.0, 9.0]  # seeds far apart, so that only pairing can see a small difference
-
-
-@pytest.mark.parametrize(
-    ("real", "shuffled", "verdict"),
-    [
-        ([2.0, 6.1, 9.9], BASELINE, "gain"),
-        ([2.0, 6.1, 9.9], [2.1, 6.0, 9.9], "inconclusive"),
-        ([0.0, 4.1, 7.9], BASELINE, "loss"),
-        ([2.0, 4.5, 9.9], [0.0, 2.5, 7.9], "no measurable difference"),
-        (BASELINE, BASELINE, "no measurable difference"),
-        ([99.0], [0.0], "no verdict"),
-        ([2.0, 6.1, 9.9], None, "no verdict"),
-    ],
-)
-def test_a_gain_needs_real_to_beat_both_controls(real, shuffled, verdict):
-    arms = {"real": real, "baseline": BASELINE[: len(real)], "shuffled": shuffled}
-    means = {arm: dict(enumerate(values)) for arm, values in arms.items() if values}
-    assert judge(paired_differences(means)).word == verdict
+from tests.pipeline.browser import open_page
 
 
 def test_the_summary_follows_from_the_episode_files(toy_run):
@@ -46,9 +27,12 @@ def test_the_summary_follows_from_the_episode_files(toy_run):
         assert row["mean"] == pytest.approx(returns(arm).mean())
         assert row["iqm"] == pytest.approx(scipy.stats.trim_mean(returns(arm).ravel(), 0.25))
         assert row["seeds"] == [0, 1]
-        assert row["interval"] == interval(returns(arm).mean(axis=1))
+        assert row["interval"] == pytest.approx(over_seeds_and_worlds(returns(arm))["interval"])
     difference = result.summary["differences"]["real - baseline"]
     assert difference["mean"] == pytest.approx(returns("real").mean() - returns("baseline").mean())
+    assert difference["interval"] == pytest.approx(
+        over_seeds_and_worlds(returns("real"), returns("baseline"))["interval"]
+    )
     assert result.summary["references"]["random"]["interval"] == interval(returns("random", [0])[0])
 
 
@@ -70,3 +54,17 @@ def test_one_seed_gives_a_page_without_a_verdict_and_users_text_stays_text(toy_h
     assert "No verdict" in page
     assert "&lt;script&gt;alert(1)" in page
     assert "<script" not in page
+
+
+@pytest.mark.slow
+def test_on_a_phone_the_first_screen_has_the_answer_and_every_controls(toy_run):
+    summary = toy_run[1].summary
+    with open_page() as page:
+        page.set_viewport_size({"width": 375, "height": 812})
+        page.goto((toy_run[1].report / "index.html").as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        assert f"{summary['arms']['real']['mean']:.2f} a game with the model" in page.inner_text(".verdict")
+        answers = [row["answer"].capitalize() for row in summary["controls"].values()]
+        assert page.locator("#controls .answer").all_inner_texts() == answers
+        assert page.evaluate("document.querySelector('#controls').getBoundingClientRect().bottom") < 812
+        assert f"{summary['detectable_effect']:.2f}" in page.inner_text("#power")

@@ -100,7 +100,7 @@ def test_kept_labels_train_without_their_missing_steps_and_another_labeller_is_r
     labels = health_labels(play)
     labels[(is_missing := np.random.default_rng(2).random(play.done.shape) < 0.3)] = 0
     cli("import", save(tmp_path / "old", play, range(12), hidden_state=labels), "--name=old", "--shard-steps=700")
-    keeping = [*ON_OLD, "dataset.keep_labels=true"]
+    keeping = [*ON_OLD, "dataset.keep_labels=true", "awr.arms=auto"]
     built = build(home, *keeping, until="awr_policy")
     assert labelled == []
 
@@ -109,9 +109,10 @@ def test_kept_labels_train_without_their_missing_steps_and_another_labeller_is_r
         used += [labels[step, env] for step in steps[::3] if not is_missing[step, env]]
         usable += sum(not is_missing[steps[position - position % 3], env] for position in range(len(steps)))
     assert read_tensors(built["hidden_stats"], STATS)["mean"] == pytest.approx(np.mean(used, axis=0, dtype=float))
-    for arm, steps in {"real": usable, "shuffled": usable, "baseline": play.done.size}.items():
+    assert usable < play.done.size
+    for arm in ("baseline", "real", "zero", "shuffled", "lexical"):
         summary = built[f"awr_policy[{arm}/0]"].manifest.summary
-        assert summary["training_steps"] + summary["validation_steps"] == steps
+        assert summary["training_steps"] + summary["validation_steps"] == usable
     with pytest.raises(BadInput, match="no longer gives the vectors"):
         build(home, *keeping, until="evaluation")
 

@@ -84,7 +84,9 @@ def test_a_curve_plays_earlier_weights_and_ends_at_the_evaluation(swept, tmp_pat
         .drop("step")
         .equals(pl.read_parquet(variant.path("evaluation", "real/0") / "episodes.parquet"))
     )
-    shorter = build(tmp_path, "awr={arms: [real], seeds: [0], steps: 5, learning_rate: 0.01}", until="evaluation")
+    shorter = build(
+        tmp_path, "awr={arms: [real], seeds: [0], steps: 5, learning_rate: 0.01, beta: 10}", until="evaluation"
+    )
     assert (
         curve.filter(step=5)
         .drop("step")
@@ -127,8 +129,25 @@ def test_an_experiment_is_compared_with_a_checkpoint_on_its_own_worlds(cli, toy_
     policy = toy_home / toy_run[1].path("awr_policy", "baseline/0").relative_to(toy_run[0])
     rows = {row["player"]: row for row in cli("compare", policy, TOY, "--home", toy_home, "--json").json["differences"]}
     own, other = toy_run[1].summary["arms"]["baseline"]["seed_means"]
-    assert (rows["baseline"]["mean"], rows["baseline"]["over"]) == (pytest.approx((other - own) / 2), "2 seeds")
-    assert rows["ppo"]["over"] == "6 worlds"
+    assert (rows["baseline"]["mean"], rows["baseline"]["over"]) == (
+        pytest.approx((other - own) / 2),
+        "2 against 1 unpaired seeds, 6 paired worlds",
+    )
+    assert rows["ppo"]["over"] == "6 paired worlds"
+
+
+def test_a_sweep_over_seed_is_compared_as_far_as_it_has_come_and_then_pooled(cli, toy_home):
+    sweep = (TOY, "--home", toy_home, "--set=sweep={seed: [0, 1]}", "--set=awr.arms=[baseline, real]")
+    found = cli("compare", *sweep, "--json").json
+    assert (list(found["unfinished"]), found["pooled"]) == (["toy--seed-1"], {})
+
+    build(toy_home, "seed=1", "awr.arms=[baseline, real]")
+    build(toy_home, "awr.arms=[baseline, real]")
+    result = status(load_experiment(TOY, [own.removeprefix("--set=") for own in sweep[3:]]), toy_home)
+    each = [variant.summary["differences"]["real - baseline"]["mean"] for variant in result.variants.values()]
+    for pooled in (result.pooled, cli("compare", *sweep, "--json").json["pooled"]):
+        assert pooled["toy"]["differences"]["real - baseline"]["seed_means"] == pytest.approx(each)
+    assert "This pools 2 datasets" in cli("run", *sweep).out
 
 
 def test_compare_refuses_what_has_not_run_or_stands_alone(cli, file, toy_run):
