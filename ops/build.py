@@ -14,6 +14,7 @@ from ops.plan.planner import Step
 from resources.compiled_code import release_if_crowded
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
+from resources.memory import return_freed_memory
 from resources.provenance import provenance
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints
@@ -44,6 +45,7 @@ def ensure(
     if present := _made_from(inputs, step, store):
         return Ensured(present, was_built=False)
     release_if_crowded()
+    return_freed_memory()
     return Ensured(_build(step, inputs, store, execution, dagster_run_id, should_stop), was_built=True)
 
 

@@ -13,7 +13,7 @@ from pipeline.experiments import PRESETS
 from pipeline.settings_reference import settings_reference
 from tests.helpers import ROOT, build
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):

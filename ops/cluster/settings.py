@@ -16,8 +16,12 @@ from resources.cluster.time_limits import seconds_in
 WORKER, SERVE = "worker", "serve"
 """The kinds of job that are not an asset."""
 
-_MODEL_PASSES = tuple(labels.states for labels in LABEL_SOURCES if labels.runs_model)
-QUEUED_ASSETS = ("generations", *_MODEL_PASSES)
+QUEUED_ASSETS = ("generations", *(labels.states for labels in LABEL_SOURCES if labels.runs_model))
+
+_SAME_NEEDS = {
+    **{labels.states: MODEL.states if labels.runs_model else "prompts" for labels in LABEL_SOURCES},
+    **{labels.stats: MODEL.stats for labels in LABEL_SOURCES},
+}
 
 
 def _written_as(pattern: str, rule: str) -> BeforeValidator:
@@ -90,8 +94,8 @@ class SlurmSettings(JobSettings):
     known_hosts: str | None = Field(None, description="A known-hosts file. Empty follows SSH.")
 
     def for_job(self, kind: str) -> JobSettings:
-        """The untrained model needs the hardware that the trained one does, so it follows `hidden_states`."""
-        stated = self.jobs.get(kind) or self.jobs.get(MODEL.states if kind in _MODEL_PASSES else kind)
+        """A control's asset that has no settings of its own follows the asset that needs the same hardware."""
+        stated = self.jobs.get(kind) or self.jobs.get(_SAME_NEEDS.get(kind, kind))
         own = {key: value for key, value in stated or () if value is not None}
         return JobSettings.part_of(self, **own)
 

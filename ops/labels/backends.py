@@ -8,6 +8,7 @@ from ops.execution import ExecutionSettings
 from ops.labels.settings import BUILT_IN_BACKENDS, LEXICAL_BACKEND, LabellerSpec
 from resources import plugins
 from resources.errors import BadInput, CraftlineError, one_line
+from resources.memory import return_freed_memory
 from resources.models.labeller import Connection, Labeller, LabellerConfig
 from resources.models.lexical_labeller import LexicalLabeller
 
@@ -76,6 +77,7 @@ def _unload() -> None:
     if _loaded:
         getattr(_loaded.popitem()[1], "close", lambda: None)()
         gc.collect()
+        return_freed_memory()
 
 
 def _start(factory: Any, config: LabellerConfig) -> Labeller:

@@ -6,7 +6,7 @@ ppo:
   width: 128
   learning_rate: 1e-3
 dataset:
-  shards: 4
+  shards: 2
   steps_per_shard: 8192
 labeller:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -14,9 +14,9 @@ labeller:
   every: 20
   layer: 12 # of 30; the forward pass stops there
 awr:
-  steps: 600
+  steps: 300
   width: 128
   learning_rate: 1e-3
 evaluation:
-  episodes: 32
+  episodes: 24
   max_steps: 1000

@@ -50,6 +50,7 @@ def test_the_graph_is_as_designed(tmp_path):
         for node in graph.asset_nodes
     }
     both = ["rows_line_up", "values_are_finite"]
+    labels = [f"{source}_{kind}" for source in ("hidden", "lexical", "untrained") for kind in ("states", "stats")]
     assert snapshot == {
         "ppo_policy": ([], None, ["values_are_finite"]),
         "trajectories": (["ppo_policy"], 2, both),
@@ -57,8 +58,12 @@ def test_the_graph_is_as_designed(tmp_path):
         "prompts": (["trajectories"], 2, ["rows_line_up"]),
         "hidden_states": (["prompts"], 2, ["labels_differ", "no_label_is_zero", *both]),
         "hidden_stats": (["hidden_states"], None, both),
-        "awr_policy": (["hidden_states", "hidden_stats", "returns", "trajectories"], 8, ["values_are_finite"]),
-        "evaluation": (["awr_policy", "ppo_policy"], 10, both),
+        "lexical_states": (["prompts"], 2, ["labels_differ", "no_label_is_zero", *both]),
+        "lexical_stats": (["lexical_states"], None, both),
+        "untrained_states": (["prompts"], 2, ["labels_differ", "no_label_is_zero", *both]),
+        "untrained_stats": (["untrained_states"], None, both),
+        "awr_policy": (sorted([*labels, "returns", "trajectories"]), 12, ["values_are_finite"]),
+        "evaluation": (["awr_policy", "ppo_policy"], 14, both),
         "report": (["awr_policy", "evaluation", "ppo_policy", "probes", "video"], None, []),
         "video": (["ppo_policy"], 1, []),
         "probes": (["hidden_states", "returns", "trajectories"], None, []),

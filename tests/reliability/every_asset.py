@@ -1,6 +1,6 @@
 """Fixed, tiny experiments that between them build every asset."""
 
-from tests.helpers import ONE_POLICY, TOYS, build
+from tests.helpers import MODEL, ONE_POLICY, TOYS, build
 from tests.ops.clip.tiny import TINY
 
 MAIN = (
@@ -9,6 +9,11 @@ MAIN = (
     "labeller={generate_tokens: 2, inputs: both}",
     "online={arms: [real], total_steps: 16, num_envs: 2, rollout_steps: 8}",
     "evaluation={curve: 2, video: ppo/0}",
+)
+CONTROLS = (
+    f"labeller={{backend: transformers, model: {MODEL}, width: null, layer: 1}}",
+    "dataset.shards=1",
+    "awr.arms=auto",
 )
 SKILL = "skills={proposals: 0, success_state_rate: 0, steps_per_skill: 2048}"
 CLIP = (*TINY, f"env.name={TOYS}:ColourSigns", "clip.arms=lambda_0.1")
@@ -25,5 +30,6 @@ def build_further(home, encoder):
         build(home, SKILL, "study=main", "dataset.played_by=skills", until="skill_policy", source="skills-smoke"),
         build(home, *CLIP, encoder, source="clip-smoke"),
         build(home, *PEBBLE, source="preferences-smoke"),
+        build(home, *CONTROLS, assets=["lexical_stats", "untrained_stats"]),
     ]
     return list({artifact.path: artifact for built in builds for artifact in built.values()}.values())

@@ -16,12 +16,13 @@ from tests.helpers import TOY
 from tests.reliability.interface import broken, interface
 
 RELEASE = Path(__file__).with_name("release")
+AS_RELEASED = "awr={beta: 10, early_stopping: false}"  # the changelog's upgrade step
 
 
 @pytest.fixture
 def released(tmp_path):
     shutil.unpack_archive(RELEASE / "home.zip", tmp_path / ".craftline")
-    return status(load_experiment(RELEASE / "study.yaml"), tmp_path / ".craftline")
+    return status(load_experiment(RELEASE / "study.yaml", [AS_RELEASED]), tmp_path / ".craftline")
 
 
 def runs_in(home):
@@ -37,7 +38,13 @@ def test_the_released_functions_commands_flags_routes_and_keys_are_still_there()
 
 
 def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, released):
-    assert {state.state for state in released.assets} == {"fresh"}
+    def stale(result):
+        return {state.asset for state in result.assets if state.state != "fresh"}
+
+    assert stale(released) == {"probes", "report"}
+    assert stale(status(load_experiment(RELEASE / "study.yaml"))) == {"probes", "awr_policy", "evaluation", "report"}
+    [report] = map(Artifact.open, Home.at(None).root.glob("store/report/*"))
+    assert report.read_json("summary.json")["verdict"].capitalize().encode() in report.read_bytes("index.html")
     assert cli("verify").status == 0
     episodes = list(open_trajectories(released.path("trajectories", 0)).episodes())
     assert [(len(own.observations), own.end) for own in episodes] == [(7, "truncated")] * 8
@@ -53,6 +60,7 @@ def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, rele
     assert {row["asset"] for row in more.json["assets"] if row["state"] == "built"} == {
         "awr_policy",
         "evaluation",
+        "probes",
         "report",
     }
 
@@ -80,7 +88,7 @@ def test_one_command_rebuilds_both_views_from_the_store_alone(cli, released):
     assert [path.read_text() for path in home.root.glob("old-views/*/mlflow/mlflow.db")] == ["damaged"]
     assert ["evaluation/mean" in run.data.metrics for run in runs_in(None)] == [True, True]
     with open_instance(home) as instance:
-        for state in released.assets:
+        for state in (Artifact.open(path).manifest for path in home.store.folders()):
             wanted = dg.AssetRecordsFilter(
                 dg.AssetKey(["released", state.asset]), asset_partitions=state.partition and [state.partition]
             )

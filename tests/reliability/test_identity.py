@@ -18,7 +18,9 @@ from tests.ops.player.test_player import OLD_LINE
 from tests.pipeline.data.old_files import health_labels, real_play, save
 
 EVALUATIONS = "evaluation evaluation_curve video"
-LABELS = f"hidden_states hidden_stats probes online_policy {EVALUATIONS}"
+UNTRAINED, LEXICAL = "untrained_states untrained_stats", "lexical_states lexical_stats"
+REAL = f"hidden_states hidden_stats probes online_policy {EVALUATIONS}"
+LABELS = f"{REAL} {UNTRAINED}"
 PLAYED = f"ppo_policy trajectories prompts awr_policy online_policy {EVALUATIONS}"
 CONTROLS = "skill_control skill_control_evaluation"
 CLIP_FRAMES = "clip_policy clip_states"
@@ -35,23 +37,25 @@ STUDIES = {
             "evaluation={curve: 2, video: real/0}",
         ],
         {
-            "seed": "ppo_policy trajectories",
+            "seed": f"ppo_policy trajectories {UNTRAINED} evaluation evaluation_curve",
             "env": PLAYED,
             "ppo": "ppo_policy",
             "dataset": "trajectories",
-            "dataset.shards": "trajectories returns prompts generations hidden_states",
+            "dataset.shards": "trajectories returns prompts generations hidden_states lexical_states untrained_states",
             "labeller": f"generations {LABELS}",
             **{
-                f"labeller.{key}": f"prompts generations {LABELS}" for key in ("template", "every", "history", "inputs")
+                f"labeller.{key}": f"prompts generations {LABELS} {LEXICAL}"
+                for key in ("template", "every", "history", "inputs")
             },
             **{f"labeller.{key}": LABELS for key in ("layer", "pooling", "pool_over")},
-            "labeller.layers": "hidden_states",
+            "labeller.layers": "hidden_states untrained_states",
+            "labeller.random_weights": f"generations {REAL}",
             "returns": "returns",
             "returns.reward": "returns preference_policy",
             "probes": "probes",
             "awr": "awr_policy",
             **{f"awr.{key}": "awr_policy online_policy" for key in ("width", "depth", "fusion")},
-            "awr.arms": "awr_policy evaluation evaluation_curve",
+            "awr.arms": f"awr_policy evaluation evaluation_curve {UNTRAINED} {LEXICAL}",
             "awr.seeds": "awr_policy online_policy evaluation evaluation_curve",
             "online": "online_policy",
             "online.arms": "online_policy evaluation evaluation_curve",
@@ -135,7 +139,7 @@ VALUES = {
         ("compared", [[0, 1]]),
         ("kinds", ["blur"]),
         ("severities", ["hard"]),
-        ("time_limit", [150]),
+        ("time_limit random_weights beta", [150]),
         ("cron", ["0 2 * * *"]),
         ("timezone", ["Europe/London"]),
         ("url", ["redis://localhost"]),
@@ -144,18 +148,22 @@ VALUES = {
 }
 # These need files or imports, or change the graph itself: settings to start from, the change, and what it edits.
 WITH_IMPORT = ["env.time_limit=null", "dataset={imported: old, with_ppo: true}"]
-SHARDS = "trajectories returns prompts hidden_states"
+SHARDS = "trajectories returns prompts hidden_states lexical_states untrained_states"
 SPECIAL = {
     "dataset.imported": (["env.time_limit=null", "dataset.with_ppo=true"], "old", f"imported {SHARDS}"),
     "dataset.with_ppo": (WITH_IMPORT, "false", f"ppo_policy {SHARDS} evaluation video"),
     "dataset.keep_labels": ([*WITH_IMPORT, "labeller.width=576"], "true", "hidden_states"),
     "dataset.labelled": (["awr.arms=[baseline]"], "false", "prompts hidden_states hidden_stats probes"),
     "dataset.played_by": ([], "player", "ppo_policy trajectories evaluation video"),
-    "labeller.backend": (["labeller.layer=-1"], "vllm", "hidden_states hidden_stats probes evaluation"),
+    "labeller.backend": (
+        ["labeller.layer=-1"],
+        "vllm",
+        f"hidden_states hidden_stats probes {UNTRAINED} awr_policy evaluation",
+    ),
     "labeller.width": (
         [f"labeller={{backend: '{TOYS}:HashLabeller', width: 6}}"],
         "7",
-        "hidden_states hidden_stats probes awr_policy evaluation",
+        f"hidden_states hidden_stats probes {LEXICAL} awr_policy evaluation",
     ),
     "player.examples": (["player={enabled: true, form: harnessed}"], "examples.jsonl", "evaluation"),
     "skills.templates": (["study=skills", "skills.proposals=1"], "templates", "skill"),

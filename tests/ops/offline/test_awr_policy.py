@@ -9,7 +9,7 @@ OBSERVATIONS, LABELS = np.random.default_rng(0).normal(size=(5, 4)), np.random.d
 
 
 def test_only_arms_that_read_the_scene_win_where_only_its_words_tell_the_right_action(tmp_path):
-    """Through the whole graph, with the real model, which adds nothing to the words. Chance earns 3, and the best is 6."""
+    """The real model adds nothing to the words. Chance earns 3, and the best is 6."""
     built = build(
         tmp_path,
         f"env.name={TOYS}:Riddle",
