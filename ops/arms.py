@@ -83,20 +83,20 @@ BASELINE = Arm(
     "#0072b2",
     control=Control("Is it better than no model at all?", "the model may add nothing"),
 )
-REAL = Arm("real", "the model's reading of each scene", "#d55e00", SecondInput.LABELS, MODEL)
+REAL = Arm("real", "the model's reading of the scene", "#d55e00", SecondInput.LABELS, MODEL)
 _ARMS = (
     BASELINE,
     REAL,
     Arm(
         "zero",
-        "zeros, into the same larger network",
+        "zeros in place of the model's reading",
         "#009e73",
         SecondInput.ZEROS,
         control=Control("Is it more than a larger network?", "the larger network may explain the difference"),
     ),
     Arm(
         "shuffled",
-        "the model's readings of other episodes",
+        "the model's readings of other games",
         "#cc79a7",
         SecondInput.SHUFFLED,
         MODEL,

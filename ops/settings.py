@@ -113,7 +113,7 @@ def _positive_or_auto(value: Any) -> float | str:
     if isinstance(value, str) and value.lower() == AUTO:
         return AUTO
     if (isinstance(value, str) and value.isalpha()) or (number := _real(value)) <= 0:
-        raise ValueError(f"must be {AUTO}, or a number greater than 0")
+        raise ValueError(f"must be {AUTO}, or a finite number greater than 0")
     return number
 
 

@@ -85,7 +85,9 @@ def run_probes(
         "shuffled": errors_from(labels[from_other_episodes(episodes)], standardise=True),
     }
     scores: dict[str, dict[str, Any] | None] = dict.fromkeys(targets)
-    for name, both in errors_from(side_by_side(observations, labels, split), standardise=False).items():
+    for name, joint in errors_from(side_by_side(observations, labels, split), standardise=False).items():
+        # A reader of both may ignore either, where it brings only noise.
+        both = min(alone["observation"][name], alone["hidden"][name], joint, key=lambda errors: errors.tuning)
         row = {kind: share_removed(errors[name]) for kind, errors in alone.items()}
         row |= {"both": share_removed(both), "added": share_removed(both, beyond=alone["observation"][name])}
         scores[name] = row | {"has_signal": _has_signal(row)}
@@ -93,9 +95,9 @@ def run_probes(
 
 
 def _has_signal(row: dict[str, Score]) -> bool | None:
-    """The labels tell something, and it is something that the observation doesn't."""
-    own, added = row["hidden"]["interval"], row["added"]["interval"]
-    return own[0] > max(row["shuffled"]["score"], 0) and added[0] > 0 if own and added else None
+    """Beating the observations is not enough, since their probe may do worse than a guess."""
+    both, added = row["both"]["interval"], row["added"]["interval"]
+    return both[0] > max(row["shuffled"]["score"], 0) and added[0] > 0 if both and added else None
 
 
 def _sample(job: Job[ProbesRecipe]) -> Sample:

@@ -24,10 +24,9 @@ class Score(TypedDict):
 
 
 class Errors(NamedTuple):
-    """Each has a sum for each test episode."""
-
-    probe: np.ndarray
-    constant: np.ndarray  # of the best constant guess
+    probe: np.ndarray  # a sum for each test episode
+    constant: np.ndarray  # the same, for the best constant guess
+    tuning: float  # the probe's, on the episodes that chose its penalty
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,8 @@ class Probe:
         if not np.ptp(target.values[split.test], axis=0).any():
             return None
         _, episodes = np.unique(split.episodes[split.test], return_inverse=True)
-        return Errors(*(np.bincount(episodes, errors(split.test, penalty)) for penalty in (best, np.inf)))
+        probe, constant = (np.bincount(episodes, errors(split.test, penalty)) for penalty in (best, np.inf))
+        return Errors(probe, constant, errors(split.tune, best).sum())
 
 
 def share_removed(errors: Errors, beyond: Errors | None = None) -> Score:

@@ -20,7 +20,7 @@ ByPlayer = Mapping[str, Mapping[int, Results]]
 
 SCOPE = (
     "This covers the luck of training and of the evaluation worlds, on this one dataset. "
-    "A sweep over the setting seed covers other datasets too."
+    "To cover other datasets too, sweep over the setting named seed."
 )
 
 

@@ -39,7 +39,7 @@ def test_the_default_is_every_arm_that_the_back_end_can_make():
         (["awr.arms=[lexicl]"], "Did you mean lexical"),
         (["awr.arms=[lexical]", "dataset.labelled=false"], "lexical, which needs labels"),
         (["labeller.random_weights=1"], "unless labeller.backend is transformers"),
-        (["awr.beta=atuo"], "must be auto, or a number"),
+        (["awr.beta=atuo"], "must be auto, or a finite number"),
     ],
 )
 def test_an_arm_that_cannot_have_its_input_is_refused(settings, words):

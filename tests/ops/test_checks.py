@@ -72,6 +72,7 @@ def test_a_check_fails_on_its_fault(toy_run, tmp_path, name, fault, check):
         recipe=load_experiment(TOY),
         one=lambda asset: built[f"{asset}[0]"],
         all=lambda asset: [built[f"{asset}[{shard}]"] for shard in (0, 1)],
+        inputs=[built[f"hidden_states[{shard}]"] for shard in (0, 1)],
     )
     assert not any(result.problem for result in run_checks(built[name], job))
     folder = shutil.copytree(built[name].path, tmp_path / "copy")

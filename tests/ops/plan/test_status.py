@@ -21,7 +21,7 @@ def test_a_changed_setting_is_the_reason_all_the_way_down(toy_home):
     assert not_fresh(toy_home) == {}
     states = not_fresh(toy_home, "awr.beta=5")
     assert {name.split("[")[0] for name in states} == {"awr_policy", "evaluation", "report"}
-    assert set(states.values()) == {("stale", "awr.beta changed from 10 to 5")}
+    assert set(states.values()) == {("stale", "awr.beta changed from auto to 5")}
 
 
 def test_a_new_shard_is_missing_and_what_reads_all_shards_is_stale(toy_home):

@@ -20,8 +20,8 @@ def test_a_hash_that_only_remembers_a_cue_is_not_a_gain(tmp_path):
         f"env.name={TOYS}:Recall",
         "labeller.every=5",
         "dataset.steps_per_shard=1000",
-        "awr={arms: auto, steps: 200, batch_size: 128, learning_rate: 1e-2, seeds: [0, 1, 2]}",
-        "evaluation={episodes: 64, num_envs: 64}",
+        "awr={arms: auto, steps: 200, batch_size: 256, learning_rate: 1e-2, seeds: [0, 1, 2]}",
+        "evaluation={episodes: 64, num_envs: 64, actions: greedy}",
     )
     answers = {name: row["answer"] for name, row in summary["controls"].items()}
     assert answers == dict.fromkeys(("baseline", "zero", "shuffled"), "yes") | {

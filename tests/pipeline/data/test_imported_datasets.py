@@ -100,7 +100,7 @@ def test_kept_labels_train_without_their_missing_steps_and_another_labeller_is_r
     labels = health_labels(play)
     labels[(is_missing := np.random.default_rng(2).random(play.done.shape) < 0.3)] = 0
     cli("import", save(tmp_path / "old", play, range(12), hidden_state=labels), "--name=old", "--shard-steps=700")
-    keeping = [*ON_OLD, "dataset.keep_labels=true", "awr.arms=auto"]
+    keeping = [*ON_OLD, "dataset.keep_labels=true", "awr.arms=[baseline, real, zero, shuffled]"]
     built = build(home, *keeping, until="awr_policy")
     assert labelled == []
 
@@ -110,6 +110,7 @@ def test_kept_labels_train_without_their_missing_steps_and_another_labeller_is_r
         usable += sum(not is_missing[steps[position - position % 3], env] for position in range(len(steps)))
     assert read_tensors(built["hidden_stats"], STATS)["mean"] == pytest.approx(np.mean(used, axis=0, dtype=float))
     assert usable < play.done.size
+    built = build(home, *keeping, "awr.arms=auto", until="awr_policy")
     for arm in ("baseline", "real", "zero", "shuffled", "lexical"):
         summary = built[f"awr_policy[{arm}/0]"].manifest.summary
         assert summary["training_steps"] + summary["validation_steps"] == usable
@@ -148,7 +149,8 @@ def test_probes_find_health_planted_in_imported_labels_and_not_in_shuffled_ones(
     targets = build(home, *ON_OLD, *keeping, until="probes")["probes"].read_json("probes.json")["targets"]
     assert targets["health"]["hidden"]["score"] > 0.9
     assert targets["health"]["shuffled"]["score"] < 0.05
-    assert (targets["health"]["has_signal"], targets["action"]["has_signal"]) == (True, False)
+    assert targets["health"]["added"]["score"] == pytest.approx(0, abs=0.01)  # the observation has it too
+    assert (targets["health"]["has_signal"], targets["action"]["has_signal"]) == (False, False)
 
 
 @pytest.mark.parametrize(
