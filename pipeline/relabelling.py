@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import dagster as dg
 
 from assets.session import SESSION
+from ops.arms import LABEL_SOURCES, MODEL, LabelSource
 from ops.plan.experiment import Experiment
+from ops.plan.graph import GRAPH
 from ops.plan.planner import Slot
 from ops.plan.selection import Selection, partition_ranges
 from ops.plan.status import AssetState, Survey
@@ -17,7 +19,6 @@ from resources.files import sha256_of_json
 from resources.home import Home
 
 SECONDS_BETWEEN_LOOKS = 30
-LABELS = "hidden_states"
 
 Decision = dg.RunRequest | dg.SkipReason
 
@@ -59,7 +60,9 @@ class Relabelling:
         survey = survey_of(experiment, self.home, selection, online=True)  # the hub may have a new revision
         if to_build := _not_fresh(survey):
             return _request(experiment, selection, to_build)
-        beyond = "" if experiment.schedule.until == LABELS else f", and so is all up to {experiment.schedule.until}"
+        beyond = (
+            "" if experiment.schedule.until == MODEL.states else f", and so is all up to {experiment.schedule.until}"
+        )
         return dg.SkipReason(
             f"The labels of all {len(survey.plan.experiment.dataset.partitions)} shards are fresh{beyond}."
         )
@@ -69,22 +72,34 @@ class Relabelling:
         experiment = self.read_experiment()
         if not experiment.schedule.sensor:
             return dg.SkipReason("schedule.sensor has been turned off.")
-        survey = survey_of(experiment, self.home, Selection([LABELS]))
+        assets = [labels.states for labels in _label_sources(experiment)]
+        survey = survey_of(experiment, self.home, Selection(assets))
         arrived = _arrived(survey)
         if (seen := sha256_of_json(arrived)) == context.cursor:
             return dg.SkipReason("No new shard has arrived.")
         if busy := _busy(context.instance, experiment):
             return busy
         context.update_cursor(seen)
-        if not (unlabelled := [s for s in arrived if survey.states[Slot(LABELS, s)].state != "fresh"]):
+        if not (unlabelled := [s for s in _not_fresh(survey) if s.asset in assets and s.partition in arrived]):
             return dg.SkipReason(f"The {len(arrived)} shards that have arrived are all labelled.")
         is_complete = len(arrived) == len(survey.plan.experiment.dataset.partitions)
-        selection = _whole(experiment) if is_complete else Selection([LABELS], ",".join(unlabelled))
-        return _request(experiment, selection, [survey.states[Slot(LABELS, shard)] for shard in unlabelled])
+        selection = _whole(experiment) if is_complete else Selection(assets, ",".join(_shards_of(unlabelled)))
+        return _request(experiment, selection, unlabelled)
+
+
+def _label_sources(experiment: Experiment) -> list[LabelSource]:
+    return [labels for labels in LABEL_SOURCES if GRAPH[labels.states].is_used(experiment)]
 
 
 def _whole(experiment: Experiment) -> Selection:
-    return Selection([LABELS, experiment.schedule.until])
+    """The controls' labels go as far as the model's."""
+    sources, until = _label_sources(experiment), experiment.schedule.until
+    ends = [labels.stats for labels in sources] if until == MODEL.stats else [until]
+    return Selection([*(labels.states for labels in sources), *ends])
+
+
+def _shards_of(states: Sequence[AssetState]) -> list[str]:
+    return list(dict.fromkeys(str(state.partition) for state in states))
 
 
 def _arrived(survey: Survey) -> dict[str, str]:
@@ -108,7 +123,7 @@ def _busy(instance: dg.DagsterInstance, experiment: Experiment) -> dg.SkipReason
 
 
 def _request(experiment: Experiment, selection: Selection, to_build: Sequence[AssetState]) -> dg.RunRequest:
-    labels = [state for state in to_build if state.asset == LABELS]
+    labels = [state for state in to_build if state.asset in (source.states for source in LABEL_SOURCES)]
     first = (labels or to_build)[0]
     return dg.RunRequest(
         run_config={
@@ -116,7 +131,7 @@ def _request(experiment: Experiment, selection: Selection, to_build: Sequence[As
         },
         tags={
             RELABEL_TAG: experiment.name,
-            "craftline/shards": partition_ranges([str(state.partition) for state in labels]) or "none",
+            "craftline/shards": partition_ranges(_shards_of(labels)) or "none",
             "craftline/reason": f"{first.name}: {first.reason}",
         },
     )

@@ -5,7 +5,6 @@ from typing import Any
 from ops.arms import ARMS, CONTROLS
 from ops.report import plots
 from ops.report.pages import render_page
-from ops.report.wording import power_sentence
 from ops.settings import shown
 
 
@@ -26,7 +25,6 @@ def comparison_page(comparison: dict[str, Any]) -> str:
         comparison=comparison,
         arms=ARMS,
         controls=[name for name in CONTROLS if any(name in row["controls"] for row in comparison["verdicts"])],
-        power_sentence=power_sentence,
         results=results,
         differences=differences,
         figures=figures,

@@ -24,10 +24,10 @@ class Noise(NamedTuple):
         """From (seeds, worlds) tables. A few seeds say little of their spread, so all pairs of arms share one."""
         seeds, worlds = returns.shape
         arms = np.array([returns, *controls])
-        rests = [(own.mean(axis=1), own.mean(axis=0), Term.residual(own).value) for own in arms - arms.mean(axis=0)]
-        seed = sum(Term.of_mean(by_seed).value - residual for by_seed, _, residual in rests) * seeds
-        world = sum(Term.of_mean(by_world).value - residual for _, by_world, residual in rests) * worlds
-        residual = np.array([Term.residual(returns - control).value for control in controls]) * returns.size
+        rests = [(own.mean(axis=1), own.mean(axis=0), Term.of(own).value) for own in arms - arms.mean(axis=0)]
+        seed = sum(Term.of(by_seed).value - residual for by_seed, _, residual in rests) * seeds
+        world = sum(Term.of(by_world).value - residual for _, by_world, residual in rests) * worlds
+        residual = np.array([Term.of(returns - control).value for control in controls]) * returns.size
         return cls(2 * max(seed, 0) / len(controls), 2 * max(world, 0) / len(controls), residual)
 
     def detectable_effect(self, seeds: int, worlds: int) -> float:

@@ -4,6 +4,7 @@ Returns come as a (seeds, worlds) table. Both were drawn at random, so an interv
 the table is a crossed two-way random-effects design, and its degrees of freedom are Satterthwaite's.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -21,20 +22,26 @@ class Term(NamedTuple):
     """An estimate of the variance of a mean. `value` is an array where many studies are simulated at once."""
 
     value: Any
-    df: float
+    df: Any
 
     @classmethod
-    def of_mean(cls, values: np.ndarray) -> Self:
-        """One value is taken as exact."""
-        return cls(values.var(ddof=1) / len(values), len(values) - 1) if len(values) > 1 else cls(0.0, np.inf)
-
-    @classmethod
-    def residual(cls, returns: np.ndarray) -> Self:
-        """What neither seeds nor worlds explain."""
-        if not (df := (returns.shape[0] - 1) * (returns.shape[1] - 1)):
+    def of(cls, values: np.ndarray) -> Self:
+        """Of a list, its spread. Of a table, its residual: what no fewer of its axes explain. One value is exact."""
+        if not (df := math.prod(size - 1 for size in values.shape)):
             return cls(0.0, np.inf)
-        rest = returns - returns.mean(axis=0) - returns.mean(axis=1, keepdims=True) + returns.mean()
-        return cls((rest**2).sum() / df / returns.size, df)
+        for axis in range(values.ndim):
+            values = values - values.mean(axis=axis, keepdims=True)
+        return cls((values**2).mean() / df, df)
+
+    def crossed(self, other: Self, shared: Self) -> Self:
+        """For two sources of luck. Each estimate holds the `shared` residual, so it is taken off once."""
+        total = np.maximum(self.value + other.value - shared.value, 0)
+        doubt = sum(term.value**2 / term.df for term in (self, other, shared))
+        least = np.minimum(self.df, other.df)
+        return type(self)(total, np.maximum(total**2 / np.maximum(doubt, np.finfo(float).tiny), least))
+
+    def margin(self, confidence: float) -> Any:
+        return stdtrit(self.df, (1 + confidence) / 2) * np.sqrt(self.value)
 
     def plus(self, other: Self) -> Self:
         """For independent means, as in Welch's test."""
@@ -59,11 +66,13 @@ def probability_of_improvement(new: np.ndarray, old: np.ndarray) -> float:
 
 
 def margin(seeds: Term, worlds: Term, residual: Term, confidence: float = CONFIDENCE) -> Any:
-    """Half an interval's width. The seeds' means and the worlds' both hold the residual, so it is taken off once."""
-    variance = np.maximum(seeds.value + worlds.value - residual.value, np.minimum(seeds.value, worlds.value))
-    doubt = sum(term.value**2 / term.df for term in (seeds, worlds, residual))
-    df = np.maximum(variance**2 / np.maximum(doubt, np.finfo(float).tiny), min(seeds.df, worlds.df))
-    return stdtrit(df, (1 + confidence) / 2) * np.sqrt(variance)
+    """Half an interval's width.
+
+    Seeds that happen to tie can cancel the estimate, so it is never under half the residual's. All of it would make
+    intervals cover more than they state.
+    """
+    least = Term(residual.value / 2, residual.df)
+    return np.maximum(seeds.crossed(worlds, residual).margin(confidence), least.margin(confidence))
 
 
 def tie_margin(values: np.ndarray, scale: float, confidence: float = CONFIDENCE) -> float:
@@ -96,17 +105,30 @@ def difference_interval(
 
     def term(axis: int, is_paired: bool) -> Term:
         ours, theirs = new.mean(axis=axis), old.mean(axis=axis)
-        return Term.of_mean(ours - theirs) if is_paired else Term.of_mean(ours).plus(Term.of_mean(theirs))
+        return Term.of(ours - theirs) if is_paired else Term.of(ours).plus(Term.of(theirs))
 
     scale = max(np.abs(new).max(), np.abs(old).max())
     if same_seeds and same_worlds:
-        residual, least = Term.residual(new - old), tie_margin(new - old, scale, confidence)
+        residual, least = Term.of(new - old), tie_margin(new - old, scale, confidence)
     else:
-        residual = Term.residual(new).plus(Term.residual(old))
+        residual = Term.of(new).plus(Term.of(old))
         least = max(tie_margin(side, scale, confidence) for side in (new, old))
     half = max(margin(term(1, same_seeds), term(0, same_worlds), residual, confidence), least)
     mean = new.mean() - old.mean()
     return float(mean - half), float(mean + half)
+
+
+def pooled_interval(new: np.ndarray, old: np.ndarray, confidence: float = CONFIDENCE) -> Interval:
+    """For two (datasets, seeds, worlds) tables. Every dataset meets the same seeds, so all three are crossed."""
+    differences = new - old
+
+    def term(*averaged: int) -> Term:
+        return Term.of(differences.mean(axis=averaged))
+
+    runs, residual = term(1, 2).crossed(term(0, 2), term(2)), term(1).crossed(term(0), term())
+    least = tie_margin(np.concatenate(differences), max(np.abs(new).max(), np.abs(old).max()), confidence)
+    half = max(margin(runs, term(0, 1), residual, confidence), least)
+    return float(differences.mean() - half), float(differences.mean() + half)
 
 
 def t_interval(values: np.ndarray) -> Interval | None:
@@ -117,10 +139,14 @@ def t_interval(values: np.ndarray) -> Interval | None:
 def over_seeds_and_worlds(
     returns: np.ndarray, minus: np.ndarray | None = None, confidence: float = CONFIDENCE
 ) -> dict[str, Any]:
-    """A (seeds, worlds) table, or its paired difference from another, summarised. One seed gives no interval."""
+    """A (seeds, worlds) table, or its paired difference from another, summarised. One seed gives no interval.
+
+    A pooled table has datasets in front, and `seed_means` are then theirs.
+    """
     minus = np.zeros_like(returns) if minus is None else minus
-    seed_means = (returns - minus).mean(axis=1)
-    interval = difference_interval(returns, minus, confidence=confidence) if len(returns) > 1 else None
+    seed_means = (returns - minus).reshape(len(returns), -1).mean(axis=1)
+    find = difference_interval if returns.ndim == 2 else pooled_interval
+    interval = find(returns, minus, confidence=confidence) if min(returns.shape) > 1 else None
     return {"mean": float(seed_means.mean()), "interval": interval, "seed_means": seed_means.tolist()}
 
 

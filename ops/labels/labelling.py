@@ -10,7 +10,7 @@ import numpy as np
 
 from ops.execution import ExecutionSettings
 from ops.labels.backends import start_backend
-from ops.labels.settings import LabellerSpec
+from ops.labels.settings import LEXICAL_BACKEND, LabellerSpec
 from ops.text.template import Template, load_template
 from resources import plugins
 from resources.errors import BadInput, CraftlineError
@@ -126,7 +126,8 @@ def load_labelling(
         )
     if spec.backend == "http":
         _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)
-    return Labelling(spec, template, backend, LabelCache(cache_folder, execution.label_cache_bytes))
+    labelling = Labelling(spec, template, backend, LabelCache(cache_folder, execution.label_cache_bytes))
+    return labelling.without_cache() if spec.backend == LEXICAL_BACKEND else labelling  # it would evict costly labels
 
 
 def _require_same_server(spec: LabellerSpec, served: dict[str, object] | None, url: str | None) -> None:

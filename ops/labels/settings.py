@@ -101,6 +101,8 @@ class LabellerSettings(PromptSettings):
             raise Conflict("backend", f"must be {', '.join(names)}, or your own as module:factory")
         if self.random_weights is not None and self.backend not in ("transformers", "http"):
             raise Conflict("random_weights", "must be empty unless labeller.backend is transformers")
+        if self.generate_tokens and self.backend == LEXICAL_BACKEND:
+            raise Conflict("generate_tokens", "must be 0 with the lexical back end, which has no model")
         if not self.is_built_in and self.width is None:
             raise Conflict("width", "must be set to the length of the vectors that your back end returns")
         if self.pooled_part != "prompt" and not self.generate_tokens:

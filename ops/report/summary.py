@@ -18,10 +18,7 @@ from resources.store.tables import read_table
 ByPlayer = Mapping[str, Mapping[int, Results]]
 """And then by training seed."""
 
-SCOPE = (
-    "This covers the luck of training and of the evaluation worlds, on this one dataset. "
-    "To cover other datasets too, sweep over the setting named seed."
-)
+SCOPE = "This covers the luck of training and of the evaluation worlds, on this one dataset."
 
 
 def summarise(results: ByPlayer) -> dict[str, Any]:
@@ -43,8 +40,8 @@ def tables_of(results: ByPlayer) -> Tables:
     return {arm: returns_table(by_seed.values()) for arm, by_seed in results.items() if arm not in REFERENCES}
 
 
-def conclude(tables: Tables, scope: str) -> dict[str, Any]:
-    """The verdict, with its evidence and its power."""
+def conclude(tables: Tables, scope: str, *, with_power: bool = True) -> dict[str, Any]:
+    """The verdict, with its evidence."""
     differences = paired_differences(tables)
 
     def of_family(family: str) -> dict[str, Any]:
@@ -54,7 +51,7 @@ def conclude(tables: Tables, scope: str) -> dict[str, Any]:
             | {key: row[key] if row else None for key in ("mean", "interval")}
             for name, control in CONTROLS.items()
         }
-        power = power_of(tables.get(family + REAL.name), [tables[family + name] for name in ran])
+        power = power_of(tables.get(family + REAL.name), [tables[family + name] for name in ran]) if with_power else {}
         explanation = "This is about agents that learned by playing. " * bool(family) + verdict.explanation
         return {"verdict": verdict.word, "explanation": explanation, "controls": controls, **power}
 

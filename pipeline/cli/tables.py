@@ -144,10 +144,10 @@ def _arms_table(summary: dict[str, Any]) -> str:
 
 
 def pooled_table(name: str, summary: Mapping[str, Any]) -> str:
-    return f"{name}, pooled over seed\n{_conclusion(summary, power_sentence(summary, 'datasets'))}"
+    return f"{name}, pooled over seed\n{_conclusion(summary)}"
 
 
-def _conclusion(summary: Mapping[str, Any], power: str) -> str:
+def _conclusion(summary: Mapping[str, Any], power: str = "") -> str:
     rows = [(name, number(d["mean"], "+.2f"), span(d["interval"])) for name, d in summary["differences"].items()]
     lines = [f"Verdict: {summary['verdict']}. {summary['explanation']}", summary["scope"], power]
     differences = f"{table(('difference', 'mean', '95% interval'), rows)}\n\n" if rows else ""

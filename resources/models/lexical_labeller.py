@@ -4,14 +4,13 @@ import functools
 import hashlib
 import itertools
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from resources.models.labeller import LabellerConfig, Labels, Prompt
 
-_WORD = re.compile(r"\w+|[^\w\s]")  # a sign counts, since `<` and `>` may be all that differs
+_WORD = re.compile(r"\w+|[^\w\s]| {2,}")  # signs and gaps count, since they may be all that differs on a map
 COLUMNS_PER_PIXEL = 4
 
 
@@ -34,13 +33,19 @@ class LexicalLabeller:
     def _of_text(self, text: str) -> np.ndarray:
         """An odd number of odd numbers, so never the zero that marks a failure."""
         words = _WORD.findall(text)
-        terms = Counter([*map(str.casefold, words), *map(" ".join, itertools.pairwise(words))])
-        codes = b"".join(hashlib.shake_128(term.encode()).digest(self._width) for term in terms)
-        return np.array(list(terms.values()), float) @ _odd_numbers(codes).reshape(len(terms), self._width)
+        total = np.zeros(self._width, np.int32)
+        for term in (*map(str.casefold, words), *map(" ".join, itertools.pairwise(words))):
+            total += _code(term, self._width)
+        return total.astype(float)
 
     def _of_frame(self, frame: np.ndarray) -> np.ndarray:
         columns, weights = _projection(frame.size, self._width)
-        return np.bincount(columns, weights * frame.repeat(COLUMNS_PER_PIXEL) / 255, self._width)
+        return np.bincount(columns, weights / 255 * frame.repeat(COLUMNS_PER_PIXEL), self._width)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _code(term: str, width: int) -> np.ndarray:
+    return _odd_numbers(hashlib.shake_128(term.encode()).digest(width))
 
 
 @functools.cache
@@ -53,4 +58,4 @@ def _projection(size: int, width: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _odd_numbers(code: bytes) -> np.ndarray:
     """From -255 to 255. Unlike a generator's, a hash's numbers can't change with NumPy's version."""
-    return 2.0 * np.frombuffer(code, np.uint8) - 255
+    return 2 * np.frombuffer(code, np.uint8).astype(np.int16) - 255

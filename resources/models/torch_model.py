@@ -39,7 +39,11 @@ class TorchModel:
             self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
             # The model's own defaults, such as a repetition penalty, would be settings that nobody recorded.
             self._model.generation_config = transformers.GenerationConfig(
-                max_new_tokens=config.generate_tokens, eos_token_id=ends, pad_token_id=0, do_sample=False
+                max_new_tokens=config.generate_tokens,
+                eos_token_id=ends,
+                pad_token_id=0,
+                do_sample=False,
+                suppress_tokens=_placeholders(self._model.config) or None,
             )
 
     def new_cache(self) -> Any:
@@ -94,6 +98,12 @@ class _Sampler(transformers.LogitsProcessor):
             return scores
         waits = torch.stack([torch.empty(scores.shape[1]).exponential_(generator=g) for g in self._generators])
         return scores / self._temperature - waits.log().to(scores.device)
+
+
+def _placeholders(architecture: Any) -> list[int]:
+    """Tokens that stand for a picture. An untrained model would write them, and then fail to read its own reply."""
+    tokens = (getattr(architecture, f"{kind}_token_id", None) for kind in ("image", "video"))
+    return [token for token in tokens if token is not None]
 
 
 def _load(config: LabellerConfig, has_vision: bool) -> Any:

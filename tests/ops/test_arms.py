@@ -39,6 +39,7 @@ def test_the_default_is_every_arm_that_the_back_end_can_make():
         (["awr.arms=[lexicl]"], "Did you mean lexical"),
         (["awr.arms=[lexical]", "dataset.labelled=false"], "lexical, which needs labels"),
         (["labeller.random_weights=1"], "unless labeller.backend is transformers"),
+        (["labeller={backend: lexical, generate_tokens: 4}"], "must be 0 with the lexical"),
         (["awr.beta=atuo"], "must be auto, or a finite number"),
     ],
 )

@@ -58,6 +58,23 @@ def test_ties_never_give_an_interval_of_no_width(returns):
     assert high - low > 0.1
 
 
+def test_wins_and_losses_never_give_an_interval_of_no_width_and_are_covered():
+    studies = np.random.default_rng(0).random((1000, 2, 32)) < 0.9
+    low, high = np.transpose([over_seeds_and_worlds(1.0 * wins)["interval"] for wins in studies])
+    assert (high - low).min() > 0.05
+    assert np.mean((low < 0.9) & (high > 0.9)) > 0.93
+
+
+@pytest.mark.parametrize("dataset_spread", [0, 1], ids=["the same policies", "other policies"])
+def test_a_pooled_interval_covers_the_luck_of_training_seeds_that_every_dataset_shares(dataset_spread):
+    normal, covered = np.random.default_rng(0).normal, []
+    for _ in range(1000):
+        own = normal(0, dataset_spread / 2, (4, 1, 1)) + normal(0, dataset_spread, (4, 3, 32))
+        low, high = over_seeds_and_worlds(own + normal(0, 0.5, (3, 1)) + normal(size=(3, 32)))["interval"]
+        covered.append(low < 0 < high)
+    assert 0.92 < np.mean(covered) < 0.98
+
+
 def test_one_seed_or_one_world_gives_no_interval():
     returns = np.random.default_rng(0).normal(size=(1, 8))
     assert over_seeds_and_worlds(returns)["interval"] is over_seeds_and_worlds(returns.T)["interval"] is None

@@ -49,8 +49,12 @@ def test_a_gain_needs_real_to_beat_every_control_and_a_decisive_one(changes, wor
     assert re.search(words, verdict.explanation)
 
 
-def test_one_world_more_on_three_tied_seeds_is_no_gain():
-    real, others = (np.tile(np.arange(32) < wins, (3, 1)) * 1.0 for wins in (31, 30))
+@pytest.mark.parametrize("shift", [0, 5], ids=["the same worlds", "different worlds"])
+def test_one_world_more_on_three_tied_seeds_is_no_gain(shift):
+    real, others = (
+        np.array([np.roll(np.arange(32) < wins, shift * (seed + wins % 2 * 3)) for seed in range(3)], float)
+        for wins in (31, 30)
+    )
     assert judge(paired_differences(dict.fromkeys(ALL, others) | {"real": real})).word == "no measurable difference"
 
 
@@ -71,4 +75,12 @@ def test_a_pooled_verdict_takes_the_dataset_as_its_unit(gains, word):
     assert {summarise(study)["verdict"] for study in studies} == {"gain"}
     pooled = pooled_verdict(studies, retrains_teacher=True)
     assert (pooled["verdict"], pooled["differences"]["real - zero"]["seed_means"]) == (word, pytest.approx(gains))
-    assert "the teacher and the dataset" in pooled["scope"]
+    assert "the teacher, the dataset" in pooled["scope"]
+
+
+def test_one_training_seed_is_pooled_offline_but_not_online():
+    def pooled(means):
+        studies = [as_results({arm: table[:1] for arm, table in tables(means, seed).items()}) for seed in range(3)]
+        return pooled_verdict(studies, retrains_teacher=True)["verdict"]
+
+    assert (pooled(ALL), pooled({f"online_{arm}": mean for arm, mean in ALL.items()})) == ("gain", "no verdict")

@@ -104,6 +104,13 @@ def test_the_sensor_labels_shards_as_they_arrive_and_ignores_edits(study, templa
     assert daemon.look() == "No new shard has arrived."
 
 
+def test_the_controls_labels_are_scheduled_with_the_models(study, daemon):
+    study.edit({"awr.arms": "auto"})
+    study.build("dataset.shards=1", until="hidden_states")
+    assert daemon.run(daemon.look()) == {("lexical_states", "0")}
+    assert {shard for asset, shard in daemon.run(daemon.tick()) if asset == "lexical_states"} == {"1", "2"}
+
+
 def test_a_mistake_in_the_file_fails_the_tick_with_its_message(study, daemon):
     study.edit({"labeller.evry": 2})
     with pytest.raises(Exception, match="Did you mean"):

@@ -92,6 +92,18 @@ def test_each_pooling_mode_matches_a_plain_forward_pass(kind, pool_over, pooling
     assert_matches(*request.getfixturevalue(kind), pool_over, pooling, monkeypatch)
 
 
+@pytest.mark.slow
+def test_a_model_that_favours_the_image_token_does_not_write_it(vision):
+    labeller, [prompt, _], _ = vision
+    model = labeller.model._model
+
+    def favour(module, inputs, logits):
+        logits[..., model.config.image_token_id] = 1e4
+
+    with model.lm_head.register_forward_hook(favour):
+        assert labeller.generate([Prompt(prompt.text, prompt.image)]) == [prompt.generation]
+
+
 def test_a_generation_stops_at_its_end_token_while_its_batch_goes_on(tokenizer):
     labeller = TransformersLabeller(dataclasses.replace(CONFIG, generate_tokens=20))
     short, long = labeller.generate([Prompt("What is the capital of France?"), Prompt("Tell a long story.")])

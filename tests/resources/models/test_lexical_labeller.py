@@ -24,3 +24,7 @@ def test_a_frame_is_projected_linearly_and_keeps_its_distances():
     np.testing.assert_allclose(both - text, first + second - 2 * text, atol=1e-6)
     ratio = np.linalg.norm(first - second) / np.linalg.norm(first - text)
     np.testing.assert_allclose(ratio, np.linalg.norm(frames[0] - 1.0 * frames[1]) / np.linalg.norm(frames[0]), rtol=0.1)
+
+
+def test_a_map_that_differs_only_in_its_gaps_gets_another_label():
+    assert not np.array_equal(*label(Prompt("#  @ ."), Prompt("# @  .")))
