@@ -155,4 +155,5 @@ def over_seeds(values: Sequence[float | None]) -> dict[str, Any] | None:
     if None in values:
         return None
     known = np.array(values, float)
-    return {"mean": float(known.mean()), "interval": t_interval(known), "seed_means": known.tolist()}
+    interval = t_interval(known) if np.ptp(known) else None  # a few tied seeds say nothing of the spread
+    return {"mean": float(known.mean()), "interval": interval, "seed_means": known.tolist()}

@@ -98,12 +98,17 @@ def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
         for name in names:
             steps, means, intervals = ([point[key] for point in curves[name]] for key in ("step", "mean", "interval"))
             [line] = axes.plot(steps, means, ".-", color=COLOURS.get(arm_of(name)), label=name)
-            if all(intervals):
-                axes.fill_between(steps, *np.transpose(intervals), color=line.get_color(), alpha=0.12, linewidth=0)
+            _draw_band(axes, steps, intervals, line.get_color())
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         plain(axes).set(xlabel=unit, ylabel="mean return")
         axes.legend(frameon=False, fontsize=8)
     return figure_uri(figure)
+
+
+def _draw_band(axes: Axes, places: Sequence[float], intervals: Sequence[Any], colour: Any) -> None:
+    """A point that has no interval leaves a gap."""
+    ends = np.reshape([interval or (np.nan, np.nan) for interval in intervals], (-1, 2))
+    axes.fill_between(places, *ends.T, color=colour, alpha=0.12, linewidth=0)
 
 
 def draw_bands(axes: Axes, series: Mapping[str, Sequence[Mapping[str, Any]]], across: str) -> list[Any]:
@@ -112,8 +117,7 @@ def draw_bands(axes: Axes, series: Mapping[str, Sequence[Mapping[str, Any]]], ac
     for number, points in enumerate(series.values()):
         places, means, intervals = ([point[key] for point in points] for key in (across, "mean", "interval"))
         lines += axes.plot(places, means, ".-" if len(points) < 30 else "-", color=PALETTE[number % len(PALETTE)])
-        if points and all(intervals):
-            axes.fill_between(places, *np.transpose(intervals), color=lines[-1].get_color(), alpha=0.12, linewidth=0)
+        _draw_band(axes, places, intervals, lines[-1].get_color())
     # A band over three seeds can be far wider than the data, which it would squash.
     seeds = [mean for points in series.values() for point in points for mean in point["seed_means"]]
     if seeds and (margin := 0.15 * np.ptp(seeds)):

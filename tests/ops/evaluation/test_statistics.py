@@ -3,7 +3,13 @@ import pytest
 import scipy.stats
 
 from benchmarks.coverage import REGIMES, draw_study, simulate
-from ops.evaluation.statistics import difference_interval, interquartile_mean, over_seeds_and_worlds, t_interval
+from ops.evaluation.statistics import (
+    difference_interval,
+    interquartile_mean,
+    over_seeds,
+    over_seeds_and_worlds,
+    t_interval,
+)
 
 
 @pytest.mark.parametrize("size", [5, 9, 33])
@@ -78,3 +84,9 @@ def test_a_pooled_interval_covers_the_luck_of_training_seeds_that_every_dataset_
 def test_one_seed_or_one_world_gives_no_interval():
     returns = np.random.default_rng(0).normal(size=(1, 8))
     assert over_seeds_and_worlds(returns)["interval"] is over_seeds_and_worlds(returns.T)["interval"] is None
+
+
+def test_a_measure_on_which_every_seed_ties_gets_no_interval():
+    assert over_seeds([0.0, 0.0, 0.0])["interval"] is None
+    spread = [0.1, 0.2, 0.6]
+    assert over_seeds(spread)["interval"] == pytest.approx(scipy.stats.ttest_1samp(spread, 0).confidence_interval())
