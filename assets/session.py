@@ -33,6 +33,7 @@ class Realised(NamedTuple):
     was_built: bool
     metadata: Metadata
     is_tracked: bool
+    mlflow_run: str | None = None
 
 
 class Session:
@@ -70,6 +71,8 @@ class Session:
         """Cancels the run's jobs, if it has any left."""
         self._dispatcher.close()
         self.agenda.close()
+        if "tracker" in vars(self):
+            self.tracker.close()
 
     def realise(self, settled: Settled, run_id: str) -> Realised:
         step, built_by, failure = settled
@@ -87,9 +90,9 @@ class Session:
         except Exception as error:  # noqa: BLE001 - the store is the truth, and MLflow can catch up
             log.warning("MLflow was not told of %s (%s). The next run tells it.", step.name, one_line(error))
             return Realised(artifact, was_built, metadata, is_tracked=False)
-        return Realised(artifact, was_built, metadata, is_tracked=True)
+        return Realised(artifact, was_built, metadata, is_tracked=True, mlflow_run=mlflow_run)
 
     def acknowledge(self, realised: Realised) -> None:
         """Call once Dagster has recorded the materialisation."""
         if realised.is_tracked:
-            self.agenda.reported.add(realised.artifact)
+            self.agenda.reported.add(realised.artifact, realised.mlflow_run)

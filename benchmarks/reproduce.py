@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.agents import million, pixels, presets
+from benchmarks.canaries import canaries
 from benchmarks.clip import frames, robustness
 from benchmarks.coverage import REGIMES, simulate
 from benchmarks.importing import importing
@@ -76,7 +77,7 @@ def coverage(_: Path) -> None:
 
 _PARTS = (
     *(demo, forage, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
-    *(skills, controls, writer, experts, robustness, frames, pendulum, gap, judge, sac),
+    *(skills, controls, writer, experts, robustness, frames, pendulum, gap, judge, sac, canaries),
 )
 PARTS = {part.__name__: part for part in _PARTS}
 

@@ -19,7 +19,7 @@ from resources.provenance import provenance
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints
 from resources.store.manifest import Manifest, Timings, content_digest, list_files
-from resources.store.store import ArtifactStore
+from resources.store.store import REBUILD, ArtifactStore
 
 
 class Ensured(NamedTuple):
@@ -76,7 +76,17 @@ def _build(
     )
     with store.staging(step.asset, step.fingerprint) as output:
         job = Job(
-            step.name, step.recipe, inputs, output, checkpoints, execution, step.locations, store, step.fingerprint
+            name=step.name,
+            recipe=step.recipe,
+            inputs=inputs,
+            output=output,
+            checkpoints=checkpoints,
+            execution=execution,
+            locations=step.locations,
+            store=store,
+            fingerprint=step.fingerprint,
+            peers=[peer for fingerprint in step.peers if (peer := store.find(step.asset, fingerprint))],
+            is_rebuild=(progress / REBUILD).exists(),
         )
         summary = importlib.import_module(op).build(job)
         files = list_files(output)

@@ -32,6 +32,9 @@ class ExecutionSettings(Settings):
     player_url: str | None = Field(None, description="The endpoint of the player's `openai` back end.")
     writer_url: str | None = Field(None, description="The endpoint of the skill writer's `openai` back end.")
     teacher_url: str | None = Field(None, description="The endpoint of the preference teacher's `openai` back end.")
+    thinking_tokens: Count = Field(
+        8192, description="Extra room in each reply, for a model behind an endpoint that reasons before it answers."
+    )
     request_concurrency: Count = Field(8, description="Requests in flight to a server.")
     request_timeout: Positive = Field(600, description="Seconds to wait for one reply.")
     request_retries: Whole = Field(8, ge=0, description="Retries of a request, with waits that double up to a minute.")

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from ops.execution import ExecutionSettings
 from ops.settings import Settings
+from resources.label_cache import LabelCache
 from resources.plugins import Locations
 from resources.progress import Advance, progress_bar
 from resources.store.artifact import Artifact
@@ -28,6 +29,12 @@ class Job(Generic[Recipe]):
     locations: Locations
     store: ArtifactStore
     fingerprint: str
+    peers: Sequence[Artifact] = ()  # other shards that the output will be used with. They may refuse it, never shape it
+    is_rebuild: bool = False
+
+    @property
+    def label_cache(self) -> LabelCache:
+        return LabelCache(self.store.label_cache, self.execution.label_cache_bytes, is_write_only=self.is_rebuild)
 
     def all(self, asset: str) -> list[Artifact]:
         """The inputs of one asset, in partition order."""

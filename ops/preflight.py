@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +20,7 @@ from ops.randomness import key_for
 from ops.text.settings import PromptSettings
 from ops.text.template import load_template
 from resources.errors import BadInput, CraftlineError, one_line
-from resources.label_cache import LabelCache
+from resources.label_cache import NO_CACHE
 from resources.models.labeller import Prompt
 from resources.plugins import Locations
 from resources.store.store import ArtifactStore
@@ -61,7 +60,7 @@ def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
     if (step := step_to_try_labeller(steps)) and prompt:
         spec = dict(step.recipe)["labeller"]
         with _blaming("labeller.model", "fails on a first prompt"):
-            model = load_labelling(spec, locations, execution, Path()).without_cache()
+            model = load_labelling(spec, locations, execution)
             (model.generate if spec == spec.for_generating() else model.label)([prompt])
 
 
@@ -107,7 +106,7 @@ def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, e
     from ops.player.player import start_player
 
     world = _first_world(settings, locations, execution)
-    start_player(world.env, spec, locations, execution, LabelCache(Path(), 0)).choose(world, np.ones(1, bool))
+    start_player(world.env, spec, locations, execution, NO_CACHE).choose(world, np.ones(1, bool))
 
 
 @contextmanager

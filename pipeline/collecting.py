@@ -1,24 +1,31 @@
 """`craftline gc`: what the home must keep, and freeing the rest."""
 
+import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ops.cluster.orders import Orders
 from ops.plan.experiment import VARIANT_MARK, Experiment
 from ops.plan.sweeps import variants_of
+from pipeline.experiments import PRESETS, load_experiment
 from pipeline.running import survey_of
 from resources.claims import Key, frozen_claims
 from resources.errors import BadInput, CraftlineError
+from resources.files import user_path
 from resources.home import Home
 from resources.last_plan import LastPlan
+from resources.owners import Owner
 from resources.store.garbage import IRREPLACEABLE, Garbage, discard, empty_trash, find_garbage
 
 if TYPE_CHECKING:
     from resources.tracking import Tracker
+
+log = logging.getLogger(__name__)
 
 ORDER_DAYS = 30
 """A job can outlive the run that sent it, but not by this long."""
@@ -27,6 +34,7 @@ ORDER_DAYS = 30
 @dataclass(frozen=True)
 class Collection:
     garbage: list[Garbage]
+    owners: dict[Path, list[str]]  # of each piece of garbage, the experiments that once planned it
     kept_experiments: list[str]
     unregistered: list[str]
     held_by_models: int  # the bytes that `unregister` would free as well
@@ -36,17 +44,23 @@ def collect(
     home: Home, keep: Sequence[Experiment], *, forget: Sequence[str], unregister: bool, delete: bool
 ) -> Collection:
     home.require_present()
-    forgotten, tracker = _named(home, forget), _tracker(home)
-    plans = [survey_of(variant, home).plan for experiment in keep for variant in variants_of(experiment)]
-    wanted = {key for plan in plans for key in plan.artifacts}
+    tracker = _tracker(home)
+    wanted = {key for experiment in keep for variant in variants_of(experiment) for key in _wanted(home, variant)}
     with frozen_claims(home) as claimed:
-        kept = [name for name in home.experiments() if name not in forgotten]
+        owners = Owner.all(home)
+        unreadable = set(home.experiments()) - {owner.name for owner in owners if owner.plans}
+        forgotten = _named([owner for owner in owners if owner.plans], set(forget) - unreadable)
+        kept = [owner for owner in owners if owner.plans and owner not in forgotten]
+        names = list(dict.fromkeys(owner.name for owner in kept))
+        for name in {*names, *(unreadable - set(forget))} & set(home.experiments()):
+            _require_intact(LastPlan(home.last_plan(name)), name)
         roots = {
             *wanted,
             *claimed,
             *_imported(home),
             *_ordered(home),
-            *(key for name in kept for key in _planned(home, name)),
+            *(key for owner in kept for plan in owner.plans for key in _planned(home, plan, owner.name)),
+            *_planned_by_files(home, kept),
         }
         models = tracker.registered() if tracker else []
         pinned = [model.key for model in models if model.is_pinned]
@@ -55,26 +69,49 @@ def collect(
         paths = {item.path for item in garbage}
         spare = [model for model in models if home.store.path(*model.key) in paths]
         if delete:
-            for name in forgotten:
-                home.last_plan(name).path.unlink()
+            for name in {*unreadable, *(owner.name for owner in forgotten)} - set(names):
+                home.last_plan(name).path.unlink(missing_ok=True)
+            for owner in forgotten:
+                for plan in owner.plans:
+                    plan.path.unlink()
             if tracker:
                 tracker.unregister(spare)
             discard(home.store, paths)
     if delete:
         empty_trash(home.store)
     held = sum(item.bytes for item in most if item.path not in paths)
-    return Collection(garbage, kept, [f"{model.name}/{model.version}" for model in spare], held)
+    planned = {str(owner): owner.ever_planned for owner in owners}
+    whose = {item.path: [name for name, own in planned.items() if item.fingerprint in own] for item in garbage}
+    return Collection(garbage, whose, names, [f"{model.name}/{model.version}" for model in spare], held)
 
 
-def _named(home: Home, names: Sequence[str]) -> set[str]:
-    found, known = set(), home.experiments()
+def _named(owners: Sequence[Owner], names: Iterable[str]) -> list[Owner]:
+    """A name stands for every file that has it, and for its sweep's variants. A file stands for itself alone."""
+    found = []
     for name in names:
-        if not (matches := [own for own in known if own == name or own.startswith(name + VARIANT_MARK)]):
-            raise BadInput(
-                f"--forget: {name} has not run in this home. It has {', '.join(known) or 'none'}.", field="forget"
-            )
-        found.update(matches)
+        matches = [own for own in owners if name in (own.name, own.name.partition(VARIANT_MARK)[0])]
+        if not (matches := matches or [own for own in owners if own.source == str(user_path(name))]):
+            known = ", ".join(map(str, owners)) or "none"
+            raise BadInput(f"--forget: {name} has not run in this home. It has {known}.", field="forget")
+        found += matches
     return found
+
+
+def _wanted(home: Home, experiment: Experiment) -> list[Key]:
+    return survey_of(experiment, home).plan.artifacts
+
+
+def _planned_by_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
+    """As they now stand. A file that was only ever run with `--set` has no recorded plan of its own."""
+    names: dict[str, set[str]] = {}
+    for owner in owners:
+        names.setdefault(owner.source, set()).add(owner.name.partition(VARIANT_MARK)[0])
+    for source in (source for source in names if source in PRESETS or Path(source).is_file()):
+        try:
+            if (experiment := load_experiment(source)).name in names[source]:
+                yield from (key for variant in variants_of(experiment) for key in _wanted(home, variant))
+        except BadInput as error:
+            log.warning("Only the recorded plans of %s are kept, since it can't be planned: %s", source, error.message)
 
 
 def _tracker(home: Home) -> "Tracker | None":
@@ -85,13 +122,14 @@ def _tracker(home: Home) -> "Tracker | None":
     return Tracker(home)
 
 
-def _planned(home: Home, experiment: str) -> Iterator[Key]:
-    """Until a step is built, the build that it replaces stays too."""
-    plan = LastPlan(home, experiment)
+def _require_intact(plan: LastPlan, name: str) -> None:
     if not plan.entries:
-        raise BadInput(
-            f"{plan.path} is damaged. Run {experiment} again, or pass --forget {experiment}.", file=plan.path
-        )
+        raise BadInput(f"{plan.path} is damaged. Run {name} again, or pass --forget {name}.", file=plan.path)
+
+
+def _planned(home: Home, plan: LastPlan, name: str) -> Iterator[Key]:
+    """Until a step is built, the build that it replaces stays too."""
+    _require_intact(plan, name)
     for entry in plan.current:
         is_built = home.store.path(entry.asset, entry.fingerprints[0]).is_dir()
         yield from ((entry.asset, fingerprint) for fingerprint in entry.fingerprints[: 1 if is_built else None])

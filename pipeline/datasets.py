@@ -1,6 +1,5 @@
 """What `export` and `inspect` are pointed at: an artifact's folder, an import's name, or an experiment."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,8 +21,6 @@ from resources.store.manifest import MANIFEST
 from resources.store.store import ArtifactStore
 from resources.store.trajectories import SHARD_ASSETS
 
-log = logging.getLogger(__name__)
-
 PER_SHARD = (*SHARD_ASSETS, "returns", "prompts", "generations", "hidden_states")
 GAMMA = "returns.gamma"
 
@@ -37,6 +34,8 @@ def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) ->
     views = [view for source in sources for view in _shards_of(source, home, overrides)]
     if len(environments := {view.shard.environment for view in views}) > 1:
         raise BadInput(f"These shards are from {' and '.join(sorted(environments))}. Give one game's at a time.")
+    if len({view.reward for view in views}) > 1:
+        raise BadInput("These shards have different rewards. Give those of one at a time.", field="returns.reward")
     if chosen := [assignment for assignment in stated if assignment.key == GAMMA]:
         gamma = assemble(chosen).returns.gamma
         return [replace(view, gamma=gamma) for view in views]
@@ -56,7 +55,6 @@ def is_artifact(source: str) -> bool:
 def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     if is_artifact(source):
         artifact = Artifact.open(source, *PER_SHARD)
-        _warn_unless_the_games(artifact.manifest.settings.get("returns", {}).get("reward", GAME))
         ancestors = lineage(ArtifactStore.holding(artifact) or home.store, [artifact])
         found = [ancestor for _, ancestor in ancestors if ancestor]
         if not any(ancestor.manifest.asset in SHARD_ASSETS for ancestor in found):
@@ -75,7 +73,6 @@ def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardV
 def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     experiment = load_experiment(source, overrides)
     experiment.require_main_study("Only the main study has trajectories.")
-    _warn_unless_the_games(experiment.returns.reward)
     if experiment.sweep:
         raise BadInput(
             f"{source} is a sweep. Choose a variant, with --set {next(iter(experiment.sweep))}=VALUE.", field="sweep"
@@ -85,22 +82,18 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
         if artifact and survey.states[slot].state == "fresh":
             fresh[slot.asset].append(artifact)
     shards = survey.plan.experiment.dataset.partitions
-    if len(fresh["trajectories"]) < len(shards):
+    needed = "trajectories" if experiment.returns.reward == GAME else "returns"
+    if (count := min(len(fresh["trajectories"]), len(fresh[needed]))) < len(shards):
         raise BadInput(
-            f"{home.root} has {len(fresh['trajectories'])} of the {len(shards)} shards of {experiment.name}. "
+            f"{home.root} has {needed} for {count} of the {len(shards)} shards of {experiment.name}. "
             f"Run `craftline run {source}` first, or give a shard's folder."
         )
     # What only some shards have is left out, so that all rows have the same columns.
     whole = [
         fresh[asset]
-        for asset in ("trajectories", "prompts", "generations", "hidden_states")
+        for asset in ("trajectories", "returns", "prompts", "generations", "hidden_states")
         if len(fresh[asset]) == len(shards)
     ]
     stats = survey.plan.steps.get(Slot("hidden_stats", None))
     layer = stats.settings["labeller"]["layer"] if stats else None
     return [replace(ShardView.of(own, layer), gamma=experiment.returns.gamma) for own in zip(*whole, strict=True)]
-
-
-def _warn_unless_the_games(reward: str) -> None:
-    if reward != GAME:
-        log.warning("Rewards and returns here are the game's. Those of %s are in each returns.parquet.", reward)

@@ -6,10 +6,16 @@ import os
 import dagster as dg
 
 from pipeline.dagster_app import build_definitions
+from resources.dagster_instance import lease_for_dagster
 from resources.home import Home
+
+_leases = []  # held for as long as the location is loaded
 
 
 @dg.definitions
 def definitions() -> dg.Definitions:
+    if usual := os.environ.pop("CRAFTLINE_TMPDIR", None):  # the private one is for sockets, and no job's node has it
+        os.environ["TMPDIR"] = usual
+    _leases.append(lease_for_dagster(Home.at()))
     overrides = json.loads(os.environ.get("CRAFTLINE_OVERRIDES", "[]"))
     return build_definitions(os.environ.get("CRAFTLINE_EXPERIMENT", "demo"), Home.at(), overrides)

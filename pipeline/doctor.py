@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-import psutil
 from filelock import FileLock
 
 from ops.cluster.queueing import open_queue
@@ -25,8 +24,6 @@ from pipeline.running import survey_of
 from resources.errors import CraftlineError, one_line
 from resources.home import Home
 from resources.models.revisions import ModelResolver
-
-_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "panfs", "wekafs")
 
 
 @dataclass(frozen=True)
@@ -88,14 +85,7 @@ def _store(experiment: Experiment, home: Home) -> str:
 def _mlflow(_: Experiment, home: Home) -> str:
     from resources.tracking import Tracker
 
-    Tracker(home)
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if home.root.is_relative_to(mount.mountpoint)]
-    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    if kind.startswith(_NETWORK_FILE_SYSTEMS):
-        raise _Warning(
-            f"The home is on {kind}, where SQLite is safe from only one machine at a time. Start every run from "
-            "one login node, or give MLflow and Dagster database servers."
-        )
+    Tracker(home).close()
     return "The server answers." if os.environ.get("MLFLOW_TRACKING_URI") else "It uses SQLite in the home."
 
 

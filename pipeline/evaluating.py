@@ -1,6 +1,5 @@
 """Evaluating or filming one checkpoint, outside any experiment's plan."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +9,7 @@ from assets.tracking import track_checkpoint, track_evaluation
 from ops.arms import ARMS, live_labels_of
 from ops.build import ensure
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings, VideoRecipe
-from ops.labels.identity import require_same_canaries, require_same_identity
+from ops.labels.identity import require_same_identity, require_same_vectors
 from ops.labels.labelling import load_labelling
 from ops.labels.settings import VLLM_BACKENDS, LabellerSpec
 from ops.plan.assignments import Assignment, Origin
@@ -26,8 +25,6 @@ from resources.errors import BadInput
 from resources.home import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
-
-log = logging.getLogger(__name__)
 
 ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
 OWN_STUDY_ONLY = ("clip_policy", "preference_policy")
@@ -142,7 +139,7 @@ def _plan(
     labeller = None
     if card.layout and card.reads_labels:
         is_named = bool(source) or any(key.startswith("labeller.") for key, _, _ in assignments)
-        labeller = _labeller_on_trust(checkpoint, card, pinned, is_named)
+        labeller = _named_labeller(checkpoint, card, pinned, is_named)
     elif card.labeller and labels:
         labeller = pinned.labeller_of(labels, card.labeller).for_using()
         if not source and all(key != "labeller.template" for key, _, _ in assignments):
@@ -150,9 +147,7 @@ def _plan(
         require_same_identity(checkpoint, card.labeller, labeller)
         if labeller.backend == "http":  # even if the evaluation exists, the wrong server is worth knowing of
             locations = checkpoint.manifest.locations | pinned.locations
-            require_same_canaries(
-                checkpoint, load_labelling(labeller, locations, experiment.execution, home.store.label_cache)
-            )
+            require_same_vectors(checkpoint, load_labelling(labeller, locations, experiment.execution))
 
     seed = seed_of(checkpoint.manifest.partition) if card.arm in ARMS else 0
     recipe = EvaluationRecipe(
@@ -167,7 +162,7 @@ def _plan(
     return _Planned(step, [checkpoint], experiment)
 
 
-def _labeller_on_trust(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_named: bool) -> LabellerSpec:
+def _named_labeller(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_named: bool) -> LabellerSpec:
     name = checkpoint.manifest.name
     if not is_named:
         raise BadInput(
@@ -181,7 +176,6 @@ def _labeller_on_trust(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, i
             "Name the labeller that it was trained with.",
             field="labeller.model",
         )
-    log.warning("%s has no canaries, so nothing shows that this labeller is the one that it was trained with.", name)
     return labeller
 
 

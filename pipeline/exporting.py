@@ -29,11 +29,8 @@ def export(views: Sequence[ShardView], form: str, folder: Path) -> None:
     try:
         with progress_bar("export", sum(view.shard.steps for view in views), "steps") as advance:
             writer.write(_episodes(views, advance), views[0].shard, draft, folder.name)
-        made_from = [
-            a for view in views for a in (view.artifact, view.prompts, view.generations, view.hidden_states) if a
-        ]
-        sources = [artifact.manifest.ref.model_dump() for artifact in made_from]
-        write_json(draft / "craftline.json", {"gamma": views[0].gamma, "artifacts": sources})
+        sources = [artifact.manifest.ref.model_dump() for view in views for artifact in view.artifacts]
+        write_json(draft / "craftline.json", {"gamma": views[0].gamma, "reward": views[0].reward, "artifacts": sources})
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

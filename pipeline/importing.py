@@ -18,16 +18,17 @@ from ops.imports.settings import File, ImportedPolicyRecipe, ImportedShard, Layo
 from ops.imports.sharding import Scanned, place_in_run, plan_shards
 from ops.plan.planner import Slot, Step
 from ops.recording.settings import Played
-from resources.claims import Claim
+from resources.claims import Claim, frozen_claims
 from resources.errors import BadInput
 from resources.files import sha256_of_file, user_path
 from resources.home import Home
 from resources.progress import progress_bar, say
 from resources.store.artifact import Artifact
+from resources.store.garbage import IRREPLACEABLE, REMOVED
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_SUFFIXES = (".pth", ".pt")
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 _LEFT_OUT = "Left out %s: %s."
 
 
@@ -120,6 +121,21 @@ def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, lay
     return _publish(Step(Slot("imported_policy", f"{name}/0"), recipe, (), locations), home)
 
 
+def remove_import(name: str, home: Home) -> list[Path]:
+    """Returns where its shards and checkpoints now are."""
+    home.require_present()
+    folders = [folder for folder in home.store.folders() if folder.parent.name in IRREPLACEABLE]
+    names = {folder: str(Artifact.open(folder).manifest.partition).rpartition("/")[0] for folder in folders}
+    if name not in (known := sorted({*home.imports(), *names.values()})):
+        raise BadInput(f"{home.root} has no import {name}. It has {', '.join(known) or 'none'}.", field="name")
+    own = [folder for folder in folders if names[folder] == name]
+    with _lock(home, name), frozen_claims(home) as claimed:
+        if any((folder.parent.name, folder.name) in claimed for folder in own):
+            raise BadInput(f"A running command is using {name}. Wait for it, or stop it.", field="name")
+        home.catalogue(name).unlink(missing_ok=True)
+        return [home.store.set_aside(folder, REMOVED) for folder in own]
+
+
 def steps_of(catalogue: Catalogue) -> list[Step]:
     return [Step(Slot("imported", shard.partition), shard.recipe, (), shard.locations) for shard in catalogue.shards]
 
@@ -172,7 +188,8 @@ def _not_yet_imported(files: Sequence[Scanned], catalogue: Catalogue) -> list[Sc
     for path, scan in files:
         if (source := earlier.get(scan.sha256)) and source.num_envs != scan.num_envs:
             raise BadInput(
-                f"{path} was imported under this name with --num-envs {source.num_envs}. Choose another --name.",
+                f"{path} was imported under this name with --num-envs {source.num_envs}. Choose another --name, "
+                "or run `craftline remove-import` first.",
                 file=path,
                 field="num-envs",
             )
@@ -187,8 +204,3 @@ def _warn_about(files: Sequence[Scanned]) -> None:
     for key in dict.fromkeys(key for file in files for key in file.scan.left_out):
         is_return = key == "return_to_go"
         log.warning(_LEFT_OUT, key, "returns are computed anew" if is_return else "it needs pickle, or is not text")
-    if doubtful := [file for file in files if file.scan.likelier_num_envs]:
-        path, scan = doubtful[0]
-        log.warning(
-            "Check --num-envs %d: in %s, rows %d apart are far more alike.", scan.num_envs, path, scan.likelier_num_envs
-        )

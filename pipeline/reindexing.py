@@ -1,6 +1,7 @@
 """`craftline reindex`: telling Dagster and MLflow what the store holds, with no experiment file, game or model."""
 
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from resources.last_plan import LastPlan
 from resources.reported import Reported
 from resources.store.artifact import Artifact
 from resources.tracking import Tracker
+from resources.writers import WriterLease
 
 UNPLANNED = "unplanned"
 """The MLflow experiment of checkpoints that no experiment's last plan has."""
@@ -31,7 +33,8 @@ def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
     home.require_present()
     home.require_writable()
     if fresh:
-        _move_aside(home)
+        with closing(WriterLease(home)):
+            _move_aside(home)
     tracker = Tracker(home)
     runs: set[str | None] = set()
     planned: set[Path] = set()
@@ -48,14 +51,16 @@ def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
                     instance.report_runless_asset_event(
                         materialisation(experiment, artifact, metadata_of(artifact) | link)
                     )
-                    reported.add(artifact)
+                    reported.add(artifact, run)
     for folder in (folder for folder in home.store.folders() if folder not in planned):
         runs.add(track(tracker, home.store, UNPLANNED, Artifact.open(folder)))
     return Reindexed(len(runs - {None}), count)
 
 
 def _planned(home: Home, experiment: str) -> list[Artifact]:
-    found = (home.store.find(entry.asset, entry.fingerprints[0]) for entry in LastPlan(home, experiment).current)
+    found = (
+        home.store.find(entry.asset, entry.fingerprints[0]) for entry in LastPlan(home.last_plan(experiment)).current
+    )
     return list(filter(None, found))
 
 

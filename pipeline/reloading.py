@@ -36,10 +36,12 @@ def _shape(experiment: Experiment) -> Any:
 
 
 class Reloader:
-    def __init__(self, read_experiment: Callable[[], Experiment], home: Home, dagster_url: str) -> None:
+    def __init__(
+        self, read_experiment: Callable[[], Experiment], home: Home, dagster_url: str, client: requests.Session
+    ) -> None:
         self._read_experiment = read_experiment
         self._home = home
-        self._url = f"{dagster_url}/graphql"
+        self._url, self._client = f"{dagster_url}/graphql", client
         self._loaded = shape_of(read_experiment(), home)
         self._next_look, self._last_problem = 0.0, ""
 
@@ -62,7 +64,5 @@ class Reloader:
         self._last_problem = problem
 
     def _reload(self) -> None:
-        with requests.Session() as session:
-            session.trust_env = False  # a proxy can't reach loopback
-            query = {"query": "mutation { reloadWorkspace { __typename } }"}
-            session.post(self._url, json=query, timeout=SECONDS_TO_RELOAD).raise_for_status()
+        query = {"query": "mutation { reloadWorkspace { __typename } }"}
+        self._client.post(self._url, json=query, timeout=SECONDS_TO_RELOAD).raise_for_status()

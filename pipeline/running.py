@@ -19,10 +19,11 @@ from ops.plan.sweeps import value_at, variants_of
 from ops.report.settings import SUMMARY
 from pipeline.experiments import PRESET_MODEL_SIZES
 from pipeline.pooling import pooled_verdicts, seed_groups
-from resources.errors import CraftlineError
+from resources.errors import BadInput, CraftlineError
 from resources.home import Home
 from resources.models.revisions import ModelResolver, NotOnHub
 from resources.store.artifact import Artifact
+from resources.store.garbage import IRREPLACEABLE
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +112,7 @@ def dry_run(
     *,
     until: str | None = None,
     selection: Selection | None = None,
+    rebuild: Sequence[str] = (),
 ) -> tuple[Result, Needs]:
     """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
     place = Home.at(home)
@@ -118,15 +120,19 @@ def dry_run(
     needs = []
     counted: set[str] = set()
     for variant in variants_of(experiment):
-        survey, sized = _foresee(with_imports(variant, place), place, until, selection)
+        survey, sized = _foresee(with_imports(variant, place), place, until, selection, rebuild)
         results[variant.name] = Result.of(survey.states.values())
         needs.append(astuple(estimate_needs(sized, counted)))
         counted |= {step.fingerprint for step in sized.plan.steps.values()}
-    return Result.of_sweep(experiment, results), Needs(*map(sum, zip(*needs, strict=True)))
+    result = Result.of_sweep(experiment, results)
+    assets = [name for name in dict.fromkeys(state.asset for state in result.assets) if name not in IRREPLACEABLE]
+    if unknown := next((asset for asset in rebuild if asset not in assets), None):
+        raise BadInput(f"--rebuild: this run can't make {unknown}. It makes {', '.join(assets)}.", field="rebuild")
+    return result, Needs(*map(sum, zip(*needs, strict=True)))
 
 
 def _foresee(
-    experiment: Experiment, place: Home, until: str | None, selection: Selection | None
+    experiment: Experiment, place: Home, until: str | None, selection: Selection | None, rebuild: Sequence[str]
 ) -> tuple[Survey, Survey]:
     """The second has the model's size, even where its revision is unknown."""
     try:
@@ -140,8 +146,8 @@ def _foresee(
         plan = make_plan(experiment, offline, until, selection)
         offline.assume(wanted.model, wanted.revision, PRESET_MODEL_SIZES[wanted.model])
         sized = make_plan(experiment, offline, until, selection)
-    survey = Survey(plan, place)
-    return survey, survey if sized is plan else Survey(sized, place)
+    survey = Survey(plan, place, rebuild)
+    return survey, survey if sized is plan else Survey(sized, place, rebuild)
 
 
 def materialize(
@@ -151,15 +157,20 @@ def materialize(
     until: str | None = None,
     assets: Sequence[str] = (),
     partitions: str | None = None,
+    rebuild: Sequence[str] = (),
 ) -> Result:
     """Build what is missing or stale, wherever `execution` says. Raises `RunFailed` if a step fails.
 
     `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
+    The assets in `rebuild` are set aside and made again, past the label cache.
     """
     results = {}
     errors: dict[str, CraftlineError] = {}
-    if experiment.sweep:  # so that a bad last variant is refused before the first has run
-        dry_run(experiment, home, until=until, selection=Selection(assets, partitions))
+    if experiment.sweep or rebuild:  # so that a bad last variant is refused before the first has run
+        foreseen, _ = dry_run(experiment, home, until=until, selection=Selection(assets, partitions), rebuild=rebuild)
+        for state in foreseen.assets:
+            if state.asset in rebuild and state.fingerprint:
+                Home.at(home).store.prepare_rebuild(state.asset, state.fingerprint)
     for variant in variants_of(experiment):
         with closing(Agenda(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
             if agenda.pending:

@@ -1,33 +1,33 @@
-"""Dagster's UI and daemon, and MLflow's UI, as child processes on loopback."""
+"""Dagster's UI and daemon, and MLflow's UI, as child processes that no other account can reach."""
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import requests
 
 from pipeline.experiments import PRESETS, load_experiment
 from pipeline.listening import HOST, listen_locally
+from pipeline.login import PARAMETER, SECRET_VARIABLE
 from pipeline.reloading import Reloader
 from resources.errors import CraftlineError
-from resources.files import user_path
+from resources.files import user_path, write_json
 from resources.home import Home
 
 SECONDS_TO_STOP = 20
-
-
-@dataclass(frozen=True)
-class Server:
-    name: str
-    port: int
-    option: str
-    module: str
-    arguments: list[str]
+LOCATION = "pipeline.definitions"
+# The command `dagster-daemon`, which need not be on the PATH.
+_DAEMON = "from importlib import metadata; metadata.entry_points(group='console_scripts')['dagster-daemon'].load()()"
+_HEALTH = {"dagster": "/server_info", "mlflow": "/health"}
 
 
 def serve_ui(
@@ -37,82 +37,106 @@ def serve_ui(
     ports: tuple[int, int],
     on_ready: Callable[[dict[str, str]], None],
 ) -> None:
-    """Runs until interrupted. `ports` are Dagster's and MLflow's; `on_ready` gets each UI's address."""
-    reloader = Reloader(lambda: load_experiment(source, overrides), home, f"http://{HOST}:{ports[0]}")
+    """Runs until interrupted. `ports` are Dagster's and MLflow's; `on_ready` gets each UI's link."""
+    secret, client = secrets.token_urlsafe(24), requests.Session()
+    client.trust_env = False  # a proxy can't reach loopback
+    client.headers["Authorization"] = f"Bearer {secret}"
+    reloader = Reloader(lambda: load_experiment(source, overrides), home, f"http://{HOST}:{ports[0]}", client)
     home.require_writable()
-    servers = _servers(home, *ports)
-    for server in servers:
-        listen_locally(server.port, server.option).close()
-
-    from resources.dagster_instance import prepare_dagster_home
-    from resources.tracking import Tracker
-
-    Tracker(home)  # creates the database, which the server and a first run would race to do
-    environment = os.environ | {
-        "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(user_path(source)),
-        "CRAFTLINE_OVERRIDES": json.dumps(list(overrides)),
-        "CRAFTLINE_HOME": str(home.root),
-        "CRAFTLINE_MLFLOW_PORT": str(ports[1]),
-        "DAGSTER_HOME": str(prepare_dagster_home(home)),
-        "MLFLOW_BACKEND_STORE_URI": home.tracking_uri,  # not an argument, since it may hold a password
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-        "PYTHONSAFEPATH": "1",  # the working directory may have a `pipeline` or `ops` of its own
-    }
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        watchers = [stack.enter_context(_running(server, home, environment)) for server in servers]
-        is_ready = False
-        while True:
-            for require_alive in watchers:
-                require_alive()
-            if not is_ready and all(_answers(server.port) for server in servers):
-                is_ready = True
-                on_ready({server.name: f"http://{HOST}:{server.port}" for server in servers})
-            if is_ready:
-                reloader.reload_if_edited()
+        listeners = {"dagster": stack.enter_context(listen_locally(ports[0]))}
+        if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
+            listeners["mlflow"] = stack.enter_context(listen_locally(ports[1], "mlflow-port"))
+        addresses = {name: f"http://{HOST}:{own.getsockname()[1]}" for name, own in listeners.items()}
+        children = _Children(stack, home, _environment(stack, source, home, overrides, ports[1]))
+        workspace = _start_dagster(stack, children)
+        for name, listener in listeners.items():
+            own = {SECRET_VARIABLE: secret} | ({"MLFLOW_TRACKING_URI": home.tracking_uri} if name == "mlflow" else {})
+            arguments = ["-m", "pipeline.ui_servers", name, str(listener.fileno()), workspace]
+            children.start(name, arguments, own, listener)
+        children.wait_until(lambda: all(_answers(client, url + _HEALTH[name]) for name, url in addresses.items()))
+        on_ready({name: f"{url}/?{PARAMETER}={secret}" for name, url in addresses.items()})
+        children.wait_until(reloader.reload_if_edited)  # which never says that it is done
+
+
+def _environment(
+    stack: ExitStack, source: str, home: Home, overrides: Sequence[str], mlflow_port: int
+) -> dict[str, str]:
+    from resources.dagster_instance import open_instance, prepare_dagster_home
+    from resources.tracking import Tracker
+
+    # These create the databases, which the children would race to do, and keep other machines from them.
+    stack.enter_context(closing(Tracker(home)))
+    stack.enter_context(open_instance(home))
+    return os.environ | {
+        "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(user_path(source)),
+        "CRAFTLINE_OVERRIDES": json.dumps(list(overrides)),
+        "CRAFTLINE_HOME": str(home.root),
+        "CRAFTLINE_MLFLOW_PORT": str(mlflow_port),
+        "DAGSTER_HOME": str(prepare_dagster_home(home)),
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONSAFEPATH": "1",  # the working directory may have a `pipeline` or `ops` of its own
+    }
+
+
+class _Children:
+    def __init__(self, stack: ExitStack, home: Home, environment: Mapping[str, str]) -> None:
+        self.home, self._stack, self._environment = home, stack, environment
+        self._running: dict[Path, subprocess.Popen[bytes]] = {}
+
+    def start(
+        self, name: str, arguments: Sequence[str], variables: Mapping[str, str], listener: socket.socket | None = None
+    ) -> None:
+        log = self.home.root / "logs" / f"{name}.log"
+        log.parent.mkdir(exist_ok=True)
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [sys.executable, *arguments],
+                env={**self._environment, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[listener.fileno()] if listener else [],
+                start_new_session=True,
+            )
+        self._running[log] = self._stack.enter_context(_stopped_afterwards(process))
+
+    def wait_until(self, condition: Callable[[], bool | None]) -> None:
+        while not condition():
+            for log, process in self._running.items():
+                if process.poll() is not None:
+                    raise CraftlineError(f"{log.stem} stopped with status {process.returncode}. See {log}.", file=log)
             time.sleep(0.5)
 
 
-def _servers(home: Home, dagster_port: int, mlflow_port: int) -> list[Server]:
-    servers = [
-        Server(
-            "dagster",
-            dagster_port,
-            "port",
-            "pipeline.guarded_dagster",
-            ["dev", "-m", "pipeline.definitions", "-d", str(home.root)],
-        )
-    ]
-    if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
-        servers.append(
-            Server("mlflow", mlflow_port, "mlflow-port", "mlflow", ["server", "--workers=1", "--no-serve-artifacts"])
-        )
-    return servers
+def _start_dagster(stack: ExitStack, children: _Children) -> str:
+    """Its code server, whose sockets lie in a folder that only the user can enter, and its daemon.
+
+    Returns the workspace file that leads there.
+    """
+    private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="craftline-", ignore_cleanup_errors=True)))
+    code, workspace = private / "code", private / "workspace.yaml"
+    write_json(workspace, {"load_from": [{"grpc_server": {"socket": str(code), "location_name": LOCATION}}]})
+    options = ["--socket", str(code), "--location-name", LOCATION, "-m", LOCATION, "-d", str(children.home.root)]
+    folders = {"TMPDIR": str(private), "CRAFTLINE_TMPDIR": tempfile.gettempdir()}
+    children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options], folders)
+    children.wait_until(code.exists)
+    children.start("dagster-daemon", ["-c", _DAEMON, "run", "--workspace", str(workspace)], {})
+    return str(workspace)
 
 
-def _answers(port: int) -> bool:
-    with suppress(OSError), socket.create_connection((HOST, port), timeout=1):
-        return True
+def _answers(client: requests.Session, url: str) -> bool:
+    with suppress(OSError):
+        return client.get(url, timeout=2).ok
     return False
 
 
 @contextmanager
-def _running(server: Server, home: Home, environment: dict[str, str]) -> Iterator[Callable[[], None]]:
-    log = home.root / "logs" / f"{server.name}.log"
-    log.parent.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", server.module, *server.arguments, f"--host={HOST}", f"--port={server.port}"]
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-
-    def require_alive() -> None:
-        if process.poll() is not None:
-            raise CraftlineError(f"{server.name} stopped with status {process.returncode}. See {log}.", file=log)
-
+def _stopped_afterwards(process: subprocess.Popen[bytes]) -> Iterator[subprocess.Popen[bytes]]:
     try:
-        yield require_alive
+        yield process
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):

@@ -1,13 +1,17 @@
 """The home's Dagster instance, which the command line and the UI share."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dagster as dg
+import yaml
 from filelock import FileLock
 
 from resources.files import write_atomically
 from resources.home import Home
 from resources.processes import has_died
+from resources.writers import WriterLease
 
 PROCESS_TAG = "craftline/process"
 EXPERIMENT_TAG = "craftline/experiment"
@@ -40,17 +44,27 @@ def prepare_dagster_home(home: Home) -> Path:
     """The folder to give Dagster as `DAGSTER_HOME`."""
     if not (settings := home.dagster / "dagster.yaml").exists():
         write_atomically(settings, _SETTINGS.encode())
-    return home.dagster
+    return home.url_safe / home.dagster.name
 
 
-def open_instance(home: Home) -> dg.DagsterInstance:
+def lease_for_dagster(home: Home) -> WriterLease | None:
+    """None if its settings name a database server."""
+    settings = yaml.safe_load((prepare_dagster_home(home) / "dagster.yaml").read_bytes()) or {}
+    return None if {"postgres", "mysql"} & set(settings.get("storage") or ()) else WriterLease(home)
+
+
+@contextmanager
+def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
     """For a run in this process. Output is not captured, since that would take the terminal from progress bars."""
     no_capture = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
     folder = prepare_dagster_home(home)
-    with FileLock(folder / "lock"):  # processes race to create the databases
-        instance = dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": no_capture})
-        _close_abandoned_runs(instance)
-    return instance
+    with ExitStack() as stack:
+        if lease := lease_for_dagster(home):
+            stack.callback(lease.close)
+        with FileLock(folder / "lock"):  # processes race to create the databases
+            instance = dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": no_capture})
+            _close_abandoned_runs(stack.enter_context(instance))
+        yield instance
 
 
 def unfinished_run(instance: dg.DagsterInstance, experiment: str) -> dg.DagsterRun | None:

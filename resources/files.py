@@ -28,6 +28,11 @@ def user_path(typed: Path | str, folder: Path | None = None, *, field: str | Non
     return path
 
 
+def cache_folder() -> Path:
+    """For what belongs to the user and to no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "craftline"
+
+
 def sha256_of_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

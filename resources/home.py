@@ -3,12 +3,13 @@
 import logging
 import os
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from resources.errors import BadInput
-from resources.files import read_record, user_path, write_record
+from resources.files import cache_folder, read_record, sha256_of_json, user_path, write_record
 from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,27 @@ class Home:
         return self.root / "mlflow"
 
     @property
+    def mlflow_database(self) -> Path:
+        return self.url_safe / "mlflow" / "mlflow.db"
+
+    @property
+    def mlflow_files(self) -> Path:
+        return self.url_safe / "mlflow" / "artifacts"
+
+    @property
     def tracking_uri(self) -> str:
-        return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.mlflow / 'mlflow.db'}"
+        return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.mlflow_database}"
+
+    @property
+    def url_safe(self) -> Path:
+        """The root, or a link to it: Dagster and MLflow put paths into URLs without quoting them."""
+        if not set(str(self.root)) & set("%?#"):
+            return self.root
+        link = cache_folder() / "homes" / sha256_of_json(str(self.root))[:16]
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(self.root)
+        return link
 
     @property
     def models(self) -> Record:

@@ -1,11 +1,11 @@
 """Process-wide JAX set-up: the device, GPU memory, and the compile cache."""
 
 import os
-from pathlib import Path
 
 import jax
 
 from resources.errors import BadInput
+from resources.files import cache_folder
 
 # On a CPU, each of the game's random numbers is a tiny loop, and scheduling those took longer than the game itself.
 # The first flag compiles each as one kernel. The second spares copies of the map. Neither changes a result.
@@ -42,6 +42,5 @@ def prepare_jax(device: str = "auto") -> None:
 def keep_compiled_code() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         # Outside the home, so that a new home doesn't compile the game again.
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(cache / "craftline" / "jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -20,13 +20,17 @@ _CHECKSUM_BYTES = 16
 
 
 class LabelCache:
-    def __init__(self, root: Path, max_bytes: int) -> None:
+    def __init__(self, root: Path, max_bytes: int, *, is_write_only: bool = False) -> None:
         self._root, self._share = root, max_bytes // FOLDERS
-        self._has_warned = False
+        self._is_write_only, self._has_warned = is_write_only, False
+
+    @property
+    def is_on(self) -> bool:
+        return self._share > 0
 
     def get(self, key: str) -> bytes | None:
         """`key` is a SHA-256 in hexadecimal."""
-        if not self._share:
+        if not self.is_on or self._is_write_only:
             return None
         path = self._path(key)
         try:
@@ -72,6 +76,9 @@ class LabelCache:
             keep -= _on_disk(stat.st_size)
             if keep < 0:
                 path.unlink(missing_ok=True)
+
+
+NO_CACHE = LabelCache(Path(), 0)
 
 
 def _on_disk(size: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from resources.home import Home
+from resources.home import Record
 
 _STARTS = "starts"  # a key beside the steps' names
 
@@ -17,8 +17,8 @@ class Entry:
 
 
 class LastPlan:
-    def __init__(self, home: Home, experiment: str) -> None:
-        self._record = home.last_plan(experiment)
+    def __init__(self, record: Record) -> None:
+        self._record = record
         self.path = self._record.path
         stored = self._record.read()
         starts = stored.pop(_STARTS, {})

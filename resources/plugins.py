@@ -1,24 +1,36 @@
 """Users' own code, named as `module:attribute` or `file.py:attribute` and counted by its content."""
 
-import functools
 import importlib
 import importlib.util
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from resources.errors import BadInput, one_line
-from resources.files import sha256_of_files, user_path
+from resources.files import sha256_of_file, sha256_of_files, sha256_of_json, user_path
+from resources.user_modules import PACKAGE, imported_by
 
 Locations = Mapping[str, str]
 """Where each pinned name is found on this machine. Paths stay out of fingerprints."""
 
-_PACKAGE = "__init__.py"
 _REFERENCE = re.compile(r"(?P<source>[^\n]+\.py|[A-Za-z_][\w.]*):(?P<attribute>[A-Za-z_]\w*)")
 _PINNED = re.compile(r"[^\n]+:\w+@[0-9a-f]{16}")
+
+_folders: list[str] = []  # those that were added to `sys.path`
+_versions: dict[str, tuple[Path, str]] = {}  # of the users' modules in `sys.modules`: each one's file and its digest
+_files_run: dict[tuple[Path, str], ModuleType] = {}
+
+
+class _Code(NamedTuple):
+    name: str  # as it is imported
+    path: Path
+    folder: str | None  # what has to be on `sys.path`, if it is not installed
+    modules: dict[str, Path]  # itself, and the user's modules that it imports
+    digest: str
 
 
 def is_reference(name: str) -> bool:
@@ -35,36 +47,65 @@ def anchor(reference: str, folder: Path) -> str:
     if source.endswith(".py"):
         return f"{user_path(source, folder)}:{attribute}"
     stem = source.replace(".", "/")
-    candidates = (user_path(name, folder) for name in (f"{stem}/{_PACKAGE}", f"{stem}.py"))
+    candidates = (user_path(name, folder) for name in (f"{stem}/{PACKAGE}", f"{stem}.py"))
     return next((f"{path}:{attribute}" for path in candidates if path.is_file()), reference)
 
 
 def pin(reference: str, field: str) -> str:
-    """A name that changes when the module's source does, and not when it moves. A package counts whole."""
+    """A name that changes with the module's source, or that of a user's module that it imports, and not when they move.
+
+    A package counts whole.
+    """
     source, attribute = reference.rsplit(":", 1)
-    path = _source_file(source, field)
-    name, files = (path.parent.name, path.parent.rglob("*.py")) if path.name == _PACKAGE else (path.stem, [path])
-    return f"{name}:{attribute}@{sha256_of_files(path.parent, files)[:16]}"
+    code = _read(source, field)
+    return f"{code.name.rpartition('.')[2]}:{attribute}@{code.digest}"
 
 
 def load(pinned: str, locations: Locations, field: str) -> Any:
-    reference = locations[pinned]
-    source, attribute = reference.rsplit(":", 1)
-    if pin(reference, field) != pinned:
+    source, attribute = locations[pinned].rsplit(":", 1)
+    code = _read(source, field)
+    if not pinned.endswith(f"@{code.digest}"):
         raise BadInput(
-            f"{field}: {source} has been edited since it was recorded as {pinned}. "
+            f"{field}: {source}, or a module that it imports, has been edited since it was recorded as {pinned}. "
             "Restore it, or run the experiment again.",
             file=source,
             field=field,
         )
     try:
-        return getattr(_import(source, pinned.rpartition("@")[2]), attribute)
+        return getattr(_import(code), attribute)
     except Exception as error:
         raise BadInput(
             f"{field}: can't load {attribute} from {source} ({one_line(error)}). Fix the module or the name.",
             file=source,
             field=field,
         ) from error
+
+
+def _read(source: str, field: str) -> _Code:
+    path, name, folder = _source_file(source, field), source, None
+    if source.endswith(".py"):
+        root = next(parent for parent in path.parents if not (parent / PACKAGE).is_file())
+        name, folder = _module_name(path.relative_to(root)), str(root)
+    files = list(path.parent.rglob("*.py")) if path.name == PACKAGE else [path]
+    inner = {f"{name}.{_module_name(file.relative_to(path.parent))}": file for file in files if file != path}
+    modules = imported_by({name: path} | inner, _search_path(folder))
+    digest, counted = sha256_of_files(path.parent, files), {file.resolve() for file in files}
+    if others := {own: sha256_of_file(file) for own, file in modules.items() if _counts(file, counted)}:
+        digest = sha256_of_json([digest, others])
+    return _Code(name, path, folder, modules, digest[:16])
+
+
+def _counts(file: Path, counted: set[Path]) -> bool:
+    return file.resolve() not in counted and file.stat().st_size > 0
+
+
+def _module_name(relative: Path) -> str:
+    return ".".join(relative.with_suffix("").parts).removesuffix(".__init__")
+
+
+def _search_path(folder: str | None) -> list[str]:
+    """It comes last, so that a user's `pipeline.py` hides nothing. Other experiments' folders are left out."""
+    return [*(entry for entry in sys.path if entry not in _folders), *([folder] if folder else [])]
 
 
 def _source_file(source: str, field: str) -> Path:
@@ -82,21 +123,35 @@ def _source_file(source: str, field: str) -> Path:
     return Path(origin)
 
 
-@functools.cache
-def _import(source: str, digest: str) -> ModuleType:
-    """A fresh import for each digest: in a notebook, the module in memory may be older than its file."""
-    if source.endswith(".py"):
-        path = Path(source)
-        root = next(folder for folder in path.parents if not (folder / _PACKAGE).is_file())
-        if str(root) not in sys.path:
-            sys.path.append(str(root))  # so that it can import its neighbours
-        if root == path.parent:
-            return _run_file(path, f"craftline_plugin_{digest}")
-        source = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    for name in [name for name in sys.modules if f"{name}.".startswith(f"{source}.")]:
-        del sys.modules[name]
+def _import(code: _Code) -> ModuleType:
+    """In a notebook, a module in memory may be older than its file, or be another experiment's of the same name."""
+    if code.folder and (code.folder in _folders or code.folder not in sys.path):
+        _folders[:] = dict.fromkeys([code.folder, *_folders])
+        sys.path[:] = [*_search_path(None), *_folders]
+    versions = {name: (path, sha256_of_file(path)) for name, path in code.modules.items()}
+    if any(_versions.get(name, version) != version for name, version in versions.items()):
+        _forget(_versions)  # all of them, since any may hold on to the one that changed
+        _versions.clear()
+        _files_run.clear()
+    _forget({name: version for name, version in versions.items() if name not in _versions})
+    _versions.update(versions)
+    if code.folder != str(code.path.parent):
+        return importlib.import_module(code.name)
+    if (key := (code.path, code.digest)) not in _files_run:  # its name may be a library's too
+        _files_run[key] = _run_file(code.path, f"craftline_plugin_{code.digest}")
+    return _files_run[key]
+
+
+def _forget(versions: Mapping[str, tuple[Path, str]]) -> None:
+    for name, (path, _) in versions.items():
+        if (loaded := getattr(sys.modules.get(name), "__file__", None)) and Path(loaded).resolve() == path.resolve():
+            del sys.modules[name]
+            package, _, last = name.rpartition(".")
+            with suppress(KeyError, AttributeError):
+                delattr(sys.modules[package], last)
+        with suppress(OSError):  # Python trusts it if the file's size and second are the same
+            Path(importlib.util.cache_from_source(str(path))).unlink()
     importlib.invalidate_caches()
-    return importlib.import_module(source)
 
 
 def _run_file(path: Path, name: str) -> ModuleType:

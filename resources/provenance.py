@@ -6,6 +6,7 @@ import os
 import platform
 import socket
 import subprocess
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -14,12 +15,13 @@ from resources.store.manifest import Provenance
 LIBRARIES = (
     *("craftline", "craftax", "flax", "jax", "jaxlib", "numpy", "optax"),
     *("polars", "safetensors", "torch", "transformers", "zarr"),
+    *("envpool", "gymnasium", "tokenizers", "vllm"),
 )
 
 
 def provenance(dagster_run_id: str | None) -> Provenance:
     return Provenance(
-        libraries=_versions(),
+        libraries=library_versions(),
         git_commit=_git_commit(),
         host=socket.gethostname(),
         dagster_run_id=dagster_run_id,
@@ -27,9 +29,19 @@ def provenance(dagster_run_id: str | None) -> Provenance:
     )
 
 
+def changed_libraries(then: Provenance) -> dict[str, str]:
+    """With the versions that they had."""
+    now = library_versions()
+    return {name: version for name, version in then.libraries.items() if now.get(name, version) != version}
+
+
 @functools.cache
-def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):  # some are extras
+            versions[name] = metadata.version(name)
+    return versions
 
 
 @functools.cache

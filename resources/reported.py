@@ -1,10 +1,12 @@
 """What Dagster and MLflow have been told, so that a run can tell whether they lag without importing them."""
 
 import os
+from pathlib import Path
 
 from resources.files import sha256_of_json
 from resources.home import Home
 from resources.store.artifact import Artifact
+from resources.tracking_database import whole_runs
 
 
 class Reported:
@@ -12,19 +14,26 @@ class Reported:
 
     def __init__(self, home: Home, experiment: str) -> None:
         self._paths = [view / "reported" / f"{experiment}.tsv" for view in (home.dagster, home.mlflow)]
-        texts = [path.read_text(errors="replace") if path.exists() else "" for path in self._paths]
-        self._logs = [dict(line.partition("\t")[::2] for line in text.splitlines()) for text in texts]
+        self._dagster, self._mlflow = map(_read, self._paths)
+        server = os.environ.get("MLFLOW_TRACKING_URI") or None
+        self._place = [server, str(home.root)]  # both views show paths
+        self._runs = None if server else whole_runs(home)
 
     def __contains__(self, artifact: Artifact) -> bool:
-        return all(log.get(artifact.manifest.name) == _stamp(artifact) for log in self._logs)
+        stamp, name = self._stamp(artifact), artifact.manifest.name
+        (in_dagster, _), (in_mlflow, run) = (log.get(name, ("", "")) for log in (self._dagster, self._mlflow))
+        return stamp == in_dagster == in_mlflow and (not run or self._runs is None or run in self._runs)
 
-    def add(self, artifact: Artifact) -> None:
+    def add(self, artifact: Artifact, mlflow_run: str | None) -> None:
         for path in self._paths:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") as log:
-                log.write(f"{artifact.manifest.name}\t{_stamp(artifact)}\n")
+                log.write(f"{artifact.manifest.name}\t{self._stamp(artifact)}\t{mlflow_run or ''}\n")
+
+    def _stamp(self, artifact: Artifact) -> str:
+        return sha256_of_json([artifact.manifest.fingerprint, artifact.manifest.digest, *self._place])[:24]
 
 
-def _stamp(artifact: Artifact) -> str:
-    tracker = os.environ.get("MLFLOW_TRACKING_URI") or None
-    return sha256_of_json([artifact.manifest.fingerprint, artifact.manifest.digest, tracker])[:24]
+def _read(path: Path) -> dict[str, tuple[str, str]]:
+    lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+    return {fields[0]: (fields[1], fields[2]) for line in lines if len(fields := line.split("\t")) == 3}

@@ -28,9 +28,10 @@ from mlflow.exceptions import MlflowException
 from resources.errors import BadInput, DiskFull, is_disk_full, one_line
 from resources.files import sha256_of_json
 from resources.home import DEFAULT_MLFLOW_PORT, Home
-from resources.moved_tracking import follow_move
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef
+from resources.tracking_database import follow_move
+from resources.writers import WriterLease
 
 MAX_PARAMETER_LENGTH = 6000
 DIGEST_LENGTH = 32  # MLflow's column holds no more
@@ -48,12 +49,14 @@ class Tracker:
     def __init__(self, home: Home) -> None:
         self._home, self._uri = home, home.tracking_uri
         home.mlflow.mkdir(parents=True, exist_ok=True)
+        is_own = not os.environ.get("MLFLOW_TRACKING_URI")
+        self._lease = WriterLease(home) if self._uri.startswith("sqlite") else None
         # Processes race to create the database, and to create a run that neither found.
         self._lock = FileLock(home.mlflow / "lock")
         try:
             with self._lock:
-                if is_own := not os.environ.get("MLFLOW_TRACKING_URI"):
-                    _create_whole(home.mlflow / "mlflow.db")
+                if is_own:
+                    _create_whole(home.mlflow_database)
                 self._client = MlflowClient(self._uri, registry_uri=self._uri)
                 self._client.search_experiments(max_results=1)
                 if is_own:
@@ -69,6 +72,10 @@ class Tracker:
                 field="MLFLOW_TRACKING_URI",
             ) from error
 
+    def close(self) -> None:
+        if self._lease:
+            self._lease.close()
+
     def log_checkpoint(
         self,
         experiment: str,
@@ -83,8 +90,11 @@ class Tracker:
         with self._lock:
             run = self._find_run(checkpoint.manifest.ref) or self._create_run(experiment, checkpoint)
             run_id: str = run.info.run_id
+            if run.info.lifecycle_stage == "deleted":
+                self._restore(run)
             if run.info.status != "FINISHED":
                 self._log_training(run_id, checkpoint, settings, curves)
+            if run.info.status != "FINISHED" or not self._has_file(run_id, "model/MLmodel"):
                 self._log_model(run_id, checkpoint, loader_module)
             self._register(run, checkpoint, model_name)
             if run.info.status != "FINISHED":
@@ -96,10 +106,11 @@ class Tracker:
         manifest = evaluation.manifest
         with self._lock:
             tags = [tag for tag in self._client.get_run(run_id).data.tags if tag.startswith("evaluation.")]
-            if (tag := f"evaluation.{_build_id(manifest.ref)}") in tags:
+            tag, folder = f"evaluation.{_build_id(manifest.ref)}", f"evaluations/{manifest.fingerprint}"
+            if tag not in tags or not self._has_file(run_id, f"{folder}/{table}"):
+                self._client.log_artifact(run_id, str(evaluation.verified_path(table)), folder)
+            if tag in tags:
                 return
-            path = str(evaluation.verified_path(table))
-            self._client.log_artifact(run_id, path, f"evaluations/{manifest.fingerprint}")
             metrics = [
                 Metric(f"evaluation/{name}", value, _finished_at(evaluation), len(tags))
                 for name, value in measures.items()
@@ -138,10 +149,20 @@ class Tracker:
         return f"{base}/#/experiments/{self._client.get_run(run_id).info.experiment_id}/runs/{run_id}"
 
     def _find_run(self, checkpoint: ArtifactRef) -> Run | None:
-        pages = _all_pages(lambda token: self._client.search_experiments(page_token=token))
+        pages = _all_pages(lambda token: self._client.search_experiments(ViewType.ALL, page_token=token))
         experiments = [experiment.experiment_id for experiment in pages]
         query = f"tags.`{_BUILD_TAG}` = '{_build_id(checkpoint)}'"
-        return next(iter(self._client.search_runs(experiments, query, ViewType.ACTIVE_ONLY, max_results=1)), None)
+        runs = self._client.search_runs(experiments, query, ViewType.ALL)
+        return min(runs, key=lambda run: run.info.lifecycle_stage == "deleted", default=None)
+
+    def _restore(self, run: Run) -> None:
+        """A checkpoint that is in use gets its run back, with its notes, and never a second one."""
+        self._experiment_id(self._client.get_experiment(run.info.experiment_id).name)
+        if self._client.get_run(run.info.run_id).info.lifecycle_stage == "deleted":
+            self._client.restore_run(run.info.run_id)
+
+    def _has_file(self, run_id: str, path: str) -> bool:
+        return any(file.path == path for file in self._client.list_artifacts(run_id, path.rpartition("/")[0]))
 
     def _create_run(self, experiment: str, checkpoint: Artifact) -> Run:
         manifest = checkpoint.manifest
@@ -171,7 +192,7 @@ class Tracker:
             return experiment.experiment_id
         # With no server to keep them, files would go to ./mlruns, wherever the command was run.
         is_database = urlsplit(self._uri).scheme.startswith(("sqlite", "postgresql", "mysql", "mssql"))
-        files = (self._home.mlflow / "artifacts").as_uri() if is_database else None
+        files = self._home.mlflow_files.as_uri() if is_database else None
         kind = {"mlflow.experimentKind": "custom_model_development"}  # opens the UI on runs, not on traces
         return self._client.create_experiment(name, artifact_location=files, tags=kind)
 

@@ -8,14 +8,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def chat_endpoint(answer):
-    """The server's `answer(body)` gives each reply, and `asked` has what it was sent."""
+    """`answer(body)` gives a reply's text, a whole choice or an error. The server's `asked` has what it was sent."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             assert self.path == "/v1/chat/completions"
             server.asked.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            reply = {"choices": [{"message": {"content": server.answer(body)}}], "usage": {"total_tokens": 100}}
-            self.send_response(200)
+            answer = server.answer(body)
+            choice = {"message": {"content": answer}} if isinstance(answer, str) else answer
+            reply = choice if "error" in choice else {"choices": [choice], "usage": {"total_tokens": 100}}
+            self.send_response(400 if "error" in reply else 200)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 

@@ -149,7 +149,7 @@ def interrupt(monkeypatch):
 
 @pytest.fixture
 def labelled(monkeypatch):
-    """Every prompt that reaches a back end to be labelled."""
+    """Every prompt that reaches a back end to be labelled, other than as a canary."""
     return spy_on_labelling(monkeypatch, "_compute_labels")
 
 
@@ -161,4 +161,12 @@ def generated(monkeypatch):
 def spy_on_labelling(monkeypatch, method):
     sent, compute = [], getattr(Labelling, method)
     monkeypatch.setattr(Labelling, method, functools.wraps(compute)(lambda self, p: sent.extend(p) or compute(self, p)))
+    ask_alone = Labelling._ask_alone
+
+    def unrecorded(*arguments):
+        before, label = len(sent), ask_alone(*arguments)
+        del sent[before:]
+        return label
+
+    monkeypatch.setattr(Labelling, "_ask_alone", unrecorded)
     return sent

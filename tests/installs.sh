@@ -21,9 +21,10 @@ print(*(one.getsockname()[1] for one in held))')
     "$craftline" ui smoke --home "$home" --port "$port" --mlflow-port "$mlflow_port" > "$home.ui" &
     ui=$!
     until grep -q Ctrl-C "$home.ui"; do kill -0 $ui; sleep 1; done
-    local assets='{"query": "{assetNodes {id}}"}' status=0
-    curl -fsS "http://127.0.0.1:$port/graphql" -H 'Content-Type: application/json' -d "$assets" | grep -q awr_policy || status=1
-    curl -fsS "http://127.0.0.1:$mlflow_port/api/2.0/mlflow/experiments/search?max_results=9" | grep -q smoke || status=1
+    local assets='{"query": "{assetNodes {id}}"}' status=0 login
+    login="Authorization: Bearer $(sed -n '1s/.*token=//p' "$home.ui")"
+    curl -fsS -H "$login" "http://127.0.0.1:$port/graphql" -H 'Content-Type: application/json' -d "$assets" | grep -q awr_policy || status=1
+    curl -fsS -H "$login" "http://127.0.0.1:$mlflow_port/api/2.0/mlflow/experiments/search?max_results=9" | grep -q smoke || status=1
     kill $ui
     wait $ui || true
     return $status

@@ -229,6 +229,8 @@ class HashLabeller:
                 vectors[:] = 1
             case "drift":
                 vectors += 1
+            case "rounding":
+                vectors += 0.41
             case "crash" if len(prompts) > 1:  # past the single prompt that is tried before a run
                 raise RuntimeError("the model fell over")
             case "slow":

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import transformers
@@ -61,7 +60,7 @@ def craftline(form: str, workload: Workload, dtype: str = "float32") -> Rounds:
     template.write_text(f"{fixed_prefix(workload)}{{{{ scene.{form} }}}}")
     plan = workload.plan(f"labeller.template={template}", f"labeller.dtype={dtype}")
     step = plan.steps[Slot("hidden_states", "0")]
-    labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution, Path()).without_cache()
+    labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution)
     for texts in prompt_rounds(workload, form):
         yield len(labelling.label([Prompt(text) for text in texts]))
 

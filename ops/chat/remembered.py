@@ -37,7 +37,7 @@ class RememberedChat:
             _ = self.backend
 
     def ask(self, questions: Sequence[Question]) -> list[Reply]:
-        known = {question.key: reply for question in questions if (reply := self.book.find(question))}
+        known = {question.key: reply for question in questions if (reply := self._recall(question))}
         missing = list({question.key: question for question in questions if question.key not in known}.values())
         for start in range(0, len(missing), self._execution.label_batch_size):
             batch = missing[start : start + self._execution.label_batch_size]
@@ -46,3 +46,7 @@ class RememberedChat:
             for question, reply in zip(batch, replies, strict=True):
                 known[question.key] = self.book.keep(question, reply)
         return [known[question.key] for question in questions]
+
+    def _recall(self, question: Question) -> Reply | None:
+        reply = self.book.find(question)
+        return reply if reply and (reply.text or self._spec.backend != "openai") else None  # it may have been cut off

@@ -93,4 +93,4 @@ def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
     first, locations = recipes[0], steps[-1].locations
     PoolWorlds(open_frames(first.env, locations, experiment.execution.device, first.frames, first.training, [0]), 1)
     if encoder := next((recipe.encoder for recipe in recipes if recipe.encoder), None):
-        _ = Embedder(encoder, locations, experiment.execution, store).encoder
+        _ = Embedder(encoder, locations, experiment.execution).encoder

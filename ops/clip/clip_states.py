@@ -55,6 +55,6 @@ def _play(recipe: StatesRecipe, locations: Locations, device: str) -> list[tuple
 def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
     """Finds a description that is too long before any arm trains, if random play meets one."""
     recipe, locations, execution = StatesRecipe.part_of(steps[0].recipe), steps[0].locations, plan.experiment.execution
-    encoder = Embedder(recipe.encoder, locations, execution, store).encoder
+    encoder = Embedder(recipe.encoder, locations, execution).encoder
     if recipe.alignment.target == "text":
         encoder.check_texts([str(sighting.item) for _, sighting, _ in _play(recipe, locations, execution.device)])

@@ -12,9 +12,8 @@ from ops.execution import ExecutionSettings
 from ops.job import Job
 from ops.pools.pool import Pool, PoolWrapper, Stepped
 from resources.files import sha256_of_json
-from resources.label_cache import LabelCache
+from resources.label_cache import NO_CACHE, LabelCache
 from resources.plugins import Locations
-from resources.store.store import ArtifactStore
 
 if TYPE_CHECKING:
     from resources.models.dual_encoder import DualEncoder
@@ -31,17 +30,21 @@ def key_of(item: Item) -> str:
 
 class Embedder:
     def __init__(
-        self, settings: EncoderSettings, locations: Locations, execution: ExecutionSettings, store: ArtifactStore
+        self,
+        settings: EncoderSettings,
+        locations: Locations,
+        execution: ExecutionSettings,
+        cache: LabelCache = NO_CACHE,
     ) -> None:
         self._source = (locations.get(settings.model, settings.model), settings.revision, execution.device)
         self._identity = settings.identity()
         self._batch_size = execution.label_batch_size
-        self._cache = LabelCache(store.label_cache, execution.label_cache_bytes)
+        self._cache = cache
         self._known: dict[str, np.ndarray] = {}
 
     @classmethod
     def for_job(cls, job: Job[Any], settings: EncoderSettings) -> Self:
-        return cls(settings, job.locations, job.execution, job.store)
+        return cls(settings, job.locations, job.execution, job.label_cache)
 
     @property
     def encoder(self) -> "DualEncoder":

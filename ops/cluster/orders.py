@@ -23,6 +23,7 @@ class _Order(BaseModel):
     recipe: dict[str, Any]
     inputs: tuple[Address, ...]
     locations: dict[str, str]
+    peers: tuple[str, ...] = ()
     dagster_run_id: str | None
 
 
@@ -40,6 +41,7 @@ class Orders:
             recipe=step.recipe.model_dump(mode="json", serialize_as_any=True),
             inputs=step.inputs,
             locations=dict(step.locations),
+            peers=step.peers,
             dagster_run_id=dagster_run_id,
         )
         write_json(self._folder / f"{ticket_of(step)}.json", order.model_dump(mode="json"))
@@ -60,7 +62,7 @@ class Orders:
         except ValidationError:
             step = None
         else:
-            step = Step(order.slot, recipe, order.inputs, order.locations)
+            step = Step(order.slot, recipe, order.inputs, order.locations, order.peers)
         if step is None or ticket_of(step) != ticket:
             raise CraftlineError(
                 f"{path} is damaged, or from another version of Craftline. Use one version everywhere, and run again.",

@@ -97,7 +97,7 @@ class Worker:
 
     def _try_model(self) -> None:
         spec, pinned = self._labeller
-        labelling = load_labelling(spec, pinned.locations, self.experiment.execution, self.home.store.label_cache)
+        labelling = load_labelling(spec, pinned.locations, self.experiment.execution)
         try:
             labelling.try_out(only_generating=spec.generates_apart)
         except CraftlineError:

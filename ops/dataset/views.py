@@ -1,7 +1,7 @@
 """A shard with whatever has been made from it, read an episode at a time. Exports and the viewer use this."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from ops.dataset.returns import bootstrap_discount, return_to_go
-from ops.dataset.settings import ReturnsSettings
+from ops.dataset.settings import GAME, RETURNS, ReturnsSettings
 from ops.imports.settings import TEXTS
 from ops.labels.files import GENERATIONS, PROMPTS, suffix_in, vectors_file
 from ops.labels.schedule import label_counts
@@ -39,6 +39,7 @@ class ShardView:
     generations: Artifact | None = None
     hidden_states: Artifact | None = None
     layer: int | None = None  # None is the first that is saved
+    learned_returns: Artifact | None = None  # where a learned reward takes the game's place
 
     @classmethod
     def of(cls, artifacts: Iterable[Artifact], layer: int | None = None) -> Self:
@@ -47,7 +48,35 @@ class ShardView:
         returns = ReturnsSettings(**by_asset["returns"].manifest.settings["returns"] if "returns" in by_asset else {})
         shard = by_asset.get("trajectories") or by_asset["imported"]
         made = map(by_asset.get, ("prompts", "generations", "hidden_states"))
-        return cls(shard, returns.gamma, next(made), next(made), next(made), layer)
+        learned = by_asset["returns"] if returns.reward != GAME else None
+        return cls(shard, returns.gamma, next(made), next(made), next(made), layer, learned)
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        own = (self.artifact, self.learned_returns, self.prompts, self.generations, self.hidden_states)
+        return list(filter(None, own))
+
+    @property
+    def reward(self) -> str:
+        return self.learned_returns.manifest.settings["returns"]["reward"] if self.learned_returns else GAME
+
+    @cached_property
+    def index(self) -> pl.DataFrame:
+        """The shard's, with each episode's `return` in this view's reward."""
+        if not self.learned_returns:
+            return self.shard.index
+        totals = np.add.reduceat(self._learned_rewards.astype(float), self.shard.index["first_step"])
+        return self.shard.index.with_columns(pl.Series("return", totals))
+
+    @cached_property
+    def _learned_rewards(self) -> np.ndarray:
+        """Recovered from their returns, which needs no model."""
+        assert self.learned_returns
+        returns = pl.col("return_to_go")
+        later = returns.shift(-1, fill_value=0).over("episode")
+        gamma = self.learned_returns.manifest.settings["returns"]["gamma"]
+        rewards = read_table(self.learned_returns, RETURNS).select(returns - gamma * later)
+        return rewards.to_series().to_numpy().astype(np.float32)
 
     @cached_property
     def shard(self) -> Trajectories:
@@ -65,6 +94,8 @@ class ShardView:
     def episodes(self, numbers: range | None = None) -> Iterator[Annotated]:
         for number, episode in enumerate(self.shard.episodes(numbers), start=numbers.start if numbers else 0):
             steps = self.shard.step_rows(range(number, number + 1))
+            if self.learned_returns:
+                episode = replace(episode, rewards=self._learned_rewards[steps])
             own_rows = np.arange(steps.start, steps.stop)
             held_rows = self._held_rows(number, len(episode))
             # What the player was asked and said explains its action, and a labeller's texts don't.

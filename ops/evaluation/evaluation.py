@@ -5,16 +5,20 @@ import polars as pl
 
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed, feed_for
+from ops.envs.worlds import Worlds
+from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed, Sight, feed_for
 from ops.evaluation.play import Player, play
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import EvaluationRecipe
 from ops.job import Job
-from ops.labels.identity import require_same_canaries, require_same_identity
+from ops.labels.canaries import COUNT
+from ops.labels.identity import require_plausible, require_same_canaries, require_same_identity
 from ops.labels.labelling import load_labelling
 from ops.player.player import LanguagePlayer, load_player
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.policy import policy_of
+from ops.randomness import key_for
+from ops.text.prompting import Past
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
@@ -75,7 +79,16 @@ def _live_feed(job: Job[EvaluationRecipe], env: Environment, checkpoint: Artifac
         raise CraftlineError(f"{checkpoint.manifest.name} reads labels, and was given no labeller.", field="labeller")
     if card.labeller:  # an imported checkpoint doesn't know its labeller
         require_same_identity(checkpoint, card.labeller, spec)
-    labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
+    labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
+    feed = LiveFeed(env, labelling, spec.every, spec.history)
     if card.labeller:
-        require_same_canaries(checkpoint, labelling)
-    return LiveFeed(env, labelling, spec.every, spec.history)
+        require_same_canaries(checkpoint, labelling, env)
+    else:
+        require_plausible(checkpoint, feed.labels(_first_sight(env)))
+    return feed
+
+
+def _first_sight(env: Environment) -> Sight:
+    worlds = Worlds(env, [key_for("first sight", number) for number in range(COUNT)])
+    past = Past(worlds.observations[:0], np.zeros(0, int), np.zeros(0))
+    return Sight(range(COUNT), [0] * COUNT, worlds.observations, [past] * COUNT, worlds.frames)

@@ -18,7 +18,7 @@ FRAMES_BY_FEATURES = {512: (130, 110, 3), 128: (63, 63, 3)}
 def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
     """`label_width` comes from the statistics, if there are any."""
     if "actor_obs_fc1.weight" in weights:
-        return ["dual_concat"]
+        return ["dual_concat"] if "actor_out.weight" in weights else []
     if "actor_fc1.weight" not in weights:
         return []
     joined = weights["actor_fc1.weight"].shape[-1]
@@ -26,6 +26,8 @@ def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
         return ["pixels"] if label_width is None and joined in FRAMES_BY_FEATURES else ["pixels_hidden"]
     if "encoder_fc3.weight" not in weights:
         return ["symbolic"] if "actor_out.weight" in weights else []
+    if "actor_fc2.weight" not in weights or "actor_fc3.weight" in weights:
+        return []
     added = joined - len(weights["encoder_fc3.weight"])
     if (projection := weights.get("hidden_proj.weight")) is None:
         return ["concat_raw"]
@@ -55,7 +57,8 @@ class OldActor:
         hidden = (labels - self.weights["label_mean"]) / self.weights["label_std"]
         if self.layout == "pixels_hidden":
             return self._pixel_head(torch.cat([self._frame_features(observations), hidden], dim=1))
-        return self._linear("actor_out", self._tanh(self._fused(observations, hidden), "actor_fc1", "actor_fc2"))
+        *layers, last = (name for name in ("actor_fc1", "actor_fc2", "actor_out") if f"{name}.weight" in self.weights)
+        return self._linear(last, self._tanh(self._fused(observations, hidden), *layers))
 
     def _fused(self, observations: Tensor, hidden: Tensor) -> Tensor:
         if self.layout == "dual_concat":

@@ -1,21 +1,17 @@
 """The `imported_policy` asset: an old `.pth` checkpoint, with the statistics of its hidden states."""
 
 import math
-import pickle
-import warnings
-import zipfile
-from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ops.envs.settings import GAMES, EnvSettings
-from ops.imports.archive import MAX_BYTES_AT_ONCE, BadFile, open_archive, require_unpacked_within
+from ops.imports.archive import BadFile, open_archive
 from ops.imports.imported import unchanged_file
 from ops.imports.layouts import OldActor, Weights, observation_shape, possible_layouts
 from ops.imports.settings import ImportedPolicyRecipe, Layout
+from ops.imports.torch_files import read_weights
 from ops.job import Job
 from ops.policies.card import IMPORTED, WEIGHTS, PolicyCard
 from resources.errors import one_line
@@ -25,32 +21,11 @@ from resources.store.tensors import write_tensors
 
 def build(job: Job[ImportedPolicyRecipe]) -> Summary:
     path, *stats = (unchanged_file(file, job.locations) for file in job.recipe.files)
-    weights = _read_weights(path) | (_read_stats(stats[0]) if stats else {})
+    weights = read_weights(path) | (_read_stats(stats[0]) if stats else {})
     card = _card(path, weights, job.recipe.layout)
     card.write(job.output)
     write_tensors(job.output / WEIGHTS, {name: tensor.numpy() for name, tensor in weights.items()})
     return {"layout": card.layout, "environment": card.env.name if card.env else None, "label_width": card.label_width}
-
-
-def _read_weights(path: Path) -> dict[str, Tensor]:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # torch's older format is not packed
-        require_unpacked_within(path, archive, MAX_BYTES_AT_ONCE)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise BadFile(path, "it is damaged, or holds more than tensors. Save model.state_dict() alone") from None
-    except Exception as error:  # a damaged file fails in many ways
-        raise BadFile(path, f"it is cut off, damaged or not a torch file ({one_line(error)[:120]})") from error
-    if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise BadFile(path, "it is not a bare state_dict. Save model.state_dict() alone")
-    # DataParallel and torch.compile put these before every name.
-    weights = {
-        str(k).removeprefix("module.").removeprefix("_orig_mod."): t.detach().float() for k, t in content.items()
-    }
-    if bad := next((name for name, tensor in weights.items() if not tensor.isfinite().all()), None):
-        raise BadFile(path, f"{bad} holds a NaN or an infinity")
-    return weights
 
 
 def _read_stats(path: Path) -> dict[str, Tensor]:

@@ -8,11 +8,13 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from ops.imports.archive import BadFile
-from ops.imports.rollouts import Rollout, read_rollout
+from ops.imports.interleaving import num_envs_of
+from ops.imports.rollouts import read_rollout
 from ops.imports.settings import TEXT_KEYS
-from resources.errors import BadInput
 from resources.files import sha256_of_file, sha256_of_json
 from resources.store.observations import Packed
+
+CHECKS_VERSION = 2  # raised with each new check, so that no file passes on an old finding
 
 
 class Scan(BaseModel):
@@ -20,7 +22,6 @@ class Scan(BaseModel):
     environment: str
     rows: int
     num_envs: int
-    likelier_num_envs: int | None
     last_ends: list[int]  # for each environment, how many of its steps run up to its last `done`
     first_seen: str  # a hash of the first step's observations
     seen_next: str | None  # the same of the step after the last, if the file tells
@@ -40,7 +41,8 @@ class Scanner:
     def scan(self, path: Path) -> Scan:
         try:
             about = path.stat()
-            key = sha256_of_json([str(path), about.st_size, about.st_ctime_ns, self._num_envs, self._with_labels])
+            asked = [CHECKS_VERSION, self._num_envs, self._with_labels]
+            key = sha256_of_json([str(path), about.st_size, about.st_ctime_ns, *asked])
             with suppress(KeyError, ValidationError):
                 return Scan.model_validate_json(self._known[key])
             digest = sha256_of_file(path)
@@ -55,7 +57,7 @@ class Scanner:
         rollout = read_rollout(path, self._with_labels)
         seen = _row_hashes(rollout.observations)
         following = rollout.following and _row_hashes(rollout.following)
-        count = _num_envs(path, seen, following, self._num_envs)
+        count = num_envs_of(path, rollout, seen, following, self._num_envs)
         done = rollout.columns["done"].reshape(-1, count)
         labels = rollout.columns.get("hidden_state")
         return Scan(
@@ -63,7 +65,6 @@ class Scanner:
             environment=rollout.environment,
             rows=len(rollout),
             num_envs=count,
-            likelier_num_envs=None if following else _likelier_num_envs(rollout, count),
             last_ends=(done * np.arange(1, len(done) + 1)[:, None]).max(axis=0).tolist(),
             first_seen=sha256_of_json(seen[:count]),
             seen_next=sha256_of_json(following[-count:]) if following else None,
@@ -80,47 +81,3 @@ def _row_hashes(observations: Packed) -> list[str]:
             hashlib.sha1(bits.tobytes() + values.astype(np.float16).tobytes()).hexdigest()
             for bits, values in zip(*observations, strict=True)
         ]
-
-
-def _divisors(rows: int) -> list[int]:
-    """Without `rows` itself, for which there is nothing to compare."""
-    return [count for count in range(1, rows // 2 + 1) if rows % count == 0]
-
-
-def _num_envs(path: Path, seen: list[str], following: list[str] | None, given: int | None) -> int:
-    rows = len(seen)
-    fitting = [n for n in _divisors(rows) if following and following[:-n] == seen[n:]] if rows > 1 else [1]
-    if given is None:
-        if len(fitting) == 1:
-            return fitting[0]
-        if following and not fitting:
-            raise BadFile(
-                path, "next_obs follows obs for no number of environments. If it is one step, give --num-envs"
-            )
-        cause = f"next_obs fits {' and '.join(map(str, fitting))} alike" if following else "it has no next_obs"
-        raise BadInput(
-            f"{path} doesn't tell how many environments it interleaves: {cause}. Give the run's with --num-envs.",
-            file=path,
-            field="num-envs",
-        )
-    if rows % given:
-        problem = f"its {rows} rows don't divide by --num-envs {given}"
-    elif following and given not in (fitting or [rows]):
-        problem = f"next_obs contradicts --num-envs {given}" + (f", and fits {fitting[0]}" if fitting else "")
-    else:
-        return given
-    raise BadFile(path, problem, field="num-envs")
-
-
-def _likelier_num_envs(rollout: Rollout, given: int) -> int | None:
-    """A world changes little in a step, so rows that are far more alike at another distance are a bad sign."""
-    bits = rollout.observations.bits
-
-    def change(count: int) -> float:
-        later = bits[count : count + 512]
-        return float(np.median(np.bitwise_count(later ^ bits[: len(later)]).sum(axis=1)))
-
-    if given not in (divisors := _divisors(len(rollout))):
-        return None
-    best = min(divisors, key=change)
-    return best if 4 * change(best) < change(given) and given % best else None

@@ -14,7 +14,7 @@ from resources.store.trajectories import Trajectories
 
 def summarise_dataset(views: Sequence[ShardView]) -> dict[str, Any]:
     first = views[0].shard
-    index = pl.concat(view.shard.index.select("length", "end", "return") for view in views)
+    index = pl.concat(view.index.select("length", "end", "return") for view in views)
     counts = sum(np.bincount(view.shard.actions[:], minlength=first.action_count) for view in views)
     labels = [view.labels for view in views if view.labels]
     present = sum(len(own.vectors) for own in labels)
@@ -27,6 +27,7 @@ def summarise_dataset(views: Sequence[ShardView]) -> dict[str, Any]:
         "ends": {end: int((index["end"] == end).sum()) for end in ("terminated", "truncated", "cut")},
         "repeated_last_observations": sum(view.shard.repeated_endings for view in views),
         "lengths": _spread(index["length"]),
+        "reward": views[0].reward,
         "finished_returns": _spread(index.filter(pl.col("end") != "cut")["return"]),
         "actions": dict(zip(action_names(first), np.asarray(counts).tolist(), strict=True)),
         "labels": present,
@@ -52,6 +53,7 @@ def summary_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("episodes", f"{summary['episodes']:,}: {ends}"),
         ("without a last observation", f"{summary['repeated_last_observations']:,}"),
         ("length", spread(summary["lengths"])),
+        ("reward", summary["reward"]),
         ("return, if finished", spread(summary["finished_returns"])),
         ("commonest actions", ", ".join(f"{name} {count / summary['steps']:.0%}" for name, count in commonest)),
         ("labels", f"{summary['labels']:,}, and {summary['missing_labels']:,} missing"),

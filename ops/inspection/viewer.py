@@ -27,7 +27,7 @@ USUAL_EPISODES = 5
 
 
 def choose_episodes(views: Sequence[ShardView], typed: str | None) -> list[int]:
-    returns = np.concatenate([view.shard.index["return"] for view in views])
+    returns = np.concatenate([view.index["return"] for view in views])
     if typed is None:
         return np.argsort(returns, kind="stable")[evenly_spaced(len(returns), USUAL_EPISODES)].tolist()
     numbers: list[int] = []

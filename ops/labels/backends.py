@@ -62,6 +62,7 @@ def hardware_of(execution: ExecutionSettings, url: str | None) -> dict[str, Any]
             concurrency=execution.request_concurrency,
             timeout_seconds=execution.request_timeout,
             retries=execution.request_retries,
+            thinking_tokens=execution.thinking_tokens,
         ),
     }
 

@@ -1,11 +1,13 @@
-"""Canaries: a few prompts with the vectors that they got in training. They show that a labeller is the same."""
+"""Canaries: a few steps with the prompts and vectors that they once got. They show that a labeller is the same."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import safetensors.numpy
 
 from ops.rows import evenly_spaced
 from resources.files import write_json
@@ -15,44 +17,85 @@ from resources.store.tensors import read_tensors, write_tensors
 
 COUNT = 4
 MAX_SHARDS = 64
-TOLERANCE = 0.25
-"""In standard deviations of the training labels, as the policy sees them. Unrelated labels are about 1.4 apart."""
+TOLERANCE = {"float32": 0.25, "bfloat16": 0.75}
+"""In standard deviations of the labels. Rounding in bfloat16 reaches 0.41, and another prompt is 1.1 or more away."""
+ROUNDING = {"float32": 0.001, "bfloat16": 0.025}
+"""The same as a share of a label's own size, for where the labels' spread is not known. bfloat16 reaches 0.013."""
+
+
+class Lead(NamedTuple):
+    """The steps that a prompt was written from, oldest first. The last observation is the labelled one."""
+
+    observations: np.ndarray
+    actions: np.ndarray  # one fewer
+    rewards: np.ndarray
 
 
 @dataclass(frozen=True)
 class Canaries:
     prompts: list[Prompt]  # with their generations, which rounding on other hardware could otherwise change
     vectors: np.ndarray
+    leads: Mapping[int, Lead] = field(default_factory=dict)  # by number, where a prompt's own observation is not enough
 
     def drift(self, vectors: np.ndarray, std: np.ndarray) -> float:
         """The root-mean-square error of the worst of `vectors`, after normalising."""
-        return float(np.sqrt((((vectors - self.vectors) / std) ** 2).mean(axis=1)).max())
+        return float(np.sqrt((((vectors - self.vectors) / std) ** 2).mean(axis=-1)).max())
+
+    def is_rounding_of(self, vectors: np.ndarray, dtype: str) -> bool:
+        typical = np.sqrt((self.vectors.astype(float) ** 2).mean(axis=-1, keepdims=True))
+        return self.drift(vectors, np.maximum(np.abs(self.vectors), typical)) <= ROUNDING[dtype]
 
     @classmethod
     def across(cls, shards: Sequence[Artifact], suffix: str) -> Self:
         """Some from each shard, so that one that was labelled by a drifted model is noticed too."""
         parts = [cls.read(shards[position], suffix) for position in evenly_spaced(len(shards), MAX_SHARDS)]
         each = -(-COUNT // len(parts))
-        prompts = [prompt for part in parts for prompt in part.prompts[:each]]
-        return cls(prompts, np.concatenate([part.vectors[:each] for part in parts]))
+        chosen = [(part, number) for part in parts for number in range(min(each, len(part.prompts)))]
+        return cls(
+            [part.prompts[number] for part, number in chosen],
+            np.stack([part.vectors[number] for part, number in chosen]),
+            {place: part.leads[number] for place, (part, number) in enumerate(chosen) if number in part.leads},
+        )
 
     def write(self, folder: Path, suffix: str = "") -> None:
-        texts = [{"text": p.text, "generation": p.generation and asdict(p.generation)} for p in self.prompts]
+        write_json(folder / f"canaries{suffix}.json", self._texts())
+        write_tensors(folder / f"canaries{suffix}.safetensors", self._arrays())
+
+    @classmethod
+    def read(cls, artifact: Artifact, suffix: str = "") -> Self:
+        name = f"canaries{suffix}"
+        return cls._of(artifact.read_json(f"{name}.json"), read_tensors(artifact, f"{name}.safetensors"))
+
+    def to_bytes(self) -> bytes:
+        arrays = {name: np.ascontiguousarray(array) for name, array in self._arrays().items()}
+        return json.dumps(self._texts()).encode() + b"\n" + safetensors.numpy.save(arrays)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        texts, _, arrays = data.partition(b"\n")
+        return cls._of(json.loads(texts), safetensors.numpy.load(arrays))
+
+    def _texts(self) -> list[dict[str, Any]]:
+        return [{"text": p.text, "generation": p.generation and asdict(p.generation)} for p in self.prompts]
+
+    def _arrays(self) -> dict[str, np.ndarray]:
         arrays = {"vectors": self.vectors}
         for number, prompt in enumerate(self.prompts):
             seen = {f"image/{number}": prompt.image, f"observation/{number}": prompt.observation}
             arrays |= {name: array for name, array in seen.items() if array is not None}
-        write_json(folder / f"canaries{suffix}.json", texts)
-        write_tensors(folder / f"canaries{suffix}.safetensors", arrays)
+        for number, lead in self.leads.items():
+            arrays |= {f"lead/{name}/{number}": array for name, array in lead._asdict().items()}
+        return arrays
 
     @classmethod
-    def read(cls, artifact: Artifact, suffix: str = "") -> Self:
-        arrays = read_tensors(artifact, f"canaries{suffix}.safetensors")
-        prompts = []
-        for number, entry in enumerate(artifact.read_json(f"canaries{suffix}.json")):
+    def _of(cls, texts: Sequence[Mapping[str, Any]], arrays: Mapping[str, np.ndarray]) -> Self:
+        prompts, leads = [], {}
+        for number, entry in enumerate(texts):
             written = entry["generation"]
             generation = Generation(written["text"], tuple(written["tokens"])) if written else None
             prompts.append(
                 Prompt(entry["text"], arrays.get(f"image/{number}"), generation, arrays.get(f"observation/{number}"))
             )
-        return cls(prompts, arrays["vectors"])
+            if f"lead/actions/{number}" in arrays:
+                leads[number] = Lead(*(arrays[f"lead/{name}/{number}"] for name in Lead._fields))
+        return cls(prompts, arrays["vectors"], leads)

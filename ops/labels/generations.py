@@ -12,8 +12,10 @@ from resources.store.manifest import Summary
 
 def build(job: Job[LabelsRecipe]) -> Summary:
     prompts = StoredPrompts(job, with_observations=False)
-    labelling = load_labelling(job.recipe.labeller, job.locations, job.execution, job.store.label_cache)
-    generations = [g for _, g in work_through(job, prompts, labelling.generate, "generations") if g]
+    labelling = load_labelling(job.recipe.labeller, job.locations, job.execution, job.label_cache)
+    generations = [
+        g for _, g in work_through(job, prompts, labelling.generate, labelling.reproduces, "generations") if g
+    ]
     prompts.write_generations(generations)
     return {
         "generations": len(prompts),

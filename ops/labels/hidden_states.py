@@ -7,6 +7,7 @@ import numpy as np
 from ops.job import Job
 from ops.labels import canaries
 from ops.labels.files import layer_suffix, vectors_file
+from ops.labels.identity import require_same_as_peer
 from ops.labels.labelling import load_labelling
 from ops.labels.resumable import work_through
 from ops.labels.schedule import labelled_steps
@@ -25,13 +26,16 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     prompts = StoredPrompts(job, spec.sends_observations)
     if job.recipe.kept:
         return _copy_from_import(job, prompts)
-    labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
-    labels = work_through(job, prompts, labelling.label, "labels")
+    labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
+    for peer in job.peers:
+        require_same_as_peer(peer, labelling)
+    labels = work_through(job, prompts, labelling.label, labelling.reproduces, "labels")
 
     chosen = evenly_spaced(len(labels), canaries.COUNT)
     # With their observations and generations, so that any back end can be tested on them.
     seen = prompts.take(prompts.distinct[chosen], with_observations=True)
     seen = [replace(prompt, generation=labels[row].generation) for prompt, row in zip(seen, chosen, strict=True)]
+    leads = prompts.leads(prompts.distinct[chosen], spec)
     for number, layer in enumerate(spec.saved_layers):
         suffix = layer_suffix(spec.layer, layer)
         writer = ArrayWriter(job.output / vectors_file(suffix), (spec.width,), np.float32, CHUNK_ROWS)
@@ -40,7 +44,8 @@ def build(job: Job[LabelsRecipe]) -> Summary:
                 np.stack([labels[row].vectors[number] for row in prompts.position[start : start + CHUNK_ROWS]])
             )
         writer.close()
-        canaries.Canaries(seen, np.stack([labels[row].vectors[number] for row in chosen])).write(job.output, suffix)
+        vectors = np.stack([labels[row].vectors[number] for row in chosen])
+        canaries.Canaries(seen, vectors, leads).write(job.output, suffix)
     generations = [generation for _, generation in labels if generation]
     if any(generation.text or generation.tokens for generation in generations):
         prompts.write_generations(generations)
@@ -65,5 +70,6 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
         writer.append(source.is_present[part], source.at(part[source.is_present[part]]))
     writer.close()
     chosen = present[evenly_spaced(len(present), canaries.COUNT)]
-    canaries.Canaries(prompts.take(chosen, with_observations=True), source.at(rows[chosen])).write(job.output)
+    seen = prompts.take(chosen, with_observations=True)
+    canaries.Canaries(seen, source.at(rows[chosen]), prompts.leads(chosen, spec)).write(job.output)
     return {"labels": len(present), "missing_labels": len(rows) - len(present), "width": spec.width}

@@ -1,27 +1,38 @@
 """From prompts to checked vectors, through the cache. Datasets, evaluation and the server all come through here."""
 
 import json
+import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ops.execution import ExecutionSettings
 from ops.labels.backends import start_backend
+from ops.labels.canaries import COUNT, Canaries
 from ops.labels.settings import LEXICAL_BACKEND, LabellerSpec
 from ops.text.template import Template, load_template
 from resources import plugins
 from resources.errors import BadInput, CraftlineError
 from resources.files import sha256_of_json
-from resources.label_cache import LabelCache
+from resources.label_cache import NO_CACHE, LabelCache
 from resources.models.labeller import Generation, Generator, Labeller, Prompt
+
+OPENING = 8  # tokens
 
 
 class Label(NamedTuple):
     vectors: np.ndarray  # (saved layers, width) float32; no rows where only the generation was asked for
     generation: Generation | None
+
+
+Compute = Callable[[list[Prompt]], list[Label]]
+
+
+def canaries_of(prompts: Sequence[Prompt], labels: Sequence[Label]) -> Canaries:
+    written = [replace(prompt, generation=label.generation) for prompt, label in zip(prompts, labels, strict=True)]
+    return Canaries(written, np.stack([label.vectors for label in labels]))
 
 
 @dataclass(frozen=True)
@@ -30,9 +41,10 @@ class Labelling:
     template: Template
     backend: Labeller
     cache: LabelCache
+    _editions: dict[str, str] = field(default_factory=dict, init=False)
 
     def without_cache(self) -> Self:
-        return replace(self, cache=LabelCache(Path(), 0))
+        return replace(self, cache=NO_CACHE)
 
     def try_out(self, *, only_generating: bool = False) -> None:
         """Some back ends load on first use, and one that can't label must not be called ready."""
@@ -55,12 +67,45 @@ class Labelling:
     def generate(self, prompts: Sequence[Prompt]) -> list[Label]:
         return self._once_each(prompts, self.spec.for_generating(), self._compute_generations)
 
-    def _once_each(
-        self, prompts: Sequence[Prompt], spec: LabellerSpec, compute: Callable[[list[Prompt]], list[Label]]
-    ) -> list[Label]:
+    def afresh(self, prompts: Sequence[Prompt]) -> np.ndarray:
+        """(prompts, saved layers, width) for canaries, past the cache."""
+        return np.stack([self._ask_alone(prompt, self._compute_labels).vectors for prompt in prompts])
+
+    def reproduces(self, canaries: Canaries) -> bool:
+        """Canaries without vectors are of generations, in which rounding can change a token and all that follow."""
+        if canaries.vectors.size:
+            return canaries.is_rounding_of(self.afresh(canaries.prompts), self.spec.dtype)
+        alike = []
+        for prompt in canaries.prompts:
+            now = self._ask_alone(replace(prompt, generation=None), self._compute_generations).generation
+            alike.append(now and prompt.generation and now.tokens[:OPENING] == prompt.generation.tokens[:OPENING])
+        return 2 * sum(map(bool, alike)) >= len(alike)
+
+    def _ask_alone(self, prompt: Prompt, compute: Compute) -> Label:
+        return compute([prompt])[0]
+
+    def _edition(self, identity: str, sample: Sequence[Prompt], compute: Compute) -> str:
+        """Part of every key. The cache keeps canaries with it, and a labeller that fails them starts a new one."""
+        if identity in self._editions or not (sample and self.cache.is_on):
+            return self._editions.get(identity, "")
+        stored = self.cache.get(identity)
+        edition, _, canaries = (stored or b"").partition(b"\n")
+        if not stored or not self.reproduces(Canaries.from_bytes(canaries)):
+            sample = sample[:COUNT]
+            fresh = canaries_of(sample, [self._ask_alone(prompt, compute) for prompt in sample])
+            if not stored and self.cache.get(identity):  # a worker that started at the same time was first
+                return self._edition(identity, sample, compute)
+            edition = uuid.uuid4().hex.encode()
+            self.cache.put(identity, edition + b"\n" + fresh.to_bytes())
+        return self._editions.setdefault(identity, edition.decode())
+
+    def _once_each(self, prompts: Sequence[Prompt], spec: LabellerSpec, compute: Compute) -> list[Label]:
         # The template and the schedule decide which prompts there are, not what a prompt's label is.
         identity = sha256_of_json([compute.__name__, spec.model_copy(update=_PROMPT_ONLY).identity()])
-        keys = [sha256_of_json([identity, p.key, p.generation.tokens if p.generation else None]) for p in prompts]
+        edition = self._edition(identity, prompts, compute)
+        keys = [
+            sha256_of_json([identity, edition, p.key, p.generation.tokens if p.generation else None]) for p in prompts
+        ]
         distinct = dict(zip(keys, prompts, strict=True))
         known = {key: self._decode(value) for key in distinct if (value := self.cache.get(key))}
         if missing := [key for key in distinct if key not in known]:
@@ -115,7 +160,7 @@ def _encode(label: Label) -> bytes:
 
 
 def load_labelling(
-    spec: LabellerSpec, locations: plugins.Locations, execution: ExecutionSettings, cache_folder: Path
+    spec: LabellerSpec, locations: plugins.Locations, execution: ExecutionSettings, cache: LabelCache = NO_CACHE
 ) -> Labelling:
     template = load_template(spec.template, locations)
     backend = start_backend(spec, template.fixed_prefix, locations, execution)
@@ -126,8 +171,8 @@ def load_labelling(
         )
     if spec.backend == "http":
         _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)
-    labelling = Labelling(spec, template, backend, LabelCache(cache_folder, execution.label_cache_bytes))
-    return labelling.without_cache() if spec.backend == LEXICAL_BACKEND else labelling  # it would evict costly labels
+    is_cheap = spec.backend == LEXICAL_BACKEND  # its labels would evict costly ones
+    return Labelling(spec, template, backend, NO_CACHE if is_cheap else cache)
 
 
 def _require_same_server(spec: LabellerSpec, served: dict[str, object] | None, url: str | None) -> None:

@@ -1,26 +1,41 @@
 """Working through a shard's distinct prompts, so that a half-finished shard carries on where it stopped."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ops.job import Job
-from ops.labels.labelling import Label
+from ops.labels.canaries import COUNT, Canaries
+from ops.labels.labelling import Label, canaries_of
 from ops.labels.settings import LabelsRecipe
 from ops.labels.stored_prompts import StoredPrompts
+from ops.rows import evenly_spaced
 from resources.models.labeller import Generation, Prompt
+
+log = logging.getLogger(__name__)
 
 BATCHES_PER_PART = 4
 
 
 def work_through(
-    job: Job[LabelsRecipe], prompts: StoredPrompts, work: Callable[[Sequence[Prompt]], list[Label]], unit: str
+    job: Job[LabelsRecipe],
+    prompts: StoredPrompts,
+    work: Callable[[Sequence[Prompt]], list[Label]],
+    reproduces: Callable[[Canaries], bool],
+    unit: str,
 ) -> list[Label]:
     """One result for each distinct prompt. Progress is saved in pieces, each named by where it starts."""
     done: list[Label] = []
     while piece := job.checkpoints.load(f"from-{len(done)}"):
         generations = [Generation(g[0], tuple(g[1])) if g else None for g in piece.notes["generations"]]
         done += map(Label, piece.arrays["vectors"], generations)
+    if done:
+        rows = evenly_spaced(len(done), COUNT)
+        if not reproduces(canaries_of(prompts.take(prompts.distinct[rows]), [done[row] for row in rows])):
+            log.warning("The labeller has changed since %s was begun, so it starts again.", job.name)
+            job.checkpoints.clear()
+            done = []
     saved = len(done)
 
     def save() -> None:

@@ -8,7 +8,9 @@ import numpy as np
 import polars as pl
 
 from ops.job import Job
+from ops.labels.canaries import Lead
 from ops.labels.files import FRAMES, GENERATIONS, PROMPTS
+from ops.text.settings import PromptSettings
 from resources.errors import CraftlineError
 from resources.models.labeller import Generation, Prompt
 from resources.store.arrays import StoredArray
@@ -51,6 +53,19 @@ class StoredPrompts:
             generations = [Generation(text, tuple(tokens)) for text, tokens in written]
         texts = self._table["prompt"].gather(rows)
         return [Prompt(*parts) for parts in zip(texts, frames, generations, observations, strict=True)]
+
+    def leads(self, rows: np.ndarray, settings: PromptSettings) -> dict[int, Lead]:
+        """What it takes to write these prompts again, where they don't carry it themselves."""
+        if not (settings.history or settings.reads_images):
+            return {}
+        leads = {}
+        for place, (number, step) in enumerate(self._table[rows].select("episode", "step").iter_rows()):
+            [episode] = self._shard.episodes(range(number, number + 1))
+            start = max(step - settings.history, 0)
+            seen = episode.observations[start : step + 1].reshape(step + 1 - start, -1)
+            unless_unread = seen[:, :1] if settings.inputs == "image" else seen
+            leads[place] = Lead(unless_unread.copy(), episode.actions[start:step], episode.rewards[start:step])
+        return leads
 
     def write_generations(self, generations: Sequence[Generation]) -> None:
         """Given one for each distinct prompt, writes one for each row."""

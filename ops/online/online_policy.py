@@ -82,8 +82,8 @@ def _feed(job: Job[OnlineRecipe], env: Environment, card: PolicyCard, origin: Ar
     def live() -> Feed:
         spec = job.recipe.labeller
         assert spec
-        labelling = load_labelling(spec, job.locations, job.execution, job.store.label_cache)
-        require_same_canaries(origin, labelling)
+        labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
+        require_same_canaries(origin, labelling, env)
         return LiveFeed(env, labelling, spec.every, spec.history)
 
     def shuffled() -> Feed:

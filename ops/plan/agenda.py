@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ops.plan.experiment import Experiment
 from ops.plan.graph import GRAPH
+from ops.plan.peers import with_peers
 from ops.plan.planner import Plan, Slot, Step, make_plan
 from ops.plan.selection import Selection
 from ops.plan.sources import with_imports
@@ -23,7 +24,8 @@ class Agenda:
         """Plans the run, and records the plan in the home. Until `close`, `gc` leaves its artifacts alone."""
         home.require_writable()
         models = ModelResolver(home.models, online=True)
-        self.plan: Plan = make_plan(with_imports(experiment, home), models, until, selection)
+        plan = make_plan(with_imports(experiment, home), models, until, selection)
+        self.plan: Plan = with_peers(plan, models, home.store)
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
         self._claim = Claim(home, self.plan.artifacts)
@@ -68,9 +70,8 @@ class Agenda:
     def mark_done(self, step: Step, artifact: Artifact, was_built: bool) -> None:
         before = self._survey.states[step.slot]
         reason = (before.reason or "an input was rebuilt with other bytes") if was_built else None
-        self.states[step.slot] = replace(
-            before, state="built" if was_built else "reused", path=artifact.path, reason=reason
-        )
+        done = replace(before, state="built", built_with={}) if was_built else replace(before, state="reused")
+        self.states[step.slot] = replace(done, path=artifact.path, reason=reason)
 
     def mark_failed(self, step: Step, error: CraftlineError) -> None:
         self.errors[step.slot] = error

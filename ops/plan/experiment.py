@@ -1,8 +1,9 @@
 """The experiment: every setting, composed from each subject's own."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator
 
 from ops.arms import expand_auto, restore_auto
 from ops.clip.settings import ClipSettings
@@ -25,7 +26,17 @@ from resources.errors import BadInput
 VARIANT_MARK = "--"
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where an experiment was read from. It is no setting, so equal experiments may differ in it."""
+
+    name: str = field(default="", compare=False)  # a preset's, or a file's path
+    is_overridden: bool = field(default=False, compare=False)
+
+
 class Experiment(Settings):
+    _source: Source = PrivateAttr(Source())
+
     name: Annotated[str, AfterValidator(safe_name)] = Field(
         "experiment",
         description="Names the experiment in Dagster, MLflow and `status`. The default is the file's name.",
@@ -68,6 +79,15 @@ class Experiment(Settings):
     def _name_each_arm(cls, section: AwrSettings | OnlineSettings, info: ValidationInfo) -> Settings:
         labeller = info.data.get("labeller", LabellerSettings())  # absent if it is invalid, which is reported first
         return section.model_copy(update={"arms": expand_auto(section.arms, labeller)})
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    def read_from(self, source: Source) -> Self:
+        copy = self.model_copy()
+        copy._source = source
+        return copy
 
     def with_auto_arms(self) -> Self:
         """As it would be written, for settings that may get another back end. It can't be planned."""

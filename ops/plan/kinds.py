@@ -36,6 +36,7 @@ class AssetKind:
     locations: Callable[[Pinned, Partition], Locations] = lambda pinned, _: pinned.locations
     group: str = "main"  # its study
     is_report: bool = False
+    checks_peers: bool = False  # its op refuses to make a shard that disagrees with the others
 
     @property
     def is_chained(self) -> bool:

@@ -15,7 +15,7 @@ from ops.chat.settings import SECTIONS
 from ops.online.settings import AWR, SCRATCH
 from ops.plan.assignments import SWEEP, Assignment, Origin, from_file_text, from_override_text, from_override_value
 from ops.plan.combinations import clashes
-from ops.plan.experiment import Experiment
+from ops.plan.experiment import Experiment, Source
 from ops.plan.graph import GRAPH
 from ops.plan.sweeps import value_at
 from ops.player.examples import is_file_name
@@ -37,7 +37,8 @@ def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[s
     # A name is never inherited: two files that extend one preset are two experiments.
     name = Assignment("name", _name_from(file), Origin(file))
     inherited, own = _read_chain(file, presets, ())
-    return assemble([*inherited, name, *own, *read_overrides(overrides)])
+    experiment = assemble([*inherited, name, *own, *read_overrides(overrides)])
+    return experiment.read_from(Source(file.stem if file in presets.values() else str(file), bool(overrides)))
 
 
 def read_overrides(overrides: Overrides) -> list[Assignment]:

@@ -89,6 +89,7 @@ def _control_states(labels: LabelSource) -> AssetKind:
         partitions=_shards,
         inputs=(Edge("prompts", same_partition=True),),
         is_used=partial(_is_wanted, labels),
+        checks_peers=True,
     )
 
 
@@ -177,6 +178,7 @@ _KINDS = (
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
         is_used=_has_labels,
+        checks_peers=True,
     ),
     AssetKind(
         name="generations",
@@ -202,6 +204,7 @@ _KINDS = (
             Edge("generations", same_partition=True, only_for=_is_labelled_here),
         ),
         is_used=_has_labels,
+        checks_peers=True,
     ),
     _stats(MODEL),
     AssetKind(

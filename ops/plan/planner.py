@@ -46,6 +46,7 @@ class Step:
     recipe: Settings
     inputs: tuple[Address, ...]
     locations: Locations
+    peers: tuple[str, ...] = ()  # fingerprints of other shards that it must agree with; no part of its own
 
     @property
     def asset(self) -> str:

@@ -1,6 +1,7 @@
 """Comparing a plan with the store: what is fresh, missing or stale, and which change made it so."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,8 @@ from ops.settings import changed_settings
 from resources.errors import Damage
 from resources.home import Home
 from resources.last_plan import Entry, LastPlan
+from resources.owners import Owner
+from resources.provenance import changed_libraries
 from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, step_name
 
@@ -27,6 +30,7 @@ class AssetState:
     fingerprint: str | None
     path: Path | None
     reason: str | None
+    built_with: dict[str, str] = field(default_factory=dict)  # libraries that have changed since, as they were then
 
     @property
     def name(self) -> str:
@@ -36,31 +40,40 @@ class AssetState:
 class Survey:
     """The state of every step of a plan, from manifests alone."""
 
-    def __init__(self, plan: Plan, home: Home) -> None:
-        self.plan, self._store = plan, home.store
-        self._last_plan = LastPlan(home, plan.experiment.name)
+    def __init__(self, plan: Plan, home: Home, rebuild: Collection[str] = ()) -> None:
+        self.plan, self._store, self._rebuild = plan, home.store, rebuild
+        self._home, self._last_plan = home, LastPlan(home.last_plan(plan.experiment.name))
         self._explained: dict[tuple[Slot, str], list[str]] = {}
         self._found: dict[str, Artifact | None] = {}
         self._damage: dict[str, Damage] = {}
-        self.present = {slot: self._find(slot.asset, step.fingerprint) for slot, step in plan.steps.items()}
+        self.present = {
+            slot: None if slot.asset in rebuild else self._find(slot.asset, step.fingerprint)
+            for slot, step in plan.steps.items()
+        }
         self.states: dict[Slot, AssetState] = {}
         for slot in plan.slots:
             step, artifact = plan.steps.get(slot), self.present.get(slot)
             state, reason = self._judge(step, artifact) if step else self._judge_unresolved(slot)
             fingerprint = step.fingerprint if step else None
             path = artifact.path if artifact else None
-            self.states[slot] = AssetState(*slot, state, fingerprint, path, reason)
+            built_with = changed_libraries(artifact.manifest.provenance) if artifact else {}
+            self.states[slot] = AssetState(*slot, state, fingerprint, path, reason, built_with)
 
     def remember(self) -> None:
-        """Record the plan. Until a step is built, its last build is kept too, to explain why it is stale."""
-        experiment, entries = self.plan.experiment, {}
-        for slot, step in self.plan.steps.items():
-            earlier = None if self.present[slot] else self._last_build(slot)
-            fingerprints = (step.fingerprint, earlier.fingerprint) if earlier else (step.fingerprint,)
-            entries[slot.name] = Entry(slot.asset, fingerprints, tuple(step.starts))
+        """Record the plan, for its name and for its file."""
+        experiment, steps = self.plan.experiment, self.plan.steps
         used = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
         names = {step_name(kind.name, partition) for kind in used for partition in kind.partitions(experiment)}
-        self._last_plan.update(entries, names)
+        owner = Owner.of(self._home, experiment.name, experiment.source.name)
+        owner.remember(step.fingerprint for step in steps.values())
+        for record in (self._last_plan, owner.latest, *([] if experiment.source.is_overridden else [owner.own])):
+            record.update({slot.name: self._entry(step, record) for slot, step in steps.items()}, names)
+
+    def _entry(self, step: Step, record: LastPlan) -> Entry:
+        """Until a step is built, its last build is kept too, to explain why it is stale."""
+        earlier = None if self.present[step.slot] else self._last_build(step.slot, record)
+        fingerprints = (step.fingerprint, earlier.fingerprint) if earlier else (step.fingerprint,)
+        return Entry(step.asset, fingerprints, tuple(step.starts))
 
     def _find(self, asset: str, fingerprint: str) -> Artifact | None:
         if fingerprint not in self._found:  # every policy asks about every shard
@@ -71,6 +84,8 @@ class Survey:
         return self._found[fingerprint]
 
     def _judge(self, step: Step, artifact: Artifact | None) -> tuple[State, str | None]:
+        if step.asset in self._rebuild:
+            return "stale", "--rebuild names it"
         if damage := self._damage.get(step.fingerprint):
             return "stale", damage.message
         if artifact is None:
@@ -91,8 +106,8 @@ class Survey:
         reason = f"{' or '.join(self.plan.unresolved)} has not been resolved on this machine"
         return "stale" if self._last_build(slot) else "missing", reason
 
-    def _last_build(self, slot: Slot) -> Manifest | None:
-        entry = self._last_plan.entries.get(slot.name)
+    def _last_build(self, slot: Slot, record: LastPlan | None = None) -> Manifest | None:
+        entry = (record or self._last_plan).entries.get(slot.name)
         builds = (self._find(slot.asset, fingerprint) for fingerprint in (entry.fingerprints if entry else ()))
         return next((build.manifest for build in builds if build), None)
 

@@ -30,7 +30,7 @@ def _variant(experiment: Experiment, values: dict[str, Any]) -> Experiment:
     for key, value in values.items():
         *sections, word = key.split(".")
         reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)[word] = value
-    return Experiment.model_validate(settings)
+    return Experiment.model_validate(settings).read_from(experiment.source)
 
 
 def name_of(family: str, values: dict[str, Any]) -> str:

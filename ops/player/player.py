@@ -100,7 +100,8 @@ class LanguagePlayer:
 
     def _replies(self, questions: Sequence[Question]) -> list[str]:
         keys = [sha256_of_json([self._identity, question.key]) for question in questions]
-        known = {key: json.loads(value) for key in keys if (value := self._cache.get(key))}
+        # An empty reply is asked for again, since it may have been cut off.
+        known = {key: text for key in keys if (value := self._cache.get(key)) and (text := json.loads(value))}
         if missing := {key: question for key, question in zip(keys, questions, strict=True) if key not in known}:
             with worded_for("player"):
                 replies = self._backend.reply(list(missing.values()))
@@ -118,8 +119,7 @@ class LanguagePlayer:
 
 
 def load_player(job: Job[Any], env: Environment, spec: PlayerSpec) -> LanguagePlayer:
-    cache = LabelCache(job.store.label_cache, job.execution.label_cache_bytes)
-    return start_player(env, spec, job.locations, job.execution, cache)
+    return start_player(env, spec, job.locations, job.execution, job.label_cache)
 
 
 def start_player(

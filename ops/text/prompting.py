@@ -9,6 +9,8 @@ import numpy as np
 from ops.envs.environment import Environment
 from ops.text.settings import PromptSettings
 from ops.text.template import Template
+from resources.errors import BadInput
+from resources.store.artifact import Artifact
 
 
 class Past(NamedTuple):
@@ -58,3 +60,13 @@ def prompt_texts(
         for _, actions, rewards in pasts
     ]
     return template.render(scenes_of(observations), histories)
+
+
+def reworded(source: Artifact) -> BadInput:
+    return BadInput(
+        f"A scene no longer gets the prompt that it has in {source.manifest.name}: a canary's text differs. Something "
+        "that the template or the game's `describe` reads has changed. Restore it, or write every prompt again, with "
+        "`craftline run --rebuild prompts`.",
+        file=source.path,
+        field="labeller.template",
+    )

@@ -9,14 +9,16 @@ from ops.envs.environment import Environment
 from ops.envs.frames import frames_of
 from ops.envs.loading import load_environment
 from ops.job import Job
+from ops.labels.canaries import COUNT
 from ops.labels.files import FRAMES, PROMPTS
 from ops.labels.schedule import labelled_steps
-from ops.text.prompting import Past, prompt_texts
+from ops.text.prompting import Past, prompt_texts, reworded
 from ops.text.settings import PromptsRecipe
 from ops.text.template import Template, load_template
 from resources.store.arrays import ArrayWriter
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.tables import write_table
+from resources.store.tables import read_table, write_table
 from resources.store.trajectories import Trajectories
 
 REPLAY_SLOTS = 8
@@ -27,6 +29,8 @@ def build(job: Job[PromptsRecipe]) -> Summary:
     shard = Trajectories(job.one("trajectories"))
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
     template = load_template(job.recipe.labeller.template, job.locations)
+    for peer in job.peers:
+        _require_same_wording(job, env, template, peer)
     parts = []
     with job.progress(len(shard), "episodes") as advance:
         for block in shard.blocks():
@@ -37,6 +41,13 @@ def build(job: Job[PromptsRecipe]) -> Summary:
     if job.recipe.labeller.reads_images:
         _write_frames(job, env, shard)
     return {"prompts": len(table), "distinct_texts": table["prompt"].n_unique()}
+
+
+def _require_same_wording(job: Job[PromptsRecipe], env: Environment, template: Template, peer: Artifact) -> None:
+    if source := job.store.find_build(peer.manifest.inputs[0]):
+        texts = _texts(job, env, template, shard := Trajectories(source), range(min(len(shard), COUNT)))["prompt"]
+        if not read_table(peer, PROMPTS, slice(0, len(texts)))["prompt"].equals(texts):
+            raise reworded(peer)
 
 
 def _texts(

@@ -1,13 +1,15 @@
 """Prompt templates: Jinja text, or a user's function. Either turns a `scene` into a prompt."""
 
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import jinja2.meta
+import jinja2.nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from resources import plugins
@@ -17,6 +19,7 @@ from resources.files import read_typed_text
 BUILT_IN_TEMPLATES = {name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("full", "brief")}
 
 _FIELD = "labeller.template"
+_INCLUDED = "{# included files: "  # a pinned template ends with them in this comment, as JSON
 JINJA = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
 
@@ -36,9 +39,12 @@ class Template:
 
 
 def read_template(name_or_path: str, *, needs_scene: bool = True, needs_history: bool = False) -> str:
-    """The text of a built-in template or a file, once it is known to be usable."""
+    """The text of a built-in template or a file, with the files that it includes, once it is known to be usable."""
     path = BUILT_IN_TEMPLATES.get(name_or_path, Path(name_or_path))
     text, variables = read_jinja(path, ("scene", "history"), _FIELD)
+    if included := _read_included(path, text):
+        variables.update(*(jinja2.meta.find_undeclared_variables(JINJA.parse(own)) for own in included.values()))
+        text += _INCLUDED + json.dumps(included, sort_keys=True).replace("#", r"\u0023") + " #}"
     if needs_scene and "scene" not in variables:
         problem = "never uses the scene, so all prompts would be alike. Write {{ scene }} where it belongs"
     elif needs_history and "history" not in variables:
@@ -48,8 +54,24 @@ def read_template(name_or_path: str, *, needs_scene: bool = True, needs_history:
     raise BadInput(f"{path} {problem}.", file=path, field=_FIELD)
 
 
-def read_jinja(path: Path, known: Sequence[str], field: str) -> tuple[str, set[str]]:
-    """A template's text, and which of the `known` variables it uses."""
+def _read_included(path: Path, text: str) -> dict[str, str]:
+    """What it includes, imports or extends, at any depth. Every name is relative to its folder."""
+    included: dict[str, str] = {}
+    waiting = [(path, text)]
+    while waiting:
+        file, text = waiting.pop()
+        for name in jinja2.meta.find_referenced_templates(JINJA.parse(text)):
+            if name is None:
+                raise BadInput(f"{file} includes a computed name. Write the name in quotes.", file=file, field=_FIELD)
+            if name not in included:
+                own = BUILT_IN_TEMPLATES.get(name, path.parent / name)
+                included[name], _ = read_jinja(own, None, _FIELD)  # it sees its includer's variables too
+                waiting.append((own, included[name]))
+    return included
+
+
+def read_jinja(path: Path, known: Sequence[str] | None, field: str) -> tuple[str, set[str]]:
+    """A template's text, and the variables that it uses, which must be among the `known`, if they are given."""
     # Editors differ on the final newline, and that must not cost a rebuild.
     text = read_typed_text(path, field=field).rstrip("\n")
     try:
@@ -57,7 +79,7 @@ def read_jinja(path: Path, known: Sequence[str], field: str) -> tuple[str, set[s
     except jinja2.TemplateSyntaxError as error:
         message = f"{path}, line {error.lineno}: {error.message} Fix the Jinja syntax."
         raise BadInput(message, file=path, field=field) from error
-    if unknown := sorted(variables - set(known)):
+    if known and (unknown := sorted(variables - set(known))):
         names = f"{', '.join(known[:-1])} and {known[-1]}"
         message = f"{path} uses {unknown[0]}, but the only variables are {names}. Check the spelling."
         raise BadInput(message, file=path, field=field)
@@ -69,9 +91,17 @@ def load_template(pinned: str, locations: plugins.Locations) -> Template:
     if plugins.is_pinned(pinned):
         function = plugins.load(pinned, locations, _FIELD)
         return Template(getattr(function, "fixed_prefix", ""), function)
-    compiled = JINJA.from_string(pinned)
-    first_token = next(JINJA.lex(re.sub(r"(?s)\{#.*?#\}", "", pinned)))
+    text, has_included, comment = pinned.partition(_INCLUDED)
+    included = json.loads(comment.removesuffix("#}")) if has_included else {}
+    compiled = JINJA.overlay(loader=jinja2.DictLoader(included)).from_string(text)
     return Template(
-        first_token[2] if first_token[1] == "data" else "",
-        lambda scene, history=(): compiled.render(scene=scene, history=history),
+        _fixed_prefix(text, included), lambda scene, history=(): compiled.render(scene=scene, history=history)
     )
+
+
+def _fixed_prefix(text: str, included: Mapping[str, str]) -> str:
+    match JINJA.parse(text).body:
+        case [jinja2.nodes.Include(template=jinja2.nodes.Const(value=name)), *_] if name in included:
+            return _fixed_prefix(included[name], {other: own for other, own in included.items() if other != name})
+    _, kind, first = next(JINJA.lex(re.sub(r"(?s)\{#.*?#\}", "", text)), (0, "", ""))
+    return first if kind == "data" else ""

@@ -24,7 +24,9 @@ _page = click.option("--output", "-o", "page", type=_PATH, help="The page to wri
 @click.command("import")
 @click.argument("patterns", metavar="PATH...", nargs=-1, required=True)
 @click.option("--name", required=True, help="For dataset.imported. Files imported under a name again add shards.")
-@click.option("--num-envs", type=_COUNT, help="Environments that each file interleaves. Needed without next_obs.")
+@click.option(
+    "--num-envs", type=_COUNT, help="Environments that each file interleaves. Only where the data can't tell."
+)
 @click.option("--skip-bad", is_flag=True, help="Leave out bad files, and list them in the manifests.")
 @click.option("--no-hidden-states", is_flag=True, help="Leave out the files' hidden states.")
 @click.option("--shard-steps", type=_COUNT, default=262_144, show_default=True, help="About how many go in a shard.")
@@ -50,7 +52,7 @@ def import_(
 
     options.require_safe_name(name)
     paths, place = importing.find_files(patterns), Home.at(home)
-    if any(path.suffix.lower() in importing.CHECKPOINT_SUFFIXES for path in paths):
+    if any(path.name.lower().endswith(importing.CHECKPOINT_SUFFIXES) for path in paths):
         if len(paths) > 1:
             raise click.UsageError("Import a checkpoint by itself, with its statistics in --stats.")
         policy = importing.import_checkpoint(paths[0], name, place, stats, layout)
@@ -86,6 +88,20 @@ def import_(
         "skipped": left_out,
     }
     output.result(document, "\n".join(filter(None, lines)))
+
+
+@click.command()
+@click.argument("name")
+@options.home
+@options.as_json
+@click.pass_obj
+def remove_import(output: Output, name: str, home: Path | None) -> None:
+    """Take an import out of use, so that its name is free and `gc` can delete it."""
+    from pipeline import importing
+
+    paths = importing.remove_import(name, Home.at(home))
+    text = f"Set {len(paths)} artifacts of {name} aside. `craftline gc --delete` frees those that nothing else needs."
+    output.result({"name": name, "set_aside": paths}, text)
 
 
 @click.command()
@@ -187,7 +203,9 @@ def _write_page(html: str, chosen: Path | None, home: Path | None, kind: str, so
 @click.command()
 @click.argument("keep", metavar="[EXPERIMENT]...", nargs=-1)
 @click.option("--delete", is_flag=True, help="Delete what is listed.")
-@click.option("--forget", multiple=True, metavar="NAME", help="Stop keeping this experiment or sweep. Repeatable.")
+@click.option(
+    "--forget", multiple=True, metavar="NAME", help="Stop keeping this experiment, sweep or file. Repeatable."
+)
 @click.option("--unregister", is_flag=True, help="Also let go of registered models that have no alias in MLflow.")
 @options.home
 @options.as_json
@@ -197,7 +215,7 @@ def gc(
 ) -> None:
     """List what no experiment, import, registered model or running job needs.
 
-    Every experiment's last plan is kept, and so is what each EXPERIMENT would plan now.
+    Each file that has run here keeps its own plan, and its last with --set. So does each EXPERIMENT.
     """
     from pipeline.collecting import collect
 
@@ -205,18 +223,23 @@ def gc(
         Home.at(home), list(map(load_experiment, keep)), forget=forget, unregister=unregister, delete=delete
     )
     total = sum(item.bytes for item in found.garbage)
-    rows = [(item.kind, f"{item.bytes / 1e6:,.2f}", str(item.path)) for item in found.garbage]
+    rows = [
+        (item.kind, f"{item.bytes / 1e6:,.2f}", str(item.path), ", ".join(found.owners[item.path]) or "no experiment")
+        for item in found.garbage
+    ]
     outcome = "Freed {:,.1f} MB, in {} folders." if delete else "--delete would free {:,.1f} MB, in {} folders."
     lines = [
-        table(("what", "MB", "path"), rows) + "\n" if rows else "",
+        table(("what", "MB", "path", "planned by"), rows) + "\n" if rows else "",
         f"Keeping what these last planned: {', '.join(found.kept_experiments) or 'no experiment'}.",
         outcome.format(total / 1e6, len(rows)) if rows else "There is nothing to free.",
         f"Models to unregister: {', '.join(found.unregistered)}." if found.unregistered else "",
         f"Registered models alone hold {found.held_by_models / 1e6:,.1f} MB. See --unregister."
         * bool(found.held_by_models),
     ]
-    document = {**vars(found), "garbage": [item._asdict() for item in found.garbage], "bytes": total, "deleted": delete}
+    listed = [item._asdict() | {"owners": found.owners[item.path]} for item in found.garbage]
+    document = {key: value for key, value in vars(found).items() if key != "owners"}
+    document |= {"garbage": listed, "bytes": total, "deleted": delete}
     output.result(document, "\n".join(filter(None, lines)))
 
 
-COMMANDS = (import_, export, inspect, compare, gc)
+COMMANDS = (import_, remove_import, export, inspect, compare, gc)

@@ -21,20 +21,27 @@ _PORT = click.IntRange(1, 65_535)
 @click.command()
 @options.experiment
 @click.option("--until", metavar="ASSET", help="Build only this asset and what it needs.")
+@click.option("--rebuild", multiple=True, metavar="ASSET", help="Set it aside and make it again, past the cache.")
 @click.option("--dry-run", is_flag=True, help="Say what would be built, and build nothing.")
 @options.home
 @options.overrides
 @options.as_json
 @click.pass_obj
 def run(
-    output: Output, source: str, until: str | None, dry_run: bool, home: Path | None, overrides: tuple[str, ...]
+    output: Output,
+    source: str,
+    until: str | None,
+    rebuild: tuple[str, ...],
+    dry_run: bool,
+    home: Path | None,
+    overrides: tuple[str, ...],
 ) -> int:
     """Build what is missing. EXPERIMENT is a file or a preset."""
     experiment = load_experiment(source, overrides)
     if dry_run:
-        output.result(*foresight(*running.dry_run(experiment, home, until=until)))
+        output.result(*foresight(*running.dry_run(experiment, home, until=until, rebuild=rebuild)))
         return 0
-    return show_run(output, lambda: running.materialize(experiment, home, until=until))
+    return show_run(output, lambda: running.materialize(experiment, home, until=until, rebuild=rebuild))
 
 
 @click.command()
@@ -89,7 +96,7 @@ def init(output: Output, preset: str, path: Path) -> None:
 @options.as_json
 @click.pass_obj
 def ui(output: Output, source: str, port: int, mlflow_port: int, home: Path | None, overrides: tuple[str, ...]) -> None:
-    """Start Dagster's UI and daemon, and MLflow's UI, on loopback."""
+    """Start Dagster's UI and daemon, and MLflow's UI. Only the printed links let you in."""
 
     def announce(addresses: dict[str, str]) -> None:
         lines = [f"{name:8}{address}" for name, address in addresses.items()]

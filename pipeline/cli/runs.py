@@ -8,7 +8,15 @@ from ops.plan.needs import Needs
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from pipeline.cli.output import Output
-from pipeline.cli.tables import needs_line, pooled_table, probes_table, results_table, states_table, tally
+from pipeline.cli.tables import (
+    libraries_table,
+    needs_line,
+    pooled_table,
+    probes_table,
+    results_table,
+    states_table,
+    tally,
+)
 from pipeline.running import Result, RunFailed
 from resources.store.artifact import Artifact
 
@@ -52,6 +60,7 @@ def foresight(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
 def states_text(result: Result, more: str = "") -> str:
     tables = [f"{name}\n{states_table(variant.assets)}" for name, variant in result.variants.items()]
     text = "\n\n".join(tables) or states_table(result.assets)
+    text = "\n\n".join(filter(None, [text, libraries_table(result.assets)]))
     return f"{text}\n\n{tally(result.assets)}{more}{_report_line(result)}"
 
 

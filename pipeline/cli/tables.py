@@ -10,6 +10,7 @@ from ops.probes.settings import FEATURES
 from ops.report.wording import power_sentence
 from ops.skills.settings import CONTROLS
 from pipeline.cli.output import number, span, table
+from resources.provenance import library_versions
 
 if TYPE_CHECKING:
     from ops.plan.needs import Needs
@@ -27,6 +28,16 @@ def states_table(states: Sequence["AssetState"]) -> str:
         for (asset, state, reason), parts in groups.items()
     ]
     return table(("asset", "partitions", "state", "reason"), rows)
+
+
+def libraries_table(states: Sequence["AssetState"]) -> str:
+    """Empty if no library has changed."""
+    assets: dict[tuple[str, str], dict[str, None]] = {}
+    for state in states:
+        for library in state.built_with.items():
+            assets.setdefault(library, {})[state.asset] = None
+    rows = [(name, then, library_versions()[name], ", ".join(own)) for (name, then), own in assets.items()]
+    return table(("changed library", "was", "is", "when these were built"), rows) if rows else ""
 
 
 def tally(states: Sequence["AssetState"]) -> str:

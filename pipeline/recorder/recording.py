@@ -16,6 +16,7 @@ class Recording:
         self.name, self._home, self._settings, self._device = name, home, settings, device
         self._folder = home.recording(name)
         self.shards = require_same_game(home, name, settings.name)
+        self._marked: set[tuple[Path, int, str]] = set()  # each example's game, step and note
         left = max(self._folder.glob("game-*.playing"), default=None)
         self.game = Game(left, device) if left else self._begin()
         if self.game.settings.name != settings.name:
@@ -43,7 +44,10 @@ class Recording:
     def mark(self, note: str) -> None:
         if not self.game.actions:
             raise BadInput("Take a step first. An example is the last step, with your note on it.")
-        append_line(self.examples, self.game.example(note))
+        step = (self.game.journal, len(self.game.actions))
+        if (*step, note) not in self._marked:
+            append_line(self.examples, self.game.example(note))
+            self._marked |= {(*step, note), (*step, "")}  # a double click's second half may find the note cleared
 
     def next_game(self) -> None:
         self.publish()

@@ -19,6 +19,7 @@ from pipeline.server.batcher import Batcher
 from pipeline.server.requests import RequestReader
 from resources.errors import BadInput
 from resources.home import Home
+from resources.label_cache import LabelCache
 from resources.models.json_client import read_token
 from resources.models.revisions import ModelResolver
 from resources.progress import say
@@ -46,7 +47,8 @@ def serve_labeller(
         pinned = Pinned(experiment, ModelResolver(home.models, online=True))
         spec = pinned.labeller.for_using()
         batcher = Batcher(execution.label_batch_size, execution.server_queue)
-        service = LabelService(spec, experiment.labeller.model, batcher, token)
+        name = experiment.labeller.name if spec.is_built_in else spec.backend.partition("@")[0]
+        service = LabelService(spec, name, batcher, token)
         server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=1))
         # The model stays on the main thread, where Ctrl-C arrives and where vLLM expects to start.
         web = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -57,12 +59,13 @@ def serve_labeller(
         try:
             with suppress(KeyboardInterrupt):
                 env = load_environment(pinned.env, pinned.locations, execution.device)
-                labelling = load_labelling(spec, pinned.locations, execution, home.store.label_cache)
+                cache = LabelCache(home.store.label_cache, execution.label_cache_bytes)
+                labelling = load_labelling(spec, pinned.locations, execution, cache)
                 labelling.try_out()
                 service.reader = RequestReader(env, spec, labelling.template)
                 reachable = _url(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
                 with published(home, experiment.name, reachable, own_token):
-                    say(f"{experiment.labeller.model} is ready.")
+                    say(f"{name} is ready.")
                     batcher.run(labelling.label, keep_going=web.is_alive)
         finally:
             server.should_exit = True

@@ -65,6 +65,7 @@ class Connection:
     concurrency: int = 8
     timeout_seconds: float = 600
     retries: int = 8
+    thinking_tokens: int = 8192
 
 
 @dataclass(frozen=True)

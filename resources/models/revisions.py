@@ -22,6 +22,7 @@ _DEFAULT_SIZES = {
     **{name: {"hidden_size": 768, "num_hidden_layers": 12} for name in ("siglip", "siglip2")},
 }
 _MODEL_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
+_CODE_FILES = (".py", ".tiktoken")
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,9 @@ def _model_files(folder: Path) -> list[Path]:
             file=folder,
             field="labeller.model",
         )
+    # Only through this key does transformers run code that comes with a model.
+    if any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json")):
+        files += sorted(path for path in folder.glob("*") if path.suffix in _CODE_FILES and path.is_file())
     return files
 
 

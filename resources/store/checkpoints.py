@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -77,6 +78,9 @@ class Checkpoints:
             return None
         notes = json.loads(content.pop(_NOTES).tobytes())
         return Saved(content, notes)
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"

@@ -18,6 +18,7 @@ from resources.store.store import CHECKPOINTS, PUBLISHED, SET_ASIDE, STAGING, Ar
 TRASH = "trash"
 IRREPLACEABLE = ("imported", "imported_policy")
 """The store may hold the only copy, so even a damaged one is kept."""
+REMOVED = "removed-"  # in the name of one that its user has let go of
 
 
 class Garbage(NamedTuple):
@@ -25,6 +26,10 @@ class Garbage(NamedTuple):
     asset: str
     kind: str  # `artifact`, `set aside`, `progress` or `staging`
     bytes: int  # without files that another artifact shares
+
+    @property
+    def fingerprint(self) -> str:
+        return self.path.name.removeprefix(f"{STAGING}+").replace("+", "-").partition("-")[0]
 
 
 def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: Collection[Key]) -> list[Garbage]:
@@ -42,7 +47,7 @@ def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: C
     lost = {(ref.asset, ref.fingerprint) for ref, artifact in ancestors if artifact is None}
     found = [(path, "artifact") for path in store.folders() if (path.parent.name, path.name) not in names]
     for path in sorted((store.root / SET_ASIDE).glob("*/*")):
-        if path.parent.name in IRREPLACEABLE:
+        if path.parent.name in IRREPLACEABLE and REMOVED not in path.name:
             continue
         if path not in needed and (path.parent.name, path.name.partition("-")[0]) not in lost:
             found.append((path, "set aside"))

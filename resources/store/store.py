@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Self
 
 from resources.errors import Damage
-from resources.files import flush
+from resources.files import flush, write_atomically
 from resources.processes import has_died, this_process
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef, Manifest
 
 PUBLISHED, SET_ASIDE, CHECKPOINTS = "store", "set-aside", "checkpoints"
 STAGING = ".staging"
+REBUILD = "rebuild"  # a mark among a step's progress, so that it holds wherever and whenever the step is built
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,15 @@ class ArtifactStore:
         flush(target.parent)
         return Artifact(target, Manifest.read(target))
 
-    def set_aside(self, folder: Path) -> Path:
+    def prepare_rebuild(self, asset: str, fingerprint: str) -> None:
+        progress = self.checkpoint_folder(asset, fingerprint)
+        shutil.rmtree(progress, ignore_errors=True)
+        write_atomically(progress / REBUILD, b"")
+        self.set_aside(self.path(asset, fingerprint))
+
+    def set_aside(self, folder: Path, mark: str = "") -> Path:
         """Take an artifact out of use, keeping it for lineage and for inspection."""
-        target = self.root / SET_ASIDE / folder.parent.name / f"{folder.name}-{uuid.uuid4().hex[:8]}"
+        target = self.root / SET_ASIDE / folder.parent.name / f"{folder.name}-{mark}{uuid.uuid4().hex[:8]}"
         target.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # another process got there first
             folder.rename(target)

@@ -25,9 +25,14 @@ def open_page():
         browser.close()
 
 
+def at(link, path):
+    """Another page of the UI, with the link's secret."""
+    return link.replace("/?", f"{path}?")
+
+
 @contextmanager
 def running_ui(experiment, home, *arguments, cwd):
-    """Yields each UI's address."""
+    """Yields each UI's link."""
     port, mlflow_port = free_ports(2)
     command = [CRAFTLINE, "ui", experiment, "--home", home, f"--port={port}", f"--mlflow-port={mlflow_port}", "--json"]
     with subprocess.Popen([*command, *arguments], cwd=cwd, stdout=subprocess.PIPE, text=True) as process:

@@ -63,8 +63,13 @@ def test_a_scripted_game_survives_a_closed_tab_and_a_kill_and_its_example_is_in_
         page.keyboard.type(NOTE)
         page.keyboard.press("Enter")
         expect(page.locator("#saved")).to_contain_text("Examples: 1")
+        page.locator("#note").fill(NOTE)
+        page.get_by_role("button", name="Mark").dblclick()
+        expect(page.locator("#note")).to_have_value("")
+        page.get_by_role("button", name="Mark").click()
         page.keyboard.press("d")
         expect(page.locator("#progress")).to_contain_text("Step 4: right")
+        expect(page.locator("#saved")).to_contain_text("Examples: 1")
         scene = page.locator("#scene").text_content()
         page.close()
 

@@ -4,6 +4,7 @@ import pytest
 
 from resources import plugins
 from resources.errors import BadInput
+from resources.files import sha256_of_files
 
 
 @pytest.fixture
@@ -41,3 +42,45 @@ def test_an_error_in_a_module_is_reported_as_bad_input(load, tmp_path):
     (tmp_path / "broken.py").write_text("1 / 0")
     with pytest.raises(BadInput, match="ZeroDivisionError"):
         load("broken:anything")
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("main", "helper", "others"),
+    [
+        ("from wording import WORD\ndef say(): return WORD", "wording.py", {}),
+        ("def say():\n    import wording\n    return wording.WORD", "wording.py", {}),
+        ("from between import WORD\ndef say(): return WORD", "wording.py", {"between.py": "from wording import *"}),
+        ("from loose.deep import wording\ndef say(): return wording.WORD", "loose/deep/wording.py", {}),
+        ("import lab\ndef say(): return lab.WORD", "lab/inner.py", {"lab/__init__.py": "from .inner import WORD"}),
+    ],
+    ids=["direct", "in a function", "through another", "in a folder that is no package", "relative"],
+)
+def test_a_module_counts_with_those_of_the_users_that_it_imports(load, tmp_path, main, helper, others):
+    write(tmp_path, {"mine.py": main, **others})
+    pins = []
+    for word in ("old", "new"):  # of one length and within a second, which Python's own cache can't tell apart
+        write(tmp_path, {helper: f"WORD = {word!r}"})
+        assert load("mine:say")() == word
+        pins.append(plugins.pin(f"{tmp_path}/mine.py:say", "field"))
+    write(tmp_path, {"unrelated.py": "x = 1"})
+    assert pins[0] != pins[1] == plugins.pin(f"{tmp_path}/mine.py:say", "field")
+
+
+def test_libraries_and_craftline_itself_do_not_count(tmp_path):
+    write(tmp_path, {"mine.py": "import json, yaml, numpy.linalg, absent\nfrom ops.envs import environment"})
+    assert (
+        plugins.pin(f"{tmp_path}/mine.py:x", "") == f"mine:x@{sha256_of_files(tmp_path, [tmp_path / 'mine.py'])[:16]}"
+    )
+
+
+def test_two_experiments_each_get_their_own_helper_of_one_name(load, tmp_path):
+    for name in "ab":
+        main = "import wording\ndef say():\n    from wording import WORD\n    return wording.WORD + WORD"
+        write(tmp_path / name, {"mine.py": main, "wording.py": f"WORD = {name!r}"})
+    assert [load(f"{name}/mine.py:say")() for name in "aba"] == ["aa", "bb", "aa"]

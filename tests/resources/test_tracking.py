@@ -1,10 +1,14 @@
 import shutil
 import socket
+from contextlib import closing
+from pathlib import Path
 
 import mlflow
 import numpy as np
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 
+from ops.plan.agenda import Agenda
 from pipeline import load_experiment, load_policy, materialize
 from resources.home import Home
 from resources.store.artifact import Artifact
@@ -99,3 +103,60 @@ def test_a_dead_server_is_refused_before_any_work_and_its_password_is_not_shown(
     assert (reply.status, reply.json["error"]["field"]) == (2, "MLFLOW_TRACKING_URI")
     assert "hunter2" not in reply.err
     assert not (tmp_path / ".craftline" / "store").exists()
+
+
+def rerun(cli, home):
+    reply = cli("run", TOY, "--home", home, "--json")
+    assert {row["state"] for row in reply.json["assets"]} == {"reused"}, reply.err
+
+
+def assert_whole(home, monkeypatch):
+    client = client_of(home)
+    everywhere = [own.experiment_id for own in client.search_experiments(ViewType.ALL)]
+    runs = client.search_runs(everywhere, run_view_type=ViewType.ALL)
+    assert [(run.info.lifecycle_stage, "evaluation/mean" in run.data.metrics) for run in runs] == [("active", True)] * 9
+    assert all(Path(run.data.tags["craftline.path"]).is_relative_to(home) for run in runs)
+    versions = client.search_model_versions()
+    assert sorted(version.run_id for version in versions) == sorted(run.info.run_id for run in runs)
+    [ppo] = [version for version in versions if version.name == "toy.ppo"]
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", Home.at(home).tracking_uri)
+        assert mlflow.pyfunc.load_model(f"models:/toy.ppo/{ppo.version}").predict(np.eye(4)).shape == (4, 3)
+
+
+@pytest.mark.parametrize("name", ["moved", "My%20Project/home", "what?/home#1"])
+def test_a_repeated_run_follows_a_home_wherever_it_is_moved(cli, toy_home, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    rerun(cli, toy_home)
+    (moved := tmp_path / "disk" / name).parent.mkdir(parents=True)
+    rerun(cli, toy_home.rename(moved))
+    assert_whole(moved, monkeypatch)
+    assert [path.name for path in (tmp_path / "disk").iterdir()] == [name.partition("/")[0]]
+
+
+def test_a_new_home_whose_name_looks_like_a_url_keeps_to_itself(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert cli("run", TOY, "--home=My%20Project?/home", "--until=ppo_policy").status == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["My%20Project?", "cache"]
+    assert len(runs_of("My%20Project?/home")) == 1
+
+
+MEDDLING = {
+    "delete a run": lambda client, home: client.delete_run(run_named(home, "ppo_policy").info.run_id),
+    "delete the experiment": lambda client, _: client.delete_experiment(
+        client.get_experiment_by_name("toy").experiment_id
+    ),
+    "delete a version": lambda client, _: client.delete_model_version("toy.ppo", 1),
+    "delete a model": lambda client, _: client.delete_registered_model("toy.real"),
+    "delete the files": lambda _, home: shutil.rmtree(home / "mlflow" / "artifacts"),
+}
+
+
+@pytest.mark.parametrize("meddle", MEDDLING.values(), ids=MEDDLING)
+def test_the_next_run_mends_what_was_deleted_with_one_run_for_each_checkpoint(cli, toy_home, monkeypatch, meddle):
+    rerun(cli, toy_home)
+    meddle(client_of(toy_home), toy_home)
+    rerun(cli, toy_home)
+    assert_whole(toy_home, monkeypatch)
+    with closing(Agenda(load_experiment(TOY), Home(toy_home))) as agenda:
+        assert not agenda.pending

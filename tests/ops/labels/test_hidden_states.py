@@ -72,12 +72,8 @@ def test_the_cache_serves_other_shards_later_runs_and_evaluation(toy_home, label
     labelled.clear()
     assert "hidden_states[0]" in build(toy_home, CACHE, "labeller={width: 5, every: 6}", until="hidden_states").rebuilt
     assert labelled == []
-    policy = build(toy_home, CACHE, "labeller.width=5", *ONE_POLICY)["awr_policy[real/0]"]
-    # Only the canaries are asked again, because they are there to test the model.
-    canaries = [canary["text"] for canary in policy.read_json("canaries.json")]
-    assert sorted(
-        prompt.text for prompt in labelled if prompt.key in in_dataset or prompt.observation is not None
-    ) == sorted(set(canaries))
+    assert "evaluation[real/0]" in build(toy_home, CACHE, "labeller.width=5", *ONE_POLICY).rebuilt
+    assert not {prompt.key for prompt in labelled} & set(in_dataset)
 
 
 def test_the_cache_never_answers_for_another_labeller(toy_home):

@@ -5,10 +5,12 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import requests
 from mlflow import MlflowClient
 
+from ops.dataset.settings import RETURNS
 from ops.evaluation.statistics import difference_interval
 from ops.preferences.reward_model import LearnedReward
 from ops.preferences.teachers import ScriptedTeacher
@@ -17,7 +19,7 @@ from resources.home import Home
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
 from tests.chat import chat_endpoint
-from tests.helpers import CRAFTLINE, MODEL, TOYS, build, eventually
+from tests.helpers import CRAFTLINE, MODEL, TOY, TOYS, build, eventually
 from tests.pipeline.browser import open_page
 
 ONE = "preferences.methods=pref_ppo"
@@ -178,7 +180,7 @@ def test_a_real_model_compares_clips_of_craftax(tmp_path, model, inputs):
     assert "(1 tied, 0 skipped)" in outcome if kept[0]["reply"] == kept[1]["reply"] else outcome in ("left", "right")
 
 
-def test_a_learned_reward_takes_the_games_place_in_returns(tmp_path):
+def test_a_learned_reward_takes_the_games_place_in_returns_and_exports(cli, tmp_path):
     rounds = "preferences={pretraining_steps: 256, round_steps: 256, pairs: 100, budget: 200, segment_steps: 3}"
     settings = (
         "returns={reward: pref_ppo/0, gamma: 0}",
@@ -201,6 +203,18 @@ def test_a_learned_reward_takes_the_games_place_in_returns(tmp_path):
     labelled = [np.concatenate([own[part] for own in rounds]) for part in ("observations", "actions")]
     assert model.rewards(*labelled).mean() == pytest.approx(0, abs=1e-5)
     assert "preference_policy" in [ref.asset for ref in built["returns[0]"].manifest.inputs]
+
+    discounted = (*settings, "returns.gamma=0.9")
+    returns = build(tmp_path, *discounted, until="returns")["returns[0]"]
+    for number, source in enumerate(([returns.path], [TOY, *(f"--set={own}" for own in discounted)])):
+        assert cli("export", *source, "--format=parquet", f"--output=out{number}", "--home", tmp_path).status == 0
+        steps = pl.read_parquet(f"out{number}/steps.parquet").head(len(learned))
+        np.testing.assert_allclose(steps["reward"], learned, atol=1e-6)
+        np.testing.assert_allclose(steps["return_to_go"], read_table(returns, RETURNS)["return_to_go"], atol=1e-5)
+        assert json.loads(Path(f"out{number}/craftline.json").read_text())["reward"] == "pref_ppo/0"
+    shown = cli("inspect", returns.path, "--json").json["finished_returns"]["mean"]
+    totals = pl.read_parquet("out0/episodes.parquet").filter(pl.col("end") != "cut")["return"]
+    assert shown == pytest.approx(totals.mean())
 
 
 @pytest.mark.slow

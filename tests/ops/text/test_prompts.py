@@ -117,3 +117,41 @@ def test_craftax_frames_are_those_of_its_pixels_environment(smoke_run, tmp_path,
             np.testing.assert_allclose(frames[step // 20], pixels * 255, atol=0.51)
         pixels, state, *_ = game.step(jax.random.fold_in(episode.key, step + 1), state, action)
     assert len(episode) > 40
+
+
+@pytest.mark.parametrize(
+    ("main", "prefix"),
+    [
+        ('{% include "parts/rules.jinja" %} {{ scene }}', "Be "),
+        ('{% import "macros.jinja" as m %}{{ m.rules() }} {{ scene }}', ""),
+        ('{% extends "base.jinja" %}{% block seen %}{{ scene }}{% endblock %}', ""),
+        ('{% include "whole.jinja" %}', "Be "),
+    ],
+)
+def test_included_files_are_rendered_and_count(tmp_path, main, prefix):
+    rules = '{% include "parts/rules.jinja" %}'
+    files = {
+        "main.jinja": main,
+        "parts/rules.jinja": 'Be {# a note #}{% include "word.txt" %}.\n',
+        "macros.jinja": "{% macro rules() %}" + rules + "{% endmacro %}",
+        "base.jinja": rules + " {% block seen %}{% endblock %}",
+        "whole.jinja": rules + " {{ scene }}",
+    }
+    (tmp_path / "parts").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    pinned = {}
+    for word in ("brave", "calm"):
+        (tmp_path / "word.txt").write_text(word)
+        pinned[word] = read_template(str(tmp_path / "main.jinja"))
+    shutil.rmtree(tmp_path)
+    for word, text in pinned.items():
+        template = load_template(text, {})
+        assert (template.render(["x"]), template.fixed_prefix) == ([f"Be {word}. x"], prefix)
+
+
+@pytest.mark.parametrize(("name", "words"), [('"absent.jinja"', "absent.jinja can't be read"), ("scene", "computed")])
+def test_an_include_that_cannot_be_followed_is_refused_when_read(tmp_path, name, words):
+    (path := tmp_path / "main.jinja").write_text("{% include " + name + " %}{{ scene }}")
+    with pytest.raises(BadInput, match=words):
+        read_template(str(path))

@@ -11,7 +11,7 @@ from pipeline.dagster_app import build_definitions
 from resources.dagster_instance import open_instance
 from resources.home import Home
 from tests.helpers import ONE_POLICY, eventually
-from tests.pipeline.browser import open_page, running_ui
+from tests.pipeline.browser import at, open_page, running_ui
 
 TICKS = """{ repositoriesOrError { ... on RepositoryConnection { nodes { schedules { scheduleState {
     ticks { status skipReason runs { id status } } } } } } } }"""
@@ -119,7 +119,7 @@ def test_a_mistake_in_the_file_fails_the_tick_with_its_message(study, daemon):
 
 def ask(address, query):
     request = urllib.request.Request(
-        f"{address}/graphql", json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+        at(address, "/graphql"), json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
     )
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
         return json.load(reply)["data"]
@@ -150,7 +150,7 @@ def test_under_the_real_daemon_a_tick_after_an_edit_relabels_and_the_next_skips(
 def test_an_asset_launched_in_the_browser_runs_as_a_job_and_terminating_the_run_cancels_it(cluster, study):
     (study.folder / "set up.sh").write_text("echo loading modules; sleep 600")
     with running_ui(study.file, study.home, cwd=study.folder) as addresses, open_page() as page:
-        page.goto(f"{addresses['dagster']}/assets/study/ppo_policy")
+        page.goto(at(addresses["dagster"], "/assets/study/ppo_policy"))
         page.get_by_role("button", name=re.compile("Materialize$")).click()
         page.get_by_role("link", name="View", exact=True).click()
         page.get_by_text("loading modules").wait_for(timeout=180_000)

@@ -1,3 +1,5 @@
+from argparse import Namespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tests.pipeline.data.test_importing import Trap
 OBS, ACTIONS, WIDTH, LABEL = 1345, 17, 16, 6
 LAYOUTS = ["symbolic", "dual_concat", "concat_raw", "gated_proj", "residual_gated", "pixels", "pixels_hidden"]
 MEAN, STD = np.linspace(-2, 2, LABEL), np.linspace(0.5, 3, LABEL)
+OF_THE_TOY = np.zeros(LABEL), np.ones(LABEL)
 
 
 def state_dict(layout, label=LABEL, features=512, actions=ACTIONS):
@@ -29,7 +32,9 @@ def state_dict(layout, label=LABEL, features=512, actions=ACTIONS):
             sizes |= {"actor_obs_fc1": (OBS, WIDTH), "actor_hidden_fc1": (label, WIDTH)}
         else:
             sizes |= {"encoder_fc1": (OBS, WIDTH), "encoder_fc2": (WIDTH, WIDTH), "encoder_fc3": (WIDTH, WIDTH)}
-            sizes["hidden_proj"], layers["hidden_ln"] = (label, WIDTH), nn.LayerNorm(label)
+            sizes["actor_fc2"] = sizes.pop("actor_out")
+            if layout != "concat_raw":
+                sizes["hidden_proj"], layers["hidden_ln"] = (label, WIDTH), nn.LayerNorm(label)
     layers |= {name: nn.Linear(*size) for name, size in (sizes | {"critic_fc1": (joined, WIDTH)}).items()}
     weights = {name: 2 * t + 0.02 * torch.randn_like(t) for name, t in nn.ModuleDict(layers).state_dict().items()}
     return weights | ({"hidden_gate_logit": torch.tensor(0.3)} if "hidden_ln" in layers else {})
@@ -54,12 +59,15 @@ def plain_logits(layout, weights, obs, raw):
         return fc("actor_out", np.tanh(fc("actor_fc3", np.tanh(fc("actor_fc2", np.tanh(fc("actor_fc1", obs)))))))
     if layout == "dual_concat":
         x = np.concatenate([np.tanh(fc("actor_obs_fc1", obs)), np.tanh(fc("actor_hidden_fc1", h))])
+        return fc("actor_out", np.tanh(fc("actor_fc2", np.tanh(fc("actor_fc1", x)))))
+    x = np.tanh(fc("encoder_fc3", np.tanh(fc("encoder_fc2", np.tanh(fc("encoder_fc1", obs))))))
+    if layout == "concat_raw":
+        x = np.r_[x, h]
     else:
-        x = np.tanh(fc("encoder_fc3", np.tanh(fc("encoder_fc2", np.tanh(fc("encoder_fc1", obs))))))
         normed = (h - h.mean()) / np.sqrt(h.var() + 1e-5) * w["hidden_ln.weight"] + w["hidden_ln.bias"]
         gated = np.tanh(fc("hidden_proj", normed)) / (1 + np.exp(-w["hidden_gate_logit"]))
-        x = {"concat_raw": np.r_[x, h], "gated_proj": np.r_[x, gated], "residual_gated": x + gated}[layout]
-    return fc("actor_out", np.tanh(fc("actor_fc2", np.tanh(fc("actor_fc1", x)))))
+        x = np.r_[x, gated] if layout == "gated_proj" else x + gated
+    return fc("actor_fc2", np.tanh(fc("actor_fc1", x)))
 
 
 @pytest.fixture
@@ -91,9 +99,35 @@ def test_each_layout_is_recognised_and_gives_the_logits_of_a_plain_forward_pass(
     np.testing.assert_allclose(load_policy(document["paths"][0]).logits(seen, raw), expected, rtol=1e-3, atol=1e-4)
 
 
+def renamed(weights, before="", inside=""):
+    return {before + name.replace("actor_fc1.", f"actor_fc1.{inside}"): tensor for name, tensor in weights.items()}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda weights: renamed(weights, "module._orig_mod."),
+        lambda weights: renamed(weights, "_orig_mod.module."),
+        lambda weights: renamed(weights, inside="_checkpoint_wrapped_module."),
+        lambda weights: {"state_dict": renamed(weights, "model."), "epoch": 3},
+        lambda weights: {
+            "model_state_dict": weights,
+            "optimizer": {"state": {0: {"exp_avg": torch.tensor([torch.nan])}}},
+            "best": np.float64(2.5),
+            "args": Namespace(seed=1),
+        },
+    ],
+)
+def test_a_checkpoint_is_read_as_people_save_it(take_in, saved):
+    weights = state_dict("concat_raw")
+    [path] = take_in(saved(weights), stats=(MEAN, STD)).json["paths"]
+    expected = plain_logits("concat_raw", weights, np.ones(OBS), np.ones(LABEL))
+    np.testing.assert_allclose(load_policy(path).logits(np.ones((1, OBS)), np.ones((1, LABEL)))[0], expected, atol=1e-4)
+
+
 def test_imported_checkpoints_are_evaluated_and_compared_on_the_same_worlds(cli, take_in):
     paths = [
-        take_in(state_dict(layout, features=128), stats=stats_for(layout), name=layout).json["paths"][0]
+        take_in(state_dict(layout, features=128), stats=stats_for(layout) and OF_THE_TOY, name=layout).json["paths"][0]
         for layout in ("symbolic", "gated_proj", "pixels")
     ]
     short = ("--set=evaluation={episodes: 4, max_steps: 30}", "--json")
@@ -102,8 +136,17 @@ def test_imported_checkpoints_are_evaluated_and_compared_on_the_same_worlds(cli,
 
     means = [cli("evaluate", path, "--experiment", TOY, *short).json["mean"] for path in paths]
     differences = cli("compare", *paths, "--experiment", TOY, *short).json["differences"]
-    assert [(row["name"], row["over"]) for row in differences] == [("gated_proj", "4 worlds"), ("pixels", "4 worlds")]
+    assert [(row["name"], row["over"]) for row in differences] == [
+        (name, "4 paired worlds") for name in ("gated_proj", "pixels")
+    ]
     assert [row["mean"] for row in differences] == pytest.approx([mean - means[0] for mean in means[1:]])
+
+
+@pytest.mark.parametrize(("mean", "std"), [(5, 1), (0, 0.1), (0, 50)])
+def test_a_labeller_of_the_right_width_that_does_not_fit_the_imported_statistics_is_refused(cli, take_in, mean, std):
+    [path] = take_in(state_dict("concat_raw"), stats=(np.full(LABEL, mean), np.full(LABEL, std))).json["paths"]
+    reply = cli("evaluate", path, "--experiment", TOY, "--set=evaluation={episodes: 2, max_steps: 2}")
+    assert (reply.status, "was not trained with this labeller" in reply.err) == (2, True)
 
 
 def test_shapes_that_fit_two_layouts_are_not_guessed_at(take_in):
@@ -121,7 +164,8 @@ def test_shapes_that_fit_two_layouts_are_not_guessed_at(take_in):
         (state_dict("dual_concat"), (MEAN, STD * 0), "std holds a zero"),
         (state_dict("symbolic") | {"actor_out.bias": torch.tensor([torch.nan])}, None, "actor_out.bias holds a NaN"),
         ({"lstm.weight": torch.ones(2, 2)}, None, "layout is unknown"),
-        ({"model": state_dict("symbolic"), "epoch": 3}, None, "not a bare state_dict"),
+        ({"model": state_dict("symbolic"), "ema": state_dict("symbolic")}, None, "under model and ema"),
+        (state_dict("concat_raw") | {"actor_fc3.weight": torch.ones(2, 2)}, (MEAN, STD), "layout is unknown"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_used_is_refused_with_the_cause(take_in, weights, stats, cause):

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -94,10 +95,55 @@ def test_a_running_job_keeps_what_it_needs_and_a_killed_one_does_not(gc, toy_hom
         } == {"reused"}
 
 
-@pytest.mark.parametrize("pattern", ["plans/toy.json", "store/report/*/manifest.json"])
+@pytest.mark.parametrize("pattern", ["plans/toy.json", "plans/toy/*/own.json", "store/report/*/manifest.json"])
 def test_nothing_is_deleted_while_what_must_be_kept_cannot_be_read(cli, toy_home, pattern):
     before, [path] = Home(toy_home).store.folders(), toy_home.glob(pattern)
     flip_a_bit(path)
     reply = cli("gc", "--home", toy_home, "--delete", "--json")
     assert (reply.status != 0, reply.json["error"]["file"]) == (True, str(path))
     assert Home(toy_home).store.folders() == before
+
+
+@pytest.fixture
+def twins(tmp_path):
+    """Two files of the name that `init` writes."""
+    files = [tmp_path / name / "experiment.yaml" for name in "ab"]
+    for seed, file in enumerate(files, start=1):
+        file.parent.mkdir()
+        file.write_text(f"extends: {TOY}\nseed: {seed}")
+    return files
+
+
+def test_two_files_of_one_name_are_both_kept_and_each_can_be_forgotten(cli, gc, toy_home, twins):
+    first, _ = (build(toy_home, source=file, until="hidden_states") for file in twins)
+    twins[0].write_text("not: [valid")
+    assert gc("--delete") == set()
+    listed = cli("gc", "--home", toy_home, "--forget", twins[0], "--json").json["garbage"]
+    assert {Path(item["path"]) for item in listed} == {artifact.path for artifact in first.values()}
+    assert {owner for item in listed for owner in item["owners"]} == {f"experiment ({twins[0]})"}
+    assert f"experiment ({twins[0]})" in cli("gc", "--home", toy_home, "--forget=experiment").out
+
+
+@pytest.mark.parametrize("first", [[], ["awr.beta=5"]], ids=["as it is", "only ever with --set"])
+def test_a_smaller_run_leaves_the_files_own_labels_alone(gc, toy_home, twins, first):
+    build(toy_home, *first, source=twins[0], until="hidden_states")
+    build(toy_home, "dataset.shards=1", "labeller.every=2", source=twins[0], until="hidden_states")
+    assert gc() == set()
+
+
+def test_a_plan_with_no_known_file_outlasts_another_file_of_its_name(gc, toy_home, twins):
+    build(toy_home, source=twins[0], until="hidden_states")
+    shutil.rmtree(toy_home / "plans" / "experiment")  # as the first release left it
+    build(toy_home, source=twins[1], until="hidden_states")
+    assert gc() == set()
+
+
+def test_a_removed_import_frees_its_name_and_then_its_space(cli, gc, toy_home, tmp_path):
+    folder, home = save(tmp_path / "old", real_play(), [0, 1]), ("--home", toy_home, "--json")
+    [kept] = cli("import", folder, "--name=other", *home).json["paths"]
+    cli("import", folder, "--name=old", *home)
+    removed = cli("remove-import", "old", *home).json["set_aside"]
+    assert cli("remove-import", "old", *home).status == 2
+    assert cli("import", min(folder.iterdir()), "--name=old", *home).json["steps"] == 128
+    assert gc("--delete") == set(map(Path, removed)) != set()
+    assert Path(kept).is_dir()

@@ -10,6 +10,7 @@ import pytest
 from ops.dataset.views import ShardView
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS, FULL
 from ops.imports import imported
+from ops.imports.scanning import Scanner
 from pipeline import open_trajectories
 from resources.files import sha256_of_file
 from resources.store.artifact import Artifact
@@ -75,7 +76,7 @@ def test_each_form_gives_the_episodes_that_were_played_across_borders_and_gaps(c
     play = real_play(game)
     folder, has_next = save(tmp_path / "old files", play, WITH_GAPS, form), "next_obs" in form(arrays_of(play, 0))
     before = {path: sha256_of_file(path) for path in folder.iterdir()}
-    document = take_in(cli, folder, "--shard-steps=300", *([] if has_next else [f"--num-envs={ENVS}"]))
+    document = take_in(cli, folder, "--shard-steps=300")
     episodes, expected = stored(document), episodes_in(play, WITH_GAPS)
 
     assert (document["steps"], document["episodes"]) == (len(WITH_GAPS) * STEPS * ENVS, len(expected))
@@ -222,7 +223,8 @@ def test_a_bad_file_stops_the_import_by_name_unless_it_is_skipped(cli, tmp_path,
 @pytest.mark.parametrize(
     ("form", "option", "cause"),
     [
-        (as_bits, "--skip-bad", "it has no next_obs"),
+        (lambda a: as_bits(a | {"obs": np.zeros_like(a["obs"])}), "--skip-bad", "it has no next_obs"),
+        *((as_bits, f"--num-envs={count}", f"contradicts --num-envs {count}, and fits 4") for count in (1, 2, 8, 128)),
         (lambda a: a | {key: np.zeros_like(a[key]) for key in ("obs", "next_obs")}, "--skip-bad", "fits 1 and 2"),
         (as_bits, "--num-envs=5", "don't divide"),
         (dict, "--num-envs=8", "contradicts --num-envs 8, and fits 4"),
@@ -235,7 +237,13 @@ def test_num_envs_is_asked_for_or_refused_and_never_guessed(cli, tmp_path, form,
     assert cause in reply.err
 
 
-@pytest.mark.parametrize(("count", "is_doubted"), [(2, True), (ENVS, False)])
-def test_a_num_envs_that_mixes_up_worlds_is_doubted_aloud(cli, tmp_path, caplog, count, is_doubted):
-    take_in(cli, save(tmp_path / "old", real_play(), [0], as_bits), f"--num-envs={count}")
-    assert ("Check --num-envs" in caplog.text) == is_doubted
+@pytest.mark.parametrize(
+    "game", [CLASSIC, *(pytest.param(own, marks=pytest.mark.slow) for own in (FULL, CLASSIC_PIXELS))]
+)
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_without_next_obs_the_number_of_environments_is_read_from_the_observations(tmp_path, game, count):
+    play = real_play(game)
+    for start in range(0, 300, 60):
+        arrays = {key: np.concatenate(own[start : start + 60, :count]) for key, own in play._asdict().items()}
+        np.savez(path := tmp_path / f"{start}.npz", **arrays)
+        assert Scanner(tmp_path / "log", None, with_labels=False).scan(path).num_envs == count

@@ -11,7 +11,7 @@ from ops.text.template import load_template, read_template
 from pipeline.server.batcher import Batcher
 from resources.errors import BadInput
 from resources.models.labeller import Generation, Prompt
-from tests.helpers import MODEL, TOY
+from tests.helpers import TOY
 from tests.pipeline.server.servers import serving
 from tests.toys import hashed_vector
 
@@ -34,7 +34,7 @@ def vector(step):
 
 
 def test_the_existing_wire_format(url):
-    assert requests.get(f"{url}/health").json() == {"status": "ready", "model": MODEL}
+    assert requests.get(f"{url}/health").json() == {"status": "ready", "model": "toys:HashLabeller"}
     reply = requests.post(f"{url}/get_hidden_state", json={"obs": observation(3)})
     assert reply.json() == {"hidden_state": vector(3), "shape": [6], "generated_text": ""}
 

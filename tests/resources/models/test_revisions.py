@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -59,3 +60,14 @@ def test_with_no_network_a_cached_model_is_loaded_without_asking_the_hub_again(r
     cut_off_the_hub(monkeypatch)
     assert where_from.__wrapped__(MODEL, revision) == {"revision": revision, "local_files_only": True}
     assert where_from.__wrapped__("never/seen", None) == {"revision": None}
+
+
+@pytest.mark.parametrize("auto_map", [{}, {"auto_map": {"AutoModel": "modeling_x.X"}}], ids=["unused", "used"])
+def test_code_that_a_folders_model_runs_counts(record, tmp_path, auto_map):
+    (tmp_path / "config.json").write_text(json.dumps({"hidden_size": 4, "num_hidden_layers": 1} | auto_map))
+    (tmp_path / "model.safetensors").touch()
+    revisions = set()
+    for code in ("SCALE = 1", "SCALE = 10"):
+        (tmp_path / "modeling_x.py").write_text(code)
+        revisions.add(ModelResolver(record, online=False).resolve(str(tmp_path), None).revision)
+    assert len(revisions) == 1 + bool(auto_map)
