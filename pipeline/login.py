@@ -21,7 +21,8 @@ class SecretRequired:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         request = HTTPConnection(scope)
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
         is_link = self._matches(request.query_params.get(PARAMETER, ""))

@@ -53,9 +53,8 @@ def serve_ui(
         children = _Children(stack, home, _environment(stack, source, home, overrides, ports[1]))
         workspace = _start_dagster(stack, children)
         for name, listener in listeners.items():
-            own = {SECRET_VARIABLE: secret} | ({"MLFLOW_TRACKING_URI": home.tracking_uri} if name == "mlflow" else {})
             arguments = ["-m", "pipeline.ui_servers", name, str(listener.fileno()), workspace]
-            children.start(name, arguments, own, listener)
+            children.start(name, arguments, {SECRET_VARIABLE: secret}, listener)
         children.wait_until(lambda: all(_answers(client, url + _HEALTH[name]) for name, url in addresses.items()))
         on_ready({name: f"{url}/?{PARAMETER}={secret}" for name, url in addresses.items()})
         children.wait_until(reloader.reload_if_edited)  # which never says that it is done

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from pipeline.login import SECRET_VARIABLE, SecretRequired
 from pipeline.loopback import OwnPagesOnly
+from resources.home import Home
 
 NOTEBOOK_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
 POLL_MILLISECONDS = 2000
@@ -38,7 +39,10 @@ def dagster_app(workspace: str) -> Iterator[ASGIApp]:
 @contextmanager
 def mlflow_app(_: str) -> Iterator[ASGIApp]:
     from mlflow.server.fastapi_app import app
+    from mlflow.server.handlers import initialize_backend_stores
 
+    home = Home.at()
+    initialize_backend_stores(home.tracking_uri, home.tracking_uri, home.mlflow_files.as_uri())
     yield app
 
 

@@ -24,6 +24,8 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from resources.errors import BadInput, DiskFull, is_disk_full, one_line
 from resources.files import sha256_of_json
@@ -108,7 +110,7 @@ class Tracker:
             tags = [tag for tag in self._client.get_run(run_id).data.tags if tag.startswith("evaluation.")]
             tag, folder = f"evaluation.{_build_id(manifest.ref)}", f"evaluations/{manifest.fingerprint}"
             if tag not in tags or not self._has_file(run_id, f"{folder}/{table}"):
-                self._client.log_artifact(run_id, str(evaluation.verified_path(table)), folder)
+                self._files(run_id).log_artifact(str(evaluation.verified_path(table)), folder)
             if tag in tags:
                 return
             metrics = [
@@ -161,8 +163,12 @@ class Tracker:
         if self._client.get_run(run.info.run_id).info.lifecycle_stage == "deleted":
             self._client.restore_run(run.info.run_id)
 
+    def _files(self, run_id: str) -> ArtifactRepository:
+        """The client's own calls remember a run's folder, and so would write to the home that this one is a copy of."""
+        return get_artifact_repository(self._client.get_run(run_id).info.artifact_uri, tracking_uri=self._uri)
+
     def _has_file(self, run_id: str, path: str) -> bool:
-        return any(file.path == path for file in self._client.list_artifacts(run_id, path.rpartition("/")[0]))
+        return any(file.path == path for file in self._files(run_id).list_artifacts(path.rpartition("/")[0]))
 
     def _create_run(self, experiment: str, checkpoint: Artifact) -> Run:
         manifest = checkpoint.manifest
@@ -232,7 +238,7 @@ class Tracker:
                 pip_requirements=[],
                 metadata={"craftline_version": version, "fingerprint": checkpoint.manifest.fingerprint},
             )
-            self._client.log_artifacts(run_id, str(model), "model")
+            self._files(run_id).log_artifacts(str(model), "model")
 
     def _register(self, run: Run, checkpoint: Artifact, name: str) -> None:
         if self._client.search_model_versions(f"run_id = '{run.info.run_id}'"):

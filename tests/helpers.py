@@ -1,5 +1,6 @@
 """Ways to build things in tests."""
 
+import ctypes
 import json
 import os
 import socket
@@ -16,6 +17,7 @@ from ops.envs.loading import load_environment
 from ops.envs.settings import EnvSettings
 from ops.plan.agenda import Agenda
 from ops.plan.selection import Selection
+from ops.pools.settings import family_of
 from pipeline import load_experiment
 from resources import plugins
 from resources.home import Home
@@ -89,6 +91,14 @@ def run_json(*arguments, **options):
 def lacking(what):
     """CI must have everything. Elsewhere, a test that can't run says so."""
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
+
+
+def require_libraries_of(game):
+    if family_of(game) == "procgen":
+        try:
+            ctypes.CDLL("libQt5Gui.so.5")
+        except OSError as error:
+            lacking(f"Procgen needs Qt and OpenGL, from the package libqt5gui5: {error}")
 
 
 def free_ports(count):

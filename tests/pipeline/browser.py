@@ -15,7 +15,7 @@ def open_page():
     """A page that can reach only files and loopback."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
-        lacking("Chromium is not installed.")
+        lacking("Chromium is not installed. Its package is chromium.")
     loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only, "--disable-quic"])

@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from ops.dataset.returns import return_to_go
 from ops.plan.graph import GRAPH, OPS
 from ops.settings import flatten
 from resources.store.arrays import StoredArray
@@ -25,29 +26,34 @@ from tests.pipeline.data.old_files import real_play, save
 RECORDED = Path(__file__).with_name("outputs.json")
 
 
-def sums(artifact, name):
-    """Of magnitudes, so that rounding can't cancel, and of the text's checksums."""
+def sums(values):
+    """Their magnitude, and two sums with random weights, as shares of their norm, which see signs and order."""
+    values = np.nan_to_num(np.asarray(values, float).ravel())
+    weighted = np.random.RandomState(0).normal(size=(2, len(values))) @ values / (np.linalg.norm(values) + 1e-3)
+    return [float(f"{np.abs(values).sum():.7g}"), *weighted.round(3).tolist()]
+
+
+def contents(artifact, name):
+    """As arrays of numbers. A column of text is its checksum."""
     if name.endswith(".safetensors"):
-        return [sum(np.abs(array.astype(float)).sum() for array in read_tensors(artifact, name).values())]
+        return [np.concatenate([array.ravel() for _, array in sorted(read_tensors(artifact, name).items())])]
     if name.endswith(".parquet"):
         return [
-            column.cast(pl.Float64).abs().sum()
-            if column.dtype.is_numeric()
-            else zlib.crc32(str(column.to_list()).encode())
+            column.cast(pl.Float64) if column.dtype.is_numeric() else zlib.crc32(str(column.to_list()).encode())
             for column in read_table(artifact, name)
         ]
     if name.endswith("zarr.json") and json.loads(artifact.read_bytes(name))["node_type"] == "array":
-        return [np.abs(StoredArray(artifact, name.removesuffix("/zarr.json"))[:].astype(float)).sum()]
+        return [StoredArray(artifact, name.removesuffix("/zarr.json"))[:]]
     if name.endswith(".json"):
         numbers = []
         json.loads(artifact.read_bytes(name), parse_float=numbers.append, parse_int=numbers.append)
-        return [len(numbers), np.abs(np.array(numbers, float)).sum()]
+        return [len(numbers), numbers]
     return []
 
 
 def sketch(artifact):
     names = [name for name in artifact.manifest.files if not re.search(r"zarr/.*(?<!zarr\.json)$", name)]
-    return {name: [float(f"{total:.7g}") for total in sums(artifact, name)] for name in names}
+    return {name: [sums(values) for values in contents(artifact, name)] for name in names}
 
 
 def numbers_in(artifact):
@@ -58,7 +64,9 @@ def numbers_in(artifact):
 
 def is_alike(old, new):
     return old.keys() == new.keys() and all(
-        len(old[name]) == len(new[name]) and np.allclose(old[name], new[name], rtol=2e-3, atol=1e-4) for name in old
+        len(old[name]) == len(new[name])
+        and np.allclose(*(np.reshape(own[name], (-1, 3)) for own in (old, new)), rtol=2e-3, atol=[1e-4, 0.05, 0.05])
+        for name in old
     )
 
 
@@ -104,8 +112,15 @@ def test_a_changed_output_is_caught_unless_its_version_or_an_inputs_was_raised()
     def outputs(version, total):
         return {
             "trajectories": {"code_version": version, "files": {}},
-            "returns": {"code_version": 1, "files": {"a": [total]}},
+            "returns": {"code_version": 1, "files": {"a": [sums([total])]}},
         }
 
     assert unexplained(outputs(1, 100), outputs(1, 100.01))[0] == unexplained(outputs(1, 100), outputs(2, 101))[0] == []
     assert unexplained(outputs(1, 100), outputs(1, 101))[0] == ["returns"]
+
+
+@pytest.mark.parametrize("mistake", [np.negative, np.flip, lambda returns: np.roll(returns, 1)])
+def test_returns_of_the_right_size_with_the_wrong_sign_or_order_are_caught(mistake):
+    returns = return_to_go(np.random.default_rng(0).random(200) < 0.2, 0.9)
+    assert is_alike({"a": [sums(returns)]}, {"a": [sums(returns.astype(np.float16))]})
+    assert not is_alike({"a": [sums(returns)]}, {"a": [sums(mistake(returns))]})

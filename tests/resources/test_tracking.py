@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
+import pytest
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
@@ -44,7 +45,7 @@ def test_a_run_has_settings_curves_datasets_and_its_own_evaluation(toy_run):
     home, result = toy_run
     manifest, run = Artifact.open(result.path("awr_policy", "real/1")).manifest, run_named(home, "awr_policy[real/1]")
 
-    assert {"awr.beta": "10.0", "labeller.every": "3", "dataset.shards": "2"}.items() <= run.data.params.items()
+    assert {"awr.beta": "auto", "labeller.every": "3", "dataset.shards": "2"}.items() <= run.data.params.items()
     assert len(client_of(home).get_metric_history(run.info.run_id, "train/effective_sample_share")) == 10
     assert {"train/clipped_share", "train/explained_variance"} <= run.data.metrics.keys()
     datasets = {used.dataset.name: used.dataset.digest for used in run.inputs.dataset_inputs}

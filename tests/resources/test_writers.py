@@ -59,5 +59,5 @@ def test_where_locks_do_not_cross_machines_a_lease_counts_until_it_is_deleted(tm
     with in_use_until_killed(tmp_path, "node-7"):
         pass
     monkeypatch.setattr(psutil, "disk_partitions", lambda **_: [SimpleNamespace(mountpoint="/", opts="rw,localflock")])
-    with pytest.raises(BadInput, match="delete .*@node-7"):
+    with pytest.raises(BadInput, match=r"delete .*@node-7"):
         WriterLease(Home(tmp_path))

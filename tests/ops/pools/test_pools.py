@@ -11,11 +11,13 @@ from ops.ppo.collector import HostCollector, Playing
 from ops.ppo.network import ActorCritic, forward
 from ops.randomness import generator_for, key_for
 from pipeline import BadInput
+from tests.helpers import require_libraries_of
 
 BOTH = np.arange(2)
 
 
 def pool_of(name, time_limit=None, seeds=(1, 2), **options):
+    require_libraries_of(name)
     return open_pool(EnvSettings(name=name, time_limit=time_limit), {}, seeds, **options)
 
 
