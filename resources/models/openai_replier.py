@@ -56,7 +56,7 @@ class OpenAiReplier:
         if question.choices:
             with suppress(ValueError, LookupError, TypeError):  # a server that ignores the schema answers in prose
                 text = str(json.loads(text)["choice"])
-        if ending == "length" and (text not in question.choices if question.choices else not text.strip()):
+        if ending == "length" and not _has_answered(text, question.choices):
             if has_room:
                 raise CraftlineError(
                     f"{self._config.model} used {limit:,} tokens without reaching an answer. "
@@ -81,6 +81,12 @@ class OpenAiReplier:
             "seed": question.seed,
             **(_one_of(question.choices) if question.choices else {}),
         }
+
+
+def _has_answered(text: str, choices: Sequence[str]) -> bool:
+    """A weak model may pad its JSON with white space for ever. That is its answer, and more room would not help."""
+    is_padding = text.startswith("{") and text[-1].isspace()
+    return text in choices or is_padding if choices else bool(text.strip())
 
 
 def _one_of(choices: Sequence[str]) -> dict[str, Any]:
