@@ -8,8 +8,9 @@ import dagster as dg
 from pipeline.dagster_app import build_definitions
 from resources.dagster_instance import lease_for_dagster
 from resources.home import Home
+from resources.writers import WriterLease
 
-_leases = []  # held for as long as the location is loaded
+_leases: list[WriterLease | None] = []  # held for as long as the location is loaded
 
 
 @dg.definitions

@@ -69,5 +69,5 @@ def _along(name: str, search: Sequence[str], own: Iterable[str]) -> Iterator[tup
 
 def _editable(top: str) -> ModuleSpec | None:
     """`pip install --editable` may add a finder, and not a path."""
-    finders = (finder for finder in sys.meta_path if finder is not PathFinder)
+    finders = (finder for finder in sys.meta_path if finder is not PathFinder and hasattr(finder, "find_spec"))
     return next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
