@@ -105,7 +105,7 @@ def _planned_by_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
     """As they now stand. A file that was only ever run with `--set` has no recorded plan of its own."""
     names: dict[str, set[str]] = {}
     for owner in owners:
-        names.setdefault(owner.source, set()).add(owner.name.partition(VARIANT_MARK)[0])
+        names.setdefault(owner.source, set()).update((owner.name, owner.name.partition(VARIANT_MARK)[0]))
     for source in (source for source in names if source in PRESETS or Path(source).is_file()):
         try:
             if (experiment := load_experiment(source)).name in names[source]:

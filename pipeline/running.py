@@ -19,6 +19,7 @@ from ops.plan.sweeps import value_at, variants_of
 from ops.report.settings import SUMMARY
 from pipeline.experiments import PRESET_MODEL_SIZES
 from pipeline.pooling import pooled_verdicts, seed_groups
+from resources.claims import frozen_claims
 from resources.errors import BadInput, CraftlineError
 from resources.home import Home
 from resources.models.revisions import ModelResolver, NotOnHub
@@ -168,9 +169,7 @@ def materialize(
     errors: dict[str, CraftlineError] = {}
     if experiment.sweep or rebuild:  # so that a bad last variant is refused before the first has run
         foreseen, _ = dry_run(experiment, home, until=until, selection=Selection(assets, partitions), rebuild=rebuild)
-        for state in foreseen.assets:
-            if state.asset in rebuild and state.fingerprint:
-                Home.at(home).store.prepare_rebuild(state.asset, state.fingerprint)
+        _set_aside([state for state in foreseen.assets if state.asset in rebuild], Home.at(home))
     for variant in variants_of(experiment):
         with closing(Agenda(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
             if agenda.pending:
@@ -183,3 +182,14 @@ def materialize(
     if errors:
         raise RunFailed(result, next(iter(errors.values())), {name: error.log for name, error in errors.items()})
     return result
+
+
+def _set_aside(states: Sequence[AssetState], home: Home) -> None:
+    if not (keys := [(state.asset, state.fingerprint) for state in states if state.fingerprint]):
+        return
+    home.require_writable()
+    with frozen_claims(home) as claimed:
+        if used := next((asset for asset, fingerprint in keys if (asset, fingerprint) in claimed), None):
+            raise BadInput(f"--rebuild: a running command is using {used}. Wait for it, or stop it.", field="rebuild")
+        for key in keys:
+            home.store.prepare_rebuild(*key)

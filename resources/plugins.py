@@ -21,6 +21,7 @@ _REFERENCE = re.compile(r"(?P<source>[^\n]+\.py|[A-Za-z_][\w.]*):(?P<attribute>[
 _PINNED = re.compile(r"[^\n]+:\w+@[0-9a-f]{16}")
 
 _folders: list[str] = []  # those that were added to `sys.path`
+_usual_path: set[str] = set()  # `sys.path` before any plugin ran, since one may add to it
 _versions: dict[str, tuple[Path, str]] = {}  # of the users' modules in `sys.modules`: each one's file and its digest
 _files_run: dict[tuple[Path, str], ModuleType] = {}
 
@@ -58,7 +59,8 @@ def pin(reference: str, field: str) -> str:
     """
     source, attribute = reference.rsplit(":", 1)
     code = _read(source, field)
-    return f"{code.name.rpartition('.')[2]}:{attribute}@{code.digest}"
+    name = code.path.parent.name if code.path.name == PACKAGE else code.path.stem
+    return f"{name}:{attribute}@{code.digest}"
 
 
 def load(pinned: str, locations: Locations, field: str) -> Any:
@@ -83,12 +85,14 @@ def load(pinned: str, locations: Locations, field: str) -> Any:
 
 def _read(source: str, field: str) -> _Code:
     path, name, folder = _source_file(source, field), source, None
+    root = next(parent for parent in path.parents if not (parent / PACKAGE).is_file())
     if source.endswith(".py"):
-        root = next(parent for parent in path.parents if not (parent / PACKAGE).is_file())
         name, folder = _module_name(path.relative_to(root)), str(root)
     files = list(path.parent.rglob("*.py")) if path.name == PACKAGE else [path]
     inner = {f"{name}.{_module_name(file.relative_to(path.parent))}": file for file in files if file != path}
-    modules = imported_by({name: path} | inner, _search_path(folder))
+    # Its own folder comes last, so that a user's `pipeline.py` hides nothing.
+    search = [*(entry for entry in sys.path if entry in _usual_path or not _usual_path), str(root)]
+    modules = imported_by({name: path} | inner, search, near=root if folder else None)
     digest, counted = sha256_of_files(path.parent, files), {file.resolve() for file in files}
     if others := {own: sha256_of_file(file) for own, file in modules.items() if _counts(file, counted)}:
         digest = sha256_of_json([digest, others])
@@ -101,11 +105,6 @@ def _counts(file: Path, counted: set[Path]) -> bool:
 
 def _module_name(relative: Path) -> str:
     return ".".join(relative.with_suffix("").parts).removesuffix(".__init__")
-
-
-def _search_path(folder: str | None) -> list[str]:
-    """It comes last, so that a user's `pipeline.py` hides nothing. Other experiments' folders are left out."""
-    return [*(entry for entry in sys.path if entry not in _folders), *([folder] if folder else [])]
 
 
 def _source_file(source: str, field: str) -> Path:
@@ -125,9 +124,11 @@ def _source_file(source: str, field: str) -> Path:
 
 def _import(code: _Code) -> ModuleType:
     """In a notebook, a module in memory may be older than its file, or be another experiment's of the same name."""
+    if not _usual_path:
+        _usual_path.update(sys.path)
     if code.folder and (code.folder in _folders or code.folder not in sys.path):
         _folders[:] = dict.fromkeys([code.folder, *_folders])
-        sys.path[:] = [*_search_path(None), *_folders]
+        sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
     versions = {name: (path, sha256_of_file(path)) for name, path in code.modules.items()}
     if any(_versions.get(name, version) != version for name, version in versions.items()):
         _forget(_versions)  # all of them, since any may hold on to the one that changed

@@ -16,17 +16,18 @@ _OWN_PACKAGES = ("pipeline", "assets", "ops", "resources")
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-def imported_by(modules: Mapping[str, Path], search: Sequence[str]) -> dict[str, Path]:
+def imported_by(modules: Mapping[str, Path], search: Sequence[str], near: Path | None) -> dict[str, Path]:
     """`modules`, and all of the user's that they lead to, by name. `search` stands for `sys.path`.
 
-    An installed package is a library, unless one of `modules` is in it.
+    An installed package is a library, unless one of `modules` is in it. Scripts often add a folder to `sys.path`, so
+    what is found nowhere is looked for in the folders in, above and beside `near`.
     """
     own = {name.partition(".")[0] for name in modules}
     found, waiting = dict(modules), list(modules)
     while waiting:
         name = waiting.pop()
         for wanted in {name, *_names_in(name, found[name])} - {""}:
-            for module, path in _along(wanted, search, own):
+            for module, path in _along(wanted, search, near, own):
                 if module not in found:
                     found[module] = path
                     waiting.append(module)
@@ -49,12 +50,12 @@ def _names_in(module: str, path: Path) -> Iterator[str]:
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def _along(name: str, search: Sequence[str], own: Iterable[str]) -> Iterator[tuple[str, Path]]:
+def _along(name: str, search: Sequence[str], near: Path | None, own: Iterable[str]) -> Iterator[tuple[str, Path]]:
     """The files that importing `name` runs: its packages' and then its own."""
     top, *rest = name.split(".")
     if top in sys.stdlib_module_names or top in LIBRARIES:
         return
-    spec, reached = PathFinder.find_spec(top, list(search)) or _editable(top), top
+    spec, reached = PathFinder.find_spec(top, list(search)) or _editable(top) or _nearby(top, near), top
     while spec:
         if spec.origin and spec.has_location:
             path = Path(spec.origin).resolve()
@@ -65,6 +66,20 @@ def _along(name: str, search: Sequence[str], own: Iterable[str]) -> Iterator[tup
         if not rest or spec.submodule_search_locations is None:
             return
         spec, reached = PathFinder.find_spec(rest[0], list(spec.submodule_search_locations)), f"{reached}.{rest.pop(0)}"
+
+
+def _nearby(top: str, near: Path | None) -> ModuleSpec | None:
+    if near is None:
+        return None
+    for folder in (*_inside(near), near.parent, *_inside(near.parent)):
+        with suppress(OSError):  # it may be somebody else's
+            if (folder / f"{top}.py").is_file() or (folder / top / PACKAGE).is_file():
+                return PathFinder.find_spec(top, [str(folder)])
+    return None
+
+
+def _inside(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*"))
 
 
 def _editable(top: str) -> ModuleSpec | None:

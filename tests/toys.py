@@ -206,7 +206,8 @@ class HashLabeller:
         self.config = config
 
     def generate(self, prompts):
-        return [Generation(f"<b>{prompt.key[:6]}</b>", (int(prompt.key[:4], 16), 2)) for prompt in prompts]
+        end = 2 + (os.environ.get("TOY_FAULT") == "drift")
+        return [Generation(f"<b>{prompt.key[:6]}</b>", (int(prompt.key[:4], 16), end)) for prompt in prompts]
 
     def label(self, prompts):
         if len(prompts) > 1 and (gate := os.environ.get("TOY_GATE")):
@@ -229,6 +230,8 @@ class HashLabeller:
                 vectors[:] = 1
             case "drift":
                 vectors += 1
+            case "unseeded":
+                vectors += np.random.default_rng().normal(0, 3, vectors.shape)
             case "rounding":
                 vectors += 0.41
             case "crash" if len(prompts) > 1:  # past the single prompt that is tried before a run

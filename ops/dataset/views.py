@@ -65,7 +65,7 @@ class ShardView:
         """The shard's, with each episode's `return` in this view's reward."""
         if not self.learned_returns:
             return self.shard.index
-        totals = np.add.reduceat(self._learned_rewards.astype(float), self.shard.index["first_step"])
+        totals = np.add.reduceat(self._learned_rewards.astype(float), self.shard.index["first_step"].to_numpy())
         return self.shard.index.with_columns(pl.Series("return", totals))
 
     @cached_property

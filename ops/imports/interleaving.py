@@ -55,6 +55,8 @@ def _by_likeness(rollout: Rollout) -> list[int]:
     """A view hardly changes in a step without a move, so the number is the distance at which rows are most alike."""
     bits, values = rollout.observations
     is_still = ~rollout.columns["done"] & ~np.isin(rollout.columns["action"], MOVES)
+    if is_still.sum() < 2 * MIN_PAIRS:
+        is_still = ~rollout.columns["done"]
     if not bits.size:  # frames, where the dusk and the night's noise shift every pixel a little
         values = (values * 4).astype(np.uint8)
 

@@ -17,6 +17,7 @@ from resources.store.tensors import read_tensors, write_tensors
 
 COUNT = 4
 MAX_SHARDS = 64
+OPENING = 8  # tokens
 TOLERANCE = {"float32": 0.25, "bfloat16": 0.75}
 """In standard deviations of the labels. Rounding in bfloat16 reaches 0.41, and another prompt is 1.1 or more away."""
 ROUNDING = {"float32": 0.001, "bfloat16": 0.025}
@@ -41,9 +42,13 @@ class Canaries:
         """The root-mean-square error of the worst of `vectors`, after normalising."""
         return float(np.sqrt((((vectors - self.vectors) / std) ** 2).mean(axis=-1)).max())
 
-    def is_rounding_of(self, vectors: np.ndarray, dtype: str) -> bool:
+    def agrees_with(self, other: Self, dtype: str) -> bool:
+        """Canaries without vectors are of generations, in which rounding can change a token and all that follow."""
+        if not self.vectors.size:
+            openings = ([p.generation and p.generation.tokens[:OPENING] for p in own.prompts] for own in (self, other))
+            return bool(np.mean([ours == theirs for ours, theirs in zip(*openings, strict=True)]) >= 0.5)
         typical = np.sqrt((self.vectors.astype(float) ** 2).mean(axis=-1, keepdims=True))
-        return self.drift(vectors, np.maximum(np.abs(self.vectors), typical)) <= ROUNDING[dtype]
+        return self.drift(other.vectors, np.maximum(np.abs(self.vectors), typical)) <= ROUNDING[dtype]
 
     @classmethod
     def across(cls, shards: Sequence[Artifact], suffix: str) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 from ops.job import Job
 from ops.labels import canaries
 from ops.labels.files import layer_suffix, vectors_file
-from ops.labels.identity import require_same_as_peer
+from ops.labels.identity import require_reproduced, require_same_as_peer
 from ops.labels.labelling import load_labelling
 from ops.labels.resumable import work_through
 from ops.labels.schedule import labelled_steps
@@ -29,7 +29,7 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
     for peer in job.peers:
         require_same_as_peer(peer, labelling)
-    labels = work_through(job, prompts, labelling.label, labelling.reproduces, "labels")
+    labels = work_through(job, prompts, labelling.label, labelling, "labels")
 
     chosen = evenly_spaced(len(labels), canaries.COUNT)
     # With their observations and generations, so that any back end can be tested on them.
@@ -71,5 +71,9 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
     writer.close()
     chosen = present[evenly_spaced(len(present), canaries.COUNT)]
     seen = prompts.take(chosen, with_observations=True)
-    canaries.Canaries(seen, source.at(rows[chosen]), prompts.leads(chosen, spec)).write(job.output)
+    kept = canaries.Canaries(seen, source.at(rows[chosen]), prompts.leads(chosen, spec))
+    if any("kept" not in peer.manifest.settings for peer in job.peers):  # they would join labels that were made here
+        labelling = load_labelling(spec, job.locations, job.execution)
+        require_reproduced(kept, source.at(rows[present[:CHUNK_ROWS]]), labelling, prompts.source)
+    kept.write(job.output)
     return {"labels": len(present), "missing_labels": len(rows) - len(present), "width": spec.width}

@@ -49,19 +49,23 @@ def require_same_vectors(checkpoint: Artifact, labelling: Labelling) -> None:
     file, name = (STATS, "std") if STATS in checkpoint else (WEIGHTS, "label_std")
     drift = canaries.drift(labelling.afresh(canaries.prompts)[:, 0], read_tensors(checkpoint, file)[name])
     if not drift <= TOLERANCE[labelling.spec.dtype]:
-        asset = "hidden_states" if labelling.spec.random_weights is None else "untrained_states"
-        raise _drifted(checkpoint, labelling.spec, drift, asset)
+        raise _drifted(checkpoint, labelling.spec, drift)
 
 
 def require_same_as_peer(peer: Artifact, labelling: Labelling) -> None:
-    canaries, limit = Canaries.read(peer), TOLERANCE[labelling.spec.dtype]
-    std = Moments.of(next(StoredArray(peer, vectors_file()).blocks())).safe_std
+    require_reproduced(Canaries.read(peer), next(StoredArray(peer, vectors_file()).blocks()), labelling, peer)
+
+
+def require_reproduced(canaries: Canaries, labels: np.ndarray, labelling: Labelling, source: Artifact) -> None:
+    """`labels` are from the canaries' shard, and give the spread."""
+    std, limit = Moments.of(labels).safe_std, TOLERANCE[labelling.spec.dtype]
+    std = np.maximum(std, np.median(std))  # in a small shard, some dimensions agree by chance
     vectors = labelling.afresh(canaries.prompts)[:, 0]
     if (drift := canaries.drift(vectors, std)) <= limit:
         return
     # A server that samples without a seed differs from itself too. Its labels can be studied, though not evaluated.
     if Canaries(canaries.prompts, vectors).drift(labelling.afresh(canaries.prompts)[:, 0], std) <= limit:
-        raise _drifted(peer, labelling.spec, drift, peer.manifest.asset)
+        raise _drifted(source, labelling.spec, drift)
 
 
 def require_plausible(checkpoint: Artifact, labels: np.ndarray) -> None:
@@ -77,7 +81,10 @@ def require_plausible(checkpoint: Artifact, labels: np.ndarray) -> None:
         )
 
 
-def _drifted(source: Artifact, spec: LabellerSpec, drift: float, asset: str) -> BadInput:
+def _drifted(source: Artifact, spec: LabellerSpec, drift: float) -> BadInput:
+    asset = source.manifest.asset
+    if not asset.endswith("_states"):
+        asset = "hidden_states" if spec.random_weights is None else "untrained_states"
     rebuild = f"--rebuild {asset}" + " --rebuild generations" * (spec.generates_apart and asset == "hidden_states")
     return BadInput(
         f"The labeller no longer gives the vectors behind {source.manifest.name}: a canary is off by {drift:.2g} "

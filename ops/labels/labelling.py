@@ -19,8 +19,6 @@ from resources.files import sha256_of_json
 from resources.label_cache import NO_CACHE, LabelCache
 from resources.models.labeller import Generation, Generator, Labeller, Prompt
 
-OPENING = 8  # tokens
-
 
 class Label(NamedTuple):
     vectors: np.ndarray  # (saved layers, width) float32; no rows where only the generation was asked for
@@ -71,15 +69,16 @@ class Labelling:
         """(prompts, saved layers, width) for canaries, past the cache."""
         return np.stack([self._ask_alone(prompt, self._compute_labels).vectors for prompt in prompts])
 
-    def reproduces(self, canaries: Canaries) -> bool:
-        """Canaries without vectors are of generations, in which rounding can change a token and all that follow."""
+    def has_changed(self, canaries: Canaries, rounding: str | None = None) -> bool:
+        """Not if it differs from itself too, as a server does that samples without a seed."""
+        dtype, now = rounding or self.spec.dtype, self._again(canaries)
+        return not canaries.agrees_with(now, dtype) and now.agrees_with(self._again(canaries), dtype)
+
+    def _again(self, canaries: Canaries) -> Canaries:
         if canaries.vectors.size:
-            return canaries.is_rounding_of(self.afresh(canaries.prompts), self.spec.dtype)
-        alike = []
-        for prompt in canaries.prompts:
-            now = self._ask_alone(replace(prompt, generation=None), self._compute_generations).generation
-            alike.append(now and prompt.generation and now.tokens[:OPENING] == prompt.generation.tokens[:OPENING])
-        return 2 * sum(map(bool, alike)) >= len(alike)
+            return Canaries(canaries.prompts, self.afresh(canaries.prompts))
+        unwritten = [replace(prompt, generation=None) for prompt in canaries.prompts]
+        return canaries_of(unwritten, [self._ask_alone(prompt, self._compute_generations) for prompt in unwritten])
 
     def _ask_alone(self, prompt: Prompt, compute: Compute) -> Label:
         return compute([prompt])[0]
@@ -90,7 +89,7 @@ class Labelling:
             return self._editions.get(identity, "")
         stored = self.cache.get(identity)
         edition, _, canaries = (stored or b"").partition(b"\n")
-        if not stored or not self.reproduces(Canaries.from_bytes(canaries)):
+        if not stored or self.has_changed(Canaries.from_bytes(canaries)):
             sample = sample[:COUNT]
             fresh = canaries_of(sample, [self._ask_alone(prompt, compute) for prompt in sample])
             if not stored and self.cache.get(identity):  # a worker that started at the same time was first

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ops.job import Job
-from ops.labels.canaries import COUNT, Canaries
-from ops.labels.labelling import Label, canaries_of
+from ops.labels.canaries import COUNT
+from ops.labels.labelling import Label, Labelling, canaries_of
 from ops.labels.settings import LabelsRecipe
 from ops.labels.stored_prompts import StoredPrompts
 from ops.rows import evenly_spaced
@@ -22,7 +22,7 @@ def work_through(
     job: Job[LabelsRecipe],
     prompts: StoredPrompts,
     work: Callable[[Sequence[Prompt]], list[Label]],
-    reproduces: Callable[[Canaries], bool],
+    labelling: Labelling,
     unit: str,
 ) -> list[Label]:
     """One result for each distinct prompt. Progress is saved in pieces, each named by where it starts."""
@@ -32,7 +32,8 @@ def work_through(
         done += map(Label, piece.arrays["vectors"], generations)
     if done:
         rows = evenly_spaced(len(done), COUNT)
-        if not reproduces(canaries_of(prompts.take(prompts.distinct[rows]), [done[row] for row in rows])):
+        earlier = canaries_of(prompts.take(prompts.distinct[rows]), [done[row] for row in rows])
+        if labelling.has_changed(earlier, "bfloat16"):  # the coarsest, since those were made in batches
             log.warning("The labeller has changed since %s was begun, so it starts again.", job.name)
             job.checkpoints.clear()
             done = []

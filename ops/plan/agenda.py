@@ -35,28 +35,30 @@ class Agenda:
         self.errors: dict[Slot, CraftlineError] = {}
         self.states: dict[Slot, AssetState] = {}
         self.to_build = [step for slot, step in self.plan.steps.items() if self._survey.states[slot].state != "fresh"]
-        self.pending = self._find_pending()
+        in_doubt = self._in_doubt()
+        self.pending = {
+            slot: self.plan.steps[slot]
+            for slot, artifact in self._survey.present.items()
+            if slot in in_doubt or artifact is None or artifact not in self.reported
+        }
         for slot, artifact in self._survey.present.items():
             if artifact and slot not in self.pending:
                 self.mark_done(self.plan.steps[slot], artifact, was_built=False)
-                # Other files are checked when an op reads them, but the report's go straight to the user.
-                if GRAPH[slot.asset].is_report and (damage := artifact.damage()):
-                    self.mark_failed(self.plan.steps[slot], damage[0])
+            # Other files are checked when an op reads them, but the report's go straight to the user.
+            if artifact and GRAPH[slot.asset].is_report and slot not in in_doubt and (damage := artifact.damage()):
+                self.pending.pop(slot, None)
+                self.mark_failed(self.plan.steps[slot], damage[0])
 
     def close(self) -> None:
         self._claim.close()
 
-    def _find_pending(self) -> dict[Slot, Step]:
-        """Steps to build, steps whose inputs may come back with other bytes, and steps that a view lacks."""
+    def _in_doubt(self) -> set[Slot]:
+        """Steps to build, and steps whose inputs may come back with other bytes."""
         in_doubt = {step.slot for step in self.to_build}
-        pending = {}
         for slot, step in self.plan.steps.items():
             if any(address.slot in in_doubt for address in step.inputs):
                 in_doubt.add(slot)
-            artifact = self._survey.present[slot]
-            if slot in in_doubt or artifact is None or artifact not in self.reported:
-                pending[slot] = step
-        return pending
+        return in_doubt
 
     def blocker_of(self, step: Step) -> str | None:
         """Why the step can't run, if one of its inputs has failed or is blocked."""

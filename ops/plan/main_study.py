@@ -190,6 +190,7 @@ _KINDS = (
         partitions=_shards_labelled_here,
         inputs=(Edge("prompts", same_partition=True),),
         is_used=lambda e: _has_labels(e) and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
+        checks_peers=True,
     ),
     AssetKind(
         name="hidden_states",

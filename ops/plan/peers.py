@@ -10,7 +10,7 @@ from resources.store.store import ArtifactStore
 
 
 def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
-    """A peer is the first shard that is built, or else the first that will be. Kept labels have one of their own."""
+    """A peer is the first other shard that is built, or else the first that will be. Kept labels give a second."""
     assets = list(dict.fromkeys(slot.asset for slot in plan.steps if GRAPH[slot.asset].checks_peers))
     is_whole = all(
         (asset, partition) in plan.steps for asset in assets for partition in GRAPH[asset].partitions(plan.experiment)
@@ -21,9 +21,8 @@ def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
         shards = [step for step in whole.steps.values() if step.asset == asset]
         built = {step.slot for step in shards if store.path(asset, step.fingerprint).is_dir()}
         ordered = sorted(shards, key=lambda step: (step.slot not in built, step.slot not in steps))
-        firsts = {"kept" in step.settings: step for step in reversed(ordered)}.values()
-        for step in shards:
-            if step.slot in steps and step.slot not in built:
-                peers = tuple(first.fingerprint for first in firsts if first is not step)
-                steps[step.slot] = replace(step, peers=peers)
+        kinds = [[step for step in ordered if ("kept" in step.settings) == is_kept][:2] for is_kept in (False, True)]
+        for step in (step for step in shards if step.slot in steps):
+            others = ([other.fingerprint for other in kind if other is not step] for kind in kinds)
+            steps[step.slot] = replace(step, peers=tuple(own[0] for own in others if own))
     return replace(plan, steps=steps)

@@ -19,7 +19,7 @@ FEW = ["--set=awr.arms=[baseline,real]", "--set=awr.seeds=[0]"]
 def test_running_again_builds_nothing_and_ends_with_the_table_and_the_report(cli, toy_home):
     document = cli("run", TOY, "--home", toy_home, "--json").json
     assert {row["state"] for row in document["assets"]} == {"reused"}
-    assert list(document["assets"][0]) == ["asset", "partition", "state", "fingerprint", "path", "reason"]
+    assert list(document["assets"][0]) == ["asset", "partition", "state", "fingerprint", "path", "reason", "built_with"]
 
     reply = cli("run", TOY, "--home", toy_home)
     assert (reply.status, reply.err) == (0, "")
@@ -41,10 +41,10 @@ def test_a_dry_run_foresees_the_labels_and_the_disk(cli, smoke_run, tmp_path):
     manifests = [Artifact.open(path).manifest for path in smoke_run[1].values()]
     sizes = [(2 if m.asset.endswith("_policy") else 1) * entry.size for m in manifests for entry in m.files.values()]
     assert needs["labels"] == pytest.approx(
-        sum(m.summary["labels"] for m in manifests if m.asset == "hidden_states"), rel=0.15
+        sum(m.summary["labels"] for m in manifests if m.asset in ("hidden_states", "untrained_states")), rel=0.15
     )
     assert needs["disk_bytes"] == pytest.approx(sum(sizes), rel=0.25)
-    assert needs["evaluation_labels_at_most"] == 2 * 4 * 100 / 20
+    assert needs["evaluation_labels_at_most"] == 2 * 2 * 4 * 100 / 20  # two arms that need a model, and two seeds
     assert set(cli("run", "smoke", "--dry-run", "--json", "--home", smoke_run[0]).json["needs"].values()) == {0}
 
 

@@ -84,3 +84,18 @@ def test_two_experiments_each_get_their_own_helper_of_one_name(load, tmp_path):
         main = "import wording\ndef say():\n    from wording import WORD\n    return wording.WORD + WORD"
         write(tmp_path / name, {"mine.py": main, "wording.py": f"WORD = {name!r}"})
     assert [load(f"{name}/mine.py:say")() for name in "aba"] == ["aa", "bb", "aa"]
+
+
+@pytest.mark.parametrize("place", ["prompts/lib", ".", "common"])
+def test_a_helper_in_a_nearby_folder_that_a_script_adds_to_the_path_counts(load, tmp_path, place):
+    main = f"import sys\nsys.path.insert(0, {str(tmp_path / place)!r})\nfrom far_wording import WORD"
+    write(tmp_path, {"prompts/mine.py": main})
+    for word in ("old", "new"):
+        write(tmp_path, {f"{place}/far_wording.py": f"WORD = {word!r}"})
+        pinned = plugins.pin(reference := f"{tmp_path}/prompts/mine.py:WORD", "")
+        assert [plugins.load(pinned, {pinned: reference}, "") for _ in range(2)] == [word, word]
+
+
+def test_a_file_keeps_its_whole_name(tmp_path):
+    write(tmp_path, {"prompt_v1.2.py": "x = 1"})
+    assert plugins.pin(f"{tmp_path}/prompt_v1.2.py:x", "").startswith("prompt_v1.2:x@")

@@ -1,7 +1,7 @@
 """What no fingerprint can see must not mix old labels with new ones."""
 
 import shutil
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -9,8 +9,10 @@ import zarr
 
 from benchmarks.canaries import ROUNDINGS, drifts
 from ops.labels.canaries import TOLERANCE
-from pipeline import BadInput
+from ops.plan.agenda import Agenda
+from pipeline import BadInput, load_experiment
 from resources import provenance
+from resources.home import Home
 from tests.helpers import ONE_POLICY, TOY, build, names_in
 
 CACHE = "execution.label_cache_gb=1"
@@ -91,9 +93,11 @@ def test_a_rebuild_goes_past_the_cache_even_after_an_interruption(cli, toy_home,
     assert {prompt.key for prompt in labelled} >= first
 
 
-def test_only_what_the_run_makes_can_be_rebuilt(cli, toy_home):
+def test_only_what_the_run_makes_and_nobody_is_using_can_be_rebuilt(cli, toy_home):
     for options in (["--rebuild=hiden_states"], ["--rebuild=report", "--until=returns"]):
         assert cli("run", TOY, "--home", toy_home, *options, "--json").json["error"]["field"] == "rebuild"
+    with closing(Agenda(load_experiment(TOY), Home(toy_home))):
+        assert "a running command is using" in cli("run", TOY, "--home", toy_home, "--rebuild=prompts").err
     assert not (toy_home / "set-aside").exists()
 
 
@@ -114,6 +118,25 @@ def test_a_half_finished_shard_starts_again_if_the_labeller_has_drifted(toy_home
     monkeypatch.setenv("TOY_FAULT", "drift")
     resumed, whole = (build(home, *settings, until="hidden_states") for home in (toy_home, tmp_path / "other"))
     assert resumed["hidden_states[0]"].manifest.digest == whole["hidden_states[0]"].manifest.digest
+
+
+def test_a_labeller_that_samples_without_a_seed_can_still_resume_and_add_shards(
+    toy_home, interrupt, monkeypatch, labelled
+):
+    settings = ("labeller.width=5", "execution={checkpoint_seconds: 0, label_batch_size: 1}")
+    monkeypatch.setenv("TOY_FAULT", "unseeded")
+    interrupt("from-", 2)
+    with pytest.raises(KeyboardInterrupt):
+        build(toy_home, *settings, until="hidden_states")
+    built = build(toy_home, *settings, until="hidden_states")
+    assert len(labelled) == sum(built[f"hidden_states[{n}]"].manifest.summary["distinct_labels"] for n in (0, 1))
+
+
+def test_a_model_that_writes_other_words_adds_no_generations(toy_home, monkeypatch):
+    build(toy_home, CACHE, "labeller.generate_tokens=4", until="generations")
+    monkeypatch.setenv("TOY_FAULT", "drift")
+    with pytest.raises(BadInput, match="--rebuild generations"):
+        build(toy_home, CACHE, "labeller.generate_tokens=4", "dataset.shards=3", until="generations")
 
 
 def test_status_names_the_libraries_that_have_changed(cli, toy_home, monkeypatch):

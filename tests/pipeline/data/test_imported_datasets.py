@@ -169,3 +169,15 @@ def test_settings_that_the_import_cannot_serve_are_refused(cli, tmp_path, home, 
     with pytest.raises(BadInput) as caught:
         status(load_experiment(TOY, [*ON_OLD, override]), home)
     assert caught.value.field == field
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["dataset.imported=plain", "dataset.imported=old"])
+def test_kept_labels_of_another_labeller_never_join_those_made_here(cli, tmp_path, home, first):
+    cli("import", save(tmp_path / "old", real_play(), [0], hidden_state=health_labels(real_play())), "--name=old")
+    cli("import", save(tmp_path / "plain", real_play(), [4]), "--name=plain")
+    is_old = first.endswith("old")
+    build(home, *ON_OLD, first, f"dataset.keep_labels={is_old}", until="hidden_states")
+    both = f"dataset.imported={['old', 'plain'] if is_old else ['plain', 'old']}"
+    with pytest.raises(BadInput, match="canary"):
+        build(home, *ON_OLD, both, "dataset.keep_labels=true", until="hidden_states")
