@@ -15,7 +15,7 @@ def chat_endpoint(answer):
             assert self.path == "/v1/chat/completions"
             server.asked.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             answer = server.answer(body)
-            choice = {"message": {"content": answer}} if isinstance(answer, str) else answer
+            choice = answer if isinstance(answer, dict) else {"message": {"content": answer}}
             reply = choice if "error" in choice else {"choices": [choice], "usage": {"total_tokens": 100}}
             self.send_response(400 if "error" in reply else 200)
             self.end_headers()
