@@ -140,6 +140,6 @@ def test_evaluating_another_build_of_a_checkpoint_leaves_the_experiment_fresh(cl
 def test_the_large_presets_are_sized_without_the_hub_and_other_models_are_not(cli, monkeypatch, preset, labels):
     monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: 1 / 0)
     needs = cli("run", preset, "--dry-run", "--json").json["needs"]
-    assert needs["labels"] == pytest.approx(labels, rel=0.1)
+    assert needs["labels"] - needs["untrained_labels"] == pytest.approx(labels, rel=0.1)
     assert needs["disk_bytes"] > needs["labels"] * 2560 * 4
     assert cli("run", preset, "--dry-run", "--set", "labeller.model=mistyped/model").status == 2

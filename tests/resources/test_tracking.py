@@ -125,7 +125,7 @@ def assert_whole(home, monkeypatch):
         assert mlflow.pyfunc.load_model(f"models:/toy.ppo/{ppo.version}").predict(np.eye(4)).shape == (4, 3)
 
 
-@pytest.mark.parametrize("name", ["moved", "My%20Project/home", "what?/home#1"])
+@pytest.mark.parametrize("name", ["moved", pytest.param("My%20Project?/home#1", marks=pytest.mark.slow)])
 def test_a_repeated_run_follows_a_home_wherever_it_is_moved(cli, toy_home, tmp_path, monkeypatch, name):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     rerun(cli, toy_home)
@@ -153,6 +153,7 @@ MEDDLING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("meddle", MEDDLING.values(), ids=MEDDLING)
 def test_the_next_run_mends_what_was_deleted_with_one_run_for_each_checkpoint(cli, toy_home, monkeypatch, meddle):
     rerun(cli, toy_home)
