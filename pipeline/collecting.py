@@ -17,7 +17,7 @@ from pipeline.running import survey_of
 from resources.claims import Key, frozen_claims
 from resources.errors import BadInput, CraftlineError
 from resources.files import user_path
-from resources.home import Home
+from resources.home import Home, Record
 from resources.last_plan import LastPlan
 from resources.owners import Owner
 from resources.store.garbage import IRREPLACEABLE, Garbage, discard, empty_trash, find_garbage
@@ -45,12 +45,13 @@ def collect(
 ) -> Collection:
     home.require_present()
     tracker = _tracker(home)
-    wanted = {key for experiment in keep for variant in variants_of(experiment) for key in _wanted(home, variant)}
+    wanted = {key for experiment in keep for key in _wanted(home, experiment)}
     with frozen_claims(home) as claimed:
         owners = Owner.all(home)
-        unreadable = set(home.experiments()) - {owner.name for owner in owners if owner.plans}
-        forgotten = _named([owner for owner in owners if owner.plans], set(forget) - unreadable)
-        kept = [owner for owner in owners if owner.plans and owner not in forgotten]
+        current = [owner for owner in owners if owner.plan_files]
+        unreadable = set(home.experiments()) - {owner.name for owner in current}
+        forgotten = _named(current, set(forget) - unreadable)
+        kept = [owner for owner in current if owner not in forgotten]
         names = list(dict.fromkeys(owner.name for owner in kept))
         for name in {*names, *(unreadable - set(forget))} & set(home.experiments()):
             _require_intact(LastPlan(home.last_plan(name)), name)
@@ -59,7 +60,7 @@ def collect(
             *claimed,
             *_imported(home),
             *_ordered(home),
-            *(key for owner in kept for plan in owner.plans for key in _planned(home, plan, owner.name)),
+            *(key for owner in kept for path in owner.plan_files for key in _planned(home, path, owner.name)),
             *_planned_by_files(home, kept),
         }
         models = tracker.registered() if tracker else []
@@ -72,8 +73,8 @@ def collect(
             for name in {*unreadable, *(owner.name for owner in forgotten)} - set(names):
                 home.last_plan(name).path.unlink(missing_ok=True)
             for owner in forgotten:
-                for plan in owner.plans:
-                    plan.path.unlink()
+                for path in owner.plan_files:
+                    path.unlink()
             if tracker:
                 tracker.unregister(spare)
             discard(home.store, paths)
@@ -98,7 +99,7 @@ def _named(owners: Sequence[Owner], names: Iterable[str]) -> list[Owner]:
 
 
 def _wanted(home: Home, experiment: Experiment) -> list[Key]:
-    return survey_of(experiment, home).plan.artifacts
+    return [key for variant in variants_of(experiment) for key in survey_of(variant, home).plan.artifacts]
 
 
 def _planned_by_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
@@ -109,7 +110,7 @@ def _planned_by_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
     for source in (source for source in names if source in PRESETS or Path(source).is_file()):
         try:
             if (experiment := load_experiment(source)).name in names[source]:
-                yield from (key for variant in variants_of(experiment) for key in _wanted(home, variant))
+                yield from _wanted(home, experiment)
         except BadInput as error:
             log.warning("Only the recorded plans of %s are kept, since it can't be planned: %s", source, error.message)
 
@@ -127,8 +128,9 @@ def _require_intact(plan: LastPlan, name: str) -> None:
         raise BadInput(f"{plan.path} is damaged. Run {name} again, or pass --forget {name}.", file=plan.path)
 
 
-def _planned(home: Home, plan: LastPlan, name: str) -> Iterator[Key]:
+def _planned(home: Home, path: Path, name: str) -> Iterator[Key]:
     """Until a step is built, the build that it replaces stays too."""
+    plan = LastPlan(Record(path))
     _require_intact(plan, name)
     for entry in plan.current:
         is_built = home.store.path(entry.asset, entry.fingerprints[0]).is_dir()

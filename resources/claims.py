@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock
 
+from resources.files import is_locked
 from resources.home import Home
 
 Key = tuple[str, str]
@@ -37,9 +38,7 @@ def frozen_claims(home: Home) -> Iterator[set[Key]]:
         claimed: set[Key] = set()
         for path in (home.root / "claims").glob("*.json"):
             with suppress(FileNotFoundError), path.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
+                if is_locked(file):
                     claimed.update(map(tuple, json.load(file)))
                 else:
                     path.unlink()

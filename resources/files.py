@@ -1,13 +1,14 @@
 """File operations that must survive a crash, or cope with how people save files."""
 
 import codecs
+import fcntl
 import hashlib
 import json
 import os
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from resources.errors import BadInput
 
@@ -55,6 +56,15 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_locked(file: IO[str]) -> bool:
+    """Whether a live process holds it, on any machine."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def write_atomically(path: Path, data: bytes, *, is_secret: bool = False) -> None:

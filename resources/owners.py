@@ -10,6 +10,7 @@ from resources.home import Home, Record
 from resources.last_plan import LastPlan
 
 UNKNOWN_SOURCE = ""
+_LATEST, _OWN = "latest.json", "own.json"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Owner:
     @classmethod
     def _adopt(cls, home: Home, name: str) -> None:
         """A last plan that nobody owns may be any file's, so it gets an owner of its own."""
-        if not any(owner.plans for owner in cls._named(home, name)) and home.last_plan(name).read():
+        if not any(owner.plan_files for owner in cls._named(home, name)) and home.last_plan(name).read():
             earlier = cls._register(home, name, UNKNOWN_SOURCE)
             write_atomically(earlier.latest.path, home.last_plan(name).path.read_bytes())
             earlier.remember(own for entry in earlier.latest.entries.values() for own in entry.fingerprints)
@@ -56,17 +57,17 @@ class Owner:
 
     @property
     def latest(self) -> LastPlan:
-        return LastPlan(Record(self._folder / "latest.json"))
+        return LastPlan(Record(self._folder / _LATEST))
 
     @property
     def own(self) -> LastPlan:
         """Of its last run without overrides."""
-        return LastPlan(Record(self._folder / "own.json"))
+        return LastPlan(Record(self._folder / _OWN))
 
     @property
-    def plans(self) -> list[LastPlan]:
+    def plan_files(self) -> list[Path]:
         """Empty once it is forgotten."""
-        return [plan for plan in (self.latest, self.own) if plan.path.exists()]
+        return [path for name in (_LATEST, _OWN) if (path := self._folder / name).exists()]
 
     @property
     def ever_planned(self) -> set[str]:

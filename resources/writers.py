@@ -12,6 +12,7 @@ import psutil
 from filelock import FileLock
 
 from resources.errors import BadInput
+from resources.files import is_locked
 from resources.home import Home
 
 _LOCKS_STAY_LOCAL = {"nolock", "localflock", "local_lock=all", "local_lock=flock", "nobrl"}  # mount options
@@ -51,9 +52,7 @@ def _is_held(path: Path, is_remote: bool) -> bool:
     if is_remote and _locks_stay_local(path):
         return True
     with suppress(FileNotFoundError), path.open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if is_locked(file):
             return True
         path.unlink()
     return False
