@@ -18,7 +18,7 @@ setup: .venv/installed .env ## Make .venv, with the pinned versions
 
 # `dagster dev` reads .env. With this, it shares its history with `craftline run`.
 .env: | .venv/installed
-	@$(BIN)/python -m pipeline.dev_environment > $@.tmp && mv $@.tmp $@
+	@$(BIN)/python -m pipeline.orchestration.dev_environment > $@.tmp && mv $@.tmp $@
 
 demo: setup ## Run the whole study at laptop size
 	$(BIN)/craftline run demo
@@ -49,7 +49,7 @@ format: setup ## Format the code
 	$(BIN)/ruff format
 
 docs: setup ## Regenerate the settings reference
-	$(BIN)/python -m pipeline.settings_reference > docs/settings.md
+	$(BIN)/python -m pipeline.commands.settings_reference > docs/settings.md
 
 bench: setup ## Time each stage beside its baseline. ARGS takes stages, --json and --quick
 	@$(BIN)/python -m benchmarks.speed $(ARGS)

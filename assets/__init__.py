@@ -1,1 +1,1 @@
-"""Dagster's view of the graph: assets, checks and their metadata."""
+"""What exists and what it is made from: each study declares its assets, and the planner fingerprints them."""

@@ -2,8 +2,8 @@
 
 import dagster as dg
 
-from ops.plan.experiment import Experiment
-from ops.plan.graph import GRAPH
+from assets.registry import GRAPH
+from assets.settings import Experiment
 
 
 def asset_key(experiment: Experiment, asset: str) -> dg.AssetKey:

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ops.arms import MODEL, labels_of
 from ops.evaluation.results import EPISODES, Results
+from ops.policies.arms import MODEL, labels_of
 from ops.policies.card import CARD, CHECKPOINT_ASSETS, CURVES, PolicyCard
 from ops.report.writing import merged_settings
 from resources.store.artifact import Artifact
@@ -12,7 +12,7 @@ from resources.store.store import ArtifactStore
 from resources.store.tables import read_table
 
 if TYPE_CHECKING:
-    from resources.tracking import Tracker
+    from resources.tracking.mlflow_tracker import Tracker
 
 
 def track(tracker: "Tracker", store: ArtifactStore, experiment: str, artifact: Artifact) -> str | None:

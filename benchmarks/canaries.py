@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
+from assets.pinning import Pinned
 from ops.envs.loading import load_environment
 from ops.envs.worlds import Worlds
-from ops.labels.canaries import Canaries
-from ops.labels.labelling import load_labelling
-from ops.plan.pinning import Pinned
+from ops.llm.labels.canaries import Canaries
+from ops.llm.labels.labelling import load_labelling
 from ops.randomness import key_for
 from pipeline import load_experiment
 from pipeline.cli.output import table
-from resources.home import Home
+from resources.home.layout import Home
 from resources.models.labeller import Prompt
 from resources.models.revisions import ModelResolver
 

@@ -39,10 +39,10 @@ def frames(_: Path) -> None:
     """`clip-minigrid`'s settings and network, on the very same pool of worlds."""
     from stable_baselines3 import PPO
 
-    from ops.clip.network import FramePolicy
-    from ops.clip.trainers import FrameTrainer
-    from ops.pools.opening import open_pool
-    from ops.pools.worlds import PoolWorlds
+    from ops.algorithms.host_worlds import PoolWorlds
+    from ops.envs.make import open_pool
+    from ops.studies.clip.network import FramePolicy
+    from ops.studies.clip.trainers import FrameTrainer
     from resources.jax_runtime import prepare_jax
 
     prepare_jax()

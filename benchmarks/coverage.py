@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops.arms import CONTROLS, REAL
 from ops.evaluation.power import Noise
 from ops.evaluation.statistics import over_seeds_and_worlds
+from ops.policies.arms import CONTROLS, REAL
 from ops.report.verdict import judge
 
 EPISODES = 32

@@ -63,9 +63,9 @@ def plain_awr(workload: Workload) -> list[float]:
 
     from benchmarks.speed.dense_awr import dense_awr
     from ops.envs.loading import load_environment
-    from ops.evaluation.play import Player, play
-    from ops.offline.network import OfflineNetwork
+    from ops.evaluation.episodes import Player, play
     from ops.policies.card import PolicyCard
+    from ops.policies.torch_network import OfflineNetwork
 
     experiment = workload.experiment(*AWR)
     card = PolicyCard.read(workload.artifact("awr_policy", "baseline/0", *AWR))

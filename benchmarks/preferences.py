@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.clip import as_baselines_env, steps_per_second
 from benchmarks.measuring import CRAFTLINE, summary_of
-from ops.preferences.gap import gap_closed
+from ops.studies.preferences.gap import gap_closed
 from pipeline import load_experiment
 from pipeline.cli.tables import results_table
 
@@ -67,13 +67,13 @@ def sac(_: Path) -> None:
 def _race(width: int, batch_size: int, rollout_steps: int = 100) -> None:
     from stable_baselines3 import SAC
 
-    from ops.pools.opening import open_pool
-    from ops.pools.worlds import PoolWorlds
-    from ops.ppo.settings import UpdateSettings
-    from ops.preferences.network import SacNetwork
-    from ops.preferences.rewarder import GameReward
-    from ops.preferences.sac_learner import SacLearner
-    from ops.preferences.settings import SacSettings
+    from ops.algorithms.host_worlds import PoolWorlds
+    from ops.algorithms.ppo.settings import UpdateSettings
+    from ops.algorithms.sac.trainer import SacLearner
+    from ops.envs.make import open_pool
+    from ops.studies.preferences.network import SacNetwork
+    from ops.studies.preferences.rewarder import GameReward
+    from ops.studies.preferences.settings import SacSettings
 
     ours, theirs = (PoolWorlds(open_pool(load_experiment("preferences-demo").env, {}, [0]), 1) for _ in "ab")
     steps = UpdateSettings(num_envs=1, rollout_steps=rollout_steps, minibatches=1)

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from assets.build import ensure
+from assets.planner.run_state import Agenda
 from benchmarks.speed.race import apart
 from benchmarks.speed.workload import Workload
-from ops.build import ensure
-from ops.plan.agenda import Agenda
 from pipeline import load_experiment
 from pipeline.cli.output import table
-from resources.home import Home
+from resources.home.layout import Home
 
 PPO_STEPS = 24_576
 SHARED = (f"ppo.total_steps={PPO_STEPS}", "labeller={layer: 1, every: 40}", "awr={arms: [baseline, real], seeds: [0]}")
@@ -47,7 +47,7 @@ def build_stage(folder: Path, stage: str, times: int) -> tuple[float, float]:
     ]
     for slot, fingerprint in wanted[0].inputs:
         if store.find(slot.asset, fingerprint) is None:  # not one that an earlier stage measured
-            apart("ops.build:ensure", steps[slot], store, execution)
+            apart("assets.build:ensure", steps[slot], store, execution)
     seconds = sum(ensure(step, store, execution).artifact.manifest.timings.seconds for step in wanted)
     return seconds, peak_gb()
 
@@ -68,10 +68,10 @@ def train_under_cap(workload: Workload) -> str:
     """One epoch, on as many copies of the shards as it takes to exceed the cap even when packed."""
     import torch
 
-    from ops.offline.learner import AwrLearner
-    from ops.offline.network import OfflineNetwork
-    from ops.offline.stream import EpisodeStream
+    from ops.algorithms.offline.awr import AwrLearner
+    from ops.algorithms.offline.stream import EpisodeStream
     from ops.policies.card import PolicyCard
+    from ops.policies.torch_network import OfflineNetwork
     from resources.store.trajectories import Trajectories
 
     shards = list(map(Trajectories, workload.all("trajectories")))

@@ -13,9 +13,9 @@ import numpy as np
 import requests
 
 from benchmarks.measuring import CRAFTLINE, measure
+from ops.envs.craftax.layout import layout_of
+from ops.envs.craftax.scenes import describe
 from ops.envs.settings import CLASSIC
-from ops.text.layout import layout_of
-from ops.text.scenes import describe
 from pipeline import open_trajectories
 
 CLIENTS, REQUESTS, ROUNDS = 16, 32, 3

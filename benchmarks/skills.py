@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.measuring import measure, summary_of
 from ops.evaluation.statistics import over_seeds_and_worlds
-from ops.skills.report import goals_met
-from ops.skills.settings import ATTEMPTS, CONTROLS
+from ops.studies.skills.report import goals_met
+from ops.studies.skills.settings import ATTEMPTS, CONTROLS
 from pipeline.cli.tables import results_table
 from resources.store.artifact import Artifact
 
@@ -63,8 +63,8 @@ def experts(_: Path) -> None:
 
 def _trainer(idle: int):
     from ops.envs.loading import load_environment
-    from ops.skills.chain import chain_of
-    from ops.skills.practice import chain_trainer
+    from ops.studies.skills.chain import chain_of
+    from ops.studies.skills.practice import chain_trainer
     from pipeline import load_experiment
 
     functions = "def done(before, after): return after.diamond > 0\ndef reward(before, after): return after.wood\n"

@@ -6,12 +6,12 @@ import sys
 import time
 from pathlib import Path
 
+from assets.build import ensure
+from assets.planner.run_state import Agenda
 from benchmarks.measuring import measure
-from ops.build import ensure
-from ops.plan.agenda import Agenda
 from pipeline import load_experiment
 from pipeline.cli.output import table
-from resources.home import Home
+from resources.home.layout import Home
 
 # The size of a shard is nothing to `status`, so the tests' small game and labeller fill the store.
 TOY = Path(__file__).parents[1] / "tests" / "toy.yaml"

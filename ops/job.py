@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from ops.execution import ExecutionSettings
+from ops.execution.settings import ExecutionSettings
 from ops.settings import Settings
-from resources.label_cache import LabelCache
 from resources.plugins import Locations
-from resources.progress import Advance, progress_bar
+from resources.runtime.progress import Advance, progress_bar
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints
+from resources.store.label_cache import LabelCache
 from resources.store.store import ArtifactStore
 
 Recipe = TypeVar("Recipe", bound=Settings, covariant=True)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ops.policies.policy import load_policy
+    from pipeline.commands.run import RunFailed, materialize, status
     from pipeline.experiments import load_experiment
-    from pipeline.running import RunFailed, materialize, status
     from resources.errors import BadInput, CraftlineError, Damage
     from resources.store.trajectories import open_trajectories
 
@@ -26,12 +26,12 @@ _MODULES = {
     "BadInput": "resources.errors",
     "CraftlineError": "resources.errors",
     "Damage": "resources.errors",
-    "RunFailed": "pipeline.running",
+    "RunFailed": "pipeline.commands.run",
     "load_experiment": "pipeline.experiments",
     "load_policy": "ops.policies.policy",
-    "materialize": "pipeline.running",
+    "materialize": "pipeline.commands.run",
     "open_trajectories": "resources.store.trajectories",
-    "status": "pipeline.running",
+    "status": "pipeline.commands.run",
 }
 
 

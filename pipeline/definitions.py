@@ -5,10 +5,10 @@ import os
 
 import dagster as dg
 
-from pipeline.dagster_app import build_definitions
-from resources.dagster_instance import lease_for_dagster
-from resources.home import Home
-from resources.writers import WriterLease
+from pipeline.orchestration.build_definitions import build_definitions
+from resources.home.layout import Home
+from resources.tracking.dagster_instance import lease_for_dagster
+from resources.tracking.writer_lease import WriterLease
 
 _leases: list[WriterLease | None] = []  # held for as long as the location is loaded
 

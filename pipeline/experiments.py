@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ops.plan.experiment import Experiment
-from ops.plan.loading import Overrides, read_experiment
+from assets.experiment.loading import Overrides, read_experiment
+from assets.settings import Experiment
 from resources.models.revisions import ResolvedModel
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from ops.cluster.failures import Failure
-from ops.cluster.filling import fill
-from ops.cluster.job_folder import JobFolder, Outcome, Task
-from ops.cluster.settings import SERVE, WORKER
-from resources.processes import exit_quickly, listen_for_warnings
-from resources.progress import say
+from ops.execution.cluster import SERVE, WORKER
+from pipeline.executors.failures import Failure
+from pipeline.executors.filling import fill
+from pipeline.executors.job_folder import JobFolder, Outcome, Task
+from resources.runtime.processes import exit_quickly, listen_for_warnings
+from resources.runtime.progress import say
 from resources.store.checkpoints import Stopped
 
 WARNED = 75  # EX_TEMPFAIL
@@ -40,13 +40,13 @@ def run_job(folder: JobFolder, was_warned: Callable[[], bool]) -> int:
 
 def _do(work: str, task: Task, folder: JobFolder, was_warned: Callable[[], bool]) -> None:
     if work == WORKER:
-        from ops.cluster.worker import Worker
+        from pipeline.executors.worker import Worker
 
         Worker(task.experiment, folder.home, was_warned, folder.log).run()
         if was_warned():
             raise Stopped
     elif work == SERVE:
-        from pipeline.server.serving import serve_labeller
+        from pipeline.web.label_server.serving import serve_labeller
 
         host, port = task.listen_on
         serve_labeller(

@@ -1,1 +1,1 @@
-"""The outside world: the artifact store and its formats, models, MLflow and Dagster's instance."""
+"""The outside world: the artifact store and its formats, the home, models, the cluster, and the trackers."""

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 
-from resources.provenance import LIBRARIES
+from resources.store.provenance import LIBRARIES
 
 PACKAGE = "__init__.py"
 _CRAFTLINE = Path(__file__).resolve().parents[1]

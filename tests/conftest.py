@@ -14,11 +14,11 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from ops.labels.labelling import Labelling
+from ops.llm.labels.labelling import Labelling
 from pipeline import load_experiment, materialize
 from pipeline.cli import main
-from resources.compiled_code import release_if_crowded
 from resources.jax_runtime import prepare_jax
+from resources.runtime.compiled_code import release_if_crowded
 from resources.store.checkpoints import Checkpoints
 from tests.helpers import TOY, run_json
 from tests.services import OwnRedis, Services

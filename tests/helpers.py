@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from ops.build import ensure
+from assets.build import ensure
+from assets.planner.run_state import Agenda
+from assets.planner.selection import Selection
+from ops.envs.families import family_of
 from ops.envs.loading import load_environment
 from ops.envs.settings import EnvSettings
-from ops.plan.agenda import Agenda
-from ops.plan.selection import Selection
-from ops.pools.settings import family_of
 from pipeline import load_experiment
 from resources import plugins
-from resources.home import Home
+from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, Provenance, Timings, content_digest, list_files
 

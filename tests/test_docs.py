@@ -6,11 +6,11 @@ import shlex
 import click
 import pytest
 
-from ops.skills.library import read_library
+from ops.studies.skills.library import read_library
 from pipeline import load_experiment
 from pipeline.cli import craftline
+from pipeline.commands.settings_reference import settings_reference
 from pipeline.experiments import PRESETS
-from pipeline.settings_reference import settings_reference
 from tests.helpers import ROOT, build
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

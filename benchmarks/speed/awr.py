@@ -7,12 +7,12 @@ import numpy as np
 from benchmarks.speed.dense_awr import dense_awr
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
-from ops.offline.diagnostics import Tally
-from ops.offline.learner import AwrLearner
-from ops.offline.network import OfflineNetwork
-from ops.offline.stream import EpisodeStream
+from ops.algorithms.offline.awr import AwrLearner
+from ops.algorithms.offline.diagnostics import Tally
+from ops.algorithms.offline.stream import EpisodeStream
 from ops.policies.card import PolicyCard
-from resources.devices import torch_device
+from ops.policies.torch_network import OfflineNetwork
+from resources.runtime.devices import torch_device
 from resources.store.trajectories import Trajectories
 
 STEPS = 64  # in a round

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ops.dataset.settings import RETURNS
-from ops.offline.network import OfflineNetwork
-from ops.offline.settings import TrainingSettings
-from resources.devices import torch_device
+from ops.algorithms.offline.settings import TrainingSettings
+from ops.data.settings import RETURNS
+from ops.policies.torch_network import OfflineNetwork
+from resources.runtime.devices import torch_device
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 from resources.store.trajectories import Trajectories

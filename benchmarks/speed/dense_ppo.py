@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.speed.plain_game import plain_game
-from ops.ppo.settings import PpoSettings
+from ops.algorithms.ppo.settings import PpoSettings
 
 
 class Network(nn.Module):

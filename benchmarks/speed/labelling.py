@@ -7,15 +7,15 @@ from collections.abc import Iterator
 import torch
 import transformers
 
+from assets.planner.plan import Slot
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.text import first_block
 from benchmarks.speed.workload import Workload
-from ops.labels.labelling import load_labelling
-from ops.plan.planner import Slot
-from ops.text.scenes import describe
-from ops.text.template import read_template
-from resources.devices import torch_device
+from ops.envs.craftax.scenes import describe
+from ops.llm.labels.labelling import load_labelling
+from ops.llm.text.template import read_template
 from resources.models.labeller import Prompt
+from resources.runtime.devices import torch_device
 
 PREFIX_TOKENS, QUICK_PREFIX_TOKENS = 1000, 50
 PROMPTS, QUICK_PROMPTS = 8, 2  # in a round

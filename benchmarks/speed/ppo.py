@@ -5,8 +5,8 @@ import jax
 from benchmarks.speed.dense_ppo import DensePpo
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
+from ops.algorithms.ppo.trainer import PpoTrainer
 from ops.envs.loading import load_environment
-from ops.ppo.trainer import PpoTrainer
 
 SETTLING_UPDATES = 20
 

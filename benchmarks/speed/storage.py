@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
-from ops.offline.stream import EpisodeStream
+from ops.algorithms.offline.stream import EpisodeStream
 from resources.store.manifest import list_files
 from resources.store.trajectories import Episode, Trajectories, TrajectoryWriter
 

@@ -4,13 +4,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from ops.build import ensure
+from assets.build import ensure
+from assets.planner.plan import Plan, Slot
+from assets.planner.run_state import Agenda
+from assets.settings import Experiment
 from ops.envs.settings import CLASSIC, FULL
-from ops.plan.agenda import Agenda
-from ops.plan.experiment import Experiment
-from ops.plan.planner import Plan, Slot
 from pipeline import load_experiment
-from resources.home import Home
+from resources.home.layout import Home
 from resources.store.artifact import Artifact
 
 FULL_SIZE = (

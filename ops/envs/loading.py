@@ -26,7 +26,7 @@ def load_environment(settings: EnvSettings, locations: plugins.Locations, device
 @functools.cache
 def _make(settings: EnvSettings, factory: Any) -> Environment:
     if factory is None:
-        from ops.envs.craftax_game import CraftaxGame, PixelGame
+        from ops.envs.craftax.game import CraftaxGame, PixelGame
 
         return Timed((PixelGame if settings.name in PIXEL_GAMES else CraftaxGame)(settings.name), settings.time_limit)
     try:

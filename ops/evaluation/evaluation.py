@@ -6,19 +6,19 @@ import polars as pl
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.envs.worlds import Worlds
+from ops.evaluation.episodes import Player, play
 from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed, Sight, feed_for
-from ops.evaluation.play import Player, play
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import EvaluationRecipe
 from ops.job import Job
-from ops.labels.canaries import COUNT
-from ops.labels.identity import require_plausible, require_same_canaries, require_same_identity
-from ops.labels.labelling import load_labelling
-from ops.player.player import LanguagePlayer, load_player
+from ops.llm.labels.canaries import COUNT
+from ops.llm.labels.identity import require_plausible, require_same_canaries, require_same_identity
+from ops.llm.labels.labelling import load_labelling
+from ops.llm.player.language_agent import LanguagePlayer, load_player
+from ops.llm.text.prompting import Past
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.policy import policy_of
 from ops.randomness import key_for
-from ops.text.prompting import Past
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary

@@ -6,12 +6,12 @@ from typing import Protocol, assert_never
 
 import numpy as np
 
-from ops.arms import SecondInput
 from ops.envs.environment import Environment
-from ops.labels.labelling import Labelling
+from ops.llm.labels.labelling import Labelling
+from ops.llm.text.prompting import Past, prompt_texts
+from ops.policies.arms import SecondInput
 from ops.policies.card import PolicyCard
 from ops.randomness import generator_for
-from ops.text.prompting import Past, prompt_texts
 from resources.models.labeller import Prompt
 
 

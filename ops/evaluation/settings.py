@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ops.envs.settings import PIXEL_GAMES, EnvSettings
-from ops.labels.settings import LabellerSpec
-from ops.player.settings import PLAYER, PlayerSpec
+from ops.llm.labels.settings import LabellerSpec
+from ops.llm.player.settings import PLAYER, PlayerSpec
 from ops.settings import AddedLater, AnyCase, Count, Seed, Settings, Whole
-from ops.skills.settings import SKILLS
+from ops.studies.skills.settings import SKILLS
 
 CURVE, VIDEO = "curve.parquet", "episode.gif"
 REFERENCES = ("ppo", PLAYER, SKILLS, "random")

@@ -7,9 +7,9 @@ import numpy as np
 
 from ops.envs.loading import load_environment
 from ops.envs.worlds import Worlds
+from ops.evaluation.episodes import Player, play
 from ops.evaluation.evaluation import player_for
 from ops.evaluation.film import Still, write_gif
-from ops.evaluation.play import Player, play
 from ops.evaluation.settings import VIDEO, VideoRecipe
 from ops.job import Job
 from resources.store.manifest import Summary

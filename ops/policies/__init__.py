@@ -1,1 +1,1 @@
-"""One interface to every kind of checkpoint."""
+"""The arms, the networks, and one interface to every kind of checkpoint."""

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, Self
 
-from ops.arms import ARMS, ONLINE, SecondInput, arm_of
+from ops.algorithms.offline.settings import Fusion
+from ops.data.imports.settings import Layout
 from ops.envs.settings import EnvSettings
-from ops.imports.settings import Layout
-from ops.labels.settings import LabellerSpec
-from ops.offline.settings import Fusion
+from ops.llm.labels.settings import LabellerSpec
+from ops.policies.arms import ARMS, ONLINE, SecondInput, arm_of
 from ops.settings import Settings
 from resources.errors import BadInput
 from resources.files import write_json

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ops.arms import SecondInput
+from ops.envs.vector import Actions
+from ops.policies.arms import SecondInput
 from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
-from ops.pools.pool import Actions
 from ops.randomness import sample_actions
-from ops.skills.settings import SKILLS
+from ops.studies.skills.settings import SKILLS
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
 
@@ -137,14 +137,14 @@ def policy_of(checkpoint: Artifact, device: str, snapshot: int = -1) -> Policy:
     card = PolicyCard.read(checkpoint)
     # Imported here, so that a policy needs only the framework that trained it.
     if card.player == SKILLS:
-        from ops.skills.actor import load_skill_actor
+        from ops.studies.skills.policy import load_skill_actor
 
         return Policy(card, load_skill_actor(checkpoint, card, device))
     if card.is_flax:
-        from ops.ppo.actor import load_ppo_actor
+        from ops.policies.flax_actor import load_ppo_actor
 
         return Policy(card, load_ppo_actor(checkpoint, card, device, snapshot))
-    from ops.offline.actor import load_offline_actor
+    from ops.policies.torch_actor import load_offline_actor
 
     return Policy(card, load_offline_actor(checkpoint, card, device, snapshot))
 

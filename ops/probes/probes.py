@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.dataset.settings import RETURNS
+from ops.data.settings import RETURNS
 from ops.envs.settings import OBSERVATION_SIZES
 from ops.job import Job
-from ops.labels.files import suffix_in
-from ops.labels.schedule import labelled_steps
-from ops.labels.stored_labels import StoredLabels
+from ops.llm.labels.files import suffix_in
+from ops.llm.labels.stored_labels import StoredLabels
+from ops.llm.text.schedule import labelled_steps
 from ops.probes.ridge import (
     Errors,
     Probe,

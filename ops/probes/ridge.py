@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from ops.evaluation.statistics import Interval, t_interval
-from ops.labels.moments import Moments
+from ops.llm.labels.moments import Moments
 from ops.randomness import generator_for
 
 PENALTIES = np.logspace(-5, 3, 9)  # as multiples of the mean eigenvalue

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ops.labels.settings import LabellerSpec
+from ops.llm.labels.settings import LabellerSpec
 from ops.settings import Count, Settings
 
 PROBES, SAMPLE = "probes.json", "sample.safetensors"

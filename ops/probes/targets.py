@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ops.envs.craftax.decoder import decode
+from ops.envs.craftax.layout import is_hostile, layout_of
 from ops.probes.ridge import Target
-from ops.text.decoder import decode
-from ops.text.layout import is_hostile, layout_of
 
 THREAT_DISTANCE = 3
 

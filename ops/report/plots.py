@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ops.arms import ARMS, ONLINE, arm_of
-from ops.report.pages import data_uri
+from ops.display.pages import data_uri
+from ops.policies.arms import ARMS, ONLINE, arm_of
 
 COLOURS = {
     **{arm.name: arm.colour for arm in ARMS.values()},

@@ -6,17 +6,17 @@ from typing import Any
 
 import polars as pl
 
-from ops.arms import ARMS, MODEL, labels_of
+from ops.display.pages import data_uri
 from ops.evaluation.results import Results, by_player
 from ops.evaluation.settings import VIDEO
 from ops.job import Job
-from ops.labels.settings import BUILT_IN_BACKENDS
+from ops.llm.labels.settings import BUILT_IN_BACKENDS
+from ops.policies.arms import ARMS, MODEL, labels_of
 from ops.policies.card import CURVES
 from ops.policies.policy import policy_of
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
-from ops.report.pages import data_uri
 from ops.report.settings import ReportRecipe
 from ops.report.summary import mean_curves, summarise
 from ops.report.verdict import family_of

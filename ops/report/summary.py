@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ops.arms import CONTROLS, REAL
 from ops.evaluation.power import power_of
 from ops.evaluation.results import Results, returns_table
 from ops.evaluation.settings import CURVE, REFERENCES
 from ops.evaluation.statistics import over_seeds_and_worlds, t_interval
+from ops.policies.arms import CONTROLS, REAL
 from ops.report.verdict import Tables, against_controls, answer, family_of, judge, paired_differences
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.arms import ARMS, BASELINE, CONTROLS, ONLINE, REAL, arm_of
 from ops.evaluation.statistics import CONFIDENCE, over_seeds_and_worlds
+from ops.policies.arms import ARMS, BASELINE, CONTROLS, ONLINE, REAL, arm_of
 
 Tables = Mapping[str, np.ndarray]
 """For each arm, its (seeds, worlds) returns."""

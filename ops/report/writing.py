@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ops.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
+from assets.registry import GRAPH
+from ops.algorithms.ppo.settings import STEP_KEYS
+from ops.display.pages import render_page
 from ops.job import Job
-from ops.plan.graph import GRAPH
-from ops.ppo.settings import STEP_KEYS
-from ops.report.pages import render_page
+from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
 from ops.report.settings import PAGE, SUMMARY, ReportRecipe
 from ops.settings import flatten
 from resources.files import write_json

@@ -10,7 +10,7 @@ import click
 from pipeline.cli import artifacts, cluster, data, experiments, playing
 from pipeline.cli.output import Output
 from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
-from resources.processes import exit_quickly
+from resources.runtime.processes import exit_quickly
 
 INTERRUPTED = 130
 

@@ -8,11 +8,11 @@ import click
 from pipeline.cli import options
 from pipeline.cli.output import Output, number, span, table
 from resources.errors import CraftlineError
-from resources.home import Home
+from resources.home.garbage import IRREPLACEABLE
+from resources.home.layout import Home
 from resources.store import lineage as ancestry
 from resources.store import verify as verification
 from resources.store.artifact import Artifact
-from resources.store.garbage import IRREPLACEABLE
 from resources.store.store import ArtifactStore
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -80,7 +80,7 @@ def verify(output: Output, repair: bool, home: Path | None) -> int:
 @click.pass_obj
 def describe(output: Output, file: Path) -> None:
     """Decode one symbolic observation, or a stack of them."""
-    from pipeline.describing import describe_file
+    from pipeline.commands.describe import describe_file
 
     scenes = describe_file(file)
     output.result(scenes, "\n\n".join(scene["text"] for scene in scenes))
@@ -109,8 +109,8 @@ def evaluate(
     """Evaluate the PPO, AWR, online or imported checkpoint at PATH."""
     from ops.evaluation.results import Results
     from ops.evaluation.statistics import t_interval
-    from pipeline import evaluating
-    from pipeline.server.addresses import using_server
+    from pipeline.commands import evaluate as evaluating
+    from pipeline.web.label_server.addresses import using_server
 
     overrides += () if episodes is None else (f"evaluation.episodes={episodes}",)
     place = home_around(Artifact.open(path), home)
@@ -155,7 +155,7 @@ def home_around(artifact: Artifact, home: Path | None) -> Home:
 @click.pass_obj
 def reindex(output: Output, fresh: bool, home: Path | None) -> None:
     """Rebuild Dagster's and MLflow's views from the store alone."""
-    from pipeline.reindexing import rebuild_views
+    from pipeline.commands.reindex import rebuild_views
 
     done = rebuild_views(Home.at(home), fresh=fresh)
     output.result(

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import click
 
-from ops.plan.experiment import Experiment
-from ops.plan.selection import Selection, partition_ranges
-from pipeline import running
+from assets.planner.selection import Selection, partition_ranges
+from assets.settings import Experiment
 from pipeline.cli import options
 from pipeline.cli.output import Output, table
 from pipeline.cli.runs import foresight, show_run
+from pipeline.commands import run as running
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput, CraftlineError
-from resources.home import Home
-from resources.processes import listen_for_warnings
-from resources.progress import duration, say
+from resources.home.layout import Home
+from resources.runtime.processes import listen_for_warnings
+from resources.runtime.progress import duration, say
 
 _COUNT = click.IntRange(min=1)
 
@@ -56,7 +56,7 @@ def backfill(
 
 
 def _show_jobs(output: Output, experiment: Experiment, home: Path | None, selection: Selection) -> None:
-    from ops.cluster.forecast import forecast
+    from pipeline.executors.forecast import forecast
 
     result, needs = running.dry_run(experiment, home, selection=selection)
     document, text = foresight(result, needs)
@@ -75,8 +75,8 @@ def _show_jobs(output: Output, experiment: Experiment, home: Path | None, select
 @click.pass_obj
 def worker(output: Output, source: str, jobs: int | None, home: Path | None, overrides: tuple[str, ...]) -> None:
     """Label shards from the experiment's queue, until it has been idle for a while."""
-    from ops.cluster.worker import Worker
-    from pipeline.launching import launch_workers
+    from pipeline.commands.launch import launch_workers
+    from pipeline.executors.worker import Worker
 
     experiment = _with_queue(source, overrides)
     if jobs:
@@ -99,9 +99,9 @@ def worker(output: Output, source: str, jobs: int | None, home: Path | None, ove
 @click.pass_obj
 def queue(output: Output, source: str, retry: bool, home: Path | None, overrides: tuple[str, ...]) -> None:
     """Show the labelling queue: its depth, workers, rate, time left and dead letters."""
-    from ops.cluster.failures import Failure
-    from ops.cluster.orders import Orders
-    from ops.cluster.queueing import open_queue
+    from pipeline.executors.failures import Failure
+    from pipeline.executors.pending_steps import Orders
+    from pipeline.executors.queueing import open_queue
 
     experiment = _with_queue(source, overrides)
     place = Home.at(home)
@@ -142,7 +142,7 @@ def queue(output: Output, source: str, retry: bool, home: Path | None, overrides
 @click.pass_obj
 def doctor(output: Output, source: str, home: Path | None, overrides: tuple[str, ...]) -> int:
     """Check the devices, store, model, Redis, SSH and SLURM that EXPERIMENT needs. The default is smoke."""
-    from pipeline.doctor import examine
+    from pipeline.commands.doctor import examine
 
     findings = examine(load_experiment(source, overrides), Home.at(home))
     document = {"checks": [asdict(finding) for finding in findings]}

@@ -6,14 +6,14 @@ from typing import get_args
 
 import click
 
-from ops.imports.settings import Layout
+from ops.data.imports.settings import Layout
 from pipeline.cli import options
 from pipeline.cli.output import Output, table
 from pipeline.cli.tables import comparison_table
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import user_path, write_atomically
-from resources.home import Home
+from resources.home.layout import Home
 
 _COUNT = click.IntRange(min=1)
 _PATH = click.Path(path_type=Path, readable=False)
@@ -48,7 +48,7 @@ def import_(
     home: Path | None,
 ) -> None:
     """Take in NPZ trajectories, from files, folders or globs, or one .pth checkpoint."""
-    from pipeline import importing
+    from pipeline.commands import importing
 
     options.require_safe_name(name)
     paths, place = importing.find_files(patterns), Home.at(home)
@@ -97,7 +97,7 @@ def import_(
 @click.pass_obj
 def remove_import(output: Output, name: str, home: Path | None) -> None:
     """Take an import out of use, so that its name is free and `gc` can delete it."""
-    from pipeline import importing
+    from pipeline.commands import importing
 
     paths = importing.remove_import(name, Home.at(home))
     text = f"Set {len(paths)} artifacts of {name} aside. `craftline gc --delete` frees those that nothing else needs."
@@ -118,8 +118,8 @@ def export(
     output: Output, sources: tuple[str, ...], form: str, folder: Path, home: Path | None, overrides: tuple[str, ...]
 ) -> None:
     """Write a dataset for other tools. SOURCE is an experiment, an import's name or a shard's folder."""
-    from pipeline import exporting
-    from pipeline.datasets import find_shards
+    from pipeline.commands import export as exporting
+    from pipeline.commands.shards import find_shards
 
     views = find_shards(sources, Home.at(home), overrides)
     folder = user_path(folder, field="output")
@@ -152,12 +152,12 @@ def inspect(
     overrides: tuple[str, ...],
 ) -> None:
     """Summarise a dataset, and write a viewer of its episodes. SOURCE is as for `export`."""
-    from pipeline.datasets import find_shards
+    from pipeline.commands.shards import find_shards
 
     views = find_shards(sources, Home.at(home), overrides)
 
-    from ops.inspection.summary import summarise_dataset, summary_rows
-    from ops.inspection.viewer import choose_episodes, viewer_page
+    from ops.data.viewer.summary import summarise_dataset, summary_rows
+    from ops.data.viewer.viewer import choose_episodes, viewer_page
 
     numbers = choose_episodes(views, episodes)
     summary = summarise_dataset(views)
@@ -183,8 +183,8 @@ def compare(
     overrides: tuple[str, ...],
 ) -> None:
     """Compare each with the first. SOURCE is an experiment, a sweep or a checkpoint's folder."""
-    from ops.comparison.page import comparison_page
-    from pipeline.comparing import comparison_of
+    from ops.report.comparison_page import comparison_page
+    from pipeline.commands.compare import comparison_of
 
     found = comparison_of(sources, Home.at(home), overrides, settings_from)
     page = _write_page(comparison_page(found), page, home, "comparison", sources)
@@ -217,7 +217,7 @@ def gc(
 
     Each file that has run here keeps its own plan, and its last with --set. So does each EXPERIMENT.
     """
-    from pipeline.collecting import collect
+    from pipeline.commands.gc import collect
 
     found = collect(
         Home.at(home), list(map(load_experiment, keep)), forget=forget, unregister=unregister, delete=delete

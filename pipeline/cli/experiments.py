@@ -6,14 +6,14 @@ from pathlib import Path
 import click
 import yaml
 
-from pipeline import running
 from pipeline.cli import options
 from pipeline.cli.output import Output
 from pipeline.cli.runs import foresight, show_run, states_text
+from pipeline.commands import run as running
+from pipeline.commands.init import write_starter
+from pipeline.commands.ui import serve_ui
 from pipeline.experiments import load_experiment
-from pipeline.starter import write_starter
-from pipeline.ui import serve_ui
-from resources.home import DEFAULT_MLFLOW_PORT, Home
+from resources.home.layout import DEFAULT_MLFLOW_PORT, Home
 
 _PORT = click.IntRange(1, 65_535)
 
@@ -132,7 +132,7 @@ def serve(
     place = Home.at(home)
     experiment.require_main_study("Only the main study has a labeller to serve.")
     if slurm:
-        from pipeline.launching import launch_server
+        from pipeline.commands.launch import launch_server
 
         if no_token:
             raise click.UsageError("A job always has a token. Leave out --no-token.")
@@ -141,7 +141,7 @@ def serve(
         output.result({"url": url, "job": job}, f"Job {job} serves at {url} until `scancel {job}`.\nUse it: {usage}")
         return
 
-    from pipeline.server.serving import serve_labeller
+    from pipeline.web.label_server.serving import serve_labeller
 
     def announce(url: str) -> None:
         output.result({"url": url}, f"Listening on {url}. Press Ctrl-C to stop.")

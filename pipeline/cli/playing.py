@@ -10,8 +10,8 @@ from pipeline.cli.output import Output
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import user_path, write_atomically
-from resources.home import Home
-from resources.progress import say
+from resources.home.layout import Home
+from resources.runtime.progress import say
 from resources.store.artifact import Artifact
 
 
@@ -37,7 +37,7 @@ def play(
 ) -> None:
     """Make a GIF of the checkpoint at PATH, or of the player of the evaluation there."""
     from ops.evaluation.settings import VIDEO
-    from pipeline.evaluating import film
+    from pipeline.commands.evaluate import film
 
     file = user_path(target, field="output")
     if file.suffix.lower() != ".gif" or file.is_dir():
@@ -61,7 +61,7 @@ def record(output: Output, source: str, name: str, port: int, home: Path | None,
     """Play EXPERIMENT's game in a web page. Games become a dataset, and marked steps become examples."""
     options.require_safe_name(name)
     experiment = load_experiment(source, overrides)
-    from pipeline.recorder import app
+    from pipeline.web.recorder import app
 
     def announce(url: str) -> None:
         output.result({"url": url, "name": name}, f"Play at {url}\nCtrl-C saves the game and stops.")
@@ -80,7 +80,7 @@ def record(output: Output, source: str, name: str, port: int, home: Path | None,
 def prefer(output: Output, source: str | None, port: int, home: Path | None, overrides: tuple[str, ...]) -> None:
     """Compare the pairs of clips that runs are waiting for, in a web page. EXPERIMENT shows only its own."""
     experiment = load_experiment(source, overrides) if source else None
-    from pipeline import preferring
+    from pipeline.web import preference_page as preferring
 
     def announce(url: str) -> None:
         output.result({"url": url}, f"Answer at {url}\nPress Ctrl-C to stop.")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ops.plan.needs import Needs
+from assets.planner.needs import Needs
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from pipeline.cli.output import Output
@@ -17,7 +17,7 @@ from pipeline.cli.tables import (
     states_table,
     tally,
 )
-from pipeline.running import Result, RunFailed
+from pipeline.commands.run import Result, RunFailed
 from resources.store.artifact import Artifact
 
 

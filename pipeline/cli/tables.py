@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ops.plan.selection import partition_ranges
-from ops.player.settings import PLAYER
+from assets.planner.selection import partition_ranges
+from ops.llm.player.settings import PLAYER
 from ops.probes.settings import FEATURES
 from ops.report.wording import power_sentence
-from ops.skills.settings import CONTROLS
+from ops.studies.skills.settings import CONTROLS
 from pipeline.cli.output import number, span, table
-from resources.provenance import library_versions
+from resources.store.provenance import library_versions
 
 if TYPE_CHECKING:
-    from ops.plan.needs import Needs
-    from ops.plan.status import AssetState
+    from assets.planner.needs import Needs
+    from assets.planner.status import AssetState
 
 
 def states_table(states: Sequence["AssetState"]) -> str:

@@ -19,8 +19,8 @@ from redis.retry import Retry
 from resources.cluster.outage import Unanswered
 from resources.errors import BadInput, one_line
 from resources.files import write_json
-from resources.home import Record
-from resources.processes import has_died
+from resources.home.layout import Record
+from resources.runtime.processes import has_died
 
 PASSWORD_VARIABLE = "CRAFTLINE_REDIS_PASSWORD"
 SECONDS_TO_ANSWER, SECONDS_TO_START = 5, 30

@@ -9,9 +9,9 @@ import torch
 import transformers
 from PIL import Image
 
-from resources.devices import torch_device
 from resources.errors import BadInput, one_line
 from resources.models.revisions import where_from
+from resources.runtime.devices import torch_device
 
 
 class DualEncoder:

@@ -10,7 +10,7 @@ from typing import Any
 
 from resources.errors import BadInput, one_line
 from resources.files import sha256_of_files, sha256_of_json
-from resources.home import Record
+from resources.home.layout import Record
 
 log = logging.getLogger(__name__)
 

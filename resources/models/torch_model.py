@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from resources.devices import torch_device
 from resources.errors import CraftlineError
 from resources.models.labeller import LabellerConfig
 from resources.models.prompt_format import explain_load_failure, refuse_model, source_of
+from resources.runtime.devices import torch_device
 
 
 class _Enough(Exception):

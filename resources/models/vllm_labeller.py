@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from resources.errors import BadInput, CraftlineError, one_line
+from resources.models.chat_model import Question, Reply
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import source_of
-from resources.models.replier import Question, Reply
 from resources.models.vllm_requests import Request, VllmRequests, image_of, require_whole
 
 _DEFAULT_ENVIRONMENT = {

@@ -11,7 +11,7 @@ from typing import Self
 
 from resources.errors import Damage
 from resources.files import flush, write_atomically
-from resources.processes import has_died, this_process
+from resources.runtime.processes import has_died, this_process
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef, Manifest
 

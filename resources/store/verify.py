@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from resources.errors import Damage
-from resources.progress import progress_bar
+from resources.runtime.progress import progress_bar
 from resources.store.artifact import Artifact
 from resources.store.manifest import MANIFEST, Manifest
 from resources.store.store import ArtifactStore

@@ -7,11 +7,11 @@ import pytest
 from benchmarks.speed.race import Outcome, Spread
 from benchmarks.speed.stages import STAGES
 from benchmarks.speed.text import describe_by_tile
+from ops.envs.craftax.layout import layout_of
+from ops.envs.craftax.scenes import describe
 from ops.envs.settings import CLASSIC
-from ops.text.layout import layout_of
-from ops.text.scenes import describe
 from tests.helpers import ROOT
-from tests.pipeline.data.old_files import real_play
+from tests.pipeline.commands.old_files import real_play
 
 
 def bench(*arguments):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.ops.clip.tiny import tiny_encoder
+from tests.ops.studies.clip.tiny import tiny_encoder
 from tests.reliability.every_asset import build_further, build_main
 
 

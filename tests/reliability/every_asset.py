@@ -1,7 +1,7 @@
 """Fixed, tiny experiments that between them build every asset."""
 
 from tests.helpers import MODEL, ONE_POLICY, TOYS, build
-from tests.ops.clip.tiny import TINY
+from tests.ops.studies.clip.tiny import TINY
 
 MAIN = (
     *ONE_POLICY,

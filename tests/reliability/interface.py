@@ -5,14 +5,14 @@ import inspect
 from unittest import mock
 
 import pipeline
+from assets.experiment.assignments import KEYS
+from assets.registry import GRAPH
 from ops.envs.environment import EnvSpec, Outcome
-from ops.plan.assignments import KEYS
-from ops.plan.graph import GRAPH
 from ops.policies.policy import Acting, Policy
 from pipeline.cli import craftline
+from pipeline.commands.run import Result
 from pipeline.experiments import PRESETS
-from pipeline.running import Result
-from pipeline.server.app import LabelService
+from pipeline.web.label_server.app import LabelService
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.store.trajectories import Episode, Trajectories
 

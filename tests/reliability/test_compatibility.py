@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from pipeline import load_experiment, load_policy, open_trajectories, status
-from resources.dagster_instance import open_instance
-from resources.home import Home
+from resources.home.layout import Home
 from resources.store.artifact import Artifact
+from resources.tracking.dagster_instance import open_instance
 from tests.helpers import TOY
 from tests.reliability.interface import broken, interface
 

@@ -17,7 +17,7 @@ from mlflow import MlflowClient
 
 from ops.policies.card import CHECKPOINT_ASSETS
 from pipeline import load_experiment, materialize
-from resources.home import Home
+from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.verify import verify
 from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, build, eventually, lacking

@@ -7,12 +7,12 @@ import pytest
 
 from pipeline import CraftlineError, Damage, load_policy, open_trajectories
 from resources.files import read_record, write_json, write_record
-from resources.home import Home
-from resources.inbox import Inbox
+from resources.home.inbox import Inbox
+from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.verify import verify
 from tests.helpers import build, flip_a_bit
-from tests.pipeline.data.old_files import real_play, save
+from tests.pipeline.commands.old_files import real_play, save
 
 HARMS = {
     "delete": lambda path: path.unlink(),

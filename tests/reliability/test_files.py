@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from ops.player.examples import read_examples
-from ops.skills.library import read_library, read_templates
-from ops.text.template import read_template
+from ops.llm.player.examples import read_examples
+from ops.llm.text.template import read_template
+from ops.studies.skills.library import read_library, read_templates
 from pipeline import BadInput, load_experiment
-from tests.ops.player.test_player import OLD_LINE
+from tests.ops.llm.player.test_language_agent import OLD_LINE
 
 SKILL = '"""Crème."""\ndef yes(before, after):\n\treturn after.wood > 0\nTASKS = [Task("a", done=yes, reward=yes)]\n'
 FILES = {

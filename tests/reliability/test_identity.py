@@ -4,18 +4,18 @@ import json
 import typing
 from functools import reduce
 
-from ops.plan.assignments import KEYS
-from ops.plan.experiment import Experiment
-from ops.plan.planner import make_plan
-from ops.plan.sources import with_imports
-from ops.plan.sweeps import value_at
-from ops.skills.settings import Learning
+from assets.experiment.assignments import KEYS
+from assets.experiment.sweeps import value_at
+from assets.planner.plan import make_plan
+from assets.planner.sources import with_imports
+from assets.settings import Experiment
+from ops.studies.skills.settings import Learning
 from pipeline import BadInput, load_experiment
-from resources.home import Home, Record
+from resources.home.layout import Home, Record
 from resources.models.revisions import ModelResolver, ResolvedModel
 from tests.helpers import TOYS
-from tests.ops.player.test_player import OLD_LINE
-from tests.pipeline.data.old_files import health_labels, real_play, save
+from tests.ops.llm.player.test_language_agent import OLD_LINE
+from tests.pipeline.commands.old_files import health_labels, real_play, save
 
 EVALUATIONS = "evaluation evaluation_curve video"
 UNTRAINED, LEXICAL = "untrained_states untrained_stats", "lexical_states lexical_stats"

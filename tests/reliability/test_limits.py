@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from ops.dataset.returns import bootstrap_discount, return_to_go
-from ops.imports import archive
-from ops.plan.planner import Slot, Step
-from ops.ppo.settings import PpoSettings
+from assets.planner.plan import Slot, Step
+from ops.algorithms.ppo.settings import PpoSettings
+from ops.data.imports import archive
+from ops.data.returns import bootstrap_discount, return_to_go
 from pipeline import BadInput
-from pipeline.loopback import OwnPagesOnly
+from pipeline.web.loopback import OwnPagesOnly
 from tests.helpers import CRAFTLINE
 
 ALIASES = "sweep:\n  seed: &a0 [0, 1]\n" + "".join(

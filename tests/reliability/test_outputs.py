@@ -14,14 +14,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ops.dataset.returns import return_to_go
-from ops.plan.graph import GRAPH, OPS
+from assets.registry import GRAPH, OPS
+from ops.data.returns import return_to_go
 from ops.settings import flatten
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
-from tests.pipeline.data.old_files import real_play, save
+from tests.pipeline.commands.old_files import real_play, save
 
 RECORDED = Path(__file__).with_name("outputs.json")
 

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from ops.clip.convolution import plain_convolution
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, EnvSettings
 from ops.envs.worlds import Worlds
+from ops.policies.convolution import plain_convolution
 from ops.randomness import key_for
 from resources.jax_runtime import CPU_FLAGS, prepare_jax
 from tests.helpers import ROOT

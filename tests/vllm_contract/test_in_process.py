@@ -11,8 +11,8 @@ from reference import MODES, NEW_TOKENS
 from tiny_models import CONTEXT
 
 from resources.errors import BadInput
-from resources.models.replier import Question
-from resources.models.transformers_replier import TransformersReplier
+from resources.models.chat_model import Question
+from resources.models.transformers_chat import TransformersReplier
 from resources.models.vllm_labeller import VllmLabeller
 
 

@@ -11,10 +11,10 @@ from serving import serve
 from tiny_models import CONTEXT
 
 from resources.errors import BadInput
+from resources.models.chat_model import Question
 from resources.models.labeller import Connection
-from resources.models.openai_replier import OpenAiReplier
-from resources.models.replier import Question
-from resources.models.transformers_replier import TransformersReplier
+from resources.models.openai_chat import OpenAiReplier
+from resources.models.transformers_chat import TransformersReplier
 from resources.models.vllm_server_labeller import VllmServerLabeller
 
 SERVED_CONTEXT = 400

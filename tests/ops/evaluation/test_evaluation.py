@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from ops.envs.worlds import Worlds
-from ops.evaluation.play import Player, play
+from ops.evaluation.episodes import Player, play
 from ops.evaluation.results import SCHEMA, Results
 from ops.evaluation.settings import EvaluationSettings
 from ops.randomness import key_for
@@ -122,7 +122,7 @@ def test_measures_match_a_calculation_by_hand():
 def test_a_later_shard_from_a_drifted_labeller_is_noticed(toy_home, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("TOY_FAULT", "drift")
-        patch.setattr("ops.plan.agenda.with_peers", lambda plan, *_: plan)  # as if all were labelled at once
+        patch.setattr("assets.planner.run_state.with_peers", lambda plan, *_: plan)  # as if all were labelled at once
         build(toy_home, "dataset.shards=3", until="hidden_states")
     with pytest.raises(BadInput, match="canary"):
         build(toy_home, *ONE_POLICY, "dataset.shards=3")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ops.evaluation.play import Player, play
+from ops.evaluation.episodes import Player, play
 from ops.evaluation.settings import EvaluationSettings
 from ops.evaluation.statistics import over_seeds_and_worlds
 from tests.helpers import TOYS, build, toy_environment

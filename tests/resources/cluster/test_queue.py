@@ -9,7 +9,7 @@ from redis import AuthenticationError, Redis
 from resources.cluster.outage import Outage, Unanswered
 from resources.cluster.queue import Queue
 from resources.cluster.redis_servers import NotStarted, PrivateRedis, UsersRedis
-from resources.processes import has_died
+from resources.runtime.processes import has_died
 from tests.helpers import eventually
 
 LEASE = 1

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import HfApi
 
 from resources.errors import BadInput
-from resources.home import Record
+from resources.home.layout import Record
 from resources.models.revisions import ModelResolver, where_from
 from tests.helpers import MODEL
 

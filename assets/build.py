@@ -1,0 +1,125 @@
+"""The one path from "this artifact is missing" to "published", whoever runs it."""
+
+import importlib
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from assets.planner.plan import Step
+from assets.registry import OPS
+from ops.execution.settings import ExecutionSettings
+from ops.job import Job
+from ops.validation.checks import ChecksFailed, run_checks
+from resources.errors import CraftlineError
+from resources.files import sha256_of_json
+from resources.runtime.compiled_code import release_if_crowded
+from resources.runtime.memory import return_freed_memory
+from resources.store.artifact import Artifact
+from resources.store.checkpoints import Checkpoints
+from resources.store.manifest import Manifest, Timings, content_digest, list_files
+from resources.store.provenance import provenance
+from resources.store.store import REBUILD, ArtifactStore
+
+
+class Ensured(NamedTuple):
+    artifact: Artifact
+    was_built: bool
+
+
+def ensure(
+    step: Step,
+    store: ArtifactStore,
+    execution: ExecutionSettings,
+    *,
+    inputs: Sequence[Artifact] | None = None,
+    dagster_run_id: str | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Ensured:
+    """Reuse the step's artifact if it was made from these very inputs, and otherwise build it.
+
+    Inputs are looked up in the store by fingerprint, unless they are given. Once `should_stop` says so, a long
+    step saves its progress and raises `Stopped`.
+    """
+    inputs = _find_inputs(step, store) if inputs is None else inputs
+    if present := _made_from(inputs, step, store):
+        return Ensured(present, was_built=False)
+    release_if_crowded()
+    return_freed_memory()
+    return Ensured(_build(step, inputs, store, execution, dagster_run_id, should_stop), was_built=True)
+
+
+def find_current(step: Step, store: ArtifactStore) -> Artifact | None:
+    """The artifact that `ensure` would reuse. Raises if an input is missing."""
+    return _made_from(_find_inputs(step, store), step, store)
+
+
+def _made_from(inputs: Sequence[Artifact], step: Step, store: ArtifactStore) -> Artifact | None:
+    present = store.find(step.asset, step.fingerprint)
+    return present if present and present.manifest.inputs == tuple(found.manifest.ref for found in inputs) else None
+
+
+def _build(
+    step: Step,
+    inputs: Sequence[Artifact],
+    store: ArtifactStore,
+    execution: ExecutionSettings,
+    dagster_run_id: str | None,
+    should_stop: Callable[[], bool],
+) -> Artifact:
+    (op, code_version), started = OPS[step.asset], time.time()
+    refs = tuple(artifact.manifest.ref for artifact in inputs)
+    progress = store.checkpoint_folder(step.asset, step.fingerprint)
+    # Progress made on other bytes of the same inputs must not be resumed.
+    checkpoints = Checkpoints(
+        progress / sha256_of_json([ref.digest for ref in refs])[:16], execution.checkpoint_seconds, should_stop
+    )
+    with store.staging(step.asset, step.fingerprint) as output:
+        job = Job(
+            name=step.name,
+            recipe=step.recipe,
+            inputs=inputs,
+            output=output,
+            checkpoints=checkpoints,
+            execution=execution,
+            locations=step.locations,
+            store=store,
+            fingerprint=step.fingerprint,
+            peers=[peer for fingerprint in step.peers if (peer := store.find(step.asset, fingerprint))],
+            is_rebuild=(progress / REBUILD).exists(),
+        )
+        summary = importlib.import_module(op).build(job)
+        files = list_files(output)
+        manifest = Manifest(
+            asset=step.asset,
+            partition=step.slot.partition,
+            fingerprint=step.fingerprint,
+            digest=content_digest(files),
+            code_version=code_version,
+            settings=step.settings,
+            locations=dict(step.locations),
+            inputs=refs,
+            files=files,
+            summary=summary,
+            provenance=provenance(dagster_run_id),
+            timings=Timings(started=started, seconds=time.time() - started),
+        )
+        checks = run_checks(Artifact(output, manifest), job)
+        if any(check.problem for check in checks):
+            shutil.rmtree(progress, ignore_errors=True)  # it may hold the fault
+            raise ChecksFailed(checks)
+        published = store.publish(Artifact(output, manifest.model_copy(update={"checks": checks})))
+    shutil.rmtree(progress, ignore_errors=True)
+    return published
+
+
+def _find_inputs(step: Step, store: ArtifactStore) -> list[Artifact]:
+    inputs = []
+    for slot, fingerprint in step.inputs:
+        if (artifact := store.find(slot.asset, fingerprint)) is None:
+            raise CraftlineError(
+                f"It needs {slot.name}, which has not been built with these settings. "
+                "Materialise that first, or run the whole experiment."
+            )
+        inputs.append(artifact)
+    return inputs

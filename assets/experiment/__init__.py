@@ -1,0 +1,1 @@
+"""The experiment file's schema, and reading it."""

@@ -1,0 +1,196 @@
+"""Reading an experiment: follow `extends`, apply overrides, and validate."""
+
+import itertools
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from assets.experiment.assignments import (
+    SWEEP,
+    Assignment,
+    Origin,
+    from_file_text,
+    from_override_text,
+    from_override_value,
+)
+from assets.experiment.sweeps import value_at
+from assets.main.conflicts import clashes
+from assets.registry import GRAPH
+from assets.settings import Experiment, Source
+from ops.algorithms.online.settings import AWR, SCRATCH
+from ops.llm.chat.settings import SECTIONS
+from ops.llm.player.examples import is_file_name
+from ops.llm.text.template import BUILT_IN_TEMPLATES
+from ops.settings import Conflict, Secret, flatten, nearest
+from ops.studies.skills.library import is_shipped
+from resources import plugins
+from resources.errors import BadInput
+from resources.files import read_typed_text, user_path
+
+Overrides = Mapping[str, Any] | Sequence[str]
+"""`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""
+
+MAX_EXTENDS, MAX_VARIANTS = 16, 256
+
+
+def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[str, Path]) -> Experiment:
+    file = _locate(str(source), Path.cwd(), presets, None)
+    # A name is never inherited: two files that extend one preset are two experiments.
+    name = Assignment("name", _name_from(file), Origin(file))
+    inherited, own = _read_chain(file, presets, ())
+    experiment = assemble([*inherited, name, *own, *read_overrides(overrides)])
+    return experiment.read_from(Source(file.stem if file in presets.values() else str(file), bool(overrides)))
+
+
+def read_overrides(overrides: Overrides) -> list[Assignment]:
+    if isinstance(overrides, Mapping):
+        found = [a for key, value in overrides.items() for a in from_override_value(key, value)]
+    else:
+        found = [a for text in overrides for a in from_override_text(text)]
+    if any(assignment.key == "extends" for assignment in found):
+        raise Origin().refuse("extends can't be overridden. Write it in an experiment file.", "extends")
+    return found
+
+
+def assemble(assignments: Iterable[Assignment]) -> Experiment:
+    """Later assignments win, also over a sweep of their key."""
+    final: dict[str, Assignment] = {}
+    for assignment in assignments:
+        final.pop(SWEEP + assignment.key, None)
+        final.pop(assignment.key, None)  # so that the order is that of the last mentions
+        final[assignment.key] = assignment
+    swept = [_choices(final.pop(key)) for key in list(final) if key.startswith(SWEEP)]
+    if math.prod(map(len, swept)) > MAX_VARIANTS:
+        raise swept[-1][0].origin.refuse(f"sweep has more than {MAX_VARIANTS} variants. List fewer values.", "sweep")
+    variants = [_validated(final | {choice.key: choice for choice in mix}) for mix in itertools.product(*swept)]
+    sweep = {key: tuple(dict.fromkeys(value_at(v, key) for v in variants)) for (key, _, _), *_ in swept}
+    return variants[0].model_copy(update={"sweep": sweep})
+
+
+def _choices(swept: Assignment) -> list[Assignment]:
+    key, values, origin = swept
+    if not isinstance(values, list | tuple) or not values:
+        raise origin.refuse(f"{key} must be a list of values in brackets, such as [1, 10].", key)
+    return [Assignment(key.removeprefix(SWEEP), value, origin) for value in values]
+
+
+def _validated(final: dict[str, Assignment]) -> Experiment:
+    nested: dict[str, Any] = {}
+    for key, assignment in final.items():
+        *sections, word = key.split(".")
+        reduce(lambda outer, section: outer.setdefault(section, {}), sections, nested)[word] = _anchored(assignment)
+    try:
+        experiment = Experiment.model_validate(nested)
+    except ValidationError as error:
+        raise _explain(error.errors()[0], final) from None
+    key = "execution.slurm.local_assets"
+    if unknown := next((asset for asset in experiment.execution.slurm.local_assets if asset not in GRAPH), None):
+        raise final[key].origin.refuse(
+            f"{key}: there is no asset {unknown}. Did you mean {nearest(unknown, GRAPH)}?", key
+        )
+    for problem, keys in clashes(experiment):
+        origin = next((assignment.origin for stated, assignment in reversed(final.items()) if stated in keys), Origin())
+        raise origin.refuse(problem, keys[0])
+    return experiment
+
+
+def _read_chain(
+    file: Path, presets: Mapping[str, Path], children: tuple[Path, ...]
+) -> tuple[list[Assignment], list[Assignment]]:
+    """What `file` inherits, and what it says itself."""
+    # Within a file, a sweep wins over its key's plain value.
+    stated = sorted(
+        from_file_text(read_typed_text(file), file), key=lambda assignment: assignment.key.startswith(SWEEP)
+    )
+    own = {assignment.key: assignment for assignment in stated}
+    extends = own.pop("extends", None)
+    if extends is None or extends.value is None:
+        return [], list(own.values())
+    if not isinstance(extends.value, str):
+        raise extends.origin.refuse("extends takes one preset or file, not a list.", "extends")
+    parent = _locate(extends.value, file.parent, presets, extends.origin)
+    if parent in (file, *children):
+        raise extends.origin.refuse(f"extends leads in a circle, back to {parent}. Remove one link.", "extends")
+    if len(children) >= MAX_EXTENDS:
+        raise extends.origin.refuse(f"extends goes more than {MAX_EXTENDS} files deep. Merge some.", "extends")
+    inherited, parents_own = _read_chain(parent, presets, (*children, file))
+    return [*inherited, *parents_own], list(own.values())
+
+
+def _locate(source: str, folder: Path, presets: Mapping[str, Path], extended_at: Origin | None) -> Path:
+    if source in presets:
+        return presets[source]
+    path = user_path(source, folder)
+    if path.is_file():
+        return path
+    problem = f"{source} is not a preset, and there is no file {path}. Did you mean {nearest(source, presets)}?"
+    raise extended_at.refuse(problem, "extends") if extended_at else BadInput(problem, file=path)
+
+
+def _name_from(file: Path) -> str:
+    unaccented = unicodedata.normalize("NFKD", file.stem).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.-]+", "-", unaccented).strip("._-")[:80] or "experiment"
+
+
+def _anchored(assignment: Assignment) -> Any:
+    """A path is relative to the file that states it; in an override, to the working directory."""
+    key, value, origin = assignment
+    if key in ("player.examples", "skills.modules") and isinstance(value, list | tuple):
+        return [_anchored(Assignment(key, entry, origin)) for entry in value]
+    if not isinstance(value, str) or not value:
+        return value
+    folder = origin.file.parent if origin.file else Path.cwd()
+    if key == "player.examples" and is_file_name(value):
+        if not (path := user_path(value, folder, field=key)).is_file():
+            raise origin.refuse(f"{key}: there is no file {path}. Give a .jsonl file, or a recording's name.", key)
+        return str(path)
+    if key in ("skills.templates", "clip.resume") or (key == "skills.modules" and not is_shipped(value)):
+        return str(user_path(value, folder, field=key))
+    if key == "online.start" and value.lower() not in (SCRATCH, AWR):
+        return str(user_path(value, folder, field=key))
+    if key in ("env.name", "labeller.backend", "labeller.template") and plugins.is_reference(value):
+        return plugins.anchor(value, folder)
+    if key == "labeller.template" and value not in BUILT_IN_TEMPLATES:
+        path = user_path(value, folder, field=key)
+        if not path.is_file():
+            choices = " or ".join(BUILT_IN_TEMPLATES)
+            raise origin.refuse(f"{key}: there is no file {path}. Give a Jinja file, or {choices}.", key)
+        return str(path)
+    if key in ("labeller.model", "clip.encoder.model", *(f"{section}.model" for section in SECTIONS.values())):
+        path = user_path(value, folder, field=key)
+        return str(path) if path.is_dir() or value.startswith((".", "~")) else value
+    if key == "execution.slurm.python":  # not resolved: an environment's python is a link out of the environment
+        return str(user_path(Path(value).parent, folder, field=key) / Path(value).name)
+    if key in ("execution.slurm.setup", "execution.slurm.key_file", "execution.slurm.known_hosts"):
+        return str(user_path(value, folder, field=key))
+    return value
+
+
+def _explain(error: Any, assignments: Mapping[str, Assignment]) -> BadInput:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    key = next((known for known in assignments if key.startswith(f"{known}.")), key)  # less a union's own labels
+    cause, value = error.get("ctx", {}).get("error"), error["input"]
+    if isinstance(cause, Conflict):
+        section, key = key, f"{key}.{cause.key}"
+        value = (flatten(Experiment().model_dump()) | flatten({section: value}))[key]
+        # The key to change may be a default, which is at fault only because of a neighbour.
+        blamed = assignments.get(key) or [a for k, a in assignments.items() if k.startswith(section)][-1]
+    else:
+        blamed = assignments[key]
+    if error["type"] == "tuple_type":
+        rule = "must be a list in brackets, such as [0, 1] or [baseline, real]"
+    elif error["type"] == "literal_error" and isinstance(value, str):
+        choices = re.findall(r"'([^']+)'", error["ctx"]["expected"])
+        rule = f"must be one of {', '.join(choices)}. Did you mean {nearest(value, choices)}?"
+    elif error["type"].startswith("bool"):
+        rule = "must be true or false"
+    else:
+        rule = str(cause) if cause else re.sub(r"^\w+ should", "must", error["msg"])
+    shown = "empty" if value is None else "set" if isinstance(cause, Secret) else repr(value)[:80]
+    return blamed.origin.refuse(f"{key} is {shown}, but {rule}" + ("" if rule.endswith("?") else "."), key)

@@ -1,0 +1,47 @@
+"""A sweep's variants. Each is an experiment of its own, so they share whatever has the same fingerprint."""
+
+import itertools
+import re
+from functools import reduce
+from pathlib import PurePath
+from typing import Any
+
+from assets.settings import VARIANT_MARK, Experiment
+from ops.settings import shown
+from resources.files import sha256_of_json
+
+MAX_NAME = 80
+
+
+def variants_of(experiment: Experiment) -> list[Experiment]:
+    """Every mix of the swept values. With no sweep, the experiment alone."""
+    if not (sweep := experiment.sweep):
+        return [experiment]
+    return [_variant(experiment, dict(zip(sweep, mix, strict=True))) for mix in itertools.product(*sweep.values())]
+
+
+def value_at(experiment: Experiment, key: str) -> Any:
+    return reduce(lambda outer, word: dict(outer)[word], key.split("."), experiment)
+
+
+def _variant(experiment: Experiment, values: dict[str, Any]) -> Experiment:
+    stated = experiment.with_auto_arms() if "labeller.backend" in values else experiment
+    settings: dict[str, Any] = stated.model_dump() | {"name": name_of(experiment.name, values), "sweep": {}}
+    for key, value in values.items():
+        *sections, word = key.split(".")
+        reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)[word] = value
+    return Experiment.model_validate(settings).read_from(experiment.source)
+
+
+def name_of(family: str, values: dict[str, Any]) -> str:
+    """As in `study--beta-5_seed-1`. A hash tells apart those that had to be shortened."""
+    if not values:
+        return family
+    words = {key: shown(value) for key, value in values.items()}
+    parts = [f"{key.rpartition('.')[2]}-{PurePath(word).name}" for key, word in words.items()]
+    name = f"{family}{VARIANT_MARK}" + "_".join(
+        re.sub(r"[^\w.-]+", "-", part, flags=re.ASCII).strip("-") for part in parts
+    )
+    if len(name) <= MAX_NAME and all(re.fullmatch(r"-?[\w.]+", word, re.ASCII) for word in words.values()):
+        return name
+    return f"{name[: MAX_NAME - 7]}_{sha256_of_json([family, words])[:6]}"

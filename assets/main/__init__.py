@@ -1,0 +1,1 @@
+"""The main study. `graph.py` declares its assets."""

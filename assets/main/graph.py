@@ -1,0 +1,309 @@
+"""The main graph: from PPO's play, through labels, to a verdict."""
+
+from functools import partial
+
+from assets.main import recipes
+from assets.main.partitions import (
+    Partition,
+    arms_on_stored_labels,
+    evaluated,
+    filmed,
+    learners,
+    offline_policies,
+    online_policies,
+    player_of,
+)
+from assets.settings import Experiment
+from assets.spec import AssetKind, Condition, Edge, in_study
+from ops.algorithms.offline.settings import AwrRecipe
+from ops.algorithms.online.settings import AWR, SCRATCH, OnlineRecipe
+from ops.algorithms.ppo.settings import PpoRecipe
+from ops.data.imports.settings import ImportRecipe, RecordedRecipe
+from ops.data.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
+from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, VideoRecipe
+from ops.llm.labels.settings import LabelsRecipe
+from ops.llm.text.settings import PromptsRecipe
+from ops.policies.arms import ARMS, LABEL_SOURCES, MODEL, ONLINE, LabelSource, SecondInput, arm_of, labels_of
+from ops.probes.settings import ProbesRecipe
+from ops.report.settings import ReportRecipe
+from ops.studies.skills.settings import SKILLS
+
+
+def _for(*players: str) -> Condition:
+    return lambda _, partition: player_of(partition) in players
+
+
+def _is_imported(experiment: Experiment, shard: Partition) -> bool:
+    return shard in experiment.dataset.imported_shards
+
+
+def _is_labelled_here(experiment: Experiment, shard: Partition) -> bool:
+    return not experiment.dataset.keeps_labels_of(shard)
+
+
+def _has_labels(experiment: Experiment) -> bool:
+    return experiment.dataset.labelled
+
+
+def _reads(labels: LabelSource, _: Experiment, policy: Partition) -> bool:
+    return labels_of(player_of(policy)) is labels
+
+
+def _reads_or_skips(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    """Kept labels may have gaps. Every arm must then know where, to train on the same steps."""
+    dataset = experiment.dataset
+    may_have_gaps = labels is MODEL and any(map(dataset.keeps_labels_of, dataset.imported_shards))
+    return may_have_gaps or _reads(labels, experiment, policy)
+
+
+def _reads_from_scratch(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    return experiment.online.start == SCRATCH and _reads(labels, experiment, policy)
+
+
+def _draws_a_bank(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    is_shuffled = ARMS[player_of(policy)].second_input is SecondInput.SHUFFLED
+    return is_shuffled and _reads_from_scratch(labels, experiment, policy)
+
+
+def _is_wanted(labels: LabelSource, experiment: Experiment) -> bool:
+    """The model's own are made for the probes and for export, even where no arm reads them."""
+    return _has_labels(experiment) and labels in (MODEL, *map(labels_of, arms_on_stored_labels(experiment)))
+
+
+def _shards(experiment: Experiment) -> list[str]:
+    return experiment.dataset.partitions
+
+
+def _shards_labelled_here(experiment: Experiment) -> list[str]:
+    return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
+
+
+def _control_states(labels: LabelSource) -> AssetKind:
+    return AssetKind(
+        name=labels.states,
+        description=f"{labels.description} for each prompt, as a control.",
+        op="ops.llm.labels.hidden_states",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=partial(recipes.control_states, labels),
+        partitions=_shards,
+        inputs=(Edge("prompts", same_partition=True),),
+        is_used=partial(_is_wanted, labels),
+        checks_peers=True,
+    )
+
+
+def _stats(labels: LabelSource) -> AssetKind:
+    return AssetKind(
+        name=labels.stats,
+        description=f"The mean and spread of each dimension of `{labels.states}`, over all shards.",
+        op="ops.llm.labels.hidden_stats",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=partial(recipes.stats, labels),
+        inputs=(Edge(labels.states),),
+        is_used=partial(_is_wanted, labels),
+    )
+
+
+_CHECKPOINT = (
+    Edge("awr_policy", same_partition=True, only_for=_for(*ARMS)),
+    Edge(
+        "online_policy",
+        same_partition=True,
+        only_for=lambda _, partition: player_of(partition).startswith(ONLINE),
+        renamed=lambda _, partition: arm_of(str(partition)),
+    ),
+    Edge("ppo_policy", only_for=_for("ppo")),
+    Edge("skill_policy", only_for=_for(SKILLS)),
+)
+
+_KINDS = (
+    AssetKind(
+        name="imported",
+        description="Episodes rebuilt from NPZ files by `craftline import`, or played in `craftline record`.",
+        op="ops.data.imports.imported",
+        code_version=1,
+        recipe_type=RecordedRecipe | ImportRecipe,
+        recipe=lambda pinned, partition: pinned.imports[str(partition)].recipe,
+        partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
+        is_used=lambda experiment: bool(experiment.dataset.imported),
+        locations=lambda pinned, partition: pinned.imports[str(partition)].locations,
+    ),
+    AssetKind(
+        name="ppo_policy",
+        description="A PPO agent, with snapshots from along its training.",
+        op="ops.algorithms.ppo.ppo_policy",
+        code_version=1,
+        recipe_type=PpoRecipe,
+        recipe=recipes.ppo,
+        is_used=lambda experiment: "ppo/0" in evaluated(experiment),
+    ),
+    AssetKind(
+        name="trajectories",
+        description="A shard of whole episodes, from a policy, the player or an import, stored losslessly.",
+        op="ops.data.trajectories",
+        code_version=1,
+        recipe_type=TrajectoriesRecipe | AdoptedRecipe,
+        recipe=recipes.trajectories,
+        partitions=_shards,
+        inputs=(
+            Edge("ppo_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
+            Edge("skill_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
+            Edge(
+                "imported",
+                same_partition=True,
+                only_for=_is_imported,
+                renamed=lambda experiment, shard: experiment.dataset.imported_shards[str(shard)].partition,
+            ),
+        ),
+    ),
+    AssetKind(
+        name="returns",
+        description="Each step's discounted return, and the discount left over where an episode was stopped.",
+        op="ops.data.returns",
+        code_version=1,
+        recipe_type=ReturnsRecipe,
+        recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
+        partitions=_shards,
+        inputs=(Edge("trajectories", same_partition=True), Edge("preference_policy")),
+    ),
+    AssetKind(
+        name="prompts",
+        description="The scene at each labelled step, as text in the prompt template, and as a frame if wanted.",
+        op="ops.llm.text.prompts",
+        code_version=1,
+        recipe_type=PromptsRecipe,
+        recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
+        partitions=_shards,
+        inputs=(Edge("trajectories", same_partition=True),),
+        is_used=_has_labels,
+        checks_peers=True,
+    ),
+    AssetKind(
+        name="generations",
+        description="What the model writes in reply to each prompt.",
+        op="ops.llm.labels.generations",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
+        partitions=_shards_labelled_here,
+        inputs=(Edge("prompts", same_partition=True),),
+        is_used=lambda e: _has_labels(e) and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
+        checks_peers=True,
+    ),
+    AssetKind(
+        name="hidden_states",
+        description=f"{MODEL.description} for each prompt.",
+        op="ops.llm.labels.hidden_states",
+        code_version=1,
+        recipe_type=LabelsRecipe,
+        recipe=recipes.hidden_states,
+        partitions=_shards,
+        inputs=(
+            Edge("prompts", same_partition=True),
+            Edge("generations", same_partition=True, only_for=_is_labelled_here),
+        ),
+        is_used=_has_labels,
+        checks_peers=True,
+    ),
+    _stats(MODEL),
+    AssetKind(
+        name="probes",
+        description="How well a linear model reads the game from the labels, on episodes that it was not fitted to.",
+        op="ops.probes.probes",
+        code_version=2,
+        recipe_type=ProbesRecipe,
+        recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
+        inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
+        is_used=lambda experiment: _has_labels(experiment) and experiment.probes.enabled,
+    ),
+    *(kind(labels) for labels in LABEL_SOURCES if labels is not MODEL for kind in (_control_states, _stats)),
+    AssetKind(
+        name="awr_policy",
+        description="A policy learned offline, for one arm and one training seed.",
+        op="ops.algorithms.offline.awr_policy",
+        code_version=1,
+        recipe_type=AwrRecipe,
+        recipe=recipes.awr,
+        partitions=offline_policies,
+        inputs=(
+            Edge("trajectories"),
+            Edge("returns"),
+            *(Edge(labels.states, only_for=partial(_reads_or_skips, labels)) for labels in LABEL_SOURCES),
+            *(Edge(labels.stats, only_for=partial(_reads, labels)) for labels in LABEL_SOURCES),
+        ),
+    ),
+    AssetKind(
+        name="online_policy",
+        description="A policy trained by PPO with its labels made as it plays, for one arm and one training seed.",
+        op="ops.algorithms.online.online_policy",
+        code_version=1,
+        recipe_type=OnlineRecipe,
+        recipe=recipes.online,
+        partitions=online_policies,
+        inputs=(
+            Edge("awr_policy", same_partition=True, only_for=lambda experiment, _: experiment.online.start == AWR),
+            *(Edge(labels.states, only_for=partial(_draws_a_bank, labels)) for labels in LABEL_SOURCES),
+            *(Edge(labels.stats, only_for=partial(_reads_from_scratch, labels)) for labels in LABEL_SOURCES),
+        ),
+        is_used=lambda experiment: bool(experiment.online.arms),
+    ),
+    AssetKind(
+        name="evaluation",
+        description="One policy's episodes on the fixed evaluation worlds. `ppo/0` and `random/0` give the scale.",
+        op="ops.evaluation.evaluation",
+        code_version=1,
+        recipe_type=EvaluationRecipe,
+        recipe=recipes.evaluation,
+        partitions=evaluated,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: bool(evaluated(experiment)),
+    ),
+    AssetKind(
+        name="evaluation_curve",
+        description="The same evaluation, of checkpoints from along a policy's training.",
+        op="ops.evaluation.curve",
+        code_version=1,
+        recipe_type=CurveRecipe,
+        recipe=lambda pinned, partition: CurveRecipe.part_of(
+            recipes.evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
+        ),
+        partitions=learners,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: experiment.evaluation.curve > 0,
+    ),
+    AssetKind(
+        name="video",
+        description="One policy's first evaluation episode as a GIF, with its value estimate and achievements.",
+        op="ops.evaluation.video",
+        code_version=1,
+        recipe_type=VideoRecipe,
+        recipe=lambda pinned, partition: VideoRecipe.part_of(recipes.evaluation(pinned, partition)),
+        partitions=filmed,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: bool(filmed(experiment)),
+    ),
+    AssetKind(
+        name="report",
+        description="The verdict, with intervals, learning curves, achievements and lineage, on one page.",
+        op="ops.report.report",
+        code_version=2,
+        recipe_type=ReportRecipe,
+        recipe=lambda pinned, _: ReportRecipe(),
+        is_report=True,
+        inputs=(
+            Edge("evaluation"),
+            Edge("awr_policy"),
+            Edge("ppo_policy"),
+            Edge("online_policy"),
+            Edge("evaluation_curve"),
+            Edge("video"),
+            Edge("probes", only_for=lambda experiment, _: MODEL in map(labels_of, experiment.awr.arms)),
+        ),
+    ),
+)
+
+
+KINDS = tuple(kind if kind.name in ("ppo_policy", "evaluation") else in_study("main", kind)[0] for kind in _KINDS)
+"""The skills study borrows those two, to compare with plain PPO."""

@@ -1,0 +1,63 @@
+"""Which policies an experiment trains, evaluates and films. A partition is `player/seed`."""
+
+from assets.settings import Experiment
+from ops.algorithms.online.settings import SCRATCH
+from ops.data.settings import GAME
+from ops.envs.settings import GAMES
+from ops.llm.player.settings import PLAYER
+from ops.policies.arms import ONLINE, labels_of
+from ops.studies.preferences.settings import PREFERENCES
+from ops.studies.skills.settings import SKILLS
+
+Partition = str | None
+
+
+def player_of(partition: Partition) -> str:
+    """`real/0` is the player `real`, trained with seed 0."""
+    return str(partition).partition("/")[0]
+
+
+def seed_of(partition: Partition) -> int:
+    return int(str(partition).partition("/")[2])
+
+
+def arms_on_stored_labels(experiment: Experiment) -> tuple[str, ...]:
+    """A fine-tuned arm is not among them: it has what it needs from the policy that it starts from."""
+    return (*experiment.awr.arms, *experiment.online.arms * (experiment.online.start == SCRATCH))
+
+
+def offline_policies(experiment: Experiment) -> list[str]:
+    return [f"{arm}/{seed}" for arm in experiment.awr.arms for seed in experiment.awr.seeds]
+
+
+def online_policies(experiment: Experiment) -> list[str]:
+    return [f"{arm}/{seed}" for arm in experiment.online.arms for seed in experiment.awr.seeds]
+
+
+def preference_policies(experiment: Experiment) -> list[str]:
+    """In the main study, only the one whose reward takes the game's place."""
+    if experiment.study == PREFERENCES:
+        return [
+            f"{method}/{seed}" for method in experiment.preferences.methods for seed in experiment.preferences.seeds
+        ]
+    return [experiment.returns.reward] * (experiment.study == "main" and experiment.returns.reward != GAME)
+
+
+def learners(experiment: Experiment) -> list[str]:
+    online = [ONLINE + policy for policy in online_policies(experiment)]
+    return [*offline_policies(experiment), *online, *["ppo/0"] * experiment.dataset.is_played_by("ppo")]
+
+
+def evaluated(experiment: Experiment) -> list[str]:
+    if experiment.study != "main":
+        return ["ppo/0"] * (experiment.study == SKILLS and experiment.skills.against_ppo)
+    references = [*[f"{PLAYER}/0"] * experiment.uses_player, *[f"{SKILLS}/0"] * experiment.uses_skills, "random/0"]
+    return [*learners(experiment), *references]
+
+
+def filmed(experiment: Experiment) -> list[str]:
+    """One or none. `auto` takes a policy that needs no model, and only Craftax is sure to have frames."""
+    if (chosen := experiment.evaluation.video) != "auto":
+        return [] if chosen == "none" else [chosen]
+    by_cost = sorted(learners(experiment), key=lambda key: (key != "ppo/0", labels_of(player_of(key)) is not None))
+    return by_cost[:1] if experiment.env.name in GAMES else []

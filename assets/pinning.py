@@ -1,0 +1,194 @@
+"""Pinning the names in an experiment to content: a model to its revision, a template or module to its text."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from assets.settings import Experiment
+from ops.algorithms.online.starting import open_start
+from ops.data.imports.settings import ImportedShard
+from ops.envs.settings import GAMES, EnvSettings
+from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
+from ops.llm.chat.wording import worded_for
+from ops.llm.labels.settings import LabellerSettings, LabellerSpec
+from ops.llm.player.examples import read_examples
+from ops.llm.player.settings import PlayerSpec
+from ops.llm.text.settings import PromptSettings
+from ops.llm.text.template import read_template
+from ops.policies.arms import LabelSource, live_labels_of
+from ops.policies.card import PolicyCard
+from ops.randomness import key_for
+from ops.studies.clip.settings import EncoderSettings
+from ops.studies.preferences.settings import JudgeSettings
+from ops.studies.skills.library import read_library, read_templates
+from ops.studies.skills.settings import Authoring, WriterSettings
+from resources import plugins
+from resources.errors import BadInput
+from resources.files import sha256_of_files
+from resources.models.revisions import ModelResolver, ResolvedModel, is_folder
+from resources.store.starts import start_name
+
+
+class Unresolved(Exception):
+    """The model's revision can't be known offline."""
+
+
+OTHER_RULES = "You are playing a game. Earn as much reward as you can."
+
+
+class Pinned:
+    """Each name is pinned when first needed, so a plan that stops before labelling never asks about the model."""
+
+    def __init__(self, experiment: Experiment, models: ModelResolver) -> None:
+        self.experiment = experiment
+        self.locations: dict[str, str] = {}
+        self._models = models
+
+    @cached_property
+    def env(self) -> EnvSettings:
+        env = self.experiment.env
+        return EnvSettings.part_of(env, name=self._module(env.name, "env.name"))
+
+    @cached_property
+    def imports(self) -> dict[str, ImportedShard]:
+        """By their partitions of the asset `imported`."""
+        return {shard.partition: shard for shard in self.experiment.dataset.imported_shards.values()}
+
+    @cached_property
+    def prompts(self) -> PromptSettings:
+        labeller = self.experiment.labeller
+        if plugins.is_reference(labeller.template):
+            return PromptSettings.part_of(labeller, template=self._module(labeller.template, "labeller.template"))
+        text = read_template(
+            labeller.template, needs_scene=labeller.inputs != "image", needs_history=labeller.history > 0
+        )
+        return PromptSettings.part_of(labeller, template=text)
+
+    @cached_property
+    def labeller(self) -> LabellerSpec:
+        labeller = self.experiment.labeller
+        pinned: dict[str, Any] = {"template": self.prompts.template}
+        if labeller.pool_over == ("generated" if labeller.generate_tokens else "prompt"):
+            pinned["pool_over"] = "auto"  # two spellings of one thing must share a fingerprint
+        if not labeller.generate_tokens or not labeller.temperature:
+            pinned |= {"temperature": 0, "generation_seed": 0}
+        if not labeller.is_built_in:
+            pinned["backend"] = self._module(labeller.backend, "labeller.backend")
+            if is_folder(name := labeller.model):
+                files = filter(Path.is_file, Path(name).rglob("*"))
+                pinned["model"] = self._folder(name, sha256_of_files(Path(name), files))
+        elif labeller.backend != "http" or labeller.width is None:  # with a width, a server's model is taken on trust
+            pinned |= self._model(labeller)
+        return LabellerSpec.part_of(labeller, **pinned)
+
+    def labeller_of(self, labels: LabelSource, trained: LabellerSpec | None = None) -> LabellerSpec:
+        """The experiment's labeller, or a control's. A checkpoint that is `trained` keeps its own random weights."""
+        seed = trained.random_weights if trained else None
+        own_seed = int(key_for("untrained weights", self.experiment.seed)[0])
+        return labels.labeller(self.labeller, own_seed if seed is None else seed)
+
+    @cached_property
+    def start_labeller(self) -> LabellerSpec | None:
+        """That of the checkpoint in `online.start`, if it names one."""
+        online = self.experiment.online
+        return PolicyCard.read(open_start(online.start)).labeller if online.starts_from_folder else None
+
+    @cached_property
+    def player(self) -> PlayerSpec:
+        player = self.experiment.player
+        player = player.without(*["history"] * (player.form == "plain"))
+        usual = read_template("full").partition("{%")[0].strip() if self.env.name in GAMES else OTHER_RULES
+        examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
+        pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}
+        return PlayerSpec.part_of(player, **pinned, **self._chat("player", player))
+
+    @cached_property
+    def skill_modules(self) -> list[str]:
+        return [module.source for _, module in read_library(self.experiment.skills.modules)]
+
+    @cached_property
+    def authoring(self) -> Authoring:
+        skills = self.experiment.skills
+        writer = WriterSettings.part_of(skills.writer, **self._chat("writer", skills.writer))
+        return Authoring.part_of(skills, writer=writer, templates=read_templates(skills.templates, self.env.name))
+
+    @cached_property
+    def judge(self) -> JudgeSettings:
+        judge = self.experiment.preferences.model
+        return JudgeSettings.part_of(judge, **self._chat("teacher", judge))
+
+    @cached_property
+    def encoder(self) -> EncoderSettings:
+        encoder = self.experiment.clip.encoder
+        name, model = self._resolve("clip.encoder", encoder.model, encoder.revision)
+        return EncoderSettings(model=name, revision=model.revision)
+
+    @cached_property
+    def online_start(self) -> str:
+        online = self.experiment.online
+        if not online.starts_from_folder:
+            return online.start
+        card = PolicyCard.read(checkpoint := open_start(online.start))
+        if (
+            card.labeller
+            and (labels := live_labels_of(card.player))
+            and (changes := card.labeller.differences(self.labeller_of(labels, card.labeller).for_using()))
+        ):
+            raise BadInput(
+                f"online.start was trained with another labeller: {'; '.join(changes.values())}. Use the same one.",
+                field=next(iter(changes)),
+            )
+        name = start_name(checkpoint.manifest)
+        self.locations[name] = online.start
+        return name
+
+    def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
+        name, model = self._resolve("labeller", labeller.model, labeller.revision)
+        if labeller.width not in (None, model.width):
+            raise BadInput(
+                f"labeller.width is {labeller.width}, but {labeller.model} is {model.width} wide. Remove the key.",
+                field="labeller.width",
+            )
+
+        def from_zero(layer: int, field: str) -> int:
+            if not -model.layers - 1 <= layer <= model.layers:
+                problem = f"{labeller.model} has {model.layers} layers. Choose 0 to {model.layers}, or -1 for the last"
+            elif layer % (model.layers + 1) == 0 and labeller.pooling == "last":
+                problem = "its last token's embedding is alike for all prompts. Choose a later layer, or mean pooling"
+            else:
+                return layer % (model.layers + 1)
+            raise BadInput(f"{field} asks for layer {layer}, but {problem}.", field=field)
+
+        return {
+            "model": name,
+            "revision": model.revision,
+            "width": model.width,
+            "layer": from_zero(labeller.layer, "labeller.layer"),
+            "layers": [from_zero(layer, "labeller.layers") for layer in labeller.layers],
+        }
+
+    def _chat(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
+        if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision
+            return {"dtype": ChatSettings().dtype}
+        name, model = self._resolve(SECTIONS[role], chat.model, chat.revision)
+        return {"model": name, "revision": model.revision}
+
+    def _resolve(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
+        """With the name that goes into fingerprints."""
+        with worded_for(section):
+            model = self._models.resolve(name, revision)
+        if model is None:
+            raise Unresolved(f"{section}.model {name}")
+        return self._folder(name, model.revision) if is_folder(name) else name, model
+
+    def _folder(self, path: str, digest: str) -> str:
+        pinned = f"folder@{digest[:16]}"
+        self.locations[pinned] = path
+        return pinned
+
+    def _module(self, name: str, field: str) -> str:
+        if not plugins.is_reference(name):
+            return name
+        pinned = plugins.pin(name, field)
+        self.locations[pinned] = name
+        return pinned

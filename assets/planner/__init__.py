@@ -1,0 +1,1 @@
+"""The one planner, behind `run`, `status`, `backfill`, the schedule and the UI."""

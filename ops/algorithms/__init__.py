@@ -1,0 +1,1 @@
+"""The learners: PPO, AWR, SAC and Rainbow."""

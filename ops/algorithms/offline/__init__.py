@@ -1,0 +1,1 @@
+"""AWR and behaviour cloning in torch, fed from the store. Start from `awr.py`."""

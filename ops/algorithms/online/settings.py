@@ -1,0 +1,56 @@
+"""Settings of the online arms. Their networks and seeds are those of `awr`, so that the two can be compared."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field, field_validator
+
+from ops.algorithms.offline.settings import Fusion
+from ops.algorithms.ppo.settings import UpdateSettings
+from ops.envs.settings import EnvSettings
+from ops.llm.labels.settings import LabellerSpec
+from ops.policies.arms import ArmName
+from ops.settings import Listed, Settings
+
+SCRATCH, AWR = "scratch", "awr"
+
+
+class OnlineTraining(UpdateSettings):
+    section: ClassVar[str] = "online"
+
+    start: str = Field(
+        SCRATCH,
+        min_length=1,
+        description="`scratch`; `awr`, to fine-tune each arm's offline policy; or the folder of one `awr_policy`.",
+    )
+
+    @field_validator("start")
+    @classmethod
+    def _any_case(cls, start: str) -> str:
+        return start.lower() if start.lower() in (SCRATCH, AWR) else start
+
+    @property
+    def starts_from_folder(self) -> bool:
+        return self.start not in (SCRATCH, AWR)
+
+
+class OnlineSettings(OnlineTraining):
+    arms: Annotated[tuple[ArmName, ...], Listed] = Field(
+        (), description="Arms to train with PPO, as in `awr.arms`. Empty trains none."
+    )
+
+
+class FreshNetwork(Settings):
+    width: int
+    depth: int
+    fusion: Fusion
+    label_width: int | None
+    shuffle_bank: int | None
+
+
+class OnlineRecipe(Settings):
+    env: EnvSettings
+    online: OnlineTraining
+    arm: ArmName
+    training_seed: int
+    network: FreshNetwork | None  # None takes the starting policy's
+    labeller: LabellerSpec | None  # only for an arm that reads live labels

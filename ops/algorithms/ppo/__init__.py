@@ -1,0 +1,1 @@
+"""PPO in JAX. Start from `ppo.py`."""

@@ -1,0 +1,1 @@
+"""Rainbow. Start from `rainbow.py`."""

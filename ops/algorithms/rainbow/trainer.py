@@ -1,0 +1,103 @@
+"""Rainbow's loop: play, remember, and learn from what is replayed."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.ppo.trainer import CurvePoint, Diverged, as_arrays, from_arrays
+from ops.algorithms.rainbow.rainbow import RainbowNetwork, RainbowUpdate
+from ops.algorithms.replay import PrioritisedReplay
+from ops.envs.vector import Stepped
+from ops.randomness import generator_for, key_for
+from ops.studies.clip.settings import RainbowSettings
+
+
+class RainbowTrainer:
+    """Like PPO's trainer, it plays `settings.steps_per_update` steps at each call, and logs a point."""
+
+    def __init__(
+        self,
+        worlds: PoolWorlds,
+        network: RainbowNetwork,
+        settings: UpdateSettings,
+        rainbow: RainbowSettings,
+        seed: int,
+        *,
+        clips_rewards: bool = False,
+    ) -> None:
+        self.network = network
+        self.settings = settings
+        self.curve: list[CurvePoint] = []
+        self.worlds = worlds
+        self._rainbow = rainbow
+        self._seed = seed
+        self._clips_rewards = clips_rewards
+        self._update = RainbowUpdate(network, rainbow.learning_rate)
+        self.learning = self._update.start(key_for("rainbow weights", seed), worlds.observations)
+        self._target = self.learning.params
+        self._returns = np.zeros(settings.num_envs)
+        self._replay = PrioritisedReplay(rainbow, settings.gamma, worlds.observations)
+
+    @property
+    def updates_done(self) -> int:
+        return len(self.curve)
+
+    def train_once(self) -> None:
+        finished: list[float] = []
+        losses: list[float] = []
+        worlds = self.worlds
+        for _ in range(self.settings.rollout_steps):
+            seen = worlds.observations
+            before = len(worlds.history) * len(worlds.slots)
+            key = key_for("rainbow acting", self._seed, before)
+            values = self._update.noisily(self.learning.params, seen, key).logits
+            actions = np.asarray(values).argmax(axis=1).astype(np.int32)
+            finished += self._remember(seen, actions, worlds.step(actions))
+            if len(self._replay) >= self._rainbow.batch_size:
+                losses += map(self._learn, range(self._lessons_by(before), self._lessons_by(before + len(seen))))
+        if not np.isfinite(losses).all():
+            raise Diverged("Rainbow's loss is not finite. Lower its rate.", field="clip.rainbow.learning_rate")
+        self.curve.append(
+            {
+                "step": (self.updates_done + 1) * self.settings.steps_per_update,
+                "episodes": len(finished),
+                "episode_return": float(np.mean(finished)) if finished else None,
+                "value_loss": float(np.mean(losses)) if losses else None,
+            }
+        )
+
+    def _lessons_by(self, steps: int) -> int:
+        return max(steps - self._rainbow.warm_up, 0) // self._rainbow.replay_period
+
+    def _remember(self, seen: np.ndarray, actions: np.ndarray, stepped: Stepped) -> list[float]:
+        """Returns the returns of the episodes that ended."""
+        learned_from = stepped._replace(rewards=np.sign(stepped.rewards)) if self._clips_rewards else stepped
+        self._replay.add(seen, actions, learned_from)
+        totals = self._returns + stepped.rewards
+        self._returns = np.where(stepped.ended, 0, totals)
+        return totals[stepped.ended].tolist()
+
+    def _learn(self, number: int) -> float:
+        if number % self._rainbow.target_period == 0:
+            self._target = self.learning.params
+        last = self._lessons_by(self.settings.total_steps)
+        importance = float(np.interp(number, [0, last], [self._rainbow.importance_exponent, 1]))
+        rows, batch, weights = self._replay.sample(generator_for("rainbow replay", self._seed, number), importance)
+        key = key_for("rainbow noise", self._seed, number)
+        self.learning, losses = self._update.step(self.learning, self._target, batch, weights, key)
+        self._replay.prioritise(rows, np.nan_to_num(np.asarray(losses)))
+        return float(np.mean(losses))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        replay = {"priorities": self._replay.priorities, "highest": np.array(self._replay.highest)}
+        return as_arrays((self.learning, self._target)) | replay | {"actions": np.array(self.worlds.history)}
+
+    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        self.learning, self._target = from_arrays((self.learning, self._target), arrays)
+        self.curve = curve
+        for step in self.worlds.replay(arrays["actions"]):
+            self._remember(*step)
+        self._replay.priorities = np.array(arrays["priorities"])
+        self._replay.highest = arrays["highest"].item()

@@ -1,1 +1,0 @@
-"""Experiments, variants and checkpoints, side by side."""

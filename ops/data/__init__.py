@@ -1,0 +1,1 @@
+"""Datasets: shards of trajectories and their returns, and ways to import, record, export and view them."""

@@ -1,0 +1,110 @@
+"""Settings of the offline dataset and of its returns."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ops.data.imports.settings import ImportedShard
+from ops.envs.settings import EnvSettings
+from ops.llm.player.settings import PlayerSpec
+from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, Settings, safe_name
+
+RETURNS = "returns.parquet"
+GAME = "game"
+
+
+class ShardSettings(Settings):
+    """What shapes one shard. Their number is not here, so adding a shard leaves the others alone."""
+
+    steps_per_shard: Count = Field(8192, description="Steps in a shard, exactly.")
+    num_envs: Count = Field(8, description="Worlds played side by side. Each one's last episode is `cut`.")
+    checkpoints: Annotated[Literal["final", "spread"], AnyCase] = Field(
+        "final", description="Play PPO's `final` policy, or `spread` the shards over its snapshots."
+    )
+
+    @model_validator(mode="after")
+    def _every_world_steps(self) -> Self:
+        if self.steps_per_shard < self.num_envs:
+            raise Conflict("steps_per_shard", f"must be at least dataset.num_envs, which is {self.num_envs}")
+        return self
+
+
+class DatasetSettings(ShardSettings):
+    shards: Count = Field(4, le=100_000, description="Number of shards to play.")
+    played_by: Annotated[Literal["ppo", "player", "skills"], AnyCase] = Field(
+        "ppo", description="Who plays them: `ppo`, the language model `player`, or the last of the `skills` learned."
+    )
+    labelled: bool = Field(True, description="Label the shards. Turn it off where no arm reads hidden states.")
+    imported: str | tuple[str, ...] | None = Field(
+        None, description="The name of an import or a recording, or a list of them, to use instead."
+    )
+    with_ppo: bool = Field(False, description="Use played shards as well as the imported ones.")
+    keep_labels: bool = Field(
+        False, description="Use the hidden states that came with an import. `labeller` must say what made them."
+    )
+
+    @field_validator("imported")
+    @classmethod
+    def _names(cls, names: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+        if isinstance(names, tuple):
+            return tuple(dict.fromkeys(map(safe_name, names)))
+        return None if names is None else safe_name(names)
+
+    @property
+    def import_names(self) -> tuple[str, ...]:
+        return (self.imported,) if isinstance(self.imported, str) else self.imported or ()
+
+    @property
+    def is_played(self) -> bool:
+        return self.with_ppo or not self.imported
+
+    def is_played_by(self, player: str) -> bool:
+        return self.is_played and self.played_by == player
+
+    @property
+    def imported_shards(self) -> Mapping[str, ImportedShard]:
+        """By partition."""
+        assert not self.imported, "assets.planner.sources.with_imports finds them in the home"
+        return {}
+
+    @property
+    def partitions(self) -> list[str]:
+        return [*map(str, range(self.shards * self.is_played)), *self.imported_shards]
+
+    def keeps_labels_of(self, partition: str | None) -> bool:
+        shard = self.imported_shards.get(str(partition))
+        return self.keep_labels and shard is not None and shard.recipe.label_width is not None
+
+
+class ReturnsSettings(Settings):
+    gamma: Fraction = Field(0.99, description="Discount of the returns that AWR learns from.")
+    reward: Annotated[str, AnyCase, AddedLater(old_behaviour=GAME)] = Field(
+        GAME, description="`game`, or the one that a method of `preferences` learns with a seed, as in `pref_ppo/0`."
+    )
+
+    @field_validator("reward")
+    @classmethod
+    def _known(cls, reward: str) -> str:
+        if not re.fullmatch(rf"{GAME}|(direct_)?pref_ppo/(0|[1-9][0-9]{{0,8}})", reward):
+            raise ValueError(f"must be {GAME}, or pref_ppo or direct_pref_ppo with a seed, as in pref_ppo/0")
+        return reward
+
+
+class TrajectoriesRecipe(Settings):
+    seed: int
+    env: EnvSettings
+    dataset: ShardSettings
+    shard: int
+    llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None  # if it plays instead of PPO
+
+
+class AdoptedRecipe(Settings):
+    """A shard that is an imported one, under the experiment's own partition."""
+
+    env: EnvSettings
+
+
+class ReturnsRecipe(Settings):
+    returns: ReturnsSettings

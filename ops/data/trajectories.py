@@ -1,0 +1,87 @@
+"""The `trajectories` asset: one shard of episodes from a frozen policy, a language model or an import."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ops.data.imports.settings import TEXT_KEYS, TEXTS
+from ops.data.rollouts import Choose, collect_episodes, player_choices, policy_choices
+from ops.data.settings import TrajectoriesRecipe
+from ops.envs.environment import Environment
+from ops.envs.loading import load_environment
+from ops.job import Job
+from ops.llm.player.language_agent import LanguagePlayer, load_player
+from ops.policies.card import PolicyCard
+from ops.policies.policy import policy_of
+from resources.store.artifact import Artifact
+from resources.store.manifest import Summary
+from resources.store.trajectories import PackedEpisode, TrajectoryWriter, summary_of
+
+_TURNS = pa.schema({**dict.fromkeys(TEXT_KEYS, pa.string()), "is_legal": pa.bool_()})
+
+
+def build(job: Job[TrajectoriesRecipe]) -> Summary:
+    if job.all("imported"):
+        return _adopt(job.one("imported"), job.output)
+    recipe = job.recipe
+    env = load_environment(recipe.env, job.locations, job.execution.device)
+    writer = TrajectoryWriter(job.output, recipe.env.name, env.spec.codec, env.spec.action_count)
+    if recipe.llm:
+        about = _by_player(job, env, writer, load_player(job, env, recipe.llm))
+    else:
+        about = _by_policy(job, env, writer)
+    return summary_of(writer.close()) | about
+
+
+def _by_policy(job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter) -> Summary:
+    recipe, dataset, [checkpoint] = job.recipe, job.recipe.dataset, job.inputs
+    snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
+    snapshot = spread_snapshot(recipe.shard, len(snapshot_steps)) if dataset.checkpoints == "spread" else -1
+    policy = policy_of(checkpoint, job.execution.device, snapshot)
+    for episode in _episodes(job, env, policy_choices(policy, dataset.num_envs, (recipe.seed, recipe.shard))):
+        writer.add(episode)
+    return {"ppo_step": snapshot_steps[snapshot]} if snapshot_steps else {}
+
+
+def _by_player(
+    job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter, player: LanguagePlayer
+) -> Summary:
+    illegal = 0
+    with pq.ParquetWriter(job.output / TEXTS, _TURNS, compression="zstd") as texts:
+        for episode in _episodes(job, env, player_choices(player)):
+            assert episode.key is not None
+            writer.add(episode)
+            prompts, replies, _, are_legal = zip(*player.take_turns(episode.key), strict=True)
+            texts.write_table(pa.table([prompts, replies, are_legal], schema=_TURNS))
+            illegal += are_legal.count(False)
+    return {"illegal_replies": illegal}
+
+
+def _episodes(job: Job[TrajectoriesRecipe], env: Environment, choose: Choose) -> Iterator[PackedEpisode]:
+    dataset, stream = job.recipe.dataset, (job.recipe.seed, job.recipe.shard)
+    with job.progress(dataset.steps_per_shard, "steps") as advance:
+        yield from collect_episodes(env, choose, dataset.steps_per_shard, dataset.num_envs, stream, advance)
+
+
+def _adopt(imported: Artifact, folder: Path) -> Summary:
+    """Hard links, so that the data is on disk once."""
+    for name in imported.manifest.files:
+        source, target = imported.verified_path(name), folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            target.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, target)
+    return imported.manifest.summary
+
+
+def spread_snapshot(shard: int, snapshots: int) -> int:
+    """Which snapshot a shard plays: the last, then the middle one, then the quarters, and so on.
+
+    The first few shards already span training, and no shard's choice depends on how many there are.
+    """
+    by_reversed_bits = sorted(range(snapshots), key=lambda number: f"{number:032b}"[::-1])
+    return snapshots - 1 - by_reversed_bits[shard % snapshots]

@@ -1,0 +1,109 @@
+"""The episode viewer: one page, with its frames and texts inside."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ops.data.viewer.sketch import sketch
+from ops.data.viewer.summary import action_names, summary_rows
+from ops.data.views import ShardView
+from ops.display.pages import picture_uri, render_page
+from ops.envs.craftax.layout import layout_of
+from ops.envs.craftax.scenes import describe
+from ops.envs.loading import load_environment
+from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
+from ops.llm.text.frames import as_pixels, replay_frames
+from ops.rows import evenly_spaced
+from resources.errors import BadInput, CraftlineError
+from resources.store.trajectories import Episode
+
+log = logging.getLogger(__name__)
+
+USUAL_EPISODES = 5
+
+
+def choose_episodes(views: Sequence[ShardView], typed: str | None) -> list[int]:
+    returns = np.concatenate([view.index["return"] for view in views])
+    if typed is None:
+        return np.argsort(returns, kind="stable")[evenly_spaced(len(returns), USUAL_EPISODES)].tolist()
+    numbers: list[int] = []
+    for part in typed.split(","):
+        span = re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12}))?", part.strip())
+        if not span or not int(span[1]) <= int(span[2] or span[1]) < len(returns):
+            raise BadInput(
+                f"--episodes: {part!r} is not within 0-{len(returns) - 1}. Write as in 0-4,12.", field="episodes"
+            )
+        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return numbers
+
+
+def viewer_page(views: Sequence[ShardView], summary: dict[str, Any], numbers: Sequence[int], max_steps: int) -> str:
+    """`numbers` counts episodes across the shards."""
+    ends = np.cumsum([len(view.shard) for view in views])
+    episodes = []
+    for number in numbers:
+        view = views[position := int(np.searchsorted(ends, number, side="right"))]
+        episodes.append({"number": number, **_episode(view, int(number - ends[position]) + len(view.shard), max_steps)})
+    return render_page(
+        "data/viewer/viewer.html.jinja", rows=summary_rows(summary), episodes=episodes, gamma=views[0].gamma
+    )
+
+
+def _episode(view: ShardView, number: int, max_steps: int) -> dict[str, Any]:
+    [annotated] = view.episodes(range(number, number + 1))
+    whole = annotated.episode
+    names = action_names(view.shard)
+    environment = view.shard.environment
+    shown = replace(whole, observations=whole.observations[: max_steps + 1], actions=whole.actions[:max_steps])
+    frames, origin = _frames(view, shown)
+    prompts = annotated.prompts
+    if prompts is None and environment in OBSERVATION_SIZES:
+        prompts = [scene.text for scene in describe(shown.observations[:-1], layout_of(environment))]
+    texts: dict[str | None, int] = {}  # a held prompt is in the page once
+    earned = np.cumsum(whole.rewards, dtype=float)
+    labels = annotated.hidden_states
+    steps = [
+        {
+            "frame": None if frames is None else picture_uri(frames[step]),
+            "action": names[whole.actions[step]],
+            "reward": float(whole.rewards[step]),
+            "earned": earned[step],
+            "to_go": annotated.return_to_go[step],
+            "label": "none" if labels is None else "missing" if np.isnan(labels[step, 0]) else "present",
+            "prompt": texts.setdefault(prompts[step] if prompts else None, len(texts)),
+            "generated": texts.setdefault(annotated.generated[step] if annotated.generated else None, len(texts)),
+        }
+        for step in range(len(shown))
+    ]
+    return {
+        "source": f"{view.artifact.manifest.name}, episode {number}",
+        "length": len(whole),
+        "end": whole.end,
+        "return": earned[-1],
+        "frames": origin,
+        "has_prompts": annotated.prompts is not None,
+        "steps": steps,
+        "texts": list(texts),
+    }
+
+
+def _frames(view: ShardView, episode: Episode) -> tuple[np.ndarray | None, str]:
+    """With where they come from."""
+    if view.shard.codec.frame_shape:
+        return as_pixels(episode.observations), "The frame is the stored observation."
+    if episode.key is not None:
+        manifest = view.artifact.manifest
+        try:
+            env = load_environment(
+                EnvSettings(**manifest.settings.get("game", manifest.settings)["env"]), manifest.locations
+            )
+            return replay_frames(env, [episode], every=1, slots=1)[0], "The frame is the game's own, by replay."
+        except CraftlineError as error:
+            log.warning("An episode of %s can't be replayed for its frames. %s", manifest.name, error.message)
+    if view.shard.environment in OBSERVATION_SIZES:
+        return sketch(episode.observations, view.shard.environment), "The frame is drawn from the observation."
+    return None, "This environment gives no frames."

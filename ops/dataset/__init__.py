@@ -1,1 +1,0 @@
-"""Shards of trajectories, and their returns."""

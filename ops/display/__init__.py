@@ -1,0 +1,1 @@
+"""Showing results to people, in a page or in the terminal."""

@@ -1,0 +1,1 @@
+"""Craftax and Craftax-Classic: the games, their frames, and their observations decoded into scenes."""

@@ -1,0 +1,1 @@
+"""Language and vision models: prompts for them, hidden states from them, and chat."""

@@ -1,0 +1,45 @@
+"""Starting the back end that a chat model's settings name."""
+
+import pkgutil
+
+from ops.execution.settings import ExecutionSettings
+from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
+from ops.llm.chat.wording import worded_for
+from ops.llm.labels.backends import hardware_of, the_loaded_model
+from resources.models.chat_model import Replier
+from resources.models.labeller import LabellerConfig
+from resources.plugins import Locations
+
+BACKENDS = {
+    "transformers": "resources.models.transformers_chat:TransformersReplier",
+    "vllm": "resources.models.vllm_labeller:VllmLabeller",
+    "openai": "resources.models.openai_chat:OpenAiReplier",
+}
+
+
+def start_replier(
+    role: Role,
+    spec: ChatSettings,
+    locations: Locations,
+    execution: ExecutionSettings,
+    *,
+    max_tokens: int = 1,
+    fixed_prefix: str = "",
+) -> Replier:
+    config = LabellerConfig(
+        model=locations.get(spec.model, spec.model),
+        revision=spec.revision,
+        layer=-1,
+        pooling="last",
+        chat=True,
+        dtype=spec.dtype,
+        width=0,  # no state is read
+        fixed_prefix=fixed_prefix,
+        generate_tokens=max(max_tokens, 1),
+        temperature=spec.temperature,
+        role=role,
+        reads_images=dict(spec).get("inputs") == "image",
+        **hardware_of(execution, getattr(execution, f"{role}_url")),
+    )
+    with worded_for(SECTIONS[role]):
+        return the_loaded_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)

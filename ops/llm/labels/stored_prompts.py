@@ -1,0 +1,95 @@
+"""A shard's prompts, read back with their frames and generations."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ops.job import Job
+from ops.llm.labels.canaries import Lead
+from ops.llm.labels.files import FRAMES, GENERATIONS, PROMPTS
+from ops.llm.text.settings import PromptSettings
+from resources.errors import CraftlineError
+from resources.models.labeller import Generation, Prompt
+from resources.store.arrays import StoredArray
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table, write_table
+from resources.store.trajectories import Trajectories
+
+ROWS_AT_ONCE = 256
+
+
+class StoredPrompts:
+    """`distinct` holds the first row of each distinct prompt, and `position` each row's place in `distinct`."""
+
+    def __init__(self, job: Job[Any], with_observations: bool) -> None:
+        self._job = job
+        self._artifact = job.one("prompts")
+        self._with_observations = with_observations
+        self._table = read_table(self._artifact, PROMPTS)
+        self._frames = StoredArray(self._artifact, FRAMES) if f"{FRAMES}/zarr.json" in self._artifact else None
+        self._generations = next((read_table(source, GENERATIONS) for source in job.all("generations")), None)
+
+        first_row: dict[str, int] = {}
+        rows = np.array([first_row.setdefault(key, row) for row, key in enumerate(self._keys())])
+        distinct = np.unique(rows)
+        order = np.argsort(self._table["prompt"].str.len_chars().to_numpy()[distinct], kind="stable")  # less padding
+        self.distinct: np.ndarray = distinct[order]
+        self.position: np.ndarray = np.argsort(order)[np.searchsorted(distinct, rows)]
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def take(self, rows: np.ndarray, with_observations: bool = False) -> list[Prompt]:
+        nothing = [None] * len(rows)
+        frames = nothing if self._frames is None else self._frames[rows]
+        wants_observations = self._frames is None and (with_observations or self._with_observations)
+        observations = self._observations(rows) if wants_observations else nothing
+        generations: Sequence[Generation | None] = nothing
+        if self._generations is not None:
+            written = self._generations[rows].select("text", "tokens").iter_rows()
+            generations = [Generation(text, tuple(tokens)) for text, tokens in written]
+        texts = self._table["prompt"].gather(rows)
+        return [Prompt(*parts) for parts in zip(texts, frames, generations, observations, strict=True)]
+
+    def leads(self, rows: np.ndarray, settings: PromptSettings) -> dict[int, Lead]:
+        """What it takes to write these prompts again, where they don't carry it themselves."""
+        if not (settings.history or settings.reads_images):
+            return {}
+        leads = {}
+        for place, (number, step) in enumerate(self._table[rows].select("episode", "step").iter_rows()):
+            [episode] = self._shard.episodes(range(number, number + 1))
+            start = max(step - settings.history, 0)
+            seen = episode.observations[start : step + 1].reshape(step + 1 - start, -1)
+            unless_unread = seen[:, :1] if settings.inputs == "image" else seen
+            leads[place] = Lead(unless_unread.copy(), episode.actions[start:step], episode.rewards[start:step])
+        return leads
+
+    def write_generations(self, generations: Sequence[Generation]) -> None:
+        """Given one for each distinct prompt, writes one for each row."""
+        schema: dict[str, Any] = {"text": pl.String, "tokens": pl.List(pl.Int32)}
+        written = pl.DataFrame([(g.text, list(g.tokens)) for g in generations], schema, orient="row")
+        write_table(
+            self._job.output / GENERATIONS, self._table.select("episode", "step").hstack(written[self.position])
+        )
+
+    def _keys(self) -> Iterator[str]:
+        for start in range(0, len(self), ROWS_AT_ONCE):
+            yield from (prompt.key for prompt in self.take(np.arange(start, min(start + ROWS_AT_ONCE, len(self)))))
+
+    @cached_property
+    def source(self) -> Artifact:
+        """The trajectories that the prompts were made from."""
+        [ref] = self._artifact.manifest.inputs
+        if (source := self._job.store.find_build(ref)) is None:
+            raise CraftlineError(f"It needs {ref.name}, which is no longer in the store. Run the whole experiment.")
+        return source
+
+    @cached_property
+    def _shard(self) -> Trajectories:
+        return Trajectories(self.source)
+
+    def _observations(self, rows: np.ndarray) -> np.ndarray:
+        return self._shard.observations_at(*self._table[rows].select("episode", "step").to_numpy().T)

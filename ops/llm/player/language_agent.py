@@ -1,0 +1,132 @@
+"""Playing many worlds at once with a language model."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.envs.environment import Environment
+from ops.envs.worlds import Worlds
+from ops.execution.settings import ExecutionSettings
+from ops.job import Job
+from ops.llm.chat.backends import start_replier
+from ops.llm.chat.wording import worded_for
+from ops.llm.player.prompting import CHOOSE, THINK, THINK_AND_CHOOSE, Prompter, Recent
+from ops.llm.player.settings import PlayerSpec
+from ops.randomness import key_for
+from resources.files import sha256_of_json
+from resources.models.chat_model import Question, Replier
+from resources.plugins import Locations
+from resources.store.label_cache import LabelCache
+
+NAME_TOKENS = 24  # room for an action's name, with what surrounds it
+FALLBACK = 0  # `noop` in Craftax
+
+
+class Turn(NamedTuple):
+    prompt: str
+    reply: str
+    action: int
+    is_legal: bool  # otherwise the reply named no action, and `FALLBACK` was played
+
+
+@dataclass
+class _Game:
+    turns: list[Turn]
+    recent: list[Recent]
+
+
+class LanguagePlayer:
+    """Each reply is seeded by its world and step, and cached, so an interrupted episode is soon caught up."""
+
+    def __init__(self, env: Environment, prompter: Prompter, backend: Replier, cache: LabelCache) -> None:
+        self._env, self._prompter, self._backend, self._cache = env, prompter, backend, cache
+        self._spec = prompter.spec
+        self._identity = sha256_of_json(prompter.spec.identity())
+        self._games: dict[bytes, _Game] = {}
+
+    def choose(self, worlds: Worlds, playing: np.ndarray) -> np.ndarray:
+        """An action for every slot. The model is asked only about those that the mask `playing` selects."""
+        slots = np.flatnonzero(playing).tolist()
+        names = self._prompter.actions
+        is_harnessed = self._spec.form == "harnessed"
+        games = [self._games.setdefault(worlds.keys[slot].tobytes(), _Game([], [])) for slot in slots]
+        scenes = list(map(self._text, self._env.describe(worlds.observations[slots])))
+        situations, choices, seeds = [], [], []
+        for slot, game, scene in zip(slots, games, scenes, strict=True):
+            if game.recent:
+                game.recent[-1] = game.recent[-1]._replace(reward=round(float(worlds.rewards[slot]), 4))
+            possible = self._possible(worlds, slot) if is_harnessed and self._env.spec.free_actions else None
+            situations.append(self._prompter.situation(scene, game.recent, possible))
+            choices.append(tuple(possible or names))
+            seeds.append(int(key_for("player", *worlds.keys[slot], worlds.steps[slot])[0]) >> 1)
+
+        actions = np.full(len(playing), FALLBACK, np.int32)
+        for slot, game, scene, turn in zip(slots, games, scenes, self._ask(situations, choices, seeds), strict=True):
+            actions[slot] = turn.action
+            game.turns.append(turn)
+            if is_harnessed and self._spec.history:
+                game.recent = [*game.recent, Recent(scene, names[turn.action], 0)][-self._spec.history :]
+        return actions
+
+    def take_turns(self, key: np.ndarray) -> list[Turn]:
+        """Those of the finished episode that has this key."""
+        return self._games.pop(key.tobytes()).turns
+
+    def _ask(self, situations: list[str], choices: list[tuple[str, ...]], seeds: list[int]) -> list[Turn]:
+        spec, thoughts = self._spec, [""] * len(situations)
+        if not spec.constrained:
+            request = THINK_AND_CHOOSE if spec.reasoning_tokens else CHOOSE
+            tokens = spec.reasoning_tokens + NAME_TOKENS
+            questions = [Question(text + request, seed, tokens) for text, seed in zip(situations, seeds, strict=True)]
+        else:
+            if spec.reasoning_tokens:
+                asked = zip(situations, seeds, strict=True)
+                thoughts = self._replies([Question(text + THINK, seed, spec.reasoning_tokens) for text, seed in asked])
+            questions = [
+                Question(
+                    text + (f"Your reasoning: {thought}\n\n" if thought else "") + CHOOSE, seed + 1, NAME_TOKENS, own
+                )
+                for text, thought, seed, own in zip(situations, thoughts, seeds, choices, strict=True)
+            ]
+        turns = []
+        for question, thought, reply in zip(questions, thoughts, self._replies(questions), strict=True):
+            action = self._prompter.named_action(reply)
+            said = f"{thought}\nAction: {reply}" if thought else reply
+            turns.append(Turn(question.text, said, FALLBACK if action is None else action, action is not None))
+        return turns
+
+    def _replies(self, questions: Sequence[Question]) -> list[str]:
+        keys = [sha256_of_json([self._identity, question.key]) for question in questions]
+        # An empty reply is asked for again, since it may have been cut off.
+        known = {key: text for key in keys if (value := self._cache.get(key)) and (text := json.loads(value))}
+        if missing := {key: question for key, question in zip(keys, questions, strict=True) if key not in known}:
+            with worded_for("player"):
+                replies = self._backend.reply(list(missing.values()))
+            for key, reply in zip(missing, replies, strict=True):
+                known[key] = reply.text.encode(errors="replace").decode().strip()
+                self._cache.put(key, json.dumps(known[key]).encode())
+        return [known[key] for key in keys]
+
+    def _text(self, scene: Any) -> str:
+        return getattr(scene, "brief", str(scene)) if self._spec.scene == "brief" else str(scene)
+
+    def _possible(self, worlds: Worlds, slot: int) -> list[str]:
+        listed = zip(self._prompter.actions, worlds.effective_actions(slot), strict=True)
+        return [name for name, has_effect in listed if has_effect or name in self._env.spec.free_actions]
+
+
+def load_player(job: Job[Any], env: Environment, spec: PlayerSpec) -> LanguagePlayer:
+    return start_player(env, spec, job.locations, job.execution, job.label_cache)
+
+
+def start_player(
+    env: Environment, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings, cache: LabelCache
+) -> LanguagePlayer:
+    prompter = Prompter(spec, env.spec.names_of_actions)
+    backend = start_replier(
+        "player", spec, locations, execution, max_tokens=spec.reasoning_tokens, fixed_prefix=prompter.fixed_prefix
+    )
+    return LanguagePlayer(env, prompter, backend, cache)

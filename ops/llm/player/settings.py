@@ -1,0 +1,56 @@
+"""The language model that plays, as a user names it and as it is pinned."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ops.llm.chat.settings import ChatSettings
+from ops.settings import AnyCase, Conflict, Count, Listed, NonNegative, Settings, Whole
+
+PLAYER = "llm"
+"""Its name among the players."""
+
+
+class Example(Settings):
+    scene: str
+    action: str
+    note: str
+
+
+class _Playing(ChatSettings):
+    form: Annotated[Literal["plain", "harnessed"], AnyCase] = Field(
+        "plain",
+        description="`plain` gives the rules, the actions and the scene. `harnessed` adds examples, recent steps and "
+        "the actions that are possible now.",
+    )
+    rules: str | None = Field(None, description="How the prompt starts. Empty is Craftax's rules, as in `full`.")
+    scene: Annotated[Literal["brief", "full"], AnyCase] = Field(
+        "full", description="The `full` map, or in `brief` the nearest of each kind of thing."
+    )
+    history: Whole = Field(4, ge=0, le=1000, description="Recent steps in a harnessed prompt.")
+    constrained: bool = Field(False, description="Let the model write only an action's name, so that small ones play.")
+    reasoning_tokens: Whole = Field(128, ge=0, description="The most tokens that it may write before it chooses.")
+    temperature: NonNegative = Field(1, description="0 is greedy, as is `evaluation.actions: greedy`.")
+
+
+class PlayerSettings(_Playing):
+    enabled: bool = Field(False, description=f"Evaluate it beside the other agents, as `{PLAYER}`.")
+    examples: Annotated[tuple[str, ...], Listed] = Field(
+        (), description="Worked examples for a harnessed prompt: names of recordings, or `.jsonl` files."
+    )
+    max_examples: Count = Field(8, description="How many of them a prompt holds: the last ones.")
+
+    @model_validator(mode="after")
+    def _examples_are_used(self) -> Self:
+        if self.examples and self.form == "plain":
+            raise Conflict("form", "must be harnessed for the prompt to hold player.examples")
+        return self
+
+
+class PlayerSpec(_Playing):
+    """The player's identity, with its model, rules and examples pinned to content."""
+
+    examples: tuple[Example, ...]
+
+    def identity(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

@@ -1,1 +1,0 @@
-"""AWR and behaviour cloning in torch, fed from the store."""

@@ -1,1 +1,0 @@
-"""Environments that the host steps: envpool, Gymnasium, and JAX ones behind the same protocol."""

@@ -1,0 +1,1 @@
+"""The ops of the skills, CLIP-PPO and preferences studies."""

@@ -1,0 +1,40 @@
+"""What training saw of the worlds and states that a policy is measured on.
+
+A small game has few of either, so new seeds don't make them new. Training is played again from its stored actions.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ops.algorithms.host_worlds import PoolWorlds
+from ops.studies.clip.alignment import sight
+from ops.studies.clip.disturbances import DisturbedPool
+from ops.studies.clip.embedding import Item, key_of
+from ops.studies.clip.settings import Targets
+
+
+def hashes_of(items: Iterable[Item]) -> np.ndarray:
+    """(N,) uint64, of clean frames or descriptions."""
+    return np.array([int(key_of(item)[:16], 16) for item in items], np.uint64)
+
+
+def seen_in_training(pool: DisturbedPool, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
+    """Hashes of the `frames` played on, episodes' `starts` and the loss's `targets`. `actions` is (steps, worlds)."""
+    worlds = PoolWorlds(pool, actions.shape[1])
+    seen: dict[str, set[int]] = {"frames": set(), "starts": set(), "targets": set()}
+    is_start = np.ones(len(worlds.slots), bool)
+    for chosen in actions:
+        frames = hashes_of(pool.clean[slot] for slot in worlds.slots.tolist())
+        seen["frames"].update(frames.tolist())
+        seen["starts"].update(frames[is_start].tolist())
+        if alignment:
+            used = (item for item, is_held_out in sight(pool, worlds.slots, alignment) if not is_held_out)
+            seen["targets"].update(hashes_of(used).tolist())
+        is_start = worlds.step(chosen).ended
+    return {name: np.array(sorted(hashes), np.uint64) for name, hashes in seen.items()}
+
+
+def shares_seen(measured: Mapping[str, np.ndarray], seen: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    """For each kind of hash, the share of those `measured` on that training saw. None if there are none."""
+    return {name: float(np.isin(own, seen[name]).mean()) if len(own) else None for name, own in measured.items()}

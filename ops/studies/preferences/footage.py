@@ -1,0 +1,48 @@
+"""Pictures and descriptions of past segments. Few are ever wanted, so they come from playing the actions again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ops.algorithms.host_worlds import PoolWorlds
+from ops.envs.vector import Pool
+from ops.studies.preferences.episodes import Pair
+
+PICTURE_SIDE = 240
+
+Look = Callable[[Pool, np.ndarray], Sequence[Any]]
+
+
+def pictures(pool: Pool, slots: np.ndarray) -> list[Any]:
+    from PIL import Image, ImageOps
+
+    return [ImageOps.contain(Image.fromarray(frame), (PICTURE_SIDE,) * 2) for frame in pool.pictures(slots)]
+
+
+def descriptions(pool: Pool, slots: np.ndarray) -> list[str]:
+    return [told.details or told.text for told in pool.describe(slots)]
+
+
+@dataclass(frozen=True)
+class Footage:
+    reopen: Callable[[], PoolWorlds]  # the training worlds, as they began
+    history: Sequence[np.ndarray]
+
+    def of(self, pairs: Sequence[Pair], moments: int, look: Look) -> list[list[list[Any]]]:
+        """For each segment of each pair, what `look` gives at evenly spaced steps that end with the last."""
+        length = pairs[0][0].stop - pairs[0][0].start
+        offsets = np.unique(np.linspace(length - 1, 0, moments).round().astype(int)).tolist()
+        places = [[[(s.episode.first_step + s.start + n, s.episode.slot) for n in offsets] for s in p] for p in pairs]
+        wanted: defaultdict[int, set[int]] = defaultdict(set)
+        seen: dict[tuple[int, int], Any] = {}
+        worlds = self.reopen()
+        for step, slot in (place for pair in places for segment in pair for place in segment):
+            wanted[step].add(slot)
+        for step, actions in enumerate(self.history[: max(wanted) + 1]):
+            if slots := sorted(wanted.get(step, ())):
+                seen |= zip(((step, slot) for slot in slots), look(worlds.pool, np.array(slots)), strict=True)
+            worlds.step(actions)
+        return [[[seen[place] for place in segment] for segment in pair] for pair in places]

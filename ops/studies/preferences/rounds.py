@@ -1,0 +1,172 @@
+"""Rounds of questions: choose pairs, ask the teacher, fit the reward model, and keep all three."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ops.randomness import generator_for
+from ops.studies.preferences.episodes import DiaryPool, Pair, TrueRewards
+from ops.studies.preferences.reward_model import Comparisons, accuracy_of
+from ops.studies.preferences.rewarder import TaughtReward
+from ops.studies.preferences.sampling import draw_pairs, informativeness
+from ops.studies.preferences.settings import QUERIES, REWARD_MODEL, ROUNDS, Feedback
+from ops.studies.preferences.teachers import LABELS, Teacher, problem_with
+from resources.errors import CraftlineError
+from resources.files import write_json
+from resources.store.tables import write_table
+from resources.store.tensors import write_tensors
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_PAIRS = 200
+MEASURES = ("train/accuracy", "held_out/accuracy", "correlation")
+
+
+def never_fitted(settings: Feedback, answers: Sequence[str]) -> CraftlineError:
+    if not answers:
+        field = "preferences.segment_steps"
+        problem = f"No round found two recent episodes of {settings.segment_steps} steps, so no reward was learned."
+        return CraftlineError(f"{problem} Lower {field}, or raise preferences.round_steps.", field=field)
+    if settings.teacher == "model":
+        field = "preferences.model.model"
+        fix = f"Set {field} to a stronger model, or say what to look for in preferences.model.goal."
+    elif settings.teacher == "person":
+        field = "preferences.budget"
+        fix = f"Raise {field} to be shown more pairs, or preferences.segment_steps for longer clips."
+    elif settings.teacher in ("equal", "skipping") and settings.margin:
+        field = "preferences.margin"
+        fix = f"Lower {field}, or raise preferences.segment_steps."
+    else:
+        field = "preferences.segment_steps"
+        fix = f"Raise {field} or preferences.budget, so that some clips' true returns differ."
+    kept = " Its answers are kept in the home." * (settings.teacher in ("model", "person"))
+    return CraftlineError(
+        f"preferences.teacher: {settings.teacher} chose a side in none of {len(answers)} pairs "
+        f"({answers.count('equal')} tied, {answers.count('skip')} skipped), so no reward was learned. {fix}{kept}",
+        field=field,
+    )
+
+
+class Rounds:
+    def __init__(
+        self,
+        settings: Feedback,
+        diary: DiaryPool,
+        reward: TaughtReward,
+        teacher: Teacher,
+        truth: TrueRewards,
+        seed: int,
+    ) -> None:
+        """`truth` is for measures alone."""
+        self._settings = settings
+        self._diary = diary
+        self.reward = reward
+        self._teacher = teacher
+        self._truth, self._seed = truth, seed
+        self.records: list[dict[str, Any]] = []
+        self._queries: list[dict[str, Any]] = []
+        self._tensors: dict[str, np.ndarray] = {}  # as `round/name`
+
+    @property
+    def asked(self) -> int:
+        return len(self._queries)
+
+    @property
+    def labels(self) -> int:
+        return sum(query["answer"] != "skip" for query in self._queries)
+
+    def hold(self, step: int, total: int) -> bool:
+        """Asks until there are `total` queries, so a missed round is made up. Returns whether the model was fitted."""
+        number = len(self.records)
+        record: dict[str, Any] = {"round": number, "step": step, "problem": None, **dict.fromkeys(MEASURES)}
+        pairs = self._choose(total - self.asked, generator_for("pairs", self._seed, number))
+        if not pairs:
+            record["problem"] = f"fewer than two recent episodes have {self._settings.segment_steps} steps"
+        elif problem := problem_with(self._ask(number, pairs)):
+            record["problem"] = problem
+        else:
+            record |= zip(MEASURES, (self._fit(number), *self._measure(number)), strict=True)
+        if record["problem"]:
+            log.warning("Round %d, at step %d, fitted nothing: %s. Training goes on.", number, step, record["problem"])
+        self.records.append(record | {"asked": self.asked, "labels": self.labels})
+        return not record["problem"]
+
+    def require_fit(self) -> None:
+        """For when no more will be asked. The rest of training would be on no reward that the teacher gave."""
+        if not self.reward.is_fitted:
+            raise never_fitted(self._settings, [query["answer"] for query in self._queries])
+
+    def _choose(self, count: int, generator: np.random.Generator) -> list[Pair]:
+        settings = self._settings
+        is_uniform = settings.sampler == "uniform" or not self.reward.is_fitted
+        drawn = count if is_uniform else count * settings.candidates
+        pairs = draw_pairs(self._diary.recent, settings.segment_steps, drawn, generator)
+        if is_uniform or not pairs:
+            return pairs
+        groups = (Comparisons.of(pairs[start : start + count], []) for start in range(0, drawn, count))
+        scores = informativeness(settings.sampler, np.hstack(list(map(self.reward.model.advantages, groups))))
+        return [pairs[row] for row in np.argsort(-scores, kind="stable")[:count]]
+
+    def _ask(self, number: int, pairs: list[Pair]) -> Sequence[str]:
+        answers = self._teacher.answer(pairs, generator_for("teacher", self._seed, number))
+        asked = Comparisons.of(pairs, [LABELS[answer] for answer in answers])
+        self._tensors |= {f"{number}/{name}": part for name, part in asked._asdict().items()}
+        for pair, answer in zip(pairs, answers, strict=True):
+            query: dict[str, Any] = {"round": number, "answer": answer, "source": self._teacher.source}
+            for side, segment in zip(("left", "right"), pair, strict=True):
+                query[f"{side}_world"] = segment.episode.slot
+                query[f"{side}_step"] = segment.episode.first_step + segment.start
+                query[f"{side}_true_return"] = float(self._truth.of(segment).sum())
+            self._queries.append(query)
+        return answers
+
+    def _fit(self, number: int) -> float | None:
+        model = self.reward.model
+        rounds = dict.fromkeys(query["round"] for query in self._queries)
+        every = [np.concatenate([self._tensors[f"{own}/{name}"] for own in rounds]) for name in Comparisons._fields]
+        if not self.reward.is_fitted:  # once, so that later fits start from a model that still means the same
+            model.normalise_by(self._diary.statistics())
+        answered = Comparisons(*(part[~np.isnan(every[-1])] for part in every))
+        accuracy = model.fit(answered, generator_for("reward fit", self._seed, number))
+        self.reward.refitted(answered)
+        self._tensors |= {f"{number}/reward_model/{name}": array for name, array in model.weights().items()}
+        return accuracy
+
+    def _measure(self, number: int) -> tuple[float | None, float | None]:
+        """On fresh pairs that no teacher saw: accuracy by the true return, and correlation step by step."""
+        generator = generator_for("held-out pairs", self._seed, number)
+        pairs = draw_pairs(self._diary.recent, self._settings.segment_steps, HELD_OUT_PAIRS, generator)
+        true = np.array([[self._truth.of(segment) for segment in pair] for pair in pairs])
+        learned = self.reward.model.rewards(*Comparisons.of(pairs, [])[:2])
+        true_advantages, advantages = (np.diff(own.sum(axis=-1))[:, 0] for own in (true, learned))
+        correlation = (
+            float(np.corrcoef(true.ravel(), learned.ravel())[0, 1]) if np.ptp(true) and np.ptp(learned) else None
+        )
+        return accuracy_of(advantages, (np.sign(true_advantages) + 1) / 2), correlation
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / ROUNDS, self.records)
+        if self._queries:
+            write_table(folder / QUERIES, pl.DataFrame(self._queries))
+        for number in dict.fromkeys(name.partition("/")[0] for name in self._tensors):
+            own = {
+                name.partition("/")[2]: array for name, array in self._tensors.items() if name.startswith(f"{number}/")
+            }
+            write_tensors(folder / "rounds" / f"{number}.safetensors", own)
+        if self.reward.is_fitted:
+            write_tensors(folder / REWARD_MODEL, self.reward.model.weights())
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        notes = np.frombuffer(json.dumps([self.records, self._queries]).encode(), np.uint8)
+        return {"rounds": notes, **{f"round/{name}": array for name, array in self._tensors.items()}}
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.records, self._queries = json.loads(arrays["rounds"].tobytes())
+        self._tensors = {
+            name.removeprefix("round/"): array for name, array in arrays.items() if name.startswith("round/")
+        }

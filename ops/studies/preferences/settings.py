@@ -1,0 +1,187 @@
+"""Settings of the preferences study, and when its rounds of questions fall."""
+
+import itertools
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ops.algorithms.ppo.settings import UpdateSettings
+from ops.envs.settings import EnvSettings
+from ops.evaluation.settings import WorldsRecipe
+from ops.llm.chat.settings import ChatSettings
+from ops.settings import (
+    AddedLater,
+    AnyCase,
+    Count,
+    Distinct,
+    Fraction,
+    Listed,
+    NonNegative,
+    Positive,
+    Seed,
+    Settings,
+    Whole,
+)
+
+PREFERENCES = "preferences"
+QUERIES = "queries.parquet"
+ROUNDS = "rounds.json"
+REWARD_MODEL = "reward_model.safetensors"
+
+Method = Literal["ppo", "sac", "pref_ppo", "pebble", "direct_pref_ppo", "direct_pebble"]
+ON_TRUE_REWARD = ("ppo", "sac")
+DECIDED = ("left", "right")  # the answers that choose a side
+
+
+def learner_of(method: str) -> str:
+    """The method that has the same learner and the true reward."""
+    return "ppo" if method.endswith("ppo") else "sac"
+
+
+class SacSettings(Settings):
+    learning_rate: Positive = Field(3e-4, description="Adam's rate for the actor, the critics and the temperature.")
+    batch_size: Count = Field(256, description="Transitions in a gradient step.")
+    replay_period: Count = Field(1, description="Environment steps for each gradient step.")
+    capacity: Count = Field(1_000_000, description="Transitions kept.")
+    warm_up: Whole = Field(1000, ge=0, description="Steps of random actions before learning starts.")
+    tau: Fraction = Field(0.005, description="How far the target critics move at each gradient step.")
+    temperature: Positive = Field(0.1, description="At the start. It is then learned.")
+    gamma: Fraction = Field(0.99, description="Discount.")
+
+
+class RewardModelSettings(Settings):
+    members: Count = Field(3, description="Networks in the ensemble. The reward is their mean.")
+    width: Count = Field(256, description="Units in each layer.")
+    depth: Count = Field(3, description="Hidden layers.")
+    learning_rate: Positive = Field(3e-4, description="Adam's rate.")
+    batch_size: Count = Field(32, description="Pairs in a gradient step.")
+    accuracy: Fraction = Field(0.97, description="A fit stops at this accuracy on its own pairs.")
+    epochs: Count = Field(200, description="Or else after this many passes.")
+
+
+class DirectSettings(Settings):
+    episodes: Count = Field(8, description="The best episodes kept, by the learned reward.")
+    weight: Fraction = Field(0.1, description="The discriminator's share of the reward.")
+    period: Count = Field(128, description="Environment steps for each of its gradient steps.")
+
+
+class JudgeSettings(ChatSettings):
+    temperature: NonNegative = Field(0, description="0 is greedy.")
+    inputs: Annotated[Literal["text", "image"], AnyCase] = Field(
+        "text", description="It reads descriptions as `text`, or a vision-language model sees an `image` of both clips."
+    )
+    moments: Count = Field(3, description="Steps shown of each clip, evenly spaced and ending with its last.")
+    goal: str = Field(
+        "The player should gather new resources, make tools and stay healthy.",
+        min_length=1,
+        description="What the model is told that good behaviour is.",
+    )
+
+
+class Teaching(Settings):
+    teacher: Annotated[
+        Literal["oracle", "stochastic", "mistaken", "skipping", "equal", "myopic", "model", "person"], AnyCase
+    ] = Field(
+        "oracle",
+        description="Scripted: `oracle`, `stochastic`, `mistaken`, `skipping`, `equal` or `myopic`. Or a `model`, "
+        "or a `person` in `craftline prefer`.",
+    )
+    mistake_rate: Fraction = Field(0.1, description="The share of answers that `mistaken` flips.")
+    margin: NonNegative = Field(
+        0.1, description="For `skipping` and `equal`, as a share of a recent segment's average return."
+    )
+    myopic_gamma: Fraction = Field(0.9, description="How much less `myopic` counts each earlier step.")
+
+
+class Feedback(Teaching):
+    pretraining_steps: Whole = Field(32_000, ge=0, description="First steps, on a state-entropy reward. 0 is none.")
+    neighbours: Count = Field(5, description="That reward is the distance to the kth nearest state.")
+    round_steps: Count = Field(32_000, description="Steps between rounds. The first follows pre-training.")
+    budget: Count = Field(2000, description="Pairs asked about in all, with those that are skipped.")
+    schedule: Annotated[Literal["constant", "linear", "exponential", "piecewise"], AnyCase] = Field(
+        "constant", description="How a round's size changes: `constant`, `linear`, `exponential` or `piecewise`."
+    )
+    pairs: Count = Field(200, description="Pairs in the first round.")
+    last_pairs: Count = Field(50, description="Pairs in the last round that fits, when `linear` or `exponential`.")
+    pieces: Annotated[tuple[Count, ...], Listed, Field(min_length=1)] = Field(
+        (200, 100, 50), description="When `piecewise`, the sizes over equal stretches of the rounds that fit."
+    )
+    segment_steps: Count = Field(50, description="Steps in each of a pair's segments.")
+    recent_episodes: Annotated[Count, Field(ge=2)] = Field(100, description="Segments come from the last so many.")
+    sampler: Annotated[Literal["uniform", "disagreement", "entropy"], AnyCase] = Field(
+        "entropy", description="`uniform`, or the pairs with the most `disagreement` or `entropy` in the ensemble."
+    )
+    candidates: Count = Field(10, description="Pairs drawn for each that such a sampler keeps.")
+    reward_model: RewardModelSettings = Field(RewardModelSettings(), description="The learned reward.")
+    centre_reward: Annotated[bool, AddedLater(old_behaviour=False)] = Field(
+        True,
+        description="Give the learned reward a mean of 0. Otherwise its arbitrary offset pays for survival or death.",
+    )
+
+    def in_effect(self) -> "Feedback":
+        """With what this teacher, schedule and sampler don't use at its default."""
+        is_used = {
+            "mistake_rate": self.teacher == "mistaken",
+            "margin": self.teacher in ("skipping", "equal"),
+            "myopic_gamma": self.teacher == "myopic",
+            "neighbours": self.pretraining_steps > 0,
+            "pairs": self.schedule != "piecewise",
+            "last_pairs": self.schedule in ("linear", "exponential"),
+            "pieces": self.schedule == "piecewise",
+            "candidates": self.sampler != "uniform",
+        }
+        return Feedback.part_of(self).without(*(key for key in is_used if not is_used[key]))
+
+    def rounds(self, ppo: UpdateSettings) -> dict[int, int]:
+        """For each round, the updates before it, and the pairs asked for by its end."""
+        steps = range(self.pretraining_steps or self.round_steps, ppo.updates * ppo.steps_per_update, self.round_steps)
+        updates = [n for n in dict.fromkeys(-(-step // ppo.steps_per_update) for step in steps) if n < ppo.updates]
+        totals = itertools.accumulate(self._size(number, len(updates)) for number in range(len(updates)))
+        return {update: min(total, self.budget) for update, total in zip(updates, totals, strict=True)}
+
+    def _size(self, number: int, rounds: int) -> int:
+        progress = number / max(rounds - 1, 1)
+        return {
+            "constant": self.pairs,
+            "linear": round(self.pairs + progress * (self.last_pairs - self.pairs)),
+            "exponential": round(self.pairs * (self.last_pairs / self.pairs) ** progress),
+            "piecewise": self.pieces[number * len(self.pieces) // rounds],
+        }[self.schedule]
+
+
+class Measuring(Settings):
+    evaluate_every: Count = Field(50_000, description="Steps between evaluations along training.")
+    curve_episodes: Count = Field(10, description="Greedy episodes in each, on worlds of their own.")
+
+
+class PreferenceSettings(Measuring, Feedback):
+    methods: Annotated[tuple[Annotated[Method, AnyCase], ...], Listed, Distinct] = Field(
+        ("ppo", "pref_ppo"),
+        description="Any of `ppo`, `sac`, `pref_ppo`, `pebble`, `direct_pref_ppo` and `direct_pebble`.",
+    )
+    seeds: Annotated[tuple[Seed, ...], Listed, Distinct] = Field(
+        (0, 1, 2), description="Training seeds of each method."
+    )
+    model: JudgeSettings = Field(JudgeSettings(), description="The teacher, when that is `model`.")
+    sac: SacSettings = Field(SacSettings(), description="Of `ppo`, it uses the steps, worlds, width and depth.")
+    direct: DirectSettings = Field(DirectSettings(), description="The discriminator of the two DIRECT methods.")
+
+
+class PreferenceRecipe(Settings):
+    """A part that the method doesn't use is None."""
+
+    env: EnvSettings
+    arm: Method
+    training_seed: int
+    ppo: UpdateSettings
+    width: int
+    depth: int
+    measuring: Measuring
+    sac: SacSettings | None
+    feedback: Feedback | None
+    judge: JudgeSettings | None
+    direct: DirectSettings | None
+
+
+class TrueReturnRecipe(WorldsRecipe):
+    training_seed: int

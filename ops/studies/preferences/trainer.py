@@ -1,0 +1,177 @@
+"""One method's whole training: its learner, its rounds of questions, and what is measured along the way."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.ppo.trainer import CurvePoint
+from ops.algorithms.sac.trainer import SacLearner
+from ops.algorithms.training import save_progress, snapshot_steps
+from ops.envs.make import open_pool, seeds_for
+from ops.envs.vector import Actions, Pool
+from ops.evaluation.playing import play_pool
+from ops.evaluation.settings import EvaluationSettings
+from ops.job import Job
+from ops.llm.chat.cached import RememberedChat
+from ops.policies.card import PolicyCard
+from ops.policies.flax_actor import FlaxActor, described
+from ops.policies.policy import Policy
+from ops.randomness import generator_for, key_for
+from ops.studies.preferences.episodes import DiaryPool, TrueRewards
+from ops.studies.preferences.footage import Footage
+from ops.studies.preferences.model_teacher import ModelTeacher
+from ops.studies.preferences.network import NORMALISER, SacNetwork, VectorPolicy
+from ops.studies.preferences.person_teacher import PersonTeacher
+from ops.studies.preferences.ppo_trainer import PpoLearner
+from ops.studies.preferences.reward_model import RewardModel
+from ops.studies.preferences.rewarder import GameReward, TaughtReward
+from ops.studies.preferences.rounds import MEASURES, Rounds
+from ops.studies.preferences.settings import Feedback, PreferenceRecipe
+from ops.studies.preferences.shaping import Discriminator
+from ops.studies.preferences.teachers import ScriptedTeacher, Teacher
+from resources.errors import BadInput
+from resources.home.inbox import Inbox
+
+CURVE_WORLDS = 2**40  # as an evaluation seed, apart from the final evaluation's
+
+
+def require_suited(recipe: PreferenceRecipe, actions: Actions, time_limit: int | None) -> None:
+    if recipe.sac and not actions.bounds:
+        problem = f"{recipe.arm} needs continuous actions, and {recipe.env.name} has discrete ones. Use a PPO method."
+        raise BadInput(f"preferences.methods: {problem}", field="preferences.methods")
+    if recipe.feedback and time_limit and recipe.feedback.segment_steps > time_limit:
+        field = "preferences.segment_steps"
+        raise BadInput(f"{field} is longer than an episode, which has {time_limit} steps. Lower it.", field=field)
+
+
+class Course:
+    def __init__(self, job: Job[PreferenceRecipe]) -> None:
+        recipe, self._job = job.recipe, job
+        self.settings, self._seed, feedback = recipe.ppo, recipe.training_seed, recipe.feedback
+        pool = self._training_pool()
+        self._truth = TrueRewards(recipe.ppo.num_envs)
+        require_suited(recipe, pool.actions, pool.time_limit)
+        kept = feedback.recent_episodes if feedback else 0
+        self._diary = DiaryPool(pool, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
+        self._worlds = worlds = PoolWorlds(self._diary, recipe.ppo.num_envs)
+        self.rounds = self._rounds(feedback) if feedback else None
+        self._due = feedback.rounds(recipe.ppo) if feedback else {}
+
+        sizes = (pool.actions.count, recipe.width, recipe.depth)
+        rewarder = self.rounds.reward if self.rounds else GameReward()
+        self.learner: PpoLearner | SacLearner = (
+            SacLearner(worlds, SacNetwork(*sizes), recipe.ppo, recipe.sac, rewarder, self._seed)
+            if recipe.sac
+            else PpoLearner(worlds, VectorPolicy(*sizes, bool(pool.actions.bounds)), recipe.ppo, rewarder, self._seed)
+        )
+        card = PolicyCard.of_network(
+            recipe.arm, recipe.env, described(self.learner.network), worlds.observations[0].size
+        )
+        self.card = card.model_copy(
+            update={"action_bounds": pool.actions.bounds, "snapshot_steps": snapshot_steps(recipe.ppo)}
+        )
+
+    @property
+    def curve(self) -> list[CurvePoint]:
+        return self.learner.curve
+
+    @property
+    def learning(self) -> Any:
+        return self.learner.learning
+
+    @property
+    def updates_done(self) -> int:
+        return self.learner.updates_done
+
+    def train_once(self) -> None:
+        self._hold_round_if_due()
+        if self.rounds and not self._has_rounds_left(self.rounds.asked):
+            self.rounds.require_fit()
+        learner, diary = self.learner, self._diary
+        learner.train_once()
+        learner.learning = self.learning._replace(params=self.learning.params | {NORMALISER: diary.statistics()})
+        point, ended = self.curve[-1], diary.finished
+        point |= {"episodes": len(ended), "episode_return": _mean(list(map(self._truth.total, ended)))}
+        point["eval/mean_reward"] = self._evaluate() if self._is_evaluation_due() else None
+        if self.rounds:
+            reward = self.rounds.reward
+            learned = [reward.model.rewards(own.observations, own.actions).sum() for own in ended if reward.is_fitted]
+            point |= {"pref/num_feed": self.rounds.labels, "pref/ep_pred_rew_mean": _mean(learned)}
+            point |= {f"reward_model/{name}": None for name in MEASURES}
+        ended.clear()
+
+    def _hold_round_if_due(self) -> None:
+        if not self.rounds or self._due.get(self.updates_done, 0) <= self.rounds.asked:
+            return
+        step = self.updates_done * self.settings.steps_per_update
+        is_first = not self.rounds.reward.is_fitted
+        if self.rounds.records and self.rounds.records[-1]["step"] == step:  # it was held just before a stop
+            return
+        save_progress(self._job, self)  # so that after a stop, the very same pairs come up
+        if self.rounds.hold(step, self._due[self.updates_done]):
+            self.learner.relabel(self.rounds.reward.model.rewards, is_first=is_first)
+        self.curve[-1] |= {f"reward_model/{name}": self.rounds.records[-1][name] for name in MEASURES}
+        save_progress(self._job, self)
+
+    def _has_rounds_left(self, asked: int) -> bool:
+        return any(update > self.updates_done and total > asked for update, total in self._due.items())
+
+    def _is_evaluation_due(self) -> bool:
+        per_update = self.settings.steps_per_update
+        every = self._job.recipe.measuring.evaluate_every
+        return self.updates_done * per_update % every < per_update or self.updates_done == self.settings.updates
+
+    def _evaluate(self) -> float | None:
+        policy = Policy(self.card, FlaxActor(self.learner.network, self.learning.params))
+        settings = EvaluationSettings(episodes=self._job.recipe.measuring.curve_episodes, seed=CURVE_WORLDS)
+        rows = play_pool(self._open, lambda seen, _: policy.choose(seen, None), settings, self._seed)
+        return _mean([row["return"] for row in rows])
+
+    def _open(self, seeds: list[int]) -> Pool:
+        return open_pool(self._job.recipe.env, self._job.locations, seeds, device=self._job.execution.device)
+
+    def _training_pool(self) -> Pool:
+        return self._open(seeds_for("training world", self._seed, range(self.settings.num_envs)))
+
+    def _rounds(self, feedback: Feedback) -> Rounds:
+        reward = self._taught_reward(feedback)
+        teacher = self._teacher(feedback)
+        return Rounds(feedback, self._diary, reward, teacher, self._truth, self._seed)
+
+    def _taught_reward(self, feedback: Feedback) -> TaughtReward:
+        actions = self._diary.actions
+        sizes = feedback.reward_model
+        direct = self._job.recipe.direct
+        choices = 0 if actions.bounds else actions.count
+        example = self._worlds.observations[:1], actions.random(generator_for("example"), 1)
+        model = RewardModel(sizes, choices, key_for("reward weights", self._seed), example)
+        key = key_for("discriminator weights", self._seed)
+        discriminator = Discriminator(direct, sizes, choices, key, example) if direct else None
+        return TaughtReward(feedback, self._diary, model, discriminator, self._seed)
+
+    def _teacher(self, feedback: Feedback) -> Teacher:
+        job = self._job
+        footage = Footage(lambda: PoolWorlds(self._training_pool(), self.settings.num_envs), self._worlds.history)
+        if judge := job.recipe.judge:
+            chat = RememberedChat("teacher", judge, job.locations, job.execution, job.store.replies)
+            return ModelTeacher(judge, chat, footage)
+        if feedback.teacher == "person":
+            return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, footage, job.checkpoints.stop_if_asked)
+        return ScriptedTeacher(feedback, self._truth, self._diary.recent)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        taught = self.rounds.reward.arrays() | self.rounds.arrays() if self.rounds else {}
+        return self.learner.arrays() | taught
+
+    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        self.learner.restore(arrays, curve)
+        self._diary.finished.clear()
+        if self.rounds:
+            self.rounds.reward.restore(arrays)
+            self.rounds.restore(arrays)
+
+
+def _mean(values: list[Any]) -> float | None:
+    return float(np.mean(values)) if values else None

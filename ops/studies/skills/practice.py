@@ -1,0 +1,150 @@
+"""Training one chain's experts, and testing them on fresh worlds."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from ops.algorithms.ppo.bonuses import Bonus
+from ops.algorithms.ppo.collector import HostCollector
+from ops.algorithms.ppo.ppo import PpoUpdate
+from ops.algorithms.ppo.settings import PpoSettings
+from ops.algorithms.ppo.trainer import CurvePoint, Trainer, Update
+from ops.envs.craftax.layout import layout_of
+from ops.envs.environment import Environment
+from ops.envs.worlds import Worlds
+from ops.job import Job
+from ops.policies.flax_network import ActorCritic, Network, Params
+from ops.randomness import key_for
+from ops.studies.skills.attempts import attempt, task_rates
+from ops.studies.skills.chain import Chain
+from ops.studies.skills.chain_worlds import ChainWorlds
+from ops.studies.skills.experts import Experts, ExpertsUpdate
+from ops.studies.skills.narration import narrate
+from ops.studies.skills.policy import SkillActor
+from ops.studies.skills.record import SuccessTest
+from ops.studies.skills.settings import SkillRecipe
+
+UPDATES_BETWEEN_TESTS = 4
+HOPEFUL_MARGIN = 0.02  # a test is taken once training's own rate is this close to the target
+
+
+def expert_network(env: Environment, ppo: PpoSettings) -> ActorCritic:
+    return ActorCritic(env.spec.action_count, ppo.width, ppo.depth, has_bonus_values=ppo.bonus == "rnd")
+
+
+def chain_trainer(
+    env: Environment,
+    game: str,
+    chain: Chain,
+    ppo: PpoSettings,
+    time_limit: int,
+    experts: Mapping[str, Params],
+    seed: int,
+) -> Trainer:
+    network = Experts(expert_network(env, ppo), tuple(task.name for task in chain.tasks))
+    update = ExpertsUpdate(network, PpoUpdate(network.expert, ppo), experts)
+    return trainer_on(env, game, chain, ppo, time_limit, network, update, seed)
+
+
+def trainer_on(
+    env: Environment,
+    game: str,
+    chain: Chain,
+    ppo: PpoSettings,
+    time_limit: int,
+    network: Network,
+    update: Update,
+    seed: int,
+) -> Trainer:
+    """A skill and its controls share it, so that they differ only in what they are given here."""
+    source = ChainWorlds(env, layout_of(game), chain, time_limit, ppo.optimistic_ratio)
+    return Trainer(
+        HostCollector(source, network, ppo.rollout_steps),
+        update,
+        source.start(Worlds(env, [key_for("skill world", seed, slot) for slot in range(ppo.num_envs)]).batch),
+        ppo,
+        seed,
+        floors=[f"end_of_task_{position}" for position in range(len(chain.tasks))],
+        bonus=Bonus.of(env.spec, ppo),
+    )
+
+
+def curves_table(curve: Sequence[CurvePoint]) -> pl.DataFrame:
+    points = pl.DataFrame(curve, infer_schema_length=None)
+    return points.cast({pl.Null: pl.Float64}).rename(lambda name: name.replace("reached_end_of_task_", "past_task_"))
+
+
+class Practice:
+    """`version` counts the skill's refinements. Each has its own saved progress."""
+
+    def __init__(
+        self, job: Job[SkillRecipe], env: Environment, chain: Chain, experts: Mapping[str, Params], version: int
+    ) -> None:
+        recipe = job.recipe
+        self._job = job
+        self._env = env
+        self.chain = chain
+        self._carried = experts
+        self._settings = recipe.skills
+        self._layout = layout_of(recipe.env.name)
+        # Named by the code too, so that progress is never resumed under another reply.
+        self._name = f"practice-{version}-{key_for(chain.module.source).tobytes().hex()}"
+        self._seed = int(key_for("skill", recipe.seed, recipe.number, version)[0])
+        self.expert = expert_network(env, recipe.ppo)
+        limit = self._settings.episode_steps
+        self.trainer = chain_trainer(env, recipe.env.name, chain, recipe.ppo, limit, experts, self._seed)
+        self.tests: list[SuccessTest] = []
+        if saved := job.checkpoints.load(self._name):
+            self.trainer.restore(saved.arrays, saved.notes["curve"])
+            self.tests = [SuccessTest(**test) for test in saved.notes["tests"]]
+
+    @property
+    def steps(self) -> int:
+        return self.trainer.updates_done * self.trainer.settings.steps_per_update
+
+    @property
+    def experts(self) -> dict[str, Params]:
+        """With those that it was given and doesn't use."""
+        return {**self._carried, **self.trainer.learning.params}
+
+    def train(self, max_steps: int) -> SuccessTest:
+        """Until a test is passed, or else as near to `max_steps` in all as whole updates allow, then a last test."""
+        per_update = self.trainer.settings.steps_per_update
+        last_step = max_steps // per_update * per_update
+        with self._job.progress(last_step, "steps", min(self.steps, last_step)) as advance:
+            while not (decided := self._deciding_test(last_step)):
+                self.trainer.train_once()
+                advance(per_update)
+                if self.steps == last_step or self._is_hopeful():
+                    self.tests.append(self._test())
+                if self._job.checkpoints.due() or self._deciding_test(last_step):
+                    tests = [test.model_dump() for test in self.tests]
+                    self._job.checkpoints.save(self._name, self.trainer.arrays(), curve=self.trainer.curve, tests=tests)
+        return decided
+
+    def _deciding_test(self, last_step: int) -> SuccessTest | None:
+        target = self._settings.success_state_rate
+        return next((test for test in self.tests if test.success >= target or test.step == last_step), None)
+
+    def _is_hopeful(self) -> bool:
+        since_test = self.steps - (self.tests[-1].step if self.tests else 0)
+        if since_test < UPDATES_BETWEEN_TESTS * self.trainer.settings.steps_per_update:
+            return False
+        column = f"reached_end_of_task_{len(self.chain.tasks) - 1}"
+        episodes = 0.0
+        successes = 0.0
+        for point in reversed(self.trainer.curve):
+            episodes += point["episodes"] or 0
+            successes += (point["episodes"] or 0) * (point[column] or 0)
+            if episodes >= self._settings.test_episodes:
+                return successes / episodes >= self._settings.success_state_rate - HOPEFUL_MARGIN
+        return False
+
+    def _test(self) -> SuccessTest:
+        count = self._settings.test_episodes
+        actor = SkillActor.of_experts(self.chain, self._layout, self.expert, self.experts)
+        keys: list[np.ndarray] = [key_for("skill test", self._seed, self.steps, world) for world in range(count)]
+        attempts = attempt(self._env, actor, keys, self._settings.episode_steps)
+        rates = task_rates(attempts, len(self.chain.tasks))
+        return SuccessTest(step=self.steps, rates=rates, words=narrate(self.chain, attempts))

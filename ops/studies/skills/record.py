@@ -1,0 +1,53 @@
+"""`skill.json`: everything that was said and decided about one skill."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from ops.studies.skills.settings import RECORD
+from resources.store.artifact import Artifact
+
+
+class Exchange(BaseModel):
+    purpose: str  # the template's name
+    prompt: str
+    reply: str
+    tokens: int
+
+
+class Validation(BaseModel):
+    code: str
+    error: str | None
+
+
+class SuccessTest(BaseModel):
+    step: int
+    rates: list[float]  # of getting past each task
+    words: str
+
+    @property
+    def success(self) -> float:
+        return self.rates[-1]
+
+
+class SkillRecord(BaseModel):
+    status: Literal["learned", "failed", "not tried"] = "not tried"
+    reason: str = ""
+    stops: bool = False  # whether later skills are left untried
+    name: str | None = None
+    description: str = ""
+    tasks: list[str] = []  # as labels
+    defines: list[str] = []
+    uses: list[str] = []  # tasks of earlier skills
+    steps: int = 0
+    tests: list[SuccessTest] = []  # their steps count from the skill's start
+    exchanges: list[Exchange] = []
+    validations: list[Validation] = []
+
+    @property
+    def tokens(self) -> int:
+        return sum(exchange.tokens for exchange in self.exchanges)
+
+    @classmethod
+    def read(cls, skill: Artifact) -> Self:
+        return cls.model_validate(skill.read_json(RECORD))

@@ -1,0 +1,95 @@
+"""Settings of the skills study, and the files of a `skill` artifact."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from ops.algorithms.ppo.settings import PpoSettings
+from ops.envs.settings import EnvSettings
+from ops.llm.chat.settings import ChatSettings
+from ops.settings import AddedLater, AnyCase, Count, Fraction, Listed, NonNegative, Settings, Whole
+
+SKILLS = "skills"
+"""The study, and its policy's name among the players."""
+
+RECORD = "skill.json"
+CODE = "skill.py"
+MODULES = "modules.json"
+ATTEMPTS = "attempts.json"
+
+Control = Literal["goal", "tasks"]
+CONTROLS: dict[Control, str] = {"goal": "PPO paid for the goal", "tasks": "PPO paid for each task"}
+
+_Once = AfterValidator(lambda values: tuple(sorted(set(values))))
+
+
+class Limits(Settings):
+    check_seconds: Count = Field(30, description="Processor time that a module may take in its trial process.")
+    check_megabytes: Count = Field(2000, description="Memory that the process may take.")
+
+
+class Learning(Limits):
+    success_state_rate: Fraction = Field(0.8, description="A skill is learned once this share of a test succeeds.")
+    steps_per_skill: Count = Field(300_000, description="The most steps for one skill, with its trials.")
+    episode_steps: Count = Field(500, description="An episode of training or of a test fails after this long.")
+    test_episodes: Count = Field(128, description="Fresh worlds in a test, each played to its end.")
+    on_failure: Annotated[Literal["continue", "stop"], AnyCase] = Field(
+        "continue", description="After a skill that fails, `continue` with the next, or `stop`."
+    )
+
+
+class WriterSettings(ChatSettings):
+    temperature: NonNegative = Field(0.3, description="0 is greedy.")
+    max_tokens: Count = Field(1024, description="The longest reply. A proposal or an analysis gets a quarter of it.")
+
+
+class _Writing(Settings):
+    writer: WriterSettings = Field(WriterSettings(), description="The model that proposes and writes skills.")
+    retries: Whole = Field(3, ge=0, le=100, description="How often a rejected module goes back for repair.")
+    refinements: Whole = Field(1, ge=0, le=100, description="How often the model may correct a skill after a trial.")
+    trial_steps: Count = Field(50_000, description="Steps in the trial of a proposed skill.")
+    trial_success: Fraction = Field(0.05, description="The success rate that the last trial must reach.")
+    token_budget: Count = Field(500_000, description="Tokens read and written, over all skills. Then the loop stops.")
+
+
+class SkillsSettings(_Writing, Learning):
+    modules: Annotated[tuple[str, ...], Listed] = Field(
+        (),
+        description="Skills to learn first, with no model: `.py` files, folders of them, the shipped `classic` or "
+        "`full`, or those up to one, as in `classic/collect_stone`.",
+    )
+    proposals: Whole = Field(0, ge=0, le=1000, description="Skills that the writer then proposes.")
+    templates: str | None = Field(None, description="A folder of `.jinja` files, to replace those of the same name.")
+    against_ppo: bool = Field(True, description="Also train plain PPO for `ppo.total_steps`, for the report.")
+    controls: Annotated[tuple[Annotated[Control, AnyCase], ...], Listed, _Once, AddedLater(old_behaviour=())] = Field(
+        ("goal", "tasks"),
+        description="PPO to compare a skill with, at the same steps: paid for its `goal` alone, or for its `tasks`.",
+    )
+    compared: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Listed, _Once, AddedLater(old_behaviour=())] = Field(
+        (), description="The skills that get them, numbered from 0. A number past the last is the last. Empty is all."
+    )
+
+
+class Authoring(_Writing):
+    """With the model and the templates pinned to content."""
+
+    templates: dict[str, str]
+
+
+class SkillRecipe(Settings):
+    seed: int
+    env: EnvSettings
+    ppo: PpoSettings
+    skills: Learning
+    number: int
+    module: str | None  # its source, unless the model is to write it
+    authoring: Authoring | None
+
+
+class ControlRecipe(Settings):
+    seed: int
+    env: EnvSettings
+    ppo: PpoSettings
+    skills: Learning
+    number: int  # its skill's
+    arm: Control

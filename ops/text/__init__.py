@@ -1,1 +1,0 @@
-"""From symbolic observations to prompts."""

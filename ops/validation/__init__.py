@@ -1,0 +1,1 @@
+"""Checks before a run starts, and on each artifact before it is published."""

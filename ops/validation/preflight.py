@@ -1,0 +1,119 @@
+"""Trying out what a run will need, so that bad input is refused before the long work starts."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from assets.planner.plan import Plan, Step
+from assets.registry import GRAPH
+from ops.data.settings import AdoptedRecipe
+from ops.envs.settings import GAMES, EnvSettings
+from ops.execution.settings import ExecutionSettings
+from ops.llm.labels.labelling import load_labelling
+from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
+from ops.llm.player.settings import PlayerSpec
+from ops.llm.text.settings import PromptSettings
+from ops.llm.text.template import load_template
+from ops.policies.arms import LABEL_SOURCES
+from ops.randomness import key_for
+from resources.errors import BadInput, CraftlineError, one_line
+from resources.models.labeller import Prompt
+from resources.plugins import Locations
+from resources.store.label_cache import NO_CACHE
+from resources.store.store import ArtifactStore
+
+if TYPE_CHECKING:
+    from ops.envs.worlds import Worlds
+
+
+def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
+    """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused.
+
+    The op of another study says what to try in a function `try_out(steps, plan, store)`.
+    """
+    execution, locations = plan.experiment.execution, steps[-1].locations
+    for op in dict.fromkeys(kind.op for step in steps if (kind := GRAPH[step.asset]).group != "main"):
+        if try_out := getattr(importlib.import_module(op), "try_out", None):
+            try_out([step for step in steps if GRAPH[step.asset].op == op], plan, store)
+    steps = [step for step in steps if not _loads_nothing(step)]
+    labelling = [step for step in steps if dict(step.recipe).get("labeller")]
+    labellers = [dict(step.recipe)["labeller"] for step in labelling]
+    if not labellers and not any("env" in dict(step.recipe) for step in steps):
+        return
+    players = (step for step in plan.steps.values() if not _loads_nothing(step))
+    env = next(dict(step.recipe)["env"] for step in players if "env" in dict(step.recipe))
+    if execution.device == "cuda":
+        from resources.runtime.devices import torch_device
+
+        torch_device(execution.device)
+    with _blaming("env.name", "fails on a first observation"):
+        prompt = _try_environment(env, labellers[0] if labellers else None, locations, execution)
+    if any(step.asset == "video" for step in steps) and env.name not in GAMES:
+        with _blaming("evaluation.video", "needs frames"):
+            _first_world(env, locations, execution).picture(0)
+    if llm := next(filter(None, (dict(step.recipe).get("llm") for step in steps)), None):
+        with _blaming("player.model", "fails on a first question"):
+            _try_player(env, llm, locations, execution)
+    if (step := step_to_try_labeller(steps)) and prompt:
+        spec = dict(step.recipe)["labeller"]
+        with _blaming("labeller.model", "fails on a first prompt"):
+            model = load_labelling(spec, locations, execution)
+            (model.generate if spec == spec.for_generating() else model.label)([prompt])
+
+
+def step_to_try_labeller(steps: Sequence[Step]) -> Step | None:
+    """The last that loads one, and the model itself before a control, which needs only a part of it."""
+    specs = [(step, dict(step.recipe).get("labeller")) for step in reversed(steps) if not _loads_nothing(step)]
+    loading = [(step, spec) for step, spec in specs if isinstance(spec, LabellerSpec)]
+    loading.sort(key=lambda pair: (pair[1].backend == LEXICAL_BACKEND, pair[1].random_weights is not None))
+    return loading[0][0] if loading else None
+
+
+def _loads_nothing(step: Step) -> bool:
+    """These name an environment or a labeller only to say what their data came from, or try it themselves."""
+    if GRAPH[step.asset].group != "main":
+        return True
+    readers = ("probes", *(labels.stats for labels in LABEL_SOURCES))
+    return step.asset in readers or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
+
+
+def _first_world(settings: EnvSettings, locations: Locations, execution: ExecutionSettings) -> "Worlds":
+    from ops.envs.loading import load_environment
+    from ops.envs.worlds import Worlds
+
+    return Worlds(load_environment(settings, locations, execution.device), [key_for("preflight")])
+
+
+def _try_environment(
+    settings: EnvSettings, prompts: PromptSettings | None, locations: Locations, execution: ExecutionSettings
+) -> Prompt | None:
+    """Returns the first scene's prompt, if prompts are wanted."""
+    from ops.llm.text.prompting import Past, prompt_texts
+
+    env = (world := _first_world(settings, locations, execution)).env
+    env.spec.codec.pack(observations := world.observations)
+    if prompts is None:
+        return None
+    past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
+    [text] = prompt_texts(env, load_template(prompts.template, locations), prompts, observations, [past])
+    return Prompt(text, world.frames()[0] if prompts.reads_images else None, observation=observations[0])
+
+
+def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings) -> None:
+    from ops.llm.player.language_agent import start_player
+
+    world = _first_world(settings, locations, execution)
+    start_player(world.env, spec, locations, execution, NO_CACHE).choose(world, np.ones(1, bool))
+
+
+@contextmanager
+def _blaming(field: str, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except CraftlineError as error:
+        raise BadInput(error.message, file=error.file, field=error.field or field) from error
+    except Exception as error:
+        raise BadInput(f"{field} {problem} ({one_line(error)}). Fix it, or choose another.", field=field) from error

@@ -1,0 +1,89 @@
+"""What `craftline compare` is pointed at: experiments, the variants of a sweep, and checkpoints."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from assets.experiment.sweeps import variants_of
+from assets.settings import Experiment
+from ops.evaluation.results import Results, by_player
+from ops.evaluation.settings import EvaluationSettings
+from ops.report.comparison import Entry, compare
+from ops.report.summary import mean_curves
+from ops.settings import flatten
+from pipeline.commands.pooling import pooled_verdicts
+from pipeline.commands.run import survey_of
+from pipeline.commands.shards import is_artifact
+from pipeline.experiments import load_experiment
+from resources.errors import BadInput
+from resources.home.layout import Home
+from resources.store.artifact import Artifact
+
+
+def comparison_of(
+    sources: Sequence[str], home: Home, overrides: Sequence[str], settings_from: str | None
+) -> dict[str, Any]:
+    """Checkpoints are evaluated as `settings_from` says, or else as the first experiment among `sources` does."""
+    experiments = {source: load_experiment(source, overrides) for source in sources if not is_artifact(source)}
+    found = {source: _of_variants(experiment, source, home) for source, experiment in experiments.items()}
+    if sum(len(found.get(source, [source])) for source in sources) < 2:
+        raise BadInput("There is only one thing to compare. Give a sweep, or two or more experiments or checkpoints.")
+    if experiments and not settings_from:
+        worlds = EvaluationSettings.part_of(next(iter(experiments.values())).evaluation)
+        own = [override for override in overrides if override.startswith(("labeller.", "execution."))]
+        overrides = [*own, *(f"evaluation.{key}={value}" for key, value in worlds)]
+    entries = [
+        entry
+        for source in sources
+        for entry in found.get(source) or [_of_checkpoint(Path(source), home, overrides, settings_from)]
+    ]
+    repeats = Counter(entry.name for entry in entries)
+    entries = [replace(e, name=f"{e.name} ({n})") if repeats[e.name] > 1 else e for n, e in enumerate(entries, start=1)]
+    pooled: dict[str, Any] = {}
+    for source, experiment in experiments.items():
+        pooled |= pooled_verdicts(experiment, {e.name: e.results for e in found[source] if not e.missing})
+    return compare(entries) | {"pooled": pooled}
+
+
+def _of_variants(experiment: Experiment, source: str, home: Home) -> list[Entry]:
+    """A sweep takes long, so it is shown as far as it has come."""
+    entries = [_of_experiment(variant, home) for variant in variants_of(experiment)]
+    if entries[0].missing and not (experiment.sweep and any(entry.results for entry in entries)):
+        raise BadInput(f"{entries[0].name}: {entries[0].missing[0]}. Run `craftline run {source}` first.")
+    return entries
+
+
+def _of_experiment(experiment: Experiment, home: Home) -> Entry:
+    experiment.require_main_study("Its own report compares its agents.")
+    survey, missing = survey_of(experiment, home), []
+    fresh: dict[str, list[Artifact]] = defaultdict(list)
+    for slot, state in survey.states.items():
+        if not slot.asset.startswith("evaluation") or slot.partition == "random/0":
+            continue
+        if state.state == "fresh" and (artifact := survey.present[slot]):
+            fresh[slot.asset].append(artifact)
+        else:
+            missing.append(f"{slot.name} is {state.state}")
+    stated = flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"}))
+    curves = mean_curves(fresh["evaluation_curve"])
+    return Entry(experiment.name, stated, by_player(fresh["evaluation"]), curves=curves, missing=missing)
+
+
+def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
+    from pipeline.commands.evaluate import evaluate
+
+    evaluation = evaluate(path, home, overrides, settings_from)
+    manifest = Artifact.open(path).manifest
+    played = evaluation.manifest.settings
+    settings = flatten({learner: manifest.settings.get(learner, {}) for learner in ("awr", "ppo", "online")})
+    settings |= flatten({key: played[key] for key in ("env", "evaluation")})
+    if reference := evaluation.manifest.locations.get(settings["env.name"]):
+        settings["env.name"] = reference  # as an experiment file names it
+    name = (
+        manifest.partition.removesuffix("/0")
+        if manifest.asset == "imported_policy" and manifest.partition
+        else manifest.name
+    )
+    return Entry(name, settings, {played["player"]: {0: Results.read(evaluation)}}, is_checkpoint=True)

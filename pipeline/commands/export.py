@@ -1,0 +1,44 @@
+"""`craftline export`: written beside its folder, which appears only when it is whole."""
+
+import importlib
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ops.data.views import Annotated, ShardView
+from resources.errors import BadInput
+from resources.files import write_json
+from resources.runtime.progress import Advance, progress_bar
+
+
+def export(views: Sequence[ShardView], form: str, folder: Path) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise BadInput(f"{folder} is in use. Give --output a new or empty folder.", file=folder, field="output")
+    if form == "npz" and len({view.labels and view.labels.vectors.shape[1] for view in views}) > 1:
+        raise BadInput("These shards differ in their hidden states, so they can't share NPZ files. Export them apart.")
+    writer = importlib.import_module(f"ops.data.exports.to_{form}")
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise BadInput(
+            f"{folder} can't be written ({error.strerror}). Change --output.", file=folder, field="output"
+        ) from error
+    try:
+        with progress_bar("export", sum(view.shard.steps for view in views), "steps") as advance:
+            writer.write(_episodes(views, advance), views[0].shard, draft, folder.name)
+        sources = [artifact.manifest.ref.model_dump() for view in views for artifact in view.artifacts]
+        write_json(draft / "craftline.json", {"gamma": views[0].gamma, "reward": views[0].reward, "artifacts": sources})
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _episodes(views: Sequence[ShardView], advance: Advance) -> Iterator[Annotated]:
+    for view in views:
+        # A copy, so that what it reads is freed before the next shard.
+        for annotated in replace(view).episodes():
+            yield annotated
+            advance(len(annotated.episode))

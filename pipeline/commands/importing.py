@@ -1,0 +1,206 @@
+"""`craftline import`: finding the files, checking them all, and publishing what is new."""
+
+import glob
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from assets.build import ensure
+from assets.planner.plan import Slot, Step
+from ops.data.imports.archive import BadFile
+from ops.data.imports.catalogue import Catalogue
+from ops.data.imports.scanning import Scanner
+from ops.data.imports.settings import File, ImportedPolicyRecipe, ImportedShard, Layout, RecordedRecipe, Skipped
+from ops.data.imports.sharding import Scanned, place_in_run, plan_shards
+from ops.data.recording.settings import Played
+from ops.execution.settings import ExecutionSettings
+from resources.errors import BadInput
+from resources.files import sha256_of_file, user_path
+from resources.home.claims import Claim, frozen_claims
+from resources.home.garbage import IRREPLACEABLE, REMOVED
+from resources.home.layout import Home
+from resources.runtime.progress import progress_bar, say
+from resources.store.artifact import Artifact
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
+_LEFT_OUT = "Left out %s: %s."
+
+
+class Imported(NamedTuple):
+    shards: list[Artifact]  # all that the name now has
+    added: int
+    skipped: list[BadFile]
+
+
+def find_files(patterns: Sequence[str]) -> list[Path]:
+    """Files, the NPZ files anywhere in folders, and what globs match. A link keeps its own name, and so its number."""
+    found: list[Path] = []
+    for pattern in patterns:
+        typed = Path(pattern).expanduser()
+        matches = [typed] if user_path(pattern).exists() else map(Path, glob.iglob(str(typed), recursive=True))  # noqa: PTH207
+        before = len(found)
+        for path in matches:
+            inside = path.rglob("[!.]*.[nN][pP][zZ]") if path.is_dir() else None
+            found += [path] if inside is None else [file for file in inside if "hidden_state_stats" not in file.name]
+        if len(found) == before:
+            raise BadInput(f"{pattern} names no file, and no folder with NPZ files. Check the path.", file=pattern)
+    return sorted({user_path(path.parent) / path.name for path in found}, key=place_in_run)
+
+
+def import_trajectories(
+    paths: Sequence[Path],
+    name: str,
+    home: Home,
+    *,
+    num_envs: int | None,
+    shard_steps: int,
+    with_labels: bool,
+    skip_bad: bool,
+) -> Imported:
+    with _lock(home, name):
+        catalogue = Catalogue.read(home, name)
+        scanner = Scanner(home.catalogue(name).with_suffix(".scanned"), num_envs, with_labels)
+        files, bad = _scan(paths, scanner, catalogue, skip_bad)
+        places = {file.scan.sha256: str(file.path) for file in files}
+        new = _not_yet_imported(files, catalogue)
+        _warn_about(new)
+        skipped = [Skipped(name=Path(str(error.file)).name, problem=error.problem) for error in bad]
+        before = len(catalogue.shards)
+        for shard in catalogue.shards:  # so that files that have moved are found for a rebuild
+            shard.locations.update({digest: places[digest] for digest in shard.locations.keys() & places})
+        for number, recipe in enumerate(plan_shards(new, shard_steps, skipped) if new else (), start=before):
+            locations = {source.sha256: places[source.sha256] for source in recipe.files}
+            catalogue.shards.append(ImportedShard(partition=f"{name}/{number}", recipe=recipe, locations=locations))
+        steps = steps_of(catalogue)
+        with closing(Claim(home, [(step.asset, step.fingerprint) for step in steps])):
+            shards = [_publish(step, home) for step in steps]
+            catalogue.write(home, name)  # last, so that no experiment trains on half an import
+    return Imported(shards, len(shards) - before, bad)
+
+
+def import_game(game: Played, name: str, home: Home) -> int:
+    """Add a recorded game as a shard, unless it is one already. Returns how many shards the name has."""
+    no_files = {"files": (), "first_own": 0, "label_width": None, "texts": (), "skipped": ()}
+    about = {"environment": game.env.name, "steps": len(game.actions) // 2, "game": game}
+    recipe = RecordedRecipe.model_validate(no_files | about)
+    with _lock(home, name):
+        require_same_game(home, name, game.env.name)
+        catalogue = Catalogue.read(home, name)
+        if all(shard.recipe != recipe for shard in catalogue.shards):
+            catalogue.shards.append(
+                ImportedShard(partition=f"{name}/{len(catalogue.shards)}", recipe=recipe, locations={})
+            )
+            step = steps_of(catalogue)[-1]
+            with closing(Claim(home, [(step.asset, step.fingerprint)])):
+                _publish(step, home)
+                catalogue.write(home, name)
+    return len(catalogue.shards)
+
+
+def require_same_game(home: Home, name: str, environment: str) -> int:
+    """Returns how many shards the name has."""
+    shards = Catalogue.read(home, name).shards
+    if shards and (own := shards[0].recipe.environment) != environment:
+        raise BadInput(f"{name} is from {own}, not {environment}. Choose another --name.", field="name")
+    return len(shards)
+
+
+def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, layout: Layout | None) -> Artifact:
+    home.require_writable()
+    if stats and not (stats := user_path(stats, field="stats")).is_file():
+        raise BadInput(f"--stats: there is no file {stats}. Check the path.", file=stats, field="stats")
+    files = [(file, File(name=file.name, sha256=sha256_of_file(file))) for file in filter(None, [path, stats])]
+    recipe = ImportedPolicyRecipe(files=tuple(entry for _, entry in files), layout=layout)
+    locations = {entry.sha256: str(file) for file, entry in files}
+    return _publish(Step(Slot("imported_policy", f"{name}/0"), recipe, (), locations), home)
+
+
+def remove_import(name: str, home: Home) -> list[Path]:
+    """Returns where its shards and checkpoints now are."""
+    home.require_present()
+    folders = [folder for folder in home.store.folders() if folder.parent.name in IRREPLACEABLE]
+    names = {folder: str(Artifact.open(folder).manifest.partition).rpartition("/")[0] for folder in folders}
+    if name not in (known := sorted({*home.imports(), *names.values()})):
+        raise BadInput(f"{home.root} has no import {name}. It has {', '.join(known) or 'none'}.", field="name")
+    own = [folder for folder in folders if names[folder] == name]
+    with _lock(home, name), frozen_claims(home) as claimed:
+        if any((folder.parent.name, folder.name) in claimed for folder in own):
+            raise BadInput(f"A running command is using {name}. Wait for it, or stop it.", field="name")
+        home.catalogue(name).unlink(missing_ok=True)
+        return [home.store.set_aside(folder, REMOVED) for folder in own]
+
+
+def steps_of(catalogue: Catalogue) -> list[Step]:
+    return [Step(Slot("imported", shard.partition), shard.recipe, (), shard.locations) for shard in catalogue.shards]
+
+
+def _lock(home: Home, name: str) -> FileLock:
+    home.require_writable()
+    home.catalogue(name).parent.mkdir(exist_ok=True)
+    return FileLock(home.catalogue(name).with_suffix(".lock"))
+
+
+def _publish(step: Step, home: Home) -> Artifact:
+    artifact, was_built = ensure(step, home.store, ExecutionSettings())
+    if was_built:
+        say(f"built   {step.name} in {artifact.manifest.timings.seconds:.1f} s")
+    return artifact
+
+
+def _scan(
+    paths: Sequence[Path], scanner: Scanner, catalogue: Catalogue, skip_bad: bool
+) -> tuple[list[Scanned], list[BadFile]]:
+    recipes = [shard.recipe for shard in catalogue.shards]
+    environment = next((recipe.environment for recipe in recipes), None)
+    width = next((recipe.label_width for recipe in recipes if recipe.label_width), None)
+    files, bad = [], []
+    with progress_bar("checking", len(paths), "files") as advance:
+        for path in paths:
+            try:
+                scan = scanner.scan(path)
+                if environment not in (None, scan.environment):
+                    raise BadFile(path, f"it is from {scan.environment}, and the files before it from {environment}")
+                if width and scan.label_width not in (None, width):
+                    raise BadFile(path, f"hidden_state is {scan.label_width} wide, and {width} in the files before it")
+                environment, width = scan.environment, width or scan.label_width
+                files.append(Scanned(path, scan))
+            except BadFile as error:
+                bad.append(error)
+                if not skip_bad or len(bad) == len(paths):
+                    advice = " --skip-bad leaves such files out." * (len(paths) > 1 and not skip_bad)
+                    raise BadInput(
+                        f"{error.message} Nothing was imported.{advice}", file=path, field=error.field
+                    ) from None
+                log.warning(_LEFT_OUT, path, error.problem)
+            advance(1)
+    return files, bad
+
+
+def _not_yet_imported(files: Sequence[Scanned], catalogue: Catalogue) -> list[Scanned]:
+    earlier = {source.sha256: source for shard in catalogue.shards for source in shard.recipe.files}
+    new: dict[str, Scanned] = {}
+    for path, scan in files:
+        if (source := earlier.get(scan.sha256)) and source.num_envs != scan.num_envs:
+            raise BadInput(
+                f"{path} was imported under this name with --num-envs {source.num_envs}. Choose another --name, "
+                "or run `craftline remove-import` first.",
+                file=path,
+                field="num-envs",
+            )
+        if scan.sha256 in new:
+            log.warning(_LEFT_OUT, path, f"it is a copy of {new[scan.sha256].path}")
+        elif not source:
+            new[scan.sha256] = Scanned(path, scan)
+    return list(new.values())
+
+
+def _warn_about(files: Sequence[Scanned]) -> None:
+    for key in dict.fromkeys(key for file in files for key in file.scan.left_out):
+        is_return = key == "return_to_go"
+        log.warning(_LEFT_OUT, key, "returns are computed anew" if is_return else "it needs pickle, or is not text")

@@ -1,0 +1,32 @@
+"""Finding the variants of a sweep that differ in `seed` alone, and pooling them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from assets.experiment.sweeps import name_of, value_at, variants_of
+from assets.settings import Experiment
+
+if TYPE_CHECKING:
+    from ops.report.summary import ByPlayer
+
+
+def seed_groups(experiment: Experiment) -> dict[str, list[Experiment]]:
+    """One for each mix of the other swept keys. Imported data is the same whatever the seed, and so has none."""
+    groups = defaultdict(list)
+    for variant in variants_of(experiment):
+        if variant.study == "main" and variant.dataset.is_played:
+            others = {key: value_at(variant, key) for key in experiment.sweep if key != "seed"}
+            groups[name_of(experiment.name, others)].append(variant)
+    return {name: variants for name, variants in groups.items() if len(variants) > 1}
+
+
+def pooled_verdicts(experiment: Experiment, finished: Mapping[str, "ByPlayer"]) -> dict[str, dict[str, Any]]:
+    """For each group with two or more variants that are `finished`."""
+    from ops.report.pooling import pooled_verdict
+
+    verdicts = {}
+    for name, variants in seed_groups(experiment).items():
+        if len(studies := [finished[variant.name] for variant in variants if variant.name in finished]) > 1:
+            verdicts[name] = pooled_verdict(studies, retrains_teacher=variants[0].dataset.played_by != "player")
+    return verdicts

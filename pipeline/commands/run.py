@@ -1,0 +1,195 @@
+"""Running an experiment, and asking what a run would do."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from assets.experiment.sweeps import value_at, variants_of
+from assets.planner.needs import Needs, estimate_needs
+from assets.planner.plan import make_plan
+from assets.planner.run_state import Agenda
+from assets.planner.selection import Selection
+from assets.planner.sources import with_imports
+from assets.planner.status import AssetState, Survey
+from assets.registry import GRAPH
+from assets.settings import Experiment
+from ops.report.settings import SUMMARY
+from pipeline.commands.pooling import pooled_verdicts, seed_groups
+from pipeline.experiments import PRESET_MODEL_SIZES
+from resources.errors import BadInput, CraftlineError
+from resources.home.claims import frozen_claims
+from resources.home.garbage import IRREPLACEABLE
+from resources.home.layout import Home
+from resources.models.revisions import ModelResolver, NotOnHub
+from resources.store.artifact import Artifact
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    assets: tuple[AssetState, ...]
+    report: Path | None  # the report's folder, if it is up to date
+    variants: Mapping[str, "Result"] = field(default_factory=dict)  # of a sweep, by name
+    pooled: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a sweep's verdicts over `seed`, by name
+
+    @classmethod
+    def of(cls, states: Iterable[AssetState]) -> Self:
+        assets = tuple(states)
+        reports = [a.path for a in assets if GRAPH[a.asset].is_report and a.state in ("fresh", "built", "reused")]
+        return cls(assets, reports[0] if reports else None)
+
+    @classmethod
+    def of_sweep(cls, experiment: Experiment, variants: Mapping[str, "Result"]) -> "Result":
+        """An artifact that variants share is listed once."""
+        if not experiment.sweep:
+            return variants[experiment.name]
+        distinct: dict[tuple[str, str | None], AssetState] = {}
+        for state in (state for result in variants.values() for state in result.assets):
+            distinct.setdefault((state.name, state.fingerprint), state)
+        return cls(tuple(distinct.values()), None, variants, _pooled(experiment, variants))
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """The report's `summary.json`."""
+        return Artifact.open(self.report).read_json(SUMMARY) if self.report else None
+
+    def path(self, asset: str, partition: str | int | None = None) -> Path:
+        """An artifact's folder, as in `result.path("awr_policy", "real/0")`."""
+        if self.variants:
+            raise KeyError(f"Ask one of this sweep's variants, as in result.variants[{next(iter(self.variants))!r}].")
+        wanted = (asset, None if partition is None else str(partition))
+        for state in self.assets:
+            if (state.asset, state.partition) == wanted and state.path:
+                return state.path
+        raise KeyError(f"There is no artifact for {wanted}.")
+
+
+def _pooled(experiment: Experiment, variants: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
+    names = [variant.name for group in seed_groups(experiment).values() for variant in group]
+    if not (finished := [name for name in names if variants[name].report]):
+        return {}
+    from ops.evaluation.results import by_player  # with Polars and SciPy, which `status` can usually do without
+
+    def evaluations(result: Result) -> list[Artifact]:
+        return [Artifact.open(state.path) for state in result.assets if state.asset == "evaluation" and state.path]
+
+    return pooled_verdicts(experiment, {name: by_player(evaluations(variants[name])) for name in finished})
+
+
+class RunFailed(CraftlineError):
+    """Some steps failed. `result` says which, and what was built all the same; `logs`, by name, where to look."""
+
+    def __init__(self, result: Result, first: CraftlineError, logs: Mapping[str, str | None] | None = None) -> None:
+        by_reason: dict[str | None, list[str]] = {}
+        for state in result.assets:
+            if state.state == "failed":
+                by_reason.setdefault(state.reason, []).append(state.name)
+        lines = [f"{', '.join(names)} failed: {reason}" for reason, names in by_reason.items()]
+        super().__init__("\n".join(lines), file=first.file, field=first.field)
+        self.result, self.logs = result, logs or {}
+
+
+def status(experiment: Experiment, home: Path | str | None = None) -> Result:
+    """What is fresh, missing or stale. It works offline, and writes nothing."""
+    place = Home.at(home)
+    surveys = {variant.name: survey_of(variant, place) for variant in variants_of(experiment)}
+    return Result.of_sweep(experiment, {name: Result.of(survey.states.values()) for name, survey in surveys.items()})
+
+
+def survey_of(
+    experiment: Experiment, home: Home, selection: Selection | None = None, *, online: bool = False
+) -> Survey:
+    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=online), selection=selection)
+    return Survey(plan, home)
+
+
+def dry_run(
+    experiment: Experiment,
+    home: Path | str | None = None,
+    *,
+    until: str | None = None,
+    selection: Selection | None = None,
+    rebuild: Sequence[str] = (),
+) -> tuple[Result, Needs]:
+    """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
+    place = Home.at(home)
+    results = {}
+    needs = []
+    counted: set[str] = set()
+    for variant in variants_of(experiment):
+        survey, sized = _foresee(with_imports(variant, place), place, until, selection, rebuild)
+        results[variant.name] = Result.of(survey.states.values())
+        needs.append(astuple(estimate_needs(sized, counted)))
+        counted |= {step.fingerprint for step in sized.plan.steps.values()}
+    result = Result.of_sweep(experiment, results)
+    assets = [name for name in dict.fromkeys(state.asset for state in result.assets) if name not in IRREPLACEABLE]
+    if unknown := next((asset for asset in rebuild if asset not in assets), None):
+        raise BadInput(f"--rebuild: this run can't make {unknown}. It makes {', '.join(assets)}.", field="rebuild")
+    return result, Needs(*map(sum, zip(*needs, strict=True)))
+
+
+def _foresee(
+    experiment: Experiment, place: Home, until: str | None, selection: Selection | None, rebuild: Sequence[str]
+) -> tuple[Survey, Survey]:
+    """The second has the model's size, even where its revision is unknown."""
+    try:
+        plan = sized = make_plan(experiment, ModelResolver(place.models, online=True), until, selection)
+    except NotOnHub as error:
+        wanted = value_at(experiment, (error.field or "labeller.model").removesuffix(".model"))
+        if wanted.model not in PRESET_MODEL_SIZES:
+            raise
+        log.warning("The hub gave no answer for %s. This uses its published size; a run needs the model.", wanted.model)
+        offline = ModelResolver(place.models, online=False)
+        plan = make_plan(experiment, offline, until, selection)
+        offline.assume(wanted.model, wanted.revision, PRESET_MODEL_SIZES[wanted.model])
+        sized = make_plan(experiment, offline, until, selection)
+    survey = Survey(plan, place, rebuild)
+    return survey, survey if sized is plan else Survey(sized, place, rebuild)
+
+
+def materialize(
+    experiment: Experiment,
+    home: Path | str | None = None,
+    *,
+    until: str | None = None,
+    assets: Sequence[str] = (),
+    partitions: str | None = None,
+    rebuild: Sequence[str] = (),
+) -> Result:
+    """Build what is missing or stale, wherever `execution` says. Raises `RunFailed` if a step fails.
+
+    `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
+    The assets in `rebuild` are set aside and made again, past the label cache.
+    """
+    results = {}
+    errors: dict[str, CraftlineError] = {}
+    if experiment.sweep or rebuild:  # so that a bad last variant is refused before the first has run
+        foreseen, _ = dry_run(experiment, home, until=until, selection=Selection(assets, partitions), rebuild=rebuild)
+        _set_aside([state for state in foreseen.assets if state.asset in rebuild], Home.at(home))
+    for variant in variants_of(experiment):
+        with closing(Agenda(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
+            if agenda.pending:
+                from pipeline.orchestration.local_run import run_in_process  # Dagster and MLflow take seconds to import
+
+                run_in_process(agenda)
+        results[variant.name] = Result.of(agenda.states[slot] for slot in agenda.plan.slots)
+        errors |= {slot.name: error for slot, error in agenda.errors.items()}
+    result = Result.of_sweep(experiment, results)
+    if errors:
+        raise RunFailed(result, next(iter(errors.values())), {name: error.log for name, error in errors.items()})
+    return result
+
+
+def _set_aside(states: Sequence[AssetState], home: Home) -> None:
+    if not (keys := [(state.asset, state.fingerprint) for state in states if state.fingerprint]):
+        return
+    home.require_writable()
+    with frozen_claims(home) as claimed:
+        if used := next((asset for asset, fingerprint in keys if (asset, fingerprint) in claimed), None):
+            raise BadInput(f"--rebuild: a running command is using {used}. Wait for it, or stop it.", field="rebuild")
+        for key in keys:
+            home.store.prepare_rebuild(*key)

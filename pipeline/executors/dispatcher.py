@@ -1,0 +1,131 @@
+"""Sending each step where it belongs, as soon as its inputs are settled."""
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+
+from assets.build import find_current
+from assets.planner.plan import Slot, Step
+from assets.planner.run_state import Agenda
+from ops.execution.settings import Place
+from pipeline.executors.executor import Event, Executor, Note, Settled
+from pipeline.executors.pending_steps import Orders
+from resources.errors import CraftlineError
+
+SECONDS_BETWEEN_SUMMARIES = 30
+
+
+class _Frontier:
+    """Which steps have all their inputs settled."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.unsettled = {step.slot: step for step in steps}
+        self._dependants: dict[Slot, list[Step]] = defaultdict(list)
+        self._waits_for: Counter[Slot] = Counter()
+        for step in steps:
+            for slot in self.unsettled.keys() & {address.slot for address in step.inputs}:
+                self._dependants[slot].append(step)
+                self._waits_for[step.slot] += 1
+        self.ready = deque(step for step in steps if not self._waits_for[step.slot])
+
+    def settle(self, step: Step) -> None:
+        del self.unsettled[step.slot]
+        for dependant in self._dependants.pop(step.slot, ()):
+            self._waits_for[dependant.slot] -= 1
+            if not self._waits_for[dependant.slot]:
+                self.ready.append(dependant)
+
+
+class Dispatcher:
+    def __init__(self, agenda: Agenda) -> None:
+        self._agenda, self._execution = agenda, agenda.plan.experiment.execution
+        self._executors: dict[Place, Executor] = {}
+        self._checked: set[str] = set()
+        self._held: dict[Place, dict[Slot, Step]] = defaultdict(dict)
+        self._broken: dict[Place, CraftlineError] = {}
+        self._next_poll: dict[Place, float] = {}
+
+    def check(self, steps: Sequence[Step]) -> None:
+        """Raises `BadInput` unless SLURM and Redis would take those of `steps` that go to them."""
+        by_place: dict[Place, list[str]] = defaultdict(list)
+        for asset in dict.fromkeys(step.asset for step in steps if step.asset not in self._checked):
+            by_place[self._execution.place_of(asset)].append(asset)
+        by_place.pop("here", None)
+        for place, assets in by_place.items():
+            self._executor(place).check(assets)
+            self._checked.update(assets)
+
+    def run(self, steps: Sequence[Step], run_id: str | None) -> Iterator[Event]:
+        """Settles each step once. The caller records it in the agenda, building it first if it is left to them."""
+        frontier = _Frontier(steps)
+        upcoming = Counter(step.asset for step in steps)
+        for_caller: deque[Settled] = deque()
+        next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
+        while frontier.unsettled:
+            while frontier.ready:
+                step = frontier.ready.popleft()
+                upcoming -= Counter([step.asset])
+                for_caller += self._send(step, run_id)
+            for event in self._poll(upcoming):
+                if isinstance(event, Settled):
+                    for_caller.append(event)
+                else:
+                    yield event
+            if time.monotonic() >= next_summary:
+                next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
+                parts = [f"{len(steps) - len(frontier.unsettled)} of {len(steps)} steps done"]
+                yield Note("; ".join(filter(None, [*parts, *(e.summary() for e in self._executors.values())])))
+            if for_caller:  # one at a time, so that jobs are kept flowing in between
+                yield (settled := for_caller.popleft())
+                frontier.settle(settled.step)
+            else:
+                time.sleep(0.05)
+
+    def close(self) -> None:
+        """Cancels the jobs that are left."""
+        while self._executors:
+            self._executors.popitem()[1].close()
+
+    def _send(self, step: Step, run_id: str | None) -> list[Settled]:
+        """Returns the step if it has gone nowhere."""
+        place = self._execution.place_of(step.asset)
+        try:
+            if place == "here" or self._agenda.blocker_of(step) or find_current(step, self._agenda.home.store):
+                return [Settled(step)]
+            if place in self._broken:
+                raise self._broken[place]
+            self.check([step])
+        except CraftlineError as error:
+            return [Settled(step, error=error)]
+        Orders(self._agenda.home).place(step, run_id)
+        self._executor(place).add(step)
+        self._held[place][step.slot] = step
+        self._next_poll[place] = min(self._next_poll.get(place, 0), time.monotonic() + 1)
+        return []
+
+    def _poll(self, upcoming: Counter[str]) -> Iterator[Event]:
+        for place, executor in list(self._executors.items()):
+            held = self._held[place]
+            if held and time.monotonic() >= self._next_poll[place]:
+                try:
+                    events = executor.poll(upcoming)
+                except CraftlineError as error:
+                    self._broken[place] = error
+                    events = [Settled(step, error=error) for step in held.values()]
+                self._next_poll[place] = time.monotonic() + executor.poll_seconds
+                for event in events:
+                    if isinstance(event, Settled):
+                        del held[event.step.slot]
+                    yield event
+            is_needed = held or any(self._execution.place_of(asset) == place for asset in upcoming)
+            if place in self._broken or not is_needed:  # frees the workers' GPUs for what comes next
+                self._executors.pop(place).close()
+
+    def _executor(self, place: Place) -> Executor:
+        if place not in self._executors:
+            from pipeline.executors.queue import QueueExecutor  # a laptop's run loads neither
+            from pipeline.executors.slurm import SlurmExecutor
+
+            kind = QueueExecutor if place == "queue" else SlurmExecutor
+            self._executors[place] = kind(self._agenda.plan.experiment, self._agenda.home)
+        return self._executors[place]

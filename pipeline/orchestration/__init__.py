@@ -1,0 +1,1 @@
+"""Dagster's definitions, job, schedule and sensor."""

@@ -1,0 +1,56 @@
+"""The events that tell Dagster about an asset from a job that is not an asset job."""
+
+from collections.abc import Iterator, Sequence
+
+import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
+
+from assets.keys import asset_key
+from assets.planner.plan import Step
+from assets.settings import Experiment
+from ops.report.previews import Metadata
+from pipeline.orchestration.session import Realised
+from resources.store.artifact import Artifact
+from resources.store.manifest import CheckResult
+
+
+def materialisation(experiment: str, artifact: Artifact, metadata: Metadata) -> dg.AssetMaterialization:
+    manifest = artifact.manifest
+    tags = {"dagster/data_version": manifest.fingerprint, "dagster/data_version_is_user_provided": "true"}
+    return dg.AssetMaterialization(
+        [experiment, manifest.asset], partition=manifest.partition, metadata=metadata, tags=tags
+    )
+
+
+def materialisation_events(
+    instance: dg.DagsterInstance, experiment: Experiment, step: Step, realised: Realised
+) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
+    key = asset_key(experiment, step.asset)
+    partition = step.slot.partition
+    yield materialisation(experiment.name, realised.artifact, realised.metadata)
+
+    # The UI shows a check as not run unless it points at the materialisation.
+    wanted = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)
+    [record] = instance.fetch_materializations(wanted, limit=1).records
+    target = AssetCheckEvaluationTargetMaterializationData(
+        storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
+    )
+    yield from check_events(experiment, step, realised.artifact.manifest.checks, target)
+
+
+def check_events(
+    experiment: Experiment,
+    step: Step,
+    results: Sequence[CheckResult],
+    target: AssetCheckEvaluationTargetMaterializationData | None = None,
+) -> Iterator[dg.AssetCheckEvaluation]:
+    # Not marked as blocking, which would stop every later asset. The job blocks just the dependants.
+    for result in results:
+        yield dg.AssetCheckEvaluation(
+            asset_key(experiment, step.asset),
+            result.name,
+            passed=not result.problem,
+            description=result.problem,
+            partition=step.slot.partition,
+            target_materialization_data=target,
+        )

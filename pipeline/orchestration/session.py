@@ -1,0 +1,98 @@
+"""One Dagster run's work: build or reuse a step, then tell MLflow. Assets and the whole-graph job share it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import dagster as dg
+
+from assets.build import ensure
+from assets.planner.plan import Step
+from assets.planner.run_state import Agenda
+from assets.tracking import track
+from ops.report.previews import Metadata, job_metadata, metadata_of
+from ops.validation.preflight import preflight
+from pipeline.executors.dispatcher import Dispatcher
+from pipeline.executors.executor import Note, Settled
+from resources.errors import CraftlineError, one_line
+from resources.runtime.progress import say
+from resources.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    from resources.tracking.mlflow_tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+SESSION = "experiment"
+"""The resource's key, which is also where the launchpad's overrides go. It maps a name to a `Session`."""
+
+
+class Realised(NamedTuple):
+    artifact: Artifact
+    was_built: bool
+    metadata: Metadata
+    is_tracked: bool
+    mlflow_run: str | None = None
+
+
+class Session:
+    def __init__(self, agenda: Agenda) -> None:
+        self.agenda, self.experiment = agenda, agenda.plan.experiment
+        self._dispatcher, self._is_prepared = Dispatcher(agenda), False
+
+    @cached_property
+    def tracker(self) -> "Tracker":
+        from resources.tracking.mlflow_tracker import Tracker  # slow to import, and the UI's reloads don't need it
+
+        return Tracker(self.agenda.home)
+
+    def prepare(self, steps: Sequence[Step]) -> None:
+        """Refuse now what would fail after hours."""
+        if self._is_prepared:
+            return
+        self._dispatcher.check(steps)
+        _ = self.tracker
+        if local := [step for step in steps if self.experiment.execution.place_of(step.asset) == "here"]:
+            preflight(self.agenda.plan, local, self.agenda.home.store)
+        self._is_prepared = True
+
+    def dispatch(self, steps: Sequence[Step], run_id: str, run_log: logging.Logger) -> Iterator[Settled]:
+        """Each step, once it has been built elsewhere or is ready to be realised here."""
+        for event in self._dispatcher.run(steps, run_id):
+            if isinstance(event, Note):
+                run_log.info(event.text)
+                if not event.is_log:
+                    say(event.text)
+            else:
+                yield event
+
+    def close(self) -> None:
+        """Cancels the run's jobs, if it has any left."""
+        self._dispatcher.close()
+        self.agenda.close()
+        if "tracker" in vars(self):
+            self.tracker.close()
+
+    def realise(self, settled: Settled, run_id: str) -> Realised:
+        step, built_by, failure = settled
+        if failure:
+            raise failure
+        artifact, was_built = ensure(step, self.agenda.home.store, self.experiment.execution, dagster_run_id=run_id)
+        was_built |= built_by is not None
+        metadata: Metadata = {"state": "built" if was_built else "reused", **metadata_of(artifact)}
+        metadata |= job_metadata(built_by or {})
+        try:
+            if mlflow_run := track(self.tracker, self.agenda.home.store, self.experiment.name, artifact):
+                metadata["mlflow"] = dg.MetadataValue.url(self.tracker.link(mlflow_run))
+        except CraftlineError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the store is the truth, and MLflow can catch up
+            log.warning("MLflow was not told of %s (%s). The next run tells it.", step.name, one_line(error))
+            return Realised(artifact, was_built, metadata, is_tracked=False)
+        return Realised(artifact, was_built, metadata, is_tracked=True, mlflow_run=mlflow_run)
+
+    def acknowledge(self, realised: Realised) -> None:
+        """Call once Dagster has recorded the materialisation."""
+        if realised.is_tracked:
+            self.agenda.reported.add(realised.artifact, realised.mlflow_run)

@@ -1,0 +1,74 @@
+"""Finding what no root needs, and removing it."""
+
+import shutil
+import uuid
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from resources.errors import Damage
+from resources.home.claims import Key
+from resources.runtime.processes import has_died
+from resources.store.artifact import Artifact
+from resources.store.lineage import lineage
+from resources.store.manifest import Manifest
+from resources.store.store import CHECKPOINTS, PUBLISHED, SET_ASIDE, STAGING, ArtifactStore
+
+TRASH = "trash"
+IRREPLACEABLE = ("imported", "imported_policy")
+"""The store may hold the only copy, so even a damaged one is kept."""
+REMOVED = "removed-"  # in the name of one that its user has let go of
+
+
+class Garbage(NamedTuple):
+    path: Path
+    asset: str
+    kind: str  # `artifact`, `set aside`, `progress` or `staging`
+    bytes: int  # without files that another artifact shares
+
+    @property
+    def fingerprint(self) -> str:
+        return self.path.name.removeprefix(f"{STAGING}+").replace("+", "-").partition("-")[0]
+
+
+def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: Collection[Key]) -> list[Garbage]:
+    """A root need not be built yet. One that is damaged raises, since its needs are unknown."""
+    roots = {*roots, *every_build_of}
+    built = [artifact for root in roots if (artifact := store.find(*root))]
+    for asset, fingerprint in every_build_of:
+        for path in (store.root / SET_ASIDE / asset).glob(f"{fingerprint}-*"):
+            with suppress(Damage):
+                built.append(Artifact(path, Manifest.read(path)))
+    ancestors = lineage(store, built, with_starts=True)
+    needed = {artifact.path for _, artifact in ancestors if artifact}
+    # An ancestor that is damaged, or was rebuilt with other bytes, is kept by its name.
+    names = {*roots, *((ref.asset, ref.fingerprint) for ref, _ in ancestors)}
+    lost = {(ref.asset, ref.fingerprint) for ref, artifact in ancestors if artifact is None}
+    found = [(path, "artifact") for path in store.folders() if (path.parent.name, path.name) not in names]
+    for path in sorted((store.root / SET_ASIDE).glob("*/*")):
+        if path.parent.name in IRREPLACEABLE and REMOVED not in path.name:
+            continue
+        if path not in needed and (path.parent.name, path.name.partition("-")[0]) not in lost:
+            found.append((path, "set aside"))
+    found += [(p, "progress") for p in (store.root / CHECKPOINTS).glob("*/*") if (p.parent.name, p.name) not in roots]
+    staged = (store.root / PUBLISHED).glob(f"*/{STAGING}+*")
+    found += [(path, "staging") for path in staged if has_died(path.name.rpartition("+")[2])]
+    return [Garbage(path, path.parent.name, kind, _own_bytes(path)) for path, kind in found]
+
+
+def discard(store: ArtifactStore, paths: Iterable[Path]) -> None:
+    """Each goes by one rename, so that nobody finds half an artifact. `empty_trash` frees the space."""
+    for path in paths:
+        (store.root / TRASH).mkdir(exist_ok=True)
+        path.rename(store.root / TRASH / uuid.uuid4().hex)
+
+
+def empty_trash(store: ArtifactStore) -> None:
+    for path in (store.root / TRASH).glob("*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _own_bytes(folder: Path) -> int:
+    files = [path.stat() for path in folder.rglob("*") if path.is_file()]
+    return sum(file.st_size for file in files if file.st_nlink == 1)

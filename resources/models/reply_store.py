@@ -1,0 +1,41 @@
+"""One model's replies, each in a file named by its question. Unlike the label cache, nothing is ever dropped."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from resources.files import sha256_of_json, write_json
+from resources.models.chat_model import Question, Reply
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ReplyBook:
+    folder: Path
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.folder.glob("*.json"))
+
+    def find(self, question: Question) -> Reply | None:
+        path = self.folder / f"{question.key}.json"
+        try:
+            entry = json.loads(path.read_bytes())
+            reply = Reply(entry["reply"], entry["tokens"])
+            if entry["checksum"] == sha256_of_json([question.key, *reply]):
+                return reply
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            pass
+        log.warning("%s is damaged, so its question is asked again.", path)
+        return None
+
+    def keep(self, question: Question, reply: Reply) -> Reply:
+        """Returns it as it will be found."""
+        reply = reply._replace(text=reply.text.encode(errors="replace").decode().strip())
+        entry = {"question": question.text, "reply": reply.text, "tokens": reply.tokens}
+        write_json(self.folder / f"{question.key}.json", entry | {"checksum": sha256_of_json([question.key, *reply])})
+        return reply

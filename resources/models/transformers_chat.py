@@ -1,0 +1,76 @@
+"""Replies from a transformers model, which reads the fixed prefix once."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import DynamicLayer
+
+from resources.models.batching import ShrinkingBatches
+from resources.models.chat_model import Question, Reply
+from resources.models.labeller import LabellerConfig
+from resources.models.prompt_format import PromptFormat
+from resources.models.torch_inputs import Encoded, collate, encode
+from resources.models.torch_model import TorchModel
+
+
+class TransformersReplier:
+    def __init__(self, config: LabellerConfig) -> None:
+        self._form = PromptFormat(config)
+        self._batches = ShrinkingBatches(config.batch_size)
+        self._model = TorchModel(config, self._form.has_vision)
+        # Padding goes between the prefix and the rest, which would shift a sliding window.
+        can_continue = all(type(layer) is DynamicLayer for layer in self._model.new_cache().layers)
+        self._prefix = self._form.fixed_tokens() if can_continue else []
+
+    def reply(self, questions: Sequence[Question]) -> list[Reply]:
+        return self._batches.map(self._reply, questions)
+
+    def _reply(self, questions: Sequence[Question]) -> list[Reply]:
+        rows = [encode(question.prompt, self._form) for question in questions]
+        skip = len(self._prefix)
+        options: dict[str, Any] = {"max_new_tokens": max(question.max_tokens for question in questions)}
+        if skip and all(row.prompt[:skip] == self._prefix and len(row.prompt) > skip for row in rows):
+            own = collate([Encoded(row.prompt[skip:], [], {}) for row in rows], "left")
+            shared = collate([Encoded(self._prefix, [], {})] * len(rows), "left")
+            inputs = {name: torch.cat([shared[name], own[name]], dim=1) for name in own}
+            (cache := copy.deepcopy(self._read_prefix)).batch_repeat_interleave(len(rows))
+            options[self._model.cache_argument] = cache
+        else:
+            inputs = collate(rows, "left")
+        allowed = _OnlyChoices([list(map(self._spelled, q.choices)) for q in questions], inputs["input_ids"].shape[1])
+        written = self._model.generate(inputs, [question.seed for question in questions], [allowed], **options)
+        said = [tokens[: question.max_tokens] for tokens, question in zip(written, questions, strict=True)]
+        return [Reply(self._text(own), len(row.prompt) + len(own)) for row, own in zip(rows, said, strict=True)]
+
+    def _text(self, tokens: list[int]) -> str:
+        said = [token for token in tokens if token not in self._model.end_tokens]  # which need not be special
+        return self._form.tokenizer.decode(said, skip_special_tokens=True)
+
+    def _spelled(self, choice: str) -> list[int]:
+        return [*self._form.tokenizer(choice, add_special_tokens=False)["input_ids"], self._model.end_tokens[0]]
+
+    @functools.cached_property
+    def _read_prefix(self) -> Any:
+        cache = self._model.new_cache()
+        self._model.states({"input_ids": torch.tensor([self._prefix])}, [len(self._model.layers)], cache)
+        return cache
+
+
+class _OnlyChoices(transformers.LogitsProcessor):
+    """Allows only the tokens that go on to spell one of a row's choices."""
+
+    def __init__(self, choices: Sequence[list[list[int]]], start: int) -> None:
+        self._choices, self._start = choices, start
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
+        penalties = torch.zeros_like(scores)
+        for row, written in enumerate(input_ids[:, self._start :].tolist()):
+            done = len(written)
+            if following := [own[done] for own in self._choices[row] if own[:done] == written and len(own) > done]:
+                penalties[row] = -torch.inf
+                penalties[row, following] = 0
+        return scores + penalties

@@ -1,0 +1,1 @@
+"""This process: its devices, memory, signals and progress bars."""

@@ -1,0 +1,1 @@
+"""MLflow and Dagster's instance, the two views of the store."""

@@ -1,0 +1,184 @@
+import dagster as dg
+import pytest
+
+from pipeline import load_experiment, materialize, status
+from pipeline.orchestration.build_definitions import build_definitions
+from resources.home.layout import Home
+from resources.store.artifact import Artifact
+from resources.tracking.dagster_instance import open_instance
+from tests.helpers import TOY
+from tests.reliability.every_asset import SKILL
+
+
+@pytest.fixture
+def launch(toy_home):
+    """Materialises one asset, or runs the job, as the UI does."""
+    definitions = build_definitions(str(TOY), Home.at(toy_home))
+
+    def launch(asset=None, partition=None, overrides=()):
+        key = dg.AssetKey(["toy", asset or "report"])
+        job = (
+            definitions.resolve_implicit_job_def_def_for_assets([key]) if asset else definitions.get_job_def("run_toy")
+        )
+        with open_instance(Home.at(toy_home)) as instance:
+            return job.execute_in_process(
+                run_config={"resources": {"experiment": {"config": {"overrides": list(overrides)}}}},
+                instance=instance,
+                partition_key=partition,
+                asset_selection=[key] if asset else None,
+                raise_on_error=False,
+            )
+
+    return launch
+
+
+def failure_of(result):
+    return " ".join(event.event_specific_data.error.to_string() for event in result.get_step_failure_events())
+
+
+def test_the_graph_is_as_designed(tmp_path):
+    definitions = build_definitions("smoke", Home.at(tmp_path), ["name=my-study.v2"])
+    dg.Definitions.validate_loadable(definitions)
+    graph = definitions.resolve_asset_graph()
+    assert {key.path[0] for key in graph.get_all_asset_keys()} == {"my-study.v2"}
+    snapshot = {
+        node.key.path[1]: (
+            sorted(parent.path[1] for parent in node.parent_keys),
+            node.partitions_def.get_num_partitions() if node.partitions_def else None,
+            sorted(check.name for check in node.check_keys),
+        )
+        for node in graph.asset_nodes
+    }
+    both = ["rows_line_up", "values_are_finite"]
+    labels = [f"{source}_{kind}" for source in ("hidden", "lexical", "untrained") for kind in ("states", "stats")]
+    assert snapshot == {
+        "ppo_policy": ([], None, ["values_are_finite"]),
+        "trajectories": (["ppo_policy"], 2, both),
+        "returns": (["trajectories"], 2, both),
+        "prompts": (["trajectories"], 2, ["rows_line_up"]),
+        "hidden_states": (["prompts"], 2, ["labels_differ", "no_label_is_zero", *both]),
+        "hidden_stats": (["hidden_states"], None, both),
+        "lexical_states": (["prompts"], 2, ["labels_differ", "no_label_is_zero", *both]),
+        "lexical_stats": (["lexical_states"], None, both),
+        "untrained_states": (["prompts"], 2, ["labels_differ", "no_label_is_zero", *both]),
+        "untrained_stats": (["untrained_states"], None, both),
+        "awr_policy": (sorted([*labels, "returns", "trajectories"]), 12, ["values_are_finite"]),
+        "evaluation": (["awr_policy", "ppo_policy"], 14, both),
+        "report": (["awr_policy", "evaluation", "ppo_policy", "probes", "video"], None, []),
+        "video": (["ppo_policy"], 1, []),
+        "probes": (["hidden_states", "returns", "trajectories"], None, []),
+    }
+    assert all(check.blocking for asset in definitions.assets for check in asset.check_specs)
+
+
+@pytest.mark.parametrize(
+    ("study", "expected"),
+    [
+        (
+            "skills",
+            {
+                "skill": [],
+                "skill_evaluation": ["skill"],
+                "skill_control": ["skill"],
+                "skill_control_evaluation": ["skill_control"],
+                "skills_report": ["evaluation", "skill", "skill_control_evaluation", "skill_evaluation"],
+            },
+        ),
+        (
+            "clip",
+            {
+                "clip_policy": [],
+                "clip_evaluation": ["clip_policy"],
+                "clip_states": [],
+                "clip_latents": ["clip_policy", "clip_states"],
+                "clip_report": ["clip_evaluation", "clip_latents", "clip_policy", "clip_states"],
+            },
+        ),
+        (
+            "preferences",
+            {
+                "preference_policy": [],
+                "preference_evaluation": ["preference_policy"],
+                "preferences_report": ["preference_evaluation", "preference_policy"],
+            },
+        ),
+    ],
+)
+def test_each_further_study_is_a_group_of_its_own(tmp_path, study, expected):
+    dg.Definitions.validate_loadable(definitions := build_definitions(f"{study}-demo", Home.at(tmp_path)))
+    nodes = [node for node in definitions.resolve_asset_graph().asset_nodes if node.group_name == study]
+    assert {node.key.path[1]: sorted(parent.path[1] for parent in node.parent_keys) for node in nodes} == expected
+
+
+def test_a_launchpad_override_can_bring_in_another_study(launch, toy_home):
+    overrides = ["study=preferences", "preferences={methods: ppo, seeds: 0, curve_episodes: 1}"]
+    assert launch(overrides=overrides).success
+    assert status(load_experiment(TOY, overrides), toy_home).summary["study"] == "preferences"
+
+
+def test_a_command_line_run_is_in_dagsters_history_with_versions_metadata_and_checks(toy_run):
+    home, result = toy_run
+    with open_instance(Home.at(home)) as instance:
+        [run] = instance.get_runs()
+        events = [entry.dagster_event for entry in instance.all_logs(run.run_id) if entry.dagster_event]
+    made = {(e.asset_key.path[1], e.partition): e.materialization for e in events if e.is_step_materialization}
+    checks = [e.event_specific_data for e in events if e.event_type_value == "ASSET_CHECK_EVALUATION"]
+
+    assert run.is_success
+    assert run.run_id == Artifact.open(result.report).manifest.provenance.dagster_run_id
+    versions = {slot: event.tags["dagster/data_version"] for slot, event in made.items()}
+    assert versions == {(state.asset, state.partition): state.fingerprint for state in result.assets}
+    assert made["trajectories", "0"].metadata["steps"].value == 203
+    assert "Sign" in made["prompts", "0"].metadata["sample_prompt"].value
+    assert "data:image/png" in made["awr_policy", "real/0"].metadata["curves"].value
+    assert "/runs/" in made["awr_policy", "real/0"].metadata["mlflow"].value
+    assert len(checks) == sum(len(Artifact.open(state.path).manifest.checks) for state in result.assets)
+
+
+def test_the_ui_and_the_command_line_reuse_each_others_artifacts(launch, toy_home):
+    [reused] = launch("returns", "1").get_asset_materialization_events()
+    assert reused.materialization.metadata["state"].value == "reused"
+
+    [built] = launch("returns", "1", ["returns.gamma=0.5"]).get_asset_materialization_events()
+    states = materialize(load_experiment(TOY, {"returns.gamma": 0.5}), toy_home, until="returns").assets
+    assert [(state.name, state.state) for state in states[-2:]] == [("returns[0]", "built"), ("returns[1]", "reused")]
+    assert built.materialization.tags["dagster/data_version"] == states[-1].fingerprint
+
+
+def test_the_jobs_launchpad_means_the_same_as_set(launch, toy_home):
+    overrides = ["awr.arms=[bc]", "awr.seeds=[7]"]
+    assert launch(overrides=overrides).success
+    assert {state.state for state in status(load_experiment(TOY, overrides), toy_home).assets} == {"fresh"}
+
+
+def test_an_asset_never_takes_the_latest_input_for_its_own(launch):
+    result = launch("returns", "0", ["seed=1"])
+    assert "needs trajectories[0]" in failure_of(result)
+
+
+def test_a_failed_check_fails_the_asset_and_publishes_nothing(launch, monkeypatch):
+    monkeypatch.setenv("TOY_FAULT", "alike")
+    result = launch("hidden_states", "0", ["labeller.width=5"])
+    assert not result.success
+    assert [check.check_name for check in result.get_asset_check_evaluations() if not check.passed] == ["labels_differ"]
+    assert result.get_asset_materialization_events() == []
+
+
+def test_generations_join_the_graph_only_when_the_model_generates(tmp_path):
+    graph = build_definitions("qwen3-vl-4b", Home.at(tmp_path)).resolve_asset_graph()
+    parents = graph.get(dg.AssetKey(["qwen3-vl-4b", "hidden_states"])).parent_keys
+    assert sorted(key.path[1] for key in parents) == ["generations", "prompts"]
+
+
+@pytest.mark.slow
+def test_a_skill_that_is_launched_before_its_turn_builds_those_before_it(tmp_path):
+    settings, home = [SKILL, "skills.modules=classic/place_table"], Home.at(tmp_path)
+    key, definitions = dg.AssetKey(["skills-smoke", "skill"]), build_definitions("skills-smoke", home, settings)
+    job = definitions.resolve_implicit_job_def_def_for_assets([key])
+    with open_instance(home) as instance:
+        [event] = job.execute_in_process(
+            instance=instance, partition_key="1", asset_selection=[key]
+        ).get_asset_materialization_events()
+    first, second = status(load_experiment("skills-smoke", settings), tmp_path).assets[:2]
+    assert (first.state, second.state) == ("fresh", "fresh")
+    assert event.materialization.tags["dagster/data_version"] == second.fingerprint

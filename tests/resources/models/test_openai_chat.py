@@ -1,0 +1,55 @@
+import pytest
+
+from ops.execution.settings import ExecutionSettings
+from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.settings import ChatSettings
+from resources.errors import CraftlineError
+from resources.models.chat_model import Question, Reply
+from tests.chat import chat_endpoint
+
+QUESTION = Question("Which?", 0, 16, ("A", "B"))
+CUT_OFF = {"message": {"content": None}, "finish_reason": "length"}
+
+
+def teacher(server, folder):
+    settings, execution = ChatSettings(backend="openai", model="thinker"), ExecutionSettings(teacher_url=server.url)
+    return RememberedChat("teacher", settings, {}, execution, folder)
+
+
+def thinker(body):
+    return '{"choice": "B"}' if body.get("max_tokens", body.get("max_completion_tokens")) > 2000 else CUT_OFF
+
+
+def strict_thinker(body):
+    if "max_tokens" in body:
+        return {"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens'."}}
+    return thinker(body)
+
+
+@pytest.mark.parametrize("answer", [thinker, strict_thinker])
+def test_a_reasoning_model_is_given_room_and_the_limit_under_its_own_name(tmp_path, answer):
+    with chat_endpoint(answer) as server:
+        chat = teacher(server, tmp_path)
+        assert [chat.ask([QUESTION._replace(seed=seed)])[0].text for seed in range(3)] == ["B"] * 3
+    assert len(server.asked) == 1 + 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "field"),
+    [
+        (CUT_OFF, "execution.thinking_tokens"),
+        ({"message": {"content": '{"cho'}, "finish_reason": "length"}, "execution.thinking_tokens"),
+        ({"message": {"content": None}, "finish_reason": "content_filter"}, "execution.teacher_url"),
+        ({"error": {"message": "'temperature' does not support 0."}}, "preferences.model.temperature"),
+    ],
+)
+def test_a_reply_without_an_answer_is_an_error_and_is_not_kept(tmp_path, answer, field):
+    with chat_endpoint(lambda _: answer) as server, pytest.raises(CraftlineError) as raised:
+        teacher(server, tmp_path).ask([QUESTION])
+    assert (raised.value.field, list(tmp_path.rglob("*.json"))) == (field, [])
+
+
+def test_an_empty_reply_in_the_book_is_asked_for_again(tmp_path):
+    with chat_endpoint(lambda _: "A") as server:
+        (chat := teacher(server, tmp_path)).book.keep(QUESTION, Reply("", 16))
+        assert chat.ask([QUESTION])[0].text == "A"
