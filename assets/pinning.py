@@ -9,7 +9,6 @@ from ops.algorithms.online.starting import open_start
 from ops.data.imports.settings import ImportedShard
 from ops.envs.settings import GAMES, EnvSettings
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
-from ops.llm.chat.wording import worded_for
 from ops.llm.labels.settings import LabellerSettings, LabellerSpec
 from ops.llm.player.examples import read_examples
 from ops.llm.player.settings import PlayerSpec
@@ -175,8 +174,7 @@ class Pinned:
 
     def _resolve(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
         """With the name that goes into fingerprints."""
-        with worded_for(section):
-            model = self._models.resolve(name, revision)
+        model = self._models.resolve(name, revision, f"{section}.model")
         if model is None:
             raise Unresolved(f"{section}.model {name}")
         return self._folder(name, model.revision) if is_folder(name) else name, model

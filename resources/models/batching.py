@@ -15,8 +15,8 @@ Result = TypeVar("Result")
 
 
 class ShrinkingBatches:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, section: str = "labeller") -> None:
+        self.size, self._section = size, section
 
     def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
         """`work` on all the items, a batch at a time. A size that ran out of memory is not tried again."""
@@ -33,8 +33,8 @@ class ShrinkingBatches:
             if len(batch) == 1:
                 raise CraftlineError(
                     "The model ran out of memory on a single prompt. "
-                    "Set labeller.dtype to bfloat16, or choose a shorter template or a smaller model.",
-                    field="labeller.model",
+                    f"Set {self._section}.dtype to bfloat16, or choose a shorter template or a smaller model.",
+                    field=f"{self._section}.model",
                 )
             self.size = len(batch) // 2
             log.warning("Out of memory; going on with %d prompts in a batch.", self.size)

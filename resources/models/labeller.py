@@ -94,6 +94,7 @@ class LabellerConfig:
     connection: Connection = Connection()
     role: str = "player"  # of a chat model; it names the endpoint's setting and key
     random_weights: int | None = None  # a seed, for the architecture without its training
+    section: str = "labeller"  # of the experiment file, so that an error names the key to change
 
     def pooled_span(self, prompt_tokens: int, generated_tokens: int) -> slice:
         """Which positions of the prompt followed by its generation make the label."""

@@ -40,8 +40,8 @@ class OpenAiReplier:
                 self._limit_key, self._reasons = "max_completion_tokens", True
                 return self._ask(question)
             if "temperature" in refusal.message:
-                advice = "Most reasoning models need labeller.temperature to be 1."
-                raise BadInput(f"{refusal.message} {advice}", field="labeller.temperature") from None
+                field = f"{self._config.section}.temperature"
+                raise BadInput(f"{refusal.message} Most reasoning models need {field} to be 1.", field=field) from None
             raise
         try:
             [choice, *_] = answer["choices"]

@@ -14,10 +14,17 @@ from resources.models.revisions import where_from
 # Some chat templates state today's date, which would change the labels every midnight.
 _FIXED_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# For each section: the key that sets the length of its prompts, and how to shorten them.
+_TOO_LONG = {
+    "labeller": ("labeller.template", "Shorten the template"),
+    "player": ("player.history", "Lower it or player.max_examples"),
+    "skills.writer": ("skills.templates", "Shorten them, lower skills.writer.max_tokens"),
+    "preferences.model": ("preferences.model.moments", "Lower it"),
+}
 
 
 def refuse_model(config: LabellerConfig, problem: str) -> BadInput:
-    return BadInput(f"labeller.model: {config.model} {problem}.", field="labeller.model")
+    return BadInput(f"{config.section}.model: {config.model} {problem}.", field=f"{config.section}.model")
 
 
 def source_of(config: LabellerConfig) -> dict[str, Any]:
@@ -48,10 +55,13 @@ class PromptFormat:
         self.image_options: dict[str, Any] = {"do_image_splitting": False} if splits_images else {}
 
         if config.reads_images and not self.has_vision:
-            raise refuse_model(config, "can't read images. Choose a vision-language model, or labeller.inputs: text")
+            advice = f"Choose a vision-language model, or {config.section}.inputs: text"
+            raise refuse_model(config, f"can't read images. {advice}")
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # made up when the files are absent
             raise refuse_model(config, "has no tokenizer files. Save the tokenizer beside the weights")
         if config.chat and not self.processor.chat_template:
+            if config.section != "labeller":
+                raise refuse_model(config, "has no chat template. Choose a chat model")
             raise BadInput(
                 f"labeller.chat: {config.model} has no chat template. Set labeller.chat to false.",
                 field="labeller.chat",
@@ -88,11 +98,12 @@ class PromptFormat:
     def require_fit(self, prompt_tokens: int) -> None:
         generated = self._config.generate_tokens
         if self.context and prompt_tokens + generated > self.context:
+            field, advice = _TOO_LONG[self._config.section]
             raise BadInput(
-                f"labeller.template: a prompt has {prompt_tokens} tokens"
+                f"{field}: a prompt has {prompt_tokens} tokens"
                 f"{f', and {generated} more are to be generated' if generated else ''}, but {self._config.model} "
-                f"reads at most {self.context}. Shorten the template, or choose a model with a longer context.",
-                field="labeller.template",
+                f"reads at most {self.context}. {advice}, or choose a model with a longer context.",
+                field=field,
             )
 
 

@@ -50,7 +50,7 @@ def where_from(model: str, revision: str | None) -> dict[str, Any]:
     try:
         HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
     except Exception as error:  # noqa: BLE001 - any refusal is left for the load itself to explain
-        if getattr(error, "response", None) is None and _from_download_cache(model, revision or "main"):
+        if getattr(error, "response", None) is None and _downloaded_config(model, revision or "main"):
             return {"revision": revision, "local_files_only": True}
     return {"revision": revision}
 
@@ -62,14 +62,16 @@ class ModelResolver:
         self._known, self._online = record.read(), online
         self.learned: dict[str, Any] = {}
 
-    def resolve(self, model: str, revision: str | None) -> ResolvedModel | None:
-        """None only when offline, for a hub model that this machine has never seen."""
+    def resolve(self, model: str, revision: str | None, field: str = "labeller.model") -> ResolvedModel | None:
+        """None only when offline, for a hub model that this machine has never seen. Errors name `field`."""
         if is_folder(model):
-            key = f"{model}@{_listing_digest(Path(model))}"
-            resolved = self._recall(key) or _resolve_folder(Path(model))
+            folder = Path(model)
+            files = _model_files(folder, field)
+            key = f"{model}@{_listing_digest(files)}"
+            resolved = self._recall(key) or _read_config(folder / "config.json", sha256_of_files(folder, files), field)
         else:
             key = f"{model}@{revision or 'main'}"
-            if (found := self._resolve_name(model, revision or "main", self._recall(key))) is None:
+            if (found := self._resolve_name(model, revision or "main", self._recall(key), field)) is None:
                 return None
             resolved = found
         self.learned[key] = asdict(resolved)
@@ -81,9 +83,9 @@ class ModelResolver:
     def _recall(self, key: str) -> ResolvedModel | None:
         return ResolvedModel(**self._known[key]) if key in self._known else None
 
-    def _resolve_name(self, model: str, revision: str, known: ResolvedModel | None) -> ResolvedModel | None:
+    def _resolve_name(self, model: str, revision: str, known: ResolvedModel | None, field: str) -> ResolvedModel | None:
         if not self._online or (known and _COMMIT.fullmatch(revision)):
-            return known or _from_download_cache(model, revision)
+            return known or _from_download_cache(model, revision, field)
         from huggingface_hub import HfApi, constants, hf_hub_download
 
         try:
@@ -92,36 +94,41 @@ class ModelResolver:
                 return known
             config = Path(hf_hub_download(model, "config.json", revision=commit))
         except Exception as error:  # the hub's client raises its own, HTTP and OS errors
-            if fallback := known or _from_download_cache(model, revision):
+            if fallback := known or _from_download_cache(model, revision, field):
                 if not constants.HF_HUB_OFFLINE:
                     log.warning("The hub gave no answer for %s; using revision %s.", model, fallback.revision)
                 return fallback
             raise NotOnHub(
-                f"labeller.model: can't get {model} at revision {revision} ({one_line(error)}). "
+                f"{field}: can't get {model} at revision {revision} ({one_line(error)}). "
                 "Check the name and your connection, set HF_TOKEN for a gated model, or give a local folder.",
-                field="labeller.model",
+                field=field,
             ) from error
-        return _read_config(config, config.parent.name)
+        return _read_config(config, config.parent.name, field)
 
 
-def _from_download_cache(model: str, revision: str) -> ResolvedModel | None:
+def _from_download_cache(model: str, revision: str, field: str) -> ResolvedModel | None:
+    config = _downloaded_config(model, revision)
+    return _read_config(config, config.parent.name, field) if config else None
+
+
+def _downloaded_config(model: str, revision: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
         config = try_to_load_from_cache(model, "config.json", revision=revision)
     except ValueError:  # not a possible hub name
         return None
-    return _read_config(Path(config), Path(config).parent.name) if isinstance(config, str) else None
+    return Path(config) if isinstance(config, str) else None
 
 
-def _model_files(folder: Path) -> list[Path]:
+def _model_files(folder: Path, field: str) -> list[Path]:
     files = sorted(path for path in folder.glob("*") if path.suffix in _MODEL_FILES and path.is_file())
     if folder / "config.json" not in files or not any(path.suffix == ".safetensors" for path in files):
         raise BadInput(
-            f"labeller.model: {folder} needs a config.json and .safetensors weights. "
+            f"{field}: {folder} needs a config.json and .safetensors weights. "
             "Give a folder that save_pretrained wrote, or a hub name.",
             file=folder,
-            field="labeller.model",
+            field=field,
         )
     # Only through this key does transformers run code that comes with a model.
     if any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json")):
@@ -129,17 +136,13 @@ def _model_files(folder: Path) -> list[Path]:
     return files
 
 
-def _listing_digest(folder: Path) -> str:
+def _listing_digest(files: list[Path]) -> str:
     """Changes when any file does, so that gigabytes of weights are hashed only once."""
-    stats = {path.name: path.stat() for path in _model_files(folder)}
+    stats = {path.name: path.stat() for path in files}
     return sha256_of_json({name: (stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()})[:16]
 
 
-def _resolve_folder(folder: Path) -> ResolvedModel:
-    return _read_config(folder / "config.json", sha256_of_files(folder, _model_files(folder)))
-
-
-def _read_config(path: Path, revision: str) -> ResolvedModel:
+def _read_config(path: Path, revision: str, field: str) -> ResolvedModel:
     try:
         config = json.loads(path.read_bytes())
         config = _DEFAULT_SIZES.get(config.get("model_type"), {}) | config.get("text_config", config)
@@ -147,8 +150,8 @@ def _read_config(path: Path, revision: str) -> ResolvedModel:
         layers = config.get("num_hidden_layers") or config["n_layer"]
     except (ValueError, KeyError, AttributeError) as error:
         raise BadInput(
-            f"labeller.model: {path} gives no hidden size and number of layers. Choose a decoder-only language model.",
+            f"{field}: {path} gives no hidden size and number of layers. Choose a decoder-only language model.",
             file=path,
-            field="labeller.model",
+            field=field,
         ) from error
     return ResolvedModel(revision, width, layers)

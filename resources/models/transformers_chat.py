@@ -20,7 +20,7 @@ from resources.models.torch_model import TorchModel
 class TransformersReplier:
     def __init__(self, config: LabellerConfig) -> None:
         self._form = PromptFormat(config)
-        self._batches = ShrinkingBatches(config.batch_size)
+        self._batches = ShrinkingBatches(config.batch_size, config.section)
         self._model = TorchModel(config, self._form.has_vision)
         # Padding goes between the prefix and the rest, which would shift a sliding window.
         can_continue = all(type(layer) is DynamicLayer for layer in self._model.new_cache().layers)

@@ -25,7 +25,7 @@ class VllmLabeller:
     """An engine either generates or pools, so there are up to two. Each starts when it is first needed."""
 
     def __init__(self, config: LabellerConfig) -> None:
-        self._config, self._vllm = config, _import_vllm()
+        self._config, self._vllm = config, _import_vllm(config.section)
         self._requests = VllmRequests(config)
         self._engines: dict[str, Any] = {}
         # vLLM's own mean can't leave out the prompt, nor read a long one in chunks, so it returns every state.
@@ -135,12 +135,13 @@ class VllmLabeller:
         except Exception as error:  # as above
             raise CraftlineError(
                 f"vLLM could not start {config.model} ({one_line(error)}). It needs a GPU with "
-                "execution.gpu_memory_share of its memory free. Without one, set labeller.backend to transformers.",
-                field="labeller.backend",
+                "execution.gpu_memory_share of its memory free. "
+                f"Without one, set {config.section}.backend to transformers.",
+                field=f"{config.section}.backend",
             ) from error
 
 
-def _import_vllm() -> Any:
+def _import_vllm(section: str) -> Any:
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     for name, value in _DEFAULT_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -150,9 +151,9 @@ def _import_vllm() -> Any:
         import vllm.sampling_params
     except ImportError as error:
         raise BadInput(
-            f"labeller.backend is vllm, but vLLM can't be imported ({one_line(error)}). "
+            f"{section}.backend is vllm, but vLLM can't be imported ({one_line(error)}). "
             "Install Craftline's `vllm` extra.",
-            field="labeller.backend",
+            field=f"{section}.backend",
         ) from error
     return vllm
 

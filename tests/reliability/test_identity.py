@@ -173,7 +173,7 @@ NOT_HERE = {"extends", "study", "clip.resume", *SPECIAL}
 
 
 class AnyModel(ModelResolver):
-    def resolve(self, model, revision):
+    def resolve(self, model, revision, field):
         return ResolvedModel(f"{model}@{revision}", 576, 30)
 
 

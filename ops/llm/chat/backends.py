@@ -4,7 +4,6 @@ import pkgutil
 
 from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
-from ops.llm.chat.wording import worded_for
 from ops.llm.labels.backends import hardware_of, the_loaded_model
 from resources.models.chat_model import Replier
 from resources.models.labeller import LabellerConfig
@@ -38,8 +37,8 @@ def start_replier(
         generate_tokens=max(max_tokens, 1),
         temperature=spec.temperature,
         role=role,
+        section=SECTIONS[role],
         reads_images=dict(spec).get("inputs") == "image",
         **hardware_of(execution, getattr(execution, f"{role}_url")),
     )
-    with worded_for(SECTIONS[role]):
-        return the_loaded_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)
+    return the_loaded_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.backends import start_replier
-from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
-from ops.llm.chat.wording import worded_for
+from ops.llm.chat.settings import ChatSettings, Role
 from resources.files import sha256_of_json
 from resources.models.chat_model import Question, Replier, Reply
 from resources.models.reply_store import ReplyBook
@@ -41,9 +40,7 @@ class RememberedChat:
         missing = list({question.key: question for question in questions if question.key not in known}.values())
         for start in range(0, len(missing), self._execution.label_batch_size):
             batch = missing[start : start + self._execution.label_batch_size]
-            with worded_for(SECTIONS[self._role]):
-                replies = self.backend.reply(batch)
-            for question, reply in zip(batch, replies, strict=True):
+            for question, reply in zip(batch, self.backend.reply(batch), strict=True):
                 known[question.key] = self.book.keep(question, reply)
         return [known[question.key] for question in questions]
 

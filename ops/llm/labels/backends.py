@@ -87,7 +87,8 @@ def _start(factory: Any, config: LabellerConfig) -> Labeller:
     except CraftlineError as error:
         raise BadInput(error.message, file=error.file, field=error.field) from error
     except Exception as error:
+        field = f"{config.section}.backend"
         raise BadInput(
-            f"labeller.backend can't start with {config.model} ({one_line(error)}). Check the back end and the model.",
-            field="labeller.backend",
+            f"{field} can't start with {config.model} ({one_line(error)}). Check the back end and the model.",
+            field=field,
         ) from error

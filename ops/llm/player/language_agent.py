@@ -12,7 +12,6 @@ from ops.envs.worlds import Worlds
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from ops.llm.chat.backends import start_replier
-from ops.llm.chat.wording import worded_for
 from ops.llm.player.prompting import CHOOSE, THINK, THINK_AND_CHOOSE, Prompter, Recent
 from ops.llm.player.settings import PlayerSpec
 from ops.randomness import key_for
@@ -103,8 +102,7 @@ class LanguagePlayer:
         # An empty reply is asked for again, since it may have been cut off.
         known = {key: text for key in keys if (value := self._cache.get(key)) and (text := json.loads(value))}
         if missing := {key: question for key, question in zip(keys, questions, strict=True) if key not in known}:
-            with worded_for("player"):
-                replies = self._backend.reply(list(missing.values()))
+            replies = self._backend.reply(list(missing.values()))
             for key, reply in zip(missing, replies, strict=True):
                 known[key] = reply.text.encode(errors="replace").decode().strip()
                 self._cache.put(key, json.dumps(known[key]).encode())
