@@ -1,14 +1,16 @@
 """File operations that must survive a crash, or cope with how people save files."""
 
-import codecs
 import fcntl
 import hashlib
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
+
+import charset_normalizer
 
 from resources.errors import BadInput
 
@@ -115,12 +117,8 @@ def read_typed_text(path: Path, *, field: str | None = None) -> str:
         raise refuse(f"can't be read ({error.strerror}). Check the path") from error
     if len(data) > MAX_TEXT_BYTES:
         raise refuse("is larger than 1 MiB. Check that it is the right file")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise refuse(f"is not UTF-8 text (line {line}). Save it as UTF-8") from error
-    if "\0" in text:
-        raise refuse("is not UTF-8 text (it holds zero bytes). Save it as UTF-8")
+    # No other encoding is guessed, since a wrong guess would change a prompt in silence. No text is too odd to pass.
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16"], threshold=math.inf).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise refuse("is not UTF-8 text. Save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
