@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from assets.planner.plan import Step
-from assets.registry import OPS
+from assets.registry import KINDS, POLICY_LOADERS
+from ops.checks import ChecksFailed
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
-from ops.validation.checks import ChecksFailed, run_checks
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
 from resources.runtime.compiled_code import release_if_crowded
 from resources.runtime.memory import return_freed_memory
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints
-from resources.store.manifest import Manifest, Timings, content_digest, list_files
+from resources.store.manifest import CheckResult, Manifest, Timings, content_digest, list_files
 from resources.store.provenance import provenance
 from resources.store.store import REBUILD, ArtifactStore
 
@@ -67,7 +67,7 @@ def _build(
     dagster_run_id: str | None,
     should_stop: Callable[[], bool],
 ) -> Artifact:
-    (op, code_version), started = OPS[step.asset], time.time()
+    kind, started = KINDS[step.asset], time.time()
     refs = tuple(artifact.manifest.ref for artifact in inputs)
     progress = store.checkpoint_folder(step.asset, step.fingerprint)
     # Progress made on other bytes of the same inputs must not be resumed.
@@ -85,17 +85,19 @@ def _build(
             locations=step.locations,
             store=store,
             fingerprint=step.fingerprint,
+            asset_order=list(KINDS),
+            policy_loaders=POLICY_LOADERS,
             peers=[peer for fingerprint in step.peers if (peer := store.find(step.asset, fingerprint))],
             is_rebuild=(progress / REBUILD).exists(),
         )
-        summary = importlib.import_module(op).build(job)
+        summary = importlib.import_module(kind.op).build(job)
         files = list_files(output)
         manifest = Manifest(
             asset=step.asset,
             partition=step.slot.partition,
             fingerprint=step.fingerprint,
             digest=content_digest(files),
-            code_version=code_version,
+            code_version=kind.code_version,
             settings=step.settings,
             locations=dict(step.locations),
             inputs=refs,
@@ -104,7 +106,8 @@ def _build(
             provenance=provenance(dagster_run_id),
             timings=Timings(started=started, seconds=time.time() - started),
         )
-        checks = run_checks(Artifact(output, manifest), job)
+        unchecked = Artifact(output, manifest)
+        checks = tuple(CheckResult(name=c.name, problem=c.find_problem(unchecked, job)) for c in kind.load_checks())
         if any(check.problem for check in checks):
             shutil.rmtree(progress, ignore_errors=True)  # it may hold the fault
             raise ChecksFailed(checks)

@@ -1,12 +1,15 @@
 """The CLIP-PPO study. A partition is `arm/seed`."""
 
-from assets.main.partitions import Partition, player_of, seed_of
+from collections.abc import Iterator
+
+from assets.main.conflicts import with_plain_ppo
 from assets.pinning import Pinned
 from assets.settings import Experiment
-from assets.spec import AssetKind, Edge, in_study
+from assets.spec import AssetKind, Clash, Edge, Partition, Sizing, Study, always_a_path, is_model_folder
 from ops.algorithms.ppo.settings import UpdateSettings
-from ops.envs.families import family_of
-from ops.evaluation.settings import EvaluationSettings
+from ops.envs.families import DESCRIBED_ATARI, family_of, has_descriptions
+from ops.evaluation.settings import EPISODES, EvaluationSettings
+from ops.policies.arms import player_of, seed_of
 from ops.report.settings import ReportRecipe
 from ops.settings import Settings
 from ops.studies.clip.resuming import pin_resumed
@@ -15,6 +18,7 @@ from ops.studies.clip.settings import (
     Alignment,
     ClipRecipe,
     ClipSettings,
+    EncoderSettings,
     Frames,
     RobustnessRecipe,
     StatesRecipe,
@@ -24,12 +28,13 @@ from ops.studies.clip.settings import (
 
 
 def _policies(experiment: Experiment) -> list[str]:
-    return [f"{arm}/{seed}" for arm in experiment.clip.arms for seed in experiment.clip.seeds]
+    clip = experiment.section(ClipSettings)
+    return [f"{arm}/{seed}" for arm in clip.arms for seed in clip.seeds]
 
 
 def _with_levels(pinned: Pinned) -> ClipSettings:
     """Only Procgen has any."""
-    clip = pinned.experiment.clip
+    clip = pinned.experiment.section(ClipSettings)
     return clip if family_of(pinned.env.name) == "procgen" else clip.without("training_levels", "unseen_levels")
 
 
@@ -37,8 +42,14 @@ def _frames(pinned: Pinned) -> Frames:
     return Frames.part_of(_with_levels(pinned))
 
 
+def _encoder(pinned: Pinned) -> EncoderSettings:
+    encoder = pinned.experiment.section(ClipSettings).encoder
+    name, model = pinned.resolve("clip.encoder", encoder.model, encoder.revision)
+    return EncoderSettings(model=name, revision=model.revision)
+
+
 def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
-    clip, arm = pinned.experiment.clip, player_of(partition)
+    clip, arm = pinned.experiment.section(ClipSettings), player_of(partition)
     ppo = UpdateSettings.part_of(pinned.experiment.ppo).without("resets", "reset_ratio")
     return ClipRecipe(
         env=pinned.env,
@@ -49,7 +60,7 @@ def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
         training=clip.training if clip.training.kinds else clip.training.without("severity"),
         clip_rewards=clip.clip_rewards,
         alignment=Alignment.part_of(clip) if weight_of(arm) else None,
-        encoder=pinned.encoder if weight_of(arm) or arm == "frozen_clip" else None,
+        encoder=_encoder(pinned) if weight_of(arm) or arm == "frozen_clip" else None,
         ppg=clip.ppg if arm == "ppg" else None,
         rainbow=clip.rainbow if arm == "rainbow" else None,
         resume=None,
@@ -58,7 +69,7 @@ def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
 
 def _resumed(pinned: Pinned, partition: Partition) -> ClipRecipe:
     recipe = _policy(pinned, partition)
-    if file := pinned.experiment.clip.resume:
+    if file := pinned.experiment.section(ClipSettings).resume:
         pinned.locations[name := pin_resumed(file, recipe)] = file
         return recipe.model_copy(update={"resume": name})
     return recipe
@@ -67,7 +78,7 @@ def _resumed(pinned: Pinned, partition: Partition) -> ClipRecipe:
 def _states(pinned: Pinned, _: Partition) -> StatesRecipe:
     clip = _with_levels(pinned)
     return StatesRecipe.part_of(
-        clip, env=pinned.env, frames=_frames(pinned), alignment=Targets.part_of(clip), encoder=pinned.encoder
+        clip, env=pinned.env, frames=_frames(pinned), alignment=Targets.part_of(clip), encoder=_encoder(pinned)
     )
 
 
@@ -76,8 +87,23 @@ def _evaluation(pinned: Pinned, _: Partition) -> RobustnessRecipe:
     return RobustnessRecipe.part_of(_with_levels(pinned), env=pinned.env, evaluation=worlds)
 
 
-KINDS = in_study(
-    CLIP,
+def _checkpoint_bytes(of: Sizing) -> int:
+    """Each snapshot comes with its optimiser."""
+    weights = 4 * (80_000 + 512 * 64 * (of.settings["frames"]["frame_size"] // 8 - 3) ** 2)
+    return 2 * 4 * min(of.experiment.ppo.snapshots, of.experiment.ppo.updates) * weights
+
+
+def _clashes(experiment: Experiment) -> Iterator[Clash]:
+    if experiment.section(ClipSettings).target == "text" and not has_descriptions(game := experiment.env.name):
+        yield Clash(
+            f"{game} has no descriptions to align to. Set clip.target to image. Those that have are MiniGrid's, "
+            f"Craftax's, {', '.join(DESCRIBED_ATARI)}.",
+            ("clip.target", "env.name"),
+        )
+    yield from with_plain_ppo(experiment)
+
+
+_ASSETS = (
     AssetKind(
         name="clip_policy",
         description="An agent that learned from frames, for one arm and one seed, with checkpoints along the way.",
@@ -86,6 +112,10 @@ KINDS = in_study(
         recipe_type=ClipRecipe,
         recipe=_resumed,
         partitions=_policies,
+        size=_checkpoint_bytes,
+        preflight="ops.studies.clip.clip_policy:try_out",
+        checks="ops.checks:POLICY",
+        is_checkpoint=True,
     ),
     AssetKind(
         name="clip_evaluation",
@@ -96,6 +126,8 @@ KINDS = in_study(
         recipe=_evaluation,
         partitions=_policies,
         inputs=(Edge("clip_policy", same_partition=True),),
+        episodes_file=EPISODES,
+        results="ops.studies.clip.clip_evaluation:clean_results",
     ),
     AssetKind(
         name="clip_states",
@@ -104,6 +136,7 @@ KINDS = in_study(
         code_version=2,
         recipe_type=StatesRecipe,
         recipe=_states,
+        preflight="ops.studies.clip.clip_states:try_out",
     ),
     AssetKind(
         name="clip_latents",
@@ -125,4 +158,17 @@ KINDS = in_study(
         inputs=(Edge("clip_policy"), Edge("clip_evaluation"), Edge("clip_states"), Edge("clip_latents")),
         is_report=True,
     ),
+)
+
+
+STUDY = Study(
+    name=CLIP,
+    settings=ClipSettings,
+    description="CLIP-PPO. It trains with `ppo`'s settings, but not its network.",
+    assets=_ASSETS,
+    clashes=_clashes,
+    paths={"clip.resume": always_a_path, "clip.encoder.model": is_model_folder},
+    policy_loader="ops.studies.clip.loading:ClipLoader",
+    results_table="ops.studies.clip.table:results_table",
+    needs_jax_env=False,
 )

@@ -17,10 +17,6 @@ from ops.llm.text.template import read_template
 from ops.policies.arms import LabelSource, live_labels_of
 from ops.policies.card import PolicyCard
 from ops.randomness import key_for
-from ops.studies.clip.settings import EncoderSettings
-from ops.studies.preferences.settings import JudgeSettings
-from ops.studies.skills.library import read_library, read_templates
-from ops.studies.skills.settings import Authoring, WriterSettings
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_files
@@ -99,28 +95,7 @@ class Pinned:
         usual = read_template("full").partition("{%")[0].strip() if self.env.name in GAMES else OTHER_RULES
         examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
         pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}
-        return PlayerSpec.part_of(player, **pinned, **self._chat("player", player))
-
-    @cached_property
-    def skill_modules(self) -> list[str]:
-        return [module.source for _, module in read_library(self.experiment.skills.modules)]
-
-    @cached_property
-    def authoring(self) -> Authoring:
-        skills = self.experiment.skills
-        writer = WriterSettings.part_of(skills.writer, **self._chat("writer", skills.writer))
-        return Authoring.part_of(skills, writer=writer, templates=read_templates(skills.templates, self.env.name))
-
-    @cached_property
-    def judge(self) -> JudgeSettings:
-        judge = self.experiment.preferences.model
-        return JudgeSettings.part_of(judge, **self._chat("teacher", judge))
-
-    @cached_property
-    def encoder(self) -> EncoderSettings:
-        encoder = self.experiment.clip.encoder
-        name, model = self._resolve("clip.encoder", encoder.model, encoder.revision)
-        return EncoderSettings(model=name, revision=model.revision)
+        return PlayerSpec.part_of(player, **pinned, **self.chat("player", player))
 
     @cached_property
     def online_start(self) -> str:
@@ -142,7 +117,7 @@ class Pinned:
         return name
 
     def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
-        name, model = self._resolve("labeller", labeller.model, labeller.revision)
+        name, model = self.resolve("labeller", labeller.model, labeller.revision)
         if labeller.width not in (None, model.width):
             raise BadInput(
                 f"labeller.width is {labeller.width}, but {labeller.model} is {model.width} wide. Remove the key.",
@@ -166,13 +141,13 @@ class Pinned:
             "layers": [from_zero(layer, "labeller.layers") for layer in labeller.layers],
         }
 
-    def _chat(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
+    def chat(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
         if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision
             return {"dtype": ChatSettings().dtype}
-        name, model = self._resolve(SECTIONS[role], chat.model, chat.revision)
+        name, model = self.resolve(SECTIONS[role], chat.model, chat.revision)
         return {"model": name, "revision": model.revision}
 
-    def _resolve(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
+    def resolve(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
         """With the name that goes into fingerprints."""
         model = self._models.resolve(name, revision, f"{section}.model")
         if model is None:

@@ -1,28 +1,55 @@
-"""The whole graph, declared once: each asset's partitions, inputs, settings and op, from each study's module.
+"""The studies, and what follows from them: the whole graph, and the whole schema of an experiment file."""
 
-Raise an asset's `code_version` when its op starts to write something else for the same recipe and inputs.
-"""
+from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
+from typing import Annotated, Any, Literal
 
-from collections.abc import Sequence
+from pydantic import Field, create_model
 
-from assets import clip as clip_study
-from assets import preferences as preferences_study
-from assets import skills as skills_study
-from assets.main import graph as main_study
-from assets.main.partitions import Partition
+from assets import clip, preferences, skills
+from assets.main import graph
 from assets.settings import Experiment
-from assets.spec import AssetKind, Edge
+from assets.spec import AssetKind, Clash, Edge, Partition
+from ops.envs.settings import FORAGE, OBSERVATION_SIZES, PIXEL_GAMES, is_jax
+from ops.execution.settings import ExecutionSettings, Place
+from ops.settings import AnyCase, nearest
 
-_KINDS = sorted(
-    (*skills_study.KINDS, *clip_study.KINDS, *preferences_study.KINDS, *main_study.KINDS),
-    key=lambda kind: kind.is_report,
-)
+STUDIES = {study.name: study for study in (graph.STUDY, skills.STUDY, clip.STUDY, preferences.STUDY)}
+MAIN, *FURTHER = STUDIES.values()
 
-GRAPH: dict[str, AssetKind] = {kind.name: kind for kind in _KINDS}
-"""In an order that puts every asset after its inputs."""
 
-OPS = {kind.name: (kind.op, kind.code_version) for kind in _KINDS} | {"imported_policy": ("ops.data.imports.policy", 1)}
-"""Each asset's op and code version. An imported checkpoint is an artifact too, though no experiment plans it."""
+def _in_order(kinds: dict[str, AssetKind]) -> Iterator[AssetKind]:
+    """As declared, except that each comes after its inputs, and reports come last."""
+    sorter = TopologicalSorter({name: {e.asset for e in kind.inputs} - {name} for name, kind in kinds.items()})
+    sorter.prepare()
+    ready: list[str] = []
+    while ready := [*ready, *sorter.get_ready()]:
+        ready.sort(key=lambda name: (kinds[name].is_report, list(kinds).index(name)))
+        sorter.done(first := ready.pop(0))
+        yield kinds[first]
+
+
+GRAPH = {kind.name: kind for kind in _in_order({k.name: k for study in (*FURTHER, MAIN) for k in study.kinds})}
+
+KINDS = GRAPH | {graph.IMPORTED_POLICY.name: graph.IMPORTED_POLICY}
+"""With the one that is an artifact too, though no experiment plans it."""
+
+POLICY_LOADERS = {name: STUDIES[kind.group].policy_loader for name, kind in KINDS.items() if kind.is_checkpoint}
+"""By the asset of each kind of checkpoint."""
+
+
+def _schema() -> type[Experiment]:
+    names: Any = Literal.__getitem__(tuple(STUDIES))
+    description = f"Which graph to build: {', '.join(f'`{name}`' for name in STUDIES)}."
+    fields: dict[str, Any] = {"study": (Annotated[names, AnyCase], Field(MAIN.name, description=description))}
+    for study in FURTHER:
+        if study.settings:
+            fields[study.name] = (study.settings, Field(study.settings(), description=study.description))
+    return create_model("Experiment", __base__=Experiment, **fields)
+
+
+FullExperiment = _schema()
+"""`Experiment`, with a section for each further study."""
 
 
 def partitions_along(edge: Edge, experiment: Experiment, downstream: Partition) -> Sequence[Partition]:
@@ -36,4 +63,27 @@ def partitions_along(edge: Edge, experiment: Experiment, downstream: Partition) 
 
 
 def report_of(experiment: Experiment) -> str:
-    return next(kind.name for kind in _KINDS if kind.is_report and kind.group == experiment.study)
+    return next(name for name, kind in GRAPH.items() if kind.is_report and kind.group == experiment.study)
+
+
+def place_of(asset: str, execution: ExecutionSettings) -> Place:
+    if execution.queue.enabled and GRAPH[asset].is_queued:
+        return "queue"
+    return "slurm" if execution.executor == "slurm" and asset not in execution.slurm.local_assets else "here"
+
+
+def clashes(experiment: Experiment) -> Iterator[Clash]:
+    if not is_jax(game := experiment.env.name) and (
+        STUDIES[experiment.study].needs_jax_env or "craftax" in game.lower()
+    ):
+        guess = nearest(game, PIXEL_GAMES if "pix" in game.lower() else (*OBSERVATION_SIZES, FORAGE))
+        choices = f"a Craftax game, {FORAGE}, or your own as module:factory"
+        yield Clash(f"env.name is {game!r}, but must be {choices}. Did you mean {guess}?", ("env.name", "study"))
+    for study in reversed(FURTHER):
+        if any(GRAPH[kind.name].is_used(experiment) for kind in study.assets):
+            yield from study.clashes(experiment)
+    if experiment.study == MAIN.name:
+        yield from MAIN.clashes(experiment)
+    elif experiment.schedule.cron or experiment.schedule.sensor:
+        problem = f"a schedule re-labels, and the {experiment.study} study has no labels. Leave out the schedule."
+        yield Clash(problem, ("schedule.cron", "schedule.sensor", "study"))

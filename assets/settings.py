@@ -1,7 +1,7 @@
-"""The experiment: every setting, composed from each subject's own."""
+"""The experiment, composed from each subject's own settings. `assets.registry` adds each further study's."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator
 
@@ -17,13 +17,11 @@ from ops.llm.labels.settings import LabellerSettings
 from ops.llm.player.settings import PlayerSettings
 from ops.policies.arms import expand_auto, restore_auto
 from ops.probes.settings import ProbesSettings
-from ops.settings import AnyCase, Seed, Settings, safe_name
-from ops.studies.clip.settings import ClipSettings
-from ops.studies.preferences.settings import PreferenceSettings
-from ops.studies.skills.settings import SKILLS, SkillsSettings
+from ops.settings import Seed, Settings, safe_name
 from resources.errors import BadInput
 
 VARIANT_MARK = "--"
+Section = TypeVar("Section", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,7 @@ class Experiment(Settings):
         "experiment",
         description="Names the experiment in Dagster, MLflow and `status`. The default is the file's name.",
     )
-    study: Annotated[Literal["main", "skills", "clip", "preferences"], AnyCase] = Field(
-        "main", description="Which graph to build: `main`, `skills`, `clip` or `preferences`."
-    )
+    study: str = "main"
     seed: Seed = Field(0, description="Seeds PPO, the dataset and the skills.")
     env: EnvSettings = Field(EnvSettings(), description="The game.")
     ppo: PpoSettings = Field(PpoSettings(), description="The agent whose play becomes the dataset.")
@@ -56,15 +52,6 @@ class Experiment(Settings):
         OnlineSettings(), description="PPO with hidden states in the loop. It uses `awr`'s seeds and network."
     )
     player: PlayerSettings = Field(PlayerSettings(), description="A language model that chooses the actions itself.")
-    skills: SkillsSettings = Field(
-        SkillsSettings(), description="Skills as programs. They train with `ppo`'s settings and share its steps."
-    )
-    clip: ClipSettings = Field(
-        ClipSettings(), description="CLIP-PPO. It trains with `ppo`'s settings, but not its network."
-    )
-    preferences: PreferenceSettings = Field(
-        PreferenceSettings(), description="Learning from comparisons. It trains with `ppo`'s settings."
-    )
     evaluation: MeasuringSettings = Field(MeasuringSettings(), description="How policies are measured.")
     execution: ExecutionSettings = Field(
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
@@ -99,13 +86,13 @@ class Experiment(Settings):
             }
         )
 
+    def section(self, kind: type[Section]) -> Section:
+        """A further study's, with its type."""
+        return next(value for _, value in self if type(value) is kind)
+
     @property
     def uses_player(self) -> bool:
         return self.study == "main" and (self.player.enabled or self.dataset.is_played_by("player"))
-
-    @property
-    def uses_skills(self) -> bool:
-        return self.study == SKILLS or (self.study == "main" and self.dataset.is_played_by(SKILLS))
 
     def require_main_study(self, reason: str) -> None:
         if self.study != "main":

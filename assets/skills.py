@@ -1,24 +1,45 @@
 """The skills study: each skill is a partition, and builds on all those before it. A control is `kind/skill`."""
 
+from collections.abc import Iterator
+
 from assets.main import recipes
-from assets.main.partitions import Partition, player_of
+from assets.main.sizes import towers
 from assets.pinning import Pinned
 from assets.settings import Experiment
-from assets.spec import AssetKind, Edge
+from assets.spec import AssetKind, Clash, Edge, Partition, Study, always_a_path, is_model_folder
 from ops.algorithms.ppo.settings import PpoSettings
+from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES
 from ops.evaluation.settings import EvaluationSettings, WorldsRecipe
+from ops.policies.arms import player_of
 from ops.report.settings import ReportRecipe
 from ops.settings import Settings
-from ops.studies.skills.library import read_library
-from ops.studies.skills.settings import SKILLS, ControlRecipe, Learning, SkillRecipe
+from ops.studies.skills.library import is_shipped, read_library, read_templates
+from ops.studies.skills.settings import (
+    ATTEMPTS,
+    SKILLS,
+    Authoring,
+    ControlRecipe,
+    Learning,
+    SkillRecipe,
+    SkillsSettings,
+    WriterSettings,
+)
 
 
 def _numbers(experiment: Experiment) -> list[str]:
-    return list(map(str, range(len(read_library(experiment.skills.modules)) + experiment.skills.proposals)))
+    return list(
+        map(
+            str,
+            range(
+                len(read_library(experiment.section(SkillsSettings).modules))
+                + experiment.section(SkillsSettings).proposals
+            ),
+        )
+    )
 
 
 def _controls(experiment: Experiment) -> list[str]:
-    skills, numbers = experiment.skills, _numbers(experiment)
+    skills, numbers = experiment.section(SkillsSettings), _numbers(experiment)
     compared = dict.fromkeys(numbers[min(number, len(numbers) - 1)] for number in skills.compared)
     return [f"{control}/{number}" for control in skills.controls for number in compared or numbers]
 
@@ -32,16 +53,22 @@ def _ppo(pinned: Pinned) -> PpoSettings:
     return recipes.ppo(pinned, None).ppo.without("snapshots").model_copy(update={"anneal": False})
 
 
+def _authoring(pinned: Pinned) -> Authoring:
+    skills = pinned.experiment.section(SkillsSettings)
+    writer = WriterSettings.part_of(skills.writer, **pinned.chat("writer", skills.writer))
+    return Authoring.part_of(skills, writer=writer, templates=read_templates(skills.templates, pinned.env.name))
+
+
 def _skill(pinned: Pinned, partition: Partition) -> SkillRecipe:
-    number, modules = int(str(partition)), pinned.skill_modules
+    number, modules = int(str(partition)), read_library(pinned.experiment.section(SkillsSettings).modules)
     return SkillRecipe(
         seed=pinned.experiment.seed,
         env=pinned.env,
         ppo=_ppo(pinned),
-        skills=Learning.part_of(pinned.experiment.skills),
+        skills=Learning.part_of(pinned.experiment.section(SkillsSettings)),
         number=number,
-        module=modules[number] if number < len(modules) else None,
-        authoring=None if number < len(modules) else pinned.authoring,
+        module=modules[number][1].source if number < len(modules) else None,
+        authoring=None if number < len(modules) else _authoring(pinned),
     )
 
 
@@ -51,7 +78,7 @@ def _control(pinned: Pinned, partition: Partition) -> ControlRecipe:
         experiment,
         env=pinned.env,
         ppo=_ppo(pinned),
-        skills=Learning.part_of(experiment.skills),
+        skills=Learning.part_of(experiment.section(SkillsSettings)),
         number=_skill_of(partition),
         arm=player_of(partition),
     )
@@ -62,15 +89,31 @@ def _worlds(pinned: Pinned, _: Partition) -> WorldsRecipe:
     return WorldsRecipe(env=pinned.env, evaluation=evaluation)
 
 
-def _is_the_study(experiment: Experiment) -> bool:
-    return experiment.study == SKILLS
-
-
 def _has_controls(experiment: Experiment) -> bool:
-    return _is_the_study(experiment) and bool(experiment.skills.controls)
+    return bool(experiment.section(SkillsSettings).controls)
 
 
-KINDS = (
+def _plays_the_dataset(experiment: Experiment) -> bool:
+    return experiment.study == "main" and experiment.dataset.is_played_by(SKILLS)
+
+
+def _clashes(experiment: Experiment) -> Iterator[Clash]:
+    skills, ppo = experiment.section(SkillsSettings), experiment.ppo
+    if (game := experiment.env.name) not in OBSERVATION_SIZES:
+        problem = f"skills read Craftax's symbolic state, which {game} lacks. Set env.name to {CLASSIC} or {FULL}."
+        yield Clash(problem, ("env.name", "study", "dataset.played_by"))
+    if ppo.memory:
+        yield Clash("a skill's experts have no memory. Set ppo.memory to 0.", ("ppo.memory",))
+    for key in ("steps_per_skill", *["trial_steps"] * bool(skills.proposals)):
+        if getattr(skills, key) < ppo.steps_per_update:
+            problem = f"skills.{key} must be at least ppo.num_envs × ppo.rollout_steps, {ppo.steps_per_update}."
+            yield Clash(problem, (f"skills.{key}", "ppo.num_envs", "ppo.rollout_steps"))
+    if not read_library(skills.modules) and not skills.proposals:
+        problem = "there are no skills to learn. Set skills.modules, such as to classic, or skills.proposals."
+        yield Clash(problem, ("skills.modules", "skills.proposals", "study", "dataset.played_by"))
+
+
+_ASSETS = (
     AssetKind(
         name="skill",
         description="One skill: the prompts and replies that wrote it, its code, its experts and its success curve.",
@@ -80,8 +123,12 @@ KINDS = (
         recipe=_skill,
         partitions=_numbers,
         inputs=(Edge("skill", keeps=lambda upstream, downstream: int(str(upstream)) < int(str(downstream))),),
-        is_used=lambda experiment: experiment.uses_skills,
-        group=SKILLS,
+        is_used=lambda experiment: experiment.study == SKILLS or _plays_the_dataset(experiment),
+        size=lambda of: 2 * (of.settings["number"] + 1) * towers(of.experiment, of.settings["ppo"]),
+        preflight="ops.studies.skills.skill:try_out",
+        checks="ops.checks:POLICY_IF_TRAINED",
+        preview="ops.studies.skills.plots:preview",
+        is_checkpoint=True,
     ),
     AssetKind(
         name="skill_evaluation",
@@ -92,8 +139,7 @@ KINDS = (
         recipe=_worlds,
         partitions=_numbers,
         inputs=(Edge("skill", same_partition=True),),
-        is_used=_is_the_study,
-        group=SKILLS,
+        episodes_file=ATTEMPTS,
     ),
     AssetKind(
         name="skill_control",
@@ -105,19 +151,21 @@ KINDS = (
         partitions=_controls,
         inputs=(Edge("skill", keeps=lambda skill, control: int(str(skill)) <= _skill_of(control)),),
         is_used=_has_controls,
-        group=SKILLS,
+        size=lambda of: 2 * towers(of.experiment, of.settings["ppo"]),
+        checks="ops.checks:POLICY_IF_TRAINED",
+        is_checkpoint=True,
     ),
     AssetKind(
         name="skill_control_evaluation",
         description="A control's episodes, on the same worlds as its skill's.",
-        op="ops.studies.skills.skill_control_evaluation",
+        op="ops.studies.skills.skill_evaluation",
         code_version=1,
         recipe_type=WorldsRecipe,
         recipe=_worlds,
         partitions=_controls,
         inputs=(Edge("skill_control", same_partition=True),),
         is_used=_has_controls,
-        group=SKILLS,
+        episodes_file=ATTEMPTS,
     ),
     AssetKind(
         name="skill_policy",
@@ -127,8 +175,8 @@ KINDS = (
         recipe_type=Settings,
         recipe=lambda pinned, _: Settings(),
         inputs=(Edge("skill"),),
-        is_used=lambda experiment: experiment.uses_skills and not _is_the_study(experiment),
-        group=SKILLS,
+        is_used=_plays_the_dataset,
+        is_checkpoint=True,
     ),
     AssetKind(
         name="skills_report",
@@ -138,8 +186,23 @@ KINDS = (
         recipe_type=ReportRecipe,
         recipe=lambda pinned, _: ReportRecipe(),
         inputs=(Edge("skill"), Edge("skill_evaluation"), Edge("skill_control_evaluation"), Edge("evaluation")),
-        is_used=_is_the_study,
-        group=SKILLS,
         is_report=True,
     ),
+)
+
+
+STUDY = Study(
+    name=SKILLS,
+    settings=SkillsSettings,
+    description="Skills as programs. They train with `ppo`'s settings and share its steps.",
+    assets=_ASSETS,
+    shared=("skill", "skill_policy"),
+    clashes=_clashes,
+    paths={
+        "skills.modules": lambda typed, _: not is_shipped(typed),
+        "skills.templates": always_a_path,
+        "skills.writer.model": is_model_folder,
+    },
+    policy_loader="ops.studies.skills.policy:SkillLoader",
+    results_table="ops.studies.skills.table:results_table",
 )

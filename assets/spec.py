@@ -1,16 +1,23 @@
-"""How an asset and its inputs are declared."""
+"""How a study, its assets and their inputs are declared.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+Code that is slow to import is named by a `Reference`, so that planning imports none of it.
+"""
 
-from assets.main.partitions import Partition
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from ops.settings import Settings
 from resources.plugins import Locations
 
+Partition = str | None
 Condition = Callable[[Experiment, Partition], bool]
+Reference = str
+"""`module:name`."""
 
 
 @dataclass(frozen=True)
@@ -22,21 +29,48 @@ class Edge:
     keeps: Callable[[Partition, Partition], bool] = lambda upstream, downstream: True
 
 
+class Sizing(NamedTuple):
+    """What an artifact's size is estimated from."""
+
+    experiment: Experiment
+    partition: Partition
+    settings: dict[str, Any]  # of its recipe
+    labels: Callable[[Partition], int]  # how many a shard has
+
+
 @dataclass(frozen=True)
 class AssetKind:
     name: str
     description: str
-    op: str  # a module with `build(job)`, named so that planning doesn't import it
-    code_version: int
+    op: str  # a module with `build(job)`
+    code_version: int  # raise it when the op starts to write something else for the same recipe and inputs
     recipe_type: Any  # a class of settings, or a union of them
     recipe: Callable[[Pinned, Partition], Settings]
     partitions: Callable[[Experiment], Sequence[Partition]] = lambda experiment: (None,)
     inputs: tuple[Edge, ...] = ()
     is_used: Callable[[Experiment], bool] = lambda experiment: True
     locations: Callable[[Pinned, Partition], Locations] = lambda pinned, _: pinned.locations
-    group: str = "main"  # its study
-    is_report: bool = False
+
+    # Before it is built, and before it is published.
+    size: Callable[[Sizing], int] = lambda sizing: 0  # bytes, for `--dry-run`
+    preflight: Reference | None = None  # (Trial) -> None, which raises now what would fail after hours
+    checks: Reference | None = None  # a tuple of `Check`
     checks_peers: bool = False  # its op refuses to make a shard that disagrees with the others
+
+    # Where it is built.
+    is_queued: bool = False  # by a worker, if the queue is on
+    runs_like: str | None = None  # the asset whose SLURM settings it takes, if it has none of its own
+
+    # What Dagster, MLflow and the commands make of it.
+    preview: Reference | None = None  # (Artifact) -> Preview
+    is_checkpoint: bool = False  # a run and a model in MLflow, which `load_policy` and `evaluate` take
+    episodes_file: str | None = None  # if it evaluates a checkpoint; this and its summary go to that one's run
+    results: Reference | None = None  # (Artifact) -> Results, for MLflow and `compare`
+    is_report: bool = False
+    group: str = "main"  # its study, which the registry fills in
+
+    def load_checks(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name(self.checks) if self.checks else ()
 
     @property
     def is_chained(self) -> bool:
@@ -44,10 +78,47 @@ class AssetKind:
         return any(edge.asset == self.name for edge in self.inputs)
 
 
-def in_study(study: str, *kinds: AssetKind) -> tuple[AssetKind, ...]:
-    """Puts them in its group, and has only that study use them."""
+class Clash(NamedTuple):
+    """Settings from different sections that can't work together. They are refused as the file is loaded."""
 
-    def restricted(kind: AssetKind) -> AssetKind:
-        return replace(kind, group=study, is_used=lambda e: e.study == study and kind.is_used(e))
+    problem: str
+    keys: tuple[str, ...]  # the one to change, then the others that play a part
 
-    return tuple(map(restricted, kinds))
+
+IsPath = Callable[[str, Path], bool]
+"""Of a value as it was typed, and of the path that it would name."""
+
+
+def always_a_path(typed: str, path: Path) -> bool:
+    return True
+
+
+def is_model_folder(typed: str, path: Path) -> bool:
+    """As opposed to a name on the hub."""
+    return path.is_dir() or typed.startswith((".", "~"))
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str  # the value of `study`, and the name of its section in an experiment file
+    assets: tuple[AssetKind, ...]  # used by this study alone, unless they are `shared`
+    results_table: Reference  # (its report's summary) -> text for the terminal
+    settings: type[Settings] | None = None  # its section
+    description: str = ""  # of that section
+    shared: tuple[str, ...] = ()  # assets that other studies use too, as their `is_used` says
+    clashes: Callable[[Experiment], Iterable[Clash]] = lambda experiment: ()  # asked where any of its assets is used
+    paths: Mapping[str, IsPath] = field(default_factory=dict)  # keys that may be relative to the experiment's file
+    policy_loader: Reference = "ops.policies.loading:PolicyLoader"
+    needs_jax_env: bool = True
+
+    @property
+    def kinds(self) -> list[AssetKind]:
+        """Its assets, as the graph holds them."""
+
+        def own(kind: AssetKind) -> AssetKind:
+            is_shared = kind.name in self.shared
+            return replace(
+                kind, group=self.name, is_used=lambda e: (is_shared or e.study == self.name) and kind.is_used(e)
+            )
+
+        return list(map(own, self.assets))

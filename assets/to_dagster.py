@@ -1,21 +1,24 @@
 """Every study's assets, as Dagster sees them. `assets.registry` declares them, and names the op of each."""
 
+import pkgutil
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import dagster as dg
 
-from assets.keys import asset_key, partitions_of
-from assets.planner.plan import Slot
-from assets.registry import GRAPH, partitions_along
+from assets.registry import GRAPH, partitions_along, place_of
 from assets.settings import Experiment
 from assets.spec import AssetKind, Edge
-from ops.validation.checks import CHECKS, ChecksFailed
-from pipeline.orchestration.session import SESSION, Session
-from resources.errors import CraftlineError
-from resources.store.manifest import CheckResult
+from ops.report.previews import Markdown
+from ops.report.settings import PAGE
+from resources.store.artifact import Artifact
 from resources.tracking.dagster_instance import THIS_MACHINE
+
+SESSION = "experiment"
+"""The resource's key, which is also where the launchpad's overrides go. It maps a name to a `Session`."""
+Metadata = dict[str, Any]
 
 
 def build_assets(experiment: Experiment) -> list[dg.AssetsDefinition]:
@@ -31,7 +34,7 @@ def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
         dg.AssetCheckSpec(
             check.name, asset=key, description=check.description, blocking=True, partitions_def=partitions
         )
-        for check in CHECKS.get(kind.name, ())
+        for check in kind.load_checks()
     ]
 
     @dg.asset(
@@ -43,35 +46,12 @@ def _asset(experiment: Experiment, kind: AssetKind) -> dg.AssetsDefinition:
         check_specs=checks,
         required_resource_keys={SESSION},
         output_required=False,
-        pool=THIS_MACHINE if experiment.execution.place_of(kind.name) == "here" else None,
+        pool=THIS_MACHINE if place_of(kind.name, experiment.execution) == "here" else None,
     )
     def materialise(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
-        session: Session = getattr(context.resources, SESSION)(experiment.name)
-        slot = Slot(kind.name, context.partition_key if partitions else None)
-        if (step := session.agenda.plan.steps.get(slot)) is None:
-            raise dg.Failure(f"With these settings there is no {slot.name}. Reload the definitions.")
-        # Dagster starts a chain's partitions in any order, so each sees to those before it. It comes last itself.
-        earlier = [session.agenda.plan.steps[own] for own, _ in step.inputs if own.asset == kind.name]
-        try:
-            for settled in session.dispatch([*earlier, step], context.run.run_id, context.log):
-                realised = session.realise(settled, context.run.run_id)
-        except ChecksFailed as error:
-            yield from _check_results(error.results)
-            raise dg.Failure(error.message) from None
-        except CraftlineError as error:
-            raise dg.Failure(f"{slot.name}: {error.message}") from None
-        yield dg.MaterializeResult(
-            metadata=realised.metadata,
-            data_version=dg.DataVersion(step.fingerprint),
-            check_results=_check_results(realised.artifact.manifest.checks),
-        )
-        session.acknowledge(realised)
+        yield from getattr(context.resources, SESSION)(experiment.name).materialise(kind.name, context)
 
     return materialise
-
-
-def _check_results(results: Sequence[CheckResult]) -> list[dg.AssetCheckResult]:
-    return [dg.AssetCheckResult(check_name=r.name, passed=not r.problem, description=r.problem) for r in results]
 
 
 def _dependency(experiment: Experiment, kind: AssetKind, edge: Edge) -> dg.AssetDep | None:
@@ -85,3 +65,31 @@ def _dependency(experiment: Experiment, kind: AssetKind, edge: Edge) -> dg.Asset
     if partitions_of(experiment, kind.name) and partitions_of(experiment, edge.asset):
         mapping = dg.StaticPartitionMapping({str(up): list(map(str, down)) for up, down in feeds.items()})
     return dg.AssetDep(asset_key(experiment, edge.asset), partition_mapping=mapping)
+
+
+def asset_key(experiment: Experiment, asset: str) -> dg.AssetKey:
+    """Prefixed, so that two experiments in one home keep their own status."""
+    return dg.AssetKey([experiment.name, asset])
+
+
+def partitions_of(experiment: Experiment, asset: str) -> dg.StaticPartitionsDefinition | None:
+    keys = [key for key in GRAPH[asset].partitions(experiment) if key is not None]
+    return dg.StaticPartitionsDefinition(keys) if keys else None
+
+
+def metadata_of(artifact: Artifact) -> Metadata:
+    """What the UI shows beside a materialisation."""
+    manifest = artifact.manifest
+    kind = GRAPH[manifest.asset]
+    shown = {
+        "path": artifact.path,
+        "fingerprint": manifest.fingerprint,
+        "bytes": sum(entry.size for entry in manifest.files.values()),
+        "build_seconds": round(manifest.timings.seconds, 2),
+        "host": manifest.provenance.host,
+        **manifest.summary,
+        **({"page": artifact.path / PAGE} if kind.is_report else {}),
+        **(pkgutil.resolve_name(kind.preview)(artifact) if kind.preview else {}),
+        "settings": manifest.settings,
+    }
+    return {key: dg.MetadataValue.md(value) if isinstance(value, Markdown) else value for key, value in shown.items()}

@@ -1,10 +1,11 @@
 """What MLflow is told about checkpoints and their evaluations."""
 
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from ops.evaluation.results import EPISODES, Results
+from assets.registry import KINDS, POLICY_LOADERS
 from ops.policies.arms import MODEL, labels_of
-from ops.policies.card import CARD, CHECKPOINT_ASSETS, CURVES, PolicyCard
+from ops.policies.card import CARD, CURVES, PolicyCard
 from ops.report.writing import merged_settings
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
@@ -17,12 +18,13 @@ if TYPE_CHECKING:
 
 def track(tracker: "Tracker", store: ArtifactStore, experiment: str, artifact: Artifact) -> str | None:
     """Returns the id of its MLflow run, if it is a checkpoint or an evaluation of one."""
-    if artifact.manifest.asset in CHECKPOINT_ASSETS and CARD in artifact:
+    if artifact.manifest.asset in POLICY_LOADERS and CARD in artifact:
         return track_checkpoint(tracker, store, experiment, artifact)
-    if artifact.manifest.asset == "evaluation":
+    if KINDS[artifact.manifest.asset].episodes_file:
         for checkpoint in filter(None, map(store.find_build, artifact.manifest.inputs)):
-            track_evaluation(tracker, run_id := track_checkpoint(tracker, store, experiment, checkpoint), artifact)
-            return run_id
+            if run_id := track(tracker, store, experiment, checkpoint):
+                track_evaluation(tracker, run_id, artifact)
+                return run_id
     return None
 
 
@@ -39,9 +41,13 @@ def track_checkpoint(tracker: "Tracker", store: ArtifactStore, experiment: str, 
 
 
 def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> None:
-    results = Results.read(evaluation)
-    rates = {f"achievements/{name}": rate for name, rate in results.achievement_rates.items()}
-    tracker.log_evaluation(run_id, evaluation, results.measures() | rates, EPISODES)
+    kind = KINDS[evaluation.manifest.asset]
+    measures = dict(evaluation.manifest.summary)
+    if kind.results:
+        results = pkgutil.resolve_name(kind.results)(evaluation)
+        measures |= results.measures() | {f"achievements/{n}": rate for n, rate in results.achievement_rates.items()}
+    assert kind.episodes_file
+    tracker.log_evaluation(run_id, evaluation, measures, kind.episodes_file)
 
 
 def _settings_behind(checkpoint: Artifact, store: ArtifactStore) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.measuring import measure
-from pipeline.cli.output import span, table
+from ops.display.text import span, table
 from pipeline.cli.tables import results_table
 from pipeline.experiments import PRESETS
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from assets.pinning import Pinned
+from ops.display.text import table
 from ops.envs.loading import load_environment
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.labelling import load_labelling
 from ops.randomness import key_for
 from pipeline import load_experiment
-from pipeline.cli.output import table
 from resources.home.layout import Home
 from resources.models.labeller import Prompt
 from resources.models.revisions import ModelResolver
@@ -27,7 +27,7 @@ def drifts(folder: Path, layer: int, pooling: str, count: int = 4) -> dict[str, 
     """Of `count` canaries from bfloat16 in one batch, under each change."""
     env = load_environment(load_experiment("demo").env, {})
     worlds, generator, scenes = (
-        Worlds(env, [key_for("canaries", n) for n in range(WORLDS)]),
+        JaxVectorEnv(env, [key_for("canaries", n) for n in range(WORLDS)]),
         np.random.default_rng(0),
         [],
     )

@@ -39,9 +39,9 @@ def frames(_: Path) -> None:
     """`clip-minigrid`'s settings and network, on the very same pool of worlds."""
     from stable_baselines3 import PPO
 
-    from ops.algorithms.host_worlds import PoolWorlds
-    from ops.envs.make import open_pool
-    from ops.studies.clip.network import FramePolicy
+    from ops.algorithms.host_envs import HostEnvs
+    from ops.envs.make import make_vector_env
+    from ops.policies.frame_networks import FramePolicy
     from ops.studies.clip.trainers import FrameTrainer
     from resources.jax_runtime import prepare_jax
 
@@ -49,7 +49,7 @@ def frames(_: Path) -> None:
     study = load_experiment("clip-minigrid")
     ppo = study.ppo
     ours, theirs = (
-        PoolWorlds(open_pool(study.env, {}, range(ppo.num_envs), frame_size=84), ppo.num_envs) for _ in "ab"
+        HostEnvs(make_vector_env(study.env, {}, range(ppo.num_envs), frame_size=84), ppo.num_envs) for _ in "ab"
     )
     trainer = FrameTrainer(ours, FramePolicy(ours.pool.actions.count, (84, 84, 3)), ppo, 0)
     sizes = {

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import measure
+from ops.display.text import table
 from ops.envs.settings import CLASSIC, EnvSettings
 from ops.randomness import key_for
-from pipeline.cli.output import table
 
 ENVS, STEPS, LABEL_WIDTH = 128, 64, 576
 COUNTS = (10, 100)
@@ -34,20 +34,20 @@ def measure_imports(files: list[Path], folder: Path) -> None:
 def _write_files(folder: Path) -> list[Path]:
     """Random play, with random numbers for hidden states."""
     from ops.envs.loading import load_environment
-    from ops.envs.worlds import Worlds
+    from ops.envs.worlds import JaxVectorEnv
 
     folder.mkdir()
     env = load_environment(EnvSettings(name=CLASSIC), {})
     generator = np.random.default_rng(0)
-    worlds = Worlds(env, [key_for("import benchmark", slot) for slot in range(ENVS)])
+    worlds = JaxVectorEnv(env, [key_for("import benchmark", slot) for slot in range(ENVS)])
     for number in range(max(COUNTS)):
         steps = []
         for step in range(STEPS):
             before = worlds.observations
             actions = generator.integers(env.spec.action_count, size=ENVS)
-            rewards, terminated, truncated = worlds.step(actions)
+            _, rewards, terminated, truncated = worlds.step(actions)
             for slot in np.flatnonzero(done := terminated | truncated):
-                worlds.restart(int(slot), key_for("import benchmark", slot, number, step))
+                worlds.reset([slot], [key_for("import benchmark", slot, number, step)])
             steps.append((before, worlds.observations, actions, rewards, done))
         columns = map(np.concatenate, zip(*steps, strict=True))
         np.savez_compressed(

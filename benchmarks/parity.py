@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.speed.race import apart
 from benchmarks.speed.workload import Workload
-from pipeline.cli.output import table
+from ops.display.text import table
 
 SEEDS = (0, 1, 2)
 PPO = "ppo={total_steps: 65536, width: 64, learning_rate: 1e-3}"
@@ -63,9 +63,11 @@ def plain_awr(workload: Workload) -> list[float]:
 
     from benchmarks.speed.dense_awr import dense_awr
     from ops.envs.loading import load_environment
-    from ops.evaluation.episodes import Player, play
+    from ops.evaluation.agents import ReactiveAgent
+    from ops.evaluation.episodes import play_worlds
     from ops.policies.card import PolicyCard
     from ops.policies.torch_network import OfflineNetwork
+    from ops.randomness import sample_actions
 
     experiment = workload.experiment(*AWR)
     card = PolicyCard.read(workload.artifact("awr_policy", "baseline/0", *AWR))
@@ -75,11 +77,10 @@ def plain_awr(workload: Workload) -> list[float]:
         losses = dense_awr(network, experiment.awr, workload.all("trajectories"), workload.all("returns"), seed)
         collections.deque(itertools.islice(losses, experiment.awr.steps), maxlen=0)
         network.cpu().requires_grad_(False)
-        player = Player(
-            lambda observations, _: network.logits(torch.tensor(observations), None).numpy(), None, False, seed
+        agent = ReactiveAgent(
+            lambda seen, noise: sample_actions(network.logits(torch.tensor(seen), None).numpy(), noise), seed
         )
-        worlds = range(experiment.evaluation.episodes)
-        rows = play(load_environment(experiment.env, {}), player, experiment.evaluation, worlds)
+        rows = play_worlds(load_environment(experiment.env, {}), agent, experiment.evaluation)
         return np.mean([row["return"] for row in rows])
 
     return list(map(earned, SEEDS))
@@ -90,7 +91,7 @@ def fast_awr(workload: Workload) -> list[float]:
 
 
 def evaluated(workload: Workload, player: str) -> float:
-    from ops.evaluation.results import EPISODES
+    from ops.evaluation.settings import EPISODES
     from resources.store.tables import read_table
 
     return read_table(workload.artifact("evaluation", player, *AWR), EPISODES)["return"].mean()

@@ -67,15 +67,15 @@ def sac(_: Path) -> None:
 def _race(width: int, batch_size: int, rollout_steps: int = 100) -> None:
     from stable_baselines3 import SAC
 
-    from ops.algorithms.host_worlds import PoolWorlds
+    from ops.algorithms.host_envs import HostEnvs
     from ops.algorithms.ppo.settings import UpdateSettings
+    from ops.algorithms.rewards import GameReward
+    from ops.algorithms.sac.settings import SacSettings
     from ops.algorithms.sac.trainer import SacLearner
-    from ops.envs.make import open_pool
-    from ops.studies.preferences.network import SacNetwork
-    from ops.studies.preferences.rewarder import GameReward
-    from ops.studies.preferences.settings import SacSettings
+    from ops.envs.make import make_vector_env
+    from ops.policies.vector_networks import SacNetwork
 
-    ours, theirs = (PoolWorlds(open_pool(load_experiment("preferences-demo").env, {}, [0]), 1) for _ in "ab")
+    ours, theirs = (HostEnvs(make_vector_env(load_experiment("preferences-demo").env, {}, [0]), 1) for _ in "ab")
     steps = UpdateSettings(num_envs=1, rollout_steps=rollout_steps, minibatches=1)
     learner = SacLearner(
         ours, SacNetwork(1, width, 2), steps, SacSettings(batch_size=batch_size, warm_up=0), GameReward(), 0

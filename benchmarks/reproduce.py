@@ -22,8 +22,9 @@ from benchmarks.server import server
 from benchmarks.skills import controls, experts, skills, writer
 from benchmarks.speed.race import apart
 from benchmarks.status import status
-from pipeline.cli.output import table
-from pipeline.cli.tables import pooled_table, results_table
+from ops.display.text import table
+from ops.report.table import pooled_table
+from pipeline.cli.tables import results_table
 
 
 def study(experiment: object, folder: Path) -> Measured:

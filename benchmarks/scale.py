@@ -9,11 +9,11 @@ import numpy as np
 import psutil
 
 from assets.build import ensure
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from benchmarks.speed.race import apart
 from benchmarks.speed.workload import Workload
+from ops.display.text import table
 from pipeline import load_experiment
-from pipeline.cli.output import table
 from resources.home.layout import Home
 
 PPO_STEPS = 24_576
@@ -38,7 +38,7 @@ def build_stage(folder: Path, stage: str, times: int) -> tuple[float, float]:
     sizes = [f"dataset.shards={4 * times}", f"awr.steps={600 * times}", f"evaluation.episodes={32 * times}"]
     # Both datasets are played by the shorter run's policy, so that their episodes are alike.
     longer = [f"ppo.total_steps={PPO_STEPS * times}"] if stage == "ppo_policy" else []
-    agenda = Agenda(load_experiment("demo", [*SHARED, *sizes, *longer]), Home.at(folder / str(times)))
+    agenda = RunState(load_experiment("demo", [*SHARED, *sizes, *longer]), Home.at(folder / str(times)))
     steps = agenda.plan.steps
     store = agenda.home.store
     execution = agenda.plan.experiment.execution

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 from assets.build import ensure
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from benchmarks.measuring import measure
+from ops.display.text import table
 from pipeline import load_experiment
-from pipeline.cli.output import table
 from resources.home.layout import Home
 
 # The size of a shard is nothing to `status`, so the tests' small game and labeller fill the store.
@@ -30,7 +30,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*/*/manifest.json"):
 
 
 def status(folder: Path) -> None:
-    agenda = Agenda(load_experiment(TOY, SHARDS), home := Home(folder))
+    agenda = RunState(load_experiment(TOY, SHARDS), home := Home(folder))
     for step in agenda.to_build:
         ensure(step, home.store, agenda.plan.experiment.execution)
     baseline = statistics.median(_parse_manifests(home) for _ in range(ROUNDS))

@@ -1,10 +1,10 @@
 """What an op is given. It sees only the settings that are in its fingerprint, so it can't depend on others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ops.execution.settings import ExecutionSettings
 from ops.settings import Settings
@@ -29,6 +29,8 @@ class Job(Generic[Recipe]):
     locations: Locations
     store: ArtifactStore
     fingerprint: str
+    asset_order: Sequence[str]  # every asset, inputs first, for a report's lineage
+    policy_loaders: Mapping[str, str]  # by asset, since an input may be another study's checkpoint
     peers: Sequence[Artifact] = ()  # other shards that the output will be used with. They may refuse it, never shape it
     is_rebuild: bool = False
 
@@ -46,3 +48,14 @@ class Job(Generic[Recipe]):
 
     def progress(self, total: int, unit: str, done: int = 0) -> AbstractContextManager[Advance]:
         return progress_bar(self.name, total, unit, done)
+
+
+@dataclass(frozen=True)
+class Trial(Generic[Recipe]):
+    """What an asset's preflight is given, to try out before a run what its op will need."""
+
+    recipes: Sequence[Recipe]  # of the partitions that are to be built
+    stated: Any  # the study's section of the experiment, to blame the right file
+    locations: Locations
+    execution: ExecutionSettings
+    store: ArtifactStore

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ops.policies.policy import load_policy
     from pipeline.commands.run import RunFailed, materialize, status
     from pipeline.experiments import load_experiment
+    from pipeline.policies import load_policy
     from resources.errors import BadInput, CraftlineError, Damage
     from resources.store.trajectories import open_trajectories
 
@@ -28,7 +28,7 @@ _MODULES = {
     "Damage": "resources.errors",
     "RunFailed": "pipeline.commands.run",
     "load_experiment": "pipeline.experiments",
-    "load_policy": "ops.policies.policy",
+    "load_policy": "pipeline.policies",
     "materialize": "pipeline.commands.run",
     "open_trajectories": "resources.store.trajectories",
     "status": "pipeline.commands.run",

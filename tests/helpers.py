@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from assets.build import ensure
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from ops.envs.families import family_of
 from ops.envs.loading import load_environment
@@ -39,7 +39,7 @@ class Built(dict):
 
 def build(home, *overrides, until=None, assets=(), source=TOY):
     """Run an experiment's steps without Dagster or MLflow."""
-    agenda = Agenda(load_experiment(source, overrides), Home.at(home), until, Selection(assets))
+    agenda = RunState(load_experiment(source, overrides), Home.at(home), until, Selection(assets))
     steps, execution = agenda.plan.steps.values(), agenda.plan.experiment.execution
     with closing(agenda):
         ensured = {step.name: ensure(step, agenda.home.store, execution) for step in steps}

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from assets.registry import GRAPH
-from assets.settings import Experiment
+from assets.registry import GRAPH, FullExperiment
 from ops.execution.cluster import SERVE, WORKER, JobSettings
 from ops.settings import flatten, nearest
 from resources.errors import BadInput
 
 KEYS = (
     "extends",
-    *flatten(Experiment().model_dump()),
+    *flatten(FullExperiment().model_dump()),
     *(f"execution.slurm.jobs.{kind}.{key}" for kind in (*GRAPH, WORKER, SERVE) for key in JobSettings.model_fields),
 )
 SECTIONS = tuple(dict.fromkeys(key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)))

@@ -20,15 +20,11 @@ from assets.experiment.assignments import (
     from_override_value,
 )
 from assets.experiment.sweeps import value_at
-from assets.main.conflicts import clashes
-from assets.registry import GRAPH
+from assets.registry import GRAPH, STUDIES, FullExperiment, clashes
 from assets.settings import Experiment, Source
-from ops.algorithms.online.settings import AWR, SCRATCH
-from ops.llm.chat.settings import SECTIONS
 from ops.llm.player.examples import is_file_name
 from ops.llm.text.template import BUILT_IN_TEMPLATES
 from ops.settings import Conflict, Secret, flatten, nearest
-from ops.studies.skills.library import is_shipped
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import read_typed_text, user_path
@@ -37,6 +33,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 """`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""
 
 MAX_EXTENDS, MAX_VARIANTS = 16, 256
+_PATHS = {key: is_path for study in STUDIES.values() for key, is_path in study.paths.items()}
 
 
 def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[str, Path]) -> Experiment:
@@ -86,7 +83,7 @@ def _validated(final: dict[str, Assignment]) -> Experiment:
         *sections, word = key.split(".")
         reduce(lambda outer, section: outer.setdefault(section, {}), sections, nested)[word] = _anchored(assignment)
     try:
-        experiment = Experiment.model_validate(nested)
+        experiment = FullExperiment.model_validate(nested)
     except ValidationError as error:
         raise _explain(error.errors()[0], final) from None
     key = "execution.slurm.local_assets"
@@ -141,7 +138,7 @@ def _name_from(file: Path) -> str:
 def _anchored(assignment: Assignment) -> Any:
     """A path is relative to the file that states it; in an override, to the working directory."""
     key, value, origin = assignment
-    if key in ("player.examples", "skills.modules") and isinstance(value, list | tuple):
+    if (key == "player.examples" or key in _PATHS) and isinstance(value, list | tuple):
         return [_anchored(Assignment(key, entry, origin)) for entry in value]
     if not isinstance(value, str) or not value:
         return value
@@ -150,10 +147,9 @@ def _anchored(assignment: Assignment) -> Any:
         if not (path := user_path(value, folder, field=key)).is_file():
             raise origin.refuse(f"{key}: there is no file {path}. Give a .jsonl file, or a recording's name.", key)
         return str(path)
-    if key in ("skills.templates", "clip.resume") or (key == "skills.modules" and not is_shipped(value)):
-        return str(user_path(value, folder, field=key))
-    if key == "online.start" and value.lower() not in (SCRATCH, AWR):
-        return str(user_path(value, folder, field=key))
+    if key in _PATHS:
+        path = user_path(value, folder, field=key)
+        return str(path) if _PATHS[key](value, path) else value
     if key in ("env.name", "labeller.backend", "labeller.template") and plugins.is_reference(value):
         return plugins.anchor(value, folder)
     if key == "labeller.template" and value not in BUILT_IN_TEMPLATES:
@@ -162,9 +158,6 @@ def _anchored(assignment: Assignment) -> Any:
             choices = " or ".join(BUILT_IN_TEMPLATES)
             raise origin.refuse(f"{key}: there is no file {path}. Give a Jinja file, or {choices}.", key)
         return str(path)
-    if key in ("labeller.model", "clip.encoder.model", *(f"{section}.model" for section in SECTIONS.values())):
-        path = user_path(value, folder, field=key)
-        return str(path) if path.is_dir() or value.startswith((".", "~")) else value
     if key == "execution.slurm.python":  # not resolved: an environment's python is a link out of the environment
         return str(user_path(Path(value).parent, folder, field=key) / Path(value).name)
     if key in ("execution.slurm.setup", "execution.slurm.key_file", "execution.slurm.known_hosts"):
@@ -178,7 +171,7 @@ def _explain(error: Any, assignments: Mapping[str, Assignment]) -> BadInput:
     cause, value = error.get("ctx", {}).get("error"), error["input"]
     if isinstance(cause, Conflict):
         section, key = key, f"{key}.{cause.key}"
-        value = (flatten(Experiment().model_dump()) | flatten({section: value}))[key]
+        value = (flatten(FullExperiment().model_dump()) | flatten({section: value}))[key]
         # The key to change may be a default, which is at fault only because of a neighbour.
         blamed = assignments.get(key) or [a for k, a in assignments.items() if k.startswith(section)][-1]
     else:

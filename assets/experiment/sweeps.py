@@ -6,6 +6,7 @@ from functools import reduce
 from pathlib import PurePath
 from typing import Any
 
+from assets.registry import FullExperiment
 from assets.settings import VARIANT_MARK, Experiment
 from ops.settings import shown
 from resources.files import sha256_of_json
@@ -30,7 +31,7 @@ def _variant(experiment: Experiment, values: dict[str, Any]) -> Experiment:
     for key, value in values.items():
         *sections, word = key.split(".")
         reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)[word] = value
-    return Experiment.model_validate(settings).read_from(experiment.source)
+    return FullExperiment.model_validate(settings).read_from(experiment.source)
 
 
 def name_of(family: str, values: dict[str, Any]) -> str:

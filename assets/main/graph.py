@@ -2,30 +2,23 @@
 
 from functools import partial
 
-from assets.main import recipes
-from assets.main.partitions import (
-    Partition,
-    arms_on_stored_labels,
-    evaluated,
-    filmed,
-    learners,
-    offline_policies,
-    online_policies,
-    player_of,
-)
+from assets.main import recipes, sizes
+from assets.main.conflicts import main_clashes
+from assets.main.partitions import arms_on_stored_labels, evaluated, filmed, learners, offline_policies, online_policies
 from assets.settings import Experiment
-from assets.spec import AssetKind, Condition, Edge, in_study
+from assets.spec import AssetKind, Condition, Edge, Partition, Study, is_model_folder
 from ops.algorithms.offline.settings import AwrRecipe
 from ops.algorithms.online.settings import AWR, SCRATCH, OnlineRecipe
 from ops.algorithms.ppo.settings import PpoRecipe
-from ops.data.imports.settings import ImportRecipe, RecordedRecipe
+from ops.data.imports.settings import ImportedPolicyRecipe, ImportRecipe, RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
-from ops.evaluation.settings import CurveRecipe, EvaluationRecipe, VideoRecipe
+from ops.evaluation.settings import EPISODES, CurveRecipe, EvaluationRecipe, VideoRecipe
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.text.settings import PromptsRecipe
-from ops.policies.arms import ARMS, LABEL_SOURCES, MODEL, ONLINE, LabelSource, SecondInput, arm_of, labels_of
+from ops.policies.arms import ARMS, LABEL_SOURCES, MODEL, ONLINE, LabelSource, SecondInput, arm_of, labels_of, player_of
 from ops.probes.settings import ProbesRecipe
 from ops.report.settings import ReportRecipe
+from ops.settings import Settings
 from ops.studies.skills.settings import SKILLS
 
 
@@ -90,6 +83,10 @@ def _control_states(labels: LabelSource) -> AssetKind:
         inputs=(Edge("prompts", same_partition=True),),
         is_used=partial(_is_wanted, labels),
         checks_peers=True,
+        size=sizes.states,
+        checks="ops.checks:LABEL",
+        is_queued=labels.runs_model,
+        runs_like=MODEL.states if labels.runs_model else "prompts",
     )
 
 
@@ -103,6 +100,8 @@ def _stats(labels: LabelSource) -> AssetKind:
         recipe=partial(recipes.stats, labels),
         inputs=(Edge(labels.states),),
         is_used=partial(_is_wanted, labels),
+        checks="ops.checks:STATISTIC",
+        runs_like=MODEL.stats,
     )
 
 
@@ -118,7 +117,7 @@ _CHECKPOINT = (
     Edge("skill_policy", only_for=_for(SKILLS)),
 )
 
-_KINDS = (
+_ASSETS = (
     AssetKind(
         name="imported",
         description="Episodes rebuilt from NPZ files by `craftline import`, or played in `craftline record`.",
@@ -129,6 +128,7 @@ _KINDS = (
         partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
         is_used=lambda experiment: bool(experiment.dataset.imported),
         locations=lambda pinned, partition: pinned.imports[str(partition)].locations,
+        checks="ops.checks:SHARD",
     ),
     AssetKind(
         name="ppo_policy",
@@ -138,6 +138,10 @@ _KINDS = (
         recipe_type=PpoRecipe,
         recipe=recipes.ppo,
         is_used=lambda experiment: "ppo/0" in evaluated(experiment),
+        size=sizes.ppo_policy,
+        checks="ops.checks:POLICY",
+        preview="ops.report.previews:ppo_curves",
+        is_checkpoint=True,
     ),
     AssetKind(
         name="trajectories",
@@ -157,6 +161,8 @@ _KINDS = (
                 renamed=lambda experiment, shard: experiment.dataset.imported_shards[str(shard)].partition,
             ),
         ),
+        size=sizes.trajectories,
+        checks="ops.checks:SHARD",
     ),
     AssetKind(
         name="returns",
@@ -167,6 +173,8 @@ _KINDS = (
         recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True), Edge("preference_policy")),
+        size=sizes.returns,
+        checks="ops.checks:RETURN",
     ),
     AssetKind(
         name="prompts",
@@ -179,6 +187,9 @@ _KINDS = (
         inputs=(Edge("trajectories", same_partition=True),),
         is_used=_has_labels,
         checks_peers=True,
+        size=sizes.prompts,
+        checks="ops.checks:PROMPT",
+        preview="ops.report.previews:sample_prompt",
     ),
     AssetKind(
         name="generations",
@@ -191,6 +202,10 @@ _KINDS = (
         inputs=(Edge("prompts", same_partition=True),),
         is_used=lambda e: _has_labels(e) and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
         checks_peers=True,
+        size=sizes.generations,
+        checks="ops.checks:GENERATION",
+        is_queued=True,
+        preview="ops.report.previews:sample_generation",
     ),
     AssetKind(
         name="hidden_states",
@@ -206,6 +221,9 @@ _KINDS = (
         ),
         is_used=_has_labels,
         checks_peers=True,
+        size=sizes.states,
+        checks="ops.checks:LABEL",
+        is_queued=True,
     ),
     _stats(MODEL),
     AssetKind(
@@ -217,6 +235,7 @@ _KINDS = (
         recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
         inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
         is_used=lambda experiment: _has_labels(experiment) and experiment.probes.enabled,
+        preview="ops.report.previews:probe_scores",
     ),
     *(kind(labels) for labels in LABEL_SOURCES if labels is not MODEL for kind in (_control_states, _stats)),
     AssetKind(
@@ -233,6 +252,10 @@ _KINDS = (
             *(Edge(labels.states, only_for=partial(_reads_or_skips, labels)) for labels in LABEL_SOURCES),
             *(Edge(labels.stats, only_for=partial(_reads, labels)) for labels in LABEL_SOURCES),
         ),
+        size=sizes.awr_policy,
+        checks="ops.checks:POLICY",
+        preview="ops.report.previews:awr_curves",
+        is_checkpoint=True,
     ),
     AssetKind(
         name="online_policy",
@@ -248,6 +271,10 @@ _KINDS = (
             *(Edge(labels.stats, only_for=partial(_reads_from_scratch, labels)) for labels in LABEL_SOURCES),
         ),
         is_used=lambda experiment: bool(experiment.online.arms),
+        size=sizes.online_policy,
+        checks="ops.checks:POLICY",
+        preview="ops.report.previews:ppo_curves",
+        is_checkpoint=True,
     ),
     AssetKind(
         name="evaluation",
@@ -259,6 +286,10 @@ _KINDS = (
         partitions=evaluated,
         inputs=_CHECKPOINT,
         is_used=lambda experiment: bool(evaluated(experiment)),
+        checks="ops.checks:EVALUATION",
+        preview="ops.report.previews:episode_returns",
+        episodes_file=EPISODES,
+        results="ops.evaluation.results:Results.read",
     ),
     AssetKind(
         name="evaluation_curve",
@@ -283,6 +314,8 @@ _KINDS = (
         partitions=filmed,
         inputs=_CHECKPOINT,
         is_used=lambda experiment: bool(filmed(experiment)),
+        size=sizes.video,
+        preview="ops.report.previews:gif",
     ),
     AssetKind(
         name="report",
@@ -301,9 +334,30 @@ _KINDS = (
             Edge("video"),
             Edge("probes", only_for=lambda experiment, _: MODEL in map(labels_of, experiment.awr.arms)),
         ),
+        preview="ops.report.previews:mean_returns",
     ),
 )
 
 
-KINDS = tuple(kind if kind.name in ("ppo_policy", "evaluation") else in_study("main", kind)[0] for kind in _KINDS)
-"""The skills study borrows those two, to compare with plain PPO."""
+STUDY = Study(
+    name="main",
+    assets=_ASSETS,
+    results_table="ops.report.table:results_table",
+    shared=("ppo_policy", "evaluation"),  # the skills study compares with plain PPO
+    clashes=main_clashes,
+    paths={
+        "labeller.model": is_model_folder,
+        "player.model": is_model_folder,
+        "online.start": lambda typed, _: typed.lower() not in (SCRATCH, AWR),
+    },
+)
+
+IMPORTED_POLICY = AssetKind(
+    name="imported_policy",
+    description="A checkpoint that `craftline import` converted.",
+    op="ops.data.imports.policy",
+    code_version=1,
+    recipe_type=ImportedPolicyRecipe,
+    recipe=lambda pinned, _: Settings(),  # no experiment plans it
+    is_checkpoint=True,
+)

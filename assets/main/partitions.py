@@ -5,20 +5,9 @@ from ops.algorithms.online.settings import SCRATCH
 from ops.data.settings import GAME
 from ops.envs.settings import GAMES
 from ops.llm.player.settings import PLAYER
-from ops.policies.arms import ONLINE, labels_of
-from ops.studies.preferences.settings import PREFERENCES
-from ops.studies.skills.settings import SKILLS
-
-Partition = str | None
-
-
-def player_of(partition: Partition) -> str:
-    """`real/0` is the player `real`, trained with seed 0."""
-    return str(partition).partition("/")[0]
-
-
-def seed_of(partition: Partition) -> int:
-    return int(str(partition).partition("/")[2])
+from ops.policies.arms import ONLINE, labels_of, player_of
+from ops.studies.preferences.settings import PREFERENCES, PreferenceSettings
+from ops.studies.skills.settings import SKILLS, SkillsSettings
 
 
 def arms_on_stored_labels(experiment: Experiment) -> tuple[str, ...]:
@@ -37,9 +26,8 @@ def online_policies(experiment: Experiment) -> list[str]:
 def preference_policies(experiment: Experiment) -> list[str]:
     """In the main study, only the one whose reward takes the game's place."""
     if experiment.study == PREFERENCES:
-        return [
-            f"{method}/{seed}" for method in experiment.preferences.methods for seed in experiment.preferences.seeds
-        ]
+        settings = experiment.section(PreferenceSettings)
+        return [f"{method}/{seed}" for method in settings.methods for seed in settings.seeds]
     return [experiment.returns.reward] * (experiment.study == "main" and experiment.returns.reward != GAME)
 
 
@@ -50,8 +38,12 @@ def learners(experiment: Experiment) -> list[str]:
 
 def evaluated(experiment: Experiment) -> list[str]:
     if experiment.study != "main":
-        return ["ppo/0"] * (experiment.study == SKILLS and experiment.skills.against_ppo)
-    references = [*[f"{PLAYER}/0"] * experiment.uses_player, *[f"{SKILLS}/0"] * experiment.uses_skills, "random/0"]
+        return ["ppo/0"] * (experiment.study == SKILLS and experiment.section(SkillsSettings).against_ppo)
+    references = [
+        *[f"{PLAYER}/0"] * experiment.uses_player,
+        *[f"{SKILLS}/0"] * experiment.dataset.is_played_by(SKILLS),
+        "random/0",
+    ]
     return [*learners(experiment), *references]
 
 

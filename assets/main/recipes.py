@@ -1,7 +1,7 @@
 """Picking out of an experiment the settings that shape one partition of an asset."""
 
-from assets.main.partitions import Partition, player_of, seed_of
 from assets.pinning import Pinned
+from assets.spec import Partition
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings, TrainingSettings
 from ops.algorithms.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining
 from ops.algorithms.ppo.settings import PpoRecipe
@@ -11,7 +11,7 @@ from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
 from ops.llm.labels.settings import LabellerSpec, LabelsRecipe
 from ops.llm.player.settings import PLAYER, PlayerSpec
-from ops.policies.arms import ARMS, ONLINE, LabelSource, SecondInput, live_labels_of
+from ops.policies.arms import ARMS, ONLINE, LabelSource, SecondInput, live_labels_of, player_of, seed_of
 from resources.errors import BadInput
 
 

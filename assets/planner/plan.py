@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from assets.main.partitions import Partition
 from assets.pinning import Pinned, Unresolved
 from assets.planner.selection import Selection
-from assets.registry import GRAPH, OPS, partitions_along, report_of
+from assets.registry import GRAPH, KINDS, partitions_along, report_of
 from assets.settings import Experiment
+from assets.spec import Partition
 from ops.settings import Settings, nearest
 from resources.errors import BadInput
 from resources.files import sha256_of_json
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 FINGERPRINT_LENGTH = 24
 
 
-class Slot(NamedTuple):
+class AssetPartition(NamedTuple):
     asset: str
     partition: Partition
 
@@ -34,7 +34,7 @@ class Slot(NamedTuple):
 
 
 class Address(NamedTuple):
-    slot: Slot
+    slot: AssetPartition
     fingerprint: str
 
 
@@ -42,7 +42,7 @@ class Address(NamedTuple):
 class Step:
     """All that it takes to build one artifact, given a store that holds its inputs."""
 
-    slot: Slot
+    slot: AssetPartition
     recipe: Settings
     inputs: tuple[Address, ...]
     locations: Locations
@@ -70,7 +70,7 @@ class Step:
         identity = {
             "asset": self.asset,
             "partition": self.slot.partition,
-            "code_version": OPS[self.asset][1],
+            "code_version": KINDS[self.asset].code_version,
             "settings": self.settings,
             "inputs": [address.fingerprint for address in self.inputs],
         }
@@ -80,8 +80,8 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     experiment: Experiment
-    slots: tuple[Slot, ...]  # inputs first
-    steps: dict[Slot, Step]  # lacks a slot only offline, where it needs a model that was never resolved
+    slots: tuple[AssetPartition, ...]  # inputs first
+    steps: dict[AssetPartition, Step]  # lacks a slot only offline, where it needs a model that was never resolved
     unresolved: tuple[str, ...] = ()  # those models, each after its key
 
     @property
@@ -100,14 +100,18 @@ def make_plan(
         raise BadInput(f"--until: {experiment.name} has no asset {until}, nor anything before it.", field="until")
     if until and until not in wanted:
         log.warning("%s has no asset %s. It goes as far as %s.", experiment.name, until, wanted[-1])
-    slots = tuple(Slot(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
+    slots = tuple(AssetPartition(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
     if selection and (selection.assets or selection.partitions is not None):
         slots = tuple(filter(selection.slots(experiment).__contains__, slots))
-    steps: dict[Slot, Step] = {}
+    steps: dict[AssetPartition, Step] = {}
     unresolved: set[str] = set()
     for slot in slots:
         kind = GRAPH[slot.asset]
-        inputs = [Slot(e.asset, part) for e in kind.inputs for part in partitions_along(e, experiment, slot.partition)]
+        inputs = [
+            AssetPartition(e.asset, part)
+            for e in kind.inputs
+            for part in partitions_along(e, experiment, slot.partition)
+        ]
         if not all(needed in steps for needed in inputs):
             continue
         try:

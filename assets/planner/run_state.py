@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from assets.planner.peers import with_peers
-from assets.planner.plan import Plan, Slot, Step, make_plan
+from assets.planner.plan import AssetPartition, Plan, Step, make_plan
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
-from assets.planner.status import AssetState, Survey
+from assets.planner.status import AssetState, PlanStatus
 from assets.registry import GRAPH
 from assets.settings import Experiment
 from resources.errors import CraftlineError
@@ -17,7 +17,7 @@ from resources.store.artifact import Artifact
 from resources.tracking.reported import Reported
 
 
-class Agenda:
+class RunState:
     def __init__(
         self, experiment: Experiment, home: Home, until: str | None = None, selection: Selection | None = None
     ) -> None:
@@ -29,11 +29,11 @@ class Agenda:
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
         self._claim = Claim(home, self.plan.artifacts)
-        self._survey = Survey(self.plan, home)
+        self._survey = PlanStatus(self.plan, home)
         self._survey.remember()
 
-        self.errors: dict[Slot, CraftlineError] = {}
-        self.states: dict[Slot, AssetState] = {}
+        self.errors: dict[AssetPartition, CraftlineError] = {}
+        self.states: dict[AssetPartition, AssetState] = {}
         self.to_build = [step for slot, step in self.plan.steps.items() if self._survey.states[slot].state != "fresh"]
         in_doubt = self._in_doubt()
         self.pending = {
@@ -52,7 +52,7 @@ class Agenda:
     def close(self) -> None:
         self._claim.close()
 
-    def _in_doubt(self) -> set[Slot]:
+    def _in_doubt(self) -> set[AssetPartition]:
         """Steps to build, and steps whose inputs may come back with other bytes."""
         in_doubt = {step.slot for step in self.to_build}
         for slot, step in self.plan.steps.items():

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from assets.main.partitions import Partition
 from assets.registry import GRAPH, partitions_along
 from assets.settings import Experiment
+from assets.spec import Partition
 from ops.settings import nearest
 from resources.errors import BadInput
 

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from assets.planner.plan import Plan, Slot, Step
+from assets.planner.plan import AssetPartition, Plan, Step, make_plan
+from assets.planner.selection import Selection
+from assets.planner.sources import with_imports
 from assets.registry import GRAPH
+from assets.settings import Experiment
 from ops.settings import changed_settings
 from resources.errors import Damage
 from resources.home.last_plan import Entry, LastPlan
 from resources.home.layout import Home
 from resources.home.owners import Owner
+from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, step_name
 from resources.store.provenance import changed_libraries
@@ -37,20 +41,20 @@ class AssetState:
         return step_name(self.asset, self.partition)
 
 
-class Survey:
+class PlanStatus:
     """The state of every step of a plan, from manifests alone."""
 
     def __init__(self, plan: Plan, home: Home, rebuild: Collection[str] = ()) -> None:
         self.plan, self._store, self._rebuild = plan, home.store, rebuild
         self._home, self._last_plan = home, LastPlan(home.last_plan(plan.experiment.name))
-        self._explained: dict[tuple[Slot, str], list[str]] = {}
+        self._explained: dict[tuple[AssetPartition, str], list[str]] = {}
         self._found: dict[str, Artifact | None] = {}
         self._damage: dict[str, Damage] = {}
         self.present = {
             slot: None if slot.asset in rebuild else self._find(slot.asset, step.fingerprint)
             for slot, step in plan.steps.items()
         }
-        self.states: dict[Slot, AssetState] = {}
+        self.states: dict[AssetPartition, AssetState] = {}
         for slot in plan.slots:
             step, artifact = plan.steps.get(slot), self.present.get(slot)
             state, reason = self._judge(step, artifact) if step else self._judge_unresolved(slot)
@@ -93,7 +97,7 @@ class Survey:
                 return "stale", _listed(self._causes(step, earlier))
             return "missing", "not in the store"
         for ref in artifact.manifest.inputs:
-            slot = Slot(ref.asset, ref.partition)
+            slot = AssetPartition(ref.asset, ref.partition)
             if (source := self.present[slot]) is None:
                 continue  # if it comes back with the same bytes, this still holds
             if source.manifest.digest != ref.digest:
@@ -102,11 +106,11 @@ class Survey:
                 return "stale", self.states[slot].reason
         return "fresh", None
 
-    def _judge_unresolved(self, slot: Slot) -> tuple[State, str]:
+    def _judge_unresolved(self, slot: AssetPartition) -> tuple[State, str]:
         reason = f"{' or '.join(self.plan.unresolved)} has not been resolved on this machine"
         return "stale" if self._last_build(slot) else "missing", reason
 
-    def _last_build(self, slot: Slot, record: LastPlan | None = None) -> Manifest | None:
+    def _last_build(self, slot: AssetPartition, record: LastPlan | None = None) -> Manifest | None:
         entry = (record or self._last_plan).entries.get(slot.name)
         builds = (self._find(slot.asset, fingerprint) for fingerprint in (entry.fingerprints if entry else ()))
         return next((build.manifest for build in builds if build), None)
@@ -123,7 +127,7 @@ class Survey:
         return self._explained[key]
 
     def _changed_inputs(self, step: Step, earlier: Manifest) -> list[str]:
-        before = {Slot(ref.asset, ref.partition): ref for ref in earlier.inputs}
+        before = {AssetPartition(ref.asset, ref.partition): ref for ref in earlier.inputs}
         now = dict(step.inputs)
         partitions_before, partitions_now = ({slot.partition for slot in slots} for slots in (before, now))
         causes = []
@@ -138,7 +142,7 @@ class Survey:
         ]
 
 
-def _partition_words(slot: Slot) -> str:
+def _partition_words(slot: AssetPartition) -> str:
     if slot.partition is None:
         return slot.asset
     if GRAPH[slot.asset].group != "main":
@@ -149,3 +153,10 @@ def _partition_words(slot: Slot) -> str:
 def _listed(causes: list[str]) -> str:
     more = len(causes) - MAX_CAUSES
     return "; ".join(causes[:MAX_CAUSES]) + (f"; and {more} more" if more > 0 else "")
+
+
+def survey_of(
+    experiment: Experiment, home: Home, selection: Selection | None = None, *, online: bool = False
+) -> PlanStatus:
+    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=online), selection=selection)
+    return PlanStatus(plan, home)

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.speed.race import Outcome, apart
 from benchmarks.speed.stages import STAGES
 from benchmarks.speed.workload import Workload
-from pipeline.cli.output import table
+from ops.display.text import table
 
 ROUNDS = 5
 

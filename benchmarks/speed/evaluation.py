@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from benchmarks.speed.plain_game import plain_game
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
-from ops.evaluation.results import EPISODES
+from ops.evaluation.settings import EPISODES
 from ops.policies.card import WEIGHTS
 from ops.randomness import key_for
 from resources.store.tables import read_table

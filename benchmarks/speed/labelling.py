@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 import transformers
 
-from assets.planner.plan import Slot
+from assets.planner.plan import AssetPartition
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.text import first_block
 from benchmarks.speed.workload import Workload
@@ -59,7 +59,7 @@ def craftline(form: str, workload: Workload, dtype: str = "float32") -> Rounds:
     template = workload.folder / "long.jinja"
     template.write_text(f"{fixed_prefix(workload)}{{{{ scene.{form} }}}}")
     plan = workload.plan(f"labeller.template={template}", f"labeller.dtype={dtype}")
-    step = plan.steps[Slot("hidden_states", "0")]
+    step = plan.steps[AssetPartition("hidden_states", "0")]
     labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution)
     for texts in prompt_rounds(workload, form):
         yield len(labelling.label([Prompt(text) for text in texts]))

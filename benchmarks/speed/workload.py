@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from assets.build import ensure
-from assets.planner.plan import Plan, Slot
-from assets.planner.run_state import Agenda
+from assets.planner.plan import AssetPartition, Plan
+from assets.planner.run_state import RunState
 from assets.settings import Experiment
 from ops.envs.settings import CLASSIC, FULL
 from pipeline import load_experiment
@@ -40,7 +40,7 @@ class Workload:
         return load_experiment("demo", [*(QUICK_SIZE if self.is_quick else FULL_SIZE), *overrides])
 
     def plan(self, *overrides: str) -> Plan:
-        with closing(Agenda(self.experiment(*overrides), Home.at(self.folder / "home"))) as agenda:
+        with closing(RunState(self.experiment(*overrides), Home.at(self.folder / "home"))) as agenda:
             return agenda.plan
 
     def artifact(self, asset: str, partition: str | None = None, *overrides: str) -> Artifact:
@@ -49,11 +49,11 @@ class Workload:
         store = Home.at(self.folder / "home").store
         steps, execution = plan.steps, plan.experiment.execution
 
-        def build(slot: Slot) -> Artifact:
+        def build(slot: AssetPartition) -> Artifact:
             inputs = [build(source) for source, _ in steps[slot].inputs]
             return ensure(steps[slot], store, execution, inputs=inputs).artifact
 
-        return build(Slot(asset, partition))
+        return build(AssetPartition(asset, partition))
 
     def all(self, asset: str) -> list[Artifact]:
         """One for each shard."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ops.algorithms.rainbow.settings import RainbowSettings
 from ops.envs.vector import Stepped
-from ops.studies.clip.settings import RainbowSettings
 
 
 class Transition(NamedTuple):

@@ -10,6 +10,7 @@ from scipy.signal import lfilter
 
 from ops.data.settings import RETURNS, ReturnsRecipe
 from ops.job import Job
+from ops.policies.loading import loader_of
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 from resources.store.trajectories import Trajectories
@@ -41,14 +42,8 @@ def build(job: Job[ReturnsRecipe]) -> Summary:
 def _rewards_by_episode(job: Job[ReturnsRecipe], shard: Trajectories) -> list[np.ndarray]:
     if not job.all("preference_policy"):
         return np.split(shard.rewards[:], np.cumsum(shard.lengths)[:-1])
-    from ops.studies.preferences.reward_model import LearnedReward  # only a learned reward needs JAX
-    from resources.jax_runtime import prepare_jax
-
-    prepare_jax(job.execution.device)
-    learned = LearnedReward(job.one("preference_policy"))
-    return [
-        learned.rewards(own.observations[:-1].reshape(len(own.actions), -1), own.actions) for own in shard.episodes()
-    ]
+    reward = loader_of(job.one("preference_policy"), job.policy_loaders).learned_reward(job.execution.device)
+    return [reward(own.observations[:-1].reshape(len(own.actions), -1), own.actions) for own in shard.episodes()]
 
 
 def return_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ops.envs.environment import Environment
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.llm.player.language_agent import LanguagePlayer
 from ops.policies.policy import Policy
 from ops.randomness import generator_for, key_for, sample_actions
@@ -44,7 +44,7 @@ class _Recording:
         )
 
 
-Choose = Callable[[Worlds, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+Choose = Callable[[JaxVectorEnv, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """(worlds, their observations, a mask of those in play) -> actions and their log-probabilities"""
 
 
@@ -52,7 +52,7 @@ def policy_choices(policy: Policy, num_envs: int, stream: tuple[int, ...]) -> Ch
     acting = policy.start(num_envs)
     generators = [generator_for("dataset actions", *stream, n) for n in range(num_envs)]
 
-    def choose(worlds: Worlds, observations: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def choose(worlds: JaxVectorEnv, observations: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         acting.forget(worlds.steps == 0)
         actions = sample_actions(logits := acting.logits(observations), generators)
         return actions, log_softmax(logits, axis=1)[np.arange(num_envs), actions]
@@ -69,15 +69,14 @@ def collect_episodes(
 ) -> Iterator[PackedEpisode]:
     """Exactly `steps` steps, shared evenly by the worlds. `stream` names the randomness."""
     budgets = np.full(num_envs, steps // num_envs) + (np.arange(num_envs) < steps % num_envs)
-    worlds = Worlds(env, [key_for("dataset world", *stream, slot, 0) for slot in range(num_envs)])
+    worlds = JaxVectorEnv(env, [key_for("dataset world", *stream, slot, 0) for slot in range(num_envs)])
     recordings = [_Recording() for _ in range(num_envs)]
-    codec = env.spec.codec
+    codec, reached = env.spec.codec, worlds.observations
 
     for step in range(1, budgets.max() + 1):
-        observations = worlds.observations
-        packed = codec.pack(observations)
-        actions, log_probs = choose(worlds, observations, step <= budgets)
-        rewards, terminated, truncated = worlds.step(actions)
+        packed = codec.pack(reached)
+        actions, log_probs = choose(worlds, reached, step <= budgets)
+        reached, rewards, terminated, truncated = worlds.step(actions)
         playing = np.flatnonzero(step <= budgets).tolist()
         for slot in playing:
             recording = recordings[slot]
@@ -86,9 +85,9 @@ def collect_episodes(
             recording.rewards.append(rewards[slot])
             recording.log_probs.append(log_probs[slot])
             if terminated[slot] or truncated[slot] or step == budgets[slot]:
-                recording.see(codec.pack(worlds.observations[slot : slot + 1]), 0)
+                recording.see(codec.pack(reached[slot : slot + 1]), 0)
                 yield recording.finish(ending(terminated[slot], truncated[slot]), worlds.keys[slot], codec.value_type)
                 recordings[slot] = _Recording()
                 if step < budgets[slot]:
-                    worlds.restart(slot, key_for("dataset world", *stream, slot, step))
+                    reached[slot] = worlds.reset([slot], [key_for("dataset world", *stream, slot, step)])[0]
         advance(len(playing))

@@ -15,7 +15,7 @@ from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.llm.player.language_agent import LanguagePlayer, load_player
 from ops.policies.card import PolicyCard
-from ops.policies.policy import policy_of
+from ops.policies.loading import loader_of
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.trajectories import PackedEpisode, TrajectoryWriter, summary_of
@@ -40,7 +40,7 @@ def _by_policy(job: Job[TrajectoriesRecipe], env: Environment, writer: Trajector
     recipe, dataset, [checkpoint] = job.recipe, job.recipe.dataset, job.inputs
     snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
     snapshot = spread_snapshot(recipe.shard, len(snapshot_steps)) if dataset.checkpoints == "spread" else -1
-    policy = policy_of(checkpoint, job.execution.device, snapshot)
+    policy = loader_of(checkpoint, job.policy_loaders).policy(job.execution.device, snapshot)
     for episode in _episodes(job, env, policy_choices(policy, dataset.num_envs, (recipe.seed, recipe.shard))):
         writer.add(episode)
     return {"ppo_step": snapshot_steps[snapshot]} if snapshot_steps else {}

@@ -1,4 +1,4 @@
-"""envpool's MiniGrid, Procgen, Atari and MuJoCo tasks as a pool.
+"""envpool's MiniGrid, Procgen, Atari and MuJoCo tasks as a `VectorEnv`.
 
 After an episode's end, envpool would spend the next step on a reset. It is reset explicitly, so that never happens.
 """
@@ -18,9 +18,8 @@ import numpy as np
 from ops.envs.descriptions import describe_atari, describe_minigrid
 from ops.envs.families import ALIASES, family_of
 from ops.envs.gymnasium_env import actions_of, no_descriptions
-from ops.envs.make import Levels
 from ops.envs.settings import GAMES
-from ops.envs.vector import Description, Stepped, resized
+from ops.envs.vector import Description, Levels, Stepped, resized
 from resources.errors import BadInput, one_line
 
 INSTALL = "pip install '.[envpool]'"
@@ -29,7 +28,7 @@ PICTURE_SIZE = 240
 _QUADRUPED = ("egocentric_state", "torso_velocity", "torso_upright", "imu", "force_torque")
 
 
-class EnvPool:
+class EnvPoolVectorEnv:
     def __init__(
         self, name: str, time_limit: int | None, seeds: Sequence[int], frame_size: int | None, levels: Levels | None
     ) -> None:
@@ -66,7 +65,7 @@ class EnvPool:
     def reset(self, slots: np.ndarray) -> np.ndarray:
         return self._observe(slots, *self._pool.reset(np.asarray(slots, np.int32)))
 
-    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
         observations, rewards, terminated, truncated, info = self._pool.step(
             self.actions.for_the_game(actions), np.asarray(slots, np.int32)
         )

@@ -1,4 +1,4 @@
-"""Gymnasium environments as a pool."""
+"""Gymnasium environments as a `VectorEnv`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +7,15 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ops.envs.vector import Actions, Description, Stepped, resized
+from ops.envs.vector import ActionSpace, Description, Stepped, resized
 from resources.errors import BadInput, one_line
 
 
-def actions_of(space: Any, name: str) -> Actions:
+def actions_of(space: Any, name: str) -> ActionSpace:
     if isinstance(space, spaces.Discrete) and space.start == 0:
-        return Actions(int(space.n))
+        return ActionSpace(int(space.n))
     if isinstance(space, spaces.Box) and len(space.shape) == 1 and space.is_bounded():
-        return Actions(space.shape[0], (tuple(space.low.tolist()), tuple(space.high.tolist())))
+        return ActionSpace(space.shape[0], (tuple(space.low.tolist()), tuple(space.high.tolist())))
     problem = f"env.name: the actions of {name} are {space}. Choose one with Discrete or bounded Box actions."
     raise BadInput(problem, field="env.name")
 
@@ -24,7 +24,7 @@ def no_descriptions(name: str) -> BadInput:
     return BadInput(f"env.name: {name} has no descriptions of its state. Use its frames instead.", field="env.name")
 
 
-class GymPool:
+class GymnasiumVectorEnv:
     def __init__(self, name: str, time_limit: int | None, seeds: Sequence[int], frame_size: int | None) -> None:
         try:
             with gymnasium.make(name) as example:
@@ -44,7 +44,7 @@ class GymPool:
             self._seeds[slot] = None  # later episodes go on from its generator
         return self._observe(slots, observations)
 
-    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
         chosen = self.actions.for_the_game(actions)
         outcomes = [self._envs[slot].step(action) for slot, action in zip(slots, chosen, strict=True)]
         observations, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)

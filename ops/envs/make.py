@@ -1,27 +1,19 @@
-"""From `env` settings to a pool of worlds."""
+"""From `env` settings to a `VectorEnv`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ops.envs.families import ALIASES, family_of
-from ops.envs.settings import EnvSettings
-from ops.envs.vector import Pool
+from ops.envs.settings import GAMES, EnvSettings
+from ops.envs.vector import Levels, VectorEnv
 from ops.randomness import key_for
 from resources.plugins import Locations
-
-
-class Levels(NamedTuple):
-    """Of Procgen."""
-
-    first: int
-    number: int
 
 
 def seeds_for(purpose: str, seed: int, worlds: Sequence[int]) -> list[int]:
     return [int(key_for(purpose, seed, world)[0]) >> 1 for world in worlds]
 
 
-def open_pool(
+def make_vector_env(
     env: EnvSettings,
     locations: Locations,
     seeds: Sequence[int],
@@ -29,18 +21,22 @@ def open_pool(
     frame_size: int | None = None,
     levels: Levels | None = None,
     device: str = "auto",
-) -> Pool:
+) -> VectorEnv:
     """A world for each seed. An id that Gymnasium has registered is Gymnasium's, and any other is envpool's."""
     name = ALIASES.get(env.name, env.name)
     if family_of(name) == "jax":
-        from ops.envs.jax_pool import JaxPool
+        from ops.envs.loading import load_environment
+        from ops.envs.worlds import SeededJaxVectorEnv
 
-        return JaxPool(env, locations, seeds, frame_size, device)
+        # A pixel game is played as its symbolic twin, which draws the same frames and can also be described.
+        game = GAMES.get(env.name)
+        symbolic = load_environment(EnvSettings.part_of(env, name=game.symbolic) if game else env, locations, device)
+        return SeededJaxVectorEnv(symbolic, seeds, env.time_limit or (game.time_limit if game else None), frame_size)
     import gymnasium
 
-    from ops.envs.envpool_env import EnvPool
-    from ops.envs.gymnasium_env import GymPool
+    from ops.envs.envpool_env import EnvPoolVectorEnv
+    from ops.envs.gymnasium_env import GymnasiumVectorEnv
 
     if family_of(name) == "other" and (name in gymnasium.registry or ":" in name):
-        return GymPool(name, env.time_limit, seeds, frame_size)
-    return EnvPool(name, env.time_limit, seeds, frame_size, levels)
+        return GymnasiumVectorEnv(name, env.time_limit, seeds, frame_size)
+    return EnvPoolVectorEnv(name, env.time_limit, seeds, frame_size, levels)

@@ -1,6 +1,6 @@
-"""The protocol of worlds that the host steps, and resetting them as their episodes end."""
+"""The one interface to environments that run side by side, each in a numbered slot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Actions:
+class ActionSpace:
     count: int  # of choices, or of continuous values
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, if they are continuous
 
@@ -23,6 +23,13 @@ class Actions:
         if self.bounds is None:
             return generator.integers(self.count, size=worlds, dtype=np.int32)
         return generator.uniform(-1, 1, (worlds, self.count)).astype(np.float32)
+
+
+class Levels(NamedTuple):
+    """Of Procgen."""
+
+    first: int
+    number: int
 
 
 class Stepped(NamedTuple):
@@ -42,19 +49,19 @@ class Description(NamedTuple):
     details: str = ""  # a longer text, for a model that can read more
 
 
-class Pool(Protocol):
-    """Each method is for the worlds `slots`, in that order. The same seeds and calls give the same results."""
+class VectorEnv(Protocol):
+    """Each method is for the environments in `slots`, in that order. The same seeds and calls give the same results."""
 
     @property
-    def actions(self) -> Actions: ...
+    def actions(self) -> ActionSpace: ...
 
     @property
     def time_limit(self) -> int | None: ...
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
-        """Observations are (N, size) float32, or if the pool was opened for frames, (N, H, W, 3) uint8."""
+        """Observations are (N, size) float32, or if it was made for frames, (N, H, W, 3) uint8."""
 
-    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
         """It never resets. A world whose episode has ended must be reset before its next step."""
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]: ...
@@ -63,10 +70,10 @@ class Pool(Protocol):
         """(N, H, W, 3) uint8, for people."""
 
 
-class PoolWrapper:
+class VectorEnvWrapper:
     """Passes every call on. A subclass overrides those that it changes."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: VectorEnv) -> None:
         self._pool = pool
         self.actions = pool.actions
         self.time_limit = pool.time_limit
@@ -74,8 +81,8 @@ class PoolWrapper:
     def reset(self, slots: np.ndarray) -> np.ndarray:
         return self._pool.reset(slots)
 
-    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
-        return self._pool.step(slots, actions)
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+        return self._pool.step(actions, slots)
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
         return self._pool.describe(slots)
@@ -92,11 +99,15 @@ def resized(frames: np.ndarray, size: int) -> np.ndarray:
     return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])
 
 
-def step_and_reset(pool: Pool, actions: np.ndarray) -> tuple[Stepped, np.ndarray]:
+def step_and_reset(pool: VectorEnv, actions: np.ndarray) -> tuple[Stepped, np.ndarray]:
     """One step of every world, and the observations to act on next."""
-    stepped = pool.step(np.arange(len(actions)), actions)
+    stepped = pool.step(actions, np.arange(len(actions)))
     following = stepped.observations
     if len(ended := np.flatnonzero(stepped.ended)):
         following = following.copy()
         following[ended] = pool.reset(ended)
     return stepped, following
+
+
+MakeEnvs = Callable[[list[int]], VectorEnv]
+"""From a seed for each slot."""

@@ -1,29 +1,34 @@
-"""Worlds stepped side by side from Python, for collecting and evaluating.
+"""A JAX environment's worlds, stepped side by side from Python.
 
 All of an episode's randomness comes from its own key, so the key and the actions replay it, in any slot.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ops.envs.craftax.scenes import Scene
+from ops.envs.descriptions import describe_craftax
 from ops.envs.environment import Environment, Outcome, State
 from ops.envs.resets import Batch, put
+from ops.envs.vector import ActionSpace, Description, Stepped, resized
+from ops.randomness import key_for
 
 
-class Stepped(NamedTuple):
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+class JaxVectorEnv:
+    """A `VectorEnv` that has a world in each slot from the start."""
 
+    time_limit: int | None = None
 
-class Worlds:
     def __init__(self, env: Environment, keys: Sequence[np.ndarray]) -> None:
         self.env = env
+        self.actions = ActionSpace(env.spec.action_count)
         self.keys = np.stack(keys)  # (N, 2) uint32
         self.steps = np.zeros(len(keys), np.uint32)
         self.rewards = np.zeros(len(keys), np.float32)  # of the last step
@@ -35,35 +40,65 @@ class Worlds:
         """(N, observation_size), a copy."""
         return np.array(self.batch.observations)
 
-    def step(self, actions: np.ndarray) -> Stepped:
-        outcome = _step(self.env, self.keys, self.steps, self.batch.states, actions.astype(np.int32))
-        self.batch, self.steps = Batch(outcome.observation, outcome.state), self.steps + 1
-        stepped = Stepped(*jax.device_get((outcome.reward, outcome.terminated, outcome.truncated)))
-        self.rewards = stepped.rewards
-        return stepped
+    def reset(self, slots: ArrayLike, keys: Sequence[np.ndarray] | None = None) -> np.ndarray:
+        """To the worlds of `keys`, or else to the same ones again."""
+        slots = np.asarray(slots, int)
+        for slot, key in zip(slots.tolist(), self.keys[slots] if keys is None else keys, strict=True):
+            self.batch = _put(self.batch, slot, _reset(self.env, key))
+            self.keys[slot], self.steps[slot] = key, 0
+        return self._observe(slots)
 
-    def restart(self, slot: int, key: np.ndarray) -> None:
-        self.batch = _put(self.batch, slot, _reset(self.env, key))
-        self.keys[slot], self.steps[slot] = key, 0
+    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Stepped:
+        slots = np.arange(len(self.keys)) if slots is None else slots
+        every, moves = np.zeros(len(self.keys), np.int32), np.zeros(len(self.keys), bool)
+        every[slots], moves[slots] = actions, True
+        # One compiled shape serves: all worlds step, and those that were not asked to are put back.
+        before = None if moves.all() else jax.tree.map(jnp.copy, self.batch)
+        outcome = _step(self.env, self.keys, self.steps, self.batch.states, every)
+        after = Batch(outcome.observation, outcome.state)
+        self.batch, self.steps = _where(moves, after, before) if before else after, self.steps + moves
+        self.rewards, terminated, truncated = jax.device_get((outcome.reward, outcome.terminated, outcome.truncated))
+        return Stepped(self._observe(slots), self.rewards[slots], terminated[slots], truncated[slots])
 
-    def achieved(self) -> np.ndarray:
-        """(N, achievements) bool."""
-        return np.asarray(_achieved(self.env, self.batch.states))
+    def describe(self, slots: np.ndarray) -> Sequence[Description]:
+        scenes = self.env.describe(self.observations[slots])
+        return [describe_craftax(s) if isinstance(s, Scene) else Description(str(s), {}) for s in scenes]
+
+    def pictures(self, slots: ArrayLike) -> np.ndarray:
+        return np.stack([_picture(self.env, self._state(slot)) for slot in np.asarray(slots).tolist()])
 
     def frames(self) -> np.ndarray:
-        """(N, H, W, 3) uint8."""
+        """(N, H, W, 3) uint8, as a model is shown them."""
         return render_frames(self.env, self.batch.states)
 
-    def picture(self, slot: int) -> np.ndarray:
-        """One world's frame, for people."""
-        return np.array(_picture(self.env, self._state(slot)))
+    def achievements(self, slot: int) -> list[str]:
+        earned = np.asarray(_achieved(self.env, self.batch.states))[slot]
+        return list(itertools.compress(self.env.spec.achievements, earned))
 
     def effective_actions(self, slot: int) -> np.ndarray:
         """For each action, whether it would leave the world otherwise than action 0 does."""
         return np.array(_effective(self.env, self._state(slot)))
 
+    def _observe(self, slots: np.ndarray) -> np.ndarray:
+        return np.asarray(self.batch.observations)[slots]
+
     def _state(self, slot: int) -> State:
         return jax.tree.map(lambda leaves: np.asarray(leaves)[slot], self.batch.states)
+
+
+class SeededJaxVectorEnv(JaxVectorEnv):
+    """Each slot plays a sequence of worlds that its seed decides, as in Gymnasium."""
+
+    def __init__(self, env: Environment, seeds: Sequence[int], time_limit: int | None, frame_size: int | None) -> None:
+        super().__init__(env, [key_for("pool world", seed, 0) for seed in seeds])
+        self.time_limit, self._frame_size = time_limit, frame_size
+        self._worlds = [map(functools.partial(key_for, "pool world", seed), itertools.count()) for seed in seeds]
+
+    def reset(self, slots: ArrayLike, keys: Sequence[np.ndarray] | None = None) -> np.ndarray:
+        return super().reset(slots, keys or [next(self._worlds[slot]) for slot in np.asarray(slots)])
+
+    def _observe(self, slots: np.ndarray) -> np.ndarray:
+        return resized(self.frames()[slots], self._frame_size) if self._frame_size else super()._observe(slots)
 
 
 def render_frames(env: Environment, states: State) -> np.ndarray:
@@ -72,15 +107,17 @@ def render_frames(env: Environment, states: State) -> np.ndarray:
 
 def replay(env: Environment, key: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An episode's (T + 1, observation_size) observations and (T,) rewards, from its key and actions."""
-    world = Worlds(env, [key])
-    observations, rewards = [world.observations], []
-    for action in actions:
-        rewards.append(world.step(action[None]).rewards)
-        observations.append(world.observations)
-    return np.concatenate(observations), np.concatenate(rewards)
+    world = JaxVectorEnv(env, [key])
+    first, steps = world.observations, [world.step(action[None]) for action in actions]
+    return np.concatenate([first, *(s.observations for s in steps)]), np.concatenate([s.rewards for s in steps])
 
 
 _put = jax.jit(put, donate_argnums=0)
+
+
+@jax.jit
+def _where(mask: jax.Array, new: Batch, old: Batch) -> Batch:
+    return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(mask, range(1, a.ndim)), a, b), new, old)
 
 
 @functools.partial(jax.jit, static_argnums=0)

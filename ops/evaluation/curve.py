@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from ops.evaluation.evaluation import play_worlds
+from ops.evaluation.evaluation import evaluate
 from ops.evaluation.settings import CURVE, CurveRecipe
 from ops.job import Job
 from ops.policies.card import PolicyCard
@@ -15,7 +15,7 @@ def build(job: Job[CurveRecipe]) -> Summary:
     points = job.recipe.points
     snapshots = sorted({-(-len(steps) * number // points) - 1 for number in range(1, points + 1)})
     parts = [
-        play_worlds(job, snapshot).episodes.select(pl.lit(steps[snapshot]).alias("step"), pl.all())
+        evaluate(job, snapshot).episodes.select(pl.lit(steps[snapshot]).alias("step"), pl.all())
         for snapshot in snapshots
     ]
     write_table(job.output / CURVE, pl.concat(parts))

@@ -1,81 +1,83 @@
-"""Playing fixed worlds. Every world is played to its end, so short episodes can't crowd out long ones."""
+"""The one evaluation loop. Every world is played to its end, so short episodes can't crowd out long ones."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from ops.envs.environment import Environment
-from ops.envs.worlds import Stepped, Worlds
-from ops.evaluation.feeds import Feed, Sight
+from ops.envs.make import seeds_for
+from ops.envs.vector import MakeEnvs, VectorEnv
+from ops.envs.worlds import JaxVectorEnv
 from ops.evaluation.settings import EvaluationSettings
-from ops.llm.player.language_agent import LanguagePlayer
-from ops.llm.text.prompting import Past
-from ops.llm.text.schedule import is_labelled
-from ops.policies.policy import Policy
-from ops.randomness import generator_for, key_for, sample_actions
-from resources.store.trajectories import ending
+from ops.randomness import generator_for, key_for
+from resources.store.trajectories import End, ending
 
 Row = dict[str, Any]
-Watch = Callable[[Worlds, np.ndarray | None, np.ndarray | None], None]
-"""Is shown the worlds, the labels and the actions before each step, and at the end with no actions."""
+Watch = Callable[["Slots", np.ndarray | None], None]
+"""Is shown the slots and the actions before each step, and the slots alone after the last."""
 
 
-@dataclass(frozen=True)
-class Player:
-    logits: Callable[[np.ndarray, np.ndarray | None], np.ndarray]
-    feed: Feed | None
-    is_greedy: bool
-    seed: int  # of its action noise, which arms with one training seed share
-    forget: Callable[[np.ndarray], None] = lambda slots: None  # is given a mask of those that start an episode
-    policy: Policy | None = None  # whose logits these are
+class Agent:
+    """Whatever chooses the actions: a policy, a language model, a skill."""
 
-    def choose(self, slots: "_Slots", observations: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-        self.forget(slots.worlds.steps == 0)
-        logits = self.logits(observations, labels)
-        return logits.argmax(axis=1) if self.is_greedy else sample_actions(logits, slots.generators)
+    seed = 0  # of its action noise, which arms with one training seed share
+    period = 1  # worlds start only at multiples of this step, so that all of them want labels at once
+
+    def act(self, slots: "Slots") -> np.ndarray:
+        """An action for every slot, idle or not, so that one compiled shape serves throughout."""
+        raise NotImplementedError
+
+    def observe(self, slots: "Slots", before: np.ndarray, actions: np.ndarray) -> np.ndarray | bool:
+        """After each step. Returns a mask of the episodes that it is done with, though they have not ended."""
+        return False
+
+    def notes(self, slots: "Slots", slot: int) -> Row:
+        """More columns for an episode that is over."""
+        return {}
 
 
-def play(
-    env: Environment,
-    player: Player | LanguagePlayer,
-    settings: EvaluationSettings,
-    numbers: Sequence[int],
-    watch: Watch = lambda worlds, labels, actions: None,
-) -> Iterator[Row]:
-    """A row for each of the worlds `numbers`, as it ends. The next world takes over its slot."""
-    if not numbers:
-        return
-    seed, feed = (player.seed, player.feed) if isinstance(player, Player) else (0, None)
-    slots = _Slots(env, seed, settings, numbers)
-    labels = None
-    step = 0
-    recent: deque[Past] = deque(maxlen=feed.history if feed else 0)  # each across all slots
-
+def play(slots: "Slots", agent: Agent, max_steps: int, watch: Watch | None = None) -> Iterator[Row]:
+    """A row for each episode, as it ends."""
     while slots.waiting or slots.playing.any():
-        # Worlds start only at a labelled step, so that all of them want labels at once.
-        wants_labels = feed is not None and is_labelled(step, feed.every)
-        if wants_labels or feed is None:
+        if slots.are_at_multiple_of(agent.period):
             slots.refill()
-        observations = slots.worlds.observations
-        observations[~slots.playing] = 0  # a world that is stepped past its end can hold anything
-        if feed and wants_labels:
-            fresh = feed.labels(slots.sight(observations, recent))
-            labels = np.zeros((len(observations), fresh.shape[1]), np.float32)
-            labels[slots.playing] = fresh
-        if isinstance(player, Player):
-            actions = player.choose(slots, observations, labels)
-        else:
-            actions = player.choose(slots.worlds, slots.playing)
-        watch(slots.worlds, labels, actions)
-        stepped = slots.worlds.step(actions)
-        recent.append(Past(observations, actions, stepped.rewards))
-        for row in slots.record(stepped):
-            yield row if isinstance(player, Player) else row | _said(player, slots.key(row["world"]))
-        step = step + 1 if slots.playing.any() else 0  # with every slot idle, there is no label to wait for
-    watch(slots.worlds, labels, None)
+        slots.observations[~slots.playing] = 0  # a world that is stepped past its end can hold anything
+        before, actions = slots.observations, agent.act(slots)
+        if watch:
+            watch(slots, actions)
+        terminated, truncated = slots.step(actions)
+        is_over = agent.observe(slots, before, actions) | terminated | truncated | (slots.steps == max_steps)
+        for slot in np.flatnonzero(slots.playing & is_over).tolist():
+            yield slots.finish(slot, ending(terminated[slot], truncated[slot])) | agent.notes(slots, slot)
+    if watch:
+        watch(slots, None)
+
+
+def play_worlds(
+    env: Environment | MakeEnvs,
+    agent: Agent,
+    settings: EvaluationSettings,
+    worlds: Sequence[int] | None = None,
+    watch: Watch | None = None,
+) -> Iterator[Row]:
+    """Plays the evaluation worlds of these numbers, or all of them."""
+    worlds = range(settings.episodes) if worlds is None else worlds
+    width = min(settings.num_envs, settings.episodes)
+
+    def noise(world: int) -> np.random.Generator:
+        return generator_for("evaluation actions", settings.seed, agent.seed, world)
+
+    if callable(env):  # its slots can't be given new seeds, so it is made afresh for each batch
+        for batch in (worlds[first : first + width] for first in range(0, len(worlds), width)):
+            envs = env(seeds_for("evaluation world", settings.seed, batch))
+            slots = Slots(envs, envs.reset(np.arange(len(batch))), batch, noise)
+            yield from play(slots, agent, settings.max_steps, watch)
+    elif worlds:
+        slots = JaxSlots(env, worlds, width, lambda world: evaluation_world(settings, world), noise)
+        yield from play(slots, agent, settings.max_steps, watch)
 
 
 def evaluation_world(settings: EvaluationSettings, number: int) -> np.ndarray:
@@ -83,63 +85,80 @@ def evaluation_world(settings: EvaluationSettings, number: int) -> np.ndarray:
     return key_for("evaluation world", settings.seed, number)
 
 
-def _said(player: LanguagePlayer, key: np.ndarray) -> Row:
-    _, replies, actions, are_legal = zip(*player.take_turns(key), strict=True)
-    return {"illegal_replies": are_legal.count(False), "actions": list(actions), "replies": list(replies)}
+def episodes_table(rows: Iterable[Row]) -> pl.DataFrame:
+    return pl.DataFrame(list(rows)).sort("world")
 
 
-class _Slots:
-    """Idle slots play on unrecorded, so that one compiled shape serves throughout."""
+class Slots:
+    """A vector environment, with the episode that each of its slots is playing."""
 
-    def __init__(self, env: Environment, seed: int, settings: EvaluationSettings, numbers: Sequence[int]) -> None:
-        self._env, self._seed, self._settings = env, seed, settings
-        count = min(settings.num_envs, settings.episodes)
-        self._numbers = np.resize(numbers, count)
-        self._returns = np.zeros(count)
-        self.worlds = Worlds(env, [self.key(number) for number in self._numbers])
-        self.generators = [self._generator(number) for number in self._numbers]
-        self.playing = np.arange(count) < len(numbers)
-        self.waiting = deque(numbers[count:])
+    def __init__(
+        self,
+        envs: VectorEnv,
+        observations: np.ndarray,
+        worlds: Sequence[int],
+        noise: Callable[[int], np.random.Generator],
+    ) -> None:
+        width = len(observations)
+        self.envs, self.observations, self._noise = envs, np.array(observations), noise
+        self.worlds = np.resize(worlds, width)
+        self.waiting = deque(worlds[width:])
+        self.playing = np.arange(width) < len(worlds)
+        self.generators = [noise(world) for world in self.worlds]
+        self.steps, self.returns = np.zeros(width, int), np.zeros(width)
+        self.rewards = np.zeros(width, np.float32)  # of the last step
+
+    def are_at_multiple_of(self, period: int) -> bool:
+        return not (self.steps[self.playing] % period).any()
+
+    def refill(self) -> None:
+        """Starts waiting worlds in idle slots."""
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns masks of the episodes that terminated, and that were truncated."""
+        moving = self._moving()
+        stepped = self.envs.step(actions[moving], moving)
+        self.observations, self.rewards = self.observations.copy(), np.zeros_like(self.rewards)
+        terminated, truncated = np.zeros((2, len(actions)), bool)
+        self.observations[moving], self.rewards[moving], terminated[moving], truncated[moving] = stepped
+        self.steps += self.playing
+        self.returns += np.where(self.playing, self.rewards, 0)
+        return terminated, truncated
+
+    def finish(self, slot: int, end: End) -> Row:
+        self.playing[slot] = False
+        world, length = int(self.worlds[slot]), int(self.steps[slot])
+        return {"world": world, "return": float(self.returns[slot]), "length": length, "end": end}
+
+    def _moving(self) -> np.ndarray:
+        return np.flatnonzero(self.playing)
+
+
+class JaxSlots(Slots):
+    """A JAX world is made from its key alone, so when one ends, the next takes over its slot."""
+
+    envs: JaxVectorEnv
+
+    def __init__(
+        self,
+        env: Environment,
+        worlds: Sequence[int],
+        width: int,
+        key: Callable[[int], np.ndarray],
+        noise: Callable[[int], np.random.Generator],
+    ) -> None:
+        envs, self._key = JaxVectorEnv(env, list(map(key, np.resize(worlds, width)))), key
+        super().__init__(envs, envs.observations, worlds, noise)
 
     def refill(self) -> None:
         for slot in np.flatnonzero(~self.playing)[: len(self.waiting)].tolist():
-            self._numbers[slot] = number = self.waiting.popleft()
-            self.worlds.restart(slot, self.key(number))
-            self.generators[slot] = self._generator(number)
-            self._returns[slot] = 0
-            self.playing[slot] = True
+            self.worlds[slot] = world = self.waiting.popleft()
+            [self.observations[slot]] = self.envs.reset([slot], [self._key(world)])
+            self.generators[slot] = self._noise(world)
+            self.steps[slot], self.returns[slot], self.playing[slot] = 0, 0, True
 
-    def record(self, stepped: Stepped) -> Iterator[Row]:
-        self._returns += stepped.rewards
-        is_capped = self.worlds.steps == self._settings.max_steps
-        for slot in np.flatnonzero(self.playing & (stepped.terminated | stepped.truncated | is_capped)):
-            self.playing[slot] = False
-            yield {
-                "world": int(self._numbers[slot]),
-                "return": float(self._returns[slot]),
-                "length": int(self.worlds.steps[slot]),
-                "end": ending(stepped.terminated[slot], stepped.truncated[slot]),
-                "achievements": [self._env.spec.achievements[n] for n in np.flatnonzero(self.worlds.achieved()[slot])],
-            }
+    def finish(self, slot: int, end: End) -> Row:
+        return super().finish(slot, end) | {"achievements": self.envs.achievements(slot)}
 
-    def sight(self, observations: np.ndarray, recent: Sequence[Past]) -> Sight:
-        slots = np.flatnonzero(self.playing)
-        steps, pasts = self.worlds.steps[slots].tolist(), []
-        for slot, step in zip(slots, steps, strict=True):
-            own = list(recent)[max(len(recent) - step, 0) :]  # what came before is another episode's
-            seen = np.array([earlier.observations[slot] for earlier in own], np.float32)
-            pasts.append(
-                Past(
-                    seen.reshape(-1, observations.shape[1]),
-                    np.array([earlier.actions[slot] for earlier in own]),
-                    np.array([earlier.rewards[slot] for earlier in own]),
-                )
-            )
-        numbers = self._numbers[slots].tolist()
-        return Sight(numbers, steps, observations[slots], pasts, lambda: self.worlds.frames()[slots])
-
-    def key(self, number: int) -> np.ndarray:
-        return evaluation_world(self._settings, number)
-
-    def _generator(self, number: int) -> np.random.Generator:
-        return generator_for("evaluation actions", self._settings.seed, self._seed, number)
+    def _moving(self) -> np.ndarray:
+        return np.arange(len(self.worlds))  # idle slots play on unrecorded, which costs less than holding them

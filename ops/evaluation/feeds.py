@@ -16,7 +16,7 @@ from resources.models.labeller import Prompt
 
 
 @dataclass(frozen=True)
-class Sight:
+class LabelRequest:
     """The worlds that are still being played, at one step."""
 
     worlds: Sequence[int]
@@ -34,7 +34,7 @@ class Feed(Protocol):
     def history(self) -> int:
         """How many earlier steps it needs."""
 
-    def labels(self, sight: Sight) -> np.ndarray:
+    def labels(self, request: LabelRequest) -> np.ndarray:
         """(N, width), raw."""
 
 
@@ -58,11 +58,11 @@ class LiveFeed:
     every: int
     history: int
 
-    def labels(self, sight: Sight) -> np.ndarray:
-        spec, nothing = self.labelling.spec, [None] * len(sight.worlds)
-        texts = prompt_texts(self.env, self.labelling.template, spec, sight.observations, sight.pasts)
-        frames = sight.frames() if spec.reads_images else nothing
-        observations = sight.observations if spec.sends_observations else nothing
+    def labels(self, request: LabelRequest) -> np.ndarray:
+        spec, nothing = self.labelling.spec, [None] * len(request.worlds)
+        texts = prompt_texts(self.env, self.labelling.template, spec, request.observations, request.pasts)
+        frames = request.frames() if spec.reads_images else nothing
+        observations = request.observations if spec.sends_observations else nothing
         parts = zip(texts, frames, observations, strict=True)
         return self.labelling.vectors([Prompt(text, frame, observation=seen) for text, frame, seen in parts])
 
@@ -75,7 +75,7 @@ class ShuffledFeed:
     history: int = 0
     purpose: str = "shuffled evaluation"
 
-    def labels(self, sight: Sight) -> np.ndarray:
-        moments = zip(sight.worlds, sight.steps, strict=True)
+    def labels(self, request: LabelRequest) -> np.ndarray:
+        moments = zip(request.worlds, request.steps, strict=True)
         generators = [generator_for(self.purpose, self.seed, world, step) for world, step in moments]
         return self.bank[[generator.integers(len(self.bank)) for generator in generators]]

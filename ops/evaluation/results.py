@@ -1,19 +1,21 @@
 """What an `evaluation` artifact holds, and the measures that follow from it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
+from scipy.stats import trim_mean
 
-from ops.evaluation.statistics import geometric_score, interquartile_mean
+from ops.evaluation.settings import EPISODES
+from ops.evaluation.statistics import geometric_score
 from resources.files import write_json
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table, write_table
 
-EPISODES, SCALE = "episodes.parquet", "scale.json"
+SCALE = "scale.json"
 SCHEMA: dict[str, Any] = {
     "world": pl.Int64,
     "return": pl.Float64,
@@ -32,9 +34,9 @@ REPLY_SCHEMA: dict[str, Any] = {
 @dataclass(frozen=True)
 class Results:
     episodes: pl.DataFrame
-    achievements: list[str]
-    best_return: float | None
-    has_score: bool
+    achievements: list[str] = field(default_factory=list)
+    best_return: float | None = None
+    has_score: bool = False
 
     def write(self, folder: Path) -> None:
         write_table(folder / EPISODES, self.episodes)
@@ -58,15 +60,15 @@ class Results:
     @property
     def achievement_rates(self) -> dict[str, float]:
         """The share of episodes, from 0 to 1, that earned each achievement."""
-        earned = self.episodes["achievements"]
-        return {name: int(earned.list.contains(name).sum()) / len(earned) for name in self.achievements}
+        earned = pl.col("achievements").list.contains
+        return {name: len(self.episodes.filter(earned(name))) / len(self.episodes) for name in self.achievements}
 
     def measures(self) -> dict[str, Any]:
         mean = float(self.returns.mean())
         return {
             "episodes": len(self.episodes),
             "mean": mean,
-            "iqm": interquartile_mean(self.returns),
+            "iqm": float(trim_mean(self.returns, 0.25)),
             "percent_of_best": 100 * mean / self.best_return if self.best_return else None,
             "score": geometric_score(list(self.achievement_rates.values())) if self.has_score else None,
             "mean_length": float(self.episodes["length"].to_numpy().mean()),

@@ -8,10 +8,9 @@ from ops.envs.settings import PIXEL_GAMES, EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.llm.player.settings import PLAYER, PlayerSpec
 from ops.settings import AddedLater, AnyCase, Count, Seed, Settings, Whole
-from ops.studies.skills.settings import SKILLS
 
-CURVE, VIDEO = "curve.parquet", "episode.gif"
-REFERENCES = ("ppo", PLAYER, SKILLS, "random")
+EPISODES, CURVE, VIDEO = "episodes.parquet", "curve.parquet", "episode.gif"
+REFERENCES = ("ppo", PLAYER, "skills", "random")
 """Players that are evaluated beside the arms, to give the results a scale."""
 
 

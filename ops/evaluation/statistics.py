@@ -49,12 +49,6 @@ class Term(NamedTuple):
         return type(self)(total, total**2 / doubt if doubt else min(self.df, other.df))
 
 
-def interquartile_mean(values: np.ndarray) -> float:
-    """The mean once the lowest and highest quarters, rounded down, are dropped."""
-    dropped = len(values) // 4
-    return float(np.sort(values)[dropped : len(values) - dropped].mean())
-
-
 def geometric_score(rates: Sequence[float]) -> float:
     """Crafter's score, in percent, from achievement rates between 0 and 1."""
     return float(np.expm1(np.log1p(100 * np.asarray(rates)).mean()))

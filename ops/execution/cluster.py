@@ -9,19 +9,11 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from ops.policies.arms import LABEL_SOURCES, MODEL
 from ops.settings import AnyCase, Conflict, Count, NonNegative, Positive, Secret, Settings, Whole, nearest
 from resources.cluster.time_limits import seconds_in
 
 WORKER, SERVE = "worker", "serve"
 """The kinds of job that are not an asset."""
-
-QUEUED_ASSETS = ("generations", *(labels.states for labels in LABEL_SOURCES if labels.runs_model))
-
-_SAME_NEEDS = {
-    **{labels.states: MODEL.states if labels.runs_model else "prompts" for labels in LABEL_SOURCES},
-    **{labels.stats: MODEL.stats for labels in LABEL_SOURCES},
-}
 
 
 def _written_as(pattern: str, rule: str) -> BeforeValidator:
@@ -93,9 +85,9 @@ class SlurmSettings(JobSettings):
     key_file: str | None = Field(None, description="A private key. Empty follows SSH and its agent.")
     known_hosts: str | None = Field(None, description="A known-hosts file. Empty follows SSH.")
 
-    def for_job(self, kind: str) -> JobSettings:
-        """A control's asset that has no settings of its own follows the asset that needs the same hardware."""
-        stated = self.jobs.get(kind) or self.jobs.get(_SAME_NEEDS.get(kind, kind))
+    def for_job(self, kind: str, like: str | None) -> JobSettings:
+        """A kind of job that has no settings of its own takes those of the one that it is `like`."""
+        stated = self.jobs.get(kind) or self.jobs.get(like or kind)
         own = {key: value for key, value in stated or () if value is not None}
         return JobSettings.part_of(self, **own)
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from ops.execution.cluster import QUEUED_ASSETS, QueueSettings, SlurmSettings
+from ops.execution.cluster import QueueSettings, SlurmSettings
 from ops.settings import AnyCase, Count, NonNegative, Positive, Secret, Settings, Whole
 
 Place = Literal["here", "slurm", "queue"]
@@ -57,8 +57,3 @@ class ExecutionSettings(Settings):
     @property
     def label_cache_bytes(self) -> int:
         return int(self.label_cache_gb * 1e9)
-
-    def place_of(self, asset: str) -> Place:
-        if self.queue.enabled and asset in QUEUED_ASSETS:
-            return "queue"
-        return "slurm" if self.executor == "slurm" and asset not in self.slurm.local_assets else "here"

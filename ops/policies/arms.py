@@ -170,3 +170,12 @@ def _known(name: str) -> str:
 
 
 ArmName = Annotated[str, AnyCase, AfterValidator(_known)]
+
+
+def player_of(partition: str | None) -> str:
+    """`real/0` is the player `real`, trained with seed 0."""
+    return str(partition).partition("/")[0]
+
+
+def seed_of(partition: str | None) -> int:
+    return int(str(partition).partition("/")[2])

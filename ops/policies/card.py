@@ -3,26 +3,15 @@
 from pathlib import Path
 from typing import Any, Self
 
-from ops.algorithms.offline.settings import Fusion
-from ops.data.imports.settings import Layout
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ARMS, ONLINE, SecondInput, arm_of
+from ops.policies.settings import Fusion, Layout
 from ops.settings import Settings
 from resources.errors import BadInput
 from resources.files import write_json
 from resources.store.artifact import Artifact
 
-CHECKPOINT_ASSETS = (
-    "ppo_policy",
-    "awr_policy",
-    "online_policy",
-    "imported_policy",
-    "skill",
-    "skill_policy",
-    "clip_policy",
-    "preference_policy",
-)
 IMPORTED = "imported"
 CARD, WEIGHTS, CURVES = "policy.json", "weights.safetensors", "curves.parquet"
 SHUFFLE_BANK = "shuffle_bank.safetensors"

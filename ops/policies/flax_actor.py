@@ -1,7 +1,6 @@
 """Acting with a stored Flax policy."""
 
 import functools
-import pkgutil
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,17 +10,15 @@ from flax.traverse_util import unflatten_dict
 
 from ops.policies.card import PolicyCard, snapshot_file
 from ops.policies.flax_network import ActorCritic, Network, Params
+from ops.policies.frame_networks import FramePolicy, PhasicPolicy, RainbowNetwork
 from ops.policies.sparsity import forward_sparsely
+from ops.policies.vector_networks import SacNetwork, VectorPolicy
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 
-_NETWORKS = {
-    "FramePolicy": "ops.studies.clip.network",
-    "PhasicPolicy": "ops.studies.clip.network",
-    "RainbowNetwork": "ops.algorithms.rainbow.rainbow",
-    "VectorPolicy": "ops.studies.preferences.network",
-    "SacNetwork": "ops.studies.preferences.network",
+_NETWORKS: dict[str, Any] = {
+    kind.__name__: kind for kind in (FramePolicy, PhasicPolicy, RainbowNetwork, VectorPolicy, SacNetwork)
 }
 
 
@@ -37,7 +34,7 @@ def network_of(card: PolicyCard) -> Any:
     if card.network:
         given = {key: tuple(value) if isinstance(value, list) else value for key, value in card.network.items()}
         kind: Any = given.pop("kind")
-        return pkgutil.resolve_name(f"{_NETWORKS[kind]}:{kind}")(**given)
+        return _NETWORKS[kind](**given)
     return ActorCritic(
         card.action_count,
         card.width,

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ops.algorithms.offline.settings import CLOSED_GATE, LAYER_NORM_EPSILON, Fusion
+from ops.policies.settings import CLOSED_GATE, LAYER_NORM_EPSILON, Fusion
 
 POOL = 3
 

@@ -6,9 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ops.algorithms.offline.settings import Fusion
 from ops.policies.distributions import Categorical, Distribution
 from ops.policies.flax_layers import FrameEncoder, Gru, dense, fuse
+from ops.policies.settings import Fusion
 
 Params = Any
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ops.data.imports.settings import Layout
+from ops.policies.settings import Layout
 
 Weights = Mapping[str, Tensor]
 

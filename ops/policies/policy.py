@@ -1,19 +1,16 @@
 """A trained policy with NumPy in and out, whichever framework trained it."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ops.envs.vector import Actions
+from ops.envs.vector import ActionSpace
 from ops.policies.arms import SecondInput
-from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
+from ops.policies.card import PolicyCard
 from ops.randomness import sample_actions
-from ops.studies.skills.settings import SKILLS
 from resources.errors import BadInput
-from resources.store.artifact import Artifact
 
 
 class Actor(Protocol):
@@ -42,14 +39,15 @@ class Policy:
 
         For continuous actions, `logits` are the means and then the log standard deviations behind these.
         """
-        chosen = self._chosen(self.logits(observations, hidden_states), None)
-        return Actions(self.card.action_count, self.card.action_bounds).for_the_game(chosen)
+        chosen = self.select(self.logits(observations, hidden_states), None)
+        return ActionSpace(self.card.action_count, self.card.action_bounds).for_the_game(chosen)
 
     def choose(self, observations: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
-        """As a pool takes them: sampled with a stream for each row, or else greedy."""
-        return self._chosen(self.logits(observations), generators)
+        """As a `VectorEnv` takes them: sampled with a stream for each row, or else greedy."""
+        return self.select(self.logits(observations), generators)
 
-    def _chosen(self, outputs: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
+    def select(self, outputs: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
+        """As `choose`, from what `logits` gave."""
         if not self.card.action_bounds:
             return sample_actions(outputs, generators) if generators else outputs.argmax(axis=-1)
         actions, log_std = np.split(outputs, 2, axis=-1)
@@ -126,27 +124,6 @@ class Acting:
         """Call when these worlds, by number or by mask, start new episodes."""
         if self._memory is not None:
             self._memory[worlds] = 0
-
-
-def load_policy(path: Path | str, *, device: str = "auto") -> Policy:
-    """Load the checkpoint at `path`: a `skill`, or an artifact whose name ends in `_policy`."""
-    return policy_of(Artifact.open(path, *CHECKPOINT_ASSETS), device)
-
-
-def policy_of(checkpoint: Artifact, device: str, snapshot: int = -1) -> Policy:
-    card = PolicyCard.read(checkpoint)
-    # Imported here, so that a policy needs only the framework that trained it.
-    if card.player == SKILLS:
-        from ops.studies.skills.policy import load_skill_actor
-
-        return Policy(card, load_skill_actor(checkpoint, card, device))
-    if card.is_flax:
-        from ops.policies.flax_actor import load_ppo_actor
-
-        return Policy(card, load_ppo_actor(checkpoint, card, device, snapshot))
-    from ops.policies.torch_actor import load_offline_actor
-
-    return Policy(card, load_offline_actor(checkpoint, card, device, snapshot))
 
 
 def _as_rows(values: ArrayLike, width: int, field: str) -> tuple[np.ndarray, tuple[int, ...]]:

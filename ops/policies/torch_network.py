@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from ops.algorithms.offline.settings import CLOSED_GATE, LAYER_NORM_EPSILON
 from ops.policies.card import PolicyCard
+from ops.policies.settings import CLOSED_GATE, LAYER_NORM_EPSILON
 
 
 class ChannelsFirst(nn.Module):

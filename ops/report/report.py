@@ -13,14 +13,14 @@ from ops.job import Job
 from ops.llm.labels.settings import BUILT_IN_BACKENDS
 from ops.policies.arms import ARMS, MODEL, labels_of
 from ops.policies.card import CURVES
-from ops.policies.policy import policy_of
+from ops.policies.loading import PolicyLoader
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
 from ops.report.settings import ReportRecipe
 from ops.report.summary import mean_curves, summarise
+from ops.report.table import power_sentence
 from ops.report.verdict import family_of
-from ops.report.wording import power_sentence
 from ops.report.writing import write_report
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
@@ -59,7 +59,7 @@ def _probing(job: Job[ReportRecipe]) -> dict[str, Any]:
     probes, effects = job.one("probes"), defaultdict(list)
     for checkpoint in job.all("awr_policy"):
         arm = checkpoint.manifest.settings["arm"]
-        if labels_of(arm) is MODEL and (effect := swap_effect(policy_of(checkpoint, "cpu"), probes)):
+        if labels_of(arm) is MODEL and (effect := swap_effect(PolicyLoader(checkpoint).policy("cpu"), probes)):
             effects[arm].append(effect)
     swaps = {arm: {key: fmean(seed[key] for seed in seeds) for key in seeds[0]} for arm, seeds in effects.items()}
     return {"probes": probes.read_json(PROBES), "swaps": swaps}

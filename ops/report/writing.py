@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from assets.registry import GRAPH
 from ops.algorithms.ppo.settings import STEP_KEYS
 from ops.display.pages import render_page
 from ops.job import Job
@@ -16,26 +15,14 @@ from resources.store.lineage import Ancestor, lineage
 # These differ by partition, or are too long to show. The other settings are the same throughout an experiment.
 _LEFT_OUT = (
     *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
-    *(
-        "number",
-        "module",
-        "authoring",
-        "alignment",
-        "encoder",
-        "ppg",
-        "rainbow",
-        "resume",
-        "sac",
-        "feedback",
-        "judge",
-        "direct",
-    ),
+    *("number", "module", "authoring", "alignment", "encoder", "ppg", "rainbow", "resume"),
+    *("sac", "feedback", "judge", "direct"),
 )
 
 
 def write_report(job: Job[ReportRecipe], template: str, summary: dict[str, Any], **values: Any) -> None:
     write_json(job.output / SUMMARY, summary)
-    ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: list(GRAPH).index(ancestor.ref.asset))
+    ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: job.asset_order.index(ancestor.ref.asset))
     settings = {
         key: value
         for key, value in merged_settings(ancestors).items()

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
+from ops.display.text import number, span, table
 from pipeline.cli import options
-from pipeline.cli.output import Output, number, span, table
+from pipeline.cli.output import Output
 from resources.errors import CraftlineError
 from resources.home.garbage import IRREPLACEABLE
 from resources.home.layout import Home

@@ -8,8 +8,9 @@ import click
 
 from assets.planner.selection import Selection, partition_ranges
 from assets.settings import Experiment
+from ops.display.text import table
 from pipeline.cli import options
-from pipeline.cli.output import Output, table
+from pipeline.cli.output import Output
 from pipeline.cli.runs import foresight, show_run
 from pipeline.commands import run as running
 from pipeline.experiments import load_experiment

@@ -6,9 +6,10 @@ from typing import get_args
 
 import click
 
-from ops.data.imports.settings import Layout
+from ops.display.text import table
+from ops.policies.settings import Layout
 from pipeline.cli import options
-from pipeline.cli.output import Output, table
+from pipeline.cli.output import Output
 from pipeline.cli.tables import comparison_table
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput

@@ -7,16 +7,9 @@ from typing import Any
 from assets.planner.needs import Needs
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
+from ops.report.table import pooled_table
 from pipeline.cli.output import Output
-from pipeline.cli.tables import (
-    libraries_table,
-    needs_line,
-    pooled_table,
-    probes_table,
-    results_table,
-    states_table,
-    tally,
-)
+from pipeline.cli.tables import libraries_table, needs_line, probes_table, results_table, states_table, tally
 from pipeline.commands.run import Result, RunFailed
 from resources.store.artifact import Artifact
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from assets.experiment.sweeps import variants_of
+from assets.planner.status import survey_of
 from assets.settings import Experiment
 from ops.evaluation.results import Results, by_player
 from ops.evaluation.settings import EvaluationSettings
@@ -14,7 +15,6 @@ from ops.report.comparison import Entry, compare
 from ops.report.summary import mean_curves
 from ops.settings import flatten
 from pipeline.commands.pooling import pooled_verdicts
-from pipeline.commands.run import survey_of
 from pipeline.commands.shards import is_artifact
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput

@@ -13,12 +13,12 @@ from assets.planner.needs import estimate_needs
 from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
-from assets.registry import GRAPH
+from assets.planner.status import survey_of
+from assets.preflight import preflight, step_to_try_labeller
+from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from ops.execution.cluster import WORKER
 from ops.llm.player.settings import PLAYER
-from ops.validation.preflight import preflight, step_to_try_labeller
-from pipeline.commands.run import survey_of
 from pipeline.executors.queueing import open_queue
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted
 from resources.errors import CraftlineError, one_line
@@ -171,7 +171,7 @@ def _slurm(experiment: Experiment, home: Home) -> str:
     experiment = with_imports(experiment, home)
     if execution.executor != "slurm":
         raise _Skipped("execution.executor is local.")
-    kinds = [name for name, kind in GRAPH.items() if kind.is_used(experiment) and execution.place_of(name) == "slurm"]
+    kinds = [name for name, kind in GRAPH.items() if kind.is_used(experiment) and place_of(name, execution) == "slurm"]
     slurm = connect_to_slurm(execution.slurm)
     require_accepted(slurm, execution.slurm, home, [*kinds, *[WORKER] * execution.queue.enabled, *execution.slurm.jobs])
     slurm.states()

@@ -8,17 +8,17 @@ from typing import NamedTuple
 from assets.build import ensure
 from assets.experiment.assignments import Assignment, Origin
 from assets.experiment.loading import assemble, read_overrides
-from assets.main.partitions import seed_of
 from assets.pinning import Pinned
-from assets.planner.plan import Address, Slot, Step
+from assets.planner.plan import Address, AssetPartition, Step
+from assets.registry import POLICY_LOADERS
 from assets.settings import Experiment
 from assets.tracking import track_checkpoint, track_evaluation
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings, VideoRecipe
 from ops.llm.labels.identity import require_same_identity, require_same_vectors
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import VLLM_BACKENDS, LabellerSpec
-from ops.policies.arms import ARMS, live_labels_of
-from ops.policies.card import CHECKPOINT_ASSETS, PolicyCard
+from ops.policies.arms import live_labels_of
+from ops.policies.card import PolicyCard
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.home.claims import Claim
@@ -27,7 +27,6 @@ from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 
 ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
-OWN_STUDY_ONLY = ("clip_policy", "preference_policy")
 
 
 class _Planned(NamedTuple):
@@ -44,7 +43,7 @@ def evaluate(
     The environment is the checkpoint's. So is the labeller, unless the experiment `source` or an override
     names one; then it must turn out to be the same.
     """
-    planned = _plan(_open(path), home, overrides, source, server_url)
+    planned = _plan(Artifact.open(path, *POLICY_LOADERS), home, overrides, source, server_url)
     from resources.tracking.mlflow_tracker import Tracker  # slow to import, so it comes after the refusals
 
     tracker, (step, inputs, experiment) = Tracker(home), planned
@@ -56,25 +55,15 @@ def evaluate(
 
 def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int) -> Artifact:
     """Publish a video of a checkpoint as `evaluate` would play it, or of the player of an evaluation as it did."""
-    artifact = _open(path, "evaluation")
+    artifact = Artifact.open(path, *POLICY_LOADERS, "evaluation")
     if artifact.manifest.asset == "evaluation":
         step, inputs, experiment = _plan_again(artifact, home, overrides, source)
     else:
         step, inputs, experiment = _plan(artifact, home, overrides, source, None)
     recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps)
-    step = Step(Slot("video", step.slot.partition), recipe, step.inputs, step.locations)
+    step = Step(AssetPartition("video", step.slot.partition), recipe, step.inputs, step.locations)
     with _claim(home, step, inputs):
         return ensure(step, home.store, experiment.execution, inputs=inputs).artifact
-
-
-def _open(path: Path, *other_assets: str) -> Artifact:
-    if (manifest := Artifact.open(path).manifest).asset in OWN_STUDY_ONLY:
-        raise BadInput(
-            f"{manifest.name} is evaluated and filmed by its own study. Run that with other evaluation "
-            "settings, which reuses the checkpoint, or use it through load_policy.",
-            file=path,
-        )
-    return Artifact.open(path, *(asset for asset in CHECKPOINT_ASSETS if asset not in OWN_STUDY_ONLY), *other_assets)
 
 
 def _claim(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing[Claim]:
@@ -94,7 +83,7 @@ def _plan_again(evaluation: Artifact, home: Home, overrides: Sequence[str], sour
     home.require_writable()
     recipe = EvaluationRecipe(**{key: value for key, value in manifest.settings.items() if key != "frames"})
     addresses = tuple(_address(found, home) for found in inputs)
-    step = Step(Slot("evaluation", manifest.partition), recipe, addresses, manifest.locations)
+    step = Step(AssetPartition("evaluation", manifest.partition), recipe, addresses, manifest.locations)
     return _Planned(step, inputs, load_experiment(source, overrides) if source else assemble(assignments))
 
 
@@ -149,7 +138,7 @@ def _plan(
             locations = checkpoint.manifest.locations | pinned.locations
             require_same_vectors(checkpoint, load_labelling(labeller, locations, experiment.execution))
 
-    seed = seed_of(checkpoint.manifest.partition) if card.arm in ARMS else 0
+    seed = checkpoint.manifest.settings.get("training_seed", 0)
     recipe = EvaluationRecipe(
         env=env,
         evaluation=EvaluationSettings.part_of(experiment.evaluation),
@@ -158,7 +147,7 @@ def _plan(
         labeller=labeller,
     )
     locations = (checkpoint.manifest.locations if not card.layout else {}) | pinned.locations
-    step = Step(Slot("evaluation", f"{card.player}/{seed}"), recipe, (_address(checkpoint, home),), locations)
+    step = Step(AssetPartition("evaluation", f"{card.player}/{seed}"), recipe, (_address(checkpoint, home),), locations)
     return _Planned(step, [checkpoint], experiment)
 
 
@@ -197,4 +186,4 @@ def _address(checkpoint: Artifact, home: Home) -> Address:
     # Another build with the same fingerprint must not displace the evaluation of the one that is in use.
     in_use = home.store.find(manifest.asset, manifest.fingerprint)
     suffix = "" if in_use and in_use.manifest.digest == manifest.digest else f"-{manifest.digest}"
-    return Address(Slot(manifest.asset, manifest.partition), manifest.fingerprint + suffix)
+    return Address(AssetPartition(manifest.asset, manifest.partition), manifest.fingerprint + suffix)

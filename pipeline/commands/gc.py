@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from assets.experiment.sweeps import variants_of
+from assets.planner.status import survey_of
 from assets.settings import VARIANT_MARK, Experiment
-from pipeline.commands.run import survey_of
 from pipeline.executors.pending_steps import Orders
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput, CraftlineError

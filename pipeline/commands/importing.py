@@ -10,14 +10,15 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from assets.build import ensure
-from assets.planner.plan import Slot, Step
+from assets.planner.plan import AssetPartition, Step
 from ops.data.imports.archive import BadFile
 from ops.data.imports.catalogue import Catalogue
 from ops.data.imports.scanning import Scanner
-from ops.data.imports.settings import File, ImportedPolicyRecipe, ImportedShard, Layout, RecordedRecipe, Skipped
+from ops.data.imports.settings import File, ImportedPolicyRecipe, ImportedShard, RecordedRecipe, Skipped
 from ops.data.imports.sharding import Scanned, place_in_run, plan_shards
 from ops.data.recording.settings import Played
 from ops.execution.settings import ExecutionSettings
+from ops.policies.settings import Layout
 from resources.errors import BadInput
 from resources.files import sha256_of_file, user_path
 from resources.home.claims import Claim, frozen_claims
@@ -118,7 +119,7 @@ def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, lay
     files = [(file, File(name=file.name, sha256=sha256_of_file(file))) for file in filter(None, [path, stats])]
     recipe = ImportedPolicyRecipe(files=tuple(entry for _, entry in files), layout=layout)
     locations = {entry.sha256: str(file) for file, entry in files}
-    return _publish(Step(Slot("imported_policy", f"{name}/0"), recipe, (), locations), home)
+    return _publish(Step(AssetPartition("imported_policy", f"{name}/0"), recipe, (), locations), home)
 
 
 def remove_import(name: str, home: Home) -> list[Path]:
@@ -137,7 +138,10 @@ def remove_import(name: str, home: Home) -> list[Path]:
 
 
 def steps_of(catalogue: Catalogue) -> list[Step]:
-    return [Step(Slot("imported", shard.partition), shard.recipe, (), shard.locations) for shard in catalogue.shards]
+    return [
+        Step(AssetPartition("imported", shard.partition), shard.recipe, (), shard.locations)
+        for shard in catalogue.shards
+    ]
 
 
 def _lock(home: Home, name: str) -> FileLock:

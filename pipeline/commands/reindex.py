@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import dagster as dg
 
+from assets.to_dagster import metadata_of
 from assets.tracking import track
-from ops.report.previews import metadata_of
 from pipeline.orchestration.events import materialisation
 from resources.files import write_atomically
 from resources.home.last_plan import LastPlan

@@ -10,10 +10,10 @@ from typing import Any, Self
 from assets.experiment.sweeps import value_at, variants_of
 from assets.planner.needs import Needs, estimate_needs
 from assets.planner.plan import make_plan
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
-from assets.planner.status import AssetState, Survey
+from assets.planner.status import AssetState, PlanStatus, survey_of
 from assets.registry import GRAPH
 from assets.settings import Experiment
 from ops.report.settings import SUMMARY
@@ -100,13 +100,6 @@ def status(experiment: Experiment, home: Path | str | None = None) -> Result:
     return Result.of_sweep(experiment, {name: Result.of(survey.states.values()) for name, survey in surveys.items()})
 
 
-def survey_of(
-    experiment: Experiment, home: Home, selection: Selection | None = None, *, online: bool = False
-) -> Survey:
-    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=online), selection=selection)
-    return Survey(plan, home)
-
-
 def dry_run(
     experiment: Experiment,
     home: Path | str | None = None,
@@ -134,7 +127,7 @@ def dry_run(
 
 def _foresee(
     experiment: Experiment, place: Home, until: str | None, selection: Selection | None, rebuild: Sequence[str]
-) -> tuple[Survey, Survey]:
+) -> tuple[PlanStatus, PlanStatus]:
     """The second has the model's size, even where its revision is unknown."""
     try:
         plan = sized = make_plan(experiment, ModelResolver(place.models, online=True), until, selection)
@@ -147,8 +140,8 @@ def _foresee(
         plan = make_plan(experiment, offline, until, selection)
         offline.assume(wanted.model, wanted.revision, PRESET_MODEL_SIZES[wanted.model])
         sized = make_plan(experiment, offline, until, selection)
-    survey = Survey(plan, place, rebuild)
-    return survey, survey if sized is plan else Survey(sized, place, rebuild)
+    survey = PlanStatus(plan, place, rebuild)
+    return survey, survey if sized is plan else PlanStatus(sized, place, rebuild)
 
 
 def materialize(
@@ -171,7 +164,7 @@ def materialize(
         foreseen, _ = dry_run(experiment, home, until=until, selection=Selection(assets, partitions), rebuild=rebuild)
         _set_aside([state for state in foreseen.assets if state.asset in rebuild], Home.at(home))
     for variant in variants_of(experiment):
-        with closing(Agenda(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
+        with closing(RunState(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
             if agenda.pending:
                 from pipeline.orchestration.local_run import run_in_process  # Dagster and MLflow take seconds to import
 

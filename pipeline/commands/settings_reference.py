@@ -1,6 +1,6 @@
 """Prints `docs/settings.md` from the schema. `make docs` saves it, and a test keeps it current."""
 
-from assets.settings import Experiment
+from assets.registry import FullExperiment
 from ops.settings import Settings
 from pipeline.commands.init import as_yaml_value
 
@@ -14,7 +14,7 @@ Every key of the [experiment file](experiments.md), with its default. `craftline
 
 
 def settings_reference() -> str:
-    return "\n".join([_INTRODUCTION, *_tables(Experiment().with_auto_arms(), "")])
+    return "\n".join([_INTRODUCTION, *_tables(FullExperiment().with_auto_arms(), "")])
 
 
 def _tables(settings: Settings, prefix: str) -> list[str]:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from assets.experiment.loading import assemble, read_overrides
-from assets.planner.plan import Slot
+from assets.planner.plan import AssetPartition
+from assets.planner.status import survey_of
 from ops.data.imports.catalogue import Catalogue
 from ops.data.settings import GAME
 from ops.data.views import ShardView
 from pipeline.commands.importing import steps_of
-from pipeline.commands.run import survey_of
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import user_path
@@ -94,6 +94,6 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
         for asset in ("trajectories", "returns", "prompts", "generations", "hidden_states")
         if len(fresh[asset]) == len(shards)
     ]
-    stats = survey.plan.steps.get(Slot("hidden_stats", None))
+    stats = survey.plan.steps.get(AssetPartition("hidden_stats", None))
     layer = stats.settings["labeller"]["layer"] if stats else None
     return [replace(ShardView.of(own, layer), gamma=experiment.returns.gamma) for own in zip(*whole, strict=True)]

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from assets.build import find_current
-from assets.planner.plan import Slot, Step
-from assets.planner.run_state import Agenda
+from assets.planner.plan import AssetPartition, Step
+from assets.planner.run_state import RunState
+from assets.registry import place_of
 from ops.execution.settings import Place
 from pipeline.executors.executor import Event, Executor, Note, Settled
 from pipeline.executors.pending_steps import Orders
@@ -20,8 +21,8 @@ class _Frontier:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.unsettled = {step.slot: step for step in steps}
-        self._dependants: dict[Slot, list[Step]] = defaultdict(list)
-        self._waits_for: Counter[Slot] = Counter()
+        self._dependants: dict[AssetPartition, list[Step]] = defaultdict(list)
+        self._waits_for: Counter[AssetPartition] = Counter()
         for step in steps:
             for slot in self.unsettled.keys() & {address.slot for address in step.inputs}:
                 self._dependants[slot].append(step)
@@ -37,11 +38,11 @@ class _Frontier:
 
 
 class Dispatcher:
-    def __init__(self, agenda: Agenda) -> None:
+    def __init__(self, agenda: RunState) -> None:
         self._agenda, self._execution = agenda, agenda.plan.experiment.execution
         self._executors: dict[Place, Executor] = {}
         self._checked: set[str] = set()
-        self._held: dict[Place, dict[Slot, Step]] = defaultdict(dict)
+        self._held: dict[Place, dict[AssetPartition, Step]] = defaultdict(dict)
         self._broken: dict[Place, CraftlineError] = {}
         self._next_poll: dict[Place, float] = {}
 
@@ -49,7 +50,7 @@ class Dispatcher:
         """Raises `BadInput` unless SLURM and Redis would take those of `steps` that go to them."""
         by_place: dict[Place, list[str]] = defaultdict(list)
         for asset in dict.fromkeys(step.asset for step in steps if step.asset not in self._checked):
-            by_place[self._execution.place_of(asset)].append(asset)
+            by_place[place_of(asset, self._execution)].append(asset)
         by_place.pop("here", None)
         for place, assets in by_place.items():
             self._executor(place).check(assets)
@@ -88,7 +89,7 @@ class Dispatcher:
 
     def _send(self, step: Step, run_id: str | None) -> list[Settled]:
         """Returns the step if it has gone nowhere."""
-        place = self._execution.place_of(step.asset)
+        place = place_of(step.asset, self._execution)
         try:
             if place == "here" or self._agenda.blocker_of(step) or find_current(step, self._agenda.home.store):
                 return [Settled(step)]
@@ -117,7 +118,7 @@ class Dispatcher:
                     if isinstance(event, Settled):
                         del held[event.step.slot]
                     yield event
-            is_needed = held or any(self._execution.place_of(asset) == place for asset in upcoming)
+            is_needed = held or any(place_of(asset, self._execution) == place for asset in upcoming)
             if place in self._broken or not is_needed:  # frees the workers' GPUs for what comes next
                 self._executors.pop(place).close()
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from ops.validation.checks import ChecksFailed
+from ops.checks import ChecksFailed
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import say
 from resources.store.manifest import CheckResult

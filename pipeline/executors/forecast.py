@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from assets.planner.status import AssetState
+from assets.registry import place_of
 from ops.execution.cluster import WORKER
 from ops.execution.settings import ExecutionSettings, Place
 from pipeline.executors.sbatch import sbatch_options, steps_per_job
@@ -24,7 +25,7 @@ def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list
             missing.setdefault(state.asset, []).append(state.partition)
     work = []
     for asset, partitions in missing.items():
-        place = execution.place_of(asset)
+        place = place_of(asset, execution)
         jobs = {
             "here": 0,
             "queue": min(execution.queue.workers, len(partitions)),

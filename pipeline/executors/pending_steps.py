@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from assets.planner.plan import FINGERPRINT_LENGTH, Address, Slot, Step
+from assets.planner.plan import FINGERPRINT_LENGTH, Address, AssetPartition, Step
 from assets.registry import GRAPH
 from resources.errors import CraftlineError
 from resources.files import write_json
@@ -19,7 +19,7 @@ _TICKET = re.compile(rf"(?P<asset>\w+)/(?P<fingerprint>[0-9a-f]{{{FINGERPRINT_LE
 
 
 class _Order(BaseModel):
-    slot: Slot
+    slot: AssetPartition
     recipe: dict[str, Any]
     inputs: tuple[Address, ...]
     locations: dict[str, str]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def sbatch_options(settings: SlurmSettings, kind: str) -> list[str]:
-    job = settings.for_job(kind)
+    job = settings.for_job(kind, GRAPH[kind].runs_like if kind in GRAPH else None)
     limit = seconds_in(job.time_limit) if job.time_limit else None
     values = {
         "partition": job.partition,
@@ -33,7 +33,7 @@ def sbatch_options(settings: SlurmSettings, kind: str) -> list[str]:
 
 def steps_per_job(settings: SlurmSettings, asset: str) -> int:
     """A chain's steps become ready one at a time, so a job that waited for several would wait for ever."""
-    return 1 if GRAPH[asset].is_chained else settings.for_job(asset).partitions_per_job or 1
+    return 1 if GRAPH[asset].is_chained else settings.for_job(asset, GRAPH[asset].runs_like).partitions_per_job or 1
 
 
 def connect_to_slurm(settings: SlurmSettings) -> "Slurm":

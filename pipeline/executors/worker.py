@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from assets.pinning import Pinned, Unresolved
+from assets.registry import GRAPH
 from assets.settings import Experiment
-from ops.execution.cluster import QUEUED_ASSETS
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabellerSpec
 from pipeline.executors.failures import Failure
@@ -86,7 +86,7 @@ class Worker:
 
     def _fill(self, lease: Lease, queue: Queue, should_stop: Callable[[], bool]) -> Failure | None:
         try:
-            if lease.ticket.partition("/")[0] not in QUEUED_ASSETS:
+            if lease.ticket.partition("/")[0] not in (name for name, kind in GRAPH.items() if kind.is_queued):
                 raise CraftlineError(f"{lease.ticket[:80]!r} is not a labelling job.")
             seconds = fill(lease.ticket, self.home, self.experiment.execution, should_stop)
         except Exception as error:  # noqa: BLE001 - whatever a job raises goes into its dead letter

@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing
 import dagster as dg
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
 from assets.settings import Experiment
-from assets.to_dagster import build_assets
+from assets.to_dagster import SESSION, build_assets
 from pipeline.experiments import load_experiment
 from pipeline.orchestration.jobs import build_job
 from pipeline.orchestration.schedules import Relabelling
-from pipeline.orchestration.session import SESSION, Session
+from pipeline.orchestration.session import Session
 from resources.errors import BadInput, CraftlineError
 from resources.home.layout import Home
 
@@ -45,7 +45,7 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
         @functools.cache
         def session(name: str) -> Session:
             try:
-                agenda = Agenda(read(name, config["overrides"]), home, selection=selection)
+                agenda = RunState(read(name, config["overrides"]), home, selection=selection)
             except CraftlineError as error:
                 raise dg.Failure(error.message) from None
             return opened.enter_context(closing(Session(agenda)))

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
-from assets.keys import asset_key
 from assets.planner.plan import Step
 from assets.settings import Experiment
-from ops.report.previews import Metadata
+from assets.to_dagster import Metadata, asset_key
 from pipeline.orchestration.session import Realised
 from resources.store.artifact import Artifact
 from resources.store.manifest import CheckResult

@@ -14,10 +14,11 @@ import dagster as dg
 
 from assets.registry import GRAPH
 from assets.settings import Experiment
-from ops.validation.checks import ChecksFailed
+from assets.to_dagster import SESSION
+from ops.checks import ChecksFailed
 from pipeline.executors.executor import Settled
 from pipeline.orchestration.events import check_events, materialisation_events
-from pipeline.orchestration.session import SESSION, Session
+from pipeline.orchestration.session import Session
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
 from resources.runtime.processes import this_process
 from resources.runtime.progress import say

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import dagster as dg
 import sqlalchemy.exc
 
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from pipeline.orchestration.jobs import build_job
 from pipeline.orchestration.session import Session
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
@@ -19,7 +19,7 @@ NEARLY_FULL_BYTES = 1 << 20
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-def run_in_process(agenda: Agenda) -> None:
+def run_in_process(agenda: RunState) -> None:
     """Outcomes are recorded in `agenda`."""
     name = agenda.plan.experiment.name
     say(f"{name}: {len(agenda.to_build)} of {len(agenda.plan.slots)} artifacts to build, in {agenda.home.root}")
@@ -37,7 +37,7 @@ def run_in_process(agenda: Agenda) -> None:
 
 
 @contextmanager
-def _explaining_the_database(agenda: Agenda) -> Iterator[None]:
+def _explaining_the_database(agenda: RunState) -> Iterator[None]:
     try:
         yield
     except sqlalchemy.exc.DatabaseError as error:

@@ -9,7 +9,7 @@ import requests
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.sources import with_imports
-from assets.registry import GRAPH
+from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from resources.errors import CraftlineError
 from resources.home.layout import Home
@@ -28,7 +28,7 @@ def shape_of(experiment: Experiment, home: Home) -> Any:
 def _shape(experiment: Experiment) -> Any:
     schedule, execution = experiment.schedule, experiment.execution
     assets = {
-        name: (kind.partitions(experiment), execution.place_of(name))
+        name: (kind.partitions(experiment), place_of(name, execution))
         for name, kind in GRAPH.items()
         if kind.is_used(experiment)
     }

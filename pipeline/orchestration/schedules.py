@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from assets.planner.plan import Slot
+from assets.planner.plan import AssetPartition
 from assets.planner.selection import Selection, partition_ranges
-from assets.planner.status import AssetState, Survey
+from assets.planner.status import AssetState, PlanStatus, survey_of
 from assets.registry import GRAPH
 from assets.settings import Experiment
+from assets.to_dagster import SESSION
 from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource
-from pipeline.commands.run import survey_of
-from pipeline.orchestration.session import SESSION
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
 from resources.home.layout import Home
@@ -102,18 +101,18 @@ def _shards_of(states: Sequence[AssetState]) -> list[str]:
     return list(dict.fromkeys(str(state.partition) for state in states))
 
 
-def _arrived(survey: Survey) -> dict[str, str]:
+def _arrived(survey: PlanStatus) -> dict[str, str]:
     """The digest of each shard that has been played or imported."""
     dataset, arrived = survey.plan.experiment.dataset, {}
     for shard in dataset.partitions:
         imported = dataset.imported_shards.get(shard)
-        slot = Slot("imported", imported.partition) if imported else Slot("trajectories", shard)
+        slot = AssetPartition("imported", imported.partition) if imported else AssetPartition("trajectories", shard)
         if (artifact := survey.present[slot]) and survey.states[slot].state == "fresh":
             arrived[shard] = artifact.manifest.digest
     return arrived
 
 
-def _not_fresh(survey: Survey) -> list[AssetState]:
+def _not_fresh(survey: PlanStatus) -> list[AssetState]:
     return [state for state in survey.states.values() if state.state != "fresh"]
 
 

@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, NamedTuple
 import dagster as dg
 
 from assets.build import ensure
-from assets.planner.plan import Step
-from assets.planner.run_state import Agenda
+from assets.planner.plan import AssetPartition, Step
+from assets.planner.run_state import RunState
+from assets.preflight import preflight
+from assets.registry import place_of
+from assets.to_dagster import Metadata, metadata_of
 from assets.tracking import track
-from ops.report.previews import Metadata, job_metadata, metadata_of
-from ops.validation.preflight import preflight
+from ops.checks import ChecksFailed
 from pipeline.executors.dispatcher import Dispatcher
 from pipeline.executors.executor import Note, Settled
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import say
 from resources.store.artifact import Artifact
+from resources.store.manifest import CheckResult
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
 
 log = logging.getLogger(__name__)
-
-SESSION = "experiment"
-"""The resource's key, which is also where the launchpad's overrides go. It maps a name to a `Session`."""
 
 
 class Realised(NamedTuple):
@@ -37,7 +37,7 @@ class Realised(NamedTuple):
 
 
 class Session:
-    def __init__(self, agenda: Agenda) -> None:
+    def __init__(self, agenda: RunState) -> None:
         self.agenda, self.experiment = agenda, agenda.plan.experiment
         self._dispatcher, self._is_prepared = Dispatcher(agenda), False
 
@@ -53,7 +53,7 @@ class Session:
             return
         self._dispatcher.check(steps)
         _ = self.tracker
-        if local := [step for step in steps if self.experiment.execution.place_of(step.asset) == "here"]:
+        if local := [step for step in steps if place_of(step.asset, self.experiment.execution) == "here"]:
             preflight(self.agenda.plan, local, self.agenda.home.store)
         self._is_prepared = True
 
@@ -66,6 +66,30 @@ class Session:
                     say(event.text)
             else:
                 yield event
+
+    def materialise(
+        self, asset: str, context: dg.AssetExecutionContext
+    ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
+        """The body of every Dagster asset."""
+        slot = AssetPartition(asset, context.partition_key if context.has_partition_key else None)
+        if (step := self.agenda.plan.steps.get(slot)) is None:
+            raise dg.Failure(f"With these settings there is no {slot.name}. Reload the definitions.")
+        # Dagster starts a chain's partitions in any order, so each sees to those before it. It comes last itself.
+        earlier = [self.agenda.plan.steps[own] for own, _ in step.inputs if own.asset == asset]
+        try:
+            for settled in self.dispatch([*earlier, step], context.run.run_id, context.log):
+                realised = self.realise(settled, context.run.run_id)
+        except ChecksFailed as error:
+            yield from _check_results(error.results)
+            raise dg.Failure(error.message) from None
+        except CraftlineError as error:
+            raise dg.Failure(f"{slot.name}: {error.message}") from None
+        yield dg.MaterializeResult(
+            metadata=realised.metadata,
+            data_version=dg.DataVersion(step.fingerprint),
+            check_results=_check_results(realised.artifact.manifest.checks),
+        )
+        self.acknowledge(realised)
 
     def close(self) -> None:
         """Cancels the run's jobs, if it has any left."""
@@ -81,7 +105,7 @@ class Session:
         artifact, was_built = ensure(step, self.agenda.home.store, self.experiment.execution, dagster_run_id=run_id)
         was_built |= built_by is not None
         metadata: Metadata = {"state": "built" if was_built else "reused", **metadata_of(artifact)}
-        metadata |= job_metadata(built_by or {})
+        metadata |= built_by or {}
         try:
             if mlflow_run := track(self.tracker, self.agenda.home.store, self.experiment.name, artifact):
                 metadata["mlflow"] = dg.MetadataValue.url(self.tracker.link(mlflow_run))
@@ -96,3 +120,7 @@ class Session:
         """Call once Dagster has recorded the materialisation."""
         if realised.is_tracked:
             self.agenda.reported.add(realised.artifact, realised.mlflow_run)
+
+
+def _check_results(results: Sequence[CheckResult]) -> list[dg.AssetCheckResult]:
+    return [dg.AssetCheckResult(check_name=r.name, passed=not r.problem, description=r.problem) for r in results]

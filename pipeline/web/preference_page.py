@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from assets.experiment.sweeps import variants_of
+from assets.planner.status import survey_of
 from assets.settings import Experiment
 from ops.display.pages import render_page
-from pipeline.commands.run import survey_of
 from pipeline.web.listening import listen_locally
 from pipeline.web.local_page import serve_page
 from resources.errors import BadInput

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from ops.policies.card import CHECKPOINT_ASSETS
+from assets.registry import POLICY_LOADERS
 from pipeline import load_experiment, materialize
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
@@ -46,7 +46,7 @@ def assert_whole(home, undisturbed):
     assert verify(store).damaged == []
     assert digests(home) == digests(undisturbed)
     runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
-    checkpoints = Counter(folder.name for folder in store.folders() if folder.parent.name in CHECKPOINT_ASSETS)
+    checkpoints = Counter(folder.name for folder in store.folders() if folder.parent.name in POLICY_LOADERS)
     assert Counter(run.data.tags["craftline.fingerprint"] for run in runs) == checkpoints
     assert Counter(version.tags["fingerprint"] for version in client.search_model_versions()) == checkpoints
     assert {run.info.status for run in runs} == {"FINISHED"}

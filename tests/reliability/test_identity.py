@@ -8,7 +8,7 @@ from assets.experiment.assignments import KEYS
 from assets.experiment.sweeps import value_at
 from assets.planner.plan import make_plan
 from assets.planner.sources import with_imports
-from assets.settings import Experiment
+from assets.registry import FullExperiment
 from ops.studies.skills.settings import Learning
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Home, Record
@@ -239,7 +239,7 @@ def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
     assert wrong == {}
     assert set(keys) - tried == set()
     print(f"{len(tried)} settings")
-    assert {key.partition(".")[0] for key in tried} == Experiment.model_fields.keys() - {"study", "sweep"}
+    assert {key.partition(".")[0] for key in tried} == FullExperiment.model_fields.keys() - {"study", "sweep"}
 
 
 def test_so_do_the_settings_that_name_stored_things_or_change_the_graph(cli, tmp_path):

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from assets.planner.plan import Slot, Step
+from assets.planner.plan import AssetPartition, Step
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.data.imports import archive
 from ops.data.returns import bootstrap_discount, return_to_go
@@ -116,7 +116,7 @@ PPO = st.fixed_dictionaries(
 @given(PPO, PPO)
 def test_fingerprints_are_equal_exactly_when_the_settings_are_however_they_are_typed(first, second):
     typed = {key: f"{value:e}" for key, value in reversed(second.items())}
-    steps = [Step(Slot("ppo_policy", None), PpoSettings(**own), (), {}) for own in (first, typed)]
+    steps = [Step(AssetPartition("ppo_policy", None), PpoSettings(**own), (), {}) for own in (first, typed)]
     defaults = {"width": 512, "gamma": 0.99, "memory": 0}
     assert (steps[0].fingerprint == steps[1].fingerprint) == (defaults | first == defaults | second)
 

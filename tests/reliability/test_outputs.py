@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from assets.registry import GRAPH, OPS
+from assets.registry import GRAPH
 from ops.data.returns import return_to_go
 from ops.settings import flatten
 from resources.store.arrays import StoredArray
@@ -73,7 +73,7 @@ def is_alike(old, new):
 def unexplained(recorded, now):
     """Assets whose output differs, though neither their own version nor that of an input does."""
     raised = set()
-    for asset in (asset for asset in OPS if asset in now):
+    for asset in (asset for asset in GRAPH if asset in now):
         is_raised = any(recorded.get(asset, {}).get(key) != now[asset].get(key) for key in ("code_version", "settings"))
         raised |= {asset} if is_raised or raised & {edge.asset for edge in GRAPH[asset].inputs} else set()
     return [
@@ -89,7 +89,7 @@ def test_no_ops_output_has_changed_without_its_code_version(cli, tmp_path, main_
     assert artifacts.keys() == GRAPH.keys()
     now = {
         asset: {
-            "code_version": OPS[asset][1],
+            "code_version": GRAPH[asset].code_version,
             "settings": numbers_in(artifacts[asset]),
             "files": sketch(artifacts[asset]),
         }

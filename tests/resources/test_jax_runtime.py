@@ -8,7 +8,7 @@ import pytest
 
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, EnvSettings
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.policies.convolution import plain_convolution
 from ops.randomness import key_for
 from resources.jax_runtime import CPU_FLAGS, prepare_jax
@@ -21,7 +21,9 @@ XLAS_OWN = (
 
 
 def random_play():
-    worlds = Worlds(load_environment(EnvSettings(name=CLASSIC), {}), [key_for("flags", slot) for slot in range(4)])
+    worlds = JaxVectorEnv(
+        load_environment(EnvSettings(name=CLASSIC), {}), [key_for("flags", slot) for slot in range(4)]
+    )
     seen = []
     for actions in np.random.default_rng(0).integers(17, size=(200, 4)):
         worlds.step(actions)

@@ -1,11 +1,12 @@
 """Settings of the offline learner."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from ops.envs.settings import EnvSettings
 from ops.policies.arms import ArmName
+from ops.policies.settings import Fusion
 from ops.settings import (
     AUTO,
     AddedLater,
@@ -19,11 +20,6 @@ from ops.settings import (
     Seed,
     Settings,
 )
-
-Fusion = Literal["dual_concat", "concat_raw", "gated_proj", "residual_gated"]
-
-CLOSED_GATE = -4.0  # a gate's logit at the start, which lets 2% through
-LAYER_NORM_EPSILON = 1e-5
 
 
 class TrainingSettings(Settings):

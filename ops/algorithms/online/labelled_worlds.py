@@ -10,8 +10,8 @@ import numpy as np
 from ops.envs import resets
 from ops.envs.environment import Environment, State
 from ops.envs.resets import Advanced, Batch
-from ops.envs.worlds import Worlds, render_frames
-from ops.evaluation.feeds import Feed, Sight
+from ops.envs.worlds import JaxVectorEnv, render_frames
+from ops.evaluation.feeds import Feed, LabelRequest
 from ops.llm.text.prompting import Past
 from ops.llm.text.schedule import is_labelled
 
@@ -33,7 +33,7 @@ class LabelledWorlds:
     reset_ratio: int | None
 
     def start(self, keys: Sequence[np.ndarray]) -> Batch:
-        (seen, states), count = Worlds(self.env, keys).batch, len(keys)
+        (seen, states), count = JaxVectorEnv(self.env, keys).batch, len(keys)
         shape = (count, self.feed.history if self.feed else 0)
         recent = Past(np.zeros((*shape, seen.shape[1]), "f4"), np.zeros(shape, "i4"), np.zeros(shape, "f4"))
         now = Labelled(states, np.arange(count, dtype="i4"), np.zeros(count, "i4"), recent)
@@ -64,7 +64,7 @@ class LabelledWorlds:
             pasts = [Past(*(part[slot, steps] for part in now.recent)) for slot, steps in zip(due, own, strict=True)]
             moments = now.episodes[due].tolist(), now.steps[due].tolist()
             labels[due] = feed.labels(
-                Sight(*moments, seen[due], pasts, lambda: render_frames(self.env, now.states)[due])
+                LabelRequest(*moments, seen[due], pasts, lambda: render_frames(self.env, now.states)[due])
             )
         return Batch(jax.device_put(np.hstack([seen, labels])), now)
 

@@ -4,11 +4,11 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, field_validator
 
-from ops.algorithms.offline.settings import Fusion
 from ops.algorithms.ppo.settings import UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ArmName
+from ops.policies.settings import Fusion
 from ops.settings import Listed, Settings
 
 SCRATCH, AWR = "scratch", "awr"

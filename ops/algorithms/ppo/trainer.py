@@ -17,7 +17,7 @@ from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import PpoSettings, UpdateSettings
 from ops.envs.environment import Environment
 from ops.envs.resets import Batch
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.policies.flax_network import ActorCritic
 from ops.randomness import key_for
 from resources.errors import CraftlineError
@@ -139,7 +139,7 @@ class PpoTrainer(Trainer):
             has_bonus_values=settings.bonus == "rnd",
         )
         collector = ScanCollector(env, network, settings.rollout_steps, settings.optimistic_ratio)
-        worlds = Worlds(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
+        worlds = JaxVectorEnv(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
         update = PpoUpdate(network, settings, devices or Devices())
         bonus = Bonus.of(env.spec, settings)
         super().__init__(

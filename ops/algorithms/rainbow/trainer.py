@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.ppo.trainer import CurvePoint, Diverged, as_arrays, from_arrays
-from ops.algorithms.rainbow.rainbow import RainbowNetwork, RainbowUpdate
+from ops.algorithms.rainbow.rainbow import RainbowUpdate
+from ops.algorithms.rainbow.settings import RainbowSettings
 from ops.algorithms.replay import PrioritisedReplay
 from ops.envs.vector import Stepped
+from ops.policies.frame_networks import RainbowNetwork
 from ops.randomness import generator_for, key_for
-from ops.studies.clip.settings import RainbowSettings
 
 
 class RainbowTrainer:
@@ -19,7 +20,7 @@ class RainbowTrainer:
 
     def __init__(
         self,
-        worlds: PoolWorlds,
+        worlds: HostEnvs,
         network: RainbowNetwork,
         settings: UpdateSettings,
         rainbow: RainbowSettings,

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ops.algorithms.sac.settings import SacSettings
 from ops.policies.flax_network import Params
-from ops.studies.preferences.network import SacNetwork
-from ops.studies.preferences.settings import SacSettings
+from ops.policies.vector_networks import SacNetwork
 
 CRITICS = ("first_critic", "second_critic")
 

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.ppo.trainer import CurvePoint, Diverged, as_arrays, from_arrays
+from ops.algorithms.rewards import Rewarder
 from ops.algorithms.sac.sac import CRITICS, SacMetrics, SacUpdate, Transitions
+from ops.algorithms.sac.settings import SacSettings
 from ops.envs.vector import Stepped
+from ops.policies.loading import Reward
+from ops.policies.vector_networks import SacNetwork
 from ops.randomness import generator_for, key_for
-from ops.studies.preferences.network import SacNetwork
-from ops.studies.preferences.rewarder import Rewarder
-from ops.studies.preferences.settings import SacSettings
-from ops.studies.preferences.shaping import Reward
 
 
 class SacLearner:
     def __init__(
         self,
-        worlds: PoolWorlds,
+        worlds: HostEnvs,
         network: SacNetwork,
         settings: UpdateSettings,
         sac: SacSettings,

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ops.data.imports.archive import BadFile, open_archive
 from ops.data.imports.imported import unchanged_file
-from ops.data.imports.settings import ImportedPolicyRecipe, Layout
+from ops.data.imports.settings import ImportedPolicyRecipe
 from ops.data.imports.torch_files import read_weights
 from ops.envs.settings import GAMES, EnvSettings
 from ops.job import Job
 from ops.policies.card import IMPORTED, WEIGHTS, PolicyCard
 from ops.policies.imported_networks import OldActor, Weights, observation_shape, possible_layouts
+from ops.policies.settings import Layout
 from resources.errors import one_line
 from resources.store.manifest import Summary
 from resources.store.tensors import write_tensors

@@ -1,14 +1,13 @@
 """What an imported shard or checkpoint is made from."""
 
-from typing import Any, Literal
+from typing import Any
 
 from ops.data.recording.settings import Played
+from ops.policies.settings import Layout
 from ops.settings import Settings
 
 TEXTS = "texts.parquet"
 TEXT_KEYS = ("text_obs", "text_generated")
-
-Layout = Literal["symbolic", "dual_concat", "concat_raw", "gated_proj", "residual_gated", "pixels", "pixels_hidden"]
 
 
 class File(Settings):

@@ -12,7 +12,7 @@ from ops.data.recording.replaying import digest_of
 from ops.data.recording.settings import Played
 from ops.envs.loading import load_environment
 from ops.envs.settings import GAMES, EnvSettings
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from resources.errors import BadInput
 from resources.files import write_atomically
 from resources.store.trajectories import End, ending
@@ -36,7 +36,7 @@ class Game:
         self.settings, self._key, actions = _read(journal)
         symbolic = EnvSettings.part_of(self.settings, name=GAMES[self.settings.name].symbolic)  # the same worlds
         self.env = load_environment(symbolic, {}, device)
-        self.world = Worlds(self.env, [np.array(self._key, np.uint32)])
+        self.world = JaxVectorEnv(self.env, [np.array(self._key, np.uint32)])
         self.actions: list[int] = []
         self.rewards: list[float] = []
         self.end: End | None = None
@@ -52,9 +52,9 @@ class Game:
 
     def warm_up(self) -> None:
         """Compile now, so that the first key is answered at once."""
-        spare = Worlds(self.env, list(self.world.keys))
+        spare = JaxVectorEnv(self.env, list(self.world.keys))
         spare.step(np.zeros(1))
-        spare.picture(0)
+        spare.pictures([0])
 
     def act(self, action: int) -> None:
         append_line(self.journal, action)
@@ -81,7 +81,7 @@ class Game:
 
     def _step(self, action: int) -> None:
         self._before = self.world.observations
-        [reward], [terminated], [truncated] = self.world.step(np.array([action]))
+        _, [reward], [terminated], [truncated] = self.world.step(np.array([action]))
         self.actions.append(action)
         self.rewards.append(float(reward))
         self.end = ending(terminated, truncated) if terminated or truncated else None

@@ -9,7 +9,7 @@ import numpy as np
 from ops.data.recording.settings import Played
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from resources.errors import CraftlineError
 from resources.store.manifest import Summary
 from resources.store.observations import Packed
@@ -30,11 +30,11 @@ def write_game(game: Played, folder: Path, device: str) -> Summary:
 def _replayed(env: Environment, game: Played) -> PackedEpisode:
     key = np.array(game.key, np.uint32)
     actions = np.frombuffer(bytes.fromhex(game.actions), np.uint8).astype(np.int32)
-    world, codec = Worlds(env, [key]), env.spec.codec
+    world, codec = JaxVectorEnv(env, [key]), env.spec.codec
     seen, rewards = [codec.pack(world.observations)], []
     for action in actions:
         stepped = world.step(action[None])
-        seen.append(codec.pack(world.observations))
+        seen.append(codec.pack(stepped.observations))
         rewards.append(float(stepped.rewards[0]))
     if digest_of(rewards) != game.rewards_digest:
         raise CraftlineError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops.envs.environment import Environment
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from ops.llm.chat.backends import start_replier
@@ -46,7 +46,7 @@ class LanguagePlayer:
         self._identity = sha256_of_json(prompter.spec.identity())
         self._games: dict[bytes, _Game] = {}
 
-    def choose(self, worlds: Worlds, playing: np.ndarray) -> np.ndarray:
+    def choose(self, worlds: JaxVectorEnv, playing: np.ndarray) -> np.ndarray:
         """An action for every slot. The model is asked only about those that the mask `playing` selects."""
         slots = np.flatnonzero(playing).tolist()
         names = self._prompter.actions
@@ -111,7 +111,7 @@ class LanguagePlayer:
     def _text(self, scene: Any) -> str:
         return getattr(scene, "brief", str(scene)) if self._spec.scene == "brief" else str(scene)
 
-    def _possible(self, worlds: Worlds, slot: int) -> list[str]:
+    def _possible(self, worlds: JaxVectorEnv, slot: int) -> list[str]:
         listed = zip(self._prompter.actions, worlds.effective_actions(slot), strict=True)
         return [name for name, has_effect in listed if has_effect or name in self._env.spec.free_actions]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ops.envs.environment import Environment
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.llm.text.schedule import is_labelled
 from resources.errors import CraftlineError
 from resources.store.trajectories import Episode
@@ -29,7 +29,7 @@ def replay_frames(env: Environment, episodes: Sequence[Episode], every: int, slo
     """For each of at most `slots` episodes, the (labelled steps, H, W, 3) frames."""
     keys = [episode.key for episode in episodes if episode.key is not None]
     assert len(keys) == len(episodes), "imported episodes can't be replayed"
-    worlds = Worlds(env, [keys[slot % len(keys)] for slot in range(slots)])
+    worlds = JaxVectorEnv(env, [keys[slot % len(keys)] for slot in range(slots)])
     frames: list[list[np.ndarray]] = [[] for _ in episodes]
     for step in range(max(map(len, episodes))):
         observations = worlds.observations

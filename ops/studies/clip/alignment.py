@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.policies.flax_network import Outputs
-from ops.studies.clip.disturbances import DisturbedPool
+from ops.studies.clip.disturbances import DisturbedEnv
 from ops.studies.clip.embedding import Embedder, Item, key_of
 from ops.studies.clip.settings import Targets
 
@@ -29,7 +29,7 @@ class Sighting(NamedTuple):
     is_held_out: bool
 
 
-def sight(pool: DisturbedPool, slots: np.ndarray, settings: Targets) -> list[Sighting]:
+def sight(pool: DisturbedEnv, slots: np.ndarray, settings: Targets) -> list[Sighting]:
     frames = [pool.clean[slot] for slot in slots.tolist()]
     items: Sequence[Item] = frames if settings.target == "image" else [own.text for own in pool.describe(slots)]
     chances = [zlib.crc32(frame.tobytes()) / 2**32 for frame in frames]

@@ -10,16 +10,15 @@ import polars as pl
 from PIL import Image
 
 from ops.envs.families import family_of
-from ops.envs.vector import Pool, PoolWrapper
+from ops.envs.vector import VectorEnv
+from ops.evaluation.agents import PolicyAgent, random_agent
+from ops.evaluation.episodes import Row, Slots, episodes_table, play_worlds
 from ops.evaluation.film import write_frames
-from ops.evaluation.playing import play_pool
-from ops.evaluation.results import EPISODES
+from ops.evaluation.results import Results
+from ops.evaluation.settings import EPISODES
 from ops.job import Job
-from ops.policies.card import PolicyCard
-from ops.policies.flax_actor import load_ppo_actor
-from ops.randomness import sample_actions
-from ops.studies.clip.embedding import EmbeddedPool, frozen_encoder_of
 from ops.studies.clip.envs import open_frames, open_training
+from ops.studies.clip.loading import ClipLoader
 from ops.studies.clip.overlap import hashes_of, seen_in_training
 from ops.studies.clip.settings import (
     CLEAN,
@@ -32,8 +31,9 @@ from ops.studies.clip.settings import (
     Robustness,
     RobustnessRecipe,
 )
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.tables import write_table
+from resources.store.tables import read_table, write_table
 from resources.store.tensors import read_tensors, write_tensors
 
 FILMED_STEPS = 200
@@ -60,32 +60,22 @@ def filmed_conditions(settings: Robustness) -> tuple[str, str]:
 
 def build(job: Job[RobustnessRecipe]) -> Summary:
     recipe, checkpoint = job.recipe, job.one("clip_policy")
-    trained = ClipRecipe(**checkpoint.manifest.settings)
-    card = PolicyCard.read(checkpoint)
-    actor = load_ppo_actor(checkpoint, card, job.execution.device, -1)
-    is_greedy = recipe.evaluation.actions == "greedy" or trained.rainbow is not None
-    frozen = frozen_encoder_of(job, trained)
+    loader = ClipLoader(checkpoint)
+    trained, card = loader.trained, loader.card
+    is_greedy = recipe.evaluation.actions == "greedy" or loader.is_always_greedy
+    agent = PolicyAgent(loader.policy(job.execution.device), trained.training_seed, is_greedy=is_greedy)
 
-    def choose(observations: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
-        logits, _ = actor.run("logits", observations, None, None)
-        return logits.argmax(axis=1) if is_greedy else sample_actions(logits, generators)
-
-    def play(condition: str, disturbance: Disturbance) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
-        unseen = None if condition == TRAINING_LEVELS else recipe.unseen_levels
+    def play(condition: str, disturbance: Disturbance) -> tuple[list[Row], list[np.ndarray]]:
         film: list[np.ndarray] = []
 
-        def open_worlds(seeds: list[int]) -> Pool:
-            pool = open_frames(
-                recipe.env, job.locations, job.execution.device, trained.frames, disturbance, seeds, unseen
-            )
-            return EmbeddedPool(pool, frozen) if frozen else pool
+        def watch(slots: Slots, _: np.ndarray | None) -> None:
+            if slots.worlds[0] == 0 and len(film) <= min(slots.steps[0], FILMED_STEPS - 1):
+                film.extend(slots.envs.pictures(np.zeros(1, int)))
 
-        def watch(pool: Pool) -> None:
-            if condition in filmed_conditions(recipe.robustness) and len(film) < FILMED_STEPS:
-                film.extend(pool.pictures(np.zeros(1, int)))
-
-        rows = play_pool(open_worlds, choose, recipe.evaluation, trained.training_seed, watch)
-        return [{"condition": condition, **row} for row in rows], film
+        envs = loader.disturbed(job, disturbance, None if condition == TRAINING_LEVELS else recipe.unseen_levels)
+        is_filmed = condition in filmed_conditions(recipe.robustness)
+        rows = play_worlds(envs, agent, recipe.evaluation, watch=watch if is_filmed else None)
+        return [{"condition": condition, **row} for row in episodes_table(rows).to_dicts()], film
 
     wanted = conditions(recipe.robustness)
     rows: list[dict[str, Any]] = []
@@ -114,20 +104,18 @@ def _random_play(job: Job[RobustnessRecipe], trained: ClipRecipe, action_count: 
     """Each world's `random_return`, and the hash of its `start`."""
     recipe, starts = job.recipe, list[np.ndarray]()
 
-    class NotingStarts(PoolWrapper):
-        def reset(self, slots: np.ndarray) -> np.ndarray:
-            observations = super().reset(slots)
-            starts.append(hashes_of(observations[..., -3:]))
-            return observations
-
-    def open_worlds(seeds: list[int]) -> Pool:
+    def make(seeds: list[int]) -> VectorEnv:
         device, unseen = job.execution.device, recipe.unseen_levels
-        return NotingStarts(
-            open_frames(recipe.env, job.locations, device, trained.frames, Disturbance(), seeds, unseen)
-        )
+        return open_frames(recipe.env, job.locations, device, trained.frames, Disturbance(), seeds, unseen)
 
-    def choose(_: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
-        return sample_actions(np.zeros((len(generators), action_count)), generators)
+    def watch(slots: Slots, _: np.ndarray | None) -> None:
+        if not slots.steps.any():
+            starts.append(hashes_of(slots.observations[..., -3:]))
 
-    played = pl.DataFrame(play_pool(open_worlds, choose, recipe.evaluation, trained.training_seed))
+    agent = random_agent(action_count, trained.training_seed)
+    played = episodes_table(play_worlds(make, agent, recipe.evaluation, watch=watch))
     return played.select("world", random_return="return", start=pl.Series(np.concatenate(starts)))
+
+
+def clean_results(evaluation: Artifact) -> Results:
+    return Results(read_table(evaluation, EPISODES).filter(condition=CLEAN))

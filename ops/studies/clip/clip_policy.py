@@ -1,29 +1,25 @@
 """The `clip_policy` asset: one arm and one training seed."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from assets.planner.plan import Plan, Step
-from ops.algorithms.host_worlds import PoolWorlds
-from ops.algorithms.rainbow.rainbow import RainbowNetwork
+from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.rainbow.trainer import RainbowTrainer
 from ops.algorithms.training import snapshot_steps, train
-from ops.job import Job
+from ops.job import Job, Trial
 from ops.policies.card import CURVES, PolicyCard
 from ops.policies.flax_actor import described
+from ops.policies.frame_networks import FramePolicy, PhasicPolicy, RainbowNetwork
 from ops.randomness import generator_for
 from ops.studies.clip.alignment import AlignmentLoss, Sighting, Target, permuted, sight, targets_of
-from ops.studies.clip.disturbances import DisturbedPool
-from ops.studies.clip.embedding import EmbeddedPool, Embedder, frozen_encoder_of
+from ops.studies.clip.disturbances import DisturbedEnv
+from ops.studies.clip.embedding import EmbeddedEnv, Embedder, frozen_encoder_of
 from ops.studies.clip.envs import open_frames, open_training
-from ops.studies.clip.network import FramePolicy, PhasicPolicy
 from ops.studies.clip.settings import PERMUTED, ClipRecipe, weight_of
 from ops.studies.clip.trainers import FrameTrainer, PpgTrainer
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.store import ArtifactStore
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
 
@@ -43,7 +39,7 @@ def trainer_for(job: Job[ClipRecipe]) -> FrameTrainer | RainbowTrainer:
     recipe, seed, ppo = job.recipe, job.recipe.training_seed, job.recipe.ppo
     pool = open_training(recipe, job.locations, job.execution.device)
     frozen = frozen_encoder_of(job, recipe)
-    worlds = PoolWorlds(EmbeddedPool(pool, frozen) if frozen else pool, ppo.num_envs)
+    worlds = HostEnvs(EmbeddedEnv(pool, frozen) if frozen else pool, ppo.num_envs)
     actions, shape = pool.actions.count, worlds.observations.shape[1:]
     options: dict[str, Any] = {"clips_rewards": recipe.clip_rewards}
     if rainbow := recipe.rainbow:
@@ -65,7 +61,7 @@ def trainer_for(job: Job[ClipRecipe]) -> FrameTrainer | RainbowTrainer:
 class _Watcher:
     """Notes the true state before each step. A whole rollout's are then embedded together."""
 
-    def __init__(self, pool: DisturbedPool, worlds: PoolWorlds, recipe: ClipRecipe, embedder: Embedder) -> None:
+    def __init__(self, pool: DisturbedEnv, worlds: HostEnvs, recipe: ClipRecipe, embedder: Embedder) -> None:
         settings = recipe.alignment
         self._recipe, self._embedder = recipe, embedder
         self._seen: list[Sighting] = []
@@ -87,10 +83,8 @@ def _earlier_state(file: Path) -> tuple[dict[str, Any], list[Any]]:
     return read_tensors(checkpoint, file.relative_to(file.parents[1]).as_posix()), curve
 
 
-def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
-    experiment = plan.experiment
-    recipes = [ClipRecipe.part_of(step.recipe) for step in steps]
-    first, locations = recipes[0], steps[-1].locations
-    PoolWorlds(open_frames(first.env, locations, experiment.execution.device, first.frames, first.training, [0]), 1)
-    if encoder := next((recipe.encoder for recipe in recipes if recipe.encoder), None):
-        _ = Embedder(encoder, locations, experiment.execution).encoder
+def try_out(trial: Trial[ClipRecipe]) -> None:
+    first = trial.recipes[0]
+    HostEnvs(open_frames(first.env, trial.locations, trial.execution.device, first.frames, first.training, [0]), 1)
+    if encoder := next((recipe.encoder for recipe in trial.recipes if recipe.encoder), None):
+        _ = Embedder(encoder, trial.locations, trial.execution).encoder

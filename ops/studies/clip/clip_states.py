@@ -1,16 +1,14 @@
 """The `clip_states` asset: states from random play, on which every arm's latents are compared."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from assets.planner.plan import Plan, Step
-from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.host_envs import HostEnvs
 from ops.envs.families import has_descriptions
 from ops.envs.make import seeds_for
-from ops.job import Job
+from ops.job import Job, Trial
 from ops.randomness import generator_for
 from ops.studies.clip.alignment import Sighting, sight, targets_of
 from ops.studies.clip.embedding import Embedder, key_of
@@ -18,7 +16,6 @@ from ops.studies.clip.envs import open_frames
 from ops.studies.clip.settings import STATES, Disturbance, StatesRecipe
 from resources.plugins import Locations
 from resources.store.manifest import Summary
-from resources.store.store import ArtifactStore
 from resources.store.tables import write_table
 from resources.store.tensors import write_tensors
 
@@ -40,7 +37,7 @@ def _play(recipe: StatesRecipe, locations: Locations, device: str) -> list[tuple
     seeds = seeds_for("probe world", 0, range(count))
     generator = generator_for("probe actions")
     pool = open_frames(recipe.env, locations, device, recipe.frames, Disturbance(), seeds, recipe.unseen_levels)
-    worlds = PoolWorlds(pool, count)
+    worlds = HostEnvs(pool, count)
     found: dict[str, Any] = {}
     for _ in range(recipe.probe_states // count):
         about = pool.describe(worlds.slots) if has_descriptions(recipe.env.name) else [None] * count
@@ -52,9 +49,9 @@ def _play(recipe: StatesRecipe, locations: Locations, device: str) -> list[tuple
     return list(found.values())
 
 
-def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
+def try_out(trial: Trial[StatesRecipe]) -> None:
     """Finds a description that is too long before any arm trains, if random play meets one."""
-    recipe, locations, execution = StatesRecipe.part_of(steps[0].recipe), steps[0].locations, plan.experiment.execution
+    recipe, locations, execution = trial.recipes[0], trial.locations, trial.execution
     encoder = Embedder(recipe.encoder, locations, execution).encoder
     if recipe.alignment.target == "text":
         encoder.check_texts([str(sighting.item) for _, sighting, _ in _play(recipe, locations, execution.device)])

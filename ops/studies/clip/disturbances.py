@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from ops.envs.vector import Pool, PoolWrapper, Stepped
+from ops.envs.vector import Stepped, VectorEnv, VectorEnvWrapper
 from ops.randomness import generator_for
 from ops.studies.clip.settings import Disturbance, Kind, Severity
 
@@ -41,10 +41,10 @@ def disturb(frames: np.ndarray, settings: Disturbance, generators: Sequence[np.r
     return np.rint(255 * images.clip(0, 1)).astype(np.uint8)
 
 
-class DisturbedPool(PoolWrapper):
+class DisturbedEnv(VectorEnvWrapper):
     """An observation is the last `stack` frames, oldest first along the channels. Descriptions stay true."""
 
-    def __init__(self, pool: Pool, settings: Disturbance, stack: int, seeds: Sequence[int]) -> None:
+    def __init__(self, pool: VectorEnv, settings: Disturbance, stack: int, seeds: Sequence[int]) -> None:
         super().__init__(pool)
         self._settings, self._stack = settings, stack
         self._generators = [generator_for("disturbance", seed) for seed in seeds]
@@ -56,14 +56,14 @@ class DisturbedPool(PoolWrapper):
         self._last_actions[slots] = -1
         return self._show(slots, self._pool.reset(slots), is_first=True)
 
-    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
         settings = self._settings
         generators = [self._generators[slot] for slot in slots]
         if settings.sticky:
             sticks = np.array([generator.random() < settings.sticky for generator in generators])
             actions = np.where(sticks & (self._last_actions[slots] >= 0), self._last_actions[slots], actions)
             self._last_actions[slots] = actions
-        stepped = self._pool.step(slots, actions)
+        stepped = self._pool.step(actions, slots)
         if settings.frame_skip > 1:
             repeats = np.array([generator.integers(settings.frame_skip) for generator in generators])
             stepped = self._repeated(slots, actions, stepped, repeats)
@@ -76,7 +76,7 @@ class DisturbedPool(PoolWrapper):
         """Each world takes its action so many more times, or until its episode ends. Rewards add up."""
         stepped = Stepped(*map(np.array, first))
         while len(rows := np.flatnonzero((repeats > 0) & ~stepped.ended)):
-            more = self._pool.step(slots[rows], actions[rows])
+            more = self._pool.step(actions[rows], slots[rows])
             more = more._replace(rewards=more.rewards + stepped.rewards[rows])
             for whole, part in zip(stepped, more, strict=True):
                 whole[rows] = part

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ops.envs.vector import Pool, PoolWrapper, Stepped
+from ops.envs.vector import Stepped, VectorEnv, VectorEnvWrapper
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from ops.studies.clip.settings import ClipRecipe, EncoderSettings
@@ -92,16 +92,16 @@ def frozen_encoder_of(job: Job[Any], agent: ClipRecipe) -> Embedder | None:
     return Embedder.for_job(job, agent.encoder) if agent.encoder and agent.arm == "frozen_clip" else None
 
 
-class EmbeddedPool(PoolWrapper):
+class EmbeddedEnv(VectorEnvWrapper):
     """Observations are the encoder's view of the frames."""
 
-    def __init__(self, pool: Pool, embedder: Embedder) -> None:
+    def __init__(self, pool: VectorEnv, embedder: Embedder) -> None:
         super().__init__(pool)
         self._embedder = embedder
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
         return self._embedder.features(self._pool.reset(slots))
 
-    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
-        stepped = self._pool.step(slots, actions)
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+        stepped = self._pool.step(actions, slots)
         return stepped._replace(observations=self._embedder.features(stepped.observations))

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from ops.envs.make import Levels, open_pool, seeds_for
+from ops.envs.make import make_vector_env, seeds_for
 from ops.envs.settings import EnvSettings
-from ops.studies.clip.disturbances import DisturbedPool
+from ops.envs.vector import Levels
+from ops.studies.clip.disturbances import DisturbedEnv
 from ops.studies.clip.settings import ClipRecipe, Disturbance, Frames
 from resources.errors import BadInput
 from resources.plugins import Locations
@@ -23,15 +24,15 @@ def open_frames(
     disturbance: Disturbance,
     seeds: Sequence[int],
     unseen_levels: int | None = None,
-) -> DisturbedPool:
+) -> DisturbedEnv:
     levels = levels_of(frames, unseen_levels)
-    pool = open_pool(env, locations, seeds, frame_size=frames.frame_size, levels=levels, device=device)
+    pool = make_vector_env(env, locations, seeds, frame_size=frames.frame_size, levels=levels, device=device)
     if pool.actions.bounds:
         problem = f"env.name: {env.name} has continuous actions, and the clip study needs discrete ones."
         raise BadInput(problem, field="env.name")
-    return DisturbedPool(pool, disturbance, frames.frame_stack, seeds)
+    return DisturbedEnv(pool, disturbance, frames.frame_stack, seeds)
 
 
-def open_training(recipe: ClipRecipe, locations: Locations, device: str) -> DisturbedPool:
+def open_training(recipe: ClipRecipe, locations: Locations, device: str) -> DisturbedEnv:
     seeds = seeds_for("training world", recipe.training_seed, range(recipe.ppo.num_envs))
     return open_frames(recipe.env, locations, device, recipe.frames, recipe.training, seeds)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.host_envs import HostEnvs
 from ops.studies.clip.alignment import sight
-from ops.studies.clip.disturbances import DisturbedPool
+from ops.studies.clip.disturbances import DisturbedEnv
 from ops.studies.clip.embedding import Item, key_of
 from ops.studies.clip.settings import Targets
 
@@ -19,9 +19,9 @@ def hashes_of(items: Iterable[Item]) -> np.ndarray:
     return np.array([int(key_of(item)[:16], 16) for item in items], np.uint64)
 
 
-def seen_in_training(pool: DisturbedPool, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
+def seen_in_training(pool: DisturbedEnv, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
     """Hashes of the `frames` played on, episodes' `starts` and the loss's `targets`. `actions` is (steps, worlds)."""
-    worlds = PoolWorlds(pool, actions.shape[1])
+    worlds = HostEnvs(pool, actions.shape[1])
     seen: dict[str, set[int]] = {"frames": set(), "starts": set(), "targets": set()}
     is_start = np.ones(len(worlds.slots), bool)
     for chosen in actions:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from assets.main.partitions import player_of, seed_of
 from ops.display.pages import data_uri, picture_uri
-from ops.evaluation.results import EPISODES
+from ops.evaluation.settings import EPISODES
 from ops.job import Job
+from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.randomness import generator_for
 from ops.report.plots import bands_plot, draw_bands, figure_uri

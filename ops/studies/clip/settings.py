@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.rainbow.settings import RainbowSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
-from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, NonNegative, Positive, Real, Seed, Settings, shown
+from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, NonNegative, Seed, Settings, shown
 
 CLIP = "clip"
 LAMBDA, PERMUTED, UNALIGNED = "lambda_", "permuted_", "lambda_0"
@@ -90,21 +91,6 @@ class PpgSettings(Settings):
     policy_updates: Count = Field(32, description="PPO updates between auxiliary phases.")
     auxiliary_epochs: Count = Field(6, description="Passes over their rollouts in an auxiliary phase.")
     clone_weight: NonNegative = Field(1, description="Weight of the KL term that holds the policy still.")
-
-
-class RainbowSettings(Settings):
-    learning_rate: Positive = Field(1e-4, description="Adam's rate.")
-    batch_size: Count = Field(32, description="Transitions in a gradient step.")
-    replay_period: Count = Field(1, description="Environment steps for each gradient step.")
-    capacity: Count = Field(100_000, description="Transitions kept.")
-    warm_up: Count = Field(1600, description="Steps before learning starts.")
-    target_period: Count = Field(2000, description="Gradient steps between copies to the target network.")
-    multi_step: Count = Field(20, description="Steps in a return.")
-    atoms: Annotated[Count, Field(ge=2)] = Field(51, description="Points of the value distribution.")
-    value_range: Positive = Field(10, description="They run from minus this to plus this.")
-    noise: NonNegative = Field(0.1, description="The noisy layers' starting scale.")
-    priority_exponent: NonNegative = Field(0.5, description="0 samples uniformly.")
-    importance_exponent: Annotated[Real, Field(ge=0, le=1)] = Field(0.4, description="At the start. It rises to 1.")
 
 
 class Frames(Settings):

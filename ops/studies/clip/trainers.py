@@ -11,21 +11,21 @@ import numpy as np
 import optax
 
 from ops.algorithms.gradients import Learning, step_on
-from ops.algorithms.host_worlds import PoolTrainer, PoolWorlds
+from ops.algorithms.host_envs import HostEnvs, HostTrainer
 from ops.algorithms.ppo.collector import HostCollector
 from ops.algorithms.ppo.ppo import Auxiliary, PpoUpdate
 from ops.algorithms.ppo.rollout import Rollout, estimate_advantages
 from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.ppo.trainer import CurvePoint
 from ops.policies.flax_network import Params, forward
-from ops.studies.clip.network import FramePolicy, PhasicPolicy
+from ops.policies.frame_networks import FramePolicy, PhasicPolicy
 from ops.studies.clip.settings import PpgSettings
 
 
-class FrameTrainer(PoolTrainer):
+class FrameTrainer(HostTrainer):
     def __init__(
         self,
-        worlds: PoolWorlds,
+        worlds: HostEnvs,
         network: FramePolicy | PhasicPolicy,
         settings: UpdateSettings,
         seed: int,
@@ -88,7 +88,7 @@ class AuxiliaryPhase:
 class PpgTrainer(FrameTrainer):
     def __init__(
         self,
-        worlds: PoolWorlds,
+        worlds: HostEnvs,
         network: PhasicPolicy,
         ppo: UpdateSettings,
         ppg: PpgSettings,

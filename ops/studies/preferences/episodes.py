@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops.envs.vector import Pool, PoolWrapper, Stepped
+from ops.envs.vector import Stepped, VectorEnv, VectorEnvWrapper
 
 
 class Episode(NamedTuple):
@@ -46,10 +46,10 @@ class TrueRewards:
         return float(self.of(Segment(episode, 0, len(episode.actions))).sum())
 
 
-class DiaryPool(PoolWrapper):
+class EpisodeRecorder(VectorEnvWrapper):
     """A pool that keeps its episodes. Unless it `reveals` rewards, it gives zeros, for the learner to replace."""
 
-    def __init__(self, pool: Pool, worlds: int, kept: int, truth: TrueRewards, *, reveals: bool) -> None:
+    def __init__(self, pool: VectorEnv, worlds: int, kept: int, truth: TrueRewards, *, reveals: bool) -> None:
         super().__init__(pool)
         self._truth, self._reveals = truth, reveals
         self.recent, self.finished = deque[Episode](maxlen=kept), list[Episode]()  # the caller empties `finished`
@@ -62,8 +62,8 @@ class DiaryPool(PoolWrapper):
         self._seen |= zip(slots.tolist(), observations, strict=True)
         return observations
 
-    def step(self, slots: np.ndarray, actions: np.ndarray) -> Stepped:
-        stepped = self._pool.step(slots, actions)
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+        stepped = self._pool.step(actions, slots)
         for slot, action, seen, reward, *ends in zip(slots.tolist(), actions, *stepped, strict=True):
             steps, rewards = self._open[slot], self._truth.by_slot[slot]
             steps.append((self._seen[slot], action))

@@ -7,28 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from ops.algorithms.host_worlds import PoolWorlds
-from ops.envs.vector import Pool
+from ops.algorithms.host_envs import HostEnvs
+from ops.envs.vector import VectorEnv
 from ops.studies.preferences.episodes import Pair
 
 PICTURE_SIDE = 240
 
-Look = Callable[[Pool, np.ndarray], Sequence[Any]]
+Look = Callable[[VectorEnv, np.ndarray], Sequence[Any]]
 
 
-def pictures(pool: Pool, slots: np.ndarray) -> list[Any]:
+def pictures(pool: VectorEnv, slots: np.ndarray) -> list[Any]:
     from PIL import Image, ImageOps
 
     return [ImageOps.contain(Image.fromarray(frame), (PICTURE_SIDE,) * 2) for frame in pool.pictures(slots)]
 
 
-def descriptions(pool: Pool, slots: np.ndarray) -> list[str]:
+def descriptions(pool: VectorEnv, slots: np.ndarray) -> list[str]:
     return [told.details or told.text for told in pool.describe(slots)]
 
 
 @dataclass(frozen=True)
 class Footage:
-    reopen: Callable[[], PoolWorlds]  # the training worlds, as they began
+    reopen: Callable[[], HostEnvs]  # the training worlds, as they began
     history: Sequence[np.ndarray]
 
     def of(self, pairs: Sequence[Pair], moments: int, look: Look) -> list[list[list[Any]]]:

@@ -5,20 +5,20 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from ops.algorithms.host_worlds import PoolTrainer, PoolWorlds
+from ops.algorithms.host_envs import HostEnvs, HostTrainer
 from ops.algorithms.ppo.collector import HostCollector
 from ops.algorithms.ppo.ppo import PpoUpdate
 from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.ppo.trainer import CurvePoint
-from ops.studies.preferences.network import VectorPolicy
-from ops.studies.preferences.rewarder import Rewarder
-from ops.studies.preferences.shaping import Reward
+from ops.algorithms.rewards import Rewarder
+from ops.policies.loading import Reward
+from ops.policies.vector_networks import VectorPolicy
 
 
-class PpoLearner(PoolTrainer):
+class PpoLearner(HostTrainer):
     def __init__(
-        self, worlds: PoolWorlds, network: VectorPolicy, settings: UpdateSettings, rewarder: Rewarder, seed: int
+        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: Rewarder, seed: int
     ) -> None:
         collector = HostCollector(worlds, network, settings.rollout_steps)
         super().__init__(collector, PpoUpdate(network, settings), worlds.batch, settings, seed)

@@ -1,33 +1,31 @@
 """The `preference_evaluation` asset: one policy's true returns on the fixed worlds. `random/0` gives the scale."""
 
 import numpy as np
-import polars as pl
 
-from ops.envs.make import open_pool
-from ops.envs.vector import Pool
-from ops.evaluation.playing import play_pool
-from ops.evaluation.results import EPISODES
+from ops.evaluation.agents import PolicyAgent, ReactiveAgent
+from ops.evaluation.episodes import Agent, episodes_table, play_worlds
+from ops.evaluation.results import Results
+from ops.evaluation.settings import EPISODES
 from ops.job import Job
-from ops.policies.policy import policy_of
+from ops.studies.preferences.loading import PreferenceLoader, envs_of
 from ops.studies.preferences.settings import TrueReturnRecipe
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.tables import write_table
+from resources.store.tables import read_table, write_table
 
 
 def build(job: Job[TrueReturnRecipe]) -> Summary:
-    recipe, device = job.recipe, job.execution.device
-    policy = next((policy_of(checkpoint, device) for checkpoint in job.inputs), None)
-
-    def open_worlds(seeds: list[int]) -> Pool:
-        return open_pool(recipe.env, job.locations, seeds, device=device)
-
-    actions = open_worlds([0]).actions
-
-    def choose(observations: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
-        if policy is None:
-            return np.concatenate([actions.random(generator, 1) for generator in generators])
-        return policy.choose(observations, None if recipe.evaluation.actions == "greedy" else generators)
-
-    table = pl.DataFrame(play_pool(open_worlds, choose, recipe.evaluation, recipe.training_seed))
-    write_table(job.output / EPISODES, table)
+    settings, seed, make = job.recipe.evaluation, job.recipe.training_seed, envs_of(job)
+    agent: Agent
+    if job.inputs:
+        policy = PreferenceLoader(job.one("preference_policy")).policy(job.execution.device)
+        agent = PolicyAgent(policy, seed, is_greedy=settings.actions == "greedy")
+    else:
+        actions = make([0]).actions
+        agent = ReactiveAgent(lambda _, streams: np.concatenate([actions.random(own, 1) for own in streams]), seed)
+    write_table(job.output / EPISODES, table := episodes_table(play_worlds(make, agent, settings)))
     return {"episodes": len(table), "mean": float(table["return"].to_numpy().mean())}
+
+
+def true_results(evaluation: Artifact) -> Results:
+    return Results(read_table(evaluation, EPISODES))

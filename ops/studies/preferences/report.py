@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from assets.main.partitions import player_of, seed_of
-from ops.evaluation.results import EPISODES
+from ops.evaluation.settings import EPISODES
 from ops.evaluation.statistics import over_seeds, over_seeds_and_worlds, t_interval
 from ops.job import Job
+from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.report.plots import bands_plot, interval_plot
 from ops.report.settings import ReportRecipe

@@ -15,8 +15,8 @@ from ops.algorithms.gradients import Learning, step_on
 from ops.algorithms.training import weights_of
 from ops.policies.card import PolicyCard
 from ops.policies.flax_network import Params
+from ops.policies.vector_networks import NORMALISER, StepScorer
 from ops.studies.preferences.episodes import Pair
-from ops.studies.preferences.network import NORMALISER, StepScorer
 from ops.studies.preferences.settings import DECIDED, QUERIES, REWARD_MODEL, PreferenceRecipe, RewardModelSettings
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact

@@ -1,41 +1,29 @@
 """The reward that a learner trains on, as it changes from pre-training to a learned one."""
 
 from collections.abc import Mapping
-from typing import Protocol
 
 import numpy as np
 
 from ops.algorithms.ppo.trainer import as_arrays, from_arrays
 from ops.randomness import generator_for
-from ops.studies.preferences.episodes import DiaryPool
+from ops.studies.preferences.episodes import EpisodeRecorder
 from ops.studies.preferences.reward_model import Comparisons, RewardModel, offset_in
 from ops.studies.preferences.settings import Feedback
 from ops.studies.preferences.shaping import Discriminator, novelty
-
-
-class Rewarder(Protocol):
-    def score(self, observations: np.ndarray, actions: np.ndarray, given: np.ndarray) -> np.ndarray | None:
-        """For the (N, ...) steps just played, with the rewards that the pool gave. None if there is no reward yet."""
-
-    def shape(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Adds what changes too quickly to be stored."""
-
-
-class GameReward:
-    def score(self, observations: np.ndarray, actions: np.ndarray, given: np.ndarray) -> np.ndarray:
-        return given
-
-    def shape(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return rewards
 
 
 class TaughtReward:
     """Until the model's first fit, it is state entropy, or without pre-training there is none."""
 
     def __init__(
-        self, settings: Feedback, diary: DiaryPool, model: RewardModel, discriminator: Discriminator | None, seed: int
+        self,
+        settings: Feedback,
+        recorder: EpisodeRecorder,
+        model: RewardModel,
+        discriminator: Discriminator | None,
+        seed: int,
     ) -> None:
-        self._settings, self._diary, self._seed = settings, diary, seed
+        self._settings, self._recorder, self._seed = settings, recorder, seed
         self.model, self.discriminator, self.is_fitted = model, discriminator, False
         self._states: list[np.ndarray] = []
         self._steps = 0
@@ -44,17 +32,17 @@ class TaughtReward:
         before, self._steps = self._steps, self._steps + len(given)
         if self.is_fitted:
             if discriminator := self.discriminator:
-                if self._diary.finished:
-                    discriminator.consider(self._diary.finished, self.model.rewards)
+                if self._recorder.finished:
+                    discriminator.consider(self._recorder.finished, self.model.rewards)
                 steps = self._steps // discriminator.settings.period - before // discriminator.settings.period
                 generator = generator_for("discriminator", self._seed, before)
-                discriminator.learn((observations, actions), self._diary.statistics(), steps, generator)
+                discriminator.learn((observations, actions), self._recorder.statistics(), steps, generator)
             return self.model.rewards(observations, actions)
         if not self._settings.pretraining_steps:
             return None
         earlier = np.concatenate([observations[:0], *self._states])
         self._states.append(observations)
-        return novelty(observations, earlier, self._diary.statistics()["std"], self._settings.neighbours)
+        return novelty(observations, earlier, self._recorder.statistics()["std"], self._settings.neighbours)
 
     def shape(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return (
@@ -68,7 +56,7 @@ class TaughtReward:
             self.model.centre_on(answered)
         self.is_fitted, self._states = True, []
         if self.discriminator:
-            self.discriminator.consider(self._diary.recent, self.model.rewards)
+            self.discriminator.consider(self._recorder.recent, self.model.rewards)
 
     def arrays(self) -> dict[str, np.ndarray]:
         own = {"is_fitted": np.array(self.is_fitted), "scored_steps": np.array(self._steps)}

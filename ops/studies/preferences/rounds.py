@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from ops.randomness import generator_for
-from ops.studies.preferences.episodes import DiaryPool, Pair, TrueRewards
+from ops.studies.preferences.episodes import EpisodeRecorder, Pair, TrueRewards
 from ops.studies.preferences.reward_model import Comparisons, accuracy_of
 from ops.studies.preferences.rewarder import TaughtReward
 from ops.studies.preferences.sampling import draw_pairs, informativeness
@@ -56,7 +56,7 @@ class Rounds:
     def __init__(
         self,
         settings: Feedback,
-        diary: DiaryPool,
+        recorder: EpisodeRecorder,
         reward: TaughtReward,
         teacher: Teacher,
         truth: TrueRewards,
@@ -64,7 +64,7 @@ class Rounds:
     ) -> None:
         """`truth` is for measures alone."""
         self._settings = settings
-        self._diary = diary
+        self._recorder = recorder
         self.reward = reward
         self._teacher = teacher
         self._truth, self._seed = truth, seed
@@ -105,7 +105,7 @@ class Rounds:
         settings = self._settings
         is_uniform = settings.sampler == "uniform" or not self.reward.is_fitted
         drawn = count if is_uniform else count * settings.candidates
-        pairs = draw_pairs(self._diary.recent, settings.segment_steps, drawn, generator)
+        pairs = draw_pairs(self._recorder.recent, settings.segment_steps, drawn, generator)
         if is_uniform or not pairs:
             return pairs
         groups = (Comparisons.of(pairs[start : start + count], []) for start in range(0, drawn, count))
@@ -130,7 +130,7 @@ class Rounds:
         rounds = dict.fromkeys(query["round"] for query in self._queries)
         every = [np.concatenate([self._tensors[f"{own}/{name}"] for own in rounds]) for name in Comparisons._fields]
         if not self.reward.is_fitted:  # once, so that later fits start from a model that still means the same
-            model.normalise_by(self._diary.statistics())
+            model.normalise_by(self._recorder.statistics())
         answered = Comparisons(*(part[~np.isnan(every[-1])] for part in every))
         accuracy = model.fit(answered, generator_for("reward fit", self._seed, number))
         self.reward.refitted(answered)
@@ -140,7 +140,7 @@ class Rounds:
     def _measure(self, number: int) -> tuple[float | None, float | None]:
         """On fresh pairs that no teacher saw: accuracy by the true return, and correlation step by step."""
         generator = generator_for("held-out pairs", self._seed, number)
-        pairs = draw_pairs(self._diary.recent, self._settings.segment_steps, HELD_OUT_PAIRS, generator)
+        pairs = draw_pairs(self._recorder.recent, self._settings.segment_steps, HELD_OUT_PAIRS, generator)
         true = np.array([[self._truth.of(segment) for segment in pair] for pair in pairs])
         learned = self.reward.model.rewards(*Comparisons.of(pairs, [])[:2])
         true_advantages, advantages = (np.diff(own.sum(axis=-1))[:, 0] for own in (true, learned))

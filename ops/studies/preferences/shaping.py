@@ -1,6 +1,6 @@
 """Two rewards that need no teacher: state entropy for pre-training, and DIRECT's discriminator."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,14 +11,13 @@ import optax
 from ops.algorithms.gradients import step_on
 from ops.algorithms.ppo.trainer import as_arrays, from_arrays
 from ops.policies.flax_network import Params
+from ops.policies.loading import Reward
+from ops.policies.vector_networks import NORMALISER, StepScorer
 from ops.studies.preferences.episodes import Episode
-from ops.studies.preferences.network import NORMALISER, StepScorer
 from ops.studies.preferences.reward_model import Scoring, score_steps
 from ops.studies.preferences.settings import DirectSettings, RewardModelSettings
 
 MOST_NEIGHBOURS, BATCH_SIZE = 8192, 128
-
-Reward = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def novelty(states: np.ndarray, earlier: np.ndarray, std: np.ndarray, neighbours: int) -> np.ndarray:

@@ -5,28 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.trainer import CurvePoint
+from ops.algorithms.rewards import GameReward
 from ops.algorithms.sac.trainer import SacLearner
 from ops.algorithms.training import save_progress, snapshot_steps
-from ops.envs.make import open_pool, seeds_for
-from ops.envs.vector import Actions, Pool
-from ops.evaluation.playing import play_pool
+from ops.envs.make import seeds_for
+from ops.envs.vector import ActionSpace, VectorEnv
+from ops.evaluation.agents import PolicyAgent
+from ops.evaluation.episodes import episodes_table, play_worlds
 from ops.evaluation.settings import EvaluationSettings
 from ops.job import Job
 from ops.llm.chat.cached import RememberedChat
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import FlaxActor, described
 from ops.policies.policy import Policy
+from ops.policies.vector_networks import NORMALISER, SacNetwork, VectorPolicy
 from ops.randomness import generator_for, key_for
-from ops.studies.preferences.episodes import DiaryPool, TrueRewards
+from ops.studies.preferences.episodes import EpisodeRecorder, TrueRewards
 from ops.studies.preferences.footage import Footage
+from ops.studies.preferences.loading import envs_of
 from ops.studies.preferences.model_teacher import ModelTeacher
-from ops.studies.preferences.network import NORMALISER, SacNetwork, VectorPolicy
 from ops.studies.preferences.person_teacher import PersonTeacher
 from ops.studies.preferences.ppo_trainer import PpoLearner
 from ops.studies.preferences.reward_model import RewardModel
-from ops.studies.preferences.rewarder import GameReward, TaughtReward
+from ops.studies.preferences.rewarder import TaughtReward
 from ops.studies.preferences.rounds import MEASURES, Rounds
 from ops.studies.preferences.settings import Feedback, PreferenceRecipe
 from ops.studies.preferences.shaping import Discriminator
@@ -37,7 +40,7 @@ from resources.home.inbox import Inbox
 CURVE_WORLDS = 2**40  # as an evaluation seed, apart from the final evaluation's
 
 
-def require_suited(recipe: PreferenceRecipe, actions: Actions, time_limit: int | None) -> None:
+def require_suited(recipe: PreferenceRecipe, actions: ActionSpace, time_limit: int | None) -> None:
     if recipe.sac and not actions.bounds:
         problem = f"{recipe.arm} needs continuous actions, and {recipe.env.name} has discrete ones. Use a PPO method."
         raise BadInput(f"preferences.methods: {problem}", field="preferences.methods")
@@ -46,7 +49,7 @@ def require_suited(recipe: PreferenceRecipe, actions: Actions, time_limit: int |
         raise BadInput(f"{field} is longer than an episode, which has {time_limit} steps. Lower it.", field=field)
 
 
-class Course:
+class PreferenceTrainer:
     def __init__(self, job: Job[PreferenceRecipe]) -> None:
         recipe, self._job = job.recipe, job
         self.settings, self._seed, feedback = recipe.ppo, recipe.training_seed, recipe.feedback
@@ -54,8 +57,8 @@ class Course:
         self._truth = TrueRewards(recipe.ppo.num_envs)
         require_suited(recipe, pool.actions, pool.time_limit)
         kept = feedback.recent_episodes if feedback else 0
-        self._diary = DiaryPool(pool, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
-        self._worlds = worlds = PoolWorlds(self._diary, recipe.ppo.num_envs)
+        self._recorder = EpisodeRecorder(pool, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
+        self._worlds = worlds = HostEnvs(self._recorder, recipe.ppo.num_envs)
         self.rounds = self._rounds(feedback) if feedback else None
         self._due = feedback.rounds(recipe.ppo) if feedback else {}
 
@@ -89,10 +92,10 @@ class Course:
         self._hold_round_if_due()
         if self.rounds and not self._has_rounds_left(self.rounds.asked):
             self.rounds.require_fit()
-        learner, diary = self.learner, self._diary
+        learner, recorder = self.learner, self._recorder
         learner.train_once()
-        learner.learning = self.learning._replace(params=self.learning.params | {NORMALISER: diary.statistics()})
-        point, ended = self.curve[-1], diary.finished
+        learner.learning = self.learning._replace(params=self.learning.params | {NORMALISER: recorder.statistics()})
+        point, ended = self.curve[-1], recorder.finished
         point |= {"episodes": len(ended), "episode_return": _mean(list(map(self._truth.total, ended)))}
         point["eval/mean_reward"] = self._evaluate() if self._is_evaluation_due() else None
         if self.rounds:
@@ -126,22 +129,19 @@ class Course:
     def _evaluate(self) -> float | None:
         policy = Policy(self.card, FlaxActor(self.learner.network, self.learning.params))
         settings = EvaluationSettings(episodes=self._job.recipe.measuring.curve_episodes, seed=CURVE_WORLDS)
-        rows = play_pool(self._open, lambda seen, _: policy.choose(seen, None), settings, self._seed)
-        return _mean([row["return"] for row in rows])
+        rows = play_worlds(envs_of(self._job), PolicyAgent(policy, self._seed, is_greedy=True), settings)
+        return _mean(episodes_table(rows)["return"].to_list())
 
-    def _open(self, seeds: list[int]) -> Pool:
-        return open_pool(self._job.recipe.env, self._job.locations, seeds, device=self._job.execution.device)
-
-    def _training_pool(self) -> Pool:
-        return self._open(seeds_for("training world", self._seed, range(self.settings.num_envs)))
+    def _training_pool(self) -> VectorEnv:
+        return envs_of(self._job)(seeds_for("training world", self._seed, range(self.settings.num_envs)))
 
     def _rounds(self, feedback: Feedback) -> Rounds:
         reward = self._taught_reward(feedback)
         teacher = self._teacher(feedback)
-        return Rounds(feedback, self._diary, reward, teacher, self._truth, self._seed)
+        return Rounds(feedback, self._recorder, reward, teacher, self._truth, self._seed)
 
     def _taught_reward(self, feedback: Feedback) -> TaughtReward:
-        actions = self._diary.actions
+        actions = self._recorder.actions
         sizes = feedback.reward_model
         direct = self._job.recipe.direct
         choices = 0 if actions.bounds else actions.count
@@ -149,17 +149,17 @@ class Course:
         model = RewardModel(sizes, choices, key_for("reward weights", self._seed), example)
         key = key_for("discriminator weights", self._seed)
         discriminator = Discriminator(direct, sizes, choices, key, example) if direct else None
-        return TaughtReward(feedback, self._diary, model, discriminator, self._seed)
+        return TaughtReward(feedback, self._recorder, model, discriminator, self._seed)
 
     def _teacher(self, feedback: Feedback) -> Teacher:
         job = self._job
-        footage = Footage(lambda: PoolWorlds(self._training_pool(), self.settings.num_envs), self._worlds.history)
+        footage = Footage(lambda: HostEnvs(self._training_pool(), self.settings.num_envs), self._worlds.history)
         if judge := job.recipe.judge:
             chat = RememberedChat("teacher", judge, job.locations, job.execution, job.store.replies)
             return ModelTeacher(judge, chat, footage)
         if feedback.teacher == "person":
             return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, footage, job.checkpoints.stop_if_asked)
-        return ScriptedTeacher(feedback, self._truth, self._diary.recent)
+        return ScriptedTeacher(feedback, self._truth, self._recorder.recent)
 
     def arrays(self) -> dict[str, np.ndarray]:
         taught = self.rounds.reward.arrays() | self.rounds.arrays() if self.rounds else {}
@@ -167,7 +167,7 @@ class Course:
 
     def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
         self.learner.restore(arrays, curve)
-        self._diary.finished.clear()
+        self._recorder.finished.clear()
         if self.rounds:
             self.rounds.reward.restore(arrays)
             self.rounds.restore(arrays)

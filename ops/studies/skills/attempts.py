@@ -7,7 +7,7 @@ import numpy as np
 
 from ops.envs.craftax.decoder import decode
 from ops.envs.environment import Environment
-from ops.envs.worlds import Worlds
+from ops.evaluation.episodes import Agent, JaxSlots, Row, Slots, play
 from ops.randomness import sample_actions
 from ops.studies.skills.policy import SkillActor
 from ops.studies.skills.progress import meets_goal
@@ -27,43 +27,50 @@ class Attempt(NamedTuple):
     met_goal: bool  # at any step, even with earlier tasks undone
 
 
+class SkillAgent(Agent):
+    """It is done with an episode once the chain's last task is."""
+
+    def __init__(self, actor: SkillActor, slots: Slots, *, is_greedy: bool) -> None:
+        self._actor, self._is_greedy = actor, is_greedy
+        self._logits, self._memory = actor.run("logits", slots.observations, None, None)
+        self._done: list[list[Moment]] = [[] for _ in slots.worlds]
+        self._met_goal = np.zeros(len(slots.worlds), bool)
+
+    def act(self, slots: Slots) -> np.ndarray:
+        return self._logits.argmax(axis=1) if self._is_greedy else sample_actions(self._logits, slots.generators)
+
+    def observe(self, slots: Slots, before: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        actor = self._actor
+        self._met_goal |= np.asarray(meets_goal(actor.chain, actor.layout, before, slots.observations), bool)
+        self._logits, self._memory = actor.run("logits", slots.observations, None, self._memory)
+        for slot in np.flatnonzero(slots.playing & (self._memory[:, -1] > list(map(len, self._done)))).tolist():
+            self._done[slot].append(self._moment(slots, slot))
+        return np.equal(list(map(len, self._done)), len(actor.chain.tasks))
+
+    def notes(self, slots: Slots, slot: int) -> Row:
+        return {"done": self._done[slot], "last": self._moment(slots, slot), "met_goal": bool(self._met_goal[slot])}
+
+    def _moment(self, slots: Slots, slot: int) -> Moment:
+        decoded = decode(slots.observations[slot][None], self._actor.layout)
+        return Moment(
+            int(slots.steps[slot]), {name: n for name, n in decoded.inventory(0).items() if n}, decoded.status(0)
+        )
+
+
 def attempt(
     env: Environment, actor: SkillActor, keys: Sequence[np.ndarray], max_steps: int, *, is_greedy: bool = False
 ) -> list[Attempt]:
-    """Every world is played to its end. Counting episodes as they finish would favour quick successes."""
-    worlds = Worlds(env, keys)
-    generators = [np.random.default_rng(key) for key in keys]
-    done: list[list[Moment]] = [[] for _ in keys]
-    finished: dict[int, Attempt] = {}
-    memory = None
-    died = np.zeros(len(keys), bool)
-    is_late = np.zeros(len(keys), bool)
-    met_goal = np.zeros(len(keys), bool)
-    for step in range(max_steps + 1):
-        seen = worlds.observations
-        logits, memory = actor.run("logits", seen, None, memory)
-        for slot in (slot for slot in range(len(keys)) if slot not in finished):
-            if memory[slot, -1] > len(done[slot]):
-                done[slot].append(_moment(actor, step, seen[slot]))
-            succeeded = len(done[slot]) == len(actor.chain.tasks)
-            if succeeded or died[slot] or is_late[slot] or step == max_steps:
-                end = "success" if succeeded else "death" if died[slot] else "timeout"
-                earned = [env.spec.achievements[n] for n in np.flatnonzero(worlds.achieved()[slot])]
-                finished[slot] = Attempt(
-                    done[slot], _moment(actor, step, seen[slot]), end, earned, bool(met_goal[slot])
-                )
-        if len(finished) == len(keys):
-            break
-        _, died, is_late = worlds.step(logits.argmax(axis=1) if is_greedy else sample_actions(logits, generators))
-        met_goal |= np.asarray(meets_goal(actor.chain, actor.layout, seen, worlds.observations), bool)
-    return [finished[slot] for slot in range(len(keys))]
+    """One in the world of each key."""
+    slots = JaxSlots(env, range(len(keys)), len(keys), keys.__getitem__, lambda n: np.random.default_rng(keys[n]))
+    rows = sorted(play(slots, SkillAgent(actor, slots, is_greedy=is_greedy), max_steps), key=lambda row: row["world"])
+
+    def end(row: Row) -> str:
+        has_succeeded = len(row["done"]) == len(actor.chain.tasks)
+        return "success" if has_succeeded else "death" if row["end"] == "terminated" else "timeout"
+
+    return [Attempt(row["done"], row["last"], end(row), row["achievements"], row["met_goal"]) for row in rows]
 
 
 def task_rates(attempts: Sequence[Attempt], tasks: int) -> list[float]:
     """The share of episodes that got past each task."""
     return [sum(len(one.done) > position for one in attempts) / len(attempts) for position in range(tasks)]
-
-
-def _moment(actor: SkillActor, step: int, observation: np.ndarray) -> Moment:
-    decoded = decode(observation[None], actor.layout)
-    return Moment(step, {name: n for name, n in decoded.inventory(0).items() if n}, decoded.status(0))

@@ -7,8 +7,12 @@ import polars as pl
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from ops.policies.card import CURVES
 from ops.report.plots import draw_curve, figure_uri, plain
+from ops.report.previews import Preview, as_image, as_verbatim
 from ops.studies.skills.record import SkillRecord
+from resources.store.artifact import Artifact
+from resources.store.tables import read_table
 
 FILLS = {"learned": "#bfe6db", "failed": "#f7d9c4"}
 
@@ -65,3 +69,11 @@ def success_plot(record: SkillRecord, curves: pl.DataFrame) -> str:
     axes.set(xlabel="environment steps", ylabel="episodes past the task", ylim=(-0.03, 1.03), xlim=(0, None))
     figure.legend(loc="outside right upper", frameon=False, fontsize=8)
     return figure_uri(figure)
+
+
+def preview(artifact: Artifact) -> Preview:
+    record = SkillRecord.read(artifact)
+    shown: Preview = {"code": as_verbatim(record.validations[-1].code)} if record.validations else {}
+    if CURVES in artifact:
+        shown["curves"] = as_image(success_plot(record, read_table(artifact, CURVES)))
+    return shown

@@ -11,10 +11,12 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from ops.envs.craftax.layout import Layout, layout_of
-from ops.policies.card import WEIGHTS, PolicyCard
+from ops.policies.card import WEIGHTS
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import ActorCritic, Network, Params, forward
+from ops.policies.loading import PolicyLoader
 from ops.studies.skills.chain import Chain, chain_of
+from ops.studies.skills.controls import TaskConditioned, chain_for
 from ops.studies.skills.experts import Experts
 from ops.studies.skills.progress import judge
 from ops.studies.skills.settings import MODULES
@@ -52,12 +54,18 @@ def read_experts(checkpoint: Artifact) -> dict[str, Params]:
     return jax.device_put(unflatten_dict(read_tensors(checkpoint, WEIGHTS), sep="/"))
 
 
-def load_skill_actor(checkpoint: Artifact, card: PolicyCard, device: str) -> SkillActor:
-    assert card.env
-    prepare_jax(device)
-    chain = chain_of(*checkpoint.read_json(MODULES))
-    expert = network_of(card).clone(memory=0)
-    return SkillActor.of_experts(chain, layout_of(card.env.name), expert, read_experts(checkpoint))
+class SkillLoader(PolicyLoader):
+    """For a skill, and for its controls, which have one network in place of the experts."""
+
+    def actor(self, device: str, snapshot: int = -1) -> SkillActor:
+        assert self.card.env
+        prepare_jax(device)
+        chain, layout = chain_of(*self.checkpoint.read_json(MODULES)), layout_of(self.card.env.name)
+        expert, params = network_of(self.card).clone(memory=0), read_experts(self.checkpoint)
+        if control := self.checkpoint.manifest.settings.get("arm"):
+            chain = chain_for(control, chain)
+            return SkillActor(chain, layout, TaskConditioned(expert, len(chain.tasks)), params)
+        return SkillActor.of_experts(chain, layout, expert, params)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -12,7 +12,7 @@ from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.ppo.trainer import CurvePoint, Trainer, Update
 from ops.envs.craftax.layout import layout_of
 from ops.envs.environment import Environment
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.job import Job
 from ops.policies.flax_network import ActorCritic, Network, Params
 from ops.randomness import key_for
@@ -62,7 +62,7 @@ def trainer_on(
     return Trainer(
         HostCollector(source, network, ppo.rollout_steps),
         update,
-        source.start(Worlds(env, [key_for("skill world", seed, slot) for slot in range(ppo.num_envs)]).batch),
+        source.start(JaxVectorEnv(env, [key_for("skill world", seed, slot) for slot in range(ppo.num_envs)]).batch),
         ppo,
         seed,
         floors=[f"end_of_task_{position}" for position in range(len(chain.tasks))],

@@ -1,13 +1,11 @@
 """The `skill` asset: one skill, whatever came of it. A skill that can't be learned is a result, not an error."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from assets.planner.plan import Plan, Step
 from ops.algorithms.training import weights_of
 from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
-from ops.job import Job
+from ops.job import Job, Trial
 from ops.llm.chat.cached import RememberedChat
 from ops.policies.card import CURVES, WEIGHTS, PolicyCard
 from ops.studies.skills.language import Rejected
@@ -18,12 +16,11 @@ from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import CODE, MODULES, RECORD, SKILLS, SkillRecipe
 from ops.studies.skills.skill_policy import last_learned
-from ops.studies.skills.synthesis import Lesson, first_observations
+from ops.studies.skills.synthesis import SkillSynthesis, first_observations
 from ops.studies.skills.writer import IN_CODE, IN_WORDS, compose
 from resources.files import write_json
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
-from resources.store.store import ArtifactStore
 from resources.store.tables import write_table
 from resources.store.tensors import write_tensors
 
@@ -32,13 +29,15 @@ def build(job: Job[SkillRecipe]) -> Summary:
     prepare_jax(job.execution.device)
     learned = last_learned(job.all("skill"))
     earlier = list(map(SkillRecord.read, job.all("skill")))
-    lesson = Lesson(job, earlier, *((learned.read_json(MODULES), read_experts(learned)) if learned else ([], {})))
-    lesson.run()
-    record = lesson.record
+    synthesis = SkillSynthesis(
+        job, earlier, *((learned.read_json(MODULES), read_experts(learned)) if learned else ([], {}))
+    )
+    synthesis.run()
+    record = synthesis.record
     write_json(job.output / RECORD, record.model_dump())
-    if lesson.practice:
-        _write_checkpoint(job.output, job.recipe, lesson.practice)
-        write_table(job.output / CURVES, curves_table(lesson.curve))
+    if synthesis.practice:
+        _write_checkpoint(job.output, job.recipe, synthesis.practice)
+        write_table(job.output / CURVES, curves_table(synthesis.curve))
     return {
         "skill": record.name,
         "status": record.status,
@@ -66,20 +65,19 @@ def _write_checkpoint(folder: Path, recipe: SkillRecipe, practice: Practice) -> 
     ).write(folder)
 
 
-def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
+def try_out(trial: Trial[SkillRecipe]) -> None:
     """A file's fault is the user's to fix, so it is refused before the run."""
-    experiment = plan.experiment
-    recipes = [SkillRecipe.part_of(step.recipe) for step in steps]
-    layout = layout_of(experiment.env.name)
-    library = read_library(experiment.skills.modules)
+    recipes = trial.recipes
+    layout = layout_of(recipes[0].env.name)
+    library = read_library(trial.stated.modules)
     if numbers := [recipe.number for recipe in recipes if recipe.module]:
-        starts = first_observations(load_environment(recipes[0].env, {}, experiment.execution.device))
+        starts = first_observations(load_environment(recipes[0].env, {}, trial.execution.device))
         chains = [tuple(module.source for _, module in library[: number + 1]) for number in numbers]
-        for number, fault in zip(numbers, find_faults(chains, layout, starts, experiment.skills), strict=False):
+        for number, fault in zip(numbers, find_faults(chains, layout, starts, trial.stated), strict=False):
             if fault:
                 raise refuse_module(library[number][0], Rejected(fault))
     if authoring := recipes[-1].authoring:
         for purpose, given in (IN_WORDS | IN_CODE).items():
             compose(authoring.templates, purpose, layout, [SkillRecord(name="example")], dict.fromkeys(given, ""))
-        chat = RememberedChat("writer", authoring.writer, steps[-1].locations, experiment.execution, store.replies)
+        chat = RememberedChat("writer", authoring.writer, trial.locations, trial.execution, trial.store.replies)
         chat.try_out()

@@ -4,13 +4,13 @@ from ops.algorithms.ppo.ppo import PpoUpdate
 from ops.algorithms.training import save_progress, weights_of
 from ops.envs.loading import load_environment
 from ops.job import Job
-from ops.policies.card import CARD, CURVES, WEIGHTS
+from ops.policies.card import CARD, CURVES, WEIGHTS, PolicyCard
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
 from ops.studies.skills.controls import TaskConditioned, chain_for
 from ops.studies.skills.practice import curves_table, expert_network, trainer_on
 from ops.studies.skills.record import SkillRecord
-from ops.studies.skills.settings import MODULES, ControlRecipe
+from ops.studies.skills.settings import MODULES, SKILLS, ControlRecipe
 from resources.files import write_json
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
@@ -41,6 +41,7 @@ def build(job: Job[ControlRecipe]) -> Summary:
             if job.checkpoints.due():
                 save_progress(job, trainer)
             advance(per_update)
+    PolicyCard.read(skills[-1]).model_copy(update={"player": f"{SKILLS}_{recipe.arm}_control"}).write(job.output)
     write_json(job.output / MODULES, chain.sources)
     write_tensors(job.output / WEIGHTS, weights_of(trainer.learning.params))
     write_table(job.output / CURVES, curves_table(trainer.curve))

@@ -1,32 +1,30 @@
-"""The `skill_evaluation` asset. Training stops at a test that went well, so the reported rate needs other worlds."""
+"""The `skill_evaluation` and `skill_control_evaluation` assets.
+
+Training stops at a test that went well, so the reported rate needs other worlds.
+"""
 
 from collections import Counter
 
-from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.evaluation.episodes import evaluation_world
 from ops.evaluation.settings import WorldsRecipe
 from ops.job import Job
-from ops.policies.card import CARD, PolicyCard
+from ops.policies.card import CARD
 from ops.studies.skills.attempts import attempt, task_rates
 from ops.studies.skills.narration import narrate
-from ops.studies.skills.policy import SkillActor, load_skill_actor
+from ops.studies.skills.policy import SkillLoader
 from ops.studies.skills.settings import ATTEMPTS
 from resources.files import write_json
 from resources.store.manifest import Summary
 
 
 def build(job: Job[WorldsRecipe]) -> Summary:
-    skill = job.one("skill")
-    if CARD not in skill:
+    [checkpoint], settings = job.inputs, job.recipe.evaluation
+    if CARD not in checkpoint:
         write_json(job.output / ATTEMPTS, None)
         return {"episodes": 0, "success": None}
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    return evaluate(job, env, load_skill_actor(skill, PolicyCard.read(skill), job.execution.device))
-
-
-def evaluate(job: Job[WorldsRecipe], env: Environment, actor: SkillActor) -> Summary:
-    settings = job.recipe.evaluation
+    actor = SkillLoader(checkpoint).actor(job.execution.device)
     keys = [evaluation_world(settings, number) for number in range(settings.episodes)]
     attempts = attempt(env, actor, keys, settings.max_steps, is_greedy=settings.actions == "greedy")
     rates = task_rates(attempts, len(actor.chain.tasks))

@@ -9,7 +9,7 @@ from ops.algorithms.ppo.trainer import CurvePoint, Diverged
 from ops.envs.craftax.layout import layout_of
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.job import Job
 from ops.llm.chat.cached import RememberedChat
 from ops.policies.flax_network import Params
@@ -30,10 +30,10 @@ class _Failed(Exception):
 
 
 def first_observations(env: Environment) -> np.ndarray:
-    return Worlds(env, [key_for("skill check", world) for world in range(START_WORLDS)]).observations
+    return JaxVectorEnv(env, [key_for("skill check", world) for world in range(START_WORLDS)]).observations
 
 
-class Lesson:
+class SkillSynthesis:
     """It is run again from the top after an interruption. Kept replies and saved practice make that quick."""
 
     def __init__(

@@ -1,7 +1,6 @@
 """The recorder's page and routes. The game lives here, not in the tab, so closing the tab loses nothing."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -60,12 +59,12 @@ def _obey(recording: Recording, request: Any) -> dict[str, Any]:
 def _state(recording: Recording) -> dict[str, Any]:
     game, spec = recording.game, recording.game.env.spec
     return {
-        "picture": picture_uri(game.world.picture(0)),
+        "picture": picture_uri(game.world.pictures([0])[0]),
         "scene": game.env.describe(game.world.observations)[0].brief,
         "steps": len(game.actions),
         "last": spec.action_names[game.actions[-1]] if game.actions else None,
         "earned": sum(game.rewards),
-        "achievements": list(itertools.compress(spec.achievements, game.world.achieved()[0])),
+        "achievements": game.world.achievements(0),
         "end": game.end,
         "games": recording.shards,
         "examples": recording.example_count,

@@ -6,7 +6,7 @@ import pytest
 from ops.envs import resets
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES, EnvSettings
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 from pipeline import BadInput
 from tests.helpers import toy_environment
@@ -22,7 +22,7 @@ def test_the_spec_matches_the_game(name, actions, achievements):
 
 @pytest.mark.parametrize(("name", "limit"), [(CLASSIC, 10_000), pytest.param(FULL, 100_000, marks=pytest.mark.slow)])
 def test_death_and_victory_terminate_and_the_time_limit_truncates(name, limit):
-    worlds = Worlds(load_environment(EnvSettings(name=name), {}), [key_for("test")] * 4)
+    worlds = JaxVectorEnv(load_environment(EnvSettings(name=name), {}), [key_for("test")] * 4)
     states = worlds.batch.states
     game = states.world.replace(  # playing on, dead, out of time, and dead or victorious at the limit
         player_health=states.world.player_health * jnp.array([1, 0, 1, int(name == FULL)]),
@@ -42,7 +42,7 @@ def test_death_and_victory_terminate_and_the_time_limit_truncates(name, limit):
 )
 def test_only_ended_worlds_are_replaced(make_reset, distinct):
     env = toy_environment("Riddle")
-    worlds = Worlds(env, [key_for("test", slot) for slot in range(12)])
+    worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(12)])
     worlds.step(np.zeros(12, int))
     ended = np.isin(np.arange(12), [0, 3, 4, 9, 11])
     after = jax.jit(make_reset(env))(key_for("reset"), worlds.batch, ended)

@@ -3,11 +3,12 @@ import sys
 import numpy as np
 import pytest
 
-from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.collector import HostCollector, Playing
 from ops.envs.descriptions import ATARI_RAM
-from ops.envs.make import Levels, open_pool
+from ops.envs.make import make_vector_env
 from ops.envs.settings import CLASSIC_PIXELS, EnvSettings
+from ops.envs.vector import Levels
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import generator_for, key_for
 from pipeline import BadInput
@@ -18,12 +19,12 @@ BOTH = np.arange(2)
 
 def pool_of(name, time_limit=None, seeds=(1, 2), **options):
     require_libraries_of(name)
-    return open_pool(EnvSettings(name=name, time_limit=time_limit), {}, seeds, **options)
+    return make_vector_env(EnvSettings(name=name, time_limit=time_limit), {}, seeds, **options)
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "MiniGrid-DoorKey-5x5-v0"])
 def test_a_truncated_episode_bootstraps_from_its_last_observation_and_no_step_is_a_dummy(name):
-    worlds, twin = PoolWorlds(pool_of(name, 3), 2), pool_of(name, 3)
+    worlds, twin = HostEnvs(pool_of(name, 3), 2), pool_of(name, 3)
     network = ActorCritic(twin.actions.count, 4, 1)
     params = network.init(key_for("test"), worlds.observations)["params"]
     _, rollout, _ = HostCollector(worlds, network, 7).collect(
@@ -34,7 +35,7 @@ def test_a_truncated_episode_bootstraps_from_its_last_observation_and_no_step_is
     for step, actions in enumerate(np.asarray(rollout.actions)):
         if step % 3 == 0:
             np.testing.assert_array_equal(rollout.observations[step], twin.reset(BOTH))
-        reached = twin.step(BOTH, actions).observations
+        reached = twin.step(actions, BOTH).observations
         np.testing.assert_allclose(rollout.next_values[step], forward(network, params, reached).values, atol=1e-5)
 
 
@@ -42,13 +43,13 @@ def test_reaching_the_goal_terminates_and_the_description_follows_the_grid():
     pool, first = pool_of("MiniGrid-Empty-5x5-v0", frame_size=40), np.array([1])
     start = pool.reset(BOTH)
     assert pool.describe(first)[0].text == "The agent faces right. The green goal is 2 down and 2 right."
-    steps = [pool.step(first, np.array([action])) for action in (2, 2, 1, 2)]  # forward, forward, right, forward
+    steps = [pool.step(np.array([action]), first) for action in (2, 2, 1, 2)]  # forward, forward, right, forward
     assert [told.text.partition(". ")[2] for told in pool.describe(BOTH)] == [
         "The green goal is 2 down and 2 right.",
         "The green goal is 1 down.",
     ]
     assert len({frame.tobytes() for frame in (start[1], *(step.observations[0] for step in steps))}) == 5
-    last = pool.step(first, np.array([2]))
+    last = pool.step(np.array([2]), first)
     assert (last.terminated[0], last.truncated[0], last.rewards[0]) == (True, False, pytest.approx(1 - 0.9 * 5 / 100))
 
 
@@ -71,7 +72,7 @@ def test_an_atari_description_follows_the_joystick(name, part, ways):
     pool = pool_of(name, frame_size=84)
     assert pool.reset(BOTH).shape == (2, 84, 84, 3)
     for _ in range(60):
-        pool.step(BOTH, np.array(ways))
+        pool.step(np.array(ways), BOTH)
     low, high = pool.describe(BOTH)
     assert low.facts.keys() == ATARI_RAM[name].keys()
     assert low.facts[part] + 50 < high.facts[part]
@@ -94,9 +95,9 @@ def test_a_world_depends_only_on_its_own_seed_and_actions(name):
     together, alone, second = pool_of(name, frame_size=40), pool_of(name, seeds=(7, 2), frame_size=40), np.array([1])
     np.testing.assert_array_equal(together.reset(BOTH)[1], alone.reset(BOTH)[1])
     for actions in together.actions.random(generator_for("test"), 8).reshape(4, 2):
-        alone.step(np.array([0]), actions[:1] * 0)
+        alone.step(actions[:1] * 0, np.array([0]))
         np.testing.assert_array_equal(
-            together.step(BOTH, actions).observations[1:], alone.step(second, actions[1:]).observations
+            together.step(actions, BOTH).observations[1:], alone.step(actions[1:], second).observations
         )
     if name == CLASSIC_PIXELS:
         assert together.describe(second)[0].text.startswith("The player faces ")

@@ -1,13 +1,17 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
 
-from ops.envs.worlds import Worlds
-from ops.evaluation.episodes import Player, play
+from ops.envs.worlds import JaxVectorEnv
+from ops.evaluation.agents import PolicyAgent
+from ops.evaluation.episodes import play_worlds
 from ops.evaluation.results import SCHEMA, Results
 from ops.evaluation.settings import EvaluationSettings
+from ops.policies.card import PolicyCard
+from ops.policies.policy import Policy
 from ops.randomness import key_for
 from pipeline import BadInput, open_trajectories
 from tests.helpers import ONE_POLICY, build, toy_environment
@@ -17,35 +21,40 @@ def follow_the_sign(observations, labels):
     return observations[:, :3]
 
 
-def play_all(env, player, **settings):
-    settings = EvaluationSettings(**settings)
-    return sorted(play(env, player, settings, range(settings.episodes)), key=lambda row: row["world"])
+def agent_of(logits, feed=None, is_greedy=False):
+    """`logits` takes observations and labels, as a policy's network does."""
+    card = PolicyCard(player="real", env=None, observation_size=0, action_count=0, width=0, depth=0)
+    acting = SimpleNamespace(logits=logits, forget=lambda slots: None)
+    policy = SimpleNamespace(start=lambda slots: acting, select=Policy(card, None).select)
+    return PolicyAgent(policy, 0, is_greedy=is_greedy, feed=feed)
+
+
+def play_all(env, agent, **settings):
+    return sorted(play_worlds(env, agent, EvaluationSettings(**settings)), key=lambda row: row["world"])
 
 
 def test_every_world_is_played_to_its_end_as_if_alone():
     env, expected = toy_environment("Signs", time_limit=12), []
     for number in range(21):
-        world = Worlds(env, [key_for("evaluation world", 0, number)])
-        while not any((stepped := world.step(np.zeros(1, int)))[1:]):
+        world = JaxVectorEnv(env, [key_for("evaluation world", 0, number)])
+        while not (stepped := world.step(np.zeros(1, int))).ended[0]:
             pass
         expected.append((number, int(world.steps[0]), "terminated" if stepped.terminated[0] else "truncated"))
 
-    rows = play_all(env, Player(follow_the_sign, None, True, 0), episodes=21, num_envs=8)
+    rows = play_all(env, agent_of(follow_the_sign, is_greedy=True), episodes=21, num_envs=8)
     assert [(row["world"], row["length"], row["end"]) for row in rows] == expected
     assert all(row["return"] == row["length"] for row in rows)
     assert {row["end"] for row in rows} == {"terminated", "truncated"}
 
 
 def test_an_episode_at_the_cap_counts_as_cut():
-    rows = play_all(
-        toy_environment("Treadmill"), Player(lambda *_: np.zeros((2, 2)), None, False, 0), episodes=2, max_steps=5
-    )
+    rows = play_all(toy_environment("Treadmill"), agent_of(lambda *_: np.zeros((2, 2))), episodes=2, max_steps=5)
     assert [(row["return"], row["length"], row["end"]) for row in rows] == [(5, 5, "cut")] * 2
 
 
 def test_sampled_actions_follow_the_policys_probabilities():
-    player = Player(lambda observations, _: np.log(np.where(observations[:, :3], 0.6, 0.2)), None, False, 0)
-    rows = play_all(toy_environment("Signs"), player, episodes=400, num_envs=400)
+    agent = agent_of(lambda observations, _: np.log(np.where(observations[:, :3], 0.6, 0.2)))
+    rows = play_all(toy_environment("Signs"), agent, episodes=400, num_envs=400)
     assert sum(row["return"] for row in rows) / sum(row["length"] for row in rows) == pytest.approx(0.6, abs=0.03)
 
 
@@ -53,12 +62,12 @@ def test_labels_are_refreshed_and_held_as_in_training():
     class Clock:
         every, history = 3, 0
 
-        def labels(self, sight):
-            return np.column_stack([sight.worlds, np.round(sight.observations[:, 3] * 10)])
+        def labels(self, request):
+            return np.column_stack([request.worlds, np.round(request.observations[:, 3] * 10)])
 
     seen = []
-    player = Player(lambda observations, labels: seen.append(labels.copy()) or observations[:, :3], Clock(), True, 0)
-    for row in play_all(toy_environment("Signs"), player, episodes=8):
+    agent = agent_of(lambda observations, labels: seen.append(labels.copy()) or observations[:, :3], Clock(), True)
+    for row in play_all(toy_environment("Signs"), agent, episodes=8):
         held = [tuple(labels[row["world"]]) for labels in seen[: row["length"]]]
         assert held == [(row["world"], step // 3 * 3) for step in range(row["length"])]
 
@@ -70,14 +79,16 @@ def test_a_world_that_takes_over_a_slot_gets_the_labels_and_history_that_it_woul
         def __init__(self):
             self.seen = {}
 
-        def labels(self, sight):
-            for world, step, now, past in zip(sight.worlds, sight.steps, sight.observations, sight.pasts, strict=True):
+        def labels(self, request):
+            for world, step, now, past in zip(
+                request.worlds, request.steps, request.observations, request.pasts, strict=True
+            ):
                 self.seen[world, step] = [part.tolist() for part in (now, *past)]
-            return sight.observations[:, :3]
+            return request.observations[:, :3]
 
     def played(slots):
-        player = Player(lambda _, labels: 3 * labels, spy := Spy(), False, 0)
-        return play_all(toy_environment("Signs"), player, episodes=21, num_envs=slots), spy.seen
+        agent = agent_of(lambda _, labels: 3 * labels, spy := Spy())
+        return play_all(toy_environment("Signs"), agent, episodes=21, num_envs=slots), spy.seen
 
     assert played(8) == played(21)
 

@@ -7,7 +7,7 @@ import scipy.stats
 
 from benchmarks.coverage import REGIMES, draw_study
 from ops.evaluation.power import Noise, power_of
-from ops.report.wording import power_sentence
+from ops.report.table import power_sentence
 
 
 def test_against_one_control_with_only_the_worlds_noise_it_is_a_paired_t_tests():

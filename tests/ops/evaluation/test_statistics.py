@@ -3,19 +3,12 @@ import pytest
 import scipy.stats
 
 from benchmarks.coverage import REGIMES, draw_study, simulate
-from ops.evaluation.statistics import (
-    difference_interval,
-    interquartile_mean,
-    over_seeds,
-    over_seeds_and_worlds,
-    t_interval,
-)
+from ops.evaluation.statistics import difference_interval, over_seeds, over_seeds_and_worlds, t_interval
 
 
 @pytest.mark.parametrize("size", [5, 9, 33])
 def test_averages_and_intervals_match_scipy(size):
     values = np.random.default_rng(size).exponential(size=size)
-    assert interquartile_mean(values) == pytest.approx(scipy.stats.trim_mean(values, 0.25))
     assert t_interval(values) == pytest.approx(scipy.stats.ttest_1samp(values, 0).confidence_interval())
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ops.evaluation.episodes import Player, play
+from ops.evaluation.agents import random_agent
+from ops.evaluation.episodes import play_worlds
 from ops.evaluation.settings import EvaluationSettings
 from ops.evaluation.statistics import over_seeds_and_worlds
 from tests.helpers import TOYS, build, toy_environment
@@ -46,8 +47,8 @@ def test_where_the_worlds_luck_is_all_the_noise_intervals_cover_the_true_mean():
     env, covered = toy_environment("Lottery"), []
     for study in range(200):
         settings = EvaluationSettings(seed=study, episodes=32, num_envs=32)
-        players = (Player(lambda seen, _: np.zeros((len(seen), 2)), None, False, seed) for seed in range(3))
-        returns = np.array([[row["return"] for row in play(env, own, settings, range(32))] for own in players])
+        players = (random_agent(2, seed) for seed in range(3))
+        returns = np.array([[row["return"] for row in play_worlds(env, own, settings, range(32))] for own in players])
         assert not np.ptp(returns, axis=0).any()
         low, high = over_seeds_and_worlds(returns)["interval"]
         covered.append(low < 3.5 < high)

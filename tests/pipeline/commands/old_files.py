@@ -7,7 +7,7 @@ import numpy as np
 
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, GAMES, EnvSettings
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 
 ENVS, STEPS = 4, 32  # in a file
@@ -27,13 +27,13 @@ class Play(NamedTuple):
 def real_play(game=CLASSIC, files=12):
     """Random play, where a world that ends is replaced at once."""
     env, generator = load_environment(EnvSettings(name=game), {}), np.random.default_rng(0)
-    worlds = Worlds(env, [key_for("old files", slot) for slot in range(ENVS)])
+    worlds = JaxVectorEnv(env, [key_for("old files", slot) for slot in range(ENVS)])
     seen, steps = [worlds.observations], []
     for step in range(files * STEPS):
         actions = generator.integers(env.spec.action_count, size=ENVS)
-        rewards, terminated, truncated = worlds.step(actions)
+        _, rewards, terminated, truncated = worlds.step(actions)
         for slot in np.flatnonzero(done := terminated | truncated):
-            worlds.restart(slot, key_for("old files", slot, step))
+            worlds.reset([slot], [key_for("old files", slot, step)])
         seen.append(worlds.observations)
         steps.append((actions, rewards, done, -generator.random(ENVS, np.float32)))
     return Play(np.stack(seen).reshape(-1, ENVS, *GAMES[game].shape), *map(np.stack, zip(*steps, strict=True)))

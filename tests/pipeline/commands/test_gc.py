@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from assets.planner.status import survey_of
 from pipeline import load_experiment, materialize
-from pipeline.commands.run import survey_of
 from pipeline.executors.pending_steps import Orders
 from resources.home.layout import Home
 from resources.store.artifact import Artifact

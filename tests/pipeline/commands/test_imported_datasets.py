@@ -3,10 +3,10 @@ import numpy as np
 import polars as pl
 import pytest
 
+from assets.planner.status import survey_of
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from ops.llm.labels.files import STATS
 from pipeline import BadInput, load_experiment, open_trajectories, status
-from pipeline.commands.run import survey_of
 from pipeline.executors.pending_steps import Orders, ticket_of
 from pipeline.orchestration.build_definitions import build_definitions
 from resources.files import sha256_of_file

@@ -9,7 +9,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from pipeline import load_experiment, load_policy, materialize
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
@@ -160,5 +160,5 @@ def test_the_next_run_mends_what_was_deleted_with_one_run_for_each_checkpoint(cl
     meddle(client_of(toy_home), toy_home)
     rerun(cli, toy_home)
     assert_whole(toy_home, monkeypatch)
-    with closing(Agenda(load_experiment(TOY), Home(toy_home))) as agenda:
+    with closing(RunState(load_experiment(TOY), Home(toy_home))) as agenda:
         assert not agenda.pending

@@ -6,8 +6,9 @@ import torch
 
 from ops.algorithms.offline.awr import AwrLearner
 from ops.algorithms.offline.batches import Batch, Inputs
-from ops.algorithms.offline.settings import Fusion, TrainingSettings
+from ops.algorithms.offline.settings import TrainingSettings
 from ops.policies.card import PolicyCard
+from ops.policies.settings import Fusion
 from ops.policies.torch_network import OfflineNetwork
 from tests.helpers import build
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from assets.planner.run_state import Agenda
-from ops.algorithms.offline.settings import Fusion
+from assets.planner.run_state import RunState
 from ops.algorithms.online.labelled_worlds import LabelledWorlds
 from ops.algorithms.online.torch_to_flax import flax_params
 from ops.evaluation.feeds import LiveFeed
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import forward
+from ops.policies.settings import Fusion
 from ops.policies.torch_network import OfflineNetwork
 from ops.randomness import key_for
 from pipeline import BadInput, load_experiment, load_policy
@@ -138,7 +138,7 @@ def test_gc_keeps_the_checkpoint_that_an_experiment_starts_from(toy_home, cli, i
     if is_finished:
         build(toy_home, *study)
     else:
-        Agenda(load_experiment(TOY, study), Home.at(toy_home)).close()
+        RunState(load_experiment(TOY, study), Home.at(toy_home)).close()
     reply = cli("gc", "--forget=toy", "--unregister", "--home", toy_home, "--json")
     garbage = {item["path"] for item in reply.json["garbage"]}
     assert str(start.path) not in garbage

@@ -8,7 +8,7 @@ from ops.algorithms.ppo.ppo import Minibatch, PpoUpdate
 from ops.algorithms.ppo.rollout import Rollout, estimate_advantages
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.ppo.trainer import PpoTrainer
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import key_for
 from pipeline import CraftlineError
@@ -47,7 +47,7 @@ def test_a_truncated_episode_bootstraps_and_a_terminated_one_does_not(name, valu
 
 def test_a_truncated_episode_bootstraps_from_its_last_observation_not_the_next_ones_first():
     env, network = toy_environment("Signs", time_limit=2), ActorCritic(3, 8, 1)
-    worlds = Worlds(env, [key_for("test", slot) for slot in range(8)]).batch
+    worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(8)]).batch
     params = network.init(key_for("weights"), worlds.observations)["params"]
     params["critic"]["hidden_0"]["kernel"] = params["critic"]["hidden_0"]["kernel"].at[:3].set(0)  # sees only time
     _, rollout, _ = ScanCollector(env, network, 9, None).collect(params, Playing(worlds, jnp.zeros(8)), key_for("go"))

@@ -11,7 +11,7 @@ from ops.algorithms.ppo.collector import Playing, ScanCollector
 from ops.algorithms.ppo.rollout import Rollout, estimate_bonus_advantages
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.ppo.trainer import PpoTrainer
-from ops.envs.worlds import Worlds, replay
+from ops.envs.worlds import JaxVectorEnv, replay
 from ops.policies.distributions import log_prob_of
 from ops.policies.flax_layers import Gru
 from ops.policies.flax_network import ActorCritic, forward
@@ -58,7 +58,7 @@ def test_the_gru_equals_torchs_and_clears_between_episodes():
 
 def test_the_update_sees_the_memory_that_the_collector_had():
     env, network = toy_environment("Signs", time_limit=5), ActorCritic(3, 8, 2, memory=6)
-    worlds = Worlds(env, [key_for("test", slot) for slot in range(8)]).batch
+    worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(8)]).batch
     params = jax.tree.map(lambda leaf: 3 * leaf, network.init(key_for("weights"), worlds.observations)["params"])
     playing = Playing(worlds, jnp.zeros(8), jnp.zeros((8, network.memory)))
     for number in range(2):  # the second starts in mid-episode

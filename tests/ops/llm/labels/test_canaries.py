@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 
-from assets.planner.run_state import Agenda
+from assets.planner.run_state import RunState
 from benchmarks.canaries import ROUNDINGS, drifts
 from ops.llm.labels.canaries import TOLERANCE
 from pipeline import BadInput, load_experiment
@@ -96,7 +96,7 @@ def test_a_rebuild_goes_past_the_cache_even_after_an_interruption(cli, toy_home,
 def test_only_what_the_run_makes_and_nobody_is_using_can_be_rebuilt(cli, toy_home):
     for options in (["--rebuild=hiden_states"], ["--rebuild=report", "--until=returns"]):
         assert cli("run", TOY, "--home", toy_home, *options, "--json").json["error"]["field"] == "rebuild"
-    with closing(Agenda(load_experiment(TOY), Home(toy_home))):
+    with closing(RunState(load_experiment(TOY), Home(toy_home))):
         assert "a running command is using" in cli("run", TOY, "--home", toy_home, "--rebuild=prompts").err
     assert not (toy_home / "set-aside").exists()
 

@@ -8,18 +8,19 @@ import numpy as np
 import pytest
 import torch
 
-from ops.algorithms.rainbow.rainbow import RainbowNetwork, RainbowUpdate, project
+from ops.algorithms.rainbow.rainbow import RainbowUpdate, project
+from ops.algorithms.rainbow.settings import RainbowSettings
 from ops.algorithms.replay import PrioritisedReplay, Transition
-from ops.envs.vector import Actions, Stepped
+from ops.envs.vector import ActionSpace, Stepped
 from ops.policies.convolution import convolve, in_parts, plain_convolution
 from ops.policies.flax_network import Outputs
+from ops.policies.frame_networks import Encoder, RainbowNetwork
 from ops.randomness import generator_for, key_for
 from ops.studies.clip.alignment import AlignmentLoss, Target, permuted
 from ops.studies.clip.clip_latents import retrieved, similarity
-from ops.studies.clip.disturbances import STRENGTHS, DisturbedPool, disturb
-from ops.studies.clip.network import Encoder
+from ops.studies.clip.disturbances import STRENGTHS, DisturbedEnv, disturb
 from ops.studies.clip.overlap import hashes_of, seen_in_training, shares_seen
-from ops.studies.clip.settings import Disturbance, RainbowSettings, Targets
+from ops.studies.clip.settings import Disturbance, Targets
 
 RANDOM = np.random.default_rng(0)
 
@@ -101,7 +102,7 @@ def test_each_disturbance_has_its_stated_strength(level, severity):
 class Counter:
     """Pays its action, shows its step, and ends after 50."""
 
-    actions, time_limit = Actions(1000), 50
+    actions, time_limit = ActionSpace(1000), 50
 
     def __init__(self, worlds):
         self.steps = np.zeros(worlds, np.uint8)
@@ -110,7 +111,7 @@ class Counter:
         self.steps[slots] = 0
         return self.steps[slots, None, None, None] + np.zeros((8, 8, 3), np.uint8)
 
-    def step(self, slots, actions):
+    def step(self, actions, slots):
         self.steps[slots] += 1
         frames, never = self.steps[slots, None, None, None] + np.zeros((8, 8, 3), np.uint8), np.zeros(len(slots), bool)
         return Stepped(frames, actions.astype("f4"), never, self.steps[slots] == 50)
@@ -118,16 +119,16 @@ class Counter:
 
 def test_actions_stick_and_frames_are_skipped_as_often_as_set_and_stacks_start_afresh():
     slots = np.arange(2000)
-    sticky = DisturbedPool(Counter(2000), Disturbance(sticky=0.25), 3, slots)
+    sticky = DisturbedEnv(Counter(2000), Disturbance(sticky=0.25), 3, slots)
     sticky.reset(slots)
-    assert (sticky.step(slots, slots * 0 + 1).rewards == 1).all()
-    assert ((second := sticky.step(slots, slots * 0 + 2)).rewards == 1).mean() == pytest.approx(0.25, abs=0.03)
+    assert (sticky.step(slots * 0 + 1, slots).rewards == 1).all()
+    assert ((second := sticky.step(slots * 0 + 2, slots)).rewards == 1).mean() == pytest.approx(0.25, abs=0.03)
     assert second.observations[0, 0, 0, ::3].tolist() == [0, 1, 2]
     assert not sticky.reset(slots[:1]).any()
 
-    skipping = DisturbedPool(inner := Counter(2000), Disturbance(frame_skip=3), 1, slots)
+    skipping = DisturbedEnv(inner := Counter(2000), Disturbance(frame_skip=3), 1, slots)
     inner.steps[:1000] = 49
-    stepped = skipping.step(slots, slots * 0 + 1)
+    stepped = skipping.step(slots * 0 + 1, slots)
     assert stepped.truncated.tolist() == [True] * 1000 + [False] * 1000
     assert (stepped.rewards[:1000] == 1).all()
     np.testing.assert_array_equal(stepped.rewards[1000:], stepped.observations[1000:, 0, 0, 0])
@@ -136,7 +137,7 @@ def test_actions_stick_and_frames_are_skipped_as_often_as_set_and_stacks_start_a
 
 def test_a_worlds_disturbance_is_seeded_and_does_not_depend_on_its_batch():
     every = Disturbance(kinds=list(STRENGTHS))
-    pair, alone = (DisturbedPool(Counter(2), every, 1, seeds) for seeds in ([5, 6], [6, 0]))
+    pair, alone = (DisturbedEnv(Counter(2), every, 1, seeds) for seeds in ([5, 6], [6, 0]))
     first, second = pair.reset(np.arange(2))
     np.testing.assert_array_equal(second, alone.reset(np.array([0]))[0])
     assert (first != second).any()
@@ -145,7 +146,7 @@ def test_a_worlds_disturbance_is_seeded_and_does_not_depend_on_its_batch():
 def test_training_saw_the_frames_that_it_acted_on_and_the_loss_none_that_was_held_out():
     frames = [np.full((8, 8, 3), step, np.uint8) for step in range(51)]  # the last ends the episode
     used = [frame for frame in frames[:50] if zlib.crc32(frame.tobytes()) >= 2**31]
-    pool = DisturbedPool(Counter(2), Disturbance(kinds="noise"), 2, [0, 1])
+    pool = DisturbedEnv(Counter(2), Disturbance(kinds="noise"), 2, [0, 1])
     seen = seen_in_training(pool, np.zeros((60, 2), int), Targets(target="image", held_out_share=0.5))
     for name, expected in (("starts", frames[:1]), ("frames", frames[:50]), ("targets", used)):
         assert set(seen[name]) == set(hashes_of(expected))

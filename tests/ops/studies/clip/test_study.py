@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from ops.algorithms.host_worlds import PoolWorlds
-from ops.envs.make import open_pool
+from ops.algorithms.host_envs import HostEnvs
+from ops.envs.make import make_vector_env
+from ops.policies.frame_networks import FramePolicy
 from ops.studies.clip import clip_policy
 from ops.studies.clip.alignment import AlignmentLoss, Target, targets_of
-from ops.studies.clip.network import FramePolicy
 from ops.studies.clip.overlap import hashes_of
 from ops.studies.clip.trainers import FrameTrainer
 from pipeline import BadInput, load_experiment, load_policy, status
@@ -77,7 +77,7 @@ def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
     targets = Target(np.eye(32, 8, dtype="f4"), np.arange(32), np.ones(32, bool))
 
     def trained(weight):
-        worlds = PoolWorlds(open_pool(experiment.env, {}, range(4), frame_size=36), 4)
+        worlds = HostEnvs(make_vector_env(experiment.env, {}, range(4), frame_size=36), 4)
         aligning = (
             {} if weight is None else {"auxiliary": AlignmentLoss(weight, "infonce"), "take_targets": lambda _: targets}
         )

@@ -9,23 +9,25 @@ import pytest
 import torch
 from scipy import stats
 
-from ops.algorithms.host_worlds import PoolWorlds
+from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.rewards import GameReward
 from ops.algorithms.sac.sac import SacUpdate, Transitions
+from ops.algorithms.sac.settings import SacSettings
 from ops.algorithms.sac.trainer import SacLearner
-from ops.envs.make import open_pool
+from ops.envs.make import make_vector_env
 from ops.envs.settings import EnvSettings
 from ops.policies.distributions import Gaussian
+from ops.policies.vector_networks import SacNetwork
 from ops.randomness import generator_for, key_for
 from ops.studies.preferences import reward_model, shaping
-from ops.studies.preferences.episodes import DiaryPool, Episode, Segment, TrueRewards
+from ops.studies.preferences.episodes import Episode, EpisodeRecorder, Segment, TrueRewards
 from ops.studies.preferences.footage import Footage
-from ops.studies.preferences.network import SacNetwork
 from ops.studies.preferences.reward_model import Comparisons, RewardModel
-from ops.studies.preferences.rewarder import GameReward, TaughtReward
+from ops.studies.preferences.rewarder import TaughtReward
 from ops.studies.preferences.rounds import never_fitted
 from ops.studies.preferences.sampling import draw_pairs, informativeness
-from ops.studies.preferences.settings import DirectSettings, Feedback, RewardModelSettings, SacSettings, Teaching
+from ops.studies.preferences.settings import DirectSettings, Feedback, RewardModelSettings, Teaching
 from ops.studies.preferences.shaping import Discriminator, novelty
 from ops.studies.preferences.teachers import ScriptedTeacher, problem_with
 from pipeline import BadInput, load_experiment
@@ -39,7 +41,7 @@ def random():
 
 
 def pendulums(time_limit=10):
-    return open_pool(EnvSettings(name="Pendulum-v1", time_limit=time_limit), {}, [1, 2])
+    return make_vector_env(EnvSettings(name="Pendulum-v1", time_limit=time_limit), {}, [1, 2])
 
 
 def test_gaussian_densities_and_sacs_squashed_ones_equal_scipys_and_torchs(random):
@@ -67,7 +69,7 @@ def test_gaussian_densities_and_sacs_squashed_ones_equal_scipys_and_torchs(rando
 def test_sac_keeps_last_observations_lowers_its_temperature_and_relabels_its_replay():
     steps = UpdateSettings(total_steps=100, num_envs=2, rollout_steps=12)
     sac = SacSettings(batch_size=8, warm_up=0, learning_rate=1e-2)
-    learner = SacLearner(PoolWorlds(pendulums(), 2), SacNetwork(1, 8, 1), steps, sac, GameReward(), 0)
+    learner = SacLearner(HostEnvs(pendulums(), 2), SacNetwork(1, 8, 1), steps, sac, GameReward(), 0)
     learner.train_once()
     replay, before = learner.replay, learner.learning
     goes_on = (replay.following[:22] == replay.observations[2:24]).all(axis=1)
@@ -85,19 +87,19 @@ def test_sac_keeps_last_observations_lowers_its_temperature_and_relabels_its_rep
 
 
 def test_segments_stay_within_episodes_and_their_footage_is_of_the_same_steps(random):
-    diary = DiaryPool(pendulums(), 2, 3, truth := TrueRewards(2), reveals=False)
-    worlds = PoolWorlds(diary, 2)
-    assert not any(worlds.step(diary.actions.random(random, 2)).rewards.any() for _ in range(25))
-    assert [(own.slot, own.first_step) for own in diary.recent] == [(1, 0), (0, 10), (1, 10)]
-    assert draw_pairs(diary.recent, 11, 5, random) == draw_pairs(list(diary.recent)[:1], 4, 5, random) == []
-    pairs = draw_pairs(diary.recent, 4, 100, random)
+    recorder = EpisodeRecorder(pendulums(), 2, 3, truth := TrueRewards(2), reveals=False)
+    worlds = HostEnvs(recorder, 2)
+    assert not any(worlds.step(recorder.actions.random(random, 2)).rewards.any() for _ in range(25))
+    assert [(own.slot, own.first_step) for own in recorder.recent] == [(1, 0), (0, 10), (1, 10)]
+    assert draw_pairs(recorder.recent, 11, 5, random) == draw_pairs(list(recorder.recent)[:1], 4, 5, random) == []
+    pairs = draw_pairs(recorder.recent, 4, 100, random)
     assert {segment.start for pair in pairs for segment in pair} == set(range(7))
     assert all(first.episode is not second.episode for first, second in pairs)
 
     def speeds(pool, slots):
         return [pool._envs[slot].unwrapped.state[1] for slot in slots]
 
-    seen = np.array(Footage(lambda: PoolWorlds(pendulums(), 2), worlds.history).of(pairs, 2, speeds))
+    seen = np.array(Footage(lambda: HostEnvs(pendulums(), 2), worlds.history).of(pairs, 2, speeds))
     asked = Comparisons.of(pairs, [])
     np.testing.assert_allclose(seen, asked.observations[:, :, [0, 3], 2], atol=1e-5)
     cos, sin, speed = pairs[0][0].observations.T
@@ -185,14 +187,16 @@ def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_
     episodes = [Episode(n, 0, random.normal(size=(n, 3)).astype("f4"), np.zeros(n, int)) for n in (5, 10, 20, 40)]
     steps, score_steps = episodes[-1][2:], reward_model.score_steps
     asked = Comparisons.of(draw_pairs(episodes, 5, 8, random), np.ones(8))
-    diary = SimpleNamespace(recent=episodes, finished=[], statistics=lambda: {"mean": np.zeros(3), "std": np.ones(3)})
+    recorder = SimpleNamespace(
+        recent=episodes, finished=[], statistics=lambda: {"mean": np.zeros(3), "std": np.ones(3)}
+    )
 
     def taught(constant):
         for module in (reward_model, shaping):
             monkeypatch.setattr(module, "score_steps", lambda *given: score_steps(*given) + constant)
         model = RewardModel(SMALL, 2, key_for("test"), episodes[0][2:])
         direct = Discriminator(DirectSettings(episodes=1), SMALL, 2, key_for("test"), episodes[0][2:])
-        reward = TaughtReward(Feedback(centre_reward=is_centred), diary, model, direct, 0)
+        reward = TaughtReward(Feedback(centre_reward=is_centred), recorder, model, direct, 0)
         reward.refitted(asked)
         scored = reward.score(*steps, np.zeros(40))
         return scored, model.rewards(*steps), reward.shape(0, *steps), direct.best[0].slot

@@ -72,15 +72,17 @@ def test_all_six_methods_run_to_a_report_with_their_rounds_and_metrics(cli):
 
 @pytest.mark.parametrize("method", ["pref_ppo", "pebble", "direct_pref_ppo", "direct_pebble"])
 def test_the_true_reward_reaches_a_learner_only_through_the_teacher(tmp_path, monkeypatch, method):
-    from ops.envs.gymnasium_env import GymPool
+    from ops.envs.gymnasium_env import GymnasiumVectorEnv
 
     def weights(home):
         return trained(tmp_path / home, f"preferences.methods={method}").manifest.files["weights.safetensors"]
 
-    said, answer, step = [], ScriptedTeacher.answer, GymPool.step
+    said, answer, step = [], ScriptedTeacher.answer, GymnasiumVectorEnv.step
     monkeypatch.setattr(ScriptedTeacher, "answer", lambda *given: said.append(answer(*given)) or said[-1])
     honest = weights("honest")
-    monkeypatch.setattr(GymPool, "step", lambda *given: (own := step(*given))._replace(rewards=np.cos(own.rewards)))
+    monkeypatch.setattr(
+        GymnasiumVectorEnv, "step", lambda *given: (own := step(*given))._replace(rewards=np.cos(own.rewards))
+    )
     again = iter(said.copy())
     assert weights("other reward") != honest
     monkeypatch.setattr(ScriptedTeacher, "answer", lambda *_: next(again))

@@ -11,7 +11,7 @@ from ops.envs.craftax.layout import layout_of
 from ops.envs.craftax.scenes import describe
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, FULL, EnvSettings
-from ops.envs.worlds import Worlds
+from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
 from ops.studies.skills.language import Rejected
@@ -98,7 +98,9 @@ UNSOUND = [
 
 @functools.cache
 def starts(game=CLASSIC):
-    return Worlds(load_environment(EnvSettings(name=game), {}), [key_for("test", n) for n in range(4)]).observations
+    return JaxVectorEnv(
+        load_environment(EnvSettings(name=game), {}), [key_for("test", n) for n in range(4)]
+    ).observations
 
 
 @pytest.mark.parametrize(("source", "message"), FORBIDDEN, ids=[message for _, message in FORBIDDEN])

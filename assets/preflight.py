@@ -1,6 +1,6 @@
 """Trying out what a run will need, so that bad input is refused before the long work starts."""
 
-import importlib
+import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from assets.registry import GRAPH
 from ops.data.settings import AdoptedRecipe
 from ops.envs.settings import GAMES, EnvSettings
 from ops.execution.settings import ExecutionSettings
+from ops.job import Trial
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
 from ops.llm.player.settings import PlayerSpec
@@ -26,18 +27,16 @@ from resources.store.label_cache import NO_CACHE
 from resources.store.store import ArtifactStore
 
 if TYPE_CHECKING:
-    from ops.envs.worlds import Worlds
+    from ops.envs.worlds import JaxVectorEnv
 
 
 def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
-    """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused.
-
-    The op of another study says what to try in a function `try_out(steps, plan, store)`.
-    """
+    """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused."""
     execution, locations = plan.experiment.execution, steps[-1].locations
-    for op in dict.fromkeys(kind.op for step in steps if (kind := GRAPH[step.asset]).group != "main"):
-        if try_out := getattr(importlib.import_module(op), "try_out", None):
-            try_out([step for step in steps if GRAPH[step.asset].op == op], plan, store)
+    for kind in GRAPH.values():
+        if kind.preflight and (own := [step for step in steps if step.asset == kind.name]):
+            stated, recipes = dict(plan.experiment).get(kind.group), [step.recipe for step in own]
+            pkgutil.resolve_name(kind.preflight)(Trial(recipes, stated, own[-1].locations, execution, store))
     steps = [step for step in steps if not _loads_nothing(step)]
     labelling = [step for step in steps if dict(step.recipe).get("labeller")]
     labellers = [dict(step.recipe)["labeller"] for step in labelling]
@@ -53,7 +52,7 @@ def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
         prompt = _try_environment(env, labellers[0] if labellers else None, locations, execution)
     if any(step.asset == "video" for step in steps) and env.name not in GAMES:
         with _blaming("evaluation.video", "needs frames"):
-            _first_world(env, locations, execution).picture(0)
+            _first_world(env, locations, execution).pictures([0])
     if llm := next(filter(None, (dict(step.recipe).get("llm") for step in steps)), None):
         with _blaming("player.model", "fails on a first question"):
             _try_player(env, llm, locations, execution)
@@ -80,11 +79,11 @@ def _loads_nothing(step: Step) -> bool:
     return step.asset in readers or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
 
 
-def _first_world(settings: EnvSettings, locations: Locations, execution: ExecutionSettings) -> "Worlds":
+def _first_world(settings: EnvSettings, locations: Locations, execution: ExecutionSettings) -> "JaxVectorEnv":
     from ops.envs.loading import load_environment
-    from ops.envs.worlds import Worlds
+    from ops.envs.worlds import JaxVectorEnv
 
-    return Worlds(load_environment(settings, locations, execution.device), [key_for("preflight")])
+    return JaxVectorEnv(load_environment(settings, locations, execution.device), [key_for("preflight")])
 
 
 def _try_environment(

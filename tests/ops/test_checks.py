@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 import zarr
 
-from ops.validation.checks import run_checks
+from assets.registry import GRAPH
 from pipeline import load_experiment
 from tests.helpers import TOY, build, seal
 
@@ -74,8 +74,9 @@ def test_a_check_fails_on_its_fault(toy_run, tmp_path, name, fault, check):
         all=lambda asset: [built[f"{asset}[{shard}]"] for shard in (0, 1)],
         inputs=[built[f"hidden_states[{shard}]"] for shard in (0, 1)],
     )
-    assert not any(result.problem for result in run_checks(built[name], job))
+    checks = GRAPH[built[name].manifest.asset].load_checks()
+    assert not any(own.find_problem(built[name], job) for own in checks)
     folder = shutil.copytree(built[name].path, tmp_path / "copy")
     fault(folder)
-    results = run_checks(seal(folder, built[name].manifest.asset), job)
-    assert [result.name for result in results if result.problem] == [check]
+    damaged = seal(folder, built[name].manifest.asset)
+    assert [own.name for own in checks if own.find_problem(damaged, job)] == [check]

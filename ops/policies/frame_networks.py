@@ -1,4 +1,4 @@
-"""The study's networks: three convolutions, a latent, and linear heads."""
+"""Networks that read frames: three convolutions, a latent, and linear heads."""
 
 import math
 from typing import Any
@@ -68,3 +68,49 @@ class PhasicPolicy(nn.Module):
         policy = FramePolicy(self.action_count, self.frame_shape, name="policy")(observations)
         values = dense(1, "critic", 1.0)(Encoder(self.frame_shape, name="value_encoder")(observations))[:, 0]
         return policy._replace(values=values, extra=policy.values)
+
+
+class NoisyDense(nn.Module):
+    """With factorised noise, if it is given a `noise` key, and otherwise with its means."""
+
+    outputs: int
+    noise: float
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> jax.Array:
+        inputs = features.shape[-1]
+        spread = nn.initializers.constant(self.noise / math.sqrt(inputs))
+        kernel_scale = self.param("kernel_scale", spread, (inputs, self.outputs))
+        bias_scale = self.param("bias_scale", spread, self.outputs)
+        uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        means = nn.Dense(self.outputs, kernel_init=uniform)(features)
+        if not self.has_rng("noise"):
+            return means
+        draws = jax.random.normal(self.make_rng("noise"), (inputs + self.outputs,))
+        into, out = jnp.split(jnp.sign(draws) * jnp.sqrt(jnp.abs(draws)), [inputs])
+        return means + ((features * into) @ kernel_scale + bias_scale) * out
+
+
+class RainbowNetwork(nn.Module):
+    """Its `logits` are the actions' values, and its `extra` their log-probabilities as (N, actions, atoms)."""
+
+    action_count: int
+    frame_shape: tuple[int, ...]
+    atoms: int
+    value_range: float
+    noise: float
+    memory = 0
+    distribution = Categorical()
+
+    @nn.compact
+    def __call__(self, observations: jax.Array, memory: Any = None, ended: Any = None) -> Outputs:
+        latent = Encoder(self.frame_shape, name="encoder")(observations)
+
+        def stream(name: str, heads: int) -> jax.Array:
+            hidden = nn.relu(NoisyDense(256, self.noise, name=f"{name}_hidden")(latent))
+            return NoisyDense(heads * self.atoms, self.noise, name=name)(hidden).reshape(-1, heads, self.atoms)
+
+        advantages = stream("advantage", self.action_count)
+        log_probs = nn.log_softmax(stream("value", 1) + advantages - advantages.mean(axis=1, keepdims=True))
+        values = jnp.exp(log_probs) @ jnp.linspace(-self.value_range, self.value_range, self.atoms)
+        return Outputs(values, values.max(axis=1), None, None, latent, log_probs)

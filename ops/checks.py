@@ -7,12 +7,11 @@ import numpy as np
 
 from ops.data.imports.settings import ImportRecipe
 from ops.data.settings import RETURNS, AdoptedRecipe
-from ops.evaluation.results import EPISODES
+from ops.evaluation.settings import EPISODES
 from ops.job import Job
 from ops.llm.labels.files import FRAMES, GENERATIONS, PROMPTS, STATS, layer_suffix, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import labelled_steps
-from ops.policies.arms import LABEL_SOURCES
 from ops.policies.card import WEIGHTS
 from resources.errors import CraftlineError
 from resources.store.arrays import StoredArray
@@ -36,11 +35,6 @@ class ChecksFailed(CraftlineError):
         problems = [f"{result.name}: {result.problem}" for result in results if result.problem]
         super().__init__(f"A check failed, so nothing was published. {' '.join(problems)}")
         self.results = results
-
-
-def run_checks(artifact: Artifact, job: Job[Any]) -> tuple[CheckResult, ...]:
-    checks = CHECKS.get(artifact.manifest.asset, ())
-    return tuple(CheckResult(name=check.name, problem=check.find_problem(artifact, job)) for check in checks)
 
 
 def _mismatch(**found_and_expected: tuple[object, object]) -> str | None:
@@ -164,47 +158,34 @@ def _finite(find_problem: FindProblem) -> Check:
     return Check("values_are_finite", "No value is NaN or infinite.", find_problem)
 
 
-def _finite_tensors(file: str) -> Check:
-    def find_problem(artifact: Artifact, _: Job[Any]) -> str | None:
-        if file not in artifact and artifact.manifest.asset in ("skill", "skill_control"):  # it never came to training
-            return None
-        return _not_finite(file, *read_tensors(artifact, file).values())
-
-    return _finite(find_problem)
+def _tensors(artifact: Artifact, file: str) -> str | None:
+    return _not_finite(file, *read_tensors(artifact, file).values())
 
 
-_SHARD_CHECKS = (
+SHARD = (
     _lines_up("Each episode has T actions and T + 1 observations, and no step is lost.", _trajectory_rows),
     _finite(_trajectory_values),
 )
-_LABEL_CHECKS = (
+LABEL = (
     _lines_up("There is a label of the model's width for each prompt.", _label_rows),
     _finite(_in_each_layer(lambda vectors, _: _stored_not_finite(labels=vectors))),
     Check("no_label_is_zero", "No label is all zeros.", _zero_labels),
     Check("labels_differ", "The labels are not all alike.", _alike_labels),
 )
-_STATS_CHECKS = (_lines_up("The statistics cover every label.", _stats_rows), _finite_tensors(STATS))
+STATISTIC = (
+    _lines_up("The statistics cover every label.", _stats_rows),
+    _finite(lambda artifact, _: _tensors(artifact, STATS)),
+)
 
-CHECKS: dict[str, tuple[Check, ...]] = {
-    "imported": _SHARD_CHECKS,
-    "ppo_policy": (_finite_tensors(WEIGHTS),),
-    "skill": (_finite_tensors(WEIGHTS),),
-    "skill_control": (_finite_tensors(WEIGHTS),),
-    "trajectories": _SHARD_CHECKS,
-    "returns": (
-        _lines_up("There is a row for each step, in order.", lambda a, job: _rows_at_steps(a, job, RETURNS, 1)),
-        _finite(_return_values),
-    ),
-    "prompts": (_lines_up("There is a prompt for each labelled step, in order.", _prompt_rows),),
-    "generations": (_lines_up("There is a generation for each prompt.", _generation_rows),),
-    **{labels.states: _LABEL_CHECKS for labels in LABEL_SOURCES},
-    **{labels.stats: _STATS_CHECKS for labels in LABEL_SOURCES},
-    "awr_policy": (_finite_tensors(WEIGHTS),),
-    "clip_policy": (_finite_tensors(WEIGHTS),),
-    "preference_policy": (_finite_tensors(WEIGHTS),),
-    "online_policy": (_finite_tensors(WEIGHTS),),
-    "evaluation": (
-        _lines_up("Each world was played once.", _evaluated_worlds),
-        _finite(lambda artifact, _: _not_finite("the returns", read_table(artifact, EPISODES)["return"].to_numpy())),
-    ),
-}
+RETURN = (
+    _lines_up("There is a row for each step, in order.", lambda a, job: _rows_at_steps(a, job, RETURNS, 1)),
+    _finite(_return_values),
+)
+PROMPT = (_lines_up("There is a prompt for each labelled step, in order.", _prompt_rows),)
+GENERATION = (_lines_up("There is a generation for each prompt.", _generation_rows),)
+POLICY = (_finite(lambda artifact, _: _tensors(artifact, WEIGHTS)),)
+POLICY_IF_TRAINED = (_finite(lambda artifact, _: _tensors(artifact, WEIGHTS) if WEIGHTS in artifact else None),)
+EVALUATION = (
+    _lines_up("Each world was played once.", _evaluated_worlds),
+    _finite(lambda artifact, _: _not_finite("the returns", read_table(artifact, EPISODES)["return"].to_numpy())),
+)

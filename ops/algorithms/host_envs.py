@@ -11,11 +11,11 @@ import numpy as np
 
 from ops.algorithms.ppo.trainer import CurvePoint, Trainer
 from ops.envs.resets import Advanced, Batch
-from ops.envs.vector import Pool, Stepped, step_and_reset
+from ops.envs.vector import Stepped, VectorEnv, step_and_reset
 
 
-class PoolWorlds:
-    def __init__(self, pool: Pool, count: int) -> None:
+class HostEnvs:
+    def __init__(self, pool: VectorEnv, count: int) -> None:
         self.pool, self.slots = pool, np.arange(count)
         self.observations = pool.reset(self.slots)
         self.history: list[np.ndarray] = []
@@ -42,10 +42,10 @@ class PoolWorlds:
             yield self.observations, actions, self.step(actions)
 
 
-class PoolTrainer(Trainer):
+class HostTrainer(Trainer):
     """Set `worlds` before it trains."""
 
-    worlds: PoolWorlds
+    worlds: HostEnvs
 
     def arrays(self) -> dict[str, np.ndarray]:
         return super().arrays() | {"actions": np.array(self.worlds.history)}

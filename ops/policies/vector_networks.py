@@ -1,4 +1,4 @@
-"""The study's networks. Each keeps its observation statistics among its weights, so they are saved together."""
+"""Networks that read vectors. Each keeps its observation statistics among its weights, so they are saved together."""
 
 from typing import Any
 

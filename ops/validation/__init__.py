@@ -1,1 +1,0 @@
-"""Checks before a run starts, and on each artifact before it is published."""
