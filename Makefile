@@ -49,7 +49,7 @@ format: setup ## Format the code
 	$(BIN)/ruff format
 
 docs: setup ## Regenerate the settings reference
-	$(BIN)/python -m pipeline.commands.settings_reference > docs/settings.md
+	$(BIN)/python -m pipeline.commands.settings_reference > docs/reference/settings.md
 
 bench: setup ## Time each stage beside its baseline. ARGS takes stages, --json and --quick
 	@$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -13,7 +13,8 @@ from pipeline.commands.settings_reference import settings_reference
 from pipeline.experiments import PRESETS
 from tests.helpers import ROOT, build
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -21,7 +22,7 @@ def blocks(page, language):
 
 
 def test_the_settings_reference_is_current():
-    assert (ROOT / "docs" / "settings.md").read_text() == settings_reference(), "Run `make docs`."
+    assert (DOCS / "reference/settings.md").read_text() == settings_reference(), "Run `make docs`."
     assert "| None |" not in settings_reference()
 
 
@@ -45,29 +46,29 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("page", "name"),
     [
-        ("agents.md", "study"),
-        ("playing.md", "study"),
-        ("skills.md", "study"),
-        ("tutorial.md", "layers"),
-        ("clip.md", "study"),
-        ("preferences.md", "study"),
-        ("experiments.md", "my-study"),
-        ("cluster.md", "night-study"),
-        ("comparing.md", "betas"),
+        ("how-to/agents.md", "study"),
+        ("how-to/playing.md", "study"),
+        ("how-to/skills.md", "study"),
+        ("start/tutorial.md", "layers"),
+        ("how-to/clip.md", "study"),
+        ("how-to/preferences.md", "study"),
+        ("how-to/experiments.md", "my-study"),
+        ("how-to/cluster.md", "night-study"),
+        ("how-to/comparing.md", "betas"),
     ],
 )
 def test_the_example_experiment_loads(tmp_path, page, name):
-    (path := tmp_path / "study.yaml").write_text(blocks(ROOT / "docs" / page, "yaml")[0])
+    (path := tmp_path / "study.yaml").write_text(blocks(DOCS / page, "yaml")[0])
     assert load_experiment(path).name == name
 
 
 def test_the_examples_of_extending_run_to_a_report(tmp_path):
-    page = ROOT / "docs" / "extending.md"
+    page = DOCS / "how-to/extending.md"
     (tmp_path / "mine.py").write_text("\n".join(blocks(page, "python")))
     (tmp_path / "study.yaml").write_text(blocks(page, "yaml")[0])
     assert build(tmp_path / "home", source=tmp_path / "study.yaml")["report"].read_json("summary.json")["arms"]
 
 
 def test_the_example_skill_builds_on_the_shipped_ones(tmp_path):
-    (path := tmp_path / "sword.py").write_text(blocks(ROOT / "docs" / "skills.md", "python")[0])
+    (path := tmp_path / "sword.py").write_text(blocks(DOCS / "how-to/skills.md", "python")[0])
     assert read_library(["classic", str(path)])[-1][1].name == "make_wood_sword"
