@@ -38,18 +38,20 @@ test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
 test-vllm: .venv-vllm/installed ## Check both vLLM back ends against transformers, on the real vLLM
 	.venv-vllm/bin/python -m pytest --confcutdir tests/vllm_contract tests/vllm_contract
 
-lint: setup ## Run ruff, mypy and import-linter, as CI does
+lint: setup ## Run ruff, mypy and import-linter, and check the manual's links, as CI does
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 format: setup ## Format the code
 	$(BIN)/ruff check --fix --select I
 	$(BIN)/ruff format
 
-docs: setup ## Regenerate the settings reference
+docs: setup ## Regenerate the settings reference, and build the manual in site/
 	$(BIN)/python -m pipeline.commands.settings_reference > docs/reference/settings.md
+	$(BIN)/mkdocs build --strict
 
 bench: setup ## Time each stage beside its baseline. ARGS takes stages, --json and --quick
 	@$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -5,6 +5,7 @@ import shlex
 
 import click
 import pytest
+from markdown import markdown
 
 from ops.studies.skills.library import read_library
 from pipeline import load_experiment
@@ -37,10 +38,17 @@ def test_every_command_in_the_docs_parses_and_every_command_is_in_the_docs():
     assert used == set(craftline.commands)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_manual_lead_to_a_page_and_a_heading(name):
+    """MkDocs checks those inside it, in `make lint`."""
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / name).read_text()):
+        assert (page := ROOT / (target or name)).is_file()
+        assert not anchor or f'id="{anchor}"' in markdown(page.read_text(), extensions=["toc"]), f"{target}#{anchor}"
+
+
+def test_the_index_links_every_page():
+    linked = {DOCS / target for target in re.findall(r"\]\(([^)#]+\.md)", (DOCS / "index.md").read_text())}
+    assert linked == set(DOCS.glob("*/*.md"))
 
 
 @pytest.mark.parametrize(
