@@ -10,7 +10,7 @@ markdown_extensions:
   - pymdownx.superfences
   - sane_lists
 
-# With --strict, each of these fails the build, as a link to a missing page does.
+# With --strict, each of these fails the build, as a link to a missing page does. With --quiet, none does.
 validation:
   omitted_files: warn
   absolute_links: warn
