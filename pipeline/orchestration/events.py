@@ -1,9 +1,9 @@
 """The events that tell Dagster about an asset from a job that is not an asset job."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any, get_args, get_type_hints
 
 import dagster as dg
-from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
 from assets.keys import asset_key
 from assets.planner.plan import Step
@@ -12,6 +12,9 @@ from ops.report.previews import Metadata
 from pipeline.orchestration.session import Realised
 from resources.store.artifact import Artifact
 from resources.store.manifest import CheckResult
+
+# Dagster exports the type of this argument only through the signature that takes it.
+_CheckTarget = get_args(get_type_hints(dg.AssetCheckEvaluation)["target_materialization_data"])[0]
 
 
 def materialisation(experiment: str, artifact: Artifact, metadata: Metadata) -> dg.AssetMaterialization:
@@ -32,17 +35,12 @@ def materialisation_events(
     # The UI shows a check as not run unless it points at the materialisation.
     wanted = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)
     [record] = instance.fetch_materializations(wanted, limit=1).records
-    target = AssetCheckEvaluationTargetMaterializationData(
-        storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
-    )
+    target = _CheckTarget(storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp)
     yield from check_events(experiment, step, realised.artifact.manifest.checks, target)
 
 
 def check_events(
-    experiment: Experiment,
-    step: Step,
-    results: Sequence[CheckResult],
-    target: AssetCheckEvaluationTargetMaterializationData | None = None,
+    experiment: Experiment, step: Step, results: Sequence[CheckResult], target: Any = None
 ) -> Iterator[dg.AssetCheckEvaluation]:
     # Not marked as blocking, which would stop every later asset. The job blocks just the dependants.
     for result in results:

@@ -24,7 +24,7 @@ POLL_MILLISECONDS = 2000
 def dagster_app(workspace: str) -> Iterator[ASGIApp]:
     import dagster as dg
 
-    # The web application takes these two, which Dagster exports nowhere else.
+    # Dagster exports neither. Its public way in, `dagster-webserver`, opens a TCP port that no login can guard.
     from dagster._core.workspace.context import WorkspaceProcessContext
     from dagster._core.workspace.load_target import WorkspaceFileTarget
     from dagster_webserver.app import create_app_from_workspace_process_context

@@ -56,7 +56,9 @@ def lease_for_dagster(home: Home) -> WriterLease | None:
 @contextmanager
 def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
     """For a run in this process. Output is not captured, since that would take the terminal from progress bars."""
-    no_capture = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+    with dg.DagsterInstance.ephemeral() as ephemeral:  # it captures nothing, by a class that Dagster doesn't export
+        log_manager = type(ephemeral.compute_log_manager)
+    no_capture = {"module": log_manager.__module__, "class": log_manager.__name__}
     folder = prepare_dagster_home(home)
     with ExitStack() as stack:
         if lease := lease_for_dagster(home):

@@ -125,6 +125,7 @@ def test_a_command_line_run_is_in_dagsters_history_with_versions_metadata_and_ch
     checks = [e.event_specific_data for e in events if e.event_type_value == "ASSET_CHECK_EVALUATION"]
 
     assert run.is_success
+    assert {check.target_materialization_data.run_id for check in checks} == {run.run_id}
     assert run.run_id == Artifact.open(result.report).manifest.provenance.dagster_run_id
     versions = {slot: event.tags["dagster/data_version"] for slot, event in made.items()}
     assert versions == {(state.asset, state.partition): state.fingerprint for state in result.assets}
