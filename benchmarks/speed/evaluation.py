@@ -9,10 +9,9 @@ from benchmarks.speed.plain_game import plain_game
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
 from ops.evaluation.results import EPISODES
-from ops.policies.card import WEIGHTS
 from ops.randomness import key_for
 from resources.store.tables import read_table
-from resources.store.tensors import read_tensors
+from resources.store.tensors import WEIGHTS, read_tensors
 
 BASELINE_WORLDS = 16
 

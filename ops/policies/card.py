@@ -12,6 +12,7 @@ from ops.settings import Settings
 from resources.errors import BadInput
 from resources.files import write_json
 from resources.store.artifact import Artifact
+from resources.store.tensors import WEIGHTS
 
 CHECKPOINT_ASSETS = (
     "ppo_policy",
@@ -24,7 +25,7 @@ CHECKPOINT_ASSETS = (
     "preference_policy",
 )
 IMPORTED = "imported"
-CARD, WEIGHTS, CURVES = "policy.json", "weights.safetensors", "curves.parquet"
+CARD, CURVES = "policy.json", "curves.parquet"
 SHUFFLE_BANK = "shuffle_bank.safetensors"
 _NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds")
 

@@ -9,7 +9,8 @@ import dagster as dg
 
 from ops.evaluation.results import Results
 from ops.evaluation.settings import VIDEO
-from ops.llm.labels.files import FRAMES, GENERATIONS, PROMPTS
+from ops.llm.labels.files import GENERATIONS
+from ops.llm.text.settings import FRAMES, PROMPTS
 from ops.policies.card import CURVES
 from ops.probes.settings import PROBES
 from ops.report.plots import frame_image, histogram, interval_plot, likelihood_plot, ppo_plot

@@ -9,17 +9,17 @@ from ops.data.imports.settings import ImportRecipe
 from ops.data.settings import RETURNS, AdoptedRecipe
 from ops.evaluation.results import EPISODES
 from ops.job import Job
-from ops.llm.labels.files import FRAMES, GENERATIONS, PROMPTS, STATS, layer_suffix, vectors_file
+from ops.llm.labels.files import GENERATIONS, STATS, layer_suffix, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import labelled_steps
+from ops.llm.text.settings import FRAMES, PROMPTS
 from ops.policies.arms import LABEL_SOURCES
-from ops.policies.card import WEIGHTS
 from resources.errors import CraftlineError
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
 from resources.store.manifest import CheckResult
 from resources.store.tables import read_table
-from resources.store.tensors import read_tensors
+from resources.store.tensors import WEIGHTS, read_tensors
 from resources.store.trajectories import Trajectories
 
 FindProblem = Callable[[Artifact, Job[Any]], str | None]

@@ -61,12 +61,12 @@ def record(output: Output, source: str, name: str, port: int, home: Path | None,
     """Play EXPERIMENT's game in a web page. Games become a dataset, and marked steps become examples."""
     options.require_safe_name(name)
     experiment = load_experiment(source, overrides)
-    from pipeline.web.recorder import app
+    from pipeline.commands.record import record_games
 
     def announce(url: str) -> None:
         output.result({"url": url, "name": name}, f"Play at {url}\nCtrl-C saves the game and stops.")
 
-    recording = app.record(experiment, name, Home.at(home), port, announce)
+    recording = record_games(experiment, name, Home.at(home), port, announce)
     say(f"Games for dataset.imported={name}: {recording.shards}. For player.examples: {recording.example_count}.")
 
 
@@ -80,12 +80,12 @@ def record(output: Output, source: str, name: str, port: int, home: Path | None,
 def prefer(output: Output, source: str | None, port: int, home: Path | None, overrides: tuple[str, ...]) -> None:
     """Compare the pairs of clips that runs are waiting for, in a web page. EXPERIMENT shows only its own."""
     experiment = load_experiment(source, overrides) if source else None
-    from pipeline.web import preference_page as preferring
+    from pipeline.commands.prefer import collect_preferences
 
     def announce(url: str) -> None:
         output.result({"url": url}, f"Answer at {url}\nPress Ctrl-C to stop.")
 
-    preferring.prefer(experiment, Home.at(home), port, announce)
+    collect_preferences(experiment, Home.at(home), port, announce)
 
 
 COMMANDS = (play, record, prefer)

@@ -1,24 +1,17 @@
-"""`craftline prefer`: the page on which a person answers a run's pairs of clips."""
+"""The page on which a person answers a run's pairs of clips."""
 
 from collections.abc import Callable
 from typing import Any
 
-from assets.experiment.sweeps import variants_of
-from assets.settings import Experiment
 from ops.display.pages import render_page
-from pipeline.commands.run import survey_of
 from pipeline.web.listening import listen_locally
 from pipeline.web.local_page import serve_page
 from resources.errors import BadInput
 from resources.home.inbox import ANSWERS, Inbox
-from resources.home.layout import Home
 
 
-def prefer(experiment: Experiment | None, home: Home, port: int, on_ready: Callable[[str], None]) -> None:
-    """Shows that experiment's pairs, or else all that wait in the home."""
-    inbox = Inbox(home.store.inbox)
-    askers = _askers(experiment, home) if experiment else None
-    home.require_writable()
+def serve_preferences(inbox: Inbox, askers: set[str] | None, port: int, on_ready: Callable[[str], None]) -> None:
+    """Shows the pairs of the steps whose fingerprints are `askers`, or all pairs."""
 
     def obey(request: Any) -> dict[str, Any]:
         match request:
@@ -36,12 +29,3 @@ def prefer(experiment: Experiment | None, home: Home, port: int, on_ready: Calla
 
     with listen_locally(port) as listener:
         serve_page(listener, render_page("studies/preferences/prefer.html.jinja"), obey, on_ready)
-
-
-def _askers(experiment: Experiment, home: Home) -> set[str]:
-    steps = [step for variant in variants_of(experiment) for step in survey_of(variant, home).plan.steps.values()]
-    if not (askers := {s.fingerprint for s in steps if (s.settings.get("feedback") or {}).get("teacher") == "person"}):
-        raise BadInput(
-            f"{experiment.name} asks no person. Set preferences.teacher to person.", field="preferences.teacher"
-        )
-    return askers

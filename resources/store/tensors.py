@@ -8,6 +8,8 @@ import safetensors.numpy
 
 from resources.store.artifact import Artifact
 
+WEIGHTS = "weights.safetensors"  # in a checkpoint
+
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     path.parent.mkdir(exist_ok=True)

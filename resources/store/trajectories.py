@@ -224,7 +224,7 @@ class Trajectories:
         """A map-style torch dataset of steps. It holds the shard in memory, packed."""
         from resources.store.transitions import Transitions
 
-        return Transitions(self)
+        return Transitions(self.codec, self.packed(range(len(self))), self.to_polars())
 
 
 def open_trajectories(path: Path | str) -> Trajectories:

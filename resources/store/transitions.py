@@ -1,17 +1,16 @@
 """A shard of trajectories as a torch dataset."""
 
 import numpy as np
+import polars as pl
 import torch
 from torch.utils.data import Dataset
 
-from resources.store.trajectories import Trajectories
+from resources.store.observations import ObservationCodec, Packed
 
 
 class Transitions(Dataset[dict[str, torch.Tensor]]):
-    def __init__(self, shard: Trajectories) -> None:
-        self._codec = shard.codec
-        self._packed = shard.packed(range(len(shard)))
-        steps = shard.to_polars()
+    def __init__(self, codec: ObservationCodec, packed: Packed, steps: pl.DataFrame) -> None:
+        self._codec, self._packed = codec, packed
         self._columns = {name: steps[name].to_numpy() for name in ("episode", "step", "reward", "log_prob")}
         self._columns["action"] = steps["action"].to_numpy().astype(np.int64)
         for end in ("terminated", "truncated", "cut"):

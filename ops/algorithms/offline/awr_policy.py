@@ -20,14 +20,14 @@ from ops.llm.labels.files import STATS, suffix_in
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.policies.arms import ARMS, MODEL, Arm, SecondInput
-from ops.policies.card import CURVES, SHUFFLE_BANK, WEIGHTS, PolicyCard
+from ops.policies.card import CURVES, SHUFFLE_BANK, PolicyCard
 from ops.policies.torch_network import OfflineNetwork
 from resources.errors import CraftlineError
 from resources.runtime.devices import torch_device
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
-from resources.store.tensors import read_tensors, write_tensors
+from resources.store.tensors import WEIGHTS, read_tensors, write_tensors
 from resources.store.trajectories import Trajectories
 
 VALIDATION_STEPS, VALIDATION_FRAMES = 16_384, 1024

@@ -22,14 +22,14 @@ from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.policies.arms import ARMS, ONLINE
-from ops.policies.card import SHUFFLE_BANK, WEIGHTS, PolicyCard
+from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import Params
 from ops.randomness import generator_for, key_for
 from ops.rows import drawn_across
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.tensors import read_tensors, write_tensors
+from resources.store.tensors import WEIGHTS, read_tensors, write_tensors
 
 
 def build(job: Job[OnlineRecipe]) -> Summary:

@@ -12,11 +12,11 @@ from ops.data.imports.settings import ImportedPolicyRecipe, Layout
 from ops.data.imports.torch_files import read_weights
 from ops.envs.settings import GAMES, EnvSettings
 from ops.job import Job
-from ops.policies.card import IMPORTED, WEIGHTS, PolicyCard
+from ops.policies.card import IMPORTED, PolicyCard
 from ops.policies.imported_networks import OldActor, Weights, observation_shape, possible_layouts
 from resources.errors import one_line
 from resources.store.manifest import Summary
-from resources.store.tensors import write_tensors
+from resources.store.tensors import WEIGHTS, write_tensors
 
 
 def build(job: Job[ImportedPolicyRecipe]) -> Summary:

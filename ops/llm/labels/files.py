@@ -2,8 +2,7 @@
 
 from resources.store.artifact import Artifact
 
-PROMPTS, FRAMES, GENERATIONS = "prompts.parquet", "frames.zarr", "generations.parquet"
-STATS, MASK = "stats.safetensors", "present.zarr"
+GENERATIONS, STATS, MASK = "generations.parquet", "stats.safetensors", "present.zarr"
 
 
 def layer_suffix(first_saved: int, layer: int) -> str:

@@ -9,11 +9,10 @@ from ops.llm.labels.labelling import Labelling
 from ops.llm.labels.moments import Moments
 from ops.llm.labels.settings import LabellerSpec
 from ops.llm.text.prompting import Past, prompt_texts, reworded
-from ops.policies.card import WEIGHTS
 from resources.errors import BadInput
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
-from resources.store.tensors import read_tensors
+from resources.store.tensors import WEIGHTS, read_tensors
 
 PLAUSIBLE_SPREAD = (0.2, 3)
 """Of normalised labels. The right labeller's is near 1, and the next layer's is 5 or more."""

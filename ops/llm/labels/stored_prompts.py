@@ -9,8 +9,8 @@ import polars as pl
 
 from ops.job import Job
 from ops.llm.labels.canaries import Lead
-from ops.llm.labels.files import FRAMES, GENERATIONS, PROMPTS
-from ops.llm.text.settings import PromptSettings
+from ops.llm.labels.files import GENERATIONS
+from ops.llm.text.settings import FRAMES, PROMPTS, PromptSettings
 from resources.errors import CraftlineError
 from resources.models.labeller import Generation, Prompt
 from resources.store.arrays import StoredArray

@@ -8,12 +8,10 @@ import polars as pl
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.job import Job
-from ops.llm.labels.canaries import COUNT
-from ops.llm.labels.files import FRAMES, PROMPTS
 from ops.llm.text.frames import frames_of
 from ops.llm.text.prompting import Past, prompt_texts, reworded
 from ops.llm.text.schedule import labelled_steps
-from ops.llm.text.settings import PromptsRecipe
+from ops.llm.text.settings import FRAMES, PROMPTS, PromptsRecipe
 from ops.llm.text.template import Template, load_template
 from resources.store.arrays import ArrayWriter
 from resources.store.artifact import Artifact
@@ -23,6 +21,7 @@ from resources.store.trajectories import Trajectories
 
 REPLAY_SLOTS = 8
 FRAME_CHUNK = 64
+CANARY_EPISODES = 4  # of a peer, whose prompts are written again and compared
 
 
 def build(job: Job[PromptsRecipe]) -> Summary:
@@ -45,7 +44,8 @@ def build(job: Job[PromptsRecipe]) -> Summary:
 
 def _require_same_wording(job: Job[PromptsRecipe], env: Environment, template: Template, peer: Artifact) -> None:
     if source := job.store.find_build(peer.manifest.inputs[0]):
-        texts = _texts(job, env, template, shard := Trajectories(source), range(min(len(shard), COUNT)))["prompt"]
+        shard = Trajectories(source)
+        texts = _texts(job, env, template, shard, range(min(len(shard), CANARY_EPISODES)))["prompt"]
         if not read_table(peer, PROMPTS, slice(0, len(texts)))["prompt"].equals(texts):
             raise reworded(peer)
 

@@ -7,6 +7,8 @@ from pydantic import Field
 from ops.envs.settings import EnvSettings
 from ops.settings import AddedLater, AnyCase, Count, Settings, Whole
 
+PROMPTS, FRAMES = "prompts.parquet", "frames.zarr"
+
 
 class PromptSettings(Settings):
     """Once pinned, `template` is the template's text, or a pinned function."""

@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from ops.envs.craftax.layout import Layout, layout_of
-from ops.policies.card import WEIGHTS, PolicyCard
+from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import ActorCritic, Network, Params, forward
 from ops.studies.skills.chain import Chain, chain_of
@@ -20,7 +20,7 @@ from ops.studies.skills.progress import judge
 from ops.studies.skills.settings import MODULES
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
-from resources.store.tensors import read_tensors
+from resources.store.tensors import WEIGHTS, read_tensors
 
 
 def memory_size(layout: Layout) -> int:

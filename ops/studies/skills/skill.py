@@ -9,7 +9,7 @@ from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.llm.chat.cached import RememberedChat
-from ops.policies.card import CURVES, WEIGHTS, PolicyCard
+from ops.policies.card import CURVES, PolicyCard
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.library import read_library, refuse_module
 from ops.studies.skills.policy import memory_size, read_experts
@@ -25,7 +25,7 @@ from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
 from resources.store.store import ArtifactStore
 from resources.store.tables import write_table
-from resources.store.tensors import write_tensors
+from resources.store.tensors import WEIGHTS, write_tensors
 
 
 def build(job: Job[SkillRecipe]) -> Summary:

@@ -4,7 +4,7 @@ from ops.algorithms.ppo.ppo import PpoUpdate
 from ops.algorithms.training import save_progress, weights_of
 from ops.envs.loading import load_environment
 from ops.job import Job
-from ops.policies.card import CARD, CURVES, WEIGHTS
+from ops.policies.card import CARD, CURVES
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
 from ops.studies.skills.controls import TaskConditioned, chain_for
@@ -15,7 +15,7 @@ from resources.files import write_json
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
-from resources.store.tensors import write_tensors
+from resources.store.tensors import WEIGHTS, write_tensors
 
 
 def build(job: Job[ControlRecipe]) -> Summary:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from ops.job import Job
-from ops.policies.card import CARD, WEIGHTS
+from ops.policies.card import CARD
 from ops.settings import Settings
 from ops.studies.skills.settings import CODE, MODULES
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
+from resources.store.tensors import WEIGHTS
 
 
 def build(job: Job[Settings]) -> Summary:

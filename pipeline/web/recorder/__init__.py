@@ -1,1 +1,1 @@
-"""`craftline record`: playing by hand in a local web page."""
+"""Playing by hand in a local web page."""

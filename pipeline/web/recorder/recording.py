@@ -1,21 +1,23 @@
 """A recording: the game in play, and the dataset and the examples that its games add to."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from ops.data.recording.game import Game, append_line
-from ops.data.recording.settings import EXAMPLES
+from ops.data.recording.settings import EXAMPLES, Played
 from ops.envs.settings import EnvSettings
-from pipeline.commands.importing import import_game, require_same_game
 from resources.errors import BadInput
 from resources.home.layout import Home
 
 
 class Recording:
-    def __init__(self, home: Home, name: str, settings: EnvSettings, device: str) -> None:
-        """Carries on with a game that a killed recorder left."""
-        self.name, self._home, self._settings, self._device = name, home, settings, device
+    def __init__(
+        self, home: Home, name: str, settings: EnvSettings, device: str, shards: int, add_game: Callable[[Played], int]
+    ) -> None:
+        """Carries on with a game that a killed recorder left. `add_game` returns the dataset's new count of shards."""
+        self.name, self._settings, self._device = name, settings, device
         self._folder = home.recording(name)
-        self.shards = require_same_game(home, name, settings.name)
+        self.shards, self._add_game = shards, add_game
         self._marked: set[tuple[Path, int, str]] = set()  # each example's game, step and note
         left = max(self._folder.glob("game-*.playing"), default=None)
         self.game = Game(left, device) if left else self._begin()
@@ -59,7 +61,7 @@ class Recording:
         if not self.game.actions:
             journal.unlink(missing_ok=True)
         elif journal.exists():
-            self.shards = import_game(self.game.played(), self.name, self._home)
+            self.shards = self._add_game(self.game.played())
             journal.rename(journal.with_suffix(".done"))
 
     def _begin(self) -> Game:

@@ -1,0 +1,37 @@
+"""`craftline record`: playing by hand, and adding the games to a dataset."""
+
+import functools
+from collections.abc import Callable
+
+from filelock import FileLock, Timeout
+
+from assets.settings import Experiment
+from ops.envs.settings import GAMES
+from pipeline.commands.importing import import_game, require_same_game
+from pipeline.web.listening import listen_locally
+from pipeline.web.recorder.app import serve_recorder
+from pipeline.web.recorder.recording import Recording
+from resources.errors import BadInput
+from resources.home.layout import Home
+from resources.runtime.progress import say
+
+
+def record_games(
+    experiment: Experiment, name: str, home: Home, port: int, on_ready: Callable[[str], None]
+) -> Recording:
+    """Runs until interrupted, and then adds the game in play to the dataset."""
+    if experiment.env.name not in GAMES:
+        raise BadInput("The recorder has keys only for Craftax. Set env.name to one of its games.", field="env.name")
+    home.require_writable()
+    try:
+        lock = FileLock(home.recording(name) / "lock").acquire(blocking=False)
+    except Timeout:
+        raise BadInput(f"{name} is being recorded already. Use that page, or another --name.", field="name") from None
+    with lock, listen_locally(port) as listener:
+        say("Compiling the game.")
+        shards = require_same_game(home, name, experiment.env.name)
+        add_game = functools.partial(import_game, name=name, home=home)
+        recording = Recording(home, name, experiment.env, experiment.execution.device, shards, add_game)
+        serve_recorder(recording, listener, on_ready)
+        recording.publish()
+    return recording
