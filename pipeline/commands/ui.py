@@ -17,8 +17,8 @@ import requests
 
 from pipeline.experiments import PRESETS, load_experiment
 from pipeline.orchestration.reloading import Reloader
+from pipeline.web.guards import PARAMETER, SECRET_VARIABLE
 from pipeline.web.listening import HOST, listen_locally
-from pipeline.web.login import PARAMETER, SECRET_VARIABLE
 from resources.errors import CraftlineError
 from resources.files import user_path, write_json
 from resources.home.layout import Home

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
 
 from assets.build import find_current
 from assets.planner.plan import Slot, Step
@@ -13,27 +14,6 @@ from pipeline.executors.pending_steps import Orders
 from resources.errors import CraftlineError
 
 SECONDS_BETWEEN_SUMMARIES = 30
-
-
-class _Frontier:
-    """Which steps have all their inputs settled."""
-
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.unsettled = {step.slot: step for step in steps}
-        self._dependants: dict[Slot, list[Step]] = defaultdict(list)
-        self._waits_for: Counter[Slot] = Counter()
-        for step in steps:
-            for slot in self.unsettled.keys() & {address.slot for address in step.inputs}:
-                self._dependants[slot].append(step)
-                self._waits_for[step.slot] += 1
-        self.ready = deque(step for step in steps if not self._waits_for[step.slot])
-
-    def settle(self, step: Step) -> None:
-        del self.unsettled[step.slot]
-        for dependant in self._dependants.pop(step.slot, ()):
-            self._waits_for[dependant.slot] -= 1
-            if not self._waits_for[dependant.slot]:
-                self.ready.append(dependant)
 
 
 class Dispatcher:
@@ -57,13 +37,16 @@ class Dispatcher:
 
     def run(self, steps: Sequence[Step], run_id: str | None) -> Iterator[Event]:
         """Settles each step once. The caller records it in the agenda, building it first if it is left to them."""
-        frontier = _Frontier(steps)
+        unsettled = {step.slot: step for step in steps}
+        graph: TopologicalSorter[Slot] = TopologicalSorter(dict.fromkeys(unsettled, ()))  # in the plan's order
+        for step in steps:
+            graph.add(step.slot, *(address.slot for address in step.inputs if address.slot in unsettled))
+        graph.prepare()
         upcoming = Counter(step.asset for step in steps)
         for_caller: deque[Settled] = deque()
         next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
-        while frontier.unsettled:
-            while frontier.ready:
-                step = frontier.ready.popleft()
+        while unsettled:
+            for step in map(unsettled.__getitem__, graph.get_ready()):
                 upcoming -= Counter([step.asset])
                 for_caller += self._send(step, run_id)
             for event in self._poll(upcoming):
@@ -73,11 +56,11 @@ class Dispatcher:
                     yield event
             if time.monotonic() >= next_summary:
                 next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
-                parts = [f"{len(steps) - len(frontier.unsettled)} of {len(steps)} steps done"]
+                parts = [f"{len(steps) - len(unsettled)} of {len(steps)} steps done"]
                 yield Note("; ".join(filter(None, [*parts, *(e.summary() for e in self._executors.values())])))
             if for_caller:  # one at a time, so that jobs are kept flowing in between
                 yield (settled := for_caller.popleft())
-                frontier.settle(settled.step)
+                graph.done(unsettled.pop(settled.step.slot).slot)
             else:
                 time.sleep(0.05)
 
@@ -97,7 +80,7 @@ class Dispatcher:
             self.check([step])
         except CraftlineError as error:
             return [Settled(step, error=error)]
-        Orders(self._agenda.home).place(step, run_id)
+        Orders(self._agenda.home).add(step, run_id)
         self._executor(place).add(step)
         self._held[place][step.slot] = step
         self._next_poll[place] = min(self._next_poll.get(place, 0), time.monotonic() + 1)

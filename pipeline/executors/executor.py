@@ -30,7 +30,7 @@ class Executor(Protocol):
         """Raises `BadInput` if steps of these assets could not be run."""
 
     def add(self, step: Step) -> None:
-        """Its inputs are in the store, and its order is placed."""
+        """Its inputs are in the store, and it is among the pending steps."""
 
     def poll(self, upcoming: Collection[str]) -> list[Event]:
         """Move the work along. More steps of the assets `upcoming` are yet to be added."""

@@ -14,7 +14,7 @@ from ops.execution.cluster import QUEUED_ASSETS
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabellerSpec
 from pipeline.executors.failures import Failure
-from pipeline.executors.filling import fill
+from pipeline.executors.pending_steps import Orders
 from pipeline.executors.queueing import open_queue
 from resources.cluster.outage import Outage, Unanswered
 from resources.cluster.queue import Lease, Queue
@@ -70,7 +70,7 @@ class Worker:
             return
         try:
             with _renewed(lease, queue, execution.queue.lease_seconds) as is_lost:
-                failure = self._fill(lease, queue, should_stop=lambda: self.was_warned() or is_lost())
+                failure = self._build(lease, queue, should_stop=lambda: self.was_warned() or is_lost())
                 if failure:
                     self._try_model()  # a worker whose GPU has failed must not turn every job into a dead letter
         except BaseException as error:
@@ -84,11 +84,11 @@ class Worker:
             self.failed += 1
             (queue.bury if lease.deliveries == execution.queue.deliveries else queue.fail)(lease, failure.model_dump())
 
-    def _fill(self, lease: Lease, queue: Queue, should_stop: Callable[[], bool]) -> Failure | None:
+    def _build(self, lease: Lease, queue: Queue, should_stop: Callable[[], bool]) -> Failure | None:
         try:
             if lease.ticket.partition("/")[0] not in QUEUED_ASSETS:
                 raise CraftlineError(f"{lease.ticket[:80]!r} is not a labelling job.")
-            seconds = fill(lease.ticket, self.home, self.experiment.execution, should_stop)
+            seconds = Orders(self.home).build(lease.ticket, self.experiment.execution, should_stop)
         except Exception as error:  # noqa: BLE001 - whatever a job raises goes into its dead letter
             return Failure.logged(error, self.log)
         self.built += seconds is not None

@@ -5,6 +5,9 @@ import os
 import socket
 from typing import Any
 
+import uvicorn
+from starlette.types import ASGIApp
+
 from resources.errors import BadInput
 from resources.models.json_client import TOKEN_VARIABLE
 
@@ -35,6 +38,11 @@ def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
         raise BadInput(
             f"Can't listen on {host}, port {port} ({error}). Choose another --host or --port.", field="port"
         ) from error
+
+
+def web_server(app: ASGIApp) -> uvicorn.Server:
+    """With no access log, since a link may hold a secret."""
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1))
 
 
 def _open(family: socket.AddressFamily, address: Any) -> socket.socket:

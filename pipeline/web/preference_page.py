@@ -13,7 +13,7 @@ from resources.home.inbox import ANSWERS, Inbox
 def serve_preferences(inbox: Inbox, askers: set[str] | None, port: int, on_ready: Callable[[str], None]) -> None:
     """Shows the pairs of the steps whose fingerprints are `askers`, or all pairs."""
 
-    def obey(request: Any) -> dict[str, Any]:
+    def act_on(request: Any) -> dict[str, Any]:
         match request:
             case {"query": str(name), "answer": answer} if answer in ANSWERS:
                 if name in inbox.waiting(askers):  # otherwise another tab came first
@@ -28,4 +28,4 @@ def serve_preferences(inbox: Inbox, askers: set[str] | None, port: int, on_ready
         return {"query": None}
 
     with listen_locally(port) as listener:
-        serve_page(listener, render_page("studies/preferences/prefer.html.jinja"), obey, on_ready)
+        serve_page(listener, render_page("studies/preferences/prefer.html.jinja"), act_on, on_ready)

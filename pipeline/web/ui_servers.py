@@ -9,11 +9,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import uvicorn
 from starlette.types import ASGIApp
 
-from pipeline.web.login import SECRET_VARIABLE, SecretRequired
-from pipeline.web.loopback import OwnPagesOnly
+from pipeline.web.guards import SECRET_VARIABLE, SameOriginMiddleware, TokenAuthMiddleware
+from pipeline.web.listening import web_server
 from resources.home.layout import Home
 
 NOTEBOOK_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
@@ -50,7 +49,5 @@ if __name__ == "__main__":
     name, descriptor, workspace = sys.argv[1:]
     secret = os.environ.pop(SECRET_VARIABLE)
     with {"dagster": dagster_app, "mlflow": mlflow_app}[name](workspace) as served:
-        guarded = OwnPagesOnly(SecretRequired(served, secret), NOTEBOOK_ROUTES)
-        # With no access log, since a link holds the secret.
-        config = uvicorn.Config(guarded, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
-        uvicorn.Server(config).run([socket.socket(fileno=int(descriptor))])
+        guarded = SameOriginMiddleware(TokenAuthMiddleware(served, secret), NOTEBOOK_ROUTES)
+        web_server(guarded).run([socket.socket(fileno=int(descriptor))])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 LOG = "log"
 ENVIRONMENT = "environment"
@@ -24,6 +24,3 @@ class Launcher(Protocol):
         """This user's jobs by name: all that are live, and perhaps some that have ended."""
 
     def cancel(self, ids: Sequence[str]) -> None: ...
-
-    def usage(self, job_id: str) -> dict[str, Any]:
-        """What is on record about a job that has ended, as Dagster metadata."""

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -39,6 +38,3 @@ class LocalProcesses:
         for pid in ids:
             with suppress(psutil.NoSuchProcess):
                 psutil.Process(int(pid)).terminate()
-
-    def usage(self, job_id: str) -> dict[str, Any]:
-        return {}

@@ -19,7 +19,7 @@ from ops.algorithms.ppo.settings import PpoSettings
 from ops.data.imports import archive
 from ops.data.returns import bootstrap_discount, return_to_go
 from pipeline import BadInput
-from pipeline.web.loopback import OwnPagesOnly
+from pipeline.web.guards import SameOriginMiddleware
 from tests.helpers import CRAFTLINE
 
 ALIASES = "sweep:\n  seed: &a0 [0, 1]\n" + "".join(
@@ -146,7 +146,7 @@ def test_a_local_page_serves_only_itself_and_links_to_it(kind, headers, is_serve
         sent.append(message)
 
     raw = [(key.encode(), value.encode()) for key, value in ({"host": "127.0.0.1:3000"} | headers).items()]
-    ran = OwnPagesOnly(app)({"type": kind, "path": "/", "headers": raw}, None, send)
+    ran = SameOriginMiddleware(app)({"type": kind, "path": "/", "headers": raw}, None, send)
     with suppress(StopIteration):  # nothing in it waits, so it needs no event loop
         ran.send(None)
     assert (bool(reached), bool(sent)) == (is_served, not is_served)

@@ -40,11 +40,11 @@ def require_same_canaries(checkpoint: Artifact, labelling: Labelling, env: Envir
             past = Past(lead.observations[:-1], lead.actions, lead.rewards)
             if prompt_texts(env, labelling.template, spec, lead.observations[-1:], [past]) != [prompt.text]:
                 raise reworded(checkpoint)
-    require_same_vectors(checkpoint, labelling)
+    require_same_vectors(checkpoint, labelling, canaries)
 
 
-def require_same_vectors(checkpoint: Artifact, labelling: Labelling) -> None:
-    canaries = Canaries.read(checkpoint)
+def require_same_vectors(checkpoint: Artifact, labelling: Labelling, canaries: Canaries | None = None) -> None:
+    canaries = canaries or Canaries.read(checkpoint)
     file, name = (STATS, "std") if STATS in checkpoint else (WEIGHTS, "label_std")
     drift = canaries.drift(labelling.afresh(canaries.prompts)[:, 0], read_tensors(checkpoint, file)[name])
     if not drift <= TOLERANCE[labelling.spec.dtype]:

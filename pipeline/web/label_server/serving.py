@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import uvicorn
-
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from ops.envs.loading import load_environment
@@ -16,7 +14,7 @@ from pipeline.web.label_server.addresses import published
 from pipeline.web.label_server.app import LabelService
 from pipeline.web.label_server.batcher import Batcher
 from pipeline.web.label_server.requests import RequestReader
-from pipeline.web.listening import listen
+from pipeline.web.listening import listen, web_server
 from resources.errors import BadInput
 from resources.home.layout import Home
 from resources.models.json_client import read_token
@@ -49,7 +47,7 @@ def serve_labeller(
         batcher = Batcher(execution.label_batch_size, execution.server_queue)
         name = experiment.labeller.name if spec.is_built_in else spec.backend.partition("@")[0]
         service = LabelService(spec, name, batcher, token)
-        server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=1))
+        server = web_server(service.app())
         # The model stays on the main thread, where Ctrl-C arrives and where vLLM expects to start.
         web = threading.Thread(target=server.run, args=([listener],), daemon=True)
         web.start()

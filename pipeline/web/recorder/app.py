@@ -19,10 +19,10 @@ def serve_recorder(recording: Recording, listener: socket.socket, on_ready: Call
     recording.game.warm_up()
     keys = keys_of(recording.game.settings.name)
     page = render_page("data/recording/page.html.jinja", name=recording.name, keys=keys, longest=MAX_NOTE)
-    serve_page(listener, page, functools.partial(_obey, recording), on_ready)
+    serve_page(listener, page, functools.partial(_act_on, recording), on_ready)
 
 
-def _obey(recording: Recording, request: Any) -> dict[str, Any]:
+def _act_on(recording: Recording, request: Any) -> dict[str, Any]:
     names = recording.game.env.spec.action_names
     match request:
         case {"action": str(name)} if name in names:

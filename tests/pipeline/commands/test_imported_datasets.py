@@ -73,7 +73,7 @@ def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path,
     assert names_in(reply.json, "built") == new
     orders = Orders(Home(home))
     for step in survey_of(load_experiment(TOY, mixed), Home(home)).plan.steps.values():
-        orders.place(step, None)
+        orders.add(step, None)
         assert orders.read(ticket_of(step))[0] == step
 
 

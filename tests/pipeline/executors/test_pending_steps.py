@@ -21,7 +21,7 @@ def steps_of(home, source, *overrides):
 def test_an_order_gives_back_the_very_step(tmp_path, source, overrides):
     orders = Orders(home := Home(tmp_path))
     for step in steps_of(home, source, *overrides):
-        orders.place(step, "run")
+        orders.add(step, "run")
         assert orders.read(ticket_of(step)) == (step, "run")
 
 
@@ -33,7 +33,7 @@ def test_a_message_that_is_no_ticket_is_refused(tmp_path, ticket):
 
 def test_an_order_that_does_not_hash_to_its_ticket_is_refused(tmp_path):
     orders, [step, *_] = Orders(home := Home(tmp_path)), steps_of(home, TOY)
-    orders.place(step, None)
+    orders.add(step, None)
     order = json.loads((path := home.orders / f"{ticket_of(step)}.json").read_text())
     order["recipe"]["seed"] += 1
     path.write_text(json.dumps(order))
