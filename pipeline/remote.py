@@ -10,7 +10,7 @@ from pathlib import Path
 from ops.execution.cluster import SERVE, WORKER
 from pipeline.executors.failures import Failure
 from pipeline.executors.job_folder import JobFolder, Outcome, Task
-from pipeline.executors.pending_steps import Orders
+from pipeline.executors.pending_steps import PendingSteps
 from resources.runtime.processes import exit_quickly, listen_for_warnings
 from resources.runtime.progress import say
 from resources.store.checkpoints import Stopped
@@ -53,7 +53,7 @@ def _do(work: str, task: Task, folder: JobFolder, was_warned: Callable[[], bool]
             task.experiment, folder.home, host or socket.gethostname(), port, say, own_token=secrets.token_hex()
         )
     else:
-        Orders(folder.home).build(work, task.experiment.execution, was_warned)
+        PendingSteps(folder.home).build(work, task.experiment.execution, was_warned)
 
 
 if __name__ == "__main__":

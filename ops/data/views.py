@@ -21,7 +21,7 @@ from resources.store.trajectories import Episode, Trajectories
 
 
 @dataclass(frozen=True)
-class Annotated:
+class AnnotatedEpisode:
     """Each sequence has an entry for each step. Texts and labels are those in force at it."""
 
     episode: Episode
@@ -92,7 +92,7 @@ class ShardView:
             )
         return StoredLabels(self.artifact) if f"{vectors_file()}/zarr.json" in self.artifact else None
 
-    def episodes(self, numbers: range | None = None) -> Iterator[Annotated]:
+    def episodes(self, numbers: range | None = None) -> Iterator[AnnotatedEpisode]:
         for number, episode in enumerate(self.shard.episodes(numbers), start=numbers.start if numbers else 0):
             steps = self.shard.step_rows(range(number, number + 1))
             if self.learned_returns:
@@ -101,7 +101,7 @@ class ShardView:
             held_rows = self._held_rows(number, len(episode))
             # What the player was asked and said explains its action, and a labeller's texts don't.
             rows = None if "llm" in self.artifact.manifest.settings else held_rows
-            yield Annotated(
+            yield AnnotatedEpisode(
                 episode=episode,
                 return_to_go=return_to_go(episode.rewards, self.gamma),
                 bootstrap_discount=bootstrap_discount(len(episode), episode.end == "terminated", self.gamma),

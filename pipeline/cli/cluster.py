@@ -100,7 +100,7 @@ def worker(output: Output, source: str, jobs: int | None, home: Path | None, ove
 def queue(output: Output, source: str, retry: bool, home: Path | None, overrides: tuple[str, ...]) -> None:
     """Show the labelling queue: its depth, workers, rate, time left and dead letters."""
     from pipeline.executors.failures import Failure
-    from pipeline.executors.pending_steps import Orders
+    from pipeline.executors.pending_steps import PendingSteps
     from pipeline.executors.queueing import open_queue
 
     experiment = _with_queue(source, overrides)
@@ -109,7 +109,7 @@ def queue(output: Output, source: str, retry: bool, home: Path | None, overrides
     with closing(open_queue(experiment, place)) as opened:
         retried = opened.retry_dead() if retry else 0
         now = opened.snapshot()
-    name_of = Orders(place).name_of
+    name_of = PendingSteps(place).name_of
     workers = [{"worker": name, "step": ticket and name_of(ticket)} for name, ticket in now.workers.items()]
     failures = {name_of(ticket): Failure.read(error) for ticket, error in now.dead.items()}
     dead = [{"step": step, "error": failure.message, "log": failure.log} for step, failure in failures.items()]

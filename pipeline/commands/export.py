@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ops.data.views import Annotated, ShardView
+from ops.data.views import AnnotatedEpisode, ShardView
 from resources.errors import BadInput
 from resources.files import write_json
 from resources.runtime.progress import Advance, progress_bar
@@ -36,7 +36,7 @@ def export(views: Sequence[ShardView], form: str, folder: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _episodes(views: Sequence[ShardView], advance: Advance) -> Iterator[Annotated]:
+def _episodes(views: Sequence[ShardView], advance: Advance) -> Iterator[AnnotatedEpisode]:
     for view in views:
         # A copy, so that what it reads is freed before the next shard.
         for annotated in replace(view).episodes():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from assets.experiment.sweeps import variants_of
 from assets.settings import VARIANT_MARK, Experiment
 from pipeline.commands.run import survey_of
-from pipeline.executors.pending_steps import Orders
+from pipeline.executors.pending_steps import PendingSteps
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput, CraftlineError
 from resources.files import user_path
@@ -145,11 +145,11 @@ def _imported(home: Home) -> Iterator[Key]:
 
 
 def _ordered(home: Home) -> Iterator[Key]:
-    orders = Orders(home)
-    for path in home.orders.glob("*/*.json"):
+    pending = PendingSteps(home)
+    for path in home.pending_steps.glob("*/*.json"):
         with suppress(FileNotFoundError, CraftlineError):  # filled meanwhile, or of no use to any job
             is_recent = time.time() - path.stat().st_mtime < ORDER_DAYS * 86_400
-            if is_recent and (order := orders.read(f"{path.parent.name}/{path.stem}")):
+            if is_recent and (order := pending.read(f"{path.parent.name}/{path.stem}")):
                 step, _ = order
                 yield step.asset, step.fingerprint
                 yield from ((slot.asset, fingerprint) for slot, fingerprint in step.inputs)

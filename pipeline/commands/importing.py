@@ -15,7 +15,7 @@ from ops.data.imports.archive import BadFile
 from ops.data.imports.catalogue import Catalogue
 from ops.data.imports.scanning import Scanner
 from ops.data.imports.settings import File, ImportedPolicyRecipe, ImportedShard, Layout, RecordedRecipe, Skipped
-from ops.data.imports.sharding import Scanned, place_in_run, plan_shards
+from ops.data.imports.sharding import ScannedFile, place_in_run, plan_shards
 from ops.data.recording.settings import Played
 from ops.execution.settings import ExecutionSettings
 from resources.errors import BadInput
@@ -155,7 +155,7 @@ def _publish(step: Step, home: Home) -> Artifact:
 
 def _scan(
     paths: Sequence[Path], scanner: Scanner, catalogue: Catalogue, skip_bad: bool
-) -> tuple[list[Scanned], list[BadFile]]:
+) -> tuple[list[ScannedFile], list[BadFile]]:
     recipes = [shard.recipe for shard in catalogue.shards]
     environment = next((recipe.environment for recipe in recipes), None)
     width = next((recipe.label_width for recipe in recipes if recipe.label_width), None)
@@ -169,7 +169,7 @@ def _scan(
                 if width and scan.label_width not in (None, width):
                     raise BadFile(path, f"hidden_state is {scan.label_width} wide, and {width} in the files before it")
                 environment, width = scan.environment, width or scan.label_width
-                files.append(Scanned(path, scan))
+                files.append(ScannedFile(path, scan))
             except BadFile as error:
                 bad.append(error)
                 if not skip_bad or len(bad) == len(paths):
@@ -182,9 +182,9 @@ def _scan(
     return files, bad
 
 
-def _not_yet_imported(files: Sequence[Scanned], catalogue: Catalogue) -> list[Scanned]:
+def _not_yet_imported(files: Sequence[ScannedFile], catalogue: Catalogue) -> list[ScannedFile]:
     earlier = {source.sha256: source for shard in catalogue.shards for source in shard.recipe.files}
-    new: dict[str, Scanned] = {}
+    new: dict[str, ScannedFile] = {}
     for path, scan in files:
         if (source := earlier.get(scan.sha256)) and source.num_envs != scan.num_envs:
             raise BadInput(
@@ -196,11 +196,11 @@ def _not_yet_imported(files: Sequence[Scanned], catalogue: Catalogue) -> list[Sc
         if scan.sha256 in new:
             log.warning(_LEFT_OUT, path, f"it is a copy of {new[scan.sha256].path}")
         elif not source:
-            new[scan.sha256] = Scanned(path, scan)
+            new[scan.sha256] = ScannedFile(path, scan)
     return list(new.values())
 
 
-def _warn_about(files: Sequence[Scanned]) -> None:
+def _warn_about(files: Sequence[ScannedFile]) -> None:
     for key in dict.fromkeys(key for file in files for key in file.scan.left_out):
         is_return = key == "return_to_go"
         log.warning(_LEFT_OUT, key, "returns are computed anew" if is_return else "it needs pickle, or is not text")

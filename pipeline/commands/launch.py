@@ -6,7 +6,7 @@ from assets.pinning import Pinned
 from assets.settings import Experiment
 from ops.execution.cluster import SERVE, WORKER
 from pipeline.executors.job_folder import Task
-from pipeline.executors.job_tracker import Fleet, FleetJob
+from pipeline.executors.job_tracker import JobTracker, TrackedJob
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted
 from resources.cluster.outage import Outage
 from resources.errors import CraftlineError
@@ -15,18 +15,18 @@ from resources.models.revisions import ModelResolver
 from resources.runtime.progress import say
 
 
-def launch_workers(experiment: Experiment, home: Home, count: int) -> list[FleetJob]:
-    fleet = _fleet_for(WORKER, experiment, home)
-    return [fleet.launch(Task(kind=WORKER, experiment=experiment)) for _ in range(count)]
+def launch_workers(experiment: Experiment, home: Home, count: int) -> list[TrackedJob]:
+    tracker = _tracker_for(WORKER, experiment, home)
+    return [tracker.launch(Task(kind=WORKER, experiment=experiment)) for _ in range(count)]
 
 
 def launch_server(experiment: Experiment, home: Home, host: str | None, port: int) -> tuple[str, str]:
     """Returns its address and its job's id, once it is ready. A live job with the same labeller is reused."""
-    fleet = _fleet_for(SERVE, experiment, home)
+    tracker = _tracker_for(SERVE, experiment, home)
     settings = experiment.execution.slurm
-    with fleet.refreshed():
-        job = next(iter(fleet.live(SERVE)), None)
-        job = job or fleet.launch(Task(kind=SERVE, experiment=experiment, listen_on=(host, port)))
+    with tracker.refreshed():
+        job = next(iter(tracker.live(SERVE)), None)
+        job = job or tracker.launch(Task(kind=SERVE, experiment=experiment, listen_on=(host, port)))
     if job.task.experiment.labeller != experiment.labeller:
         raise CraftlineError(f"{experiment.name} is served with another labeller. End that: scancel {job.state.id}")
     say(f"Waiting for {job}. Its log is {job.folder.log}")
@@ -37,19 +37,19 @@ def launch_server(experiment: Experiment, home: Home, host: str | None, port: in
                 failure = job.folder.read_outcome().failures.get(SERVE)
                 raise failure.as_error() if failure else CraftlineError(f"{job.ending()}. Log: {job.folder.log}")
             time.sleep(settings.poll_seconds)
-            with outage.tolerated(), fleet.refreshed():
+            with outage.tolerated(), tracker.refreshed():
                 pass
     except KeyboardInterrupt:
-        fleet.cancel_own()
+        tracker.cancel_own()
         raise
     return address["url"], job.state.id
 
 
-def _fleet_for(kind: str, experiment: Experiment, home: Home) -> Fleet:
+def _tracker_for(kind: str, experiment: Experiment, home: Home) -> JobTracker:
     home.require_writable()
     slurm = connect_to_slurm(experiment.execution.slurm)
     require_accepted(slurm, experiment.execution.slurm, home, [kind])
     # Resolved here, since compute nodes often can't reach the hub.
     _ = Pinned(experiment, models := ModelResolver(home.models, online=True)).labeller
     home.models.update(models.learned)
-    return Fleet(slurm, home, experiment)
+    return JobTracker(slurm, home, experiment)

@@ -9,8 +9,8 @@ from assets.build import find_current
 from assets.planner.plan import Slot, Step
 from assets.planner.run_state import Agenda
 from ops.execution.settings import Place
-from pipeline.executors.executor import Event, Executor, Note, Settled
-from pipeline.executors.pending_steps import Orders
+from pipeline.executors.executor import Event, Executor, LogMessage, StepResult
+from pipeline.executors.pending_steps import PendingSteps
 from resources.errors import CraftlineError
 
 SECONDS_BETWEEN_SUMMARIES = 30
@@ -43,21 +43,21 @@ class Dispatcher:
             graph.add(step.slot, *(address.slot for address in step.inputs if address.slot in unsettled))
         graph.prepare()
         upcoming = Counter(step.asset for step in steps)
-        for_caller: deque[Settled] = deque()
+        for_caller: deque[StepResult] = deque()
         next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
         while unsettled:
             for step in map(unsettled.__getitem__, graph.get_ready()):
                 upcoming -= Counter([step.asset])
                 for_caller += self._send(step, run_id)
             for event in self._poll(upcoming):
-                if isinstance(event, Settled):
+                if isinstance(event, StepResult):
                     for_caller.append(event)
                 else:
                     yield event
             if time.monotonic() >= next_summary:
                 next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
                 parts = [f"{len(steps) - len(unsettled)} of {len(steps)} steps done"]
-                yield Note("; ".join(filter(None, [*parts, *(e.summary() for e in self._executors.values())])))
+                yield LogMessage("; ".join(filter(None, [*parts, *(e.summary() for e in self._executors.values())])))
             if for_caller:  # one at a time, so that jobs are kept flowing in between
                 yield (settled := for_caller.popleft())
                 graph.done(unsettled.pop(settled.step.slot).slot)
@@ -69,18 +69,18 @@ class Dispatcher:
         while self._executors:
             self._executors.popitem()[1].close()
 
-    def _send(self, step: Step, run_id: str | None) -> list[Settled]:
+    def _send(self, step: Step, run_id: str | None) -> list[StepResult]:
         """Returns the step if it has gone nowhere."""
         place = self._execution.place_of(step.asset)
         try:
             if place == "here" or self._agenda.blocker_of(step) or find_current(step, self._agenda.home.store):
-                return [Settled(step)]
+                return [StepResult(step)]
             if place in self._broken:
                 raise self._broken[place]
             self.check([step])
         except CraftlineError as error:
-            return [Settled(step, error=error)]
-        Orders(self._agenda.home).add(step, run_id)
+            return [StepResult(step, error=error)]
+        PendingSteps(self._agenda.home).add(step, run_id)
         self._executor(place).add(step)
         self._held[place][step.slot] = step
         self._next_poll[place] = min(self._next_poll.get(place, 0), time.monotonic() + 1)
@@ -94,10 +94,10 @@ class Dispatcher:
                     events = executor.poll(upcoming)
                 except CraftlineError as error:
                     self._broken[place] = error
-                    events = [Settled(step, error=error) for step in held.values()]
+                    events = [StepResult(step, error=error) for step in held.values()]
                 self._next_poll[place] = time.monotonic() + executor.poll_seconds
                 for event in events:
-                    if isinstance(event, Settled):
+                    if isinstance(event, StepResult):
                         del held[event.step.slot]
                     yield event
             is_needed = held or any(self._execution.place_of(asset) == place for asset in upcoming)

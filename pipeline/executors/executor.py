@@ -9,18 +9,18 @@ from resources.errors import CraftlineError
 from resources.store.store import ArtifactStore
 
 
-class Settled(NamedTuple):
+class StepResult(NamedTuple):
     step: Step
     built_by: dict[str, Any] | None = None  # metadata about its job; None leaves the step to the caller
     error: CraftlineError | None = None
 
 
-class Note(NamedTuple):
+class LogMessage(NamedTuple):
     text: str
     is_log: bool = False  # a job's own output
 
 
-Event = Settled | Note
+Event = StepResult | LogMessage
 
 
 class Executor(Protocol):

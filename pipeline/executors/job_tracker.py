@@ -33,7 +33,7 @@ MAX_LOG_BYTES = 20_000
 
 
 @dataclass(eq=False)
-class FleetJob:
+class TrackedJob:
     folder: JobFolder
     task: Task
     state: JobState
@@ -69,10 +69,10 @@ class FleetJob:
             return "", start
 
 
-class Fleet:
+class JobTracker:
     def __init__(self, launcher: Launcher, home: Home, experiment: Experiment) -> None:
         self._launcher, self._home, self._experiment = launcher, home, experiment
-        self._jobs: dict[str, FleetJob] = {}
+        self._jobs: dict[str, TrackedJob] = {}
         self._launched: set[str] = set()
 
     @contextmanager
@@ -83,7 +83,7 @@ class Fleet:
             self._refresh()
             yield
 
-    def live(self, kind: str | None = None) -> list[FleetJob]:
+    def live(self, kind: str | None = None) -> list[TrackedJob]:
         """Of any experiment, since experiments share artifacts. With `kind`, this experiment's of that kind."""
         jobs = [job for job in self._jobs.values() if job.state.is_live]
         return [job for job in jobs if kind is None or (job.task.kind == kind and self._is_ours(job))]
@@ -92,14 +92,14 @@ class Fleet:
         counted = [job for job in self.live() if self._is_ours(job) and job.task.kind != SERVE]
         return self._experiment.execution.slurm.max_jobs - len(counted)
 
-    def followed(self) -> list[FleetJob]:
+    def followed(self) -> list[TrackedJob]:
         return [job for job in self._jobs.values() if job.is_followed]
 
-    def forget(self, job: FleetJob) -> None:
+    def forget(self, job: TrackedJob) -> None:
         del self._jobs[job.folder.path.name]
         (job.folder.path / ENVIRONMENT).unlink(missing_ok=True)
 
-    def launch(self, task: Task) -> FleetJob:
+    def launch(self, task: Task) -> TrackedJob:
         folder = JobFolder.create(self._home, task)
         self._launched.add(folder.path.name)  # first, in case Ctrl-C comes while sbatch runs
         options = sbatch_options(self._experiment.execution.slurm, task.kind)
@@ -108,7 +108,7 @@ class Fleet:
         except CraftlineError:
             shutil.rmtree(folder.path)  # if the job got in after all, it finds nothing to do
             raise
-        job = self._jobs[folder.path.name] = FleetJob(folder, task, state, is_followed=True)
+        job = self._jobs[folder.path.name] = TrackedJob(folder, task, state, is_followed=True)
         return job
 
     def cancel_own(self) -> None:
@@ -126,7 +126,7 @@ class Fleet:
         except CraftlineError as error:
             log.warning("The run's jobs could not be cancelled. The next run picks them up. %s", error.message)
 
-    def cancel(self, jobs: Sequence[FleetJob]) -> None:
+    def cancel(self, jobs: Sequence[TrackedJob]) -> None:
         if jobs:
             self._launcher.cancel([job.state.id for job in jobs])
         for job in jobs:
@@ -138,7 +138,7 @@ class Fleet:
         counts = Counter(f"{s.state.lower()} {s.where * (s.state == 'PENDING')}".strip() for s in states)
         return ", ".join(f"{count} {state}" for state, count in counts.items())
 
-    def _is_ours(self, job: FleetJob) -> bool:
+    def _is_ours(self, job: TrackedJob) -> bool:
         return job.task.experiment.family == self._experiment.family
 
     def _refresh(self) -> None:
@@ -152,4 +152,4 @@ class Fleet:
             if state.is_live and name not in self._jobs and re.fullmatch(r"\w[\w-]+", name):
                 folder = JobFolder(self._home.jobs / name)
                 with suppress(OSError, ValidationError):  # the user's other jobs have no folder here
-                    self._jobs[name] = FleetJob(folder, folder.read_task(), state)
+                    self._jobs[name] = TrackedJob(folder, folder.read_task(), state)

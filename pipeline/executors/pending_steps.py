@@ -37,9 +37,9 @@ def ticket_of(step: Step) -> str:
     return f"{step.asset}/{step.fingerprint}"
 
 
-class Orders:
+class PendingSteps:
     def __init__(self, home: Home) -> None:
-        self._folder, self._store = home.orders, home.store
+        self._folder, self._store = home.pending_steps, home.store
 
     def add(self, step: Step, dagster_run_id: str | None) -> None:
         pending = _PendingStep(

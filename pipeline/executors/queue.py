@@ -6,15 +6,15 @@ from contextlib import suppress
 from assets.planner.plan import Step
 from assets.settings import Experiment
 from ops.execution.cluster import WORKER
-from pipeline.executors.executor import Event, Note, Settled, is_published
+from pipeline.executors.executor import Event, LogMessage, StepResult, is_published
 from pipeline.executors.failures import Failure
 from pipeline.executors.job_folder import Task
-from pipeline.executors.job_tracker import Fleet, FleetJob
+from pipeline.executors.job_tracker import JobTracker, TrackedJob
 from pipeline.executors.pending_steps import ticket_of
 from pipeline.executors.queueing import open_queue
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted
 from resources.cluster.local_processes import LocalProcesses
-from resources.cluster.outage import Outage, Unanswered
+from resources.cluster.outage import Outage, ServiceUnavailable
 from resources.cluster.queue import Queue, Snapshot
 from resources.home.layout import Home
 from resources.runtime.processes import this_process
@@ -28,7 +28,7 @@ class QueueExecutor:
         execution = experiment.execution
         self._experiment, self._home, self._settings = experiment, home, execution.queue
         self._slurm = connect_to_slurm(execution.slurm) if execution.executor == "slurm" else None
-        self._fleet = Fleet(self._slurm or LocalProcesses(home.jobs), home, experiment)
+        self._tracker = JobTracker(self._slurm or LocalProcesses(home.jobs), home, experiment)
         self.poll_seconds = execution.slurm.poll_seconds if self._slurm else 0.5
         self._redis_outage = Outage(self._settings.outage_seconds)
         self._slurm_outage = Outage(execution.slurm.outage_seconds)
@@ -54,14 +54,14 @@ class QueueExecutor:
             self._snapshot = self._queue.snapshot()
             for ticket in self._steps.keys() & self._snapshot.dead:
                 error = Failure.read(self._snapshot.dead[ticket]).as_error(RETRY_ADVICE)
-                events.append(Settled(self._steps.pop(ticket), error=error))
+                events.append(StepResult(self._steps.pop(ticket), error=error))
         self._workers_lost *= not events
         if self._settings.workers:
-            with self._slurm_outage.tolerated(), self._fleet.refreshed():
+            with self._slurm_outage.tolerated(), self._tracker.refreshed():
                 events += self._follow_workers()
                 while self._lacks_a_worker():
                     task = Task(kind=WORKER, experiment=self._experiment, owner=this_process())
-                    events.append(Note(f"sent    a worker as {self._fleet.launch(task)}"))
+                    events.append(LogMessage(f"sent    a worker as {self._tracker.launch(task)}"))
         return events
 
     def summary(self) -> str:
@@ -72,30 +72,30 @@ class QueueExecutor:
         return f"queue: {now.waiting} waiting, {now.running} running, {len(now.workers)} workers{left}{hint}"
 
     def close(self) -> None:
-        self._fleet.cancel_own()
+        self._tracker.cancel_own()
         if self._queue:
-            with suppress(Unanswered):
+            with suppress(ServiceUnavailable):
                 self._queue.withdraw(list(self._steps))
             self._queue.close()
             self._queue = None
 
-    def _take_published(self) -> Iterator[Settled]:
+    def _take_published(self) -> Iterator[StepResult]:
         for ticket, step in list(self._steps.items()):
             if is_published(step, self._home.store):
-                yield Settled(self._steps.pop(ticket), built_by={"queue_ticket": ticket})
+                yield StepResult(self._steps.pop(ticket), built_by={"queue_ticket": ticket})
 
     def _follow_workers(self) -> list[Event]:
         events: list[Event] = []
-        for job in self._fleet.live(WORKER):
+        for job in self._tracker.live(WORKER):
             job.is_followed = True
-        for job in self._fleet.followed():
-            events += [Note(f"worker, {job}:\n{text}", is_log=True)] if (text := job.new_log()) else []
+        for job in self._tracker.followed():
+            events += [LogMessage(f"worker, {job}:\n{text}", is_log=True)] if (text := job.new_log()) else []
             if not job.state.is_live:
-                self._fleet.forget(job)
+                self._tracker.forget(job)
                 events += self._count_loss(job)
         return events
 
-    def _count_loss(self, job: FleetJob) -> list[Event]:
+    def _count_loss(self, job: TrackedJob) -> list[Event]:
         """Each worker may be replaced as often as a job may. One that reports an error uses up its share."""
         outcome = job.folder.read_outcome()
         attempts = self._experiment.execution.slurm.resubmissions + 1
@@ -104,11 +104,11 @@ class QueueExecutor:
         self._workers_lost += attempts if failure else 1
         failure = failure or Failure(message=f"{job.ending()}.", log=str(job.folder.log))
         if self._workers_lost < self._settings.workers * attempts:
-            return [Note(f"lost    a worker: {failure.message}")]
+            return [LogMessage(f"lost    a worker: {failure.message}")]
         raise failure.model_copy(update={"message": f"No worker gets anything done: {failure.message}"}).as_error()
 
     def _lacks_a_worker(self) -> bool:
         if (now := self._snapshot) is None or not now.waiting or not self._steps:
             return False
         wanted = min(self._settings.workers, now.waiting + now.running)
-        return len(self._fleet.live(WORKER)) < wanted and (self._slurm is None or self._fleet.room() > 0)
+        return len(self._tracker.live(WORKER)) < wanted and (self._slurm is None or self._tracker.room() > 0)

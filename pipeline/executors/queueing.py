@@ -3,9 +3,9 @@
 import socket
 
 from assets.settings import Experiment
-from resources.cluster.outage import Unanswered
+from resources.cluster.outage import ServiceUnavailable
 from resources.cluster.queue import Queue
-from resources.cluster.redis_servers import NotStarted, PrivateRedis, RedisServer, UsersRedis
+from resources.cluster.redis_servers import ExternalRedis, NotStarted, PrivateRedis, RedisServer
 from resources.errors import BadInput
 from resources.files import sha256_of_json
 from resources.home.layout import Home
@@ -16,7 +16,7 @@ def open_queue(experiment: Experiment, home: Home, *, may_start: bool = True) ->
     execution, settings = experiment.execution, experiment.execution.queue
     host = settings.listen_on or (socket.gethostname() if execution.executor == "slurm" else "127.0.0.1")
     server: RedisServer = (
-        UsersRedis(settings.url) if settings.url else PrivateRedis(home.queue, host if may_start else None)
+        ExternalRedis(settings.url) if settings.url else PrivateRedis(home.queue, host if may_start else None)
     )
     # One Redis can serve many people, whose tickets mean nothing in each other's homes.
     queue = Queue(server, f"{experiment.family}:{sha256_of_json(str(home.root))[:12]}", settings.lease_seconds)
@@ -24,6 +24,6 @@ def open_queue(experiment: Experiment, home: Home, *, may_start: bool = True) ->
         queue.connect()
     except NotStarted:
         pass
-    except Unanswered as error:
+    except ServiceUnavailable as error:
         raise BadInput(error.message, file=error.file, field=error.field) from None
     return queue

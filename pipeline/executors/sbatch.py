@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from assets.registry import GRAPH
 from ops.execution.cluster import SlurmSettings
-from resources.cluster.outage import Unanswered
+from resources.cluster.outage import ServiceUnavailable
 from resources.cluster.time_limits import seconds_in
 from resources.errors import BadInput
 from resources.home.layout import Home
@@ -56,5 +56,5 @@ def require_accepted(slurm: "Slurm", settings: SlurmSettings, home: Home, kinds:
                     f"sbatch rejects the job for {kind} ({cause}). It asked for {' '.join(options)}. Check {field}.",
                     field=field,
                 )
-    except Unanswered as error:
+    except ServiceUnavailable as error:
         raise BadInput(error.message, field=error.field) from None

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 
 from assets.planner.plan import Step
 from assets.settings import Experiment
-from pipeline.executors.executor import Event, Note, Settled, is_published
+from pipeline.executors.executor import Event, LogMessage, StepResult, is_published
 from pipeline.executors.failures import Failure
 from pipeline.executors.job_folder import Task
-from pipeline.executors.job_tracker import Fleet, FleetJob
+from pipeline.executors.job_tracker import JobTracker, TrackedJob
 from pipeline.executors.pending_steps import ticket_of
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted, steps_per_job
-from resources.cluster.outage import Outage, Unanswered
+from resources.cluster.outage import Outage, ServiceUnavailable
 from resources.home.layout import Home
 from resources.runtime.processes import this_process
 
@@ -24,9 +24,9 @@ class SlurmExecutor:
         self.poll_seconds = self._settings.poll_seconds
         self._outage = Outage(self._settings.outage_seconds)
         self._slurm = connect_to_slurm(self._settings)
-        self._fleet = Fleet(self._slurm, home, experiment)
+        self._tracker = JobTracker(self._slurm, home, experiment)
         self._waiting: dict[str, Step] = {}  # by ticket
-        self._running: dict[FleetJob, dict[str, Step]] = {}
+        self._running: dict[TrackedJob, dict[str, Step]] = {}
         self._cut_short: Counter[str] = Counter()
 
     def check(self, assets: Collection[str]) -> None:
@@ -37,31 +37,31 @@ class SlurmExecutor:
 
     def poll(self, upcoming: Collection[str]) -> list[Event]:
         events: list[Event] = []
-        with self._outage.tolerated(), self._fleet.refreshed():
-            for job in self._fleet.followed():
-                events += [Note(f"{job}:\n{text}", is_log=True)] if (text := job.new_log()) else []
+        with self._outage.tolerated(), self._tracker.refreshed():
+            for job in self._tracker.followed():
+                events += [LogMessage(f"{job}:\n{text}", is_log=True)] if (text := job.new_log()) else []
                 events += [] if job.state.is_live else self._settle(job)
             events += self._pick_up()
             events += self._submit(upcoming)
         return events
 
     def summary(self) -> str:
-        return f"jobs: {tally}" if (tally := self._fleet.tally()) else ""
+        return f"jobs: {tally}" if (tally := self._tracker.tally()) else ""
 
     def close(self) -> None:
-        self._fleet.cancel_own()
+        self._tracker.cancel_own()
 
-    def _settle(self, job: FleetJob) -> Iterator[Event]:
+    def _settle(self, job: TrackedJob) -> Iterator[Event]:
         steps = self._running.pop(job)
         failures = job.folder.read_outcome().failures
-        self._fleet.forget(job)
+        self._tracker.forget(job)
         usage, unfinished = self._slurm.usage(job.state.id), []
         for ticket in filter(steps.__contains__, job.task.tickets):
             if is_published(steps[ticket], self._home.store):
                 about = {"slurm_attempts": self._cut_short[ticket] + 1, "slurm_log": job.folder.log}
-                yield Settled(steps[ticket], built_by=usage | about)
+                yield StepResult(steps[ticket], built_by=usage | about)
             elif ticket in failures:
-                yield Settled(steps[ticket], error=failures[ticket].as_error())
+                yield StepResult(steps[ticket], error=failures[ticket].as_error())
             else:
                 unfinished.append(ticket)
         if not unfinished:
@@ -73,32 +73,32 @@ class SlurmExecutor:
                 "Its progress is kept. Check the job's time_limit and memory, or raise execution.slurm.resubmissions."
             )
             failure = Failure(message=f"Attempt {attempts} was the last: {job.ending()}.", log=str(job.folder.log))
-            yield Settled(step, error=failure.as_error(advice))
+            yield StepResult(step, error=failure.as_error(advice))
             unfinished.remove(begun)
         else:
-            yield Note(f"again   {step.name}: {job.ending()}")
+            yield LogMessage(f"again   {step.name}: {job.ending()}")
         self._waiting = {ticket: steps[ticket] for ticket in unfinished} | self._waiting
 
     def _pick_up(self) -> Iterator[Event]:
-        for job in self._fleet.live():
+        for job in self._tracker.live():
             if steps := {ticket: self._waiting.pop(ticket) for ticket in job.task.tickets if ticket in self._waiting}:
                 job.is_followed = True
                 self._running.setdefault(job, {}).update(steps)
-                yield Note(f"found   {_names(steps)} in {job}")
+                yield LogMessage(f"found   {_names(steps)} in {job}")
 
     def _submit(self, upcoming: Collection[str]) -> Iterator[Event]:
         for asset in dict.fromkeys(step.asset for step in self._waiting.values()):
             tickets = [ticket for ticket, step in self._waiting.items() if step.asset == asset]
             size = steps_per_job(self._settings, asset)
             for share in (tickets[start : start + size] for start in range(0, len(tickets), size)):
-                if self._fleet.room() <= 0 or (len(share) < size and asset in upcoming):
+                if self._tracker.room() <= 0 or (len(share) < size and asset in upcoming):
                     break
                 # Another run's job may have ended while these waited.
                 for ticket in [t for t in share if is_published(self._waiting[t], self._home.store)]:
-                    yield Settled(self._waiting.pop(ticket))
+                    yield StepResult(self._waiting.pop(ticket))
                 try:
                     yield from self._launch(asset, [ticket for ticket in share if ticket in self._waiting])
-                except Unanswered:
+                except ServiceUnavailable:
                     if not self._running:
                         raise
                     return  # most likely a limit on submitted jobs, which lifts as ours end
@@ -106,9 +106,9 @@ class SlurmExecutor:
     def _launch(self, asset: str, tickets: list[str]) -> Iterator[Event]:
         if tickets:
             task = Task(kind=asset, experiment=self._experiment, owner=this_process(), tickets=tuple(tickets))
-            job = self._fleet.launch(task)
+            job = self._tracker.launch(task)
             self._running[job] = {ticket: self._waiting.pop(ticket) for ticket in tickets}
-            yield Note(f"sent    {_names(self._running[job])} as {job}")
+            yield LogMessage(f"sent    {_names(self._running[job])} as {job}")
 
 
 def _names(steps: dict[str, Step]) -> str:

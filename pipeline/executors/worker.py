@@ -14,9 +14,9 @@ from ops.execution.cluster import QUEUED_ASSETS
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabellerSpec
 from pipeline.executors.failures import Failure
-from pipeline.executors.pending_steps import Orders
+from pipeline.executors.pending_steps import PendingSteps
 from pipeline.executors.queueing import open_queue
-from resources.cluster.outage import Outage, Unanswered
+from resources.cluster.outage import Outage, ServiceUnavailable
 from resources.cluster.queue import Lease, Queue
 from resources.cluster.redis_servers import NotStarted
 from resources.errors import CraftlineError, one_line
@@ -26,7 +26,7 @@ from resources.runtime.processes import this_process
 from resources.runtime.progress import say
 from resources.store.checkpoints import Stopped
 
-SECONDS_BETWEEN_LOOKS = 0.5
+POLL_SECONDS = 0.5
 RENEWALS_PER_LEASE = 4
 
 
@@ -57,16 +57,16 @@ class Worker:
                             continue
                         if time.monotonic() - last_busy >= settings.idle_seconds:
                             return
-                    time.sleep(SECONDS_BETWEEN_LOOKS)
+                    time.sleep(POLL_SECONDS)
             finally:
-                with suppress(Unanswered):
-                    queue.sign_off(this_process())
+                with suppress(ServiceUnavailable):
+                    queue.unregister(this_process())
 
     def _work_on(self, lease: Lease, queue: Queue) -> None:
         execution = self.experiment.execution
         if lease.deliveries > execution.queue.deliveries:
             died = {"message": f"Its worker died or fell silent, on try {lease.deliveries - 1}. Check their memory."}
-            queue.bury(lease, lease.last_error or died)
+            queue.dead_letter(lease, lease.last_error or died)
             return
         try:
             with _renewed(lease, queue, execution.queue.lease_seconds) as is_lost:
@@ -74,21 +74,23 @@ class Worker:
                 if failure:
                     self._try_model()  # a worker whose GPU has failed must not turn every job into a dead letter
         except BaseException as error:
-            with suppress(Unanswered):
-                queue.give_back(lease)
+            with suppress(ServiceUnavailable):
+                queue.release(lease)
             if not isinstance(error, Stopped):
                 raise
             say("Saved its progress, and left the job to another worker.")
             return
         if failure:
             self.failed += 1
-            (queue.bury if lease.deliveries == execution.queue.deliveries else queue.fail)(lease, failure.model_dump())
+            (queue.dead_letter if lease.deliveries == execution.queue.deliveries else queue.fail)(
+                lease, failure.model_dump()
+            )
 
     def _build(self, lease: Lease, queue: Queue, should_stop: Callable[[], bool]) -> Failure | None:
         try:
             if lease.ticket.partition("/")[0] not in QUEUED_ASSETS:
                 raise CraftlineError(f"{lease.ticket[:80]!r} is not a labelling job.")
-            seconds = Orders(self.home).build(lease.ticket, self.experiment.execution, should_stop)
+            seconds = PendingSteps(self.home).build(lease.ticket, self.experiment.execution, should_stop)
         except Exception as error:  # noqa: BLE001 - whatever a job raises goes into its dead letter
             return Failure.logged(error, self.log)
         self.built += seconds is not None
@@ -131,7 +133,7 @@ def _renewed(lease: Lease, queue: Queue, lease_seconds: float) -> Iterator[Calla
 
     def keep_renewing() -> None:
         while not is_lost.is_set() and not is_done.wait(lease_seconds / RENEWALS_PER_LEASE):
-            with suppress(Unanswered):  # the work is still worth doing while Redis is away
+            with suppress(ServiceUnavailable):  # the work is still worth doing while Redis is away
                 if not queue.renew(lease):
                     is_lost.set()
 

@@ -15,7 +15,7 @@ import dagster as dg
 from assets.registry import GRAPH
 from assets.settings import Experiment
 from ops.validation.checks import ChecksFailed
-from pipeline.executors.executor import Settled
+from pipeline.executors.executor import StepResult
 from pipeline.orchestration.events import check_events, materialisation_events
 from pipeline.orchestration.session import SESSION, Session
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
@@ -101,13 +101,13 @@ def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinitio
     @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(int), **shared)
     def build(context: dg.OpExecutionContext, steps: Any) -> Iterator[Any]:
         for step in steps:
-            yield from _build_step(context, _session(context), Settled(step))
+            yield from _build_step(context, _session(context), StepResult(step))
         yield dg.Output(len(steps))
 
     return pending, build
 
 
-def _build_step(context: dg.OpExecutionContext, session: Session, settled: Settled) -> Iterator[Any]:
+def _build_step(context: dg.OpExecutionContext, session: Session, settled: StepResult) -> Iterator[Any]:
     agenda, step = session.agenda, settled.step
     if blocker := agenda.blocker_of(step):
         agenda.mark_blocked(step, blocker)

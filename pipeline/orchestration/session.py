@@ -14,7 +14,7 @@ from assets.tracking import track
 from ops.report.previews import Metadata, job_metadata, metadata_of
 from ops.validation.preflight import preflight
 from pipeline.executors.dispatcher import Dispatcher
-from pipeline.executors.executor import Note, Settled
+from pipeline.executors.executor import LogMessage, StepResult
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import say
 from resources.store.artifact import Artifact
@@ -57,10 +57,10 @@ class Session:
             preflight(self.agenda.plan, local, self.agenda.home.store)
         self._is_prepared = True
 
-    def dispatch(self, steps: Sequence[Step], run_id: str, run_log: logging.Logger) -> Iterator[Settled]:
+    def dispatch(self, steps: Sequence[Step], run_id: str, run_log: logging.Logger) -> Iterator[StepResult]:
         """Each step, once it has been built elsewhere or is ready to be realised here."""
         for event in self._dispatcher.run(steps, run_id):
-            if isinstance(event, Note):
+            if isinstance(event, LogMessage):
                 run_log.info(event.text)
                 if not event.is_log:
                     say(event.text)
@@ -74,7 +74,7 @@ class Session:
         if "tracker" in vars(self):
             self.tracker.close()
 
-    def realise(self, settled: Settled, run_id: str) -> Realised:
+    def realise(self, settled: StepResult, run_id: str) -> Realised:
         step, built_by, failure = settled
         if failure:
             raise failure

@@ -10,7 +10,7 @@ from resources.errors import CraftlineError
 log = logging.getLogger(__name__)
 
 
-class Unanswered(CraftlineError):
+class ServiceUnavailable(CraftlineError):
     """SLURM, SSH or Redis did not do as asked. It may later."""
 
 
@@ -21,10 +21,10 @@ class Outage:
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
-        """Swallows `Unanswered`, until that is all that has happened for too long."""
+        """Swallows `ServiceUnavailable`, until that is all that has happened for too long."""
         try:
             yield
-        except Unanswered as error:
+        except ServiceUnavailable as error:
             if self._since is None:
                 self._since = time.monotonic()
                 log.warning("%s Trying again for up to %.0f s.", error.message, self._max_seconds)

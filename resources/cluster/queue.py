@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from redis import Redis, RedisError
 
-from resources.cluster.outage import Unanswered
+from resources.cluster.outage import ServiceUnavailable
 from resources.cluster.redis_servers import RedisServer
 from resources.errors import one_line
 
@@ -66,7 +66,7 @@ if not owns(worker, id) then return end
 if problem then redis.call('HSET', errors, ticket, problem) end
 redis.call('XCLAIM', jobs, group, worker, 0, id, 'TIME', 1, 'RETRYCOUNT', deliveries, 'JUSTID') -- long expired
 """
-_BURY = """
+_DEAD_LETTER = """
 local worker, id, ticket, problem = unpack(ARGV)
 if not owns(worker, id) then return end
 drop(ticket, id)
@@ -87,7 +87,7 @@ for _, ticket in ipairs(ARGV) do
   if id then drop(ticket, id) end
 end
 """
-_REVIVE = """
+_RETRY_DEAD = """
 local tickets = redis.call('HKEYS', dead)
 redis.call('DEL', dead)
 for _, ticket in ipairs(tickets) do add(ticket) end
@@ -137,7 +137,7 @@ class Queue:
         self._run(_WITHDRAW, *tickets)
 
     def retry_dead(self) -> int:
-        return self._run(_REVIVE)
+        return self._run(_RETRY_DEAD)
 
     def take(self, worker: str) -> Lease | None:
         """A job whose lease has run out, else the oldest new one."""
@@ -159,14 +159,14 @@ class Queue:
     def fail(self, lease: Lease, error: dict[str, Any]) -> None:
         self._run(_RELEASE, lease.worker, lease.entry, lease.ticket, lease.deliveries, json.dumps(error))
 
-    def give_back(self, lease: Lease) -> None:
+    def release(self, lease: Lease) -> None:
         """The job was not at fault, so this delivery doesn't count."""
         self._run(_RELEASE, lease.worker, lease.entry, lease.ticket, lease.deliveries - 1)
 
-    def bury(self, lease: Lease, error: dict[str, Any]) -> None:
-        self._run(_BURY, lease.worker, lease.entry, lease.ticket, json.dumps(error))
+    def dead_letter(self, lease: Lease, error: dict[str, Any]) -> None:
+        self._run(_DEAD_LETTER, lease.worker, lease.entry, lease.ticket, json.dumps(error))
 
-    def sign_off(self, worker: str) -> None:
+    def unregister(self, worker: str) -> None:
         with self._redis() as redis:
             redis.zrem(self._key("workers"), worker)
 
@@ -208,7 +208,7 @@ class Queue:
         except RedisError as error:
             self._client = None  # a private server may come back at another address
             client.close()
-            raise Unanswered(f"Redis failed ({one_line(error)}).", field="execution.queue.url") from None
+            raise ServiceUnavailable(f"Redis failed ({one_line(error)}).", field="execution.queue.url") from None
 
 
 def _now(redis: Any) -> float:

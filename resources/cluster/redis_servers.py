@@ -16,7 +16,7 @@ from redis import AuthenticationError, Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from resources.cluster.outage import Unanswered
+from resources.cluster.outage import ServiceUnavailable
 from resources.errors import BadInput, one_line
 from resources.files import write_json
 from resources.home.layout import Record
@@ -34,7 +34,7 @@ _CLIENT: dict[str, Any] = {
 }
 
 
-class NotStarted(Unanswered):
+class NotStarted(ServiceUnavailable):
     """No run has the private Redis going."""
 
 
@@ -45,7 +45,7 @@ class RedisServer(Protocol):
     def leave(self, client: Redis) -> None: ...
 
 
-class UsersRedis:
+class ExternalRedis:
     def __init__(self, url: str) -> None:
         self._url = url
 
@@ -54,12 +54,12 @@ class UsersRedis:
             client = Redis.from_url(self._url, password=os.environ.get(PASSWORD_VARIABLE) or None, **_CLIENT)
             client.ping()
         except AuthenticationError:
-            raise Unanswered(
+            raise ServiceUnavailable(
                 f"Redis at {self._url} refused the login. Set {PASSWORD_VARIABLE} to its password.",
                 field=PASSWORD_VARIABLE,
             ) from None
         except (RedisError, ValueError, TypeError) as error:
-            raise Unanswered(
+            raise ServiceUnavailable(
                 f"Redis at {self._url} can't be reached ({one_line(error)}). Start it, or correct execution.queue.url.",
                 field="execution.queue.url",
             ) from None
@@ -93,7 +93,7 @@ class PrivateRedis:
             try:
                 return self._client(address)
             except RedisError as error:
-                raise Unanswered(
+                raise ServiceUnavailable(
                     f"The private Redis can't be reached ({one_line(error)}). Set execution.queue.listen_on to an "
                     f"address that this machine can reach. If the server is gone, delete {self._record.path}.",
                     field="execution.queue.listen_on",
@@ -144,7 +144,9 @@ class PrivateRedis:
                 return self._client(address)
             time.sleep(0.02)
         server.kill()
-        raise Unanswered(f"redis-server did not start. See {log}. Deleting {self._folder} empties the queue.", file=log)
+        raise ServiceUnavailable(
+            f"redis-server did not start. See {log}. Deleting {self._folder} empties the queue.", file=log
+        )
 
 
 def _free_address(host: str) -> tuple[str, int]:

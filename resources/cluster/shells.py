@@ -13,14 +13,14 @@ from typing import Protocol
 from dagster_slurm import SSHConnectionResource
 from dagster_slurm.helpers import SSHConnectionPool
 
-from resources.cluster.outage import Unanswered
+from resources.cluster.outage import ServiceUnavailable
 from resources.errors import BadInput
 
 SECONDS_TO_CONNECT, SECONDS_TO_ANSWER = 8, 120
 _NAMES_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
-class CommandFailed(Unanswered):
+class CommandFailed(ServiceUnavailable):
     def __init__(self, program: str, stderr: str) -> None:
         self.cause = "; ".join(dict.fromkeys(stderr.strip().splitlines()))[:400].rstrip(".") or "no reason given"
         super().__init__(f"{program} failed ({self.cause}).")
@@ -101,7 +101,7 @@ class SshShell:
         pool.logger = logging.getLogger(__name__)  # or every poll would be an event in the run's log
         return pool
 
-    def _refusal(self, lines: list[str]) -> Unanswered:
+    def _refusal(self, lines: list[str]) -> ServiceUnavailable:
         if cause := next((line for line in lines if "Permission denied" in line), None):
             key = "key_file"
             fix = "Check execution.slurm.user and key_file, or add the key to ssh-agent"
@@ -110,4 +110,6 @@ class SshShell:
             fix = "Connect once with ssh to check its host key, or set execution.slurm.known_hosts"
         else:
             cause, key, fix = lines[0], "host", "Check execution.slurm.host and port"
-        return Unanswered(f"SSH to {self.host} failed ({cause.rstrip('.')}). {fix}.", field=f"execution.slurm.{key}")
+        return ServiceUnavailable(
+            f"SSH to {self.host} failed ({cause.rstrip('.')}). {fix}.", field=f"execution.slurm.{key}"
+        )

@@ -17,7 +17,7 @@ from typing import Any, cast
 from dagster_slurm.helpers import TERMINAL_STATES, SlurmMetricsCollector, SSHConnectionPool
 
 from resources.cluster.launcher import ENVIRONMENT, LOG, JobState
-from resources.cluster.outage import Unanswered
+from resources.cluster.outage import ServiceUnavailable
 from resources.cluster.shells import CommandFailed, Shell
 from resources.errors import BadInput
 from resources.files import write_atomically
@@ -90,7 +90,7 @@ class Slurm:
         # Not requeued by SLURM, which would know no bound.
         reply = self.shell.run(["sbatch", "--parsable", "--no-requeue", *own, *options, str(folder / "job.sh")])
         if (job_id := re.search(r"^([0-9]+)(;|$)", reply, re.MULTILINE)) is None:
-            raise Unanswered(f"sbatch gave no job id, but {reply.strip()[:200]!r}.")
+            raise ServiceUnavailable(f"sbatch gave no job id, but {reply.strip()[:200]!r}.")
         return JobState(job_id[1], "PENDING", is_live=True)
 
     def states(self) -> dict[str, JobState]:
@@ -104,7 +104,7 @@ class Slurm:
 
     def usage(self, job_id: str) -> dict[str, Any]:
         rows, collector = "", SlurmMetricsCollector()
-        with suppress(Unanswered):  # many clusters keep no accounts
+        with suppress(ServiceUnavailable):  # many clusters keep no accounts
             rows = self.shell.run(["sacct", f"--jobs={job_id}", "-nP", f"--format={collector.SACCT_FORMAT}"])
         if not re.search(rf"^{job_id}\.0\|", rows, re.MULTILINE):
             return {"slurm_job_id": int(job_id)}

@@ -113,7 +113,7 @@ class Home:
         return self.root / "jobs"
 
     @property
-    def orders(self) -> Path:
+    def pending_steps(self) -> Path:
         return self.root / "orders"
 
     @property

@@ -30,6 +30,6 @@ class Reply(NamedTuple):
     tokens: int  # read and written
 
 
-class Replier(Protocol):
+class ChatModel(Protocol):
     def reply(self, questions: Sequence[Question]) -> list[Reply]:
         """A reply must not depend on the other questions. On failure, raise."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from resources.errors import BadInput, CraftlineError
-from resources.models.json_client import JsonClient, Refused
+from resources.models.json_client import JsonClient, RequestRefused
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.wire import WirePrompt
 
@@ -31,7 +31,7 @@ class HttpLabeller:
             about = self._client.get("/identity")
             self.identity, self._digest = about["labeller"], about["digest"]
             self._request_size = min(config.batch_size, about["max_prompts"])
-        except Refused as refusal:
+        except RequestRefused as refusal:
             if refusal.status != 404:
                 raise
             self._require_same_name(str(health["model"]))

@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Reply = TypeVar("Reply")
 
 
-class Refused(BadInput):
+class RequestRefused(BadInput):
     """A 4xx reply. Asking again would not help."""
 
     def __init__(self, message: str, status: int, field: str) -> None:
@@ -65,7 +65,7 @@ class JsonClient:
         for _ in range(self._connection.retries):
             try:
                 return self._request(self._session, "POST", route, body)
-            except _CutShort:
+            except _TruncatedReply:
                 continue
         return self._request(self._session, "POST", route, body)
 
@@ -84,7 +84,9 @@ class JsonClient:
         try:
             reply = session.request(method, address, json=body, headers=headers, timeout=timeout)
         except requests.exceptions.ChunkedEncodingError:
-            raise _CutShort(f"{address} broke off its reply. Check the server's log.", field=self._field) from None
+            raise _TruncatedReply(
+                f"{address} broke off its reply. Check the server's log.", field=self._field
+            ) from None
         except requests.RequestException as error:
             cause = "timed out" if "timed out" in str(error) else "can't be reached"
             raise CraftlineError(
@@ -92,12 +94,14 @@ class JsonClient:
                 field=self._field,
             ) from None
         if reply.status_code in (401, 403):
-            raise Refused(f"{address} refused the token. Set {self._variable}.", reply.status_code, self._variable)
+            raise RequestRefused(
+                f"{address} refused the token. Set {self._variable}.", reply.status_code, self._variable
+            )
         if not reply.ok:
             text = " ".join(reply.text.split())
             message = f"{address} answered {reply.status_code}: {self._without_token(text)[:400]}"
             if reply.status_code < 500 and reply.status_code != 429:
-                raise Refused(message, reply.status_code, self._field)
+                raise RequestRefused(message, reply.status_code, self._field)
             raise CraftlineError(message, field=self._field)
         try:
             return reply.json() if reply.content else None
@@ -108,5 +112,5 @@ class JsonClient:
         return text.replace(self._token, "***") if self._token else text
 
 
-class _CutShort(CraftlineError):
+class _TruncatedReply(CraftlineError):
     """The server went away in mid-reply, which urllib3 doesn't retry."""

@@ -8,13 +8,13 @@ from typing import Any
 from resources.errors import BadInput, CraftlineError
 from resources.models.chat_messages import user_messages
 from resources.models.chat_model import Question, Reply
-from resources.models.json_client import JsonClient, Refused
+from resources.models.json_client import JsonClient, RequestRefused
 from resources.models.labeller import LabellerConfig
 
 ROUTE = "/v1/chat/completions"
 
 
-class OpenAiReplier:
+class OpenAiChatModel:
     def __init__(self, config: LabellerConfig) -> None:
         self._field = field = f"execution.{config.role}_url"
         if not config.connection.url:
@@ -34,7 +34,7 @@ class OpenAiReplier:
         limit = question.max_tokens + has_room * self._config.connection.thinking_tokens
         try:
             answer = self._client.post(ROUTE, self._body(question) | {limit_key: limit})
-        except Refused as refusal:
+        except RequestRefused as refusal:
             # The old key comes first, since a server that knows only that one would ignore the new one in silence.
             if limit_key == "max_tokens" and limit_key in refusal.message:
                 self._limit_key, self._reasons = "max_completion_tokens", True

@@ -12,14 +12,14 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ReplyBook:
+class ReplyStore:
     folder: Path
 
     @property
     def is_empty(self) -> bool:
         return not any(self.folder.glob("*.json"))
 
-    def find(self, question: Question) -> Reply | None:
+    def get(self, question: Question) -> Reply | None:
         path = self.folder / f"{question.key}.json"
         try:
             entry = json.loads(path.read_bytes())
@@ -33,7 +33,7 @@ class ReplyBook:
         log.warning("%s is damaged, so its question is asked again.", path)
         return None
 
-    def keep(self, question: Question, reply: Reply) -> Reply:
+    def put(self, question: Question, reply: Reply) -> Reply:
         """Returns it as it will be found."""
         reply = reply._replace(text=reply.text.encode(errors="replace").decode().strip())
         entry = {"question": question.text, "reply": reply.text, "tokens": reply.tokens}

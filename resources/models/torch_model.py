@@ -14,7 +14,7 @@ from resources.models.prompt_format import explain_load_failure, refuse_model, s
 from resources.runtime.devices import torch_device
 
 
-class _Enough(Exception):
+class _StopForward(Exception):
     """Ends a forward pass once the last wanted layer has run."""
 
 
@@ -57,9 +57,9 @@ class TorchModel:
         def keep(layer: int, states: Any) -> None:
             found[layer] = (states[0] if isinstance(states, tuple) else states).to(torch.float32, copy=True)
             if layer == max(wanted):
-                raise _Enough
+                raise _StopForward
 
-        with ExitStack() as hooks, suppress(_Enough):
+        with ExitStack() as hooks, suppress(_StopForward):
             for k in wanted:
                 if k == 0:
                     hooks.enter_context(self.layers[0].register_forward_pre_hook(lambda _, args: keep(0, args)))

@@ -17,7 +17,7 @@ from resources.models.torch_inputs import Encoded, collate, encode
 from resources.models.torch_model import TorchModel
 
 
-class TransformersReplier:
+class TransformersChatModel:
     def __init__(self, config: LabellerConfig) -> None:
         self._form = PromptFormat(config)
         self._batches = ShrinkingBatches(config.batch_size, config.section)
@@ -41,7 +41,9 @@ class TransformersReplier:
             options[self._model.cache_argument] = cache
         else:
             inputs = collate(rows, "left")
-        allowed = _OnlyChoices([list(map(self._spelled, q.choices)) for q in questions], inputs["input_ids"].shape[1])
+        allowed = _ChoiceConstraint(
+            [list(map(self._spelled, q.choices)) for q in questions], inputs["input_ids"].shape[1]
+        )
         written = self._model.generate(inputs, [question.seed for question in questions], [allowed], **options)
         said = [tokens[: question.max_tokens] for tokens, question in zip(written, questions, strict=True)]
         return [Reply(self._text(own), len(row.prompt) + len(own)) for row, own in zip(rows, said, strict=True)]
@@ -60,7 +62,7 @@ class TransformersReplier:
         return cache
 
 
-class _OnlyChoices(transformers.LogitsProcessor):
+class _ChoiceConstraint(transformers.LogitsProcessor):
     """Allows only the tokens that go on to spell one of a row's choices."""
 
     def __init__(self, choices: Sequence[list[list[int]]], start: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.models.chat_messages import user_messages
-from resources.models.json_client import JsonClient, Refused
+from resources.models.json_client import JsonClient, RequestRefused
 from resources.models.labeller import LabellerConfig, Prompt
 from resources.models.revisions import is_folder
 from resources.models.vllm_requests import Request, require_whole
@@ -99,7 +99,7 @@ class VllmServer:
     def _post(self, route: str, body: dict[str, Any]) -> Any:
         try:
             return self.client.post(route, {"model": self._model, **body})
-        except Refused as error:
+        except RequestRefused as error:
             if error.status != 404:
                 raise
             runner = "pooling" if route == "/pooling" else "generate"

@@ -23,7 +23,7 @@ def duration(seconds: float) -> str:
 
 
 @dataclass
-class Pace:
+class Throughput:
     """The rate and the time left. Timing starts at the first advance, which has paid for compiling."""
 
     total: int
@@ -46,17 +46,17 @@ class Pace:
 
 @contextmanager
 def progress_bar(title: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
-    console, pace = Console(stderr=True), Pace(total, unit, done)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[pace]}"))
+    console, throughput = Console(stderr=True), Throughput(total, unit, done)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[throughput]}"))
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task(title, total=total, completed=done, pace="starting")
+    task = bar.add_task(title, total=total, completed=done, throughput="starting")
     last_line = time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal last_line
         now = time.monotonic()
-        text = pace.advance(amount, now)
-        bar.update(task, completed=pace.done, pace=text)
+        text = throughput.advance(amount, now)
+        bar.update(task, completed=throughput.done, throughput=text)
         if bar.disable and now - last_line >= SECONDS_BETWEEN_LINES:
             last_line = now
             say(f"        {title}: {text}")

@@ -12,7 +12,7 @@ from tiny_models import CONTEXT
 
 from resources.errors import BadInput
 from resources.models.chat_model import Question
-from resources.models.transformers_chat import TransformersReplier
+from resources.models.transformers_chat import TransformersChatModel
 from resources.models.vllm_labeller import VllmLabeller
 
 
@@ -99,7 +99,7 @@ def test_a_prompt_longer_than_the_context_is_refused(model, method):
 def test_replies_match_and_keep_to_their_choices(text):
     config, choices = text.config("last", "generated", width=0), ("left", "make_wood_sword")
     questions = [Question(prompt.text, 0, NEW_TOKENS) for prompt in text.prompts]
-    with started(config) as replier:
-        assert replier.reply(questions) == TransformersReplier(config).reply(questions)
-        replies = replier.reply([q._replace(max_tokens=24, choices=choices) for q in questions])
+    with started(config) as chat_model:
+        assert chat_model.reply(questions) == TransformersChatModel(config).reply(questions)
+        replies = chat_model.reply([q._replace(max_tokens=24, choices=choices) for q in questions])
         assert {reply.text for reply in replies} <= set(choices)

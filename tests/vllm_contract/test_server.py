@@ -13,8 +13,8 @@ from tiny_models import CONTEXT
 from resources.errors import BadInput
 from resources.models.chat_model import Question
 from resources.models.labeller import Connection
-from resources.models.openai_chat import OpenAiReplier
-from resources.models.transformers_chat import TransformersReplier
+from resources.models.openai_chat import OpenAiChatModel
+from resources.models.transformers_chat import TransformersChatModel
 from resources.models.vllm_server_labeller import VllmServerLabeller
 
 SERVED_CONTEXT = 400
@@ -114,6 +114,6 @@ def test_the_players_openai_back_end_replies_as_transformers_does_and_keeps_to_i
     options = ("--generation-config", "vllm", "--structured-outputs-config", compact)
     with serve(text.folder, tmp_path / "serve.log", *options) as address:
         config = text.config("last", "generated", connection=Connection(address))
-        assert OpenAiReplier(config).reply(questions) == TransformersReplier(config).reply(questions)
-        replies = OpenAiReplier(config).reply([q._replace(max_tokens=64, choices=choices) for q in questions])
+        assert OpenAiChatModel(config).reply(questions) == TransformersChatModel(config).reply(questions)
+        replies = OpenAiChatModel(config).reply([q._replace(max_tokens=64, choices=choices) for q in questions])
     assert {reply.text for reply in replies} <= set(choices)

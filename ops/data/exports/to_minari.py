@@ -10,13 +10,13 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from ops.data.views import Annotated
+from ops.data.views import AnnotatedEpisode
 from resources.store.trajectories import Trajectories
 
 EPISODES_AT_ONCE = 16
 
 
-def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name: str) -> None:
+def write(episodes: Iterable[AnnotatedEpisode], like: Trajectories, folder: Path, name: str) -> None:
     low, high = (0, 1) if like.codec.frame_shape else (-np.inf, np.inf)
     observations = spaces.Box(low, high, like.codec.shape, np.float32)
     actions = spaces.Discrete(like.action_count)
@@ -28,7 +28,7 @@ def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name:
         storage.update_episodes(group)
 
 
-def _buffer(annotated: Annotated) -> EpisodeBuffer:
+def _buffer(annotated: AnnotatedEpisode) -> EpisodeBuffer:
     """Minari has no `cut`: such an episode is truncated."""
     episode = annotated.episode
     is_last = np.arange(len(episode)) == len(episode) - 1

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ops.data.views import Annotated
+from ops.data.views import AnnotatedEpisode
 from resources.store.trajectories import Trajectories
 
 Columns = dict[str, np.ndarray]
 
 
-def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name: str) -> None:
+def write(episodes: Iterable[AnnotatedEpisode], like: Trajectories, folder: Path, name: str) -> None:
     """A file ends between episodes. After a cut one a number is skipped, which is how these files show a gap."""
     number = 0
     waiting: list[Columns] = []
@@ -25,7 +25,7 @@ def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name:
             number, waiting = number + 1 + is_cut, []
 
 
-def _columns(episodes: Iterable[Annotated]) -> Iterator[tuple[Columns, bool]]:
+def _columns(episodes: Iterable[AnnotatedEpisode]) -> Iterator[tuple[Columns, bool]]:
     for annotated, following in itertools.pairwise(itertools.chain(episodes, [None])):
         assert annotated
         episode = annotated.episode

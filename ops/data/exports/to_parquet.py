@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ops.data.views import Annotated
+from ops.data.views import AnnotatedEpisode
 from resources.store.trajectories import Trajectories
 
 ROW_GROUP_BYTES = 1 << 26
 
 
-def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name: str) -> None:
+def write(episodes: Iterable[AnnotatedEpisode], like: Trajectories, folder: Path, name: str) -> None:
     with _Table(folder / "steps.parquet") as steps, _Table(folder / "episodes.parquet") as index:
         for number, annotated in enumerate(episodes):
             steps.add(_steps(number, annotated))
@@ -30,7 +30,7 @@ def write(episodes: Iterable[Annotated], like: Trajectories, folder: Path, name:
             index.add(pa.table({key: [value] for key, value in about.items()} | last))
 
 
-def _steps(number: int, annotated: Annotated) -> pa.Table:
+def _steps(number: int, annotated: AnnotatedEpisode) -> pa.Table:
     episode = annotated.episode
     texts = {"prompt": annotated.prompts, "generated_text": annotated.generated}
     columns = {

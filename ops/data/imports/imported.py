@@ -20,7 +20,7 @@ from resources.store.manifest import Summary
 from resources.store.observations import Packed
 from resources.store.trajectories import End, Episode, TrajectoryWriter, summary_of
 
-Stretch = tuple[Columns, Packed | None]
+EpisodeColumns = tuple[Columns, Packed | None]
 """An episode's steps, and its last observation if the files hold it."""
 
 
@@ -37,7 +37,7 @@ def build(job: Job[ImportRecipe]) -> Summary:
         )
         schema = pa.schema(dict.fromkeys(recipe.texts, pa.string()))
         texts = stack.enter_context(pq.ParquetWriter(job.output / TEXTS, schema)) if recipe.texts else None
-        for columns, last in _stretches(recipe, job.locations):
+        for columns, last in _episode_columns(recipe, job.locations):
             writer.add(_episode(columns, last, recipe.environment))
             if labels:
                 is_present = np.count_nonzero(columns["hidden_state"], axis=1) > 0  # zeros marked a failure
@@ -58,13 +58,13 @@ def unchanged_file(file: File, locations: Locations) -> Path:
     return path
 
 
-def _stretches(recipe: ImportRecipe, locations: Locations) -> Iterator[Stretch]:
+def _episode_columns(recipe: ImportRecipe, locations: Locations) -> Iterator[EpisodeColumns]:
     unfinished: dict[int, list[Columns]] = {}
     for number, source in enumerate(recipe.files):
         rollout = read_rollout(unchanged_file(source, locations), with_labels=recipe.label_width is not None)
-        for stretch in _finish(rollout, source, _columns(rollout, recipe), unfinished):
+        for episode in _finish(rollout, source, _columns(rollout, recipe), unfinished):
             if number >= recipe.first_own:
-                yield stretch
+                yield episode
 
 
 def _columns(rollout: Rollout, recipe: ImportRecipe) -> Columns:
@@ -77,7 +77,7 @@ def _columns(rollout: Rollout, recipe: ImportRecipe) -> Columns:
 
 def _finish(
     rollout: Rollout, source: Source, columns: Columns, unfinished: dict[int, list[Columns]]
-) -> Iterator[Stretch]:
+) -> Iterator[EpisodeColumns]:
     """The episodes that end in this file. The beginnings of the others are left in `unfinished`."""
     for env in range(source.num_envs):
         rows = np.arange(env, len(rollout), source.num_envs)

@@ -14,7 +14,7 @@ from ops.data.imports.settings import TEXT_KEYS, ImportRecipe, Skipped, Source
 log = logging.getLogger(__name__)
 
 
-class Scanned(NamedTuple):
+class ScannedFile(NamedTuple):
     path: Path
     scan: Scan
 
@@ -25,7 +25,7 @@ def place_in_run(path: Path) -> tuple[Path, str, int]:
     return (path.parent, f"{parts[1]}#{parts[3]}", int(parts[2])) if parts else (path.parent, path.name, 0)
 
 
-def plan_shards(files: Sequence[Scanned], shard_steps: int, skipped: Sequence[Skipped]) -> Iterator[ImportRecipe]:
+def plan_shards(files: Sequence[ScannedFile], shard_steps: int, skipped: Sequence[Skipped]) -> Iterator[ImportRecipe]:
     sources = [
         Source(
             name=file.path.name,
@@ -64,7 +64,7 @@ def plan_shards(files: Sequence[Scanned], shard_steps: int, skipped: Sequence[Sk
             steps = 0
 
 
-def _continues(file: Scanned, after: Scanned) -> bool:
+def _continues(file: ScannedFile, after: ScannedFile) -> bool:
     folder, name, number = place_in_run(file.path)
     if place_in_run(after.path) != (folder, name, number + 1):
         return False

@@ -28,14 +28,14 @@ def player_lines(decoded: Decoded) -> list[str]:
     coarse = decoded.values.copy()
     coarse[:, light_column] = _light_level(coarse[:, light_column])
     columns = decoded.layout.columns_of
-    statuses = _once_each(
+    statuses = _through_cache(
         coarse[:, columns["status"] + columns["direction"]], lambda row: status_line(decoded.status(row))
     )
-    belongings = _once_each(coarse[:, columns["inventory"]], lambda row: belongings_line(decoded.inventory(row)))
+    belongings = _through_cache(coarse[:, columns["inventory"]], lambda row: belongings_line(decoded.inventory(row)))
     return [f"{status}\n{carried}" for status, carried in zip(statuses, belongings, strict=True)]
 
 
-def _once_each(values: np.ndarray, line_of: Callable[[int], str]) -> list[str]:
+def _through_cache(values: np.ndarray, line_of: Callable[[int], str]) -> list[str]:
     keys = np.ascontiguousarray(values).view(f"V{values.shape[1] * values.itemsize}").ravel().tolist()
     lines = {key: line_of(row) for key, row in dict(zip(keys, range(len(keys)), strict=True)).items()}
     return [lines[key] for key in keys]

@@ -4,19 +4,19 @@ import pkgutil
 
 from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
-from ops.llm.labels.backends import hardware_of, the_loaded_model
-from resources.models.chat_model import Replier
+from ops.llm.labels.backends import get_or_load_model, hardware_of
+from resources.models.chat_model import ChatModel
 from resources.models.labeller import LabellerConfig
 from resources.plugins import Locations
 
 BACKENDS = {
-    "transformers": "resources.models.transformers_chat:TransformersReplier",
+    "transformers": "resources.models.transformers_chat:TransformersChatModel",
     "vllm": "resources.models.vllm_labeller:VllmLabeller",
-    "openai": "resources.models.openai_chat:OpenAiReplier",
+    "openai": "resources.models.openai_chat:OpenAiChatModel",
 }
 
 
-def start_replier(
+def load_chat_model(
     role: Role,
     spec: ChatSettings,
     locations: Locations,
@@ -24,7 +24,7 @@ def start_replier(
     *,
     max_tokens: int = 1,
     fixed_prefix: str = "",
-) -> Replier:
+) -> ChatModel:
     config = LabellerConfig(
         model=locations.get(spec.model, spec.model),
         revision=spec.revision,
@@ -41,4 +41,4 @@ def start_replier(
         reads_images=dict(spec).get("inputs") == "image",
         **hardware_of(execution, getattr(execution, f"{role}_url")),
     )
-    return the_loaded_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)
+    return get_or_load_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ops.execution.settings import ExecutionSettings
-from ops.llm.chat.backends import start_replier
+from ops.llm.chat.backends import load_chat_model
 from ops.llm.chat.settings import ChatSettings, Role
 from resources.files import sha256_of_json
-from resources.models.chat_model import Question, Replier, Reply
-from resources.models.reply_store import ReplyBook
+from resources.models.chat_model import ChatModel, Question, Reply
+from resources.models.reply_store import ReplyStore
 from resources.plugins import Locations
 
 
-class RememberedChat:
+class CachedChatModel:
     """The model is loaded, or its endpoint called, only for a question that the home has no reply to."""
 
     def __init__(
@@ -23,16 +23,16 @@ class RememberedChat:
         self._spec = spec
         self._locations = locations
         self._execution = execution
-        self.book = ReplyBook(replies / sha256_of_json(ChatSettings.part_of(spec).identity())[:24])
+        self.store = ReplyStore(replies / sha256_of_json(ChatSettings.part_of(spec).identity())[:24])
 
     @functools.cached_property
-    def backend(self) -> Replier:
+    def backend(self) -> ChatModel:
         max_tokens = dict(self._spec).get("max_tokens", 1)
-        return start_replier(self._role, self._spec, self._locations, self._execution, max_tokens=max_tokens)
+        return load_chat_model(self._role, self._spec, self._locations, self._execution, max_tokens=max_tokens)
 
     def try_out(self) -> None:
         """Starts the model, unless this may be a replay, which needs none."""
-        if self.book.is_empty:
+        if self.store.is_empty:
             _ = self.backend
 
     def ask(self, questions: Sequence[Question]) -> list[Reply]:
@@ -41,9 +41,9 @@ class RememberedChat:
         for start in range(0, len(missing), self._execution.label_batch_size):
             batch = missing[start : start + self._execution.label_batch_size]
             for question, reply in zip(batch, self.backend.reply(batch), strict=True):
-                known[question.key] = self.book.keep(question, reply)
+                known[question.key] = self.store.put(question, reply)
         return [known[question.key] for question in questions]
 
     def _recall(self, question: Question) -> Reply | None:
-        reply = self.book.find(question)
+        reply = self.store.get(question)
         return reply if reply and (reply.text or self._spec.backend != "openai") else None  # it may have been cut off

@@ -45,7 +45,7 @@ def start_backend(
         factory = plugins.load(spec.backend, locations, "labeller.backend")
     if spec.backend == "http":  # connecting again is cheap, and what is behind an address can change
         _unload()
-    return the_loaded_model(factory, config)
+    return get_or_load_model(factory, config)
 
 
 def hardware_of(execution: ExecutionSettings, url: str | None) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def hardware_of(execution: ExecutionSettings, url: str | None) -> dict[str, Any]
     }
 
 
-def the_loaded_model(factory: Any, config: LabellerConfig) -> Any:
+def get_or_load_model(factory: Any, config: LabellerConfig) -> Any:
     if (factory, config) not in _loaded:
         _unload()
         _loaded[factory, config] = _start(factory, config)

@@ -24,7 +24,7 @@ ROUNDING = {"float32": 0.001, "bfloat16": 0.025}
 """The same as a share of a label's own size, for where the labels' spread is not known. bfloat16 reaches 0.013."""
 
 
-class Lead(NamedTuple):
+class Window(NamedTuple):
     """The steps that a prompt was written from, oldest first. The last observation is the labelled one."""
 
     observations: np.ndarray
@@ -36,7 +36,7 @@ class Lead(NamedTuple):
 class Canaries:
     prompts: list[Prompt]  # with their generations, which rounding on other hardware could otherwise change
     vectors: np.ndarray
-    leads: Mapping[int, Lead] = field(default_factory=dict)  # by number, where a prompt's own observation is not enough
+    windows: Mapping[int, Window] = field(default_factory=dict)  # by number, where one observation is not enough
 
     def drift(self, vectors: np.ndarray, std: np.ndarray) -> float:
         """The root-mean-square error of the worst of `vectors`, after normalising."""
@@ -59,7 +59,7 @@ class Canaries:
         return cls(
             [part.prompts[number] for part, number in chosen],
             np.stack([part.vectors[number] for part, number in chosen]),
-            {place: part.leads[number] for place, (part, number) in enumerate(chosen) if number in part.leads},
+            {place: part.windows[number] for place, (part, number) in enumerate(chosen) if number in part.windows},
         )
 
     def write(self, folder: Path, suffix: str = "") -> None:
@@ -88,13 +88,13 @@ class Canaries:
         for number, prompt in enumerate(self.prompts):
             seen = {f"image/{number}": prompt.image, f"observation/{number}": prompt.observation}
             arrays |= {name: array for name, array in seen.items() if array is not None}
-        for number, lead in self.leads.items():
-            arrays |= {f"lead/{name}/{number}": array for name, array in lead._asdict().items()}
+        for number, window in self.windows.items():
+            arrays |= {f"lead/{name}/{number}": array for name, array in window._asdict().items()}
         return arrays
 
     @classmethod
     def _of(cls, texts: Sequence[Mapping[str, Any]], arrays: Mapping[str, np.ndarray]) -> Self:
-        prompts, leads = [], {}
+        prompts, windows = [], {}
         for number, entry in enumerate(texts):
             written = entry["generation"]
             generation = Generation(written["text"], tuple(written["tokens"])) if written else None
@@ -102,5 +102,5 @@ class Canaries:
                 Prompt(entry["text"], arrays.get(f"image/{number}"), generation, arrays.get(f"observation/{number}"))
             )
             if f"lead/actions/{number}" in arrays:
-                leads[number] = Lead(*(arrays[f"lead/{name}/{number}"] for name in Lead._fields))
-        return cls(prompts, arrays["vectors"], leads)
+                windows[number] = Window(*(arrays[f"lead/{name}/{number}"] for name in Window._fields))
+        return cls(prompts, arrays["vectors"], windows)

@@ -7,7 +7,7 @@ import numpy as np
 from ops.job import Job
 from ops.llm.labels.canaries import COUNT, Canaries
 from ops.llm.labels.labelling import Labelling, load_labelling
-from ops.llm.labels.resumable import work_through
+from ops.llm.labels.resumable import label_resumably
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_prompts import StoredPrompts
 from resources.errors import BadInput
@@ -20,7 +20,7 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     labelling = load_labelling(job.recipe.labeller, job.locations, job.execution, job.label_cache)
     for peer in job.peers if not job.recipe.labeller.temperature else ():  # a sample may differ between devices
         _require_same_words(job, peer, labelling)
-    generations = [g for _, g in work_through(job, prompts, labelling.generate, labelling, "generations") if g]
+    generations = [g for _, g in label_resumably(job, prompts, labelling.generate, labelling, "generations") if g]
     prompts.write_generations(generations)
     return {
         "generations": len(prompts),

@@ -9,7 +9,7 @@ from ops.llm.labels import canaries
 from ops.llm.labels.files import layer_suffix, vectors_file
 from ops.llm.labels.identity import require_reproduced, require_same_as_peer
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.resumable import work_through
+from ops.llm.labels.resumable import label_resumably
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_labels import CHUNK_ROWS, LabelWriter, StoredLabels
 from ops.llm.labels.stored_prompts import StoredPrompts
@@ -29,13 +29,13 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
     for peer in job.peers:
         require_same_as_peer(peer, labelling)
-    labels = work_through(job, prompts, labelling.label, labelling, "labels")
+    labels = label_resumably(job, prompts, labelling.label, labelling, "labels")
 
     chosen = evenly_spaced(len(labels), canaries.COUNT)
     # With their observations and generations, so that any back end can be tested on them.
     seen = prompts.take(prompts.distinct[chosen], with_observations=True)
     seen = [replace(prompt, generation=labels[row].generation) for prompt, row in zip(seen, chosen, strict=True)]
-    leads = prompts.leads(prompts.distinct[chosen], spec)
+    windows = prompts.windows(prompts.distinct[chosen], spec)
     for number, layer in enumerate(spec.saved_layers):
         suffix = layer_suffix(spec.layer, layer)
         writer = ArrayWriter(job.output / vectors_file(suffix), (spec.width,), np.float32, CHUNK_ROWS)
@@ -45,7 +45,7 @@ def build(job: Job[LabelsRecipe]) -> Summary:
             )
         writer.close()
         vectors = np.stack([labels[row].vectors[number] for row in chosen])
-        canaries.Canaries(seen, vectors, leads).write(job.output, suffix)
+        canaries.Canaries(seen, vectors, windows).write(job.output, suffix)
     generations = [generation for _, generation in labels if generation]
     if any(generation.text or generation.tokens for generation in generations):
         prompts.write_generations(generations)
@@ -71,7 +71,7 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
     writer.close()
     chosen = present[evenly_spaced(len(present), canaries.COUNT)]
     seen = prompts.take(chosen, with_observations=True)
-    kept = canaries.Canaries(seen, source.at(rows[chosen]), prompts.leads(chosen, spec))
+    kept = canaries.Canaries(seen, source.at(rows[chosen]), prompts.windows(chosen, spec))
     if any("kept" not in peer.manifest.settings for peer in job.peers):  # they would join labels that were made here
         labelling = load_labelling(spec, job.locations, job.execution)
         require_reproduced(kept, source.at(rows[present[:CHUNK_ROWS]]), labelling, prompts.source)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ops.envs.environment import Environment
-from ops.llm.labels.canaries import TOLERANCE, Canaries, Lead
+from ops.llm.labels.canaries import TOLERANCE, Canaries, Window
 from ops.llm.labels.files import STATS, vectors_file
 from ops.llm.labels.labelling import Labelling
 from ops.llm.labels.moments import Moments
@@ -33,12 +33,12 @@ def require_same_canaries(checkpoint: Artifact, labelling: Labelling, env: Envir
     """From observations to vectors. `hidden_stats` can stand for the checkpoint that is about to be trained on them."""
     canaries, spec = Canaries.read(checkpoint), labelling.spec
     for number, prompt in enumerate(canaries.prompts):
-        lead = canaries.leads.get(number)
+        window = canaries.windows.get(number)
         if prompt.observation is not None and not spec.history:
-            lead = Lead(prompt.observation[None], np.zeros(0, int), np.zeros(0))
-        if lead is not None:
-            past = Past(lead.observations[:-1], lead.actions, lead.rewards)
-            if prompt_texts(env, labelling.template, spec, lead.observations[-1:], [past]) != [prompt.text]:
+            window = Window(prompt.observation[None], np.zeros(0, int), np.zeros(0))
+        if window is not None:
+            past = Past(window.observations[:-1], window.actions, window.rewards)
+            if prompt_texts(env, labelling.template, spec, window.observations[-1:], [past]) != [prompt.text]:
                 raise reworded(checkpoint)
     require_same_vectors(checkpoint, labelling, canaries)
 
@@ -46,7 +46,7 @@ def require_same_canaries(checkpoint: Artifact, labelling: Labelling, env: Envir
 def require_same_vectors(checkpoint: Artifact, labelling: Labelling, canaries: Canaries | None = None) -> None:
     canaries = canaries or Canaries.read(checkpoint)
     file, name = (STATS, "std") if STATS in checkpoint else (WEIGHTS, "label_std")
-    drift = canaries.drift(labelling.afresh(canaries.prompts)[:, 0], read_tensors(checkpoint, file)[name])
+    drift = canaries.drift(labelling.uncached_vectors(canaries.prompts)[:, 0], read_tensors(checkpoint, file)[name])
     if not drift <= TOLERANCE[labelling.spec.dtype]:
         raise _drifted(checkpoint, labelling.spec, drift)
 
@@ -59,11 +59,11 @@ def require_reproduced(canaries: Canaries, labels: np.ndarray, labelling: Labell
     """`labels` are from the canaries' shard, and give the spread."""
     std, limit = Moments.of(labels).safe_std, TOLERANCE[labelling.spec.dtype]
     std = np.maximum(std, np.median(std))  # in a small shard, some dimensions agree by chance
-    vectors = labelling.afresh(canaries.prompts)[:, 0]
+    vectors = labelling.uncached_vectors(canaries.prompts)[:, 0]
     if (drift := canaries.drift(vectors, std)) <= limit:
         return
     # A server that samples without a seed differs from itself too. Its labels can be studied, though not evaluated.
-    if Canaries(canaries.prompts, vectors).drift(labelling.afresh(canaries.prompts)[:, 0], std) <= limit:
+    if Canaries(canaries.prompts, vectors).drift(labelling.uncached_vectors(canaries.prompts)[:, 0], std) <= limit:
         raise _drifted(source, labelling.spec, drift)
 
 

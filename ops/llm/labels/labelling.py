@@ -39,7 +39,7 @@ class Labelling:
     template: Template
     backend: Labeller
     cache: LabelCache
-    _editions: dict[str, str] = field(default_factory=dict, init=False)
+    _cache_versions: dict[str, str] = field(default_factory=dict, init=False)
 
     def without_cache(self) -> Self:
         return replace(self, cache=NO_CACHE)
@@ -60,12 +60,12 @@ class Labelling:
         if self.spec.generates_apart:
             written = iter(self.generate([prompt for prompt in prompts if prompt.generation is None]))
             prompts = [p if p.generation else replace(p, generation=next(written).generation) for p in prompts]
-        return self._once_each(prompts, self.spec, self._compute_labels)
+        return self._through_cache(prompts, self.spec, self._compute_labels)
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Label]:
-        return self._once_each(prompts, self.spec.for_generating(), self._compute_generations)
+        return self._through_cache(prompts, self.spec.for_generating(), self._compute_generations)
 
-    def afresh(self, prompts: Sequence[Prompt]) -> np.ndarray:
+    def uncached_vectors(self, prompts: Sequence[Prompt]) -> np.ndarray:
         """(prompts, saved layers, width) for canaries: past the cache, and one at a time."""
         return np.stack([self._compute_labels([prompt])[0].vectors for prompt in prompts])
 
@@ -76,31 +76,31 @@ class Labelling:
 
     def _again(self, canaries: Canaries) -> Canaries:
         if canaries.vectors.size:
-            return Canaries(canaries.prompts, self.afresh(canaries.prompts))
+            return Canaries(canaries.prompts, self.uncached_vectors(canaries.prompts))
         unwritten = [replace(prompt, generation=None) for prompt in canaries.prompts]
         return canaries_of(unwritten, [self._compute_generations([prompt])[0] for prompt in unwritten])
 
-    def _edition(self, identity: str, sample: Sequence[Prompt], compute: Compute) -> str:
+    def _cache_version(self, identity: str, sample: Sequence[Prompt], compute: Compute) -> str:
         """Part of every key. The cache keeps canaries with it, and a labeller that fails them starts a new one."""
-        if identity in self._editions or not (sample and self.cache.is_on):
-            return self._editions.get(identity, "")
+        if identity in self._cache_versions or not (sample and self.cache.is_on):
+            return self._cache_versions.get(identity, "")
         stored = self.cache.get(identity)
-        edition, _, canaries = (stored or b"").partition(b"\n")
+        version, _, canaries = (stored or b"").partition(b"\n")
         if not stored or self.has_changed(Canaries.from_bytes(canaries)):
             sample = sample[:COUNT]
             fresh = canaries_of(sample, [compute([prompt])[0] for prompt in sample])
             if not stored and self.cache.get(identity):  # a worker that started at the same time was first
-                return self._edition(identity, sample, compute)
-            edition = uuid.uuid4().hex.encode()
-            self.cache.put(identity, edition + b"\n" + fresh.to_bytes())
-        return self._editions.setdefault(identity, edition.decode())
+                return self._cache_version(identity, sample, compute)
+            version = uuid.uuid4().hex.encode()
+            self.cache.put(identity, version + b"\n" + fresh.to_bytes())
+        return self._cache_versions.setdefault(identity, version.decode())
 
-    def _once_each(self, prompts: Sequence[Prompt], spec: LabellerSpec, compute: Compute) -> list[Label]:
+    def _through_cache(self, prompts: Sequence[Prompt], spec: LabellerSpec, compute: Compute) -> list[Label]:
         # The template and the schedule decide which prompts there are, not what a prompt's label is.
         identity = sha256_of_json([compute.__name__, spec.model_copy(update=_PROMPT_ONLY).identity()])
-        edition = self._edition(identity, prompts, compute)
+        version = self._cache_version(identity, prompts, compute)
         keys = [
-            sha256_of_json([identity, edition, p.key, p.generation.tokens if p.generation else None]) for p in prompts
+            sha256_of_json([identity, version, p.key, p.generation.tokens if p.generation else None]) for p in prompts
         ]
         distinct = dict(zip(keys, prompts, strict=True))
         known = {key: self._decode(value) for key in distinct if (value := self.cache.get(key))}

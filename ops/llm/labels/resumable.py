@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 BATCHES_PER_PART = 4
 
 
-def work_through(
+def label_resumably(
     job: Job[LabelsRecipe],
     prompts: StoredPrompts,
     work: Callable[[Sequence[Prompt]], list[Label]],

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ops.job import Job
-from ops.llm.labels.canaries import Lead
+from ops.llm.labels.canaries import Window
 from ops.llm.labels.files import GENERATIONS
 from ops.llm.text.settings import FRAMES, PROMPTS, PromptSettings
 from resources.errors import CraftlineError
@@ -54,18 +54,18 @@ class StoredPrompts:
         texts = self._table["prompt"].gather(rows)
         return [Prompt(*parts) for parts in zip(texts, frames, generations, observations, strict=True)]
 
-    def leads(self, rows: np.ndarray, settings: PromptSettings) -> dict[int, Lead]:
+    def windows(self, rows: np.ndarray, settings: PromptSettings) -> dict[int, Window]:
         """What it takes to write these prompts again, where they don't carry it themselves."""
         if not (settings.history or settings.reads_images):
             return {}
-        leads = {}
+        windows = {}
         for place, (number, step) in enumerate(self._table[rows].select("episode", "step").iter_rows()):
             [episode] = self._shard.episodes(range(number, number + 1))
             start = max(step - settings.history, 0)
             seen = episode.observations[start : step + 1].reshape(step + 1 - start, -1)
             unless_unread = seen[:, :1] if settings.inputs == "image" else seen
-            leads[place] = Lead(unless_unread.copy(), episode.actions[start:step], episode.rewards[start:step])
-        return leads
+            windows[place] = Window(unless_unread.copy(), episode.actions[start:step], episode.rewards[start:step])
+        return windows
 
     def write_generations(self, generations: Sequence[Generation]) -> None:
         """Given one for each distinct prompt, writes one for each row."""

@@ -11,12 +11,12 @@ from ops.envs.environment import Environment
 from ops.envs.worlds import Worlds
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
-from ops.llm.chat.backends import start_replier
+from ops.llm.chat.backends import load_chat_model
 from ops.llm.player.prompting import CHOOSE, THINK, THINK_AND_CHOOSE, Prompter, Recent
 from ops.llm.player.settings import PlayerSpec
 from ops.randomness import key_for
 from resources.files import sha256_of_json
-from resources.models.chat_model import Question, Replier
+from resources.models.chat_model import ChatModel, Question
 from resources.plugins import Locations
 from resources.store.label_cache import LabelCache
 
@@ -40,7 +40,7 @@ class _Game:
 class LanguagePlayer:
     """Each reply is seeded by its world and step, and cached, so an interrupted episode is soon caught up."""
 
-    def __init__(self, env: Environment, prompter: Prompter, backend: Replier, cache: LabelCache) -> None:
+    def __init__(self, env: Environment, prompter: Prompter, backend: ChatModel, cache: LabelCache) -> None:
         self._env, self._prompter, self._backend, self._cache = env, prompter, backend, cache
         self._spec = prompter.spec
         self._identity = sha256_of_json(prompter.spec.identity())
@@ -124,7 +124,7 @@ def start_player(
     env: Environment, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings, cache: LabelCache
 ) -> LanguagePlayer:
     prompter = Prompter(spec, env.spec.names_of_actions)
-    backend = start_replier(
+    backend = load_chat_model(
         "player", spec, locations, execution, max_tokens=spec.reasoning_tokens, fixed_prefix=prompter.fixed_prefix
     )
     return LanguagePlayer(env, prompter, backend, cache)

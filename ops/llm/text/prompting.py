@@ -31,7 +31,7 @@ class EarlierStep:
     reward: float
 
 
-class _Unseen:
+class _EmptyScene:
     """The scene of a labeller that reads only frames."""
 
     text = brief = ""
@@ -46,7 +46,7 @@ def prompt_texts(
     """One text for each row of `observations`. `pasts` is needed where `settings.history` is set."""
 
     def scenes_of(rows: np.ndarray) -> Sequence[Any]:
-        return [_Unseen()] * len(rows) if settings.inputs == "image" or not len(rows) else env.describe(rows)
+        return [_EmptyScene()] * len(rows) if settings.inputs == "image" or not len(rows) else env.describe(rows)
 
     if not settings.history:
         return template.render(scenes_of(observations))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.studies.preferences.episodes import Pair
 from ops.studies.preferences.footage import Footage, descriptions, pictures
 from ops.studies.preferences.settings import JudgeSettings
@@ -21,7 +21,7 @@ class ModelTeacher:
     """Small models mostly favour one position. So each pair is asked in both orders, and a disagreement is a tie."""
 
     settings: JudgeSettings
-    chat: RememberedChat
+    chat: CachedChatModel
     footage: Footage
     source = "model-labelled"
 

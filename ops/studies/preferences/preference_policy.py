@@ -8,7 +8,7 @@ from assets.planner.plan import Plan, Step
 from ops.algorithms.training import train
 from ops.envs.make import open_pool
 from ops.job import Job
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.studies.preferences.footage import descriptions, pictures
 from ops.studies.preferences.settings import PreferenceRecipe
 from ops.studies.preferences.trainer import Course, require_suited
@@ -38,5 +38,5 @@ def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
         if recipe.feedback and recipe.feedback.teacher in ("model", "person"):
             (descriptions if recipe.judge and recipe.judge.inputs == "text" else pictures)(pool, first)
         if recipe.judge:
-            chat = RememberedChat("teacher", recipe.judge, steps[-1].locations, execution, store.replies)
+            chat = CachedChatModel("teacher", recipe.judge, steps[-1].locations, execution, store.replies)
             chat.try_out()

@@ -14,7 +14,7 @@ from ops.envs.vector import Actions, Pool
 from ops.evaluation.playing import play_pool
 from ops.evaluation.settings import EvaluationSettings
 from ops.job import Job
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import FlaxActor, described
 from ops.policies.policy import Policy
@@ -155,7 +155,7 @@ class Course:
         job = self._job
         footage = Footage(lambda: PoolWorlds(self._training_pool(), self.settings.num_envs), self._worlds.history)
         if judge := job.recipe.judge:
-            chat = RememberedChat("teacher", judge, job.locations, job.execution, job.store.replies)
+            chat = CachedChatModel("teacher", judge, job.locations, job.execution, job.store.replies)
             return ModelTeacher(judge, chat, footage)
         if feedback.teacher == "person":
             return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, footage, job.checkpoints.stop_if_asked)

@@ -8,7 +8,7 @@ from ops.algorithms.training import weights_of
 from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
 from ops.job import Job
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.policies.card import CURVES, PolicyCard
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.library import read_library, refuse_module
@@ -81,5 +81,5 @@ def try_out(steps: Sequence[Step], plan: Plan, store: ArtifactStore) -> None:
     if authoring := recipes[-1].authoring:
         for purpose, given in (IN_WORDS | IN_CODE).items():
             compose(authoring.templates, purpose, layout, [SkillRecord(name="example")], dict.fromkeys(given, ""))
-        chat = RememberedChat("writer", authoring.writer, steps[-1].locations, experiment.execution, store.replies)
+        chat = CachedChatModel("writer", authoring.writer, steps[-1].locations, experiment.execution, store.replies)
         chat.try_out()

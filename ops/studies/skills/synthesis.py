@@ -11,7 +11,7 @@ from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.envs.worlds import Worlds
 from ops.job import Job
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.policies.flax_network import Params
 from ops.randomness import key_for
 from ops.studies.skills.chain import Chain, chain_of
@@ -88,7 +88,7 @@ class Lesson:
         recipe, job = self._job.recipe, self._job
         settings = recipe.authoring
         assert settings
-        chat = RememberedChat("writer", settings.writer, job.locations, job.execution, job.store.replies)
+        chat = CachedChatModel("writer", settings.writer, job.locations, job.execution, job.store.replies)
         writer = Writer(settings, chat, self._layout, self._earlier, self.record, recipe.seed)
         proposal = writer.ask("propose")
         self._begin(chain := self._valid(code_in(writer.ask("write", proposal=proposal)), writer))

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from ops.envs.craftax.layout import Layout
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.llm.text.template import JINJA
 from ops.randomness import key_for
 from ops.studies.skills.record import Exchange, SkillRecord
@@ -33,7 +33,7 @@ class Writer:
     def __init__(
         self,
         settings: Authoring,
-        chat: RememberedChat,
+        chat: CachedChatModel,
         layout: Layout,
         earlier: Sequence[SkillRecord],
         record: SkillRecord,

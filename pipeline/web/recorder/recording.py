@@ -14,7 +14,7 @@ class Recording:
     def __init__(
         self, home: Home, name: str, settings: EnvSettings, device: str, shards: int, add_game: Callable[[Played], int]
     ) -> None:
-        """Carries on with a game that a killed recorder left. `add_game` returns the dataset's new count of shards."""
+        """Carries on with a game that a killed recorder left. `add_game` returns the dataset's count of shards."""
         self.name, self._settings, self._device = name, settings, device
         self._folder = home.recording(name)
         self.shards, self._add_game = shards, add_game

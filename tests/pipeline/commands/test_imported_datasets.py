@@ -7,7 +7,7 @@ from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from ops.llm.labels.files import STATS
 from pipeline import BadInput, load_experiment, open_trajectories, status
 from pipeline.commands.run import survey_of
-from pipeline.executors.pending_steps import Orders, ticket_of
+from pipeline.executors.pending_steps import PendingSteps, ticket_of
 from pipeline.orchestration.build_definitions import build_definitions
 from resources.files import sha256_of_file
 from resources.home.layout import Home
@@ -71,10 +71,10 @@ def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path,
     reply = cli("backfill", TOY, "--assets=hidden_states", *sets(*mixed, "dataset.shards=2"), "--json")
     new = {f"{asset}[{shard}]" for asset in ("trajectories", "prompts", "hidden_states") for shard in ("1", "old/1")}
     assert names_in(reply.json, "built") == new
-    orders = Orders(Home(home))
+    pending = PendingSteps(Home(home))
     for step in survey_of(load_experiment(TOY, mixed), Home(home)).plan.steps.values():
-        orders.add(step, None)
-        assert orders.read(ticket_of(step))[0] == step
+        pending.add(step, None)
+        assert pending.read(ticket_of(step))[0] == step
 
 
 def test_the_sensor_sees_files_that_are_imported_later(cli, tmp_path, home):

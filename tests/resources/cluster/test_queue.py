@@ -6,9 +6,9 @@ import psutil
 import pytest
 from redis import AuthenticationError, Redis
 
-from resources.cluster.outage import Outage, Unanswered
+from resources.cluster.outage import Outage, ServiceUnavailable
 from resources.cluster.queue import Queue
-from resources.cluster.redis_servers import NotStarted, PrivateRedis, UsersRedis
+from resources.cluster.redis_servers import ExternalRedis, NotStarted, PrivateRedis
 from resources.runtime.processes import has_died
 from tests.helpers import eventually
 
@@ -17,7 +17,7 @@ LEASE = 1
 
 @pytest.fixture
 def queue(own_redis):
-    return Queue(UsersRedis(own_redis.url), "test", LEASE)
+    return Queue(ExternalRedis(own_redis.url), "test", LEASE)
 
 
 def test_jobs_go_out_in_order_and_adding_one_twice_queues_it_once(queue):
@@ -43,14 +43,14 @@ def test_a_worker_that_wakes_after_its_lease_can_neither_renew_nor_fail_nor_bury
     stale, current = queue.take("one"), eventually(lambda: queue.take("two"))
     assert not queue.renew(stale)
     queue.fail(stale, {"message": "late"})
-    queue.bury(stale, {"message": "late"})
+    queue.dead_letter(stale, {"message": "late"})
     assert queue.renew(current)
     assert queue.snapshot().dead == {}
 
 
 def test_a_failure_counts_as_a_delivery_and_giving_back_does_not(queue):
     queue.add(["a"])
-    queue.give_back(queue.take("one"))
+    queue.release(queue.take("one"))
     queue.fail(queue.take("one"), {"message": "it broke"})
     lease = queue.take("one")
     assert (lease.deliveries, lease.last_error) == (2, {"message": "it broke"})
@@ -58,7 +58,7 @@ def test_a_failure_counts_as_a_delivery_and_giving_back_does_not(queue):
 
 def test_a_dead_letter_stays_dead_until_it_is_retried_afresh(queue):
     queue.add(["a"])
-    queue.bury(queue.take("one"), {"message": "it broke"})
+    queue.dead_letter(queue.take("one"), {"message": "it broke"})
     queue.add(["a"])
     assert (queue.take("one"), queue.snapshot().dead) == (None, {"a": {"message": "it broke"}})
     assert queue.retry_dead() == 1
@@ -66,7 +66,7 @@ def test_a_dead_letter_stays_dead_until_it_is_retried_afresh(queue):
 
 
 def test_the_time_left_follows_from_the_depth_the_workers_and_the_recent_jobs(own_redis):
-    queue = Queue(UsersRedis(own_redis.url), "test", lease_seconds=60)
+    queue = Queue(ExternalRedis(own_redis.url), "test", lease_seconds=60)
     queue.add(list("abcdefgh"))
     assert queue.snapshot().seconds_left is None
     queue.finish(queue.take("one"), seconds=10)
@@ -80,7 +80,7 @@ def test_a_job_finished_across_an_empty_restart_is_not_handed_out_again(queue, o
     queue.add(["a"])
     lease = queue.take("one")
     own_redis.kill()
-    with pytest.raises(Unanswered):
+    with pytest.raises(ServiceUnavailable):
         queue.add(["a"])
     own_redis.start()
     queue.add(["a"])
@@ -91,11 +91,11 @@ def test_a_job_finished_across_an_empty_restart_is_not_handed_out_again(queue, o
 def test_an_outage_is_ridden_out_only_for_so_long():
     def fail_during(outage):
         with outage.tolerated():
-            raise Unanswered("Away.")
+            raise ServiceUnavailable("Away.")
 
     fail_during(outage := Outage(max_seconds=0.05))
     time.sleep(0.06)
-    with pytest.raises(Unanswered):
+    with pytest.raises(ServiceUnavailable):
         fail_during(outage)
 
 

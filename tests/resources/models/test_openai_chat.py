@@ -1,7 +1,7 @@
 import pytest
 
 from ops.execution.settings import ExecutionSettings
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.llm.chat.settings import ChatSettings
 from resources.errors import CraftlineError
 from resources.models.chat_model import Question, Reply
@@ -13,7 +13,7 @@ CUT_OFF = {"message": {"content": None}, "finish_reason": "length"}
 
 def teacher(server, folder):
     settings, execution = ChatSettings(backend="openai", model="thinker"), ExecutionSettings(teacher_url=server.url)
-    return RememberedChat("teacher", settings, {}, execution, folder)
+    return CachedChatModel("teacher", settings, {}, execution, folder)
 
 
 def thinker(body):
@@ -51,5 +51,5 @@ def test_a_reply_without_an_answer_is_an_error_and_is_not_kept(tmp_path, answer,
 
 def test_an_empty_reply_in_the_book_is_asked_for_again(tmp_path):
     with chat_endpoint(lambda _: "A") as server:
-        (chat := teacher(server, tmp_path)).book.keep(QUESTION, Reply("", 16))
+        (chat := teacher(server, tmp_path)).store.put(QUESTION, Reply("", 16))
         assert chat.ask([QUESTION])[0].text == "A"

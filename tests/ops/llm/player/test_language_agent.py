@@ -6,7 +6,7 @@ import pytest
 
 from ops.data.views import ShardView
 from ops.execution.settings import ExecutionSettings
-from ops.llm.chat.backends import start_replier
+from ops.llm.chat.backends import load_chat_model
 from ops.llm.player.examples import read_examples
 from ops.llm.player.prompting import Prompter
 from ops.llm.player.settings import Example, PlayerSettings, PlayerSpec
@@ -157,10 +157,10 @@ def test_a_real_model_keeps_to_its_choices_and_replies_alike_alone_and_in_a_batc
     prefix, choices = "You answer questions, as briefly as you can.\n\n", ("make_wood_sword", "make_wood_pickaxe", "up")
     texts = ("What is the capital of France?", "Name a colour that a ripe banana usually has, please.")
     questions = [Question(prefix + text, seed, 8, own) for seed, text in enumerate(texts) for own in ((), choices)]
-    together = start_replier("player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix=prefix).reply(
-        questions
-    )
-    plain = start_replier("player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix="Never. ")
+    together = load_chat_model(
+        "player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix=prefix
+    ).reply(questions)
+    plain = load_chat_model("player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix="Never. ")
     assert together == [plain.reply([question])[0] for question in questions]
     assert "Paris" in together[0].text
     assert {reply.text for reply in together[1::2]} <= set(choices)
