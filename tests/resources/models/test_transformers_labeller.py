@@ -11,6 +11,7 @@ import transformers
 
 from resources.errors import BadInput, CraftlineError
 from resources.models.labeller import LabellerConfig, Prompt
+from resources.models.prompt_format import PromptFormat
 from resources.models.transformers_labeller import TransformersLabeller
 from tests.helpers import MODEL
 
@@ -102,6 +103,24 @@ def test_a_model_that_would_give_wrong_labels_is_refused(save_tiny_model, kind, 
     harm(folder)
     with pytest.raises(BadInput, match=words):
         TransformersLabeller(dataclasses.replace(CONFIG, model=str(folder), layer=1, width=16))
+
+
+@pytest.mark.parametrize(
+    ("section", "length_key"),
+    [
+        ("player", "player.history"),
+        ("skills.writer", "skills.templates"),
+        ("preferences.model", "preferences.model.moments"),
+    ],
+)
+def test_a_chat_models_errors_name_its_own_section(save_tiny_model, section, length_key):
+    config = dataclasses.replace(CONFIG, model=str(folder := save_tiny_model()), section=section)
+    with pytest.raises(BadInput, match=f"^{length_key}: a prompt has") as too_long:
+        PromptFormat(config).require_fit(10**9)
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(BadInput, match=f"^{section}.model: .* Choose a chat model") as no_template:
+        PromptFormat(config)
+    assert (too_long.value.field, no_template.value.field) == (length_key, f"{section}.model")
 
 
 def test_a_chat_template_that_states_the_date_gets_a_fixed_one(save_tiny_model):
