@@ -67,7 +67,7 @@ class Labelling:
 
     def uncached_vectors(self, prompts: Sequence[Prompt]) -> np.ndarray:
         """(prompts, saved layers, width) for canaries: past the cache, and one at a time."""
-        return np.stack([self._compute_labels([prompt])[0].vectors for prompt in prompts])
+        return np.stack([self._ask_alone(prompt, self._compute_labels).vectors for prompt in prompts])
 
     def has_changed(self, canaries: Canaries, rounding: str | None = None) -> bool:
         """Not if it differs from itself too, as a server does that samples without a seed."""
@@ -78,7 +78,10 @@ class Labelling:
         if canaries.vectors.size:
             return Canaries(canaries.prompts, self.uncached_vectors(canaries.prompts))
         unwritten = [replace(prompt, generation=None) for prompt in canaries.prompts]
-        return canaries_of(unwritten, [self._compute_generations([prompt])[0] for prompt in unwritten])
+        return canaries_of(unwritten, [self._ask_alone(prompt, self._compute_generations) for prompt in unwritten])
+
+    def _ask_alone(self, prompt: Prompt, compute: Compute) -> Label:
+        return compute([prompt])[0]
 
     def _cache_version(self, identity: str, sample: Sequence[Prompt], compute: Compute) -> str:
         """Part of every key. The cache keeps canaries with it, and a labeller that fails them starts a new one."""
@@ -88,7 +91,7 @@ class Labelling:
         version, _, canaries = (stored or b"").partition(b"\n")
         if not stored or self.has_changed(Canaries.from_bytes(canaries)):
             sample = sample[:COUNT]
-            fresh = canaries_of(sample, [compute([prompt])[0] for prompt in sample])
+            fresh = canaries_of(sample, [self._ask_alone(prompt, compute) for prompt in sample])
             if not stored and self.cache.get(identity):  # a worker that started at the same time was first
                 return self._cache_version(identity, sample, compute)
             version = uuid.uuid4().hex.encode()
