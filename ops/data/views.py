@@ -11,16 +11,17 @@ import polars as pl
 from ops.data.imports.settings import TEXTS
 from ops.data.returns import bootstrap_discount, return_to_go
 from ops.data.settings import GAME, RETURNS, ReturnsSettings
-from ops.llm.labels.files import GENERATIONS, PROMPTS, suffix_in, vectors_file
+from ops.llm.labels.files import GENERATIONS, suffix_in, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import label_counts
+from ops.llm.text.settings import PROMPTS
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 from resources.store.trajectories import Episode, Trajectories
 
 
 @dataclass(frozen=True)
-class Annotated:
+class AnnotatedEpisode:
     """Each sequence has an entry for each step. Texts and labels are those in force at it."""
 
     episode: Episode
@@ -91,7 +92,7 @@ class ShardView:
             )
         return StoredLabels(self.artifact) if f"{vectors_file()}/zarr.json" in self.artifact else None
 
-    def episodes(self, numbers: range | None = None) -> Iterator[Annotated]:
+    def episodes(self, numbers: range | None = None) -> Iterator[AnnotatedEpisode]:
         for number, episode in enumerate(self.shard.episodes(numbers), start=numbers.start if numbers else 0):
             steps = self.shard.step_rows(range(number, number + 1))
             if self.learned_returns:
@@ -100,7 +101,7 @@ class ShardView:
             held_rows = self._held_rows(number, len(episode))
             # What the player was asked and said explains its action, and a labeller's texts don't.
             rows = None if "llm" in self.artifact.manifest.settings else held_rows
-            yield Annotated(
+            yield AnnotatedEpisode(
                 episode=episode,
                 return_to_go=return_to_go(episode.rewards, self.gamma),
                 bootstrap_discount=bootstrap_discount(len(episode), episode.end == "terminated", self.gamma),

@@ -3,38 +3,18 @@
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
 
 from assets.build import find_current
 from assets.planner.plan import AssetPartition, Step
 from assets.planner.run_state import RunState
 from assets.registry import place_of
 from ops.execution.settings import Place
-from pipeline.executors.executor import Event, Executor, Note, Settled
-from pipeline.executors.pending_steps import Orders
+from pipeline.executors.executor import Event, Executor, LogMessage, StepResult
+from pipeline.executors.pending_steps import PendingSteps
 from resources.errors import CraftlineError
 
 SECONDS_BETWEEN_SUMMARIES = 30
-
-
-class _Frontier:
-    """Which steps have all their inputs settled."""
-
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.unsettled = {step.slot: step for step in steps}
-        self._dependants: dict[AssetPartition, list[Step]] = defaultdict(list)
-        self._waits_for: Counter[AssetPartition] = Counter()
-        for step in steps:
-            for slot in self.unsettled.keys() & {address.slot for address in step.inputs}:
-                self._dependants[slot].append(step)
-                self._waits_for[step.slot] += 1
-        self.ready = deque(step for step in steps if not self._waits_for[step.slot])
-
-    def settle(self, step: Step) -> None:
-        del self.unsettled[step.slot]
-        for dependant in self._dependants.pop(step.slot, ()):
-            self._waits_for[dependant.slot] -= 1
-            if not self._waits_for[dependant.slot]:
-                self.ready.append(dependant)
 
 
 class Dispatcher:
@@ -58,27 +38,32 @@ class Dispatcher:
 
     def run(self, steps: Sequence[Step], run_id: str | None) -> Iterator[Event]:
         """Settles each step once. The caller records it in the agenda, building it first if it is left to them."""
-        frontier = _Frontier(steps)
+        unsettled = {step.slot: step for step in steps}
+        graph: TopologicalSorter[AssetPartition] = TopologicalSorter(
+            dict.fromkeys(unsettled, ())
+        )  # in the plan's order
+        for step in steps:
+            graph.add(step.slot, *(address.slot for address in step.inputs if address.slot in unsettled))
+        graph.prepare()
         upcoming = Counter(step.asset for step in steps)
-        for_caller: deque[Settled] = deque()
+        for_caller: deque[StepResult] = deque()
         next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
-        while frontier.unsettled:
-            while frontier.ready:
-                step = frontier.ready.popleft()
+        while unsettled:
+            for step in map(unsettled.__getitem__, graph.get_ready()):
                 upcoming -= Counter([step.asset])
                 for_caller += self._send(step, run_id)
             for event in self._poll(upcoming):
-                if isinstance(event, Settled):
+                if isinstance(event, StepResult):
                     for_caller.append(event)
                 else:
                     yield event
             if time.monotonic() >= next_summary:
                 next_summary = time.monotonic() + SECONDS_BETWEEN_SUMMARIES
-                parts = [f"{len(steps) - len(frontier.unsettled)} of {len(steps)} steps done"]
-                yield Note("; ".join(filter(None, [*parts, *(e.summary() for e in self._executors.values())])))
+                parts = [f"{len(steps) - len(unsettled)} of {len(steps)} steps done"]
+                yield LogMessage("; ".join(filter(None, [*parts, *(e.summary() for e in self._executors.values())])))
             if for_caller:  # one at a time, so that jobs are kept flowing in between
                 yield (settled := for_caller.popleft())
-                frontier.settle(settled.step)
+                graph.done(unsettled.pop(settled.step.slot).slot)
             else:
                 time.sleep(0.05)
 
@@ -87,18 +72,18 @@ class Dispatcher:
         while self._executors:
             self._executors.popitem()[1].close()
 
-    def _send(self, step: Step, run_id: str | None) -> list[Settled]:
+    def _send(self, step: Step, run_id: str | None) -> list[StepResult]:
         """Returns the step if it has gone nowhere."""
         place = place_of(step.asset, self._execution)
         try:
             if place == "here" or self._agenda.blocker_of(step) or find_current(step, self._agenda.home.store):
-                return [Settled(step)]
+                return [StepResult(step)]
             if place in self._broken:
                 raise self._broken[place]
             self.check([step])
         except CraftlineError as error:
-            return [Settled(step, error=error)]
-        Orders(self._agenda.home).place(step, run_id)
+            return [StepResult(step, error=error)]
+        PendingSteps(self._agenda.home).add(step, run_id)
         self._executor(place).add(step)
         self._held[place][step.slot] = step
         self._next_poll[place] = min(self._next_poll.get(place, 0), time.monotonic() + 1)
@@ -112,10 +97,10 @@ class Dispatcher:
                     events = executor.poll(upcoming)
                 except CraftlineError as error:
                     self._broken[place] = error
-                    events = [Settled(step, error=error) for step in held.values()]
+                    events = [StepResult(step, error=error) for step in held.values()]
                 self._next_poll[place] = time.monotonic() + executor.poll_seconds
                 for event in events:
-                    if isinstance(event, Settled):
+                    if isinstance(event, StepResult):
                         del held[event.step.slot]
                     yield event
             is_needed = held or any(place_of(asset, self._execution) == place for asset in upcoming)

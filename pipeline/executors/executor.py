@@ -9,18 +9,18 @@ from resources.errors import CraftlineError
 from resources.store.store import ArtifactStore
 
 
-class Settled(NamedTuple):
+class StepResult(NamedTuple):
     step: Step
     built_by: dict[str, Any] | None = None  # metadata about its job; None leaves the step to the caller
     error: CraftlineError | None = None
 
 
-class Note(NamedTuple):
+class LogMessage(NamedTuple):
     text: str
     is_log: bool = False  # a job's own output
 
 
-Event = Settled | Note
+Event = StepResult | LogMessage
 
 
 class Executor(Protocol):
@@ -30,7 +30,7 @@ class Executor(Protocol):
         """Raises `BadInput` if steps of these assets could not be run."""
 
     def add(self, step: Step) -> None:
-        """Its inputs are in the store, and its order is placed."""
+        """Its inputs are in the store, and it is among the pending steps."""
 
     def poll(self, upcoming: Collection[str]) -> list[Event]:
         """Move the work along. More steps of the assets `upcoming` are yet to be added."""

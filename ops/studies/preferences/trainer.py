@@ -16,7 +16,7 @@ from ops.evaluation.agents import PolicyAgent
 from ops.evaluation.episodes import episodes_table, play_worlds
 from ops.evaluation.settings import EvaluationSettings
 from ops.job import Job
-from ops.llm.chat.cached import RememberedChat
+from ops.llm.chat.cached import CachedChatModel
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import FlaxActor, described
 from ops.policies.policy import Policy
@@ -155,7 +155,7 @@ class PreferenceTrainer:
         job = self._job
         footage = Footage(lambda: HostEnvs(self._training_pool(), self.settings.num_envs), self._worlds.history)
         if judge := job.recipe.judge:
-            chat = RememberedChat("teacher", judge, job.locations, job.execution, job.store.replies)
+            chat = CachedChatModel("teacher", judge, job.locations, job.execution, job.store.replies)
             return ModelTeacher(judge, chat, footage)
         if feedback.teacher == "person":
             return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, footage, job.checkpoints.stop_if_asked)

@@ -6,8 +6,8 @@ from ops.algorithms.training import weights_of
 from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
 from ops.job import Job, Trial
-from ops.llm.chat.cached import RememberedChat
-from ops.policies.card import CURVES, WEIGHTS, PolicyCard
+from ops.llm.chat.cached import CachedChatModel
+from ops.policies.card import CURVES, PolicyCard
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.library import read_library, refuse_module
 from ops.studies.skills.policy import memory_size, read_experts
@@ -22,7 +22,7 @@ from resources.files import write_json
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
-from resources.store.tensors import write_tensors
+from resources.store.tensors import WEIGHTS, write_tensors
 
 
 def build(job: Job[SkillRecipe]) -> Summary:
@@ -79,5 +79,5 @@ def try_out(trial: Trial[SkillRecipe]) -> None:
     if authoring := recipes[-1].authoring:
         for purpose, given in (IN_WORDS | IN_CODE).items():
             compose(authoring.templates, purpose, layout, [SkillRecord(name="example")], dict.fromkeys(given, ""))
-        chat = RememberedChat("writer", authoring.writer, trial.locations, trial.execution, trial.store.replies)
+        chat = CachedChatModel("writer", authoring.writer, trial.locations, trial.execution, trial.store.replies)
         chat.try_out()
