@@ -94,7 +94,7 @@ def _build(
         files = list_files(output)
         manifest = Manifest(
             asset=step.asset,
-            partition=step.slot.partition,
+            partition=step.node.partition,
             fingerprint=step.fingerprint,
             digest=content_digest(files),
             code_version=kind.code_version,
@@ -118,10 +118,10 @@ def _build(
 
 def _find_inputs(step: Step, store: ArtifactStore) -> list[Artifact]:
     inputs = []
-    for slot, fingerprint in step.inputs:
-        if (artifact := store.find(slot.asset, fingerprint)) is None:
+    for node, fingerprint in step.inputs:
+        if (artifact := store.find(node.asset, fingerprint)) is None:
             raise CraftlineError(
-                f"It needs {slot.name}, which has not been built with these settings. "
+                f"It needs {node.name}, which has not been built with these settings. "
                 "Materialise that first, or run the whole experiment."
             )
         inputs.append(artifact)

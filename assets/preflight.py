@@ -102,10 +102,10 @@ def _try_environment(
 
 
 def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings) -> None:
-    from ops.llm.player.language_agent import start_player
+    from ops.llm.player.language_agent import start_language_policy
 
     world = _first_world(settings, locations, execution)
-    start_player(world.env, spec, locations, execution, NO_CACHE).choose(world, np.ones(1, bool))
+    start_language_policy(world.env, spec, locations, execution, NO_CACHE).choose(world, np.ones(1, bool))
 
 
 @contextmanager

@@ -91,7 +91,7 @@ class Experiment(Settings):
         return next(value for _, value in self if type(value) is kind)
 
     @property
-    def uses_player(self) -> bool:
+    def uses_language_model(self) -> bool:
         return self.study == "main" and (self.player.enabled or self.dataset.is_played_by("player"))
 
     def require_main_study(self, reason: str) -> None:

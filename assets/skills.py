@@ -19,9 +19,9 @@ from ops.studies.skills.settings import (
     SKILLS,
     Authoring,
     ControlRecipe,
-    Learning,
     SkillRecipe,
     SkillsSettings,
+    SkillTraining,
     WriterSettings,
 )
 
@@ -65,7 +65,7 @@ def _skill(pinned: Pinned, partition: Partition) -> SkillRecipe:
         seed=pinned.experiment.seed,
         env=pinned.env,
         ppo=_ppo(pinned),
-        skills=Learning.part_of(pinned.experiment.section(SkillsSettings)),
+        skills=SkillTraining.part_of(pinned.experiment.section(SkillsSettings)),
         number=number,
         module=modules[number][1].source if number < len(modules) else None,
         authoring=None if number < len(modules) else _authoring(pinned),
@@ -78,7 +78,7 @@ def _control(pinned: Pinned, partition: Partition) -> ControlRecipe:
         experiment,
         env=pinned.env,
         ppo=_ppo(pinned),
-        skills=Learning.part_of(experiment.section(SkillsSettings)),
+        skills=SkillTraining.part_of(experiment.section(SkillsSettings)),
         number=_skill_of(partition),
         arm=player_of(partition),
     )

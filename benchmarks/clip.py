@@ -36,13 +36,13 @@ def steps_per_second(steps: int, **contestants: Callable[[], object]) -> None:
 
 
 def frames(_: Path) -> None:
-    """`clip-minigrid`'s settings and network, on the very same pool of worlds."""
+    """`clip-minigrid`'s settings and network, on the very same worlds."""
     from stable_baselines3 import PPO
 
     from ops.algorithms.host_envs import HostEnvs
+    from ops.algorithms.ppo.host_trainer import FrameTrainer
     from ops.envs.make import make_vector_env
     from ops.policies.frame_networks import FramePolicy
-    from ops.studies.clip.trainers import FrameTrainer
     from resources.jax_runtime import prepare_jax
 
     prepare_jax()
@@ -51,7 +51,7 @@ def frames(_: Path) -> None:
     ours, theirs = (
         HostEnvs(make_vector_env(study.env, {}, range(ppo.num_envs), frame_size=84), ppo.num_envs) for _ in "ab"
     )
-    trainer = FrameTrainer(ours, FramePolicy(ours.pool.actions.count, (84, 84, 3)), ppo, 0)
+    trainer = FrameTrainer(ours, FramePolicy(ours.envs.actions.count, (84, 84, 3)), ppo, 0)
     sizes = {
         "n_steps": ppo.rollout_steps,
         "batch_size": ppo.steps_per_update // ppo.minibatches,
@@ -69,7 +69,7 @@ def as_baselines_env(worlds):
     from gymnasium import spaces
     from stable_baselines3.common.vec_env import VecEnv
 
-    seen, actions = worlds.observations, worlds.pool.actions
+    seen, actions = worlds.observations, worlds.envs.actions
 
     class Adapter(VecEnv):
         def reset(self):

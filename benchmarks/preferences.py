@@ -71,13 +71,13 @@ def _race(width: int, batch_size: int, rollout_steps: int = 100) -> None:
     from ops.algorithms.ppo.settings import UpdateSettings
     from ops.algorithms.rewards import GameReward
     from ops.algorithms.sac.settings import SacSettings
-    from ops.algorithms.sac.trainer import SacLearner
+    from ops.algorithms.sac.trainer import SacTrainer
     from ops.envs.make import make_vector_env
     from ops.policies.vector_networks import SacNetwork
 
     ours, theirs = (HostEnvs(make_vector_env(load_experiment("preferences-demo").env, {}, [0]), 1) for _ in "ab")
     steps = UpdateSettings(num_envs=1, rollout_steps=rollout_steps, minibatches=1)
-    learner = SacLearner(
+    learner = SacTrainer(
         ours, SacNetwork(1, width, 2), steps, SacSettings(batch_size=batch_size, warm_up=0), GameReward(), 0
     )
     same = {"batch_size": batch_size, "learning_starts": 0, "train_freq": rollout_steps, "gradient_steps": -1}

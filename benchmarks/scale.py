@@ -38,16 +38,16 @@ def build_stage(folder: Path, stage: str, times: int) -> tuple[float, float]:
     sizes = [f"dataset.shards={4 * times}", f"awr.steps={600 * times}", f"evaluation.episodes={32 * times}"]
     # Both datasets are played by the shorter run's policy, so that their episodes are alike.
     longer = [f"ppo.total_steps={PPO_STEPS * times}"] if stage == "ppo_policy" else []
-    agenda = RunState(load_experiment("demo", [*SHARED, *sizes, *longer]), Home.at(folder / str(times)))
-    steps = agenda.plan.steps
-    store = agenda.home.store
-    execution = agenda.plan.experiment.execution
+    run_state = RunState(load_experiment("demo", [*SHARED, *sizes, *longer]), Home.at(folder / str(times)))
+    steps = run_state.plan.steps
+    store = run_state.home.store
+    execution = run_state.plan.experiment.execution
     wanted = [
-        step for slot, step in steps.items() if slot.asset == stage and STEPS.get(stage) in (None, slot.partition)
+        step for node, step in steps.items() if node.asset == stage and STEPS.get(stage) in (None, node.partition)
     ]
-    for slot, fingerprint in wanted[0].inputs:
-        if store.find(slot.asset, fingerprint) is None:  # not one that an earlier stage measured
-            apart("assets.build:ensure", steps[slot], store, execution)
+    for node, fingerprint in wanted[0].inputs:
+        if store.find(node.asset, fingerprint) is None:  # not one that an earlier stage measured
+            apart("assets.build:ensure", steps[node], store, execution)
     seconds = sum(ensure(step, store, execution).artifact.manifest.timings.seconds for step in wanted)
     return seconds, peak_gb()
 

@@ -30,9 +30,9 @@ for path in pathlib.Path(sys.argv[1]).glob("*/*/manifest.json"):
 
 
 def status(folder: Path) -> None:
-    agenda = RunState(load_experiment(TOY, SHARDS), home := Home(folder))
-    for step in agenda.to_build:
-        ensure(step, home.store, agenda.plan.experiment.execution)
+    run_state = RunState(load_experiment(TOY, SHARDS), home := Home(folder))
+    for step in run_state.to_build:
+        ensure(step, home.store, run_state.plan.experiment.execution)
     baseline = statistics.median(_parse_manifests(home) for _ in range(ROUNDS))
     print(f"{len(home.store.folders())} artifacts. Parsing their manifests takes {baseline:.2f} s.")
     rows = []

@@ -39,10 +39,10 @@ class Built(dict):
 
 def build(home, *overrides, until=None, assets=(), source=TOY):
     """Run an experiment's steps without Dagster or MLflow."""
-    agenda = RunState(load_experiment(source, overrides), Home.at(home), until, Selection(assets))
-    steps, execution = agenda.plan.steps.values(), agenda.plan.experiment.execution
-    with closing(agenda):
-        ensured = {step.name: ensure(step, agenda.home.store, execution) for step in steps}
+    run_state = RunState(load_experiment(source, overrides), Home.at(home), until, Selection(assets))
+    steps, execution = run_state.plan.steps.values(), run_state.plan.experiment.execution
+    with closing(run_state):
+        ensured = {step.name: ensure(step, run_state.home.store, execution) for step in steps}
     built = Built({name: result.artifact for name, result in ensured.items()})
     built.rebuilt = {name for name, result in ensured.items() if result.was_built}
     return built

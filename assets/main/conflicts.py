@@ -52,7 +52,7 @@ def _of_labels(experiment: Experiment) -> Iterator[Clash]:
 
 
 def _of_player(experiment: Experiment) -> Iterator[Clash]:
-    if not experiment.uses_player:
+    if not experiment.uses_language_model:
         return
     if (game := experiment.env.name) in PIXEL_GAMES:
         problem = f"the player reads text, and {game} has only frames. Set env.name to {GAMES[game].symbolic}."

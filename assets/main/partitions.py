@@ -40,7 +40,7 @@ def evaluated(experiment: Experiment) -> list[str]:
     if experiment.study != "main":
         return ["ppo/0"] * (experiment.study == SKILLS and experiment.section(SkillsSettings).against_ppo)
     references = [
-        *[f"{PLAYER}/0"] * experiment.uses_player,
+        *[f"{PLAYER}/0"] * experiment.uses_language_model,
         *[f"{SKILLS}/0"] * experiment.dataset.is_played_by(SKILLS),
         "random/0",
     ]

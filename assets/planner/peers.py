@@ -11,7 +11,7 @@ from resources.store.store import ArtifactStore
 
 def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
     """A peer is the first other shard that is built, or else the first that will be. Kept labels give a second."""
-    assets = list(dict.fromkeys(slot.asset for slot in plan.steps if GRAPH[slot.asset].checks_peers))
+    assets = list(dict.fromkeys(node.asset for node in plan.steps if GRAPH[node.asset].checks_peers))
     is_whole = all(
         (asset, partition) in plan.steps for asset in assets for partition in GRAPH[asset].partitions(plan.experiment)
     )
@@ -19,10 +19,10 @@ def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
     steps = dict(plan.steps)
     for asset in assets:
         shards = [step for step in whole.steps.values() if step.asset == asset]
-        built = {step.slot for step in shards if store.path(asset, step.fingerprint).is_dir()}
-        ordered = sorted(shards, key=lambda step: (step.slot not in built, step.slot not in steps))
+        built = {step.node for step in shards if store.path(asset, step.fingerprint).is_dir()}
+        ordered = sorted(shards, key=lambda step: (step.node not in built, step.node not in steps))
         kinds = [[step for step in ordered if ("kept" in step.settings) == is_kept][:2] for is_kept in (False, True)]
-        for step in (step for step in shards if step.slot in steps):
+        for step in (step for step in shards if step.node in steps):
             others = ([other.fingerprint for other in kind if other is not step] for kind in kinds)
-            steps[step.slot] = replace(step, peers=tuple(own[0] for own in others if own))
+            steps[step.node] = replace(step, peers=tuple(own[0] for own in others if own))
     return replace(plan, steps=steps)

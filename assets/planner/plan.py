@@ -25,6 +25,8 @@ FINGERPRINT_LENGTH = 24
 
 
 class AssetPartition(NamedTuple):
+    """A node of the graph."""
+
     asset: str
     partition: Partition
 
@@ -34,7 +36,7 @@ class AssetPartition(NamedTuple):
 
 
 class Address(NamedTuple):
-    slot: AssetPartition
+    node: AssetPartition
     fingerprint: str
 
 
@@ -42,7 +44,7 @@ class Address(NamedTuple):
 class Step:
     """All that it takes to build one artifact, given a store that holds its inputs."""
 
-    slot: AssetPartition
+    node: AssetPartition
     recipe: Settings
     inputs: tuple[Address, ...]
     locations: Locations
@@ -50,11 +52,11 @@ class Step:
 
     @property
     def asset(self) -> str:
-        return self.slot.asset
+        return self.node.asset
 
     @property
     def name(self) -> str:
-        return self.slot.name
+        return self.node.name
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -69,7 +71,7 @@ class Step:
     def fingerprint(self) -> str:
         identity = {
             "asset": self.asset,
-            "partition": self.slot.partition,
+            "partition": self.node.partition,
             "code_version": KINDS[self.asset].code_version,
             "settings": self.settings,
             "inputs": [address.fingerprint for address in self.inputs],
@@ -80,8 +82,8 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     experiment: Experiment
-    slots: tuple[AssetPartition, ...]  # inputs first
-    steps: dict[AssetPartition, Step]  # lacks a slot only offline, where it needs a model that was never resolved
+    nodes: tuple[AssetPartition, ...]  # inputs first
+    steps: dict[AssetPartition, Step]  # lacks a node only offline, where it needs a model that was never resolved
     unresolved: tuple[str, ...] = ()  # those models, each after its key
 
     @property
@@ -100,28 +102,28 @@ def make_plan(
         raise BadInput(f"--until: {experiment.name} has no asset {until}, nor anything before it.", field="until")
     if until and until not in wanted:
         log.warning("%s has no asset %s. It goes as far as %s.", experiment.name, until, wanted[-1])
-    slots = tuple(AssetPartition(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
+    nodes = tuple(AssetPartition(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
     if selection and (selection.assets or selection.partitions is not None):
-        slots = tuple(filter(selection.slots(experiment).__contains__, slots))
+        nodes = tuple(filter(selection.nodes(experiment).__contains__, nodes))
     steps: dict[AssetPartition, Step] = {}
     unresolved: set[str] = set()
-    for slot in slots:
-        kind = GRAPH[slot.asset]
+    for node in nodes:
+        kind = GRAPH[node.asset]
         inputs = [
             AssetPartition(e.asset, part)
             for e in kind.inputs
-            for part in partitions_along(e, experiment, slot.partition)
+            for part in partitions_along(e, experiment, node.partition)
         ]
         if not all(needed in steps for needed in inputs):
             continue
         try:
-            recipe = kind.recipe(pinned, slot.partition)
+            recipe = kind.recipe(pinned, node.partition)
         except Unresolved as model:
             unresolved.add(str(model))
             continue
         addresses = tuple(Address(needed, steps[needed].fingerprint) for needed in inputs)
-        steps[slot] = Step(slot, recipe, addresses, kind.locations(pinned, slot.partition))
-    return Plan(experiment, slots, steps, tuple(sorted(unresolved)))
+        steps[node] = Step(node, recipe, addresses, kind.locations(pinned, node.partition))
+    return Plan(experiment, nodes, steps, tuple(sorted(unresolved)))
 
 
 def _assets_up_to(until: str | None) -> Sequence[str]:

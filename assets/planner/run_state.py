@@ -29,55 +29,55 @@ class RunState:
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
         self._claim = Claim(home, self.plan.artifacts)
-        self._survey = PlanStatus(self.plan, home)
-        self._survey.remember()
+        self._status = PlanStatus(self.plan, home)
+        self._status.remember()
 
         self.errors: dict[AssetPartition, CraftlineError] = {}
         self.states: dict[AssetPartition, AssetState] = {}
-        self.to_build = [step for slot, step in self.plan.steps.items() if self._survey.states[slot].state != "fresh"]
+        self.to_build = [step for node, step in self.plan.steps.items() if self._status.states[node].state != "fresh"]
         in_doubt = self._in_doubt()
         self.pending = {
-            slot: self.plan.steps[slot]
-            for slot, artifact in self._survey.present.items()
-            if slot in in_doubt or artifact is None or artifact not in self.reported
+            node: self.plan.steps[node]
+            for node, artifact in self._status.present.items()
+            if node in in_doubt or artifact is None or artifact not in self.reported
         }
-        for slot, artifact in self._survey.present.items():
-            if artifact and slot not in self.pending:
-                self.mark_done(self.plan.steps[slot], artifact, was_built=False)
+        for node, artifact in self._status.present.items():
+            if artifact and node not in self.pending:
+                self.mark_done(self.plan.steps[node], artifact, was_built=False)
             # Other files are checked when an op reads them, but the report's go straight to the user.
-            if artifact and GRAPH[slot.asset].is_report and slot not in in_doubt and (damage := artifact.damage()):
-                self.pending.pop(slot, None)
-                self.mark_failed(self.plan.steps[slot], damage[0])
+            if artifact and GRAPH[node.asset].is_report and node not in in_doubt and (damage := artifact.damage()):
+                self.pending.pop(node, None)
+                self.mark_failed(self.plan.steps[node], damage[0])
 
     def close(self) -> None:
         self._claim.close()
 
     def _in_doubt(self) -> set[AssetPartition]:
         """Steps to build, and steps whose inputs may come back with other bytes."""
-        in_doubt = {step.slot for step in self.to_build}
-        for slot, step in self.plan.steps.items():
-            if any(address.slot in in_doubt for address in step.inputs):
-                in_doubt.add(slot)
+        in_doubt = {step.node for step in self.to_build}
+        for node, step in self.plan.steps.items():
+            if any(address.node in in_doubt for address in step.inputs):
+                in_doubt.add(node)
         return in_doubt
 
     def blocker_of(self, step: Step) -> str | None:
         """Why the step can't run, if one of its inputs has failed or is blocked."""
-        for slot, _ in step.inputs:
-            if slot in self.errors:
-                return f"{slot.name} failed"
-            if slot in self.states and self.states[slot].state == "blocked":
-                return self.states[slot].reason
+        for node, _ in step.inputs:
+            if node in self.errors:
+                return f"{node.name} failed"
+            if node in self.states and self.states[node].state == "blocked":
+                return self.states[node].reason
         return None
 
     def mark_done(self, step: Step, artifact: Artifact, was_built: bool) -> None:
-        before = self._survey.states[step.slot]
+        before = self._status.states[step.node]
         reason = (before.reason or "an input was rebuilt with other bytes") if was_built else None
         done = replace(before, state="built", built_with={}) if was_built else replace(before, state="reused")
-        self.states[step.slot] = replace(done, path=artifact.path, reason=reason)
+        self.states[step.node] = replace(done, path=artifact.path, reason=reason)
 
     def mark_failed(self, step: Step, error: CraftlineError) -> None:
-        self.errors[step.slot] = error
-        self.states[step.slot] = replace(self._survey.states[step.slot], state="failed", reason=error.message)
+        self.errors[step.node] = error
+        self.states[step.node] = replace(self._status.states[step.node], state="failed", reason=error.message)
 
     def mark_blocked(self, step: Step, reason: str) -> None:
-        self.states[step.slot] = replace(self._survey.states[step.slot], state="blocked", reason=reason)
+        self.states[step.node] = replace(self._status.states[step.node], state="blocked", reason=reason)

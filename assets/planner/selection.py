@@ -19,7 +19,7 @@ class Selection:
     assets: Sequence[str] = ()  # empty is all of them
     partitions: str | None = None  # as in `0-9,12`, `real/0-2` or `real`
 
-    def slots(self, experiment: Experiment) -> set[tuple[str, Partition]]:
+    def nodes(self, experiment: Experiment) -> set[tuple[str, Partition]]:
         chosen = {asset: GRAPH[asset].partitions(experiment) for asset in self._assets(experiment)}
         if self.partitions is not None:
             known = list(dict.fromkeys(key for keys in chosen.values() for key in keys if key))

@@ -54,7 +54,7 @@ def _with_recorded_examples(experiment: Experiment, home: Home) -> Experiment:
             )
         return str(path)
 
-    if not experiment.uses_player:
+    if not experiment.uses_language_model:
         return experiment
     files = tuple(source if is_file_name(source) else file_of(source) for source in experiment.player.examples)
     return experiment.model_copy(update={"player": experiment.player.model_copy(update={"examples": files})})

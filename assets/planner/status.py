@@ -51,17 +51,17 @@ class PlanStatus:
         self._found: dict[str, Artifact | None] = {}
         self._damage: dict[str, Damage] = {}
         self.present = {
-            slot: None if slot.asset in rebuild else self._find(slot.asset, step.fingerprint)
-            for slot, step in plan.steps.items()
+            node: None if node.asset in rebuild else self._find(node.asset, step.fingerprint)
+            for node, step in plan.steps.items()
         }
         self.states: dict[AssetPartition, AssetState] = {}
-        for slot in plan.slots:
-            step, artifact = plan.steps.get(slot), self.present.get(slot)
-            state, reason = self._judge(step, artifact) if step else self._judge_unresolved(slot)
+        for node in plan.nodes:
+            step, artifact = plan.steps.get(node), self.present.get(node)
+            state, reason = self._judge(step, artifact) if step else self._judge_unresolved(node)
             fingerprint = step.fingerprint if step else None
             path = artifact.path if artifact else None
             built_with = changed_libraries(artifact.manifest.provenance) if artifact else {}
-            self.states[slot] = AssetState(*slot, state, fingerprint, path, reason, built_with)
+            self.states[node] = AssetState(*node, state, fingerprint, path, reason, built_with)
 
     def remember(self) -> None:
         """Record the plan, for its name and for its file."""
@@ -71,11 +71,11 @@ class PlanStatus:
         owner = Owner.of(self._home, experiment.name, experiment.source.name)
         owner.remember(step.fingerprint for step in steps.values())
         for record in (self._last_plan, owner.latest, *([] if experiment.source.is_overridden else [owner.own])):
-            record.update({slot.name: self._entry(step, record) for slot, step in steps.items()}, names)
+            record.update({node.name: self._entry(step, record) for node, step in steps.items()}, names)
 
     def _entry(self, step: Step, record: LastPlan) -> Entry:
         """Until a step is built, its last build is kept too, to explain why it is stale."""
-        earlier = None if self.present[step.slot] else self._last_build(step.slot, record)
+        earlier = None if self.present[step.node] else self._last_build(step.node, record)
         fingerprints = (step.fingerprint, earlier.fingerprint) if earlier else (step.fingerprint,)
         return Entry(step.asset, fingerprints, tuple(step.starts))
 
@@ -93,31 +93,31 @@ class PlanStatus:
         if damage := self._damage.get(step.fingerprint):
             return "stale", damage.message
         if artifact is None:
-            if earlier := self._last_build(step.slot):
+            if earlier := self._last_build(step.node):
                 return "stale", _listed(self._causes(step, earlier))
             return "missing", "not in the store"
         for ref in artifact.manifest.inputs:
-            slot = AssetPartition(ref.asset, ref.partition)
-            if (source := self.present[slot]) is None:
+            node = AssetPartition(ref.asset, ref.partition)
+            if (source := self.present[node]) is None:
                 continue  # if it comes back with the same bytes, this still holds
             if source.manifest.digest != ref.digest:
                 return "stale", f"{ref.name} was rebuilt with other bytes"
-            if self.states[slot].state == "stale":
-                return "stale", self.states[slot].reason
+            if self.states[node].state == "stale":
+                return "stale", self.states[node].reason
         return "fresh", None
 
-    def _judge_unresolved(self, slot: AssetPartition) -> tuple[State, str]:
+    def _judge_unresolved(self, node: AssetPartition) -> tuple[State, str]:
         reason = f"{' or '.join(self.plan.unresolved)} has not been resolved on this machine"
-        return "stale" if self._last_build(slot) else "missing", reason
+        return "stale" if self._last_build(node) else "missing", reason
 
-    def _last_build(self, slot: AssetPartition, record: LastPlan | None = None) -> Manifest | None:
-        entry = (record or self._last_plan).entries.get(slot.name)
-        builds = (self._find(slot.asset, fingerprint) for fingerprint in (entry.fingerprints if entry else ()))
+    def _last_build(self, node: AssetPartition, record: LastPlan | None = None) -> Manifest | None:
+        entry = (record or self._last_plan).entries.get(node.name)
+        builds = (self._find(node.asset, fingerprint) for fingerprint in (entry.fingerprints if entry else ()))
         return next((build.manifest for build in builds if build), None)
 
     def _causes(self, step: Step, earlier: Manifest) -> list[str]:
-        """The root changes that separate `step` from an earlier build in its slot."""
-        key = (step.slot, earlier.fingerprint)
+        """The root changes that separate `step` from an earlier build of the same partition."""
+        key = (step.node, earlier.fingerprint)
         if key not in self._explained:
             causes = list(changed_settings(earlier.settings, step.settings).values())
             causes += self._changed_inputs(step, earlier)
@@ -129,25 +129,25 @@ class PlanStatus:
     def _changed_inputs(self, step: Step, earlier: Manifest) -> list[str]:
         before = {AssetPartition(ref.asset, ref.partition): ref for ref in earlier.inputs}
         now = dict(step.inputs)
-        partitions_before, partitions_now = ({slot.partition for slot in slots} for slots in (before, now))
+        partitions_before, partitions_now = ({node.partition for node in nodes} for nodes in (before, now))
         causes = []
-        for slot, fingerprint in now.items():
-            if slot not in before:
-                causes += [] if slot.partition in partitions_before else [f"{_partition_words(slot)} was added"]
-            elif before[slot].fingerprint != fingerprint:
-                old = self._find(slot.asset, before[slot].fingerprint) or self._store.find_build(before[slot])
-                causes += self._causes(self.plan.steps[slot], old.manifest) if old else [f"{slot.name} changed"]
+        for node, fingerprint in now.items():
+            if node not in before:
+                causes += [] if node.partition in partitions_before else [f"{_partition_words(node)} was added"]
+            elif before[node].fingerprint != fingerprint:
+                old = self._find(node.asset, before[node].fingerprint) or self._store.find_build(before[node])
+                causes += self._causes(self.plan.steps[node], old.manifest) if old else [f"{node.name} changed"]
         return causes + [
-            f"{_partition_words(slot)} was dropped" for slot in before if slot.partition not in partitions_now
+            f"{_partition_words(node)} was dropped" for node in before if node.partition not in partitions_now
         ]
 
 
-def _partition_words(slot: AssetPartition) -> str:
-    if slot.partition is None:
-        return slot.asset
-    if GRAPH[slot.asset].group != "main":
-        return slot.name
-    return f"shard {slot.partition}" if slot.asset not in _POLICY_ASSETS else f"policy {slot.partition}"
+def _partition_words(node: AssetPartition) -> str:
+    if node.partition is None:
+        return node.asset
+    if GRAPH[node.asset].group != "main":
+        return node.name
+    return f"shard {node.partition}" if node.asset not in _POLICY_ASSETS else f"policy {node.partition}"
 
 
 def _listed(causes: list[str]) -> str:
@@ -155,7 +155,7 @@ def _listed(causes: list[str]) -> str:
     return "; ".join(causes[:MAX_CAUSES]) + (f"; and {more} more" if more > 0 else "")
 
 
-def survey_of(
+def status_of(
     experiment: Experiment, home: Home, selection: Selection | None = None, *, online: bool = False
 ) -> PlanStatus:
     plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=online), selection=selection)

@@ -8,7 +8,7 @@ from benchmarks.speed.dense_awr import dense_awr
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
 from ops.algorithms.offline.awr import AwrLearner
-from ops.algorithms.offline.diagnostics import Tally
+from ops.algorithms.offline.diagnostics import RunningMetrics
 from ops.algorithms.offline.stream import EpisodeStream
 from ops.policies.card import PolicyCard
 from ops.policies.torch_network import OfflineNetwork
@@ -37,7 +37,7 @@ def craftline(workload: Workload) -> Rounds:
     everything = [np.ones(len(shard), bool) for shard in shards]
     stream = EpisodeStream(shards, workload.all("returns"), None, everything, STEPS * settings.batch_size)
     learner = AwrLearner(untrained(workload), settings, True, device, sparse=True)
-    tally = Tally(device)
+    tally = RunningMetrics(device)
     batches = stream.batches(settings.batch_size, seed=0)
     while True:
         samples = 0

@@ -67,14 +67,14 @@ class DensePpo:
         advantages = self._advantages(steps, self.network.apply(params, worlds[0])[1])
         flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (steps, advantages))
 
-        def descend(learning: Any, rows: jax.Array) -> tuple[Any, None]:
-            gradients = jax.grad(self._loss)(learning[0], *jax.tree.map(lambda leaf: leaf[rows], flat))
-            changes, moments = self.optimiser.update(gradients, learning[1])
-            return (optax.apply_updates(learning[0], changes), moments), None
+        def apply_gradients(train_state: Any, rows: jax.Array) -> tuple[Any, None]:
+            gradients = jax.grad(self._loss)(train_state[0], *jax.tree.map(lambda leaf: leaf[rows], flat))
+            changes, moments = self.optimiser.update(gradients, train_state[1])
+            return (optax.apply_updates(train_state[0], changes), moments), None
 
         orders = [jax.random.permutation(k, advantages.size) for k in jax.random.split(order_key, self.s.epochs)]
         minibatches = jnp.stack(orders).reshape(self.s.epochs * self.s.minibatches, -1)
-        (params, moments), _ = jax.lax.scan(descend, (params, moments), minibatches)
+        (params, moments), _ = jax.lax.scan(apply_gradients, (params, moments), minibatches)
         return (params, moments, worlds, returns, key), (steps.done.sum(), (steps.episode_return * steps.done).sum())
 
     def _reset(self, key: jax.Array, count: int) -> Any:

@@ -5,7 +5,7 @@ import jax
 from benchmarks.speed.dense_ppo import DensePpo
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
-from ops.algorithms.ppo.trainer import PpoTrainer
+from ops.algorithms.ppo.ppo_policy import PpoTrainer
 from ops.envs.loading import load_environment
 
 SETTLING_UPDATES = 20

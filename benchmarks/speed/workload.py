@@ -40,8 +40,8 @@ class Workload:
         return load_experiment("demo", [*(QUICK_SIZE if self.is_quick else FULL_SIZE), *overrides])
 
     def plan(self, *overrides: str) -> Plan:
-        with closing(RunState(self.experiment(*overrides), Home.at(self.folder / "home"))) as agenda:
-            return agenda.plan
+        with closing(RunState(self.experiment(*overrides), Home.at(self.folder / "home"))) as run_state:
+            return run_state.plan
 
     def artifact(self, asset: str, partition: str | None = None, *overrides: str) -> Artifact:
         """Built as a run builds it, with its checks and checksums, unless it is there already."""
@@ -49,9 +49,9 @@ class Workload:
         store = Home.at(self.folder / "home").store
         steps, execution = plan.steps, plan.experiment.execution
 
-        def build(slot: AssetPartition) -> Artifact:
-            inputs = [build(source) for source, _ in steps[slot].inputs]
-            return ensure(steps[slot], store, execution, inputs=inputs).artifact
+        def build(node: AssetPartition) -> Artifact:
+            inputs = [build(source) for source, _ in steps[node].inputs]
+            return ensure(steps[node], store, execution, inputs=inputs).artifact
 
         return build(AssetPartition(asset, partition))
 

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 
-class Rewarder(Protocol):
+class RewardSource(Protocol):
     def score(self, observations: np.ndarray, actions: np.ndarray, given: np.ndarray) -> np.ndarray | None:
         """For the (N, ...) steps just played, and their `given` rewards. None if there is no reward yet."""
 

@@ -7,14 +7,27 @@ import numpy as np
 import polars as pl
 from flax.traverse_util import flatten_dict
 
-from ops.algorithms.ppo.settings import UpdateSettings
-from ops.algorithms.ppo.trainer import CurvePoint
 from ops.algorithms.snapshots import keep_snapshot, recover_snapshots, snapshot_points
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
 from ops.policies.flax_network import Params
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
+
+CurvePoint = dict[str, float | None]
+
+
+class Budget(Protocol):
+    """A run's length, as `UpdateSettings` states it."""
+
+    @property
+    def steps_per_update(self) -> int: ...
+
+    @property
+    def updates(self) -> int: ...
+
+    @property
+    def snapshots(self) -> int: ...
 
 
 class Trainable(Protocol):
@@ -24,23 +37,23 @@ class Trainable(Protocol):
     def curve(self) -> list[CurvePoint]: ...
 
     @property
-    def learning(self) -> Any:
+    def train_state(self) -> Any:
         """With its `params`."""
 
     @property
-    def settings(self) -> UpdateSettings: ...
+    def settings(self) -> Budget: ...
 
     @property
     def updates_done(self) -> int: ...
 
     def train_once(self) -> None: ...
 
-    def arrays(self) -> dict[str, np.ndarray]: ...
+    def state_dict(self) -> dict[str, np.ndarray]: ...
 
-    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None: ...
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None: ...
 
 
-def snapshot_steps(settings: UpdateSettings, after: int = 0) -> tuple[int, ...]:
+def snapshot_steps(settings: Budget, after: int = 0) -> tuple[int, ...]:
     """The steps after which a snapshot is kept."""
     steps = (update * settings.steps_per_update for update in snapshot_points(settings.updates, settings.snapshots))
     return tuple(step for step in steps if step > after)
@@ -64,7 +77,7 @@ def train(
     for update, own in files.items():
         own += [f"resume/{update * per_update}.safetensors"] * keeps_optimiser
     if state := _saved_state(job, files) or start:
-        trainer.restore(*state)
+        trainer.load_state_dict(*state)
 
     resumed_at = trainer.updates_done * per_update
     with job.progress(card.snapshot_steps[-1], "steps", resumed_at) as advance:
@@ -72,9 +85,9 @@ def train(
             trainer.train_once()
             if trainer.updates_done in files:
                 weights, *whole = files[trainer.updates_done]
-                keep_snapshot(job, weights, weights_of(trainer.learning.params))
+                keep_snapshot(job, weights, weights_of(trainer.train_state.params))
                 for file in whole:
-                    keep_snapshot(job, file, trainer.arrays())
+                    keep_snapshot(job, file, trainer.state_dict())
             if job.checkpoints.due():
                 save_progress(job, trainer)
             advance(per_update)
@@ -93,7 +106,7 @@ def train(
 
 
 def save_progress(job: Job[Any], trainer: Trainable) -> None:
-    job.checkpoints.save("training", trainer.arrays(), curve=trainer.curve)
+    job.checkpoints.save("training", trainer.state_dict(), curve=trainer.curve)
 
 
 def _late_return(curves: pl.DataFrame) -> float | None:

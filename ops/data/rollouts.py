@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 from ops.envs.environment import Environment
 from ops.envs.worlds import JaxVectorEnv
-from ops.llm.player.language_agent import LanguagePlayer
+from ops.llm.player.language_agent import LanguageModelPolicy
 from ops.policies.policy import Policy
 from ops.randomness import generator_for, key_for, sample_actions
 from resources.runtime.progress import Advance
@@ -60,7 +60,7 @@ def policy_choices(policy: Policy, num_envs: int, stream: tuple[int, ...]) -> Ch
     return choose
 
 
-def player_choices(player: LanguagePlayer) -> Choose:
+def player_choices(player: LanguageModelPolicy) -> Choose:
     return lambda worlds, _, playing: (player.choose(worlds, playing), np.full(len(playing), np.nan))
 
 

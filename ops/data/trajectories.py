@@ -13,7 +13,7 @@ from ops.data.settings import TrajectoriesRecipe
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.job import Job
-from ops.llm.player.language_agent import LanguagePlayer, load_player
+from ops.llm.player.language_agent import LanguageModelPolicy, load_language_policy
 from ops.policies.card import PolicyCard
 from ops.policies.loading import loader_of
 from resources.store.artifact import Artifact
@@ -30,7 +30,7 @@ def build(job: Job[TrajectoriesRecipe]) -> Summary:
     env = load_environment(recipe.env, job.locations, job.execution.device)
     writer = TrajectoryWriter(job.output, recipe.env.name, env.spec.codec, env.spec.action_count)
     if recipe.llm:
-        about = _by_player(job, env, writer, load_player(job, env, recipe.llm))
+        about = _by_player(job, env, writer, load_language_policy(job, env, recipe.llm))
     else:
         about = _by_policy(job, env, writer)
     return summary_of(writer.close()) | about
@@ -47,7 +47,7 @@ def _by_policy(job: Job[TrajectoriesRecipe], env: Environment, writer: Trajector
 
 
 def _by_player(
-    job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter, player: LanguagePlayer
+    job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter, player: LanguageModelPolicy
 ) -> Summary:
     illegal = 0
     with pq.ParquetWriter(job.output / TEXTS, _TURNS, compression="zstd") as texts:

@@ -40,8 +40,8 @@ class EnvPoolVectorEnv:
             with warnings.catch_warnings(action="ignore"):
                 config = envpool.make_spec(name).config._asdict()
                 options = self._options(config, levels) | ({"max_episode_steps": time_limit} if time_limit else {})
-                self._pool = envpool.make_gymnasium(name, num_envs=len(seeds), seed=list(seeds), **options)
-                self.actions = actions_of(self._pool.action_space, name)
+                self._envs = envpool.make_gymnasium(name, num_envs=len(seeds), seed=list(seeds), **options)
+                self.actions = actions_of(self._envs.action_space, name)
         except (ImportError, RuntimeError) as error:
             fix = " On Debian or Ubuntu, run: apt-get install libqt5gui5" * ("Qt" in str(error))
             raise BadInput(
@@ -63,10 +63,10 @@ class EnvPoolVectorEnv:
         return options
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
-        return self._observe(slots, *self._pool.reset(np.asarray(slots, np.int32)))
+        return self._observe(slots, *self._envs.reset(np.asarray(slots, np.int32)))
 
     def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
-        observations, rewards, terminated, truncated, info = self._pool.step(
+        observations, rewards, terminated, truncated, info = self._envs.step(
             self.actions.for_the_game(actions), np.asarray(slots, np.int32)
         )
         seen = self._observe(slots, observations, info)
@@ -74,7 +74,7 @@ class EnvPoolVectorEnv:
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
         if self._family == "minigrid":
-            return list(map(describe_minigrid, self._pool.debug_states(np.asarray(slots, np.int32))))
+            return list(map(describe_minigrid, self._envs.debug_states(np.asarray(slots, np.int32))))
         if self._family == "atari":
             return [describe_atari(self._name, self._ram[slot].tolist()) for slot in slots]
         raise no_descriptions(self._name)
@@ -83,7 +83,7 @@ class EnvPoolVectorEnv:
         if self._is_mujoco and not _can_draw(self._name):
             problem = f"env.name: drawing {self._name} needs OpenGL. On Debian or Ubuntu, run: apt-get install "
             raise BadInput(problem + "libegl1 libgl1-mesa-dri", field="env.name")
-        return self._pool.render(np.asarray(slots, np.int32))
+        return self._envs.render(np.asarray(slots, np.int32))
 
     def _observe(self, slots: np.ndarray, observations: Any, info: dict[str, Any]) -> np.ndarray:
         assert np.array_equal(info["env_id"], slots)
@@ -100,7 +100,7 @@ class EnvPoolVectorEnv:
 
     def _grid_frames(self, slots: np.ndarray, size: int) -> np.ndarray:
         frames = []
-        for slot, state in zip(slots, self._pool.debug_states(np.asarray(slots, np.int32)), strict=True):
+        for slot, state in zip(slots, self._envs.debug_states(np.asarray(slots, np.int32)), strict=True):
             if (key := (bytes(state.grid), state.agent_pos, state.agent_dir)) not in self._drawn:
                 if len(self._drawn) == KEPT_FRAMES:
                     self._drawn.clear()

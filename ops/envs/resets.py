@@ -15,7 +15,7 @@ class Batch(NamedTuple):
     states: State  # each leaf (N, ...)
 
 
-class Advanced(NamedTuple):
+class StepOutput(NamedTuple):
     """One step of every world."""
 
     worlds: Batch  # with a new one wherever an episode ended
@@ -33,14 +33,14 @@ Reset = Callable[[jax.Array, Batch, jax.Array], Batch]
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def advance(
     env: Environment, ratio: int | None, states: State, actions: jax.Array, step_key: jax.Array, reset_key: jax.Array
-) -> Advanced:
+) -> StepOutput:
     """Without a `ratio`, worlds are made on demand."""
     outcome = step_all(env, step_key, states, actions)
     entries = jnp.array([env.spec.achievements.index(f"enter_{floor}") for floor in env.spec.floors], int)
     floors = jax.vmap(env.achieved)(outcome.state)[:, entries] if len(entries) else jnp.zeros((len(actions), 0), bool)
     ended = outcome.terminated | outcome.truncated
     worlds = replace_ended(env, ratio, reset_key, Batch(outcome.observation, outcome.state), ended)
-    return Advanced(worlds, outcome.observation, outcome.reward, outcome.terminated, outcome.truncated, floors)
+    return StepOutput(worlds, outcome.observation, outcome.reward, outcome.terminated, outcome.truncated, floors)
 
 
 def step_all(env: Environment, key: jax.Array, states: State, actions: jax.Array) -> Outcome:

@@ -73,22 +73,22 @@ class VectorEnv(Protocol):
 class VectorEnvWrapper:
     """Passes every call on. A subclass overrides those that it changes."""
 
-    def __init__(self, pool: VectorEnv) -> None:
-        self._pool = pool
-        self.actions = pool.actions
-        self.time_limit = pool.time_limit
+    def __init__(self, envs: VectorEnv) -> None:
+        self._envs = envs
+        self.actions = envs.actions
+        self.time_limit = envs.time_limit
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
-        return self._pool.reset(slots)
+        return self._envs.reset(slots)
 
     def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
-        return self._pool.step(actions, slots)
+        return self._envs.step(actions, slots)
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
-        return self._pool.describe(slots)
+        return self._envs.describe(slots)
 
     def pictures(self, slots: np.ndarray) -> np.ndarray:
-        return self._pool.pictures(slots)
+        return self._envs.pictures(slots)
 
 
 def resized(frames: np.ndarray, size: int) -> np.ndarray:
@@ -99,13 +99,13 @@ def resized(frames: np.ndarray, size: int) -> np.ndarray:
     return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])
 
 
-def step_and_reset(pool: VectorEnv, actions: np.ndarray) -> tuple[Stepped, np.ndarray]:
+def step_and_reset(envs: VectorEnv, actions: np.ndarray) -> tuple[Stepped, np.ndarray]:
     """One step of every world, and the observations to act on next."""
-    stepped = pool.step(actions, np.arange(len(actions)))
+    stepped = envs.step(actions, np.arange(len(actions)))
     following = stepped.observations
     if len(ended := np.flatnonzero(stepped.ended)):
         following = following.copy()
-        following[ended] = pool.reset(ended)
+        following[ended] = envs.reset(ended)
     return stepped, following
 
 

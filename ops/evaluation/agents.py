@@ -8,7 +8,7 @@ import numpy as np
 
 from ops.evaluation.episodes import Agent, JaxSlots, Row, Slots
 from ops.evaluation.feeds import Feed, LabelRequest
-from ops.llm.player.language_agent import LanguagePlayer
+from ops.llm.player.language_agent import LanguageModelPolicy
 from ops.llm.text.prompting import Past
 from ops.policies.policy import Policy
 from ops.randomness import sample_actions
@@ -67,7 +67,7 @@ class PolicyAgent(Agent):
 
 @dataclass
 class LanguageModelAgent(Agent):
-    player: LanguagePlayer
+    player: LanguageModelPolicy
 
     def act(self, slots: Slots) -> np.ndarray:
         assert isinstance(slots, JaxSlots)

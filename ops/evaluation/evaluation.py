@@ -16,7 +16,7 @@ from ops.job import Job
 from ops.llm.labels.canaries import COUNT
 from ops.llm.labels.identity import require_plausible, require_same_canaries, require_same_identity
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.player.language_agent import load_player
+from ops.llm.player.language_agent import load_language_policy
 from ops.llm.text.prompting import Past
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.loading import loader_of
@@ -57,7 +57,7 @@ def load_agent(job: Job[EvaluationRecipe], snapshot: int = -1) -> tuple[Environm
     if not job.inputs:
         game = load_environment(recipe.env, job.locations, device)
         if recipe.llm:
-            return game, LanguageModelAgent(load_player(job, game, recipe.llm))
+            return game, LanguageModelAgent(load_language_policy(job, game, recipe.llm))
         return game, random_agent(game.spec.action_count, seed)
     [checkpoint] = job.inputs
     loader = loader_of(checkpoint, job.policy_loaders)

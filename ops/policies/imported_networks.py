@@ -43,7 +43,7 @@ def observation_shape(weights: Weights, layout: Layout, label_width: int | None)
 
 
 @dataclass(frozen=True)
-class OldActor:
+class ImportedActor:
     layout: Layout
     weights: Weights  # with `label_mean` and `label_std`, if it reads hidden states
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ops.policies.card import PolicyCard, snapshot_file
-from ops.policies.imported_networks import OldActor
+from ops.policies.imported_networks import ImportedActor
 from ops.policies.torch_network import OfflineNetwork
 from resources.runtime.devices import torch_device
 from resources.store.artifact import Artifact
@@ -21,7 +21,7 @@ SMALL_BATCH = 64
 
 @dataclass(frozen=True)
 class TorchActor:
-    network: OfflineNetwork | OldActor
+    network: OfflineNetwork | ImportedActor
     shape: tuple[int, ...]
     device: torch.device
     reads_frames: bool
@@ -40,9 +40,9 @@ def load_offline_actor(checkpoint: Artifact, card: PolicyCard, device: str, snap
     target = torch_device(device)
     arrays = read_tensors(checkpoint, snapshot_file(card, snapshot))
     weights = {name: torch.tensor(array, device=target) for name, array in arrays.items()}
-    network: OfflineNetwork | OldActor
+    network: OfflineNetwork | ImportedActor
     if card.layout:
-        network = OldActor(card.layout, weights)
+        network = ImportedActor(card.layout, weights)
         shape = card.frame_shape or (card.observation_size,)
     else:
         network = OfflineNetwork(card).to(target)

@@ -26,6 +26,7 @@ class Entry:
     name: str
     settings: Mapping[str, Any]  # flat
     results: Mapping[str, BySeed]  # by player
+    references: Sequence[str] = REFERENCES  # players that were trained once, or not at all
     is_checkpoint: bool = False
     curves: Mapping[str, Any] = field(default_factory=dict)
     missing: Sequence[str] = ()  # evaluations that are still to be built
@@ -37,7 +38,7 @@ class Entry:
 
     def is_one_policy(self, player: str) -> bool:
         """As opposed to a sample of training runs."""
-        return self.is_checkpoint or player in REFERENCES
+        return self.is_checkpoint or player in self.references
 
 
 def compare(entries: Sequence[Entry]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What `craftline compare` is pointed at: experiments, the variants of a sweep, and checkpoints."""
 
+import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.status import survey_of
+from assets.planner.status import status_of
+from assets.registry import GRAPH, STUDIES
 from assets.settings import Experiment
-from ops.evaluation.results import Results, by_player
-from ops.evaluation.settings import EvaluationSettings
+from ops.evaluation.results import Results
+from ops.evaluation.settings import REFERENCES, EvaluationSettings
+from ops.policies.arms import player_of, seed_of
 from ops.report.comparison import Entry, compare
 from ops.report.summary import mean_curves
 from ops.settings import flatten
@@ -56,19 +59,24 @@ def _of_variants(experiment: Experiment, source: str, home: Home) -> list[Entry]
 
 
 def _of_experiment(experiment: Experiment, home: Home) -> Entry:
-    experiment.require_main_study("Its own report compares its agents.")
-    survey, missing = survey_of(experiment, home), []
-    fresh: dict[str, list[Artifact]] = defaultdict(list)
-    for slot, state in survey.states.items():
-        if not slot.asset.startswith("evaluation") or slot.partition == "random/0":
+    if not any(kind.results for kind in STUDIES[experiment.study].assets):
+        problem = f"{experiment.name} is a {experiment.study} study, whose report has no returns. Give its checkpoints."
+        raise BadInput(problem, field="study")
+    status, missing, curves = status_of(experiment, home), [], []
+    results: dict[str, dict[int, Results]] = defaultdict(dict)
+    for node, state in status.states.items():
+        read = GRAPH[node.asset].results
+        if not (read or node.asset == "evaluation_curve") or node.partition == "random/0":
             continue
-        if state.state == "fresh" and (artifact := survey.present[slot]):
-            fresh[slot.asset].append(artifact)
+        if state.state != "fresh" or not (artifact := status.present[node]):
+            missing.append(f"{node.name} is {state.state}")
+        elif read:
+            results[player_of(node.partition)][seed_of(node.partition)] = pkgutil.resolve_name(read)(artifact)
         else:
-            missing.append(f"{slot.name} is {state.state}")
+            curves.append(artifact)
     stated = flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"}))
-    curves = mean_curves(fresh["evaluation_curve"])
-    return Entry(experiment.name, stated, by_player(fresh["evaluation"]), curves=curves, missing=missing)
+    references = REFERENCES if experiment.study == "main" else ()
+    return Entry(experiment.name, stated, results, references, curves=mean_curves(curves), missing=missing)
 
 
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:

@@ -13,7 +13,7 @@ from assets.planner.needs import estimate_needs
 from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
-from assets.planner.status import survey_of
+from assets.planner.status import status_of
 from assets.preflight import preflight, step_to_try_labeller
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
@@ -43,7 +43,11 @@ class _Warning(Exception):
 
 
 def examine(experiment: Experiment, home: Home) -> list[Finding]:
-    is_used = {_model: experiment.study == "main", _player: experiment.uses_player, _study: _further_assets(experiment)}
+    is_used = {
+        _model: experiment.study == "main",
+        _player: experiment.uses_language_model,
+        _study: _further_assets(experiment),
+    }
     checks = (_store, _mlflow, _devices, *filter(is_used.get, is_used), _redis, _ssh, _slurm)
     return [_run(check, experiment, home) for check in checks]
 
@@ -73,7 +77,7 @@ def _store(experiment: Experiment, home: Home) -> str:
             field="home",
         ) from error
     free = shutil.disk_usage(home.root).free
-    if (needed := estimate_needs(survey_of(experiment, home)).disk_bytes) > free:
+    if (needed := estimate_needs(status_of(experiment, home)).disk_bytes) > free:
         raise CraftlineError(
             f"{home.root} has {free / 1e9:,.1f} GB free, and the run needs about {needed / 1e9:,.1f} GB. "
             "Free some, or choose another --home.",

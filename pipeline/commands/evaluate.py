@@ -61,7 +61,7 @@ def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, w
     else:
         step, inputs, experiment = _plan(artifact, home, overrides, source, None)
     recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps)
-    step = Step(AssetPartition("video", step.slot.partition), recipe, step.inputs, step.locations)
+    step = Step(AssetPartition("video", step.node.partition), recipe, step.inputs, step.locations)
     with _claim(home, step, inputs):
         return ensure(step, home.store, experiment.execution, inputs=inputs).artifact
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.status import survey_of
+from assets.planner.status import status_of
 from assets.settings import VARIANT_MARK, Experiment
 from pipeline.executors.pending_steps import PendingSteps
 from pipeline.experiments import PRESETS, load_experiment
@@ -99,7 +99,7 @@ def _named(owners: Sequence[Owner], names: Iterable[str]) -> list[Owner]:
 
 
 def _wanted(home: Home, experiment: Experiment) -> list[Key]:
-    return [key for variant in variants_of(experiment) for key in survey_of(variant, home).plan.artifacts]
+    return [key for variant in variants_of(experiment) for key in status_of(variant, home).plan.artifacts]
 
 
 def _planned_by_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
@@ -152,5 +152,5 @@ def _ordered(home: Home) -> Iterator[Key]:
             if is_recent and (order := pending.read(f"{path.parent.name}/{path.stem}")):
                 step, _ = order
                 yield step.asset, step.fingerprint
-                yield from ((slot.asset, fingerprint) for slot, fingerprint in step.inputs)
+                yield from ((node.asset, fingerprint) for node, fingerprint in step.inputs)
                 yield from step.starts

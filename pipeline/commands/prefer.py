@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.status import survey_of
+from assets.planner.status import status_of
 from assets.settings import Experiment
 from pipeline.web.preference_page import serve_preferences
 from resources.errors import BadInput
@@ -19,7 +19,7 @@ def collect_preferences(experiment: Experiment | None, home: Home, port: int, on
 
 
 def _askers(experiment: Experiment, home: Home) -> set[str]:
-    steps = [step for variant in variants_of(experiment) for step in survey_of(variant, home).plan.steps.values()]
+    steps = [step for variant in variants_of(experiment) for step in status_of(variant, home).plan.steps.values()]
     if not (askers := {s.fingerprint for s in steps if (s.settings.get("feedback") or {}).get("teacher") == "person"}):
         raise BadInput(
             f"{experiment.name} asks no person. Set preferences.teacher to person.", field="preferences.teacher"

@@ -13,7 +13,7 @@ from assets.planner.plan import make_plan
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
-from assets.planner.status import AssetState, PlanStatus, survey_of
+from assets.planner.status import AssetState, PlanStatus, status_of
 from assets.registry import GRAPH
 from assets.settings import Experiment
 from ops.report.settings import SUMMARY
@@ -96,8 +96,10 @@ class RunFailed(CraftlineError):
 def status(experiment: Experiment, home: Path | str | None = None) -> Result:
     """What is fresh, missing or stale. It works offline, and writes nothing."""
     place = Home.at(home)
-    surveys = {variant.name: survey_of(variant, place) for variant in variants_of(experiment)}
-    return Result.of_sweep(experiment, {name: Result.of(survey.states.values()) for name, survey in surveys.items()})
+    statuses = {variant.name: status_of(variant, place) for variant in variants_of(experiment)}
+    return Result.of_sweep(
+        experiment, {name: Result.of(plan_status.states.values()) for name, plan_status in statuses.items()}
+    )
 
 
 def dry_run(
@@ -114,8 +116,8 @@ def dry_run(
     needs = []
     counted: set[str] = set()
     for variant in variants_of(experiment):
-        survey, sized = _foresee(with_imports(variant, place), place, until, selection, rebuild)
-        results[variant.name] = Result.of(survey.states.values())
+        plan_status, sized = _foresee(with_imports(variant, place), place, until, selection, rebuild)
+        results[variant.name] = Result.of(plan_status.states.values())
         needs.append(astuple(estimate_needs(sized, counted)))
         counted |= {step.fingerprint for step in sized.plan.steps.values()}
     result = Result.of_sweep(experiment, results)
@@ -140,8 +142,8 @@ def _foresee(
         plan = make_plan(experiment, offline, until, selection)
         offline.assume(wanted.model, wanted.revision, PRESET_MODEL_SIZES[wanted.model])
         sized = make_plan(experiment, offline, until, selection)
-    survey = PlanStatus(plan, place, rebuild)
-    return survey, survey if sized is plan else PlanStatus(sized, place, rebuild)
+    plan_status = PlanStatus(plan, place, rebuild)
+    return plan_status, plan_status if sized is plan else PlanStatus(sized, place, rebuild)
 
 
 def materialize(
@@ -164,13 +166,13 @@ def materialize(
         foreseen, _ = dry_run(experiment, home, until=until, selection=Selection(assets, partitions), rebuild=rebuild)
         _set_aside([state for state in foreseen.assets if state.asset in rebuild], Home.at(home))
     for variant in variants_of(experiment):
-        with closing(RunState(variant, Home.at(home), until, Selection(assets, partitions))) as agenda:
-            if agenda.pending:
+        with closing(RunState(variant, Home.at(home), until, Selection(assets, partitions))) as run_state:
+            if run_state.pending:
                 from pipeline.orchestration.local_run import run_in_process  # Dagster and MLflow take seconds to import
 
-                run_in_process(agenda)
-        results[variant.name] = Result.of(agenda.states[slot] for slot in agenda.plan.slots)
-        errors |= {slot.name: error for slot, error in agenda.errors.items()}
+                run_in_process(run_state)
+        results[variant.name] = Result.of(run_state.states[node] for node in run_state.plan.nodes)
+        errors |= {node.name: error for node, error in run_state.errors.items()}
     result = Result.of_sweep(experiment, results)
     if errors:
         raise RunFailed(result, next(iter(errors.values())), {name: error.log for name, error in errors.items()})

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from assets.experiment.loading import assemble, read_overrides
 from assets.planner.plan import AssetPartition
-from assets.planner.status import survey_of
+from assets.planner.status import status_of
 from ops.data.imports.catalogue import Catalogue
 from ops.data.settings import GAME
 from ops.data.views import ShardView
@@ -77,11 +77,11 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
         raise BadInput(
             f"{source} is a sweep. Choose a variant, with --set {next(iter(experiment.sweep))}=VALUE.", field="sweep"
         )
-    survey, fresh = survey_of(experiment, home), defaultdict(list)
-    for slot, artifact in survey.present.items():
-        if artifact and survey.states[slot].state == "fresh":
-            fresh[slot.asset].append(artifact)
-    shards = survey.plan.experiment.dataset.partitions
+    plan_status, fresh = status_of(experiment, home), defaultdict(list)
+    for node, artifact in plan_status.present.items():
+        if artifact and plan_status.states[node].state == "fresh":
+            fresh[node.asset].append(artifact)
+    shards = plan_status.plan.experiment.dataset.partitions
     needed = "trajectories" if experiment.returns.reward == GAME else "returns"
     if (count := min(len(fresh["trajectories"]), len(fresh[needed]))) < len(shards):
         raise BadInput(
@@ -94,6 +94,6 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
         for asset in ("trajectories", "returns", "prompts", "generations", "hidden_states")
         if len(fresh[asset]) == len(shards)
     ]
-    stats = survey.plan.steps.get(AssetPartition("hidden_stats", None))
+    stats = plan_status.plan.steps.get(AssetPartition("hidden_stats", None))
     layer = stats.settings["labeller"]["layer"] if stats else None
     return [replace(ShardView.of(own, layer), gamma=experiment.returns.gamma) for own in zip(*whole, strict=True)]

@@ -18,8 +18,8 @@ SECONDS_BETWEEN_SUMMARIES = 30
 
 
 class Dispatcher:
-    def __init__(self, agenda: RunState) -> None:
-        self._agenda, self._execution = agenda, agenda.plan.experiment.execution
+    def __init__(self, run_state: RunState) -> None:
+        self._run_state, self._execution = run_state, run_state.plan.experiment.execution
         self._executors: dict[Place, Executor] = {}
         self._checked: set[str] = set()
         self._held: dict[Place, dict[AssetPartition, Step]] = defaultdict(dict)
@@ -37,13 +37,13 @@ class Dispatcher:
             self._checked.update(assets)
 
     def run(self, steps: Sequence[Step], run_id: str | None) -> Iterator[Event]:
-        """Settles each step once. The caller records it in the agenda, building it first if it is left to them."""
-        unsettled = {step.slot: step for step in steps}
+        """Settles each step once. The caller records it in the `RunState`, building it first if it is left to them."""
+        unsettled = {step.node: step for step in steps}
         graph: TopologicalSorter[AssetPartition] = TopologicalSorter(
             dict.fromkeys(unsettled, ())
         )  # in the plan's order
         for step in steps:
-            graph.add(step.slot, *(address.slot for address in step.inputs if address.slot in unsettled))
+            graph.add(step.node, *(address.node for address in step.inputs if address.node in unsettled))
         graph.prepare()
         upcoming = Counter(step.asset for step in steps)
         for_caller: deque[StepResult] = deque()
@@ -63,7 +63,7 @@ class Dispatcher:
                 yield LogMessage("; ".join(filter(None, [*parts, *(e.summary() for e in self._executors.values())])))
             if for_caller:  # one at a time, so that jobs are kept flowing in between
                 yield (settled := for_caller.popleft())
-                graph.done(unsettled.pop(settled.step.slot).slot)
+                graph.done(unsettled.pop(settled.step.node).node)
             else:
                 time.sleep(0.05)
 
@@ -76,16 +76,16 @@ class Dispatcher:
         """Returns the step if it has gone nowhere."""
         place = place_of(step.asset, self._execution)
         try:
-            if place == "here" or self._agenda.blocker_of(step) or find_current(step, self._agenda.home.store):
+            if place == "here" or self._run_state.blocker_of(step) or find_current(step, self._run_state.home.store):
                 return [StepResult(step)]
             if place in self._broken:
                 raise self._broken[place]
             self.check([step])
         except CraftlineError as error:
             return [StepResult(step, error=error)]
-        PendingSteps(self._agenda.home).add(step, run_id)
+        PendingSteps(self._run_state.home).add(step, run_id)
         self._executor(place).add(step)
-        self._held[place][step.slot] = step
+        self._held[place][step.node] = step
         self._next_poll[place] = min(self._next_poll.get(place, 0), time.monotonic() + 1)
         return []
 
@@ -101,7 +101,7 @@ class Dispatcher:
                 self._next_poll[place] = time.monotonic() + executor.poll_seconds
                 for event in events:
                     if isinstance(event, StepResult):
-                        del held[event.step.slot]
+                        del held[event.step.node]
                     yield event
             is_needed = held or any(place_of(asset, self._execution) == place for asset in upcoming)
             if place in self._broken or not is_needed:  # frees the workers' GPUs for what comes next
@@ -113,5 +113,5 @@ class Dispatcher:
             from pipeline.executors.slurm import SlurmExecutor
 
             kind = QueueExecutor if place == "queue" else SlurmExecutor
-            self._executors[place] = kind(self._agenda.plan.experiment, self._agenda.home)
+            self._executors[place] = kind(self._run_state.plan.experiment, self._run_state.home)
         return self._executors[place]

@@ -25,7 +25,7 @@ _TICKET = re.compile(rf"(?P<asset>\w+)/(?P<fingerprint>[0-9a-f]{{{FINGERPRINT_LE
 
 
 class _PendingStep(BaseModel):
-    slot: AssetPartition
+    slot: AssetPartition  # the step's node, under the key that stored files have
     recipe: dict[str, Any]
     inputs: tuple[Address, ...]
     locations: dict[str, str]
@@ -43,7 +43,7 @@ class PendingSteps:
 
     def add(self, step: Step, dagster_run_id: str | None) -> None:
         pending = _PendingStep(
-            slot=step.slot,
+            slot=step.node,
             recipe=step.recipe.model_dump(mode="json", serialize_as_any=True),
             inputs=step.inputs,
             locations=dict(step.locations),

@@ -45,10 +45,10 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
         @functools.cache
         def session(name: str) -> Session:
             try:
-                agenda = RunState(read(name, config["overrides"]), home, selection=selection)
+                run_state = RunState(read(name, config["overrides"]), home, selection=selection)
             except CraftlineError as error:
                 raise dg.Failure(error.message) from None
-            return opened.enter_context(closing(Session(agenda)))
+            return opened.enter_context(closing(Session(run_state)))
 
         with ExitStack() as opened:
             yield session

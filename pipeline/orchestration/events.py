@@ -8,7 +8,7 @@ import dagster as dg
 from assets.planner.plan import Step
 from assets.settings import Experiment
 from assets.to_dagster import Metadata, asset_key
-from pipeline.orchestration.session import Realised
+from pipeline.orchestration.session import Materialised
 from resources.store.artifact import Artifact
 from resources.store.manifest import CheckResult
 
@@ -25,17 +25,17 @@ def materialisation(experiment: str, artifact: Artifact, metadata: Metadata) -> 
 
 
 def materialisation_events(
-    instance: dg.DagsterInstance, experiment: Experiment, step: Step, realised: Realised
+    instance: dg.DagsterInstance, experiment: Experiment, step: Step, materialised: Materialised
 ) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
     key = asset_key(experiment, step.asset)
-    partition = step.slot.partition
-    yield materialisation(experiment.name, realised.artifact, realised.metadata)
+    partition = step.node.partition
+    yield materialisation(experiment.name, materialised.artifact, materialised.metadata)
 
     # The UI shows a check as not run unless it points at the materialisation.
     wanted = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)
     [record] = instance.fetch_materializations(wanted, limit=1).records
     target = _CheckTarget(storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp)
-    yield from check_events(experiment, step, realised.artifact.manifest.checks, target)
+    yield from check_events(experiment, step, materialised.artifact.manifest.checks, target)
 
 
 def check_events(
@@ -48,6 +48,6 @@ def check_events(
             result.name,
             passed=not result.problem,
             description=result.problem,
-            partition=step.slot.partition,
+            partition=step.node.partition,
             target_materialization_data=target,
         )

@@ -66,10 +66,10 @@ def prepare(context: dg.OpExecutionContext) -> int:
     session = _session(context)
     context.instance.add_run_tags(context.run.run_id, {PROCESS_TAG: this_process()})
     try:
-        session.prepare(session.agenda.to_build)
+        session.prepare(session.run_state.to_build)
     except CraftlineError as error:
         raise dg.Failure(error.message) from None
-    return len(session.agenda.pending)
+    return len(session.run_state.pending)
 
 
 @dg.op(required_resource_keys={SESSION}, out=dg.Out(int), description="Sends steps to SLURM or the queue, if asked to.")
@@ -77,9 +77,9 @@ def dispatch(context: dg.OpExecutionContext, pending: int) -> Iterator[Any]:
     session = _session(context)
     execution = session.experiment.execution
     # An override in the launchpad can bring in a study that the job has no ops for.
-    lacks_ops = any(not context.job_def.has_node_named(f"plan_{slot.asset}") for slot in session.agenda.pending)
+    lacks_ops = any(not context.job_def.has_node_named(f"plan_{node.asset}") for node in session.run_state.pending)
     if execution.executor != "local" or execution.queue.enabled or lacks_ops:
-        for settled in session.dispatch(list(session.agenda.pending.values()), context.run.run_id, context.log):
+        for settled in session.dispatch(list(session.run_state.pending.values()), context.run.run_id, context.log):
             yield from _build_step(context, session, settled)
     yield dg.Output(pending)
 
@@ -91,13 +91,15 @@ def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinitio
 
     @dg.op(name=f"plan_{asset}", ins={name: dg.In() for name in waits_for}, out=dg.DynamicOut(), **shared)
     def pending(context: dg.OpExecutionContext, **_: Any) -> Iterator[dg.DynamicOutput[Any]]:
-        agenda = _session(context).agenda
-        steps = [step for slot, step in agenda.pending.items() if slot.asset == asset and slot not in agenda.states]
+        run_state = _session(context).run_state
+        steps = [
+            step for node, step in run_state.pending.items() if node.asset == asset and node not in run_state.states
+        ]
         if GRAPH[asset].is_chained and steps:  # mapped ops run in no set order
             yield dg.DynamicOutput(steps, mapping_key="all")
             return
         for step in steps:
-            yield dg.DynamicOutput([step], mapping_key=re.sub(r"\W", "_", step.slot.partition or "all"))
+            yield dg.DynamicOutput([step], mapping_key=re.sub(r"\W", "_", step.node.partition or "all"))
 
     @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(int), **shared)
     def build(context: dg.OpExecutionContext, steps: Any) -> Iterator[Any]:
@@ -109,25 +111,25 @@ def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinitio
 
 
 def _build_step(context: dg.OpExecutionContext, session: Session, settled: StepResult) -> Iterator[Any]:
-    agenda, step = session.agenda, settled.step
-    if blocker := agenda.blocker_of(step):
-        agenda.mark_blocked(step, blocker)
+    run_state, step = session.run_state, settled.step
+    if blocker := run_state.blocker_of(step):
+        run_state.mark_blocked(step, blocker)
         context.log.warning(f"{step.name} is blocked: {blocker}.")
         return
     try:
-        realised = session.realise(settled, context.run.run_id)
+        materialised = session.build_and_track(settled, context.run.run_id)
     except Exception as error:
         context.log.exception(f"{step.name} failed: {error}")
-        agenda.mark_failed(step, _explained(error))
+        run_state.mark_failed(step, _explained(error))
         say(f"failed  {step.name}")
         if isinstance(error, ChecksFailed):
             yield from check_events(session.experiment, step, error.results)
         return
-    agenda.mark_done(step, realised.artifact, realised.was_built)
-    yield from materialisation_events(context.instance, session.experiment, step, realised)
-    session.acknowledge(realised)
-    if realised.was_built:
-        say(f"built   {step.name} in {realised.artifact.manifest.timings.seconds:.1f} s")
+    run_state.mark_done(step, materialised.artifact, materialised.was_built)
+    yield from materialisation_events(context.instance, session.experiment, step, materialised)
+    session.acknowledge(materialised)
+    if materialised.was_built:
+        say(f"built   {step.name} in {materialised.artifact.manifest.timings.seconds:.1f} s")
 
 
 def _explained(error: Exception) -> CraftlineError:
@@ -141,5 +143,5 @@ def _explained(error: Exception) -> CraftlineError:
 
 @dg.op(required_resource_keys={SESSION}, ins={asset: dg.In() for asset in GRAPH}, description="Fails if a step did.")
 def finish(context: dg.OpExecutionContext, **_: Any) -> None:
-    if errors := _session(context).agenda.errors:
-        raise dg.Failure("\n".join(f"{slot.name}: {error.message}" for slot, error in errors.items()))
+    if errors := _session(context).run_state.errors:
+        raise dg.Failure("\n".join(f"{node.name}: {error.message}" for node, error in errors.items()))

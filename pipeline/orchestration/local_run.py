@@ -19,30 +19,32 @@ NEARLY_FULL_BYTES = 1 << 20
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-def run_in_process(agenda: RunState) -> None:
-    """Outcomes are recorded in `agenda`."""
-    name = agenda.plan.experiment.name
-    say(f"{name}: {len(agenda.to_build)} of {len(agenda.plan.slots)} artifacts to build, in {agenda.home.root}")
-    with _explaining_the_database(agenda), closing(Session(agenda)) as session:
-        session.prepare(agenda.to_build)  # before the run, so that bad input leaves no failed run behind
+def run_in_process(run_state: RunState) -> None:
+    """Outcomes are recorded in `run_state`."""
+    name = run_state.plan.experiment.name
+    say(
+        f"{name}: {len(run_state.to_build)} of {len(run_state.plan.nodes)} artifacts to build, in {run_state.home.root}"
+    )
+    with _explaining_the_database(run_state), closing(Session(run_state)) as session:
+        session.prepare(run_state.to_build)  # before the run, so that bad input leaves no failed run behind
         job = build_job(session.experiment, dg.ResourceDefinition.hardcoded_resource(lambda _: session))
-        with open_instance(agenda.home) as instance:
+        with open_instance(run_state.home) as instance:
             try:
                 job.execute_in_process(run_config=_QUIET, instance=instance, tags={PROCESS_TAG: this_process()})
             except dg.DagsterExecutionInterruptedError:
                 raise KeyboardInterrupt from None
             except dg.Failure:
-                if not agenda.errors:
+                if not run_state.errors:
                     raise
 
 
 @contextmanager
-def _explaining_the_database(agenda: RunState) -> Iterator[None]:
+def _explaining_the_database(run_state: RunState) -> Iterator[None]:
     try:
         yield
     except sqlalchemy.exc.DatabaseError as error:
         # SQLite often says only "disk I/O error".
-        if is_disk_full(error) or shutil.disk_usage(agenda.home.root).free < NEARLY_FULL_BYTES:
+        if is_disk_full(error) or shutil.disk_usage(run_state.home.root).free < NEARLY_FULL_BYTES:
             raise DiskFull from error
         problem = f"Dagster's database can't be used ({one_line(error)}). Run `craftline reindex --fresh`."
-        raise CraftlineError(problem, file=agenda.home.dagster) from error
+        raise CraftlineError(problem, file=run_state.home.dagster) from error

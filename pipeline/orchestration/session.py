@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Realised(NamedTuple):
+class Materialised(NamedTuple):
     artifact: Artifact
     was_built: bool
     metadata: Metadata
@@ -37,15 +37,15 @@ class Realised(NamedTuple):
 
 
 class Session:
-    def __init__(self, agenda: RunState) -> None:
-        self.agenda, self.experiment = agenda, agenda.plan.experiment
-        self._dispatcher, self._is_prepared = Dispatcher(agenda), False
+    def __init__(self, run_state: RunState) -> None:
+        self.run_state, self.experiment = run_state, run_state.plan.experiment
+        self._dispatcher, self._is_prepared = Dispatcher(run_state), False
 
     @cached_property
     def tracker(self) -> "Tracker":
         from resources.tracking.mlflow_tracker import Tracker  # slow to import, and the UI's reloads don't need it
 
-        return Tracker(self.agenda.home)
+        return Tracker(self.run_state.home)
 
     def prepare(self, steps: Sequence[Step]) -> None:
         """Refuse now what would fail after hours."""
@@ -54,11 +54,11 @@ class Session:
         self._dispatcher.check(steps)
         _ = self.tracker
         if local := [step for step in steps if place_of(step.asset, self.experiment.execution) == "here"]:
-            preflight(self.agenda.plan, local, self.agenda.home.store)
+            preflight(self.run_state.plan, local, self.run_state.home.store)
         self._is_prepared = True
 
     def dispatch(self, steps: Sequence[Step], run_id: str, run_log: logging.Logger) -> Iterator[StepResult]:
-        """Each step, once it has been built elsewhere or is ready to be realised here."""
+        """Each step, once it has been built elsewhere or is ready to be materialised here."""
         for event in self._dispatcher.run(steps, run_id):
             if isinstance(event, LogMessage):
                 run_log.info(event.text)
@@ -71,55 +71,55 @@ class Session:
         self, asset: str, context: dg.AssetExecutionContext
     ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
         """The body of every Dagster asset."""
-        slot = AssetPartition(asset, context.partition_key if context.has_partition_key else None)
-        if (step := self.agenda.plan.steps.get(slot)) is None:
-            raise dg.Failure(f"With these settings there is no {slot.name}. Reload the definitions.")
+        node = AssetPartition(asset, context.partition_key if context.has_partition_key else None)
+        if (step := self.run_state.plan.steps.get(node)) is None:
+            raise dg.Failure(f"With these settings there is no {node.name}. Reload the definitions.")
         # Dagster starts a chain's partitions in any order, so each sees to those before it. It comes last itself.
-        earlier = [self.agenda.plan.steps[own] for own, _ in step.inputs if own.asset == asset]
+        earlier = [self.run_state.plan.steps[own] for own, _ in step.inputs if own.asset == asset]
         try:
             for settled in self.dispatch([*earlier, step], context.run.run_id, context.log):
-                realised = self.realise(settled, context.run.run_id)
+                materialised = self.build_and_track(settled, context.run.run_id)
         except ChecksFailed as error:
             yield from _check_results(error.results)
             raise dg.Failure(error.message) from None
         except CraftlineError as error:
-            raise dg.Failure(f"{slot.name}: {error.message}") from None
+            raise dg.Failure(f"{node.name}: {error.message}") from None
         yield dg.MaterializeResult(
-            metadata=realised.metadata,
+            metadata=materialised.metadata,
             data_version=dg.DataVersion(step.fingerprint),
-            check_results=_check_results(realised.artifact.manifest.checks),
+            check_results=_check_results(materialised.artifact.manifest.checks),
         )
-        self.acknowledge(realised)
+        self.acknowledge(materialised)
 
     def close(self) -> None:
         """Cancels the run's jobs, if it has any left."""
         self._dispatcher.close()
-        self.agenda.close()
+        self.run_state.close()
         if "tracker" in vars(self):
             self.tracker.close()
 
-    def realise(self, settled: StepResult, run_id: str) -> Realised:
+    def build_and_track(self, settled: StepResult, run_id: str) -> Materialised:
         step, built_by, failure = settled
         if failure:
             raise failure
-        artifact, was_built = ensure(step, self.agenda.home.store, self.experiment.execution, dagster_run_id=run_id)
+        artifact, was_built = ensure(step, self.run_state.home.store, self.experiment.execution, dagster_run_id=run_id)
         was_built |= built_by is not None
         metadata: Metadata = {"state": "built" if was_built else "reused", **metadata_of(artifact)}
         metadata |= built_by or {}
         try:
-            if mlflow_run := track(self.tracker, self.agenda.home.store, self.experiment.name, artifact):
+            if mlflow_run := track(self.tracker, self.run_state.home.store, self.experiment.name, artifact):
                 metadata["mlflow"] = dg.MetadataValue.url(self.tracker.link(mlflow_run))
         except CraftlineError:
             raise
         except Exception as error:  # noqa: BLE001 - the store is the truth, and MLflow can catch up
             log.warning("MLflow was not told of %s (%s). The next run tells it.", step.name, one_line(error))
-            return Realised(artifact, was_built, metadata, is_tracked=False)
-        return Realised(artifact, was_built, metadata, is_tracked=True, mlflow_run=mlflow_run)
+            return Materialised(artifact, was_built, metadata, is_tracked=False)
+        return Materialised(artifact, was_built, metadata, is_tracked=True, mlflow_run=mlflow_run)
 
-    def acknowledge(self, realised: Realised) -> None:
+    def acknowledge(self, materialised: Materialised) -> None:
         """Call once Dagster has recorded the materialisation."""
-        if realised.is_tracked:
-            self.agenda.reported.add(realised.artifact, realised.mlflow_run)
+        if materialised.is_tracked:
+            self.run_state.reported.add(materialised.artifact, materialised.mlflow_run)
 
 
 def _check_results(results: Sequence[CheckResult]) -> list[dg.AssetCheckResult]:

@@ -127,7 +127,7 @@ def test_a_command_line_run_is_in_dagsters_history_with_versions_metadata_and_ch
     assert run.is_success
     assert {check.target_materialization_data.run_id for check in checks} == {run.run_id}
     assert run.run_id == Artifact.open(result.report).manifest.provenance.dagster_run_id
-    versions = {slot: event.tags["dagster/data_version"] for slot, event in made.items()}
+    versions = {node: event.tags["dagster/data_version"] for node, event in made.items()}
     assert versions == {(state.asset, state.partition): state.fingerprint for state in result.assets}
     assert made["trajectories", "0"].metadata["steps"].value == 203
     assert "Sign" in made["prompts", "0"].metadata["sample_prompt"].value

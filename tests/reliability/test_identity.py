@@ -9,7 +9,7 @@ from assets.experiment.sweeps import value_at
 from assets.planner.plan import make_plan
 from assets.planner.sources import with_imports
 from assets.registry import FullExperiment
-from ops.studies.skills.settings import Learning
+from ops.studies.skills.settings import SkillTraining
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Home, Record
 from resources.models.revisions import ModelResolver, ResolvedModel
@@ -74,7 +74,7 @@ STUDIES = {
             "ppo": "skill skill_control ppo_policy",
             **{f"ppo.{key}": "ppo_policy" for key in ("anneal", "snapshots")},
             "skills": "skill",
-            **{f"skills.{key}": "skill skill_control" for key in Learning.model_fields},
+            **{f"skills.{key}": "skill skill_control" for key in SkillTraining.model_fields},
             **{f"skills.{key}": "skill skill_evaluation" for key in ("modules", "proposals")},
             **{f"skills.{key}": CONTROLS for key in ("controls", "compared")},
             "skills.against_ppo": "ppo_policy evaluation",
@@ -213,12 +213,12 @@ def changed_experiment(preset, settings, key):
 def edited_assets(before, after):
     """Those whose own recipe or partitions differ. Exactly they, and what is built from them, have new fingerprints."""
     edited = before.keys() ^ after.keys()
-    edited |= {slot for slot in before.keys() & after.keys() if before[slot].settings != after[slot].settings}
-    assets = {slot.asset for slot in edited}
-    for slot in (slot for slot in after if slot in before):  # inputs come first
-        inputs = [address.slot for step in (before[slot], after[slot]) for address in step.inputs]
-        edited |= {slot} if edited & set(inputs) else set()
-        assert (before[slot].fingerprint != after[slot].fingerprint) == (slot in edited), slot
+    edited |= {node for node in before.keys() & after.keys() if before[node].settings != after[node].settings}
+    assets = {node.asset for node in edited}
+    for node in (node for node in after if node in before):  # inputs come first
+        inputs = [address.node for step in (before[node], after[node]) for address in step.inputs]
+        edited |= {node} if edited & set(inputs) else set()
+        assert (before[node].fingerprint != after[node].fingerprint) == (node in edited), node
     return assets
 
 

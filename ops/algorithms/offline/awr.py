@@ -1,4 +1,9 @@
-"""Advantage-weighted regression. Behaviour cloning is the same with every weight 1."""
+"""Advantage-weighted regression (Peng et al., 2019), on a fixed dataset.
+
+`AwrLearner.learn` is one pass of the paper's Algorithm 1: the critic regresses on the returns, and the actor copies
+the dataset's actions with weights exp(advantage / beta). Behaviour cloning is the same with every weight 1.
+`training` repeats it.
+"""
 
 import math
 from collections.abc import Mapping
@@ -78,15 +83,15 @@ class AwrLearner:
         """Those of the dense network."""
         return {name: self._dense(name, tensor) for name, tensor in self.network.state_dict().items()}
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Everything that `restore` needs."""
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Everything that `load_state_dict` needs."""
         return self.weights() | {
             f"adam/{number}/{kind}": self._dense(name, tensor, kind)
             for number, (name, parameter) in enumerate(self.network.named_parameters())
             for kind, tensor in self._optimiser.state.get(parameter, {}).items()
         }
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
         names = [name for name, _ in self.network.named_parameters()]
         if self._seen:
             for name, layer in self._seen.layers.items():

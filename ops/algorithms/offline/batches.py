@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class EpisodeChunk:
     """Whole episodes, laid out as in the store."""
 
     lengths: np.ndarray
@@ -37,7 +37,7 @@ class Piece:
     bootstrap_discount: np.ndarray
     is_usable: np.ndarray  # a step whose label is missing is not learned from
 
-    def only(self, episodes: np.ndarray) -> "Piece":
+    def only(self, episodes: np.ndarray) -> "EpisodeChunk":
         """The episodes that a mask selects, and only the labels that they use."""
         steps = np.repeat(episodes, self.lengths)
         rows = np.repeat(episodes, self.lengths + 1)
@@ -45,7 +45,7 @@ class Piece:
         if self.held is not None:
             used, renumbered = np.unique(self.held.rows[rows], return_inverse=True)
             held = Held(self.held.vectors[used], renumbered)
-        return Piece(
+        return EpisodeChunk(
             lengths=self.lengths[episodes],
             observations=self.observations.take(np.flatnonzero(rows)),
             held=held,
@@ -56,8 +56,8 @@ class Piece:
         )
 
 
-class Buffer:
-    def __init__(self, pieces: Sequence[Piece], codec: ObservationCodec) -> None:
+class EpisodeBuffer:
+    def __init__(self, pieces: Sequence[EpisodeChunk], codec: ObservationCodec) -> None:
         lengths = np.concatenate([piece.lengths for piece in pieces])
         self._episode = np.repeat(np.arange(len(lengths)), lengths)
         self._last_row = np.cumsum(lengths + 1) - 1

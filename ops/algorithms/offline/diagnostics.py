@@ -17,7 +17,7 @@ class Assessment(NamedTuple):
     is_clipped: Tensor
 
 
-class Tally:
+class RunningMetrics:
     """Sums of an assessment's fields and of their squares. They stay on the device until they are read."""
 
     def __init__(self, device: torch.device, *, with_beta: bool = False) -> None:

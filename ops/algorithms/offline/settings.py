@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from ops.envs.settings import EnvSettings
-from ops.policies.arms import ArmName
+from ops.policies.arms import ARMS, ArmName
 from ops.policies.settings import Fusion
 from ops.settings import (
     AUTO,
@@ -61,8 +61,8 @@ class ShuffledSettings(TrainingSettings):
 class AwrSettings(ShuffledSettings):
     arms: Annotated[tuple[ArmName, ...], Listed, Distinct] = Field(
         (AUTO,),
-        description="Any of `baseline`, `real`, `zero`, `shuffled`, `lexical`, `untrained` and `bc`. `auto` stands for "
-        "the first six, less `untrained` where the back end can't make one.",
+        description=f"Any of {', '.join(f'`{arm}`' for arm in ARMS)}. `auto` stands for all that the back end "
+        f"can make, except {', '.join(f'`{arm.name}`' for arm in ARMS.values() if not arm.is_default)}.",
     )
     seeds: Annotated[tuple[Seed, ...], Distinct] = Field(
         (0, 1, 2), description="Training seeds. Each arm is trained once for each."

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops.algorithms.offline.batches import Batch, Buffer, Piece
+from ops.algorithms.offline.batches import Batch, EpisodeBuffer, EpisodeChunk
 from ops.algorithms.offline.hidden_inputs import HiddenInput, StoredInput
 from ops.data.settings import RETURNS
 from ops.randomness import generator_for
@@ -46,7 +46,7 @@ class EpisodeStream:
     def batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
         """Without end. Skipped batches are not read, so resuming is quick."""
         blocks = self._blocks
-        loaded: tuple[list[Block], Buffer] | None = None
+        loaded: tuple[list[Block], EpisodeBuffer] | None = None
         for epoch in itertools.count():
             for number, hand in enumerate(self._deal(blocks, generator_for("block order", seed, epoch))):
                 starts = range(0, sum(block.steps for block in hand), batch_size)
@@ -60,7 +60,7 @@ class EpisodeStream:
                 for start in starts:
                     yield loaded[1].batch(order[start : start + batch_size])
 
-    def sample(self) -> Buffer:
+    def sample(self) -> EpisodeBuffer:
         """One buffer's worth: everything if it fits, else the same random blocks each time."""
         return self._read(self._deal(self._blocks, generator_for("sample"))[0])
 
@@ -90,14 +90,14 @@ class EpisodeStream:
         hands = np.split(order, np.flatnonzero(np.diff(hand_of)) + 1)
         return [[blocks[position] for position in np.sort(hand)] for hand in hands]
 
-    def _read(self, hand: list[Block]) -> Buffer:
-        return Buffer([self._read_block(block) for block in _joined(hand)], self.shards[0].codec)
+    def _read(self, hand: list[Block]) -> EpisodeBuffer:
+        return EpisodeBuffer([self._read_block(block) for block in _joined(hand)], self.shards[0].codec)
 
-    def _read_block(self, block: Block) -> Piece:
+    def _read_block(self, block: Block) -> EpisodeChunk:
         shard = self.shards[block.shard]
         rows = shard.step_rows(block.episodes)
         returns = read_table(self.returns[block.shard], RETURNS, rows)
-        piece = Piece(
+        piece = EpisodeChunk(
             lengths=shard.lengths[block.episodes],
             observations=shard.packed(block.episodes),
             held=self.hidden.of(block.shard, block.episodes) if self.hidden else None,

@@ -8,8 +8,8 @@ import polars as pl
 import torch
 
 from ops.algorithms.offline.awr import AwrLearner
-from ops.algorithms.offline.batches import Buffer
-from ops.algorithms.offline.diagnostics import Assessment, Tally
+from ops.algorithms.offline.batches import EpisodeBuffer
+from ops.algorithms.offline.diagnostics import Assessment, RunningMetrics
 from ops.algorithms.offline.early_stopping import MIN_HELD_OUT_STEPS, EarlyStopping, Weights, check_steps
 from ops.algorithms.offline.settings import AwrRecipe
 from ops.algorithms.offline.stream import EpisodeStream
@@ -31,10 +31,13 @@ class Trained(NamedTuple):
 
 
 def train(
-    job: Job[AwrRecipe], card: PolicyCard, learner: AwrLearner, training: EpisodeStream, validation: Buffer
+    job: Job[AwrRecipe], card: PolicyCard, learner: AwrLearner, training: EpisodeStream, validation: EpisodeBuffer
 ) -> Trained:
     settings = job.recipe.awr
-    tally, held_out_tally = Tally(learner.device, with_beta=settings.beta == AUTO), Tally(learner.device)
+    tally, held_out_tally = (
+        RunningMetrics(learner.device, with_beta=settings.beta == AUTO),
+        RunningMetrics(learner.device),
+    )
     stopping = EarlyStopping(validation.episodes)
     may_stop = settings.early_stopping and len(validation) >= MIN_HELD_OUT_STEPS
     log_every = -(-settings.steps // CURVE_POINTS)
@@ -47,7 +50,7 @@ def train(
     done, curve = 0, []
     saved = job.checkpoints.load("training")
     if saved and recover_snapshots(job, [file for step, file in snapshots.items() if step <= saved.notes["step"]]):
-        learner.restore(saved.arrays)
+        learner.load_state_dict(saved.arrays)
         tally.sums += torch.tensor(saved.arrays["tally"], device=learner.device)
         if may_stop:
             stopping.load_state_dict(saved.arrays)
@@ -70,7 +73,7 @@ def train(
             if step in snapshots:
                 keep_snapshot(job, snapshots[step], weights_to_keep())
             if job.checkpoints.due():
-                arrays = learner.arrays() | stopping.state_dict() | {"tally": tally.sums.cpu().numpy()}
+                arrays = learner.state_dict() | stopping.state_dict() | {"tally": tally.sums.cpu().numpy()}
                 job.checkpoints.save("training", arrays, step=step, curve=curve)
             advance(1)
 
@@ -83,7 +86,7 @@ def train(
 
 
 @torch.no_grad()
-def _assess(learner: AwrLearner, validation: Buffer) -> Assessment:
+def _assess(learner: AwrLearner, validation: EpisodeBuffer) -> Assessment:
     """As one batch, though it is computed in parts."""
     parts = np.array_split(np.arange(len(validation)), -(-len(validation) // VALIDATION_BATCH))
     whole = Assessment(*map(torch.cat, zip(*(learner.assess(validation.batch(steps)) for steps in parts), strict=True)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ops.envs import resets
 from ops.envs.environment import Environment, State
-from ops.envs.resets import Advanced, Batch
+from ops.envs.resets import Batch, StepOutput
 from ops.envs.worlds import JaxVectorEnv, render_frames
 from ops.evaluation.feeds import Feed, LabelRequest
 from ops.llm.text.prompting import Past
@@ -39,7 +39,7 @@ class LabelledWorlds:
         now = Labelled(states, np.arange(count, dtype="i4"), np.zeros(count, "i4"), recent)
         return self._with_labels(np.asarray(seen), now, np.zeros((count, self.label_width), "f4"))
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> Advanced:
+    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
         before: Labelled = worlds.states
         seen, held = np.split(np.asarray(worlds.observations), [self.env.spec.observation_size], axis=1)
         advanced = resets.advance(self.env, self.reset_ratio, before.states, actions, *jax.random.split(key))

@@ -8,8 +8,7 @@ from ops.algorithms.online.settings import FreshNetwork, OnlineRecipe
 from ops.algorithms.online.starting import open_pinned_start
 from ops.algorithms.online.torch_to_flax import flax_params
 from ops.algorithms.ppo.collector import HostCollector
-from ops.algorithms.ppo.ppo import PpoUpdate
-from ops.algorithms.ppo.trainer import Trainer
+from ops.algorithms.ppo.ppo import PpoUpdate, Trainer
 from ops.algorithms.training import snapshot_steps, train
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
@@ -52,7 +51,7 @@ def build(job: Job[OnlineRecipe]) -> Summary:
     worlds = source.start([key_for("online world", seed, slot) for slot in range(settings.num_envs)])
     collector = HostCollector(source, network := network_of(card), settings.rollout_steps)
     trainer = Trainer(collector, PpoUpdate(network, settings), worlds, settings, seed, floors=env.spec.floors)
-    trainer.learning = trainer.learning._replace(params=trainer.learning.params | jax.device_put(params))
+    trainer.train_state = trainer.train_state._replace(params=trainer.train_state.params | jax.device_put(params))
     return train(job, trainer, card)
 
 

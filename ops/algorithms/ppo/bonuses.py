@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ops.algorithms.gradients import Learning, descend
 from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import PpoSettings
+from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.envs.environment import EnvSpec
 from ops.policies.distributions import log_prob_of
 from ops.policies.flax_layers import FrameEncoder, dense
@@ -135,8 +135,8 @@ def elliptical_bonuses(features: jax.Array, ended: jax.Array, inverses: jax.Arra
     return bonuses, inverses
 
 
-class Exploring(NamedTuple):
-    learning: Learning
+class BonusState(NamedTuple):
+    train_state: TrainState
     carried: Any
 
 
@@ -155,18 +155,22 @@ class Bonus:
         return optax.adam(self.settings.bonus_learning_rate)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def start(self, key: jax.Array, observations: jax.Array) -> Exploring:
+    def start(self, key: jax.Array, observations: jax.Array) -> BonusState:
         worlds = len(observations)
         steps = Transitions(observations, jnp.zeros(worlds, int), observations, jnp.zeros(worlds, bool))
         params = self.curiosity.init(key, steps)["params"]
-        return Exploring(Learning(params, self.optimiser.init(params)), self.curiosity.start(worlds))
+        return BonusState(TrainState(params, self.optimiser.init(params)), self.curiosity.start(worlds))
 
-    def reward(self, exploring: Exploring, rollout: Rollout, key: ArrayLike) -> tuple[Exploring, Rollout, Any]:
+    def reward(self, bonus_state: BonusState, rollout: Rollout, key: ArrayLike) -> tuple[BonusState, Rollout, Any]:
         """The rollout with its bonuses, and what to log."""
-        steps, order, bonuses, carried, unscaled = self._score(exploring, rollout, key)
+        steps, order, bonuses, carried, unscaled = self._score(bonus_state, rollout, key)
         is_stepwise = self.curiosity.spec.frame_shape is not None
-        learning, loss = descend(self, exploring.learning, steps, order, is_stepwise=is_stepwise)
-        return Exploring(learning, carried), rollout._replace(bonuses=bonuses), {"bonus": unscaled, "bonus_loss": loss}
+        train_state, loss = apply_gradients(self, bonus_state.train_state, steps, order, is_stepwise=is_stepwise)
+        return (
+            BonusState(train_state, carried),
+            rollout._replace(bonuses=bonuses),
+            {"bonus": unscaled, "bonus_loss": loss},
+        )
 
     def gradients(self, params: Params, steps: Transitions) -> tuple[Params, jax.Array]:
         def loss(params: Params) -> jax.Array:
@@ -175,11 +179,11 @@ class Bonus:
         return jax.value_and_grad(loss)(params)[::-1]
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _score(self, exploring: Exploring, rollout: Rollout, key: jax.Array) -> tuple[Any, ...]:
+    def _score(self, bonus_state: BonusState, rollout: Rollout, key: jax.Array) -> tuple[Any, ...]:
         following = jnp.concatenate([rollout.observations[1:], rollout.last_observations[None]])
         steps = Transitions(rollout.observations, rollout.actions, following, rollout.ended)
-        variables = {"params": exploring.learning.params}
-        scores, carried = self.curiosity.apply(variables, steps, exploring.carried, method="score")
+        variables = {"params": bonus_state.train_state.params}
+        scores, carried = self.curiosity.apply(variables, steps, bonus_state.carried, method="score")
         # Errors shrink by orders of magnitude as the networks learn, so each rollout sets its own scale.
         bonuses = self.settings.bonus_weight * scores / (jnp.sqrt(jnp.square(scores).mean()) + 1e-12)
         order = jax.random.permutation(key, scores.size).reshape(math.gcd(scores.size, GRADIENT_STEPS), -1)

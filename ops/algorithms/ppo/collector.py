@@ -11,18 +11,18 @@ from jax.typing import ArrayLike
 
 from ops.algorithms.ppo.rollout import Rollout
 from ops.envs.environment import Environment
-from ops.envs.resets import Advanced, Batch, advance
+from ops.envs.resets import Batch, StepOutput, advance
 from ops.policies.flax_network import Network, Outputs, Params, forward
 from ops.policies.sparsity import forward_sparsely
 
 
-class Playing(NamedTuple):
+class RolloutState(NamedTuple):
     worlds: Batch
     returns: jax.Array  # (worlds,) of the episodes in progress
     memory: Any = None
 
 
-class Finished(NamedTuple):
+class EpisodeStats(NamedTuple):
     """The episodes that ended in a rollout."""
 
     episodes: jax.Array
@@ -30,15 +30,15 @@ class Finished(NamedTuple):
     floors: jax.Array  # how many of them reached each
 
 
-Step = tuple[Rollout, Finished]
-Collected = tuple[Playing, Rollout, Finished]
+Step = tuple[Rollout, EpisodeStats]
+Collected = tuple[RolloutState, Rollout, EpisodeStats]
 
 
 class Collector(Protocol):
     @property
     def network(self) -> Network: ...
 
-    def collect(self, params: Params, playing: Playing, key: ArrayLike, /) -> Collected: ...
+    def collect(self, params: Params, playing: RolloutState, key: ArrayLike, /) -> Collected: ...
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class ScanCollector:
     reset_ratio: int | None  # None resets on demand
 
     @functools.partial(jax.jit, static_argnums=0)
-    def collect(self, params: Params, start: Playing, key: jax.Array) -> Collected:
+    def collect(self, params: Params, start: RolloutState, key: jax.Array) -> Collected:
         playing, steps = jax.lax.scan(functools.partial(self._step, params), start, jax.random.split(key, self.steps))
         return _finish(self.network, params, start.memory, playing, steps)
 
-    def _step(self, params: Params, playing: Playing, key: jax.Array) -> tuple[Playing, Step]:
+    def _step(self, params: Params, playing: RolloutState, key: jax.Array) -> tuple[RolloutState, Step]:
         action_key, step_key, reset_key = jax.random.split(key, 3)
         outputs, actions = _act(self.network, params, playing.worlds.observations, playing.memory, action_key)
         advanced = advance(self.env, self.reset_ratio, playing.worlds.states, actions, step_key, reset_key)
@@ -63,7 +63,7 @@ class ScanCollector:
 class HostWorlds(Protocol):
     """Worlds that can't be compiled into a loop, as when a model reads each scene."""
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> Advanced: ...
+    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput: ...
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class HostCollector:
     network: Network
     steps: int
 
-    def collect(self, params: Params, start: Playing, key: ArrayLike) -> Collected:
+    def collect(self, params: Params, start: RolloutState, key: ArrayLike) -> Collected:
         playing, steps = start, []
         for action_key, world_key in np.asarray(jax.random.split(key, (self.steps, 2))):
             outputs, actions = _act(self.network, params, playing.worlds.observations, playing.memory, action_key)
@@ -104,8 +104,8 @@ def _act(
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _record(
-    network: Network, params: Params, playing: Playing, outputs: Outputs, actions: jax.Array, advanced: Advanced
-) -> tuple[Playing, Step]:
+    network: Network, params: Params, playing: RolloutState, outputs: Outputs, actions: jax.Array, advanced: StepOutput
+) -> tuple[RolloutState, Step]:
     # Only a truncated episode's last observation needs a value that the next step won't compute.
     final_values = jax.lax.cond(
         advanced.truncated.any(),
@@ -124,13 +124,15 @@ def _record(
         bonus_values=outputs.bonus_values,
     )
     ended, returns = step.ended, playing.returns + advanced.rewards
-    finished = Finished(ended.sum(), jnp.where(ended, returns, 0).sum(), (advanced.floors & ended[:, None]).sum(axis=0))
+    finished = EpisodeStats(
+        ended.sum(), jnp.where(ended, returns, 0).sum(), (advanced.floors & ended[:, None]).sum(axis=0)
+    )
     memory = jnp.where(ended[:, None], 0, outputs.memory) if network.memory else None
-    return Playing(advanced.worlds, jnp.where(ended, 0, returns), memory), (step, finished)
+    return RolloutState(advanced.worlds, jnp.where(ended, 0, returns), memory), (step, finished)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _finish(network: Network, params: Params, first_memory: Any, playing: Playing, steps: Step) -> Collected:
+def _finish(network: Network, params: Params, first_memory: Any, playing: RolloutState, steps: Step) -> Collected:
     (rollout, finished), last_observations = steps, playing.worlds.observations
     last = forward(network, params, last_observations, playing.memory)
     following = jnp.concatenate([rollout.values[1:], last.values[None]])

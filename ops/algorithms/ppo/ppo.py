@@ -1,53 +1,140 @@
-"""The one PPO update. It knows rollouts, and nothing of where they came from."""
+"""Proximal policy optimisation (Schulman et al., 2017), in the order of the paper's Algorithm 1.
+
+`Trainer.train_once` runs the policy for T steps in N worlds, `estimate_advantages` is equation 11, and
+`PpoUpdate.loss` is equation 9, which `PpoUpdate.update` lowers for K epochs. Every variant plugs into these.
+"""
+
+from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from ops.algorithms.gradients import Learning, descend
+from ops.algorithms.ppo.bonuses import Bonus
+from ops.algorithms.ppo.collector import Collector, RolloutState
 from ops.algorithms.ppo.devices import Devices
-from ops.algorithms.ppo.rollout import Rollout, estimate_advantages, estimate_bonus_advantages
+from ops.algorithms.ppo.rollout import Minibatch, Rollout
 from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.train_state import Diverged, TrainState, apply_gradients, as_arrays, from_arrays
+from ops.algorithms.training import CurvePoint
+from ops.envs.resets import Batch
 from ops.policies.flax_network import Outputs, Params, forward
 from ops.policies.sparsity import can_narrow, columns_to_train, narrow, widen
+from ops.randomness import key_for
 
 
-class Minibatch(NamedTuple):
-    """Rows are steps. With memory they are worlds, each with all its steps in order."""
+class Trainer:
+    def __init__(
+        self,
+        collector: Collector,
+        update: Update,
+        worlds: Batch,
+        settings: UpdateSettings,
+        seed: int,
+        *,
+        floors: Sequence[str] = (),
+        bonus: Bonus | None = None,
+        devices: Devices | None = None,
+    ) -> None:
+        self.network = collector.network
+        self.settings = settings
+        self._devices = devices or Devices()
+        self._collector, self._update = collector, update
+        self._seed, self._floors, self._bonus = seed, floors, bonus
 
-    observations: jax.Array
-    actions: jax.Array
-    log_probs: jax.Array
-    values: jax.Array
-    advantages: jax.Array
-    bonus_values: Any = None
-    bonus_advantages: Any = None
-    ended: Any = None
-    memory: Any = None
-    targets: Any = None
-
-
-class Metrics(NamedTuple):
-    policy_loss: jax.Array
-    value_loss: jax.Array
-    entropy: jax.Array
-    approx_kl: jax.Array
-    clipped_share: jax.Array
-    auxiliary_loss: Any = None
-
-
-class Auxiliary(Protocol):
-    """A further term of the loss."""
+        count = settings.num_envs
+        memory = jnp.zeros((count, self.network.memory)) if self.network.memory else None
+        self._rollout_state = RolloutState(worlds, jnp.zeros(count, jnp.float32), memory)
+        self.train_state = self._update.start(self._key("weights"), worlds.observations)
+        self._bonus_state = bonus.start(self._key("bonus weights"), worlds.observations) if bonus else None
+        self.curve: list[CurvePoint] = []
 
     @property
-    def weight(self) -> float: ...
+    def updates_done(self) -> int:
+        return len(self.curve)
 
-    def loss(self, outputs: Outputs, targets: Any, /) -> jax.Array: ...
+    def train_once(self) -> None:
+        done = self.updates_done
+        logged: dict[str, jax.Array] = {}
+        self.train_state, self._rollout_state = (
+            self._devices.copy(self.train_state),
+            self._devices.split(self._rollout_state),
+        )
+        collected = self._collector.collect(self.train_state.params, self._rollout_state, self._key("rollout", done))
+        self._rollout_state, rollout, finished = collected
+        if (prepared := self.prepare(rollout)) is None:
+            self.curve.append({"step": (done + 1) * self.settings.steps_per_update})
+            return
+        rollout = prepared
+        if self._bonus and self._bonus_state:
+            bonus_state = self._devices.copy(self._bonus_state)
+            self._bonus_state, rollout, logged = self._bonus.reward(bonus_state, rollout, self._key("bonus", done))
+        self.train_state, metrics = self._update.update(self.train_state, rollout, self._key("update", done))
+
+        losses = {name: float(value) for name, value in (metrics._asdict() | logged).items() if value is not None}
+        if not all(map(math.isfinite, losses.values())):
+            field = f"{self.settings.section}.learning_rate"
+            raise Diverged(
+                f"PPO's loss is not finite at update {done + 1}. "
+                f"Lower {field}, and check the environment's rewards and observations.",
+                field=field,
+            )
+        episodes = int(finished.episodes)
+        totals = {"episode_return": float(finished.total_return)}
+        totals |= {f"reached_{floor}": int(count) for floor, count in zip(self._floors, finished.floors, strict=True)}
+        means = {name: total / episodes if episodes else None for name, total in totals.items()}
+        self.curve.append(
+            {"step": (done + 1) * self.settings.steps_per_update, "episodes": episodes, **means, **losses}
+        )
+
+    def prepare(self, rollout: Rollout) -> Rollout | None:
+        """Where a study swaps the rewards, or adds the targets of an auxiliary loss. None leaves out the update."""
+        return rollout
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return as_arrays((self.train_state, self._rollout_state, self._bonus_state))
+
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        state = (self.train_state, self._rollout_state, self._bonus_state)
+        self.train_state, self._rollout_state, self._bonus_state = from_arrays(state, arrays)
+        self.curve = curve
+
+    def _key(self, purpose: str, *numbers: int) -> np.ndarray:
+        return key_for(f"{self.settings.section} {purpose}", self._seed, *numbers)
+
+
+def estimate_advantages(rollout: Rollout, gamma: float, gae_lambda: float) -> jax.Array:
+    """GAE. A truncated episode bootstraps and a terminated one doesn't; neither sees the next episode."""
+    errors = rollout.rewards + gamma * jnp.where(rollout.terminated, 0, rollout.next_values) - rollout.values
+    decays = jnp.where(rollout.ended, 0, gamma * gae_lambda)
+
+    def accumulate(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        error, decay = step
+        advantage = error + decay * later
+        return advantage, advantage
+
+    return jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
+
+
+def estimate_bonus_advantages(rollout: Rollout, gamma: float, gae_lambda: float) -> jax.Array:
+    """For a bonus with its own values. It runs on across episodes, so that dying costs no novelty."""
+    never = jnp.zeros_like(rollout.terminated)
+    endless = rollout._replace(
+        rewards=rollout.bonuses,
+        values=rollout.bonus_values,
+        next_values=jnp.concatenate([rollout.bonus_values[1:], rollout.last_bonus_values[None]]),
+        terminated=never,
+        truncated=never,
+    )
+    return estimate_advantages(endless, gamma, gae_lambda)
 
 
 @dataclass(frozen=True)
@@ -65,56 +152,9 @@ class PpoUpdate:
         return optax.chain(optax.clip_by_global_norm(s.max_grad_norm), optax.adam(rate, eps=1e-5))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def start(self, key: jax.Array, observations: jax.Array) -> Learning:
+    def start(self, key: jax.Array, observations: jax.Array) -> TrainState:
         params = self.network.init(key, observations)["params"]
-        return Learning(params, self.optimiser.init(params))
-
-    def update(self, learning: Learning, rollout: Rollout, key: ArrayLike) -> tuple[Learning, Metrics]:
-        if self.network.frame_shape:
-            return descend(self, learning, *self._minibatches(rollout, key), is_stepwise=True)
-        columns = columns_to_train(learning.optimiser, rollout.observations) if can_narrow(self.network) else None
-        if columns is None:
-            return self.update_densely(learning, rollout, key)
-        return self._update_columns(learning, rollout, key, columns)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def _update_columns(
-        self, learning: Learning, rollout: Rollout, key: jax.Array, columns: jax.Array
-    ) -> tuple[Learning, Metrics]:
-        rollout = rollout._replace(observations=rollout.observations[..., columns])
-        narrowed, metrics = self.update_densely(narrow(learning, columns), rollout, key)
-        return widen(narrowed, learning, columns), metrics
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def update_densely(self, learning: Learning, rollout: Rollout, key: jax.Array) -> tuple[Learning, Metrics]:
-        return descend(self, learning, *self._minibatches(rollout, key))
-
-    @functools.partial(jax.jit, static_argnums=0, inline=True)
-    def _minibatches(self, rollout: Rollout, key: jax.Array) -> tuple[Minibatch, jax.Array]:
-        """All rows, and which of them each gradient step takes."""
-        s, rows = self.settings, self.rows(rollout)
-        shuffle = jax.vmap(lambda key: jax.random.permutation(key, len(rows.actions)))
-        return rows, shuffle(jax.random.split(key, s.epochs)).reshape(s.epochs * s.minibatches, -1)
-
-    @functools.partial(jax.jit, static_argnums=0, inline=True)
-    def rows(self, rollout: Rollout) -> Minibatch:
-        s, bonus_advantages = self.settings, None
-        if rollout.bonus_values is not None:
-            bonus_advantages = estimate_bonus_advantages(rollout, s.gamma, s.gae_lambda)
-        elif rollout.bonuses is not None:
-            rollout = rollout._replace(rewards=rollout.rewards + rollout.bonuses)
-        advantages = estimate_advantages(rollout, s.gamma, s.gae_lambda)
-        played = (rollout.observations, rollout.actions, rollout.log_probs, rollout.values)
-        rows = self.devices.copy(
-            Minibatch(*played, advantages, rollout.bonus_values, bonus_advantages, targets=rollout.targets)
-        )
-        if self.network.memory:
-            rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rows._replace(ended=rollout.ended))
-            return rows._replace(memory=rollout.memory)
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
-
-    def gradients(self, params: Params, batch: Minibatch) -> tuple[Params, Metrics]:
-        return jax.grad(self.loss, has_aux=True)(params, self.devices.split(batch))
+        return TrainState(params, self.optimiser.init(params))
 
     def loss(self, params: Params, batch: Minibatch) -> tuple[jax.Array, Metrics]:
         s, distribution = self.settings, self.network.distribution
@@ -150,3 +190,77 @@ class PpoUpdate:
         targets, clip = old_values + advantages, self.settings.clip
         clipped = old_values + (values - old_values).clip(-clip, clip)
         return 0.5 * jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2).mean()
+
+    def gradients(self, params: Params, batch: Minibatch) -> tuple[Params, Metrics]:
+        return jax.grad(self.loss, has_aux=True)(params, self.devices.split(batch))
+
+    def update(self, train_state: TrainState, rollout: Rollout, key: ArrayLike) -> tuple[TrainState, Metrics]:
+        if self.network.frame_shape:
+            return apply_gradients(self, train_state, *self._minibatches(rollout, key), is_stepwise=True)
+        columns = columns_to_train(train_state.optimiser, rollout.observations) if can_narrow(self.network) else None
+        if columns is None:
+            return self.update_densely(train_state, rollout, key)
+        return self._update_columns(train_state, rollout, key, columns)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def update_densely(self, train_state: TrainState, rollout: Rollout, key: jax.Array) -> tuple[TrainState, Metrics]:
+        return apply_gradients(self, train_state, *self._minibatches(rollout, key))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _update_columns(
+        self, train_state: TrainState, rollout: Rollout, key: jax.Array, columns: jax.Array
+    ) -> tuple[TrainState, Metrics]:
+        rollout = rollout._replace(observations=rollout.observations[..., columns])
+        narrowed, metrics = self.update_densely(narrow(train_state, columns), rollout, key)
+        return widen(narrowed, train_state, columns), metrics
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def _minibatches(self, rollout: Rollout, key: jax.Array) -> tuple[Minibatch, jax.Array]:
+        """All rows, and which of them each gradient step takes."""
+        s, rows = self.settings, self.rows(rollout)
+        shuffle = jax.vmap(lambda key: jax.random.permutation(key, len(rows.actions)))
+        return rows, shuffle(jax.random.split(key, s.epochs)).reshape(s.epochs * s.minibatches, -1)
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def rows(self, rollout: Rollout) -> Minibatch:
+        s, bonus_advantages = self.settings, None
+        if rollout.bonus_values is not None:
+            bonus_advantages = estimate_bonus_advantages(rollout, s.gamma, s.gae_lambda)
+        elif rollout.bonuses is not None:
+            rollout = rollout._replace(rewards=rollout.rewards + rollout.bonuses)
+        advantages = estimate_advantages(rollout, s.gamma, s.gae_lambda)
+        played = (rollout.observations, rollout.actions, rollout.log_probs, rollout.values)
+        rows = self.devices.copy(
+            Minibatch(*played, advantages, rollout.bonus_values, bonus_advantages, targets=rollout.targets)
+        )
+        if self.network.memory:
+            rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rows._replace(ended=rollout.ended))
+            return rows._replace(memory=rollout.memory)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
+
+
+class Metrics(NamedTuple):
+    policy_loss: jax.Array
+    value_loss: jax.Array
+    entropy: jax.Array
+    approx_kl: jax.Array
+    clipped_share: jax.Array
+    auxiliary_loss: Any = None
+
+
+class Auxiliary(Protocol):
+    """A further term of the loss."""
+
+    @property
+    def weight(self) -> float: ...
+
+    def loss(self, outputs: Outputs, targets: Any, /) -> jax.Array: ...
+
+
+class Update(Protocol):
+    """`PpoUpdate`, or something that hands it rows."""
+
+    def start(self, key: Any, observations: jax.Array, /) -> TrainState: ...
+
+    def update(self, train_state: TrainState, rollout: Rollout, key: Any, /) -> tuple[TrainState, Any]:
+        """With a named tuple of what to log."""

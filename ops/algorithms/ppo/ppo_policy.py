@@ -1,12 +1,18 @@
 """The `ppo_policy` asset: train PPO, and keep snapshots from along the way."""
 
+from ops.algorithms.ppo.bonuses import Bonus
+from ops.algorithms.ppo.collector import ScanCollector
 from ops.algorithms.ppo.devices import Devices
-from ops.algorithms.ppo.settings import PpoRecipe
-from ops.algorithms.ppo.trainer import PpoTrainer
+from ops.algorithms.ppo.ppo import PpoUpdate, Trainer
+from ops.algorithms.ppo.settings import PpoRecipe, PpoSettings
 from ops.algorithms.training import snapshot_steps, train
+from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
+from ops.envs.worlds import JaxVectorEnv
 from ops.job import Job
 from ops.policies.card import PolicyCard
+from ops.policies.flax_network import ActorCritic
+from ops.randomness import key_for
 from resources.store.manifest import Summary
 
 
@@ -28,3 +34,25 @@ def build(job: Job[PpoRecipe]) -> Summary:
         snapshot_steps=snapshot_steps(settings),
     )
     return train(job, trainer, card)
+
+
+class PpoTrainer(Trainer):
+    """The agent that the `ppo` settings describe."""
+
+    def __init__(self, env: Environment, settings: PpoSettings, seed: int, devices: Devices | None = None) -> None:
+        network = ActorCritic(
+            env.spec.action_count,
+            settings.width,
+            settings.depth,
+            frame_shape=env.spec.frame_shape,
+            shares_frames=True,
+            memory=settings.memory,
+            has_bonus_values=settings.bonus == "rnd",
+        )
+        collector = ScanCollector(env, network, settings.rollout_steps, settings.optimistic_ratio)
+        worlds = JaxVectorEnv(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
+        update = PpoUpdate(network, settings, devices or Devices())
+        bonus = Bonus.of(env.spec, settings)
+        super().__init__(
+            collector, update, worlds, settings, seed, floors=env.spec.floors, bonus=bonus, devices=devices
+        )

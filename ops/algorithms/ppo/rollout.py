@@ -1,9 +1,8 @@
-"""What a collector hands to the update, and the advantages that follow from it."""
+"""What a collector hands to the update, and the rows that are cut from it."""
 
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 
 class Rollout(NamedTuple):
@@ -29,27 +28,16 @@ class Rollout(NamedTuple):
         return self.terminated | self.truncated
 
 
-def estimate_advantages(rollout: Rollout, gamma: float, gae_lambda: float) -> jax.Array:
-    """GAE. A truncated episode bootstraps and a terminated one doesn't; neither sees the next episode."""
-    errors = rollout.rewards + gamma * jnp.where(rollout.terminated, 0, rollout.next_values) - rollout.values
-    decays = jnp.where(rollout.ended, 0, gamma * gae_lambda)
+class Minibatch(NamedTuple):
+    """Rows are steps. With memory they are worlds, each with all its steps in order."""
 
-    def accumulate(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        error, decay = step
-        advantage = error + decay * later
-        return advantage, advantage
-
-    return jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
-
-
-def estimate_bonus_advantages(rollout: Rollout, gamma: float, gae_lambda: float) -> jax.Array:
-    """For a bonus with its own values. It runs on across episodes, so that dying costs no novelty."""
-    never = jnp.zeros_like(rollout.terminated)
-    endless = rollout._replace(
-        rewards=rollout.bonuses,
-        values=rollout.bonus_values,
-        next_values=jnp.concatenate([rollout.bonus_values[1:], rollout.last_bonus_values[None]]),
-        terminated=never,
-        truncated=never,
-    )
-    return estimate_advantages(endless, gamma, gae_lambda)
+    observations: jax.Array
+    actions: jax.Array
+    log_probs: jax.Array
+    values: jax.Array
+    advantages: jax.Array
+    bonus_values: Any = None
+    bonus_advantages: Any = None
+    ended: Any = None
+    memory: Any = None
+    targets: Any = None

@@ -89,3 +89,9 @@ class PpoRecipe(Settings):
     seed: int
     env: EnvSettings
     ppo: PpoSettings
+
+
+class PpgSettings(Settings):
+    policy_updates: Count = Field(32, description="PPO updates between auxiliary phases.")
+    auxiliary_epochs: Count = Field(6, description="Passes over their rollouts in an auxiliary phase.")
+    clone_weight: NonNegative = Field(1, description="Weight of the KL term that holds the policy still.")

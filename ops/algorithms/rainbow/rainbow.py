@@ -1,4 +1,4 @@
-"""Rainbow (Hessel et al., 2018): double, duelling, distributional and noisy. `replay` has its other two parts."""
+"""Rainbow (Hessel et al., 2018): double, duelling, distributional and noisy. `trainer` adds its replay."""
 
 import functools
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ops.algorithms.gradients import Learning
 from ops.algorithms.replay import Transition
+from ops.algorithms.train_state import TrainState
 from ops.policies.flax_network import Params
 from ops.policies.frame_networks import RainbowNetwork
 
@@ -31,9 +31,9 @@ class RainbowUpdate:
         return optax.chain(optax.clip_by_global_norm(10), optax.adam(self.learning_rate, eps=1.5e-4))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def start(self, key: jax.Array, observations: jax.Array) -> Learning:
+    def start(self, key: jax.Array, observations: jax.Array) -> TrainState:
         params = self.network.init(key, observations)["params"]
-        return Learning(params, self.optimiser.init(params))
+        return TrainState(params, self.optimiser.init(params))
 
     @functools.partial(jax.jit, static_argnums=0)
     def noisily(self, params: Params, observations: jax.Array, key: jax.Array) -> Any:
@@ -43,20 +43,22 @@ class RainbowUpdate:
         keys = jax.random.split(key, 3)
         rows = jnp.arange(len(batch.actions))
         network = self.network
-        best = self.noisily(params, batch.following, keys[0]).logits.argmax(axis=1)  # which the target then values
-        later = jnp.exp(self.noisily(target, batch.following, keys[1]).extra[rows, best])
+        best = self.noisily(params, batch.next_observations, keys[0]).logits.argmax(
+            axis=1
+        )  # which the target then values
+        later = jnp.exp(self.noisily(target, batch.next_observations, keys[1]).extra[rows, best])
         support = jnp.linspace(-network.value_range, network.value_range, network.atoms)
-        wanted = project(later, batch.returns, batch.discounts, support)
+        wanted = project(later, batch.rewards, batch.discounts, support)
         return -(wanted * self.noisily(params, batch.observations, keys[2]).extra[rows, batch.actions]).sum(axis=1)
 
     @functools.partial(jax.jit, static_argnums=0)
     def step(
-        self, learning: Learning, target: Params, batch: Transition, weights: jax.Array, key: jax.Array
-    ) -> tuple[Learning, jax.Array]:
+        self, train_state: TrainState, target: Params, batch: Transition, weights: jax.Array, key: jax.Array
+    ) -> tuple[TrainState, jax.Array]:
         def loss(params: Params) -> tuple[jax.Array, jax.Array]:
             losses = self.losses(params, target, batch, key)
             return (weights * losses).mean(), losses
 
-        gradients, losses = jax.grad(loss, has_aux=True)(learning.params)
-        changes, optimiser = self.optimiser.update(gradients, learning.optimiser)
-        return Learning(optax.apply_updates(learning.params, changes), optimiser), losses
+        gradients, losses = jax.grad(loss, has_aux=True)(train_state.params)
+        changes, optimiser = self.optimiser.update(gradients, train_state.optimiser)
+        return TrainState(optax.apply_updates(train_state.params, changes), optimiser), losses

@@ -6,10 +6,12 @@ import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.settings import UpdateSettings
-from ops.algorithms.ppo.trainer import CurvePoint, Diverged, as_arrays, from_arrays
+from ops.algorithms.rainbow.multi_step import MultiStep, as_columns
 from ops.algorithms.rainbow.rainbow import RainbowUpdate
 from ops.algorithms.rainbow.settings import RainbowSettings
-from ops.algorithms.replay import PrioritisedReplay
+from ops.algorithms.replay import PrioritisedReplayBuffer
+from ops.algorithms.train_state import Diverged, as_arrays, from_arrays
+from ops.algorithms.training import CurvePoint
 from ops.envs.vector import Stepped
 from ops.policies.frame_networks import RainbowNetwork
 from ops.randomness import generator_for, key_for
@@ -36,10 +38,11 @@ class RainbowTrainer:
         self._seed = seed
         self._clips_rewards = clips_rewards
         self._update = RainbowUpdate(network, rainbow.learning_rate)
-        self.learning = self._update.start(key_for("rainbow weights", seed), worlds.observations)
-        self._target = self.learning.params
+        self.train_state = self._update.start(key_for("rainbow weights", seed), worlds.observations)
+        self._target = self.train_state.params
         self._returns = np.zeros(settings.num_envs)
-        self._replay = PrioritisedReplay(rainbow, settings.gamma, worlds.observations)
+        self._multi_step = MultiStep(rainbow.multi_step, settings.gamma, worlds.observations)
+        self._replay = PrioritisedReplayBuffer(rainbow.capacity, as_columns([]), rainbow.priority_exponent)
 
     @property
     def updates_done(self) -> int:
@@ -53,11 +56,13 @@ class RainbowTrainer:
             seen = worlds.observations
             before = len(worlds.history) * len(worlds.slots)
             key = key_for("rainbow acting", self._seed, before)
-            values = self._update.noisily(self.learning.params, seen, key).logits
+            values = self._update.noisily(self.train_state.params, seen, key).logits
             actions = np.asarray(values).argmax(axis=1).astype(np.int32)
             finished += self._remember(seen, actions, worlds.step(actions))
             if len(self._replay) >= self._rainbow.batch_size:
-                losses += map(self._learn, range(self._lessons_by(before), self._lessons_by(before + len(seen))))
+                losses += map(
+                    self._learn, range(self._gradient_steps_by(before), self._gradient_steps_by(before + len(seen)))
+                )
         if not np.isfinite(losses).all():
             raise Diverged("Rainbow's loss is not finite. Lower its rate.", field="clip.rainbow.learning_rate")
         self.curve.append(
@@ -69,34 +74,36 @@ class RainbowTrainer:
             }
         )
 
-    def _lessons_by(self, steps: int) -> int:
+    def _gradient_steps_by(self, steps: int) -> int:
         return max(steps - self._rainbow.warm_up, 0) // self._rainbow.replay_period
 
     def _remember(self, seen: np.ndarray, actions: np.ndarray, stepped: Stepped) -> list[float]:
         """Returns the returns of the episodes that ended."""
         learned_from = stepped._replace(rewards=np.sign(stepped.rewards)) if self._clips_rewards else stepped
-        self._replay.add(seen, actions, learned_from)
+        self._replay.add(self._multi_step.push(seen, actions, learned_from))
         totals = self._returns + stepped.rewards
         self._returns = np.where(stepped.ended, 0, totals)
         return totals[stepped.ended].tolist()
 
     def _learn(self, number: int) -> float:
         if number % self._rainbow.target_period == 0:
-            self._target = self.learning.params
-        last = self._lessons_by(self.settings.total_steps)
+            self._target = self.train_state.params
+        last = self._gradient_steps_by(self.settings.total_steps)
         importance = float(np.interp(number, [0, last], [self._rainbow.importance_exponent, 1]))
-        rows, batch, weights = self._replay.sample(generator_for("rainbow replay", self._seed, number), importance)
+        generator = generator_for("rainbow replay", self._seed, number)
+        rows, weights = self._replay.sample(self._rainbow.batch_size, generator, importance)
+        batch = self._multi_step.decompressed(self._replay[rows])
         key = key_for("rainbow noise", self._seed, number)
-        self.learning, losses = self._update.step(self.learning, self._target, batch, weights, key)
+        self.train_state, losses = self._update.step(self.train_state, self._target, batch, weights, key)
         self._replay.prioritise(rows, np.nan_to_num(np.asarray(losses)))
         return float(np.mean(losses))
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, np.ndarray]:
         replay = {"priorities": self._replay.priorities, "highest": np.array(self._replay.highest)}
-        return as_arrays((self.learning, self._target)) | replay | {"actions": np.array(self.worlds.history)}
+        return as_arrays((self.train_state, self._target)) | replay | {"actions": np.array(self.worlds.history)}
 
-    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        self.learning, self._target = from_arrays((self.learning, self._target), arrays)
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        self.train_state, self._target = from_arrays((self.train_state, self._target), arrays)
         self.curve = curve
         for step in self.worlds.replay(arrays["actions"]):
             self._remember(*step)

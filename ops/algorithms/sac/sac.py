@@ -9,19 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ops.algorithms.replay import Transition
 from ops.algorithms.sac.settings import SacSettings
 from ops.policies.flax_network import Params
 from ops.policies.vector_networks import SacNetwork
 
 CRITICS = ("first_critic", "second_critic")
-
-
-class Transitions(NamedTuple):
-    observations: Any
-    actions: Any
-    rewards: Any
-    following: Any  # the episode's last observation, where it ended
-    terminated: Any
 
 
 class SacState(NamedTuple):
@@ -63,19 +56,19 @@ class SacUpdate:
         squashing = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))  # log(1 - tanh²), without overflow
         return jnp.tanh(raw), self.network.distribution.log_prob(outputs, raw) - squashing.sum(axis=-1)
 
-    def wanted_values(self, state: SacState, batch: Transitions, key: jax.Array) -> jax.Array:
-        actions, log_probs = self.sample(state.params, batch.following, key)
-        later = jnp.minimum(*self._judge(state.params | state.targets, batch.following, actions))
+    def wanted_values(self, state: SacState, batch: Transition, key: jax.Array) -> jax.Array:
+        actions, log_probs = self.sample(state.params, batch.next_observations, key)
+        later = jnp.minimum(*self._judge(state.params | state.targets, batch.next_observations, actions))
         soft = later - jnp.exp(state.log_temperature) * log_probs
-        return batch.rewards + self.settings.gamma * jnp.where(batch.terminated, 0, soft)
+        return batch.rewards + batch.discounts * soft
 
     @functools.partial(jax.jit, static_argnums=0)
-    def steps(self, state: SacState, batches: Transitions, key: jax.Array) -> tuple[SacState, SacMetrics]:
+    def steps(self, state: SacState, batches: Transition, key: jax.Array) -> tuple[SacState, SacMetrics]:
         """One for each of (steps, batch, ...)."""
         state, metrics = jax.lax.scan(self._step, state, (batches, jax.random.split(key, (len(batches.rewards), 2))))
         return state, jax.tree.map(jnp.mean, metrics)
 
-    def _step(self, state: SacState, given: tuple[Transitions, jax.Array]) -> tuple[SacState, SacMetrics]:
+    def _step(self, state: SacState, given: tuple[Transition, jax.Array]) -> tuple[SacState, SacMetrics]:
         batch, (target_key, actor_key) = given
         wanted = self.wanted_values(state, batch, target_key)
 

@@ -13,7 +13,7 @@ from ops.data.imports.torch_files import read_weights
 from ops.envs.settings import GAMES, EnvSettings
 from ops.job import Job
 from ops.policies.card import IMPORTED, PolicyCard
-from ops.policies.imported_networks import OldActor, Weights, observation_shape, possible_layouts
+from ops.policies.imported_networks import ImportedActor, Weights, observation_shape, possible_layouts
 from ops.policies.settings import Layout
 from resources.errors import one_line
 from resources.store.manifest import Summary
@@ -47,7 +47,9 @@ def _card(path: Path, weights: Weights, chosen: Layout | None) -> PolicyCard:
         raise BadFile(path, f"its layout, {layout}, {fix}", field="stats")
     try:
         shape = observation_shape(weights, layout, width)
-        [logits] = OldActor(layout, weights).logits(torch.zeros(1, *shape), torch.zeros(1, width) if width else None)
+        [logits] = ImportedActor(layout, weights).logits(
+            torch.zeros(1, *shape), torch.zeros(1, width) if width else None
+        )
     except (KeyError, IndexError, RuntimeError) as error:
         stats = f" with hidden states {width} wide, as --stats has them" if width else ""
         raise BadFile(

@@ -37,7 +37,7 @@ class _Game:
     recent: list[Recent]
 
 
-class LanguagePlayer:
+class LanguageModelPolicy:
     """Each reply is seeded by its world and step, and cached, so an interrupted episode is soon caught up."""
 
     def __init__(self, env: Environment, prompter: Prompter, backend: ChatModel, cache: LabelCache) -> None:
@@ -116,15 +116,15 @@ class LanguagePlayer:
         return [name for name, has_effect in listed if has_effect or name in self._env.spec.free_actions]
 
 
-def load_player(job: Job[Any], env: Environment, spec: PlayerSpec) -> LanguagePlayer:
-    return start_player(env, spec, job.locations, job.execution, job.label_cache)
+def load_language_policy(job: Job[Any], env: Environment, spec: PlayerSpec) -> LanguageModelPolicy:
+    return start_language_policy(env, spec, job.locations, job.execution, job.label_cache)
 
 
-def start_player(
+def start_language_policy(
     env: Environment, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings, cache: LabelCache
-) -> LanguagePlayer:
+) -> LanguageModelPolicy:
     prompter = Prompter(spec, env.spec.names_of_actions)
     backend = load_chat_model(
         "player", spec, locations, execution, max_tokens=spec.reasoning_tokens, fixed_prefix=prompter.fixed_prefix
     )
-    return LanguagePlayer(env, prompter, backend, cache)
+    return LanguageModelPolicy(env, prompter, backend, cache)

@@ -24,20 +24,20 @@ class Target(NamedTuple):
     is_used: jax.Array  # false for a held-out frame
 
 
-class Sighting(NamedTuple):
+class TrueState(NamedTuple):
     item: Item
     is_held_out: bool
 
 
-def sight(pool: DisturbedEnv, slots: np.ndarray, settings: Targets) -> list[Sighting]:
-    frames = [pool.clean[slot] for slot in slots.tolist()]
-    items: Sequence[Item] = frames if settings.target == "image" else [own.text for own in pool.describe(slots)]
+def true_states(envs: DisturbedEnv, slots: np.ndarray, settings: Targets) -> list[TrueState]:
+    frames = [envs.clean[slot] for slot in slots.tolist()]
+    items: Sequence[Item] = frames if settings.target == "image" else [own.text for own in envs.describe(slots)]
     chances = [zlib.crc32(frame.tobytes()) / 2**32 for frame in frames]
-    return [Sighting(item, chance < settings.held_out_share) for item, chance in zip(items, chances, strict=True)]
+    return [TrueState(item, chance < settings.held_out_share) for item, chance in zip(items, chances, strict=True)]
 
 
-def targets_of(sightings: Sequence[Sighting], embedder: Embedder) -> Target:
-    items, held_out = zip(*sightings, strict=True)
+def targets_of(states: Sequence[TrueState], embedder: Embedder) -> Target:
+    items, held_out = zip(*states, strict=True)
     groups = np.unique(list(map(key_of, items)), return_inverse=True)[1]
     return Target(*jax.device_put((embedder.embed(items), groups, ~np.array(held_out))))
 

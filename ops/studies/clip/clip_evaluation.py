@@ -94,8 +94,8 @@ def build(job: Job[RobustnessRecipe]) -> Summary:
             advance(1)
     write_table(job.output / WORLDS, _random_play(job, trained, card.action_count))
     actions = read_tensors(checkpoint, f"resume/{card.snapshot_steps[-1]}.safetensors")["actions"]
-    pool = open_training(trained, job.locations, job.execution.device)
-    write_tensors(job.output / SEEN, seen_in_training(pool, actions, trained.alignment))
+    envs = open_training(trained, job.locations, job.execution.device)
+    write_tensors(job.output / SEEN, seen_in_training(envs, actions, trained.alignment))
     write_table(job.output / EPISODES, table := pl.DataFrame(rows))
     return {"clean_return": float(table.filter(condition=CLEAN)["return"].to_numpy().mean()), "conditions": len(wanted)}
 

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ops.algorithms.host_envs import HostEnvs
+from ops.algorithms.ppo.host_trainer import FrameTrainer
+from ops.algorithms.ppo.ppg import PpgTrainer
 from ops.algorithms.rainbow.trainer import RainbowTrainer
 from ops.algorithms.training import snapshot_steps, train
 from ops.job import Job, Trial
@@ -11,12 +13,11 @@ from ops.policies.card import CURVES, PolicyCard
 from ops.policies.flax_actor import described
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy, RainbowNetwork
 from ops.randomness import generator_for
-from ops.studies.clip.alignment import AlignmentLoss, Sighting, Target, permuted, sight, targets_of
+from ops.studies.clip.alignment import AlignmentLoss, Target, TrueState, permuted, targets_of, true_states
 from ops.studies.clip.disturbances import DisturbedEnv
 from ops.studies.clip.embedding import EmbeddedEnv, Embedder, frozen_encoder_of
 from ops.studies.clip.envs import open_frames, open_training
 from ops.studies.clip.settings import PERMUTED, ClipRecipe, weight_of
-from ops.studies.clip.trainers import FrameTrainer, PpgTrainer
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
@@ -37,10 +38,10 @@ def build(job: Job[ClipRecipe]) -> Summary:
 
 def trainer_for(job: Job[ClipRecipe]) -> FrameTrainer | RainbowTrainer:
     recipe, seed, ppo = job.recipe, job.recipe.training_seed, job.recipe.ppo
-    pool = open_training(recipe, job.locations, job.execution.device)
+    envs = open_training(recipe, job.locations, job.execution.device)
     frozen = frozen_encoder_of(job, recipe)
-    worlds = HostEnvs(EmbeddedEnv(pool, frozen) if frozen else pool, ppo.num_envs)
-    actions, shape = pool.actions.count, worlds.observations.shape[1:]
+    worlds = HostEnvs(EmbeddedEnv(envs, frozen) if frozen else envs, ppo.num_envs)
+    actions, shape = envs.actions.count, worlds.observations.shape[1:]
     options: dict[str, Any] = {"clips_rewards": recipe.clip_rewards}
     if rainbow := recipe.rainbow:
         network = RainbowNetwork(actions, shape, rainbow.atoms, rainbow.value_range, rainbow.noise)
@@ -49,25 +50,25 @@ def trainer_for(job: Job[ClipRecipe]) -> FrameTrainer | RainbowTrainer:
         return PpgTrainer(worlds, PhasicPolicy(actions, shape), ppo, recipe.ppg, seed, **options)
     policy = FramePolicy(actions, None if frozen else shape, is_frozen=recipe.arm == "frozen_random")
     if recipe.alignment and recipe.encoder:
-        watcher = _Watcher(pool, worlds, recipe, Embedder.for_job(job, recipe.encoder))
-        policy = policy.clone(target_width=watcher.width)
+        recorder = _TargetRecorder(envs, worlds, recipe, Embedder.for_job(job, recipe.encoder))
+        policy = policy.clone(target_width=recorder.width)
         options |= {
             "auxiliary": AlignmentLoss(weight_of(recipe.arm), recipe.alignment.loss),
-            "take_targets": watcher.take,
+            "take_targets": recorder.take,
         }
     return FrameTrainer(worlds, policy, ppo, seed, **options)
 
 
-class _Watcher:
+class _TargetRecorder:
     """Notes the true state before each step. A whole rollout's are then embedded together."""
 
-    def __init__(self, pool: DisturbedEnv, worlds: HostEnvs, recipe: ClipRecipe, embedder: Embedder) -> None:
+    def __init__(self, envs: DisturbedEnv, worlds: HostEnvs, recipe: ClipRecipe, embedder: Embedder) -> None:
         settings = recipe.alignment
         self._recipe, self._embedder = recipe, embedder
-        self._seen: list[Sighting] = []
+        self._seen: list[TrueState] = []
         assert settings
-        worlds.before_step = lambda: self._seen.extend(sight(pool, worlds.slots, settings))
-        self.width = embedder.embed([sight(pool, worlds.slots, settings)[0].item]).shape[1]
+        worlds.before_step = lambda: self._seen.extend(true_states(envs, worlds.slots, settings))
+        self.width = embedder.embed([true_states(envs, worlds.slots, settings)[0].item]).shape[1]
 
     def take(self, update: int) -> Target:
         seen, self._seen = self._seen, []

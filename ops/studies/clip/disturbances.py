@@ -44,8 +44,8 @@ def disturb(frames: np.ndarray, settings: Disturbance, generators: Sequence[np.r
 class DisturbedEnv(VectorEnvWrapper):
     """An observation is the last `stack` frames, oldest first along the channels. Descriptions stay true."""
 
-    def __init__(self, pool: VectorEnv, settings: Disturbance, stack: int, seeds: Sequence[int]) -> None:
-        super().__init__(pool)
+    def __init__(self, envs: VectorEnv, settings: Disturbance, stack: int, seeds: Sequence[int]) -> None:
+        super().__init__(envs)
         self._settings, self._stack = settings, stack
         self._generators = [generator_for("disturbance", seed) for seed in seeds]
         self._last_actions = np.full(len(seeds), -1)
@@ -54,7 +54,7 @@ class DisturbedEnv(VectorEnvWrapper):
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
         self._last_actions[slots] = -1
-        return self._show(slots, self._pool.reset(slots), is_first=True)
+        return self._show(slots, self._envs.reset(slots), is_first=True)
 
     def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
         settings = self._settings
@@ -63,7 +63,7 @@ class DisturbedEnv(VectorEnvWrapper):
             sticks = np.array([generator.random() < settings.sticky for generator in generators])
             actions = np.where(sticks & (self._last_actions[slots] >= 0), self._last_actions[slots], actions)
             self._last_actions[slots] = actions
-        stepped = self._pool.step(actions, slots)
+        stepped = self._envs.step(actions, slots)
         if settings.frame_skip > 1:
             repeats = np.array([generator.integers(settings.frame_skip) for generator in generators])
             stepped = self._repeated(slots, actions, stepped, repeats)
@@ -76,7 +76,7 @@ class DisturbedEnv(VectorEnvWrapper):
         """Each world takes its action so many more times, or until its episode ends. Rewards add up."""
         stepped = Stepped(*map(np.array, first))
         while len(rows := np.flatnonzero((repeats > 0) & ~stepped.ended)):
-            more = self._pool.step(actions[rows], slots[rows])
+            more = self._envs.step(actions[rows], slots[rows])
             more = more._replace(rewards=more.rewards + stepped.rewards[rows])
             for whole, part in zip(stepped, more, strict=True):
                 whole[rows] = part

@@ -95,13 +95,13 @@ def frozen_encoder_of(job: Job[Any], agent: ClipRecipe) -> Embedder | None:
 class EmbeddedEnv(VectorEnvWrapper):
     """Observations are the encoder's view of the frames."""
 
-    def __init__(self, pool: VectorEnv, embedder: Embedder) -> None:
-        super().__init__(pool)
+    def __init__(self, envs: VectorEnv, embedder: Embedder) -> None:
+        super().__init__(envs)
         self._embedder = embedder
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
-        return self._embedder.features(self._pool.reset(slots))
+        return self._embedder.features(self._envs.reset(slots))
 
     def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
-        stepped = self._pool.step(actions, slots)
+        stepped = self._envs.step(actions, slots)
         return stepped._replace(observations=self._embedder.features(stepped.observations))

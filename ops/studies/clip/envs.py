@@ -26,11 +26,11 @@ def open_frames(
     unseen_levels: int | None = None,
 ) -> DisturbedEnv:
     levels = levels_of(frames, unseen_levels)
-    pool = make_vector_env(env, locations, seeds, frame_size=frames.frame_size, levels=levels, device=device)
-    if pool.actions.bounds:
+    envs = make_vector_env(env, locations, seeds, frame_size=frames.frame_size, levels=levels, device=device)
+    if envs.actions.bounds:
         problem = f"env.name: {env.name} has continuous actions, and the clip study needs discrete ones."
         raise BadInput(problem, field="env.name")
-    return DisturbedEnv(pool, disturbance, frames.frame_stack, seeds)
+    return DisturbedEnv(envs, disturbance, frames.frame_stack, seeds)
 
 
 def open_training(recipe: ClipRecipe, locations: Locations, device: str) -> DisturbedEnv:

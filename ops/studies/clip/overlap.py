@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.studies.clip.alignment import sight
+from ops.studies.clip.alignment import true_states
 from ops.studies.clip.disturbances import DisturbedEnv
 from ops.studies.clip.embedding import Item, key_of
 from ops.studies.clip.settings import Targets
@@ -19,17 +19,17 @@ def hashes_of(items: Iterable[Item]) -> np.ndarray:
     return np.array([int(key_of(item)[:16], 16) for item in items], np.uint64)
 
 
-def seen_in_training(pool: DisturbedEnv, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
+def seen_in_training(envs: DisturbedEnv, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
     """Hashes of the `frames` played on, episodes' `starts` and the loss's `targets`. `actions` is (steps, worlds)."""
-    worlds = HostEnvs(pool, actions.shape[1])
+    worlds = HostEnvs(envs, actions.shape[1])
     seen: dict[str, set[int]] = {"frames": set(), "starts": set(), "targets": set()}
     is_start = np.ones(len(worlds.slots), bool)
     for chosen in actions:
-        frames = hashes_of(pool.clean[slot] for slot in worlds.slots.tolist())
+        frames = hashes_of(envs.clean[slot] for slot in worlds.slots.tolist())
         seen["frames"].update(frames.tolist())
         seen["starts"].update(frames[is_start].tolist())
         if alignment:
-            used = (item for item, is_held_out in sight(pool, worlds.slots, alignment) if not is_held_out)
+            used = (item for item, is_held_out in true_states(envs, worlds.slots, alignment) if not is_held_out)
             seen["targets"].update(hashes_of(used).tolist())
         is_start = worlds.step(chosen).ended
     return {name: np.array(sorted(hashes), np.uint64) for name, hashes in seen.items()}

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.ppo.settings import PpgSettings, UpdateSettings
 from ops.algorithms.rainbow.settings import RainbowSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
-from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, NonNegative, Seed, Settings, shown
+from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, Seed, Settings, shown
 
 CLIP = "clip"
 LAMBDA, PERMUTED, UNALIGNED = "lambda_", "permuted_", "lambda_0"
@@ -85,12 +85,6 @@ class Targets(Settings):
 
 class Alignment(Targets):
     loss: Annotated[Literal["infonce", "cosine"], AnyCase] = Field("infonce", description="`infonce` or `cosine`.")
-
-
-class PpgSettings(Settings):
-    policy_updates: Count = Field(32, description="PPO updates between auxiliary phases.")
-    auxiliary_epochs: Count = Field(6, description="Passes over their rollouts in an auxiliary phase.")
-    clone_weight: NonNegative = Field(1, description="Weight of the KL term that holds the policy still.")
 
 
 class Frames(Settings):

@@ -47,10 +47,10 @@ class TrueRewards:
 
 
 class EpisodeRecorder(VectorEnvWrapper):
-    """A pool that keeps its episodes. Unless it `reveals` rewards, it gives zeros, for the learner to replace."""
+    """Keeps the episodes that it plays. Unless it `reveals` rewards, it gives zeros, for the learner to replace."""
 
-    def __init__(self, pool: VectorEnv, worlds: int, kept: int, truth: TrueRewards, *, reveals: bool) -> None:
-        super().__init__(pool)
+    def __init__(self, envs: VectorEnv, worlds: int, kept: int, truth: TrueRewards, *, reveals: bool) -> None:
+        super().__init__(envs)
         self._truth, self._reveals = truth, reveals
         self.recent, self.finished = deque[Episode](maxlen=kept), list[Episode]()  # the caller empties `finished`
         self._open: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(worlds)]
@@ -58,12 +58,12 @@ class EpisodeRecorder(VectorEnvWrapper):
         self._sums: np.ndarray | float = 0.0  # of 1, x and x² over all observations
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
-        observations = self._pool.reset(slots)
+        observations = self._envs.reset(slots)
         self._seen |= zip(slots.tolist(), observations, strict=True)
         return observations
 
     def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
-        stepped = self._pool.step(actions, slots)
+        stepped = self._envs.step(actions, slots)
         for slot, action, seen, reward, *ends in zip(slots.tolist(), actions, *stepped, strict=True):
             steps, rewards = self._open[slot], self._truth.by_slot[slot]
             steps.append((self._seen[slot], action))

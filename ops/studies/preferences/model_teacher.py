@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ops.llm.chat.cached import CachedChatModel
 from ops.studies.preferences.episodes import Pair
-from ops.studies.preferences.footage import Footage, descriptions, pictures
+from ops.studies.preferences.segment_replay import SegmentReplayer, descriptions, pictures
 from ops.studies.preferences.settings import JudgeSettings
 from resources.models.chat_model import Question
 
@@ -22,11 +22,11 @@ class ModelTeacher:
 
     settings: JudgeSettings
     chat: CachedChatModel
-    footage: Footage
+    replayer: SegmentReplayer
     source = "model-labelled"
 
     def answer(self, pairs: Sequence[Pair], generator: np.random.Generator) -> list[str]:
-        clips = self.footage.of(
+        clips = self.replayer.of(
             pairs, self.settings.moments, pictures if self.settings.inputs == "image" else descriptions
         )
         questions = [question(self.settings, *order) for clip in clips for order in (clip, clip[::-1])]

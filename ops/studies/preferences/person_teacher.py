@@ -10,7 +10,7 @@ import numpy as np
 
 from ops.evaluation.film import write_frames
 from ops.studies.preferences.episodes import Pair
-from ops.studies.preferences.footage import Footage, pictures
+from ops.studies.preferences.segment_replay import SegmentReplayer, pictures
 from resources.home.inbox import Inbox
 from resources.runtime.progress import say
 
@@ -21,7 +21,7 @@ MOST_FRAMES, SECONDS_BETWEEN_LOOKS = 50, 0.3
 class PersonTeacher:
     inbox: Inbox
     asker: str  # the artifact's fingerprint
-    footage: Footage
+    replayer: SegmentReplayer
     while_waiting: Callable[[], None]
     source = "person"
 
@@ -29,7 +29,7 @@ class PersonTeacher:
         names = list(map(_name, pairs))
         unanswered = {name: pair for name, pair in zip(names, pairs, strict=True) if not self.inbox.answer_to(name)}
         if unanswered:
-            clips = self.footage.of(list(unanswered.values()), MOST_FRAMES, pictures)
+            clips = self.replayer.of(list(unanswered.values()), MOST_FRAMES, pictures)
             for name, both in zip(unanswered, clips, strict=True):
                 files = [io.BytesIO(), io.BytesIO()]
                 for file, frames in zip(files, both, strict=True):

@@ -5,20 +5,21 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from ops.algorithms.host_envs import HostEnvs, HostTrainer
+from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.collector import HostCollector
+from ops.algorithms.ppo.host_trainer import HostTrainer
 from ops.algorithms.ppo.ppo import PpoUpdate
 from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import UpdateSettings
-from ops.algorithms.ppo.trainer import CurvePoint
-from ops.algorithms.rewards import Rewarder
+from ops.algorithms.rewards import RewardSource
+from ops.algorithms.training import CurvePoint
 from ops.policies.loading import Reward
 from ops.policies.vector_networks import VectorPolicy
 
 
-class PpoLearner(HostTrainer):
+class PreferencePpoTrainer(HostTrainer):
     def __init__(
-        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: Rewarder, seed: int
+        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: RewardSource, seed: int
     ) -> None:
         collector = HostCollector(worlds, network, settings.rollout_steps)
         super().__init__(collector, PpoUpdate(network, settings), worlds.batch, settings, seed)
@@ -39,9 +40,9 @@ class PpoLearner(HostTrainer):
     def relabel(self, reward: Reward, *, is_first: bool) -> None:
         self._squares = np.zeros(2) if is_first else self._squares
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return super().arrays() | {"reward_squares": self._squares}
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return super().state_dict() | {"reward_squares": self._squares}
 
-    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        super().restore(arrays, curve)
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        super().load_state_dict(arrays, curve)
         self._squares = arrays["reward_squares"]

@@ -6,7 +6,7 @@ from ops.algorithms.training import train
 from ops.envs.make import make_vector_env
 from ops.job import Job, Trial
 from ops.llm.chat.cached import CachedChatModel
-from ops.studies.preferences.footage import descriptions, pictures
+from ops.studies.preferences.segment_replay import descriptions, pictures
 from ops.studies.preferences.settings import PreferenceRecipe
 from ops.studies.preferences.trainer import PreferenceTrainer, require_suited
 from resources.jax_runtime import prepare_jax
@@ -25,13 +25,13 @@ def build(job: Job[PreferenceRecipe]) -> Summary:
 
 def try_out(trial: Trial[PreferenceRecipe]) -> None:
     recipes, execution = trial.recipes, trial.execution
-    pool = make_vector_env(recipes[0].env, trial.locations, [0], device=execution.device)
+    envs = make_vector_env(recipes[0].env, trial.locations, [0], device=execution.device)
     first = np.zeros(1, int)
-    pool.reset(first)
+    envs.reset(first)
     for recipe in {recipe.arm: recipe for recipe in recipes}.values():
-        require_suited(recipe, pool.actions, pool.time_limit)
+        require_suited(recipe, envs.actions, envs.time_limit)
         if recipe.feedback and recipe.feedback.teacher in ("model", "person"):
-            (descriptions if recipe.judge and recipe.judge.inputs == "text" else pictures)(pool, first)
+            (descriptions if recipe.judge and recipe.judge.inputs == "text" else pictures)(envs, first)
         if recipe.judge:
             chat = CachedChatModel("teacher", recipe.judge, trial.locations, execution, trial.store.replies)
             chat.try_out()

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax.traverse_util import unflatten_dict
 
-from ops.algorithms.gradients import Learning, step_on
+from ops.algorithms.train_state import TrainState, gradient_step
 from ops.algorithms.training import weights_of
 from ops.policies.card import PolicyCard
 from ops.policies.flax_network import Params
@@ -50,9 +50,9 @@ class Scoring:
         return optax.adam(self.learning_rate)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def start(self, key: jax.Array, observations: jax.Array, actions: jax.Array) -> Learning:
+    def start(self, key: jax.Array, observations: jax.Array, actions: jax.Array) -> TrainState:
         params = self.network.init(key, observations, actions)["params"]
-        return Learning(params, self.optimiser.init(params))
+        return TrainState(params, self.optimiser.init(params))
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def rewards(self, params: Params, observations: jax.Array, actions: jax.Array) -> jax.Array:
@@ -118,7 +118,7 @@ class RewardModel:
             for number, member in enumerate(self.members):
                 for rows in np.resize(generator.permutation(count), (-(-count // size), size)):
                     batch = Comparisons(*(part[rows] for part in pairs))
-                    member, _ = step_on(self._scoring, member, batch)
+                    member, _ = gradient_step(self._scoring, member, batch)
                 self.members[number] = member
             accuracy = accuracy_of(self.advantages(pairs).mean(axis=0), pairs.labels)
             if accuracy is None or accuracy >= self._settings.accuracy:

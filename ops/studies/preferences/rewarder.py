@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ops.algorithms.ppo.trainer import as_arrays, from_arrays
+from ops.algorithms.train_state import as_arrays, from_arrays
 from ops.randomness import generator_for
 from ops.studies.preferences.episodes import EpisodeRecorder
 from ops.studies.preferences.reward_model import Comparisons, RewardModel, offset_in
@@ -12,7 +12,7 @@ from ops.studies.preferences.settings import Feedback
 from ops.studies.preferences.shaping import Discriminator, novelty
 
 
-class TaughtReward:
+class PreferenceReward:
     """Until the model's first fit, it is state entropy, or without pre-training there is none."""
 
     def __init__(
@@ -58,19 +58,21 @@ class TaughtReward:
         if self.discriminator:
             self.discriminator.consider(self._recorder.recent, self.model.rewards)
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, np.ndarray]:
         own = {"is_fitted": np.array(self.is_fitted), "scored_steps": np.array(self._steps)}
         own |= {"states": np.concatenate(self._states)} if self._states else {}
         own |= self.model.offset_arrays()
         return (
-            own | as_arrays(self.model.members, "reward/") | (self.discriminator.arrays() if self.discriminator else {})
+            own
+            | as_arrays(self.model.members, "reward/")
+            | (self.discriminator.state_dict() if self.discriminator else {})
         )
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.is_fitted = arrays["is_fitted"].item()
         self._steps = arrays["scored_steps"].item()
         self._states = [arrays["states"]] if "states" in arrays else []
         self.model.members = from_arrays(self.model.members, arrays, "reward/")
         self.model.offset = offset_in(arrays)
         if self.discriminator:
-            self.discriminator.restore(arrays)
+            self.discriminator.load_state_dict(arrays)

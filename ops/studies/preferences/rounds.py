@@ -12,7 +12,7 @@ import polars as pl
 from ops.randomness import generator_for
 from ops.studies.preferences.episodes import EpisodeRecorder, Pair, TrueRewards
 from ops.studies.preferences.reward_model import Comparisons, accuracy_of
-from ops.studies.preferences.rewarder import TaughtReward
+from ops.studies.preferences.rewarder import PreferenceReward
 from ops.studies.preferences.sampling import draw_pairs, informativeness
 from ops.studies.preferences.settings import QUERIES, REWARD_MODEL, ROUNDS, Feedback
 from ops.studies.preferences.teachers import LABELS, Teacher, problem_with
@@ -57,7 +57,7 @@ class Rounds:
         self,
         settings: Feedback,
         recorder: EpisodeRecorder,
-        reward: TaughtReward,
+        reward: PreferenceReward,
         teacher: Teacher,
         truth: TrueRewards,
         seed: int,
@@ -161,11 +161,11 @@ class Rounds:
         if self.reward.is_fitted:
             write_tensors(folder / REWARD_MODEL, self.reward.model.weights())
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, np.ndarray]:
         notes = np.frombuffer(json.dumps([self.records, self._queries]).encode(), np.uint8)
         return {"rounds": notes, **{f"round/{name}": array for name, array in self._tensors.items()}}
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.records, self._queries = json.loads(arrays["rounds"].tobytes())
         self._tensors = {
             name.removeprefix("round/"): array for name, array in arrays.items() if name.startswith("round/")

@@ -8,8 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from ops.algorithms.gradients import step_on
-from ops.algorithms.ppo.trainer import as_arrays, from_arrays
+from ops.algorithms.train_state import as_arrays, from_arrays, gradient_step
 from ops.policies.flax_network import Params
 from ops.policies.loading import Reward
 from ops.policies.vector_networks import NORMALISER, StepScorer
@@ -75,7 +74,7 @@ class Discriminator:
             theirs, ours = (generator.integers(len(source[0]), size=BATCH_SIZE) for source in (best, now))
             parts = [np.concatenate([a[theirs], b[ours]]) for a, b in zip(best, now, strict=True)]
             batch = _Steps(parts[0], parts[1], np.repeat(np.array([1, 0], np.float32), BATCH_SIZE))
-            self._learning, _ = step_on(self._scoring, self._learning, batch)
+            self._learning, _ = gradient_step(self._scoring, self._learning, batch)
 
     def mixed(
         self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray, *, is_centred: bool
@@ -85,7 +84,7 @@ class Discriminator:
             own = own - own.mean()
         return (1 - self.settings.weight) * rewards + self.settings.weight * own
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, np.ndarray]:
         best = {
             f"best/{n}/{name}": np.asarray(part)
             for n, own in enumerate(self.best)
@@ -93,7 +92,7 @@ class Discriminator:
         }
         return as_arrays(self._learning, "discriminator/") | best
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._learning = from_arrays(self._learning, arrays, "discriminator/")
         for number in (number for number in range(self.settings.episodes) if f"best/{number}/slot" in arrays):
             slot, first_step, *steps = (arrays[f"best/{number}/{name}"] for name in Episode._fields)

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.ppo.trainer import CurvePoint
 from ops.algorithms.rewards import GameReward
-from ops.algorithms.sac.trainer import SacLearner
-from ops.algorithms.training import save_progress, snapshot_steps
+from ops.algorithms.sac.trainer import SacTrainer
+from ops.algorithms.training import CurvePoint, save_progress, snapshot_steps
 from ops.envs.make import seeds_for
 from ops.envs.vector import ActionSpace, VectorEnv
 from ops.evaluation.agents import PolicyAgent
@@ -23,14 +22,14 @@ from ops.policies.policy import Policy
 from ops.policies.vector_networks import NORMALISER, SacNetwork, VectorPolicy
 from ops.randomness import generator_for, key_for
 from ops.studies.preferences.episodes import EpisodeRecorder, TrueRewards
-from ops.studies.preferences.footage import Footage
 from ops.studies.preferences.loading import envs_of
 from ops.studies.preferences.model_teacher import ModelTeacher
 from ops.studies.preferences.person_teacher import PersonTeacher
-from ops.studies.preferences.ppo_trainer import PpoLearner
+from ops.studies.preferences.ppo_trainer import PreferencePpoTrainer
 from ops.studies.preferences.reward_model import RewardModel
-from ops.studies.preferences.rewarder import TaughtReward
+from ops.studies.preferences.rewarder import PreferenceReward
 from ops.studies.preferences.rounds import MEASURES, Rounds
+from ops.studies.preferences.segment_replay import SegmentReplayer
 from ops.studies.preferences.settings import Feedback, PreferenceRecipe
 from ops.studies.preferences.shaping import Discriminator
 from ops.studies.preferences.teachers import ScriptedTeacher, Teacher
@@ -53,27 +52,29 @@ class PreferenceTrainer:
     def __init__(self, job: Job[PreferenceRecipe]) -> None:
         recipe, self._job = job.recipe, job
         self.settings, self._seed, feedback = recipe.ppo, recipe.training_seed, recipe.feedback
-        pool = self._training_pool()
+        envs = self._training_envs()
         self._truth = TrueRewards(recipe.ppo.num_envs)
-        require_suited(recipe, pool.actions, pool.time_limit)
+        require_suited(recipe, envs.actions, envs.time_limit)
         kept = feedback.recent_episodes if feedback else 0
-        self._recorder = EpisodeRecorder(pool, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
+        self._recorder = EpisodeRecorder(envs, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
         self._worlds = worlds = HostEnvs(self._recorder, recipe.ppo.num_envs)
         self.rounds = self._rounds(feedback) if feedback else None
         self._due = feedback.rounds(recipe.ppo) if feedback else {}
 
-        sizes = (pool.actions.count, recipe.width, recipe.depth)
+        sizes = (envs.actions.count, recipe.width, recipe.depth)
         rewarder = self.rounds.reward if self.rounds else GameReward()
-        self.learner: PpoLearner | SacLearner = (
-            SacLearner(worlds, SacNetwork(*sizes), recipe.ppo, recipe.sac, rewarder, self._seed)
+        self.learner: PreferencePpoTrainer | SacTrainer = (
+            SacTrainer(worlds, SacNetwork(*sizes), recipe.ppo, recipe.sac, rewarder, self._seed)
             if recipe.sac
-            else PpoLearner(worlds, VectorPolicy(*sizes, bool(pool.actions.bounds)), recipe.ppo, rewarder, self._seed)
+            else PreferencePpoTrainer(
+                worlds, VectorPolicy(*sizes, bool(envs.actions.bounds)), recipe.ppo, rewarder, self._seed
+            )
         )
         card = PolicyCard.of_network(
             recipe.arm, recipe.env, described(self.learner.network), worlds.observations[0].size
         )
         self.card = card.model_copy(
-            update={"action_bounds": pool.actions.bounds, "snapshot_steps": snapshot_steps(recipe.ppo)}
+            update={"action_bounds": envs.actions.bounds, "snapshot_steps": snapshot_steps(recipe.ppo)}
         )
 
     @property
@@ -81,8 +82,8 @@ class PreferenceTrainer:
         return self.learner.curve
 
     @property
-    def learning(self) -> Any:
-        return self.learner.learning
+    def train_state(self) -> Any:
+        return self.learner.train_state
 
     @property
     def updates_done(self) -> int:
@@ -94,7 +95,9 @@ class PreferenceTrainer:
             self.rounds.require_fit()
         learner, recorder = self.learner, self._recorder
         learner.train_once()
-        learner.learning = self.learning._replace(params=self.learning.params | {NORMALISER: recorder.statistics()})
+        learner.train_state = self.train_state._replace(
+            params=self.train_state.params | {NORMALISER: recorder.statistics()}
+        )
         point, ended = self.curve[-1], recorder.finished
         point |= {"episodes": len(ended), "episode_return": _mean(list(map(self._truth.total, ended)))}
         point["eval/mean_reward"] = self._evaluate() if self._is_evaluation_due() else None
@@ -127,12 +130,12 @@ class PreferenceTrainer:
         return self.updates_done * per_update % every < per_update or self.updates_done == self.settings.updates
 
     def _evaluate(self) -> float | None:
-        policy = Policy(self.card, FlaxActor(self.learner.network, self.learning.params))
+        policy = Policy(self.card, FlaxActor(self.learner.network, self.train_state.params))
         settings = EvaluationSettings(episodes=self._job.recipe.measuring.curve_episodes, seed=CURVE_WORLDS)
         rows = play_worlds(envs_of(self._job), PolicyAgent(policy, self._seed, is_greedy=True), settings)
         return _mean(episodes_table(rows)["return"].to_list())
 
-    def _training_pool(self) -> VectorEnv:
+    def _training_envs(self) -> VectorEnv:
         return envs_of(self._job)(seeds_for("training world", self._seed, range(self.settings.num_envs)))
 
     def _rounds(self, feedback: Feedback) -> Rounds:
@@ -140,7 +143,7 @@ class PreferenceTrainer:
         teacher = self._teacher(feedback)
         return Rounds(feedback, self._recorder, reward, teacher, self._truth, self._seed)
 
-    def _taught_reward(self, feedback: Feedback) -> TaughtReward:
+    def _taught_reward(self, feedback: Feedback) -> PreferenceReward:
         actions = self._recorder.actions
         sizes = feedback.reward_model
         direct = self._job.recipe.direct
@@ -149,28 +152,30 @@ class PreferenceTrainer:
         model = RewardModel(sizes, choices, key_for("reward weights", self._seed), example)
         key = key_for("discriminator weights", self._seed)
         discriminator = Discriminator(direct, sizes, choices, key, example) if direct else None
-        return TaughtReward(feedback, self._recorder, model, discriminator, self._seed)
+        return PreferenceReward(feedback, self._recorder, model, discriminator, self._seed)
 
     def _teacher(self, feedback: Feedback) -> Teacher:
         job = self._job
-        footage = Footage(lambda: HostEnvs(self._training_pool(), self.settings.num_envs), self._worlds.history)
+        replayer = SegmentReplayer(
+            lambda: HostEnvs(self._training_envs(), self.settings.num_envs), self._worlds.history
+        )
         if judge := job.recipe.judge:
             chat = CachedChatModel("teacher", judge, job.locations, job.execution, job.store.replies)
-            return ModelTeacher(judge, chat, footage)
+            return ModelTeacher(judge, chat, replayer)
         if feedback.teacher == "person":
-            return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, footage, job.checkpoints.stop_if_asked)
+            return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, replayer, job.checkpoints.stop_if_asked)
         return ScriptedTeacher(feedback, self._truth, self._recorder.recent)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        taught = self.rounds.reward.arrays() | self.rounds.arrays() if self.rounds else {}
-        return self.learner.arrays() | taught
+    def state_dict(self) -> dict[str, np.ndarray]:
+        taught = self.rounds.reward.state_dict() | self.rounds.state_dict() if self.rounds else {}
+        return self.learner.state_dict() | taught
 
-    def restore(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        self.learner.restore(arrays, curve)
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        self.learner.load_state_dict(arrays, curve)
         self._recorder.finished.clear()
         if self.rounds:
-            self.rounds.reward.restore(arrays)
-            self.rounds.restore(arrays)
+            self.rounds.reward.load_state_dict(arrays)
+            self.rounds.load_state_dict(arrays)
 
 
 def _mean(values: list[Any]) -> float | None:

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 
 from ops.envs.craftax.layout import Layout
 from ops.envs.environment import Environment, Outcome, State
-from ops.envs.resets import Advanced, Batch, replace_ended, step_all
+from ops.envs.resets import Batch, StepOutput, replace_ended, step_all
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.progress import judge
 
 
-class Following(NamedTuple):
+class ChainState(NamedTuple):
     worlds: State
     steps: jax.Array
 
@@ -34,17 +34,17 @@ class ChainWorlds:
 
     def start(self, worlds: Batch) -> Batch:
         zeros = jnp.zeros(len(worlds.observations), jnp.int32)
-        return Batch(jnp.column_stack([worlds.observations, zeros]), Following(worlds.states, zeros))
+        return Batch(jnp.column_stack([worlds.observations, zeros]), ChainState(worlds.states, zeros))
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> Advanced:
+    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
         outcome, reset_key = _step(self.env, worlds.states.worlds, actions, key)
         judged, steps, ended = self._judge(worlds.observations, worlds.states.steps, outcome._replace(state=None))
         fresh = _replace_ended(self.env, self.reset_ratio, reset_key, Batch(outcome.observation, outcome.state), ended)
         observations = _with_positions(fresh.observations, judged.reached, ended)
-        return judged._replace(worlds=Batch(observations, Following(fresh.states, steps)))
+        return judged._replace(worlds=Batch(observations, ChainState(fresh.states, steps)))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _judge(self, before: jax.Array, steps: jax.Array, outcome: Outcome) -> tuple[Advanced, jax.Array, jax.Array]:
+    def _judge(self, before: jax.Array, steps: jax.Array, outcome: Outcome) -> tuple[StepOutput, jax.Array, jax.Array]:
         each = functools.partial(judge, self.chain, self.layout)
         tasks = len(self.chain.tasks)
         done, rewards = jax.vmap(each)(before[:, -1], before[:, :-1], outcome.observation)
@@ -54,7 +54,7 @@ class ChainWorlds:
         terminated = outcome.terminated | (positions == tasks) | (done & is_late)
         reached = jnp.column_stack([outcome.observation, positions])
         past = jnp.arange(tasks) < positions[:, None]
-        advanced = Advanced(Batch(reached, None), reached, rewards, terminated, is_late & ~terminated, past)
+        advanced = StepOutput(Batch(reached, None), reached, rewards, terminated, is_late & ~terminated, past)
         ended = terminated | is_late
         return advanced, jnp.where(ended, 0, steps + 1), ended
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.algorithms.gradients import Learning, descend
-from ops.algorithms.ppo.ppo import Metrics, Minibatch, PpoUpdate
-from ops.algorithms.ppo.rollout import Rollout
+from ops.algorithms.ppo.ppo import Metrics, PpoUpdate
+from ops.algorithms.ppo.rollout import Minibatch, Rollout
+from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.policies.distributions import Categorical
 from ops.policies.flax_network import ActorCritic, Outputs, Params, forward
 
@@ -63,21 +63,21 @@ class ExpertsUpdate:
     ppo: PpoUpdate
     carried: Mapping[str, Params] = field(compare=False)  # the others start afresh
 
-    def start(self, key: jax.Array, observations: jax.Array) -> Learning:
+    def start(self, key: jax.Array, observations: jax.Array) -> TrainState:
         params = {
             name: self.carried.get(name) or self.ppo.start(jax.random.fold_in(key, n), observations[:, :-1]).params
             for n, name in enumerate(self.experts.names)
         }
-        return Learning(params, {name: self.ppo.optimiser.init(own) for name, own in params.items()})
+        return TrainState(params, {name: self.ppo.optimiser.init(own) for name, own in params.items()})
 
-    def update(self, learning: Learning, rollout: Rollout, key: np.ndarray) -> tuple[Learning, Metrics]:
+    def update(self, train_state: TrainState, rollout: Rollout, key: np.ndarray) -> tuple[TrainState, Metrics]:
         settings = self.ppo.settings
         generator = np.random.default_rng(key)
         rows = _rows(self.ppo, rollout)
         chosen = np.asarray(self.experts.chosen(rollout.observations)).ravel()
         size = settings.steps_per_update // settings.minibatches
-        params = dict(learning.params)
-        optimisers: dict[str, Any] = dict(learning.optimiser)
+        params = dict(train_state.params)
+        optimisers: dict[str, Any] = dict(train_state.optimiser)
         logged = []
         played = []
         for number in np.unique(chosen):
@@ -87,13 +87,13 @@ class ExpertsUpdate:
             passes = [
                 np.resize(generator.permutation(own), (-(-len(own) // size), size)) for _ in range(settings.epochs)
             ]
-            start = Learning(params[name], optimisers[name])
-            (params[name], optimisers[name]), metrics = descend(
+            start = TrainState(params[name], optimisers[name])
+            (params[name], optimisers[name]), metrics = apply_gradients(
                 self.ppo, start, rows, np.vstack(passes), is_stepwise=True
             )
             logged.append(metrics)
             played.append(len(own))
-        return Learning(params, optimisers), jax.tree.map(lambda *own: np.average(own, weights=played), *logged)
+        return TrainState(params, optimisers), jax.tree.map(lambda *own: np.average(own, weights=played), *logged)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -7,9 +7,9 @@ import polars as pl
 
 from ops.algorithms.ppo.bonuses import Bonus
 from ops.algorithms.ppo.collector import HostCollector
-from ops.algorithms.ppo.ppo import PpoUpdate
+from ops.algorithms.ppo.ppo import PpoUpdate, Trainer, Update
 from ops.algorithms.ppo.settings import PpoSettings
-from ops.algorithms.ppo.trainer import CurvePoint, Trainer, Update
+from ops.algorithms.training import CurvePoint
 from ops.envs.craftax.layout import layout_of
 from ops.envs.environment import Environment
 from ops.envs.worlds import JaxVectorEnv
@@ -75,7 +75,7 @@ def curves_table(curve: Sequence[CurvePoint]) -> pl.DataFrame:
     return points.cast({pl.Null: pl.Float64}).rename(lambda name: name.replace("reached_end_of_task_", "past_task_"))
 
 
-class Practice:
+class SkillTrainer:
     """`version` counts the skill's refinements. Each has its own saved progress."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Practice:
         self.trainer = chain_trainer(env, recipe.env.name, chain, recipe.ppo, limit, experts, self._seed)
         self.tests: list[SuccessTest] = []
         if saved := job.checkpoints.load(self._name):
-            self.trainer.restore(saved.arrays, saved.notes["curve"])
+            self.trainer.load_state_dict(saved.arrays, saved.notes["curve"])
             self.tests = [SuccessTest(**test) for test in saved.notes["tests"]]
 
     @property
@@ -106,7 +106,7 @@ class Practice:
     @property
     def experts(self) -> dict[str, Params]:
         """With those that it was given and doesn't use."""
-        return {**self._carried, **self.trainer.learning.params}
+        return {**self._carried, **self.trainer.train_state.params}
 
     def train(self, max_steps: int) -> SuccessTest:
         """Until a test is passed, or else as near to `max_steps` in all as whole updates allow, then a last test."""
@@ -120,7 +120,9 @@ class Practice:
                     self.tests.append(self._test())
                 if self._job.checkpoints.due() or self._deciding_test(last_step):
                     tests = [test.model_dump() for test in self.tests]
-                    self._job.checkpoints.save(self._name, self.trainer.arrays(), curve=self.trainer.curve, tests=tests)
+                    self._job.checkpoints.save(
+                        self._name, self.trainer.state_dict(), curve=self.trainer.curve, tests=tests
+                    )
         return decided
 
     def _deciding_test(self, last_step: int) -> SuccessTest | None:

@@ -28,7 +28,7 @@ class Limits(Settings):
     check_megabytes: Count = Field(2000, description="Memory that the process may take.")
 
 
-class Learning(Limits):
+class SkillTraining(Limits):
     success_state_rate: Fraction = Field(0.8, description="A skill is learned once this share of a test succeeds.")
     steps_per_skill: Count = Field(300_000, description="The most steps for one skill, with its trials.")
     episode_steps: Count = Field(500, description="An episode of training or of a test fails after this long.")
@@ -52,7 +52,7 @@ class _Writing(Settings):
     token_budget: Count = Field(500_000, description="Tokens read and written, over all skills. Then the loop stops.")
 
 
-class SkillsSettings(_Writing, Learning):
+class SkillsSettings(_Writing, SkillTraining):
     modules: Annotated[tuple[str, ...], Listed] = Field(
         (),
         description="Skills to learn first, with no model: `.py` files, folders of them, the shipped `classic` or "
@@ -80,7 +80,7 @@ class SkillRecipe(Settings):
     seed: int
     env: EnvSettings
     ppo: PpoSettings
-    skills: Learning
+    skills: SkillTraining
     number: int
     module: str | None  # its source, unless the model is to write it
     authoring: Authoring | None
@@ -90,6 +90,6 @@ class ControlRecipe(Settings):
     seed: int
     env: EnvSettings
     ppo: PpoSettings
-    skills: Learning
+    skills: SkillTraining
     number: int  # its skill's
     arm: Control

@@ -11,7 +11,7 @@ from ops.policies.card import CURVES, PolicyCard
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.library import read_library, refuse_module
 from ops.studies.skills.policy import memory_size, read_experts
-from ops.studies.skills.practice import Practice, curves_table
+from ops.studies.skills.practice import SkillTrainer, curves_table
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import CODE, MODULES, RECORD, SKILLS, SkillRecipe
@@ -48,7 +48,7 @@ def build(job: Job[SkillRecipe]) -> Summary:
     }
 
 
-def _write_checkpoint(folder: Path, recipe: SkillRecipe, practice: Practice) -> None:
+def _write_checkpoint(folder: Path, recipe: SkillRecipe, practice: SkillTrainer) -> None:
     (folder / CODE).write_text(practice.chain.module.source, "utf-8")
     write_json(folder / MODULES, practice.chain.sources)
     write_tensors(folder / WEIGHTS, weights_of(practice.experts))

@@ -32,7 +32,7 @@ def build(job: Job[ControlRecipe]) -> Summary:
     update = PpoUpdate(network, recipe.ppo)
     trainer = trainer_on(env, recipe.env.name, chain, recipe.ppo, recipe.skills.episode_steps, network, update, seed)
     if saved := job.checkpoints.load("training"):
-        trainer.restore(saved.arrays, saved.notes["curve"])
+        trainer.load_state_dict(saved.arrays, saved.notes["curve"])
 
     per_update = recipe.ppo.steps_per_update
     with job.progress(steps, "steps", trainer.updates_done * per_update) as advance:
@@ -43,6 +43,6 @@ def build(job: Job[ControlRecipe]) -> Summary:
             advance(per_update)
     PolicyCard.read(skills[-1]).model_copy(update={"player": f"{SKILLS}_{recipe.arm}_control"}).write(job.output)
     write_json(job.output / MODULES, chain.sources)
-    write_tensors(job.output / WEIGHTS, weights_of(trainer.learning.params))
+    write_tensors(job.output / WEIGHTS, weights_of(trainer.train_state.params))
     write_table(job.output / CURVES, curves_table(trainer.curve))
     return {"steps": trainer.updates_done * per_update}

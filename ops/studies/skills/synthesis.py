@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ops.algorithms.ppo.trainer import CurvePoint, Diverged
+from ops.algorithms.train_state import Diverged
+from ops.algorithms.training import CurvePoint
 from ops.envs.craftax.layout import layout_of
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
@@ -16,7 +17,7 @@ from ops.policies.flax_network import Params
 from ops.randomness import key_for
 from ops.studies.skills.chain import Chain, chain_of
 from ops.studies.skills.language import Rejected
-from ops.studies.skills.practice import Practice
+from ops.studies.skills.practice import SkillTrainer
 from ops.studies.skills.record import SkillRecord, SuccessTest, Validation
 from ops.studies.skills.sandbox import require_sound
 from ops.studies.skills.settings import SkillRecipe
@@ -49,7 +50,7 @@ class SkillSynthesis:
         self._past_tests: list[SuccessTest] = []
         self._past_curve: list[CurvePoint] = []
         self.record = SkillRecord()
-        self.practice: Practice | None = None
+        self.practice: SkillTrainer | None = None
 
     @property
     def curve(self) -> list[CurvePoint]:
@@ -135,7 +136,7 @@ class SkillSynthesis:
         if self.practice:
             self._experts, self._past_curve, self._past_tests = self.practice.experts, self.curve, self.record.tests
             self._spent, self._versions = self.record.steps, self._versions + 1
-        self.practice = Practice(self._job, self._env, chain, self._experts, self._versions)
+        self.practice = SkillTrainer(self._job, self._env, chain, self._experts, self._versions)
         record, module = self.record, chain.module
         record.name = module.name
         record.description = module.description

@@ -6,7 +6,7 @@ from tests.helpers import TOY
 
 
 def chosen(assets, partitions):
-    return Selection(assets, partitions).slots(load_experiment(TOY, ["dataset.shards=6"]))
+    return Selection(assets, partitions).nodes(load_experiment(TOY, ["dataset.shards=6"]))
 
 
 def test_a_range_of_shards_brings_only_what_those_shards_need():
@@ -15,10 +15,10 @@ def test_a_range_of_shards_brings_only_what_those_shards_need():
 
 
 def test_an_arm_brings_every_shard_and_no_labels_that_it_does_not_use():
-    slots = chosen(["awr_policy"], "baseline")
-    assert {key for asset, key in slots if asset == "awr_policy"} == {"baseline/0", "baseline/1"}
-    assert {asset for asset, _ in slots} == {"ppo_policy", "trajectories", "returns", "awr_policy"}
-    assert sum(asset == "returns" for asset, _ in slots) == 6
+    nodes = chosen(["awr_policy"], "baseline")
+    assert {key for asset, key in nodes if asset == "awr_policy"} == {"baseline/0", "baseline/1"}
+    assert {asset for asset, _ in nodes} == {"ppo_policy", "trajectories", "returns", "awr_policy"}
+    assert sum(asset == "returns" for asset, _ in nodes) == 6
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import shutil
 
-from ops.algorithms.ppo.trainer import PpoTrainer
+from ops.algorithms.ppo.ppo_policy import PpoTrainer
 from pipeline import load_experiment, status
 from resources.home.layout import Home
 from resources.store.lineage import lineage

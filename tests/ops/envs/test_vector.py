@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.ppo.collector import HostCollector, Playing
+from ops.algorithms.ppo.collector import HostCollector, RolloutState
 from ops.envs.descriptions import ATARI_RAM
 from ops.envs.make import make_vector_env
 from ops.envs.settings import CLASSIC_PIXELS, EnvSettings
@@ -17,18 +17,18 @@ from tests.helpers import require_libraries_of
 BOTH = np.arange(2)
 
 
-def pool_of(name, time_limit=None, seeds=(1, 2), **options):
+def envs_of(name, time_limit=None, seeds=(1, 2), **options):
     require_libraries_of(name)
     return make_vector_env(EnvSettings(name=name, time_limit=time_limit), {}, seeds, **options)
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "MiniGrid-DoorKey-5x5-v0"])
 def test_a_truncated_episode_bootstraps_from_its_last_observation_and_no_step_is_a_dummy(name):
-    worlds, twin = HostEnvs(pool_of(name, 3), 2), pool_of(name, 3)
+    worlds, twin = HostEnvs(envs_of(name, 3), 2), envs_of(name, 3)
     network = ActorCritic(twin.actions.count, 4, 1)
     params = network.init(key_for("test"), worlds.observations)["params"]
     _, rollout, _ = HostCollector(worlds, network, 7).collect(
-        params, Playing(worlds.batch, np.zeros(2)), key_for("test")
+        params, RolloutState(worlds.batch, np.zeros(2)), key_for("test")
     )
     assert rollout.truncated[:, 0].tolist() == [False, False, True] * 2 + [False]
     assert not rollout.terminated.any()
@@ -40,22 +40,22 @@ def test_a_truncated_episode_bootstraps_from_its_last_observation_and_no_step_is
 
 
 def test_reaching_the_goal_terminates_and_the_description_follows_the_grid():
-    pool, first = pool_of("MiniGrid-Empty-5x5-v0", frame_size=40), np.array([1])
-    start = pool.reset(BOTH)
-    assert pool.describe(first)[0].text == "The agent faces right. The green goal is 2 down and 2 right."
-    steps = [pool.step(np.array([action]), first) for action in (2, 2, 1, 2)]  # forward, forward, right, forward
-    assert [told.text.partition(". ")[2] for told in pool.describe(BOTH)] == [
+    envs, first = envs_of("MiniGrid-Empty-5x5-v0", frame_size=40), np.array([1])
+    start = envs.reset(BOTH)
+    assert envs.describe(first)[0].text == "The agent faces right. The green goal is 2 down and 2 right."
+    steps = [envs.step(np.array([action]), first) for action in (2, 2, 1, 2)]  # forward, forward, right, forward
+    assert [told.text.partition(". ")[2] for told in envs.describe(BOTH)] == [
         "The green goal is 2 down and 2 right.",
         "The green goal is 1 down.",
     ]
     assert len({frame.tobytes() for frame in (start[1], *(step.observations[0] for step in steps))}) == 5
-    last = pool.step(np.array([2]), first)
+    last = envs.step(np.array([2]), first)
     assert (last.terminated[0], last.truncated[0], last.rewards[0]) == (True, False, pytest.approx(1 - 0.9 * 5 / 100))
 
 
 def test_a_key_and_a_door_are_described_where_they_are_drawn():
-    pool = pool_of("MiniGrid-DoorKey-5x5-v0", seeds=range(6), frame_size=40)
-    for frame, told in zip(pool.reset(np.arange(6)), pool.describe(np.arange(6)), strict=True):
+    envs = envs_of("MiniGrid-DoorKey-5x5-v0", seeds=range(6), frame_size=40)
+    for frame, told in zip(envs.reset(np.arange(6)), envs.describe(np.arange(6)), strict=True):
         cells = frame.reshape(5, 8, 5, 8, 3).astype(int).mean(axis=(1, 3))
         row, column = np.unravel_index((cells[..., 0] - cells[..., 1]).argmax(), (5, 5))  # the agent is red
         assert (told.facts["row"], told.facts["column"]) == (row, column)
@@ -69,11 +69,11 @@ def test_a_key_and_a_door_are_described_where_they_are_drawn():
     [("Breakout-v5", "player_x", (3, 2)), ("Pong-v5", "player_y", (2, 3)), ("Seaquest-v5", "player_x", (4, 3))],
 )
 def test_an_atari_description_follows_the_joystick(name, part, ways):
-    pool = pool_of(name, frame_size=84)
-    assert pool.reset(BOTH).shape == (2, 84, 84, 3)
+    envs = envs_of(name, frame_size=84)
+    assert envs.reset(BOTH).shape == (2, 84, 84, 3)
     for _ in range(60):
-        pool.step(np.array(ways), BOTH)
-    low, high = pool.describe(BOTH)
+        envs.step(np.array(ways), BOTH)
+    low, high = envs.describe(BOTH)
     assert low.facts.keys() == ATARI_RAM[name].keys()
     assert low.facts[part] + 50 < high.facts[part]
     assert (
@@ -84,15 +84,15 @@ def test_an_atari_description_follows_the_joystick(name, part, ways):
 
 
 def test_procgen_plays_only_the_levels_that_it_is_given():
-    pool = pool_of("CoinrunEasy-v0", 2, frame_size=84, levels=Levels(200, 5))
-    levels = {level for _ in range(20) for level in pool._pool.reset()[1]["level_seed"].tolist()}
+    envs = envs_of("CoinrunEasy-v0", 2, frame_size=84, levels=Levels(200, 5))
+    levels = {level for _ in range(20) for level in envs._envs.reset()[1]["level_seed"].tolist()}
     assert len(levels) > 1
     assert levels <= set(range(200, 205))
 
 
 @pytest.mark.parametrize("name", [CLASSIC_PIXELS, "StarpilotEasy-v0", "Pong-v5", "CartPole-v1"])
 def test_a_world_depends_only_on_its_own_seed_and_actions(name):
-    together, alone, second = pool_of(name, frame_size=40), pool_of(name, seeds=(7, 2), frame_size=40), np.array([1])
+    together, alone, second = envs_of(name, frame_size=40), envs_of(name, seeds=(7, 2), frame_size=40), np.array([1])
     np.testing.assert_array_equal(together.reset(BOTH)[1], alone.reset(BOTH)[1])
     for actions in together.actions.random(generator_for("test"), 8).reshape(4, 2):
         alone.step(actions[:1] * 0, np.array([0]))
@@ -105,7 +105,7 @@ def test_a_world_depends_only_on_its_own_seed_and_actions(name):
 
 def test_an_unknown_name_gets_the_nearest_and_a_missing_extra_its_command(monkeypatch):
     with pytest.raises(BadInput, match="The nearest are MiniGrid-DoorKey-6x6-v0"):
-        pool_of("minigrid-doorkey-6x6")
+        envs_of("minigrid-doorkey-6x6")
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(BadInput, match=r"pip install '\.\[envpool\]'"):
-        pool_of("Pong-v5")
+        envs_of("Pong-v5")

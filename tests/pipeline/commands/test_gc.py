@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from assets.planner.status import survey_of
+from assets.planner.status import status_of
 from pipeline import load_experiment, materialize
 from pipeline.executors.pending_steps import PendingSteps
 from resources.home.layout import Home
@@ -64,7 +64,7 @@ def test_a_registered_model_keeps_its_whole_lineage_and_an_alias_outlasts_unregi
 
 def test_imports_and_what_a_queued_job_needs_are_kept(cli, gc, toy_home, tmp_path):
     cli("import", save(tmp_path / "old", real_play(), [0]), "--name=old", "--home", toy_home)
-    steps = survey_of(load_experiment(TOY, ["labeller.width=5"]), Home(toy_home)).plan.steps
+    steps = status_of(load_experiment(TOY, ["labeller.width=5"]), Home(toy_home)).plan.steps
     PendingSteps(Home(toy_home)).add(steps["hidden_states", "1"], None)
     gc("--forget=toy", "--unregister", "--delete")
     left = {Artifact.open(path).manifest.name for path in Home(toy_home).store.folders()}

@@ -3,7 +3,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from assets.planner.status import survey_of
+from assets.planner.status import status_of
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from ops.llm.labels.files import STATS
 from pipeline import BadInput, load_experiment, open_trajectories, status
@@ -72,7 +72,7 @@ def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path,
     new = {f"{asset}[{shard}]" for asset in ("trajectories", "prompts", "hidden_states") for shard in ("1", "old/1")}
     assert names_in(reply.json, "built") == new
     pending = PendingSteps(Home(home))
-    for step in survey_of(load_experiment(TOY, mixed), Home(home)).plan.steps.values():
+    for step in status_of(load_experiment(TOY, mixed), Home(home)).plan.steps.values():
         pending.add(step, None)
         assert pending.read(ticket_of(step))[0] == step
 

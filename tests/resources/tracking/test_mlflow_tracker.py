@@ -160,5 +160,5 @@ def test_the_next_run_mends_what_was_deleted_with_one_run_for_each_checkpoint(cl
     meddle(client_of(toy_home), toy_home)
     rerun(cli, toy_home)
     assert_whole(toy_home, monkeypatch)
-    with closing(RunState(load_experiment(TOY), Home(toy_home))) as agenda:
-        assert not agenda.pending
+    with closing(RunState(load_experiment(TOY), Home(toy_home))) as run_state:
+        assert not run_state.pending

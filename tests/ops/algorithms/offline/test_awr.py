@@ -5,7 +5,7 @@ import torch
 
 from ops.algorithms.offline.awr import AwrLearner
 from ops.algorithms.offline.batches import Batch, Inputs
-from ops.algorithms.offline.diagnostics import Tally
+from ops.algorithms.offline.diagnostics import RunningMetrics
 from ops.algorithms.offline.settings import TrainingSettings
 from ops.envs.settings import EnvSettings
 from ops.policies.card import PolicyCard
@@ -65,7 +65,7 @@ def test_truncated_episode_bootstraps_from_last_observation():
 
 
 def test_weights_and_diagnostics_match_their_definitions():
-    generator, awr, tally = np.random.default_rng(0), learner(beta=0.5, max_weight=5), Tally(CPU)
+    generator, awr, tally = np.random.default_rng(0), learner(beta=0.5, max_weight=5), RunningMetrics(CPU)
     states, actions, returns = *generator.integers(3, size=(2, 200)), generator.normal(size=200)
     for rows in np.split(np.arange(200), [30]):
         tally.add(awr.assess(batch(states[rows], actions[rows], returns[rows])))
@@ -86,7 +86,7 @@ def test_weights_and_diagnostics_match_their_definitions():
 
 
 def test_an_undefined_metric_is_none_not_zero():
-    tally = Tally(CPU)
+    tally = RunningMetrics(CPU)
     tally.add(learner().assess(batch([0, 1], [0, 0], [0.1, 0.1])))
     assert tally.take()["explained_variance"] is None
 

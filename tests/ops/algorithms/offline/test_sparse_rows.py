@@ -39,10 +39,10 @@ def batch_for(step, sparse):
 def trained(sparse, steps, start=None):
     learner = AwrLearner(OfflineNetwork(CARD), TrainingSettings(), True, torch.device("cpu"), sparse=sparse)
     if start:
-        learner.restore(start)
+        learner.load_state_dict(start)
     for step in steps:
         learner.learn(batch_for(step, sparse))
-    return learner.arrays()
+    return learner.state_dict()
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 40])

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ops.algorithms.offline.batches import Buffer
+from ops.algorithms.offline.batches import EpisodeBuffer
 from ops.algorithms.offline.hidden_inputs import ShuffledInput, StoredInput
 from ops.algorithms.offline.split import hold_out
 from ops.algorithms.offline.stream import EpisodeStream
@@ -60,8 +60,8 @@ def stamps(batches):
 
 @pytest.mark.parametrize("buffer_steps", [100, 10_000])
 def test_an_epoch_sees_every_training_step_once_and_no_held_out_one(dataset, buffer_steps, monkeypatch):
-    sizes, fill = [], Buffer.__init__
-    monkeypatch.setattr(Buffer, "__init__", lambda self, *args: fill(self, *args) or sizes.append(len(self)))
+    sizes, fill = [], EpisodeBuffer.__init__
+    monkeypatch.setattr(EpisodeBuffer, "__init__", lambda self, *args: fill(self, *args) or sizes.append(len(self)))
     seen = stamps(one_epoch(EpisodeStream(*dataset, TRAINING, buffer_steps)))
 
     expected = [(s, e, t) for s, e in np.ndindex(3, 20) if TRAINING[s][e] for t in range(LENGTHS[s, e])]

@@ -55,13 +55,13 @@ def test_only_the_real_arm_learns_what_only_the_labels_tell(tmp_path):
 
 def test_labels_are_refreshed_every_n_steps_of_an_episode_and_held_through_its_last_observation():
     class Echo(LiveFeed):
-        def labels(self, sight):
-            assert [len(past.actions) for past in sight.pasts] == [min(step, 2) for step in sight.steps]
+        def labels(self, request):
+            assert [len(past.actions) for past in request.pasts] == [min(step, 2) for step in request.steps]
             assert all(
                 (past.observations[-1:, 3] * 10).round().tolist() in ([], [step - 1])
-                for past, step in zip(sight.pasts, sight.steps, strict=True)
+                for past, step in zip(request.pasts, request.steps, strict=True)
             )
-            return np.column_stack([sight.steps, sight.worlds])
+            return np.column_stack([request.steps, request.worlds])
 
     env = toy_environment("Signs", time_limit=6)
     source = LabelledWorlds(env, Echo(env, None, every=3, history=2), 2, None)

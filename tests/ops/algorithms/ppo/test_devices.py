@@ -27,7 +27,7 @@ for _ in range(3):
 assert sparsity.columns_to_train(four.learning.optimiser, four._playing.worlds.observations) is not None
 assert [len(shard.data) for shard in four._playing.worlds.observations.addressable_shards] == [4] * 4
 
-resumed.restore(one.arrays(), list(one.curve))
+resumed.load_state_dict(one.state_dict(), list(one.curve))
 for trainer in (one, four, resumed):
     trainer.train_once()
 for trainer in (four, resumed):

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ops.algorithms.ppo.collector import Playing, ScanCollector
-from ops.algorithms.ppo.ppo import Minibatch, PpoUpdate
-from ops.algorithms.ppo.rollout import Rollout, estimate_advantages
+from ops.algorithms.ppo.collector import RolloutState, ScanCollector
+from ops.algorithms.ppo.ppo import PpoUpdate, estimate_advantages
+from ops.algorithms.ppo.ppo_policy import PpoTrainer
+from ops.algorithms.ppo.rollout import Minibatch, Rollout
 from ops.algorithms.ppo.settings import PpoSettings
-from ops.algorithms.ppo.trainer import PpoTrainer
 from ops.envs.worlds import JaxVectorEnv
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import key_for
@@ -24,7 +24,7 @@ def train(env, observations, **settings):
     trainer = PpoTrainer(env, settings, seed=0)
     for _ in range(settings.updates):
         trainer.train_once()
-    logits, values, *_ = forward(trainer.network, trainer.learning.params, jnp.array(observations))
+    logits, values, *_ = forward(trainer.network, trainer.train_state.params, jnp.array(observations))
     return np.array(jax.nn.softmax(logits)), np.array(values)
 
 
@@ -50,7 +50,9 @@ def test_a_truncated_episode_bootstraps_from_its_last_observation_not_the_next_o
     worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(8)]).batch
     params = network.init(key_for("weights"), worlds.observations)["params"]
     params["critic"]["hidden_0"]["kernel"] = params["critic"]["hidden_0"]["kernel"].at[:3].set(0)  # sees only time
-    _, rollout, _ = ScanCollector(env, network, 9, None).collect(params, Playing(worlds, jnp.zeros(8)), key_for("go"))
+    _, rollout, _ = ScanCollector(env, network, 9, None).collect(
+        params, RolloutState(worlds, jnp.zeros(8)), key_for("go")
+    )
 
     one_step_later = forward(network, params, rollout.observations.at[..., 3].add(0.1))[1]
     assert rollout.truncated.sum() > 10

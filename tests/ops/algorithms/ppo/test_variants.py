@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from ops.algorithms.ppo.bonuses import RIDGE, elliptical_bonuses
-from ops.algorithms.ppo.collector import Playing, ScanCollector
-from ops.algorithms.ppo.rollout import Rollout, estimate_bonus_advantages
+from ops.algorithms.ppo.collector import RolloutState, ScanCollector
+from ops.algorithms.ppo.ppo import estimate_bonus_advantages
+from ops.algorithms.ppo.ppo_policy import PpoTrainer
+from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import PpoSettings
-from ops.algorithms.ppo.trainer import PpoTrainer
 from ops.envs.worlds import JaxVectorEnv, replay
 from ops.policies.distributions import log_prob_of
 from ops.policies.flax_layers import Gru
@@ -60,7 +61,7 @@ def test_the_update_sees_the_memory_that_the_collector_had():
     env, network = toy_environment("Signs", time_limit=5), ActorCritic(3, 8, 2, memory=6)
     worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(8)]).batch
     params = jax.tree.map(lambda leaf: 3 * leaf, network.init(key_for("weights"), worlds.observations)["params"])
-    playing = Playing(worlds, jnp.zeros(8), jnp.zeros((8, network.memory)))
+    playing = RolloutState(worlds, jnp.zeros(8), jnp.zeros((8, network.memory)))
     for number in range(2):  # the second starts in mid-episode
         playing, rollout, _ = ScanCollector(env, network, 7, None).collect(params, playing, key_for("go", number))
     again = forward(network, params, rollout.observations.swapaxes(0, 1), rollout.memory, rollout.ended.T)
@@ -108,7 +109,7 @@ def test_ppo_learns_from_frames_only_what_pays(name, low, high):
     )
     for _ in range(trainer.settings.updates):
         trainer.train_once()
-    logits = forward(trainer.network, trainer.learning.params, jnp.tile(jnp.eye(3), 27 * 27)).logits
+    logits = forward(trainer.network, trainer.train_state.params, jnp.tile(jnp.eye(3), 27 * 27)).logits
     assert low <= jax.nn.softmax(logits).diagonal().min() <= high
 
 

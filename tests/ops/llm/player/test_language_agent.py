@@ -127,8 +127,8 @@ def spec_with(**changes):
 
 
 def test_an_example_from_another_game_is_refused():
-    with pytest.raises(BadInput, match="descend"):
-        Prompter(spec_with(examples=[Example(scene="", action="descend", note="")]), ("noop", "do"))
+    with pytest.raises(BadInput, match="apply_gradients"):
+        Prompter(spec_with(examples=[Example(scene="", action="apply_gradients", note="")]), ("noop", "do"))
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from ops.algorithms.rainbow.multi_step import MultiStep, as_columns
 from ops.algorithms.rainbow.rainbow import RainbowUpdate, project
-from ops.algorithms.rainbow.settings import RainbowSettings
-from ops.algorithms.replay import PrioritisedReplay, Transition
+from ops.algorithms.replay import PrioritisedReplayBuffer, Transition
 from ops.envs.vector import ActionSpace, Stepped
 from ops.policies.convolution import convolve, in_parts, plain_convolution
 from ops.policies.flax_network import Outputs
@@ -146,8 +146,8 @@ def test_a_worlds_disturbance_is_seeded_and_does_not_depend_on_its_batch():
 def test_training_saw_the_frames_that_it_acted_on_and_the_loss_none_that_was_held_out():
     frames = [np.full((8, 8, 3), step, np.uint8) for step in range(51)]  # the last ends the episode
     used = [frame for frame in frames[:50] if zlib.crc32(frame.tobytes()) >= 2**31]
-    pool = DisturbedEnv(Counter(2), Disturbance(kinds="noise"), 2, [0, 1])
-    seen = seen_in_training(pool, np.zeros((60, 2), int), Targets(target="image", held_out_share=0.5))
+    envs = DisturbedEnv(Counter(2), Disturbance(kinds="noise"), 2, [0, 1])
+    seen = seen_in_training(envs, np.zeros((60, 2), int), Targets(target="image", held_out_share=0.5))
     for name, expected in (("starts", frames[:1]), ("frames", frames[:50]), ("targets", used)):
         assert set(seen[name]) == set(hashes_of(expected))
     measured = {"starts": hashes_of([frames[0]] * 3 + [frames[1]]), "frames": hashes_of([])}
@@ -173,7 +173,7 @@ def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explor
     now, later = (jax.device_get(update.noisily(params, frames, key_for("test"))) for params in (online, target))
     assert (now.logits.argmax(1) != later.logits.argmax(1)).any()
     wanted = project(
-        np.exp(later.extra[rows, now.logits.argmax(1)]), batch.returns, batch.discounts, np.linspace(-2, 2, 5)
+        np.exp(later.extra[rows, now.logits.argmax(1)]), batch.rewards, batch.discounts, np.linspace(-2, 2, 5)
     )
     expected = -(wanted * now.extra[rows, rows % 3]).sum(axis=1)
     np.testing.assert_allclose(update.losses(online, target, batch, key_for("test")), expected, rtol=1e-5)
@@ -184,16 +184,16 @@ def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explor
 @pytest.mark.parametrize(("terminated", "last_discounts"), [(True, [0, 0]), (False, [0.25, 0.5])])
 def test_multi_step_returns_stop_at_an_episodes_end_and_priorities_set_the_odds(terminated, last_discounts):
     frame = np.zeros((1, 2), np.uint8)
-    replay = PrioritisedReplay(RainbowSettings(multi_step=2, batch_size=4, priority_exponent=1), 0.5, frame)
+    steps, replay = MultiStep(2, 0.5, frame), PrioritisedReplayBuffer(100, as_columns([]), exponent=1)
     for step, reward in enumerate([1, 2, 4, 8]):
         ends = np.array([step == 3 and terminated]), np.array([step == 3 and not terminated])
-        replay.add(frame + step, np.array([step]), Stepped(frame + step + 1, np.array([reward]), *ends))
-    _, batch, _ = replay.sample(RANDOM, 1)
-    assert batch.returns.tolist() == [2, 4, 8, 8]
+        replay.add(steps.push(frame + step, np.array([step]), Stepped(frame + step + 1, np.array([reward]), *ends)))
+    batch = steps.decompressed(replay[replay.sample(4, RANDOM, 1)[0]])
+    assert batch.rewards.tolist() == [2, 4, 8, 8]
     assert batch.discounts.tolist() == [0.25, 0.25, *last_discounts]
-    assert batch.following[:, 0].tolist() == [2, 3, 4, 4]
+    assert batch.next_observations[:, 0].tolist() == [2, 3, 4, 4]
     replay.prioritise(np.arange(4), np.array([3.0, 0, 0, 1]))
-    rows, _, weights = replay.sample(RANDOM, 1)
+    rows, weights = replay.sample(4, RANDOM, 1)
     assert rows.tolist() == [0, 0, 0, 3]
     np.testing.assert_allclose(weights, [1 / 3] * 3 + [1], rtol=1e-4)
 

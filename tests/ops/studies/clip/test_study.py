@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from ops.algorithms.host_envs import HostEnvs
+from ops.algorithms.ppo.host_trainer import FrameTrainer
 from ops.envs.make import make_vector_env
 from ops.policies.frame_networks import FramePolicy
 from ops.studies.clip import clip_policy
 from ops.studies.clip.alignment import AlignmentLoss, Target, targets_of
 from ops.studies.clip.overlap import hashes_of
-from ops.studies.clip.trainers import FrameTrainer
 from pipeline import BadInput, load_experiment, load_policy, status
 from pipeline.commands.gc import collect
 from resources.home.layout import Home
@@ -90,7 +90,7 @@ def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
             [
                 leaf.ravel()
                 for part in ("encoder", "actor", "critic")
-                for leaf in jax.tree.leaves(trainer.learning.params[part])
+                for leaf in jax.tree.leaves(trainer.train_state.params[part])
             ]
         )
 

@@ -11,10 +11,11 @@ from scipy import stats
 
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.replay import Transition
 from ops.algorithms.rewards import GameReward
-from ops.algorithms.sac.sac import SacUpdate, Transitions
+from ops.algorithms.sac.sac import SacUpdate
 from ops.algorithms.sac.settings import SacSettings
-from ops.algorithms.sac.trainer import SacLearner
+from ops.algorithms.sac.trainer import SacTrainer
 from ops.envs.make import make_vector_env
 from ops.envs.settings import EnvSettings
 from ops.policies.distributions import Gaussian
@@ -22,11 +23,11 @@ from ops.policies.vector_networks import SacNetwork
 from ops.randomness import generator_for, key_for
 from ops.studies.preferences import reward_model, shaping
 from ops.studies.preferences.episodes import Episode, EpisodeRecorder, Segment, TrueRewards
-from ops.studies.preferences.footage import Footage
 from ops.studies.preferences.reward_model import Comparisons, RewardModel
-from ops.studies.preferences.rewarder import TaughtReward
+from ops.studies.preferences.rewarder import PreferenceReward
 from ops.studies.preferences.rounds import never_fitted
 from ops.studies.preferences.sampling import draw_pairs, informativeness
+from ops.studies.preferences.segment_replay import SegmentReplayer
 from ops.studies.preferences.settings import DirectSettings, Feedback, RewardModelSettings, Teaching
 from ops.studies.preferences.shaping import Discriminator, novelty
 from ops.studies.preferences.teachers import ScriptedTeacher, problem_with
@@ -62,25 +63,25 @@ def test_gaussian_densities_and_sacs_squashed_ones_equal_scipys_and_torchs(rando
 
     later = np.minimum(*update.network.apply({"params": state.params | state.targets}, seen, taken, method="judge"))
     terminated = np.array([0, 1, 0, 0, 1])
-    wanted = update.wanted_values(state, Transitions(None, None, np.ones(5), seen, terminated), key)
+    wanted = update.wanted_values(state, Transition(None, None, np.ones(5), 0.5 * (1 - terminated), seen), key)
     np.testing.assert_allclose(wanted, 1 + 0.5 * (1 - terminated) * (later - 0.1 * log_probs), rtol=1e-5)
 
 
 def test_sac_keeps_last_observations_lowers_its_temperature_and_relabels_its_replay():
     steps = UpdateSettings(total_steps=100, num_envs=2, rollout_steps=12)
     sac = SacSettings(batch_size=8, warm_up=0, learning_rate=1e-2)
-    learner = SacLearner(HostEnvs(pendulums(), 2), SacNetwork(1, 8, 1), steps, sac, GameReward(), 0)
+    learner = SacTrainer(HostEnvs(pendulums(), 2), SacNetwork(1, 8, 1), steps, sac, GameReward(), 0)
     learner.train_once()
-    replay, before = learner.replay, learner.learning
-    goes_on = (replay.following[:22] == replay.observations[2:24]).all(axis=1)
+    replay, before = learner.replay.columns, learner.train_state
+    goes_on = (replay.next_observations[:22] == replay.observations[2:24]).all(axis=1)
     assert np.flatnonzero(~goes_on).tolist() == [18, 19]
-    assert not replay.terminated.any()
+    assert (replay.discounts[:24] == np.float32(sac.gamma)).all()  # a time limit is no termination
     assert learner.curve[0]["temperature"] < 0.095  # its entropy starts above the target
     for is_first in (False, True):
         learner.relabel(lambda seen, actions: seen[:, 0] + actions[:, 0], is_first=is_first)
         np.testing.assert_allclose(replay.rewards, replay.observations[:, 0] + replay.actions[:, 0])
         kept = {
-            part: jax.tree.all(jax.tree.map(np.array_equal, before.params[part], learner.learning.params[part]))
+            part: jax.tree.all(jax.tree.map(np.array_equal, before.params[part], learner.train_state.params[part]))
             for part in ("actor", "first_critic")
         }
         assert kept == {"actor": True, "first_critic": not is_first}
@@ -96,10 +97,10 @@ def test_segments_stay_within_episodes_and_their_footage_is_of_the_same_steps(ra
     assert {segment.start for pair in pairs for segment in pair} == set(range(7))
     assert all(first.episode is not second.episode for first, second in pairs)
 
-    def speeds(pool, slots):
-        return [pool._envs[slot].unwrapped.state[1] for slot in slots]
+    def speeds(envs, slots):
+        return [envs._envs[slot].unwrapped.state[1] for slot in slots]
 
-    seen = np.array(Footage(lambda: HostEnvs(pendulums(), 2), worlds.history).of(pairs, 2, speeds))
+    seen = np.array(SegmentReplayer(lambda: HostEnvs(pendulums(), 2), worlds.history).of(pairs, 2, speeds))
     asked = Comparisons.of(pairs, [])
     np.testing.assert_allclose(seen, asked.observations[:, :, [0, 3], 2], atol=1e-5)
     cos, sin, speed = pairs[0][0].observations.T
@@ -196,7 +197,7 @@ def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_
             monkeypatch.setattr(module, "score_steps", lambda *given: score_steps(*given) + constant)
         model = RewardModel(SMALL, 2, key_for("test"), episodes[0][2:])
         direct = Discriminator(DirectSettings(episodes=1), SMALL, 2, key_for("test"), episodes[0][2:])
-        reward = TaughtReward(Feedback(centre_reward=is_centred), recorder, model, direct, 0)
+        reward = PreferenceReward(Feedback(centre_reward=is_centred), recorder, model, direct, 0)
         reward.refitted(asked)
         scored = reward.score(*steps, np.zeros(40))
         return scored, model.rewards(*steps), reward.shape(0, *steps), direct.best[0].slot

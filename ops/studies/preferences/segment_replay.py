@@ -16,18 +16,18 @@ PICTURE_SIDE = 240
 Look = Callable[[VectorEnv, np.ndarray], Sequence[Any]]
 
 
-def pictures(pool: VectorEnv, slots: np.ndarray) -> list[Any]:
+def pictures(envs: VectorEnv, slots: np.ndarray) -> list[Any]:
     from PIL import Image, ImageOps
 
-    return [ImageOps.contain(Image.fromarray(frame), (PICTURE_SIDE,) * 2) for frame in pool.pictures(slots)]
+    return [ImageOps.contain(Image.fromarray(frame), (PICTURE_SIDE,) * 2) for frame in envs.pictures(slots)]
 
 
-def descriptions(pool: VectorEnv, slots: np.ndarray) -> list[str]:
-    return [told.details or told.text for told in pool.describe(slots)]
+def descriptions(envs: VectorEnv, slots: np.ndarray) -> list[str]:
+    return [told.details or told.text for told in envs.describe(slots)]
 
 
 @dataclass(frozen=True)
-class Footage:
+class SegmentReplayer:
     reopen: Callable[[], HostEnvs]  # the training worlds, as they began
     history: Sequence[np.ndarray]
 
@@ -43,6 +43,6 @@ class Footage:
             wanted[step].add(slot)
         for step, actions in enumerate(self.history[: max(wanted) + 1]):
             if slots := sorted(wanted.get(step, ())):
-                seen |= zip(((step, slot) for slot in slots), look(worlds.pool, np.array(slots)), strict=True)
+                seen |= zip(((step, slot) for slot in slots), look(worlds.envs, np.array(slots)), strict=True)
             worlds.step(actions)
         return [[[seen[place] for place in segment] for segment in pair] for pair in places]
