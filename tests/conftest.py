@@ -41,7 +41,7 @@ def group_of(item):
     """With several processes, a file stays in one. So do SLURM's tests, whose jobs would compete."""
     if "services" in item.fixturenames:
         return "services"
-    if item.path.stem in ("test_damage", "test_outputs"):  # they share a build of every asset
+    if item.path.stem in ("test_damage", "test_outputs", "test_every_policy"):  # they share a build of every asset
         return "every_asset"
     return f"{item.path.parent.name}.{item.path.stem}"
 

@@ -1,10 +1,17 @@
 """The docs can't drift from the code."""
 
+import json
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import click
 import pytest
+import yaml
 from markdown import markdown
 
 from ops.studies.skills.library import read_library
@@ -12,7 +19,8 @@ from pipeline import load_experiment
 from pipeline.cli import craftline
 from pipeline.commands.settings_reference import settings_reference
 from pipeline.experiments import PRESETS
-from tests.helpers import ROOT, build
+from resources.store.artifact import Artifact
+from tests.helpers import ROOT, TOY, build, names_in
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
@@ -80,3 +88,53 @@ def test_the_examples_of_extending_run_to_a_report(tmp_path):
 def test_the_example_skill_builds_on_the_shipped_ones(tmp_path):
     (path := tmp_path / "sword.py").write_text(blocks(DOCS / "how-to/skills.md", "python")[0])
     assert read_library(["classic", str(path)])[-1][1].name == "make_wood_sword"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the four packages, to change as a page says."""
+    for package in ("pipeline", "assets", "ops", "resources"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    return tmp_path
+
+
+def replace_in(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new, 1))
+
+
+def run_copy(source, *arguments):
+    done = subprocess.run([sys.executable, "-m", "pipeline", *arguments], cwd=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_a_new_arm_takes_one_file_and_a_new_asset_two(source):
+    [arm] = blocks(DOCS / "how-to/add-an-arm.md", "python")
+    replace_in(source / "ops/policies/arms.py", "_ARMS = (\n", f"_ARMS = (\n{arm}")
+    section = (DOCS / "how-to/extending.md").read_text().partition("## An asset")[2]
+    op, kind = map(textwrap.dedent, re.findall(r"```python\n(.*?) *```", section, re.DOTALL))
+    (source / "ops/data/lengths.py").write_text(op)
+    replace_in(source / "assets/main/graph.py", "_ASSETS = (\n", f"_ASSETS = (\n{kind}")
+    arms = yaml.safe_load(blocks(DOCS / "how-to/add-an-arm.md", "yaml")[0])["awr"]["arms"]
+
+    run = json.loads(run_copy(source, "run", TOY, f"--set=awr={{arms: {arms}, seeds: [0]}}", "--json"))
+    assert list(Artifact.open(run["report"]).read_json("summary.json")["arms"]) == arms
+    assert {"lengths[0]", "lengths[1]", "awr_policy[real_bc/0]"} <= names_in(run, "built")
+
+
+@pytest.mark.slow
+def test_a_new_study_takes_its_own_files_and_the_registry(source):
+    page = DOCS / "how-to/add-a-study.md"
+    (source / "ops/studies/constant").mkdir()
+    for block in (*blocks(page, "python"), *blocks(page, "jinja")):
+        (source / block.split()[1]).write_text(block)
+    replace_in(source / "assets/registry.py", "import clip,", "import clip, constant,")
+    replace_in(source / "assets/registry.py", "preferences.STUDY", "preferences.STUDY, constant.STUDY")
+    (source / "study.yaml").write_text(blocks(page, "yaml")[0])
+
+    printed = run_copy(source, "run", "study.yaml")
+    assert re.search(r"3 built.*action +mean return\n0 +-?\d.*\n2 +-?\d", printed, re.DOTALL)
+    assert "Action 2 earns" in Path(printed.partition("Report: ")[2].strip()).read_text()

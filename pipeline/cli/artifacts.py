@@ -91,7 +91,7 @@ def describe(output: Output, file: Path) -> None:
 @click.argument("path", type=_PATH)
 @click.option("--episodes", metavar="N", help="Short for --set evaluation.episodes=N.")
 @click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file or preset.")
-@click.option("--server-url", help="Get labels from this hidden-state server, instead of loading the model.")
+@click.option("--server-url", help="Get labels from this label server, instead of loading the model.")
 @click.option("--server", metavar="NAME", help="The same, from the address that this experiment's server published.")
 @options.home
 @options.overrides
@@ -107,7 +107,7 @@ def evaluate(
     home: Path | None,
     overrides: tuple[str, ...],
 ) -> None:
-    """Evaluate the PPO, AWR, online or imported checkpoint at PATH."""
+    """Evaluate the checkpoint at PATH, of any study."""
     from ops.evaluation.results import Results
     from ops.evaluation.statistics import t_interval
     from pipeline.commands import evaluate as evaluating

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from assets.planner.needs import Needs
+from assets.registry import GRAPH
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from ops.report.table import pooled_table
@@ -31,7 +32,7 @@ def show_run(output: Output, run: Callable[[], Result]) -> int:
     for name, variant in (result.variants or {"": result}).items():
         parts.append(f"{name}\n{_outcome(variant)}".strip() + _report_line(variant))
     parts += [pooled_table(name, summary) for name, summary in result.pooled.items()]
-    if result.variants and any(state.asset == "report" for state in result.assets):  # the main study's
+    if result.variants and any(GRAPH[state.asset].results for state in result.assets):
         parts.append("`craftline compare` puts the variants side by side.")
     output.result(asdict(result), "\n\n".join(parts))
     return 0

@@ -1,4 +1,4 @@
-"""SLURM jobs that are started by hand and left running: workers, and the hidden-state server."""
+"""SLURM jobs that are started by hand and left running: workers, and the label server."""
 
 import time
 

@@ -121,7 +121,7 @@ class Home:
         return self.root / "queue"
 
     def server(self, experiment: str) -> Record:
-        """Where the experiment's hidden-state server listens, while it does."""
+        """Where the experiment's label server listens, while it does."""
         return Record(self.root / "servers" / f"{experiment}.json")
 
     def require_present(self) -> None:

@@ -1,1 +1,1 @@
-"""`craftline serve`: the hidden-state server."""
+"""`craftline serve`: the label server."""
