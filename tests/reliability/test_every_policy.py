@@ -34,7 +34,7 @@ def test_a_policy_is_evaluated_filmed_compared_loaded_and_registered(cli, home, 
     path = stored(home, further_studies, asset).path
     evaluated = cli("evaluate", path, *FEW, "--json").json
     assert evaluated["episodes"] == 2
-    assert cli("play", path, "--to", "episode.gif", "--max-steps", 3, *FEW).status == 0
+    assert cli("play", path, "--output", "episode.gif", "--max-steps", 3, *FEW).status == 0
     assert Image.open("episode.gif").n_frames == 4
     [difference] = cli("compare", path, path, *FEW, "--json").json["differences"]
     assert difference["mean"] == 0
