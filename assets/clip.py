@@ -10,8 +10,6 @@ from ops.algorithms.ppo.settings import UpdateSettings
 from ops.envs.families import DESCRIBED_ATARI, family_of, has_descriptions
 from ops.evaluation.settings import EPISODES, EvaluationSettings
 from ops.policies.arms import player_of, seed_of
-from ops.report.settings import ReportRecipe
-from ops.settings import Settings
 from ops.studies.clip.resuming import pin_resumed
 from ops.studies.clip.settings import (
     CLIP,
@@ -108,7 +106,6 @@ _ASSETS = (
         name="clip_policy",
         description="An agent that learned from frames, for one arm and one seed, with checkpoints along the way.",
         op="ops.studies.clip.clip_policy",
-        code_version=1,
         recipe_type=ClipRecipe,
         recipe=_resumed,
         partitions=_policies,
@@ -142,9 +139,6 @@ _ASSETS = (
         name="clip_latents",
         description="A policy's latents on those states: what they retrieve, and what a linear probe reads.",
         op="ops.studies.clip.clip_latents",
-        code_version=1,
-        recipe_type=Settings,
-        recipe=lambda pinned, _: Settings(),
         partitions=_policies,
         inputs=(Edge("clip_policy", same_partition=True), Edge("clip_states")),
     ),
@@ -153,8 +147,6 @@ _ASSETS = (
         description="The verdict on robustness, with curves, probes, similarity, sample frames and videos.",
         op="ops.studies.clip.report",
         code_version=2,
-        recipe_type=ReportRecipe,
-        recipe=lambda pinned, _: ReportRecipe(),
         inputs=(Edge("clip_policy"), Edge("clip_evaluation"), Edge("clip_states"), Edge("clip_latents")),
         is_report=True,
     ),

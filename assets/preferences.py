@@ -12,7 +12,6 @@ from ops.envs.families import has_descriptions, usual_time_limit
 from ops.envs.settings import GAMES, PIXEL_GAMES
 from ops.evaluation.settings import EPISODES, EvaluationSettings
 from ops.policies.arms import player_of, seed_of
-from ops.report.settings import ReportRecipe
 from ops.studies.preferences.settings import (
     ON_TRUE_REWARD,
     PREFERENCES,
@@ -80,7 +79,6 @@ _ASSETS = (
         name="preference_policy",
         description="An agent for one method and one seed, with each round's queries, answers and reward model.",
         op="ops.studies.preferences.preference_policy",
-        code_version=1,
         recipe_type=PreferenceRecipe,
         recipe=_policy,
         partitions=preference_policies,
@@ -93,7 +91,6 @@ _ASSETS = (
         name="preference_evaluation",
         description="Its true returns on the fixed evaluation worlds. `random/0` gives the scale.",
         op="ops.studies.preferences.preference_evaluation",
-        code_version=1,
         recipe_type=TrueReturnRecipe,
         recipe=lambda pinned, partition: TrueReturnRecipe(
             env=pinned.env,
@@ -110,8 +107,6 @@ _ASSETS = (
         description="True return against steps and labels, and how well the learned reward matches the true one.",
         op="ops.studies.preferences.report",
         code_version=2,
-        recipe_type=ReportRecipe,
-        recipe=lambda pinned, _: ReportRecipe(),
         inputs=(Edge("preference_policy"), Edge("preference_evaluation")),
         is_report=True,
     ),

@@ -11,8 +11,6 @@ from ops.algorithms.ppo.settings import PpoSettings
 from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES
 from ops.evaluation.settings import EvaluationSettings, WorldsRecipe
 from ops.policies.arms import player_of
-from ops.report.settings import ReportRecipe
-from ops.settings import Settings
 from ops.studies.skills.library import is_shipped, read_library, read_templates
 from ops.studies.skills.settings import (
     ATTEMPTS,
@@ -118,7 +116,6 @@ _ASSETS = (
         name="skill",
         description="One skill: the prompts and replies that wrote it, its code, its experts and its success curve.",
         op="ops.studies.skills.skill",
-        code_version=1,
         recipe_type=SkillRecipe,
         recipe=_skill,
         partitions=_numbers,
@@ -145,7 +142,6 @@ _ASSETS = (
         name="skill_control",
         description="One PPO network, paid for a skill's goal or for all its tasks, with the steps that the skill had.",
         op="ops.studies.skills.skill_control",
-        code_version=1,
         recipe_type=ControlRecipe,
         recipe=_control,
         partitions=_controls,
@@ -159,7 +155,6 @@ _ASSETS = (
         name="skill_control_evaluation",
         description="A control's episodes, on the same worlds as its skill's.",
         op="ops.studies.skills.skill_evaluation",
-        code_version=1,
         recipe_type=WorldsRecipe,
         recipe=_worlds,
         partitions=_controls,
@@ -171,9 +166,6 @@ _ASSETS = (
         name="skill_policy",
         description="The last skill that was learned, as the policy that plays the dataset.",
         op="ops.studies.skills.skill_policy",
-        code_version=1,
-        recipe_type=Settings,
-        recipe=lambda pinned, _: Settings(),
         inputs=(Edge("skill"),),
         is_used=_plays_the_dataset,
         is_checkpoint=True,
@@ -183,8 +175,6 @@ _ASSETS = (
         description="The skill graph, each skill's code, errors and success, and its episodes in words.",
         op="ops.studies.skills.report",
         code_version=2,
-        recipe_type=ReportRecipe,
-        recipe=lambda pinned, _: ReportRecipe(),
         inputs=(Edge("skill"), Edge("skill_evaluation"), Edge("skill_control_evaluation"), Edge("evaluation")),
         is_report=True,
     ),

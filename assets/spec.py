@@ -43,9 +43,9 @@ class AssetKind:
     name: str
     description: str
     op: str  # a module with `build(job)`
-    code_version: int  # raise it when the op starts to write something else for the same recipe and inputs
-    recipe_type: Any  # a class of settings, or a union of them
-    recipe: Callable[[Pinned, Partition], Settings]
+    code_version: int = 1  # raise it when the op starts to write something else for the same recipe and inputs
+    recipe_type: Any = Settings  # a class of settings, or a union of them
+    recipe: Callable[[Pinned, Partition], Settings] = lambda pinned, _: Settings()  # by default, its inputs decide all
     partitions: Callable[[Experiment], Sequence[Partition]] = lambda experiment: (None,)
     inputs: tuple[Edge, ...] = ()
     is_used: Callable[[Experiment], bool] = lambda experiment: True

@@ -17,8 +17,6 @@ from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.text.settings import PromptsRecipe
 from ops.policies.arms import ARMS, LABEL_SOURCES, MODEL, ONLINE, LabelSource, SecondInput, arm_of, labels_of, player_of
 from ops.probes.settings import ProbesRecipe
-from ops.report.settings import ReportRecipe
-from ops.settings import Settings
 from ops.studies.skills.settings import SKILLS
 
 
@@ -76,7 +74,6 @@ def _control_states(labels: LabelSource) -> AssetKind:
         name=labels.states,
         description=f"{labels.description} for each prompt, as a control.",
         op="ops.llm.labels.hidden_states",
-        code_version=1,
         recipe_type=LabelsRecipe,
         recipe=partial(recipes.control_states, labels),
         partitions=_shards,
@@ -95,7 +92,6 @@ def _stats(labels: LabelSource) -> AssetKind:
         name=labels.stats,
         description=f"The mean and spread of each dimension of `{labels.states}`, over all shards.",
         op="ops.llm.labels.hidden_stats",
-        code_version=1,
         recipe_type=LabelsRecipe,
         recipe=partial(recipes.stats, labels),
         inputs=(Edge(labels.states),),
@@ -122,7 +118,6 @@ _ASSETS = (
         name="imported",
         description="Episodes rebuilt from NPZ files by `craftline import`, or played in `craftline record`.",
         op="ops.data.imports.imported",
-        code_version=1,
         recipe_type=RecordedRecipe | ImportRecipe,
         recipe=lambda pinned, partition: pinned.imports[str(partition)].recipe,
         partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
@@ -134,7 +129,6 @@ _ASSETS = (
         name="ppo_policy",
         description="A PPO agent, with snapshots from along its training.",
         op="ops.algorithms.ppo.ppo_policy",
-        code_version=1,
         recipe_type=PpoRecipe,
         recipe=recipes.ppo,
         is_used=lambda experiment: "ppo/0" in evaluated(experiment),
@@ -147,7 +141,6 @@ _ASSETS = (
         name="trajectories",
         description="A shard of whole episodes, from a policy, the player or an import, stored losslessly.",
         op="ops.data.trajectories",
-        code_version=1,
         recipe_type=TrajectoriesRecipe | AdoptedRecipe,
         recipe=recipes.trajectories,
         partitions=_shards,
@@ -168,7 +161,6 @@ _ASSETS = (
         name="returns",
         description="Each step's discounted return, and the discount left over where an episode was stopped.",
         op="ops.data.returns",
-        code_version=1,
         recipe_type=ReturnsRecipe,
         recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
         partitions=_shards,
@@ -180,7 +172,6 @@ _ASSETS = (
         name="prompts",
         description="The scene at each labelled step, as text in the prompt template, and as a frame if wanted.",
         op="ops.llm.text.prompts",
-        code_version=1,
         recipe_type=PromptsRecipe,
         recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
         partitions=_shards,
@@ -195,7 +186,6 @@ _ASSETS = (
         name="generations",
         description="What the model writes in reply to each prompt.",
         op="ops.llm.labels.generations",
-        code_version=1,
         recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
         partitions=_shards_labelled_here,
@@ -211,7 +201,6 @@ _ASSETS = (
         name="hidden_states",
         description=f"{MODEL.description} for each prompt.",
         op="ops.llm.labels.hidden_states",
-        code_version=1,
         recipe_type=LabelsRecipe,
         recipe=recipes.hidden_states,
         partitions=_shards,
@@ -242,7 +231,6 @@ _ASSETS = (
         name="awr_policy",
         description="A policy learned offline, for one arm and one training seed.",
         op="ops.algorithms.offline.awr_policy",
-        code_version=1,
         recipe_type=AwrRecipe,
         recipe=recipes.awr,
         partitions=offline_policies,
@@ -261,7 +249,6 @@ _ASSETS = (
         name="online_policy",
         description="A policy trained by PPO with its labels made as it plays, for one arm and one training seed.",
         op="ops.algorithms.online.online_policy",
-        code_version=1,
         recipe_type=OnlineRecipe,
         recipe=recipes.online,
         partitions=online_policies,
@@ -280,7 +267,6 @@ _ASSETS = (
         name="evaluation",
         description="One policy's episodes on the fixed evaluation worlds. `ppo/0` and `random/0` give the scale.",
         op="ops.evaluation.evaluation",
-        code_version=1,
         recipe_type=EvaluationRecipe,
         recipe=recipes.evaluation,
         partitions=evaluated,
@@ -295,7 +281,6 @@ _ASSETS = (
         name="evaluation_curve",
         description="The same evaluation, of checkpoints from along a policy's training.",
         op="ops.evaluation.curve",
-        code_version=1,
         recipe_type=CurveRecipe,
         recipe=lambda pinned, partition: CurveRecipe.part_of(
             recipes.evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
@@ -308,7 +293,6 @@ _ASSETS = (
         name="video",
         description="One policy's first evaluation episode as a GIF, with its value estimate and achievements.",
         op="ops.evaluation.video",
-        code_version=1,
         recipe_type=VideoRecipe,
         recipe=lambda pinned, partition: VideoRecipe.part_of(recipes.evaluation(pinned, partition)),
         partitions=filmed,
@@ -322,8 +306,6 @@ _ASSETS = (
         description="The verdict, with intervals, learning curves, achievements and lineage, on one page.",
         op="ops.report.report",
         code_version=2,
-        recipe_type=ReportRecipe,
-        recipe=lambda pinned, _: ReportRecipe(),
         is_report=True,
         inputs=(
             Edge("evaluation"),
@@ -356,8 +338,6 @@ IMPORTED_POLICY = AssetKind(
     name="imported_policy",
     description="A checkpoint that `craftline import` converted.",
     op="ops.data.imports.policy",
-    code_version=1,
     recipe_type=ImportedPolicyRecipe,
-    recipe=lambda pinned, _: Settings(),  # no experiment plans it
     is_checkpoint=True,
 )

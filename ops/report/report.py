@@ -17,16 +17,16 @@ from ops.policies.loading import PolicyLoader
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
-from ops.report.settings import ReportRecipe
 from ops.report.summary import mean_curves, summarise
 from ops.report.table import power_sentence
 from ops.report.verdict import family_of
 from ops.report.writing import write_report
+from ops.settings import Settings
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
 
 
-def build(job: Job[ReportRecipe]) -> Summary:
+def build(job: Job[Settings]) -> Summary:
     results = by_player(job.all("evaluation"))
     summary = summarise(results)
     curves = mean_curves(job.all("evaluation_curve"))
@@ -53,7 +53,7 @@ def build(job: Job[ReportRecipe]) -> Summary:
     }
 
 
-def _probing(job: Job[ReportRecipe]) -> dict[str, Any]:
+def _probing(job: Job[Settings]) -> dict[str, Any]:
     if not job.all("probes"):
         return {"probes": None, "swaps": {}}
     probes, effects = job.one("probes"), defaultdict(list)
@@ -65,7 +65,7 @@ def _probing(job: Job[ReportRecipe]) -> dict[str, Any]:
     return {"probes": probes.read_json(PROBES), "swaps": swaps}
 
 
-def _figures(job: Job[ReportRecipe], summary: dict[str, Any]) -> dict[str, str | None]:
+def _figures(job: Job[Settings], summary: dict[str, Any]) -> dict[str, str | None]:
     figures: dict[str, str | None] = {
         "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),
         "awr": plots.awr_plot(_curves_by_arm(job, "awr_policy")),
@@ -83,7 +83,7 @@ def _figures(job: Job[ReportRecipe], summary: dict[str, Any]) -> dict[str, str |
     return figures
 
 
-def _curves_by_arm(job: Job[ReportRecipe], asset: str) -> dict[str, list[pl.DataFrame]]:
+def _curves_by_arm(job: Job[Settings], asset: str) -> dict[str, list[pl.DataFrame]]:
     curves = defaultdict(list)
     for policy in job.all(asset):
         curves[policy.manifest.settings["arm"]].append(read_table(policy, CURVES))

@@ -1,9 +1,3 @@
-"""The report's files. It has no settings of its own: its inputs decide what it says."""
-
-from ops.settings import Settings
+"""The report's files. It has no settings: its inputs decide what it says."""
 
 PAGE, SUMMARY = "index.html", "summary.json"
-
-
-class ReportRecipe(Settings):
-    pass

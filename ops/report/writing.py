@@ -7,8 +7,8 @@ from ops.algorithms.ppo.settings import STEP_KEYS
 from ops.display.pages import render_page
 from ops.job import Job
 from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
-from ops.report.settings import PAGE, SUMMARY, ReportRecipe
-from ops.settings import flatten
+from ops.report.settings import PAGE, SUMMARY
+from ops.settings import Settings, flatten
 from resources.files import write_json
 from resources.store.lineage import Ancestor, lineage
 
@@ -20,7 +20,7 @@ _LEFT_OUT = (
 )
 
 
-def write_report(job: Job[ReportRecipe], template: str, summary: dict[str, Any], **values: Any) -> None:
+def write_report(job: Job[Settings], template: str, summary: dict[str, Any], **values: Any) -> None:
     write_json(job.output / SUMMARY, summary)
     ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: job.asset_order.index(ancestor.ref.asset))
     settings = {

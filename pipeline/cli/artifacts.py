@@ -7,27 +7,20 @@ import click
 
 from ops.display.text import number, span, table
 from pipeline.cli import options
-from pipeline.cli.output import Output
+from pipeline.cli.options import Call, command
 from resources.errors import CraftlineError
 from resources.home.garbage import IRREPLACEABLE
-from resources.home.layout import Home
-from resources.store import lineage as ancestry
-from resources.store import verify as verification
 from resources.store.artifact import Artifact
-from resources.store.store import ArtifactStore
+from resources.store.lineage import lineage
+from resources.store.verify import verify
 
-_PATH = click.Path(path_type=Path, readable=False)
 
-
-@click.command()
-@click.argument("path", type=_PATH)
-@options.home
-@options.as_json
-@click.pass_obj
-def lineage(output: Output, path: Path, home: Path | None) -> None:
+@command("lineage", takes_set=False)
+@click.argument("path", type=options.PATH)
+def show_lineage(call: Call, path: Path) -> None:
     """List the artifact at PATH and everything that it was made from."""
     artifact = Artifact.open(path)
-    ancestors = ancestry.lineage(home_around(artifact, home).store, [artifact], with_starts=True)
+    ancestors = lineage(call.home_around(artifact).store, [artifact], with_starts=True)
     artifacts = [
         {
             **ref.model_dump(),
@@ -42,23 +35,20 @@ def lineage(output: Output, path: Path, home: Path | None) -> None:
     ]
     files = (file for _, found in ancestors if found for file in _source_files(found))
     rows += dict.fromkeys(("imported file", file["sha256"][:12], file["path"]) for file in files)
-    output.result({"artifacts": artifacts}, table(("artifact", "digest", "path"), rows))
+    call.output.result({"artifacts": artifacts}, table(("artifact", "digest", "path"), rows))
 
 
-@click.command()
+@command("verify", takes_set=False)
 @click.option("--repair", is_flag=True, help="Set damaged artifacts aside, for `run` to rebuild.")
-@options.home
-@options.as_json
-@click.pass_obj
-def verify(output: Output, repair: bool, home: Path | None) -> int:
+def verify_store(call: Call, repair: bool) -> int:
     """Check every file in the store against its checksum."""
-    place = Home.at(home)
+    place = call.home
     place.require_present()
-    found = verification.verify(place.store, repair=repair)
+    found = verify(place.store, repair=repair)
     damaged = [{"path": damage.file, "problem": damage.problem} for damage in found.damaged]
     document = {"checked": found.checked, "damaged": damaged, "set_aside": found.set_aside}
     if not damaged:
-        output.result(document, f"Checked {found.checked} artifacts. Nothing is damaged.")
+        call.output.result(document, f"Checked {found.checked} artifacts. Nothing is damaged.")
         return 0
     advice = (
         f"Set {len(found.set_aside)} of {found.checked} artifacts aside. `craftline run` rebuilds them."
@@ -72,53 +62,40 @@ def verify(output: Output, repair: bool, home: Path | None) -> int:
     ):
         advice += " Imported and recorded data can't be rebuilt: it is kept in set-aside. Import its files again."
     lines = ["The store is damaged.", *(f"{damage.file} {damage.problem}." for damage in found.damaged), advice]
-    return output.failure(CraftlineError("\n".join(lines), file=found.damaged[0].file), document)
+    return call.output.failure(CraftlineError("\n".join(lines), file=found.damaged[0].file), document)
 
 
-@click.command()
-@click.argument("file", type=_PATH, metavar="FILE.npy")
-@options.as_json
-@click.pass_obj
-def describe(output: Output, file: Path) -> None:
+@command(takes_home=False, takes_set=False)
+@click.argument("file", type=options.PATH, metavar="FILE.npy")
+def describe(call: Call, file: Path) -> None:
     """Decode one symbolic observation, or a stack of them."""
     from pipeline.commands.describe import describe_file
 
     scenes = describe_file(file)
-    output.result(scenes, "\n\n".join(scene["text"] for scene in scenes))
+    call.output.result(scenes, "\n\n".join(scene["text"] for scene in scenes))
 
 
-@click.command()
-@click.argument("path", type=_PATH)
+@command()
+@click.argument("path", type=options.PATH)
 @click.option("--episodes", metavar="N", help="Short for --set evaluation.episodes=N.")
 @click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file or preset.")
 @click.option("--server-url", help="Get labels from this label server, instead of loading the model.")
 @click.option("--server", metavar="NAME", help="The same, from the address that this experiment's server published.")
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
 def evaluate(
-    output: Output,
-    path: Path,
-    episodes: str | None,
-    source: str | None,
-    server_url: str | None,
-    server: str | None,
-    home: Path | None,
-    overrides: tuple[str, ...],
+    call: Call, path: Path, episodes: str | None, source: str | None, server_url: str | None, server: str | None
 ) -> None:
     """Evaluate the checkpoint at PATH, of any study."""
     from ops.evaluation.results import Results
     from ops.evaluation.statistics import t_interval
-    from pipeline.commands import evaluate as evaluating
+    from pipeline.commands.evaluate import evaluate_checkpoint
     from pipeline.web.label_server.addresses import using_server
 
-    overrides += () if episodes is None else (f"evaluation.episodes={episodes}",)
-    place = home_around(Artifact.open(path), home)
+    overrides = [*call.overrides, *[f"evaluation.episodes={episodes}"] * (episodes is not None)]
+    place = call.home_around(Artifact.open(path))
     if server and server_url:
         raise click.UsageError("Give --server or --server-url, not both.")
     with using_server(place, server) if server else nullcontext(server_url) as url:
-        evaluation = evaluating.evaluate(path, place, overrides, source, url)
+        evaluation = evaluate_checkpoint(path, place, overrides, source, url)
     results = Results.read(evaluation)
     measures = results.measures()
     interval = t_interval(results.returns)
@@ -134,7 +111,9 @@ def evaluate(
         *((name, f"{rate:.0%}") for name, rate in rates.items() if rate),
     ]
     document = {"path": evaluation.path, **measures, "interval": interval, "achievements": rates}
-    output.result(document, f"{table(('episodes', str(measures['episodes'])), rows)}\nEvaluation: {evaluation.path}")
+    call.output.result(
+        document, f"{table(('episodes', str(measures['episodes'])), rows)}\nEvaluation: {evaluation.path}"
+    )
 
 
 def _source_files(artifact: Artifact) -> list[dict[str, str]]:
@@ -143,25 +122,16 @@ def _source_files(artifact: Artifact) -> list[dict[str, str]]:
     return [{"path": artifact.manifest.locations[digest], "sha256": digest} for digest in digests]
 
 
-def home_around(artifact: Artifact, home: Path | None) -> Home:
-    """The home that was named, else the one that the artifact lies in, else the default."""
-    store = ArtifactStore.holding(artifact)
-    return Home.at(home or (store.root if store else None))
-
-
-@click.command()
+@command(takes_set=False)
 @click.option("--fresh", is_flag=True, help="First move the present views to the home's old-views folder.")
-@options.home
-@options.as_json
-@click.pass_obj
-def reindex(output: Output, fresh: bool, home: Path | None) -> None:
+def reindex(call: Call, fresh: bool) -> None:
     """Rebuild Dagster's and MLflow's views from the store alone."""
     from pipeline.commands.reindex import rebuild_views
 
-    done = rebuild_views(Home.at(home), fresh=fresh)
-    output.result(
+    done = rebuild_views(call.home, fresh=fresh)
+    call.output.result(
         done._asdict(), f"MLflow has {done.checkpoints} checkpoints, and Dagster {done.materialisations} artifacts."
     )
 
 
-COMMANDS = (lineage, verify, reindex, describe, evaluate)
+COMMANDS = (show_lineage, verify_store, reindex, describe, evaluate)

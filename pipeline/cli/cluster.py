@@ -10,56 +10,48 @@ from assets.planner.selection import Selection, partition_ranges
 from assets.settings import Experiment
 from ops.display.text import table
 from pipeline.cli import options
+from pipeline.cli.options import Call, command
 from pipeline.cli.output import Output
 from pipeline.cli.runs import foresight, show_run
-from pipeline.commands import run as running
+from pipeline.commands.run import dry_run, materialize
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput, CraftlineError
-from resources.home.layout import Home
 from resources.runtime.processes import listen_for_warnings
 from resources.runtime.progress import duration, say
 
-_COUNT = click.IntRange(min=1)
 
-
-@click.command()
+@command()
 @options.experiment
 @click.option("--assets", "--asset", multiple=True, metavar="A,B", help="Only these, and what they need. Repeatable.")
 @click.option("--partitions", metavar="RANGE", help="Only these, as in 0-9,12 or real/0-2 or real.")
-@click.option("--max-jobs", type=_COUNT, help="Short for --set execution.slurm.max_jobs=N.")
-@click.option("--per-job", type=_COUNT, help="Short for --set execution.slurm.partitions_per_job=N.")
-@click.option("--dry-run", is_flag=True, help="List the jobs, and submit nothing.")
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
+@click.option("--max-jobs", type=options.COUNT, help="Short for --set execution.slurm.max_jobs=N.")
+@click.option("--per-job", type=options.COUNT, help="Short for --set execution.slurm.partitions_per_job=N.")
+@click.option("--dry-run", "is_dry", is_flag=True, help="List the jobs, and submit nothing.")
 def backfill(
-    output: Output,
+    call: Call,
     source: str,
     assets: tuple[str, ...],
     partitions: str | None,
     max_jobs: int | None,
     per_job: int | None,
-    dry_run: bool,
-    home: Path | None,
-    overrides: tuple[str, ...],
+    is_dry: bool,
 ) -> int:
     """Build a choice of what is missing, as SLURM jobs if `execution.executor` is slurm."""
     short = {"max_jobs": max_jobs, "partitions_per_job": per_job}
-    experiment = load_experiment(source, [*overrides, *(f"execution.slurm.{k}={v}" for k, v in short.items() if v)])
+    experiment = call.experiment(source, *(f"execution.slurm.{k}={v}" for k, v in short.items() if v))
     chosen = [name.strip() for names in assets for name in names.split(",")]
-    if dry_run:
-        _show_jobs(output, experiment, home, Selection(chosen, partitions))
+    if is_dry:
+        _show_jobs(call.output, experiment, call.named_home, Selection(chosen, partitions))
         return 0
     if experiment.execution.executor == "local" and not experiment.execution.queue.enabled:
         say("execution.executor is local, so this runs on this machine. Set it to slurm to submit jobs.")
-    return show_run(output, lambda: running.materialize(experiment, home, assets=chosen, partitions=partitions))
+    return show_run(call.output, lambda: materialize(experiment, call.named_home, assets=chosen, partitions=partitions))
 
 
 def _show_jobs(output: Output, experiment: Experiment, home: Path | None, selection: Selection) -> None:
     from pipeline.executors.forecast import forecast
 
-    result, needs = running.dry_run(experiment, home, selection=selection)
+    result, needs = dry_run(experiment, home, selection=selection)
     document, text = foresight(result, needs)
     work = forecast(result.assets, experiment.execution)
     rows = [(w.asset, partition_ranges(w.partitions), w.place, str(w.jobs or "-"), " ".join(w.sbatch)) for w in work]
@@ -67,45 +59,37 @@ def _show_jobs(output: Output, experiment: Experiment, home: Path | None, select
     output.result(document | {"work": [w._asdict() for w in work]}, text)
 
 
-@click.command()
+@command()
 @options.experiment
-@click.option("--slurm", "jobs", type=_COUNT, metavar="N", help="Submit N workers as SLURM jobs, and return.")
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
-def worker(output: Output, source: str, jobs: int | None, home: Path | None, overrides: tuple[str, ...]) -> None:
+@click.option("--slurm", "jobs", type=options.COUNT, metavar="N", help="Submit N workers as SLURM jobs, and return.")
+def worker(call: Call, source: str, jobs: int | None) -> None:
     """Label shards from the experiment's queue, until it has been idle for a while."""
     from pipeline.commands.launch import launch_workers
     from pipeline.executors.worker import Worker
 
-    experiment = _with_queue(source, overrides)
+    experiment = _with_queue(source, call.overrides)
     if jobs:
-        launched = launch_workers(experiment, Home.at(home), jobs)
+        launched = launch_workers(experiment, call.home, jobs)
         rows = [(job.state.id, str(job.folder.log)) for job in launched]
-        output.result({"jobs": [{"id": id_, "log": log} for id_, log in rows]}, table(("job", "log"), rows))
+        call.output.result({"jobs": [{"id": id_, "log": log} for id_, log in rows]}, table(("job", "log"), rows))
         return
-    labourer = Worker(experiment, Home.at(home), listen_for_warnings())
-    labourer.run()
-    counts = {"built": labourer.built, "failed": labourer.failed}
-    output.result(counts, "{built} built, {failed} failed.".format(**counts))
+    own = Worker(experiment, call.home, listen_for_warnings())
+    own.run()
+    counts = {"built": own.built, "failed": own.failed}
+    call.output.result(counts, "{built} built, {failed} failed.".format(**counts))
 
 
-@click.command()
+@command()
 @options.experiment
 @click.option("--retry", is_flag=True, help="Put the dead letters back on the queue.")
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
-def queue(output: Output, source: str, retry: bool, home: Path | None, overrides: tuple[str, ...]) -> None:
+def queue(call: Call, source: str, retry: bool) -> None:
     """Show the labelling queue: its depth, workers, rate, time left and dead letters."""
     from pipeline.executors.failures import Failure
     from pipeline.executors.pending_steps import PendingSteps
     from pipeline.executors.queueing import open_queue
 
-    experiment = _with_queue(source, overrides)
-    place = Home.at(home)
+    experiment = _with_queue(source, call.overrides)
+    place = call.home
     place.require_writable()
     with closing(open_queue(experiment, place)) as opened:
         retried = opened.retry_dead() if retry else 0
@@ -132,29 +116,25 @@ def queue(output: Output, source: str, retry: bool, home: Path | None, overrides
         "dead": dead,
         "retried": retried,
     }
-    output.result(document, "\n\n".join(filter(None, parts)))
+    call.output.result(document, "\n\n".join(filter(None, parts)))
 
 
-@click.command()
+@command()
 @click.argument("source", metavar="[EXPERIMENT]", default="smoke")
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
-def doctor(output: Output, source: str, home: Path | None, overrides: tuple[str, ...]) -> int:
+def doctor(call: Call, source: str) -> int:
     """Check the devices, store, model, Redis, SSH and SLURM that EXPERIMENT needs. The default is smoke."""
     from pipeline.commands.doctor import examine
 
-    findings = examine(load_experiment(source, overrides), Home.at(home))
+    findings = examine(call.experiment(source), call.home)
     document = {"checks": [asdict(finding) for finding in findings]}
     text = table(("check", "result", "detail"), [(f.name, f.result, f.detail) for f in findings])
     if not (failed := [finding for finding in findings if finding.result == "failed"]):
-        output.result(document, text)
+        call.output.result(document, text)
         return 0
-    if not output.as_json:
-        output.result(None, text)
+    if not call.output.as_json:
+        call.output.result(None, text)
     names = ", ".join(finding.name for finding in failed)
-    return output.failure(CraftlineError(f"Checks failed: {names}.", field=failed[0].field), document)
+    return call.output.failure(CraftlineError(f"Checks failed: {names}.", field=failed[0].field), document)
 
 
 def _with_queue(source: str, overrides: tuple[str, ...]) -> Experiment:

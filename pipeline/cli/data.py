@@ -9,35 +9,36 @@ import click
 from ops.display.text import table
 from ops.policies.settings import Layout
 from pipeline.cli import options
-from pipeline.cli.output import Output
+from pipeline.cli.options import Call, command
 from pipeline.cli.tables import comparison_table
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import user_path, write_atomically
 from resources.home.layout import Home
 
-_COUNT = click.IntRange(min=1)
-_PATH = click.Path(path_type=Path, readable=False)
 _sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-_page = click.option("--output", "-o", "page", type=_PATH, help="The page to write. Default: in the home's pages/.")
+_page = click.option(
+    "--output", "-o", "page", type=options.PATH, help="The page to write. Default: in the home's pages/."
+)
 
 
-@click.command("import")
+@command("import", takes_set=False)
 @click.argument("patterns", metavar="PATH...", nargs=-1, required=True)
 @click.option("--name", required=True, help="For dataset.imported. Files imported under a name again add shards.")
 @click.option(
-    "--num-envs", type=_COUNT, help="Environments that each file interleaves. Only where the data can't tell."
+    "--num-envs", type=options.COUNT, help="Environments that each file interleaves. Only where the data can't tell."
 )
 @click.option("--skip-bad", is_flag=True, help="Leave out bad files, and list them in the manifests.")
 @click.option("--no-hidden-states", is_flag=True, help="Leave out the files' hidden states.")
-@click.option("--shard-steps", type=_COUNT, default=262_144, show_default=True, help="About how many go in a shard.")
-@click.option("--stats", type=_PATH, help="For a checkpoint that reads hidden states, its hidden_state_stats.npz.")
+@click.option(
+    "--shard-steps", type=options.COUNT, default=262_144, show_default=True, help="About how many go in a shard."
+)
+@click.option(
+    "--stats", type=options.PATH, help="For a checkpoint that reads hidden states, its hidden_state_stats.npz."
+)
 @click.option("--layout", type=click.Choice(get_args(Layout)), help="For a checkpoint whose shapes fit two layouts.")
-@options.home
-@options.as_json
-@click.pass_obj
 def import_(
-    output: Output,
+    call: Call,
     patterns: tuple[str, ...],
     name: str,
     num_envs: int | None,
@@ -46,20 +47,19 @@ def import_(
     shard_steps: int,
     stats: Path | None,
     layout: Layout | None,
-    home: Path | None,
 ) -> None:
     """Take in NPZ trajectories, from files, folders or globs, or one .pth checkpoint."""
     from pipeline.commands import importing
 
     options.require_safe_name(name)
-    paths, place = importing.find_files(patterns), Home.at(home)
+    paths, place = importing.find_files(patterns), call.home
     if any(path.name.lower().endswith(importing.CHECKPOINT_SUFFIXES) for path in paths):
         if len(paths) > 1:
             raise click.UsageError("Import a checkpoint by itself, with its statistics in --stats.")
         policy = importing.import_checkpoint(paths[0], name, place, stats, layout)
         about = policy.manifest.summary
         text = f"{name} is a {about['layout']} network for {about['environment'] or 'an unknown game'}: {policy.path}"
-        output.result({"name": name, "paths": [policy.path], "steps": 0, "episodes": 0, **about}, text)
+        call.output.result({"name": name, "paths": [policy.path], "steps": 0, "episodes": 0, **about}, text)
         return
     if stats or layout:
         raise click.UsageError("--stats and --layout are for a .pth checkpoint.")
@@ -88,108 +88,76 @@ def import_(
         "new_shards": added,
         "skipped": left_out,
     }
-    output.result(document, "\n".join(filter(None, lines)))
+    call.output.result(document, "\n".join(filter(None, lines)))
 
 
-@click.command()
+@command(takes_set=False)
 @click.argument("name")
-@options.home
-@options.as_json
-@click.pass_obj
-def remove_import(output: Output, name: str, home: Path | None) -> None:
+def remove_import(call: Call, name: str) -> None:
     """Take an import out of use, so that its name is free and `gc` can delete it."""
     from pipeline.commands import importing
 
-    paths = importing.remove_import(name, Home.at(home))
+    paths = importing.remove_import(name, call.home)
     text = f"Set {len(paths)} artifacts of {name} aside. `craftline gc --delete` frees those that nothing else needs."
-    output.result({"name": name, "set_aside": paths}, text)
+    call.output.result({"name": name, "set_aside": paths}, text)
 
 
-@click.command()
+@command()
 @_sources
 @click.option("--format", "form", type=click.Choice(["minari", "npz", "parquet"], case_sensitive=False), required=True)
 @click.option(
-    "--output", "-o", "folder", type=_PATH, required=True, help="A new folder. For Minari, as in DIR/mine-v0."
+    "--output", "-o", "folder", type=options.PATH, required=True, help="A new folder. For Minari, as in DIR/mine-v0."
 )
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
-def export(
-    output: Output, sources: tuple[str, ...], form: str, folder: Path, home: Path | None, overrides: tuple[str, ...]
-) -> None:
+def export(call: Call, sources: tuple[str, ...], form: str, folder: Path) -> None:
     """Write a dataset for other tools. SOURCE is an experiment, an import's name or a shard's folder."""
-    from pipeline.commands import export as exporting
+    from pipeline.commands.export import export_shards
     from pipeline.commands.shards import find_shards
 
-    views = find_shards(sources, Home.at(home), overrides)
+    views = find_shards(sources, call.home, call.overrides)
     folder = user_path(folder, field="output")
     if form == "minari" and not re.fullmatch(r"[\w-]+-v[0-9]+", folder.name):
         folder /= "craftline-v0"  # Minari finds a dataset by such a name
-    exporting.export(views, form, folder)
+    export_shards(views, form, folder)
     steps = sum(view.shard.steps for view in views)
     episodes = sum(len(view.shard) for view in views)
     hint = f"\nWith MINARI_DATASETS_PATH={folder.parent}: minari.load_dataset({folder.name!r})" * (form == "minari")
     document = {"format": form, "path": folder, "steps": steps, "episodes": episodes}
-    output.result(document, f"Wrote {steps:,} steps in {episodes:,} episodes to {folder}{hint}")
+    call.output.result(document, f"Wrote {steps:,} steps in {episodes:,} episodes to {folder}{hint}")
 
 
-@click.command()
+@command()
 @_sources
 @click.option("--episodes", metavar="RANGE", help="Those to show, as in 0-4,12. Default: five, from worst to best.")
-@click.option("--max-steps", type=_COUNT, default=1000, show_default=True, help="Of each episode.")
+@click.option("--max-steps", type=options.COUNT, default=1000, show_default=True, help="Of each episode.")
 @_page
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
-def inspect(
-    output: Output,
-    sources: tuple[str, ...],
-    episodes: str | None,
-    max_steps: int,
-    page: Path | None,
-    home: Path | None,
-    overrides: tuple[str, ...],
-) -> None:
+def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_steps: int, page: Path | None) -> None:
     """Summarise a dataset, and write a viewer of its episodes. SOURCE is as for `export`."""
     from pipeline.commands.shards import find_shards
 
-    views = find_shards(sources, Home.at(home), overrides)
+    views = find_shards(sources, call.home, call.overrides)
 
     from ops.data.viewer.summary import summarise_dataset, summary_rows
     from ops.data.viewer.viewer import choose_episodes, viewer_page
 
     numbers = choose_episodes(views, episodes)
     summary = summarise_dataset(views)
-    page = _write_page(viewer_page(views, summary, numbers, max_steps), page, home, "episodes", sources)
+    page = _write_page(viewer_page(views, summary, numbers, max_steps), page, call.named_home, "episodes", sources)
     first, *rows = summary_rows(summary)
-    output.result(summary | {"page": page}, f"{table(first, rows)}\n\nViewer: {page}")
+    call.output.result(summary | {"page": page}, f"{table(first, rows)}\n\nViewer: {page}")
 
 
-@click.command()
+@command()
 @_sources
 @click.option("--experiment", "settings_from", help="Evaluate checkpoints with this one's settings and labeller.")
 @_page
-@options.home
-@options.overrides
-@options.as_json
-@click.pass_obj
-def compare(
-    output: Output,
-    sources: tuple[str, ...],
-    settings_from: str | None,
-    page: Path | None,
-    home: Path | None,
-    overrides: tuple[str, ...],
-) -> None:
+def compare(call: Call, sources: tuple[str, ...], settings_from: str | None, page: Path | None) -> None:
     """Compare each with the first. SOURCE is an experiment, a sweep or a checkpoint's folder."""
     from ops.report.comparison_page import comparison_page
     from pipeline.commands.compare import comparison_of
 
-    found = comparison_of(sources, Home.at(home), overrides, settings_from)
-    page = _write_page(comparison_page(found), page, home, "comparison", sources)
-    output.result(found | {"page": page}, f"{comparison_table(found)}\n\nPage: {page}")
+    found = comparison_of(sources, call.home, call.overrides, settings_from)
+    page = _write_page(comparison_page(found), page, call.named_home, "comparison", sources)
+    call.output.result(found | {"page": page}, f"{comparison_table(found)}\n\nPage: {page}")
 
 
 def _write_page(html: str, chosen: Path | None, home: Path | None, kind: str, sources: tuple[str, ...]) -> Path:
@@ -201,28 +169,21 @@ def _write_page(html: str, chosen: Path | None, home: Path | None, kind: str, so
     return path
 
 
-@click.command()
+@command(takes_set=False)
 @click.argument("keep", metavar="[EXPERIMENT]...", nargs=-1)
 @click.option("--delete", is_flag=True, help="Delete what is listed.")
 @click.option(
     "--forget", multiple=True, metavar="NAME", help="Stop keeping this experiment, sweep or file. Repeatable."
 )
 @click.option("--unregister", is_flag=True, help="Also let go of registered models that have no alias in MLflow.")
-@options.home
-@options.as_json
-@click.pass_obj
-def gc(
-    output: Output, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...], unregister: bool, home: Path | None
-) -> None:
+def gc(call: Call, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...], unregister: bool) -> None:
     """List what no experiment, import, registered model or running job needs.
 
     Each file that has run here keeps its own plan, and its last with --set. So does each EXPERIMENT.
     """
     from pipeline.commands.gc import collect
 
-    found = collect(
-        Home.at(home), list(map(load_experiment, keep)), forget=forget, unregister=unregister, delete=delete
-    )
+    found = collect(call.home, list(map(load_experiment, keep)), forget=forget, unregister=unregister, delete=delete)
     total = sum(item.bytes for item in found.garbage)
     rows = [
         (item.kind, f"{item.bytes / 1e6:,.2f}", str(item.path), ", ".join(found.owners[item.path]) or "no experiment")
@@ -240,7 +201,7 @@ def gc(
     listed = [item._asdict() | {"owners": found.owners[item.path]} for item in found.garbage]
     document = {key: value for key, value in vars(found).items() if key != "owners"}
     document |= {"garbage": listed, "bytes": total, "deleted": delete}
-    output.result(document, "\n".join(filter(None, lines)))
+    call.output.result(document, "\n".join(filter(None, lines)))
 
 
 COMMANDS = (import_, remove_import, export, inspect, compare, gc)

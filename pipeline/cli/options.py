@@ -1,23 +1,68 @@
 """Options that several commands take."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 
+from assets.settings import Experiment
 from ops.settings import safe_name
+from pipeline.cli.output import Output
+from pipeline.experiments import load_experiment
 from resources.errors import BadInput
+from resources.home.layout import Home
+from resources.store.artifact import Artifact
+from resources.store.store import ArtifactStore
 
+PATH = click.Path(path_type=Path, readable=False)
+COUNT = click.IntRange(min=1)
 experiment = click.argument("source", metavar="EXPERIMENT")
-home = click.option(
-    "--home",
-    type=click.Path(path_type=Path, readable=False),
-    help="Folder of the store and history. Default: CRAFTLINE_HOME, else ./.craftline.",
+
+_HOME = click.Option(
+    ["--home"], type=PATH, help="Folder of the store and history. Default: CRAFTLINE_HOME, else ./.craftline."
 )
-overrides = click.option(
-    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a setting. Repeatable."
-)
+_SET = click.Option(["--set", "overrides"], multiple=True, metavar="KEY=VALUE", help="Override a setting. Repeatable.")
 # `main` reads this flag itself, since even a usage error must come out as JSON.
-as_json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON document on stdout.")
+_JSON = click.Option(["--json"], is_flag=True, expose_value=False, help="Print one JSON document on stdout.")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What every command is given first: where to print, and the options that commands share."""
+
+    output: Output
+    named_home: Path | None
+    overrides: tuple[str, ...]
+
+    @property
+    def home(self) -> Home:
+        return Home.at(self.named_home)
+
+    def home_around(self, artifact: Artifact) -> Home:
+        """The home that was named, else the one that the artifact lies in, else the default."""
+        store = ArtifactStore.holding(artifact)
+        return Home.at(self.named_home or (store.root if store else None))
+
+    def experiment(self, source: str, *more: str) -> Experiment:
+        return load_experiment(source, [*self.overrides, *more])
+
+
+def command(
+    name: str | None = None, *, takes_home: bool = True, takes_set: bool = True
+) -> Callable[..., click.Command]:
+    def decorate(function: Callable[..., int | None]) -> click.Command:
+        @functools.wraps(function)
+        def run(output: Output, home: Path | None = None, overrides: tuple[str, ...] = (), **own: Any) -> int | None:
+            return function(Call(output, home, overrides), **own)
+
+        made = click.command(name)(click.pass_obj(run))
+        made.params += [*[_HOME] * takes_home, *[_SET] * takes_set, _JSON]
+        return made
+
+    return decorate
 
 
 def require_safe_name(name: str) -> None:

@@ -80,9 +80,9 @@ def _of_experiment(experiment: Experiment, home: Home) -> Entry:
 
 
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
-    from pipeline.commands.evaluate import evaluate
+    from pipeline.commands.evaluate import evaluate_checkpoint
 
-    evaluation = evaluate(path, home, overrides, settings_from)
+    evaluation = evaluate_checkpoint(path, home, overrides, settings_from)
     manifest = Artifact.open(path).manifest
     played = evaluation.manifest.settings
     settings = flatten({learner: manifest.settings.get(learner, {}) for learner in ("awr", "ppo", "online")})

@@ -35,7 +35,7 @@ class _Planned(NamedTuple):
     experiment: Experiment
 
 
-def evaluate(
+def evaluate_checkpoint(
     path: Path, home: Home, overrides: Sequence[str], source: str | None = None, server_url: str | None = None
 ) -> Artifact:
     """Publish an evaluation, and attach it to the checkpoint's MLflow run.

@@ -13,7 +13,7 @@ from resources.files import write_json
 from resources.runtime.progress import Advance, progress_bar
 
 
-def export(views: Sequence[ShardView], form: str, folder: Path) -> None:
+def export_shards(views: Sequence[ShardView], form: str, folder: Path) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise BadInput(f"{folder} is in use. Give --output a new or empty folder.", file=folder, field="output")
     if form == "npz" and len({view.labels and view.labels.vectors.shape[1] for view in views}) > 1:

@@ -14,8 +14,8 @@ from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.randomness import generator_for
 from ops.report.plots import bands_plot, draw_bands, figure_uri
-from ops.report.settings import ReportRecipe
 from ops.report.writing import write_report
+from ops.settings import Settings
 from ops.studies.clip.clip_evaluation import conditions, film_name, filmed_conditions
 from ops.studies.clip.clip_states import FACTS
 from ops.studies.clip.disturbances import disturb
@@ -28,7 +28,7 @@ from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
 
 
-def build(job: Job[ReportRecipe]) -> Summary:
+def build(job: Job[Settings]) -> Summary:
     runs: defaultdict[str, list[Run]] = defaultdict(list)
     films: dict[str, dict[str, str]] = {}
     robustness = Robustness(**job.all("clip_evaluation")[0].manifest.settings["robustness"])

@@ -13,8 +13,8 @@ from ops.job import Job
 from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.report.plots import bands_plot, interval_plot
-from ops.report.settings import ReportRecipe
 from ops.report.writing import write_report
+from ops.settings import Settings
 from ops.studies.preferences.gap import gap_closed
 from ops.studies.preferences.settings import DECIDED, ON_TRUE_REWARD, PREFERENCES, QUERIES, ROUNDS, learner_of
 from ops.studies.preferences.teachers import by_advantage, problem_with
@@ -54,7 +54,7 @@ def _table(runs: Sequence[_Run]) -> np.ndarray:
     return np.stack([run.returns for run in runs])
 
 
-def build(job: Job[ReportRecipe]) -> Summary:
+def build(job: Job[Settings]) -> Summary:
     returns = {
         e.manifest.partition: read_table(e, EPISODES)["return"].to_numpy() for e in job.all("preference_evaluation")
     }

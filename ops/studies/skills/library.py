@@ -44,6 +44,9 @@ def _files(name: str) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = sorted(path.glob("[!._]*.py"), key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(9), file.name))
+    if path == SHIPPED["full"]:  # it holds only those that differ from Classic's, up to its last
+        same = [file for file in _files("classic") if file.name < files[-1].name and not (path / file.name).exists()]
+        files = sorted([*same, *files], key=lambda file: file.name)
     if not files:
         raise BadInput(f"{FIELD}: {path} holds no .py files. Give a folder that does.", file=path, field=FIELD)
     if not (is_shipped(name) and last):

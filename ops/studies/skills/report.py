@@ -10,8 +10,8 @@ from ops.evaluation.results import Results
 from ops.evaluation.statistics import difference_interval
 from ops.job import Job
 from ops.policies.card import CURVES
-from ops.report.settings import ReportRecipe
 from ops.report.writing import write_report
+from ops.settings import Settings
 from ops.studies.skills.plots import graph_plot, success_plot
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SKILLS
@@ -26,7 +26,7 @@ SCOPE = (
 Found = dict[str, Any]  # an `attempts.json`
 
 
-def build(job: Job[ReportRecipe]) -> Summary:
+def build(job: Job[Settings]) -> Summary:
     skills = job.all("skill")
     records = list(map(SkillRecord.read, job.all("skill")))
     evaluated = [evaluation.read_json(ATTEMPTS) for evaluation in job.all("skill_evaluation")]
