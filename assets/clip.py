@@ -6,7 +6,7 @@ from assets.main.conflicts import with_plain_ppo
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition, Sizing, Study, always_a_path, is_model_folder
-from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.settings import UpdateSettings
 from ops.envs.families import DESCRIBED_ATARI, family_of, has_descriptions
 from ops.evaluation.settings import EPISODES, EvaluationSettings
 from ops.policies.arms import player_of, seed_of

@@ -7,7 +7,7 @@ from assets.main.partitions import preference_policies
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition, Study, is_model_folder
-from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.settings import UpdateSettings
 from ops.envs.families import has_descriptions, usual_time_limit
 from ops.envs.settings import GAMES, PIXEL_GAMES
 from ops.evaluation.settings import EPISODES, EvaluationSettings

@@ -64,11 +64,14 @@ def experts(_: Path) -> None:
 def _trainer(idle: int):
     from ops.envs.loading import load_environment
     from ops.studies.skills.chain import chain_of
-    from ops.studies.skills.practice import chain_trainer
+    from ops.studies.skills.experts import ExpertsUpdate
+    from ops.studies.skills.practice import expert_network, trainer_on
     from pipeline import load_experiment
 
     functions = "def done(before, after): return after.diamond > 0\ndef reward(before, after): return after.wood\n"
     tasks = ", ".join(f'Task("task_{number}", done=done, reward=reward)' for number in range(idle + 1))
     demo = load_experiment("skills-demo")
     chain = chain_of(f"{functions}TASKS = [{tasks}]")
-    return chain_trainer(load_environment(demo.env, {}), demo.env.name, chain, demo.ppo, 500, {}, 0)
+    env = load_environment(demo.env, {})
+    update = ExpertsUpdate.of(expert_network(env, demo.ppo), chain, demo.ppo, {})
+    return trainer_on(env, demo.env.name, chain, demo.ppo, 500, update, 0)

@@ -136,10 +136,7 @@ def _alike_labels(vectors: StoredArray, _: Job[Any]) -> str | None:
 def _stats_rows(artifact: Artifact, job: Job[Any]) -> str | None:
     stats = read_tensors(artifact, STATS)
     return _mismatch(
-        labels=(
-            int(stats["count"]),
-            sum(len(StoredArray(shard, vectors_file())) for shard in job.inputs),
-        ),
+        labels=(int(stats["count"]), sum(len(StoredArray(shard, vectors_file())) for shard in job.inputs)),
         shape=(stats["mean"].shape, (job.recipe.labeller.width,)),
     )
 

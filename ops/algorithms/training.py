@@ -1,12 +1,14 @@
 """Running a trainer to its end, with snapshots and saved progress, and writing its checkpoint."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import polars as pl
 from flax.traverse_util import flatten_dict
 
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.snapshots import keep_snapshot, recover_snapshots, snapshot_points
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
@@ -17,43 +19,28 @@ from resources.store.tables import write_table
 CurvePoint = dict[str, float | None]
 
 
-class Budget(Protocol):
-    """A run's length, as `UpdateSettings` states it."""
+class Trainable(ABC):
+    """A learner that plays, in updates of `settings.steps_per_update` steps. Each adds a point to `curve`."""
+
+    settings: UpdateSettings
+    curve: list[CurvePoint]
+    train_state: Any  # with its `params`
 
     @property
-    def steps_per_update(self) -> int: ...
+    def updates_done(self) -> int:
+        return len(self.curve)
 
-    @property
-    def updates(self) -> int: ...
-
-    @property
-    def snapshots(self) -> int: ...
-
-
-class Trainable(Protocol):
-    """PPO's `Trainer`, or another learner that works in updates of as many steps."""
-
-    @property
-    def curve(self) -> list[CurvePoint]: ...
-
-    @property
-    def train_state(self) -> Any:
-        """With its `params`."""
-
-    @property
-    def settings(self) -> Budget: ...
-
-    @property
-    def updates_done(self) -> int: ...
-
+    @abstractmethod
     def train_once(self) -> None: ...
 
+    @abstractmethod
     def state_dict(self) -> dict[str, np.ndarray]: ...
 
+    @abstractmethod
     def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None: ...
 
 
-def snapshot_steps(settings: Budget, after: int = 0) -> tuple[int, ...]:
+def snapshot_steps(settings: UpdateSettings, after: int = 0) -> tuple[int, ...]:
     """The steps after which a snapshot is kept."""
     steps = (update * settings.steps_per_update for update in snapshot_points(settings.updates, settings.snapshots))
     return tuple(step for step in steps if step > after)

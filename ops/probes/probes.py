@@ -23,8 +23,7 @@ from ops.probes.ridge import (
 )
 from ops.probes.settings import PROBES, SAMPLE, ProbesRecipe
 from ops.probes.targets import scene_targets
-from ops.randomness import generator_for
-from ops.rows import evenly_spaced
+from ops.randomness import evenly_spaced, generator_for
 from resources.files import write_json
 from resources.store.manifest import Summary
 from resources.store.observations import Packed

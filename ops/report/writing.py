@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ops.algorithms.ppo.settings import STEP_KEYS
+from ops.algorithms.settings import STEP_KEYS
 from ops.display.pages import render_page
 from ops.job import Job
 from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of

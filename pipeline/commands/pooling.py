@@ -23,7 +23,7 @@ def seed_groups(experiment: Experiment) -> dict[str, list[Experiment]]:
 
 def pooled_verdicts(experiment: Experiment, finished: Mapping[str, "ByPlayer"]) -> dict[str, dict[str, Any]]:
     """For each group with two or more variants that are `finished`."""
-    from ops.report.pooling import pooled_verdict
+    from ops.report.summary import pooled_verdict
 
     verdicts = {}
     for name, variants in seed_groups(experiment).items():

@@ -7,8 +7,7 @@ import numpy as np
 
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import held_labels, label_counts, labelled_steps
-from ops.randomness import generator_for
-from ops.rows import drawn_across
+from ops.randomness import drawn_across, generator_for
 from resources.errors import CraftlineError
 
 

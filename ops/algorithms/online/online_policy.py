@@ -24,8 +24,7 @@ from ops.policies.arms import ARMS, ONLINE
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import Params
-from ops.randomness import generator_for, key_for
-from ops.rows import drawn_across
+from ops.randomness import drawn_across, generator_for, key_for
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import WEIGHTS, read_tensors, write_tensors

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, field_validator
 
-from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.settings import UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ArmName

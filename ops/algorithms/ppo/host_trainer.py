@@ -11,7 +11,7 @@ from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.collector import HostCollector
 from ops.algorithms.ppo.ppo import Auxiliary, PpoUpdate, Trainer
 from ops.algorithms.ppo.rollout import Rollout
-from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.training import CurvePoint
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy
 

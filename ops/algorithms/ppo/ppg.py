@@ -14,8 +14,9 @@ from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.host_trainer import FrameTrainer
 from ops.algorithms.ppo.ppo import estimate_advantages
 from ops.algorithms.ppo.rollout import Rollout
-from ops.algorithms.ppo.settings import PpgSettings, UpdateSettings
+from ops.algorithms.ppo.settings import PpgSettings
 from ops.algorithms.replay import ReplayBuffer
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import TrainState, gradient_step
 from ops.algorithms.training import CurvePoint
 from ops.policies.flax_network import Params, forward
@@ -59,13 +60,7 @@ class AuxiliaryPhase:
 
 class PpgTrainer(FrameTrainer):
     def __init__(
-        self,
-        worlds: HostEnvs,
-        network: PhasicPolicy,
-        ppo: UpdateSettings,
-        ppg: PpgSettings,
-        seed: int,
-        **options: Any,
+        self, worlds: HostEnvs, network: PhasicPolicy, ppo: UpdateSettings, ppg: PpgSettings, seed: int, **options: Any
     ) -> None:
         super().__init__(worlds, network, ppo, seed, **options)
         self._ppg = ppg

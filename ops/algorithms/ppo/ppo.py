@@ -22,16 +22,16 @@ from ops.algorithms.ppo.bonuses import Bonus
 from ops.algorithms.ppo.collector import Collector, RolloutState
 from ops.algorithms.ppo.devices import Devices
 from ops.algorithms.ppo.rollout import Minibatch, Rollout
-from ops.algorithms.ppo.settings import UpdateSettings
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import Diverged, TrainState, apply_gradients, as_arrays, from_arrays
-from ops.algorithms.training import CurvePoint
+from ops.algorithms.training import CurvePoint, Trainable
 from ops.envs.resets import Batch
 from ops.policies.flax_network import Outputs, Params, forward
 from ops.policies.sparsity import can_narrow, columns_to_train, narrow, widen
 from ops.randomness import key_for
 
 
-class Trainer:
+class Trainer(Trainable):
     def __init__(
         self,
         collector: Collector,
@@ -56,10 +56,6 @@ class Trainer:
         self.train_state = self._update.start(self._key("weights"), worlds.observations)
         self._bonus_state = bonus.start(self._key("bonus weights"), worlds.observations) if bonus else None
         self.curve: list[CurvePoint] = []
-
-    @property
-    def updates_done(self) -> int:
-        return len(self.curve)
 
     def train_once(self) -> None:
         done = self.updates_done

@@ -5,21 +5,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.rainbow.multi_step import MultiStep, as_columns
 from ops.algorithms.rainbow.rainbow import RainbowUpdate
 from ops.algorithms.rainbow.settings import RainbowSettings
 from ops.algorithms.replay import PrioritisedReplayBuffer
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import Diverged, as_arrays, from_arrays
-from ops.algorithms.training import CurvePoint
+from ops.algorithms.training import CurvePoint, Trainable
 from ops.envs.vector import Stepped
 from ops.policies.frame_networks import RainbowNetwork
 from ops.randomness import generator_for, key_for
 
 
-class RainbowTrainer:
-    """Like PPO's trainer, it plays `settings.steps_per_update` steps at each call, and logs a point."""
-
+class RainbowTrainer(Trainable):
     def __init__(
         self,
         worlds: HostEnvs,
@@ -43,10 +41,6 @@ class RainbowTrainer:
         self._returns = np.zeros(settings.num_envs)
         self._multi_step = MultiStep(rainbow.multi_step, settings.gamma, worlds.observations)
         self._replay = PrioritisedReplayBuffer(rainbow.capacity, as_columns([]), rainbow.priority_exponent)
-
-    @property
-    def updates_done(self) -> int:
-        return len(self.curve)
 
     def train_once(self) -> None:
         finished: list[float] = []

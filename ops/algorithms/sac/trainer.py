@@ -5,20 +5,20 @@ from collections.abc import Mapping
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.replay import ReplayBuffer, Transition
 from ops.algorithms.rewards import RewardSource
 from ops.algorithms.sac.sac import CRITICS, SacMetrics, SacUpdate
 from ops.algorithms.sac.settings import SacSettings
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import Diverged, as_arrays, from_arrays
-from ops.algorithms.training import CurvePoint
+from ops.algorithms.training import CurvePoint, Trainable
 from ops.envs.vector import Stepped
 from ops.policies.loading import Reward
 from ops.policies.vector_networks import SacNetwork
 from ops.randomness import generator_for, key_for
 
 
-class SacTrainer:
+class SacTrainer(Trainable):
     def __init__(
         self,
         worlds: HostEnvs,
@@ -40,10 +40,6 @@ class SacTrainer:
         seen, number = worlds.observations, np.zeros(0, np.float32)
         example = Transition(seen, np.zeros((0, network.action_count), np.float32), number, number, seen)
         self.replay = ReplayBuffer(min(sac.capacity, settings.total_steps), example)
-
-    @property
-    def updates_done(self) -> int:
-        return len(self.curve)
 
     def train_once(self) -> None:
         before = self.replay.added

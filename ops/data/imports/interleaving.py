@@ -6,7 +6,7 @@ import numpy as np
 
 from ops.data.imports.archive import BadFile
 from ops.data.imports.rollouts import Rollout
-from ops.rows import evenly_spaced
+from ops.randomness import evenly_spaced
 from resources.errors import BadInput
 
 MOVES = (1, 2, 3, 4)  # the same actions in every Craftax game

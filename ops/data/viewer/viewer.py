@@ -17,7 +17,7 @@ from ops.envs.craftax.scenes import describe
 from ops.envs.loading import load_environment
 from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.llm.text.frames import as_pixels, replay_frames
-from ops.rows import evenly_spaced
+from ops.randomness import evenly_spaced
 from resources.errors import BadInput, CraftlineError
 from resources.store.trajectories import Episode
 

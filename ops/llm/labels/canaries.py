@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import safetensors.numpy
 
-from ops.rows import evenly_spaced
+from ops.randomness import evenly_spaced
 from resources.files import write_json
 from resources.models.labeller import Generation, Prompt
 from resources.store.artifact import Artifact

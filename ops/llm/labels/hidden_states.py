@@ -14,7 +14,7 @@ from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_labels import CHUNK_ROWS, LabelWriter, StoredLabels
 from ops.llm.labels.stored_prompts import StoredPrompts
 from ops.llm.text.schedule import labelled_steps
-from ops.rows import evenly_spaced
+from ops.randomness import evenly_spaced
 from resources.errors import CraftlineError
 from resources.store.arrays import ArrayWriter
 from resources.store.manifest import Summary

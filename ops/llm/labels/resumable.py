@@ -10,7 +10,7 @@ from ops.llm.labels.canaries import COUNT
 from ops.llm.labels.labelling import Label, Labelling, canaries_of
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_prompts import StoredPrompts
-from ops.rows import evenly_spaced
+from ops.randomness import evenly_spaced
 from resources.models.labeller import Generation, Prompt
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from ops.algorithms.ppo.collector import HostCollector
 from ops.algorithms.ppo.host_trainer import HostTrainer
 from ops.algorithms.ppo.ppo import PpoUpdate
 from ops.algorithms.ppo.rollout import Rollout
-from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.rewards import RewardSource
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.training import CurvePoint
 from ops.policies.loading import Reward
 from ops.policies.vector_networks import VectorPolicy

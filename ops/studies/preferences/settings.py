@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ops.algorithms.ppo.settings import UpdateSettings
 from ops.algorithms.sac.settings import SacSettings
+from ops.algorithms.settings import UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
 from ops.llm.chat.settings import ChatSettings

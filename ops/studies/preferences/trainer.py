@@ -8,7 +8,7 @@ import numpy as np
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.rewards import GameReward
 from ops.algorithms.sac.trainer import SacTrainer
-from ops.algorithms.training import CurvePoint, save_progress, snapshot_steps
+from ops.algorithms.training import CurvePoint, Trainable, save_progress, snapshot_steps
 from ops.envs.make import seeds_for
 from ops.envs.vector import ActionSpace, VectorEnv
 from ops.evaluation.agents import PolicyAgent
@@ -48,7 +48,7 @@ def require_suited(recipe: PreferenceRecipe, actions: ActionSpace, time_limit: i
         raise BadInput(f"{field} is longer than an episode, which has {time_limit} steps. Lower it.", field=field)
 
 
-class PreferenceTrainer:
+class PreferenceTrainer(Trainable):
     def __init__(self, job: Job[PreferenceRecipe]) -> None:
         recipe, self._job = job.recipe, job
         self.settings, self._seed, feedback = recipe.ppo, recipe.training_seed, recipe.feedback
@@ -70,6 +70,7 @@ class PreferenceTrainer:
                 worlds, VectorPolicy(*sizes, bool(envs.actions.bounds)), recipe.ppo, rewarder, self._seed
             )
         )
+        self.curve = self.learner.curve
         card = PolicyCard.of_network(
             recipe.arm, recipe.env, described(self.learner.network), worlds.observations[0].size
         )
@@ -77,27 +78,14 @@ class PreferenceTrainer:
             update={"action_bounds": envs.actions.bounds, "snapshot_steps": snapshot_steps(recipe.ppo)}
         )
 
-    @property
-    def curve(self) -> list[CurvePoint]:
-        return self.learner.curve
-
-    @property
-    def train_state(self) -> Any:
-        return self.learner.train_state
-
-    @property
-    def updates_done(self) -> int:
-        return self.learner.updates_done
-
     def train_once(self) -> None:
         self._hold_round_if_due()
         if self.rounds and not self._has_rounds_left(self.rounds.asked):
             self.rounds.require_fit()
         learner, recorder = self.learner, self._recorder
         learner.train_once()
-        learner.train_state = self.train_state._replace(
-            params=self.train_state.params | {NORMALISER: recorder.statistics()}
-        )
+        params = learner.train_state.params | {NORMALISER: recorder.statistics()}
+        self.train_state = learner.train_state = learner.train_state._replace(params=params)
         point, ended = self.curve[-1], recorder.finished
         point |= {"episodes": len(ended), "episode_return": _mean(list(map(self._truth.total, ended)))}
         point["eval/mean_reward"] = self._evaluate() if self._is_evaluation_due() else None
@@ -172,6 +160,7 @@ class PreferenceTrainer:
 
     def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
         self.learner.load_state_dict(arrays, curve)
+        self.curve = curve
         self._recorder.finished.clear()
         if self.rounds:
             self.rounds.reward.load_state_dict(arrays)

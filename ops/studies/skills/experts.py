@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ import numpy as np
 
 from ops.algorithms.ppo.ppo import Metrics, PpoUpdate
 from ops.algorithms.ppo.rollout import Minibatch, Rollout
+from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.policies.distributions import Categorical
 from ops.policies.flax_network import ActorCritic, Outputs, Params, forward
+from ops.studies.skills.chain import Chain
 
 BLOCKS = 4  # an expert takes up to this share of the worlds at a time
 
@@ -59,14 +61,18 @@ class Experts:
 class ExpertsUpdate:
     """Each expert has an optimiser of its own, and takes PPO's gradient steps on the steps that it played."""
 
-    experts: Experts
+    network: Experts
     ppo: PpoUpdate
     carried: Mapping[str, Params] = field(compare=False)  # the others start afresh
+
+    @classmethod
+    def of(cls, expert: ActorCritic, chain: Chain, ppo: PpoSettings, carried: Mapping[str, Params]) -> Self:
+        return cls(Experts(expert, tuple(task.name for task in chain.tasks)), PpoUpdate(expert, ppo), carried)
 
     def start(self, key: jax.Array, observations: jax.Array) -> TrainState:
         params = {
             name: self.carried.get(name) or self.ppo.start(jax.random.fold_in(key, n), observations[:, :-1]).params
-            for n, name in enumerate(self.experts.names)
+            for n, name in enumerate(self.network.names)
         }
         return TrainState(params, {name: self.ppo.optimiser.init(own) for name, own in params.items()})
 
@@ -74,14 +80,14 @@ class ExpertsUpdate:
         settings = self.ppo.settings
         generator = np.random.default_rng(key)
         rows = _rows(self.ppo, rollout)
-        chosen = np.asarray(self.experts.chosen(rollout.observations)).ravel()
+        chosen = np.asarray(self.network.chosen(rollout.observations)).ravel()
         size = settings.steps_per_update // settings.minibatches
         params = dict(train_state.params)
         optimisers: dict[str, Any] = dict(train_state.optimiser)
         logged = []
         played = []
         for number in np.unique(chosen):
-            name = self.experts.names[number]
+            name = self.network.names[number]
             own = np.flatnonzero(chosen == number)
             # One compiled shape serves every expert: the last minibatch is filled up with repeats.
             passes = [

@@ -7,19 +7,19 @@ import polars as pl
 
 from ops.algorithms.ppo.bonuses import Bonus
 from ops.algorithms.ppo.collector import HostCollector
-from ops.algorithms.ppo.ppo import PpoUpdate, Trainer, Update
+from ops.algorithms.ppo.ppo import PpoUpdate, Trainer
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.training import CurvePoint
 from ops.envs.craftax.layout import layout_of
 from ops.envs.environment import Environment
 from ops.envs.worlds import JaxVectorEnv
 from ops.job import Job
-from ops.policies.flax_network import ActorCritic, Network, Params
+from ops.policies.flax_network import ActorCritic, Params
 from ops.randomness import key_for
 from ops.studies.skills.attempts import attempt, task_rates
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.chain_worlds import ChainWorlds
-from ops.studies.skills.experts import Experts, ExpertsUpdate
+from ops.studies.skills.experts import ExpertsUpdate
 from ops.studies.skills.narration import narrate
 from ops.studies.skills.policy import SkillActor
 from ops.studies.skills.record import SuccessTest
@@ -33,34 +33,19 @@ def expert_network(env: Environment, ppo: PpoSettings) -> ActorCritic:
     return ActorCritic(env.spec.action_count, ppo.width, ppo.depth, has_bonus_values=ppo.bonus == "rnd")
 
 
-def chain_trainer(
-    env: Environment,
-    game: str,
-    chain: Chain,
-    ppo: PpoSettings,
-    time_limit: int,
-    experts: Mapping[str, Params],
-    seed: int,
-) -> Trainer:
-    network = Experts(expert_network(env, ppo), tuple(task.name for task in chain.tasks))
-    update = ExpertsUpdate(network, PpoUpdate(network.expert, ppo), experts)
-    return trainer_on(env, game, chain, ppo, time_limit, network, update, seed)
-
-
 def trainer_on(
     env: Environment,
     game: str,
     chain: Chain,
     ppo: PpoSettings,
     time_limit: int,
-    network: Network,
-    update: Update,
+    update: PpoUpdate | ExpertsUpdate,
     seed: int,
 ) -> Trainer:
     """A skill and its controls share it, so that they differ only in what they are given here."""
     source = ChainWorlds(env, layout_of(game), chain, time_limit, ppo.optimistic_ratio)
     return Trainer(
-        HostCollector(source, network, ppo.rollout_steps),
+        HostCollector(source, update.network, ppo.rollout_steps),
         update,
         source.start(JaxVectorEnv(env, [key_for("skill world", seed, slot) for slot in range(ppo.num_envs)]).batch),
         ppo,
@@ -93,7 +78,8 @@ class SkillTrainer:
         self._seed = int(key_for("skill", recipe.seed, recipe.number, version)[0])
         self.expert = expert_network(env, recipe.ppo)
         limit = self._settings.episode_steps
-        self.trainer = chain_trainer(env, recipe.env.name, chain, recipe.ppo, limit, experts, self._seed)
+        update = ExpertsUpdate.of(self.expert, chain, recipe.ppo, experts)
+        self.trainer = trainer_on(env, recipe.env.name, chain, recipe.ppo, limit, update, self._seed)
         self.tests: list[SuccessTest] = []
         if saved := job.checkpoints.load(self._name):
             self.trainer.load_state_dict(saved.arrays, saved.notes["curve"])

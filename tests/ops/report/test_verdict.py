@@ -5,8 +5,7 @@ import polars as pl
 import pytest
 
 from ops.evaluation.results import Results
-from ops.report.pooling import pooled_verdict
-from ops.report.summary import summarise
+from ops.report.summary import pooled_verdict, summarise
 from ops.report.verdict import judge, paired_differences
 
 # Seeds and worlds far apart, so that only pairing can see a small difference.

@@ -1,0 +1,61 @@
+"""The length of a run, and PPO's update. The defaults are the standard ones for Craftax, with a short budget."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ops.settings import AnyCase, Conflict, Count, Fraction, NonNegative, Positive, Settings
+
+STEP_KEYS = ("total_steps", "num_envs", "rollout_steps", "snapshots")
+
+
+class UpdateSettings(Settings):
+    """What every use of PPO has."""
+
+    section: ClassVar[str] = "ppo"  # in the experiment file; it also names the randomness
+
+    total_steps: Count = Field(1_000_000, description="Environment steps, rounded down to whole updates.")
+    num_envs: Count = Field(64, description="Worlds played side by side.")
+    rollout_steps: Count = Field(64, description="Steps in each world between updates.")
+    epochs: Count = Field(4, description="Passes over each rollout.")
+    minibatches: Count = Field(8, description="Gradient steps in each pass.")
+    learning_rate: Positive = Field(2e-4, description="Adam's starting rate.")
+    anneal: bool = Field(True, description="Lower the rate to zero in a straight line.")
+    gamma: Fraction = Field(0.99, description="Discount.")
+    gae_lambda: Fraction = Field(0.8, description="λ of generalised advantage estimation.")
+    clip: Positive = Field(0.2, description="Clipping range of the policy ratio and of the value.")
+    entropy_weight: NonNegative = Field(0.01, description="Weight of the entropy bonus.")
+    value_weight: NonNegative = Field(0.5, description="Weight of the value loss.")
+    max_grad_norm: Positive = Field(1.0, description="Gradients are clipped to this global norm.")
+    resets: Annotated[Literal["on_demand", "optimistic"], AnyCase] = Field(
+        "on_demand",
+        description="`on_demand` makes a world when an episode ends. `optimistic` makes a few at every step, "
+        "which suits thousands of worlds on a GPU.",
+    )
+    reset_ratio: Count = Field(16, description="With optimistic resets, environments for each new world.")
+    snapshots: Count = Field(8, description="Policies kept, evenly spaced over training. The last is final.")
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+    @property
+    def updates(self) -> int:
+        return self.total_steps // self.steps_per_update
+
+    @property
+    def optimistic_ratio(self) -> int | None:
+        return self.reset_ratio if self.resets == "optimistic" else None
+
+    def only_steps(self, *more: str) -> "UpdateSettings":
+        """For another learner, which shares the worlds and the steps. The rest must not change its fingerprint."""
+        return UpdateSettings(minibatches=1, **{key: value for key, value in self if key in (*STEP_KEYS, *more)})
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        rollout = f"{self.section}.num_envs × {self.section}.rollout_steps, which is {self.steps_per_update}"
+        if self.updates < 1:
+            raise Conflict("total_steps", f"must be at least {rollout}")
+        if self.steps_per_update % self.minibatches:
+            raise Conflict("minibatches", f"must divide {rollout}")
+        return self
