@@ -92,15 +92,10 @@ def write_record(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """Raises `ValueError` if it is damaged. One that has no checksum is taken as it is."""
+    """Raises `ValueError` if it is damaged."""
     content = json.loads(path.read_bytes())
-    if not isinstance(content, dict):
-        raise ValueError("it is not an object")
-    if "checksum" in content:
-        if content.pop("checksum") != sha256_of_json(content):
-            raise ValueError("it does not match its checksum")
-    elif content and [*content.values()][-1] == sha256_of_json(dict([*content.items()][:-1])):
-        raise ValueError("the name of its checksum is damaged")
+    if not isinstance(content, dict) or content.pop("checksum", None) != sha256_of_json(content):
+        raise ValueError("it does not match its checksum")
     return content
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from pipeline import CraftlineError, Damage, load_policy, open_trajectories
-from resources.files import read_record, write_json, write_record
+from resources.files import read_record, write_record
 from resources.home.inbox import Inbox
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
@@ -112,14 +112,14 @@ def test_damage_to_a_small_record_is_named_and_never_read(cli, tmp_path, caplog,
         inbox.clips(waiting)
 
 
-def test_no_flipped_bit_of_a_record_goes_unnoticed_and_one_from_before_checksums_is_read(tmp_path):
+def test_no_flipped_bit_of_a_record_goes_unnoticed(tmp_path):
     write_record(path := tmp_path / "record.json", content := {"a/model": {"revision": "f0"}, "count": 12})
     whole = path.read_bytes()
     for place, bit in itertools.product(range(len(whole)), range(8)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
         with pytest.raises(ValueError, match=r"checksum|decode|column"):
             read_record(path)
-    write_json(path, content)
+    path.write_bytes(whole)
     assert read_record(path) == content
 
 
