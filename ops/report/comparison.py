@@ -26,10 +26,10 @@ class Entry:
     name: str
     settings: Mapping[str, Any]  # flat
     results: Mapping[str, BySeed]  # by player
-    references: Sequence[str] = REFERENCES  # players that were trained once, or not at all
     is_checkpoint: bool = False
     curves: Mapping[str, Any] = field(default_factory=dict)
     missing: Sequence[str] = ()  # evaluations that are still to be built
+    references: Sequence[str] = REFERENCES  # players that were trained once, or not at all
 
     @property
     def game(self) -> str:

@@ -76,7 +76,7 @@ def _of_experiment(experiment: Experiment, home: Home) -> Entry:
             curves.append(artifact)
     stated = flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"}))
     references = REFERENCES if experiment.study == "main" else ()
-    return Entry(experiment.name, stated, results, references, curves=mean_curves(curves), missing=missing)
+    return Entry(experiment.name, stated, results, curves=mean_curves(curves), missing=missing, references=references)
 
 
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from assets.experiment.sweeps import variants_of
+from assets.registry import GRAPH
 from ops.policies.arms import ARMS
 from pipeline import BadInput, load_experiment, load_policy
 from resources.store.arrays import StoredArray
@@ -52,7 +53,7 @@ def test_on_slurm_the_controls_ask_for_the_hardware_of_their_like():
     jobs = "{hidden_states: {gpus: 2}, prompts: {gpus: 0}, hidden_stats: {gpus: 0}, lexical_stats: {gpus: 3}}"
     slurm = load_experiment("demo", [f"execution.slurm={{gpus: 1, jobs: {jobs}}}"]).execution.slurm
     assets = ("untrained_states", "untrained_stats", "lexical_states", "lexical_stats", "awr_policy")
-    assert [int(slurm.for_job(asset).gpus) for asset in assets] == [2, 0, 0, 3, 1]
+    assert [int(slurm.for_job(asset, GRAPH[asset].runs_like).gpus) for asset in assets] == [2, 0, 0, 3, 1]
 
 
 def test_each_control_has_labels_statistics_and_lineage_of_its_own(study, cli):
