@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup demo test test-vllm lint format docs bench reproduce pins
+.PHONY: help setup demo check test test-vllm lint format docs bench reproduce pins
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -23,11 +23,21 @@ setup: .venv/installed .env ## Make .venv, with the pinned versions
 demo: setup ## Run the whole study at laptop size
 	$(BIN)/craftline run demo
 
-# Three processes of one thread each fill two cores, since the cluster's tests mostly wait.
+QUICK := tests/assets/experiment tests/assets/main tests/assets/planner/test_plan.py tests/assets/planner/test_selection.py \
+	tests/assets/test_registry.py tests/ops/evaluation/test_power.py tests/ops/evaluation/test_statistics.py \
+	tests/ops/report/test_comparison.py tests/ops/report/test_verdict.py tests/ops/studies/clip/test_summary.py \
+	tests/ops/studies/preferences/test_gap.py tests/ops/algorithms/offline/test_awr.py \
+	tests/ops/algorithms/offline/test_sparse_rows.py tests/pipeline/executors/test_sbatch.py \
+	tests/reliability/test_files.py tests/reliability/test_identity.py tests/resources/store tests/test_docs.py
+
+check: lint ## Lint, and run the quick tests, which compile nothing
+	ALL= CI= $(BIN)/pytest --quiet --compile-nothing $(QUICK)
+
+# A process of one thread for each of two cores, and a third for the cluster's tests, which mostly wait.
 # With few arenas, a process reuses more of the memory that earlier tests freed.
 test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
 	@$(BIN)/python -m compileall -q pipeline assets ops resources
-	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=2 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder --durations 20
+	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=2 $(BIN)/pytest --numprocesses $(if $(CRAFTLINE_TEST_SERVICES),3,2) --dist loadgroup --no-loadscope-reorder --durations 20
 
 # vLLM pins its own torch, so it gets an environment of its own. Needs about 10 GB.
 .venv-vllm/installed: pyproject.toml

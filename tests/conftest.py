@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import absl.logging
+import jax
 import pytest
 from filelock import FileLock
 from hypothesis import settings
@@ -35,6 +36,20 @@ for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFL
 os.environ.pop("CRAFTLINE_REDIS_PASSWORD", None)
 
 prepare_jax()  # before a test module imports Craftax, which would start XLA without Craftline's flags
+pytest_plugins = ["tests.sharing"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compile-nothing", action="store_true", help="Skip each test once it asks JAX to compile.")
+
+
+def pytest_configure(config):
+    def skip_at_first_trace(event, *_, **__):
+        if event.startswith("/jax/core/compile/"):
+            pytest.skip("it compiles")
+
+    if config.getoption("--compile-nothing"):
+        jax.monitoring.register_event_duration_secs_listener(skip_at_first_trace)
 
 
 def group_of(item):
@@ -62,7 +77,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and os.environ.get("CI") != "true" and os.environ.get("ALL") != "1":
         pytest.skip("slow; set ALL=1 to run it")
-    release_if_crowded()
+    if item.get_closest_marker("slow"):
+        release_if_crowded()
 
 
 @pytest.fixture(scope="session")

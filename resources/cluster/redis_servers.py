@@ -18,7 +18,7 @@ from redis.retry import Retry
 
 from resources.cluster.outage import ServiceUnavailable
 from resources.errors import BadInput, one_line
-from resources.files import write_json
+from resources.files import write_record
 from resources.home.layout import Record
 from resources.runtime.processes import has_died
 
@@ -137,7 +137,7 @@ class PrivateRedis:
         with server.stdin as settings:
             settings.write(f'bind {ip}\nport {port}\nrequirepass {password}\nappendonly yes\nsave ""\n'.encode())
         address = {"host": ip, "port": port, "password": password, "process": f"{server.pid}@{socket.gethostname()}"}
-        write_json(self._record.path, address, is_secret=True)
+        write_record(self._record.path, address, is_secret=True)
         deadline = time.monotonic() + SECONDS_TO_START
         while server.poll() is None and time.monotonic() < deadline:
             with suppress(RedisError):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from resources.errors import BadInput
-from resources.files import write_json
+from resources.files import write_record
 from resources.home.layout import Home
 from resources.models.json_client import TOKEN_VARIABLE
 
@@ -14,7 +14,7 @@ from resources.models.json_client import TOKEN_VARIABLE
 def published(home: Home, experiment: str, url: str, token: str | None) -> Iterator[None]:
     record = home.server(experiment)
     address = {"url": url, "token": token, "job": os.environ.get("SLURM_JOB_ID")}
-    write_json(record.path, address, is_secret=True)
+    write_record(record.path, address, is_secret=True)
     try:
         yield
     finally:
