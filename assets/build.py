@@ -13,8 +13,7 @@ from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
-from resources.runtime.compiled_code import release_if_crowded
-from resources.runtime.memory import return_freed_memory
+from resources.runtime.memory import release_if_crowded, return_freed_memory
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints
 from resources.store.manifest import CheckResult, Manifest, Timings, content_digest, list_files

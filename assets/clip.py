@@ -160,7 +160,7 @@ STUDY = Study(
     assets=_ASSETS,
     clashes=_clashes,
     paths={"clip.resume": always_a_path, "clip.encoder.model": is_model_folder},
-    policy_loader="ops.studies.clip.loading:ClipLoader",
+    policy_loader="ops.studies.clip.envs:ClipLoader",
     results_table="ops.studies.clip.table:results_table",
     needs_jax_env=False,
 )

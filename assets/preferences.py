@@ -100,7 +100,7 @@ _ASSETS = (
         partitions=_evaluated,
         inputs=(Edge("preference_policy", same_partition=True, only_for=lambda _, own: own != "random/0"),),
         episodes_file=EPISODES,
-        results="ops.studies.preferences.preference_evaluation:true_results",
+        results="ops.evaluation.results:Results.read",
     ),
     AssetKind(
         name="preferences_report",
@@ -121,7 +121,7 @@ STUDY = Study(
     shared=("preference_policy",),  # its reward can take the game's place in the main study
     clashes=_clashes,
     paths={"preferences.model.model": is_model_folder},
-    policy_loader="ops.studies.preferences.loading:PreferenceLoader",
+    policy_loader="ops.studies.preferences.preference_evaluation:PreferenceLoader",
     results_table="ops.studies.preferences.table:results_table",
     needs_jax_env=False,
 )

@@ -65,7 +65,7 @@ def _trainer(idle: int):
     from ops.envs.loading import load_environment
     from ops.studies.skills.chain import chain_of
     from ops.studies.skills.experts import ExpertsUpdate
-    from ops.studies.skills.practice import expert_network, trainer_on
+    from ops.studies.skills.trainer import expert_network, trainer_on
     from pipeline import load_experiment
 
     functions = "def done(before, after): return after.diamond > 0\ndef reward(before, after): return after.wood\n"

@@ -23,15 +23,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BadInput": "resources.errors",
-    "CraftlineError": "resources.errors",
-    "Damage": "resources.errors",
-    "RunFailed": "pipeline.commands.run",
+    **dict.fromkeys(("BadInput", "CraftlineError", "Damage"), "resources.errors"),
+    **dict.fromkeys(("RunFailed", "materialize", "status"), "pipeline.commands.run"),
     "load_experiment": "pipeline.experiments",
     "load_policy": "pipeline.policies",
-    "materialize": "pipeline.commands.run",
     "open_trajectories": "resources.store.trajectories",
-    "status": "pipeline.commands.run",
 }
 
 

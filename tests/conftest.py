@@ -19,7 +19,7 @@ from ops.llm.labels.labelling import Labelling
 from pipeline import load_experiment, materialize
 from pipeline.cli import main
 from resources.jax_runtime import prepare_jax
-from resources.runtime.compiled_code import release_if_crowded
+from resources.runtime.memory import release_if_crowded
 from resources.store.checkpoints import Checkpoints
 from tests.helpers import TOY, run_json
 from tests.services import OwnRedis, Services

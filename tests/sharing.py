@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ops.report import plots, previews
-from resources.runtime.compiled_code import release_if_crowded
+from resources.runtime.memory import release_if_crowded
 from resources.tracking import mlflow_tracker
 
 MEMORY = Path("/dev/shm")

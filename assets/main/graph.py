@@ -32,10 +32,6 @@ def _is_labelled_here(experiment: Experiment, shard: Partition) -> bool:
     return not experiment.dataset.keeps_labels_of(shard)
 
 
-def _has_labels(experiment: Experiment) -> bool:
-    return experiment.dataset.labelled
-
-
 def _reads(labels: LabelSource, _: Experiment, policy: Partition) -> bool:
     return labels_of(player_of(policy)) is labels
 
@@ -58,7 +54,7 @@ def _draws_a_bank(labels: LabelSource, experiment: Experiment, policy: Partition
 
 def _is_wanted(labels: LabelSource, experiment: Experiment) -> bool:
     """The model's own are made for the probes and for export, even where no arm reads them."""
-    return _has_labels(experiment) and labels in (MODEL, *map(labels_of, arms_on_stored_labels(experiment)))
+    return experiment.dataset.labelled and labels in (MODEL, *map(labels_of, arms_on_stored_labels(experiment)))
 
 
 def _shards(experiment: Experiment) -> list[str]:
@@ -75,7 +71,7 @@ def _control_states(labels: LabelSource) -> AssetKind:
         description=f"{labels.description} for each prompt, as a control.",
         op="ops.llm.labels.hidden_states",
         recipe_type=LabelsRecipe,
-        recipe=partial(recipes.control_states, labels),
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller_of(labels).for_saving()),
         partitions=_shards,
         inputs=(Edge("prompts", same_partition=True),),
         is_used=partial(_is_wanted, labels),
@@ -93,7 +89,7 @@ def _stats(labels: LabelSource) -> AssetKind:
         description=f"The mean and spread of each dimension of `{labels.states}`, over all shards.",
         op="ops.llm.labels.hidden_stats",
         recipe_type=LabelsRecipe,
-        recipe=partial(recipes.stats, labels),
+        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller_of(labels).for_using()),
         inputs=(Edge(labels.states),),
         is_used=partial(_is_wanted, labels),
         checks="ops.checks:STATISTIC",
@@ -165,7 +161,7 @@ _ASSETS = (
         recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True), Edge("preference_policy")),
-        size=sizes.returns,
+        size=lambda of: sizes.steps_in(of.experiment, of.partition) * sizes.BYTES_PER_RETURN,
         checks="ops.checks:RETURN",
     ),
     AssetKind(
@@ -176,7 +172,7 @@ _ASSETS = (
         recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
-        is_used=_has_labels,
+        is_used=lambda experiment: experiment.dataset.labelled,
         checks_peers=True,
         size=sizes.prompts,
         checks="ops.checks:PROMPT",
@@ -190,9 +186,9 @@ _ASSETS = (
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
         partitions=_shards_labelled_here,
         inputs=(Edge("prompts", same_partition=True),),
-        is_used=lambda e: _has_labels(e) and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
+        is_used=lambda e: e.dataset.labelled and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
         checks_peers=True,
-        size=sizes.generations,
+        size=lambda of: of.labels(of.partition) * of.experiment.labeller.generate_tokens * sizes.BYTES_PER_TOKEN,
         checks="ops.checks:GENERATION",
         is_queued=True,
         preview="ops.report.previews:sample_generation",
@@ -208,7 +204,7 @@ _ASSETS = (
             Edge("prompts", same_partition=True),
             Edge("generations", same_partition=True, only_for=_is_labelled_here),
         ),
-        is_used=_has_labels,
+        is_used=lambda experiment: experiment.dataset.labelled,
         checks_peers=True,
         size=sizes.states,
         checks="ops.checks:LABEL",
@@ -223,7 +219,7 @@ _ASSETS = (
         recipe_type=ProbesRecipe,
         recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
         inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
-        is_used=lambda experiment: _has_labels(experiment) and experiment.probes.enabled,
+        is_used=lambda experiment: experiment.dataset.labelled and experiment.probes.enabled,
         preview="ops.report.previews:probe_scores",
     ),
     *(kind(labels) for labels in LABEL_SOURCES if labels is not MODEL for kind in (_control_states, _stats)),
@@ -298,7 +294,7 @@ _ASSETS = (
         partitions=filmed,
         inputs=_CHECKPOINT,
         is_used=lambda experiment: bool(filmed(experiment)),
-        size=sizes.video,
+        size=lambda of: min(sizes.TYPICAL_EPISODE, of.experiment.evaluation.max_steps) * sizes.BYTES_PER_VIDEO_STEP,
         preview="ops.report.previews:gif",
     ),
     AssetKind(

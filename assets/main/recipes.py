@@ -11,7 +11,7 @@ from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
 from ops.llm.labels.settings import LabellerSpec, LabelsRecipe
 from ops.llm.player.settings import PLAYER, PlayerSpec
-from ops.policies.arms import ARMS, ONLINE, LabelSource, SecondInput, live_labels_of, player_of, seed_of
+from ops.policies.arms import ARMS, ONLINE, SecondInput, live_labels_of, player_of, seed_of
 from resources.errors import BadInput
 
 
@@ -50,14 +50,6 @@ def hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
                 field="dataset.keep_labels",
             )
     return LabelsRecipe(labeller=labeller, kept=kept)
-
-
-def control_states(labels: LabelSource, pinned: Pinned, _: Partition) -> LabelsRecipe:
-    return LabelsRecipe(labeller=pinned.labeller_of(labels).for_saving())
-
-
-def stats(labels: LabelSource, pinned: Pinned, _: Partition) -> LabelsRecipe:
-    return LabelsRecipe(labeller=pinned.labeller_of(labels).for_using())
 
 
 def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:

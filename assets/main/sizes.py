@@ -9,8 +9,7 @@ from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAM
 # Typical compressed sizes for an early agent. Users' own environments are counted like the full game.
 BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
 BYTES_PER_FRAME = {FULL: 7000, CLASSIC: 2000}
-BYTES_PER_RETURN, BYTES_PER_PROMPT, BYTES_PER_TOKEN = 10, 40, 3
-BYTES_PER_VIDEO_STEP = 4000
+BYTES_PER_RETURN, BYTES_PER_PROMPT, BYTES_PER_TOKEN, BYTES_PER_VIDEO_STEP = 10, 40, 3, 4000
 TYPICAL_EPISODE = 170
 
 
@@ -36,17 +35,9 @@ def trajectories(of: Sizing) -> int:
     return 0 if of.partition in dataset.imported_shards else dataset.steps_per_shard * per_step[_game(experiment)]
 
 
-def returns(of: Sizing) -> int:
-    return steps_in(of.experiment, of.partition) * BYTES_PER_RETURN
-
-
 def prompts(of: Sizing) -> int:
     frame = of.experiment.labeller.reads_images * BYTES_PER_FRAME[_game(of.experiment)]
     return of.labels(of.partition) * (BYTES_PER_PROMPT + frame)
-
-
-def generations(of: Sizing) -> int:
-    return of.labels(of.partition) * BYTES_PER_TOKEN * of.experiment.labeller.generate_tokens
 
 
 def states(of: Sizing) -> int:
@@ -65,10 +56,6 @@ def awr_policy(of: Sizing) -> int:
 def online_policy(of: Sizing) -> int:
     online = of.experiment.online
     return 2 * min(online.snapshots, online.updates) * towers(of.experiment, dict(of.experiment.awr))
-
-
-def video(of: Sizing) -> int:
-    return BYTES_PER_VIDEO_STEP * min(TYPICAL_EPISODE, of.experiment.evaluation.max_steps)
 
 
 def _game(experiment: Experiment) -> str:

@@ -25,10 +25,10 @@ class Needs:
     untrained_labels: int = 0  # the part of `labels` that is for that control
 
 
-def estimate_needs(plan_status: PlanStatus, counted: Collection[str] = ()) -> Needs:
+def estimate_needs(status: PlanStatus, counted: Collection[str] = ()) -> Needs:
     """Leaves out the steps whose fingerprints are `counted` already."""
-    plan, experiment = plan_status.plan, plan_status.plan.experiment
-    steps = [step for node, step in plan.steps.items() if plan_status.states[node].state != "fresh"]
+    plan, experiment = status.plan, status.plan.experiment
+    steps = [step for node, step in plan.steps.items() if status.states[node].state != "fresh"]
     steps = [step for step in steps if step.fingerprint not in counted]
     live = sum(
         step.settings.get("points", 1)
@@ -37,7 +37,7 @@ def estimate_needs(plan_status: PlanStatus, counted: Collection[str] = ()) -> Ne
     )
     longest = min(experiment.evaluation.max_steps, experiment.env.time_limit or experiment.evaluation.max_steps)
     computed = [step for step in steps if not step.settings.get("kept")]
-    labels_in = partial(_labels, plan, plan_status)
+    labels_in = partial(_labels, plan, status)
     stored = {
         labels: sum(labels_in(step.node.partition) for step in computed if step.asset == labels.states)
         for labels in LABEL_SOURCES
@@ -61,8 +61,8 @@ def _runs_model(player: str) -> bool:
     return (labels := live_labels_of(player)) is not None and labels.runs_model
 
 
-def _labels(plan: Plan, plan_status: PlanStatus, shard: str | None) -> int:
-    if prompts := plan_status.present.get(AssetPartition("prompts", shard)):
+def _labels(plan: Plan, status: PlanStatus, shard: str | None) -> int:
+    if prompts := status.present.get(AssetPartition("prompts", shard)):
         return int(prompts.manifest.summary["prompts"] or 0)
     dataset, every = plan.experiment.dataset, plan.experiment.labeller.every
     episodes = steps_in(plan.experiment, shard) / TYPICAL_EPISODE + dataset.num_envs / 2

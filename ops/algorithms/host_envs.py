@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ops.envs.resets import Batch, StepOutput
-from ops.envs.vector import Stepped, VectorEnv, step_and_reset
+from ops.envs.vector import Stepped, VectorEnv
 
 
 class HostEnvs:
@@ -26,7 +26,10 @@ class HostEnvs:
 
     def step(self, actions: np.ndarray) -> Stepped:
         self.history.append(actions)
-        stepped, self.observations = step_and_reset(self.envs, actions)
+        stepped = self.envs.step(actions, self.slots)
+        self.observations = stepped.observations.copy()
+        if len(ended := np.flatnonzero(stepped.ended)):
+            self.observations[ended] = self.envs.reset(ended)
         return stepped
 
     def advance(self, worlds: Batch, actions: jax.Array, key: Any) -> StepOutput:

@@ -22,12 +22,12 @@ class Objective(Protocol):
     @property
     def optimiser(self) -> optax.GradientTransformation: ...
 
-    def gradients(self, params: Params, batch: Any, /) -> tuple[Params, Any]:
+    def loss(self, params: Params, batch: Any, /) -> tuple[jax.Array, Any]:
         """With what to log."""
 
 
 def apply_gradients(
-    objective: Objective, train_state: TrainState, data: Any, order: Any, *, is_stepwise: bool = False
+    objective: Objective, state: TrainState, data: Any, order: Any, *, is_stepwise: bool = False
 ) -> tuple[TrainState, Any]:
     """A step for each row of `order`, which picks rows of `data`. Returns the mean of what was logged.
 
@@ -35,31 +35,31 @@ def apply_gradients(
     inside a compiled loop on a CPU.
     """
     if not is_stepwise:
-        return _in_one_loop(objective, train_state, data, order)
+        return _in_one_loop(objective, state, data, order)
     logged = []
     for rows in order:
-        train_state, metrics = _step(objective, data, train_state, rows)
+        state, metrics = _step(objective, data, state, rows)
         logged.append(metrics)
-    return train_state, jax.tree.map(lambda *values: jnp.stack(values).mean(), *logged)
+    return state, jax.tree.map(lambda *values: jnp.stack(values).mean(), *logged)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def gradient_step(objective: Objective, train_state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+def gradient_step(objective: Objective, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
     """One step, with what to log."""
-    gradients, metrics = objective.gradients(train_state.params, batch)
-    changes, optimiser = objective.optimiser.update(gradients, train_state.optimiser)
-    return TrainState(optax.apply_updates(train_state.params, changes), optimiser), metrics
+    gradients, metrics = jax.grad(objective.loss, has_aux=True)(state.params, batch)
+    changes, optimiser = objective.optimiser.update(gradients, state.optimiser)
+    return TrainState(optax.apply_updates(state.params, changes), optimiser), metrics
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _in_one_loop(objective: Objective, train_state: TrainState, data: Any, order: jax.Array) -> tuple[TrainState, Any]:
-    train_state, metrics = jax.lax.scan(functools.partial(_step, objective, data), train_state, order)
-    return train_state, jax.tree.map(jnp.mean, metrics)
+def _in_one_loop(objective: Objective, state: TrainState, data: Any, order: jax.Array) -> tuple[TrainState, Any]:
+    state, metrics = jax.lax.scan(functools.partial(_step, objective, data), state, order)
+    return state, jax.tree.map(jnp.mean, metrics)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _step(objective: Objective, data: Any, train_state: TrainState, rows: jax.Array) -> tuple[TrainState, Any]:
-    return gradient_step(objective, train_state, jax.tree.map(lambda leaf: leaf[rows], data))
+def _step(objective: Objective, data: Any, state: TrainState, rows: jax.Array) -> tuple[TrainState, Any]:
+    return gradient_step(objective, state, jax.tree.map(lambda leaf: leaf[rows], data))
 
 
 def as_arrays(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:

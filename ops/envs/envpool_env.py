@@ -47,7 +47,7 @@ class EnvPoolVectorEnv:
             raise BadInput(
                 f"env.name: envpool can't make {name} ({one_line(error)}).{fix}", field="env.name"
             ) from error
-        self.time_limit: int = time_limit or config["max_episode_steps"]
+        self.time_limit: int | None = time_limit or config["max_episode_steps"]
         self._is_mujoco = "frame_stack" in config
         self._ram = np.zeros((len(seeds), 128), np.uint8)
         self._drawn: dict[Any, np.ndarray] = {}

@@ -52,11 +52,8 @@ class Description(NamedTuple):
 class VectorEnv(Protocol):
     """Each method is for the environments in `slots`, in that order. The same seeds and calls give the same results."""
 
-    @property
-    def actions(self) -> ActionSpace: ...
-
-    @property
-    def time_limit(self) -> int | None: ...
+    actions: ActionSpace
+    time_limit: int | None
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
         """Observations are (N, size) float32, or if it was made for frames, (N, H, W, 3) uint8."""
@@ -97,16 +94,6 @@ def resized(frames: np.ndarray, size: int) -> np.ndarray:
     if frames.shape[1:3] == (size, size):
         return np.ascontiguousarray(frames)
     return np.array([Image.fromarray(frame).resize((size, size), Image.Resampling.BOX) for frame in frames])
-
-
-def step_and_reset(envs: VectorEnv, actions: np.ndarray) -> tuple[Stepped, np.ndarray]:
-    """One step of every world, and the observations to act on next."""
-    stepped = envs.step(actions, np.arange(len(actions)))
-    following = stepped.observations
-    if len(ended := np.flatnonzero(stepped.ended)):
-        following = following.copy()
-        following[ended] = envs.reset(ended)
-    return stepped, following
 
 
 MakeEnvs = Callable[[list[int]], VectorEnv]

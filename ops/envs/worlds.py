@@ -72,7 +72,7 @@ class JaxVectorEnv:
         return render_frames(self.env, self.batch.states)
 
     def achievements(self, slot: int) -> list[str]:
-        earned = np.asarray(_achieved(self.env, self.batch.states))[slot]
+        earned = np.asarray(_of_each(self.env, "achieved", self.batch.states))[slot]
         return list(itertools.compress(self.env.spec.achievements, earned))
 
     def effective_actions(self, slot: int) -> np.ndarray:
@@ -102,7 +102,7 @@ class SeededJaxVectorEnv(JaxVectorEnv):
 
 
 def render_frames(env: Environment, states: State) -> np.ndarray:
-    return np.array(_render(env, states))
+    return np.array(_of_each(env, "render", states))
 
 
 def replay(env: Environment, key: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -130,14 +130,9 @@ def _step(env: Environment, keys: jax.Array, steps: jax.Array, states: State, ac
     return jax.vmap(env.step)(jax.vmap(jax.random.fold_in)(keys, steps + 1), states, actions)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _achieved(env: Environment, states: State) -> jax.Array:
-    return jax.vmap(env.achieved)(states)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _render(env: Environment, states: State) -> jax.Array:
-    return jax.vmap(env.render)(states)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _of_each(env: Environment, method: str, states: State) -> jax.Array:
+    return jax.vmap(getattr(env, method))(states)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -16,6 +16,7 @@ from ops.randomness import generator_for, key_for
 from resources.store.trajectories import End, ending
 
 Row = dict[str, Any]
+Noise = Callable[[int], np.random.Generator]  # a world's stream, for its actions
 Watch = Callable[["Slots", np.ndarray | None], None]
 """Is shown the slots and the actions before each step, and the slots alone after the last."""
 
@@ -92,13 +93,7 @@ def episodes_table(rows: Iterable[Row]) -> pl.DataFrame:
 class Slots:
     """A vector environment, with the episode that each of its slots is playing."""
 
-    def __init__(
-        self,
-        envs: VectorEnv,
-        observations: np.ndarray,
-        worlds: Sequence[int],
-        noise: Callable[[int], np.random.Generator],
-    ) -> None:
+    def __init__(self, envs: VectorEnv, observations: np.ndarray, worlds: Sequence[int], noise: Noise) -> None:
         width = len(observations)
         self.envs, self.observations, self._noise = envs, np.array(observations), noise
         self.worlds = np.resize(worlds, width)
@@ -140,12 +135,7 @@ class JaxSlots(Slots):
     envs: JaxVectorEnv
 
     def __init__(
-        self,
-        env: Environment,
-        worlds: Sequence[int],
-        width: int,
-        key: Callable[[int], np.ndarray],
-        noise: Callable[[int], np.random.Generator],
+        self, env: Environment, worlds: Sequence[int], width: int, key: Callable[[int], np.ndarray], noise: Noise
     ) -> None:
         envs, self._key = JaxVectorEnv(env, list(map(key, np.resize(worlds, width)))), key
         super().__init__(envs, envs.observations, worlds, noise)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, assert_never
+from typing import assert_never
 
 import numpy as np
 
@@ -24,31 +24,6 @@ class LabelRequest:
     observations: np.ndarray
     pasts: Sequence[Past]
     frames: Callable[[], np.ndarray]  # rendered only if asked for
-
-
-class Feed(Protocol):
-    @property
-    def every(self) -> int: ...
-
-    @property
-    def history(self) -> int:
-        """How many earlier steps it needs."""
-
-    def labels(self, request: LabelRequest) -> np.ndarray:
-        """(N, width), raw."""
-
-
-def feed_for(card: PolicyCard, *, live: Callable[[], Feed], shuffled: Callable[[], Feed]) -> Feed | None:
-    """The one that the policy's arm declares."""
-    match card.second_input:
-        case SecondInput.NONE | SecondInput.ZEROS:
-            return None
-        case SecondInput.LABELS:
-            return live()
-        case SecondInput.SHUFFLED:
-            return shuffled()
-        case unknown:
-            assert_never(unknown)
 
 
 @dataclass(frozen=True)
@@ -79,3 +54,20 @@ class ShuffledFeed:
         moments = zip(request.worlds, request.steps, strict=True)
         generators = [generator_for(self.purpose, self.seed, world, step) for world, step in moments]
         return self.bank[[generator.integers(len(self.bank)) for generator in generators]]
+
+
+Feed = LiveFeed | ShuffledFeed
+"""Each gives raw (N, width) labels `every` so many steps, and needs `history` earlier steps for them."""
+
+
+def feed_for(card: PolicyCard, *, live: Callable[[], Feed], shuffled: Callable[[], Feed]) -> Feed | None:
+    """The one that the policy's arm declares."""
+    match card.second_input:
+        case SecondInput.NONE | SecondInput.ZEROS:
+            return None
+        case SecondInput.LABELS:
+            return live()
+        case SecondInput.SHUFFLED:
+            return shuffled()
+        case unknown:
+            assert_never(unknown)

@@ -45,7 +45,7 @@ class Results:
 
     @classmethod
     def read(cls, evaluation: Artifact) -> Self:
-        return cls(read_table(evaluation, EPISODES), **evaluation.read_json(SCALE))
+        return cls(read_table(evaluation, EPISODES), **evaluation.read_json(SCALE) if SCALE in evaluation else {})
 
     @classmethod
     def pool(cls, parts: Sequence[Self]) -> Self:

@@ -13,10 +13,11 @@ from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
 from resources.runtime.processes import exit_quickly
 
 INTERRUPTED = 130
+_MODULES = (experiments, cluster, data, artifacts, playing)
 
 
 @click.group(
-    commands=[*experiments.COMMANDS, *cluster.COMMANDS, *data.COMMANDS, *artifacts.COMMANDS, *playing.COMMANDS],
+    commands=[own for module in _MODULES for own in vars(module).values() if isinstance(own, click.Command)],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="craftline")

@@ -132,6 +132,3 @@ def reindex(call: Call, fresh: bool) -> None:
     call.output.result(
         done._asdict(), f"MLflow has {done.checkpoints} checkpoints, and Dagster {done.materialisations} artifacts."
     )
-
-
-COMMANDS = (show_lineage, verify_store, reindex, describe, evaluate)

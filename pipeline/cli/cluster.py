@@ -144,6 +144,3 @@ def _with_queue(source: str, overrides: tuple[str, ...]) -> Experiment:
             f"{source} labels without a queue. Set execution.queue.enabled to true.", field="execution.queue.enabled"
         )
     return experiment
-
-
-COMMANDS = (backfill, worker, queue, doctor)

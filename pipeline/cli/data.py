@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
@@ -41,12 +41,10 @@ def import_(
     call: Call,
     patterns: tuple[str, ...],
     name: str,
-    num_envs: int | None,
-    skip_bad: bool,
     no_hidden_states: bool,
-    shard_steps: int,
     stats: Path | None,
     layout: Layout | None,
+    **reading: Any,
 ) -> None:
     """Take in NPZ trajectories, from files, folders or globs, or one .pth checkpoint."""
     from pipeline.commands import importing
@@ -64,13 +62,7 @@ def import_(
     if stats or layout:
         raise click.UsageError("--stats and --layout are for a .pth checkpoint.")
     shards, added, skipped = importing.import_trajectories(
-        paths,
-        name,
-        place,
-        num_envs=num_envs,
-        shard_steps=shard_steps,
-        with_labels=not no_hidden_states,
-        skip_bad=skip_bad,
+        paths, name, place, with_labels=not no_hidden_states, **reading
     )
     counts = ("steps", "episodes", "cut_episodes", "missing_labels")
     totals = {key: sum(int(shard.manifest.summary.get(key) or 0) for shard in shards) for key in counts}
@@ -202,6 +194,3 @@ def gc(call: Call, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...],
     document = {key: value for key, value in vars(found).items() if key != "owners"}
     document |= {"garbage": listed, "bytes": total, "deleted": delete}
     call.output.result(document, "\n".join(filter(None, lines)))
-
-
-COMMANDS = (import_, remove_import, export, inspect, compare, gc)

@@ -110,6 +110,3 @@ def serve(call: Call, source: str, port: int | None, host: str | None, no_token:
 
     port = 5000 if port is None else port
     serve_labeller(experiment, place, host or "127.0.0.1", port, announce, needs_token=not no_token)
-
-
-COMMANDS = (run, show_status, config, init, ui, serve)

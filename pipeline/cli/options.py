@@ -55,10 +55,10 @@ def command(
 ) -> Callable[..., click.Command]:
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @functools.wraps(function)
-        def run(output: Output, home: Path | None = None, overrides: tuple[str, ...] = (), **own: Any) -> int | None:
-            return function(Call(output, home, overrides), **own)
+        def run(home: Path | None = None, overrides: tuple[str, ...] = (), **own: Any) -> int | None:
+            return function(Call(click.get_current_context().obj, home, overrides), **own)
 
-        made = click.command(name)(click.pass_obj(run))
+        made = click.command(name)(run)
         made.params += [*[_HOME] * takes_home, *[_SET] * takes_set, _JSON]
         return made
 

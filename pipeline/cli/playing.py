@@ -62,6 +62,3 @@ def prefer(call: Call, source: str | None, port: int) -> None:
         call.output.result({"url": url}, f"Answer at {url}\nPress Ctrl-C to stop.")
 
     collect_preferences(experiment, call.home, port, announce)
-
-
-COMMANDS = (play, record, prefer)

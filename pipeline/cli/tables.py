@@ -3,20 +3,19 @@
 import pkgutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from assets.planner.needs import Needs
 from assets.planner.selection import partition_ranges
+from assets.planner.status import AssetState
+from assets.registry import STUDIES
 from ops.display.text import number, span, spread, table
 from ops.probes.settings import FEATURES
 from ops.report.table import pooled_table
 from resources.store.provenance import library_versions
 
-if TYPE_CHECKING:
-    from assets.planner.needs import Needs
-    from assets.planner.status import AssetState
 
-
-def states_table(states: Sequence["AssetState"]) -> str:
+def states_table(states: Sequence[AssetState]) -> str:
     """Partitions of an asset that agree share a row."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for state in states:
@@ -29,7 +28,7 @@ def states_table(states: Sequence["AssetState"]) -> str:
     return table(("asset", "partitions", "state", "reason"), rows)
 
 
-def libraries_table(states: Sequence["AssetState"]) -> str:
+def libraries_table(states: Sequence[AssetState]) -> str:
     """Empty if no library has changed."""
     assets: dict[tuple[str, str], dict[str, None]] = {}
     for state in states:
@@ -39,11 +38,11 @@ def libraries_table(states: Sequence["AssetState"]) -> str:
     return table(("changed library", "was", "is", "when these were built"), rows) if rows else ""
 
 
-def tally(states: Sequence["AssetState"]) -> str:
+def tally(states: Sequence[AssetState]) -> str:
     return ", ".join(f"{count} {state}" for state, count in Counter(s.state for s in states).items()) + "."
 
 
-def needs_line(needs: "Needs") -> str:
+def needs_line(needs: Needs) -> str:
     disk = f"{needs.disk_bytes / 1e9:,.1f} GB" if needs.disk_bytes >= 1e9 else f"{needs.disk_bytes / 1e6:,.1f} MB"
     online = f"{needs.online_labels:,} for online training, " if needs.online_labels else ""
     untrained = f" ({needs.untrained_labels:,} of them from the untrained model)" if needs.untrained_labels else ""
@@ -66,8 +65,6 @@ def probes_table(probes: dict[str, Any]) -> str:
 
 def results_table(summary: dict[str, Any]) -> str:
     """Of any study's `summary.json`."""
-    from assets.registry import STUDIES
-
     return pkgutil.resolve_name(STUDIES[summary.get("study", "main")].results_table)(summary)
 
 

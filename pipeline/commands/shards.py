@@ -77,11 +77,11 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
         raise BadInput(
             f"{source} is a sweep. Choose a variant, with --set {next(iter(experiment.sweep))}=VALUE.", field="sweep"
         )
-    plan_status, fresh = status_of(experiment, home), defaultdict(list)
-    for node, artifact in plan_status.present.items():
-        if artifact and plan_status.states[node].state == "fresh":
+    status, fresh = status_of(experiment, home), defaultdict(list)
+    for node, artifact in status.present.items():
+        if artifact and status.states[node].state == "fresh":
             fresh[node.asset].append(artifact)
-    shards = plan_status.plan.experiment.dataset.partitions
+    shards = status.plan.experiment.dataset.partitions
     needed = "trajectories" if experiment.returns.reward == GAME else "returns"
     if (count := min(len(fresh["trajectories"]), len(fresh[needed]))) < len(shards):
         raise BadInput(
@@ -94,6 +94,6 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
         for asset in ("trajectories", "returns", "prompts", "generations", "hidden_states")
         if len(fresh[asset]) == len(shards)
     ]
-    stats = plan_status.plan.steps.get(AssetPartition("hidden_stats", None))
+    stats = status.plan.steps.get(AssetPartition("hidden_stats", None))
     layer = stats.settings["labeller"]["layer"] if stats else None
     return [replace(ShardView.of(own, layer), gamma=experiment.returns.gamma) for own in zip(*whole, strict=True)]

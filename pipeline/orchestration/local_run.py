@@ -21,10 +21,8 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 def run_in_process(run_state: RunState) -> None:
     """Outcomes are recorded in `run_state`."""
-    name = run_state.plan.experiment.name
-    say(
-        f"{name}: {len(run_state.to_build)} of {len(run_state.plan.nodes)} artifacts to build, in {run_state.home.root}"
-    )
+    plan, home = run_state.plan, run_state.home
+    say(f"{plan.experiment.name}: {len(run_state.to_build)} of {len(plan.nodes)} artifacts to build, in {home.root}")
     with _explaining_the_database(run_state), closing(Session(run_state)) as session:
         session.prepare(run_state.to_build)  # before the run, so that bad input leaves no failed run behind
         job = build_job(session.experiment, dg.ResourceDefinition.hardcoded_resource(lambda _: session))

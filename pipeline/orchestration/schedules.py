@@ -56,14 +56,14 @@ class Relabelling:
         if busy := _busy(instance, experiment):
             return busy
         selection = _whole(experiment)
-        plan_status = status_of(experiment, self.home, selection, online=True)  # the hub may have a new revision
-        if to_build := _not_fresh(plan_status):
+        status = status_of(experiment, self.home, selection, online=True)  # the hub may have a new revision
+        if to_build := _not_fresh(status):
             return _request(experiment, selection, to_build)
         beyond = (
             "" if experiment.schedule.until == MODEL.states else f", and so is all up to {experiment.schedule.until}"
         )
         return dg.SkipReason(
-            f"The labels of all {len(plan_status.plan.experiment.dataset.partitions)} shards are fresh{beyond}."
+            f"The labels of all {len(status.plan.experiment.dataset.partitions)} shards are fresh{beyond}."
         )
 
     def _on_look(self, context: dg.SensorEvaluationContext) -> Decision:
@@ -72,16 +72,16 @@ class Relabelling:
         if not experiment.schedule.sensor:
             return dg.SkipReason("schedule.sensor has been turned off.")
         assets = [labels.states for labels in _label_sources(experiment)]
-        plan_status = status_of(experiment, self.home, Selection(assets))
-        arrived = _arrived(plan_status)
+        status = status_of(experiment, self.home, Selection(assets))
+        arrived = _arrived(status)
         if (seen := sha256_of_json(arrived)) == context.cursor:
             return dg.SkipReason("No new shard has arrived.")
         if busy := _busy(context.instance, experiment):
             return busy
         context.update_cursor(seen)
-        if not (unlabelled := [s for s in _not_fresh(plan_status) if s.asset in assets and s.partition in arrived]):
+        if not (unlabelled := [s for s in _not_fresh(status) if s.asset in assets and s.partition in arrived]):
             return dg.SkipReason(f"The {len(arrived)} shards that have arrived are all labelled.")
-        is_complete = len(arrived) == len(plan_status.plan.experiment.dataset.partitions)
+        is_complete = len(arrived) == len(status.plan.experiment.dataset.partitions)
         selection = _whole(experiment) if is_complete else Selection(assets, ",".join(_shards_of(unlabelled)))
         return _request(experiment, selection, unlabelled)
 
@@ -101,19 +101,19 @@ def _shards_of(states: Sequence[AssetState]) -> list[str]:
     return list(dict.fromkeys(str(state.partition) for state in states))
 
 
-def _arrived(plan_status: PlanStatus) -> dict[str, str]:
+def _arrived(status: PlanStatus) -> dict[str, str]:
     """The digest of each shard that has been played or imported."""
-    dataset, arrived = plan_status.plan.experiment.dataset, {}
+    dataset, arrived = status.plan.experiment.dataset, {}
     for shard in dataset.partitions:
         imported = dataset.imported_shards.get(shard)
         node = AssetPartition("imported", imported.partition) if imported else AssetPartition("trajectories", shard)
-        if (artifact := plan_status.present[node]) and plan_status.states[node].state == "fresh":
+        if (artifact := status.present[node]) and status.states[node].state == "fresh":
             arrived[shard] = artifact.manifest.digest
     return arrived
 
 
-def _not_fresh(plan_status: PlanStatus) -> list[AssetState]:
-    return [state for state in plan_status.states.values() if state.state != "fresh"]
+def _not_fresh(status: PlanStatus) -> list[AssetState]:
+    return [state for state in status.states.values() if state.state != "fresh"]
 
 
 def _busy(instance: dg.DagsterInstance, experiment: Experiment) -> dg.SkipReason | None:

@@ -57,17 +57,17 @@ class EpisodeChunk:
 
 
 class EpisodeBuffer:
-    def __init__(self, pieces: Sequence[EpisodeChunk], codec: ObservationCodec) -> None:
-        lengths = np.concatenate([piece.lengths for piece in pieces])
+    def __init__(self, chunks: Sequence[EpisodeChunk], codec: ObservationCodec) -> None:
+        lengths = np.concatenate([chunk.lengths for chunk in chunks])
         self._episode = np.repeat(np.arange(len(lengths)), lengths)
         self._last_row = np.cumsum(lengths + 1) - 1
-        self._observations = Packed.join([piece.observations for piece in pieces])
+        self._observations = Packed.join([chunk.observations for chunk in chunks])
         self._codec = codec
-        self._held = _join_labels([piece.held for piece in pieces if piece.held is not None])
-        self._actions = np.concatenate([piece.actions for piece in pieces], dtype=np.int64)
-        self._return_to_go = np.concatenate([piece.return_to_go for piece in pieces], dtype=np.float32)
-        self._discount = np.concatenate([piece.bootstrap_discount for piece in pieces], dtype=np.float32)
-        self._usable = np.flatnonzero(np.concatenate([piece.is_usable for piece in pieces]))
+        self._held = _join_labels([chunk.held for chunk in chunks if chunk.held is not None])
+        self._actions = np.concatenate([chunk.actions for chunk in chunks], dtype=np.int64)
+        self._return_to_go = np.concatenate([chunk.return_to_go for chunk in chunks], dtype=np.float32)
+        self._discount = np.concatenate([chunk.bootstrap_discount for chunk in chunks], dtype=np.float32)
+        self._usable = np.flatnonzero(np.concatenate([chunk.is_usable for chunk in chunks]))
 
     def __len__(self) -> int:
         return len(self._usable)

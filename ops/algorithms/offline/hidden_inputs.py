@@ -1,7 +1,7 @@
 """What each arm is given in the place of a hidden state, during training."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,6 @@ from resources.errors import CraftlineError
 class Held(NamedTuple):
     vectors: np.ndarray  # (labels, width)
     rows: np.ndarray  # for each observation, its row of `vectors`
-
-
-class HiddenInput(Protocol):
-    def of(self, shard: int, episodes: range) -> Held: ...
 
 
 class ZeroInput:
@@ -85,3 +81,6 @@ class ShuffledInput:
             others = np.flatnonzero((self._sources != (shard, episode)).any(axis=1))
             draws.append(generator_for("shuffled labels", self._seed, shard, episode).choice(others, count))
         return Held(self.bank, np.concatenate(draws)[held_labels(lengths, self._real.every)])
+
+
+HiddenInput = ZeroInput | StoredInput | ShuffledInput

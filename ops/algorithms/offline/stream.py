@@ -97,7 +97,7 @@ class EpisodeStream:
         shard = self.shards[block.shard]
         rows = shard.step_rows(block.episodes)
         returns = read_table(self.returns[block.shard], RETURNS, rows)
-        piece = EpisodeChunk(
+        chunk = EpisodeChunk(
             lengths=shard.lengths[block.episodes],
             observations=shard.packed(block.episodes),
             held=self.hidden.of(block.shard, block.episodes) if self.hidden else None,
@@ -106,7 +106,7 @@ class EpisodeStream:
             bootstrap_discount=returns["bootstrap_discount"].to_numpy(),
             is_usable=self._usable(block.shard, block.episodes),
         )
-        return piece.only(self.selected[block.shard][block.episodes])
+        return chunk.only(self.selected[block.shard][block.episodes])
 
 
 def _joined(hand: list[Block]) -> Iterator[Block]:

@@ -66,9 +66,8 @@ class Rnd(Curiosity):
         self.predictor = Embedding(FEATURES, self.spec.frame_shape)
 
     def __call__(self, steps: Transitions) -> jax.Array:
-        return jnp.square(self.predictor(steps.following) - jax.lax.stop_gradient(self.target(steps.following))).mean(
-            -1
-        )
+        target = jax.lax.stop_gradient(self.target(steps.following))
+        return jnp.square(self.predictor(steps.following) - target).mean(-1)
 
     def score(self, steps: Transitions, carried: Any) -> tuple[jax.Array, Any]:
         return self(steps), carried
@@ -166,17 +165,12 @@ class Bonus:
         steps, order, bonuses, carried, unscaled = self._score(bonus_state, rollout, key)
         is_stepwise = self.curiosity.spec.frame_shape is not None
         train_state, loss = apply_gradients(self, bonus_state.train_state, steps, order, is_stepwise=is_stepwise)
-        return (
-            BonusState(train_state, carried),
-            rollout._replace(bonuses=bonuses),
-            {"bonus": unscaled, "bonus_loss": loss},
-        )
+        logged = {"bonus": unscaled, "bonus_loss": loss}
+        return BonusState(train_state, carried), rollout._replace(bonuses=bonuses), logged
 
-    def gradients(self, params: Params, steps: Transitions) -> tuple[Params, jax.Array]:
-        def loss(params: Params) -> jax.Array:
-            return jnp.mean(jnp.asarray(self.curiosity.apply({"params": params}, steps)))
-
-        return jax.value_and_grad(loss)(params)[::-1]
+    def loss(self, params: Params, steps: Transitions) -> tuple[jax.Array, jax.Array]:
+        loss = jnp.mean(jnp.asarray(self.curiosity.apply({"params": params}, steps)))
+        return loss, loss
 
     @functools.partial(jax.jit, static_argnums=0)
     def _score(self, bonus_state: BonusState, rollout: Rollout, key: jax.Array) -> tuple[Any, ...]:
@@ -187,10 +181,5 @@ class Bonus:
         # Errors shrink by orders of magnitude as the networks learn, so each rollout sets its own scale.
         bonuses = self.settings.bonus_weight * scores / (jnp.sqrt(jnp.square(scores).mean()) + 1e-12)
         order = jax.random.permutation(key, scores.size).reshape(math.gcd(scores.size, GRADIENT_STEPS), -1)
-        return (
-            jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps),
-            order,
-            bonuses,
-            carried,
-            scores.mean(),
-        )
+        rows = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps)
+        return rows, order, bonuses, carried, scores.mean()

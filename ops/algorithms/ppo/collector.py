@@ -34,13 +34,6 @@ Step = tuple[Rollout, EpisodeStats]
 Collected = tuple[RolloutState, Rollout, EpisodeStats]
 
 
-class Collector(Protocol):
-    @property
-    def network(self) -> Network: ...
-
-    def collect(self, params: Params, playing: RolloutState, key: ArrayLike, /) -> Collected: ...
-
-
 @dataclass(frozen=True)
 class ScanCollector:
     env: Environment
@@ -87,6 +80,9 @@ class HostCollector:
         last = playing._replace(worlds=Batch(playing.worlds.observations, None))
         _, rollout, finished = _finish(self.network, params, start.memory, last, _stacked(steps))
         return playing, rollout, finished
+
+
+Collector = ScanCollector | HostCollector
 
 
 @jax.jit

@@ -43,15 +43,13 @@ class AuxiliaryPhase:
             optax.clip_by_global_norm(self.settings.max_grad_norm), optax.adam(self.settings.learning_rate)
         )
 
-    def gradients(self, params: Params, batch: _Kept) -> tuple[Params, jax.Array]:
-        return jax.value_and_grad(self.loss)(params, batch)[::-1]
-
-    def loss(self, params: Params, batch: _Kept) -> jax.Array:
+    def loss(self, params: Params, batch: _Kept) -> tuple[jax.Array, jax.Array]:
         outputs = forward(self.network, params, batch.observations)
         before = jax.nn.log_softmax(batch.logits)
         divergence = (jnp.exp(before) * (before - jax.nn.log_softmax(outputs.logits))).sum(axis=1)
         errors = (outputs.extra - batch.returns) ** 2 + (outputs.values - batch.returns) ** 2
-        return (0.5 * errors + self.clone_weight * divergence).mean()
+        loss = (0.5 * errors + self.clone_weight * divergence).mean()
+        return loss, loss
 
     @functools.partial(jax.jit, static_argnums=0)
     def logits(self, params: Params, observations: jax.Array) -> jax.Array:

@@ -153,7 +153,7 @@ class PpoUpdate:
         return TrainState(params, self.optimiser.init(params))
 
     def loss(self, params: Params, batch: Minibatch) -> tuple[jax.Array, Metrics]:
-        s, distribution = self.settings, self.network.distribution
+        s, distribution, batch = self.settings, self.network.distribution, self.devices.split(batch)
         outputs = forward(self.network, params, batch.observations, batch.memory, batch.ended)
         logits, values, bonus_values = outputs.logits, outputs.values, outputs.bonus_values
 
@@ -186,9 +186,6 @@ class PpoUpdate:
         targets, clip = old_values + advantages, self.settings.clip
         clipped = old_values + (values - old_values).clip(-clip, clip)
         return 0.5 * jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2).mean()
-
-    def gradients(self, params: Params, batch: Minibatch) -> tuple[Params, Metrics]:
-        return jax.grad(self.loss, has_aux=True)(params, self.devices.split(batch))
 
     def update(self, train_state: TrainState, rollout: Rollout, key: ArrayLike) -> tuple[TrainState, Metrics]:
         if self.network.frame_shape:

@@ -51,14 +51,7 @@ class RainbowUpdate:
         wanted = project(later, batch.rewards, batch.discounts, support)
         return -(wanted * self.noisily(params, batch.observations, keys[2]).extra[rows, batch.actions]).sum(axis=1)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def step(
-        self, train_state: TrainState, target: Params, batch: Transition, weights: jax.Array, key: jax.Array
-    ) -> tuple[TrainState, jax.Array]:
-        def loss(params: Params) -> tuple[jax.Array, jax.Array]:
-            losses = self.losses(params, target, batch, key)
-            return (weights * losses).mean(), losses
-
-        gradients, losses = jax.grad(loss, has_aux=True)(train_state.params)
-        changes, optimiser = self.optimiser.update(gradients, train_state.optimiser)
-        return TrainState(optax.apply_updates(train_state.params, changes), optimiser), losses
+    def loss(self, params: Params, given: tuple[Params, Transition, jax.Array, Any]) -> tuple[jax.Array, jax.Array]:
+        target, batch, weights, key = given
+        losses = self.losses(params, target, batch, key)
+        return (weights * losses).mean(), losses

@@ -1,6 +1,7 @@
 """Rainbow's loop: play, remember, and learn from what is replayed."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,33 +11,26 @@ from ops.algorithms.rainbow.rainbow import RainbowUpdate
 from ops.algorithms.rainbow.settings import RainbowSettings
 from ops.algorithms.replay import PrioritisedReplayBuffer
 from ops.algorithms.settings import UpdateSettings
-from ops.algorithms.train_state import Diverged, as_arrays, from_arrays
+from ops.algorithms.train_state import Diverged, as_arrays, from_arrays, gradient_step
 from ops.algorithms.training import CurvePoint, Trainable
 from ops.envs.vector import Stepped
 from ops.policies.frame_networks import RainbowNetwork
 from ops.randomness import generator_for, key_for
 
 
+@dataclass
 class RainbowTrainer(Trainable):
-    def __init__(
-        self,
-        worlds: HostEnvs,
-        network: RainbowNetwork,
-        settings: UpdateSettings,
-        rainbow: RainbowSettings,
-        seed: int,
-        *,
-        clips_rewards: bool = False,
-    ) -> None:
-        self.network = network
-        self.settings = settings
-        self.curve: list[CurvePoint] = []
-        self.worlds = worlds
-        self._rainbow = rainbow
-        self._seed = seed
-        self._clips_rewards = clips_rewards
-        self._update = RainbowUpdate(network, rainbow.learning_rate)
-        self.train_state = self._update.start(key_for("rainbow weights", seed), worlds.observations)
+    worlds: HostEnvs
+    network: RainbowNetwork
+    settings: UpdateSettings
+    _rainbow: RainbowSettings
+    _seed: int
+    clips_rewards: bool = False
+
+    def __post_init__(self) -> None:
+        worlds, settings, rainbow, self.curve = self.worlds, self.settings, self._rainbow, []
+        self._update = RainbowUpdate(self.network, rainbow.learning_rate)
+        self.train_state = self._update.start(key_for("rainbow weights", self._seed), worlds.observations)
         self._target = self.train_state.params
         self._returns = np.zeros(settings.num_envs)
         self._multi_step = MultiStep(rainbow.multi_step, settings.gamma, worlds.observations)
@@ -73,7 +67,7 @@ class RainbowTrainer(Trainable):
 
     def _remember(self, seen: np.ndarray, actions: np.ndarray, stepped: Stepped) -> list[float]:
         """Returns the returns of the episodes that ended."""
-        learned_from = stepped._replace(rewards=np.sign(stepped.rewards)) if self._clips_rewards else stepped
+        learned_from = stepped._replace(rewards=np.sign(stepped.rewards)) if self.clips_rewards else stepped
         self._replay.add(self._multi_step.push(seen, actions, learned_from))
         totals = self._returns + stepped.rewards
         self._returns = np.where(stepped.ended, 0, totals)
@@ -88,7 +82,7 @@ class RainbowTrainer(Trainable):
         rows, weights = self._replay.sample(self._rainbow.batch_size, generator, importance)
         batch = self._multi_step.decompressed(self._replay[rows])
         key = key_for("rainbow noise", self._seed, number)
-        self.train_state, losses = self._update.step(self.train_state, self._target, batch, weights, key)
+        self.train_state, losses = gradient_step(self._update, self.train_state, (self._target, batch, weights, key))
         self._replay.prioritise(rows, np.nan_to_num(np.asarray(losses)))
         return float(np.mean(losses))
 

@@ -1,12 +1,13 @@
 """SAC's outer loop: play a rollout's steps, then take their gradient steps in one compiled loop."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.replay import ReplayBuffer, Transition
-from ops.algorithms.rewards import RewardSource
+from ops.algorithms.rewards import GameReward
 from ops.algorithms.sac.sac import CRITICS, SacMetrics, SacUpdate
 from ops.algorithms.sac.settings import SacSettings
 from ops.algorithms.settings import UpdateSettings
@@ -18,28 +19,22 @@ from ops.policies.vector_networks import SacNetwork
 from ops.randomness import generator_for, key_for
 
 
+@dataclass
 class SacTrainer(Trainable):
-    def __init__(
-        self,
-        worlds: HostEnvs,
-        network: SacNetwork,
-        settings: UpdateSettings,
-        sac: SacSettings,
-        rewarder: RewardSource,
-        seed: int,
-    ) -> None:
-        self.worlds = worlds
-        self.network = network
-        self.settings = settings
-        self.curve: list[CurvePoint] = []
-        self._sac = sac
-        self._rewarder = rewarder
-        self._seed = seed
+    worlds: HostEnvs
+    network: SacNetwork
+    settings: UpdateSettings
+    _sac: SacSettings
+    _rewarder: GameReward
+    _seed: int
+
+    def __post_init__(self) -> None:
+        worlds, network, sac, self.curve = self.worlds, self.network, self._sac, []
         self._update = SacUpdate(network, sac)
-        self.train_state = self._update.start(key_for("sac weights", seed), worlds.observations)
+        self.train_state = self._update.start(key_for("sac weights", self._seed), worlds.observations)
         seen, number = worlds.observations, np.zeros(0, np.float32)
         example = Transition(seen, np.zeros((0, network.action_count), np.float32), number, number, seen)
-        self.replay = ReplayBuffer(min(sac.capacity, settings.total_steps), example)
+        self.replay = ReplayBuffer(min(sac.capacity, self.settings.total_steps), example)
 
     def train_once(self) -> None:
         before = self.replay.added

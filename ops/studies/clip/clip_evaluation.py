@@ -3,6 +3,7 @@
 Beside it go what random play earns on those worlds, and what the policy saw in training.
 """
 
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -10,15 +11,13 @@ import polars as pl
 from PIL import Image
 
 from ops.envs.families import family_of
-from ops.envs.vector import VectorEnv
 from ops.evaluation.agents import PolicyAgent, random_agent
 from ops.evaluation.episodes import Row, Slots, episodes_table, play_worlds
 from ops.evaluation.film import write_frames
 from ops.evaluation.results import Results
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
-from ops.studies.clip.envs import open_frames, open_training
-from ops.studies.clip.loading import ClipLoader
+from ops.studies.clip.envs import ClipLoader, open_frames, open_training
 from ops.studies.clip.overlap import hashes_of, seen_in_training
 from ops.studies.clip.settings import (
     CLEAN,
@@ -103,10 +102,8 @@ def build(job: Job[RobustnessRecipe]) -> Summary:
 def _random_play(job: Job[RobustnessRecipe], trained: ClipRecipe, action_count: int) -> pl.DataFrame:
     """Each world's `random_return`, and the hash of its `start`."""
     recipe, starts = job.recipe, list[np.ndarray]()
-
-    def make(seeds: list[int]) -> VectorEnv:
-        device, unseen = job.execution.device, recipe.unseen_levels
-        return open_frames(recipe.env, job.locations, device, trained.frames, Disturbance(), seeds, unseen)
+    opened = (recipe.env, job.locations, job.execution.device, trained.frames, Disturbance())
+    make = partial(open_frames, *opened, unseen_levels=recipe.unseen_levels)
 
     def watch(slots: Slots, _: np.ndarray | None) -> None:
         if not slots.steps.any():

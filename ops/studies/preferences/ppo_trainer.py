@@ -10,7 +10,7 @@ from ops.algorithms.ppo.collector import HostCollector
 from ops.algorithms.ppo.host_trainer import HostTrainer
 from ops.algorithms.ppo.ppo import PpoUpdate
 from ops.algorithms.ppo.rollout import Rollout
-from ops.algorithms.rewards import RewardSource
+from ops.algorithms.rewards import GameReward
 from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.training import CurvePoint
 from ops.policies.loading import Reward
@@ -19,7 +19,7 @@ from ops.policies.vector_networks import VectorPolicy
 
 class PreferencePpoTrainer(HostTrainer):
     def __init__(
-        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: RewardSource, seed: int
+        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: GameReward, seed: int
     ) -> None:
         collector = HostCollector(worlds, network, settings.rollout_steps)
         super().__init__(collector, PpoUpdate(network, settings), worlds.batch, settings, seed)

@@ -1,17 +1,21 @@
 """The `preference_evaluation` asset: one policy's true returns on the fixed worlds. `random/0` gives the scale."""
 
+from typing import Any
+
 import numpy as np
 
+from ops.envs.vector import MakeEnvs
 from ops.evaluation.agents import PolicyAgent, ReactiveAgent
 from ops.evaluation.episodes import Agent, episodes_table, play_worlds
-from ops.evaluation.results import Results
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
-from ops.studies.preferences.loading import PreferenceLoader, envs_of
+from ops.policies.loading import PolicyLoader, Reward
+from ops.studies.preferences.reward_model import learned_reward
 from ops.studies.preferences.settings import TrueReturnRecipe
-from resources.store.artifact import Artifact
+from ops.studies.preferences.trainer import envs_of
+from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
-from resources.store.tables import read_table, write_table
+from resources.store.tables import write_table
 
 
 def build(job: Job[TrueReturnRecipe]) -> Summary:
@@ -27,5 +31,10 @@ def build(job: Job[TrueReturnRecipe]) -> Summary:
     return {"episodes": len(table), "mean": float(table["return"].to_numpy().mean())}
 
 
-def true_results(evaluation: Artifact) -> Results:
-    return Results(read_table(evaluation, EPISODES))
+class PreferenceLoader(PolicyLoader):
+    def env(self, job: Job[Any]) -> MakeEnvs:
+        return envs_of(job)
+
+    def learned_reward(self, device: str) -> Reward:
+        prepare_jax(device)
+        return learned_reward(self.checkpoint)

@@ -15,6 +15,7 @@ from ops.algorithms.train_state import TrainState, gradient_step
 from ops.algorithms.training import weights_of
 from ops.policies.card import PolicyCard
 from ops.policies.flax_network import Params
+from ops.policies.loading import Reward
 from ops.policies.vector_networks import NORMALISER, StepScorer
 from ops.studies.preferences.episodes import Pair
 from ops.studies.preferences.settings import DECIDED, QUERIES, REWARD_MODEL, PreferenceRecipe, RewardModelSettings
@@ -58,12 +59,9 @@ class Scoring:
     def rewards(self, params: Params, observations: jax.Array, actions: jax.Array) -> jax.Array:
         return jnp.tanh(jnp.asarray(self.network.apply({"params": params}, observations, actions)))
 
-    def loss(self, params: Params, batch: Comparisons) -> jax.Array:
+    def loss(self, params: Params, batch: Comparisons) -> tuple[jax.Array, None]:
         returns = self.rewards(params, batch.observations, batch.actions).sum(axis=-1)
-        return optax.sigmoid_binary_cross_entropy(returns[:, 1] - returns[:, 0], batch.labels).mean()
-
-    def gradients(self, params: Params, batch: Any) -> tuple[Params, jax.Array]:
-        return jax.value_and_grad(self.loss)(params, batch)[::-1]
+        return optax.sigmoid_binary_cross_entropy(returns[:, 1] - returns[:, 0], batch.labels).mean(), None
 
 
 def score_steps(scoring: Scoring, members: Sequence[Params], observations: Any, actions: Any) -> np.ndarray:
@@ -136,25 +134,20 @@ class RewardModel:
         return score_steps(self._scoring, [member.params for member in self.members], observations, actions)
 
 
-class LearnedReward:
+def learned_reward(checkpoint: Artifact) -> Reward:
     """The last reward model of a `preference_policy`."""
-
-    def __init__(self, checkpoint: Artifact) -> None:
-        if REWARD_MODEL not in checkpoint or not read_table(checkpoint, QUERIES)["answer"].is_in(DECIDED).any():
-            raise CraftlineError(
-                f"{checkpoint.manifest.name} has no reward model, since its teacher never chose a side. "
-                "Change preferences.teacher.",
-                field="preferences.teacher",
-            )
-        card = PolicyCard.read(checkpoint)
-        feedback = PreferenceRecipe(**checkpoint.manifest.settings).feedback
-        assert feedback
-        choices = 0 if card.action_bounds else card.action_count
-        sizes = feedback.reward_model
-        self._scoring = Scoring(StepScorer(choices, sizes.width, sizes.depth), sizes.learning_rate)
-        tensors = read_tensors(checkpoint, REWARD_MODEL)
-        self._members = [params for name, params in unflatten_dict(tensors, sep="/").items() if name != OFFSET]
-        self._offset = offset_in(tensors)
-
-    def rewards(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return score_steps(self._scoring, self._members, observations, actions).mean(axis=0) - self._offset
+    if REWARD_MODEL not in checkpoint or not read_table(checkpoint, QUERIES)["answer"].is_in(DECIDED).any():
+        raise CraftlineError(
+            f"{checkpoint.manifest.name} has no reward model, since its teacher never chose a side. "
+            "Change preferences.teacher.",
+            field="preferences.teacher",
+        )
+    card = PolicyCard.read(checkpoint)
+    feedback = PreferenceRecipe(**checkpoint.manifest.settings).feedback
+    assert feedback
+    choices = 0 if card.action_bounds else card.action_count
+    sizes = feedback.reward_model
+    scoring = Scoring(StepScorer(choices, sizes.width, sizes.depth), sizes.learning_rate)
+    tensors = read_tensors(checkpoint, REWARD_MODEL)
+    members = [params for name, params in unflatten_dict(tensors, sep="/").items() if name != OFFSET]
+    return lambda seen, actions: score_steps(scoring, members, seen, actions).mean(axis=0) - offset_in(tensors)

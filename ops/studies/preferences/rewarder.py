@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ops.algorithms.rewards import GameReward
 from ops.algorithms.train_state import as_arrays, from_arrays
 from ops.randomness import generator_for
 from ops.studies.preferences.episodes import EpisodeRecorder
@@ -12,7 +13,7 @@ from ops.studies.preferences.settings import Feedback
 from ops.studies.preferences.shaping import Discriminator, novelty
 
 
-class PreferenceReward:
+class PreferenceReward(GameReward):
     """Until the model's first fit, it is state entropy, or without pre-training there is none."""
 
     def __init__(

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ import polars as pl
 
 from ops.randomness import generator_for
 from ops.studies.preferences.episodes import EpisodeRecorder, Pair, TrueRewards
+from ops.studies.preferences.model_teacher import ModelTeacher
+from ops.studies.preferences.person_teacher import PersonTeacher
 from ops.studies.preferences.reward_model import Comparisons, accuracy_of
 from ops.studies.preferences.rewarder import PreferenceReward
 from ops.studies.preferences.sampling import draw_pairs, informativeness
 from ops.studies.preferences.settings import QUERIES, REWARD_MODEL, ROUNDS, Feedback
-from ops.studies.preferences.teachers import LABELS, Teacher, problem_with
+from ops.studies.preferences.teachers import LABELS, ScriptedTeacher, problem_with
 from resources.errors import CraftlineError
 from resources.files import write_json
 from resources.store.tables import write_table
@@ -23,54 +26,48 @@ from resources.store.tensors import write_tensors
 
 log = logging.getLogger(__name__)
 
+Teacher = ScriptedTeacher | ModelTeacher | PersonTeacher
+"""Each gives one of `LABELS` for each pair. Its `source` is stored with the answers."""
 HELD_OUT_PAIRS = 200
 MEASURES = ("train/accuracy", "held_out/accuracy", "correlation")
 
 
 def never_fitted(settings: Feedback, answers: Sequence[str]) -> CraftlineError:
     if not answers:
-        field = "preferences.segment_steps"
+        key = "preferences.segment_steps"
         problem = f"No round found two recent episodes of {settings.segment_steps} steps, so no reward was learned."
-        return CraftlineError(f"{problem} Lower {field}, or raise preferences.round_steps.", field=field)
+        return CraftlineError(f"{problem} Lower {key}, or raise preferences.round_steps.", field=key)
     if settings.teacher == "model":
-        field = "preferences.model.model"
-        fix = f"Set {field} to a stronger model, or say what to look for in preferences.model.goal."
+        key = "preferences.model.model"
+        fix = f"Set {key} to a stronger model, or say what to look for in preferences.model.goal."
     elif settings.teacher == "person":
-        field = "preferences.budget"
-        fix = f"Raise {field} to be shown more pairs, or preferences.segment_steps for longer clips."
+        key = "preferences.budget"
+        fix = f"Raise {key} to be shown more pairs, or preferences.segment_steps for longer clips."
     elif settings.teacher in ("equal", "skipping") and settings.margin:
-        field = "preferences.margin"
-        fix = f"Lower {field}, or raise preferences.segment_steps."
+        key = "preferences.margin"
+        fix = f"Lower {key}, or raise preferences.segment_steps."
     else:
-        field = "preferences.segment_steps"
-        fix = f"Raise {field} or preferences.budget, so that some clips' true returns differ."
+        key = "preferences.segment_steps"
+        fix = f"Raise {key} or preferences.budget, so that some clips' true returns differ."
     kept = " Its answers are kept in the home." * (settings.teacher in ("model", "person"))
     return CraftlineError(
         f"preferences.teacher: {settings.teacher} chose a side in none of {len(answers)} pairs "
         f"({answers.count('equal')} tied, {answers.count('skip')} skipped), so no reward was learned. {fix}{kept}",
-        field=field,
+        field=key,
     )
 
 
+@dataclass
 class Rounds:
-    def __init__(
-        self,
-        settings: Feedback,
-        recorder: EpisodeRecorder,
-        reward: PreferenceReward,
-        teacher: Teacher,
-        truth: TrueRewards,
-        seed: int,
-    ) -> None:
-        """`truth` is for measures alone."""
-        self._settings = settings
-        self._recorder = recorder
-        self.reward = reward
-        self._teacher = teacher
-        self._truth, self._seed = truth, seed
-        self.records: list[dict[str, Any]] = []
-        self._queries: list[dict[str, Any]] = []
-        self._tensors: dict[str, np.ndarray] = {}  # as `round/name`
+    _settings: Feedback
+    _recorder: EpisodeRecorder
+    reward: PreferenceReward
+    _teacher: Teacher
+    _truth: TrueRewards  # for measures alone
+    _seed: int
+    records: list[dict[str, Any]] = field(default_factory=list)
+    _queries: list[dict[str, Any]] = field(default_factory=list)
+    _tensors: dict[str, np.ndarray] = field(default_factory=dict)  # as `round/name`
 
     @property
     def asked(self) -> int:

@@ -38,9 +38,9 @@ class _Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class _Discriminating(Scoring):
-    def loss(self, params: Params, batch: Any) -> jax.Array:
+    def loss(self, params: Params, batch: Any) -> tuple[jax.Array, None]:
         logits = self.network.apply({"params": params}, batch.observations, batch.actions)
-        return optax.sigmoid_binary_cross_entropy(logits, batch.is_best).mean()
+        return optax.sigmoid_binary_cross_entropy(logits, batch.is_best).mean(), None
 
 
 class Discriminator:
@@ -56,7 +56,7 @@ class Discriminator:
     ) -> None:
         self.settings = settings
         self._scoring = _Discriminating(StepScorer(choices, sizes.width, sizes.depth), sizes.learning_rate)
-        self._learning = self._scoring.start(key, *example)
+        self._train_state = self._scoring.start(key, *example)
         self.best: list[Episode] = []
 
     def consider(self, episodes: Sequence[Episode], reward: Reward) -> None:
@@ -69,17 +69,17 @@ class Discriminator:
     def learn(self, now: Sequence[np.ndarray], statistics: Any, steps: int, generator: np.random.Generator) -> None:
         """`now` is the policy's latest observations and actions."""
         best = [np.concatenate(parts) for parts in zip(*(own[2:] for own in self.best), strict=True)]
-        self._learning = self._learning._replace(params=self._learning.params | {NORMALISER: statistics})
+        self._train_state = self._train_state._replace(params=self._train_state.params | {NORMALISER: statistics})
         for _ in range(steps):
             theirs, ours = (generator.integers(len(source[0]), size=BATCH_SIZE) for source in (best, now))
             parts = [np.concatenate([a[theirs], b[ours]]) for a, b in zip(best, now, strict=True)]
             batch = _Steps(parts[0], parts[1], np.repeat(np.array([1, 0], np.float32), BATCH_SIZE))
-            self._learning, _ = gradient_step(self._scoring, self._learning, batch)
+            self._train_state, _ = gradient_step(self._scoring, self._train_state, batch)
 
     def mixed(
         self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray, *, is_centred: bool
     ) -> np.ndarray:
-        [own] = score_steps(self._scoring, [self._learning.params], observations, actions)
+        [own] = score_steps(self._scoring, [self._train_state.params], observations, actions)
         if is_centred:  # most of a policy's steps score below 0, which would pay it to end its episodes
             own = own - own.mean()
         return (1 - self.settings.weight) * rewards + self.settings.weight * own
@@ -90,10 +90,10 @@ class Discriminator:
             for n, own in enumerate(self.best)
             for name, part in own._asdict().items()
         }
-        return as_arrays(self._learning, "discriminator/") | best
+        return as_arrays(self._train_state, "discriminator/") | best
 
     def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._learning = from_arrays(self._learning, arrays, "discriminator/")
+        self._train_state = from_arrays(self._train_state, arrays, "discriminator/")
         for number in (number for number in range(self.settings.episodes) if f"best/{number}/slot" in arrays):
             slot, first_step, *steps = (arrays[f"best/{number}/{name}"] for name in Episode._fields)
             self.best.append(Episode(slot.item(), first_step.item(), *steps))

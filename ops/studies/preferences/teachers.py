@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from scipy.special import expit
@@ -12,15 +11,6 @@ from ops.studies.preferences.settings import DECIDED, Teaching
 
 LABELS = {"left": 0.0, "right": 1.0, "equal": 0.5, "skip": np.nan}
 """Each answer, as the chance that the second segment is the better."""
-
-
-class Teacher(Protocol):
-    @property
-    def source(self) -> str:
-        """Stored with each answer."""
-
-    def answer(self, pairs: Sequence[Pair], generator: np.random.Generator, /) -> Sequence[str]:
-        """One of `LABELS` for each pair."""
 
 
 def problem_with(answers: Sequence[str]) -> str | None:

@@ -1,6 +1,7 @@
 """One method's whole training: its learner, its rounds of questions, and what is measured along the way."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.rewards import GameReward
 from ops.algorithms.sac.trainer import SacTrainer
 from ops.algorithms.training import CurvePoint, Trainable, save_progress, snapshot_steps
-from ops.envs.make import seeds_for
-from ops.envs.vector import ActionSpace, VectorEnv
+from ops.envs.make import make_vector_env, seeds_for
+from ops.envs.vector import ActionSpace, MakeEnvs, VectorEnv
 from ops.evaluation.agents import PolicyAgent
 from ops.evaluation.episodes import episodes_table, play_worlds
 from ops.evaluation.settings import EvaluationSettings
@@ -22,17 +23,16 @@ from ops.policies.policy import Policy
 from ops.policies.vector_networks import NORMALISER, SacNetwork, VectorPolicy
 from ops.randomness import generator_for, key_for
 from ops.studies.preferences.episodes import EpisodeRecorder, TrueRewards
-from ops.studies.preferences.loading import envs_of
 from ops.studies.preferences.model_teacher import ModelTeacher
 from ops.studies.preferences.person_teacher import PersonTeacher
 from ops.studies.preferences.ppo_trainer import PreferencePpoTrainer
 from ops.studies.preferences.reward_model import RewardModel
 from ops.studies.preferences.rewarder import PreferenceReward
-from ops.studies.preferences.rounds import MEASURES, Rounds
+from ops.studies.preferences.rounds import MEASURES, Rounds, Teacher
 from ops.studies.preferences.segment_replay import SegmentReplayer
 from ops.studies.preferences.settings import Feedback, PreferenceRecipe
 from ops.studies.preferences.shaping import Discriminator
-from ops.studies.preferences.teachers import ScriptedTeacher, Teacher
+from ops.studies.preferences.teachers import ScriptedTeacher
 from resources.errors import BadInput
 from resources.home.inbox import Inbox
 
@@ -169,3 +169,7 @@ class PreferenceTrainer(Trainable):
 
 def _mean(values: list[Any]) -> float | None:
     return float(np.mean(values)) if values else None
+
+
+def envs_of(job: Job[Any]) -> MakeEnvs:
+    return partial(make_vector_env, job.recipe.env, job.locations, device=job.execution.device)

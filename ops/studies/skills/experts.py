@@ -76,14 +76,14 @@ class ExpertsUpdate:
         }
         return TrainState(params, {name: self.ppo.optimiser.init(own) for name, own in params.items()})
 
-    def update(self, train_state: TrainState, rollout: Rollout, key: np.ndarray) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, rollout: Rollout, key: np.ndarray) -> tuple[TrainState, Metrics]:
         settings = self.ppo.settings
         generator = np.random.default_rng(key)
         rows = _rows(self.ppo, rollout)
         chosen = np.asarray(self.network.chosen(rollout.observations)).ravel()
         size = settings.steps_per_update // settings.minibatches
-        params = dict(train_state.params)
-        optimisers: dict[str, Any] = dict(train_state.optimiser)
+        params = dict(state.params)
+        optimisers: dict[str, Any] = dict(state.optimiser)
         logged = []
         played = []
         for number in np.unique(chosen):

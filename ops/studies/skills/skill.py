@@ -11,12 +11,12 @@ from ops.policies.card import CURVES, PolicyCard
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.library import read_library, refuse_module
 from ops.studies.skills.policy import memory_size, read_experts
-from ops.studies.skills.practice import SkillTrainer, curves_table
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import CODE, MODULES, RECORD, SKILLS, SkillRecipe
 from ops.studies.skills.skill_policy import last_learned
 from ops.studies.skills.synthesis import SkillSynthesis, first_observations
+from ops.studies.skills.trainer import SkillTrainer, curves_table
 from ops.studies.skills.writer import IN_CODE, IN_WORDS, compose
 from resources.files import write_json
 from resources.jax_runtime import prepare_jax
@@ -35,8 +35,8 @@ def build(job: Job[SkillRecipe]) -> Summary:
     synthesis.run()
     record = synthesis.record
     write_json(job.output / RECORD, record.model_dump())
-    if synthesis.practice:
-        _write_checkpoint(job.output, job.recipe, synthesis.practice)
+    if synthesis.training:
+        _write_checkpoint(job.output, job.recipe, synthesis.training)
         write_table(job.output / CURVES, curves_table(synthesis.curve))
     return {
         "skill": record.name,
@@ -48,11 +48,11 @@ def build(job: Job[SkillRecipe]) -> Summary:
     }
 
 
-def _write_checkpoint(folder: Path, recipe: SkillRecipe, practice: SkillTrainer) -> None:
-    (folder / CODE).write_text(practice.chain.module.source, "utf-8")
-    write_json(folder / MODULES, practice.chain.sources)
-    write_tensors(folder / WEIGHTS, weights_of(practice.experts))
-    expert, layout = practice.expert, layout_of(recipe.env.name)
+def _write_checkpoint(folder: Path, recipe: SkillRecipe, training: SkillTrainer) -> None:
+    (folder / CODE).write_text(training.chain.module.source, "utf-8")
+    write_json(folder / MODULES, training.chain.sources)
+    write_tensors(folder / WEIGHTS, weights_of(training.experts))
+    expert, layout = training.expert, layout_of(recipe.env.name)
     PolicyCard(
         player=SKILLS,
         env=recipe.env,

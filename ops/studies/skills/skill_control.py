@@ -8,9 +8,9 @@ from ops.policies.card import CARD, CURVES, PolicyCard
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
 from ops.studies.skills.controls import TaskConditioned, chain_for
-from ops.studies.skills.practice import curves_table, expert_network, trainer_on
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.settings import MODULES, SKILLS, ControlRecipe
+from ops.studies.skills.trainer import curves_table, expert_network, trainer_on
 from resources.files import write_json
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary

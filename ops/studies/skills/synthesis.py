@@ -17,10 +17,10 @@ from ops.policies.flax_network import Params
 from ops.randomness import key_for
 from ops.studies.skills.chain import Chain, chain_of
 from ops.studies.skills.language import Rejected
-from ops.studies.skills.practice import SkillTrainer
 from ops.studies.skills.record import SkillRecord, SuccessTest, Validation
 from ops.studies.skills.sandbox import require_sound
 from ops.studies.skills.settings import SkillRecipe
+from ops.studies.skills.trainer import SkillTrainer
 from ops.studies.skills.writer import OutOfTokens, Writer, code_in
 
 START_WORLDS = 8
@@ -35,7 +35,7 @@ def first_observations(env: Environment) -> np.ndarray:
 
 
 class SkillSynthesis:
-    """It is run again from the top after an interruption. Kept replies and saved practice make that quick."""
+    """It is run again from the top after an interruption. Kept replies and saved training make that quick."""
 
     def __init__(
         self, job: Job[SkillRecipe], earlier: Sequence[SkillRecord], known: Sequence[str], experts: Mapping[str, Params]
@@ -50,11 +50,11 @@ class SkillSynthesis:
         self._past_tests: list[SuccessTest] = []
         self._past_curve: list[CurvePoint] = []
         self.record = SkillRecord()
-        self.practice: SkillTrainer | None = None
+        self.training: SkillTrainer | None = None
 
     @property
     def curve(self) -> list[CurvePoint]:
-        points = self.practice.trainer.curve if self.practice else []
+        points = self.training.trainer.curve if self.training else []
         own = [{**p, "step": self._spent + (p["step"] or 0), "version": self._versions} for p in points]
         return [*self._past_curve, *own]
 
@@ -133,10 +133,10 @@ class SkillSynthesis:
 
     def _begin(self, chain: Chain) -> None:
         """A refined skill keeps what its experts have learned."""
-        if self.practice:
-            self._experts, self._past_curve, self._past_tests = self.practice.experts, self.curve, self.record.tests
+        if self.training:
+            self._experts, self._past_curve, self._past_tests = self.training.experts, self.curve, self.record.tests
             self._spent, self._versions = self.record.steps, self._versions + 1
-        self.practice = SkillTrainer(self._job, self._env, chain, self._experts, self._versions)
+        self.training = SkillTrainer(self._job, self._env, chain, self._experts, self._versions)
         record, module = self.record, chain.module
         record.name = module.name
         record.description = module.description
@@ -146,16 +146,16 @@ class SkillSynthesis:
 
     def _train(self, until: int) -> SuccessTest:
         """`until` counts from the skill's start, and the test's step from this version's."""
-        practice = self.practice
-        assert practice
+        training = self.training
+        assert training
         try:
-            return practice.train(min(until, self._budget) - self._spent)
+            return training.train(min(until, self._budget) - self._spent)
         except Diverged:
-            self.practice = None
+            self.training = None
             raise _Failed("PPO's loss was not finite. Check its rewards, or lower ppo.learning_rate.") from None
         finally:
-            own = [test.model_copy(update={"step": self._spent + test.step}) for test in practice.tests]
-            self.record.steps, self.record.tests = self._spent + practice.steps, [*self._past_tests, *own]
+            own = [test.model_copy(update={"step": self._spent + test.step}) for test in training.tests]
+            self.record.steps, self.record.tests = self._spent + training.steps, [*self._past_tests, *own]
 
     @functools.cached_property
     def _env(self) -> Environment:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
@@ -29,34 +30,25 @@ class OutOfTokens(Exception):
     pass
 
 
+@dataclass(frozen=True)
 class Writer:
-    def __init__(
-        self,
-        settings: Authoring,
-        chat: CachedChatModel,
-        layout: Layout,
-        earlier: Sequence[SkillRecord],
-        record: SkillRecord,
-        seed: int,
-    ) -> None:
-        """Each exchange is added to `record`."""
-        self.settings = settings
-        self._chat = chat
-        self._earlier = earlier
-        self._record = record
-        self._seed = seed
-        self._layout = layout
+    settings: Authoring
+    chat: CachedChatModel
+    layout: Layout
+    earlier: Sequence[SkillRecord]
+    record: SkillRecord  # each exchange is added to it
+    seed: int
 
     def ask(self, purpose: str, **about: str) -> str:
         """Raises `OutOfTokens` once the budget is spent. The last reply can go over it."""
-        if sum(record.tokens for record in (*self._earlier, self._record)) >= self.settings.token_budget:
+        if sum(record.tokens for record in (*self.earlier, self.record)) >= self.settings.token_budget:
             raise OutOfTokens
-        prompt = compose(self.settings.templates, purpose, self._layout, self._earlier, about)
+        prompt = compose(self.settings.templates, purpose, self.layout, self.earlier, about)
         # A seed for each place in the run, so that the same failure twice can get two different repairs.
-        seed = int(key_for("skill writer", self._seed, len(self._earlier), len(self._record.exchanges))[0]) >> 1
+        seed = int(key_for("skill writer", self.seed, len(self.earlier), len(self.record.exchanges))[0]) >> 1
         longest = max(self.settings.writer.max_tokens // (4 if purpose in IN_WORDS else 1), 1)
-        [reply] = self._chat.ask([Question(prompt, seed, longest)])
-        self._record.exchanges.append(Exchange(purpose=purpose, prompt=prompt, reply=reply.text, tokens=reply.tokens))
+        [reply] = self.chat.ask([Question(prompt, seed, longest)])
+        self.record.exchanges.append(Exchange(purpose=purpose, prompt=prompt, reply=reply.text, tokens=reply.tokens))
         return without_thinking(reply.text)
 
 

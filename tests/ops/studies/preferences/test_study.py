@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 
 from ops.data.settings import RETURNS
 from ops.evaluation.statistics import difference_interval
-from ops.studies.preferences.reward_model import LearnedReward
+from ops.studies.preferences.reward_model import learned_reward
 from ops.studies.preferences.teachers import ScriptedTeacher
 from pipeline import CraftlineError, load_policy, open_trajectories
 from resources.home.layout import Home
@@ -194,16 +194,16 @@ def test_a_learned_reward_takes_the_games_place_in_returns_and_exports(cli, tmp_
     episodes = list(open_trajectories(built["trajectories[0]"].path).episodes())
     learned, model = (
         read_table(built["returns[0]"], "returns.parquet")["return_to_go"],
-        LearnedReward(built["preference_policy[pref_ppo/0]"]),
+        learned_reward(built["preference_policy[pref_ppo/0]"]),
     )
     np.testing.assert_allclose(
-        learned, np.concatenate([model.rewards(own.observations[:-1], own.actions) for own in episodes]), atol=1e-6
+        learned, np.concatenate([model(own.observations[:-1], own.actions) for own in episodes]), atol=1e-6
     )
     assert np.corrcoef(learned, np.concatenate([own.rewards for own in episodes]))[0, 1] > 0.8
     policy = built["preference_policy[pref_ppo/0]"]
     rounds = [read_tensors(policy, f"rounds/{n}.safetensors") for n in range(2)]
     labelled = [np.concatenate([own[part] for own in rounds]) for part in ("observations", "actions")]
-    assert model.rewards(*labelled).mean() == pytest.approx(0, abs=1e-5)
+    assert model(*labelled).mean() == pytest.approx(0, abs=1e-5)
     assert "preference_policy" in [ref.asset for ref in built["returns[0]"].manifest.inputs]
 
     discounted = (*settings, "returns.gamma=0.9")

@@ -3,16 +3,16 @@ import sys
 
 import pytest
 
-from resources.runtime import compiled_code
+from resources.runtime import memory
 from tests.helpers import ROOT, build
 
 
 def maps_in_a_sweep(home):
     """After each variant: two with no bound, and then one with a bound that has been passed."""
     counts = []
-    for width, compiled_code.MOST_MAPS in ((5, sys.maxsize), (6, sys.maxsize), (7, 0)):
+    for width, memory.MOST_MAPS in ((5, sys.maxsize), (6, sys.maxsize), (7, 0)):
         build(home, f"ppo.width={width}", until="ppo_policy")
-        counts.append(compiled_code.count_maps())
+        counts.append(memory.count_maps())
     return counts
 
 
