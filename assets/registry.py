@@ -45,7 +45,7 @@ def _schema() -> type[Experiment]:
     for study in FURTHER:
         if study.settings:
             fields[study.name] = (study.settings, Field(study.settings(), description=study.description))
-    return create_model("Experiment", __base__=Experiment, **fields)
+    return create_model("FullExperiment", __base__=Experiment, __module__=__name__, **fields)
 
 
 FullExperiment = _schema()

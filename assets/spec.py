@@ -112,6 +112,10 @@ class Study:
     needs_jax_env: bool = True
 
     @property
+    def has_results(self) -> bool:
+        return any(kind.results for kind in self.assets)
+
+    @property
     def kinds(self) -> list[AssetKind]:
         """Its assets, as the graph holds them."""
 

@@ -80,7 +80,7 @@ def partitions_of(experiment: Experiment, asset: str) -> dg.StaticPartitionsDefi
 def metadata_of(artifact: Artifact) -> Metadata:
     """What the UI shows beside a materialisation."""
     manifest = artifact.manifest
-    kind = GRAPH[manifest.asset]
+    kind = GRAPH.get(manifest.asset) or AssetKind(manifest.asset, "", "")  # it may have been taken out of the graph
     shown = {
         "path": artifact.path,
         "fingerprint": manifest.fingerprint,

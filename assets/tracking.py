@@ -20,7 +20,7 @@ def track(tracker: "Tracker", store: ArtifactStore, experiment: str, artifact: A
     """Returns the id of its MLflow run, if it is a checkpoint or an evaluation of one."""
     if artifact.manifest.asset in POLICY_LOADERS and CARD in artifact:
         return track_checkpoint(tracker, store, experiment, artifact)
-    if KINDS[artifact.manifest.asset].episodes_file:
+    if (kind := KINDS.get(artifact.manifest.asset)) and kind.episodes_file:
         for checkpoint in filter(None, map(store.find_build, artifact.manifest.inputs)):
             if run_id := track(tracker, store, experiment, checkpoint):
                 track_evaluation(tracker, run_id, artifact)

@@ -113,11 +113,11 @@ def run_copy(source, *arguments):
 @pytest.mark.slow
 def test_a_new_arm_takes_one_file_and_a_new_asset_two(source):
     [arm] = blocks(DOCS / "how-to/add-an-arm.md", "python")
-    replace_in(source / "ops/policies/arms.py", "_ARMS = (\n", f"_ARMS = (\n{arm}")
+    replace_in(source / "ops/policies/arms.py", "_ARMS = (\n", f"_ARMS = (\n{arm.strip()},")
     section = (DOCS / "how-to/extending.md").read_text().partition("## An asset")[2]
     op, kind = map(textwrap.dedent, re.findall(r"```python\n(.*?) *```", section, re.DOTALL))
     (source / "ops/data/lengths.py").write_text(op)
-    replace_in(source / "assets/main/graph.py", "_ASSETS = (\n", f"_ASSETS = (\n{kind}")
+    replace_in(source / "assets/main/graph.py", "_ASSETS = (\n", f"_ASSETS = (\n{kind.strip()},")
     arms = yaml.safe_load(blocks(DOCS / "how-to/add-an-arm.md", "yaml")[0])["awr"]["arms"]
 
     run = json.loads(run_copy(source, "run", TOY, f"--set=awr={{arms: {arms}, seeds: [0]}}", "--json"))

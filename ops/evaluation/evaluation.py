@@ -90,6 +90,6 @@ def _live_feed(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, checkpoi
 
 
 def _first_scenes(env: Environment) -> LabelRequest:
-    worlds = JaxVectorEnv(env, [key_for("first request", number) for number in range(COUNT)])
+    worlds = JaxVectorEnv(env, [key_for("first sight", number) for number in range(COUNT)])
     past = Past(worlds.observations[:0], np.zeros(0, int), np.zeros(0))
     return LabelRequest(range(COUNT), [0] * COUNT, worlds.observations, [past] * COUNT, worlds.frames)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ops.envs.families import family_of
 from ops.envs.settings import GAMES
 from ops.evaluation.results import Results, returns_table
 from ops.evaluation.settings import REFERENCES
@@ -30,6 +31,7 @@ class Entry:
     curves: Mapping[str, Any] = field(default_factory=dict)
     missing: Sequence[str] = ()  # evaluations that are still to be built
     references: Sequence[str] = REFERENCES  # players that were trained once, or not at all
+    has_jax_worlds: bool = True  # made from keys, and not from a vector environment's seeds
 
     @property
     def game(self) -> str:
@@ -117,7 +119,8 @@ def _difference(entry: Entry, player: str, reference: Entry, against: str, confi
     are_single = entry.is_one_policy(player), reference.is_one_policy(against)
     shared = [seed for seed in ours if seed in theirs]
     same_seeds = not any(are_single) and len(shared) > 1
-    same_worlds = entry.settings["evaluation.seed"] == reference.settings["evaluation.seed"]
+    worlds = {(own.settings["evaluation.seed"], own.has_jax_worlds) for own in (entry, reference)}
+    same_worlds = len(worlds) == 1 and family_of(entry.game) != "procgen"  # whose levels depend on more settings
     new, old = (returns_table(side[seed] for seed in (shared if same_seeds else side)) for side in (ours, theirs))
     if same_worlds:  # more episodes add worlds after the same first ones
         new, old = new[:, : old.shape[1]], old[:, : new.shape[1]]

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from assets.planner.needs import Needs
-from assets.registry import GRAPH
+from assets.registry import GRAPH, STUDIES
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from ops.report.table import pooled_table
@@ -32,7 +32,8 @@ def show_run(output: Output, run: Callable[[], Result]) -> int:
     for name, variant in (result.variants or {"": result}).items():
         parts.append(f"{name}\n{_outcome(variant)}".strip() + _report_line(variant))
     parts += [pooled_table(name, summary) for name, summary in result.pooled.items()]
-    if result.variants and any(GRAPH[state.asset].results for state in result.assets):
+    kinds = (GRAPH[state.asset] for state in result.assets)
+    if result.variants and any(kind.is_report and STUDIES[kind.group].has_results for kind in kinds):
         parts.append("`craftline compare` puts the variants side by side.")
     output.result(asdict(result), "\n\n".join(parts))
     return 0

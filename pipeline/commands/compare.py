@@ -9,7 +9,7 @@ from typing import Any
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.status import status_of
-from assets.registry import GRAPH, STUDIES
+from assets.registry import GRAPH, KINDS, MAIN, STUDIES
 from assets.settings import Experiment
 from ops.evaluation.results import Results
 from ops.evaluation.settings import REFERENCES, EvaluationSettings
@@ -59,7 +59,7 @@ def _of_variants(experiment: Experiment, source: str, home: Home) -> list[Entry]
 
 
 def _of_experiment(experiment: Experiment, home: Home) -> Entry:
-    if not any(kind.results for kind in STUDIES[experiment.study].assets):
+    if not (study := STUDIES[experiment.study]).has_results:
         problem = f"{experiment.name} is a {experiment.study} study, whose report has no returns. Give its checkpoints."
         raise BadInput(problem, field="study")
     status, missing, curves = status_of(experiment, home), [], []
@@ -75,8 +75,8 @@ def _of_experiment(experiment: Experiment, home: Home) -> Entry:
         else:
             curves.append(artifact)
     stated = flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"}))
-    references = REFERENCES if experiment.study == "main" else ()
-    return Entry(experiment.name, stated, results, curves=mean_curves(curves), missing=missing, references=references)
+    references = REFERENCES if study is MAIN else ()
+    return Entry(experiment.name, stated, results, False, mean_curves(curves), missing, references, study.needs_jax_env)
 
 
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
@@ -89,9 +89,6 @@ def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_fr
     settings |= flatten({key: played[key] for key in ("env", "evaluation")})
     if reference := evaluation.manifest.locations.get(settings["env.name"]):
         settings["env.name"] = reference  # as an experiment file names it
-    name = (
-        manifest.partition.removesuffix("/0")
-        if manifest.asset == "imported_policy" and manifest.partition
-        else manifest.name
-    )
-    return Entry(name, settings, {played["player"]: {0: Results.read(evaluation)}}, is_checkpoint=True)
+    name = str(manifest.partition).removesuffix("/0") if manifest.asset == "imported_policy" else manifest.name
+    results, study = {played["player"]: {0: Results.read(evaluation)}}, STUDIES[KINDS[manifest.asset].group]
+    return Entry(name, settings, results, is_checkpoint=True, has_jax_worlds=study.needs_jax_env)

@@ -4,10 +4,11 @@ import uuid
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
 
+from assets.registry import FullExperiment
 from assets.settings import Experiment
 from pipeline.executors.failures import Failure
 from resources.cluster.launcher import LOG
@@ -17,7 +18,7 @@ from resources.home.layout import Home
 
 class Task(BaseModel):
     kind: str  # an asset, `worker` or `serve`
-    experiment: Experiment
+    experiment: SerializeAsAny[Annotated[Experiment, BeforeValidator(FullExperiment.model_validate)]]
     owner: str | None = None  # the process that cancels it when done; None leaves it running
     tickets: tuple[str, ...] = ()
     listen_on: tuple[str | None, int] = (None, 0)  # a server's host and port

@@ -59,12 +59,9 @@ class Relabelling:
         status = status_of(experiment, self.home, selection, online=True)  # the hub may have a new revision
         if to_build := _not_fresh(status):
             return _request(experiment, selection, to_build)
-        beyond = (
-            "" if experiment.schedule.until == MODEL.states else f", and so is all up to {experiment.schedule.until}"
-        )
-        return dg.SkipReason(
-            f"The labels of all {len(status.plan.experiment.dataset.partitions)} shards are fresh{beyond}."
-        )
+        until, shards = experiment.schedule.until, len(status.plan.experiment.dataset.partitions)
+        beyond = "" if until == MODEL.states else f", and so is all up to {until}"
+        return dg.SkipReason(f"The labels of all {shards} shards are fresh{beyond}.")
 
     def _on_look(self, context: dg.SensorEvaluationContext) -> Decision:
         """Only new data sets it off. So an edit in progress starts nothing, and a failed run is not repeated."""

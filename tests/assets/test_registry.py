@@ -1,11 +1,18 @@
 import importlib
+import json
+import pickle
 import pkgutil
 
 import pytest
 
 from assets.registry import GRAPH, KINDS, STUDIES, FullExperiment
+from assets.to_dagster import metadata_of
+from assets.tracking import track
 from ops.policies.loading import PolicyLoader
 from ops.settings import flatten
+from pipeline import load_experiment
+from pipeline.executors.job_folder import Task
+from tests.helpers import seal
 
 
 def test_every_asset_comes_after_its_inputs_and_the_main_graph_reads_as_it_runs():
@@ -29,3 +36,17 @@ def test_a_studys_references_lead_to_code_and_its_paths_are_settings(study):
     assert issubclass(pkgutil.resolve_name(study.policy_loader), PolicyLoader)
     assert study.paths.keys() <= flatten(FullExperiment().model_dump()).keys()
     assert sum(kind.is_report for kind in study.assets) == 1
+
+
+def test_an_experiment_keeps_every_studys_section_when_pickled_or_sent_to_a_job():
+    experiment = load_experiment("clip-smoke")
+    assert pickle.loads(pickle.dumps(experiment)) == experiment
+    written = Task(kind="worker", experiment=experiment).model_dump(mode="json")
+    assert written["experiment"] == experiment.model_dump(mode="json")
+    assert Task.model_validate_json(json.dumps(written)).experiment == experiment
+
+
+def test_an_asset_that_left_the_graph_is_still_shown_and_is_not_tracked(tmp_path):
+    artifact = seal(tmp_path, asset="lengths")
+    assert metadata_of(artifact)["path"] == tmp_path
+    assert track(None, None, "study", artifact) is None

@@ -23,9 +23,7 @@ def pin_resumed(file: str, recipe: ClipRecipe) -> str:
         raise BadInput(
             f"{FIELD} is from other settings: {change}. Use its own, with its one arm and seed.", field=FIELD
         )
-    if (
-        f"resume/{path.name}" not in manifest.files
-        or int(path.stem) >= recipe.ppo.updates * recipe.ppo.steps_per_update
-    ):
+    last_step = recipe.ppo.updates * recipe.ppo.steps_per_update
+    if f"resume/{path.name}" not in manifest.files or int(path.stem) >= last_step:
         raise BadInput(f"{FIELD} is at step {path.stem}. Raise ppo.total_steps beyond it.", field="ppo.total_steps")
     return start_name(manifest, path.stem)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,9 +99,8 @@ def explain(gaps: Mapping[str, dict[str, Any] | None]) -> str:
         for method, gap in gaps.items()
         if gap
     ]
-    parts = [f"Gap closed, from random play to the same learner on the true reward: {', '.join(closed)}."] * bool(
-        closed
-    )
+    sentence = f"Gap closed, from random play to the same learner on the true reward: {', '.join(closed)}."
+    parts = [sentence] if closed else []
     parts += [
         f"On the true reward, {learner} did not measurably beat random play, so there is no gap to close. "
         "Raise ppo.total_steps, or add seeds or episodes."
@@ -141,12 +141,9 @@ def _along(
         return []
     points = []
     for row in curves[0][column].is_not_null().arg_true():
-        after = min(
-            row + column.startswith("reward_model"), len(curves[0]) - 1
-        )  # a round's labels count from the next update
-        labels = (
-            float(np.mean([own["pref/num_feed"][after] for own in curves])) if "pref/num_feed" in curves[0] else None
-        )
+        # A round's labels count from the next update.
+        after = min(row + column.startswith("reward_model"), len(curves[0]) - 1)
+        labels = fmean(own["pref/num_feed"][after] for own in curves) if "pref/num_feed" in curves[0] else None
         if found := summarise([own[column][row] for own in curves]):
             points.append({"step": curves[0]["step"][row], "labels": labels, **found})
     return points

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from ops.randomness import generator_for
 from ops.studies.preferences.episodes import EpisodeRecorder, Pair, TrueRewards
@@ -150,11 +151,8 @@ class Rounds:
         write_json(folder / ROUNDS, self.records)
         if self._queries:
             write_table(folder / QUERIES, pl.DataFrame(self._queries))
-        for number in dict.fromkeys(name.partition("/")[0] for name in self._tensors):
-            own = {
-                name.partition("/")[2]: array for name, array in self._tensors.items() if name.startswith(f"{number}/")
-            }
-            write_tensors(folder / "rounds" / f"{number}.safetensors", own)
+        for number, own in unflatten_dict(self._tensors, sep="/").items():
+            write_tensors(folder / "rounds" / f"{number}.safetensors", flatten_dict(own, sep="/"))
         if self.reward.is_fitted:
             write_tensors(folder / REWARD_MODEL, self.reward.model.weights())
 

@@ -1,5 +1,6 @@
 """Two rewards that need no teacher: state entropy for pre-training, and DIRECT's discriminator."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -62,9 +63,7 @@ class Discriminator:
     def consider(self, episodes: Sequence[Episode], reward: Reward) -> None:
         """Those that are kept are scored again, since the reward may have changed."""
         every = {(own.slot, own.first_step): own for own in (*self.best, *episodes)}.values()
-        self.best = sorted(every, key=lambda own: -reward(own.observations, own.actions).sum())[
-            : self.settings.episodes
-        ]
+        self.best = heapq.nlargest(self.settings.episodes, every, lambda own: reward(*own[2:]).sum())
 
     def learn(self, now: Sequence[np.ndarray], statistics: Any, steps: int, generator: np.random.Generator) -> None:
         """`now` is the policy's latest observations and actions."""

@@ -120,8 +120,7 @@ class SkillTrainer:
         if since_test < UPDATES_BETWEEN_TESTS * self.trainer.settings.steps_per_update:
             return False
         column = f"reached_end_of_task_{len(self.chain.tasks) - 1}"
-        episodes = 0.0
-        successes = 0.0
+        episodes = successes = 0.0
         for point in reversed(self.trainer.curve):
             episodes += point["episodes"] or 0
             successes += (point["episodes"] or 0) * (point[column] or 0)

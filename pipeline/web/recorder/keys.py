@@ -6,7 +6,7 @@ _SHARED = """
     q:noop w:up a:left s:down d:right Space:do Tab:sleep r:place_stone t:place_table f:place_furnace p:place_plant
 """
 _FULL = """
-    e:rest ,:ascend .:apply_gradients j:place_torch [:make_torch o:make_arrow i:shoot_arrow y:make_iron_armour
+    e:rest ,:ascend .:descend j:place_torch [:make_torch o:make_arrow i:shoot_arrow y:make_iron_armour
     u:make_diamond_armour m:read_book g:cast_fireball h:cast_iceball k:enchant_sword l:enchant_armour ;:enchant_bow
     z:drink_potion_red x:drink_potion_green c:drink_potion_blue v:drink_potion_pink b:drink_potion_cyan
     n:drink_potion_yellow ]:level_up_dexterity -:level_up_strength =:level_up_intelligence

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -36,6 +38,13 @@ def test_checkpoints_are_paired_only_on_the_same_worlds(seed, over):
     expected = stats.ttest_ind(new, old, equal_var=False) if seed else stats.ttest_rel(new, old)
     assert (row["over"], row["interval"]) == (over, pytest.approx(expected.confidence_interval()))
     assert row["probability_of_improvement"] is None
+
+
+@pytest.mark.parametrize(("game", "has_jax_worlds"), [(CLASSIC, False), ("CoinrunEasy-v0", True)])
+def test_one_seed_is_not_enough_to_pair_worlds_of_another_kind_or_procgens_levels(game, has_jax_worlds):
+    first, second = (entry(name, {0: [1.0, 2.0, 4.0]}, True, **{"env.name": game}) for name in "ab")
+    [row] = compare([first, replace(second, has_jax_worlds=has_jax_worlds)])["differences"]
+    assert row["over"] == "3 against 3 unpaired worlds"
 
 
 def test_the_same_policies_on_other_worlds_are_rarely_called_different_however_many_are_compared():
