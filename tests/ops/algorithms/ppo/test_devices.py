@@ -14,7 +14,7 @@ import numpy as np
 from ops.policies import sparsity
 from ops.algorithms.ppo.devices import Devices
 from ops.algorithms.ppo.settings import PpoSettings
-from ops.algorithms.ppo.trainer import PpoTrainer
+from ops.algorithms.ppo.ppo_policy import PpoTrainer
 from tests.helpers import toy_environment
 
 assert Devices.choose(PpoSettings(num_envs=6, rollout_steps=16), "cpu", None).mesh.size == 3
@@ -24,7 +24,7 @@ one, four, resumed = (PpoTrainer(env, settings, 0, Devices.choose(settings, "cpu
 for _ in range(3):
     one.train_once()
     four.train_once()
-assert sparsity.columns_to_train(four.learning.optimiser, four._playing.worlds.observations) is not None
+assert sparsity.columns_to_train(four.train_state.optimiser, four._playing.worlds.observations) is not None
 assert [len(shard.data) for shard in four._playing.worlds.observations.addressable_shards] == [4] * 4
 
 resumed.load_state_dict(one.state_dict(), list(one.curve))
@@ -32,7 +32,7 @@ for trainer in (one, four, resumed):
     trainer.train_once()
 for trainer in (four, resumed):
     assert [point["episodes"] for point in trainer.curve] == [point["episodes"] for point in one.curve]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), trainer.learning, one.learning)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), trainer.train_state, one.train_state)
 """
 
 

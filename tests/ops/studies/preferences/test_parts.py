@@ -175,7 +175,7 @@ def test_the_reward_model_recovers_the_reward_behind_its_labels(random, is_flipp
     model = RewardModel(SMALL, 2, key_for("test"), (seen[0, 0], actions[0, 0]))
     chances = torch.tensor(model._by_member(seen, actions)[0].sum(axis=-1))
     expected = torch.nn.functional.cross_entropy(chances, torch.tensor(pairs.labels).long())
-    assert model._scoring.loss(model.members[0].params, pairs) == pytest.approx(expected.item(), rel=1e-4)
+    assert model._scoring.loss(model.members[0].params, pairs)[0] == pytest.approx(expected.item(), rel=1e-4)
     assert model.fit(Comparisons(*(part[:200] for part in pairs)), random) >= 0.97
     correlation = np.corrcoef(model.rewards(seen[200:], actions[200:]).ravel(), true[200:].ravel())[0, 1]
     assert correlation * (-1 if is_flipped else 1) > 0.9

@@ -107,13 +107,16 @@ def test_a_control_gets_every_step_that_its_skill_was_built_on_and_learns_too(lo
 
 
 @pytest.mark.slow
-def test_each_trained_skill_is_an_mlflow_run(loop):
+def test_each_trained_skill_and_control_is_an_mlflow_run(loop):
     from resources.home.layout import Home
     from resources.tracking.mlflow_tracker import Tracker
 
-    assert {model.key[1] for model in Tracker(Home.at(loop[0])).registered()} == {
-        skill.manifest.fingerprint for skill in loop[2][:3]
+    [control] = loop[0].glob("store/skill_control/*/weights.safetensors")
+    trained = {
+        *(("skill", skill.manifest.fingerprint) for skill in loop[2][:3]),
+        ("skill_control", control.parent.name),
     }
+    assert {model.key for model in Tracker(Home.at(loop[0])).registered()} == trained
 
 
 @pytest.mark.slow
