@@ -24,8 +24,8 @@ one, four, resumed = (PpoTrainer(env, settings, 0, Devices.choose(settings, "cpu
 for _ in range(3):
     one.train_once()
     four.train_once()
-assert sparsity.columns_to_train(four.train_state.optimiser, four._playing.worlds.observations) is not None
-assert [len(shard.data) for shard in four._playing.worlds.observations.addressable_shards] == [4] * 4
+assert sparsity.columns_to_train(four.train_state.optimiser, four._rollout_state.worlds.observations) is not None
+assert [len(shard.data) for shard in four._rollout_state.worlds.observations.addressable_shards] == [4] * 4
 
 resumed.load_state_dict(one.state_dict(), list(one.curve))
 for trainer in (one, four, resumed):
