@@ -25,15 +25,8 @@ from ops.studies.skills.settings import (
 
 
 def _numbers(experiment: Experiment) -> list[str]:
-    return list(
-        map(
-            str,
-            range(
-                len(read_library(experiment.section(SkillsSettings).modules))
-                + experiment.section(SkillsSettings).proposals
-            ),
-        )
-    )
+    skills = experiment.section(SkillsSettings)
+    return list(map(str, range(len(read_library(skills.modules)) + skills.proposals)))
 
 
 def _controls(experiment: Experiment) -> list[str]:

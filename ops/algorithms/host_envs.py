@@ -27,8 +27,9 @@ class HostEnvs:
     def step(self, actions: np.ndarray) -> Stepped:
         self.history.append(actions)
         stepped = self.envs.step(actions, self.slots)
-        self.observations = stepped.observations.copy()
+        self.observations = stepped.observations
         if len(ended := np.flatnonzero(stepped.ended)):
+            self.observations = self.observations.copy()
             self.observations[ended] = self.envs.reset(ended)
         return stepped
 

@@ -55,6 +55,10 @@ def put(worlds: Batch, slot: jax.Array | int, world: tuple[jax.Array, State]) ->
     return jax.tree.map(lambda leaves, leaf: leaves.at[slot].set(leaf), worlds, Batch(*world))
 
 
+def where(mask: jax.Array, new: Batch, old: Batch) -> Batch:
+    return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(mask, range(1, a.ndim)), a, b), new, old)
+
+
 def on_demand(env: Environment) -> Reset:
     """Makes exactly the worlds that are needed, one after another."""
 
@@ -76,10 +80,6 @@ def optimistic(env: Environment, ratio: int) -> Reset:
         count = -(-len(ended) // ratio)
         fresh = Batch(*jax.vmap(env.reset)(jax.random.split(key, count)))
         choice = (jnp.cumsum(ended) - 1) % count
-
-        def replace(old: jax.Array, new: jax.Array) -> jax.Array:
-            return jnp.where(jnp.expand_dims(ended, range(1, old.ndim)), new[choice], old)
-
-        return jax.tree.map(replace, worlds, fresh)
+        return where(ended, jax.tree.map(lambda leaf: leaf[choice], fresh), worlds)
 
     return reset

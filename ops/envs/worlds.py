@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from ops.envs.craftax.scenes import Scene
 from ops.envs.descriptions import describe_craftax
 from ops.envs.environment import Environment, Outcome, State
-from ops.envs.resets import Batch, put
+from ops.envs.resets import Batch, put, where
 from ops.envs.vector import ActionSpace, Description, Stepped, resized
 from ops.randomness import key_for
 
@@ -113,11 +113,7 @@ def replay(env: Environment, key: np.ndarray, actions: np.ndarray) -> tuple[np.n
 
 
 _put = jax.jit(put, donate_argnums=0)
-
-
-@jax.jit
-def _where(mask: jax.Array, new: Batch, old: Batch) -> Batch:
-    return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(mask, range(1, a.ndim)), a, b), new, old)
+_where = jax.jit(where)
 
 
 @functools.partial(jax.jit, static_argnums=0)

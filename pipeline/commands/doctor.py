@@ -10,7 +10,7 @@ from typing import Literal
 from filelock import FileLock
 
 from assets.planner.needs import estimate_needs
-from assets.planner.plan import Plan, Step
+from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
 from assets.planner.status import status_of
@@ -23,6 +23,7 @@ from pipeline.executors.queueing import open_queue
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted
 from resources.errors import CraftlineError, one_line
 from resources.home.layout import Home
+from resources.models.revisions import ModelResolver
 
 
 @dataclass(frozen=True)
@@ -116,13 +117,13 @@ def _further_assets(experiment: Experiment) -> list[str]:
 
 
 def _study(experiment: Experiment, home: Home) -> str:
-    plan = status_of(experiment, home, Selection(assets := _further_assets(experiment)), online=True).plan
+    plan = _plan(experiment, home, Selection(assets := _further_assets(experiment)))
     studies = " and ".join(dict.fromkeys(GRAPH[asset].group for asset in assets))
     return _try(plan, list(plan.steps.values()), home, f"What the {studies} study needs", "loads")
 
 
 def _player(experiment: Experiment, home: Home) -> str:
-    plan = status_of(experiment, home, Selection(["evaluation"], f"{PLAYER}/0"), online=True).plan
+    plan = _plan(experiment, home, Selection(["evaluation"], f"{PLAYER}/0"))
     return _try(plan, list(plan.steps.values()), home, experiment.player.model, "answers the game's first scene")
 
 
@@ -130,7 +131,7 @@ def _model(experiment: Experiment, home: Home) -> str:
     if not experiment.dataset.labelled:
         raise _Skipped("dataset.labelled is off.")
     for selection in (Selection(["hidden_states"]), None):  # where imported labels are kept, only play needs it
-        plan = status_of(experiment, home, selection, online=True).plan
+        plan = _plan(experiment, home, selection)
         if step := step_to_try_labeller(list(plan.steps.values())):
             break
     else:
@@ -138,6 +139,10 @@ def _model(experiment: Experiment, home: Home) -> str:
     spec = dict(step.recipe)["labeller"]
     name = step.locations.get(spec.name, spec.name) + (f" at {spec.revision[:12]}" if spec.revision else "")
     return _try(plan, [step], home, name, "labels the game's first scene")
+
+
+def _plan(experiment: Experiment, home: Home, selection: Selection | None) -> Plan:
+    return make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), selection=selection)
 
 
 def _try(plan: Plan, steps: list[Step], home: Home, subject: str, success: str) -> str:

@@ -39,9 +39,7 @@ class Dispatcher:
     def run(self, steps: Sequence[Step], run_id: str | None) -> Iterator[Event]:
         """Settles each step once. The caller records it in the `RunState`, building it first if it is left to them."""
         unsettled = {step.node: step for step in steps}
-        graph: TopologicalSorter[AssetPartition] = TopologicalSorter(
-            dict.fromkeys(unsettled, ())
-        )  # in the plan's order
+        graph = TopologicalSorter[AssetPartition](dict.fromkeys(unsettled, ()))  # in the plan's order
         for step in steps:
             graph.add(step.node, *(address.node for address in step.inputs if address.node in unsettled))
         graph.prepare()

@@ -43,9 +43,8 @@ class RainbowUpdate:
         keys = jax.random.split(key, 3)
         rows = jnp.arange(len(batch.actions))
         network = self.network
-        best = self.noisily(params, batch.next_observations, keys[0]).logits.argmax(
-            axis=1
-        )  # which the target then values
+        # The online network chooses, and the target values its choice.
+        best = self.noisily(params, batch.next_observations, keys[0]).logits.argmax(axis=1)
         later = jnp.exp(self.noisily(target, batch.next_observations, keys[1]).extra[rows, best])
         support = jnp.linspace(-network.value_range, network.value_range, network.atoms)
         wanted = project(later, batch.rewards, batch.discounts, support)

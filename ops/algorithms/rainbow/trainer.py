@@ -28,7 +28,8 @@ class RainbowTrainer(Trainable):
     clips_rewards: bool = False
 
     def __post_init__(self) -> None:
-        worlds, settings, rainbow, self.curve = self.worlds, self.settings, self._rainbow, []
+        worlds, settings, rainbow = self.worlds, self.settings, self._rainbow
+        self.curve = []
         self._update = RainbowUpdate(self.network, rainbow.learning_rate)
         self.train_state = self._update.start(key_for("rainbow weights", self._seed), worlds.observations)
         self._target = self.train_state.params

@@ -29,7 +29,8 @@ class SacTrainer(Trainable):
     _seed: int
 
     def __post_init__(self) -> None:
-        worlds, network, sac, self.curve = self.worlds, self.network, self._sac, []
+        worlds, network, sac = self.worlds, self.network, self._sac
+        self.curve = []
         self._update = SacUpdate(network, sac)
         self.train_state = self._update.start(key_for("sac weights", self._seed), worlds.observations)
         seen, number = worlds.observations, np.zeros(0, np.float32)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from ops.display.text import share
 from ops.evaluation.settings import EPISODES
 from ops.evaluation.statistics import over_seeds, over_seeds_and_worlds, t_interval
 from ops.job import Job
@@ -94,11 +95,7 @@ def build(job: Job[Settings]) -> Summary:
 def explain(gaps: Mapping[str, dict[str, Any] | None]) -> str:
     if not gaps:
         return "A gap needs a method and its learner on the true reward, ppo or sac, in preferences.methods."
-    closed = [
-        f"{method} {gap['mean']:.0%}" + (" ({:.0%} to {:.0%})".format(*gap["interval"]) if gap["interval"] else "")
-        for method, gap in gaps.items()
-        if gap
-    ]
+    closed = [f"{method} {share(gap)}" for method, gap in gaps.items() if gap]
     sentence = f"Gap closed, from random play to the same learner on the true reward: {', '.join(closed)}."
     parts = [sentence] if closed else []
     parts += [
