@@ -34,18 +34,19 @@ def ensure(
     inputs: Sequence[Artifact] | None = None,
     dagster_run_id: str | None = None,
     should_stop: Callable[[], bool] = lambda: False,
+    is_watched: bool = False,
 ) -> Ensured:
     """Reuse the step's artifact if it was made from these very inputs, and otherwise build it.
 
     Inputs are looked up in the store by fingerprint, unless they are given. Once `should_stop` says so, a long
-    step saves its progress and raises `Stopped`.
+    step saves its progress and raises `Stopped`. One that `is_watched` prints no progress of its own.
     """
     inputs = _find_inputs(step, store) if inputs is None else inputs
     if present := _made_from(inputs, step, store):
         return Ensured(present, was_built=False)
     release_if_crowded()
     return_freed_memory()
-    return Ensured(_build(step, inputs, store, execution, dagster_run_id, should_stop), was_built=True)
+    return Ensured(_build(step, inputs, store, execution, dagster_run_id, should_stop, is_watched), was_built=True)
 
 
 def find_current(step: Step, store: ArtifactStore) -> Artifact | None:
@@ -65,6 +66,7 @@ def _build(
     execution: ExecutionSettings,
     dagster_run_id: str | None,
     should_stop: Callable[[], bool],
+    is_watched: bool,
 ) -> Artifact:
     kind, started = KINDS[step.asset], time.time()
     refs = tuple(artifact.manifest.ref for artifact in inputs)
@@ -88,6 +90,8 @@ def _build(
             policy_loaders=POLICY_LOADERS,
             peers=[peer for fingerprint in step.peers if (peer := store.find(step.asset, fingerprint))],
             is_rebuild=(progress / REBUILD).exists(),
+            progress_log=store.progress_log(step.asset, step.fingerprint),
+            is_watched=is_watched,
         )
         summary = importlib.import_module(kind.op).build(job)
         files = list_files(output)

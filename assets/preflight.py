@@ -1,9 +1,10 @@
 """Trying out what a run will need, so that bad input is refused before the long work starts."""
 
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -30,42 +31,68 @@ if TYPE_CHECKING:
     from ops.envs.worlds import JaxVectorEnv
 
 
-def preflight(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> None:
-    """Load the environment, make a prompt and label it, as far as `steps` will. What is loaded is reused."""
-    execution, locations = plan.experiment.execution, steps[-1].locations
-    for kind in GRAPH.values():
-        if kind.preflight and (own := [step for step in steps if step.asset == kind.name]):
-            stated, recipes = dict(plan.experiment).get(kind.group), [step.recipe for step in own]
-            pkgutil.resolve_name(kind.preflight)(Trial(recipes, stated, own[-1].locations, execution, store))
-    steps = [step for step in steps if not _loads_nothing(step)]
-    labelling = [step for step in steps if dict(step.recipe).get("labeller")]
-    labellers = [dict(step.recipe)["labeller"] for step in labelling]
-    if not labellers and not any("env" in dict(step.recipe) for step in steps):
-        return
-    players = (step for step in plan.steps.values() if not _loads_nothing(step))
-    env = next(dict(step.recipe)["env"] for step in players if "env" in dict(step.recipe))
-    if execution.device == "cuda":
-        from resources.runtime.devices import torch_device
+@dataclass(frozen=True)
+class Preflight:
+    """Loads the environment, makes a prompt and labels it, as far as the steps will. What is loaded is reused."""
 
-        torch_device(execution.device)
-    with _blaming("env.name", "fails on a first observation"):
-        prompt = _try_environment(env, labellers[0] if labellers else None, locations, execution)
-    if any(step.asset == "video" for step in steps) and env.name not in GAMES:
-        with _blaming("evaluation.video", "needs frames"):
-            _first_world(env, locations, execution).pictures([0])
-    if llm := next(filter(None, (dict(step.recipe).get("llm") for step in steps)), None):
-        with _blaming("player.model", "fails on a first question"):
-            _try_player(env, llm, locations, execution)
-    if (step := step_to_try_labeller(steps)) and prompt:
-        spec = dict(step.recipe)["labeller"]
-        with _blaming("labeller.model", "fails on a first prompt"):
-            model = load_labelling(spec, locations, execution)
-            (model.generate if spec == spec.for_generating() else model.label)([prompt])
+    trials: list[tuple[str, Trial[Any]]]  # each after the reference to an asset's own preflight
+    env: EnvSettings | None  # None if no step needs one
+    prompts: PromptSettings | None
+    needs_frames: bool
+    player: PlayerSpec | None
+    labeller: LabellerSpec | None
+    locations: Locations
+    execution: ExecutionSettings
+
+    @classmethod
+    def of(cls, plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> Self:
+        execution, locations, trials = plan.experiment.execution, steps[-1].locations, []
+        for kind in GRAPH.values():
+            if kind.preflight and (own := [step for step in steps if step.asset == kind.name]):
+                stated, recipes = dict(plan.experiment).get(kind.group), [step.recipe for step in own]
+                trials.append((kind.preflight, Trial(recipes, stated, own[-1].locations, execution, store)))
+        prompts, trying = _first("labeller", steps), step_to_try_labeller(steps)
+        env = _first("env", plan.steps.values()) if prompts or _first("env", steps) else None
+        needs_frames = any(step.asset == "video" for step in steps)
+        labeller = _first("labeller", [trying]) if trying else None
+        return cls(trials, env, prompts, needs_frames, _first("llm", steps), labeller, locations, execution)
+
+    def __bool__(self) -> bool:
+        return bool(self.trials or self.env)
+
+    def __call__(self) -> None:
+        for reference, trial in self.trials:
+            pkgutil.resolve_name(reference)(trial)
+        if (env := self.env) is None:
+            return
+        locations, execution = self.locations, self.execution
+        if execution.device == "cuda":
+            from resources.runtime.devices import torch_device
+
+            torch_device(execution.device)
+        with _blaming("env.name", "fails on a first observation"):
+            prompt = _try_environment(env, self.prompts, locations, execution)
+        if self.needs_frames and env.name not in GAMES:
+            with _blaming("evaluation.video", "needs frames"):
+                _first_world(env, locations, execution).pictures([0])
+        if self.player:
+            with _blaming("player.model", "fails on a first question"):
+                _try_player(env, self.player, locations, execution)
+        if (spec := self.labeller) and prompt:
+            with _blaming("labeller.model", "fails on a first prompt"):
+                model = load_labelling(spec, locations, execution)
+                (model.generate if spec == spec.for_generating() else model.label)([prompt])
+
+
+def _first(field: str, steps: Iterable[Step]) -> Any:
+    """That part of the first recipe that has it."""
+    values = (getattr(step.recipe, field, None) for step in steps if not _loads_nothing(step))
+    return next(filter(None, values), None)
 
 
 def step_to_try_labeller(steps: Sequence[Step]) -> Step | None:
     """The last that loads one, and the model itself before a control, which needs only a part of it."""
-    specs = [(step, dict(step.recipe).get("labeller")) for step in reversed(steps) if not _loads_nothing(step)]
+    specs = [(step, getattr(step.recipe, "labeller", None)) for step in reversed(steps) if not _loads_nothing(step)]
     loading = [(step, spec) for step, spec in specs if isinstance(spec, LabellerSpec)]
     loading.sort(key=lambda pair: (pair[1].backend == LEXICAL_BACKEND, pair[1].random_weights is not None))
     return loading[0][0] if loading else None

@@ -1,6 +1,6 @@
 """The studies, and what follows from them: the whole graph, and the whole schema of an experiment file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from graphlib import TopologicalSorter
 from typing import Annotated, Any, Literal
 
@@ -52,14 +52,24 @@ FullExperiment = _schema()
 """`Experiment`, with a section for each further study."""
 
 
-def partitions_along(edge: Edge, experiment: Experiment, downstream: Partition) -> Sequence[Partition]:
-    """Those of `edge.asset` that one partition of its dependant reads."""
+def partitions_read(
+    edge: Edge, experiment: Experiment, downstreams: Iterable[Partition]
+) -> dict[Partition, Sequence[Partition]]:
+    """For each partition of a dependant that reads `edge.asset`, the partitions that it reads."""
     kind = GRAPH[edge.asset]
-    if not edge.only_for(experiment, downstream) or not kind.is_used(experiment):
-        return ()
+    readers = [own for own in downstreams if edge.only_for(experiment, own)] if kind.is_used(experiment) else []
     if edge.same_partition:
-        return (edge.renamed(experiment, downstream),)
-    return [upstream for upstream in kind.partitions(experiment) if edge.keeps(upstream, downstream)]
+        return {own: (edge.renamed(experiment, own),) for own in readers}
+    upstreams = kind.partitions(experiment)
+    return {own: [upstream for upstream in upstreams if edge.keeps(upstream, own)] for own in readers}
+
+
+def assets_after(asset: str) -> set[str]:
+    """Those that can depend on it, by any path."""
+    found = {asset}
+    for name, kind in GRAPH.items():
+        found |= {name} if any(edge.asset in found for edge in kind.inputs) else set()
+    return found - {asset}
 
 
 def report_of(experiment: Experiment) -> str:

@@ -49,6 +49,7 @@ class AssetKind:
     partitions: Callable[[Experiment], Sequence[Partition]] = lambda experiment: (None,)
     inputs: tuple[Edge, ...] = ()
     is_used: Callable[[Experiment], bool] = lambda experiment: True
+    is_read: Callable[[Experiment], bool] = lambda experiment: True  # if not, it is built only when it is named
     locations: Callable[[Pinned, Partition], Locations] = lambda pinned, _: pinned.locations
 
     # Before it is built, and before it is published.
@@ -67,6 +68,8 @@ class AssetKind:
     episodes_file: str | None = None  # if it evaluates a checkpoint; this and its summary go to that one's run
     results: Reference | None = None  # (Artifact) -> Results, for MLflow and `compare`
     is_report: bool = False
+    is_shard: bool = False  # its artifacts open in the episode viewer
+    has_one: bool = False  # partition, which then is no choice to offer in Dagster
     group: str = "main"  # its study, which the registry fills in
 
     def load_checks(self) -> tuple[Any, ...]:

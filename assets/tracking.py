@@ -3,17 +3,19 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from assets.planner.plan import AssetPartition, Step
 from assets.registry import KINDS, POLICY_LOADERS
+from assets.settings import VARIANT_MARK
 from ops.policies.arms import MODEL, labels_of
 from ops.policies.card import CARD, CURVES, PolicyCard
-from ops.report.writing import merged_settings
+from ops.report.writing import merged_settings, used_settings
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
 from resources.store.store import ArtifactStore
 from resources.store.tables import read_table
 
 if TYPE_CHECKING:
-    from resources.tracking.mlflow_tracker import Tracker
+    from resources.tracking.mlflow_tracker import Tracker, Training
 
 
 def track(tracker: "Tracker", store: ArtifactStore, experiment: str, artifact: Artifact) -> str | None:
@@ -28,16 +30,36 @@ def track(tracker: "Tracker", store: ArtifactStore, experiment: str, artifact: A
     return None
 
 
+def is_tracked(asset: str) -> bool:
+    return asset in POLICY_LOADERS or KINDS[asset].episodes_file is not None
+
+
+def track_training(tracker: "Tracker", experiment: str, step: Step, dagster_run_id: str) -> str:
+    """Opens the run of a checkpoint that is being trained, and returns its id."""
+    training = _training(experiment, step.node, step.fingerprint, dagster_run_id)
+    return tracker.open_run(training, used_settings(step.settings))
+
+
 def track_checkpoint(tracker: "Tracker", store: ArtifactStore, experiment: str, checkpoint: Artifact) -> str:
     """Returns the id of the checkpoint's MLflow run."""
+    manifest = checkpoint.manifest
+    node = AssetPartition(manifest.asset, manifest.partition)
     return tracker.log_checkpoint(
-        experiment,
+        _training(experiment, node, manifest.fingerprint, manifest.provenance.dagster_run_id),
         checkpoint,
-        settings=_settings_behind(checkpoint, store),
+        settings=lambda: _settings_behind(checkpoint, store),
         curves=read_table(checkpoint, CURVES).to_dicts() if CURVES in checkpoint else [],
         model_name=f"{experiment}.{PolicyCard.read(checkpoint).player}",
         loader_module="ops.policies.pyfunc",
     )
+
+
+def _training(experiment: str, node: AssetPartition, fingerprint: str, dagster_run_id: str | None) -> "Training":
+    from resources.tracking.mlflow_tracker import Training
+
+    # As in `awr_policy[real/0] beta-5 3fa2c1`. The fingerprint tells apart the runs from before and after an edit.
+    name = " ".join(filter(None, [node.name, experiment.partition(VARIANT_MARK)[2], fingerprint[:6]]))
+    return Training(experiment, name, *node, fingerprint, dagster_run_id)
 
 
 def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> None:

@@ -1,7 +1,7 @@
 """What an op is given. It sees only the settings that are in its fingerprint, so it can't depend on others."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -9,13 +9,16 @@ from typing import Any, Generic, TypeVar
 from ops.execution.settings import ExecutionSettings
 from ops.settings import Settings
 from resources.plugins import Locations
-from resources.runtime.progress import Advance, progress_bar
+from resources.runtime.progress import Advance, Bars, Reading, counting
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints
 from resources.store.label_cache import LabelCache
+from resources.store.progress_log import TRAIN, Point, ProgressWriter
 from resources.store.store import ArtifactStore
 
 Recipe = TypeVar("Recipe", bound=Settings, covariant=True)
+
+RECENT_POINTS = 20
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Job(Generic[Recipe]):
     policy_loaders: Mapping[str, str]  # by asset, since an input may be another study's checkpoint
     peers: Sequence[Artifact] = ()  # other shards that the output will be used with. They may refuse it, never shape it
     is_rebuild: bool = False
+    progress_log: Path | None = None
+    is_watched: bool = False  # by a run, which shows its progress for it
 
     @property
     def label_cache(self) -> LabelCache:
@@ -46,8 +51,24 @@ class Job(Generic[Recipe]):
         [artifact] = self.all(asset)
         return artifact
 
-    def progress(self, total: int, unit: str, done: int = 0) -> AbstractContextManager[Advance]:
-        return progress_bar(self.name, total, unit, done)
+    @contextmanager
+    def progress(
+        self, total: int, unit: str, done: int = 0, curve: Callable[[], Sequence[Point]] = tuple, group: str = TRAIN
+    ) -> Iterator[Advance]:
+        """A learner gives its `curve` so far, which goes to MLflow as it grows, as the metrics `group/…`."""
+        log = ProgressWriter(self.progress_log, group) if self.progress_log else None
+        with nullcontext() if self.is_watched else Bars() as bars:
+
+            def show(reading: Reading) -> None:
+                points = curve()
+                reading = reading._replace(text=reading.text + _headline(points))
+                if bars:
+                    bars.show(self.name, reading)
+                if log:
+                    log.write(reading, points)
+
+            with counting(show, total, unit, done) as advance:
+                yield advance
 
 
 @dataclass(frozen=True)
@@ -59,3 +80,13 @@ class Trial(Generic[Recipe]):
     locations: Locations
     execution: ExecutionSettings
     store: ArtifactStore
+
+
+def _headline(curve: Sequence[Point]) -> str:
+    """The latest return, or the losses of a learner that doesn't play."""
+    for point in reversed(curve[-RECENT_POINTS:]):
+        if (earned := point.get("episode_return")) is not None:
+            return f", return {earned:.3g}"
+    last = curve[-1] if curve else {}
+    losses = [name for name in last if name.endswith(("loss", "likelihood")) and "validation" not in name and last[name] is not None]
+    return "".join(f", {name.replace('_', ' ')} {last[name]:.3g}" for name in losses)

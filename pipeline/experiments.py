@@ -1,5 +1,7 @@
 """Loading an experiment from a file or a preset."""
 
+import json
+import os
 from pathlib import Path
 
 from assets.experiment.loading import Overrides, read_experiment
@@ -19,3 +21,8 @@ PRESET_MODEL_SIZES = {
 def load_experiment(source: Path | str, overrides: Overrides | None = None) -> Experiment:
     """`source` is a preset's name or a file. `overrides` is `{"awr.beta": 5}` or `["awr.beta=5"]`."""
     return read_experiment(source, overrides or (), PRESETS)
+
+
+def experiment_in_environment() -> tuple[str, list[str]]:
+    """The file or preset that Dagster's processes are to show, and its overrides."""
+    return os.environ.get("CRAFTLINE_EXPERIMENT", "demo"), json.loads(os.environ.get("CRAFTLINE_OVERRIDES", "[]"))

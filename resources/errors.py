@@ -8,6 +8,7 @@ class CraftlineError(Exception):
 
     exit_status = 1
     log: str | None = None  # of the job or worker, if the work failed in one
+    traceback: str | None = None  # of the cause, if that was not one of these errors
 
     def __init__(self, message: str, *, file: Path | str | None = None, field: str | None = None) -> None:
         super().__init__(message)

@@ -34,6 +34,7 @@ absl.logging.get_absl_handler().python_handler.close = lambda: None
 for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFLOW_TRACKING_URI", "CRAFTLINE_TOKEN"):
     os.environ.pop(variable, None)
 os.environ.pop("CRAFTLINE_REDIS_PASSWORD", None)
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # so steps are built in this process, unless a test asks for workers
 
 prepare_jax()  # before a test module imports Craftax, which would start XLA without Craftline's flags
 pytest_plugins = ["tests.sharing"]

@@ -53,8 +53,15 @@ def _draws_a_bank(labels: LabelSource, experiment: Experiment, policy: Partition
 
 
 def _is_wanted(labels: LabelSource, experiment: Experiment) -> bool:
-    """The model's own are made for the probes and for export, even where no arm reads them."""
+    """The model's own can be asked for, as for an export, even where no arm reads them."""
     return experiment.dataset.labelled and labels in (MODEL, *map(labels_of, arms_on_stored_labels(experiment)))
+
+
+def _is_read(labels: LabelSource, experiment: Experiment) -> bool:
+    """By an arm or, if they are the model's, by the probes. A schedule, or keeping them, asks for those too."""
+    schedule = experiment.schedule
+    is_asked_for = experiment.probes.enabled or experiment.dataset.keep_labels or schedule.cron or schedule.sensor
+    return labels in map(labels_of, arms_on_stored_labels(experiment)) or bool(labels is MODEL and is_asked_for)
 
 
 def _shards(experiment: Experiment) -> list[str]:
@@ -92,6 +99,7 @@ def _stats(labels: LabelSource) -> AssetKind:
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller_of(labels).for_using()),
         inputs=(Edge(labels.states),),
         is_used=partial(_is_wanted, labels),
+        is_read=partial(_is_read, labels),
         checks="ops.checks:STATISTIC",
         runs_like=MODEL.stats,
     )
@@ -120,6 +128,7 @@ _ASSETS = (
         is_used=lambda experiment: bool(experiment.dataset.imported),
         locations=lambda pinned, partition: pinned.imports[str(partition)].locations,
         checks="ops.checks:SHARD",
+        is_shard=True,
     ),
     AssetKind(
         name="ppo_policy",
@@ -151,6 +160,7 @@ _ASSETS = (
             ),
         ),
         size=sizes.trajectories,
+        is_shard=True,
         checks="ops.checks:SHARD",
     ),
     AssetKind(
@@ -173,10 +183,12 @@ _ASSETS = (
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
         is_used=lambda experiment: experiment.dataset.labelled,
+        is_read=lambda experiment: any(_is_read(labels, experiment) for labels in LABEL_SOURCES),
         checks_peers=True,
         size=sizes.prompts,
         checks="ops.checks:PROMPT",
         preview="ops.report.previews:sample_prompt",
+        is_shard=True,
     ),
     AssetKind(
         name="generations",
@@ -187,11 +199,13 @@ _ASSETS = (
         partitions=_shards_labelled_here,
         inputs=(Edge("prompts", same_partition=True),),
         is_used=lambda e: e.dataset.labelled and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
+        is_read=partial(_is_read, MODEL),
         checks_peers=True,
         size=lambda of: of.labels(of.partition) * of.experiment.labeller.generate_tokens * sizes.BYTES_PER_TOKEN,
         checks="ops.checks:GENERATION",
         is_queued=True,
         preview="ops.report.previews:sample_generation",
+        is_shard=True,
     ),
     AssetKind(
         name="hidden_states",
@@ -205,10 +219,12 @@ _ASSETS = (
             Edge("generations", same_partition=True, only_for=_is_labelled_here),
         ),
         is_used=lambda experiment: experiment.dataset.labelled,
+        is_read=partial(_is_read, MODEL),
         checks_peers=True,
         size=sizes.states,
         checks="ops.checks:LABEL",
         is_queued=True,
+        is_shard=True,
     ),
     _stats(MODEL),
     AssetKind(
@@ -296,6 +312,7 @@ _ASSETS = (
         is_used=lambda experiment: bool(filmed(experiment)),
         size=lambda of: min(sizes.TYPICAL_EPISODE, of.experiment.evaluation.max_steps) * sizes.BYTES_PER_VIDEO_STEP,
         preview="ops.report.previews:gif",
+        has_one=True,
     ),
     AssetKind(
         name="report",

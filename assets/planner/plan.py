@@ -1,14 +1,15 @@
 """The one planner: an experiment becomes ordered steps, each with its fingerprint, before anything runs."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from assets.pinning import Pinned, Unresolved
 from assets.planner.selection import Selection
-from assets.registry import GRAPH, KINDS, partitions_along, report_of
+from assets.registry import GRAPH, KINDS, partitions_read, report_of
 from assets.settings import Experiment
 from assets.spec import Partition
 from ops.settings import Settings, nearest
@@ -100,6 +101,9 @@ def make_plan(
     wanted = [asset for asset in _assets_up_to(until) if GRAPH[asset].is_used(experiment)]
     if not wanted:
         raise BadInput(f"--until: {experiment.name} has no asset {until}, nor anything before it.", field="until")
+    named = [asset for asset in (until, *(selection.assets if selection else ())) if asset in GRAPH]
+    if all(GRAPH[asset].is_read(experiment) for asset in named):
+        wanted = [asset for asset in wanted if GRAPH[asset].is_read(experiment)]
     if until and until not in wanted:
         log.warning("%s has no asset %s. It goes as far as %s.", experiment.name, until, wanted[-1])
     nodes = tuple(AssetPartition(asset, part) for asset in wanted for part in GRAPH[asset].partitions(experiment))
@@ -107,23 +111,33 @@ def make_plan(
         nodes = tuple(filter(selection.nodes(experiment).__contains__, nodes))
     steps: dict[AssetPartition, Step] = {}
     unresolved: set[str] = set()
-    for node in nodes:
-        kind = GRAPH[node.asset]
-        inputs = [
-            AssetPartition(e.asset, part)
-            for e in kind.inputs
-            for part in partitions_along(e, experiment, node.partition)
-        ]
-        if not all(needed in steps for needed in inputs):
+    addresses: dict[tuple[str, Partition], Address] = {}  # shared, since every policy names every shard
+    for node, needed in inputs_of(experiment, nodes):
+        if not all(own in addresses for own in needed):
             continue
+        kind = GRAPH[node.asset]
         try:
             recipe = kind.recipe(pinned, node.partition)
         except Unresolved as model:
             unresolved.add(str(model))
             continue
-        addresses = tuple(Address(needed, steps[needed].fingerprint) for needed in inputs)
-        steps[node] = Step(node, recipe, addresses, kind.locations(pinned, node.partition))
+        steps[node] = Step(
+            node, recipe, tuple(map(addresses.__getitem__, needed)), kind.locations(pinned, node.partition)
+        )
+        addresses[node] = Address(node, steps[node].fingerprint)
     return Plan(experiment, nodes, steps, tuple(sorted(unresolved)))
+
+
+def inputs_of(
+    experiment: Experiment, nodes: Iterable[AssetPartition]
+) -> Iterator[tuple[AssetPartition, list[tuple[str, Partition]]]]:
+    """Each node, with the asset and partition of each of its inputs."""
+    for asset, group in itertools.groupby(nodes, lambda node: node.asset):
+        own = [node.partition for node in group]
+        edges = [(edge.asset, partitions_read(edge, experiment, own)) for edge in GRAPH[asset].inputs]
+        for partition in own:
+            needed = [(source, upstream) for source, read in edges for upstream in read.get(partition, ())]
+            yield AssetPartition(asset, partition), needed
 
 
 def _assets_up_to(until: str | None) -> Sequence[str]:

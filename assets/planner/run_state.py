@@ -1,5 +1,6 @@
 """What a run has to do, and how far it has got."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from assets.planner.peers import with_peers
@@ -12,7 +13,7 @@ from assets.settings import Experiment
 from resources.errors import CraftlineError
 from resources.home.claims import Claim
 from resources.home.layout import Home
-from resources.models.revisions import ModelResolver
+from resources.models.revisions import ModelResolver, ResolvedModel
 from resources.store.artifact import Artifact
 from resources.tracking.reported import Reported
 
@@ -28,13 +29,14 @@ class RunState:
         self.plan: Plan = with_peers(plan, models, home.store)
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
+        self.model_bytes = max((ResolvedModel(**model).typical_bytes for model in models.learned.values()), default=0)
         self._claim = Claim(home, self.plan.artifacts)
         self._status = PlanStatus(self.plan, home)
         self._status.remember()
 
         self.errors: dict[AssetPartition, CraftlineError] = {}
         self.states: dict[AssetPartition, AssetState] = {}
-        self.to_build = [step for node, step in self.plan.steps.items() if self._status.states[node].state != "fresh"]
+        self.to_build = self.to_build_among(self.plan.steps.values())
         in_doubt = self._in_doubt()
         self.pending = {
             node: self.plan.steps[node]
@@ -60,14 +62,18 @@ class RunState:
                 in_doubt.add(node)
         return in_doubt
 
-    def blocker_of(self, step: Step) -> str | None:
-        """Why the step can't run, if one of its inputs has failed or is blocked."""
-        for node, _ in step.inputs:
-            if node in self.errors:
-                return f"{node.name} failed"
-            if node in self.states and self.states[node].state == "blocked":
-                return self.states[node].reason
-        return None
+    def to_build_among(self, steps: Iterable[Step]) -> list[Step]:
+        return [step for step in steps if self._status.states[step.node].state != "fresh"]
+
+    def with_pending_inputs(
+        self, nodes: Iterable[AssetPartition], is_allowed: Callable[[Step], bool] = lambda step: True
+    ) -> list[Step]:
+        """In the plan's order. An input that is not allowed is left out, with all behind it."""
+        wanted = set(nodes)
+        for node, step in reversed(self.plan.steps.items()):
+            if node in wanted:
+                wanted |= {own for own, _ in step.inputs if own in self.pending and is_allowed(self.pending[own])}
+        return [step for node, step in self.plan.steps.items() if node in wanted]
 
     def mark_done(self, step: Step, artifact: Artifact, was_built: bool) -> None:
         before = self._status.states[step.node]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from assets.registry import GRAPH, partitions_along
+from assets.registry import GRAPH, partitions_read
 from assets.settings import Experiment
 from assets.spec import Partition
 from ops.settings import nearest
@@ -29,8 +29,7 @@ class Selection:
                 raise BadInput(f"--partitions names none of {empty}. Backfill that apart.", field="partitions")
         for kind in reversed(GRAPH.values()):
             for edge in kind.inputs:
-                own = chosen.get(kind.name, ())
-                needed = {key for downstream in own for key in partitions_along(edge, experiment, downstream)}
+                needed = set().union(*partitions_read(edge, experiment, chosen.get(kind.name, ())).values())
                 chosen[edge.asset] = list({*chosen.get(edge.asset, ()), *needed})
         return {(asset, key) for asset, keys in chosen.items() for key in keys}
 

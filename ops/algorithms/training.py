@@ -67,7 +67,7 @@ def train(
         trainer.load_state_dict(*state)
 
     resumed_at = trainer.updates_done * per_update
-    with job.progress(card.snapshot_steps[-1], "steps", resumed_at) as advance:
+    with job.progress(card.snapshot_steps[-1], "steps", resumed_at, lambda: trainer.curve) as advance:
         while trainer.updates_done < trainer.settings.updates:
             trainer.train_once()
             if trainer.updates_done in files:

@@ -15,6 +15,9 @@ class ExecutionSettings(Settings):
     executor: Annotated[Literal["local", "slurm"], AnyCase] = Field(
         "local", description="`local` builds each step here, and `slurm` as a job."
     )
+    workers: Count | None = Field(
+        None, description="Steps that this machine builds at once. Empty suits its cores, memory and GPUs."
+    )
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
         "auto", description="`auto` takes a GPU where there is one; or `cpu`, `cuda`."
     )

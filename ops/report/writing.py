@@ -32,15 +32,21 @@ def write_report(job: Job[Settings], template: str, summary: dict[str, Any], **v
     (job.output / PAGE).write_text(page, "utf-8")
 
 
+def used_settings(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Flat. With SAC or Rainbow, most `ppo` keys are unused defaults."""
+    own = flatten(recipe)
+    if any(key.startswith(("sac.", "rainbow.")) for key in own):
+        used = [f"ppo.{key}" for key in (*STEP_KEYS, *["gamma"] * (own["arm"] == "rainbow"))]
+        return {key: value for key, value in own.items() if key in used or not key.startswith("ppo.")}
+    return own
+
+
 def merged_settings(ancestors: Iterable[Ancestor], labels: LabelSource = MODEL) -> dict[str, Any]:
     """Flat. A later artifact's value wins, but the labeller is always that of `labels`."""
     others = [asset for source in LABEL_SOURCES if source is not labels for asset in (source.states, source.stats)]
     settings: dict[str, Any] = {}
     for ref, artifact in ancestors:
-        own = flatten(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
-        if any(key.startswith(("sac.", "rainbow.")) for key in own):  # their other `ppo` keys are unused defaults
-            used = [f"ppo.{key}" for key in (*STEP_KEYS, *["gamma"] * (own["arm"] == "rainbow"))]
-            own = {key: value for key, value in own.items() if key in used or not key.startswith("ppo.")}
+        own = used_settings(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
         if ref.asset in others or labels_of(own.get("arm") or own.get("player") or "") not in (None, labels):
             own = {key: value for key, value in own.items() if not key.startswith("labeller.")}
         settings |= own

@@ -26,6 +26,7 @@ from resources.runtime.progress import duration, say
 @click.option("--partitions", metavar="RANGE", help="Only these, as in 0-9,12 or real/0-2 or real.")
 @click.option("--max-jobs", type=options.COUNT, help="Short for --set execution.slurm.max_jobs=N.")
 @click.option("--per-job", type=options.COUNT, help="Short for --set execution.slurm.partitions_per_job=N.")
+@options.workers
 @click.option("--dry-run", "is_dry", is_flag=True, help="List the jobs, and submit nothing.")
 def backfill(
     call: Call,

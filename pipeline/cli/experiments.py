@@ -12,7 +12,6 @@ from pipeline.cli.runs import foresight, show_run, states_text
 from pipeline.commands.init import write_starter
 from pipeline.commands.run import dry_run, materialize, status
 from pipeline.commands.ui import serve_ui
-from resources.home.layout import DEFAULT_MLFLOW_PORT
 
 _PORT = click.IntRange(1, 65_535)
 
@@ -21,6 +20,7 @@ _PORT = click.IntRange(1, 65_535)
 @options.experiment
 @click.option("--until", metavar="ASSET", help="Build only this asset and what it needs.")
 @click.option("--rebuild", multiple=True, metavar="ASSET", help="Set it aside and make it again, past the cache.")
+@options.workers
 @click.option("--dry-run", "is_dry", is_flag=True, help="Say what would be built, and build nothing.")
 def run(call: Call, source: str, until: str | None, rebuild: tuple[str, ...], is_dry: bool) -> int:
     """Build what is missing. EXPERIMENT is a file or a preset."""
@@ -67,7 +67,8 @@ def init(call: Call, preset: str, path: Path) -> None:
 @command()
 @options.experiment
 @click.option("--port", type=_PORT, default=3000, show_default=True, help="Dagster's port.")
-@click.option("--mlflow-port", type=_PORT, default=DEFAULT_MLFLOW_PORT, show_default=True, help="MLflow's port.")
+@click.option("--mlflow-port", type=_PORT, default=5050, show_default=True, help="MLflow's port.")
+@options.workers
 def ui(call: Call, source: str, port: int, mlflow_port: int) -> None:
     """Start Dagster's UI and daemon, and MLflow's UI. Only the printed links let you in."""
 

@@ -20,6 +20,7 @@ from resources.store.store import ArtifactStore
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
 experiment = click.argument("source", metavar="EXPERIMENT")
+workers = click.option("--workers", type=COUNT, metavar="N", help="Short for --set execution.workers=N.")
 
 _HOME = click.Option(
     ["--home"], type=PATH, help="Folder of the store and history. Default: CRAFTLINE_HOME, else ./.craftline."
@@ -56,6 +57,8 @@ def command(
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @functools.wraps(function)
         def run(home: Path | None = None, overrides: tuple[str, ...] = (), **own: Any) -> int | None:
+            if count := own.pop("workers", None):
+                overrides += (f"execution.workers={count}",)
             return function(Call(click.get_current_context().obj, home, overrides), **own)
 
         made = click.command(name)(run)

@@ -14,7 +14,7 @@ from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
 from assets.planner.status import status_of
-from assets.preflight import preflight, step_to_try_labeller
+from assets.preflight import Preflight, step_to_try_labeller
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from ops.execution.cluster import WORKER
@@ -148,7 +148,7 @@ def _plan(experiment: Experiment, home: Home, selection: Selection | None) -> Pl
 def _try(plan: Plan, steps: list[Step], home: Home, subject: str, success: str) -> str:
     if plan.experiment.execution.executor == "slurm":
         return f"{subject} can be planned. Only jobs load it."
-    preflight(plan, steps, home.store)
+    Preflight.of(plan, steps, home.store)()
     return f"{subject} {success}."
 
 

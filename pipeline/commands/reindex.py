@@ -49,7 +49,7 @@ def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
                 if artifact not in reported:
                     link = {"mlflow": dg.MetadataValue.url(tracker.link(run))} if run else {}
                     instance.report_runless_asset_event(
-                        materialisation(experiment, artifact, metadata_of(artifact) | link)
+                        materialisation(experiment, artifact, link | metadata_of(experiment, artifact))
                     )
                     reported.add(artifact, run)
     for folder in (folder for folder in home.store.folders() if folder not in planned):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -24,6 +24,7 @@ from resources.home.claims import frozen_claims
 from resources.home.garbage import IRREPLACEABLE
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver, NotOnHub
+from resources.runtime.progress import console, say
 from resources.store.artifact import Artifact
 
 log = logging.getLogger(__name__)
@@ -160,21 +161,28 @@ def materialize(
     `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
     The assets in `rebuild` are set aside and made again, past the label cache.
     """
-    results = {}
-    errors: dict[str, CraftlineError] = {}
-    if experiment.sweep or rebuild:  # so that a bad last variant is refused before the first has run
+    if rebuild:
         foreseen, _ = dry_run(experiment, home, until=until, selection=Selection(assets, partitions), rebuild=rebuild)
         _set_aside([state for state in foreseen.assets if state.asset in rebuild], Home.at(home))
-    for variant in variants_of(experiment):
-        with closing(RunState(variant, Home.at(home), until, Selection(assets, partitions))) as run_state:
-            if run_state.pending:
-                from pipeline.orchestration.local_run import run_in_process  # Dagster and MLflow take seconds to import
+    with ExitStack() as stack:
+        with console.status("Planning"):
+            runs = {
+                variant.name: stack.enter_context(
+                    closing(RunState(variant, Home.at(home), until, Selection(assets, partitions)))
+                )
+                for variant in variants_of(experiment)
+            }
+        if unfinished := [run for run in runs.values() if run.pending]:
+            to_build = {step.fingerprint for run in unfinished for step in run.to_build}
+            planned = {step.fingerprint for run in runs.values() for step in run.plan.steps.values()}
+            say(f"{experiment.name}: {len(to_build)} of {len(planned)} artifacts to build, in {Home.at(home).root}")
+            from pipeline.orchestration.local_run import run_in_process  # Dagster and MLflow take seconds to import
 
-                run_in_process(run_state)
-        results[variant.name] = Result.of(run_state.states[node] for node in run_state.plan.nodes)
-        errors |= {node.name: error for node, error in run_state.errors.items()}
-    result = Result.of_sweep(experiment, results)
-    if errors:
+            run_in_process(unfinished)
+    result = Result.of_sweep(
+        experiment, {name: Result.of(run.states[node] for node in run.plan.nodes) for name, run in runs.items()}
+    )
+    if errors := {node.name: error for run in runs.values() for node, error in run.errors.items()}:
         raise RunFailed(result, next(iter(errors.values())), {name: error.log for name, error in errors.items()})
     return result
 

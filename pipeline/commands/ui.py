@@ -1,6 +1,7 @@
 """Dagster's UI and daemon, and MLflow's UI, as child processes that no other account can reach."""
 
 import json
+import logging
 import os
 import secrets
 import signal
@@ -19,14 +20,16 @@ from pipeline.experiments import PRESETS, load_experiment
 from pipeline.orchestration.reloading import Reloader
 from pipeline.web.guards import PARAMETER, SECRET_VARIABLE
 from pipeline.web.listening import HOST, listen_locally
-from resources.errors import CraftlineError
+from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, share
+from resources.errors import CraftlineError, one_line
 from resources.files import user_path, write_json
 from resources.home.layout import Home
 
+log = logging.getLogger(__name__)
+
 SECONDS_TO_STOP = 20
 LOCATION = "pipeline.definitions"
-# The command `dagster-daemon`, which need not be on the PATH.
-_DAEMON = "from importlib import metadata; metadata.entry_points(group='console_scripts')['dagster-daemon'].load()()"
+_SERVERS = ("-m", "pipeline.orchestration.ui_servers")
 _HEALTH = {"dagster": "/server_info", "mlflow": "/health"}
 
 
@@ -50,25 +53,46 @@ def serve_ui(
         if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
             listeners["mlflow"] = stack.enter_context(listen_locally(ports[1], "mlflow-port"))
         addresses = {name: f"http://{HOST}:{own.getsockname()[1]}" for name, own in listeners.items()}
-        children = _Children(stack, home, _environment(stack, source, home, overrides, ports[1]))
+        close_abandoned_runs = _open_views(stack, home)
+        children = _Children(stack, home, _environment(source, home, overrides, ports[1]))
         workspace = _start_dagster(stack, children)
         for name, listener in listeners.items():
-            arguments = ["-m", "pipeline.web.ui_servers", name, str(listener.fileno()), workspace]
+            arguments = [*_SERVERS, name, workspace, str(listener.fileno())]
             children.start(name, arguments, {SECRET_VARIABLE: secret}, listener)
         children.wait_until(lambda: all(_answers(client, url + _HEALTH[name]) for name, url in addresses.items()))
         on_ready({name: f"{url}/?{PARAMETER}={secret}" for name, url in addresses.items()})
-        children.wait_until(reloader.reload_if_edited)  # which never says that it is done
+
+        def keep_up() -> None:
+            close_abandoned_runs()
+            reloader.reload_if_edited()
+
+        children.wait_until(keep_up)  # which never says that it is done
 
 
-def _environment(
-    stack: ExitStack, source: str, home: Home, overrides: Sequence[str], mlflow_port: int
-) -> dict[str, str]:
-    from resources.tracking.dagster_instance import open_instance, prepare_dagster_home
+def _open_views(stack: ExitStack, home: Home) -> Callable[[], None]:
+    """This creates the databases, which the children would race to do, and keeps other machines from them.
+
+    Returns a way to mark the runs whose process has died. That is also done once the children have stopped.
+    """
+    from resources.tracking.dagster_instance import close_abandoned_runs, open_instance
     from resources.tracking.mlflow_tracker import Tracker
 
-    # These create the databases, which the children would race to do, and keep other machines from them.
-    stack.enter_context(closing(Tracker(home)))
-    stack.enter_context(open_instance(home))
+    tracker, instance = stack.enter_context(closing(Tracker(home))), stack.enter_context(open_instance(home))
+
+    def close_in_both() -> None:
+        try:
+            if close_abandoned_runs(instance):
+                tracker.close_abandoned_runs()
+        except Exception as error:  # noqa: BLE001 - a busy database or server is no reason to stop the UI
+            log.warning("Runs that have died could not be marked (%s).", one_line(error))
+
+    stack.callback(close_in_both)
+    return close_in_both
+
+
+def _environment(source: str, home: Home, overrides: Sequence[str], mlflow_port: int) -> dict[str, str]:
+    from resources.tracking.dagster_instance import prepare_dagster_home
+
     return os.environ | {
         "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(user_path(source)),
         "CRAFTLINE_OVERRIDES": json.dumps(list(overrides)),
@@ -88,9 +112,9 @@ class _Children:
     def start(
         self, name: str, arguments: Sequence[str], variables: Mapping[str, str], listener: socket.socket | None = None
     ) -> None:
-        log = self.home.root / "logs" / f"{name}.log"
-        log.parent.mkdir(exist_ok=True)
-        with log.open("wb") as output:
+        path = self.home.root / "logs" / f"{name}.log"
+        path.parent.mkdir(exist_ok=True)
+        with path.open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, *arguments],
                 env={**self._environment, **variables},
@@ -100,18 +124,20 @@ class _Children:
                 pass_fds=[listener.fileno()] if listener else [],
                 start_new_session=True,
             )
-        self._running[log] = self._stack.enter_context(_stopped_afterwards(process))
+        self._running[path] = self._stack.enter_context(_stopped_afterwards(process))
 
     def wait_until(self, condition: Callable[[], bool | None]) -> None:
         while not condition():
-            for log, process in self._running.items():
+            for path, process in self._running.items():
                 if process.poll() is not None:
-                    raise CraftlineError(f"{log.stem} stopped with status {process.returncode}. See {log}.", file=log)
+                    raise CraftlineError(
+                        f"{path.stem} stopped with status {process.returncode}. See {path}.", file=path
+                    )
             time.sleep(0.5)
 
 
 def _start_dagster(stack: ExitStack, children: _Children) -> str:
-    """Its code server, whose sockets lie in a folder that only the user can enter, and its daemon.
+    """Its code server and the runs' workers, whose sockets lie in a folder that only the user can enter, and its daemon.
 
     Returns the workspace file that leads there.
     """
@@ -119,10 +145,11 @@ def _start_dagster(stack: ExitStack, children: _Children) -> str:
     code, workspace = private / "code", private / "workspace.yaml"
     write_json(workspace, {"load_from": [{"grpc_server": {"socket": str(code), "location_name": LOCATION}}]})
     options = ["--socket", str(code), "--location-name", LOCATION, "-m", LOCATION, "-d", str(children.home.root)]
-    folders = {"TMPDIR": str(private), "CRAFTLINE_TMPDIR": tempfile.gettempdir()}
+    share(stack.enter_context(closing(WorkerPool())), pool := str(private / "pool"))
+    folders = {"TMPDIR": str(private), "CRAFTLINE_TMPDIR": tempfile.gettempdir(), POOL_VARIABLE: pool}
     children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options], folders)
     children.wait_until(code.exists)
-    children.start("dagster-daemon", ["-c", _DAEMON, "run", "--workspace", str(workspace)], {})
+    children.start("dagster-daemon", [*_SERVERS, "daemon", str(workspace)], {})
     return str(workspace)
 
 

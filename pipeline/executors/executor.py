@@ -11,7 +11,7 @@ from resources.store.store import ArtifactStore
 
 class StepResult(NamedTuple):
     step: Step
-    built_by: dict[str, Any] | None = None  # metadata about its job; None leaves the step to the caller
+    built_by: dict[str, Any] | None = None  # metadata about its job; None if it did not have to be built
     error: CraftlineError | None = None
 
 
@@ -30,7 +30,7 @@ class Executor(Protocol):
         """Raises `BadInput` if steps of these assets could not be run."""
 
     def add(self, step: Step) -> None:
-        """Its inputs are in the store, and it is among the pending steps."""
+        """Its inputs are in the store. Unless it stays on this machine, it is among the pending steps."""
 
     def poll(self, upcoming: Collection[str]) -> list[Event]:
         """Move the work along. More steps of the assets `upcoming` are yet to be added."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from ops.checks import ChecksFailed
-from resources.errors import CraftlineError, one_line
+from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
 from resources.runtime.progress import say
 from resources.store.manifest import CheckResult
 
@@ -18,17 +18,26 @@ class Failure(BaseModel):
     field: str | None = None
     checks: tuple[CheckResult, ...] = ()
     log: str | None = None
+    traceback: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception, advice: str = "") -> Self:
+        """`advice` is for an error that is not Craftline's, and so has none of its own."""
+        trace = "".join(traceback.format_exception(error))
+        if is_disk_full(error) and not isinstance(error, CraftlineError):
+            error = DiskFull()
+        if not isinstance(error, CraftlineError):
+            file = error.filename if isinstance(error, OSError) else None
+            return cls(message=f"{one_line(error)}. {advice}".strip(), file=file and str(file), traceback=trace)
+        checks = tuple(error.results) if isinstance(error, ChecksFailed) else ()
+        return cls(message=error.message, file=error.file, field=error.field, checks=checks)
 
     @classmethod
     def logged(cls, error: Exception, log: Path | None) -> Self:
         """Also prints the error, to what is kept as `log`."""
-        where = str(log) if log else None
-        if not isinstance(error, CraftlineError):
-            traceback.print_exception(error)
-            return cls(message=f"{one_line(error)}.", log=where)
-        say(f"error: {error.message}")
-        checks = tuple(error.results) if isinstance(error, ChecksFailed) else ()
-        return cls(message=error.message, file=error.file, field=error.field, checks=checks, log=where)
+        failure = cls.of(error)
+        say(failure.traceback or f"error: {failure.message}")
+        return failure.model_copy(update={"log": str(log) if log else None, "traceback": None})
 
     @classmethod
     def read(cls, content: dict[str, Any]) -> Self:
@@ -40,5 +49,5 @@ class Failure(BaseModel):
     def as_error(self, advice: str = "") -> CraftlineError:
         error = ChecksFailed(self.checks) if self.checks else CraftlineError("", file=self.file, field=self.field)
         error.message = " ".join(filter(None, [self.message, advice, self.log and f"Log: {self.log}"]))
-        error.args, error.log = (error.message,), self.log
+        error.args, error.log, error.traceback = (error.message,), self.log, self.traceback
         return error

@@ -1,10 +1,13 @@
 """Dagster's definitions for one experiment and one home."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 import dagster as dg
+from pydantic import Field
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.run_state import RunState
@@ -14,16 +17,14 @@ from assets.settings import Experiment
 from assets.to_dagster import SESSION, build_assets
 from pipeline.experiments import load_experiment
 from pipeline.orchestration.jobs import build_job
+from pipeline.orchestration.runs import Run
 from pipeline.orchestration.schedules import Relabelling
 from pipeline.orchestration.session import Session
-from resources.errors import BadInput, CraftlineError
+from resources.cluster.worker_pool import POOL_VARIABLE
+from resources.errors import BadInput
 from resources.home.layout import Home
-
-_LAUNCHPAD = {
-    "overrides": dg.Field([str], default_value=[], description='The same as --set, such as ["awr.beta=5"].'),
-    "assets": dg.Field([str], default_value=[], description="Build only these assets and what they need."),
-    "partitions": dg.Field(dg.Noneable(str), default_value=None, description='Only these, such as "0-9,12".'),
-}
+from resources.runtime.processes import exit_quickly, this_process
+from resources.tracking.dagster_instance import PROCESS_TAG
 
 
 def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) -> dg.Definitions:
@@ -34,30 +35,33 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
         current = load_experiment(source, [*overrides, *more])
         for variant in variants_of(current):
             if not current.sweep or variant.name == name:
-                return variant
+                return variant.model_copy(update={"name": name})  # the run's assets have that one
         raise BadInput(f"The sweep no longer has {name}. Reload the definitions.", field="sweep")
 
-    @dg.resource(config_schema=_LAUNCHPAD, description=f"The experiment {source}.")
-    def sessions(context: dg.InitResourceContext) -> Iterator[Callable[[str], Session]]:
-        config = context.resource_config
-        selection = Selection(config["assets"], config["partitions"])
+    class ExperimentResource(dg.ConfigurableResource[Run]):
+        """The experiment, as its file has it when the run starts."""
 
-        @functools.cache
-        def session(name: str) -> Session:
-            try:
-                run_state = RunState(read(name, config["overrides"]), home, selection=selection)
-            except CraftlineError as error:
-                raise dg.Failure(error.message) from None
-            return opened.enter_context(closing(Session(run_state)))
+        overrides: list[str] = Field([], description='The same as --set, such as ["awr.beta=5"].')
+        assets: list[str] = Field([], description="Build only these assets and what they need.")
+        partitions: str | None = Field(None, description='Only these, such as "0-9,12".')
 
-        with ExitStack() as opened:
-            yield session
+        @contextmanager
+        def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Any]:
+            def plan(name: str) -> RunState:
+                selection = Selection(self.assets, self.partitions)
+                return plans.enter_context(closing(RunState(read(name, self.overrides), home, selection=selection)))
+
+            exit_quickly()
+            if context.instance and context.run:
+                context.instance.add_run_tags(context.run.run_id, {PROCESS_TAG: this_process()})
+            with ExitStack() as plans, closing(Session(home)) as session:
+                yield Run(session, plan)
 
     assets, jobs, schedules, sensors = [], [], [], []
     experiment = load_experiment(source, overrides)
-    for variant in variants_of(experiment):
-        assets += build_assets(with_imports(variant, home))
-        jobs.append(job := build_job(variant, sessions))
+    for variant in (with_imports(variant, home) for variant in variants_of(experiment)):
+        assets += build_assets(variant, has_shared_workers=POOL_VARIABLE in os.environ)
+        jobs.append(job := build_job(variant))
         suffix = job.name.removeprefix("run") if experiment.sweep else ""
         relabelling = Relabelling(functools.partial(read, variant.name), home, suffix)
         schedules += [relabelling.schedule(variant, job)] if variant.schedule.cron else []
@@ -67,6 +71,6 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
         jobs=jobs,
         schedules=schedules,
         sensors=sensors,
-        resources={SESSION: sessions, "io_manager": dg.mem_io_manager},
+        resources={SESSION: ExperimentResource()},
         executor=dg.in_process_executor,
     )

@@ -1,53 +1,72 @@
-"""The events that tell Dagster about an asset from a job that is not an asset job."""
+"""What Dagster is told about an asset's partitions. The job and the assets' own steps say the same."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, get_args, get_type_hints
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import dagster as dg
 
-from assets.planner.plan import Step
-from assets.settings import Experiment
-from assets.to_dagster import Metadata, asset_key
-from pipeline.orchestration.session import Materialised
+# Dagster has no public way to say either, outside an asset job or before its step ends.
+from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
+from dagster._core.events import AssetMaterializationPlannedData
+
+from assets.planner.plan import AssetPartition
+from assets.planner.selection import partition_ranges
+from assets.to_dagster import Metadata, asset_key, partition_key
 from resources.store.artifact import Artifact
 from resources.store.manifest import CheckResult
 
 # Dagster exports the type of this argument only through the signature that takes it.
 _CheckTarget = get_args(get_type_hints(dg.AssetCheckEvaluation)["target_materialization_data"])[0]
 
+ALREADY_REPORTED = {SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
+"""As a step's metadata. Otherwise Dagster reports every partition again as the step ends, with one data version."""
+
 
 def materialisation(experiment: str, artifact: Artifact, metadata: Metadata) -> dg.AssetMaterialization:
     manifest = artifact.manifest
     tags = {"dagster/data_version": manifest.fingerprint, "dagster/data_version_is_user_provided": "true"}
-    return dg.AssetMaterialization(
-        [experiment, manifest.asset], partition=manifest.partition, metadata=metadata, tags=tags
-    )
+    partition = partition_key(manifest.asset, manifest.partition)
+    return dg.AssetMaterialization(asset_key(experiment, manifest.asset), None, metadata, partition, tags)
 
 
-def materialisation_events(
-    instance: dg.DagsterInstance, experiment: Experiment, step: Step, materialised: Materialised
-) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
-    key = asset_key(experiment, step.asset)
-    partition = step.node.partition
-    yield materialisation(experiment.name, materialised.artifact, materialised.metadata)
-
-    # The UI shows a check as not run unless it points at the materialisation.
-    wanted = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)
-    [record] = instance.fetch_materializations(wanted, limit=1).records
-    target = _CheckTarget(storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp)
-    yield from check_events(experiment, step, materialised.artifact.manifest.checks, target)
+def observation(experiment: str, node: AssetPartition, metadata: Metadata) -> dg.AssetObservation:
+    return dg.AssetObservation(asset_key(experiment, node.asset), partition=partition_key(*node), metadata=metadata)
 
 
-def check_events(
-    experiment: Experiment, step: Step, results: Sequence[CheckResult], target: Any = None
+def report_attempt(context: dg.OpExecutionContext, experiment: str, node: AssetPartition) -> None:
+    """The partition then shows as materialising, and as failed if the run fails without it."""
+    planned = AssetMaterializationPlannedData(asset_key(experiment, node.asset), partition_key(*node))
+    event = dg.DagsterEvent.build_asset_materialization_planned_event(context.job_name, str(context.op_handle), planned)
+    context.instance.report_dagster_event(event, context.run.run_id)
+
+
+class CheckOutcome(NamedTuple):
+    name: str
+    passed: bool
+    description: str | None
+
+
+def check_outcomes(results: Mapping[str | None, tuple[CheckResult, ...]]) -> Iterator[CheckOutcome]:
+    """One for each check of an asset, from its partitions' results."""
+    for name in dict.fromkeys(result.name for own in results.values() for result in own):
+        problems = {key: r.problem for key, own in results.items() for r in own if r.name == name and r.problem}
+        if problems:
+            where = _partitions(list(problems))
+            yield CheckOutcome(name, False, f"{where and f'Failed on {where}. '}{next(iter(problems.values()))}")
+        else:
+            yield CheckOutcome(name, True, f"Passed on {where}." if (where := _partitions(list(results))) else None)
+
+
+def _partitions(keys: list[str | None]) -> str:
+    return partition_ranges(sorted(filter(None, keys), key=lambda key: (len(key), key)))
+
+
+def check_evaluations(
+    instance: dg.DagsterInstance, key: dg.AssetKey, outcomes: list[CheckOutcome]
 ) -> Iterator[dg.AssetCheckEvaluation]:
-    # Not marked as blocking, which would stop every later asset. The job blocks just the dependants.
-    for result in results:
-        yield dg.AssetCheckEvaluation(
-            asset_key(experiment, step.asset),
-            result.name,
-            passed=not result.problem,
-            description=result.problem,
-            partition=step.node.partition,
-            target_materialization_data=target,
-        )
+    """For the job, whose ops are not assets."""
+    target: Any = None  # the UI shows a check as not run unless it points at the latest materialisation
+    for record in instance.fetch_materializations(key, limit=1).records if outcomes else ():
+        target = _CheckTarget(storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp)
+    for name, passed, description in outcomes:
+        yield dg.AssetCheckEvaluation(key, name, passed, description=description, target_materialization_data=target)

@@ -1,147 +1,119 @@
 """The job that builds the whole graph.
 
-An asset job can't mix partition definitions, so this one asks the planner what is pending and runs a step for
-each. With SLURM or the queue, one step sends them all out and follows them. A failure blocks only what depends on
-it, and fails the run at the end.
+An asset job can't mix partition definitions, so this one has an op for each asset, and for each player among its
+partitions: a baseline need not wait for labels. An op with nothing to do is skipped.
 """
 
-import functools
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import dagster as dg
 
+from assets.planner.plan import AssetPartition, inputs_of
 from assets.registry import GRAPH
 from assets.settings import Experiment
-from assets.to_dagster import SESSION
-from ops.checks import ChecksFailed
-from pipeline.executors.executor import StepResult
-from pipeline.orchestration.events import check_events, materialisation_events
+from assets.to_dagster import SESSION, asset_key
+from pipeline.orchestration.events import check_evaluations, check_outcomes
 from pipeline.orchestration.session import Session
-from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
-from resources.runtime.processes import this_process
-from resources.runtime.progress import say
-from resources.tracking.dagster_instance import EXPERIMENT_TAG, PROCESS_TAG
+from resources.tracking.dagster_instance import EXPERIMENT_TAG
+
+PREPARE, OTHERS = "prepare", "build_others"
+_READY = "ready"
 
 
-def build_job(experiment: Experiment, session: dg.ResourceDefinition) -> dg.JobDefinition:
+def op_name(asset: str, partition: str | None) -> str:
+    player = (partition or "").rpartition("/")[0]
+    return _as_name("_".join(filter(None, ["build", asset, player])))
+
+
+def job_name(experiment: Experiment) -> str:
+    return _as_name(f"run_{experiment.name}")
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"\W", "_", text)
+
+
+def build_job(experiment: Experiment, resources: Mapping[str, object] | None = None) -> dg.JobDefinition:
+    upstream, descriptions = _ops_of(experiment)
+
     @dg.job(
-        name="run_" + re.sub(r"\W", "_", experiment.name),
+        name=job_name(experiment),
         description="Builds whatever the experiment lacks, as `craftline run` does.",
-        # In one process, the game is compiled once and the model is loaded once.
-        executor_def=dg.in_process_executor,
+        executor_def=dg.in_process_executor,  # its ops wait, and the workers build
         tags={EXPERIMENT_TAG: experiment.name},
-        resource_defs={SESSION: session, "io_manager": dg.mem_io_manager},
+        resource_defs=resources,
     )
     def whole_graph() -> None:
-        ready = dispatch(prepare())
-        finished = dict.fromkeys(GRAPH, ready)
-        for position, kind in enumerate(GRAPH.values()):
-            if kind.name in _assets_with_ops(experiment):
-                pending, build = _ops_for(kind.name, priority=-position)
-                upstream = {asset: finished[asset] for asset in _waits_for(kind.name)}
-                finished[kind.name] = pending(**upstream or {"ready": ready}).map(build).collect()
-        finish(**finished)
+        outputs = _prepare_op(experiment, upstream.keys()).alias(PREPARE)()._asdict()
+        done: dict[str, Any] = {}
+        for position, name in enumerate(upstream):
+            op = _build_op(experiment, name, descriptions[name], upstream, priority=-position)
+            # As one input, or a step that had nothing to do would have all after it skipped.
+            after = [outputs[_READY], *(done[before] for before in sorted(upstream[name]))]
+            done[name] = op.alias(name)(is_pending=outputs[name], after=after)
 
     return whole_graph
 
 
-def _assets_with_ops(experiment: Experiment) -> list[str]:
-    """Those of the studies that it uses. An op costs time even when it has nothing to do."""
-    studies = {kind.group for kind in GRAPH.values() if kind.is_used(experiment)}
-    return [asset for asset, kind in GRAPH.items() if kind.group in studies]
+def _ops_of(experiment: Experiment) -> tuple[dict[str, set[str]], dict[str, str]]:
+    """In order, each with those that it waits for, and then each with its description."""
+    kinds = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
+    nodes = [AssetPartition(kind.name, partition) for kind in kinds for partition in kind.partitions(experiment)]
+    names: dict[tuple[str, str | None], str] = {node: op_name(*node) for node in nodes}
+    upstream: dict[str, set[str]] = defaultdict(set)
+    for node, inputs in inputs_of(experiment, nodes):
+        upstream[names[node]] |= set(map(names.__getitem__, inputs)) - {names[node]}
+    descriptions = {name: GRAPH[asset].description for (asset, _), name in names.items()}
+    return {**upstream, OTHERS: set()}, descriptions | {OTHERS: "What the launchpad's overrides add to the experiment."}
 
 
-def _waits_for(asset: str) -> list[str]:
-    return [edge.asset for edge in GRAPH[asset].inputs if edge.asset != asset]
+def _steps_by_op(context: dg.OpExecutionContext, name: str, ops: Set[str]) -> dict[str, list[AssetPartition]]:
+    nodes = defaultdict(list)
+    for step in getattr(context.resources, SESSION).begin_job(context, name).steps:
+        nodes[own if (own := op_name(*step.node)) in ops else OTHERS].append(step.node)
+    return nodes
 
 
-def _session(context: dg.OpExecutionContext) -> Session:
-    return getattr(context.resources, SESSION)(context.job_def.tags[EXPERIMENT_TAG])
+def _prepare_op(experiment: Experiment, ops: Set[str]) -> dg.OpDefinition:
+    @dg.op(
+        name=f"{job_name(experiment)}__{PREPARE}",
+        description="Plans the run, and tries the environment, the template, the model and MLflow.",
+        out={name: dg.Out(dg.Nothing, is_required=False) for name in (_READY, *ops)},
+        required_resource_keys={SESSION},
+    )
+    def prepare(context: dg.OpExecutionContext) -> Iterator[dg.Output[None]]:
+        for name in (_READY, *_steps_by_op(context, experiment.name, ops)):
+            yield dg.Output(None, name)
+
+    return prepare
 
 
-@dg.op(required_resource_keys={SESSION}, description="Tries the environment, the template, the model and MLflow.")
-def prepare(context: dg.OpExecutionContext) -> int:
-    session = _session(context)
-    context.instance.add_run_tags(context.run.run_id, {PROCESS_TAG: this_process()})
-    try:
-        session.prepare(session.run_state.to_build)
-    except CraftlineError as error:
-        raise dg.Failure(error.message) from None
-    return len(session.run_state.pending)
+def _build_op(
+    experiment: Experiment, name: str, description: str, upstream: Mapping[str, Set[str]], priority: int
+) -> dg.OpDefinition:
+    @dg.op(
+        name=f"{job_name(experiment)}__{name}",
+        description=description,
+        ins={"is_pending": dg.In(dg.Nothing), "after": dg.In(dg.Nothing)},
+        out=dg.Out(dg.Nothing),
+        required_resource_keys={SESSION},
+        tags={"dagster/priority": str(priority)},
+    )
+    def build(context: dg.OpExecutionContext) -> Iterator[Any]:
+        nodes, behind = _steps_by_op(context, experiment.name, upstream.keys()), {name}
+        for later, waits_for in upstream.items():
+            behind |= {later} if waits_for & behind else set()
+        session: Session = getattr(context.resources, SESSION).session
+        after = [node for later in behind for node in nodes[later]]
+        yield from session.build(context, experiment.name, nodes[name], after)
+        for asset in dict.fromkeys(node.asset for node in nodes[name]):
+            outcomes = list(check_outcomes(session.variants[experiment.name].reporter.checks[asset]))
+            yield from check_evaluations(context.instance, asset_key(experiment.name, asset), outcomes)
+        if failure := session.failure_of(experiment.name, nodes[name]):
+            raise failure
+        yield dg.Output(None)
 
-
-@dg.op(required_resource_keys={SESSION}, out=dg.Out(int), description="Sends steps to SLURM or the queue, if asked to.")
-def dispatch(context: dg.OpExecutionContext, pending: int) -> Iterator[Any]:
-    session = _session(context)
-    execution = session.experiment.execution
-    # An override in the launchpad can bring in a study that the job has no ops for.
-    lacks_ops = any(not context.job_def.has_node_named(f"plan_{node.asset}") for node in session.run_state.pending)
-    if execution.executor != "local" or execution.queue.enabled or lacks_ops:
-        for settled in session.dispatch(list(session.run_state.pending.values()), context.run.run_id, context.log):
-            yield from _build_step(context, session, settled)
-    yield dg.Output(pending)
-
-
-@functools.cache  # jobs in one location must share their ops
-def _ops_for(asset: str, priority: int) -> tuple[dg.OpDefinition, dg.OpDefinition]:
-    shared: dict[str, Any] = {"required_resource_keys": {SESSION}, "tags": {"dagster/priority": str(priority)}}
-    waits_for = _waits_for(asset) or ["ready"]
-
-    @dg.op(name=f"plan_{asset}", ins={name: dg.In() for name in waits_for}, out=dg.DynamicOut(), **shared)
-    def pending(context: dg.OpExecutionContext, **_: Any) -> Iterator[dg.DynamicOutput[Any]]:
-        run_state = _session(context).run_state
-        steps = [
-            step for node, step in run_state.pending.items() if node.asset == asset and node not in run_state.states
-        ]
-        if GRAPH[asset].is_chained and steps:  # mapped ops run in no set order
-            yield dg.DynamicOutput(steps, mapping_key="all")
-            return
-        for step in steps:
-            yield dg.DynamicOutput([step], mapping_key=re.sub(r"\W", "_", step.node.partition or "all"))
-
-    @dg.op(name=f"build_{asset}", description=GRAPH[asset].description, out=dg.Out(int), **shared)
-    def build(context: dg.OpExecutionContext, steps: Any) -> Iterator[Any]:
-        for step in steps:
-            yield from _build_step(context, _session(context), StepResult(step))
-        yield dg.Output(len(steps))
-
-    return pending, build
-
-
-def _build_step(context: dg.OpExecutionContext, session: Session, settled: StepResult) -> Iterator[Any]:
-    run_state, step = session.run_state, settled.step
-    if blocker := run_state.blocker_of(step):
-        run_state.mark_blocked(step, blocker)
-        context.log.warning(f"{step.name} is blocked: {blocker}.")
-        return
-    try:
-        materialised = session.build_and_track(settled, context.run.run_id)
-    except Exception as error:
-        context.log.exception(f"{step.name} failed: {error}")
-        run_state.mark_failed(step, _explained(error))
-        say(f"failed  {step.name}")
-        if isinstance(error, ChecksFailed):
-            yield from check_events(session.experiment, step, error.results)
-        return
-    run_state.mark_done(step, materialised.artifact, materialised.was_built)
-    yield from materialisation_events(context.instance, session.experiment, step, materialised)
-    session.acknowledge(materialised)
-    if materialised.was_built:
-        say(f"built   {step.name} in {materialised.artifact.manifest.timings.seconds:.1f} s")
-
-
-def _explained(error: Exception) -> CraftlineError:
-    if isinstance(error, CraftlineError):
-        return error
-    if is_disk_full(error):
-        return DiskFull()
-    file = error.filename if isinstance(error, OSError) else None
-    return CraftlineError(f"{one_line(error)}. The traceback is in the run's log, in `craftline ui`.", file=file)
-
-
-@dg.op(required_resource_keys={SESSION}, ins={asset: dg.In() for asset in GRAPH}, description="Fails if a step did.")
-def finish(context: dg.OpExecutionContext, **_: Any) -> None:
-    if errors := _session(context).run_state.errors:
-        raise dg.Failure("\n".join(f"{node.name}: {error.message}" for node, error in errors.items()))
+    return build

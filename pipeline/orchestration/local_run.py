@@ -1,48 +1,85 @@
 """Running the whole-graph job in this process, on the home's Dagster instance."""
 
+import _thread
 import shutil
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
 import dagster as dg
 import sqlalchemy.exc
 
 from assets.planner.run_state import RunState
+from assets.to_dagster import SESSION
 from pipeline.orchestration.jobs import build_job
-from pipeline.orchestration.session import Session
+from pipeline.orchestration.runs import Run, steps_of_job
+from pipeline.orchestration.session import Request, Session
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
+from resources.home.layout import Home
 from resources.runtime.processes import this_process
 from resources.runtime.progress import say
 from resources.tracking.dagster_instance import PROCESS_TAG, open_instance
 
 NEARLY_FULL_BYTES = 1 << 20
+SECONDS_BETWEEN_LOOKS = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-def run_in_process(run_state: RunState) -> None:
-    """Outcomes are recorded in `run_state`."""
-    plan, home = run_state.plan, run_state.home
-    say(f"{plan.experiment.name}: {len(run_state.to_build)} of {len(plan.nodes)} artifacts to build, in {home.root}")
-    with _explaining_the_database(run_state), closing(Session(run_state)) as session:
-        session.prepare(run_state.to_build)  # before the run, so that bad input leaves no failed run behind
-        job = build_job(session.experiment, dg.ResourceDefinition.hardcoded_resource(lambda _: session))
-        with open_instance(run_state.home) as instance:
-            try:
-                job.execute_in_process(run_config=_QUIET, instance=instance, tags={PROCESS_TAG: this_process()})
-            except dg.DagsterExecutionInterruptedError:
-                raise KeyboardInterrupt from None
-            except dg.Failure:
-                if not run_state.errors:
-                    raise
+def run_in_process(run_states: Sequence[RunState]) -> None:
+    """A run for each variant. Outcomes are recorded in its `RunState`."""
+    home = run_states[0].home
+    requests = [Request(run_state, steps_of_job(run_state), str(uuid.uuid4())) for run_state in run_states]
+    with _explaining_the_database(home), closing(Session(home)) as session:
+        session.begin(requests)  # before the runs, so that bad input leaves no failed run behind
+        with open_instance(home) as instance:
+            for request in requests:
+                if len(requests) > 1:
+                    say(f"{request.run_state.plan.experiment.name}:")
+                with _obeying_terminate(instance, request.run_id):
+                    _execute(request, session, instance)
+
+
+def _execute(request: Request, session: Session, instance: dg.DagsterInstance) -> None:
+    job = build_job(
+        request.run_state.plan.experiment, {SESSION: dg.ResourceDefinition.hardcoded_resource(Run(session))}
+    )
+    try:
+        job.execute_in_process(_QUIET, instance, run_id=request.run_id, tags={PROCESS_TAG: this_process()})
+    except dg.DagsterExecutionInterruptedError:
+        raise KeyboardInterrupt from None
+    except dg.Failure:
+        if not request.run_state.errors:
+            raise
 
 
 @contextmanager
-def _explaining_the_database(run_state: RunState) -> Iterator[None]:
+def _obeying_terminate(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+    """The UI can't reach a run that it did not launch. It only marks it, and that is taken as Ctrl-C."""
+    has_ended, marked = threading.Event(), dg.RunsFilter([run_id], statuses=[dg.DagsterRunStatus.CANCELING])
+
+    def look() -> None:
+        while not has_ended.wait(SECONDS_BETWEEN_LOOKS):
+            with suppress(sqlalchemy.exc.DatabaseError):  # the run itself will say so
+                if instance.get_runs_count(marked):
+                    _thread.interrupt_main()
+                    return
+
+    (thread := threading.Thread(target=look, daemon=True)).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+
+
+@contextmanager
+def _explaining_the_database(home: Home) -> Iterator[None]:
     try:
         yield
     except sqlalchemy.exc.DatabaseError as error:
         # SQLite often says only "disk I/O error".
-        if is_disk_full(error) or shutil.disk_usage(run_state.home.root).free < NEARLY_FULL_BYTES:
+        if is_disk_full(error) or shutil.disk_usage(home.root).free < NEARLY_FULL_BYTES:
             raise DiskFull from error
         problem = f"Dagster's database can't be used ({one_line(error)}). Run `craftline reindex --fresh`."
-        raise CraftlineError(problem, file=run_state.home.dagster) from error
+        raise CraftlineError(problem, file=home.dagster) from error

@@ -30,7 +30,7 @@ def _shape(experiment: Experiment) -> Any:
     assets = {
         name: (kind.partitions(experiment), place_of(name, execution))
         for name, kind in GRAPH.items()
-        if kind.is_used(experiment)
+        if kind.is_used(experiment) and kind.is_read(experiment)
     }
     return experiment.name, assets, schedule.cron, schedule.timezone, schedule.sensor
 

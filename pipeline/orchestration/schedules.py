@@ -12,7 +12,7 @@ from assets.registry import GRAPH
 from assets.settings import Experiment
 from assets.to_dagster import SESSION
 from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource
-from resources.errors import CraftlineError
+from pipeline.orchestration.runs import explained
 from resources.files import sha256_of_json
 from resources.home.layout import Home
 from resources.tracking.dagster_instance import RELABEL_TAG, unfinished_run
@@ -35,7 +35,7 @@ class Relabelling:
             job=job,
             cron_schedule=experiment.schedule.cron,
             execution_timezone=experiment.schedule.timezone,
-            execution_fn=lambda context: _explaining(lambda: self._on_tick(context.instance)),
+            execution_fn=lambda context: self._on_tick(context.instance),
             default_status=dg.DefaultScheduleStatus.RUNNING,
         )
 
@@ -44,11 +44,12 @@ class Relabelling:
             name=f"label_new_shards{self.suffix}",
             description="Labels shards as they arrive. Once all are there, it goes on to `schedule.until`.",
             job=job,
-            evaluation_fn=lambda context: _explaining(lambda: self._on_look(context)),
+            evaluation_fn=lambda context: self._on_look(context),
             minimum_interval_seconds=SECONDS_BETWEEN_LOOKS,
             default_status=dg.DefaultSensorStatus.RUNNING,
         )
 
+    @explained()
     def _on_tick(self, instance: dg.DagsterInstance) -> Decision:
         experiment = self.read_experiment()
         if not experiment.schedule.cron:
@@ -63,6 +64,7 @@ class Relabelling:
         beyond = "" if until == MODEL.states else f", and so is all up to {until}"
         return dg.SkipReason(f"The labels of all {shards} shards are fresh{beyond}.")
 
+    @explained()
     def _on_look(self, context: dg.SensorEvaluationContext) -> Decision:
         """Only new data sets it off. So an edit in progress starts nothing, and a failed run is not repeated."""
         experiment = self.read_experiment()
@@ -131,11 +133,3 @@ def _request(experiment: Experiment, selection: Selection, to_build: Sequence[As
             "craftline/reason": f"{first.name}: {first.reason}",
         },
     )
-
-
-def _explaining(decide: Callable[[], Decision]) -> Decision:
-    """A mistake in the file fails the tick, with the message that the command line would give."""
-    try:
-        return decide()
-    except CraftlineError as error:
-        raise dg.Failure(error.message) from None

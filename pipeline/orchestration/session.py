@@ -1,126 +1,164 @@
-"""One Dagster run's work: build or reuse a step, then tell MLflow. Assets and the whole-graph job share it."""
+"""The work of one command, or of one run from the UI.
 
-import logging
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+Steps are built as soon as their inputs are there, whichever of Dagster's steps has its turn. That one waits for its
+own partitions, reports whatever ends meanwhile, and fails if one of its own did.
+"""
+
+import functools
+import os
+import time
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import dagster as dg
 
-from assets.build import ensure
 from assets.planner.plan import AssetPartition, Step
 from assets.planner.run_state import RunState
-from assets.preflight import preflight
+from assets.preflight import Preflight
 from assets.registry import place_of
-from assets.to_dagster import Metadata, metadata_of
-from assets.tracking import track
-from ops.checks import ChecksFailed
+from assets.settings import VARIANT_MARK
+from assets.tracking import is_tracked
 from pipeline.executors.dispatcher import Dispatcher
-from pipeline.executors.executor import LogMessage, StepResult
-from resources.errors import CraftlineError, one_line
-from resources.runtime.progress import say
-from resources.store.artifact import Artifact
-from resources.store.manifest import CheckResult
+from pipeline.executors.executor import Event, StepResult
+from pipeline.executors.local import InProcessExecutor, PoolExecutor, start_trial, workers_for
+from pipeline.orchestration.reporter import Reporter
+from pipeline.orchestration.watcher import Watcher
+from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, shared_pool
+from resources.home.layout import Home
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
 
-log = logging.getLogger(__name__)
+MOST_NAMED = 10
 
 
-class Materialised(NamedTuple):
-    artifact: Artifact
-    was_built: bool
-    metadata: Metadata
-    is_tracked: bool
-    mlflow_run: str | None = None
+class Request(NamedTuple):
+    run_state: RunState
+    steps: Sequence[Step]  # to build or, if they are in the store, to report
+    run_id: str
+    later: Sequence[Step] = ()  # those that a backfill's other runs will build, to try out now
+
+
+@dataclass
+class Variant:
+    """An experiment, or one variant of a sweep, on its way."""
+
+    run_state: RunState
+    steps: Sequence[Step]
+    dispatcher: Dispatcher
+    reporter: Reporter
+    unreported: deque[Event] = field(default_factory=deque)
 
 
 class Session:
-    def __init__(self, run_state: RunState) -> None:
-        self.run_state, self.experiment = run_state, run_state.plan.experiment
-        self._dispatcher, self._is_prepared = Dispatcher(run_state), False
+    def __init__(self, home: Home) -> None:
+        self._home, self._stack = home, ExitStack()
+        self.variants: dict[str, Variant] = {}
+        self._pool: WorkerPool | None = None
 
-    @cached_property
+    @functools.cached_property
     def tracker(self) -> "Tracker":
-        from resources.tracking.mlflow_tracker import Tracker  # slow to import, and the UI's reloads don't need it
+        from resources.tracking.mlflow_tracker import Tracker  # slow to import, and labelling doesn't need it
 
-        return Tracker(self.run_state.home)
+        return Tracker(self._home)
 
-    def prepare(self, steps: Sequence[Step]) -> None:
-        """Refuse now what would fail after hours."""
-        if self._is_prepared:
-            return
-        self._dispatcher.check(steps)
-        _ = self.tracker
-        if local := [step for step in steps if place_of(step.asset, self.experiment.execution) == "here"]:
-            preflight(self.run_state.plan, local, self.run_state.home.store)
-        self._is_prepared = True
-
-    def dispatch(self, steps: Sequence[Step], run_id: str, run_log: logging.Logger) -> Iterator[StepResult]:
-        """Each step, once it has been built elsewhere or is ready to be materialised here."""
-        for event in self._dispatcher.run(steps, run_id):
-            if isinstance(event, LogMessage):
-                run_log.info(event.text)
-                if not event.is_log:
-                    say(event.text)
-            else:
-                yield event
-
-    def materialise(
-        self, asset: str, context: dg.AssetExecutionContext
-    ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
-        """The body of every Dagster asset."""
-        node = AssetPartition(asset, context.partition_key if context.has_partition_key else None)
-        if (step := self.run_state.plan.steps.get(node)) is None:
-            raise dg.Failure(f"With these settings there is no {node.name}. Reload the definitions.")
-        # Dagster starts a chain's partitions in any order, so each sees to those before it. It comes last itself.
-        earlier = [self.run_state.plan.steps[own] for own, _ in step.inputs if own.asset == asset]
+    def begin(self, requests: Sequence[Request]) -> None:
+        """Refuses now what would fail after hours. Nothing is built until a step waits for it."""
+        self._stack.callback(lambda: "tracker" in vars(self) and self.tracker.close())
+        self._start_workers(requests)
+        self._watcher = Watcher(self._home.store)
+        trials: list[Preflight] = []
         try:
-            for settled in self.dispatch([*earlier, step], context.run.run_id, context.log):
-                materialised = self.build_and_track(settled, context.run.run_id)
-        except ChecksFailed as error:
-            yield from _check_results(error.results)
-            raise dg.Failure(error.message) from None
-        except CraftlineError as error:
-            raise dg.Failure(f"{node.name}: {error.message}") from None
-        yield dg.MaterializeResult(
-            metadata=materialised.metadata,
-            data_version=dg.DataVersion(step.fingerprint),
-            check_results=_check_results(materialised.artifact.manifest.checks),
-        )
-        self.acknowledge(materialised)
+            for request in requests:
+                if (trial := self._add(request)) and trial not in trials:
+                    trials.append(trial)
+        finally:
+            self._stack.callback(self._watcher.close)  # so that it stops first
+        waits = [start_trial(self._pool, trial) if self._pool else trial for trial in trials]
+        if any(is_tracked(step.asset) for request in requests for step in request.steps):
+            _ = self.tracker
+        for wait in waits:
+            wait()
+
+    def build(
+        self,
+        context: dg.OpExecutionContext,
+        name: str,
+        own: Collection[AssetPartition],
+        after: Collection[AssetPartition],
+    ) -> Iterator[dg.AssetMaterialization]:
+        """Until all of `own` have ended. If one fails, Dagster won't start the steps `after`, so it sees to those."""
+        variant = self.variants[name]
+        variant.reporter.context = context
+        yield from self._wait_for(variant, own)
+        if self.failure_of(name, own):
+            yield from self._wait_for(variant, after)
+
+    def failure_of(self, name: str, nodes: Collection[AssetPartition]) -> dg.Failure | None:
+        states = map(self.variants[name].run_state.states.__getitem__, nodes)
+        lines = [
+            f"{state.name} {'failed' if state.state == 'failed' else 'is blocked'}: {state.reason}"
+            for state in states
+            if state.state in ("failed", "blocked")
+        ]
+        more = [f"And {len(lines) - MOST_NAMED} more."] * (len(lines) > MOST_NAMED)
+        return dg.Failure("\n".join([*lines[:MOST_NAMED], *more])) if lines else None
 
     def close(self) -> None:
-        """Cancels the run's jobs, if it has any left."""
-        self._dispatcher.close()
-        self.run_state.close()
-        if "tracker" in vars(self):
-            self.tracker.close()
+        """Cancels the jobs that are left, and stops the workers, which save their progress."""
+        self._stack.close()
 
-    def build_and_track(self, settled: StepResult, run_id: str) -> Materialised:
-        step, built_by, failure = settled
-        if failure:
-            raise failure
-        artifact, was_built = ensure(step, self.run_state.home.store, self.experiment.execution, dagster_run_id=run_id)
-        was_built |= built_by is not None
-        metadata: Metadata = {"state": "built" if was_built else "reused", **metadata_of(artifact)}
-        metadata |= built_by or {}
-        try:
-            if mlflow_run := track(self.tracker, self.run_state.home.store, self.experiment.name, artifact):
-                metadata["mlflow"] = dg.MetadataValue.url(self.tracker.link(mlflow_run))
-        except CraftlineError:
-            raise
-        except Exception as error:  # noqa: BLE001 - the store is the truth, and MLflow can catch up
-            log.warning("MLflow was not told of %s (%s). The next run tells it.", step.name, one_line(error))
-            return Materialised(artifact, was_built, metadata, is_tracked=False)
-        return Materialised(artifact, was_built, metadata, is_tracked=True, mlflow_run=mlflow_run)
+    def _start_workers(self, requests: Sequence[Request]) -> None:
+        socket = os.environ.get(POOL_VARIABLE)
+        workers = workers_for([(request.run_state, request.steps) for request in requests], is_shared=bool(socket))
+        if socket or len(workers) > 1:
+            self._pool = shared_pool(socket) if socket else self._stack.enter_context(closing(WorkerPool()))
+            self._pool.resize(workers)
 
-    def acknowledge(self, materialised: Materialised) -> None:
-        """Call once Dagster has recorded the materialisation."""
-        if materialised.is_tracked:
-            self.run_state.reported.add(materialised.artifact, materialised.mlflow_run)
+    def _add(self, request: Request) -> Preflight | None:
+        run_state, steps, run_id, later = request
+        experiment = run_state.plan.experiment
+        for step in (step for step in steps if step.node not in run_state.errors):
+            run_state.states.pop(step.node, None)  # it is to be reported again
+        reporter = self._stack.enter_context(closing(Reporter(run_state, run_id, lambda: self.tracker)))
 
+        def watch(step: Step) -> None:
+            title = f"{step.name} {experiment.name.partition(VARIANT_MARK)[2]}".strip()
+            self._watcher.watch(step, title, functools.partial(reporter.progress, step))
 
-def _check_results(results: Sequence[CheckResult]) -> list[dg.AssetCheckResult]:
-    return [dg.AssetCheckResult(check_name=r.name, passed=not r.problem, description=r.problem) for r in results]
+        here = PoolExecutor(run_state, run_id, self._pool) if self._pool else InProcessExecutor(run_state, run_id)
+        unsettled = [step for step in steps if step.node not in run_state.errors]
+        dispatcher = self._stack.enter_context(closing(Dispatcher(run_state, unsettled, run_id, here, watch)))
+        self.variants[experiment.name] = Variant(run_state, steps, dispatcher, reporter)
+        dispatcher.check(to_build := run_state.to_build_among([*steps, *later]))
+        local = [step for step in to_build if place_of(step.asset, experiment.execution) == "here"]
+        return Preflight.of(run_state.plan, local, self._home.store) if local else None
+
+    def _wait_for(self, variant: Variant, nodes: Collection[AssetPartition]) -> Iterator[dg.AssetMaterialization]:
+        left, states = list(nodes), variant.run_state.states
+        while True:
+            while variant.unreported:
+                yield from variant.reporter.report(variant.unreported.popleft())
+                if self._pool:  # its workers must not wait for the reporting
+                    self._advance(variant)
+            while left and left[-1] in states:
+                left.pop()
+            if not left:
+                return
+            if not self._advance(variant):
+                time.sleep(0.02)
+
+    def _advance(self, current: Variant) -> bool:
+        """Workers that one variant leaves idle are given the others' steps."""
+        for variant in self.variants.values():
+            execution = variant.run_state.plan.experiment.execution
+            is_local = execution.executor == "local" and not execution.queue.enabled
+            if variant is current or (self._pool and is_local):
+                for event in variant.dispatcher.advance():
+                    variant.unreported.append(event)
+                    if isinstance(event, StepResult):
+                        self._watcher.forget(event.step)
+        return bool(current.unreported)

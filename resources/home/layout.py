@@ -14,7 +14,8 @@ from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MLFLOW_PORT = 5050
+PAGES = "/craftline"
+"""Where `craftline ui` serves its own pages, beside Dagster's. Links to them have no host, so any port will do."""
 
 
 @dataclass(frozen=True)

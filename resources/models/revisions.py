@@ -31,6 +31,11 @@ class ResolvedModel:
     width: int
     layers: int
 
+    @property
+    def typical_bytes(self) -> int:
+        """Of a transformer of this shape in float32, with a large vocabulary."""
+        return 4 * self.width * (12 * self.layers * self.width + 150_000)
+
 
 class NotOnHub(BadInput):
     """The hub doesn't have the model, won't give it, or can't be reached."""

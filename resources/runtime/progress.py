@@ -1,25 +1,37 @@
-"""Progress of long work, on stderr: a live bar on a terminal, an occasional line in a log."""
+"""Progress of long work, on stderr: live bars on a terminal, an occasional line in a log."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 Advance = Callable[[int], None]
 
 SECONDS_BETWEEN_LINES = 10
 
+console = Console(stderr=True)
+"""Shared, so that a line is printed above the bars and not through them."""
+
 
 def say(line: str) -> None:
-    Console(stderr=True).print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+class Reading(NamedTuple):
+    """How far a piece of work has come."""
+
+    done: int
+    total: int
+    text: str
 
 
 @dataclass
@@ -44,22 +56,63 @@ class Throughput:
         return f"{count}, {rate:,.{0 if rate >= 100 else 1}f}/s, {left} left"
 
 
+class Pace:
+    """When a log is due another line: after `seconds`, and less often as the work goes on, so that it stays short."""
+
+    def __init__(self, seconds: float = SECONDS_BETWEEN_LINES) -> None:
+        self._seconds = seconds
+        self._began = self._last = time.monotonic()
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        if is_due := now - self._last >= max(self._seconds, (now - self._began) / 20):
+            self._last = now
+        return is_due
+
+
+class Bars:
+    """A row for each piece of work that is under way."""
+
+    def __init__(self) -> None:
+        title, text = (TextColumn(f"{{task.{name}}}", markup=False) for name in ("description", "fields[text]"))
+        self._bars = Progress(
+            title, BarColumn(20), text, console=console, transient=True, disable=not console.is_terminal
+        )
+        self._rows: dict[str, tuple[TaskID, Pace]] = {}
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bars.stop()
+
+    def show(self, title: str, reading: Reading) -> None:
+        if title not in self._rows:
+            self._rows[title] = self._bars.add_task(title, text=""), Pace()
+        row, pace = self._rows[title]
+        self._bars.update(row, completed=reading.done, total=reading.total, text=reading.text)
+        if self._bars.disable and pace.is_due():
+            say(f"        {title}: {reading.text}")
+
+    def remove(self, title: str) -> None:
+        if title in self._rows:
+            self._bars.remove_task(self._rows.pop(title)[0])
+
+
 @contextmanager
-def progress_bar(title: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
-    console, throughput = Console(stderr=True), Throughput(total, unit, done)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[throughput]}"))
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task(title, total=total, completed=done, throughput="starting")
-    last_line = time.monotonic()
+def counting(show: Callable[[Reading], None], total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+    throughput = Throughput(total, unit, done)
 
     def advance(amount: int) -> None:
-        nonlocal last_line
-        now = time.monotonic()
-        text = throughput.advance(amount, now)
-        bar.update(task, completed=throughput.done, throughput=text)
-        if bar.disable and now - last_line >= SECONDS_BETWEEN_LINES:
-            last_line = now
-            say(f"        {title}: {text}")
+        text = throughput.advance(amount, time.monotonic())
+        show(Reading(throughput.done, total, text))
 
-    with bar:
+    show(Reading(done, total, "starting"))
+    yield advance
+
+
+@contextmanager
+def progress_bar(title: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+    with Bars() as bars, counting(lambda reading: bars.show(title, reading), total, unit, done) as advance:
         yield advance

@@ -48,6 +48,13 @@ class ArtifactStore:
     def checkpoint_folder(self, asset: str, fingerprint: str) -> Path:
         return self.root / CHECKPOINTS / asset / fingerprint
 
+    def progress_log(self, asset: str, fingerprint: str) -> Path:
+        return self.checkpoint_folder(asset, fingerprint) / "progress.jsonl"
+
+    def steps_under_way(self, asset: str) -> list[str]:
+        """The fingerprints of those that have saved or reported progress, whether or not they are still running."""
+        return [folder.name for folder in (self.root / CHECKPOINTS / asset).glob("*")]
+
     def find(self, asset: str, fingerprint: str) -> Artifact | None:
         path = self.path(asset, fingerprint)
         return Artifact(path, Manifest.read(path)) if path.is_dir() else None

@@ -1,5 +1,6 @@
 """The home's Dagster instance, which the command line and the UI share."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,16 +18,22 @@ PROCESS_TAG = "craftline/process"
 EXPERIMENT_TAG = "craftline/experiment"
 RELABEL_TAG = "craftline/relabel"
 THIS_MACHINE = "this_machine"
-"""The pool of assets that are built by their run's own process."""
+"""The pool of assets that are built by their run's own workers."""
 
+_UNFINISHED = [status for status in dg.DagsterRunStatus if status.value not in ("SUCCESS", "FAILURE", "CANCELED")]
 _SETTINGS = f"""\
 # Written once by Craftline. Your edits are kept.
 telemetry:
   enabled: false
 nux:
   enabled: false
+run_coordinator:
+  module: dagster
+  class: QueuedRunCoordinator
+  config:
+    dequeue_interval_seconds: 1
 concurrency:
-  # One step already uses the whole machine. Assets that run as jobs are in no pool.
+  # For a plain `dagster dev`, where each run has workers of its own, which fill the machine.
   pools:
     granularity: run
     default_limit: 1
@@ -65,22 +72,31 @@ def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
             stack.callback(lease.close)
         with FileLock(folder / "lock"):  # processes race to create the databases
             instance = dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": no_capture})
-            _close_abandoned_runs(stack.enter_context(instance))
+            close_abandoned_runs(stack.enter_context(instance))
         yield instance
 
 
 def unfinished_run(instance: dg.DagsterInstance, experiment: str) -> dg.DagsterRun | None:
     """A run of the experiment's whole-graph job, from anywhere, that is queued or going."""
-    _close_abandoned_runs(instance)
-    statuses = [status for status in dg.DagsterRunStatus if status.value not in ("SUCCESS", "FAILURE", "CANCELED")]
+    close_abandoned_runs(instance)
     return next(
-        iter(instance.get_runs(dg.RunsFilter(statuses=statuses, tags={EXPERIMENT_TAG: experiment}), limit=1)), None
+        iter(instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED, tags={EXPERIMENT_TAG: experiment}), limit=1)), None
     )
 
 
-def _close_abandoned_runs(instance: dg.DagsterInstance) -> None:
-    """A killed run can't report its own end, and would look busy for ever."""
-    unfinished = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
-    for run in instance.get_runs(dg.RunsFilter(statuses=unfinished)):
-        if has_died(run.tags.get(PROCESS_TAG, "")):
-            instance.report_run_failed(run, "The process ended before the run did.")
+def close_abandoned_runs(instance: dg.DagsterInstance) -> bool:
+    """A killed run can't report its own end, and would look busy for ever. Returns whether there was one."""
+    statuses = [status for status in _UNFINISHED if status is not dg.DagsterRunStatus.QUEUED]
+    abandoned = [run for run in instance.get_runs(dg.RunsFilter(statuses=statuses)) if _is_abandoned(run)]
+    for run in abandoned:
+        if (now := instance.get_run_by_id(run.run_id)) and not now.is_finished:  # it may have ended just then
+            instance.report_run_failed(now, "The process ended before the run did.")
+    return bool(abandoned)
+
+
+def _is_abandoned(run: dg.DagsterRun) -> bool:
+    if process := run.tags.get(PROCESS_TAG):
+        return has_died(process)
+    # It did not get far enough to name its process, so the code server that launched it must do.
+    socket = json.loads(run.tags.get(".dagster/grpc_info", "{}")).get("socket")
+    return bool(socket) and not Path(socket).exists()

@@ -1,15 +1,16 @@
 """MLflow, as a view of the store: one run and one registered version for each checkpoint.
 
-Every call can be repeated, and finishes what an interrupted one began.
+The run opens when training starts. Every call can be repeated, and finishes what an interrupted one began.
 """
 
 import json
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 # MLflow reads these when it is imported.
@@ -29,15 +30,18 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from resources.errors import BadInput, DiskFull, is_disk_full, one_line
 from resources.files import sha256_of_json
-from resources.home.layout import DEFAULT_MLFLOW_PORT, Home
+from resources.home.layout import PAGES, Home
+from resources.runtime.processes import has_died, this_process
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef
+from resources.store.progress_log import Point, in_group
 from resources.tracking.mlflow_database import follow_move
 from resources.tracking.writer_lease import WriterLease
 
 MAX_PARAMETER_LENGTH = 6000
 DIGEST_LENGTH = 32  # MLflow's column holds no more
-_BUILD_TAG = "craftline.build"
+_BUILD_TAG = "craftline.build"  # only a run whose checkpoint was published has it
+_FINGERPRINT_TAG, _PROCESS_TAG = "craftline.fingerprint", "craftline.process"
 
 
 class Registered(NamedTuple):
@@ -47,9 +51,21 @@ class Registered(NamedTuple):
     is_pinned: bool  # by an alias, or by coming from another home
 
 
+class Training(NamedTuple):
+    """A checkpoint that is on its way."""
+
+    experiment: str
+    run_name: str
+    asset: str
+    partition: str | None
+    fingerprint: str
+    dagster_run_id: str | None
+
+
 class Tracker:
     def __init__(self, home: Home) -> None:
         self._home, self._uri = home, home.tracking_uri
+        self._points: dict[str, set[tuple[str, int, float]]] = {}  # what each open run has
         home.mlflow.mkdir(parents=True, exist_ok=True)
         is_own = not os.environ.get("MLFLOW_TRACKING_URI")
         self._lease = WriterLease(home) if self._uri.startswith("sqlite") else None
@@ -63,6 +79,7 @@ class Tracker:
                 self._client.search_experiments(max_results=1)
                 if is_own:
                     follow_move(home)
+                self.close_abandoned_runs()
         except Exception as error:  # MLflow passes on errors from SQLAlchemy and from HTTP
             if is_disk_full(error):
                 raise DiskFull from error
@@ -78,28 +95,67 @@ class Tracker:
         if self._lease:
             self._lease.close()
 
+    def open_run(self, training: Training, settings: Mapping[str, Any]) -> str:
+        """Returns its id. Training that was cut short gets the run that it had."""
+        with self._lock:
+            run = _unpublished(self._runs_of(training.fingerprint)) or self._create_run(training, time.time())
+            self._client.update_run(run.info.run_id, status="RUNNING")
+            self._log_settings(run, settings, {_PROCESS_TAG: this_process(), "dagster.run_id": training.dagster_run_id})
+        return run.info.run_id
+
+    def log_curves(self, run_id: str, curves: Sequence[Point], milliseconds: int | None = None) -> None:
+        """Points that the run has are left out, so a resumed step may give them again."""
+        if run_id not in self._points:
+            histories = (
+                self._client.get_metric_history(run_id, key) for key in self._client.get_run(run_id).data.metrics
+            )
+            self._points[run_id] = {(old.key, old.step, old.value) for history in histories for old in history}
+        new = [
+            (name, int(point["step"] or 0), value)
+            for point in map(in_group, curves)
+            for name, value in point.items()
+            if name != "step" and value is not None
+        ]
+        new = [point for point in dict.fromkeys(new) if point not in self._points[run_id]]
+        when = milliseconds or int(time.time() * 1000)
+        self._client.log_batch(run_id, metrics=[Metric(name, value, when, step) for name, step, value in new])
+        self._points[run_id].update(new)
+
+    def end_run(self, run_id: str, status: Literal["FINISHED", "FAILED", "KILLED"]) -> None:
+        """For training that ended with no checkpoint."""
+        with self._lock:
+            self._points.pop(run_id, None)
+            if _BUILD_TAG not in self._client.get_run(run_id).data.tags:  # unless another command got it done
+                self._client.set_terminated(run_id, status)
+
+    def close_abandoned_runs(self) -> None:
+        """A killed command can't mark its own."""
+        for run in self._search(f"attributes.status = 'RUNNING' and tags.`{_PROCESS_TAG}` != ''", ViewType.ACTIVE_ONLY):
+            if has_died(run.data.tags[_PROCESS_TAG]):
+                self.end_run(run.info.run_id, "KILLED")
+
     def log_checkpoint(
         self,
-        experiment: str,
+        training: Training,
         checkpoint: Artifact,
         *,
-        settings: Mapping[str, Any],
-        curves: Sequence[Mapping[str, Any]],
+        settings: Callable[[], Mapping[str, Any]],
+        curves: Sequence[Point],
         model_name: str,
         loader_module: str,
     ) -> str:
         """Returns the run's id. A checkpoint that experiments share keeps its one run."""
         with self._lock:
-            run = self._find_run(checkpoint.manifest.ref) or self._create_run(experiment, checkpoint)
+            run = self._run_for(training, checkpoint)
             run_id: str = run.info.run_id
             if run.info.lifecycle_stage == "deleted":
                 self._restore(run)
-            if run.info.status != "FINISHED":
-                self._log_training(run_id, checkpoint, settings, curves)
-            if run.info.status != "FINISHED" or not self._has_file(run_id, "model/MLmodel"):
+            if not (is_finished := run.info.status == "FINISHED"):
+                self._log_training(run, checkpoint, settings(), curves)
+            if not is_finished or not self._has_file(run_id, "model/MLmodel"):
                 self._log_model(run_id, checkpoint, loader_module)
             self._register(run, checkpoint, model_name)
-            if run.info.status != "FINISHED":
+            if not is_finished:
                 self._client.set_terminated(run_id, end_time=_finished_at(checkpoint))
         return run_id
 
@@ -143,19 +199,28 @@ class Tracker:
         return Path(self._client.get_run(run_id).data.tags.get("craftline.path", "")).is_relative_to(self._home.root)
 
     def link(self, run_id: str) -> str:
+        """To a tracking server, or else through `craftline ui`, which alone knows the port of the home's MLflow."""
         address = urlsplit(self._uri)
+        page = f"experiments/{self._client.get_run(run_id).info.experiment_id}/runs/{run_id}"
         if address.scheme in ("http", "https"):
-            base = f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path.rstrip('/')}"
-        else:
-            base = f"http://127.0.0.1:{os.environ.get('CRAFTLINE_MLFLOW_PORT', DEFAULT_MLFLOW_PORT)}"
-        return f"{base}/#/experiments/{self._client.get_run(run_id).info.experiment_id}/runs/{run_id}"
+            return f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path.rstrip('/')}/#/{page}"
+        return f"{PAGES}/mlflow/{page}"
 
-    def _find_run(self, checkpoint: ArtifactRef) -> Run | None:
-        pages = _all_pages(lambda token: self._client.search_experiments(ViewType.ALL, page_token=token))
-        experiments = [experiment.experiment_id for experiment in pages]
-        query = f"tags.`{_BUILD_TAG}` = '{_build_id(checkpoint)}'"
-        runs = self._client.search_runs(experiments, query, ViewType.ALL)
-        return min(runs, key=lambda run: run.info.lifecycle_stage == "deleted", default=None)
+    def _search(self, query: str, view: int) -> list[Run]:
+        pages = _all_pages(lambda token: self._client.search_experiments(view, page_token=token))
+        return self._client.search_runs([experiment.experiment_id for experiment in pages], query, view)
+
+    def _runs_of(self, fingerprint: str) -> list[Run]:
+        return self._search(f"tags.`{_FINGERPRINT_TAG}` = '{fingerprint}'", ViewType.ALL)
+
+    def _run_for(self, training: Training, checkpoint: Artifact) -> Run:
+        runs = self._runs_of(training.fingerprint)
+        own = [run for run in runs if run.data.tags.get(_BUILD_TAG) == _build_id(checkpoint.manifest.ref)]
+        opened = _unpublished(runs)
+        if own and opened and opened.info.status == "RUNNING":  # a rebuild has given the same bytes
+            self._client.delete_run(opened.info.run_id)
+        run = min(own, key=lambda run: run.info.lifecycle_stage == "deleted", default=opened)
+        return run or self._create_run(training, checkpoint.manifest.timings.started)
 
     def _restore(self, run: Run) -> None:
         """A checkpoint that is in use gets its run back, with its notes, and never a second one."""
@@ -170,25 +235,18 @@ class Tracker:
     def _has_file(self, run_id: str, path: str) -> bool:
         return any(file.path == path for file in self._files(run_id).list_artifacts(path.rpartition("/")[0]))
 
-    def _create_run(self, experiment: str, checkpoint: Artifact) -> Run:
-        manifest = checkpoint.manifest
+    def _create_run(self, training: Training, started: float) -> Run:
         tags = {
-            _BUILD_TAG: _build_id(manifest.ref),
-            "craftline.asset": manifest.asset,
-            "craftline.partition": manifest.partition,
-            "craftline.fingerprint": manifest.fingerprint,
-            "craftline.digest": manifest.digest,
-            "craftline.path": str(checkpoint.path),
-            "dagster.run_id": manifest.provenance.dagster_run_id,
-            "slurm.job_id": manifest.provenance.slurm_job_id,
-            "mlflow.source.git.commit": manifest.provenance.git_commit,
+            "craftline.asset": training.asset,
+            "craftline.partition": training.partition,
+            _FINGERPRINT_TAG: training.fingerprint,
             "mlflow.source.name": "craftline",
         }
         return self._client.create_run(
-            self._experiment_id(experiment),
-            start_time=int(manifest.timings.started * 1000),
+            self._experiment_id(training.experiment),
+            start_time=int(started * 1000),
             tags={key: value for key, value in tags.items() if value is not None},
-            run_name=manifest.name,
+            run_name=training.run_name,
         )
 
     def _experiment_id(self, name: str) -> str:
@@ -203,20 +261,29 @@ class Tracker:
         return self._client.create_experiment(name, artifact_location=files, tags=kind)
 
     def _log_training(
-        self, run_id: str, checkpoint: Artifact, settings: Mapping[str, Any], curves: Sequence[Mapping[str, Any]]
+        self, run: Run, checkpoint: Artifact, settings: Mapping[str, Any], curves: Sequence[Point]
     ) -> None:
-        # The checkpoint's own time, so that a repeat writes the same rows, which MLflow drops.
-        timestamp = _finished_at(checkpoint)
-        metrics = [
-            Metric(name if "/" in name else f"train/{name}", value, timestamp, point["step"])
-            for point in curves
-            for name, value in point.items()
-            if name != "step" and value is not None
-        ]
-        params = [Param(key, _parameter(value)) for key, value in settings.items()]
-        self._client.log_batch(run_id, metrics=metrics, params=params)
-        if inputs := checkpoint.manifest.inputs:
-            self._client.log_inputs(run_id, [self._dataset(ref) for ref in inputs])
+        manifest, run_id = checkpoint.manifest, run.info.run_id
+        tags = {
+            _BUILD_TAG: _build_id(manifest.ref),
+            "craftline.digest": manifest.digest,
+            "craftline.path": str(checkpoint.path),
+            "dagster.run_id": manifest.provenance.dagster_run_id,
+            "slurm.job_id": manifest.provenance.slurm_job_id,
+            "mlflow.source.git.commit": manifest.provenance.git_commit,
+        }
+        self._log_settings(run, settings, tags)
+        self.log_curves(run_id, curves, _finished_at(checkpoint))
+        del self._points[run_id]
+        if manifest.inputs:
+            self._client.log_inputs(run_id, [self._dataset(ref) for ref in manifest.inputs])
+
+    def _log_settings(self, run: Run, settings: Mapping[str, Any], tags: Mapping[str, str | None]) -> None:
+        self._client.log_batch(
+            run.info.run_id,
+            params=[Param(key, _parameter(value)) for key, value in settings.items() if key not in run.data.params],
+            tags=[RunTag(key, value) for key, value in tags.items() if value is not None],
+        )
 
     def _dataset(self, ref: ArtifactRef) -> DatasetInput:
         source = json.dumps({"uri": str(self._home.store.path(ref.asset, ref.fingerprint))})
@@ -250,6 +317,12 @@ class Tracker:
                 raise
         tags = {"fingerprint": checkpoint.manifest.fingerprint, "checkpoint": checkpoint.manifest.name}
         self._client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
+
+
+def _unpublished(runs: Sequence[Run]) -> Run | None:
+    """The one that was opened for training, and waits for its checkpoint."""
+    waiting = (run for run in runs if _BUILD_TAG not in run.data.tags and run.info.status != "FINISHED")
+    return next((run for run in waiting if run.info.lifecycle_stage == "active"), None)
 
 
 def _create_whole(database: Path) -> None:

@@ -24,6 +24,10 @@ class Reported:
         (in_dagster, _), (in_mlflow, run) = (log.get(name, ("", "")) for log in (self._dagster, self._mlflow))
         return stamp == in_dagster == in_mlflow and (not run or self._runs is None or run in self._runs)
 
+    def is_in_dagster(self, artifact: Artifact) -> bool:
+        """Whether it is the build that Dagster shows."""
+        return self._dagster.get(artifact.manifest.name, ("", ""))[0] == self._stamp(artifact)
+
     def add(self, artifact: Artifact, mlflow_run: str | None) -> None:
         for path in self._paths:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -48,5 +48,5 @@ def test_an_experiment_keeps_every_studys_section_when_pickled_or_sent_to_a_job(
 
 def test_an_asset_that_left_the_graph_is_still_shown_and_is_not_tracked(tmp_path):
     artifact = seal(tmp_path, asset="lengths")
-    assert metadata_of(artifact)["path"] == tmp_path
+    assert metadata_of("study", artifact)["path"] == tmp_path
     assert track(None, None, "study", artifact) is None

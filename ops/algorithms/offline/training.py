@@ -57,7 +57,7 @@ def train(
         done, curve = saved.notes["step"], saved.notes["curve"]
 
     batches = training.batches(settings.batch_size, job.recipe.training_seed, skip=done)
-    with job.progress(settings.steps, "steps", done) as advance:
+    with job.progress(settings.steps, "steps", done, lambda: curve) as advance:
         for step, batch in zip(range(done + 1, settings.steps + 1), batches, strict=False):
             tally.add(learner.learn(batch))
             if step in checks:

@@ -35,7 +35,7 @@ def build(job: Job[ControlRecipe]) -> Summary:
         trainer.load_state_dict(saved.arrays, saved.notes["curve"])
 
     per_update = recipe.ppo.steps_per_update
-    with job.progress(steps, "steps", trainer.updates_done * per_update) as advance:
+    with job.progress(steps, "steps", trainer.updates_done * per_update, lambda: trainer.curve, "version-0") as advance:
         while trainer.updates_done * per_update < steps:
             trainer.train_once()
             if job.checkpoints.due():

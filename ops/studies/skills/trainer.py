@@ -67,7 +67,7 @@ class SkillTrainer:
         self, job: Job[SkillRecipe], env: Environment, chain: Chain, experts: Mapping[str, Params], version: int
     ) -> None:
         recipe = job.recipe
-        self._job = job
+        self._job, self._version = job, version
         self._env = env
         self.chain = chain
         self._carried = experts
@@ -98,7 +98,8 @@ class SkillTrainer:
         """Until a test is passed, or else as near to `max_steps` in all as whole updates allow, then a last test."""
         per_update = self.trainer.settings.steps_per_update
         last_step = max_steps // per_update * per_update
-        with self._job.progress(last_step, "steps", min(self.steps, last_step)) as advance:
+        done, group = min(self.steps, last_step), f"version-{self._version}"
+        with self._job.progress(last_step, "steps", done, lambda: self.trainer.curve, group) as advance:
             while not (decided := self._deciding_test(last_step)):
                 self.trainer.train_once()
                 advance(per_update)

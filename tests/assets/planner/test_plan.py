@@ -3,7 +3,7 @@ from typing import Annotated
 import pytest
 
 from assets.planner.plan import make_plan
-from assets.registry import GRAPH, partitions_along
+from assets.registry import GRAPH, partitions_read
 from ops.settings import AddedLater, Settings
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Record
@@ -138,7 +138,7 @@ def test_every_asset_comes_after_its_inputs():
     late = {(k.name, e.asset) for k in GRAPH.values() for e in k.inputs if order.index(e.asset) >= order.index(k.name)}
     assert late == {("skill", "skill")}
     [chain] = GRAPH["skill"].inputs
-    assert partitions_along(chain, load_experiment("skills-demo"), "2") == ["0", "1"]
+    assert partitions_read(chain, load_experiment("skills-demo"), ["2"]) == {"2": ["0", "1"]}
 
 
 @pytest.mark.parametrize(

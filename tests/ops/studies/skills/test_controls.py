@@ -2,7 +2,7 @@ import jax
 import numpy as np
 from scipy import stats
 
-from assets.registry import GRAPH, partitions_along
+from assets.registry import GRAPH, partitions_read
 from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import CLASSIC
 from ops.policies.flax_network import ActorCritic, forward
@@ -61,7 +61,7 @@ def test_a_control_is_made_from_its_skill_and_those_before_it():
     experiment = load_experiment("skills-demo", ["skills.compared=2"])
     kind = GRAPH["skill_control"]
     assert kind.partitions(experiment) == ["goal/2", "tasks/2"]
-    assert partitions_along(kind.inputs[0], experiment, "goal/2") == ["0", "1", "2"]
+    assert partitions_read(kind.inputs[0], experiment, ["goal/2"]) == {"goal/2": ["0", "1", "2"]}
     for compared, numbers in (("[9, 1, 4]", "14"), ("[]", "01234")):
         experiment = load_experiment("skills-demo", [f"skills={{controls: goal, compared: {compared}}}"])
         assert kind.partitions(experiment) == [f"goal/{number}" for number in numbers]

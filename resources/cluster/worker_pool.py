@@ -1,0 +1,187 @@
+"""Worker processes, and the tasks that wait for them. Several runs can share them, from other processes too."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from multiprocessing.managers import BaseManager
+from typing import Any, NamedTuple
+
+import loky
+
+from resources.cluster.worker_process import SECONDS_TO_SAVE, Work, WorkerProcess
+from resources.errors import one_line
+from resources.runtime.capacity import Environment
+from resources.runtime.processes import has_died
+from resources.runtime.progress import say
+
+POOL_VARIABLE = "CRAFTLINE_POOL"
+"""The socket of `craftline ui`'s workers, which all its runs share."""
+ATTEMPTS = 3
+IDLE_SECONDS = 300  # after which workers end, and give back their memory and GPUs
+_KEY = b"craftline"  # the socket's folder is what keeps others out
+
+
+class Owner(NamedTuple):
+    """Who wants a task done."""
+
+    name: str
+    process: str
+
+
+class Finished(NamedTuple):
+    key: str
+    is_own: bool  # false for all but the first who asked
+    value: Any = None
+    problem: str | None = None  # why there is no value
+
+
+@dataclass(eq=False)
+class _Task:
+    key: str
+    name: str
+    work: Work
+    priority: tuple[float, ...]
+    owners: list[Owner]
+    deaths: int = 0
+
+
+class WorkerPool:
+    def __init__(self) -> None:
+        self._lock, self._changed, self._is_closed = threading.RLock(), threading.Event(), False
+        self._environments: Sequence[Environment] = ()
+        self._size = 0  # fewer than there are environments, once memory has run out
+        self._workers: dict[int, WorkerProcess] = {}
+        self._waiting: dict[str, _Task] = {}
+        self._running: dict[int, _Task] = {}
+        self._leaving: dict[WorkerProcess, float] = {}  # with when each must have saved its progress
+        self._finished: dict[Owner, list[Finished]] = defaultdict(list)
+        self._last_busy = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="worker pool", daemon=True)
+        self._thread.start()
+
+    def resize(self, environments: Sequence[Environment]) -> None:
+        """From now on there is a worker for each. One whose variables have changed is replaced after its task."""
+        with self._lock:
+            self._environments, self._size = environments, len(environments)
+
+    def submit(self, owner: Owner, key: str, name: str, work: Work, priority: tuple[float, ...]) -> None:
+        """The lowest priority goes first. Work whose key is here already is done once, for all who asked."""
+        with self._lock:
+            if task := self._waiting.get(key) or next((t for t in self._running.values() if t.key == key), None):
+                task.owners.append(owner)
+            else:
+                self._waiting[key] = _Task(key, name, work, priority, [owner])
+        self._changed.set()
+
+    def collect(self, owner: Owner) -> list[Finished]:
+        with self._lock:
+            return self._finished.pop(owner, [])
+
+    def withdraw(self, owner: Owner) -> None:
+        """Tasks that nobody else wants are dropped, or stopped with their progress saved."""
+        with self._lock:
+            self._finished.pop(owner, None)
+            for task in (*self._waiting.values(), *self._running.values()):
+                task.owners = [other for other in task.owners if other != owner]
+            self._waiting = {key: task for key, task in self._waiting.items() if task.owners}
+            for slot in [slot for slot, task in self._running.items() if not task.owners]:
+                self._dismiss(slot)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for slot in list(self._workers):
+                self._dismiss(slot)
+        self._changed.set()
+        self._thread.join()
+        try:
+            futures.wait([worker.future for worker in self._leaving], SECONDS_TO_SAVE)
+        finally:
+            for worker in self._leaving:
+                worker.kill()
+
+    def _run(self) -> None:
+        while True:
+            self._changed.wait(0.5)
+            self._changed.clear()
+            with self._lock:
+                if self._is_closed:
+                    return
+                for slot in [slot for slot in self._running if self._workers[slot].future.done()]:
+                    self._finish(slot)
+                self._tidy()
+                self._assign()
+
+    def _finish(self, slot: int) -> None:
+        task, future = self._running.pop(slot), self._workers[slot].future
+        if (error := future.exception()) is None:
+            self._tell(task, value=future.result())
+            return
+        self._dismiss(slot)
+        task.deaths += 1
+        if isinstance(error, Exception) and not isinstance(error, loky.BrokenProcessPool):
+            self._tell(task, problem=f"{one_line(error)}.")
+        elif task.deaths == ATTEMPTS:
+            advice = "Its progress is kept. Check the machine's memory, or lower execution.workers."
+            self._tell(task, problem=f"Its worker was killed {ATTEMPTS} times. {advice}")
+        else:
+            self._size = -(-self._size // 2)  # the usual cause is a lack of memory
+            self._waiting.setdefault(task.key, task)
+            say(f"again   {task.name}: its worker was killed. Going on with {self._size} at a time.")
+
+    def _tell(self, task: _Task, **outcome: Any) -> None:
+        for owner in task.owners:
+            self._finished[owner].append(Finished(task.key, owner == task.owners[0], **outcome))
+
+    def _tidy(self) -> None:
+        for owner in {owner for task in self._running.values() for owner in task.owners}:
+            if has_died(owner.process):
+                self.withdraw(owner)
+        now = time.monotonic()
+        self._last_busy = now if self._running else self._last_busy
+        for slot in self._workers.keys() - self._running.keys():
+            is_wanted = slot < self._size and self._workers[slot].environment == self._environments[slot]
+            if not is_wanted or now - self._last_busy > IDLE_SECONDS:
+                self._dismiss(slot)
+        for worker in [worker for worker, by in self._leaving.items() if worker.future.done() or now > by]:
+            del self._leaving[worker]
+            worker.kill()
+
+    def _assign(self) -> None:
+        for slot in range(self._size):
+            if self._waiting and slot not in self._running and len(self._running) < self._size:
+                task = min(self._waiting.values(), key=lambda task: task.priority)
+                if slot not in self._workers:
+                    self._workers[slot] = WorkerProcess(self._environments[slot])
+                self._running[slot] = self._waiting.pop(task.key)
+                self._workers[slot].start(task.work)
+                self._workers[slot].future.add_done_callback(lambda _: self._changed.set())
+
+    def _dismiss(self, slot: int) -> None:
+        self._running.pop(slot, None)
+        self._leaving[worker := self._workers.pop(slot)] = time.monotonic() + SECONDS_TO_SAVE
+        worker.warn()
+
+
+def share(pool: WorkerPool, socket: str) -> None:
+    """For as long as this process lives."""
+
+    class Server(BaseManager):
+        pass
+
+    Server.register("pool", lambda: pool, exposed=("resize", "submit", "collect", "withdraw"))
+    threading.Thread(target=Server(socket, _KEY).get_server().serve_forever, daemon=True).start()
+
+
+def shared_pool(socket: str) -> WorkerPool:
+    """A stand-in for another process's pool, with all its methods but `close`."""
+
+    class Client(BaseManager):
+        pool: Any
+
+    Client.register("pool")
+    (client := Client(socket, _KEY)).connect()
+    return client.pool()

@@ -1,0 +1,54 @@
+"""What this machine can give to worker processes: its cores, memory and GPUs."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import loky
+import psutil
+
+Environment = dict[str, str]
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Machine(NamedTuple):
+    cores: int
+    free_bytes: int
+    gpus: tuple[str, ...] = ()  # as `CUDA_VISIBLE_DEVICES` names them
+
+    @classmethod
+    def here(cls, *, with_gpus: bool) -> Self:
+        """As far as an allocation or a container lets this process use it."""
+        free_bytes = psutil.virtual_memory().available
+        with suppress(OSError, ValueError):  # there is no limit
+            free_bytes = min(free_bytes, int(_CONTAINER_LIMIT.read_text()))
+        return cls(loky.cpu_count(), free_bytes, _gpus() if with_gpus else ())
+
+    def room_for_workers(self, bytes_each: int, gpus_each: int) -> int:
+        by_gpus = len(self.gpus) // gpus_each if self.gpus else self.cores
+        return max(1, min(self.cores, self.free_bytes // bytes_each, by_gpus))
+
+    def shares(self, workers: int, gpus_each: int) -> list[Environment]:
+        """The variables that keep each worker to its own. GPUs are shared only if there are too few."""
+        shares = []
+        for number in range(workers):
+            share = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, self.cores // workers))}
+            if self.gpus and workers > 1:
+                own = (self.gpus[(number * gpus_each + offset) % len(self.gpus)] for offset in range(gpus_each))
+                share["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(own))
+            shares.append(share)
+        return shares
+
+
+def _gpus() -> tuple[str, ...]:
+    """Asking torch or JAX would take seconds, and some of a GPU's memory."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return tuple(name for name in named.replace(" ", "").split(",") if name not in ("", "-1"))
+    if not shutil.which("nvidia-smi"):
+        return ()
+    listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
+    return () if listed.returncode else tuple(listed.stdout.split())
