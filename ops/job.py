@@ -88,5 +88,9 @@ def _headline(curve: Sequence[Point]) -> str:
         if (earned := point.get("episode_return")) is not None:
             return f", return {earned:.3g}"
     last = curve[-1] if curve else {}
-    losses = [name for name in last if name.endswith(("loss", "likelihood")) and "validation" not in name and last[name] is not None]
+    losses = [
+        name
+        for name in last
+        if name.endswith(("loss", "likelihood")) and "validation" not in name and last[name] is not None
+    ]
     return "".join(f", {name.replace('_', ' ')} {last[name]:.3g}" for name in losses)

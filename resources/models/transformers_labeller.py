@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
 from resources.models.batching import ShrinkingBatches
+from resources.models.distinct_tokens import Distinct, computing_once
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import PromptFormat
 from resources.models.shared_prefix import continuing
@@ -20,7 +21,7 @@ class TransformersLabeller:
     """Equals pooling `hidden_states[layer]` of a plain forward pass, with less work.
 
     There is no language-model head, the pass stops at the last wanted layer, a text model reads the fixed prefix
-    once, and prompts of similar length share a batch.
+    once, and its prompts that begin alike share a batch, where what they have in common is computed once.
     """
 
     def __init__(self, config: LabellerConfig) -> None:
@@ -35,9 +36,10 @@ class TransformersLabeller:
         if self._config.pool_over == "prompt":
             encoded = [Encoded(row.prompt, [], row.extras) for row in encoded]
         vectors = np.empty((len(prompts), len(self._layers), self._config.width), np.float32)
-        by_length = sorted(range(len(encoded)), key=lambda row: len(encoded[row].tokens))
+        keys = [[len(row.tokens)] if self._form.has_vision else row.tokens for row in encoded]
+        in_order = sorted(range(len(encoded)), key=keys.__getitem__)
         for skip in (len(self._prefix), 0) if self._prefix else (0,):
-            if rows := [row for row in by_length if self._cached_tokens(encoded[row]) == skip]:
+            if rows := [row for row in in_order if self._cached_tokens(encoded[row]) == skip]:
                 vectors[rows] = self._batches.map(functools.partial(self._pool, skip), [encoded[row] for row in rows])
         return Labels(vectors[:, 0], {layer: vectors[:, 1 + n] for n, layer in enumerate(self._config.extra_layers)})
 
@@ -65,13 +67,26 @@ class TransformersLabeller:
         inputs = collate(batch, "right", skip)
         if not self._form.has_vision:
             del inputs["attention_mask"]  # causal attention already ignores padding on the right
-        with continuing(self._read_prefix[0], len(batch), self.model.device) if skip else nullcontext() as cache:
+        spans = [self._config.pooled_span(len(row.prompt), len(row.generated)) for row in batch]
+        with (
+            continuing(self._read_prefix[0], len(batch), self.model.device) if skip else nullcontext() as cache,
+            self._sharing_tokens(skip, batch, spans),
+        ):
             states = self.model.states(inputs, self._layers, cache)
-            pooled = []
-        for position, row in enumerate(batch):
-            span = self._config.pooled_span(len(row.prompt), len(row.generated))
+        pooled = []
+        for position, span in enumerate(spans):
             total = states[:, position, max(span.start - skip, 0) : span.stop - skip].sum(dim=1)
             if span.start < skip:
                 total += self._read_prefix[1]
             pooled.append((total / (span.stop - span.start)).cpu().numpy())
         return pooled
+
+    def _sharing_tokens(
+        self, skip: int, batch: Sequence[Encoded], spans: Sequence[slice]
+    ) -> AbstractContextManager[None]:
+        if self._form.has_vision:  # a picture's tokens are all alike, whatever it shows
+            return nullcontext()
+        rows, device = [row.tokens[skip:] for row in batch], self.model.device
+        everywhere = Distinct.among(rows, [range(len(row)) for row in rows], device)
+        pooled = Distinct.among(rows, [range(span.start - skip, span.stop - skip) for span in spans], device)
+        return computing_once(list(self.model.layers)[: max(self._layers)], everywhere, pooled)
