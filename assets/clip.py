@@ -110,6 +110,7 @@ _ASSETS = (
         recipe=_resumed,
         partitions=_policies,
         size=_checkpoint_bytes,
+        scales_with=("ppo.total_steps",),
         preflight="ops.studies.clip.clip_policy:try_out",
         checks="ops.checks:POLICY",
         is_checkpoint=True,

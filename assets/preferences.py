@@ -85,6 +85,7 @@ _ASSETS = (
         is_used=lambda experiment: bool(preference_policies(experiment)),
         preflight="ops.studies.preferences.preference_policy:try_out",
         checks="ops.checks:POLICY",
+        scales_with=("ppo.total_steps",),
         is_checkpoint=True,
     ),
     AssetKind(

@@ -54,6 +54,7 @@ class AssetKind:
 
     # Before it is built, and before it is published.
     size: Callable[[Sizing], int] = lambda sizing: 0  # bytes, for `--dry-run`
+    scales_with: tuple[str, ...] = ()  # what its time is proportional to: keys of its recipe, or a shard's `labels`
     preflight: Reference | None = None  # (Trial) -> None, which raises now what would fail after hours
     checks: Reference | None = None  # a tuple of `Check`
     checks_peers: bool = False  # its op refuses to make a shard that disagrees with the others

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -99,14 +98,6 @@ def require_libraries_of(game):
             ctypes.CDLL("libQt5Gui.so.5")
         except OSError as error:
             lacking(f"Procgen needs Qt and OpenGL, from the package libqt5gui5: {error}")
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [held.getsockname()[1] for held in sockets]
-    for held in sockets:
-        held.close()
-    return ports
 
 
 def eventually(condition, seconds=240):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from redis import Redis, RedisError
 
-from tests.helpers import eventually, free_ports, lacking
+from benchmarks.ui import free_ports
+from tests.helpers import eventually, lacking
 
 
 class Services:

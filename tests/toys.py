@@ -242,9 +242,14 @@ class HashLabeller:
 
 
 def pass_gate(gate, prompts):
-    """Notes the batch, then waits while the file `closed` is there, for at most the seconds that it holds."""
+    """Notes the batch, then waits while the file `closed` is there, for at most the seconds that it holds.
+
+    With a file `broken` there, it fails.
+    """
     with (gate / f"{os.environ.get('SLURM_JOB_ID', os.getpid())}.seen").open("a") as seen:
         seen.writelines(f"{prompt.key}\n" for prompt in prompts)
+    if (gate / "broken").exists():
+        raise RuntimeError("the model fell over")
     started = time.monotonic()
     with suppress(FileNotFoundError):
         while time.monotonic() - started < float((gate / "closed").read_text() or "inf"):

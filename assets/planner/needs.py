@@ -1,10 +1,12 @@
-"""How many labels and how much disk the missing part of a plan will take."""
+"""How many labels, and how much disk and time, the missing part of a plan will take."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
 from assets.main.sizes import TYPICAL_EPISODE, steps_in
+from assets.planner.durations import Durations
 from assets.planner.plan import AssetPartition, Plan
 from assets.planner.status import PlanStatus
 from assets.registry import GRAPH
@@ -23,9 +25,11 @@ class Needs:
     disk_bytes: int  # in the store, with MLflow's copies of checkpoints, and without the label cache
     online_labels: int = 0
     untrained_labels: int = 0  # the part of `labels` that is for that control
+    seconds: int = 0  # one step after another, for those that are like a step in the store
+    untimed_steps: int = 0  # the others
 
 
-def estimate_needs(status: PlanStatus, counted: Collection[str] = ()) -> Needs:
+def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection[str] = ()) -> Needs:
     """Leaves out the steps whose fingerprints are `counted` already."""
     plan, experiment = status.plan, status.plan.experiment
     steps = [step for node, step in plan.steps.items() if status.states[node].state != "fresh"]
@@ -43,7 +47,13 @@ def estimate_needs(status: PlanStatus, counted: Collection[str] = ()) -> Needs:
         for labels in LABEL_SOURCES
         if labels.runs_model
     }
+    times = [
+        durations.seconds_for(step, labels_in(step.node.partition) if "labels" in GRAPH[step.asset].scales_with else 0)
+        for step in steps
+    ]
     return Needs(
+        seconds=math.ceil(sum(filter(None, times))),
+        untimed_steps=times.count(None),
         labels=sum(stored.values()),
         untrained_labels=stored[UNTRAINED],
         evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),

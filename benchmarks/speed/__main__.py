@@ -38,7 +38,7 @@ def as_json(name: str, outcome: Outcome, is_quick: bool) -> dict[str, object]:
 
 def as_row(name: str, outcome: Outcome, is_quick: bool) -> tuple[str, ...]:
     stage = STAGES[name]
-    target = f"{stage.target:g}×" if outcome.ratio else f"under {stage.target:g}"
+    target = f"{'at most ' * stage.is_ceiling}{stage.target:g}×" if outcome.ratio else f"under {stage.target:g}"
     verdict = "" if is_quick else "met" if stage.is_met(outcome) else "missed"
     return (name, stage.unit, *(str(spread or "") for spread in outcome), target, verdict)
 

@@ -22,7 +22,7 @@ def orchestration(workload: Workload, _: int) -> Outcome:
     if not workload.is_quick:
         run(workload, *WARMING)
     shutil.rmtree(workload.folder / "demo", ignore_errors=True)
-    warm = run(workload)
+    warm = run(workload, "execution.workers=1")  # side by side, the ops' times would add up to more than the whole
     in_ops = sum(Manifest.read(Path(row["path"])).timings.seconds for row in warm.document["assets"])
     return Outcome(None, Spread.of([100 * (1 - in_ops / warm.seconds)]), None)
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.speed import commands
+from benchmarks.speed import commands, scheduling
 from benchmarks.speed.race import Outcome, Spread, apart, race
 from benchmarks.speed.workload import Workload
 
@@ -13,8 +13,11 @@ class Stage(NamedTuple):
     unit: str
     target: float  # the least ratio, or without a baseline the most that Craftline may take
     measure: Callable[[Workload, int], Outcome]
+    is_ceiling: bool = False  # the ratio is of times, and the target is the most that it may be
 
     def is_met(self, outcome: Outcome) -> bool:
+        if outcome.ratio and self.is_ceiling:
+            return outcome.ratio.median <= self.target
         return outcome.ratio.median >= self.target if outcome.ratio else outcome.craftline.median < self.target
 
 
@@ -42,4 +45,7 @@ STAGES = {
     "small-evaluation": Stage("episodes/s", 5, _race("evaluation", craftline="craftline_on_few")),
     "orchestration": Stage("% of the time", 10, commands.orchestration),
     "rerun": Stage("seconds", 3, commands.rerun),
+    "materialize-all": Stage("seconds", 1.3, scheduling.materialize_all, is_ceiling=True),
+    "workers": Stage("steps/min", 1.6, scheduling.workers),
+    "start": Stage("seconds", 1.3, scheduling.start, is_ceiling=True),
 }

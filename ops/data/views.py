@@ -30,6 +30,7 @@ class AnnotatedEpisode:
     prompts: list[str | None] | None
     generated: list[str | None] | None
     hidden_states: np.ndarray | None  # (T, width), with NaN where a label is missing
+    held_for: int = 1  # steps from one prompt to the next
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class ShardView:
                 prompts=self._texts("prompt", rows) or self._imported_texts("text_obs", steps),
                 generated=self._texts("text", rows) or self._imported_texts("text_generated", steps),
                 hidden_states=self._vectors(held_rows if self.hidden_states else own_rows),
+                held_for=self._every if rows is not None and "prompt" in self._table else 1,
             )
 
     @cached_property
@@ -118,10 +120,13 @@ class ShardView:
             parts.append(read_table(source, GENERATIONS).select("text"))
         return pl.DataFrame([part.to_series() for part in parts])
 
-    def _held_rows(self, number: int, length: int) -> np.ndarray:
+    @property
+    def _every(self) -> int:
         labelled = self.prompts or self.generations or self.hidden_states
-        every = labelled.manifest.settings["labeller"]["every"] if labelled else 1
-        return label_counts(self.shard.lengths[:number], every).sum() + np.arange(length) // every
+        return labelled.manifest.settings["labeller"]["every"] if labelled else 1
+
+    def _held_rows(self, number: int, length: int) -> np.ndarray:
+        return label_counts(self.shard.lengths[:number], self._every).sum() + np.arange(length) // self._every
 
     def _texts(self, column: str, rows: np.ndarray | None) -> list[str | None] | None:
         return self._table[column].gather(rows).to_list() if rows is not None and column in self._table else None

@@ -12,6 +12,7 @@ from assets.registry import STUDIES
 from ops.display.text import number, span, spread, table
 from ops.probes.settings import FEATURES
 from ops.report.table import pooled_table
+from resources.runtime.progress import duration
 from resources.store.provenance import library_versions
 
 
@@ -49,8 +50,15 @@ def needs_line(needs: Needs) -> str:
     return (
         f"Needs about {needs.labels:,} labels for the dataset{untrained}, {online}at most "
         f"{needs.evaluation_labels_at_most:,} for evaluation, and about {disk} of disk. "
-        "Repeated and cached prompts cost nothing."
+        f"Repeated and cached prompts cost nothing.{_time_line(needs)}"
     )
+
+
+def _time_line(needs: Needs) -> str:
+    if not needs.seconds:
+        return "\nThe home has nothing like these steps, so their time is unknown." * bool(needs.untimed_steps)
+    others = f" That leaves out {needs.untimed_steps:,} that are like nothing there." * bool(needs.untimed_steps)
+    return f"\nOne at a time, steps like these in the home would take about {duration(needs.seconds)}.{others}"
 
 
 def probes_table(probes: dict[str, Any]) -> str:

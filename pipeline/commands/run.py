@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from assets.experiment.sweeps import value_at, variants_of
+from assets.planner.durations import Durations
 from assets.planner.needs import Needs, estimate_needs
 from assets.planner.plan import make_plan
 from assets.planner.run_state import RunState
@@ -114,12 +115,12 @@ def dry_run(
     """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
     place = Home.at(home)
     results = {}
-    needs = []
+    needs, durations = [], Durations(place.store)
     counted: set[str] = set()
     for variant in variants_of(experiment):
         plan_status, sized = _foresee(with_imports(variant, place), place, until, selection, rebuild)
         results[variant.name] = Result.of(plan_status.states.values())
-        needs.append(astuple(estimate_needs(sized, counted)))
+        needs.append(astuple(estimate_needs(sized, durations, counted)))
         counted |= {step.fingerprint for step in sized.plan.steps.values()}
     result = Result.of_sweep(experiment, results)
     assets = [name for name in dict.fromkeys(state.asset for state in result.assets) if name not in IRREPLACEABLE]

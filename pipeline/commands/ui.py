@@ -137,7 +137,7 @@ class _Children:
 
 
 def _start_dagster(stack: ExitStack, children: _Children) -> str:
-    """Its code server and the runs' workers, whose sockets lie in a folder that only the user can enter, and its daemon.
+    """Its code server, its daemon and the runs' workers, whose sockets lie in folders that only the user can enter.
 
     Returns the workspace file that leads there.
     """
@@ -145,11 +145,11 @@ def _start_dagster(stack: ExitStack, children: _Children) -> str:
     code, workspace = private / "code", private / "workspace.yaml"
     write_json(workspace, {"load_from": [{"grpc_server": {"socket": str(code), "location_name": LOCATION}}]})
     options = ["--socket", str(code), "--location-name", LOCATION, "-m", LOCATION, "-d", str(children.home.root)]
-    share(stack.enter_context(closing(WorkerPool())), pool := str(private / "pool"))
+    pool = share(stack.enter_context(closing(WorkerPool())))
     folders = {"TMPDIR": str(private), "CRAFTLINE_TMPDIR": tempfile.gettempdir(), POOL_VARIABLE: pool}
     children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options], folders)
+    children.start("dagster-daemon", [*_SERVERS, "daemon", str(workspace), str(code)], folders)
     children.wait_until(code.exists)
-    children.start("dagster-daemon", [*_SERVERS, "daemon", str(workspace)], {})
     return str(workspace)
 
 

@@ -62,7 +62,9 @@ class PoolExecutor(InProcessExecutor):
 
     def add(self, step: Step) -> None:
         self._steps[ticket := ticket_of(step)] = step
-        priority = (self._began, self._places[step.node])
+        # Steps that run a model take longest, and one of them left to the end would have the other workers idle.
+        is_quick = not (getattr(step.recipe, "labeller", None) or getattr(step.recipe, "llm", None))
+        priority = (self._began, is_quick, self._places[step.node])
         self._pool.submit(self._owner, ticket, step.name, functools.partial(self._build, step), priority)
 
     def poll(self, upcoming: Collection[str]) -> list[Event]:
@@ -128,16 +130,18 @@ def workers_for(runs: Sequence[tuple[RunState, Sequence[Step]]], *, is_shared: b
     gpus_each = max(execution.tensor_parallel, execution.ppo_devices or 1)
     model_bytes = max(run_state.model_bytes for run_state, _ in runs)
     count = execution.workers or machine.room_for_workers(WORKER_BYTES + model_bytes, gpus_each)
-    if not is_shared:
-        count = min(count, _width(runs))
-    return machine.shares(count, gpus_each)
+    chosen = [
+        step
+        for run_state, steps in runs
+        for step in (run_state.plan.steps.values() if is_shared else run_state.to_build_among(steps))
+        if place_of(step.asset, run_state.plan.experiment.execution) == "here"
+    ]
+    return machine.shares(min(count, _width(chosen)), gpus_each)
 
 
-def _width(runs: Sequence[tuple[RunState, Sequence[Step]]]) -> int:
-    """About the most steps that could be built at once: the most that are equally far from the start."""
+def _width(steps: Sequence[Step]) -> int:
+    """About the most that could be built at once: the most that are equally far from the start."""
     depths: dict[str, int] = {}
-    for run_state, steps in runs:
-        execution = run_state.plan.experiment.execution
-        for step in (step for step in run_state.to_build_among(steps) if place_of(step.asset, execution) == "here"):
-            depths[step.fingerprint] = 1 + max((depths.get(own, 0) for _, own in step.inputs), default=0)
+    for step in steps:
+        depths[step.fingerprint] = 1 + max((depths.get(own, 0) for _, own in step.inputs), default=0)
     return max(Counter(depths.values()).values(), default=1)

@@ -1,11 +1,9 @@
 """Running the whole-graph job in this process, on the home's Dagster instance."""
 
-import _thread
 import shutil
-import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import dagster as dg
 import sqlalchemy.exc
@@ -13,6 +11,7 @@ import sqlalchemy.exc
 from assets.planner.run_state import RunState
 from assets.to_dagster import SESSION
 from pipeline.orchestration.jobs import build_job
+from pipeline.orchestration.launcher import obeying_terminate
 from pipeline.orchestration.runs import Run, steps_of_job
 from pipeline.orchestration.session import Request, Session
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
@@ -22,7 +21,6 @@ from resources.runtime.progress import say
 from resources.tracking.dagster_instance import PROCESS_TAG, open_instance
 
 NEARLY_FULL_BYTES = 1 << 20
-SECONDS_BETWEEN_LOOKS = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -36,7 +34,7 @@ def run_in_process(run_states: Sequence[RunState]) -> None:
             for request in requests:
                 if len(requests) > 1:
                     say(f"{request.run_state.plan.experiment.name}:")
-                with _obeying_terminate(instance, request.run_id):
+                with obeying_terminate(instance, request.run_id):
                     _execute(request, session, instance)
 
 
@@ -51,26 +49,6 @@ def _execute(request: Request, session: Session, instance: dg.DagsterInstance) -
     except dg.Failure:
         if not request.run_state.errors:
             raise
-
-
-@contextmanager
-def _obeying_terminate(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
-    """The UI can't reach a run that it did not launch. It only marks it, and that is taken as Ctrl-C."""
-    has_ended, marked = threading.Event(), dg.RunsFilter([run_id], statuses=[dg.DagsterRunStatus.CANCELING])
-
-    def look() -> None:
-        while not has_ended.wait(SECONDS_BETWEEN_LOOKS):
-            with suppress(sqlalchemy.exc.DatabaseError):  # the run itself will say so
-                if instance.get_runs_count(marked):
-                    _thread.interrupt_main()
-                    return
-
-    (thread := threading.Thread(target=look, daemon=True)).start()
-    try:
-        yield
-    finally:
-        has_ended.set()
-        thread.join()
 
 
 @contextmanager

@@ -66,7 +66,7 @@ class Session:
         return Tracker(self._home)
 
     def begin(self, requests: Sequence[Request]) -> None:
-        """Refuses now what would fail after hours. Nothing is built until a step waits for it."""
+        """Refuses now what would fail after hours."""
         self._stack.callback(lambda: "tracker" in vars(self) and self.tracker.close())
         self._start_workers(requests)
         self._watcher = Watcher(self._home.store)
@@ -80,6 +80,7 @@ class Session:
         waits = [start_trial(self._pool, trial) if self._pool else trial for trial in trials]
         if any(is_tracked(step.asset) for request in requests for step in request.steps):
             _ = self.tracker
+        self._advance()  # the workers that have no trial needn't wait
         for wait in waits:
             wait()
 
@@ -148,10 +149,11 @@ class Session:
                 left.pop()
             if not left:
                 return
-            if not self._advance(variant):
+            self._advance(variant)
+            if not variant.unreported:
                 time.sleep(0.02)
 
-    def _advance(self, current: Variant) -> bool:
+    def _advance(self, current: Variant | None = None) -> None:
         """Workers that one variant leaves idle are given the others' steps."""
         for variant in self.variants.values():
             execution = variant.run_state.plan.experiment.execution
@@ -161,4 +163,3 @@ class Session:
                     variant.unreported.append(event)
                     if isinstance(event, StepResult):
                         self._watcher.forget(event.step)
-        return bool(current.unreported)

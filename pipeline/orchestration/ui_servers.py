@@ -1,4 +1,4 @@
-"""The processes of `craftline ui`: `python -m pipeline.orchestration.ui_servers NAME WORKSPACE [SOCKET]`.
+"""The processes of `craftline ui`: `python -m pipeline.orchestration.ui_servers NAME WORKSPACE SOCKET`.
 
 Neither Dagster nor MLflow has a setting for a login, and a proxy would leave their own ports open, so each is served
 from here.
@@ -7,9 +7,10 @@ from here.
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
+from pathlib import Path
 
 from starlette.types import ASGIApp
 
@@ -19,7 +20,7 @@ from resources.home.layout import PAGES, Home
 
 NOTEBOOK_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
 POLL_MILLISECONDS = 2000
-SECONDS_BETWEEN_BACKFILL_TICKS = 1
+SECONDS_BETWEEN_BACKFILL_TICKS = 0.5
 
 
 @contextmanager
@@ -32,12 +33,17 @@ def dagster_app(workspace: str) -> Iterator[ASGIApp]:
     from starlette.routing import Mount
 
     from pipeline.experiments import experiment_in_environment
+    from pipeline.orchestration.launcher import ForkingRunLauncher
     from pipeline.orchestration.staleness import Judge, JudgedWorkspace
     from pipeline.web.asset_pages import asset_pages
+    from resources.tracking.dagster_instance import ui_instance
 
     home, (source, overrides) = Home.at(), experiment_in_environment()
     judge, target = Judge(source, overrides, home), WorkspaceFileTarget([workspace])
-    with dg.DagsterInstance.get() as instance, JudgedWorkspace(judge, instance, target, dg.__version__) as context:
+    with (
+        ui_instance(home, ForkingRunLauncher) as instance,
+        JudgedWorkspace(judge, instance, target, dg.__version__) as context,
+    ):
         app = create_app_from_workspace_process_context(context, live_data_poll_rate=POLL_MILLISECONDS)
         pages = asset_pages(source, overrides, home, int(os.environ["CRAFTLINE_MLFLOW_PORT"]))
         app.routes.insert(0, Mount(PAGES, pages))
@@ -54,13 +60,20 @@ def mlflow_app(_: str) -> Iterator[ASGIApp]:
     yield app
 
 
-def run_daemon(workspace: str) -> None:
+def run_daemon(workspace: str, code_socket: str) -> None:
+    import dagster as dg
     from dagster._daemon import controller
 
+    from pipeline.orchestration.launcher import ForkingRunLauncher, call_command, launching
+    from resources.tracking.dagster_instance import ui_instance
+
     # A backfill would wait half a minute before each of its runs, and Dagster has no setting for that.
-    controller.DEFAULT_DAEMON_INTERVAL_SECONDS = SECONDS_BETWEEN_BACKFILL_TICKS
-    sys.argv[1:] = ["run", "--workspace", workspace]
-    metadata.entry_points(group="console_scripts")["dagster-daemon"].load()()
+    vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=SECONDS_BETWEEN_BACKFILL_TICKS)
+    with launching(), ui_instance(Home.at(), ForkingRunLauncher) as instance:
+        while not Path(code_socket).exists():
+            time.sleep(0.1)
+        reference = dg.serialize_value(instance.get_ref())
+        call_command("dagster-daemon", ["run", "--workspace", workspace, "--instance-ref", reference])
 
 
 def serve(name: str, workspace: str, descriptor: str) -> None:
@@ -72,6 +85,6 @@ def serve(name: str, workspace: str, descriptor: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "daemon":
-        run_daemon(sys.argv[2])
+        run_daemon(*sys.argv[2:])
     else:
         serve(*sys.argv[1:])

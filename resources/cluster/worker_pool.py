@@ -166,14 +166,16 @@ class WorkerPool:
         worker.warn()
 
 
-def share(pool: WorkerPool, socket: str) -> None:
-    """For as long as this process lives."""
+def share(pool: WorkerPool) -> str:
+    """For as long as this process lives. Returns the socket, in a folder that only the user can enter."""
 
     class Server(BaseManager):
         pass
 
     Server.register("pool", lambda: pool, exposed=("resize", "submit", "collect", "withdraw"))
-    threading.Thread(target=Server(socket, _KEY).get_server().serve_forever, daemon=True).start()
+    server = Server(authkey=_KEY).get_server()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return str(server.address)
 
 
 def shared_pool(socket: str) -> WorkerPool:

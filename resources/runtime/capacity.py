@@ -12,6 +12,7 @@ import psutil
 
 Environment = dict[str, str]
 
+MOST_ON_CPUS = 8  # on a larger machine each gets several cores, so that a few long steps still fill it
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -29,7 +30,7 @@ class Machine(NamedTuple):
         return cls(loky.cpu_count(), free_bytes, _gpus() if with_gpus else ())
 
     def room_for_workers(self, bytes_each: int, gpus_each: int) -> int:
-        by_gpus = len(self.gpus) // gpus_each if self.gpus else self.cores
+        by_gpus = len(self.gpus) // gpus_each if self.gpus else MOST_ON_CPUS
         return max(1, min(self.cores, self.free_bytes // bytes_each, by_gpus))
 
     def shares(self, workers: int, gpus_each: int) -> list[Environment]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 import yaml
@@ -27,11 +28,6 @@ telemetry:
   enabled: false
 nux:
   enabled: false
-run_coordinator:
-  module: dagster
-  class: QueuedRunCoordinator
-  config:
-    dequeue_interval_seconds: 1
 concurrency:
   # For a plain `dagster dev`, where each run has workers of its own, which fill the machine.
   pools:
@@ -56,8 +52,22 @@ def prepare_dagster_home(home: Home) -> Path:
 
 def lease_for_dagster(home: Home) -> WriterLease | None:
     """None if its settings name a database server."""
-    settings = yaml.safe_load((prepare_dagster_home(home) / "dagster.yaml").read_bytes()) or {}
-    return None if {"postgres", "mysql"} & set(settings.get("storage") or ()) else WriterLease(home)
+    return None if {"postgres", "mysql"} & set(_settings(home).get("storage") or ()) else WriterLease(home)
+
+
+def _settings(home: Home) -> dict[str, Any]:
+    return yaml.safe_load((prepare_dagster_home(home) / "dagster.yaml").read_bytes()) or {}
+
+
+def ui_instance(home: Home, launcher: type) -> dg.DagsterInstance:
+    """For the UI's server and daemon. Runs start at once, unless the home's own settings say how they start."""
+    overrides: dict[str, Any] = {}
+    if "run_launcher" not in (stated := _settings(home)):
+        overrides["run_launcher"] = {"module": launcher.__module__, "class": launcher.__name__}
+    if not stated.keys() & {"run_coordinator", "run_queue"}:
+        queue = {"dequeue_interval_seconds": 1}
+        overrides["run_coordinator"] = {"module": "dagster", "class": "QueuedRunCoordinator", "config": queue}
+    return dg.DagsterInstance.local_temp(str(prepare_dagster_home(home)), overrides)
 
 
 @contextmanager
@@ -97,6 +107,6 @@ def close_abandoned_runs(instance: dg.DagsterInstance) -> bool:
 def _is_abandoned(run: dg.DagsterRun) -> bool:
     if process := run.tags.get(PROCESS_TAG):
         return has_died(process)
-    # It did not get far enough to name its process, so the code server that launched it must do.
+    # With Dagster's own launcher it may not have named its process, so the code server that started it must do.
     socket = json.loads(run.tags.get(".dagster/grpc_info", "{}")).get("socket")
     return bool(socket) and not Path(socket).exists()

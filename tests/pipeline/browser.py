@@ -1,13 +1,11 @@
-"""Chromium, and `craftline ui` on free ports."""
+"""Chromium."""
 
-import json
 import shutil
-import subprocess
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from tests.helpers import CRAFTLINE, free_ports, lacking
+from tests.helpers import lacking
 
 
 @contextmanager
@@ -23,20 +21,3 @@ def open_page():
         page.set_default_timeout(60_000)
         yield page
         browser.close()
-
-
-def at(link, path):
-    """Another page of the UI, with the link's secret."""
-    return link.replace("/?", f"{path}?")
-
-
-@contextmanager
-def running_ui(experiment, home, *arguments, cwd):
-    """Yields each UI's link."""
-    port, mlflow_port = free_ports(2)
-    command = [CRAFTLINE, "ui", experiment, "--home", home, f"--port={port}", f"--mlflow-port={mlflow_port}", "--json"]
-    with subprocess.Popen([*command, *arguments], cwd=cwd, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield json.loads("".join(process.stdout.readline() for _ in range(4)))
-        finally:
-            process.terminate()

@@ -27,9 +27,13 @@ USUAL_EPISODES = 5
 
 
 def choose_episodes(views: Sequence[ShardView], typed: str | None) -> list[int]:
+    """By default from worst to best, among the whole ones if there are any: a shard's end cuts some short."""
     returns = np.concatenate([view.index["return"] for view in views])
     if typed is None:
-        return np.argsort(returns, kind="stable")[evenly_spaced(len(returns), USUAL_EPISODES)].tolist()
+        is_whole = np.concatenate([view.index["end"] != "cut" for view in views])
+        ranked = np.argsort(returns, kind="stable")
+        ranked = ranked[is_whole[ranked]] if is_whole.any() else ranked
+        return ranked[evenly_spaced(len(ranked), USUAL_EPISODES)].tolist()
     numbers: list[int] = []
     for part in typed.split(","):
         span = re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12}))?", part.strip())
@@ -74,13 +78,14 @@ def _episode(view: ShardView, number: int, max_steps: int) -> dict[str, Any]:
             "earned": earned[step],
             "to_go": annotated.return_to_go[step],
             "label": "none" if labels is None else "missing" if np.isnan(labels[step, 0]) else "present",
+            "labelled_at": step - step % annotated.held_for,
             "prompt": texts.setdefault(prompts[step] if prompts else None, len(texts)),
             "generated": texts.setdefault(annotated.generated[step] if annotated.generated else None, len(texts)),
         }
         for step in range(len(shown))
     ]
     return {
-        "source": f"{view.artifact.manifest.name}, episode {number}",
+        "source": view.artifact.manifest.name,
         "length": len(whole),
         "end": whole.end,
         "return": earned[-1],

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections import Counter
+from contextlib import contextmanager
 
 import dagster as dg
 
@@ -92,6 +93,14 @@ class Gate:
 
     def open(self):
         (self.folder / "closed").unlink(missing_ok=True)
+
+    @contextmanager
+    def broken(self):
+        (self.folder / "broken").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "broken").unlink()
 
     def visitors(self, at_least):
         """The ids of the SLURM jobs, or else the processes, that have come."""

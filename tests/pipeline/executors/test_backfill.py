@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 from mlflow import MlflowClient
 
+from benchmarks.ui import free_ports
 from resources.cluster.launcher import ENVIRONMENT
 from resources.cluster.slurm import Slurm
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from tests.helpers import build, eventually, free_ports, names_in
+from tests.helpers import build, eventually, names_in
 
 with_and_without_sacct = pytest.mark.parametrize("cluster", ["accounted", "plain"], indirect=True)
 

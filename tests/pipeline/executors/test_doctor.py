@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import free_ports
+from benchmarks.ui import free_ports
 
 
 def results(reply):

@@ -1,17 +1,17 @@
-import json
 import re
 import socket
 import time
-import urllib.request
 
 import dagster as dg
 import pytest
 
+from benchmarks.ui import ask, at, running_ui
 from pipeline.orchestration.build_definitions import build_definitions
 from resources.home.layout import Home
 from resources.tracking.dagster_instance import open_instance
 from tests.helpers import ONE_POLICY, eventually
-from tests.pipeline.browser import at, open_page, running_ui
+from tests.pipeline.browser import open_page
+from tests.pipeline.orchestration.dagster_ui import Run, assets
 
 TICKS = """{ repositoriesOrError { ... on RepositoryConnection { nodes { schedules { scheduleState {
     ticks { status skipReason runs { id status } } } } } } } }"""
@@ -117,14 +117,6 @@ def test_a_mistake_in_the_file_fails_the_tick_with_its_message(study, daemon):
         daemon.tick()
 
 
-def ask(address, query):
-    request = urllib.request.Request(
-        at(address, "/graphql"), json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-        return json.load(reply)["data"]
-
-
 @pytest.mark.slow
 def test_under_the_real_daemon_a_tick_after_an_edit_relabels_and_the_next_skips(study, template):
     study.build(until="hidden_states")
@@ -135,7 +127,7 @@ def test_under_the_real_daemon_a_tick_after_an_edit_relabels_and_the_next_skips(
 
         def ticks_once_all_is_fresh():
             time.sleep(2)
-            repositories = ask(addresses["dagster"], TICKS)["repositoriesOrError"].get("nodes", [])
+            repositories = ask(addresses["dagster"], TICKS).get("nodes", [])
             ticks = [t for r in repositories for schedule in r["schedules"] for t in schedule["scheduleState"]["ticks"]]
             return ticks and "are fresh" in (ticks[0]["skipReason"] or "") and ticks
 
@@ -147,9 +139,21 @@ def test_under_the_real_daemon_a_tick_after_an_edit_relabels_and_the_next_skips(
 
 
 @pytest.mark.slow
-def test_an_asset_launched_in_the_browser_runs_as_a_job_and_terminating_the_run_cancels_it(cluster, study):
-    (study.folder / "set up.sh").write_text("echo loading modules; sleep 600")
+def test_on_slurm_a_failed_job_is_a_failed_step_and_terminating_a_run_cancels_its_job(cluster, study, gate):
+    study.build(until="prompts")
     with running_ui(study.file, study.home, cwd=study.folder) as addresses, open_page() as page:
+        with gate.broken():
+            run = Run.of_job(
+                addresses["dagster"], assets=["hidden_stats"], overrides=["execution.slurm.partitions_per_job=2"]
+            )
+            assert run.ending() == "FAILURE"
+        assert run.steps("FAILURE") == {"build_hidden_states"}
+        assert "build_hidden_stats" not in run.steps("SUCCESS")
+        assert re.search(r"hidden_states\[1\] failed: RuntimeError: the model fell over. Log: ", run.text())
+        assert assets(addresses["dagster"])["hidden_states"]["partitionStats"]["numFailed"] == 2
+
+        study.edit({"seed": 1})
+        (study.folder / "set up.sh").write_text("echo loading modules; sleep 600")
         page.goto(at(addresses["dagster"], "/assets/study/ppo_policy"))
         page.get_by_role("button", name=re.compile("Materialize$")).click()
         page.get_by_role("link", name="View", exact=True).click()

@@ -8,13 +8,14 @@ import psutil
 import pytest
 import zarr
 
+from benchmarks.ui import free_ports
 from pipeline import CraftlineError, load_experiment
 from pipeline.executors.queueing import open_queue
 from pipeline.executors.worker import Worker
 from resources.home.layout import Home
 from resources.models.labeller import Prompt
 from resources.store.tables import read_table
-from tests.helpers import build, eventually, flip_a_bit, free_ports, names_in
+from tests.helpers import build, eventually, flip_a_bit, names_in
 from tests.toys import hashed_vector
 
 LABELS = "--assets=hidden_states"

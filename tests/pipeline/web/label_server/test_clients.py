@@ -10,8 +10,9 @@ import polars as pl
 import pytest
 import zarr
 
+from benchmarks.ui import free_ports
 from pipeline import BadInput, CraftlineError, open_trajectories
-from tests.helpers import ONE_POLICY, TOY, build, free_ports
+from tests.helpers import ONE_POLICY, TOY, build
 from tests.pipeline.web.label_server.servers import older_server, serving
 
 RICH = "labeller={inputs: both, history: 1, generate_tokens: 2}"

@@ -1,0 +1,268 @@
+"""The UI's main buttons, on one `craftline ui` with two workers. Each test leaves everything built for the next."""
+
+import re
+import socket
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from urllib.parse import urlsplit
+
+import pytest
+import requests
+from mlflow import MlflowClient
+from playwright.sync_api import expect
+
+from benchmarks.ui import ask, at, finished_backfill, launch_backfill, running_ui
+from pipeline import load_experiment, materialize, status
+from resources.home.layout import Home
+from tests.helpers import TOYS, eventually
+from tests.pipeline.browser import open_page
+from tests.pipeline.commands.guards import assert_guarded
+from tests.pipeline.executors.studies import Gate, Study
+from tests.pipeline.orchestration.dagster_ui import Run, assets, unsynced_partitions
+
+pytestmark = pytest.mark.slow
+BACKFILLS = "{ partitionBackfillsOrError { ... on PartitionBackfills { results { id } } } }"
+
+
+class Ui:
+    def __init__(self, study, gate):
+        self.study, self.gate, self._running = study, gate, ExitStack()
+
+    def start(self):
+        started = running_ui(self.study.file, self.study.home, "--set=seed=3", "--workers=2", cwd=self.study.folder)
+        self.links = self._running.enter_context(started)
+        self.link = self.links["dagster"]
+
+    def stop(self):
+        self._running.close()
+
+    @property
+    def experiment(self):
+        return load_experiment(self.study.file, ["seed=3"])
+
+    def named(self, *states):
+        """As Dagster names them: it has no partition for the one video."""
+        found = status(self.experiment, self.study.home).assets
+        return {state.name.replace("video[ppo/0]", "video") for state in found if state.state in states}
+
+    def build_all(self):
+        if self.named("missing", "stale"):
+            assert Run.of_job(self.link).ending() == "SUCCESS"
+
+    def backfills(self):
+        return {backfill["id"] for backfill in ask(self.link, BACKFILLS)["results"]}
+
+    def runs_of(self, backfill, ending="COMPLETED_SUCCESS"):
+        finished = finished_backfill(self.link, backfill, seconds=240)
+        runs = [Run(self.link, run["id"]) for run in finished["runs"]]
+        assert finished["status"] == ending, [run.text() for run in runs]
+        return runs
+
+    def launch_from_dialog(self, page):
+        before = self.backfills()
+        page.get_by_role("button", name="Launch backfill").click()
+        [backfill] = eventually(lambda: self.backfills() - before)
+        return self.runs_of(backfill)
+
+    def mlflow_runs(self, fingerprint):
+        client = MlflowClient(Home(self.study.home).tracking_uri)
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        return client.search_runs(experiments, f"tags.`craftline.fingerprint` = '{fingerprint}'")
+
+
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ui")
+    with Study(folder) as study, pytest.MonkeyPatch.context() as patch:
+        study.home = folder / "my %20home?"
+        (study.folder / "pipeline.py").write_text("raise SystemExit('a script of the user')")
+        (study.folder / "prompt.jinja").write_text("Before: {{ scene }}")
+        study.edit({"awr": {"arms": ["baseline", "real"], "seeds": [0]}, "evaluation.video": "ppo/0"})
+        study.edit({"labeller.template": "prompt.jinja"})
+        patch.setenv("TOY_GATE", str(folder / "gate"))
+        (made := Ui(study, Gate(folder / "gate"))).start()
+        yield made
+        made.stop()
+
+
+@pytest.fixture(scope="module")
+def page():
+    with open_page() as opened:
+        yield opened
+
+
+def materialised(runs, *states):
+    return sorted(name for run in runs for name in run.materialised(*states))
+
+
+def test_a_backfill_tries_the_labeller_before_its_first_step(ui):
+    ui.study.edit({"labeller.backend": f"{TOYS}:Signs"})
+    [run] = ui.runs_of(launch_backfill(ui.link), "COMPLETED_FAILED")
+    ui.study.edit({"labeller.backend": f"{TOYS}:HashLabeller"})
+    assert "labeller.backend can't start" in run.text()
+    assert not run.materialised("built")
+
+
+def test_materialize_all_reports_each_partition_once_and_leaves_nothing_for_the_command_line(ui, page):
+    assert page.goto(ui.link.partition("/?")[0]).status == 403
+    page.goto(at(ui.link, "/asset-groups"))
+    assert "token" not in page.url
+    page.get_by_role("button", name="Materialize all").click()
+    runs = ui.launch_from_dialog(page)
+    assert materialised(runs, "built", "reused") == sorted(ui.named("fresh", "stale", "missing"))
+    assert len(runs) <= 12  # as against one for each of the 20 partitions
+    assert {state.state for state in materialize(ui.experiment, ui.study.home).assets} == {"reused"}
+    eventually(lambda: {node["staleStatus"] for node in assets(ui.link).values()} == {"FRESH"}, 20)
+
+
+def test_after_an_edit_the_graph_says_why_and_materialize_unsynced_builds_what_status_lists(ui, page):
+    ui.build_all()
+    ui.study.edit({"awr.beta": 5})
+    stale = ui.named("stale")
+    assert len(stale) == 2 + 2 + 1
+    eventually(lambda: unsynced_partitions(ui.link) == stale, 20)
+    reason = "awr.beta changed from auto to 5"
+    assert assets(ui.link)["evaluation"]["staleCauses"] == [{"reason": f"[baseline/0 real/0] {reason}"}]
+
+    page.goto(at(ui.link, "/asset-groups"))
+    page.get_by_role("button", name="Materialize all").locator("xpath=following::button[1]").click()
+    page.get_by_text("Materialize unsynced").click()
+    page.get_by_role("button", name="Materialize 3 assets").click()
+    assert materialised(ui.launch_from_dialog(page), "built") == sorted(stale)
+    eventually(lambda: not unsynced_partitions(ui.link), 20)
+
+
+def test_a_build_with_the_launchpads_overrides_is_not_shown_as_the_files_own(ui):
+    ui.build_all()
+    assert Run.of_job(ui.link, overrides=["returns.gamma=0.5"], assets=["returns"]).ending() == "SUCCESS"
+    eventually(lambda: unsynced_partitions(ui.link) == {"returns[0]", "returns[1]"}, 20)
+    assert "another is shown" in assets(ui.link)["returns"]["staleCauses"][0]["reason"]
+    assert Run.of_job(ui.link).ending() == "SUCCESS"
+
+
+def test_after_relabelling_everything_behind_the_labels_is_unsynced(ui):
+    ui.build_all()
+    (ui.study.folder / "prompt.jinja").write_text("After: {{ scene }}")
+    relabelling = Run.of_job(ui.link, assets=["hidden_states"])  # as the schedule asks
+    assert relabelling.ending() == "SUCCESS"
+    assert relabelling.steps("SUCCESS") == {"prepare", "build_prompts", "build_hidden_states"}
+    behind = {"hidden_stats", "probes", "awr_policy[real/0]", "evaluation[real/0]", "report"}
+    eventually(lambda: unsynced_partitions(ui.link) == behind, 20)
+
+
+def test_a_failed_step_is_red_with_its_partitions_and_reexecuting_builds_the_rest(ui):
+    ui.build_all()
+    ui.study.edit({"labeller.width": 5, "awr.beta": 2})
+    with ui.gate.broken():
+        run = Run.of_job(ui.link)
+        assert run.ending() == "FAILURE"
+    assert run.steps("FAILURE") == {"build_hidden_states"}
+    assert run.steps("SUCCESS") == {"prepare", "build_awr_policy_baseline", "build_evaluation_baseline"}
+    assert re.search(r"hidden_states\[0\] failed: RuntimeError: the model fell over.*in pass_gate", run.text())
+    failed = {
+        name: node["partitionStats"]["numFailed"] for name, node in assets(ui.link).items() if node["partitionKeys"]
+    }
+    assert {name: count for name, count in failed.items() if count} == {"hidden_states": 2}
+
+    left, again = ui.named("stale"), run.again_from_failure()
+    assert again.ending() == "SUCCESS"
+    assert set(again.materialised("built")) == left
+    assert not ui.named("stale", "missing")
+    assert assets(ui.link)["hidden_states"]["partitionStats"]["numFailed"] == 0
+
+
+def test_a_backfill_of_the_whole_graph_for_one_shard_builds_it_and_what_follows(ui):
+    ui.build_all()
+    ui.study.edit({"dataset.shards": 3, "evaluation.episodes": 5})  # the references are needed too
+    eventually(lambda: len(assets(ui.link).get("returns", {}).get("partitionKeys", ())) == 3)
+    left = ui.named("stale", "missing")
+    runs = ui.runs_of(launch_backfill(ui.link, partitions=["2"]))
+    assert materialised(runs, "built") == sorted(left)
+    assert not [name for name in materialised(runs, "reused") if re.search(r"\[[01]\]", name)]
+
+
+@contextmanager
+def forwarded(link):
+    """The link, on another port that leads to its own, as with `ssh -L`."""
+
+    def pipe(source, sink):
+        with suppress(OSError), source:
+            while data := source.recv(65_536):
+                sink.sendall(data)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", urlsplit(link).port))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=pipe, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield link.replace(f":{urlsplit(link).port}/", f":{listener.getsockname()[1]}/")
+
+
+def click_through(page, href):
+    with page.expect_popup() as popup:
+        page.locator(f"a[href^='{href}']").first.click()
+    return popup.value
+
+
+def test_the_report_and_the_viewer_open_in_one_click_through_a_forwarded_port(ui, page):
+    ui.build_all()
+    with forwarded(ui.link) as link:
+        page.goto(at(link, "/assets/study/report"))
+        with click_through(page, "/craftline/report/") as report:
+            verdict = status(ui.experiment, ui.study.home).summary["verdict"]
+            expect(report.locator(".verdict strong")).to_have_text(verdict.capitalize())
+            assert urlsplit(report.url).port == urlsplit(link).port
+            assert report.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            assert report.evaluate("window.origin") == "null"  # so its scripts can't use the login
+            assert requests.get(report.url).status_code == 403
+        page.goto(at(link, "/assets/study/hidden_states"))
+        with click_through(page, "/craftline/viewer/") as viewer:
+            viewer.click("#next")
+            expect(viewer.locator("#prompt-title")).to_have_text("Prompt, held from step 0")
+    assert "no longer has" in requests.get(at(ui.link, "/craftline/report/report/0f")).text
+
+
+def test_the_mlflow_link_of_a_checkpoint_that_the_command_line_built_leads_to_its_run(ui, page):
+    materialize(load_experiment(ui.study.file, ["seed=4"]), ui.study.home, until="ppo_policy")
+    page.goto(at(ui.link, "/assets/study/ppo_policy"))
+    page.get_by_role("row").filter(has_text="curves").get_by_text("[Show Markdown]").click()
+    page.wait_for_function("document.querySelector('img[alt=plot]')?.naturalWidth > 0")
+    page.keyboard.press("Escape")
+    with click_through(page, "/craftline/mlflow/") as mlflow:
+        expect(mlflow.get_by_text("train/entropy").first).to_be_visible(timeout=180_000)
+        assert urlsplit(mlflow.url).port == urlsplit(ui.links["mlflow"]).port
+
+
+def test_nothing_is_served_without_the_link(ui):
+    assert_guarded(ui.links, ui.study.home.parent)
+
+
+def test_a_long_step_shows_its_curve_and_goes_on_in_the_same_mlflow_run_after_the_ui_was_stopped(ui):
+    ui.study.edit({"ppo.total_steps": 10**8, "execution.checkpoint_seconds": 1})
+    fingerprint = status(ui.experiment, ui.study.home).assets[0].fingerprint
+    run = Run.of_job(ui.link, assets=["ppo_policy"])
+    eventually(lambda: re.search(r"ppo_policy: [\d,]+/100,000,000 steps, [\d,.]+/s, [^']+ left, return ", run.text()))
+    [tracked] = ui.mlflow_runs(fingerprint)
+    assert (tracked.info.status, tracked.data.params["ppo.total_steps"]) == ("RUNNING", "100000000")
+    assert "train/episode_return" in tracked.data.metrics
+
+    ports = [urlsplit(link).port for link in ui.links.values()]
+    ui.stop()
+    for port in ports:
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
+    assert [tracked.info.status for tracked in ui.mlflow_runs(fingerprint)] == ["KILLED"]
+
+    ui.start()
+    assert Run(ui.link, run.id).now()["status"] == "FAILURE"
+    again = Run.of_job(ui.link, assets=["ppo_policy"])
+    eventually(lambda: "ppo_policy: " in again.text())
+    assert [(own.info.run_id, own.info.status) for own in ui.mlflow_runs(fingerprint)] == [
+        (tracked.info.run_id, "RUNNING")
+    ]
+    assert (again.terminate(), again.ending()) == ("TerminateRunSuccess", "CANCELED")
+    assert [tracked.info.status for tracked in ui.mlflow_runs(fingerprint)] == ["KILLED"]
