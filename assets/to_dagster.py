@@ -1,6 +1,7 @@
 """Every study's assets, as Dagster sees them. `assets.registry` declares them, and names the op of each."""
 
 import pkgutil
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -25,11 +26,10 @@ _KINDS_OF_PLACES = {"here": ["python"], "slurm": ["slurm"], "queue": ["redis"]}
 
 def build_assets(experiment: Experiment, *, has_shared_workers: bool = False) -> list[dg.AssetsDefinition]:
     """Without shared workers, each run would fill the machine, so they are made to take turns."""
-    return [_asset(experiment, kind, has_shared_workers) for kind in shown_kinds(experiment)]
-
-
-def shown_kinds(experiment: Experiment) -> list[AssetKind]:
-    return [kind for kind in GRAPH.values() if kind.is_used(experiment) and kind.is_read(experiment)]
+    kinds = [kind for kind in GRAPH.values() if kind.is_used(experiment) and kind.is_read(experiment)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dg.BetaWarning)  # backfill policies
+        return [_asset(experiment, kind, has_shared_workers) for kind in kinds]
 
 
 def _asset(experiment: Experiment, kind: AssetKind, has_shared_workers: bool) -> dg.AssetsDefinition:

@@ -39,16 +39,21 @@ def run_in_process(run_states: Sequence[RunState]) -> None:
 
 
 def _execute(request: Request, session: Session, instance: dg.DagsterInstance) -> None:
-    job = build_job(
-        request.run_state.plan.experiment, {SESSION: dg.ResourceDefinition.hardcoded_resource(Run(session))}
-    )
+    resource = dg.ResourceDefinition.hardcoded_resource(Run(session))
+    job, tags = build_job(request.run_state.plan.experiment, {SESSION: resource}), {PROCESS_TAG: this_process()}
     try:
-        job.execute_in_process(_QUIET, instance, run_id=request.run_id, tags={PROCESS_TAG: this_process()})
+        # Raising on an error would also stop the steps that don't depend on it.
+        result = job.execute_in_process(_QUIET, instance, raise_on_error=False, run_id=request.run_id, tags=tags)
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
-    except dg.Failure:
-        if not request.run_state.errors:
-            raise
+    errors = [error for event in result.all_events if (error := getattr(event.event_specific_data, "error", None))]
+    if session.crash:
+        raise session.crash
+    if result.dagster_run.status is dg.DagsterRunStatus.CANCELED or any("Interrupt" in e.cls_name for e in errors):
+        raise KeyboardInterrupt
+    if unexpected := [error for error in errors if error.cls_name != dg.Failure.__name__]:
+        message = unexpected[0].to_string()
+        raise DiskFull() if is_disk_full(Exception(message)) else CraftlineError(f"Dagster's run broke off. {message}")
 
 
 @contextmanager

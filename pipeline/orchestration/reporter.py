@@ -50,7 +50,7 @@ class Reporter:
             return
         if step.node not in self._paces:
             self._paces[step.node] = Pace(SECONDS_BETWEEN_EVENTS)
-            report_attempt(context, self._name, step.node)
+            self._attempted(context, step)
         elif not self._paces[step.node].is_due():
             return
         context.log.info(f"{step.name}: {update.reading.text}")
@@ -101,12 +101,16 @@ class Reporter:
 
     def _failed(self, step: Step, error: CraftlineError) -> None:
         assert self.context
-        report_attempt(self.context, self._name, step.node)
+        self._attempted(self.context, step)
         self.context.log.error(f"{step.name} failed: {error.message}\n{error.traceback or ''}".strip())
         say(f"failed  {step.name}")
         self._end_run(step.node, "FAILED")
         if isinstance(error, ChecksFailed):
             self.checks[step.asset][step.node.partition] = tuple(error.results)
+
+    def _attempted(self, context: dg.OpExecutionContext, step: Step) -> None:
+        self._run_state.reported.forget(step.name)
+        report_attempt(context, self._name, step.node)
 
     def _link(self, mlflow_run: str | None) -> Metadata:
         return {"mlflow": dg.MetadataValue.url(self._tracker().link(mlflow_run))} if mlflow_run else {}

@@ -57,6 +57,7 @@ class Session:
     def __init__(self, home: Home) -> None:
         self._home, self._stack = home, ExitStack()
         self.variants: dict[str, Variant] = {}
+        self.crash: Exception | None = None  # which is no step's failure. Dagster keeps only its text
         self._pool: WorkerPool | None = None
 
     @functools.cached_property
@@ -94,9 +95,13 @@ class Session:
         """Until all of `own` have ended. If one fails, Dagster won't start the steps `after`, so it sees to those."""
         variant = self.variants[name]
         variant.reporter.context = context
-        yield from self._wait_for(variant, own)
-        if self.failure_of(name, own):
-            yield from self._wait_for(variant, after)
+        try:
+            yield from self._wait_for(variant, own)
+            if self.failure_of(name, own):
+                yield from self._wait_for(variant, after)
+        except Exception as error:
+            self.crash = error
+            raise
 
     def failure_of(self, name: str, nodes: Collection[AssetPartition]) -> dg.Failure | None:
         states = map(self.variants[name].run_state.states.__getitem__, nodes)

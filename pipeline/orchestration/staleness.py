@@ -29,7 +29,7 @@ from resources.errors import CraftlineError
 from resources.home.layout import Home
 from resources.tracking.reported import Reported
 
-NOT_SHOWN = "the store has the right artifact, but another is shown here"
+NOT_SHOWN = "the store has the right artifact, but another build is shown here"
 
 
 class Unsynced(NamedTuple):

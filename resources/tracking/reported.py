@@ -29,10 +29,17 @@ class Reported:
         return self._dagster.get(artifact.manifest.name, ("", ""))[0] == self._stamp(artifact)
 
     def add(self, artifact: Artifact, mlflow_run: str | None) -> None:
+        self._append(artifact.manifest.name, self._stamp(artifact), mlflow_run or "")
+
+    def forget(self, name: str) -> None:
+        """For a step that Dagster now shows as under way or failed, whatever it showed before."""
+        self._append(name, "", "")
+
+    def _append(self, *fields: str) -> None:
         for path in self._paths:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") as log:
-                log.write(f"{artifact.manifest.name}\t{self._stamp(artifact)}\t{mlflow_run or ''}\n")
+                log.write("\t".join(fields) + "\n")
 
     def _stamp(self, artifact: Artifact) -> str:
         return sha256_of_json([artifact.manifest.fingerprint, artifact.manifest.digest, *self._place])[:24]

@@ -65,7 +65,7 @@ def test_the_graph_is_as_designed(tmp_path):
         "awr_policy": (sorted([*labels, "returns", "trajectories"]), 12, ["values_are_finite"]),
         "evaluation": (["awr_policy", "ppo_policy"], 14, both),
         "report": (["awr_policy", "evaluation", "ppo_policy", "probes", "video"], None, []),
-        "video": (["ppo_policy"], 1, []),
+        "video": (["ppo_policy"], None, []),
         "probes": (["hidden_states", "returns", "trajectories"], None, []),
     }
     assert all(check.blocking for asset in definitions.assets for check in asset.check_specs)
@@ -133,7 +133,12 @@ def test_a_command_line_run_is_in_dagsters_history_with_versions_metadata_and_ch
     assert "Sign" in made["prompts", "0"].metadata["sample_prompt"].value
     assert "data:image/png" in made["awr_policy", "real/0"].metadata["curves"].value
     assert "/runs/" in made["awr_policy", "real/0"].metadata["mlflow"].value
-    assert len(checks) == sum(len(Artifact.open(state.path).manifest.checks) for state in result.assets)
+    stored = {
+        (state.asset, check.name) for state in result.assets for check in Artifact.open(state.path).manifest.checks
+    }
+    described = {(check.asset_key.path[1], check.check_name): check.description for check in checks if check.passed}
+    assert described.keys() == stored
+    assert described["hidden_states", "labels_differ"] == "Passed on 0-1."
 
 
 def test_the_ui_and_the_command_line_reuse_each_others_artifacts(launch, toy_home):

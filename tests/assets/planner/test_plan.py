@@ -3,9 +3,11 @@ from typing import Annotated
 import pytest
 
 from assets.planner.plan import make_plan
+from assets.planner.selection import Selection
 from assets.registry import GRAPH, partitions_read
 from ops.settings import AddedLater, Settings
 from pipeline import BadInput, load_experiment
+from pipeline.commands.run import dry_run
 from resources.home.layout import Record
 from resources.models.revisions import ModelResolver
 from tests.helpers import MODEL, TOYS
@@ -157,3 +159,20 @@ def test_the_model_folder_of_a_users_back_end_counts_by_content(plan, tmp_path):
         return plan(f"labeller.backend={TOYS}:HashLabeller", "labeller.width=4", f"labeller.model={tmp_path / folder}")
 
     assert plan_with("a", "old") == plan_with("b", "old") != plan_with("c", "new")
+
+
+def test_labels_that_nothing_reads_are_planned_only_when_they_are_named(tmp_path):
+    def assets(*settings, **choice):
+        experiment = load_experiment(TOY, ["awr.arms=[bc]", "probes.enabled=false", *settings])
+        return {state.asset for state in dry_run(experiment, tmp_path, **choice)[0].assets}
+
+    labels = {"prompts", "hidden_states", "hidden_stats"}
+    assert (
+        assets()
+        == assets(until="report")
+        == {"ppo_policy", "trajectories", "returns", "awr_policy", "evaluation", "report"}
+    )
+    assert labels <= assets(until="hidden_stats") == assets(selection=Selection(["hidden_stats"]))
+    for reader in ("probes.enabled=true", "awr.arms=[shuffled]", "schedule.sensor=true"):
+        assert labels <= assets(reader)
+    assert assets("awr.arms=[lexical]") & labels == {"prompts"}

@@ -8,8 +8,11 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from ops.data.viewer.sketch import sketch
+from ops.data.viewer.viewer import choose_episodes
+from ops.data.views import ShardView
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from pipeline import open_trajectories
+from resources.store.artifact import Artifact
 from tests.helpers import TOY, build
 from tests.pipeline.browser import open_page
 from tests.pipeline.commands.old_files import episodes_in, real_play, save
@@ -27,6 +30,13 @@ def test_the_summary_counts_what_was_played(cli, tmp_path):
     assert summary["actions"]["noop"] == (play.action == 0).sum()
     assert Path(summary["page"]).is_file()
     assert cli("inspect", "old", f"--episodes=0-{len(episodes)}", "--json").json["error"]["field"] == "episodes"
+
+
+def test_the_viewer_offers_whole_episodes_though_a_cut_one_has_the_lowest_return(toy_run):
+    view = ShardView(Artifact.open(toy_run[1].path("trajectories", 0)))
+    ends = view.index["end"].to_numpy()
+    assert "cut" in ends[view.index["return"].to_numpy() == view.index["return"].min()]
+    assert "cut" not in ends[choose_episodes([view], None)]
 
 
 def test_a_sketch_shows_what_the_games_own_frame_shows():
@@ -56,6 +66,8 @@ def test_the_viewer_steps_through_an_episode_with_its_frame_prompt_generation_an
             f"{sum(0.99**n * r for n, r in enumerate(episode.rewards[4:])):.2f}"
         )
         expect(page.locator("#prompt")).to_contain_text(f"Sign {episode.observations[3, :3].argmax()} at step 3.")
+        expect(page.locator("#prompt-title")).to_have_text("Prompt, held from step 3")
+        expect(page.locator("#about")).to_contain_text(f"Episode {number} is from trajectories[1].")
         expect(page.locator("#generated")).to_contain_text("<b>")
         page.wait_for_function("document.querySelector('#frame').naturalWidth == 9")
         frame = Image.open(io.BytesIO(base64.b64decode(page.locator("#frame").get_attribute("src").split(",")[1])))

@@ -128,6 +128,7 @@ def test_after_an_edit_the_graph_says_why_and_materialize_unsynced_builds_what_s
     page.get_by_role("button", name="Materialize all").locator("xpath=following::button[1]").click()
     page.get_by_text("Materialize unsynced").click()
     page.get_by_role("button", name="Materialize 3 assets").click()
+    page.get_by_role("button", name="All", exact=True).click()
     assert materialised(ui.launch_from_dialog(page), "built") == sorted(stale)
     eventually(lambda: not unsynced_partitions(ui.link), 20)
 
@@ -136,7 +137,7 @@ def test_a_build_with_the_launchpads_overrides_is_not_shown_as_the_files_own(ui)
     ui.build_all()
     assert Run.of_job(ui.link, overrides=["returns.gamma=0.5"], assets=["returns"]).ending() == "SUCCESS"
     eventually(lambda: unsynced_partitions(ui.link) == {"returns[0]", "returns[1]"}, 20)
-    assert "another is shown" in assets(ui.link)["returns"]["staleCauses"][0]["reason"]
+    assert "another build is shown" in assets(ui.link)["returns"]["staleCauses"][0]["reason"]
     assert Run.of_job(ui.link).ending() == "SUCCESS"
 
 

@@ -27,7 +27,7 @@ def runs_of(home):
 
 
 def run_named(home, name):
-    [run] = [run for run in runs_of(home) if run.info.run_name == name]
+    [run] = [run for run in runs_of(home) if run.info.run_name.split()[0] == name]
     return run
 
 
@@ -93,7 +93,7 @@ def test_logging_that_broke_off_is_finished_by_the_next_run(toy_home, monkeypatc
 def test_the_tracking_uri_is_honoured_and_caught_up(toy_home, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'elsewhere.db'}")
     materialize(load_experiment(TOY), toy_home, until="ppo_policy")
-    assert [run.info.run_name for run in runs_of(toy_home)] == ["ppo_policy"]
+    assert [run.info.run_name.split()[0] for run in runs_of(toy_home)] == ["ppo_policy"]
 
 
 def test_a_dead_server_is_refused_before_any_work_and_its_password_is_not_shown(cli, monkeypatch, tmp_path):

@@ -1,0 +1,106 @@
+"""Steps side by side, in worker processes."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from assets.planner.run_state import RunState
+from pipeline import load_experiment
+from pipeline.executors.local import workers_for
+from resources.home.layout import Home
+from resources.runtime.capacity import Machine
+from resources.runtime.processes import has_died, this_process
+from tests.helpers import TOY, eventually, names_in
+from tests.resources.tracking.test_mlflow_tracker import runs_of
+
+GB = 10**9
+
+
+@pytest.mark.parametrize(
+    ("machine", "settings", "until", "expected"),
+    [
+        (Machine(2, 20 * GB), [], None, [("1", None)] * 2),
+        (Machine(64, 500 * GB), [], None, [("8", None)] * 8),
+        (Machine(8, 6 * GB), [], None, [("4", None)] * 2),
+        (Machine(8, 1 * GB), [], None, [("8", None)]),
+        (Machine(8, 99 * GB), [], "ppo_policy", [("8", None)]),
+        (Machine(8, 99 * GB, ("a",)), [], None, [("8", None)]),
+        (Machine(8, 99 * GB, ("a", "b")), [], None, [("4", "a"), ("4", "b")]),
+        (Machine(8, 99 * GB, tuple("abcde")), ["execution.tensor_parallel=2"], None, [("4", "a,b"), ("4", "c,d")]),
+        (Machine(3, 1 * GB, ("a", "b")), ["execution.workers=3"], None, [("1", "a"), ("1", "b"), ("1", "a")]),
+    ],
+)
+def test_workers_suit_the_cores_memory_gpus_and_plan(tmp_path, monkeypatch, machine, settings, until, expected):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(Machine, "here", lambda **_: machine)
+    run_state = RunState(load_experiment(TOY, settings), Home(tmp_path), until)
+    workers = workers_for([(run_state, run_state.to_build)])
+    assert [(own["OMP_NUM_THREADS"], own.get("CUDA_VISIBLE_DEVICES")) for own in workers] == expected
+
+
+def test_a_larger_model_leaves_room_for_fewer_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(Machine, "here", lambda **_: Machine(8, 10 * GB))
+    states = [RunState(load_experiment(source), Home(tmp_path)) for source in (TOY, "smoke")]
+    assert [len(workers_for([(state, state.to_build)])) for state in states] == [4, 3]
+
+
+@pytest.mark.slow
+def test_a_script_with_no_guard_builds_a_sweep_side_by_side_with_the_serial_runs_bytes(study, gate, tmp_path):
+    study.edit({"awr": {"arms": ["real"], "seeds": [0]}, "dataset.shards": 1, "sweep": {"labeller.width": [5, 6]}})
+    gate.close()
+    (script := tmp_path / "script.py").write_text(
+        "import sys, pipeline\n"
+        "result = pipeline.materialize(pipeline.load_experiment(sys.argv[1], {'execution.workers': 2}), sys.argv[2])\n"
+        "print(*(state.state for variant in result.variants.values() for state in variant.assets[:1]))"
+    )
+    with subprocess.Popen([sys.executable, script, study.file, study.home], stdout=subprocess.PIPE, text=True) as run:
+        workers = gate.visitors(at_least=2)  # each variant has one shard, so both variants are at the gate
+        gate.open()
+        assert (run.communicate()[0], run.returncode) == ("built reused\n", 0)
+    assert run.pid not in workers
+    assert not any(map(psutil.pid_exists, workers))
+
+    study.edit({"sweep": {}})
+    parallel, study.home = study.home, tmp_path / "serial"
+    for width in (5, 6):
+        for built in study.build(f"labeller.width={width}", until="evaluation").values():
+            manifest = built.manifest
+            assert Home(parallel).store.find(manifest.asset, manifest.fingerprint).manifest.digest == manifest.digest
+    names = sorted(run.info.run_name.rpartition(" ")[0] for run in runs_of(parallel))
+    assert names == ["awr_policy[real/0] width-5", "awr_policy[real/0] width-6", "ppo_policy width-5"]
+
+
+@pytest.mark.slow
+def test_ctrl_c_a_killed_command_and_a_killed_worker_lose_no_label(study, gate):
+    study.edit({"dataset.steps_per_shard": 4000, "execution": {"label_batch_size": 1, "checkpoint_seconds": 0}})
+    study.edit({"labeller.history": 3})  # so that there are many prompts
+    study.build(until="prompts")
+    gate.close(seconds_a_batch=0.3)
+    arguments, known = ("--until=hidden_states", "--workers=2"), set()
+
+    def new_workers():
+        found = set(gate.visitors(at_least=len(known) + 2)) - known
+        known.update(found)
+        return sorted(found)
+
+    for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        command, workers = study.start("run", *arguments), new_workers()
+        command.process.send_signal(stop)
+        command.result(status)
+        assert "Traceback" not in command.log.read_text()
+        host = this_process().partition("@")[2]
+        eventually(lambda: all(has_died(f"{pid}@{host}") for pid in workers), 20)  # noqa: B023
+    before_the_kill = gate.prompts()
+
+    command, (killed, _) = study.start("run", *arguments), new_workers()
+    os.kill(killed, signal.SIGKILL)
+    command.says("its worker was killed. Going on with 1 at a time.")
+    gate.open()
+    assert names_in(command.result(), "built") == {"hidden_states[0]", "hidden_states[1]"}
+    distinct = sum(shard.manifest.summary["distinct_labels"] for shard in study.stored("hidden_states").values())
+    assert before_the_kill.total() > 8
+    assert gate.prompts().total() <= distinct + 4  # the one batch that the killed worker held

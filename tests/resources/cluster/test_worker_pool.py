@@ -1,0 +1,68 @@
+import os
+import signal
+import time
+from contextlib import closing
+
+import pytest
+
+from resources.cluster.worker_pool import ATTEMPTS, Owner, WorkerPool, share, shared_pool
+from resources.runtime.processes import this_process
+from tests.helpers import eventually
+
+FIRST, SECOND = (Owner(name, this_process()) for name in ("first", "second"))
+
+
+@pytest.fixture
+def pool():
+    with closing(WorkerPool()) as made:
+        made.resize([{"MARK": "a"}, {"MARK": "b"}])
+        yield made
+
+
+def collect(pool, owner, count):
+    found = []
+    eventually(lambda: found.extend(pool.collect(owner)) or len(found) >= count, 60)
+    return found
+
+
+def test_workers_live_on_with_their_own_variables_and_shared_work_is_done_once(pool):
+    def work(_):
+        time.sleep(0.3)
+        return os.getpid(), os.environ["MARK"]
+
+    for key in "123456":
+        pool.submit(FIRST, key, key, work, (0,))
+    pool.submit(SECOND, "6", "6", work, (0,))
+    first, [second] = collect(pool, FIRST, 6), collect(pool, SECOND, 1)
+    assert sorted(mark for _, mark in {done.value for done in first}) == ["a", "b"]
+    assert [done._replace(is_own=False) for done in first if done.key == "6" and done.is_own] == [second]
+
+
+def test_work_that_kills_every_worker_fails_alone(pool, tmp_path):
+    def deadly(_):
+        (tmp_path / str(os.getpid())).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    pool.submit(FIRST, "deadly", "deadly", deadly, (0,))
+    [failed] = collect(pool, FIRST, 1)
+    assert "Check the machine's memory" in failed.problem
+    assert len(list(tmp_path.iterdir())) == ATTEMPTS
+    pool.submit(FIRST, "harmless", "harmless", lambda _: 7, (0,))
+    assert collect(pool, FIRST, 1)[0].value == 7
+
+
+@pytest.mark.parametrize("has_died", [False, True])
+def test_work_that_nobody_waits_for_is_asked_to_stop(pool, tmp_path, monkeypatch, has_died):
+    def work(should_stop):
+        (tmp_path / "began").touch()
+        while not should_stop():
+            time.sleep(0.02)
+        (tmp_path / "saved").touch()
+
+    pool.submit(FIRST, "long", "long", work, (0,))
+    eventually((tmp_path / "began").exists, 60)
+    if has_died:
+        monkeypatch.setattr("resources.cluster.worker_pool.has_died", lambda _: True)
+    else:
+        shared_pool(share(pool)).withdraw(FIRST)
+    eventually((tmp_path / "saved").exists, 4)
