@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.speed.race import Outcome, apart
-from benchmarks.speed.stages import STAGES
+from benchmarks.speed.stages import STAGES, WHOLE_COMMANDS
 from benchmarks.speed.workload import Workload
 from ops.display.text import table
 
@@ -48,7 +48,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         workload = Workload((given.folder or Path(scratch)).absolute(), given.quick)
         machine = apart("benchmarks.speed.machine:describe")
-        apart("benchmarks.speed.workload:prepare", workload)
+        if set(given.stages or STAGES) - WHOLE_COMMANDS.keys():
+            apart("benchmarks.speed.workload:prepare", workload)
         for name in given.stages or STAGES:
             outcomes[name] = STAGES[name].measure(workload, given.rounds or (1 if given.quick else ROUNDS))
             print("  ".join(as_row(name, outcomes[name], given.quick)), file=sys.stderr, flush=True)

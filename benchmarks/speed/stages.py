@@ -30,6 +30,15 @@ def _size(workload: Workload, _: int) -> Outcome:
     return Outcome(Spread.of([usual]), Spread.of([ours]), Spread.of([usual / ours]))
 
 
+WHOLE_COMMANDS = {
+    "orchestration": Stage("% of the time", 10, commands.orchestration),
+    "rerun": Stage("seconds", 3, commands.rerun),
+    "materialize-all": Stage("seconds", 1.3, scheduling.materialize_all, is_ceiling=True),
+    "workers": Stage("steps/min", 1.6, scheduling.workers),
+    "start": Stage("seconds", 1.3, scheduling.start, is_ceiling=True),
+}
+"""The stages that need no policy or data made for them."""
+
 STAGES = {
     "ppo": Stage("steps/s", 3, _race("ppo")),
     "collecting": Stage("steps/s", 0.7, _race("collecting")),
@@ -43,9 +52,5 @@ STAGES = {
     "awr": Stage("steps/s", 8, _race("awr")),
     "evaluation": Stage("episodes/s", 5, _race("evaluation")),
     "small-evaluation": Stage("episodes/s", 5, _race("evaluation", craftline="craftline_on_few")),
-    "orchestration": Stage("% of the time", 10, commands.orchestration),
-    "rerun": Stage("seconds", 3, commands.rerun),
-    "materialize-all": Stage("seconds", 1.3, scheduling.materialize_all, is_ceiling=True),
-    "workers": Stage("steps/min", 1.6, scheduling.workers),
-    "start": Stage("seconds", 1.3, scheduling.start, is_ceiling=True),
+    **WHOLE_COMMANDS,
 }

@@ -9,6 +9,7 @@ from typing import Literal
 
 from filelock import FileLock
 
+from assets.planner.durations import Durations
 from assets.planner.needs import estimate_needs
 from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
@@ -77,7 +78,7 @@ def _store(experiment: Experiment, home: Home) -> str:
             field="home",
         ) from error
     free = shutil.disk_usage(home.root).free
-    if (needed := estimate_needs(status_of(experiment, home)).disk_bytes) > free:
+    if (needed := estimate_needs(status_of(experiment, home), Durations(home.store)).disk_bytes) > free:
         raise CraftlineError(
             f"{home.root} has {free / 1e9:,.1f} GB free, and the run needs about {needed / 1e9:,.1f} GB. "
             "Free some, or choose another --home.",

@@ -41,9 +41,9 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
     class ExperimentResource(dg.ConfigurableResource[Run]):
         """The experiment, as its file has it when the run starts."""
 
-        overrides: list[str] = Field([], description='The same as --set, such as ["awr.beta=5"].')
-        assets: list[str] = Field([], description="Build only these assets and what they need.")
-        partitions: str | None = Field(None, description='Only these, such as "0-9,12".')
+        overrides: list[str] = Field(default=[], description='The same as --set, such as ["awr.beta=5"].')
+        assets: list[str] = Field(default=[], description="Build only these assets and what they need.")
+        partitions: str | None = Field(default=None, description='Only these, such as "0-9,12".')
 
         @contextmanager
         def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Any]:

@@ -68,7 +68,6 @@ class Session:
 
     def begin(self, requests: Sequence[Request]) -> None:
         """Refuses now what would fail after hours."""
-        self._stack.callback(lambda: "tracker" in vars(self) and self.tracker.close())
         self._start_workers(requests)
         self._watcher = Watcher(self._home.store)
         trials: list[Preflight] = []
@@ -116,6 +115,8 @@ class Session:
     def close(self) -> None:
         """Cancels the jobs that are left, and stops the workers, which save their progress."""
         self._stack.close()
+        if "tracker" in vars(self):
+            self.tracker.close()
 
     def _start_workers(self, requests: Sequence[Request]) -> None:
         socket = os.environ.get(POOL_VARIABLE)

@@ -24,7 +24,8 @@ class Distinct(NamedTuple):
         width = max(map(len, rows))
         prefixes: dict[tuple[int, int], int] = {}  # numbered, by the number of their own prefix and their last token
         found: dict[int, int] = {}
-        positions, sources = [], [[0] * width for _ in rows]
+        positions: list[int] = []
+        sources = [[0] * width for _ in rows]
         for row, tokens in enumerate(rows):
             prefix = -1
             for column, token in enumerate(tokens):

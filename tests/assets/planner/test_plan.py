@@ -10,7 +10,7 @@ from pipeline import BadInput, load_experiment
 from pipeline.commands.run import dry_run
 from resources.home.layout import Record
 from resources.models.revisions import ModelResolver
-from tests.helpers import MODEL, TOYS
+from tests.helpers import MODEL, TOY, TOYS
 
 ARMS = {"baseline", "real", "zero", "shuffled", "lexical", "untrained"}
 UNTRAINED = {"untrained_states", "untrained_stats", "untrained"}

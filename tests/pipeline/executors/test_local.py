@@ -24,7 +24,7 @@ GB = 10**9
     ("machine", "settings", "until", "expected"),
     [
         (Machine(2, 20 * GB), [], None, [("1", None)] * 2),
-        (Machine(64, 500 * GB), [], None, [("8", None)] * 8),
+        (Machine(64, 500 * GB), ["dataset.shards=20"], None, [("8", None)] * 8),
         (Machine(8, 6 * GB), [], None, [("4", None)] * 2),
         (Machine(8, 1 * GB), [], None, [("8", None)]),
         (Machine(8, 99 * GB), [], "ppo_policy", [("8", None)]),

@@ -7,11 +7,12 @@ from tests.helpers import eventually
 
 RUN = """query($id: ID!) { runOrError(runId: $id) { ... on Run { status stepStats { stepKey status }
     eventConnection { events { ... on MessageEvent { message } ... on ExecutionStepFailureEvent { error { message } }
-    ... on MaterializationEvent { assetKey { path } partition metadataEntries { label ... on TextMetadataEntry { text } } }
-    } } } } }"""
+    ... on MaterializationEvent { assetKey { path } partition
+    metadataEntries { label ... on TextMetadataEntry { text } } } } } } } }"""
 LAUNCH = """mutation($params: ExecutionParams!) { launchRun(executionParams: $params) {
     ... on LaunchRunSuccess { run { id } } ... on Error { message } } }"""
-AGAIN = """mutation($id: String!) { launchRunReexecution(reexecutionParams: {parentRunId: $id, strategy: FROM_FAILURE}) {
+AGAIN = """mutation($id: String!) {
+    launchRunReexecution(reexecutionParams: {parentRunId: $id, strategy: FROM_FAILURE}) {
     ... on LaunchRunSuccess { run { id } } ... on Error { message } } }"""
 TERMINATE = "mutation($id: String!) { terminateRun(runId: $id) { __typename } }"
 ASSETS = """{ assetNodes { assetKey { path } staleStatus staleCauses { reason } partitionKeys

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ops.algorithms.ppo.ppo import PpoTrainer
+from ops.algorithms.ppo.ppo import Trainer
 from pipeline import RunFailed, load_experiment, materialize
 from resources.store import progress_log
 from resources.store.artifact import Artifact
@@ -26,7 +26,7 @@ def steps_logged(home):
 def test_the_curve_comes_as_it_trains_and_a_resumed_step_continues_its_run(
     tmp_path, monkeypatch, error, raised, status
 ):
-    train_once, experiment = PpoTrainer.train_once, load_experiment(TOY, SETTINGS)
+    train_once, experiment = Trainer.train_once, load_experiment(TOY, SETTINGS)
 
     def stop_once_three_points_are_shown(self):
         if self.updates_done == 3:
@@ -37,7 +37,7 @@ def test_the_curve_comes_as_it_trains_and_a_resumed_step_continues_its_run(
 
     monkeypatch.setattr(progress_log, "SECONDS_BETWEEN_UPDATES", 0)
     with monkeypatch.context() as patch:
-        patch.setattr(PpoTrainer, "train_once", stop_once_three_points_are_shown)
+        patch.setattr(Trainer, "train_once", stop_once_three_points_are_shown)
         with pytest.raises(raised, match="on purpose" if raised is RunFailed else None):
             materialize(experiment, tmp_path, until="ppo_policy")
     [stopped] = runs_of(tmp_path)
