@@ -4,6 +4,7 @@ import importlib
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from assets.planner.plan import Step
@@ -12,11 +13,12 @@ from ops.checks import ChecksFailed
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from resources.errors import CraftlineError
-from resources.files import sha256_of_json
 from resources.runtime.memory import release_if_crowded, return_freed_memory
+from resources.runtime.progress import overhearing
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints
-from resources.store.manifest import CheckResult, Manifest, Timings, content_digest, list_files
+from resources.store.manifest import CheckResult, Manifest, Timings, content_digest, inputs_digest, list_files
+from resources.store.progress_log import ProgressWriter
 from resources.store.provenance import provenance
 from resources.store.store import REBUILD, ArtifactStore
 
@@ -72,10 +74,10 @@ def _build(
     refs = tuple(artifact.manifest.ref for artifact in inputs)
     progress = store.checkpoint_folder(step.asset, step.fingerprint)
     # Progress made on other bytes of the same inputs must not be resumed.
-    checkpoints = Checkpoints(
-        progress / sha256_of_json([ref.digest for ref in refs])[:16], execution.checkpoint_seconds, should_stop
-    )
-    with store.staging(step.asset, step.fingerprint) as output:
+    checkpoints = Checkpoints(progress / inputs_digest(refs), execution.checkpoint_seconds, should_stop)
+    log = ProgressWriter(store.progress_log(step.asset, step.fingerprint), inputs_digest(refs))
+    # A job's own output is followed whole.
+    with store.staging(step.asset, step.fingerprint) as output, overhearing(log.note) if is_watched else nullcontext():
         job = Job(
             name=step.name,
             recipe=step.recipe,
@@ -90,7 +92,7 @@ def _build(
             policy_loaders=POLICY_LOADERS,
             peers=[peer for fingerprint in step.peers if (peer := store.find(step.asset, fingerprint))],
             is_rebuild=(progress / REBUILD).exists(),
-            progress_log=store.progress_log(step.asset, step.fingerprint),
+            progress_log=log,
             is_watched=is_watched,
         )
         summary = importlib.import_module(kind.op).build(job)

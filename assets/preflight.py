@@ -86,13 +86,13 @@ class Preflight:
 
 def _first(field: str, steps: Iterable[Step]) -> Any:
     """That part of the first recipe that has it."""
-    values = (getattr(step.recipe, field, None) for step in steps if not _loads_nothing(step))
+    values = (vars(step.recipe).get(field) for step in steps if not _loads_nothing(step))
     return next(filter(None, values), None)
 
 
 def step_to_try_labeller(steps: Sequence[Step]) -> Step | None:
     """The last that loads one, and the model itself before a control, which needs only a part of it."""
-    specs = [(step, getattr(step.recipe, "labeller", None)) for step in reversed(steps) if not _loads_nothing(step)]
+    specs = [(step, vars(step.recipe).get("labeller")) for step in reversed(steps) if not _loads_nothing(step)]
     loading = [(step, spec) for step, spec in specs if isinstance(spec, LabellerSpec)]
     loading.sort(key=lambda pair: (pair[1].backend == LEXICAL_BACKEND, pair[1].random_weights is not None))
     return loading[0][0] if loading else None

@@ -11,6 +11,7 @@ from ops.policies.card import CARD, CURVES, PolicyCard
 from ops.report.writing import merged_settings, used_settings
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
+from resources.store.manifest import inputs_digest
 from resources.store.store import ArtifactStore
 from resources.store.tables import read_table
 
@@ -34,9 +35,9 @@ def is_tracked(asset: str) -> bool:
     return asset in POLICY_LOADERS or KINDS[asset].episodes_file is not None
 
 
-def track_training(tracker: "Tracker", experiment: str, step: Step, dagster_run_id: str) -> str:
+def track_training(tracker: "Tracker", experiment: str, step: Step, inputs: str, dagster_run_id: str) -> str:
     """Opens the run of a checkpoint that is being trained, and returns its id."""
-    training = _training(experiment, step.node, step.fingerprint, dagster_run_id)
+    training = _training(experiment, step.node, step.fingerprint, inputs, dagster_run_id)
     return tracker.open_run(training, used_settings(step.settings))
 
 
@@ -45,7 +46,9 @@ def track_checkpoint(tracker: "Tracker", store: ArtifactStore, experiment: str, 
     manifest = checkpoint.manifest
     node = AssetPartition(manifest.asset, manifest.partition)
     return tracker.log_checkpoint(
-        _training(experiment, node, manifest.fingerprint, manifest.provenance.dagster_run_id),
+        _training(
+            experiment, node, manifest.fingerprint, inputs_digest(manifest.inputs), manifest.provenance.dagster_run_id
+        ),
         checkpoint,
         settings=lambda: _settings_behind(checkpoint, store),
         curves=read_table(checkpoint, CURVES).to_dicts() if CURVES in checkpoint else [],
@@ -54,12 +57,14 @@ def track_checkpoint(tracker: "Tracker", store: ArtifactStore, experiment: str, 
     )
 
 
-def _training(experiment: str, node: AssetPartition, fingerprint: str, dagster_run_id: str | None) -> "Training":
+def _training(
+    experiment: str, node: AssetPartition, fingerprint: str, inputs: str, dagster_run_id: str | None
+) -> "Training":
     from resources.tracking.mlflow_tracker import Training
 
     # As in `awr_policy[real/0] beta-5 3fa2c1`. The fingerprint tells apart the runs from before and after an edit.
     name = " ".join(filter(None, [node.name, experiment.partition(VARIANT_MARK)[2], fingerprint[:6]]))
-    return Training(experiment, name, *node, fingerprint, dagster_run_id)
+    return Training(experiment, name, *node, fingerprint, inputs, dagster_run_id)
 
 
 def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> None:

@@ -36,7 +36,7 @@ class Job(Generic[Recipe]):
     policy_loaders: Mapping[str, str]  # by asset, since an input may be another study's checkpoint
     peers: Sequence[Artifact] = ()  # other shards that the output will be used with. They may refuse it, never shape it
     is_rebuild: bool = False
-    progress_log: Path | None = None
+    progress_log: ProgressWriter | None = None
     is_watched: bool = False  # by a run, which shows its progress for it
 
     @property
@@ -56,7 +56,6 @@ class Job(Generic[Recipe]):
         self, total: int, unit: str, done: int = 0, curve: Callable[[], Sequence[Point]] = tuple, group: str = TRAIN
     ) -> Iterator[Advance]:
         """A learner gives its `curve` so far, which goes to MLflow as it grows, as the metrics `group/…`."""
-        log = ProgressWriter(self.progress_log, group) if self.progress_log else None
         with nullcontext() if self.is_watched else Bars() as bars:
 
             def show(reading: Reading) -> None:
@@ -64,8 +63,8 @@ class Job(Generic[Recipe]):
                 reading = reading._replace(text=reading.text + _headline(points))
                 if bars:
                     bars.show(self.name, reading)
-                if log:
-                    log.write(reading, points)
+                if self.progress_log:
+                    self.progress_log.write(reading, points, group)
 
             with counting(show, total, unit, done) as advance:
                 yield advance

@@ -11,7 +11,7 @@ from ops.execution.cluster import SERVE, WORKER
 from pipeline.executors.failures import Failure
 from pipeline.executors.job_folder import JobFolder, Outcome, Task
 from pipeline.executors.pending_steps import PendingSteps
-from resources.runtime.processes import exit_quickly, listen_for_warnings
+from resources.runtime.processes import listen_for_warnings, spare_the_collector
 from resources.runtime.progress import say
 from resources.store.checkpoints import Stopped
 
@@ -58,5 +58,5 @@ def _do(work: str, task: Task, folder: JobFolder, was_warned: Callable[[], bool]
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(levelname)s: %(message)s")
-    exit_quickly()
+    spare_the_collector()
     sys.exit(run_job(JobFolder(Path(sys.argv[1])), listen_for_warnings()))

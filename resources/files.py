@@ -86,9 +86,10 @@ def write_json(path: Path, value: Any, *, is_secret: bool = False) -> None:
     write_atomically(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode(), is_secret=is_secret)
 
 
-def write_record(path: Path, content: dict[str, Any], *, is_secret: bool = False) -> None:
+def write_record(path: Path, content: dict[str, Any], *, is_secret: bool = False, indent: int | None = 1) -> None:
     """A JSON object, with its own checksum."""
-    write_json(path, content | {"checksum": sha256_of_json(content)}, is_secret=is_secret)
+    text = json.dumps(content | {"checksum": sha256_of_json(content)}, indent=indent)
+    write_atomically(path, f"{text}\n".encode(), is_secret=is_secret)
 
 
 def read_record(path: Path) -> dict[str, Any]:

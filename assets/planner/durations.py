@@ -1,6 +1,5 @@
 """How long a step will take, from the manifests of the steps in the store that are most like it."""
 
-import itertools
 import math
 import statistics
 from collections.abc import Mapping
@@ -46,12 +45,13 @@ class Durations:
         """Each one's settings, and its seconds for a unit of work."""
         if asset not in self._precedents:
             found = self._precedents[asset] = []
-            for folder in itertools.islice(self._store.path(asset, "").glob("[!.]*"), MOST_MANIFESTS):
+            for fingerprint in sorted(self._store.fingerprints(asset))[:MOST_MANIFESTS]:
                 with suppress(Damage):
-                    manifest = Manifest.read(folder)
+                    manifest = Manifest.read(self._store.path(asset, fingerprint))
                     settings = flatten(manifest.settings)
+                    labels = manifest.summary.get("labels") or manifest.summary.get("generations")
                     if not manifest.summary.get("resumed_at_step"):  # its time is only that of its last part
-                        found.append((settings, manifest.timings.seconds / _work(asset, manifest.summary | settings)))
+                        found.append((settings, manifest.timings.seconds / _work(asset, settings | {"labels": labels})))
         return self._precedents[asset]
 
 

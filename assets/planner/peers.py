@@ -19,10 +19,11 @@ def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
     steps = dict(plan.steps)
     for asset in assets:
         shards = [step for step in whole.steps.values() if step.asset == asset]
-        built = {step.node for step in shards if store.path(asset, step.fingerprint).is_dir()}
+        published = store.fingerprints(asset)
+        built = {step.node for step in shards if step.fingerprint in published}
         ordered = sorted(shards, key=lambda step: (step.node not in built, step.node not in steps))
         kinds = [[step for step in ordered if ("kept" in step.settings) == is_kept][:2] for is_kept in (False, True)]
         for step in (step for step in shards if step.node in steps):
             others = ([other.fingerprint for other in kind if other is not step] for kind in kinds)
-            steps[step.node] = replace(step, peers=tuple(own[0] for own in others if own))
+            steps[step.node] = step.with_peers(tuple(own[0] for own in others if own))
     return replace(plan, steps=steps)

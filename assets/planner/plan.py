@@ -1,5 +1,6 @@
 """The one planner: an experiment becomes ordered steps, each with its fingerprint, before anything runs."""
 
+import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -58,6 +59,12 @@ class Step:
     @property
     def name(self) -> str:
         return self.node.name
+
+    def with_peers(self, peers: tuple[str, ...]) -> "Step":
+        """It keeps the fingerprint, which `replace` would compute again."""
+        step = copy.copy(self)
+        object.__setattr__(step, "peers", peers)
+        return step
 
     @cached_property
     def settings(self) -> dict[str, Any]:

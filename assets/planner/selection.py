@@ -34,7 +34,7 @@ class Selection:
         return {(asset, key) for asset, keys in chosen.items() for key in keys}
 
     def _assets(self, experiment: Experiment) -> Sequence[str]:
-        used = [asset for asset, kind in GRAPH.items() if kind.is_used(experiment)]
+        used = used_assets(experiment)
         for asset in self.assets:
             if asset not in used:
                 raise BadInput(
@@ -42,6 +42,10 @@ class Selection:
                     field="assets",
                 )
         return self.assets or used
+
+
+def used_assets(experiment: Experiment) -> list[str]:
+    return [asset for asset, kind in GRAPH.items() if kind.is_used(experiment)]
 
 
 def _expand(part: str, known: Sequence[str]) -> list[str]:

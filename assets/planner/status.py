@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from assets.planner.plan import AssetPartition, Plan, Step, make_plan
-from assets.planner.selection import Selection
+from assets.planner.selection import Selection, used_assets
 from assets.planner.sources import with_imports
 from assets.registry import GRAPH
 from assets.settings import Experiment
@@ -156,7 +156,15 @@ def _listed(causes: list[str]) -> str:
 
 
 def status_of(
-    experiment: Experiment, home: Home, selection: Selection | None = None, *, online: bool = False
+    experiment: Experiment,
+    home: Home,
+    selection: Selection | None = None,
+    *,
+    online: bool = False,
+    with_unread: bool = False,
 ) -> PlanStatus:
-    plan = make_plan(with_imports(experiment, home), ModelResolver(home.models, online=online), selection=selection)
+    """`with_unread` adds the assets that a run leaves out since nothing reads them, which may be there all the same."""
+    experiment = with_imports(experiment, home)
+    selection = Selection(used_assets(experiment)) if with_unread else selection
+    plan = make_plan(experiment, ModelResolver(home.models, online=online), selection=selection)
     return PlanStatus(plan, home)

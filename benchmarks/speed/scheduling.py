@@ -3,6 +3,7 @@
 Each round begins with an empty home, and the two sides take turns.
 """
 
+import functools
 import signal
 import subprocess
 import tempfile
@@ -29,12 +30,15 @@ def _in_turns(baseline: Callable[[Path], float], craftline: Callable[[Path], flo
     return Outcome(Spread.of(usual), Spread.of(ours), Spread.of([after / before for before, after in pairs]))
 
 
-def materialize_all(workload: Workload, rounds: int) -> Outcome:
+def materialize_all(source: object, workload: Workload, rounds: int) -> Outcome:
     """Seconds from the button to the end of its backfill, in a UI that has just started, against `craftline run`."""
-    assets = ["ppo_policy"] * workload.is_quick
+    return _materialize(TOY, ("ppo_policy",), rounds) if workload.is_quick else _materialize(source, (), rounds)
 
+
+@functools.cache  # the quick form is the same for each experiment
+def _materialize(source: object, assets: tuple[str, ...], rounds: int) -> Outcome:
     def from_the_ui(home: Path) -> float:
-        with running_ui(TOY, home, cwd=home.parent) as links:
+        with running_ui(source, home, cwd=home.parent) as links:
             started = time.perf_counter()
             backfill = finished_backfill(links["dagster"], launch_backfill(links["dagster"], assets))
             if backfill["status"] != "COMPLETED_SUCCESS":
@@ -42,7 +46,7 @@ def materialize_all(workload: Workload, rounds: int) -> Outcome:
             return time.perf_counter() - started
 
     def from_the_command(home: Path) -> float:
-        return measure("run", TOY, "--home", home, *(f"--until={asset}" for asset in assets)).seconds
+        return measure("run", source, "--home", home, *(f"--until={asset}" for asset in assets)).seconds
 
     return _in_turns(from_the_command, from_the_ui, rounds)
 

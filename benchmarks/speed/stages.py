@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.speed import commands, scheduling
 from benchmarks.speed.race import Outcome, Spread, apart, race
+from benchmarks.speed.scheduling import TOY, materialize_all
 from benchmarks.speed.workload import Workload
 
 
@@ -33,7 +34,8 @@ def _size(workload: Workload, _: int) -> Outcome:
 WHOLE_COMMANDS = {
     "orchestration": Stage("% of the time", 10, commands.orchestration),
     "rerun": Stage("seconds", 3, commands.rerun),
-    "materialize-all": Stage("seconds", 1.3, scheduling.materialize_all, is_ceiling=True),
+    "materialize-toy": Stage("seconds", 1.3, functools.partial(materialize_all, TOY), is_ceiling=True),
+    "materialize-demo": Stage("seconds", 1.3, functools.partial(materialize_all, "demo"), is_ceiling=True),
     "workers": Stage("steps/min", 1.6, scheduling.workers),
     "start": Stage("seconds", 1.3, scheduling.start, is_ceiling=True),
 }

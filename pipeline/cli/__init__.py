@@ -10,7 +10,7 @@ import click
 from pipeline.cli import artifacts, cluster, data, experiments, playing
 from pipeline.cli.output import Output
 from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
-from resources.runtime.processes import exit_quickly
+from resources.runtime.processes import spare_the_collector
 
 INTERRUPTED = 130
 _MODULES = (experiments, cluster, data, artifacts, playing)
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     output = Output(sys.stdout, as_json="--json" in arguments)
     logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_warnings_to_stderr()])
-    exit_quickly()
+    spare_the_collector()
     try:
         # Libraries and users' modules print, and stdout is for the result alone.
         is_about_usage = not arguments or {"-h", "--help", "--version"} & set(arguments)

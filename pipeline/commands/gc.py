@@ -99,7 +99,8 @@ def _named(owners: Sequence[Owner], names: Iterable[str]) -> list[Owner]:
 
 
 def _wanted(home: Home, experiment: Experiment) -> list[Key]:
-    return [key for variant in variants_of(experiment) for key in status_of(variant, home).plan.artifacts]
+    plans = (status_of(variant, home, with_unread=True).plan for variant in variants_of(experiment))
+    return [key for plan in plans for key in plan.artifacts]
 
 
 def _planned_by_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:

@@ -51,7 +51,8 @@ class Result:
             return variants[experiment.name]
         distinct: dict[tuple[str, str | None], AssetState] = {}
         for state in (state for result in variants.values() for state in result.assets):
-            distinct.setdefault((state.name, state.fingerprint), state)
+            if (key := (state.name, state.fingerprint)) not in distinct or state.state == "built":
+                distinct[key] = state
         return cls(tuple(distinct.values()), None, variants, _pooled(experiment, variants))
 
     @property

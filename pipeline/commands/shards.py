@@ -77,7 +77,7 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
         raise BadInput(
             f"{source} is a sweep. Choose a variant, with --set {next(iter(experiment.sweep))}=VALUE.", field="sweep"
         )
-    status, fresh = status_of(experiment, home), defaultdict(list)
+    status, fresh = status_of(experiment, home, with_unread=True), defaultdict(list)
     for node, artifact in status.present.items():
         if artifact and status.states[node].state == "fresh":
             fresh[node.asset].append(artifact)

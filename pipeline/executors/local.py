@@ -63,7 +63,7 @@ class PoolExecutor(InProcessExecutor):
     def add(self, step: Step) -> None:
         self._steps[ticket := ticket_of(step)] = step
         # Steps that run a model take longest, and one of them left to the end would have the other workers idle.
-        is_quick = not (getattr(step.recipe, "labeller", None) or getattr(step.recipe, "llm", None))
+        is_quick = not any(map(vars(step.recipe).get, ("labeller", "llm")))
         priority = (self._began, is_quick, self._places[step.node])
         self._pool.submit(self._owner, ticket, step.name, functools.partial(self._build, step), priority)
 
@@ -123,20 +123,25 @@ def _new_owner() -> Owner:
     return Owner(uuid.uuid4().hex, this_process())
 
 
-def workers_for(runs: Sequence[tuple[RunState, Sequence[Step]]], *, is_shared: bool = False) -> list[Environment]:
-    """Each worker's variables, for these runs and their steps. A pool that `is_shared` is sized for later runs too."""
-    execution = runs[0][0].plan.experiment.execution
+def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> list[Environment]:
+    """Each worker's variables. With none, this process does the work. A pool that `is_shared` always has one.
+
+    Threads change rounding. So they follow from the machine and the plan, and never from how much of either is left.
+    """
+    execution = run_states[0].plan.experiment.execution
     machine = Machine.here(with_gpus=execution.device != "cpu")
     gpus_each = max(execution.tensor_parallel, execution.ppo_devices or 1)
-    model_bytes = max(run_state.model_bytes for run_state, _ in runs)
-    count = execution.workers or machine.room_for_workers(WORKER_BYTES + model_bytes, gpus_each)
-    chosen = [
+    bytes_each = WORKER_BYTES + max(run_state.model_bytes for run_state in run_states)
+    steps = [
         step
-        for run_state, steps in runs
-        for step in (run_state.plan.steps.values() if is_shared else run_state.to_build_among(steps))
+        for run_state in run_states
+        for step in run_state.plan.steps.values()
         if place_of(step.asset, run_state.plan.experiment.execution) == "here"
     ]
-    return machine.shares(min(count, _width(chosen)), gpus_each)
+    count = min(execution.workers or machine.room_for_workers(bytes_each, gpus_each), _width(steps))
+    shares = machine.shares(count, gpus_each) if count > 1 or is_shared else []
+    # What a shared pool's own workers hold is not free, but is theirs to use.
+    return shares if execution.workers or is_shared else shares[: max(1, machine.free_bytes // bytes_each)]
 
 
 def _width(steps: Sequence[Step]) -> int:

@@ -23,7 +23,7 @@ from pipeline.orchestration.session import Session
 from resources.cluster.worker_pool import POOL_VARIABLE
 from resources.errors import BadInput
 from resources.home.layout import Home
-from resources.runtime.processes import exit_quickly, this_process
+from resources.runtime.processes import spare_the_collector, this_process
 from resources.tracking.dagster_instance import PROCESS_TAG
 
 
@@ -51,7 +51,7 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
                 selection = Selection(self.assets, self.partitions)
                 return plans.enter_context(closing(RunState(read(name, self.overrides), home, selection=selection)))
 
-            exit_quickly()
+            spare_the_collector()
             if context.instance and context.run:
                 context.instance.add_run_tags(context.run.run_id, {PROCESS_TAG: this_process()})
             with ExitStack() as plans, closing(Session(home)) as session:

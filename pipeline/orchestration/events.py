@@ -1,6 +1,6 @@
 """What Dagster is told about an asset's partitions. The job and the assets' own steps say the same."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 import dagster as dg
@@ -17,6 +17,9 @@ from resources.store.manifest import CheckResult
 
 # Dagster exports the type of this argument only through the signature that takes it.
 _CheckTarget = get_args(get_type_hints(dg.AssetCheckEvaluation)["target_materialization_data"])[0]
+
+Results = Mapping[str | None, tuple[CheckResult, ...]]
+"""An asset's checks, by partition."""
 
 ALREADY_REPORTED = {SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
 """As a step's metadata. Otherwise Dagster reports every partition again as the step ends, with one data version."""
@@ -46,7 +49,7 @@ class CheckOutcome(NamedTuple):
     description: str | None
 
 
-def check_outcomes(results: Mapping[str | None, tuple[CheckResult, ...]]) -> Iterator[CheckOutcome]:
+def check_outcomes(results: Results) -> Iterator[CheckOutcome]:
     """One for each check of an asset, from its partitions' results."""
     for name in dict.fromkeys(result.name for own in results.values() for result in own):
         problems = {key: r.problem for key, own in results.items() for r in own if r.name == name and r.problem}
@@ -62,11 +65,13 @@ def _partitions(keys: list[str | None]) -> str:
 
 
 def check_evaluations(
-    instance: dg.DagsterInstance, key: dg.AssetKey, outcomes: list[CheckOutcome]
+    instance: dg.DagsterInstance, experiment: str, results: Mapping[str, Results], nodes: Iterable[AssetPartition]
 ) -> Iterator[dg.AssetCheckEvaluation]:
-    """For the job, whose ops are not assets."""
-    target: Any = None  # the UI shows a check as not run unless it points at the latest materialisation
-    for record in instance.fetch_materializations(key, limit=1).records if outcomes else ():
-        target = _CheckTarget(storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp)
-    for name, passed, description in outcomes:
-        yield dg.AssetCheckEvaluation(key, name, passed, description=description, target_materialization_data=target)
+    """Of the assets of `nodes`, from a step that is not their own. `results` are by asset."""
+    for asset in dict.fromkeys(node.asset for node in nodes if any(results.get(node.asset, {}).values())):
+        key = asset_key(experiment, asset)
+        target: Any = None  # the UI shows a check as not run unless it points at the latest materialisation
+        for record in instance.fetch_materializations(key, limit=1).records:
+            target = _CheckTarget(storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp)
+        for name, passed, text in check_outcomes(results[asset]):
+            yield dg.AssetCheckEvaluation(key, name, passed, description=text, target_materialization_data=target)

@@ -14,8 +14,8 @@ import dagster as dg
 from assets.planner.plan import AssetPartition, inputs_of
 from assets.registry import GRAPH
 from assets.settings import Experiment
-from assets.to_dagster import SESSION, asset_key
-from pipeline.orchestration.events import check_evaluations, check_outcomes
+from assets.to_dagster import SESSION
+from pipeline.orchestration.events import check_evaluations
 from pipeline.orchestration.session import Session
 from resources.tracking.dagster_instance import EXPERIMENT_TAG
 
@@ -107,12 +107,12 @@ def _build_op(
         for later, waits_for in upstream.items():
             behind |= {later} if waits_for & behind else set()
         session: Session = getattr(context.resources, SESSION).session
-        after = [node for later in behind for node in nodes[later]]
+        after = [node for later in sorted(behind) for node in nodes[later]]
         yield from session.build(context, experiment.name, nodes[name], after)
-        for asset in dict.fromkeys(node.asset for node in nodes[name]):
-            outcomes = list(check_outcomes(session.variants[experiment.name].reporter.checks[asset]))
-            yield from check_evaluations(context.instance, asset_key(experiment.name, asset), outcomes)
-        if failure := session.failure_of(experiment.name, nodes[name]):
+        failure = session.failure_of(experiment.name, nodes[name])
+        checks = session.variants[experiment.name].reporter.checks
+        yield from check_evaluations(context.instance, experiment.name, checks, after if failure else nodes[name])
+        if failure:
             raise failure
         yield dg.Output(None)
 

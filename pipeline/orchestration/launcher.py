@@ -4,6 +4,7 @@ Dagster's own launcher starts Python afresh, which takes several seconds for eac
 """
 
 import _thread
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import socket
@@ -83,5 +84,6 @@ def call_command(name: str, arguments: Sequence[str]) -> None:
 
 
 def _execute(run_id: str, arguments: Sequence[str]) -> None:
+    gc.freeze()  # or each search for garbage would copy the pages that it shares with its parent
     with dg.DagsterInstance.get() as instance, obeying_terminate(instance, run_id):
         call_command("dagster", arguments)

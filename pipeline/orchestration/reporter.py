@@ -1,6 +1,7 @@
 """Telling Dagster, MLflow and the terminal of one experiment's steps, as they go and as they end."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,14 +23,14 @@ from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import Pace, say
 from resources.store.artifact import Artifact
 from resources.store.manifest import CheckResult
-from resources.store.progress_log import Update
+from resources.store.progress_log import Point, Update
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_EVENTS = 5
+SECONDS_BETWEEN_EVENTS, SECONDS_AFTER_AN_OUTAGE = 5, 300
 
 
 class Reporter:
@@ -40,13 +41,18 @@ class Reporter:
         self.checks: dict[str, dict[str | None, tuple[CheckResult, ...]]] = defaultdict(dict)  # by asset
         self._paces: dict[AssetPartition, Pace] = {}
         self._open_runs: dict[AssetPartition, str] = {}  # MLflow's
+        self._live_links: dict[AssetPartition, Metadata] = {}
+        self._unsent: dict[AssetPartition, list[Point]] = defaultdict(list)
+        self._next_try = 0.0
 
     def progress(self, step: Step, update: Update) -> None:
         if update.points and step.asset in POLICY_LOADERS:
-            if step.node not in self._open_runs:
-                self._open_runs[step.node] = track_training(self._tracker(), self._name, step, self._run_id)
-            self._tracker().log_curves(self._open_runs[step.node], update.points)
+            self._stream(step, update)
         if (context := self.context) is None:  # a later variant's step, whose run has not begun
+            return
+        for note in update.notes:
+            context.log.info(f"{step.name}: {note}")
+        if not update.reading:
             return
         if step.node not in self._paces:
             self._paces[step.node] = Pace(SECONDS_BETWEEN_EVENTS)
@@ -54,7 +60,7 @@ class Reporter:
         elif not self._paces[step.node].is_due():
             return
         context.log.info(f"{step.name}: {update.reading.text}")
-        metadata: Metadata = {"progress": update.reading.text, **self._link(self._open_runs.get(step.node))}
+        metadata: Metadata = {"progress": update.reading.text, **self._live_links.get(step.node, {})}
         context.instance.report_runless_asset_event(observation(self._name, step.node, metadata))
 
     def report(self, event: Event) -> Iterator[dg.AssetMaterialization]:
@@ -73,6 +79,19 @@ class Reporter:
         for node in list(self._open_runs):
             self._end_run(node, "KILLED")
 
+    def _stream(self, step: Step, update: Update) -> None:
+        """Points that MLflow does not take wait, and so does the next try."""
+        self._unsent[step.node] += update.points
+        if time.monotonic() < self._next_try:
+            return
+        self._next_try = time.monotonic() + SECONDS_AFTER_AN_OUTAGE
+        with self._catching_up_later(step):
+            if step.node not in self._open_runs:
+                run_id = track_training(self._tracker(), self._name, step, update.inputs, self._run_id)
+                self._open_runs[step.node], self._live_links[step.node] = run_id, self._link(run_id)
+            self._tracker().log_curves(self._open_runs[step.node], self._unsent[step.node])
+            self._unsent[step.node], self._next_try = [], 0
+
     def _published(self, result: StepResult) -> Iterator[dg.AssetMaterialization]:
         step, was_built, store = result.step, result.built_by is not None, self._run_state.home.store
         mlflow_run, is_told = None, False
@@ -89,8 +108,8 @@ class Reporter:
             return
         self._end_run(step.node, "FINISHED" if is_told and not mlflow_run else None)
         self.checks[step.asset][step.node.partition] = artifact.manifest.checks
-        yield materialisation(self._name, artifact, metadata | (result.built_by or {}))
         self._done(step, artifact, was_built)
+        yield materialisation(self._name, artifact, metadata | (result.built_by or {}))
         if is_told:
             self._run_state.reported.add(artifact, mlflow_run)
 

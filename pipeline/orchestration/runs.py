@@ -10,7 +10,7 @@ from assets.planner.plan import AssetPartition, Step
 from assets.planner.run_state import RunState
 from assets.registry import GRAPH, assets_after
 from assets.to_dagster import partition_key
-from pipeline.orchestration.events import ALREADY_REPORTED, check_outcomes
+from pipeline.orchestration.events import ALREADY_REPORTED, check_evaluations, check_outcomes
 from pipeline.orchestration.jobs import OTHERS, PREPARE, op_name
 from pipeline.orchestration.session import Request, Session, Variant
 from resources.errors import CraftlineError
@@ -24,26 +24,36 @@ class Run:
 
     def __init__(self, session: Session, plan: Callable[[str], RunState] | None = None) -> None:
         self.session, self._plan = session, plan
+        self._refusal: Exception | None = None
+
+    def _begin(self, requests: Callable[[Callable[[str], RunState]], list[Request]]) -> None:
+        """What is refused once is refused to every step, or the next would go on without its preflight."""
+        if plan := self._plan:
+            self._plan = None
+            try:
+                with explained():
+                    self.session.begin(requests(plan))
+            except Exception as error:  # noqa: BLE001 - it is raised below
+                self._refusal = error
+        if self._refusal:
+            raise self._refusal
 
     def begin_job(self, context: dg.OpExecutionContext, name: str) -> Variant:
-        if self._plan and not self.session.variants:
-            with explained():
-                run_state = self._plan(name)
-                self.session.begin(
-                    [Request(run_state, steps_of_job(run_state, _chosen_ops(context.run)), context.run.run_id)]
-                )
+        def requests(plan: Callable[[str], RunState]) -> list[Request]:
+            run_state = plan(name)
+            return [Request(run_state, steps_of_job(run_state, _chosen_ops(context.run)), context.run.run_id)]
+
+        self._begin(requests)
         return self.session.variants[name]
 
     def materialise(
         self, context: dg.AssetExecutionContext
-    ) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult[None] | dg.AssetCheckResult]:
+    ) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult[None] | dg.AssetCheckResult | dg.AssetCheckEvaluation]:
         """The body of every Dagster asset."""
-        if self._plan and not self.session.variants:
-            chosen: dict[str, list[str]] = defaultdict(list)
-            for key in context.run.asset_selection or [context.asset_key]:
-                chosen[key.path[0]].append(key.path[1])
-            with explained():
-                self.session.begin([_request(context, self._plan(name), own) for name, own in sorted(chosen.items())])
+        chosen: dict[str, list[str]] = defaultdict(list)
+        for key in context.run.asset_selection or [context.asset_key]:
+            chosen[key.path[0]].append(key.path[1])
+        self._begin(lambda plan: [_request(context, plan(name), own) for name, own in sorted(chosen.items())])
         name, asset = context.asset_key.path
         variant, later = self.session.variants[name], assets_after(asset)
         own = [step.node for step in variant.steps if step.asset == asset]
@@ -54,6 +64,7 @@ class Run:
             if check in selected:
                 yield dg.AssetCheckResult(check_name=check, passed=passed, description=description)
         if failure := self.session.failure_of(name, own):
+            yield from check_evaluations(context.instance, name, variant.reporter.checks, after)
             raise failure
         yield dg.MaterializeResult(metadata=ALREADY_REPORTED)
 

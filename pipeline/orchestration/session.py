@@ -92,6 +92,8 @@ class Session:
         after: Collection[AssetPartition],
     ) -> Iterator[dg.AssetMaterialization]:
         """Until all of `own` have ended. If one fails, Dagster won't start the steps `after`, so it sees to those."""
+        if self.crash:  # it may have lost a step, which would be waited for in vain
+            raise self.crash
         variant = self.variants[name]
         variant.reporter.context = context
         try:
@@ -120,8 +122,7 @@ class Session:
 
     def _start_workers(self, requests: Sequence[Request]) -> None:
         socket = os.environ.get(POOL_VARIABLE)
-        workers = workers_for([(request.run_state, request.steps) for request in requests], is_shared=bool(socket))
-        if socket or len(workers) > 1:
+        if workers := workers_for([request.run_state for request in requests], is_shared=bool(socket)):
             self._pool = shared_pool(socket) if socket else self._stack.enter_context(closing(WorkerPool()))
             self._pool.resize(workers)
 

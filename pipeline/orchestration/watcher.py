@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from assets.planner.plan import Step
 from resources.errors import one_line
@@ -14,13 +14,16 @@ from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_LOOKS = 1
+SECONDS_BETWEEN_LOOKS, SECONDS_TO_END = 1, 3
 
 
-class _Watched(NamedTuple):
+@dataclass
+class _Watched:
     title: str
     reader: ProgressReader
     on_update: Callable[[Update], None]
+    lock: threading.Lock = field(default_factory=threading.Lock)  # its own, since MLflow may be slow to answer
+    is_forgotten: bool = False
 
 
 class Watcher:
@@ -42,28 +45,40 @@ class Watcher:
     def forget(self, step: Step) -> None:
         """Its last update is passed on, and none comes afterwards."""
         with self._lock:
-            if watched := self._watched[step.asset].pop(step.fingerprint, None):
-                self._read(watched)
-                self._bars.remove(watched.title)
+            watched = self._watched[step.asset].pop(step.fingerprint, None)
+        if watched:
+            self._read(watched, is_last=True)
+            self._bars.remove(watched.title)
 
     def close(self) -> None:
         self._is_closed.set()
-        self._thread.join()
+        self._thread.join(SECONDS_TO_END)
 
     def _run(self) -> None:
         with self._bars:
             while not self._is_closed.wait(SECONDS_BETWEEN_LOOKS):
-                with self._lock:
-                    for asset, steps in self._watched.items():
-                        # Thousands may be waiting for their turn, so the store is asked which have begun.
-                        for fingerprint in steps.keys() & self._store.steps_under_way(asset) if steps else ():
-                            self._read(steps[fingerprint])
+                for watched in self._under_way():
+                    self._read(watched)
 
-    def _read(self, watched: _Watched) -> None:
+    def _under_way(self) -> list[_Watched]:
+        """Thousands may be waiting for their turn, so the store is asked which have begun."""
+        with self._lock:
+            return [
+                steps[fingerprint]
+                for asset, steps in self._watched.items()
+                if steps
+                for fingerprint in steps.keys() & self._store.steps_under_way(asset)
+            ]
+
+    def _read(self, watched: _Watched, *, is_last: bool = False) -> None:
         try:
-            if update := watched.reader.read():
-                self._bars.show(watched.title, update.reading)
-                watched.on_update(update)
+            with watched.lock:
+                update = None if watched.is_forgotten else watched.reader.read()
+                watched.is_forgotten |= is_last
+                if update and update.reading:
+                    self._bars.show(watched.title, update.reading)
+                if update:
+                    watched.on_update(update)
         except Exception as error:  # noqa: BLE001 - the step goes on, and its checkpoint has the whole curve
             if not self._has_warned:
                 log.warning("The progress of %s could not be recorded (%s).", watched.title, one_line(error))

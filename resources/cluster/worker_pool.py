@@ -63,9 +63,10 @@ class WorkerPool:
         self._thread.start()
 
     def resize(self, environments: Sequence[Environment]) -> None:
-        """From now on there is a worker for each. One whose variables have changed is replaced after its task."""
+        """From now on there is a worker for each, unless work is under way: that keeps the workers that it has."""
         with self._lock:
-            self._environments, self._size = environments, len(environments)
+            if not self._running and not self._waiting:
+                self._environments, self._size = environments, len(environments)
 
     def submit(self, owner: Owner, key: str, name: str, work: Work, priority: tuple[float, ...]) -> None:
         """The lowest priority goes first. Work whose key is here already is done once, for all who asked."""
@@ -153,12 +154,19 @@ class WorkerPool:
     def _assign(self) -> None:
         for slot in range(self._size):
             if self._waiting and slot not in self._running and len(self._running) < self._size:
-                task = min(self._waiting.values(), key=lambda task: task.priority)
-                if slot not in self._workers:
-                    self._workers[slot] = WorkerProcess(self._environments[slot])
-                self._running[slot] = self._waiting.pop(task.key)
-                self._workers[slot].start(task.work)
-                self._workers[slot].future.add_done_callback(lambda _: self._changed.set())
+                task = self._waiting.pop(min(self._waiting.values(), key=lambda task: task.priority).key)
+                try:
+                    self._start(slot, task)
+                except Exception as error:  # noqa: BLE001 - or this thread would end, and every run wait for ever
+                    self._tell(task, problem=f"No worker could be started ({one_line(error)}). Try --workers 1.")
+                    self._changed.set()
+
+    def _start(self, slot: int, task: _Task) -> None:
+        if slot not in self._workers:
+            self._workers[slot] = WorkerProcess(self._environments[slot])
+        self._workers[slot].start(task.work)
+        self._workers[slot].future.add_done_callback(lambda _: self._changed.set())
+        self._running[slot] = task
 
     def _dismiss(self, slot: int) -> None:
         self._running.pop(slot, None)

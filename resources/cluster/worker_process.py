@@ -15,7 +15,7 @@ from typing import Any
 
 import loky
 
-from resources.runtime.processes import exit_quickly, listen_for_warnings
+from resources.runtime.processes import listen_for_warnings, spare_the_collector
 
 Work = Callable[[Callable[[], bool]], Any]
 """It is given a way to ask whether it should save its progress and stop."""
@@ -62,7 +62,7 @@ def _call(work: Work) -> Any:
 def _settle_in(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then warns
     _should_stop()
-    exit_quickly()
+    spare_the_collector()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the command's stdout is for its result alone
     multiprocessing.set_start_method("spawn", force=True)  # for a model's own processes, which don't know loky
     with suppress(OSError):  # when memory is full, Linux should end a worker, whose task can be run again

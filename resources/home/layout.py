@@ -36,7 +36,7 @@ class Record:
     def update(self, entries: dict[str, Any]) -> None:
         known = self.read()
         if known | entries != known:
-            write_record(self.path, known | entries)
+            write_record(self.path, known | entries, indent=None)  # indenting a large plan takes ten times as long
 
 
 @dataclass(frozen=True)

@@ -18,26 +18,31 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 class Machine(NamedTuple):
     cores: int
+    memory_bytes: int
     free_bytes: int
     gpus: tuple[str, ...] = ()  # as `CUDA_VISIBLE_DEVICES` names them
 
     @classmethod
     def here(cls, *, with_gpus: bool) -> Self:
         """As far as an allocation or a container lets this process use it."""
-        free_bytes = psutil.virtual_memory().available
-        with suppress(OSError, ValueError):  # there is no limit
-            free_bytes = min(free_bytes, int(_CONTAINER_LIMIT.read_text()))
-        return cls(loky.cpu_count(), free_bytes, _gpus() if with_gpus else ())
+        memory = psutil.virtual_memory()
+        limit = memory.total
+        with suppress(OSError, ValueError):  # there is none
+            limit = min(limit, int(_CONTAINER_LIMIT.read_text()))
+        return cls(loky.cpu_count(), limit, min(limit, memory.available), _gpus() if with_gpus else ())
 
     def room_for_workers(self, bytes_each: int, gpus_each: int) -> int:
         by_gpus = len(self.gpus) // gpus_each if self.gpus else MOST_ON_CPUS
-        return max(1, min(self.cores, self.free_bytes // bytes_each, by_gpus))
+        return max(1, min(self.cores, self.memory_bytes // bytes_each, by_gpus))
 
     def shares(self, workers: int, gpus_each: int) -> list[Environment]:
         """The variables that keep each worker to its own. GPUs are shared only if there are too few."""
+        # A wide network's first weights depend on OpenBLAS's threads, so it keeps those of a serial run.
+        blas = next(filter(None, map(os.environ.get, ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"))), os.cpu_count())
         shares = []
         for number in range(workers):
             share = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, self.cores // workers))}
+            share["OPENBLAS_NUM_THREADS"] = str(blas)
             if self.gpus and workers > 1:
                 own = (self.gpus[(number * gpus_each + offset) % len(self.gpus)] for offset in range(gpus_each))
                 share["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(own))

@@ -27,8 +27,9 @@ def has_died(process: str) -> bool:
 
 
 @functools.cache
-def exit_quickly() -> None:
-    """Skip Python's last search for garbage, which takes seconds once torch, JAX and Dagster are loaded."""
+def spare_the_collector() -> None:
+    """Searches for garbage take seconds while torch, JAX and Dagster load, and again at exit. So make fewer."""
+    gc.set_threshold(10_000)
     atexit.register(gc.freeze)
 
 

@@ -1,8 +1,10 @@
 """Progress of long work, on stderr: live bars on a terminal, an occasional line in a log."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple, Self
@@ -16,10 +18,34 @@ SECONDS_BETWEEN_LINES = 10
 
 console = Console(stderr=True)
 """Shared, so that a line is printed above the bars and not through them."""
+_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
 def say(line: str) -> None:
     console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if listener := _listener.get():
+        listener(line)
+
+
+@contextmanager
+def overhearing(listener: Callable[[str], None]) -> Iterator[None]:
+    """It is told what this thread says, and what Craftline warns of in it."""
+
+    def overhear(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING and (own := _listener.get()):
+            own(record.getMessage())
+        return not logging.getLogger().handlers  # else it is printed anyway
+
+    (handler := logging.StreamHandler()).addFilter(overhear)
+    token, loggers = _listener.set(listener), [logging.getLogger(package) for package in ("ops", "resources")]
+    for logger in loggers:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+        for logger in loggers:
+            logger.removeHandler(handler)
 
 
 def duration(seconds: float) -> str:

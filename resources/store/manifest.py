@@ -1,6 +1,7 @@
 """`manifest.json`: what an artifact is, what it was made from, and the checksum of each file."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -110,3 +111,8 @@ def list_files(folder: Path) -> dict[str, FileEntry]:
 
 def content_digest(files: dict[str, FileEntry]) -> str:
     return sha256_of_json({name: entry.sha256 for name, entry in files.items()})
+
+
+def inputs_digest(inputs: Iterable[ArtifactRef]) -> str:
+    """Tells apart attempts at one step that were made on different bytes."""
+    return sha256_of_json([ref.digest for ref in inputs])[:16]

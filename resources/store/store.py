@@ -72,6 +72,10 @@ class ArtifactStore:
                     return Artifact(path, manifest)
         return None
 
+    def fingerprints(self, asset: str) -> set[str]:
+        """Those that are published. One listing is far quicker than asking for each of thousands."""
+        return {path.name for path in (self.root / PUBLISHED / asset).glob("[!.]*")}
+
     def folders(self) -> list[Path]:
         """Every published artifact, readable or not."""
         return sorted(path for path in (self.root / PUBLISHED).glob("*/[!.]*") if path.is_dir())

@@ -41,7 +41,7 @@ from resources.tracking.writer_lease import WriterLease
 MAX_PARAMETER_LENGTH = 6000
 DIGEST_LENGTH = 32  # MLflow's column holds no more
 _BUILD_TAG = "craftline.build"  # only a run whose checkpoint was published has it
-_FINGERPRINT_TAG, _PROCESS_TAG = "craftline.fingerprint", "craftline.process"
+_FINGERPRINT_TAG, _INPUTS_TAG, _PROCESS_TAG = "craftline.fingerprint", "craftline.inputs", "craftline.process"
 
 
 class Registered(NamedTuple):
@@ -59,6 +59,7 @@ class Training(NamedTuple):
     asset: str
     partition: str | None
     fingerprint: str
+    inputs: str  # their digest
     dagster_run_id: str | None
 
 
@@ -98,7 +99,7 @@ class Tracker:
     def open_run(self, training: Training, settings: Mapping[str, Any]) -> str:
         """Returns its id. Training that was cut short gets the run that it had."""
         with self._lock:
-            run = _unpublished(self._runs_of(training.fingerprint)) or self._create_run(training, time.time())
+            run = _unpublished(self._runs_of(training.fingerprint), training) or self._create_run(training, time.time())
             self._client.update_run(run.info.run_id, status="RUNNING")
             self._log_settings(run, settings, {_PROCESS_TAG: this_process(), "dagster.run_id": training.dagster_run_id})
         return run.info.run_id
@@ -216,7 +217,7 @@ class Tracker:
     def _run_for(self, training: Training, checkpoint: Artifact) -> Run:
         runs = self._runs_of(training.fingerprint)
         own = [run for run in runs if run.data.tags.get(_BUILD_TAG) == _build_id(checkpoint.manifest.ref)]
-        opened = _unpublished(runs)
+        opened = _unpublished(runs, training)
         if own and opened and opened.info.status == "RUNNING":  # a rebuild has given the same bytes
             self._client.delete_run(opened.info.run_id)
         run = min(own, key=lambda run: run.info.lifecycle_stage == "deleted", default=opened)
@@ -240,6 +241,7 @@ class Tracker:
             "craftline.asset": training.asset,
             "craftline.partition": training.partition,
             _FINGERPRINT_TAG: training.fingerprint,
+            _INPUTS_TAG: training.inputs,
             "mlflow.source.name": "craftline",
         }
         return self._client.create_run(
@@ -319,10 +321,11 @@ class Tracker:
         self._client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
 
 
-def _unpublished(runs: Sequence[Run]) -> Run | None:
-    """The one that was opened for training, and waits for its checkpoint."""
+def _unpublished(runs: Sequence[Run], training: Training) -> Run | None:
+    """The one that was opened for this training, and waits for its checkpoint."""
     waiting = (run for run in runs if _BUILD_TAG not in run.data.tags and run.info.status != "FINISHED")
-    return next((run for run in waiting if run.info.lifecycle_stage == "active"), None)
+    own = (run for run in waiting if run.data.tags.get(_INPUTS_TAG) == training.inputs)
+    return next((run for run in own if run.info.lifecycle_stage == "active"), None)
 
 
 def _create_whole(database: Path) -> None:

@@ -2,11 +2,12 @@ import dagster as dg
 import pytest
 
 from pipeline import load_experiment, materialize, status
+from pipeline.executors.local import InProcessExecutor
 from pipeline.orchestration.build_definitions import build_definitions
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.tracking.dagster_instance import open_instance
-from tests.helpers import TOY
+from tests.helpers import TOY, TOYS, build
 from tests.reliability.every_asset import SKILL
 
 
@@ -182,9 +183,49 @@ def test_a_skill_that_is_launched_before_its_turn_builds_those_before_it(tmp_pat
     key, definitions = dg.AssetKey(["skills-smoke", "skill"]), build_definitions("skills-smoke", home, settings)
     job = definitions.resolve_implicit_job_def_def_for_assets([key])
     with open_instance(home) as instance:
-        [event] = job.execute_in_process(
+        events = job.execute_in_process(
             instance=instance, partition_key="1", asset_selection=[key]
         ).get_asset_materialization_events()
     first, second = status(load_experiment("skills-smoke", settings), tmp_path).assets[:2]
     assert (first.state, second.state) == ("fresh", "fresh")
-    assert event.materialization.tags["dagster/data_version"] == second.fingerprint
+    assert [event.materialization.tags["dagster/data_version"] for event in events] == [
+        first.fingerprint,
+        second.fingerprint,
+    ]
+
+
+def test_a_failed_preflight_fails_every_step_of_the_run(toy_home):
+    definitions = build_definitions(
+        str(TOY), Home.at(toy_home), [f"labeller.backend={TOYS}:Signs", "returns.gamma=0.5"]
+    )
+    keys = [dg.AssetKey(["toy", asset]) for asset in ("returns", "hidden_states")]
+    with open_instance(Home.at(toy_home)) as instance:
+        result = definitions.resolve_implicit_job_def_def_for_assets(keys).execute_in_process(
+            instance=instance, partition_key="0", asset_selection=keys, raise_on_error=False
+        )
+    assert (len(result.get_step_failure_events()), result.get_asset_materialization_events()) == (2, [])
+
+
+def test_a_failed_partition_spares_the_others_and_what_follows_them_with_their_checks(toy_home):
+    (build(toy_home)["trajectories[1]"].path / "steps.zarr/rewards/c/0").unlink()
+    settings = ["labeller.history=1", "labeller.every=2"]
+    definitions = build_definitions(str(TOY), Home.at(toy_home), settings)
+    keys = [dg.AssetKey(["toy", asset]) for asset in ("prompts", "hidden_states")]
+    tags = {"dagster/asset_partition_range_start": "0", "dagster/asset_partition_range_end": "1"}
+    with open_instance(Home.at(toy_home)) as instance:
+        result = definitions.resolve_implicit_job_def_def_for_assets(keys).execute_in_process(
+            instance=instance, tags=tags, asset_selection=keys, raise_on_error=False
+        )
+    assert [event.step_key for event in result.get_step_failure_events()] == ["toy__prompts"]
+    made = [(event.asset_key.path[1], event.partition) for event in result.get_asset_materialization_events()]
+    assert made == [("prompts", "0"), ("hidden_states", "0")]
+    assert {check.asset_key for check in result.get_asset_check_evaluations()} == set(keys)
+
+
+def test_an_error_in_the_dispatching_ends_the_run_and_is_raised(toy_home, monkeypatch):
+    def refuse(self, step):
+        raise OSError("the home has gone")
+
+    monkeypatch.setattr(InProcessExecutor, "add", refuse)
+    with pytest.raises(OSError, match="has gone"):
+        materialize(load_experiment(TOY, ["awr.beta=5"]), toy_home)

@@ -89,3 +89,8 @@ def test_a_models_text_stays_text_and_the_page_asks_for_nothing(cli, tmp_path):
         expect(page.locator("#generated")).to_have_text(HOSTILE)
         expect(page.locator("#prompt")).to_have_text(HOSTILE)
         assert (page.evaluate("window.oops"), page.locator("img").count(), problems) == (None, 1, [])
+
+
+def test_labels_that_no_arm_reads_are_shown_if_they_were_built(cli, toy_home):
+    unread = ("--set=awr.arms=[bc]", "--set=probes.enabled=false")
+    assert cli("inspect", TOY, "--home", toy_home, *unread, "--json").json["labels"] > 0

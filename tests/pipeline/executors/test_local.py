@@ -23,29 +23,35 @@ GB = 10**9
 @pytest.mark.parametrize(
     ("machine", "settings", "until", "expected"),
     [
-        (Machine(2, 20 * GB), [], None, [("1", None)] * 2),
-        (Machine(64, 500 * GB), ["dataset.shards=20"], None, [("8", None)] * 8),
-        (Machine(8, 6 * GB), [], None, [("4", None)] * 2),
-        (Machine(8, 1 * GB), [], None, [("8", None)]),
-        (Machine(8, 99 * GB), [], "ppo_policy", [("8", None)]),
-        (Machine(8, 99 * GB, ("a",)), [], None, [("8", None)]),
-        (Machine(8, 99 * GB, ("a", "b")), [], None, [("4", "a"), ("4", "b")]),
-        (Machine(8, 99 * GB, tuple("abcde")), ["execution.tensor_parallel=2"], None, [("4", "a,b"), ("4", "c,d")]),
-        (Machine(3, 1 * GB, ("a", "b")), ["execution.workers=3"], None, [("1", "a"), ("1", "b"), ("1", "a")]),
+        (Machine(2, 20 * GB, 20 * GB), [], None, [("1", None)] * 2),
+        (Machine(64, 500 * GB, 500 * GB), ["dataset.shards=20"], None, [("8", None)] * 8),
+        (Machine(8, 6 * GB, 6 * GB), [], None, [("4", None)] * 2),
+        (Machine(8, 1 * GB, 1 * GB), [], None, []),
+        (Machine(8, 99 * GB, 99 * GB), [], "ppo_policy", []),
+        (Machine(8, 99 * GB, 6 * GB), ["dataset.shards=20"], None, [("1", None)] * 2),
+        (Machine(8, 99 * GB, 99 * GB, ("a",)), [], None, []),
+        (Machine(8, 99 * GB, 99 * GB, ("a", "b")), [], None, [("4", "a"), ("4", "b")]),
+        (
+            Machine(8, 99 * GB, 99 * GB, tuple("abcde")),
+            ["execution.tensor_parallel=2"],
+            None,
+            [("4", "a,b"), ("4", "c,d")],
+        ),
+        (Machine(3, 1 * GB, 1 * GB, ("a", "b")), ["execution.workers=3"], None, [("1", "a"), ("1", "b"), ("1", "a")]),
     ],
 )
 def test_workers_suit_the_cores_memory_gpus_and_plan(tmp_path, monkeypatch, machine, settings, until, expected):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(Machine, "here", lambda **_: machine)
     run_state = RunState(load_experiment(TOY, settings), Home(tmp_path), until)
-    workers = workers_for([(run_state, run_state.to_build)])
+    workers = workers_for([run_state])
     assert [(own["OMP_NUM_THREADS"], own.get("CUDA_VISIBLE_DEVICES")) for own in workers] == expected
 
 
 def test_a_larger_model_leaves_room_for_fewer_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(Machine, "here", lambda **_: Machine(8, 10 * GB))
+    monkeypatch.setattr(Machine, "here", lambda **_: Machine(8, 10 * GB, 10 * GB))
     states = [RunState(load_experiment(source), Home(tmp_path)) for source in (TOY, "smoke")]
-    assert [len(workers_for([(state, state.to_build)])) for state in states] == [4, 3]
+    assert [len(workers_for([state])) for state in states] == [4, 3]
 
 
 @pytest.mark.slow

@@ -66,3 +66,12 @@ def test_work_that_nobody_waits_for_is_asked_to_stop(pool, tmp_path, monkeypatch
     else:
         shared_pool(share(pool)).withdraw(FIRST)
     eventually((tmp_path / "saved").exists, 4)
+
+
+def test_a_worker_that_cannot_start_fails_its_task_and_not_the_pool(pool, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("resources.cluster.worker_pool.WorkerProcess", lambda _: os.close(-1))
+        pool.submit(FIRST, "first", "first", lambda _: 1, (0,))
+        assert "No worker could be started" in collect(pool, FIRST, 1)[0].problem
+    pool.submit(FIRST, "second", "second", lambda _: 2, (0,))
+    assert collect(pool, FIRST, 1)[0].value == 2

@@ -1,6 +1,8 @@
+import logging
+
 import pytest
 
-from resources.runtime.progress import Reading
+from resources.runtime.progress import Reading, overhearing, say
 from resources.store import progress_log
 from resources.store.progress_log import ProgressReader, ProgressWriter
 
@@ -13,7 +15,7 @@ def _no_wait(monkeypatch):
 
 
 def test_a_reader_gets_each_point_once_with_the_last_reading(tmp_path):
-    reader, writer = ProgressReader(tmp_path / "a" / "log"), ProgressWriter(tmp_path / "a" / "log")
+    reader, writer = ProgressReader(tmp_path / "a" / "log"), ProgressWriter(tmp_path / "a" / "log", "x")
     assert reader.read() is None
     for done in (1, 2):
         writer.write(Reading(done, 3, "on"), CURVE[:done])
@@ -25,10 +27,22 @@ def test_a_reader_gets_each_point_once_with_the_last_reading(tmp_path):
 
 
 def test_a_dead_steps_log_is_not_news_until_it_goes_on(tmp_path):
-    ProgressWriter(path := tmp_path / "log").write(Reading(1, 3, "old"), CURVE[:1])
+    ProgressWriter(path := tmp_path / "log", "x").write(Reading(1, 3, "old"), CURVE[:1])
     path.write_text(path.read_text() + '{"reading": [2,')
     reader = ProgressReader(path)
     assert reader.read() is None
-    ProgressWriter(path).write(Reading(2, 3, "new"), CURVE[:2])
+    ProgressWriter(path, "x").write(Reading(2, 3, "new"), CURVE[:2])
     update = reader.read()
     assert (update.reading.text, [point["step"] for point in update.points]) == ("new", [1, 1, 2])
+
+
+def test_a_training_on_other_inputs_takes_over_no_points_and_its_words_are_passed_on(tmp_path):
+    reader = ProgressReader(path := tmp_path / "log")
+    ProgressWriter(path, "old").write(Reading(3, 3, "old"), CURVE)
+    (writer := ProgressWriter(path, "new")).write(Reading(1, 3, "new"), CURVE[:1])
+    with overhearing(writer.note):
+        say("3 pairs are waiting.")
+        logging.getLogger("resources.models").warning("Out of %s.", "memory")
+    say("Later.")
+    update = reader.read()
+    assert (update.inputs, len(update.points), update.notes) == ("new", 1, ["3 pairs are waiting.", "Out of memory."])
