@@ -7,8 +7,9 @@ from typing import Any
 from assets.settings import Experiment
 from ops.algorithms.online.starting import open_start
 from ops.data.imports.settings import ImportedShard
-from ops.envs.settings import GAMES, EnvSettings
+from ops.envs.settings import GAMES, EnvSettings, is_jax
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
+from ops.llm.labels.fitting import fitted
 from ops.llm.labels.settings import LabellerSettings, LabellerSpec
 from ops.llm.player.examples import read_examples
 from ops.llm.player.settings import PlayerSpec
@@ -17,10 +18,13 @@ from ops.llm.text.template import read_template
 from ops.policies.arms import LabelSource, live_labels_of
 from ops.policies.card import PolicyCard
 from ops.randomness import key_for
+from ops.settings import AUTO
 from resources import plugins
 from resources.errors import BadInput
-from resources.files import sha256_of_files
+from resources.files import sha256_of_files, sha256_of_json
 from resources.models.revisions import ModelResolver, ResolvedModel, is_folder
+from resources.models.traits import Question
+from resources.store.artifact import Artifact
 from resources.store.starts import start_name
 
 
@@ -41,8 +45,14 @@ class Pinned:
 
     @cached_property
     def env(self) -> EnvSettings:
+        """Without `describe`, so that editing that rebuilds only what reads scenes."""
         env = self.experiment.env
-        return EnvSettings.part_of(env, name=self._module(env.name, "env.name"))
+        return EnvSettings(name=self._module(env.name, "env.name"), time_limit=env.time_limit)
+
+    @cached_property
+    def described_env(self) -> EnvSettings:
+        describe = self.experiment.env.describe
+        return EnvSettings.part_of(self.env, describe=describe and self._module(describe, "env.describe"))
 
     @cached_property
     def imports(self) -> dict[str, ImportedShard]:
@@ -51,18 +61,24 @@ class Pinned:
 
     @cached_property
     def prompts(self) -> PromptSettings:
-        labeller = self.experiment.labeller
+        labeller, env = self.experiment.labeller, self.experiment.env
         if plugins.is_reference(labeller.template):
             return PromptSettings.part_of(labeller, template=self._module(labeller.template, "labeller.template"))
-        text = read_template(
-            labeller.template, needs_scene=labeller.inputs != "image", needs_history=labeller.history > 0
-        )
+        name = labeller.template
+        if name == AUTO:
+            name = "full" if is_jax(env.name) and not env.describe else "plain"
+        text = read_template(name, needs_scene=labeller.inputs != "image", needs_history=labeller.history > 0)
         return PromptSettings.part_of(labeller, template=text)
 
     @cached_property
     def labeller(self) -> LabellerSpec:
         labeller = self.experiment.labeller
         pinned: dict[str, Any] = {"template": self.prompts.template}
+        # Where there is no model to ask.
+        pinned |= {
+            "pooling": "last" if labeller.pooling == AUTO else labeller.pooling,
+            "chat": labeller.chat is not False,
+        }
         if labeller.pool_over == ("generated" if labeller.generate_tokens else "prompt"):
             pinned["pool_over"] = "auto"  # two spellings of one thing must share a fingerprint
         if not labeller.generate_tokens or not labeller.temperature:
@@ -83,6 +99,10 @@ class Pinned:
         return labels.labeller(self.labeller, own_seed if seed is None else seed)
 
     @cached_property
+    def learner(self) -> str | None:
+        return (name := self.experiment.awr.learner) and self._module(name, "awr.learner")
+
+    @cached_property
     def start_labeller(self) -> LabellerSpec | None:
         """That of the checkpoint in `online.start`, if it names one."""
         online = self.experiment.online
@@ -96,6 +116,14 @@ class Pinned:
         examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
         pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}
         return PlayerSpec.part_of(player, **pinned, **self.chat("player", player))
+
+    @cached_property
+    def ppo_checkpoint(self) -> str | None:
+        """`with_imports` has turned its name into its folder."""
+        if (folder := self.experiment.ppo.checkpoint) is None:
+            return None
+        self.locations[name := start_name(Artifact.open(Path(folder)).manifest)] = folder
+        return name
 
     @cached_property
     def online_start(self) -> str:
@@ -118,28 +146,15 @@ class Pinned:
 
     def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
         name, model = self.resolve("labeller", labeller.model, labeller.revision)
-        if labeller.width not in (None, model.width):
-            raise BadInput(
-                f"labeller.width is {labeller.width}, but {labeller.model} is {model.width} wide. Remove the key.",
-                field="labeller.width",
-            )
-
-        def from_zero(layer: int, field: str) -> int:
-            if not -model.layers - 1 <= layer <= model.layers:
-                problem = f"{labeller.model} has {model.layers} layers. Choose 0 to {model.layers}, or -1 for the last"
-            elif layer % (model.layers + 1) == 0 and labeller.pooling == "last":
-                problem = "its last token's embedding is alike for all prompts. Choose a later layer, or mean pooling"
-            else:
-                return layer % (model.layers + 1)
-            raise BadInput(f"{field} asks for layer {layer}, but {problem}.", field=field)
-
-        return {
-            "model": name,
-            "revision": model.revision,
-            "width": model.width,
-            "layer": from_zero(labeller.layer, "labeller.layer"),
-            "layers": [from_zero(layer, "labeller.layers") for layer in labeller.layers],
-        }
+        path, execution = labeller.model, self.experiment.execution
+        question = Question(path, model.revision, labeller.reads_images, execution.trust_remote_code)
+        if (traits := self._models.traits(question, model, is_served=labeller.backend != "transformers")) is None:
+            raise Unresolved(f"labeller.model {path}")
+        pinned = fitted(labeller, traits)
+        if pinned["pooling"] == "sentence" and is_folder(path):  # its pooling and last layers are in folders
+            modules = sha256_of_files(Path(path), filter(Path.is_file, Path(path).glob("[0-9]*_*/*")))
+            name = self._folder(path, sha256_of_json([model.revision, modules]))
+        return {"model": name, "revision": model.revision, **pinned}
 
     def chat(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
         if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision

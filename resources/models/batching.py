@@ -1,7 +1,8 @@
 """Batches that shrink when memory runs out."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import TypeVar
 
 import torch
@@ -39,6 +40,14 @@ class ShrinkingBatches:
             self.size = len(batch) // 2
             log.warning("Out of memory; going on with %d prompts in a batch.", self.size)
         return results
+
+
+def of_equal_lengths(rows: Sequence[Sized]) -> Iterable[list[int]]:
+    """Their numbers, in groups that need no padding."""
+    groups = defaultdict(list)
+    for number, row in enumerate(rows):
+        groups[len(row)].append(number)
+    return groups.values()
 
 
 def _is_out_of_memory(error: Exception) -> bool:

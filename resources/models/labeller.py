@@ -100,4 +100,4 @@ class LabellerConfig:
         """Which positions of the prompt followed by its generation make the label."""
         stop = prompt_tokens + (0 if self.pool_over == "prompt" else generated_tokens)
         start = prompt_tokens if self.pool_over == "generated" else 0
-        return slice(stop - 1 if self.pooling == "last" else start, stop)
+        return {"last": slice(stop - 1, stop), "first": slice(start, start + 1)}.get(self.pooling, slice(start, stop))

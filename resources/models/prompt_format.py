@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from resources.errors import BadInput, one_line
 from resources.models.labeller import LabellerConfig
 from resources.models.revisions import where_from
+from resources.models.traits import Kind
 
 # Some chat templates state today's date, which would change the labels every midnight.
 _FIXED_DATE = datetime(2025, 1, 1)
@@ -35,21 +38,19 @@ def source_of(config: LabellerConfig) -> dict[str, Any]:
 class PromptFormat:
     """The model's tokenizer, chat template and context length, without its weights."""
 
-    def __init__(self, config: LabellerConfig) -> None:
+    def __init__(self, config: LabellerConfig, kind: Kind = "decoder") -> None:
         import transformers
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         self._config = config
-        try:
+        with loading(config):
             self.model_config = transformers.AutoConfig.from_pretrained(config.model, **source_of(config))
-            self.has_vision = hasattr(self.model_config, "vision_config")
+            self.has_vision = kind == "decoder" and hasattr(self.model_config, "vision_config")
             loader: Any = transformers.AutoProcessor if self.has_vision else transformers.AutoTokenizer
             self.processor = loader.from_pretrained(config.model, **source_of(config))
-        except Exception as error:  # transformers raises many kinds, from many libraries
-            raise explain_load_failure(config, error) from error
         self.tokenizer = self.processor.tokenizer if self.has_vision else self.processor
         self.context: int | None = getattr(self.model_config.get_text_config(), "max_position_embeddings", None)
+        if self.context and kind != "decoder":  # RoBERTa's family has positions that no token can take
+            self.context = min(self.context, self.tokenizer.model_max_length)
         # Some processors cut an image into 17 tiles by default, which a small frame doesn't need.
         splits_images = hasattr(getattr(self.processor, "image_processor", None), "do_image_splitting")
         self.image_options: dict[str, Any] = {"do_image_splitting": False} if splits_images else {}
@@ -96,15 +97,34 @@ class PromptFormat:
         return [tokens[0] for tokens in shared]
 
     def require_fit(self, prompt_tokens: int) -> None:
-        generated = self._config.generate_tokens
-        if self.context and prompt_tokens + generated > self.context:
-            field, advice = _TOO_LONG[self._config.section]
-            raise BadInput(
-                f"{field}: a prompt has {prompt_tokens} tokens"
-                f"{f', and {generated} more are to be generated' if generated else ''}, but {self._config.model} "
-                f"reads at most {self.context}. {advice}, or choose a model with a longer context.",
-                field=field,
-            )
+        require_fit(self._config, prompt_tokens, self.context)
+
+
+def require_fit(config: LabellerConfig, prompt_tokens: int, context: int | None) -> None:
+    generated = config.generate_tokens
+    if context and prompt_tokens + generated > context:
+        field, advice = _TOO_LONG[config.section]
+        raise BadInput(
+            f"{field}: a prompt has {prompt_tokens} tokens"
+            f"{f', and {generated} more are to be generated' if generated else ''}, but {config.model} "
+            f"reads at most {context}. {advice}, or choose a model with a longer context.",
+            field=field,
+        )
+
+
+@contextmanager
+def loading(config: LabellerConfig) -> Iterator[None]:
+    """Quietly, and with a failure explained."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except BadInput:
+        raise
+    except Exception as error:  # transformers raises many kinds, from many libraries
+        raise explain_load_failure(config, error) from error
 
 
 def explain_load_failure(config: LabellerConfig, error: Exception) -> BadInput:

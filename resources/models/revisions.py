@@ -11,16 +11,13 @@ from typing import Any
 from resources.errors import BadInput, one_line
 from resources.files import sha256_of_files, sha256_of_json
 from resources.home.layout import Record
+from resources.models.traits import VERSION, Question, Traits, known_traits, traits_of
 
 log = logging.getLogger(__name__)
 
 HUB_TIMEOUT_SECONDS = 10
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-# Their configurations leave out what equals the default.
-_DEFAULT_SIZES = {
-    "clip": {"hidden_size": 512, "num_hidden_layers": 12},
-    **{name: {"hidden_size": 768, "num_hidden_layers": 12} for name in ("siglip", "siglip2")},
-}
+_USUAL_WIDTH, _USUAL_LAYERS = 768, 12
 _MODEL_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 _CODE_FILES = (".py", ".tiktoken")
 
@@ -28,13 +25,20 @@ _CODE_FILES = (".py", ".tiktoken")
 @dataclass(frozen=True)
 class ResolvedModel:
     revision: str  # a hub commit, or the digest of a folder's files
-    width: int
-    layers: int
+    width: int | None  # as config.json has them, if it does. `Traits` has the true ones
+    layers: int | None
+
+    @property
+    def as_chat_model(self) -> Traits | None:
+        if not (self.width and self.layers):
+            return None
+        return Traits("decoder", (self.width,) * (self.layers + 1), "last", has_chat_template=True)
 
     @property
     def typical_bytes(self) -> int:
         """Of a transformer of this shape in float32, with a large vocabulary."""
-        return 4 * self.width * (12 * self.layers * self.width + 150_000)
+        width, layers = self.width or _USUAL_WIDTH, self.layers or _USUAL_LAYERS
+        return 4 * width * (12 * layers * width + 150_000)
 
 
 class NotOnHub(BadInput):
@@ -66,6 +70,7 @@ class ModelResolver:
     def __init__(self, record: Record, *, online: bool) -> None:
         self._known, self._online = record.read(), online
         self.learned: dict[str, Any] = {}
+        self.resolved: list[ResolvedModel] = []
 
     def resolve(self, model: str, revision: str | None, field: str = "labeller.model") -> ResolvedModel | None:
         """None only when offline, for a hub model that this machine has never seen. Errors name `field`."""
@@ -80,7 +85,30 @@ class ModelResolver:
                 return None
             resolved = found
         self.learned[key] = asdict(resolved)
+        self.resolved.append(resolved)
         return resolved
+
+    def traits(self, question: Question, resolved: ResolvedModel, *, is_served: bool) -> Traits | None:
+        """None only when offline, for a hub model that this machine has never inspected."""
+        key = f"traits {VERSION} of {resolved.revision}" + " for images" * question.reads_images
+        if key in self._known:
+            return Traits.from_json(self._known[key])
+        if not self._online:
+            if found := known_traits(question):
+                return found
+            if asdict(resolved) in self._known.values() and resolved.as_chat_model:
+                return resolved.as_chat_model  # a home records no traits of those that it used before it took encoders
+            if not is_folder(question.model):
+                return None
+        try:
+            found = traits_of(question)
+        except BadInput as error:
+            if not (is_served and resolved.as_chat_model):  # a server may run what this machine's libraries can't
+                raise
+            log.warning("%s It is taken for a chat model.", error.message)
+            found = resolved.as_chat_model
+        self.learned[key] = asdict(found) | {"widths": list(found.widths)}
+        return found
 
     def assume(self, model: str, revision: str | None, resolved: ResolvedModel) -> None:
         self._known[f"{model}@{revision or 'main'}"] = asdict(resolved)
@@ -150,13 +178,11 @@ def _listing_digest(files: list[Path]) -> str:
 def _read_config(path: Path, revision: str, field: str) -> ResolvedModel:
     try:
         config = json.loads(path.read_bytes())
-        config = _DEFAULT_SIZES.get(config.get("model_type"), {}) | config.get("text_config", config)
-        width = config.get("hidden_size") or config["n_embd"]
-        layers = config.get("num_hidden_layers") or config["n_layer"]
-    except (ValueError, KeyError, AttributeError) as error:
+        config = config.get("text_config", config)
+        width = config.get("hidden_size") or config.get("n_embd")
+        layers = config.get("num_hidden_layers") or config.get("n_layer")
+    except (ValueError, AttributeError) as error:
         raise BadInput(
-            f"{field}: {path} gives no hidden size and number of layers. Choose a decoder-only language model.",
-            file=path,
-            field=field,
+            f"{field}: {path} is not a model's configuration. Save it again.", file=path, field=field
         ) from error
     return ResolvedModel(revision, width, layers)

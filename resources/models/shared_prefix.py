@@ -36,7 +36,7 @@ def continuing(prefix: Any, prompts: int, device: torch.device) -> Iterator[Any]
         cache.layers = [_SharedLayer(layer) for layer in prefix.layers]
     else:  # sliding windows and recurrent layers change what they hold
         cache = copy.deepcopy(prefix)
-        cache.batch_repeat_interleave(prompts)
+        cache.reorder_cache(torch.zeros(prompts, dtype=torch.long, device=device))
     # Given a mask, transformers copies the keys for each head that shares them. Only a GPU's kernels need that.
     is_ours = device.type == "cpu" and SHARE_KEYS not in os.environ
     if is_ours:

@@ -1,17 +1,22 @@
-"""Loading a transformers model, reading its layers, and generating with it."""
+"""Loading a decoder, reading its layers, and generating with it."""
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from resources.errors import CraftlineError
+from resources.models.architecture import architecture_of, kind_of, lacks_weights, load_model
 from resources.models.labeller import LabellerConfig
-from resources.models.prompt_format import explain_load_failure, refuse_model, source_of
+from resources.models.prompt_format import refuse_model
 from resources.runtime.devices import torch_device
+
+ROUNDING = {"float32": 1e-4, "bfloat16": 5e-2}  # as a share of a vector's length
 
 
 class _StopForward(Exception):
@@ -24,15 +29,12 @@ class TorchModel:
         self._model = _load(config, has_vision).to(self.device)
         self._body = self._model.base_model  # without the language-model head
         decoder = self._body.get_decoder() if has_vision else self._body
-        count = self._model.config.get_text_config().num_hidden_layers
-        self.layers = next(m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count)
-        causal = [module.is_causal for module in self.layers.modules() if hasattr(module, "is_causal")]
-        if not causal or not all(causal):
-            raise refuse_model(config, "is not a decoder-only language model. Choose one that is")
-        # transformers renamed this argument during version 5.
-        self.cache_argument = (
-            "cache" if "cache" in inspect.signature(self._body.forward).parameters else "past_key_values"
-        )
+        self._depth = self._model.config.get_text_config().num_hidden_layers
+        stacks = (m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == self._depth)
+        self.layers: Sequence[torch.nn.Module] = list(next(stacks, []))  # none, if it shares them
+        # Recurrent models have names of their own for it, and transformers renamed it during version 5.
+        taken = inspect.signature(self._body.forward).parameters
+        self.cache_argument = next((name for name in ("cache", "cache_params") if name in taken), "past_key_values")
 
         if config.generate_tokens:
             ends = self._model.generation_config.eos_token_id
@@ -52,10 +54,15 @@ class TorchModel:
     @torch.no_grad()
     def states(self, inputs: Mapping[str, torch.Tensor], wanted: Sequence[int], cache: Any = None) -> torch.Tensor:
         """(wanted, batch, tokens, width) float32: those entries of transformers' `hidden_states`."""
+        arguments = self._on_device(inputs) | {"use_cache": cache is not None}
+        arguments |= {} if cache is None else {self.cache_argument: cache}
+        if not self.layers:
+            every = self._body(**arguments, output_hidden_states=True).hidden_states
+            return torch.stack([every[layer] for layer in wanted]).float()
         found: dict[int, torch.Tensor] = {}
 
         def keep(layer: int, states: Any) -> None:
-            found[layer] = (states[0] if isinstance(states, tuple) else states).to(torch.float32, copy=True)
+            found[layer] = (states[0] if isinstance(states, tuple | list) else states).to(torch.float32, copy=True)
             if layer == max(wanted):
                 raise _StopForward
 
@@ -63,11 +70,34 @@ class TorchModel:
             for k in wanted:
                 if k == 0:
                     hooks.enter_context(self.layers[0].register_forward_pre_hook(lambda _, args: keep(0, args)))
-                elif k < len(self.layers):
+                elif k < self._depth:
                     hooks.enter_context(self.layers[k - 1].register_forward_hook(lambda _, __, out, k=k: keep(k, out)))
-            caching = {"use_cache": cache is not None, self.cache_argument: cache}
-            keep(len(self.layers), self._body(**self._on_device(inputs), **caching).last_hidden_state)
+            keep(self._depth, self._body(**arguments).last_hidden_state)
         return torch.stack([found[layer] for layer in wanted])
+
+    @functools.cached_property
+    def can_pad_on_the_left(self) -> bool:
+        """Whether it then scores the next token as it does alone. Some recurrent models read the padding."""
+        tokens, mask = torch.arange(5, 29).reshape(2, 12), (torch.arange(12) >= torch.tensor([[0], [7]])).long()
+        scores: list[torch.Tensor] = []
+
+        def keep(_: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+            scores.append(own[-1].float().nan_to_num(neginf=0).cpu())
+            return own
+
+        for inputs in ((tokens * mask, mask), (tokens[1:, 7:], mask[1:, 7:])):
+            self.generate(
+                dict(zip(("input_ids", "attention_mask"), inputs, strict=True)),
+                [0] * len(inputs[0]),
+                [keep],
+                max_new_tokens=1,
+            )
+        return self.agree(scores[0].numpy(), scores[1].numpy())
+
+    def agree(self, ours: np.ndarray, plain: np.ndarray) -> bool:
+        """Up to rounding, in each vector."""
+        errors, sizes = np.linalg.norm(ours - plain, axis=-1), np.linalg.norm(plain, axis=-1)
+        return bool((errors <= ROUNDING[self._config.dtype] * sizes).all())
 
     @torch.no_grad()
     def generate(
@@ -80,7 +110,7 @@ class TorchModel:
         rows = output[:, inputs["input_ids"].shape[1] :].tolist()
         return [row[: next((i + 1 for i, token in enumerate(row) if token in self.end_tokens), None)] for row in rows]
 
-    def _on_device(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _on_device(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         dtype = self._model.dtype
         return {name: t.to(self.device, dtype if t.is_floating_point() else t.dtype) for name, t in inputs.items()}
 
@@ -108,27 +138,14 @@ def _placeholders(architecture: Any) -> list[int]:
 
 
 def _load(config: LabellerConfig, has_vision: bool) -> Any:
+    if (kind := kind_of(architecture_of(config), config)) != "decoder":
+        raise refuse_model(config, f"is a {kind}, and can't write. Choose a decoder-only language model")
     loader: Any = transformers.AutoModel
     if has_vision:
         loader = transformers.AutoModelForImageTextToText
     elif config.generate_tokens:
         loader = transformers.AutoModelForCausalLM
-    try:
-        if config.random_weights is not None:
-            return _untrained(loader, config, config.random_weights)
-        model, loading = loader.from_pretrained(
-            config.model, dtype=config.dtype, use_safetensors=True, output_loading_info=True, **source_of(config)
-        )
-    except Exception as error:  # transformers raises many kinds, from many libraries
-        raise explain_load_failure(config, error) from error
-    if missing := sorted(loading["missing_keys"]):
-        raise refuse_model(config, f"has no weights for {missing[0]}, which would be left random. Choose another model")
-    return model.eval()
-
-
-def _untrained(loader: Any, config: LabellerConfig, seed: int) -> Any:
-    """As its own training would have started. Drawn on the CPU, so that every device gets the same weights."""
-    architecture = transformers.AutoConfig.from_pretrained(config.model, **source_of(config))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return loader.from_config(architecture, dtype=config.dtype, trust_remote_code=config.trust_remote_code).eval()
+    model, missing = load_model(loader, config)
+    if missing:
+        raise lacks_weights(config, missing[0])
+    return model

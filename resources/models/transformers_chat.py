@@ -20,10 +20,12 @@ from resources.models.torch_model import TorchModel
 class TransformersChatModel:
     def __init__(self, config: LabellerConfig) -> None:
         self._form = PromptFormat(config)
-        self._batches = ShrinkingBatches(config.batch_size, config.section)
         self._model = TorchModel(config, self._form.has_vision)
+        self._batches = ShrinkingBatches(config.batch_size if self._model.can_pad_on_the_left else 1, config.section)
         # Padding goes between the prefix and the rest, which would shift a sliding window.
-        can_continue = all(type(layer) is DynamicLayer for layer in self._model.new_cache().layers)
+        can_continue = self._model.can_pad_on_the_left and all(
+            type(layer) is DynamicLayer for layer in self._model.new_cache().layers
+        )
         self._prefix = self._form.fixed_tokens() if can_continue else []
 
     def reply(self, questions: Sequence[Question]) -> list[Reply]:

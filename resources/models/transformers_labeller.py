@@ -1,27 +1,61 @@
-"""The `transformers` back end, for language and vision-language models on a CPU or a GPU."""
+"""The `transformers` back end, on a CPU or a GPU: the labeller for each kind of model, and that for decoders."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from resources.models.architecture import architecture_of, kind_of
 from resources.models.batching import ShrinkingBatches
 from resources.models.distinct_tokens import Distinct, computing_once
-from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
-from resources.models.prompt_format import PromptFormat
+from resources.models.encoder_labellers import TextEncoderLabeller, VisionEncoderLabeller
+from resources.models.labeller import Generation, Labeller, LabellerConfig, Labels, Prompt
+from resources.models.prompt_format import PromptFormat, refuse_model
+from resources.models.sentence_labeller import SentenceLabeller
 from resources.models.shared_prefix import continuing
 from resources.models.torch_inputs import Encoded, collate, encode
 from resources.models.torch_model import TorchModel
+
+log = logging.getLogger(__name__)
+
+# Two begin alike, and all differ in length.
+TRIAL_ENDINGS = (
+    "A cow is 2 up, and a tree is 3 left of the water. It is night.",
+    "A cow is 2 up, and a zombie.",
+    "Day.",
+)
+
+
+class Shortcuts(NamedTuple):
+    batches: bool = False  # padded on the right, which a causal model never reads
+    shares_tokens: bool = False  # what prompts have in common is computed once
+    caches_prefix: bool = False
+
+
+_FASTEST_FIRST = (Shortcuts(True, True, True), Shortcuts(True, False, True), Shortcuts(True, True), Shortcuts(True))
+_exact: dict[LabellerConfig, Shortcuts] = {}  # a run loads a model and its untrained twin in turns
+
+
+def load_labeller(config: LabellerConfig) -> Labeller:
+    if config.pooling == "sentence":
+        return SentenceLabeller(config)
+    labellers = {
+        "decoder": TransformersLabeller,
+        "text encoder": TextEncoderLabeller,
+        "vision encoder": VisionEncoderLabeller,
+    }
+    return labellers[kind_of(architecture_of(config), config)](config)
 
 
 class TransformersLabeller:
     """Equals pooling `hidden_states[layer]` of a plain forward pass, with less work.
 
-    There is no language-model head, the pass stops at the last wanted layer, a text model reads the fixed prefix
-    once, and its prompts that begin alike share a batch, where what they have in common is computed once.
+    There is no language-model head, and the pass stops at the last wanted layer. A text model also takes whichever
+    `Shortcuts` give, on a trial batch, the labels of each prompt alone.
     """
 
     def __init__(self, config: LabellerConfig) -> None:
@@ -30,17 +64,15 @@ class TransformersLabeller:
         self._layers = (config.layer, *config.extra_layers)
         self._batches = ShrinkingBatches(config.batch_size)
         self._prefix = self._form.fixed_tokens()
+        # A picture's tokens are all alike, whatever it shows.
+        self.shortcuts = Shortcuts(True) if self._form.has_vision else _exact.get(config) or self._try_shortcuts()
+        _exact[config] = self.shortcuts
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
         encoded = [encode(prompt, self._form) for prompt in prompts]
         if self._config.pool_over == "prompt":
             encoded = [Encoded(row.prompt, [], row.extras) for row in encoded]
-        vectors = np.empty((len(prompts), len(self._layers), self._config.width), np.float32)
-        keys = [[len(row.tokens)] if self._form.has_vision else row.tokens for row in encoded]
-        in_order = sorted(range(len(encoded)), key=keys.__getitem__)
-        for skip in (len(self._prefix), 0) if self._prefix else (0,):
-            if rows := [row for row in in_order if self._cached_tokens(encoded[row]) == skip]:
-                vectors[rows] = self._batches.map(functools.partial(self._pool, skip), [encoded[row] for row in rows])
+        vectors = self._vectors(encoded, self.shortcuts)
         return Labels(vectors[:, 0], {layer: vectors[:, 1 + n] for n, layer in enumerate(self._config.extra_layers)})
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Generation]:
@@ -49,7 +81,34 @@ class TransformersLabeller:
             rows = self.model.generate(inputs, [prompt.seed(self._config.generation_seed) for prompt in batch])
             return [Generation(self._form.tokenizer.decode(row, skip_special_tokens=True), tuple(row)) for row in rows]
 
-        return self._batches.map(generate_batch, prompts)
+        return (self._batches if self.model.can_pad_on_the_left else ShrinkingBatches(1)).map(generate_batch, prompts)
+
+    def _try_shortcuts(self) -> Shortcuts:
+        rows = [self._form.tokens(self._config.fixed_prefix + ending)[: self._form.context] for ending in TRIAL_ENDINGS]
+        trial = [
+            Encoded(row, [], {}) if self._config.pool_over == "prompt" else Encoded(row[:-2], row[-2:], {})
+            for row in rows
+        ]
+        plain = self._vectors(trial, Shortcuts())
+        for shortcuts in _FASTEST_FIRST:
+            try:
+                if self.model.agree(self._vectors(trial, shortcuts), plain):
+                    return shortcuts
+            except Exception:  # each architecture fails in its own way
+                log.debug("%s can't take %s.", self._config.model, shortcuts, exc_info=True)
+        return Shortcuts()
+
+    def _vectors(self, encoded: Sequence[Encoded], shortcuts: Shortcuts) -> np.ndarray:
+        """(prompts, layers, width)"""
+        vectors = np.empty((len(encoded), len(self._layers), self._config.width), np.float32)
+        keys = [row.tokens if shortcuts.shares_tokens else [len(row.tokens)] for row in encoded]
+        in_order = sorted(range(len(encoded)), key=keys.__getitem__)
+        skips = [self._cached_tokens(row) * shortcuts.caches_prefix for row in encoded]
+        batches = self._batches if shortcuts.batches else ShrinkingBatches(1)
+        for skip in sorted(set(skips), reverse=True):
+            rows = [row for row in in_order if skips[row] == skip]
+            vectors[rows] = batches.map(functools.partial(self._pool, skip, shortcuts), [encoded[row] for row in rows])
+        return vectors
 
     def _cached_tokens(self, row: Encoded) -> int:
         length = len(self._prefix)
@@ -62,7 +121,7 @@ class TransformersLabeller:
         states = self.model.states({"input_ids": torch.tensor([self._prefix])}, self._layers, cache)
         return cache, states[:, 0].sum(dim=1)
 
-    def _pool(self, skip: int, batch: Sequence[Encoded]) -> list[np.ndarray]:
+    def _pool(self, skip: int, shortcuts: Shortcuts, batch: Sequence[Encoded]) -> list[np.ndarray]:
         """(layers, width) for each prompt."""
         inputs = collate(batch, "right", skip)
         if not self._form.has_vision:
@@ -70,9 +129,13 @@ class TransformersLabeller:
         spans = [self._config.pooled_span(len(row.prompt), len(row.generated)) for row in batch]
         with (
             continuing(self._read_prefix[0], len(batch), self.model.device) if skip else nullcontext() as cache,
-            self._sharing_tokens(skip, batch, spans),
+            self._sharing_tokens(skip, batch, spans) if shortcuts.shares_tokens else nullcontext(),
         ):
             states = self.model.states(inputs, self._layers, cache)
+        if states.shape[1:] != (*inputs["input_ids"].shape, self._config.width):
+            raise refuse_model(
+                self._config, f"has states of shape {tuple(states.shape[1:])} inside. Set labeller.layer to -1"
+            )
         pooled = []
         for position, span in enumerate(spans):
             total = states[:, position, max(span.start - skip, 0) : span.stop - skip].sum(dim=1)
@@ -84,8 +147,6 @@ class TransformersLabeller:
     def _sharing_tokens(
         self, skip: int, batch: Sequence[Encoded], spans: Sequence[slice]
     ) -> AbstractContextManager[None]:
-        if self._form.has_vision:  # a picture's tokens are all alike, whatever it shows
-            return nullcontext()
         rows, device = [row.tokens[skip:] for row in batch], self.model.device
         everywhere = Distinct.among(rows, [range(len(row)) for row in rows], device)
         pooled = Distinct.among(rows, [range(span.start - skip, span.stop - skip) for span in spans], device)

@@ -9,7 +9,7 @@ from ops.settings import AddedLater, AnyCase, Conflict, Count, NonNegative, Seed
 from resources import plugins
 
 BUILT_IN_BACKENDS = {
-    "transformers": "resources.models.transformers_labeller:TransformersLabeller",
+    "transformers": "resources.models.transformers_labeller:load_labeller",
     "vllm": "resources.models.vllm_labeller:VllmLabeller",
     "vllm_server": "resources.models.vllm_server_labeller:VllmServerLabeller",
     "http": "resources.models.http_labeller:HttpLabeller",
@@ -27,7 +27,8 @@ class LabellerSettings(PromptSettings):
     model: str = Field(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         min_length=1,
-        description="A decoder-only language or vision-language model: a Hugging Face name or a local folder.",
+        description="A Hugging Face name or a local folder: a language or vision-language model, or an "
+        "encoder of text or images.",
     )
     revision: str | None = Field(None, description="A branch, tag or commit. Empty follows `main`.")
     layer: Whole = Field(
@@ -36,8 +37,10 @@ class LabellerSettings(PromptSettings):
     layers: Annotated[tuple[Whole, ...], AddedLater(old_behaviour=())] = Field(
         (), description="More layers to save in the same pass. Moving `layer` among them labels nothing again."
     )
-    pooling: Annotated[Literal["last", "mean"], AnyCase] = Field(
-        "last", description="The `last` token's state, or the `mean` over tokens."
+    pooling: Annotated[Literal["auto", "last", "mean", "first", "sentence"], AnyCase] = Field(
+        "auto",
+        description="The `last` or `first` token's state, the `mean` over tokens, or the vector that "
+        "`sentence`-transformers gives. `auto` follows the model.",
     )
     pool_over: Annotated[Literal["auto", "prompt", "generated", "both"], AnyCase, AddedLater(old_behaviour="auto")] = (
         Field(
@@ -52,7 +55,9 @@ class LabellerSettings(PromptSettings):
     generation_seed: Annotated[Seed, AddedLater(old_behaviour=0)] = Field(
         0, description="With the prompt, it seeds sampling."
     )
-    chat: bool = Field(True, description="Send the prompt as a user's turn, in the model's chat template.")
+    chat: bool | None = Field(
+        None, description="Send the prompt as a user's turn, in the model's chat template. Empty does if it has one."
+    )
     dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = Field(
         "float32", description="The model's precision: `float32` or `bfloat16`. Labels are stored as float32."
     )
@@ -107,8 +112,8 @@ class LabellerSettings(PromptSettings):
             raise Conflict("width", "must be set to the length of the vectors that your back end returns")
         if self.pooled_part != "prompt" and not self.generate_tokens:
             raise Conflict("generate_tokens", f"must be at least 1 to pool over {self.pool_over}")
-        if self.reads_images and not self.chat:
-            raise Conflict("chat", "must be true with images, because the chat template says where the image goes")
+        if self.backend in VLLM_BACKENDS and self.pooling in ("first", "sentence"):
+            raise Conflict("pooling", f"must be last or mean with {self.backend}")
         if self.layers and self.backend in (*VLLM_BACKENDS, "http", LEXICAL_BACKEND):
             raise Conflict("layers", f"must be empty with the {self.backend} back end, which gives one layer")
         if self.backend in VLLM_BACKENDS and self.layer != -1 and not isinstance(self, LabellerSpec):
@@ -132,6 +137,8 @@ class LabellerSpec(LabellerSettings):
     """The labeller's identity: the same keys, with every name pinned to content and layers counted from 0."""
 
     width: Count
+    pooling: Literal["last", "mean", "first", "sentence"] = "last"
+    chat: bool = True
 
     @property
     def saved_layers(self) -> tuple[int, ...]:
