@@ -1,8 +1,8 @@
 """Advantage-weighted regression (Peng et al., 2019), on a fixed dataset.
 
-`AwrLearner.learn` is one pass of the paper's Algorithm 1: the critic regresses on the returns, and the actor copies
-the dataset's actions with weights exp(advantage / beta). Behaviour cloning is the same with every weight 1.
-`training` repeats it.
+`AwrLearner.learn` is one pass of the paper's Algorithm 1: the value network regresses on the critic's targets, and the
+actor copies the dataset's actions with weights exp(advantage / beta). Behaviour cloning is the same with every weight
+1. `training` repeats it.
 """
 
 import math
@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ops.algorithms.offline.batches import Batch, Inputs
+from ops.algorithms.offline.critics import CRITICS
 from ops.algorithms.offline.diagnostics import Assessment
 from ops.algorithms.offline.seen_columns import MOMENTS, SeenColumns
 from ops.algorithms.offline.settings import TrainingSettings
 from ops.policies.torch_network import OfflineNetwork
 
 MIN_BETA = 1e-8
+_HELPERS = "helpers"  # the critic's own towers, in the network
 
 
 class AwrLearner:
@@ -35,36 +37,29 @@ class AwrLearner:
         """`sparse` says that observations will come as `SparseRows`."""
         self.network = network.to(device)
         self._settings, self._weighted, self.device = settings, weighted, device
+        self._critic = CRITICS[settings.critic](network, settings, self._on_device).to(device)
+        network.add_module(_HELPERS, self._critic)
         self._seen = SeenColumns(network) if sparse else None
         self._optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
 
     def learn(self, batch: Batch) -> Assessment:
+        with torch.no_grad():
+            self._critic.prepare(batch)
         assessment = self.assess(batch)
         actor_loss = -(assessment.weights * assessment.log_probs).mean()
-        critic_loss = 0.5 * assessment.advantages.square().mean()
-        self._optimiser.zero_grad()
-        (actor_loss + critic_loss).backward()
-        self._optimiser.step()
+        self._descend(actor_loss + self._critic.loss(batch, assessment.advantages))
         return assessment
 
+    def clone(self, batch: Batch) -> None:
+        """A step of the actor alone, with every weight 1."""
+        self._descend(-self._log_probs(self._on_device(batch.inputs), batch).mean())
+
     def assess(self, batch: Batch) -> Assessment:
-        targets = self._targets(batch)  # first, since it may admit columns
+        with torch.no_grad():
+            targets = self._critic.targets(batch)  # first, since it may admit columns
         inputs = self._on_device(batch.inputs)
         advantages = targets - self.network.values(*inputs)
-        log_probs = self.network.logits(*inputs).log_softmax(dim=1).gather(1, self._tensor(batch.actions)[:, None])
-        weights, is_clipped = self.weigh(advantages.detach())
-        return Assessment(log_probs[:, 0], targets, advantages, weights, is_clipped)
-
-    @torch.no_grad()
-    def _targets(self, batch: Batch) -> Tensor:
-        targets = self._tensor(batch.return_to_go).clone()
-        discounts = self._tensor(batch.bootstrap_discount)
-        if not len(batch.last_index):
-            return targets
-        last_values = self.network.values(*self._on_device(batch.last_inputs))
-        unfinished = discounts > 0
-        targets[unfinished] += discounts[unfinished] * last_values[self._tensor(batch.last_index)]
-        return targets
+        return Assessment(self._log_probs(inputs, batch), targets, advantages, *self.weigh(advantages.detach()))
 
     def weigh(self, advantages: Tensor) -> tuple[Tensor, Tensor]:
         """Each step's weight, and whether it was clipped."""
@@ -81,11 +76,11 @@ class AwrLearner:
 
     def weights(self) -> dict[str, np.ndarray]:
         """Those of the dense network."""
-        return {name: self._dense(name, tensor) for name, tensor in self.network.state_dict().items()}
+        return {name: self._dense(name, t) for name, t in self.network.state_dict().items() if _HELPERS not in name}
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Everything that `load_state_dict` needs."""
-        return self.weights() | {
+        return {name: self._dense(name, tensor) for name, tensor in self.network.state_dict().items()} | {
             f"adam/{number}/{kind}": self._dense(name, tensor, kind)
             for number, (name, parameter) in enumerate(self.network.named_parameters())
             for kind, tensor in self._optimiser.state.get(parameter, {}).items()
@@ -96,7 +91,8 @@ class AwrLearner:
         if self._seen:
             for name, layer in self._seen.layers.items():
                 layer.start = torch.tensor(arrays[name], device=self.device)
-            moments = [arrays[f"adam/{names.index(name)}/{kind}"] for name in self._seen.layers for kind in MOMENTS]
+            keys = [f"adam/{names.index(name)}/{kind}" for name in self._seen.layers for kind in MOMENTS]
+            moments = [arrays[key] for key in keys if key in arrays]  # a frozen copy has none
             self._seen.admit(np.flatnonzero(np.any(moments, axis=(0, 1))), self._optimiser)
         self.network.load_state_dict({name: self._held(name, arrays[name]) for name in self.network.state_dict()})
         state = self._optimiser.state_dict()
@@ -105,6 +101,14 @@ class AwrLearner:
                 _, number, kind = key.split("/")
                 state["state"].setdefault(int(number), {})[kind] = self._held(names[int(number)], array)
         self._optimiser.load_state_dict(state)
+
+    def _log_probs(self, inputs: tuple[Any, Tensor | None], batch: Batch) -> Tensor:
+        return self.network.logits(*inputs).log_softmax(dim=1).gather(1, self._tensor(batch.actions)[:, None])[:, 0]
+
+    def _descend(self, loss: Tensor) -> None:
+        self._optimiser.zero_grad()
+        loss.backward()
+        self._optimiser.step()
 
     def _dense(self, name: str, tensor: Tensor, moment: str | None = None) -> np.ndarray:
         if self._seen and name in self._seen.layers and tensor.ndim:

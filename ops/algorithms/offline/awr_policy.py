@@ -8,11 +8,14 @@ import polars as pl
 import torch
 
 from ops.algorithms.offline.awr import AwrLearner
+from ops.algorithms.offline.early_stopping import MIN_HELD_OUT_STEPS, EarlyStopping, check_steps
 from ops.algorithms.offline.hidden_inputs import HiddenInput, ShuffledInput, StoredInput, ZeroInput
+from ops.algorithms.offline.monitored import MonitoredAwr
+from ops.algorithms.offline.own_learner import OwnLearner, load_learner_class
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
 from ops.algorithms.offline.split import hold_out
 from ops.algorithms.offline.stream import EpisodeStream
-from ops.algorithms.offline.training import train
+from ops.algorithms.offline.training import Training, train
 from ops.algorithms.snapshots import snapshot_points
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
@@ -60,21 +63,29 @@ def build(job: Job[AwrRecipe]) -> Summary:
         Canaries.read(stats).write(job.output)
     device = torch_device(job.execution.device)
     parameters = sum(parameter.numel() for parameter in network.parameters())
-    learner = AwrLearner(network, settings, arm.is_weighted, device, sparse=shards[0].codec.binary_size > 0)
-    trained = train(job, card, learner, training, validation.sample())
+    sample = validation.sample()
+    may_stop = settings.early_stopping and not settings.learner and len(sample) >= MIN_HELD_OUT_STEPS
+    learner: Training
+    if settings.learner:
+        kind = load_learner_class(settings.learner, job.locations)
+        learner = own = OwnLearner(kind, network, settings, recipe.training_seed, device)
+        card = card.model_copy(update={"is_greedy": own.is_greedy})
+    else:
+        awr = AwrLearner(network, settings, arm.is_weighted, device, sparse=shards[0].codec.binary_size > 0)
+        learner = MonitoredAwr(awr, recipe, EarlyStopping(sample.episodes) if may_stop else None)
+    trained = train(job, card, learner, training, sample, check_steps(settings.steps * may_stop))
 
     card.write(job.output)
     write_tensors(job.output / WEIGHTS, trained.weights)
     write_table(job.output / CURVES, trained.curves)
     if isinstance(hidden, ShuffledInput):
         write_tensors(job.output / SHUFFLE_BANK, {"vectors": hidden.bank})
-    return {
+    return trained.curves.filter(pl.col("step") == trained.kept_step).drop("step").row(0, named=True) | {
         "parameters": parameters,
         "training_steps": training.steps,
         "validation_steps": validation.steps,
         "resumed_at_step": trained.resumed_at,
         "kept_step": trained.kept_step,
-        **trained.curves.filter(pl.col("step") == trained.kept_step).drop("step").row(0, named=True),
     }
 
 

@@ -1,6 +1,7 @@
 """Episodes in memory, still packed, from which batches are cut."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 from ops.algorithms.offline.hidden_inputs import Held
 from ops.algorithms.offline.sparse_rows import SparseRows
 from resources.store.observations import ObservationCodec, Packed, as_floats
+
+ORDERED_BATCH = 1024
 
 
 class Inputs(NamedTuple):
@@ -23,6 +26,24 @@ class Batch(NamedTuple):
     bootstrap_discount: np.ndarray
     last_inputs: Inputs  # the last observation of each episode that a step bootstraps from
     last_index: np.ndarray  # for each step with a bootstrap discount, its row of `last_inputs`
+    origin: "tuple[weakref.ref[EpisodeBuffer], np.ndarray] | None" = None  # weak, so that a used buffer is freed
+
+    @property
+    def source(self) -> "tuple[EpisodeBuffer, np.ndarray]":
+        """Its buffer and its steps there, for a learner that needs more of them than their returns."""
+        buffer = self.origin and self.origin[0]()
+        assert self.origin
+        assert buffer is not None
+        return buffer, self.origin[1]
+
+
+class Outcomes(NamedTuple):
+    """What each step of a batch led to."""
+
+    rewards: np.ndarray
+    next_inputs: Inputs
+    terminated: np.ndarray
+    truncated: np.ndarray  # by a time limit, or by the end of the recording
 
 
 @dataclass(frozen=True)
@@ -30,6 +51,7 @@ class EpisodeChunk:
     """Whole episodes, laid out as in the store."""
 
     lengths: np.ndarray
+    is_terminated: np.ndarray  # for each episode
     observations: Packed
     held: Held | None
     actions: np.ndarray
@@ -47,6 +69,7 @@ class EpisodeChunk:
             held = Held(self.held.vectors[used], renumbered)
         return EpisodeChunk(
             lengths=self.lengths[episodes],
+            is_terminated=self.is_terminated[episodes],
             observations=self.observations.take(np.flatnonzero(rows)),
             held=held,
             actions=self.actions[steps],
@@ -57,15 +80,21 @@ class EpisodeChunk:
 
 
 class EpisodeBuffer:
-    def __init__(self, chunks: Sequence[EpisodeChunk], codec: ObservationCodec) -> None:
-        lengths = np.concatenate([chunk.lengths for chunk in chunks])
+    def __init__(self, chunks: Sequence[EpisodeChunk], codec: ObservationCodec, gamma: float) -> None:
+        self.gamma = gamma
+        self.lengths = lengths = np.concatenate([chunk.lengths for chunk in chunks])
         self._episode = np.repeat(np.arange(len(lengths)), lengths)
         self._last_row = np.cumsum(lengths + 1) - 1
         self._observations = Packed.join([chunk.observations for chunk in chunks])
         self._codec = codec
         self._held = _join_labels([chunk.held for chunk in chunks if chunk.held is not None])
         self._actions = np.concatenate([chunk.actions for chunk in chunks], dtype=np.int64)
-        self._return_to_go = np.concatenate([chunk.return_to_go for chunk in chunks], dtype=np.float32)
+        self.is_terminated = np.concatenate([chunk.is_terminated for chunk in chunks])
+        returns = np.concatenate([chunk.return_to_go for chunk in chunks])
+        self._return_to_go = returns.astype(np.float32)
+        self._is_last = np.diff(self._episode, append=-1) != 0
+        # From the returns, since those may be of a learned reward.
+        self.rewards = (returns - gamma * np.where(self._is_last, 0, np.roll(returns, -1))).astype(np.float32)
         self._discount = np.concatenate([chunk.bootstrap_discount for chunk in chunks], dtype=np.float32)
         self._usable = np.flatnonzero(np.concatenate([chunk.is_usable for chunk in chunks]))
 
@@ -88,6 +117,18 @@ class EpisodeBuffer:
             bootstrap_discount=discounts,
             last_inputs=self._inputs(self._last_row[unfinished]),
             last_index=last_index,
+            origin=(weakref.ref(self), steps),
+        )
+
+    def in_order(self) -> Iterator[Batch]:
+        """Every step, in batches that are small enough for any network."""
+        return map(self.batch, np.array_split(np.arange(len(self)), -(-len(self) // ORDERED_BATCH)))
+
+    def outcomes(self, steps: np.ndarray) -> Outcomes:
+        """`steps` are a batch's, or any others: they count the unusable ones too."""
+        is_last, has_ended = self._is_last[steps], self.is_terminated[episodes := self._episode[steps]]
+        return Outcomes(
+            self.rewards[steps], self._inputs(steps + episodes + 1), is_last & has_ended, is_last & ~has_ended
         )
 
     def _inputs(self, rows: np.ndarray) -> Inputs:

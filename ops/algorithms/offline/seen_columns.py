@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ops.algorithms.offline.sparse_rows import Bags, SparseProduct, SparseRows
-from ops.policies.torch_network import OfflineNetwork
+from ops.policies.torch_network import Tower
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -17,8 +17,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class SparseLinear(nn.Module):
     def __init__(self, dense: nn.Linear) -> None:
         super().__init__()
-        self.start = dense.weight.detach()  # (width, all columns)
-        self.weight = nn.Parameter(self.start.new_empty(0, dense.out_features))  # (seen columns, width)
+        self.start = dense.weight.detach()  # (width, all columns), and `weight` is (seen columns, width)
+        self.weight = nn.Parameter(self.start.new_empty(0, dense.out_features), dense.weight.requires_grad)
         self.bias = dense.bias
 
     def forward(self, bags: tuple[Bags, Bags | None]) -> Tensor:
@@ -28,12 +28,12 @@ class SparseLinear(nn.Module):
 class SeenColumns:
     """Takes the place of the network's first layers."""
 
-    def __init__(self, network: OfflineNetwork) -> None:
+    def __init__(self, network: nn.Module) -> None:
         self.layers: dict[str, SparseLinear] = {}  # by the name of the weight
-        for name, tower in (("actor", network.actor), ("critic", network.critic)):
+        for name, tower in [(name, part) for name, part in network.named_modules() if isinstance(part, Tower)]:
             layer = self.layers[f"{name}.observation.weight"] = SparseLinear(tower.observation)
             tower.add_module("observation", layer)
-        start = self.layers["actor.observation.weight"].start
+        start = layer.start
         self._device = start.device
         self._columns = np.empty(0, np.int64)
         self._places = np.full(start.shape[1], -1, np.int32)
@@ -46,7 +46,7 @@ class SeenColumns:
         self._columns = np.concatenate([self._columns, new])
         for layer in self.layers.values():
             old, added = layer.weight, layer.start[:, new].T
-            layer.weight = nn.Parameter(torch.cat([old.detach(), added]))
+            layer.weight = nn.Parameter(torch.cat([old.detach(), added]), old.requires_grad)
             [group] = optimiser.param_groups
             group["params"] = [layer.weight if parameter is old else parameter for parameter in group["params"]]
             if state := optimiser.state.pop(old, None):

@@ -1,6 +1,6 @@
 """Settings of the offline learner."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,12 +14,16 @@ from ops.settings import (
     Conflict,
     Count,
     Distinct,
+    Fraction,
     Listed,
     Positive,
     PositiveOrAuto,
     Seed,
     Settings,
 )
+from resources import plugins
+
+CLONING_VALUES_EVERY = 8  # cloning reads no values. They are learned in one step of so many, for videos and fine-tuning
 
 
 class TrainingSettings(Settings):
@@ -46,12 +50,43 @@ class TrainingSettings(Settings):
     early_stopping: Annotated[bool, AddedLater(old_behaviour=False)] = Field(
         True, description="Once the loss on those episodes has measurably risen, stop and keep the best weights."
     )
+    critic: Annotated[Literal["monte_carlo", "td_lambda", "iql"], AnyCase, AddedLater(old_behaviour="monte_carlo")] = (
+        Field(
+            "monte_carlo",
+            description="Where advantages come from: `monte_carlo` returns, `td_lambda` returns, or `iql`.",
+        )
+    )
+    td_lambda: Annotated[Fraction, AddedLater(old_behaviour=0.95)] = Field(
+        0.95, description="The lambda of `td_lambda`. 0 looks one step ahead, and 1 to the episode's end."
+    )
+    expectile: Annotated[Positive, AddedLater(old_behaviour=0.7)] = Field(
+        0.7, ge=0.5, lt=1, description="Of `iql`. 0.5 values the dataset's own play, and nearly 1 its best actions."
+    )
+    target_rate: Annotated[Positive, AddedLater(old_behaviour=0.005)] = Field(
+        0.005, le=1, description="How far `iql`'s target networks move in each step."
+    )
+    learner: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(
+        None, description="Your own torch learner as `module:Class`, in place of AWR. The `bc` arm still clones."
+    )
 
     @model_validator(mode="after")
     def _buffer_fills_a_batch(self) -> Self:
         if self.buffer_steps < self.batch_size:
             raise Conflict("buffer_steps", f"must be at least awr.batch_size, which is {self.batch_size}")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_learner(self) -> Self:
+        if self.learner is not None and not (plugins.is_reference(self.learner) or plugins.is_pinned(self.learner)):
+            raise Conflict("learner", "must name a class, as in my_learner:Cql")
+        if self.learner and self.critic != "monte_carlo":
+            raise Conflict("critic", "must be left out with awr.learner, which takes the critic's place too")
+        return self
+
+    def in_effect(self) -> Self:
+        """With the other critics' keys at their defaults."""
+        unused = {"td_lambda": ("td_lambda",), "iql": ("expectile", "target_rate")}
+        return self.without(*(key for critic, keys in unused.items() if critic != self.critic for key in keys))
 
 
 class ShuffledSettings(TrainingSettings):
@@ -76,3 +111,4 @@ class AwrRecipe(Settings):
     training_seed: int
     label_width: int | None
     snapshots: Annotated[int, AddedLater(old_behaviour=0)] = 0
+    values_every: Annotated[int, AddedLater(old_behaviour=1)] = 1  # the steps between train the actor alone

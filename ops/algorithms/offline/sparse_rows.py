@@ -49,6 +49,11 @@ class SparseRows(NamedTuple):
             size,
         )
 
+    def dense(self, width: int) -> np.ndarray:
+        rows = np.zeros((self.size + 1, width), np.float32)
+        rows[self.rows, self.columns] = self.values
+        return np.add(rows[:-1], rows[-1], out=rows[:-1])
+
 
 class Bags(NamedTuple):
     """A sparse matrix by rows, as `embedding_bag` takes it."""

@@ -43,6 +43,10 @@ class EpisodeStream:
     def steps(self) -> int:
         return sum(block.steps for block in self._blocks)
 
+    @property
+    def gamma(self) -> float:
+        return self.returns[0].manifest.settings["returns"]["gamma"]
+
     def batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
         """Without end. Skipped batches are not read, so resuming is quick."""
         blocks = self._blocks
@@ -91,7 +95,7 @@ class EpisodeStream:
         return [[blocks[position] for position in np.sort(hand)] for hand in hands]
 
     def _read(self, hand: list[Block]) -> EpisodeBuffer:
-        return EpisodeBuffer([self._read_block(block) for block in _joined(hand)], self.shards[0].codec)
+        return EpisodeBuffer([self._read_block(block) for block in _joined(hand)], self.shards[0].codec, self.gamma)
 
     def _read_block(self, block: Block) -> EpisodeChunk:
         shard = self.shards[block.shard]
@@ -99,6 +103,7 @@ class EpisodeStream:
         returns = read_table(self.returns[block.shard], RETURNS, rows)
         chunk = EpisodeChunk(
             lengths=shard.lengths[block.episodes],
+            is_terminated=(shard.index["end"][block.episodes.start : block.episodes.stop] == "terminated").to_numpy(),
             observations=shard.packed(block.episodes),
             held=self.hidden.of(block.shard, block.episodes) if self.hidden else None,
             actions=shard.actions[rows],
