@@ -1,6 +1,6 @@
-"""The true state in a sentence or two. They are short, since CLIP reads 77 tokens and SigLIP 64."""
+"""States in a sentence or two. A `Description` is short, since CLIP reads 77 tokens and SigLIP 64."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ops.envs.vector import Description
 _OBJECTS = {4: "door", 5: "key", 6: "ball", 7: "box", 8: "goal", 9: "lava"}
 _COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 _DOORS, _HEADINGS = ("open", "closed", "locked"), ("right", "down", "left", "up")
-_MOST_THINGS = 3
+_WALL, _AGENT, _MOST_THINGS = 2, 10, 3
 _GROUND = ("grass", "path", "sand", "out_of_bounds", "darkness", "fire_grass", "ice_grass")
 
 # Addresses in the console's RAM, as listed by Anand et al., "Unsupervised State Representation Learning in Atari".
@@ -36,6 +36,43 @@ def describe_minigrid(state: Any) -> Description:
         parts.append(f"The {name} is {_offset(down, right)}.")
     heading = {f"faces_{name}": float(state.agent_dir == number) for number, name in enumerate(_HEADINGS)}
     return Description(" ".join(parts), {"column": x, "row": y, **heading, "is_carrying": float(state.has_carrying)})
+
+
+def describe_minigrid_view(observation: Mapping[str, Any]) -> str:
+    """Only what the agent is shown.
+
+    In its own view it stands at the bottom centre, where what it carries is drawn. A whole map shows it as a cell.
+    """
+    grid = observation["image"]
+    x, y, is_whole_map = len(grid) // 2, grid.shape[1] - 1, _AGENT in grid[..., 0]
+    if is_whole_map:
+        [heading] = grid[grid[..., 0] == _AGENT, 2]
+        grid = np.rot90(grid, 3 - int(heading))  # so that it faces up
+        [(x, y)] = np.argwhere(grid[..., 0] == _AGENT).tolist()
+
+    def thing(kind: int, colour: int, door: int) -> str:
+        return f"{_DOORS[door]} " * (_OBJECTS[kind] == "door") + f"{_COLOURS[colour]} {_OBJECTS[kind]}"
+
+    def place(ahead: int, right: int) -> str:
+        ways = [(abs(ahead), "ahead" if ahead > 0 else "behind"), (abs(right), "right" if right > 0 else "left")]
+        return " and ".join(f"{steps} {way}" for steps, way in ways if steps)
+
+    cells = [(y - b, a - x, grid[a, b]) for a, b in np.argwhere(np.isin(grid[..., 0], list(_OBJECTS))).tolist()]
+    cells.sort(key=lambda cell: abs(cell[0]) + abs(cell[1]))
+    seen = [f"{thing(*cell)} {place(ahead, right)}" for ahead, right, cell in cells if ahead or right]
+    seen += [f"wall {y - row} ahead" for row in np.flatnonzero(grid[x, :y, 0] == _WALL)[-1:]]
+    held = thing(*grid[x, y]) if grid[x, y, 0] in _OBJECTS else "nothing"
+    carrying = "" if is_whole_map else f"Carrying: {held}\n"
+    return f"Mission: {observation['mission']}\n{carrying}In view: {'; '.join(seen) or 'nothing'}"
+
+
+def describe_numbers(observation: Any, name: str = "Observation") -> str:
+    """For a game that has no words of its own."""
+    if isinstance(observation, Mapping | tuple):
+        parts = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+        return "\n".join(describe_numbers(part, f"{name} {key}") for key, part in parts)
+    values = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in np.ravel(observation).tolist()]
+    return f"{name}: {', '.join(values)}"
 
 
 def describe_craftax(scene: Scene) -> Description:

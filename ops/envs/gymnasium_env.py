@@ -1,12 +1,15 @@
-"""Gymnasium environments as a `VectorEnv`."""
+"""Making Gymnasium environments by their ids, and stepping them as a `VectorEnv`."""
 
-from collections.abc import Sequence
+import functools
+import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from ops.envs.families import family_of
 from ops.envs.vector import ActionSpace, Description, Stepped, resized
 from resources.errors import BadInput, one_line
 
@@ -24,14 +27,26 @@ def no_descriptions(name: str) -> BadInput:
     return BadInput(f"env.name: {name} has no descriptions of its state. Use its frames instead.", field="env.name")
 
 
+def register_games_for(name: str) -> None:
+    if family_of(name) == "minigrid":
+        importlib.import_module("minigrid")
+
+
+def factory_of(name: str, time_limit: int | None) -> Callable[[], gymnasium.Env[Any, Any]]:
+    """What it makes can draw frames, if the game has any."""
+    register_games_for(name)
+    try:
+        with gymnasium.make(name) as example:
+            mode = {"render_mode": "rgb_array"} if "rgb_array" in example.metadata["render_modes"] else {}
+    except (gymnasium.error.Error, ImportError) as error:
+        raise BadInput(f"env.name: Gymnasium can't make {name} ({one_line(error)}).", field="env.name") from error
+    return functools.partial(gymnasium.make, name, time_limit, disable_env_checker=True, **mode)
+
+
 class GymnasiumVectorEnv:
     def __init__(self, name: str, time_limit: int | None, seeds: Sequence[int], frame_size: int | None) -> None:
-        try:
-            with gymnasium.make(name) as example:
-                mode = {"render_mode": "rgb_array"} if "rgb_array" in example.metadata["render_modes"] else {}
-            self._envs = [gymnasium.make(name, time_limit, **mode) for _ in seeds]  # type: ignore[arg-type]
-        except (gymnasium.error.Error, ImportError) as error:
-            raise BadInput(f"env.name: Gymnasium can't make {name} ({one_line(error)}).", field="env.name") from error
+        make = factory_of(name, time_limit)
+        self._envs = [make() for _ in seeds]
         first, self._name, self._frame_size = self._envs[0], name, frame_size
         self._seeds: list[int | None] = list(seeds)
         self._is_image = first.observation_space.dtype == np.uint8 and (first.observation_space.shape or ())[2:] == (3,)

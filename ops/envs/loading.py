@@ -1,41 +1,52 @@
 """From `env` settings to an environment that is ready to run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.environment import Environment, Outcome, State, as_bytes
 from ops.envs.forage import Forage
-from ops.envs.settings import FORAGE, PIXEL_GAMES, EnvSettings
+from ops.envs.from_gymnasium import GymnasiumEnvironment
+from ops.envs.gymnasium_env import factory_of
+from ops.envs.settings import FORAGE, GAMES, PIXEL_GAMES, EnvSettings
 from resources import plugins
 from resources.errors import BadInput, one_line
 from resources.jax_runtime import prepare_jax
 
 
-def load_environment(settings: EnvSettings, locations: plugins.Locations, device: str = "auto") -> Environment:
+def load_environment(settings: EnvSettings, locations: plugins.Locations, device: str = "auto") -> "Timed":
     """The same object for the same settings, so that what was compiled for it is reused."""
     prepare_jax(device)
     factory = plugins.load(settings.name, locations, "env.name") if plugins.is_pinned(settings.name) else None
-    return _make(settings, Forage if settings.name == FORAGE else factory)
+    describe = plugins.load(settings.describe, locations, "env.describe") if settings.describe else None
+    return _make(settings, Forage if settings.name == FORAGE else factory, describe)
 
 
 @functools.cache
-def _make(settings: EnvSettings, factory: Any) -> Environment:
-    if factory is None:
+def _make(settings: EnvSettings, factory: Any, describe: Any) -> "Timed":
+    name, limit = settings.name, settings.time_limit
+    if name in GAMES:
         from ops.envs.craftax.game import CraftaxGame, PixelGame
 
-        return Timed((PixelGame if settings.name in PIXEL_GAMES else CraftaxGame)(settings.name), settings.time_limit)
+        return Timed((PixelGame if name in PIXEL_GAMES else CraftaxGame)(name), limit, describe)
+    factory = factory or factory_of(name, limit)
     try:
-        env = Timed(factory(), settings.time_limit)
-        _try_out(env)
+        if isinstance(made := factory(), gymnasium.Env):
+            made.close()
+            made = GymnasiumEnvironment(factory, limit)
+        _try_out(env := Timed(made, limit, describe))
+    except BadInput:
+        raise
     except Exception as error:
+        advice = "It must return a Gymnasium environment, or an object that follows ops.envs.environment.Environment"
         raise BadInput(
-            f"env.name: {settings.name} does not work as an environment ({one_line(error)}). "
-            "It must return an object that follows ops.envs.environment.Environment.",
+            f"env.name: {name} does not work as an environment ({one_line(error)}). "
+            f"{advice if plugins.is_pinned(name) else 'Choose another'}.",
             field="env.name",
         ) from error
     return env
@@ -63,10 +74,12 @@ class TimedState(NamedTuple):
 
 
 class Timed:
-    """Adds an optional time limit, and settles the types that an environment may leave loose."""
+    """Adds the `env` settings' time limit and `describe`, and settles the types that an environment may leave loose."""
 
-    def __init__(self, inner: Environment, limit: int | None) -> None:
-        self._inner = inner
+    def __init__(self, inner: Environment, limit: int | None, describe: Callable[[Any], Any] | None = None) -> None:
+        self._inner, self._describe = inner, describe
+        self.flattener = inner.flattener if isinstance(inner, GymnasiumEnvironment) else None
+        self.time_limit = inner.time_limit if isinstance(inner, GymnasiumEnvironment) else limit
         self._limit = min(limit or np.iinfo(np.int32).max, np.iinfo(np.int32).max)
         self.spec = inner.spec
 
@@ -106,7 +119,14 @@ class Timed:
         return as_bytes(draw(state.world))
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
-        return self._inner.describe(observations)
+        if self._describe is None:
+            return self._inner.describe(observations)
+        rows = map(self.flattener.unflatten, observations) if self.flattener else observations
+        try:
+            return list(map(self._describe, rows))
+        except Exception as error:
+            problem = f"env.describe fails on an observation ({one_line(error)}). Fix the function."
+            raise BadInput(problem, field="env.describe") from error
 
 
 def _firmly_typed(state: State) -> State:

@@ -1,15 +1,17 @@
 """Which environment an experiment plays."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from ops.settings import Count, Settings
+from ops.settings import AddedLater, Count, Settings
 from resources import plugins
 
 FULL, CLASSIC = "Craftax-Symbolic-v1", "Craftax-Classic-Symbolic-v1"
 FULL_PIXELS, CLASSIC_PIXELS = "Craftax-Pixels-v1", "Craftax-Classic-Pixels-v1"
 FORAGE = "Forage-v1"
+GYMNASIUM_VIEW = "ops.envs.to_gymnasium:GymnasiumView"  # as exported datasets name it
+NO_TIME_LIMIT = 2**31 - 1  # as they state it, since d3rlpy needs one
 OBSERVATION_SIZES = {FULL: 8268, CLASSIC: 1345}
 
 
@@ -36,12 +38,29 @@ class EnvSettings(Settings):
     name: str = Field(
         FULL,
         min_length=1,
-        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, `{FORAGE}`, or your own as "
-        "`module:factory`. The `clip` and `preferences` studies also take envpool's and Gymnasium's ids.",
+        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, `{FORAGE}`, a Gymnasium id, or your "
+        "own as `module:factory`. The `clip` and `preferences` studies also take envpool's ids.",
     )
     time_limit: Count | None = Field(
         None, description="Steps after which an episode is truncated. Empty keeps the game's own limit."
     )
+    # Left out of files while it is empty, so that they keep their digests.
+    describe: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(None, exclude_if=lambda own: own is None)
+
+
+class EnvSection(EnvSettings):
+    """As an experiment file states it."""
+
+    describe: str | None = Field(
+        None, description="Your own `module:function` from an observation to its scene. Empty keeps the game's own."
+    )
+
+    @field_validator("describe")
+    @classmethod
+    def _names_a_function(cls, name: str | None) -> str | None:
+        if name is not None and not plugins.is_reference(name):
+            raise ValueError("must name a function, as in my_game:describe")
+        return name
 
 
 def is_jax(name: str) -> bool:

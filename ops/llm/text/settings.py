@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ops.envs.settings import EnvSettings
-from ops.settings import AddedLater, AnyCase, Count, Settings, Whole
+from ops.settings import AUTO, AddedLater, AnyCase, Count, Settings, Whole
 
 PROMPTS, FRAMES = "prompts.parquet", "frames.zarr"
 
@@ -14,7 +14,10 @@ class PromptSettings(Settings):
     """Once pinned, `template` is the template's text, or a pinned function."""
 
     template: str = Field(
-        "full", min_length=1, description="`full`, `brief`, a Jinja file, or your own as `module:function`."
+        AUTO,
+        min_length=1,
+        description="`full` or `brief`, which give Craftax's rules, `plain`, a Jinja file, or your own as "
+        "`module:function`. `auto` is `plain` with a Gymnasium id or `env.describe`, and else `full`.",
     )
     every: Count = Field(5, description="Label an episode's steps 0, n, 2n…, and hold the label in between.")
     inputs: Annotated[Literal["text", "image", "both"], AnyCase, AddedLater(old_behaviour="text")] = Field(

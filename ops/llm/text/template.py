@@ -16,7 +16,9 @@ from resources import plugins
 from resources.errors import BadInput, one_line
 from resources.files import read_typed_text
 
-BUILT_IN_TEMPLATES = {name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("full", "brief")}
+BUILT_IN_TEMPLATES = {
+    name: Path(__file__).with_name("templates") / f"{name}.jinja" for name in ("full", "brief", "plain")
+}
 
 _FIELD = "labeller.template"
 _INCLUDED = "{# included files: "  # a pinned template ends with them in this comment, as JSON
