@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ops.data.imports.settings import ImportedShard
+from ops.data.imports.settings import ImportedShard, OtherGame
 from ops.envs.settings import EnvSettings
 from ops.llm.player.settings import PlayerSpec
 from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, Settings, safe_name
@@ -104,6 +104,7 @@ class AdoptedRecipe(Settings):
     """A shard that is an imported one, under the experiment's own partition."""
 
     env: EnvSettings
+    other_game: Annotated[OtherGame | None, AddedLater(old_behaviour=None)] = None
 
 
 class ReturnsRecipe(Settings):

@@ -1,22 +1,21 @@
 """The `trajectories` asset: one shard of episodes from a frozen policy, a language model or an import."""
 
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
+from typing import cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ops.data.adopting import adopt
 from ops.data.imports.settings import TEXT_KEYS, TEXTS
 from ops.data.rollouts import Choose, collect_episodes, player_choices, policy_choices
-from ops.data.settings import TrajectoriesRecipe
+from ops.data.settings import AdoptedRecipe, TrajectoriesRecipe
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.llm.player.language_agent import LanguageModelPolicy, load_language_policy
 from ops.policies.card import PolicyCard
 from ops.policies.loading import loader_of
-from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.trajectories import PackedEpisode, TrajectoryWriter, summary_of
 
@@ -25,7 +24,7 @@ _TURNS = pa.schema({**dict.fromkeys(TEXT_KEYS, pa.string()), "is_legal": pa.bool
 
 def build(job: Job[TrajectoriesRecipe]) -> Summary:
     if job.all("imported"):
-        return _adopt(job.one("imported"), job.output)
+        return adopt(cast(Job[AdoptedRecipe], job))
     recipe = job.recipe
     env = load_environment(recipe.env, job.locations, job.execution.device)
     writer = TrajectoryWriter(job.output, recipe.env.name, env.spec.codec, env.spec.action_count)
@@ -39,7 +38,9 @@ def build(job: Job[TrajectoriesRecipe]) -> Summary:
 def _by_policy(job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter) -> Summary:
     recipe, dataset, [checkpoint] = job.recipe, job.recipe.dataset, job.inputs
     snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
-    snapshot = spread_snapshot(recipe.shard, len(snapshot_steps)) if dataset.checkpoints == "spread" else -1
+    snapshot = (
+        spread_snapshot(recipe.shard, len(snapshot_steps)) if snapshot_steps and dataset.checkpoints == "spread" else -1
+    )
     policy = loader_of(checkpoint, job.policy_loaders).policy(job.execution.device, snapshot)
     for episode in _episodes(job, env, policy_choices(policy, dataset.num_envs, (recipe.seed, recipe.shard))):
         writer.add(episode)
@@ -64,18 +65,6 @@ def _episodes(job: Job[TrajectoriesRecipe], env: Environment, choose: Choose) ->
     dataset, stream = job.recipe.dataset, (job.recipe.seed, job.recipe.shard)
     with job.progress(dataset.steps_per_shard, "steps") as advance:
         yield from collect_episodes(env, choose, dataset.steps_per_shard, dataset.num_envs, stream, advance)
-
-
-def _adopt(imported: Artifact, folder: Path) -> Summary:
-    """Hard links, so that the data is on disk once."""
-    for name in imported.manifest.files:
-        source, target = imported.verified_path(name), folder / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            target.hardlink_to(source)
-        except OSError:
-            shutil.copyfile(source, target)
-    return imported.manifest.summary
 
 
 def spread_snapshot(shard: int, snapshots: int) -> int:

@@ -16,7 +16,7 @@ from resources.store.tensors import WEIGHTS
 IMPORTED = "imported"
 CARD, CURVES = "policy.json", "curves.parquet"
 SHUFFLE_BANK = "shuffle_bank.safetensors"
-_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds")
+_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds", "is_greedy")
 
 
 class PolicyCard(Settings):
@@ -36,6 +36,7 @@ class PolicyCard(Settings):
     has_bonus_values: bool = False
     network: dict[str, Any] | None = None  # its `kind` and fields, unless `width` and `depth` say it all
     action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, of continuous actions
+    is_greedy: bool = False  # its logits are action values
 
     @classmethod
     def of_network(cls, player: str, env: EnvSettings, network: dict[str, Any], observation_size: int) -> Self:

@@ -17,6 +17,8 @@ FRAMES_BY_FEATURES = {512: (130, 110, 3), 128: (63, 63, 3)}
 
 def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
     """`label_width` comes from the statistics, if there are any."""
+    if "gru_hn.weight" in weights:
+        return ["recurrent"]
     if "actor_obs_fc1.weight" in weights:
         return ["dual_concat"] if "actor_out.weight" in weights else []
     if "actor_fc1.weight" not in weights:
@@ -38,7 +40,9 @@ def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
 def observation_shape(weights: Weights, layout: Layout, label_width: int | None) -> tuple[int, ...]:
     if layout.startswith("pixels"):
         return FRAMES_BY_FEATURES[weights["actor_fc1.weight"].shape[-1] - (label_width or 0)]
-    first = {"symbolic": "actor_fc1", "dual_concat": "actor_obs_fc1"}.get(layout, "encoder_fc1")
+    first = {"symbolic": "actor_fc1", "dual_concat": "actor_obs_fc1", "recurrent": "embedding"}.get(
+        layout, "encoder_fc1"
+    )
     return (weights[f"{first}.weight"].shape[-1],)
 
 
@@ -51,6 +55,8 @@ class ImportedActor:
         """(N, size), or (N, H, W, 3) from 0 to 1; labels are raw."""
         if self.layout == "symbolic":
             return self._linear("actor_out", self._tanh(observations, "actor_fc1", "actor_fc2", "actor_fc3"))
+        if self.layout == "recurrent":
+            return self.step(observations, None)[0]
         if self.layout == "pixels":
             return self._pixel_head(self._frame_features(observations))
         assert labels is not None
@@ -59,6 +65,18 @@ class ImportedActor:
             return self._pixel_head(torch.cat([self._frame_features(observations), hidden], dim=1))
         *layers, last = (name for name in ("actor_fc1", "actor_fc2", "actor_out") if f"{name}.weight" in self.weights)
         return self._linear(last, self._tanh(self._fused(observations, hidden), *layers))
+
+    def step(self, observations: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The `recurrent` layout's logits and next memory. Its GRU is Flax's."""
+        seen = self._linear("embedding", observations).relu()
+        memory = torch.zeros_like(seen) if memory is None else memory
+        reset, update = (
+            (self._linear(f"gru_i{gate}", seen) + self._linear(f"gru_h{gate}", memory)).sigmoid() for gate in "rz"
+        )
+        memory = (self._linear("gru_in", seen) + reset * self._linear("gru_hn", memory)).tanh().lerp(memory, update)
+        return self._linear(
+            "actor_out", self._linear("actor_fc2", self._linear("actor_fc1", memory).relu()).relu()
+        ), memory
 
     def _fused(self, observations: Tensor, hidden: Tensor) -> Tensor:
         if self.layout == "dual_concat":
@@ -87,4 +105,5 @@ class ImportedActor:
         return features
 
     def _linear(self, name: str, features: Tensor) -> Tensor:
-        return functional.linear(features, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
+        bias = None if name in ("gru_hr", "gru_hz") else self.weights[f"{name}.bias"]
+        return functional.linear(features, self.weights[f"{name}.weight"], bias)

@@ -27,10 +27,9 @@ class PolicyLoader:
     Imports are inside the methods, so that a policy needs only the framework that trained it.
     """
 
-    is_always_greedy = False
-
     def __init__(self, checkpoint: Artifact) -> None:
         self.checkpoint, self.card = checkpoint, PolicyCard.read(checkpoint)
+        self.is_always_greedy = self.card.is_greedy
 
     def policy(self, device: str, snapshot: int = -1) -> Policy:
         return Policy(self.card, self.actor(device, snapshot))

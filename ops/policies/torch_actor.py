@@ -33,6 +33,9 @@ class TorchActor:
         on_device = None if labels is None else torch.as_tensor(labels, device=self.device)
         inputs = torch.as_tensor(observations.reshape(-1, *self.shape), device=self.device)
         with _one_thread() if len(inputs) <= SMALL_BATCH and not self.reads_frames else nullcontext():
+            if isinstance(self.network, ImportedActor) and self.network.layout == "recurrent":
+                logits, after = self.network.step(inputs, None if memory is None else inputs.new_tensor(memory))
+                return logits.cpu().numpy(), after.cpu().numpy()
             return getattr(self.network, head)(inputs, on_device).cpu().numpy(), None
 
 

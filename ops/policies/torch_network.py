@@ -62,19 +62,27 @@ class OfflineNetwork(nn.Module):
 
     def __init__(self, card: PolicyCard, seed: int = 0) -> None:
         super().__init__()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.actor = Tower(card, card.action_count)
-            self.critic = Tower(card, 1)
+        self._card, self.observation_size, self.action_count = card, card.observation_size, card.action_count
+        self._generator = torch.Generator().manual_seed(seed)
+        self.actor = self.new_tower(card.action_count)
+        self.critic = self.new_tower(1)
         if card.label_width:
             self.register_buffer("label_mean", torch.zeros(card.label_width))
             self.register_buffer("label_std", torch.ones(card.label_width))
 
+    def new_tower(self, outputs: int) -> Tower:
+        """One more like the actor, for a learner's own use. It takes observations and `normalised` labels."""
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._generator.get_state())
+            tower = Tower(self._card, outputs)
+            self._generator.set_state(torch.get_rng_state())
+        return tower
+
     def logits(self, observations: Tensor, labels: Tensor | None) -> Tensor:
-        return self.actor(observations, self._normalised(labels))
+        return self.actor(observations, self.normalised(labels))
 
     def values(self, observations: Tensor, labels: Tensor | None) -> Tensor:
-        return self.critic(observations, self._normalised(labels))[:, 0]
+        return self.critic(observations, self.normalised(labels))[:, 0]
 
-    def _normalised(self, labels: Tensor | None) -> Tensor | None:
+    def normalised(self, labels: Tensor | None) -> Tensor | None:
         return None if labels is None else (labels - self.label_mean) / self.label_std

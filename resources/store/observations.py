@@ -12,6 +12,11 @@ _ONE = np.float32(1).view(np.uint32)
 LEVELS = np.arange(256, dtype=np.float32) / 255
 
 
+def is_frame(shape: Sequence[int]) -> bool:
+    """Whether it is that of a colour picture, large enough for three rounds of pooling."""
+    return len(shape) == 3 and shape[2] == 3 and min(shape[:2]) >= 27
+
+
 def as_floats(values: np.ndarray) -> np.ndarray:
     return LEVELS[values] if values.dtype == np.uint8 else values
 

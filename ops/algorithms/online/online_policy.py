@@ -43,7 +43,7 @@ def build(job: Job[OnlineRecipe]) -> Summary:
         card = PolicyCard.read(origin)
         params = flax_params(read_tensors(origin, WEIGHTS))
     own = {"player": ONLINE + recipe.arm, "env": recipe.env, "snapshot_steps": snapshot_steps(settings)}
-    card = card.model_copy(update=own)
+    card = card.model_copy(update=own).without("is_greedy")
 
     feed = _feed(job, env, card, origin) if origin else None
     source = LabelledWorlds(env, feed, card.label_width or 0, settings.optimistic_ratio)

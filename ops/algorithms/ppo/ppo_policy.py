@@ -1,10 +1,13 @@
-"""The `ppo_policy` asset: train PPO, and keep snapshots from along the way."""
+"""The `ppo_policy` asset: train PPO, and keep snapshots from along the way, or else take an imported agent."""
+
+import shutil
+from pathlib import Path
 
 from ops.algorithms.ppo.bonuses import Bonus
 from ops.algorithms.ppo.collector import ScanCollector
 from ops.algorithms.ppo.devices import Devices
 from ops.algorithms.ppo.ppo import PpoUpdate, Trainer
-from ops.algorithms.ppo.settings import PpoRecipe, PpoSettings
+from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe, PpoSettings
 from ops.algorithms.training import snapshot_steps, train
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
@@ -13,10 +16,21 @@ from ops.job import Job
 from ops.policies.card import PolicyCard
 from ops.policies.flax_network import ActorCritic
 from ops.randomness import key_for
+from resources.errors import BadInput
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
+from resources.store.starts import start_name
+from resources.store.tensors import WEIGHTS
 
 
-def build(job: Job[PpoRecipe]) -> Summary:
+def build(job: Job[PpoRecipe | GivenPolicyRecipe]) -> Summary:
+    if isinstance(job.recipe, GivenPolicyRecipe):
+        given = Artifact.open(Path(job.locations[job.recipe.checkpoint]))
+        if start_name(given.manifest) != job.recipe.checkpoint:
+            raise BadInput(f"ppo.checkpoint: {given.path} has changed since the run began. Run again.")
+        PolicyCard.read(given).model_copy(update={"env": job.recipe.env}).write(job.output)
+        shutil.copyfile(given.verified_path(WEIGHTS), job.output / WEIGHTS)
+        return given.manifest.summary
     settings = job.recipe.ppo
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
     devices = Devices.choose(settings, job.execution.device, job.execution.ppo_devices)

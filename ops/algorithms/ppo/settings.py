@@ -24,6 +24,11 @@ class PpoSettings(UpdateSettings):
     bonus_learning_rate: Annotated[Positive, AddedLater(old_behaviour=3e-4)] = Field(
         3e-4, description="Adam's rate for the bonus's own networks."
     )
+    checkpoint: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(
+        None,
+        min_length=1,
+        description="An imported agent's name or folder. It plays the dataset, and no PPO is trained.",
+    )
 
     @model_validator(mode="after")
     def _worlds_split_evenly(self) -> Self:
@@ -36,6 +41,13 @@ class PpoRecipe(Settings):
     seed: int
     env: EnvSettings
     ppo: PpoSettings
+
+
+class GivenPolicyRecipe(Settings):
+    """An imported agent, in the place of one that is trained here."""
+
+    env: EnvSettings
+    checkpoint: str  # as `start_name` gives it
 
 
 class PpgSettings(Settings):

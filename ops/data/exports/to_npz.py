@@ -6,20 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ops.data.views import AnnotatedEpisode
-from resources.store.trajectories import Trajectories
+from ops.data.views import AnnotatedEpisode, ShardView
 
 Columns = dict[str, np.ndarray]
 
 
-def write(episodes: Iterable[AnnotatedEpisode], like: Trajectories, folder: Path, name: str) -> None:
+def write(episodes: Iterable[AnnotatedEpisode], like: ShardView, folder: Path, name: str) -> None:
     """A file ends between episodes. After a cut one a number is skipped, which is how these files show a gap."""
     number = 0
     waiting: list[Columns] = []
     for columns, is_final in _columns(episodes):
         waiting.append(columns)
         is_cut = not columns["done"][-1]
-        if is_cut or is_final or sum(len(part["done"]) for part in waiting) >= 2 * like.codec.chunk_rows:
+        if is_cut or is_final or sum(len(part["done"]) for part in waiting) >= 2 * like.shard.codec.chunk_rows:
             arrays = {key: np.concatenate([part[key] for part in waiting]) for key in columns}
             np.savez_compressed(folder / f"trajectories_batch_{number:06}.npz", allow_pickle=False, **arrays)
             number, waiting = number + 1 + is_cut, []

@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ops.data.views import AnnotatedEpisode
-from resources.store.trajectories import Trajectories
+from ops.data.views import AnnotatedEpisode, ShardView
 
 ROW_GROUP_BYTES = 1 << 26
 
 
-def write(episodes: Iterable[AnnotatedEpisode], like: Trajectories, folder: Path, name: str) -> None:
+def write(episodes: Iterable[AnnotatedEpisode], like: ShardView, folder: Path, name: str) -> None:
     with _Table(folder / "steps.parquet") as steps, _Table(folder / "episodes.parquet") as index:
         for number, annotated in enumerate(episodes):
             steps.add(_steps(number, annotated))

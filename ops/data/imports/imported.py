@@ -1,20 +1,18 @@
-"""The `imported` asset: one shard of episodes, rebuilt from time-major files or from a recorded game."""
+"""The `imported` asset: one shard of episodes, rebuilt from time-major files, a Minari dataset or a recorded game."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ops.data.imports.rollouts import Columns, Rollout, codec_of, read_rollout
-from ops.data.imports.settings import TEXTS, File, ImportRecipe, RecordedRecipe, Source
+from ops.data.imports.originals import unchanged_file
+from ops.data.imports.rollouts import Columns, Rollout, read_rollout
+from ops.data.imports.settings import TEXTS, ImportRecipe, MinariRecipe, RecordedRecipe, Source
 from ops.envs.settings import GAMES
 from ops.job import Job
 from ops.llm.labels.stored_labels import LabelWriter
-from resources.errors import CraftlineError
-from resources.files import sha256_of_file
 from resources.plugins import Locations
 from resources.store.manifest import Summary
 from resources.store.observations import Packed
@@ -29,8 +27,14 @@ def build(job: Job[ImportRecipe]) -> Summary:
         from ops.data.recording.replaying import write_game  # only this needs JAX
 
         return write_game(job.recipe.game, job.output, job.execution.device)
-    recipe, codec = job.recipe, codec_of(job.recipe.environment)
-    writer = TrajectoryWriter(job.output, recipe.environment, codec, GAMES[recipe.environment].actions)
+    recipe = job.recipe
+    writer = TrajectoryWriter(job.output, recipe.environment, recipe.codec, recipe.action_count)
+    if isinstance(recipe, MinariRecipe):
+        from ops.data.imports.from_minari import MinariSource
+
+        for episode in MinariSource(unchanged_file(recipe.files[0], job.locations)).episodes(range(*recipe.episodes)):
+            writer.add(episode)
+        return summary_of(writer.close())
     with ExitStack() as stack, job.progress(recipe.steps, "steps") as advance:
         labels = (
             stack.enter_context(closing(LabelWriter(job.output, recipe.label_width))) if recipe.label_width else None
@@ -38,7 +42,7 @@ def build(job: Job[ImportRecipe]) -> Summary:
         schema = pa.schema(dict.fromkeys(recipe.texts, pa.string()))
         texts = stack.enter_context(pq.ParquetWriter(job.output / TEXTS, schema)) if recipe.texts else None
         for columns, last in _episode_columns(recipe, job.locations):
-            writer.add(_episode(columns, last, recipe.environment))
+            writer.add(_episode(columns, last, recipe))
             if labels:
                 is_present = np.count_nonzero(columns["hidden_state"], axis=1) > 0  # zeros marked a failure
                 labels.append(is_present, columns["hidden_state"][is_present])
@@ -46,16 +50,6 @@ def build(job: Job[ImportRecipe]) -> Summary:
                 texts.write_table(pa.table({key: columns[key] for key in recipe.texts}, schema))
             advance(len(columns["action"]))
     return summary_of(writer.close()) | ({"missing_labels": labels.missing} if labels else {})
-
-
-def unchanged_file(file: File, locations: Locations) -> Path:
-    path = Path(locations[file.sha256])
-    if not path.is_file() or sha256_of_file(path) != file.sha256:
-        raise CraftlineError(
-            f"{path} is gone or has changed. Give `craftline import` the same files again, from wherever they are.",
-            file=path,
-        )
-    return path
 
 
 def _episode_columns(recipe: ImportRecipe, locations: Locations) -> Iterator[EpisodeColumns]:
@@ -79,6 +73,7 @@ def _finish(
     rollout: Rollout, source: Source, columns: Columns, unfinished: dict[int, list[Columns]]
 ) -> Iterator[EpisodeColumns]:
     """The episodes that end in this file. The beginnings of the others are left in `unfinished`."""
+    keeps_last = rollout.keeps_last_observations(source.num_envs)
     for env in range(source.num_envs):
         rows = np.arange(env, len(rollout), source.num_envs)
         for part in filter(len, np.split(rows, np.flatnonzero(columns["done"][rows]) + 1)):
@@ -86,17 +81,16 @@ def _finish(
             is_done = columns["done"][part[-1]]
             if is_done or not source.is_continued:
                 pieces = unfinished.pop(env)
-                # After `done`, `next_obs` is from the next episode.
-                last = rollout.following.take(part[-1:]) if rollout.following and not is_done else None
+                last = rollout.following.take(part[-1:]) if rollout.following and (keeps_last or not is_done) else None
                 yield {key: np.concatenate([piece[key] for piece in pieces]) for key in columns}, last
 
 
-def _episode(columns: Columns, last: Packed | None, environment: str) -> Episode:
-    seen = Packed(columns["bits"], columns["values"])
-    length = len(columns["action"])
-    end: End = "truncated" if length == GAMES[environment].time_limit else "terminated"
+def _episode(columns: Columns, last: Packed | None, recipe: ImportRecipe) -> Episode:
+    seen, game = Packed(columns["bits"], columns["values"]), GAMES.get(recipe.environment)
+    is_late = columns["is_late"][-1] or (game and len(columns["action"]) == game.time_limit)
+    end: End = "truncated" if is_late else "terminated"
     return Episode(
-        observations=codec_of(environment).unpack(Packed.join([seen, last or seen.take(slice(-1, None))])),
+        observations=recipe.codec.unpack(Packed.join([seen, last or seen.take(slice(-1, None))])),
         actions=columns["action"],
         rewards=columns["reward"],
         log_probs=columns["log_prob"],

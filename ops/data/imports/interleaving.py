@@ -21,8 +21,15 @@ def num_envs_of(path: Path, rollout: Rollout, seen: list[str], following: list[s
         fitting = [1]
     elif following:
         fitting = [count for count in _divisors(rows) if following[:-count] == seen[count:]]
+        if not fitting and rollout.other_game:  # its next_obs may be an episode's own last one
+            goes_on = np.flatnonzero(~rollout.columns["done"])
+            fitting = [
+                n
+                for n in _divisors(rows)
+                if all(following[row] == seen[row + n] for row in goes_on[goes_on < rows - n])
+            ]
     else:
-        fitting = _by_likeness(rollout)
+        fitting = [] if rollout.other_game else _by_likeness(rollout)
     if given is None:
         if len(fitting) == 1:
             return fitting[0]

@@ -1,4 +1,4 @@
-"""The `imported_policy` asset: an old `.pth` checkpoint, with the statistics of its hidden states."""
+"""The `imported_policy` asset: an Orbax checkpoint, or a `.pth` one with the statistics of its hidden states."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ops.data.imports.archive import BadFile, open_archive
-from ops.data.imports.imported import unchanged_file
+from ops.data.imports.originals import unchanged_file
 from ops.data.imports.settings import ImportedPolicyRecipe
 from ops.data.imports.torch_files import read_weights
 from ops.envs.settings import GAMES, EnvSettings
@@ -22,7 +22,13 @@ from resources.store.tensors import WEIGHTS, write_tensors
 
 def build(job: Job[ImportedPolicyRecipe]) -> Summary:
     path, *stats = (unchanged_file(file, job.locations) for file in job.recipe.files)
-    weights = read_weights(path) | (_read_stats(stats[0]) if stats else {})
+    if path.is_dir():
+        from ops.data.imports.from_orbax import read_orbax  # only this needs JAX
+
+        weights = read_orbax(path)
+    else:
+        weights = read_weights(path)
+    weights |= _read_stats(stats[0]) if stats else {}
     card = _card(path, weights, job.recipe.layout)
     card.write(job.output)
     write_tensors(job.output / WEIGHTS, {name: tensor.numpy() for name, tensor in weights.items()})
@@ -42,7 +48,7 @@ def _read_stats(path: Path) -> dict[str, Tensor]:
 def _card(path: Path, weights: Weights, chosen: Layout | None) -> PolicyCard:
     width = len(weights["label_mean"]) if "label_mean" in weights else None
     layout = _layout(path, weights, width, chosen)
-    if (layout in ("symbolic", "pixels")) == bool(width):
+    if (layout in ("symbolic", "pixels", "recurrent")) == bool(width):
         fix = "reads no hidden states. Leave out --stats" if width else "needs hidden_state_stats.npz. Give --stats"
         raise BadFile(path, f"its layout, {layout}, {fix}", field="stats")
     try:
@@ -66,6 +72,7 @@ def _card(path: Path, weights: Weights, chosen: Layout | None) -> PolicyCard:
         depth=3,
         label_width=width,
         layout=layout,
+        memory=len(weights["gru_hn.weight"]) if layout == "recurrent" else 0,
     )
 
 

@@ -8,16 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from ops.data.imports.archive import Archive, BadFile, open_archive
-from ops.data.imports.settings import TEXT_KEYS
+from ops.data.imports.settings import TEXT_KEYS, UNKNOWN_GAME, OtherGame, codec_of
 from ops.envs.settings import FULL, GAMES
-from resources.store.observations import ObservationCodec, Packed
+from resources.store.observations import ObservationCodec, Packed, is_frame
 
 Columns = dict[str, np.ndarray]
 
-
-def codec_of(environment: str) -> ObservationCodec:
-    game = GAMES[environment]
-    return ObservationCodec(math.prod(game.shape), game.map_size, game.shape if len(game.shape) > 1 else None)
+MOST_ACTIONS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -25,9 +22,10 @@ class Rollout:
     """Time-major: row `t * num_envs + e` is environment `e` at step `t`."""
 
     environment: str
-    columns: Columns  # bits, values, action, reward, done, log_prob; maybe hidden_state and texts
+    columns: Columns  # bits, values, action, reward, done, is_late, log_prob; maybe hidden_state and texts
     following: Packed | None  # `next_obs`
     left_out: tuple[str, ...]
+    other_game: OtherGame | None
 
     def __len__(self) -> int:
         return len(self.columns["action"])
@@ -36,12 +34,33 @@ class Rollout:
     def observations(self) -> Packed:
         return Packed(self.columns["bits"], self.columns["values"])
 
+    def keeps_last_observations(self, num_envs: int) -> bool:
+        """As Gymnasium's `next_obs` does. After `done`, Craftax_Baselines' is from the next episode."""
+        if not (self.following and self.other_game):
+            return False
+        rows = np.flatnonzero(self.columns["done"][:-num_envs])
+        with np.errstate(over="ignore"):
+            last, first = np.float16(self.following.values[rows]), np.float16(self.columns["values"][rows + num_envs])
+        return not len(rows) or bool((last != first).any())
+
+    def has_reset_steps(self, num_envs: int) -> bool:
+        """Whether the steps after endings, and no others, have no reward, as with Gymnasium's next-step autoreset."""
+        is_after_end, is_unpaid = self.columns["done"][:-num_envs], self.columns["reward"][num_envs:] == 0
+        is_suspect = self.other_game and is_after_end.any() and not self.keeps_last_observations(num_envs)
+        return bool(is_suspect) and np.array_equal(is_after_end, is_unpaid)
+
 
 def read_rollout(path: Path, with_labels: bool) -> Rollout:
     with open_archive(path) as archive:
         environment, observations = _observations(archive, "obs")
-        columns = observations._asdict() | {key: _scalars(archive, key) for key in ("reward", "done", "log_prob")}
-        columns |= {"done": columns["done"] != 0, "action": _actions(archive, GAMES[environment].actions)}
+        game, other = GAMES.get(environment), None
+        columns = observations._asdict() | {"reward": _scalars(archive, "reward")} | _endings(archive)
+        columns["action"] = _actions(archive, game.actions if game else MOST_ACTIONS)
+        is_known = game or "log_prob" in archive
+        columns["log_prob"] = _scalars(archive, "log_prob") if is_known else np.full_like(columns["reward"], np.nan)
+        if not game:
+            about = {"actions": int(columns["action"].max()) + 1, "tells_truncation": "truncated" in archive}
+            other = OtherGame.of(_other_codec(archive.shape("obs")[1:]), **about)
         if with_labels and "hidden_state" in archive:
             columns["hidden_state"] = _hidden_states(archive)
         for key in TEXT_KEYS:
@@ -57,12 +76,14 @@ def read_rollout(path: Path, with_labels: bool) -> Rollout:
         if length != lengths["bits"]:
             raise BadFile(path, f"{key} has {length} rows, but obs has {lengths['bits']}")
     left_out = [key for key in (*TEXT_KEYS, "return_to_go") if key in archive and key not in columns]
-    return Rollout(environment, columns, following, tuple(left_out))
+    return Rollout(environment, columns, following, tuple(left_out), other)
 
 
 def _observations(archive: Archive, key: str) -> tuple[str, Packed]:
     if key in archive or not (f"{key}_map_bits" in archive or f"{key}_map" in archive):
-        environment = _environment(archive, key, archive.shape(key)[1:])
+        if (shape := archive.shape(key)[1:]) not in (game.shape for game in GAMES.values()):
+            return f"{UNKNOWN_GAME} with observations of shape {shape}", _dense(archive, key, _other_codec(shape))
+        environment = _environment(archive, key, shape)
         return environment, _dense(archive, key, codec_of(environment))
 
     values = _matrix(archive, f"{key}_aux").astype(np.float32)
@@ -84,6 +105,20 @@ def _observations(archive: Archive, key: str) -> tuple[str, Packed]:
     if len(bits) != len(values):
         raise BadFile(archive.path, f"{key}_aux has {len(values)} rows, but the map has {len(bits)}")
     return environment, Packed(bits, values)
+
+
+def _other_codec(shape: tuple[int, ...]) -> ObservationCodec:
+    return ObservationCodec(math.prod(shape), 0, shape if is_frame(shape) else None)
+
+
+def _endings(archive: Archive) -> Columns:
+    """From `done`, or Gymnasium's `terminated`, each with or without `truncated`."""
+    key = "terminated" if "terminated" in archive else "done"
+    flags = _scalars(archive, key) != 0
+    truncated = _scalars(archive, "truncated") != 0 if "truncated" in archive else np.zeros_like(flags)
+    if len(truncated) != len(flags):
+        raise BadFile(archive.path, f"truncated has {len(truncated)} rows, but {key} has {len(flags)}")
+    return {"done": flags | truncated, "is_late": truncated & ~flags if key == "terminated" else truncated}
 
 
 def _environment(archive: Archive, key: str, shape: tuple[int, ...]) -> str:
@@ -129,9 +164,11 @@ def _scalars(archive: Archive, key: str) -> np.ndarray:
 
 
 def _actions(archive: Archive, count: int) -> np.ndarray:
+    _require_shape(archive, "action", lambda shape: math.prod(shape[1:]) == 1, "(rows,). Actions must be discrete")
     actions = _scalars(archive, "action")
     if len(bad := np.flatnonzero(~np.isin(actions, np.arange(count)))):
-        raise BadFile(archive.path, f"action is {actions[bad[0]]:g} in row {bad[0]}, but the game has 0 to {count - 1}")
+        rule = "actions must be whole numbers from 0" if count == MOST_ACTIONS else f"the game has 0 to {count - 1}"
+        raise BadFile(archive.path, f"action is {actions[bad[0]]:g} in row {bad[0]}, but {rule}")
     return actions.astype(np.int32)
 
 

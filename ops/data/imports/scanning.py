@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from ops.data.imports.archive import BadFile
 from ops.data.imports.interleaving import num_envs_of
 from ops.data.imports.rollouts import read_rollout
-from ops.data.imports.settings import TEXT_KEYS
+from ops.data.imports.settings import TEXT_KEYS, OtherGame
 from resources.files import sha256_of_file, sha256_of_json
 from resources.store.observations import Packed
 
@@ -28,6 +28,7 @@ class Scan(BaseModel):
     label_width: int | None
     texts: tuple[str, ...]
     left_out: tuple[str, ...]
+    other_game: OtherGame | None = None
 
 
 class Scanner:
@@ -58,7 +59,11 @@ class Scanner:
         seen = _row_hashes(rollout.observations)
         following = rollout.following and _row_hashes(rollout.following)
         count = num_envs_of(path, rollout, seen, following, self._num_envs)
+        if rollout.has_reset_steps(count):
+            problem = "the step after each ending only resets the game, as in Gymnasium's vector environments"
+            raise BadFile(path, f"{problem}. Record with AutoresetMode.SAME_STEP, or with Minari")
         done = rollout.columns["done"].reshape(-1, count)
+        is_comparable = not (rollout.other_game and done[-1].any())  # or next_obs may be a last observation
         labels = rollout.columns.get("hidden_state")
         return Scan(
             sha256=digest,
@@ -67,10 +72,11 @@ class Scanner:
             num_envs=count,
             last_ends=(done * np.arange(1, len(done) + 1)[:, None]).max(axis=0).tolist(),
             first_seen=sha256_of_json(seen[:count]),
-            seen_next=sha256_of_json(following[-count:]) if following else None,
+            seen_next=sha256_of_json(following[-count:]) if following and is_comparable else None,
             label_width=None if labels is None else labels.shape[1],
             texts=tuple(key for key in TEXT_KEYS if key in rollout.columns),
             left_out=rollout.left_out,
+            other_game=rollout.other_game,
         )
 
 

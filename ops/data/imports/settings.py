@@ -1,13 +1,19 @@
 """What an imported shard or checkpoint is made from."""
 
-from typing import Any
+import math
+from typing import Any, Self
+
+from pydantic import Field
 
 from ops.data.recording.settings import Played
+from ops.envs.settings import GAMES
 from ops.policies.settings import Layout
 from ops.settings import Settings
+from resources.store.observations import ObservationCodec
 
 TEXTS = "texts.parquet"
 TEXT_KEYS = ("text_obs", "text_generated")
+UNKNOWN_GAME = "an unknown game"
 
 
 class File(Settings):
@@ -25,6 +31,27 @@ class Skipped(Settings):
     problem: str
 
 
+class OtherGame(Settings):
+    """What the files tell of a game that is not Craftax."""
+
+    shape: tuple[int, ...]  # of an observation, as it is stored
+    binary_size: int = 0
+    is_bytes: bool = False
+    actions: int  # at least, where only those that were taken are known
+    tells_truncation: bool = True  # from termination
+    time_limit: int | None = None  # unless it is the game's usual one
+
+    @classmethod
+    def of(cls, codec: ObservationCodec, **others: Any) -> Self:
+        return cls(shape=codec.shape, binary_size=codec.binary_size, is_bytes=codec.is_bytes, **others)
+
+
+def codec_of(environment: str, other: OtherGame | None = None) -> ObservationCodec:
+    game = other or OtherGame(shape=GAMES[environment].shape, binary_size=GAMES[environment].map_size, actions=0)
+    frame_shape = game.shape if len(game.shape) > 1 else None
+    return ObservationCodec(math.prod(game.shape), game.binary_size, frame_shape, game.is_bytes)
+
+
 class _FromFiles(Settings):
     def identity(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -40,6 +67,21 @@ class ImportRecipe(_FromFiles):
     label_width: int | None
     texts: tuple[str, ...]
     skipped: tuple[Skipped, ...]
+    other_game: OtherGame | None = Field(None, exclude_if=lambda game: game is None)
+
+    @property
+    def codec(self) -> ObservationCodec:
+        return codec_of(self.environment, self.other_game)
+
+    @property
+    def action_count(self) -> int:
+        return (self.other_game or GAMES[self.environment]).actions
+
+
+class MinariRecipe(ImportRecipe):
+    """Some of a Minari dataset's episodes. Its one file stands for the dataset's whole folder."""
+
+    episodes: tuple[int, int]  # the first, and the one after the last
 
 
 class RecordedRecipe(ImportRecipe):
@@ -50,10 +92,10 @@ class RecordedRecipe(ImportRecipe):
 
 class ImportedShard(Settings):
     partition: str  # NAME/number
-    recipe: RecordedRecipe | ImportRecipe
+    recipe: RecordedRecipe | MinariRecipe | ImportRecipe
     locations: dict[str, str]  # each file's path, by its digest
 
 
 class ImportedPolicyRecipe(_FromFiles):
-    files: tuple[File, ...]  # the weights, and maybe the hidden states' statistics
+    files: tuple[File, ...]  # the weights or Orbax's folder, and maybe the hidden states' statistics
     layout: Layout | None  # if the user had to say

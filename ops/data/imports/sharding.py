@@ -35,6 +35,8 @@ def plan_shards(files: Sequence[ScannedFile], shard_steps: int, skipped: Sequenc
         )
         for file, after in zip(files, [*files[1:], None], strict=True)
     ]
+    games = [file.scan.other_game for file in files if file.scan.other_game]
+    other_game = max(games, key=lambda game: game.actions, default=None)
     first_own = first_read = steps = 0
     # For each environment's unfinished episode: its steps so far, and the file that it began in.
     unfinished = began = np.zeros(0, int)
@@ -58,6 +60,7 @@ def plan_shards(files: Sequence[ScannedFile], shard_steps: int, skipped: Sequenc
                 label_width=next((read.label_width for read in scans if read.label_width), None),
                 texts=tuple(key for key in TEXT_KEYS if any(key in read.texts for read in scans)),
                 skipped=tuple(skipped),
+                other_game=other_game,
             )
             first_own = number + 1
             first_read = int(began.min(initial=number + 1))

@@ -13,7 +13,7 @@ from resources.store.trajectories import Trajectories
 
 
 def summarise_dataset(views: Sequence[ShardView]) -> dict[str, Any]:
-    first = views[0].shard
+    first = max((view.shard for view in views), key=lambda shard: shard.action_count)
     index = pl.concat(view.index.select("length", "end", "return") for view in views)
     counts = sum(np.bincount(view.shard.actions[:], minlength=first.action_count) for view in views)
     labels = [view.labels for view in views if view.labels]

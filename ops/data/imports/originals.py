@@ -1,0 +1,32 @@
+"""The files and folders that an import was made from, known by their content."""
+
+import functools
+from pathlib import Path
+
+from ops.data.imports.settings import File
+from resources.errors import CraftlineError
+from resources.files import sha256_of_file, sha256_of_files
+from resources.plugins import Locations
+
+
+def digest_of(path: Path) -> str:
+    if not path.is_dir():
+        return sha256_of_file(path)
+    # Hidden files are a file manager's.
+    files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
+    return _of_folder(path, tuple((file, file.stat().st_size, file.stat().st_ctime_ns) for file in files))
+
+
+@functools.lru_cache(maxsize=4)  # each of a dataset's shards asks
+def _of_folder(folder: Path, listing: tuple[tuple[Path, int, int], ...]) -> str:
+    return sha256_of_files(folder, [file for file, _, _ in listing])
+
+
+def unchanged_file(file: File, locations: Locations) -> Path:
+    path = Path(locations[file.sha256])
+    if not path.exists() or digest_of(path) != file.sha256:
+        raise CraftlineError(
+            f"{path} is gone or has changed. Give `craftline import` the same files again, from wherever they are.",
+            file=path,
+        )
+    return path
