@@ -5,7 +5,7 @@ false, the last of two equal keys wins) never apply.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from assets.registry import GRAPH, FullExperiment
+from assets.settings import VARIANTS
 from ops.execution.cluster import SERVE, WORKER, JobSettings
 from ops.settings import flatten, nearest
 from resources.errors import BadInput
@@ -24,6 +25,7 @@ KEYS = (
 )
 SECTIONS = tuple(dict.fromkeys(key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)))
 SWEEP = "sweep."
+NAMED = SWEEP + VARIANTS
 _EMPTY = ("", "~", "null", "Null", "NULL")
 _FIXES = {"\\t": "Use spaces instead of tabs", "alias": "Put a value that starts with * in quotes"}
 
@@ -53,12 +55,7 @@ def from_file_text(text: str, file: Path) -> list[Assignment]:
     root = _parse(text, Origin(file))
     if root is None:
         raise Origin(file, 1).refuse("the file is empty. Write some `key: value` lines, or run `craftline init`.")
-    found: dict[str, Assignment] = {}
-    for assignment in _from_node(root, "", Origin(file)):
-        if earlier := found.get(assignment.key):
-            raise _repeated(assignment.key, assignment.origin, earlier.origin)
-        found[assignment.key] = assignment
-    return list(found.values())
+    return list(_distinct(_from_node(root, "", Origin(file))))
 
 
 def from_override_text(override: str) -> list[Assignment]:
@@ -73,12 +70,15 @@ def from_override_text(override: str) -> list[Assignment]:
 
 
 def from_override_value(key: str, value: Any) -> Iterator[Assignment]:
-    _require_known(key, Origin())
-    if not _is_section(key):
+    if key:
+        _require_known(key, Origin())
+    if key == NAMED and isinstance(value, Mapping):
+        yield Assignment(key, {name: list(from_override_value("", own or {})) for name, own in value.items()}, Origin())
+    elif key and not _is_section(key):
         yield Assignment(key, str(value) if isinstance(value, Path) else value, Origin())
     elif isinstance(value, Mapping):
         for inner, inner_value in value.items():
-            yield from from_override_value(f"{key}.{inner}", inner_value)
+            yield from from_override_value(f"{key}.{inner}" if key else inner, inner_value)
     else:
         raise _not_a_section(key, Origin())
 
@@ -100,6 +100,9 @@ def _parse(text: str, origin: Origin, key: str | None = None) -> Any:
 
 
 def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment]:
+    if key == NAMED and isinstance(node, yaml.MappingNode):
+        yield Assignment(key, _variants(node, origin), origin)
+        return
     if key and not _is_section(key):
         yield Assignment(key, _value(node, key, origin), origin)
         return
@@ -119,6 +122,28 @@ def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment
         yield from _from_node(value, inner, here)
 
 
+def _variants(node: yaml.MappingNode, origin: Origin) -> dict[str, list[Assignment]]:
+    """Each is written like a small experiment file."""
+    found: dict[str, list[Assignment]] = {}
+    for name, settings in node.value:
+        here, word = origin.at(name.start_mark), name.value if isinstance(name, yaml.ScalarNode) else "?"
+        if word in found:
+            raise here.refuse(f"{NAMED} has {word} twice. Give each variant a name of its own.", NAMED)
+        if not isinstance(settings, yaml.MappingNode) and (settings.value or isinstance(settings, yaml.SequenceNode)):
+            raise here.refuse(f"the variant {word} must be a set of keys, as in {{labeller.layer: 6}}.", NAMED)
+        found[word] = list(_distinct(_from_node(settings, "", here)))
+    return found
+
+
+def _distinct(assignments: Iterable[Assignment]) -> Iterable[Assignment]:
+    found: dict[str, Assignment] = {}
+    for assignment in assignments:
+        if earlier := found.get(assignment.key):
+            raise _repeated(assignment.key, assignment.origin, earlier.origin)
+        found[assignment.key] = assignment
+    return found.values()
+
+
 def _value(node: yaml.Node, key: str, origin: Origin) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return None if not node.style and node.value in _EMPTY else node.value
@@ -136,12 +161,12 @@ def _is_section(key: str) -> bool:
 def _require_known(key: str, origin: Origin) -> None:
     if key in ("sweep.name", "sweep.extends"):
         raise origin.refuse(f"{key.removeprefix(SWEEP)} can't be swept. Remove it from sweep.", key)
-    if (key := key.removeprefix(SWEEP)) in KEYS or _is_section(key):
+    if key == NAMED or (key := key.removeprefix(SWEEP)) in KEYS or _is_section(key):
         return
     section, _, word = key.rpartition(".")
     if re.fullmatch(r"\d+", word):
         raise origin.refuse(f"{word} is not a key. Write numbers without commas, as in 1_000 or 1e3.", section)
-    everything = (*KEYS, *SECTIONS, "sweep")
+    everything = (*KEYS, *SECTIONS, "sweep", NAMED)
     siblings = [known for known in everything if known.rpartition(".")[0] == section]
     misplaced = [known for known in everything if known.rpartition(".")[2] == word]
     guess = nearest(key, misplaced or siblings or everything)

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from assets.experiment.assignments import (
+    NAMED,
     SWEEP,
     Assignment,
     Origin,
@@ -21,10 +22,10 @@ from assets.experiment.assignments import (
 )
 from assets.experiment.sweeps import value_at
 from assets.registry import GRAPH, STUDIES, FullExperiment, clashes
-from assets.settings import Experiment, Source
+from assets.settings import VARIANTS, Experiment, Source
 from ops.llm.player.examples import is_file_name
 from ops.llm.text.template import BUILT_IN_TEMPLATES
-from ops.settings import Conflict, Secret, flatten, nearest
+from ops.settings import AUTO, Conflict, Secret, flatten, nearest
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import read_typed_text, user_path
@@ -32,7 +33,10 @@ from resources.files import read_typed_text, user_path
 Overrides = Mapping[str, Any] | Sequence[str]
 """`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""
 
+Variants = dict[str, dict[str, Assignment]]
+
 MAX_EXTENDS, MAX_VARIANTS = 16, 256
+_PLUGINS = ("env.name", "env.describe", "labeller.backend", "labeller.template", "awr.learner")
 _PATHS = {key: is_path for study in STUDIES.values() for key, is_path in study.paths.items()}
 
 
@@ -58,16 +62,50 @@ def read_overrides(overrides: Overrides) -> list[Assignment]:
 def assemble(assignments: Iterable[Assignment]) -> Experiment:
     """Later assignments win, also over a sweep of their key."""
     final: dict[str, Assignment] = {}
+    named: Variants = {}
     for assignment in assignments:
+        if assignment.key == NAMED:
+            named = _named(assignment, named)
+            continue
         final.pop(SWEEP + assignment.key, None)
         final.pop(assignment.key, None)  # so that the order is that of the last mentions
         final[assignment.key] = assignment
+        for own in named.values() if not assignment.key.startswith(SWEEP) else ():
+            own.pop(assignment.key, None)
     swept = [_choices(final.pop(key)) for key in list(final) if key.startswith(SWEEP)]
-    if math.prod(map(len, swept)) > MAX_VARIANTS:
-        raise swept[-1][0].origin.refuse(f"sweep has more than {MAX_VARIANTS} variants. List fewer values.", "sweep")
-    variants = [_validated(final | {choice.key: choice for choice in mix}) for mix in itertools.product(*swept)]
-    sweep = {key: tuple(dict.fromkeys(value_at(v, key) for v in variants)) for (key, _, _), *_ in swept}
-    return variants[0].model_copy(update={"sweep": sweep})
+    together = {key: assignment for own in named.values() for key, assignment in own.items()}
+    if twice := next((together[key] for (key, _, _), *_ in swept if key in together), None):
+        raise twice.origin.refuse(f"{twice.key} is both swept and set by a variant. Keep one of them.", twice.key)
+    if math.prod(map(len, swept)) * max(len(named), 1) > MAX_VARIANTS:
+        last = swept[-1][0] if swept else next(iter(together.values()), Assignment("", None, Origin()))
+        raise last.origin.refuse(f"sweep has more than {MAX_VARIANTS} variants. List fewer values.", "sweep")
+    mixes = [{choice.key: choice for choice in mix} for mix in itertools.product(*swept)]
+    variants = {name: [_validated(final | own | mix) for mix in mixes] for name, own in (named or {"": {}}).items()}
+    first = next(iter(variants.values()))
+    sweep: dict[str, Any] = {key: tuple(dict.fromkeys(value_at(v, key) for v in first)) for key in mixes[0]}
+    if named:  # each with every key that any sets, so that none inherits from the first
+        sweep = {
+            VARIANTS: {name: {key: value_at(variants[name][0], key) for key in together} for name in named}
+        } | sweep
+    return first[0].model_copy(update={"sweep": sweep})
+
+
+def _named(stated: Assignment, earlier: Variants) -> Variants:
+    """A mapping defines them, and a name or a list chooses among the `earlier`."""
+    _, value, origin = stated
+    if not isinstance(value, Mapping):
+        names = [value] if isinstance(value, str) else value or ()
+        if unknown := [name for name in names if not isinstance(name, str) or name not in earlier]:
+            advice = f"Choose from {', '.join(earlier)}" if earlier else "Write NAME: {key: value} for each"
+            raise origin.refuse(f"{NAMED} has no variant {unknown[0]}. {advice}.", NAMED)
+        return {name: earlier[name] for name in names}
+    for name, own in value.items():
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
+            raise origin.refuse(f"{NAMED}: {name!r} must be ASCII letters, digits, dots, dashes or underscores.", NAMED)
+        for key, _, place in own:
+            if key in ("name", "extends") or key.startswith(SWEEP):
+                raise place.refuse(f"a variant can't set {key}. Move it out of {name}.", key)
+    return {name: {assignment.key: assignment for assignment in own} for name, own in value.items()}
 
 
 def _choices(swept: Assignment) -> list[Assignment]:
@@ -150,9 +188,9 @@ def _anchored(assignment: Assignment) -> Any:
     if key in _PATHS:
         path = user_path(value, folder, field=key)
         return str(path) if _PATHS[key](value, path) else value
-    if key in ("env.name", "labeller.backend", "labeller.template") and plugins.is_reference(value):
+    if key in _PLUGINS and plugins.is_reference(value):
         return plugins.anchor(value, folder)
-    if key == "labeller.template" and value not in BUILT_IN_TEMPLATES:
+    if key == "labeller.template" and value not in (*BUILT_IN_TEMPLATES, AUTO):
         path = user_path(value, folder, field=key)
         if not path.is_file():
             choices = " or ".join(BUILT_IN_TEMPLATES)
