@@ -9,10 +9,11 @@ help: ## List the targets
 
 setup: .venv/installed .env ## Make .venv, with the pinned versions
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt benchmarks/peers.txt
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info[:2] <= (3, 13) or sys.exit("Craftline needs Python 3.11 to 3.13. Try: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev,envpool]'
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/peers --requirement benchmarks/peers.txt
 	@$(BIN)/python -m compileall -qq -j0 .venv/lib || true # on every core, unlike pip; some packages ship bad examples
 	@touch $@
 

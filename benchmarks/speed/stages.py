@@ -14,7 +14,7 @@ class Stage(NamedTuple):
     unit: str
     target: float  # the least ratio, or without a baseline the most that Craftline may take
     measure: Callable[[Workload, int], Outcome]
-    is_ceiling: bool = False  # the ratio is of times, and the target is the most that it may be
+    is_ceiling: bool = False  # the ratio is of times or losses, and the target is the most that it may be
 
     def is_met(self, outcome: Outcome) -> bool:
         if outcome.ratio and self.is_ceiling:
@@ -29,6 +29,11 @@ def _race(module: str, baseline: str = "baseline", craftline: str = "craftline")
 def _size(workload: Workload, _: int) -> Outcome:
     usual, ours = apart("benchmarks.speed.storage:bytes_a_step", workload)
     return Outcome(Spread.of([usual]), Spread.of([ours]), Spread.of([usual / ours]))
+
+
+def _cloning_loss(workload: Workload, _: int) -> Outcome:
+    usual, ours = apart("benchmarks.speed.cloning:held_out_losses", workload)
+    return Outcome(Spread.of([usual]), Spread.of([ours]), Spread.of([ours / usual]))
 
 
 WHOLE_COMMANDS = {
@@ -51,7 +56,10 @@ STAGES = {
     "labels": Stage("labels/s", 10, _race("labelling", "brief_baseline", "brief_craftline")),
     "bfloat16-labels": Stage("labels/s", 10, _race("labelling", "brief_baseline", "brief_in_bfloat16")),
     "long-labels": Stage("labels/s", 10, _race("labelling", "full_baseline", "full_craftline")),
+    "encoder-labels": Stage("labels/s", 1, _race("encoding")),
     "awr": Stage("steps/s", 8, _race("awr")),
+    "cloning": Stage("steps/s", 4, _race("cloning")),
+    "cloning-loss": Stage("held-out nats", 1, _cloning_loss, is_ceiling=True),
     "evaluation": Stage("episodes/s", 5, _race("evaluation")),
     "small-evaluation": Stage("episodes/s", 5, _race("evaluation", craftline="craftline_on_few")),
     **WHOLE_COMMANDS,
