@@ -24,7 +24,10 @@ nav:
       - start/migrating.md
   - How to:
       - how-to/experiments.md
+      - how-to/models.md
       - how-to/labelling.md
+      - how-to/learners.md
+      - how-to/games.md
       - how-to/comparing.md
       - how-to/agents.md
       - how-to/playing.md

@@ -163,5 +163,5 @@ STUDY = Study(
     paths={"clip.resume": always_a_path, "clip.encoder.model": is_model_folder},
     policy_loader="ops.studies.clip.envs:ClipLoader",
     results_table="ops.studies.clip.table:results_table",
-    needs_jax_env=False,
+    has_jax_worlds=False,
 )

@@ -124,5 +124,5 @@ STUDY = Study(
     paths={"preferences.model.model": is_model_folder},
     policy_loader="ops.studies.preferences.preference_evaluation:PreferenceLoader",
     results_table="ops.studies.preferences.table:results_table",
-    needs_jax_env=False,
+    has_jax_worlds=False,
 )

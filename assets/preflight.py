@@ -18,7 +18,7 @@ from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
 from ops.llm.player.settings import PlayerSpec
 from ops.llm.text.settings import PromptSettings
-from ops.llm.text.template import load_template
+from ops.llm.text.template import load_template, read_template
 from ops.policies.arms import LABEL_SOURCES
 from ops.randomness import key_for
 from resources.errors import BadInput, CraftlineError, one_line
@@ -48,11 +48,15 @@ class Preflight:
     def of(cls, plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> Self:
         execution, locations, trials = plan.experiment.execution, steps[-1].locations, []
         for kind in GRAPH.values():
-            if kind.preflight and (own := [step for step in steps if step.asset == kind.name]):
+            if kind.preflight and (
+                own := [s for s in steps if s.asset == kind.name and kind.needs_preflight(s.recipe)]
+            ):
                 stated, recipes = dict(plan.experiment).get(kind.group), [step.recipe for step in own]
                 trials.append((kind.preflight, Trial(recipes, stated, own[-1].locations, execution, store)))
         prompts, trying = _first("labeller", steps), step_to_try_labeller(steps)
-        env = _first("env", plan.steps.values()) if prompts or _first("env", steps) else None
+        envs = [vars(step.recipe).get("env") for step in plan.steps.values() if not _loads_nothing(step)]
+        env = max(filter(None, envs), key=lambda env: bool(env.describe), default=None)
+        env = env if prompts or _first("env", steps) else None
         needs_frames = any(step.asset == "video" for step in steps)
         labeller = _first("labeller", [trying]) if trying else None
         return cls(trials, env, prompts, needs_frames, _first("llm", steps), labeller, locations, execution)
@@ -123,6 +127,10 @@ def _try_environment(
     env.spec.codec.pack(observations := world.observations)
     if prompts is None:
         return None
+    is_for_craftax = prompts.template in (read_template("full"), read_template("brief"))
+    if is_for_craftax and getattr(env, "flattener", None):
+        problem = "labeller.template gives Craftax's rules, and env.name is another game. Set it to plain, or your own."
+        raise BadInput(problem, field="labeller.template")
     past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
     [text] = prompt_texts(env, load_template(prompts.template, locations), prompts, observations, [past])
     return Prompt(text, world.frames()[0] if prompts.reads_images else None, observation=observations[0])

@@ -83,11 +83,9 @@ def place_of(asset: str, execution: ExecutionSettings) -> Place:
 
 
 def clashes(experiment: Experiment) -> Iterator[Clash]:
-    if not is_jax(game := experiment.env.name) and (
-        STUDIES[experiment.study].needs_jax_env or "craftax" in game.lower()
-    ):
+    if not is_jax(game := experiment.env.name) and any(word in game.lower() for word in ("craftax", "forage")):
         guess = nearest(game, PIXEL_GAMES if "pix" in game.lower() else (*OBSERVATION_SIZES, FORAGE))
-        choices = f"a Craftax game, {FORAGE}, or your own as module:factory"
+        choices = f"a Craftax game, {FORAGE}, a Gymnasium id, or your own as module:factory"
         yield Clash(f"env.name is {game!r}, but must be {choices}. Did you mean {guess}?", ("env.name", "study"))
     for study in reversed(FURTHER):
         if any(GRAPH[kind.name].is_used(experiment) for kind in study.assets):

@@ -9,7 +9,7 @@ from ops.algorithms.offline.settings import AwrSettings
 from ops.algorithms.online.settings import OnlineSettings
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.data.settings import DatasetSettings, ReturnsSettings
-from ops.envs.settings import EnvSettings
+from ops.envs.settings import EnvSection
 from ops.evaluation.settings import MeasuringSettings
 from ops.execution.cluster import ScheduleSettings
 from ops.execution.settings import ExecutionSettings
@@ -21,6 +21,7 @@ from ops.settings import Seed, Settings, safe_name
 from resources.errors import BadInput
 
 VARIANT_MARK = "--"
+VARIANTS = "variants"  # the key of `sweep` that has the named ones
 Section = TypeVar("Section", bound=Settings)
 
 
@@ -41,7 +42,7 @@ class Experiment(Settings):
     )
     study: str = "main"
     seed: Seed = Field(0, description="Seeds PPO, the dataset and the skills.")
-    env: EnvSettings = Field(EnvSettings(), description="The game.")
+    env: EnvSection = Field(EnvSection(), description="The game.")
     ppo: PpoSettings = Field(PpoSettings(), description="The agent whose play becomes the dataset.")
     dataset: DatasetSettings = Field(DatasetSettings(), description="The offline dataset.")
     labeller: LabellerSettings = Field(LabellerSettings(), description="The model that reads each scene.")
@@ -57,8 +58,10 @@ class Experiment(Settings):
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
     )
     schedule: ScheduleSettings = Field(ScheduleSettings(), description="Re-labelling, while `craftline ui` runs.")
-    sweep: dict[str, tuple[Any, ...]] = Field(
-        {}, description="Values to try for any keys, as in `{awr.beta: [1, 10], seed: [0, 1]}`. Each mix is run."
+    sweep: dict[str, tuple[Any, ...] | dict[str, dict[str, Any]]] = Field(
+        {},
+        description="Values to try for any keys, as in `{awr.beta: [1, 10], seed: [0, 1]}`. Under `variants`, each "
+        "name sets several keys together. Each mix is run.",
     )
 
     @field_validator("awr", "online")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from assets.main import recipes
+from assets.main.conflicts import with_own_scenes
 from assets.main.sizes import towers
 from assets.pinning import Pinned
 from assets.settings import Experiment
@@ -89,6 +90,8 @@ def _plays_the_dataset(experiment: Experiment) -> bool:
 
 
 def _clashes(experiment: Experiment) -> Iterator[Clash]:
+    if experiment.study == "skills":
+        yield from with_own_scenes(experiment)
     skills, ppo = experiment.section(SkillsSettings), experiment.ppo
     if (game := experiment.env.name) not in OBSERVATION_SIZES:
         problem = f"skills read Craftax's symbolic state, which {game} lacks. Set env.name to {CLASSIC} or {FULL}."

@@ -56,6 +56,7 @@ class AssetKind:
     size: Callable[[Sizing], int] = lambda sizing: 0  # bytes, for `--dry-run`
     scales_with: tuple[str, ...] = ()  # what its time is proportional to: keys of its recipe, or a shard's `labels`
     preflight: Reference | None = None  # (Trial) -> None, which raises now what would fail after hours
+    needs_preflight: Callable[[Any], bool] = lambda recipe: True
     checks: Reference | None = None  # a tuple of `Check`
     checks_peers: bool = False  # its op refuses to make a shard that disagrees with the others
 
@@ -113,7 +114,7 @@ class Study:
     clashes: Callable[[Experiment], Iterable[Clash]] = lambda experiment: ()  # asked where any of its assets is used
     paths: Mapping[str, IsPath] = field(default_factory=dict)  # keys that may be relative to the experiment's file
     policy_loader: Reference = "ops.policies.loading:PolicyLoader"
-    needs_jax_env: bool = True
+    has_jax_worlds: bool = True
 
     @property
     def has_results(self) -> bool:

@@ -71,6 +71,9 @@ def test_the_index_links_every_page():
         ("how-to/experiments.md", "my-study"),
         ("how-to/cluster.md", "night-study"),
         ("how-to/comparing.md", "betas"),
+        ("how-to/models.md", "study"),
+        ("how-to/games.md", "study"),
+        ("how-to/learners.md", "study"),
     ],
 )
 def test_the_example_experiment_loads(tmp_path, page, name):

@@ -12,10 +12,19 @@ from ops.policies.arms import ARMS, labels_of, live_labels_of
 from ops.policies.card import PolicyCard
 
 
+def with_own_scenes(experiment: Experiment) -> Iterator[Clash]:
+    if experiment.env.describe:
+        yield Clash(f"the {experiment.study} study has no env.describe. Leave it out.", ("env.describe", "study"))
+
+
 def with_plain_ppo(experiment: Experiment) -> Iterator[Clash]:
-    for key, plain in (("memory", 0), ("bonus", "none")):
+    yield from with_own_scenes(experiment)
+    for key, plain in (("memory", 0), ("bonus", "none"), ("checkpoint", None)):
         if getattr(experiment.ppo, key) != plain:
-            yield Clash(f"the {experiment.study} study has no ppo.{key}. Set it to {plain}.", (f"ppo.{key}", "study"))
+            yield Clash(
+                f"the {experiment.study} study has no ppo.{key}. Set it to {'null' if plain is None else plain}.",
+                (f"ppo.{key}", "study"),
+            )
 
 
 def main_clashes(experiment: Experiment) -> Iterator[Clash]:

@@ -4,13 +4,20 @@ from functools import partial
 
 from assets.main import recipes, sizes
 from assets.main.conflicts import main_clashes
-from assets.main.partitions import arms_on_stored_labels, evaluated, filmed, learners, offline_policies, online_policies
+from assets.main.partitions import (
+    arms_on_stored_labels,
+    evaluated,
+    filmed,
+    offline_policies,
+    online_policies,
+    with_snapshots,
+)
 from assets.settings import Experiment
 from assets.spec import AssetKind, Condition, Edge, Partition, Study, is_model_folder
 from ops.algorithms.offline.settings import AwrRecipe
 from ops.algorithms.online.settings import AWR, SCRATCH, OnlineRecipe
-from ops.algorithms.ppo.settings import PpoRecipe
-from ops.data.imports.settings import ImportedPolicyRecipe, ImportRecipe, RecordedRecipe
+from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
+from ops.data.imports.settings import ImportedPolicyRecipe, ImportRecipe, MinariRecipe, RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
 from ops.evaluation.settings import EPISODES, CurveRecipe, EvaluationRecipe, VideoRecipe
 from ops.llm.labels.settings import LabelsRecipe
@@ -121,9 +128,9 @@ _CHECKPOINT = (
 _ASSETS = (
     AssetKind(
         name="imported",
-        description="Episodes rebuilt from NPZ files by `craftline import`, or played in `craftline record`.",
+        description="Episodes taken in by `craftline import`, or played in `craftline record`.",
         op="ops.data.imports.imported",
-        recipe_type=RecordedRecipe | ImportRecipe,
+        recipe_type=RecordedRecipe | MinariRecipe | ImportRecipe,
         recipe=lambda pinned, partition: pinned.imports[str(partition)].recipe,
         partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
         is_used=lambda experiment: bool(experiment.dataset.imported),
@@ -135,7 +142,7 @@ _ASSETS = (
         name="ppo_policy",
         description="A PPO agent, with snapshots from along its training.",
         op="ops.algorithms.ppo.ppo_policy",
-        recipe_type=PpoRecipe,
+        recipe_type=PpoRecipe | GivenPolicyRecipe,
         recipe=recipes.ppo,
         is_used=lambda experiment: "ppo/0" in evaluated(experiment),
         size=sizes.ppo_policy,
@@ -163,6 +170,8 @@ _ASSETS = (
         ),
         size=sizes.trajectories,
         scales_with=("dataset.steps_per_shard",),
+        preflight="ops.data.adopting:preflight",
+        needs_preflight=lambda recipe: isinstance(recipe, AdoptedRecipe) and recipe.other_game is not None,
         is_shard=True,
         checks="ops.checks:SHARD",
     ),
@@ -182,7 +191,7 @@ _ASSETS = (
         description="The scene at each labelled step, as text in the prompt template, and as a frame if wanted.",
         op="ops.llm.text.prompts",
         recipe_type=PromptsRecipe,
-        recipe=lambda pinned, _: PromptsRecipe(env=pinned.env, labeller=pinned.prompts),
+        recipe=lambda pinned, _: PromptsRecipe(env=pinned.described_env, labeller=pinned.prompts),
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
         is_used=lambda experiment: experiment.dataset.labelled,
@@ -259,6 +268,8 @@ _ASSETS = (
         ),
         size=sizes.awr_policy,
         scales_with=("awr.steps",),
+        preflight="ops.algorithms.offline.own_learner:preflight",
+        needs_preflight=lambda recipe: bool(recipe.awr.learner),
         checks="ops.checks:POLICY",
         preview="ops.report.previews:awr_curves",
         is_checkpoint=True,
@@ -305,7 +316,7 @@ _ASSETS = (
         recipe=lambda pinned, partition: CurveRecipe.part_of(
             recipes.evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
         ),
-        partitions=learners,
+        partitions=with_snapshots,
         inputs=_CHECKPOINT,
         is_used=lambda experiment: experiment.evaluation.curve > 0,
         scales_with=("evaluation.episodes", "points"),
@@ -352,6 +363,7 @@ STUDY = Study(
     paths={
         "labeller.model": is_model_folder,
         "player.model": is_model_folder,
+        "ppo.checkpoint": lambda typed, _: "/" in typed,
         "online.start": lambda typed, _: typed.lower() not in (SCRATCH, AWR),
     },
 )

@@ -36,6 +36,10 @@ def learners(experiment: Experiment) -> list[str]:
     return [*offline_policies(experiment), *online, *["ppo/0"] * experiment.dataset.is_played_by("ppo")]
 
 
+def with_snapshots(experiment: Experiment) -> list[str]:
+    return [policy for policy in learners(experiment) if not (policy == "ppo/0" and experiment.ppo.checkpoint)]
+
+
 def evaluated(experiment: Experiment) -> list[str]:
     if experiment.study != "main":
         return ["ppo/0"] * (experiment.study == SKILLS and experiment.section(SkillsSettings).against_ppo)

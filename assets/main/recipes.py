@@ -2,9 +2,9 @@
 
 from assets.pinning import Pinned
 from assets.spec import Partition
-from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings, TrainingSettings
+from ops.algorithms.offline.settings import CLONING_VALUES_EVERY, AwrRecipe, ShuffledSettings, TrainingSettings
 from ops.algorithms.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining
-from ops.algorithms.ppo.settings import PpoRecipe
+from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
 from ops.data.imports.settings import RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ShardSettings, TrajectoriesRecipe
 from ops.envs.settings import EnvSettings
@@ -15,7 +15,9 @@ from ops.policies.arms import ARMS, ONLINE, SecondInput, live_labels_of, player_
 from resources.errors import BadInput
 
 
-def ppo(pinned: Pinned, _: Partition) -> PpoRecipe:
+def ppo(pinned: Pinned, _: Partition) -> PpoRecipe | GivenPolicyRecipe:
+    if checkpoint := pinned.ppo_checkpoint:
+        return GivenPolicyRecipe(env=pinned.env, checkpoint=checkpoint)
     stated = pinned.experiment.ppo
     used = stated.without("bonus_weight", "bonus_learning_rate") if stated.bonus == "none" else stated
     return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=used)
@@ -23,7 +25,8 @@ def ppo(pinned: Pinned, _: Partition) -> PpoRecipe:
 
 def trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | AdoptedRecipe:
     if imported := pinned.experiment.dataset.imported_shards.get(str(shard)):
-        source = imported.recipe
+        if (source := imported.recipe).other_game:
+            return AdoptedRecipe(env=pinned.env, other_game=source.other_game)
         return AdoptedRecipe(
             env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
         )
@@ -31,8 +34,8 @@ def trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | Adopt
     player = pinned.experiment.dataset.played_by
     return TrajectoriesRecipe(
         seed=pinned.experiment.seed,
-        env=pinned.env,
-        dataset=dataset if player == "ppo" else dataset.without("checkpoints"),
+        env=pinned.described_env if player == "player" else pinned.env,
+        dataset=dataset if player == "ppo" and not pinned.ppo_checkpoint else dataset.without("checkpoints"),
         shard=int(str(shard)),
         llm=pinned.player if player == "player" else None,
     )
@@ -56,15 +59,17 @@ def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
     arm = ARMS[player_of(partition)]
     has_input = arm.second_input is not SecondInput.NONE
     settings = ShuffledSettings if arm.second_input is SecondInput.SHUFFLED else TrainingSettings
-    own = settings.part_of(pinned.experiment.awr)
+    own = settings.part_of(pinned.experiment.awr, learner=pinned.learner)
+    own = (own if arm.is_weighted else own.without("critic", "learner")).in_effect()
     return AwrRecipe.model_validate(
         {
-            "env": pinned.env,
+            "env": pinned.described_env if arm.live_labels else pinned.env,
             "awr": own if has_input else own.without("fusion"),
             "arm": arm.name,
             "training_seed": seed_of(partition),
             "label_width": pinned.labeller.width if has_input else None,
             "snapshots": pinned.experiment.evaluation.curve,
+            "values_every": 1 if arm.is_weighted else CLONING_VALUES_EVERY,
         }
     )
 
@@ -86,7 +91,7 @@ def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
     player = player_of(partition)
     is_greedy = pinned.experiment.evaluation.actions == "greedy"
     return EvaluationRecipe(
-        env=pinned.env,
+        env=pinned.described_env if player == PLAYER or live_labels_of(player) else pinned.env,
         evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
         player=player,
         training_seed=seed_of(partition),

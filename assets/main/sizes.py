@@ -26,7 +26,7 @@ def towers(experiment: Experiment, network: dict[str, Any], more_inputs: int = 0
 
 def ppo_policy(of: Sizing) -> int:
     ppo = of.experiment.ppo
-    return 2 * min(ppo.snapshots, ppo.updates) * towers(of.experiment, of.settings["ppo"])
+    return 2 * (1 if ppo.checkpoint else min(ppo.snapshots, ppo.updates)) * towers(of.experiment, dict(ppo))
 
 
 def trajectories(of: Sizing) -> int:

@@ -13,7 +13,7 @@ from assets.settings import Experiment
 from resources.errors import CraftlineError
 from resources.home.claims import Claim
 from resources.home.layout import Home
-from resources.models.revisions import ModelResolver, ResolvedModel
+from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 from resources.tracking.reported import Reported
 
@@ -29,7 +29,7 @@ class RunState:
         self.plan: Plan = with_peers(plan, models, home.store)
         self.home, self.reported = home, Reported(home, experiment.name)
         home.models.update(models.learned)
-        self.model_bytes = max((ResolvedModel(**model).typical_bytes for model in models.learned.values()), default=0)
+        self.model_bytes = max((model.typical_bytes for model in models.resolved), default=0)
         self._claim = Claim(home, self.plan.artifacts)
         self._status = PlanStatus(self.plan, home)
         self._status.remember()

@@ -23,6 +23,7 @@ COLOURS = {
 PALETTE = tuple(dict.fromkeys(COLOURS.values()))
 PPO_PANELS = {"episode_return": "Return of training episodes", "entropy": "Entropy", "value_loss": "Value loss"}
 _SPLITS = {"": COLOURS["baseline"], "validation_": COLOURS["real"]}
+MOST_PANELS = 12  # of a user's own learner
 AWR_PANELS = {
     "negative_log_likelihood": "Training negative log-likelihood",
     "explained_variance": "Training explained variance",
@@ -77,9 +78,12 @@ def floors_plot(curves: pl.DataFrame) -> str | None:
 
 def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
     """A line for each seed of each arm."""
-    figure = Figure((8.5, 5), layout="constrained")
-    for axes, (column, title) in zip(figure.subplots(2, 3, sharex=True).flat, AWR_PANELS.items(), strict=True):
-        lines = _draw_arms(axes, curves, column, title)
+    logged = dict.fromkeys(column for seeds in curves.values() for column in seeds[0].columns[1:])
+    is_awr = all(AWR_PANELS.keys() <= set(seeds[0].columns) for seeds in curves.values())
+    panels = AWR_PANELS if is_awr else {column: column.replace("_", " ") for column in list(logged)[:MOST_PANELS]}
+    figure = Figure((8.5, 0.6 + 2.2 * (rows := -(-len(panels) // 3))), layout="constrained")
+    for number, (column, title) in enumerate(panels.items(), start=1):
+        lines = _draw_arms(figure.add_subplot(rows, min(len(panels), 3), number), curves, column, title)
     figure.supxlabel("gradient steps", fontsize=10)
     figure.legend(lines, curves, loc="outside upper center", ncols=7, frameon=False)
     return figure_uri(figure)
@@ -143,9 +147,13 @@ def histogram(values: Sequence[float], label: str) -> str:
 
 
 def likelihood_plot(curves: pl.DataFrame) -> str:
-    figure, axes = _thumbnail("gradient steps", "negative log-likelihood")
-    lines = [draw_curve(axes, curves, f"{part}negative_log_likelihood", colour) for part, colour in _SPLITS.items()]
-    axes.legend(lines, ["training", "held out"], frameon=False, loc="lower left")
+    """For a user's own learner, the first number that it tracks."""
+    column = curves.columns[1]
+    figure, axes = _thumbnail("gradient steps", column.replace("_", " ").replace("$", r"\$"))
+    lines = [
+        draw_curve(axes, curves, part + column, colour) for part, colour in _SPLITS.items() if part + column in curves
+    ]
+    axes.legend(lines, ["training", "held out"][: len(lines)], frameon=False, loc="lower left")
     return figure_uri(figure)
 
 
@@ -160,12 +168,12 @@ def frame_image(frame: np.ndarray) -> str:
 def _draw_arms(axes: Axes, curves: Mapping[str, Sequence[pl.DataFrame]], column: str, title: str) -> list[Any]:
     """Returns one line of each arm, for a legend."""
     lines = [[draw_curve(axes, seed, column, COLOURS[arm]) for seed in seeds] for arm, seeds in curves.items()]
-    plain(axes).set_title(title, fontsize=10)
+    plain(axes).set_title(title, fontsize=10, parse_math=False)
     return [own[0] for own in lines]
 
 
 def draw_curve(axes: Axes, curves: pl.DataFrame, column: str, colour: Any) -> Any:
-    points = curves.select("step", column).drop_nulls()
+    points = curves.select("step", column).drop_nulls() if column in curves else pl.DataFrame({"step": [], column: []})
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     marker = "." if len(points) < 10 else ""
     return axes.plot(points["step"], points[column], color=colour, linewidth=1.1, marker=marker)[0]

@@ -34,6 +34,8 @@ def as_verbatim(text: str) -> Markdown:
 
 
 def ppo_curves(artifact: Artifact) -> Preview:
+    if CURVES not in artifact:  # it was imported
+        return {}
     return {
         "curves": as_image(ppo_plot({artifact.manifest.settings.get("arm", "ppo"): [read_table(artifact, CURVES)]}))
     }

@@ -70,7 +70,7 @@ def _figures(job: Job[Settings], summary: dict[str, Any]) -> dict[str, str | Non
         "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),
         "awr": plots.awr_plot(_curves_by_arm(job, "awr_policy")),
     }
-    for curves in (read_table(ppo, CURVES) for ppo in job.all("ppo_policy")):
+    for curves in (read_table(ppo, CURVES) for ppo in job.all("ppo_policy") if CURVES in ppo):
         figures |= {"ppo": plots.ppo_plot({"ppo": [curves]}), "floors": plots.floors_plot(curves)}
     if job.all("online_policy"):
         figures["online"] = plots.ppo_plot(_curves_by_arm(job, "online_policy"))

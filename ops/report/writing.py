@@ -16,7 +16,7 @@ from resources.store.lineage import Ancestor, lineage
 _LEFT_OUT = (
     *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
     *("number", "module", "authoring", "alignment", "encoder", "ppg", "rainbow", "resume"),
-    *("sac", "feedback", "judge", "direct"),
+    *("sac", "feedback", "judge", "direct", "values_every"),
 )
 
 
@@ -26,7 +26,7 @@ def write_report(job: Job[Settings], template: str, summary: dict[str, Any], **v
     settings = {
         key: value
         for key, value in merged_settings(ancestors).items()
-        if key not in _LEFT_OUT and not key.startswith(("network", "authoring.templates"))
+        if key not in _LEFT_OUT and not key.startswith(("network", "other_game.", "authoring.templates"))
     }
     page = render_page(template, summary=summary, ancestors=ancestors, settings=settings, **values)
     (job.output / PAGE).write_text(page, "utf-8")
@@ -46,7 +46,7 @@ def merged_settings(ancestors: Iterable[Ancestor], labels: LabelSource = MODEL) 
     others = [asset for source in LABEL_SOURCES if source is not labels for asset in (source.states, source.stats)]
     settings: dict[str, Any] = {}
     for ref, artifact in ancestors:
-        own = used_settings(artifact.manifest.settings) if artifact and ref.asset != "imported" else {}
+        own = used_settings(artifact.manifest.settings) if artifact and not ref.asset.startswith("imported") else {}
         if ref.asset in others or labels_of(own.get("arm") or own.get("player") or "") not in (None, labels):
             own = {key: value for key, value in own.items() if not key.startswith("labeller.")}
         settings |= own

@@ -46,31 +46,41 @@ def import_(
     layout: Layout | None,
     **reading: Any,
 ) -> None:
-    """Take in NPZ trajectories, from files, folders or globs, or one .pth checkpoint."""
+    """Take in Minari datasets or NPZ files, from files, folders or globs, or one Orbax or .pth checkpoint."""
+    from ops.data.imports.finding import find_files, kind_of
     from pipeline.commands import importing
 
     options.require_safe_name(name)
-    paths, place = importing.find_files(patterns), call.home
-    if any(path.name.lower().endswith(importing.CHECKPOINT_SUFFIXES) for path in paths):
+    paths, place = find_files(patterns), call.home
+    if "checkpoint" in (kinds := set(map(kind_of, paths))):
         if len(paths) > 1:
-            raise click.UsageError("Import a checkpoint by itself, with its statistics in --stats.")
+            raise click.UsageError(
+                f"Import a checkpoint by itself, with its statistics in --stats. These are {len(paths)} things."
+            )
         policy = importing.import_checkpoint(paths[0], name, place, stats, layout)
         about = policy.manifest.summary
         text = f"{name} is a {about['layout']} network for {about['environment'] or 'an unknown game'}: {policy.path}"
+        if about["environment"] and not about["label_width"]:
+            text += f"\nCollect from it with --set ppo.checkpoint={name} --set env.name={about['environment']}"
         call.output.result({"name": name, "paths": [policy.path], "steps": 0, "episodes": 0, **about}, text)
         return
     if stats or layout:
         raise click.UsageError("--stats and --layout are for a .pth checkpoint.")
-    shards, added, skipped = importing.import_trajectories(
-        paths, name, place, with_labels=not no_hidden_states, **reading
-    )
+    if len(kinds) > 1:
+        raise click.UsageError("Import Minari datasets and NPZ files one kind at a time.")
+    if kinds == {"minari"}:
+        shards, added, skipped = importing.import_minari(paths, name, place, reading["shard_steps"])
+    else:
+        shards, added, skipped = importing.import_trajectories(
+            paths, name, place, with_labels=not no_hidden_states, **reading
+        )
     counts = ("steps", "episodes", "cut_episodes", "missing_labels")
     totals = {key: sum(int(shard.manifest.summary.get(key) or 0) for shard in shards) for key in counts}
     lines = [
         name + " has {steps:,} steps in {episodes:,} episodes, of which {cut_episodes:,} are cut.".format(**totals),
         f"Shards: {len(shards)}, with {added} new. Files left out: {len(skipped)}.",
         f"{totals['missing_labels']:,} steps have no hidden state, and are masked." if totals["missing_labels"] else "",
-        f"Use it with --set dataset.imported={name} --set env.name={shards[0].manifest.settings['environment']}",
+        f"Use it with --set dataset.imported={name} {_naming_the_game(shards[0].manifest.settings)}",
     ]
     left_out = [{"path": error.file, "problem": error.problem} for error in skipped]
     document = {
@@ -81,6 +91,12 @@ def import_(
         "skipped": left_out,
     }
     call.output.result(document, "\n".join(filter(None, lines)))
+
+
+def _naming_the_game(recipe: dict[str, Any]) -> str:
+    game, limit = recipe["environment"], recipe.get("other_game", {}).get("time_limit")
+    named = f"--set env.name={'GAME' if ' ' in game else game}" + (f" --set env.time_limit={limit}" if limit else "")
+    return named + f", where GAME is the id or the factory of {game}." * (" " in game)
 
 
 @command(takes_set=False)
@@ -102,7 +118,7 @@ def remove_import(call: Call, name: str) -> None:
 )
 def export(call: Call, sources: tuple[str, ...], form: str, folder: Path) -> None:
     """Write a dataset for other tools. SOURCE is an experiment, an import's name or a shard's folder."""
-    from pipeline.commands.export import export_shards
+    from pipeline.commands.export import export_shards, minari_place
     from pipeline.commands.shards import find_shards
 
     views = find_shards(sources, call.home, call.overrides)
@@ -112,7 +128,8 @@ def export(call: Call, sources: tuple[str, ...], form: str, folder: Path) -> Non
     export_shards(views, form, folder)
     steps = sum(view.shard.steps for view in views)
     episodes = sum(len(view.shard) for view in views)
-    hint = f"\nWith MINARI_DATASETS_PATH={folder.parent}: minari.load_dataset({folder.name!r})" * (form == "minari")
+    root, dataset = minari_place(folder)
+    hint = f"\nWith MINARI_DATASETS_PATH={root}: minari.load_dataset({dataset!r})" * (form == "minari")
     document = {"format": form, "path": folder, "steps": steps, "episodes": episodes}
     call.output.result(document, f"Wrote {steps:,} steps in {episodes:,} episodes to {folder}{hint}")
 

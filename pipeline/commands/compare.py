@@ -76,7 +76,9 @@ def _of_experiment(experiment: Experiment, home: Home) -> Entry:
             curves.append(artifact)
     stated = flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"}))
     references = REFERENCES if study is MAIN else ()
-    return Entry(experiment.name, stated, results, False, mean_curves(curves), missing, references, study.needs_jax_env)
+    return Entry(
+        experiment.name, stated, results, False, mean_curves(curves), missing, references, study.has_jax_worlds
+    )
 
 
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
@@ -91,4 +93,4 @@ def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_fr
         settings["env.name"] = reference  # as an experiment file names it
     name = str(manifest.partition).removesuffix("/0") if manifest.asset == "imported_policy" else manifest.name
     results, study = {played["player"]: {0: Results.read(evaluation)}}, STUDIES[KINDS[manifest.asset].group]
-    return Entry(name, settings, results, is_checkpoint=True, has_jax_worlds=study.needs_jax_env)
+    return Entry(name, settings, results, is_checkpoint=True, has_jax_worlds=study.has_jax_worlds)

@@ -118,8 +118,8 @@ def _plan(
     home.require_writable()
     pinned = Pinned(experiment, ModelResolver(home.models, online=True))
     if source and card.layout and pinned.env.name == env.name:
-        env = pinned.env  # an imported checkpoint has no time limit of its own
-    elif source and not card.layout and pinned.env != env:
+        env = pinned.described_env  # an imported checkpoint has no time limit of its own
+    elif source and not card.layout and pinned.env != env.without("describe"):
         raise BadInput(
             f"{checkpoint.manifest.name} was trained with other env settings than {source} has. "
             "Leave out --experiment, or name the one that it came from.",

@@ -1,6 +1,7 @@
 """`craftline export`: written beside its folder, which appears only when it is whole."""
 
 import importlib
+import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from ops.data.views import AnnotatedEpisode, ShardView
 from resources.errors import BadInput
-from resources.files import write_json
+from resources.files import user_path, write_json
 from resources.runtime.progress import Advance, progress_bar
 
 
@@ -18,6 +19,7 @@ def export_shards(views: Sequence[ShardView], form: str, folder: Path) -> None:
         raise BadInput(f"{folder} is in use. Give --output a new or empty folder.", file=folder, field="output")
     if form == "npz" and len({view.labels and view.labels.vectors.shape[1] for view in views}) > 1:
         raise BadInput("These shards differ in their hidden states, so they can't share NPZ files. Export them apart.")
+    like = max(views, key=lambda view: view.shard.action_count)  # files may show only the actions that were taken
     writer = importlib.import_module(f"ops.data.exports.to_{form}")
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -28,12 +30,19 @@ def export_shards(views: Sequence[ShardView], form: str, folder: Path) -> None:
         ) from error
     try:
         with progress_bar("export", sum(view.shard.steps for view in views), "steps") as advance:
-            writer.write(_episodes(views, advance), views[0].shard, draft, folder.name)
+            writer.write(_episodes(views, advance), like, draft, minari_place(folder)[1])
         sources = [artifact.manifest.ref.model_dump() for view in views for artifact in view.artifacts]
         write_json(draft / "craftline.json", {"gamma": views[0].gamma, "reward": views[0].reward, "artifacts": sources})
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def minari_place(folder: Path) -> tuple[Path, str]:
+    """The folder of Minari's datasets that this one would be in, and its id there, with any namespace."""
+    root = user_path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets")
+    root = root if root in folder.parents else folder.parent
+    return root, folder.relative_to(root).as_posix()
 
 
 def _episodes(views: Sequence[ShardView], advance: Advance) -> Iterator[AnnotatedEpisode]:

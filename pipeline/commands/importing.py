@@ -1,10 +1,10 @@
-"""`craftline import`: finding the files, checking them all, and publishing what is new."""
+"""`craftline import`: checking all the files, and publishing what is new."""
 
-import glob
 import logging
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from statistics import mode
 from typing import NamedTuple
 
 from filelock import FileLock
@@ -13,14 +13,16 @@ from assets.build import ensure
 from assets.planner.plan import AssetPartition, Step
 from ops.data.imports.archive import BadFile
 from ops.data.imports.catalogue import Catalogue
+from ops.data.imports.originals import digest_of
 from ops.data.imports.scanning import Scanner
-from ops.data.imports.settings import File, ImportedPolicyRecipe, ImportedShard, RecordedRecipe, Skipped
-from ops.data.imports.sharding import ScannedFile, place_in_run, plan_shards
+from ops.data.imports.settings import File, ImportedPolicyRecipe, ImportedShard, ImportRecipe, RecordedRecipe, Skipped
+from ops.data.imports.sharding import ScannedFile, plan_shards
 from ops.data.recording.settings import Played
+from ops.envs.settings import GAMES
 from ops.execution.settings import ExecutionSettings
 from ops.policies.settings import Layout
 from resources.errors import BadInput
-from resources.files import sha256_of_file, user_path
+from resources.files import user_path
 from resources.home.claims import Claim, frozen_claims
 from resources.home.garbage import IRREPLACEABLE, REMOVED
 from resources.home.layout import Home
@@ -29,7 +31,6 @@ from resources.store.artifact import Artifact
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 _LEFT_OUT = "Left out %s: %s."
 
 
@@ -37,21 +38,6 @@ class Imported(NamedTuple):
     shards: list[Artifact]  # all that the name now has
     added: int
     skipped: list[BadFile]
-
-
-def find_files(patterns: Sequence[str]) -> list[Path]:
-    """Files, the NPZ files anywhere in folders, and what globs match. A link keeps its own name, and so its number."""
-    found: list[Path] = []
-    for pattern in patterns:
-        typed = Path(pattern).expanduser()
-        matches = [typed] if user_path(pattern).exists() else map(Path, glob.iglob(str(typed), recursive=True))  # noqa: PTH207
-        before = len(found)
-        for path in matches:
-            inside = path.rglob("[!.]*.[nN][pP][zZ]") if path.is_dir() else None
-            found += [path] if inside is None else [file for file in inside if "hidden_state_stats" not in file.name]
-        if len(found) == before:
-            raise BadInput(f"{pattern} names no file, and no folder with NPZ files. Check the path.", file=pattern)
-    return sorted({user_path(path.parent) / path.name for path in found}, key=place_in_run)
 
 
 def import_trajectories(
@@ -72,17 +58,42 @@ def import_trajectories(
         new = _not_yet_imported(files, catalogue)
         _warn_about(new)
         skipped = [Skipped(name=Path(str(error.file)).name, problem=error.problem) for error in bad]
-        before = len(catalogue.shards)
-        for shard in catalogue.shards:  # so that files that have moved are found for a rebuild
-            shard.locations.update({digest: places[digest] for digest in shard.locations.keys() & places})
-        for number, recipe in enumerate(plan_shards(new, shard_steps, skipped) if new else (), start=before):
-            locations = {source.sha256: places[source.sha256] for source in recipe.files}
-            catalogue.shards.append(ImportedShard(partition=f"{name}/{number}", recipe=recipe, locations=locations))
-        steps = steps_of(catalogue)
-        with closing(Claim(home, [(step.asset, step.fingerprint) for step in steps])):
-            shards = [_publish(step, home) for step in steps]
-            catalogue.write(home, name)  # last, so that no experiment trains on half an import
-    return Imported(shards, len(shards) - before, bad)
+        shards, added = _add(plan_shards(new, shard_steps, skipped) if new else (), places, catalogue, name, home)
+    return Imported(shards, added, bad)
+
+
+def import_minari(folders: Sequence[Path], name: str, home: Home, shard_steps: int) -> Imported:
+    from ops.data.imports.from_minari import MinariSource
+
+    with _lock(home, name):
+        catalogue = Catalogue.read(home, name)
+        recipes = [shard.recipe for shard in catalogue.shards]
+        places = {digest_of(folder): str(folder) for folder in folders}
+        for digest, folder in places.items():
+            if all(source.sha256 != digest for recipe in recipes for source in recipe.files):
+                recipes += MinariSource(Path(folder)).plan_shards(digest, shard_steps)
+                if (first := recipes[0]).environment != recipes[-1].environment or first.codec != recipes[-1].codec:
+                    raise BadFile(
+                        Path(folder), f"it is of another game than {name}'s first files. Choose another --name"
+                    )
+        return Imported(*_add(recipes[len(catalogue.shards) :], places, catalogue, name, home), [])
+
+
+def _add(
+    recipes: Iterable[ImportRecipe], places: Mapping[str, str], catalogue: Catalogue, name: str, home: Home
+) -> tuple[list[Artifact], int]:
+    """Returns all the name's shards, and how many are new."""
+    before = len(catalogue.shards)
+    for shard in catalogue.shards:  # so that files that have moved are found for a rebuild
+        shard.locations.update({digest: places[digest] for digest in shard.locations.keys() & places})
+    for number, recipe in enumerate(recipes, start=before):
+        locations = {source.sha256: places[source.sha256] for source in recipe.files}
+        catalogue.shards.append(ImportedShard(partition=f"{name}/{number}", recipe=recipe, locations=locations))
+    steps = steps_of(catalogue)
+    with closing(Claim(home, [(step.asset, step.fingerprint) for step in steps])):
+        shards = [_publish(step, home) for step in steps]
+        catalogue.write(home, name)  # last, so that no experiment trains on half an import
+    return shards, len(shards) - before
 
 
 def import_game(game: Played, name: str, home: Home) -> int:
@@ -116,7 +127,7 @@ def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, lay
     home.require_writable()
     if stats and not (stats := user_path(stats, field="stats")).is_file():
         raise BadInput(f"--stats: there is no file {stats}. Check the path.", file=stats, field="stats")
-    files = [(file, File(name=file.name, sha256=sha256_of_file(file))) for file in filter(None, [path, stats])]
+    files = [(file, File(name=file.name, sha256=digest_of(file))) for file in filter(None, [path, stats])]
     recipe = ImportedPolicyRecipe(files=tuple(entry for _, entry in files), layout=layout)
     locations = {entry.sha256: str(file) for file, entry in files}
     return _publish(Step(AssetPartition("imported_policy", f"{name}/0"), recipe, (), locations), home)
@@ -160,29 +171,38 @@ def _publish(step: Step, home: Home) -> Artifact:
 def _scan(
     paths: Sequence[Path], scanner: Scanner, catalogue: Catalogue, skip_bad: bool
 ) -> tuple[list[ScannedFile], list[BadFile]]:
-    recipes = [shard.recipe for shard in catalogue.shards]
-    environment = next((recipe.environment for recipe in recipes), None)
-    width = next((recipe.label_width for recipe in recipes if recipe.label_width), None)
-    files, bad = [], []
+    bad: list[BadFile] = []
+
+    @contextmanager
+    def checking(path: Path) -> Iterator[None]:
+        try:
+            yield
+        except BadFile as error:
+            bad.append(error)
+            if not skip_bad or len(bad) == len(paths):
+                advice = " --skip-bad leaves such files out." * (len(paths) > 1 and not skip_bad)
+                raise BadInput(f"{error.message} Nothing was imported.{advice}", file=path, field=error.field) from None
+            log.warning(_LEFT_OUT, path, error.problem)
+
+    scanned, files = [], []
     with progress_bar("checking", len(paths), "files") as advance:
         for path in paths:
-            try:
-                scan = scanner.scan(path)
-                if environment not in (None, scan.environment):
-                    raise BadFile(path, f"it is from {scan.environment}, and the files before it from {environment}")
-                if width and scan.label_width not in (None, width):
-                    raise BadFile(path, f"hidden_state is {scan.label_width} wide, and {width} in the files before it")
-                environment, width = scan.environment, width or scan.label_width
-                files.append(ScannedFile(path, scan))
-            except BadFile as error:
-                bad.append(error)
-                if not skip_bad or len(bad) == len(paths):
-                    advice = " --skip-bad leaves such files out." * (len(paths) > 1 and not skip_bad)
-                    raise BadInput(
-                        f"{error.message} Nothing was imported.{advice}", file=path, field=error.field
-                    ) from None
-                log.warning(_LEFT_OUT, path, error.problem)
+            with checking(path):
+                scanned.append(ScannedFile(path, scanner.scan(path)))
             advance(1)
+    recipes = [shard.recipe for shard in catalogue.shards]
+    width = next((recipe.label_width for recipe in recipes if recipe.label_width), None)
+    # A file of a wrong shape passes for one of another game, and must not push the healthy ones out.
+    games = [scan.environment for _, scan in scanned]
+    environment = recipes[0].environment if recipes else next(filter(GAMES.get, games), None) or mode(games)
+    for path, scan in scanned:
+        with checking(path):
+            if scan.environment != environment:
+                raise BadFile(path, f"it is from {scan.environment}, and the other files from {environment}")
+            if width and scan.label_width not in (None, width):
+                raise BadFile(path, f"hidden_state is {scan.label_width} wide, and {width} in the files before it")
+            width = width or scan.label_width
+            files.append(ScannedFile(path, scan))
     return files, bad
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from assets.experiment.sweeps import name_of, value_at, variants_of
+from assets.experiment.sweeps import mixes_of, name_of, variants_of
 from assets.settings import Experiment
 
 if TYPE_CHECKING:
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 def seed_groups(experiment: Experiment) -> dict[str, list[Experiment]]:
     """One for each mix of the other swept keys. Imported data is the same whatever the seed, and so has none."""
     groups = defaultdict(list)
-    for variant in variants_of(experiment):
+    for mix, variant in zip(mixes_of(experiment), variants_of(experiment), strict=True):
         if variant.study == "main" and variant.dataset.is_played:
-            others = {key: value_at(variant, key) for key in experiment.sweep if key != "seed"}
+            others = {key: value for key, value in mix.items() if key != "seed"}
             groups[name_of(experiment.name, others)].append(variant)
     return {name: variants for name, variants in groups.items() if len(variants) > 1}
 
@@ -28,5 +28,6 @@ def pooled_verdicts(experiment: Experiment, finished: Mapping[str, "ByPlayer"]) 
     verdicts = {}
     for name, variants in seed_groups(experiment).items():
         if len(studies := [finished[variant.name] for variant in variants if variant.name in finished]) > 1:
-            verdicts[name] = pooled_verdict(studies, retrains_teacher=variants[0].dataset.played_by != "player")
+            retrains = variants[0].dataset.played_by != "player" and not variants[0].ppo.checkpoint
+            verdicts[name] = pooled_verdict(studies, retrains_teacher=retrains)
     return verdicts

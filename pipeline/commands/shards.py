@@ -4,9 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from assets.experiment.assignments import NAMED
 from assets.experiment.loading import assemble, read_overrides
+from assets.experiment.sweeps import variants_of
 from assets.planner.plan import AssetPartition
 from assets.planner.status import status_of
+from assets.settings import VARIANTS
 from ops.data.imports.catalogue import Catalogue
 from ops.data.settings import GAME
 from ops.data.views import ShardView
@@ -73,10 +76,10 @@ def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardV
 def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     experiment = load_experiment(source, overrides)
     experiment.require_main_study("Only the main study has trajectories.")
-    if experiment.sweep:
-        raise BadInput(
-            f"{source} is a sweep. Choose a variant, with --set {next(iter(experiment.sweep))}=VALUE.", field="sweep"
-        )
+    if key := next((key for key, values in experiment.sweep.items() if len(values) > 1), None):
+        choice = f"{NAMED}=NAME" if key == VARIANTS else f"{key}=VALUE"
+        raise BadInput(f"{source} is a sweep. Choose a variant, with --set {choice}.", field="sweep")
+    [experiment] = variants_of(experiment)
     status, fresh = status_of(experiment, home, with_unread=True), defaultdict(list)
     for node, artifact in status.present.items():
         if artifact and status.states[node].state == "fresh":

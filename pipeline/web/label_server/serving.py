@@ -56,7 +56,7 @@ def serve_labeller(
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with suppress(KeyboardInterrupt):
-                env = load_environment(pinned.env, pinned.locations, execution.device)
+                env = load_environment(pinned.described_env, pinned.locations, execution.device)
                 cache = LabelCache(home.store.label_cache, execution.label_cache_bytes)
                 labelling = load_labelling(spec, pinned.locations, execution, cache)
                 labelling.try_out()
