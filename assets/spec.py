@@ -54,6 +54,7 @@ class AssetKind:
 
     # Before it is built, and before it is published.
     size: Callable[[Sizing], int] = lambda sizing: 0  # bytes, for `--dry-run`
+    files: Callable[[Sizing], int] = lambda sizing: 4  # and folders, beyond its own folder and manifest
     scales_with: tuple[str, ...] = ()  # what its time is proportional to: keys of its recipe, or a shard's `labels`
     preflight: Reference | None = None  # (Trial) -> None, which raises now what would fail after hours
     needs_preflight: Callable[[Any], bool] = lambda recipe: True

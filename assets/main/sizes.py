@@ -1,10 +1,11 @@
-"""About how many bytes each asset takes. A checkpoint counts twice, since MLflow keeps a copy."""
+"""About how many bytes and files each asset takes. A checkpoint counts twice, since MLflow keeps a copy."""
 
 from typing import Any
 
 from assets.settings import Experiment
 from assets.spec import Partition, Sizing
 from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES
+from resources.store.chunks import FRAME_ROWS, LABEL_ROWS, OBSERVATION_ROWS, SCALAR_ROWS, files_in_array
 
 # Typical compressed sizes for an early agent. Users' own environments are counted like the full game.
 BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
@@ -44,6 +45,25 @@ def states(of: Sizing) -> int:
     spec = of.settings["labeller"]
     vectors = 4 * spec["width"] * max(len(spec.get("layers", ())), 1)
     return of.labels(of.partition) * (vectors + BYTES_PER_TOKEN * spec.get("generate_tokens", 0))
+
+
+def trajectory_files(of: Sizing) -> int:
+    steps = steps_in(of.experiment, of.partition)
+    rows = FRAME_ROWS if of.experiment.env.name in PIXEL_GAMES else OBSERVATION_ROWS
+    return (
+        3
+        + 2 * files_in_array(steps + steps // TYPICAL_EPISODE + 1, rows, 2)
+        + 3 * files_in_array(steps, SCALAR_ROWS, 1)
+    )
+
+
+def prompt_files(of: Sizing) -> int:
+    return 1 + of.experiment.labeller.reads_images * files_in_array(of.labels(of.partition), FRAME_ROWS, 4)
+
+
+def state_files(of: Sizing) -> int:
+    layers = max(len(of.settings["labeller"].get("layers", ())), 1)
+    return layers * (2 + files_in_array(of.labels(of.partition), LABEL_ROWS, 2))
 
 
 def awr_policy(of: Sizing) -> int:

@@ -1,4 +1,4 @@
-"""How many labels, and how much disk and time, the missing part of a plan will take."""
+"""How many labels, and how much disk, files and time, the missing part of a plan will take."""
 
 import math
 from collections.abc import Collection
@@ -12,6 +12,7 @@ from assets.planner.status import PlanStatus
 from assets.registry import GRAPH
 from assets.spec import Sizing
 from ops.policies.arms import LABEL_SOURCES, UNTRAINED, live_labels_of
+from resources.store.label_cache import MOST_FILES
 
 BYTES_OF_SMALL_FILES = 20_000
 
@@ -27,6 +28,8 @@ class Needs:
     untrained_labels: int = 0  # the part of `labels` that is for that control
     seconds: int = 0  # one step after another, for those that are like a step in the store
     untimed_steps: int = 0  # the others
+    label_cache_bytes: int = 0  # at most, for the dataset's labels
+    files: int = 0  # and folders, in the store and the label cache
 
 
 def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection[str] = ()) -> Needs:
@@ -51,17 +54,19 @@ def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection
         durations.seconds_for(step, labels_in(step.node.partition) if "labels" in GRAPH[step.asset].scales_with else 0)
         for step in steps
     ]
+    sizings = [(GRAPH[step.asset], Sizing(experiment, step.node.partition, step.settings, labels_in)) for step in steps]
+    of_models = {labels.states for labels in stored}
+    cached = sum(kind.size(of) for kind, of in sizings if kind.name in of_models and not of.settings.get("kept"))
+    cached = min(cached, experiment.execution.label_cache_bytes)
     return Needs(
+        label_cache_bytes=cached,
+        files=sum(2 + kind.files(of) for kind, of in sizings) + (cached and min(MOST_FILES, 3 * sum(stored.values()))),
         seconds=math.ceil(sum(filter(None, times))),
         untimed_steps=times.count(None),
         labels=sum(stored.values()),
         untrained_labels=stored[UNTRAINED],
         evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),
-        disk_bytes=sum(
-            BYTES_OF_SMALL_FILES
-            + GRAPH[step.asset].size(Sizing(experiment, step.node.partition, step.settings, labels_in))
-            for step in steps
-        ),
+        disk_bytes=sum(BYTES_OF_SMALL_FILES + kind.size(of) for kind, of in sizings),
         online_labels=sum(step.asset == "online_policy" and _runs_model(step.settings["arm"]) for step in steps)
         * (experiment.online.total_steps // experiment.labeller.every),
     )

@@ -1,21 +1,27 @@
 """Zarr v3 arrays that can't lose a chunk silently.
 
 Zarr reads a missing chunk as zeros, and by default doesn't write a chunk that is all zeros. Here every
-chunk is written, and every read goes through the artifact's manifest.
+chunk is written, and every read goes through the artifact's manifest. A large array is one Zarr shard, which is read
+in parts: the manifest vouches for its size, and each chunk's own checksum for its content.
 """
 
-from collections.abc import Iterator, MutableMapping
+import functools
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import google_crc32c
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike
+from zarr.abc.buffer import Buffer, BufferPrototype
+from zarr.abc.store import ByteRequest
 from zarr.codecs import Crc32cCodec, TransposeCodec, ZstdCodec
-from zarr.core.buffer import Buffer, default_buffer_prototype
-from zarr.storage import MemoryStore
+from zarr.storage import LocalStore, WrapperStore
 
+from resources.errors import Damage
 from resources.store.artifact import Artifact
+from resources.store.chunks import MOST_CHUNK_FILES
 
 TRANSPOSED_ROWS = 200  # not a power of two, whose strides would all share a few cache lines
 
@@ -32,16 +38,16 @@ class ArrayWriter:
         by_column: bool = False,
         level: int = 3,
     ) -> None:
-        self._array = zarr.create_array(
+        self._create = functools.partial(
+            zarr.create_array,
             path,
-            shape=(0, *row_shape),
             chunks=(chunk_rows, *(max(size, 1) for size in row_shape)),
             dtype=np.dtype(dtype),
             filters=[TransposeCodec(order=(1, 0))] if by_column else None,
             compressors=[ZstdCodec(level=level), Crc32cCodec()],
             config={"write_empty_chunks": True},
         )
-        self._chunk_rows = chunk_rows
+        self._array, self._path, self._chunk_rows = self._create(shape=(0, *row_shape)), path, chunk_rows
         self._pending = [np.empty((0, *row_shape), dtype)]
         self._pending_rows = 0
 
@@ -53,6 +59,20 @@ class ArrayWriter:
 
     def close(self) -> None:
         self._write(self._pending_rows)
+        if self._array.nchunks > MOST_CHUNK_FILES:
+            self._join_chunks()
+
+    def _join_chunks(self) -> None:
+        """As Zarr's `sharding_indexed` lays them out. Its own writer would need the whole array in memory."""
+        shape, count, zeros = self._array.shape, self._array.nchunks, ["0"] * (self._array.ndim - 1)
+        loose = (self._path / "c").rename(self._path.with_name(f"{self._path.name}.loose"))
+        self._create(shape=shape, shards=(count * self._chunk_rows, *self._array.chunks[1:]), overwrite=True)
+        (path := self._path.joinpath("c", "0", *zeros)).parent.mkdir(parents=True)
+        with path.open("wb") as shard:
+            chunks = (loose.joinpath(str(number), *zeros).read_bytes() for number in range(count))
+            index = np.array([(shard.tell(), shard.write(chunk)) for chunk in chunks], "<u8").tobytes()
+            shard.write(index + google_crc32c.value(index).to_bytes(4, "little"))
+        shutil.rmtree(loose)
 
     def _write(self, count: int) -> None:
         rows = np.concatenate(self._pending)
@@ -65,8 +85,9 @@ class StoredArray:
     """Read-only rows of an array in an artifact."""
 
     def __init__(self, artifact: Artifact, name: str) -> None:
-        store = MemoryStore(_VerifiedFiles(artifact, name), read_only=True)
+        store = _VerifiedStore(artifact, name)
         self._array = zarr.open_array(store, mode="r", zarr_format=3)
+        self._path = artifact.path / name
         if self._array.filters:  # stored by column: Zarr's own transposing would take most of a read's time
             self._array = self._array.with_config({"order": "F"})
         self.shape: tuple[int, ...] = self._array.shape
@@ -76,7 +97,12 @@ class StoredArray:
         return self.shape[0]
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        return _by_row(np.asarray(self._array.oindex[rows]))
+        try:
+            return _by_row(np.asarray(self._array.oindex[rows]))
+        except ValueError as error:
+            if "checksum" not in str(error):
+                raise
+            raise Damage(self._path.joinpath("c", *"0" * len(self.shape)), "does not match its checksum") from error
 
     def blocks(self) -> Iterator[np.ndarray]:
         size = self._array.chunks[0]
@@ -93,24 +119,17 @@ def _by_row(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-class _VerifiedFiles(MutableMapping[str, Buffer]):
-    """Raises `Damage` where a plain store would raise the `KeyError` that Zarr turns into zeros."""
+class _VerifiedStore(WrapperStore[LocalStore]):
+    """Raises `Damage` where a plain store would give the None that Zarr turns into zeros."""
 
     def __init__(self, artifact: Artifact, folder: str) -> None:
-        self._artifact, self._prefix = artifact, f"{folder}/"
+        super().__init__(LocalStore(artifact.path / folder, read_only=True))
+        self._artifact, self._folder = artifact, folder
 
-    def __getitem__(self, key: str) -> Buffer:
-        return default_buffer_prototype().buffer.from_bytes(self._artifact.read_bytes(self._prefix + key))
-
-    def __iter__(self) -> Iterator[str]:
-        names = self._artifact.manifest.files
-        return (name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        raise TypeError("Artifacts are immutable.")
-
-    def __delitem__(self, key: str) -> None:
-        raise TypeError("Artifacts are immutable.")
+    async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
+        name = f"{self._folder}/{key}"
+        if byte_range is None:
+            return prototype.buffer.from_bytes(self._artifact.read_bytes(name))
+        part = await self._store.get(key, prototype, byte_range)
+        self._artifact.present_path(name)
+        return part

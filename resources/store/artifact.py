@@ -38,7 +38,7 @@ class Artifact:
         return name in self.manifest.files
 
     def read_bytes(self, name: str) -> bytes:
-        data = self._present(name).read_bytes()
+        data = self.present_path(name).read_bytes()
         self._require_checksum(name, hashlib.sha256(data).hexdigest())
         return data
 
@@ -47,7 +47,7 @@ class Artifact:
 
     def verified_path(self, name: str) -> Path:
         """For libraries that open a file themselves. It is hashed again only if it has changed."""
-        path = self._present(name)
+        path = self.present_path(name)
         changed = path.stat().st_ctime_ns
         if self._verified.get(name) != changed:
             self._require_checksum(name, sha256_of_file(path))
@@ -58,12 +58,13 @@ class Artifact:
         found = []
         for name in self.manifest.files:
             try:
-                self._require_checksum(name, sha256_of_file(self._present(name)))
+                self._require_checksum(name, sha256_of_file(self.present_path(name)))
             except Damage as damage:
                 found.append(damage)
         return found
 
-    def _present(self, name: str) -> Path:
+    def present_path(self, name: str) -> Path:
+        """Of a file that has the right size."""
         path = self.path / name
         if name not in self:
             raise Damage(path, "is not listed in the manifest")

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from resources.errors import CraftlineError
+from resources.store.chunks import FRAME_ROWS, OBSERVATION_ROWS
 
 _ONE = np.float32(1).view(np.uint32)
 LEVELS = np.arange(256, dtype=np.float32) / 255
@@ -55,7 +56,7 @@ class ObservationCodec:
     @property
     def chunk_rows(self) -> int:
         """How many observations are stored, and read, together."""
-        return 64 if self.frame_shape else 4096
+        return FRAME_ROWS if self.frame_shape else OBSERVATION_ROWS
 
     @property
     def bytes_of_bits(self) -> int:

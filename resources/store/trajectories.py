@@ -13,6 +13,7 @@ import zarr
 
 from resources.store.arrays import ArrayWriter, StoredArray
 from resources.store.artifact import Artifact
+from resources.store.chunks import SCALAR_ROWS
 from resources.store.manifest import Summary
 from resources.store.observations import ObservationCodec, Packed
 from resources.store.tables import read_table, write_table
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 End = Literal["terminated", "truncated", "cut"]
 
 GROUP, INDEX = "steps.zarr", "episodes.parquet"
-SCALAR_CHUNK = 65_536
 SHARD_ASSETS = ("trajectories", "imported")
 _INDEX_SCHEMA: dict[str, Any] = {
     "episode": pl.Int64,
@@ -89,9 +89,9 @@ class TrajectoryWriter:
         self._values = ArrayWriter(
             group / "observation_values", (values,), codec.value_type, rows, by_column=not codec.is_bytes, level=level
         )
-        self._actions = ArrayWriter(group / "actions", (), np.int32, SCALAR_CHUNK, level=level)
-        self._rewards = ArrayWriter(group / "rewards", (), np.float32, SCALAR_CHUNK)
-        self._log_probs = ArrayWriter(group / "log_probs", (), np.float32, SCALAR_CHUNK)
+        self._actions = ArrayWriter(group / "actions", (), np.int32, SCALAR_ROWS, level=level)
+        self._rewards = ArrayWriter(group / "rewards", (), np.float32, SCALAR_ROWS)
+        self._log_probs = ArrayWriter(group / "log_probs", (), np.float32, SCALAR_ROWS)
         self._folder, self._codec = folder, codec
         self._index: list[tuple[Any, ...]] = []
         self._repeated: list[bool] = []

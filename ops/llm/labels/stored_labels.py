@@ -8,13 +8,14 @@ import numpy as np
 from ops.llm.labels.files import MASK, vectors_file
 from resources.store.arrays import ArrayWriter, StoredArray
 from resources.store.artifact import Artifact
+from resources.store.chunks import LABEL_ROWS
 
-CHUNK_ROWS, MASK_CHUNK_ROWS = 1024, 1 << 20
+MASK_CHUNK_ROWS = 1 << 20
 
 
 class LabelWriter:
     def __init__(self, folder: Path, width: int) -> None:
-        self._vectors = ArrayWriter(folder / vectors_file(), (width,), np.float32, CHUNK_ROWS)
+        self._vectors = ArrayWriter(folder / vectors_file(), (width,), np.float32, LABEL_ROWS)
         self._mask = ArrayWriter(folder / MASK, (), bool, MASK_CHUNK_ROWS)
         self.missing = 0
 
