@@ -23,6 +23,10 @@ from resources.store.provenance import provenance
 from resources.store.store import REBUILD, ArtifactStore
 
 
+class InputMissing(CraftlineError):
+    pass
+
+
 class Ensured(NamedTuple):
     artifact: Artifact
     was_built: bool
@@ -125,7 +129,7 @@ def _find_inputs(step: Step, store: ArtifactStore) -> list[Artifact]:
     inputs = []
     for node, fingerprint in step.inputs:
         if (artifact := store.find(node.asset, fingerprint)) is None:
-            raise CraftlineError(
+            raise InputMissing(
                 f"It needs {node.name}, which has not been built with these settings. "
                 "Materialise that first, or run the whole experiment."
             )

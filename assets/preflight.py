@@ -14,6 +14,7 @@ from ops.data.settings import AdoptedRecipe
 from ops.envs.settings import GAMES, EnvSettings
 from ops.execution.settings import ExecutionSettings
 from ops.job import Trial
+from ops.llm.labels.backends import unload_model
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
 from ops.llm.player.settings import PlayerSpec
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Preflight:
-    """Loads the environment, makes a prompt and labels it, as far as the steps will. What is loaded is reused."""
+    """Loads the environment, makes a prompt and labels it, as far as the steps will."""
 
     trials: list[tuple[str, Trial[Any]]]  # each after the reference to an asset's own preflight
     env: EnvSettings | None  # None if no step needs one
@@ -41,6 +42,7 @@ class Preflight:
     needs_frames: bool
     player: PlayerSpec | None
     labeller: LabellerSpec | None
+    trains_first: bool  # PPO, which should have the device to itself
     locations: Locations
     execution: ExecutionSettings
 
@@ -59,7 +61,10 @@ class Preflight:
         env = env if prompts or _first("env", steps) else None
         needs_frames = any(step.asset == "video" for step in steps)
         labeller = _first("labeller", [trying]) if trying else None
-        return cls(trials, env, prompts, needs_frames, _first("llm", steps), labeller, locations, execution)
+        trains_first = any(step.asset == "ppo_policy" for step in steps)
+        return cls(
+            trials, env, prompts, needs_frames, _first("llm", steps), labeller, trains_first, locations, execution
+        )
 
     def __bool__(self) -> bool:
         return bool(self.trials or self.env)
@@ -84,8 +89,9 @@ class Preflight:
                 _try_player(env, self.player, locations, execution)
         if (spec := self.labeller) and prompt:
             with _blaming("labeller.model", "fails on a first prompt"):
-                model = load_labelling(spec, locations, execution)
-                (model.generate if spec == spec.for_generating() else model.label)([prompt])
+                _try_labeller(spec, prompt, locations, execution)
+        if self.trains_first:
+            unload_model()
 
 
 def _first(field: str, steps: Iterable[Step]) -> Any:
@@ -134,6 +140,11 @@ def _try_environment(
     past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
     [text] = prompt_texts(env, load_template(prompts.template, locations), prompts, observations, [past])
     return Prompt(text, world.frames()[0] if prompts.reads_images else None, observation=observations[0])
+
+
+def _try_labeller(spec: LabellerSpec, prompt: Prompt, locations: Locations, execution: ExecutionSettings) -> None:
+    model = load_labelling(spec, locations, execution)
+    (model.generate if spec == spec.for_generating() else model.label)([prompt])
 
 
 def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings) -> None:

@@ -42,7 +42,7 @@ def _skill_of(control: Partition) -> int:
 
 def _ppo(pinned: Pinned) -> PpoSettings:
     # Training stops when it succeeds, so there is no end to anneal towards.
-    return recipes.ppo(pinned, None).ppo.without("snapshots").model_copy(update={"anneal": False})
+    return recipes.trained_ppo(pinned).ppo.without("snapshots").model_copy(update={"anneal": False})
 
 
 def _authoring(pinned: Pinned) -> Authoring:

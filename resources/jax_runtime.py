@@ -1,11 +1,14 @@
-"""Process-wide JAX set-up: the device, GPU memory, and the compile cache."""
+"""Process-wide JAX set-up: the device, the compiler's flags, and the compile cache."""
 
+import importlib
 import os
+from typing import Any
 
 import jax
 
-from resources.errors import BadInput
+from resources.errors import one_line
 from resources.files import cache_folder
+from resources.runtime.hardware import no_gpu, note_device
 
 # On a CPU, each of the game's random numbers is a tiny loop, and scheduling those took longer than the game itself.
 # The first flag compiles each as one kernel. The second spares copies of the map. Neither changes a result.
@@ -21,22 +24,27 @@ if jax.__version_info__ < (0, 13):
 
 def prepare_jax(device: str = "auto") -> None:
     """Call before the first computation."""
-    # JAX would take most of the GPU, which it shares with torch.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     given = os.environ.get("XLA_FLAGS", "")
     added = [f"--{name}={value}" for name, value in CPU_FLAGS.items() if name not in given]
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
     keep_compiled_code()
+    note_device("jax", lambda: jax_device().device_kind)
     if device == "auto":
         return
     try:
         jax.config.update("jax_default_device", jax.devices(device)[0])
     except RuntimeError as error:
-        raise BadInput(
-            f"execution.device is {device}, but JAX finds no such device. "
-            "Install Craftline's `cuda` extra, or set it to auto or cpu.",
-            field="execution.device",
-        ) from error
+        raise no_gpu("JAX", one_line(error)) from error
+
+
+def jax_device() -> Any:
+    return jax.config.values["jax_default_device"] or jax.devices()[0]
+
+
+def import_craftax(module: str) -> Any:
+    """The only way to it, since importing it starts JAX."""
+    prepare_jax()
+    return importlib.import_module(f"craftax.{module}")
 
 
 def keep_compiled_code() -> None:

@@ -1,7 +1,7 @@
 """Skipping the observation columns that are zero. In the full game that is most of the first layer's work.
 
 Nothing is approximated. A zero column adds nothing to a sum, and a weight that has never had a gradient is
-one that Adam leaves where it is.
+one that Adam leaves where it is. Only a CPU does this: a GPU would wait for the host at each choice of columns.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.policies.flax_network import ActorCritic, Network, Outputs, Params, forward
+from resources.jax_runtime import jax_device
 
 Tree = TypeVar("Tree")
 
@@ -21,8 +22,8 @@ SIZE_STEP = 256  # the update is compiled again for each number of columns
 
 
 def can_narrow(network: Network) -> bool:
-    """Whether its first layers take the observation as it is."""
-    return isinstance(network, ActorCritic) and not network.frame_shape and not network.label_width
+    """Its first layers must take the observation as it is."""
+    return isinstance(network, ActorCritic) and not (network.frame_shape or network.label_width) and _is_on_a_cpu()
 
 
 def forward_sparsely(network: Network, params: Params, observations: jax.Array, memory: Any = None) -> Outputs:
@@ -65,6 +66,10 @@ def _live_columns(optimiser: Any, observations: jax.Array) -> jax.Array:
 
 def _on_first_layers(change: Callable[..., jax.Array], *trees: Tree) -> Tree:
     return jax.tree.map_with_path(lambda path, *leaves: change(*leaves) if _is_first_layer(path) else leaves[0], *trees)
+
+
+def _is_on_a_cpu() -> bool:
+    return jax_device().platform == "cpu"
 
 
 def _is_first_layer(path: tuple[Any, ...]) -> bool:

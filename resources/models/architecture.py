@@ -83,5 +83,5 @@ def _has_encoder(architecture: Any) -> bool:
 
 
 def _sees(architecture: Any) -> bool:
-    classes = transformers.MODEL_MAPPING.get(type(architecture), ())
+    classes: Any = transformers.MODEL_MAPPING.get(type(architecture), ())
     return any(own.main_input_name == "pixel_values" for own in (classes if isinstance(classes, tuple) else [classes]))

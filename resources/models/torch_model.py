@@ -104,7 +104,7 @@ class TorchModel:
         self, inputs: Mapping[str, torch.Tensor], seeds: Sequence[int], limits: Sequence[Any] = (), **options: Any
     ) -> list[list[int]]:
         """From left-padded prompts. Each result stops after its first end token. `limits` are logits processors."""
-        sampler = _Sampler(self._config.temperature, seeds, self._config.section)
+        sampler = _Sampler(self._config.temperature, seeds, self._config.section, self.device)
         choose = transformers.LogitsProcessorList([*limits, sampler])
         output = self._model.generate(**self._on_device(inputs), logits_processor=choose, **options)
         rows = output[:, inputs["input_ids"].shape[1] :].tolist()
@@ -118,17 +118,21 @@ class TorchModel:
 class _Sampler(transformers.LogitsProcessor):
     """Turns greedy decoding into sampling by Gumbel-max, with a stream for each row, so batches don't matter."""
 
-    def __init__(self, temperature: float, seeds: Sequence[int], section: str = "labeller") -> None:
+    def __init__(
+        self, temperature: float, seeds: Sequence[int], section: str = "labeller", device: Any = "cpu"
+    ) -> None:
         self._temperature, self._section = temperature, section
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
         if scores.isnan().any():
             raise CraftlineError(f"The model gave NaN while generating. Check its weights and {self._section}.dtype.")
         if not self._temperature:
             return scores
-        waits = torch.stack([torch.empty(scores.shape[1]).exponential_(generator=g) for g in self._generators])
-        return scores / self._temperature - waits.log().to(scores.device)
+        waits = torch.empty(scores.shape, device=scores.device)
+        for row, generator in zip(waits, self._generators, strict=True):
+            row.exponential_(generator=generator)
+        return scores / self._temperature - waits.log()
 
 
 def _placeholders(architecture: Any) -> list[int]:

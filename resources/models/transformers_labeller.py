@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ _exact: dict[LabellerConfig, Shortcuts] = {}  # a run loads a model and its untr
 def load_labeller(config: LabellerConfig) -> Labeller:
     if config.pooling == "sentence":
         return SentenceLabeller(config)
-    labellers = {
+    labellers: dict[str, Callable[[LabellerConfig], Labeller]] = {
         "decoder": TransformersLabeller,
         "text encoder": TextEncoderLabeller,
         "vision encoder": VisionEncoderLabeller,

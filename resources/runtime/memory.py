@@ -9,6 +9,8 @@ MOST_MAPS = 20_000
 
 def return_freed_memory() -> None:
     """glibc keeps what a thread has freed for that thread, so each model and compilation would add to the peak."""
+    if torch := sys.modules.get("torch"):  # it keeps a GPU's too, which JAX may need
+        torch.cuda.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

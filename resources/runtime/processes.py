@@ -38,4 +38,6 @@ def listen_for_warnings() -> Callable[[], bool]:
     received: list[int] = []
     for warning in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(warning, lambda number, _: received.append(number))
-    return lambda: bool(received)
+    # SLURM signals every process of a job, and one such as vLLM's engine would die of it. They inherit this mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    return lambda: bool(received) or signal.SIGUSR1 in signal.sigpending()

@@ -53,6 +53,7 @@ class Provenance(_Frozen):
     host: str
     dagster_run_id: str | None
     slurm_job_id: str | None = None
+    devices: dict[str, str] = {}  # of each framework that its process had used
 
 
 class Timings(_Frozen):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from resources.runtime.hardware import devices_in_use
 from resources.store.manifest import Provenance
 
 LIBRARIES = (
@@ -26,6 +27,7 @@ def provenance(dagster_run_id: str | None) -> Provenance:
         host=socket.gethostname(),
         dagster_run_id=dagster_run_id,
         slurm_job_id=os.environ.get("SLURM_JOB_ID"),
+        devices=devices_in_use(),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from resources.errors import Damage
-from resources.files import flush, write_atomically
+from resources.files import flush, revalidate, write_atomically
 from resources.runtime.processes import has_died, this_process
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef, Manifest
@@ -38,6 +38,10 @@ class ArtifactStore:
         return self.root / "label-cache"
 
     @property
+    def code(self) -> Path:
+        return self.root / "code"
+
+    @property
     def replies(self) -> Path:
         return self.root / "replies"
 
@@ -58,6 +62,10 @@ class ArtifactStore:
     def find(self, asset: str, fingerprint: str) -> Artifact | None:
         path = self.path(asset, fingerprint)
         return Artifact(path, Manifest.read(path)) if path.is_dir() else None
+
+    def revalidate(self, asset: str) -> None:
+        """Before looking for what another machine may just have published."""
+        revalidate(self.root, self.root / PUBLISHED, self.root / PUBLISHED / asset)
 
     def find_build(self, ref: ArtifactRef) -> Artifact | None:
         """The build with exactly these bytes, even if it has been set aside. The digest may be its first part."""

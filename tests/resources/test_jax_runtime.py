@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, EnvSettings
 from ops.envs.worlds import JaxVectorEnv
+from ops.policies import sparsity
 from ops.policies.convolution import plain_convolution
+from ops.policies.flax_network import ActorCritic
 from ops.randomness import key_for
 from resources.jax_runtime import CPU_FLAGS, prepare_jax
 from tests.helpers import ROOT
@@ -55,3 +58,22 @@ def test_the_flags_change_no_observation(tmp_path):
         return np.load(tmp_path / "seen.npy")
 
     np.testing.assert_array_equal(seen_with(""), seen_with(XLAS_OWN))
+
+
+def test_jax_is_set_up_before_craftax_starts_it():
+    script = """
+import os, jax._src.xla_bridge as bridge
+bridge.backends = lambda: print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], os.environ["XLA_FLAGS"]) or os._exit(0)
+from ops.envs.craftax.layout import layout_of
+layout_of("Craftax-Classic-Symbolic-v1")
+"""
+    unset = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
+    printed = subprocess.check_output([sys.executable, "-u", "-c", script], cwd=ROOT, env=unset, text=True).split()
+    assert (printed[0], len(printed[1:])) == ("false", len(CPU_FLAGS))
+
+
+def test_a_gpu_gets_the_dense_network(monkeypatch):
+    network = ActorCritic(3, 8, 2)
+    assert sparsity.can_narrow(network)
+    monkeypatch.setattr(sparsity, "jax_device", lambda: SimpleNamespace(platform="gpu"))
+    assert not sparsity.can_narrow(network)

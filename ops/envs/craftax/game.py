@@ -7,7 +7,6 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from craftax.craftax_env import make_craftax_env_from_name
 
 from ops.envs.craftax.layout import game_constants, layout_of, names_of
 from ops.envs.craftax.pixels import pixel_renderer
@@ -15,6 +14,7 @@ from ops.envs.craftax.scenes import Scene, describe
 from ops.envs.environment import EnvSpec, Outcome, State, as_bytes
 from ops.envs.settings import CLASSIC, FULL, GAMES
 from resources.errors import BadInput
+from resources.jax_runtime import import_craftax
 from resources.store.observations import LEVELS
 
 BEST_RETURNS = {FULL: 226.0, CLASSIC: 22.0}
@@ -24,7 +24,7 @@ FLOORS = ("dungeon", "gnomish_mines", "sewers", "vault", "troll_mines", "fire_re
 class CraftaxGame:
     def __init__(self, name: str) -> None:
         # The auto-resetting variant replaces an episode's last observation with the next one's first.
-        self._game = make_craftax_env_from_name(name, auto_reset=False)
+        self._game = import_craftax("craftax_env").make_craftax_env_from_name(name, auto_reset=False)
         self._name, self._params = name, self._game.default_params
         self._layout = layout_of(name)
         self.spec = EnvSpec(

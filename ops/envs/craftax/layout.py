@@ -1,13 +1,13 @@
 """Where each thing sits in a symbolic observation. Craftax's `renderer.py` is the specification."""
 
 import functools
-import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 from ops.envs.settings import CLASSIC
+from resources.jax_runtime import import_craftax
 
 DIRECTIONS = ("left", "right", "up", "down")
 ARMOUR = ("helmet", "chestplate", "leggings", "boots")
@@ -78,7 +78,7 @@ def is_hostile(creature: str) -> bool:
 
 
 def game_constants(env_name: str) -> Any:
-    return importlib.import_module(f"craftax.{'craftax_classic' if env_name == CLASSIC else 'craftax'}.constants")
+    return import_craftax(f"{'craftax_classic' if env_name == CLASSIC else 'craftax'}.constants")
 
 
 @functools.cache

@@ -11,12 +11,13 @@ from ops.llm.labels.identity import require_reproduced, require_same_as_peer
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.resumable import label_resumably
 from ops.llm.labels.settings import LabelsRecipe
-from ops.llm.labels.stored_labels import CHUNK_ROWS, LabelWriter, StoredLabels
+from ops.llm.labels.stored_labels import LabelWriter, StoredLabels
 from ops.llm.labels.stored_prompts import StoredPrompts
 from ops.llm.text.schedule import labelled_steps
 from ops.randomness import evenly_spaced
 from resources.errors import CraftlineError
 from resources.store.arrays import ArrayWriter
+from resources.store.chunks import LABEL_ROWS
 from resources.store.manifest import Summary
 from resources.store.trajectories import Trajectories
 
@@ -38,10 +39,10 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     windows = prompts.windows(prompts.distinct[chosen], spec)
     for number, layer in enumerate(spec.saved_layers):
         suffix = layer_suffix(spec.layer, layer)
-        writer = ArrayWriter(job.output / vectors_file(suffix), (spec.width,), np.float32, CHUNK_ROWS)
-        for start in range(0, len(prompts), CHUNK_ROWS):
+        writer = ArrayWriter(job.output / vectors_file(suffix), (spec.width,), np.float32, LABEL_ROWS)
+        for start in range(0, len(prompts), LABEL_ROWS):
             writer.append(
-                np.stack([labels[row].vectors[number] for row in prompts.position[start : start + CHUNK_ROWS]])
+                np.stack([labels[row].vectors[number] for row in prompts.position[start : start + LABEL_ROWS]])
             )
         writer.close()
         vectors = np.stack([labels[row].vectors[number] for row in chosen])
@@ -65,8 +66,8 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
             field="dataset.keep_labels",
         )
     writer = LabelWriter(job.output, spec.width)
-    for start in range(0, len(rows), CHUNK_ROWS):
-        part = rows[start : start + CHUNK_ROWS]
+    for start in range(0, len(rows), LABEL_ROWS):
+        part = rows[start : start + LABEL_ROWS]
         writer.append(source.is_present[part], source.at(part[source.is_present[part]]))
     writer.close()
     chosen = present[evenly_spaced(len(present), canaries.COUNT)]
@@ -74,6 +75,6 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
     kept = canaries.Canaries(seen, source.at(rows[chosen]), prompts.windows(chosen, spec))
     if any("kept" not in peer.manifest.settings for peer in job.peers):  # they would join labels that were made here
         labelling = load_labelling(spec, job.locations, job.execution)
-        require_reproduced(kept, source.at(rows[present[:CHUNK_ROWS]]), labelling, prompts.source)
+        require_reproduced(kept, source.at(rows[present[:LABEL_ROWS]]), labelling, prompts.source)
     kept.write(job.output)
     return {"labels": len(present), "missing_labels": len(rows) - len(present), "width": spec.width}
