@@ -18,6 +18,10 @@ from resources.errors import BadInput
 def ppo(pinned: Pinned, _: Partition) -> PpoRecipe | GivenPolicyRecipe:
     if checkpoint := pinned.ppo_checkpoint:
         return GivenPolicyRecipe(env=pinned.env, checkpoint=checkpoint)
+    return trained_ppo(pinned)
+
+
+def trained_ppo(pinned: Pinned) -> PpoRecipe:
     stated = pinned.experiment.ppo
     used = stated.without("bonus_weight", "bonus_learning_rate") if stated.bonus == "none" else stated
     return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=used)

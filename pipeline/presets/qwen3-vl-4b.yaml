@@ -10,3 +10,5 @@ labeller:
   layer: -1
   generate_tokens: 256
   pooling: mean
+awr:
+  arms: [baseline, real, zero, shuffled, lexical] # `untrained` would have to generate with transformers

@@ -144,6 +144,10 @@ def _from_download_cache(model: str, revision: str, field: str) -> ResolvedModel
     return _read_config(config, config.parent.name, field) if config else None
 
 
+def downloaded_folder(model: str, revision: str | None) -> Path | None:
+    return (config := _downloaded_config(model, revision or "main")) and config.parent
+
+
 def _downloaded_config(model: str, revision: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 

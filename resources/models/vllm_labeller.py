@@ -11,7 +11,10 @@ from resources.errors import BadInput, CraftlineError, one_line
 from resources.models.chat_model import Question, Reply
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import source_of
+from resources.models.revisions import downloaded_folder
+from resources.models.vllm_layers import LayerChoice
 from resources.models.vllm_requests import Request, VllmRequests, image_of, require_whole
+from resources.runtime.hardware import note_device
 
 _DEFAULT_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # one machine; otherwise vLLM looks for its outward address and listens there
@@ -22,12 +25,16 @@ _DEFAULT_ENVIRONMENT = {
 
 
 class VllmLabeller:
-    """An engine either generates or pools, so there are up to two. Each starts when it is first needed."""
+    """An engine either generates or pools, so there are up to two. Each starts when it is first needed.
+
+    One has all of `gpu_memory_share`. If the other is needed too, both start again with half.
+    """
 
     def __init__(self, config: LabellerConfig) -> None:
         self._config, self._vllm = config, _import_vllm(config.section)
         self._requests = VllmRequests(config)
         self._engines: dict[str, Any] = {}
+        self._runners_used: set[str] = set()
         # vLLM's own mean can't leave out the prompt, nor read a long one in chunks, so it returns every state.
         self._task, self._pooling_type = ("embed", "LAST") if config.pooling == "last" else ("token_embed", "ALL")
 
@@ -93,6 +100,9 @@ class VllmLabeller:
 
     @contextmanager
     def _engine(self, runner: str, tokens: int) -> Iterator[Any]:
+        if runner not in self._runners_used:
+            self._runners_used.add(runner)
+            self.close()
         if runner not in self._engines:
             self._engines[runner] = self._start(runner)
         engine = self._engines[runner]
@@ -111,7 +121,18 @@ class VllmLabeller:
     def _start(self, runner: str) -> Any:
         config, prompt_format = self._config, self._requests.format
         options: dict[str, Any] = source_of(config)
-        options.pop("local_files_only", None)  # vLLM has only HF_HUB_OFFLINE
+        model = config.model
+        if options.pop("local_files_only", False):  # by name, vLLM asks the hub even for a model that it has
+            model = str(downloaded_folder(model, options.pop("revision")))
+        is_inner = runner == "pooling" and config.layer not in (
+            -1,
+            prompt_format.model_config.get_text_config().num_hidden_layers,
+        )
+        if is_inner:  # eager, since a compiled model would not see the change
+            options |= {
+                "worker_extension_cls": f"{LayerChoice.__module__}.{LayerChoice.__name__}",
+                "enforce_eager": True,
+            }
         if "revision" in options:
             options["tokenizer_revision"] = options["revision"]
         if runner == "pooling":
@@ -121,12 +142,12 @@ class VllmLabeller:
             options["limit_mm_per_prompt"] = {"image": int(config.reads_images), "video": 0}
             options["mm_processor_kwargs"] = prompt_format.image_options
         try:
-            return self._vllm.LLM(
-                config.model,
+            engine = self._vllm.LLM(
+                model,
                 runner=runner,
                 dtype=config.dtype,
                 tensor_parallel_size=config.tensor_parallel,
-                gpu_memory_utilization=config.gpu_memory_share / (2 if config.generate_tokens and config.width else 1),
+                gpu_memory_utilization=config.gpu_memory_share / len(self._runners_used),
                 max_model_len=-1,  # the model's context, or as much of it as fits in memory
                 enable_prefix_caching=True,
                 generation_config="vllm",
@@ -134,11 +155,16 @@ class VllmLabeller:
             )
         except Exception as error:  # as above
             raise CraftlineError(
-                f"vLLM could not start {config.model} ({one_line(error)}). It needs a GPU with "
-                "execution.gpu_memory_share of its memory free. "
-                f"Without one, set {config.section}.backend to transformers.",
+                f"vLLM could not start {config.model} ({one_line(error)}). Its log above has the cause. It needs the "
+                f"model's weights, and a GPU with room. Without one, set {config.section}.backend to transformers.",
                 field=f"{config.section}.backend",
             ) from error
+        note_device("vllm", self._vllm.platforms.current_platform.get_device_name)
+        if is_inner and not all(engine.collective_rpc("give_layer", args=(config.layer,))):
+            engine.llm_engine.engine_core.shutdown()
+            problem = f"vLLM exposes only the last layer of {config.model}. Set it to -1, or use transformers"
+            raise BadInput(f"labeller.layer is {config.layer}, but {problem}.", field="labeller.layer")
+        return engine
 
 
 def _import_vllm(section: str) -> Any:
@@ -148,11 +174,12 @@ def _import_vllm(section: str) -> Any:
     try:
         import vllm
         import vllm.config
+        import vllm.platforms
         import vllm.sampling_params
     except ImportError as error:
         raise BadInput(
             f"{section}.backend is vllm, but vLLM can't be imported ({one_line(error)}). "
-            "Install Craftline's `vllm` extra.",
+            "Run `make setup-vllm`, or install Craftline's `vllm` extra.",
             field=f"{section}.backend",
         ) from error
     return vllm

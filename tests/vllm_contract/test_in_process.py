@@ -37,6 +37,24 @@ def test_labels_match_in_a_batch_and_alone_from_a_warm_cache(model, mode, agree)
             agree(labeller.label([prompt]).vectors, expected[[index]])
 
 
+@pytest.mark.parametrize(("layer", "pooling"), [(0, "mean"), (2, "last")])
+def test_an_inner_layer_matches(model, layer, pooling, agree):
+    with started(model.config(pooling, layer=layer)) as labeller:
+        agree(labeller.label(model.prompts).vectors, model.labels(pooling, "prompt", layer))
+
+
+def test_a_lone_engine_has_the_whole_share_and_two_have_half_each(text):
+    def shares():
+        return [own.llm_engine.vllm_config.cache_config.gpu_memory_utilization for own in labeller._engines.values()]
+
+    with started(text.config("mean", "generated")) as labeller:
+        labeller.generate(text.prompts[:1])
+        assert shares() == [0.2]
+        labeller.label(text.answered[:1])
+        labeller.generate(text.prompts[:1])
+        assert shares() == [0.1, 0.1]
+
+
 def test_greedy_tokens_match_and_are_pooled_by_a_second_engine(model, agree):
     with started(model.config("mean", "generated")) as labeller:
         assert labeller.generate(model.prompts) == [prompt.generation for prompt in model.answered]

@@ -44,7 +44,7 @@ def start_backend(
     else:
         factory = plugins.load(spec.backend, locations, "labeller.backend")
     if spec.backend == "http":  # connecting again is cheap, and what is behind an address can change
-        _unload()
+        unload_model()
     return get_or_load_model(factory, config)
 
 
@@ -69,12 +69,12 @@ def hardware_of(execution: ExecutionSettings, url: str | None) -> dict[str, Any]
 
 def get_or_load_model(factory: Any, config: LabellerConfig) -> Any:
     if (factory, config) not in _loaded:
-        _unload()
+        unload_model()
         _loaded[factory, config] = _start(factory, config)
     return _loaded[factory, config]
 
 
-def _unload() -> None:
+def unload_model() -> None:
     if _loaded:
         getattr(_loaded.popitem()[1], "close", lambda: None)()
         gc.collect()

@@ -116,8 +116,8 @@ class LabellerSettings(PromptSettings):
             raise Conflict("pooling", f"must be last or mean with {self.backend}")
         if self.layers and self.backend in (*VLLM_BACKENDS, "http", LEXICAL_BACKEND):
             raise Conflict("layers", f"must be empty with the {self.backend} back end, which gives one layer")
-        if self.backend in VLLM_BACKENDS and self.layer != -1 and not isinstance(self, LabellerSpec):
-            raise Conflict("layer", f"must be -1 with {self.backend}, which gives only the last. Use transformers")
+        if self.backend == "vllm_server" and self.layer != -1 and not isinstance(self, LabellerSpec):
+            raise Conflict("layer", "must be -1 with vllm_server, which gives only the last. Use vllm or transformers")
         if (
             self.backend == "vllm_server"
             and self.reads_images
