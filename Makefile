@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup demo check test test-vllm lint format docs bench reproduce pins
+.PHONY: help setup setup-vllm demo check test test-gpu test-vllm lint format docs bench reproduce pins
 .DEFAULT_GOAL := help
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-11s %s\n", $$1, $$2}' Makefile
 
 setup: .venv/installed .env ## Make .venv, with the pinned versions
 
@@ -40,13 +40,19 @@ test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
 	@$(BIN)/python -m compileall -q pipeline assets ops resources
 	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=2 $(BIN)/pytest --numprocesses $(if $(CRAFTLINE_TEST_SERVICES),3,2) --dist loadgroup --no-loadscope-reorder --durations 20
 
-# vLLM pins its own torch, so it gets an environment of its own. Needs about 10 GB.
-.venv-vllm/installed: pyproject.toml
+# No set-up, so that it downloads nothing. Run `make setup` first, or give BIN.
+test-gpu: ## Run each stage on the GPU, against the CPU's results and a baseline's speed
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu
+
+setup-vllm: .venv-vllm/installed ## Make .venv-vllm, with Craftline and vLLM. It takes about 12 GB
+
+# vLLM pins torch, transformers and more, so the versions in constraints.txt can't hold beside it.
+.venv-vllm/installed: pyproject.toml constraints-vllm.txt
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/python -m pip install 'vllm==0.34.0' pytest
+	.venv-vllm/bin/python -m pip install --constraint constraints-vllm.txt --editable '.[vllm,vision]' pytest
 	@touch $@
 
-test-vllm: .venv-vllm/installed ## Check both vLLM back ends against transformers, on the real vLLM
+test-vllm: setup-vllm ## Check both vLLM back ends against transformers and in a whole run, on the real vLLM
 	.venv-vllm/bin/python -m pytest --confcutdir tests/vllm_contract tests/vllm_contract
 
 lint: setup ## Run ruff, mypy and import-linter, and check the manual's links, as CI does
@@ -70,7 +76,10 @@ bench: setup ## Time each stage beside its baseline. ARGS takes stages, --json a
 reproduce: setup ## Measure the docs' other figures
 	$(BIN)/python -m benchmarks.reproduce
 	KILLS=30 ALL=1 $(BIN)/pytest tests/reliability/test_crashes.py -k killed
+	LONG=1 ALL=1 $(BIN)/pytest -m long
 
-pins: ## Rewrite constraints.txt from .venv
-	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.tmp
-	mv constraints.tmp constraints.txt
+pins: ## Rewrite constraints.txt from .venv, and constraints-vllm.txt from .venv-vllm
+	for venv in $(wildcard .venv .venv-vllm); do file=constraints$${venv#.venv}.txt; \
+		{ head -n 1 $$file; $$venv/bin/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.tmp; \
+		mv constraints.tmp $$file; \
+	done

@@ -18,7 +18,7 @@ from resources.models.labeller import Prompt
 from resources.runtime.devices import torch_device
 
 PREFIX_TOKENS, QUICK_PREFIX_TOKENS = 1000, 50
-PROMPTS, QUICK_PROMPTS = 8, 2  # in a round
+QUICK_PROMPTS = 2  # in a round, which is otherwise half a batch
 EVERY = 5
 LENGTH_QUANTILES = (0, 0.5, 0.25, 0.75, 0.1, 0.9)
 
@@ -34,7 +34,7 @@ def fixed_prefix(workload: Workload) -> str:
 def prompt_rounds(workload: Workload, form: str) -> Iterator[list[str]]:
     """Each round has distinct prompts of about one length, as both sides would batch a whole shard's."""
     prefix = fixed_prefix(workload)
-    count = QUICK_PROMPTS if workload.is_quick else PROMPTS
+    count = QUICK_PROMPTS if workload.is_quick else workload.experiment().execution.label_batch_size // 2
     texts = sorted({getattr(scene, form) for scene in describe(*first_block(workload))[::EVERY]})
     texts.sort(key=len)
     starts = [int(share * (len(texts) - count)) for share in LENGTH_QUANTILES]
@@ -43,10 +43,10 @@ def prompt_rounds(workload: Workload, form: str) -> Iterator[list[str]]:
 
 @torch.no_grad()
 def baseline(form: str, workload: Workload) -> Rounds:
-    name = workload.experiment().labeller.model
+    name, dtype = workload.experiment().labeller.model, workload.experiment().labeller.dtype
     device = torch_device("auto")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     for texts in prompt_rounds(workload, form):
         chats = [[{"role": "user", "content": text}] for text in texts]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -55,10 +55,12 @@ def baseline(form: str, workload: Workload) -> Rounds:
         yield len(states[range(len(texts)), last_tokens].cpu())
 
 
-def craftline(form: str, workload: Workload, dtype: str = "float32") -> Rounds:
+def craftline(form: str, workload: Workload, dtype: str | None = None) -> Rounds:
     template = workload.folder / "long.jinja"
     template.write_text(f"{fixed_prefix(workload)}{{{{ scene.{form} }}}}")
-    plan = workload.plan(f"labeller.template={template}", f"labeller.dtype={dtype}")
+    plan = workload.plan(
+        f"labeller.template={template}", f"labeller.dtype={dtype or workload.experiment().labeller.dtype}"
+    )
     step = plan.steps[AssetPartition("hidden_states", "0")]
     labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution)
     for texts in prompt_rounds(workload, form):

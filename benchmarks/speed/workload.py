@@ -35,9 +35,10 @@ QUICK_SIZE = (
 class Workload:
     folder: Path
     is_quick: bool
+    settings: tuple[str, ...] = ()  # over those of its size
 
     def experiment(self, *overrides: str) -> Experiment:
-        return load_experiment("demo", [*(QUICK_SIZE if self.is_quick else FULL_SIZE), *overrides])
+        return load_experiment("demo", [*(QUICK_SIZE if self.is_quick else FULL_SIZE), *self.settings, *overrides])
 
     def plan(self, *overrides: str) -> Plan:
         with closing(RunState(self.experiment(*overrides), Home.at(self.folder / "home"))) as run_state:
