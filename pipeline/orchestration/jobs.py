@@ -17,6 +17,7 @@ from assets.settings import Experiment
 from assets.to_dagster import SESSION
 from pipeline.orchestration.events import check_evaluations
 from pipeline.orchestration.session import Session
+from pipeline.orchestration.skipping import skip_after_abandoning
 from resources.tracking.dagster_instance import EXPERIMENT_TAG
 
 PREPARE, OTHERS = "prepare", "build_others"
@@ -37,6 +38,7 @@ def _as_name(text: str) -> str:
 
 
 def build_job(experiment: Experiment, resources: Mapping[str, object] | None = None) -> dg.JobDefinition:
+    skip_after_abandoning()
     upstream, descriptions = _ops_of(experiment)
 
     @dg.job(

@@ -110,3 +110,11 @@ def test_ctrl_c_a_killed_command_and_a_killed_worker_lose_no_label(study, gate):
     distinct = sum(shard.manifest.summary["distinct_labels"] for shard in study.stored("hidden_states").values())
     assert before_the_kill.total() > 8
     assert gate.prompts().total() <= distinct + 4  # the one batch that the killed worker held
+
+
+def test_a_partial_run_ends_when_its_steps_are_blocked_two_deep(study):
+    study.build(until="trajectories")
+    (study.stored("trajectories")["0"].path / "episodes.parquet").unlink()
+    run = study.start("run", "--until=hidden_states")
+    assert run.process.wait(120) == 1
+    assert '"blocked"' in run.log.with_suffix(".json").read_text()
