@@ -84,9 +84,12 @@ def assemble(assignments: Iterable[Assignment]) -> Experiment:
     first = next(iter(variants.values()))
     sweep: dict[str, Any] = {key: tuple(dict.fromkeys(value_at(v, key) for v in first)) for key in mixes[0]}
     if named:  # each with every key that any sets, so that none inherits from the first
-        sweep = {
-            VARIANTS: {name: {key: value_at(variants[name][0], key) for key in together} for name in named}
-        } | sweep
+        keys = [*together]
+        if "labeller.backend" in keys and "labeller.backend" not in sweep:  # `auto` stands for other arms in each
+            keys += [
+                key for key in ("awr.arms", "online.arms") if len({value_at(v[0], key) for v in variants.values()}) > 1
+            ]
+        sweep = {VARIANTS: {name: {key: value_at(variants[name][0], key) for key in keys} for name in named}} | sweep
     return first[0].model_copy(update={"sweep": sweep})
 
 

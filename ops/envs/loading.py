@@ -81,7 +81,7 @@ class Timed:
         self.flattener = inner.flattener if isinstance(inner, GymnasiumEnvironment) else None
         self.time_limit = inner.time_limit if isinstance(inner, GymnasiumEnvironment) else limit
         self._limit = min(limit or np.iinfo(np.int32).max, np.iinfo(np.int32).max)
-        self.spec = inner.spec
+        self.spec, self.can_draw = inner.spec, hasattr(inner, "render")
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
         observation, world = self._inner.reset(key)
@@ -105,7 +105,7 @@ class Timed:
         return jnp.asarray(self._inner.achieved(state.world), bool)
 
     def render(self, state: State) -> jax.Array:
-        if not hasattr(self._inner, "render"):
+        if not self.can_draw:
             raise BadInput(
                 "labeller.inputs asks for frames, but the environment has no render method. Add one, or use text.",
                 field="labeller.inputs",

@@ -26,6 +26,7 @@ class GymnasiumView(gymnasium.Env[np.ndarray, int]):
         self.observation_space = space_of(self._env.spec.codec)
         self.action_space = spaces.Discrete(self._env.spec.action_count)  # type: ignore[assignment]
         self.render_mode = render_mode
+        self.metadata = self.metadata | ({} if self._env.can_draw else {"render_modes": []})
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)

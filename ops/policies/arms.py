@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from ops.llm.labels.settings import LabellerSettings, LabellerSpec
+from ops.llm.labels.settings import VLLM_BACKENDS, LabellerSettings, LabellerSpec
 from ops.settings import AUTO, AnyCase, nearest
 
 
@@ -66,7 +66,7 @@ UNTRAINED = LabelSource(
     "untrained_stats",
     "The hidden state of the same model with random weights",
     LabellerSpec.untrained,
-    is_possible=lambda labeller: labeller.backend == "transformers",
+    is_possible=lambda labeller: labeller.backend in ("transformers", *VLLM_BACKENDS),
 )
 LEXICAL = LabelSource(
     "lexical_states",
@@ -150,7 +150,9 @@ def live_labels_of(player: str) -> LabelSource | None:
 
 
 def default_arms(labeller: LabellerSettings) -> tuple[str, ...]:
-    return tuple(arm.name for arm in _ARMS if arm.is_default and arm.is_possible(labeller))
+    """A machine that asks a server for its labels may have no room for a model's twin."""
+    arms = (arm for arm in _ARMS if arm.is_default and arm.is_possible(labeller))
+    return tuple(arm.name for arm in arms if labeller.is_in_process or arm.labels is not UNTRAINED)
 
 
 def expand_auto(arms: Iterable[str], labeller: LabellerSettings) -> tuple[str, ...]:

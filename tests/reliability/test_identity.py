@@ -35,6 +35,7 @@ STUDIES = {
             "labeller={generate_tokens: 4, temperature: 1}",
             "player={enabled: true, form: harnessed}",
             "evaluation={curve: 2, video: real/0}",
+            "awr.critic=iql",
         ],
         {
             "seed": f"ppo_policy trajectories {UNTRAINED} evaluation evaluation_curve",
@@ -132,6 +133,7 @@ VALUES = {
         ("arms methods", [["real", "baseline"], ["lambda_0"], ["sac"]]),
         ("layers", [[4, 6]]),
         ("template", ["full"]),
+        ("pooling", ["mean"]),
         ("video", ["ppo/0"]),
         ("start", ["awr"]),
         ("reward", ["pref_ppo/0"]),
@@ -158,8 +160,11 @@ SPECIAL = {
     "labeller.backend": (
         ["labeller.layer=-1"],
         "vllm",
-        f"hidden_states hidden_stats probes {UNTRAINED} awr_policy evaluation",
+        "hidden_states hidden_stats probes evaluation",
     ),
+    "env.describe": ([], f"{TOYS}:hashed_vector", "prompts awr_policy evaluation"),
+    "awr.learner": ([], f"{TOYS}:Signs", "awr_policy"),
+    "awr.td_lambda": (["awr.critic=td_lambda"], "0.5", "awr_policy"),
     "labeller.width": (
         [f"labeller={{backend: '{TOYS}:HashLabeller', width: 6}}"],
         "7",
@@ -168,13 +173,16 @@ SPECIAL = {
     "player.examples": (["player={enabled: true, form: harnessed}"], "examples.jsonl", "evaluation"),
     "skills.templates": (["study=skills", "skills.proposals=1"], "templates", "skill"),
 }
-# `extends` and `study` choose the settings and the graph. The CLIP study's test of resuming has `clip.resume`.
-NOT_HERE = {"extends", "study", "clip.resume", *SPECIAL}
+# `extends` and `study` choose the settings and the graph. The tests of resuming CLIP and importing Orbax have the rest.
+NOT_HERE = {"extends", "study", "clip.resume", "ppo.checkpoint", *SPECIAL}
 
 
 class AnyModel(ModelResolver):
     def resolve(self, model, revision, field):
         return ResolvedModel(f"{model}@{revision}", 576, 30)
+
+    def traits(self, question, resolved, is_served):
+        return resolved.as_chat_model
 
 
 def words_of(annotation):

@@ -50,7 +50,7 @@ class OwnLearner:
         rewards, next_inputs, terminated, truncated = buffer.outcomes(steps)
         now, after = self._dense(batch.inputs), self._dense(next_inputs)
         columns = (*now, batch.actions, rewards, *after, terminated, truncated, batch.return_to_go)
-        self.update(Transitions(*map(self._tensor, columns), buffer.gamma), step)  # type: ignore[arg-type, call-arg]
+        self.update(Transitions(*map(self._tensor, columns), buffer.gamma), step)  # type: ignore[call-arg]
 
     def update(self, transitions: Transitions, step: int) -> None:
         with self._running(step):
@@ -87,7 +87,8 @@ class OwnLearner:
         self._learner.load_state_dict(modules)
         self._totals.update(totals)
         for name, saved in state.items():
-            if hasattr(own := getattr(self._learner, name, None), "load_state_dict"):
+            own: Any = getattr(self._learner, name, None)
+            if hasattr(own, "load_state_dict"):
                 own.load_state_dict(saved)
             elif isinstance(own, Tensor):
                 own.data = saved.to(own.device)  # in place, since an optimiser may hold it

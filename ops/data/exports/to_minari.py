@@ -64,7 +64,9 @@ def _game_of(view: ShardView) -> tuple[spaces.Box, EnvSpec | None]:
             space, limit = own.observation_space, own.spec.max_episode_steps
             if isinstance(space, spaces.Box) and (space.shape, space.dtype) == (stored.shape, stored.dtype):
                 arguments = {key: value for key, value in own.spec.kwargs.items() if key != "render_mode"}
-                return space, replace(own.spec, kwargs=arguments, max_episode_steps=limit or NO_TIME_LIMIT)
+                return space, replace(
+                    own.spec, kwargs=arguments, max_episode_steps=limit or NO_TIME_LIMIT, disable_env_checker=False
+                )
     arguments = {"name": manifest.locations.get(env.name, env.name), "time_limit": env.time_limit}
     return stored, EnvSpec("Craftline-v0", GYMNASIUM_VIEW, max_episode_steps=limit or NO_TIME_LIMIT, kwargs=arguments)
 

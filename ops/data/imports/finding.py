@@ -44,7 +44,8 @@ def kind_of(path: Path) -> Kind:
 def _inside(folder: Path) -> list[Path]:
     if files := [file for file in folder.rglob("[!.]*.[nN][pP][zZ]") if "hidden_state_stats" not in file.name]:
         return files
-    if datasets := [file.parent for file in folder.rglob("metadata.json") if _is_minari(file.parent)]:
+    # A collector leaves a folder without an id beside its datasets.
+    if datasets := [file.parent for file in folder.rglob("metadata.json") if b'"dataset_id"' in file.read_bytes()]:
         return datasets
     saved = {file.parent for name in _OF_ORBAX for file in folder.rglob(name) if file.is_file()}
     # Orbax keeps each step as STEP/default. Of each run, the last is taken.

@@ -1,6 +1,7 @@
 """A Minari dataset, read by Minari's own storage. None of the code that it names is run."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,7 +40,7 @@ class MinariSource:
                 raise BadFile(folder, str(error)) from None
             self.environment, time_limit = _game_of(json.loads(self._about.get("env_spec") or "{}"))
         codec = self._flattener.codec
-        alike = [name for name, game in GAMES.items() if (np.prod(game.shape), game.actions) == (codec.size, actions)]
+        alike = [name for name, game in GAMES.items() if (math.prod(game.shape), game.actions) == (codec.size, actions)]
         if alike and self.environment in (UNKNOWN_GAME, alike[0]):
             self.environment = alike[0]
         is_craftax = [self.environment] == alike
@@ -48,7 +49,8 @@ class MinariSource:
 
     def plan_shards(self, digest: str, shard_steps: int) -> list[MinariRecipe]:
         """It reads every episode, so that a fault anywhere is found before any is imported."""
-        lengths, codec = [], codec_of(self.environment, self._other)
+        lengths: list[int] = []
+        codec = codec_of(self.environment, self._other)
         with progress_bar("checking", self._about["total_episodes"], "episodes") as advance:
             for episode in self.episodes(range(self._about["total_episodes"])):
                 with self._reading(f"episode {len(lengths)}"):
@@ -62,7 +64,12 @@ class MinariSource:
                 self.folder, f"Minari reads {sum(lengths):,} steps of it, but its metadata.json says {stated:,}"
             )
         source = Source(name=str(self._about.get("dataset_id")), sha256=digest, num_envs=1, is_continued=False)
-        shared = {"environment": self.environment, "other_game": self._other, "files": (source,), "first_own": 0}
+        shared: dict[str, Any] = {
+            "environment": self.environment,
+            "other_game": self._other,
+            "files": (source,),
+            "first_own": 0,
+        }
         shared |= {"label_width": None, "texts": (), "skipped": ()}
         firsts = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // shard_steps, prepend=-1)).tolist()
         spans = zip(firsts, [*firsts[1:], len(lengths)], strict=True)

@@ -15,12 +15,12 @@ from ops.llm.text.settings import FRAMES, PROMPTS, PromptsRecipe
 from ops.llm.text.template import Template, load_template
 from resources.store.arrays import ArrayWriter
 from resources.store.artifact import Artifact
+from resources.store.chunks import FRAME_ROWS
 from resources.store.manifest import Summary
 from resources.store.tables import read_table, write_table
 from resources.store.trajectories import Trajectories
 
 REPLAY_SLOTS = 8
-FRAME_CHUNK = 64
 CANARY_EPISODES = 4  # of a peer, whose prompts are written again and compared
 
 
@@ -76,7 +76,7 @@ def _write_frames(job: Job[PromptsRecipe], env: Environment, shard: Trajectories
     with job.progress(len(shard), "replays") as advance:
         while group := list(itertools.islice(episodes, REPLAY_SLOTS)):
             frames = np.concatenate(frames_of(env, group, job.recipe.labeller.every, REPLAY_SLOTS))
-            writer = writer or ArrayWriter(job.output / FRAMES, frames.shape[1:], np.uint8, FRAME_CHUNK)
+            writer = writer or ArrayWriter(job.output / FRAMES, frames.shape[1:], np.uint8, FRAME_ROWS)
             writer.append(frames)
             advance(len(group))
     if writer:

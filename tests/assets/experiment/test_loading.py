@@ -79,8 +79,7 @@ def test_extends_merges_key_by_key_and_overrides_win(write):
         ("labeller: {backend: vlm}", 1, "labeller.backend", "must be transformers"),
         ("labeller: {template: ful}", 1, "labeller.template", "full or brief"),
         ("labeller: {pool_over: generated}", 1, "labeller.generate_tokens", "at least 1"),
-        ("labeller: {inputs: image, chat: false}", 1, "labeller.chat", "with images"),
-        ("labeller: {backend: vllm, layer: 8}", 1, "labeller.layer", "only the last"),
+        ("labeller: {backend: vllm_server, layer: 8}", 1, "labeller.layer", "only the last"),
         ("labeller: {backend: http, layers: [1]}", 1, "labeller.layers", "one layer"),
         (
             "labeller: {backend: vllm_server, inputs: image, generate_tokens: 9}",

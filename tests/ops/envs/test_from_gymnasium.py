@@ -73,7 +73,7 @@ def test_minigrids_scene_has_the_mission_and_what_is_in_view():
 
 @pytest.mark.parametrize(
     ("heading", "place"),
-    enumerate(["2 ahead and 1 right", "1 ahead and 2 left", "2 behind and 1 left", "1 behind and 2 right"]),
+    list(enumerate(["2 ahead and 1 right", "1 ahead and 2 left", "2 behind and 1 left", "1 behind and 2 right"])),
 )
 def test_a_whole_minigrid_map_is_described_from_the_agent(heading, place):
     from minigrid.core.world_object import Ball

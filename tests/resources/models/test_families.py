@@ -7,13 +7,16 @@ import transformers
 from PIL import Image
 
 from assets.pinning import Pinned
+from ops.llm.labels.fitting import fitted
 from ops.llm.labels.labelling import load_labelling
+from ops.llm.labels.settings import LabellerSettings
 from pipeline import load_experiment
 from resources.errors import BadInput
 from resources.home.layout import Record
 from resources.models import transformers_labeller
 from resources.models.labeller import Prompt
 from resources.models.revisions import ModelResolver
+from resources.models.traits import Traits
 from resources.models.transformers_labeller import Shortcuts
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -231,3 +234,9 @@ def test_a_speech_model_is_refused_as_one(labelling, tmp_path, words):
     saved(tmp_path / "whisper", transformers.AutoModel, "whisper", settings, words)
     with pytest.raises(BadInput, match="reads input_features, and neither text nor images"):
         labelling(tmp_path / "whisper")
+
+
+@pytest.mark.parametrize(("chat", "has_template"), [(False, True), (None, False)])
+def test_a_decoder_needs_its_chat_template_to_read_images(chat, has_template):
+    with pytest.raises(BadInput, match=r"labeller\.chat must be true with images"):
+        fitted(LabellerSettings(inputs="image", chat=chat), Traits("decoder", (8, 8), "last", has_template))

@@ -54,7 +54,7 @@ def test_iql_stitches_two_halves_of_episodes_and_monte_carlo_does_not(tmp_path, 
         built = build(
             tmp_path / "home", *settings, "evaluation.actions=greedy", f"awr.critic={critic}", until="evaluation"
         )
-        return [built[f"evaluation[baseline/{seed}]"].manifest.summary["mean_return"] for seed in (0, 1)]
+        return [built[f"evaluation[baseline/{seed}]"].manifest.summary["mean"] for seed in (0, 1)]
 
     assert returns("iql") == [1, 1]
     assert returns("monte_carlo") == pytest.approx([0.3, 0.3])

@@ -13,7 +13,7 @@ from benchmarks.speed.cloning import PEERS
 from ops.envs.gymnasium_env import factory_of
 from ops.envs.spaces import Flattener
 from pipeline import open_trajectories
-from tests.helpers import TOY, build
+from tests.helpers import ROOT, TOY, build
 
 LIMIT = 15
 CARTPOLE = ["env={name: CartPole-v1, time_limit: 15}", "dataset.imported=mine"]
@@ -183,10 +183,13 @@ def test_an_export_trains_in_d3rlpy(cli, root, toy_run, monkeypatch):
     import d3rlpy
 
     cli("export", TOY, "--home", toy_run[0], "--format=minari", "-o", root / "lab/signs-v0")
-    dataset, env = d3rlpy.datasets.get_minari("lab/signs-v0")
+    whole, env = d3rlpy.datasets.get_minari("lab/signs-v0")
+    [example] = [block for block in (ROOT / "docs/how-to/data.md").read_text().split("```") if "import d3rlpy" in block]
+    exec(example.removeprefix("python"), names := {})
+    assert (dataset := names["dataset"]).transition_count == whole.transition_count
     d3rlpy.seed(0)
-    learner = d3rlpy.algos.DQNConfig(gamma=0, learning_rate=1e-2).create("cpu:0")
-    learner.fit(dataset, 100, 100, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False)
+    learner = d3rlpy.algos.DQNConfig(gamma=0, learning_rate=1e-3).create("cpu:0")
+    learner.fit(dataset, 300, 300, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False)
     seen, _ = env.reset(seed=0)
     assert env.step(learner.predict(seen[None])[0])[1] == 1
     assert learner.predict(np.eye(3, 4)).tolist() == [0, 1, 2]
