@@ -76,6 +76,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and os.environ.get("LONG") != "1":
+        pytest.skip("long; set LONG=1 to run it")
     if item.get_closest_marker("slow") and os.environ.get("CI") != "true" and os.environ.get("ALL") != "1":
         pytest.skip("slow; set ALL=1 to run it")
     if item.get_closest_marker("slow"):

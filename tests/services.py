@@ -15,7 +15,8 @@ from tests.helpers import eventually, lacking
 class Services:
     def __init__(self, folder):
         self.folder, facts = folder, json.loads((folder / "services.json").read_text())
-        self.redis_url, self.redis_password = f"redis://127.0.0.1:{facts['redis_port']}/0", facts["redis_password"]
+        self.head = facts["head"]  # the login node's address, as the nodes of `accounted` reach it
+        self.redis_url, self.redis_password = f"redis://{self.head}:{facts['redis_port']}/0", facts["redis_password"]
         self.login = {
             "host": "127.0.0.1",
             "port": facts["ssh_port"],

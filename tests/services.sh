@@ -1,18 +1,20 @@
 #!/usr/bin/env bash
-# Real services for the cluster tests, on loopback, with every file in one folder. Needs root.
+# Real services for the cluster tests, on loopback and a private bridge, with every file in one folder. Needs root.
 #
 #   tests/services.sh install          Debian's packages
 #   tests/services.sh start FOLDER     then: export CRAFTLINE_TEST_SERVICES=FOLDER
+#   tests/services.sh lose FOLDER      kill node2, as a power cut would; `revive` starts it again
 #   tests/services.sh stop FOLDER
 #
-# There are two one-node SLURM clusters: `accounted` has slurmdbd and is reached by SSH, and `plain` has neither.
+# There are two SLURM clusters. `accounted` is like a real site: it is reached by SSH, has slurmdbd and submit limits,
+# and its two hyperthreaded nodes are in network namespaces with no way out. `plain` is one node, with none of that.
 set -euo pipefail
 PATH=$PATH:/usr/sbin
 
 install() {
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-    redis-server slurmctld slurmd slurm-client slurmdbd mariadb-server munge openssh-server openssh-client
+    redis-server slurmctld slurmd slurm-client slurmdbd mariadb-server munge openssh-server openssh-client iproute2
 }
 
 free_port() {
@@ -32,13 +34,32 @@ wait_for() {
 launch() {
   local name=$1
   shift
-  setsid unshare --uts sh -c 'hostname localhost && exec "$@"' - "$@" >"$folder/$name.log" 2>&1 </dev/null &
+  setsid unshare --uts --mount sh -c 'mount --bind "$0" /etc/hosts && hostname "$1" && shift && exec "$@"' \
+    "$folder/hosts" "${host:-localhost}" "$@" >>"$folder/$name.log" 2>&1 </dev/null &
   echo "$! $(started_at $!)" >>"$folder/pids"
 }
 
 # With its id, this names one process for good. It is empty once the process has ended.
 started_at() {
   sed -E 's/.*\) //' "/proc/$1/stat" 2>/dev/null | awk '$1 != "Z" {print $20}' || true
+}
+
+# The bridge is the login node, `head`. Its addresses are from the range that is set aside for testing networks.
+start_network() {
+  local number=$((RANDOM % 256))
+  until ip link add "craftline$number" type bridge; do number=$(((number + 1) % 256)) && ((++tries < 256)); done
+  bridge=craftline$number net=198.18.$number
+  echo "$bridge" >"$folder/bridge"
+  printf '%s\n' "127.0.0.1 localhost" "$net.254 head" "$net.1 node1" "$net.2 node2" >"$folder/hosts"
+  ip address add "$net.254/24" dev "$bridge"
+  ip link set "$bridge" up
+  for node in 1 2; do
+    ip netns add "$bridge-$node"
+    ip link add "$bridge-$node" master "$bridge" up type veth peer name eth0 netns "$bridge-$node"
+    ip -netns "$bridge-$node" -batch - <<<"address add $net.$node/24 dev eth0
+link set eth0 up
+link set lo up"
+  done
 }
 
 start_munge() {
@@ -60,7 +81,7 @@ start_accounting() {
   cat >"$folder/accounted/slurmdbd.conf" <<END
 AuthInfo=socket=$folder/munge.sock
 CommunicationParameters=NoInAddrAny
-DbdHost=localhost
+DbdHost=head
 DbdPort=$accounting_port
 PidFile=$folder/slurmdbd.pid
 StorageType=accounting_storage/mysql
@@ -71,27 +92,26 @@ StoragePass=$password
 END
   chmod 600 "$folder/accounted/slurmdbd.conf"
   export SLURM_CONF=$folder/accounted/slurm.conf
-  launch slurmdbd slurmdbd -D
+  host=head launch slurmdbd slurmdbd -D
   wait_for sacctmgr show cluster
 }
 
 configure_slurm() {
   local place=$folder/$1
   mkdir -p "$place/state" "$place/spool"
-  # The node claims more than the machine has, so that jobs overlap and can ask for a typed GPU.
+  # A node claims more than the machine has, so that jobs overlap and can ask for a typed GPU.
   echo "Name=gpu Type=a100 File=/dev/null" >"$place/gres.conf"
   cat >"$place/slurm.conf" <<END
 ClusterName=$1
-SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort=$(free_port)
 SlurmdPort=$(free_port)
 SlurmUser=root
-AuthInfo=socket=$folder/munge.sock
+AuthInfo=socket=$folder/munge.sock,cred_expire=5 # which is also how long a requeued job waits
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation=$place/state
-SlurmdSpoolDir=$place/spool
+SlurmdSpoolDir=$place/spool/%n
 SlurmctldPidFile=$place/slurmctld.pid
-SlurmdPidFile=$place/slurmd.pid
+SlurmdPidFile=$place/slurmd-%n.pid
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -102,19 +122,54 @@ SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillWait=5
 PreemptType=preempt/partition_prio
-PreemptMode=CANCEL
 GresTypes=gpu
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:a100:1
-PartitionName=main Nodes=localhost Default=YES PriorityTier=1 GraceTime=30
-PartitionName=urgent Nodes=localhost PriorityTier=2
 $2
+PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=30
+PartitionName=whole Nodes=ALL PriorityTier=1 OverSubscribe=EXCLUSIVE
+PartitionName=urgent Nodes=ALL PriorityTier=2
 END
 }
 
-start_slurm() {
-  export SLURM_CONF=$folder/$1/slurm.conf
-  launch "$1/slurmctld" slurmctld -D
-  launch "$1/slurmd" slurmd -D -N localhost
+start_node() {
+  export SLURM_CONF=$folder/accounted/slurm.conf
+  host=node$1 launch "accounted/node$1" nsenter --net="/run/netns/$(cat "$folder/bridge")-$1" slurmd -D
+  wait_for sh -c "sinfo --noheader --nodes=node$1 --format=%T | grep -xE 'idle|mixed|allocated'"
+}
+
+start_site() {
+  configure_slurm accounted "SlurmctldHost=head($net.254)
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=$net.254
+AccountingStoragePort=$accounting_port
+AccountingStoragePass=$folder/munge.sock
+AccountingStorageEnforce=limits,qos
+JobAcctGatherType=jobacct_gather/linux
+PreemptMode=REQUEUE
+SlurmdTimeout=30
+ReturnToService=2
+NodeName=DEFAULT Sockets=1 CoresPerSocket=2 ThreadsPerCore=2 RealMemory=16000 Gres=gpu:a100:1
+NodeName=node1 NodeAddr=$net.1
+NodeName=node2 NodeAddr=$net.2"
+  start_accounting
+  {
+    sacctmgr --immediate add cluster accounted
+    sacctmgr --immediate modify qos normal set MaxSubmitJobsPerUser=24
+    sacctmgr --immediate add qos few MaxSubmitJobsPerUser=2
+    [ "${SUDO_USER:-root}" = root ] || sacctmgr --immediate add user "$SUDO_USER" account=root
+    sacctmgr --immediate modify user where account=root set qos=normal,few defaultqos=normal
+  } >"$folder/sacctmgr.log"
+  host=head launch accounted/slurmctld slurmctld -D
+  start_node 1
+  start_node 2
+}
+
+start_plain() {
+  configure_slurm plain "SlurmctldHost=localhost(127.0.0.1)
+PreemptMode=CANCEL
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:a100:1"
+  export SLURM_CONF=$folder/plain/slurm.conf
+  launch plain/slurmctld slurmctld -D
+  launch plain/slurmd slurmd -D -N localhost
   wait_for sh -c 'sinfo --noheader --format=%T | grep -x idle'
 }
 
@@ -140,7 +195,7 @@ END
 
 start_redis() {
   redis_port=$(free_port)
-  printf '%s\n' "bind 127.0.0.1" "port $redis_port" "requirepass $password" 'save ""' >"$folder/redis.conf"
+  printf '%s\n' "bind 127.0.0.1 $net.254" "port $redis_port" "requirepass $password" 'save ""' >"$folder/redis.conf"
   launch redis redis-server "$folder/redis.conf"
   wait_for redis-cli -p "$redis_port" ping
 }
@@ -153,20 +208,14 @@ start() {
   trap stop EXIT
   password=$(python3 -c 'import secrets; print(secrets.token_hex())')
   accounting_port=$(free_port)
-  configure_slurm plain ""
-  configure_slurm accounted "AccountingStorageType=accounting_storage/slurmdbd
-AccountingStorageHost=127.0.0.1
-AccountingStoragePort=$accounting_port
-AccountingStoragePass=$folder/munge.sock
-JobAcctGatherType=jobacct_gather/linux"
+  start_network
   start_munge
-  start_accounting
-  start_slurm accounted
-  start_slurm plain
+  start_site
+  start_plain
   start_ssh
   start_redis
   cat >"$folder/services.json" <<END
-{"ssh_port": $ssh_port, "redis_port": $redis_port, "redis_password": "$password"}
+{"head": "$net.254", "ssh_port": $ssh_port, "redis_port": $redis_port, "redis_password": "$password"}
 END
   trap - EXIT
 }
@@ -175,8 +224,18 @@ has_ended() {
   [ "$(started_at "$1")" != "$2" ]
 }
 
+# Only what this script started, and its jobs, can be in a node's namespace.
+lose() {
+  ip netns pids "$(cat "$folder/bridge")-${1:-2}" | xargs --no-run-if-empty kill -KILL 2>/dev/null || true
+}
+
+revive() {
+  start_node 2
+}
+
 stop() {
-  [ -f "$folder/pids" ] || return 0
+  [ -f "$folder/bridge" ] || return 0
+  touch "$folder/pids"
   for cluster in accounted plain; do
     SLURM_CONF=$folder/$cluster/slurm.conf timeout 5 scancel --full --signal=KILL --partition=main 2>/dev/null || true
   done
@@ -184,18 +243,25 @@ stop() {
     has_ended "$pid" "$started" || kill "$pid" || true
     wait_for has_ended "$pid" "$started"
   done
-  rm -f "$folder/pids" "$folder/services.json"
+  bridge=$(cat "$folder/bridge")
+  for node in 1 2; do
+    lose $node
+    ip link delete "$bridge-$node" || true
+    ip netns delete "$bridge-$node" || true
+  done
+  ip link delete "$bridge"
+  rm -f "$folder/pids" "$folder/services.json" "$folder/bridge"
 }
 
 case "${1:-} $#" in
   "install 1") install ;;
-  "start 2" | "stop 2")
+  "start 2" | "lose 2" | "revive 2" | "stop 2")
     mkdir -p "$2"
     folder=$(realpath "$2")
     "$1"
     ;;
   *)
-    sed -n '2,8s/^# \?//p' "$0" >&2
+    sed -n '2,10s/^# \?//p' "$0" >&2
     exit 2
     ;;
 esac
