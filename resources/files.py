@@ -7,6 +7,7 @@ import math
 import os
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,6 +59,13 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def revalidate(*folders: Path) -> None:
+    """NFS may remember for a minute that a name was missing. Opening its folder makes it ask the server again."""
+    for folder in folders:
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY))
 
 
 def is_locked(file: IO[str]) -> bool:

@@ -4,14 +4,18 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from resources.errors import BadInput, one_line
-from resources.files import sha256_of_file, sha256_of_files, sha256_of_json, user_path
+from resources.files import sha256_of_file, sha256_of_files, sha256_of_json, user_path, write_atomically
+from resources.kept_sources import KeptSources
 from resources.user_modules import PACKAGE, imported_by
 
 Locations = Mapping[str, str]
@@ -22,15 +26,18 @@ _PINNED = re.compile(r"[^\n]+:\w+@[0-9a-f]{16}")
 
 _folders: list[str] = []  # those that were added to `sys.path`
 _usual_path: set[str] = set()  # `sys.path` before any plugin ran, since one may add to it
-_versions: dict[str, tuple[Path, str]] = {}  # of the users' modules in `sys.modules`: each one's file and its digest
+_versions: dict[str, tuple[Path, bytes]] = {}  # of the users' modules in `sys.modules`: each one's file and source
 _files_run: dict[tuple[Path, str], ModuleType] = {}
+_kept_sources = KeptSources()
+_kept_in: ContextVar[Path | None] = ContextVar("kept_in", default=None)
 
 
-class _Code(NamedTuple):
+class _Code(BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
     name: str  # as it is imported
     path: Path
     folder: str | None  # what has to be on `sys.path`, if it is not installed
     modules: dict[str, Path]  # itself, and the user's modules that it imports
+    sources: dict[Path, bytes]  # of those
     digest: str
 
 
@@ -63,9 +70,37 @@ def pin(reference: str, field: str) -> str:
     return f"{name}:{attribute}@{code.digest}"
 
 
+def keep_code(locations: Locations, folder: Path) -> None:
+    """Copy the source of each pinned module, for `as_planned`."""
+    for pinned in filter(is_pinned, locations):
+        if not (path := _kept_file(folder, pinned, locations)).exists():
+            code = _read(locations[pinned].rsplit(":", 1)[0], pinned)
+            if pinned.endswith(f"@{code.digest}"):
+                write_atomically(path, code.model_dump_json().encode(), is_secret=True)  # it may hold a key
+
+
+@contextmanager
+def as_planned(folder: Path) -> Iterator[None]:
+    """In the block, a module that has been edited since `keep_code` is loaded as it was then."""
+    token = _kept_in.set(folder)
+    try:
+        yield
+    finally:
+        _kept_in.reset(token)
+
+
+def _kept_file(folder: Path, pinned: str, locations: Locations) -> Path:
+    return folder / f"{sha256_of_json([pinned, locations[pinned]])[:24]}.json"
+
+
 def load(pinned: str, locations: Locations, field: str) -> Any:
     source, attribute = locations[pinned].rsplit(":", 1)
     code = _read(source, field)
+    _kept_sources.drop(list(code.sources))
+    if not pinned.endswith(f"@{code.digest}") and (folder := _kept_in.get()):
+        with suppress(OSError, ValidationError):
+            code = _Code.model_validate_json(_kept_file(folder, pinned, locations).read_bytes())
+            _kept_sources.use(code.sources)
     if not pinned.endswith(f"@{code.digest}"):
         raise BadInput(
             f"{field}: {source}, or a module that it imports, has been edited since it was recorded as {pinned}. "
@@ -96,7 +131,8 @@ def _read(source: str, field: str) -> _Code:
     digest, counted = sha256_of_files(path.parent, files), {file.resolve() for file in files}
     if others := {own: sha256_of_file(file) for own, file in modules.items() if _counts(file, counted)}:
         digest = sha256_of_json([digest, others])
-    return _Code(name, path, folder, modules, digest[:16])
+    sources = {file: file.read_bytes() for file in modules.values()}
+    return _Code(name=name, path=path, folder=folder, modules=modules, sources=sources, digest=digest[:16])
 
 
 def _counts(file: Path, counted: set[Path]) -> bool:
@@ -129,7 +165,7 @@ def _import(code: _Code) -> ModuleType:
     if code.folder and (code.folder in _folders or code.folder not in sys.path):
         _folders[:] = dict.fromkeys([code.folder, *_folders])
         sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
-    versions = {name: (path, sha256_of_file(path)) for name, path in code.modules.items()}
+    versions = {name: (path, code.sources[path]) for name, path in code.modules.items()}
     if any(_versions.get(name, version) != version for name, version in versions.items()):
         _forget(_versions)  # all of them, since any may hold on to the one that changed
         _versions.clear()
@@ -139,11 +175,11 @@ def _import(code: _Code) -> ModuleType:
     if code.folder != str(code.path.parent):
         return importlib.import_module(code.name)
     if (key := (code.path, code.digest)) not in _files_run:  # its name may be a library's too
-        _files_run[key] = _run_file(code.path, f"craftline_plugin_{code.digest}")
+        _files_run[key] = _run_file(code.path, code.sources[code.path], f"craftline_plugin_{code.digest}")
     return _files_run[key]
 
 
-def _forget(versions: Mapping[str, tuple[Path, str]]) -> None:
+def _forget(versions: Mapping[str, tuple[Path, bytes]]) -> None:
     for name, (path, _) in versions.items():
         if (loaded := getattr(sys.modules.get(name), "__file__", None)) and Path(loaded).resolve() == path.resolve():
             del sys.modules[name]
@@ -155,8 +191,8 @@ def _forget(versions: Mapping[str, tuple[Path, str]]) -> None:
     importlib.invalidate_caches()
 
 
-def _run_file(path: Path, name: str) -> ModuleType:
+def _run_file(path: Path, source: bytes, name: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    exec(compile(source, path, "exec"), module.__dict__)
     return module

@@ -14,6 +14,7 @@ from resources.errors import CraftlineError
 from resources.home.claims import Claim
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
+from resources.plugins import keep_code
 from resources.store.artifact import Artifact
 from resources.tracking.reported import Reported
 
@@ -38,6 +39,9 @@ class RunState:
         self.states: dict[AssetPartition, AssetState] = {}
         self.to_build = self.to_build_among(self.plan.steps.values())
         in_doubt = self._in_doubt()
+        self.in_doubt = [step for node, step in self.plan.steps.items() if node in in_doubt]
+        for step in {step.asset: step for step in self.in_doubt}.values():
+            keep_code(step.locations, home.store.code)
         self.pending = {
             node: self.plan.steps[node]
             for node, artifact in self._status.present.items()

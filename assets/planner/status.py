@@ -20,7 +20,7 @@ from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, step_name
 from resources.store.provenance import changed_libraries
 
-State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked"]
+State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked", "queued", "running"]
 
 MAX_CAUSES = 3
 _POLICY_ASSETS = ("awr_policy", "online_policy", "evaluation", "evaluation_curve", "video")

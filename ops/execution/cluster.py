@@ -32,7 +32,10 @@ def _time_limit(value: Any) -> str:
 
 
 def _not_managed(option: str) -> str:
-    if re.match(r"--(job-name|output|error|chdir|signal|requeue|array|wrap|wait|clusters|export)(=|$)", option):
+    if re.match(
+        r"--(job-name|output|error|chdir|signal|requeue|array|dependency|ntasks|open-mode|wrap|wait|clusters|export)(=|$)",
+        option,
+    ):
         raise ValueError("must be left out, because Craftline finds, follows and warns its jobs in its own way")
     return option
 
@@ -59,7 +62,9 @@ class JobSettings(Settings):
     memory: Memory | None = Field(None, description="Memory, as in `64G`.")
     time_limit: TimeLimit | None = Field(None, description="As in `90m`, `4h`, `2d` or `4:00:00`.")
     options: tuple[Option, ...] | None = Field(None, description="More for sbatch, as in `[--constraint=a100]`.")
-    partitions_per_job: Count | None = Field(None, description="How many partitions of an asset share a job.")
+    partitions_per_job: Count | None = Field(
+        None, description="How many partitions of an asset share a job. More do where the site limits jobs."
+    )
 
 
 class SlurmSettings(JobSettings):
@@ -68,10 +73,10 @@ class SlurmSettings(JobSettings):
     )
     local_assets: tuple[str, ...] = Field(
         ("imported", "returns", "skill_policy", "report", "skills_report", "clip_report", "preferences_report"),
-        description="Light assets, built by the command itself instead of by a job.",
+        description="Light assets, which the command builds itself, unless it is detached.",
     )
-    max_jobs: Count = Field(16, description="The most jobs that the experiment has pending or running.")
-    resubmissions: Whole = Field(5, ge=0, description="How often a step's job is replaced after it is cut short.")
+    max_jobs: Count = Field(16, description="The most jobs of one asset, or workers, that run at once.")
+    resubmissions: Whole = Field(5, ge=0, description="How often a step starts again after it is cut short.")
     warning_seconds: Count = Field(
         120, le=65_535, description="How long before its time limit a job is told to save. At most half the limit."
     )

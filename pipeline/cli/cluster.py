@@ -27,6 +27,7 @@ from resources.runtime.progress import duration, say
 @click.option("--max-jobs", type=options.COUNT, help="Short for --set execution.slurm.max_jobs=N.")
 @click.option("--per-job", type=options.COUNT, help="Short for --set execution.slurm.partitions_per_job=N.")
 @options.workers
+@click.option("--detach", "is_detached", is_flag=True, help="Submit all the jobs at once, and return.")
 @click.option("--dry-run", "is_dry", is_flag=True, help="List the jobs, and submit nothing.")
 def backfill(
     call: Call,
@@ -35,6 +36,7 @@ def backfill(
     partitions: str | None,
     max_jobs: int | None,
     per_job: int | None,
+    is_detached: bool,
     is_dry: bool,
 ) -> int:
     """Build a choice of what is missing, as SLURM jobs if `execution.executor` is slurm."""
@@ -42,22 +44,52 @@ def backfill(
     experiment = call.experiment(source, *(f"execution.slurm.{k}={v}" for k, v in short.items() if v))
     chosen = [name.strip() for names in assets for name in names.split(",")]
     if is_dry:
-        _show_jobs(call.output, experiment, call.named_home, Selection(chosen, partitions))
+        _show_jobs(call.output, experiment, call.named_home, Selection(chosen, partitions), is_detached)
+        return 0
+    if is_detached:
+        _detach(call, source, experiment, Selection(chosen, partitions))
         return 0
     if experiment.execution.executor == "local" and not experiment.execution.queue.enabled:
         say("execution.executor is local, so this runs on this machine. Set it to slurm to submit jobs.")
     return show_run(call.output, lambda: materialize(experiment, call.named_home, assets=chosen, partitions=partitions))
 
 
-def _show_jobs(output: Output, experiment: Experiment, home: Path | None, selection: Selection) -> None:
+def _show_jobs(
+    output: Output, experiment: Experiment, home: Path | None, selection: Selection, is_detached: bool
+) -> None:
+    from pipeline.commands.detached import without_a_command
     from pipeline.executors.forecast import forecast
 
     result, needs = dry_run(experiment, home, selection=selection)
     document, text = foresight(result, needs)
-    work = forecast(result.assets, experiment.execution)
+    work = forecast(result.assets, without_a_command(experiment.execution) if is_detached else experiment.execution)
     rows = [(w.asset, partition_ranges(w.partitions), w.place, str(w.jobs or "-"), " ".join(w.sbatch)) for w in work]
     text += "\n\n" + table(("asset", "partitions", "where", "jobs", "sbatch"), rows) if rows else ""
     output.result(document | {"work": [w._asdict() for w in work]}, text)
+
+
+def _detach(call: Call, source: str, experiment: Experiment, selection: Selection) -> None:
+    from pipeline.commands.detached import detach
+
+    arrays = detach(experiment, call.home, selection)
+    rows = [
+        (own.asset, partition_ranges(list(dict.fromkeys(own.partitions))), own.job, str(own.tasks)) for own in arrays
+    ]
+    text = table(("asset", "partitions", "job", "tasks"), rows) if rows else "Every step is built, or has a job."
+    advice = (
+        f"Follow it with `craftline status {source}`. `craftline run {source}` waits, and tells Dagster and MLflow."
+    )
+    call.output.result({"jobs": [own._asdict() for own in arrays]}, f"{text}\n\n{advice}")
+
+
+@command()
+@options.experiment
+def cancel(call: Call, source: str) -> None:
+    """Cancel the experiment's SLURM jobs. What they have built or saved is kept."""
+    from pipeline.commands import detached
+
+    ids = detached.cancel(call.experiment(source), call.home)
+    call.output.result({"cancelled": ids}, f"Cancelled the jobs {', '.join(ids)}." if ids else "It has no jobs.")
 
 
 @command()

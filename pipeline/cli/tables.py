@@ -15,6 +15,8 @@ from ops.report.table import pooled_table
 from resources.runtime.progress import duration
 from resources.store.provenance import library_versions
 
+MANY_FILES = 100_000  # a good part of a usual quota
+
 
 def states_table(states: Sequence[AssetState]) -> str:
     """Partitions of an asset that agree share a row."""
@@ -44,14 +46,20 @@ def tally(states: Sequence[AssetState]) -> str:
 
 
 def needs_line(needs: Needs) -> str:
-    disk = f"{needs.disk_bytes / 1e9:,.1f} GB" if needs.disk_bytes >= 1e9 else f"{needs.disk_bytes / 1e6:,.1f} MB"
+    cache = f", and up to {_bytes(needs.label_cache_bytes)} for the label cache" if needs.label_cache_bytes else ""
+    fewer = " For fewer files, make shards of two million steps or more." * (needs.files > MANY_FILES)
     online = f"{needs.online_labels:,} for online training, " if needs.online_labels else ""
     untrained = f" ({needs.untrained_labels:,} of them from the untrained model)" if needs.untrained_labels else ""
     return (
         f"Needs about {needs.labels:,} labels for the dataset{untrained}, {online}at most "
-        f"{needs.evaluation_labels_at_most:,} for evaluation, and about {disk} of disk. "
-        f"Repeated and cached prompts cost nothing.{_time_line(needs)}"
+        f"{needs.evaluation_labels_at_most:,} for evaluation, and about {_bytes(needs.disk_bytes)} of disk{cache}, "
+        f"in about {needs.files:,} files. "
+        f"Repeated and cached prompts cost nothing.{fewer}{_time_line(needs)}"
     )
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def _time_line(needs: Needs) -> str:

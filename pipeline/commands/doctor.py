@@ -7,8 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-from filelock import FileLock
-
 from assets.planner.durations import Durations
 from assets.planner.needs import estimate_needs
 from assets.planner.plan import Plan, Step, make_plan
@@ -69,16 +67,9 @@ def _run(check: Callable[[Experiment, Home], str], experiment: Experiment, home:
 
 def _store(experiment: Experiment, home: Home) -> str:
     home.require_writable()
-    try:
-        with FileLock(home.root / ".doctor.lock"):
-            (home.root / ".doctor.lock").unlink()
-    except (OSError, NotImplementedError) as error:
-        raise CraftlineError(
-            f"{home.root} has no file locks ({one_line(error)}). Mount it with flock, or choose another --home.",
-            field="home",
-        ) from error
     free = shutil.disk_usage(home.root).free
-    if (needed := estimate_needs(status_of(experiment, home), Durations(home.store)).disk_bytes) > free:
+    needs = estimate_needs(status_of(experiment, home), Durations(home.store))
+    if (needed := needs.disk_bytes + needs.label_cache_bytes) > free:
         raise CraftlineError(
             f"{home.root} has {free / 1e9:,.1f} GB free, and the run needs about {needed / 1e9:,.1f} GB. "
             "Free some, or choose another --home.",

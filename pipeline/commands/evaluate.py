@@ -16,7 +16,7 @@ from assets.tracking import track_checkpoint, track_evaluation
 from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings, VideoRecipe
 from ops.llm.labels.identity import require_same_identity, require_same_vectors
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.settings import VLLM_BACKENDS, LabellerSpec
+from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import live_labels_of
 from ops.policies.card import PolicyCard
 from pipeline.experiments import load_experiment
@@ -177,7 +177,7 @@ def _own_labeller(checkpoint: Artifact, card: PolicyCard, overrides: Sequence[As
     if backend != "http":  # a server's model needn't be on this machine
         settings = {key: checkpoint.manifest.locations.get(value, value) for key, value in settings.items()}
         settings |= {"width": None} if card.labeller.is_built_in else {}
-        settings |= {"layer": -1} if backend in VLLM_BACKENDS else {}
+        settings |= {"layer": -1} if backend == "vllm_server" else {}
     return [Assignment(f"labeller.{key}", value, Origin(checkpoint.path)) for key, value in settings.items()]
 
 

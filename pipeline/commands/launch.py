@@ -17,7 +17,7 @@ from resources.runtime.progress import say
 
 def launch_workers(experiment: Experiment, home: Home, count: int) -> list[TrackedJob]:
     tracker = _tracker_for(WORKER, experiment, home)
-    return [tracker.launch(Task(kind=WORKER, experiment=experiment)) for _ in range(count)]
+    return [tracker.launch(Task(kind=WORKER, experiment=experiment))[0] for _ in range(count)]
 
 
 def launch_server(experiment: Experiment, home: Home, host: str | None, port: int) -> tuple[str, str]:
@@ -26,7 +26,7 @@ def launch_server(experiment: Experiment, home: Home, host: str | None, port: in
     settings = experiment.execution.slurm
     with tracker.refreshed():
         job = next(iter(tracker.live(SERVE)), None)
-        job = job or tracker.launch(Task(kind=SERVE, experiment=experiment, listen_on=(host, port)))
+        job = job or tracker.launch(Task(kind=SERVE, experiment=experiment, listen_on=(host, port)))[0]
     if job.task.experiment.labeller != experiment.labeller:
         raise CraftlineError(f"{experiment.name} is served with another labeller. End that: scancel {job.state.id}")
     say(f"Waiting for {job}. Its log is {job.folder.log}")

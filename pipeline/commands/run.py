@@ -97,12 +97,17 @@ class RunFailed(CraftlineError):
 
 
 def status(experiment: Experiment, home: Path | str | None = None) -> Result:
-    """What is fresh, missing or stale. It works offline, and writes nothing."""
+    """What is fresh, missing or stale, and on SLURM what is queued, running or failed. It writes nothing."""
     place = Home.at(home)
     statuses = {variant.name: status_of(variant, place) for variant in variants_of(experiment)}
-    return Result.of_sweep(
-        experiment, {name: Result.of(plan_status.states.values()) for name, plan_status in statuses.items()}
-    )
+    states = {name: list(plan_status.states.values()) for name, plan_status in statuses.items()}
+    is_unfinished = any(state.state != "fresh" for own in states.values() for state in own)
+    if experiment.execution.executor == "slurm" and is_unfinished and place.jobs.is_dir():
+        from pipeline.executors.job_states import JobStates
+
+        jobs = JobStates(experiment, place)
+        states = {name: list(map(jobs.applied_to, own)) for name, own in states.items()}
+    return Result.of_sweep(experiment, {name: Result.of(own) for name, own in states.items()})
 
 
 def dry_run(

@@ -1,4 +1,4 @@
-"""Sending each step where it belongs, as soon as its inputs are in the store."""
+"""Sending each step where it belongs, once its inputs are in the store. SLURM can wait for its own jobs itself."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -25,7 +25,7 @@ class Dispatcher:
         self._run_state, self._execution = run_state, run_state.plan.experiment.execution
         self._run_id, self._here, self._on_sent = run_id, here, on_sent
         self._steps = {step.node: step for step in steps}
-        self._inputs_left = {step.node: sum(node in self._steps for node, _ in step.inputs) for step in steps}
+        self._inputs_left = {step.node: {node for node, _ in step.inputs if node in self._steps} for step in steps}
         self._dependants: dict[AssetPartition, list[Step]] = defaultdict(list)
         for step in steps:
             for node, _ in step.inputs:
@@ -70,9 +70,9 @@ class Dispatcher:
     def _send(self, step: Step) -> Iterator[StepResult]:
         """Yields the step if it has gone nowhere."""
         self._upcoming -= Counter([step.asset])
-        place = place_of(step.asset, self._execution)
+        place, store = place_of(step.asset, self._execution), self._run_state.home.store
         try:
-            if find_current(step, self._run_state.home.store):
+            if not any(node in self._held["slurm"] for node, _ in step.inputs) and find_current(step, store):
                 yield StepResult(step)
                 return
             if place in self._broken:
@@ -87,6 +87,13 @@ class Dispatcher:
         self._executor(place).add(step)
         self._held[place][step.node] = step
         self._next_poll[place] = min(self._next_poll.get(place, 0), time.monotonic() + 1)
+        if place == "slurm":
+            self._release([later for later in self._dependants[step.node] if self._can_wait_on_slurm(later)], step)
+
+    def _can_wait_on_slurm(self, step: Step) -> bool:
+        """One that is in the store waits here, since it needs no job if its inputs come back the same."""
+        is_stored = self._run_state.home.store.path(step.asset, step.fingerprint).is_dir()
+        return place_of(step.asset, self._execution) == "slurm" and not is_stored
 
     def _settling(self, events: Iterator[Event]) -> Iterator[Event]:
         for event in events:
@@ -96,21 +103,23 @@ class Dispatcher:
                     self._run_state.mark_failed(event.step, event.error)
                     self._block_after(event.step)
                 else:
-                    self._release_after(event.step)
+                    self._release(self._dependants[event.step.node], event.step)
             yield event
 
-    def _release_after(self, step: Step) -> None:
-        for dependant in self._dependants[step.node]:
-            self._inputs_left[dependant.node] -= 1
-            if not self._inputs_left[dependant.node]:
-                self._ready.append(dependant)
+    def _release(self, dependants: Sequence[Step], source: Step) -> None:
+        for dependant in dependants:
+            if source.node in (left := self._inputs_left[dependant.node]):
+                left.remove(source.node)
+                if not left and dependant.node not in self._run_state.states:
+                    self._ready.append(dependant)
 
     def _block_after(self, failed: Step) -> None:
         behind = list(self._dependants[failed.node])
         while behind:
             if (step := behind.pop()).node not in self._run_state.states:
                 self._run_state.mark_blocked(step, f"{failed.name} failed")
-                self._upcoming -= Counter([step.asset])
+                if not self._held["slurm"].pop(step.node, None):
+                    self._upcoming -= Counter([step.asset])
                 behind += self._dependants[step.node]
 
     def _poll(self) -> Iterator[Event]:
@@ -126,6 +135,8 @@ class Dispatcher:
                 self._next_poll[place] = time.monotonic() + executor.poll_seconds
                 for event in events:
                     if isinstance(event, StepResult):
+                        if event.step.node not in held:  # it has just been blocked
+                            continue
                         del held[event.step.node]
                     yield event
             is_needed = held or any(place_of(asset, self._execution) == place for asset in self._upcoming)

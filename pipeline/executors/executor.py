@@ -30,7 +30,7 @@ class Executor(Protocol):
         """Raises `BadInput` if steps of these assets could not be run."""
 
     def add(self, step: Step) -> None:
-        """Its inputs are in the store. Unless it stays on this machine, it is among the pending steps."""
+        """Its inputs are in the store, or were added before. Unless it stays here, it is among the pending steps."""
 
     def poll(self, upcoming: Collection[str]) -> list[Event]:
         """Move the work along. More steps of the assets `upcoming` are yet to be added."""
@@ -43,6 +43,7 @@ class Executor(Protocol):
 
 def is_published(step: Step, store: ArtifactStore) -> bool:
     """The one test of success. No job's exit status or message is taken for it."""
+    store.revalidate(step.asset)
     try:
         return store.path(step.asset, step.fingerprint).is_dir() and find_current(step, store) is not None
     except CraftlineError:

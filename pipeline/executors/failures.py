@@ -51,3 +51,8 @@ class Failure(BaseModel):
         error.message = " ".join(filter(None, [self.message, advice, self.log and f"Log: {self.log}"]))
         error.args, error.log, error.traceback = (error.message,), self.log, self.traceback
         return error
+
+
+def out_of_attempts(attempts: int, ending: str, log: Path) -> Failure:
+    advice = "Its progress is kept. Check the job's time_limit and memory, or raise execution.slurm.resubmissions."
+    return Failure(message=f"Attempt {attempts} was the last: {ending}. {advice}", log=str(log))

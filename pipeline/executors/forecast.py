@@ -7,7 +7,7 @@ from assets.planner.status import AssetState
 from assets.registry import place_of
 from ops.execution.cluster import WORKER
 from ops.execution.settings import ExecutionSettings, Place
-from pipeline.executors.sbatch import sbatch_options, steps_per_job
+from pipeline.executors.sbatch import sbatch_options, tasks_for
 
 
 class Work(NamedTuple):
@@ -29,7 +29,7 @@ def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list
         jobs = {
             "here": 0,
             "queue": min(execution.queue.workers, len(partitions)),
-            "slurm": -(-len(partitions) // steps_per_job(execution.slurm, asset)),
+            "slurm": tasks_for(execution.slurm, asset, len(partitions)),
         }[place]
         is_submitted = jobs and execution.executor == "slurm"
         options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset) if is_submitted else []

@@ -18,6 +18,7 @@ from pipeline.executors.failures import Failure
 from pipeline.executors.pending_steps import ticket_of
 from resources.cluster.worker_pool import Owner, WorkerPool
 from resources.errors import BadInput
+from resources.plugins import as_planned
 from resources.runtime.capacity import Environment, Machine
 from resources.runtime.processes import this_process
 from resources.store.store import ArtifactStore
@@ -83,9 +84,11 @@ def _build(
 ) -> bool | Failure:
     """Whether it had to be built."""
     try:
-        return ensure(step, store, execution, dagster_run_id=run_id, should_stop=should_stop, is_watched=True).was_built
+        with as_planned(store.code):
+            made = ensure(step, store, execution, dagster_run_id=run_id, should_stop=should_stop, is_watched=True)
     except Exception as error:  # noqa: BLE001 - it fails this step, and the others go on
         return Failure.of(error, "The traceback is in the run's log, in `craftline ui`.")
+    return made.was_built
 
 
 def _result(step: Step, outcome: bool | Failure) -> StepResult:

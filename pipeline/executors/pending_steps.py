@@ -17,8 +17,9 @@ from assets.planner.plan import FINGERPRINT_LENGTH, Address, AssetPartition, Ste
 from assets.registry import GRAPH
 from ops.execution.settings import ExecutionSettings
 from resources.errors import CraftlineError
-from resources.files import write_json
+from resources.files import revalidate, write_json
 from resources.home.layout import Home
+from resources.plugins import as_planned
 from resources.runtime.progress import say
 
 _TICKET = re.compile(rf"(?P<asset>\w+)/(?P<fingerprint>[0-9a-f]{{{FINGERPRINT_LENGTH}}})")
@@ -35,6 +36,10 @@ class _PendingStep(BaseModel):
 
 def ticket_of(step: Step) -> str:
     return f"{step.asset}/{step.fingerprint}"
+
+
+def input_tickets(step: Step) -> list[str]:
+    return [f"{node.asset}/{fingerprint}" for node, fingerprint in step.inputs]
 
 
 class PendingSteps:
@@ -57,11 +62,13 @@ class PendingSteps:
         if (parts := _TICKET.fullmatch(ticket)) is None or parts["asset"] not in GRAPH:
             raise CraftlineError(f"{ticket[:80]!r} is not a ticket of Craftline's.")
         path = self._path(ticket)
+        revalidate(self._folder, path.parent)
         try:
             pending = _PendingStep.model_validate_json(path.read_bytes())
             kind = GRAPH[parts["asset"]]
             recipe = TypeAdapter(kind.recipe_type).validate_python(pending.recipe)
         except FileNotFoundError:
+            self._store.revalidate(parts["asset"])
             if self._store.find(parts["asset"], parts["fingerprint"]):
                 return None
             raise CraftlineError(f"There is no order {path}. Use the same home as the run.", file=path) from None
@@ -90,7 +97,10 @@ class PendingSteps:
             return None
         step, run_id = pending
         say(f"started {step.name}")
-        was_built = ensure(step, self._store, execution, dagster_run_id=run_id, should_stop=should_stop).was_built
+        for asset in {step.asset, *(node.asset for node, _ in step.inputs)}:
+            self._store.revalidate(asset)
+        with as_planned(self._store.code):
+            was_built = ensure(step, self._store, execution, dagster_run_id=run_id, should_stop=should_stop).was_built
         self._path(ticket).unlink(missing_ok=True)
         seconds = time.monotonic() - started
         say(f"{'built ' if was_built else 'reused'}  {step.name} in {seconds:.1f} s")

@@ -16,6 +16,7 @@ from pipeline.executors.sbatch import connect_to_slurm, require_accepted
 from resources.cluster.local_processes import LocalProcesses
 from resources.cluster.outage import Outage, ServiceUnavailable
 from resources.cluster.queue import Queue, Snapshot
+from resources.cluster.slurm import QueueFull
 from resources.home.layout import Home
 from resources.runtime.processes import this_process
 from resources.runtime.progress import duration
@@ -57,11 +58,11 @@ class QueueExecutor:
                 events.append(StepResult(self._steps.pop(ticket), error=error))
         self._workers_lost *= not events
         if self._settings.workers:
-            with self._slurm_outage.tolerated(), self._tracker.refreshed():
+            with self._slurm_outage.tolerated(), self._tracker.refreshed(), suppress(QueueFull):  # fewer will do
                 events += self._follow_workers()
                 while self._lacks_a_worker():
                     task = Task(kind=WORKER, experiment=self._experiment, owner=this_process())
-                    events.append(LogMessage(f"sent    a worker as {self._tracker.launch(task)}"))
+                    events.append(LogMessage(f"sent    a worker as {self._tracker.launch(task)[0]}"))
         return events
 
     def summary(self) -> str:
@@ -111,4 +112,5 @@ class QueueExecutor:
         if (now := self._snapshot) is None or not now.waiting or not self._steps:
             return False
         wanted = min(self._settings.workers, now.waiting + now.running)
-        return len(self._tracker.live(WORKER)) < wanted and (self._slurm is None or self._tracker.room() > 0)
+        most = self._experiment.execution.slurm.max_jobs if self._slurm else wanted
+        return len(self._tracker.live(WORKER)) < min(wanted, most)

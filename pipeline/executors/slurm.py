@@ -1,43 +1,48 @@
-"""Steps as SLURM jobs: submitted as there is room, picked up if they are live already, and replaced if cut short."""
+"""Following a run's steps on SLURM, which orders and requeues them. What it gives up on is submitted again."""
 
+import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 from assets.planner.plan import Step
+from assets.registry import GRAPH
 from assets.settings import Experiment
+from pipeline.executors.arrays import Array, fit, submit
 from pipeline.executors.executor import Event, LogMessage, StepResult, is_published
-from pipeline.executors.failures import Failure
-from pipeline.executors.job_folder import Task
+from pipeline.executors.failures import Failure, out_of_attempts
 from pipeline.executors.job_tracker import JobTracker, TrackedJob
-from pipeline.executors.pending_steps import ticket_of
-from pipeline.executors.sbatch import connect_to_slurm, require_accepted, steps_per_job
-from resources.cluster.outage import Outage, ServiceUnavailable
+from pipeline.executors.pending_steps import input_tickets, ticket_of
+from pipeline.executors.sbatch import connect_to_slurm, require_accepted
+from resources.cluster.outage import Outage
+from resources.cluster.slurm import QueueFull
 from resources.home.layout import Home
 from resources.runtime.processes import this_process
+
+NFS_SECONDS = 90  # after which even NFS must show what another machine has published
 
 
 class SlurmExecutor:
     def __init__(self, experiment: Experiment, home: Home) -> None:
-        self._experiment = experiment
-        self._home = home
-        self._settings = experiment.execution.slurm
+        self._experiment, self._home, self._settings = experiment, home, experiment.execution.slurm
         self.poll_seconds = self._settings.poll_seconds
         self._outage = Outage(self._settings.outage_seconds)
         self._slurm = connect_to_slurm(self._settings)
         self._tracker = JobTracker(self._slurm, home, experiment)
-        self._waiting: dict[str, Step] = {}  # by ticket
-        self._running: dict[TrackedJob, dict[str, Step]] = {}
-        self._cut_short: Counter[str] = Counter()
+        self._steps: dict[str, Step] = {}  # those that have not ended, by ticket, inputs first
+        self._jobs: dict[str, TrackedJob] = {}  # of those that have one
+        self._attempts: Counter[str] = Counter()
+        self._ended_at: dict[TrackedJob, float] = {}
 
     def check(self, assets: Collection[str]) -> None:
         require_accepted(self._slurm, self._settings, self._home, assets)
 
     def add(self, step: Step) -> None:
-        self._waiting[ticket_of(step)] = step
+        self._steps[ticket_of(step)] = step
 
     def poll(self, upcoming: Collection[str]) -> list[Event]:
         events: list[Event] = []
-        with self._outage.tolerated(), self._tracker.refreshed():
+        with self._outage.tolerated(), self._tracker.refreshed(), suppress(QueueFull):  # that lifts as jobs end
             for job in self._tracker.followed():
                 events += [LogMessage(f"{job}:\n{text}", is_log=True)] if (text := job.new_log()) else []
                 events += [] if job.state.is_live else self._settle(job)
@@ -46,71 +51,70 @@ class SlurmExecutor:
         return events
 
     def summary(self) -> str:
-        return f"jobs: {tally}" if (tally := self._tracker.tally()) else ""
+        if tally := self._tracker.tally():
+            return f"jobs: {tally}"
+        return "SLURM has no room for more of your jobs yet" * bool(self._steps)
 
     def close(self) -> None:
         self._tracker.cancel_own()
 
     def _settle(self, job: TrackedJob) -> Iterator[Event]:
-        steps = self._running.pop(job)
-        failures = job.folder.read_outcome().failures
-        self._tracker.forget(job)
-        usage, unfinished = self._slurm.usage(job.state.id), []
-        for ticket in filter(steps.__contains__, job.task.tickets):
-            if is_published(steps[ticket], self._home.store):
-                about = {"slurm_attempts": self._cut_short[ticket] + 1, "slurm_log": job.folder.log}
-                yield StepResult(steps[ticket], built_by=usage | about)
-            elif ticket in failures:
-                yield StepResult(steps[ticket], error=failures[ticket].as_error())
-            else:
-                unfinished.append(ticket)
-        if not unfinished:
+        outcome = job.folder.read_outcome()
+        tickets = [ticket for ticket in job.tickets if self._jobs.get(ticket) is job and ticket in self._steps]
+        published = {ticket for ticket in tickets if is_published(self._steps[ticket], self._home.store)}
+        is_recent = time.monotonic() - self._ended_at.setdefault(job, time.monotonic()) < NFS_SECONDS
+        if is_recent and set(outcome.built).intersection(tickets) - published:
             return
-        step = steps[begun := unfinished[0]]  # those behind it never had their turn
-        self._cut_short[begun] += 1
-        if (attempts := self._cut_short[begun]) > self._settings.resubmissions:
-            advice = (
-                "Its progress is kept. Check the job's time_limit and memory, or raise execution.slurm.resubmissions."
-            )
-            failure = Failure(message=f"Attempt {attempts} was the last: {job.ending()}.", log=str(job.folder.log))
-            yield StepResult(step, error=failure.as_error(advice))
-            unfinished.remove(begun)
-        else:
-            yield LogMessage(f"again   {step.name}: {job.ending()}")
-        self._waiting = {ticket: steps[ticket] for ticket in unfinished} | self._waiting
+        self._tracker.forget(job)
+        usage = self._slurm.usage(job.state.id, outcome.job_id) if published and outcome.job_id else {}
+        had_its_turn = True
+        for ticket in filter(self._steps.__contains__, tickets):
+            del self._jobs[ticket]
+            step, tries = self._steps[ticket], self._attempts[ticket] + max(outcome.attempts[ticket], 1)
+            if ticket in published:
+                about = usage | {"slurm_attempts": tries, "slurm_log": job.folder.log}
+                yield StepResult(self._steps.pop(ticket), built_by=about if ticket in outcome.built else None)
+            elif ticket in outcome.failures:
+                yield self._fail(step, outcome.failures[ticket])
+            elif had_its_turn and self._steps.keys().isdisjoint(input_tickets(step)):
+                self._attempts[ticket], had_its_turn = tries, False
+                if tries > self._settings.resubmissions:
+                    yield self._fail(step, out_of_attempts(tries, job.ending(), job.folder.log))
+                else:
+                    yield LogMessage(f"again   {step.name}: {job.ending()}")
+
+    def _fail(self, step: Step, failure: Failure) -> StepResult:
+        """The steps behind it go too. The dispatcher calls them blocked."""
+        gone = {ticket_of(step)}
+        for ticket, later in self._steps.items():
+            gone |= set() if gone.isdisjoint(input_tickets(later)) else {ticket}
+        self._steps = {ticket: own for ticket, own in self._steps.items() if ticket not in gone}
+        return StepResult(step, error=failure.as_error())
 
     def _pick_up(self) -> Iterator[Event]:
         for job in self._tracker.live():
-            if steps := {ticket: self._waiting.pop(ticket) for ticket in job.task.tickets if ticket in self._waiting}:
+            if tickets := [ticket for ticket in job.tickets if ticket in self._steps and ticket not in self._jobs]:
                 job.is_followed = True
-                self._running.setdefault(job, {}).update(steps)
-                yield LogMessage(f"found   {_names(steps)} in {job}")
+                self._jobs |= dict.fromkeys(tickets, job)
+                yield LogMessage(f"found   {_names([self._steps[ticket] for ticket in tickets])} in {job}")
 
     def _submit(self, upcoming: Collection[str]) -> Iterator[Event]:
-        for asset in dict.fromkeys(step.asset for step in self._waiting.values()):
-            tickets = [ticket for ticket, step in self._waiting.items() if step.asset == asset]
-            size = steps_per_job(self._settings, asset)
-            for share in (tickets[start : start + size] for start in range(0, len(tickets), size)):
-                if self._tracker.room() <= 0 or (len(share) < size and asset in upcoming):
-                    break
-                # Another run's job may have ended while these waited.
-                for ticket in [t for t in share if is_published(self._waiting[t], self._home.store)]:
-                    yield StepResult(self._waiting.pop(ticket))
-                try:
-                    yield from self._launch(asset, [ticket for ticket in share if ticket in self._waiting])
-                except ServiceUnavailable:
-                    if not self._running:
-                        raise
-                    return  # most likely a limit on submitted jobs, which lifts as ours end
-
-    def _launch(self, asset: str, tickets: list[str]) -> Iterator[Event]:
-        if tickets:
-            task = Task(kind=asset, experiment=self._experiment, owner=this_process(), tickets=tuple(tickets))
-            job = self._tracker.launch(task)
-            self._running[job] = {ticket: self._waiting.pop(ticket) for ticket in tickets}
-            yield LogMessage(f"sent    {_names(self._running[job])} as {job}")
+        waiting = [step for ticket, step in self._steps.items() if ticket not in self._jobs]
+        arrays, held_back = [], set[str]()
+        for asset in GRAPH:
+            steps = [step for step in waiting if step.asset == asset]
+            if asset in upcoming or any(node.asset in held_back for step in steps for node, _ in step.inputs):
+                held_back |= {asset} if steps else set()  # so that all of its steps share an array
+                continue
+            for step in steps:  # another run's job may have ended while these waited
+                if is_published(step, self._home.store):
+                    yield StepResult(self._steps.pop(ticket_of(step)))
+            if steps := [step for step in steps if ticket_of(step) in self._steps]:
+                arrays.append(Array(self._experiment, steps))
+        for array, jobs in submit(arrays, fit(arrays, self._slurm), self._tracker, this_process()) if arrays else ():
+            self._jobs |= {ticket: job for job in jobs for ticket in job.tickets}
+            yield LogMessage(f"sent    {_names(array.steps)} as job {jobs[0].state.array_id}")
 
 
-def _names(steps: dict[str, Step]) -> str:
-    first, *others = steps.values()
-    return first.name + (f" and {len(others)} more" if others else "")
+def _names(steps: Sequence[Step]) -> str:
+    return steps[0].name + (f" and {len(steps) - 1} more" if steps[1:] else "")

@@ -71,6 +71,8 @@ class Worker:
         try:
             with _renewed(lease, queue, execution.queue.lease_seconds) as is_lost:
                 failure = self._build(lease, queue, should_stop=lambda: self.was_warned() or is_lost())
+                if failure and self.was_warned():  # the warning may have ended the model's own process
+                    raise Stopped
                 if failure:
                     self._try_model()  # a worker whose GPU has failed must not turn every job into a dead letter
         except BaseException as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from resources.cluster.launcher import LOG, JobState
+from resources.cluster.launcher import LOG, JobRequest, JobState
 
 
 class LocalProcesses:
@@ -16,22 +16,21 @@ class LocalProcesses:
         self._jobs = jobs
         self._children: list[subprocess.Popen[bytes]] = []
 
-    def submit(self, folder: Path, arguments: Sequence[str], options: Sequence[str]) -> JobState:
-        with (folder / LOG).open("ab") as log:
-            child = subprocess.Popen(
-                [sys.executable, *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-            )
+    def submit(self, request: JobRequest) -> list[JobState]:
+        command = [sys.executable, *request.arguments]
+        with (request.folder / LOG).open("ab") as log:
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         self._children.append(child)
-        return JobState(str(child.pid), "RUNNING", is_live=True)
+        return [JobState(str(child.pid), "RUNNING", is_live=True)]
 
-    def states(self) -> dict[str, JobState]:
+    def states(self) -> dict[tuple[str, int], JobState]:
         self._children = [child for child in self._children if child.poll() is None]
         # Found by command line, since a recorded process id could by now be someone else's.
-        states: dict[str, JobState] = {}
+        states: dict[tuple[str, int], JobState] = {}
         for process in psutil.process_iter(["cmdline"]):
             command = process.info["cmdline"] or []
             if "-m" in command and (folder := Path(command[-1])).parent == self._jobs:
-                states.setdefault(folder.name, JobState(str(process.pid), "RUNNING", is_live=True))
+                states.setdefault((folder.name, 0), JobState(str(process.pid), "RUNNING", is_live=True))
         return states
 
     def cancel(self, ids: Sequence[str]) -> None:

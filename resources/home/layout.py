@@ -1,12 +1,13 @@
 """The home: one folder that holds the store, Dagster's history, MLflow's database and small records."""
 
+import fcntl
 import logging
 import os
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from resources.errors import BadInput
 from resources.files import cache_folder, read_record, sha256_of_json, user_path, write_record
@@ -134,10 +135,23 @@ class Home:
             self.root.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self.root, buffering=0) as probe:
                 probe.write(b"\0")
+                self._require_locks(probe)
         except OSError as error:
             raise BadInput(
                 f"The home {self.root} can't be written ({error.strerror}). "
                 "Choose another folder with --home or CRAFTLINE_HOME.",
+                file=self.root,
+                field="home",
+            ) from error
+
+    def _require_locks(self, probe: IO[bytes]) -> None:
+        """filelock would go on without them, and without a word."""
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX)
+        except OSError as error:
+            raise BadInput(
+                f"The home {self.root} has no file locks ({error.strerror}). Ask for its file system to be mounted "
+                "with flock, or choose another folder with --home or CRAFTLINE_HOME.",
                 file=self.root,
                 field="home",
             ) from error

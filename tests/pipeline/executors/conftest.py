@@ -29,3 +29,4 @@ def cluster(request, services, study, gate, monkeypatch):
     yield made
     made.run("scancel", "--me", "--full", "--signal=KILL")
     made.run("scancel", "--me")
+    made.wait()  # since they count against the site's limits

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 from collections import Counter
 from contextlib import contextmanager
 
@@ -120,4 +121,12 @@ class Cluster:
         return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True).stdout
 
     def live(self):
-        return sorted(map(int, self.run("squeue", "--noheader", "--format=%i").split()))
+        """The ids of jobs, and of each task of an array."""
+        return sorted(self.run("squeue", "--noheader", "--array", "--format=%i").split())
+
+    def task_of(self, number):
+        """The id of the running task that has this number of its own."""
+        return dict(map(str.split, self.run("squeue", "--noheader", "--format=%A %i").splitlines()))[str(number)]
+
+    def wait(self, seconds=240):
+        eventually(lambda: time.sleep(0.5) or not self.live(), seconds)

@@ -8,11 +8,12 @@ import pytest
 from mlflow import MlflowClient
 
 from benchmarks.ui import free_ports
-from resources.cluster.launcher import ENVIRONMENT
+from pipeline.executors.job_folder import JobFolder
+from resources.cluster.launcher import JobRequest
 from resources.cluster.slurm import Slurm
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from tests.helpers import build, eventually, names_in
+from tests.helpers import TOY, build, eventually, names_in
 
 with_and_without_sacct = pytest.mark.parametrize("cluster", ["accounted", "plain"], indirect=True)
 
@@ -26,11 +27,11 @@ def test_a_dry_run_lists_the_jobs_for_what_is_missing_and_needs_no_slurm(cli, st
     assert not Home(study.home).jobs.exists()
 
 
-def test_each_skill_has_its_own_job_since_it_waits_for_the_one_before(cli):
+def test_the_skills_share_a_job_since_each_waits_for_the_one_before(cli):
     on_slurm = ("--set=execution.executor=slurm", "--set=skills.modules=classic/make_wood_pickaxe")
-    work = cli("backfill", "skills-demo", *on_slurm, "--per-job=3", "--dry-run", "--json").json["work"]
+    work = cli("backfill", "skills-demo", *on_slurm, "--dry-run", "--json").json["work"]
     jobs = {row["asset"]: row["jobs"] for row in work}
-    assert (jobs["skill"], jobs["skill_evaluation"]) == (3, 1)
+    assert (jobs["skill"], jobs["skill_evaluation"]) == (1, 3)
 
 
 @pytest.mark.parametrize(
@@ -38,27 +39,44 @@ def test_each_skill_has_its_own_job_since_it_waits_for_the_one_before(cli):
 )
 def test_a_job_gets_keys_and_the_choice_of_kernels_in_a_private_file(tmp_path, monkeypatch, passed, withheld):
     monkeypatch.setattr("resources.cluster.slurm.os", SimpleNamespace(environ={passed: "it's secret", withheld: "no"}))
-    Slurm(SimpleNamespace(run=lambda _: "7"), "python", None).submit(tmp_path, [], [])
-    script = f'source {ENVIRONMENT}; echo "${passed}${withheld}"'
-    assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env={}, text=True) == "it's secret\n"
-    assert (tmp_path / ENVIRONMENT).stat().st_mode & 0o077 == 0
+    seen = []
+
+    def run(command):
+        seen.append(Path(command[3]).stat().st_mode & 0o077)
+        echo = ["bash", "-c", f'echo "${passed}${withheld}"']
+        seen.append(subprocess.check_output([*command[:4], *echo], env={}, text=True))
+        return "7"
+
+    Slurm(SimpleNamespace(run=run), "python", None).submit(JobRequest(tmp_path, []))
+    assert seen == [0, "it's secret\n"]
+    assert [path.name for path in tmp_path.iterdir()] == ["job.sh"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
 def test_smoke_on_slurm_gives_the_local_trajectories_a_report_and_its_lineage(cli, cluster, study, smoke_run):
-    study.edit({"extends": "smoke", "execution.slurm.cpus": 2, "execution.slurm.jobs.hidden_states.gpus": "a100:1"})
+    study.edit({"extends": "smoke", "execution.slurm.cpus": 2})
     document = study.start("backfill", "--per-job=10").result()
     assert {row["state"] for row in document["assets"]} == {"built"}
     assert Path(document["report"], "index.html").is_file()
     for shard, artifact in study.stored("trajectories").items():
         assert artifact.manifest.digest == Artifact.open(smoke_run[1]["trajectories", shard]).manifest.digest
-    assert len(cli("lineage", document["report"], "--json").json["artifacts"]) == len(document["assets"])
+    assert_has_lineage(cli, study, document)
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
+def test_dagster_and_mlflow_name_the_job_of_each_step(cli, cluster, study):
+    study.edit({"awr": {"arms": ["real"], "seeds": [0]}, "probes.enabled": False})
+    study.edit({"execution.slurm.jobs.evaluation.partitions_per_job": 3})
+    assert_has_lineage(cli, study, study.start("backfill").result())
+
+
+def assert_has_lineage(cli, study, document):
+    assert len(cli("lineage", document["report"], "--json").json["artifacts"]) == len(document["assets"])
     mlflow = MlflowClient(Home(study.home).tracking_uri)
-    runs = {
-        run.info.run_name: run for run in mlflow.search_runs([mlflow.get_experiment_by_name("study").experiment_id])
-    }
+    found = mlflow.search_runs([mlflow.get_experiment_by_name("study").experiment_id])
+    runs = {run.data.tags["craftline.fingerprint"]: run for run in found}
     for row in document["assets"]:
         manifest = Artifact.open(row["path"]).manifest
         [event] = [event for event in study.materialisations(row["asset"]) if event.partition == row["partition"]]
@@ -67,7 +85,7 @@ def test_smoke_on_slurm_gives_the_local_trajectories_a_report_and_its_lineage(cl
             assert str(event.metadata["slurm_job_id"].value) == manifest.provenance.slurm_job_id
             assert f"built   {manifest.name}" in Path(event.metadata["slurm_log"].value).read_text()
         if row["asset"].endswith("_policy"):
-            run = runs[manifest.name]
+            run = runs[manifest.fingerprint]
             assert run.data.tags["slurm.job_id"] == manifest.provenance.slurm_job_id
             assert run.data.tags["dagster.run_id"] == manifest.provenance.dagster_run_id
             assert {used.dataset.name for used in run.inputs.dataset_inputs} == {ref.name for ref in manifest.inputs}
@@ -82,13 +100,13 @@ def test_a_backfill_ends_right_after_its_own_kill_a_scancel_and_a_time_limit(clu
     study.build(until="prompts")
     gate.close()
     killed = study.start("backfill", "--assets=hidden_states", "--max-jobs=2")
-    cancelled, timed_out = gate.visitors(2)
+    cancelled, timed_out = sorted(map(cluster.task_of, gate.visitors(2)))
     killed.process.kill()
 
     backfill = study.start("backfill", "--assets=hidden_states", "--max-jobs=2")
     backfill.says(f"in job {cancelled}")
     backfill.says(f"in job {timed_out}")
-    assert cluster.live() == [cancelled, timed_out]
+    assert cluster.run("squeue", "--noheader", "--states=running", "--sort=i", "-o%i").split() == [cancelled, timed_out]
     cluster.run("scancel", cancelled)
     cluster.run("scontrol", "update", f"JobId={timed_out}", "EndTime=now+1")
     backfill.says(f"job {cancelled} ended as CANCELLED")
@@ -96,7 +114,7 @@ def test_a_backfill_ends_right_after_its_own_kill_a_scancel_and_a_time_limit(clu
     gate.open()
 
     assert names_in(backfill.result(), "built") == {f"hidden_states[{shard}]" for shard in range(3)}
-    assert len(list(Home(study.home).jobs.glob("*/task.json"))) == 3 + 2
+    assert sum(len(JobFolder(path).read_task().tickets) for path in Home(study.home).jobs.glob("[!.]*")) == 3 + 2
     local = build(tmp_path / "local", until="hidden_states", source=study.file)
     for artifact in study.stored("hidden_states").values():
         assert artifact.manifest.digest == local[artifact.manifest.name].manifest.digest
@@ -115,13 +133,13 @@ def test_a_warned_job_saves_its_progress_and_its_successor_repeats_none_of_it(cl
     [first] = gate.visitors(1)
     if warning == "pre-emption":
         cluster.run("sbatch", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
-    backfill.says(f"job {first} saved its progress")
+    [log] = Home(study.home).jobs.glob("*/log")
+    eventually(lambda: "The progress is saved" in log.read_text())
     gate.open()
     backfill.result()
-    gate.visitors(at_least=2)
     assert set(gate.prompts().values()) == {1}
-    jobs = list(Home(study.home).jobs.glob("*/task.json"))
-    assert study.materialisations("hidden_states")[0].metadata["slurm_attempts"].value == len(jobs)
+    assert (gate.visitors(1), log.read_text().count("started hidden_states")) == ([first], 2)  # one job, requeued
+    assert study.materialisations("hidden_states")[0].metadata["slurm_attempts"].value == 2
 
 
 @with_and_without_sacct
@@ -151,7 +169,7 @@ def test_a_step_that_fails_in_a_shared_job_is_not_tried_again_and_spares_the_nex
 
 @pytest.mark.slow
 def test_ctrl_c_cancels_the_jobs_running_or_pending(cluster, study, gate):
-    study.edit({"execution.slurm.gpus": 1})  # the node has one
+    study.edit({"execution.slurm.gpus": 1, "execution.device": "cpu"})  # the node claims to have one
     study.build(until="prompts")
     gate.close()
     backfill = study.start("backfill", "--assets=hidden_states")
@@ -204,3 +222,13 @@ def test_a_served_job_publishes_its_address_for_evaluate(cli, cluster, study, ga
     cluster.run("scancel", served["job"])
     eventually(lambda: not Home(study.home).server("study").path.exists())
     assert cli("evaluate", policy.path, "--server=study", "--json").json["error"]["field"] == "server"
+
+
+def test_a_dry_run_counts_the_label_cache_and_the_files(cli, toy_run):
+    foreseen = cli("run", TOY, "--dry-run", "--json").json["needs"]
+    assert foreseen["files"] == pytest.approx(len(list(toy_run[0].glob("store/*/*/**/*"))), rel=0.25)
+    billion = ["--set=dataset={shards: 480, steps_per_shard: 2097152}", "--set=execution.label_cache_gb=50"]
+    billion += ["--set=labeller.every=5", "--set=awr.arms=auto"]
+    needs = cli("run", TOY, *billion, "--dry-run", "--json").json["needs"]
+    assert 50_000 < needs["files"] < 100_000
+    assert needs["label_cache_bytes"] == 4 * 6 * needs["labels"]

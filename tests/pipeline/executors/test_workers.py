@@ -8,8 +8,10 @@ import psutil
 import pytest
 import zarr
 
+from assets.planner.run_state import RunState
 from benchmarks.ui import free_ports
 from pipeline import CraftlineError, load_experiment
+from pipeline.executors.pending_steps import PendingSteps, ticket_of
 from pipeline.executors.queueing import open_queue
 from pipeline.executors.worker import Worker
 from resources.home.layout import Home
@@ -165,3 +167,30 @@ def test_a_wrong_password_is_named_and_not_shown(cli, study, own_redis, monkeypa
     reply = cli(*study.arguments("queue"))
     assert (reply.status, reply.json["error"]["field"]) == (2, "CRAFTLINE_REDIS_PASSWORD")
     assert "hunter2" not in reply.out + reply.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
+def test_at_the_submit_limit_the_workers_that_run_go_on_across_nodes(cluster, services, study, gate):
+    study.edit({"dataset.shards": 4, "execution.queue": {"enabled": True, "workers": 4, "listen_on": services.head}})
+    study.edit({"execution.slurm.jobs.worker": {"qos": "few", "partition": "whole"}})
+    study.edit({"execution.slurm.outage_seconds": 0})
+    study.build(until="prompts")
+    gate.close()
+    backfill = study.start("backfill", LABELS)
+    gate.visitors(2)
+    gate.open()
+    assert len(names_in(backfill.result(), "built")) == 4
+    assert {labels.manifest.provenance.host for labels in study.stored("hidden_states").values()} == {"node1", "node2"}
+
+
+def test_a_workers_failure_after_a_warning_blames_no_job_and_loads_no_model(study, queued, gate, monkeypatch):
+    study.build(until="prompts")
+    step = RunState(load_experiment(study.file), Home(study.home), "hidden_states").to_build[0]
+    PendingSteps(Home(study.home)).add(step, None)
+    queued.add([ticket_of(step)])
+    tried = []
+    monkeypatch.setattr(Worker, "_try_model", lambda _: tried.append(True))
+    with gate.broken():
+        (worker := Worker(load_experiment(study.file), Home(study.home), lambda: bool(gate.prompts()))).run()
+    assert (worker.failed, len(tried), queued.take("next").deliveries) == (0, 1, 1)
