@@ -56,8 +56,8 @@ def _restore(folder: Path) -> dict[str, np.ndarray]:
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
-            outline = checkpointer.metadata(folder).item_metadata.tree
-            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), outline)
+            outline = checkpointer.metadata(folder).item_metadata  # none before Orbax 0.5, which saved one file
+            as_numpy = outline and jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), outline.tree)
             tree: Any = checkpointer.restore(folder, restore_args=as_numpy)
         while isinstance(tree.get("params"), Mapping):  # a TrainState's, and then the variables'
             tree = tree["params"]

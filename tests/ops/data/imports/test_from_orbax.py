@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax.serialization import to_bytes
 from flax.training.train_state import TrainState
 
 from ops.envs.settings import CLASSIC, GAMES
@@ -79,6 +80,14 @@ def test_the_last_saved_network_gives_flaxs_logits(cli, tmp_path, network, shape
     reply = cli("import", tmp_path / "run", "--name=agent", "--json")
     assert "Classic" in reply.json["environment"]
     np.testing.assert_allclose(load_policy(reply.json["paths"][0]).logits(seen), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_an_older_orbaxs_single_file_is_read(cli, tmp_path):
+    params = Symbolic().init(jax.random.PRNGKey(0), seen := observations())
+    (step := tmp_path / "policies/10/default").mkdir(parents=True)
+    (step / "checkpoint").write_bytes(to_bytes(TrainState.create(apply_fn=None, params=params, tx=optax.adam(1e-3))))
+    [agent] = cli("import", "policies", "--name=agent", "--json").json["paths"]
+    np.testing.assert_allclose(load_policy(agent).logits(seen), Symbolic().apply(params, seen)[0], atol=1e-4)
 
 
 def test_a_damaged_or_foreign_checkpoint_is_refused(cli, tmp_path):

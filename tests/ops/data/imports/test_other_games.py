@@ -186,7 +186,8 @@ def test_an_export_trains_in_d3rlpy(cli, root, toy_run, monkeypatch):
     whole, env = d3rlpy.datasets.get_minari("lab/signs-v0")
     [example] = [block for block in (ROOT / "docs/how-to/data.md").read_text().split("```") if "import d3rlpy" in block]
     exec(example.removeprefix("python"), names := {})
-    assert (dataset := names["dataset"]).transition_count == whole.transition_count
+    dataset = names["dataset"]
+    assert dataset.transition_count == whole.transition_count
     d3rlpy.seed(0)
     learner = d3rlpy.algos.DQNConfig(gamma=0, learning_rate=1e-3).create("cpu:0")
     learner.fit(dataset, 300, 300, logger_adapter=d3rlpy.logging.NoopAdapterFactory(), show_progress=False)
