@@ -206,7 +206,7 @@ def with_a_huge_header(path):
         (spoiled("reward", lambda array: array[:-1]), "reward has 127 rows, but obs has 128"),
         (spoiled("reward", with_value(np.nan)), "reward holds a NaN or an infinity, in row 7"),
         (spoiled("obs", with_value(np.nan)), "obs holds a NaN"),
-        (spoiled("obs", lambda array: array[:, :100]), "unknown layout"),
+        (spoiled("obs", lambda array: array[:, :100]), "next_obs has another shape than obs"),
         (spoiled("obs", lambda array: array - 0.5), "other than 0 and 1"),
         (spoiled("action", with_value(17)), "action is 17 in row 7"),
         (spoiled("action", lambda array: array.astype(object)), "not numbers"),
