@@ -53,7 +53,7 @@ def toy_environment(name, time_limit=None):
     return load_environment(EnvSettings(name=pinned, time_limit=time_limit), {pinned: reference})
 
 
-def seal(folder, asset="thing", fingerprint="f" * 24, inputs=()):
+def seal(folder, asset="thing", fingerprint="f" * 24, inputs=(), settings=()):
     """Turn a folder of files into an artifact."""
     files = list_files(folder)
     manifest = Manifest(
@@ -62,7 +62,7 @@ def seal(folder, asset="thing", fingerprint="f" * 24, inputs=()):
         fingerprint=fingerprint,
         digest=content_digest(files),
         code_version=1,
-        settings={},
+        settings=dict(settings),
         locations={},
         inputs=tuple(artifact.manifest.ref for artifact in inputs),
         files=files,

@@ -29,8 +29,10 @@ def study(tmp_path_factory):
 def test_the_default_is_every_arm_that_the_back_end_can_make():
     assert load_experiment("demo").awr.arms == load_experiment("online").online.arms == SIX
     assert load_experiment(TOY, ["awr.arms=[AUTO, bc, real]"]).awr.arms == (*SIX[:5], "bc")
-    swept = load_experiment("demo", ["labeller.layer=-1", "sweep={labeller.backend: [transformers, vllm]}"])
-    assert [variant.awr.arms for variant in variants_of(swept)] == [SIX, SIX[:5]]
+    swept = load_experiment(
+        "demo", ["labeller.layer=-1", "sweep={labeller.backend: [transformers, vllm, vllm_server]}"]
+    )
+    assert [variant.awr.arms for variant in variants_of(swept)] == [SIX, SIX, SIX[:5]]
 
 
 @pytest.mark.parametrize(

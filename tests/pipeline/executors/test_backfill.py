@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from mlflow import MlflowClient
 
+from assets.to_dagster import partition_key
 from benchmarks.ui import free_ports
 from pipeline.executors.job_folder import JobFolder
 from resources.cluster.launcher import JobRequest
@@ -79,7 +80,8 @@ def assert_has_lineage(cli, study, document):
     runs = {run.data.tags["craftline.fingerprint"]: run for run in found}
     for row in document["assets"]:
         manifest = Artifact.open(row["path"]).manifest
-        [event] = [event for event in study.materialisations(row["asset"]) if event.partition == row["partition"]]
+        partition = partition_key(row["asset"], row["partition"])
+        [event] = [event for event in study.materialisations(row["asset"]) if event.partition == partition]
         assert event.tags["dagster/data_version"] == manifest.fingerprint
         if row["asset"] not in ("returns", "report"):
             assert str(event.metadata["slurm_job_id"].value) == manifest.provenance.slurm_job_id
@@ -226,7 +228,7 @@ def test_a_served_job_publishes_its_address_for_evaluate(cli, cluster, study, ga
 
 def test_a_dry_run_counts_the_label_cache_and_the_files(cli, toy_run):
     foreseen = cli("run", TOY, "--dry-run", "--json").json["needs"]
-    assert foreseen["files"] == pytest.approx(len(list(toy_run[0].glob("store/*/*/**/*"))), rel=0.25)
+    assert foreseen["files"] == pytest.approx(len(list(toy_run[0].glob("store/*/**/*"))), rel=0.25)
     billion = ["--set=dataset={shards: 480, steps_per_shard: 2097152}", "--set=execution.label_cache_gb=50"]
     billion += ["--set=labeller.every=5", "--set=awr.arms=auto"]
     needs = cli("run", TOY, *billion, "--dry-run", "--json").json["needs"]

@@ -114,7 +114,7 @@ def test_a_generation_stops_at_its_end_token_while_its_batch_goes_on(tokenizer):
 
 def test_seeded_sampling_repeats_whatever_the_batch_and_changes_with_the_seed(save_tiny_model):
     def sample(texts, seed):
-        config = dataclasses.replace(CONFIG, model=model, temperature=1, generation_seed=seed)
+        config = dataclasses.replace(CONFIG, model=model, layer=1, width=16, temperature=1, generation_seed=seed)
         return TransformersLabeller(config).generate([Prompt(text) for text in texts])
 
     model = str(save_tiny_model())

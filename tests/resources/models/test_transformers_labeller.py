@@ -95,7 +95,7 @@ def drop_a_weight(folder):
         ("llama", lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "can't be loaded"),
         ("llama", lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
         ("gpt2", lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
-        ("bert", lambda folder: None, "not a decoder-only"),
+        ("bert", lambda folder: None, "is a text encoder"),
     ],
 )
 def test_a_model_that_would_give_wrong_labels_is_refused(save_tiny_model, kind, harm, words):

@@ -40,7 +40,7 @@ def dataset(tmp_path_factory):
         table = pl.DataFrame(rows, ["return_to_go", "bootstrap_discount"], orient="row")
         table.write_parquet(folders[1] / "returns.parquet")
         shards.append(Trajectories(seal(folders[0])))
-        returns.append(seal(folders[1]))
+        returns.append(seal(folders[1], settings={"returns": {"gamma": 1}}))
         labels.append(StoredLabels(seal(folders[2])))
     return shards, returns, StoredInput(list(LENGTHS), labels, EVERY)
 

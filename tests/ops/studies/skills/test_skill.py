@@ -101,8 +101,10 @@ def test_a_control_gets_every_step_that_its_skill_was_built_on_and_learns_too(lo
     assert steps == [sum(row["steps"] for row in rows[:3]), 0] == [rows[2]["steps_in_all"], 0]
     assert [list(row["controls"]) for row in rows] == [[], [], ["tasks"], []]
     control = rows[2]["controls"]["tasks"]
-    assert control["goal_rate"] == control["achievement_rate"] > 0.55
-    assert control["difference"]["mean"] == rows[2]["achievement_rate"] - control["achievement_rate"]
+    assert control["goal_rate"] > 0.55
+    # Now and then an arrow breaks a table in the step that it is placed, and only the game's achievement counts it.
+    assert round(128 * (control["achievement_rate"] - control["goal_rate"])) in (0, 1, 2)
+    assert control["difference"]["mean"] == rows[2]["achievement_rate"] - control["goal_rate"]
     assert 'id="controls"' in (report / "index.html").read_text()
 
 
