@@ -4,7 +4,7 @@ from assets.planner.plan import AssetPartition
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.resumable import BATCHES_PER_PART
+from ops.llm.labels.resumable import part_size
 from ops.llm.text.settings import PROMPTS
 from resources.models.labeller import Prompt
 from resources.store.tables import read_table
@@ -31,6 +31,6 @@ def craftline(workload: Workload) -> Rounds:
     plan, texts = workload.plan(f"labeller.model={MODEL}", "awr.arms=[real]"), prompts(workload)
     step = plan.steps[AssetPartition("hidden_states", "0")]
     labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution)
-    part = BATCHES_PER_PART * plan.experiment.execution.label_batch_size  # as a shard is labelled
+    part = part_size(labelling, plan.experiment.execution)  # as a shard is labelled
     while True:
         yield sum(len(labelling.label(list(map(Prompt, texts[n : n + part])))) for n in range(0, len(texts), part))

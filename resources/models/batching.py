@@ -11,6 +11,9 @@ from resources.errors import CraftlineError
 
 log = logging.getLogger(__name__)
 
+TO_FIND_EQUAL_LENGTHS = 32
+"""Batches of prompts at once. Among fewer, most would have a length to themselves."""
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from resources.models.architecture import architecture_of, encoder_in, encoder_loader, lacks_weights, load_model
-from resources.models.batching import ShrinkingBatches, of_equal_lengths
+from resources.models.batching import TO_FIND_EQUAL_LENGTHS, ShrinkingBatches, of_equal_lengths
 from resources.models.labeller import LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import PromptFormat, loading, refuse_model, source_of
 from resources.models.torch_model import ROUNDING
@@ -51,6 +51,8 @@ class _EncoderLabeller:
 
 class TextEncoderLabeller(_EncoderLabeller):
     """Only prompts of one length share a batch. Padding would be wasted work, and some encoders can't ignore it."""
+
+    batches_at_once = TO_FIND_EQUAL_LENGTHS
 
     def __init__(self, config: LabellerConfig) -> None:
         self._form = PromptFormat(config, "text encoder")

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from resources.models.batching import ShrinkingBatches, of_equal_lengths
+from resources.models.batching import TO_FIND_EQUAL_LENGTHS, ShrinkingBatches, of_equal_lengths
 from resources.models.labeller import LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import loading, refuse_model, require_fit, source_of
 from resources.models.revisions import is_folder, where_from
@@ -19,6 +19,8 @@ from resources.runtime.devices import torch_device
 
 class SentenceLabeller:
     """A prompt that the library would cut is refused, since its end is the scene."""
+
+    batches_at_once = TO_FIND_EQUAL_LENGTHS
 
     def __init__(self, config: LabellerConfig) -> None:
         self._config, self._batches = config, ShrinkingBatches(config.batch_size)

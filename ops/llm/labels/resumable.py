@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from ops.llm.labels.canaries import COUNT
 from ops.llm.labels.labelling import Label, Labelling, canaries_of
@@ -16,6 +17,13 @@ from resources.models.labeller import Generation, Prompt
 log = logging.getLogger(__name__)
 
 BATCHES_PER_PART = 4
+
+
+def part_size(labelling: Labelling, execution: ExecutionSettings) -> int:
+    """How many prompts the back end gets at once."""
+    if not labelling.spec.is_in_process:
+        return execution.label_batch_size * execution.request_concurrency
+    return execution.label_batch_size * getattr(labelling.backend, "batches_at_once", BATCHES_PER_PART)
 
 
 def label_resumably(
@@ -46,10 +54,7 @@ def label_resumably(
             start, saved = saved, len(done)
             job.checkpoints.save(f"from-{start}", {"vectors": np.stack([v for v, _ in fresh])}, generations=generations)
 
-    execution = job.execution
-    part = execution.label_batch_size * (
-        BATCHES_PER_PART if job.recipe.labeller.is_in_process else execution.request_concurrency
-    )
+    part = part_size(labelling, job.execution)
     with job.progress(len(prompts.distinct), unit, saved) as advance:
         try:
             while len(rows := prompts.distinct[len(done) : len(done) + part]):
