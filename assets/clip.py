@@ -150,6 +150,7 @@ _ASSETS = (
         code_version=2,
         inputs=(Edge("clip_policy"), Edge("clip_evaluation"), Edge("clip_states"), Edge("clip_latents")),
         is_report=True,
+        plots="ops.studies.clip.report:plots_of",
     ),
 )
 

@@ -1,5 +1,7 @@
 """Pinning the names in an experiment to content: a model to its revision, a template or module to its text."""
 
+import json
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,9 @@ from typing import Any
 from assets.settings import Experiment
 from ops.algorithms.online.starting import open_start
 from ops.data.imports.settings import ImportedShard
-from ops.envs.settings import GAMES, EnvSettings, is_jax
+from ops.envs.craftax.wordings import SHIPPED, Wordings, read_wordings
+from ops.envs.settings import GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax
+from ops.evaluation.settings import PinnedCondition
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
 from ops.llm.labels.fitting import fitted
 from ops.llm.labels.settings import LabellerSettings, LabellerSpec
@@ -41,18 +45,49 @@ class Pinned:
     def __init__(self, experiment: Experiment, models: ModelResolver) -> None:
         self.experiment = experiment
         self.locations: dict[str, str] = {}
+        self.revisions: dict[str, str] = {}  # of the models from the hub, by section
         self._models = models
 
     @cached_property
     def env(self) -> EnvSettings:
-        """Without `describe`, so that editing that rebuilds only what reads scenes."""
+        """Without what only scenes depend on."""
         env = self.experiment.env
-        return EnvSettings(name=self._module(env.name, "env.name"), time_limit=env.time_limit)
+        goals = sorted(set(env.goals) or self._wordings) if env.name in INSTRUCTION_GAMES else ()
+        return EnvSettings(name=self._module(env.name, "env.name"), time_limit=env.time_limit, goals=tuple(goals))
 
     @cached_property
     def described_env(self) -> EnvSettings:
-        describe = self.experiment.env.describe
-        return EnvSettings.part_of(self.env, describe=describe and self._module(describe, "env.describe"))
+        env = self.experiment.env
+        describe = env.describe and self._module(env.describe, "env.describe")
+        wordings = _worded(self.env.goals, self._wordings) if self.env.goals else None
+        return EnvSettings.part_of(self.env, describe=describe, wordings=wordings, split=env.split)
+
+    @cached_property
+    def _wordings(self) -> Wordings:
+        env = self.experiment.env
+        wordings = read_wordings(Path(env.wordings or SHIPPED))
+        _worded(env.goals, wordings)  # a goal without any is refused before PPO learns it
+        return wordings
+
+    def condition(self, name: str, env: EnvSettings, prompts: PromptSettings | None) -> PinnedCondition:
+        """What it changes for a policy that was trained in `env`, and on such `prompts` if it reads any."""
+        stated, prefix = self.experiment.evaluation.conditions[name], f"evaluation.conditions.{name}"
+        changes = stated.env.model_dump(exclude_none=True)
+        if not env.goals and (worded := next((key for key in ("wordings", "split") if key in changes), None)):
+            problem = f"{prefix}.env.{worded} is only for {' and '.join(INSTRUCTION_GAMES)}. Leave it out."
+            raise BadInput(problem, field=f"{prefix}.env.{worded}")
+        for key in changes.keys() & {"name", "describe"}:
+            changes[key] = self._module(changes[key], f"{prefix}.env.{key}")
+        if stated.env.wordings:
+            changes["wordings"] = _worded(env.goals, read_wordings(Path(stated.env.wordings)))
+        changed, template = EnvSettings.part_of(env, **changes), stated.labeller.template
+        return PinnedCondition(
+            name=name,
+            env=changed if prompts else changed.without_scenes(),
+            labels=stated.labels,
+            every=stated.labeller.every,
+            template=self._template(template, prompts, f"{prefix}.labeller.template") if template and prompts else None,
+        )
 
     @cached_property
     def imports(self) -> dict[str, ImportedShard]:
@@ -61,14 +96,18 @@ class Pinned:
 
     @cached_property
     def prompts(self) -> PromptSettings:
-        labeller, env = self.experiment.labeller, self.experiment.env
-        if plugins.is_reference(labeller.template):
-            return PromptSettings.part_of(labeller, template=self._module(labeller.template, "labeller.template"))
-        name = labeller.template
+        labeller = self.experiment.labeller
+        template = self._template(labeller.template, labeller, "labeller.template", needs_history=labeller.history > 0)
+        return PromptSettings.part_of(labeller, template=template)
+
+    def _template(self, name: str, prompts: PromptSettings, field: str, *, needs_history: bool = False) -> str:
+        if plugins.is_reference(name):
+            return self._module(name, field)
         if name == AUTO:
-            name = "full" if is_jax(env.name) and not env.describe else "plain"
-        text = read_template(name, needs_scene=labeller.inputs != "image", needs_history=labeller.history > 0)
-        return PromptSettings.part_of(labeller, template=text)
+            name = "full" if is_jax(self.experiment.env.name) and not self.experiment.env.describe else "plain"
+        # A condition may mean to hide the scene.
+        needs_scene = prompts.inputs != "image" and field == "labeller.template"
+        return read_template(name, needs_scene=needs_scene, needs_history=needs_history)
 
     @cached_property
     def labeller(self) -> LabellerSpec:
@@ -167,7 +206,10 @@ class Pinned:
         model = self._models.resolve(name, revision, f"{section}.model")
         if model is None:
             raise Unresolved(f"{section}.model {name}")
-        return self._folder(name, model.revision) if is_folder(name) else name, model
+        if is_folder(name):
+            return self._folder(name, model.revision), model
+        self.revisions[section] = model.revision
+        return name, model
 
     def _folder(self, path: str, digest: str) -> str:
         pinned = f"folder@{digest[:16]}"
@@ -180,3 +222,10 @@ class Pinned:
         pinned = plugins.pin(name, field)
         self.locations[pinned] = name
         return pinned
+
+
+def _worded(goals: Sequence[str], wordings: Wordings) -> str:
+    if lacking := next((goal for goal in goals if goal not in wordings), None):
+        problem = f"The goal {lacking} has no wordings. Add some to env.wordings, or leave it out of env.goals."
+        raise BadInput(problem, field="env.goals")
+    return json.dumps({goal: wordings[goal] for goal in goals})

@@ -110,6 +110,7 @@ _ASSETS = (
         code_version=2,
         inputs=(Edge("preference_policy"), Edge("preference_evaluation")),
         is_report=True,
+        plots="ops.studies.preferences.report:plots_of",
     ),
 )
 

@@ -57,7 +57,7 @@ class Preflight:
                 trials.append((kind.preflight, Trial(recipes, stated, own[-1].locations, execution, store)))
         prompts, trying = _first("labeller", steps), step_to_try_labeller(steps)
         envs = [vars(step.recipe).get("env") for step in plan.steps.values() if not _loads_nothing(step)]
-        env = max(filter(None, envs), key=lambda env: bool(env.describe), default=None)
+        env = max(filter(None, envs), key=lambda env: env != env.without_scenes(), default=None)
         env = env if prompts or _first("env", steps) else None
         needs_frames = any(step.asset == "video" for step in steps)
         labeller = _first("labeller", [trying]) if trying else None

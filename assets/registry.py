@@ -10,7 +10,7 @@ from assets import clip, preferences, skills
 from assets.main import graph
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition
-from ops.envs.settings import FORAGE, OBSERVATION_SIZES, PIXEL_GAMES, is_jax
+from ops.envs.settings import FORAGE, INSTRUCTION_GAMES, OBSERVATION_SIZES, PIXEL_GAMES, is_jax
 from ops.execution.settings import ExecutionSettings, Place
 from ops.settings import AnyCase, nearest
 
@@ -84,7 +84,9 @@ def place_of(asset: str, execution: ExecutionSettings) -> Place:
 
 def clashes(experiment: Experiment) -> Iterator[Clash]:
     if not is_jax(game := experiment.env.name) and any(word in game.lower() for word in ("craftax", "forage")):
-        guess = nearest(game, PIXEL_GAMES if "pix" in game.lower() else (*OBSERVATION_SIZES, FORAGE))
+        guess = nearest(
+            game, PIXEL_GAMES if "pix" in game.lower() else (*OBSERVATION_SIZES, *INSTRUCTION_GAMES, FORAGE)
+        )
         choices = f"a Craftax game, {FORAGE}, a Gymnasium id, or your own as module:factory"
         yield Clash(f"env.name is {game!r}, but must be {choices}. Did you mean {guess}?", ("env.name", "study"))
     for study in reversed(FURTHER):
@@ -92,6 +94,12 @@ def clashes(experiment: Experiment) -> Iterator[Clash]:
             yield from study.clashes(experiment)
     if experiment.study == MAIN.name:
         yield from MAIN.clashes(experiment)
-    elif experiment.schedule.cron or experiment.schedule.sensor:
+        return
+    if experiment.evaluation.conditions:
+        problem = f"the {experiment.study} study has no evaluation.conditions. Leave them out."
+        yield Clash(problem, ("evaluation.conditions", "study"))
+    if experiment.env.name in INSTRUCTION_GAMES:
+        yield Clash(f"only the main study plays {experiment.env.name}. Choose another.", ("env.name", "study"))
+    if experiment.schedule.cron or experiment.schedule.sensor:
         problem = f"a schedule re-labels, and the {experiment.study} study has no labels. Leave out the schedule."
         yield Clash(problem, ("schedule.cron", "schedule.sensor", "study"))

@@ -173,6 +173,7 @@ _ASSETS = (
         code_version=2,
         inputs=(Edge("skill"), Edge("skill_evaluation"), Edge("skill_control_evaluation"), Edge("evaluation")),
         is_report=True,
+        plots="ops.studies.skills.plots:plots_of",
     ),
 )
 

@@ -71,6 +71,7 @@ class AssetKind:
     episodes_file: str | None = None  # if it evaluates a checkpoint; this and its summary go to that one's run
     results: Reference | None = None  # (Artifact) -> Results, for MLflow and `compare`
     is_report: bool = False
+    plots: Reference | None = None  # of a report: (its summary, its inputs by asset) -> each `Plot` by name
     is_shard: bool = False  # its artifacts open in the episode viewer
     has_one: bool = False  # partition, which then is no choice to offer in Dagster
     group: str = "main"  # its study, which the registry fills in

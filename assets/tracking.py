@@ -74,7 +74,9 @@ def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> N
         results = pkgutil.resolve_name(kind.results)(evaluation)
         measures |= results.measures() | {f"achievements/{n}": rate for n, rate in results.achievement_rates.items()}
     assert kind.episodes_file
-    tracker.log_evaluation(run_id, evaluation, measures, kind.episodes_file)
+    condition = evaluation.manifest.settings.get("condition")
+    group = f"condition/{condition['name']}" if condition else "evaluation"
+    tracker.log_evaluation(run_id, evaluation, measures, kind.episodes_file, group)
 
 
 def _settings_behind(checkpoint: Artifact, store: ArtifactStore) -> dict[str, Any]:

@@ -67,6 +67,14 @@ def forage(folder: Path) -> None:
             print(results_table(json.loads(Path(report, "summary.json").read_text())))
 
 
+def instructions(folder: Path) -> None:
+    study("instructions", folder)
+    run = measure("run", "instructions", "--home", folder / "home", "--set=sweep.seed=[0, 1, 2]")
+    for name, variant in run.document["variants"].items():
+        print(name, results_table(json.loads(Path(variant["report"], "summary.json").read_text())), sep="\n")
+    print(pooled_table("instructions", run.document["pooled"]["instructions"]))
+
+
 def coverage(_: Path) -> None:
     rows = [
         (name, str(seeds), *(f"{share:.1%}" for share in simulate(seeds, 10_000, spreads, pilots=500)))
@@ -78,7 +86,7 @@ def coverage(_: Path) -> None:
 
 _PARTS = (
     *(demo, forage, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
-    *(skills, controls, writer, experts, robustness, frames, pendulum, gap, judge, sac, canaries),
+    *(instructions, skills, controls, writer, experts, robustness, frames, pendulum, gap, judge, sac, canaries),
 )
 PARTS = {part.__name__: part for part in _PARTS}
 

@@ -83,6 +83,16 @@ class WideSigns(Signs):
         return jnp.pad(observation, (0, 2044)), state
 
 
+class ManySigns(Signs):
+    """With more signs than a small dataset shows."""
+
+    spec = EnvSpec(observation_size=99, action_count=3)
+
+    def _show(self, key, step):
+        sign = jax.random.randint(key, (), 0, 99)
+        return jax.nn.one_hot(sign, 99), (sign % 3, step)
+
+
 class OneSign(Signs):
     def step(self, key, state, action):
         return super().step(key, state, action)._replace(terminated=True)
@@ -269,3 +279,17 @@ def hashed_vector(prompt, layer=-1, width=6):
 
 def shout(scene):
     return f"LOOK: {str(scene).upper()}"
+
+
+class WordLabeller:
+    """All that it can tell is whether a prompt has the word `right`."""
+
+    def __init__(self, config):
+        pass
+
+    def label(self, prompts):
+        return Labels(np.array([[1, "right" in prompt.text] for prompt in prompts], np.float32))
+
+
+def opposite(scene):
+    return "right" if "left" in scene else "left"

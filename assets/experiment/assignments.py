@@ -14,12 +14,16 @@ import yaml
 
 from assets.registry import GRAPH, FullExperiment
 from assets.settings import VARIANTS
+from ops.evaluation.settings import UNCHANGED, Condition
 from ops.execution.cluster import SERVE, WORKER, JobSettings
 from ops.settings import flatten, nearest
 from resources.errors import BadInput
 
+CONDITIONS = "evaluation.conditions"
+_ANY_CONDITION = f"{CONDITIONS}.NAME"
 KEYS = (
     "extends",
+    *flatten(Condition().model_dump(), f"{_ANY_CONDITION}."),
     *flatten(FullExperiment().model_dump()),
     *(f"execution.slurm.jobs.{kind}.{key}" for kind in (*GRAPH, WORKER, SERVE) for key in JobSettings.model_fields),
 )
@@ -74,6 +78,8 @@ def from_override_value(key: str, value: Any) -> Iterator[Assignment]:
         _require_known(key, Origin())
     if key == NAMED and isinstance(value, Mapping):
         yield Assignment(key, {name: list(from_override_value("", own or {})) for name, own in value.items()}, Origin())
+    elif key == CONDITIONS and not (value and isinstance(value, Mapping)):
+        yield Assignment(key, value, Origin())
     elif key and not _is_section(key):
         yield Assignment(key, str(value) if isinstance(value, Path) else value, Origin())
     elif isinstance(value, Mapping):
@@ -103,9 +109,14 @@ def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment
     if key == NAMED and isinstance(node, yaml.MappingNode):
         yield Assignment(key, _variants(node, origin), origin)
         return
-    if key and not _is_section(key):
+    if key == CONDITIONS and isinstance(node, yaml.MappingNode) and not node.value:
+        yield Assignment(key, None, origin)
+        return
+    if (key and not _is_section(key)) or (key == CONDITIONS and not isinstance(node, yaml.MappingNode)):
         yield Assignment(key, _value(node, key, origin), origin)
         return
+    if isinstance(node, yaml.ScalarNode | yaml.MappingNode) and not node.value and _generic(key) == _ANY_CONDITION:
+        raise origin.refuse(f"{key} changes nothing. Give it a key, as in {{labels: zeroed}}.", key)
     if isinstance(node, yaml.ScalarNode) and _value(node, key, origin) is None:
         return  # a section whose keys are all commented out
     if not isinstance(node, yaml.MappingNode):
@@ -155,18 +166,39 @@ def _value(node: yaml.Node, key: str, origin: Origin) -> Any:
 
 
 def _is_section(key: str) -> bool:
-    return key == "sweep" or key.removeprefix(SWEEP) in SECTIONS
+    return key == "sweep" or _generic(key.removeprefix(SWEEP)) in SECTIONS
+
+
+def _generic(key: str) -> str:
+    """With `NAME` for a condition's name."""
+    return re.sub(rf"^{re.escape(CONDITIONS)}\.[^.]*", _ANY_CONDITION, key)
+
+
+def changed_key(key: str) -> str:
+    """The key that a condition's key changes. Any other stands for itself."""
+    return _generic(key).removeprefix(f"{_ANY_CONDITION}.")
 
 
 def _require_known(key: str, origin: Origin) -> None:
     if key in ("sweep.name", "sweep.extends"):
         raise origin.refuse(f"{key.removeprefix(SWEEP)} can't be swept. Remove it from sweep.", key)
+    if key.startswith(SWEEP + CONDITIONS):
+        raise origin.refuse(f"{CONDITIONS} can't be swept. Name each condition there instead.", key)
+    if key.startswith(f"{CONDITIONS}."):
+        name = key.split(".")[2]
+        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII) or name == UNCHANGED:
+            rule = f"at most 40 ASCII letters, digits, dashes or underscores, and not {UNCHANGED}"
+            raise origin.refuse(f"{CONDITIONS}: the name {name!r} must be {rule}.", CONDITIONS)
+        if _generic(key) not in (*KEYS, *SECTIONS):
+            known = ", ".join(flatten(Condition().model_dump()))
+            raise origin.refuse(f"a condition can't change {changed_key(key)}. It can change {known}.", key)
+        return
     if key == NAMED or (key := key.removeprefix(SWEEP)) in KEYS or _is_section(key):
         return
     section, _, word = key.rpartition(".")
     if re.fullmatch(r"\d+", word):
         raise origin.refuse(f"{word} is not a key. Write numbers without commas, as in 1_000 or 1e3.", section)
-    everything = (*KEYS, *SECTIONS, "sweep", NAMED)
+    everything = [known for known in (*KEYS, *SECTIONS, "sweep", NAMED) if not known.startswith(_ANY_CONDITION)]
     siblings = [known for known in everything if known.rpartition(".")[0] == section]
     misplaced = [known for known in everything if known.rpartition(".")[2] == word]
     guess = nearest(key, misplaced or siblings or everything)
@@ -180,5 +212,6 @@ def _repeated(key: str, again: Origin, first: Origin) -> BadInput:
 def _not_a_section(key: str, origin: Origin) -> BadInput:
     if not key:
         return origin.refuse("an experiment is a set of `key: value` lines. `craftline init` writes one.")
-    example = next((known for known in KEYS if known.startswith(f"{key}.")), "sweep.awr.beta")
+    inner = (known.removeprefix(_generic(key)) for known in KEYS if known.startswith(f"{_generic(key)}."))
+    example = next((key + own for own in inner if "NAME" not in own), "sweep.awr.beta")
     return origin.refuse(f"{key} is a section, not a value. Set a key in it, such as {example}.", key)

@@ -7,15 +7,17 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from assets.experiment.assignments import (
+    CONDITIONS,
     NAMED,
     SWEEP,
     Assignment,
     Origin,
+    changed_key,
     from_file_text,
     from_override_text,
     from_override_value,
@@ -23,6 +25,7 @@ from assets.experiment.assignments import (
 from assets.experiment.sweeps import value_at
 from assets.registry import GRAPH, STUDIES, FullExperiment, clashes
 from assets.settings import VARIANTS, Experiment, Source
+from ops.evaluation.settings import Labels
 from ops.llm.player.examples import is_file_name
 from ops.llm.text.template import BUILT_IN_TEMPLATES
 from ops.settings import AUTO, Conflict, Secret, flatten, nearest
@@ -36,7 +39,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 Variants = dict[str, dict[str, Assignment]]
 
 MAX_EXTENDS, MAX_VARIANTS = 16, 256
-_PLUGINS = ("env.name", "env.describe", "labeller.backend", "labeller.template", "awr.learner")
+PLUGINS = ("env.name", "env.describe", "labeller.backend", "labeller.template", "awr.learner")
 _PATHS = {key: is_path for study in STUDIES.values() for key, is_path in study.paths.items()}
 
 
@@ -67,6 +70,9 @@ def assemble(assignments: Iterable[Assignment]) -> Experiment:
         if assignment.key == NAMED:
             named = _named(assignment, named)
             continue
+        if assignment.key == CONDITIONS:
+            final = _with_conditions(assignment, final)
+            continue
         final.pop(SWEEP + assignment.key, None)
         final.pop(assignment.key, None)  # so that the order is that of the last mentions
         final[assignment.key] = assignment
@@ -93,6 +99,22 @@ def assemble(assignments: Iterable[Assignment]) -> Experiment:
     return first[0].model_copy(update={"sweep": sweep})
 
 
+def _with_conditions(stated: Assignment, earlier: dict[str, Assignment]) -> dict[str, Assignment]:
+    """A name or a list chooses among the `earlier` conditions and the ready-made ones."""
+    _, value, origin = stated
+    own = {key: key.split(".")[2] for key in earlier if key.startswith(f"{CONDITIONS}.")}
+    names = [value] if isinstance(value, str) else list(value or ())
+    kept = {key: assignment for key, assignment in earlier.items() if key not in own or own[key] in names}
+    for name in (name for name in names if name not in own.values()):
+        if (labels := str(name).lower()) not in (ready := get_args(Labels)[1:]):
+            known = ", ".join(dict.fromkeys([*own.values(), *ready]))
+            problem = f"{CONDITIONS} has no {name}. Choose from {known}, or write NAME: {{key: value}} for each."
+            raise origin.refuse(problem, CONDITIONS)
+        key = f"{CONDITIONS}.{labels}.labels"
+        kept[key] = Assignment(key, labels, origin)
+    return kept
+
+
 def _named(stated: Assignment, earlier: Variants) -> Variants:
     """A mapping defines them, and a name or a list chooses among the `earlier`."""
     _, value, origin = stated
@@ -106,7 +128,7 @@ def _named(stated: Assignment, earlier: Variants) -> Variants:
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
             raise origin.refuse(f"{NAMED}: {name!r} must be ASCII letters, digits, dots, dashes or underscores.", NAMED)
         for key, _, place in own:
-            if key in ("name", "extends") or key.startswith(SWEEP):
+            if key in ("name", "extends") or key.startswith((SWEEP, CONDITIONS)):
                 raise place.refuse(f"a variant can't set {key}. Move it out of {name}.", key)
     return {name: {assignment.key: assignment for assignment in own} for name, own in value.items()}
 
@@ -191,9 +213,13 @@ def _anchored(assignment: Assignment) -> Any:
     if key in _PATHS:
         path = user_path(value, folder, field=key)
         return str(path) if _PATHS[key](value, path) else value
-    if key in _PLUGINS and plugins.is_reference(value):
+    if changed_key(key) in PLUGINS and plugins.is_reference(value):
         return plugins.anchor(value, folder)
-    if key == "labeller.template" and value not in (*BUILT_IN_TEMPLATES, AUTO):
+    if changed_key(key) == "env.wordings":
+        if not (path := user_path(value, folder, field=key)).is_file():
+            raise origin.refuse(f"{key}: there is no file {path}. Give a YAML file, or leave it empty.", key)
+        return str(path)
+    if changed_key(key) == "labeller.template" and value not in (*BUILT_IN_TEMPLATES, AUTO):
         path = user_path(value, folder, field=key)
         if not path.is_file():
             choices = " or ".join(BUILT_IN_TEMPLATES)
@@ -212,7 +238,7 @@ def _explain(error: Any, assignments: Mapping[str, Assignment]) -> BadInput:
     cause, value = error.get("ctx", {}).get("error"), error["input"]
     if isinstance(cause, Conflict):
         section, key = key, f"{key}.{cause.key}"
-        value = (flatten(FullExperiment().model_dump()) | flatten({section: value}))[key]
+        value = (flatten(FullExperiment().model_dump()) | flatten({section: value})).get(key)
         # The key to change may be a default, which is at fault only because of a neighbour.
         blamed = assignments.get(key) or [a for k, a in assignments.items() if k.startswith(section)][-1]
     else:

@@ -7,8 +7,8 @@ from assets.settings import Experiment
 from assets.spec import Clash
 from ops.algorithms.online.settings import AWR, SCRATCH
 from ops.algorithms.online.starting import open_start
-from ops.envs.settings import GAMES, PIXEL_GAMES
-from ops.policies.arms import ARMS, labels_of, live_labels_of
+from ops.envs.settings import GAMES, INSTRUCTION_GAMES, PIXEL_GAMES
+from ops.policies.arms import ARMS, ORACLE, labels_of, live_labels_of
 from ops.policies.card import PolicyCard
 
 
@@ -30,6 +30,9 @@ def with_plain_ppo(experiment: Experiment) -> Iterator[Clash]:
 def main_clashes(experiment: Experiment) -> Iterator[Clash]:
     yield from _of_labels(experiment)
     yield from _of_player(experiment)
+    if ORACLE.name in experiment.awr.arms and experiment.ppo.memory:
+        problem = "awr.arms has oracle, which needs a teacher without memory. Leave it out, or set ppo.memory to 0."
+        yield Clash(problem, ("awr.arms", "ppo.memory"))
     if experiment.online.arms:
         yield from _of_online(experiment)
     if (filmed := experiment.evaluation.video) not in ("auto", "none", *(players := evaluated(experiment))):
@@ -73,6 +76,11 @@ def _of_player(experiment: Experiment) -> Iterator[Clash]:
 
 def _of_online(experiment: Experiment) -> Iterator[Clash]:
     online, keys = experiment.online, ("online.arms", "online.start")
+    if ORACLE.name in online.arms:
+        yield Clash("online.arms has oracle, which is an offline arm. Move it to awr.arms.", keys)
+    if experiment.env.name in INSTRUCTION_GAMES:
+        problem = f"online.arms would see the goal in {experiment.env.name}, and need no wording. Use awr.arms."
+        yield Clash(problem, ("online.arms", "env.name"))
     if online.start == SCRATCH:
         if "bc" in online.arms:
             yield Clash("online.arms has bc, which from scratch is baseline. Use that, or set online.start.", keys)

@@ -10,6 +10,8 @@ from assets.main.partitions import (
     filmed,
     offline_policies,
     online_policies,
+    policy_of,
+    under_conditions,
     with_snapshots,
 )
 from assets.settings import Experiment
@@ -19,11 +21,23 @@ from ops.algorithms.online.settings import AWR, SCRATCH, OnlineRecipe
 from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
 from ops.data.imports.settings import ImportedPolicyRecipe, ImportRecipe, MinariRecipe, RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
-from ops.evaluation.settings import EPISODES, CurveRecipe, EvaluationRecipe, VideoRecipe
+from ops.evaluation.settings import EPISODES, ConditionRecipe, CurveRecipe, EvaluationRecipe, VideoRecipe
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.text.settings import PromptsRecipe
-from ops.policies.arms import ARMS, LABEL_SOURCES, MODEL, ONLINE, LabelSource, SecondInput, arm_of, labels_of, player_of
+from ops.policies.arms import (
+    ARMS,
+    LABEL_SOURCES,
+    MODEL,
+    ONLINE,
+    ORACLE,
+    LabelSource,
+    SecondInput,
+    arm_of,
+    labels_of,
+    player_of,
+)
 from ops.probes.settings import ProbesRecipe
+from ops.report.settings import ReportRecipe
 from ops.studies.skills.settings import SKILLS
 
 
@@ -115,12 +129,12 @@ def _stats(labels: LabelSource) -> AssetKind:
 
 
 _CHECKPOINT = (
-    Edge("awr_policy", same_partition=True, only_for=_for(*ARMS)),
+    Edge("awr_policy", same_partition=True, only_for=_for(*ARMS), renamed=lambda _, partition: policy_of(partition)),
     Edge(
         "online_policy",
         same_partition=True,
         only_for=lambda _, partition: player_of(partition).startswith(ONLINE),
-        renamed=lambda _, partition: arm_of(str(partition)),
+        renamed=lambda _, partition: arm_of(policy_of(partition)),
     ),
     Edge("ppo_policy", only_for=_for("ppo")),
     Edge("skill_policy", only_for=_for(SKILLS)),
@@ -268,6 +282,7 @@ _ASSETS = (
         inputs=(
             Edge("trajectories"),
             Edge("returns"),
+            Edge("ppo_policy", only_for=_for(ORACLE.name)),
             *(Edge(labels.states, only_for=partial(_reads_or_skips, labels)) for labels in LABEL_SOURCES),
             *(Edge(labels.stats, only_for=partial(_reads, labels)) for labels in LABEL_SOURCES),
         ),
@@ -314,6 +329,23 @@ _ASSETS = (
         results="ops.evaluation.results:Results.read",
     ),
     AssetKind(
+        name="evaluation_condition",
+        description="The same evaluation, with the labels, the prompt or the game changed on purpose.",
+        op="ops.evaluation.condition",
+        recipe_type=ConditionRecipe,
+        recipe=recipes.condition,
+        partitions=under_conditions,
+        inputs=_CHECKPOINT,
+        is_used=lambda experiment: bool(experiment.evaluation.conditions),
+        preflight="ops.evaluation.condition:preflight",
+        checks="ops.checks:EVALUATION",
+        scales_with=("evaluation.episodes",),
+        runs_like="evaluation",
+        preview="ops.report.previews:episode_returns",
+        episodes_file=EPISODES,
+        results="ops.evaluation.results:Results.read",
+    ),
+    AssetKind(
         name="evaluation_curve",
         description="The same evaluation, of checkpoints from along a policy's training.",
         op="ops.evaluation.curve",
@@ -344,9 +376,13 @@ _ASSETS = (
         description="The verdict, with intervals, learning curves, achievements and lineage, on one page.",
         op="ops.report.report",
         code_version=2,
+        recipe_type=ReportRecipe,
+        recipe=lambda pinned, _: ReportRecipe(verdict_under=pinned.experiment.evaluation.verdict_under),
         is_report=True,
+        plots="ops.report.report:plots_of",
         inputs=(
             Edge("evaluation"),
+            Edge("evaluation_condition"),
             Edge("awr_policy"),
             Edge("ppo_policy"),
             Edge("online_policy"),

@@ -1,5 +1,6 @@
 """Picking out of an experiment the settings that shape one partition of an asset."""
 
+from assets.main.partitions import condition_in
 from assets.pinning import Pinned
 from assets.spec import Partition
 from ops.algorithms.offline.settings import CLONING_VALUES_EVERY, AwrRecipe, ShuffledSettings, TrainingSettings
@@ -8,10 +9,10 @@ from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
 from ops.data.imports.settings import RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ShardSettings, TrajectoriesRecipe
 from ops.envs.settings import EnvSettings
-from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings
+from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, EvaluationSettings
 from ops.llm.labels.settings import LabellerSpec, LabelsRecipe
 from ops.llm.player.settings import PLAYER, PlayerSpec
-from ops.policies.arms import ARMS, ONLINE, SecondInput, live_labels_of, player_of, seed_of
+from ops.policies.arms import ARMS, ONLINE, ORACLE, SecondInput, live_labels_of, player_of, seed_of
 from resources.errors import BadInput
 
 
@@ -71,7 +72,7 @@ def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
             "awr": own if has_input else own.without("fusion"),
             "arm": arm.name,
             "training_seed": seed_of(partition),
-            "label_width": pinned.labeller.width if has_input else None,
+            "label_width": pinned.labeller.width if has_input and arm is not ORACLE else None,
             "snapshots": pinned.experiment.evaluation.curve,
             "values_every": 1 if arm.is_weighted else CLONING_VALUES_EVERY,
         }
@@ -102,6 +103,11 @@ def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
         labeller=_live_labeller(pinned, player),
         llm=PlayerSpec.part_of(pinned.player, **{"temperature": 0} if is_greedy else {}) if player == PLAYER else None,
     )
+
+
+def condition(pinned: Pinned, partition: Partition) -> ConditionRecipe:
+    trained, name = evaluation(pinned, partition), str(condition_in(partition))
+    return ConditionRecipe.part_of(trained, condition=pinned.condition(name, trained.env, trained.labeller))
 
 
 def _live_labeller(pinned: Pinned, player: str) -> LabellerSpec | None:

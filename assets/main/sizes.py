@@ -4,7 +4,7 @@ from typing import Any
 
 from assets.settings import Experiment
 from assets.spec import Partition, Sizing
-from ops.envs.settings import CLASSIC, FULL, GAMES, OBSERVATION_SIZES, PIXEL_GAMES
+from ops.envs.settings import CLASSIC, FULL, GAMES, INSTRUCTION_GAMES, OBSERVATION_SIZES, PIXEL_GAMES
 from resources.store.chunks import FRAME_ROWS, LABEL_ROWS, OBSERVATION_ROWS, SCALAR_ROWS, files_in_array
 
 # Typical compressed sizes for an early agent. Users' own environments are counted like the full game.
@@ -79,4 +79,5 @@ def online_policy(of: Sizing) -> int:
 
 
 def _game(experiment: Experiment) -> str:
-    return GAMES.get(experiment.env.name, GAMES[FULL]).symbolic
+    name = experiment.env.name
+    return GAMES.get(INSTRUCTION_GAMES.get(name, name), GAMES[FULL]).symbolic

@@ -7,7 +7,7 @@ from functools import partial
 
 from assets.main.sizes import TYPICAL_EPISODE, steps_in
 from assets.planner.durations import Durations
-from assets.planner.plan import AssetPartition, Plan
+from assets.planner.plan import AssetPartition, Plan, Step
 from assets.planner.status import PlanStatus
 from assets.registry import GRAPH
 from assets.spec import Sizing
@@ -37,12 +37,7 @@ def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection
     plan, experiment = status.plan, status.plan.experiment
     steps = [step for node, step in plan.steps.items() if status.states[node].state != "fresh"]
     steps = [step for step in steps if step.fingerprint not in counted]
-    live = sum(
-        step.settings.get("points", 1)
-        for step in steps
-        if step.asset.startswith("evaluation") and _runs_model(step.settings["player"])
-    )
-    longest = min(experiment.evaluation.max_steps, experiment.env.time_limit or experiment.evaluation.max_steps)
+    live = [step for step in steps if step.asset.startswith("evaluation") and _runs_model(step.settings["player"])]
     computed = [step for step in steps if not step.settings.get("kept")]
     labels_in = partial(_labels, plan, status)
     stored = {
@@ -65,11 +60,20 @@ def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection
         untimed_steps=times.count(None),
         labels=sum(stored.values()),
         untrained_labels=stored[UNTRAINED],
-        evaluation_labels_at_most=live * experiment.evaluation.episodes * -(-longest // experiment.labeller.every),
+        evaluation_labels_at_most=sum(map(_live_labels, live)),
         disk_bytes=sum(BYTES_OF_SMALL_FILES + kind.size(of) for kind, of in sizings),
         online_labels=sum(step.asset == "online_policy" and _runs_model(step.settings["arm"]) for step in steps)
         * (experiment.online.total_steps // experiment.labeller.every),
     )
+
+
+def _live_labels(evaluation: Step) -> int:
+    settings, changed = evaluation.settings["evaluation"], evaluation.settings.get("condition", {})
+    limit = changed.get("env", evaluation.settings["env"])["time_limit"]
+    longest = min(settings["max_steps"], limit or settings["max_steps"])
+    every = changed.get("every") or evaluation.settings["labeller"]["every"]
+    each = {"zeroed": 0, "stale": 1}.get(changed.get("labels"), -(-longest // every))
+    return evaluation.settings.get("points", 1) * settings["episodes"] * each
 
 
 def _runs_model(player: str) -> bool:

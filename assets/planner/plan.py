@@ -4,7 +4,7 @@ import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -93,6 +93,7 @@ class Plan:
     nodes: tuple[AssetPartition, ...]  # inputs first
     steps: dict[AssetPartition, Step]  # lacks a node only offline, where it needs a model that was never resolved
     unresolved: tuple[str, ...] = ()  # those models, each after its key
+    revisions: dict[str, str] = field(default_factory=dict)  # of the others that are on the hub, by section
 
     @property
     def artifacts(self) -> list[tuple[str, str]]:
@@ -132,7 +133,7 @@ def make_plan(
             node, recipe, tuple(map(addresses.__getitem__, needed)), kind.locations(pinned, node.partition)
         )
         addresses[node] = Address(node, steps[node].fingerprint)
-    return Plan(experiment, nodes, steps, tuple(sorted(unresolved)))
+    return Plan(experiment, nodes, steps, tuple(sorted(unresolved)), pinned.revisions)
 
 
 def inputs_of(

@@ -11,7 +11,7 @@ from assets.spec import Partition
 from ops.settings import nearest
 from resources.errors import BadInput
 
-_RANGE = re.compile(r"(?P<player>[\w.-]+/)?(?P<first>[0-9]{1,9})(-(?P<last>[0-9]{1,9}))?")
+_RANGE = re.compile(r"(?P<player>[\w./-]+/)?(?P<first>[0-9]{1,9})(-(?P<last>[0-9]{1,9}))?")
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from resources.store.provenance import changed_libraries
 State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked", "queued", "running"]
 
 MAX_CAUSES = 3
-_POLICY_ASSETS = ("awr_policy", "online_policy", "evaluation", "evaluation_curve", "video")
+_POLICY_ASSETS = ("awr_policy", "online_policy", "evaluation", "evaluation_condition", "evaluation_curve", "video")
 
 
 @dataclass(frozen=True)

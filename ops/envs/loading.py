@@ -13,7 +13,7 @@ from ops.envs.environment import Environment, Outcome, State, as_bytes
 from ops.envs.forage import Forage
 from ops.envs.from_gymnasium import GymnasiumEnvironment
 from ops.envs.gymnasium_env import factory_of
-from ops.envs.settings import FORAGE, GAMES, PIXEL_GAMES, EnvSettings
+from ops.envs.settings import FORAGE, GAMES, INSTRUCTION_GAMES, PIXEL_GAMES, EnvSettings
 from resources import plugins
 from resources.errors import BadInput, one_line
 from resources.jax_runtime import prepare_jax
@@ -34,6 +34,10 @@ def _make(settings: EnvSettings, factory: Any, describe: Any) -> "Timed":
         from ops.envs.craftax.game import CraftaxGame, PixelGame
 
         return Timed((PixelGame if name in PIXEL_GAMES else CraftaxGame)(name), limit, describe)
+    if name in INSTRUCTION_GAMES:
+        from ops.envs.craftax.instructions import Instructions
+
+        return Timed(Instructions(settings), limit, describe)
     factory = factory or factory_of(name, limit)
     try:
         if isinstance(made := factory(), gymnasium.Env):

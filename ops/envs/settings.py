@@ -1,15 +1,16 @@
 """Which environment an experiment plays."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from ops.settings import AddedLater, Count, Settings
+from ops.settings import AddedLater, AnyCase, Conflict, Count, Listed, Settings
 from resources import plugins
 
 FULL, CLASSIC = "Craftax-Symbolic-v1", "Craftax-Classic-Symbolic-v1"
 FULL_PIXELS, CLASSIC_PIXELS = "Craftax-Pixels-v1", "Craftax-Classic-Pixels-v1"
 FORAGE = "Forage-v1"
+INSTRUCTION_GAMES = {"Craftax-Classic-Instructions-v1": CLASSIC, "Craftax-Instructions-v1": FULL}
 GYMNASIUM_VIEW = "ops.envs.to_gymnasium:GymnasiumView"  # as exported datasets name it
 NO_TIME_LIMIT = 2**31 - 1  # as they state it, since d3rlpy needs one
 OBSERVATION_SIZES = {FULL: 8268, CLASSIC: 1345}
@@ -33,19 +34,33 @@ GAMES = {
 }
 PIXEL_GAMES = (FULL_PIXELS, CLASSIC_PIXELS)
 
+Split = Annotated[Literal["train", "test"], AnyCase]
+
 
 class EnvSettings(Settings):
     name: str = Field(
         FULL,
         min_length=1,
-        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` for `Symbolic`, `{FORAGE}`, a Gymnasium id, or your "
-        "own as `module:factory`. The `clip` and `preferences` studies also take envpool's ids.",
+        description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` or `Instructions` for `Symbolic`, `{FORAGE}`, a "
+        "Gymnasium id, or your own as `module:factory`. The `clip` and `preferences` studies also take envpool's ids.",
     )
     time_limit: Count | None = Field(
         None, description="Steps after which an episode is truncated. Empty keeps the game's own limit."
     )
-    # Left out of files while it is empty, so that they keep their digests.
+    # Each is left out of files while it is unset, so that they keep their digests. Once pinned, `wordings` is JSON.
     describe: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(None, exclude_if=lambda own: own is None)
+    goals: Annotated[tuple[str, ...], AddedLater(old_behaviour=())] = Field((), exclude_if=lambda own: not own)
+    wordings: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(None, exclude_if=lambda own: own is None)
+    split: Annotated[Split, AddedLater(old_behaviour="train")] = Field("train", exclude_if=lambda own: own == "train")
+
+    @property
+    def private_columns(self) -> int:
+        """At the end of an observation. PPO and `describe` see them, and every arm gets zeros there."""
+        return len(self.goals) + 1 if self.goals else 0
+
+    def without_scenes(self) -> Self:
+        """Without what shapes only the scenes' text, so that editing that rebuilds only what reads them."""
+        return self.without("describe", "wordings", "split")
 
 
 class EnvSection(EnvSettings):
@@ -54,6 +69,18 @@ class EnvSection(EnvSettings):
     describe: str | None = Field(
         None, description="Your own `module:function` from an observation to its scene. Empty keeps the game's own."
     )
+    goals: Annotated[tuple[str, ...], Listed] = Field(
+        (), description="In an `Instructions` game, the goals to ask for. Empty takes all that have wordings."
+    )
+    wordings: str | None = Field(None, description="Your own file of wordings for it. Empty takes the shipped ones.")
+    split: Split = Field("train", description="The wordings that it uses: those for `train`, or for `test`.")
+
+    @model_validator(mode="after")
+    def _has_instructions(self) -> Self:
+        for key in ("goals", "wordings", "split"):
+            if self.name not in INSTRUCTION_GAMES and getattr(self, key) != EnvSettings.model_fields[key].default:
+                raise Conflict(key, f"is only for {' and '.join(INSTRUCTION_GAMES)}. Leave it out, or set env.name")
+        return self
 
     @field_validator("describe")
     @classmethod
@@ -64,4 +91,4 @@ class EnvSection(EnvSettings):
 
 
 def is_jax(name: str) -> bool:
-    return name in (*GAMES, FORAGE) or plugins.is_reference(name) or plugins.is_pinned(name)
+    return name in (*GAMES, *INSTRUCTION_GAMES, FORAGE) or plugins.is_reference(name) or plugins.is_pinned(name)

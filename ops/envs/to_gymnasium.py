@@ -3,6 +3,7 @@
 Exported datasets name `GymnasiumView` in their `env_spec`, so it must keep its name and its arguments.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -19,10 +20,13 @@ from resources import plugins
 class GymnasiumView(gymnasium.Env[np.ndarray, int]):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
 
-    def __init__(self, name: str, time_limit: int | None = None, render_mode: str | None = None) -> None:
-        """`name` is as in `env.name`."""
+    def __init__(
+        self, name: str, time_limit: int | None = None, render_mode: str | None = None, goals: Sequence[str] = ()
+    ) -> None:
+        """The arguments are as the `env` settings."""
         pinned = plugins.pin(name, "env.name") if plugins.is_reference(name) else name
-        self._env = load_environment(EnvSettings(name=pinned, time_limit=time_limit), {pinned: name})
+        settings = EnvSettings(name=pinned, time_limit=time_limit, goals=tuple(goals))
+        self._env = load_environment(settings, {pinned: name})
         self.observation_space = space_of(self._env.spec.codec)
         self.action_space = spaces.Discrete(self._env.spec.action_count)  # type: ignore[assignment]
         self.render_mode = render_mode

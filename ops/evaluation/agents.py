@@ -33,17 +33,20 @@ class PolicyAgent(Agent):
     """Labels are refreshed and held as in training."""
 
     def __init__(self, policy: Policy, seed: int, *, is_greedy: bool, feed: Feed | None = None) -> None:
-        self.policy, self.seed, self._is_greedy, self._feed = policy, seed, is_greedy, feed
+        self.policy, self.seed, self._is_greedy, self.feed = policy, seed, is_greedy, feed
         self.period = feed.every if feed else 1
         self.labels: np.ndarray | None = None
         self._recent: deque[Past] = deque(maxlen=feed.history if feed else 0)  # each across all slots
+
+    def with_feed(self, feed: Feed) -> "PolicyAgent":
+        return PolicyAgent(self.policy, self.seed, is_greedy=self._is_greedy, feed=feed)
 
     def act(self, slots: Slots) -> np.ndarray:
         if not slots.steps.any():
             self._acting = self.policy.start(len(slots.steps))
         self._acting.forget(slots.steps == 0)
-        if self._feed and slots.are_at_multiple_of(self.period):
-            fresh = self._feed.labels(self._request(slots))
+        if self.feed and slots.are_at_multiple_of(self.period):
+            fresh = self.feed.labels(self._request(slots))
             self.labels = np.zeros((len(slots.steps), fresh.shape[1]), np.float32)
             self.labels[slots.playing] = fresh
         logits = self._acting.logits(slots.observations, self.labels)

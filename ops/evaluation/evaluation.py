@@ -34,9 +34,11 @@ def build(job: Job[EvaluationRecipe]) -> Summary:
 
 
 def evaluate(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
-    settings = job.recipe.evaluation
-    env, agent = load_agent(job, snapshot)
-    progress = f"episodes-of-{snapshot}"
+    return play_all(job, *load_agent(job, snapshot), snapshot)
+
+
+def play_all(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, snapshot: int = -1) -> Results:
+    settings, progress = job.recipe.evaluation, f"episodes-of-{snapshot}"
     saved = job.checkpoints.load(progress)
     rows = saved.notes["rows"] if saved else []
     with job.progress(settings.episodes, "episodes", len(rows)) as advance:
@@ -85,11 +87,11 @@ def _live_feed(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, checkpoi
     if card.labeller:
         require_same_canaries(checkpoint, labelling, env)
     else:
-        require_plausible(checkpoint, feed.labels(_first_scenes(env)))
+        require_plausible(checkpoint, feed.labels(first_scenes(env)))
     return feed
 
 
-def _first_scenes(env: Environment) -> LabelRequest:
+def first_scenes(env: Environment) -> LabelRequest:
     worlds = JaxVectorEnv(env, [key_for("first sight", number) for number in range(COUNT)])
     past = Past(worlds.observations[:0], np.zeros(0, int), np.zeros(0))
     return LabelRequest(range(COUNT), [0] * COUNT, worlds.observations, [past] * COUNT, worlds.frames)

@@ -1,5 +1,6 @@
 """Where a policy's hidden states come from while it plays."""
 
+import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import assert_never
@@ -13,6 +14,8 @@ from ops.policies.arms import SecondInput
 from ops.policies.card import PolicyCard
 from ops.randomness import generator_for
 from resources.models.labeller import Prompt
+
+GARBAGE_PROMPTS, GARBAGE_WORDS = 256, 16
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,45 @@ class ShuffledFeed:
         return self.bank[[generator.integers(len(self.bank)) for generator in generators]]
 
 
-Feed = LiveFeed | ShuffledFeed
+@dataclass(frozen=True)
+class GarbageFeed:
+    """The model reads random letters, and noise in place of a frame. They are few, so the cache serves most."""
+
+    labelling: Labelling
+    every: int
+    history: int = 0
+
+    def labels(self, request: LabelRequest) -> np.ndarray:
+        moments = zip(request.worlds, request.steps, strict=True)
+        numbers = [generator_for("garbage choice", *moment).integers(GARBAGE_PROMPTS) for moment in moments]
+        shape = request.frames().shape[1:] if self.labelling.spec.reads_images else None
+        return self.labelling.vectors([garbage_prompt(int(number), shape) for number in numbers])
+
+
+def garbage_prompt(number: int, frame_shape: tuple[int, ...] | None) -> Prompt:
+    generator = generator_for("garbage prompt", number)
+    text = " ".join(map("".join, generator.choice(list(string.ascii_lowercase), (GARBAGE_WORDS, 5))))
+    return Prompt(text, generator.integers(256, size=frame_shape, dtype=np.uint8) if frame_shape else None)
+
+
+@dataclass(frozen=True)
+class ConstantFeed:
+    label: np.ndarray
+    every: int = 1
+    history: int = 0
+
+    def labels(self, request: LabelRequest) -> np.ndarray:
+        return np.tile(self.label, (len(request.worlds), 1))
+
+
+Feed = LiveFeed | ShuffledFeed | GarbageFeed | ConstantFeed
 """Each gives raw (N, width) labels `every` so many steps, and needs `history` earlier steps for them."""
 
 
 def feed_for(card: PolicyCard, *, live: Callable[[], Feed], shuffled: Callable[[], Feed]) -> Feed | None:
     """The one that the policy's arm declares."""
     match card.second_input:
-        case SecondInput.NONE | SecondInput.ZEROS:
+        case SecondInput.NONE | SecondInput.ZEROS | SecondInput.TEACHER:
             return None
         case SecondInput.LABELS:
             return live()

@@ -1,6 +1,6 @@
 """What an `evaluation` artifact holds, and the measures that follow from it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from scipy.stats import trim_mean
 
-from ops.evaluation.settings import EPISODES
+from ops.evaluation.settings import EPISODES, UNCHANGED
 from ops.evaluation.statistics import geometric_score
 from resources.files import write_json
 from resources.store.artifact import Artifact
@@ -85,15 +85,24 @@ class Results:
         }
 
 
+BySeed = Mapping[int, Results]
+ByPlayer = Mapping[str, BySeed]
+
+
 def returns_table(seeds: Iterable[Results]) -> np.ndarray:
     """(seeds, worlds). An evaluation's episodes are in the order of their worlds."""
     return np.array([results.returns for results in seeds])
 
 
-def by_player(evaluations: Sequence[Artifact]) -> dict[str, dict[int, Results]]:
-    """And then by training seed."""
+def condition_of(evaluation: Artifact) -> str:
+    return evaluation.manifest.settings.get("condition", {}).get("name", UNCHANGED)
+
+
+def by_player(evaluations: Iterable[Artifact], condition: str | None = None) -> dict[str, dict[int, Results]]:
+    """And then by training seed, of those that were played under one condition."""
     results: dict[str, dict[int, Results]] = {}
     for evaluation in evaluations:
-        settings = evaluation.manifest.settings
-        results.setdefault(settings["player"], {})[settings["training_seed"]] = Results.read(evaluation)
+        if condition_of(evaluation) == (condition or UNCHANGED):
+            settings = evaluation.manifest.settings
+            results.setdefault(settings["player"], {})[settings["training_seed"]] = Results.read(evaluation)
     return results

@@ -18,6 +18,7 @@ class SecondInput(Enum):
     ZEROS = auto()
     LABELS = auto()  # of the scene: stored in training, and made live in play
     SHUFFLED = auto()  # labels of other training episodes, from a bank that the checkpoint keeps
+    TEACHER = auto()  # the action probabilities of PPO's final policy, of which the checkpoint keeps a copy
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ BASELINE = Arm(
     control=Control("Is it better than no model at all?", "the model may add nothing"),
 )
 REAL = Arm("real", "the model's reading of the scene", "#d55e00", SecondInput.LABELS, MODEL)
+ORACLE = Arm("oracle", "the final PPO agent's action probabilities", "#44aa99", SecondInput.TEACHER, is_default=False)
 _ARMS = (
     BASELINE,
     REAL,
@@ -127,6 +129,7 @@ _ARMS = (
         ),
     ),
     Arm("bc", "the observation alone, and copies every action alike", "#e69f00", is_weighted=False, is_default=False),
+    ORACLE,
 )
 
 ARMS = {arm.name: arm for arm in _ARMS}
@@ -180,4 +183,4 @@ def player_of(partition: str | None) -> str:
 
 
 def seed_of(partition: str | None) -> int:
-    return int(str(partition).partition("/")[2])
+    return int(str(partition).rpartition("/")[2])

@@ -15,7 +15,7 @@ from resources.store.tensors import WEIGHTS
 
 IMPORTED = "imported"
 CARD, CURVES = "policy.json", "curves.parquet"
-SHUFFLE_BANK = "shuffle_bank.safetensors"
+SHUFFLE_BANK, TEACHER = "shuffle_bank.safetensors", "teacher"
 _NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds", "is_greedy")
 
 
@@ -64,6 +64,11 @@ class PolicyCard(Settings):
         if self.layout:
             return SecondInput.LABELS if self.label_width else SecondInput.NONE
         return ARMS[self.arm].second_input if self.label_width else SecondInput.NONE
+
+    @property
+    def private_columns(self) -> int:
+        """Those at the end of an observation that this policy is blind to."""
+        return self.env.private_columns if self.env and self.arm in ARMS else 0
 
     @property
     def reads_labels(self) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 
 from ops.envs.vector import MakeEnvs
 from ops.job import Job
-from ops.policies.card import PolicyCard
+from ops.policies.arms import SecondInput
+from ops.policies.card import TEACHER, PolicyCard
 from ops.policies.policy import Actor, Policy
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
@@ -32,7 +33,9 @@ class PolicyLoader:
         self.is_always_greedy = self.card.is_greedy
 
     def policy(self, device: str, snapshot: int = -1) -> Policy:
-        return Policy(self.card, self.actor(device, snapshot))
+        has_teacher = self.card.second_input is SecondInput.TEACHER
+        teacher = PolicyLoader(self.checkpoint.part(TEACHER)).policy(device) if has_teacher else None
+        return Policy(self.card, self.actor(device, snapshot), teacher)
 
     def actor(self, device: str, snapshot: int) -> Actor:
         if self.card.is_flax:

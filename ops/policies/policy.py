@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import softmax
 
 from ops.envs.vector import ActionSpace
 from ops.policies.arms import SecondInput
@@ -24,6 +25,7 @@ class Actor(Protocol):
 class Policy:
     card: PolicyCard
     _actor: Actor
+    _teacher: "Policy | None" = None
 
     def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
         """(..., observation_size), or frames as (..., H, W, 3), from 0 to 1 or as bytes -> (..., actions).
@@ -33,6 +35,10 @@ class Policy:
         first axis as time, from an episode's start; to play step by step, use `start`.
         """
         return self._read("logits", observations, hidden_states)
+
+    def probabilities(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
+        """Of each discrete action, for what `logits` takes."""
+        return softmax(self.logits(observations, hidden_states), axis=-1)
 
     def actions(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
         """The most likely ones, as the environment takes them.
@@ -103,6 +109,9 @@ class Policy:
                 )
         elif card.label_width and card.second_input is SecondInput.ZEROS:
             labels = np.zeros((len(rows), card.label_width), np.float32)
+        elif self._teacher:
+            labels = self._teacher.probabilities(rows)
+        rows[:, card.observation_size - card.private_columns :] = 0
         return rows, labels, leading
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops.data.settings import RETURNS
-from ops.envs.settings import OBSERVATION_SIZES
+from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.job import Job
 from ops.llm.labels.files import suffix_in
 from ops.llm.labels.stored_labels import StoredLabels
@@ -53,7 +53,8 @@ def build(job: Job[ProbesRecipe]) -> Summary:
         "action": Target(np.eye(shard.action_count)[sample.actions], is_choice=True),
         "return": Target(sample.returns[:, None]),
     }
-    seen = sample.observations
+    private = EnvSettings(**job.all("trajectories")[0].manifest.settings["env"]).private_columns
+    seen = sample.observations[:, : shard.codec.size - private]
     if shape := shard.codec.frame_shape:
         seen = seen.reshape(-1, *shape)[:, ::FRAME_STRIDE, ::FRAME_STRIDE].reshape(len(seen), -1)
     scores = run_probes(sample.episodes, sample.labels, seen, targets) if episodes >= 3 else {}

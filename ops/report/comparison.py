@@ -6,20 +6,18 @@ from typing import Any
 
 from ops.envs.families import family_of
 from ops.envs.settings import GAMES
-from ops.evaluation.results import Results, returns_table
+from ops.evaluation.results import BySeed, returns_table
 from ops.evaluation.settings import REFERENCES
 from ops.evaluation.statistics import (
     CONFIDENCE,
     difference_interval,
     over_seeds_and_worlds,
     probability_of_improvement,
-    t_interval,
 )
 from ops.policies.arms import CONTROLS, ONLINE, REAL
+from ops.report.conditions import estimate
 from ops.report.verdict import judge
 from ops.settings import shown
-
-BySeed = Mapping[int, Results]
 
 
 @dataclass(frozen=True)
@@ -82,10 +80,8 @@ def _corrected(comparisons: int) -> float:
 
 
 def _alone(by_seed: BySeed, is_one_policy: bool) -> dict[str, Any]:
-    returns = returns_table(by_seed.values())
-    if is_one_policy:
-        return {"mean": float(returns.mean()), "interval": t_interval(returns[0]), "over": "worlds"}
-    return over_seeds_and_worlds(returns) | {"over": "seeds and worlds"}
+    over = "worlds" if is_one_policy else "seeds and worlds"
+    return estimate(by_seed, is_one_policy=is_one_policy) | {"over": over}
 
 
 def _verdicts(entries: Sequence[Entry]) -> list[dict[str, Any]]:

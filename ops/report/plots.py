@@ -1,7 +1,6 @@
-"""Figures, as data URIs that a page or Dagster's UI can embed."""
+"""The plots that studies share, and the thumbnails of Dagster's UI, which are data URIs."""
 
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ops.display.pages import data_uri
+from ops.display.plot import Plot, estimates, figure_uri
 from ops.policies.arms import ARMS, ONLINE, arm_of
 
 COLOURS = {
@@ -34,7 +33,7 @@ AWR_PANELS = {
 }
 
 
-def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zero: bool = False) -> str:
+def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zero: bool = False) -> Plot:
     """A mean and an interval for each row, with a ring for each seed."""
     figure = Figure((8.5, 0.75 + 0.36 * len(rows)), layout="constrained")
     axes = plain(figure.subplots())
@@ -49,10 +48,10 @@ def interval_plot(rows: Mapping[str, Mapping[str, Any]], label: str, *, mark_zer
         axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [name.replace(" - ", " − ") for name in rows])
     axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
-    return figure_uri(figure)
+    return Plot(figure, estimates(({"name": name}, row) for name, row in rows.items()))
 
 
-def ppo_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
+def ppo_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> Plot:
     """A line for each seed of each arm, or the one line of `ppo`."""
     figure = Figure((8.5, 2.5 + 0.3 * (len(curves) > 1)), layout="constrained")
     for axes, (column, title) in zip(figure.subplots(1, 3), PPO_PANELS.items(), strict=True):
@@ -60,10 +59,10 @@ def ppo_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
         axes.set_xlabel("environment steps")
     if len(curves) > 1:
         figure.legend(lines, curves, loc="outside upper center", ncols=7, frameon=False)
-    return figure_uri(figure)
+    return Plot(figure, _lines(curves, PPO_PANELS))
 
 
-def floors_plot(curves: pl.DataFrame) -> str | None:
+def floors_plot(curves: pl.DataFrame) -> Plot | None:
     """None if the game has no floors, or none was reached."""
     reached = [column for column in curves.columns if column.startswith("reached_") and curves[column].sum()]
     if not reached:
@@ -73,10 +72,10 @@ def floors_plot(curves: pl.DataFrame) -> str | None:
     lines = [draw_curve(axes, curves, column, f"C{number}") for number, column in enumerate(reached)]
     axes.legend(lines, [column.replace("_", " ") for column in reached], frameon=False, fontsize=8)
     axes.set(xlabel="environment steps", ylabel="share of episodes")
-    return figure_uri(figure)
+    return Plot(figure, curves.select("step", *reached))
 
 
-def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
+def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> Plot:
     """A line for each seed of each arm."""
     logged = dict.fromkeys(column for seeds in curves.values() for column in seeds[0].columns[1:])
     is_awr = all(AWR_PANELS.keys() <= set(seeds[0].columns) for seeds in curves.values())
@@ -86,10 +85,24 @@ def awr_plot(curves: Mapping[str, Sequence[pl.DataFrame]]) -> str:
         lines = _draw_arms(figure.add_subplot(rows, min(len(panels), 3), number), curves, column, title)
     figure.supxlabel("gradient steps", fontsize=10)
     figure.legend(lines, curves, loc="outside upper center", ncols=7, frameon=False)
-    return figure_uri(figure)
+    return Plot(figure, _lines(curves, panels))
 
 
-def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+def _lines(curves: Mapping[str, Sequence[pl.DataFrame]], columns: Iterable[str]) -> pl.DataFrame:
+    """`run` counts each arm's seeds from 0."""
+    parts = (
+        own.select(pl.lit(arm).alias("arm"), pl.lit(run).alias("run"), "step", *filter(own.__contains__, columns))
+        for arm, seeds in curves.items()
+        for run, own in enumerate(seeds)
+    )
+    return pl.concat(parts, how="diagonal_relaxed")
+
+
+def _points(series: Mapping[str, Sequence[Mapping[str, Any]]], across: str) -> pl.DataFrame:
+    return estimates(({"name": name, across: row[across]}, row) for name, points in series.items() for row in points)
+
+
+def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> Plot:
     """Evaluated returns along training. PPO counts its steps differently, so it has its own panel."""
     panels: dict[str, list[str]] = {}
     for name in curves:
@@ -102,14 +115,14 @@ def curves_plot(curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
         for name in names:
             steps, means, intervals = ([point[key] for point in curves[name]] for key in ("step", "mean", "interval"))
             [line] = axes.plot(steps, means, ".-", color=COLOURS.get(arm_of(name)), label=name)
-            _draw_band(axes, steps, intervals, line.get_color())
+            draw_band(axes, steps, intervals, line.get_color())
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         plain(axes).set(xlabel=unit, ylabel="mean return")
         axes.legend(frameon=False, fontsize=8)
-    return figure_uri(figure)
+    return Plot(figure, _points(curves, "step"))
 
 
-def _draw_band(axes: Axes, places: Sequence[float], intervals: Sequence[Any], colour: Any) -> None:
+def draw_band(axes: Axes, places: Sequence[float], intervals: Sequence[Any], colour: Any) -> None:
     """A point that has no interval leaves a gap."""
     ends = np.reshape([interval or (np.nan, np.nan) for interval in intervals], (-1, 2))
     axes.fill_between(places, *ends.T, color=colour, alpha=0.12, linewidth=0)
@@ -121,7 +134,7 @@ def draw_bands(axes: Axes, series: Mapping[str, Sequence[Mapping[str, Any]]], ac
     for number, points in enumerate(series.values()):
         places, means, intervals = ([point[key] for point in points] for key in (across, "mean", "interval"))
         lines += axes.plot(places, means, ".-" if len(points) < 30 else "-", color=PALETTE[number % len(PALETTE)])
-        _draw_band(axes, places, intervals, lines[-1].get_color())
+        draw_band(axes, places, intervals, lines[-1].get_color())
     # A band over three seeds can be far wider than the data, which it would squash.
     seeds = [mean for points in series.values() for point in points for mean in point["seed_means"]]
     if seeds and (margin := 0.15 * np.ptp(seeds)):
@@ -130,14 +143,14 @@ def draw_bands(axes: Axes, series: Mapping[str, Sequence[Mapping[str, Any]]], ac
     return lines
 
 
-def bands_plot(series: Mapping[str, Sequence[Mapping[str, Any]]], across: str, xlabel: str, ylabel: str) -> str:
+def bands_plot(series: Mapping[str, Sequence[Mapping[str, Any]]], across: str, xlabel: str, ylabel: str) -> Plot:
     figure = Figure((8.5, 3), layout="constrained")
     lines = draw_bands(axes := figure.subplots(), series, across)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set(xlabel=xlabel, ylabel=ylabel)
     if shown := {name: line for (name, points), line in zip(series.items(), lines, strict=True) if points}:
         figure.legend(shown.values(), shown, loc="outside right upper", frameon=False, fontsize=9)
-    return figure_uri(figure)
+    return Plot(figure, _points(series, across))
 
 
 def histogram(values: Sequence[float], label: str) -> str:
@@ -192,9 +205,3 @@ def plain(axes: Axes) -> Axes:
     axes.grid(color="#e6e6e6")
     axes.set_axisbelow(True)
     return axes
-
-
-def figure_uri(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
-    return data_uri(image.getvalue(), "png")

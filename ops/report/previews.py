@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from ops.display.plot import Plot
 from ops.evaluation.results import Results
 from ops.evaluation.settings import VIDEO
 from ops.llm.labels.files import GENERATIONS
@@ -23,8 +24,9 @@ class Markdown(str):
     """Text that the UI renders."""
 
 
-def as_image(data_uri: str) -> Markdown:
-    return Markdown(f"![plot]({data_uri})")
+def as_image(image: Plot | str) -> Markdown:
+    """Of a plot, or a data URI."""
+    return Markdown(f"![plot]({image})")
 
 
 def as_verbatim(text: str) -> Markdown:

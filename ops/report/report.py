@@ -1,14 +1,16 @@
 """The `report` asset: one self-contained page, and its numbers as JSON."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 import polars as pl
 
 from ops.display.pages import data_uri
-from ops.evaluation.results import Results, by_player
-from ops.evaluation.settings import VIDEO
+from ops.display.plot import Plot
+from ops.evaluation.results import Results, by_player, condition_of
+from ops.evaluation.settings import UNCHANGED, VIDEO
 from ops.job import Job
 from ops.llm.labels.settings import BUILT_IN_BACKENDS
 from ops.policies.arms import ARMS, MODEL, labels_of
@@ -17,18 +19,25 @@ from ops.policies.loading import PolicyLoader
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
+from ops.report.conditions import side_by_side
+from ops.report.panels import conditions_plot
+from ops.report.settings import ReportRecipe
 from ops.report.summary import mean_curves, summarise
 from ops.report.table import power_sentence
 from ops.report.verdict import family_of
-from ops.report.writing import write_report
-from ops.settings import Settings
+from ops.report.writing import Inputs, write_report
+from ops.settings import Settings, changed_settings
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
 
 
-def build(job: Job[Settings]) -> Summary:
-    results = by_player(job.all("evaluation"))
-    summary = summarise(results)
+def build(job: Job[ReportRecipe]) -> Summary:
+    evaluations, under = [*job.all("evaluation"), *job.all("evaluation_condition")], job.recipe.verdict_under
+    by_condition = {name: by_player(evaluations, name) for name in dict.fromkeys(map(condition_of, evaluations))}
+    summary = summarise(results := by_condition[under or UNCHANGED], under)
+    if len(by_condition) > 1:
+        summary |= {"verdict_under": under, "conditions": side_by_side(by_condition)}
     curves = mean_curves(job.all("evaluation_curve"))
     summary |= {"curves": curves, **_probing(job)}
 
@@ -45,7 +54,9 @@ def build(job: Job[Settings]) -> Summary:
         power=power_sentence(summary),
         earned=sorted((name for name in rates if rates[name]), key=lambda name: -rates[name]),
         never_earned=[name for name in rates if not rates[name]],
-        figures=_figures(job, summary),
+        changes=_changes(job.all("evaluation_condition")),
+        figures=plots_of(summary, job.all),
+        gif=next((data_uri(video.read_bytes(VIDEO), "gif") for video in job.all("video")), None),
         video=next((video.manifest.summary for video in job.all("video")), None),
     )
     return {key: summary[key] for key in ("verdict", "detectable_effect")} | {
@@ -65,26 +76,43 @@ def _probing(job: Job[Settings]) -> dict[str, Any]:
     return {"probes": probes.read_json(PROBES), "swaps": swaps}
 
 
-def _figures(job: Job[Settings], summary: dict[str, Any]) -> dict[str, str | None]:
-    figures: dict[str, str | None] = {
+def _changes(evaluations: Sequence[Artifact]) -> dict[str, str]:
+    """Each condition in words. A policy that reads no prompt records only a part of it."""
+    changes: dict[str, dict[str, str]] = defaultdict(dict)
+    for settings in (evaluation.manifest.settings for evaluation in evaluations):
+        own = settings["condition"]
+        changed = changed_settings({"env": settings["env"]}, {"env": own["env"]})
+        stated = {
+            "labels": own["labels"] != "live" and f"{own['labels']} labels",
+            "every": own["every"] and f"a label every {own['every']} steps",
+            "template": own["template"] and "another template",
+            "env.split": "env.split" in changed and f"the {own['env'].get('split', 'train')} wordings",
+        }
+        changes[own["name"]] |= changed | {key: words for key, words in stated.items() if words}
+    return {name: ", and ".join(words.values()) or "no effect on these players" for name, words in changes.items()}
+
+
+def plots_of(summary: dict[str, Any], inputs: Inputs) -> dict[str, Plot]:
+    figures = {
         "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),
-        "awr": plots.awr_plot(_curves_by_arm(job, "awr_policy")),
+        "awr": plots.awr_plot(_curves_by_arm(inputs("awr_policy"))),
     }
-    for curves in (read_table(ppo, CURVES) for ppo in job.all("ppo_policy") if CURVES in ppo):
-        figures |= {"ppo": plots.ppo_plot({"ppo": [curves]}), "floors": plots.floors_plot(curves)}
-    if job.all("online_policy"):
-        figures["online"] = plots.ppo_plot(_curves_by_arm(job, "online_policy"))
-    for video in job.all("video"):
-        figures["video"] = data_uri(video.read_bytes(VIDEO), "gif")
+    for curves in (read_table(ppo, CURVES) for ppo in inputs("ppo_policy") if CURVES in ppo):
+        figures["ppo"] = plots.ppo_plot({"ppo": [curves]})
+        figures |= {"floors": floors} if (floors := plots.floors_plot(curves)) else {}
+    if online := inputs("online_policy"):
+        figures["online"] = plots.ppo_plot(_curves_by_arm(online))
     if summary["curves"]:
         figures["curves"] = plots.curves_plot(summary["curves"])
     if differences := summary["differences"]:
         figures["differences"] = plots.interval_plot(differences, "difference in mean return", mark_zero=True)
+    if "conditions" in summary:
+        figures["conditions"] = conditions_plot(summary["conditions"])
     return figures
 
 
-def _curves_by_arm(job: Job[Settings], asset: str) -> dict[str, list[pl.DataFrame]]:
+def _curves_by_arm(policies: Sequence[Artifact]) -> dict[str, list[pl.DataFrame]]:
     curves = defaultdict(list)
-    for policy in job.all(asset):
+    for policy in policies:
         curves[policy.manifest.settings["arm"]].append(read_table(policy, CURVES))
     return curves

@@ -1,13 +1,13 @@
 """`summary.json`: every number that the report shows."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ops.evaluation.power import power_of
-from ops.evaluation.results import Results, returns_table
+from ops.evaluation.results import ByPlayer, Results, returns_table
 from ops.evaluation.settings import CURVE, REFERENCES
 from ops.evaluation.statistics import over_seeds_and_worlds, t_interval
 from ops.policies.arms import CONTROLS, REAL
@@ -15,13 +15,11 @@ from ops.report.verdict import Tables, against_controls, answer, family_of, judg
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 
-ByPlayer = Mapping[str, Mapping[int, Results]]
-"""And then by training seed."""
-
 SCOPE = "This covers the luck of training and of the evaluation worlds, on this one dataset."
 
 
-def summarise(results: ByPlayer) -> dict[str, Any]:
+def summarise(results: ByPlayer, under: str | None = None) -> dict[str, Any]:
+    """`under` names the condition that they were played under."""
     tables = tables_of(results)
     pooled = {player: Results.pool(list(by_seed.values())) for player, by_seed in results.items()}
     measures = {name: pool.measures() | {"achievements": pool.achievement_rates} for name, pool in pooled.items()}
@@ -33,7 +31,11 @@ def summarise(results: ByPlayer) -> dict[str, Any]:
     references = {
         name: measures[name] | {"interval": t_interval(pooled[name].returns)} for name in REFERENCES if name in pooled
     }
-    return conclude(tables, SCOPE) | {"arms": arms, "references": references}
+    return conclude(tables, _naming(under) + SCOPE) | {"arms": arms, "references": references}
+
+
+def _naming(condition: str | None) -> str:
+    return f"The verdict is about play under the condition {condition}. " if condition else ""
 
 
 def tables_of(results: ByPlayer) -> Tables:
@@ -72,7 +74,7 @@ def mean_curves(curves: Sequence[Artifact]) -> dict[str, list[dict[str, Any]]]:
     }
 
 
-def pooled_verdict(studies: Sequence[ByPlayer], *, retrains_teacher: bool) -> dict[str, Any]:
+def pooled_verdict(studies: Sequence[ByPlayer], *, retrains_teacher: bool, under: str | None = None) -> dict[str, Any]:
     """For a sweep over `seed`, which also covers the luck of the dataset.
 
     The studies must differ in `seed` alone, so that they have the same arms and played the same worlds.
@@ -86,4 +88,16 @@ def pooled_verdict(studies: Sequence[ByPlayer], *, retrains_teacher: bool) -> di
         tables = {arm: table[:, 0] for arm, table in tables.items()}
         scope += " It takes as given the one training seed's starting weights."
     arms = {arm: over_seeds_and_worlds(table) for arm, table in tables.items()}
-    return conclude(tables, scope, with_power=False) | {"datasets": len(studies), "arms": arms}
+    summary = conclude(tables, _naming(under) + scope, with_power=False)
+    return summary | {"datasets": len(studies), "arms": arms, "detectable_effect": _pooled_effect(tables)}
+
+
+def _pooled_effect(tables: Tables) -> float | None:
+    """With datasets as the runs, or with training seeds, whichever is the noisier."""
+    family = family_of(tables)
+    controls = [tables[family + name] for name in CONTROLS if family + name in tables]
+    if (real := tables.get(family + REAL.name)) is None:
+        return None
+    arms = np.array([real, *controls])
+    views = [arms] if real.ndim == 2 else [arms.mean(axis=1), arms.mean(axis=2)]
+    return max(filter(None, (power_of(view[0], list(view[1:]))["detectable_effect"] for view in views)), default=None)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops.evaluation.statistics import CONFIDENCE, over_seeds_and_worlds
-from ops.policies.arms import ARMS, BASELINE, CONTROLS, ONLINE, REAL, arm_of
+from ops.policies.arms import ARMS, BASELINE, CONTROLS, ONLINE, ORACLE, REAL, arm_of
 
 Tables = Mapping[str, np.ndarray]
 """For each arm, its (seeds, worlds) returns."""
@@ -19,6 +19,10 @@ COMPARISONS = (
     *((REAL.name, control) for control in CONTROLS),
     *((arm, BASELINE.name) for arm in ARMS if arm not in (REAL.name, BASELINE.name)),
 )
+_ROOM = {
+    "yes": "did beat the baseline, so there was room for a gain",
+    **dict.fromkeys(("no", "not shown"), "did not beat the baseline, so this study could not have found a gain"),
+}
 
 
 class Verdict(NamedTuple):
@@ -52,6 +56,13 @@ def answer(difference: Difference | None) -> str:
 
 
 def judge(differences: Mapping[str, Difference], family: str = "") -> Verdict:
+    word, explanation = _judge_real(differences, family)
+    if word == "gain" or (found := answer(differences.get(f"{family}{ORACLE.name} - {BASELINE.name}"))) not in _ROOM:
+        return Verdict(word, explanation)
+    return Verdict(word, f"{explanation} An agent given {ORACLE.description} ({ORACLE.name}) {_ROOM[found]}.")
+
+
+def _judge_real(differences: Mapping[str, Difference], family: str) -> Verdict:
     answers = {control: answer(row) for control, row in against_controls(differences, family).items()}
     key = "online.arms" if family else "awr.arms"
     match answers.get(BASELINE.name):

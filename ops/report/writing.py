@@ -1,6 +1,6 @@
 """What every study's report has: `summary.json`, and a page that ends with its lineage."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ops.algorithms.settings import STEP_KEYS
@@ -10,13 +10,17 @@ from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
 from ops.report.settings import PAGE, SUMMARY
 from ops.settings import Settings, flatten
 from resources.files import write_json
+from resources.store.artifact import Artifact
 from resources.store.lineage import Ancestor, lineage
+
+Inputs = Callable[[str], list[Artifact]]
+"""A report's, by asset."""
 
 # These differ by partition, or are too long to show. The other settings are the same throughout an experiment.
 _LEFT_OUT = (
     *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
     *("number", "module", "authoring", "alignment", "encoder", "ppg", "rainbow", "resume"),
-    *("sac", "feedback", "judge", "direct", "values_every"),
+    *("sac", "feedback", "judge", "direct", "values_every", "env.wordings"),
 )
 
 
@@ -26,7 +30,7 @@ def write_report(job: Job[Settings], template: str, summary: dict[str, Any], **v
     settings = {
         key: value
         for key, value in merged_settings(ancestors).items()
-        if key not in _LEFT_OUT and not key.startswith(("network", "other_game.", "authoring.templates"))
+        if key not in _LEFT_OUT and not key.startswith(("network", "other_game.", "authoring.templates", "condition."))
     }
     page = render_page(template, summary=summary, ancestors=ancestors, settings=settings, **values)
     (job.output / PAGE).write_text(page, "utf-8")

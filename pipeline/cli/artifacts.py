@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ops.display.text import number, span, table
+from ops.display.text import number, span, spread, table
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
 from resources.errors import CraftlineError
@@ -85,8 +85,9 @@ def evaluate(
     call: Call, path: Path, episodes: str | None, source: str | None, server_url: str | None, server: str | None
 ) -> None:
     """Evaluate the checkpoint at PATH, of any study."""
-    from ops.evaluation.results import Results
+    from ops.evaluation.results import Results, condition_of
     from ops.evaluation.statistics import t_interval
+    from ops.report.conditions import estimate
     from pipeline.commands.evaluate import evaluate_checkpoint
     from pipeline.web.label_server.addresses import using_server
 
@@ -95,7 +96,7 @@ def evaluate(
     if server and server_url:
         raise click.UsageError("Give --server or --server-url, not both.")
     with using_server(place, server) if server else nullcontext(server_url) as url:
-        evaluation = evaluate_checkpoint(path, place, overrides, source, url)
+        evaluation, *changed = evaluate_checkpoint(path, place, overrides, source, url)
     results = Results.read(evaluation)
     measures = results.measures()
     interval = t_interval(results.returns)
@@ -111,9 +112,17 @@ def evaluate(
         *((name, f"{rate:.0%}") for name, rate in rates.items() if rate),
     ]
     document = {"path": evaluation.path, **measures, "interval": interval, "achievements": rates}
-    call.output.result(
-        document, f"{table(('episodes', str(measures['episodes'])), rows)}\nEvaluation: {evaluation.path}"
-    )
+    parts = [table(("episodes", str(measures["episodes"])), rows)]
+    if changed:
+        conditions = {}
+        for own in changed:
+            under = {0: Results.read(own)}
+            change = estimate(under, {0: results}, is_one_policy=True)
+            conditions[condition_of(own)] = {"path": own.path, **estimate(under, is_one_policy=True), "change": change}
+        document["conditions"] = conditions
+        compared = [(name, spread(row), spread(row["change"])) for name, row in conditions.items()]
+        parts.append(f"\n{table(('condition', 'mean return', 'change'), compared)}\n")
+    call.output.result(document, "\n".join([*parts, f"Evaluation: {evaluation.path}"]))
 
 
 def _source_files(artifact: Artifact) -> list[dict[str, str]]:

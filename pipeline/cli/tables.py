@@ -102,6 +102,10 @@ def comparison_table(found: Mapping[str, Any]) -> str:
         table(("name", "player", "verdict", *(f"minus {name}" for name in controls)), verdicts) if verdicts else "",
         table(header, differences) if differences else "",
         "Intervals are widened for the number of comparisons, to keep false alarms to 5% in each table.",
+        *(
+            f"An experiment whose verdict is under the condition {name} is shown under it."
+            for name in found["conditions"]
+        ),
         *(pooled_table(name, summary) for name, summary in found["pooled"].items()),
         "\n".join(
             f"{name} is unfinished: {len(left)} evaluations to go." for name, left in found["unfinished"].items()

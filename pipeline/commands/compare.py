@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from assets.experiment.sweeps import variants_of
+from assets.experiment.sweeps import mixes_of, variants_of
+from assets.main.partitions import condition_in, policy_of
 from assets.planner.status import status_of
 from assets.registry import GRAPH, KINDS, MAIN, STUDIES
 from assets.settings import Experiment
@@ -16,6 +17,7 @@ from ops.evaluation.settings import REFERENCES, EvaluationSettings
 from ops.policies.arms import player_of, seed_of
 from ops.report.comparison import Entry, compare
 from ops.report.summary import mean_curves
+from ops.report.sweep_curves import sweep_curves
 from ops.settings import flatten
 from pipeline.commands.pooling import pooled_verdicts
 from pipeline.commands.shards import is_artifact
@@ -45,9 +47,12 @@ def comparison_of(
     repeats = Counter(entry.name for entry in entries)
     entries = [replace(e, name=f"{e.name} ({n})") if repeats[e.name] > 1 else e for n, e in enumerate(entries, start=1)]
     pooled: dict[str, Any] = {}
+    sweeps: dict[str, Any] = {}
     for source, experiment in experiments.items():
+        sweeps = sweep_curves(mixes_of(experiment), found[source]) | sweeps
         pooled |= pooled_verdicts(experiment, {e.name: e.results for e in found[source] if not e.missing})
-    return compare(entries) | {"pooled": pooled}
+    conditions = dict.fromkeys(filter(None, (entry.settings.get("evaluation.verdict_under") for entry in entries)))
+    return compare(entries) | {"pooled": pooled, "sweeps": sweeps, "conditions": list(conditions)}
 
 
 def _of_variants(experiment: Experiment, source: str, home: Home) -> list[Entry]:
@@ -66,7 +71,9 @@ def _of_experiment(experiment: Experiment, home: Home) -> Entry:
     results: dict[str, dict[int, Results]] = defaultdict(dict)
     for node, state in status.states.items():
         read = GRAPH[node.asset].results
-        if not (read or node.asset == "evaluation_curve") or node.partition == "random/0":
+        if not (read or node.asset == "evaluation_curve") or policy_of(node.partition) == "random/0":
+            continue
+        if read and condition_in(node.partition) != experiment.evaluation.verdict_under:
             continue
         if state.state != "fresh" or not (artifact := status.present[node]):
             missing.append(f"{node.name} is {state.state}")
@@ -84,7 +91,8 @@ def _of_experiment(experiment: Experiment, home: Home) -> Entry:
 def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
     from pipeline.commands.evaluate import evaluate_checkpoint
 
-    evaluation = evaluate_checkpoint(path, home, overrides, settings_from)
+    unchanged = [*overrides, "evaluation.conditions=[]", "evaluation.verdict_under="]
+    [evaluation] = evaluate_checkpoint(path, home, unchanged, settings_from)
     manifest = Artifact.open(path).manifest
     played = evaluation.manifest.settings
     settings = flatten({learner: manifest.settings.get(learner, {}) for learner in ("awr", "ppo", "online")})

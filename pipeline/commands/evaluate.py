@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from assets.build import ensure
-from assets.experiment.assignments import Assignment, Origin
+from assets.experiment.assignments import CONDITIONS, Assignment, Origin
 from assets.experiment.loading import assemble, read_overrides
 from assets.pinning import Pinned
 from assets.planner.plan import Address, AssetPartition, Step
-from assets.registry import POLICY_LOADERS
+from assets.registry import KINDS, MAIN, POLICY_LOADERS
 from assets.settings import Experiment
 from assets.tracking import track_checkpoint, track_evaluation
-from ops.evaluation.settings import EvaluationRecipe, EvaluationSettings, VideoRecipe
+from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, EvaluationSettings, VideoRecipe
 from ops.llm.labels.identity import require_same_identity, require_same_vectors
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabellerSpec
@@ -33,33 +33,50 @@ class _Planned(NamedTuple):
     step: Step
     inputs: list[Artifact]
     experiment: Experiment
+    pinned: Pinned | None = None
 
 
 def evaluate_checkpoint(
     path: Path, home: Home, overrides: Sequence[str], source: str | None = None, server_url: str | None = None
-) -> Artifact:
-    """Publish an evaluation, and attach it to the checkpoint's MLflow run.
+) -> list[Artifact]:
+    """Publish an evaluation, and then one for each condition, and attach them to the checkpoint's MLflow run.
 
     The environment is the checkpoint's. So is the labeller, unless the experiment `source` or an override
     names one; then it must turn out to be the same.
     """
     planned = _plan(Artifact.open(path, *POLICY_LOADERS), home, overrides, source, server_url)
+    steps = [planned.step, *(_under(name, planned) for name in planned.experiment.evaluation.conditions)]
     from resources.tracking.mlflow_tracker import Tracker  # slow to import, so it comes after the refusals
 
-    tracker, (step, inputs, experiment) = Tracker(home), planned
-    with _claim(home, step, inputs):
-        evaluation = ensure(step, home.store, experiment.execution, inputs=inputs).artifact
-        track_evaluation(tracker, track_checkpoint(tracker, home.store, experiment.name, inputs[0]), evaluation)
-    return evaluation
+    tracker, (_, inputs, experiment, _), evaluations = Tracker(home), planned, []
+    for step in steps:
+        with _claim(home, step, inputs):
+            evaluations.append(ensure(step, home.store, experiment.execution, inputs=inputs).artifact)
+            run_id = track_checkpoint(tracker, home.store, experiment.name, inputs[0])
+            track_evaluation(tracker, run_id, evaluations[-1])
+    return evaluations
+
+
+def _under(condition: str, planned: _Planned) -> Step:
+    step, [checkpoint], _, pinned = planned
+    if KINDS[checkpoint.manifest.asset].group != MAIN.name:
+        problem = f"{checkpoint.manifest.name} is not from the main study, which alone has {CONDITIONS}."
+        raise BadInput(f"{problem} Leave them out.", field=CONDITIONS)
+    trained = step.recipe
+    assert pinned
+    assert isinstance(trained, EvaluationRecipe)
+    recipe = ConditionRecipe.part_of(trained, condition=pinned.condition(condition, trained.env, trained.labeller))
+    node = AssetPartition("evaluation_condition", f"{recipe.player}/{condition}/{recipe.training_seed}")
+    return Step(node, recipe, step.inputs, {**step.locations, **pinned.locations})
 
 
 def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int) -> Artifact:
     """Publish a video of a checkpoint as `evaluate` would play it, or of the player of an evaluation as it did."""
     artifact = Artifact.open(path, *POLICY_LOADERS, "evaluation")
     if artifact.manifest.asset == "evaluation":
-        step, inputs, experiment = _plan_again(artifact, home, overrides, source)
+        step, inputs, experiment, _ = _plan_again(artifact, home, overrides, source)
     else:
-        step, inputs, experiment = _plan(artifact, home, overrides, source, None)
+        step, inputs, experiment, _ = _plan(artifact, home, overrides, source, None)
     recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps)
     step = Step(AssetPartition("video", step.node.partition), recipe, step.inputs, step.locations)
     with _claim(home, step, inputs):
@@ -119,7 +136,7 @@ def _plan(
     pinned = Pinned(experiment, ModelResolver(home.models, online=True))
     if source and card.layout and pinned.env.name == env.name:
         env = pinned.described_env  # an imported checkpoint has no time limit of its own
-    elif source and not card.layout and pinned.env != env.without("describe"):
+    elif source and not card.layout and pinned.env != env.without_scenes():
         raise BadInput(
             f"{checkpoint.manifest.name} was trained with other env settings than {source} has. "
             "Leave out --experiment, or name the one that it came from.",
@@ -148,7 +165,7 @@ def _plan(
     )
     locations = (checkpoint.manifest.locations if not card.layout else {}) | pinned.locations
     step = Step(AssetPartition("evaluation", f"{card.player}/{seed}"), recipe, (_address(checkpoint, home),), locations)
-    return _Planned(step, [checkpoint], experiment)
+    return _Planned(step, [checkpoint], experiment, pinned)
 
 
 def _named_labeller(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_named: bool) -> LabellerSpec:

@@ -1,5 +1,6 @@
 """An experiment as commented YAML, for `craftline init`."""
 
+import json
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ def write_starter(preset: str, path: Path) -> None:
 
 
 def as_yaml_value(value: Any) -> str:
+    if isinstance(value, dict) and value:
+        return json.dumps(value, default=lambda own: own.model_dump(exclude_defaults=True))
     if isinstance(value, tuple):
         return f"[{', '.join(map(as_yaml_value, value))}]"
     return "null" if value is None else shown(value)

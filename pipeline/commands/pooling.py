@@ -8,7 +8,7 @@ from assets.experiment.sweeps import mixes_of, name_of, variants_of
 from assets.settings import Experiment
 
 if TYPE_CHECKING:
-    from ops.report.summary import ByPlayer
+    from ops.evaluation.results import ByPlayer
 
 
 def seed_groups(experiment: Experiment) -> dict[str, list[Experiment]]:
@@ -29,5 +29,7 @@ def pooled_verdicts(experiment: Experiment, finished: Mapping[str, "ByPlayer"]) 
     for name, variants in seed_groups(experiment).items():
         if len(studies := [finished[variant.name] for variant in variants if variant.name in finished]) > 1:
             retrains = variants[0].dataset.played_by != "player" and not variants[0].ppo.checkpoint
-            verdicts[name] = pooled_verdict(studies, retrains_teacher=retrains)
+            verdicts[name] = pooled_verdict(
+                studies, retrains_teacher=retrains, under=variants[0].evaluation.verdict_under
+            )
     return verdicts

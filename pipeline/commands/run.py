@@ -72,15 +72,18 @@ class Result:
 
 
 def _pooled(experiment: Experiment, variants: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
-    names = [variant.name for group in seed_groups(experiment).values() for variant in group]
-    if not (finished := [name for name in names if variants[name].report]):
+    grouped = (variant for group in seed_groups(experiment).values() for variant in group)
+    if not (finished := [variant for variant in grouped if variants[variant.name].report]):
         return {}
     from ops.evaluation.results import by_player  # with Polars and SciPy, which `status` can usually do without
 
-    def evaluations(result: Result) -> list[Artifact]:
-        return [Artifact.open(state.path) for state in result.assets if state.asset == "evaluation" and state.path]
+    def evaluations(variant: Experiment) -> list[Artifact]:
+        return [
+            Artifact.open(own.path) for own in variants[variant.name].assets if GRAPH[own.asset].results and own.path
+        ]
 
-    return pooled_verdicts(experiment, {name: by_player(evaluations(variants[name])) for name in finished})
+    results = {variant.name: by_player(evaluations(variant), variant.evaluation.verdict_under) for variant in finished}
+    return pooled_verdicts(experiment, results)
 
 
 class RunFailed(CraftlineError):

@@ -37,6 +37,12 @@ class Artifact:
     def __contains__(self, name: str) -> bool:
         return name in self.manifest.files
 
+    def part(self, folder: str) -> Self:
+        """The files in one of its folders, by their names there."""
+        files = self.manifest.files.items()
+        own = {name.removeprefix(f"{folder}/"): entry for name, entry in files if name.startswith(f"{folder}/")}
+        return type(self)(self.path / folder, self.manifest.model_copy(update={"files": own}))
+
     def read_bytes(self, name: str) -> bytes:
         data = self.present_path(name).read_bytes()
         self._require_checksum(name, hashlib.sha256(data).hexdigest())

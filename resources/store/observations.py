@@ -30,6 +30,10 @@ class Packed(NamedTuple):
         """`rows` is a slice, or their numbers."""
         return type(self)(*(part[rows] if isinstance(rows, slice) else part.take(rows, axis=0) for part in self))
 
+    def without_last(self, columns: int) -> Self:
+        """With zeros in so many of the last `values`."""
+        return self._replace(values=np.pad(self.values[:, :-columns], ((0, 0), (0, columns)))) if columns else self
+
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         values = [part.values for part in parts]

@@ -160,18 +160,20 @@ class Tracker:
                 self._client.set_terminated(run_id, end_time=_finished_at(checkpoint))
         return run_id
 
-    def log_evaluation(self, run_id: str, evaluation: Artifact, measures: Mapping[str, Any], table: str) -> None:
-        """Attach results to the run of the checkpoint that they measured. Its nth evaluation is step n."""
+    def log_evaluation(
+        self, run_id: str, evaluation: Artifact, measures: Mapping[str, Any], table: str, group: str = "evaluation"
+    ) -> None:
+        """Attach results to the run of the checkpoint that they measured. Its nth evaluation in a `group` is step n."""
         manifest = evaluation.manifest
         with self._lock:
-            tags = [tag for tag in self._client.get_run(run_id).data.tags if tag.startswith("evaluation.")]
-            tag, folder = f"evaluation.{_build_id(manifest.ref)}", f"evaluations/{manifest.fingerprint}"
+            tags = [tag for tag in self._client.get_run(run_id).data.tags if tag.startswith(f"{group}.")]
+            tag, folder = f"{group}.{_build_id(manifest.ref)}", f"evaluations/{manifest.fingerprint}"
             if tag not in tags or not self._has_file(run_id, f"{folder}/{table}"):
                 self._files(run_id).log_artifact(str(evaluation.verified_path(table)), folder)
             if tag in tags:
                 return
             metrics = [
-                Metric(f"evaluation/{name}", value, _finished_at(evaluation), len(tags))
+                Metric(f"{group}/{name}", value, _finished_at(evaluation), len(tags))
                 for name, value in measures.items()
                 if value is not None
             ]

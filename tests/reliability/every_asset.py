@@ -8,7 +8,7 @@ MAIN = (
     "dataset.shards=1",
     "labeller={generate_tokens: 2, inputs: both}",
     "online={arms: [real], total_steps: 16, num_envs: 2, rollout_steps: 8}",
-    "evaluation={curve: 2, video: ppo/0}",
+    "evaluation={curve: 2, video: ppo/0, conditions: [zeroed]}",
 )
 CONTROLS = (
     f"labeller={{backend: transformers, model: {MODEL}, width: null, layer: 1}}",

@@ -9,6 +9,7 @@ from assets.experiment.sweeps import value_at
 from assets.planner.plan import make_plan
 from assets.planner.sources import with_imports
 from assets.registry import FullExperiment
+from ops.envs.craftax.wordings import SHIPPED
 from ops.studies.skills.settings import SkillTraining
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Home, Record
@@ -134,6 +135,8 @@ VALUES = {
         ("layers", [[4, 6]]),
         ("template", ["full"]),
         ("pooling", ["mean"]),
+        ("chat", [False]),
+        ("expectile", [0.9]),
         ("video", ["ppo/0"]),
         ("start", ["awr"]),
         ("reward", ["pref_ppo/0"]),
@@ -151,6 +154,7 @@ VALUES = {
 # These need files or imports, or change the graph itself: settings to start from, the change, and what it edits.
 WITH_IMPORT = ["env.time_limit=null", "dataset={imported: old, with_ppo: true}"]
 SHARDS = "trajectories returns prompts hidden_states lexical_states untrained_states"
+INSTRUCTED = "env.name=Craftax-Classic-Instructions-v1"
 SPECIAL = {
     "dataset.imported": (["env.time_limit=null", "dataset.with_ppo=true"], "old", f"imported {SHARDS}"),
     "dataset.with_ppo": (WITH_IMPORT, "false", f"ppo_policy {SHARDS} evaluation video"),
@@ -163,6 +167,31 @@ SPECIAL = {
         "hidden_states hidden_stats probes evaluation",
     ),
     "env.describe": ([], f"{TOYS}:hashed_vector", "prompts awr_policy evaluation"),
+    "env.goals": (
+        [INSTRUCTED],
+        "[collect_wood, place_table]",
+        "ppo_policy trajectories prompts awr_policy evaluation video",
+    ),
+    "env.wordings": ([INSTRUCTED], "wordings.yaml", "prompts awr_policy evaluation"),
+    "env.split": ([INSTRUCTED], "test", "prompts awr_policy evaluation"),
+    "evaluation.verdict_under": (["evaluation.conditions=[stale]"], "stale", "report"),
+    **{
+        f"evaluation.conditions.NAME.{key}": (
+            [INSTRUCTED, "evaluation.conditions.NAME.labels=live"],
+            value,
+            "evaluation_condition",
+        )
+        for key, value in {
+            "labels": "stale",
+            "labeller.template": "full",
+            "labeller.every": 2,
+            "env.name": f"{TOYS}:Signs",
+            "env.time_limit": 9,
+            "env.describe": f"{TOYS}:shout",
+            "env.wordings": "wordings.yaml",
+            "env.split": "test",
+        }.items()
+    },
     "awr.learner": ([], f"{TOYS}:Signs", "awr_policy"),
     "awr.td_lambda": (["awr.critic=td_lambda"], "0.5", "awr_policy"),
     "labeller.width": (
@@ -254,6 +283,7 @@ def test_so_do_the_settings_that_name_stored_things_or_change_the_graph(cli, tmp
     play, home = real_play(), Home.at(None)
     cli("import", save(tmp_path / "old", play, [0], hidden_state=health_labels(play, 576)), "--name=old")
     (tmp_path / "examples.jsonl").write_text(json.dumps(OLD_LINE))
+    (tmp_path / "wordings.yaml").write_text(SHIPPED.read_text().replace("Get a log", "Get one log"))
     (tmp_path / "templates").mkdir()
     (tmp_path / "templates" / "propose.jinja").write_text("Name a skill.")
 

@@ -1,5 +1,6 @@
 """The `awr_policy` asset: train one arm with one seed."""
 
+import shutil
 from collections.abc import Sequence
 from typing import assert_never
 
@@ -9,7 +10,7 @@ import torch
 
 from ops.algorithms.offline.awr import AwrLearner
 from ops.algorithms.offline.early_stopping import MIN_HELD_OUT_STEPS, EarlyStopping, check_steps
-from ops.algorithms.offline.hidden_inputs import HiddenInput, ShuffledInput, StoredInput, ZeroInput
+from ops.algorithms.offline.hidden_inputs import HiddenInput, ShuffledInput, StoredInput, TeacherInput, ZeroInput
 from ops.algorithms.offline.monitored import MonitoredAwr
 from ops.algorithms.offline.own_learner import OwnLearner, load_learner_class
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
@@ -23,7 +24,8 @@ from ops.llm.labels.files import STATS, suffix_in
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.policies.arms import ARMS, MODEL, Arm, SecondInput
-from ops.policies.card import CURVES, SHUFFLE_BANK, PolicyCard
+from ops.policies.card import CARD, CURVES, SHUFFLE_BANK, TEACHER, PolicyCard
+from ops.policies.loading import PolicyLoader
 from ops.policies.torch_network import OfflineNetwork
 from resources.errors import CraftlineError
 from resources.runtime.devices import torch_device
@@ -47,8 +49,10 @@ def build(job: Job[AwrRecipe]) -> Summary:
     # Where one of the model's labels is missing, every arm leaves out the step.
     labelled = _stored_input(states, shards) if (states := job.all(MODEL.states)) else None
     validation_steps = VALIDATION_FRAMES if card.frame_shape else VALIDATION_STEPS
-    training = EpisodeStream(shards, job.all("returns"), hidden, is_training, settings.buffer_steps, labelled)
-    validation = EpisodeStream(shards, job.all("returns"), hidden, held_out, validation_steps, labelled)
+    training, validation = (
+        EpisodeStream(shards, job.all("returns"), hidden, selected, steps, labelled, card.private_columns)
+        for selected, steps in ((is_training, settings.buffer_steps), (held_out, validation_steps))
+    )
     if not training.steps or not validation.steps:
         raise CraftlineError(
             "Too many imported labels are missing to train and validate. Turn dataset.keep_labels off.",
@@ -61,6 +65,11 @@ def build(job: Job[AwrRecipe]) -> Summary:
         network.label_mean[:] = torch.tensor(moments["mean"])
         network.label_std[:] = torch.tensor(moments["std"])
         Canaries.read(stats).write(job.output)
+    if isinstance(hidden, TeacherInput):  # the moments of a one-hot choice
+        network.label_mean[:], network.label_std[:] = 1 / card.action_count, card.action_count**-0.5
+        (job.output / TEACHER).mkdir()
+        for name in (CARD, WEIGHTS):
+            shutil.copyfile(job.one("ppo_policy").verified_path(name), job.output / TEACHER / name)
     device = torch_device(job.execution.device)
     parameters = sum(parameter.numel() for parameter in network.parameters())
     sample = validation.sample()
@@ -98,7 +107,7 @@ def _card(job: Job[AwrRecipe], shard: Trajectories, stats: Artifact | None) -> P
         action_count=shard.action_count,
         width=job.recipe.awr.width,
         depth=job.recipe.awr.depth,
-        label_width=job.recipe.label_width,
+        label_width=shard.action_count if job.all("ppo_policy") else job.recipe.label_width,
         fusion=job.recipe.awr.fusion,
         labeller=LabelsRecipe.model_validate(stats.manifest.settings).labeller if stats else None,
         snapshot_steps=tuple(snapshot_points(job.recipe.awr.steps, job.recipe.snapshots)),
@@ -124,6 +133,12 @@ def _hidden_input(
         case SecondInput.SHUFFLED:
             assert isinstance(job.recipe.awr, ShuffledSettings)
             return ShuffledInput(stored(), is_training, job.recipe.awr.shuffle_bank, job.recipe.training_seed)
+        case SecondInput.TEACHER:
+            teacher = PolicyLoader(job.one("ppo_policy")).policy(job.execution.device)
+            if teacher.card.memory:
+                problem = "The oracle arm needs a teacher without memory. Leave it out, or choose another PPO agent."
+                raise CraftlineError(problem, field="awr.arms")
+            return TeacherInput(teacher, shards)
         case unknown:
             assert_never(unknown)
 

@@ -7,8 +7,12 @@ import numpy as np
 
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import held_labels, label_counts, labelled_steps
+from ops.policies.policy import Policy
 from ops.randomness import drawn_across, generator_for
 from resources.errors import CraftlineError
+from resources.store.trajectories import Trajectories
+
+TEACHER_ROWS = 256
 
 
 class Held(NamedTuple):
@@ -83,4 +87,15 @@ class ShuffledInput:
         return Held(self.bank, np.concatenate(draws)[held_labels(lengths, self._real.every)])
 
 
-HiddenInput = ZeroInput | StoredInput | ShuffledInput
+class TeacherInput:
+    def __init__(self, teacher: Policy, shards: Sequence[Trajectories]) -> None:
+        self._teacher, self._shards = teacher, shards
+
+    def of(self, shard: int, episodes: range) -> Held:
+        packed, codec = self._shards[shard].packed(episodes), self._shards[shard].codec
+        parts = (packed.take(slice(row, row + TEACHER_ROWS)) for row in range(0, len(packed.bits), TEACHER_ROWS))
+        vectors = np.concatenate([self._teacher.probabilities(codec.unpack(part)) for part in parts])
+        return Held(vectors, np.arange(len(vectors)))
+
+
+HiddenInput = ZeroInput | StoredInput | ShuffledInput | TeacherInput

@@ -38,6 +38,7 @@ class EpisodeStream:
     selected: Sequence[np.ndarray]  # for each shard, a mask of episodes
     buffer_steps: int
     labelled: StoredInput | None = None  # only the steps that have one of these labels are used
+    private_columns: int = 0  # at the end of each observation, which are zeroed
 
     @property
     def steps(self) -> int:
@@ -104,7 +105,7 @@ class EpisodeStream:
         chunk = EpisodeChunk(
             lengths=shard.lengths[block.episodes],
             is_terminated=(shard.index["end"][block.episodes.start : block.episodes.stop] == "terminated").to_numpy(),
-            observations=shard.packed(block.episodes),
+            observations=shard.packed(block.episodes).without_last(self.private_columns),
             held=self.hidden.of(block.shard, block.episodes) if self.hidden else None,
             actions=shard.actions[rows],
             return_to_go=returns["return_to_go"].to_numpy(),

@@ -68,6 +68,7 @@ def _game_of(view: ShardView) -> tuple[spaces.Box, EnvSpec | None]:
                     own.spec, kwargs=arguments, max_episode_steps=limit or NO_TIME_LIMIT, disable_env_checker=False
                 )
     arguments = {"name": manifest.locations.get(env.name, env.name), "time_limit": env.time_limit}
+    arguments |= {"goals": list(env.goals)} if env.goals else {}
     return stored, EnvSpec("Craftline-v0", GYMNASIUM_VIEW, max_episode_steps=limit or NO_TIME_LIMIT, kwargs=arguments)
 
 

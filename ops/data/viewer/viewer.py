@@ -34,13 +34,15 @@ def choose_episodes(views: Sequence[ShardView], typed: str | None) -> list[int]:
         ranked = np.argsort(returns, kind="stable")
         ranked = ranked[is_whole[ranked]] if is_whole.any() else ranked
         return ranked[evenly_spaced(len(ranked), USUAL_EPISODES)].tolist()
+    return numbers_in(typed, len(returns), "episodes")
+
+
+def numbers_in(typed: str, count: int, option: str) -> list[int]:
     numbers: list[int] = []
     for part in typed.split(","):
         span = re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12}))?", part.strip())
-        if not span or not int(span[1]) <= int(span[2] or span[1]) < len(returns):
-            raise BadInput(
-                f"--episodes: {part!r} is not within 0-{len(returns) - 1}. Write as in 0-4,12.", field="episodes"
-            )
+        if not span or not int(span[1]) <= int(span[2] or span[1]) < count:
+            raise BadInput(f"--{option}: {part!r} is not within 0-{count - 1}. Write as in 0-4,12.", field=option)
         numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
     return numbers
 
@@ -63,7 +65,7 @@ def _episode(view: ShardView, number: int, max_steps: int) -> dict[str, Any]:
     names = action_names(view.shard)
     environment = view.shard.environment
     shown = replace(whole, observations=whole.observations[: max_steps + 1], actions=whole.actions[:max_steps])
-    frames, origin = _frames(view, shown)
+    frames, origin = episode_frames(view, shown)
     prompts = annotated.prompts
     if prompts is None and environment in OBSERVATION_SIZES:
         prompts = [scene.text for scene in describe(shown.observations[:-1], layout_of(environment))]
@@ -96,7 +98,7 @@ def _episode(view: ShardView, number: int, max_steps: int) -> dict[str, Any]:
     }
 
 
-def _frames(view: ShardView, episode: Episode) -> tuple[np.ndarray | None, str]:
+def episode_frames(view: ShardView, episode: Episode) -> tuple[np.ndarray | None, str]:
     """With where they come from."""
     if view.shard.codec.frame_shape:
         return as_pixels(episode.observations), "The frame is the stored observation."

@@ -48,6 +48,9 @@ class CraftaxGame:
         terminated = self._game.is_terminal(state.replace(timestep=0), self._params)
         return Outcome(observation, state, reward, terminated, done & ~terminated)
 
+    def observe(self, state: State) -> jax.Array:
+        return self._game.get_obs(state)
+
     def achieved(self, state: State) -> jax.Array:
         return state.achievements
 

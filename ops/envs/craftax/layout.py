@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 from ops.envs.settings import CLASSIC
 from resources.jax_runtime import import_craftax
 
-DIRECTIONS = ("left", "right", "up", "down")
+AHEAD = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # as (row, col) from the player
+DIRECTIONS = tuple(AHEAD)
 ARMOUR = ("helmet", "chestplate", "leggings", "boots")
 POTIONS = ("red", "green", "blue", "pink", "cyan", "yellow")
 

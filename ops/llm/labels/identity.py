@@ -23,7 +23,8 @@ def require_same_identity(checkpoint: Artifact, trained: LabellerSpec, offered: 
     if changes:
         raise BadInput(
             f"{checkpoint.manifest.name} was trained with another labeller: {'; '.join(changes.values())}. "
-            "Evaluate it with the labeller that it was trained with.",
+            "Evaluate it with the labeller that it was trained with. To change its template or rate on purpose, name "
+            "the change in evaluation.conditions.",
             file=checkpoint.path,
             field=next(iter(changes)),
         )

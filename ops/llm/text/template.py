@@ -44,7 +44,7 @@ def read_template(name_or_path: str, *, needs_scene: bool = True, needs_history:
     """The text of a built-in template or a file, with the files that it includes, once it is known to be usable."""
     path = BUILT_IN_TEMPLATES.get(name_or_path, Path(name_or_path))
     text, variables = read_jinja(path, ("scene", "history"), _FIELD)
-    if included := _read_included(path, text):
+    if included := read_included(path, text):
         variables.update(*(jinja2.meta.find_undeclared_variables(JINJA.parse(own)) for own in included.values()))
         text += _INCLUDED + json.dumps(included, sort_keys=True).replace("#", r"\u0023") + " #}"
     if needs_scene and "scene" not in variables:
@@ -56,7 +56,7 @@ def read_template(name_or_path: str, *, needs_scene: bool = True, needs_history:
     raise BadInput(f"{path} {problem}.", file=path, field=_FIELD)
 
 
-def _read_included(path: Path, text: str) -> dict[str, str]:
+def read_included(path: Path, text: str) -> dict[str, str]:
     """What it includes, imports or extends, at any depth. Every name is relative to its folder."""
     included: dict[str, str] = {}
     waiting = [(path, text)]

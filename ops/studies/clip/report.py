@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ops.display.pages import data_uri, picture_uri
+from ops.display.plot import Plot, estimates
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
 from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.randomness import generator_for
-from ops.report.plots import bands_plot, draw_bands, figure_uri
-from ops.report.writing import write_report
+from ops.report.plots import bands_plot, draw_bands
+from ops.report.writing import Inputs, write_report
 from ops.settings import Settings
 from ops.studies.clip.clip_evaluation import conditions, film_name, filmed_conditions
 from ops.studies.clip.clip_states import FACTS
@@ -64,21 +65,25 @@ def build(job: Job[Settings]) -> Summary:
         name: picture_uri(disturb(frame, disturbance, [generator_for("sample frame")])[0])
         for name, disturbance in conditions(robustness).items()
     }
-    curves = {arm: row["curve"] for arm, row in summary["arms"].items()}
-    figures = {
-        "learning": bands_plot(curves, "step", "environment steps", "return of training episodes"),
-        "robustness": _robustness_plot(summary["arms"], robustness),
-    }
     write_report(
         job,
         "studies/clip/page.html.jinja",
         summary,
-        figures=figures,
+        figures=plots_of(summary, job.all),
         samples=samples,
         films=films,
         robustness=robustness,
     )
     return {"verdict": summary["verdict"], **{arm: row["clean"]["mean"] for arm, row in summary["arms"].items()}}
+
+
+def plots_of(summary: dict[str, Any], inputs: Inputs) -> dict[str, Plot]:
+    robustness = Robustness(**inputs("clip_evaluation")[0].manifest.settings["robustness"])
+    curves = {arm: row["curve"] for arm, row in summary["arms"].items()}
+    return {
+        "learning": bands_plot(curves, "step", "environment steps", "return of training episodes"),
+        "robustness": _robustness_plot(summary["arms"], robustness),
+    }
 
 
 def _held_out(states: Artifact, probed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -89,7 +94,7 @@ def _held_out(states: Artifact, probed: Mapping[str, np.ndarray]) -> dict[str, n
     return {"frames": frames[~probed["is_used"]], "targets": targets[~probed["is_used"]]}
 
 
-def _robustness_plot(arms: Mapping[str, Any], settings: Robustness) -> str:
+def _robustness_plot(arms: Mapping[str, Any], settings: Robustness) -> Plot:
     figure = Figure((8.5, 3.2), layout="constrained")
     labels = (CLEAN, *settings.severities)
     panels = figure.subplots(1, len(settings.kinds), squeeze=False)[0]
@@ -105,4 +110,5 @@ def _robustness_plot(arms: Mapping[str, Any], settings: Robustness) -> str:
         axes.set_ylim(limits.min(), limits.max())
     panels[0].set_ylabel("mean return")
     figure.legend(lines, arms, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
-    return figure_uri(figure)
+    rows = (({"arm": arm, "condition": name}, own) for arm, row in arms.items() for name, own in row["returns"].items())
+    return Plot(figure, estimates(rows))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from ops.display.plot import Plot
 from ops.display.text import share
 from ops.evaluation.settings import EPISODES
 from ops.evaluation.statistics import over_seeds, over_seeds_and_worlds, t_interval
@@ -15,7 +16,7 @@ from ops.job import Job
 from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.report.plots import bands_plot, interval_plot
-from ops.report.writing import write_report
+from ops.report.writing import Inputs, write_report
 from ops.settings import Settings
 from ops.studies.preferences.gap import gap_closed
 from ops.studies.preferences.settings import DECIDED, ON_TRUE_REWARD, PREFERENCES, QUERIES, ROUNDS, learner_of
@@ -88,7 +89,7 @@ def build(job: Job[Settings]) -> Summary:
             if record["problem"]
         ],
     }
-    write_report(job, "studies/preferences/page.html.jinja", summary, figures=_figures(summary))
+    write_report(job, "studies/preferences/page.html.jinja", summary, figures=plots_of(summary, job.all))
     return {method: arm["mean"] for method, arm in arms.items()}
 
 
@@ -162,7 +163,7 @@ def _of_teacher(tables: Sequence[pl.DataFrame]) -> dict[str, Any] | None:
     }
 
 
-def _figures(summary: dict[str, Any]) -> dict[str, str]:
+def plots_of(summary: dict[str, Any], inputs: Inputs) -> dict[str, Plot]:
     arms = summary["arms"]
     ranges = {
         name: [point | {"interval": (min(point["seed_means"]), max(point["seed_means"]))} for point in arm["curve"]]

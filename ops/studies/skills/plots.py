@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import polars as pl
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from ops.display.plot import Plot
 from ops.policies.card import CURVES
-from ops.report.plots import draw_curve, figure_uri, plain
+from ops.report.plots import draw_curve, plain
 from ops.report.previews import Preview, as_image, as_verbatim
+from ops.report.writing import Inputs
 from ops.studies.skills.record import SkillRecord
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
@@ -17,7 +20,17 @@ from resources.store.tables import read_table
 FILLS = {"learned": "#bfe6db", "failed": "#f7d9c4"}
 
 
-def graph_plot(records: Sequence[SkillRecord]) -> str | None:
+def plots_of(summary: dict[str, Any], inputs: Inputs) -> dict[str, Plot]:
+    records = list(map(SkillRecord.read, skills := inputs("skill")))
+    curves = {
+        f"skill-{number}": success_plot(records[number], read_table(skill, CURVES))
+        for number, skill in enumerate(skills)
+        if CURVES in skill
+    }
+    return curves | ({"graph": graph} if (graph := graph_plot(records)) else {})
+
+
+def graph_plot(records: Sequence[SkillRecord]) -> Plot | None:
     """A row for each depth, with an arrow from each skill that another builds on directly."""
     owners: dict[str, int] = {}
     needs: dict[int, set[int]] = {}
@@ -54,10 +67,11 @@ def graph_plot(records: Sequence[SkillRecord]) -> str | None:
         for one in sorted(used):
             arrow = {"arrowstyle": "-|>", "color": "#555555", "patchA": boxes[one], "patchB": boxes[number]}
             axes.annotate("", places[number], places[one], arrowprops=arrow, zorder=4)
-    return figure_uri(figure)
+    edges = [(number, records[number].name, one) for number, used in needs.items() for one in sorted(used)]
+    return Plot(figure, pl.DataFrame(edges, ["skill", "name", "builds_on"], orient="row"))
 
 
-def success_plot(record: SkillRecord, curves: pl.DataFrame) -> str:
+def success_plot(record: SkillRecord, curves: pl.DataFrame) -> Plot:
     """Lines are for the last version of the module, whose tasks `record` names. Tests are of every version."""
     figure = Figure((8.5, max(2.4, 0.5 + 0.2 * len(record.tasks))), layout="constrained")
     axes = plain(figure.subplots())
@@ -68,7 +82,8 @@ def success_plot(record: SkillRecord, curves: pl.DataFrame) -> str:
     axes.plot([t.step for t in record.tests], [t.success for t in record.tests], "D", color="#d55e00", label="test")
     axes.set(xlabel="environment steps", ylabel="episodes past the task", ylim=(-0.03, 1.03), xlim=(0, None))
     figure.legend(loc="outside right upper", frameon=False, fontsize=8)
-    return figure_uri(figure)
+    tests = pl.DataFrame({"step": [t.step for t in record.tests], "test": [t.success for t in record.tests]})
+    return Plot(figure, pl.concat([last.select("step", "^past_task_.*$"), tests], how="diagonal_relaxed"))
 
 
 def preview(artifact: Artifact) -> Preview:

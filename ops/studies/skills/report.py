@@ -9,14 +9,12 @@ from scipy.stats import binomtest
 from ops.evaluation.results import Results
 from ops.evaluation.statistics import difference_interval
 from ops.job import Job
-from ops.policies.card import CURVES
 from ops.report.writing import write_report
 from ops.settings import Settings
-from ops.studies.skills.plots import graph_plot, success_plot
+from ops.studies.skills.plots import plots_of
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SKILLS
 from resources.store.manifest import Summary
-from resources.store.tables import read_table
 
 SCOPE = (
     "Intervals cover the luck of the evaluation worlds, and not that of training: each policy was trained once. "
@@ -27,7 +25,6 @@ Found = dict[str, Any]  # an `attempts.json`
 
 
 def build(job: Job[Settings]) -> Summary:
-    skills = job.all("skill")
     records = list(map(SkillRecord.read, job.all("skill")))
     evaluated = [evaluation.read_json(ATTEMPTS) for evaluation in job.all("skill_evaluation")]
     controls = {own.manifest.partition: own.read_json(ATTEMPTS) for own in job.all("skill_control_evaluation")}
@@ -54,13 +51,10 @@ def build(job: Job[Settings]) -> Summary:
         "skills": rows,
         "ppo_achievements": by_ppo,
     }
-    curves = [
-        success_plot(record, read_table(skill, CURVES)) if CURVES in skill else None
-        for skill, record in zip(skills, records, strict=True)
-    ]
-    shown = list(zip(records, evaluated, curves, strict=True))
+    plots = plots_of(summary, job.all)
+    shown = [(record, evaluated[number], plots.get(f"skill-{number}")) for number, record in enumerate(records)]
     write_report(
-        job, "studies/skills/page.html.jinja", summary, graph=graph_plot(records), shown=shown, controls=CONTROLS
+        job, "studies/skills/page.html.jinja", summary, graph=plots.get("graph"), shown=shown, controls=CONTROLS
     )
     return {"learned": len(learned), "deepest": deepest, "steps": steps, "tokens": tokens}
 

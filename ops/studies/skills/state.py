@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.envs.craftax.layout import DIRECTIONS, Layout
+from ops.envs.craftax.layout import AHEAD, DIRECTIONS, Layout
 from ops.settings import nearest
 from ops.studies.skills.language import Rejected
-
-_AHEAD = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 
 
 def value_names(layout: Layout) -> list[str]:
@@ -49,7 +47,7 @@ class State:
 
     def facing(self, thing: str) -> jax.Array:
         tiles, places = self._tiles_with(thing), self.layout.places
-        return jnp.stack([tiles[places.index(_AHEAD[way])] & (self.value(way) > 0) for way in DIRECTIONS]).any()
+        return jnp.stack([tiles[places.index(AHEAD[way])] & (self.value(way) > 0) for way in DIRECTIONS]).any()
 
     def count(self, thing: str) -> jax.Array:
         return self._tiles_with(thing).sum(dtype=jnp.float32)

@@ -39,6 +39,9 @@ def as_results(by_arm):
         ({"untrained": 1}, "inconclusive", "not its training"),
         ({"baseline": 2}, "loss", "worse"),
         ({"baseline": 1}, "no measurable difference", "Luck"),
+        ({"baseline": 1, "oracle": 1}, "no measurable difference", "this study could not have found a gain"),
+        ({"baseline": 1, "oracle": 2}, "no measurable difference", "there was room for a gain"),
+        ({"oracle": 0}, "gain", r"that ran\.$"),
         ({"baseline": None}, "no verdict", "real and baseline in awr.arms"),
     ],
 )
@@ -83,3 +86,18 @@ def test_one_training_seed_is_pooled_offline_but_not_online():
         return pooled_verdict(studies, retrains_teacher=True)["verdict"]
 
     assert (pooled(ALL), pooled({f"online_{arm}": mean for arm, mean in ALL.items()})) == ("gain", "no verdict")
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_a_pooled_study_finds_its_detectable_effect_about_four_times_in_five(seeds):
+    generator = np.random.default_rng(0)
+
+    def study(lead):
+        def returns(mean):
+            return mean + generator.normal(0, 0.3) + generator.normal(0, 1, (seeds, 24))
+
+        datasets = [as_results({"real": returns(lead), "baseline": returns(0)}) for _ in range(5)]
+        return pooled_verdict(datasets, retrains_teacher=True)
+
+    effect = np.mean([study(0)["detectable_effect"] for _ in range(20)])
+    assert 0.65 < np.mean([study(effect)["controls"]["baseline"]["answer"] == "yes" for _ in range(60)]) < 0.95
