@@ -28,7 +28,10 @@ nav:
       - how-to/labelling.md
       - how-to/learners.md
       - how-to/games.md
+      - how-to/instructions.md
       - how-to/comparing.md
+      - how-to/ablations.md
+      - how-to/publishing.md
       - how-to/agents.md
       - how-to/playing.md
       - how-to/importing.md

@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline.commands.results import results
     from pipeline.commands.run import RunFailed, materialize, status
     from pipeline.experiments import load_experiment
-    from pipeline.policies import load_policy
+    from pipeline.policies import load_labeller, load_policy
     from resources.errors import BadInput, CraftlineError, Damage
     from resources.store.trajectories import open_trajectories
 
@@ -16,9 +17,11 @@ __all__ = [
     "Damage",
     "RunFailed",
     "load_experiment",
+    "load_labeller",
     "load_policy",
     "materialize",
     "open_trajectories",
+    "results",
     "status",
 ]
 
@@ -26,7 +29,8 @@ _MODULES = {
     **dict.fromkeys(("BadInput", "CraftlineError", "Damage"), "resources.errors"),
     **dict.fromkeys(("RunFailed", "materialize", "status"), "pipeline.commands.run"),
     "load_experiment": "pipeline.experiments",
-    "load_policy": "pipeline.policies",
+    **dict.fromkeys(("load_labeller", "load_policy"), "pipeline.policies"),
+    "results": "pipeline.commands.results",
     "open_trajectories": "resources.store.trajectories",
 }
 

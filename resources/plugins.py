@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from resources.errors import BadInput, one_line
 from resources.files import sha256_of_file, sha256_of_files, sha256_of_json, user_path, write_atomically
 from resources.kept_sources import KeptSources
-from resources.user_modules import PACKAGE, imported_by
+from resources.user_modules import PACKAGE, imported_by, is_installed
 
 Locations = Mapping[str, str]
 """Where each pinned name is found on this machine. Paths stay out of fingerprints."""
@@ -68,6 +68,17 @@ def pin(reference: str, field: str) -> str:
     code = _read(source, field)
     name = code.path.parent.name if code.path.name == PACKAGE else code.path.stem
     return f"{name}:{attribute}@{code.digest}"
+
+
+def users_sources(reference: str, field: str) -> dict[str, Path]:
+    """Its module and then the others that `pin` counts, by the paths that import them. Empty for a library's."""
+    source = reference.rsplit(":", 1)[0]
+    if is_installed((code := _read(source, field)).path) and not source.endswith(".py"):
+        return {}
+    return {
+        name.replace(".", "/") + (f"/{PACKAGE}" if path.name == PACKAGE else ".py"): path
+        for name, path in code.modules.items()
+    }
 
 
 def keep_code(locations: Locations, folder: Path) -> None:

@@ -34,6 +34,13 @@ def imported_by(modules: Mapping[str, Path], search: Sequence[str], near: Path |
     return found
 
 
+def is_installed(path: Path) -> bool:
+    """As a library is, or as a part of Craftline."""
+    return bool(_INSTALLED.intersection(path.parts)) or any(
+        path.is_relative_to(_CRAFTLINE / own) for own in _OWN_PACKAGES
+    )
+
+
 def _names_in(module: str, path: Path) -> Iterator[str]:
     """Also from within functions. In `from a import b`, b may be a module."""
     package = module if path.name == PACKAGE else module.rpartition(".")[0]

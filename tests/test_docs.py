@@ -14,6 +14,7 @@ import pytest
 import yaml
 from markdown import markdown
 
+from ops.envs.craftax.wordings import read_wordings
 from ops.studies.skills.library import read_library
 from pipeline import load_experiment
 from pipeline.cli import craftline
@@ -73,6 +74,7 @@ def test_the_index_links_every_page():
         ("how-to/comparing.md", "betas"),
         ("how-to/models.md", "study"),
         ("how-to/games.md", "study"),
+        ("how-to/ablations.md", "study"),
         ("how-to/learners.md", "study"),
     ],
 )
@@ -86,6 +88,11 @@ def test_the_examples_of_extending_run_to_a_report(tmp_path):
     (tmp_path / "mine.py").write_text("\n".join(blocks(page, "python")))
     (tmp_path / "study.yaml").write_text(blocks(page, "yaml")[0])
     assert build(tmp_path / "home", source=tmp_path / "study.yaml")["report"].read_json("summary.json")["arms"]
+
+
+def test_the_example_wordings_are_read(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text(blocks(DOCS / "how-to/instructions.md", "yaml")[0])
+    assert read_wordings(path)["place_table"]["test"] == ["Next: a table, please."]
 
 
 def test_the_example_skill_builds_on_the_shipped_ones(tmp_path):

@@ -7,13 +7,13 @@ from contextlib import redirect_stdout
 
 import click
 
-from pipeline.cli import artifacts, cluster, data, experiments, playing
+from pipeline.cli import artifacts, cluster, data, experiments, playing, publishing
 from pipeline.cli.output import Output
 from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
 from resources.runtime.processes import spare_the_collector
 
 INTERRUPTED = 130
-_MODULES = (experiments, cluster, data, artifacts, playing)
+_MODULES = (experiments, cluster, data, artifacts, playing, publishing)
 
 
 @click.group(

@@ -12,19 +12,14 @@ from pipeline.cli import options
 from pipeline.cli.options import Call, command
 from pipeline.cli.tables import comparison_table
 from pipeline.experiments import load_experiment
-from resources.errors import BadInput
-from resources.files import user_path, write_atomically
-from resources.home.layout import Home
-
-_sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-_page = click.option(
-    "--output", "-o", "page", type=options.PATH, help="The page to write. Default: in the home's pages/."
-)
+from resources.files import user_path
 
 
 @command("import", takes_set=False)
 @click.argument("patterns", metavar="PATH...", nargs=-1, required=True)
-@click.option("--name", required=True, help="For dataset.imported. Files imported under a name again add shards.")
+@click.option(
+    "--name", help="For dataset.imported. Files imported under a name again add shards. A bundle has its own."
+)
 @click.option(
     "--num-envs", type=options.COUNT, help="Environments that each file interleaves. Only where the data can't tell."
 )
@@ -40,18 +35,25 @@ _page = click.option(
 def import_(
     call: Call,
     patterns: tuple[str, ...],
-    name: str,
+    name: str | None,
     no_hidden_states: bool,
     stats: Path | None,
     layout: Layout | None,
     **reading: Any,
 ) -> None:
-    """Take in Minari datasets or NPZ files, from files, folders or globs, or one Orbax or .pth checkpoint."""
+    """Take in Minari datasets or NPZ files, by path or glob, one Orbax or .pth checkpoint, or a bundle."""
     from ops.data.imports.finding import find_files, kind_of
     from pipeline.commands import importing
+    from resources.store.bundle_file import is_bundle
 
-    options.require_safe_name(name)
+    if name is not None:
+        options.require_safe_name(name)
     paths, place = find_files(patterns), call.home
+    if any(map(is_bundle, paths)):
+        _import_bundle(call, paths, name)
+        return
+    if name is None:
+        raise click.UsageError("Missing option '--name'.")
     if "checkpoint" in (kinds := set(map(kind_of, paths))):
         if len(paths) > 1:
             raise click.UsageError(
@@ -93,6 +95,20 @@ def import_(
     call.output.result(document, "\n".join(filter(None, lines)))
 
 
+def _import_bundle(call: Call, paths: list[Path], name: str | None) -> None:
+    from pipeline.commands.bundles.unpacking import import_bundle
+
+    if len(paths) > 1:
+        raise click.UsageError(f"Import a bundle by itself. These are {len(paths)} things.")
+    found = import_bundle(paths[0], call.home, name)
+    lines = [
+        f"Took in {found.artifacts} artifacts, with {found.added} new. Its experiment is {found.experiment}",
+        *(f"Report: {report}" for report in found.reports),
+        f"Its code has not been run. Read it before you use it: {', '.join(map(str, found.code))}" * bool(found.code),
+    ]
+    call.output.result(found._asdict(), "\n".join(filter(None, lines)))
+
+
 def _naming_the_game(recipe: dict[str, Any]) -> str:
     game, limit = recipe["environment"], recipe.get("other_game", {}).get("time_limit")
     named = f"--set env.name={'GAME' if ' ' in game else game}" + (f" --set env.time_limit={limit}" if limit else "")
@@ -111,7 +127,7 @@ def remove_import(call: Call, name: str) -> None:
 
 
 @command()
-@_sources
+@options.sources
 @click.option("--format", "form", type=click.Choice(["minari", "npz", "parquet"], case_sensitive=False), required=True)
 @click.option(
     "--output", "-o", "folder", type=options.PATH, required=True, help="A new folder. For Minari, as in DIR/mine-v0."
@@ -135,10 +151,10 @@ def export(call: Call, sources: tuple[str, ...], form: str, folder: Path) -> Non
 
 
 @command()
-@_sources
+@options.sources
 @click.option("--episodes", metavar="RANGE", help="Those to show, as in 0-4,12. Default: five, from worst to best.")
 @click.option("--max-steps", type=options.COUNT, default=1000, show_default=True, help="Of each episode.")
-@_page
+@options.page
 def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_steps: int, page: Path | None) -> None:
     """Summarise a dataset, and write a viewer of its episodes. SOURCE is as for `export`."""
     from pipeline.commands.shards import find_shards
@@ -150,32 +166,23 @@ def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_step
 
     numbers = choose_episodes(views, episodes)
     summary = summarise_dataset(views)
-    page = _write_page(viewer_page(views, summary, numbers, max_steps), page, call.named_home, "episodes", sources)
+    page = call.write_page(viewer_page(views, summary, numbers, max_steps), page, "episodes", *sources)
     first, *rows = summary_rows(summary)
     call.output.result(summary | {"page": page}, f"{table(first, rows)}\n\nViewer: {page}")
 
 
 @command()
-@_sources
+@options.sources
 @click.option("--experiment", "settings_from", help="Evaluate checkpoints with this one's settings and labeller.")
-@_page
+@options.page
 def compare(call: Call, sources: tuple[str, ...], settings_from: str | None, page: Path | None) -> None:
     """Compare each with the first. SOURCE is an experiment, a sweep or a checkpoint's folder."""
     from ops.report.comparison_page import comparison_page
     from pipeline.commands.compare import comparison_of
 
     found = comparison_of(sources, call.home, call.overrides, settings_from)
-    page = _write_page(comparison_page(found), page, call.named_home, "comparison", sources)
+    page = call.write_page(comparison_page(found), page, "comparison", *sources)
     call.output.result(found | {"page": page}, f"{comparison_table(found)}\n\nPage: {page}")
-
-
-def _write_page(html: str, chosen: Path | None, home: Path | None, kind: str, sources: tuple[str, ...]) -> Path:
-    name = "-".join([kind, *(Path(source).stem for source in sources)])[:60]
-    path = user_path(chosen, field="output") if chosen else Home.at(home).root / "pages" / f"{name}.html"
-    if path.suffix.lower() not in (".html", ".htm"):  # so that a slip can't overwrite data
-        raise BadInput(f"--output {path} is not a page. End its name with .html.", file=path, field="output")
-    write_atomically(path, html.encode())
-    return path
 
 
 @command(takes_set=False)

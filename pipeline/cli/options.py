@@ -13,6 +13,7 @@ from ops.settings import safe_name
 from pipeline.cli.output import Output
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
+from resources.files import user_path, write_atomically
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.store import ArtifactStore
@@ -20,6 +21,8 @@ from resources.store.store import ArtifactStore
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
 experiment = click.argument("source", metavar="EXPERIMENT")
+sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+page = click.option("--output", "-o", "page", type=PATH, help="The page to write. Default: in the home's pages/.")
 workers = click.option("--workers", type=COUNT, metavar="N", help="Short for --set execution.workers=N.")
 
 _HOME = click.Option(
@@ -49,6 +52,14 @@ class Call:
 
     def experiment(self, source: str, *more: str) -> Experiment:
         return load_experiment(source, [*self.overrides, *more])
+
+    def write_page(self, html: str, chosen: Path | None, kind: str, *subjects: str) -> Path:
+        name = "-".join([kind, *(Path(subject).stem for subject in subjects)])[:60]
+        path = user_path(chosen, field="output") if chosen else self.home.root / "pages" / f"{name}.html"
+        if path.suffix.lower() not in (".html", ".htm"):  # so that a slip can't overwrite data
+            raise BadInput(f"--output {path} is not a page. End its name with .html.", file=path, field="output")
+        write_atomically(path, html.encode())
+        return path
 
 
 def command(

@@ -13,7 +13,7 @@ from resources.errors import BadInput
 
 def describe_file(path: Path) -> list[dict[str, Any]]:
     """The file holds one symbolic observation or a stack. Their width tells which game they are from."""
-    observations = _read(path)
+    observations = read_observations(path)
     games = {size: name for name, size in OBSERVATION_SIZES.items()}
     if observations.ndim == 0 or observations.shape[-1] not in games:
         widths = " or ".join(f"{size} for {name}" for size, name in games.items())
@@ -30,7 +30,7 @@ def describe_file(path: Path) -> list[dict[str, Any]]:
         raise BadInput(f"{path}: {error.message}", file=path, field="observation") from error
 
 
-def _read(path: Path) -> np.ndarray:
+def read_observations(path: Path) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:

@@ -106,6 +106,10 @@ class Home:
         """The list of an import's shards."""
         return self.root / "imports" / f"{name}.json"
 
+    def bundle(self, name: str) -> Path:
+        """The folder of an imported bundle's experiment file, and of its author's own files."""
+        return self.root / "bundles" / name
+
     def recording(self, name: str) -> Path:
         """The folder of its games' journals, and of its examples."""
         return self.root / "recordings" / name

@@ -71,6 +71,7 @@ class ModelResolver:
         self._known, self._online = record.read(), online
         self.learned: dict[str, Any] = {}
         self.resolved: list[ResolvedModel] = []
+        self.traits_used: dict[str, Traits] = {}
 
     def resolve(self, model: str, revision: str | None, field: str = "labeller.model") -> ResolvedModel | None:
         """None only when offline, for a hub model that this machine has never seen. Errors name `field`."""
@@ -91,6 +92,11 @@ class ModelResolver:
     def traits(self, question: Question, resolved: ResolvedModel, *, is_served: bool) -> Traits | None:
         """None only when offline, for a hub model that this machine has never inspected."""
         key = f"traits {VERSION} of {resolved.revision}" + " for images" * question.reads_images
+        if found := self._traits(key, question, resolved, is_served):
+            self.traits_used[key] = found
+        return found
+
+    def _traits(self, key: str, question: Question, resolved: ResolvedModel, is_served: bool) -> Traits | None:
         if key in self._known:
             return Traits.from_json(self._known[key])
         if not self._online:

@@ -1,0 +1,1 @@
+"""Bundles: one result with all that made it, as a file for another home."""

@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+import pytest
+
+from ops.envs.craftax.editing import edited
+from ops.envs.craftax.game import CraftaxGame
+from ops.envs.craftax.layout import game_constants, layout_of
+from ops.envs.settings import CLASSIC, FULL
+from pipeline import BadInput
+
+
+@pytest.mark.parametrize("name", [CLASSIC, pytest.param(FULL, marks=pytest.mark.slow)])
+def test_an_edit_gives_what_the_game_shows_for_the_same_change_in_its_state(name):
+    game, constants = CraftaxGame(name), game_constants(name)
+    before, state = jax.jit(game.reset)(jax.random.key(0))
+    row, col = state.player_position
+    level, kind = ((), "zombies") if name == CLASSIC else ((0,), "melee_mobs")
+    mobs, first = getattr(state, kind), (*level, 0)
+    state = state.replace(
+        player_health=2,
+        player_direction=constants.Action.RIGHT.value,
+        inventory=state.inventory.replace(stone=7),
+        map=state.map.at[(*level, row + 2, col - 1)].set(constants.BlockType.STONE.value),
+        **{
+            kind: mobs.replace(
+                position=mobs.position.at[first].set(np.array([row, col - 1])), mask=mobs.mask.at[first].set(True)
+            )
+        },
+    )
+    edits = ["Health = 2", "direction=right", "stone=7", "stone=2,-1", "zombie=left"]
+    after = edited(np.asarray(before), edits, layout_of(name))
+    np.testing.assert_allclose(after, jax.jit(game.observe)(state), atol=5e-4)  # Classic rounds to float16
+    assert np.array_equal(
+        edited(after, ["zombie=none"], layout_of(name)), edited(np.asarray(before), edits[:-1], layout_of(name))
+    )
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        ("helth=1", "Did you mean health"),
+        ("health", "whole number from 0 to 99"),
+        ("wood=1.5", "whole number"),
+        ("wood=nan", "whole number"),
+        ("light_level=2", "from 0 to 1"),
+        ("zombie=1", "a place is left"),
+        ("zombie=0,0", "a place is left"),
+        ("cow=9,0", "within 3 rows and 4 columns"),
+        ("direction=north", "one of left, right, up, down"),
+    ],
+)
+def test_a_bad_edit_is_refused(edit, words):
+    with pytest.raises(BadInput, match=words):
+        edited(np.zeros(layout_of(CLASSIC).size), [edit], layout_of(CLASSIC))
