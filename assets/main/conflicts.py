@@ -10,6 +10,7 @@ from ops.algorithms.online.starting import open_start
 from ops.envs.settings import GAMES, INSTRUCTION_GAMES, PIXEL_GAMES
 from ops.policies.arms import ARMS, ORACLE, labels_of, live_labels_of
 from ops.policies.card import PolicyCard
+from resources import plugins
 
 
 def with_own_scenes(experiment: Experiment) -> Iterator[Clash]:
@@ -92,7 +93,8 @@ def _of_online(experiment: Experiment) -> Iterator[Clash]:
     else:
         card = PolicyCard.read(checkpoint := open_start(online.start))
         trained_on = checkpoint.manifest.locations.get(name := card.env.name if card.env else "", name)
-        if trained_on != experiment.env.name:
+        game = experiment.env.name
+        if trained_on != game and not (plugins.is_reference(game) and plugins.pin(game, "env.name") == name):  # moved
             yield Clash(
                 f"online.start was trained on {trained_on}, and env.name is {experiment.env.name}. "
                 "Choose a checkpoint from the same environment.",

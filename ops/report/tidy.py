@@ -32,10 +32,10 @@ def tidy_table(evaluations: Sequence[Evaluated], *, over_seeds: bool) -> pl.Data
     for one in evaluations:
         alike = shown([one.about["player"], one.about["dataset"], sorted(_without_condition(one.settings).items())])
         changes = shown([one.about["condition"], sorted(one.settings.items())]) * (one.about["condition"] != UNCHANGED)
+        apart = None if over_seeds and one.results else (one.seed, one.own["checkpoint"])
         # Two checkpoints that no setting tells apart, such as imported ones, are no two seeds.
-        seen[alike, changes, one.seed] += 1
-        apart = (one.seed, one.own["checkpoint"]) if not (over_seeds and one.results) else None
-        groups[(alike, apart, seen[alike, changes, one.seed] if not apart else 0), changes][one.seed] = one
+        seen[twins := (alike, apart, changes, one.seed)] += 1
+        groups[(alike, apart, seen[twins]), changes][one.seed] = one
     rows = [
         _row(group, groups.get((policies, "")) if changes else None, over_seeds)
         for (policies, changes), group in groups.items()

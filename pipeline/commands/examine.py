@@ -41,10 +41,13 @@ def examine_checkpoint(
     loader, name = PolicyLoader(checkpoint), checkpoint.manifest.name
     if (card := loader.card).env is None or (card.reads_labels and not card.labeller):
         raise BadInput(f"{name} doesn't record its game or its labeller. Use it through load_policy.", file=path)
-    if source and source.lower().endswith(".npy"):
+    choosing = [override for override in overrides if not override.startswith("execution.")]
+    is_file = source and source.lower().endswith(".npy")
+    if choosing and (is_file or not source):
+        raise BadInput(f"--set {choosing[0]} is fixed by the checkpoint. Set keys of execution, or name an experiment.")
+    if source and is_file:
         states = _in_file(user_path(source), steps, card)
     else:
-        choosing = [override for override in overrides if not override.startswith("execution.")]
         views = find_shards([source], home, choosing) if source else _own_shards(checkpoint, home)
         states = _in_episode(views, episode, steps, card)
     changed = edit_all(states, edits, card)

@@ -41,7 +41,10 @@ def write_bundle(experiment: Experiment, home: Home, target: Path) -> Index:
         tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as draft,
     ):
         artifacts = {own.path: own for plan in plans for own in _fresh(plan, home, experiment.source.name)}
-        packer = Packer(folder := Path(draft) / "bundle")
+        locations = {
+            name: own for plan in plans for step in plan.steps.values() for name, own in step.locations.items()
+        }
+        packer = Packer(folder := Path(draft) / "bundle", locations)
         text = _HEADER + yaml.safe_dump(
             short_file(experiment, plans, packer), sort_keys=False, allow_unicode=True, default_flow_style=None
         )

@@ -22,14 +22,16 @@ from resources.store.bundle_file import USERS_FILES, stays_inside
 from resources.store.manifest import MANIFEST, Manifest
 
 OF_A_SITE = {"execution", "schedule"}
+_STARTS = ("ppo.checkpoint", "online.start", "clip.resume")  # each names a checkpoint, or a file in one
 _TYPED = (".py", ".jinja", ".yaml", ".yml", ".jsonl")
 
 
 class Packer:
     """It copies the user's files into `folder`, and gives each path's new form."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, locations: plugins.Locations) -> None:
+        """`locations` are today's. An artifact may have been built before a module was moved."""
+        self._folder, self._locations = folder, locations
         self._placed: dict[str, Path] = {}
         self._moved: dict[str, str] = {}
 
@@ -47,7 +49,8 @@ class Packer:
 
     def locations(self, stated: Mapping[str, str]) -> dict[str, str]:
         """What was not packed keeps only its last name."""
-        return {name: self._moved.get(own) or PurePath(own).name for name, own in stated.items()}
+        now = {name: self._locations.get(name, own) for name, own in stated.items()}
+        return {name: self._moved.get(own) or PurePath(own).name for name, own in now.items()}
 
     def write_manifest(self, manifest: Manifest, folder: Path) -> None:
         provenance = manifest.provenance.model_copy(update={"host": "", "slurm_job_id": None, "dagster_run_id": None})
@@ -56,16 +59,15 @@ class Packer:
         )
 
     def _file_or_folder(self, key: str, path: Path) -> str:
-        if root := next((own for own in (path, *path.parents[:2]) if (own / MANIFEST).is_file()), None):
-            manifest = Artifact.open(root).manifest  # a checkpoint to start from
+        if key in _STARTS:
+            root = next(own for own in (path, *path.parents) if (own / MANIFEST).is_file())
+            manifest = Artifact.open(root).manifest
             place = self._place({f"{root.name}/{name}": root / name for name in manifest.files})
             self.write_manifest(manifest, self._folder / place / root.name)
             return f"{place}/{path.relative_to(root.parent)}"
         inside = (file for file in path.rglob("*") if file.is_file() and not _is_hidden(file.relative_to(path)))
         files = {str(file.relative_to(path.parent)): file for file in (inside if path.is_dir() else [path])}
-        if changed_key(key) == "labeller.template":
-            included = read_included(path, read_typed_text(path)).keys() - BUILT_IN_TEMPLATES.keys()
-            files |= {name: path.parent / name for name in included}
+        files |= included_by(key, path)
         if outside := next((name for name in files if not stays_inside(name)), None):
             raise BadInput(f"{path} includes {outside}, which is outside its folder. Move it in.", file=path, field=key)
         return f"{self._place(files)}/{path.name}"
@@ -86,6 +88,12 @@ class Packer:
 def is_path(value: str) -> bool:
     """Loading has made every path absolute."""
     return value.startswith("/") and "\n" not in value and len(value) < 255 and Path(value).exists()
+
+
+def included_by(key: str, path: Path) -> dict[str, Path]:
+    """The other files of a prompt template, by their names in it."""
+    included = read_included(path, read_typed_text(path)) if changed_key(key) == "labeller.template" else {}
+    return {name: path.parent / name for name in included if name not in BUILT_IN_TEMPLATES}
 
 
 def short_file(experiment: Experiment, plans: Sequence[Plan], packer: Packer) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from assets.experiment.assignments import NAMED, SWEEP, from_file_text
 from assets.experiment.sweeps import variants_of
 from assets.registry import KINDS
+from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
 from ops.report.settings import PAGE
 from ops.settings import flatten, safe_name
-from pipeline.commands.bundles.portable import OF_A_SITE, is_path
+from pipeline.commands.bundles.portable import OF_A_SITE, included_by, is_path
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput, Damage
 from resources.files import read_typed_text
@@ -22,6 +23,7 @@ from resources.home.claims import Claim
 from resources.home.last_plan import Entry, LastPlan
 from resources.home.layout import Home
 from resources.home.owners import Owner
+from resources.plugins import is_reference
 from resources.store.artifact import Artifact
 from resources.store.bundle_file import EXPERIMENT, USERS_FILES, Index, damaged, leaving, require_inside, unpack
 from resources.store.manifest import MANIFEST, Manifest, content_digest, list_files
@@ -97,11 +99,18 @@ def _require_plain(index: Index, staged: Path, bundle: Path) -> None:
         if key.removeprefix(SWEEP).partition(".")[0] in ("extends", *OF_A_SITE):
             raise damaged(bundle, f"its experiment sets {key}, which no bundle does")
     for variant in variants_of(load_experiment(staged / EXPERIMENT)):
-        for value in flatten(variant.model_dump(mode="json")).values():
-            for text in (own for own in (value if isinstance(value, list) else [value]) if isinstance(own, str)):
-                path = text.rpartition(".py:")[0] + ".py" if ".py:" in text else text
-                if is_path(path) and not Path(path).is_relative_to(staged):
-                    raise leaving(bundle, text)
+        if outside := next((path for path in _files_named(variant) if not path.is_relative_to(staged)), None):
+            raise leaving(bundle, str(outside))
+
+
+def _files_named(experiment: Experiment) -> Iterator[Path]:
+    for key, value in flatten(experiment.model_dump(mode="json")).items():
+        for text in (own for own in (value if isinstance(value, list) else [value]) if isinstance(own, str)):
+            if text.startswith("/") and is_reference(text):
+                yield Path(text.rpartition(":")[0])
+            elif is_path(text):
+                yield (path := Path(text))
+                yield from (own.resolve() for own in included_by(key, path).values())
 
 
 def _keys(assignments: Any) -> Iterator[str]:

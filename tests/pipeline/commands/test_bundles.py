@@ -52,7 +52,9 @@ def write_lab(folder):
 def bundle(tmp_path_factory):
     """Its author's files and home are gone."""
     lab, path = tmp_path_factory.mktemp("author"), tmp_path_factory.mktemp("sent") / "study.zip"
-    build(lab / "home", source=(study := write_lab(lab)))
+    build(lab / "home", source=write_lab(lab / "before a move"))
+    (lab / "manifest.json").write_text("Of something else.")
+    study = write_lab(lab)
     assert main(["bundle", str(study), "--home", str(lab / "home"), "-o", str(path)]) == 0
     shutil.rmtree(lab)
     return path
@@ -149,6 +151,8 @@ def with_line(files, line):
         (zipped, lambda files: files | {"/out.txt": b""}, "leaves it"),
         (forged, lambda files: with_manifest(files, files={"../../x": {"size": 0, "sha256": ""}}), "leaves it"),
         (forged, lambda files: with_manifest(files, locations={"game": "/elsewhere/game.py:Signs"}), "leaves it"),
+        (forged, lambda files: files | {"files/rules.jinja": f"{{% include '{TOY}' %}}".encode()}, "leaves it"),
+        (forged, lambda files: with_line(files, "sweep: {awr.learner: ['../absent.py:A']}"), "leaves it"),
         (forged, lambda files: with_manifest(files, digest="0"), "is not what its manifest says"),
         (forged, lambda files: with_line(files, "execution: {trust_remote_code: true}"), "which no bundle does"),
         (
@@ -182,6 +186,20 @@ def test_an_unfinished_result_is_refused_and_no_file_is_overwritten(toy_home, cl
     assert "Run `craftline run" in cli("bundle", TOY, "--home", toy_home, "--set=awr.steps=11").err
     assert cli("bundle", TOY, "--home", toy_home).status == 0
     assert "is there already" in cli("bundle", TOY, "--home", toy_home).err
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_training_started_from_travels_too(cli, toy_run, tmp_path):
+    online = "online={arms: [real], total_steps: 16, num_envs: 2, rollout_steps: 8}"
+    settings = [*ONE_POLICY, online, f"online.start={toy_run[1].path('awr_policy', 'real/0')}"]
+    build(tmp_path / ".craftline", *settings)
+    assert cli("bundle", TOY, *(f"--set={own}" for own in settings)).status == 0
+    assert not any(str(toy_run[0]).encode() in data for data in members("toy.zip").values())
+    found = cli("import", "toy.zip", "--home=other", "--json").json
+    assert {row["state"] for row in cli("status", found["experiment"], "--home=other", "--json").json["assets"]} == {
+        "fresh"
+    }
+    assert all(row["path"] for row in cli("lineage", *found["reports"], "--json").json["artifacts"])
 
 
 def test_a_sweep_travels_whole(cli):

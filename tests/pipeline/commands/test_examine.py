@@ -53,6 +53,7 @@ def test_states_come_from_the_checkpoints_own_episodes_or_from_a_file(toy_run, t
     for arguments, words in [
         (["wide.npy"], "shape (2, 5)"),
         (["--episode=999"], "--episode"),
+        (["--set=labeller.layer=1"], "fixed by the checkpoint"),
         (["--edit=a=1"], "Craftax"),
     ]:
         reply = cli("examine", path, *arguments)
