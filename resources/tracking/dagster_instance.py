@@ -97,15 +97,17 @@ def unfinished_run(instance: dg.DagsterInstance, experiment: str) -> dg.DagsterR
 def close_abandoned_runs(instance: dg.DagsterInstance) -> bool:
     """A killed run can't report its own end, and would look busy for ever. Returns whether there was one."""
     statuses = [status for status in _UNFINISHED if status is not dg.DagsterRunStatus.QUEUED]
-    abandoned = [run for run in instance.get_runs(dg.RunsFilter(statuses=statuses)) if _is_abandoned(run)]
+    abandoned = [run for run in instance.get_runs(dg.RunsFilter(statuses=statuses)) if _is_abandoned(run, instance)]
     for run in abandoned:
         if (now := instance.get_run_by_id(run.run_id)) and not now.is_finished:  # it may have ended just then
             instance.report_run_failed(now, "The process ended before the run did.")
     return bool(abandoned)
 
 
-def _is_abandoned(run: dg.DagsterRun) -> bool:
-    if process := run.tags.get(PROCESS_TAG):
+def _is_abandoned(run: dg.DagsterRun, instance: dg.DagsterInstance) -> bool:
+    # Until a re-execution is launched, it has the tags of the run that it repeats.
+    parent = instance.get_run_by_id(run.parent_run_id) if run.parent_run_id else None
+    if (process := run.tags.get(PROCESS_TAG)) and not (parent and parent.tags.get(PROCESS_TAG) == process):
         return has_died(process)
     # With Dagster's own launcher it may not have named its process, so the code server that started it must do.
     socket = json.loads(run.tags.get(".dagster/grpc_info", "{}")).get("socket")
