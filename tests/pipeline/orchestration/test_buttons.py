@@ -231,7 +231,8 @@ def test_the_mlflow_link_of_a_checkpoint_that_the_command_line_built_leads_to_it
     materialize(load_experiment(ui.study.file, ["seed=4"]), ui.study.home, until="ppo_policy")
     page.goto(at(ui.link, "/assets/study/ppo_policy"))
     page.get_by_role("row").filter(has_text="curves").get_by_text("[Show Markdown]").click()
-    page.wait_for_function("document.querySelector('img[alt=plot]')?.naturalWidth > 0")
+    # Dagster's page forbids eval, which `wait_for_function` needs once it has to wait.
+    eventually(lambda: page.evaluate("document.querySelector('img[alt=plot]')?.naturalWidth > 0"), 60)
     page.keyboard.press("Escape")
     with click_through(page, "/craftline/mlflow/") as mlflow:
         expect(mlflow.get_by_text("train/entropy").first).to_be_visible(timeout=180_000)
