@@ -66,6 +66,14 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def put_at(nested: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a key such as `awr.beta`, and makes the sections that it lacks."""
+    *sections, word = key.split(".")
+    for section in sections:
+        nested = nested.setdefault(section, {})
+    nested[word] = value
+
+
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     """For each key that differs, words such as `awr.beta changed from 10 to 5`."""
     old, new = flatten(before), flatten(after)

@@ -5,7 +5,6 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
 
@@ -28,7 +27,7 @@ from assets.settings import VARIANTS, Experiment, Source
 from ops.evaluation.settings import Labels
 from ops.llm.player.examples import is_file_name
 from ops.llm.text.template import BUILT_IN_TEMPLATES
-from ops.settings import AUTO, Conflict, Secret, flatten, nearest
+from ops.settings import AUTO, Conflict, Secret, flatten, nearest, put_at
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import read_typed_text, user_path
@@ -143,8 +142,7 @@ def _choices(swept: Assignment) -> list[Assignment]:
 def _validated(final: dict[str, Assignment]) -> Experiment:
     nested: dict[str, Any] = {}
     for key, assignment in final.items():
-        *sections, word = key.split(".")
-        reduce(lambda outer, section: outer.setdefault(section, {}), sections, nested)[word] = _anchored(assignment)
+        put_at(nested, key, _anchored(assignment))
     try:
         experiment = FullExperiment.model_validate(nested)
     except ValidationError as error:

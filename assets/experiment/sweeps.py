@@ -8,7 +8,7 @@ from typing import Any
 
 from assets.registry import FullExperiment
 from assets.settings import VARIANT_MARK, VARIANTS, Experiment
-from ops.settings import shown
+from ops.settings import put_at, shown
 from resources.files import sha256_of_json
 
 MAX_NAME = 80
@@ -35,8 +35,7 @@ def _variant(experiment: Experiment, mix: dict[str, Any]) -> Experiment:
     stated = experiment.with_auto_arms() if "labeller.backend" in values else experiment
     settings: dict[str, Any] = stated.model_dump() | {"name": name_of(experiment.name, mix), "sweep": {}}
     for key, value in values.items():
-        *sections, word = key.split(".")
-        reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)[word] = value
+        put_at(settings, key, value)
     return FullExperiment.model_validate(settings).read_from(experiment.source)
 
 

@@ -14,6 +14,10 @@ def estimate(ours: BySeed, minus: BySeed | None = None, *, is_one_policy: bool) 
     """A mean return, or its change, paired by seed and by world. One policy's interval is over worlds alone."""
     new = returns_table(ours.values())
     old = np.zeros_like(new) if minus is None else returns_table(minus[seed] for seed in ours)
+    return estimate_tables(new, old, is_one_policy=is_one_policy)
+
+
+def estimate_tables(new: np.ndarray, old: np.ndarray, *, is_one_policy: bool) -> dict[str, Any]:
     if is_one_policy:
         return {"mean": float(new.mean() - old.mean()), "interval": difference_interval(new, old)}
     return over_seeds_and_worlds(new, old)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ops.evaluation.results import returns_table
-from ops.evaluation.statistics import difference_interval, over_seeds_and_worlds
 from ops.policies.arms import BASELINE
 from ops.report.comparison import Entry
+from ops.report.conditions import estimate_tables
 from ops.settings import shown
 
 SEEDS = ("seed", "evaluation.seed", "labeller.generation_seed", "labeller.random_weights")  # names, and no amounts
@@ -53,6 +53,4 @@ def _estimate(new: np.ndarray, old: np.ndarray, is_one_policy: bool) -> dict[str
     """Of (datasets, seeds, worlds) tables."""
     if 1 in new.shape[:2]:
         new, old = np.concatenate(new), np.concatenate(old)
-    if is_one_policy and len(new) == 1:
-        return {"mean": float(new.mean() - old.mean()), "interval": difference_interval(new, old)}
-    return over_seeds_and_worlds(new, old)
+    return estimate_tables(new, old, is_one_policy=is_one_policy and len(new) == 1)

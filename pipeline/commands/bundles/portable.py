@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,7 +11,7 @@ from assets.experiment.sweeps import mixes_of
 from assets.planner.plan import Plan
 from assets.settings import VARIANTS, Experiment
 from ops.llm.text.template import BUILT_IN_TEMPLATES, read_included
-from ops.settings import flatten
+from ops.settings import flatten, put_at
 from pipeline.commands.bundles.secrets import require_no_secret
 from resources import plugins
 from resources.errors import BadInput
@@ -112,8 +111,7 @@ def short_file(experiment: Experiment, plans: Sequence[Plan], packer: Packer) ->
             sweep[key] = [own[key] for _, own in by_value.values()]
     nested: dict[str, Any] = {"name": experiment.name}
     for key, value in shared.items():
-        *sections, word = key.split(".")
-        reduce(lambda outer, section: outer.setdefault(section, {}), sections, nested)[word] = value
+        put_at(nested, key, value)
     return nested | ({"sweep": sweep} if sweep else {})
 
 
