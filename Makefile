@@ -36,9 +36,9 @@ check: lint ## Lint, and run the quick tests, which compile nothing
 
 # A process of one thread for each of two cores, and a third for the cluster's tests, which mostly wait.
 # With few arenas, a process reuses more of the memory that earlier tests freed.
-test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones
+test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones, and ARGS goes to pytest
 	@$(BIN)/python -m compileall -q pipeline assets ops resources
-	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=2 $(BIN)/pytest --numprocesses $(if $(CRAFTLINE_TEST_SERVICES),3,2) --dist loadgroup --no-loadscope-reorder --durations 20
+	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=2 $(BIN)/pytest --numprocesses $(if $(CRAFTLINE_TEST_SERVICES),3,2) --dist loadgroup --no-loadscope-reorder --durations 20 $(ARGS)
 
 # No set-up, so that it downloads nothing. Run `make setup` first, or give BIN.
 test-gpu: ## Run each stage on the GPU, against the CPU's results and a baseline's speed

@@ -21,7 +21,9 @@ from pipeline.cli import main
 from resources.jax_runtime import prepare_jax
 from resources.runtime.memory import release_if_crowded
 from resources.store.checkpoints import Checkpoints
+from tests import needs
 from tests.helpers import TOY, run_json
+from tests.ran_once import LONG
 from tests.services import OwnRedis, Services
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -45,6 +47,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", f"needs(*names): what the machine must have, of {', '.join(needs.NAMES)}")
+
     def skip_at_first_trace(event, *_, **__):
         if event.startswith("/jax/core/compile/"):
             pytest.skip("it compiles")
@@ -66,6 +70,7 @@ def group_of(item):
 def pytest_collection_modifyitems(items):
     groups = dict(zip(items, map(group_of, items), strict=True))
     for item, group in groups.items():
+        needs.mark_from_fixtures(item)
         item.add_marker(pytest.mark.xdist_group(group))
     slow = Counter(group for item, group in groups.items() if item.get_closest_marker("slow"))
     items.sort(key=lambda item: -slow[groups[item]])  # so that no long group is left to run alone at the end
@@ -77,9 +82,10 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and os.environ.get("LONG") != "1":
-        pytest.skip("long; set LONG=1 to run it")
+        pytest.skip(LONG)
     if item.get_closest_marker("slow") and os.environ.get("CI") != "true" and os.environ.get("ALL") != "1":
         pytest.skip("slow; set ALL=1 to run it")
+    needs.check(item)
     if item.get_closest_marker("slow"):
         release_if_crowded()
 
@@ -109,7 +115,7 @@ def smoke_run(tmp_path_factory):
 @pytest.fixture
 def services(monkeypatch):
     """What `tests/services.sh` started."""
-    found = Services.from_environment()
+    found = Services(Path(os.environ["CRAFTLINE_TEST_SERVICES"]))
     # A connection that an earlier test left open would let any key in.
     with tempfile.TemporaryDirectory() as connections:
         monkeypatch.setenv("DAGSTER_SLURM_SSH_CONTROL_DIR", connections)

@@ -1,20 +1,15 @@
 """Ways to build things in tests."""
 
-import ctypes
 import json
-import os
 import subprocess
 import sys
 import time
 from contextlib import closing
 from pathlib import Path
 
-import pytest
-
 from assets.build import ensure
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
-from ops.envs.families import family_of
 from ops.envs.loading import load_environment
 from ops.envs.settings import EnvSettings
 from pipeline import load_experiment
@@ -85,19 +80,6 @@ def run_json(*arguments, **options):
     done = subprocess.run([CRAFTLINE, *map(str, arguments), "--json"], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
-
-
-def lacking(what):
-    """CI must have everything. Elsewhere, a test that can't run says so."""
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
-
-
-def require_libraries_of(game):
-    if family_of(game) == "procgen":
-        try:
-            ctypes.CDLL("libQt5Gui.so.5")
-        except OSError as error:
-            lacking(f"Procgen needs Qt and OpenGL, from the package libqt5gui5: {error}")
 
 
 def eventually(condition, seconds=240):

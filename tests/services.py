@@ -1,15 +1,12 @@
 """The real SLURM and Redis that `tests/services.sh` starts, and a Redis of a test's own."""
 
 import json
-import os
-import shutil
 import subprocess
-from pathlib import Path
 
 from redis import Redis, RedisError
 
 from benchmarks.ui import free_ports
-from tests.helpers import eventually, lacking
+from tests.helpers import eventually
 
 
 class Services:
@@ -24,20 +21,11 @@ class Services:
             "known_hosts": str(folder / "known_hosts"),
         }
 
-    @classmethod
-    def from_environment(cls):
-        folder = os.environ.get("CRAFTLINE_TEST_SERVICES")
-        if not folder or not Path(folder, "services.json").exists():
-            lacking("SLURM and Redis are not running. `tests/services.sh` says how to start them.")
-        return cls(Path(folder))
-
 
 class OwnRedis:
     """It keeps nothing on disk, so it comes back empty."""
 
     def __init__(self, folder):
-        if not shutil.which("redis-server"):
-            lacking("redis-server is not installed.")
         self._folder, [self._port] = folder, free_ports(1)
         self.url = f"redis://127.0.0.1:{self._port}/0"
         self.client = Redis.from_url(self.url, decode_responses=True, protocol=2)

@@ -5,15 +5,11 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from tests.helpers import lacking
-
 
 @contextmanager
 def open_page():
-    """A page that can reach only files and loopback."""
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        lacking("Chromium is not installed. Its package is chromium.")
+    """A page that can reach only files and loopback. Mark the test `needs("chromium")`."""
+    chromium = shutil.which("chromium")
     loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only, "--disable-quic"])

@@ -20,7 +20,8 @@ from pipeline import load_experiment, materialize
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.verify import verify
-from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, build, eventually, lacking
+from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, build, eventually
+from tests.needs import AS_ROOT
 
 SETTINGS = (*ONE_POLICY, "dataset.shards=1", "execution.checkpoint_seconds=0")
 KILLS = int(os.environ.get("KILLS", "1"))
@@ -119,14 +120,14 @@ def test_two_runs_at_once_in_one_home(tmp_path, undisturbed):
 def disk(tmp_path):
     """A real file system in memory, and a way to mount it again with other options."""
     (folder := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder]).returncode:
-        lacking("Mounting a file system takes root.")
-    yield folder, lambda options: subprocess.run(["mount", "-o", f"remount,{options}", folder], check=True)
-    subprocess.run(["umount", "--lazy", folder], check=True)
+    subprocess.run([*AS_ROOT, "mount", "-t", "tmpfs", "tmpfs", folder], check=True)
+    yield folder, lambda options: subprocess.run([*AS_ROOT, "mount", "-o", f"remount,{options}", folder], check=True)
+    subprocess.run([*AS_ROOT, "umount", "--lazy", folder], check=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "statuses"), [("ro", {2}), ("size=300k", {1, 2}), ("size=1800k", {1, 2})])
+@pytest.mark.needs("root")
 def test_a_read_only_home_and_a_disk_that_fills(disk, undisturbed, options, statuses):
     home, remount = disk
     remount(options)

@@ -1,6 +1,5 @@
 import csv
 import io
-import shutil
 import subprocess
 from xml.etree import ElementTree
 
@@ -37,7 +36,7 @@ def test_latex_has_no_command_or_mark_of_the_texts_own():
     )
 
 
-@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs TeX Live and Poppler")
+@pytest.mark.needs("tex")
 def test_latex_typesets_the_same_text(tmp_path):
     preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{booktabs,lmodern}\begin{document}\tiny"
     (tmp_path / "table.tex").write_text(f"{preamble}\n{as_latex(TABLE)}\\end{{document}}")

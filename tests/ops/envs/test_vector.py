@@ -12,13 +12,12 @@ from ops.envs.vector import Levels
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import generator_for, key_for
 from pipeline import BadInput, load_experiment
-from tests.helpers import require_libraries_of
 
 BOTH = np.arange(2)
+STARPILOT = pytest.param("StarpilotEasy-v0", marks=pytest.mark.needs("qt"))
 
 
 def envs_of(name, time_limit=None, seeds=(1, 2), **options):
-    require_libraries_of(name)
     return make_vector_env(EnvSettings(name=name, time_limit=time_limit), {}, seeds, **options)
 
 
@@ -83,6 +82,7 @@ def test_an_atari_description_follows_the_joystick(name, part, ways):
     )
 
 
+@pytest.mark.needs("qt")
 def test_procgen_plays_only_the_levels_that_it_is_given():
     envs = envs_of("CoinrunEasy-v0", 2, frame_size=84, levels=Levels(200, 5))
     levels = {level for _ in range(20) for level in envs._envs.reset()[1]["level_seed"].tolist()}
@@ -90,7 +90,7 @@ def test_procgen_plays_only_the_levels_that_it_is_given():
     assert levels <= set(range(200, 205))
 
 
-@pytest.mark.parametrize("name", [CLASSIC_PIXELS, "StarpilotEasy-v0", "Pong-v5", "CartPole-v1"])
+@pytest.mark.parametrize("name", [CLASSIC_PIXELS, STARPILOT, "Pong-v5", "CartPole-v1"])
 def test_a_world_depends_only_on_its_own_seed_and_actions(name):
     together, alone, second = envs_of(name, frame_size=40), envs_of(name, seeds=(7, 2), frame_size=40), np.array([1])
     np.testing.assert_array_equal(together.reset(BOTH)[1], alone.reset(BOTH)[1])
@@ -111,6 +111,7 @@ def test_an_unknown_name_gets_the_nearest_and_a_missing_extra_its_command(monkey
         envs_of("Pong-v5")
 
 
+@pytest.mark.needs("qt")
 def test_the_procgen_presets_evaluation_worlds_are_distinct_unseen_levels():
     clip, worlds = (preset := load_experiment("clip-procgen")).clip, 400  # from 10,000 levels, some 8 would repeat
     assert (preset.ppo.total_steps, preset.evaluation.episodes) == (25_000_000, 10_000)

@@ -57,6 +57,7 @@ def test_one_seed_gives_a_page_without_a_verdict_and_users_text_stays_text(toy_h
 
 
 @pytest.mark.slow
+@pytest.mark.needs("chromium")
 def test_on_a_phone_the_first_screen_has_the_answer_and_every_controls(toy_run):
     summary = toy_run[1].summary
     with open_page() as page:

@@ -47,6 +47,7 @@ def test_a_sketch_shows_what_the_games_own_frame_shows():
 
 
 @pytest.mark.slow
+@pytest.mark.needs("chromium")
 def test_the_viewer_steps_through_an_episode_with_its_frame_prompt_generation_and_numbers(cli, toy_home):
     generating = "labeller.generate_tokens=2"
     built = build(toy_home, generating, until="hidden_states")
@@ -77,6 +78,7 @@ def test_the_viewer_steps_through_an_episode_with_its_frame_prompt_generation_an
 
 
 @pytest.mark.slow
+@pytest.mark.needs("chromium")
 def test_a_models_text_stays_text_and_the_page_asks_for_nothing(cli, tmp_path):
     texts = np.full(real_play().done.shape, HOSTILE)
     cli("import", save(tmp_path / "old", real_play(), [0], text_generated=texts, text_obs=texts), "--name=old")

@@ -54,6 +54,7 @@ def recorder(home):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("chromium")
 def test_a_scripted_game_survives_a_closed_tab_and_a_kill_and_its_example_is_in_the_next_prompt(tmp_path, cli):
     with recorder(tmp_path) as (process, url), open_page() as page:
         page.goto(url)

@@ -107,6 +107,7 @@ def test_snapshots_survive_an_interruption(tmp_path, interrupt):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("chromium")
 def test_the_comparison_page_shows_the_same_numbers_in_a_browser(cli, swept):
     found = cli("compare", swept[0], "--home", swept[1], "--json").json
     with open_page() as page:

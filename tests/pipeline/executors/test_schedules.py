@@ -139,6 +139,7 @@ def test_under_the_real_daemon_a_tick_after_an_edit_relabels_and_the_next_skips(
 
 
 @pytest.mark.slow
+@pytest.mark.needs("chromium")
 def test_on_slurm_a_failed_job_is_a_failed_step_and_terminating_a_run_cancels_its_job(cluster, study, gate):
     study.build(until="prompts")
     with running_ui(study.file, study.home, cwd=study.folder) as addresses, open_page() as page:

@@ -103,6 +103,7 @@ def test_a_backfill_tries_the_labeller_before_its_first_step(ui):
     assert not run.materialised("built")
 
 
+@pytest.mark.needs("chromium")
 def test_materialize_all_reports_each_partition_once_and_leaves_nothing_for_the_command_line(ui, page):
     assert page.goto(ui.link.partition("/?")[0]).status == 403
     page.goto(at(ui.link, "/asset-groups"))
@@ -115,6 +116,7 @@ def test_materialize_all_reports_each_partition_once_and_leaves_nothing_for_the_
     eventually(lambda: {node["staleStatus"] for node in assets(ui.link).values()} == {"FRESH"}, 20)
 
 
+@pytest.mark.needs("chromium")
 def test_after_an_edit_the_graph_says_why_and_materialize_unsynced_builds_what_status_lists(ui, page):
     ui.build_all()
     ui.study.edit({"awr.beta": 5})
@@ -209,6 +211,7 @@ def click_through(page, href):
     return popup.value
 
 
+@pytest.mark.needs("chromium")
 def test_the_report_and_the_viewer_open_in_one_click_through_a_forwarded_port(ui, page):
     ui.build_all()
     with forwarded(ui.link) as link:
@@ -227,6 +230,7 @@ def test_the_report_and_the_viewer_open_in_one_click_through_a_forwarded_port(ui
     assert "no longer has" in requests.get(at(ui.link, "/craftline/report/report/0f")).text
 
 
+@pytest.mark.needs("chromium")
 def test_the_mlflow_link_of_a_checkpoint_that_the_command_line_built_leads_to_its_run(ui, page):
     materialize(load_experiment(ui.study.file, ["seed=4"]), ui.study.home, until="ppo_policy")
     page.goto(at(ui.link, "/assets/study/ppo_policy"))

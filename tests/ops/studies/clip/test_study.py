@@ -19,7 +19,7 @@ from resources.home.layout import Home
 from resources.models.dual_encoder import DualEncoder
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors
-from tests.helpers import MODEL, TOYS, build, require_libraries_of
+from tests.helpers import MODEL, TOYS, build
 from tests.ops.studies.clip.tiny import TINY, tiny_encoder
 
 ARMS = ("lambda_0", "lambda_0.1", "permuted_0.1", "frozen_clip", "frozen_random", "ppg", "rainbow")
@@ -124,9 +124,17 @@ def test_training_resumes_with_its_optimiser_after_a_stop_and_from_a_published_c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game", ["StarpilotEasy-v0", "CoinrunEasy-v0", "Breakout-v5", "Pong-v5", "Seaquest-v5"])
+@pytest.mark.parametrize(
+    "game",
+    [
+        pytest.param("StarpilotEasy-v0", marks=pytest.mark.needs("qt")),
+        pytest.param("CoinrunEasy-v0", marks=pytest.mark.needs("qt")),
+        "Breakout-v5",
+        "Pong-v5",
+        "Seaquest-v5",
+    ],
+)
 def test_each_game_trains_and_evaluates(tmp_path, encoder, game):
-    require_libraries_of(game)
     is_procgen = game.endswith("v0")
     built = study(
         tmp_path,

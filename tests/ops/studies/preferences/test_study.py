@@ -251,6 +251,7 @@ def test_on_pendulum_it_learns_from_comparisons_and_gets_worse_from_flipped_ones
         ("MetaWorld/Reach-v3", "pebble", (39, 4)),
     ],
 )
+@pytest.mark.needs("opengl")
 def test_the_methods_run_briefly_on_mujoco(tmp_path, env, methods, sizes):
     settings = (f"env.name={env}", f"preferences={{methods: {methods}, budget: 4}}", "ppo.total_steps=512")
     built = build(tmp_path, *settings, source="preferences-smoke")
@@ -260,6 +261,7 @@ def test_the_methods_run_briefly_on_mujoco(tmp_path, env, methods, sizes):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("chromium")
 def test_a_browser_answers_queries_and_the_next_round_trains_on_them(tmp_path):
     """The answers are scripted key presses. The run is killed in mid-round, which must lose none."""
     settings = [f"--set={own}" for own in (ONE, "preferences={teacher: person, budget: 8}")]
