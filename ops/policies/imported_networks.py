@@ -14,6 +14,20 @@ Weights = Mapping[str, Tensor]
 ENCODER_LAYOUTS: tuple[Layout, ...] = ("concat_raw", "gated_proj", "residual_gated")
 FRAMES_BY_FEATURES = {512: (130, 110, 3), 128: (63, 63, 3)}
 
+_HEAD = ("actor_fc1", "actor_fc2", "actor_out")
+_ENCODER = ("encoder_fc1", "encoder_fc2", "encoder_fc3", "hidden_ln", "hidden_proj", "hidden_gate_logit", *_HEAD)
+_PIXELS = ("conv1", "conv2", "conv3", "actor_fc1", "actor_fc2", "actor_fc3")
+_ACTOR_LAYERS: dict[Layout, tuple[str, ...]] = {
+    "symbolic": ("actor_fc3", *_HEAD),
+    "dual_concat": ("actor_obs_fc1", "actor_hidden_fc1", *_HEAD),
+    "concat_raw": _ENCODER,
+    "gated_proj": _ENCODER,
+    "residual_gated": _ENCODER,
+    "pixels": _PIXELS,
+    "pixels_hidden": _PIXELS,
+    "recurrent": ("embedding", "gru_ir", "gru_iz", "gru_in", "gru_hr", "gru_hz", "gru_hn", *_HEAD),
+}
+
 
 def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
     """`label_width` comes from the statistics, if there are any."""
@@ -35,6 +49,13 @@ def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
         return ["concat_raw"]
     widths = (projection.shape[-1], len(projection), 0)
     return [layout for layout, width in zip(ENCODER_LAYOUTS, widths, strict=True) if width == added]
+
+
+def foreign_layers(weights: Weights, layout: Layout) -> list[str]:
+    """List the layers that are neither the layout's actor's nor a critic's. The logits may depend on them."""
+    known = (*_ACTOR_LAYERS[layout], "label_mean", "label_std")
+    layers = dict.fromkeys(name.removesuffix(".weight").removesuffix(".bias") for name in weights)
+    return [layer for layer in layers if layer not in known and not layer.startswith("critic")]
 
 
 def observation_shape(weights: Weights, layout: Layout, label_width: int | None) -> tuple[int, ...]:

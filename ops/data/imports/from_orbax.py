@@ -22,22 +22,29 @@ _SYMBOLIC = {"Dense_0": "actor_fc1", "Dense_1": "actor_fc2", "Dense_2": "actor_f
 _PIXELS = {
     f"{kind}_{n}": f"{name}{n + 1}" for kind, name in (("Conv", "conv"), ("Dense", "actor_fc")) for n in range(3)
 }
-_RECURRENT = {"Dense_0": "embedding", "Dense_1": "actor_fc1", "Dense_2": "actor_fc2", "Dense_3": "actor_out"} | {
-    f"ScannedRNN_0/GRUCell_0/{gate}": f"gru_{gate}" for gate in ("ir", "iz", "in", "hr", "hz", "hn")
-}
+_AROUND_THE_CELL = {"Dense_0": "embedding", "Dense_1": "actor_fc1", "Dense_2": "actor_fc2", "Dense_3": "actor_out"}
+_GATES = ("ir", "iz", "in", "hr", "hz", "hn")
+# ppo_rnn.py first makes a cell without weights, only to get an empty memory. A copy that doesn't has GRUCell_0.
+_RECURRENT = [
+    _AROUND_THE_CELL | {f"ScannedRNN_0/{cell}/{gate}": f"gru_{gate}" for gate in _GATES}
+    for cell in ("GRUCell_1", "GRUCell_0")
+]
 _CHANNELS = 32
 
 
 def read_orbax(folder: Path) -> dict[str, Tensor]:
     params = _restore(folder)
     layers = sorted({name.rpartition("/")[0] for name in params})
-    names = next((own for own in (_RECURRENT, _PIXELS, _SYMBOLIC) if own.keys() <= set(layers)), {})
+    names = next((layout for layout in (*_RECURRENT, _PIXELS, _SYMBOLIC) if layout.keys() <= set(layers)), {})
     # The rest are critics: one for ppo.py and ppo_rnn.py, and two for ppo_rnd.py.
     others = [layer for layer in layers if layer not in names]
     counts = (4, 8) if names is _SYMBOLIC else (2,) if names is _PIXELS else (3,)
     if not names or len(others) not in counts or not all(layer.startswith("Dense_") for layer in others):
         listed = ", ".join(layers[:12]) or "none"
         raise BadFile(folder, f"it is no network of ppo.py, ppo_rnd.py or ppo_rnn.py. Its layers are {listed}")
+    if names is _PIXELS and len(params["Dense_0/kernel"]) not in FRAMES_BY_FEATURES:
+        features = len(params["Dense_0/kernel"])
+        raise BadFile(folder, f"it takes {features} features, so it is not ppo.py's network for Craftax's frames")
     weights = {}
     for key, array in params.items():
         layer, _, kind = key.rpartition("/")
@@ -70,6 +77,4 @@ def _restore(folder: Path) -> dict[str, np.ndarray]:
 
 def _channels_first(kernel: np.ndarray) -> np.ndarray:
     """Flax flattens a frame's features by row, column and channel, and torch by channel first."""
-    if len(kernel) not in FRAMES_BY_FEATURES:
-        return kernel  # which is refused as fitting no game
     return kernel.reshape(-1, _CHANNELS, kernel.shape[1]).swapaxes(0, 1).reshape(kernel.shape)

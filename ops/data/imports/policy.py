@@ -13,7 +13,7 @@ from ops.data.imports.torch_files import read_weights
 from ops.envs.settings import GAMES, EnvSettings
 from ops.job import Job
 from ops.policies.card import IMPORTED, PolicyCard
-from ops.policies.imported_networks import ImportedActor, Weights, observation_shape, possible_layouts
+from ops.policies.imported_networks import ImportedActor, Weights, foreign_layers, observation_shape, possible_layouts
 from ops.policies.settings import Layout
 from resources.errors import one_line
 from resources.store.manifest import Summary
@@ -48,6 +48,9 @@ def _read_stats(path: Path) -> dict[str, Tensor]:
 def _card(path: Path, weights: Weights, chosen: Layout | None) -> PolicyCard:
     width = len(weights["label_mean"]) if "label_mean" in weights else None
     layout = _layout(path, weights, width, chosen)
+    if foreign := foreign_layers(weights, layout):
+        problem = f"it looks like {layout}, but that layout has no place for {', '.join(foreign[:12])}"
+        raise BadFile(path, f"{problem}. If the actions don't depend on that, save the state_dict without it")
     if (layout in ("symbolic", "pixels", "recurrent")) == bool(width):
         fix = "reads no hidden states. Leave out --stats" if width else "needs hidden_state_stats.npz. Give --stats"
         raise BadFile(path, f"its layout, {layout}, {fix}", field="stats")

@@ -166,6 +166,9 @@ def test_shapes_that_fit_two_layouts_are_not_guessed_at(take_in):
         ({"lstm.weight": torch.ones(2, 2)}, None, "layout is unknown"),
         ({"model": state_dict("symbolic"), "ema": state_dict("symbolic")}, None, "under model and ema"),
         (state_dict("concat_raw") | {"actor_fc3.weight": torch.ones(2, 2)}, (MEAN, STD), "layout is unknown"),
+        (state_dict("symbolic") | {"actor_fc4.weight": torch.ones(WIDTH, WIDTH)}, None, "no place for actor_fc4"),
+        (state_dict("dual_concat") | {"hidden_ln.weight": torch.ones(LABEL)}, (MEAN, STD), "no place for hidden_ln"),
+        (state_dict("pixels") | {"obs_mean": torch.ones(3)}, None, "no place for obs_mean"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_used_is_refused_with_the_cause(take_in, weights, stats, cause):

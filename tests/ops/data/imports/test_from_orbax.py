@@ -15,7 +15,7 @@ from flax.training.train_state import TrainState
 from ops.envs.settings import CLASSIC, GAMES
 from pipeline import load_policy, open_trajectories
 
-WIDTH, ACTIONS = 12, 17
+WIDTH, ACTIONS, LABEL = 12, 17, 6
 
 
 def tower(features, widths, activation):
@@ -40,19 +40,34 @@ class Pixels(nn.Module):
         return [tower(seen.reshape(len(seen), -1), own, nn.relu) for own in ((WIDTH, ACTIONS, ACTIONS), (WIDTH, 1))]
 
 
+class PixelsWithLabel(nn.Module):
+    """The language-model fork's, whose hidden state joins the frame's features."""
+
+    @nn.compact
+    def __call__(self, seen):
+        for _ in range(3):
+            seen = nn.max_pool(nn.relu(nn.Conv(32, (5, 5))(seen)), (3, 3), (3, 3))
+        joined = jax.numpy.pad(seen.reshape(len(seen), -1), ((0, 0), (0, LABEL)))
+        return [tower(joined, widths, nn.relu) for widths in ((WIDTH, ACTIONS, ACTIONS), (WIDTH, 1))]
+
+
 class ScannedRNN(nn.Module):
+    cell_name: str
+
     @nn.compact
     def __call__(self, steps):
-        cell, memories = nn.GRUCell(WIDTH), [np.zeros(WIDTH, np.float32)]
+        cell, memories = nn.GRUCell(WIDTH, name=self.cell_name), [np.zeros(WIDTH, np.float32)]
         for step in steps:
             memories.append(cell(memories[-1], step)[0])
         return jax.numpy.stack(memories[1:])
 
 
 class Recurrent(nn.Module):
+    cell_name: str = "GRUCell_1"  # as ppo_rnn.py saves it, since it first makes a cell only to get an empty memory
+
     @nn.compact
     def __call__(self, seen):
-        remembered = ScannedRNN()(nn.relu(nn.Dense(WIDTH)(seen)))
+        remembered = ScannedRNN(self.cell_name)(nn.relu(nn.Dense(WIDTH)(seen)))
         return [tower(remembered, (WIDTH, WIDTH, outputs), nn.relu) for outputs in (ACTIONS, 1)]
 
 
@@ -72,8 +87,14 @@ def observations(*shape):
 
 @pytest.mark.parametrize(
     ("network", "shape"),
-    [(Symbolic(), ()), (Symbolic(critics=2), ()), (Pixels(), (63, 63, 3)), (Recurrent(), ())],
-    ids=["ppo", "rnd", "pixels", "rnn"],
+    [
+        (Symbolic(), ()),
+        (Symbolic(critics=2), ()),
+        (Pixels(), (63, 63, 3)),
+        (Recurrent(), ()),
+        (Recurrent("GRUCell_0"), ()),
+    ],
+    ids=["ppo", "rnd", "pixels", "rnn", "rnn with one cell"],
 )
 def test_the_last_saved_network_gives_flaxs_logits(cli, tmp_path, network, shape):
     expected = save(tmp_path / "run" / "policies", network, seen := observations(*shape), steps=(9, 10))
@@ -96,6 +117,22 @@ def test_a_damaged_or_foreign_checkpoint_is_refused(cli, tmp_path):
     save(tmp_path / "policies", Symbolic(), observations())
     max(filter(Path.is_file, (tmp_path / "policies").rglob("*")), key=lambda file: file.stat().st_size).unlink()
     assert "Orbax can't read a network from it" in cli("import", "policies", "--name=agent").err
+
+
+def test_a_flax_network_that_reads_hidden_states_is_not_taken_for_the_torch_one(cli, tmp_path):
+    save(tmp_path / "policies", PixelsWithLabel(), observations(63, 63, 3))
+    np.savez("stats.npz", mean=np.zeros(LABEL), std=np.ones(LABEL))
+    reply = cli("import", "policies", "--name=agent", "--stats=stats.npz")
+    assert (reply.status, "takes 134 features" in reply.err) == (2, True), reply.err
+
+
+def test_a_checkpoint_that_came_through_a_mac_is_the_same_checkpoint(cli, tmp_path):
+    save(tmp_path / "policies", Symbolic(), observations())
+    [first] = cli("import", "policies", "--name=agent", "--json").json["paths"]
+    for path in list((tmp_path / "policies").rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
+    [again] = cli("import", "policies", "--name=agent", "--home=other", "--json").json["paths"]
+    assert Path(again).name == Path(first).name
 
 
 @pytest.mark.slow
