@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from assets.games import samples_behind
 from assets.planner.plan import Step
 from assets.registry import KINDS, POLICY_LOADERS
 from ops.checks import ChecksFailed
+from ops.envs.hosting import hosting_games
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from resources.errors import CraftlineError
@@ -78,7 +80,9 @@ def _build(
     refs = tuple(artifact.manifest.ref for artifact in inputs)
     progress = store.checkpoint_folder(step.asset, step.fingerprint)
     # Progress made on other bytes of the same inputs must not be resumed.
-    checkpoints = Checkpoints(progress / inputs_digest(refs), execution.checkpoint_seconds, should_stop)
+    saves = progress / inputs_digest(refs)
+    games = samples_behind(step, inputs, saves)
+    checkpoints = Checkpoints(saves, execution.checkpoint_seconds, should_stop)
     log = ProgressWriter(store.progress_log(step.asset, step.fingerprint), inputs_digest(refs))
     # A job's own output is followed whole.
     with store.staging(step.asset, step.fingerprint) as output, overhearing(log.note) if is_watched else nullcontext():
@@ -99,7 +103,8 @@ def _build(
             progress_log=log,
             is_watched=is_watched,
         )
-        summary = importlib.import_module(kind.op).build(job)
+        with hosting_games():
+            summary = importlib.import_module(kind.op).build(job)
         files = list_files(output)
         manifest = Manifest(
             asset=step.asset,
@@ -112,6 +117,7 @@ def _build(
             inputs=refs,
             files=files,
             summary=summary,
+            games=games,
             provenance=provenance(dagster_run_id),
             timings=Timings(started=started, seconds=time.time() - started),
         )

@@ -9,7 +9,7 @@ from typing import Any
 from assets.settings import Experiment
 from ops.algorithms.online.starting import open_start
 from ops.data.imports.settings import ImportedShard
-from ops.envs.craftax.wordings import SHIPPED, Wordings, read_wordings
+from ops.envs.craftax.wordings import SHIPPED, Wordings, letters_of, read_wordings
 from ops.envs.settings import GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax
 from ops.evaluation.settings import PinnedCondition
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
@@ -53,7 +53,8 @@ class Pinned:
         """Without what only scenes depend on."""
         env = self.experiment.env
         goals = sorted(set(env.goals) or self._wordings) if env.name in INSTRUCTION_GAMES else ()
-        return EnvSettings(name=self._module(env.name, "env.name"), time_limit=env.time_limit, goals=tuple(goals))
+        name = self._module(env.name, "env.name")
+        return EnvSettings(name=name, time_limit=env.time_limit, version=env.version, goals=tuple(goals))
 
     @cached_property
     def described_env(self) -> EnvSettings:
@@ -79,7 +80,10 @@ class Pinned:
         for key in changes.keys() & {"name", "describe"}:
             changes[key] = self._module(changes[key], f"{prefix}.env.{key}")
         if stated.env.wordings:
-            changes["wordings"] = _worded(env.goals, read_wordings(Path(stated.env.wordings)))
+            wordings = read_wordings(Path(stated.env.wordings))
+            changes["wordings"] = _worded(env.goals, wordings)
+            if changes.get("split", env.split) == "test":
+                _require_held_out(wordings, env, stated.env.wordings, f"{prefix}.env.wordings")
         changed, template = EnvSettings.part_of(env, **changes), stated.labeller.template
         return PinnedCondition(
             name=name,
@@ -217,11 +221,25 @@ class Pinned:
         return pinned
 
     def _module(self, name: str, field: str) -> str:
-        if not plugins.is_reference(name):
+        if not plugins.needs_pinning(name, field):
             return name
         pinned = plugins.pin(name, field)
         self.locations[pinned] = name
         return pinned
+
+
+def _require_held_out(wordings: Wordings, trained: EnvSettings, file: str, field: str) -> None:
+    """Refuse a condition's test wording that the policy was trained on, under any goal."""
+    if trained.wordings is None:  # the policy read none
+        return
+    seen = {letters_of(wording) for splits in json.loads(trained.wordings).values() for wording in splits["train"]}
+    for goal in trained.goals:
+        for wording in wordings[goal]["test"]:
+            if letters_of(wording) in seen:
+                problem = f"{file}: {wording!r}, in {goal}'s test, is one of the wordings that training uses"
+                raise BadInput(
+                    f"{problem}. Replace it with one that the policies have not seen.", file=file, field=field
+                )
 
 
 def _worded(goals: Sequence[str], wordings: Wordings) -> str:

@@ -3,14 +3,17 @@
 import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from assets.games import games_played_by
 from assets.planner.plan import Plan, Step
 from assets.registry import GRAPH
 from ops.data.settings import AdoptedRecipe
+from ops.envs.hosting import hosting_games
+from ops.envs.played import PlayedGame
 from ops.envs.settings import GAMES, EnvSettings
 from ops.execution.settings import ExecutionSettings
 from ops.job import Trial
@@ -37,6 +40,7 @@ class Preflight:
     """Loads the environment, makes a prompt and labels it, as far as the steps will."""
 
     trials: list[tuple[str, Trial[Any]]]  # each after the reference to an asset's own preflight
+    games: tuple[PlayedGame, ...]  # those that don't come with Craftline
     env: EnvSettings | None  # None if no step needs one
     prompts: PromptSettings | None
     needs_frames: bool
@@ -62,14 +66,33 @@ class Preflight:
         needs_frames = any(step.asset == "video" for step in steps)
         labeller = _first("labeller", [trying]) if trying else None
         trains_first = any(step.asset == "ppo_policy" for step in steps)
-        return cls(
-            trials, env, prompts, needs_frames, _first("llm", steps), labeller, trains_first, locations, execution
-        )
+        games = tuple(dict.fromkeys(game for step in steps for game in games_played_by(step)))
+        player = _first("llm", steps)
+        return cls(trials, games, env, prompts, needs_frames, player, labeller, trains_first, locations, execution)
+
+    def without_models(self) -> Self:
+        """Give the part that needs no model, and no GPU. The further studies' own trials load models."""
+        execution = self.execution.model_copy(update={"device": "auto"})
+        main_preflights = {kind.preflight for kind in GRAPH.values() if kind.group == "main"}
+        trials = [
+            (reference, replace(trial, execution=execution))
+            for reference, trial in self.trials
+            if reference in main_preflights
+        ]
+        return replace(self, trials=trials, player=None, labeller=None, trains_first=False, execution=execution)
 
     def __bool__(self) -> bool:
-        return bool(self.trials or self.env)
+        return bool(self.trials or self.games or self.env)
 
     def __call__(self) -> None:
+        with hosting_games():
+            self._try_all()
+
+    def _try_all(self) -> None:
+        for game in self.games:
+            from ops.envs.behaviour import sample_of
+
+            sample_of(game, self.locations)
         for reference, trial in self.trials:
             pkgutil.resolve_name(reference)(trial)
         if (env := self.env) is None:
@@ -157,7 +180,8 @@ def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, e
 @contextmanager
 def _blaming(field: str, problem: str) -> Iterator[None]:
     try:
-        yield
+        with hosting_games():
+            yield
     except CraftlineError as error:
         raise BadInput(error.message, file=error.file, field=error.field or field) from error
     except Exception as error:

@@ -10,9 +10,10 @@ from assets import clip, preferences, skills
 from assets.main import graph
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition
-from ops.envs.settings import FORAGE, INSTRUCTION_GAMES, OBSERVATION_SIZES, PIXEL_GAMES, is_jax
+from ops.envs.settings import FORAGE, INSTRUCTION_GAMES, OBSERVATION_SIZES, OWN_GAMES, PIXEL_GAMES
 from ops.execution.settings import ExecutionSettings, Place
 from ops.settings import AnyCase, nearest
+from resources import plugins
 
 STUDIES = {study.name: study for study in (graph.STUDY, skills.STUDY, clip.STUDY, preferences.STUDY)}
 MAIN, *FURTHER = STUDIES.values()
@@ -83,7 +84,9 @@ def place_of(asset: str, execution: ExecutionSettings) -> Place:
 
 
 def clashes(experiment: Experiment) -> Iterator[Clash]:
-    if not is_jax(game := experiment.env.name) and any(word in game.lower() for word in ("craftax", "forage")):
+    game = experiment.env.name
+    looks_like_ours = any(word in game.lower() for word in ("craftax", "forage"))
+    if looks_like_ours and game not in OWN_GAMES and not plugins.is_reference(game):
         guess = nearest(
             game, PIXEL_GAMES if "pix" in game.lower() else (*OBSERVATION_SIZES, *INSTRUCTION_GAMES, FORAGE)
         )

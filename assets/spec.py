@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from assets.pinning import Pinned
 from assets.settings import Experiment
+from ops.envs.played import Form
 from ops.settings import Settings
 from resources.plugins import Locations
 
@@ -59,6 +60,7 @@ class AssetKind:
     preflight: Reference | None = None  # (Trial) -> None, which raises now what would fail after hours
     needs_preflight: Callable[[Any], bool] = lambda recipe: True
     checks: Reference | None = None  # a tuple of `Check`
+    plays: Form | None = None  # if its op plays its recipe's `env`, whose behaviour is then recorded and compared
     checks_peers: bool = False  # its op refuses to make a shard that disagrees with the others
 
     # Where it is built.

@@ -1,7 +1,6 @@
 """The outside world: the artifact store and its formats, the home, models, the cluster, and the trackers."""
 
-import os
+from resources.runtime.jax_variables import settle_jax_variables
 
-# JAX would take three quarters of a GPU that it shares with torch. Any import can start it, a user's too, so this
-# can't wait for a call.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Any import can start JAX, a user's too, so this can't wait for a call.
+settle_jax_variables()

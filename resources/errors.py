@@ -1,6 +1,16 @@
 """Errors that a user can fix. The command line prints them without a traceback."""
 
+import sysconfig
+import traceback
 from pathlib import Path
+
+CRAFTLINE = Path(__file__).resolve().parents[1]
+OWN_PACKAGES = ("pipeline", "assets", "ops", "resources")
+INSTALLED_FOLDERS = {"site-packages", "dist-packages"}
+QUOTED_CHARACTERS = 500  # from each end of a long message
+
+named_modules: set[str] = set()
+"""The files that experiments have named as their own code, which are the user's even where they are installed."""
 
 
 class CraftlineError(Exception):
@@ -52,6 +62,37 @@ def is_disk_full(error: BaseException | None) -> bool:
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's exception, short enough to quote in a message."""
+    """Quote an exception in a message, with the file and line of the user's code that it came from, if any."""
     text = " ".join(str(error).split()).rstrip(".")
-    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+    if len(text) > 2 * QUOTED_CHARACTERS:  # an error that wraps another has the cause at its end
+        text = f"{text[:QUOTED_CHARACTERS]} … {text[-QUOTED_CHARACTERS:]}"
+    quoted = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    place = _place_in_users_code(error)
+    return f"{quoted}, in {place}" if place else quoted
+
+
+def is_installed(path: Path) -> bool:
+    """Say whether a file belongs to an installed library, or to Craftline itself."""
+    return bool(INSTALLED_FOLDERS.intersection(path.parts)) or is_part_of_craftline(path)
+
+
+def is_part_of_craftline(path: Path) -> bool:
+    """Say whether a file is in one of Craftline's four packages."""
+    return any(path.is_relative_to(CRAFTLINE / package) for package in OWN_PACKAGES)
+
+
+def _place_in_users_code(error: BaseException) -> str | None:
+    """Find the innermost line of the user's code in the traceback, or else in that of the error's cause."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if _is_users_file(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}, line {line}"
+    return _place_in_users_code(error.__cause__) if error.__cause__ else None
+
+
+def _is_users_file(name: str) -> bool:
+    if name in named_modules:
+        return True
+    path = Path(name)
+    if not path.is_absolute():  # as for `<frozen importlib>`, and for compiled extensions
+        return False
+    return not is_installed(path) and not path.is_relative_to(sysconfig.get_path("stdlib"))

@@ -5,10 +5,11 @@ import hashlib
 import json
 import math
 import os
+import re
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 import charset_normalizer
@@ -16,6 +17,27 @@ import charset_normalizer
 from resources.errors import BadInput
 
 MAX_TEXT_BYTES = 1 << 20
+
+_LEFTOVER = re.compile(
+    r"""
+    \._.* | \.DS_Store | __MACOSX | \.AppleDouble | Icon\r                 # macOS
+    | (?i:thumbs\.db | desktop\.ini) | .*:Zone\.Identifier | ~\$.*         # Windows
+    | \.nfs[0-9a-f]+ | \.fuse_hidden[0-9a-f]+ | @eaDir | \.directory       # file servers and file managers
+    | .*~ | \.\#.* | \#.*\# | \..*\.sw[a-p] | \.~lock\..* | \.ipynb_checkpoints  # editors
+    """,
+    re.VERBOSE,
+)
+
+
+def is_leftover(relative: PurePath) -> bool:
+    """Say whether an operating system, a file server or an editor made this path, or a folder in it, for itself."""
+    return any(map(_LEFTOVER.fullmatch, relative.parts))
+
+
+def list_folder(folder: Path, pattern: str = "*") -> list[Path]:
+    """Return the paths in `folder` that match a glob pattern, in order and without leftovers."""
+    depth = len(folder.parts)
+    return sorted(path for path in folder.glob(pattern) if not any(map(_LEFTOVER.fullmatch, path.parts[depth:])))
 
 
 def user_path(typed: Path | str, folder: Path | None = None, *, field: str | None = None) -> Path:

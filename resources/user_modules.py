@@ -1,92 +1,165 @@
-"""Which of the user's own modules some code imports, found by reading it and without running it."""
+"""Which of the user's own modules and data files some code uses, found by reading it and without running it."""
 
 import ast
+import functools
+import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
-from pathlib import Path
+from pathlib import Path, PurePath
 
+from resources.errors import CRAFTLINE, INSTALLED_FOLDERS, OWN_PACKAGES, is_part_of_craftline
+from resources.source_paths import AddedFolders, SourcePaths, called_name
 from resources.store.provenance import LIBRARIES
 
 PACKAGE = "__init__.py"
-_CRAFTLINE = Path(__file__).resolve().parents[1]
-_OWN_PACKAGES = ("pipeline", "assets", "ops", "resources")
-_INSTALLED = {"site-packages", "dist-packages"}
+LARGEST_DATA_FILE = 32 << 20  # bytes; every plan and every step hashes it
+
+_ENTRY_POINT = re.compile(r"(?P<module>[A-Za-z_][\w.]*):[A-Za-z_][\w./-]*")
+# A game's data goes into its bundles.
+_PRIVATE_NAME = re.compile(r"(^|/)\.|api.?key|token|secret|passw|credential", re.IGNORECASE)
 
 
-def imported_by(modules: Mapping[str, Path], search: Sequence[str], near: Path | None) -> dict[str, Path]:
-    """`modules`, and all of the user's that they lead to, by name. `search` stands for `sys.path`.
+@dataclass
+class _Source:
+    """What one module's text says."""
 
-    An installed package is a library, unless one of `modules` is in it. Scripts often add a folder to `sys.path`, so
-    what is found nowhere is looked for in the folders in, above and beside `near`.
+    imported: set[str] = field(default_factory=set)  # in `from a import b`, b may be a module, so this has `a.b`
+    named: set[str] = field(default_factory=set)  # in a string, as in `entry_point="maze:Maze"`
+    folders: AddedFolders = field(default_factory=lambda: AddedFolders([], []))
+    files_read: set[Path] = field(default_factory=set)
+
+
+def imported_by(modules: Mapping[str, Path], search: Sequence[str], *, follows_strings: bool) -> dict[str, Path]:
+    """Find `modules`, and all of the user's that they lead to, by name.
+
+    `search` stands for `sys.path`, and grows by the folders that the modules add to that. An installed package is a
+    library, unless one of `modules` is in it.
     """
-    own = {name.partition(".")[0] for name in modules}
+    found = _follow_imports(modules, search, follows_strings)
+    wider_search = list(search)
+    for name, path in found.items():
+        first, last = _read_source(name, path).folders
+        wider_search = [*(folder for folder in first if folder not in wider_search), *wider_search]
+        wider_search += [folder for folder in last if folder not in wider_search]
+    if len(wider_search) == len(search):
+        return found
+    return imported_by(modules, wider_search, follows_strings=follows_strings)
+
+
+def names_imported_by(modules: Mapping[str, Path]) -> set[str]:
+    """Give every dotted name that these modules import, whoever it belongs to."""
+    return {imported for name, path in modules.items() for imported in _read_source(name, path).imported}
+
+
+def data_read_by(modules: Mapping[str, Path]) -> dict[str, Path]:
+    """Find the files that these modules read from beside themselves, by their paths from the import root."""
+    data = {}
+    for name, path in modules.items():
+        folder = PurePath(file_name_of(name, path)).parent
+        for file in _read_source(name, path).files_read:
+            relative = os.path.normpath(folder / os.path.relpath(file, path.parent))
+            if _PRIVATE_NAME.search(relative):  # with its dot, `..` is such a name too
+                continue
+            if file.is_file() and file.stat().st_size <= LARGEST_DATA_FILE:
+                data[relative] = file
+    return dict(sorted(data.items()))
+
+
+def file_name_of(module: str, path: Path) -> str:
+    """Give the path, from the import root, under which a module is found."""
+    return module.replace(".", "/") + (f"/{PACKAGE}" if path.name == PACKAGE else ".py")
+
+
+def hidden_by_craftline(name: str, folder: Path) -> Path | None:
+    """Find the user's file in `folder` that `name` is meant to import, if a package of Craftline's hides it."""
+    top, *rest = name.split(".")
+    if top not in OWN_PACKAGES or folder == CRAFTLINE:
+        return None
+    users_files = dict(_files_along(name, PathFinder.find_spec(top, [str(folder)])))
+    if not users_files:
+        return None
+    if not rest or users_files.keys() != {top}:
+        return list(users_files.values())[-1]
+    # What is left is `from top import x`, where x may be Craftline's.
+    is_craftlines = PathFinder.find_spec(rest[0], [str(CRAFTLINE / top)]) is not None
+    is_mentioned = re.search(rf"\b{re.escape(rest[0])}\b".encode(), users_files[top].read_bytes())
+    return users_files[top] if rest[0] == "*" or (is_mentioned and not is_craftlines) else None
+
+
+def _follow_imports(modules: Mapping[str, Path], search: Sequence[str], follows_strings: bool) -> dict[str, Path]:
+    named_packages = {name.partition(".")[0] for name in modules}
     found, waiting = dict(modules), list(modules)
     while waiting:
         name = waiting.pop()
-        for wanted in {name, *_names_in(name, found[name])} - {""}:
-            for module, path in _along(wanted, search, near, own):
+        source = _read_source(name, found[name])
+        wanted_names = {name, *source.imported, *(source.named if follows_strings else ())}
+        for wanted in sorted(wanted_names - {""}):
+            for module, path in _users_files_along(wanted, search, named_packages):
                 if module not in found:
                     found[module] = path
                     waiting.append(module)
     return found
 
 
-def is_installed(path: Path) -> bool:
-    """As a library is, or as a part of Craftline."""
-    return bool(_INSTALLED.intersection(path.parts)) or any(
-        path.is_relative_to(_CRAFTLINE / own) for own in _OWN_PACKAGES
-    )
+def _read_source(module: str, path: Path) -> _Source:
+    return _parse(module, path, path.read_bytes(), Path.cwd())
 
 
-def _names_in(module: str, path: Path) -> Iterator[str]:
-    """Also from within functions. In `from a import b`, b may be a module."""
+@functools.lru_cache(maxsize=1024)
+def _parse(module: str, path: Path, text: bytes, working_directory: Path) -> _Source:
+    """Imports within functions count too. A relative folder on `sys.path` depends on the working directory."""
     package = module if path.name == PACKAGE else module.rpartition(".")[0]
     try:
-        nodes = ast.walk(ast.parse(path.read_bytes()))
+        tree = ast.parse(text)
     except (SyntaxError, ValueError):
-        return  # loading it says what is wrong
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+        return _Source()  # loading it says what is wrong
+    paths = SourcePaths(tree, path)
+    source = _Source(folders=paths.added_folders(), files_read=paths.files_read())
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import():
+                source.imported.update(alias.name for alias in node.names)
+            case ast.ImportFrom():
+                with suppress(ImportError):
+                    base = resolve_name("." * node.level + (node.module or ""), package)
+                    source.imported.update(f"{base}.{alias.name}" for alias in node.names)
+            case ast.Constant(value=str() as string):
+                if entry_point := _ENTRY_POINT.fullmatch(string):
+                    source.named.add(entry_point["module"])
+            case ast.Call(args=[ast.Constant(value=str() as string), *_]):
+                if called_name(node) in ("import_module", "__import__"):
+                    with suppress(ImportError):
+                        source.named.add(resolve_name(string, package))
+    return source
 
 
-def _along(name: str, search: Sequence[str], near: Path | None, own: Iterable[str]) -> Iterator[tuple[str, Path]]:
-    """The files that importing `name` runs: its packages' and then its own."""
-    top, *rest = name.split(".")
+def _users_files_along(name: str, search: Sequence[str], named_packages: Collection[str]) -> Iterator[tuple[str, Path]]:
+    top = name.partition(".")[0]
     if top in sys.stdlib_module_names or top in LIBRARIES:
         return
-    spec, reached = PathFinder.find_spec(top, list(search)) or _editable(top) or _nearby(top, near), top
+    for module, path in _files_along(name, PathFinder.find_spec(top, list(search)) or _editable(top)):
+        is_library = top not in named_packages and INSTALLED_FOLDERS.intersection(path.parts)
+        if is_library or is_part_of_craftline(path):
+            return
+        yield module, path
+
+
+def _files_along(name: str, spec: ModuleSpec | None) -> Iterator[tuple[str, Path]]:
+    """Give the files that importing `name` runs: its packages' and then its own. `spec` is of its first word."""
+    reached, *rest = name.split(".")
     while spec:
         if spec.origin and spec.has_location:
-            path = Path(spec.origin).resolve()
-            is_craftline = top in _OWN_PACKAGES and path.is_relative_to(_CRAFTLINE / top)
-            if is_craftline or (top not in own and _INSTALLED.intersection(path.parts)):
-                return
-            yield reached, path
+            yield reached, Path(spec.origin).resolve()
         if not rest or spec.submodule_search_locations is None:
             return
-        spec, reached = PathFinder.find_spec(rest[0], list(spec.submodule_search_locations)), f"{reached}.{rest.pop(0)}"
-
-
-def _nearby(top: str, near: Path | None) -> ModuleSpec | None:
-    if near is None:
-        return None
-    for folder in (*_inside(near), near.parent, *_inside(near.parent)):
-        with suppress(OSError):  # it may be somebody else's
-            if (folder / f"{top}.py").is_file() or (folder / top / PACKAGE).is_file():
-                return PathFinder.find_spec(top, [str(folder)])
-    return None
-
-
-def _inside(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[!.]*"))
+        word = rest.pop(0)
+        spec = PathFinder.find_spec(word, list(spec.submodule_search_locations))
+        reached = f"{reached}.{word}"
 
 
 def _editable(top: str) -> ModuleSpec | None:

@@ -32,8 +32,8 @@ class RunState:
         home.models.update(models.learned)
         self.model_bytes = max((model.typical_bytes for model in models.resolved), default=0)
         self._claim = Claim(home, self.plan.artifacts)
-        self._status = PlanStatus(self.plan, home)
-        self._status.remember()
+        self.status = PlanStatus(self.plan, home)
+        self.status.remember()
 
         self.errors: dict[AssetPartition, CraftlineError] = {}
         self.states: dict[AssetPartition, AssetState] = {}
@@ -44,10 +44,10 @@ class RunState:
             keep_code(step.locations, home.store.code)
         self.pending = {
             node: self.plan.steps[node]
-            for node, artifact in self._status.present.items()
+            for node, artifact in self.status.present.items()
             if node in in_doubt or artifact is None or artifact not in self.reported
         }
-        for node, artifact in self._status.present.items():
+        for node, artifact in self.status.present.items():
             if artifact and node not in self.pending:
                 self.mark_done(self.plan.steps[node], artifact, was_built=False)
             # Other files are checked when an op reads them, but the report's go straight to the user.
@@ -67,7 +67,7 @@ class RunState:
         return in_doubt
 
     def to_build_among(self, steps: Iterable[Step]) -> list[Step]:
-        return [step for step in steps if self._status.states[step.node].state != "fresh"]
+        return [step for step in steps if self.status.states[step.node].state != "fresh"]
 
     def with_pending_inputs(
         self, nodes: Iterable[AssetPartition], is_allowed: Callable[[Step], bool] = lambda step: True
@@ -80,14 +80,14 @@ class RunState:
         return [step for node, step in self.plan.steps.items() if node in wanted]
 
     def mark_done(self, step: Step, artifact: Artifact, was_built: bool) -> None:
-        before = self._status.states[step.node]
+        before = self.status.states[step.node]
         reason = (before.reason or "an input was rebuilt with other bytes") if was_built else None
         done = replace(before, state="built", built_with={}) if was_built else replace(before, state="reused")
         self.states[step.node] = replace(done, path=artifact.path, reason=reason)
 
     def mark_failed(self, step: Step, error: CraftlineError) -> None:
         self.errors[step.node] = error
-        self.states[step.node] = replace(self._status.states[step.node], state="failed", reason=error.message)
+        self.states[step.node] = replace(self.status.states[step.node], state="failed", reason=error.message)
 
     def mark_blocked(self, step: Step, reason: str) -> None:
-        self.states[step.node] = replace(self._status.states[step.node], state="blocked", reason=reason)
+        self.states[step.node] = replace(self.status.states[step.node], state="blocked", reason=reason)

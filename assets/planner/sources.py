@@ -94,7 +94,8 @@ def _require_usable(experiment: Experiment, home: Home, name: str, shards: list[
         raise BadInput(f"dataset.imported: {home.root} has no dataset {name}. {there}.", field="dataset.imported")
     environment, game = shards[0].recipe.environment, experiment.env.name
     # For another game than Craftax, the run then checks that the shapes fit.
-    is_open = plugins.is_reference(game) or (environment.startswith(UNKNOWN_GAME) and game not in GAMES)
+    is_factory = plugins.is_reference(game) and not plugins.is_game_id(game)
+    is_open = is_factory or (environment.startswith(UNKNOWN_GAME) and game not in GAMES)
     if environment != game.rpartition(":")[2] and not (shards[0].recipe.other_game and is_open):
         fix = "that game's id, or your own module:factory for it" if " " in environment else "that"
         raise BadInput(f"The import {name} is from {environment}. Set env.name to {fix}.", field="env.name")

@@ -1,5 +1,6 @@
 """The `trajectories` asset: one shard of episodes from a frozen policy, a language model or an import."""
 
+import heapq
 from collections.abc import Iterator
 from typing import cast
 
@@ -10,8 +11,8 @@ from ops.data.adopting import adopt
 from ops.data.imports.settings import TEXT_KEYS, TEXTS
 from ops.data.rollouts import Choose, collect_episodes, player_choices, policy_choices
 from ops.data.settings import AdoptedRecipe, TrajectoriesRecipe
-from ops.envs.environment import Environment
-from ops.envs.loading import load_environment
+from ops.envs.behaviour import WORLDS, require_repeatable
+from ops.envs.loading import Timed, load_environment
 from ops.job import Job
 from ops.llm.player.language_agent import LanguageModelPolicy, load_language_policy
 from ops.policies.card import PolicyCard
@@ -35,7 +36,7 @@ def build(job: Job[TrajectoriesRecipe]) -> Summary:
     return summary_of(writer.close()) | about
 
 
-def _by_policy(job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter) -> Summary:
+def _by_policy(job: Job[TrajectoriesRecipe], env: Timed, writer: TrajectoryWriter) -> Summary:
     recipe, dataset, [checkpoint] = job.recipe, job.recipe.dataset, job.inputs
     snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
     snapshot = (
@@ -48,7 +49,7 @@ def _by_policy(job: Job[TrajectoriesRecipe], env: Environment, writer: Trajector
 
 
 def _by_player(
-    job: Job[TrajectoriesRecipe], env: Environment, writer: TrajectoryWriter, player: LanguageModelPolicy
+    job: Job[TrajectoriesRecipe], env: Timed, writer: TrajectoryWriter, player: LanguageModelPolicy
 ) -> Summary:
     illegal = 0
     with pq.ParquetWriter(job.output / TEXTS, _TURNS, compression="zstd") as texts:
@@ -61,10 +62,15 @@ def _by_player(
     return {"illegal_replies": illegal}
 
 
-def _episodes(job: Job[TrajectoriesRecipe], env: Environment, choose: Choose) -> Iterator[PackedEpisode]:
+def _episodes(job: Job[TrajectoriesRecipe], env: Timed, choose: Choose) -> Iterator[PackedEpisode]:
     dataset, stream = job.recipe.dataset, (job.recipe.seed, job.recipe.shard)
+    best: list[PackedEpisode] = []  # which are the likeliest to have gone where the game's trial didn't
     with job.progress(dataset.steps_per_shard, "steps") as advance:
-        yield from collect_episodes(env, choose, dataset.steps_per_shard, dataset.num_envs, stream, advance)
+        for episode in collect_episodes(env, choose, dataset.steps_per_shard, dataset.num_envs, stream, advance):
+            yield episode
+            if env.hosted:  # a JAX game is a pure function, and needs no such check
+                best = heapq.nlargest(WORLDS, [*best, episode], key=lambda kept: (kept.rewards.sum(), len(kept)))
+    require_repeatable(env, best)
 
 
 def spread_snapshot(shard: int, snapshots: int) -> int:

@@ -134,4 +134,4 @@ def _can_draw(name: str) -> bool:
     trial = (
         "import envpool, sys; p = envpool.make_gymnasium(sys.argv[1], render_mode='rgb_array'); p.reset(); p.render()"
     )
-    return subprocess.run([sys.executable, "-c", trial, name], capture_output=True).returncode == 0
+    return subprocess.run([sys.executable, "-P", "-c", trial, name], capture_output=True).returncode == 0

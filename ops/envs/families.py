@@ -21,6 +21,15 @@ def family_of(name: str) -> Family:
     return "procgen" if _PROCGEN.fullmatch(name) else "atari" if name in DESCRIBED_ATARI else "other"
 
 
+def is_gymnasiums(name: str) -> bool:
+    """Say whether a `VectorEnv` of this game is made with Gymnasium, and not with JAX or envpool."""
+    if family_of(name) != "other":
+        return False
+    import gymnasium
+
+    return name in gymnasium.registry or ":" in name
+
+
 def has_descriptions(name: str) -> bool:
     return family_of(name) in ("jax", "minigrid", "atari")
 

@@ -12,19 +12,35 @@ import numpy as np
 from ops.envs.environment import Environment, Outcome, State, as_bytes
 from ops.envs.forage import Forage
 from ops.envs.from_gymnasium import GymnasiumEnvironment
-from ops.envs.gymnasium_env import factory_of
-from ops.envs.settings import FORAGE, GAMES, INSTRUCTION_GAMES, PIXEL_GAMES, EnvSettings
+from ops.envs.gymnasium_env import Registration, factory_of, registration_of
+from ops.envs.instances import blaming_the_game
+from ops.envs.settings import FORAGE, GAMES, INSTRUCTION_GAMES, OWN_GAMES, PIXEL_GAMES, EnvSettings, is_jax
 from resources import plugins
 from resources.errors import BadInput, one_line
 from resources.jax_runtime import prepare_jax
+
+_loaded_versions: dict[str, int] = {}  # `env.version`, by the pinned name of a user's game
 
 
 def load_environment(settings: EnvSettings, locations: plugins.Locations, device: str = "auto") -> "Timed":
     """The same object for the same settings, so that what was compiled for it is reused."""
     prepare_jax(device)
-    factory = plugins.load(settings.name, locations, "env.name") if plugins.is_pinned(settings.name) else None
+    factory = _factory(settings, locations)
     describe = plugins.load(settings.describe, locations, "env.describe") if settings.describe else None
-    return _make(settings, Forage if settings.name == FORAGE else factory, describe)
+    prepare_jax(device)  # again, since a user's module may have set JAX's options
+    return _make(settings, factory, describe)
+
+
+def _factory(settings: EnvSettings, locations: plugins.Locations) -> Any:
+    """Give the class or function that makes the game, or else its `Registration`. Craftax's games need neither."""
+    if settings.name in OWN_GAMES:
+        return Forage if settings.name == FORAGE else None
+    if not is_jax(settings.name):
+        return registration_of(settings, locations)
+    if _loaded_versions.get(settings.name, settings.version) != settings.version:
+        plugins.forget_modules()  # what has changed may be something that a module read as it was imported
+    _loaded_versions[settings.name] = settings.version
+    return plugins.load(settings.name, locations, "env.name")
 
 
 @functools.cache
@@ -38,7 +54,8 @@ def _make(settings: EnvSettings, factory: Any, describe: Any) -> "Timed":
         from ops.envs.craftax.instructions import Instructions
 
         return Timed(Instructions(settings), limit, describe)
-    factory = factory or factory_of(name, limit)
+    if isinstance(factory, Registration):
+        factory = factory_of(factory.id_or_spec, limit)
     try:
         if isinstance(made := factory(), gymnasium.Env):
             made.close()
@@ -46,11 +63,11 @@ def _make(settings: EnvSettings, factory: Any, describe: Any) -> "Timed":
         _try_out(env := Timed(made, limit, describe))
     except BadInput:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         advice = "It must return a Gymnasium environment, or an object that follows ops.envs.environment.Environment"
         raise BadInput(
             f"env.name: {name} does not work as an environment ({one_line(error)}). "
-            f"{advice if plugins.is_pinned(name) else 'Choose another'}.",
+            f"{advice if is_jax(name) else 'Choose another'}.",
             field="env.name",
         ) from error
     return env
@@ -82,8 +99,11 @@ class Timed:
 
     def __init__(self, inner: Environment, limit: int | None, describe: Callable[[Any], Any] | None = None) -> None:
         self._inner, self._describe = inner, describe
-        self.flattener = inner.flattener if isinstance(inner, GymnasiumEnvironment) else None
-        self.time_limit = inner.time_limit if isinstance(inner, GymnasiumEnvironment) else limit
+        self.hosted = inner if isinstance(inner, GymnasiumEnvironment) else None
+        # Whether a Gymnasium game's own method gives the scenes.
+        self.describes_itself = describe is None and self.hosted is not None and self.hosted.has_describe
+        self.flattener = self.hosted.flattener if self.hosted else None
+        self.time_limit = self.hosted.time_limit if self.hosted else limit
         self._limit = min(limit or np.iinfo(np.int32).max, np.iinfo(np.int32).max)
         self.spec, self.can_draw = inner.spec, hasattr(inner, "render")
 
@@ -94,13 +114,14 @@ class Timed:
     def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
         outcome = self._inner.step(key, state.world, action)
         steps = state.steps + 1
-        terminated = jnp.asarray(outcome.terminated, bool)
+        terminated = _scalar(outcome.terminated, bool, "terminated")
+        truncated = _scalar(outcome.truncated, bool, "truncated") | (steps >= self._limit)
         return Outcome(
             observation=outcome.observation,
             state=_firmly_typed(TimedState(outcome.state, steps)),
-            reward=jnp.asarray(outcome.reward, jnp.float32),
+            reward=_scalar(outcome.reward, jnp.float32, "reward"),
             terminated=terminated,
-            truncated=(jnp.asarray(outcome.truncated, bool) | (steps >= self._limit)) & ~terminated,
+            truncated=truncated & ~terminated,
         )
 
     def achieved(self, state: State) -> jax.Array:
@@ -123,14 +144,30 @@ class Timed:
         return as_bytes(draw(state.world))
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
+        field = "env.describe" if self._describe else "env.name"
+        with blaming_the_game("to describe an observation", field):
+            scenes = self._scenes(observations)
+        if isinstance(scenes, str) or len(scenes) != len(observations):
+            problem = f"describe was given {len(observations)} observations, and must return a list of as many scenes"
+            raise BadInput(f"{field}: {problem}.", field=field)
+        if any(scene is None for scene in scenes):
+            raise BadInput(f"{field}: describe gave None for an observation. Make it return the scene.", field=field)
+        return scenes
+
+    def _scenes(self, observations: np.ndarray) -> Sequence[Any]:
+        observations = observations.copy()  # a user's function may change what it is given
         if self._describe is None:
             return self._inner.describe(observations)
         rows = map(self.flattener.unflatten, observations) if self.flattener else observations
-        try:
-            return list(map(self._describe, rows))
-        except Exception as error:
-            problem = f"env.describe fails on an observation ({one_line(error)}). Fix the function."
-            raise BadInput(problem, field="env.describe") from error
+        return list(map(self._describe, rows))
+
+
+def _scalar(value: Any, kind: Any, name: str) -> jax.Array:
+    """An array with one entry counts as that entry."""
+    array = jnp.asarray(value, kind)
+    if array.size != 1:
+        raise ValueError(f"step gives {name} the shape {array.shape}, and it must be one number")
+    return array.reshape(())
 
 
 def _firmly_typed(state: State) -> State:

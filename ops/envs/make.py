@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ops.envs.families import ALIASES, family_of
+from ops.envs.families import ALIASES, family_of, is_gymnasiums
 from ops.envs.settings import GAMES, EnvSettings
 from ops.envs.vector import Levels, VectorEnv
 from ops.randomness import key_for
@@ -32,11 +32,10 @@ def make_vector_env(
         game = GAMES.get(env.name)
         symbolic = load_environment(EnvSettings.part_of(env, name=game.symbolic) if game else env, locations, device)
         return SeededJaxVectorEnv(symbolic, seeds, env.time_limit or (game.time_limit if game else None), frame_size)
-    import gymnasium
+    if is_gymnasiums(name):
+        from ops.envs.gymnasium_env import GymnasiumVectorEnv
 
+        return GymnasiumVectorEnv(env, locations, seeds, frame_size)
     from ops.envs.envpool_env import EnvPoolVectorEnv
-    from ops.envs.gymnasium_env import GymnasiumVectorEnv
 
-    if family_of(name) == "other" and (name in gymnasium.registry or ":" in name):
-        return GymnasiumVectorEnv(name, env.time_limit, seeds, frame_size)
     return EnvPoolVectorEnv(name, env.time_limit, seeds, frame_size, levels)

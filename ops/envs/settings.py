@@ -33,6 +33,7 @@ GAMES = {
     CLASSIC_PIXELS: Game(CLASSIC, (63, 63, 3), 0, 17, 10_000),
 }
 PIXEL_GAMES = (FULL_PIXELS, CLASSIC_PIXELS)
+OWN_GAMES = (*GAMES, *INSTRUCTION_GAMES, FORAGE)
 
 Split = Annotated[Literal["train", "test"], AnyCase]
 
@@ -42,12 +43,14 @@ class EnvSettings(Settings):
         FULL,
         min_length=1,
         description=f"`{FULL}`, `{CLASSIC}`, either with `Pixels` or `Instructions` for `Symbolic`, `{FORAGE}`, a "
-        "Gymnasium id, or your own as `module:factory`. The `clip` and `preferences` studies also take envpool's ids.",
+        "Gymnasium id, or your own as `module:factory` or `module:Id-v0`. The `clip` and `preferences` studies also "
+        "take envpool's ids.",
     )
     time_limit: Count | None = Field(
         None, description="Steps after which an episode is truncated. Empty keeps the game's own limit."
     )
     # Each is left out of files while it is unset, so that they keep their digests. Once pinned, `wordings` is JSON.
+    version: Annotated[Count, AddedLater(old_behaviour=1)] = Field(1, exclude_if=lambda version: version == 1)
     describe: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(None, exclude_if=lambda own: own is None)
     goals: Annotated[tuple[str, ...], AddedLater(old_behaviour=())] = Field((), exclude_if=lambda own: not own)
     wordings: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(None, exclude_if=lambda own: own is None)
@@ -66,6 +69,9 @@ class EnvSettings(Settings):
 class EnvSection(EnvSettings):
     """As an experiment file states it."""
 
+    version: Count = Field(
+        1, description="Raise it when your game has changed in a way that its files don't show. All is then made again."
+    )
     describe: str | None = Field(
         None, description="Your own `module:function` from an observation to its scene. Empty keeps the game's own."
     )
@@ -91,4 +97,6 @@ class EnvSection(EnvSettings):
 
 
 def is_jax(name: str) -> bool:
-    return name in (*GAMES, *INSTRUCTION_GAMES, FORAGE) or plugins.is_reference(name) or plugins.is_pinned(name)
+    """Say whether every study plays it as an `Environment`, as it does Craftline's own games and users' factories."""
+    is_code = plugins.is_reference(name) or plugins.is_pinned(name)
+    return name in OWN_GAMES or (is_code and not plugins.is_game_id(name))

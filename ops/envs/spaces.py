@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from resources.store.observations import LEVELS, ObservationCodec, is_frame
 TEXT_SLOTS, SLOT_BYTES = 96, 8
 _WORD = re.compile(rb" ?[^ ]{1,%d}| " % (SLOT_BYTES - 1))
 _TEXT = spaces.MultiBinary(TEXT_SLOTS * SLOT_BYTES * 8)
+_FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LARGEST_FLOAT = np.finfo(np.float32).max
 _MINIGRID_CELL = (11, 6, 4)  # kinds of object, colours, and states of a door or headings of the agent
 
 
@@ -43,10 +46,13 @@ class Flattener:
             self.codec = ObservationCodec(size, size * all(not isinstance(leaf, spaces.Box) for leaf in leaves))
 
     def flatten(self, observation: Any) -> np.ndarray:
+        """Raises `ValueError` for an observation that its space can't hold."""
+        if self._texts and isinstance(observation, Mapping):
+            bits = {key: _bits_of(text) for key, text in observation.items() if key in self._texts}
+            observation = dict(observation) | bits
+        observation = fitted_to(self._numeric, observation)
         if self.codec.frame_shape:
             return LEVELS[np.ravel(observation)]
-        if self._texts:
-            observation = dict(observation) | {key: _bits_of(observation[key]) for key in self._texts}
         return np.asarray(flatten(self._numeric, observation), np.float32)
 
     def flatten_choices(self, row: np.ndarray) -> np.ndarray:
@@ -61,6 +67,59 @@ class Flattener:
     def unflatten(self, row: np.ndarray) -> Any:
         observation = unflatten(self._numeric, np.round(row * 255) if self.codec.frame_shape else row)
         return observation | {key: _text_of(observation[key]) for key in self._texts} if self._texts else observation
+
+
+def fitted_to(space: Any, value: Any, name: str = "an observation") -> Any:
+    """Give `value` the shapes and types of its space, or raise `ValueError` if that would change what it says.
+
+    A number outside a `Box`'s bounds is kept as it is, since many games state their bounds loosely.
+    """
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or not space.keys() <= value.keys():
+            raise ValueError(f"{name} is {_shown(value)}, but its space has the keys {', '.join(map(str, space))}")
+        return {key: fitted_to(part, value[key], f"{name}'s {key}") for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
+            raise ValueError(f"{name} is {_shown(value)}, but its space is a tuple of {len(space)}")
+        return tuple(fitted_to(part, value[n], f"{name}'s part {n}") for n, part in enumerate(space))
+    if not isinstance(space, _FIXED_SIZE):
+        return value
+    array = _with_shape(space, value, name)
+    is_held = _is_held(space, array)
+    if not is_held.all():
+        raise ValueError(f"{name} has the value {array[~is_held][0]}, which is not in its space, {space}")
+    return array.astype(space.dtype, copy=False)[()]
+
+
+def _with_shape(space: Any, value: Any, name: str) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} is {_shown(value)}, but its space, {space}, has numbers")
+    if array.shape == space.shape:
+        return array
+    # Sides of length 1 don't change the order of the values, and neither does a flat row.
+    sides = tuple(side for side in space.shape if side != 1)
+    if array.squeeze().shape not in (sides, (math.prod(sides),)):
+        raise ValueError(f"{name} has the shape {array.shape}, but its space has {space.shape}")
+    return array.reshape(space.shape)
+
+
+def _is_held(space: Any, array: np.ndarray) -> np.ndarray:
+    """Say of each value whether it would be stored as it is."""
+    if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f":
+        return np.abs(array) <= _LARGEST_FLOAT  # which NaN is not
+    if isinstance(space, spaces.Box):
+        with np.errstate(invalid="ignore"):
+            return array.astype(space.dtype, copy=False) == array
+    if isinstance(space, spaces.MultiBinary):
+        return (array == 0) | (array == 1)
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    is_in_range = (array >= space.start) & (array < space.start + counts)
+    return is_in_range & (array % 1 == 0) if array.dtype.kind == "f" else is_in_range
+
+
+def _shown(value: Any) -> str:
+    return f"a dictionary of {', '.join(map(str, value))}" if isinstance(value, Mapping) else f"{value!r:.60}"
 
 
 def space_of(codec: ObservationCodec) -> spaces.Box:
@@ -88,10 +147,12 @@ def _leaves(space: Any) -> list[Any]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         inner = list(map(_leaves, space.values() if isinstance(space, spaces.Dict) else space))
         return [leaf for own in inner for leaf in own] if all(inner) else []
-    return [space] * isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    return [space] if isinstance(space, _FIXED_SIZE) else []
 
 
 def _bits_of(text: str) -> np.ndarray:
+    if not isinstance(text, str):
+        raise ValueError(f"an observation has {_shown(text)} where its space has a text")
     if len(words := _WORD.findall(text.encode())) > TEXT_SLOTS:
         raise ValueError(f"an observation's text is longer than {TEXT_SLOTS} short words: {text[:60]}…")
     padded = b"".join(word.ljust(SLOT_BYTES, b"\0") for word in words).ljust(TEXT_SLOTS * SLOT_BYTES, b"\0")

@@ -24,7 +24,7 @@ class GymnasiumView(gymnasium.Env[np.ndarray, int]):
         self, name: str, time_limit: int | None = None, render_mode: str | None = None, goals: Sequence[str] = ()
     ) -> None:
         """The arguments are as the `env` settings."""
-        pinned = plugins.pin(name, "env.name") if plugins.is_reference(name) else name
+        pinned = plugins.pin(name, "env.name") if plugins.needs_pinning(name, "env.name") else name
         settings = EnvSettings(name=pinned, time_limit=time_limit, goals=tuple(goals))
         self._env = load_environment(settings, {pinned: name})
         self.observation_space = space_of(self._env.spec.codec)

@@ -108,7 +108,8 @@ def _verdicts(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
 
 def _difference(entry: Entry, player: str, reference: Entry, against: str, confidence: float) -> dict[str, Any]:
-    if entry.game != reference.game:
+    versions = {side.settings.get("env.version", 1) for side in (entry, reference)}
+    if entry.game != reference.game or len(versions) > 1:
         nothing = dict.fromkeys(("mean", "interval", "probability_of_improvement"))
         return nothing | {"over": "nothing: they play different games"}
     ours, theirs = entry.results[player], reference.results[against]

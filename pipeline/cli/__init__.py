@@ -1,9 +1,11 @@
 """The `craftline` command. Exit status: 0 done, 1 work failed or damage found, 2 bad input, 130 interrupted."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from typing import TextIO
 
 import click
 
@@ -26,13 +28,16 @@ def craftline() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. Without `arguments`, this process is the command."""
+    is_whole_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    output = Output(sys.stdout, as_json="--json" in arguments)
+    is_about_usage = not arguments or {"-h", "--help", "--version"} & set(arguments)
+    stream = _reserve_stdout() if is_whole_process and not is_about_usage else sys.stdout
+    output = Output(stream, as_json="--json" in arguments)
     logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_warnings_to_stderr()])
     spare_the_collector()
     try:
         # Libraries and users' modules print, and stdout is for the result alone.
-        is_about_usage = not arguments or {"-h", "--help", "--version"} & set(arguments)
         with redirect_stdout(sys.stdout if is_about_usage else sys.stderr):
             return craftline.main(arguments, "craftline", standalone_mode=False, obj=output) or 0
     except click.exceptions.NoArgsIsHelpError as error:
@@ -52,6 +57,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError):
             return output.failure(CraftlineError(f"{error}.", file=error.filename))
         raise
+
+
+def _reserve_stdout() -> TextIO:
+    """Return the only way left to stdout. Native code and child processes that print reach stderr instead.
+
+    This is never undone, since C's buffers are written out as late as the process's exit.
+    """
+    reserved = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return open(reserved, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors, closefd=False)
 
 
 def _warnings_to_stderr() -> logging.Handler:

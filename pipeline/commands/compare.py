@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from assets.experiment.sweeps import mixes_of, variants_of
+from assets.games import GameCheck
 from assets.main.partitions import condition_in, policy_of
-from assets.planner.status import status_of
+from assets.planner.status import PlanStatus, status_of
 from assets.registry import GRAPH, KINDS, MAIN, STUDIES
 from assets.settings import Experiment
 from ops.evaluation.results import Results
@@ -57,17 +58,20 @@ def comparison_of(
 
 def _of_variants(experiment: Experiment, source: str, home: Home) -> list[Entry]:
     """A sweep takes long, so it is shown as far as it has come."""
-    entries = [_of_experiment(variant, home) for variant in variants_of(experiment)]
+    variants = variants_of(experiment)
+    statuses = [status_of(variant, home) for variant in variants]
+    entries = [_of_experiment(variant, status) for variant, status in zip(variants, statuses, strict=True)]
+    GameCheck.of_plans(statuses)()
     if entries[0].missing and not (experiment.sweep and any(entry.results for entry in entries)):
         raise BadInput(f"{entries[0].name}: {entries[0].missing[0]}. Run `craftline run {source}` first.")
     return entries
 
 
-def _of_experiment(experiment: Experiment, home: Home) -> Entry:
+def _of_experiment(experiment: Experiment, status: PlanStatus) -> Entry:
     if not (study := STUDIES[experiment.study]).has_results:
         problem = f"{experiment.name} is a {experiment.study} study, whose report has no returns. Give its checkpoints."
         raise BadInput(problem, field="study")
-    status, missing, curves = status_of(experiment, home), [], []
+    missing, curves = [], []
     results: dict[str, dict[int, Results]] = defaultdict(dict)
     for node, state in status.states.items():
         read = GRAPH[node.asset].results

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from assets.experiment.sweeps import variants_of
+from assets.games import GameCheck
 from assets.planner.plan import Step
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
@@ -36,6 +37,7 @@ def detach(experiment: Experiment, home: Home, selection: Selection) -> list[Sub
     tracker = JobTracker(slurm, home, experiment)
     with ExitStack() as stack:
         runs = [stack.enter_context(closing(RunState(own, home, None, selection))) for own in variants_of(experiment)]
+        GameCheck.of_plans([run.status for run in runs])()
         stack.enter_context(tracker.refreshed())
         if not (arrays := _arrays(runs, taken={ticket for job in tracker.live() for ticket in job.tickets})):
             return []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from assets.build import ensure
 from assets.experiment.assignments import CONDITIONS, Assignment, Origin
 from assets.experiment.loading import assemble, read_overrides
+from assets.games import GameCheck, games_played_by
 from assets.pinning import Pinned
 from assets.planner.plan import Address, AssetPartition, Step
 from assets.registry import KINDS, MAIN, POLICY_LOADERS
@@ -25,6 +26,7 @@ from resources.home.claims import Claim
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
+from resources.store.lineage import lineage
 
 ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
 
@@ -46,6 +48,7 @@ def evaluate_checkpoint(
     """
     planned = _plan(Artifact.open(path, *POLICY_LOADERS), home, overrides, source, server_url)
     steps = [planned.step, *(_under(name, planned) for name in planned.experiment.evaluation.conditions)]
+    _require_same_games(steps, planned.inputs, home, planned.experiment)
     from resources.tracking.mlflow_tracker import Tracker  # slow to import, so it comes after the refusals
 
     tracker, (_, inputs, experiment, _), evaluations = Tracker(home), planned, []
@@ -79,8 +82,17 @@ def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, w
         step, inputs, experiment, _ = _plan(artifact, home, overrides, source, None)
     recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps)
     step = Step(AssetPartition("video", step.node.partition), recipe, step.inputs, step.locations)
+    _require_same_games([step], inputs, home, experiment)
     with _claim(home, step, inputs):
         return ensure(step, home.store, experiment.execution, inputs=inputs).artifact
+
+
+def _require_same_games(steps: Sequence[Step], inputs: Sequence[Artifact], home: Home, experiment: Experiment) -> None:
+    """Compare the games with all that led to the checkpoint, and with what these steps would reuse."""
+    if any(map(games_played_by, steps)):
+        ancestors = [ancestor.artifact for ancestor in lineage(home.store, inputs)]
+        reused = [home.store.find(step.asset, step.fingerprint) for step in steps]
+        GameCheck.of(steps, [artifact for artifact in (*ancestors, *reused) if artifact], experiment.execution)()
 
 
 def _claim(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing[Claim]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from assets.experiment.sweeps import value_at, variants_of
+from assets.games import GameCheck, games_played_by
 from assets.planner.durations import Durations
 from assets.planner.needs import Needs, estimate_needs
 from assets.planner.plan import make_plan
@@ -15,7 +16,7 @@ from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
 from assets.planner.status import AssetState, PlanStatus, status_of
-from assets.registry import GRAPH
+from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from ops.report.settings import SUMMARY
 from pipeline.commands.pooling import pooled_verdicts, seed_groups
@@ -25,6 +26,7 @@ from resources.home.claims import frozen_claims
 from resources.home.garbage import IRREPLACEABLE
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver, NotOnHub
+from resources.plugins import is_pinned
 from resources.runtime.progress import console, say
 from resources.store.artifact import Artifact
 
@@ -121,13 +123,18 @@ def dry_run(
     selection: Selection | None = None,
     rebuild: Sequence[str] = (),
 ) -> tuple[Result, Needs]:
-    """As `status`, but after asking the hub for the model's revision, and with what a run would need."""
+    """As `status`, but after asking the hub for the model's revision, and with what a run would need.
+
+    It also tries out a user's game, template and learner, and refuses what a run would.
+    """
     place = Home.at(home)
     results = {}
     needs, durations = [], Durations(place.store)
     counted: set[str] = set()
+    statuses = []
     for variant in variants_of(experiment):
         plan_status, sized = _foresee(with_imports(variant, place), place, until, selection, rebuild)
+        statuses.append(plan_status)
         results[variant.name] = Result.of(plan_status.states.values())
         needs.append(astuple(estimate_needs(sized, durations, counted)))
         counted |= {step.fingerprint for step in sized.plan.steps.values()}
@@ -135,7 +142,27 @@ def dry_run(
     assets = [name for name in dict.fromkeys(state.asset for state in result.assets) if name not in IRREPLACEABLE]
     if unknown := next((asset for asset in rebuild if asset not in assets), None):
         raise BadInput(f"--rebuild: this run can't make {unknown}. It makes {', '.join(assets)}.", field="rebuild")
+    _try_users_code(statuses, place)
     return result, Needs(*map(sum, zip(*needs, strict=True)))
+
+
+def _try_users_code(statuses: Sequence[PlanStatus], place: Home) -> None:
+    GameCheck.of_plans(statuses)()
+    trials = []
+    for plan_status in statuses:
+        plan = plan_status.plan
+        to_build_here = [
+            step
+            for node, step in plan.steps.items()
+            if plan_status.states[node].state != "fresh" and place_of(step.asset, plan.experiment.execution) == "here"
+        ]
+        if any(games_played_by(step) or any(map(is_pinned, step.locations)) for step in to_build_here):
+            from assets.preflight import Preflight  # slow to import
+
+            trial = Preflight.of(plan, to_build_here, place.store).without_models()
+            if trial not in trials:
+                trials.append(trial)
+                trial()
 
 
 def _foresee(
@@ -182,6 +209,8 @@ def materialize(
                 )
                 for variant in variants_of(experiment)
             }
+        if finished := [run.status for run in runs.values() if not run.pending]:  # a session checks the others
+            GameCheck.of_plans(finished)()
         if unfinished := [run for run in runs.values() if run.pending]:
             to_build = {step.fingerprint for run in unfinished for step in run.to_build}
             planned = {step.fingerprint for run in runs.values() for step in run.plan.steps.values()}

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import dagster as dg
 
+from assets.games import GameCheck
 from assets.planner.plan import AssetPartition, Step
 from assets.planner.run_state import RunState
 from assets.preflight import Preflight
@@ -69,6 +70,7 @@ class Session:
     def begin(self, requests: Sequence[Request]) -> None:
         """Refuses now what would fail after hours."""
         self._start_workers(requests)
+        self._check_games(requests)
         self._watcher = Watcher(self._home.store)
         trials: list[Preflight] = []
         try:
@@ -125,6 +127,13 @@ class Session:
         if workers := workers_for([request.run_state for request in requests], is_shared=bool(socket)):
             self._pool = shared_pool(socket) if socket else self._stack.enter_context(closing(WorkerPool()))
             self._pool.resize(workers)
+
+    def _check_games(self, requests: Sequence[Request]) -> None:
+        """No step may start before this ends, or it could add to the store from a game that has changed."""
+        check = GameCheck.of_plans([request.run_state.status for request in requests])
+        if check:
+            wait = start_trial(self._pool, check) if self._pool else check
+            wait()
 
     def _add(self, request: Request) -> Preflight | None:
         run_state, steps, run_id, later = request

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from resources.errors import BadInput, Damage
-from resources.files import sha256_of_file, sha256_of_json, write_record
+from resources.files import list_folder, sha256_of_file, sha256_of_json, write_record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -41,6 +41,10 @@ class FileEntry(_Frozen):
     size: int
     sha256: str
 
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(size=path.stat().st_size, sha256=sha256_of_file(path))
+
 
 class CheckResult(_Frozen):
     name: str
@@ -61,6 +65,14 @@ class Timings(_Frozen):
     seconds: float
 
 
+class GameSample(_Frozen):
+    """How a game behaved in a little random play, with a number for each world."""
+
+    observations: list[float]  # weighted sums
+    rewards: list[float]
+    ends: list[int]  # the step at which it terminated, minus that at which it was truncated, or else 0
+
+
 class Manifest(ArtifactRef):
     format: int = FORMAT_VERSION
     code_version: int
@@ -70,6 +82,7 @@ class Manifest(ArtifactRef):
     files: dict[str, FileEntry]
     summary: Summary
     checks: tuple[CheckResult, ...] = ()
+    games: dict[str, GameSample] = Field({}, exclude_if=lambda games: not games)  # those that Craftline doesn't ship
     provenance: Provenance
     timings: Timings
 
@@ -103,11 +116,8 @@ class Manifest(ArtifactRef):
 
 
 def list_files(folder: Path) -> dict[str, FileEntry]:
-    return {
-        path.relative_to(folder).as_posix(): FileEntry(size=path.stat().st_size, sha256=sha256_of_file(path))
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
+    files = filter(Path.is_file, list_folder(folder, "**/*"))
+    return {path.relative_to(folder).as_posix(): FileEntry.of(path) for path in files}
 
 
 def content_digest(files: dict[str, FileEntry]) -> str:

@@ -15,6 +15,7 @@ from ops.policies.convolution import plain_convolution
 from ops.policies.flax_network import ActorCritic
 from ops.randomness import key_for
 from resources.jax_runtime import CPU_FLAGS, prepare_jax
+from resources.runtime.jax_variables import settle_jax_variables
 from tests.helpers import ROOT
 
 XLAS_OWN = (
@@ -77,3 +78,36 @@ def test_a_gpu_gets_the_dense_network(monkeypatch):
     assert sparsity.can_narrow(network)
     monkeypatch.setattr(sparsity, "jax_device", lambda: SimpleNamespace(platform="gpu"))
     assert not sparsity.can_narrow(network)
+
+
+_DRAWING = """
+from resources.jax_runtime import prepare_jax
+import jax
+prepare_jax()
+key = jax.random.split(jax.random.PRNGKey(1))[0]
+print(jax.random.normal(key, (3,)) * jax.numpy.ones((2, 3), int), jax.random.categorical(key, jax.numpy.zeros(99)))
+"""
+
+
+@pytest.mark.parametrize("before", ["", "import jax"], ids=["in a command", "in a notebook that has started JAX"])
+def test_no_variable_of_the_shell_changes_what_jax_draws(capsys, before):
+    exec(_DRAWING, {})
+    variables = {
+        "JAX_ENABLE_X64": "1",
+        "JAX_THREEFRY_PARTITIONABLE": "0",
+        "JAX_DEFAULT_PRNG_IMPL": "rbg",
+        "JAX_RANDOM_SEED_OFFSET": "7",
+        "JAX_NUMPY_RANK_PROMOTION": "raise",
+        "JAX_NUMPY_DTYPE_PROMOTION": "strict",
+    }
+    command = [sys.executable, "-c", before + _DRAWING]
+    assert subprocess.check_output(command, cwd=ROOT, env=os.environ | variables, text=True) == capsys.readouterr().out
+
+
+def test_only_variables_that_leave_results_alone_reach_jax(monkeypatch):
+    kept = {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": "/compiled", "JAX_NUM_CPU_DEVICES": "2"}
+    flags = "--xla_cpu_enable_fast_math=true --xla_dump_to=/dumps"
+    monkeypatch.setattr(os, "environ", kept | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": flags})
+    settle_jax_variables()
+    assert {name: value for name, value in os.environ.items() if name.startswith("JAX_")} == kept
+    assert os.environ["XLA_FLAGS"].split() == ["--xla_dump_to=/dumps"]

@@ -99,3 +99,99 @@ def test_a_helper_in_a_nearby_folder_that_a_script_adds_to_the_path_counts(load,
 def test_a_file_keeps_its_whole_name(tmp_path):
     write(tmp_path, {"prompt_v1.2.py": "x = 1"})
     assert plugins.pin(f"{tmp_path}/prompt_v1.2.py:x", "").startswith("prompt_v1.2:x@")
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        "sys.path.append(str(Path(__file__).resolve().parents[1] / 'common'))",
+        "sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), '..', 'common'))",
+        "HERE = Path(__file__).parent\nsys.path.insert(0, f'{HERE.parent}/common')",
+    ],
+)
+def test_a_folder_that_a_script_works_out_from_its_own_counts(load, tmp_path, addition):
+    main = f"import os, sys\nfrom pathlib import Path\n{addition}\nfrom common_wording import WORD"
+    write(tmp_path, {"prompts/mine.py": main})
+    for word in ("old", "new"):
+        write(tmp_path, {"common/common_wording.py": f"WORD = {word!r}"})
+        assert load("prompts/mine.py:WORD") == word
+
+
+@pytest.mark.parametrize("place", ["other", ".", "study/old"])
+def test_an_absent_import_is_not_looked_for_in_other_projects(tmp_path, place):
+    main = "try:\n    import local_settings\nexcept ImportError:\n    pass"
+    write(tmp_path, {"study/mine.py": main, f"{place}/local_settings.py": "PASSWORD = 'another project has this'"})
+    assert list(plugins.users_sources(f"{tmp_path}/study/mine.py:x", "env.name")) == ["mine.py"]
+
+
+def test_a_helper_from_a_folder_that_only_running_reveals_is_refused(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HELPERS", str(tmp_path / "helpers"))
+    main = "import os, sys\nsys.path.append(os.environ['HELPERS'])\nfrom unseen_wording import WORD"
+    write(tmp_path, {"mine.py": main, "helpers/unseen_wording.py": "WORD = 'old'"})
+    for _ in range(2):
+        with pytest.raises(BadInput, match=r"unseen_wording\.py from a folder .* PYTHONPATH"):
+            load("mine:WORD")
+
+
+@pytest.mark.parametrize(
+    ("main", "used", "counts"),
+    [
+        ("register('Maze-v0', entry_point='maze:Maze')", "maze.py", True),
+        ("gymnasium.make('maze:Maze-v0')", "maze.py", True),
+        ("importlib.import_module('maze')", "maze.py", True),
+        ("json.loads(Path(__file__).with_name('maze.json').read_text())", "maze.json", True),
+        ("LEVELS = Path(__file__).parent / 'levels'\nnp.load(LEVELS / 'one.npy')", "levels/one.npy", True),
+        ("open(os.path.join(os.path.dirname(__file__), 'maze.txt'), 'rb')", "maze.txt", True),
+        ("open(Path(__file__).with_name('steps.log'), 'a')", "steps.log", False),
+        ("SEEN = Path(__file__).with_name('seen')\nSEEN.write_text(SEEN.read_text())", "seen", False),
+        ("Path(__file__).with_name('api_key.txt').read_text()", "api_key.txt", False),
+        ("(Path(__file__).parents[1] / 'outside.txt').read_text()", "../outside.txt", False),
+    ],
+)
+def test_a_game_counts_with_the_modules_that_it_names_and_the_data_that_it_reads(tmp_path, main, used, counts):
+    reference, pins = f"{tmp_path}/study/mine.py:make", {"env.name": set(), "labeller.backend": set()}
+    for content in ("1", "2"):
+        write(tmp_path / "study", {"mine.py": main, used: content})
+        for field, seen in pins.items():
+            seen.add(plugins.pin(reference, field))
+    assert len(pins["env.name"]) == (2 if counts else 1)
+    assert (used in plugins.users_sources(reference, "env.name")) == counts
+    assert len(pins["labeller.backend"]) == 1  # so that labels that are stored stay fresh
+
+
+@pytest.mark.parametrize(
+    ("main", "hidden", "others"),
+    [
+        ("import pipeline.prep", "pipeline/prep.py", {"pipeline/__init__.py": ""}),
+        ("from pipeline import prep", "pipeline/prep.py", {}),
+        ("from ops.settings import Settings", "ops/settings.py", {}),
+        ("from resources import LEVELS", "resources.py", {}),
+        ("import assets", "assets/__init__.py", {}),
+    ],
+)
+def test_a_users_package_that_craftlines_would_hide_is_refused_with_the_way_out(load, tmp_path, main, hidden, others):
+    write(tmp_path, {"mine.py": f"{main}\nx = 1", hidden: "LEVELS = 3", **others})
+    with pytest.raises(BadInput, match=r"Craftline has a package called \w+ too\. Rename yours") as refusal:
+        load("mine:x")
+    assert refusal.value.file == str(tmp_path / hidden)
+
+
+def test_a_users_package_of_one_of_those_names_does_no_harm_until_it_is_imported(load, tmp_path):
+    main = "from ops.envs.environment import EnvSpec\nfrom pipeline import load_policy\nx = 1"
+    write(tmp_path, {"mine.py": main, "ops/deploy.py": "", "pipeline.py": "STAGES = 2", "assets/tree.png": ""})
+    assert load("mine:x") == 1
+
+
+def test_an_error_gives_its_whole_message_with_the_users_file_and_line(load, tmp_path):
+    write(
+        tmp_path, {"mine.py": "import broken_levels", "broken_levels.py": "\nraise OSError('x' * 5000 + ' the cause')"}
+    )
+    with pytest.raises(BadInput, match=r"the cause, in \S+/broken_levels\.py, line 2"):
+        load("mine:x")
+
+
+def test_a_macs_leftovers_are_no_part_of_a_package(tmp_path):
+    write(tmp_path, {"kit/__init__.py": "x = 1"})
+    clean = plugins.pin(reference := f"{tmp_path}/kit/__init__.py:x", "")
+    write(tmp_path, {"kit/.___init__.py": "\0\5\26\7"})
+    assert plugins.pin(reference, "") == clean

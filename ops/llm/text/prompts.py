@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import polars as pl
 
+from ops.envs.behaviour import episodes_to_replay, require_scenes_from_observations
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.job import Job
@@ -28,6 +29,8 @@ def build(job: Job[PromptsRecipe]) -> Summary:
     shard = Trajectories(job.one("trajectories"))
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
     template = load_template(job.recipe.labeller.template, job.locations)
+    if env.describes_itself and job.recipe.labeller.inputs != "image":
+        require_scenes_from_observations(env, episodes_to_replay(shard))
     for peer in job.peers:
         _require_same_wording(job, env, template, peer)
     parts = []

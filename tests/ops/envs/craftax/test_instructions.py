@@ -83,6 +83,10 @@ def test_students_get_only_the_wording_and_are_judged_on_others(tmp_path):
     ("text", "words"),
     [
         (TWO_GOALS.replace("Fell it.", "chop"), "line 1: 'chop' is on line 1 too"),
+        (TWO_GOALS.replace("Chop.", "Don't stop.").replace("A desk.", "Don’t  stop!"), "line 2: .* is on line 1 too"),
+        (TWO_GOALS.replace("Chop.", "Caf\u00e9").replace("A desk.", "Cafe\u0301"), "line 2: .* is on line 1 too"),
+        (TWO_GOALS.replace("A desk.", "Ｃｈ\u200bｏｐ"), "line 2: .* is on line 1 too"),
+        (TWO_GOALS.replace("A desk.", "“A desk, please."), "line 2: the quote before .* is not closed"),
         (TWO_GOALS.replace(", test: [A desk.]", ""), "line 2: place_table has train. Give it train and test"),
         (TWO_GOALS.replace("[A desk.]", "[]"), "must be a list of one wording or more"),
         (TWO_GOALS.replace("A desk.", "Note: a desk"), "Put one that has a colon in quotes"),
@@ -96,6 +100,30 @@ def test_a_bad_file_of_wordings_is_refused_by_line(tmp_path, text, words):
     with pytest.raises(BadInput, match=words) as refusal:
         read_wordings(path)
     assert (refusal.value.file, refusal.value.field) == (str(path), "env.wordings")
+
+
+@pytest.mark.parametrize(
+    ("typed", "wordings"),
+    [
+        ("[“Next, a table, please.”]", ["Next, a table, please."]),
+        ("[‘Don’t wait, build.’, “A bench.”, Plain.]", ["Don’t wait, build.", "A bench.", "Plain."]),
+        ("\n    - “Next, a table.”\n    - “Bench” is a word for it.", ["Next, a table.", "“Bench” is a word for it."]),
+        ('["“Quoted, on purpose.”"]', ["“Quoted, on purpose.”"]),
+    ],
+)
+def test_a_word_processors_quotes_read_as_straight_ones(tmp_path, typed, wordings):
+    text = f"{TWO_GOALS.splitlines()[0]}\nplace_table:\n  train: [A table.]\n  test: {typed}\n"
+    (path := tmp_path / "mine.yaml").write_text(text)
+    assert read_wordings(path)["place_table"]["test"] == wordings
+
+
+def test_a_conditions_test_wordings_may_not_be_those_of_training(tmp_path):
+    (trained := tmp_path / "trained.yaml").write_text(TWO_GOALS)
+    (other := tmp_path / "other.yaml").write_text(TWO_GOALS.replace("Chop.", "Hew.").replace("A desk.", "CHOP!"))
+    condition = f"evaluation.conditions={{unseen: {{env: {{wordings: '{other}', split: test}}}}}}"
+    pinned = Pinned(load_experiment("instructions", [f"env.wordings={trained}", "env.goals=[]", condition]), None)
+    with pytest.raises(BadInput, match="'CHOP!', in place_table's test, is one of the wordings that training uses"):
+        pinned.condition("unseen", pinned.described_env, pinned.prompts)
 
 
 def test_a_goal_that_the_game_lacks_is_refused_with_a_guess(tmp_path):
