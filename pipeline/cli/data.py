@@ -25,6 +25,7 @@ from resources.files import user_path
 )
 @click.option("--skip-bad", is_flag=True, help="Leave out bad files, and list them in the manifests.")
 @click.option("--no-hidden-states", is_flag=True, help="Leave out the files' hidden states.")
+@click.option("--no-replay", is_flag=True, help="Take Minari's episodes as stored, and never replay them in the game.")
 @click.option(
     "--shard-steps", type=options.COUNT, default=262_144, show_default=True, help="About how many go in a shard."
 )
@@ -37,6 +38,7 @@ def import_(
     patterns: tuple[str, ...],
     name: str | None,
     no_hidden_states: bool,
+    no_replay: bool,
     stats: Path | None,
     layout: Layout | None,
     **reading: Any,
@@ -70,8 +72,12 @@ def import_(
         raise click.UsageError("--stats and --layout are for a .pth checkpoint.")
     if len(kinds) > 1:
         raise click.UsageError("Import Minari datasets and NPZ files one kind at a time.")
+    if no_replay and kinds != {"minari"}:
+        raise click.UsageError("--no-replay is for Minari datasets.")
     if kinds == {"minari"}:
-        shards, added, skipped = importing.import_minari(paths, name, place, reading["shard_steps"])
+        shards, added, skipped = importing.import_minari(
+            paths, name, place, reading["shard_steps"], replays=not no_replay
+        )
     else:
         shards, added, skipped = importing.import_trajectories(
             paths, name, place, with_labels=not no_hidden_states, **reading

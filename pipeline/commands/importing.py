@@ -14,8 +14,17 @@ from assets.planner.plan import AssetPartition, Step
 from ops.data.imports.archive import BadFile
 from ops.data.imports.catalogue import Catalogue
 from ops.data.imports.originals import digest_of
+from ops.data.imports.repeats import new_parts_of
 from ops.data.imports.scanning import Scanner
-from ops.data.imports.settings import File, ImportedPolicyRecipe, ImportedShard, ImportRecipe, RecordedRecipe, Skipped
+from ops.data.imports.settings import (
+    Contents,
+    File,
+    ImportedPolicyRecipe,
+    ImportedShard,
+    ImportRecipe,
+    RecordedRecipe,
+    Skipped,
+)
 from ops.data.imports.sharding import ScannedFile, plan_shards
 from ops.data.recording.settings import Played
 from ops.envs.settings import GAMES
@@ -28,6 +37,7 @@ from resources.home.garbage import IRREPLACEABLE, REMOVED
 from resources.home.layout import Home
 from resources.runtime.progress import progress_bar, say
 from resources.store.artifact import Artifact
+from resources.store.trajectories import Episode, Trajectories
 
 log = logging.getLogger(__name__)
 
@@ -55,40 +65,59 @@ def import_trajectories(
         scanner = Scanner(home.catalogue(name).with_suffix(".scanned"), num_envs, with_labels)
         files, bad = _scan(paths, scanner, catalogue, skip_bad)
         places = {file.scan.sha256: str(file.path) for file in files}
-        new = _not_yet_imported(files, catalogue)
+        contents = {file.scan.sha256: file.scan.contents for file in files}
+        _follow_moves(catalogue, places)
+        _note_contents(catalogue, contents)
+        new = new_parts_of(files, catalogue.shards, name, with_labels)
         _warn_about(new)
         skipped = [Skipped(name=Path(str(error.file)).name, problem=error.problem) for error in bad]
-        shards, added = _add(plan_shards(new, shard_steps, skipped) if new else (), places, catalogue, name, home)
+        recipes = plan_shards(new, shard_steps, skipped) if new else ()
+        shards, added = _add(recipes, places, contents, catalogue, name, home)
     return Imported(shards, added, bad)
 
 
-def import_minari(folders: Sequence[Path], name: str, home: Home, shard_steps: int) -> Imported:
-    from ops.data.imports.from_minari import MinariSource
+def import_minari(folders: Sequence[Path], name: str, home: Home, shard_steps: int, *, replays: bool) -> Imported:
+    from ops.data.imports.minari_shards import MinariPlanner
+
+    def episodes_of(shard: ImportedShard) -> Iterator[Episode]:
+        return Trajectories(_publish(_step_of(shard), home)).episodes()
 
     with _lock(home, name):
         catalogue = Catalogue.read(home, name)
-        recipes = [shard.recipe for shard in catalogue.shards]
         places = {digest_of(folder): str(folder) for folder in folders}
-        for digest, folder in places.items():
-            if all(source.sha256 != digest for recipe in recipes for source in recipe.files):
-                recipes += MinariSource(Path(folder)).plan_shards(digest, shard_steps)
-                if (first := recipes[0]).environment != recipes[-1].environment or first.codec != recipes[-1].codec:
-                    raise BadFile(
-                        Path(folder), f"it is of another game than {name}'s first files. Choose another --name"
-                    )
-        return Imported(*_add(recipes[len(catalogue.shards) :], places, catalogue, name, home), [])
+        _follow_moves(catalogue, places)
+        recipes = MinariPlanner(name, catalogue.shards, episodes_of, replays).plan(places, shard_steps)
+        return Imported(*_add(recipes, places, {}, catalogue, name, home), [])
+
+
+def _follow_moves(catalogue: Catalogue, places: Mapping[str, str]) -> None:
+    """Note where the import's files are now, so that a rebuild finds them."""
+    for shard in catalogue.shards:
+        shard.locations.update({digest: places[digest] for digest in shard.locations.keys() & places})
+
+
+def _note_contents(catalogue: Catalogue, contents: Mapping[str, Contents]) -> None:
+    """Keep what tells a file's steps when they come again in another file."""
+    for shard in catalogue.shards:
+        for digest in shard.locations:
+            if digest in contents:
+                shard.contents.setdefault(digest, contents[digest])
 
 
 def _add(
-    recipes: Iterable[ImportRecipe], places: Mapping[str, str], catalogue: Catalogue, name: str, home: Home
+    recipes: Iterable[ImportRecipe],
+    places: Mapping[str, str],
+    contents: Mapping[str, Contents],
+    catalogue: Catalogue,
+    name: str,
+    home: Home,
 ) -> tuple[list[Artifact], int]:
-    """Returns all the name's shards, and how many are new."""
+    """Returns all the name's shards, and how many are new. `places` and `contents` are by each file's digest."""
     before = len(catalogue.shards)
-    for shard in catalogue.shards:  # so that files that have moved are found for a rebuild
-        shard.locations.update({digest: places[digest] for digest in shard.locations.keys() & places})
     for number, recipe in enumerate(recipes, start=before):
         locations = {source.sha256: places[source.sha256] for source in recipe.files}
         catalogue.shards.append(ImportedShard(partition=f"{name}/{number}", recipe=recipe, locations=locations))
+    _note_contents(catalogue, contents)
     steps = steps_of(catalogue)
     with closing(Claim(home, [(step.asset, step.fingerprint) for step in steps])):
         shards = [_publish(step, home) for step in steps]
@@ -149,10 +178,11 @@ def remove_import(name: str, home: Home) -> list[Path]:
 
 
 def steps_of(catalogue: Catalogue) -> list[Step]:
-    return [
-        Step(AssetPartition("imported", shard.partition), shard.recipe, (), shard.locations)
-        for shard in catalogue.shards
-    ]
+    return list(map(_step_of, catalogue.shards))
+
+
+def _step_of(shard: ImportedShard) -> Step:
+    return Step(AssetPartition("imported", shard.partition), shard.recipe, (), shard.locations)
 
 
 def _lock(home: Home, name: str) -> FileLock:
@@ -204,24 +234,6 @@ def _scan(
             width = width or scan.label_width
             files.append(ScannedFile(path, scan))
     return files, bad
-
-
-def _not_yet_imported(files: Sequence[ScannedFile], catalogue: Catalogue) -> list[ScannedFile]:
-    earlier = {source.sha256: source for shard in catalogue.shards for source in shard.recipe.files}
-    new: dict[str, ScannedFile] = {}
-    for path, scan in files:
-        if (source := earlier.get(scan.sha256)) and source.num_envs != scan.num_envs:
-            raise BadInput(
-                f"{path} was imported under this name with --num-envs {source.num_envs}. Choose another --name, "
-                "or run `craftline remove-import` first.",
-                file=path,
-                field="num-envs",
-            )
-        if scan.sha256 in new:
-            log.warning(_LEFT_OUT, path, f"it is a copy of {new[scan.sha256].path}")
-        elif not source:
-            new[scan.sha256] = ScannedFile(path, scan)
-    return list(new.values())
 
 
 def _warn_about(files: Sequence[ScannedFile]) -> None:

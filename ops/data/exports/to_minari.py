@@ -16,7 +16,7 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.namespace import create_namespace, list_local_namespaces
 
 from ops.data.views import AnnotatedEpisode, ShardView
-from ops.envs.gymnasium_env import factory_of
+from ops.envs.gymnasium_env import factory_of, registration_of
 from ops.envs.settings import GAMES, GYMNASIUM_VIEW, NO_TIME_LIMIT, EnvSettings, is_jax
 from ops.envs.spaces import space_of
 from resources.errors import BadInput
@@ -55,7 +55,7 @@ def _game_of(view: ShardView) -> tuple[spaces.Box, EnvSpec | None]:
     limit = env.time_limit or (GAMES[env.name].time_limit if env.name in GAMES else None)
     if not is_jax(env.name):
         try:
-            own = factory_of(env.name, env.time_limit)()
+            own = factory_of(registration_of(env, manifest.locations).id_or_spec, env.time_limit)()
         except BadInput:
             log.warning("The export has no env_spec, since %s can't be made. Export an experiment on it.", env.name)
             return stored, None

@@ -42,15 +42,21 @@ def kind_of(path: Path) -> Kind:
 
 
 def _inside(folder: Path) -> list[Path]:
-    if files := [file for file in folder.rglob("[!.]*.[nN][pP][zZ]") if "hidden_state_stats" not in file.name]:
+    if files := [file for file in _anywhere_in(folder, "*.[nN][pP][zZ]") if "hidden_state_stats" not in file.name]:
         return files
     # A collector leaves a folder without an id beside its datasets.
-    if datasets := [file.parent for file in folder.rglob("metadata.json") if b'"dataset_id"' in file.read_bytes()]:
+    datasets = [file.parent for file in _anywhere_in(folder, "metadata.json") if b'"dataset_id"' in file.read_bytes()]
+    if datasets:
         return datasets
-    saved = {file.parent for name in _OF_ORBAX for file in folder.rglob(name) if file.is_file()}
+    saved = {file.parent for name in _OF_ORBAX for file in _anywhere_in(folder, name) if file.is_file()}
     # Orbax keeps each step as STEP/default. Of each run, the last is taken.
     in_order = sorted(saved, key=lambda path: int(path.parent.name) if re.fullmatch("[0-9]+", path.parent.name) else -1)
     return list({path.parent.parent if path.name == "default" else path: path for path in in_order}.values())
+
+
+def _anywhere_in(folder: Path, pattern: str) -> list[Path]:
+    """Search as a shell does. `Path.rglob` would pass over linked folders, and go into hidden ones."""
+    return [folder / name for name in glob.iglob(f"**/{pattern}", root_dir=folder, recursive=True)]  # noqa: PTH207
 
 
 def _whole_of(file: Path) -> Path:

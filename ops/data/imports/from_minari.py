@@ -4,76 +4,113 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from minari.dataset.minari_storage import MinariStorage
 
 from ops.data.imports.archive import BadFile
-from ops.data.imports.settings import UNKNOWN_GAME, MinariRecipe, OtherGame, Source, codec_of
+from ops.data.imports.repeats import episode_digest
+from ops.data.imports.replay import has_pictures
+from ops.data.imports.settings import UNKNOWN_GAME, MinariRecipe, OtherGame, Source, Start, codec_of, sides_of
 from ops.envs.gymnasium_env import register_games_for
 from ops.envs.settings import GAMES, GYMNASIUM_VIEW, NO_TIME_LIMIT
 from ops.envs.spaces import Flattener, action_count_of
 from resources import plugins
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import progress_bar
+from resources.store.observations import ObservationCodec, is_frame
 from resources.store.trajectories import Episode, ending
 
 _OF_ONE_RUN = ("render_mode",)
+_VERSIONS_BEFORE_JPEG = ("0.5.0", "0.5.1", "0.5.2")
+_NO_SEED = (
+    "its frames are lossy JPEG, and episode {} has no seed from which the game can draw them again. Policies would "
+    "learn on other frames than they are evaluated on. Record it with jpeg_encoding=False, or import it with "
+    "--no-replay and use a game that compresses its frames too"
+)
+
+
+class CheckedEpisode(NamedTuple):
+    digest: bytes
+    steps: int
+    has_start: bool
 
 
 class MinariSource:
-    def __init__(self, folder: Path) -> None:
-        """`folder` has the `metadata.json`."""
+    def __init__(self, folder: Path, replays: bool) -> None:
+        """`folder` has the `metadata.json`. Without `replays`, its episodes are taken just as they are stored."""
         self.folder = folder
         with self._reading("it"):
             self._about = MinariStorage.read_raw_metadata(folder)
             if not {"observation_space", "action_space"} <= self._about.keys():  # Minari would make its environment
                 raise BadFile(folder, "its metadata.json has no spaces. Save it again with Minari 0.5 or later")
-            self._storage = MinariStorage.read(folder)
+            self._storage = _open_storage(folder, self._about)
+            space = self._storage.observation_space
             try:
-                self._flattener = Flattener(self._storage.observation_space)
-                actions = action_count_of(self._storage.action_space)
+                self._flattener = Flattener(space)
+                self._actions = action_count_of(self._storage.action_space)
             except ValueError as error:
                 raise BadFile(folder, str(error)) from None
-            self.environment, time_limit = _game_of(json.loads(self._about.get("env_spec") or "{}"))
-        codec = self._flattener.codec
-        alike = [name for name, game in GAMES.items() if (math.prod(game.shape), game.actions) == (codec.size, actions)]
-        if alike and self.environment in (UNKNOWN_GAME, alike[0]):
-            self.environment = alike[0]
-        is_craftax = [self.environment] == alike
-        self._other = None if is_craftax else OtherGame.of(codec, actions=actions, time_limit=time_limit)
-        self._actions = actions
+            spec = json.loads(self._about.get("env_spec") or "{}")
+            self.environment, time_limit = _game_of(spec)
+        self.needs_replay = replays and self._storage.jpeg_encoding and has_pictures(space)
+        self._other: OtherGame | None = None
+        craftax_game = _craftax_game_with(self._flattener.codec.size, sides_of(space.shape), self._actions)
+        if craftax_game and self.environment in (UNKNOWN_GAME, craftax_game):
+            self.environment = craftax_game
+        else:
+            about = {"actions": self._actions, "time_limit": time_limit, "is_jpeg": self.needs_replay}
+            self._other = OtherGame.of(_codec_for(space, self._flattener), space.shape, **about)
+        self.codec = codec_of(self.environment, self._other)
+        # The seeds of Craftline's view of a game are not those of the game itself.
+        self._has_games_seeds = replays and self._other is not None and spec.get("entry_point") != GYMNASIUM_VIEW
 
-    def plan_shards(self, digest: str, shard_steps: int) -> list[MinariRecipe]:
-        """It reads every episode, so that a fault anywhere is found before any is imported."""
-        lengths: list[int] = []
-        codec = codec_of(self.environment, self._other)
-        with progress_bar("checking", self._about["total_episodes"], "episodes") as advance:
-            for episode in self.episodes(range(self._about["total_episodes"])):
-                with self._reading(f"episode {len(lengths)}"):
-                    codec.pack(episode.observations)
-                lengths.append(len(episode))
+    def check(self) -> list[CheckedEpisode]:
+        """Read every episode, so that a fault anywhere is found before any is imported."""
+        with self._reading("it"):
+            numbers, stated_steps = range(self._about["total_episodes"]), self._about["total_steps"]
+        checked = []
+        with progress_bar("checking", len(numbers), "episodes") as advance:
+            for number, episode, start in zip(numbers, self.episodes(numbers), self.starts(numbers), strict=True):
+                if self.needs_replay and start is None:
+                    raise BadFile(self.folder, _NO_SEED.format(number))
+                with self._reading(f"episode {number}"):
+                    self.codec.pack(episode.observations)
+                checked.append(CheckedEpisode(episode_digest(episode), len(episode), start is not None))
                 advance(1)
-        if not lengths:
+        if not checked:
             raise BadFile(self.folder, "it has no episodes")
-        if sum(lengths) != (stated := self._about["total_steps"]):
-            raise BadFile(
-                self.folder, f"Minari reads {sum(lengths):,} steps of it, but its metadata.json says {stated:,}"
-            )
-        source = Source(name=str(self._about.get("dataset_id")), sha256=digest, num_envs=1, is_continued=False)
-        shared: dict[str, Any] = {
-            "environment": self.environment,
-            "other_game": self._other,
-            "files": (source,),
-            "first_own": 0,
-        }
-        shared |= {"label_width": None, "texts": (), "skipped": ()}
-        firsts = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // shard_steps, prepend=-1)).tolist()
-        spans = zip(firsts, [*firsts[1:], len(lengths)], strict=True)
-        return [MinariRecipe.model_validate(shared | {"episodes": s, "steps": sum(lengths[slice(*s)])}) for s in spans]
+        steps = sum(episode.steps for episode in checked)
+        if steps != stated_steps:
+            problem = f"Minari reads {steps:,} steps of it, but its metadata.json says {stated_steps:,}"
+            raise BadFile(self.folder, problem)
+        return checked
+
+    def recipe_for(self, numbers: range, checked: Sequence[CheckedEpisode], digest: str) -> MinariRecipe:
+        """Make the recipe of a shard with these episodes. `digest` is that of the dataset's folder."""
+        return MinariRecipe(
+            environment=self.environment,
+            other_game=self._other,
+            files=(Source(name=str(self._about.get("dataset_id")), sha256=digest, num_envs=1, is_continued=False),),
+            first_own=0,
+            episodes=(numbers.start, numbers.stop),
+            steps=sum(checked[number].steps for number in numbers),
+            has_starts=any(checked[number].has_start for number in numbers),
+            label_width=None,
+            texts=(),
+            skipped=(),
+        )
+
+    def starts(self, numbers: range) -> list[Start | None]:
+        """Give each episode's seed and options, where Minari kept them."""
+        if not self._has_games_seeds:
+            return [None] * len(numbers)
+        with self._reading("an episode's seed"):
+            return list(map(_start_of, self._storage.get_episode_metadata(numbers)))
 
     def episodes(self, numbers: range) -> Iterator[Episode]:
         for number in numbers:
@@ -92,6 +129,8 @@ class MinariSource:
             )
         if not (np.isfinite(observations).all() and np.isfinite(rewards).all()):
             raise ValueError("an observation or a reward is NaN or infinite")
+        if self.codec.frame_shape and not -0.01 <= observations.min() <= observations.max() <= 1.01:
+            raise ValueError(f"its frames run from {observations.min():g} to {observations.max():g}, not from 0 to 1")
         if not np.isin(actions, np.arange(self._actions)).all():
             raise ValueError(f"an action is not one of 0 to {self._actions - 1}")
         if (terminated | truncated)[:-1].any():
@@ -112,6 +151,36 @@ class MinariSource:
             raise BadFile(self.folder, f"{part} can't be read as Minari's ({cause}). Copy or write it again") from error
 
 
+def _open_storage(folder: Path, about: Mapping[str, Any]) -> MinariStorage:
+    """Minari takes the frames of any dataset that doesn't say otherwise for JPEG, even if it predates that form."""
+    storage = MinariStorage.read(folder)
+    if "jpeg_encoding" not in about and about.get("minari_version") in _VERSIONS_BEFORE_JPEG:
+        return type(storage)(folder, storage.observation_space, storage.action_space, jpeg_encoding=False)
+    return storage
+
+
+def _craftax_game_with(size: int, sides: tuple[int, ...], actions: int) -> str | None:
+    for name, game in GAMES.items():
+        if (math.prod(game.shape), game.actions) == (size, actions) and sides in ((), game.shape):
+            return name
+    return None
+
+
+def _codec_for(space: Any, flattener: Flattener) -> ObservationCodec:
+    """Pictures of floats from 0 to 1, as exports have them, are frames too."""
+    is_picture = isinstance(space, gymnasium.spaces.Box) and is_frame(space.shape)
+    if is_picture and space.dtype.kind == "f" and (space.low == 0).all() and (space.high == 1).all():
+        return replace(flattener.codec, frame_shape=space.shape)
+    return flattener.codec
+
+
+def _start_of(about: Mapping[str, Any]) -> Start | None:
+    if about.get("seed") is None:
+        return None
+    options = json.loads(json.dumps(about.get("options"), default=lambda array: array.tolist()))  # HDF5 gives NumPy's
+    return Start(int(about["seed"]), options)
+
+
 def _by_step(stored: Any) -> Sequence[Any]:
     """Minari keeps each part of an observation as a sequence of its own."""
     if isinstance(stored, Mapping):
@@ -122,16 +191,24 @@ def _by_step(stored: Any) -> Sequence[Any]:
 def _game_of(spec: Mapping[str, Any]) -> tuple[str, int | None]:
     """Its name, and its time limit if that is unusual. A changed game gets a name that is no id, and says how."""
     if spec.get("entry_point") == GYMNASIUM_VIEW:
-        name = spec["kwargs"]["name"]
-        return UNKNOWN_GAME if plugins.is_reference(name) else name, spec["kwargs"]["time_limit"]
+        name = UNKNOWN_GAME if plugins.is_reference(spec["kwargs"]["name"]) else spec["kwargs"]["name"]
+        return _with_changes(name, _wrappers_in(spec)), spec["kwargs"]["time_limit"]
     if not (name := spec.get("id")):
         return UNKNOWN_GAME, None
     register_games_for(name)
     limit = None if spec["max_episode_steps"] == NO_TIME_LIMIT else spec["max_episode_steps"]
-    changes = [own["name"] for own in spec["additional_wrappers"] if own["name"] != "RecordEpisodeStatistics"]
+    changes = _wrappers_in(spec)
     if usual := gymnasium.registry.get(name):
         arguments = json.loads(json.dumps(usual.kwargs, default=repr))
         given = {key: own for key, own in spec["kwargs"].items() if key not in _OF_ONE_RUN}
         changes += [f"{key}={own}" for key, own in given.items() if own != arguments.get(key, ...)]
         limit = None if limit == usual.max_episode_steps else limit
-    return f"{name} with {', '.join(changes)}" if changes else name, limit
+    return _with_changes(name, changes), limit
+
+
+def _wrappers_in(spec: Mapping[str, Any]) -> list[str]:
+    return [wrapper["name"] for wrapper in spec["additional_wrappers"] if wrapper["name"] != "RecordEpisodeStatistics"]
+
+
+def _with_changes(name: str, changes: Sequence[str]) -> str:
+    return f"{name} with {', '.join(changes)}" if changes else name

@@ -1,5 +1,6 @@
 """The `imported` asset: one shard of episodes, rebuilt from time-major files, a Minari dataset or a recorded game."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
@@ -9,7 +10,7 @@ import pyarrow.parquet as pq
 
 from ops.data.imports.originals import unchanged_file
 from ops.data.imports.rollouts import Columns, Rollout, read_rollout
-from ops.data.imports.settings import TEXTS, ImportRecipe, MinariRecipe, RecordedRecipe, Source
+from ops.data.imports.settings import STARTS, TEXTS, ImportRecipe, MinariRecipe, RecordedRecipe, Source
 from ops.envs.settings import GAMES
 from ops.job import Job
 from ops.llm.labels.stored_labels import LabelWriter
@@ -32,8 +33,11 @@ def build(job: Job[ImportRecipe]) -> Summary:
     if isinstance(recipe, MinariRecipe):
         from ops.data.imports.from_minari import MinariSource
 
-        for episode in MinariSource(unchanged_file(recipe.files[0], job.locations)).episodes(range(*recipe.episodes)):
+        dataset = MinariSource(unchanged_file(recipe.files[0], job.locations), replays=recipe.has_starts)
+        for episode in dataset.episodes(range(*recipe.episodes)):
             writer.add(episode)
+        if recipe.has_starts:
+            (job.output / STARTS).write_text(json.dumps(dataset.starts(range(*recipe.episodes))))
         return summary_of(writer.close())
     with ExitStack() as stack, job.progress(recipe.steps, "steps") as advance:
         labels = (
@@ -75,7 +79,7 @@ def _finish(
     """The episodes that end in this file. The beginnings of the others are left in `unfinished`."""
     keeps_last = rollout.keeps_last_observations(source.num_envs)
     for env in range(source.num_envs):
-        rows = np.arange(env, len(rollout), source.num_envs)
+        rows = np.arange(source.first_row + env, len(rollout), source.num_envs)
         for part in filter(len, np.split(rows, np.flatnonzero(columns["done"][rows]) + 1)):
             unfinished.setdefault(env, []).append({key: column[part] for key, column in columns.items()})
             is_done = columns["done"][part[-1]]

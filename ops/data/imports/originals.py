@@ -26,7 +26,8 @@ def unchanged_file(file: File, locations: Locations) -> Path:
     path = Path(locations[file.sha256])
     if not path.exists() or digest_of(path) != file.sha256:
         raise CraftlineError(
-            f"{path} is gone or has changed. Give `craftline import` the same files again, from wherever they are.",
+            f"{path} is gone or has changed. Give `craftline import` the same files again, from wherever they are. "
+            "If they no longer exist as they were, run `craftline remove-import`, and import what there is now.",
             file=path,
         )
     return path

@@ -15,6 +15,7 @@ from resources.store.observations import ObservationCodec, Packed, is_frame
 Columns = dict[str, np.ndarray]
 
 MOST_ACTIONS = 1 << 16
+_OTHER_NAMES_OF_TRUNCATED = ("truncation", "truncations", "truncateds", "timeout", "timeouts")
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ def read_rollout(path: Path, with_labels: bool) -> Rollout:
         is_known = game or "log_prob" in archive
         columns["log_prob"] = _scalars(archive, "log_prob") if is_known else np.full_like(columns["reward"], np.nan)
         if not game:
+            shape = archive.shape("obs")[1:]
             about = {"actions": int(columns["action"].max()) + 1, "tells_truncation": "truncated" in archive}
-            other = OtherGame.of(_other_codec(archive.shape("obs")[1:]), **about)
+            other = OtherGame.of(_other_codec(shape), shape, **about)
         if with_labels and "hidden_state" in archive:
             columns["hidden_state"] = _hidden_states(archive)
         for key in TEXT_KEYS:
@@ -113,6 +115,9 @@ def _other_codec(shape: tuple[int, ...]) -> ObservationCodec:
 
 def _endings(archive: Archive) -> Columns:
     """From `done`, or Gymnasium's `terminated`, each with or without `truncated`."""
+    for name in _OTHER_NAMES_OF_TRUNCATED:
+        if name in archive and "truncated" not in archive:
+            raise BadFile(archive.path, f"episodes would be joined across its time-outs. Rename {name} to truncated")
     key = "terminated" if "terminated" in archive else "done"
     flags = _scalars(archive, key) != 0
     truncated = _scalars(archive, "truncated") != 0 if "truncated" in archive else np.zeros_like(flags)
@@ -143,7 +148,8 @@ def _dense(archive: Archive, key: str, codec: ObservationCodec) -> Packed:
         low, high = packed.values.min(), packed.values.max()
         if low < -0.01 or high > 255.5:
             raise BadFile(archive.path, f"the frames in {key} run from {low:g} to {high:g}, not from 0 to 1 or 255")
-        if high > 1.01:  # Craftax's inventory bar is bright even at night
+        is_bytes = archive.headers[key].dtype.kind in "iu"
+        if is_bytes or high > 1.01:  # Craftax's inventory bar is bright even at night
             np.divide(packed.values, 255, out=packed.values)
     return packed
 

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 class ScannedFile(NamedTuple):
     path: Path
     scan: Scan
+    first_row: int = 0  # those before it are imported already
 
 
 def place_in_run(path: Path) -> tuple[Path, str, int]:
@@ -32,6 +33,7 @@ def plan_shards(files: Sequence[ScannedFile], shard_steps: int, skipped: Sequenc
             sha256=file.scan.sha256,
             num_envs=file.scan.num_envs,
             is_continued=after is not None and _continues(file, after),
+            first_row=file.first_row,
         )
         for file, after in zip(files, [*files[1:], None], strict=True)
     ]
@@ -40,14 +42,15 @@ def plan_shards(files: Sequence[ScannedFile], shard_steps: int, skipped: Sequenc
     first_own = first_read = steps = 0
     # For each environment's unfinished episode: its steps so far, and the file that it began in.
     unfinished = began = np.zeros(0, int)
-    for number, ((_, scan), source) in enumerate(zip(files, sources, strict=True)):
+    for number, ((_, scan, first_row), source) in enumerate(zip(files, sources, strict=True)):
         if not len(unfinished):
             unfinished = np.zeros(scan.num_envs, int)
             began = np.full(scan.num_envs, number)
-        length = scan.rows // scan.num_envs
-        last_ends = np.array(scan.last_ends)
+        rows = scan.rows - first_row
+        length = rows // scan.num_envs
+        last_ends = np.maximum(np.array(scan.last_ends) - first_row // scan.num_envs, 0)
         left_over = np.where(last_ends, length - last_ends, unfinished + length)[: scan.num_envs * source.is_continued]
-        steps += int(unfinished.sum() + scan.rows - left_over.sum())
+        steps += int(unfinished.sum() + rows - left_over.sum())
         unfinished = left_over
         began = np.where(last_ends, number, began)[: len(left_over)]
         if steps >= shard_steps or number == len(files) - 1:
@@ -69,7 +72,7 @@ def plan_shards(files: Sequence[ScannedFile], shard_steps: int, skipped: Sequenc
 
 def _continues(file: ScannedFile, after: ScannedFile) -> bool:
     folder, name, number = place_in_run(file.path)
-    if place_in_run(after.path) != (folder, name, number + 1):
+    if place_in_run(after.path) != (folder, name, number + 1) or after.first_row:
         return False
     if file.scan.num_envs == after.scan.num_envs and file.scan.seen_next in (None, after.scan.first_seen):
         return True

@@ -145,6 +145,14 @@ def test_files_folders_and_globs_name_the_same_import(cli, tmp_path):
     assert len({Path(document["paths"][0]).name for document in found}) == 1
 
 
+def test_a_folder_gives_what_its_links_lead_to_and_nothing_hidden(cli, tmp_path):
+    folder = save(tmp_path / "runs", real_play(), [0])
+    (folder / "linked").symlink_to(save(tmp_path / "scratch", real_play(), [2, 3]))
+    save(folder / ".Trash", real_play(), [5])
+    (folder / "._trajectories_batch_000000.npz").write_bytes(b"\0\5\26\7")
+    assert take_in(cli, folder)["steps"] == 3 * STEPS * ENVS
+
+
 def test_numbers_that_follow_in_another_run_are_not_joined(cli, tmp_path, caplog):
     folder = save(tmp_path / "old", real_play(), [0, 5])
     (folder / "trajectories_batch_000005.npz").rename(folder / "trajectories_batch_000001.npz")

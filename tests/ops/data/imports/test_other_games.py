@@ -12,19 +12,14 @@ import pytest
 from benchmarks.speed.cloning import PEERS
 from ops.envs.gymnasium_env import factory_of
 from ops.envs.spaces import Flattener
-from pipeline import open_trajectories
 from tests.helpers import ROOT, TOY, build
+from tests.ops.data.imports.minari_files import stored
 
 LIMIT = 15
 CARTPOLE = ["env={name: CartPole-v1, time_limit: 15}", "dataset.imported=mine"]
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author
-
-
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-    return tmp_path / "minari"
+# Minari asks for an author.
+pytestmark = [pytest.mark.usefixtures("root"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def collected(env, form="hdf5", episodes=12):
@@ -39,10 +34,6 @@ def collected(env, form="hdf5", episodes=12):
 
 def cartpole(form="hdf5", **options):
     return collected(gymnasium.make("CartPole-v1", LIMIT, **options), form)
-
-
-def stored(paths):
-    return [episode for path in paths for episode in open_trajectories(path).episodes()]
 
 
 @pytest.mark.parametrize("form", ["hdf5", "arrow", "parquet"])
