@@ -11,8 +11,9 @@ import torch
 from ops.algorithms.offline.awr import AwrLearner
 from ops.algorithms.offline.early_stopping import MIN_HELD_OUT_STEPS, EarlyStopping, check_steps
 from ops.algorithms.offline.hidden_inputs import HiddenInput, ShuffledInput, StoredInput, TeacherInput, ZeroInput
+from ops.algorithms.offline.learner_adapter import LearnerAdapter, load_learner_class
 from ops.algorithms.offline.monitored import MonitoredAwr
-from ops.algorithms.offline.own_learner import OwnLearner, load_learner_class
+from ops.algorithms.offline.own_learner import prepare_training
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
 from ops.algorithms.offline.split import hold_out
 from ops.algorithms.offline.stream import EpisodeStream
@@ -76,13 +77,16 @@ def build(job: Job[AwrRecipe]) -> Summary:
     may_stop = settings.early_stopping and not settings.learner and len(sample) >= MIN_HELD_OUT_STEPS
     learner: Training
     if settings.learner:
+        prepare_training(job, device)
         kind = load_learner_class(settings.learner, job.locations)
-        learner = own = OwnLearner(kind, network, settings, recipe.training_seed, device)
-        card = card.model_copy(update={"is_greedy": own.is_greedy})
+        learner = LearnerAdapter(kind, network, settings, recipe.training_seed, device)
+        card = card.model_copy(update={"is_greedy": learner.is_greedy})
     else:
         awr = AwrLearner(network, settings, arm.is_weighted, device, sparse=shards[0].codec.binary_size > 0)
         learner = MonitoredAwr(awr, recipe, EarlyStopping(sample.episodes) if may_stop else None)
     trained = train(job, card, learner, training, sample, check_steps(settings.steps * may_stop))
+    if isinstance(learner, LearnerAdapter):
+        learner.require_trained()
 
     card.write(job.output)
     write_tensors(job.output / WEIGHTS, trained.weights)

@@ -27,7 +27,7 @@ class Transitions(NamedTuple):
 class Learner(nn.Module):
     """It trains `network`, whose `logits` are then the policy.
 
-    Its attributes that are modules, optimisers, schedulers, tensors or numbers are saved, and restored on resuming.
+    Its attributes are saved, and restored on resuming. Make each of them in `__init__`.
     """
 
     is_greedy = False  # set it where `logits` are action values, which can't be sampled from

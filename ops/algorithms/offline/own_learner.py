@@ -1,160 +1,149 @@
-"""Running a user's `Learner`: dense batches in, and its metrics and its whole state out."""
+"""Trying a user's learner on made-up data: whether it runs, resumes exactly, and is what trained the other policies."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import logging
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ops.algorithms.offline.batches import Batch, EpisodeBuffer, Inputs
-from ops.algorithms.offline.learner import Learner, Transitions
-from ops.algorithms.offline.settings import AwrRecipe, TrainingSettings
-from ops.algorithms.offline.sparse_rows import SparseRows
-from ops.job import Trial
+from ops.algorithms.offline.learner import Transitions
+from ops.algorithms.offline.learner_adapter import FIELD, LearnerAdapter, load_learner_class
+from ops.algorithms.offline.settings import AwrRecipe
+from ops.algorithms.offline.training import PROGRESS
+from ops.job import Job, Trial
 from ops.policies.card import PolicyCard
 from ops.policies.torch_network import OfflineNetwork
-from ops.randomness import key_for
 from resources import plugins
-from resources.errors import BadInput, one_line
+from resources.errors import BadInput
 from resources.runtime.devices import torch_device
+from resources.store.artifact import Artifact
+from resources.store.tensors import read_tensors, write_tensors
 
-FIELD = "awr.learner"
-TRIAL_SIZE = 4
+log = logging.getLogger(__name__)
+
+CANARY = "learner_canary.safetensors"
+SIZE = 4  # of a batch, an observation, the actions and each layer
+STEPS = 10
+SAVED_STEP = 5
+CANNOT_RESUME = (
+    f"{FIELD} has state that can't be restored, so its training starts again if it is interrupted. "
+    "To resume, keep that state in attributes that __init__ makes."
+)
 
 
-def load_learner_class(pinned: str, locations: plugins.Locations) -> type[Learner]:
-    kind = plugins.load(pinned, locations, FIELD)
-    if not (isinstance(kind, type) and issubclass(kind, Learner)):
-        raise BadInput(f"{FIELD}: {locations[pinned]} must be a subclass of {Learner.__module__}.Learner.", field=FIELD)
-    return kind
+class LearnerTrial:
+    def __init__(self, recipe: AwrRecipe, locations: plugins.Locations, device: torch.device) -> None:
+        assert recipe.awr.learner
+        self._recipe = recipe
+        self._device = device
+        self._kind = load_learner_class(recipe.awr.learner, locations)
 
+    def run(self) -> np.ndarray:
+        """Train for a few steps, and return numbers that show what the learner did."""
+        network, learner = self._start()
+        self._update(learner, range(1, SAVED_STEP + 1))
+        return self._finish(network, learner)
 
-class OwnLearner:
-    """A `Training` that has no early stopping, since only the learner knows what its loss means."""
+    def resumes_exactly(self) -> bool:
+        """Say whether a new learner that is given another's saved state carries on as that one does."""
+        network, learner = self._start()
+        self._update(learner, range(1, SAVED_STEP + 1))
+        state = learner.state_dict()
+        uninterrupted = self._finish(network, learner)
+        network, learner = self._start()
+        try:
+            learner.load_state_dict(state)
+            return _agree(self._finish(network, learner), uninterrupted)
+        except BadInput:
+            log.debug("The resumed learner failed.", exc_info=True)
+            return False
 
-    def __init__(
-        self, kind: type[Learner], network: OfflineNetwork, settings: TrainingSettings, seed: int, device: torch.device
-    ) -> None:
-        self._network, self._seed, self._device = network.to(device), seed, device
-        with self._running(0):
-            self._learner = kind(network, settings).to(device)
-        self.is_greedy = bool(self._learner.is_greedy)
-        self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+    def _start(self) -> tuple[OfflineNetwork, LearnerAdapter]:
+        recipe = self._recipe
+        card = PolicyCard(
+            player=recipe.arm,
+            env=None,
+            observation_size=SIZE,
+            action_count=SIZE,
+            width=SIZE,
+            depth=recipe.awr.depth,
+            label_width=recipe.label_width,
+            fusion=recipe.awr.fusion,
+        )
+        network = OfflineNetwork(card)
+        return network, LearnerAdapter(self._kind, network, recipe.awr, 0, self._device)
 
-    def learn(self, batch: Batch, step: int, is_checked: bool) -> None:
-        buffer, steps = batch.source
-        rewards, next_inputs, terminated, truncated = buffer.outcomes(steps)
-        now, after = self._dense(batch.inputs), self._dense(next_inputs)
-        columns = (*now, batch.actions, rewards, *after, terminated, truncated, batch.return_to_go)
-        self.update(Transitions(*map(self._tensor, columns), buffer.gamma), step)  # type: ignore[call-arg]
+    def _update(self, learner: LearnerAdapter, steps: range) -> list[float]:
+        return [value for step in steps for value in learner.update(self._batch(), step).values()]
 
-    def update(self, transitions: Transitions, step: int) -> None:
-        with self._running(step):
-            if not isinstance(metrics := self._learner.update(transitions), Mapping) or "step" in metrics:
-                raise TypeError("update must return a dict of numbers, such as {'loss': loss}, with none called step")
-            for name, value in metrics.items():
-                self._totals[name][0] += value.item() if isinstance(value, Tensor) else float(value)
-                self._totals[name][1] += 1
+    def _finish(self, network: OfflineNetwork, learner: LearnerAdapter) -> np.ndarray:
+        """Return the remaining steps' metrics, the last gradients and the logits, as one vector."""
+        metrics = self._update(learner, range(SAVED_STEP + 1, STEPS + 1))
+        tensors = [parameter.grad for parameter in network.parameters() if parameter.grad is not None]
+        batch = self._batch()
+        tensors.append(network.logits(batch.observations, batch.labels))
+        return np.concatenate([metrics, *(tensor.detach().cpu().numpy().ravel() for tensor in tensors)])
 
-    @torch.no_grad()
-    def check(self, step: int, validation: EpisodeBuffer) -> dict[str, float | None]:
-        agreed = 0
-        for batch in validation.in_order():
-            logits = self._network.logits(*map(self._tensor, self._dense(batch.inputs)))
-            agreed += (logits.argmax(dim=1).cpu().numpy() == batch.actions).sum()
-        means = {name: total / count for name, (total, count) in self._totals.items()}
-        self._totals.clear()
-        return {**means, "validation_action_agreement": float(agreed / len(validation))}
-
-    def should_stop(self, step: int) -> bool:
-        return False
-
-    def kept(self, step: int) -> tuple[int, dict[str, np.ndarray]]:
-        return step, {name: tensor.cpu().numpy() for name, tensor in self._network.state_dict().items()}
-
-    def state_dict(self) -> dict[str, np.ndarray]:
-        state = {name: own.state_dict() if hasattr(own, "state_dict") else own for name, own in self._parts().items()}
-        arrays: dict[str, np.ndarray] = {}
-        outline = json.dumps(_without_tensors([self._learner.state_dict(), state, self._totals], arrays))
-        return arrays | {"outline": np.frombuffer(outline.encode(), np.uint8)}
-
-    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
-        modules, state, totals = _with_tensors(json.loads(arrays["outline"].tobytes()), arrays)
-        self._learner.load_state_dict(modules)
-        self._totals.update(totals)
-        for name, saved in state.items():
-            own: Any = getattr(self._learner, name, None)
-            if hasattr(own, "load_state_dict"):
-                own.load_state_dict(saved)
-            elif isinstance(own, Tensor):
-                own.data = saved.to(own.device)  # in place, since an optimiser may hold it
-            else:
-                setattr(self._learner, name, saved.to(self._device) if isinstance(saved, Tensor) else saved)
-
-    def _parts(self) -> dict[str, Any]:
-        """What a module's own `state_dict` leaves out."""
-        attributes = vars(self._learner).items()
-        return {
-            name: own for name, own in attributes if hasattr(own, "state_dict") or isinstance(own, Tensor | int | float)
-        }
-
-    @contextmanager
-    def _running(self, step: int) -> Iterator[None]:
-        """With torch's randomness fixed by the step, so that a resumed run draws the same."""
-        with torch.random.fork_rng(devices=[self._device] * (self._device.type == "cuda")):
-            torch.manual_seed(int(key_for("own learner", self._seed, step)[0]))
-            try:
-                yield
-            except Exception as error:
-                raise BadInput(f"{FIELD} fails at step {step} ({one_line(error)}). Fix it.", field=FIELD) from error
-
-    def _dense(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray | None]:
-        seen = inputs.observations
-        return seen.dense(self._network.observation_size) if isinstance(seen, SparseRows) else seen, inputs.labels
-
-    def _tensor(self, array: np.ndarray | None) -> Any:
-        return None if array is None else torch.as_tensor(array, device=self._device)
+    def _batch(self) -> Transitions:
+        """Make every tensor anew, since a learner may change any in place."""
+        rows = torch.arange(SIZE, device=self._device)
+        labels = next_labels = None
+        if self._recipe.label_width:
+            columns = torch.arange(self._recipe.label_width, device=self._device)
+            labels = torch.cos((rows[:, None] + 1) * columns)
+            next_labels = labels.roll(1, dims=0)
+        return Transitions(
+            observations=torch.eye(SIZE, device=self._device),
+            labels=labels,
+            actions=rows.clone(),
+            rewards=(rows == 0).float(),
+            next_observations=torch.eye(SIZE, device=self._device).roll(1, dims=0),
+            next_labels=next_labels,
+            terminated=rows == 0,
+            truncated=rows == 1,
+            returns=(rows == 0).float(),
+            gamma=0.99,
+        )
 
 
 def preflight(trial: Trial[AwrRecipe]) -> None:
-    """Two updates on made-up data, with a save between them, for each kind of second input."""
+    """Try the learner with each kind of second input."""
     device = torch_device(trial.execution.device)
-    for recipe in {recipe.label_width: recipe for recipe in trial.recipes}.values():
-        assert recipe.awr.learner
-        sizes = dict.fromkeys(("observation_size", "action_count", "width"), TRIAL_SIZE)
-        about = {"player": recipe.arm, "env": None, "depth": recipe.awr.depth, "label_width": recipe.label_width}
-        network = OfflineNetwork(PolicyCard.model_validate(sizes | about | {"fusion": recipe.awr.fusion}))
-        learner = OwnLearner(load_learner_class(recipe.awr.learner, trial.locations), network, recipe.awr, 0, device)
-        seen, actions = torch.eye(TRIAL_SIZE, device=device), torch.arange(TRIAL_SIZE, device=device)
-        labels = seen.new_ones(TRIAL_SIZE, recipe.label_width) if recipe.label_width else None
-        batch = Transitions(seen, labels, actions, seen[0], seen, labels, actions == 0, actions == 1, seen[0], 0.99)
-        learner.update(batch, 1)
-        try:
-            learner.load_state_dict(learner.state_dict())
-        except (TypeError, ValueError) as error:
-            problem = f"{FIELD} has a state that can't be saved ({one_line(error)}). Keep tensors and numbers in it."
-            raise BadInput(problem, field=FIELD) from error
-        learner.update(batch, 2)
+    recipes = {recipe.label_width: recipe for recipe in trial.recipes}.values()
+    can_resume = [LearnerTrial(recipe, trial.locations, device).resumes_exactly() for recipe in recipes]
+    if not all(can_resume):
+        log.warning(CANNOT_RESUME)
 
 
-def _without_tensors(state: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """As JSON, whose keys would otherwise all be text. The tensors go to `arrays`."""
-    if isinstance(state, Tensor):
-        arrays[name := str(len(arrays))] = state.detach().cpu().numpy()
-        return {"tensor": name}
-    if isinstance(state, Mapping):
-        return {"items": [[key, _without_tensors(value, arrays)] for key, value in state.items()]}
-    return [_without_tensors(value, arrays) for value in state] if isinstance(state, list | tuple) else state
+def prepare_training(job: Job[AwrRecipe], device: torch.device) -> None:
+    """Check the learner against the other policies, record its canary, and drop progress that it can't carry on."""
+    for peer in job.peers:
+        require_same_learner(peer, job.locations, device)
+    trial = LearnerTrial(job.recipe, job.locations, device)
+    outcome = trial.run()
+    if _agree(trial.run(), outcome):  # one that is unseeded never matches itself
+        write_tensors(job.output / CANARY, {device.type: outcome})  # each kind of device draws other numbers
+    if job.checkpoints.load(PROGRESS) and not trial.resumes_exactly():
+        log.warning(CANNOT_RESUME)
+        job.checkpoints.clear()
 
 
-def _with_tensors(outline: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    match outline:
-        case {"tensor": name}:
-            return torch.tensor(arrays[name])
-        case {"items": items}:
-            return {key: _with_tensors(value, arrays) for key, value in items}
-    return [_with_tensors(value, arrays) for value in outline] if isinstance(outline, list) else outline
+def require_same_learner(policy: Artifact, locations: plugins.Locations, device: torch.device) -> None:
+    """Refuse a learner whose code is what trained `policy`, but which now does something else."""
+    if CANARY not in policy:
+        return
+    recorded = read_tensors(policy, CANARY).get(device.type)
+    if recorded is None:
+        return
+    trial = LearnerTrial(AwrRecipe.model_validate(policy.manifest.settings), locations, device)
+    if not _agree(trial.run(), recorded):
+        raise BadInput(
+            f"{FIELD} no longer learns as it did for {policy.manifest.name}. A file, variable or library that it "
+            "reads has changed. Restore it, or train every policy again, with `craftline run --rebuild awr_policy`.",
+            file=policy.path,
+            field=FIELD,
+        )
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Allow for another processor's rounding."""
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-3, atol=1e-4, equal_nan=True)

@@ -17,6 +17,7 @@ from ops.policies.card import PolicyCard, snapshot_file
 from resources.errors import CraftlineError
 
 CURVE_POINTS = 20
+PROGRESS = "training"  # the name of its checkpoint
 
 
 class Training(Protocol):
@@ -58,7 +59,7 @@ def train(
     snapshots = {step: snapshot_file(card, number) for number, step in enumerate(card.snapshot_steps[:-1])}
 
     done, curve = 0, []
-    saved = job.checkpoints.load("training")
+    saved = job.checkpoints.load(PROGRESS)
     if saved and recover_snapshots(job, [file for step, file in snapshots.items() if step <= saved.notes["step"]]):
         learner.load_state_dict(saved.arrays)
         done, curve = saved.notes["step"], saved.notes["curve"]
@@ -75,7 +76,7 @@ def train(
             if step in snapshots:
                 keep_snapshot(job, snapshots[step], learner.kept(step)[1])
             if job.checkpoints.due():
-                job.checkpoints.save("training", learner.state_dict(), step=step, curve=curve)
+                job.checkpoints.save(PROGRESS, learner.state_dict(), step=step, curve=curve)
             advance(1)
 
     kept_step, weights = learner.kept(last_step := curve[-1]["step"])

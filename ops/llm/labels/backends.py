@@ -86,7 +86,7 @@ def _start(factory: Any, config: LabellerConfig) -> Labeller:
         return factory(config)
     except CraftlineError as error:
         raise BadInput(error.message, file=error.file, field=error.field) from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         field = f"{config.section}.backend"
         raise BadInput(
             f"{field} can't start with {config.model} ({one_line(error)}). Check the back end and the model.",

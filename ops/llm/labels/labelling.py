@@ -12,7 +12,9 @@ from ops.execution.settings import ExecutionSettings
 from ops.llm.labels.backends import start_backend
 from ops.llm.labels.canaries import COUNT, Canaries
 from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
+from ops.llm.labels.users_backend import UsersBackend
 from ops.llm.text.template import Template, load_template
+from ops.randomness import evenly_spaced
 from resources import plugins
 from resources.errors import BadInput, CraftlineError
 from resources.files import sha256_of_json
@@ -40,6 +42,7 @@ class Labelling:
     backend: Labeller
     cache: LabelCache
     _cache_versions: dict[str, str] = field(default_factory=dict, init=False)
+    _largest_checked_batch: dict[str, int] = field(default_factory=dict, init=False)  # by identity
 
     def without_cache(self) -> Self:
         return replace(self, cache=NO_CACHE)
@@ -108,10 +111,27 @@ class Labelling:
         distinct = dict(zip(keys, prompts, strict=True))
         known = {key: self._decode(value) for key in distinct if (value := self.cache.get(key))}
         if missing := [key for key in distinct if key not in known]:
-            for key, label in zip(missing, compute([distinct[key] for key in missing]), strict=True):
+            batch = [distinct[key] for key in missing]
+            labels = compute(batch)
+            if not spec.is_built_in and len(batch) > self._largest_checked_batch.get(identity, 1):
+                self._require_same_alone(batch, labels)
+                self._largest_checked_batch[identity] = len(batch)
+            for key, label in zip(missing, labels, strict=True):
                 known[key] = label
                 self.cache.put(key, _encode(label))
         return [known[key] for key in keys]
+
+    def _require_same_alone(self, batch: Sequence[Prompt], labels: Sequence[Label]) -> None:
+        """Refuse a back end that answers in another order, or lets a batch's prompts affect each other."""
+        rows = evenly_spaced(len(batch), COUNT)
+        sample = canaries_of([batch[row] for row in rows], [labels[row] for row in rows])
+        if self.has_changed(sample, "bfloat16"):  # the coarsest rounding, since a batch's size changes it
+            raise CraftlineError(
+                f"The labeller gives a prompt one answer in a batch of {len(batch)}, and another alone. Nothing of "
+                "that batch was stored. The back end must answer in the order asked, and must not normalise over "
+                "the batch or pool over padding.",
+                field="labeller.backend",
+            )
 
     def _compute_generations(self, prompts: list[Prompt]) -> list[Label]:
         assert isinstance(self.backend, Generator)
@@ -122,12 +142,24 @@ class Labelling:
 
     def _compute_labels(self, prompts: list[Prompt]) -> list[Label]:
         labels = self.backend.label(prompts)
-        layers = [labels.vectors, *(labels.extra_layers.get(layer) for layer in self.spec.saved_layers[1:])]
+        layers = [labels.vectors]
+        for layer in self.spec.saved_layers[1:]:
+            if layer not in labels.extra_layers:
+                raise CraftlineError(
+                    f"The labeller gave no layer {layer}. Have it fill Labels.extra_layers, or remove labeller.layers.",
+                    field="labeller.layers",
+                )
+            layers.append(labels.extra_layers[layer])
         vectors = np.stack([self._checked(layer, len(prompts)) for layer in layers], axis=1)
         generations: Sequence[Generation | None] = labels.generations or [prompt.generation for prompt in prompts]
+        if len(generations) != len(prompts):
+            raise CraftlineError(
+                f"The labeller gave {len(generations)} generations for {len(prompts)} prompts. None was stored.",
+                field="labeller.backend",
+            )
         return [Label(*label) for label in zip(vectors, generations, strict=True)]
 
-    def _checked(self, given: np.ndarray | None, count: int) -> np.ndarray:
+    def _checked(self, given: np.ndarray, count: int) -> np.ndarray:
         with np.errstate(over="ignore"):
             vectors = np.asarray(given, np.float32)
         if vectors.shape != (count, self.spec.width):
@@ -168,6 +200,8 @@ def load_labelling(
             f"labeller.generate_tokens is set, but {spec.backend} has no generate method. Add one, or set it to 0.",
             field="labeller.generate_tokens",
         )
+    if not spec.is_built_in:
+        backend = UsersBackend(backend, locations[spec.backend])
     if spec.backend == "http":
         _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)
     is_cheap = spec.backend == LEXICAL_BACKEND  # its labels would evict costly ones

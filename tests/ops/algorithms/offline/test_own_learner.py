@@ -1,11 +1,14 @@
 import re
+import shutil
 
 import numpy as np
 import polars as pl
 import pytest
+import torch
 
+from ops.algorithms.offline.own_learner import require_same_learner
 from ops.policies.card import CURVES
-from pipeline import load_policy
+from pipeline import BadInput, CraftlineError, load_policy
 from resources.store.tables import read_table
 from resources.store.tensors import WEIGHTS
 from resources.store.trajectories import Trajectories
@@ -13,6 +16,15 @@ from tests.helpers import ONE_POLICY, ROOT, TOY, build
 
 [CQL] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/learners.md").read_text(), re.DOTALL)
 STATEFUL = """
+import collections, enum, itertools, random
+import numpy as np
+
+Phase = enum.Enum("Phase", "EARLY LATE")
+
+class Average:
+    def __init__(self, learner):
+        self.learner, self.value = learner, np.float32(0)
+
 class Stateful(Cql):
     def __init__(self, network, settings):
         super().__init__(network, settings)
@@ -24,14 +36,64 @@ class Stateful(Cql):
         metrics = super().update(batch._replace(rewards=batch.rewards + torch.rand(1) * self.count))
         self.schedule.step()
         return metrics
+
+class Hoarding(Cql):
+    def __init__(self, network, settings):
+        super().__init__(network, settings)
+        self.losses, self.recent, self.visits = [], collections.deque(maxlen=3), collections.Counter()
+        self.average, self.phase, self.sums = Average(self), Phase.EARLY, np.zeros(2)
+        self.optimisers = {"critic": torch.optim.Adam(network.critic.parameters())}
+        self.generators = [np.random.default_rng(0), random.Random(0), torch.Generator().manual_seed(0)]
+        self.half_sum = torch.zeros(1, dtype=torch.bfloat16)
+
+    def update(self, batch):
+        from_numpy, from_python, from_torch = self.generators
+        noise = from_numpy.random() + from_python.random() + torch.rand(1, generator=from_torch)
+        noise += np.random.rand() + random.random()
+        past = sum(self.losses) + sum(self.recent) + self.visits[1, "a"] + self.average.value + self.sums[0]
+        metrics = super().update(batch._replace(rewards=batch.rewards + noise + 0.01 * float(past)))
+        self.optimisers["critic"].step()
+        loss = metrics["gap"].item()
+        self.losses.append(loss)
+        self.recent.append(loss)
+        self.visits[1, "a"] += 1
+        self.average.value += np.float32(loss)
+        self.sums += loss
+        self.half_sum += 1
+        metrics |= {"phase": self.phase.value, "half_sum": self.half_sum}
+        self.phase = Phase.LATE
+        return metrics
+
+class Opaque(Cql):
+    def __init__(self, network, settings):
+        super().__init__(network, settings)
+        self.steps = itertools.count()
+
+    def update(self, batch):
+        return super().update(batch._replace(rewards=batch.rewards + next(self.steps)))
+
+class Lazy(Cql):
+    def update(self, batch):
+        if not hasattr(self, "second"):
+            self.second = torch.optim.Adam(self.network.parameters())
+        metrics = super().update(batch)
+        self.second.step()
+        return metrics
+
+class Scribbling(Cql):
+    def update(self, batch):
+        metrics = super().update(batch)
+        for tensor in batch[:-1]:
+            tensor.zero_()
+        return metrics
 """
 RECORDER = """
 import numpy as np
 
-class Recorder(Learner):
+class Recorder(Cql):
     def update(self, batch):
         np.savez(__file__ + ".npz", **batch._asdict())
-        return {}
+        return super().update(batch)
 """
 
 
@@ -87,18 +149,61 @@ def test_a_batch_holds_the_stores_whole_transitions(tmp_path, learner):
     )
 
 
-def test_its_optimiser_schedule_counters_and_randomness_resume(tmp_path, learner, interrupt):
-    settings = [*ONE_POLICY, "awr.steps=40", learner(CQL + STATEFUL, "Stateful"), "execution.checkpoint_seconds=0"]
-    build(tmp_path / "resumed", until="hidden_stats")
+def train(home, *settings):
+    return build(home, *ONE_POLICY, *settings, until="awr_policy")["awr_policy[real/0]"]
+
+
+@pytest.mark.parametrize(("name", "resumed_at"), [("Stateful", 5), ("Hoarding", 5), ("Opaque", 0), ("Lazy", 0)])
+def test_an_interruption_changes_nothing_whatever_the_learner_keeps(toy_home, learner, interrupt, name, resumed_at):
+    settings = ["awr.steps=12", learner(CQL + STATEFUL, name), "execution.checkpoint_seconds=0"]
+    whole = train(shutil.copytree(toy_home, toy_home.with_name("whole")), *settings)
     interrupt("training", 5)
     with pytest.raises(KeyboardInterrupt):
-        build(tmp_path / "resumed", *settings, until="awr_policy")
-    resumed, whole = (
-        build(tmp_path / own, *settings, until="awr_policy")["awr_policy[real/0]"] for own in ("resumed", "whole")
-    )
-    assert resumed.manifest.summary["resumed_at_step"] == 5
+        train(toy_home, *settings)
+    resumed = train(toy_home, *settings)
     assert resumed.read_bytes(WEIGHTS) == whole.read_bytes(WEIGHTS)
     assert read_table(resumed, CURVES).equals(read_table(whole, CURVES))
+    assert resumed.manifest.summary["resumed_at_step"] == resumed_at
+
+
+def test_a_batch_may_be_changed_in_place(toy_home, learner):
+    plain, scribbling = (
+        train(toy_home, "awr.steps=40", learner(CQL + STATEFUL, name)) for name in ("Cql", "Scribbling")
+    )
+    assert scribbling.read_bytes(WEIGHTS) == plain.read_bytes(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("__init__(network, settings)", "__init__(network := copy.deepcopy(network), settings)", "never changed"),
+        (
+            "        self.target =",
+            "        network.actor.frames = torch.nn.ReLU()\n        self.target =",
+            "the layers",
+        ),
+        ('"gap": gap', '"gap": gap * torch.nan', "its gap is not finite at step 1"),
+        ("return {", "self.network.actor.output.bias.data += torch.nan\n        return {} and {", "output is not"),
+        ('"gap": gap', '"gap": taken', "'gap' that is not one number"),
+        ("self.optimiser.step()", "raise SystemExit('diverged')", r"diverged, in \S+cql.py, line 37"),
+    ],
+    ids=["copy", "layers", "metric", "weights", "vector", "exit"],
+)
+def test_a_policy_that_is_not_what_the_learner_meant_is_not_published(toy_home, learner, right, wrong, words):
+    before = set(toy_home.glob("store/awr_policy/*"))
+    with pytest.raises(CraftlineError, match=words):
+        train(toy_home, learner(CQL.replace(right, wrong)))
+    assert set(toy_home.glob("store/awr_policy/*")) == before
+
+
+def test_a_learner_that_reads_a_changed_setting_from_outside_fails_its_canary(toy_home, learner, monkeypatch):
+    setting = learner("import os\n" + CQL.replace("self.conservatism", "float(os.environ['CONSERVATISM'])"))
+    monkeypatch.setenv("CONSERVATISM", "1")
+    policy = train(toy_home, setting)
+    require_same_learner(policy, policy.manifest.locations, torch.device("cpu"))
+    monkeypatch.setenv("CONSERVATISM", "1.1")
+    with pytest.raises(BadInput, match="--rebuild awr_policy"):
+        require_same_learner(policy, policy.manifest.locations, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
