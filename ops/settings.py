@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from resources.runtime.passwords import without_passwords
+
 AUTO = "auto"
 
 
@@ -80,7 +82,8 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str,
     changes = {}
     for key in dict.fromkeys([*new, *old]):
         if old.get(key) != new.get(key):
-            was, now = shown(old.get(key)), shown(new.get(key))
+            was = without_passwords(shown(old.get(key)))
+            now = without_passwords(shown(new.get(key)))
             fits_a_line = max(len(was), len(now)) <= 64 and "\n" not in was + now
             changes[key] = f"{key} changed" + (f" from {was} to {now}" if fits_a_line else "")
     return changes

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from assets.experiment.loading import Overrides, read_experiment
 from assets.settings import Experiment
+from resources.files import list_folder
 from resources.models.revisions import ResolvedModel
 
-PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
+PRESETS = {path.stem: path for path in list_folder(Path(__file__).with_name("presets"), "*.yaml")}
 
 PRESET_MODEL_SIZES = {
     "Qwen/Qwen3-4B": ResolvedModel("unknown", width=2560, layers=36),

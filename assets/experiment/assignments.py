@@ -18,6 +18,7 @@ from ops.evaluation.settings import UNCHANGED, Condition
 from ops.execution.cluster import SERVE, WORKER, JobSettings
 from ops.settings import flatten, nearest
 from resources.errors import BadInput
+from resources.runtime.passwords import without_passwords
 
 CONDITIONS = "evaluation.conditions"
 _ANY_CONDITION = f"{CONDITIONS}.NAME"
@@ -46,7 +47,7 @@ class Origin:
 
     def refuse(self, problem: str, key: str | None = None) -> BadInput:
         place = "--set" if self.file is None else f"{self.file}" + (f", line {self.line}" if self.line else "")
-        return BadInput(f"{place}: {problem}", file=self.file, field=key)
+        return BadInput(f"{place}: {without_passwords(problem)}", file=self.file, field=key and without_passwords(key))
 
 
 class Assignment(NamedTuple):

@@ -31,6 +31,7 @@ from ops.settings import AUTO, Conflict, Secret, flatten, nearest, put_at
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import read_typed_text, user_path
+from resources.runtime.passwords import has_password, without_passwords
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""
@@ -58,7 +59,24 @@ def read_overrides(overrides: Overrides) -> list[Assignment]:
         found = [a for text in overrides for a in from_override_text(text)]
     if any(assignment.key == "extends" for assignment in found):
         raise Origin().refuse("extends can't be overridden. Write it in an experiment file.", "extends")
+    _require_no_password(found)
     return found
+
+
+def _require_no_password(assignments: Iterable[Assignment]) -> None:
+    """Settings are stored, shown and shared. Only typed ones are refused, so that older checkpoints still load."""
+    for key, value, origin in assignments:
+        if key == NAMED and isinstance(value, Mapping):
+            for settings in value.values():
+                _require_no_password(settings)
+        elif isinstance(value, list | tuple):
+            _require_no_password(Assignment(key, entry, origin) for entry in value)
+        elif isinstance(value, str) and has_password(value) and not key.endswith("url"):  # those name their variable
+            raise origin.refuse(
+                f"{key} holds a password or a key, which would be stored with every result. Take it out, and read it "
+                "from an environment variable.",
+                key,
+            )
 
 
 def assemble(assignments: Iterable[Assignment]) -> Experiment:
@@ -166,6 +184,7 @@ def _read_chain(
     stated = sorted(
         from_file_text(read_typed_text(file), file), key=lambda assignment: assignment.key.startswith(SWEEP)
     )
+    _require_no_password(stated)
     own = {assignment.key: assignment for assignment in stated}
     extends = own.pop("extends", None)
     if extends is None or extends.value is None:
@@ -250,5 +269,5 @@ def _explain(error: Any, assignments: Mapping[str, Assignment]) -> BadInput:
         rule = "must be true or false"
     else:
         rule = str(cause) if cause else re.sub(r"^\w+ should", "must", error["msg"])
-    shown = "empty" if value is None else "set" if isinstance(cause, Secret) else repr(value)[:80]
+    shown = "empty" if value is None else "set" if isinstance(cause, Secret) else without_passwords(repr(value))[:80]
     return blamed.origin.refuse(f"{key} is {shown}, but {rule}" + ("" if rule.endswith("?") else "."), key)

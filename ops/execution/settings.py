@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from ops.execution.cluster import QueueSettings, SlurmSettings
 from ops.settings import AnyCase, Count, NonNegative, Positive, Secret, Settings, Whole
@@ -47,11 +47,13 @@ class ExecutionSettings(Settings):
 
     @field_validator("server_url", "generation_url", "player_url", "writer_url", "teacher_url")
     @classmethod
-    def _plain_address(cls, url: str | None) -> str | None:
+    def _plain_address(cls, url: str | None, info: ValidationInfo) -> str | None:
         if url is None:
             return None
         if "@" in url or "?" in url:
-            raise Secret("must not hold a user, password or query. Put the token in CRAFTLINE_TOKEN")
+            role = str(info.field_name).removesuffix("_url")
+            variable = "CRAFTLINE_TOKEN" if role in ("server", "generation") else f"CRAFTLINE_{role.upper()}_KEY"
+            raise Secret(f"must not hold a user, password or query. Put the token in {variable}")
         address = urlsplit(url)
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
             raise ValueError("must be an address such as http://127.0.0.1:5000")

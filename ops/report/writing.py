@@ -10,6 +10,7 @@ from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
 from ops.report.settings import PAGE, SUMMARY
 from ops.settings import Settings, flatten
 from resources.files import write_json
+from resources.runtime.passwords import without_passwords
 from resources.store.artifact import Artifact
 from resources.store.lineage import Ancestor, lineage
 
@@ -39,6 +40,9 @@ def write_report(job: Job[Settings], template: str, summary: dict[str, Any], **v
 def used_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     """Flat. With SAC or Rainbow, most `ppo` keys are unused defaults."""
     own = flatten(recipe)
+    for key, value in own.items():
+        if isinstance(value, str):
+            own[key] = without_passwords(value)  # older homes may hold one
     if any(key.startswith(("sac.", "rainbow.")) for key in own):
         used = [f"ppo.{key}" for key in (*STEP_KEYS, *["gamma"] * (own["arm"] == "rainbow"))]
         return {key: value for key, value in own.items() if key in used or not key.startswith("ppo.")}

@@ -23,6 +23,7 @@ from pipeline.executors.sbatch import connect_to_slurm, require_accepted
 from resources.errors import CraftlineError, one_line
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
+from resources.runtime.passwords import without_passwords
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,10 @@ def _run(check: Callable[[Experiment, Home], str], experiment: Experiment, home:
     except _Warning as reason:
         return Finding(name, "warning", str(reason))
     except CraftlineError as error:
-        return Finding(name, "failed", error.message, error.field)
+        return Finding(name, "failed", without_passwords(error.message), error.field)
     except Exception as error:  # noqa: BLE001 - a broken library must not hide the other findings
-        return Finding(name, "failed", f"{one_line(error)}. If a library is broken, install Craftline again.")
+        cause = without_passwords(one_line(error))
+        return Finding(name, "failed", f"{cause}. If a library is broken, install Craftline again.")
 
 
 def _store(experiment: Experiment, home: Home) -> str:

@@ -15,7 +15,7 @@ from assets.settings import VARIANT_MARK, Experiment
 from pipeline.executors.pending_steps import PendingSteps
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput, CraftlineError
-from resources.files import user_path
+from resources.files import list_folder, user_path
 from resources.home.claims import Key, frozen_claims
 from resources.home.garbage import IRREPLACEABLE, Garbage, discard, empty_trash, find_garbage
 from resources.home.last_plan import LastPlan
@@ -147,7 +147,7 @@ def _imported(home: Home) -> Iterator[Key]:
 
 def _ordered(home: Home) -> Iterator[Key]:
     pending = PendingSteps(home)
-    for path in home.pending_steps.glob("*/*.json"):
+    for path in list_folder(home.pending_steps, "*/*.json"):
         with suppress(FileNotFoundError, CraftlineError):  # filled meanwhile, or of no use to any job
             is_recent = time.time() - path.stat().st_mtime < ORDER_DAYS * 86_400
             if is_recent and (order := pending.read(f"{path.parent.name}/{path.stem}")):

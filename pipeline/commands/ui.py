@@ -24,6 +24,8 @@ from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, share
 from resources.errors import CraftlineError, one_line
 from resources.files import user_path, write_json
 from resources.home.layout import Home
+from resources.runtime.guardian import guard
+from resources.runtime.sockets import short_temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +56,12 @@ def serve_ui(
             listeners["mlflow"] = stack.enter_context(listen_locally(ports[1], "mlflow-port"))
         addresses = {name: f"http://{HOST}:{own.getsockname()[1]}" for name, own in listeners.items()}
         close_abandoned_runs = _open_views(stack, home)
-        children = _Children(stack, home, _environment(source, home, overrides, ports[1]))
-        workspace = _start_dagster(stack, children)
+        sockets = tempfile.TemporaryDirectory(
+            prefix="craftline-", dir=short_temporary_folder(), ignore_cleanup_errors=True
+        )
+        private = Path(stack.enter_context(sockets))
+        children = _Children(stack, home, _environment(source, home, overrides, ports[1], private))
+        workspace = _start_dagster(stack, children, private)
         for name, listener in listeners.items():
             arguments = [*_SERVERS, name, workspace, str(listener.fileno())]
             children.start(name, arguments, {SECRET_VARIABLE: secret}, listener)
@@ -90,7 +96,7 @@ def _open_views(stack: ExitStack, home: Home) -> Callable[[], None]:
     return close_in_both
 
 
-def _environment(source: str, home: Home, overrides: Sequence[str], mlflow_port: int) -> dict[str, str]:
+def _environment(source: str, home: Home, overrides: Sequence[str], mlflow_port: int, private: Path) -> dict[str, str]:
     from resources.tracking.dagster_instance import prepare_dagster_home
 
     return os.environ | {
@@ -98,9 +104,11 @@ def _environment(source: str, home: Home, overrides: Sequence[str], mlflow_port:
         "CRAFTLINE_OVERRIDES": json.dumps(list(overrides)),
         "CRAFTLINE_HOME": str(home.root),
         "CRAFTLINE_MLFLOW_PORT": str(mlflow_port),
+        "CRAFTLINE_TMPDIR": tempfile.gettempdir(),
         "DAGSTER_HOME": str(prepare_dagster_home(home)),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "PYTHONSAFEPATH": "1",  # the working directory may have a `pipeline` or `ops` of its own
+        "TMPDIR": str(private),  # Dagster and multiprocessing put their sockets there
     }
 
 
@@ -125,6 +133,7 @@ class _Children:
                 start_new_session=True,
             )
         self._running[path] = self._stack.enter_context(_stopped_afterwards(process))
+        guard(process.pid, os.getpid(), SECONDS_TO_STOP)
 
     def wait_until(self, condition: Callable[[], bool | None]) -> None:
         while not condition():
@@ -136,19 +145,17 @@ class _Children:
             time.sleep(0.5)
 
 
-def _start_dagster(stack: ExitStack, children: _Children) -> str:
+def _start_dagster(stack: ExitStack, children: _Children, private: Path) -> str:
     """Its code server, its daemon and the runs' workers, whose sockets lie in folders that only the user can enter.
 
     Returns the workspace file that leads there.
     """
-    private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="craftline-", ignore_cleanup_errors=True)))
     code, workspace = private / "code", private / "workspace.yaml"
     write_json(workspace, {"load_from": [{"grpc_server": {"socket": str(code), "location_name": LOCATION}}]})
     options = ["--socket", str(code), "--location-name", LOCATION, "-m", LOCATION, "-d", str(children.home.root)]
     pool = share(stack.enter_context(closing(WorkerPool())))
-    folders = {"TMPDIR": str(private), "CRAFTLINE_TMPDIR": tempfile.gettempdir(), POOL_VARIABLE: pool}
-    children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options], folders)
-    children.start("dagster-daemon", [*_SERVERS, "daemon", str(workspace), str(code)], folders)
+    children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options], {POOL_VARIABLE: pool})
+    children.start("dagster-daemon", [*_SERVERS, "daemon", str(workspace), str(code)], {POOL_VARIABLE: pool})
     children.wait_until(code.exists)
     return str(workspace)
 

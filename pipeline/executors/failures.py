@@ -4,10 +4,11 @@ import traceback
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from ops.checks import ChecksFailed
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
+from resources.runtime.passwords import without_passwords
 from resources.runtime.progress import say
 from resources.store.manifest import CheckResult
 
@@ -19,6 +20,12 @@ class Failure(BaseModel):
     checks: tuple[CheckResult, ...] = ()
     log: str | None = None
     traceback: str | None = None
+
+    @field_validator("message", "traceback")
+    @classmethod
+    def _hide_passwords(cls, text: str | None) -> str | None:
+        """A client's error often quotes its address, and this goes on to logs, Dagster and Redis."""
+        return text and without_passwords(text)
 
     @classmethod
     def of(cls, error: Exception, advice: str = "") -> Self:

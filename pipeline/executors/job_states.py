@@ -13,6 +13,7 @@ from pipeline.executors.job_folder import JobFolder
 from pipeline.executors.job_tracker import JobTracker, TrackedJob
 from pipeline.executors.sbatch import connect_to_slurm
 from resources.errors import CraftlineError
+from resources.files import list_folder
 from resources.home.layout import Home
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class JobStates:
         except CraftlineError as error:
             log.warning("Queued and running steps are not shown. %s", error.message)
         self._news: dict[str, tuple[State, str] | None] = {}
-        for task in sorted(home.jobs.glob("*/task.json"), key=lambda path: path.stat().st_mtime_ns):
+        for task in sorted(list_folder(home.jobs, "*/task.json"), key=lambda path: path.stat().st_mtime_ns):
             with suppress(OSError, ValidationError):
                 self._add_failures(JobFolder(task.parent))
         for job in tracker.live():

@@ -1,7 +1,6 @@
 """The pages that assets link to, served beside Dagster's own: reports, the episode viewer and the comparison."""
 
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from assets.registry import GRAPH
 from ops.report.settings import PAGE
 from resources.errors import CraftlineError
 from resources.home.layout import Home
+from resources.runtime.guardian import run_guarded
 from resources.store.artifact import Artifact
 
 # A page holds users' and models' text, so it is kept from the login's cookie and from Dagster's API.
@@ -60,7 +60,8 @@ def _page_from(home: Home, *command: str) -> Response:
     """In a process of its own, since replaying a game would leave JAX in the web server."""
     with tempfile.TemporaryDirectory() as folder:
         page = Path(folder) / "page.html"
-        arguments = [sys.executable, "-m", "pipeline", *command, f"--home={home.root}", f"--output={page}"]
-        if (done := subprocess.run(arguments, capture_output=True, text=True)).returncode:
+        arguments = [sys.executable, "-P", "-m", "pipeline", *command, f"--home={home.root}", f"--output={page}"]
+        done = run_guarded(arguments)
+        if done.returncode:
             raise CraftlineError(done.stderr)
         return HTMLResponse(page.read_bytes(), headers=_SANDBOX)

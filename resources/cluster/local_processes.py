@@ -3,12 +3,14 @@
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from resources.cluster.launcher import LOG, JobRequest, JobState
+from resources.runtime.guardian import stop
+
+SECONDS_TO_STOP = 30  # as SLURM gives a cancelled job
 
 
 class LocalProcesses:
@@ -35,5 +37,4 @@ class LocalProcesses:
 
     def cancel(self, ids: Sequence[str]) -> None:
         for pid in ids:
-            with suppress(psutil.NoSuchProcess):
-                psutil.Process(int(pid)).terminate()
+            stop(int(pid), SECONDS_TO_STOP)

@@ -1,5 +1,6 @@
 """Worker processes, and the tasks that wait for them. Several runs can share them, from other processes too."""
 
+import tempfile
 import threading
 import time
 from collections import defaultdict
@@ -16,6 +17,7 @@ from resources.errors import one_line
 from resources.runtime.capacity import Environment
 from resources.runtime.processes import has_died
 from resources.runtime.progress import say
+from resources.runtime.sockets import short_temporary_folder
 
 POOL_VARIABLE = "CRAFTLINE_POOL"
 """The socket of `craftline ui`'s workers, which all its runs share."""
@@ -181,7 +183,12 @@ def share(pool: WorkerPool) -> str:
         pass
 
     Server.register("pool", lambda: pool, exposed=("resize", "submit", "collect", "withdraw"))
-    server = Server(authkey=_KEY).get_server()
+    usual = tempfile.tempdir
+    tempfile.tempdir = short_temporary_folder()  # multiprocessing makes the folder there, and removes it at exit
+    try:
+        server = Server(authkey=_KEY).get_server()
+    finally:
+        tempfile.tempdir = usual
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return str(server.address)
 

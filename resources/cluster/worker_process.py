@@ -5,8 +5,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,6 +13,7 @@ from typing import Any
 
 import loky
 
+from resources.runtime.guardian import guard
 from resources.runtime.processes import listen_for_warnings, spare_the_collector
 
 Work = Callable[[Callable[[], bool]], Any]
@@ -33,7 +32,7 @@ class WorkerProcess:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_settle_in, initargs=(os.getpid(),), env={**environment, **_NO_LEAK_LIMIT}
+            1, initializer=_settle_in, initargs=(os.getpid(), SECONDS_TO_SAVE), env={**environment, **_NO_LEAK_LIMIT}
         )
         self._pid: Future[int] = self._executor.submit(os.getpid)
         self.future: Future[Any] = self._pid
@@ -59,7 +58,7 @@ def _call(work: Work) -> Any:
     return work(_should_stop())
 
 
-def _settle_in(parent: int) -> None:
+def _settle_in(parent: int, seconds_to_save: float) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then warns
     _should_stop()
     spare_the_collector()
@@ -67,12 +66,4 @@ def _settle_in(parent: int) -> None:
     multiprocessing.set_start_method("spawn", force=True)  # for a model's own processes, which don't know loky
     with suppress(OSError):  # when memory is full, Linux should end a worker, whose task can be run again
         Path("/proc/self/oom_score_adj").write_text("500")
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(SECONDS_TO_SAVE)
-    os._exit(1)
+    guard(os.getpid(), parent, seconds_to_save)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock
 
-from resources.files import is_locked
+from resources.files import is_locked, list_folder
 from resources.home.layout import Home
 
 Key = tuple[str, str]
@@ -36,7 +36,7 @@ def frozen_claims(home: Home) -> Iterator[set[Key]]:
     """All that is claimed. Until the block ends, nothing more can be."""
     with _lock(home):
         claimed: set[Key] = set()
-        for path in (home.root / "claims").glob("*.json"):
+        for path in list_folder(home.root / "claims", "*.json"):
             with suppress(FileNotFoundError), path.open() as file:
                 if is_locked(file):
                     claimed.update(map(tuple, json.load(file)))

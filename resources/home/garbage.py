@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resources.errors import Damage
+from resources.files import list_folder
 from resources.home.claims import Key
 from resources.runtime.processes import has_died
 from resources.store.artifact import Artifact
@@ -37,7 +38,7 @@ def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: C
     roots = {*roots, *every_build_of}
     built = [artifact for root in roots if (artifact := store.find(*root))]
     for asset, fingerprint in every_build_of:
-        for path in (store.root / SET_ASIDE / asset).glob(f"{fingerprint}-*"):
+        for path in list_folder(store.root / SET_ASIDE / asset, f"{fingerprint}-*"):
             with suppress(Damage):
                 built.append(Artifact(path, Manifest.read(path)))
     ancestors = lineage(store, built, with_starts=True)
@@ -46,12 +47,14 @@ def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: C
     names = {*roots, *((ref.asset, ref.fingerprint) for ref, _ in ancestors)}
     lost = {(ref.asset, ref.fingerprint) for ref, artifact in ancestors if artifact is None}
     found = [(path, "artifact") for path in store.folders() if (path.parent.name, path.name) not in names]
-    for path in sorted((store.root / SET_ASIDE).glob("*/*")):
+    for path in list_folder(store.root / SET_ASIDE, "*/*"):
         if path.parent.name in IRREPLACEABLE and REMOVED not in path.name:
             continue
         if path not in needed and (path.parent.name, path.name.partition("-")[0]) not in lost:
             found.append((path, "set aside"))
-    found += [(p, "progress") for p in (store.root / CHECKPOINTS).glob("*/*") if (p.parent.name, p.name) not in roots]
+    for path in list_folder(store.root / CHECKPOINTS, "*/*"):
+        if (path.parent.name, path.name) not in roots:
+            found.append((path, "progress"))
     staged = (store.root / PUBLISHED).glob(f"*/{STAGING}+*")
     found += [(path, "staging") for path in staged if has_died(path.name.rpartition("+")[2])]
     return [Garbage(path, path.parent.name, kind, _own_bytes(path)) for path, kind in found]
@@ -70,5 +73,5 @@ def empty_trash(store: ArtifactStore) -> None:
 
 
 def _own_bytes(folder: Path) -> int:
-    files = [path.stat() for path in folder.rglob("*") if path.is_file()]
+    files = [path.stat() for path in list_folder(folder, "**/*") if path.is_file()]
     return sum(file.st_size for file in files if file.st_nlink == 1)

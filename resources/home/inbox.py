@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resources.errors import CraftlineError
-from resources.files import flush, read_record, write_atomically, write_record
+from resources.files import flush, list_folder, read_record, write_atomically, write_record
 
 ANSWERS = ("left", "right", "equal", "skip")
 
@@ -26,7 +26,7 @@ class Inbox:
         shutil.rmtree(self.root / "waiting" / asker, ignore_errors=True)
 
     def waiting(self, askers: Collection[str] | None = None) -> dict[str, Path]:
-        files = sorted((self.root / "waiting").glob("*/*.json"))
+        files = list_folder(self.root / "waiting", "*/*.json")
         wanted = (file for file in files if askers is None or file.parent.name in askers)
         return {file.stem: file for file in wanted if not self.answer_to(file.stem)}
 

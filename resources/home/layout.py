@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from resources.errors import BadInput
-from resources.files import cache_folder, read_record, sha256_of_json, user_path, write_record
+from resources.files import cache_folder, list_folder, read_record, sha256_of_json, user_path, write_record
 from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
@@ -97,10 +97,10 @@ class Home:
 
     def experiments(self) -> list[str]:
         """Those that have a last plan."""
-        return sorted(path.stem for path in (self.root / "plans").glob("*.json"))
+        return sorted(path.stem for path in list_folder(self.root / "plans", "*.json"))
 
     def imports(self) -> list[str]:
-        return sorted(path.stem for path in (self.root / "imports").glob("*.json"))
+        return sorted(path.stem for path in list_folder(self.root / "imports", "*.json"))
 
     def catalogue(self, name: str) -> Path:
         """The list of an import's shards."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from resources.files import sha256_of_json, write_atomically
+from resources.files import list_folder, sha256_of_json, write_atomically
 from resources.home.last_plan import LastPlan
 from resources.home.layout import Home, Record
 
@@ -43,7 +43,7 @@ class Owner:
 
     @classmethod
     def _named(cls, home: Home, name: str) -> list[Self]:
-        return [cls(home, path.parent.name, path.name) for path in sorted(home.root.glob(f"plans/{name}/*/"))]
+        return [cls(home, path.parent.name, path.name) for path in list_folder(home.root, f"plans/{name}/*/")]
 
     @classmethod
     def _register(cls, home: Home, name: str, source: str) -> Self:

@@ -11,6 +11,8 @@ from urllib3.util import Retry
 
 from resources.errors import BadInput, CraftlineError
 from resources.models.labeller import Connection
+from resources.runtime.passwords import without_passwords
+from resources.runtime.proxies import bypass_proxy_if_nearby
 
 TOKEN_VARIABLE = "CRAFTLINE_TOKEN"
 CONNECT_SECONDS = 10
@@ -34,6 +36,30 @@ def read_token(variable: str = TOKEN_VARIABLE) -> str | None:
     return token or None
 
 
+class _OneServerSession(requests.Session):
+    """It sends its token, and its requests, to no server but the one that it was asked to."""
+
+    def __init__(self, token: str | None, field: str) -> None:
+        super().__init__()
+        self._token = token
+        self._field = field
+        if token:
+            self.auth = self._add_token  # a login in ~/.netrc would replace a plain header
+
+    def _add_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+    def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
+        """Refuse a redirect to another server. `requests` calls this before it follows one."""
+        old, new = str(response.request.url), str(prepared_request.url)
+        if self.should_strip_auth(old, new):
+            raise BadInput(
+                f"{old} redirects to {without_passwords(new)}. If you trust that server, name it in {self._field}.",
+                field=self._field,
+            )
+
+
 class JsonClient:
     def __init__(
         self, url: str, connection: Connection, field: str = "execution.server_url", variable: str = TOKEN_VARIABLE
@@ -52,8 +78,9 @@ class JsonClient:
             allowed_methods=None,
             raise_on_status=False,
         )
-        self._session = requests.Session()
-        self._first_contact = requests.Session()
+        bypass_proxy_if_nearby(url)
+        self._session = _OneServerSession(self._token, field)
+        self._first_contact = _OneServerSession(self._token, field)
         self._session.mount(self.url, HTTPAdapter(max_retries=retry, pool_maxsize=connection.concurrency))
         # A server that is loading is waited for, but a mistyped address should not take minutes to notice.
         self._first_contact.mount(self.url, HTTPAdapter(max_retries=retry.new(connect=min(connection.retries, 2))))
@@ -80,12 +107,16 @@ class JsonClient:
     def _request(self, session: requests.Session, method: str, route: str, body: Any) -> Any:
         address = self.url + route
         timeout = (CONNECT_SECONDS, self._connection.timeout_seconds)
-        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         try:
-            reply = session.request(method, address, json=body, headers=headers, timeout=timeout)
+            reply = session.request(method, address, json=body, timeout=timeout)
         except requests.exceptions.ChunkedEncodingError:
             raise _TruncatedReply(
                 f"{address} broke off its reply. Check the server's log.", field=self._field
+            ) from None
+        except requests.exceptions.ProxyError:
+            raise CraftlineError(
+                f"{address} can't be reached through your proxy. If it needs none, add its host to no_proxy.",
+                field=self._field,
             ) from None
         except requests.RequestException as error:
             cause = "timed out" if "timed out" in str(error) else "can't be reached"

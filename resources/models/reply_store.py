@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from resources.files import sha256_of_json, write_json
+from resources.files import list_folder, sha256_of_json, write_json
 from resources.models.chat_model import Question, Reply
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ class ReplyStore:
 
     @property
     def is_empty(self) -> bool:
-        return not any(self.folder.glob("*.json"))
+        return not list_folder(self.folder, "*.json")
 
     def get(self, question: Question) -> Reply | None:
         path = self.folder / f"{question.key}.json"

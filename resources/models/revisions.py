@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from resources.errors import BadInput, one_line
-from resources.files import sha256_of_files, sha256_of_json
+from resources.files import list_folder, sha256_of_files, sha256_of_json
 from resources.home.layout import Record
 from resources.models.traits import VERSION, Question, Traits, known_traits, traits_of
+from resources.runtime.passwords import without_passwords
+from resources.runtime.proxies import bypass_proxy_if_nearby
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +56,9 @@ def where_from(model: str, revision: str | None) -> dict[str, Any]:
     """For `from_pretrained`. With no network, it retries each file that a model lacks for minutes."""
     if is_folder(model):
         return {}
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, constants
 
+    bypass_proxy_if_nearby(constants.ENDPOINT)
     try:
         HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
     except Exception as error:  # noqa: BLE001 - any refusal is left for the load itself to explain
@@ -127,6 +130,7 @@ class ModelResolver:
             return known or _from_download_cache(model, revision, field)
         from huggingface_hub import HfApi, constants, hf_hub_download
 
+        bypass_proxy_if_nearby(constants.ENDPOINT)
         try:
             commit = HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS).sha
             if known and known.revision == commit:
@@ -138,7 +142,7 @@ class ModelResolver:
                     log.warning("The hub gave no answer for %s; using revision %s.", model, fallback.revision)
                 return fallback
             raise NotOnHub(
-                f"{field}: can't get {model} at revision {revision} ({one_line(error)}). "
+                f"{field}: can't get {model} at revision {revision} ({without_passwords(one_line(error))}). "
                 "Check the name and your connection, set HF_TOKEN for a gated model, or give a local folder.",
                 field=field,
             ) from error
@@ -165,7 +169,7 @@ def _downloaded_config(model: str, revision: str) -> Path | None:
 
 
 def _model_files(folder: Path, field: str) -> list[Path]:
-    files = sorted(path for path in folder.glob("*") if path.suffix in _MODEL_FILES and path.is_file())
+    files = [path for path in list_folder(folder) if path.suffix in _MODEL_FILES and path.is_file()]
     if folder / "config.json" not in files or not any(path.suffix == ".safetensors" for path in files):
         raise BadInput(
             f"{field}: {folder} needs a config.json and .safetensors weights. "
@@ -174,8 +178,8 @@ def _model_files(folder: Path, field: str) -> list[Path]:
             field=field,
         )
     # Only through this key does transformers run code that comes with a model.
-    if any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json")):
-        files += sorted(path for path in folder.glob("*") if path.suffix in _CODE_FILES and path.is_file())
+    if any(b'"auto_map"' in path.read_bytes() for path in list_folder(folder, "*config.json")):
+        files += [path for path in list_folder(folder) if path.suffix in _CODE_FILES and path.is_file()]
     return files
 
 

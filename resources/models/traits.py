@@ -2,7 +2,6 @@
 
 import json
 import pkgutil
-import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from resources.errors import BadInput
 from resources.files import cache_folder, sha256_of_json, write_atomically
+from resources.runtime.guardian import run_guarded
 
 Kind = Literal["decoder", "text encoder", "vision encoder"]
 
@@ -58,7 +58,7 @@ def traits_of(question: Question) -> Traits:
         answer = _answer(json.dumps(question))
     else:
         command = [sys.executable, "-P", "-m", __name__, json.dumps(question)]
-        asked = subprocess.run(command, capture_output=True, text=True)
+        asked = run_guarded(command)
         failure = {"problem": f"labeller.model: {question.model} can't be inspected. {asked.stderr[-300:]}"}
         answer = failure if asked.returncode else json.loads(asked.stdout.splitlines()[-1])
     if "problem" in answer:

@@ -14,8 +14,11 @@ from resources.models.prompt_format import source_of
 from resources.models.revisions import downloaded_folder
 from resources.models.vllm_layers import LayerChoice
 from resources.models.vllm_requests import Request, VllmRequests, image_of, require_whole
+from resources.runtime.guardian import guarding_new_children
 from resources.runtime.hardware import note_device
+from resources.runtime.sockets import short_temporary_folder
 
+SECONDS_TO_STOP = 5
 _DEFAULT_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # one machine; otherwise vLLM looks for its outward address and listens there
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork isn't safe once JAX has started threads or CUDA
@@ -148,17 +151,18 @@ class VllmLabeller:
             options["limit_mm_per_prompt"] = {"image": int(config.reads_images), "video": 0}
             options["mm_processor_kwargs"] = prompt_format.image_options
         try:
-            engine = self._vllm.LLM(
-                model,
-                runner=runner,
-                dtype=config.dtype,
-                tensor_parallel_size=config.tensor_parallel,
-                gpu_memory_utilization=config.gpu_memory_share / len(self._runners_used),
-                max_model_len=-1,  # the model's context, or as much of it as fits in memory
-                enable_prefix_caching=True,
-                generation_config="vllm",
-                **options,
-            )
+            with guarding_new_children(SECONDS_TO_STOP):
+                engine = self._vllm.LLM(
+                    model,
+                    runner=runner,
+                    dtype=config.dtype,
+                    tensor_parallel_size=config.tensor_parallel,
+                    gpu_memory_utilization=config.gpu_memory_share / len(self._runners_used),
+                    max_model_len=-1,  # the model's context, or as much of it as fits in memory
+                    enable_prefix_caching=True,
+                    generation_config="vllm",
+                    **options,
+                )
         except Exception as error:  # as above
             raise CraftlineError(
                 f"vLLM could not start {config.model} ({one_line(error)}). Its log above has the cause. It needs the "
@@ -177,6 +181,7 @@ def _import_vllm(section: str) -> Any:
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     for name, value in _DEFAULT_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    os.environ.setdefault("VLLM_RPC_BASE_PATH", short_temporary_folder())  # for its engines' sockets
     try:
         import vllm
         import vllm.config

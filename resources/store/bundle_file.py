@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from resources.errors import BadInput
-from resources.files import sha256_of_file, sha256_of_json
-from resources.store.manifest import MANIFEST, FileEntry, list_files
+from resources.files import is_leftover, sha256_of_json
+from resources.store.manifest import MANIFEST, FileEntry
 from resources.store.store import PUBLISHED
 
 VERSION = 1
@@ -49,7 +49,7 @@ def stays_inside(name: str) -> bool:
 
 
 def pack(index: Index, files: Mapping[str, Path], target: Path) -> Index:
-    listed = {name: FileEntry(size=path.stat().st_size, sha256=sha256_of_file(path)) for name, path in files.items()}
+    listed = {name: FileEntry.of(path) for name, path in files.items()}
     content = (index := index.model_copy(update={"files": listed})).model_dump(mode="json")
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         archive.writestr(INDEX, json.dumps(content | {"checksum": sha256_of_json(content)}, indent=1))
@@ -66,6 +66,9 @@ def unpack(bundle: Path, folder: Path) -> Index:
             require_inside(bundle, (member.filename.removesuffix("/") for member in archive.infolist()))
             index = _read_index(archive, bundle)
             sizes = sorted((member.filename, member.file_size) for member in members if member.filename != INDEX)
+            sizes = [
+                (name, size) for name, size in sizes if name in index.files or not is_leftover(PurePosixPath(name))
+            ]
             if sizes != sorted((name, entry.size) for name, entry in index.files.items()):
                 raise damaged(bundle, "its files are not those that it lists")
             if (needed := sum(size for _, size in sizes)) > shutil.disk_usage(folder).free:
@@ -83,8 +86,9 @@ def unpack(bundle: Path, folder: Path) -> Index:
         FileExistsError,
     ) as error:
         raise damaged(bundle, "it is not a whole zip file") from error
-    if changed := next((name for name, entry in list_files(folder).items() if entry != index.files.get(name)), None):
-        raise damaged(bundle, f"{changed!r} does not match its checksum")
+    for name, entry in index.files.items():
+        if FileEntry.of(folder / name) != entry:
+            raise damaged(bundle, f"{name!r} does not match its checksum")
     return index
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from resources.errors import Damage
-from resources.files import flush, revalidate, write_atomically
+from resources.files import flush, list_folder, revalidate, write_atomically
 from resources.runtime.processes import has_died, this_process
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef, Manifest
@@ -57,7 +57,7 @@ class ArtifactStore:
 
     def steps_under_way(self, asset: str) -> list[str]:
         """The fingerprints of those that have saved or reported progress, whether or not they are still running."""
-        return [folder.name for folder in (self.root / CHECKPOINTS / asset).glob("*")]
+        return [folder.name for folder in list_folder(self.root / CHECKPOINTS / asset)]
 
     def find(self, asset: str, fingerprint: str) -> Artifact | None:
         path = self.path(asset, fingerprint)
@@ -82,11 +82,11 @@ class ArtifactStore:
 
     def fingerprints(self, asset: str) -> set[str]:
         """Those that are published. One listing is far quicker than asking for each of thousands."""
-        return {path.name for path in (self.root / PUBLISHED / asset).glob("[!.]*")}
+        return {path.name for path in list_folder(self.root / PUBLISHED / asset, "[!.]*")}
 
     def folders(self) -> list[Path]:
         """Every published artifact, readable or not."""
-        return sorted(path for path in (self.root / PUBLISHED).glob("*/[!.]*") if path.is_dir())
+        return [path for path in list_folder(self.root / PUBLISHED, "*/[!.]*") if path.is_dir()]
 
     @contextmanager
     def staging(self, asset: str, fingerprint: str) -> Iterator[Path]:
@@ -106,7 +106,7 @@ class ArtifactStore:
         """Returns what is in the store afterwards, which is another writer's build if that came first."""
         manifest = staged.manifest
         manifest.write(staged.path)
-        for path in [*staged.path.rglob("*"), staged.path]:
+        for path in [*list_folder(staged.path, "**/*"), staged.path]:
             flush(path)
         present = self.find(manifest.asset, manifest.fingerprint)
         if present and present.manifest.inputs != manifest.inputs:

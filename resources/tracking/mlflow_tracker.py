@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 # MLflow reads these when it is imported.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -31,7 +31,9 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from resources.errors import BadInput, DiskFull, is_disk_full, one_line
 from resources.files import sha256_of_json
 from resources.home.layout import PAGES, Home
+from resources.runtime.passwords import HIDDEN, without_passwords
 from resources.runtime.processes import has_died, this_process
+from resources.runtime.proxies import bypass_proxy_if_nearby
 from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef
 from resources.store.progress_log import Point, in_group
@@ -65,7 +67,9 @@ class Training(NamedTuple):
 
 class Tracker:
     def __init__(self, home: Home) -> None:
-        self._home, self._uri = home, home.tracking_uri
+        self._home = home
+        self._uri = _move_login_to_variables(home.tracking_uri)
+        bypass_proxy_if_nearby(self._uri)
         self._points: dict[str, set[tuple[str, int, float]]] = {}  # what each open run has
         home.mlflow.mkdir(parents=True, exist_ok=True)
         is_own = not os.environ.get("MLFLOW_TRACKING_URI")
@@ -85,12 +89,14 @@ class Tracker:
             if is_disk_full(error):
                 raise DiskFull from error
             password = urlsplit(self._uri).password
-            cause = one_line(error).replace(password, "***") if password else one_line(error)
+            cause = without_passwords(one_line(error))
+            if password:
+                cause = cause.replace(password, HIDDEN)
             raise BadInput(
                 f"MLflow can't be used ({cause}). Check MLFLOW_TRACKING_URI, or unset it to use the home. "
                 "If the home's database is damaged, run `craftline reindex --fresh`.",
                 field="MLFLOW_TRACKING_URI",
-            ) from error
+            ) from None  # its traceback, which Dagster would keep, may have a database's password
 
     def close(self) -> None:
         if self._lease:
@@ -321,6 +327,16 @@ class Tracker:
                 raise
         tags = {"fingerprint": checkpoint.manifest.fingerprint, "checkpoint": checkpoint.manifest.name}
         self._client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
+
+
+def _move_login_to_variables(uri: str) -> str:
+    """Return a server's address without its login, since MLflow quotes the address in its errors."""
+    address = urlsplit(uri)
+    if address.scheme not in ("http", "https") or not address.username or not address.password:
+        return uri
+    os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(address.username)
+    os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(address.password)
+    return address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
 
 
 def _unpublished(runs: Sequence[Run], training: Training) -> Run | None:

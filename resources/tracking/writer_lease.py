@@ -12,7 +12,7 @@ import psutil
 from filelock import FileLock
 
 from resources.errors import BadInput
-from resources.files import is_locked
+from resources.files import is_locked, list_folder
 from resources.home.layout import Home
 
 _LOCKS_STAY_LOCAL = {"nolock", "localflock", "local_lock=all", "local_lock=flock", "nobrl"}  # mount options
@@ -28,7 +28,7 @@ class WriterLease:
             path = folder / f"{uuid.uuid4().hex}@{here}"
             fcntl.flock(file := path.open("x"), fcntl.LOCK_EX)
             self.close = weakref.finalize(self, _release, path, file)
-            for other in folder.glob("*@*"):
+            for other in list_folder(folder, "*@*"):
                 host = other.name.partition("@")[2]
                 if other != path and _is_held(other, is_remote=host != here) and host != here:
                     self.close()

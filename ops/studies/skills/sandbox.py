@@ -18,6 +18,7 @@ from ops.envs.craftax.layout import Layout
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.settings import Limits
 from resources.errors import CraftlineError
+from resources.runtime.guardian import guard
 
 WALL_CLOCK_FACTOR = 10  # a busy machine must not reject what an idle one accepts
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME")  # and no token or key
@@ -43,6 +44,7 @@ def find_faults(chains: list[tuple[str, ...]], layout: Layout, starts: np.ndarra
             env=environment,
         ) as process:
             try:
+                guard(process.pid, os.getpid())
                 output, errors, excess = _watch(process, limits, len(chains))
             finally:
                 process.kill()

@@ -1,7 +1,7 @@
 """`craftline bundle`: gathering a result, and proving that its short file plans the very same steps."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +16,7 @@ from assets.planner.status import PlanStatus
 from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
 from pipeline.commands.bundles.portable import Packer, short_file
-from pipeline.commands.bundles.secrets import require_no_secret
+from pipeline.commands.bundles.secrets import SecretScanner
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.home.claims import Claim
@@ -24,6 +24,7 @@ from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 from resources.store.bundle_file import EXPERIMENT, Index, pack
+from resources.store.manifest import MANIFEST
 from resources.store.store import PUBLISHED
 
 _HEADER = "# Written by `craftline bundle`. Every setting that is not here has its default.\n"
@@ -48,7 +49,6 @@ def write_bundle(experiment: Experiment, home: Home, target: Path) -> Index:
         text = _HEADER + yaml.safe_dump(
             short_file(experiment, plans, packer), sort_keys=False, allow_unicode=True, default_flow_style=None
         )
-        require_no_secret(text, f"`craftline config {experiment.source.name}`")
         folder.mkdir(exist_ok=True)
         (folder / EXPERIMENT).write_text(text, "utf-8")
         for name in {name for plan in plans for name in plan.experiment.dataset.import_names}:
@@ -60,14 +60,29 @@ def write_bundle(experiment: Experiment, home: Home, target: Path) -> Index:
         )
 
         files: dict[str, Path] = {}
+        sources: dict[str, Path | str] = {
+            **packer.originals,
+            EXPERIMENT: f"`craftline config {experiment.source.name}`",
+        }
         for artifact in artifacts.values():
             place = f"{PUBLISHED}/{artifact.manifest.asset}/{artifact.manifest.fingerprint}"
             packer.write_manifest(artifact.manifest, folder / place)
+            sources[f"{place}/{MANIFEST}"] = artifact.path / MANIFEST
             files |= {f"{place}/{name}": artifact.verified_path(name) for name in artifact.manifest.files}
         written = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+        _require_no_secret(index, written | files, sources | files)
         index = pack(index, written | files, packed := Path(draft) / "bundle.zip")
         packed.rename(target)
     return index
+
+
+def _require_no_secret(index: Index, files: Mapping[str, Path], sources: Mapping[str, Path | str]) -> None:
+    """Check all that is packed. `sources` says where the user can find each file, and the first are checked first."""
+    scanner = SecretScanner()
+    for name in dict.fromkeys([*sources, *files]):
+        scanner.check_text(name, "The name of one of the experiment's files")
+        scanner.check_file(files[name], sources.get(name, name))
+    scanner.check_text(index.model_dump_json(), "The name of the experiment, of a step or of a model")
 
 
 def _fresh(plan: Plan, home: Home, source: str) -> list[Artifact]:

@@ -12,17 +12,15 @@ from assets.planner.plan import Plan
 from assets.settings import VARIANTS, Experiment
 from ops.llm.text.template import BUILT_IN_TEMPLATES, read_included
 from ops.settings import flatten, put_at
-from pipeline.commands.bundles.secrets import require_no_secret
 from resources import plugins
 from resources.errors import BadInput
-from resources.files import read_typed_text
+from resources.files import list_folder, read_typed_text
 from resources.store.artifact import Artifact
 from resources.store.bundle_file import USERS_FILES, stays_inside
 from resources.store.manifest import MANIFEST, Manifest
 
 OF_A_SITE = {"execution", "schedule"}
 _STARTS = ("ppo.checkpoint", "online.start", "clip.resume")  # each names a checkpoint, or a file in one
-_TYPED = (".py", ".jinja", ".yaml", ".yml", ".jsonl")
 
 
 class Packer:
@@ -33,6 +31,11 @@ class Packer:
         self._folder, self._locations = folder, locations
         self._placed: dict[str, Path] = {}
         self._moved: dict[str, str] = {}
+
+    @property
+    def originals(self) -> Mapping[str, Path]:
+        """Each of the user's files that has been copied, by its name in the bundle."""
+        return self._placed
 
     def moved(self, key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -64,7 +67,8 @@ class Packer:
             place = self._place({f"{root.name}/{name}": root / name for name in manifest.files})
             self.write_manifest(manifest, self._folder / place / root.name)
             return f"{place}/{path.relative_to(root.parent)}"
-        inside = (file for file in path.rglob("*") if file.is_file() and not _is_hidden(file.relative_to(path)))
+        listed = list_folder(path, "**/*")
+        inside = (file for file in listed if file.is_file() and not _is_hidden(file.relative_to(path)))
         files = {str(file.relative_to(path.parent)): file for file in (inside if path.is_dir() else [path])}
         files |= included_by(key, path)
         if outside := next((name for name in files if not stays_inside(name)), None):
@@ -76,8 +80,6 @@ class Packer:
         places = (USERS_FILES + f"/{number}" * (number > 1) for number in range(1, len(self._placed) + 2))
         place = next(own for own in places if all(self._placed.get(f"{own}/{n}", f) == f for n, f in files.items()))
         for name, file in files.items():
-            if file.suffix in _TYPED or len(files) == 1:
-                require_no_secret(file.read_text("utf-8", "replace"), file)
             (target := self._folder / place / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
             self._placed[f"{place}/{name}"] = file

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from assets.experiment.assignments import NAMED, SWEEP, from_file_text
@@ -26,7 +26,7 @@ from resources.home.owners import Owner
 from resources.plugins import is_reference
 from resources.store.artifact import Artifact
 from resources.store.bundle_file import EXPERIMENT, USERS_FILES, Index, damaged, leaving, require_inside, unpack
-from resources.store.manifest import MANIFEST, Manifest, content_digest, list_files
+from resources.store.manifest import MANIFEST, FileEntry, Manifest, content_digest
 
 _MODEL_KEY = re.compile(r".+@[0-9a-f]{40}|traits .+")
 
@@ -43,7 +43,7 @@ def import_bundle(bundle: Path, home: Home, name: str | None) -> Unpacked:
     home.require_writable()
     with tempfile.TemporaryDirectory(prefix=".bundle-", dir=home.root) as draft:
         index = unpack(bundle, staged := Path(draft))
-        artifacts = [_checked(staged / path, bundle) for path in index.artifacts]
+        artifacts = [_checked(path, index, staged, bundle) for path in index.artifacts]
         _require_plain(index, staged, bundle)
         target = home.bundle(name or index.name)
         catalogues = {own: Catalogue.read(Home(staged), own) for own in Home(staged).imports()}
@@ -65,7 +65,9 @@ def import_bundle(bundle: Path, home: Home, name: str | None) -> Unpacked:
     return Unpacked(target / EXPERIMENT, len(artifacts), len(new), reports, code)
 
 
-def _checked(folder: Path, bundle: Path) -> Artifact:
+def _checked(place: PurePosixPath, index: Index, staged: Path, bundle: Path) -> Artifact:
+    """Return the artifact at `place` in the bundle. Unpacking has checked the files against `index`."""
+    folder = staged / place
     try:
         manifest = Manifest.read(folder)
     except (Damage, ValueError, KeyError) as error:
@@ -73,7 +75,9 @@ def _checked(folder: Path, bundle: Path) -> Artifact:
     refs = (manifest, *manifest.inputs)
     require_inside(bundle, [*manifest.files, *manifest.locations.values()])
     require_inside(bundle, (f"{ref.asset}/{ref.fingerprint}" for ref in refs))
-    files = {name: entry for name, entry in list_files(folder).items() if name != MANIFEST}
+    prefix = f"{place}/"
+    files = {name.removeprefix(prefix): entry for name, entry in index.files.items() if name.startswith(prefix)}
+    del files[MANIFEST]
     is_in_place = (manifest.asset, manifest.fingerprint) == (
         folder.parent.name,
         folder.name,
@@ -147,7 +151,7 @@ def _in_use(what: str, home: Home, bundle: Path) -> BadInput:
 def _keep_own_files(index: Index, staged: Path, target: Path) -> None:
     names = [EXPERIMENT, *index.users_files]
     if target.exists():
-        present = list_files(target)
+        present = {name: FileEntry.of(target / name) for name in names if (target / name).is_file()}
         if any(present.get(name) != index.files[name] for name in names):
             raise BadInput(
                 f"{target} holds another bundle, or an edited one. Give this one a --name.", file=target, field="name"

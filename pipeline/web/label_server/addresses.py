@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from resources.errors import BadInput
-from resources.files import write_record
+from resources.files import list_folder, write_record
 from resources.home.layout import Home
 from resources.models.json_client import TOKEN_VARIABLE
+from resources.runtime.proxies import bypass_proxy
 
 
 @contextmanager
@@ -25,13 +27,14 @@ def published(home: Home, experiment: str, url: str, token: str | None) -> Itera
 @contextmanager
 def using_server(home: Home, experiment: str) -> Iterator[str]:
     """Yields its address. Meanwhile, clients in this process send its token."""
-    names = sorted(path.stem for path in home.server("any").path.parent.glob("*.json"))
+    names = sorted(path.stem for path in list_folder(home.server("any").path.parent, "*.json"))
     if experiment not in names or "url" not in (address := home.server(experiment).read()):
         there = f"Choose {' or '.join(names)}, or start it" if names else "Start it"
         raise BadInput(
             f"--server: no server of {experiment} is ready in {home.root}. {there} with `craftline serve`.",
             field="server",
         )
+    bypass_proxy(urlsplit(address["url"]).hostname)  # it shares the home, so it is within the site
     before = os.environ.get(TOKEN_VARIABLE, "")
     os.environ[TOKEN_VARIABLE] = address["token"] or before
     try:
