@@ -223,16 +223,17 @@ def _scan(
     recipes = [shard.recipe for shard in catalogue.shards]
     width = next((recipe.label_width for recipe in recipes if recipe.label_width), None)
     # A file of a wrong shape passes for one of another game, and must not push the healthy ones out.
-    games = [scan.environment for _, scan in scanned]
+    games = [file.scan.environment for file in scanned]
     environment = recipes[0].environment if recipes else next(filter(GAMES.get, games), None) or mode(games)
-    for path, scan in scanned:
+    for file in scanned:
+        path, scan = file.path, file.scan
         with checking(path):
             if scan.environment != environment:
                 raise BadFile(path, f"it is from {scan.environment}, and the other files from {environment}")
             if width and scan.label_width not in (None, width):
                 raise BadFile(path, f"hidden_state is {scan.label_width} wide, and {width} in the files before it")
             width = width or scan.label_width
-            files.append(ScannedFile(path, scan))
+            files.append(file)
     return files, bad
 
 

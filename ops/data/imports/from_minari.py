@@ -109,7 +109,7 @@ class MinariSource:
         """Give each episode's seed and options, where Minari kept them."""
         if not self._has_games_seeds:
             return [None] * len(numbers)
-        with self._reading("an episode's seed"):
+        with self._reading("the list of its episodes"):
             return list(map(_start_of, self._storage.get_episode_metadata(numbers)))
 
     def episodes(self, numbers: range) -> Iterator[Episode]:

@@ -104,7 +104,7 @@ def _contents(rollout: Rollout, seen: list[str], num_envs: int) -> Contents:
         sha256_of_json({key: columns[key].tolist() for key in TEXT_KEYS if key in columns}).encode()
     )
     if "hidden_state" in columns:
-        labels.update(np.ascontiguousarray(columns["hidden_state"]))
+        labels.update(np.ascontiguousarray(columns["hidden_state"]).data)
     first_seen = sha256_of_json(seen[:num_envs])
     return Contents(rows=len(seen), first_seen=first_seen, steps=steps.hexdigest(), labels=labels.hexdigest())
 

@@ -113,7 +113,7 @@ class Labelling:
         if missing := [key for key in distinct if key not in known]:
             batch = [distinct[key] for key in missing]
             labels = compute(batch)
-            if not spec.is_built_in and len(batch) > self._largest_checked_batch.get(identity, 1):
+            if spec.is_users_own and len(batch) > self._largest_checked_batch.get(identity, 1):
                 self._require_same_alone(batch, labels)
                 self._largest_checked_batch[identity] = len(batch)
             for key, label in zip(missing, labels, strict=True):
@@ -200,7 +200,7 @@ def load_labelling(
             f"labeller.generate_tokens is set, but {spec.backend} has no generate method. Add one, or set it to 0.",
             field="labeller.generate_tokens",
         )
-    if not spec.is_built_in:
+    if spec.is_users_own:
         backend = UsersBackend(backend, locations[spec.backend])
     if spec.backend == "http":
         _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)

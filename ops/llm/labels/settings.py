@@ -80,6 +80,11 @@ class LabellerSettings(PromptSettings):
         return self.backend in BUILT_IN_BACKENDS
 
     @property
+    def is_users_own(self) -> bool:
+        """Tell whether the back end is a user's class or function."""
+        return not self.is_built_in and self.backend != LEXICAL_BACKEND
+
+    @property
     def is_in_process(self) -> bool:
         return self.backend not in ("http", "vllm_server")
 

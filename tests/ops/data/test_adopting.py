@@ -96,5 +96,10 @@ def test_minari_frames_of_craftaxs_size_in_another_form_are_not_taken_for_its_ow
     }
     minari.create_dataset_from_buffers("frames-v0", [episode], **spaces)
     errors = cli("import", "minari", "--name=mine").err
-    errors += cli("status", "smoke", "--set=dataset.imported=mine", "--set=env.name=Craftax-Classic-Pixels-v1").err
+    settings = [
+        "dataset={imported: mine, labelled: false}",
+        "awr.arms=[baseline]",
+        "env.name=Craftax-Classic-Pixels-v1",
+    ]
+    errors += cli("status", "smoke", *(f"--set={setting}" for setting in settings)).err
     assert cause in errors

@@ -46,7 +46,7 @@ def test_iql_stitches_two_halves_of_episodes_and_monte_carlo_does_not(tmp_path, 
     episodes = [played(Junction.START, 0), played(Junction.START, 1, 0), played(Junction.SIDE_DOOR, 1, 1)] * 20
     spaces = {"observation_space": Junction.observation_space, "action_space": Junction.action_space}
     minari.create_dataset_from_buffers("junction-v0", episodes, **spaces)
-    import_minari([tmp_path / "junction-v0" / "data"], "junction", Home.at(tmp_path / "home"), 1000)
+    import_minari([tmp_path / "junction-v0" / "data"], "junction", Home.at(tmp_path / "home"), 1000, replays=True)
     settings = [f"env.name={ROOT}/tests/gym_toys.py:Junction", "dataset={imported: junction, labelled: false}"]
     settings += ["awr={arms: [baseline], seeds: [0, 1], steps: 400, learning_rate: 3e-3, target_rate: 0.05}"]
 

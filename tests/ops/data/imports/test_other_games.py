@@ -114,7 +114,7 @@ def without_spaces(path):
     ("game", "file", "harm", "cause"),
     [
         ("Pendulum-v1", "metadata.json", Path.touch, "needs Discrete ones"),
-        ("CartPole-v1", "main_data.hdf5", truncate, "episode 0 can't be read"),
+        ("CartPole-v1", "main_data.hdf5", truncate, "its episodes can't be read"),
         ("CartPole-v1", "metadata.json", without_spaces, "has no spaces"),
     ],
 )

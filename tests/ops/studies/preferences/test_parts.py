@@ -98,7 +98,7 @@ def test_segments_stay_within_episodes_and_their_footage_is_of_the_same_steps(ra
     assert all(first.episode is not second.episode for first, second in pairs)
 
     def speeds(envs, slots):
-        return [envs._envs[slot].unwrapped.state[1] for slot in slots]
+        return [envs._instances[slot].env.unwrapped.state[1] for slot in slots]
 
     seen = np.array(SegmentReplayer(lambda: HostEnvs(pendulums(), 2), worlds.history).of(pairs, 2, speeds))
     asked = Comparisons.of(pairs, [])
