@@ -1,4 +1,4 @@
-"""What was written against the first release, or stored by it, keeps working."""
+"""What was written against a release, or stored by it, keeps working."""
 
 import shutil
 from pathlib import Path
@@ -7,6 +7,7 @@ import dagster as dg
 import mlflow
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from pipeline import load_experiment, load_policy, open_trajectories, status
 from resources.home.layout import Home
@@ -15,7 +16,8 @@ from resources.tracking.dagster_instance import open_instance
 from tests.helpers import TOY
 from tests.reliability.interface import broken, interface
 
-RELEASE = Path(__file__).with_name("release")
+RELEASE = Path(__file__).with_name("releases") / "2047b33"
+SECOND_RELEASE = RELEASE.with_name("b3a6a69")
 AS_RELEASED = "awr={beta: 10, early_stopping: false}"  # the changelog's upgrade step
 
 
@@ -25,13 +27,25 @@ def released(tmp_path):
     return status(load_experiment(RELEASE / "study.yaml", [AS_RELEASED]), tmp_path / ".craftline")
 
 
+@pytest.fixture
+def second_home(tmp_path):
+    shutil.unpack_archive(SECOND_RELEASE / "home.zip", tmp_path / ".craftline")
+    return tmp_path / ".craftline"
+
+
+def assets_in_state(reply, *states):
+    assert reply.status == 0, reply.err
+    return {row["asset"] for row in reply.json["assets"] if row["state"] in states}
+
+
 def runs_in(home):
     client = mlflow.MlflowClient(Home.at(home).tracking_uri)
     return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
 
 
-def test_the_released_functions_commands_flags_routes_and_keys_are_still_there():
-    released = set((RELEASE / "interface.txt").read_text().splitlines())
+@pytest.mark.parametrize("release", [RELEASE, SECOND_RELEASE], ids=lambda folder: folder.name)
+def test_the_released_functions_commands_flags_routes_and_keys_are_still_there(release):
+    released = set((release / "interface.txt").read_text().splitlines())
     assert broken(released, set(interface())) == set()
     worse = released - {"command run --until"} | {"requires materialize: home"}
     assert broken(released, worse) == {"command run --until", "requires materialize: home"}
@@ -63,6 +77,47 @@ def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, rele
         "probes",
         "report",
     }
+
+
+@pytest.mark.parametrize("study", ["coins", "doors", "poles", "craftax"])
+def test_the_second_releases_home_is_whole_and_nothing_is_built_again(cli, second_home, study):
+    assert cli("verify").status == 0
+    run = cli("run", SECOND_RELEASE / f"{study}.yaml", "--json")
+    assert assets_in_state(run, "built") == set()
+    assert assets_in_state(run, "reused") >= {"ppo_policy", "trajectories", "hidden_states", "awr_policy", "evaluation"}
+
+
+def test_a_game_that_no_longer_gives_the_second_releases_episodes_is_refused(cli, second_home, monkeypatch):
+    step = CartPoleEnv.step
+
+    def pay_double(self, action):
+        observation, reward, *rest = step(self, action)
+        return observation, 2 * reward, *rest
+
+    monkeypatch.setattr(CartPoleEnv, "step", pay_double)
+    reply = cli("run", SECOND_RELEASE / "poles.yaml")
+    assert reply.status == 2
+    assert "env.version" in reply.err
+
+
+def test_the_second_releases_label_cache_still_answers(cli, second_home, labelled):
+    shutil.rmtree(second_home / "store" / "hidden_states")
+    arguments = ["run", SECOND_RELEASE / "doors.yaml", "--until=hidden_states", "--json"]
+    assert assets_in_state(cli(*arguments), "built") == {"hidden_states"}
+    assert len(labelled) == 1  # the trial before a run, which never uses the cache
+
+    shutil.rmtree(second_home / "store" / "hidden_states")
+    shutil.rmtree(second_home / "label-cache")
+    assert assets_in_state(cli(*arguments), "built") == {"hidden_states"}
+    assert len(labelled) == 1 + 1 + 3  # another trial, and each of the three doors
+
+
+def test_the_second_releases_bundle_imports_and_needs_no_work(cli, tmp_path):
+    assert cli("import", SECOND_RELEASE / "bundle.zip").status == 0
+    assert cli("verify").status == 0
+    run = cli("run", tmp_path / ".craftline/bundles/doors/experiment.yaml", "--json")
+    assert assets_in_state(run, "built") == set()
+    assert "awr_policy" in assets_in_state(run, "reused")
 
 
 def test_a_newer_format_is_refused_by_every_command_and_left_alone(cli, released):

@@ -1,0 +1,2 @@
+extends: small.yaml
+env: {name: "coins:Coins", time_limit: 6}

@@ -1,0 +1,2 @@
+extends: small.yaml
+env: {name: "doors:Doors"}
