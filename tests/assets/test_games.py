@@ -113,6 +113,7 @@ def test_an_edited_game_is_the_one_that_is_played_in_the_same_process(tmp_path):
     assert 20 < returns[0] < 40 < returns[1] < 80
 
 
+@pytest.mark.slow
 def test_a_bundle_has_the_registered_game(cli, finished, home, tmp_path):
     assert cli("bundle", finished, "--home", home, "-o", tmp_path / "study.zip").status == 0
     packed = {name.rpartition("/")[2] for name in zipfile.ZipFile(tmp_path / "study.zip").namelist()}

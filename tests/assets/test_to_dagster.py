@@ -111,6 +111,7 @@ def test_each_further_study_is_a_group_of_its_own(tmp_path, study, expected):
     assert {node.key.path[1]: sorted(parent.path[1] for parent in node.parent_keys) for node in nodes} == expected
 
 
+@pytest.mark.slow
 def test_a_launchpad_override_can_bring_in_another_study(launch, toy_home):
     overrides = ["study=preferences", "preferences={methods: ppo, seeds: 0, curve_episodes: 1}"]
     assert launch(overrides=overrides).success

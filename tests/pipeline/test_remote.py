@@ -46,6 +46,7 @@ def test_a_failure_after_a_warning_is_a_stop_until_the_attempts_run_out(job):
     assert outcome.built == [task.tickets[1]]
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_save_in_time_leaves_to_be_requeued(job):
     folder, _, gate = job
     gate.close()

@@ -79,6 +79,7 @@ def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, rele
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", ["coins", "doors", "poles", "craftax"])
 def test_the_second_releases_home_is_whole_and_nothing_is_built_again(cli, second_home, study):
     assert cli("verify").status == 0
@@ -151,6 +152,7 @@ def test_one_command_rebuilds_both_views_from_the_store_alone(cli, released):
             assert record.asset_materialization.tags["dagster/data_version"] == state.fingerprint
 
 
+@pytest.mark.slow
 def test_a_copied_or_moved_home_works_and_leaves_the_original_alone(cli, toy_run, toy_home, tmp_path, monkeypatch):
     before = sorted(toy_run[0].rglob("*"))
     assert cli("run", TOY, "--home", toy_home, "--set=seed=1", "--until=ppo_policy").status == 0

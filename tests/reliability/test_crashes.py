@@ -140,6 +140,7 @@ def test_a_read_only_home_and_a_disk_that_fills(disk, undisturbed, options, stat
     assert_whole(home, undisturbed)
 
 
+@pytest.mark.slow
 def test_with_mlflow_down_a_run_is_refused_and_the_same_command_works_later(cli, tmp_path, monkeypatch, undisturbed):
     with socket.socket() as unused, monkeypatch.context() as down:
         unused.bind(("127.0.0.1", 0))

@@ -85,6 +85,7 @@ def change_a_fingerprint(path):
     path.write_text(text[: digit.start(1)] + ("1" if digit[1] == "0" else "0") + text[digit.end(1) :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [HARMS["shorten"], flip_a_bit, change_a_fingerprint])
 def test_a_damaged_plan_stops_gc_until_a_run_has_written_it_again(cli, toy_home, harm):
     harm(plan := toy_home / "plans" / "toy.json")
@@ -94,6 +95,7 @@ def test_a_damaged_plan_stops_gc_until_a_run_has_written_it_again(cli, toy_home,
     assert cli("gc", "--home", toy_home, "--json").json["garbage"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [HARMS["shorten"], flip_a_bit, change_a_fingerprint])
 def test_damage_to_a_small_record_is_named_and_never_read(cli, tmp_path, caplog, harm):
     home, inbox = Home.at(None), Inbox(tmp_path)

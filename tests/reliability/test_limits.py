@@ -53,6 +53,7 @@ def test_an_experiment_file_past_a_limit(tmp_path, message):
     assert message in capped("config", "study.yaml", cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers all memory only on Linux")
 @pytest.mark.parametrize(
     ("shape", "is_fortran", "stated_bytes", "message"),

@@ -87,6 +87,7 @@ def test_a_whole_minigrid_map_is_described_from_the_agent(heading, place):
     assert f"In view: red ball {place}; green goal" in describe_minigrid_view(seen)
 
 
+@pytest.mark.slow
 def test_ppo_learns_a_gymnasium_game_and_resumes_it_exactly(tmp_path, interrupt):
     settings = [*SIGNS, "ppo={total_steps: 3072, learning_rate: 1e-2, gamma: 0}", "execution.checkpoint_seconds=0"]
     whole = build(tmp_path / "whole", *settings, until="ppo_policy")["ppo_policy"]

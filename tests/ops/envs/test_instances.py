@@ -88,6 +88,7 @@ def test_a_game_that_would_be_misread_is_refused_before_any_work(cli, tmp_path, 
     assert not list(tmp_path.glob("store/*/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("LateUnseededDoors", "one seed gave two different episodes"), ("LateSpokenDoors", "and hurry")],

@@ -83,6 +83,7 @@ def test_evaluate_takes_a_change_that_is_meant_and_still_refuses_one_that_is_not
     assert (run.data.metrics["evaluation/mean"], run.data.metrics["condition/lies/mean"]) == (6, 0)
 
 
+@pytest.mark.slow
 def test_a_sweep_pools_and_compares_under_the_verdicts_condition(cli):
     settings = [*ONE_POLICY, "awr.arms=[baseline, real]", "sweep.seed=[0, 1]", "evaluation.verdict_under=short"]
     settings += ["evaluation.conditions.short.env.time_limit=1", "probes.enabled=false"]
@@ -116,6 +117,7 @@ def test_a_condition_that_cannot_be_played_is_refused_before_any_work(tmp_path, 
     assert not (tmp_path / "store").exists()
 
 
+@pytest.mark.slow
 def test_the_oracle_gains_where_the_teacher_knows_what_the_data_does_not_show(tmp_path):
     built = build(
         tmp_path,

@@ -55,6 +55,7 @@ def test_where_the_worlds_luck_is_all_the_noise_intervals_cover_the_true_mean():
     assert 0.905 < np.mean(covered) < 0.995
 
 
+@pytest.mark.slow
 def test_by_default_awr_clearly_beats_a_random_teacher_and_at_beta_10_it_does_not(tmp_path):
     study = (
         f"env.name={TOYS}:OneSign",

@@ -28,6 +28,7 @@ def trajectories(tmp_path_factory):
     return home
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "files", "named"),
     [

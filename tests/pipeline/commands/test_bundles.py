@@ -113,6 +113,7 @@ def test_it_holds_the_users_modules_and_nothing_of_their_machine(bundle):
         assert [name for name, data in files.items() if private.encode() in data] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line", ['API_KEY = "correct-horse-battery"', "# hf_" + "aB3" * 11, 'URL = "redis://:pw@db"', "# in-my-shell"]
 )
@@ -202,6 +203,7 @@ def test_a_checkpoint_that_training_started_from_travels_too(cli, toy_run, tmp_p
     assert all(row["path"] for row in cli("lineage", *found["reports"], "--json").json["artifacts"])
 
 
+@pytest.mark.slow
 def test_a_sweep_travels_whole(cli):
     sweep = "sweep={seed: [0, 1], variants: {usual: {}, quick: {labeller.every: 2, awr.steps: 5}}}"
     settings = [TOY, *(f"--set={own}" for own in (*ONE_POLICY, "probes.enabled=false", sweep))]

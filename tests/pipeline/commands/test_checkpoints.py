@@ -125,6 +125,7 @@ def test_a_checkpoint_is_read_as_people_save_it(take_in, saved):
     np.testing.assert_allclose(load_policy(path).logits(np.ones((1, OBS)), np.ones((1, LABEL)))[0], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_imported_checkpoints_are_evaluated_and_compared_on_the_same_worlds(cli, take_in):
     paths = [
         take_in(state_dict(layout, features=128), stats=stats_for(layout) and OF_THE_TOY, name=layout).json["paths"][0]

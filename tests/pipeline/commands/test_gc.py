@@ -71,6 +71,7 @@ def test_imports_and_what_a_queued_job_needs_are_kept(cli, gc, toy_home, tmp_pat
     assert left == {"imported[old/0]", "prompts[1]", "trajectories[1]", "ppo_policy"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_running_job_keeps_what_it_needs_and_a_killed_one_does_not(gc, toy_home, tmp_path, monkeypatch, is_killed):
     (gate := Gate(tmp_path / "gate")).close()

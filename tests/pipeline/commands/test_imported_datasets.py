@@ -33,6 +33,7 @@ def home(tmp_path):
     return tmp_path / ".craftline"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", [CLASSIC, pytest.param(CLASSIC_PIXELS, marks=pytest.mark.slow)])
 def test_the_whole_graph_runs_on_an_import_and_its_lineage_reaches_each_file(cli, tmp_path, game):
     play, numbers = real_play(game), [0, 1, 2, 3, 4, 5, 8]

@@ -39,6 +39,7 @@ def test_the_viewer_offers_whole_episodes_though_a_cut_one_has_the_lowest_return
     assert "cut" not in ends[choose_episodes([view], None)]
 
 
+@pytest.mark.slow
 def test_a_sketch_shows_what_the_games_own_frame_shows():
     """The same play in both forms, by day, compared by each tile's mean colour."""
     sketches, frames = sketch(real_play().obs[30], CLASSIC), real_play(CLASSIC_PIXELS).obs[30, :, :49] * 255

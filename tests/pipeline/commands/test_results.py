@@ -9,6 +9,8 @@ import pipeline
 from pipeline import load_experiment, materialize
 from tests.helpers import TOY
 
+pytestmark = pytest.mark.slow
+
 SWEEP = (
     "awr.arms=[baseline, real]",
     "sweep={dataset.steps_per_shard: [60, 1200], seed: [0, 1]}",

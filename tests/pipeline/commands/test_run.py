@@ -67,6 +67,7 @@ def test_a_labelling_failure_blocks_only_what_needs_labels(cli, toy_home, monkey
         assert instance.get_runs(limit=1)[0].is_failure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [flip_a_bit, Path.unlink])
 def test_a_damaged_chunk_fails_the_run_by_name_and_repair_restores_it(cli, toy_home, harm):
     shard = build(toy_home)["trajectories[1]"]
@@ -161,6 +162,7 @@ def test_loading_the_definitions_imports_neither_jax_nor_torch():
     assert not modules & {"jax", "torch", "craftax", "transformers", "mlflow"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["manifest.json", "summary.json", "index.html"])
 def test_a_damaged_report_fails_the_run_in_its_usual_shape(cli, toy_home, file):
     flip_a_bit(path := build(toy_home)["report"].path / file)

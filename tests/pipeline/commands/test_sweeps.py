@@ -126,6 +126,7 @@ def test_the_comparison_page_shows_the_same_numbers_in_a_browser(cli, swept):
         assert problems == []
 
 
+@pytest.mark.slow
 def test_an_experiment_is_compared_with_a_checkpoint_on_its_own_worlds(cli, toy_home, toy_run):
     policy = toy_home / toy_run[1].path("awr_policy", "baseline/0").relative_to(toy_run[0])
     rows = {row["player"]: row for row in cli("compare", policy, TOY, "--home", toy_home, "--json").json["differences"]}
@@ -137,6 +138,7 @@ def test_an_experiment_is_compared_with_a_checkpoint_on_its_own_worlds(cli, toy_
     assert rows["ppo"]["over"] == "6 paired worlds"
 
 
+@pytest.mark.slow
 def test_a_sweep_over_seed_is_compared_as_far_as_it_has_come_and_then_pooled(cli, toy_home):
     sweep = (TOY, "--home", toy_home, "--set=sweep={seed: [0, 1]}", "--set=awr.arms=[baseline, real]")
     found = cli("compare", *sweep, "--json").json

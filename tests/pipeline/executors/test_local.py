@@ -112,6 +112,7 @@ def test_ctrl_c_a_killed_command_and_a_killed_worker_lose_no_label(study, gate):
     assert gate.prompts().total() <= distinct + 4  # the one batch that the killed worker held
 
 
+@pytest.mark.slow
 def test_a_partial_run_ends_when_its_steps_are_blocked_two_deep(study):
     study.build(until="trajectories")
     (study.stored("trajectories")["0"].path / "episodes.parquet").unlink()

@@ -79,6 +79,7 @@ def test_a_tick_labels_exactly_what_an_edit_or_a_new_shard_calls_for(study, temp
     assert "are fresh" in daemon.tick()
 
 
+@pytest.mark.slow
 def test_a_tick_goes_on_to_retrain_and_evaluate_if_asked(study, daemon):
     study.edit({"schedule.until": "report", "awr": {"arms": ["real"], "seeds": [0]}})
     study.build(*ONE_POLICY, until="hidden_states")

@@ -20,6 +20,7 @@ def steps_logged(home):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "raised", "status"), [(ValueError, RunFailed, "FAILED"), (KeyboardInterrupt, KeyboardInterrupt, "KILLED")]
 )

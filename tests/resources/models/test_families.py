@@ -178,6 +178,7 @@ def test_a_vision_encoder_gives_its_class_token_or_else_its_mean(labelling, tmp_
     assert_has_a_twin(labelling, folder, asked, vectors, inputs="image")
 
 
+@pytest.mark.slow
 def test_a_sentence_transformers_model_gives_that_librarys_vector(labelling, tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.base.modules import Dense

@@ -79,6 +79,7 @@ def vision():
     return labeller, with_generations(labeller, prompts), expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", pytest.param("vision", marks=pytest.mark.slow)])
 def test_greedy_generation_in_a_batch_is_that_of_each_prompt_alone(kind, request):
     _, prompts, expected = request.getfixturevalue(kind)
@@ -104,6 +105,7 @@ def test_a_model_that_favours_the_image_token_does_not_write_it(vision):
         assert labeller.generate([Prompt(prompt.text, prompt.image)]) == [prompt.generation]
 
 
+@pytest.mark.slow
 def test_a_generation_stops_at_its_end_token_while_its_batch_goes_on(tokenizer):
     labeller = TransformersLabeller(dataclasses.replace(CONFIG, generate_tokens=20))
     short, long = labeller.generate([Prompt("What is the capital of France?"), Prompt("Tell a long story.")])

@@ -65,6 +65,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [POOL, COMMAND, LIBRARY], ids=["worker", "command", "a library's process"])
 def test_a_child_that_hangs_with_the_gil_ends_with_its_killed_parent(pids, program):
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as parent:

@@ -96,6 +96,7 @@ def test_the_tracking_uri_is_honoured_and_caught_up(toy_home, tmp_path, monkeypa
     assert [run.info.run_name.split()[0] for run in runs_of(toy_home)] == ["ppo_policy"]
 
 
+@pytest.mark.slow
 def test_a_dead_server_is_refused_before_any_work_and_its_password_is_not_shown(cli, monkeypatch, tmp_path):
     with socket.socket() as ours:  # bound, and not listening
         ours.bind(("127.0.0.1", 0))
@@ -125,6 +126,7 @@ def assert_whole(home, monkeypatch):
         assert mlflow.pyfunc.load_model(f"models:/toy.ppo/{ppo.version}").predict(np.eye(4)).shape == (4, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moved", pytest.param("My%20Project?/home#1", marks=pytest.mark.slow)])
 def test_a_repeated_run_follows_a_home_wherever_it_is_moved(cli, toy_home, tmp_path, monkeypatch, name):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -39,6 +39,7 @@ def played(place, *actions):
     return EpisodeBuffer(None, None, None, [first, *seen], list(actions), rewards, ended, late)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_iql_stitches_two_halves_of_episodes_and_monte_carlo_does_not(tmp_path, monkeypatch):
     """No episode from the start ever earns 1. Those from the side door show how."""
@@ -68,6 +69,7 @@ def home(tmp_path_factory):
 QUICK = ["awr={seeds: [0], arms: [baseline], learning_rate: 1e-2, target_rate: 0.2, early_stopping: false}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("critic", TEMPORAL)
 def test_from_random_play_each_learns_what_pays_unless_advantages_are_ignored(home, critic):
     def chance_of_paying(*settings):
@@ -81,6 +83,7 @@ def test_from_random_play_each_learns_what_pays_unless_advantages_are_ignored(ho
     assert chance_of_paying("awr.beta=1e6") < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("critic", TEMPORAL)
 @pytest.mark.parametrize(("game", "value"), [("Treadmill", 2), ("DeadlyTreadmill", 1)])
 def test_a_truncated_episode_bootstraps_and_a_terminated_one_does_not(home, critic, game, value):
@@ -103,6 +106,7 @@ def test_every_arm_and_fusion_trains_with_each(home, critic, fusion):
     assert len({built[name].read_bytes(WEIGHTS) for name in built if name.startswith("awr_policy")}) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [["awr.critic=td_lambda"], ["awr.critic=iql"], ["awr.arms=[bc]"]], ids=str)
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, home, interrupt, settings):
     settings = [*QUICK, *settings, "awr={steps: 60, buffer_steps: 100}", "execution.checkpoint_seconds=0"]

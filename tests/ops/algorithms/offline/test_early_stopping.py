@@ -29,6 +29,7 @@ def test_earlier_weights_are_preferred_only_if_the_latest_are_measurably_worse()
     assert check(50, np.full(100, -0.5)) == (50, False)
 
 
+@pytest.mark.slow
 def test_overfitting_is_stopped_and_without_the_rule_it_is_not(tmp_path, interrupt):
     stopped = build(tmp_path, *NOISE, until="awr_policy")[POLICY]
     overfit = build(tmp_path, *NOISE, "awr.early_stopping=false", until="awr_policy")[POLICY]

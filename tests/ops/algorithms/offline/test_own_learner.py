@@ -106,6 +106,7 @@ def learner(tmp_path):
     return save
 
 
+@pytest.mark.slow
 def test_the_manuals_cql_learns_from_random_play_and_gets_a_verdict(cli, learner):
     def paying_share(source):
         settings = ["awr={arms: [baseline, real, bc], seeds: [0], steps: 300, learning_rate: 1e-2}", learner(source)]
@@ -153,6 +154,7 @@ def train(home, *settings):
     return build(home, *ONE_POLICY, *settings, until="awr_policy")["awr_policy[real/0]"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "resumed_at"), [("Stateful", 5), ("Hoarding", 5), ("Opaque", 0), ("Lazy", 0)])
 def test_an_interruption_changes_nothing_whatever_the_learner_keeps(toy_home, learner, interrupt, name, resumed_at):
     settings = ["awr.steps=12", learner(CQL + STATEFUL, name), "execution.checkpoint_seconds=0"]

@@ -42,6 +42,7 @@ def test_weights_cross_from_torch_to_flax_with_the_same_logits_and_values(parts)
     np.testing.assert_allclose(outputs.values, network.values(*inputs), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_only_the_real_arm_learns_what_only_the_labels_tell(tmp_path):
     online = "online={arms: [baseline, real, zero, shuffled], total_steps: 2560, num_envs: 32, rollout_steps: 8}"
     tuning = "online={learning_rate: 1e-2, gamma: 0}"
@@ -76,6 +77,7 @@ def test_labels_are_refreshed_every_n_steps_of_an_episode_and_held_through_its_l
     assert len(episodes) >= 8 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ["real", "shuffled"])
 def test_an_interrupted_run_ends_with_the_same_bytes(toy_home, tmp_path, interrupt, arm):
     study = (SHORT, f"online.arms=[{arm}]", "awr.seeds=[0]", "labeller.history=2")
@@ -95,6 +97,7 @@ def test_a_labeller_that_has_drifted_is_refused(toy_home, monkeypatch, start):
         build(toy_home, SHORT, "online.arms=[real]", f"online.start={start}", until="online_policy")
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_offline_policy_and_improves_on_it(toy_home, cli):
     study = (*ONE_POLICY, SHORT, "online={arms: [real], start: awr}", "evaluation.episodes=64")
     unmoved = build(toy_home, *study, "online.learning_rate=1e-12", until="online_policy")

@@ -32,6 +32,7 @@ def curve_of(env, seed=0, **settings):
     return trainer.curve
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "low", "high"), [(16, 0.9, 1), (0, 0.3, 0.7)])
 def test_only_an_agent_with_memory_recalls_the_cue(tmp_path, memory, low, high):
     ppo = SMALL | {"memory": memory, "total_steps": 15_360}
@@ -57,6 +58,7 @@ def test_the_gru_equals_torchs_and_clears_between_episodes():
         np.testing.assert_allclose(states[world, steps], twin(torch.tensor(inputs[world, steps]))[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_update_sees_the_memory_that_the_collector_had():
     env, network = toy_environment("Signs", time_limit=5), ActorCritic(3, 8, 2, memory=6)
     worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(8)]).batch

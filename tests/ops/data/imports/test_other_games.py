@@ -51,6 +51,7 @@ def test_each_of_minaris_formats_comes_in_whole(cli, root, form):
     assert f"--set env.name=CartPole-v1 --set env.time_limit={LIMIT}" in again
 
 
+@pytest.mark.slow
 def test_a_minari_dataset_goes_to_a_verdict_and_out_again(cli, root):
     original = cartpole()
     cli("import", root / "lab/played-v0/data/main_data.hdf5", "--name=mine")

@@ -44,6 +44,7 @@ def as_written_by(version, dataset):
     path.write_text(json.dumps(about))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["hdf5", "arrow"])
 @pytest.mark.parametrize(("version", "is_jpeg"), [("0.5.2", False), ("0.5.3", True), (None, True), (None, False)])
 def test_an_experiment_learns_from_the_games_exact_frames(cli, root, tmp_path, form, version, is_jpeg):
@@ -65,6 +66,7 @@ def test_pictures_inside_a_dict_are_recovered_with_the_options_of_their_reset(cl
         assert np.array_equal(ours.observations[:, : 32 * 40], theirs.observations["picture"].reshape(5, -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_jpeg", [True, False])
 @pytest.mark.parametrize(("game", "difference"), [("GreenDot", "another observation"), ("RichDot", "a reward of 2")])
 def test_a_dataset_from_another_version_of_the_game_is_refused(cli, root, is_jpeg, game, difference):

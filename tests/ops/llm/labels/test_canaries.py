@@ -48,6 +48,7 @@ def test_a_labeller_whose_helper_is_edited_labels_every_shard_again_past_the_cac
         assert all((abs(vectors_of(built[f"hidden_states[{n}]"]) - shift) < 9).all() for n in range(shards))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["labeller.history=0", "labeller.history=2", "labeller.inputs=both"])
 def test_a_template_that_words_scenes_anew_is_refused_in_evaluation_and_for_a_new_shard(
     toy_home, worded, more, monkeypatch

@@ -41,6 +41,7 @@ def endpoint():
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constrained", [False, True])
 def test_its_episodes_are_trajectories_with_its_reasoning_and_it_is_in_the_report(endpoint, cli, tmp_path, constrained):
     settings = (*endpoint.settings, f"player.constrained={constrained}")
@@ -153,6 +154,7 @@ def test_a_reply_must_name_its_action(reply, action):
     assert Prompter(spec_with(), names).named_action(reply) == (action and names.index(action))
 
 
+@pytest.mark.slow
 def test_a_real_model_keeps_to_its_choices_and_replies_alike_alone_and_in_a_batch_after_a_cached_prefix():
     prefix, choices = "You answer questions, as briefly as you can.\n\n", ("make_wood_sword", "make_wood_pickaxe", "up")
     texts = ("What is the capital of France?", "Name a colour that a ripe banana usually has, please.")

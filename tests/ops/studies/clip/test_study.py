@@ -72,6 +72,7 @@ def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, e
     assert stale == ["lambda_0.1/0", "permuted_0.1/0"]
 
 
+@pytest.mark.slow
 def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
     experiment = load_experiment("clip-smoke", TINY)
     targets = Target(np.eye(32, 8, dtype="f4"), np.arange(32), np.ones(32, bool))
@@ -99,6 +100,7 @@ def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
     assert np.abs(trained(0.1) - plain).max() > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ["permuted_0.1", "ppg", "rainbow"])
 def test_training_resumes_with_its_optimiser_after_a_stop_and_from_a_published_checkpoint(
     tmp_path, encoder, interrupt, arm

@@ -72,6 +72,7 @@ def test_all_six_methods_run_to_a_report_with_their_rounds_and_metrics(cli):
         assert actions.shape == (5, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["pref_ppo", "pebble", "direct_pref_ppo", "direct_pebble"])
 def test_the_true_reward_reaches_a_learner_only_through_the_teacher(tmp_path, monkeypatch, method):
     from ops.envs.gymnasium_env import GymnasiumVectorEnv
@@ -115,6 +116,7 @@ def test_too_few_episodes_and_a_round_of_skips_are_reported_and_survived(tmp_pat
     assert (summary["arms"]["pebble"]["teacher"]["skipped"], summary["arms"]["pebble"]["labels"]["mean"]) == (8, 4)
 
 
+@pytest.mark.slow
 def test_a_round_of_ties_is_no_fit_and_only_ties_fail_the_run_with_their_answers_kept(tmp_path, monkeypatch):
     said = iter(["equal", "left", "equal"])
     monkeypatch.setattr(ScriptedTeacher, "answer", lambda _, pairs, __: [next(said)] * len(pairs))
@@ -186,6 +188,7 @@ def test_a_real_model_compares_clips_of_craftax(tmp_path, model, inputs):
     assert "(1 tied, 0 skipped)" in outcome if is_tie else outcome in ("left", "right")
 
 
+@pytest.mark.slow
 def test_a_learned_reward_takes_the_games_place_in_returns_and_exports(cli, tmp_path):
     rounds = "preferences={pretraining_steps: 256, round_steps: 256, pairs: 100, budget: 200, segment_steps: 3}"
     settings = (

@@ -111,6 +111,7 @@ def test_a_forbidden_module_is_rejected_with_a_reason_and_no_side_effect(source,
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_trial_process_rejects_wrong_types_and_rewards_and_accepts_the_shipped_modules():
     library = [module.source for _, module in read_library(["classic"])]
     example = code_in((TEMPLATES / "interface.jinja").read_text())
@@ -120,6 +121,7 @@ def test_the_trial_process_rejects_wrong_types_and_rewards_and_accepts_the_shipp
     assert faults[len(UNSOUND) :] == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "message"), [(Limits(check_seconds=2), "more than 2 s"), (Limits(check_megabytes=60), "60 MB of memory")]
 )

@@ -37,6 +37,7 @@ def token(monkeypatch):
     monkeypatch.setenv("CRAFTLINE_TOKEN", "hunter2")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("token")
 def test_a_run_through_the_server_equals_a_local_one_and_records_no_token(cli, url, toy_home):
     settings = [f"--set={setting}" for setting in (RICH, *ONE_POLICY, *through(url))]
@@ -50,6 +51,7 @@ def test_a_run_through_the_server_equals_a_local_one_and_records_no_token(cli, u
     assert not [path for path in toy_home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("token")
 @pytest.mark.parametrize(
     ("override", "words"),

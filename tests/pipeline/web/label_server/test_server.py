@@ -85,6 +85,7 @@ def test_web_pages_are_turned_away(url):
     assert requests.get(f"{url}/identity", headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
 
 
+@pytest.mark.slow
 def test_loading_a_token_frames_in_either_range_and_a_full_queue(tmp_path):
     settings = ("labeller={inputs: image, generate_tokens: 2}", "execution={server_queue: 2, label_batch_size: 1}")
     with serving(tmp_path, *settings, wait=False, CRAFTLINE_TOKEN="hunter2", TOY_FAULT="slow") as (url, _):
