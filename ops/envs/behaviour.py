@@ -119,7 +119,11 @@ def difference_in_replay(env: Timed, episodes: Sequence[Episode]) -> str | None:
 def require_repeatable(env: Timed, played: Sequence[PackedEpisode]) -> None:
     """Refuse a game in which the seeds and actions of episodes that were just played don't give them again."""
     codec = env.spec.codec
-    episodes = [Episode(**vars(episode) | {"observations": codec.unpack(episode.observations)}) for episode in played]
+    episodes = []
+    for episode in played:
+        fields = dict(vars(episode))
+        fields["observations"] = codec.unpack(episode.observations)
+        episodes.append(Episode(**fields))
     if difference := difference_in_replay(env, episodes):
         raise BadInput(
             f"env.name: one seed gave two different episodes: {difference}. Draw all its randomness from "

@@ -46,7 +46,7 @@ def episode_digest(episode: Episode) -> bytes:
     """Hash an episode, the same whether it comes from its source or from the store."""
     digest = hashlib.sha256(episode.end.encode())
     for column in (episode.observations, episode.actions, episode.rewards):
-        digest.update(np.ascontiguousarray(column))
+        digest.update(np.ascontiguousarray(column).data)
     return digest.digest()
 
 
