@@ -14,6 +14,7 @@ from assets.spec import AssetKind, Edge
 from ops.report.previews import Markdown
 from ops.report.settings import PAGE
 from resources.home.layout import PAGES
+from resources.runtime.passwords import without_passwords
 from resources.store.artifact import Artifact
 from resources.tracking.dagster_instance import THIS_MACHINE
 
@@ -116,6 +117,13 @@ def metadata_of(experiment: str, artifact: Artifact) -> Metadata:
         **manifest.summary,
         **({"page": artifact.path / PAGE} if kind.is_report else {}),
         **(pkgutil.resolve_name(kind.preview)(artifact) if kind.preview else {}),
-        "settings": manifest.settings,
+        "settings": _without_passwords(manifest.settings),
     }
     return {key: dg.MetadataValue.md(value) if isinstance(value, Markdown) else value for key, value in shown.items()}
+
+
+def _without_passwords(value: Any) -> Any:
+    """An older home's settings may hold one."""
+    if isinstance(value, dict):
+        return {key: _without_passwords(inner) for key, inner in value.items()}
+    return without_passwords(value) if isinstance(value, str) else value

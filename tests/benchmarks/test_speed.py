@@ -20,6 +20,7 @@ def bench(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_quick_form_measures_every_stage_and_claims_no_target():
     done = bench("--quick", "--json")
     assert done.returncode == 0, done.stderr

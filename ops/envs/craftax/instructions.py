@@ -39,6 +39,8 @@ class InstructedScene:
     _scene: Scene
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # `copy` asks for such names before there is a scene
+            raise AttributeError(name)
         own = getattr(self._scene, name)
         return f"{own}\nInstruction: {self.instruction}" if name in ("text", "brief") else own
 

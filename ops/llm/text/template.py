@@ -83,7 +83,7 @@ def _copies(calls: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     """Copy the arguments of calls that will be repeated, since a template may change what it is given."""
     try:
         return copy.deepcopy(calls)
-    except TypeError:  # a scene can be any object, such as one that holds a lock
+    except Exception:  # noqa: BLE001 (a scene can be any object, such as one that holds a lock)
         return calls
 
 

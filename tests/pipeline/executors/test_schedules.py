@@ -151,7 +151,8 @@ def test_on_slurm_a_failed_job_is_a_failed_step_and_terminating_a_run_cancels_it
             assert run.ending() == "FAILURE"
         assert run.steps("FAILURE") == {"build_hidden_states"}
         assert "build_hidden_stats" not in run.steps("SUCCESS")
-        assert re.search(r"hidden_states\[1\] failed: RuntimeError: the model fell over. Log: ", run.text())
+        failure = r"hidden_states\[1\] failed: RuntimeError: the model fell over, in \S+toys\.py, line \d+\. Log: "
+        assert re.search(failure, run.text())
         assert assets(addresses["dagster"])["hidden_states"]["partitionStats"]["numFailed"] == 2
 
         study.edit({"seed": 1})
