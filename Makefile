@@ -26,7 +26,7 @@ demo: setup ## Run the whole study at laptop size
 
 QUICK := tests/assets/experiment tests/assets/main tests/assets/planner/test_plan.py tests/assets/planner/test_selection.py \
 	tests/assets/test_registry.py tests/ops/evaluation/test_power.py tests/ops/evaluation/test_statistics.py \
-	tests/ops/report/test_comparison.py tests/ops/report/test_verdict.py tests/ops/studies/clip/test_summary.py \
+	tests/ops/report/test_entries.py tests/ops/report/test_verdict.py tests/ops/studies/clip/test_summary.py \
 	tests/ops/studies/preferences/test_gap.py tests/ops/algorithms/offline/test_awr.py \
 	tests/ops/algorithms/offline/test_sparse_rows.py tests/pipeline/executors/test_sbatch.py \
 	tests/reliability/test_files.py tests/reliability/test_identity.py tests/resources/store tests/test_docs.py

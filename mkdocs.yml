@@ -30,6 +30,7 @@ nav:
       - how-to/games.md
       - how-to/instructions.md
       - how-to/comparing.md
+      - how-to/deciding.md
       - how-to/ablations.md
       - how-to/publishing.md
       - how-to/agents.md

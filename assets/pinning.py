@@ -19,7 +19,7 @@ from ops.llm.player.examples import read_examples
 from ops.llm.player.settings import PlayerSpec
 from ops.llm.text.settings import PromptSettings
 from ops.llm.text.template import read_template
-from ops.policies.arms import LabelSource, live_labels_of
+from ops.policies.arms import LEXICAL, LabelSource, live_labels_of
 from ops.policies.card import PolicyCard
 from ops.randomness import key_for
 from ops.settings import AUTO
@@ -136,10 +136,13 @@ class Pinned:
         return LabellerSpec.part_of(labeller, **pinned)
 
     def labeller_of(self, labels: LabelSource, trained: LabellerSpec | None = None) -> LabellerSpec:
-        """The experiment's labeller, or a control's. A checkpoint that is `trained` keeps its own random weights."""
+        """The experiment's labeller, or a control's. A checkpoint that is `trained` keeps its own random code."""
         seed = trained.random_weights if trained else None
         own_seed = int(key_for("untrained weights", self.experiment.seed)[0])
-        return labels.labeller(self.labeller, own_seed if seed is None else seed)
+        labeller = labels.labeller(self.labeller, own_seed if seed is None else seed)
+        if trained and labels is LEXICAL:
+            return LabellerSpec.part_of(labeller, width=trained.width)
+        return labeller
 
     @cached_property
     def learner(self) -> str | None:

@@ -101,6 +101,10 @@ def clashes(experiment: Experiment) -> Iterator[Clash]:
     if experiment.evaluation.conditions:
         problem = f"the {experiment.study} study has no evaluation.conditions. Leave them out."
         yield Clash(problem, ("evaluation.conditions", "study"))
+    for key in ("margin", "stage"):
+        if getattr(experiment.evaluation, key) is not None:
+            problem = f"the {experiment.study} study has no evaluation.{key}. Leave it out."
+            yield Clash(problem, (f"evaluation.{key}", "study"))
     if experiment.env.name in INSTRUCTION_GAMES:
         yield Clash(f"only the main study plays {experiment.env.name}. Choose another.", ("env.name", "study"))
     if experiment.schedule.cron or experiment.schedule.sensor:

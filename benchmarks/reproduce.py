@@ -7,12 +7,13 @@ import json
 import statistics
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.agents import million, pixels, presets
 from benchmarks.canaries import canaries
 from benchmarks.clip import frames, robustness
-from benchmarks.coverage import REGIMES, simulate
+from benchmarks.coverage import coverage
 from benchmarks.importing import importing
 from benchmarks.measuring import Measured, hardware, measure
 from benchmarks.parity import parity
@@ -22,9 +23,10 @@ from benchmarks.server import server
 from benchmarks.skills import controls, experts, skills, writer
 from benchmarks.speed.race import apart
 from benchmarks.status import status
-from ops.display.text import table
 from ops.report.table import pooled_table
 from pipeline.cli.tables import results_table
+
+HASHES = Path(__file__).with_name("hashes.yaml")
 
 
 def study(experiment: object, folder: Path) -> Measured:
@@ -67,6 +69,23 @@ def forage(folder: Path) -> None:
             print(results_table(json.loads(Path(report, "summary.json").read_text())))
 
 
+def hashes(folder: Path) -> None:
+    """Judge 40 hashes, which know nothing, as if each were a model, on 16 words that training never showed."""
+    salts = ", ".join(f"salt{number}" for number in range(40))
+    run = measure("run", HASHES, "--home", folder, f"--set=sweep.labeller.model=[{salts}]")
+    reports = [Path(variant["report"], "summary.json") for variant in run.document["variants"].values()]
+    print(Counter(json.loads(report.read_text())["verdict"] for report in reports))
+
+
+def decided(folder: Path) -> None:
+    """Time the demo beside the same study run until it is decided, each from empty caches."""
+    for name, options in {"plain": [], "decided": ["--until-decided", "--set=evaluation.margin=0.3"]}.items():
+        compiled = str(folder / f"compiled-{name}")
+        run = measure("run", "demo", *options, "--home", folder / name, JAX_COMPILATION_CACHE_DIR=compiled)
+        print(f"{name}: {run.seconds:.0f} s")
+    print(*(stage["line"] for stage in run.document["decision"]["stages"]), sep="\n")
+
+
 def instructions(folder: Path) -> None:
     study("instructions", folder)
     run = measure("run", "instructions", "--home", folder / "home", "--set=sweep.seed=[0, 1, 2]")
@@ -82,18 +101,9 @@ def scenes(folder: Path) -> None:
         print(pooled_table(name, summary))
 
 
-def coverage(_: Path) -> None:
-    rows = [
-        (name, str(seeds), *(f"{share:.1%}" for share in simulate(seeds, 10_000, spreads, pilots=500)))
-        for name, spreads in REGIMES.items()
-        for seeds in (3, 5, 10)
-    ]
-    print(table(("noise", "seeds", "arm covered", "difference covered", "false gains", "power"), rows))
-
-
 _PARTS = (
     *(demo, forage, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
-    *(instructions, scenes, skills, controls, writer, experts, robustness, frames),
+    *(hashes, decided, instructions, scenes, skills, controls, writer, experts, robustness, frames),
     *(pendulum, cartpole, gap, judge, sac, canaries),
 )
 PARTS = {part.__name__: part for part in _PARTS}

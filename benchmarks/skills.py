@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import measure, summary_of
-from ops.evaluation.statistics import over_seeds, over_seeds_and_worlds
+from ops.evaluation.comparison import difference_of_tables, mean_of_table, over_seeds
 from ops.studies.skills.report import goals_met
 from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SkillTraining
 from pipeline.cli.tables import results_table
@@ -36,9 +36,14 @@ def controls(folder: Path) -> None:
             if row["asset"].endswith("evaluation") and row["partition"] in met:
                 met[row["partition"]].append(goals_met(Artifact.open(row["path"]).read_json(ATTEMPTS)))
     skill = np.array(met.pop("4"))
-    print("skill", over_seeds_and_worlds(skill))
+    print("skill", mean_of_table(skill).as_json())
     for name, control in met.items():
-        print(name, over_seeds_and_worlds(np.array(control)), "lead", over_seeds_and_worlds(skill, np.array(control)))
+        print(
+            name,
+            mean_of_table(np.array(control)).as_json(),
+            "lead",
+            difference_of_tables(skill, np.array(control)).as_json(),
+        )
 
 
 def writer(folder: Path) -> None:

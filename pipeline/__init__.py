@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline.commands.deciding import run_until_decided
     from pipeline.commands.results import results
     from pipeline.commands.run import RunFailed, materialize, status
     from pipeline.experiments import load_experiment
@@ -22,6 +23,7 @@ __all__ = [
     "materialize",
     "open_trajectories",
     "results",
+    "run_until_decided",
     "status",
 ]
 
@@ -31,6 +33,7 @@ _MODULES = {
     "load_experiment": "pipeline.experiments",
     **dict.fromkeys(("load_labeller", "load_policy"), "pipeline.policies"),
     "results": "pipeline.commands.results",
+    "run_until_decided": "pipeline.commands.deciding",
     "open_trajectories": "resources.store.trajectories",
 }
 

@@ -370,7 +370,9 @@ _ASSETS = (
         op="ops.evaluation.video",
         plays="worlds",
         recipe_type=VideoRecipe,
-        recipe=lambda pinned, partition: VideoRecipe.part_of(recipes.evaluation(pinned, partition)),
+        recipe=lambda pinned, partition: VideoRecipe.part_of(
+            recipes.evaluation(pinned, partition), notes_unseen_texts=False
+        ),
         partitions=filmed,
         inputs=_CHECKPOINT,
         is_used=lambda experiment: bool(filmed(experiment)),
@@ -382,9 +384,9 @@ _ASSETS = (
         name="report",
         description="The verdict, with intervals, learning curves, achievements and lineage, on one page.",
         op="ops.report.report",
-        code_version=2,
+        code_version=3,
         recipe_type=ReportRecipe,
-        recipe=lambda pinned, _: ReportRecipe(verdict_under=pinned.experiment.evaluation.verdict_under),
+        recipe=lambda pinned, _: ReportRecipe.part_of(pinned.experiment.evaluation),
         is_report=True,
         plots="ops.report.report:plots_of",
         inputs=(

@@ -12,7 +12,7 @@ from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, EvaluationSettings
 from ops.llm.labels.settings import LabellerSpec, LabelsRecipe
 from ops.llm.player.settings import PLAYER, PlayerSpec
-from ops.policies.arms import ARMS, ONLINE, ORACLE, SecondInput, live_labels_of, player_of, seed_of
+from ops.policies.arms import ARMS, MODEL, ONLINE, Arm, SecondInput, live_labels_of, player_of, seed_of
 from resources.errors import BadInput
 
 
@@ -72,11 +72,17 @@ def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
             "awr": own if has_input else own.without("fusion"),
             "arm": arm.name,
             "training_seed": seed_of(partition),
-            "label_width": pinned.labeller.width if has_input and arm is not ORACLE else None,
+            "label_width": _label_width(pinned, arm),
             "snapshots": pinned.experiment.evaluation.curve,
             "values_every": 1 if arm.is_weighted else CLONING_VALUES_EVERY,
         }
     )
+
+
+def _label_width(pinned: Pinned, arm: Arm) -> int | None:
+    if arm.second_input in (SecondInput.NONE, SecondInput.TEACHER):
+        return None
+    return pinned.labeller_of(arm.labels or MODEL).width
 
 
 def online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
@@ -101,6 +107,7 @@ def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
         player=player,
         training_seed=seed_of(partition),
         labeller=_live_labeller(pinned, player),
+        notes_unseen_texts=live_labels_of(player) is not None,
         llm=PlayerSpec.part_of(pinned.player, **{"temperature": 0} if is_greedy else {}) if player == PLAYER else None,
     )
 

@@ -15,6 +15,11 @@ def number(value: float | None, form: str = ".2f") -> str:
     return "-" if value is None else format(value, form)
 
 
+def figure(value: float) -> str:
+    """Give two decimals, unless that would show a small number as zero."""
+    return format(value, ".2g" if 0 < abs(value) < 0.005 else ".2f")
+
+
 def span(interval: Sequence[float] | None) -> str:
     return f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-"
 

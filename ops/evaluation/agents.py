@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ops.evaluation.episodes import Agent, JaxSlots, Row, Slots
-from ops.evaluation.feeds import Feed, LabelRequest
+from ops.evaluation.feeds import Feed, LabelRequest, LiveFeed
+from ops.evaluation.settings import UNSEEN_TEXTS
 from ops.llm.player.language_agent import LanguageModelPolicy
 from ops.llm.text.prompting import Past
 from ops.policies.policy import Policy
@@ -55,6 +56,11 @@ class PolicyAgent(Agent):
     def observe(self, slots: Slots, before: np.ndarray, actions: np.ndarray) -> bool:
         self._recent.append(Past(before, actions, slots.rewards))
         return False
+
+    def notes(self, slots: Slots, slot: int) -> Row:
+        if isinstance(self.feed, LiveFeed) and self.feed.unseen_texts:
+            return {UNSEEN_TEXTS: self.feed.unseen_texts.take(int(slots.worlds[slot]))}
+        return {}
 
     def _request(self, slots: Slots) -> LabelRequest:
         assert isinstance(slots, JaxSlots)

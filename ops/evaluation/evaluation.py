@@ -11,7 +11,8 @@ from ops.evaluation.agents import LanguageModelAgent, PolicyAgent, random_agent
 from ops.evaluation.episodes import Agent, play_worlds
 from ops.evaluation.feeds import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
-from ops.evaluation.settings import EvaluationRecipe
+from ops.evaluation.settings import UNSEEN_TEXTS, EvaluationRecipe
+from ops.evaluation.unseen_texts import UnseenTexts, training_texts_of
 from ops.job import Job
 from ops.llm.labels.canaries import COUNT
 from ops.llm.labels.identity import require_plausible, require_same_canaries, require_same_identity
@@ -48,7 +49,10 @@ def play_all(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Age
             if job.checkpoints.due():
                 job.checkpoints.save(progress, {}, rows=rows)
             advance(1)
-    episodes = pl.DataFrame(rows, schema=SCHEMA | (REPLY_SCHEMA if job.recipe.llm else {})).sort("world")
+    schema = SCHEMA | (REPLY_SCHEMA if job.recipe.llm else {})
+    if UNSEEN_TEXTS in rows[0]:
+        schema[UNSEEN_TEXTS] = pl.List(pl.String)
+    episodes = pl.DataFrame(rows, schema=schema).sort("world")
     if callable(env):
         return Results(episodes)
     return Results(episodes, list(env.spec.achievements), env.spec.best_return, env.spec.has_score)
@@ -83,7 +87,9 @@ def _live_feed(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, checkpoi
     if card.labeller:  # an imported checkpoint doesn't know its labeller
         require_same_identity(checkpoint, card.labeller, spec)
     labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
-    feed = LiveFeed(env, labelling, spec.every, spec.history)
+    training_texts = training_texts_of(checkpoint, job.store) if job.recipe.notes_unseen_texts else None
+    unseen_texts = UnseenTexts(training_texts, labelling.template) if training_texts else None
+    feed = LiveFeed(env, labelling, spec.every, spec.history, unseen_texts)
     if card.labeller:
         require_same_canaries(checkpoint, labelling, env)
     else:

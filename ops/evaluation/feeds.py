@@ -8,6 +8,7 @@ from typing import assert_never
 import numpy as np
 
 from ops.envs.environment import Environment
+from ops.evaluation.unseen_texts import UnseenTexts
 from ops.llm.labels.labelling import Labelling
 from ops.llm.text.prompting import Past, prompt_texts
 from ops.policies.arms import SecondInput
@@ -35,14 +36,24 @@ class LiveFeed:
     labelling: Labelling
     every: int
     history: int
+    unseen_texts: UnseenTexts | None = None
 
     def labels(self, request: LabelRequest) -> np.ndarray:
         spec, nothing = self.labelling.spec, [None] * len(request.worlds)
         texts = prompt_texts(self.env, self.labelling.template, spec, request.observations, request.pasts)
+        self._note(request, texts)
         frames = request.frames() if spec.reads_images else nothing
         observations = request.observations if spec.sends_observations else nothing
         parts = zip(texts, frames, observations, strict=True)
         return self.labelling.vectors([Prompt(text, frame, observation=seen) for text, frame, seen in parts])
+
+    def _note(self, request: LabelRequest, texts: Sequence[str]) -> None:
+        if self.unseen_texts is None:
+            return
+        template = self.unseen_texts.template
+        if template is not self.labelling.template:
+            texts = prompt_texts(self.env, template, self.labelling.spec, request.observations, request.pasts)
+        self.unseen_texts.note(request.worlds, texts)
 
 
 @dataclass(frozen=True)

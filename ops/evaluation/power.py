@@ -1,65 +1,125 @@
-"""The smallest true gain that a study would find, from the noise that it measured."""
+"""What a study of another size would find, from the noise that this one measured."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from ops.evaluation.statistics import Term, margin, tie_margin
+from ops.evaluation.comparison import DATASETS, SEEDS, WORLDS, Difference, with_texts
+from ops.evaluation.statistics import CONFIDENCE, EXACT, Axes, Term, margin, terms_between, variance_of
 from ops.randomness import generator_for
 
 POWER = 0.8
 STUDIES = 4000
+MOST_SEEDS, MOST_WORLDS = 256, 16_384  # that are ever advised
 
 
-class Noise(NamedTuple):
-    """Variances in one episode's difference between an arm and each of its controls."""
+class Size(NamedTuple):
+    """The shape of each arm's table of returns."""
 
-    seed: float
-    world: float
-    residual: np.ndarray  # (controls,)
+    datasets: int
+    seeds: int
+    worlds: int
+
+    def cost(self, episodes_per_training: int) -> int:
+        """Give the cost of one arm, in episodes."""
+        return self.datasets * self.seeds * (episodes_per_training + self.worlds)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The variances in one episode's difference between an arm and each of its controls."""
+
+    measured: Size
+    variances: dict[Axes, np.ndarray]  # (controls,) for each axis, and each interaction of axes
+    texts: Term = EXACT  # of the mean; neither more seeds nor more worlds shrink it
+    tie_margin: float = 0
 
     @classmethod
-    def of(cls, returns: np.ndarray, controls: Sequence[np.ndarray]) -> Self:
-        """From (seeds, worlds) tables. A few seeds say little of their spread, so all pairs of arms share one."""
-        seeds, worlds = returns.shape
-        arms = np.array([returns, *controls])
-        rests = [(own.mean(axis=1), own.mean(axis=0), Term.of(own).value) for own in arms - arms.mean(axis=0)]
-        seed = sum(Term.of(by_seed).value - residual for by_seed, _, residual in rests) * seeds
-        world = sum(Term.of(by_world).value - residual for _, by_world, residual in rests) * worlds
-        residual = np.array([Term.of(returns - control).value for control in controls]) * returns.size
-        return cls(2 * max(seed, 0) / len(controls), 2 * max(world, 0) / len(controls), residual)
+    def of(cls, differences: Sequence[Difference]) -> Self:
+        """Measure them on an arm's paired differences from its controls, all of which must have intervals."""
+        arms = np.array(np.broadcast_arrays(differences[0].new.table, *(each.old.table for each in differences)))
+        size = Size(*arms.shape[1:])
+        # A few seeds say little of their spread, so all pairs of arms share one estimate.
+        deviations = [_variances_in(arm - arms.mean(axis=0)) for arm in arms]
+        variances = {}
+        for axes in deviations[0]:
+            shared = 2 * sum(of_arm[axes] for of_arm in deviations) / len(differences)
+            variances[axes] = np.full(len(differences), max(shared, 0))
+        residual = max(variances, key=len)
+        variances[residual] = np.array([_variances_in(arms[0] - control)[residual] for control in arms[1:]])
 
-    def detectable_effect(self, seeds: int, worlds: int) -> float:
-        """The gain over every control at which all intervals lie above zero in four simulated studies out of five."""
-        generator, shape = generator_for("power"), (STUDIES, len(self.residual))
-        residual = self.residual / (seeds * worlds)
-        of_seeds, of_worlds = residual + self.seed / seeds, residual + self.world / worlds
+        text_luck = [difference.text_luck or EXACT for difference in differences]
+        texts = Term(np.array([term.value for term in text_luck]), min(term.df for term in text_luck))
+        return cls(size, variances, texts, max(difference.least_margin(CONFIDENCE) for difference in differences))
+
+    def _expected_terms(self, size: Size) -> dict[Axes, Term]:
+        terms = {}
+        for axes in self.variances:
+            holding = [wider for wider in self.variances if set(axes) <= set(wider)]
+            value = sum(self.variances[wider] / _entries(size, wider) for wider in holding)
+            terms[axes] = Term(value, math.prod(size[axis] - 1 for axis in axes))
+        return terms
+
+    def _least_margin(self, size: Size) -> float:
+        return self.tie_margin * self.measured.worlds / size.worlds
+
+    def detectable_effect(self, size: Size, confidence: float = CONFIDENCE) -> float:
+        """Give the gain over every control at which all intervals lie above zero in four simulated studies of five."""
+        expected = self._expected_terms(size)
+        generator = generator_for("power")
+        shape = (STUDIES, len(expected[(WORLDS,)].value))
         # Half of each difference's luck is the arm's own, which all of them share.
         luck = (generator.normal(size=(STUDIES, 1)) + generator.normal(size=shape)) / np.sqrt(2)
-        degrees = (seeds - 1, worlds - 1, (seeds - 1) * (worlds - 1))
-        by_seed, by_world, rest = (
-            Term(value * generator.chisquare(df, shape) / df, df)
-            for value, df in zip((of_seeds, of_worlds, residual), degrees, strict=True)
-        )
-        needed = margin(by_seed, by_world, rest) - luck * np.sqrt(of_seeds + of_worlds - residual)
-        return float(np.quantile(needed.max(axis=1), POWER))
+        luck *= np.sqrt(variance_of(expected) + self.texts.value)
+        drawn = {
+            axes: Term(term.value * generator.chisquare(term.df, shape) / term.df, term.df)
+            for axes, term in expected.items()
+        }
+        needed = margin(with_texts(drawn, self.texts), confidence) - luck
+        return max(float(np.quantile(needed.max(axis=1), POWER)), self._least_margin(size))
+
+    def resolution(self, size: Size, confidence: float) -> float:
+        """Give how far the truth must lie from a value, for an interval to exclude it four times in five."""
+        terms = with_texts(self._expected_terms(size), self.texts)
+        distances = margin(terms, confidence) + margin(terms, 2 * POWER - 1)
+        return max(float(np.max(distances)), self._least_margin(size))
+
+    def cheapest_size_for(self, distance: float, confidence: float) -> Size | None:
+        """Find the cheapest study with such a resolution. There is none if the texts or datasets are too few."""
+        enough = [size for size in larger_sizes(self.measured) if self.resolution(size, confidence) <= distance]
+        return min(enough, key=lambda size: size.cost(self.measured.worlds), default=None)
 
 
-def power_of(returns: np.ndarray | None, controls: Sequence[np.ndarray]) -> dict[str, Any]:
-    """`detectable_effect`, and what twice the seeds or twice the episodes would make of it, the better one first."""
-    if returns is None or min(returns.shape) < 2 or not controls:
-        return {"detectable_effect": None, "larger_studies": []}
-    seeds, worlds = returns.shape
-    noise, scale = Noise.of(returns, controls), np.abs([returns, *controls]).max()
-    least = max(tie_margin(returns - control, scale) for control in controls)
+def _entries(size: Size, axes: Axes) -> int:
+    return math.prod(size[axis] for axis in axes)
 
-    def effect(more_seeds: int, more_worlds: int) -> float:
-        return max(noise.detectable_effect(more_seeds, more_worlds), least * worlds / more_worlds)
 
-    larger = [
-        {"more": more, "seeds": size[0], "episodes": size[1], "detectable_effect": effect(*size)}
-        for more, size in (("episodes", (seeds, 2 * worlds)), ("seeds", (2 * seeds, worlds)))
-    ]
-    larger.sort(key=lambda study: study["detectable_effect"])
-    return {"detectable_effect": effect(seeds, worlds), "larger_studies": larger}
+def _variances_in(table: np.ndarray) -> dict[Axes, float]:
+    """Estimate the variance that each axis brings, and each interaction. An estimate may be negative."""
+    terms = terms_between(table, np.zeros((1, 1, 1)), is_paired=[True] * table.ndim)
+    variances = {}
+    for axes in terms:
+        holding = [wider for wider in terms if set(axes) <= set(wider)]
+        of_mean = sum((-1) ** (len(wider) - len(axes)) * terms[wider].value for wider in holding)
+        variances[axes] = of_mean * _entries(Size(*table.shape), axes)
+    return variances
+
+
+def larger_sizes(size: Size) -> list[Size]:
+    """List this size, and some with more training runs or more worlds.
+
+    The runs are training seeds, or datasets where those are pooled.
+    """
+    axis = DATASETS if size.datasets > 1 else SEEDS
+    runs = [size[axis]]
+    while runs[-1] < MOST_SEEDS:
+        runs.append(min(math.ceil(1.2 * runs[-1]), MOST_SEEDS))
+    worlds = [size.worlds]
+    while 2 * worlds[-1] <= MOST_WORLDS:
+        worlds.append(2 * worlds[-1])
+    if axis == DATASETS:
+        return [Size(count, size.seeds, episodes) for count in runs for episodes in worlds]
+    return [Size(1, count, episodes) for count in runs for episodes in worlds]

@@ -11,7 +11,8 @@ from scipy.stats import trim_mean
 
 from ops.evaluation.settings import EPISODES, UNCHANGED
 from ops.evaluation.statistics import geometric_score
-from resources.files import write_json
+from ops.policies.arms import labels_of, player_of
+from resources.files import sha256_of_json, write_json
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table, write_table
 
@@ -37,6 +38,7 @@ class Results:
     achievements: list[str] = field(default_factory=list)
     best_return: float | None = None
     has_score: bool = False
+    origin: str | None = None  # see `origin_of`
 
     def write(self, folder: Path) -> None:
         write_table(folder / EPISODES, self.episodes)
@@ -45,7 +47,8 @@ class Results:
 
     @classmethod
     def read(cls, evaluation: Artifact) -> Self:
-        return cls(read_table(evaluation, EPISODES), **evaluation.read_json(SCALE) if SCALE in evaluation else {})
+        scale = evaluation.read_json(SCALE) if SCALE in evaluation else {}
+        return cls(read_table(evaluation, EPISODES), **scale, origin=origin_of(evaluation))
 
     @classmethod
     def pool(cls, parts: Sequence[Self]) -> Self:
@@ -55,6 +58,7 @@ class Results:
 
     @property
     def returns(self) -> np.ndarray:
+        """Give each episode's return, in the order of their worlds."""
         return self.episodes["return"].to_numpy()
 
     @property
@@ -89,9 +93,22 @@ BySeed = Mapping[int, Results]
 ByPlayer = Mapping[str, BySeed]
 
 
-def returns_table(seeds: Iterable[Results]) -> np.ndarray:
-    """(seeds, worlds). An evaluation's episodes are in the order of their worlds."""
-    return np.array([results.returns for results in seeds])
+def origin_of(evaluation: Artifact) -> str:
+    """Hash all that decides an evaluation's episode in a given world. Two with one origin can't differ by luck."""
+    manifest = evaluation.manifest
+    settings = {key: value for key, value in manifest.settings.items() if key != "notes_unseen_texts"}
+    if "evaluation" in settings:
+        settings["evaluation"] = settings["evaluation"] | {"episodes": None, "num_envs": None}
+    if "condition" in settings and not _changes_play(settings):
+        del settings["condition"]
+    inputs = [(ref.fingerprint, ref.digest) for ref in manifest.inputs]
+    return sha256_of_json([player_of(manifest.partition), settings, inputs])
+
+
+def _changes_play(settings: Mapping[str, Any]) -> bool:
+    condition = settings["condition"]
+    changes_labels = condition["labels"] != "live" or condition["every"] or condition["template"]
+    return condition["env"] != settings["env"] or bool(changes_labels and labels_of(settings["player"]))
 
 
 def condition_of(evaluation: Artifact) -> str:

@@ -7,9 +7,10 @@ from pydantic import Field, model_validator
 from ops.envs.settings import PIXEL_GAMES, EnvSettings, Split
 from ops.llm.labels.settings import LabellerSpec
 from ops.llm.player.settings import PLAYER, PlayerSpec
-from ops.settings import AddedLater, AnyCase, Conflict, Count, Seed, Settings, Whole
+from ops.settings import AddedLater, AnyCase, Conflict, Count, Positive, Seed, Settings, Whole
 
 EPISODES, CURVE, VIDEO = "episodes.parquet", "curve.parquet", "episode.gif"
+UNSEEN_TEXTS = "unseen_texts"  # a column of episodes, for a player that reads prompts
 REFERENCES = ("ppo", PLAYER, "skills", "random")
 """Players that are evaluated beside the arms, to give the results a scale."""
 
@@ -71,6 +72,12 @@ class MeasuringSettings(EvaluationSettings):
     verdict_under: str | None = Field(
         None, description="The condition that the verdict is about, such as a held-out split. Empty is no change."
     )
+    margin: Positive | None = Field(
+        None, description="The smallest gain in return worth having. If it is ruled out, that is `no useful gain`."
+    )
+    stage: Count | None = Field(
+        None, description="`run --until-decided` sets it. The verdict then allows for having looked at each stage."
+    )
 
     @model_validator(mode="after")
     def _names_a_condition(self) -> Self:
@@ -90,6 +97,7 @@ class EvaluationRecipe(WorldsRecipe):
     training_seed: int
     labeller: LabellerSpec | None  # only for a player that reads live labels
     llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None
+    notes_unseen_texts: Annotated[bool, AddedLater(old_behaviour=False)] = False
 
     def identity(self) -> dict[str, Any]:
         # A store may hold evaluations on frames that were not rounded to bytes.

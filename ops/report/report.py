@@ -19,10 +19,9 @@ from ops.policies.loading import PolicyLoader
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
-from ops.report.conditions import side_by_side
 from ops.report.panels import conditions_plot
 from ops.report.settings import ReportRecipe
-from ops.report.summary import mean_curves, summarise
+from ops.report.summary import mean_curves, side_by_side, summarise
 from ops.report.table import power_sentence
 from ops.report.verdict import family_of
 from ops.report.writing import Inputs, write_report
@@ -35,7 +34,8 @@ from resources.store.tables import read_table
 def build(job: Job[ReportRecipe]) -> Summary:
     evaluations, under = [*job.all("evaluation"), *job.all("evaluation_condition")], job.recipe.verdict_under
     by_condition = {name: by_player(evaluations, name) for name in dict.fromkeys(map(condition_of, evaluations))}
-    summary = summarise(results := by_condition[under or UNCHANGED], under)
+    results = by_condition[under or UNCHANGED]
+    summary = summarise(results, job.recipe)
     if len(by_condition) > 1:
         summary |= {"verdict_under": under, "conditions": side_by_side(by_condition)}
     curves = mean_curves(job.all("evaluation_curve"))
@@ -59,7 +59,7 @@ def build(job: Job[ReportRecipe]) -> Summary:
         gif=next((data_uri(video.read_bytes(VIDEO), "gif") for video in job.all("video")), None),
         video=next((video.manifest.summary for video in job.all("video")), None),
     )
-    return {key: summary[key] for key in ("verdict", "detectable_effect")} | {
+    return {key: summary[key] for key in ("verdict", "largest_gain", "detectable_effect")} | {
         name: arm["mean"] for name, arm in summary["arms"].items()
     }
 

@@ -1,103 +1,175 @@
 """`summary.json`: every number that the report shows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from ops.evaluation.power import power_of
-from ops.evaluation.results import ByPlayer, Results, returns_table
-from ops.evaluation.settings import CURVE, REFERENCES
-from ops.evaluation.statistics import over_seeds_and_worlds, t_interval
-from ops.policies.arms import CONTROLS, REAL
-from ops.report.verdict import Tables, against_controls, answer, family_of, judge, paired_differences
+from ops.evaluation.comparison import Claims, Returns, difference_of, mean_of
+from ops.evaluation.power import Noise, Size
+from ops.evaluation.results import ByPlayer, Results
+from ops.evaluation.settings import CURVE, REFERENCES, UNCHANGED
+from ops.policies.arms import ARMS, BASELINE, CONTROLS, ONLINE, REAL, arm_of
+from ops.report.settings import DEFINITE, ReportRecipe
+from ops.report.verdict import Evidence, Players, answer, family_of
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 
-SCOPE = "This covers the luck of training and of the evaluation worlds, on this one dataset."
+_COMPARISONS = (
+    *((REAL.name, control) for control in CONTROLS),
+    *((arm, BASELINE.name) for arm in ARMS if arm not in (REAL.name, BASELINE.name)),
+)
 
 
-def summarise(results: ByPlayer, under: str | None = None) -> dict[str, Any]:
-    """`under` names the condition that they were played under."""
-    tables = tables_of(results)
-    pooled = {player: Results.pool(list(by_seed.values())) for player, by_seed in results.items()}
-    measures = {name: pool.measures() | {"achievements": pool.achievement_rates} for name, pool in pooled.items()}
-    arms = {
-        arm: measures[arm] | over_seeds_and_worlds(table) | {"seeds": list(results[arm])}
-        for arm, table in tables.items()
+def players_of(results: ByPlayer) -> dict[str, Returns]:
+    """Describe the returns of one experiment of the main study."""
+    return {
+        player: Returns.of(player, by_seed, is_one_policy=player in REFERENCES) for player, by_seed in results.items()
     }
-    # A reference is a single policy, so its interval is over worlds.
-    references = {
-        name: measures[name] | {"interval": t_interval(pooled[name].returns)} for name in REFERENCES if name in pooled
+
+
+def summarise(results: ByPlayer, recipe: ReportRecipe) -> dict[str, Any]:
+    """Give the verdict and each player's measures, from the evaluations that the verdict is about."""
+    players = players_of(results)
+    arms, references = {}, {}
+    for player, by_seed in results.items():
+        episodes = Results.pool(list(by_seed.values()))
+        row = episodes.measures() | {"achievements": episodes.achievement_rates} | mean_of(players[player]).as_json()
+        if player in REFERENCES:
+            references[player] = row
+        else:
+            arms[player] = row | {"seeds": list(by_seed)}
+    conclusion = conclude(players, recipe, Claims(stage=recipe.stage), covered=["training", "the evaluation worlds"])
+    return conclusion | {"arms": arms, "references": references}
+
+
+def conclude(players: Players, recipe: ReportRecipe, claims: Claims, covered: Sequence[str]) -> dict[str, Any]:
+    """Give the verdict with its evidence. `covered` names the luck that the players' returns were drawn with."""
+    family = family_of(players)
+    evidence = Evidence(players, family, recipe.margin, claims)
+    conclusion = _of_family(evidence)
+    if family:
+        conclusion["explanation"] = f"This is about agents that learned by playing. {conclusion['explanation']}"
+        conclusion["offline"] = _of_family(Evidence(players, "", recipe.margin, claims))
+    return conclusion | {
+        "margin": recipe.margin,
+        "confidence": claims.confidence,
+        "scope": _scope(evidence, recipe, covered),
+        "differences": _differences(players, claims),
     }
-    return conclude(tables, _naming(under) + SCOPE) | {"arms": arms, "references": references}
 
 
-def _naming(condition: str | None) -> str:
-    return f"The verdict is about play under the condition {condition}. " if condition else ""
-
-
-def tables_of(results: ByPlayer) -> Tables:
-    return {arm: returns_table(by_seed.values()) for arm, by_seed in results.items() if arm not in REFERENCES}
-
-
-def conclude(tables: Tables, scope: str, *, with_power: bool = True) -> dict[str, Any]:
-    """The verdict, with its evidence."""
-    differences = paired_differences(tables)
-
-    def of_family(family: str) -> dict[str, Any]:
-        verdict, ran = judge(differences, family), against_controls(differences, family)
-        controls = {
-            name: {"question": control.question, "answer": answer(row := ran.get(name))}
-            | {key: row[key] if row else None for key in ("mean", "interval")}
-            for name, control in CONTROLS.items()
+def _of_family(evidence: Evidence) -> dict[str, Any]:
+    controls = {}
+    for name, control in CONTROLS.items():
+        lead = evidence.leads.get(name)
+        controls[name] = {
+            "question": control.question,
+            "answer": answer(lead),
+            "mean": lead.mean if lead else None,
+            "interval": lead.interval if lead else None,
         }
-        power = power_of(tables.get(family + REAL.name), [tables[family + name] for name in ran]) if with_power else {}
-        explanation = "This is about agents that learned by playing. " * bool(family) + verdict.explanation
-        return {"verdict": verdict.word, "explanation": explanation, "controls": controls, **power}
+    return {
+        "verdict": evidence.verdict.word,
+        "explanation": evidence.verdict.explanation,
+        "largest_gain": evidence.largest_gain,
+        "unseen_texts": _unseen_texts(evidence),
+        "controls": controls,
+        **_power(evidence),
+    }
 
-    family = family_of(tables)
-    offline = {"offline": of_family("")} if family else {}
-    return of_family(family) | offline | {"scope": scope, "differences": differences}
+
+def _unseen_texts(evidence: Evidence) -> int:
+    over_baseline = evidence.differences.get(BASELINE.name)
+    return over_baseline.unseen_texts if over_baseline else 0
+
+
+def _power(evidence: Evidence) -> dict[str, Any]:
+    """Say what this study would find, what larger ones would, and how large a one the margin needs."""
+    if not evidence.leads or not all(lead.interval for lead in evidence.leads.values()):
+        return {"detectable_effect": None, "larger_studies": [], "margin_needs": None}
+    noise = Noise.of(list(evidence.differences.values()))
+    size, confidence = noise.measured, evidence.claims.confidence
+    larger_studies = []
+    if size.datasets == 1:
+        doubled = {"episodes": Size(1, size.seeds, 2 * size.worlds), "seeds": Size(1, 2 * size.seeds, size.worlds)}
+        for more, larger in doubled.items():
+            effect = noise.detectable_effect(larger, confidence)
+            larger_studies.append({"more": more, **_size_as_json(larger), "detectable_effect": effect})
+        larger_studies.sort(key=lambda study: study["detectable_effect"])
+    needed = None
+    if evidence.margin is not None and evidence.verdict.word not in DEFINITE:
+        needed = noise.cheapest_size_for(evidence.margin, confidence)
+    return {
+        "detectable_effect": noise.detectable_effect(size, confidence),
+        "larger_studies": larger_studies,
+        "margin_needs": _size_as_json(needed) if needed else None,
+    }
+
+
+def _size_as_json(size: Size) -> dict[str, int]:
+    return {"datasets": size.datasets, "seeds": size.seeds, "episodes": size.worlds}
+
+
+def _scope(evidence: Evidence, recipe: ReportRecipe, covered: Sequence[str]) -> str:
+    sources = list(covered)
+    if texts := _unseen_texts(evidence):
+        sources.append(f"the {texts:,} texts that training never showed" if texts > 1 else "the one unseen text")
+    luck = f"{', of '.join(sources[:-1])} and of {sources[-1]}"
+    datasets = max(len(returns.datasets) for returns in evidence.players.values())
+
+    sentences = []
+    if recipe.verdict_under:
+        sentences.append(f"The verdict is about play under the condition {recipe.verdict_under}.")
+    if datasets > 1:
+        sentences.append(f"This pools {datasets} datasets, and covers the luck of {luck}.")
+        if all(len(returns.seeds or ()) < 2 for returns in evidence.players.values()):
+            sentences.append("It takes as given the one training seed's starting weights.")
+    else:
+        sentences.append(f"This covers the luck of {luck}, on this one dataset.")
+
+    claims, reasons = evidence.claims, []
+    if claims.count > 1:
+        reasons.append(f"being one of {claims.count} verdicts")
+    if claims.stage:
+        reasons.append(f"looking at each stage, of which this is number {claims.stage}")
+    if reasons:
+        sentences.append(
+            f"Differences have {100 * claims.confidence:.4g}% intervals, to allow for {' and '.join(reasons)}."
+        )
+    return " ".join(sentences)
+
+
+def _differences(players: Players, claims: Claims) -> dict[str, dict[str, Any]]:
+    online = [(ONLINE + arm, ONLINE + control) for arm, control in _COMPARISONS]
+    against_offline = [(player, arm_of(player)) for player in players if player.startswith(ONLINE)]
+    return {
+        f"{arm} - {control}": difference_of(players[arm], players[control], claims).as_json()
+        for arm, control in (*_COMPARISONS, *online, *against_offline)
+        if arm in players and control in players
+    }
+
+
+def side_by_side(by_condition: Mapping[str, ByPlayer]) -> dict[str, dict[str, Any]]:
+    """Give each player's return under each condition, with its `change` from the same policies unchanged."""
+    unchanged = players_of(by_condition[UNCHANGED])
+    rows: dict[str, dict[str, Any]] = defaultdict(dict)
+    for condition, results in by_condition.items():
+        for player, returns in players_of(results).items():
+            change = None if condition == UNCHANGED else difference_of(returns, unchanged[player]).as_json()
+            rows[condition][player] = mean_of(returns).as_json() | {"change": change}
+    return dict(rows)
 
 
 def mean_curves(curves: Sequence[Artifact]) -> dict[str, list[dict[str, Any]]]:
-    """For each player, the mean return at each evaluated step of training, with its interval."""
-    returns: dict[str, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+    """Give each player's mean return at each evaluated step of training, with its interval."""
+    by_step: dict[str, dict[int, dict[int, Results]]] = defaultdict(lambda: defaultdict(dict))
     for curve in curves:
+        settings = curve.manifest.settings
         for (step,), episodes in read_table(curve, CURVE).sort("step", "world").group_by("step", maintain_order=True):
-            returns[curve.manifest.settings["player"]][step].append(episodes["return"].to_numpy())
-    return {
-        player: [{"step": step, **over_seeds_and_worlds(np.array(seeds))} for step, seeds in by_step.items()]
-        for player, by_step in returns.items()
-    }
-
-
-def pooled_verdict(studies: Sequence[ByPlayer], *, retrains_teacher: bool, under: str | None = None) -> dict[str, Any]:
-    """For a sweep over `seed`, which also covers the luck of the dataset.
-
-    The studies must differ in `seed` alone, so that they have the same arms and played the same worlds.
-    """
-    each = [tables_of(study) for study in studies]
-    tables = {arm: np.array([own[arm] for own in each]) for arm in each[0]}
-    sources = "the teacher, the dataset" if retrains_teacher else "the dataset"
-    scope = f"This pools {len(studies)} datasets, and covers the luck of {sources}, training and the worlds."
-    # Offline, each dataset makes another policy of one training seed. Online, it may make the very same one.
-    if len(next(iter(each[0].values()))) == 1 and not family_of(tables):
-        tables = {arm: table[:, 0] for arm, table in tables.items()}
-        scope += " It takes as given the one training seed's starting weights."
-    arms = {arm: over_seeds_and_worlds(table) for arm, table in tables.items()}
-    summary = conclude(tables, _naming(under) + scope, with_power=False)
-    return summary | {"datasets": len(studies), "arms": arms, "detectable_effect": _pooled_effect(tables)}
-
-
-def _pooled_effect(tables: Tables) -> float | None:
-    """With datasets as the runs, or with training seeds, whichever is the noisier."""
-    family = family_of(tables)
-    controls = [tables[family + name] for name in CONTROLS if family + name in tables]
-    if (real := tables.get(family + REAL.name)) is None:
-        return None
-    arms = np.array([real, *controls])
-    views = [arms] if real.ndim == 2 else [arms.mean(axis=1), arms.mean(axis=2)]
-    return max(filter(None, (power_of(view[0], list(view[1:]))["detectable_effect"] for view in views)), default=None)
+            by_step[settings["player"]][step][settings["training_seed"]] = Results(episodes)
+    points = defaultdict(list)
+    for player, steps in by_step.items():
+        for step, by_seed in steps.items():
+            returns = Returns.of(player, by_seed, is_one_policy=player in REFERENCES)
+            points[player].append({"step": step, **mean_of(returns).as_json()})
+    return dict(points)

@@ -3,31 +3,43 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ops.display.text import number, span, spread, table
+from ops.display.text import figure, number, span, spread, table
 from ops.evaluation.settings import UNCHANGED
 from ops.llm.player.settings import PLAYER
+from ops.report.settings import DEFINITE
 
 
 def power_sentence(summary: Mapping[str, Any]) -> str:
-    if (effect := summary["detectable_effect"]) is None:
+    """Say what the study could find, and what a larger one would."""
+    effect = summary["detectable_effect"]
+    if effect is None:
         return ""
-    found = f"A true lead of {_figure(effect)} over every comparison that ran would be found four times in five."
-    if "larger_studies" not in summary:  # it is pooled
+    found = f"A true lead of {figure(effect)} over every comparison that ran would be found four times in five."
+    if summary["margin"] is not None:
+        return " ".join(filter(None, [found, _what_the_margin_needs(summary)]))
+    if not summary["larger_studies"]:  # it is pooled
         return found
+    best, other = summary["larger_studies"]
     units = {"seeds": "training seeds", "episodes": "episodes"}
-    best, other = (
-        (f"{study[study['more']]} {units[study['more']]}", _figure(study["detectable_effect"]))
-        for study in summary["larger_studies"]
-    )
-    return (
-        f"{found} More {units[summary['larger_studies'][0]['more']]} would shrink that most: "
-        f"to {best[1]} with {best[0]}, against {other[1]} with {other[0]}."
-    )
+
+    def outcome(study: Mapping[str, Any]) -> str:
+        return f"{figure(study['detectable_effect'])} with {study[study['more']]} {units[study['more']]}"
+
+    return f"{found} More {units[best['more']]} would shrink that most: to {outcome(best)}, against {outcome(other)}."
 
 
-def _figure(value: float) -> str:
-    """Two decimals, unless that would show a small number as zero."""
-    return format(value, ".2g" if value < 0.005 else ".2f")
+def _what_the_margin_needs(summary: Mapping[str, Any]) -> str:
+    if summary["verdict"] in DEFINITE:
+        return ""
+    aim = f"To rule out a gain of {summary['margin']:g}, if there is none,"
+    size = summary["margin_needs"]
+    if size is None:
+        lacking = "more unseen texts" if summary["unseen_texts"] else "a study beyond any usual size"
+        if "datasets" in summary:
+            lacking += ", or more training seeds"
+        return f"{aim} it would take {lacking}. More episodes would not do it."
+    runs = f"{size['datasets']} values of seed" if size["datasets"] > 1 else f"{size['seeds']} training seeds"
+    return f"{aim} it would take about {runs} and {size['episodes']:,} episodes."
 
 
 def results_table(summary: dict[str, Any]) -> str:
@@ -62,5 +74,6 @@ def _conditions(conditions: Mapping[str, Any]) -> str:
 def _conclusion(summary: Mapping[str, Any]) -> str:
     rows = [(name, number(d["mean"], "+.2f"), span(d["interval"])) for name, d in summary["differences"].items()]
     lines = [f"Verdict: {summary['verdict']}. {summary['explanation']}", summary["scope"], power_sentence(summary)]
-    differences = f"{table(('difference', 'mean', '95% interval'), rows)}\n\n" if rows else ""
+    header = ("difference", "mean", f"{100 * summary['confidence']:.4g}% interval")
+    differences = f"{table(header, rows)}\n\n" if rows else ""
     return differences + "\n".join(filter(None, lines))

@@ -1,89 +1,134 @@
 """Evaluations as one tidy table: a row for each, or for each player's seeds together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import polars as pl
 
+from ops.evaluation.comparison import Estimate, Returns, difference_of, mean_of
 from ops.evaluation.results import Results
 from ops.evaluation.settings import REFERENCES, UNCHANGED
-from ops.report.conditions import estimate
 from ops.settings import shown
 
 WHO = ("experiment", "player", "condition")
+NO_EXPERIMENT = "(none)"  # for an evaluation that no experiment's last plan has
 MOST_SETTINGS = 4  # in a brief table, before the experiments' names take their place
 _FIRST = (*WHO, "training_seed", "seeds", "mean", "low", "high", "change", "change_low", "change_high")
 _LAST = ("dataset", "asset", "fingerprint", "digest", "checkpoint")
 
 
-class Evaluated(NamedTuple):
-    about: dict[str, Any]  # the columns that its other seeds share, but for the settings
+@dataclass(frozen=True, eq=False)
+class Evaluated:
+    """One evaluation, with all that its row shows."""
+
+    experiments: Sequence[str]  # those whose last plan has it
+    player: str
+    condition: str
     seed: int
+    dataset: str | None  # a hash of its shards
+    asset: str
+    checkpoint: str | None
     settings: dict[str, Any]  # flat, with its ancestors'
-    own: dict[str, Any]  # its measures and fingerprints
+    measures: dict[str, Any]  # with its fingerprint and digest
     results: Results | None  # a skill's attempts have no returns
+
+    @cached_property
+    def setup(self) -> str:
+        """Give what it shares with its other seeds, under any condition."""
+        settings = {key: value for key, value in self.settings.items() if not key.startswith("condition.")}
+        return shown([self.player, self.dataset, sorted(settings.items())])
+
+    @property
+    def policy(self) -> Hashable:
+        """Give what it shares with the same policy under other conditions."""
+        return self.setup, self.seed, self.checkpoint
 
 
 def tidy_table(evaluations: Sequence[Evaluated], *, over_seeds: bool) -> pl.DataFrame:
-    """`change` is from the same policies with nothing changed, paired by seed and by world."""
-    groups: dict[Any, dict[int, Evaluated]] = defaultdict(dict)
-    seen: Counter[Any] = Counter()
-    for one in evaluations:
-        alike = shown([one.about["player"], one.about["dataset"], sorted(_without_condition(one.settings).items())])
-        changes = shown([one.about["condition"], sorted(one.settings.items())]) * (one.about["condition"] != UNCHANGED)
-        apart = None if over_seeds and one.results else (one.seed, one.own["checkpoint"])
-        # Two checkpoints that no setting tells apart, such as imported ones, are no two seeds.
-        seen[twins := (alike, apart, changes, one.seed)] += 1
-        groups[(alike, apart, seen[twins]), changes][one.seed] = one
-    rows = [
-        _row(group, groups.get((policies, "")) if changes else None, over_seeds)
-        for (policies, changes), group in groups.items()
-    ]
+    """Make the table. `change` is from the same policies with nothing changed."""
+    unchanged = {evaluation.policy: evaluation for evaluation in evaluations if evaluation.condition == UNCHANGED}
+    if over_seeds:
+        groups = _seeds_together(evaluations)
+    else:
+        groups = {(evaluation,): list(evaluation.experiments) for evaluation in evaluations}
+    rows = [_row(group, experiments, unchanged, over_seeds) for group, experiments in groups.items()]
     names = dict.fromkeys([*_FIRST, *(name for row in rows for name in row if name not in _LAST), *_LAST])
     columns = [_column(name, [row.get(name) for row in rows]) for name in sorted(names, key=_place)]
     return pl.DataFrame([column for column in columns if column.dtype != pl.Null or column.name in WHO])
 
 
-def in_brief(table: pl.DataFrame) -> pl.DataFrame:
-    """What a reader needs: who played, the returns, and the settings or experiments that tell a player's rows apart."""
+def _seeds_together(evaluations: Sequence[Evaluated]) -> dict[tuple[Evaluated, ...], list[str]]:
+    """Group evaluations as each experiment's report does, and name the experiments that have each group."""
+    members: dict[tuple[str | None, Hashable], list[Evaluated]] = defaultdict(list)
+    repeats: Counter[Hashable] = Counter()
+    for evaluation in evaluations:
+        who = (evaluation.player, evaluation.condition)
+        for experiment in evaluation.experiments:
+            members[experiment, who].append(evaluation)
+        if not evaluation.experiments:
+            alike = (*who, evaluation.dataset, shown(sorted(evaluation.settings.items())))
+            # Two checkpoints that no setting tells apart, such as imported ones, are no two seeds.
+            repeats[alike, evaluation.seed] += 1
+            members[None, (alike, repeats[alike, evaluation.seed])].append(evaluation)
+    groups: dict[tuple[Evaluated, ...], list[str]] = {}
+    for (name, _), group in members.items():
+        experiments = groups.setdefault(tuple(group), [])
+        if name is not None:
+            experiments.append(name)
+    return groups
 
-    def varying(*within: str) -> list[str]:
-        counts = table.group_by(within).agg(pl.col(list(filter(_is_setting, table.columns))).drop_nulls().n_unique())
-        return [name for name in counts.columns if name not in within and (counts[name] > 1).any()]
+
+def _row(
+    group: Sequence[Evaluated], experiments: Sequence[str], unchanged: Mapping[Hashable, Evaluated], over_seeds: bool
+) -> dict[str, Any]:
+    first = group[0]
+    row = {
+        "experiment": " ".join(experiments) or NO_EXPERIMENT,
+        "player": first.player,
+        "condition": first.condition,
+        "dataset": first.dataset,
+        "asset": first.asset,
+    }
+    by_seed = {evaluation.seed: evaluation.results for evaluation in group if evaluation.results}
+    if over_seeds and by_seed:
+        row |= {"seeds": len(group)} | Results.pool(list(by_seed.values())).measures()
+    else:
+        row |= {"training_seed": first.seed, "checkpoint": first.checkpoint} | first.measures
+    if by_seed:
+        is_one_policy = not over_seeds or first.player in REFERENCES
+        returns = Returns.of(first.player, by_seed, is_one_policy=is_one_policy)
+        row |= _cells(mean_of(returns), "mean", "")
+        earlier = [unchanged.get(evaluation.policy) for evaluation in group]
+        before = {evaluation.seed: evaluation.results for evaluation in earlier if evaluation and evaluation.results}
+        if first.condition != UNCHANGED and before.keys() == by_seed.keys():
+            change = difference_of(returns, Returns.of(first.player, before, is_one_policy=is_one_policy))
+            row |= _cells(change, "change", "change_")
+    return row | first.settings
+
+
+def _cells(estimate: Estimate, name: str, prefix: str) -> dict[str, Any]:
+    low, high = estimate.interval or (None, None)
+    return {name: estimate.mean, f"{prefix}low": low, f"{prefix}high": high}
+
+
+def in_brief(table: pl.DataFrame) -> pl.DataFrame:
+    """Keep what a reader needs: who played, the returns, and what tells a player's rows apart."""
+    settings = list(filter(_is_setting, table.columns))
+
+    def varying(who: Sequence[str]) -> list[str]:
+        counts = table.group_by(who).agg(pl.col(settings).n_unique())
+        return [name for name in settings if (counts[name] > 1).any()]
 
     who: Sequence[str] = WHO[1:]
-    if len(varying(*who)) > MOST_SETTINGS:
+    are_told_apart = not table.select(*who, *varying(who), "^training_seed$").is_duplicated().any()
+    if len(varying(who)) > MOST_SETTINGS or not are_told_apart:
         who = WHO
     shown_who = [name for name in who if name == "player" or table[name].n_unique() > 1]
-    return table.select(
-        *shown_who, *varying(*who), *(name for name in (*_FIRST[len(WHO) :], "fingerprint") if name in table)
-    )
-
-
-def _row(group: Mapping[int, Evaluated], unchanged: Mapping[int, Evaluated] | None, over_seeds: bool) -> dict[str, Any]:
-    first = next(iter(group.values()))
-    row: dict[str, Any] = {}
-    ours, before = (
-        {seed: one.results for seed, one in (own or {}).items() if one.results} for own in (group, unchanged)
-    )
-    is_one = not over_seeds or first.about["player"] in REFERENCES
-    if ours:
-        row |= _spread(estimate(ours, is_one_policy=is_one), "mean", "")
-    if ours and ours.keys() <= before.keys():
-        row |= _spread(estimate(ours, before, is_one_policy=is_one), "change", "change_")
-    if over_seeds and ours:
-        return first.about | {"seeds": len(group)} | Results.pool(list(ours.values())).measures() | row | first.settings
-    return first.about | {"training_seed": first.seed} | first.own | row | first.settings
-
-
-def _spread(found: Mapping[str, Any], name: str, prefix: str) -> dict[str, Any]:
-    low, high = found["interval"] or (None, None)
-    return {name: found["mean"], f"{prefix}low": low, f"{prefix}high": high}
-
-
-def _without_condition(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if not key.startswith("condition.")}
+    figures = [name for name in (*_FIRST[len(WHO) :], "fingerprint") if name in table]
+    return table.select(*shown_who, *varying(who), *figures)
 
 
 def _is_setting(name: str) -> bool:
@@ -92,7 +137,9 @@ def _is_setting(name: str) -> bool:
 
 def _place(name: str) -> tuple[int, str]:
     """Settings go between the measures and the fingerprints, in alphabetical order."""
-    return (2, "") if name in _LAST else (1, name) if _is_setting(name) else (0, "")
+    if name in _LAST:
+        return 2, ""
+    return (1, name) if _is_setting(name) else (0, "")
 
 
 def _column(name: str, values: Sequence[Any]) -> pl.Series:

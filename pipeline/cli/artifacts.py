@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from ops.display.text import number, span, spread, table
+from ops.policies.arms import player_of
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
 from resources.errors import CraftlineError
@@ -85,9 +86,8 @@ def evaluate(
     call: Call, path: Path, episodes: str | None, source: str | None, server_url: str | None, server: str | None
 ) -> None:
     """Evaluate the checkpoint at PATH, of any study."""
+    from ops.evaluation.comparison import Returns, difference_of, mean_of
     from ops.evaluation.results import Results, condition_of
-    from ops.evaluation.statistics import t_interval
-    from ops.report.conditions import estimate
     from pipeline.commands.evaluate import evaluate_checkpoint
     from pipeline.web.label_server.addresses import using_server
 
@@ -99,7 +99,9 @@ def evaluate(
         evaluation, *changed = evaluate_checkpoint(path, place, overrides, source, url)
     results = Results.read(evaluation)
     measures = results.measures()
-    interval = t_interval(results.returns)
+    player = player_of(evaluation.manifest.partition)
+    unchanged = Returns.of(player, {0: results}, is_one_policy=True)
+    interval = mean_of(unchanged).interval
     rates = results.achievement_rates
     rows = [
         ("mean return", number(measures["mean"])),
@@ -115,10 +117,10 @@ def evaluate(
     parts = [table(("episodes", str(measures["episodes"])), rows)]
     if changed:
         conditions = {}
-        for own in changed:
-            under = {0: Results.read(own)}
-            change = estimate(under, {0: results}, is_one_policy=True)
-            conditions[condition_of(own)] = {"path": own.path, **estimate(under, is_one_policy=True), "change": change}
+        for artifact in changed:
+            under = Returns.of(player, {0: Results.read(artifact)}, is_one_policy=True)
+            change = difference_of(under, unchanged).as_json()
+            conditions[condition_of(artifact)] = {"path": artifact.path, **mean_of(under).as_json(), "change": change}
         document["conditions"] = conditions
         compared = [(name, spread(row), spread(row["change"])) for name, row in conditions.items()]
         parts.append(f"\n{table(('condition', 'mean return', 'change'), compared)}\n")

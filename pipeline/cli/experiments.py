@@ -22,9 +22,29 @@ _PORT = click.IntRange(1, 65_535)
 @click.option("--rebuild", multiple=True, metavar="ASSET", help="Set it aside and make it again, past the cache.")
 @options.workers
 @click.option("--dry-run", "is_dry", is_flag=True, help="Say what would be built, and build nothing.")
-def run(call: Call, source: str, until: str | None, rebuild: tuple[str, ...], is_dry: bool) -> int:
+@click.option("--until-decided", is_flag=True, help="Add seeds and worlds in stages, until the verdict is definite.")
+@click.option("--budget", metavar="TIME", help="With --until-decided, the most that its steps may take, as in 2h.")
+def run(
+    call: Call,
+    source: str,
+    until: str | None,
+    rebuild: tuple[str, ...],
+    is_dry: bool,
+    until_decided: bool,
+    budget: str | None,
+) -> int:
     """Build what is missing. EXPERIMENT is a file or a preset."""
+    if budget is not None and not until_decided:
+        raise click.UsageError("--budget needs --until-decided.")
+    if until_decided and (until or rebuild):
+        raise click.UsageError("--until-decided goes to the report. Leave out --until and --rebuild.")
     experiment = call.experiment(source)
+    if until_decided:
+        from pipeline.commands.deciding import at_stage, first_stage_of, run_until_decided
+
+        if not is_dry:
+            return show_run(call.output, lambda: run_until_decided(experiment, call.named_home, budget=budget))
+        experiment = at_stage(experiment, first_stage_of(experiment))  # the later ones depend on its result
     if is_dry:
         call.output.result(*foresight(*dry_run(experiment, call.named_home, until=until, rebuild=rebuild)))
         return 0

@@ -1,5 +1,6 @@
 """What `run`, `backfill` and `status` print."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +12,7 @@ from ops.report.settings import PAGE
 from ops.report.table import pooled_table
 from pipeline.cli.output import Output
 from pipeline.cli.tables import libraries_table, needs_line, probes_table, results_table, states_table, tally
-from pipeline.commands.run import Result, RunFailed
+from pipeline.commands.run import Decision, Result, RunFailed
 from resources.store.artifact import Artifact
 
 
@@ -31,12 +32,20 @@ def show_run(output: Output, run: Callable[[], Result]) -> int:
     parts = [tally(result.assets)]
     for name, variant in (result.variants or {"": result}).items():
         parts.append(f"{name}\n{_outcome(variant)}".strip() + _report_line(variant))
+    if result.decision:
+        parts.insert(1, _decision_text(result.decision))
     parts += [pooled_table(name, summary) for name, summary in result.pooled.items()]
     kinds = (GRAPH[state.asset] for state in result.assets)
     if result.variants and any(kind.is_report and STUDIES[kind.group].has_results for kind in kinds):
         parts.append("`craftline compare` puts the variants side by side.")
     output.result(asdict(result), "\n\n".join(parts))
     return 0
+
+
+def _decision_text(decision: Decision) -> str:
+    options = shlex.join(f"--set={override}" for override in decision.overrides)
+    stages = [stage.line for stage in decision.stages]
+    return "\n".join([*stages, decision.ending, f"To name this stage in other commands, add: {options}"])
 
 
 def _outcome(result: Result) -> str:

@@ -95,11 +95,16 @@ def comparison_table(found: Mapping[str, Any]) -> str:
     ]
     controls = list(dict.fromkeys(name for row in found["verdicts"] for name in row["controls"]))
     verdicts = [
-        (row["name"], row["player"], row["verdict"], *(spread(row["controls"].get(name)) for name in controls))
+        (
+            *(row["name"], row["player"], row["verdict"], number(row["largest_gain"])),
+            *(spread(row["controls"].get(name)) for name in controls),
+        )
         for row in found["verdicts"]
     ]
+    verdicts_header = ("name", "player", "verdict", "largest gain", *(f"minus {name}" for name in controls))
     parts = [
-        table(("name", "player", "verdict", *(f"minus {name}" for name in controls)), verdicts) if verdicts else "",
+        "\n".join(answer["sentence"] for answer in found["answers"]),
+        table(verdicts_header, verdicts) if verdicts else "",
         table(header, differences) if differences else "",
         "Intervals are widened for the number of comparisons, to keep false alarms to 5% in each table.",
         *(

@@ -80,7 +80,7 @@ def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, w
         step, inputs, experiment, _ = _plan_again(artifact, home, overrides, source)
     else:
         step, inputs, experiment, _ = _plan(artifact, home, overrides, source, None)
-    recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps)
+    recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps, notes_unseen_texts=False)
     step = Step(AssetPartition("video", step.node.partition), recipe, step.inputs, step.locations)
     _require_same_games([step], inputs, home, experiment)
     with _claim(home, step, inputs):
@@ -174,6 +174,7 @@ def _plan(
         player=card.player,
         training_seed=seed,
         labeller=labeller,
+        notes_unseen_texts=labels is not None,
     )
     locations = (checkpoint.manifest.locations if not card.layout else {}) | pinned.locations
     step = Step(AssetPartition("evaluation", f"{card.player}/{seed}"), recipe, (_address(checkpoint, home),), locations)

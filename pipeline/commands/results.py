@@ -3,10 +3,12 @@
 import io
 import pkgutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import polars as pl
+from pydantic.fields import FieldInfo
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.status import status_of
@@ -14,10 +16,10 @@ from assets.registry import KINDS
 from assets.settings import VARIANT_MARK, Experiment
 from ops.display.table_files import as_csv, as_latex, as_markdown
 from ops.evaluation.results import condition_of
-from ops.policies.arms import MODEL, labels_of, player_of
+from ops.policies.arms import MODEL, ORACLE, labels_of, player_of
 from ops.report.tidy import Evaluated, tidy_table
 from ops.report.writing import merged_settings
-from ops.settings import nearest
+from ops.settings import AddedLater, Settings, nearest
 from resources.errors import BadInput
 from resources.files import sha256_of_json
 from resources.home.last_plan import LastPlan
@@ -36,6 +38,7 @@ def results(home: Path | str | None = None, *experiments: Experiment, over_seeds
     (place := Home.at(home)).require_present()
     planners = _fresh_in(place, experiments) if experiments else _all_in(place)
     evaluations = [_read(Artifact.open(path), list(dict.fromkeys(names)), place) for path, names in planners.items()]
+    _fill_in_implied_settings(evaluations)
     order = list(dict.fromkeys(map(_block, evaluations)))
     return tidy_table(sorted(evaluations, key=lambda one: order.index(_block(one))), over_seeds=over_seeds)
 
@@ -56,7 +59,7 @@ def encoded(table: pl.DataFrame, form: str) -> bytes:
 
 def _block(one: Evaluated) -> tuple[str, str]:
     """A player's rows stay together, across a sweep."""
-    return str(one.about["experiment"]).partition(VARIANT_MARK)[0], one.about["player"]
+    return " ".join(one.experiments).partition(VARIANT_MARK)[0], one.player
 
 
 def _is_evaluation(asset: str) -> bool:
@@ -87,26 +90,49 @@ def _fresh_in(home: Home, experiments: Sequence[Experiment]) -> dict[Path, list[
 def _read(evaluation: Artifact, experiments: Sequence[str], home: Home) -> Evaluated:
     manifest, ancestors = evaluation.manifest, lineage(home.store, [evaluation])
     player, _, number = str(manifest.partition).partition("/")
-    read = KINDS[manifest.asset].results
-    found = pkgutil.resolve_name(read)(evaluation) if read else None
-    settings = merged_settings(reversed(ancestors), labels_of(player) or MODEL)
-    seed = settings.get("training_seed", int(number) if number.isdecimal() and found else 0)
+    reader = KINDS[manifest.asset].results
+    found = pkgutil.resolve_name(reader)(evaluation) if reader else None
+    behind = merged_settings(reversed(ancestors), labels_of(player) or MODEL)
+    seed = behind.get("training_seed", int(number) if number.isdecimal() and found else 0)
     settings = {
-        key: value for key, value in settings.items() if ("." in key or key == "seed") and key != "condition.name"
+        key: value for key, value in behind.items() if ("." in key or key == "seed") and key != "condition.name"
     }
-    if shards := sorted(ref.digest for ref, _ in ancestors if ref.asset == "trajectories"):
+    if behind.get("label_width") and player != ORACLE.name:  # `zero` has the labeller's width, and no labeller
+        settings["labeller.width"] = behind["label_width"]
+    shards = sorted(ref.digest for ref, _ in ancestors if ref.asset == "trajectories")
+    if shards:
         settings["dataset.shards"] = len(shards)
-    about = {
-        "experiment": " ".join(experiments) or None,
-        "player": player_of(manifest.partition) if found else manifest.name,
-        "condition": condition_of(evaluation),
-        "dataset": sha256_of_json(shards)[:12] if shards else None,
-        "asset": manifest.asset,
+    measures = found.measures() if found else manifest.summary
+    return Evaluated(
+        experiments=experiments,
+        player=player_of(manifest.partition) if found else manifest.name,
+        condition=condition_of(evaluation),
+        seed=seed,
+        dataset=sha256_of_json(shards)[:12] if shards else None,
+        asset=manifest.asset,
+        checkpoint=manifest.inputs[0].fingerprint if manifest.inputs else None,
+        settings=settings,
+        measures=measures | {"fingerprint": manifest.fingerprint, "digest": manifest.digest},
+        results=found,
+    )
+
+
+def _fill_in_implied_settings(evaluations: Sequence[Evaluated]) -> None:
+    """A manifest omits a newer setting at its old value. Show that value where the player has another elsewhere."""
+    implied = {
+        f"{section}.{key}": value
+        for section, field in Experiment.model_fields.items()
+        for key, value in _old_values(field)
     }
-    checkpoint = manifest.inputs[0].fingerprint if manifest.inputs else None
-    own = (found.measures() if found else manifest.summary) | {
-        "fingerprint": manifest.fingerprint,
-        "digest": manifest.digest,
-        "checkpoint": checkpoint,
-    }
-    return Evaluated(about, seed, settings, own, found)
+    stated = defaultdict(set)
+    for evaluation in evaluations:
+        stated[evaluation.player] |= evaluation.settings.keys() & implied.keys()
+    for evaluation in evaluations:
+        for key in stated[evaluation.player]:
+            evaluation.settings.setdefault(key, implied[key])
+
+
+def _old_values(section: FieldInfo) -> Iterator[tuple[str, Any]]:
+    if isinstance(section.default, Settings):
+        for key, field in type(section.default).model_fields.items():
+            yield from ((key, mark.old_behaviour) for mark in field.metadata if isinstance(mark, AddedLater))

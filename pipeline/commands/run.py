@@ -19,7 +19,6 @@ from assets.planner.status import AssetState, PlanStatus, status_of
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from ops.report.settings import SUMMARY
-from pipeline.commands.pooling import pooled_verdicts, seed_groups
 from pipeline.experiments import PRESET_MODEL_SIZES
 from resources.errors import BadInput, CraftlineError
 from resources.home.claims import frozen_claims
@@ -34,11 +33,35 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class StageOutcome:
+    """What one stage of `--until-decided` had, and what it found."""
+
+    number: int
+    arms: Sequence[str]
+    seeds: int
+    episodes: int
+    verdict: str
+    largest_gain: float | None
+    line: str  # the same, in words
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How a run with `--until-decided` went."""
+
+    is_definite: bool
+    ending: str  # why it stopped
+    stages: Sequence[StageOutcome]
+    overrides: Sequence[str]  # with these, the experiment is its last stage
+
+
+@dataclass(frozen=True)
 class Result:
     assets: tuple[AssetState, ...]
     report: Path | None  # the report's folder, if it is up to date
     variants: Mapping[str, "Result"] = field(default_factory=dict)  # of a sweep, by name
     pooled: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a sweep's verdicts over `seed`, by name
+    decision: Decision | None = None
 
     @classmethod
     def of(cls, states: Iterable[AssetState]) -> Self:
@@ -73,19 +96,17 @@ class Result:
         raise KeyError(f"There is no artifact for {wanted}.")
 
 
-def _pooled(experiment: Experiment, variants: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
-    grouped = (variant for group in seed_groups(experiment).values() for variant in group)
-    if not (finished := [variant for variant in grouped if variants[variant.name].report]):
+def _pooled(experiment: Experiment, results: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
+    variants = [variant for variant in variants_of(experiment) if variant.study == "main"]
+    reported = [variant for variant in variants if results[variant.name].report]
+    if "seed" not in experiment.sweep or len(reported) < 2:
         return {}
-    from ops.evaluation.results import by_player  # with Polars and SciPy, which `status` can usually do without
+    # These import Polars and SciPy, which `status` can usually do without.
+    from ops.report.sweep import pooled_verdicts
+    from pipeline.commands.entries import entry_of, mixes_in
 
-    def evaluations(variant: Experiment) -> list[Artifact]:
-        return [
-            Artifact.open(own.path) for own in variants[variant.name].assets if GRAPH[own.asset].results and own.path
-        ]
-
-    results = {variant.name: by_player(evaluations(variant), variant.evaluation.verdict_under) for variant in finished}
-    return pooled_verdicts(experiment, results)
+    entries = {variant.name: entry_of(variant, results[variant.name].assets) for variant in reported}
+    return pooled_verdicts(mixes_in(experiment, entries))
 
 
 class RunFailed(CraftlineError):

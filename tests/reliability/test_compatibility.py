@@ -13,12 +13,13 @@ from pipeline import load_experiment, load_policy, open_trajectories, status
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.tracking.dagster_instance import open_instance
-from tests.helpers import TOY
+from tests.helpers import TOY, names_in
 from tests.reliability.interface import broken, interface
 
 RELEASE = Path(__file__).with_name("releases") / "2047b33"
 SECOND_RELEASE = RELEASE.with_name("b3a6a69")
 AS_RELEASED = "awr={beta: 10, early_stopping: false}"  # the changelog's upgrade step
+JUDGED_AGAIN = {"evaluation[real/0]", "report"}  # as the changelog says
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, rele
     def stale(result):
         return {state.asset for state in result.assets if state.state != "fresh"}
 
-    assert stale(released) == {"probes", "report"}
+    assert stale(released) == {"probes", "evaluation", "report"}
     assert stale(status(load_experiment(RELEASE / "study.yaml"))) == {"probes", "awr_policy", "evaluation", "report"}
     [report] = map(Artifact.open, Home.at(None).root.glob("store/report/*"))
     assert report.read_json("summary.json")["verdict"].capitalize().encode() in report.read_bytes("index.html")
@@ -81,10 +82,10 @@ def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, rele
 
 @pytest.mark.slow
 @pytest.mark.parametrize("study", ["coins", "doors", "poles", "craftax"])
-def test_the_second_releases_home_is_whole_and_nothing_is_built_again(cli, second_home, study):
+def test_the_second_releases_home_is_whole_and_keeps_its_data_labels_and_policies(cli, second_home, study):
     assert cli("verify").status == 0
     run = cli("run", SECOND_RELEASE / f"{study}.yaml", "--json")
-    assert assets_in_state(run, "built") == set()
+    assert names_in(run.json, "built") == JUDGED_AGAIN
     assert assets_in_state(run, "reused") >= {"ppo_policy", "trajectories", "hidden_states", "awr_policy", "evaluation"}
 
 
@@ -113,11 +114,11 @@ def test_the_second_releases_label_cache_still_answers(cli, second_home, labelle
     assert len(labelled) == 1 + 1 + 3  # another trial, and each of the three doors
 
 
-def test_the_second_releases_bundle_imports_and_needs_no_work(cli, tmp_path):
+def test_the_second_releases_bundle_imports_and_keeps_its_data_labels_and_policies(cli, tmp_path):
     assert cli("import", SECOND_RELEASE / "bundle.zip").status == 0
     assert cli("verify").status == 0
     run = cli("run", tmp_path / ".craftline/bundles/doors/experiment.yaml", "--json")
-    assert assets_in_state(run, "built") == set()
+    assert names_in(run.json, "built") == JUDGED_AGAIN
     assert "awr_policy" in assets_in_state(run, "reused")
 
 

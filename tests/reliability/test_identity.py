@@ -67,6 +67,7 @@ STUDIES = {
             "evaluation": EVALUATIONS,
             "evaluation.curve": "awr_policy evaluation_curve",
             "evaluation.video": "video",
+            **{f"evaluation.{key}": "report" for key in ("margin", "stage")},
         },
     ),
     "skills-smoke": (
@@ -133,6 +134,7 @@ VALUES = {
     word: values
     for words, values in [
         ("name", ["Craftax-Symbolic-v1", "other"]),
+        ("margin stage", [1]),
         ("model revision rules goal", ["other"]),
         ("seeds pieces", [[5, 6, 7, 8]]),
         ("arms methods", [["real", "baseline"], ["lambda_0"], ["sac"]]),
@@ -199,8 +201,8 @@ SPECIAL = {
     "awr.learner": ([], f"{TOYS}:Signs", "awr_policy"),
     "awr.td_lambda": (["awr.critic=td_lambda"], "0.5", "awr_policy"),
     "labeller.width": (
-        [f"labeller={{backend: '{TOYS}:HashLabeller', width: 6}}"],
-        "7",
+        [f"labeller={{backend: '{TOYS}:HashLabeller', width: 300}}"],
+        "301",
         f"hidden_states hidden_stats probes {LEXICAL} awr_policy evaluation",
     ),
     "player.examples": (["player={enabled: true, form: harnessed}"], "examples.jsonl", "evaluation"),

@@ -15,6 +15,7 @@ BUILT_IN_BACKENDS = {
     "http": "resources.models.http_labeller:HttpLabeller",
 }
 LEXICAL_BACKEND = "lexical"
+LEAST_LEXICAL_WIDTH = 256  # a narrower code can't hold a prompt's words, and would be too easy to beat
 VLLM_BACKENDS = ("vllm", "vllm_server")
 
 
@@ -166,9 +167,10 @@ class LabellerSpec(LabellerSettings):
         return self._with(random_weights=seed, backend="http" if self.backend == "http" else "transformers")
 
     def lexical(self) -> Self:
-        """The same prompts and width, with nothing left of the model, so that another model shares these labels."""
+        """Give the labeller of the same prompts with nothing left of the model, so that other models share it."""
         prompts = PromptSettings.part_of(self)
-        return type(self).part_of(prompts, backend=LEXICAL_BACKEND, model=LEXICAL_BACKEND, width=self.width)
+        width = max(self.width, LEAST_LEXICAL_WIDTH)
+        return type(self).part_of(prompts, backend=LEXICAL_BACKEND, model=LEXICAL_BACKEND, width=width)
 
     def differences(self, other: Self) -> dict[str, str]:
         """What would make `other`'s labels differ. Built-in back ends agree, and canaries test that they do."""

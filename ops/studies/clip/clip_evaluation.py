@@ -14,7 +14,7 @@ from ops.envs.families import family_of
 from ops.evaluation.agents import PolicyAgent, random_agent
 from ops.evaluation.episodes import Row, Slots, episodes_table, play_worlds
 from ops.evaluation.film import write_frames
-from ops.evaluation.results import Results
+from ops.evaluation.results import Results, origin_of
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
 from ops.studies.clip.envs import ClipLoader, open_frames, open_training
@@ -115,4 +115,4 @@ def _random_play(job: Job[RobustnessRecipe], trained: ClipRecipe, action_count: 
 
 
 def clean_results(evaluation: Artifact) -> Results:
-    return Results(read_table(evaluation, EPISODES).filter(condition=CLEAN))
+    return Results(read_table(evaluation, EPISODES).filter(condition=CLEAN), origin=origin_of(evaluation))

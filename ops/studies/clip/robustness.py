@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.evaluation.statistics import difference_interval, over_seeds_and_worlds
+from ops.display.text import figure
+from ops.evaluation.comparison import difference_of_tables, mean_of_table
 from ops.report.verdict import Verdict
 from ops.studies.clip.settings import LAMBDA, UNALIGNED, control_of, weight_of
 
@@ -42,7 +43,7 @@ def relative_drop(returns: Returns) -> dict[str, Any] | None:
         return None
     learned = returns.clean - returns.random
     ratio = returns.drop.mean() / learned.mean()
-    return over_seeds_and_worlds(ratio + (returns.drop - ratio * learned) / learned.mean())
+    return mean_of_table(ratio + (returns.drop - ratio * learned) / learned.mean()).as_json()
 
 
 def judge(arms: Mapping[str, Returns]) -> Verdict:
@@ -63,9 +64,16 @@ def judge(arms: Mapping[str, Returns]) -> Verdict:
     if word == "gain":
         word, explanation = _against_permuted(aligned, arms)
     drops = (f"{arms[arm].drop.mean():z.2f} for {arm}" for arm in (aligned, UNALIGNED))
-    return Verdict(
-        word, f"From clean to disturbed frames, the return dropped by {' and by '.join(drops)}. {explanation}"
-    )
+    dropped = f"From clean to disturbed frames, the return dropped by {' and by '.join(drops)}."
+    return Verdict(word, f"{dropped} {explanation} {_largest_gain(aligned, arms)}")
+
+
+def _largest_gain(aligned: str, arms: Mapping[str, Returns]) -> str:
+    interval = difference_of_tables(arms[UNALIGNED].drop, arms[aligned].drop).interval
+    assert interval
+    if interval[1] <= 0:
+        return f"The data allows no smaller drop than that of {UNALIGNED}."
+    return f"The data allows a drop at most {figure(interval[1])} smaller than that of {UNALIGNED}."
 
 
 def _against_plain_ppo(aligned: str, arms: Mapping[str, Returns]) -> Verdict:
@@ -132,5 +140,4 @@ def _nothing_to_lose(arms: str) -> str:
 
 def _sign(new: np.ndarray, old: np.ndarray) -> int:
     """Of their difference, or 0 if its interval includes zero."""
-    low, high = difference_interval(new, old) or (0, 0)
-    return (low > 0) - (high < 0)
+    return difference_of_tables(new, old).sign

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from ops.evaluation.statistics import over_seeds, over_seeds_and_worlds
+from ops.evaluation.comparison import difference_of_tables, mean_of_table, over_seeds
 from ops.studies.clip.clip_latents import similarity
 from ops.studies.clip.robustness import Returns, judge, relative_drop
 from ops.studies.clip.settings import CLEAN, CLIP, LAMBDA, TRAINING_LEVELS, UNALIGNED, control_of
@@ -34,7 +34,9 @@ def summarise(runs: Mapping[str, Sequence[Run]], seeds: Sequence[int]) -> dict[s
 
     def differences(measure: str) -> dict[str, Any]:
         return {
-            f"{arm} - {other}": over_seeds_and_worlds(getattr(returns[arm], measure), getattr(returns[other], measure))
+            f"{arm} - {other}": difference_of_tables(
+                getattr(returns[arm], measure), getattr(returns[other], measure)
+            ).as_json()
             for arm, other in pairs
             if other in runs
         }
@@ -48,7 +50,7 @@ def summarise(runs: Mapping[str, Sequence[Run]], seeds: Sequence[int]) -> dict[s
         "explanation": explanation,
         "scope": _scope(len(seeds), random.shape[1], len(disturbances), float(seen)),
         "arms": {arm: _of_arm(own, returns[arm]) | {"seeds": list(seeds)} for arm, own in runs.items()},
-        "references": {"random": over_seeds_and_worlds(random)},
+        "references": {"random": mean_of_table(random).as_json()},
         "differences": differences("disturbed"),
         "clean_differences": differences("clean"),
         "drop_differences": differences("drop"),
@@ -84,13 +86,13 @@ def _of_arm(runs: Sequence[Run], returns: Returns) -> dict[str, Any]:
     trained = under.get(TRAINING_LEVELS)
     shares = {name: over_seeds([run.overlap[name] for run in runs]) for name in first.overlap}
     return {
-        "clean": over_seeds_and_worlds(returns.clean),
-        "disturbed": over_seeds_and_worlds(returns.disturbed),
-        "absolute_drop": over_seeds_and_worlds(returns.clean, returns.disturbed),
+        "clean": mean_of_table(returns.clean).as_json(),
+        "disturbed": mean_of_table(returns.disturbed).as_json(),
+        "absolute_drop": difference_of_tables(returns.clean, returns.disturbed).as_json(),
         "drop": relative_drop(returns),
-        "generalisation_gap": over_seeds_and_worlds(trained.disturbed, returns.clean) if trained else None,
+        "generalisation_gap": difference_of_tables(trained.disturbed, returns.clean).as_json() if trained else None,
         "retrieval": over_seeds([run.measures["retrieval"] for run in runs]),
-        "returns": {name: over_seeds_and_worlds(own.disturbed) for name, own in under.items()},
+        "returns": {name: mean_of_table(own.disturbed).as_json() for name, own in under.items()},
         "drops": {name: relative_drop(own) for name, own in under.items() if name != CLEAN},
         "probes": {
             name: over_seeds([run.measures["probes"][name] for run in runs]) for name in first.measures["probes"]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 
-from ops.evaluation.statistics import difference_interval
+from ops.evaluation.comparison import Returns, difference_of_tables, mean_of
 
 FURTHEST = 2.0**20  # gaps from the estimate; an end beyond that is taken to be at infinity
 
@@ -17,14 +17,14 @@ def gap_closed(method: np.ndarray, on_true_reward: np.ndarray, random: np.ndarra
     a (seeds, worlds) table too, so it carries the luck of all three players. One seed gives no interval.
     """
     gain, gap = method - random, on_true_reward - random
-    measured = difference_interval(gap, np.zeros_like(gap))
-    if measured is None or measured[0] <= 0:
+    gaps = Returns.of_seeds(gap) if len(gap) > 1 else Returns.of_policy(gap[0])
+    if mean_of(gaps).sign <= 0:
         return None
     share = float(gain.mean() / gap.mean())
 
     def room(candidate: float) -> float:
         """Positive within the interval."""
-        low, high = difference_interval(gain, candidate * gap) or (0, 0)
+        low, high = difference_of_tables(gain, candidate * gap).interval or (0, 0)
         return min(-low, high)
 
     def end(step: float) -> float | None:

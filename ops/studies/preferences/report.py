@@ -10,8 +10,8 @@ import polars as pl
 
 from ops.display.plot import Plot
 from ops.display.text import share
+from ops.evaluation.comparison import Returns, difference_of, difference_of_tables, mean_of, mean_of_table, over_seeds
 from ops.evaluation.settings import EPISODES
-from ops.evaluation.statistics import over_seeds, over_seeds_and_worlds, t_interval
 from ops.job import Job
 from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
@@ -88,12 +88,13 @@ def build(job: Job[Reporting]) -> Summary:
         "teacher_sample": sample,
         "scope": SCOPE if len(next(iter(runs.values()))) > 1 else ONE_SEED,
         "arms": arms,
-        "references": {"random": {"mean": float(random.mean()), "interval": t_interval(random)}},
+        "references": {"random": mean_of(Returns.of_policy(random)).as_json()},
         "differences": {
-            f"{method} - {learner_of(method)}": over_seeds_and_worlds(*tables) for method, tables in compared.items()
+            f"{method} - {learner_of(method)}": difference_of_tables(*tables).as_json()
+            for method, tables in compared.items()
         }
         | {
-            f"{method} - random": over_seeds_and_worlds(_table(own), np.tile(random, (len(own), 1)))
+            f"{method} - random": difference_of(Returns.of_seeds(_table(own)), Returns.of_policy(random)).as_json()
             for method, own in runs.items()
         },
         "problems": [
@@ -141,7 +142,7 @@ def _of_method(runs: Sequence[_Run]) -> dict[str, Any]:
         key: over_seeds([own[-1][key] if own else None for own in fitted])
         for key in ("held_out/accuracy", "correlation")
     }
-    return over_seeds_and_worlds(_table(runs)) | {
+    return mean_of_table(_table(runs)).as_json() | {
         "seeds": [seed_of(run.policy.manifest.partition) for run in runs],
         "labels": _by_seed([own[-1]["labels"] if own else None for own in rounds]),
         "held_out_accuracy": last["held_out/accuracy"],

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest
 
+from ops.evaluation.comparison import Returns, difference_of
 from ops.evaluation.results import Results
-from ops.evaluation.statistics import difference_interval
 from ops.job import Job
 from ops.report.writing import write_report
 from ops.settings import Settings
@@ -93,7 +93,7 @@ def against_controls(name: str | None, found: Found | None, controls: Mapping[An
     ours, compared = goals_met(found), {}
     for control, own in controls.items():
         theirs = goals_met(own)
-        interval = difference_interval(ours[None], theirs[None])
+        interval = difference_of(Returns.of_policy(ours), Returns.of_policy(theirs)).interval
         compared[control] = {
             "goal_rate": float(theirs.mean()),
             "achievement_rate": own["achievements"].get(name),

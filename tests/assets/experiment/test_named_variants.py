@@ -1,9 +1,9 @@
 import pytest
 import yaml
+from pipeline.commands.pooling import seed_groups
 
 from assets.experiment.sweeps import variants_of
 from pipeline import load_experiment
-from pipeline.commands.pooling import seed_groups
 from resources.errors import BadInput
 
 FILE = """

@@ -4,6 +4,7 @@ import pytest
 from assets.experiment.sweeps import variants_of
 from assets.registry import GRAPH
 from ops.policies.arms import ARMS
+from ops.policies.card import PolicyCard
 from pipeline import BadInput, load_experiment, load_policy
 from resources.store.arrays import StoredArray
 from resources.store.tensors import read_tensors
@@ -73,6 +74,21 @@ def test_each_control_has_labels_statistics_and_lineage_of_its_own(study, cli):
             load_policy(policy.path).logits(np.zeros((1, 4)))
     assert vectors["real"].shape == vectors["lexical"].shape == vectors["untrained"].shape
     assert not np.allclose(vectors["real"], vectors["untrained"], atol=1e-3)
+
+
+def test_a_narrow_label_does_not_narrow_the_lexical_control_and_an_earlier_narrow_one_still_plays(
+    cli, toy_home, monkeypatch
+):
+    def lexical_policy():
+        built = build(toy_home, "labeller.width=3", "awr={arms: [lexical], seeds: [0]}", until="awr_policy")
+        return built["awr_policy[lexical/0]"]
+
+    assert PolicyCard.read(lexical_policy()).label_width == 256
+    with monkeypatch.context() as as_released:
+        as_released.setattr("ops.llm.labels.settings.LEAST_LEXICAL_WIDTH", 1)
+        narrow = lexical_policy()
+    assert PolicyCard.read(narrow).label_width == 3
+    assert cli("evaluate", narrow.path, "--episodes=2").status == 0
 
 
 def test_the_untrained_twin_differs_only_in_its_weights_which_follow_the_seed(study, tmp_path):

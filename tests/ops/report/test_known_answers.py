@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ops.evaluation.agents import random_agent
+from ops.evaluation.comparison import mean_of_table
 from ops.evaluation.episodes import play_worlds
 from ops.evaluation.settings import EvaluationSettings
-from ops.evaluation.statistics import over_seeds_and_worlds
 from tests.helpers import TOYS, build, toy_environment
 
 
@@ -50,7 +50,7 @@ def test_where_the_worlds_luck_is_all_the_noise_intervals_cover_the_true_mean():
         players = (random_agent(2, seed) for seed in range(3))
         returns = np.array([[row["return"] for row in play_worlds(env, own, settings, range(32))] for own in players])
         assert not np.ptp(returns, axis=0).any()
-        low, high = over_seeds_and_worlds(returns)["interval"]
+        low, high = mean_of_table(returns).interval
         covered.append(low < 3.5 < high)
     assert 0.905 < np.mean(covered) < 0.995
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 import scipy.stats
 
-from ops.evaluation.statistics import over_seeds_and_worlds
+from ops.evaluation.comparison import difference_of_tables, mean_of_table
 from tests.helpers import ONE_POLICY, build
 from tests.pipeline.browser import open_page
 
@@ -27,12 +27,10 @@ def test_the_summary_follows_from_the_episode_files(toy_run):
         assert row["mean"] == pytest.approx(returns(arm).mean())
         assert row["iqm"] == pytest.approx(scipy.stats.trim_mean(returns(arm).ravel(), 0.25))
         assert row["seeds"] == [0, 1]
-        assert row["interval"] == pytest.approx(over_seeds_and_worlds(returns(arm))["interval"])
+        assert row["interval"] == pytest.approx(mean_of_table(returns(arm)).interval)
     difference = result.summary["differences"]["real - baseline"]
     assert difference["mean"] == pytest.approx(returns("real").mean() - returns("baseline").mean())
-    assert difference["interval"] == pytest.approx(
-        over_seeds_and_worlds(returns("real"), returns("baseline"))["interval"]
-    )
+    assert difference["interval"] == pytest.approx(difference_of_tables(returns("real"), returns("baseline")).interval)
     assert result.summary["references"]["random"]["interval"] == interval(returns("random", [0])[0])
 
 

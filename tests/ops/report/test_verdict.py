@@ -1,12 +1,14 @@
 import re
 
 import numpy as np
-import polars as pl
 import pytest
 
-from ops.evaluation.results import Results
-from ops.report.summary import pooled_verdict, summarise
-from ops.report.verdict import judge, paired_differences
+from ops.evaluation.comparison import Returns, difference_of_tables
+from ops.report.settings import ReportRecipe
+from ops.report.summary import summarise
+from ops.report.sweep import pooled_verdicts
+from ops.report.verdict import Evidence
+from tests.ops.report.studies import as_results, mix_of
 
 # Seeds and worlds far apart, so that only pairing can see a small difference.
 SHARED = np.array([[1.0], [5.0], [9.0]]) + 3 * np.arange(32)
@@ -19,11 +21,13 @@ def tables(means, seed=0):
     return {arm: SHARED + mean + own for (arm, mean), own in arms if mean is not None}
 
 
-def as_results(by_arm):
-    def results(returns):
-        return Results(pl.DataFrame({"return": returns, "length": 1, "end": "", "achievements": None}), [], None, False)
+def judge(by_arm, margin=None):
+    return Evidence({arm: Returns.of_seeds(table) for arm, table in by_arm.items()}, margin=margin).verdict
 
-    return {arm: dict(enumerate(map(results, table))) for arm, table in by_arm.items()}
+
+def pooled_verdict(datasets):
+    [verdict] = pooled_verdicts([mix_of(datasets)]).values()
+    return verdict
 
 
 @pytest.mark.parametrize(
@@ -39,16 +43,38 @@ def as_results(by_arm):
         ({"untrained": 1}, "inconclusive", "not its training"),
         ({"baseline": 2}, "loss", "worse"),
         ({"baseline": 1}, "no measurable difference", "Luck"),
-        ({"baseline": 1, "oracle": 1}, "no measurable difference", "this study could not have found a gain"),
+        ({"baseline": 1, "oracle": 1}, "no measurable difference", "may have had no room for a gain"),
         ({"baseline": 1, "oracle": 2}, "no measurable difference", "there was room for a gain"),
-        ({"oracle": 0}, "gain", r"that ran\.$"),
+        ({"oracle": 0}, "gain", r"that ran\. The data allows a gain of at most 1\.\d\d over \w+\.$"),
+        ({"oracle": 0, "lexical": 1}, "inconclusive", r"at most 0\.\d\d over lexical\.$"),
         ({"baseline": None}, "no verdict", "real and baseline in awr.arms"),
     ],
 )
 def test_a_gain_needs_real_to_beat_every_control_and_a_decisive_one(changes, word, words):
-    verdict = judge(paired_differences(tables(ALL | changes)))
+    verdict = judge(tables(ALL | changes))
     assert verdict.word == word
     assert re.search(words, verdict.explanation)
+
+
+@pytest.mark.parametrize(
+    ("changes", "margin", "word"),
+    [
+        ({"baseline": 1}, 0.5, "no useful gain"),
+        ({"baseline": 1}, 0.01, "no measurable difference"),
+        ({"lexical": 1}, 0.8, "no useful gain"),
+        ({}, 2, "no useful gain"),
+        ({}, 0.5, "gain"),
+        ({"baseline": 2}, 0.5, "loss"),
+    ],
+)
+def test_a_margin_that_any_control_rules_out_is_no_useful_gain(changes, margin, word):
+    assert judge(tables(ALL | changes), margin).word == word
+
+
+def test_against_the_baseline_the_largest_gain_is_the_end_of_the_interval():
+    by_arm = tables({"real": 1, "baseline": 1})
+    _, high = difference_of_tables(by_arm["real"], by_arm["baseline"]).interval
+    assert f"a gain of at most {high:.2f} over baseline" in judge(by_arm).explanation
 
 
 @pytest.mark.parametrize("shift", [0, 5], ids=["the same worlds", "different worlds"])
@@ -57,37 +83,38 @@ def test_one_world_more_on_three_tied_seeds_is_no_gain(shift):
         np.array([np.roll(np.arange(32) < wins, shift * (seed + wins % 2 * 3)) for seed in range(3)], float)
         for wins in (31, 30)
     )
-    assert judge(paired_differences(dict.fromkeys(ALL, others) | {"real": real})).word == "no measurable difference"
+    assert judge(dict.fromkeys(ALL, others) | {"real": real}).word == "no measurable difference"
 
 
 def test_one_seed_gives_no_verdict():
-    assert judge(paired_differences({arm: table[:1] for arm, table in tables(ALL).items()})).word == "no verdict"
+    assert judge({arm: table[:1] for arm, table in tables(ALL).items()}).word == "no verdict"
 
 
 def test_online_arms_are_judged_by_their_own_controls():
     online = {f"online_{arm}": mean for arm, mean in (ALL | {"lexical": 1}).items()}
-    summary = summarise(as_results(tables(ALL | online)))
+    summary = summarise(as_results(tables(ALL | online)), ReportRecipe())
     assert (summary["verdict"], summary["offline"]["verdict"]) == ("inconclusive", "gain")
     assert [name for name, row in summary["controls"].items() if row["answer"] != "yes"] == ["lexical"]
 
 
 @pytest.mark.parametrize(("gains", "word"), [([1, 1.1, 0.9], "gain"), ([0.5, 3, 0.6], "no measurable difference")])
 def test_a_pooled_verdict_takes_the_dataset_as_its_unit(gains, word):
-    studies = [as_results(tables(ALL | {"real": gain}, seed)) for seed, gain in enumerate(gains)]
-    assert {summarise(study)["verdict"] for study in studies} == {"gain"}
-    pooled = pooled_verdict(studies, retrains_teacher=True)
+    studies = [tables(ALL | {"real": gain}, seed) for seed, gain in enumerate(gains)]
+    assert {judge(study).word for study in studies} == {"gain"}
+    pooled = pooled_verdict(studies)
     assert (pooled["verdict"], pooled["differences"]["real - zero"]["seed_means"]) == (word, pytest.approx(gains))
-    assert "the teacher, the dataset" in pooled["scope"]
+    assert "the teacher, of the dataset" in pooled["scope"]
 
 
 def test_one_training_seed_is_pooled_offline_but_not_online():
     def pooled(means):
-        studies = [as_results({arm: table[:1] for arm, table in tables(means, seed).items()}) for seed in range(3)]
-        return pooled_verdict(studies, retrains_teacher=True)["verdict"]
+        studies = [{arm: table[:1] for arm, table in tables(means, seed).items()} for seed in range(3)]
+        return pooled_verdict(studies)["verdict"]
 
     assert (pooled(ALL), pooled({f"online_{arm}": mean for arm, mean in ALL.items()})) == ("gain", "no verdict")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [1, 3])
 def test_a_pooled_study_finds_its_detectable_effect_about_four_times_in_five(seeds):
     generator = np.random.default_rng(0)
@@ -96,8 +123,8 @@ def test_a_pooled_study_finds_its_detectable_effect_about_four_times_in_five(see
         def returns(mean):
             return mean + generator.normal(0, 0.3) + generator.normal(0, 1, (seeds, 24))
 
-        datasets = [as_results({"real": returns(lead), "baseline": returns(0)}) for _ in range(5)]
-        return pooled_verdict(datasets, retrains_teacher=True)
+        datasets = [{"real": returns(lead), "baseline": returns(0)} for _ in range(5)]
+        return pooled_verdict(datasets)
 
     effect = np.mean([study(0)["detectable_effect"] for _ in range(20)])
     assert 0.65 < np.mean([study(effect)["controls"]["baseline"]["answer"] == "yes" for _ in range(60)]) < 0.95

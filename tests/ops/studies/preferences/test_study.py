@@ -11,7 +11,7 @@ import requests
 from mlflow import MlflowClient
 
 from ops.data.settings import RETURNS
-from ops.evaluation.statistics import difference_interval
+from ops.evaluation.comparison import difference_of_tables, mean_of_table
 from ops.studies.preferences.reward_model import learned_reward
 from ops.studies.preferences.teachers import ScriptedTeacher
 from pipeline import CraftlineError, load_policy, open_trajectories
@@ -145,8 +145,8 @@ def test_intervals_on_returns_cover_the_luck_of_the_worlds_and_counts_have_none(
         for own in ("ppo", "pref_ppo")
     )
     arm = summary["arms"]["pref_ppo"]
-    assert tuple(arm["interval"]) == difference_interval(taught, 0 * taught)
-    assert tuple(summary["differences"]["pref_ppo - ppo"]["interval"]) == difference_interval(taught, true)
+    assert tuple(arm["interval"]) == mean_of_table(taught).interval
+    assert tuple(summary["differences"]["pref_ppo - ppo"]["interval"]) == difference_of_tables(taught, true).interval
     assert arm["labels"] == {"mean": 12, "interval": None, "seed_means": [12, 12]}
     assert [point["interval"] for point in arm["curve"]] == [None] * 4
 

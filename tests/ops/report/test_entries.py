@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 from ops.envs.settings import CLASSIC, FULL
+from ops.evaluation.comparison import difference_of_tables
 from ops.evaluation.results import Results
-from ops.evaluation.statistics import difference_interval
-from ops.report.comparison import Entry, compare
 from ops.report.comparison_page import comparison_page
+from ops.report.entries import Entry, compare
 
 
 def as_results(returns_by_seed):
@@ -26,7 +26,7 @@ def test_experiments_are_paired_by_the_seeds_and_worlds_that_they_share():
     entries = [entry("a", dict(enumerate(old))), entry("b", {seed: new[seed, :6] for seed in (3, 2, 1, 0)})]
     [row], pair = compare(entries)["differences"], (new[:4, :6], old[:4, :6])
     assert (row["mean"], row["over"]) == (pytest.approx(np.subtract(*pair).mean()), "4 paired seeds, 6 paired worlds")
-    assert row["interval"] == pytest.approx(difference_interval(*pair))
+    assert row["interval"] == pytest.approx(difference_of_tables(*pair).interval)
     assert row["probability_of_improvement"] == pytest.approx(stats.mannwhitneyu(*np.mean(pair, axis=2)).statistic / 16)
 
 
@@ -77,6 +77,12 @@ def test_each_variant_has_its_own_controls_and_an_unfinished_one_has_no_verdict(
     assert found["verdicts"][1]["controls"]["lexical"]["mean"] == pytest.approx(3 + (noise[0] - noise[2]).mean())
     assert found["unfinished"] == {"c": ["one"], "d": ["all"]}
     assert "<code>d</code> is unfinished" in comparison_page(found)
+
+
+def test_where_the_first_variant_has_not_run_the_others_are_still_compared():
+    teacher_only = replace(entry("a", {}), results={"ppo": as_results({0: [1.0, 2.0]})}, missing=["real"])
+    found = compare([teacher_only, entry("b", {0: [1.0, 2.0]}), entry("c", {0: [3.0, 5.0]})])
+    assert (found["reference"], [row["mean"] for row in found["differences"]]) == ("b", [2.5])
 
 
 def test_names_and_settings_stay_text_in_the_page():
