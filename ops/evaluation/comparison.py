@@ -265,7 +265,7 @@ class Difference:
             return self.mean, self.mean
         if not (self.new.shows_its_luck and self.old.shows_its_luck) or self.text_luck is None:
             return None
-        half_width = max(margin(with_texts(self.terms, self.text_luck), confidence), self.least_margin(confidence))
+        half_width = max(margin_with_texts(self.terms, self.text_luck, confidence), self.least_margin(confidence))
         return float(self.mean - half_width), float(self.mean + half_width)
 
     def _seed_means(self) -> list[float] | None:
@@ -339,9 +339,13 @@ def _text_luck(by_world: np.ndarray, texts: pl.DataFrame) -> Term | None:
     return text_term(by_world, shown)
 
 
-def with_texts(terms: Terms, text_luck: Term) -> Terms:
-    """Count the luck of texts with that of the worlds, through which they are met."""
-    return {**terms, (WORLDS,): terms[(WORLDS,)].plus_related(text_luck)}
+def margin_with_texts(terms: Terms, text_luck: Term, confidence: float) -> Any:
+    """Give half an interval's width. The texts' luck counts with that of the worlds, through which they are met."""
+    without_texts = margin(terms, confidence)
+    if not np.any(text_luck.value):
+        return without_texts
+    with_texts = margin({**terms, (WORLDS,): terms[(WORLDS,)].plus_related(text_luck)}, confidence)
+    return np.maximum(with_texts, without_texts)  # the degrees of freedom that they bring must not narrow it
 
 
 def mean_of(returns: Returns) -> Estimate:

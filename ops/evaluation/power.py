@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ops.evaluation.comparison import DATASETS, SEEDS, WORLDS, Difference, with_texts
-from ops.evaluation.statistics import CONFIDENCE, EXACT, Axes, Term, margin, terms_between, variance_of
+from ops.evaluation.comparison import DATASETS, SEEDS, WORLDS, Difference, margin_with_texts
+from ops.evaluation.statistics import CONFIDENCE, EXACT, Axes, Term, terms_between, variance_of
 from ops.randomness import generator_for
 
 POWER = 0.8
@@ -78,13 +78,13 @@ class Noise:
             axes: Term(term.value * generator.chisquare(term.df, shape) / term.df, term.df)
             for axes, term in expected.items()
         }
-        needed = margin(with_texts(drawn, self.texts), confidence) - luck
+        needed = margin_with_texts(drawn, self.texts, confidence) - luck
         return max(float(np.quantile(needed.max(axis=1), POWER)), self._least_margin(size))
 
     def resolution(self, size: Size, confidence: float) -> float:
         """Give how far the truth must lie from a value, for an interval to exclude it four times in five."""
-        terms = with_texts(self._expected_terms(size), self.texts)
-        distances = margin(terms, confidence) + margin(terms, 2 * POWER - 1)
+        terms = self._expected_terms(size)
+        distances = sum(margin_with_texts(terms, self.texts, level) for level in (confidence, 2 * POWER - 1))
         return max(float(np.max(distances)), self._least_margin(size))
 
     def cheapest_size_for(self, distance: float, confidence: float) -> Size | None:

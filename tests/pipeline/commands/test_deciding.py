@@ -7,7 +7,7 @@ from resources.home.layout import Home
 from tests.helpers import TOY, TOYS, names_in
 
 # Nothing here can help, and the first stage is too small to show that.
-NO_GAIN = ("awr.arms=[baseline, real, zero, lexical]", "evaluation={margin: 0.35, num_envs: 16}")
+NO_GAIN = ("awr.arms=[baseline, real, zero, lexical]", "evaluation={margin: 0.12, num_envs: 16}")
 RUN = ("run", TOY, "--until-decided", *(f"--set={setting}" for setting in NO_GAIN))
 
 
@@ -46,7 +46,7 @@ def test_the_controls_are_built_once_real_has_beaten_the_baseline(tmp_path):
         "labeller.every=5",
         "dataset.steps_per_shard=1000",
         "awr={arms: [baseline, real, lexical], steps: 200, batch_size: 256, learning_rate: 1e-2}",
-        "evaluation={episodes: 64, num_envs: 64, actions: greedy, margin: 2}",
+        "evaluation={episodes: 64, num_envs: 64, actions: greedy, margin: 0.4}",
     ]
     result = pipeline.run_until_decided(pipeline.load_experiment(TOY, settings), tmp_path)
     first, *_, last = result.decision.stages
