@@ -8,6 +8,8 @@ from ops.evaluation.settings import UNCHANGED
 from ops.llm.player.settings import PLAYER
 from ops.report.settings import DEFINITE
 
+LEAST_SHRINKING = 0.9  # of the detectable effect, for a larger study to be advised
+
 
 def power_sentence(summary: Mapping[str, Any]) -> str:
     """Say what the study could find, and what a larger one would."""
@@ -20,6 +22,8 @@ def power_sentence(summary: Mapping[str, Any]) -> str:
     if not summary["larger_studies"]:  # it is pooled
         return found
     best, other = summary["larger_studies"]
+    if summary["unseen_texts"] and best["detectable_effect"] > LEAST_SHRINKING * effect:
+        return f"{found} Twice the seeds or episodes would hardly shrink that. It takes more unseen texts."
     units = {"seeds": "training seeds", "episodes": "episodes"}
 
     def outcome(study: Mapping[str, Any]) -> str:

@@ -88,7 +88,7 @@ class Evidence:
     def verdict(self) -> Verdict:
         """Apply the rule."""
         if not self.has_intervals:
-            return Verdict(NO_VERDICT, self._what_is_lacking())
+            return Verdict(NO_VERDICT, f"{self._what_is_lacking()} {self._room_for_a_gain()}".strip())
         word, explanation = self._by_the_controls()
         sentences = [explanation, self._largest_gain_in_words()]
         if word != LOSS and self._rules_out_the_margin():
@@ -96,8 +96,7 @@ class Evidence:
             sentences = [f"{self._largest_gain_in_words()[:-1]}, and evaluation.margin asks for {self.margin:g}."]
             if self.leads[BASELINE.name].sign > 0:
                 sentences.append(explanation)
-        if self.leads[BASELINE.name].sign <= 0:
-            sentences.append(self._room_for_a_gain())
+        sentences.append(self._room_for_a_gain())
         return Verdict(word, " ".join(filter(None, sentences)))
 
     def _rules_out_the_margin(self) -> bool:
@@ -157,11 +156,14 @@ class Evidence:
         return f"The data allows a gain of at most {figure(bound)} over {control}."
 
     def _room_for_a_gain(self) -> str:
-        oracle = self.players.get(self.family + ORACLE.name)
-        if oracle is None:
+        """Say what the oracle shows, unless `real` has itself shown that there was room."""
+        oracle, baseline = (self.players.get(self.family + arm.name) for arm in (ORACLE, BASELINE))
+        if oracle is None or baseline is None or answer(self.leads.get(BASELINE.name)) == "yes":
             return ""
-        lead = difference_of(oracle, self.players[self.family + BASELINE.name], self.claims)
+        lead = difference_of(oracle, baseline, self.claims)
+        if lead.interval is None:
+            return ""
         agent = f"An agent given {ORACLE.description} ({ORACLE.name})"
         if lead.sign > 0:
             return f"{agent} did beat the baseline, so there was room for a gain."
-        return f"{agent} did not beat the baseline either, so this study may have had no room for a gain."
+        return f"{agent} did not beat the baseline, so this study may have had no room for a gain."

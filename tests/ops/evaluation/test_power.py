@@ -65,6 +65,7 @@ def test_where_the_texts_are_too_few_for_the_margin_the_advice_is_for_more_texts
     found = conclusion(study(Luck(text=1), texts=8), margin=0.1)
     assert found["margin_needs"] is None
     assert "more unseen texts" in power_sentence(found)
+    assert "more unseen texts" in power_sentence(conclusion(study(Luck(text=3), texts=8, worlds=256)))
 
 
 def test_tied_arms_claim_no_perfect_power_and_one_seed_claims_none():

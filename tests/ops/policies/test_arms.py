@@ -72,7 +72,8 @@ def test_each_control_has_labels_statistics_and_lineage_of_its_own(study, cli):
         assert {asset for asset in behind if "_stat" in asset} == {labels.states, labels.stats}
         with pytest.raises(BadInput, match="Pass hidden_states"):
             load_policy(policy.path).logits(np.zeros((1, 4)))
-    assert vectors["real"].shape == vectors["lexical"].shape == vectors["untrained"].shape
+    assert vectors["real"].shape == vectors["untrained"].shape == (len(vectors["lexical"]), 16)
+    assert vectors["lexical"].shape[1] == 256
     assert not np.allclose(vectors["real"], vectors["untrained"], atol=1e-3)
 
 
