@@ -89,7 +89,7 @@ def _power(evidence: Evidence) -> dict[str, Any]:
         return {"detectable_effect": None, "larger_studies": [], "margin_needs": None}
     noise = Noise.of(list(evidence.differences.values()))
     size, confidence = noise.measured, evidence.claims.confidence
-    larger_studies = []
+    larger_studies: list[dict[str, Any]] = []
     if size.datasets == 1:
         doubled = {"episodes": Size(1, size.seeds, 2 * size.worlds), "seeds": Size(1, 2 * size.seeds, size.worlds)}
         for more, larger in doubled.items():

@@ -85,7 +85,7 @@ def _row(
     group: Sequence[Evaluated], experiments: Sequence[str], unchanged: Mapping[Hashable, Evaluated], over_seeds: bool
 ) -> dict[str, Any]:
     first = group[0]
-    row = {
+    row: dict[str, Any] = {
         "experiment": " ".join(experiments) or NO_EXPERIMENT,
         "player": first.player,
         "condition": first.condition,

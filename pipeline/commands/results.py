@@ -124,7 +124,7 @@ def _fill_in_implied_settings(evaluations: Sequence[Evaluated]) -> None:
         for section, field in Experiment.model_fields.items()
         for key, value in _old_values(field)
     }
-    stated = defaultdict(set)
+    stated: dict[str, set[str]] = defaultdict(set)
     for evaluation in evaluations:
         stated[evaluation.player] |= evaluation.settings.keys() & implied.keys()
     for evaluation in evaluations:
