@@ -236,6 +236,13 @@ FIXED_DESIGNS = (
 
 
 def coverage(_: object = None, studies: int = 1000) -> None:
+    """Print the tables of fixed designs, of sweeps, and of studies in stages."""
+    print_fixed_designs(studies)
+    print_sweeps(studies // 4)
+    print_stages(studies // 2)
+
+
+def print_fixed_designs(studies: int) -> None:
     """Print the worst of each share, over each source of luck in turn as the largest."""
     rows = []
     for design in FIXED_DESIGNS:
@@ -247,10 +254,16 @@ def coverage(_: object = None, studies: int = 1000) -> None:
         rows.append((str(design), *(f"{share:.1%}" for share in shares), f"{widths.max():.2f}", f"{power:.0%}"))
     print(table(("design", "least covered", "most", "false gains", "false noes", "width", "power"), rows), flush=True)
 
+
+def print_sweeps(studies: int) -> None:
+    """Print the same for sweeps."""
     design = Design(datasets=3)
-    sweeps = np.array([simulate_sweep(4, design, LARGEST[name], studies // 4) for name in design.sources])
+    sweeps = np.array([simulate_sweep(4, design, LARGEST[name], studies) for name in design.sources])
     print(f"\nSweeps of 4 values, with {design}: {SweepShares(sweeps[:, 0].min(), *sweeps[:, 1:].max(axis=0))}\n")
 
+
+def print_stages(studies: int) -> None:
+    """Print how studies in stages end, for each truth and each kind of noise."""
     margin, rows = 0.3, []
     truths = {
         "no gain": {},
@@ -260,6 +273,6 @@ def coverage(_: object = None, studies: int = 1000) -> None:
     }
     lucks = {"measured": MEASURED, "episode": LARGEST["episode"], "world": Luck(world=1), "seed": LARGEST["seed"]}
     for (truth, leads), (name, luck) in itertools.product(truths.items(), lucks.items()):
-        *shares, cost = simulate_stages(leads, margin, luck, studies // 2)
+        *shares, cost = simulate_stages(leads, margin, luck, studies)
         rows.append((truth, name, *(f"{share:.1%}" for share in shares), f"{cost:.2f}"))
     print(table(("truth", "noise", "covered", "gain", "no useful gain", "cost"), rows))

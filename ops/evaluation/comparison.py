@@ -34,7 +34,7 @@ from ops.policies.arms import ONLINE
 DATASETS, SEEDS, WORLDS = range(3)  # the axes of a table of returns
 
 STAGE_ERROR = 0.02  # for each of the first stages of `--until-decided`
-STAGES_AT_FULL_ERROR = 3  # later ones get less, so that the sum has a limit
+STAGES_AT_FULL_ERROR = 2  # later ones get less, so that the sum has a limit
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a study of another size would find, from the noise that this one measured."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ops.evaluation.comparison import DATASETS, SEEDS, WORLDS, Difference, margin_with_texts
+from ops.evaluation.comparison import WORLDS, Difference, margin_with_texts
 from ops.evaluation.statistics import CONFIDENCE, EXACT, Axes, Term, terms_between, variance_of
 from ops.randomness import generator_for
 
@@ -63,8 +64,9 @@ class Noise:
             terms[axes] = Term(value, math.prod(size[axis] - 1 for axis in axes))
         return terms
 
-    def _least_margin(self, size: Size) -> float:
-        return self.tie_margin * self.measured.worlds / size.worlds
+    def _least_margin(self, size: Size, confidence: float) -> float:
+        widening = math.log(1 - confidence) / math.log(1 - CONFIDENCE)
+        return self.tie_margin * widening * self.measured.worlds / size.worlds
 
     def detectable_effect(self, size: Size, confidence: float = CONFIDENCE) -> float:
         """Give the gain over every control at which all intervals lie above zero in four simulated studies of five."""
@@ -79,18 +81,20 @@ class Noise:
             for axes, term in expected.items()
         }
         needed = margin_with_texts(drawn, self.texts, confidence) - luck
-        return max(float(np.quantile(needed.max(axis=1), POWER)), self._least_margin(size))
+        return max(float(np.quantile(needed.max(axis=1), POWER)), self._least_margin(size, confidence))
 
     def resolution(self, size: Size, confidence: float) -> float:
         """Give how far the truth must lie from a value, for an interval to exclude it four times in five."""
         terms = self._expected_terms(size)
         distances = sum(margin_with_texts(terms, self.texts, level) for level in (confidence, 2 * POWER - 1))
-        return max(float(np.max(distances)), self._least_margin(size))
+        return max(float(np.max(distances)), self._least_margin(size, confidence))
 
     def cheapest_size_for(self, distance: float, confidence: float) -> Size | None:
-        """Find the cheapest study with such a resolution. There is none if the texts or datasets are too few."""
-        enough = [size for size in larger_sizes(self.measured) if self.resolution(size, confidence) <= distance]
-        return min(enough, key=lambda size: size.cost(self.measured.worlds), default=None)
+        """Find the cheapest study with such a resolution. There may be none, as where the texts are too few."""
+        sizes = sorted(larger_sizes(self.measured), key=lambda size: size.cost(self.measured.worlds))
+        if self.resolution(sizes[-1], confidence) > distance:
+            return None
+        return next(size for size in sizes if self.resolution(size, confidence) <= distance)
 
 
 def _entries(size: Size, axes: Axes) -> int:
@@ -109,17 +113,16 @@ def _variances_in(table: np.ndarray) -> dict[Axes, float]:
 
 
 def larger_sizes(size: Size) -> list[Size]:
-    """List this size, and some with more training runs or more worlds.
+    """List this size, and some with more seeds or more worlds, and with more datasets if those are pooled."""
+    worlds = _counts(size.worlds, 2, MOST_WORLDS)
+    if size.datasets == 1:
+        return [Size(1, *counts) for counts in itertools.product(_counts(size.seeds, 1.2, MOST_SEEDS), worlds)]
+    datasets, seeds = _counts(size.datasets, 1.5, MOST_SEEDS), _counts(size.seeds, 2, MOST_SEEDS)
+    return [Size(*counts) for counts in itertools.product(datasets, seeds, worlds)]
 
-    The runs are training seeds, or datasets where those are pooled.
-    """
-    axis = DATASETS if size.datasets > 1 else SEEDS
-    runs = [size[axis]]
-    while runs[-1] < MOST_SEEDS:
-        runs.append(min(math.ceil(1.2 * runs[-1]), MOST_SEEDS))
-    worlds = [size.worlds]
-    while 2 * worlds[-1] <= MOST_WORLDS:
-        worlds.append(2 * worlds[-1])
-    if axis == DATASETS:
-        return [Size(count, size.seeds, episodes) for count in runs for episodes in worlds]
-    return [Size(1, count, episodes) for count in runs for episodes in worlds]
+
+def _counts(first: int, growth: float, most: int) -> list[int]:
+    counts = [first]
+    while math.ceil(growth * counts[-1]) <= most:
+        counts.append(math.ceil(growth * counts[-1]))
+    return counts

@@ -1,7 +1,7 @@
 """Noting which texts an episode shows that training never did.
 
 What a policy makes of such a text is partly luck, and every world that shows the text shares that luck. A text is a
-sentence of a prompt. It is named by its new words if it has any, so that a new word is one text in whatever sentence.
+new word, in whatever sentence it comes, or a new sentence that has no new word.
 """
 
 import functools
@@ -49,7 +49,7 @@ class TrainingTexts:
             for sentence in _sentences_of(line):
                 if sentence not in self.sentences:
                     new_words = [word for word in _WORD.findall(sentence) if word not in self.words]
-                    unseen.add(" ".join(new_words) or sentence)
+                    unseen.update(new_words or [sentence])
         return unseen
 
 

@@ -11,7 +11,7 @@ from ops.report.verdict import Evidence
 
 LEAST_SEEDS, LEAST_WORLDS = 3, 16  # fewer say too little of the noise to plan on
 MOST_STAGES = 8
-LEAST_GROWTH, MOST_GROWTH = 1.5, 3  # of the study's cost, from one stage to the next
+LEAST_GROWTH, MOST_GROWTH = 1.5, 5  # of the study's cost, from one stage to the next
 LEAST_NARROWING = 0.9  # a stage that would narrow the interval by less than this is not worth its cost
 
 

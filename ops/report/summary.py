@@ -97,8 +97,9 @@ def _power(evidence: Evidence) -> dict[str, Any]:
             larger_studies.append({"more": more, **_size_as_json(larger), "detectable_effect": effect})
         larger_studies.sort(key=lambda study: study["detectable_effect"])
     needed = None
-    if evidence.margin is not None and evidence.verdict.word not in DEFINITE:
-        needed = noise.cheapest_size_for(evidence.margin, confidence)
+    if evidence.margin is not None and evidence.has_intervals and evidence.verdict.word not in DEFINITE:
+        over_baseline = Noise.of([evidence.differences[BASELINE.name]])  # which alone can rule the margin out
+        needed = over_baseline.cheapest_size_for(evidence.margin, confidence)
     return {
         "detectable_effect": noise.detectable_effect(size, confidence),
         "larger_studies": larger_studies,

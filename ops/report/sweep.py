@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from ops.display.text import figure
 from ops.evaluation.comparison import Claims, Difference, Estimate, Returns, difference_of, mean_of
 from ops.policies.arms import BASELINE, REAL
 from ops.report.entries import Entry
+from ops.report.settings import ReportRecipe
 from ops.report.summary import conclude
 from ops.report.verdict import family_of
 from ops.settings import shown
@@ -25,7 +26,7 @@ class Mix:
 
     name: str
     values: Mapping[str, Any]  # of the other swept keys
-    finished: Mapping[int, Entry]  # by `seed`
+    finished: Mapping[int, Entry]  # by the swept value of `seed`, or under 0 if it isn't swept
     redrawn: Sequence[str] = ()  # what another `seed` draws again, such as "the dataset"
 
     @cached_property
@@ -36,6 +37,11 @@ class Mix:
             player: Returns.pooled({seed: entry.players[player] for seed, entry in self.finished.items()})
             for player in first.players
         }
+
+    @property
+    def judging(self) -> ReportRecipe:
+        """Give the settings that its verdict is reached with."""
+        return next(iter(self.finished.values())).judging
 
     def others_in_words(self, key: str) -> str:
         """Name its values of all keys but one, as in "critic iql, minilm"."""
@@ -52,10 +58,9 @@ def pooled_verdicts(mixes: Sequence[Mix]) -> dict[str, dict[str, Any]]:
     for mix in mixes:
         if len(mix.finished) < 2 or not mix.redrawn:
             continue
-        judging = next(iter(mix.finished.values())).judging
-        claims = Claims(len(mixes), judging.stage)
+        claims = Claims(len(mixes), mix.judging.stage)
         arms = {player: returns for player, returns in mix.players.items() if returns.seeds is not None}
-        verdicts[mix.name] = conclude(arms, judging, claims, [*mix.redrawn, "training", "the worlds"]) | {
+        verdicts[mix.name] = conclude(arms, mix.judging, claims, [*mix.redrawn, "training", "the worlds"]) | {
             "datasets": len(mix.finished),
             "arms": {arm: mean_of(returns).as_json() for arm, returns in arms.items()},
         }
@@ -68,18 +73,19 @@ def sweep_curves(mixes: Sequence[Mix]) -> dict[str, dict[str, list[Any]]]:
     for key in mixes[0].values:
         points = [mix for mix in mixes if mix.finished and type(mix.values[key]) in (int, float)]
         if key not in _NAMES and len({mix.values[key] for mix in points}) > 1:
-            curves[key] = _curves(key, points, Claims(len(mixes)))
+            curves[key] = _curves(key, points, len(mixes))
     return curves
 
 
-def _curves(key: str, mixes: Sequence[Mix], claims: Claims) -> dict[str, list[Any]]:
+def _curves(key: str, mixes: Sequence[Mix], verdicts: int) -> dict[str, list[Any]]:
     curves: dict[str, list[Any]] = {"returns": [], "gains": []}
     for mix in mixes:
-        baseline = mix.players.get(BASELINE.name)
+        claims = Claims(verdicts, mix.judging.stage)
         for player, returns in mix.players.items():
             place = {"group": mix.others_in_words(key), "value": mix.values[key], "player": player}
             curves["returns"].append(place | mean_of(returns).as_json())
-            if baseline and player != BASELINE.name and returns.seeds is not None:
+            baseline = mix.players.get(family_of([player]) + BASELINE.name)
+            if baseline and baseline is not returns and returns.seeds is not None:
                 curves["gains"].append(place | difference_of(returns, baseline, claims).as_json())
     return curves
 
@@ -107,7 +113,7 @@ def sweep_answers(mixes: Sequence[Mix]) -> list[dict[str, Any]]:
     for key in mixes[0].values:
         if all(question.key != key for question in questions):
             sentence = (
-                f"{key}: can't tell, since no two of its values have finished with a player and a game in common."
+                f"{key}: can't tell, since no two of its values have finished with the same seed, game and player."
             )
             answers.append({"key": key, "player": None, "better": None, "sentence": sentence, "leads": []})
     return answers
@@ -119,7 +125,8 @@ def _questions_about(key: str, mixes: Sequence[Mix]) -> list[_Question]:
     for mix in mixes:
         groups[mix.others_in_words(key)][shown(mix.values[key])] = mix
     questions = []
-    for others, by_value in groups.items():
+    for others, group in groups.items():
+        by_value = _on_shared_seeds(group)
         player = _player_to_ask_about(list(by_value.values()))
         if player is not None:
             returns = {value: mix.players[player] for value, mix in by_value.items()}
@@ -137,11 +144,24 @@ def _questions_about(key: str, mixes: Sequence[Mix]) -> list[_Question]:
     return [_Question(key, questions[0].player, averaged, f"on average over {other_keys}")]
 
 
+def _on_shared_seeds(by_value: Mapping[str, Mix]) -> dict[str, Mix]:
+    """In an unfinished sweep, a dataset that only some values have would pass for a difference between them."""
+    shared = set.intersection(*(set(mix.finished) for mix in by_value.values()))
+    if not shared:
+        return {}
+    return {
+        value: replace(mix, finished={seed: entry for seed, entry in mix.finished.items() if seed in shared})
+        for value, mix in by_value.items()
+    }
+
+
 def _player_to_ask_about(mixes: Sequence[Mix]) -> str | None:
     """Prefer the verdict's `real`, then another arm, then a reference, of those whose play the key changes."""
+    if len(mixes) < 2:
+        return None
     first, *others = mixes
     shared = [player for player in first.players if all(player in mix.players for mix in others)]
-    if not others or not shared:
+    if not shared:
         return None
     worlds = first.players[shared[0]].worlds
     if not all(mix.players[shared[0]].worlds.is_same_game(worlds) for mix in others):
@@ -155,7 +175,9 @@ def _player_to_ask_about(mixes: Sequence[Mix]) -> str | None:
 
 
 def _answer(question: _Question, claims: Claims) -> dict[str, Any]:
-    best, *others = sorted(question.by_value, key=lambda value: -question.by_value[value].table.mean())
+    # Rank them on the seeds and worlds that they are compared on.
+    first = next(iter(question.by_value.values()))
+    best, *others = sorted(question.by_value, key=lambda value: Difference(first, question.by_value[value]).mean)
     differences = {value: Difference(question.by_value[best], question.by_value[value]) for value in others}
     leads = {value: difference.estimate(claims) for value, difference in differences.items()}
     is_better = all(lead.sign > 0 for lead in leads.values())

@@ -6,7 +6,7 @@ from typing import Any
 from ops.display.text import figure, number, span, spread, table
 from ops.evaluation.settings import UNCHANGED
 from ops.llm.player.settings import PLAYER
-from ops.report.settings import DEFINITE
+from ops.report.settings import DEFINITE, NO_VERDICT
 
 LEAST_SHRINKING = 0.9  # of the detectable effect, for a larger study to be advised
 
@@ -33,17 +33,16 @@ def power_sentence(summary: Mapping[str, Any]) -> str:
 
 
 def _what_the_margin_needs(summary: Mapping[str, Any]) -> str:
-    if summary["verdict"] in DEFINITE:
+    if summary["verdict"] in (*DEFINITE, NO_VERDICT):
         return ""
     aim = f"To rule out a gain of {summary['margin']:g}, if there is none,"
     size = summary["margin_needs"]
     if size is None:
         lacking = "more unseen texts" if summary["unseen_texts"] else "a study beyond any usual size"
-        if "datasets" in summary:
-            lacking += ", or more training seeds"
-        return f"{aim} it would take {lacking}. More episodes would not do it."
-    runs = f"{size['datasets']} values of seed" if size["datasets"] > 1 else f"{size['seeds']} training seeds"
-    return f"{aim} it would take about {runs} and {size['episodes']:,} episodes."
+        return f"{aim} it would take {lacking}."
+    datasets = f"{size['datasets']} datasets, " if size["datasets"] > 1 else ""
+    seeds = f"{size['seeds']} training seeds" if size["seeds"] > 1 else "one training seed"
+    return f"{aim} it would take about {datasets}{seeds} and {size['episodes']:,} episodes."
 
 
 def results_table(summary: dict[str, Any]) -> str:

@@ -65,11 +65,16 @@ def _seeds_together(evaluations: Sequence[Evaluated]) -> dict[tuple[Evaluated, .
     members: dict[tuple[str | None, Hashable], list[Evaluated]] = defaultdict(list)
     repeats: Counter[Hashable] = Counter()
     for evaluation in evaluations:
-        who = (evaluation.player, evaluation.condition)
+        # After a partial run, even one experiment's plan holds evaluations with different settings.
+        alike = (
+            evaluation.player,
+            evaluation.condition,
+            evaluation.dataset,
+            shown(sorted(evaluation.settings.items())),
+        )
         for experiment in evaluation.experiments:
-            members[experiment, who].append(evaluation)
+            members[experiment, alike].append(evaluation)
         if not evaluation.experiments:
-            alike = (*who, evaluation.dataset, shown(sorted(evaluation.settings.items())))
             # Two checkpoints that no setting tells apart, such as imported ones, are no two seeds.
             repeats[alike, evaluation.seed] += 1
             members[None, (alike, repeats[alike, evaluation.seed])].append(evaluation)

@@ -140,7 +140,10 @@ class Evidence:
             return Verdict(INCONCLUSIVE, " ".join([f"{_BETTER}, but the model may not be the cause.", *reasons]))
         if not self.leads.keys() & DECISIVE:
             doubt = CONTROLS[DECISIVE[0]].explanation
-            return Verdict(INCONCLUSIVE, f"{_BETTER}, but {doubt}. Add {' or '.join(DECISIVE)} to {self._arms_key}.")
+            advice = f"Add {' or '.join(DECISIVE)} to {self._arms_key}."
+            if self.claims.stage:
+                advice = "The run ended before it came to the other controls."
+            return Verdict(INCONCLUSIVE, f"{_BETTER}, but {doubt}. {advice}")
         left_open = [
             f"The comparison with {ARMS[name].description} ({name}) did not run, so {control.explanation}."
             for name, control in CONTROLS.items()

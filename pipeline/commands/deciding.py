@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from assets.main.partitions import evaluated
 from assets.planner.status import AssetState
 from assets.settings import Experiment
 from ops.display.text import figure
@@ -65,7 +66,7 @@ def run_until_decided(experiment: Experiment, home: Path | str | None = None, *,
     result = materialize(staged, home)
     built = {path for path, state in steps.items() if state.state == "built"}
     states = tuple(steps[state.path] if state.path in built else state for state in result.assets)
-    decision = Decision(evidence.verdict.word in DEFINITE, ending, outcomes, _overrides_of(staged))
+    decision = Decision(evidence.verdict.word in DEFINITE, ending, outcomes, overrides_of(staged, experiment))
     return replace(result, assets=states, decision=decision)
 
 
@@ -105,19 +106,20 @@ def at_stage(experiment: Experiment, stage: Stage) -> Experiment:
     awr = experiment.awr.model_copy(update={"seeds": seeds, "arms": _arms_at(experiment.awr.arms, stage)})
     online = experiment.online.model_copy(update={"arms": _arms_at(experiment.online.arms, stage)})
     evaluation = experiment.evaluation.model_copy(update={"episodes": stage.worlds, "stage": stage.number})
-    if evaluation.video.partition("/")[0].removeprefix(ONLINE) in set(experiment.awr.arms) - set(awr.arms):
-        evaluation = evaluation.model_copy(update={"video": "auto"})  # its player is a control that has not run
     staged = experiment.model_copy(update={"awr": awr, "online": online, "evaluation": evaluation})
+    if evaluation.video not in ("none", *evaluated(staged)):  # its player may be a control that has not run
+        staged = staged.model_copy(update={"evaluation": evaluation.model_copy(update={"video": "auto"})})
     return staged.read_from(replace(experiment.source, is_overridden=True))
 
 
 def _arms_at(arms: Sequence[str], stage: Stage) -> tuple[str, ...]:
-    if stage.has_controls:
+    if stage.has_controls or REAL.name not in arms:
         return tuple(arms)
     return tuple(arm for arm in arms if arm == BASELINE.name or arm not in CONTROLS)
 
 
-def _overrides_of(staged: Experiment) -> list[str]:
+def overrides_of(staged: Experiment, stated: Experiment) -> list[str]:
+    """List the settings that turn the experiment as it was stated into one of its stages."""
     overrides = [
         f"awr.arms=[{','.join(staged.awr.arms)}]",
         f"awr.seeds=[{','.join(map(str, staged.awr.seeds))}]",
@@ -126,6 +128,8 @@ def _overrides_of(staged: Experiment) -> list[str]:
     ]
     if staged.online.arms:
         overrides.append(f"online.arms=[{','.join(staged.online.arms)}]")
+    if staged.evaluation.video != stated.evaluation.video:
+        overrides.append(f"evaluation.video={staged.evaluation.video}")
     return overrides
 
 
@@ -158,6 +162,8 @@ def _outcome(stage: Stage, evidence: Evidence) -> StageOutcome:
 def _why_it_ends(stage: Stage, evidence: Evidence) -> str:
     if evidence.verdict.word in DEFINITE:
         return f"Decided at stage {stage.number}."
+    if not evidence.has_intervals:
+        return f"Not decided. {evidence.verdict.explanation}"
     if stage.number == MOST_STAGES:
         return f"Not decided after {MOST_STAGES} stages. Set a larger evaluation.margin."
     return (

@@ -56,7 +56,7 @@ def mixes_in(sweep: Experiment, finished: Mapping[str, Entry]) -> list[Mix]:
         name = name_of(sweep.name, others)
         mixes[name] = Mix(name, others, by_seed[name], _redrawn_by_seed(variant))
         if variant.name in finished:
-            by_seed[name][variant.seed] = finished[variant.name]
+            by_seed[name][values.get(SEED, 0)] = finished[variant.name]
     return list(mixes.values())
 
 

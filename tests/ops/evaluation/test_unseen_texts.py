@@ -14,10 +14,10 @@ HASHES = ROOT / "benchmarks" / "hashes.yaml"
         ("You are at 2. The sign says CAT.", set()),
         ("You are at 1. The sign says zebra.", {"zebra"}),
         ("At 2 the sign says zebra.\nGo on.", {"zebra"}),
-        ("You are at 1. The dog says go. You are a yak.", {"the dog says go.", "a yak"}),
+        ("You are at 1. The dog says go. You are a yak.", {"the dog says go.", "a", "yak"}),
     ],
 )
-def test_a_text_is_a_new_sentence_named_by_its_new_words(prompt, unseen):
+def test_a_text_is_a_new_word_or_a_new_sentence_of_known_words(prompt, unseen):
     assert TRAINING.unseen_in(prompt) == unseen
 
 

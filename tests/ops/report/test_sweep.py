@@ -35,6 +35,8 @@ def sweep(key, means_by_value, **others):
         ({1: [3], 3: [2], 10: [1]}, "1", "1 is best. With 1, real earns 1.00"),
         ({1: [3], 3: [2.99], 10: [1]}, None, "can't tell 1 from 3. It is better than 10."),
         ({1: [], 10: [1]}, None, "no two of its values have finished"),
+        ({1: [1.01, 5, 5], 10: [1]}, None, "With 1, real earns 0.01 ("),
+        ({1: [1, 1, 9], 10: [2, 2]}, "10", "pooled over 2 values of seed"),
         ({1: [], 3: [3], 10: [1]}, "3", "3 is better than 10"),
     ],
 )

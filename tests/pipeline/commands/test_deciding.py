@@ -3,6 +3,7 @@
 import pytest
 
 import pipeline
+from pipeline.commands.deciding import at_stage, first_stage_of, overrides_of
 from resources.home.layout import Home
 from tests.helpers import TOY, TOYS, names_in
 
@@ -72,6 +73,19 @@ def test_what_could_not_be_decided_is_refused_before_any_work(cli, arguments, wo
     reply = cli(*RUN, *arguments)
     assert (reply.status, words in reply.err) == (2, True), reply.err
     assert Home.at(None).store.folders() == []
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["evaluation.video=lexical/0"],
+        ["online.arms=[baseline, real, lexical]", "awr.arms=[lexical]", "evaluation.video=online_lexical/0"],
+    ],
+)
+def test_a_stage_without_the_controls_is_a_valid_experiment(settings):
+    experiment = pipeline.load_experiment(TOY, [*NO_GAIN, *settings])
+    staged = at_stage(experiment, first_stage_of(experiment))
+    assert pipeline.load_experiment(TOY, [*NO_GAIN, *settings, *overrides_of(staged, experiment)]) == staged
 
 
 def test_a_dry_run_shows_the_first_stage(cli):

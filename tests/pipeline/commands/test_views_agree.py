@@ -91,6 +91,14 @@ def test_a_brief_table_tells_variants_apart_by_label_width_and_by_a_setting_that
     assert brief.select("labeller.width", "awr.critic").rows() == expected
 
 
+def test_after_a_partial_run_seeds_with_other_settings_are_kept_apart(home):
+    [file] = run_all([study([0, 1])], home)
+    changed = pipeline.load_experiment(file, ["evaluation.episodes=8"])
+    pipeline.materialize(changed, home, assets=["evaluation"], partitions="real/0")
+    rows = pipeline.results(home, over_seeds=True).filter(experiment=file.stem, player="real", condition="unchanged")
+    assert sorted(rows.select("evaluation.episodes", "seeds").rows()) == [(6, 1), (8, 1)]
+
+
 def test_a_checkpoint_against_itself_and_a_condition_that_cannot_reach_a_policy_change_exactly_nothing(home):
     [(file, summary)] = run_all([study([0, 1])], home).items()
     assert summary["conditions"]["stale"]["baseline"]["change"]["interval"] == [0, 0]
