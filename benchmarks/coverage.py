@@ -22,6 +22,7 @@ from ops.report.sweep import Mix, pooled_verdicts, sweep_answers
 from ops.report.verdict import Evidence
 
 ARMS = (REAL.name, *CONTROLS)
+STAGED_POWER = 0.95  # a study in stages finds a gain of the margin at least so often
 FAR = 100.0  # a lead that no luck could hide
 
 
@@ -179,7 +180,7 @@ class StagedShares(NamedTuple):
     covered: float  # by the last stage's interval for `real - baseline`
     gains: float
     noes: float
-    cost: float  # over that of the cheapest fixed study of six arms that finds a gain of the margin 4 times in 5
+    cost: float  # over that of the cheapest fixed study of six arms with the same power
 
 
 def simulate_stages(leads: Mapping[str, float], margin: float, luck: Luck, studies: int) -> StagedShares:
@@ -221,7 +222,7 @@ def _fixed_cost(first: Size, margin: float, luck: Luck) -> float:
     spreads = {(1,): luck.seed, (2,): luck.world, (1, 2): luck.episode}
     noise = Noise(first, {axes: np.full(len(CONTROLS), 2 * spread**2) for axes, spread in spreads.items()})
     sizes = sorted(larger_sizes(first), key=lambda size: size.cost(first.worlds))
-    cheapest = next(size for size in sizes if noise.detectable_effect(size) <= margin)
+    cheapest = next(size for size in sizes if noise.detectable_effect(size, power=STAGED_POWER) <= margin)
     return len(ARMS) * cheapest.cost(first.worlds)
 
 

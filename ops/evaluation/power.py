@@ -68,8 +68,8 @@ class Noise:
         widening = math.log(1 - confidence) / math.log(1 - CONFIDENCE)
         return self.tie_margin * widening * self.measured.worlds / size.worlds
 
-    def detectable_effect(self, size: Size, confidence: float = CONFIDENCE) -> float:
-        """Give the gain over every control at which all intervals lie above zero in four simulated studies of five."""
+    def detectable_effect(self, size: Size, confidence: float = CONFIDENCE, power: float = POWER) -> float:
+        """Give the gain over every control at which all intervals lie above zero in that share of simulated studies."""
         expected = self._expected_terms(size)
         generator = generator_for("power")
         shape = (STUDIES, len(expected[(WORLDS,)].value))
@@ -81,7 +81,7 @@ class Noise:
             for axes, term in expected.items()
         }
         needed = margin_with_texts(drawn, self.texts, confidence) - luck
-        return max(float(np.quantile(needed.max(axis=1), POWER)), self._least_margin(size, confidence))
+        return max(float(np.quantile(needed.max(axis=1), power)), self._least_margin(size, confidence))
 
     def resolution(self, size: Size, confidence: float) -> float:
         """Give how far the truth must lie from a value, for an interval to exclude it four times in five."""

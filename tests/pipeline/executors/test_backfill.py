@@ -234,3 +234,14 @@ def test_a_dry_run_counts_the_label_cache_and_the_files(cli, toy_run):
     needs = cli("run", TOY, *billion, "--dry-run", "--json").json["needs"]
     assert 50_000 < needs["files"] < 100_000
     assert needs["label_cache_bytes"] == 4 * 6 * needs["labels"]
+
+
+@pytest.mark.slow
+def test_a_study_is_decided_on_slurm_and_a_repeat_submits_nothing(cli, cluster, study):
+    study.edit({"awr.arms": ["baseline", "real", "lexical"], "evaluation.margin": 5, "probes.enabled": False})
+    study.edit({"execution.slurm.partitions_per_job": 6})
+    study.build(until="awr_policy")
+    decided = cli(*study.arguments("run", "--until-decided")).json
+    assert decided["decision"]["stages"][-1]["verdict"] == "no useful gain"
+    assert study.stored("evaluation")["real/2"].manifest.provenance.slurm_job_id
+    assert names_in(cli(*study.arguments("run", "--until-decided")).json, "built") == set()
