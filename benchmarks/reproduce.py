@@ -81,17 +81,15 @@ def decided(folder: Path) -> None:
     """Time the demo beside the same study run until it is decided, each from empty caches."""
     for name, options in {"plain": [], "decided": ["--until-decided", "--set=evaluation.margin=0.3"]}.items():
         compiled = str(folder / f"compiled-{name}")
-        run = measure("run", "demo", *options, "--home", folder / name, JAX_COMPILATION_CACHE_DIR=compiled)
+        run = measure(
+            "run", "demo", *options, "--workers=1", "--home", folder / name, JAX_COMPILATION_CACHE_DIR=compiled
+        )
         print(f"{name}: {run.seconds:.0f} s")
     print(*(stage["line"] for stage in run.document["decision"]["stages"]), sep="\n")
 
 
 def instructions(folder: Path) -> None:
     study("instructions", folder)
-    run = measure("run", "instructions", "--home", folder / "home", "--set=sweep.seed=[0, 1, 2]")
-    for name, variant in run.document["variants"].items():
-        print(name, results_table(json.loads(Path(variant["report"], "summary.json").read_text())), sep="\n")
-    print(pooled_table("instructions", run.document["pooled"]["instructions"]))
 
 
 def scenes(folder: Path) -> None:
