@@ -54,7 +54,8 @@ def test_fingerprints_are_those_that_stores_already_hold(plan):
     assert {name: plan()[name] for name in golden} == golden
     golden = {
         "awr_policy[real/0]": "c80ec1474750ebd516e2de6e",
-        "evaluation[real/0]": "8eb8f09167b2a68033515f7c",
+        "evaluation[baseline/0]": "cd838fa5b3454a12d4f22a9a",
+        "evaluation[real/0]": "d390470261bbe32a5b4a5d2c",  # the releases' lack its unseen texts, and are made again
     }
     assert {name: plan("awr={beta: 10, early_stopping: false}")[name] for name in golden} == golden
 
