@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
+from ops.display.text import figure
 from ops.envs.families import family_of
 from ops.envs.settings import GAMES
 from ops.evaluation.results import BySeed
@@ -200,6 +201,13 @@ class Estimate:
         if low > 0:
             return 1
         return -1 if high < 0 else 0
+
+    def in_words(self) -> str:
+        """Give the mean with its interval, as in "0.52 (0.33 to 0.70)"."""
+        if self.interval is None:
+            return figure(self.mean)
+        low, high = self.interval
+        return f"{figure(self.mean)} ({figure(low)} to {figure(high)})"
 
     def as_json(self) -> dict[str, Any]:
         """Give it as reports store it."""

@@ -78,7 +78,12 @@ def _result(entry: Entry, player: str) -> dict[str, Any]:
 
 def _verdicts(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     """Judge each experiment's `real` against its own controls. One that has not started still counts as a claim."""
-    count = sum(max(len(_families_in(entry)), 1) for entry in entries if _families_in(entry) or entry.missing)
+    count = 0
+    for entry in entries:
+        if families := _families_in(entry):
+            count += len(families)
+        elif entry.missing:
+            count += 1
     rows = []
     for entry in entries:
         for family in _families_in(entry):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ops.display.text import figure
 from ops.evaluation.comparison import Claims, Difference, Estimate, Returns, difference_of, mean_of
 from ops.policies.arms import BASELINE, REAL
 from ops.report.entries import Entry
@@ -231,5 +230,5 @@ def _on_these_datasets(question: _Question, best: str, others: Sequence[str], cl
 
 def _amount(lead: Estimate) -> str:
     if lead.interval is None:
-        return f"{figure(lead.mean)} (with too few seeds or worlds for an interval)"
-    return f"{figure(lead.mean)} ({figure(lead.interval[0])} to {figure(lead.interval[1])})"
+        return f"{lead.in_words()} (with too few seeds or worlds for an interval)"
+    return lead.in_words()

@@ -10,11 +10,10 @@ from pathlib import Path
 from assets.main.partitions import evaluated
 from assets.planner.status import AssetState
 from assets.settings import Experiment
-from ops.display.text import figure
-from ops.policies.arms import BASELINE, CONTROLS, ONLINE, REAL
+from ops.policies.arms import BASELINE, CONTROLS, REAL
 from ops.report.settings import DEFINITE
 from ops.report.stages import MOST_STAGES, Stage, next_stage
-from ops.report.verdict import DECISIVE, Evidence
+from ops.report.verdict import DECISIVE, Evidence, family_of
 from pipeline.commands.entries import entry_of
 from pipeline.commands.run import Decision, Result, StageOutcome, materialize
 from resources.errors import BadInput
@@ -46,7 +45,7 @@ def run_until_decided(experiment: Experiment, home: Path | str | None = None, *,
         result = _build_evidence(staged, home)
         steps = {state.path: state for state in result.assets if state.path} | steps
         players = entry_of(staged, result.assets).players
-        evidence = Evidence(players, _family_of(experiment), experiment.evaluation.margin, stage.claims)
+        evidence = Evidence(players, family_of(players), experiment.evaluation.margin, stage.claims)
         outcomes.append(_outcome(stage, evidence))
         say(outcomes[-1].line)
         following = next_stage(stage, evidence, first)
@@ -76,10 +75,6 @@ def _seconds_in(budget: str) -> float:
     if _AMOUNT.sub("", typed) or seconds <= 0:
         raise BadInput(f"--budget is {budget!r}. Write a time such as 2h, 45m or 1h30m.", field="budget")
     return seconds
-
-
-def _family_of(experiment: Experiment) -> str:
-    return ONLINE if experiment.online.arms else ""
 
 
 def first_stage_of(experiment: Experiment) -> Stage:
@@ -135,7 +130,8 @@ def overrides_of(staged: Experiment, stated: Experiment) -> list[str]:
 
 def _build_evidence(staged: Experiment, home: Path | str | None) -> Result:
     """Build only what the verdict rests on. The rest of the report waits for the last stage."""
-    family, condition = _family_of(staged), staged.evaluation.verdict_under
+    family = family_of(evaluated(staged))
+    condition = staged.evaluation.verdict_under
     arms = staged.online.arms or staged.awr.arms
     players = [family + arm for arm in arms if arm == REAL.name or arm in CONTROLS]
     if condition:
@@ -147,12 +143,9 @@ def _build_evidence(staged: Experiment, home: Path | str | None) -> Result:
 def _outcome(stage: Stage, evidence: Evidence) -> StageOutcome:
     lead = evidence.leads[BASELINE.name]
     arms = [REAL.name, *evidence.leads]
-    amount = figure(lead.mean)
-    if lead.interval:
-        amount += f" ({figure(lead.interval[0])} to {figure(lead.interval[1])})"
     line = (
         f"Stage {stage.number}: {len(arms)} arms, {stage.seeds} seeds, {stage.worlds} worlds. "
-        f"real - baseline is {amount}: {evidence.verdict.word}."
+        f"real - baseline is {lead.in_words()}: {evidence.verdict.word}."
     )
     return StageOutcome(
         stage.number, arms, stage.seeds, stage.worlds, evidence.verdict.word, evidence.largest_gain, line

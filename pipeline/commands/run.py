@@ -97,9 +97,11 @@ class Result:
 
 
 def _pooled(experiment: Experiment, results: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
+    if "seed" not in experiment.sweep:
+        return {}
     variants = [variant for variant in variants_of(experiment) if variant.study == "main"]
     reported = [variant for variant in variants if results[variant.name].report]
-    if "seed" not in experiment.sweep or len(reported) < 2:
+    if len(reported) < 2:
         return {}
     # These import Polars and SciPy, which `status` can usually do without.
     from ops.report.sweep import pooled_verdicts
