@@ -7,8 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-from assets.planner.durations import Durations
-from assets.planner.needs import estimate_needs
+from assets.planner.needs import Durations, estimate_needs
 from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports

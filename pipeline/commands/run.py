@@ -9,8 +9,7 @@ from typing import Any, Self
 
 from assets.experiment.sweeps import value_at, variants_of
 from assets.games import GameCheck, games_played_by
-from assets.planner.durations import Durations
-from assets.planner.needs import Needs, estimate_needs
+from assets.planner.needs import Durations, Needs, estimate_needs
 from assets.planner.plan import make_plan
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection

@@ -1,6 +1,6 @@
 import pytest
 
-from assets.planner.durations import Durations
+from assets.planner.needs import Durations
 from assets.planner.status import status_of
 from pipeline import load_experiment
 from pipeline.commands.run import dry_run
