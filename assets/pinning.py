@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from assets.settings import Experiment
-from ops.algorithms.online.starting import open_start
+from ops.algorithms.online.settings import open_start
 from ops.data.imports.settings import ImportedShard
 from ops.envs.craftax.wordings import SHIPPED, Wordings, letters_of, read_wordings
 from ops.envs.settings import GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax

@@ -59,9 +59,8 @@ def _race(width: int, batch_size: int, rollout_steps: int = 100) -> None:
 
     from ops.algorithms.host_envs import HostEnvs
     from ops.algorithms.rewards import GameReward
-    from ops.algorithms.sac.settings import SacSettings
-    from ops.algorithms.sac.trainer import SacTrainer
-    from ops.algorithms.settings import UpdateSettings
+    from ops.algorithms.sac import SacTrainer
+    from ops.algorithms.settings import SacSettings, UpdateSettings
     from ops.envs.make import make_vector_env
     from ops.policies.vector_networks import SacNetwork
 

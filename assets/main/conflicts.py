@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from assets.main.partitions import evaluated
 from assets.settings import Experiment
 from assets.spec import Clash
-from ops.algorithms.online.settings import AWR, SCRATCH
-from ops.algorithms.online.starting import open_start
+from ops.algorithms.online.settings import AWR, SCRATCH, open_start
 from ops.envs.settings import GAMES, INSTRUCTION_GAMES, PIXEL_GAMES
 from ops.policies.arms import ARMS, ORACLE, labels_of, live_labels_of
 from ops.policies.card import PolicyCard

@@ -290,7 +290,7 @@ _ASSETS = (
         ),
         size=sizes.awr_policy,
         scales_with=("awr.steps",),
-        preflight="ops.algorithms.offline.own_learner:preflight",
+        preflight="ops.algorithms.offline.learner_trial:preflight",
         needs_preflight=lambda recipe: bool(recipe.awr.learner),
         checks="ops.checks:POLICY",
         preview="ops.report.previews:awr_curves",

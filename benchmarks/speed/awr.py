@@ -7,8 +7,7 @@ import numpy as np
 from benchmarks.speed.dense_awr import dense_awr
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
-from ops.algorithms.offline.awr import AwrLearner
-from ops.algorithms.offline.diagnostics import RunningMetrics
+from ops.algorithms.offline.awr import AwrLearner, RunningMetrics
 from ops.algorithms.offline.stream import EpisodeStream
 from ops.policies.card import PolicyCard
 from ops.policies.torch_network import OfflineNetwork

@@ -12,10 +12,8 @@ from assets.planner.plan import AssetPartition
 from benchmarks.speed.awr import STEPS, untrained
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
-from ops.algorithms.offline.awr import AwrLearner
-from ops.algorithms.offline.monitored import MonitoredAwr
-from ops.algorithms.offline.split import hold_out
-from ops.algorithms.offline.stream import EpisodeStream
+from ops.algorithms.offline.awr import AwrLearner, MonitoredAwr
+from ops.algorithms.offline.stream import EpisodeStream, hold_out
 from ops.policies.torch_network import OfflineNetwork
 from resources.runtime.devices import torch_device
 from resources.store.trajectories import Episode, Trajectories

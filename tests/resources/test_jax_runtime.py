@@ -11,8 +11,8 @@ from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, EnvSettings
 from ops.envs.worlds import JaxVectorEnv
 from ops.policies import sparsity
-from ops.policies.convolution import plain_convolution
 from ops.policies.flax_network import ActorCritic
+from ops.policies.frame_networks import plain_convolution
 from ops.randomness import key_for
 from resources.jax_runtime import CPU_FLAGS, prepare_jax
 from resources.runtime.jax_variables import settle_jax_variables

@@ -8,16 +8,13 @@ import numpy as np
 import polars as pl
 import torch
 
-from ops.algorithms.offline.awr import AwrLearner
-from ops.algorithms.offline.early_stopping import MIN_HELD_OUT_STEPS, EarlyStopping, check_steps
-from ops.algorithms.offline.hidden_inputs import HiddenInput, ShuffledInput, StoredInput, TeacherInput, ZeroInput
+from ops.algorithms.offline.awr import AwrLearner, MonitoredAwr
+from ops.algorithms.offline.batches import HiddenInput, ShuffledInput, StoredInput, TeacherInput, ZeroInput
 from ops.algorithms.offline.learner_adapter import LearnerAdapter, load_learner_class
-from ops.algorithms.offline.monitored import MonitoredAwr
-from ops.algorithms.offline.own_learner import prepare_training
+from ops.algorithms.offline.learner_trial import prepare_training
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
-from ops.algorithms.offline.split import hold_out
-from ops.algorithms.offline.stream import EpisodeStream
-from ops.algorithms.offline.training import Training, train
+from ops.algorithms.offline.stream import EpisodeStream, hold_out
+from ops.algorithms.offline.training import MIN_HELD_OUT_STEPS, EarlyStopping, Training, check_steps, train
 from ops.algorithms.snapshots import snapshot_points
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries

@@ -1,18 +1,23 @@
 """The `online_policy` asset: train one arm with PPO, with its labels made as it plays."""
 
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import jax
 import numpy as np
+from flax.traverse_util import unflatten_dict
 
-from ops.algorithms.online.labelled_worlds import LabelledWorlds
-from ops.algorithms.online.settings import FreshNetwork, OnlineRecipe
-from ops.algorithms.online.starting import open_pinned_start
-from ops.algorithms.online.torch_to_flax import flax_params
-from ops.algorithms.ppo.collector import HostCollector
-from ops.algorithms.ppo.ppo import PpoUpdate, Trainer
+from ops.algorithms.online.settings import FreshNetwork, OnlineRecipe, open_pinned_start
+from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate, Trainer
 from ops.algorithms.training import snapshot_steps, train
-from ops.envs.environment import Environment
+from ops.envs import resets
+from ops.envs.environment import Environment, State
 from ops.envs.loading import load_environment
-from ops.evaluation.feeds import Feed, LiveFeed, ShuffledFeed, feed_for
+from ops.envs.resets import Batch, StepOutput
+from ops.envs.worlds import JaxVectorEnv, render_frames
+from ops.evaluation.feeds import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.files import STATS, suffix_in
@@ -20,6 +25,8 @@ from ops.llm.labels.identity import require_same_canaries
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_labels import StoredLabels
+from ops.llm.text.prompting import Past
+from ops.llm.text.schedule import is_labelled
 from ops.policies.arms import ARMS, ONLINE
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.flax_actor import network_of
@@ -28,6 +35,92 @@ from ops.randomness import drawn_across, generator_for, key_for
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import WEIGHTS, read_tensors, write_tensors
+
+# Worlds whose observations end with a label, refreshed at the same steps as in a dataset and in evaluation.
+
+
+class Labelled(NamedTuple):
+    """All that carries over between steps, as arrays, so that a checkpoint holds it."""
+
+    states: State
+    episodes: np.ndarray  # (N,) a number that no other episode of the run has
+    steps: np.ndarray  # (N,) into each
+    recent: Past  # (N, history, ...), oldest first
+
+
+@dataclass(frozen=True)
+class LabelledWorlds:
+    env: Environment
+    feed: Feed | None  # None for an arm with no second input, or with zeros
+    label_width: int
+    reset_ratio: int | None
+
+    def start(self, keys: Sequence[np.ndarray]) -> Batch:
+        (seen, states), count = JaxVectorEnv(self.env, keys).batch, len(keys)
+        shape = (count, self.feed.history if self.feed else 0)
+        recent = Past(np.zeros((*shape, seen.shape[1]), "f4"), np.zeros(shape, "i4"), np.zeros(shape, "f4"))
+        now = Labelled(states, np.arange(count, dtype="i4"), np.zeros(count, "i4"), recent)
+        return self._with_labels(np.asarray(seen), now, np.zeros((count, self.label_width), "f4"))
+
+    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
+        before: Labelled = worlds.states
+        seen, held = np.split(np.asarray(worlds.observations), [self.env.spec.observation_size], axis=1)
+        advanced = resets.advance(self.env, self.reset_ratio, before.states, actions, *jax.random.split(key))
+        ended = np.asarray(advanced.terminated | advanced.truncated)
+        latest = Past(seen, np.asarray(actions), np.asarray(advanced.rewards))
+        now = Labelled(
+            states=advanced.worlds.states,
+            episodes=np.asarray(before.episodes) + ended * np.int32(len(ended)),
+            steps=np.where(ended, 0, np.asarray(before.steps) + 1),
+            recent=Past(*map(_pushed, before.recent, latest)),
+        )
+        # An episode's last observation is never labelled afresh.
+        return advanced._replace(
+            worlds=self._with_labels(np.asarray(advanced.worlds.observations), now, held),
+            reached=jax.device_put(np.hstack([advanced.reached, held])),
+        )
+
+    def _with_labels(self, seen: np.ndarray, now: Labelled, held: np.ndarray) -> Batch:
+        labels, feed = held.copy(), self.feed
+        if feed and (due := [slot for slot, step in enumerate(now.steps) if is_labelled(step, feed.every)]):
+            own = [slice(max(feed.history - now.steps[slot], 0), None) for slot in due]
+            pasts = [Past(*(part[slot, steps] for part in now.recent)) for slot, steps in zip(due, own, strict=True)]
+            moments = now.episodes[due].tolist(), now.steps[due].tolist()
+            labels[due] = feed.labels(
+                LabelRequest(*moments, seen[due], pasts, lambda: render_frames(self.env, now.states)[due])
+            )
+        return Batch(jax.device_put(np.hstack([seen, labels])), now)
+
+
+def _pushed(recent: np.ndarray, latest: np.ndarray) -> np.ndarray:
+    return np.concatenate([recent, latest[:, None]], axis=1)[:, 1:]
+
+
+# Carrying an offline policy's weights from torch's layout to Flax's.
+
+
+LAYERS_IN_A_FRAME_BLOCK, LAYERS_BEFORE_THE_BLOCKS = 3, 2
+
+
+def flax_params(weights: Mapping[str, np.ndarray]) -> Params:
+    """From `OfflineNetwork.state_dict()` to the parameters of an `ActorCritic` that computes the same."""
+    return unflatten_dict(dict(_crossed(name, array) for name, array in weights.items()), sep=".")
+
+
+def _crossed(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
+    name = re.sub(r"hidden\.(\d+)", lambda layer: f"hidden_{int(layer[1]) + 1}", name).replace(
+        "observation", "hidden_0"
+    )
+    name = re.sub(r"frames\.(\d+)", lambda layer: f"frames.block_{_block(int(layer[1]))}", name)
+    if not name.endswith(".weight"):
+        return name, array
+    if array.ndim == 1:
+        return name.replace(".weight", ".scale"), array
+    return name.replace(".weight", ".kernel"), array.transpose(*range(2, array.ndim), 1, 0)
+
+
+def _block(layer: int) -> int:
+    return (layer - LAYERS_BEFORE_THE_BLOCKS) // LAYERS_IN_A_FRAME_BLOCK
 
 
 def build(job: Job[OnlineRecipe]) -> Summary:

@@ -16,8 +16,7 @@ from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.envs.environment import EnvSpec
 from ops.policies.distributions import log_prob_of
-from ops.policies.flax_layers import FrameEncoder, dense
-from ops.policies.flax_network import Params
+from ops.policies.flax_network import FrameEncoder, Params, dense
 
 WIDTH, FEATURES = 256, 32
 GRADIENT_STEPS = 32  # in the one pass over a rollout; with few, errors on familiar states hide the new ones

@@ -4,9 +4,7 @@ import shutil
 from pathlib import Path
 
 from ops.algorithms.ppo.bonuses import Bonus
-from ops.algorithms.ppo.collector import ScanCollector
-from ops.algorithms.ppo.devices import Devices
-from ops.algorithms.ppo.ppo import PpoUpdate, Trainer
+from ops.algorithms.ppo.ppo import Devices, PpoUpdate, ScanCollector, Trainer
 from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe, PpoSettings
 from ops.algorithms.training import snapshot_steps, train
 from ops.envs.environment import Environment

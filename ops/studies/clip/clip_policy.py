@@ -6,7 +6,7 @@ from typing import Any
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.host_trainer import FrameTrainer
 from ops.algorithms.ppo.ppg import PpgTrainer
-from ops.algorithms.rainbow.trainer import RainbowTrainer
+from ops.algorithms.rainbow import RainbowTrainer
 from ops.algorithms.training import snapshot_steps, train
 from ops.job import Job, Trial
 from ops.policies.card import CURVES, PolicyCard

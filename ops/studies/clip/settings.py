@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ops.algorithms.ppo.settings import PpgSettings
-from ops.algorithms.rainbow.settings import RainbowSettings
-from ops.algorithms.settings import UpdateSettings
+from ops.algorithms.settings import RainbowSettings, UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
 from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, Seed, Settings, shown

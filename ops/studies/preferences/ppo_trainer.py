@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.ppo.collector import HostCollector
 from ops.algorithms.ppo.host_trainer import HostTrainer
-from ops.algorithms.ppo.ppo import PpoUpdate
+from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate
 from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.rewards import GameReward
 from ops.algorithms.settings import UpdateSettings

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ops.algorithms.sac.settings import SacSettings
-from ops.algorithms.settings import UpdateSettings
+from ops.algorithms.settings import SacSettings, UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
 from ops.llm.chat.settings import ChatSettings

@@ -8,7 +8,7 @@ import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.rewards import GameReward
-from ops.algorithms.sac.trainer import SacTrainer
+from ops.algorithms.sac import SacTrainer
 from ops.algorithms.training import CurvePoint, Trainable, save_progress, snapshot_steps
 from ops.envs.make import make_vector_env, seeds_for
 from ops.envs.vector import ActionSpace, MakeEnvs, VectorEnv

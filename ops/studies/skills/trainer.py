@@ -6,8 +6,7 @@ import numpy as np
 import polars as pl
 
 from ops.algorithms.ppo.bonuses import Bonus
-from ops.algorithms.ppo.collector import HostCollector
-from ops.algorithms.ppo.ppo import PpoUpdate, Trainer
+from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate, Trainer
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.training import CurvePoint
 from ops.envs.craftax.layout import layout_of

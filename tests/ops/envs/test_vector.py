@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.ppo.collector import HostCollector, RolloutState
+from ops.algorithms.ppo.ppo import HostCollector, RolloutState
 from ops.envs.descriptions import ATARI_RAM
 from ops.envs.make import make_vector_env, seeds_for
 from ops.envs.settings import CLASSIC_PIXELS, EnvSettings

@@ -3,9 +3,8 @@ import pytest
 import scipy.stats
 import torch
 
-from ops.algorithms.offline.awr import AwrLearner
+from ops.algorithms.offline.awr import AwrLearner, RunningMetrics
 from ops.algorithms.offline.batches import Batch, Inputs
-from ops.algorithms.offline.diagnostics import RunningMetrics
 from ops.algorithms.offline.settings import TrainingSettings
 from ops.envs.settings import EnvSettings
 from ops.policies.card import PolicyCard

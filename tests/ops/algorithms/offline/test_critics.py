@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from minari.data_collector import EpisodeBuffer
 
-from ops.algorithms.offline.critics import lambda_returns
+from ops.algorithms.offline.awr import lambda_returns
 from ops.policies.card import CURVES
 from pipeline import load_policy
 from pipeline.commands.importing import import_minari

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ops.algorithms.offline.early_stopping import EarlyStopping
+from ops.algorithms.offline.training import EarlyStopping
 from tests.helpers import TOYS, build
 
 EPISODES, POLICY = np.repeat(np.arange(20), 5), "awr_policy[baseline/0]"

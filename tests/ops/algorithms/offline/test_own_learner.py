@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 import torch
 
-from ops.algorithms.offline.own_learner import require_same_learner
+from ops.algorithms.offline.learner_trial import require_same_learner
 from ops.policies.card import CURVES
 from pipeline import BadInput, CraftlineError, load_policy
 from resources.store.tables import read_table

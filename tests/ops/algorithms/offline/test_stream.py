@@ -4,10 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ops.algorithms.offline.batches import EpisodeBuffer
-from ops.algorithms.offline.hidden_inputs import ShuffledInput, StoredInput
-from ops.algorithms.offline.split import hold_out
-from ops.algorithms.offline.stream import EpisodeStream
+from ops.algorithms.offline.batches import EpisodeBuffer, ShuffledInput, StoredInput
+from ops.algorithms.offline.stream import EpisodeStream, hold_out
 from ops.llm.labels.stored_labels import StoredLabels
 from pipeline import CraftlineError
 from resources.store.arrays import ArrayWriter

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from assets.planner.run_state import RunState
-from ops.algorithms.online.labelled_worlds import LabelledWorlds
-from ops.algorithms.online.torch_to_flax import flax_params
+from ops.algorithms.online.online_policy import LabelledWorlds, flax_params
 from ops.evaluation.feeds import LiveFeed
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import network_of

@@ -12,7 +12,7 @@ ON_FOUR_DEVICES = """
 import jax
 import numpy as np
 from ops.policies import sparsity
-from ops.algorithms.ppo.devices import Devices
+from ops.algorithms.ppo.ppo import Devices
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.ppo.ppo_policy import PpoTrainer
 from tests.helpers import toy_environment

@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ops.algorithms.ppo.collector import RolloutState, ScanCollector
-from ops.algorithms.ppo.ppo import PpoUpdate, estimate_advantages
+from ops.algorithms.ppo.ppo import PpoUpdate, RolloutState, ScanCollector, estimate_advantages
 from ops.algorithms.ppo.ppo_policy import PpoTrainer
 from ops.algorithms.ppo.rollout import Minibatch, Rollout
 from ops.algorithms.ppo.settings import PpoSettings

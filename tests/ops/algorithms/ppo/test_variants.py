@@ -7,15 +7,13 @@ import pytest
 import torch
 
 from ops.algorithms.ppo.bonuses import RIDGE, elliptical_bonuses
-from ops.algorithms.ppo.collector import RolloutState, ScanCollector
-from ops.algorithms.ppo.ppo import estimate_bonus_advantages
+from ops.algorithms.ppo.ppo import RolloutState, ScanCollector, estimate_bonus_advantages
 from ops.algorithms.ppo.ppo_policy import PpoTrainer
 from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.envs.worlds import JaxVectorEnv, replay
 from ops.policies.distributions import log_prob_of
-from ops.policies.flax_layers import Gru
-from ops.policies.flax_network import ActorCritic, forward
+from ops.policies.flax_network import ActorCritic, Gru, forward
 from ops.randomness import key_for
 from pipeline import load_policy, open_trajectories
 from resources.store.tables import read_table

@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from ops.algorithms.rainbow.multi_step import MultiStep, as_columns
-from ops.algorithms.rainbow.rainbow import RainbowUpdate, project
+from ops.algorithms.rainbow import MultiStep, RainbowUpdate, as_columns, project
 from ops.algorithms.replay import PrioritisedReplayBuffer, Transition
 from ops.envs.vector import ActionSpace, Stepped
-from ops.policies.convolution import convolve, in_parts, plain_convolution
 from ops.policies.flax_network import Outputs
-from ops.policies.frame_networks import Encoder, RainbowNetwork
+from ops.policies.frame_networks import Encoder, RainbowNetwork, convolve, in_parts, plain_convolution
 from ops.randomness import generator_for, key_for
 from ops.studies.clip.alignment import AlignmentLoss, Target, permuted
 from ops.studies.clip.clip_latents import retrieved, similarity
@@ -74,7 +72,7 @@ def test_an_encoder_in_uneven_parts_has_the_latents_and_gradients_of_a_whole_one
         return latents, backward(latents)
 
     whole = jax.jit(latents_and_gradients)(params)
-    monkeypatch.setattr("ops.policies.convolution.VALUES_IN_A_PART", 1)
+    monkeypatch.setattr("ops.policies.frame_networks.VALUES_IN_A_PART", 1)
     assert jax.default_backend() != "cpu" or [len(part) for part in in_parts(frames)] == [2, 2, 2, 1]
     split = jax.jit(lambda params: latents_and_gradients(params))(params)  # a new function, so it is traced again
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), split, whole)

@@ -12,10 +12,8 @@ from scipy import stats
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.replay import Transition
 from ops.algorithms.rewards import GameReward
-from ops.algorithms.sac.sac import SacUpdate
-from ops.algorithms.sac.settings import SacSettings
-from ops.algorithms.sac.trainer import SacTrainer
-from ops.algorithms.settings import UpdateSettings
+from ops.algorithms.sac import SacTrainer, SacUpdate
+from ops.algorithms.settings import SacSettings, UpdateSettings
 from ops.envs.make import make_vector_env
 from ops.envs.settings import EnvSettings
 from ops.policies.distributions import Gaussian

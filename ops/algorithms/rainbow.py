@@ -1,21 +1,105 @@
 """Rainbow's loop: play, remember, and learn from what is replayed."""
 
+import functools
+import zlib
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.rainbow.multi_step import MultiStep, as_columns
-from ops.algorithms.rainbow.rainbow import RainbowUpdate
-from ops.algorithms.rainbow.settings import RainbowSettings
-from ops.algorithms.replay import PrioritisedReplayBuffer
-from ops.algorithms.settings import UpdateSettings
-from ops.algorithms.train_state import Diverged, as_arrays, from_arrays, gradient_step
+from ops.algorithms.replay import PrioritisedReplayBuffer, Transition
+from ops.algorithms.settings import RainbowSettings, UpdateSettings
+from ops.algorithms.train_state import Diverged, TrainState, as_arrays, from_arrays, gradient_step
 from ops.algorithms.training import CurvePoint, Trainable
 from ops.envs.vector import Stepped
+from ops.policies.flax_network import Params
 from ops.policies.frame_networks import RainbowNetwork
 from ops.randomness import generator_for, key_for
+
+# Rainbow's multi-step transitions. Frames are kept compressed: 100,000 stacks of four would otherwise take 8 GB.
+
+
+class MultiStep:
+    def __init__(self, steps: int, gamma: float, observations: np.ndarray) -> None:
+        self._steps, self._gamma, self._shape = steps, gamma, observations.shape[1:]
+        self._open: list[deque[tuple[bytes, int, float]]] = [deque() for _ in observations]
+
+    def push(self, observations: np.ndarray, actions: np.ndarray, stepped: Stepped) -> Transition:
+        """The transitions that this step completes."""
+        complete = []
+        for slot, steps in enumerate(self._open):
+            steps.append((zlib.compress(observations[slot].tobytes(), 1), actions[slot], float(stepped.rewards[slot])))
+            reached = zlib.compress(stepped.observations[slot].tobytes(), 1)
+            while steps and (stepped.ended[slot] or len(steps) == self._steps):
+                total = sum(self._gamma**later * reward for later, (_, _, reward) in enumerate(steps))
+                discount = 0.0 if stepped.terminated[slot] else self._gamma ** len(steps)
+                complete.append((*steps.popleft()[:2], total, discount, reached))
+        return as_columns(complete)
+
+    def decompressed(self, batch: Transition) -> Transition:
+        def frames(column: np.ndarray) -> np.ndarray:
+            return np.frombuffer(b"".join(map(zlib.decompress, column)), np.uint8).reshape(-1, *self._shape)
+
+        return batch._replace(
+            observations=frames(batch.observations), next_observations=frames(batch.next_observations)
+        )
+
+
+def as_columns(rows: list[tuple[Any, ...]]) -> Transition:
+    return Transition(
+        *(np.array([row[n] for row in rows], kind) for n, kind in enumerate(("O", "i4", "f4", "f4", "O")))
+    )
+
+
+# Rainbow (Hessel et al., 2018): double, duelling, distributional and noisy. `trainer` adds its replay.
+
+
+def project(probabilities: jax.Array, returns: jax.Array, discounts: jax.Array, support: jax.Array) -> jax.Array:
+    """The distribution of `returns + discounts * Z`, with each point's mass shared by the two atoms around it."""
+    moved = (returns[:, None] + discounts[:, None] * support).clip(support[0], support[-1])
+    shares = jnp.maximum(1 - jnp.abs(moved[:, :, None] - support) / (support[1] - support[0]), 0)
+    return jnp.einsum("nj,nji->ni", probabilities, shares)
+
+
+@dataclass(frozen=True)
+class RainbowUpdate:
+    network: RainbowNetwork
+    learning_rate: float
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(10), optax.adam(self.learning_rate, eps=1.5e-4))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def start(self, key: jax.Array, observations: jax.Array) -> TrainState:
+        params = self.network.init(key, observations)["params"]
+        return TrainState(params, self.optimiser.init(params))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def noisily(self, params: Params, observations: jax.Array, key: jax.Array) -> Any:
+        return self.network.apply({"params": params}, observations, rngs={"noise": key})
+
+    def losses(self, params: Params, target: Params, batch: Transition, key: jax.Array) -> jax.Array:
+        keys = jax.random.split(key, 3)
+        rows = jnp.arange(len(batch.actions))
+        network = self.network
+        # The online network chooses, and the target values its choice.
+        best = self.noisily(params, batch.next_observations, keys[0]).logits.argmax(axis=1)
+        later = jnp.exp(self.noisily(target, batch.next_observations, keys[1]).extra[rows, best])
+        support = jnp.linspace(-network.value_range, network.value_range, network.atoms)
+        wanted = project(later, batch.rewards, batch.discounts, support)
+        return -(wanted * self.noisily(params, batch.observations, keys[2]).extra[rows, batch.actions]).sum(axis=1)
+
+    def loss(self, params: Params, given: tuple[Params, Transition, jax.Array, Any]) -> tuple[jax.Array, jax.Array]:
+        target, batch, weights, key = given
+        losses = self.losses(params, target, batch, key)
+        return (weights * losses).mean(), losses
 
 
 @dataclass

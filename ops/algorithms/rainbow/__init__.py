@@ -1,1 +1,0 @@
-"""Rainbow. Start from `rainbow.py`."""

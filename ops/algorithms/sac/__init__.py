@@ -1,1 +1,0 @@
-"""Soft actor-critic. Start from `sac.py`."""
