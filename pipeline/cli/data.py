@@ -167,8 +167,7 @@ def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_step
 
     views = find_shards(sources, call.home, call.overrides)
 
-    from ops.data.viewer.summary import summarise_dataset, summary_rows
-    from ops.data.viewer.viewer import choose_episodes, viewer_page
+    from ops.data.viewer.viewer import choose_episodes, summarise_dataset, summary_rows, viewer_page
 
     numbers = choose_episodes(views, episodes)
     summary = summarise_dataset(views)

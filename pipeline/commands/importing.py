@@ -12,8 +12,7 @@ from filelock import FileLock
 from assets.build import ensure
 from assets.planner.plan import AssetPartition, Step
 from ops.data.imports.archive import BadFile
-from ops.data.imports.catalogue import Catalogue
-from ops.data.imports.originals import digest_of
+from ops.data.imports.catalogue import Catalogue, digest_of
 from ops.data.imports.repeats import new_parts_of
 from ops.data.imports.scanning import Scanner
 from ops.data.imports.settings import (
@@ -77,7 +76,7 @@ def import_trajectories(
 
 
 def import_minari(folders: Sequence[Path], name: str, home: Home, shard_steps: int, *, replays: bool) -> Imported:
-    from ops.data.imports.minari_shards import MinariPlanner
+    from ops.data.imports.from_minari import MinariPlanner
 
     def episodes_of(shard: ImportedShard) -> Iterator[Episode]:
         return Trajectories(_publish(_step_of(shard), home)).episodes()

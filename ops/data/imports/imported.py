@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ops.data.imports.originals import unchanged_file
+from ops.data.imports.catalogue import unchanged_file
 from ops.data.imports.rollouts import Columns, Rollout, read_rollout
 from ops.data.imports.settings import STARTS, TEXTS, ImportRecipe, MinariRecipe, RecordedRecipe, Source
 from ops.envs.settings import GAMES
@@ -25,7 +25,7 @@ EpisodeColumns = tuple[Columns, Packed | None]
 
 def build(job: Job[ImportRecipe]) -> Summary:
     if isinstance(job.recipe, RecordedRecipe):
-        from ops.data.recording.replaying import write_game  # only this needs JAX
+        from ops.data.recording.game import write_game  # only this needs JAX
 
         return write_game(job.recipe.game, job.output, job.execution.device)
     recipe = job.recipe
