@@ -7,7 +7,7 @@ from assets.pinning import Pinned
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition, Sizing, Study, always_a_path, is_model_folder
 from ops.algorithms.settings import UpdateSettings
-from ops.envs.families import DESCRIBED_ATARI, family_of, has_descriptions
+from ops.envs.settings import DESCRIBED_ATARI, family_of, has_descriptions
 from ops.evaluation.settings import EPISODES, EvaluationSettings
 from ops.policies.arms import player_of, seed_of
 from ops.studies.clip.resuming import pin_resumed

@@ -8,8 +8,7 @@ from assets.pinning import Pinned
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition, Study, is_model_folder
 from ops.algorithms.settings import UpdateSettings
-from ops.envs.families import has_descriptions, usual_time_limit
-from ops.envs.settings import GAMES, PIXEL_GAMES
+from ops.envs.settings import GAMES, PIXEL_GAMES, has_descriptions, usual_time_limit
 from ops.evaluation.settings import EPISODES, EvaluationSettings
 from ops.policies.arms import player_of, seed_of
 from ops.studies.preferences.settings import (

@@ -11,8 +11,7 @@ from ops.algorithms.ppo.settings import PpoSettings
 from ops.data.settings import DatasetSettings, ReturnsSettings
 from ops.envs.settings import EnvSection
 from ops.evaluation.settings import MeasuringSettings
-from ops.execution.cluster import ScheduleSettings
-from ops.execution.settings import ExecutionSettings
+from ops.execution.settings import ExecutionSettings, ScheduleSettings
 from ops.llm.labels.settings import LabellerSettings
 from ops.llm.player.settings import PlayerSettings
 from ops.policies.arms import expand_auto, restore_auto

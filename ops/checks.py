@@ -9,7 +9,7 @@ from ops.data.imports.settings import ImportRecipe
 from ops.data.settings import RETURNS, AdoptedRecipe
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
-from ops.llm.labels.files import GENERATIONS, STATS, layer_suffix, vectors_file
+from ops.llm.labels.settings import GENERATIONS, STATS, layer_suffix, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import labelled_steps
 from ops.llm.text.settings import FRAMES, PROMPTS

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from assets.build import InputMissing
-from ops.execution.cluster import SERVE, WORKER
+from ops.execution.settings import SERVE, WORKER
 from pipeline.executors.failures import Failure, out_of_attempts
 from pipeline.executors.job_folder import JobFolder, Outcome, Task
 from pipeline.executors.pending_steps import PendingSteps

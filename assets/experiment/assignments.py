@@ -15,7 +15,7 @@ import yaml
 from assets.registry import GRAPH, FullExperiment
 from assets.settings import VARIANTS
 from ops.evaluation.settings import UNCHANGED, Condition
-from ops.execution.cluster import SERVE, WORKER, JobSettings
+from ops.execution.settings import SERVE, WORKER, JobSettings
 from ops.settings import flatten, nearest
 from resources.errors import BadInput
 from resources.runtime.passwords import without_passwords

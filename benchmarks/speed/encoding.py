@@ -4,7 +4,7 @@ from assets.planner.plan import AssetPartition
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.resumable import part_size
+from ops.llm.labels.stored_prompts import part_size
 from ops.llm.text.settings import PROMPTS
 from resources.models.labeller import Prompt
 from resources.store.tables import read_table

@@ -8,9 +8,7 @@ from benchmarks.speed.race import Rounds
 from benchmarks.speed.storage import first_shard
 from benchmarks.speed.workload import Workload
 from ops.envs.craftax.layout import DIRECTIONS, Layout, layout_of
-from ops.envs.craftax.map_text import words
-from ops.envs.craftax.scenes import describe
-from ops.envs.craftax.status_text import belongings_line, status_line
+from ops.envs.craftax.scenes import belongings_line, describe, status_line, words
 
 
 def first_block(workload: Workload) -> tuple[np.ndarray, Layout]:

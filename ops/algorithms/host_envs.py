@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ops.envs.resets import Batch, StepOutput
 from ops.envs.vector import Stepped, VectorEnv
+from ops.envs.worlds import Batch, StepOutput
 
 
 class HostEnvs:

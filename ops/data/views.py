@@ -11,7 +11,7 @@ import polars as pl
 from ops.data.imports.settings import TEXTS
 from ops.data.returns import bootstrap_discount, return_to_go
 from ops.data.settings import GAME, RETURNS, ReturnsSettings
-from ops.llm.labels.files import GENERATIONS, suffix_in, vectors_file
+from ops.llm.labels.settings import GENERATIONS, suffix_in, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import label_counts
 from ops.llm.text.settings import PROMPTS

@@ -16,9 +16,8 @@ import gymnasium
 import numpy as np
 
 from ops.envs.descriptions import describe_atari, describe_minigrid
-from ops.envs.families import ALIASES, family_of
 from ops.envs.gymnasium_env import actions_of, no_descriptions
-from ops.envs.settings import GAMES
+from ops.envs.settings import ALIASES, GAMES, family_of
 from ops.envs.vector import Description, Levels, Stepped, resized
 from resources.errors import BadInput, one_line
 

@@ -13,9 +13,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from ops.envs.families import family_of
 from ops.envs.instances import Game, Instance, MakeEnv, blaming_the_game
-from ops.envs.settings import EnvSettings
+from ops.envs.settings import EnvSettings, family_of
 from ops.envs.spaces import fitted_to
 from ops.envs.vector import ActionSpace, Description, Stepped, resized
 from resources import plugins

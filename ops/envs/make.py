@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from ops.envs.families import ALIASES, family_of, is_gymnasiums
-from ops.envs.settings import GAMES, EnvSettings
+from ops.envs.settings import ALIASES, GAMES, EnvSettings, family_of, is_gymnasiums
 from ops.envs.vector import Levels, VectorEnv
 from ops.randomness import key_for
 from resources.plugins import Locations

@@ -4,8 +4,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from ops.envs.families import family_of, is_gymnasiums
-from ops.envs.settings import OWN_GAMES, EnvSettings, is_jax
+from ops.envs.settings import OWN_GAMES, EnvSettings, family_of, is_gymnasiums, is_jax
 from resources.errors import BadInput
 from resources.store.manifest import GameSample
 

@@ -14,8 +14,7 @@ import polars as pl
 from scipy import sparse
 
 from ops.display.text import figure
-from ops.envs.families import family_of
-from ops.envs.settings import GAMES
+from ops.envs.settings import GAMES, family_of
 from ops.evaluation.results import BySeed
 from ops.evaluation.settings import UNSEEN_TEXTS
 from ops.evaluation.statistics import (

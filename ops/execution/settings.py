@@ -1,12 +1,156 @@
 """Where and how fast the work runs. None of this is part of a fingerprint."""
 
-from typing import Annotated, Literal
+import re
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
+from zoneinfo import available_timezones
 
-from pydantic import Field, ValidationInfo, field_validator
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from ops.execution.cluster import QueueSettings, SlurmSettings
-from ops.settings import AnyCase, Count, NonNegative, Positive, Secret, Settings, Whole
+from ops.settings import AnyCase, Conflict, Count, NonNegative, Positive, Secret, Settings, Whole, nearest
+from resources.cluster.time_limits import seconds_in
+
+# Settings of SLURM, of the labelling queue, and of the re-labelling schedule.
+
+
+WORKER, SERVE = "worker", "serve"
+"""The kinds of job that are not an asset."""
+
+
+def _written_as(pattern: str, rule: str) -> BeforeValidator:
+    def validate(value: Any) -> str:
+        if not re.fullmatch(pattern, str(value)):
+            raise ValueError(rule)
+        return str(value)
+
+    return BeforeValidator(validate)
+
+
+def _time_limit(value: Any) -> str:
+    if (seconds_in(str(value)) or 0) < 60:
+        raise ValueError("must be a minute or more, written as 90m, 4h, 2d, or as in sbatch: 4:00:00 or 2-00:00:00")
+    return str(value)
+
+
+def _not_managed(option: str) -> str:
+    if re.match(
+        r"--(job-name|output|error|chdir|signal|requeue|array|dependency|ntasks|open-mode|wrap|wait|clusters|export)(=|$)",
+        option,
+    ):
+        raise ValueError("must be left out, because Craftline finds, follows and warns its jobs in its own way")
+    return option
+
+
+Word = Annotated[str, _written_as(r"[^\s\0-][^\s\0]*", "must be one word that doesn't start with a dash")]
+Gpus = Annotated[str, _written_as(r"([\w.-]+:)?[0-9]+", "must be a count or a type and a count, such as 1 or a100:2")]
+Memory = Annotated[str, _written_as(r"(?i)[0-9]+[MGT]B?", "must be a whole number with a unit, such as 500M or 64G")]
+TimeLimit = Annotated[str, BeforeValidator(_time_limit)]
+Option = Annotated[
+    str,
+    _written_as(r"--[a-z-]+(=[^\0\n]+)?", "must be a long option of sbatch, such as --constraint=a100"),
+    AfterValidator(_not_managed),
+]
+
+
+class JobSettings(Settings):
+    """What a job asks SLURM for. An empty key is left to the cluster."""
+
+    partition: Word | None = Field(None, description="The SLURM partition.")
+    account: Word | None = Field(None, description="The account to charge.")
+    qos: Word | None = Field(None, description="The quality of service.")
+    gpus: Gpus | None = Field(None, description="A count, or a type and a count, as in `a100:2`.")
+    cpus: Count | None = Field(None, description="Cores.")
+    memory: Memory | None = Field(None, description="Memory, as in `64G`.")
+    time_limit: TimeLimit | None = Field(None, description="As in `90m`, `4h`, `2d` or `4:00:00`.")
+    options: tuple[Option, ...] | None = Field(None, description="More for sbatch, as in `[--constraint=a100]`.")
+    partitions_per_job: Count | None = Field(
+        None, description="How many partitions of an asset share a job. More do where the site limits jobs."
+    )
+
+
+class SlurmSettings(JobSettings):
+    jobs: dict[str, JobSettings] = Field(
+        {}, description="The keys above for one asset, `worker` or `serve`, as in `{hidden_states: {gpus: 1}}`."
+    )
+    local_assets: tuple[str, ...] = Field(
+        ("imported", "returns", "skill_policy", "report", "skills_report", "clip_report", "preferences_report"),
+        description="Light assets, which the command builds itself, unless it is detached.",
+    )
+    max_jobs: Count = Field(16, description="The most jobs of one asset, or workers, that run at once.")
+    resubmissions: Whole = Field(5, ge=0, description="How often a step starts again after it is cut short.")
+    warning_seconds: Count = Field(
+        120, le=65_535, description="How long before its time limit a job is told to save. At most half the limit."
+    )
+    poll_seconds: Positive = Field(10, description="Time between looks at the jobs.")
+    outage_seconds: NonNegative = Field(900, description="How long SLURM may fail to answer before a run gives up.")
+    python: str | None = Field(None, description="The jobs' Python, with Craftline installed. Empty is this one.")
+    setup: str | None = Field(None, description="A bash file that each job sources first, as for `module load`.")
+    host: Word | None = Field(None, description="The login node, or its alias in SSH. Empty runs sbatch here.")
+    user: Word | None = Field(None, description="The user there. Empty follows SSH's own settings.")
+    port: Annotated[Count, Field(le=65_535)] | None = Field(None, description="Its port. Empty follows SSH too.")
+    key_file: str | None = Field(None, description="A private key. Empty follows SSH and its agent.")
+    known_hosts: str | None = Field(None, description="A known-hosts file. Empty follows SSH.")
+
+    def for_job(self, kind: str, like: str | None) -> JobSettings:
+        """A kind of job that has no settings of its own takes those of the one that it is `like`."""
+        stated = self.jobs.get(kind) or self.jobs.get(like or kind)
+        own = {key: value for key, value in stated or () if value is not None}
+        return JobSettings.part_of(self, **own)
+
+
+class QueueSettings(Settings):
+    enabled: bool = Field(
+        False, description="Hand `generations`, `hidden_states` and `untrained_states` to workers, through Redis."
+    )
+    workers: Whole = Field(1, ge=0, description="Workers that a run keeps going. With 0, start them yourself.")
+    url: str | None = Field(None, description="Your Redis, as in `redis://host:6379/0`. Empty starts a private one.")
+    listen_on: Word | None = Field(
+        None, description="The private Redis's address. Empty is loopback, or with SLURM this machine's name."
+    )
+    lease_seconds: Positive = Field(60, description="A job goes to another worker once its own is silent this long.")
+    deliveries: Count = Field(3, description="Tries before a job becomes a dead letter.")
+    idle_seconds: Positive = Field(120, description="A worker exits after this long without a job.")
+    outage_seconds: NonNegative = Field(900, description="How long Redis may be away before a run or worker gives up.")
+
+    @field_validator("url")
+    @classmethod
+    def _plain_address(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        if re.search(r"(^|//)[^/]*:[^/].*@|//:|password", url, re.IGNORECASE):
+            raise Secret("must not hold a password. Put that in CRAFTLINE_REDIS_PASSWORD")
+        address = urlsplit(url)
+        is_tcp = address.scheme in ("redis", "rediss") and address.hostname and address.port != 0
+        if not (is_tcp and re.fullmatch(r"/?[0-9]*", address.path)) and not url.startswith("unix:///"):
+            raise ValueError("must be an address such as redis://host:6379/0")
+        return url
+
+
+class ScheduleSettings(Settings):
+    cron: str | None = Field(None, description="When to re-label, as in `'0 2 * * *'`. Empty means never.")
+    timezone: str = Field("UTC", description="The time zone of `cron`, as in `Europe/London`.")
+    sensor: bool = Field(False, description="Also label each new shard as it arrives.")
+    until: Annotated[Literal["hidden_states", "hidden_stats", "awr_policy", "evaluation", "report"], AnyCase] = Field(
+        "hidden_states", description="How far to go on: `awr_policy` retrains, and `report` also evaluates."
+    )
+
+    @model_validator(mode="after")
+    def _will_tick(self) -> Self:
+        if self.timezone != "UTC" and self.timezone not in (zones := available_timezones()):
+            raise Conflict("timezone", f"must be an IANA time zone. Did you mean {nearest(self.timezone, zones)}?")
+        if self.cron is not None and not _is_cron(self.cron):
+            raise Conflict("cron", "must be a minute, hour, day, month and weekday that can occur, as in '0 2 * * *'")
+        return self
+
+
+def _is_cron(cron: str) -> bool:
+    try:
+        return len(cron.split()) == 5 and next(CronSim(cron, datetime(2000, 1, 1)), None) is not None
+    except (CronSimError, ValueError):
+        return False
+
 
 Place = Literal["here", "slurm", "queue"]
 

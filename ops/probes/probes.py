@@ -8,7 +8,7 @@ import numpy as np
 from ops.data.settings import RETURNS
 from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.job import Job
-from ops.llm.labels.files import suffix_in
+from ops.llm.labels.settings import suffix_in
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import labelled_steps
 from ops.probes.ridge import (

@@ -6,7 +6,7 @@ from typing import Any
 from ops.display.plot import Plot
 from ops.evaluation.results import Results
 from ops.evaluation.settings import VIDEO
-from ops.llm.labels.files import GENERATIONS
+from ops.llm.labels.settings import GENERATIONS
 from ops.llm.text.settings import FRAMES, PROMPTS
 from ops.policies.card import CURVES
 from ops.probes.settings import PROBES

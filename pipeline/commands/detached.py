@@ -11,8 +11,7 @@ from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
-from ops.execution.cluster import SERVE, WORKER, JobSettings
-from ops.execution.settings import ExecutionSettings
+from ops.execution.settings import SERVE, WORKER, ExecutionSettings, JobSettings
 from pipeline.executors.arrays import Array, fit, submit
 from pipeline.executors.job_tracker import JobTracker
 from pipeline.executors.pending_steps import PendingSteps, ticket_of

@@ -15,7 +15,7 @@ from assets.planner.status import status_of
 from assets.preflight import Preflight, step_to_try_labeller
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
-from ops.execution.cluster import WORKER
+from ops.execution.settings import WORKER
 from ops.llm.player.settings import PLAYER
 from pipeline.executors.queueing import open_queue
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted

@@ -4,7 +4,7 @@ import time
 
 from assets.pinning import Pinned
 from assets.settings import Experiment
-from ops.execution.cluster import SERVE, WORKER
+from ops.execution.settings import SERVE, WORKER
 from pipeline.executors.job_folder import Task
 from pipeline.executors.job_tracker import JobTracker, TrackedJob
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted

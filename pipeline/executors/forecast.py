@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from assets.planner.status import AssetState
 from assets.registry import place_of
-from ops.execution.cluster import WORKER
-from ops.execution.settings import ExecutionSettings, Place
+from ops.execution.settings import WORKER, ExecutionSettings, Place
 from pipeline.executors.sbatch import sbatch_options, tasks_for
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from assets.planner.plan import Step
 from assets.settings import Experiment
-from ops.execution.cluster import WORKER
+from ops.execution.settings import WORKER
 from pipeline.executors.executor import Event, LogMessage, StepResult, is_published
 from pipeline.executors.failures import Failure
 from pipeline.executors.job_folder import Task

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from assets.registry import GRAPH
-from ops.execution.cluster import JobSettings, SlurmSettings
+from ops.execution.settings import JobSettings, SlurmSettings
 from resources.cluster.outage import ServiceUnavailable
 from resources.cluster.shells import LocalShell, Shell
 from resources.cluster.slurm import Slurm

@@ -18,8 +18,7 @@ from ops.algorithms.offline.training import MIN_HELD_OUT_STEPS, EarlyStopping, T
 from ops.algorithms.snapshots import snapshot_points
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
-from ops.llm.labels.files import STATS, suffix_in
-from ops.llm.labels.settings import LabelsRecipe
+from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.policies.arms import ARMS, MODEL, Arm, SecondInput
 from ops.policies.card import CARD, CURVES, SHUFFLE_BANK, TEACHER, PolicyCard

@@ -12,18 +12,15 @@ from flax.traverse_util import unflatten_dict
 from ops.algorithms.online.settings import FreshNetwork, OnlineRecipe, open_pinned_start
 from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate, Trainer
 from ops.algorithms.training import snapshot_steps, train
-from ops.envs import resets
 from ops.envs.environment import Environment, State
 from ops.envs.loading import load_environment
-from ops.envs.resets import Batch, StepOutput
-from ops.envs.worlds import JaxVectorEnv, render_frames
+from ops.envs.worlds import Batch, JaxVectorEnv, StepOutput, advance, render_frames
 from ops.evaluation.feeds import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
-from ops.llm.labels.files import STATS, suffix_in
 from ops.llm.labels.identity import require_same_canaries
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.settings import LabelsRecipe
+from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.prompting import Past
 from ops.llm.text.schedule import is_labelled
@@ -65,7 +62,7 @@ class LabelledWorlds:
     def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
         before: Labelled = worlds.states
         seen, held = np.split(np.asarray(worlds.observations), [self.env.spec.observation_size], axis=1)
-        advanced = resets.advance(self.env, self.reset_ratio, before.states, actions, *jax.random.split(key))
+        advanced = advance(self.env, self.reset_ratio, before.states, actions, *jax.random.split(key))
         ended = np.asarray(advanced.terminated | advanced.truncated)
         latest = Past(seen, np.asarray(actions), np.asarray(advanced.rewards))
         now = Labelled(

@@ -26,7 +26,7 @@ from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import Diverged, TrainState, apply_gradients, as_arrays, from_arrays
 from ops.algorithms.training import CurvePoint, Trainable
 from ops.envs.environment import Environment
-from ops.envs.resets import Batch, StepOutput, advance
+from ops.envs.worlds import Batch, StepOutput, advance
 from ops.policies.flax_network import Network, Outputs, Params, forward
 from ops.policies.sparsity import can_narrow, columns_to_train, forward_sparsely, narrow, widen
 from ops.randomness import key_for

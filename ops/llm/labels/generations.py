@@ -7,9 +7,8 @@ import numpy as np
 from ops.job import Job
 from ops.llm.labels.canaries import COUNT, Canaries
 from ops.llm.labels.labelling import Labelling, load_labelling
-from ops.llm.labels.resumable import label_resumably
 from ops.llm.labels.settings import LabelsRecipe
-from ops.llm.labels.stored_prompts import StoredPrompts
+from ops.llm.labels.stored_prompts import StoredPrompts, label_resumably
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary

@@ -6,13 +6,11 @@ import numpy as np
 
 from ops.job import Job
 from ops.llm.labels import canaries
-from ops.llm.labels.files import layer_suffix, vectors_file
 from ops.llm.labels.identity import require_reproduced, require_same_as_peer
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.resumable import label_resumably
-from ops.llm.labels.settings import LabelsRecipe
+from ops.llm.labels.settings import LabelsRecipe, layer_suffix, vectors_file
 from ops.llm.labels.stored_labels import LabelWriter, StoredLabels
-from ops.llm.labels.stored_prompts import StoredPrompts
+from ops.llm.labels.stored_prompts import StoredPrompts, label_resumably
 from ops.llm.text.schedule import labelled_steps
 from ops.randomness import evenly_spaced
 from resources.errors import CraftlineError

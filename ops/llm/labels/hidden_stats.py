@@ -6,9 +6,8 @@ import numpy as np
 
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
-from ops.llm.labels.files import STATS, suffix_in, vectors_file
 from ops.llm.labels.moments import Moments
-from ops.llm.labels.settings import LabelsRecipe
+from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in, vectors_file
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary

@@ -4,10 +4,9 @@ import numpy as np
 
 from ops.envs.environment import Environment
 from ops.llm.labels.canaries import TOLERANCE, Canaries, Window
-from ops.llm.labels.files import STATS, vectors_file
 from ops.llm.labels.labelling import Labelling
 from ops.llm.labels.moments import Moments
-from ops.llm.labels.settings import LabellerSpec
+from ops.llm.labels.settings import STATS, LabellerSpec, vectors_file
 from ops.llm.text.prompting import Past, prompt_texts, reworded
 from resources.errors import BadInput
 from resources.store.arrays import StoredArray

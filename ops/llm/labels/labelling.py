@@ -9,10 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ops.execution.settings import ExecutionSettings
-from ops.llm.labels.backends import start_backend
+from ops.llm.labels.backends import UsersBackend, start_backend
 from ops.llm.labels.canaries import COUNT, Canaries
 from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
-from ops.llm.labels.users_backend import UsersBackend
 from ops.llm.text.template import Template, load_template
 from ops.randomness import evenly_spaced
 from resources import plugins

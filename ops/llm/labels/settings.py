@@ -7,6 +7,26 @@ from pydantic import Field, model_validator
 from ops.llm.text.settings import PromptSettings
 from ops.settings import AddedLater, AnyCase, Conflict, Count, NonNegative, Seed, Settings, Whole, changed_settings
 from resources import plugins
+from resources.store.artifact import Artifact
+
+# Names of the files in the label artifacts.
+
+
+GENERATIONS, STATS, MASK = "generations.parquet", "stats.safetensors", "present.zarr"
+
+
+def layer_suffix(first_saved: int, layer: int) -> str:
+    """The first saved layer has the plain names, and each other has its number in them."""
+    return "" if layer == first_saved else f"-{layer}"
+
+
+def suffix_in(hidden_states: Artifact, layer: int) -> str:
+    return layer_suffix(hidden_states.manifest.settings["labeller"]["layer"], layer)
+
+
+def vectors_file(suffix: str = "") -> str:
+    return f"vectors{suffix}.zarr"
+
 
 BUILT_IN_BACKENDS = {
     "transformers": "resources.models.transformers_labeller:load_labeller",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ops.llm.labels.files import MASK, vectors_file
+from ops.llm.labels.settings import MASK, vectors_file
 from resources.store.arrays import ArrayWriter, StoredArray
 from resources.store.artifact import Artifact
 from resources.store.chunks import LABEL_ROWS

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from PIL import Image
 
-from ops.envs.families import family_of
+from ops.envs.settings import family_of
 from ops.evaluation.agents import PolicyAgent, random_agent
 from ops.evaluation.episodes import Row, Slots, episodes_table, play_worlds
 from ops.evaluation.film import write_frames

@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.envs.families import has_descriptions
 from ops.envs.make import seeds_for
+from ops.envs.settings import has_descriptions
 from ops.job import Job, Trial
 from ops.randomness import generator_for
 from ops.studies.clip.alignment import TrueState, targets_of, true_states

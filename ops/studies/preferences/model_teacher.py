@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ops.envs.craftax.changes import describe_changes
+from ops.envs.craftax.scenes import describe_changes
 from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.job import Job, Trial
-from ops.llm.chat.cached import CachedChatModel
+from ops.llm.chat.backends import CachedChatModel
 from ops.studies.preferences.episodes import Pair, Segment
 from ops.studies.preferences.segment_replay import SegmentReplayer, descriptions, pictures
 from ops.studies.preferences.settings import JudgeSettings

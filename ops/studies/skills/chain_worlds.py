@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ops.envs.craftax.layout import Layout
 from ops.envs.environment import Environment, Outcome, State
-from ops.envs.resets import Batch, StepOutput, replace_ended, step_all, where
+from ops.envs.worlds import Batch, StepOutput, replace_ended, step_all, where
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.progress import judge
 

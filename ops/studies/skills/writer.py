@@ -10,7 +10,7 @@ import jsonschema
 
 from ops.envs.craftax.layout import Layout
 from ops.job import Job, Trial
-from ops.llm.chat.cached import CachedChatModel
+from ops.llm.chat.backends import CachedChatModel
 from ops.llm.text.template import JINJA
 from ops.randomness import key_for
 from ops.studies.skills.record import Exchange, Failed, SkillRecord

@@ -3,10 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ops.envs import resets
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES, EnvSettings
-from ops.envs.worlds import JaxVectorEnv
+from ops.envs.worlds import JaxVectorEnv, on_demand, optimistic
 from ops.randomness import key_for
 from pipeline import BadInput
 from tests.helpers import toy_environment
@@ -38,7 +37,7 @@ def test_death_and_victory_terminate_and_the_time_limit_truncates(name, limit):
 
 @pytest.mark.parametrize(
     ("make_reset", "distinct"),
-    [(resets.on_demand, 5), (lambda env: resets.optimistic(env, 2), 5), (lambda env: resets.optimistic(env, 6), 2)],
+    [(on_demand, 5), (lambda env: optimistic(env, 2), 5), (lambda env: optimistic(env, 6), 2)],
 )
 def test_only_ended_worlds_are_replaced(make_reset, distinct):
     env = toy_environment("Riddle")

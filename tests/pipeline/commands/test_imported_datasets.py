@@ -5,7 +5,7 @@ import pytest
 
 from assets.planner.status import status_of
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
-from ops.llm.labels.files import STATS
+from ops.llm.labels.settings import STATS
 from pipeline import BadInput, load_experiment, open_trajectories, status
 from pipeline.executors.pending_steps import PendingSteps, ticket_of
 from pipeline.orchestration.build_definitions import build_definitions

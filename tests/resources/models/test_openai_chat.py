@@ -3,7 +3,7 @@ import math
 import pytest
 
 from ops.execution.settings import ExecutionSettings
-from ops.llm.chat.cached import CachedChatModel
+from ops.llm.chat.backends import CachedChatModel
 from ops.llm.chat.settings import ChatSettings
 from resources.errors import CraftlineError
 from resources.models.chat_model import Question, Reply

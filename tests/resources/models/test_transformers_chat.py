@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from ops.execution.settings import ExecutionSettings
-from ops.llm.chat.cached import CachedChatModel
+from ops.llm.chat.backends import CachedChatModel
 from ops.llm.chat.settings import ChatSettings
 from resources.models.chat_model import Question, object_schema
 

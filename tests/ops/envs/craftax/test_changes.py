@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ops.envs.craftax.changes import describe_changes
 from ops.envs.craftax.layout import game_constants, layout_of, names_of
+from ops.envs.craftax.scenes import describe_changes
 from ops.envs.settings import CLASSIC, FULL
 
 

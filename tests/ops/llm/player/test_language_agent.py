@@ -8,7 +8,7 @@ from ops.data.views import ShardView
 from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.backends import load_chat_model
 from ops.llm.player.examples import read_examples
-from ops.llm.player.prompting import Prompter
+from ops.llm.player.language_agent import Prompter
 from ops.llm.player.settings import Example, PlayerSettings, PlayerSpec
 from pipeline import BadInput, CraftlineError, open_trajectories
 from resources.models.chat_model import Question
