@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.evaluation.agents import PolicyAgent
+from ops.evaluation.agents import ConstantFeed, Feed, GarbageFeed, LiveFeed, PolicyAgent
 from ops.evaluation.evaluation import first_scenes, load_agent, play_all
-from ops.evaluation.feeds import ConstantFeed, Feed, GarbageFeed, LiveFeed
 from ops.evaluation.settings import ConditionRecipe
 from ops.job import Job, Trial
 from ops.llm.text.prompting import Past, prompt_texts

@@ -7,9 +7,17 @@ from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.envs.vector import MakeEnvs
 from ops.envs.worlds import JaxVectorEnv
-from ops.evaluation.agents import LanguageModelAgent, PolicyAgent, random_agent
+from ops.evaluation.agents import (
+    Feed,
+    LabelRequest,
+    LanguageModelAgent,
+    LiveFeed,
+    PolicyAgent,
+    ShuffledFeed,
+    feed_for,
+    random_agent,
+)
 from ops.evaluation.episodes import Agent, play_worlds
-from ops.evaluation.feeds import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import UNSEEN_TEXTS, EvaluationRecipe
 from ops.evaluation.unseen_texts import UnseenTexts, training_texts_of

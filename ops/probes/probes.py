@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops.data.settings import RETURNS
+from ops.envs.craftax.decoder import decode
+from ops.envs.craftax.layout import is_hostile, layout_of
 from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.job import Job
 from ops.llm.labels.settings import suffix_in
@@ -22,7 +24,6 @@ from ops.probes.ridge import (
     split_by_episode,
 )
 from ops.probes.settings import PROBES, SAMPLE, ProbesRecipe
-from ops.probes.targets import scene_targets
 from ops.randomness import evenly_spaced, generator_for
 from resources.files import write_json
 from resources.store.manifest import Summary
@@ -30,6 +31,26 @@ from resources.store.observations import Packed
 from resources.store.tables import read_table
 from resources.store.tensors import write_tensors
 from resources.store.trajectories import Trajectories
+
+# What the probes try to read, from a symbolic observation.
+
+
+THREAT_DISTANCE = 3
+
+
+def scene_targets(observations: np.ndarray, environment: str) -> dict[str, Target]:
+    layout = layout_of(environment)
+    decoded = decode(observations, layout)
+    names = [value.name for value in layout.values]
+    is_near = [abs(row) + abs(col) <= THREAT_DISTANCE for row, col in layout.places]
+    creatures = decoded.creatures.as_masks(len(decoded), len(layout.creatures), layout.tiles)
+    threats = creatures[:, list(map(is_hostile, layout.creatures))][:, :, is_near]
+    return {
+        "health": Target(decoded.values[:, [names.index("health")]]),
+        "inventory": Target(decoded.values[:, [value.group == "inventory" for value in layout.values]]),
+        "threats": Target(threats.sum(axis=(1, 2), dtype=float)[:, None]),
+    }
+
 
 MAX_SHARDS = 16
 SAVED_ROWS = 256

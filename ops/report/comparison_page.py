@@ -6,7 +6,7 @@ from ops.display.pages import render_page
 from ops.display.plot import Plot
 from ops.policies.arms import ARMS, CONTROLS
 from ops.report import plots
-from ops.report.panels import sweep_plot
+from ops.report.plots import sweep_plot
 from ops.report.table import power_sentence
 from ops.settings import shown
 

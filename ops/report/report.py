@@ -19,7 +19,7 @@ from ops.policies.loading import PolicyLoader
 from ops.probes.settings import PROBES
 from ops.probes.swaps import swap_effect
 from ops.report import plots
-from ops.report.panels import conditions_plot
+from ops.report.plots import conditions_plot
 from ops.report.settings import ReportRecipe
 from ops.report.summary import mean_curves, side_by_side, summarise
 from ops.report.table import power_sentence

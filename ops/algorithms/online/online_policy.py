@@ -15,7 +15,7 @@ from ops.algorithms.training import snapshot_steps, train
 from ops.envs.environment import Environment, State
 from ops.envs.loading import load_environment
 from ops.envs.worlds import Batch, JaxVectorEnv, StepOutput, advance, render_frames
-from ops.evaluation.feeds import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
+from ops.evaluation.agents import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.identity import require_same_canaries

@@ -13,9 +13,9 @@ from PIL import Image
 from ops.envs.settings import family_of
 from ops.evaluation.agents import PolicyAgent, random_agent
 from ops.evaluation.episodes import Row, Slots, episodes_table, play_worlds
-from ops.evaluation.film import write_frames
 from ops.evaluation.results import Results, origin_of
 from ops.evaluation.settings import EPISODES
+from ops.evaluation.video import write_frames
 from ops.job import Job
 from ops.studies.clip.envs import ClipLoader, open_frames, open_training
 from ops.studies.clip.overlap import hashes_of, seen_in_training

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ops.evaluation.film import write_frames
+from ops.evaluation.video import write_frames
 from ops.studies.preferences.episodes import Pair
 from ops.studies.preferences.segment_replay import SegmentReplayer, pictures
 from resources.home.inbox import Inbox

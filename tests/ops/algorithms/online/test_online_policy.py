@@ -6,7 +6,7 @@ import torch
 
 from assets.planner.run_state import RunState
 from ops.algorithms.online.online_policy import LabelledWorlds, flax_params
-from ops.evaluation.feeds import LiveFeed
+from ops.evaluation.agents import LiveFeed
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import forward
