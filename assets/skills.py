@@ -144,7 +144,7 @@ _ASSETS = (
         size=_size,
         preflight="ops.studies.skills.skill:try_out",
         checks="ops.checks:POLICY_IF_TRAINED",
-        preview="ops.studies.skills.plots:preview",
+        preview="ops.studies.skills.report:preview",
         is_checkpoint=True,
     ),
     AssetKind(
@@ -196,7 +196,7 @@ _ASSETS = (
         is_used=_has_random_control,
         size=_size,
         checks="ops.checks:POLICY_IF_TRAINED",
-        preview="ops.studies.skills.plots:preview",
+        preview="ops.studies.skills.report:preview",
         is_checkpoint=True,
     ),
     AssetKind(
@@ -228,7 +228,7 @@ _ASSETS = (
             *(Edge("random_skill"), Edge("random_skill_evaluation")),
         ),
         is_report=True,
-        plots="ops.studies.skills.plots:plots_of",
+        plots="ops.studies.skills.report:plots_of",
     ),
 )
 

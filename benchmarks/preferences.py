@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.clip import as_baselines_env, steps_per_second
 from benchmarks.measuring import summary_of
-from ops.studies.preferences.gap import gap_closed
+from ops.studies.preferences.report import gap_closed
 from pipeline import load_experiment
 from pipeline.cli.tables import results_table
 

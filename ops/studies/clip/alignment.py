@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.policies.flax_network import Outputs
-from ops.studies.clip.disturbances import DisturbedEnv
 from ops.studies.clip.embedding import Embedder, Item, key_of
+from ops.studies.clip.envs import DisturbedEnv
 from ops.studies.clip.settings import Targets
 
 MAX_SCALE = 100

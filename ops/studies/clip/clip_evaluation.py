@@ -3,6 +3,7 @@
 Beside it go what random play earns on those worlds, and what the policy saw in training.
 """
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, get_args
 
@@ -10,6 +11,7 @@ import numpy as np
 import polars as pl
 from PIL import Image
 
+from ops.algorithms.host_envs import HostEnvs
 from ops.envs.settings import family_of
 from ops.evaluation.agents import PolicyAgent, random_agent
 from ops.evaluation.episodes import Row, Slots, episodes_table, play_worlds
@@ -17,8 +19,9 @@ from ops.evaluation.results import Results, origin_of
 from ops.evaluation.settings import EPISODES
 from ops.evaluation.video import write_frames
 from ops.job import Job
-from ops.studies.clip.envs import ClipLoader, open_frames, open_training
-from ops.studies.clip.overlap import hashes_of, seen_in_training
+from ops.studies.clip.alignment import true_states
+from ops.studies.clip.embedding import Item, key_of
+from ops.studies.clip.envs import ClipLoader, DisturbedEnv, open_frames, open_training
 from ops.studies.clip.settings import (
     CLEAN,
     SEEN,
@@ -29,11 +32,42 @@ from ops.studies.clip.settings import (
     Kind,
     Robustness,
     RobustnessRecipe,
+    Targets,
 )
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table, write_table
 from resources.store.tensors import read_tensors, write_tensors
+
+# What training saw of the worlds and states that a policy is measured on.
+# A small game has few of either, so new seeds don't make them new. Training is played again from its stored actions.
+
+
+def hashes_of(items: Iterable[Item]) -> np.ndarray:
+    """(N,) uint64, of clean frames or descriptions."""
+    return np.array([int(key_of(item)[:16], 16) for item in items], np.uint64)
+
+
+def seen_in_training(envs: DisturbedEnv, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
+    """Hashes of the `frames` played on, episodes' `starts` and the loss's `targets`. `actions` is (steps, worlds)."""
+    worlds = HostEnvs(envs, actions.shape[1])
+    # As arrays, since sets of Procgen's 25 million frames would take gigabytes.
+    seen = {name: [hashes_of([])] for name in ("frames", "starts", "targets")}
+    is_start = np.ones(len(worlds.slots), bool)
+    for chosen in actions:
+        seen["frames"].append(frames := hashes_of(envs.clean[slot] for slot in worlds.slots.tolist()))
+        seen["starts"].append(frames[is_start])
+        if alignment:
+            used = (item for item, is_held_out in true_states(envs, worlds.slots, alignment) if not is_held_out)
+            seen["targets"].append(hashes_of(used))
+        is_start = worlds.step(chosen).ended
+    return {name: np.unique(np.concatenate(hashes)) for name, hashes in seen.items()}
+
+
+def shares_seen(measured: Mapping[str, np.ndarray], seen: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    """For each kind of hash, the share of those `measured` on that training saw. None if there are none."""
+    return {name: float(np.isin(own, seen[name]).mean()) if len(own) else None for name, own in measured.items()}
+
 
 FILMED_STEPS = 200
 

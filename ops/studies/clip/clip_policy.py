@@ -14,9 +14,8 @@ from ops.policies.flax_actor import described
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy, RainbowNetwork
 from ops.randomness import generator_for
 from ops.studies.clip.alignment import AlignmentLoss, Target, TrueState, permuted, targets_of, true_states
-from ops.studies.clip.disturbances import DisturbedEnv
 from ops.studies.clip.embedding import EmbeddedEnv, Embedder, frozen_encoder_of
-from ops.studies.clip.envs import open_frames, open_training
+from ops.studies.clip.envs import DisturbedEnv, open_frames, open_training
 from ops.studies.clip.settings import PERMUTED, ClipRecipe, weight_of
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact

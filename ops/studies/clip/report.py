@@ -17,10 +17,9 @@ from ops.randomness import generator_for
 from ops.report.plots import bands_plot, draw_bands
 from ops.report.writing import Inputs, write_report
 from ops.settings import Settings
-from ops.studies.clip.clip_evaluation import conditions, film_name, filmed_conditions
+from ops.studies.clip.clip_evaluation import conditions, film_name, filmed_conditions, hashes_of, shares_seen
 from ops.studies.clip.clip_states import FACTS
-from ops.studies.clip.disturbances import disturb
-from ops.studies.clip.overlap import hashes_of, shares_seen
+from ops.studies.clip.envs import disturb
 from ops.studies.clip.settings import CLEAN, LATENTS, MEASURES, SEEN, STATES, WORLDS, Robustness
 from ops.studies.clip.summary import Run, summarise
 from resources.store.artifact import Artifact

@@ -5,9 +5,9 @@ import numpy as np
 from ops.algorithms.training import train
 from ops.envs.make import make_vector_env
 from ops.job import Job, Trial
-from ops.studies.preferences.model_teacher import chat_for
-from ops.studies.preferences.segment_replay import descriptions, pictures
+from ops.studies.preferences.episodes import descriptions, pictures
 from ops.studies.preferences.settings import PreferenceRecipe
+from ops.studies.preferences.teachers import chat_for
 from ops.studies.preferences.trainer import PreferenceTrainer, require_suited
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from scipy.optimize import brentq
 
 from ops.display.plot import Plot
 from ops.display.text import share
@@ -17,8 +18,6 @@ from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.report.plots import bands_plot, interval_plot
 from ops.report.writing import Inputs, write_report
-from ops.studies.preferences.agreement import agreement, first_pairs, in_words
-from ops.studies.preferences.gap import gap_closed
 from ops.studies.preferences.settings import (
     DECIDED,
     ON_TRUE_REWARD,
@@ -28,10 +27,44 @@ from ops.studies.preferences.settings import (
     Reporting,
     learner_of,
 )
-from ops.studies.preferences.teachers import by_advantage, problem_with
+from ops.studies.preferences.teachers import agreement, by_advantage, first_pairs, in_words, problem_with
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
+
+# The share of the gap from random play to the true reward that a method closes, with Fieller's interval.
+
+
+FURTHEST = 2.0**20  # gaps from the estimate; an end beyond that is taken to be at infinity
+
+
+def gap_closed(method: np.ndarray, on_true_reward: np.ndarray, random: np.ndarray) -> dict[str, Any] | None:
+    """From two (seeds, worlds) tables of returns, and random play's (worlds,). None unless the gap is measurable.
+
+    The interval holds each share s for which `method - random` can't be told from s times the gap. That difference is
+    a (seeds, worlds) table too, so it carries the luck of all three players. One seed gives no interval.
+    """
+    gain, gap = method - random, on_true_reward - random
+    gaps = Returns.of_seeds(gap) if len(gap) > 1 else Returns.of_policy(gap[0])
+    if mean_of(gaps).sign <= 0:
+        return None
+    share = float(gain.mean() / gap.mean())
+
+    def room(candidate: float) -> float:
+        """Positive within the interval."""
+        low, high = difference_of_tables(gain, candidate * gap).interval or (0, 0)
+        return min(-low, high)
+
+    def end(step: float) -> float | None:
+        while room(share + step) > 0:
+            if abs(step := 2 * step) > FURTHEST:
+                return None
+        return float(brentq(room, share, share + step))
+
+    ends = (end(-1), end(1)) if len(method) > 1 else (None, None)
+    seed_means = (gain.mean(axis=1) / gap.mean()).tolist()
+    return {"mean": share, "interval": None if None in ends else ends, "seed_means": seed_means}
+
 
 SCOPE = (
     "Intervals are 95%. Those of returns cover training seeds and evaluation worlds. That of the gap closed also "

@@ -10,22 +10,52 @@ from typing import Any
 import numpy as np
 import polars as pl
 from flax.traverse_util import flatten_dict, unflatten_dict
+from scipy.special import entr, expit
 
 from ops.randomness import generator_for
-from ops.studies.preferences.agreement import agreement, in_words
-from ops.studies.preferences.episodes import EpisodeRecorder, Pair, TrueRewards
-from ops.studies.preferences.model_teacher import ModelTeacher
-from ops.studies.preferences.person_teacher import PersonTeacher
+from ops.studies.preferences.episodes import Episode, EpisodeRecorder, Pair, Segment, TrueRewards
 from ops.studies.preferences.reward_model import Comparisons, accuracy_of
 from ops.studies.preferences.rewarder import PreferenceReward
-from ops.studies.preferences.sampling import draw_pairs, informativeness
 from ops.studies.preferences.settings import QUERIES, REWARD_MODEL, ROUNDS, Feedback
-from ops.studies.preferences.teachers import LABELS, ScriptedTeacher, problem_with
+from ops.studies.preferences.teachers import (
+    LABELS,
+    ModelTeacher,
+    PersonTeacher,
+    ScriptedTeacher,
+    agreement,
+    in_words,
+    problem_with,
+)
 from resources.errors import CraftlineError
 from resources.files import write_json
 from resources.runtime.progress import say
 from resources.store.tables import write_table
 from resources.store.tensors import write_tensors
+
+# Choosing which pairs of segments to ask about.
+
+
+def draw_pairs(episodes: Sequence[Episode], steps: int, count: int, generator: np.random.Generator) -> list[Pair]:
+    """Each is from two different episodes, and each segment lies within one. Empty if two aren't long enough."""
+    long_enough = [episode for episode in episodes if len(episode.actions) >= steps]
+    if len(long_enough) < 2:
+        return []
+
+    def segment_of(number: int) -> Segment:
+        start = int(generator.integers(len(long_enough[number].actions) - steps + 1))
+        return Segment(long_enough[number], start, start + steps)
+
+    chosen = (generator.choice(len(long_enough), 2, replace=False) for _ in range(count))
+    return [(segment_of(first), segment_of(second)) for first, second in chosen]
+
+
+def informativeness(sampler: str, advantages: np.ndarray) -> np.ndarray:
+    """From each member's advantage of each pair's second segment, as (members, pairs)."""
+    chances = expit(advantages.astype(float))
+    if sampler == "disagreement":
+        return chances.std(axis=0)
+    return entr(chances.mean(axis=0)) + entr(1 - chances.mean(axis=0))
+
 
 log = logging.getLogger(__name__)
 

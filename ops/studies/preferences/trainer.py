@@ -4,11 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
+from ops.algorithms.ppo.host_trainer import HostTrainer
+from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate
+from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.rewards import GameReward
 from ops.algorithms.sac import SacTrainer
+from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.training import CurvePoint, Trainable, save_progress, snapshot_steps
 from ops.envs.make import make_vector_env, seeds_for
 from ops.envs.vector import ActionSpace, MakeEnvs, VectorEnv
@@ -18,22 +23,52 @@ from ops.evaluation.settings import EvaluationSettings
 from ops.job import Job
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import FlaxActor, described
+from ops.policies.loading import Reward
 from ops.policies.policy import Policy
 from ops.policies.vector_networks import NORMALISER, SacNetwork, VectorPolicy
 from ops.randomness import generator_for, key_for
-from ops.studies.preferences.episodes import EpisodeRecorder, TrueRewards
-from ops.studies.preferences.model_teacher import ModelTeacher, chat_for
-from ops.studies.preferences.person_teacher import PersonTeacher
-from ops.studies.preferences.ppo_trainer import PreferencePpoTrainer
+from ops.studies.preferences.episodes import EpisodeRecorder, SegmentReplayer, TrueRewards
 from ops.studies.preferences.reward_model import RewardModel
-from ops.studies.preferences.rewarder import PreferenceReward
+from ops.studies.preferences.rewarder import Discriminator, PreferenceReward
 from ops.studies.preferences.rounds import MEASURES, Rounds, Teacher
-from ops.studies.preferences.segment_replay import SegmentReplayer
 from ops.studies.preferences.settings import Feedback, PreferenceRecipe
-from ops.studies.preferences.shaping import Discriminator
-from ops.studies.preferences.teachers import ScriptedTeacher
+from ops.studies.preferences.teachers import ModelTeacher, PersonTeacher, ScriptedTeacher, chat_for
 from resources.errors import BadInput
 from resources.home.inbox import Inbox
+
+# The shared PPO, on whichever reward a method has.
+
+
+class PreferencePpoTrainer(HostTrainer):
+    def __init__(
+        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: GameReward, seed: int
+    ) -> None:
+        collector = HostCollector(worlds, network, settings.rollout_steps)
+        super().__init__(collector, PpoUpdate(network, settings), worlds.batch, settings, seed)
+        self.worlds, self._rewarder = worlds, rewarder
+        self._squares = np.zeros(2)  # how many rewards, and the sum of their squares
+
+    def prepare(self, rollout: Rollout) -> Rollout | None:
+        parts = (rollout.observations, rollout.actions, rollout.rewards)
+        observations, actions, given = (np.reshape(np.asarray(part), (-1, *part.shape[2:])) for part in parts)
+        if (rewards := self._rewarder.score(observations, actions, given)) is None:
+            return None
+        rewards = self._rewarder.shape(rewards, observations, actions)
+        self._squares = self._squares + np.array([rewards.size, np.square(rewards, dtype=float).sum()])
+        # Values then stay near 1, the scale that PPO's clipping of them assumes.
+        scale = max(1 - self.settings.gamma, 1e-3) / (np.sqrt(self._squares[1] / self._squares[0]) or 1)
+        return rollout._replace(rewards=jnp.asarray(scale * rewards, jnp.float32).reshape(rollout.rewards.shape))
+
+    def relabel(self, reward: Reward, *, is_first: bool) -> None:
+        self._squares = np.zeros(2) if is_first else self._squares
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return super().state_dict() | {"reward_squares": self._squares}
+
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        super().load_state_dict(arrays, curve)
+        self._squares = arrays["reward_squares"]
+
 
 CURVE_WORLDS = 2**40  # as an evaluation seed, apart from the final evaluation's
 

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,37 @@ from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.policies.distributions import Categorical
 from ops.policies.flax_network import ActorCritic, Outputs, Params, forward
 from ops.studies.skills.chain import Chain
+from ops.studies.skills.settings import Control
+
+# What a skill is compared with: one ordinary PPO network, paid for the same goal.
+
+
+class TaskConditioned(nn.Module):
+    """One network for a whole chain. An observation ends with the position in it, which is read as one-hot."""
+
+    towers: ActorCritic
+    tasks: int
+    memory = 0
+    frame_shape = None
+    distribution = Categorical()
+
+    def __call__(self, observations: jax.Array, memory: Any = None, ended: Any = None) -> Outputs:
+        positions = jax.nn.one_hot(observations[..., -1].astype(int).clip(0, self.tasks - 1), self.tasks)
+        return self.towers(jnp.concatenate([observations[..., :-1], positions], axis=-1))
+
+
+@functools.lru_cache(maxsize=64)  # as for `chain_of`
+def chain_for(control: Control, chain: Chain) -> Chain:
+    """The tasks that a control is paid for."""
+    if control == "tasks":
+        return chain
+    # Its own test pays. The last task's reward presumes the earlier ones, and may punish the way to them.
+    goal = chain.tasks[-1]
+    definition = chain.definitions[goal.name]
+    return Chain(
+        chain.sources, replace(chain.module, tasks=(goal,)), {goal.name: definition._replace(reward=definition.done)}
+    )
+
 
 BLOCKS = 4  # an expert takes up to this share of the worlds at a time
 

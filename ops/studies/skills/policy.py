@@ -15,8 +15,7 @@ from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import ActorCritic, Network, Params, forward
 from ops.policies.loading import PolicyLoader
 from ops.studies.skills.chain import Chain, chain_of
-from ops.studies.skills.controls import TaskConditioned, chain_for
-from ops.studies.skills.experts import Experts
+from ops.studies.skills.experts import Experts, TaskConditioned, chain_for
 from ops.studies.skills.progress import judge
 from ops.studies.skills.settings import MODULES
 from resources.jax_runtime import prepare_jax

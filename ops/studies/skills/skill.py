@@ -7,7 +7,6 @@ from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
 from ops.job import Job, Trial
 from ops.policies.card import CURVES, PolicyCard
-from ops.studies.skills.goals import goals_of
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.library import QUESTIONS, read_library, refuse_module
 from ops.studies.skills.policy import memory_size, read_experts
@@ -15,6 +14,7 @@ from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import CODE, MODULES, RECORD, SKILLS, SkillRecipe
 from ops.studies.skills.skill_policy import last_learned
+from ops.studies.skills.structured_author import goals_of
 from ops.studies.skills.synthesis import SkillSynthesis, first_observations
 from ops.studies.skills.trainer import SkillTrainer, curves_table
 from ops.studies.skills.writer import chat_for, compose

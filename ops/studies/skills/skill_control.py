@@ -7,7 +7,7 @@ from ops.job import Job
 from ops.policies.card import CARD, CURVES, PolicyCard
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.controls import TaskConditioned, chain_for
+from ops.studies.skills.experts import TaskConditioned, chain_for
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.settings import MODULES, SKILLS, ControlRecipe
 from ops.studies.skills.trainer import curves_table, expert_network, trainer_on

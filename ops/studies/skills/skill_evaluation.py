@@ -10,8 +10,7 @@ from ops.evaluation.episodes import evaluation_world
 from ops.evaluation.settings import WorldsRecipe
 from ops.job import Job
 from ops.policies.card import CARD
-from ops.studies.skills.attempts import attempt, task_rates
-from ops.studies.skills.narration import narrate
+from ops.studies.skills.attempts import attempt, narrate, task_rates
 from ops.studies.skills.policy import SkillLoader
 from ops.studies.skills.settings import ATTEMPTS
 from resources.files import write_json

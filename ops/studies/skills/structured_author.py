@@ -1,17 +1,113 @@
 """Writing a skill by choosing from menus: its goal, what that needs, and what to walk toward."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ops.envs.craftax.layout import layout_of
+from ops.envs.craftax.layout import game_constants, layout_of, names_of
+from ops.llm.text.template import JINJA
 from ops.studies.skills.chain import Chain
-from ops.studies.skills.goals import Goal, goals_of
-from ops.studies.skills.planner import MOST_HELD, Step, plan, render
+from ops.studies.skills.library import TEMPLATES
 from ops.studies.skills.record import Failed, SkillRecord, Statement, SuccessTest, amounts
 from ops.studies.skills.state import real_things
 from resources.models.chat_model import object_schema
+
+# The menus of structured writing: the game's achievements that an observation can show, and what each yields.
+
+
+_LEVELS = {"wood": 1, "stone": 2, "iron": 3, "diamond": 4}  # of the full game's tools
+_BLOCKS = {"table": "crafting_table", "furnace": "furnace", "plant": "plant"}  # a placed stone looks like any other
+
+
+class Goal(NamedTuple):
+    name: str  # of the achievement, and of the skill
+    thing: str  # as another skill's need
+    kind: Literal["item", "tool", "block"]  # which is used up, kept, or stood beside
+    value: str = ""  # of the state, which shows an item or a tool
+    level: int = 1  # that a tool's value must reach
+
+
+@functools.cache
+def goals_of(env_name: str) -> tuple[Goal, ...]:
+    """By name, since the game's own order would give the curriculum away."""
+    held = [value.name for value in layout_of(env_name).values if value.group == "inventory"]
+    goals = []
+    for name in sorted(names_of(game_constants(env_name).Achievement)):
+        verb, _, thing = name.partition("_")
+        material, _, tool = thing.partition("_")
+        if verb in ("collect", "make") and thing in held:
+            goals.append(Goal(name, thing, "item" if verb == "collect" else "tool", thing))
+        elif verb == "make" and tool in held:
+            goals.append(Goal(name, thing, "tool", tool, _LEVELS[material]))
+        elif verb == "place" and thing in _BLOCKS:
+            goals.append(Goal(name, _BLOCKS[thing], "block"))
+    return tuple(goals)
+
+
+# From what each goal needs to a chain of tasks, and from that chain to an ordinary module.
+
+
+MOST_HELD = 9  # of one item, on Classic
+
+Step = tuple[Goal, int]
+Needs = Callable[[Goal], Sequence[Step]]
+"""They must not run in a circle."""
+
+
+def plan(goal: Goal, needs: Needs) -> list[Step]:
+    """Tools come first, each once. A block is placed anew just before each use, since gathering walks away from it."""
+    order: list[Goal] = []
+
+    def make_tools(wanted: Goal) -> None:
+        for need, _ in needs(wanted):
+            make_tools(need)
+            if need.kind == "tool" and need not in order:
+                gather(need)
+                perform(need)
+
+    def gather(wanted: Goal) -> None:
+        for need, _ in needs(wanted):
+            if need.kind != "tool":
+                gather(need)
+            if need.kind == "item":
+                perform(need)
+
+    def perform(wanted: Goal) -> None:
+        for need, _ in needs(wanted):
+            if need.kind == "block":
+                perform(need)
+        order.append(wanted)
+
+    make_tools(goal)
+    gather(goal)
+    perform(goal)
+    return _in_few_trips(order, needs)
+
+
+def _in_few_trips(order: Sequence[Goal], needs: Needs) -> list[Step]:
+    """A trip for an item fetches all that is used before the next trip, and takes over that one's load if it fits."""
+    steps: list[Step] = []
+    trips: dict[Goal, int] = {}
+    for position, goal in enumerate(order):
+        until_next = takewhile(goal.__ne__, order[position + 1 :])
+        used = sum(dict(needs(later)).get(goal, 0) for later in until_next) if goal.kind == "item" else 0
+        if goal in trips and (total := steps[trips[goal]][1] + used) <= MOST_HELD:
+            steps[trips[goal]] = (goal, total)
+        else:
+            trips |= {goal: len(steps)} if goal.kind == "item" else {}
+            steps.append((goal, used))
+    return [(goal, min(max(count, 1), MOST_HELD)) for goal, count in steps]
+
+
+def render(steps: Sequence[Step], walk_toward: str | None, description: str) -> str:
+    """Every word in it is from the menus."""
+    template = JINJA.from_string((TEMPLATES / "module" / "skill.py.jinja").read_text("utf-8"))
+    *earlier, (goal, _) = steps
+    return template.render(goal=goal, earlier=earlier, walk_toward=walk_toward, description=description) + "\n"
+
 
 MOST_NEEDS = 6  # as many as an iron tool has
 NOWHERE = "nothing"

@@ -16,14 +16,13 @@ from ops.job import Job
 from ops.policies.flax_network import Params
 from ops.randomness import generator_for, key_for
 from ops.studies.skills.chain import Chain, chain_of
-from ops.studies.skills.code_author import CodeAuthor
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.record import Failed, SkillRecord, SuccessTest, Validation
 from ops.studies.skills.sandbox import require_sound
 from ops.studies.skills.settings import Authoring, SkillRecipe
 from ops.studies.skills.structured_author import StructuredAuthor, draw
 from ops.studies.skills.trainer import SkillTrainer
-from ops.studies.skills.writer import OutOfTokens, Writer, chat_for
+from ops.studies.skills.writer import CodeAuthor, OutOfTokens, Writer, chat_for
 
 START_WORLDS = 8
 

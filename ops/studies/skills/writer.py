@@ -1,7 +1,8 @@
 """Putting one skill's questions to the model, within the budget of tokens."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,9 @@ from ops.job import Job, Trial
 from ops.llm.chat.backends import CachedChatModel
 from ops.llm.text.template import JINJA
 from ops.randomness import key_for
-from ops.studies.skills.record import Exchange, Failed, SkillRecord
+from ops.studies.skills.chain import Chain
+from ops.studies.skills.language import Rejected
+from ops.studies.skills.record import Exchange, Failed, SkillRecord, SuccessTest
 from ops.studies.skills.settings import Authoring
 from ops.studies.skills.state import out_of_sight, real_things, value_names
 from resources.errors import BadInput, one_line
@@ -86,3 +89,35 @@ def compose(
 
 def without_thinking(reply: str) -> str:
     return reply.rpartition("</think>")[2].strip()
+
+
+# Writing a skill as free-form code, for a model that is large enough.
+
+
+@dataclass(frozen=True)
+class CodeAuthor:
+    writer: Writer
+    accept: Callable[[str], Chain]
+
+    def write(self) -> Chain:
+        return self._repaired(code_in(self.writer.ask("write", proposal=self.writer.ask("propose"))))
+
+    def revise(self, chain: Chain, trial: SuccessTest) -> Chain | None:
+        code = chain.module.source
+        analysis = self.writer.ask("analyse", code=code, episodes=trial.words, facts=trial.facts)
+        reply = self.writer.ask("refine", code=code, analysis=analysis)
+        return None if "TASKS" not in reply or code_in(reply) == code else self._repaired(code_in(reply))
+
+    def _repaired(self, code: str) -> Chain:
+        for _ in range(self.writer.settings.retries):
+            try:
+                return self.accept(code)
+            except Rejected as error:
+                code = code_in(self.writer.ask("repair", code=code, error=str(error)))
+        return self.accept(code)
+
+
+def code_in(reply: str) -> str:
+    """The last fenced block that has TASKS, or else the last one, or else the whole reply."""
+    blocks = re.findall(r"```[^\n`]*\n(.*?)(?:```|\Z)", reply, re.DOTALL) or [reply]
+    return ([block for block in blocks if "TASKS" in block] or blocks)[-1].strip() + "\n"

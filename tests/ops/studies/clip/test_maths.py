@@ -15,9 +15,9 @@ from ops.policies.flax_network import Outputs
 from ops.policies.frame_networks import Encoder, RainbowNetwork, convolve, in_parts, plain_convolution
 from ops.randomness import generator_for, key_for
 from ops.studies.clip.alignment import AlignmentLoss, Target, permuted
+from ops.studies.clip.clip_evaluation import hashes_of, seen_in_training, shares_seen
 from ops.studies.clip.clip_latents import retrieved, similarity
-from ops.studies.clip.disturbances import STRENGTHS, DisturbedEnv, disturb
-from ops.studies.clip.overlap import hashes_of, seen_in_training, shares_seen
+from ops.studies.clip.envs import STRENGTHS, DisturbedEnv, disturb
 from ops.studies.clip.settings import Disturbance, Targets
 
 RANDOM = np.random.default_rng(0)

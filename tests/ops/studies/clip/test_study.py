@@ -12,7 +12,7 @@ from ops.envs.make import make_vector_env
 from ops.policies.frame_networks import FramePolicy
 from ops.studies.clip import clip_policy
 from ops.studies.clip.alignment import AlignmentLoss, Target, targets_of
-from ops.studies.clip.overlap import hashes_of
+from ops.studies.clip.clip_evaluation import hashes_of
 from pipeline import BadInput, load_experiment, load_policy, status
 from pipeline.commands.gc import collect
 from resources.home.layout import Home

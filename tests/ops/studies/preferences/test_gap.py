@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ops.studies.preferences.gap import gap_closed
-from ops.studies.preferences.report import explain
+from ops.studies.preferences.report import explain, gap_closed
 
 
 def test_where_only_the_worlds_differ_the_interval_is_fiellers():

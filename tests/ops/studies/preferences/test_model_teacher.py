@@ -2,8 +2,7 @@ import polars as pl
 import pytest
 from scipy import stats
 
-from ops.studies.preferences.agreement import agreement, first_pairs
-from ops.studies.preferences.model_teacher import verdict
+from ops.studies.preferences.teachers import agreement, first_pairs, verdict
 from resources.models.chat_model import Reply
 
 

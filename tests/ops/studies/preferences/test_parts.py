@@ -19,15 +19,12 @@ from ops.envs.settings import EnvSettings
 from ops.policies.distributions import Gaussian
 from ops.policies.vector_networks import SacNetwork
 from ops.randomness import generator_for, key_for
-from ops.studies.preferences import reward_model, shaping
-from ops.studies.preferences.episodes import Episode, EpisodeRecorder, Segment, TrueRewards
+from ops.studies.preferences import reward_model, rewarder
+from ops.studies.preferences.episodes import Episode, EpisodeRecorder, Segment, SegmentReplayer, TrueRewards
 from ops.studies.preferences.reward_model import Comparisons, RewardModel
-from ops.studies.preferences.rewarder import PreferenceReward
-from ops.studies.preferences.rounds import never_fitted
-from ops.studies.preferences.sampling import draw_pairs, informativeness
-from ops.studies.preferences.segment_replay import SegmentReplayer
+from ops.studies.preferences.rewarder import Discriminator, PreferenceReward, novelty
+from ops.studies.preferences.rounds import draw_pairs, informativeness, never_fitted
 from ops.studies.preferences.settings import DirectSettings, Feedback, RewardModelSettings, Teaching
-from ops.studies.preferences.shaping import Discriminator, novelty
 from ops.studies.preferences.teachers import ScriptedTeacher, problem_with
 from pipeline import BadInput, load_experiment
 
@@ -191,7 +188,7 @@ def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_
     )
 
     def taught(constant):
-        for module in (reward_model, shaping):
+        for module in (reward_model, rewarder):
             monkeypatch.setattr(module, "score_steps", lambda *given: score_steps(*given) + constant)
         model = RewardModel(SMALL, 2, key_for("test"), episodes[0][2:])
         direct = Discriminator(DirectSettings(episodes=1), SMALL, 2, key_for("test"), episodes[0][2:])

@@ -8,8 +8,7 @@ from ops.envs.settings import CLASSIC, EnvSettings
 from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.chain_worlds import ChainWorlds
-from ops.studies.skills.trainer import curves_table
+from ops.studies.skills.trainer import ChainWorlds, curves_table
 
 SAPLING_THEN_DIAMOND = """
 def has_sapling(before, after): return after.sapling > 0

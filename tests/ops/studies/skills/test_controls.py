@@ -8,7 +8,7 @@ from ops.envs.settings import CLASSIC
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.controls import TaskConditioned, chain_for
+from ops.studies.skills.experts import TaskConditioned, chain_for
 from ops.studies.skills.library import read_library
 from ops.studies.skills.progress import judge, meets_goal
 from ops.studies.skills.report import against_controls, in_words

@@ -14,7 +14,6 @@ from ops.envs.settings import CLASSIC, FULL, EnvSettings
 from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.code_author import code_in
 from ops.studies.skills.language import Rejected
 from ops.studies.skills.library import TEMPLATES, read_library
 from ops.studies.skills.progress import judge_task
@@ -22,6 +21,7 @@ from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import Limits
 from ops.studies.skills.state import State, out_of_sight
 from ops.studies.skills.trial_process import sample_observations
+from ops.studies.skills.writer import code_in
 from pipeline import BadInput, load_experiment
 
 TASKS = 'TASKS = [Task("chop", done=done, reward=reward)]'

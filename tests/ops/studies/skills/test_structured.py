@@ -13,13 +13,11 @@ from assets.registry import GRAPH, partitions_read
 from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import CLASSIC, FULL
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.goals import goals_of
 from ops.studies.skills.library import read_library, read_templates
-from ops.studies.skills.planner import MOST_HELD, plan, render
 from ops.studies.skills.record import Failed, SkillRecord, Statement, SuccessTest
 from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import Limits
-from ops.studies.skills.structured_author import StructuredAuthor, draw
+from ops.studies.skills.structured_author import MOST_HELD, StructuredAuthor, draw, goals_of, plan, render
 from ops.studies.skills.writer import compose
 from pipeline import load_experiment
 from tests.chat import chat_endpoint
