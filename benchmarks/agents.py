@@ -9,7 +9,7 @@ import polars as pl
 
 from benchmarks.measuring import measure
 from ops.display.text import span, table
-from pipeline.cli.tables import results_table
+from pipeline.cli.output import results_table
 from pipeline.experiments import PRESETS
 
 VARIANTS = {"PPO": (), "PPO-RNN": ("ppo.memory=256",), "PPO-RND": ("ppo.bonus=rnd",)}

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.measuring import summary_of
 from pipeline import load_experiment
-from pipeline.cli.tables import results_table
+from pipeline.cli.output import results_table
 
 
 def robustness(folder: Path) -> None:

@@ -8,7 +8,7 @@ from benchmarks.clip import as_baselines_env, steps_per_second
 from benchmarks.measuring import summary_of
 from ops.studies.preferences.report import gap_closed
 from pipeline import load_experiment
-from pipeline.cli.tables import results_table
+from pipeline.cli.output import results_table
 
 EVERY_METHOD = "preferences.methods=[ppo, sac, pref_ppo, pebble, direct_pref_ppo, direct_pebble]"
 FLIPPED = "preferences={teacher: mistaken, mistake_rate: 1}"

@@ -24,7 +24,7 @@ from benchmarks.skills import controls, experts, skills, writer
 from benchmarks.speed.race import apart
 from benchmarks.status import status
 from ops.report.table import pooled_table
-from pipeline.cli.tables import results_table
+from pipeline.cli.output import results_table
 
 HASHES = Path(__file__).with_name("hashes.yaml")
 

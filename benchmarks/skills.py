@@ -10,7 +10,7 @@ from benchmarks.measuring import measure, summary_of
 from ops.evaluation.comparison import difference_of_tables, mean_of_table, over_seeds
 from ops.studies.skills.report import goals_met
 from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SkillTraining
-from pipeline.cli.tables import results_table
+from pipeline.cli.output import results_table
 from resources.store.artifact import Artifact
 
 PICKAXE = "skills.against_ppo=false"

@@ -78,7 +78,7 @@ def _do(work: str, task: Task, folder: JobFolder, was_warned: Callable[[], bool]
         if was_warned():
             raise Stopped
     elif work == SERVE:
-        from pipeline.web.label_server.serving import serve_labeller
+        from pipeline.web.label_server.server import serve_labeller
 
         host, port = task.listen_on
         serve_labeller(

@@ -11,8 +11,7 @@ from assets.settings import Experiment
 from ops.display.text import table
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from pipeline.cli.output import Output
-from pipeline.cli.runs import foresight, show_run
+from pipeline.cli.output import Output, foresight, show_run
 from pipeline.commands.run import dry_run, materialize
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput, CraftlineError

@@ -10,7 +10,7 @@ from ops.display.text import table
 from ops.policies.settings import Layout
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from pipeline.cli.tables import comparison_table
+from pipeline.cli.output import comparison_table
 from pipeline.experiments import load_experiment
 from resources.files import user_path
 

@@ -8,7 +8,7 @@ import yaml
 
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from pipeline.cli.runs import foresight, show_run, states_text
+from pipeline.cli.output import foresight, show_run, states_text
 from pipeline.commands.init import write_starter
 from pipeline.commands.run import dry_run, materialize, status
 from pipeline.commands.ui import serve_ui
@@ -124,7 +124,7 @@ def serve(call: Call, source: str, port: int | None, host: str | None, no_token:
         )
         return
 
-    from pipeline.web.label_server.serving import serve_labeller
+    from pipeline.web.label_server.server import serve_labeller
 
     def announce(url: str) -> None:
         call.output.result({"url": url}, f"Listening on {url}. Press Ctrl-C to stop.")

@@ -9,8 +9,7 @@ from assets.settings import Experiment
 from ops.envs.settings import GAMES
 from pipeline.commands.importing import import_game, require_same_game
 from pipeline.web.listening import listen_locally
-from pipeline.web.recorder.app import serve_recorder
-from pipeline.web.recorder.recording import Recording
+from pipeline.web.recorder.app import Recording, serve_recorder
 from resources.errors import BadInput
 from resources.home.layout import Home
 from resources.runtime.progress import say

@@ -12,7 +12,7 @@ from ops.policies.policy import Acting, Policy
 from pipeline.cli import craftline
 from pipeline.commands.run import Result
 from pipeline.experiments import PRESETS
-from pipeline.web.label_server.app import LabelService
+from pipeline.web.label_server.server import LabelService
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.store.trajectories import Episode, Trajectories
 

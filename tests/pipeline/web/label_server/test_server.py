@@ -8,7 +8,7 @@ import requests
 
 from ops.llm.labels.labelling import Label
 from ops.llm.text.template import load_template, read_template
-from pipeline.web.label_server.batcher import Batcher
+from pipeline.web.label_server.server import Batcher
 from resources.errors import BadInput
 from resources.models.labeller import Generation, Prompt
 from tests.helpers import TOY

@@ -2,7 +2,7 @@ import pytest
 
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, FULL, EnvSettings
-from pipeline.web.recorder.keys import keys_of
+from pipeline.web.recorder.app import keys_of
 
 
 @pytest.mark.parametrize("game", [CLASSIC, FULL])
