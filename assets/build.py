@@ -18,10 +18,16 @@ from resources.errors import CraftlineError
 from resources.runtime.memory import release_if_crowded, return_freed_memory
 from resources.runtime.progress import overhearing
 from resources.store.artifact import Artifact
-from resources.store.checkpoints import Checkpoints
-from resources.store.manifest import CheckResult, Manifest, Timings, content_digest, inputs_digest, list_files
-from resources.store.progress_log import ProgressWriter
-from resources.store.provenance import provenance
+from resources.store.checkpoints import Checkpoints, ProgressWriter
+from resources.store.manifest import (
+    CheckResult,
+    Manifest,
+    Timings,
+    content_digest,
+    inputs_digest,
+    list_files,
+    provenance,
+)
 from resources.store.store import REBUILD, ArtifactStore
 
 

@@ -29,7 +29,7 @@ from resources.files import sha256_of_files, sha256_of_json
 from resources.models.revisions import ModelResolver, ResolvedModel, is_folder
 from resources.models.traits import Question
 from resources.store.artifact import Artifact
-from resources.store.starts import start_name
+from resources.store.lineage import start_name
 
 
 class Unresolved(Exception):

@@ -14,7 +14,7 @@ from assets.spec import AssetKind, Edge
 from ops.report.previews import Markdown
 from ops.report.settings import PAGE
 from resources.home.layout import PAGES
-from resources.runtime.passwords import without_passwords
+from resources.runtime.addresses import without_passwords
 from resources.store.artifact import Artifact
 from resources.tracking.dagster_instance import THIS_MACHINE
 

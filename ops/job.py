@@ -11,9 +11,8 @@ from ops.settings import Settings
 from resources.plugins import Locations
 from resources.runtime.progress import Advance, Bars, Reading, counting
 from resources.store.artifact import Artifact
-from resources.store.checkpoints import Checkpoints
+from resources.store.checkpoints import TRAIN, Checkpoints, Point, ProgressWriter
 from resources.store.label_cache import LabelCache
-from resources.store.progress_log import TRAIN, Point, ProgressWriter
 from resources.store.store import ArtifactStore
 
 Recipe = TypeVar("Recipe", bound=Settings, covariant=True)

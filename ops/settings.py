@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from resources.runtime.passwords import without_passwords
+from resources.runtime.addresses import without_passwords
 
 AUTO = "auto"
 

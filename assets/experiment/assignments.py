@@ -18,7 +18,7 @@ from ops.evaluation.settings import UNCHANGED, Condition
 from ops.execution.settings import SERVE, WORKER, JobSettings
 from ops.settings import flatten, nearest
 from resources.errors import BadInput
-from resources.runtime.passwords import without_passwords
+from resources.runtime.addresses import without_passwords
 
 CONDITIONS = "evaluation.conditions"
 _ANY_CONDITION = f"{CONDITIONS}.NAME"

@@ -31,7 +31,7 @@ from ops.settings import AUTO, Conflict, Secret, flatten, nearest, put_at
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import read_typed_text, user_path
-from resources.runtime.passwords import has_password, without_passwords
+from resources.runtime.addresses import has_password, without_passwords
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """`{"awr.beta": 5}`, or `["awr.beta=5"]` as on the command line."""

@@ -18,8 +18,8 @@ from resources.errors import BadInput
 from resources.files import sha256_of_json
 from resources.models.revisions import ModelResolver
 from resources.plugins import Locations
+from resources.store.lineage import starts_of
 from resources.store.manifest import step_name
-from resources.store.starts import starts_of
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from assets.planner.status import AssetState, PlanStatus
 from assets.registry import GRAPH
 from assets.settings import Experiment
 from resources.errors import CraftlineError
-from resources.home.claims import Claim
+from resources.home.garbage import Claim
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.plugins import keep_code

@@ -12,13 +12,11 @@ from assets.registry import GRAPH
 from assets.settings import Experiment
 from ops.settings import changed_settings
 from resources.errors import Damage
-from resources.home.last_plan import Entry, LastPlan
+from resources.home.last_plan import Entry, LastPlan, Owner
 from resources.home.layout import Home
-from resources.home.owners import Owner
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
-from resources.store.manifest import Manifest, step_name
-from resources.store.provenance import changed_libraries
+from resources.store.manifest import Manifest, changed_libraries, step_name
 
 State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked", "queued", "running"]
 

@@ -10,7 +10,7 @@ from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
 from ops.report.settings import PAGE, SUMMARY
 from ops.settings import Settings, flatten
 from resources.files import write_json
-from resources.runtime.passwords import without_passwords
+from resources.runtime.addresses import without_passwords
 from resources.store.artifact import Artifact
 from resources.store.lineage import Ancestor, lineage
 

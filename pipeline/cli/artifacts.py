@@ -13,7 +13,7 @@ from resources.errors import CraftlineError
 from resources.home.garbage import IRREPLACEABLE
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
-from resources.store.verify import verify
+from resources.store.store import verify
 
 
 @command("lineage", takes_set=False)

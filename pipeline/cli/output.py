@@ -22,7 +22,7 @@ from pipeline.commands.run import Decision, Result, RunFailed
 from resources.errors import CraftlineError
 from resources.runtime.progress import duration
 from resources.store.artifact import Artifact
-from resources.store.provenance import library_versions
+from resources.store.manifest import library_versions
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from pipeline.executors.sbatch import connect_to_slurm, require_accepted
 from resources.errors import CraftlineError, one_line
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
-from resources.runtime.passwords import without_passwords
+from resources.runtime.addresses import without_passwords
 
 
 @dataclass(frozen=True)

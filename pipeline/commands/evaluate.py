@@ -22,7 +22,7 @@ from ops.policies.arms import live_labels_of
 from ops.policies.card import PolicyCard
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
-from resources.home.claims import Claim
+from resources.home.garbage import Claim
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact

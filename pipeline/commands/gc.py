@@ -16,11 +16,9 @@ from pipeline.executors.pending_steps import PendingSteps
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput, CraftlineError
 from resources.files import list_folder, user_path
-from resources.home.claims import Key, frozen_claims
-from resources.home.garbage import IRREPLACEABLE, Garbage, discard, empty_trash, find_garbage
-from resources.home.last_plan import LastPlan
+from resources.home.garbage import IRREPLACEABLE, Garbage, Key, discard, empty_trash, find_garbage, frozen_claims
+from resources.home.last_plan import LastPlan, Owner
 from resources.home.layout import Home, Record
-from resources.home.owners import Owner
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker

@@ -31,8 +31,7 @@ from ops.execution.settings import ExecutionSettings
 from ops.policies.settings import Layout
 from resources.errors import BadInput
 from resources.files import user_path
-from resources.home.claims import Claim, frozen_claims
-from resources.home.garbage import IRREPLACEABLE, REMOVED
+from resources.home.garbage import IRREPLACEABLE, REMOVED, Claim, frozen_claims
 from resources.home.layout import Home
 from resources.runtime.progress import progress_bar, say
 from resources.store.artifact import Artifact

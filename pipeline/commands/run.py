@@ -20,8 +20,7 @@ from assets.settings import Experiment
 from ops.report.settings import SUMMARY
 from pipeline.experiments import PRESET_MODEL_SIZES
 from resources.errors import BadInput, CraftlineError
-from resources.home.claims import frozen_claims
-from resources.home.garbage import IRREPLACEABLE
+from resources.home.garbage import IRREPLACEABLE, frozen_claims
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver, NotOnHub
 from resources.plugins import is_pinned

@@ -24,8 +24,8 @@ from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, share
 from resources.errors import CraftlineError, one_line
 from resources.files import user_path, write_json
 from resources.home.layout import Home
+from resources.runtime.addresses import short_temporary_folder
 from resources.runtime.guardian import guard
-from resources.runtime.sockets import short_temporary_folder
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError, field_validator
 
 from ops.checks import ChecksFailed
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
-from resources.runtime.passwords import without_passwords
+from resources.runtime.addresses import without_passwords
 from resources.runtime.progress import say
 from resources.store.manifest import CheckResult
 

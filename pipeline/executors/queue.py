@@ -13,7 +13,7 @@ from pipeline.executors.job_tracker import JobTracker, TrackedJob
 from pipeline.executors.pending_steps import ticket_of
 from pipeline.executors.queueing import open_queue
 from pipeline.executors.sbatch import connect_to_slurm, require_accepted
-from resources.cluster.local_processes import LocalProcesses
+from resources.cluster.launcher import LocalProcesses
 from resources.cluster.outage import Outage, ServiceUnavailable
 from resources.cluster.queue import Queue, Snapshot
 from resources.cluster.slurm import QueueFull

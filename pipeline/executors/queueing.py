@@ -4,8 +4,7 @@ import socket
 
 from assets.settings import Experiment
 from resources.cluster.outage import ServiceUnavailable
-from resources.cluster.queue import Queue
-from resources.cluster.redis_servers import ExternalRedis, NotStarted, PrivateRedis, RedisServer
+from resources.cluster.queue import ExternalRedis, NotStarted, PrivateRedis, Queue, RedisServer
 from resources.errors import BadInput
 from resources.files import sha256_of_json
 from resources.home.layout import Home

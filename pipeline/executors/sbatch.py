@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from assets.registry import GRAPH
 from ops.execution.settings import JobSettings, SlurmSettings
 from resources.cluster.outage import ServiceUnavailable
-from resources.cluster.shells import LocalShell, Shell
-from resources.cluster.slurm import Slurm
+from resources.cluster.slurm import LocalShell, Shell, Slurm
 from resources.cluster.time_limits import seconds_in
 from resources.errors import BadInput
 from resources.home.layout import Home

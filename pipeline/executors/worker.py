@@ -17,8 +17,7 @@ from pipeline.executors.failures import Failure
 from pipeline.executors.pending_steps import PendingSteps
 from pipeline.executors.queueing import open_queue
 from resources.cluster.outage import Outage, ServiceUnavailable
-from resources.cluster.queue import Lease, Queue
-from resources.cluster.redis_servers import NotStarted
+from resources.cluster.queue import Lease, NotStarted, Queue
 from resources.errors import CraftlineError, one_line
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver

@@ -22,8 +22,8 @@ from pipeline.orchestration.events import materialisation, observation, report_a
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import Pace, say
 from resources.store.artifact import Artifact
+from resources.store.checkpoints import Point, Update
 from resources.store.manifest import CheckResult
-from resources.store.progress_log import Point, Update
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker

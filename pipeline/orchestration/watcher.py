@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from assets.planner.plan import Step
 from resources.errors import one_line
 from resources.runtime.progress import Bars
-from resources.store.progress_log import ProgressReader, Update
+from resources.store.checkpoints import ProgressReader, Update
 from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from dagster_slurm import SSHConnectionResource
 from dagster_slurm.helpers import SSHConnectionPool
 
 from resources.cluster.outage import ServiceUnavailable
-from resources.cluster.shells import SECONDS_TO_ANSWER, CommandFailed, LocalShell
+from resources.cluster.slurm import SECONDS_TO_ANSWER, CommandFailed, LocalShell
 from resources.errors import BadInput
 
 SECONDS_TO_CONNECT = 8

@@ -1,20 +1,66 @@
 """Finding what no root needs, and removing it."""
 
+import fcntl
+import json
 import shutil
 import uuid
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock
+
 from resources.errors import Damage
-from resources.files import list_folder
-from resources.home.claims import Key
+from resources.files import is_locked, list_folder
+from resources.home.layout import Home
 from resources.runtime.processes import has_died
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
 from resources.store.manifest import Manifest
 from resources.store.store import CHECKPOINTS, PUBLISHED, SET_ASIDE, STAGING, ArtifactStore
+
+# What running commands need of the store. A claim is a locked file, so it ends with its process, on any machine.
+
+
+Key = tuple[str, str]
+"""An asset and a fingerprint."""
+
+
+class Claim:
+    """Take it before looking at the store: what is there then, or is built later, stays until `close`."""
+
+    def __init__(self, home: Home, keys: Iterable[Key]) -> None:
+        self._path = home.root / "claims" / f"{uuid.uuid4().hex}.json"
+        with _lock(home):
+            self._file = self._path.open("x")
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            json.dump(list(keys), self._file)
+            self._file.flush()
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._file.close()
+
+
+@contextmanager
+def frozen_claims(home: Home) -> Iterator[set[Key]]:
+    """All that is claimed. Until the block ends, nothing more can be."""
+    with _lock(home):
+        claimed: set[Key] = set()
+        for path in list_folder(home.root / "claims", "*.json"):
+            with suppress(FileNotFoundError), path.open() as file:
+                if is_locked(file):
+                    claimed.update(map(tuple, json.load(file)))
+                else:
+                    path.unlink()
+        yield claimed
+
+
+def _lock(home: Home) -> FileLock:
+    (home.root / "claims").mkdir(parents=True, exist_ok=True)
+    return FileLock(home.root / "claims" / "lock")
+
 
 TRASH = "trash"
 IRREPLACEABLE = ("imported", "imported_policy")

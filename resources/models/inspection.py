@@ -9,10 +9,9 @@ import transformers
 from PIL import Image
 
 from resources.models.architecture import architecture_of, encoder_in, encoder_loader, kind_of, untrained
-from resources.models.encoder_labellers import load_image_processor, token_states
+from resources.models.encoder_labellers import load_image_processor, sentence_width, token_states
 from resources.models.labeller import LabellerConfig
 from resources.models.prompt_format import PromptFormat, loading
-from resources.models.sentence_labeller import sentence_width
 from resources.models.traits import Traits
 
 

@@ -11,8 +11,7 @@ from urllib3.util import Retry
 
 from resources.errors import BadInput, CraftlineError
 from resources.models.labeller import Connection
-from resources.runtime.passwords import without_passwords
-from resources.runtime.proxies import bypass_proxy_if_nearby
+from resources.runtime.addresses import bypass_proxy_if_nearby, without_passwords
 
 TOKEN_VARIABLE = "CRAFTLINE_TOKEN"
 CONNECT_SECONDS = 10

@@ -6,8 +6,15 @@ from contextlib import suppress
 from typing import Any
 
 from resources.errors import BadInput, CraftlineError
-from resources.models.chat_messages import user_messages
-from resources.models.chat_model import TOP_TOKENS, Question, Reply, bare, object_schema, probabilities_of
+from resources.models.chat_model import (
+    TOP_TOKENS,
+    Question,
+    Reply,
+    bare,
+    object_schema,
+    probabilities_of,
+    user_messages,
+)
 from resources.models.json_client import JsonClient, RequestRefused
 from resources.models.labeller import LabellerConfig
 

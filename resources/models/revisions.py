@@ -12,8 +12,7 @@ from resources.errors import BadInput, one_line
 from resources.files import list_folder, sha256_of_files, sha256_of_json
 from resources.home.layout import Record
 from resources.models.traits import VERSION, Question, Traits, known_traits, traits_of
-from resources.runtime.passwords import without_passwords
-from resources.runtime.proxies import bypass_proxy_if_nearby
+from resources.runtime.addresses import bypass_proxy_if_nearby, without_passwords
 
 log = logging.getLogger(__name__)
 

@@ -1,24 +1,130 @@
 """The `transformers` back end, on a CPU or a GPU: the labeller for each kind of model, and that for decoders."""
 
+import copy
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer
 
 from resources.models.architecture import architecture_of, kind_of
 from resources.models.batching import ShrinkingBatches
-from resources.models.distinct_tokens import Distinct, computing_once
-from resources.models.encoder_labellers import TextEncoderLabeller, VisionEncoderLabeller
+from resources.models.encoder_labellers import SentenceLabeller, TextEncoderLabeller, VisionEncoderLabeller
 from resources.models.labeller import Generation, Labeller, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import PromptFormat, refuse_model
-from resources.models.sentence_labeller import SentenceLabeller
-from resources.models.shared_prefix import continuing
-from resources.models.torch_inputs import Encoded, collate, encode
-from resources.models.torch_model import TorchModel
+from resources.models.torch_model import Encoded, TorchModel, collate, encode
+
+# Computing once the tokens that a batch's prompts have in common.
+# In a causal model, prompts that begin alike have the same states until they differ. Scenes mostly do, so the layers
+# that work on one token at a time, where nearly all the time goes, are given only the distinct ones, and no padding.
+
+
+class Distinct(NamedTuple):
+    """Positions count along a (prompts, tokens) batch, row by row."""
+
+    positions: Tensor  # (distinct,) those to compute
+    sources: Tensor  # (prompts, tokens) which of those each position equals; any, where it doesn't matter
+
+    @classmethod
+    def among(cls, rows: Sequence[Sequence[int]], wanted: Sequence[range], device: torch.device) -> Self:
+        """`wanted` are each row's tokens that matter."""
+        width = max(map(len, rows))
+        prefixes: dict[tuple[int, int], int] = {}  # numbered, by the number of their own prefix and their last token
+        found: dict[int, int] = {}
+        positions: list[int] = []
+        sources = [[0] * width for _ in rows]
+        for row, tokens in enumerate(rows):
+            prefix = -1
+            for column, token in enumerate(tokens):
+                prefix = prefixes.setdefault((prefix, token), len(prefixes))
+                if column in wanted[row]:
+                    if prefix not in found:
+                        found[prefix] = len(positions)
+                        positions.append(row * width + column)
+                    sources[row][column] = found[prefix]
+        return cls(torch.tensor(positions, device=device), torch.tensor(sources, device=device))
+
+
+@contextmanager
+def computing_once(layers: Sequence[nn.Module], everywhere: Distinct, at_the_end: Distinct) -> Iterator[None]:
+    """No token reads the output of the last layer's feed-forward block, so that is needed only `at_the_end`."""
+    with ExitStack() as hooks:
+        for layer in layers:
+            for name, part in layer.named_children():
+                if name == "mlp" and _is_plain(part):
+                    _narrow(hooks, part, at_the_end if layer is layers[-1] else everywhere)
+                else:
+                    for linear in (module for module in part.modules() if type(module) is nn.Linear):
+                        _narrow(hooks, linear, everywhere)
+        yield
+
+
+def _is_plain(feed_forward: nn.Module) -> bool:
+    """Linear maps and activations alone, with no router and no convolution over tokens."""
+    return all(type(part) is nn.Linear or not list(part.parameters()) for part in feed_forward.children())
+
+
+def _narrow(hooks: ExitStack, module: nn.Module, distinct: Distinct) -> None:
+    is_narrowed = False
+
+    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
+        nonlocal is_narrowed
+        is_narrowed = len(inputs) == 1 and inputs[0].shape[:-1] == distinct.sources.shape
+        return (inputs[0].flatten(0, 1).index_select(0, distinct.positions)[None],) if is_narrowed else None
+
+    def scatter(_: nn.Module, __: Any, output: Tensor) -> Tensor | None:
+        return nn.functional.embedding(distinct.sources, output[0]) if is_narrowed else None
+
+    hooks.enter_context(module.register_forward_pre_hook(gather))
+    hooks.enter_context(module.register_forward_hook(scatter))
+
+
+# Continuing a batch of prompts from one cached prefix, without a copy of it for each.
+
+
+SHARE_KEYS = "TRANSFORMERS_SDPA_FORCE_GQA"
+
+
+class _SharedLayer(DynamicLayer):
+    """It keeps nothing of the batch, so only one layer's keys and values are in memory at a time."""
+
+    def __init__(self, prefix: DynamicLayer) -> None:
+        vars(self).update(vars(prefix))
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return _after(self.keys, key_states), _after(self.values, value_states)
+
+
+def _after(prefix: Any, own: Tensor) -> Tensor:
+    """Both are (prompts, heads, tokens, width), and the prefix has one prompt."""
+    return torch.cat([prefix.expand(len(own), -1, -1, -1), own], dim=2)
+
+
+@contextmanager
+def continuing(prefix: Any, prompts: int, device: torch.device) -> Iterator[Any]:
+    """A cache for one forward pass. `prefix` is left as it was."""
+    if all(type(layer) is DynamicLayer for layer in prefix.layers):
+        cache = copy.copy(prefix)
+        cache.layers = [_SharedLayer(layer) for layer in prefix.layers]
+    else:  # sliding windows and recurrent layers change what they hold
+        cache = copy.deepcopy(prefix)
+        cache.reorder_cache(torch.zeros(prompts, dtype=torch.long, device=device))
+    # Given a mask, transformers copies the keys for each head that shares them. Only a GPU's kernels need that.
+    is_ours = device.type == "cpu" and SHARE_KEYS not in os.environ
+    if is_ours:
+        os.environ[SHARE_KEYS] = "1"
+    try:
+        yield cache
+    finally:
+        if is_ours:
+            os.environ.pop(SHARE_KEYS, None)
+
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from resources.models.prompt_format import source_of
 from resources.models.revisions import downloaded_folder
 from resources.models.vllm_layers import LayerChoice
 from resources.models.vllm_requests import Request, VllmRequests, image_of, require_whole
+from resources.runtime.addresses import short_temporary_folder
 from resources.runtime.guardian import guarding_new_children
 from resources.runtime.hardware import note_device
-from resources.runtime.sockets import short_temporary_folder
 
 SECONDS_TO_STOP = 5
 _DEFAULT_ENVIRONMENT = {

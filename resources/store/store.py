@@ -5,15 +5,16 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from resources.errors import Damage
 from resources.files import flush, list_folder, revalidate, write_atomically
 from resources.runtime.processes import has_died, this_process
+from resources.runtime.progress import progress_bar
 from resources.store.artifact import Artifact
-from resources.store.manifest import ArtifactRef, Manifest
+from resources.store.manifest import MANIFEST, ArtifactRef, Manifest
 
 PUBLISHED, SET_ASIDE, CHECKPOINTS = "store", "set-aside", "checkpoints"
 STAGING = ".staging"
@@ -133,3 +134,36 @@ class ArtifactStore:
         with suppress(FileNotFoundError):  # another process got there first
             folder.rename(target)
         return target
+
+
+# Checking every published file against its checksum.
+
+
+@dataclass
+class Verification:
+    checked: int = 0
+    damaged: list[Damage] = field(default_factory=list)
+    set_aside: list[Path] = field(default_factory=list)
+
+
+def verify(store: ArtifactStore, *, repair: bool = False) -> Verification:
+    result, folders = Verification(), store.folders()
+    with progress_bar("verify", len(folders), "artifacts") as advance:
+        for folder in folders:
+            damage = _damage_in(folder)
+            result.checked += 1
+            result.damaged += damage
+            if damage and repair:
+                result.set_aside.append(store.set_aside(folder))
+            advance(1)
+    return result
+
+
+def _damage_in(folder: Path) -> list[Damage]:
+    try:
+        manifest = Manifest.read(folder)
+    except Damage as damage:
+        return [damage]
+    if (manifest.asset, manifest.fingerprint) != (folder.parent.name, folder.name):
+        return [Damage(folder / MANIFEST, "belongs to another artifact")]
+    return Artifact(folder, manifest).damage()

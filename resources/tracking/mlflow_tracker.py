@@ -31,12 +31,11 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from resources.errors import BadInput, DiskFull, is_disk_full, one_line
 from resources.files import sha256_of_json
 from resources.home.layout import PAGES, Home
-from resources.runtime.passwords import HIDDEN, without_passwords
+from resources.runtime.addresses import HIDDEN, bypass_proxy_if_nearby, without_passwords
 from resources.runtime.processes import has_died, this_process
-from resources.runtime.proxies import bypass_proxy_if_nearby
 from resources.store.artifact import Artifact
+from resources.store.checkpoints import Point, in_group
 from resources.store.manifest import ArtifactRef
-from resources.store.progress_log import Point, in_group
 from resources.tracking.mlflow_database import follow_move
 from resources.tracking.writer_lease import WriterLease
 

@@ -19,7 +19,7 @@ from assets.registry import POLICY_LOADERS
 from pipeline import load_experiment, materialize
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.store.verify import verify
+from resources.store.store import verify
 from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, build, eventually
 from tests.needs import AS_ROOT
 

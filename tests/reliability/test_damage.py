@@ -10,7 +10,7 @@ from resources.files import read_record, write_record
 from resources.home.inbox import Inbox
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.store.verify import verify
+from resources.store.store import verify
 from tests.helpers import build, flip_a_bit
 from tests.pipeline.commands.old_files import real_play, save
 

@@ -15,7 +15,7 @@ from resources.models.chat_model import Question
 from resources.models.labeller import Connection
 from resources.models.openai_chat import OpenAiChatModel
 from resources.models.transformers_chat import TransformersChatModel
-from resources.models.vllm_server_labeller import VllmServerLabeller
+from resources.models.vllm_server import VllmServerLabeller
 
 SERVED_CONTEXT = 400
 SUITS = {

@@ -14,7 +14,7 @@ from ops.settings import Listed, Settings
 from resources.errors import BadInput
 from resources.plugins import Locations
 from resources.store.artifact import Artifact
-from resources.store.starts import start_name
+from resources.store.lineage import start_name
 
 # An offline policy from outside the experiment, as the start of fine-tuning.
 

@@ -16,8 +16,8 @@ from ops.policies.flax_network import ActorCritic
 from ops.randomness import key_for
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
+from resources.store.lineage import start_name
 from resources.store.manifest import Summary
-from resources.store.starts import start_name
 from resources.store.tensors import WEIGHTS
 
 

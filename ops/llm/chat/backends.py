@@ -9,9 +9,8 @@ from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
 from ops.llm.labels.backends import get_or_load_model, hardware_of
 from resources.files import sha256_of_json
-from resources.models.chat_model import ChatModel, Question, Reply
+from resources.models.chat_model import ChatModel, Question, Reply, ReplyStore
 from resources.models.labeller import LabellerConfig
-from resources.models.reply_store import ReplyStore
 from resources.plugins import Locations
 
 BACKENDS = {

@@ -31,7 +31,7 @@ def vectors_file(suffix: str = "") -> str:
 BUILT_IN_BACKENDS = {
     "transformers": "resources.models.transformers_labeller:load_labeller",
     "vllm": "resources.models.vllm_labeller:VllmLabeller",
-    "vllm_server": "resources.models.vllm_server_labeller:VllmServerLabeller",
+    "vllm_server": "resources.models.vllm_server:VllmServerLabeller",
     "http": "resources.models.http_labeller:HttpLabeller",
 }
 LEXICAL_BACKEND = "lexical"

@@ -6,7 +6,7 @@ from ops.settings import changed_settings
 from ops.studies.clip.settings import ClipRecipe
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
-from resources.store.starts import start_name
+from resources.store.lineage import start_name
 
 FIELD = "clip.resume"
 _MAY_CHANGE = ("ppo.total_steps", "ppo.snapshots", "ppo.learning_rate", "resume")

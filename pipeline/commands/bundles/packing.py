@@ -19,7 +19,7 @@ from pipeline.commands.bundles.portable import Packer, short_file
 from pipeline.commands.bundles.secrets import SecretScanner
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
-from resources.home.claims import Claim
+from resources.home.garbage import Claim
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact

@@ -19,10 +19,9 @@ from pipeline.commands.bundles.portable import OF_A_SITE, included_by, is_path
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput, Damage
 from resources.files import read_typed_text
-from resources.home.claims import Claim
-from resources.home.last_plan import Entry, LastPlan
+from resources.home.garbage import Claim
+from resources.home.last_plan import Entry, LastPlan, Owner
 from resources.home.layout import Home
-from resources.home.owners import Owner
 from resources.plugins import is_reference
 from resources.store.artifact import Artifact
 from resources.store.bundle_file import EXPERIMENT, USERS_FILES, Index, damaged, leaving, require_inside, unpack

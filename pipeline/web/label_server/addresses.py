@@ -9,7 +9,7 @@ from resources.errors import BadInput
 from resources.files import list_folder, write_record
 from resources.home.layout import Home
 from resources.models.json_client import TOKEN_VARIABLE
-from resources.runtime.proxies import bypass_proxy
+from resources.runtime.addresses import bypass_proxy
 
 
 @contextmanager

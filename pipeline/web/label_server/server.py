@@ -37,10 +37,10 @@ from pipeline.web.listening import listen, web_server
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.files import sha256_of_json
 from resources.home.layout import Home
+from resources.models.http_labeller import MAX_IMAGE_SIDE, WirePrompt
 from resources.models.json_client import read_token
 from resources.models.labeller import Prompt
 from resources.models.revisions import ModelResolver
-from resources.models.wire import MAX_IMAGE_SIDE, WirePrompt
 from resources.runtime.progress import say
 from resources.store.label_cache import LabelCache
 

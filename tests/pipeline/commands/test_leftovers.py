@@ -10,7 +10,7 @@ from pipeline.web.label_server.addresses import using_server
 from resources.errors import BadInput
 from resources.home.inbox import Inbox
 from resources.home.layout import Home
-from resources.models.reply_store import ReplyStore
+from resources.models.chat_model import ReplyStore
 from resources.models.revisions import ModelResolver
 from resources.store.manifest import list_files
 from tests.helpers import TOY

@@ -12,7 +12,7 @@ import pytest
 from mlflow import MlflowClient
 
 from pipeline.executors import slurm
-from resources.cluster.shells import LocalShell
+from resources.cluster.slurm import LocalShell
 from resources.cluster.ssh import SshShell
 from resources.home.layout import Home
 from tests.helpers import ROOT, TOYS, build, eventually, names_in

@@ -4,7 +4,7 @@ import pytest
 
 from ops.algorithms.ppo.ppo import Trainer
 from pipeline import RunFailed, load_experiment, materialize
-from resources.store import progress_log
+from resources.store import checkpoints
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 from tests.helpers import TOY, eventually
@@ -36,7 +36,7 @@ def test_the_curve_comes_as_it_trains_and_a_resumed_step_continues_its_run(
             raise error("on purpose")
         train_once(self)
 
-    monkeypatch.setattr(progress_log, "SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_UPDATES", 0)
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "train_once", stop_once_three_points_are_shown)
         with pytest.raises(raised, match="on purpose" if raised is RunFailed else None):

@@ -7,8 +7,7 @@ import pytest
 from redis import AuthenticationError, Redis
 
 from resources.cluster.outage import Outage, ServiceUnavailable
-from resources.cluster.queue import Queue
-from resources.cluster.redis_servers import ExternalRedis, NotStarted, PrivateRedis
+from resources.cluster.queue import ExternalRedis, NotStarted, PrivateRedis, Queue
 from resources.runtime.processes import has_died
 from tests.helpers import eventually
 

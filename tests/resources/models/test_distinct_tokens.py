@@ -1,6 +1,6 @@
 import torch
 
-from resources.models.distinct_tokens import Distinct
+from resources.models.transformers_labeller import Distinct
 
 ROWS = [[1, 2, 3], [1, 2, 4, 3], [2, 2], [1, 2]]
 

@@ -13,7 +13,7 @@ import pytest
 from resources.errors import BadInput, CraftlineError
 from resources.models.labeller import Connection, Generation, LabellerConfig, Prompt
 from resources.models.vllm_labeller import VllmLabeller
-from resources.models.vllm_server_labeller import VllmServerLabeller
+from resources.models.vllm_server import VllmServerLabeller
 from tests.helpers import MODEL
 
 PROMPT = Prompt("one two three", generation=Generation("", (7, 8)))

@@ -5,8 +5,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from resources.cluster.launcher import JobRequest
-from resources.cluster.local_processes import LocalProcesses
+from resources.cluster.launcher import JobRequest, LocalProcesses
 from tests.helpers import ROOT, eventually
 
 # A call through PyDLL keeps the GIL, and a sleep that a signal cuts short is begun again without leaving C.
@@ -20,9 +19,9 @@ def hang(_=None):
 """
 POOL = f"""{HANG}
 import time
-from resources.cluster import worker_process
-worker_process.SECONDS_TO_SAVE = 0.5
-worker = worker_process.WorkerProcess({{}})
+from resources.cluster import worker_pool
+worker_pool.SECONDS_TO_SAVE = 0.5
+worker = worker_pool.WorkerProcess({{}})
 worker.start(hang)
 time.sleep(60)
 """
@@ -79,7 +78,7 @@ def test_a_child_that_hangs_with_the_gil_ends_with_its_killed_parent(pids, progr
 
 
 def test_a_cancelled_job_that_hangs_is_killed(pids, tmp_path, monkeypatch):
-    monkeypatch.setattr("resources.cluster.local_processes.SECONDS_TO_STOP", 0.1, raising=False)
+    monkeypatch.setattr("resources.cluster.launcher.SECONDS_TO_STOP", 0.1, raising=False)
     jobs = LocalProcesses(tmp_path)
     [job] = jobs.submit(JobRequest(tmp_path, ["-c", HANG + "hang()"], []))
     with hung_processes(pids) as hung:

@@ -3,15 +3,15 @@ import logging
 import pytest
 
 from resources.runtime.progress import Reading, overhearing, say
-from resources.store import progress_log
-from resources.store.progress_log import ProgressReader, ProgressWriter
+from resources.store import checkpoints
+from resources.store.checkpoints import ProgressReader, ProgressWriter
 
 CURVE = [{"step": step, "loss": 1 / step, "eval/return": None} for step in (1, 2, 4)]
 
 
 @pytest.fixture(autouse=True)
 def _no_wait(monkeypatch):
-    monkeypatch.setattr(progress_log, "SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_UPDATES", 0)
 
 
 def test_a_reader_gets_each_point_once_with_the_last_reading(tmp_path):

@@ -10,8 +10,7 @@ from resources.errors import BadInput, Damage
 from resources.files import sha256_of_json
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
-from resources.store.store import ArtifactStore
-from resources.store.verify import verify
+from resources.store.store import ArtifactStore, verify
 from tests.helpers import flip_a_bit, seal
 
 

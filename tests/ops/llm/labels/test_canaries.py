@@ -12,7 +12,7 @@ from benchmarks.canaries import ROUNDINGS, drifts
 from ops.llm.labels.canaries import TOLERANCE
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Home
-from resources.store import provenance
+from resources.store import manifest
 from tests.helpers import ONE_POLICY, TOY, build, names_in
 
 CACHE = "execution.label_cache_gb=1"
@@ -142,8 +142,8 @@ def test_a_model_that_writes_other_words_adds_no_generations(toy_home, monkeypat
 
 def test_status_names_the_libraries_that_have_changed(cli, toy_home, monkeypatch):
     assert "library" not in cli("status", TOY, "--home", toy_home).out
-    then = provenance.library_versions()["torch"]
-    monkeypatch.setitem(provenance.library_versions(), "torch", "99.0")
+    then = manifest.library_versions()["torch"]
+    monkeypatch.setitem(manifest.library_versions(), "torch", "99.0")
     assert all(
         row["built_with"] == {"torch": then} for row in cli("status", TOY, "--home", toy_home, "--json").json["assets"]
     )
