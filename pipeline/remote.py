@@ -12,10 +12,8 @@ from pathlib import Path
 
 from assets.build import InputMissing
 from ops.execution.settings import SERVE, WORKER
-from pipeline.executors.failures import Failure, out_of_attempts
-from pipeline.executors.job_folder import JobFolder, Outcome, Task
-from pipeline.executors.pending_steps import PendingSteps
-from pipeline.executors.sbatch import warning_seconds
+from pipeline.executors.executor import Failure, PendingSteps, out_of_attempts
+from pipeline.executors.slurm import JobFolder, Outcome, Task, warning_seconds
 from resources.cluster.launcher import STOPPED
 from resources.runtime.processes import listen_for_warnings, spare_the_collector
 from resources.runtime.progress import say
@@ -72,7 +70,7 @@ def _leave_in_time(was_warned: Callable[[], bool], seconds: float) -> None:
 def _do(work: str, task: Task, folder: JobFolder, was_warned: Callable[[], bool]) -> bool:
     """Whether it built a step."""
     if work == WORKER:
-        from pipeline.executors.worker import Worker
+        from pipeline.executors.queue import Worker
 
         Worker(task.experiment, folder.home, was_warned, folder.log).run()
         if was_warned():

@@ -56,8 +56,7 @@ def backfill(
 def _show_jobs(
     output: Output, experiment: Experiment, home: Path | None, selection: Selection, is_detached: bool
 ) -> None:
-    from pipeline.commands.detached import without_a_command
-    from pipeline.executors.forecast import forecast
+    from pipeline.commands.backfill import forecast, without_a_command
 
     result, needs = dry_run(experiment, home, selection=selection)
     document, text = foresight(result, needs)
@@ -68,7 +67,7 @@ def _show_jobs(
 
 
 def _detach(call: Call, source: str, experiment: Experiment, selection: Selection) -> None:
-    from pipeline.commands.detached import detach
+    from pipeline.commands.backfill import detach
 
     arrays = detach(experiment, call.home, selection)
     rows = [
@@ -85,9 +84,9 @@ def _detach(call: Call, source: str, experiment: Experiment, selection: Selectio
 @options.experiment
 def cancel(call: Call, source: str) -> None:
     """Cancel the experiment's SLURM jobs. What they have built or saved is kept."""
-    from pipeline.commands import detached
+    from pipeline.commands.backfill import cancel as cancel_jobs
 
-    ids = detached.cancel(call.experiment(source), call.home)
+    ids = cancel_jobs(call.experiment(source), call.home)
     call.output.result({"cancelled": ids}, f"Cancelled the jobs {', '.join(ids)}." if ids else "It has no jobs.")
 
 
@@ -97,7 +96,7 @@ def cancel(call: Call, source: str) -> None:
 def worker(call: Call, source: str, jobs: int | None) -> None:
     """Label shards from the experiment's queue, until it has been idle for a while."""
     from pipeline.commands.launch import launch_workers
-    from pipeline.executors.worker import Worker
+    from pipeline.executors.queue import Worker
 
     experiment = _with_queue(source, call.overrides)
     if jobs:
@@ -116,9 +115,8 @@ def worker(call: Call, source: str, jobs: int | None) -> None:
 @click.option("--retry", is_flag=True, help="Put the dead letters back on the queue.")
 def queue(call: Call, source: str, retry: bool) -> None:
     """Show the labelling queue: its depth, workers, rate, time left and dead letters."""
-    from pipeline.executors.failures import Failure
-    from pipeline.executors.pending_steps import PendingSteps
-    from pipeline.executors.queueing import open_queue
+    from pipeline.executors.executor import Failure, PendingSteps
+    from pipeline.executors.queue import open_queue
 
     experiment = _with_queue(source, call.overrides)
     place = call.home

@@ -17,8 +17,8 @@ from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from ops.execution.settings import WORKER
 from ops.llm.player.settings import PLAYER
-from pipeline.executors.queueing import open_queue
-from pipeline.executors.sbatch import connect_to_slurm, require_accepted
+from pipeline.executors.queue import open_queue
+from pipeline.executors.slurm import connect_to_slurm, require_accepted
 from resources.errors import CraftlineError, one_line
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver

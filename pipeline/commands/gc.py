@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from assets.experiment.sweeps import variants_of
 from assets.planner.status import status_of
 from assets.settings import VARIANT_MARK, Experiment
-from pipeline.executors.pending_steps import PendingSteps
+from pipeline.executors.executor import PendingSteps
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput, CraftlineError
 from resources.files import list_folder, user_path

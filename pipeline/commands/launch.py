@@ -5,9 +5,7 @@ import time
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from ops.execution.settings import SERVE, WORKER
-from pipeline.executors.job_folder import Task
-from pipeline.executors.job_tracker import JobTracker, TrackedJob
-from pipeline.executors.sbatch import connect_to_slurm, require_accepted
+from pipeline.executors.slurm import JobTracker, Task, TrackedJob, connect_to_slurm, require_accepted
 from resources.cluster.outage import Outage
 from resources.errors import CraftlineError
 from resources.home.layout import Home

@@ -129,7 +129,7 @@ def status(experiment: Experiment, home: Path | str | None = None) -> Result:
     states = {name: list(plan_status.states.values()) for name, plan_status in statuses.items()}
     is_unfinished = any(state.state != "fresh" for own in states.values() for state in own)
     if experiment.execution.executor == "slurm" and is_unfinished and place.jobs.is_dir():
-        from pipeline.executors.job_states import JobStates
+        from pipeline.executors.slurm import JobStates
 
         jobs = JobStates(experiment, place)
         states = {name: list(map(jobs.applied_to, own)) for name, own in states.items()}

@@ -9,8 +9,7 @@ from assets.planner.plan import AssetPartition, Step
 from assets.planner.run_state import RunState
 from assets.registry import place_of
 from ops.execution.settings import Place
-from pipeline.executors.executor import Event, Executor, LogMessage, StepResult
-from pipeline.executors.pending_steps import PendingSteps
+from pipeline.executors.executor import Event, Executor, LogMessage, PendingSteps, StepResult
 from resources.errors import CraftlineError
 
 SECONDS_BETWEEN_SUMMARIES = 30

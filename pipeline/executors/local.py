@@ -13,9 +13,7 @@ from assets.planner.plan import Step
 from assets.planner.run_state import RunState
 from assets.registry import place_of
 from ops.execution.settings import ExecutionSettings
-from pipeline.executors.executor import Event, StepResult
-from pipeline.executors.failures import Failure
-from pipeline.executors.pending_steps import ticket_of
+from pipeline.executors.executor import Event, Failure, StepResult, ticket_of
 from resources.cluster.worker_pool import Owner, WorkerPool
 from resources.errors import BadInput
 from resources.plugins import as_planned

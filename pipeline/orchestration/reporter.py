@@ -16,8 +16,7 @@ from assets.registry import POLICY_LOADERS
 from assets.to_dagster import Metadata, metadata_of
 from assets.tracking import is_tracked, track, track_training
 from ops.checks import ChecksFailed
-from pipeline.executors.executor import Event, LogMessage, StepResult
-from pipeline.executors.failures import Failure
+from pipeline.executors.executor import Event, Failure, LogMessage, StepResult
 from pipeline.orchestration.events import materialisation, observation, report_attempt
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import Pace, say

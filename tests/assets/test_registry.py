@@ -11,7 +11,7 @@ from assets.tracking import track
 from ops.policies.loading import PolicyLoader
 from ops.settings import flatten
 from pipeline import load_experiment
-from pipeline.executors.job_folder import Task
+from pipeline.executors.slurm import Task
 from tests.helpers import seal
 
 

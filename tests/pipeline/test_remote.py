@@ -10,8 +10,8 @@ import pytest
 
 from assets.planner.run_state import RunState
 from pipeline import load_experiment
-from pipeline.executors.job_folder import JobFolder, Task
-from pipeline.executors.pending_steps import PendingSteps, ticket_of
+from pipeline.executors.executor import PendingSteps, ticket_of
+from pipeline.executors.slurm import JobFolder, Task
 from pipeline.remote import run_job
 from resources.cluster.launcher import STOPPED
 from resources.home.layout import Home

@@ -5,7 +5,7 @@ from mlflow import MlflowClient
 
 from assets.experiment import loading
 from pipeline import BadInput, load_experiment
-from pipeline.executors.failures import Failure
+from pipeline.executors.executor import Failure
 from resources.home.layout import Home
 from tests.helpers import ONE_POLICY, TOY, build
 

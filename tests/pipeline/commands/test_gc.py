@@ -7,7 +7,7 @@ from mlflow import MlflowClient
 
 from assets.planner.status import status_of
 from pipeline import load_experiment, materialize
-from pipeline.executors.pending_steps import PendingSteps
+from pipeline.executors.executor import PendingSteps
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, build, eventually, flip_a_bit

@@ -7,7 +7,7 @@ from assets.planner.status import status_of
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from ops.llm.labels.settings import STATS
 from pipeline import BadInput, load_experiment, open_trajectories, status
-from pipeline.executors.pending_steps import PendingSteps, ticket_of
+from pipeline.executors.executor import PendingSteps, ticket_of
 from pipeline.orchestration.build_definitions import build_definitions
 from resources.files import sha256_of_file
 from resources.home.layout import Home

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 
 from assets.to_dagster import partition_key
 from benchmarks.ui import free_ports
-from pipeline.executors.job_folder import JobFolder
+from pipeline.executors.slurm import JobFolder
 from resources.cluster.launcher import JobRequest
 from resources.cluster.slurm import Slurm
 from resources.home.layout import Home

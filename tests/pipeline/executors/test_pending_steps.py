@@ -4,7 +4,7 @@ import pytest
 
 from assets.planner.plan import make_plan
 from pipeline import load_experiment
-from pipeline.executors.pending_steps import PendingSteps, ticket_of
+from pipeline.executors.executor import PendingSteps, ticket_of
 from resources.errors import CraftlineError
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver

@@ -2,7 +2,7 @@ import pytest
 
 from assets.planner.plan import make_plan
 from pipeline import BadInput, load_experiment
-from pipeline.executors.sbatch import sbatch_options
+from pipeline.executors.slurm import sbatch_options
 from resources.cluster.time_limits import seconds_in
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver

@@ -11,9 +11,8 @@ import zarr
 from assets.planner.run_state import RunState
 from benchmarks.ui import free_ports
 from pipeline import CraftlineError, load_experiment
-from pipeline.executors.pending_steps import PendingSteps, ticket_of
-from pipeline.executors.queueing import open_queue
-from pipeline.executors.worker import Worker
+from pipeline.executors.executor import PendingSteps, ticket_of
+from pipeline.executors.queue import Worker, open_queue
 from resources.home.layout import Home
 from resources.models.labeller import Prompt
 from resources.store.tables import read_table

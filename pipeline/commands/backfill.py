@@ -9,15 +9,53 @@ from assets.games import GameCheck
 from assets.planner.plan import Step
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
+from assets.planner.status import AssetState
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
-from ops.execution.settings import SERVE, WORKER, ExecutionSettings, JobSettings
-from pipeline.executors.arrays import Array, fit, submit
-from pipeline.executors.job_tracker import JobTracker
-from pipeline.executors.pending_steps import PendingSteps, ticket_of
-from pipeline.executors.sbatch import connect_to_slurm, require_accepted
+from ops.execution.settings import SERVE, WORKER, ExecutionSettings, JobSettings, Place
+from pipeline.executors.executor import PendingSteps, ticket_of
+from pipeline.executors.slurm import (
+    Array,
+    JobTracker,
+    connect_to_slurm,
+    fit,
+    require_accepted,
+    sbatch_options,
+    submit,
+    tasks_for,
+)
 from resources.errors import BadInput
 from resources.home.layout import Home
+
+# Where the missing steps would be built, and in how many jobs.
+
+
+class Work(NamedTuple):
+    asset: str
+    partitions: list[str]
+    place: Place
+    jobs: int  # for the queue, its workers
+    sbatch: list[str]
+
+
+def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list[Work]:
+    missing: dict[str, list[str | None]] = {}
+    for state in states:
+        if state.state != "fresh":
+            missing.setdefault(state.asset, []).append(state.partition)
+    work = []
+    for asset, partitions in missing.items():
+        place = place_of(asset, execution)
+        jobs = {
+            "here": 0,
+            "queue": min(execution.queue.workers, len(partitions)),
+            "slurm": tasks_for(execution.slurm, asset, len(partitions)),
+        }[place]
+        is_submitted = jobs and execution.executor == "slurm"
+        options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset) if is_submitted else []
+        work.append(Work(asset, list(dict.fromkeys(filter(None, partitions))), place, jobs, options))
+    return work
+
 
 LIGHT_STEPS_PER_JOB = 256
 
