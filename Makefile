@@ -19,7 +19,7 @@ setup: .venv/installed .env ## Make .venv, with the pinned versions
 
 # `dagster dev` reads .env. With this, it shares its history with `craftline run`.
 .env: | .venv/installed
-	@$(BIN)/python -m pipeline.orchestration.dev_environment > $@.tmp && mv $@.tmp $@
+	@$(BIN)/python -m pipeline.orchestration.dagster_instance > $@.tmp && mv $@.tmp $@
 
 demo: setup ## Run the whole study at laptop size
 	$(BIN)/craftline run demo

@@ -16,10 +16,11 @@ from ops.report.settings import PAGE
 from resources.home.layout import PAGES
 from resources.runtime.addresses import without_passwords
 from resources.store.artifact import Artifact
-from resources.tracking.dagster_instance import THIS_MACHINE
 
 SESSION = "experiment"
 """The resource's key, which is also where the launchpad's overrides go. It is a `Session`."""
+THIS_MACHINE = "this_machine"
+"""The pool of assets that are built by their run's own workers."""
 Metadata = dict[str, Any]
 
 _KINDS_OF_PLACES = {"here": ["python"], "slurm": ["slurm"], "queue": ["redis"]}

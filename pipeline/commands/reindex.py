@@ -9,12 +9,12 @@ import dagster as dg
 
 from assets.to_dagster import metadata_of
 from assets.tracking import track
-from pipeline.orchestration.events import materialisation
+from pipeline.orchestration.dagster_instance import open_instance
+from pipeline.orchestration.reporter import materialisation
 from resources.files import write_atomically
 from resources.home.last_plan import LastPlan
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.tracking.dagster_instance import open_instance
 from resources.tracking.mlflow_tracker import Tracker
 from resources.tracking.reported import Reported
 from resources.tracking.writer_lease import WriterLease

@@ -236,7 +236,7 @@ def materialize(
             to_build = {step.fingerprint for run in unfinished for step in run.to_build}
             planned = {step.fingerprint for run in runs.values() for step in run.plan.steps.values()}
             say(f"{experiment.name}: {len(to_build)} of {len(planned)} artifacts to build, in {Home.at(home).root}")
-            from pipeline.orchestration.local_run import run_in_process  # Dagster and MLflow take seconds to import
+            from pipeline.orchestration.jobs import run_in_process  # Dagster and MLflow take seconds to import
 
             run_in_process(unfinished)
     result = Result.of_sweep(

@@ -13,11 +13,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import requests
 
+from assets.experiment.sweeps import variants_of
+from assets.planner.sources import with_imports
+from assets.registry import GRAPH, place_of
+from assets.settings import Experiment
 from pipeline.experiments import PRESETS, load_experiment
-from pipeline.orchestration.reloading import Reloader
 from pipeline.web.guards import PARAMETER, SECRET_VARIABLE
 from pipeline.web.listening import HOST, listen_locally
 from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, share
@@ -26,6 +30,63 @@ from resources.files import user_path, write_json
 from resources.home.layout import Home
 from resources.runtime.addresses import short_temporary_folder
 from resources.runtime.guardian import guard
+from resources.runtime.progress import say
+
+# Keeping a running UI's definitions in step with the experiment file.
+
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LOOKS, SECONDS_TO_RELOAD = 2, 180
+
+
+def shape_of(experiment: Experiment, home: Home) -> Any:
+    """What the definitions are built from. Every other setting is read again by each run and tick."""
+    return [_shape(with_imports(variant, home)) for variant in variants_of(experiment)]
+
+
+def _shape(experiment: Experiment) -> Any:
+    schedule, execution = experiment.schedule, experiment.execution
+    assets = {
+        name: (kind.partitions(experiment), place_of(name, execution))
+        for name, kind in GRAPH.items()
+        if kind.is_used(experiment) and kind.is_read(experiment)
+    }
+    return experiment.name, assets, schedule.cron, schedule.timezone, schedule.sensor
+
+
+class Reloader:
+    def __init__(
+        self, read_experiment: Callable[[], Experiment], home: Home, dagster_url: str, client: requests.Session
+    ) -> None:
+        self._read_experiment = read_experiment
+        self._home = home
+        self._url, self._client = f"{dagster_url}/graphql", client
+        self._loaded = shape_of(read_experiment(), home)
+        self._next_look, self._last_problem = 0.0, ""
+
+    def reload_if_edited(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
+        problem = ""
+        try:
+            if (shape := shape_of(self._read_experiment(), self._home)) != self._loaded:
+                self._reload()
+                self._loaded = shape
+                say("The experiment has changed, and Dagster has reloaded it.")
+        except CraftlineError as error:
+            problem = f"{error.message} Runs and ticks fail until that is mended."
+        except OSError as error:
+            problem = f"Dagster did not reload the experiment ({error}). Trying again."
+        if problem and problem != self._last_problem:
+            log.warning("%s", problem)
+        self._last_problem = problem
+
+    def _reload(self) -> None:
+        query = {"query": "mutation { reloadWorkspace { __typename } }"}
+        self._client.post(self._url, json=query, timeout=SECONDS_TO_RELOAD).raise_for_status()
+
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +141,7 @@ def _open_views(stack: ExitStack, home: Home) -> Callable[[], None]:
 
     Returns a way to mark the runs whose process has died. That is also done once the children have stopped.
     """
-    from resources.tracking.dagster_instance import close_abandoned_runs, open_instance
+    from pipeline.orchestration.dagster_instance import close_abandoned_runs, open_instance
     from resources.tracking.mlflow_tracker import Tracker
 
     tracker, instance = stack.enter_context(closing(Tracker(home))), stack.enter_context(open_instance(home))
@@ -97,7 +158,7 @@ def _open_views(stack: ExitStack, home: Home) -> Callable[[], None]:
 
 
 def _environment(source: str, home: Home, overrides: Sequence[str], mlflow_port: int, private: Path) -> dict[str, str]:
-    from resources.tracking.dagster_instance import prepare_dagster_home
+    from pipeline.orchestration.dagster_instance import prepare_dagster_home
 
     return os.environ | {
         "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(user_path(source)),

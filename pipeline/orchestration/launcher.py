@@ -19,7 +19,7 @@ import dagster as dg
 import sqlalchemy.exc
 from dagster._grpc.types import ExecuteRunArgs  # as every launcher outside Dagster's core does
 
-from resources.tracking.dagster_instance import PROCESS_TAG
+from pipeline.orchestration.dagster_instance import PROCESS_TAG
 
 SECONDS_BETWEEN_LOOKS = 1
 _SLOW_IMPORTS = [

@@ -12,10 +12,10 @@ from assets.registry import GRAPH
 from assets.settings import Experiment
 from assets.to_dagster import SESSION
 from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource
-from pipeline.orchestration.runs import explained
+from pipeline.orchestration.dagster_instance import RELABEL_TAG, unfinished_run
+from pipeline.orchestration.jobs import explained
 from resources.files import sha256_of_json
 from resources.home.layout import Home
-from resources.tracking.dagster_instance import RELABEL_TAG, unfinished_run
 
 SECONDS_BETWEEN_LOOKS = 30
 

@@ -33,10 +33,10 @@ def dagster_app(workspace: str) -> Iterator[ASGIApp]:
     from starlette.routing import Mount
 
     from pipeline.experiments import experiment_in_environment
+    from pipeline.orchestration.dagster_instance import ui_instance
     from pipeline.orchestration.launcher import ForkingRunLauncher
     from pipeline.orchestration.staleness import Judge, JudgedWorkspace
     from pipeline.web.asset_pages import asset_pages
-    from resources.tracking.dagster_instance import ui_instance
 
     home, (source, overrides) = Home.at(), experiment_in_environment()
     judge, target = Judge(source, overrides, home), WorkspaceFileTarget([workspace])
@@ -64,8 +64,8 @@ def run_daemon(workspace: str, code_socket: str) -> None:
     import dagster as dg
     from dagster._daemon import controller
 
+    from pipeline.orchestration.dagster_instance import ui_instance
     from pipeline.orchestration.launcher import ForkingRunLauncher, call_command, launching
-    from resources.tracking.dagster_instance import ui_instance
 
     # A backfill would wait half a minute before each of its runs, and Dagster has no setting for that.
     vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=SECONDS_BETWEEN_BACKFILL_TICKS)

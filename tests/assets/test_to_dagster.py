@@ -2,11 +2,11 @@ import dagster as dg
 import pytest
 
 from pipeline import load_experiment, materialize, status
+from pipeline.definitions import build_definitions
 from pipeline.executors.local import InProcessExecutor
-from pipeline.orchestration.build_definitions import build_definitions
+from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.tracking.dagster_instance import open_instance
 from tests.helpers import TOY, TOYS, build
 from tests.reliability.every_asset import SKILL
 

@@ -10,9 +10,9 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from pipeline import load_experiment, load_policy, open_trajectories, status
+from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.tracking.dagster_instance import open_instance
 from tests.helpers import TOY, names_in
 from tests.reliability.interface import broken, interface
 

@@ -7,12 +7,12 @@ from assets.planner.status import status_of
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from ops.llm.labels.settings import STATS
 from pipeline import BadInput, load_experiment, open_trajectories, status
+from pipeline.definitions import build_definitions
 from pipeline.executors.executor import PendingSteps, ticket_of
-from pipeline.orchestration.build_definitions import build_definitions
+from pipeline.orchestration.dagster_instance import open_instance
 from resources.files import sha256_of_file
 from resources.home.layout import Home
 from resources.store.tensors import read_tensors
-from resources.tracking.dagster_instance import open_instance
 from tests.helpers import TOY, build, names_in
 from tests.pipeline.commands.old_files import ENVS, episodes_in, health_labels, real_play, save
 

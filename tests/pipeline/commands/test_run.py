@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from pipeline import RunFailed, load_experiment, materialize
+from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.tracking.dagster_instance import open_instance
 from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, TOYS, build, flip_a_bit, names_in, run_json
 
 FEW = ["--set=awr.arms=[baseline,real]", "--set=awr.seeds=[0]"]

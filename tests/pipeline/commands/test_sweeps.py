@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 
 from assets.experiment.sweeps import variants_of
 from pipeline import BadInput, load_experiment, materialize, status
-from pipeline.orchestration.build_definitions import build_definitions
+from pipeline.definitions import build_definitions
+from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
-from resources.tracking.dagster_instance import open_instance
 from tests.helpers import TOY, build, names_in
 from tests.pipeline.browser import open_page
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import dagster as dg
 
+from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.tracking.dagster_instance import open_instance
 from tests.helpers import CRAFTLINE, TOY, build, eventually
 
 AWKWARD = "a %j $(touch oops) 'b"

@@ -6,9 +6,9 @@ import dagster as dg
 import pytest
 
 from benchmarks.ui import ask, at, running_ui
-from pipeline.orchestration.build_definitions import build_definitions
+from pipeline.definitions import build_definitions
+from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
-from resources.tracking.dagster_instance import open_instance
 from tests.helpers import ONE_POLICY, eventually
 from tests.pipeline.browser import open_page
 from tests.pipeline.orchestration.dagster_ui import Run, assets

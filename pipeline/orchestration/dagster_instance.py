@@ -18,8 +18,6 @@ from resources.tracking.writer_lease import WriterLease
 PROCESS_TAG = "craftline/process"
 EXPERIMENT_TAG = "craftline/experiment"
 RELABEL_TAG = "craftline/relabel"
-THIS_MACHINE = "this_machine"
-"""The pool of assets that are built by their run's own workers."""
 
 _UNFINISHED = [status for status in dg.DagsterRunStatus if status.value not in ("SUCCESS", "FAILURE", "CANCELED")]
 _SETTINGS = f"""\
@@ -112,3 +110,12 @@ def _is_abandoned(run: dg.DagsterRun, instance: dg.DagsterInstance) -> bool:
     # With Dagster's own launcher it may not have named its process, so the code server that started it must do.
     socket = json.loads(run.tags.get(".dagster/grpc_info", "{}")).get("socket")
     return bool(socket) and not Path(socket).exists()
+
+
+# Prints the `.env` that points a plain `dagster dev` at the home. `make setup` saves it.
+
+
+if __name__ == "__main__":
+    home = Home.at()
+    for name, path in {"CRAFTLINE_HOME": home.root, "DAGSTER_HOME": prepare_dagster_home(home)}.items():
+        print(f"{name}={json.dumps(str(path), ensure_ascii=False)}")

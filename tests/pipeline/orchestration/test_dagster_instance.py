@@ -3,7 +3,7 @@ import subprocess
 
 import dagster as dg
 
-from resources.tracking.dagster_instance import PROCESS_TAG, close_abandoned_runs
+from pipeline.orchestration.dagster_instance import PROCESS_TAG, close_abandoned_runs
 
 
 def dead_process():
