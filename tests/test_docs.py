@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import click
@@ -53,6 +54,16 @@ def test_links_from_outside_the_manual_lead_to_a_page_and_a_heading(name):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / name).read_text()):
         assert (page := ROOT / (target or name)).is_file()
         assert not anchor or f'id="{anchor}"' in markdown(page.read_text(), extensions=["toc"]), f"{target}#{anchor}"
+
+
+def test_the_changelog_opens_with_this_version_and_each_earlier_one_has_a_stored_home():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    sections = re.findall(r"^## (\d+)\.(\d+)\.(\d+) \((.*)\)$", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    versions = [tuple(map(int, section[:3])) for section in sections]
+    assert versions[0] == tuple(map(int, version.split(".")))
+    assert versions == sorted(set(versions), reverse=True)
+    homes = (ROOT / "tests/reliability/releases").glob("*/home.zip")
+    assert {section[3] for section in sections[1:]} == {f"commit {home.parent.name}" for home in homes}
 
 
 def test_the_index_links_every_page():

@@ -33,7 +33,7 @@ class Riddle:
     def step(self, key, state, action):
         is_right = action == right_door(state["ticket"])
         observation, state = self._enter(key, state["room"] + 1, is_right)
-        return Outcome(observation, state, is_right * 1.0, state["room"] == 6, False)
+        return Outcome(observation, state, jnp.where(is_right, 1.0, 0.0), state["room"] == 6, False)
 
     def achieved(self, state):
         return state["was_right"][None]
@@ -58,7 +58,7 @@ class Signs:
 
     def step(self, key, state, action):
         sign_key, end_key = jax.random.split(key)
-        reward = self.pay * (action == state[0])
+        reward = jnp.where(action == state[0], self.pay, 0)
         return Outcome(*self._show(sign_key, state[1] + 1), reward, jax.random.bernoulli(end_key, 1 / 8), False)
 
     def describe(self, observations):

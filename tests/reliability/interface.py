@@ -22,10 +22,10 @@ CLASSES = (Result, Policy, Acting, Trajectories, Episode, EnvSpec, Outcome, Labe
 def parameters(name, function):
     """A required one is a line too: see `broken`."""
     yield f"python {name}"
-    for place, own in enumerate(inspect.signature(function).parameters.values()):
-        yield f"python {name}({own.name}{'' if own.kind is own.KEYWORD_ONLY else f' at {place}'})"
-        if own.default is own.empty:
-            yield f"requires {name}: {own.name}"
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        yield f"python {name}({parameter.name}{'' if parameter.kind is parameter.KEYWORD_ONLY else f' at {place}'})"
+        if parameter.default is parameter.empty:
+            yield f"requires {name}: {parameter.name}"
 
 
 def interface():
@@ -43,7 +43,8 @@ def interface():
         yield f"command {name}"
         for parameter in command.params:
             yield from (f"command {name} {flag}" for flag in parameter.opts if flag.startswith("-"))
-            yield from [f"requires {name}: {parameter.name}"] * parameter.required
+            if parameter.required:
+                yield f"requires {name}: {parameter.name}"
     with mock.patch.object(LabelService, "__init__", return_value=None):
         yield from (
             f"route {method} {route.path}" for route in LabelService().app().routes for method in sorted(route.methods)

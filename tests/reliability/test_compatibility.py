@@ -11,6 +11,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from pipeline import load_experiment, load_policy, open_trajectories, status
 from pipeline.orchestration.dagster_instance import open_instance
+from resources.files import sha256_of_file
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from tests.helpers import TOY, names_in
@@ -18,6 +19,11 @@ from tests.reliability.interface import broken, interface
 
 RELEASE = Path(__file__).with_name("releases") / "2047b33"
 SECOND_RELEASE = RELEASE.with_name("b3a6a69")
+STORED_BY_RELEASES = {
+    "2047b33/home.zip": "a25a072f022367f9",
+    "b3a6a69/home.zip": "2d8fd575cde02ccf",
+    "b3a6a69/bundle.zip": "d4ff02064ec8d14f",
+}
 AS_RELEASED = "awr={beta: 10, early_stopping: false}"  # the changelog's upgrade step
 JUDGED_AGAIN = {"evaluation[real/0]", "report"}  # as the changelog says
 
@@ -44,6 +50,11 @@ def runs_in(home):
     return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
 
 
+@pytest.mark.parametrize(("name", "checksum"), STORED_BY_RELEASES.items())
+def test_what_a_release_stored_has_not_been_rewritten(name, checksum):
+    assert sha256_of_file(RELEASE.parent / name).startswith(checksum), "Restore the file, and add a migration instead."
+
+
 @pytest.mark.parametrize("release", [RELEASE, SECOND_RELEASE], ids=lambda folder: folder.name)
 def test_the_released_functions_commands_flags_routes_and_keys_are_still_there(release):
     released = set((release / "interface.txt").read_text().splitlines())
@@ -62,7 +73,7 @@ def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, rele
     assert report.read_json("summary.json")["verdict"].capitalize().encode() in report.read_bytes("index.html")
     assert cli("verify").status == 0
     episodes = list(open_trajectories(released.path("trajectories", 0)).episodes())
-    assert [(len(own.observations), own.end) for own in episodes] == [(7, "truncated")] * 8
+    assert [(len(episode.observations), episode.end) for episode in episodes] == [(7, "truncated")] * 8
     policy = load_policy(released.path("ppo_policy"))
     for episode in episodes:
         np.testing.assert_array_equal(episode.rewards, episode.actions == episode.observations[:-1].argmax(axis=1))

@@ -75,7 +75,7 @@ def test_repair_and_a_run_restore_every_asset_byte_for_byte(stored, tmp_path):
     assert len(verify(Home.at(home).store, repair=True).set_aside) == len(stored.artifacts)
     again = stored.build(home)
     assert verify(Home.at(home).store).damaged == []
-    assert [own.manifest.ref for own in again] == [own.manifest.ref for own in stored.artifacts]
+    assert [artifact.manifest.ref for artifact in again] == [artifact.manifest.ref for artifact in stored.artifacts]
 
 
 def change_a_fingerprint(path):

@@ -25,7 +25,7 @@ def home(further_studies, tmp_path):
 
 
 def stored(home, further_studies, asset):
-    path = next(own.path for own in further_studies.artifacts if own.manifest.asset == asset)
+    path = next(artifact.path for artifact in further_studies.artifacts if artifact.manifest.asset == asset)
     return Artifact.open(home / path.relative_to(further_studies.home))
 
 
@@ -52,10 +52,10 @@ def test_a_policy_is_evaluated_filmed_compared_loaded_and_registered(cli, home, 
 
 @pytest.mark.parametrize("study", ["clip", "preference"])
 def test_evaluate_plays_the_very_episodes_of_a_policys_own_study(cli, home, further_studies, study):
-    own = stored(home, further_studies, f"{study}_evaluation")
-    settings = f"evaluation={own.manifest.settings['evaluation']}"
+    evaluation = stored(home, further_studies, f"{study}_evaluation")
+    settings = f"evaluation={evaluation.manifest.settings['evaluation']}"
     again = cli("evaluate", stored(home, further_studies, f"{study}_policy").path, "--set", settings, "--json").json
-    expected = pkgutil.resolve_name(GRAPH[own.manifest.asset].results)(own).episodes
+    expected = pkgutil.resolve_name(GRAPH[evaluation.manifest.asset].results)(evaluation).episodes
     columns = ["world", "return", "length", "end"]
     assert Results.read(Artifact.open(again["path"])).episodes[columns].equals(expected[columns])
 

@@ -221,11 +221,11 @@ class AnyModel(ModelResolver):
 
 
 def words_of(annotation):
-    own = typing.get_args(annotation)
+    arguments = typing.get_args(annotation)
     return (
-        list(own)
+        list(arguments)
         if typing.get_origin(annotation) is typing.Literal
-        else [word for part in own for word in words_of(part)]
+        else [word for part in arguments for word in words_of(part)]
     )
 
 
@@ -238,7 +238,7 @@ def candidates(experiment, key):
     numbers = [value * 2, value / 2, value + 1, value + 0.5] if isinstance(value, int | float) else []
     typed = [*VALUES.get(word, []), *numbers, *words_of(field.annotation)]
     anything = ["2", "2G", "http://127.0.0.1:9", ["--nice"], ["report"]] if key.startswith("execution") else []
-    return [own for own in (*typed, *anything) if own != value]
+    return [candidate for candidate in (*typed, *anything) if candidate != value]
 
 
 def changed_experiment(preset, settings, key):
@@ -274,7 +274,7 @@ def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
             if (changed := changed_experiment(preset, settings, key)) is None:
                 continue
             tried.add(key)
-            prefix = max((own for own in rules if f"{key}.".startswith(f"{own}.")), key=len, default=None)
+            prefix = max((section for section in rules if f"{key}.".startswith(f"{section}.")), key=len, default=None)
             if (assets := edited_assets(before, make_plan(changed, models).steps)) != set(
                 rules.get(prefix, "").split()
             ):

@@ -117,7 +117,7 @@ PPO = st.fixed_dictionaries(
 @given(PPO, PPO)
 def test_fingerprints_are_equal_exactly_when_the_settings_are_however_they_are_typed(first, second):
     typed = {key: f"{value:e}" for key, value in reversed(second.items())}
-    steps = [Step(AssetPartition("ppo_policy", None), PpoSettings(**own), (), {}) for own in (first, typed)]
+    steps = [Step(AssetPartition("ppo_policy", None), PpoSettings(**values), (), {}) for values in (first, typed)]
     defaults = {"width": 512, "gamma": 0.99, "memory": 0}
     assert (steps[0].fingerprint == steps[1].fingerprint) == (defaults | first == defaults | second)
 

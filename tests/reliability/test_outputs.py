@@ -65,7 +65,7 @@ def numbers_in(artifact):
 def is_alike(old, new):
     return old.keys() == new.keys() and all(
         len(old[name]) == len(new[name])
-        and np.allclose(*(np.reshape(own[name], (-1, 3)) for own in (old, new)), rtol=2e-3, atol=[1e-4, 0.05, 0.05])
+        and np.allclose(*(np.reshape(files[name], (-1, 3)) for files in (old, new)), rtol=2e-3, atol=[1e-4, 0.05, 0.05])
         for name in old
     )
 
@@ -85,7 +85,7 @@ def unexplained(recorded, now):
 def test_no_ops_output_has_changed_without_its_code_version(cli, tmp_path, main_study, further_studies):
     [imported] = cli("import", save(tmp_path / "old", real_play(), [0]), "--name=old", "--json").json["paths"]
     built = [*main_study.artifacts, *further_studies.artifacts, Artifact.open(imported)]
-    artifacts = {own.manifest.asset: own for own in reversed(built)}
+    artifacts = {artifact.manifest.asset: artifact for artifact in reversed(built)}
     assert artifacts.keys() == GRAPH.keys()
     now = {
         asset: {
@@ -102,7 +102,7 @@ def test_no_ops_output_has_changed_without_its_code_version(cli, tmp_path, main_
     )
     if os.environ.get("RECORD"):
         RECORDED.write_text(
-            "{\n" + ",\n".join(f"{json.dumps(a)}: {json.dumps(own)}" for a, own in now.items()) + "\n}\n"
+            "{\n" + ",\n".join(f"{json.dumps(a)}: {json.dumps(output)}" for a, output in now.items()) + "\n}\n"
         )
     else:
         assert raised == set(), "Record the new outputs, as this file's docstring says."
