@@ -21,6 +21,7 @@ RELEASE = Path(__file__).with_name("releases") / "2047b33"
 SECOND_RELEASE = RELEASE.with_name("b3a6a69")
 STORED_BY_RELEASES = {
     "2047b33/home.zip": "a25a072f022367f9",
+    "2047b33/whole-home.zip": "c2da4113d3ded787",
     "b3a6a69/home.zip": "2d8fd575cde02ccf",
     "b3a6a69/bundle.zip": "d4ff02064ec8d14f",
 }
@@ -89,6 +90,21 @@ def test_the_released_home_is_fresh_reads_the_same_and_can_be_built_on(cli, rele
         "probes",
         "report",
     }
+
+
+@pytest.mark.slow
+def test_the_first_releases_whole_home_keeps_its_work_and_its_history(cli, tmp_path):
+    """`home.zip` is a store alone. This is all that the release's `craftline run` left, with both databases."""
+    shutil.unpack_archive(RELEASE / "whole-home.zip", tmp_path / ".craftline")
+    earlier_runs = {run.info.run_id for run in runs_in(None)}
+    assert len(earlier_runs) == 2
+    assert cli("verify").status == 0
+
+    run = cli("run", RELEASE / "study.yaml", "--set", AS_RELEASED, "--json")
+    assert assets_in_state(run, "built") == {"probes", "evaluation", "report"}
+    assert {run.info.run_id for run in runs_in(None)} == earlier_runs
+    with open_instance(Home.at(None)) as instance:
+        assert [run.is_success for run in instance.get_runs()] == [True, True]
 
 
 @pytest.mark.slow
