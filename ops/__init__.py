@@ -1,1 +1,1 @@
-"""The computations, as plain typed functions and classes."""
+"""Ops are the computations that build artifacts, written as plain typed functions and classes."""

@@ -1,4 +1,4 @@
-"""What an op is given. It sees only the settings that are in its fingerprint, so it can't depend on others."""
+"""An op is given a `Job`, which holds only the settings in its fingerprint, so that it can't depend on others."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,18 +17,20 @@ from resources.store.store import ArtifactStore
 
 Recipe = TypeVar("Recipe", bound=Settings, covariant=True)
 
-RECENT_POINTS = 20
+_RECENT_POINTS = 20  # how far back in a learning curve a progress bar looks for a return
 
 
 @dataclass(frozen=True)
 class Job(Generic[Recipe]):
-    name: str
-    recipe: Recipe
+    """A `Job` is all that an op's `build` gets to make one artifact: a recipe, inputs and an empty folder."""
+
+    name: str  # of the asset and its partition
+    recipe: Recipe  # the settings that shape the output
     inputs: Sequence[Artifact]
     output: Path  # an empty folder to fill
-    checkpoints: Checkpoints
-    execution: ExecutionSettings
-    locations: Locations
+    checkpoints: Checkpoints  # progress that survives an interruption
+    execution: ExecutionSettings  # where and how fast to work
+    locations: Locations  # where each pinned name, of a model or of a user's code, is on this machine
     store: ArtifactStore
     fingerprint: str
     asset_order: Sequence[str]  # every asset, inputs first, for a report's lineage
@@ -36,17 +38,19 @@ class Job(Generic[Recipe]):
     peers: Sequence[Artifact] = ()  # other shards that the output will be used with. They may refuse it, never shape it
     is_rebuild: bool = False
     progress_log: ProgressWriter | None = None
-    is_watched: bool = False  # by a run, which shows its progress for it
+    is_watched: bool = False  # whether a run shows this job's progress, so that it needs no bar of its own
 
     @property
     def label_cache(self) -> LabelCache:
+        """The label cache is the store's. A rebuild writes to it, but reads nothing from it."""
         return LabelCache(self.store.label_cache, self.execution.label_cache_bytes, is_write_only=self.is_rebuild)
 
     def all(self, asset: str) -> list[Artifact]:
-        """The inputs of one asset, in partition order."""
+        """Return the inputs that are partitions of `asset`, in partition order."""
         return [artifact for artifact in self.inputs if artifact.manifest.asset == asset]
 
     def one(self, asset: str) -> Artifact:
+        """Return the input of `asset`, of which there must be exactly one."""
         [artifact] = self.all(asset)
         return artifact
 
@@ -54,12 +58,17 @@ class Job(Generic[Recipe]):
     def progress(
         self, total: int, unit: str, done: int = 0, curve: Callable[[], Sequence[Point]] = tuple, group: str = TRAIN
     ) -> Iterator[Advance]:
-        """A learner gives its `curve` so far, which goes to MLflow as it grows, as the metrics `group/…`."""
-        with nullcontext() if self.is_watched else Bars() as bars:
+        """Show progress from `done` to `total`, and yield a function to call with each amount of work finished.
+
+        A learner passes `curve`, which returns its learning curve so far. That goes to MLflow as it grows, as the
+        metrics `group/…`.
+        """
+        display = nullcontext() if self.is_watched else Bars()
+        with display as bars:
 
             def show(reading: Reading) -> None:
                 points = curve()
-                reading = reading._replace(text=reading.text + _headline(points))
+                reading = reading._replace(text=reading.text + _summarise_curve(points))
                 if bars:
                     bars.show(self.name, reading)
                 if self.progress_log:
@@ -71,7 +80,7 @@ class Job(Generic[Recipe]):
 
 @dataclass(frozen=True)
 class Trial(Generic[Recipe]):
-    """What an asset's preflight is given, to try out before a run what its op will need."""
+    """A `Trial` is what an asset's preflight gets, to try out before a run what its op will need."""
 
     recipes: Sequence[Recipe]  # of the partitions that are to be built
     stated: Any  # the study's section of the experiment, to blame the right file
@@ -80,15 +89,19 @@ class Trial(Generic[Recipe]):
     store: ArtifactStore
 
 
-def _headline(curve: Sequence[Point]) -> str:
-    """The latest return, or the losses of a learner that doesn't play."""
-    for point in reversed(curve[-RECENT_POINTS:]):
-        if (earned := point.get("episode_return")) is not None:
-            return f", return {earned:.3g}"
-    last = curve[-1] if curve else {}
-    losses = [
-        name
-        for name in last
-        if name.endswith(("loss", "likelihood")) and "validation" not in name and last[name] is not None
-    ]
-    return "".join(f", {name.replace('_', ' ')} {last[name]:.3g}" for name in losses)
+def _summarise_curve(curve: Sequence[Point]) -> str:
+    """Return the end of a progress line: the latest return, or the losses of a learner that doesn't play."""
+    if not curve:
+        return ""
+
+    for point in reversed(curve[-_RECENT_POINTS:]):
+        episode_return = point.get("episode_return")
+        if episode_return is not None:
+            return f", return {episode_return:.3g}"
+
+    summary = ""
+    for name, value in curve[-1].items():
+        is_training_loss = name.endswith(("loss", "likelihood")) and "validation" not in name
+        if is_training_loss and value is not None:
+            summary += f", {name.replace('_', ' ')} {value:.3g}"
+    return summary

@@ -1,4 +1,4 @@
-"""Random streams named by their purpose, so that no two uses share one by accident, and drawing from them."""
+"""Random streams are named by their purpose, so that no two uses share one by accident."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,28 +7,40 @@ import numpy as np
 
 
 def key_for(purpose: str, *numbers: int) -> np.ndarray:
-    """A raw JAX key: (2,) uint32."""
-    digest = hashlib.sha256(" ".join([purpose, *(str(int(number)) for number in numbers)]).encode()).digest()
+    """Return the raw JAX key, (2,) uint32, for a purpose and numbers such as a seed and a world.
+
+    The purpose is hashed into the key, so rewording one changes every result that was drawn from it.
+    """
+    words = [purpose, *(str(int(number)) for number in numbers)]
+    digest = hashlib.sha256(" ".join(words).encode()).digest()
     return np.frombuffer(digest[:8], "<u4").copy()
 
 
 def generator_for(purpose: str, *numbers: int) -> np.random.Generator:
+    """Return a new NumPy generator whose stream depends only on a purpose and numbers such as a seed."""
     return np.random.default_rng(key_for(purpose, *numbers))
 
 
 def sample_actions(logits: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
-    """One action for each row of (N, actions) logits, by Gumbel-max, each from its own stream."""
+    """Sample (N,) actions from (N, actions) logits by the Gumbel-max trick, each row with its own generator."""
     noise = np.stack([generator.gumbel(size=logits.shape[1]) for generator in generators])
     return (logits + noise).argmax(axis=1).astype(np.int32)
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:
+    """Return up to `count` distinct indices, spread evenly from 0 to `total - 1`."""
     return np.unique(np.linspace(0, total - 1, count, dtype=int))
 
 
 def drawn_across(lengths: Sequence[int], count: int, generator: np.random.Generator) -> list[np.ndarray]:
-    """Up to `count` distinct rows from shards of these lengths, as each shard's own row numbers, in order."""
+    """Draw up to `count` distinct rows from shards of these lengths.
+
+    The result has an array for each shard, of the rows drawn from it, in order and counted from its start.
+    """
     ends = np.cumsum(lengths)
-    chosen = np.sort(generator.choice(ends[-1], min(count, ends[-1]), replace=False))
-    parts = np.split(chosen, np.searchsorted(chosen, ends[:-1]))
-    return [rows - start for rows, start in zip(parts, ends - lengths, strict=True)]
+    starts = ends - lengths
+    total = ends[-1]
+
+    rows = np.sort(generator.choice(total, min(count, total), replace=False))
+    rows_by_shard = np.split(rows, np.searchsorted(rows, ends[:-1]))
+    return [shard_rows - start for shard_rows, start in zip(rows_by_shard, starts, strict=True)]

@@ -1,4 +1,4 @@
-"""What all settings share: frozen, strict about keys, and lenient about how numbers are typed."""
+"""All settings share a base class and types that are frozen, strict about keys, and lenient about numbers' form."""
 
 import json
 import re
@@ -14,19 +14,21 @@ from resources.runtime.addresses import without_passwords
 
 AUTO = "auto"
 
+_LONGEST_QUOTED_VALUE = 64  # characters, in a line that says what changed
+
 
 @dataclass(frozen=True)
 class AddedLater:
-    """Marks a setting that is newer than some stores: `Annotated[int, AddedLater(old_behaviour=0)]`.
+    """`AddedLater` marks a setting that is newer than some stores: `Annotated[int, AddedLater(old_behaviour=0)]`.
 
-    It stays out of fingerprints while it has that value, so that an upgrade rebuilds nothing.
+    The setting stays out of fingerprints while it has that value, so that an upgrade rebuilds nothing.
     """
 
     old_behaviour: Any
 
 
 class Conflict(ValueError):
-    """Raised by a validator that reads several keys, to say which one to change."""
+    """A validator that reads several keys raises `Conflict` to say which of them to change."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -34,71 +36,111 @@ class Conflict(ValueError):
 
 
 class Secret(ValueError):
-    """Raised by a validator when the value must not be repeated in the message."""
+    """A validator raises `Secret` when the value that it refuses must not be repeated in the message."""
 
 
 class Settings(BaseModel):
+    """Every section of an experiment file, and every recipe, is a subclass of `Settings`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
 
     @classmethod
-    def part_of(cls, whole: "Settings", **changes: Any) -> Self:
-        """The keys of `whole` that this class has."""
-        return cls(**{key: value for key, value in whole if key in cls.model_fields} | changes)
+    def part_of(cls, source: "Settings", **changes: Any) -> Self:
+        """Make an instance from those keys of `source` that this class has, with `changes` on top."""
+        shared = {key: value for key, value in source if key in cls.model_fields}
+        return cls(**(shared | changes))
 
     def without(self, *keys: str) -> Self:
-        """With these keys at their defaults. For keys that have no effect, and so must not change a fingerprint."""
-        return self.model_copy(update={key: type(self).model_fields[key].default for key in keys})
+        """Return a copy with these keys at their defaults, for keys that have no effect and must not be hashed."""
+        defaults = {key: type(self).model_fields[key].default for key in keys}
+        return self.model_copy(update=defaults)
 
     def identity(self) -> dict[str, Any]:
-        """The values that a fingerprint covers, as plain JSON."""
-        identity = {}
+        """Return the values that a fingerprint covers, as plain JSON."""
+        identity: dict[str, Any] = {}
         for key, field in type(self).model_fields.items():
             value = getattr(self, key)
-            if AddedLater(value) not in field.metadata:
-                plain = list(value) if isinstance(value, tuple) else value
-                identity[key] = value.identity() if isinstance(value, Settings) else plain
+            if AddedLater(old_behaviour=value) in field.metadata:
+                continue
+            if isinstance(value, Settings):
+                identity[key] = value.identity()
+            elif isinstance(value, tuple):
+                identity[key] = list(value)
+            else:
+                identity[key] = value
         return identity
 
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"awr": {"beta": 5}}` becomes `{"awr.beta": 5}`."""
+    """Turn sections into dotted keys, so that `{"awr": {"beta": 5}}` becomes `{"awr.beta": 5}`."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def put_at(nested: dict[str, Any], key: str, value: Any) -> None:
-    """Sets a key such as `awr.beta`, and makes the sections that it lacks."""
-    *sections, word = key.split(".")
-    for section in sections:
-        nested = nested.setdefault(section, {})
-    nested[word] = value
+    """Set a dotted key such as `awr.beta` in nested dictionaries, and make the sections that are missing."""
+    *section_names, name = key.split(".")
+    section = nested
+    for section_name in section_names:
+        section = section.setdefault(section_name, {})
+    section[name] = value
 
 
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
-    """For each key that differs, words such as `awr.beta changed from 10 to 5`."""
-    old, new = flatten(before), flatten(after)
+    """Map each dotted key whose value differs to words such as `awr.beta changed from 10 to 5`."""
+    old = flatten(before)
+    new = flatten(after)
+
     changes = {}
     for key in dict.fromkeys([*new, *old]):
-        if old.get(key) != new.get(key):
-            was = without_passwords(shown(old.get(key)))
-            now = without_passwords(shown(new.get(key)))
-            fits_a_line = max(len(was), len(now)) <= 64 and "\n" not in was + now
-            changes[key] = f"{key} changed" + (f" from {was} to {now}" if fits_a_line else "")
+        if old.get(key) == new.get(key):
+            continue
+        old_text = without_passwords(shown(old.get(key)))
+        new_text = without_passwords(shown(new.get(key)))
+        if _fits_in_a_line(old_text) and _fits_in_a_line(new_text):
+            changes[key] = f"{key} changed from {old_text} to {new_text}"
+        else:
+            changes[key] = f"{key} changed"
     return changes
 
 
+def _fits_in_a_line(text: str) -> bool:
+    return len(text) <= _LONGEST_QUOTED_VALUE and "\n" not in text
+
+
 def shown(value: Any) -> str:
-    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+    """Format a setting's value for a message, as a user would type it. None is `unset`."""
+    if value is None:
+        return "unset"
+    if isinstance(value, str):
+        return value
+    return json.dumps(value).removesuffix(".0")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
+    """Return the choice whose spelling is closest to `word`, ignoring case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    return by_lower_case[get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0)[0]]
+    matches = get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0)
+    return by_lower_case[matches[0]]
 
 
-def _number(value: Any) -> Decimal:
+def safe_name(name: str) -> str:
+    """Return `name` if it can name a file, a Dagster asset and an MLflow model, and else raise `ValueError`."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
+        raise ValueError(
+            "must be at most 80 ASCII letters, digits, dots, dashes or underscores, "
+            "starting with a letter or digit, as in my-study"
+        )
+    return name
+
+
+def _parse_number(value: Any) -> Decimal:
+    """Read a number or its text exactly, so that `1e6` can count as a whole number."""
     if isinstance(value, str) and "," in value:
         raise ValueError("write numbers without commas, as in 1000, 1_000, 1e3 or 0.5")
     try:
@@ -110,25 +152,32 @@ def _number(value: Any) -> Decimal:
     return number
 
 
-def _whole(value: Any) -> int:
-    if (number := _number(value)) != number.to_integral_value():
+def _parse_int(value: Any) -> int:
+    number = _parse_number(value)
+    if number != number.to_integral_value():
         raise ValueError("must be a whole number")
     return int(number)
 
 
-def _real(value: Any) -> float:
-    return float(_number(value)) + 0.0  # adding zero turns -0.0 into 0.0, so that both hash alike
+def _parse_float(value: Any) -> float:
+    return float(_parse_number(value)) + 0.0  # adding zero turns -0.0 into 0.0, so that both hash alike
 
 
-def _positive_or_auto(value: Any) -> float | str:
-    if isinstance(value, str) and value.lower() == AUTO:
-        return AUTO
-    if (isinstance(value, str) and value.isalpha()) or (number := _real(value)) <= 0:
-        raise ValueError(f"must be {AUTO}, or a finite number greater than 0")
+def _parse_positive_or_auto(value: Any) -> float | str:
+    problem = f"must be {AUTO}, or a finite number greater than 0"
+    if isinstance(value, str):
+        if value.lower() == AUTO:
+            return AUTO
+        if value.isalpha():
+            raise ValueError(problem)
+
+    number = _parse_float(value)
+    if number <= 0:
+        raise ValueError(problem)
     return number
 
 
-def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def _require_distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
     if not values:
         raise ValueError("must have at least one entry")
     if len(set(values)) < len(values):
@@ -136,26 +185,30 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return values
 
 
-def safe_name(name: str) -> str:
-    """One that can name a file, a Dagster asset and an MLflow model."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
-        raise ValueError(
-            "must be at most 80 ASCII letters, digits, dots, dashes or underscores, "
-            "starting with a letter or digit, as in my-study"
-        )
-    return name
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
-Whole = Annotated[int, BeforeValidator(_whole)]
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return ()
+    if isinstance(value, str):
+        return (value,)
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_parse_int)]
 Count = Annotated[Whole, Field(ge=1)]
 Seed = Annotated[Whole, Field(ge=0)]
-Real = Annotated[float, BeforeValidator(_real)]
+Real = Annotated[float, BeforeValidator(_parse_float)]
 Positive = Annotated[Real, Field(gt=0)]
-PositiveOrAuto = Annotated[float | Literal["auto"], BeforeValidator(_positive_or_auto)]
+PositiveOrAuto = Annotated[float | Literal["auto"], BeforeValidator(_parse_positive_or_auto)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
-Distinct = AfterValidator(_distinct)
-# For a choice among fixed words, where letter case can't matter.
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-# For a list that is often of one.
-Listed = BeforeValidator(lambda value: () if value is None else (value,) if isinstance(value, str) else value)
+
+Distinct = AfterValidator(_require_distinct)
+"""It marks a list that must have at least one entry, and none twice."""
+AnyCase = BeforeValidator(_lower_case)
+"""It marks a choice among fixed words, where letter case can't matter."""
+Listed = BeforeValidator(_as_list)
+"""It marks a list that often has one entry, and so may be written as that string alone, or left empty."""

@@ -75,8 +75,8 @@ def test_a_check_fails_on_its_fault(toy_run, tmp_path, name, fault, check):
         inputs=[built[f"hidden_states[{shard}]"] for shard in (0, 1)],
     )
     checks = GRAPH[built[name].manifest.asset].load_checks()
-    assert not any(own.find_problem(built[name], job) for own in checks)
+    assert not any(candidate.find_problem(built[name], job) for candidate in checks)
     folder = shutil.copytree(built[name].path, tmp_path / "copy")
     fault(folder)
     damaged = seal(folder, built[name].manifest.asset)
-    assert [own.name for own in checks if own.find_problem(damaged, job)] == [check]
+    assert [candidate.name for candidate in checks if candidate.find_problem(damaged, job)] == [check]
