@@ -1,4 +1,4 @@
-"""The protocol that an environment follows."""
+"""The `Environment` protocol describes one world of a game as pure JAX functions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ import numpy as np
 from resources.store.observations import ObservationCodec
 
 State = Any
-"""A pytree of arrays whose shapes and types never change."""
+"""A world's state is a pytree of arrays whose shapes and types never change."""
 
 
 @dataclass(frozen=True)
 class EnvSpec:
+    """An `EnvSpec` states what an environment's observations, actions and achievements are."""
+
     observation_size: int
     action_count: int
     binary_size: int = 0  # leading observation columns that are only ever 0 or 1; stored as bits
@@ -29,19 +31,20 @@ class EnvSpec:
 
     @property
     def names_of_actions(self) -> tuple[str, ...]:
-        return self.action_names or tuple(map(str, range(self.action_count)))
+        """Every action has a name, which is its number if the game gives no `action_names`."""
+        if self.action_names:
+            return self.action_names
+        return tuple(str(action) for action in range(self.action_count))
 
     @property
     def codec(self) -> ObservationCodec:
+        """The codec packs this environment's observations for the store, and unpacks them."""
         return ObservationCodec(self.observation_size, self.binary_size, self.frame_shape, self.is_bytes)
 
 
-def as_bytes(frame: jax.Array) -> jax.Array:
-    """From what `render` gives."""
-    return jax.numpy.round(frame).clip(0, 255).astype(np.uint8)
-
-
 class Outcome(NamedTuple):
+    """An `Outcome` is what one action led to in one world."""
+
     observation: jax.Array  # (observation_size,) float32; the episode's last one if it has just ended
     state: State
     reward: jax.Array
@@ -50,20 +53,28 @@ class Outcome(NamedTuple):
 
 
 class Environment(Protocol):
-    """One world. `reset`, `step` and `achieved` are pure JAX functions, and `step` never resets."""
+    """An `Environment` plays one world. `reset`, `step`, `achieved` and `render` are pure JAX functions."""
 
     @property
-    def spec(self) -> EnvSpec: ...
+    def spec(self) -> EnvSpec:
+        """The spec gives the sizes and names of observations, actions and achievements."""
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, State]: ...
+    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+        """Make a new world, and return its first observation, (observation_size,) float32, and its state."""
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome: ...
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
+        """Take one action. This never resets the world, even when the episode ends."""
 
     def achieved(self, state: State) -> jax.Array:
-        """One flag for each of `spec.achievements`."""
+        """Return a flag for each of `spec.achievements`, set if the episode has earned it."""
 
     def render(self, state: State) -> jax.Array:
-        """(H, W, 3) from 0 to 255, as a pure JAX function. Needed only for image labels and videos."""
+        """Draw a state as (H, W, 3) values from 0 to 255. Only image labels and videos need this."""
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
-        """For each row, the `scene` that a prompt template gets. A string will do."""
+        """Return the `scene` that a prompt template gets, for each of N observations. A string will do."""
+
+
+def as_bytes(frame: jax.Array) -> jax.Array:
+    """Round a frame from `Environment.render` to uint8."""
+    return jax.numpy.round(frame).clip(0, 255).astype(np.uint8)

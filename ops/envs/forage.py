@@ -1,4 +1,7 @@
-"""Forage: eat or leave each of eight things. A few games show few of them, but a language model knows them all."""
+"""Forage is a small game in which the agent eats or leaves each of eight things.
+
+A few episodes show only a few of the things, but a language model knows which of all of them are food.
+"""
 
 from typing import NamedTuple
 
@@ -25,30 +28,48 @@ OBJECTS = """
 """.split()  # noqa: SIM905
 NOUNS = (*FOODS, *OBJECTS)
 TURNS = 8
-LEAVE, EAT = 0, 1
+LEAVE = 0
+EAT = 1
 
 
-class State(NamedTuple):
-    noun: jax.Array
+class ForageState(NamedTuple):
+    """A `ForageState` holds the thing on offer, and how many have been offered before it."""
+
+    noun: jax.Array  # its position in `NOUNS`
     turn: jax.Array
 
 
 class Forage:
-    """Eating a food pays 1, and so does leaving anything else. An observation is one-hot, and so says only which."""
+    """In `Forage`, eating a food pays 1, and so does leaving anything else.
 
-    spec = EnvSpec(len(NOUNS), 2, binary_size=len(NOUNS), best_return=TURNS, action_names=("leave", "eat"))
+    An observation is the thing on offer, one-hot, so it gives no hint of whether that is food.
+    """
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
-        return self._offer(key, jnp.int32(0))
+    spec = EnvSpec(
+        observation_size=len(NOUNS),
+        action_count=2,
+        binary_size=len(NOUNS),
+        best_return=TURNS,
+        action_names=("leave", "eat"),
+    )
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
-        is_right = action == jnp.where(state.noun < len(FOODS), EAT, LEAVE)
-        observation, state = self._offer(key, state.turn + 1)
-        return Outcome(observation, state, is_right, state.turn == TURNS, jnp.bool(False))
+    def reset(self, key: jax.Array) -> tuple[jax.Array, ForageState]:
+        """Offer the first thing, and return its observation and the state."""
+        return self._offer(key, turn=jnp.int32(0))
+
+    def step(self, key: jax.Array, state: ForageState, action: jax.Array) -> Outcome:
+        """Eat or leave the thing on offer, and offer the next."""
+        is_food = state.noun < len(FOODS)
+        is_right = action == jnp.where(is_food, EAT, LEAVE)
+        observation, next_state = self._offer(key, state.turn + 1)
+        return Outcome(
+            observation, next_state, reward=is_right, terminated=next_state.turn == TURNS, truncated=jnp.bool(False)
+        )
 
     def describe(self, observations: np.ndarray) -> list[str]:
+        """Name the thing on offer in each observation."""
         return [NOUNS[noun] for noun in observations.argmax(axis=1)]
 
-    def _offer(self, key: jax.Array, turn: jax.Array) -> tuple[jax.Array, State]:
+    def _offer(self, key: jax.Array, turn: jax.Array) -> tuple[jax.Array, ForageState]:
         noun = jax.random.randint(key, (), 0, len(NOUNS))
-        return jax.nn.one_hot(noun, len(NOUNS)), State(noun, turn)
+        return jax.nn.one_hot(noun, len(NOUNS)), ForageState(noun, turn)

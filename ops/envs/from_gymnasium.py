@@ -1,7 +1,7 @@
-"""A Gymnasium environment as an `Environment`, so that all that plays a JAX game can play it too.
+"""`GymnasiumEnvironment` makes a Gymnasium game an `Environment`, so that all that plays a JAX game can play it too.
 
-A world's state is its seed and its actions so far. The host keeps a live instance for each world in play, and plays
-any other again from its seed, as when training resumes.
+To JAX, a world's state is only its seed and its actions so far. Compiled code calls back to Python, which keeps a live
+instance for each world in play. Any other world is played again from its seed, as when training resumes.
 """
 
 import functools
@@ -17,85 +17,114 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from ops.envs import hosting
 from ops.envs.descriptions import describe_minigrid_view, describe_numbers
 from ops.envs.environment import EnvSpec, Outcome
-from ops.envs.instances import TRIAL_SEEDS, Game, Instance, MakeEnv, Step, blaming_the_game
+from ops.envs.hosting import inside_callback, register_host
+from ops.envs.instances import TRIAL_SEEDS, CheckedGame, Instance, MakeEnv, StepResult, blaming_the_game
 from ops.envs.spaces import Flattener, action_count_of
 from resources.errors import BadInput
 
-USUAL_TIME_LIMIT = 10_000  # for a game that states none, since a state's size is fixed
-LONGEST_TIME_LIMIT = 200_000
-FRAME_SIDE = 224  # at most, as a model is shown it
+_DEFAULT_TIME_LIMIT = 10_000  # for a game that states none, since a state's size is fixed
+_LONGEST_TIME_LIMIT = 200_000
+_LONGEST_FRAME_SIDE = 224  # as a model is shown it
 
 _NO_ACTIONS = np.zeros(0, int)
 
 
-class Played(NamedTuple):
-    seed: Any
-    steps: Any
-    actions: Any  # (time limit,)
-    is_over: Any
+class ActionHistory(NamedTuple):
+    """An `ActionHistory` is a Gymnasium world's state as JAX holds it, which is all that it takes to replay it."""
+
+    seed: jax.Array
+    steps: jax.Array  # how many of `actions` have been taken
+    actions: jax.Array  # (time limit,)
+    is_over: jax.Array
 
 
 class GymnasiumEnvironment:
+    """A `GymnasiumEnvironment` is an `Environment` that plays a Gymnasium game with discrete actions."""
+
     def __init__(self, make: MakeEnv, time_limit: int | None) -> None:
-        with closing(make()) as env:
-            self.flattener = Flattener(env.observation_space)
-            action_count = action_count_of(env.action_space)
-            self.time_limit = time_limit or (env.spec and env.spec.max_episode_steps) or USUAL_TIME_LIMIT
-            self.has_describe = env.has_wrapper_attr("describe")
-            named_actions = getattr(env.unwrapped, "actions", ()) if self.flattener.is_minigrid else ()
-        if self.time_limit > LONGEST_TIME_LIMIT:
-            problem = f"Episodes of env.name may last {self.time_limit:,} steps, and each world holds all its actions"
-            raise BadInput(f"{problem}. Set env.time_limit to {LONGEST_TIME_LIMIT:,} or less.", field="env.time_limit")
+        """Read the game's spaces, and check it on trial episodes. `time_limit`, if given, replaces the game's own."""
+        with closing(make()) as example:
+            self.flattener = Flattener(example.observation_space)
+            action_count = action_count_of(example.action_space)
+            action_names = _minigrid_action_names(example, action_count) if self.flattener.is_minigrid else ()
+            self.time_limit = time_limit or _stated_time_limit(example) or _DEFAULT_TIME_LIMIT
+            self.has_describe = example.has_wrapper_attr("describe")
+
+        if self.time_limit > _LONGEST_TIME_LIMIT:
+            raise BadInput(
+                f"Episodes of env.name may last {self.time_limit:,} steps, and each world holds all its actions. "
+                f"Set env.time_limit to {_LONGEST_TIME_LIMIT:,} or less.",
+                field="env.time_limit",
+            )
+
         codec = self.flattener.codec
         self.spec = EnvSpec(
-            codec.size,
-            action_count,
-            codec.binary_size,
-            action_names=tuple(action.name for action in named_actions) if len(named_actions) == action_count else (),
+            observation_size=codec.size,
+            action_count=action_count,
+            binary_size=codec.binary_size,
+            action_names=action_names,
             frame_shape=codec.frame_shape,
             is_bytes=codec.is_bytes,
         )
+        self._observation_shape = jax.ShapeDtypeStruct((codec.size,), np.float32)
+
+        def make_instance() -> gymnasium.Env[Any, Any]:
+            return _without_time_limit(make()) if time_limit else make()
+
         # BabyAI prints each level that it rejects.
-        self._game = Game(
-            (lambda: _without_time_limit(make())) if time_limit else make,
-            self.flattener.flatten,
-            is_quiet=self.flattener.is_minigrid,
-        )
+        self._game = CheckedGame(make_instance, self.flattener.flatten, is_quiet=self.flattener.is_minigrid)
         self._worlds = _LiveWorlds(self._game, codec.size, self.time_limit)
         self._describer = _Describer(self._game, self.flattener)
-        self._observation = jax.ShapeDtypeStruct((codec.size,), np.float32)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, Played]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, ActionHistory]:
+        """Start an episode with a seed drawn from `key`, and return its first observation and its state."""
         seed = jax.random.bits(key) >> 1
-        actions = jnp.zeros(self.time_limit, np.min_scalar_type(self.spec.action_count))
-        state = Played(seed, jnp.int32(0), actions, jnp.bool(False))
-        return _on_host(self._worlds.reset, self._observation, seed), state
+        state = ActionHistory(
+            seed=seed,
+            steps=jnp.int32(0),
+            actions=jnp.zeros(self.time_limit, np.min_scalar_type(self.spec.action_count)),
+            is_over=jnp.bool(False),
+        )
+        return _call_on_host(self._worlds.reset, self._observation_shape, seed), state
 
-    def step(self, key: jax.Array, state: Played, action: jax.Array) -> Outcome:
-        shapes = self._observation, *(jax.ShapeDtypeStruct((), kind) for kind in (np.float32, bool, bool))
-        observation, reward, terminated, truncated = _on_host(self._worlds.step, shapes, *state, action)
-        steps = state.steps + ~state.is_over
-        actions = state.actions.at[state.steps].set(action.astype(state.actions.dtype), mode="drop")
-        after = Played(state.seed, steps, actions, state.is_over | terminated | truncated)
-        return Outcome(observation, after, reward, terminated, truncated)
+    def step(self, key: jax.Array, state: ActionHistory, action: jax.Array) -> Outcome:
+        """Take one action. `key` is not used, since all of an episode's randomness comes from its seed."""
+        number = jax.ShapeDtypeStruct((), np.float32)
+        flag = jax.ShapeDtypeStruct((), bool)
+        result_shapes = (self._observation_shape, number, flag, flag)
+        observation, reward, terminated, truncated = _call_on_host(self._worlds.step, result_shapes, *state, action)
 
-    def achieved(self, state: Played) -> jax.Array:
+        next_state = ActionHistory(
+            seed=state.seed,
+            steps=jnp.where(state.is_over, state.steps, state.steps + 1),
+            actions=state.actions.at[state.steps].set(action.astype(state.actions.dtype), mode="drop"),
+            is_over=state.is_over | terminated | truncated,
+        )
+        return Outcome(observation, next_state, reward, terminated, truncated)
+
+    def achieved(self, state: ActionHistory) -> jax.Array:
+        """Return no flags, since a Gymnasium game has no achievements."""
         return jnp.zeros(0, bool)
 
-    def render(self, state: Played) -> jax.Array:
-        return _on_host(self._worlds.draw, self._frame, state.seed, state.steps, state.actions)
+    def render(self, state: ActionHistory) -> jax.Array:
+        """Draw a state as (H, W, 3) uint8, scaled down if it is larger than a model needs."""
+        return _call_on_host(self._worlds.draw, self._frame_shape, state.seed, state.steps, state.actions)
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
+        """Return a scene for each observation, from the game's `describe` method if it has one."""
         if self.has_describe:
             return [self._describer.describe(row) for row in observations]
         if self.spec.frame_shape:
-            problem = "env.name gives frames, and nothing puts them into words"
-            raise BadInput(f"{problem}. Set labeller.inputs to image, or set env.describe.", field="env.describe")
-        usual = describe_minigrid_view if self.flattener.is_minigrid else describe_numbers
-        return [usual(self.flattener.unflatten(row)) for row in observations]
+            raise BadInput(
+                "env.name gives frames, and nothing puts them into words. "
+                "Set labeller.inputs to image, or set env.describe.",
+                field="env.describe",
+            )
+
+        describe = describe_minigrid_view if self.flattener.is_minigrid else describe_numbers
+        return [describe(self.flattener.unflatten(row)) for row in observations]
 
     def require_scenes_from_observations(self, episodes: Iterable[tuple[int, Sequence[int]]]) -> None:
         """Refuse a `describe` that reads the game's state in any of these episodes, each a seed and its actions."""
@@ -103,28 +132,22 @@ class GymnasiumEnvironment:
             self._describer.compare_with_live(seed, actions)
 
     @functools.cached_property
-    def _frame(self) -> jax.ShapeDtypeStruct:
+    def _frame_shape(self) -> jax.ShapeDtypeStruct:
         with closing(Instance(self._game)) as instance:
             instance.reset(0)
             return jax.ShapeDtypeStruct(_small_frame(instance).shape, np.uint8)
 
 
-def _on_host(function: Callable[[list[Any]], list[Any]], shapes: Any, *arguments: jax.Array) -> Any:
-    """Call `function` from compiled code. It takes a list of each world's arguments, and gives a list of results."""
-    wanted, structure = jax.tree.flatten(shapes)
+def _stated_time_limit(env: gymnasium.Env[Any, Any]) -> int | None:
+    return env.spec.max_episode_steps if env.spec else None
 
-    def call(*batched: Any) -> Any:
-        arrays = [np.asarray(array) for array in batched]
-        batch_shape = arrays[0].shape  # empty outside `vmap`
-        with hosting.called_back():
-            results = function([[array[slot] for array in arrays] for slot in np.ndindex(batch_shape)])
-        stacked = [
-            np.array(parts, like.dtype).reshape(*batch_shape, *like.shape)
-            for parts, like in zip(zip(*results, strict=True), wanted, strict=True)
-        ]
-        return jax.tree.unflatten(structure, stacked)
 
-    return jax.pure_callback(call, shapes, *arguments, vmap_method="broadcast_all")
+def _minigrid_action_names(env: gymnasium.Env[Any, Any], action_count: int) -> tuple[str, ...]:
+    """Return the names of MiniGrid's actions, or none if a wrapper has changed how many there are."""
+    actions = getattr(env.unwrapped, "actions", ())
+    if len(actions) != action_count:
+        return ()
+    return tuple(action.name for action in actions)
 
 
 def _without_time_limit(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
@@ -138,21 +161,60 @@ def _without_time_limit(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]
 
 def _small_frame(instance: Instance) -> np.ndarray:
     frame = Image.fromarray(instance.render())
-    frame.thumbnail((FRAME_SIDE, FRAME_SIDE))
+    frame.thumbnail((_LONGEST_FRAME_SIDE, _LONGEST_FRAME_SIDE))
     return np.asarray(frame)
 
 
-class _LiveWorlds:
-    """The open instances, by seed and actions. Each episode gets a new one, so that nothing carries over."""
+def _call_on_host(function: Callable[[list[Any]], list[Any]], result_shapes: Any, *arguments: jax.Array) -> Any:
+    """Call a Python function from compiled code, once for all the worlds of a `vmap`.
 
-    def __init__(self, game: Game, observation_size: int, time_limit: int) -> None:
-        self._game, self._time_limit = game, time_limit
-        self._idle_step = Step(np.zeros(observation_size), 0, False, False)  # nobody reads it
+    `function` takes a list with each world's arguments, and returns a list with each world's tuple of results.
+    `result_shapes` and `arguments` are those of one world, and the first argument must be a scalar.
+    """
+    shapes, structure = jax.tree.flatten(result_shapes)
+
+    def callback(*batched_arguments: Any) -> Any:
+        arrays = [np.asarray(argument) for argument in batched_arguments]
+        batch_shape = arrays[0].shape  # empty outside `vmap`
+        arguments_by_world = []
+        for slot in np.ndindex(batch_shape):
+            arguments_by_world.append([array[slot] for array in arrays])
+
+        with inside_callback():
+            results_by_world = function(arguments_by_world)
+
+        batched_results = []
+        for values, shape in zip(zip(*results_by_world, strict=True), shapes, strict=True):
+            batched_results.append(np.array(values, shape.dtype).reshape(*batch_shape, *shape.shape))
+        return jax.tree.unflatten(structure, batched_results)
+
+    return jax.pure_callback(callback, result_shapes, *arguments, vmap_method="broadcast_all")
+
+
+_WorldKey = tuple[int, bytes]
+"""It holds a world's seed, and the bytes of its actions so far."""
+
+
+def _world_key(seed: int, actions: np.ndarray) -> _WorldKey:
+    return int(seed), actions.astype(np.uint32).tobytes()
+
+
+class _LiveWorlds:
+    """`_LiveWorlds` keeps the open instances, each under its seed and its actions so far.
+
+    Each episode gets a new instance, so that nothing carries over. `_call_on_host` calls `reset`, `step` and `draw`.
+    """
+
+    def __init__(self, game: CheckedGame, observation_size: int, time_limit: int) -> None:
+        self._game = game
+        self._time_limit = time_limit
+        self._step_after_end = StepResult(np.zeros(observation_size), 0, False, False)  # nobody reads it
         # The least recently used come first. A key has a list, since two slots can play alike.
-        self._open: OrderedDict[tuple[int, bytes], list[Instance]] = OrderedDict()
-        hosting.hosts.add(self)
+        self._instances: OrderedDict[_WorldKey, list[Instance]] = OrderedDict()
+        register_host(self)
 
     def reset(self, worlds: list[Any]) -> list[tuple[np.ndarray]]:
+        """Start an episode for each world's `[seed]`, and return its first observation."""
         observations = []
         for [seed] in worlds:
             instance = Instance(self._game)
@@ -160,40 +222,49 @@ class _LiveWorlds:
             observations.append((instance.reset(int(seed)),))
         return observations
 
-    def step(self, worlds: list[Any]) -> list[Step]:
-        steps = [
-            self._idle_step if is_over else self._step_one(seed, actions[:count], action)
-            for seed, count, actions, is_over, action in worlds
-        ]
+    def step(self, worlds: list[Any]) -> list[StepResult]:
+        """Step each world, which is given as the fields of its `ActionHistory` and then its next action."""
+        results = []
+        for seed, steps, actions, is_over, next_action in worlds:
+            if is_over:
+                results.append(self._step_after_end)
+            else:
+                results.append(self._step_one(seed, actions[:steps], next_action))
+
         self._close_all_but(len(worlds))  # any others were given up before their end
-        return steps
+        return results
 
     def draw(self, worlds: list[Any]) -> list[tuple[np.ndarray]]:
+        """Draw each world, which is given as its `[seed, steps, actions]`."""
         frames = []
-        for seed, count, actions in worlds:
-            instance = self._take(seed, actions[:count])
-            self._keep(instance, seed, actions[:count])
+        for seed, steps, actions in worlds:
+            instance = self._take_or_replay(seed, actions[:steps])
+            self._keep(instance, seed, actions[:steps])
             frames.append((_small_frame(instance),))
         return frames
 
     def close(self) -> None:
+        """Close every instance."""
         self._close_all_but(0)
 
-    def _step_one(self, seed: int, earlier_actions: np.ndarray, action: int) -> Step:
-        instance = self._take(seed, earlier_actions)
-        step = instance.step(int(action))
+    def _step_one(self, seed: int, earlier_actions: np.ndarray, action: int) -> StepResult:
+        instance = self._take_or_replay(seed, earlier_actions)
+        result = instance.step(int(action))
         if len(earlier_actions) + 1 == self._time_limit:
-            step = step._replace(truncated=True)
-        if step.terminated or step.truncated:
+            result = result._replace(truncated=True)
+
+        if result.terminated or result.truncated:
             instance.close()
         else:
             self._keep(instance, seed, np.append(earlier_actions, action))
-        return step
+        return result
 
-    def _take(self, seed: int, actions: np.ndarray) -> Instance:
-        key = _key(seed, actions)
-        if key in self._open:
-            return self._pop(key)
+    def _take_or_replay(self, seed: int, actions: np.ndarray) -> Instance:
+        """Return an instance that has played `actions` from `seed`. The caller must keep it again, or close it."""
+        key = _world_key(seed, actions)
+        if key in self._instances:
+            return self._take(key)
+
         instance = Instance(self._game)
         instance.reset(int(seed))
         for action in actions.tolist():
@@ -201,64 +272,68 @@ class _LiveWorlds:
         return instance
 
     def _keep(self, instance: Instance, seed: int, actions: np.ndarray) -> None:
-        key = _key(seed, actions)
-        self._open.setdefault(key, []).append(instance)
-        self._open.move_to_end(key)
+        key = _world_key(seed, actions)
+        self._instances.setdefault(key, []).append(instance)
+        self._instances.move_to_end(key)
 
-    def _pop(self, key: tuple[int, bytes]) -> Instance:
-        instance = self._open[key].pop()
-        if not self._open[key]:
-            del self._open[key]
+    def _take(self, key: _WorldKey) -> Instance:
+        instance = self._instances[key].pop()
+        if not self._instances[key]:
+            del self._instances[key]
         return instance
 
     def _close_all_but(self, count: int) -> None:
-        for _ in range(sum(map(len, self._open.values())) - count):
-            self._pop(next(iter(self._open))).close()
-
-
-def _key(seed: int, actions: np.ndarray) -> tuple[int, bytes]:
-    return int(seed), actions.astype(np.uint32).tobytes()
+        """Close instances until only the `count` most recently used are open."""
+        open_count = sum(map(len, self._instances.values()))
+        for _ in range(open_count - count):
+            oldest_key = next(iter(self._instances))
+            self._take(oldest_key).close()
 
 
 class _Describer:
-    """The game's own `describe` method.
+    """A `_Describer` calls a game's `describe` method, and checks that it reads nothing but the observation.
 
-    Scenes are made from stored observations, long after their episodes. So one instance that has been reset describes
-    them all, and the method must give what the instance that showed the observation would have.
+    Scenes are made from stored observations, long after their episodes. So one instance that has only been reset, the
+    bystander, describes them all. It must give what the instance that showed the observation would have.
     """
 
-    def __init__(self, game: Game, flattener: Flattener) -> None:
-        self._game, self._flattener = game, flattener
-        self._instance: Instance | None = None
+    def __init__(self, game: CheckedGame, flattener: Flattener) -> None:
+        self._game = game
+        self._flattener = flattener
+        self._bystander: Instance | None = None
         self._has_passed_trial = False
-        hosting.hosts.add(self)
+        register_host(self)
 
     def describe(self, row: np.ndarray) -> Any:
+        """Return the scene of a flat observation. The first call checks the method on a few trial episodes."""
         if not self._has_passed_trial:
             for seed, actions in zip(TRIAL_SEEDS, self._game.trial_actions, strict=True):
                 self.compare_with_live(seed, actions)
             self._has_passed_trial = True
-        return self._scene(self._bystander(), row)
+        return self._scene(self._open_bystander(), row)
 
     def compare_with_live(self, seed: int, actions: Sequence[int]) -> None:
+        """Play an episode, and refuse the game if its instance and the bystander describe any step differently."""
         with closing(Instance(self._game)) as live:
             self._require_same_scene(live, live.reset(seed))
             for action in actions:
-                step = live.step(int(action))
-                if step.terminated or step.truncated:
+                result = live.step(int(action))
+                if result.terminated or result.truncated:
                     return
-                self._require_same_scene(live, step.observation)
+                self._require_same_scene(live, result.observation)
 
     def close(self) -> None:
-        instance, self._instance = self._instance, None
-        if instance:
-            instance.close()
+        """Close the bystander, which is opened again if it is needed."""
+        bystander = self._bystander
+        self._bystander = None
+        if bystander is not None:
+            bystander.close()
 
-    def _bystander(self) -> Instance:
-        if self._instance is None:
-            self._instance = Instance(self._game)
-            self._instance.reset(0)
-        return self._instance
+    def _open_bystander(self) -> Instance:
+        if self._bystander is None:
+            self._bystander = Instance(self._game)
+            self._bystander.reset(0)
+        return self._bystander
 
     def _scene(self, instance: Instance, row: np.ndarray) -> Any:
         observation = self._flattener.unflatten(row)
@@ -266,16 +341,19 @@ class _Describer:
             return instance.env.get_wrapper_attr("describe")(observation)
 
     def _require_same_scene(self, live: Instance, row: np.ndarray) -> None:
-        in_play, afterwards = (_content(self._scene(instance, row)) for instance in (live, self._bystander()))
-        if in_play != afterwards:
+        bystander = self._open_bystander()
+        live_scene = _comparable_text(self._scene(live, row))
+        bystander_scene = _comparable_text(self._scene(bystander, row))
+        if live_scene != bystander_scene:
             raise BadInput(
-                f"env.name: its describe method gave both {in_play:.100} and {afterwards:.100} for one observation, so "
-                "it reads the game's state. Scenes are made from stored observations alone. Put what it needs, such "
-                "as the goal, in the observation, and read it from there.",
+                f"env.name: its describe method gave both {live_scene:.100} and {bystander_scene:.100} for one "
+                "observation, so it reads the game's state. Scenes are made from stored observations alone. Put what "
+                "it needs, such as the goal, in the observation, and read it from there.",
                 field="env.name",
             )
 
 
-def _content(scene: Any) -> str:
-    """Put a scene of any type in a form that can be compared."""
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(getattr(scene, "__dict__", scene)))
+def _comparable_text(scene: Any) -> str:
+    """Put a scene of any type into text, without the memory addresses that would make equal scenes differ."""
+    content = getattr(scene, "__dict__", scene)
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(content))

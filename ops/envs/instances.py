@@ -1,7 +1,7 @@
-"""Instances of a Gymnasium game, held to what Craftline relies on.
+"""Every study plays Gymnasium's games through `Instance`, which holds them to what Craftline relies on.
 
-An episode follows from its seed and its actions, whatever is played beside it. Each observation is in its space, and
-each reward is one finite number. Every study plays Gymnasium's games through here.
+An episode must follow from its seed and its actions, whatever is played beside it. Each observation must be in its
+space, and each reward must be one finite number.
 """
 
 import io
@@ -19,16 +19,16 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from resources.errors import BadInput, CraftlineError, one_line
 
-TRIAL_SEEDS = (0, 1, 2)
-TRIAL_STEPS = 50
+TRIAL_SEEDS = (0, 1, 2)  # one for each of the episodes that a game is checked on
+_TRIAL_STEPS = 50
 
 MakeEnv = Callable[[], gymnasium.Env[Any, Any]]
 ReadObservation = Callable[[Any], np.ndarray]
 """It copies an observation into an array, and raises `ValueError` for one that is outside its space."""
 
 
-class Step(NamedTuple):
-    """What one action led to."""
+class StepResult(NamedTuple):
+    """A `StepResult` is what one action led to in one instance."""
 
     observation: np.ndarray
     reward: float
@@ -37,96 +37,115 @@ class Step(NamedTuple):
 
 
 class GlobalGenerator(NamedTuple):
-    """A source of random numbers that the whole process shares."""
+    """A `GlobalGenerator` is a source of random numbers that the whole process shares, such as `np.random`."""
 
     get_state: Callable[[], Any]
     set_state: Callable[[Any], None]
 
 
-class Game:
-    """A game that has passed its trial, and makes instances."""
+class CheckedGame:
+    """A `CheckedGame` is what instances are made from. Making one plays trial episodes, which must be repeatable."""
 
     def __init__(self, make: MakeEnv, read_observation: ReadObservation, *, is_quiet: bool = False) -> None:
-        """With `is_quiet`, what the game prints as it resets is dropped."""
-        self.make, self.read_observation, self.is_quiet = make, read_observation, is_quiet
-        self.generators: list[GlobalGenerator] = []
+        """Check the game that `make` makes. With `is_quiet`, what it prints as it resets is dropped."""
+        self.make = make
+        self.read_observation = read_observation
+        self.is_quiet = is_quiet
+
+        self.global_generators: list[GlobalGenerator] = []  # the instance that finds them reads this too
         with closing(Instance(self)) as instance:
-            self.generators = _generators_used_by(instance)
+            self.global_generators = _global_generators_seeded_by(instance)
             action_space = deepcopy(instance.env.action_space)
+
         action_space.seed(0)
-        self.trial_actions = [[action_space.sample() for _ in range(TRIAL_STEPS)] for _ in TRIAL_SEEDS]
+        self.trial_actions: list[list[Any]] = []  # for each of `TRIAL_SEEDS`
+        for _ in TRIAL_SEEDS:
+            self.trial_actions.append([action_space.sample() for _ in range(_TRIAL_STEPS)])
         self._require_independent_episodes()
 
     def _require_independent_episodes(self) -> None:
-        alone = [self._play([number])[0] for number in range(len(TRIAL_SEEDS))]
-        together = self._play(range(len(TRIAL_SEEDS)))
+        """Refuse a game whose trial episodes go differently when they are played side by side."""
+        alone = self._play_each_trial_alone()
+        together = self._play_trials(range(len(TRIAL_SEEDS)))
         if together == alone:
             return
-        if [self._play([number])[0] for number in range(len(TRIAL_SEEDS))] != alone:
-            problem = "one seed gave two different episodes. Draw all its randomness from self.np_random"
-        else:
-            problem = (
-                "an episode changes when another is played beside it, so its instances share something, such as a "
-                "class attribute or a global variable. Keep all of an episode's state in self"
-            )
-        raise BadInput(f"env.name: {problem}.", field="env.name")
 
-    def _play(self, trials: Sequence[int]) -> list[list[Any]]:
-        """Play these trial episodes in turns, a step at a time, and return all that each showed."""
+        if self._play_each_trial_alone() != alone:
+            raise _bad_game("one seed gave two different episodes. Draw all its randomness from self.np_random")
+        raise _bad_game(
+            "an episode changes when another is played beside it, so its instances share something, such as a "
+            "class attribute or a global variable. Keep all of an episode's state in self"
+        )
+
+    def _play_each_trial_alone(self) -> list[list[Any]]:
+        return [self._play_trials([trial])[0] for trial in range(len(TRIAL_SEEDS))]
+
+    def _play_trials(self, trials: Sequence[int]) -> list[list[Any]]:
+        """Play these trial episodes in turns, a step at a time, and return a record of all that each showed."""
+        records: dict[int, list[Any]] = {}
         with ExitStack() as stack:
-            instances = {number: stack.enter_context(closing(Instance(self))) for number in trials}
-            shown: dict[int, list[Any]] = {}
-            for number, instance in instances.items():
-                shown[number] = [instance.reset(TRIAL_SEEDS[number]).tobytes()]
-            for turn in range(TRIAL_STEPS):
-                for number, instance in list(instances.items()):
-                    step = instance.step(self.trial_actions[number][turn])
-                    shown[number].append((step.observation.tobytes(), step.reward, step.terminated, step.truncated))
-                    if step.terminated or step.truncated:
-                        del instances[number]
-        return list(shown.values())
+            playing = {trial: stack.enter_context(closing(Instance(self))) for trial in trials}
+            for trial, instance in playing.items():
+                records[trial] = [instance.reset(TRIAL_SEEDS[trial]).tobytes()]
+
+            for step in range(_TRIAL_STEPS):
+                for trial, instance in list(playing.items()):
+                    observation, reward, terminated, truncated = instance.step(self.trial_actions[trial][step])
+                    records[trial].append((observation.tobytes(), reward, terminated, truncated))
+                    if terminated or truncated:
+                        del playing[trial]
+        return list(records.values())
 
 
 class Instance:
-    """One copy of a game. If the game seeds a global generator, each copy keeps its own state of that."""
+    """An `Instance` is one copy of a game, and checks all that the game returns.
 
-    def __init__(self, game: Game) -> None:
+    If the game seeds a global generator, each instance keeps a separate state of that generator.
+    """
+
+    def __init__(self, game: CheckedGame) -> None:
         self._game = game
-        self._generator_states: list[Any] = []
+        self._generator_states: list[Any] = []  # empty until the first reset
         with blaming_the_game("as it is made"):
             self.env = game.make()
 
     def reset(self, seed: int | None) -> np.ndarray:
         """Start an episode, and return its first observation."""
-        with self._running("in reset"), redirect_stdout(io.StringIO() if self._game.is_quiet else sys.stdout):
+        stdout = io.StringIO() if self._game.is_quiet else sys.stdout
+        with self._running_game_code("in reset"), redirect_stdout(stdout):
             result = self.env.reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise _misread("reset must return an observation and a dictionary, as Gymnasium's API has it")
-        return self._read(result[0])
 
-    def step(self, action: Any) -> Step:
-        """Take one action."""
-        with self._running("in step"):
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise _bad_game("reset must return an observation and a dictionary, as Gymnasium's API has it")
+        return self._read_observation(result[0])
+
+    def step(self, action: Any) -> StepResult:
+        """Take one action, and return what it led to."""
+        with self._running_game_code("in step"):
             result = self.env.step(action)
+
         if not (isinstance(result, Sequence) and len(result) == 5):
-            raise _misread("step must return an observation, a reward, terminated, truncated and a dictionary")
+            raise _bad_game("step must return an observation, a reward, terminated, truncated and a dictionary")
         observation, reward, terminated, truncated, _ = result
-        return Step(
-            self._read(observation),
-            _one_number(reward, "reward"),
-            bool(_one_number(terminated, "terminated")),
-            bool(_one_number(truncated, "truncated")),
+        return StepResult(
+            self._read_observation(observation),
+            _read_number(reward, "reward"),
+            bool(_read_number(terminated, "terminated")),
+            bool(_read_number(truncated, "truncated")),
         )
 
     def render(self) -> np.ndarray:
-        """Draw the present state, as (H, W, 3) bytes."""
+        """Draw the present state, as (H, W, 3) uint8."""
         if self.env.render_mode != "rgb_array":
-            problem = "Frames are needed, and env.name draws none. Make it with render_mode='rgb_array', or use text."
-            raise BadInput(problem, field="env.name")
+            raise BadInput(
+                "Frames are needed, and env.name draws none. Make it with render_mode='rgb_array', or use text.",
+                field="env.name",
+            )
         with blaming_the_game("in render"):
             frame = np.asarray(self.env.render())
+
         if frame.ndim != 3 or frame.shape[2] != 3 or not np.array_equal(frame, frame.astype(np.uint8)):
-            raise _misread(f"render gave {frame.dtype} of shape {frame.shape}. Make it give (H, W, 3) bytes")
+            raise _bad_game(f"render gave {frame.dtype} of shape {frame.shape}. Make it give (H, W, 3) bytes")
         return frame.astype(np.uint8)
 
     def close(self) -> None:
@@ -134,24 +153,29 @@ class Instance:
         with blaming_the_game("in close"):
             self.env.close()
 
-    def _read(self, observation: Any) -> np.ndarray:
+    def _read_observation(self, observation: Any) -> np.ndarray:
         try:
             return self._game.read_observation(observation)
         except ValueError as error:
-            raise _misread(f"{error}. Fix the game, or its observation_space") from error
+            raise _bad_game(f"{error}. Fix the game, or its observation_space") from error
 
     @contextmanager
-    def _running(self, when: str) -> Iterator[None]:
-        for generator, state in zip(self._game.generators, self._generator_states, strict=False):  # none before reset
+    def _running_game_code(self, when: str) -> Iterator[None]:
+        """Give the game this instance's states of the global generators, and blame it for any error."""
+        generators = self._game.global_generators
+        for generator, state in zip(generators, self._generator_states, strict=False):
             generator.set_state(state)
         with blaming_the_game(when):
             yield
-        self._generator_states = [generator.get_state() for generator in self._game.generators]
+        self._generator_states = [generator.get_state() for generator in generators]
 
 
 @contextmanager
 def blaming_the_game(when: str, field: str = "env.name") -> Iterator[None]:
-    """Turn an error in a game's own code into one that gives its message, file and line."""
+    """Turn an error in a game's code into one that gives its message, file and line.
+
+    `when` goes into the message, as `in step` does in "env.name fails in step".
+    """
     try:
         yield
     except CraftlineError:
@@ -160,40 +184,52 @@ def blaming_the_game(when: str, field: str = "env.name") -> Iterator[None]:
         raise BadInput(f"{field} fails {when} ({one_line(error)}). Fix it, or choose another.", field=field) from error
 
 
-def _generators_used_by(instance: Instance) -> list[GlobalGenerator]:
+def _global_generators_seeded_by(instance: Instance) -> list[GlobalGenerator]:
     """Find the global generators that the game's `reset` seeds, as games did before Gymnasium had `np_random`."""
     instance.reset(TRIAL_SEEDS[0])
+    generators = _all_global_generators()  # after a reset, which may be what imports torch
+    first_states = [generator.get_state() for generator in generators]
+
+    instance.reset(TRIAL_SEEDS[1])
+    seeded = []
+    for generator, first_state in zip(generators, first_states, strict=True):
+        if not data_equivalence(generator.get_state(), first_state, exact=True):
+            seeded.append(generator)
+    return seeded
+
+
+def _all_global_generators() -> list[GlobalGenerator]:
+    """Return NumPy's and Python's generators, and torch's if that has been imported."""
     generators = [
         GlobalGenerator(np.random.get_state, np.random.set_state),
         GlobalGenerator(random.getstate, random.setstate),
     ]
     if "torch" in sys.modules:
         torch = sys.modules["torch"]
-        generators.append(
-            GlobalGenerator(
-                lambda: torch.get_rng_state().numpy(), lambda state: torch.set_rng_state(torch.from_numpy(state))
-            )
-        )
-    first_states = [generator.get_state() for generator in generators]
-    instance.reset(TRIAL_SEEDS[1])
-    return [
-        generator
-        for generator, first_state in zip(generators, first_states, strict=True)
-        if not data_equivalence(generator.get_state(), first_state, exact=True)
-    ]
+
+        def get_torch_state() -> np.ndarray:
+            return torch.get_rng_state().numpy()
+
+        def set_torch_state(state: np.ndarray) -> None:
+            torch.set_rng_state(torch.from_numpy(state))
+
+        generators.append(GlobalGenerator(get_torch_state, set_torch_state))
+    return generators
 
 
-def _one_number(value: Any, name: str) -> float:
-    """An array with one entry counts as that entry."""
+def _read_number(value: Any, name: str) -> float:
+    """Read a reward or a flag as one finite number. An array with one entry counts as that entry."""
     if isinstance(value, float | int | np.floating | np.integer | np.bool_):  # the usual case, which must be quick
         number = float(value)
     else:
         array = np.asarray(value)
-        number = float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else math.nan
+        is_one_number = array.size == 1 and array.dtype.kind in "biuf"
+        number = float(array.item()) if is_one_number else math.nan
+
     if not math.isfinite(number):
-        raise _misread(f"step gave {value!r:.80} for {name}. Make it one finite number")
+        raise _bad_game(f"step gave {value!r:.80} for {name}. Make it one finite number")
     return number
 
 
-def _misread(problem: str) -> BadInput:
+def _bad_game(problem: str) -> BadInput:
     return BadInput(f"env.name: {problem}.", field="env.name")

@@ -1,4 +1,7 @@
-"""A game as a step plays it, and the comparison of two samples of its behaviour. This imports no JAX."""
+"""A `PlayedGame` names a game whose behaviour is sampled, and `difference_between` compares two such samples.
+
+behaviour.py makes the samples. Naming and comparing them is kept apart from that, since it needs no JAX.
+"""
 
 from typing import Literal, NamedTuple, Self
 
@@ -9,29 +12,30 @@ from resources.errors import BadInput
 from resources.store.manifest import GameSample
 
 Form = Literal["worlds", "vectors", "frames"]
-"""How a study opens a game: as an `Environment`, or as a `VectorEnv` of flat observations or of frames."""
+"""A study opens a game as an `Environment` (`worlds`), or as a `VectorEnv` of flat `vectors` or of `frames`."""
 
-SAMPLE_TOLERANCE = 1e-4  # as a share of the largest sum; other processors round otherwise
+_SAMPLE_TOLERANCE = 1e-4  # as a share of the largest sum; other processors round otherwise
 
 
 class PlayedGame(NamedTuple):
-    """A game whose behaviour its fingerprint doesn't settle."""
+    """A `PlayedGame` is a game whose behaviour its fingerprint doesn't settle, in the form that a study opens it."""
 
     env: EnvSettings  # without what shapes only scenes
     form: Form
 
     @classmethod
     def of(cls, env: EnvSettings, form: Form) -> Self | None:
-        """Give None for a game that comes with Craftline, whose version is pinned."""
+        """Return the game to sample, or None for one that comes with Craftline, whose version is pinned."""
         if env.name in OWN_GAMES or family_of(env.name) not in ("jax", "other"):
             return None
-        if form != "worlds" and not is_jax(env.name) and not is_gymnasiums(env.name):
-            return None  # envpool's
+        is_from_envpool = form != "worlds" and not is_jax(env.name) and not is_gymnasiums(env.name)
+        if is_from_envpool:
+            return None
         return cls(env.without_scenes(), form)
 
     @property
     def key(self) -> str:
-        """Its name among a manifest's samples."""
+        """The key is this game's name among a manifest's samples."""
         return f"{self.env.name} version={self.env.version} time_limit={self.env.time_limit} form={self.form}"
 
 
@@ -39,18 +43,23 @@ def difference_between(old: GameSample, new: GameSample) -> str | None:
     """Put into words how two samples of a game differ, if they do by more than rounding."""
     if old.ends != new.ends:
         return "its episodes end at other steps"
-    for part in ("observations", "rewards"):
-        before, after = np.array(getattr(old, part)), np.array(getattr(new, part))
-        if np.abs(after - before).max() > SAMPLE_TOLERANCE * np.abs(before).max():
-            return f"the same seeds and actions give other {part}"
+    if _differ(old.observations, new.observations):
+        return "the same seeds and actions give other observations"
+    if _differ(old.rewards, new.rewards):
+        return "the same seeds and actions give other rewards"
     return None
 
 
-def game_changed(made: str, difference: str) -> BadInput:
-    """Make the error for a game that is not the one that `made` came from."""
+def _differ(old_sums: list[float], new_sums: list[float]) -> bool:
+    largest_change = np.abs(np.array(new_sums) - np.array(old_sums)).max()
+    return bool(largest_change > _SAMPLE_TOLERANCE * np.abs(old_sums).max())
+
+
+def game_changed(artifact_name: str, difference: str) -> BadInput:
+    """Make the error for a game that no longer behaves as it did when an artifact was made from it."""
     return BadInput(
-        f"env.name no longer behaves as it did for {made}: {difference}. Something that its fingerprint can't see has "
-        "changed, such as a library, an environment variable or a file. Restore that, or raise env.version by one to "
-        "make everything again for the game as it is now. What is stored is kept.",
+        f"env.name no longer behaves as it did for {artifact_name}: {difference}. Something that its fingerprint can't "
+        "see has changed, such as a library, an environment variable or a file. Restore that, or raise env.version by "
+        "one to make everything again for the game as it is now. What is stored is kept.",
         field="env.version",
     )

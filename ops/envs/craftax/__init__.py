@@ -1,1 +1,1 @@
-"""Craftax and Craftax-Classic: the games, their frames, and their observations decoded into scenes."""
+"""Craftax and Craftax-Classic are played and drawn here, and their observations are decoded into scenes."""

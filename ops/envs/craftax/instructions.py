@@ -1,4 +1,7 @@
-"""Craftax with goals in words. An episode is a few instructions in one world, and each that is met pays 1."""
+"""The instruction games are Craftax with goals given in words.
+
+An episode is a few turns in one world. Each turn has one instruction, and pays 1 if that is met in time.
+"""
 
 import json
 from collections.abc import Sequence
@@ -17,23 +20,26 @@ from ops.envs.settings import INSTRUCTION_GAMES, EnvSettings
 from ops.settings import nearest
 from resources.errors import BadInput
 
-TURNS, STEPS_PER_TURN = 6, 16
-# The inventory at each instruction. It is enough for any one of the shipped goals, and too little to try them all.
-KIT = {"wood": 3, "stone": 2, "sapling": 1}
+TURNS = 6
+STEPS_PER_TURN = 16
+# This is enough for any one of the shipped goals, and too little to try them all.
+_INVENTORY_AT_EACH_TURN = {"wood": 3, "stone": 2, "sapling": 1}
 
 
-class Turn(NamedTuple):
+class InstructionState(NamedTuple):
+    """An `InstructionState` is a Craftax world, with the turn that is being played in it."""
+
     world: State
-    goal: jax.Array
+    goal: jax.Array  # a position in `env.goals`
     wording: jax.Array  # from 0 to 1, and so the same draw for any number of wordings
-    number: jax.Array
-    steps: jax.Array
-    met: jax.Array  # a flag for each goal, over the whole episode
+    turn: jax.Array  # counted from 0
+    steps: jax.Array  # taken in this turn
+    goals_met: jax.Array  # a flag for each goal, over the whole episode
 
 
 @dataclass(frozen=True)
 class InstructedScene:
-    """Beside `instruction`, it has all that the game's own scene has."""
+    """An `InstructedScene` has all that a Craftax `Scene` has, and an `instruction`, which ends its texts."""
 
     instruction: str
     _scene: Scene
@@ -41,22 +47,33 @@ class InstructedScene:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # `copy` asks for such names before there is a scene
             raise AttributeError(name)
-        own = getattr(self._scene, name)
-        return f"{own}\nInstruction: {self.instruction}" if name in ("text", "brief") else own
+        value = getattr(self._scene, name)
+        if name in ("text", "brief"):
+            return f"{value}\nInstruction: {self.instruction}"
+        return value
 
     def __str__(self) -> str:
         return self.text
 
 
-class Instructions:
-    """The observation ends with the goal, one-hot, and the draw of its wording. Students see neither."""
+class InstructionGame:
+    """An `InstructionGame` is the `Environment` of Craftax with instructions.
+
+    An observation is Craftax's, then the goal, one-hot, then the draw of its wording. PPO sees those last columns, and
+    the policies that learn from its play don't.
+    """
 
     def __init__(self, settings: EnvSettings) -> None:
-        self._game, self._settings = CraftaxGame(INSTRUCTION_GAMES[settings.name]), settings
-        self._goals, known = settings.goals, self._game.spec.achievements
-        if unknown := next((goal for goal in self._goals if goal not in known), None):
-            problem = f"{FIELD}: {unknown} is no achievement of the game. Did you mean {nearest(unknown, known)}?"
-            raise BadInput(problem, field=FIELD)
+        self._game = CraftaxGame(INSTRUCTION_GAMES[settings.name])
+        self._settings = settings
+        self._goals = settings.goals
+
+        achievements = self._game.spec.achievements
+        for goal in self._goals:
+            if goal not in achievements:
+                guess = nearest(goal, achievements)
+                raise BadInput(f"{FIELD}: {goal} is no achievement of the game. Did you mean {guess}?", field=FIELD)
+
         self.spec = replace(
             self._game.spec,
             observation_size=self._game.spec.observation_size + settings.private_columns,
@@ -67,53 +84,88 @@ class Instructions:
         )
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
-        world_key, goal_key = jax.random.split(key)
+        """Generate a new world, give the first instruction, and return the observation and the state."""
+        world_key, instruction_key = jax.random.split(key)
         _, world = self._game.reset(world_key)
-        turn = self._instruct(goal_key, world, jnp.int32(0), jnp.zeros(len(self._goals), bool))
-        return self._observe(turn), turn
+        state = self._start_turn(instruction_key, world, jnp.int32(0), jnp.zeros(len(self._goals), bool))
+        return self._observe(state), state
 
-    def step(self, key: jax.Array, state: Turn, action: jax.Array) -> Outcome:
-        world_key, goal_key = jax.random.split(key)
+    def step(self, key: jax.Array, state: InstructionState, action: jax.Array) -> Outcome:
+        """Take one action, and start the next turn if the goal is met or this turn's steps are used up."""
+        world_key, instruction_key = jax.random.split(key)
         outcome = self._game.step(world_key, state.world, action)
-        is_met = jnp.stack([self._is_met(goal, state.world, outcome.state) for goal in self._goals])[state.goal]
-        met = state.met.at[state.goal].max(is_met)
-        going_on = state._replace(world=outcome.state, steps=state.steps + 1)
-        following = self._instruct(goal_key, outcome.state, state.number + 1, met)
-        is_over = is_met | (going_on.steps == STEPS_PER_TURN)
-        turn = jax.tree.map(lambda new, old: old if new is old else jnp.where(is_over, new, old), following, going_on)
-        return Outcome(self._observe(turn), turn, is_met, outcome.terminated | (turn.number == TURNS), jnp.bool(False))
+        is_each_goal_met = jnp.stack([self._is_met(goal, state.world, outcome.state) for goal in self._goals])
+        is_met = is_each_goal_met[state.goal]
+        goals_met = state.goals_met.at[state.goal].max(is_met)
 
-    def achieved(self, state: Turn) -> jax.Array:
-        return state.met
+        same_turn = state._replace(world=outcome.state, steps=state.steps + 1)
+        next_turn = self._start_turn(instruction_key, outcome.state, state.turn + 1, goals_met)
+        is_turn_over = is_met | (same_turn.steps == STEPS_PER_TURN)
 
-    def render(self, state: Turn) -> jax.Array:
+        def select(next_turn_leaf: jax.Array, same_turn_leaf: jax.Array) -> jax.Array:
+            if next_turn_leaf is same_turn_leaf:  # as most of the world is, which then needs no copying
+                return same_turn_leaf
+            return jnp.where(is_turn_over, next_turn_leaf, same_turn_leaf)
+
+        next_state = jax.tree.map(select, next_turn, same_turn)
+        return Outcome(
+            observation=self._observe(next_state),
+            state=next_state,
+            reward=is_met,
+            terminated=outcome.terminated | (next_state.turn == TURNS),
+            truncated=jnp.bool(False),
+        )
+
+    def achieved(self, state: InstructionState) -> jax.Array:
+        """Return a flag for each goal, set if it was asked for and met in this episode."""
+        return state.goals_met
+
+    def render(self, state: InstructionState) -> jax.Array:
+        """Draw the world as an agent is shown it, without the instruction."""
         return self._game.render(state.world)
 
-    def picture(self, state: Turn) -> jax.Array:
+    def picture(self, state: InstructionState) -> jax.Array:
+        """Draw the world for people to look at, without the instruction."""
         return self._game.picture(state.world)
 
     def describe(self, observations: np.ndarray) -> Sequence[InstructedScene]:
+        """Decode each of N observations into a scene, with its goal in one of the wordings of `env.split`."""
         assert self._settings.wordings, "only what reads scenes is given the wordings"
-        by_goal = [json.loads(self._settings.wordings)[goal][self._settings.split] for goal in self._goals]
-        seen, goals, draws = np.split(observations, [self._game.spec.observation_size, -1], axis=1)
-        wordings = [by_goal[goal] for goal in goals.argmax(axis=1)]
-        said = [own[min(int(draw * len(own)), len(own) - 1)] for own, draw in zip(wordings, draws[:, 0], strict=True)]
-        return list(map(InstructedScene, said, self._game.describe(seen)))
+        all_wordings = json.loads(self._settings.wordings)
+        wordings_by_goal = [all_wordings[goal][self._settings.split] for goal in self._goals]
 
-    def _instruct(self, key: jax.Array, world: State, number: jax.Array, met: jax.Array) -> Turn:
+        craftax_size = self._game.spec.observation_size
+        scenes = self._game.describe(observations[:, :craftax_size])
+        goals = observations[:, craftax_size:-1].argmax(axis=1)
+        draws = observations[:, -1]
+
+        instructed_scenes = []
+        for scene, goal, draw in zip(scenes, goals, draws, strict=True):
+            wordings = wordings_by_goal[goal]
+            position = min(int(draw * len(wordings)), len(wordings) - 1)
+            instructed_scenes.append(InstructedScene(wordings[position], scene))
+        return instructed_scenes
+
+    def _start_turn(self, key: jax.Array, world: State, turn: jax.Array, goals_met: jax.Array) -> InstructionState:
+        """Draw a goal and its wording, give the player the usual inventory, and clear the game's achievements."""
         goal_key, wording_key = jax.random.split(key)
         empty = jax.tree.map(jnp.zeros_like, world.inventory)
-        kit = empty.replace(**{item: getattr(empty, item) + count for item, count in KIT.items()})
-        world = world.replace(inventory=kit, achievements=jnp.zeros_like(world.achievements))
-        goal = jax.random.randint(goal_key, (), 0, len(self._goals))
-        return Turn(world, goal, jax.random.uniform(wording_key), number, jnp.int32(0), met)
+        amounts = {item: getattr(empty, item) + count for item, count in _INVENTORY_AT_EACH_TURN.items()}
+        return InstructionState(
+            world=world.replace(inventory=empty.replace(**amounts), achievements=jnp.zeros_like(world.achievements)),
+            goal=jax.random.randint(goal_key, (), 0, len(self._goals)),
+            wording=jax.random.uniform(wording_key),
+            turn=turn,
+            steps=jnp.int32(0),
+            goals_met=goals_met,
+        )
 
     def _is_met(self, goal: str, before: State, after: State) -> jax.Array:
-        # The full game counts whatever is in the inventory as collected.
-        if (item := goal.removeprefix("collect_")) in KIT:
+        item = goal.removeprefix("collect_")
+        if item in _INVENTORY_AT_EACH_TURN:  # the full game counts whatever is in the inventory as collected
             return getattr(after.inventory, item) > getattr(before.inventory, item)
         return after.achievements[self._game.spec.achievements.index(goal)]
 
-    def _observe(self, turn: Turn) -> jax.Array:
-        goal = jax.nn.one_hot(turn.goal, len(self._goals))
-        return jnp.concatenate([self._game.observe(turn.world), goal, turn.wording[None]])
+    def _observe(self, state: InstructionState) -> jax.Array:
+        goal = jax.nn.one_hot(state.goal, len(self._goals))
+        return jnp.concatenate([self._game.observe(state.world), goal, state.wording[None]])

@@ -1,4 +1,4 @@
-"""Where each thing sits in a symbolic observation. Craftax's `renderer.py` is the specification."""
+"""A `Layout` says where each thing sits in a symbolic observation. Craftax's `renderer.py` is the specification."""
 
 import functools
 from collections.abc import Iterable
@@ -9,22 +9,20 @@ from typing import Any, Literal, NamedTuple
 from ops.envs.settings import CLASSIC
 from resources.jax_runtime import import_craftax
 
-AHEAD = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # as (row, col) from the player
+AHEAD = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # the next tile, as (row, col), by direction
 DIRECTIONS = tuple(AHEAD)
 ARMOUR = ("helmet", "chestplate", "leggings", "boots")
-POTIONS = ("red", "green", "blue", "pink", "cyan", "yellow")
+_POTIONS = ("red", "green", "blue", "pink", "cyan", "yellow")
 
-# Craftax has no enum for these. The names are those of its text renderer.
+# Craftax has no enum for its creatures. These are the names in its text renderer, with eight slots for each class.
 _MELEE = ("zombie", "gnome_warrior", "orc_soldier", "lizard", "knight", "troll", "pigman", "frost_troll")
 _PASSIVE = ("cow", "bat", "snail", *(f"unused_passive_{slot}" for slot in range(3, 8)))
-_RANGED = (
-    *("skeleton", "gnome_archer", "orc_mage", "kobold"),
-    *("archer", "deep_thing", "fire_elemental", "ice_elemental"),
-)
+_RANGED = ("skeleton", "gnome_archer", "orc_mage", "kobold", "archer", "deep_thing", "fire_elemental", "ice_elemental")
+_CLASSIC_CREATURES = ("zombie", "cow", "skeleton", "arrow")
 
 
 class Value(NamedTuple):
-    """One column after the map. The game's number is `(column * scale) ** power`."""
+    """A `Value` describes one column after the map. The game's own number is `(column * scale) ** power`."""
 
     name: str
     group: Literal["inventory", "status", "direction"]
@@ -35,7 +33,11 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Row-major tiles, then `values`. A tile's bits are: block, item, creatures, lit."""
+    """A `Layout` describes an observation, which is the map's tiles, row by row, and then the player's `values`.
+
+    A tile is a bit for each of `blocks`, then of `items`, then of `creatures`, and last, with `has_light`, a bit that
+    says whether it is lit.
+    """
 
     rows: int
     cols: int
@@ -47,62 +49,79 @@ class Layout:
 
     @property
     def tiles(self) -> int:
+        """The map in view has this many tiles."""
         return self.rows * self.cols
 
     @property
     def tile_size(self) -> int:
-        return len(self.blocks) + len(self.items) + len(self.creatures) + self.has_light
+        """Each tile takes this many columns of an observation."""
+        light_bits = 1 if self.has_light else 0
+        return len(self.blocks) + len(self.items) + len(self.creatures) + light_bits
 
     @property
     def map_size(self) -> int:
+        """The map takes this many columns, at the start of an observation."""
         return self.tiles * self.tile_size
 
     @property
     def size(self) -> int:
+        """An observation has this many columns in all."""
         return self.map_size + len(self.values)
 
     @functools.cached_property
     def columns_of(self) -> dict[str, list[int]]:
-        """For each group, its positions in `values`."""
-        groups = {value.group for value in self.values}
-        return {group: [n for n, value in enumerate(self.values) if value.group == group] for group in groups}
+        """Each group of values, such as `inventory`, has these positions in `values`."""
+        columns: dict[str, list[int]] = {}
+        for column, value in enumerate(self.values):
+            columns.setdefault(value.group, []).append(column)
+        return columns
 
     @functools.cached_property
     def places(self) -> list[tuple[int, int]]:
-        """Each tile's (row, col) from the player, who is in the middle."""
-        return [(tile // self.cols - self.rows // 2, tile % self.cols - self.cols // 2) for tile in range(self.tiles)]
+        """Each tile has a place, which is its (row, col) counted from the player, who is in the middle."""
+        return [(row - self.rows // 2, col - self.cols // 2) for row in range(self.rows) for col in range(self.cols)]
 
 
 def is_hostile(creature: str) -> bool:
-    """Monsters, and the projectiles that are not the player's."""
+    """Return whether a creature is a monster, or a projectile that is not the player's."""
     return creature not in _PASSIVE and not creature.endswith("_player")
 
 
 def game_constants(env_name: str) -> Any:
-    return import_craftax(f"{'craftax_classic' if env_name == CLASSIC else 'craftax'}.constants")
+    """Import the `constants` module of the Craftax game that has this symbolic environment."""
+    package = "craftax_classic" if env_name == CLASSIC else "craftax"
+    return import_craftax(f"{package}.constants")
+
+
+def names_of(enum: Iterable[Enum]) -> tuple[str, ...]:
+    """Return the names in one of Craftax's enums, in lower case and in the order of their numbers."""
+    members = sorted(enum, key=lambda member: member.value)
+    return tuple(member.name.lower() for member in members)
 
 
 @functools.cache
 def layout_of(env_name: str) -> Layout:
+    """Return the layout of the observations of Craftax's or Craftax-Classic's symbolic environment."""
     constants = game_constants(env_name)
     rows, cols = constants.OBS_DIM
     blocks = names_of(constants.BlockType)
     if env_name == CLASSIC:
-        return Layout(rows, cols, blocks, (), ("zombie", "cow", "skeleton", "arrow"), False, _classic_values())
+        return Layout(
+            rows, cols, blocks, items=(), creatures=_CLASSIC_CREATURES, has_light=False, values=_classic_values()
+        )
+
     projectiles = names_of(constants.ProjectileType)
-    creatures = (*_MELEE, *_PASSIVE, *_RANGED, *projectiles, *(f"{name}_player" for name in projectiles))
-    return Layout(rows, cols, blocks, names_of(constants.ItemType), creatures, True, _full_values())
-
-
-def names_of(enum: Iterable[Enum]) -> tuple[str, ...]:
-    return tuple(member.name.lower() for member in sorted(enum, key=lambda member: member.value))
+    players_projectiles = [f"{name}_player" for name in projectiles]
+    creatures = (*_MELEE, *_PASSIVE, *_RANGED, *projectiles, *players_projectiles)
+    return Layout(rows, cols, blocks, names_of(constants.ItemType), creatures, has_light=True, values=_full_values())
 
 
 def _classic_values() -> tuple[Value, ...]:
-    tools = [f"{material}_{tool}" for tool in ("pickaxe", "sword") for material in ("wood", "stone", "iron")]
+    materials = ("wood", "stone", "coal", "iron", "diamond", "sapling")
+    tools = ("wood_pickaxe", "stone_pickaxe", "iron_pickaxe", "wood_sword", "stone_sword", "iron_sword")
     return (
-        *(Value(name, "inventory", 10) for name in ("wood", "stone", "coal", "iron", "diamond", "sapling", *tools)),
-        *(Value(name, "status", 10) for name in ("health", "food", "drink", "energy")),
+        *(Value(name, "inventory", scale=10) for name in (*materials, *tools)),
+        *(Value(name, "status", scale=10) for name in ("health", "food", "drink", "energy")),
         *(Value(name, "direction") for name in DIRECTIONS),
         Value("light_level", "status", kind="real"),
         Value("is_sleeping", "status", kind="flag"),
@@ -110,22 +129,22 @@ def _classic_values() -> tuple[Value, ...]:
 
 
 def _full_values() -> tuple[Value, ...]:
-    counted = ("wood", "stone", "coal", "iron", "diamond", "sapphire", "ruby", "sapling", "torches", "arrows")
+    materials = ("wood", "stone", "coal", "iron", "diamond", "sapphire", "ruby", "sapling", "torches", "arrows")
     intrinsics = ("food", "drink", "energy", "mana", "xp", "dexterity", "strength", "intelligence")
     flags = ("is_sleeping", "is_resting", "learned_fireball", "learned_iceball")
     return (
-        *(Value(name, "inventory", 10, power=2) for name in counted),
-        Value("books", "inventory", 2),
-        *(Value(name, "inventory", 4) for name in ("pickaxe", "sword")),
+        *(Value(name, "inventory", scale=10, power=2) for name in materials),
+        Value("books", "inventory", scale=2),
+        *(Value(name, "inventory", scale=4) for name in ("pickaxe", "sword")),
         *(Value(name, "inventory") for name in ("sword_enchantment", "bow_enchantment", "bow")),
-        *(Value(f"potion_{colour}", "inventory", 10, power=2) for colour in POTIONS),
-        Value("health", "status", 10, kind="real"),
-        *(Value(name, "status", 10) for name in intrinsics),
+        *(Value(f"potion_{colour}", "inventory", scale=10, power=2) for colour in _POTIONS),
+        Value("health", "status", scale=10, kind="real"),
+        *(Value(name, "status", scale=10) for name in intrinsics),
         *(Value(name, "direction") for name in DIRECTIONS),
-        *(Value(piece, "inventory", 2) for piece in ARMOUR),
+        *(Value(piece, "inventory", scale=2) for piece in ARMOUR),
         *(Value(f"{piece}_enchantment", "inventory") for piece in ARMOUR),
         Value("light_level", "status", kind="real"),
         *(Value(name, "status", kind="flag") for name in flags),
-        Value("floor", "status", 10),
+        Value("floor", "status", scale=10),
         *(Value(name, "status", kind="flag") for name in ("ladder_open", "boss_vulnerable")),
     )

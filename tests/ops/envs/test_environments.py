@@ -5,7 +5,7 @@ import pytest
 
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES, EnvSettings
-from ops.envs.worlds import JaxVectorEnv, on_demand, optimistic
+from ops.envs.worlds import JaxVectorEnv, replace_ended
 from ops.randomness import key_for
 from pipeline import BadInput
 from tests.helpers import toy_environment
@@ -35,16 +35,13 @@ def test_death_and_victory_terminate_and_the_time_limit_truncates(name, limit):
     assert stepped.truncated.tolist() == [False, False, True, False]
 
 
-@pytest.mark.parametrize(
-    ("make_reset", "distinct"),
-    [(on_demand, 5), (lambda env: optimistic(env, 2), 5), (lambda env: optimistic(env, 6), 2)],
-)
-def test_only_ended_worlds_are_replaced(make_reset, distinct):
+@pytest.mark.parametrize(("ratio", "distinct"), [(None, 5), (2, 5), (6, 2)])
+def test_only_ended_worlds_are_replaced(ratio, distinct):
     env = toy_environment("Riddle")
     worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(12)])
     worlds.step(np.zeros(12, int))
     ended = np.isin(np.arange(12), [0, 3, 4, 9, 11])
-    after = jax.jit(make_reset(env))(key_for("reset"), worlds.batch, ended)
+    after = jax.jit(replace_ended, static_argnums=(0, 1))(env, ratio, key_for("reset"), worlds.batch, ended)
 
     np.testing.assert_array_equal(after.observations[~ended], worlds.observations[~ended])
     np.testing.assert_array_equal(after.states.world["room"], ~ended)

@@ -30,12 +30,13 @@ def test_each_world_plays_as_gymnasiums_own_does(name):
     actions = np.random.default_rng(0).integers(env.spec.action_count, size=(20, 3))
     first, steps = worlds.observations, [worlds.step(row) for row in actions]
     for slot, seed in enumerate(np.asarray(worlds.batch.states.world.seed).tolist()):
-        flattener = Flattener((plain := factory_of(name, 20)()).observation_space)
+        plain = factory_of(name, 20)()
+        flattener = Flattener(plain.observation_space)
         assert np.array_equal(first[slot], flattener.flatten(plain.reset(seed=seed)[0]))
         for action, ours in zip(actions[:, slot], steps, strict=True):
             seen, reward, terminated, truncated, _ = plain.step(action)
             assert np.array_equal(ours.observations[slot], flattener.flatten(seen))
-            assert [own[slot] for own in ours[1:]] == [np.float32(reward), terminated, truncated and not terminated]
+            assert [part[slot] for part in ours[1:]] == [np.float32(reward), terminated, truncated and not terminated]
             if terminated or truncated:
                 break
 
@@ -59,7 +60,8 @@ def test_an_observation_comes_back_from_its_row(space):
 def test_minigrids_scene_has_the_mission_and_what_is_in_view():
     from minigrid.core.world_object import Ball, Door, Key
 
-    game = factory_of(name := "MiniGrid-Empty-8x8-v0", None)().unwrapped
+    name = "MiniGrid-Empty-8x8-v0"
+    game = factory_of(name, None)().unwrapped
     game.reset(seed=0)  # at (1, 1), facing right
     game.grid.set(3, 2, Ball("red"))
     game.grid.set(2, 4, Door("blue", is_locked=True))
@@ -79,7 +81,8 @@ def test_a_whole_minigrid_map_is_described_from_the_agent(heading, place):
     from minigrid.core.world_object import Ball
     from minigrid.wrappers import FullyObsWrapper
 
-    (env := FullyObsWrapper(factory_of("MiniGrid-Empty-8x8-v0", None)())).reset(seed=0)
+    env = FullyObsWrapper(factory_of("MiniGrid-Empty-8x8-v0", None)())
+    env.reset(seed=0)
     env.unwrapped.grid.set(3, 2, Ball("red"))
     env.unwrapped.agent_dir = heading
     flattener = Flattener(env.observation_space)
@@ -96,7 +99,7 @@ def test_ppo_learns_a_gymnasium_game_and_resumes_it_exactly(tmp_path, interrupt)
     interrupt("training", 44)
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "resumed", *settings, until="ppo_policy")
-    loading._make.cache_clear()  # as in a new process, which has none of the worlds
+    loading._make_environment.cache_clear()  # as in a new process, which has none of the worlds
     resumed = build(tmp_path / "resumed", *settings, until="ppo_policy")["ppo_policy"]
     assert resumed.manifest.summary["resumed_at_step"] == 44 * 64
     assert resumed.read_bytes(WEIGHTS) == whole.read_bytes(WEIGHTS)
@@ -104,13 +107,13 @@ def test_ppo_learns_a_gymnasium_game_and_resumes_it_exactly(tmp_path, interrupt)
 
 def test_a_users_describe_makes_the_prompts_and_rebuilds_only_what_reads_them(tmp_path):
     settings = [*SIGNS, "awr={arms: [baseline, real], seeds: [0]}", "dataset.shards=1", "probes.enabled=false"]
-    own = build(tmp_path, *settings, until="evaluation")
-    given = build(tmp_path, *settings, f"env.describe={GYM_TOYS}:shouted", until="evaluation")
-    assert set(Trajectories(own["trajectories[0]"]).index["end"]) == {"truncated", "cut"}
-    for built, start in ((own, "The sign says "), (given, "SIGN ")):
+    by_game = build(tmp_path, *settings, until="evaluation")
+    by_setting = build(tmp_path, *settings, f"env.describe={GYM_TOYS}:shouted", until="evaluation")
+    assert set(Trajectories(by_game["trajectories[0]"]).index["end"]) == {"truncated", "cut"}
+    for built, start in ((by_game, "The sign says "), (by_setting, "SIGN ")):
         assert read_table(built["prompts[0]"], "prompts.parquet")["prompt"].str.starts_with(start).all()
     labels = {"prompts[0]", "hidden_states[0]", "hidden_stats"}
-    assert given.rebuilt == labels | {"awr_policy[real/0]", "evaluation[real/0]"}
+    assert by_setting.rebuilt == labels | {"awr_policy[real/0]", "evaluation[real/0]"}
 
 
 @pytest.mark.slow

@@ -31,7 +31,8 @@ GYM_TOYS = ROOT / "tests" / "gym_toys.py"
 
 def load(name, time_limit=None):
     """The environment, and the class that it was made from."""
-    pinned = plugins.pin(reference := f"{GYM_TOYS}:{name}", "env.name")
+    reference = f"{GYM_TOYS}:{name}"
+    pinned = plugins.pin(reference, "env.name")
     env = load_environment(EnvSettings(name=pinned, time_limit=time_limit), {pinned: reference})
     return env, plugins.load(pinned, {pinned: reference}, "env.name")
 

@@ -113,7 +113,9 @@ def test_an_unknown_name_gets_the_nearest_and_a_missing_extra_its_command(monkey
 
 @pytest.mark.needs("qt")
 def test_the_procgen_presets_evaluation_worlds_are_distinct_unseen_levels():
-    clip, worlds = (preset := load_experiment("clip-procgen")).clip, 400  # from 10,000 levels, some 8 would repeat
+    preset = load_experiment("clip-procgen")
+    clip = preset.clip
+    worlds = 400  # from 10,000 levels, some 8 would repeat
     assert (preset.ppo.total_steps, preset.evaluation.episodes) == (25_000_000, 10_000)
     seeds = seeds_for("evaluation world", preset.evaluation.seed, range(worlds))
     envs = make_vector_env(

@@ -8,7 +8,9 @@ from ops.envs.settings import CLASSIC, FULL
 
 def described(game, states, actions):
     layout, names = layout_of(game), names_of(game_constants(game).Action)
-    values = [[state.get(own.name, 0) ** (1 / own.power) / own.scale for own in layout.values] for state in states]
+    values = []
+    for state in states:
+        values.append([state.get(value.name, 0) ** (1 / value.power) / value.scale for value in layout.values])
     observations = np.hstack([np.zeros((len(states), layout.map_size)), values])
     return describe_changes(game, observations, np.array(list(map(names.index, actions))))
 

@@ -25,7 +25,7 @@ def game(*settings, preset="instructions"):
 def test_every_goal_has_eight_wordings_to_train_on_and_eight_others():
     wordings = read_wordings(SHIPPED)
     assert len(wordings) >= 10
-    assert {len(own) for splits in wordings.values() for own in splits.values()} == {8}
+    assert {len(texts) for splits in wordings.values() for texts in splits.values()} == {8}
 
 
 @pytest.mark.slow
@@ -53,7 +53,8 @@ def test_only_the_goal_that_was_asked_for_pays_and_an_unmet_one_runs_out(preset)
 
 @pytest.mark.slow
 def test_students_get_only_the_wording_and_are_judged_on_others(tmp_path):
-    (wordings := tmp_path / "mine.yaml").write_text(TWO_GOALS)
+    wordings = tmp_path / "mine.yaml"
+    wordings.write_text(TWO_GOALS)
     built = build(
         tmp_path / "home",
         f"env.wordings={wordings}",
@@ -96,7 +97,8 @@ def test_students_get_only_the_wording_and_are_judged_on_others(tmp_path):
     ],
 )
 def test_a_bad_file_of_wordings_is_refused_by_line(tmp_path, text, words):
-    (path := tmp_path / "mine.yaml").write_text(text)
+    path = tmp_path / "mine.yaml"
+    path.write_text(text)
     with pytest.raises(BadInput, match=words) as refusal:
         read_wordings(path)
     assert (refusal.value.file, refusal.value.field) == (str(path), "env.wordings")
@@ -113,13 +115,16 @@ def test_a_bad_file_of_wordings_is_refused_by_line(tmp_path, text, words):
 )
 def test_a_word_processors_quotes_read_as_straight_ones(tmp_path, typed, wordings):
     text = f"{TWO_GOALS.splitlines()[0]}\nplace_table:\n  train: [A table.]\n  test: {typed}\n"
-    (path := tmp_path / "mine.yaml").write_text(text)
+    path = tmp_path / "mine.yaml"
+    path.write_text(text)
     assert read_wordings(path)["place_table"]["test"] == wordings
 
 
 def test_a_conditions_test_wordings_may_not_be_those_of_training(tmp_path):
-    (trained := tmp_path / "trained.yaml").write_text(TWO_GOALS)
-    (other := tmp_path / "other.yaml").write_text(TWO_GOALS.replace("Chop.", "Hew.").replace("A desk.", "CHOP!"))
+    trained = tmp_path / "trained.yaml"
+    trained.write_text(TWO_GOALS)
+    other = tmp_path / "other.yaml"
+    other.write_text(TWO_GOALS.replace("Chop.", "Hew.").replace("A desk.", "CHOP!"))
     condition = f"evaluation.conditions={{unseen: {{env: {{wordings: '{other}', split: test}}}}}}"
     pinned = Pinned(load_experiment("instructions", [f"env.wordings={trained}", "env.goals=[]", condition]), None)
     with pytest.raises(BadInput, match="'CHOP!', in place_table's test, is one of the wordings that training uses"):
@@ -127,6 +132,7 @@ def test_a_conditions_test_wordings_may_not_be_those_of_training(tmp_path):
 
 
 def test_a_goal_that_the_game_lacks_is_refused_with_a_guess(tmp_path):
-    (path := tmp_path / "mine.yaml").write_text(TWO_GOALS.replace("place_table", "place_tabel"))
+    path = tmp_path / "mine.yaml"
+    path.write_text(TWO_GOALS.replace("place_table", "place_tabel"))
     with pytest.raises(BadInput, match="Did you mean place_table"):
         game(f"env.wordings={path}")
