@@ -1,1 +1,1 @@
-"""Language and vision models: prompts for them, hidden states from them, and chat."""
+"""Language and vision models are given prompts here, and give back hidden states or replies."""

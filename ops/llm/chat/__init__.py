@@ -1,1 +1,1 @@
-"""Asking a chat model, whatever its role: the player, the writer of skills, or the judge of preferences."""
+"""A chat model is asked in one way, whether it is the player, the writer of skills or the judge of preferences."""

@@ -1,4 +1,4 @@
-"""Starting the back end that a chat model's settings name."""
+"""`load_chat_model` starts the back end that a chat model's settings name, and `CachedChatModel` keeps its replies."""
 
 import functools
 import pkgutil
@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
-from ops.llm.labels.backends import get_or_load_model, hardware_of
+from ops.llm.labels.backends import execution_fields, get_or_load_model
 from resources.files import sha256_of_json
 from resources.models.chat_model import ChatModel, Question, Reply, ReplyStore
 from resources.models.labeller import LabellerConfig
 from resources.plugins import Locations
 
-BACKENDS = {
+_BACKENDS = {  # named as text, so that only the one in use is imported
     "transformers": "resources.models.transformers_chat:TransformersChatModel",
     "vllm": "resources.models.vllm_labeller:VllmLabeller",
     "openai": "resources.models.openai_chat:OpenAiChatModel",
@@ -29,6 +29,11 @@ def load_chat_model(
     max_tokens: int = 1,
     fixed_prefix: str = "",
 ) -> ChatModel:
+    """Start a chat model, or return the loaded one if it is the same.
+
+    A local model reads `fixed_prefix` once, for all the questions that start with it.
+    """
+    url = getattr(execution, f"{role}_url")
     config = LabellerConfig(
         model=locations.get(spec.model, spec.model),
         revision=spec.revision,
@@ -36,23 +41,23 @@ def load_chat_model(
         pooling="last",
         chat=True,
         dtype=spec.dtype,
-        width=0,  # no state is read
+        width=0,  # no hidden state is read
         fixed_prefix=fixed_prefix,
         generate_tokens=max(max_tokens, 1),
         temperature=spec.temperature,
         role=role,
         section=SECTIONS[role],
-        reads_images=dict(spec).get("inputs") == "image",
-        **hardware_of(execution, getattr(execution, f"{role}_url")),
+        reads_images=getattr(spec, "inputs", None) == "image",  # only some roles' settings have this key
+        **execution_fields(execution, url),
     )
-    return get_or_load_model(pkgutil.resolve_name(BACKENDS[spec.backend]), config)
-
-
-# A chat model whose every reply is kept, so that it is asked nothing twice and a run can be replayed without it.
+    return get_or_load_model(pkgutil.resolve_name(_BACKENDS[spec.backend]), config)
 
 
 class CachedChatModel:
-    """The model is loaded, or its endpoint called, only for a question that the home has no reply to."""
+    """A `CachedChatModel` keeps every reply, so that nothing is asked twice and a replay needs no model.
+
+    The model is loaded, or its endpoint called, only for a question that the home has no reply to.
+    """
 
     def __init__(
         self,
@@ -63,40 +68,54 @@ class CachedChatModel:
         replies: Path,
         fixed_prefix: str = "",
     ) -> None:
-        """A local model reads `fixed_prefix` once, for all the questions that start with it."""
-        self._fixed_prefix = fixed_prefix
+        """Open this model's stored replies, which have a folder of their own under `replies`."""
         self._role = role
         self._spec = spec
         self._locations = locations
         self._execution = execution
-        self.store = ReplyStore(replies / sha256_of_json(ChatSettings.part_of(spec).identity())[:24])
+        self._fixed_prefix = fixed_prefix
+
+        model_digest = sha256_of_json(ChatSettings.part_of(spec).identity())
+        self.store = ReplyStore(replies / model_digest[:24])
 
     @functools.cached_property
     def backend(self) -> ChatModel:
-        max_tokens = dict(self._spec).get("max_tokens", 1)
+        """The back end is the model itself, which is started when this is first read."""
         return load_chat_model(
             self._role,
             self._spec,
             self._locations,
             self._execution,
-            max_tokens=max_tokens,
+            max_tokens=getattr(self._spec, "max_tokens", 1),  # only some roles' settings have this key
             fixed_prefix=self._fixed_prefix,
         )
 
     def try_out(self) -> None:
-        """Starts the model, unless this may be a replay, which needs none."""
+        """Start the model to see that it can be, unless it has stored replies, since a replay needs no model."""
         if self.store.is_empty:
             _ = self.backend
 
     def ask(self, questions: Sequence[Question]) -> list[Reply]:
-        known = {question.key: reply for question in questions if (reply := self._recall(question))}
-        missing = list({question.key: question for question in questions if question.key not in known}.values())
-        for start in range(0, len(missing), self._execution.label_batch_size):
-            batch = missing[start : start + self._execution.label_batch_size]
-            for question, reply in zip(batch, self.backend.reply(batch), strict=True):
-                known[question.key] = self.store.put(question, reply)
-        return [known[question.key] for question in questions]
+        """Return a reply to each question. The model gets, in batches, only those that have no stored reply."""
+        replies: dict[str, Reply] = {}
+        unanswered: dict[str, Question] = {}
+        for question in questions:
+            reply = self._stored_reply(question)
+            if reply is None:
+                unanswered[question.key] = question
+            else:
+                replies[question.key] = reply
 
-    def _recall(self, question: Question) -> Reply | None:
+        to_ask = list(unanswered.values())
+        batch_size = self._execution.label_batch_size
+        for start in range(0, len(to_ask), batch_size):
+            batch = to_ask[start : start + batch_size]
+            for question, reply in zip(batch, self.backend.reply(batch), strict=True):
+                replies[question.key] = self.store.put(question, reply)
+        return [replies[question.key] for question in questions]
+
+    def _stored_reply(self, question: Question) -> Reply | None:
         reply = self.store.get(question)
-        return reply if reply and (reply.text or self._spec.backend != "openai") else None  # it may have been cut off
+        if reply is not None and not reply.text and self._spec.backend == "openai":
+            return None  # an endpoint's empty reply may have been cut off
+        return reply

@@ -1,4 +1,4 @@
-"""Which chat model to ask."""
+"""A chat model's settings say which model to ask, and are the same for every role that one can have."""
 
 from typing import Annotated, Literal
 
@@ -9,10 +9,12 @@ from ops.settings import AnyCase, NonNegative, Settings
 Role = Literal["player", "writer", "teacher"]
 
 SECTIONS: dict[Role, str] = {"player": "player", "writer": "skills.writer", "teacher": "preferences.model"}
-"""Where each is in the experiment file. Its endpoint is `execution.<role>_url`."""
+"""Each role's model is set in this section of the experiment file. Its endpoint is `execution.<role>_url`."""
 
 
 class ChatSettings(Settings):
+    """`ChatSettings` name a chat model and how it samples. Each role's settings add their own keys to these."""
+
     backend: Annotated[Literal["transformers", "vllm", "openai"], AnyCase] = Field(
         "transformers", description="`transformers`, `vllm`, or `openai` for an endpoint that `execution` names."
     )

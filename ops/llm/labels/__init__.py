@@ -1,1 +1,1 @@
-"""Hidden states: when they are computed, by what, and their statistics."""
+"""A label is the hidden state that a model has for a prompt. Labels are computed, checked and stored here."""

@@ -1,4 +1,7 @@
-"""Starting the back end that a labeller's identity names."""
+"""`start_backend` starts the back end that a labeller's settings name, and keeps at most one model loaded.
+
+A user's own back end is then called through `UsersBackend`, which checks the types of its answers.
+"""
 
 import gc
 import operator
@@ -6,7 +9,7 @@ import pkgutil
 import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -18,83 +21,19 @@ from resources.models.labeller import Connection, Generation, Labeller, Labeller
 from resources.models.lexical_labeller import LexicalLabeller
 from resources.runtime.memory import return_freed_memory
 
-# Calling a user's own back end: it gets prompts that it may change, and its answers are checked for their types.
-
-
-FIELD = "labeller.backend"
-
-
-class UsersBackend:
-    def __init__(self, backend: Any, location: str) -> None:
-        self._backend = backend
-        self._location = location
-        if not callable(getattr(backend, "label", None)):
-            raise self._refusal(f"made {reprlib.repr(backend)}, which has no method label(prompts)")
-
-    def label(self, prompts: Sequence[Prompt]) -> Labels:
-        labels = self._call("label", prompts)
-        if not isinstance(labels, Labels):
-            raise self._refusal(
-                f"returned {type(labels).__name__} from label. Return {Labels.__module__}.Labels(vectors)"
-            )
-        return Labels(
-            self._numbers(labels.vectors),
-            {layer: self._numbers(vectors) for layer, vectors in labels.extra_layers.items()},
-            None if labels.generations is None else self._generations(labels.generations),
-        )
-
-    def generate(self, prompts: Sequence[Prompt]) -> list[Generation]:
-        return self._generations(self._call("generate", prompts))
-
-    def _call(self, method: str, prompts: Sequence[Prompt]) -> Any:
-        copies = [
-            replace(prompt, image=_copy(prompt.image), observation=_copy(prompt.observation)) for prompt in prompts
-        ]
-        try:
-            return getattr(self._backend, method)(copies)
-        except SystemExit as error:
-            raise self._refusal(f"tried to end the process ({one_line(error)}). Raise an error instead") from error
-
-    def _numbers(self, vectors: Any) -> np.ndarray:
-        """Convert to float32 only what keeps its meaning. NumPy would drop a mask, or an imaginary part."""
-        advice = "Give a NumPy array of real numbers, with a row for each prompt"
-        if np.ma.is_masked(vectors):
-            raise self._refusal(f"gave vectors with masked values. {advice}")
-        try:
-            array = np.asarray(vectors)
-            if array.dtype.kind == "c":
-                raise self._refusal(f"gave complex vectors. {advice}")
-            with np.errstate(over="ignore"):  # the infinity is refused later
-                return array.astype(np.float32)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise self._refusal(f"gave vectors that can't be read ({one_line(error)}). {advice}") from error
-
-    def _generations(self, generations: Any) -> list[Generation]:
-        """Give tokens as plain integers, which a tokenizer's often aren't."""
-        advice = f"Give a list of {Generation.__module__}.Generation(text, tokens), with a string and whole numbers"
-        try:
-            plain = [Generation(given.text, tuple(map(operator.index, given.tokens))) for given in generations]
-        except (AttributeError, TypeError) as error:
-            raise self._refusal(f"generated {reprlib.repr(generations)}. {advice}") from error
-        if not all(isinstance(generation.text, str) for generation in plain):
-            raise self._refusal(f"generated a text that is no string. {advice}")
-        return plain
-
-    def _refusal(self, problem: str) -> CraftlineError:
-        return CraftlineError(f"{FIELD} ({self._location}) {problem}.", field=FIELD)
-
-
-def _copy(array: np.ndarray | None) -> np.ndarray | None:
-    return None if array is None else array.copy()
-
+_FIELD = "labeller.backend"
 
 _loaded: dict[tuple[Any, LabellerConfig], Any] = {}
-"""At most one, so that a model is loaded once for a whole run and never shares the GPU with the one before."""
+"""It holds at most one model, by its factory and config, so that each is loaded once and none shares the GPU."""
 
 
 def start_backend(
     spec: LabellerSpec, fixed_prefix: str, locations: plugins.Locations, execution: ExecutionSettings
 ) -> Labeller:
+    """Start a labeller's back end, or return the loaded one if it is the same.
+
+    `fixed_prefix` is the text that every prompt starts with.
+    """
     config = LabellerConfig(
         model=locations.get(spec.model, spec.model),
         revision=spec.revision,
@@ -111,28 +50,40 @@ def start_backend(
         generation_seed=spec.generation_seed,
         pool_over=spec.pooled_part,
         random_weights=spec.random_weights,
-        **hardware_of(execution, execution.server_url),
+        **execution_fields(execution, execution.server_url),
     )
     if spec.backend == LEXICAL_BACKEND:  # it is no model, so the loaded one can stay
         return LexicalLabeller(config)
+
     if spec.is_built_in:
         factory = pkgutil.resolve_name(BUILT_IN_BACKENDS[spec.backend])
     else:
-        factory = plugins.load(spec.backend, locations, "labeller.backend")
+        factory = plugins.load(spec.backend, locations, _FIELD)
     if spec.backend == "http":  # connecting again is cheap, and what is behind an address can change
         unload_model()
     return get_or_load_model(factory, config)
 
 
-def hardware_of(execution: ExecutionSettings, url: str | None) -> dict[str, Any]:
-    """The fields of a `LabellerConfig` that say where and how fast."""
-    return {
-        "device": execution.device,
-        "batch_size": execution.label_batch_size,
-        "trust_remote_code": execution.trust_remote_code,
-        "tensor_parallel": execution.tensor_parallel,
-        "gpu_memory_share": execution.gpu_memory_share,
-        "connection": Connection(
+class ExecutionFields(TypedDict):
+    """`ExecutionFields` are the fields of a `LabellerConfig` that say where and how fast a model runs."""
+
+    device: str
+    batch_size: int
+    trust_remote_code: bool
+    tensor_parallel: int
+    gpu_memory_share: float
+    connection: Connection
+
+
+def execution_fields(execution: ExecutionSettings, url: str | None) -> ExecutionFields:
+    """Return the fields of a `LabellerConfig` that the `execution` settings give. `url` is its server's, if any."""
+    return ExecutionFields(
+        device=execution.device,
+        batch_size=execution.label_batch_size,
+        trust_remote_code=execution.trust_remote_code,
+        tensor_parallel=execution.tensor_parallel,
+        gpu_memory_share=execution.gpu_memory_share,
+        connection=Connection(
             url=url,
             generation_url=execution.generation_url,
             concurrency=execution.request_concurrency,
@@ -140,24 +91,20 @@ def hardware_of(execution: ExecutionSettings, url: str | None) -> dict[str, Any]
             retries=execution.request_retries,
             thinking_tokens=execution.thinking_tokens,
         ),
-    }
+    )
 
 
 def get_or_load_model(factory: Any, config: LabellerConfig) -> Any:
-    if (factory, config) not in _loaded:
+    """Return the model that `factory(config)` makes. Any other that is loaded is unloaded first."""
+    key = (factory, config)
+    if key not in _loaded:
         unload_model()
-        _loaded[factory, config] = _start(factory, config)
-    return _loaded[factory, config]
+        _loaded[key] = _call_factory(factory, config)
+    return _loaded[key]
 
 
-def unload_model() -> None:
-    if _loaded:
-        getattr(_loaded.popitem()[1], "close", lambda: None)()
-        gc.collect()
-        return_freed_memory()
-
-
-def _start(factory: Any, config: LabellerConfig) -> Labeller:
+def _call_factory(factory: Any, config: LabellerConfig) -> Labeller:
+    """Make a back end, and turn any failure into an error that blames the settings."""
     try:
         return factory(config)
     except CraftlineError as error:
@@ -168,3 +115,89 @@ def _start(factory: Any, config: LabellerConfig) -> Labeller:
             f"{field} can't start with {config.model} ({one_line(error)}). Check the back end and the model.",
             field=field,
         ) from error
+
+
+def unload_model() -> None:
+    """Close the loaded model, if there is one, and give its memory back."""
+    if not _loaded:
+        return
+
+    _, model = _loaded.popitem()
+    if hasattr(model, "close"):
+        model.close()
+    del model  # or it would outlive the collection
+    gc.collect()
+    return_freed_memory()
+
+
+class UsersBackend:
+    """A `UsersBackend` gives a user's back end prompts that it may change, and checks the types of its answers."""
+
+    def __init__(self, backend: Any, location: str) -> None:
+        """Wrap a started back end. `location` is its `module:factory`, for errors."""
+        self._backend = backend
+        self._location = location
+        if not callable(getattr(backend, "label", None)):
+            raise self._error(f"made {reprlib.repr(backend)}, which has no method label(prompts)")
+
+    def label(self, prompts: Sequence[Prompt]) -> Labels:
+        """Label prompts with the user's back end, and return its answer as float32 arrays and plain generations."""
+        labels = self._call("label", prompts)
+        if not isinstance(labels, Labels):
+            raise self._error(
+                f"returned {type(labels).__name__} from label. Return {Labels.__module__}.Labels(vectors)"
+            )
+
+        vectors = self._as_float32(labels.vectors)
+        extra_layers = {layer: self._as_float32(array) for layer, array in labels.extra_layers.items()}
+        generations = None if labels.generations is None else self._as_plain_generations(labels.generations)
+        return Labels(vectors, extra_layers, generations)
+
+    def generate(self, prompts: Sequence[Prompt]) -> list[Generation]:
+        """Have the user's back end write a reply to each prompt."""
+        return self._as_plain_generations(self._call("generate", prompts))
+
+    def _call(self, method: str, prompts: Sequence[Prompt]) -> Any:
+        copies = [_copy_prompt(prompt) for prompt in prompts]
+        try:
+            return getattr(self._backend, method)(copies)
+        except SystemExit as error:
+            raise self._error(f"tried to end the process ({one_line(error)}). Raise an error instead") from error
+
+    def _as_float32(self, vectors: Any) -> np.ndarray:
+        """Convert to float32 only what keeps its meaning. NumPy would drop a mask, or an imaginary part."""
+        advice = "Give a NumPy array of real numbers, with a row for each prompt"
+        if np.ma.is_masked(vectors):
+            raise self._error(f"gave vectors with masked values. {advice}")
+
+        try:
+            array = np.asarray(vectors)
+            if array.dtype.kind == "c":
+                raise self._error(f"gave complex vectors. {advice}")
+            with np.errstate(over="ignore"):  # the infinity is refused later
+                return array.astype(np.float32)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise self._error(f"gave vectors that can't be read ({one_line(error)}). {advice}") from error
+
+    def _as_plain_generations(self, generations: Any) -> list[Generation]:
+        """Copy generations with their tokens as Python's integers, which a tokenizer's often aren't."""
+        advice = f"Give a list of {Generation.__module__}.Generation(text, tokens), with a string and whole numbers"
+        plain = []
+        try:
+            for generation in generations:
+                plain.append(Generation(generation.text, tuple(map(operator.index, generation.tokens))))
+        except (AttributeError, TypeError) as error:
+            raise self._error(f"generated {reprlib.repr(generations)}. {advice}") from error
+
+        if not all(isinstance(generation.text, str) for generation in plain):
+            raise self._error(f"generated a text that is no string. {advice}")
+        return plain
+
+    def _error(self, problem: str) -> CraftlineError:
+        return CraftlineError(f"{_FIELD} ({self._location}) {problem}.", field=_FIELD)
+
+
+def _copy_prompt(prompt: Prompt) -> Prompt:
+    image = None if prompt.image is None else prompt.image.copy()
+    observation = None if prompt.observation is None else prompt.observation.copy()
+    return replace(prompt, image=image, observation=observation)

@@ -1,6 +1,7 @@
-"""Fitting the `labeller` settings to the model: filling in what follows from it, and refusing what it can't do."""
+"""`fitted` fills in the `labeller` settings that follow from the model, and refuses those that the model can't meet."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
 
 from ops.llm.labels.settings import VLLM_BACKENDS, LabellerSettings
 from ops.settings import AUTO
@@ -8,60 +9,101 @@ from resources.errors import BadInput
 from resources.models.traits import Traits
 
 
-def fitted(labeller: LabellerSettings, traits: Traits) -> dict[str, Any]:
-    """The keys of its identity that depend on the model, with layers counted from 0."""
-    _require_able(labeller, traits)
-    layer = _from_zero(labeller, traits, labeller.layer, "layer")
-    layers = [_from_zero(labeller, traits, own, "layers") for own in labeller.layers]
-    is_whole = {layer, *layers} == {traits.layers} and not labeller.generate_tokens
-    can_give_sentences = traits.sentence_width and is_whole and labeller.backend not in VLLM_BACKENDS
-    if (pooling := labeller.pooling) == AUTO:
-        pooling = "sentence" if can_give_sentences and not labeller.chat else traits.pooling  # type: ignore[assignment]
-    chat = traits.has_chat_template and pooling != "sentence" if labeller.chat is None else labeller.chat
+class FittedKeys(TypedDict):
+    """`FittedKeys` are the keys of a labeller's identity that depend on its model, with layers counted from 0."""
 
-    if pooling == "sentence" and (chat or not can_give_sentences):
+    width: int
+    layer: int
+    layers: list[int]
+    pooling: str
+    chat: bool
+
+
+def fitted(labeller: LabellerSettings, traits: Traits) -> FittedKeys:
+    """Work out a labeller's width, layers, pooling and use of chat, for a model with these traits."""
+    if traits.kind != "decoder":
+        _require_suits_an_encoder(labeller, traits)
+    layer = _count_from_zero(labeller, traits, labeller.layer, key="layer")
+    layers = [_count_from_zero(labeller, traits, extra_layer, key="layers") for extra_layer in labeller.layers]
+
+    # A sentence-transformers model gives its sentence vector only from its last layer, and not through vLLM.
+    can_pool_sentences = (
+        bool(traits.sentence_width)
+        and {layer, *layers} == {traits.layers}
+        and not labeller.generate_tokens
+        and labeller.backend not in VLLM_BACKENDS
+    )
+    pooling: str = labeller.pooling
+    if pooling == AUTO:
+        pooling = "sentence" if can_pool_sentences and not labeller.chat else traits.pooling
+    chat = labeller.chat
+    if chat is None:
+        chat = traits.has_chat_template and pooling != "sentence"
+
+    if pooling == "sentence" and (chat or not can_pool_sentences):
         problem = "is sentence, which needs a sentence-transformers model, its last layer alone, and no chat"
-        raise _refuse("pooling", f"{problem}. Set it to mean")
+        raise _bad_key("pooling", f"{problem}. Set it to mean")
+    _require_pooling_sees_the_prompt(labeller, traits, pooling, layer, layers)
+    _require_chat_suits_the_model(labeller, traits, chat)
+
+    width = _label_width(labeller, traits, pooling, layer, layers)
+    return FittedKeys(width=width, layer=layer, layers=layers, pooling=pooling, chat=chat)
+
+
+def _require_suits_an_encoder(labeller: LabellerSettings, traits: Traits) -> None:
+    """Refuse what an encoder can't do: it reads one kind of input, doesn't write, and doesn't run in vLLM."""
+    reason = f"{labeller.model} is a {traits.kind}"
+    inputs = "image" if traits.kind == "vision encoder" else "text"
+    if labeller.inputs != inputs:
+        raise _bad_key("inputs", f"is {labeller.inputs}, but {reason}. Set it to {inputs}")
+    if labeller.generate_tokens:
+        raise _bad_key("generate_tokens", f"is set, but {reason}, and can't write. Set it to 0")
+    if labeller.history and inputs == "image":
+        raise _bad_key("history", f"is given as text, but {reason}. Set it to 0")
+    if labeller.backend in VLLM_BACKENDS:
+        raise _bad_key("backend", f"is {labeller.backend}, which runs decoders, but {reason}. Set it to transformers")
+
+
+def _count_from_zero(labeller: LabellerSettings, traits: Traits, layer: int, key: str) -> int:
+    """Turn a layer that may be counted from the end into one counted from 0, which is the embeddings."""
+    output_count = traits.layers + 1  # the embeddings, and each layer's output
+    if not -output_count <= layer < output_count:
+        problem = f"{labeller.model} has {traits.layers} layers. Choose 0 to {traits.layers}, or -1 for the last"
+        raise _bad_key(key, f"asks for layer {layer}, but {problem}")
+    return layer % output_count
+
+
+def _require_pooling_sees_the_prompt(
+    labeller: LabellerSettings, traits: Traits, pooling: str, layer: int, layers: Sequence[int]
+) -> None:
+    """Refuse a pooling that would give every prompt the same label."""
     if pooling == "first" and traits.kind == "decoder":
-        raise _refuse(
-            "pooling", f"is first, but the first token of {labeller.model} reads nothing. Set it to last or mean"
-        )
+        problem = f"the first token of {labeller.model} reads nothing. Set it to last or mean"
+        raise _bad_key("pooling", f"is first, but {problem}")
     if pooling != "mean" and 0 in (layer, *layers):
         problem = f"its {pooling} token's embedding is alike for all prompts. Choose a later layer, or mean pooling"
-        raise _refuse("layer" if layer == 0 else "layers", f"asks for layer 0, but {problem}")
+        raise _bad_key("layer" if layer == 0 else "layers", f"asks for layer 0, but {problem}")
+
+
+def _require_chat_suits_the_model(labeller: LabellerSettings, traits: Traits, chat: bool) -> None:
     if chat and traits.kind != "decoder":
-        raise _refuse("chat", f"is true, but {labeller.model} is a {traits.kind}. Remove the key")
+        raise _bad_key("chat", f"is true, but {labeller.model} is a {traits.kind}. Remove the key")
     if labeller.reads_images and traits.kind == "decoder" and not chat:
         problem = "must be true with images, and the model needs a chat template, which says where the image goes"
-        raise _refuse("chat", problem)
+        raise _bad_key("chat", problem)
+
+
+def _label_width(labeller: LabellerSettings, traits: Traits, pooling: str, layer: int, layers: Sequence[int]) -> int:
+    """Return the length of a label, which all saved layers must share, and `labeller.width` must match if it is set."""
+    if any(traits.widths[extra_layer] != traits.widths[layer] for extra_layer in layers):
+        raise _bad_key("layers", f"must all be as wide as labeller.layer, but the layers' widths are {traits.widths}")
+
     width = traits.sentence_width if pooling == "sentence" else traits.widths[layer]
-    if any(traits.widths[own] != traits.widths[layer] for own in layers):
-        raise _refuse("layers", f"must all be as wide as labeller.layer, but the layers' widths are {traits.widths}")
+    assert width is not None  # `sentence` has been refused for a model that has no such vector
     if labeller.width not in (None, width):
-        raise _refuse("width", f"is {labeller.width}, but {labeller.model} is {width} wide. Remove the key")
-    return {"width": width, "layer": layer, "layers": layers, "pooling": pooling, "chat": chat}
+        raise _bad_key("width", f"is {labeller.width}, but {labeller.model} is {width} wide. Remove the key")
+    return width
 
 
-def _require_able(labeller: LabellerSettings, traits: Traits) -> None:
-    if traits.kind == "decoder":
-        return
-    what, inputs = f"{labeller.model} is a {traits.kind}", "image" if traits.kind == "vision encoder" else "text"
-    if labeller.inputs != inputs:
-        raise _refuse("inputs", f"is {labeller.inputs}, but {what}. Set it to {inputs}")
-    if labeller.generate_tokens:
-        raise _refuse("generate_tokens", f"is set, but {what}, and can't write. Set it to 0")
-    if labeller.history and inputs == "image":
-        raise _refuse("history", f"is given as text, but {what}. Set it to 0")
-    if labeller.backend in VLLM_BACKENDS:
-        raise _refuse("backend", f"is {labeller.backend}, which runs decoders, but {what}. Set it to transformers")
-
-
-def _from_zero(labeller: LabellerSettings, traits: Traits, layer: int, key: str) -> int:
-    if not -traits.layers - 1 <= layer <= traits.layers:
-        problem = f"{labeller.model} has {traits.layers} layers. Choose 0 to {traits.layers}, or -1 for the last"
-        raise _refuse(key, f"asks for layer {layer}, but {problem}")
-    return layer % (traits.layers + 1)
-
-
-def _refuse(key: str, problem: str) -> BadInput:
+def _bad_key(key: str, problem: str) -> BadInput:
     return BadInput(f"labeller.{key} {problem}.", field=f"labeller.{key}")

@@ -1,4 +1,4 @@
-"""The `generations` asset: what the model writes for each prompt. Any layer and pooling can reuse it."""
+"""The `generations` asset holds what the model writes for a shard's prompts. Every layer and pooling reuses it."""
 
 from dataclasses import replace
 
@@ -15,11 +15,16 @@ from resources.store.manifest import Summary
 
 
 def build(job: Job[LabelsRecipe]) -> Summary:
+    """Have the model write a reply to each distinct prompt of one shard, and store one for every prompt."""
+    spec = job.recipe.labeller
     prompts = StoredPrompts(job, with_observations=False)
-    labelling = load_labelling(job.recipe.labeller, job.locations, job.execution, job.label_cache)
-    for peer in job.peers if not job.recipe.labeller.temperature else ():  # a sample may differ between devices
-        _require_same_words(job, peer, labelling)
-    generations = [g for _, g in label_resumably(job, prompts, labelling.generate, labelling, "generations") if g]
+    labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
+    if spec.temperature == 0:  # a sample may differ between devices
+        for peer in job.peers:
+            _require_same_words(job, peer, labelling)
+
+    labels = label_resumably(job, prompts, labelling.generate, labelling, unit="generations")
+    generations = [label.generation for label in labels if label.generation is not None]
     prompts.write_generations(generations)
     return {
         "generations": len(prompts),
@@ -29,12 +34,17 @@ def build(job: Job[LabelsRecipe]) -> Summary:
 
 
 def _require_same_words(job: Job[LabelsRecipe], peer: Artifact, labelling: Labelling) -> None:
-    if source := job.store.find_build(peer.manifest.inputs[0]):
-        written = StoredPrompts(replace(job, inputs=[source, peer]), with_observations=False)
-        if labelling.has_changed(Canaries(written.take(written.distinct[:COUNT]), np.zeros(0))):
-            raise BadInput(
-                f"The model no longer writes what it wrote for the canaries of {peer.manifest.name}. Restore it, or "
-                "write and label everything again, with `craftline run --rebuild generations --rebuild hidden_states`.",
-                file=peer.path,
-                field="labeller.model",
-            )
+    """Generate for a few of another shard's prompts again, and refuse a model that no longer writes what it stores."""
+    peer_prompts = job.store.find_build(peer.manifest.inputs[0])
+    if peer_prompts is None:
+        return
+
+    stored = StoredPrompts(replace(job, inputs=[peer_prompts, peer]), with_observations=False)
+    canaries = Canaries(stored.take(stored.distinct_rows[:COUNT]), vectors=np.zeros(0))
+    if labelling.has_changed(canaries):
+        raise BadInput(
+            f"The model no longer writes what it wrote for the canaries of {peer.manifest.name}. Restore it, or "
+            "write and label everything again, with `craftline run --rebuild generations --rebuild hidden_states`.",
+            file=peer.path,
+            field="labeller.model",
+        )

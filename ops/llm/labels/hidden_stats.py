@@ -1,4 +1,7 @@
-"""`hidden_stats`, and the same for each control: what normalises labels, streamed a chunk at a time."""
+"""The `hidden_stats` asset holds the mean and spread that normalise a dataset's labels, and canaries from its shards.
+
+Each control's statistics are built by this op too.
+"""
 
 import functools
 
@@ -9,25 +12,29 @@ from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.moments import Moments
 from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in, vectors_file
 from resources.store.arrays import StoredArray
-from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import write_tensors
 
 
 def build(job: Job[LabelsRecipe]) -> Summary:
+    """Compute the statistics of the layer in use over every shard of labels, reading a chunk at a time."""
     shards = job.inputs
     suffix = suffix_in(shards[0], job.recipe.labeller.layer)
+
+    total = None
     with job.progress(len(shards), "shards") as advance:
-
-        def moments_of(shard: Artifact) -> Moments:
-            moments = functools.reduce(
-                Moments.merge, map(Moments.of, StoredArray(shard, vectors_file(suffix)).blocks())
-            )
+        for shard in shards:
+            moments = _moments_of(StoredArray(shard, vectors_file(suffix)))
+            total = moments if total is None else total.merge(moments)
             advance(1)
-            return moments
+    assert total is not None
 
-        total = functools.reduce(Moments.merge, map(moments_of, shards))
     stats = {"count": np.array(total.count), "mean": total.mean, "variance": total.variance, "std": total.safe_std}
     write_tensors(job.output / STATS, stats)
     Canaries.across(shards, suffix).write(job.output)
     return {"labels": total.count, "width": len(total.mean), "constant_dimensions": int(total.is_constant.sum())}
+
+
+def _moments_of(vectors: StoredArray) -> Moments:
+    moments_by_block = (Moments.of(block) for block in vectors.blocks())
+    return functools.reduce(Moments.merge, moments_by_block)

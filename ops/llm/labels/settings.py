@@ -1,4 +1,7 @@
-"""The labeller, as a user names it and as it is pinned."""
+"""The `labeller` settings describe the model that labels, as a user names it and as it is pinned.
+
+The files in the artifacts that hold its labels are named here too.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,37 +12,24 @@ from ops.settings import AddedLater, AnyCase, Conflict, Count, NonNegative, Seed
 from resources import plugins
 from resources.store.artifact import Artifact
 
-# Names of the files in the label artifacts.
-
-
-GENERATIONS, STATS, MASK = "generations.parquet", "stats.safetensors", "present.zarr"
-
-
-def layer_suffix(first_saved: int, layer: int) -> str:
-    """The first saved layer has the plain names, and each other has its number in them."""
-    return "" if layer == first_saved else f"-{layer}"
-
-
-def suffix_in(hidden_states: Artifact, layer: int) -> str:
-    return layer_suffix(hidden_states.manifest.settings["labeller"]["layer"], layer)
-
-
-def vectors_file(suffix: str = "") -> str:
-    return f"vectors{suffix}.zarr"
-
-
-BUILT_IN_BACKENDS = {
+BUILT_IN_BACKENDS = {  # named as text, so that only the one in use is imported
     "transformers": "resources.models.transformers_labeller:load_labeller",
     "vllm": "resources.models.vllm_labeller:VllmLabeller",
     "vllm_server": "resources.models.vllm_server:VllmServerLabeller",
     "http": "resources.models.http_labeller:HttpLabeller",
 }
-LEXICAL_BACKEND = "lexical"
-LEAST_LEXICAL_WIDTH = 256  # a narrower code can't hold a prompt's words, and would be too easy to beat
 VLLM_BACKENDS = ("vllm", "vllm_server")
+LEXICAL_BACKEND = "lexical"  # which makes a code from a prompt's words, with no model
+LEAST_LEXICAL_WIDTH = 256  # a narrower code can't hold a prompt's words, and would be too easy to beat
+
+GENERATIONS = "generations.parquet"  # what the model wrote for each prompt
+STATS = "stats.safetensors"  # the labels' count, mean and spread
+MASK = "present.zarr"  # which labels an imported shard has
 
 
 class LabellerSettings(PromptSettings):
+    """`LabellerSettings` are the `labeller` section as an experiment file states it."""
+
     backend: str = Field(
         "transformers",
         description="`transformers`, `vllm`, `vllm_server`, `http`, `lexical` for no model, or your own as "
@@ -92,41 +82,52 @@ class LabellerSettings(PromptSettings):
 
     @property
     def name(self) -> str:
-        """For people."""
-        model = self.model if self.is_built_in else self.backend
-        return model if self.random_weights is None else f"{model} with random weights"
+        """The name is what people are shown: the model's, or else the back end's."""
+        name = self.model if self.is_built_in else self.backend
+        if self.random_weights is not None:
+            return f"{name} with random weights"
+        return name
 
     @property
     def is_built_in(self) -> bool:
+        """A built-in back end is one of Craftline's that runs or calls a model, which the lexical one doesn't."""
         return self.backend in BUILT_IN_BACKENDS
 
     @property
     def is_users_own(self) -> bool:
-        """Tell whether the back end is a user's class or function."""
+        """A back end is a user's own if it is their class or function, named as `module:factory`."""
         return not self.is_built_in and self.backend != LEXICAL_BACKEND
 
     @property
     def is_in_process(self) -> bool:
+        """A back end is in process unless it calls a server."""
         return self.backend not in ("http", "vllm_server")
 
     @property
     def pooled_part(self) -> str:
-        if self.pool_over == "auto":
-            return "generated" if self.generate_tokens else "prompt"
-        return self.pool_over
+        """The pooled part is `pool_over`, with `auto` worked out: `prompt`, `generated` or `both`."""
+        if self.pool_over != "auto":
+            return self.pool_over
+        return "generated" if self.generate_tokens else "prompt"
 
     @property
     def generates_apart(self) -> bool:
-        """Whether generating is a step of its own. Behind `http`, the server generates and pools in one request."""
+        """Generating is a step of its own, except behind `http`, whose server generates and pools in one request."""
         return self.generate_tokens > 0 and self.backend != "http"
 
     @property
     def sends_observations(self) -> bool:
-        """An older server writes its own prompt, from the observation."""
+        """Text prompts go to an `http` server with their observations, since an older one writes its own prompts."""
         return self.backend == "http" and self.inputs == "text"
 
     @model_validator(mode="after")
-    def _can_be_computed(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
+        self._refuse_conflicts_in_any_backend()
+        if self.backend == "vllm_server":
+            self._refuse_conflicts_in_vllm_server()
+        return self
+
+    def _refuse_conflicts_in_any_backend(self) -> None:
         names = (*BUILT_IN_BACKENDS, LEXICAL_BACKEND)
         if not (self.backend in names or plugins.is_reference(self.backend) or plugins.is_pinned(self.backend)):
             raise Conflict("backend", f"must be {', '.join(names)}, or your own as module:factory")
@@ -142,25 +143,22 @@ class LabellerSettings(PromptSettings):
             raise Conflict("pooling", f"must be last or mean with {self.backend}")
         if self.layers and self.backend in (*VLLM_BACKENDS, "http", LEXICAL_BACKEND):
             raise Conflict("layers", f"must be empty with the {self.backend} back end, which gives one layer")
-        if self.backend == "vllm_server" and self.layer != -1 and not isinstance(self, LabellerSpec):
+
+    def _refuse_conflicts_in_vllm_server(self) -> None:
+        is_pinned = isinstance(self, LabellerSpec)  # and then the last layer has its number in the place of -1
+        if self.layer != -1 and not is_pinned:
             raise Conflict("layer", "must be -1 with vllm_server, which gives only the last. Use vllm or transformers")
-        if (
-            self.backend == "vllm_server"
-            and self.reads_images
-            and self.generate_tokens
-            and self.pooled_part != "prompt"
-        ):
+        if self.reads_images and self.generate_tokens and self.pooled_part != "prompt":
             raise Conflict(
                 "pool_over",
                 "must be prompt when the vllm_server back end reads images, because `vllm serve` pools an image only "
                 "with text, and generated text does not always split back into the tokens that were generated. "
                 "The vllm back end can pool over them",
             )
-        return self
 
 
 class LabellerSpec(LabellerSettings):
-    """The labeller's identity: the same keys, with every name pinned to content and layers counted from 0."""
+    """A `LabellerSpec` is the labeller's identity, with every name pinned to content and layers counted from 0."""
 
     width: Count
     pooling: Literal["last", "mean", "first", "sentence"] = "last"
@@ -168,41 +166,67 @@ class LabellerSpec(LabellerSettings):
 
     @property
     def saved_layers(self) -> tuple[int, ...]:
+        """The saved layers are those whose vectors are stored: `layers` if any are set, and else `layer`."""
         return self.layers or (self.layer,)
 
     def for_saving(self) -> Self:
-        """The same whichever of the saved layers is the one in use."""
+        """Return the identity of the stored labels, which is the same whichever of their layers is in use."""
         saved = tuple(sorted({self.layer, *self.layers}))
         return self._with(layer=saved[0], layers=saved if len(saved) > 1 else ())
 
     def for_using(self) -> Self:
+        """Return the identity of the one layer that is in use, whichever others are saved beside it."""
         return self._with(layers=())
 
     def for_generating(self) -> Self:
-        """The same for every layer and pooling."""
+        """Return the identity of what the model writes, which is the same for every layer and pooling."""
         return self._with(layer=-1, layers=(), pooling="last", pool_over="generated")
 
     def untrained(self, seed: int) -> Self:
-        """Its twin with random weights, which only transformers can make, here or behind a server."""
-        return self._with(random_weights=seed, backend="http" if self.backend == "http" else "transformers")
+        """Return this labeller with random weights, which only transformers can make, here or behind a server."""
+        backend = "http" if self.backend == "http" else "transformers"
+        return self._with(random_weights=seed, backend=backend)
 
     def lexical(self) -> Self:
-        """Give the labeller of the same prompts with nothing left of the model, so that other models share it."""
+        """Return the lexical labeller of the same prompts, with nothing left of the model, so that models share it."""
         prompts = PromptSettings.part_of(self)
         width = max(self.width, LEAST_LEXICAL_WIDTH)
         return type(self).part_of(prompts, backend=LEXICAL_BACKEND, model=LEXICAL_BACKEND, width=width)
 
     def differences(self, other: Self) -> dict[str, str]:
-        """What would make `other`'s labels differ. Built-in back ends agree, and canaries test that they do."""
+        """Map each key that would make `other`'s labels differ to words such as `labeller.layer changed from 2 to 3`.
+
+        The back end is left out if either is built in. Those agree with each other, and canaries test that they do.
+        """
         if self.is_built_in or other.is_built_in:
             other = other._with(backend=self.backend)
-        before, after = (spec._with(pool_over=spec.pooled_part).model_dump(mode="json") for spec in (self, other))
-        return changed_settings({"labeller": before}, {"labeller": after})
+        return changed_settings(self._as_comparable_json(), other._as_comparable_json())
+
+    def _as_comparable_json(self) -> dict[str, Any]:
+        return {"labeller": self._with(pool_over=self.pooled_part).model_dump(mode="json")}
 
     def _with(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
 
 class LabelsRecipe(Settings):
+    """A `LabelsRecipe` holds all that shapes a shard's generations or labels, or the labels' statistics."""
+
     labeller: LabellerSpec
     kept: Annotated[bool, AddedLater(old_behaviour=False)] = False  # taken from the import, not computed
+
+
+def layer_suffix(first_saved: int, layer: int) -> str:
+    """Return what a layer adds to its files' names: nothing for the first saved layer, and `-7` for another layer 7."""
+    return "" if layer == first_saved else f"-{layer}"
+
+
+def suffix_in(hidden_states: Artifact, layer: int) -> str:
+    """Return what a layer adds to its files' names in a stored shard of labels."""
+    first_saved = hidden_states.manifest.settings["labeller"]["layer"]
+    return layer_suffix(first_saved, layer)
+
+
+def vectors_file(suffix: str = "") -> str:
+    """Return the name of the array that holds the vectors of the layer with this suffix."""
+    return f"vectors{suffix}.zarr"

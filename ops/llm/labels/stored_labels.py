@@ -1,4 +1,7 @@
-"""Labels in an artifact. Imported data may lack some: those have no vector, and a mask says which they are."""
+"""An artifact stores its labels as an array of vectors.
+
+Imported data may lack some labels. Those have no vector, and a mask beside the array says which they are.
+"""
 
 from functools import cached_property
 from pathlib import Path
@@ -10,44 +13,52 @@ from resources.store.arrays import ArrayWriter, StoredArray
 from resources.store.artifact import Artifact
 from resources.store.chunks import LABEL_ROWS
 
-MASK_CHUNK_ROWS = 1 << 20
+_MASK_CHUNK_ROWS = 1 << 20
 
 
 class LabelWriter:
+    """A `LabelWriter` writes labels of which some may be missing, with their mask, into an artifact's folder."""
+
     def __init__(self, folder: Path, width: int) -> None:
         self._vectors = ArrayWriter(folder / vectors_file(), (width,), np.float32, LABEL_ROWS)
-        self._mask = ArrayWriter(folder / MASK, (), bool, MASK_CHUNK_ROWS)
-        self.missing = 0
+        self._mask = ArrayWriter(folder / MASK, (), bool, _MASK_CHUNK_ROWS)
+        self.missing = 0  # how many so far
 
     def append(self, is_present: np.ndarray, vectors: np.ndarray) -> None:
-        """`vectors` has a row for each label that is present."""
+        """Add N labels, given as (N,) flags and a (present, width) array with a row for each flag that is set."""
         self._mask.append(is_present)
         self._vectors.append(vectors)
         self.missing += len(is_present) - len(vectors)
 
     def close(self) -> None:
+        """Finish writing the vectors and the mask."""
         self._vectors.close()
         self._mask.close()
 
 
 class StoredLabels:
+    """`StoredLabels` reads one layer of an artifact's labels. Its rows count the missing labels too."""
+
     def __init__(self, artifact: Artifact, suffix: str = "") -> None:
-        self.vectors = StoredArray(artifact, vectors_file(suffix))
-        self.is_present = (
-            StoredArray(artifact, MASK)[:]
-            if f"{MASK}/zarr.json" in artifact
-            else np.broadcast_to(True, len(self.vectors))
-        )
-        self.is_whole = len(self.is_present) == len(self.vectors)
+        """Open the layer whose files have this suffix, which comes from `layer_suffix`."""
+        self.vectors = StoredArray(artifact, vectors_file(suffix))  # (present labels, width)
+        if f"{MASK}/zarr.json" in artifact:
+            self.is_present = StoredArray(artifact, MASK)[:]
+        else:
+            self.is_present = np.broadcast_to(True, len(self.vectors))
+        self.is_whole = len(self.is_present) == len(self.vectors)  # whether no label is missing
 
     def positions(self, rows: np.ndarray) -> np.ndarray:
-        """Where in `vectors` each label is. For one that is missing, where the last before it is."""
-        return rows if self.is_whole else self._positions[rows]
+        """Return where in `vectors` each row's label is. A missing label gets the position of the last before it."""
+        if self.is_whole:
+            return rows
+        return self._position_of_row[rows]
 
     def at(self, rows: np.ndarray) -> np.ndarray:
-        """The vectors of labels that are present."""
+        """Return the (len(rows), width) vectors of rows whose labels are present."""
         return self.vectors[self.positions(rows)]
 
     @cached_property
-    def _positions(self) -> np.ndarray:
-        return np.maximum(np.cumsum(self.is_present, dtype=np.int32) - 1, 0)
+    def _position_of_row(self) -> np.ndarray:
+        present_so_far = np.cumsum(self.is_present, dtype=np.int32)
+        return np.maximum(present_so_far - 1, 0)

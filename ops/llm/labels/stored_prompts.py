@@ -1,4 +1,7 @@
-"""A shard's prompts, read back with their frames and generations."""
+"""`StoredPrompts` reads a shard's prompts back, and `label_resumably` works through the distinct ones.
+
+That saves its progress, so a half-finished shard carries on where it stopped.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +14,7 @@ import polars as pl
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from ops.llm.labels.canaries import COUNT, Window
-from ops.llm.labels.labelling import Label, Labelling, canaries_of
+from ops.llm.labels.labelling import Label, Labelling, canaries_of, generation_from_json, generation_to_json
 from ops.llm.labels.settings import GENERATIONS, LabelsRecipe
 from ops.llm.text.settings import FRAMES, PROMPTS, PromptSettings
 from ops.randomness import evenly_spaced
@@ -19,138 +22,192 @@ from resources.errors import CraftlineError
 from resources.models.labeller import Generation, Prompt
 from resources.store.arrays import StoredArray
 from resources.store.artifact import Artifact
+from resources.store.checkpoints import Checkpoints
 from resources.store.tables import read_table, write_table
 from resources.store.trajectories import Trajectories
 
-ROWS_AT_ONCE = 256
+log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 256  # of prompts that are read to find the distinct ones
+_BATCHES_PER_PART = 4  # unless the back end has a `batches_at_once`
 
 
 class StoredPrompts:
-    """`distinct` holds the first row of each distinct prompt, and `position` each row's place in `distinct`."""
+    """`StoredPrompts` are the prompts among a job's inputs, with their frames and generations, if they have any.
+
+    Equal prompts are labelled once. `distinct_rows` has the first row of each distinct prompt, shortest text first, so
+    that batches need little padding. `position_of_row` gives each row's position in `distinct_rows`.
+    """
 
     def __init__(self, job: Job[Any], with_observations: bool) -> None:
+        """Read the prompts, and find the distinct ones.
+
+        With `with_observations`, each prompt that has no frame carries its observation, and is distinct if that is.
+        """
         self._job = job
-        self._artifact = job.one("prompts")
         self._with_observations = with_observations
+        self._artifact = job.one("prompts")
         self._table = read_table(self._artifact, PROMPTS)
         self._frames = StoredArray(self._artifact, FRAMES) if f"{FRAMES}/zarr.json" in self._artifact else None
-        self._generations = next((read_table(source, GENERATIONS) for source in job.all("generations")), None)
+        generations = job.all("generations")
+        self._generations = read_table(generations[0], GENERATIONS) if generations else None
 
-        first_row: dict[str, int] = {}
-        rows = np.array([first_row.setdefault(key, row) for row, key in enumerate(self._keys())])
-        distinct = np.unique(rows)
-        order = np.argsort(self._table["prompt"].str.len_chars().to_numpy()[distinct], kind="stable")  # less padding
-        self.distinct: np.ndarray = distinct[order]
-        self.position: np.ndarray = np.argsort(order)[np.searchsorted(distinct, rows)]
+        first_rows = self._first_row_of_each_prompt()
+        distinct_in_order = np.unique(first_rows)
+        text_lengths = self._table["prompt"].str.len_chars().to_numpy()
+        shortest_first = np.argsort(text_lengths[distinct_in_order], kind="stable")
+        self.distinct_rows: np.ndarray = distinct_in_order[shortest_first]
+
+        position_by_length = np.argsort(shortest_first)
+        self.position_of_row: np.ndarray = position_by_length[np.searchsorted(distinct_in_order, first_rows)]
 
     def __len__(self) -> int:
         return len(self._table)
 
+    @cached_property
+    def trajectories(self) -> Artifact:
+        """The prompts were written from this shard of trajectories, which must still be in the store."""
+        [ref] = self._artifact.manifest.inputs
+        trajectories = self._job.store.find_build(ref)
+        if trajectories is None:
+            raise CraftlineError(f"It needs {ref.name}, which is no longer in the store. Run the whole experiment.")
+        return trajectories
+
     def take(self, rows: np.ndarray, with_observations: bool = False) -> list[Prompt]:
-        nothing = [None] * len(rows)
-        frames = nothing if self._frames is None else self._frames[rows]
+        """Return the prompts in these rows. `with_observations` adds observations to any that have no frames."""
+        absent = [None] * len(rows)
+        frames = absent if self._frames is None else self._frames[rows]
         wants_observations = self._frames is None and (with_observations or self._with_observations)
-        observations = self._observations(rows) if wants_observations else nothing
-        generations: Sequence[Generation | None] = nothing
+        observations = self._observations_at(rows) if wants_observations else absent
+
+        generations: Sequence[Generation | None] = absent
         if self._generations is not None:
-            written = self._generations[rows].select("text", "tokens").iter_rows()
-            generations = [Generation(text, tuple(tokens)) for text, tokens in written]
+            stored = self._generations[rows].select("text", "tokens").iter_rows()
+            generations = [Generation(text, tuple(tokens)) for text, tokens in stored]
+
         texts = self._table["prompt"].gather(rows)
-        return [Prompt(*parts) for parts in zip(texts, frames, generations, observations, strict=True)]
+        return [Prompt(*fields) for fields in zip(texts, frames, generations, observations, strict=True)]
 
     def windows(self, rows: np.ndarray, settings: PromptSettings) -> dict[int, Window]:
-        """What it takes to write these prompts again, where they don't carry it themselves."""
-        if not (settings.history or settings.reads_images):
+        """Return the steps that it takes to write these rows' prompts again, by position in `rows`.
+
+        There are none for prompts with no history and no frame, since those carry their one observation themselves.
+        """
+        if not settings.history and not settings.reads_images:
             return {}
+
         windows = {}
-        for place, (number, step) in enumerate(self._table[rows].select("episode", "step").iter_rows()):
+        for position, (number, step) in enumerate(self._table[rows].select("episode", "step").iter_rows()):
             [episode] = self._shard.episodes(range(number, number + 1))
             start = max(step - settings.history, 0)
-            seen = episode.observations[start : step + 1].reshape(step + 1 - start, -1)
-            unless_unread = seen[:, :1] if settings.inputs == "image" else seen
-            windows[place] = Window(unless_unread.copy(), episode.actions[start:step], episode.rewards[start:step])
+            observations = episode.observations[start : step + 1].reshape(step + 1 - start, -1)
+            if settings.inputs == "image":  # no scene is made from them, so only their number matters
+                observations = observations[:, :1]
+            windows[position] = Window(observations.copy(), episode.actions[start:step], episode.rewards[start:step])
         return windows
 
     def write_generations(self, generations: Sequence[Generation]) -> None:
-        """Given one for each distinct prompt, writes one for each row."""
+        """Write a generation for every row into the job's output, given one for each distinct prompt."""
         schema: dict[str, Any] = {"text": pl.String, "tokens": pl.List(pl.Int32)}
-        written = pl.DataFrame([(g.text, list(g.tokens)) for g in generations], schema, orient="row")
-        write_table(
-            self._job.output / GENERATIONS, self._table.select("episode", "step").hstack(written[self.position])
+        records = [(generation.text, list(generation.tokens)) for generation in generations]
+        distinct_table = pl.DataFrame(records, schema, orient="row")
+        table = self._table.select("episode", "step").hstack(distinct_table[self.position_of_row])
+        write_table(self._job.output / GENERATIONS, table)
+
+    def _first_row_of_each_prompt(self) -> np.ndarray:
+        """Return for each row the first row that has an equal prompt."""
+        first_row_by_key: dict[str, int] = {}
+        return np.array(
+            [first_row_by_key.setdefault(prompt.key, row) for row, prompt in enumerate(self._all_prompts())]
         )
 
-    def _keys(self) -> Iterator[str]:
-        for start in range(0, len(self), ROWS_AT_ONCE):
-            yield from (prompt.key for prompt in self.take(np.arange(start, min(start + ROWS_AT_ONCE, len(self)))))
-
-    @cached_property
-    def source(self) -> Artifact:
-        """The trajectories that the prompts were made from."""
-        [ref] = self._artifact.manifest.inputs
-        if (source := self._job.store.find_build(ref)) is None:
-            raise CraftlineError(f"It needs {ref.name}, which is no longer in the store. Run the whole experiment.")
-        return source
+    def _all_prompts(self) -> Iterator[Prompt]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, len(self))
+            yield from self.take(np.arange(start, stop))
 
     @cached_property
     def _shard(self) -> Trajectories:
-        return Trajectories(self.source)
+        return Trajectories(self.trajectories)
 
-    def _observations(self, rows: np.ndarray) -> np.ndarray:
-        return self._shard.observations_at(*self._table[rows].select("episode", "step").to_numpy().T)
-
-
-# Working through a shard's distinct prompts, so that a half-finished shard carries on where it stopped.
-
-
-log = logging.getLogger(__name__)
-
-BATCHES_PER_PART = 4
+    def _observations_at(self, rows: np.ndarray) -> np.ndarray:
+        episodes, steps = self._table[rows].select("episode", "step").to_numpy().T
+        return self._shard.observations_at(episodes, steps)
 
 
 def part_size(labelling: Labelling, execution: ExecutionSettings) -> int:
-    """How many prompts the back end gets at once."""
-    if not labelling.spec.is_in_process:
-        return execution.label_batch_size * execution.request_concurrency
-    return execution.label_batch_size * getattr(labelling.backend, "batches_at_once", BATCHES_PER_PART)
+    """Return how many prompts to give the back end at once: several batches, or one for each concurrent request."""
+    if labelling.spec.is_in_process:
+        batches = getattr(labelling.backend, "batches_at_once", _BATCHES_PER_PART)
+    else:
+        batches = execution.request_concurrency
+    return execution.label_batch_size * batches
 
 
 def label_resumably(
     job: Job[LabelsRecipe],
     prompts: StoredPrompts,
-    work: Callable[[Sequence[Prompt]], list[Label]],
+    compute: Callable[[Sequence[Prompt]], list[Label]],
     labelling: Labelling,
     unit: str,
 ) -> list[Label]:
-    """One result for each distinct prompt. Progress is saved in pieces, each named by where it starts."""
-    done: list[Label] = []
-    while piece := job.checkpoints.load(f"from-{len(done)}"):
-        generations = [Generation(g[0], tuple(g[1])) if g else None for g in piece.notes["generations"]]
-        done += map(Label, piece.arrays["vectors"], generations)
-    if done:
-        rows = evenly_spaced(len(done), COUNT)
-        earlier = canaries_of(prompts.take(prompts.distinct[rows]), [done[row] for row in rows])
-        if labelling.has_changed(earlier, "bfloat16"):  # the coarsest, since those were made in batches
-            log.warning("The labeller has changed since %s was begun, so it starts again.", job.name)
-            job.checkpoints.clear()
-            done = []
-    saved = len(done)
+    """Return a label for each of `prompts.distinct_rows`, going on from any that an earlier attempt saved.
 
-    def save() -> None:
-        nonlocal saved
-        if fresh := done[saved:]:
-            generations = [g and [g.text, g.tokens] for _, g in fresh]
-            start, saved = saved, len(done)
-            job.checkpoints.save(f"from-{start}", {"vectors": np.stack([v for v, _ in fresh])}, generations=generations)
+    `compute` is `labelling.label` or `labelling.generate`, and `unit` is what the progress bar counts.
+    """
+    progress = _SavedLabels(job.checkpoints)
+    if progress.labels and _has_labeller_changed(labelling, prompts, progress.labels):
+        log.warning("The labeller has changed since %s was begun, so it starts again.", job.name)
+        progress.clear()
 
-    part = part_size(labelling, job.execution)
-    with job.progress(len(prompts.distinct), unit, saved) as advance:
+    size = part_size(labelling, job.execution)
+    total = len(prompts.distinct_rows)
+    with job.progress(total, unit, done=len(progress.labels)) as advance:
         try:
-            while len(rows := prompts.distinct[len(done) : len(done) + part]):
-                done += work(prompts.take(rows))
+            for start in range(len(progress.labels), total, size):
+                rows = prompts.distinct_rows[start : start + size]
+                progress.labels.extend(compute(prompts.take(rows)))
                 if job.checkpoints.due():
-                    save()
+                    progress.save()
                 advance(len(rows))
         except BaseException:
-            save()
+            progress.save()
             raise
-    return done
+    return progress.labels
+
+
+def _has_labeller_changed(labelling: Labelling, prompts: StoredPrompts, labels: Sequence[Label]) -> bool:
+    """Test the labeller on a few of the labels that an earlier attempt made for the first distinct prompts."""
+    positions = evenly_spaced(len(labels), COUNT)
+    canaries = canaries_of(prompts.take(prompts.distinct_rows[positions]), [labels[position] for position in positions])
+    return labelling.has_changed(canaries, rounding="bfloat16")  # the coarsest, since those were made in batches
+
+
+class _SavedLabels:
+    """`_SavedLabels` holds a job's labels so far. They are saved in pieces, each named by where it starts."""
+
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._checkpoints = checkpoints
+        self.labels: list[Label] = []
+        while piece := checkpoints.load(f"from-{len(self.labels)}"):
+            for vectors, stored in zip(piece.arrays["vectors"], piece.notes["generations"], strict=True):
+                self.labels.append(Label(vectors, generation_from_json(stored)))
+        self._saved_count = len(self.labels)
+
+    def save(self) -> None:
+        """Save the labels that are new since the last piece, if there are any."""
+        start = self._saved_count
+        unsaved = self.labels[start:]
+        if not unsaved:
+            return
+
+        self._saved_count = len(self.labels)  # first, so that an interruption while saving doesn't save them again
+        vectors = np.stack([label.vectors for label in unsaved])
+        generations = [generation_to_json(label.generation) for label in unsaved]
+        self._checkpoints.save(f"from-{start}", {"vectors": vectors}, generations=generations)
+
+    def clear(self) -> None:
+        """Forget every label, and delete the saved pieces."""
+        self._checkpoints.clear()
+        self.labels = []
+        self._saved_count = 0

@@ -1,1 +1,1 @@
-"""A language model as the player."""
+"""A language model can be the player, and choose each action from a scene in words."""

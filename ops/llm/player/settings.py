@@ -1,4 +1,4 @@
-"""The language model that plays, as a user names it and as it is pinned."""
+"""The `player` settings describe the language model that plays, as a user names it and as it is pinned."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -8,16 +8,20 @@ from ops.llm.chat.settings import ChatSettings
 from ops.settings import AnyCase, Conflict, Count, Listed, NonNegative, Settings, Whole
 
 PLAYER = "llm"
-"""Its name among the players."""
+"""The language model has this name among the agents that are evaluated."""
 
 
 class Example(Settings):
+    """An `Example` is one worked step for a prompt: a scene, the action taken, and a note on why, if any."""
+
     scene: str
     action: str
     note: str
 
 
-class _Playing(ChatSettings):
+class _SharedPlayerSettings(ChatSettings):
+    """`_SharedPlayerSettings` are the keys that the experiment file's section and the pinned player both have."""
+
     form: Annotated[Literal["plain", "harnessed"], AnyCase] = Field(
         "plain",
         description="`plain` gives the rules, the actions and the scene. `harnessed` adds examples, recent steps and "
@@ -33,7 +37,9 @@ class _Playing(ChatSettings):
     temperature: NonNegative = Field(1, description="0 is greedy, as is `evaluation.actions: greedy`.")
 
 
-class PlayerSettings(_Playing):
+class PlayerSettings(_SharedPlayerSettings):
+    """`PlayerSettings` are the `player` section as an experiment file states it."""
+
     enabled: bool = Field(False, description=f"Evaluate it beside the other agents, as `{PLAYER}`.")
     examples: Annotated[tuple[str, ...], Listed] = Field(
         (), description="Worked examples for a harnessed prompt: names of recordings, or `.jsonl` files."
@@ -41,16 +47,17 @@ class PlayerSettings(_Playing):
     max_examples: Count = Field(8, description="How many of them a prompt holds: the last ones.")
 
     @model_validator(mode="after")
-    def _examples_are_used(self) -> Self:
+    def _refuse_unused_examples(self) -> Self:
         if self.examples and self.form == "plain":
             raise Conflict("form", "must be harnessed for the prompt to hold player.examples")
         return self
 
 
-class PlayerSpec(_Playing):
-    """The player's identity, with its model, rules and examples pinned to content."""
+class PlayerSpec(_SharedPlayerSettings):
+    """A `PlayerSpec` is the player's identity, with its model, rules and examples pinned to content."""
 
     examples: tuple[Example, ...]
 
     def identity(self) -> dict[str, Any]:
+        """Return every value as plain JSON, the examples included, for fingerprints and cache keys."""
         return self.model_dump(mode="json")

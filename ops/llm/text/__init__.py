@@ -1,1 +1,1 @@
-"""From observations to prompts."""
+"""Observations become prompts here: the text, and if wanted the frame, that a model reads."""

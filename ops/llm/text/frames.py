@@ -1,4 +1,4 @@
-"""Frames of stored episodes, made by replaying them. The replay is checked against every stored observation."""
+"""A stored episode's frames are drawn by replaying it, and the replay is checked against every stored observation."""
 
 from collections.abc import Sequence
 
@@ -10,42 +10,51 @@ from ops.llm.text.schedule import is_labelled
 from resources.errors import CraftlineError
 from resources.store.trajectories import Episode
 
-ROUNDING = 1e-5  # other hardware can round the light level differently
+_REPLAY_TOLERANCE = 1e-5  # other hardware can round the light level differently
 
 
 def as_pixels(frames: np.ndarray) -> np.ndarray:
-    """From floats between 0 and 1."""
+    """Convert frames from floats between 0 and 1 to uint8."""
     return np.round(frames * 255).clip(0, 255).astype(np.uint8)
 
 
 def frames_of(env: Environment, episodes: Sequence[Episode], every: int, slots: int) -> list[np.ndarray]:
-    """As `replay_frames`, but episodes that were observed as frames need no replay."""
+    """Return each episode's (labelled steps, H, W, 3) uint8 frames, replaying it unless it was observed as frames."""
     if env.spec.frame_shape:
         return [as_pixels(episode.observations[:-1:every]) for episode in episodes]
     return replay_frames(env, episodes, every, slots)
 
 
 def replay_frames(env: Environment, episodes: Sequence[Episode], every: int, slots: int) -> list[np.ndarray]:
-    """For each of at most `slots` episodes, the (labelled steps, H, W, 3) frames."""
+    """Replay episodes side by side, and return the frames of each one's steps 0, `every`…, as (steps, H, W, 3) uint8.
+
+    There may be at most `slots` episodes. That many worlds are always played, so that one compiled shape serves.
+    """
     keys = [episode.key for episode in episodes if episode.key is not None]
     assert len(keys) == len(episodes), "imported episodes can't be replayed"
     worlds = JaxVectorEnv(env, [keys[slot % len(keys)] for slot in range(slots)])
-    frames: list[list[np.ndarray]] = [[] for _ in episodes]
-    for step in range(max(map(len, episodes))):
+
+    frames_by_episode: list[list[np.ndarray]] = [[] for _ in episodes]
+    longest = max(len(episode) for episode in episodes)
+    for step in range(longest):
         observations = worlds.observations
+        frames = worlds.frames() if is_labelled(step, every) else None
         actions = np.zeros(slots, np.int32)
-        pictures = worlds.frames() if is_labelled(step, every) else None
         for slot, episode in enumerate(episodes):
             if step >= len(episode):
                 continue
-            if not np.allclose(observations[slot], episode.observations[step], rtol=0, atol=ROUNDING):
-                raise CraftlineError(
-                    f"A replayed episode differs from the stored one at step {step}, so its frames would be wrong. "
-                    "Run with the kind of device and the libraries in the shard's manifest, or delete the shard "
-                    "so that it is collected again."
-                )
+            _require_as_stored(observations[slot], episode, step)
             actions[slot] = episode.actions[step]
-            if pictures is not None:
-                frames[slot].append(pictures[slot])
+            if frames is not None:
+                frames_by_episode[slot].append(frames[slot])
         worlds.step(actions)
-    return [np.stack(pictures) for pictures in frames]
+    return [np.stack(episode_frames) for episode_frames in frames_by_episode]
+
+
+def _require_as_stored(observation: np.ndarray, episode: Episode, step: int) -> None:
+    if not np.allclose(observation, episode.observations[step], rtol=0, atol=_REPLAY_TOLERANCE):
+        raise CraftlineError(
+            f"A replayed episode differs from the stored one at step {step}, so its frames would be wrong. "
+            "Run with the kind of device and the libraries in the shard's manifest, or delete the shard "
+            "so that it is collected again."
+        )

@@ -1,4 +1,4 @@
-"""From what the agent sees to what the model reads. Datasets, evaluation and the server all come through here."""
+"""`prompt_texts` turns what the agent sees into what the model reads, for datasets, evaluation and the server alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,27 +14,28 @@ from resources.store.artifact import Artifact
 
 
 class Past(NamedTuple):
-    """An episode's last few steps, oldest first: what was seen, what was done, and what it paid."""
+    """A `Past` is an episode's last few steps, oldest first: what was seen, what was done, and what it paid."""
 
-    observations: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
+    observations: np.ndarray  # (steps, observation_size)
+    actions: np.ndarray  # (steps,)
+    rewards: np.ndarray  # (steps,)
 
 
 @dataclass(frozen=True)
 class EarlierStep:
-    """An entry of a template's `history`."""
+    """An `EarlierStep` is one entry of the `history` that a template gets."""
 
-    ago: int
+    ago: int  # 1 for the step just before the present one
     scene: Any
     action: str
     reward: float
 
 
 class _EmptyScene:
-    """The scene of a labeller that reads only frames."""
+    """An `_EmptyScene` is what a template gets as `scene` when the labeller reads only frames."""
 
-    text = brief = ""
+    text = ""
+    brief = ""
 
     def __str__(self) -> str:
         return ""
@@ -43,26 +44,37 @@ class _EmptyScene:
 def prompt_texts(
     env: Environment, template: Template, settings: PromptSettings, observations: np.ndarray, pasts: Sequence[Past] = ()
 ) -> list[str]:
-    """One text for each row of `observations`. `pasts` is needed where `settings.history` is set."""
-
-    def scenes_of(rows: np.ndarray) -> Sequence[Any]:
-        return [_EmptyScene()] * len(rows) if settings.inputs == "image" or not len(rows) else env.describe(rows)
-
-    if not settings.history:
-        return template.render(scenes_of(observations))
-    earlier = iter(scenes_of(np.concatenate([past.observations for past in pasts])))
-    names = env.spec.names_of_actions
-    histories = [
-        [
-            EarlierStep(len(actions) - n, next(earlier), names[action], round(reward, 4))
-            for n, (action, reward) in enumerate(zip(actions.tolist(), rewards.tolist(), strict=True))
-        ]
-        for _, actions, rewards in pasts
-    ]
-    return template.render(scenes_of(observations), histories)
+    """Write a prompt for each of N observations. With `settings.history`, `pasts` must have an entry for each."""
+    histories = _histories_of(env, settings, pasts) if settings.history else None
+    return template.render(_scenes_of(env, settings, observations), histories)
 
 
-def reworded(source: Artifact) -> BadInput:
+def _scenes_of(env: Environment, settings: PromptSettings, observations: np.ndarray) -> Sequence[Any]:
+    if len(observations) == 0:
+        return []
+    if settings.inputs == "image":
+        return [_EmptyScene()] * len(observations)
+    return env.describe(observations)
+
+
+def _histories_of(env: Environment, settings: PromptSettings, pasts: Sequence[Past]) -> list[list[EarlierStep]]:
+    """Turn each past into a template's `history`. All their observations are described in one call, which is faster."""
+    all_observations = np.concatenate([past.observations for past in pasts])
+    scenes = iter(_scenes_of(env, settings, all_observations))
+    action_names = env.spec.names_of_actions
+
+    histories = []
+    for _, actions, rewards in pasts:
+        history = []
+        for position, (action, reward) in enumerate(zip(actions.tolist(), rewards.tolist(), strict=True)):
+            ago = len(actions) - position
+            history.append(EarlierStep(ago, next(scenes), action_names[action], round(reward, 4)))
+        histories.append(history)
+    return histories
+
+
+def prompt_changed_error(source: Artifact) -> BadInput:
+    """Make the error for a scene whose prompt is no longer the one that is stored in `source`."""
     return BadInput(
         f"A scene no longer gets the prompt that it has in {source.manifest.name}: a canary's text differs. Something "
         "that the template or the game's `describe` reads has changed. Restore it, or write every prompt again, with "

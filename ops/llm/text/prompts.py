@@ -1,4 +1,4 @@
-"""The `prompts` asset: the text, and if wanted the frame, of each labelled step."""
+"""The `prompts` asset holds the text, and if wanted the frame, of each labelled step of one shard."""
 
 import itertools
 
@@ -10,9 +10,9 @@ from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.llm.text.frames import frames_of
-from ops.llm.text.prompting import Past, prompt_texts, reworded
+from ops.llm.text.prompting import Past, prompt_changed_error, prompt_texts
 from ops.llm.text.schedule import labelled_steps
-from ops.llm.text.settings import FRAMES, PROMPTS, PromptsRecipe
+from ops.llm.text.settings import FRAMES, PROMPTS, PromptSettings, PromptsRecipe
 from ops.llm.text.template import Template, load_template
 from resources.store.arrays import ArrayWriter
 from resources.store.artifact import Artifact
@@ -21,66 +21,87 @@ from resources.store.manifest import Summary
 from resources.store.tables import read_table, write_table
 from resources.store.trajectories import Trajectories
 
-REPLAY_SLOTS = 8
-CANARY_EPISODES = 4  # of a peer, whose prompts are written again and compared
+_REPLAY_SLOTS = 8  # episodes that are replayed side by side, to draw their frames
+_CANARY_EPISODES = 4  # of a peer, whose prompts are written again and compared
 
 
 def build(job: Job[PromptsRecipe]) -> Summary:
+    """Write the prompts of one shard of trajectories, and their frames if the labeller reads images."""
+    settings = job.recipe.labeller
     shard = Trajectories(job.one("trajectories"))
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    template = load_template(job.recipe.labeller.template, job.locations)
-    if env.describes_itself and job.recipe.labeller.inputs != "image":
+    template = load_template(settings.template, job.locations)
+
+    if env.describes_itself and settings.inputs != "image":
         require_scenes_from_observations(env, episodes_to_replay(shard))
     for peer in job.peers:
         _require_same_wording(job, env, template, peer)
-    parts = []
+
+    tables = []
     with job.progress(len(shard), "episodes") as advance:
         for block in shard.blocks():
-            parts.append(_texts(job, env, template, shard, block))
+            tables.append(_prompt_table(env, template, settings, shard, block))
             advance(len(block))
-    table = pl.concat(parts)
+    table = pl.concat(tables)
     write_table(job.output / PROMPTS, table)
-    if job.recipe.labeller.reads_images:
+
+    if settings.reads_images:
         _write_frames(job, env, shard)
     return {"prompts": len(table), "distinct_texts": table["prompt"].n_unique()}
 
 
 def _require_same_wording(job: Job[PromptsRecipe], env: Environment, template: Template, peer: Artifact) -> None:
-    if source := job.store.find_build(peer.manifest.inputs[0]):
-        shard = Trajectories(source)
-        texts = _texts(job, env, template, shard, range(min(len(shard), CANARY_EPISODES)))["prompt"]
-        if not read_table(peer, PROMPTS, slice(0, len(texts)))["prompt"].equals(texts):
-            raise reworded(peer)
+    """Write another shard's first prompts again, and refuse to go on if they are not the ones that it stores."""
+    peer_trajectories = job.store.find_build(peer.manifest.inputs[0])
+    if peer_trajectories is None:
+        return
+
+    shard = Trajectories(peer_trajectories)
+    first_episodes = range(min(len(shard), _CANARY_EPISODES))
+    texts = _prompt_table(env, template, job.recipe.labeller, shard, first_episodes)["prompt"]
+    stored_texts = read_table(peer, PROMPTS, slice(0, len(texts)))["prompt"]
+    if not stored_texts.equals(texts):
+        raise prompt_changed_error(peer)
 
 
-def _texts(
-    job: Job[PromptsRecipe], env: Environment, template: Template, shard: Trajectories, block: range
+def _prompt_table(
+    env: Environment, template: Template, settings: PromptSettings, shard: Trajectories, block: range
 ) -> pl.DataFrame:
-    settings = job.recipe.labeller
+    """Return the `episode`, `step` and `prompt` of each labelled step in a block of a shard's episodes."""
     lengths = shard.lengths[block]
-    packed = shard.packed(block)
+    packed_observations = shard.packed(block)
+
+    # Episodes and rows are counted from the block's start. Each episode has one more observation than it has steps.
     episodes, steps = labelled_steps(lengths, settings.every)
-    step_rows = (np.cumsum(lengths) - lengths)[episodes] + steps
-    rows, pasts = step_rows + episodes, []
+    episode_starts = np.cumsum(lengths) - lengths
+    step_rows = episode_starts[episodes] + steps
+    observation_rows = step_rows + episodes
+
+    pasts = []
     if settings.history:
         actions = shard.actions[shard.step_rows(block)]
         rewards = shard.rewards[shard.step_rows(block)]
-        for row, step_row, count in zip(rows, step_rows, np.minimum(steps, settings.history), strict=True):
-            before = slice(step_row - count, step_row)
-            pasts.append(
-                Past(shard.codec.unpack(packed.take(slice(row - count, row))), actions[before], rewards[before])
-            )
-    texts = prompt_texts(env, template, settings, shard.codec.unpack(packed.take(rows)), pasts)
+        past_lengths = np.minimum(steps, settings.history)
+        for observation_row, step_row, length in zip(observation_rows, step_rows, past_lengths, strict=True):
+            packed_past = packed_observations.take(slice(observation_row - length, observation_row))
+            past_steps = slice(step_row - length, step_row)
+            pasts.append(Past(shard.codec.unpack(packed_past), actions[past_steps], rewards[past_steps]))
+
+    observations = shard.codec.unpack(packed_observations.take(observation_rows))
+    texts = prompt_texts(env, template, settings, observations, pasts)
     return pl.DataFrame({"episode": episodes + block.start, "step": steps, "prompt": texts})
 
 
 def _write_frames(job: Job[PromptsRecipe], env: Environment, shard: Trajectories) -> None:
-    episodes, writer = shard.episodes(), None
+    episodes = shard.episodes()
+    writer = None  # until the first frames show what shape they have
     with job.progress(len(shard), "replays") as advance:
-        while group := list(itertools.islice(episodes, REPLAY_SLOTS)):
-            frames = np.concatenate(frames_of(env, group, job.recipe.labeller.every, REPLAY_SLOTS))
-            writer = writer or ArrayWriter(job.output / FRAMES, frames.shape[1:], np.uint8, FRAME_ROWS)
+        while group := list(itertools.islice(episodes, _REPLAY_SLOTS)):
+            frames = np.concatenate(frames_of(env, group, job.recipe.labeller.every, _REPLAY_SLOTS))
+            if writer is None:
+                writer = ArrayWriter(job.output / FRAMES, frames.shape[1:], np.uint8, FRAME_ROWS)
             writer.append(frames)
             advance(len(group))
-    if writer:
+
+    if writer is not None:
         writer.close()

@@ -1,4 +1,4 @@
-"""Settings that shape prompts. In the experiment file they are part of `labeller`."""
+"""These settings shape prompts. In the experiment file they are part of `labeller`."""
 
 from typing import Annotated, Literal
 
@@ -7,11 +7,16 @@ from pydantic import Field
 from ops.envs.settings import EnvSettings
 from ops.settings import AUTO, AddedLater, AnyCase, Count, Settings, Whole
 
-PROMPTS, FRAMES = "prompts.parquet", "frames.zarr"
+# The files in a `prompts` artifact.
+PROMPTS = "prompts.parquet"
+FRAMES = "frames.zarr"
 
 
 class PromptSettings(Settings):
-    """Once pinned, `template` is the template's text, or a pinned function."""
+    """`PromptSettings` say which steps get a prompt, and what it holds.
+
+    Once pinned, `template` is the template's text, or the pinned name of a function.
+    """
 
     template: str = Field(
         AUTO,
@@ -29,9 +34,12 @@ class PromptSettings(Settings):
 
     @property
     def reads_images(self) -> bool:
+        """The model reads images if it is shown the game's frame, with or without the scene as text."""
         return self.inputs != "text"
 
 
 class PromptsRecipe(Settings):
+    """A `PromptsRecipe` holds all that shapes a shard's prompts. The model is not in it, so models share prompts."""
+
     env: EnvSettings
     labeller: PromptSettings

@@ -65,7 +65,7 @@ def test_a_template_that_words_scenes_anew_is_refused_in_evaluation_and_for_a_ne
 def test_a_drifted_labeller_adds_no_shard_until_all_are_rebuilt(cli, toy_home, monkeypatch):
     before = vectors_of(build(toy_home, CACHE, "labeller.width=5", until="hidden_states")["hidden_states[0]"])
     monkeypatch.setenv("TOY_FAULT", "drift")
-    settings = [f"--set={own}" for own in (CACHE, "labeller.width=5", "dataset.shards=3")]
+    settings = [f"--set={setting}" for setting in (CACHE, "labeller.width=5", "dataset.shards=3")]
     for command in (["run", "--until=hidden_stats"], ["backfill", "--assets=hidden_states", "--partitions=2"]):
         refused = cli(*command, TOY, "--home", toy_home, *settings)
         assert (refused.status, "--rebuild hidden_states" in refused.err) == (1, True)
@@ -85,7 +85,7 @@ def test_a_rebuild_goes_past_the_cache_even_after_an_interruption(cli, toy_home,
     build(toy_home, *settings, until="hidden_states")
     first, labelled[:] = {prompt.key for prompt in labelled}, []
     interrupt("from-", 1)
-    options = [f"--set={own}" for own in settings]
+    options = [f"--set={setting}" for setting in settings]
     assert (
         cli("run", TOY, "--home", toy_home, *options, "--until=hidden_states", "--rebuild=hidden_states").status == 130
     )

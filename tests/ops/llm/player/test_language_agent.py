@@ -102,7 +102,8 @@ def test_an_interrupted_shard_asks_nothing_twice(endpoint, tmp_path):
 
 
 def test_a_harnessed_prompt_has_the_examples_and_only_its_own_episodes_steps(endpoint, tmp_path):
-    (examples := tmp_path / "examples.jsonl").write_text(json.dumps(OLD_LINE))
+    examples = tmp_path / "examples.jsonl"
+    examples.write_text(json.dumps(OLD_LINE))
     built = build(
         tmp_path,
         *endpoint.settings,
@@ -118,7 +119,8 @@ def test_a_harnessed_prompt_has_the_examples_and_only_its_own_episodes_steps(end
 
 @pytest.mark.parametrize("line", ["{", "[]", json.dumps(OLD_LINE | {"action_name": 5}), '{"action_name": "do"}'])
 def test_a_bad_example_is_refused_with_its_line(tmp_path, line):
-    (path := tmp_path / "examples.jsonl").write_text(f"{json.dumps(OLD_LINE)}\n\n{line}\n")
+    path = tmp_path / "examples.jsonl"
+    path.write_text(f"{json.dumps(OLD_LINE)}\n\n{line}\n")
     with pytest.raises(BadInput, match=r"examples\.jsonl, line 3"):
         read_examples(path, "full")
 
@@ -158,7 +160,9 @@ def test_a_reply_must_name_its_action(reply, action):
 def test_a_real_model_keeps_to_its_choices_and_replies_alike_alone_and_in_a_batch_after_a_cached_prefix():
     prefix, choices = "You answer questions, as briefly as you can.\n\n", ("make_wood_sword", "make_wood_pickaxe", "up")
     texts = ("What is the capital of France?", "Name a colour that a ripe banana usually has, please.")
-    questions = [Question(prefix + text, seed, 8, own) for seed, text in enumerate(texts) for own in ((), choices)]
+    questions = [
+        Question(prefix + text, seed, 8, allowed) for seed, text in enumerate(texts) for allowed in ((), choices)
+    ]
     together = load_chat_model(
         "player", spec_with(temperature=0.3), {}, ExecutionSettings(), fixed_prefix=prefix
     ).reply(questions)

@@ -21,7 +21,8 @@ def prompts_with(home, template):
 
 
 def test_each_labelled_step_gets_the_prompt_of_its_own_observation(toy_home, tmp_path):
-    (template := tmp_path / "mine.jinja").write_text("Rules. {{ scene }} Go!\n")
+    template = tmp_path / "mine.jinja"
+    template.write_text("Rules. {{ scene }} Go!\n")
     built, table = prompts_with(toy_home, template)
     assert table.rows() == [
         (number, step, f"Rules. Sign {episode.observations[step, :3].argmax()} at step {step}. Go!")
@@ -52,7 +53,8 @@ def test_a_scene_stays_text():
     ("text", "words"), [("a\n{{ scene", "line 2"), ("{{ sceen }}", "uses sceen"), ("{scene}", "never uses the scene")]
 )
 def test_an_unusable_template_is_refused_when_read(tmp_path, text, words):
-    (path := tmp_path / "bad.jinja").write_text(text)
+    path = tmp_path / "bad.jinja"
+    path.write_text(text)
     with pytest.raises(BadInput, match=words) as caught:
         read_template(str(path))
     assert caught.value.file == str(path)
@@ -64,7 +66,8 @@ def test_a_missing_attribute_is_an_error_not_a_blank():
 
 
 def test_history_holds_the_episodes_own_last_steps(toy_home, tmp_path):
-    (template := tmp_path / "t.jinja").write_text(
+    template = tmp_path / "t.jinja"
+    template.write_text(
         "{% for s in history %}{{ s.ago }} {{ s.scene }} {{ s.action }} {{ s.reward }}|{% endfor %}{{ scene }}"
     )
     built = build(toy_home, f"labeller.template={template}", "labeller.history=4", until="prompts")
@@ -78,7 +81,8 @@ def test_history_holds_the_episodes_own_last_steps(toy_home, tmp_path):
 
 
 def test_history_that_the_template_would_drop_is_refused(toy_home, tmp_path):
-    (template := tmp_path / "t.jinja").write_text("{{ scene }}")
+    template = tmp_path / "t.jinja"
+    template.write_text("{{ scene }}")
     with pytest.raises(BadInput, match="never uses history"):
         build(toy_home, f"labeller.template={template}", "labeller.history=1")
 
@@ -152,6 +156,7 @@ def test_included_files_are_rendered_and_count(tmp_path, main, prefix):
 
 @pytest.mark.parametrize(("name", "words"), [('"absent.jinja"', "absent.jinja can't be read"), ("scene", "computed")])
 def test_an_include_that_cannot_be_followed_is_refused_when_read(tmp_path, name, words):
-    (path := tmp_path / "main.jinja").write_text("{% include " + name + " %}{{ scene }}")
+    path = tmp_path / "main.jinja"
+    path.write_text("{% include " + name + " %}{{ scene }}")
     with pytest.raises(BadInput, match=words):
         read_template(str(path))
