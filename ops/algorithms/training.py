@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from flax.traverse_util import flatten_dict
 
+from ops.algorithms.loop import keep_snapshot, recover_snapshots, snapshot_points
 from ops.algorithms.settings import UpdateSettings
-from ops.algorithms.snapshots import keep_snapshot, recover_snapshots, snapshot_points
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
 from ops.policies.flax_network import Params

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import torch
 
+from ops.algorithms.loop import snapshot_points
 from ops.algorithms.offline.awr import AwrLearner, MonitoredAwr
 from ops.algorithms.offline.batches import HiddenInput, ShuffledInput, StoredInput, TeacherInput, ZeroInput
 from ops.algorithms.offline.learner_adapter import LearnerAdapter, load_learner_class
@@ -15,7 +16,6 @@ from ops.algorithms.offline.learner_trial import prepare_training
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
 from ops.algorithms.offline.stream import EpisodeStream, hold_out
 from ops.algorithms.offline.training import MIN_HELD_OUT_STEPS, EarlyStopping, Training, check_steps, train
-from ops.algorithms.snapshots import snapshot_points
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in

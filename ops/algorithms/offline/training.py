@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import polars as pl
 
+from ops.algorithms.loop import keep_snapshot, recover_snapshots
 from ops.algorithms.offline.batches import Batch, EpisodeBuffer
 from ops.algorithms.offline.settings import AwrRecipe
 from ops.algorithms.offline.stream import EpisodeStream
-from ops.algorithms.snapshots import keep_snapshot, recover_snapshots
 from ops.evaluation.statistics import t_interval
 from ops.job import Job
 from ops.policies.card import PolicyCard, snapshot_file
