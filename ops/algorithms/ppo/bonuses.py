@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ops.algorithms.ppo.rollout import Rollout
+from ops.algorithms.ppo.ppo import Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.envs.environment import EnvSpec

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.algorithms.ppo.ppo import Auxiliary, HostCollector, PpoUpdate, Trainer
-from ops.algorithms.ppo.rollout import Rollout
+from ops.algorithms.ppo.ppo import Auxiliary, HostCollector, PpoUpdate, Rollout, Trainer
 from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.training import CurvePoint
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy

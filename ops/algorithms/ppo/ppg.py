@@ -12,8 +12,7 @@ import optax
 
 from ops.algorithms.host_envs import HostEnvs
 from ops.algorithms.ppo.host_trainer import FrameTrainer
-from ops.algorithms.ppo.ppo import estimate_advantages
-from ops.algorithms.ppo.rollout import Rollout
+from ops.algorithms.ppo.ppo import Rollout, estimate_advantages
 from ops.algorithms.ppo.settings import PpgSettings
 from ops.algorithms.replay import ReplayBuffer
 from ops.algorithms.settings import UpdateSettings

@@ -19,8 +19,6 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from ops.algorithms.ppo.bonuses import Bonus
-from ops.algorithms.ppo.rollout import Minibatch, Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import Diverged, TrainState, apply_gradients, as_arrays, from_arrays
@@ -31,6 +29,45 @@ from ops.policies.flax_network import Network, Outputs, Params, forward
 from ops.policies.sparsity import can_narrow, columns_to_train, forward_sparsely, narrow, widen
 from ops.randomness import key_for
 from resources.errors import BadInput
+
+
+class Rollout(NamedTuple):
+    """Fields start with (steps, worlds), unless they say otherwise. One that a variant doesn't use is None."""
+
+    observations: jax.Array
+    actions: jax.Array
+    log_probs: jax.Array
+    values: jax.Array
+    rewards: jax.Array
+    next_values: jax.Array  # of the observation that the action led to, before any reset
+    terminated: jax.Array
+    truncated: jax.Array
+    memory: Any = None  # (worlds, units), before the first step
+    last_observations: Any = None  # (worlds, size), after the last step
+    bonuses: Any = None
+    bonus_values: Any = None  # where the bonus has a value head of its own
+    last_bonus_values: Any = None  # (worlds,)
+    targets: Any = None  # of an auxiliary loss
+
+    @property
+    def ended(self) -> jax.Array:
+        return self.terminated | self.truncated
+
+
+class Minibatch(NamedTuple):
+    """Rows are steps. With memory they are worlds, each with all its steps in order."""
+
+    observations: jax.Array
+    actions: jax.Array
+    log_probs: jax.Array
+    values: jax.Array
+    advantages: jax.Array
+    bonus_values: Any = None
+    bonus_advantages: Any = None
+    ended: Any = None
+    memory: Any = None
+    targets: Any = None
+
 
 # Spreading PPO over devices: each plays a share of the worlds and takes a share of every minibatch.
 
@@ -425,3 +462,11 @@ class Update(Protocol):
 
     def update(self, train_state: TrainState, rollout: Rollout, key: Any, /) -> tuple[TrainState, Any]:
         """With a named tuple of what to log."""
+
+
+class Bonus(Protocol):
+    """A reward for exploring."""
+
+    def start(self, key: Any, observations: jax.Array, /) -> Any: ...
+
+    def reward(self, bonus_state: Any, rollout: Rollout, key: Any, /) -> tuple[Any, Rollout, Any]: ...

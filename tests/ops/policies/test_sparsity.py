@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from ops.algorithms.ppo.ppo import PpoUpdate
-from ops.algorithms.ppo.rollout import Rollout
+from ops.algorithms.ppo.ppo import PpoUpdate, Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.policies.flax_network import ActorCritic, forward
 from ops.policies.sparsity import columns_to_train, forward_sparsely

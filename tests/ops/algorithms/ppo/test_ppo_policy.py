@@ -3,9 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ops.algorithms.ppo.ppo import PpoUpdate, RolloutState, ScanCollector, estimate_advantages
+from ops.algorithms.ppo.ppo import Minibatch, PpoUpdate, Rollout, RolloutState, ScanCollector, estimate_advantages
 from ops.algorithms.ppo.ppo_policy import PpoTrainer
-from ops.algorithms.ppo.rollout import Minibatch, Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.envs.worlds import JaxVectorEnv
 from ops.policies.flax_network import ActorCritic, forward

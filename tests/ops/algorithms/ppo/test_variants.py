@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from ops.algorithms.ppo.bonuses import RIDGE, elliptical_bonuses
-from ops.algorithms.ppo.ppo import RolloutState, ScanCollector, estimate_bonus_advantages
+from ops.algorithms.ppo.ppo import Rollout, RolloutState, ScanCollector, estimate_bonus_advantages
 from ops.algorithms.ppo.ppo_policy import PpoTrainer
-from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.envs.worlds import JaxVectorEnv, replay
 from ops.policies.distributions import log_prob_of
