@@ -1,1 +1,1 @@
-"""The arms, the networks, and one interface to every kind of checkpoint."""
+"""The arms and the networks are defined here, with one interface to every kind of checkpoint."""

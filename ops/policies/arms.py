@@ -1,4 +1,9 @@
-"""The arms of the comparison, each declared once: its second input, what that is made from, and what it rules out."""
+"""An *arm* is one agent in the comparison. Arms differ in what their network gets beside the observation.
+
+Each is declared once, here: its second input, what that is made from, and what beating it rules out. A *label* is a
+vector for one moment of a game, such as a model's hidden state. A *player* is an arm's name, with `online_` in front
+if PPO trained it, or the name of any other agent that is evaluated.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,7 +17,7 @@ from ops.settings import AUTO, AnyCase, nearest
 
 
 class SecondInput(Enum):
-    """What a network is given beside the observation, in training and in evaluation alike."""
+    """A `SecondInput` says what a network is given beside the observation, in training and in evaluation alike."""
 
     NONE = auto()
     ZEROS = auto()
@@ -23,19 +28,19 @@ class SecondInput(Enum):
 
 @dataclass(frozen=True)
 class LabelSource:
-    """One way to turn prompts into labels, with the two assets that hold them."""
+    """A `LabelSource` is one way to turn prompts into labels, with the two assets that hold them."""
 
-    states: str
-    stats: str
+    states: str  # the asset that has the labels
+    stats: str  # the asset that has their mean and spread
     description: str
     labeller: Callable[[LabellerSpec, int], LabellerSpec]  # from the experiment's, and a seed for random weights
     runs_model: bool = True
-    is_possible: Callable[[LabellerSettings], bool] = lambda labeller: True
+    is_possible: Callable[[LabellerSettings], bool] = lambda labeller: True  # with this back end
 
 
 @dataclass(frozen=True)
 class Control:
-    """What beating an arm rules out, in the report's words."""
+    """A `Control` says what beating an arm rules out, in the report's words."""
 
     question: str
     explanation: str  # of a difference from the baseline, if this arm is not beaten
@@ -44,36 +49,49 @@ class Control:
 
 @dataclass(frozen=True)
 class Arm:
+    """An `Arm` says how one agent of the comparison is trained, and how the report shows it."""
+
     name: str
     description: str  # what its agent is given
     colour: str  # in plots; colour-blind readers can tell these apart
     second_input: SecondInput = SecondInput.NONE
-    labels: LabelSource | None = None
-    control: Control | None = None
-    is_weighted: bool = True  # by advantage
-    is_default: bool = True
+    labels: LabelSource | None = None  # what its second input is made from
+    control: Control | None = None  # if `real` has to beat it
+    is_weighted: bool = True  # by advantage. Otherwise it is behaviour cloning
+    is_default: bool = True  # whether `auto` includes it
 
     @property
     def live_labels(self) -> LabelSource | None:
+        """An arm has live labels if they must be made for each scene as it plays."""
         return self.labels if self.second_input is SecondInput.LABELS else None
 
     def is_possible(self, labeller: LabellerSettings) -> bool:
+        """Say whether this labeller's back end can make the labels that the arm needs."""
         return self.labels is None or self.labels.is_possible(labeller)
 
 
-MODEL = LabelSource("hidden_states", "hidden_stats", "The model's hidden state", lambda spec, _: spec)
+def _can_randomise_weights(labeller: LabellerSettings) -> bool:
+    return labeller.backend in ("transformers", *VLLM_BACKENDS)
+
+
+MODEL = LabelSource(
+    states="hidden_states",
+    stats="hidden_stats",
+    description="The model's hidden state",
+    labeller=lambda spec, seed: spec,
+)
 UNTRAINED = LabelSource(
-    "untrained_states",
-    "untrained_stats",
-    "The hidden state of the same model with random weights",
-    LabellerSpec.untrained,
-    is_possible=lambda labeller: labeller.backend in ("transformers", *VLLM_BACKENDS),
+    states="untrained_states",
+    stats="untrained_stats",
+    description="The hidden state of the same model with random weights",
+    labeller=LabellerSpec.untrained,
+    is_possible=_can_randomise_weights,
 )
 LEXICAL = LabelSource(
-    "lexical_states",
-    "lexical_stats",
-    "A hash of the words, or a random projection of the frame,",
-    lambda spec, _: spec.lexical(),
+    states="lexical_states",
+    stats="lexical_stats",
+    description="A hash of the words, or a random projection of the frame,",
+    labeller=lambda spec, seed: spec.lexical(),
     runs_model=False,
 )
 LABEL_SOURCES = (MODEL, UNTRAINED, LEXICAL)
@@ -136,51 +154,72 @@ ARMS = {arm.name: arm for arm in _ARMS}
 CONTROLS = {arm.name: arm.control for arm in _ARMS if arm.control}
 
 ONLINE = "online_"
-"""With an arm, it names a player."""
-
-
-def arm_of(player: str) -> str:
-    return player.removeprefix(ONLINE)
-
-
-def labels_of(player: str) -> LabelSource | None:
-    """Those that it is trained with. A player that is no arm has none."""
-    return arm.labels if (arm := ARMS.get(arm_of(player))) else None
-
-
-def live_labels_of(player: str) -> LabelSource | None:
-    return arm.live_labels if (arm := ARMS.get(arm_of(player))) else None
-
-
-def default_arms(labeller: LabellerSettings) -> tuple[str, ...]:
-    """A machine that asks a server for its labels may have no room for a model's twin."""
-    arms = (arm for arm in _ARMS if arm.is_default and arm.is_possible(labeller))
-    return tuple(arm.name for arm in arms if labeller.is_in_process or arm.labels is not UNTRAINED)
-
-
-def expand_auto(arms: Iterable[str], labeller: LabellerSettings) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for arm in arms for name in (default_arms(labeller) if arm == AUTO else [arm])))
-
-
-def restore_auto(arms: tuple[str, ...], labeller: LabellerSettings) -> tuple[str, ...]:
-    """The reverse, for settings that are about to get another labeller."""
-    usual = default_arms(labeller)
-    return (AUTO, *arms[len(usual) :]) if arms[: len(usual)] == usual else arms
-
-
-def _known(name: str) -> str:
-    if name not in (choices := (*ARMS, AUTO)):
-        raise ValueError(f"must be one of {', '.join(choices)}. Did you mean {nearest(name, choices)}?")
-    return name
-
-
-ArmName = Annotated[str, AnyCase, AfterValidator(_known)]
+"""A player whose name is this and then an arm's was trained with PPO."""
 
 
 def player_of(partition: str | None) -> str:
-    """`real/0` is the player `real`, trained with seed 0."""
+    """Return the player of a partition: `real/0` is the player `real`, trained with seed 0."""
     return str(partition).partition("/")[0]
 
 
 def seed_of(partition: str | None) -> int:
+    """Return the training seed of a partition such as `real/0`."""
     return int(str(partition).rpartition("/")[2])
+
+
+def arm_of(player: str) -> str:
+    """Return a player's name without `online_`, which is its arm's name if it has an arm."""
+    return player.removeprefix(ONLINE)
+
+
+def labels_of(player: str) -> LabelSource | None:
+    """Return the source of the labels that a player is trained with. A player that is no arm has none."""
+    arm = ARMS.get(arm_of(player))
+    return arm.labels if arm else None
+
+
+def live_labels_of(player: str) -> LabelSource | None:
+    """Return the source of the labels that must be made as a player plays, if it needs any."""
+    arm = ARMS.get(arm_of(player))
+    return arm.live_labels if arm else None
+
+
+def default_arms(labeller: LabellerSettings) -> tuple[str, ...]:
+    """Return the names of the arms that `auto` stands for with this labeller."""
+    names = []
+    for arm in _ARMS:
+        # A machine that asks a server for its labels may have no room for the model's untrained twin.
+        may_lack_room = arm.labels is UNTRAINED and not labeller.is_in_process
+        if arm.is_default and arm.is_possible(labeller) and not may_lack_room:
+            names.append(arm.name)
+    return tuple(names)
+
+
+def expand_auto(arms: Iterable[str], labeller: LabellerSettings) -> tuple[str, ...]:
+    """Replace `auto` with the default arms, and drop any name that then comes twice."""
+    names: list[str] = []
+    for arm in arms:
+        if arm == AUTO:
+            names.extend(default_arms(labeller))
+        else:
+            names.append(arm)
+    return tuple(dict.fromkeys(names))
+
+
+def restore_auto(arms: tuple[str, ...], labeller: LabellerSettings) -> tuple[str, ...]:
+    """Put `auto` back if the arms start with the default ones, for settings that are about to get another labeller."""
+    defaults = default_arms(labeller)
+    if arms[: len(defaults)] != defaults:
+        return arms
+    return (AUTO, *arms[len(defaults) :])
+
+
+def _require_known_arm(name: str) -> str:
+    choices = (*ARMS, AUTO)
+    if name not in choices:
+        raise ValueError(f"must be one of {', '.join(choices)}. Did you mean {nearest(name, choices)}?")
+    return name
+
+
+ArmName = Annotated[str, AnyCase, AfterValidator(_require_known_arm)]
+"""A setting of this type is an arm's name or `auto`, in any case."""

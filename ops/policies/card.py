@@ -1,4 +1,4 @@
-"""`policy.json`: what a checkpoint needs to say of itself to be loaded and evaluated alone."""
+"""A checkpoint's `policy.json` is its *card*: all that it must say of itself to be loaded and evaluated alone."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -13,33 +13,42 @@ from resources.files import write_json
 from resources.store.artifact import Artifact
 from resources.store.tensors import WEIGHTS
 
-IMPORTED = "imported"
-CARD, CURVES = "policy.json", "curves.parquet"
-SHUFFLE_BANK, TEACHER = "shuffle_bank.safetensors", "teacher"
+IMPORTED = "imported"  # the player of a checkpoint that was trained elsewhere
+
+# A checkpoint has these files beside its weights.
+CARD = "policy.json"
+CURVES = "curves.parquet"
+SHUFFLE_BANK = "shuffle_bank.safetensors"  # only the `shuffled` arm's
+TEACHER = "teacher"  # only the `oracle` arm's: a folder with another checkpoint's card and weights
+
+# These are left out of the file at their defaults, so that the same weights keep the same digest.
 _NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds", "is_greedy")
 
 
 class PolicyCard(Settings):
-    player: str  # `ppo`, `imported`, an arm, or `online_` and an arm
+    """A `PolicyCard` says which network a checkpoint's weights belong to, and what that network reads."""
+
+    player: str  # `ppo`, `imported`, an arm, `online_` and an arm, or another study's name for it
     env: EnvSettings | None  # unknown for an imported network that fits no Craftax game
     observation_size: int
     action_count: int
     width: int
     depth: int
-    label_width: int | None = None
-    labeller: LabellerSpec | None = None
-    snapshot_steps: tuple[int, ...] = ()
-    frame_shape: tuple[int, ...] | None = None
+    label_width: int | None = None  # of its second input, if it has one
+    labeller: LabellerSpec | None = None  # which made the labels that it was trained on
+    snapshot_steps: tuple[int, ...] = ()  # the last is that of the final weights
+    frame_shape: tuple[int, ...] | None = None  # (H, W, C), if an observation is a flattened frame
     layout: Layout | None = None  # of an imported network
     fusion: Fusion = "dual_concat"
-    memory: int = 0
-    has_bonus_values: bool = False
-    network: dict[str, Any] | None = None  # its `kind` and fields, unless `width` and `depth` say it all
+    memory: int = 0  # values that it carries from step to step
+    has_bonus_values: bool = False  # a second value head, for an exploration bonus
+    network: dict[str, Any] | None = None  # its class as `kind`, and its fields, unless `width` and `depth` say it all
     action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, of continuous actions
     is_greedy: bool = False  # its logits are action values
 
     @classmethod
     def of_network(cls, player: str, env: EnvSettings, network: dict[str, Any], observation_size: int) -> Self:
+        """Make the card of a Flax network that is given as its class's name and its fields."""
         return cls(
             player=player,
             env=env,
@@ -51,45 +60,57 @@ class PolicyCard(Settings):
             network=network,
         )
 
-    @property
-    def arm(self) -> str:
-        return arm_of(self.player)
-
-    @property
-    def is_flax(self) -> bool:
-        return self.network is not None or self.player == "ppo" or self.player.startswith(ONLINE)
-
-    @property
-    def second_input(self) -> SecondInput:
-        if self.layout:
-            return SecondInput.LABELS if self.label_width else SecondInput.NONE
-        return ARMS[self.arm].second_input if self.label_width else SecondInput.NONE
-
-    @property
-    def private_columns(self) -> int:
-        """Those at the end of an observation that this policy is blind to."""
-        return self.env.private_columns if self.env and self.arm in ARMS else 0
-
-    @property
-    def reads_labels(self) -> bool:
-        return self.second_input in (SecondInput.LABELS, SecondInput.SHUFFLED)
-
-    @property
-    def reads_live_labels(self) -> bool:
-        return self.second_input is SecondInput.LABELS
-
-    def write(self, folder: Path) -> None:
-        # Newer keys are left out at their defaults, so that the same weights keep the same digest.
-        unused = {key for key in _NEWER_KEYS if getattr(self, key) == type(self).model_fields[key].default}
-        write_json(folder / CARD, self.model_dump(mode="json", exclude=unused))
-
     @classmethod
     def read(cls, checkpoint: Artifact) -> Self:
+        """Read a checkpoint's card, and refuse an artifact that has none."""
         if CARD not in checkpoint:
             raise BadInput(f"{checkpoint.manifest.name} was never trained, so it has no policy.", file=checkpoint.path)
         return cls.model_validate(checkpoint.read_json(CARD))
 
+    def write(self, folder: Path) -> None:
+        """Write the card into a checkpoint's folder."""
+        fields = type(self).model_fields
+        unused_keys = {key for key in _NEWER_KEYS if getattr(self, key) == fields[key].default}
+        write_json(folder / CARD, self.model_dump(mode="json", exclude=unused_keys))
+
+    @property
+    def arm(self) -> str:
+        """The arm is the player's name without `online_`. For a player such as `ppo`, that is not in `ARMS`."""
+        return arm_of(self.player)
+
+    @property
+    def is_flax(self) -> bool:
+        """The weights are Flax's if the policy learned by playing. Offline and imported ones are torch's."""
+        return self.network is not None or self.player == "ppo" or self.player.startswith(ONLINE)
+
+    @property
+    def second_input(self) -> SecondInput:
+        """The second input is what the network is given beside the observation."""
+        if not self.label_width:
+            return SecondInput.NONE
+        if self.layout:  # an imported network has no arm
+            return SecondInput.LABELS
+        return ARMS[self.arm].second_input
+
+    @property
+    def private_columns(self) -> int:
+        """The policy is blind to this many columns at the end of an observation. Only an arm is blind to any."""
+        return self.env.private_columns if self.env and self.arm in ARMS else 0
+
+    @property
+    def reads_labels(self) -> bool:
+        """A policy reads labels if it must be given them, whether of its own scene or of another."""
+        return self.second_input in (SecondInput.LABELS, SecondInput.SHUFFLED)
+
+    @property
+    def reads_live_labels(self) -> bool:
+        """A policy reads live labels if they must be made for each scene as it plays."""
+        return self.second_input is SecondInput.LABELS
+
 
 def snapshot_file(card: PolicyCard, number: int) -> str:
+    """Return the file that has the weights of `card.snapshot_steps[number]`. The last are the final weights."""
     steps = card.snapshot_steps
-    return WEIGHTS if not steps or steps[number] == steps[-1] else f"snapshots/{steps[number]}.safetensors"
+    if not steps or steps[number] == steps[-1]:
+        return WEIGHTS
+    return f"snapshots/{steps[number]}.safetensors"

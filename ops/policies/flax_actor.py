@@ -1,7 +1,7 @@
-"""Acting with a stored Flax policy."""
+"""A stored Flax policy acts through a `FlaxActor`. Its network is rebuilt here from what its card says."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass, fields
 from typing import Any
 
 import jax
@@ -17,24 +17,30 @@ from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 
-_NETWORKS: dict[str, Any] = {
-    kind.__name__: kind for kind in (FramePolicy, PhasicPolicy, RainbowNetwork, VectorPolicy, SacNetwork)
+# Stored cards hold these classes' names and their fields' names, so neither may change.
+_NETWORK_CLASSES: dict[str, Any] = {
+    network_class.__name__: network_class
+    for network_class in (FramePolicy, PhasicPolicy, RainbowNetwork, VectorPolicy, SacNetwork)
 }
 
 
 def described(network: Any) -> dict[str, Any]:
-    """For a card's `network`."""
-    own = {
-        field.name: getattr(network, field.name) for field in fields(network) if field.name not in ("name", "parent")
-    }
-    return {"kind": type(network).__name__, **own}
+    """Describe a Flax network in JSON, for a card's `network`: its class's name as `kind`, and then its fields."""
+    description = {"kind": type(network).__name__}
+    for field in dataclasses.fields(network):
+        if field.name not in ("name", "parent"):  # which Flax adds to every module
+            description[field.name] = getattr(network, field.name)
+    return description
 
 
 def network_of(card: PolicyCard) -> Any:
+    """Return the Flax network that a card describes, without its weights."""
     if card.network:
-        given = {key: tuple(value) if isinstance(value, list) else value for key, value in card.network.items()}
-        kind: Any = given.pop("kind")
-        return _NETWORKS[kind](**given)
+        # JSON has turned the tuples into lists, and a network must be hashable.
+        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in card.network.items()}
+        class_name: Any = fields.pop("kind")
+        return _NETWORK_CLASSES[class_name](**fields)
+
     return ActorCritic(
         card.action_count,
         card.width,
@@ -48,26 +54,33 @@ def network_of(card: PolicyCard) -> Any:
     )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class FlaxActor:
+    """A `FlaxActor` runs a Flax network for a `Policy`, with NumPy in and out."""
+
     network: Network
     params: Params
 
     def run(
         self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
     ) -> tuple[np.ndarray, Any]:
+        """Return the `logits` or the `values` of (N, size) observations, and the memory after them, if it has any."""
         inputs = observations if labels is None else np.hstack([observations, labels])
-        outputs, memory = _run(self.network, head, self.params, inputs, memory)
-        return np.array(outputs), memory if memory is None else np.array(memory)
+        outputs, next_memory = _run_head(self.network, head, self.params, inputs, memory)
+        if next_memory is not None:
+            next_memory = np.array(next_memory)
+        return np.array(outputs), next_memory
 
 
 def load_ppo_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> FlaxActor:
+    """Load one snapshot of any Flax checkpoint onto a device. Snapshot -1 is the final weights."""
     prepare_jax(device)
     params = unflatten_dict(read_tensors(checkpoint, snapshot_file(card, snapshot)), sep="/")
     return FlaxActor(network_of(card), jax.device_put(params))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(network: Network, head: str, params: Params, inputs: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
+def _run_head(network: Network, head: str, params: Params, inputs: jax.Array, memory: Any) -> tuple[jax.Array, Any]:
+    """Return only one head's outputs and the memory, so that the other head is never computed."""
     outputs = forward_sparsely(network, params, inputs, memory)
     return getattr(outputs, head), outputs.memory

@@ -1,4 +1,9 @@
-"""PPO's network: separate tanh towers for the actor and the critic, with the parts that its variants add."""
+"""PPO's network, `ActorCritic`, has separate tanh towers for the actor and the critic.
+
+Its variants add an encoder of frames, a memory, or the fusion of a label. The other Flax networks share the `Outputs`
+and the `Network` interface that are defined here. Checkpoints hold the names of layers and parameters, and Flax seeds
+each layer by its name, so none of those may change.
+"""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -9,161 +14,35 @@ import jax.numpy as jnp
 from ops.policies.distributions import Categorical, Distribution
 from ops.policies.settings import CLOSED_GATE, LAYER_NORM_EPSILON, Fusion
 
-# The parts that PPO's variants add to its network: frames, memory, and the fusion of a hidden state.
+POOL = 3  # pixels a side, that max-pooling turns into one
 
-
-POOL = 3
-
-
-def dense(width: int, name: str, scale: float = 2**0.5) -> nn.Dense:
-    return nn.Dense(width, kernel_init=nn.initializers.orthogonal(scale), name=name)
-
-
-class FrameEncoder(nn.Module):
-    """Craftax's usual one, for flattened frames. Its features are in torch's order, by channel."""
-
-    shape: tuple[int, ...]
-
-    @nn.compact
-    def __call__(self, frames: jax.Array) -> jax.Array:
-        features = frames.reshape(-1, *self.shape)
-        for block in range(3):
-            features = nn.relu(_max_pool(nn.Conv(32, (5, 5), name=f"block_{block}")(features)))
-        return features.transpose(0, 3, 1, 2).reshape(*frames.shape[:-1], -1)
-
-
-def _max_pool(features: jax.Array) -> jax.Array:
-    """As `nn.max_pool`, whose gradient is slow on a CPU."""
-    count, rows, cols, channels = features.shape
-    rows, cols = rows // POOL, cols // POOL
-    return features[:, : rows * POOL, : cols * POOL].reshape(count, rows, POOL, cols, POOL, channels).max(axis=(2, 4))
-
-
-class Gru(nn.Module):
-    """Unlike Flax's cell, it projects the inputs of all steps in one product, outside the loop."""
-
-    units: int
-
-    @nn.compact
-    def __call__(
-        self, features: jax.Array, memory: jax.Array | None, ended: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """The state at each step, and after the last. It clears after a step that `ended` an episode."""
-        inputs = dense(3 * self.units, "inputs", 1.0)(features)
-        kernel = self.param("kernel", nn.initializers.orthogonal(), (self.units, 3 * self.units))
-        bias = self.param("bias", nn.initializers.zeros, (3 * self.units,))
-
-        def step(memory: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            seen = jnp.split(now[0], 3, axis=-1)
-            held = jnp.split(memory @ kernel + bias, 3, axis=-1)
-            reset = nn.sigmoid(seen[0] + held[0])
-            keep = nn.sigmoid(seen[1] + held[1])
-            state = keep * memory + (1 - keep) * nn.tanh(seen[2] + reset * held[2])
-            return jnp.where(now[1][:, None], 0, state), state
-
-        memory = jnp.zeros((len(features), self.units)) if memory is None else memory
-        if ended is None:
-            return step(memory, (inputs, jnp.zeros(len(features), bool)))
-        memory, states = jax.lax.scan(step, memory, (inputs.swapaxes(0, 1), ended.T))
-        return states.swapaxes(0, 1), memory
-
-
-def fuse(tower: nn.Module, fusion: Fusion, features: jax.Array, labels: jax.Array) -> jax.Array:
-    """Its weights belong to `tower`. It mirrors `ops.policies.torch_network.Tower`."""
-    if fusion == "concat_raw":
-        return jnp.concatenate([features, labels], axis=-1)
-    projection = dense(features.shape[-1], "label")
-    if fusion == "dual_concat":
-        return jnp.concatenate([features, nn.tanh(projection(labels))], axis=-1)
-    gate = nn.sigmoid(tower.param("gate", nn.initializers.constant(CLOSED_GATE), (1,)))
-    gated = gate * nn.tanh(projection(nn.LayerNorm(LAYER_NORM_EPSILON, name="label_norm")(labels)))
-    return jnp.concatenate([features, gated], axis=-1) if fusion == "gated_proj" else features + gated
-
-
-Params = Any
+Params = Any  # Flax's nested dictionaries of weights
 
 
 class Outputs(NamedTuple):
-    logits: jax.Array  # (..., actions)
-    values: jax.Array
+    """`Outputs` holds what a network computes for (..., size) observations."""
+
+    logits: jax.Array  # (..., actions), or whatever the network's distribution takes
+    values: jax.Array  # (...)
     bonus_values: Any  # like `values`, or None
     memory: Any  # (worlds, units) after the last observation, or None
     latent: Any = None  # where the heads share one
-    extra: Any = None  # for an auxiliary loss
+    extra: Any = None  # for an auxiliary loss; each network says what it puts here
 
 
 class Network(Protocol):
-    """What a collector asks of one. `ActorCritic` is the usual one."""
+    """A `Network` is anything that PPO can play with. `ActorCritic` is the usual one."""
 
     @property
-    def memory(self) -> int: ...
+    def memory(self) -> int:
+        """The network carries this many values from step to step, which is 0 for most."""
 
     @property
-    def distribution(self) -> Distribution: ...
+    def distribution(self) -> Distribution:
+        """The distribution turns the network's `logits` into actions."""
 
-    def apply(self, variables: Any, observations: jax.Array, memory: Any, ended: Any, /) -> Any: ...
-
-
-class Tower(nn.Module):
-    width: int
-    layers: range  # by the numbers in their names
-    outputs: int
-    output_scale: float
-    frame_shape: tuple[int, ...] | None
-    fusion: Fusion
-
-    @nn.compact
-    def __call__(self, features: jax.Array, labels: jax.Array | None) -> jax.Array:
-        if self.frame_shape:
-            features = FrameEncoder(self.frame_shape, name="frames")(features)
-        for layer in self.layers:
-            features = nn.tanh(dense(self.width, f"hidden_{layer}")(features))
-            if layer == 0 and labels is not None:
-                features = fuse(self, self.fusion, features, labels)
-        return dense(self.outputs, "output", self.output_scale)(features)
-
-
-class ActorCritic(nn.Module):
-    """Without memory or shared frames, this is the offline learner's network, so its weights can cross over."""
-
-    action_count: int
-    width: int
-    depth: int
-    frame_shape: tuple[int, ...] | None = None
-    shares_frames: bool = False  # one encoder for both towers, at half the cost
-    memory: int = 0  # units of a GRU, which follows a first layer that the towers share
-    has_bonus_values: bool = False
-    label_width: int = 0  # each observation ends with a raw label this wide
-    fusion: Fusion = "dual_concat"
-    distribution = Categorical()
-
-    @nn.compact
-    def __call__(self, features: jax.Array, memory: jax.Array | None = None, ended: jax.Array | None = None) -> Outputs:
-        """(..., size). With memory: one step as (worlds, size), or (worlds, steps, size) with `ended`."""
-        labels = None
-        if self.label_width:
-            features, labels = features[..., : -self.label_width], self._normalised(features[..., -self.label_width :])
-        if self.frame_shape and self.shares_frames:
-            features = FrameEncoder(self.frame_shape, name="frames")(features)
-        if self.memory:
-            features = nn.tanh(dense(self.width, "hidden_0")(features))
-            remembered, memory = Gru(self.memory, name="memory")(features, memory, ended)
-            features = jnp.concatenate([features, remembered], axis=-1)
-
-        layers = range(bool(self.memory), self.depth)
-        own_frames = None if self.shares_frames else self.frame_shape
-        actor = Tower(self.width, layers, self.action_count, 0.01, own_frames, self.fusion, name="actor")
-        critic = Tower(self.width, layers, 1 + self.has_bonus_values, 1.0, own_frames, self.fusion, name="critic")
-        values = critic(features, labels)
-        return Outputs(
-            actor(features, labels), values[..., 0], values[..., 1] if self.has_bonus_values else None, memory
-        )
-
-    def _normalised(self, labels: jax.Array) -> jax.Array:
-        """The statistics are saved with the weights, and never trained."""
-        mean = self.param("label_mean", nn.initializers.zeros, (self.label_width,))
-        std = self.param("label_std", nn.initializers.ones, (self.label_width,))
-        return jax.lax.stop_gradient((labels - mean) / std)
+    def apply(self, variables: Any, observations: jax.Array, memory: Any, ended: Any, /) -> Any:
+        """Return the `Outputs` for these observations, with the weights in `variables["params"]`."""
 
 
 def forward(
@@ -173,6 +52,169 @@ def forward(
     memory: jax.Array | None = None,
     ended: jax.Array | None = None,
 ) -> Outputs:
-    """`network.apply`, typed. Under jit, a tower whose output is unused is not computed."""
+    """Run a network with these weights. Under jit, a tower whose output is unused is not computed."""
     outputs: Any = network.apply({"params": params}, observations, memory, ended)
     return outputs
+
+
+def dense(width: int, name: str, scale: float = 2**0.5) -> nn.Dense:
+    """Return a linear layer whose weights start orthogonal, times `scale`, as is usual for PPO."""
+    return nn.Dense(width, kernel_init=nn.initializers.orthogonal(scale), name=name)
+
+
+class ActorCritic(nn.Module):
+    """An `ActorCritic` has one `Tower` for the logits, and another for the values.
+
+    Without memory or shared frames, this is the offline learner's network, so its weights can cross over.
+    """
+
+    action_count: int
+    width: int
+    depth: int
+    frame_shape: tuple[int, ...] | None = None  # (H, W, C), if an observation is a flattened frame
+    shares_frames: bool = False  # one encoder for both towers, at half the cost
+    memory: int = 0  # units of a GRU, which follows a first layer that the towers share
+    has_bonus_values: bool = False  # a second output of the critic, for an exploration bonus
+    label_width: int = 0  # each observation ends with a raw label this wide
+    fusion: Fusion = "dual_concat"
+    distribution = Categorical()
+
+    @nn.compact
+    def __call__(
+        self, observations: jax.Array, memory: jax.Array | None = None, ended: jax.Array | None = None
+    ) -> Outputs:
+        """Return the outputs for (..., size) observations.
+
+        With memory, give one step as (worlds, size), or many as (worlds, steps, size) with (worlds, steps) `ended`.
+        """
+        features = observations
+        labels = None
+        if self.label_width:
+            features = observations[..., : -self.label_width]
+            labels = self._normalised(observations[..., -self.label_width :])
+        if self.frame_shape and self.shares_frames:
+            features = FrameEncoder(self.frame_shape, name="frames")(features)
+
+        tower_layers = range(self.depth)
+        if self.memory:
+            features = nn.tanh(dense(self.width, "hidden_0")(features))
+            remembered, memory = Gru(self.memory, name="memory")(features, memory, ended)
+            features = jnp.concatenate([features, remembered], axis=-1)
+            tower_layers = range(1, self.depth)
+
+        tower_frames = None if self.shares_frames else self.frame_shape
+        value_count = 2 if self.has_bonus_values else 1
+        actor = Tower(self.width, tower_layers, self.action_count, 0.01, tower_frames, self.fusion, name="actor")
+        critic = Tower(self.width, tower_layers, value_count, 1.0, tower_frames, self.fusion, name="critic")
+        values = critic(features, labels)
+        return Outputs(
+            logits=actor(features, labels),
+            values=values[..., 0],
+            bonus_values=values[..., 1] if self.has_bonus_values else None,
+            memory=memory,
+        )
+
+    def _normalised(self, labels: jax.Array) -> jax.Array:
+        """Standardise raw labels, with statistics that are saved with the weights and never trained."""
+        mean = self.param("label_mean", nn.initializers.zeros, (self.label_width,))
+        std = self.param("label_std", nn.initializers.ones, (self.label_width,))
+        return jax.lax.stop_gradient((labels - mean) / std)
+
+
+class Tower(nn.Module):
+    """A `Tower` is a stack of tanh layers with a linear output. It mirrors the `Tower` of `torch_network.py`."""
+
+    width: int
+    layers: range  # by the numbers in their names
+    outputs: int
+    output_scale: float  # of the last layer's starting weights
+    frame_shape: tuple[int, ...] | None  # if it has its own encoder of frames
+    fusion: Fusion
+
+    @nn.compact
+    def __call__(self, features: jax.Array, labels: jax.Array | None) -> jax.Array:
+        """Return (..., outputs). Normalised labels, if there are any, join the features after layer 0."""
+        if self.frame_shape:
+            features = FrameEncoder(self.frame_shape, name="frames")(features)
+        for layer in self.layers:
+            features = nn.tanh(dense(self.width, f"hidden_{layer}")(features))
+            if layer == 0 and labels is not None:
+                features = self._fuse(features, labels)
+        return dense(self.outputs, "output", self.output_scale)(features)
+
+    def _fuse(self, features: jax.Array, labels: jax.Array) -> jax.Array:
+        if self.fusion == "concat_raw":
+            return jnp.concatenate([features, labels], axis=-1)
+        projection = dense(features.shape[-1], "label")
+        if self.fusion == "dual_concat":
+            return jnp.concatenate([features, nn.tanh(projection(labels))], axis=-1)
+
+        gate = nn.sigmoid(self.param("gate", nn.initializers.constant(CLOSED_GATE), (1,)))
+        normalised = nn.LayerNorm(LAYER_NORM_EPSILON, name="label_norm")(labels)
+        gated = gate * nn.tanh(projection(normalised))
+        if self.fusion == "gated_proj":
+            return jnp.concatenate([features, gated], axis=-1)
+        return features + gated
+
+
+class FrameEncoder(nn.Module):
+    """A `FrameEncoder` is Craftax's usual one: three blocks of convolution, max-pooling and ReLU."""
+
+    shape: tuple[int, ...]  # (H, W, C)
+
+    @nn.compact
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        """Return (..., features) for (..., H * W * C) frames. The features are in torch's order, by channel."""
+        features = frames.reshape(-1, *self.shape)
+        for block in range(3):
+            features = nn.Conv(32, (5, 5), name=f"block_{block}")(features)
+            features = nn.relu(_max_pool(features))
+        return features.transpose(0, 3, 1, 2).reshape(*frames.shape[:-1], -1)
+
+
+def _max_pool(features: jax.Array) -> jax.Array:
+    """Pool (N, H, W, C) features as `nn.max_pool` does, whose gradient is slow on a CPU."""
+    count, height, width, channels = features.shape
+    rows = height // POOL
+    columns = width // POOL
+    cropped = features[:, : rows * POOL, : columns * POOL]
+    return cropped.reshape(count, rows, POOL, columns, POOL, channels).max(axis=(2, 4))
+
+
+class Gru(nn.Module):
+    """A `Gru` is a gated recurrent unit whose state clears when an episode ends.
+
+    Unlike Flax's cell, it projects the inputs of all steps in one product, outside the loop.
+    """
+
+    units: int
+
+    @nn.compact
+    def __call__(
+        self, features: jax.Array, memory: jax.Array | None, ended: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the state at each step, and the (worlds, units) memory to start the next step with.
+
+        `features` are one step as (worlds, size), or many as (worlds, steps, size) with (worlds, steps) `ended`.
+        Without a `memory`, it starts from zeros.
+        """
+        projected = dense(3 * self.units, "inputs", 1.0)(features)
+        kernel = self.param("kernel", nn.initializers.orthogonal(), (self.units, 3 * self.units))
+        bias = self.param("bias", nn.initializers.zeros, (3 * self.units,))
+
+        def step(memory: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            step_projected, has_ended = inputs
+            input_reset, input_keep, input_new = jnp.split(step_projected, 3, axis=-1)
+            memory_reset, memory_keep, memory_new = jnp.split(memory @ kernel + bias, 3, axis=-1)
+            reset = nn.sigmoid(input_reset + memory_reset)
+            keep = nn.sigmoid(input_keep + memory_keep)
+            state = keep * memory + (1 - keep) * nn.tanh(input_new + reset * memory_new)
+            return jnp.where(has_ended[:, None], 0, state), state
+
+        if memory is None:
+            memory = jnp.zeros((len(features), self.units))
+        if ended is None:
+            memory, state = step(memory, (projected, jnp.zeros(len(features), bool)))
+            return state, memory
+        memory, states = jax.lax.scan(step, memory, (projected.swapaxes(0, 1), ended.T))
+        return states.swapaxes(0, 1), memory

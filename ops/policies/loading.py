@@ -1,4 +1,4 @@
-"""From a checkpoint to a `Policy`, and to the environment that it plays."""
+"""A `PolicyLoader` turns a checkpoint into a `Policy`, and makes the environment that the policy plays."""
 
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -19,43 +19,51 @@ if TYPE_CHECKING:
 
 
 Reward = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""(observations, actions) -> a reward for each row"""
+"""A reward function takes (N, size) observations and their N actions, and returns (N,) rewards."""
 
 
 class PolicyLoader:
-    """The main study's. Another study overrides what differs, and names its subclass in `Study.policy_loader`.
+    """A `PolicyLoader` loads the main study's checkpoints.
 
-    Imports are inside the methods, so that a policy needs only the framework that trained it.
+    Another study overrides what differs, and names its subclass in `Study.policy_loader`. Imports are inside the
+    methods, so that a policy needs only the framework that trained it.
     """
 
     def __init__(self, checkpoint: Artifact) -> None:
-        self.checkpoint, self.card = checkpoint, PolicyCard.read(checkpoint)
-        self.is_always_greedy = self.card.is_greedy
+        self.checkpoint = checkpoint
+        self.card = PolicyCard.read(checkpoint)
+        self.is_always_greedy = self.card.is_greedy  # whatever an evaluation's settings say
 
     def policy(self, device: str, snapshot: int = -1) -> Policy:
-        has_teacher = self.card.second_input is SecondInput.TEACHER
-        teacher = PolicyLoader(self.checkpoint.part(TEACHER)).policy(device) if has_teacher else None
+        """Load one snapshot as a `Policy`, with its teacher if it has one. Snapshot -1 is the final weights."""
+        teacher = None
+        if self.card.second_input is SecondInput.TEACHER:
+            teacher = PolicyLoader(self.checkpoint.part(TEACHER)).policy(device)
         return Policy(self.card, self.actor(device, snapshot), teacher)
 
     def actor(self, device: str, snapshot: int) -> Actor:
+        """Load one snapshot's network onto a device, in the framework that trained it."""
         if self.card.is_flax:
             from ops.policies.flax_actor import load_ppo_actor
 
             return load_ppo_actor(self.checkpoint, self.card, device, snapshot)
-        from ops.policies.torch_actor import load_offline_actor
 
-        return load_offline_actor(self.checkpoint, self.card, device, snapshot)
+        from ops.policies.torch_actor import load_torch_actor
+
+        return load_torch_actor(self.checkpoint, self.card, device, snapshot)
 
     def env(self, job: Job[Any]) -> "Environment | MakeEnvs":
-        """The one that the job's recipe names, as this policy must see it."""
+        """Return the environment that the job's recipe names, as this policy must see it."""
         from ops.envs.loading import load_environment
 
         return load_environment(job.recipe.env, job.locations, job.execution.device)
 
     def learned_reward(self, device: str) -> Reward:
+        """Return the reward function that was learned with the policy. The main study learns none, so this refuses."""
         raise CraftlineError(f"{self.checkpoint.manifest.name} has learned no reward.")
 
 
 def loader_of(checkpoint: Artifact, loaders: Mapping[str, str]) -> PolicyLoader:
-    """`loaders` has a `module:class` for each asset that is a checkpoint."""
-    return pkgutil.resolve_name(loaders[checkpoint.manifest.asset])(checkpoint)
+    """Return the loader of a checkpoint from any study. `loaders` has a `module:class` for each checkpoint asset."""
+    loader_class = pkgutil.resolve_name(loaders[checkpoint.manifest.asset])
+    return loader_class(checkpoint)

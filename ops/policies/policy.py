@@ -1,7 +1,7 @@
-"""A trained policy with NumPy in and out, whichever framework trained it."""
+"""A `Policy` is a trained agent with NumPy in and out, whichever framework trained it."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,127 +15,177 @@ from resources.errors import BadInput
 
 
 class Actor(Protocol):
+    """An `Actor` runs a network in its own framework, on inputs that a `Policy` has checked."""
+
     def run(
         self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
     ) -> tuple[np.ndarray, Any]:
-        """The `logits` or the `values` of (N, size) observations, and the memory after them, if it has any."""
+        """Return the `logits` or the `values` of (N, size) observations, and the memory after them, if it has any."""
+
+
+class _ActorInputs(NamedTuple):
+    """`_ActorInputs` holds a caller's inputs as rows, once they have been checked."""
+
+    observations: np.ndarray  # (N, observation_size) float32, a copy
+    labels: np.ndarray | None  # (N, label_width) float32, raw
+    leading_shape: tuple[int, ...]  # the axes that the caller had in the place of N
 
 
 @dataclass(frozen=True)
 class Policy:
+    """A `Policy` gives the logits, the actions and the values of a checkpoint, for observations of any batch shape."""
+
     card: PolicyCard
     _actor: Actor
-    _teacher: "Policy | None" = None
+    _teacher: "Policy | None" = None  # only the `oracle` arm has one, whose probabilities are its second input
 
     def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """(..., observation_size), or frames as (..., H, W, 3), from 0 to 1 or as bytes -> (..., actions).
+        """Return the (..., actions) logits of (..., observation_size) observations.
+
+        Frames may also be (..., H, W, 3), from 0 to 1 or as bytes.
 
         `hidden_states` are raw, as the labeller gave them. An arm that was trained on labels needs its
         own kind, as do some imported layouts, and the other policies ignore them. A policy with memory reads the
         first axis as time, from an episode's start; to play step by step, use `start`.
         """
-        return self._read("logits", observations, hidden_states)
+        return self._run_head("logits", observations, hidden_states)
 
     def probabilities(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """Of each discrete action, for what `logits` takes."""
+        """Return the (..., actions) probabilities of discrete actions. The inputs are as for `logits`."""
         return softmax(self.logits(observations, hidden_states), axis=-1)
 
     def actions(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """The most likely ones, as the environment takes them.
+        """Return the most likely actions, as the environment takes them. The inputs are as for `logits`.
 
         For continuous actions, `logits` are the means and then the log standard deviations behind these.
         """
-        chosen = self.select(self.logits(observations, hidden_states), None)
-        return ActionSpace(self.card.action_count, self.card.action_bounds).for_the_game(chosen)
+        greedy_actions = self.select(self.logits(observations, hidden_states), None)
+        return ActionSpace(self.card.action_count, self.card.action_bounds).for_the_game(greedy_actions)
 
     def choose(self, observations: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
-        """As a `VectorEnv` takes them: sampled with a stream for each row, or else greedy."""
+        """Return N observations' actions, as a `VectorEnv` takes them: sampled with a generator each, or greedy."""
         return self.select(self.logits(observations), generators)
 
     def select(self, outputs: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
-        """As `choose`, from what `logits` gave."""
-        if not self.card.action_bounds:
-            return sample_actions(outputs, generators) if generators else outputs.argmax(axis=-1)
+        """Turn what `logits` gave into actions for a `VectorEnv`: sampled with a generator for each row, or greedy."""
+        if self.card.action_bounds:
+            return self._select_continuous(outputs, generators)
+        if generators:
+            return sample_actions(outputs, generators)
+        return outputs.argmax(axis=-1)
+
+    def _select_continuous(self, outputs: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
         actions, log_std = np.split(outputs, 2, axis=-1)
         if generators:
-            actions = actions + np.exp(log_std) * [own.standard_normal(actions.shape[1]) for own in generators]
-        return np.tanh(actions) if (self.card.network or {}).get("kind") == "SacNetwork" else actions
+            noise = [generator.standard_normal(actions.shape[1]) for generator in generators]
+            actions = actions + np.exp(log_std) * noise
+
+        network = self.card.network or {}
+        if network.get("kind") == "SacNetwork":  # whose action is the tanh of its Gaussian
+            return np.tanh(actions)
+        return actions
 
     def values(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """The critic's estimates of the discounted return, for what `logits` takes."""
+        """Return the critic's (...) estimates of the discounted return. The inputs are as for `logits`."""
         if self.card.layout:
             raise BadInput("An imported checkpoint keeps only its actor, so it has no values.")
-        return self._read("values", observations, hidden_states)
+        return self._run_head("values", observations, hidden_states)
 
     def start(self, worlds: int) -> "Acting":
-        """For playing so many worlds side by side."""
-        return Acting(self, np.zeros((worlds, self.card.memory), np.float32) if self.card.memory else None)
+        """Start playing so many worlds side by side, each with an empty memory."""
+        memory = np.zeros((worlds, self.card.memory), np.float32) if self.card.memory else None
+        return Acting(self, memory)
 
-    def _read(self, head: str, observations: ArrayLike, hidden_states: ArrayLike | None) -> np.ndarray:
-        rows, labels, leading = self._inputs(observations, hidden_states)
-        if self.card.memory and len(rows):
-            steps, memory = [], None
-            for step in np.split(rows, leading[0] if leading else 1):
-                output, memory = self._actor.run(head, step, None, memory)
-                steps.append(output)
-            outputs = np.concatenate(steps)
+    def _run_head(self, head: str, observations: ArrayLike, hidden_states: ArrayLike | None) -> np.ndarray:
+        """Return the `logits` or the `values`, with the leading axes that the observations have."""
+        inputs = self._actor_inputs(observations, hidden_states)
+        if self.card.memory and len(inputs.observations):
+            outputs = self._run_in_order(head, inputs)
         else:
-            outputs, _ = self._actor.run(head, rows, labels, None)
-        return outputs.reshape((*leading, *outputs.shape[1:]))
+            outputs, _ = self._actor.run(head, inputs.observations, inputs.labels, None)
+        return outputs.reshape((*inputs.leading_shape, *outputs.shape[1:]))
 
-    def _inputs(
-        self, observations: ArrayLike, hidden_states: ArrayLike | None
-    ) -> tuple[np.ndarray, np.ndarray | None, tuple[int, ...]]:
-        """As rows, with the shape that they came in."""
+    def _run_in_order(self, head: str, inputs: _ActorInputs) -> np.ndarray:
+        """Run a policy with memory one step at a time, along the caller's first axis."""
+        step_count = inputs.leading_shape[0] if inputs.leading_shape else 1
+        memory = None
+        outputs_by_step = []
+        for observations in np.split(inputs.observations, step_count):
+            outputs, memory = self._actor.run(head, observations, None, memory)
+            outputs_by_step.append(outputs)
+        return np.concatenate(outputs_by_step)
+
+    def _actor_inputs(self, observations: ArrayLike, hidden_states: ArrayLike | None) -> _ActorInputs:
+        """Check a caller's inputs, and return them as rows, with the second input that this policy's arm has."""
         card = self.card
-        if card.frame_shape and np.asarray(observations).dtype == np.uint8:
-            observations = np.asarray(observations) / np.float32(255)
-        if card.frame_shape and np.shape(observations)[-3:] == card.frame_shape:
-            observations = np.reshape(observations, (*np.shape(observations)[:-3], card.observation_size))
-        rows, leading = _as_rows(observations, card.observation_size, "observations")
+        if card.frame_shape:
+            observations = _flatten_frames(observations, card)
+        rows, leading_shape = _as_rows(observations, card.observation_size, "observations")
+
         labels = None
         if card.label_width and card.reads_labels:
-            if hidden_states is None:
-                model = card.labeller.name if card.labeller else "the model that it was trained with"
-                raise BadInput(
-                    f"The {card.player} policy reads hidden states. Pass hidden_states, from {model}.",
-                    field="hidden_states",
-                )
-            labels, labels_leading = _as_rows(hidden_states, card.label_width, "hidden_states")
-            if labels_leading != leading:
-                raise BadInput(
-                    f"There are {leading} observations but {labels_leading} hidden states. Pass one for each.",
-                    field="hidden_states",
-                )
+            labels = self._label_rows(hidden_states, card.label_width, leading_shape)
         elif card.label_width and card.second_input is SecondInput.ZEROS:
             labels = np.zeros((len(rows), card.label_width), np.float32)
         elif self._teacher:
             labels = self._teacher.probabilities(rows)
+
+        # This comes last, since the teacher may see the private columns.
         rows[:, card.observation_size - card.private_columns :] = 0
-        return rows, labels, leading
+        return _ActorInputs(rows, labels, leading_shape)
+
+    def _label_rows(self, hidden_states: ArrayLike | None, width: int, leading_shape: tuple[int, ...]) -> np.ndarray:
+        """Return a caller's hidden states as (N, width) rows, and refuse them unless each observation has one."""
+        card = self.card
+        if hidden_states is None:
+            model = card.labeller.name if card.labeller else "the model that it was trained with"
+            raise BadInput(
+                f"The {card.player} policy reads hidden states. Pass hidden_states, from {model}.",
+                field="hidden_states",
+            )
+
+        labels, labels_shape = _as_rows(hidden_states, width, "hidden_states")
+        if labels_shape != leading_shape:
+            raise BadInput(
+                f"There are {leading_shape} observations but {labels_shape} hidden states. Pass one for each.",
+                field="hidden_states",
+            )
+        return labels
 
 
 @dataclass
 class Acting:
-    """A policy in play. Each call of `logits` is one step, with a row for each world."""
+    """An `Acting` is a policy in play, which keeps each world's memory from one step to the next."""
 
     _policy: Policy
-    _memory: np.ndarray | None
+    _memory: np.ndarray | None  # (worlds, units), or None for a policy that has none
 
     def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        rows, labels, _ = self._policy._inputs(observations, hidden_states)
-        if self._memory is not None and len(rows) != len(self._memory):
+        """Take one step, with an observation for each world, and return the (worlds, actions) logits."""
+        inputs = self._policy._actor_inputs(observations, hidden_states)
+        if self._memory is not None and len(inputs.observations) != len(self._memory):
             raise BadInput(f"Pass one observation for each of the {len(self._memory)} worlds.", field="observations")
-        logits, self._memory = self._policy._actor.run("logits", rows, labels, self._memory)
+        logits, self._memory = self._policy._actor.run("logits", inputs.observations, inputs.labels, self._memory)
         return logits
 
     def forget(self, worlds: np.ndarray | int) -> None:
-        """Call when these worlds, by number or by mask, start new episodes."""
+        """Clear the memory of these worlds, by number or by mask. Call it when they start new episodes."""
         if self._memory is not None:
             self._memory[worlds] = 0
 
 
+def _flatten_frames(observations: ArrayLike, card: PolicyCard) -> np.ndarray:
+    """Return frames from 0 to 1, as (..., observation_size). They may come as bytes, and as (..., H, W, 3)."""
+    frames = np.asarray(observations)
+    if frames.dtype == np.uint8:
+        frames = frames / np.float32(255)
+    if frames.shape[-3:] == card.frame_shape:
+        frames = frames.reshape(*frames.shape[:-3], card.observation_size)
+    return frames
+
+
 def _as_rows(values: ArrayLike, width: int, field: str) -> tuple[np.ndarray, tuple[int, ...]]:
+    """Return a float32 copy of (..., width) values as (N, width), and their leading shape. `field` names them."""
     array = np.array(values, np.float32)
     if array.shape[-1:] != (width,):
         raise BadInput(f"{field} have shape {array.shape}, but this policy takes rows of {width} values.", field=field)

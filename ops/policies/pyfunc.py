@@ -1,4 +1,4 @@
-"""The loader that `mlflow.pyfunc.load_model` calls, so that registered models need no pickle."""
+"""`mlflow.pyfunc.load_model` loads a registered policy through this module, so that none needs a pickle."""
 
 import pkgutil
 from dataclasses import dataclass
@@ -11,15 +11,19 @@ from ops.policies.policy import Policy
 
 @dataclass(frozen=True)
 class PolicyModel:
+    """A `PolicyModel` gives a policy the `predict` method that MLflow expects."""
+
     policy: Policy
 
     def predict(self, model_input: Any, params: Any = None) -> np.ndarray:
-        """Logits, from observations or from `{"observations": ..., "hidden_states": ...}`."""
+        """Return the logits of observations, or of `{"observations": ..., "hidden_states": ...}`."""
         if isinstance(model_input, dict):
             return self.policy.logits(**model_input)
         return self.policy.logits(model_input)
 
 
 def _load_pyfunc(data_path: str) -> PolicyModel:
+    """Load the checkpoint in a folder. MLflow calls this function by its name."""
     # Registered models hold this module's name, which makes it an entry point: it may call the API above it.
-    return PolicyModel(pkgutil.resolve_name("pipeline:load_policy")(data_path))
+    load_policy = pkgutil.resolve_name("pipeline:load_policy")
+    return PolicyModel(load_policy(data_path))

@@ -1,4 +1,4 @@
-"""Acting with a stored torch policy: an offline one, or an imported one."""
+"""A stored torch policy, which is an offline one or an imported one, acts through a `TorchActor`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,13 +16,15 @@ from resources.runtime.devices import torch_device
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 
-SMALL_BATCH = 64
+SMALL_BATCH = 64  # up to this many vectors are run on one thread
 
 
 @dataclass(frozen=True)
 class TorchActor:
+    """A `TorchActor` runs a torch network for a `Policy`, with NumPy in and out."""
+
     network: OfflineNetwork | ImportedActor
-    shape: tuple[int, ...]
+    observation_shape: tuple[int, ...]  # as the network takes one
     device: torch.device
     reads_frames: bool
 
@@ -30,35 +32,41 @@ class TorchActor:
     def run(
         self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
     ) -> tuple[np.ndarray, Any]:
-        on_device = None if labels is None else torch.as_tensor(labels, device=self.device)
-        inputs = torch.as_tensor(observations.reshape(-1, *self.shape), device=self.device)
-        with _one_thread() if len(inputs) <= SMALL_BATCH and not self.reads_frames else nullcontext():
+        """Return the `logits` or the `values` of (N, size) observations, and the memory after them, if it has any."""
+        label_tensor = None if labels is None else torch.as_tensor(labels, device=self.device)
+        inputs = torch.as_tensor(observations.reshape(-1, *self.observation_shape), device=self.device)
+
+        is_little_work = len(inputs) <= SMALL_BATCH and not self.reads_frames
+        with _one_thread() if is_little_work else nullcontext():
             if isinstance(self.network, ImportedActor) and self.network.layout == "recurrent":
-                logits, after = self.network.step(inputs, None if memory is None else inputs.new_tensor(memory))
-                return logits.cpu().numpy(), after.cpu().numpy()
-            return getattr(self.network, head)(inputs, on_device).cpu().numpy(), None
+                memory_tensor = None if memory is None else inputs.new_tensor(memory)
+                logits, next_memory = self.network.step(inputs, memory_tensor)
+                return logits.cpu().numpy(), next_memory.cpu().numpy()
+
+            outputs = getattr(self.network, head)(inputs, label_tensor)
+            return outputs.cpu().numpy(), None
 
 
-def load_offline_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> TorchActor:
-    target = torch_device(device)
+def load_torch_actor(checkpoint: Artifact, card: PolicyCard, device_name: str, snapshot: int) -> TorchActor:
+    """Load one snapshot of an offline or imported checkpoint onto a device. Snapshot -1 is the final weights."""
+    device = torch_device(device_name)
     arrays = read_tensors(checkpoint, snapshot_file(card, snapshot))
-    weights = {name: torch.tensor(array, device=target) for name, array in arrays.items()}
-    network: OfflineNetwork | ImportedActor
+    weights = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+    reads_frames = card.frame_shape is not None
     if card.layout:
-        network = ImportedActor(card.layout, weights)
-        shape = card.frame_shape or (card.observation_size,)
-    else:
-        network = OfflineNetwork(card).to(target)
-        shape = (card.observation_size,)
-        network.load_state_dict(weights)
-        if target.type == "cpu" and not card.frame_shape:
-            network.actor.add_module("observation", _SkipsZeros(network.actor.observation))
-    return TorchActor(network, shape, target, reads_frames=card.frame_shape is not None)
+        observation_shape = card.frame_shape or (card.observation_size,)
+        return TorchActor(ImportedActor(card.layout, weights), observation_shape, device, reads_frames)
+
+    network = OfflineNetwork(card).to(device)
+    network.load_state_dict(weights)
+    if device.type == "cpu" and not card.frame_shape:
+        network.actor.add_module("observation", _ZeroSkippingLinear(network.actor.observation))
+    return TorchActor(network, (card.observation_size,), device, reads_frames)
 
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """After their work, torch's other threads spin, on the cores that the game's next step needs."""
+    """Keep torch to one thread. After their work, its others spin, on the cores that the game's next step needs."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -67,16 +75,18 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-class _SkipsZeros(nn.Module):
-    """A linear layer that reads only the columns that some row sets, if they are few."""
+class _ZeroSkippingLinear(nn.Module):
+    """A `_ZeroSkippingLinear` is a linear layer that reads only the columns that some row sets, if they are few."""
 
     def __init__(self, dense: nn.Linear) -> None:
         super().__init__()
-        self._rows = dense.weight.detach().T.contiguous()
+        self._weight_by_column = dense.weight.detach().T.contiguous()  # (columns, width)
         self._bias = dense.bias.detach()
 
     def forward(self, observations: Tensor) -> Tensor:
-        columns = torch.from_numpy(np.flatnonzero((observations.numpy() != 0).any(axis=0)))
-        if len(columns) > len(self._rows) / 2:
-            return torch.addmm(self._bias, observations, self._rows)
-        return torch.addmm(self._bias, observations.index_select(1, columns), self._rows.index_select(0, columns))
+        is_set = (observations.numpy() != 0).any(axis=0)
+        columns = torch.from_numpy(np.flatnonzero(is_set))
+        if len(columns) > len(self._weight_by_column) / 2:
+            return torch.addmm(self._bias, observations, self._weight_by_column)
+        weight = self._weight_by_column.index_select(0, columns)
+        return torch.addmm(self._bias, observations.index_select(1, columns), weight)

@@ -1,4 +1,4 @@
-"""The labeller that a checkpoint was trained with, for observations of one's own choosing."""
+"""A `TrainedLabeller` makes labels as a checkpoint's were made in training, for observations of a user's choosing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,51 +22,87 @@ from resources.store.artifact import Artifact
 
 @dataclass(frozen=True)
 class TrainedLabeller:
+    """A `TrainedLabeller` has the game, the prompt template and the model that a checkpoint was trained with."""
+
     _env: Environment
     _labelling: Labelling
 
     @classmethod
     def of(cls, checkpoint: Artifact, execution: ExecutionSettings) -> Self:
-        """It is refused unless it still gives the checkpoint's canaries their prompts and vectors."""
-        card, locations = PolicyCard.read(checkpoint), checkpoint.manifest.locations
+        """Load a checkpoint's labeller, and refuse it if it has changed since training.
+
+        The checkpoint keeps a few examples, its canaries, which must still get the same prompts and vectors.
+        """
+        card = PolicyCard.read(checkpoint)
         if not (card.labeller and card.env):
             problem = f"{checkpoint.manifest.name} records no labeller. Give a checkpoint of an arm such as real."
             raise BadInput(problem, file=checkpoint.path)
+
+        locations = checkpoint.manifest.locations
         env = load_environment(card.env, locations, execution.device)
-        require_same_canaries(checkpoint, labelling := load_labelling(card.labeller, locations, execution), env)
+        labelling = load_labelling(card.labeller, locations, execution)
+        require_same_canaries(checkpoint, labelling, env)
         return cls(env, labelling)
 
     def prompt(self, observation: ArrayLike, past: Past | None = None) -> str:
-        """`past` is the episode's earlier observations, actions and rewards. Without it, this is an episode's start."""
-        rows, spec = self._as_row(observation), self._labelling.spec
-        earlier = past or Past(rows[:0], np.zeros(0, int), np.zeros(0))
-        recent = Past(*(np.asarray(part)[max(len(part) - spec.history, 0) :] for part in earlier))
-        recent = recent._replace(observations=recent.observations.reshape(-1, rows.shape[1]))
-        return prompt_texts(self._env, self._labelling.template, spec, rows, [recent])[0]
+        """Return the text that the model reads for one observation.
+
+        `past` is the episode's earlier observations, actions and rewards. Without it, this is an episode's start.
+        """
+        row = self._as_row(observation)
+        spec = self._labelling.spec
+        if not past:
+            past = Past(observations=row[:0], actions=np.zeros(0, int), rewards=np.zeros(0))
+
+        recent = Past(*(_last_entries(column, spec.history) for column in past))
+        recent = recent._replace(observations=recent.observations.reshape(-1, row.shape[1]))
+        return prompt_texts(self._env, self._labelling.template, spec, row, [recent])[0]
 
     def label(self, observation: ArrayLike, past: Past | None = None, frame: np.ndarray | None = None) -> np.ndarray:
-        """(width,), raw, as a policy takes it. A model that reads images needs the game's `frame`, as bytes."""
-        rows, spec = self._as_row(observation), self._labelling.spec
-        if spec.reads_images and frame is None:
-            if not (shape := self._env.spec.codec.frame_shape):
-                raise BadInput(
-                    f"{spec.name} reads frames. Give a state of a stored episode, or its frame.", field="frame"
-                )
-            frame = as_pixels(rows.reshape(shape))
-        seen = rows[0] if spec.sends_observations else None
-        prompt = Prompt(self.prompt(observation, past), frame if spec.reads_images else None, observation=seen)
+        """Return one observation's raw (width,) label, as a policy takes it. `past` is as for `prompt`.
+
+        A model that reads images needs the game's `frame`, as bytes, unless the observation is itself a frame.
+        """
+        row = self._as_row(observation)
+        spec = self._labelling.spec
+        image = None
+        if spec.reads_images:
+            image = self._frame_in(row) if frame is None else frame
+
+        sent_observation = row[0] if spec.sends_observations else None
+        prompt = Prompt(self.prompt(observation, past), image, observation=sent_observation)
         return self._labelling.vectors([prompt])[0]
 
     def label_texts(self, prompts: Sequence[str]) -> np.ndarray:
-        """(prompts, width), for prompts of one's own."""
+        """Return the raw (prompts, width) labels of any texts."""
         if isinstance(prompts, str) or self._labelling.spec.reads_images:
             raise BadInput("Give a list of prompts, to a labeller that reads text alone.", field="prompts")
-        return self._labelling.vectors(list(map(Prompt, prompts)))
+        return self._labelling.vectors([Prompt(text) for text in prompts])
 
     def _as_row(self, observation: ArrayLike) -> np.ndarray:
-        row, size = np.asarray(observation), self._env.spec.observation_size
-        if row.size != size:
-            problem = f"The observation has shape {row.shape}, but this game's has {size} values. Give one at a time."
-            raise BadInput(problem, field="observation")
-        is_bytes = row.dtype == np.uint8 and self._env.spec.codec.frame_shape
-        return row.reshape(1, size).astype(np.float32) / (255 if is_bytes else 1)
+        """Return one observation as (1, size) float32. A frame that comes as bytes is scaled to run from 0 to 1."""
+        values = np.asarray(observation)
+        size = self._env.spec.observation_size
+        if values.size != size:
+            raise BadInput(
+                f"The observation has shape {values.shape}, but this game's has {size} values. Give one at a time.",
+                field="observation",
+            )
+
+        row = values.reshape(1, size).astype(np.float32)
+        if values.dtype == np.uint8 and self._env.spec.codec.frame_shape:
+            return row / 255
+        return row
+
+    def _frame_in(self, row: np.ndarray) -> np.ndarray:
+        """Return an observation as the bytes of a frame, and refuse one from a game whose observations aren't."""
+        frame_shape = self._env.spec.codec.frame_shape
+        if not frame_shape:
+            problem = f"{self._labelling.spec.name} reads frames. Give a state of a stored episode, or its frame."
+            raise BadInput(problem, field="frame")
+        return as_pixels(row.reshape(frame_shape))
+
+
+def _last_entries(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the last `count` entries, or all if there are fewer. A count of 0 gives none."""
+    return np.asarray(values)[max(len(values) - count, 0) :]

@@ -65,7 +65,7 @@ def test_each_control_has_labels_statistics_and_lineage_of_its_own(study, cli):
     for arm in ("real", "lexical", "untrained"):
         labels, policy = ARMS[arm].labels, built[f"awr_policy[{arm}/0]"]
         vectors[arm] = StoredArray(built[f"{labels.states}[0]"], "vectors.zarr")[:]
-        for asset in ("awr_policy", "online_policy")[: 1 + (arm != "real")]:
+        for asset in ["awr_policy"] if arm == "real" else ["awr_policy", "online_policy"]:
             mean = read_tensors(built[f"{asset}[{arm}/0]"], "weights.safetensors")["label_mean"]
             np.testing.assert_allclose(mean, vectors[arm].mean(axis=0), atol=1e-5)
         behind = {row["asset"] for row in cli("lineage", policy.path, "--json").json["artifacts"]}
@@ -95,8 +95,9 @@ def test_a_narrow_label_does_not_narrow_the_lexical_control_and_an_earlier_narro
 def test_the_untrained_twin_differs_only_in_its_weights_which_follow_the_seed(study, tmp_path):
     _, settings, built = study
     real, twin = (built[f"{asset}[0]"].manifest for asset in ("hidden_states", "untrained_states"))
-    seed = (own := dict(twin.settings["labeller"])).pop("random_weights")
-    assert own == real.settings["labeller"]
+    twin_labeller = dict(twin.settings["labeller"])
+    seed = twin_labeller.pop("random_weights")
+    assert twin_labeller == real.settings["labeller"]
     again = build(tmp_path, *settings, f"labeller.random_weights={seed}", until="hidden_states")["hidden_states[0]"]
     assert again.manifest.digest == twin.digest
     other = build(tmp_path, *settings, "seed=1", until="untrained_states")["untrained_states[0]"]

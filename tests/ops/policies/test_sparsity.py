@@ -15,7 +15,8 @@ UPDATE = PpoUpdate(NETWORK, PpoSettings(num_envs=4, rollout_steps=8, total_steps
 def rollout_on(columns, seed=0):
     generator, observations = np.random.default_rng(seed), np.zeros((8, 4, SIZE), np.float32)
     shape = (8, 4, len(columns))
-    observations[..., columns] = generator.normal(size=shape) * (generator.random(shape) < 0.3)
+    draws = generator.normal(size=shape)
+    observations[..., columns] = np.where(generator.random(shape) < 0.3, draws, 0)
     values, rewards, next_values = generator.normal(size=(3, 8, 4)).astype(np.float32)
     actions, log_probs, ended = generator.integers(3, size=(8, 4)), np.full((8, 4), -1.1), np.zeros((8, 4), bool)
     return Rollout(observations, actions, log_probs, values, rewards, next_values, ended, ended)
