@@ -1,1 +1,1 @@
-"""The learners: PPO, AWR, SAC and Rainbow."""
+"""The learning algorithms are PPO, AWR, SAC and Rainbow. All of them train in the loop of `loop.py`."""

@@ -1,10 +1,11 @@
-"""A `VectorEnv` in training: it resets as episodes end.
+"""`HostEnvs` steps a `VectorEnv` for training, and starts a new episode wherever one ends.
 
-Its state can't be saved. Its actions are kept instead, and a resumed run plays them again.
+The *host* is Python, as opposed to a compiled JAX loop. A `VectorEnv`'s state can't be saved. Its actions are kept
+instead, and a resumed run plays them again.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,33 +14,55 @@ from ops.envs.vector import Stepped, VectorEnv
 from ops.envs.worlds import Batch, StepOutput
 
 
+class ReplayedStep(NamedTuple):
+    """A `ReplayedStep` is one step of all N worlds, played again from its saved actions."""
+
+    observations: np.ndarray  # (N, ...), before the step
+    actions: np.ndarray  # (N, ...)
+    stepped: Stepped
+
+
 class HostEnvs:
+    """`HostEnvs` plays N worlds side by side without end, and remembers every action."""
+
     def __init__(self, envs: VectorEnv, count: int) -> None:
-        self.envs, self.slots = envs, np.arange(count)
-        self.observations = envs.reset(self.slots)
-        self.history: list[np.ndarray] = []
-        self.before_step: Callable[[], None] = lambda: None
+        self.envs = envs
+        self.slots = np.arange(count)
+        self.observations = envs.reset(self.slots)  # (N, ...), those to act on next
+        self.history: list[np.ndarray] = []  # the actions of each step so far
+        self.before_step: Callable[[], None] = lambda: None  # a study's hook, which `advance` calls
 
     @property
     def batch(self) -> Batch:
+        """PPO's collector takes the observations in this form. The worlds' states stay inside the `VectorEnv`."""
         return Batch(jax.device_put(self.observations), None)
 
     def step(self, actions: np.ndarray) -> Stepped:
+        """Step every world, and reset those whose episodes ended.
+
+        For such a world, the result has the episode's last observation, and `observations` has the next one's first.
+        """
         self.history.append(actions)
         stepped = self.envs.step(actions, self.slots)
         self.observations = stepped.observations
-        if len(ended := np.flatnonzero(stepped.ended)):
+
+        ended_slots = np.flatnonzero(stepped.ended)
+        if len(ended_slots):
             self.observations = self.observations.copy()
-            self.observations[ended] = self.envs.reset(ended)
+            self.observations[ended_slots] = self.envs.reset(ended_slots)
         return stepped
 
     def advance(self, worlds: Batch, actions: jax.Array, key: Any) -> StepOutput:
+        """Step every world for PPO's collector. A `VectorEnv` has its state and seeds, so it needs only `actions`."""
         self.before_step()
         reached, rewards, terminated, truncated = self.step(np.array(actions))
         no_floors = np.zeros((len(rewards), 0), bool)
-        return StepOutput(self.batch, *jax.device_put((reached, rewards, terminated, truncated, no_floors)))
+        on_device = jax.device_put((reached, rewards, terminated, truncated, no_floors))
+        return StepOutput(self.batch, *on_device)
 
-    def replay(self, history: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Stepped]]:
-        """Each step's observations, actions and outcome."""
+    def replay(self, history: np.ndarray) -> Iterator[ReplayedStep]:
+        """Play saved (steps, N, ...) actions again, and yield each step as it is played."""
         for actions in history:
-            yield self.observations, actions, self.step(actions)
+            observations = self.observations
+            stepped = self.step(actions)
+            yield ReplayedStep(observations, actions, stepped)

@@ -1,15 +1,15 @@
-"""The reward that a learner trains on."""
+"""A learner gets the reward that it trains on from a `GameReward`, so that a study can swap in a learned one."""
 
 import numpy as np
 
 
 class GameReward:
-    """The game's own. A study that has another overrides these."""
+    """A `GameReward` passes the game's reward on unchanged. A study with another reward overrides its methods."""
 
-    def score(self, observations: np.ndarray, actions: np.ndarray, given: np.ndarray) -> np.ndarray | None:
-        """For the (N, ...) steps just played, and their `given` rewards. None if there is no reward yet."""
-        return given
+    def score(self, observations: np.ndarray, actions: np.ndarray, game_rewards: np.ndarray, /) -> np.ndarray | None:
+        """Return the (N,) rewards to store for N steps that were just played, or None if there is no reward yet."""
+        return game_rewards
 
     def shape(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Adds what changes too quickly to be stored."""
+        """Return the rewards to learn from: the stored ones, plus any term that changes too quickly to be stored."""
         return rewards

@@ -1,4 +1,4 @@
-"""The length of a run, and PPO's update. The defaults are the standard ones for Craftax, with a short budget."""
+"""These are the settings of the algorithms that play as they learn: PPO's update, SAC and Rainbow."""
 
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -6,43 +6,15 @@ from pydantic import Field, model_validator
 
 from ops.settings import AnyCase, Conflict, Count, Fraction, NonNegative, Positive, Real, Settings, Whole
 
-# Settings of soft actor-critic.
-
-
-class SacSettings(Settings):
-    learning_rate: Positive = Field(3e-4, description="Adam's rate for the actor, the critics and the temperature.")
-    batch_size: Count = Field(256, description="Transitions in a gradient step.")
-    replay_period: Count = Field(1, description="Environment steps for each gradient step.")
-    capacity: Count = Field(1_000_000, description="Transitions kept.")
-    warm_up: Whole = Field(1000, ge=0, description="Steps of random actions before learning starts.")
-    tau: Fraction = Field(0.005, description="How far the target critics move at each gradient step.")
-    temperature: Positive = Field(0.1, description="At the start. It is then learned.")
-    gamma: Fraction = Field(0.99, description="Discount.")
-
-
-# Settings of Rainbow.
-
-
-class RainbowSettings(Settings):
-    learning_rate: Positive = Field(1e-4, description="Adam's rate.")
-    batch_size: Count = Field(32, description="Transitions in a gradient step.")
-    replay_period: Count = Field(1, description="Environment steps for each gradient step.")
-    capacity: Count = Field(100_000, description="Transitions kept.")
-    warm_up: Count = Field(1600, description="Steps before learning starts.")
-    target_period: Count = Field(2000, description="Gradient steps between copies to the target network.")
-    multi_step: Count = Field(20, description="Steps in a return.")
-    atoms: Annotated[Count, Field(ge=2)] = Field(51, description="Points of the value distribution.")
-    value_range: Positive = Field(10, description="They run from minus this to plus this.")
-    noise: NonNegative = Field(0.1, description="The noisy layers' starting scale.")
-    priority_exponent: NonNegative = Field(0.5, description="0 samples uniformly.")
-    importance_exponent: Annotated[Real, Field(ge=0, le=1)] = Field(0.4, description="At the start. It rises to 1.")
-
-
+# These keys of `UpdateSettings` apply to every algorithm that plays, and not only to PPO.
 STEP_KEYS = ("total_steps", "num_envs", "rollout_steps", "snapshots")
 
 
 class UpdateSettings(Settings):
-    """What every use of PPO has."""
+    """`UpdateSettings` sets the length of a run and PPO's update, wherever PPO is used.
+
+    The defaults are the standard ones for Craftax, with a short budget.
+    """
 
     section: ClassVar[str] = "ppo"  # in the experiment file; it also names the randomness
 
@@ -69,19 +41,26 @@ class UpdateSettings(Settings):
 
     @property
     def steps_per_update(self) -> int:
+        """One rollout has this many environment steps, over all its worlds."""
         return self.num_envs * self.rollout_steps
 
     @property
     def updates(self) -> int:
+        """The whole run has this many updates."""
         return self.total_steps // self.steps_per_update
 
     @property
     def optimistic_ratio(self) -> int | None:
+        """The reset ratio is None where worlds are made on demand."""
         return self.reset_ratio if self.resets == "optimistic" else None
 
-    def only_steps(self, *more: str) -> "UpdateSettings":
-        """For another learner, which shares the worlds and the steps. The rest must not change its fingerprint."""
-        return UpdateSettings(minibatches=1, **{key: value for key, value in self if key in (*STEP_KEYS, *more)})
+    def only_steps(self, *more_keys: str) -> "UpdateSettings":
+        """Return settings that keep only `STEP_KEYS` and `more_keys`, for an algorithm other than PPO.
+
+        It shares PPO's worlds and steps, and the other keys must not change its fingerprint.
+        """
+        kept = {key: value for key, value in self if key in (*STEP_KEYS, *more_keys)}
+        return UpdateSettings(minibatches=1, **kept)  # one minibatch divides any rollout
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
@@ -91,3 +70,33 @@ class UpdateSettings(Settings):
         if self.steps_per_update % self.minibatches:
             raise Conflict("minibatches", f"must divide {rollout}")
         return self
+
+
+class SacSettings(Settings):
+    """`SacSettings` sets how soft actor-critic learns. `UpdateSettings` sets how long it plays."""
+
+    learning_rate: Positive = Field(3e-4, description="Adam's rate for the actor, the critics and the temperature.")
+    batch_size: Count = Field(256, description="Transitions in a gradient step.")
+    replay_period: Count = Field(1, description="Environment steps for each gradient step.")
+    capacity: Count = Field(1_000_000, description="Transitions kept.")
+    warm_up: Whole = Field(1000, ge=0, description="Steps of random actions before learning starts.")
+    tau: Fraction = Field(0.005, description="How far the target critics move at each gradient step.")
+    temperature: Positive = Field(0.1, description="At the start. It is then learned.")
+    gamma: Fraction = Field(0.99, description="Discount.")
+
+
+class RainbowSettings(Settings):
+    """`RainbowSettings` sets how Rainbow learns. `UpdateSettings` sets how long it plays, and its discount."""
+
+    learning_rate: Positive = Field(1e-4, description="Adam's rate.")
+    batch_size: Count = Field(32, description="Transitions in a gradient step.")
+    replay_period: Count = Field(1, description="Environment steps for each gradient step.")
+    capacity: Count = Field(100_000, description="Transitions kept.")
+    warm_up: Count = Field(1600, description="Steps before learning starts.")
+    target_period: Count = Field(2000, description="Gradient steps between copies to the target network.")
+    multi_step: Count = Field(20, description="Steps in a return.")
+    atoms: Annotated[Count, Field(ge=2)] = Field(51, description="Points of the value distribution.")
+    value_range: Positive = Field(10, description="They run from minus this to plus this.")
+    noise: NonNegative = Field(0.1, description="The noisy layers' starting scale.")
+    priority_exponent: NonNegative = Field(0.5, description="0 samples uniformly.")
+    importance_exponent: Annotated[Real, Field(ge=0, le=1)] = Field(0.4, description="At the start. It rises to 1.")

@@ -1,53 +1,100 @@
-"""Running a trainer to its end, with snapshots and saved progress, and writing its checkpoint."""
+"""An algorithm that plays as it learns (PPO, SAC or Rainbow) is a `Trainable`, which `train` turns into a checkpoint.
+
+`OnlineRun` plugs a `Trainable` into the loop of `loop.py`. Its twin for datasets is in `offline/training.py`.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 from flax.traverse_util import flatten_dict
 
-from ops.algorithms.loop import keep_snapshot, recover_snapshots, snapshot_points
+from ops.algorithms.loop import (
+    RESUME_FOLDER,
+    CurvePoint,
+    TrainingRun,
+    resume,
+    save_run,
+    snapshot_points,
+    train_to_the_end,
+)
 from ops.algorithms.settings import UpdateSettings
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
 from ops.policies.flax_network import Params
+from resources.store.checkpoints import Saved
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 
-CurvePoint = dict[str, float | None]
-
 
 class Trainable(ABC):
-    """A learner that plays, in updates of `settings.steps_per_update` steps. Each adds a point to `curve`."""
+    """A `Trainable` plays and learns in updates, each of `settings.steps_per_update` environment steps."""
 
     settings: UpdateSettings
-    curve: list[CurvePoint]
-    train_state: Any  # with its `params`
+    curve: list[CurvePoint]  # one point for each update
+    train_state: Any  # it has the network's weights as `params`
 
     @property
     def updates_done(self) -> int:
+        """The trainer has made this many updates so far."""
         return len(self.curve)
 
     @abstractmethod
-    def train_once(self) -> None: ...
+    def train_once(self) -> None:
+        """Play one rollout, learn from it, and add a point to `curve`."""
 
     @abstractmethod
-    def state_dict(self) -> dict[str, np.ndarray]: ...
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Return all that `load_state_dict` needs beside the curve."""
 
     @abstractmethod
-    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None: ...
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        """Bring a new trainer to the state of the one that gave these arrays and this curve."""
 
 
-def snapshot_steps(settings: UpdateSettings, after: int = 0) -> tuple[int, ...]:
-    """The steps after which a snapshot is kept."""
-    steps = (update * settings.steps_per_update for update in snapshot_points(settings.updates, settings.snapshots))
-    return tuple(step for step in steps if step > after)
+class OnlineRun(TrainingRun):
+    """An `OnlineRun` trains a `Trainable` for `total_steps` environment steps."""
 
+    def __init__(
+        self, trainer: Trainable, total_steps: int, snapshot_files: Mapping[int, Sequence[str]] | None = None
+    ) -> None:
+        self.trainer = trainer
+        self.total_steps = total_steps
+        self.snapshot_files = snapshot_files or {}
 
-def weights_of(params: Params) -> dict[str, np.ndarray]:
-    return {name: np.asarray(array) for name, array in flatten_dict(params, sep="/").items()}
+    @property
+    def steps(self) -> int:
+        """The trainer has played this many environment steps so far."""
+        return self.trainer.updates_done * self.trainer.settings.steps_per_update
+
+    @property
+    def curve(self) -> list[CurvePoint]:
+        """The learning curve has a point for each update so far."""
+        return self.trainer.curve
+
+    def train_once(self) -> None:
+        """Make one update."""
+        self.trainer.train_once()
+
+    def snapshot(self, file: str) -> Mapping[str, np.ndarray]:
+        """Return the trainer's whole state for a file under `resume/`, and its weights for any other."""
+        if file.startswith(RESUME_FOLDER):
+            return self.trainer.state_dict()
+        return weights_of(self.trainer.train_state.params)
+
+    def progress(self) -> Saved:
+        """Return the trainer's state, with its curve as a note."""
+        return Saved(self.trainer.state_dict(), {"curve": self.trainer.curve})
+
+    def restore(self, saved: Saved) -> None:
+        """Give the trainer its saved state and curve."""
+        self.trainer.load_state_dict(saved.arrays, saved.notes["curve"])
+
+    def steps_in(self, saved: Saved) -> int:
+        """Count the saved environment steps from the saved curve, which has a point for each update."""
+        return len(saved.notes["curve"]) * self.trainer.settings.steps_per_update
 
 
 def train(
@@ -58,34 +105,29 @@ def train(
     start: tuple[Mapping[str, np.ndarray], list[CurvePoint]] | None = None,
     keeps_optimiser: bool = False,
 ) -> Summary:
-    """With `keeps_optimiser`, each snapshot comes with all that it takes to `start` from it."""
-    per_update = trainer.settings.steps_per_update
-    files = {step // per_update: [snapshot_file(card, number)] for number, step in enumerate(card.snapshot_steps)}
-    for update, own in files.items():
-        own += [f"resume/{update * per_update}.safetensors"] * keeps_optimiser
-    if state := _saved_state(job, files) or start:
-        trainer.load_state_dict(*state)
+    """Train to the card's last snapshot, write the checkpoint into `job.output`, and return its summary.
 
-    resumed_at = trainer.updates_done * per_update
-    with job.progress(card.snapshot_steps[-1], "steps", resumed_at, lambda: trainer.curve) as advance:
-        while trainer.updates_done < trainer.settings.updates:
-            trainer.train_once()
-            if trainer.updates_done in files:
-                weights, *whole = files[trainer.updates_done]
-                keep_snapshot(job, weights, weights_of(trainer.train_state.params))
-                for file in whole:
-                    keep_snapshot(job, file, trainer.state_dict())
-            if job.checkpoints.due():
-                save_progress(job, trainer)
-            advance(per_update)
+    `start` is an earlier training's state and curve. It is used unless this job has saved progress to resume.
+    With `keeps_optimiser`, each snapshot comes with all that it takes to `start` from it.
+    """
+    snapshot_files = {}
+    for number, step in enumerate(card.snapshot_steps):
+        snapshot_files[step] = [snapshot_file(card, number)]
+        if keeps_optimiser:
+            snapshot_files[step].append(f"{RESUME_FOLDER}{step}.safetensors")
 
-    names = dict.fromkeys(name for point in trainer.curve for name in point)
-    schema = {name: pl.Int64 if name in ("step", "episodes") else pl.Float64 for name in names}
-    curves = pl.DataFrame(trainer.curve, schema=schema)
+    run = OnlineRun(trainer, card.snapshot_steps[-1], snapshot_files)
+    has_resumed = resume(job, run)
+    if start and not has_resumed:
+        trainer.load_state_dict(*start)
+    resumed_at = run.steps
+    train_to_the_end(job, run)
+
+    curves = _curves_table(trainer.curve)
     write_table(job.output / CURVES, curves)
     card.write(job.output)
     return {
-        "steps": card.snapshot_steps[-1],
+        "steps": run.total_steps,
         "episodes": int(curves["episodes"].sum()),
         "late_training_return": _late_return(curves),
         "resumed_at_step": resumed_at,
@@ -93,17 +135,32 @@ def train(
 
 
 def save_progress(job: Job[Any], trainer: Trainable) -> None:
-    job.checkpoints.save("training", trainer.state_dict(), curve=trainer.curve)
+    """Save a trainer's progress now, where `train` will look for it, without waiting until a save is due."""
+    save_run(job, OnlineRun(trainer, trainer.settings.total_steps))
+
+
+def snapshot_steps(settings: UpdateSettings, after: int = 0) -> tuple[int, ...]:
+    """Return the environment steps at which a snapshot is kept, leaving out those up to `after`."""
+    updates = snapshot_points(settings.updates, settings.snapshots)
+    steps = [update * settings.steps_per_update for update in updates]
+    return tuple(step for step in steps if step > after)
+
+
+def weights_of(params: Params) -> dict[str, np.ndarray]:
+    """Flatten Flax's nested parameters into NumPy arrays, with names such as `actor/output/kernel`."""
+    return {name: np.asarray(array) for name, array in flatten_dict(params, sep="/").items()}
+
+
+def _curves_table(curve: list[CurvePoint]) -> pl.DataFrame:
+    """Return the curve as a table, with a column for each metric that any point has."""
+    names = dict.fromkeys(name for point in curve for name in point)
+    schema = {name: pl.Int64 if name in ("step", "episodes") else pl.Float64 for name in names}
+    return pl.DataFrame(curve, schema=schema)
 
 
 def _late_return(curves: pl.DataFrame) -> float | None:
-    """The mean return of the episodes that ended in the last tenth of training."""
+    """Return the mean return of the episodes that ended in the last tenth of training, or None if none did."""
     late = curves.tail(max(len(curves) // 10, 1)).drop_nulls("episode_return")
-    return float(np.average(late["episode_return"], weights=late["episodes"])) if len(late) else None
-
-
-def _saved_state(job: Job[Any], files: dict[int, list[str]]) -> tuple[dict[str, np.ndarray], list[CurvePoint]] | None:
-    if (saved := job.checkpoints.load("training")) is None:
+    if late.is_empty():
         return None
-    kept = [file for update, own in files.items() if update <= len(saved.notes["curve"]) for file in own]
-    return (saved.arrays, saved.notes["curve"]) if recover_snapshots(job, kept) else None
+    return float(np.average(late["episode_return"], weights=late["episodes"]))

@@ -1,1 +1,1 @@
-"""AWR and behaviour cloning in torch, fed from the store. Start from `awr.py`."""
+"""AWR and behaviour cloning are written in torch, and fed from the store. Start from `awr.py`."""

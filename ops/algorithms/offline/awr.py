@@ -1,8 +1,13 @@
-"""Advantage-weighted regression (Peng et al., 2019), on a fixed dataset.
+"""Advantage-weighted regression (Peng et al., 2019) learns a policy from a fixed dataset.
 
-`AwrLearner.learn` is one pass of the paper's Algorithm 1: the value network regresses on the critic's targets, and the
-actor copies the dataset's actions with weights exp(advantage / beta). Behaviour cloning is the same with every weight
-1. `training` repeats it.
+The file follows the paper's Algorithm 1:
+
+1. A `Critic` says what each step was worth: the return R. There are three ways to do so.
+2. `AwrLearner.learn` regresses the value network V on R, and has the actor copy the dataset's actions, each with the
+   weight exp(A / β). A is the advantage R - V, and β is the temperature `beta`.
+
+Behaviour cloning is the same with every weight 1. `MonitoredAwr`, at the end, adds the metrics and early stopping,
+and `training.py` repeats it. Shapes use N for the steps in a batch.
 """
 
 import copy
@@ -16,90 +21,112 @@ import torch
 from scipy.signal import lfilter
 from torch import Tensor, nn
 
+from ops.algorithms.loop import CurvePoint
 from ops.algorithms.offline.batches import Batch, EpisodeBuffer, Inputs
 from ops.algorithms.offline.settings import AwrRecipe, TrainingSettings
-from ops.algorithms.offline.sparse_rows import MOMENTS, SeenColumns
-from ops.algorithms.offline.training import EarlyStopping, Weights
+from ops.algorithms.offline.sparse_rows import ADAM_MOMENTS, SeenColumns
+from ops.algorithms.offline.training import EarlyStopping, KeptWeights, Weights
 from ops.policies.torch_network import OfflineNetwork
 from ops.settings import AUTO
 
-# Three ways to say what a step was worth. AWR's value network regresses on that, and the rest is the advantage.
-
-
-OnDevice = Callable[[Inputs], tuple[Any, Tensor | None]]
-
 MAX_STEPS_PER_ITERATION = 200  # the value network's, in the AWR paper
-VALUES_AT_ONCE = 256
+VALUES_AT_ONCE = 256  # rows in one pass, where a whole buffer's values are needed
+MIN_BETA = 1e-8  # so that equal advantages aren't divided by zero
+
+_CRITIC_MODULE = "helpers"  # the name under which the critic's own towers are attached to the network
+
+
+class NetworkInputs(NamedTuple):
+    """`NetworkInputs` holds a batch's inputs on the device, as the network takes them."""
+
+    observations: Any  # an (N, size) tensor, or a `SparseBatch` where the first layers are sparse
+    labels: Tensor | None  # (N, label_width), raw
+
+
+ToDevice = Callable[[Inputs], NetworkInputs]
+
+
+# 1. Say what each step was worth.
 
 
 class Critic(nn.Module):
-    """Monte Carlo: the episode's own return, and where it was stopped, the value of its last observation.
+    """The Monte Carlo `Critic` takes R to be the episode's own return. The other critics are its subclasses.
 
     A subclass's modules and buffers are trained and saved with the network, and left out of the checkpoint.
     """
 
-    def __init__(self, network: OfflineNetwork, settings: TrainingSettings, on_device: OnDevice) -> None:
+    def __init__(self, network: OfflineNetwork, settings: TrainingSettings, to_device: ToDevice) -> None:
         super().__init__()
-        self._values, self._normalised = network.values, network.normalised
-        self._settings, self._on_device = settings, on_device
+        # Only its methods are kept: the critic becomes a submodule of the network, which can't be one of the critic.
+        self._values = network.values
+        self._normalised = network.normalised
+        self._settings = settings
+        self._to_device = to_device
         self._device = network.critic.output.weight.device
 
     def targets(self, batch: Batch) -> Tensor:
+        """Return the (N,) returns R. An episode that was cut short adds the value of its last observation."""
         targets = self._tensor(batch.return_to_go).clone()
         if len(batch.last_index):
             discounts = self._tensor(batch.bootstrap_discount)
-            last_values = self._values(*self._on_device(batch.last_inputs))
-            unfinished = discounts > 0
-            targets[unfinished] += discounts[unfinished] * last_values[self._tensor(batch.last_index)]
+            last_values = self._values(*self._to_device(batch.last_inputs))
+            is_unfinished = discounts > 0
+            targets[is_unfinished] += discounts[is_unfinished] * last_values[self._tensor(batch.last_index)]
         return targets
 
     def prepare(self, batch: Batch) -> None:
-        """Before each gradient step, without gradients."""
+        """Do whatever the critic needs before a gradient step. This runs without gradients."""
 
     def loss(self, batch: Batch, advantages: Tensor) -> Tensor:
+        """Return the loss of the value network, from the (N,) advantages R - V."""
         return 0.5 * advantages.square().mean()
-
-    def _run(self, tower: nn.Module, inputs: Inputs) -> Tensor:
-        observations, labels = self._on_device(inputs)
-        return tower(observations, self._normalised(labels))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self._device)
 
 
 class TdLambdaCritic(Critic):
-    """TD(lambda), as in the AWR paper: an iteration's returns come from the value network of the one before."""
+    """A `TdLambdaCritic` takes R to be the TD(λ) return, as the AWR paper does.
 
-    steps: Tensor
+    An iteration's returns come from the value network of the iteration before.
+    """
 
-    def __init__(self, network: OfflineNetwork, settings: TrainingSettings, on_device: OnDevice) -> None:
-        super().__init__(network, settings, on_device)
+    steps: Tensor  # into this iteration
+
+    def __init__(self, network: OfflineNetwork, settings: TrainingSettings, to_device: ToDevice) -> None:
+        super().__init__(network, settings, to_device)
         self.previous = copy.deepcopy(network.critic).requires_grad_(False)
-        self.register_buffer("steps", torch.tensor(0))  # into this iteration
-        self._latest = network.critic.state_dict
-        self._returns: weakref.WeakKeyDictionary[EpisodeBuffer, np.ndarray] = weakref.WeakKeyDictionary()
+        self.register_buffer("steps", torch.tensor(0))
+        self._latest_weights = network.critic.state_dict
+        self._returns_by_buffer: weakref.WeakKeyDictionary[EpisodeBuffer, np.ndarray] = weakref.WeakKeyDictionary()
 
     def targets(self, batch: Batch) -> Tensor:
+        """Return the (N,) λ-returns. Those of a whole buffer are computed at once, and kept for the iteration."""
         buffer, steps = batch.source
-        if buffer not in self._returns:
-            self._returns[buffer] = self._lambda_returns(buffer)
-        return self._tensor(self._returns[buffer][steps])
+        if buffer not in self._returns_by_buffer:
+            self._returns_by_buffer[buffer] = self._lambda_returns(buffer)
+        return self._tensor(self._returns_by_buffer[buffer][steps])
 
     def prepare(self, batch: Batch) -> None:
-        # No more than one pass, or a small dataset's values would hardly travel.
-        if self.steps >= min(len(batch.source[0]) / self._settings.batch_size, MAX_STEPS_PER_ITERATION):
-            self.previous.load_state_dict(self._latest())
+        """Count the step, and start a new iteration if one is due."""
+        # An iteration is no more than one pass, or a small dataset's values would hardly travel.
+        steps_per_pass = len(batch.source.buffer) / self._settings.batch_size
+        if self.steps >= min(steps_per_pass, MAX_STEPS_PER_ITERATION):
+            self.previous.load_state_dict(self._latest_weights())
             self.steps.zero_()
-            self._returns.clear()
+            self._returns_by_buffer.clear()
         self.steps += 1
 
     def _lambda_returns(self, buffer: EpisodeBuffer) -> np.ndarray:
         steps = np.arange(len(buffer.rewards))
-        parts = np.split(steps, steps[VALUES_AT_ONCE::VALUES_AT_ONCE])
-        values = torch.cat([self._run(self.previous, buffer.outcomes(part).next_inputs)[:, 0] for part in parts])
+        next_values = []
+        for some_steps in np.split(steps, steps[VALUES_AT_ONCE::VALUES_AT_ONCE]):
+            observations, labels = self._to_device(buffer.outcomes(some_steps).next_inputs)
+            next_values.append(self.previous(observations, self._normalised(labels))[:, 0])
+
         returns = lambda_returns(
             buffer.rewards,
-            values.cpu().numpy(),
+            torch.cat(next_values).cpu().numpy(),
             buffer.lengths,
             buffer.is_terminated,
             buffer.gamma,
@@ -114,100 +141,86 @@ def lambda_returns(
     lengths: np.ndarray,
     terminated: np.ndarray,
     gamma: float,
-    decay: float,
+    td_lambda: float,
 ) -> np.ndarray:
-    """G = r + gamma * ((1 - decay) * V' + decay * G'), over episodes that are laid end to end."""
+    """Return each step's λ-return, G = r + gamma * ((1 - λ) * V' + λ * G'), where ' marks the next step.
+
+    The episodes are laid end to end: `rewards` and `next_values` are (steps,), and `lengths` and `terminated` are
+    (episodes,).
+    """
+    # An episode's last step has no G', so V' gets the whole share, or none after a termination.
     ends = np.cumsum(lengths)
-    shares = np.full(len(rewards), 1 - decay)
-    shares[ends - 1] = ~terminated
-    episodes = np.split(rewards + gamma * shares * next_values, ends[:-1])
-    return np.concatenate([lfilter([1.0], [1.0, -gamma * decay], own[::-1])[::-1] for own in episodes])
+    value_shares = np.full(len(rewards), 1 - td_lambda)
+    value_shares[ends - 1] = np.where(terminated, 0, 1)
+    one_step_terms = rewards + gamma * value_shares * next_values
+
+    # Run backwards over an episode, the filter computes G = term + gamma * λ * G'.
+    returns = []
+    for terms in np.split(one_step_terms, ends[:-1]):
+        returns.append(lfilter([1.0], [1.0, -gamma * td_lambda], terms[::-1])[::-1])
+    return np.concatenate(returns)
 
 
 class IqlCritic(Critic):
-    """Implicit Q-learning (Kostrikov et al., 2021).
+    """An `IqlCritic` takes R to be the action's Q-value, from implicit Q-learning (Kostrikov et al., 2021).
 
-    Values are an upper expectile of Q, so a step is worth the better continuations of any episode, not only its own.
+    V is an upper expectile of Q, so a step is worth the better continuations of any episode, not only its own.
     """
 
-    def __init__(self, network: OfflineNetwork, settings: TrainingSettings, on_device: OnDevice) -> None:
-        super().__init__(network, settings, on_device)
-        self.twins = nn.ModuleList(network.new_tower(network.action_count) for _ in range(2))
-        self.slow_twins = copy.deepcopy(self.twins).requires_grad_(False)
+    def __init__(self, network: OfflineNetwork, settings: TrainingSettings, to_device: ToDevice) -> None:
+        super().__init__(network, settings, to_device)
+        self.twins = nn.ModuleList(network.new_tower(network.action_count) for _ in range(2))  # two Q-networks
+        self.slow_twins = copy.deepcopy(self.twins).requires_grad_(False)  # their target networks
 
     def targets(self, batch: Batch) -> Tensor:
+        """Return the lesser of the two target networks' (N,) Q-values."""
         return self._q_values(self.slow_twins, batch).amin(dim=0)
 
     def prepare(self, batch: Batch) -> None:
-        for slow, own in zip(self.slow_twins.parameters(), self.twins.parameters(), strict=True):
-            slow.lerp_(own, self._settings.target_rate)
+        """Move the target networks, and compute the backups r + gamma * V' on which the Q-networks will regress."""
+        for slow, latest in zip(self.slow_twins.parameters(), self.twins.parameters(), strict=True):
+            slow.lerp_(latest, self._settings.target_rate)
+
         buffer, steps = batch.source
-        rewards, next_inputs, terminated, _ = buffer.outcomes(steps)
-        later = self._values(*self._on_device(next_inputs))
-        self._backups = self._tensor(rewards) + buffer.gamma * later.masked_fill(self._tensor(terminated), 0)
+        outcomes = buffer.outcomes(steps)
+        next_values = self._values(*self._to_device(outcomes.next_inputs))
+        next_values = next_values.masked_fill(self._tensor(outcomes.terminated), 0)
+        self._backups = self._tensor(outcomes.rewards) + buffer.gamma * next_values
 
     def loss(self, batch: Batch, advantages: Tensor) -> Tensor:
-        weights = (self._settings.expectile - (advantages < 0).float()).abs()
-        errors = self._q_values(self.twins, batch) - self._backups
-        return (weights * advantages.square()).mean() + errors.square().mean(dim=1).sum()
+        """Return V's expectile loss, plus the squared errors of both Q-networks."""
+        # An error weighs `expectile` where V is too low, and 1 - `expectile` where it is too high.
+        is_too_high = (advantages < 0).float()
+        weights = (self._settings.expectile - is_too_high).abs()
+        q_errors = self._q_values(self.twins, batch) - self._backups
+        return (weights * advantages.square()).mean() + q_errors.square().mean(dim=1).sum()
 
     def _q_values(self, twins: nn.ModuleList, batch: Batch) -> Tensor:
-        """(2, N), of the actions taken."""
-        (observations, labels), actions = self._on_device(batch.inputs), self._tensor(batch.actions)[:, None]
+        """Return both networks' values of the actions that were taken, as (2, N)."""
+        observations, labels = self._to_device(batch.inputs)
+        actions = self._tensor(batch.actions)[:, None]
         return torch.stack([twin(observations, self._normalised(labels)).gather(1, actions)[:, 0] for twin in twins])
 
 
-CRITICS = {"monte_carlo": Critic, "td_lambda": TdLambdaCritic, "iql": IqlCritic}
+_CRITICS = {"monte_carlo": Critic, "td_lambda": TdLambdaCritic, "iql": IqlCritic}
 
 
-# What is logged of the offline learner, summed over many batches.
+# 2. Regress the values, and copy the actions by their weights.
 
 
 class Assessment(NamedTuple):
-    """One value for each step of a batch."""
+    """An `Assessment` holds what the learner makes of each step of a batch. Every field is (N,)."""
 
-    log_probs: Tensor
-    targets: Tensor
-    advantages: Tensor  # targets minus the critic's values
-    weights: Tensor
-    is_clipped: Tensor
-
-
-class RunningMetrics:
-    """Sums of an assessment's fields and of their squares. They stay on the device until they are read."""
-
-    def __init__(self, device: torch.device, *, with_beta: bool = False) -> None:
-        """`with_beta` also gives the temperature that `auto` chose."""
-        self._with_beta = with_beta
-        self.sums = torch.zeros(2, 1 + len(Assessment._fields), dtype=torch.float64, device=device)
-
-    @torch.no_grad()
-    def add(self, assessment: Assessment) -> None:
-        columns = torch.stack([torch.ones_like(assessment.weights), *assessment], dim=1).double()
-        self.sums += torch.stack([columns.sum(dim=0), columns.square().sum(dim=0)])
-
-    def take(self) -> dict[str, float | None]:
-        """The metrics since the last call. One that is undefined is None."""
-        sums = self.sums.cpu().numpy()
-        means, squares = (dict(zip(Assessment._fields, row[1:] / sums[0, 0], strict=True)) for row in sums)
-        self.sums.zero_()
-        target_variance, error_variance = (squares[name] - means[name] ** 2 for name in ("targets", "advantages"))
-        has_spread = target_variance > np.finfo(np.float32).eps * squares["targets"]
-        return {
-            "negative_log_likelihood": float(-means["log_probs"]),
-            "critic_loss": float(squares["advantages"]),
-            "explained_variance": float(1 - error_variance / target_variance) if has_spread else None,
-            "effective_sample_share": float(means["weights"] ** 2 / squares["weights"]) if squares["weights"] else None,
-            "clipped_share": float(means["is_clipped"]),
-            **({"beta": float(np.sqrt(max(error_variance, 0)))} if self._with_beta else {}),
-        }
-
-
-MIN_BETA = 1e-8
-_HELPERS = "helpers"  # the critic's own towers, in the network
+    log_probs: Tensor  # of the dataset's actions
+    targets: Tensor  # R
+    advantages: Tensor  # R - V
+    weights: Tensor  # in the actor's loss
+    is_clipped: Tensor  # 1.0 where the weight was clipped, and otherwise 0.0
 
 
 class AwrLearner:
+    """An `AwrLearner` trains a network's actor and value towers together, with one Adam."""
+
     def __init__(
         self,
         network: OfflineNetwork,
@@ -217,15 +230,19 @@ class AwrLearner:
         *,
         sparse: bool = False,
     ) -> None:
-        """`sparse` says that observations will come as `SparseRows`."""
+        """Without `weighted`, clone behaviour. `sparse` says that observations will come as `SparseRows`."""
         self.network = network.to(device)
-        self._settings, self._weighted, self.device = settings, weighted, device
-        self._critic = CRITICS[settings.critic](network, settings, self._on_device).to(device)
-        network.add_module(_HELPERS, self._critic)
-        self._seen = SeenColumns(network) if sparse else None
+        self.device = device
+        self._settings = settings
+        self._is_weighted = weighted
+
+        self._critic = _CRITICS[settings.critic](network, settings, self._to_device).to(device)
+        network.add_module(_CRITIC_MODULE, self._critic)  # so that the next two lines cover its towers too
+        self._seen_columns = SeenColumns(network) if sparse else None
         self._optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
 
     def learn(self, batch: Batch) -> Assessment:
+        """Take one gradient step for the actor and the values, and return the batch's assessment from before it."""
         with torch.no_grad():
             self._critic.prepare(batch)
         assessment = self.assess(batch)
@@ -234,126 +251,221 @@ class AwrLearner:
         return assessment
 
     def clone(self, batch: Batch) -> None:
-        """A step of the actor alone, with every weight 1."""
-        self._descend(-self._log_probs(self._on_device(batch.inputs), batch).mean())
+        """Take one gradient step of behaviour cloning: for the actor alone, with every weight 1."""
+        log_probs = self._log_probs(self._to_device(batch.inputs), batch.actions)
+        self._descend(-log_probs.mean())
 
     def assess(self, batch: Batch) -> Assessment:
+        """Return the batch's log-probabilities, returns, advantages and weights, without learning from it."""
+        # The targets come first: their inputs may admit new columns, which replaces the sparse layers' weights.
         with torch.no_grad():
-            targets = self._critic.targets(batch)  # first, since it may admit columns
-        inputs = self._on_device(batch.inputs)
+            targets = self._critic.targets(batch)
+        inputs = self._to_device(batch.inputs)
         advantages = targets - self.network.values(*inputs)
-        return Assessment(self._log_probs(inputs, batch), targets, advantages, *self.weigh(advantages.detach()))
+        log_probs = self._log_probs(inputs, batch.actions)
+        weights, is_clipped = self.weigh(advantages.detach())
+        return Assessment(log_probs, targets, advantages, weights, is_clipped)
 
     def weigh(self, advantages: Tensor) -> tuple[Tensor, Tensor]:
-        """Each step's weight, and whether it was clipped."""
-        if not self._weighted:
+        """Return the (N,) weights exp(A / β), clipped to `max_weight`, and a float mask of those that were clipped."""
+        if not self._is_weighted:
             return torch.ones_like(advantages), torch.zeros_like(advantages)
-        if (beta := self._settings.beta) == "auto":
+
+        beta = self._settings.beta
+        if beta == "auto":
             # Centred as well, or a critic that has yet to reach the returns' level would clip every weight.
             spread, mean = torch.std_mean(advantages, correction=0)
-            exponents = (advantages - mean) / (spread + MIN_BETA)
+            log_weights = (advantages - mean) / (spread + MIN_BETA)
         else:
-            exponents = advantages / beta
+            log_weights = advantages / beta
         limit = math.log(self._settings.max_weight)
-        return exponents.clamp(max=limit).exp(), (exponents > limit).float()
+        return log_weights.clamp(max=limit).exp(), (log_weights > limit).float()
 
-    def weights(self) -> dict[str, np.ndarray]:
-        """Those of the dense network."""
-        return {name: self._dense(name, t) for name, t in self.network.state_dict().items() if _HELPERS not in name}
-
-    def state_dict(self) -> dict[str, np.ndarray]:
-        """Everything that `load_state_dict` needs."""
-        return {name: self._dense(name, tensor) for name, tensor in self.network.state_dict().items()} | {
-            f"adam/{number}/{kind}": self._dense(name, tensor, kind)
-            for number, (name, parameter) in enumerate(self.network.named_parameters())
-            for kind, tensor in self._optimiser.state.get(parameter, {}).items()
-        }
-
-    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
-        names = [name for name, _ in self.network.named_parameters()]
-        if self._seen:
-            for name, layer in self._seen.layers.items():
-                layer.start = torch.tensor(arrays[name], device=self.device)
-            keys = [f"adam/{names.index(name)}/{kind}" for name in self._seen.layers for kind in MOMENTS]
-            moments = [arrays[key] for key in keys if key in arrays]  # a frozen copy has none
-            self._seen.admit(np.flatnonzero(np.any(moments, axis=(0, 1))), self._optimiser)
-        self.network.load_state_dict({name: self._held(name, arrays[name]) for name in self.network.state_dict()})
-        state = self._optimiser.state_dict()
-        for key, array in arrays.items():
-            if key.startswith("adam/"):
-                _, number, kind = key.split("/")
-                state["state"].setdefault(int(number), {})[kind] = self._held(names[int(number)], array)
-        self._optimiser.load_state_dict(state)
-
-    def _log_probs(self, inputs: tuple[Any, Tensor | None], batch: Batch) -> Tensor:
-        return self.network.logits(*inputs).log_softmax(dim=1).gather(1, self._tensor(batch.actions)[:, None])[:, 0]
+    def _log_probs(self, inputs: NetworkInputs, actions: np.ndarray) -> Tensor:
+        log_probs = self.network.logits(*inputs).log_softmax(dim=1)
+        return log_probs.gather(1, self._tensor(actions)[:, None])[:, 0]
 
     def _descend(self, loss: Tensor) -> None:
         self._optimiser.zero_grad()
         loss.backward()
         self._optimiser.step()
 
-    def _dense(self, name: str, tensor: Tensor, moment: str | None = None) -> np.ndarray:
-        if self._seen and name in self._seen.layers and tensor.ndim:
-            start = self._seen.layers[name].start
-            tensor = self._seen.widen(tensor, torch.zeros_like(start) if moment else start)
-        return tensor.cpu().numpy()
-
-    def _held(self, name: str, array: np.ndarray) -> Tensor:
-        """The reverse of `_dense`."""
-        tensor = torch.tensor(array)
-        return self._seen.narrow(tensor) if self._seen and name in self._seen.layers and tensor.ndim else tensor
-
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
-    def _on_device(self, inputs: Inputs) -> tuple[Any, Tensor | None]:
+    def _to_device(self, inputs: Inputs) -> NetworkInputs:
+        """Move inputs to the device. Sparse ones also grow the first layers, by any columns that are new."""
         labels = None if inputs.labels is None else self._tensor(inputs.labels)
         if isinstance(inputs.observations, np.ndarray):
-            return self._tensor(inputs.observations), labels
-        assert self._seen, "sparse observations need a sparse learner"
-        self._seen.admit(inputs.observations.columns, self._optimiser)
-        return self._seen.bags(inputs.observations), labels
+            return NetworkInputs(self._tensor(inputs.observations), labels)
+
+        assert self._seen_columns, "sparse observations need a sparse learner"
+        self._seen_columns.admit(inputs.observations.columns, self._optimiser)
+        return NetworkInputs(self._seen_columns.to_device(inputs.observations), labels)
+
+    def weights(self) -> Weights:
+        """Return the weights for a checkpoint: those of a plain, dense `OfflineNetwork`, with none of the critic's."""
+        tensors = self.network.state_dict()
+        return {name: self._to_saved(name, tensor) for name, tensor in tensors.items() if _CRITIC_MODULE not in name}
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Return all the weights, the critic's too, and Adam's state as `adam/<parameter's number>/<kind>`."""
+        arrays = {name: self._to_saved(name, tensor) for name, tensor in self.network.state_dict().items()}
+        for number, (name, parameter) in enumerate(self.network.named_parameters()):
+            for kind, tensor in self._optimiser.state.get(parameter, {}).items():
+                arrays[f"adam/{number}/{kind}"] = self._to_saved(name, tensor, is_adam_state=True)
+        return arrays
+
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Restore what `state_dict` gave, and ignore any other arrays."""
+        parameter_names = [name for name, _ in self.network.named_parameters()]
+        if self._seen_columns:
+            self._restore_seen_columns(self._seen_columns, arrays, parameter_names)
+        self.network.load_state_dict({name: self._from_saved(name, arrays[name]) for name in self.network.state_dict()})
+
+        adam = self._optimiser.state_dict()
+        for key, array in arrays.items():
+            if key.startswith("adam/"):
+                _, number, kind = key.split("/")
+                parameter_state = adam["state"].setdefault(int(number), {})
+                parameter_state[kind] = self._from_saved(parameter_names[int(number)], array)
+        self._optimiser.load_state_dict(adam)
+
+    def _restore_seen_columns(
+        self, seen_columns: SeenColumns, arrays: Mapping[str, np.ndarray], parameter_names: list[str]
+    ) -> None:
+        """Give the sparse layers their saved weights, and admit the columns for which Adam has a moment."""
+        moments = []  # each is (width, all columns)
+        for name, layer in seen_columns.layers.items():
+            layer.dense_weight = torch.tensor(arrays[name], device=self.device)
+            for kind in ADAM_MOMENTS:
+                key = f"adam/{parameter_names.index(name)}/{kind}"
+                if key in arrays:  # a frozen copy has none
+                    moments.append(arrays[key])
+        seen_columns.admit(np.flatnonzero(np.any(moments, axis=(0, 1))), self._optimiser)
+
+    def _to_saved(self, name: str, tensor: Tensor, *, is_adam_state: bool = False) -> np.ndarray:
+        """Return the named weight, or Adam's state for it, as a dense learner would have it."""
+        if self._seen_columns and self._seen_columns.is_narrow(name, tensor):
+            dense_weight = self._seen_columns.layers[name].dense_weight
+            unseen = torch.zeros_like(dense_weight) if is_adam_state else dense_weight
+            tensor = self._seen_columns.widen(tensor, unseen)
+        return tensor.cpu().numpy()
+
+    def _from_saved(self, name: str, array: np.ndarray) -> Tensor:
+        """Return what `_to_saved` gave, as this learner holds it."""
+        tensor = torch.tensor(array)
+        if self._seen_columns and self._seen_columns.is_narrow(name, tensor):
+            return self._seen_columns.narrow(tensor)
+        return tensor
 
 
-# AWR as the training loop sees it: with its running metrics, its held-out checks and its early stopping.
+# Measure how it goes, and stop before it overfits.
+
+
+class RunningMetrics:
+    """`RunningMetrics` sums assessments over many batches. The sums stay on the device until they are read."""
+
+    def __init__(self, device: torch.device, *, with_beta: bool = False) -> None:
+        """With `with_beta`, also report the temperature that `auto` chose."""
+        self._with_beta = with_beta
+        # Row 0 sums values, and row 1 their squares. Column 0 counts steps, and the others are an assessment's fields.
+        self.sums = torch.zeros(2, 1 + len(Assessment._fields), dtype=torch.float64, device=device)
+
+    @torch.no_grad()
+    def add(self, assessment: Assessment) -> None:
+        """Add every step of a batch's assessment."""
+        columns = torch.stack([torch.ones_like(assessment.weights), *assessment], dim=1).double()
+        self.sums += torch.stack([columns.sum(dim=0), columns.square().sum(dim=0)])
+
+    def take(self) -> CurvePoint:
+        """Return the metrics since the last call, and start afresh. One that is undefined is None."""
+        sums = self.sums.cpu().numpy()
+        step_count = sums[0, 0]
+        means = dict(zip(Assessment._fields, sums[0, 1:] / step_count, strict=True))
+        mean_squares = dict(zip(Assessment._fields, sums[1, 1:] / step_count, strict=True))
+        self.sums.zero_()
+
+        target_variance = mean_squares["targets"] - means["targets"] ** 2
+        advantage_variance = mean_squares["advantages"] - means["advantages"] ** 2
+        explained_variance = None
+        if target_variance > np.finfo(np.float32).eps * mean_squares["targets"]:  # more than rounding
+            explained_variance = float(1 - advantage_variance / target_variance)
+        effective_sample_share = None
+        if mean_squares["weights"]:
+            effective_sample_share = float(means["weights"] ** 2 / mean_squares["weights"])
+
+        metrics = {
+            "negative_log_likelihood": float(-means["log_probs"]),
+            "critic_loss": float(mean_squares["advantages"]),
+            "explained_variance": explained_variance,
+            "effective_sample_share": effective_sample_share,
+            "clipped_share": float(means["is_clipped"]),
+        }
+        if self._with_beta:
+            metrics["beta"] = float(np.sqrt(max(advantage_variance, 0)))
+        return metrics
 
 
 class MonitoredAwr:
+    """A `MonitoredAwr` is the `OfflineTrainer` of AWR: a learner with metrics, held-out checks and early stopping."""
+
     def __init__(self, learner: AwrLearner, recipe: AwrRecipe, stopping: EarlyStopping | None) -> None:
-        self._learner, self._stopping, self._values_every = learner, stopping, recipe.values_every
-        self._tally = RunningMetrics(learner.device, with_beta=recipe.awr.beta == AUTO)
+        self._learner = learner
+        self._stopping = stopping
+        self._values_every = recipe.values_every
+        self._training_metrics = RunningMetrics(learner.device, with_beta=recipe.awr.beta == AUTO)
 
     def learn(self, batch: Batch, step: int, is_checked: bool) -> None:
+        """Take one gradient step. Values are trained every `values_every` steps, and before each check."""
         if is_checked or (step - 1) % self._values_every == 0:
-            self._tally.add(self._learner.learn(batch))
+            self._training_metrics.add(self._learner.learn(batch))
         else:
             self._learner.clone(batch)
 
     @torch.no_grad()
-    def check(self, step: int, validation: EpisodeBuffer) -> dict[str, float | None]:
-        # As one batch, though it is computed in parts.
-        whole = Assessment(*map(torch.cat, zip(*map(self._learner.assess, validation.in_order()), strict=True)))
-        weights, is_clipped = self._learner.weigh(whole.advantages)
-        (held_out := RunningMetrics(self._learner.device)).add(whole._replace(weights=weights, is_clipped=is_clipped))
+    def check(self, step: int, validation: EpisodeBuffer) -> CurvePoint:
+        """Assess the held-out episodes for early stopping, and return their metrics with those of training."""
+        held_out = self._assess_as_one_batch(validation)
+        held_out_metrics = RunningMetrics(self._learner.device)
+        held_out_metrics.add(held_out)
         if self._stopping:
-            self._stopping.check(step, whole.log_probs.cpu().numpy(), weights.cpu().numpy(), self._learner.weights)
-        return self._tally.take() | {f"validation_{name}": value for name, value in held_out.take().items()}
+            log_probs = held_out.log_probs.cpu().numpy()
+            self._stopping.check(step, log_probs, held_out.weights.cpu().numpy(), self._learner.weights)
+
+        metrics = self._training_metrics.take()
+        for name, value in held_out_metrics.take().items():
+            metrics[f"validation_{name}"] = value
+        return metrics
+
+    def _assess_as_one_batch(self, buffer: EpisodeBuffer) -> Assessment:
+        """Assess a buffer in parts, and weigh its steps together, since `auto` standardises over a batch."""
+        parts = [self._learner.assess(batch) for batch in buffer.in_order()]
+        joined = Assessment(*(torch.cat(field_by_part) for field_by_part in zip(*parts, strict=True)))
+        weights, is_clipped = self._learner.weigh(joined.advantages)
+        return joined._replace(weights=weights, is_clipped=is_clipped)
 
     def should_stop(self, step: int) -> bool:
+        """Say whether early stopping is on, and asks to stop."""
         return self._stopping is not None and self._stopping.should_stop(step)
 
-    def kept(self, step: int) -> tuple[int, Weights]:
+    def weights_to_keep(self, step: int) -> KeptWeights:
+        """Return the best weights if the latest are overfit, and otherwise the latest."""
         if self._stopping and self._stopping.is_overfit:
-            return self._stopping.best_step, self._stopping.best_weights
-        return step, self._learner.weights()
+            return KeptWeights(self._stopping.best_step, self._stopping.best_weights)
+        return KeptWeights(step, self._learner.weights())
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        stopping = self._stopping.state_dict() if self._stopping else {}
-        return self._learner.state_dict() | stopping | {"tally": self._tally.sums.cpu().numpy()}
+        """Return the state of the learner, of early stopping, and of the metrics since the last check."""
+        arrays = self._learner.state_dict()
+        if self._stopping:
+            arrays.update(self._stopping.state_dict())
+        arrays["tally"] = self._training_metrics.sums.cpu().numpy()
+        return arrays
 
     def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Restore what `state_dict` gave."""
         self._learner.load_state_dict(arrays)
-        self._tally.sums += torch.tensor(arrays["tally"], device=self._learner.device)
+        self._training_metrics.sums += torch.tensor(arrays["tally"], device=self._learner.device)
         if self._stopping:
             self._stopping.load_state_dict(arrays)

@@ -1,4 +1,4 @@
-"""The `awr_policy` asset: train one arm with one seed."""
+"""The `awr_policy` asset trains one arm with one seed on the stored dataset, with AWR or with a user's learner."""
 
 import shutil
 from collections.abc import Sequence
@@ -10,17 +10,23 @@ import torch
 
 from ops.algorithms.loop import snapshot_points
 from ops.algorithms.offline.awr import AwrLearner, MonitoredAwr
-from ops.algorithms.offline.batches import HiddenInput, ShuffledInput, StoredInput, TeacherInput, ZeroInput
+from ops.algorithms.offline.batches import SecondInputSource, ShuffledInput, StoredInput, TeacherInput, ZeroInput
 from ops.algorithms.offline.learner_adapter import LearnerAdapter, load_learner_class
 from ops.algorithms.offline.learner_trial import prepare_training
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
 from ops.algorithms.offline.stream import EpisodeStream, hold_out
-from ops.algorithms.offline.training import MIN_HELD_OUT_STEPS, EarlyStopping, Training, check_steps, train
+from ops.algorithms.offline.training import (
+    MIN_HELD_OUT_STEPS,
+    EarlyStopping,
+    TrainingResult,
+    early_stopping_checks,
+    train,
+)
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in
 from ops.llm.labels.stored_labels import StoredLabels
-from ops.policies.arms import ARMS, MODEL, Arm, SecondInput
+from ops.policies.arms import ARMS, MODEL, SecondInput
 from ops.policies.card import CARD, CURVES, SHUFFLE_BANK, TEACHER, PolicyCard
 from ops.policies.loading import PolicyLoader
 from ops.policies.torch_network import OfflineNetwork
@@ -32,92 +38,97 @@ from resources.store.tables import write_table
 from resources.store.tensors import WEIGHTS, read_tensors, write_tensors
 from resources.store.trajectories import Trajectories
 
-VALIDATION_STEPS, VALIDATION_FRAMES = 16_384, 1024
+# Each check uses about this many held-out steps at most.
+VALIDATION_STEPS = 16_384
+VALIDATION_FRAMES = 1024  # where observations are frames
 
 
 def build(job: Job[AwrRecipe]) -> Summary:
-    recipe, settings, arm = job.recipe, job.recipe.awr, ARMS[job.recipe.arm]
+    """Train the recipe's arm, write its checkpoint, and return the metrics of the weights that were kept."""
+    arm = ARMS[job.recipe.arm]
     shards = [Trajectories(artifact) for artifact in job.all("trajectories")]
-    held_out = hold_out([len(shard) for shard in shards], settings.validation_share)
-    is_training = [~mask for mask in held_out]
     stats = job.one(arm.labels.stats) if arm.labels else None
     card = _card(job, shards[0], stats)
-    hidden = _hidden_input(job, arm, card, shards, is_training)
-    # Where one of the model's labels is missing, every arm leaves out the step.
-    labelled = _stored_input(states, shards) if (states := job.all(MODEL.states)) else None
-    validation_steps = VALIDATION_FRAMES if card.frame_shape else VALIDATION_STEPS
-    training, validation = (
-        EpisodeStream(shards, job.all("returns"), hidden, selected, steps, labelled, card.private_columns)
-        for selected, steps in ((is_training, settings.buffer_steps), (held_out, validation_steps))
+    training, validation = _streams(job, card, shards)
+    _write_second_input(job, training.second_input, stats)
+
+    network = _untrained_network(job.recipe, card, stats)
+    parameter_count = sum(parameter.numel() for parameter in network.parameters())  # before a learner adds any
+    if job.recipe.awr.learner:
+        card, result = _train_users_learner(job, card, network, training, validation)
+    else:
+        result = _train_awr(job, card, network, training, validation)
+
+    card.write(job.output)
+    write_tensors(job.output / WEIGHTS, result.weights)
+    write_table(job.output / CURVES, result.curves)
+
+    kept_metrics = result.curves.filter(pl.col("step") == result.kept_step).drop("step").row(0, named=True)
+    return {
+        **kept_metrics,
+        "parameters": parameter_count,
+        "training_steps": training.steps,
+        "validation_steps": validation.steps,
+        "resumed_at_step": result.resumed_at,
+        "kept_step": result.kept_step,
+    }
+
+
+def _card(job: Job[AwrRecipe], shard: Trajectories, stats: Artifact | None) -> PolicyCard:
+    """Describe the policy, with the sizes of one shard of its dataset and the labeller of its labels' `stats`."""
+    recipe = job.recipe
+    has_teacher = bool(job.all("ppo_policy"))
+    return PolicyCard(
+        player=recipe.arm,
+        env=recipe.env,
+        observation_size=shard.codec.size,
+        frame_shape=shard.codec.frame_shape,
+        action_count=shard.action_count,
+        width=recipe.awr.width,
+        depth=recipe.awr.depth,
+        label_width=shard.action_count if has_teacher else recipe.label_width,
+        fusion=recipe.awr.fusion,
+        labeller=LabelsRecipe.model_validate(stats.manifest.settings).labeller if stats else None,
+        snapshot_steps=tuple(snapshot_points(recipe.awr.steps, recipe.snapshots)),
     )
+
+
+def _streams(
+    job: Job[AwrRecipe], card: PolicyCard, shards: Sequence[Trajectories]
+) -> tuple[EpisodeStream, EpisodeStream]:
+    """Split the dataset into a stream of training episodes and a stream of held-out ones."""
+    settings = job.recipe.awr
+    is_held_out = hold_out([len(shard) for shard in shards], settings.validation_share)
+    is_training = [~mask for mask in is_held_out]
+    second_input = _second_input(job, card, shards, is_training)
+
+    # Where one of the model's labels is missing, every arm leaves out the step.
+    model_states = job.all(MODEL.states)
+    required_labels = _stored_input(model_states, shards) if model_states else None
+
+    def stream_of(selected: Sequence[np.ndarray], buffer_steps: int) -> EpisodeStream:
+        returns = job.all("returns")
+        return EpisodeStream(
+            shards, returns, second_input, selected, buffer_steps, required_labels, card.private_columns
+        )
+
+    training = stream_of(is_training, settings.buffer_steps)
+    validation = stream_of(is_held_out, VALIDATION_FRAMES if card.frame_shape else VALIDATION_STEPS)
     if not training.steps or not validation.steps:
         raise CraftlineError(
             "Too many imported labels are missing to train and validate. Turn dataset.keep_labels off.",
             field="dataset.keep_labels",
         )
-
-    network = OfflineNetwork(card, recipe.training_seed)
-    if stats:
-        moments = read_tensors(stats, STATS)
-        network.label_mean[:] = torch.tensor(moments["mean"])
-        network.label_std[:] = torch.tensor(moments["std"])
-        Canaries.read(stats).write(job.output)
-    if isinstance(hidden, TeacherInput):  # the moments of a one-hot choice
-        network.label_mean[:], network.label_std[:] = 1 / card.action_count, card.action_count**-0.5
-        (job.output / TEACHER).mkdir()
-        for name in (CARD, WEIGHTS):
-            shutil.copyfile(job.one("ppo_policy").verified_path(name), job.output / TEACHER / name)
-    device = torch_device(job.execution.device)
-    parameters = sum(parameter.numel() for parameter in network.parameters())
-    sample = validation.sample()
-    may_stop = settings.early_stopping and not settings.learner and len(sample) >= MIN_HELD_OUT_STEPS
-    learner: Training
-    if settings.learner:
-        prepare_training(job, device)
-        kind = load_learner_class(settings.learner, job.locations)
-        learner = LearnerAdapter(kind, network, settings, recipe.training_seed, device)
-        card = card.model_copy(update={"is_greedy": learner.is_greedy})
-    else:
-        awr = AwrLearner(network, settings, arm.is_weighted, device, sparse=shards[0].codec.binary_size > 0)
-        learner = MonitoredAwr(awr, recipe, EarlyStopping(sample.episodes) if may_stop else None)
-    trained = train(job, card, learner, training, sample, check_steps(settings.steps * may_stop))
-    if isinstance(learner, LearnerAdapter):
-        learner.require_trained()
-
-    card.write(job.output)
-    write_tensors(job.output / WEIGHTS, trained.weights)
-    write_table(job.output / CURVES, trained.curves)
-    if isinstance(hidden, ShuffledInput):
-        write_tensors(job.output / SHUFFLE_BANK, {"vectors": hidden.bank})
-    return trained.curves.filter(pl.col("step") == trained.kept_step).drop("step").row(0, named=True) | {
-        "parameters": parameters,
-        "training_steps": training.steps,
-        "validation_steps": validation.steps,
-        "resumed_at_step": trained.resumed_at,
-        "kept_step": trained.kept_step,
-    }
+    return training, validation
 
 
-def _card(job: Job[AwrRecipe], shard: Trajectories, stats: Artifact | None) -> PolicyCard:
-    return PolicyCard(
-        player=job.recipe.arm,
-        env=job.recipe.env,
-        observation_size=shard.codec.size,
-        frame_shape=shard.codec.frame_shape,
-        action_count=shard.action_count,
-        width=job.recipe.awr.width,
-        depth=job.recipe.awr.depth,
-        label_width=shard.action_count if job.all("ppo_policy") else job.recipe.label_width,
-        fusion=job.recipe.awr.fusion,
-        labeller=LabelsRecipe.model_validate(stats.manifest.settings).labeller if stats else None,
-        snapshot_steps=tuple(snapshot_points(job.recipe.awr.steps, job.recipe.snapshots)),
-    )
+def _second_input(
+    job: Job[AwrRecipe], card: PolicyCard, shards: Sequence[Trajectories], is_training: Sequence[np.ndarray]
+) -> SecondInputSource | None:
+    """Return the source of what the arm is given beside each observation, or None if it is given nothing."""
+    arm = ARMS[job.recipe.arm]
 
-
-def _hidden_input(
-    job: Job[AwrRecipe], arm: Arm, card: PolicyCard, shards: Sequence[Trajectories], is_training: Sequence[np.ndarray]
-) -> HiddenInput | None:
-    def stored() -> StoredInput:
+    def arms_labels() -> StoredInput:
         assert arm.labels
         assert card.labeller
         return _stored_input(job.all(arm.labels.states), shards, card.labeller.layer)
@@ -129,10 +140,10 @@ def _hidden_input(
             assert card.label_width
             return ZeroInput([shard.lengths for shard in shards], card.label_width)
         case SecondInput.LABELS:
-            return stored()
+            return arms_labels()
         case SecondInput.SHUFFLED:
             assert isinstance(job.recipe.awr, ShuffledSettings)
-            return ShuffledInput(stored(), is_training, job.recipe.awr.shuffle_bank, job.recipe.training_seed)
+            return ShuffledInput(arms_labels(), is_training, job.recipe.awr.shuffle_bank, job.recipe.training_seed)
         case SecondInput.TEACHER:
             teacher = PolicyLoader(job.one("ppo_policy")).policy(job.execution.device)
             if teacher.card.memory:
@@ -144,6 +155,71 @@ def _hidden_input(
 
 
 def _stored_input(states: Sequence[Artifact], shards: Sequence[Trajectories], layer: int | None = None) -> StoredInput:
-    """Of the first saved layer, unless one is named."""
-    labels = [StoredLabels(shard, "" if layer is None else suffix_in(shard, layer)) for shard in states]
-    return StoredInput([shard.lengths for shard in shards], labels, states[0].manifest.settings["labeller"]["every"])
+    """Open each shard's labels, of the model's layer with this number, or else of the first that was saved."""
+    labels = []
+    for artifact in states:
+        suffix = "" if layer is None else suffix_in(artifact, layer)
+        labels.append(StoredLabels(artifact, suffix))
+    every = states[0].manifest.settings["labeller"]["every"]
+    return StoredInput([shard.lengths for shard in shards], labels, every)
+
+
+def _untrained_network(recipe: AwrRecipe, card: PolicyCard, stats: Artifact | None) -> OfflineNetwork:
+    """Return a new network, with the mean and the spread by which it normalises its second input."""
+    network = OfflineNetwork(card, recipe.training_seed)
+    if stats:
+        moments = read_tensors(stats, STATS)
+        network.label_mean[:] = torch.tensor(moments["mean"])
+        network.label_std[:] = torch.tensor(moments["std"])
+    if ARMS[recipe.arm].second_input is SecondInput.TEACHER:  # the moments of a one-hot choice
+        network.label_mean[:] = 1 / card.action_count
+        network.label_std[:] = card.action_count**-0.5
+    return network
+
+
+def _train_awr(
+    job: Job[AwrRecipe], card: PolicyCard, network: OfflineNetwork, training: EpisodeStream, validation: EpisodeStream
+) -> TrainingResult:
+    """Train with AWR or behaviour cloning, and with early stopping if that is on and enough steps are held out."""
+    settings = job.recipe.awr
+    device = torch_device(job.execution.device)
+    held_out = validation.sample()
+    has_binary_columns = training.shards[0].codec.binary_size > 0
+    learner = AwrLearner(network, settings, ARMS[job.recipe.arm].is_weighted, device, sparse=has_binary_columns)
+
+    stopping = None
+    more_checks: set[int] = set()
+    if settings.early_stopping and len(held_out) >= MIN_HELD_OUT_STEPS:
+        stopping = EarlyStopping(held_out.episodes)
+        more_checks = early_stopping_checks(settings.steps)
+    return train(job, card, MonitoredAwr(learner, job.recipe, stopping), training, held_out, more_checks)
+
+
+def _train_users_learner(
+    job: Job[AwrRecipe], card: PolicyCard, network: OfflineNetwork, training: EpisodeStream, validation: EpisodeStream
+) -> tuple[PolicyCard, TrainingResult]:
+    """Train with the class that `awr.learner` names. The card comes back saying whether its policy is greedy."""
+    settings = job.recipe.awr
+    assert settings.learner
+    device = torch_device(job.execution.device)
+    held_out = validation.sample()
+    prepare_training(job, device)
+    learner_class = load_learner_class(settings.learner, job.locations)
+    adapter = LearnerAdapter(learner_class, network, settings, job.recipe.training_seed, device)
+
+    card = card.model_copy(update={"is_greedy": adapter.is_greedy})
+    result = train(job, card, adapter, training, held_out, more_checks=set())
+    adapter.require_trained()
+    return card, result
+
+
+def _write_second_input(job: Job[AwrRecipe], second_input: SecondInputSource | None, stats: Artifact | None) -> None:
+    """Add to the checkpoint what it needs to get the same second input in evaluation."""
+    if stats:
+        Canaries.read(stats).write(job.output)
+    if isinstance(second_input, ShuffledInput):
+        write_tensors(job.output / SHUFFLE_BANK, {"vectors": second_input.bank})
+    if isinstance(second_input, TeacherInput):
+        (job.output / TEACHER).mkdir()
+        for name in (CARD, WEIGHTS):
+            shutil.copyfile(job.one("ppo_policy").verified_path(name), job.output / TEACHER / name)

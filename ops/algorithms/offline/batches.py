@@ -1,5 +1,13 @@
-"""Episodes in memory, still packed, from which batches are cut."""
+"""Offline training cuts its batches from whole episodes, which are held in memory still packed.
 
+As in the store, episodes are laid end to end, and one of T steps has T + 1 observations. So a *step* and a *row* of
+the observations are numbered differently.
+
+The first part of the file has what each arm is given beside an observation: its second input. The second has the
+`EpisodeBuffer`, and the `Batch` that is cut from it.
+"""
+
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,126 +24,170 @@ from resources.errors import CraftlineError
 from resources.store.observations import ObservationCodec, Packed, as_floats
 from resources.store.trajectories import Trajectories
 
-# What each arm is given in the place of a hidden state, during training.
+TEACHER_ROWS = 256  # observations that the teacher reads at once
+ORDERED_BATCH = 1024  # the most steps in a batch of `EpisodeBuffer.in_order`
 
 
-TEACHER_ROWS = 256
+class HeldLabels(NamedTuple):
+    """`HeldLabels` gives each observation its label. A label is held for several steps, and is stored only once."""
 
-
-class Held(NamedTuple):
     vectors: np.ndarray  # (labels, width)
-    rows: np.ndarray  # for each observation, its row of `vectors`
+    rows: np.ndarray  # (observations,): each one's row of `vectors`
 
 
 class ZeroInput:
+    """A `ZeroInput` gives the `zero` arm a label of zeros at every step."""
+
     def __init__(self, lengths: Sequence[np.ndarray], width: int) -> None:
+        """Prepare for shards whose episodes have these lengths."""
         self._lengths = lengths
         self._zeros = np.zeros((1, width), np.float32)
 
-    def of(self, shard: int, episodes: range) -> Held:
-        return Held(self._zeros, np.zeros((self._lengths[shard][episodes] + 1).sum(), int))
+    def labels_for(self, shard: int, episodes: range) -> HeldLabels:
+        """Return the one row of zeros, for every observation of these episodes."""
+        observation_count = (self._lengths[shard][episodes] + 1).sum()
+        return HeldLabels(self._zeros, np.zeros(observation_count, int))
 
 
 class StoredInput:
+    """A `StoredInput` gives each observation the stored label that was in force at its step."""
+
     def __init__(self, lengths: Sequence[np.ndarray], labels: Sequence[StoredLabels], every: int) -> None:
-        self.lengths, self.labels, self.every = lengths, labels, every
+        """Prepare for shards whose episodes have these lengths, and were labelled once in `every` steps."""
+        self.lengths = lengths
+        self.labels = labels
+        self.every = every
 
-    def of(self, shard: int, episodes: range) -> Held:
-        """Where an episode's last label is missing, its last observation holds the one before."""
-        positions = self.labels[shard].positions(self._rows(shard, episodes))
-        return Held(self.labels[shard].vectors[positions[0] : positions[-1] + 1], positions - positions[0])
+    def labels_for(self, shard: int, episodes: range) -> HeldLabels:
+        """Read these episodes' labels. Where one is missing, its observations hold the one before."""
+        stored = self.labels[shard]
+        positions = stored.positions(self._label_numbers(shard, episodes))
+        first = positions[0]
+        return HeldLabels(stored.vectors[first : positions[-1] + 1], positions - first)
 
-    def usable(self, shard: int, episodes: range) -> np.ndarray | None:
-        """For each step, whether it has a label. None if all do."""
-        if self.labels[shard].is_whole:
+    def has_label(self, shard: int, episodes: range) -> np.ndarray | None:
+        """Return a mask of these episodes' steps that have a label, or None if the whole shard's do."""
+        stored = self.labels[shard]
+        if stored.is_whole:
             return None
+        by_observation = stored.is_present[self._label_numbers(shard, episodes)]
         last_observations = np.cumsum(self.lengths[shard][episodes] + 1) - 1
-        return np.delete(self.labels[shard].is_present[self._rows(shard, episodes)], last_observations)
+        return np.delete(by_observation, last_observations)
 
-    def _rows(self, shard: int, episodes: range) -> np.ndarray:
-        """For each observation, the label in force."""
-        before = label_counts(self.lengths[shard][: episodes.start], self.every).sum()
-        return before + held_labels(self.lengths[shard][episodes], self.every)
+    def _label_numbers(self, shard: int, episodes: range) -> np.ndarray:
+        """Return, for each observation, the number within the shard of the label that is in force."""
+        earlier_labels = label_counts(self.lengths[shard][: episodes.start], self.every).sum()
+        return earlier_labels + held_labels(self.lengths[shard][episodes], self.every)
 
 
 class ShuffledInput:
-    """Real labels from other training episodes, refreshed as often as the real ones.
+    """A `ShuffledInput` gives real labels from other training episodes, refreshed as often as the real ones.
 
     A step keeps its draw from epoch to epoch, as it keeps its real label, so both arms can overfit alike.
     """
 
     def __init__(self, real: StoredInput, is_training: Sequence[np.ndarray], size: int, seed: int) -> None:
-        self._real, self._seed = real, seed
+        """Draw a bank of up to `size` labels, from the episodes that each shard's mask in `is_training` selects."""
+        self._real = real
+        self._seed = seed
 
         def candidates(shard: int) -> tuple[np.ndarray, np.ndarray]:
-            episodes, _ = labelled_steps(real.lengths[shard], real.every)
-            return episodes, np.flatnonzero(is_training[shard][episodes] & real.labels[shard].is_present)
+            """Return the numbers of a shard's labels that may be drawn, and the episode of each."""
+            episode_of_label, _ = labelled_steps(real.lengths[shard], real.every)
+            numbers = np.flatnonzero(is_training[shard][episode_of_label] & real.labels[shard].is_present)
+            return numbers, episode_of_label[numbers]
 
-        counts = [len(candidates(shard)[1]) for shard in range(len(is_training))]
-        vectors, sources = [], []
-        for shard, positions in enumerate(drawn_across(counts, size, generator_for("shuffle bank", seed))):
-            episodes, rows = candidates(shard)
-            rows = rows[positions]
-            vectors.append(real.labels[shard].at(rows))
-            sources.append(np.column_stack([np.full(len(rows), shard), episodes[rows]]))
-        self.bank = np.concatenate(vectors)
+        # Each shard's candidates are found twice, so that only one shard's are ever in memory.
+        counts = [len(candidates(shard)[0]) for shard in range(len(is_training))]
+        vectors = []
+        sources = []
+        for shard, drawn in enumerate(drawn_across(counts, size, generator_for("shuffle bank", seed))):
+            numbers, episodes = candidates(shard)
+            vectors.append(real.labels[shard].at(numbers[drawn]))
+            sources.append(np.column_stack([np.full(len(drawn), shard), episodes[drawn]]))
+        self.bank = np.concatenate(vectors)  # (bank, width)
         self._sources = np.concatenate(sources)  # (bank, 2): shard and episode
+
         if len(np.unique(self._sources, axis=0)) < 2:
             raise CraftlineError(
                 "All labels in the shuffle bank come from one episode. Raise awr.shuffle_bank.",
                 field="awr.shuffle_bank",
             )
 
-    def of(self, shard: int, episodes: range) -> Held:
-        lengths, draws = self._real.lengths[shard][episodes], []
+    def labels_for(self, shard: int, episodes: range) -> HeldLabels:
+        """Draw from the bank in place of each real label of these episodes, never from the same episode."""
+        lengths = self._real.lengths[shard][episodes]
+        draws = []
         for episode, count in zip(episodes, label_counts(lengths, self._real.every), strict=True):
-            others = np.flatnonzero((self._sources != (shard, episode)).any(axis=1))
-            draws.append(generator_for("shuffled labels", self._seed, shard, episode).choice(others, count))
-        return Held(self.bank, np.concatenate(draws)[held_labels(lengths, self._real.every)])
+            from_other_episodes = np.flatnonzero((self._sources != (shard, episode)).any(axis=1))
+            generator = generator_for("shuffled labels", self._seed, shard, episode)
+            draws.append(generator.choice(from_other_episodes, count))
+        return HeldLabels(self.bank, np.concatenate(draws)[held_labels(lengths, self._real.every)])
 
 
 class TeacherInput:
+    """A `TeacherInput` gives the `oracle` arm another policy's action probabilities for each observation."""
+
     def __init__(self, teacher: Policy, shards: Sequence[Trajectories]) -> None:
-        self._teacher, self._shards = teacher, shards
+        self._teacher = teacher
+        self._shards = shards
 
-    def of(self, shard: int, episodes: range) -> Held:
-        packed, codec = self._shards[shard].packed(episodes), self._shards[shard].codec
-        parts = (packed.take(slice(row, row + TEACHER_ROWS)) for row in range(0, len(packed.bits), TEACHER_ROWS))
-        vectors = np.concatenate([self._teacher.probabilities(codec.unpack(part)) for part in parts])
-        return Held(vectors, np.arange(len(vectors)))
+    def labels_for(self, shard: int, episodes: range) -> HeldLabels:
+        """Run the teacher on every observation of these episodes."""
+        packed = self._shards[shard].packed(episodes)
+        codec = self._shards[shard].codec
+        probabilities = []
+        for start in range(0, len(packed.bits), TEACHER_ROWS):
+            observations = codec.unpack(packed.take(slice(start, start + TEACHER_ROWS)))
+            probabilities.append(self._teacher.probabilities(observations))
+        vectors = np.concatenate(probabilities)
+        return HeldLabels(vectors, np.arange(len(vectors)))
 
 
-HiddenInput = ZeroInput | StoredInput | ShuffledInput | TeacherInput
-
-
-ORDERED_BATCH = 1024
+SecondInputSource = ZeroInput | StoredInput | ShuffledInput | TeacherInput
 
 
 class Inputs(NamedTuple):
+    """`Inputs` holds what a network reads, for N observations."""
+
     observations: np.ndarray | SparseRows  # (N, observation_size); sparse where some columns are bits
     labels: np.ndarray | None  # (N, label_width), raw
 
 
+class BatchSource(NamedTuple):
+    """A `BatchSource` says where a batch was cut from."""
+
+    buffer: "EpisodeBuffer"
+    steps: np.ndarray  # (N,), numbered within the buffer
+
+
 class Batch(NamedTuple):
+    """A `Batch` holds N steps to learn from.
+
+    A step's whole return is `return_to_go`, plus `bootstrap_discount` times the value of its episode's last
+    observation. That discount is 0 where the episode terminated.
+    """
+
     inputs: Inputs
-    actions: np.ndarray
-    return_to_go: np.ndarray
-    bootstrap_discount: np.ndarray
+    actions: np.ndarray  # (N,)
+    return_to_go: np.ndarray  # (N,)
+    bootstrap_discount: np.ndarray  # (N,)
     last_inputs: Inputs  # the last observation of each episode that a step bootstraps from
     last_index: np.ndarray  # for each step with a bootstrap discount, its row of `last_inputs`
     origin: "tuple[weakref.ref[EpisodeBuffer], np.ndarray] | None" = None  # weak, so that a used buffer is freed
 
     @property
-    def source(self) -> "tuple[EpisodeBuffer, np.ndarray]":
-        """Its buffer and its steps there, for a learner that needs more of them than their returns."""
-        buffer = self.origin and self.origin[0]()
+    def source(self) -> BatchSource:
+        """The source lets a learner look up more about these steps than their returns."""
         assert self.origin
+        buffer_reference, steps = self.origin
+        buffer = buffer_reference()
         assert buffer is not None
-        return buffer, self.origin[1]
+        return BatchSource(buffer, steps)
 
 
-class Outcomes(NamedTuple):
-    """What each step of a batch led to."""
+class StepOutcomes(NamedTuple):
+    """`StepOutcomes` holds what each of N steps led to."""
 
     rewards: np.ndarray
     next_inputs: Inputs
@@ -145,99 +197,128 @@ class Outcomes(NamedTuple):
 
 @dataclass(frozen=True)
 class EpisodeChunk:
-    """Whole episodes, laid out as in the store."""
+    """An `EpisodeChunk` holds whole episodes, as one read from the store gives them."""
 
-    lengths: np.ndarray
-    is_terminated: np.ndarray  # for each episode
-    observations: Packed
-    held: Held | None
-    actions: np.ndarray
+    lengths: np.ndarray  # (episodes,)
+    is_terminated: np.ndarray  # (episodes,)
+    observations: Packed  # (steps + episodes, ...)
+    labels: HeldLabels | None
+    actions: np.ndarray  # (steps,), as are the rest
     return_to_go: np.ndarray
     bootstrap_discount: np.ndarray
     is_usable: np.ndarray  # a step whose label is missing is not learned from
 
-    def only(self, episodes: np.ndarray) -> "EpisodeChunk":
-        """The episodes that a mask selects, and only the labels that they use."""
-        steps = np.repeat(episodes, self.lengths)
-        rows = np.repeat(episodes, self.lengths + 1)
-        held = None
-        if self.held is not None:
-            used, renumbered = np.unique(self.held.rows[rows], return_inverse=True)
-            held = Held(self.held.vectors[used], renumbered)
+    def only(self, is_selected: np.ndarray) -> "EpisodeChunk":
+        """Return the episodes that a mask selects, with only the labels that they use."""
+        step_mask = np.repeat(is_selected, self.lengths)
+        observation_mask = np.repeat(is_selected, self.lengths + 1)
+        labels = None
+        if self.labels is not None:
+            used_rows, renumbered = np.unique(self.labels.rows[observation_mask], return_inverse=True)
+            labels = HeldLabels(self.labels.vectors[used_rows], renumbered)
+
         return EpisodeChunk(
-            lengths=self.lengths[episodes],
-            is_terminated=self.is_terminated[episodes],
-            observations=self.observations.take(np.flatnonzero(rows)),
-            held=held,
-            actions=self.actions[steps],
-            return_to_go=self.return_to_go[steps],
-            bootstrap_discount=self.bootstrap_discount[steps],
-            is_usable=self.is_usable[steps],
+            lengths=self.lengths[is_selected],
+            is_terminated=self.is_terminated[is_selected],
+            observations=self.observations.take(np.flatnonzero(observation_mask)),
+            labels=labels,
+            actions=self.actions[step_mask],
+            return_to_go=self.return_to_go[step_mask],
+            bootstrap_discount=self.bootstrap_discount[step_mask],
+            is_usable=self.is_usable[step_mask],
         )
 
 
 class EpisodeBuffer:
+    """An `EpisodeBuffer` joins chunks of episodes, and cuts batches from them.
+
+    Its length is the number of usable steps, and a *position* counts only those. A *step* counts all of them.
+    """
+
     def __init__(self, chunks: Sequence[EpisodeChunk], codec: ObservationCodec, gamma: float) -> None:
         self.gamma = gamma
-        self.lengths = lengths = np.concatenate([chunk.lengths for chunk in chunks])
-        self._episode = np.repeat(np.arange(len(lengths)), lengths)
-        self._last_row = np.cumsum(lengths + 1) - 1
-        self._observations = Packed.join([chunk.observations for chunk in chunks])
         self._codec = codec
-        self._held = _join_labels([chunk.held for chunk in chunks if chunk.held is not None])
-        self._actions = np.concatenate([chunk.actions for chunk in chunks], dtype=np.int64)
+
+        # These have an entry for each episode.
+        self.lengths = np.concatenate([chunk.lengths for chunk in chunks])
         self.is_terminated = np.concatenate([chunk.is_terminated for chunk in chunks])
+        self._last_row = np.cumsum(self.lengths + 1) - 1
+
+        # These have one for each observation.
+        self._observations = Packed.join([chunk.observations for chunk in chunks])
+        self._labels = _join_labels([chunk.labels for chunk in chunks if chunk.labels is not None])
+
+        # These have one for each step.
+        self._episode_of_step = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        self._is_last_step = np.diff(self._episode_of_step, append=-1) != 0
+        self._actions = np.concatenate([chunk.actions for chunk in chunks], dtype=np.int64)
+        self._bootstrap_discount = np.concatenate([chunk.bootstrap_discount for chunk in chunks], dtype=np.float32)
         returns = np.concatenate([chunk.return_to_go for chunk in chunks])
         self._return_to_go = returns.astype(np.float32)
-        self._is_last = np.diff(self._episode, append=-1) != 0
-        # From the returns, since those may be of a learned reward.
-        self.rewards = (returns - gamma * np.where(self._is_last, 0, np.roll(returns, -1))).astype(np.float32)
-        self._discount = np.concatenate([chunk.bootstrap_discount for chunk in chunks], dtype=np.float32)
-        self._usable = np.flatnonzero(np.concatenate([chunk.is_usable for chunk in chunks]))
+        # Rewards are recovered from the returns, since those may be of a learned reward.
+        next_returns = np.where(self._is_last_step, 0, np.roll(returns, -1))
+        self.rewards = (returns - gamma * next_returns).astype(np.float32)
+
+        self._usable_steps = np.flatnonzero(np.concatenate([chunk.is_usable for chunk in chunks]))
 
     def __len__(self) -> int:
-        return len(self._usable)
+        return len(self._usable_steps)
 
     @property
     def episodes(self) -> np.ndarray:
-        """The episode of each position."""
-        return self._episode[self._usable]
+        """Each position belongs to the episode with this number."""
+        return self._episode_of_step[self._usable_steps]
 
     def batch(self, positions: np.ndarray) -> Batch:
-        steps = self._usable[positions]
-        episodes, discounts = self._episode[steps], self._discount[steps]
-        unfinished, last_index = np.unique(episodes[discounts > 0], return_inverse=True)
+        """Return the batch of the usable steps at these positions."""
+        steps = self._usable_steps[positions]
+        episodes = self._episode_of_step[steps]
+        rows = steps + episodes  # each earlier episode has one more observation than steps
+        discounts = self._bootstrap_discount[steps]
+        unfinished_episodes, last_index = np.unique(episodes[discounts > 0], return_inverse=True)
         return Batch(
-            inputs=self._inputs(steps + episodes),  # each earlier episode has one more observation than steps
+            inputs=self._inputs(rows),
             actions=self._actions[steps],
             return_to_go=self._return_to_go[steps],
             bootstrap_discount=discounts,
-            last_inputs=self._inputs(self._last_row[unfinished]),
+            last_inputs=self._inputs(self._last_row[unfinished_episodes]),
             last_index=last_index,
             origin=(weakref.ref(self), steps),
         )
 
     def in_order(self) -> Iterator[Batch]:
-        """Every step, in batches that are small enough for any network."""
-        return map(self.batch, np.array_split(np.arange(len(self)), -(-len(self) // ORDERED_BATCH)))
+        """Yield every usable step, in batches that are small enough for any network."""
+        batch_count = math.ceil(len(self) / ORDERED_BATCH)
+        for positions in np.array_split(np.arange(len(self)), batch_count):
+            yield self.batch(positions)
 
-    def outcomes(self, steps: np.ndarray) -> Outcomes:
-        """`steps` are a batch's, or any others: they count the unusable ones too."""
-        is_last, has_ended = self._is_last[steps], self.is_terminated[episodes := self._episode[steps]]
-        return Outcomes(
-            self.rewards[steps], self._inputs(steps + episodes + 1), is_last & has_ended, is_last & ~has_ended
+    def outcomes(self, steps: np.ndarray) -> StepOutcomes:
+        """Return what these steps led to. They are steps and not positions, so they may be unusable ones."""
+        episodes = self._episode_of_step[steps]
+        is_last = self._is_last_step[steps]
+        episode_terminates = self.is_terminated[episodes]
+        return StepOutcomes(
+            rewards=self.rewards[steps],
+            next_inputs=self._inputs(steps + episodes + 1),
+            terminated=is_last & episode_terminates,
+            truncated=is_last & ~episode_terminates,
         )
 
     def _inputs(self, rows: np.ndarray) -> Inputs:
-        labels = None if self._held is None else self._held.vectors[self._held.rows[rows]]
+        """Unpack these rows of the observations, with their labels."""
+        labels = None if self._labels is None else self._labels.vectors[self._labels.rows[rows]]
         packed = self._observations.take(rows)
-        seen = SparseRows.of(packed, self._codec) if self._codec.binary_size else as_floats(packed.values)
-        return Inputs(seen, labels)
+        observations = SparseRows.of(packed, self._codec) if self._codec.binary_size else as_floats(packed.values)
+        return Inputs(observations, labels)
 
 
-def _join_labels(parts: Sequence[Held]) -> Held | None:
+def _join_labels(parts: Sequence[HeldLabels]) -> HeldLabels | None:
+    """Lay several chunks' labels end to end, or return None if there are none."""
     if not parts:
         return None
-    offsets = np.cumsum([0, *(len(part.vectors) for part in parts[:-1])])
-    rows = [part.rows + offset for part, offset in zip(parts, offsets, strict=True)]
-    return Held(np.concatenate([part.vectors for part in parts]), np.concatenate(rows))
+    rows = []
+    earlier_vectors = 0
+    for part in parts:
+        rows.append(part.rows + earlier_vectors)
+        earlier_vectors += len(part.vectors)
+    return HeldLabels(np.concatenate([part.vectors for part in parts]), np.concatenate(rows))

@@ -1,4 +1,4 @@
-"""The base class of a user's own offline learner, and the batches that it gets."""
+"""A user's own offline learner is a subclass of `Learner`, and gets its batches as `Transitions`."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,22 +10,22 @@ from ops.policies.torch_network import OfflineNetwork
 
 
 class Transitions(NamedTuple):
-    """A row for each step, on the network's device."""
+    """`Transitions` holds a batch of N steps, with a row for each, on the network's device."""
 
     observations: Tensor  # (N, size) float32; a frame is flattened
     labels: Tensor | None  # (N, width), raw: the arm's second input, if it has one
     actions: Tensor  # (N,) int64
-    rewards: Tensor
-    next_observations: Tensor  # the episode's last one, if it has just ended
-    next_labels: Tensor | None
-    terminated: Tensor  # bool: nothing follows
-    truncated: Tensor  # bool: a time limit or the recording's end, so the future still has value
-    returns: Tensor  # the discounted rewards from this step to the end of the stored episode
-    gamma: float
+    rewards: Tensor  # (N,)
+    next_observations: Tensor  # (N, size): the episode's last one, if it has just ended
+    next_labels: Tensor | None  # (N, width)
+    terminated: Tensor  # (N,) bool: nothing follows
+    truncated: Tensor  # (N,) bool: a time limit or the recording's end, so the future still has value
+    returns: Tensor  # (N,): the discounted rewards from this step to the end of the stored episode
+    gamma: float  # the discount of `returns`
 
 
 class Learner(nn.Module):
-    """It trains `network`, whose `logits` are then the policy.
+    """A `Learner` trains the `network` that it is given, whose `logits` are then the policy.
 
     Its attributes are saved, and restored on resuming. Make each of them in `__init__`.
     """
@@ -34,8 +34,9 @@ class Learner(nn.Module):
 
     def __init__(self, network: OfflineNetwork, settings: TrainingSettings) -> None:
         super().__init__()
-        self.network, self.settings = network, settings
+        self.network = network
+        self.settings = settings
 
     def update(self, batch: Transitions) -> Mapping[str, Tensor | float]:
-        """One gradient step. Returns the numbers to track, such as its losses."""
+        """Take one gradient step, and return the numbers to track, such as its losses."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Settings of the offline learner."""
+"""These are the settings of offline training, which an experiment file has as its `awr` section."""
 
 from typing import Annotated, Literal, Self
 
@@ -23,11 +23,17 @@ from ops.settings import (
 )
 from resources import plugins
 
-CLONING_VALUES_EVERY = 8  # cloning reads no values. They are learned in one step of so many, for videos and fine-tuning
+# Behaviour cloning reads no values. It learns them in one step of so many, for videos and fine-tuning.
+CLONING_VALUES_EVERY = 8
+
+_KEYS_BY_CRITIC = {"td_lambda": ("td_lambda",), "iql": ("expectile", "target_rate")}  # those that only it reads
 
 
 class TrainingSettings(Settings):
-    """What shapes one policy. The lists of arms and seeds are not here, so they can grow."""
+    """`TrainingSettings` holds what shapes one offline policy.
+
+    The lists of arms and seeds are not here, so they can grow without changing any policy's fingerprint.
+    """
 
     steps: Count = Field(100_000, description="Gradient steps, at most.")
     batch_size: Count = Field(256, description="Transitions in each step.")
@@ -84,20 +90,30 @@ class TrainingSettings(Settings):
         return self
 
     def in_effect(self) -> Self:
-        """With the other critics' keys at their defaults."""
-        unused = {"td_lambda": ("td_lambda",), "iql": ("expectile", "target_rate")}
-        return self.without(*(key for critic, keys in unused.items() if critic != self.critic for key in keys))
+        """Return these settings with the other critics' keys at their defaults, so that they change no fingerprint."""
+        unused_keys: list[str] = []
+        for critic, keys in _KEYS_BY_CRITIC.items():
+            if critic != self.critic:
+                unused_keys.extend(keys)
+        return self.without(*unused_keys)
 
 
 class ShuffledSettings(TrainingSettings):
+    """`ShuffledSettings` adds the one key that shapes only the `shuffled` arm."""
+
     shuffle_bank: Count = Field(2048, ge=2, description="Training labels that the `shuffled` arm draws from.")
 
 
+_ALL_ARMS = ", ".join(f"`{name}`" for name in ARMS)
+_OPTIONAL_ARMS = ", ".join(f"`{arm.name}`" for arm in ARMS.values() if not arm.is_default)
+
+
 class AwrSettings(ShuffledSettings):
+    """`AwrSettings` is an experiment's whole `awr` section: how to train a policy, and which ones to train."""
+
     arms: Annotated[tuple[ArmName, ...], Listed, Distinct] = Field(
         (AUTO,),
-        description=f"Any of {', '.join(f'`{arm}`' for arm in ARMS)}. `auto` stands for all that the back end "
-        f"can make, except {', '.join(f'`{arm.name}`' for arm in ARMS.values() if not arm.is_default)}.",
+        description=f"Any of {_ALL_ARMS}. `auto` stands for all that the back end can make, except {_OPTIONAL_ARMS}.",
     )
     seeds: Annotated[tuple[Seed, ...], Distinct] = Field(
         (0, 1, 2), description="Training seeds. Each arm is trained once for each."
@@ -105,10 +121,12 @@ class AwrSettings(ShuffledSettings):
 
 
 class AwrRecipe(Settings):
+    """An `AwrRecipe` holds all that shapes one `awr_policy`, apart from its inputs."""
+
     env: EnvSettings
     awr: TrainingSettings | ShuffledSettings
     arm: ArmName
     training_seed: int
-    label_width: int | None
-    snapshots: Annotated[int, AddedLater(old_behaviour=0)] = 0
+    label_width: int | None  # None for an arm that has no labels, and no zeros in their place
+    snapshots: Annotated[int, AddedLater(old_behaviour=0)] = 0  # how many to keep, counting the final weights
     values_every: Annotated[int, AddedLater(old_behaviour=1)] = 1  # the steps between train the actor alone

@@ -1,6 +1,12 @@
-"""Observations as their few differences from one reference row, and products with them.
+"""Craftax's observations are mostly zeros, so offline training keeps them sparse, and multiplies them as they are.
 
-Of the full game's 8,268 columns a row sets about 300, and two rows mostly set the same ones: lit, no item, grass.
+Of the full game's 8,268 columns a row sets about 300, and two rows mostly set the same ones: lit, no item, grass. So:
+
+- `SparseRows` holds a batch as each row's few differences from one reference row.
+- `SeenColumns` gives a network first layers that take such batches, and that train only the columns seen so far.
+
+Adam doesn't move a weight before its first gradient, so this equals training all the columns. One that the data never
+sets keeps its small starting weights, as it would in a dense layer.
 """
 
 from typing import Any, NamedTuple, Self
@@ -14,142 +20,196 @@ from ops.policies.torch_network import Tower
 from resources.store.observations import ObservationCodec, Packed
 
 VOTERS = 15  # rows that choose the reference. Any choice gives the same product
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")  # torch's names for the state that has its weight's shape
 
 
 class SparseRows(NamedTuple):
-    """The entries of a matrix with `size + 1` rows, in row order. An observation is its own row plus the last."""
+    """`SparseRows` lists the non-zero entries of a matrix with `size + 1` rows, in row order.
 
-    rows: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
+    The last row is the reference. An observation is its own row plus the reference.
+    """
+
+    rows: np.ndarray  # (entries,) int32
+    columns: np.ndarray  # (entries,) int32
+    values: np.ndarray  # (entries,) float32
     size: int  # of the batch
 
     @classmethod
     def of(cls, packed: Packed, codec: ObservationCodec) -> Self:
+        """Convert observations from the store's form: binary columns as packed bits, and then the other values."""
         size = len(packed.bits)
         voters = np.unpackbits(packed.bits[:VOTERS], axis=1, bitorder="little")
-        reference = 2 * voters.sum(axis=0, dtype=np.uint8) > len(voters)
-        reference_bits = np.packbits(reference, bitorder="little")
-        # Each value gets a bit of its own, after the others, so that one search finds all entries in order.
-        flags = np.hstack([packed.bits ^ reference_bits, np.packbits(packed.values != 0, axis=1, bitorder="little")])
-        changed = np.flatnonzero(flags != 0).astype(np.int32)
-        bits = np.flatnonzero(np.unpackbits(flags.take(changed), bitorder="little").view(bool)).astype(np.int32)
-        entries = 8 * changed.take(bits >> 3) + (bits & 7)
-        rows = entries // (8 * flags.shape[1])  # with the product below, far quicker than `divmod`
-        places = entries - rows * (8 * flags.shape[1])
-        values = (1 - 2 * reference.astype(np.float32)).take(places, mode="clip")
-        of_values = np.flatnonzero(places >= len(reference))
-        columns = places[of_values] - len(reference)
-        values[of_values] = packed.values.take(rows[of_values] * packed.values.shape[1] + columns)
-        places[of_values] = columns + codec.binary_size
-        shared = np.flatnonzero(reference)
+        reference = 2 * voters.sum(axis=0, dtype=np.uint8) > len(voters)  # the bits that most of them set
+
+        # Flag each bit that differs from the reference, and after those, each value that isn't zero. One search then
+        # finds all entries in order.
+        differing_bits = packed.bits ^ np.packbits(reference, bitorder="little")
+        nonzero_values = np.packbits(packed.values != 0, axis=1, bitorder="little")
+        rows, flags = _set_bits(np.hstack([differing_bits, nonzero_values]))
+
+        # A differing bit is +1 where the reference lacks it, and -1 where the reference has it.
+        values = (1 - 2 * reference.astype(np.float32)).take(flags, mode="clip")
+        columns = flags  # which is right for the bits. The values' entries are corrected next
+        value_entries = np.flatnonzero(flags >= len(reference))
+        value_numbers = flags[value_entries] - len(reference)
+        values[value_entries] = packed.values.take(rows[value_entries] * packed.values.shape[1] + value_numbers)
+        columns[value_entries] = value_numbers + codec.binary_size
+
+        reference_columns = np.flatnonzero(reference)
         return cls(
-            np.concatenate([rows, np.full(len(shared), size)], dtype=np.int32),
-            np.concatenate([places, shared], dtype=np.int32),
-            np.concatenate([values, np.ones(len(shared), np.float32)]),
-            size,
+            rows=np.concatenate([rows, np.full(len(reference_columns), size)], dtype=np.int32),
+            columns=np.concatenate([columns, reference_columns], dtype=np.int32),
+            values=np.concatenate([values, np.ones(len(reference_columns), np.float32)]),
+            size=size,
         )
 
     def dense(self, width: int) -> np.ndarray:
-        rows = np.zeros((self.size + 1, width), np.float32)
-        rows[self.rows, self.columns] = self.values
-        return np.add(rows[:-1], rows[-1], out=rows[:-1])
+        """Return the observations as a (size, width) array."""
+        matrix = np.zeros((self.size + 1, width), np.float32)
+        matrix[self.rows, self.columns] = self.values
+        observations = matrix[:-1]
+        observations += matrix[-1]
+        return observations
 
 
-class Bags(NamedTuple):
-    """A sparse matrix by rows, as `embedding_bag` takes it."""
+def _set_bits(packed_bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row and the column of each set bit in (rows, bytes) little-endian bits, in row order."""
+    # Most bytes are zero, so only the others are unpacked.
+    nonzero_bytes = np.flatnonzero(packed_bits != 0).astype(np.int32)
+    unpacked = np.unpackbits(packed_bits.take(nonzero_bytes), bitorder="little")
+    places = np.flatnonzero(unpacked.view(bool)).astype(np.int32)
+    flat_positions = 8 * nonzero_bytes.take(places >> 3) + (places & 7)  # its byte, and its bit in that byte
 
-    members: Tensor
-    starts: Tensor
-    values: Tensor
+    bits_per_row = 8 * packed_bits.shape[1]
+    rows = flat_positions // bits_per_row
+    return rows, flat_positions - rows * bits_per_row  # far quicker than `divmod`
+
+
+class _SparseMatrix(NamedTuple):
+    """A `_SparseMatrix` is on the device, by rows, as `embedding_bag` takes it."""
+
+    columns: Tensor  # (entries,)
+    row_starts: Tensor  # (rows,): each row's first entry
+    values: Tensor  # (entries,)
 
     @classmethod
-    def of(cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, count: int, device: torch.device) -> Self:
-        """`rows` are sorted."""
-        starts = np.searchsorted(rows, np.arange(count, dtype=rows.dtype)).astype(np.int32)
-        return cls(*(torch.as_tensor(array, device=device) for array in (columns, starts, values)))
+    def of(
+        cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, row_count: int, device: torch.device
+    ) -> Self:
+        """Make one from entries that are sorted by row."""
+        row_starts = np.searchsorted(rows, np.arange(row_count, dtype=rows.dtype)).astype(np.int32)
+        return cls(*(torch.as_tensor(array, device=device) for array in (columns, row_starts, values)))
 
-    def times(self, matrix: Tensor) -> Tensor:
-        return embedding_bag(self.members, matrix.detach(), self.starts, mode="sum", per_sample_weights=self.values)
+    def times(self, dense: Tensor) -> Tensor:
+        """Return the (rows, width) product with a (columns, width) matrix, without gradients."""
+        return embedding_bag(self.columns, dense.detach(), self.row_starts, mode="sum", per_sample_weights=self.values)
 
 
-class SparseProduct(torch.autograd.Function):
-    """The gradient is the transposed product. `embedding_bag`'s own is several times slower."""
+class SparseBatch(NamedTuple):
+    """A `SparseBatch` holds `SparseRows` on the device, as the sparse first layers take them."""
+
+    matrix: _SparseMatrix  # (size + 1, seen columns)
+    transposed: _SparseMatrix | None  # only where gradients are wanted
+
+
+class _SparseProduct(torch.autograd.Function):
+    """`_SparseProduct` multiplies sparse observations by a layer's weight.
+
+    Its gradient is the transposed product. `embedding_bag`'s own is several times slower.
+    """
 
     @staticmethod
-    def forward(context: Any, weight: Tensor, by_row: Bags, by_column: Bags | None) -> Tensor:
-        context.by_column = by_column
-        sums = by_row.times(weight)
-        return sums[:-1] + sums[-1]
+    def forward(context: Any, weight: Tensor, matrix: _SparseMatrix, transposed: _SparseMatrix | None) -> Tensor:
+        context.transposed = transposed
+        products = matrix.times(weight)
+        return products[:-1] + products[-1]  # each row's own, plus the reference's
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.by_column.times(torch.cat([gradient, gradient.sum(dim=0, keepdim=True)])), None, None
-
-
-# First layers that train only the observation columns seen so far.
-# Adam doesn't move a weight before its first gradient, so this equals training all of them. A column that the data
-# never sets keeps its small starting weights, as it would in a dense layer.
-
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+        reference_gradient = gradient.sum(dim=0, keepdim=True)  # it is a part of every row
+        return context.transposed.times(torch.cat([gradient, reference_gradient])), None, None
 
 
 class SparseLinear(nn.Module):
+    """A `SparseLinear` takes the place of a linear layer, and has a trainable row for each column seen so far."""
+
     def __init__(self, dense: nn.Linear) -> None:
         super().__init__()
-        self.start = dense.weight.detach()  # (width, all columns), and `weight` is (seen columns, width)
-        self.weight = nn.Parameter(self.start.new_empty(0, dense.out_features), dense.weight.requires_grad)
+        self.dense_weight = dense.weight.detach()  # (width, all columns); it is out of date for the seen ones
+        no_columns = self.dense_weight.new_empty(0, dense.out_features)
+        self.weight = nn.Parameter(no_columns, dense.weight.requires_grad)  # (seen columns, width)
         self.bias = dense.bias
 
-    def forward(self, bags: tuple[Bags, Bags | None]) -> Tensor:
-        return SparseProduct.apply(self.weight, *bags) + self.bias
+    def forward(self, batch: SparseBatch) -> Tensor:
+        """Return the layer's (size, width) outputs."""
+        return _SparseProduct.apply(self.weight, batch.matrix, batch.transposed) + self.bias
 
 
 class SeenColumns:
-    """Takes the place of the network's first layers."""
+    """`SeenColumns` replaces the first layer of each of a network's towers, and grows them as new columns appear."""
 
     def __init__(self, network: nn.Module) -> None:
         self.layers: dict[str, SparseLinear] = {}  # by the name of the weight
-        for name, tower in [(name, part) for name, part in network.named_modules() if isinstance(part, Tower)]:
-            layer = self.layers[f"{name}.observation.weight"] = SparseLinear(tower.observation)
+        towers = {name: module for name, module in network.named_modules() if isinstance(module, Tower)}
+        for name, tower in towers.items():
+            layer = SparseLinear(tower.observation)
             tower.add_module("observation", layer)
-        start = layer.start
-        self._device = start.device
-        self._columns = np.empty(0, np.int64)
-        self._places = np.full(start.shape[1], -1, np.int32)
+            self.layers[f"{name}.observation.weight"] = layer
+
+        dense_weight = next(iter(self.layers.values())).dense_weight  # all have the same shape and device
+        self._device = dense_weight.device
+        self._columns = np.empty(0, np.int64)  # those seen, in the order of the layers' rows
+        self._row_of_column = np.full(dense_weight.shape[1], -1, np.int32)  # -1 until it is seen
 
     def admit(self, columns: np.ndarray, optimiser: torch.optim.Optimizer) -> None:
-        new = np.unique(columns[self._places[columns] < 0]).astype(np.int64)
-        if not len(new):
+        """Give every layer, and the optimiser's state, a row for each of these columns that is new."""
+        new_columns = np.unique(columns[self._row_of_column[columns] < 0]).astype(np.int64)
+        if not len(new_columns):
             return
-        self._places[new] = len(self._columns) + np.arange(len(new))
-        self._columns = np.concatenate([self._columns, new])
+
+        self._row_of_column[new_columns] = len(self._columns) + np.arange(len(new_columns))
+        self._columns = np.concatenate([self._columns, new_columns])
         for layer in self.layers.values():
-            old, added = layer.weight, layer.start[:, new].T
-            layer.weight = nn.Parameter(torch.cat([old.detach(), added]), old.requires_grad)
-            [group] = optimiser.param_groups
-            group["params"] = [layer.weight if parameter is old else parameter for parameter in group["params"]]
-            if state := optimiser.state.pop(old, None):
-                grown = {name: torch.cat([state[name], torch.zeros_like(added)]) for name in MOMENTS}
-                optimiser.state[layer.weight] = state | grown
+            _add_rows(layer, new_columns, optimiser)
 
-    def bags(self, observations: SparseRows) -> tuple[Bags, Bags | None]:
-        """By row, and if gradients are wanted by column. Every column must have been admitted."""
+    def to_device(self, observations: SparseRows) -> SparseBatch:
+        """Return observations as the layers take them. Every one of their columns must have been admitted."""
         rows = observations.rows
-        places = self._places[observations.columns]
+        columns = self._row_of_column[observations.columns]  # numbered among the seen ones
         values = observations.values
-        by_row = Bags.of(rows, places, values, observations.size + 1, self._device)
+        matrix = _SparseMatrix.of(rows, columns, values, observations.size + 1, self._device)
         if not torch.is_grad_enabled():
-            return by_row, None
-        order = np.argsort(places.astype(np.min_scalar_type(len(self._places))), kind="stable")  # 16 bits sort by radix
-        return by_row, Bags.of(places[order], rows[order], values[order], len(self._columns), self._device)
+            return SparseBatch(matrix, None)
 
-    def widen(self, rows: Tensor, others: Tensor) -> Tensor:
-        """From (seen columns, width) to a dense layer's (width, all columns)."""
-        whole = others.clone()
-        whole[:, self._columns] = rows.T
-        return whole
+        smallest_type = np.min_scalar_type(len(self._row_of_column))  # NumPy sorts 16 bits by radix
+        order = np.argsort(columns.astype(smallest_type), kind="stable")
+        transposed = _SparseMatrix.of(columns[order], rows[order], values[order], len(self._columns), self._device)
+        return SparseBatch(matrix, transposed)
 
-    def narrow(self, whole: Tensor) -> Tensor:
-        return whole[:, self._columns].T.contiguous()
+    def is_narrow(self, weight_name: str, tensor: Tensor) -> bool:
+        """Say whether this weight, or this part of Adam's state for it, is held with only the seen columns."""
+        return weight_name in self.layers and tensor.ndim > 0  # Adam's step count is a scalar
+
+    def widen(self, rows: Tensor, unseen: Tensor) -> Tensor:
+        """Turn (seen columns, width) into a dense layer's (width, all columns), with the rest from `unseen`."""
+        dense = unseen.clone()
+        dense[:, self._columns] = rows.T
+        return dense
+
+    def narrow(self, dense: Tensor) -> Tensor:
+        """Turn a dense layer's (width, all columns) into (seen columns, width)."""
+        return dense[:, self._columns].T.contiguous()
+
+
+def _add_rows(layer: SparseLinear, new_columns: np.ndarray, optimiser: torch.optim.Optimizer) -> None:
+    """Replace a layer's weight, in the optimiser too, with one that has these columns' starting weights appended."""
+    old_weight = layer.weight
+    new_rows = layer.dense_weight[:, new_columns].T
+    layer.weight = nn.Parameter(torch.cat([old_weight.detach(), new_rows]), old_weight.requires_grad)
+
+    [group] = optimiser.param_groups
+    group["params"] = [layer.weight if parameter is old_weight else parameter for parameter in group["params"]]
+    adam_state = optimiser.state.pop(old_weight, None)
+    if adam_state:
+        moments = {name: torch.cat([adam_state[name], torch.zeros_like(new_rows)]) for name in ADAM_MOMENTS}
+        optimiser.state[layer.weight] = adam_state | moments

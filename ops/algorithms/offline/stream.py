@@ -1,10 +1,12 @@
-"""Streaming shuffled batches from the store, with bounded memory.
+"""An `EpisodeStream` gives shuffled batches from the store, with bounded memory.
 
-Each epoch deals the blocks of all shards, in a new order, into buffers. A buffer is read, shuffled and used up
-before the next. So every training step is seen once an epoch, however large the dataset is.
+A *block* is a few neighbouring episodes of one shard. Each epoch shuffles the blocks of all shards, and groups them
+into buffers. A buffer is read, shuffled and used up before the next. So every training step is seen once an epoch,
+however large the dataset is.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops.algorithms.offline.batches import Batch, EpisodeBuffer, EpisodeChunk, HiddenInput, StoredInput
+from ops.algorithms.offline.batches import Batch, EpisodeBuffer, EpisodeChunk, SecondInputSource, StoredInput
 from ops.data.settings import RETURNS
 from ops.randomness import generator_for
 from resources.errors import CraftlineError
@@ -20,14 +22,16 @@ from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 from resources.store.trajectories import Trajectories
 
-# Holding out whole episodes. Neighbouring steps are nearly equal, so holding out steps would leak.
-
-
 MIN_TRAINING_EPISODES = 2  # the `shuffled` arm needs another episode to draw from
+MIN_BLOCKS_PER_BUFFER = 4
+MAX_BLOCKS_PER_READ = 8
 
 
 def hold_out(episode_counts: Sequence[int], share: float) -> list[np.ndarray]:
-    """For each shard, which episodes are for validation. Every arm and seed gets the same answer."""
+    """Return, for each shard, a mask of the episodes that are for validation. Every arm and seed gets the same.
+
+    Whole episodes are held out. Neighbouring steps are nearly equal, so holding out steps would leak.
+    """
     total = sum(episode_counts)
     if total <= MIN_TRAINING_EPISODES:
         raise CraftlineError(
@@ -35,16 +39,16 @@ def hold_out(episode_counts: Sequence[int], share: float) -> list[np.ndarray]:
             "Raise dataset.shards, dataset.steps_per_shard or dataset.num_envs, or import or record more.",
             field="dataset.steps_per_shard",
         )
-    count = min(max(round(share * total), 1), total - MIN_TRAINING_EPISODES)
-    held_out = generator_for("validation").permutation(total) < count
-    return np.split(held_out, np.cumsum(episode_counts)[:-1])
+
+    wanted_count = max(round(share * total), 1)
+    count = min(wanted_count, total - MIN_TRAINING_EPISODES)
+    is_held_out = generator_for("validation").permutation(total) < count
+    return np.split(is_held_out, np.cumsum(episode_counts)[:-1])
 
 
-MIN_BLOCKS_PER_BUFFER = 4
-MAX_BLOCKS_PER_READ = 8
+class _Block(NamedTuple):
+    """A `_Block` is neighbouring episodes of one shard, which are read together."""
 
-
-class Block(NamedTuple):
     shard: int
     episodes: range
     steps: int  # usable ones, in the selected episodes
@@ -52,97 +56,124 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class EpisodeStream:
+    """An `EpisodeStream` reads the selected episodes of a dataset, about `buffer_steps` steps at a time."""
+
     shards: Sequence[Trajectories]
-    returns: Sequence[Artifact]
-    hidden: HiddenInput | None
+    returns: Sequence[Artifact]  # one for each shard
+    second_input: SecondInputSource | None
     selected: Sequence[np.ndarray]  # for each shard, a mask of episodes
     buffer_steps: int
-    labelled: StoredInput | None = None  # only the steps that have one of these labels are used
+    required_labels: StoredInput | None = None  # only the steps that have one of these labels are usable
     private_columns: int = 0  # at the end of each observation, which are zeroed
 
     @property
     def steps(self) -> int:
+        """An epoch has this many steps: the usable ones of the selected episodes."""
         return sum(block.steps for block in self._blocks)
 
     @property
     def gamma(self) -> float:
+        """The stored returns were computed with this discount."""
         return self.returns[0].manifest.settings["returns"]["gamma"]
 
     def batches(self, batch_size: int, seed: int, skip: int = 0) -> Iterator[Batch]:
-        """Without end. Skipped batches are not read, so resuming is quick."""
-        blocks = self._blocks
-        loaded: tuple[list[Block], EpisodeBuffer] | None = None
+        """Yield batches without end. A buffer's last one may be short.
+
+        The first `skip` batches are left out without being read, so resuming is quick.
+        """
+        buffer = None
+        blocks_in_buffer = None
         for epoch in itertools.count():
-            for number, hand in enumerate(self._deal(blocks, generator_for("block order", seed, epoch))):
-                starts = range(0, sum(block.steps for block in hand), batch_size)
-                starts, skip = starts[skip:], max(skip - len(starts), 0)
-                if not starts:
+            groups = self._group_blocks(generator_for("block order", seed, epoch))
+            for number, blocks in enumerate(groups):
+                starts = range(0, sum(block.steps for block in blocks), batch_size)
+                if skip >= len(starts):
+                    skip -= len(starts)
                     continue
-                if loaded is None or loaded[0] != hand:  # a dataset that fits is read only once
-                    loaded = None  # free the old buffer first
-                    loaded = hand, self._read(hand)
-                order = generator_for("step order", seed, epoch, number).permutation(len(loaded[1]))
-                for start in starts:
-                    yield loaded[1].batch(order[start : start + batch_size])
+
+                if buffer is None or blocks != blocks_in_buffer:  # a dataset that fits is read only once
+                    buffer = None  # free the old one first
+                    buffer = self._read_buffer(blocks)
+                    blocks_in_buffer = blocks
+                order = generator_for("step order", seed, epoch, number).permutation(len(buffer))
+                for start in starts[skip:]:
+                    yield buffer.batch(order[start : start + batch_size])
+                skip = 0
 
     def sample(self) -> EpisodeBuffer:
-        """One buffer's worth: everything if it fits, else the same random blocks each time."""
-        return self._read(self._deal(self._blocks, generator_for("sample"))[0])
+        """Read one buffer's worth: everything if it fits, and otherwise the same random blocks each time."""
+        return self._read_buffer(self._group_blocks(generator_for("sample"))[0])
 
     @cached_property
-    def _blocks(self) -> list[Block]:
-        size = min(self.shards[0].codec.chunk_rows, -(-self.buffer_steps // MIN_BLOCKS_PER_BUFFER))
-        blocks = [
-            Block(number, episodes, int((self._usable(number, episodes) & self._chosen(number, episodes)).sum()))
-            for number, shard in enumerate(self.shards)
-            for episodes in shard.blocks(size)
-        ]
-        return [block for block in blocks if block.steps]
+    def _blocks(self) -> list[_Block]:
+        """These are all the blocks that have a step to learn from, in stored order."""
+        block_steps = min(self.shards[0].codec.chunk_rows, math.ceil(self.buffer_steps / MIN_BLOCKS_PER_BUFFER))
+        blocks = []
+        for number, shard in enumerate(self.shards):
+            for episodes in shard.blocks(block_steps):
+                is_selected = np.repeat(self.selected[number][episodes], shard.lengths[episodes])
+                steps = int((self._is_usable(number, episodes) & is_selected).sum())
+                if steps:
+                    blocks.append(_Block(number, episodes, steps))
+        return blocks
 
-    def _chosen(self, shard: int, episodes: range) -> np.ndarray:
-        return np.repeat(self.selected[shard][episodes], self.shards[shard].lengths[episodes])
+    def _is_usable(self, shard: int, episodes: range) -> np.ndarray:
+        """Return a mask of these episodes' steps, which leaves out those that lack a required label."""
+        has_label = self.required_labels.has_label(shard, episodes) if self.required_labels else None
+        if has_label is None:
+            return np.ones(self.shards[shard].lengths[episodes].sum(), bool)
+        return has_label
 
-    def _usable(self, shard: int, episodes: range) -> np.ndarray:
-        has_label = self.labelled.usable(shard, episodes) if self.labelled else None
-        return np.ones(self.shards[shard].lengths[episodes].sum(), bool) if has_label is None else has_label
-
-    def _deal(self, blocks: list[Block], generator: np.random.Generator) -> list[list[Block]]:
-        """Hands of about equal size, each in stored order."""
+    def _group_blocks(self, generator: np.random.Generator) -> list[list[_Block]]:
+        """Shuffle the blocks into groups of about equal size, each for one buffer and in stored order."""
+        blocks = self._blocks
         order = generator.permutation(len(blocks))
         steps = np.array([block.steps for block in blocks])[order]
-        count = -(-steps.sum() // self.buffer_steps)
-        hand_of = (np.cumsum(steps) - steps) * count // steps.sum()
-        hands = np.split(order, np.flatnonzero(np.diff(hand_of)) + 1)
-        return [[blocks[position] for position in np.sort(hand)] for hand in hands]
 
-    def _read(self, hand: list[Block]) -> EpisodeBuffer:
-        return EpisodeBuffer([self._read_block(block) for block in _joined(hand)], self.shards[0].codec, self.gamma)
+        # Lay the shuffled blocks end to end, and cut that into equal parts. A block goes to the part where it starts.
+        group_count = math.ceil(steps.sum() / self.buffer_steps)
+        first_steps = np.cumsum(steps) - steps
+        group_of_block = first_steps * group_count // steps.sum()
+        groups = []
+        for block_numbers in np.split(order, np.flatnonzero(np.diff(group_of_block)) + 1):
+            groups.append([blocks[number] for number in np.sort(block_numbers)])
+        return groups
 
-    def _read_block(self, block: Block) -> EpisodeChunk:
+    def _read_buffer(self, blocks: list[_Block]) -> EpisodeBuffer:
+        chunks = [self._read_block(block) for block in _join_neighbours(blocks)]
+        return EpisodeBuffer(chunks, self.shards[0].codec, self.gamma)
+
+    def _read_block(self, block: _Block) -> EpisodeChunk:
+        """Read a block's selected episodes, with their returns and their second input."""
         shard = self.shards[block.shard]
-        rows = shard.step_rows(block.episodes)
-        returns = read_table(self.returns[block.shard], RETURNS, rows)
+        episodes = block.episodes
+        step_rows = shard.step_rows(episodes)
+        returns = read_table(self.returns[block.shard], RETURNS, step_rows)
         chunk = EpisodeChunk(
-            lengths=shard.lengths[block.episodes],
-            is_terminated=(shard.index["end"][block.episodes.start : block.episodes.stop] == "terminated").to_numpy(),
-            observations=shard.packed(block.episodes).without_last(self.private_columns),
-            held=self.hidden.of(block.shard, block.episodes) if self.hidden else None,
-            actions=shard.actions[rows],
+            lengths=shard.lengths[episodes],
+            is_terminated=(shard.index["end"][episodes.start : episodes.stop] == "terminated").to_numpy(),
+            observations=shard.packed(episodes).without_last(self.private_columns),
+            labels=self.second_input.labels_for(block.shard, episodes) if self.second_input else None,
+            actions=shard.actions[step_rows],
             return_to_go=returns["return_to_go"].to_numpy(),
             bootstrap_discount=returns["bootstrap_discount"].to_numpy(),
-            is_usable=self._usable(block.shard, block.episodes),
+            is_usable=self._is_usable(block.shard, episodes),
         )
-        return chunk.only(self.selected[block.shard][block.episodes])
+        return chunk.only(self.selected[block.shard][episodes])
 
 
-def _joined(hand: list[Block]) -> Iterator[Block]:
-    """Neighbours are read as one, since the chunk between them would otherwise be decoded twice."""
-    run, count = hand[0], 1
-    for block in hand[1:]:
-        if (block.shard, block.episodes.start) == (run.shard, run.episodes.stop) and count < MAX_BLOCKS_PER_READ:
-            run = Block(run.shard, range(run.episodes.start, block.episodes.stop), run.steps + block.steps)
-            count += 1
+def _join_neighbours(blocks: list[_Block]) -> Iterator[_Block]:
+    """Join blocks that follow each other in a shard, since the stored chunk between them would be decoded twice."""
+    joined = blocks[0]
+    joined_count = 1
+    for block in blocks[1:]:
+        is_neighbour = block.shard == joined.shard and block.episodes.start == joined.episodes.stop
+        if is_neighbour and joined_count < MAX_BLOCKS_PER_READ:
+            episodes = range(joined.episodes.start, block.episodes.stop)
+            joined = _Block(joined.shard, episodes, joined.steps + block.steps)
+            joined_count += 1
         else:
-            yield run
-            run, count = block, 1
-    yield run
+            yield joined
+            joined = block
+            joined_count = 1
+    yield joined

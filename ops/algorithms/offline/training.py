@@ -1,13 +1,17 @@
-"""The offline training loop: gradient steps, held-out checks, snapshots, and progress that survives a stop."""
+"""Offline training takes gradient steps on a dataset, and now and then checks the policy on held-out episodes.
+
+An `OfflineTrainer` is AWR or a user's learner, and `train` runs one in the loop of `ops/algorithms/loop.py`.
+`EarlyStopping` is the rule by which AWR stops before it overfits.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import polars as pl
 
-from ops.algorithms.loop import keep_snapshot, recover_snapshots
+from ops.algorithms.loop import CurvePoint, TrainingRun, keep_snapshot, resume, train_to_the_end
 from ops.algorithms.offline.batches import Batch, EpisodeBuffer
 from ops.algorithms.offline.settings import AwrRecipe
 from ops.algorithms.offline.stream import EpisodeStream
@@ -15,136 +19,219 @@ from ops.evaluation.statistics import t_interval
 from ops.job import Job
 from ops.policies.card import PolicyCard, snapshot_file
 from resources.errors import CraftlineError
+from resources.store.checkpoints import Saved
 
-# Stopping before AWR overfits, by one rule for every arm: the actor's loss on the held-out episodes.
+CURVE_POINTS = 20  # evenly spaced checks. Early stopping adds more
 
+# These are for early stopping.
+MIN_HELD_OUT_STEPS = 256  # a tiny dataset has to be learned by heart, which a few steps would call overfitting
+MIN_PATIENCE = 1000  # gradient steps
+FIRST_CHECK = 16
+CHECK_GROWTH = 1.25
 
 Weights = dict[str, np.ndarray]
 
-MIN_HELD_OUT_STEPS = 256  # a tiny dataset has to be learned by heart, which a few steps would call overfitting
-MIN_PATIENCE = 1000  # gradient steps
-CHECK_GROWTH, FIRST_CHECK = 1.25, 16
+
+class KeptWeights(NamedTuple):
+    """`KeptWeights` holds the weights to publish, and the gradient step that they are from."""
+
+    step: int
+    weights: Weights
 
 
-def check_steps(total: int) -> set[int]:
-    """Ever further apart, since the best step is as likely to be the 100th as the 10,000th."""
-    steps, step = set(), FIRST_CHECK
-    while step < total:
+class OfflineTrainer(Protocol):
+    """An `OfflineTrainer` learns from batches of a dataset. Its gradient steps are numbered from 1."""
+
+    def learn(self, batch: Batch, step: int, is_checked: bool) -> None:
+        """Take one gradient step. `is_checked` says that `check` will be called right after it."""
+
+    def check(self, step: int, validation: EpisodeBuffer) -> CurvePoint:
+        """Return the metrics of training since the last check, and those on the held-out episodes."""
+
+    def should_stop(self, step: int) -> bool:
+        """Say whether to stop early, after the check at this step."""
+
+    def weights_to_keep(self, step: int) -> KeptWeights:
+        """Return the weights to publish if training ends at this step: the latest, or better ones from earlier."""
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Return all that `load_state_dict` needs."""
+
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Bring a new trainer to the state of the one that gave these arrays."""
+
+
+class TrainingResult(NamedTuple):
+    """A `TrainingResult` holds what offline training ends with."""
+
+    kept_step: int  # the one that `weights` are from
+    weights: Weights
+    curves: pl.DataFrame  # a row for each check
+    resumed_at: int  # 0 unless it was interrupted
+
+
+def train(
+    job: Job[AwrRecipe],
+    card: PolicyCard,
+    trainer: OfflineTrainer,
+    training: EpisodeStream,
+    validation: EpisodeBuffer,
+    more_checks: Set[int],
+) -> TrainingResult:
+    """Train for the recipe's steps or until an early stop, and write every snapshot but the final weights.
+
+    `more_checks` are the steps at which to check beside the evenly spaced ones.
+    """
+    run = _OfflineRun(job.recipe, card, trainer, training, validation, more_checks)
+    resume(job, run)
+    resumed_at = run.steps
+    train_to_the_end(job, run)
+
+    kept = trainer.weights_to_keep(run.steps)
+    for step, [file] in run.snapshot_files.items():
+        if step >= run.steps:  # an early stop came first
+            keep_snapshot(job, file, kept.weights)
+
+    schema = {name: pl.Int64 if name == "step" else pl.Float64 for point in run.curve for name in point}
+    return TrainingResult(kept.step, kept.weights, pl.DataFrame(run.curve, schema=schema), resumed_at)
+
+
+class _OfflineRun(TrainingRun):
+    """An `_OfflineRun` feeds an `OfflineTrainer` one batch at a time, and adds a point to the curve at each check."""
+
+    def __init__(
+        self,
+        recipe: AwrRecipe,
+        card: PolicyCard,
+        trainer: OfflineTrainer,
+        training: EpisodeStream,
+        validation: EpisodeBuffer,
+        more_checks: Set[int],
+    ) -> None:
+        self._recipe = recipe
+        self._trainer = trainer
+        self._training = training
+        self._validation = validation
+
+        self.total_steps = recipe.awr.steps
+        earlier_snapshots = card.snapshot_steps[:-1]  # the last is the final weights
+        self.snapshot_files = {step: [snapshot_file(card, number)] for number, step in enumerate(earlier_snapshots)}
+        spacing = math.ceil(self.total_steps / CURVE_POINTS)
+        self._checked_steps = {*range(spacing, self.total_steps, spacing), self.total_steps, *more_checks}
+
+        self._steps = 0
+        self._curve: list[CurvePoint] = []
+        self._batches = self._remaining_batches()
+
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    @property
+    def curve(self) -> list[CurvePoint]:
+        return self._curve
+
+    def train_once(self) -> None:
+        self._steps += 1
+        step = self._steps
+        is_checked = step in self._checked_steps
+        self._trainer.learn(next(self._batches), step, is_checked)
+        if is_checked:
+            point = {"step": step, **self._trainer.check(step, self._validation)}
+            self._curve.append(point)
+            _require_finite(point)
+            self.has_stopped_early = self._trainer.should_stop(step)
+
+    def snapshot(self, file: str) -> Weights:
+        return self._trainer.weights_to_keep(self._steps).weights
+
+    def progress(self) -> Saved:
+        return Saved(self._trainer.state_dict(), {"step": self._steps, "curve": self._curve})
+
+    def restore(self, saved: Saved) -> None:
+        self._trainer.load_state_dict(saved.arrays)
+        self._steps = saved.notes["step"]
+        self._curve = saved.notes["curve"]
+        self._batches = self._remaining_batches()
+
+    def steps_in(self, saved: Saved) -> int:
+        return saved.notes["step"]
+
+    def _remaining_batches(self) -> Iterator[Batch]:
+        return self._training.batches(self._recipe.awr.batch_size, self._recipe.training_seed, skip=self._steps)
+
+
+def _require_finite(point: CurvePoint) -> None:
+    if not all(value is None or math.isfinite(value) for value in point.values()):
+        raise CraftlineError(
+            f"The loss is not finite at step {point['step']}. Lower awr.learning_rate.", field="awr.learning_rate"
+        )
+
+
+def early_stopping_checks(total_steps: int) -> set[int]:
+    """Return the steps at which early stopping needs a check.
+
+    They are ever further apart, since the best step is as likely to be the 100th as the 10,000th.
+    """
+    steps = set()
+    step = FIRST_CHECK
+    while step < total_steps:
         steps.add(step)
         step = round(step * CHECK_GROWTH)
     return steps
 
 
 class EarlyStopping:
-    """Keeps the best weights so far, and prefers them to the latest only if those are measurably worse."""
+    """`EarlyStopping` keeps the best weights so far, and prefers them only if the latest are measurably worse.
+
+    The measure is the same for every arm: the actor's loss on the held-out episodes.
+    """
 
     def __init__(self, episodes: np.ndarray) -> None:
-        """`episodes` numbers the episode of each held-out step."""
-        _, self._episodes = np.unique(episodes, return_inverse=True)
-        self.best_step, self.is_overfit = 0, False
+        """Prepare for held-out steps whose episodes have these (steps,) numbers."""
+        _, self._episode_of_step = np.unique(episodes, return_inverse=True)
+        self.is_overfit = False  # whether the latest weights are measurably worse than the best
+        self.best_step = 0  # 0 before the first check
         self.best_weights: Weights = {}
         self._best_log_probs = np.full(len(episodes), -np.inf, np.float32)
 
-    def check(self, step: int, log_probs: np.ndarray, importance: np.ndarray, weights: Callable[[], Weights]) -> None:
-        """`importance` is each step's weight in the loss. It moves with the critic, so both actors get today's."""
+    def check(
+        self, step: int, log_probs: np.ndarray, importance: np.ndarray, current_weights: Callable[[], Weights]
+    ) -> None:
+        """Compare the latest actor with the best so far, by its (steps,) `log_probs` of the held-out actions.
+
+        `importance` is each step's weight in the loss. It moves with the critic, so both actors get today's.
+        """
         if self.best_step:
-            excess = np.bincount(self._episodes, importance * (self._best_log_probs - log_probs))
-            if excess.sum() > 0:
-                interval = t_interval(excess)  # over episodes, whose steps are alike
+            extra_loss_by_episode = np.bincount(self._episode_of_step, importance * (self._best_log_probs - log_probs))
+            if extra_loss_by_episode.sum() > 0:
+                interval = t_interval(extra_loss_by_episode)  # over episodes, since the steps of one are alike
                 self.is_overfit = interval is not None and interval[0] > 0
                 return
-        self.best_step, self.is_overfit, self._best_log_probs = step, False, log_probs
-        self.best_weights = {name: array.copy() for name, array in weights().items()}
+
+        self.is_overfit = False
+        self.best_step = step
+        self.best_weights = {name: array.copy() for name, array in current_weights().items()}
+        self._best_log_probs = log_probs
 
     def should_stop(self, step: int) -> bool:
-        return self.is_overfit and step - self.best_step >= max(self.best_step, MIN_PATIENCE)
+        """Say whether it is overfit, and has gone as long without a new best as it took to reach the last."""
+        patience = max(self.best_step, MIN_PATIENCE)
+        return self.is_overfit and step - self.best_step >= patience
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        return {f"best/{name}": array for name, array in self.best_weights.items()} | {
-            "stopping/log_probs": self._best_log_probs,
-            "stopping/state": np.array([self.best_step, self.is_overfit]),
-        }
+        """Return the rule's state, under names that start with `best/` or `stopping/`."""
+        arrays = {f"best/{name}": array for name, array in self.best_weights.items()}
+        arrays["stopping/log_probs"] = self._best_log_probs
+        arrays["stopping/state"] = np.array([self.best_step, self.is_overfit])
+        return arrays
 
-    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Restore what `state_dict` gave, and ignore any other arrays."""
         self.best_weights = {
-            key.removeprefix("best/"): array for key, array in state.items() if key.startswith("best/")
+            name.removeprefix("best/"): array for name, array in arrays.items() if name.startswith("best/")
         }
-        self._best_log_probs = state["stopping/log_probs"]
-        self.best_step, self.is_overfit = int(state["stopping/state"][0]), bool(state["stopping/state"][1])
-
-
-CURVE_POINTS = 20
-PROGRESS = "training"  # the name of its checkpoint
-
-
-class Training(Protocol):
-    """AWR, or a user's learner."""
-
-    def learn(self, batch: Batch, step: int, is_checked: bool) -> None: ...
-
-    def check(self, step: int, validation: EpisodeBuffer) -> dict[str, float | None]:
-        """A point of the curve: the metrics since the last, and those on the held-out episodes."""
-
-    def should_stop(self, step: int) -> bool: ...
-
-    def kept(self, step: int) -> tuple[int, Weights]:
-        """The weights that it would publish at this step, after the step that they are from."""
-
-    def state_dict(self) -> dict[str, np.ndarray]: ...
-
-    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None: ...
-
-
-class Trained(NamedTuple):
-    kept_step: int  # the one that `weights` are from
-    weights: Weights
-    curves: pl.DataFrame
-    resumed_at: int
-
-
-def train(
-    job: Job[AwrRecipe],
-    card: PolicyCard,
-    learner: Training,
-    training: EpisodeStream,
-    validation: EpisodeBuffer,
-    more_checks: Set[int],
-) -> Trained:
-    settings = job.recipe.awr
-    log_every = -(-settings.steps // CURVE_POINTS)
-    checks = {*range(log_every, settings.steps, log_every), settings.steps, *more_checks}
-    snapshots = {step: snapshot_file(card, number) for number, step in enumerate(card.snapshot_steps[:-1])}
-
-    done, curve = 0, []
-    saved = job.checkpoints.load(PROGRESS)
-    if saved and recover_snapshots(job, [file for step, file in snapshots.items() if step <= saved.notes["step"]]):
-        learner.load_state_dict(saved.arrays)
-        done, curve = saved.notes["step"], saved.notes["curve"]
-
-    batches = training.batches(settings.batch_size, job.recipe.training_seed, skip=done)
-    with job.progress(settings.steps, "steps", done, lambda: curve) as advance:
-        for step, batch in zip(range(done + 1, settings.steps + 1), batches, strict=False):
-            learner.learn(batch, step, step in checks)
-            if step in checks:
-                curve.append({"step": step, **learner.check(step, validation)})
-                _require_finite(curve[-1])
-                if learner.should_stop(step):
-                    break
-            if step in snapshots:
-                keep_snapshot(job, snapshots[step], learner.kept(step)[1])
-            if job.checkpoints.due():
-                job.checkpoints.save(PROGRESS, learner.state_dict(), step=step, curve=curve)
-            advance(1)
-
-    kept_step, weights = learner.kept(last_step := curve[-1]["step"])
-    for file in (file for step, file in snapshots.items() if step >= last_step):  # they come after an early stop
-        keep_snapshot(job, file, weights)
-    schema = {name: pl.Int64 if name == "step" else pl.Float64 for point in curve for name in point}
-    return Trained(kept_step, weights, pl.DataFrame(curve, schema=schema), done)
-
-
-def _require_finite(point: dict[str, float | None]) -> None:
-    if not all(value is None or math.isfinite(value) for value in point.values()):
-        raise CraftlineError(
-            f"The loss is not finite at step {point['step']}. Lower awr.learning_rate.", field="awr.learning_rate"
-        )
+        self._best_log_probs = arrays["stopping/log_probs"]
+        best_step, is_overfit = arrays["stopping/state"]
+        self.best_step = int(best_step)
+        self.is_overfit = bool(is_overfit)

@@ -1,1 +1,1 @@
-"""PPO with hidden states in the loop, from scratch or from an offline policy."""
+"""The online arms train with PPO, from scratch or from an offline policy, and their labels are made as they play."""

@@ -1,4 +1,7 @@
-"""The `online_policy` asset: train one arm with PPO, with its labels made as it plays."""
+"""The `online_policy` asset trains one arm with PPO, and makes its labels as it plays.
+
+PPO knows nothing of labels: `LabelledWorlds` appends one to each observation, and the network splits it off again.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,125 +36,54 @@ from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import WEIGHTS, read_tensors, write_tensors
 
-# Worlds whose observations end with a label, refreshed at the same steps as in a dataset and in evaluation.
+# torch's frame encoder is one numbered sequence: two layers that reshape, then blocks of convolution, ReLU and pooling.
+LAYERS_BEFORE_THE_BLOCKS = 2
+LAYERS_IN_A_FRAME_BLOCK = 3
 
 
-class Labelled(NamedTuple):
-    """All that carries over between steps, as arrays, so that a checkpoint holds it."""
+class _StartingPolicy(NamedTuple):
+    """A `_StartingPolicy` is what an online arm has before its first update."""
 
-    states: State
-    episodes: np.ndarray  # (N,) a number that no other episode of the run has
-    steps: np.ndarray  # (N,) into each
-    recent: Past  # (N, history, ...), oldest first
-
-
-@dataclass(frozen=True)
-class LabelledWorlds:
-    env: Environment
-    feed: Feed | None  # None for an arm with no second input, or with zeros
-    label_width: int
-    reset_ratio: int | None
-
-    def start(self, keys: Sequence[np.ndarray]) -> Batch:
-        (seen, states), count = JaxVectorEnv(self.env, keys).batch, len(keys)
-        shape = (count, self.feed.history if self.feed else 0)
-        recent = Past(np.zeros((*shape, seen.shape[1]), "f4"), np.zeros(shape, "i4"), np.zeros(shape, "f4"))
-        now = Labelled(states, np.arange(count, dtype="i4"), np.zeros(count, "i4"), recent)
-        return self._with_labels(np.asarray(seen), now, np.zeros((count, self.label_width), "f4"))
-
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
-        before: Labelled = worlds.states
-        seen, held = np.split(np.asarray(worlds.observations), [self.env.spec.observation_size], axis=1)
-        advanced = advance(self.env, self.reset_ratio, before.states, actions, *jax.random.split(key))
-        ended = np.asarray(advanced.terminated | advanced.truncated)
-        latest = Past(seen, np.asarray(actions), np.asarray(advanced.rewards))
-        now = Labelled(
-            states=advanced.worlds.states,
-            episodes=np.asarray(before.episodes) + ended * np.int32(len(ended)),
-            steps=np.where(ended, 0, np.asarray(before.steps) + 1),
-            recent=Past(*map(_pushed, before.recent, latest)),
-        )
-        # An episode's last observation is never labelled afresh.
-        return advanced._replace(
-            worlds=self._with_labels(np.asarray(advanced.worlds.observations), now, held),
-            reached=jax.device_put(np.hstack([advanced.reached, held])),
-        )
-
-    def _with_labels(self, seen: np.ndarray, now: Labelled, held: np.ndarray) -> Batch:
-        labels, feed = held.copy(), self.feed
-        if feed and (due := [slot for slot, step in enumerate(now.steps) if is_labelled(step, feed.every)]):
-            own = [slice(max(feed.history - now.steps[slot], 0), None) for slot in due]
-            pasts = [Past(*(part[slot, steps] for part in now.recent)) for slot, steps in zip(due, own, strict=True)]
-            moments = now.episodes[due].tolist(), now.steps[due].tolist()
-            labels[due] = feed.labels(
-                LabelRequest(*moments, seen[due], pasts, lambda: render_frames(self.env, now.states)[due])
-            )
-        return Batch(jax.device_put(np.hstack([seen, labels])), now)
-
-
-def _pushed(recent: np.ndarray, latest: np.ndarray) -> np.ndarray:
-    return np.concatenate([recent, latest[:, None]], axis=1)[:, 1:]
-
-
-# Carrying an offline policy's weights from torch's layout to Flax's.
-
-
-LAYERS_IN_A_FRAME_BLOCK, LAYERS_BEFORE_THE_BLOCKS = 3, 2
-
-
-def flax_params(weights: Mapping[str, np.ndarray]) -> Params:
-    """From `OfflineNetwork.state_dict()` to the parameters of an `ActorCritic` that computes the same."""
-    return unflatten_dict(dict(_crossed(name, array) for name, array in weights.items()), sep=".")
-
-
-def _crossed(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
-    name = re.sub(r"hidden\.(\d+)", lambda layer: f"hidden_{int(layer[1]) + 1}", name).replace(
-        "observation", "hidden_0"
-    )
-    name = re.sub(r"frames\.(\d+)", lambda layer: f"frames.block_{_block(int(layer[1]))}", name)
-    if not name.endswith(".weight"):
-        return name, array
-    if array.ndim == 1:
-        return name.replace(".weight", ".scale"), array
-    return name.replace(".weight", ".kernel"), array.transpose(*range(2, array.ndim), 1, 0)
-
-
-def _block(layer: int) -> int:
-    return (layer - LAYERS_BEFORE_THE_BLOCKS) // LAYERS_IN_A_FRAME_BLOCK
+    card: PolicyCard
+    params: Params  # those that don't start at random
+    origin: Artifact | None  # the offline policy, or the labels' statistics. Either holds the labeller's canaries
 
 
 def build(job: Job[OnlineRecipe]) -> Summary:
-    recipe, settings, seed = job.recipe, job.recipe.online, job.recipe.training_seed
+    """Train the recipe's arm with PPO, and write its checkpoint."""
+    recipe = job.recipe
+    settings = recipe.online
+    seed = recipe.training_seed
     env = load_environment(recipe.env, job.locations, job.execution.device)
-    arm = ARMS[recipe.arm]
-    if recipe.network:
-        origin = job.one(arm.labels.stats) if arm.labels else None
-        card, params = _fresh(job, env, recipe.network, origin)
-    else:
-        is_outside = settings.starts_from_folder
-        origin = open_pinned_start(settings.start, job.locations) if is_outside else job.one("awr_policy")
-        card = PolicyCard.read(origin)
-        params = flax_params(read_tensors(origin, WEIGHTS))
-    own = {"player": ONLINE + recipe.arm, "env": recipe.env, "snapshot_steps": snapshot_steps(settings)}
-    card = card.model_copy(update=own).without("is_greedy")
 
-    feed = _feed(job, env, card, origin) if origin else None
+    start = _fresh_policy(job, env, recipe.network) if recipe.network else _offline_policy(job)
+    changes = {"player": ONLINE + recipe.arm, "env": recipe.env, "snapshot_steps": snapshot_steps(settings)}
+    card = start.card.model_copy(update=changes).without("is_greedy")
+
+    feed = _label_feed(job, env, card, start.origin) if start.origin else None
     source = LabelledWorlds(env, feed, card.label_width or 0, settings.optimistic_ratio)
     worlds = source.start([key_for("online world", seed, slot) for slot in range(settings.num_envs)])
-    collector = HostCollector(source, network := network_of(card), settings.rollout_steps)
+
+    network = network_of(card)
+    collector = HostCollector(source, network, settings.rollout_steps)
     trainer = Trainer(collector, PpoUpdate(network, settings), worlds, settings, seed, floors=env.spec.floors)
-    trainer.train_state = trainer.train_state._replace(params=trainer.train_state.params | jax.device_put(params))
+    params = trainer.train_state.params | jax.device_put(start.params)
+    trainer.train_state = trainer.train_state._replace(params=params)
     return train(job, trainer, card)
 
 
-def _fresh(
-    job: Job[OnlineRecipe], env: Environment, network: FreshNetwork, stats: Artifact | None
-) -> tuple[PolicyCard, Params]:
-    """With the only parameters that don't start at random: the labels' statistics."""
-    labeller, params = None, {}
-    if stats:
+def _fresh_policy(job: Job[OnlineRecipe], env: Environment, network: FreshNetwork) -> _StartingPolicy:
+    """Start from scratch. The only parameters that don't start at random are the labels' statistics."""
+    label_source = ARMS[job.recipe.arm].labels
+    stats = None
+    labeller = None
+    params = {}
+    if label_source:
+        stats = job.one(label_source.stats)
         labeller = LabelsRecipe.model_validate(stats.manifest.settings).labeller
-        params = {f"label_{name}": read_tensors(stats, STATS)[name].astype(np.float32) for name in ("mean", "std")}
+        moments = read_tensors(stats, STATS)
+        params = {"label_mean": moments["mean"].astype(np.float32), "label_std": moments["std"].astype(np.float32)}
+
     card = PolicyCard(
         player=job.recipe.arm,
         env=job.recipe.env,
@@ -161,11 +93,51 @@ def _fresh(
         labeller=labeller,
         **network.model_dump(exclude={"shuffle_bank"}),
     )
-    return card, params
+    return _StartingPolicy(card, params, stats)
 
 
-def _feed(job: Job[OnlineRecipe], env: Environment, card: PolicyCard, origin: Artifact) -> Feed | None:
-    """`origin` holds the canaries. What evaluation needs of it is written to the checkpoint."""
+def _offline_policy(job: Job[OnlineRecipe]) -> _StartingPolicy:
+    """Start from an `awr_policy`: this experiment's, or the one in the folder that `online.start` names."""
+    settings = job.recipe.online
+    if settings.starts_from_folder:
+        checkpoint = open_pinned_start(settings.start, job.locations)
+    else:
+        checkpoint = job.one("awr_policy")
+    return _StartingPolicy(PolicyCard.read(checkpoint), flax_params(read_tensors(checkpoint, WEIGHTS)), checkpoint)
+
+
+def flax_params(weights: Mapping[str, np.ndarray]) -> Params:
+    """Turn an `OfflineNetwork.state_dict()` into the parameters of an `ActorCritic` that computes the same."""
+    params = {}
+    for torch_name, array in weights.items():
+        name = _with_flax_layer_names(torch_name)
+        if not name.endswith(".weight"):
+            params[name] = array
+        elif array.ndim == 1:  # a layer norm's
+            params[name.replace(".weight", ".scale")] = array
+        else:
+            # torch has (outputs, inputs, ...), and Flax has (..., inputs, outputs).
+            params[name.replace(".weight", ".kernel")] = array.transpose(*range(2, array.ndim), 1, 0)
+    return unflatten_dict(params, sep=".")
+
+
+def _with_flax_layer_names(name: str) -> str:
+    """Rename the layers in a weight's name: `observation` is `hidden_0` in Flax, and `hidden.0` is `hidden_1`."""
+
+    def hidden_layer(match: re.Match[str]) -> str:
+        return f"hidden_{int(match[1]) + 1}"
+
+    def frame_block(match: re.Match[str]) -> str:
+        block = (int(match[1]) - LAYERS_BEFORE_THE_BLOCKS) // LAYERS_IN_A_FRAME_BLOCK
+        return f"frames.block_{block}"
+
+    name = re.sub(r"hidden\.(\d+)", hidden_layer, name)
+    name = name.replace("observation", "hidden_0")
+    return re.sub(r"frames\.(\d+)", frame_block, name)
+
+
+def _label_feed(job: Job[OnlineRecipe], env: Environment, card: PolicyCard, origin: Artifact) -> Feed | None:
+    """Return what gives the arm its labels in play, and write what evaluation needs of that to the checkpoint."""
 
     def live() -> Feed:
         spec = job.recipe.labeller
@@ -176,8 +148,10 @@ def _feed(job: Job[OnlineRecipe], env: Environment, card: PolicyCard, origin: Ar
 
     def shuffled() -> Feed:
         assert card.labeller
-        is_kept = SHUFFLE_BANK in origin
-        bank = read_tensors(origin, SHUFFLE_BANK)["vectors"] if is_kept else _draw_bank(job, card.labeller.layer)
+        if SHUFFLE_BANK in origin:
+            bank = read_tensors(origin, SHUFFLE_BANK)["vectors"]
+        else:
+            bank = _draw_shuffle_bank(job, card.labeller.layer)
         write_tensors(job.output / SHUFFLE_BANK, {"vectors": bank})
         return ShuffledFeed(bank, job.recipe.training_seed, card.labeller.every, purpose="shuffled online")
 
@@ -186,12 +160,101 @@ def _feed(job: Job[OnlineRecipe], env: Environment, card: PolicyCard, origin: Ar
     return feed_for(card, live=live, shuffled=shuffled)
 
 
-def _draw_bank(job: Job[OnlineRecipe], layer: int) -> np.ndarray:
-    """The dataset's labels, which are all from other episodes than those played here."""
-    labels = ARMS[job.recipe.arm].labels
-    assert labels
+def _draw_shuffle_bank(job: Job[OnlineRecipe], layer: int) -> np.ndarray:
+    """Draw (bank, label_width) labels from the dataset, whose episodes are all others than those played here."""
+    label_source = ARMS[job.recipe.arm].labels
+    assert label_source
     assert job.recipe.network
-    shards = [StoredLabels(shard, suffix_in(shard, layer)).vectors for shard in job.all(labels.states)]
+    shards = [StoredLabels(shard, suffix_in(shard, layer)).vectors for shard in job.all(label_source.states)]
+
     generator = generator_for("online shuffle bank", job.recipe.training_seed)
-    drawn = drawn_across(list(map(len, shards)), job.recipe.network.shuffle_bank or 0, generator)
-    return np.concatenate([shard[rows] for shard, rows in zip(shards, drawn, strict=True)])
+    rows_by_shard = drawn_across([len(shard) for shard in shards], job.recipe.network.shuffle_bank or 0, generator)
+    return np.concatenate([shard[rows] for shard, rows in zip(shards, rows_by_shard, strict=True)])
+
+
+class _LabelledState(NamedTuple):
+    """A `_LabelledState` has all that carries over between steps, as arrays, so that saved progress holds it."""
+
+    game_states: State
+    episodes: np.ndarray  # (N,) a number that no other episode of the run has
+    steps: np.ndarray  # (N,) into each episode
+    recent: Past  # (N, history, ...), oldest first. It runs on across episodes
+
+
+@dataclass(frozen=True)
+class LabelledWorlds:
+    """`LabelledWorlds` steps N worlds whose observations end with a label: (N, observation_size + label_width).
+
+    Labels are refreshed at the same steps as in a dataset and in evaluation, and are held in between.
+    """
+
+    env: Environment
+    feed: Feed | None  # None for an arm with no second input, or with zeros
+    label_width: int
+    reset_ratio: int | None  # None resets on demand
+
+    def start(self, keys: Sequence[np.ndarray]) -> Batch:
+        """Make a world from each key, with its first label."""
+        observations, game_states = JaxVectorEnv(self.env, keys).batch
+        count = len(keys)
+        history = self.feed.history if self.feed else 0
+        recent = Past(
+            observations=np.zeros((count, history, observations.shape[1]), np.float32),
+            actions=np.zeros((count, history), np.int32),
+            rewards=np.zeros((count, history), np.float32),
+        )
+        state = _LabelledState(game_states, np.arange(count, dtype=np.int32), np.zeros(count, np.int32), recent)
+        return self._with_labels(np.asarray(observations), state, np.zeros((count, self.label_width), np.float32))
+
+    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
+        """Step every world, replace those whose episodes ended, and refresh the labels that are due."""
+        before: _LabelledState = worlds.states
+        observations, held_labels = np.split(np.asarray(worlds.observations), [self.env.spec.observation_size], axis=1)
+        step_key, reset_key = jax.random.split(key)
+        output = advance(self.env, self.reset_ratio, before.game_states, actions, step_key, reset_key)
+
+        ended = np.asarray(output.terminated | output.truncated)
+        episodes = np.asarray(before.episodes)
+        after = _LabelledState(
+            game_states=output.worlds.states,
+            episodes=np.where(ended, episodes + len(episodes), episodes),  # world i plays i, i + N, i + 2N...
+            steps=np.where(ended, 0, np.asarray(before.steps) + 1),
+            recent=Past(
+                observations=_with_latest(before.recent.observations, observations),
+                actions=_with_latest(before.recent.actions, np.asarray(actions)),
+                rewards=_with_latest(before.recent.rewards, np.asarray(output.rewards)),
+            ),
+        )
+        # An episode's last observation is never labelled afresh.
+        return output._replace(
+            worlds=self._with_labels(np.asarray(output.worlds.observations), after, held_labels),
+            reached=jax.device_put(np.hstack([output.reached, held_labels])),
+        )
+
+    def _with_labels(self, observations: np.ndarray, state: _LabelledState, held_labels: np.ndarray) -> Batch:
+        """Append a label to each observation: a new one where that is due, and otherwise the one that is held."""
+        labels = held_labels.copy()
+        if self.feed:
+            due_slots = [slot for slot, step in enumerate(state.steps) if is_labelled(step, self.feed.every)]
+            if due_slots:
+                labels[due_slots] = self._new_labels(self.feed, observations, state, due_slots)
+        return Batch(jax.device_put(np.hstack([observations, labels])), state)
+
+    def _new_labels(self, feed: Feed, observations: np.ndarray, state: _LabelledState, slots: list[int]) -> np.ndarray:
+        """Ask the feed for the (slots, label_width) labels of these worlds."""
+        pasts = []
+        for slot in slots:
+            first_of_episode = max(feed.history - state.steps[slot], 0)  # earlier entries are another episode's
+            pasts.append(Past(*(column[slot, first_of_episode:] for column in state.recent)))
+
+        def frames() -> np.ndarray:
+            return render_frames(self.env, state.game_states)[slots]
+
+        episodes = state.episodes[slots].tolist()
+        steps = state.steps[slots].tolist()
+        return feed.labels(LabelRequest(episodes, steps, observations[slots], pasts, frames))
+
+
+def _with_latest(recent: np.ndarray, latest: np.ndarray) -> np.ndarray:
+    """Append (N, ...) values to (N, history, ...) ones, and drop the oldest."""
+    return np.concatenate([recent, latest[:, None]], axis=1)[:, 1:]

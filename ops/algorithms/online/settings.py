@@ -1,4 +1,7 @@
-"""Settings of the online arms. Their networks and seeds are those of `awr`, so that the two can be compared."""
+"""These are the settings of the online arms, which an experiment file has as its `online` section.
+
+Their networks and seeds are those of `awr`, so that the two can be compared.
+"""
 
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -16,30 +19,16 @@ from resources.plugins import Locations
 from resources.store.artifact import Artifact
 from resources.store.lineage import start_name
 
-# An offline policy from outside the experiment, as the start of fine-tuning.
+# `online.start` is one of these two, or else a folder.
+SCRATCH = "scratch"
+AWR = "awr"
 
-
-FIELD = "online.start"
-
-
-def open_start(folder: str) -> Artifact:
-    try:
-        return Artifact.open(Path(folder), "awr_policy")
-    except BadInput as error:
-        raise BadInput(f"{FIELD} is not scratch or awr. {error.message}", file=error.file, field=FIELD) from None
-
-
-def open_pinned_start(pinned: str, locations: Locations) -> Artifact:
-    checkpoint = open_start(locations[pinned])
-    if start_name(checkpoint.manifest) != pinned:
-        raise BadInput(f"{FIELD}: {checkpoint.path} has changed since the run began. Run again.", field=FIELD)
-    return checkpoint
-
-
-SCRATCH, AWR = "scratch", "awr"
+_START_FIELD = "online.start"
 
 
 class OnlineTraining(UpdateSettings):
+    """`OnlineTraining` holds what shapes one online policy: PPO's update, and the weights that it starts from."""
+
     section: ClassVar[str] = "online"
 
     start: str = Field(
@@ -51,31 +40,57 @@ class OnlineTraining(UpdateSettings):
     @field_validator("start")
     @classmethod
     def _any_case(cls, start: str) -> str:
+        """Accept the two words in any case, and leave a folder's name as it is."""
         return start.lower() if start.lower() in (SCRATCH, AWR) else start
 
     @property
     def starts_from_folder(self) -> bool:
+        """Training starts from a folder if it fine-tunes an offline policy from outside the experiment."""
         return self.start not in (SCRATCH, AWR)
 
 
 class OnlineSettings(OnlineTraining):
+    """`OnlineSettings` is an experiment's whole `online` section: how to train a policy, and which ones to train."""
+
     arms: Annotated[tuple[ArmName, ...], Listed] = Field(
         (), description="Arms to train with PPO, as in `awr.arms`. Empty trains none."
     )
 
 
 class FreshNetwork(Settings):
+    """A `FreshNetwork` describes the network of an arm that starts from scratch, with the values of `awr`."""
+
     width: int
     depth: int
     fusion: Fusion
     label_width: int | None
-    shuffle_bank: int | None
+    shuffle_bank: int | None  # only for the `shuffled` arm
 
 
 class OnlineRecipe(Settings):
+    """An `OnlineRecipe` holds all that shapes one `online_policy`, apart from its inputs."""
+
     env: EnvSettings
     online: OnlineTraining
     arm: ArmName
     training_seed: int
     network: FreshNetwork | None  # None takes the starting policy's
     labeller: LabellerSpec | None  # only for an arm that reads live labels
+
+
+def open_start(folder: str) -> Artifact:
+    """Open the `awr_policy` in the folder that `online.start` names."""
+    try:
+        return Artifact.open(Path(folder), "awr_policy")
+    except BadInput as error:
+        problem = f"{_START_FIELD} is not scratch or awr. {error.message}"
+        raise BadInput(problem, file=error.file, field=_START_FIELD) from None
+
+
+def open_pinned_start(pinned: str, locations: Locations) -> Artifact:
+    """Open the `awr_policy` that a recipe names by its content, and refuse a folder that now holds another."""
+    checkpoint = open_start(locations[pinned])
+    if start_name(checkpoint.manifest) != pinned:
+        problem = f"{_START_FIELD}: {checkpoint.path} has changed since the run began. Run again."
+        raise BadInput(problem, field=_START_FIELD)
+    return checkpoint

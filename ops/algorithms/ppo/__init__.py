@@ -1,1 +1,1 @@
-"""PPO in JAX. Start from `ppo.py`."""
+"""PPO and its variants are written in JAX. Start from `ppo.py`."""

@@ -1,4 +1,4 @@
-"""PPO on a `VectorEnv`, and on its frames with or without an auxiliary loss."""
+"""These trainers run PPO on a `VectorEnv`, which Python steps and whose state can't be saved."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,31 +8,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
+from ops.algorithms.loop import CurvePoint
 from ops.algorithms.ppo.ppo import Auxiliary, HostCollector, PpoUpdate, Rollout, Trainer
 from ops.algorithms.settings import UpdateSettings
-from ops.algorithms.training import CurvePoint
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy
 
 
 class HostTrainer(Trainer):
-    """Set `worlds` before it trains."""
+    """A `HostTrainer` saves every action in place of its worlds, and plays the actions again to resume."""
 
-    worlds: HostEnvs
+    worlds: HostEnvs  # a subclass sets it, before training
 
     def state_dict(self) -> dict[str, np.ndarray]:
+        """Return PPO's state, and the (steps, worlds, ...) actions so far."""
         return super().state_dict() | {"actions": np.array(self.worlds.history)}
 
     def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        """Restore PPO's state, and bring the worlds to where they were by playing the saved actions."""
         super().load_state_dict(arrays, curve)
-        for step, (observations, _, _) in enumerate(self.worlds.replay(arrays["actions"])):
-            self.replayed(step, observations)
+        for number, step in enumerate(self.worlds.replay(arrays["actions"])):
+            self.on_replayed_step(number, step.observations)
         self._rollout_state = self._rollout_state._replace(worlds=self.worlds.batch)
 
-    def replayed(self, step: int, observations: np.ndarray) -> None:
-        """For a learner that keeps observations, which are then not saved."""
+    def on_replayed_step(self, number: int, observations: np.ndarray) -> None:
+        """Do nothing. A subclass that keeps observations gets them back here, so that it needn't save them."""
 
 
 class FrameTrainer(HostTrainer):
+    """A `FrameTrainer` runs PPO on a `VectorEnv`'s frames, with or without an auxiliary loss."""
+
     def __init__(
         self,
         worlds: HostEnvs,
@@ -44,7 +48,10 @@ class FrameTrainer(HostTrainer):
         auxiliary: Auxiliary | None = None,
         take_targets: Callable[[int], Any] = lambda update: None,
     ) -> None:
-        """`take_targets(update)` gives the auxiliary loss a row for each step of each world in that rollout."""
+        """With `clips_rewards`, learn from each reward's sign.
+
+        `take_targets(update)` gives the auxiliary loss's targets for that rollout, as (steps * worlds, ...) arrays.
+        """
         collector = HostCollector(worlds, network, settings.rollout_steps)
         update = PpoUpdate(network, settings, auxiliary=auxiliary)
         super().__init__(collector, update, worlds.batch, settings, seed)
@@ -53,8 +60,9 @@ class FrameTrainer(HostTrainer):
         self._take_targets = take_targets
 
     def prepare(self, rollout: Rollout) -> Rollout:
-        taken = self._take_targets(self.updates_done)
-        targets = jax.tree.map(lambda rows: rows.reshape(*rollout.rewards.shape, *rows.shape[1:]), taken)
-        return rollout._replace(
-            targets=targets, rewards=jnp.sign(rollout.rewards) if self._clips_rewards else rollout.rewards
-        )
+        """Return the rollout with the auxiliary loss's targets, and with its rewards clipped if that is set."""
+        steps, worlds = rollout.rewards.shape
+        flat_targets = self._take_targets(self.updates_done)
+        targets = jax.tree.map(lambda rows: rows.reshape(steps, worlds, *rows.shape[1:]), flat_targets)
+        rewards = jnp.sign(rollout.rewards) if self._clips_rewards else rollout.rewards
+        return rollout._replace(targets=targets, rewards=rewards)

@@ -1,10 +1,15 @@
-"""Proximal policy optimisation (Schulman et al., 2017), in the order of the paper's Algorithm 1.
+"""Proximal policy optimisation (Schulman et al., 2017) is written here in the order of the paper's Algorithm 1.
 
-`Trainer.train_once` runs the policy for T steps in N worlds, `estimate_advantages` is equation 11, and
-`PpoUpdate.loss` is equation 9, which `PpoUpdate.update` lowers for K epochs. Every variant plugs into these.
+1. A collector runs the policy for T steps in each of N worlds, which gives a `Rollout`.
+2. `estimate_advantages` says how much better than expected each step turned out (equation 11).
+3. `PpoUpdate` lowers the loss of equation 9 for K epochs, on minibatches of M steps.
+
+`Trainer`, at the end, repeats these. In the settings, T is `rollout_steps`, N is `num_envs`, K is `epochs`, and M is
+N * T / `minibatches`. The shapes in this file use the same letters.
+
+This is the only PPO. A variant plugs in as a network, as `HostWorlds`, as an `Auxiliary` loss, as a `Bonus`, as an
+`UpdateRule`, or by overriding `Trainer.prepare`.
 """
-
-from __future__ import annotations
 
 import functools
 import math
@@ -19,10 +24,11 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from ops.algorithms.loop import CurvePoint
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import Diverged, TrainState, apply_gradients, as_arrays, from_arrays
-from ops.algorithms.training import CurvePoint, Trainable
+from ops.algorithms.training import Trainable
 from ops.envs.environment import Environment
 from ops.envs.worlds import Batch, StepOutput, advance
 from ops.policies.flax_network import Network, Outputs, Params, forward
@@ -30,107 +36,74 @@ from ops.policies.sparsity import can_narrow, columns_to_train, forward_sparsely
 from ops.randomness import key_for
 from resources.errors import BadInput
 
+Tree = TypeVar("Tree")  # any nest of arrays
+
+
+# 1. Run the policy for T steps in N worlds.
+
 
 class Rollout(NamedTuple):
-    """Fields start with (steps, worlds), unless they say otherwise. One that a variant doesn't use is None."""
+    """A `Rollout` holds T steps of N worlds.
+
+    Its fields are (T, N, ...), unless they say otherwise. One that a variant doesn't use is None.
+    """
 
     observations: jax.Array
     actions: jax.Array
-    log_probs: jax.Array
+    log_probs: jax.Array  # of the actions, under the policy that played them
     values: jax.Array
     rewards: jax.Array
     next_values: jax.Array  # of the observation that the action led to, before any reset
     terminated: jax.Array
     truncated: jax.Array
-    memory: Any = None  # (worlds, units), before the first step
-    last_observations: Any = None  # (worlds, size), after the last step
-    bonuses: Any = None
+    memory: Any = None  # (N, units), before the first step
+    last_observations: Any = None  # (N, size), after the last step
+    bonuses: Any = None  # rewards for exploring
     bonus_values: Any = None  # where the bonus has a value head of its own
-    last_bonus_values: Any = None  # (worlds,)
+    last_bonus_values: Any = None  # (N,)
     targets: Any = None  # of an auxiliary loss
 
     @property
     def ended(self) -> jax.Array:
+        """An episode ends at a step that is terminated or truncated."""
         return self.terminated | self.truncated
 
 
-class Minibatch(NamedTuple):
-    """Rows are steps. With memory they are worlds, each with all its steps in order."""
-
-    observations: jax.Array
-    actions: jax.Array
-    log_probs: jax.Array
-    values: jax.Array
-    advantages: jax.Array
-    bonus_values: Any = None
-    bonus_advantages: Any = None
-    ended: Any = None
-    memory: Any = None
-    targets: Any = None
-
-
-# Spreading PPO over devices: each plays a share of the worlds and takes a share of every minibatch.
-
-
-Tree = TypeVar("Tree")
-
-
-@dataclass(frozen=True)
-class Devices:
-    """The program is the same for any number of them, so results differ only by rounding."""
-
-    mesh: Mesh | None = None  # None for a single device
-
-    @classmethod
-    def choose(cls, settings: PpoSettings, kind: str, wanted: int | None) -> Self:
-        """`wanted` devices, or else as many as can share the work evenly."""
-        present = jax.local_devices(backend=None if kind == "auto" else kind)
-        batch = (settings.num_envs if settings.memory else settings.steps_per_update) // settings.minibatches
-        possible = [n for n in range(1, len(present) + 1) if settings.num_envs % n == 0 and batch % n == 0]
-        if wanted and wanted not in possible:
-            raise BadInput(
-                f"execution.ppo_devices is {wanted}, but JAX finds {len(present)}, and the number must divide "
-                f"ppo.num_envs ({settings.num_envs}) and a minibatch ({batch}). Set it to {possible[-1]}.",
-                field="execution.ppo_devices",
-            )
-        count = wanted or possible[-1]
-        return cls(Mesh(present[:count], ("rows",)) if count > 1 else None)
-
-    def split(self, tree: Tree) -> Tree:
-        """Along each leaf's first axis."""
-        return self._placed(tree, PartitionSpec("rows"))
-
-    def copy(self, tree: Tree) -> Tree:
-        """Whole, on every device."""
-        return self._placed(tree, PartitionSpec())
-
-    def _placed(self, tree: Tree, spec: PartitionSpec) -> Tree:
-        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, spec)) if self.mesh else tree
-
-
-# Collecting rollouts: with `lax.scan` from a JAX environment, or with a loop from worlds that the host steps.
-
-
 class RolloutState(NamedTuple):
+    """A `RolloutState` holds what carries over from one step of play to the next, and so between rollouts."""
+
     worlds: Batch
-    returns: jax.Array  # (worlds,) of the episodes in progress
-    memory: Any = None
+    returns: jax.Array  # (N,), so far, of the episodes in progress
+    memory: Any = None  # (N, units), if the network has any
 
 
 class EpisodeStats(NamedTuple):
-    """The episodes that ended in a rollout."""
+    """`EpisodeStats` sums up the episodes that ended in a step, or in a rollout."""
 
     episodes: jax.Array
     total_return: jax.Array
-    floors: jax.Array  # how many of them reached each
+    floors: jax.Array  # (floors,): how many of them reached each of the game's floors
 
 
-Step = tuple[Rollout, EpisodeStats]
-Collected = tuple[RolloutState, Rollout, EpisodeStats]
+class Collected(NamedTuple):
+    """`Collected` holds a rollout, with the state from which the next one starts."""
+
+    state: RolloutState
+    rollout: Rollout
+    stats: EpisodeStats
+
+
+class _StepRecord(NamedTuple):
+    """A `_StepRecord` holds one step of all worlds, as (N, ...) arrays. T of them are stacked into a rollout."""
+
+    rollout: Rollout
+    stats: EpisodeStats
 
 
 @dataclass(frozen=True)
 class ScanCollector:
+    """A `ScanCollector` plays a JAX environment, with the whole rollout compiled into one `lax.scan`."""
+
     env: Environment
     network: Network
     steps: int
@@ -138,195 +111,155 @@ class ScanCollector:
 
     @functools.partial(jax.jit, static_argnums=0)
     def collect(self, params: Params, start: RolloutState, key: jax.Array) -> Collected:
-        playing, steps = jax.lax.scan(functools.partial(self._step, params), start, jax.random.split(key, self.steps))
-        return _finish(self.network, params, start.memory, playing, steps)
+        """Play one rollout from `start`."""
+        step_keys = jax.random.split(key, self.steps)
+        state, records = jax.lax.scan(functools.partial(self._play_step, params), start, step_keys)
+        return _finish_rollout(self.network, params, start.memory, state, records)
 
-    def _step(self, params: Params, playing: RolloutState, key: jax.Array) -> tuple[RolloutState, Step]:
+    def _play_step(self, params: Params, state: RolloutState, key: jax.Array) -> tuple[RolloutState, _StepRecord]:
         action_key, step_key, reset_key = jax.random.split(key, 3)
-        outputs, actions = _act(self.network, params, playing.worlds.observations, playing.memory, action_key)
-        advanced = advance(self.env, self.reset_ratio, playing.worlds.states, actions, step_key, reset_key)
-        return _record(self.network, params, playing, outputs, actions, advanced)
+        outputs, actions = _act(self.network, params, state.worlds.observations, state.memory, action_key)
+        stepped = advance(self.env, self.reset_ratio, state.worlds.states, actions, step_key, reset_key)
+        return _record_step(self.network, params, state, outputs, actions, stepped)
 
 
 class HostWorlds(Protocol):
-    """Worlds that can't be compiled into a loop, as when a model reads each scene."""
+    """`HostWorlds` are stepped from Python, because they can't be compiled into a loop, as when a model reads them."""
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput: ...
+    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
+        """Step every world, and start a new episode wherever one ends."""
 
 
 @dataclass(frozen=True)
 class HostCollector:
+    """A `HostCollector` plays `HostWorlds` in a Python loop."""
+
     source: HostWorlds
     network: Network
     steps: int
 
     def collect(self, params: Params, start: RolloutState, key: ArrayLike) -> Collected:
-        playing, steps = start, []
+        """Play one rollout from `start`."""
+        # The worlds' states stay out of the compiled functions, which would copy them. Only `worlds` has them.
+        worlds = start.worlds
+        state = start
+        records = []
         for action_key, world_key in np.asarray(jax.random.split(key, (self.steps, 2))):
-            outputs, actions = _act(self.network, params, playing.worlds.observations, playing.memory, action_key)
-            advanced = self.source.advance(playing.worlds, actions, world_key)
-            # The worlds' states stay out of the compiled function, which would copy them.
-            before, after = (Batch(worlds.observations, None) for worlds in (playing.worlds, advanced.worlds))
-            playing, step = _record(
-                self.network, params, playing._replace(worlds=before), outputs, actions, advanced._replace(worlds=after)
-            )
-            playing = playing._replace(worlds=advanced.worlds)
-            steps.append(step)
-        last = playing._replace(worlds=Batch(playing.worlds.observations, None))
-        _, rollout, finished = _finish(self.network, params, start.memory, last, _stacked(steps))
-        return playing, rollout, finished
+            outputs, actions = _act(self.network, params, worlds.observations, state.memory, action_key)
+            stepped = self.source.advance(worlds, actions, world_key)
+
+            state = state._replace(worlds=_without_states(worlds))
+            worlds = stepped.worlds
+            stepped = stepped._replace(worlds=_without_states(worlds))
+            state, record = _record_step(self.network, params, state, outputs, actions, stepped)
+            records.append(record)
+
+        state = state._replace(worlds=_without_states(worlds))
+        collected = _finish_rollout(self.network, params, start.memory, state, _stack_records(records))
+        return collected._replace(state=state._replace(worlds=worlds))
 
 
 Collector = ScanCollector | HostCollector
 
 
+def _without_states(worlds: Batch) -> Batch:
+    return Batch(worlds.observations, None)
+
+
 @jax.jit
-def _stacked(steps: list[Step]) -> Step:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *steps)
+def _stack_records(records: list[_StepRecord]) -> _StepRecord:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *records)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _act(
     network: Network, params: Params, observations: jax.Array, memory: Any, key: jax.Array
 ) -> tuple[Outputs, jax.Array]:
+    """Return the network's outputs for (N, ...) observations, and actions that are sampled from them."""
     outputs = forward_sparsely(network, params, observations, memory)
     return outputs, network.distribution.sample(key, outputs.logits)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _record(
-    network: Network, params: Params, playing: RolloutState, outputs: Outputs, actions: jax.Array, advanced: StepOutput
-) -> tuple[RolloutState, Step]:
+def _record_step(
+    network: Network, params: Params, state: RolloutState, outputs: Outputs, actions: jax.Array, stepped: StepOutput
+) -> tuple[RolloutState, _StepRecord]:
+    """Return the state after a step, and the step's record, whose `next_values` hold only where it was truncated."""
     # Only a truncated episode's last observation needs a value that the next step won't compute.
     final_values = jax.lax.cond(
-        advanced.truncated.any(),
-        lambda: forward(network, params, advanced.reached, outputs.memory).values,
+        stepped.truncated.any(),
+        lambda: forward(network, params, stepped.reached, outputs.memory).values,
         lambda: jnp.zeros_like(outputs.values),
     )
     step = Rollout(
-        observations=playing.worlds.observations,
+        observations=state.worlds.observations,
         actions=actions,
         log_probs=network.distribution.log_prob(outputs.logits, actions),
         values=outputs.values,
-        rewards=advanced.rewards,
+        rewards=stepped.rewards,
         next_values=final_values,
-        terminated=advanced.terminated,
-        truncated=advanced.truncated,
+        terminated=stepped.terminated,
+        truncated=stepped.truncated,
         bonus_values=outputs.bonus_values,
     )
-    ended, returns = step.ended, playing.returns + advanced.rewards
-    finished = EpisodeStats(
-        ended.sum(), jnp.where(ended, returns, 0).sum(), (advanced.floors & ended[:, None]).sum(axis=0)
+
+    ended = step.ended
+    returns = state.returns + stepped.rewards
+    stats = EpisodeStats(
+        episodes=ended.sum(),
+        total_return=jnp.where(ended, returns, 0).sum(),
+        floors=(stepped.floors & ended[:, None]).sum(axis=0),
     )
     memory = jnp.where(ended[:, None], 0, outputs.memory) if network.memory else None
-    return RolloutState(advanced.worlds, jnp.where(ended, 0, returns), memory), (step, finished)
+    next_state = RolloutState(stepped.worlds, jnp.where(ended, 0, returns), memory)
+    return next_state, _StepRecord(step, stats)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _finish(network: Network, params: Params, first_memory: Any, playing: RolloutState, steps: Step) -> Collected:
-    (rollout, finished), last_observations = steps, playing.worlds.observations
-    last = forward(network, params, last_observations, playing.memory)
-    following = jnp.concatenate([rollout.values[1:], last.values[None]])
+def _finish_rollout(
+    network: Network, params: Params, first_memory: Any, state: RolloutState, records: _StepRecord
+) -> Collected:
+    """Turn T stacked records into a rollout, by filling in what only the following step could tell."""
+    rollout = records.rollout
+    last_observations = state.worlds.observations
+    last_outputs = forward(network, params, last_observations, state.memory)
+    following_values = jnp.concatenate([rollout.values[1:], last_outputs.values[None]])
     rollout = rollout._replace(
-        next_values=jnp.where(rollout.truncated, rollout.next_values, following),
+        next_values=jnp.where(rollout.truncated, rollout.next_values, following_values),
         memory=first_memory,
         last_observations=last_observations,
-        last_bonus_values=last.bonus_values,
+        last_bonus_values=last_outputs.bonus_values,
     )
-    return playing, rollout, jax.tree.map(lambda counts: counts.sum(axis=0), finished)
+    stats = jax.tree.map(lambda by_step: by_step.sum(axis=0), records.stats)
+    return Collected(state, rollout, stats)
 
 
-class Trainer(Trainable):
-    def __init__(
-        self,
-        collector: Collector,
-        update: Update,
-        worlds: Batch,
-        settings: UpdateSettings,
-        seed: int,
-        *,
-        floors: Sequence[str] = (),
-        bonus: Bonus | None = None,
-        devices: Devices | None = None,
-    ) -> None:
-        self.network = collector.network
-        self.settings = settings
-        self._devices = devices or Devices()
-        self._collector, self._update = collector, update
-        self._seed, self._floors, self._bonus = seed, floors, bonus
-
-        count = settings.num_envs
-        memory = jnp.zeros((count, self.network.memory)) if self.network.memory else None
-        self._rollout_state = RolloutState(worlds, jnp.zeros(count, jnp.float32), memory)
-        self.train_state = self._update.start(self._key("weights"), worlds.observations)
-        self._bonus_state = bonus.start(self._key("bonus weights"), worlds.observations) if bonus else None
-        self.curve: list[CurvePoint] = []
-
-    def train_once(self) -> None:
-        done = self.updates_done
-        logged: dict[str, jax.Array] = {}
-        self.train_state, self._rollout_state = (
-            self._devices.copy(self.train_state),
-            self._devices.split(self._rollout_state),
-        )
-        collected = self._collector.collect(self.train_state.params, self._rollout_state, self._key("rollout", done))
-        self._rollout_state, rollout, finished = collected
-        if (prepared := self.prepare(rollout)) is None:
-            self.curve.append({"step": (done + 1) * self.settings.steps_per_update})
-            return
-        rollout = prepared
-        if self._bonus and self._bonus_state:
-            bonus_state = self._devices.copy(self._bonus_state)
-            self._bonus_state, rollout, logged = self._bonus.reward(bonus_state, rollout, self._key("bonus", done))
-        self.train_state, metrics = self._update.update(self.train_state, rollout, self._key("update", done))
-
-        losses = {name: float(value) for name, value in (metrics._asdict() | logged).items() if value is not None}
-        if not all(map(math.isfinite, losses.values())):
-            field = f"{self.settings.section}.learning_rate"
-            raise Diverged(
-                f"PPO's loss is not finite at update {done + 1}. "
-                f"Lower {field}, and check the environment's rewards and observations.",
-                field=field,
-            )
-        episodes = int(finished.episodes)
-        totals = {"episode_return": float(finished.total_return)}
-        totals |= {f"reached_{floor}": int(count) for floor, count in zip(self._floors, finished.floors, strict=True)}
-        means = {name: total / episodes if episodes else None for name, total in totals.items()}
-        self.curve.append(
-            {"step": (done + 1) * self.settings.steps_per_update, "episodes": episodes, **means, **losses}
-        )
-
-    def prepare(self, rollout: Rollout) -> Rollout | None:
-        """Where a study swaps the rewards, or adds the targets of an auxiliary loss. None leaves out the update."""
-        return rollout
-
-    def state_dict(self) -> dict[str, np.ndarray]:
-        return as_arrays((self.train_state, self._rollout_state, self._bonus_state))
-
-    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        state = (self.train_state, self._rollout_state, self._bonus_state)
-        self.train_state, self._rollout_state, self._bonus_state = from_arrays(state, arrays)
-        self.curve = curve
-
-    def _key(self, purpose: str, *numbers: int) -> np.ndarray:
-        return key_for(f"{self.settings.section} {purpose}", self._seed, *numbers)
+# 2. Estimate the advantages.
 
 
 def estimate_advantages(rollout: Rollout, gamma: float, gae_lambda: float) -> jax.Array:
-    """GAE. A truncated episode bootstraps and a terminated one doesn't; neither sees the next episode."""
-    errors = rollout.rewards + gamma * jnp.where(rollout.terminated, 0, rollout.next_values) - rollout.values
+    """Return the (T, N) advantages A, by generalised advantage estimation (GAE, equations 11 and 12).
+
+    A[t] = δ[t] + gamma * λ * A[t + 1], where the TD error δ[t] is r[t] + gamma * V(s[t + 1]) - V(s[t]).
+    A truncated episode bootstraps and a terminated one doesn't; neither sees the next episode.
+    """
+    td_errors = rollout.rewards + gamma * jnp.where(rollout.terminated, 0, rollout.next_values) - rollout.values
     decays = jnp.where(rollout.ended, 0, gamma * gae_lambda)
 
-    def accumulate(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        error, decay = step
-        advantage = error + decay * later
+    def step_back(next_advantage: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        td_error, decay = step
+        advantage = td_error + decay * next_advantage
         return advantage, advantage
 
-    return jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
+    _, advantages = jax.lax.scan(step_back, jnp.zeros_like(td_errors[0]), (td_errors, decays), reverse=True)
+    return advantages
 
 
 def estimate_bonus_advantages(rollout: Rollout, gamma: float, gae_lambda: float) -> jax.Array:
-    """For a bonus with its own values. It runs on across episodes, so that dying costs no novelty."""
+    """Return the (T, N) advantages of a bonus that has its own value head.
+
+    They run on across episodes, so that dying costs no novelty.
+    """
     never = jnp.zeros_like(rollout.terminated)
     endless = rollout._replace(
         rewards=rollout.bonuses,
@@ -338,8 +271,99 @@ def estimate_bonus_advantages(rollout: Rollout, gamma: float, gae_lambda: float)
     return estimate_advantages(endless, gamma, gae_lambda)
 
 
+# 3. Lower the loss for K epochs.
+
+
+class Minibatch(NamedTuple):
+    """A `Minibatch` holds rows of a rollout, with their advantages.
+
+    A row is one step, so the fields are (M, ...). With memory, a row is one world with all its steps in order, so
+    they are (worlds, T, ...).
+    """
+
+    observations: jax.Array
+    actions: jax.Array
+    log_probs: jax.Array  # under the policy that played
+    values: jax.Array  # as they were estimated in play
+    advantages: jax.Array
+    bonus_values: Any = None
+    bonus_advantages: Any = None
+    ended: Any = None  # only with memory
+    memory: Any = None  # (worlds, units), before the first step
+    targets: Any = None  # of an auxiliary loss
+
+
+class Metrics(NamedTuple):
+    """`Metrics` holds the scalars of PPO's loss that go into the learning curve, under these names."""
+
+    policy_loss: jax.Array
+    value_loss: jax.Array
+    entropy: jax.Array
+    approx_kl: jax.Array  # from the policy that played to the one that is being trained
+    clipped_share: jax.Array  # of the steps, whose ratio is outside the clipping range
+    auxiliary_loss: Any = None
+
+
+class Auxiliary(Protocol):
+    """An `Auxiliary` adds a further term to PPO's loss."""
+
+    @property
+    def weight(self) -> float:
+        """The term is multiplied by this weight."""
+
+    def loss(self, outputs: Outputs, targets: Any, /) -> jax.Array:
+        """Return the scalar term, from the network's outputs for a minibatch and from its `targets`."""
+
+
+@dataclass(frozen=True)
+class Devices:
+    """`Devices` spreads PPO over devices: each plays a share of the worlds and takes a share of every minibatch.
+
+    The program is the same for any number of them, so results differ only by rounding.
+    """
+
+    mesh: Mesh | None = None  # None for a single device
+
+    @classmethod
+    def choose(cls, settings: PpoSettings, kind: str, wanted: int | None) -> Self:
+        """Take `wanted` devices of this kind, or else as many as can share the work evenly."""
+        present = jax.local_devices(backend=None if kind == "auto" else kind)
+        rollout_rows = settings.num_envs if settings.memory else settings.steps_per_update
+        minibatch_rows = rollout_rows // settings.minibatches
+
+        possible_counts = []
+        for count in range(1, len(present) + 1):
+            if settings.num_envs % count == 0 and minibatch_rows % count == 0:
+                possible_counts.append(count)
+        most = possible_counts[-1]
+        if wanted and wanted not in possible_counts:
+            raise BadInput(
+                f"execution.ppo_devices is {wanted}, but JAX finds {len(present)}, and the number must divide "
+                f"ppo.num_envs ({settings.num_envs}) and a minibatch ({minibatch_rows}). Set it to {most}.",
+                field="execution.ppo_devices",
+            )
+
+        count = wanted or most
+        return cls(Mesh(present[:count], ("rows",)) if count > 1 else None)
+
+    def split(self, tree: Tree) -> Tree:
+        """Give each device a share of every array, along its first axis."""
+        return self._place(tree, PartitionSpec("rows"))
+
+    def copy(self, tree: Tree) -> Tree:
+        """Give each device the whole of every array."""
+        return self._place(tree, PartitionSpec())
+
+    def _place(self, tree: Tree, spec: PartitionSpec) -> Tree:
+        if self.mesh is None:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, spec))
+
+
 @dataclass(frozen=True)
 class PpoUpdate:
+    """A `PpoUpdate` is PPO's loss, and the gradient steps that lower it on one rollout."""
+
     network: Any  # a Flax module that is a `Network`, with a `frame_shape`
     settings: UpdateSettings
     devices: Devices = field(default_factory=Devices)
@@ -347,126 +371,261 @@ class PpoUpdate:
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
-        s = self.settings
-        gradient_steps = float(s.updates * s.epochs * s.minibatches)
-        rate = optax.linear_schedule(s.learning_rate, 0, gradient_steps) if s.anneal else s.learning_rate
-        return optax.chain(optax.clip_by_global_norm(s.max_grad_norm), optax.adam(rate, eps=1e-5))
+        """The optimiser is Adam on clipped gradients. With `anneal`, its rate reaches zero at the run's end."""
+        settings = self.settings
+        rate: Any = settings.learning_rate
+        if settings.anneal:
+            gradient_steps = float(settings.updates * settings.epochs * settings.minibatches)
+            rate = optax.linear_schedule(settings.learning_rate, 0, gradient_steps)
+        return optax.chain(optax.clip_by_global_norm(settings.max_grad_norm), optax.adam(rate, eps=1e-5))
 
     @functools.partial(jax.jit, static_argnums=0)
     def start(self, key: jax.Array, observations: jax.Array) -> TrainState:
+        """Return untrained weights and their optimiser's state, for observations like these (N, ...) ones."""
         params = self.network.init(key, observations)["params"]
         return TrainState(params, self.optimiser.init(params))
 
     def loss(self, params: Params, batch: Minibatch) -> tuple[jax.Array, Metrics]:
-        s, distribution, batch = self.settings, self.network.distribution, self.devices.split(batch)
+        """Return the loss of a minibatch, which is minus the objective of equation 9, and its metrics.
+
+        That objective is L_CLIP - c1 * L_VF + c2 * S. L_CLIP is equation 7, whose ε is `clip`. L_VF is the values'
+        error, and S is the policy's entropy. c1 is `value_weight`, and c2 is `entropy_weight`.
+        """
+        settings = self.settings
+        distribution = self.network.distribution
+        batch = self.devices.split(batch)
         outputs = forward(self.network, params, batch.observations, batch.memory, batch.ended)
-        logits, values, bonus_values = outputs.logits, outputs.values, outputs.bonus_values
 
         advantages = batch.advantages
-        value_loss = self._value_loss(values, batch.values, batch.advantages)
-        if bonus_values is not None:
+        value_loss = self._value_loss(outputs.values, batch.values, batch.advantages)
+        if outputs.bonus_values is not None:
             advantages += batch.bonus_advantages
-            value_loss += self._value_loss(bonus_values, batch.bonus_values, batch.bonus_advantages)
+            value_loss += self._value_loss(outputs.bonus_values, batch.bonus_values, batch.bonus_advantages)
 
-        log_ratio = distribution.log_prob(logits, batch.actions) - batch.log_probs
+        # The ratio says how much likelier each action is now than when it was played.
+        log_ratio = distribution.log_prob(outputs.logits, batch.actions) - batch.log_probs
         ratio = jnp.exp(log_ratio)
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        policy_loss = -jnp.minimum(ratio * advantages, ratio.clip(1 - s.clip, 1 + s.clip) * advantages).mean()
+        unclipped_gain = ratio * advantages
+        clipped_gain = ratio.clip(1 - settings.clip, 1 + settings.clip) * advantages
+        policy_loss = -jnp.minimum(unclipped_gain, clipped_gain).mean()
 
-        entropy = distribution.entropy(logits).mean()
+        entropy = distribution.entropy(outputs.logits).mean()
         metrics = Metrics(
             policy_loss=policy_loss,
             value_loss=value_loss,
             entropy=entropy,
             approx_kl=(ratio - 1 - log_ratio).mean(),
-            clipped_share=(jnp.abs(ratio - 1) > s.clip).mean(),
+            clipped_share=(jnp.abs(ratio - 1) > settings.clip).mean(),
         )
-        loss = policy_loss + s.value_weight * value_loss - s.entropy_weight * entropy
+        loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
         if self.auxiliary:
-            metrics = metrics._replace(auxiliary_loss=self.auxiliary.loss(outputs, batch.targets))
-            loss += self.auxiliary.weight * metrics.auxiliary_loss
+            auxiliary_loss = self.auxiliary.loss(outputs, batch.targets)
+            metrics = metrics._replace(auxiliary_loss=auxiliary_loss)
+            loss += self.auxiliary.weight * auxiliary_loss
         return loss, metrics
 
     def _value_loss(self, values: jax.Array, old_values: jax.Array, advantages: jax.Array) -> jax.Array:
-        targets, clip = old_values + advantages, self.settings.clip
-        clipped = old_values + (values - old_values).clip(-clip, clip)
-        return 0.5 * jnp.maximum((values - targets) ** 2, (clipped - targets) ** 2).mean()
+        """Return L_VF, clipped so that a value gains nothing by moving further than `clip` from its old one."""
+        clip = self.settings.clip
+        targets = old_values + advantages
+        clipped_values = old_values + (values - old_values).clip(-clip, clip)
+        return 0.5 * jnp.maximum((values - targets) ** 2, (clipped_values - targets) ** 2).mean()
 
     def update(self, train_state: TrainState, rollout: Rollout, key: ArrayLike) -> tuple[TrainState, Metrics]:
+        """Train on a rollout for K epochs, and return the new state and the mean metrics.
+
+        The three ways below differ only in speed and rounding.
+        """
         if self.network.frame_shape:
-            return apply_gradients(self, train_state, *self._minibatches(rollout, key), is_stepwise=True)
-        columns = columns_to_train(train_state.optimiser, rollout.observations) if can_narrow(self.network) else None
-        if columns is None:
-            return self.update_densely(train_state, rollout, key)
-        return self._update_columns(train_state, rollout, key, columns)
+            rows, order = self._minibatches(rollout, key)
+            return apply_gradients(self, train_state, rows, order, is_stepwise=True)
+        if can_narrow(self.network):
+            columns = columns_to_train(train_state.optimiser, rollout.observations)
+            if columns is not None:
+                return self._update_columns(train_state, rollout, key, columns)
+        return self.update_densely(train_state, rollout, key)
 
     @functools.partial(jax.jit, static_argnums=0)
     def update_densely(self, train_state: TrainState, rollout: Rollout, key: jax.Array) -> tuple[TrainState, Metrics]:
-        return apply_gradients(self, train_state, *self._minibatches(rollout, key))
+        """Train on a rollout in the plain way: on every column of the observations, in one compiled loop."""
+        rows, order = self._minibatches(rollout, key)
+        return apply_gradients(self, train_state, rows, order)
 
     @functools.partial(jax.jit, static_argnums=0)
     def _update_columns(
         self, train_state: TrainState, rollout: Rollout, key: jax.Array, columns: jax.Array
     ) -> tuple[TrainState, Metrics]:
+        """Train on these columns of the observations alone. The others have always been zero."""
         rollout = rollout._replace(observations=rollout.observations[..., columns])
         narrowed, metrics = self.update_densely(narrow(train_state, columns), rollout, key)
         return widen(narrowed, train_state, columns), metrics
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def _minibatches(self, rollout: Rollout, key: jax.Array) -> tuple[Minibatch, jax.Array]:
-        """All rows, and which of them each gradient step takes."""
-        s, rows = self.settings, self.rows(rollout)
-        shuffle = jax.vmap(lambda key: jax.random.permutation(key, len(rows.actions)))
-        return rows, shuffle(jax.random.split(key, s.epochs)).reshape(s.epochs * s.minibatches, -1)
+        """Return all rows, and the numbers of those that each gradient step takes: (K * minibatches, rows in one)."""
+        epochs = self.settings.epochs
+        rows = self.rows(rollout)
+
+        def shuffle(epoch_key: jax.Array) -> jax.Array:
+            return jax.random.permutation(epoch_key, len(rows.actions))
+
+        order_by_epoch = jax.vmap(shuffle)(jax.random.split(key, epochs))
+        return rows, order_by_epoch.reshape(epochs * self.settings.minibatches, -1)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def rows(self, rollout: Rollout) -> Minibatch:
-        s, bonus_advantages = self.settings, None
+        """Estimate a rollout's advantages, and return the whole of it as one `Minibatch`."""
+        gamma = self.settings.gamma
+        gae_lambda = self.settings.gae_lambda
+        bonus_advantages = None
         if rollout.bonus_values is not None:
-            bonus_advantages = estimate_bonus_advantages(rollout, s.gamma, s.gae_lambda)
+            bonus_advantages = estimate_bonus_advantages(rollout, gamma, gae_lambda)
         elif rollout.bonuses is not None:
             rollout = rollout._replace(rewards=rollout.rewards + rollout.bonuses)
-        advantages = estimate_advantages(rollout, s.gamma, s.gae_lambda)
-        played = (rollout.observations, rollout.actions, rollout.log_probs, rollout.values)
-        rows = self.devices.copy(
-            Minibatch(*played, advantages, rollout.bonus_values, bonus_advantages, targets=rollout.targets)
+
+        steps = Minibatch(
+            observations=rollout.observations,
+            actions=rollout.actions,
+            log_probs=rollout.log_probs,
+            values=rollout.values,
+            advantages=estimate_advantages(rollout, gamma, gae_lambda),
+            bonus_values=rollout.bonus_values,
+            bonus_advantages=bonus_advantages,
+            targets=rollout.targets,
         )
+        steps = self.devices.copy(steps)
         if self.network.memory:
-            rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rows._replace(ended=rollout.ended))
-            return rows._replace(memory=rollout.memory)
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rows)
+            by_world = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), steps._replace(ended=rollout.ended))
+            return by_world._replace(memory=rollout.memory)
+        return flatten_steps(steps)
 
 
-class Metrics(NamedTuple):
-    policy_loss: jax.Array
-    value_loss: jax.Array
-    entropy: jax.Array
-    approx_kl: jax.Array
-    clipped_share: jax.Array
-    auxiliary_loss: Any = None
+def flatten_steps(tree: Tree) -> Tree:
+    """Reshape every array from (T, N, ...) to (T * N, ...), so that each row is one step of one world."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
 
-class Auxiliary(Protocol):
-    """A further term of the loss."""
-
-    @property
-    def weight(self) -> float: ...
-
-    def loss(self, outputs: Outputs, targets: Any, /) -> jax.Array: ...
+# Repeat steps 1 to 3.
 
 
-class Update(Protocol):
-    """`PpoUpdate`, or something that hands it rows."""
+class UpdateRule(Protocol):
+    """An `UpdateRule` trains a network on a rollout. It is a `PpoUpdate`, or something that hands rows to one."""
 
-    def start(self, key: Any, observations: jax.Array, /) -> TrainState: ...
+    def start(self, key: Any, observations: jax.Array, /) -> TrainState:
+        """Return the state from which training starts, for observations like these (N, ...) ones."""
 
-    def update(self, train_state: TrainState, rollout: Rollout, key: Any, /) -> tuple[TrainState, Any]:
-        """With a named tuple of what to log."""
+    def update(self, train_state: TrainState, rollout: Rollout, key: Any, /) -> tuple[TrainState, Metrics]:
+        """Train on a rollout, and return the new state and the metrics to log."""
 
 
 class Bonus(Protocol):
-    """A reward for exploring."""
+    """A `Bonus` adds rewards for exploring to each rollout. The kinds are in `bonuses.py`."""
 
-    def start(self, key: Any, observations: jax.Array, /) -> Any: ...
+    def start(self, key: Any, observations: jax.Array, /) -> Any:
+        """Return the bonus's first state, as a tree of arrays, for observations like these (N, ...) ones."""
 
-    def reward(self, bonus_state: Any, rollout: Rollout, key: Any, /) -> tuple[Any, Rollout, Any]: ...
+    def reward(self, bonus_state: Any, rollout: Rollout, key: Any, /) -> tuple[Any, Rollout, dict[str, jax.Array]]:
+        """Return the bonus's next state, the rollout with its `bonuses`, and the metrics to log."""
+
+
+class Trainer(Trainable):
+    """A `Trainer` runs PPO's outer loop: it collects a rollout, updates the network on it, and logs a point."""
+
+    def __init__(
+        self,
+        collector: Collector,
+        update: UpdateRule,
+        worlds: Batch,
+        settings: UpdateSettings,
+        seed: int,
+        *,
+        floors: Sequence[str] = (),
+        bonus: Bonus | None = None,
+        devices: Devices | None = None,
+    ) -> None:
+        """Start in these worlds. `floors` names the columns of each step's `floors`, for the learning curve."""
+        self.network = collector.network
+        self.settings = settings
+        self._collector = collector
+        self._update = update
+        self._seed = seed
+        self._floors = floors
+        self._bonus = bonus
+        self._devices = devices or Devices()
+
+        memory = jnp.zeros((settings.num_envs, self.network.memory)) if self.network.memory else None
+        self._rollout_state = RolloutState(worlds, jnp.zeros(settings.num_envs, jnp.float32), memory)
+        self.train_state = update.start(self._key("weights"), worlds.observations)
+        self._bonus_state = bonus.start(self._key("bonus weights"), worlds.observations) if bonus else None
+        self.curve: list[CurvePoint] = []
+
+    def train_once(self) -> None:
+        """Make one iteration of Algorithm 1, and add a point to the curve."""
+        self.train_state = self._devices.copy(self.train_state)
+        start = self._devices.split(self._rollout_state)
+        collected = self._collector.collect(self.train_state.params, start, self._key("rollout", self.updates_done))
+        self._rollout_state = collected.state
+
+        point: CurvePoint = {"step": (self.updates_done + 1) * self.settings.steps_per_update}
+        rollout = self.prepare(collected.rollout)
+        if rollout is not None:
+            metrics = self._learn(rollout)
+            self._require_finite(metrics)
+            point.update(self._episode_means(collected.stats))
+            point.update(metrics)
+        self.curve.append(point)
+
+    def prepare(self, rollout: Rollout) -> Rollout | None:
+        """Return the rollout to learn from, or None to leave out this update.
+
+        A study overrides this to swap the rewards, or to add the targets of an auxiliary loss.
+        """
+        return rollout
+
+    def _learn(self, rollout: Rollout) -> dict[str, float]:
+        """Add any bonus to a rollout, update the network on it, and return the metrics of both."""
+        number = self.updates_done
+        bonus_metrics: dict[str, jax.Array] = {}
+        if self._bonus:
+            bonus_state = self._devices.copy(self._bonus_state)
+            bonus_key = self._key("bonus", number)
+            self._bonus_state, rollout, bonus_metrics = self._bonus.reward(bonus_state, rollout, bonus_key)
+
+        self.train_state, update_metrics = self._update.update(self.train_state, rollout, self._key("update", number))
+        metrics = update_metrics._asdict() | bonus_metrics
+        return {name: float(value) for name, value in metrics.items() if value is not None}
+
+    def _require_finite(self, metrics: dict[str, float]) -> None:
+        if not all(math.isfinite(value) for value in metrics.values()):
+            rate_field = f"{self.settings.section}.learning_rate"
+            raise Diverged(
+                f"PPO's loss is not finite at update {self.updates_done + 1}. "
+                f"Lower {rate_field}, and check the environment's rewards and observations.",
+                field=rate_field,
+            )
+
+    def _episode_means(self, stats: EpisodeStats) -> CurvePoint:
+        """Return how many episodes ended, their mean return, and the share of them that reached each floor."""
+        totals = {"episode_return": float(stats.total_return)}
+        for floor, count in zip(self._floors, stats.floors, strict=True):
+            totals[f"reached_{floor}"] = int(count)
+
+        episodes = int(stats.episodes)
+        means: CurvePoint = {"episodes": episodes}
+        for name, total in totals.items():
+            means[name] = total / episodes if episodes else None
+        return means
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Return the weights, their optimiser's state, the worlds and the bonus's state, as numbered arrays."""
+        return as_arrays((self.train_state, self._rollout_state, self._bonus_state))
+
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        """Restore what `state_dict` gave. Keys come from the seed and the update's number, so none is saved."""
+        like = (self.train_state, self._rollout_state, self._bonus_state)
+        self.train_state, self._rollout_state, self._bonus_state = from_arrays(like, arrays)
+        self.curve = curve
+
+    def _key(self, purpose: str, *numbers: int) -> np.ndarray:
+        return key_for(f"{self.settings.section} {purpose}", self._seed, *numbers)

@@ -1,9 +1,9 @@
-"""The `ppo_policy` asset: train PPO, and keep snapshots from along the way, or else take an imported agent."""
+"""The `ppo_policy` asset trains PPO and keeps snapshots from along the way, or else takes an imported agent."""
 
 import shutil
 from pathlib import Path
 
-from ops.algorithms.ppo.bonuses import Bonus
+from ops.algorithms.ppo.bonuses import bonus_for
 from ops.algorithms.ppo.ppo import Devices, PpoUpdate, ScanCollector, Trainer
 from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe, PpoSettings
 from ops.algorithms.training import snapshot_steps, train
@@ -22,20 +22,18 @@ from resources.store.tensors import WEIGHTS
 
 
 def build(job: Job[PpoRecipe | GivenPolicyRecipe]) -> Summary:
-    if isinstance(job.recipe, GivenPolicyRecipe):
-        given = Artifact.open(Path(job.locations[job.recipe.checkpoint]))
-        if start_name(given.manifest) != job.recipe.checkpoint:
-            raise BadInput(f"ppo.checkpoint: {given.path} has changed since the run began. Run again.")
-        PolicyCard.read(given).model_copy(update={"env": job.recipe.env}).write(job.output)
-        shutil.copyfile(given.verified_path(WEIGHTS), job.output / WEIGHTS)
-        return given.manifest.summary
-    settings = job.recipe.ppo
-    env = load_environment(job.recipe.env, job.locations, job.execution.device)
+    """Write the checkpoint of the agent that will play the dataset."""
+    recipe = job.recipe
+    if isinstance(recipe, GivenPolicyRecipe):
+        return _copy_imported_agent(recipe, Path(job.locations[recipe.checkpoint]), job.output)
+
+    settings = recipe.ppo
+    env = load_environment(recipe.env, job.locations, job.execution.device)
     devices = Devices.choose(settings, job.execution.device, job.execution.ppo_devices)
-    trainer = PpoTrainer(env, settings, job.recipe.seed, devices)
+    trainer = PpoTrainer(env, settings, recipe.seed, devices)
     card = PolicyCard(
         player="ppo",
-        env=job.recipe.env,
+        env=recipe.env,
         observation_size=env.spec.observation_size,
         frame_shape=env.spec.frame_shape,
         action_count=env.spec.action_count,
@@ -48,8 +46,20 @@ def build(job: Job[PpoRecipe | GivenPolicyRecipe]) -> Summary:
     return train(job, trainer, card)
 
 
+def _copy_imported_agent(recipe: GivenPolicyRecipe, folder: Path, output: Path) -> Summary:
+    """Copy the agent in `folder` to `output`, with this experiment's environment on its card."""
+    imported = Artifact.open(folder)
+    if start_name(imported.manifest) != recipe.checkpoint:
+        raise BadInput(f"ppo.checkpoint: {imported.path} has changed since the run began. Run again.")
+
+    card = PolicyCard.read(imported).model_copy(update={"env": recipe.env})
+    card.write(output)
+    shutil.copyfile(imported.verified_path(WEIGHTS), output / WEIGHTS)
+    return imported.manifest.summary
+
+
 class PpoTrainer(Trainer):
-    """The agent that the `ppo` settings describe."""
+    """A `PpoTrainer` trains the agent that the `ppo` settings describe, on a JAX environment."""
 
     def __init__(self, env: Environment, settings: PpoSettings, seed: int, devices: Devices | None = None) -> None:
         network = ActorCritic(
@@ -61,10 +71,14 @@ class PpoTrainer(Trainer):
             memory=settings.memory,
             has_bonus_values=settings.bonus == "rnd",
         )
-        collector = ScanCollector(env, network, settings.rollout_steps, settings.optimistic_ratio)
-        worlds = JaxVectorEnv(env, [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]).batch
-        update = PpoUpdate(network, settings, devices or Devices())
-        bonus = Bonus.of(env.spec, settings)
+        world_keys = [key_for("ppo world", seed, slot) for slot in range(settings.num_envs)]
         super().__init__(
-            collector, update, worlds, settings, seed, floors=env.spec.floors, bonus=bonus, devices=devices
+            ScanCollector(env, network, settings.rollout_steps, settings.optimistic_ratio),
+            PpoUpdate(network, settings, devices or Devices()),
+            JaxVectorEnv(env, world_keys).batch,
+            settings,
+            seed,
+            floors=env.spec.floors,
+            bonus=bonus_for(env.spec, settings),
+            devices=devices,
         )

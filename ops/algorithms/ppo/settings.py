@@ -1,4 +1,4 @@
-"""Settings of the PPO agent and of PPG, beyond those of the update."""
+"""These are the settings of the PPO agent and of PPG, beyond those of the update that every PPO shares."""
 
 from typing import Annotated, Literal, Self
 
@@ -10,6 +10,8 @@ from ops.settings import AddedLater, AnyCase, Conflict, Count, NonNegative, Posi
 
 
 class PpoSettings(UpdateSettings):
+    """`PpoSettings` is an experiment's `ppo` section: the update, the network and the exploration bonus."""
+
     width: Count = Field(512, description="Units in each layer of the actor and of the critic.")
     depth: Count = Field(3, description="Hidden layers in each of them.")
     memory: Annotated[Whole, AddedLater(old_behaviour=0)] = Field(
@@ -38,19 +40,23 @@ class PpoSettings(UpdateSettings):
 
 
 class PpoRecipe(Settings):
+    """A `PpoRecipe` holds all that shapes a `ppo_policy` that is trained here."""
+
     seed: int
     env: EnvSettings
     ppo: PpoSettings
 
 
 class GivenPolicyRecipe(Settings):
-    """An imported agent, in the place of one that is trained here."""
+    """A `GivenPolicyRecipe` names an imported agent, which takes the place of one that is trained here."""
 
     env: EnvSettings
-    checkpoint: str  # as `start_name` gives it
+    checkpoint: str  # pinned to its content, by `start_name`
 
 
 class PpgSettings(Settings):
+    """`PpgSettings` sets the auxiliary phase that phasic policy gradient adds to PPO."""
+
     policy_updates: Count = Field(32, description="PPO updates between auxiliary phases.")
     auxiliary_epochs: Count = Field(6, description="Passes over their rollouts in an auxiliary phase.")
     clone_weight: NonNegative = Field(1, description="Weight of the KL term that holds the policy still.")

@@ -114,7 +114,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, home, interrupt, setting
     interrupt("training", 23)
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path, *settings, until="awr_policy")
-    resumed, whole = (list(build(own, *settings, until="awr_policy").values())[-1] for own in (tmp_path, home))
+    resumed, whole = (list(build(folder, *settings, until="awr_policy").values())[-1] for folder in (tmp_path, home))
     assert resumed.manifest.summary["resumed_at_step"] == 23
     assert resumed.read_bytes(WEIGHTS) == whole.read_bytes(WEIGHTS)
     assert read_table(resumed, CURVES).equals(read_table(whole, CURVES))

@@ -110,7 +110,7 @@ def learner(tmp_path):
 def test_the_manuals_cql_learns_from_random_play_and_gets_a_verdict(cli, learner):
     def paying_share(source):
         settings = ["awr={arms: [baseline, real, bc], seeds: [0], steps: 300, learning_rate: 1e-2}", learner(source)]
-        reply = cli("run", TOY, *(f"--set={own}" for own in settings), "--set=returns.gamma=0.5", "--json")
+        reply = cli("run", TOY, *(f"--set={setting}" for setting in settings), "--set=returns.gamma=0.5", "--json")
         assert reply.json["report"], reply.err
         paths = {(row["asset"], row["partition"]): row["path"] for row in reply.json["assets"]}
         episodes = pl.read_parquet(paths["evaluation", "baseline/0"] + "/episodes.parquet")

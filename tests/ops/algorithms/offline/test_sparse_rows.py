@@ -21,7 +21,8 @@ def observations_for(step, count):
     """Each step sets some new columns and drops some old ones. Those from 290 to 300 are never set."""
     generator, observations = np.random.default_rng([step, count]), np.zeros((count, CODEC.size), np.float32)
     observations[:, 10 * step : 10 * step + 90] = generator.random((count, 90)) < generator.random(90)
-    observations[:, CODEC.binary_size :] = generator.normal(size=(count, 9)) * (generator.random((count, 9)) < 0.5)
+    values = generator.normal(size=(count, 9))
+    observations[:, CODEC.binary_size :] = np.where(generator.random((count, 9)) < 0.5, values, 0)
     return observations
 
 
@@ -32,7 +33,8 @@ def batch_for(step, sparse):
         rows, labels = observations_for(step, count), generator.normal(size=(count, 2)).astype(np.float32)
         return Inputs(SparseRows.of(CODEC.pack(rows), CODEC) if sparse else rows, labels)
 
-    returns, discounts = generator.normal(size=32).astype(np.float32), np.float32(0.5) * (np.arange(32) < step % 3)
+    returns = generator.normal(size=32).astype(np.float32)
+    discounts = np.where(np.arange(32) < step % 3, 0.5, 0).astype(np.float32)
     return Batch(inputs(32), generator.integers(3, size=32), returns, discounts, inputs(step % 3), np.arange(step % 3))
 
 

@@ -47,7 +47,8 @@ def one_epoch(stream):
     batches, seen = [], 0
     for batch in stream.batches(16, seed=0):
         batches.append(batch)
-        if (seen := seen + len(batch.actions)) >= stream.steps:
+        seen += len(batch.actions)
+        if seen >= stream.steps:
             return batches
     raise AssertionError("batches never end")
 

@@ -119,7 +119,7 @@ def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(cli, t
     built = build(tmp_path / "other", *study, assets=["online_policy"])
     tuned = built["online_policy[real/0]"]
     assert start.manifest.fingerprint in tuned.manifest.settings["online"]["start"]
-    [_, *behind], behind_start = (cli("lineage", own.path, "--json").json["artifacts"] for own in (tuned, start))
+    [_, *behind], behind_start = (cli("lineage", policy.path, "--json").json["artifacts"] for policy in (tuned, start))
     assert behind == behind_start
     start.path.rename(tmp_path / "moved")
     [_, lost] = cli("lineage", tuned.path, "--json").json["artifacts"]

@@ -46,9 +46,9 @@ def test_the_gru_equals_torchs_and_clears_between_episodes():
     params = jax.tree.map(lambda leaf: generator.normal(size=leaf.shape).astype("f"), params)
     states, _ = gru.apply({"params": params}, inputs, None, ended)
 
-    twin, own = torch.nn.GRU(3, 5).requires_grad_(False), params["inputs"]
+    twin, projection = torch.nn.GRU(3, 5).requires_grad_(False), params["inputs"]
     for weight, array in zip(
-        twin.parameters(), (own["kernel"], params["kernel"], own["bias"], params["bias"]), strict=True
+        twin.parameters(), (projection["kernel"], params["kernel"], projection["bias"], params["bias"]), strict=True
     ):
         weight[:] = torch.tensor(array.T)
     for world, steps in ((0, slice(0, 4)), (0, slice(4, 7)), (1, slice(0, 7))):

@@ -33,7 +33,8 @@ def test_one_control_is_paid_for_the_goal_alone_and_the_other_for_each_task_and_
 
 
 def test_a_control_is_one_experts_network_that_sees_its_task():
-    network = TaskConditioned(expert := ActorCritic(action_count=3, width=8, depth=1), 2)
+    expert = ActorCritic(action_count=3, width=8, depth=1)
+    network = TaskConditioned(expert, 2)
     seen = np.array([[0.5, 0], [0.5, 1], [0.5, 2]], np.float32)
     shapes = jax.eval_shape(network.init, key_for("test"), seen)["params"]
     normal = np.random.default_rng(0).normal
@@ -50,7 +51,7 @@ def test_a_skills_lead_is_paired_by_world_and_said_in_words():
     ours = np.arange(40) < 20
     for theirs, words in ((np.arange(40) < 14, "35%: the skill leads"), (np.arange(40) < 26, "65%: the skill trails")):
         row = against_controls("dig", played(ours), {"goal": played(theirs), "tasks": played(theirs[::-1])})
-        paired = stats.ttest_rel(ours * 1, theirs * 1).confidence_interval()
+        paired = stats.ttest_rel(ours.astype(int), theirs.astype(int)).confidence_interval()
         np.testing.assert_allclose(row["controls"]["goal"]["difference"]["interval"], paired)
         said = in_words([row | {"name": "dig", "steps_in_all": 9}, {"controls": {}}])
         assert f"PPO paid for the goal meets it in {words}" in said
