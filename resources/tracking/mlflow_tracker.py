@@ -36,7 +36,7 @@ from resources.runtime.processes import has_died, this_process
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Point, in_group
 from resources.store.manifest import ArtifactRef
-from resources.tracking.mlflow_database import follow_move
+from resources.tracking.mlflow_internals import follow_move
 from resources.tracking.writer_lease import WriterLease
 
 MAX_PARAMETER_LENGTH = 6000

@@ -6,7 +6,7 @@ from pathlib import Path
 from resources.files import sha256_of_json
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.tracking.mlflow_database import whole_runs
+from resources.tracking.mlflow_internals import whole_runs
 
 
 class Reported:
