@@ -246,7 +246,8 @@ def _require_held_out(wordings: Wordings, trained: EnvSettings, file: str, field
 
 
 def _worded(goals: Sequence[str], wordings: Wordings) -> str:
-    if lacking := next((goal for goal in goals if goal not in wordings), None):
+    lacking = next((goal for goal in goals if goal not in wordings), None)
+    if lacking is not None:
         problem = f"The goal {lacking} has no wordings. Add some to env.wordings, or leave it out of env.goals."
         raise BadInput(problem, field="env.goals")
     return json.dumps({goal: wordings[goal] for goal in goals})

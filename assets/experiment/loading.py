@@ -166,7 +166,8 @@ def _validated(final: dict[str, Assignment]) -> Experiment:
     except ValidationError as error:
         raise _explain(error.errors()[0], final) from None
     key = "execution.slurm.local_assets"
-    if unknown := next((asset for asset in experiment.execution.slurm.local_assets if asset not in GRAPH), None):
+    unknown = next((asset for asset in experiment.execution.slurm.local_assets if asset not in GRAPH), None)
+    if unknown is not None:
         raise final[key].origin.refuse(
             f"{key}: there is no asset {unknown}. Did you mean {nearest(unknown, GRAPH)}?", key
         )

@@ -89,6 +89,7 @@ def test_extends_merges_key_by_key_and_overrides_win(write):
         ),
         ("execution: {server_url: localhost}", 1, "execution.server_url", "http://"),
         ("execution: {server_url: 'http://me:hunter2@127.0.0.1'}", 1, "execution.server_url", "is set, but must not"),
+        ("execution.slurm.local_assets: ['', reprot]", 1, "execution.slurm.local_assets", "there is no asset"),
         ("name: ../elsewhere", 1, "name", "letters"),
         ("extends: dmeo", 1, "extends", "Did you mean demo?"),
         ("extends: study.yaml", 1, "extends", "circle"),
