@@ -1,1 +1,1 @@
-"""What exists and what it is made from: each study declares its assets, and the planner fingerprints them."""
+"""Each study declares its assets here, and the planner works out their fingerprints and what is left to build."""

@@ -1,4 +1,7 @@
-"""Pinning the names in an experiment to content: a model to its revision, a template or module to its text."""
+"""Pinning replaces the names in an experiment with content: a model's revision, or a template's or module's text.
+
+A fingerprint covers the pinned settings. So editing a file changes it, and moving the file doesn't.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from ops.algorithms.online.settings import open_start
 from ops.data.imports.settings import ImportedShard
 from ops.envs.craftax.wordings import SHIPPED, Wordings, letters_of, read_wordings
 from ops.envs.settings import GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax
-from ops.evaluation.settings import PinnedCondition
+from ops.evaluation.settings import EnvChange, PinnedCondition
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
 from ops.llm.labels.fitting import fitted
 from ops.llm.labels.settings import LabellerSettings, LabellerSpec
@@ -31,223 +34,310 @@ from resources.models.traits import Question
 from resources.store.artifact import Artifact
 from resources.store.lineage import start_name
 
+_RULES_OF_ANY_GAME = "You are playing a game. Earn as much reward as you can."
+
 
 class Unresolved(Exception):
-    """The model's revision can't be known offline."""
-
-
-OTHER_RULES = "You are playing a game. Earn as much reward as you can."
+    """A model's revision can't be known, since this machine is offline and has never seen the model."""
 
 
 class Pinned:
-    """Each name is pinned when first needed, so a plan that stops before labelling never asks about the model."""
+    """A `Pinned` gives parts of an experiment's settings with their names pinned to content, for use in recipes.
+
+    Each name is pinned when it is first needed, so a plan that stops before labelling never asks about the model.
+    """
 
     def __init__(self, experiment: Experiment, models: ModelResolver) -> None:
         self.experiment = experiment
-        self.locations: dict[str, str] = {}
-        self.revisions: dict[str, str] = {}  # of the models from the hub, by section
+        self.locations: dict[str, str] = {}  # for each pinned name so far, where its files are
+        self.revisions: dict[str, str] = {}  # the revision of each model from the hub, by its section
         self._models = models
+
+    # --- The game ---
 
     @cached_property
     def env(self) -> EnvSettings:
-        """Without what only scenes depend on."""
+        """The game is given here without the settings that only the text of its scenes depends on."""
         env = self.experiment.env
-        goals = sorted(set(env.goals) or self._wordings) if env.name in INSTRUCTION_GAMES else ()
-        name = self._module(env.name, "env.name")
+        goals: list[str] = []
+        if env.name in INSTRUCTION_GAMES:
+            goals = sorted(set(env.goals) or self._wordings)
+        name = self._pin_code(env.name, "env.name")
         return EnvSettings(name=name, time_limit=env.time_limit, version=env.version, goals=tuple(goals))
 
     @cached_property
     def described_env(self) -> EnvSettings:
+        """The game is given here with the settings that the text of its scenes depends on."""
         env = self.experiment.env
-        describe = env.describe and self._module(env.describe, "env.describe")
-        wordings = _worded(self.env.goals, self._wordings) if self.env.goals else None
+        describe = self._pin_code(env.describe, "env.describe") if env.describe else None
+        wordings = _wordings_as_json(self.env.goals, self._wordings) if self.env.goals else None
         return EnvSettings.part_of(self.env, describe=describe, wordings=wordings, split=env.split)
 
     @cached_property
     def _wordings(self) -> Wordings:
         env = self.experiment.env
         wordings = read_wordings(Path(env.wordings or SHIPPED))
-        _worded(env.goals, wordings)  # a goal without any is refused before PPO learns it
+        _require_wordings(env.goals, wordings)  # now, before PPO spends hours on a goal that has none
         return wordings
 
     def condition(self, name: str, env: EnvSettings, prompts: PromptSettings | None) -> PinnedCondition:
-        """What it changes for a policy that was trained in `env`, and on such `prompts` if it reads any."""
-        stated, prefix = self.experiment.evaluation.conditions[name], f"evaluation.conditions.{name}"
-        changes = stated.env.model_dump(exclude_none=True)
-        if not env.goals and (worded := next((key for key in ("wordings", "split") if key in changes), None)):
-            problem = f"{prefix}.env.{worded} is only for {' and '.join(INSTRUCTION_GAMES)}. Leave it out."
-            raise BadInput(problem, field=f"{prefix}.env.{worded}")
-        for key in changes.keys() & {"name", "describe"}:
-            changes[key] = self._module(changes[key], f"{prefix}.env.{key}")
-        if stated.env.wordings:
-            wordings = read_wordings(Path(stated.env.wordings))
-            changes["wordings"] = _worded(env.goals, wordings)
-            if changes.get("split", env.split) == "test":
-                _require_held_out(wordings, env, stated.env.wordings, f"{prefix}.env.wordings")
-        changed, template = EnvSettings.part_of(env, **changes), stated.labeller.template
+        """Pin the evaluation condition `name`, for a policy that was trained in `env` and on `prompts`.
+
+        `prompts` is None for a policy that reads no labels.
+        """
+        condition = self.experiment.evaluation.conditions[name]
+        section = f"evaluation.conditions.{name}"
+        changed_env = self._change_env(env, condition.env, f"{section}.env")
+
+        template = None
+        if condition.labeller.template and prompts:
+            template = self._pin_template(condition.labeller.template, prompts, f"{section}.labeller.template")
+
         return PinnedCondition(
             name=name,
-            env=changed if prompts else changed.without_scenes(),
-            labels=stated.labels,
-            every=stated.labeller.every,
-            template=self._template(template, prompts, f"{prefix}.labeller.template") if template and prompts else None,
+            env=changed_env if prompts else changed_env.without_scenes(),
+            labels=condition.labels,
+            every=condition.labeller.every,
+            template=template,
         )
 
-    @cached_property
-    def imports(self) -> dict[str, ImportedShard]:
-        """By their partitions of the asset `imported`."""
-        return {shard.partition: shard for shard in self.experiment.dataset.imported_shards.values()}
+    def _change_env(self, env: EnvSettings, change: EnvChange, section: str) -> EnvSettings:
+        """Return `env` with a condition's changes, pinned. `section` is where they are written, for errors."""
+        changes = change.model_dump(exclude_none=True)
+        for key in ("wordings", "split"):
+            if key in changes and not env.goals:
+                problem = f"{section}.{key} is only for {' and '.join(INSTRUCTION_GAMES)}. Leave it out."
+                raise BadInput(problem, field=f"{section}.{key}")
+
+        for key in ("name", "describe"):
+            if key in changes:
+                changes[key] = self._pin_code(changes[key], f"{section}.{key}")
+
+        if change.wordings:
+            wordings = read_wordings(Path(change.wordings))
+            changes["wordings"] = _wordings_as_json(env.goals, wordings)
+            if changes.get("split", env.split) == "test":
+                _require_held_out(wordings, env, change.wordings, f"{section}.wordings")
+        return EnvSettings.part_of(env, **changes)
+
+    # --- Prompts and labels ---
 
     @cached_property
     def prompts(self) -> PromptSettings:
+        """The settings of prompts have here the template's text in place of its name."""
         labeller = self.experiment.labeller
-        template = self._template(labeller.template, labeller, "labeller.template", needs_history=labeller.history > 0)
+        needs_history = labeller.history > 0
+        template = self._pin_template(labeller.template, labeller, "labeller.template", needs_history=needs_history)
         return PromptSettings.part_of(labeller, template=template)
 
-    def _template(self, name: str, prompts: PromptSettings, field: str, *, needs_history: bool = False) -> str:
+    def _pin_template(self, name: str, prompts: PromptSettings, field: str, *, needs_history: bool = False) -> str:
+        """Return a template's text, or the pinned name of a function that makes prompts."""
         if plugins.is_reference(name):
-            return self._module(name, field)
+            return self._pin_code(name, field)
         if name == AUTO:
             name = "full" if is_jax(self.experiment.env.name) and not self.experiment.env.describe else "plain"
-        # A condition may mean to hide the scene.
+        # A condition's template need not show the scene, since the condition may mean to hide it.
         needs_scene = prompts.inputs != "image" and field == "labeller.template"
         return read_template(name, needs_scene=needs_scene, needs_history=needs_history)
 
     @cached_property
     def labeller(self) -> LabellerSpec:
+        """The labeller has here its template's text, its model's revision, and a choice made for each `auto`."""
         labeller = self.experiment.labeller
-        pinned: dict[str, Any] = {"template": self.prompts.template}
-        # Where there is no model to ask.
-        pinned |= {
+        pinned: dict[str, Any] = {
+            "template": self.prompts.template,
+            # These two stand only if there is no model to ask. `_pin_labeller_model` replaces them.
             "pooling": "last" if labeller.pooling == AUTO else labeller.pooling,
             "chat": labeller.chat is not False,
         }
-        if labeller.pool_over == ("generated" if labeller.generate_tokens else "prompt"):
-            pinned["pool_over"] = "auto"  # two spellings of one thing must share a fingerprint
+
+        # Two spellings of one thing must share a fingerprint.
+        auto_pool_over = "generated" if labeller.generate_tokens else "prompt"
+        if labeller.pool_over == auto_pool_over:
+            pinned["pool_over"] = "auto"
         if not labeller.generate_tokens or not labeller.temperature:
-            pinned |= {"temperature": 0, "generation_seed": 0}
+            pinned["temperature"] = 0
+            pinned["generation_seed"] = 0
+
         if not labeller.is_built_in:
-            pinned["backend"] = self._module(labeller.backend, "labeller.backend")
-            if is_folder(name := labeller.model):
-                files = filter(Path.is_file, Path(name).rglob("*"))
-                pinned["model"] = self._folder(name, sha256_of_files(Path(name), files))
+            pinned["backend"] = self._pin_code(labeller.backend, "labeller.backend")
+            if is_folder(labeller.model):
+                pinned["model"] = self._pin_folder(labeller.model, _digest_of_files(labeller.model, "**/*"))
         elif labeller.backend != "http" or labeller.width is None:  # with a width, a server's model is taken on trust
-            pinned |= self._model(labeller)
+            pinned |= self._pin_labeller_model(labeller)
         return LabellerSpec.part_of(labeller, **pinned)
 
+    def _pin_labeller_model(self, labeller: LabellerSettings) -> dict[str, Any]:
+        """Return the labeller's settings that depend on its model, such as its revision, width and layer."""
+        pinned_name, model = self.resolve("labeller", labeller.model, labeller.revision)
+        trust_remote_code = self.experiment.execution.trust_remote_code
+        question = Question(labeller.model, model.revision, labeller.reads_images, trust_remote_code)
+        traits = self._models.traits(question, model, is_served=labeller.backend != "transformers")
+        if traits is None:
+            raise Unresolved(f"labeller.model {labeller.model}")
+
+        fitted_settings = fitted(labeller, traits)
+        if fitted_settings["pooling"] == "sentence" and is_folder(labeller.model):
+            # A sentence model keeps its pooling and its last layers in numbered folders, which count too.
+            modules_digest = _digest_of_files(labeller.model, "[0-9]*_*/*")
+            pinned_name = self._pin_folder(labeller.model, sha256_of_json([model.revision, modules_digest]))
+        return {"model": pinned_name, "revision": model.revision, **fitted_settings}
+
     def labeller_of(self, labels: LabelSource, trained: LabellerSpec | None = None) -> LabellerSpec:
-        """The experiment's labeller, or a control's. A checkpoint that is `trained` keeps its own random code."""
-        seed = trained.random_weights if trained else None
-        own_seed = int(key_for("untrained weights", self.experiment.seed)[0])
-        labeller = labels.labeller(self.labeller, own_seed if seed is None else seed)
+        """Return the labeller that makes `labels`, which is the experiment's or a control's version of it.
+
+        `trained` is the labeller that an existing checkpoint was trained with. A control then keeps that one's random
+        weights or its lexical width.
+        """
+        weights_seed = int(key_for("untrained weights", self.experiment.seed)[0])
+        if trained and trained.random_weights is not None:
+            weights_seed = trained.random_weights
+
+        labeller = labels.labeller(self.labeller, weights_seed)
         if trained and labels is LEXICAL:
             return LabellerSpec.part_of(labeller, width=trained.width)
         return labeller
 
+    # --- Data, learners and checkpoints ---
+
+    @cached_property
+    def imports(self) -> dict[str, ImportedShard]:
+        """The imported shards are listed here by their partitions of the asset `imported`."""
+        return {shard.partition: shard for shard in self.experiment.dataset.imported_shards.values()}
+
     @cached_property
     def learner(self) -> str | None:
-        return (name := self.experiment.awr.learner) and self._module(name, "awr.learner")
-
-    @cached_property
-    def start_labeller(self) -> LabellerSpec | None:
-        """That of the checkpoint in `online.start`, if it names one."""
-        online = self.experiment.online
-        return PolicyCard.read(open_start(online.start)).labeller if online.starts_from_folder else None
-
-    @cached_property
-    def player(self) -> PlayerSpec:
-        player = self.experiment.player
-        player = player.without(*["history"] * (player.form == "plain"))
-        usual = read_template("full").partition("{%")[0].strip() if self.env.name in GAMES else OTHER_RULES
-        examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
-        pinned: dict[str, Any] = {"rules": player.rules or usual, "examples": examples[-player.max_examples :]}
-        return PlayerSpec.part_of(player, **pinned, **self.chat("player", player))
+        """The user's offline learner, if `awr.learner` names one, is pinned to its code."""
+        learner = self.experiment.awr.learner
+        return None if learner is None else self._pin_code(learner, "awr.learner")
 
     @cached_property
     def ppo_checkpoint(self) -> str | None:
-        """`with_imports` has turned its name into its folder."""
-        if (folder := self.experiment.ppo.checkpoint) is None:
+        """The checkpoint in `ppo.checkpoint`, if there is one, is named by its content."""
+        folder = self.experiment.ppo.checkpoint  # `with_imports` has turned its name into its folder
+        if folder is None:
             return None
-        self.locations[name := start_name(Artifact.open(Path(folder)).manifest)] = folder
-        return name
+        return self._pin_checkpoint(Artifact.open(Path(folder)), folder)
 
     @cached_property
     def online_start(self) -> str:
+        """Online training starts from `scratch`, from `awr`, or from a checkpoint that is named by its content."""
         online = self.experiment.online
         if not online.starts_from_folder:
             return online.start
-        card = PolicyCard.read(checkpoint := open_start(online.start))
-        if (
-            card.labeller
-            and (labels := live_labels_of(card.player))
-            and (changes := card.labeller.differences(self.labeller_of(labels, card.labeller).for_using()))
-        ):
+
+        checkpoint = open_start(online.start)
+        self._require_same_labeller(PolicyCard.read(checkpoint))
+        return self._pin_checkpoint(checkpoint, online.start)
+
+    @cached_property
+    def start_labeller(self) -> LabellerSpec | None:
+        """The checkpoint in `online.start`, if there is one, was trained with this labeller."""
+        online = self.experiment.online
+        return PolicyCard.read(open_start(online.start)).labeller if online.starts_from_folder else None
+
+    def _require_same_labeller(self, start: PolicyCard) -> None:
+        """Refuse a checkpoint in `online.start` that would get other labels than it was trained on."""
+        labels = live_labels_of(start.player)
+        if start.labeller is None or labels is None:
+            return
+
+        changes = start.labeller.differences(self.labeller_of(labels, start.labeller).for_using())
+        if changes:
             raise BadInput(
                 f"online.start was trained with another labeller: {'; '.join(changes.values())}. Use the same one.",
                 field=next(iter(changes)),
             )
-        name = start_name(checkpoint.manifest)
-        self.locations[name] = online.start
-        return name
 
-    def _model(self, labeller: LabellerSettings) -> dict[str, Any]:
-        name, model = self.resolve("labeller", labeller.model, labeller.revision)
-        path, execution = labeller.model, self.experiment.execution
-        question = Question(path, model.revision, labeller.reads_images, execution.trust_remote_code)
-        if (traits := self._models.traits(question, model, is_served=labeller.backend != "transformers")) is None:
-            raise Unresolved(f"labeller.model {path}")
-        pinned = fitted(labeller, traits)
-        if pinned["pooling"] == "sentence" and is_folder(path):  # its pooling and last layers are in folders
-            modules = sha256_of_files(Path(path), filter(Path.is_file, Path(path).glob("[0-9]*_*/*")))
-            name = self._folder(path, sha256_of_json([model.revision, modules]))
-        return {"model": name, "revision": model.revision, **pinned}
+    # --- Chat models ---
+
+    @cached_property
+    def player(self) -> PlayerSpec:
+        """The language model that plays has here its rules, its examples and its model's revision."""
+        player = self.experiment.player
+        if player.form == "plain":
+            player = player.without("history")
+
+        if self.env.name in GAMES:
+            default_rules = read_template("full").partition("{%")[0].strip()  # the template opens with the rules
+        else:
+            default_rules = _RULES_OF_ANY_GAME
+        examples = [example for file in player.examples for example in read_examples(Path(file), player.scene)]
+
+        return PlayerSpec.part_of(
+            player,
+            rules=player.rules or default_rules,
+            examples=examples[-player.max_examples :],
+            **self.chat("player", player),
+        )
 
     def chat(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
+        """Return the settings to replace in `chat`, so that its model is pinned."""
         if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision
             return {"dtype": ChatSettings().dtype}
-        name, model = self.resolve(SECTIONS[role], chat.model, chat.revision)
-        return {"model": name, "revision": model.revision}
+        pinned_name, model = self.resolve(SECTIONS[role], chat.model, chat.revision)
+        return {"model": pinned_name, "revision": model.revision}
+
+    # --- Pinning one name ---
 
     def resolve(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
-        """With the name that goes into fingerprints."""
+        """Find the model that `section` of the experiment names. Return its name for fingerprints, and the model."""
         model = self._models.resolve(name, revision, f"{section}.model")
         if model is None:
             raise Unresolved(f"{section}.model {name}")
         if is_folder(name):
-            return self._folder(name, model.revision), model
+            return self._pin_folder(name, model.revision), model
         self.revisions[section] = model.revision
         return name, model
 
-    def _folder(self, path: str, digest: str) -> str:
-        pinned = f"folder@{digest[:16]}"
-        self.locations[pinned] = path
-        return pinned
+    def _pin_folder(self, folder: str, digest: str) -> str:
+        pinned_name = f"folder@{digest[:16]}"
+        self.locations[pinned_name] = folder
+        return pinned_name
 
-    def _module(self, name: str, field: str) -> str:
+    def _pin_checkpoint(self, checkpoint: Artifact, folder: str) -> str:
+        pinned_name = start_name(checkpoint.manifest)
+        self.locations[pinned_name] = folder
+        return pinned_name
+
+    def _pin_code(self, name: str, field: str) -> str:
+        """Add the code's digest to a reference to a user's code. Any other name stays as it is."""
         if not plugins.needs_pinning(name, field):
             return name
-        pinned = plugins.pin(name, field)
-        self.locations[pinned] = name
-        return pinned
+        pinned_name = plugins.pin(name, field)
+        self.locations[pinned_name] = name
+        return pinned_name
+
+
+def _digest_of_files(folder: str, pattern: str) -> str:
+    files = [path for path in Path(folder).glob(pattern) if path.is_file()]
+    return sha256_of_files(Path(folder), files)
 
 
 def _require_held_out(wordings: Wordings, trained: EnvSettings, file: str, field: str) -> None:
     """Refuse a condition's test wording that the policy was trained on, under any goal."""
     if trained.wordings is None:  # the policy read none
         return
+
     seen = {letters_of(wording) for splits in json.loads(trained.wordings).values() for wording in splits["train"]}
     for goal in trained.goals:
         for wording in wordings[goal]["test"]:
             if letters_of(wording) in seen:
-                problem = f"{file}: {wording!r}, in {goal}'s test, is one of the wordings that training uses"
                 raise BadInput(
-                    f"{problem}. Replace it with one that the policies have not seen.", file=file, field=field
+                    f"{file}: {wording!r}, in {goal}'s test, is one of the wordings that training uses. "
+                    "Replace it with one that the policies have not seen.",
+                    file=file,
+                    field=field,
                 )
 
 
-def _worded(goals: Sequence[str], wordings: Wordings) -> str:
-    lacking = next((goal for goal in goals if goal not in wordings), None)
-    if lacking is not None:
-        problem = f"The goal {lacking} has no wordings. Add some to env.wordings, or leave it out of env.goals."
-        raise BadInput(problem, field="env.goals")
+def _require_wordings(goals: Sequence[str], wordings: Wordings) -> None:
+    for goal in goals:
+        if goal not in wordings:
+            problem = f"The goal {goal} has no wordings. Add some to env.wordings, or leave it out of env.goals."
+            raise BadInput(problem, field="env.goals")
+
+
+def _wordings_as_json(goals: Sequence[str], wordings: Wordings) -> str:
+    _require_wordings(goals, wordings)
     return json.dumps({goal: wordings[goal] for goal in goals})

@@ -1,4 +1,4 @@
-"""The experiment, composed from each subject's own settings. `assets.registry` adds each further study's."""
+"""An `Experiment` gathers all the settings of a run. `assets.registry` adds the sections of the other studies."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, TypeVar
@@ -20,20 +20,26 @@ from ops.settings import Seed, Settings, safe_name
 from resources.errors import BadInput
 
 VARIANT_MARK = "--"
-VARIANTS = "variants"  # the key of `sweep` that has the named ones
+"""In a variant's name, this separates the sweep's name from the variant's values, as in `study--beta-5`."""
+
+VARIANTS = "variants"
+"""Named variants are written under this key of `sweep`."""
+
 Section = TypeVar("Section", bound=Settings)
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where an experiment was read from. It is no setting, so equal experiments may differ in it."""
+class ExperimentSource:
+    """An `ExperimentSource` says where an experiment was read from. Equal experiments may differ in it."""
 
-    name: str = field(default="", compare=False)  # a preset's, or a file's path
-    is_overridden: bool = field(default=False, compare=False)
+    name: str = field(default="", compare=False)  # a preset's name, or a file's path
+    is_overridden: bool = field(default=False, compare=False)  # whether any key was changed, as with `--set`
 
 
 class Experiment(Settings):
-    _source: Source = PrivateAttr(Source())
+    """An `Experiment` is a validated experiment file, with one section for each subject. It is frozen."""
+
+    _source: ExperimentSource = PrivateAttr(ExperimentSource())
 
     name: Annotated[str, AfterValidator(safe_name)] = Field(
         "experiment",
@@ -65,42 +71,50 @@ class Experiment(Settings):
 
     @field_validator("awr", "online")
     @classmethod
-    def _name_each_arm(cls, section: AwrSettings | OnlineSettings, info: ValidationInfo) -> Settings:
-        labeller = info.data.get("labeller", LabellerSettings())  # absent if it is invalid, which is reported first
+    def _expand_auto_arms(cls, section: AwrSettings | OnlineSettings, info: ValidationInfo) -> Settings:
+        """Replace `auto` in a list of arms with the default arms for this labeller."""
+        # The labeller is absent if it is invalid, and that error is then reported first.
+        labeller = info.data.get("labeller", LabellerSettings())
         return section.model_copy(update={"arms": expand_auto(section.arms, labeller)})
 
     @property
-    def source(self) -> Source:
+    def source(self) -> ExperimentSource:
+        """The source names the preset or file that the experiment was read from."""
         return self._source
 
-    def read_from(self, source: Source) -> Self:
+    @property
+    def family(self) -> str:
+        """The family is the name of the sweep that this is a variant of, or else the experiment's name.
+
+        The variants of a family share their queue, their workers and their cap on jobs.
+        """
+        return self.name.partition(VARIANT_MARK)[0]
+
+    @property
+    def uses_language_model(self) -> bool:
+        """An experiment uses a language model as a player if that is evaluated, or plays the dataset."""
+        return self.study == "main" and (self.player.enabled or self.dataset.is_played_by("player"))
+
+    def read_from(self, source: ExperimentSource) -> Self:
+        """Return a copy that remembers `source` as where it was read from."""
         copy = self.model_copy()
         copy._source = source
         return copy
 
     def with_auto_arms(self) -> Self:
-        """As it would be written, for settings that may get another back end. It can't be planned."""
-        sections: dict[str, AwrSettings | OnlineSettings] = {"awr": self.awr, "online": self.online}
-        return self.model_copy(
-            update={
-                key: section.model_copy(update={"arms": restore_auto(section.arms, self.labeller)})
-                for key, section in sections.items()
-            }
-        )
+        """Return a copy with `auto` in place of the default arms, as a user would write it.
+
+        It is for settings that may get another back end, whose default arms differ. The copy can't be planned.
+        """
+        awr = self.awr.model_copy(update={"arms": restore_auto(self.awr.arms, self.labeller)})
+        online = self.online.model_copy(update={"arms": restore_auto(self.online.arms, self.labeller)})
+        return self.model_copy(update={"awr": awr, "online": online})
 
     def section(self, kind: type[Section]) -> Section:
-        """A further study's, with its type."""
+        """Return the section whose class is `kind`. A study that `assets.registry` adds finds its settings so."""
         return next(value for _, value in self if type(value) is kind)
 
-    @property
-    def uses_language_model(self) -> bool:
-        return self.study == "main" and (self.player.enabled or self.dataset.is_played_by("player"))
-
     def require_main_study(self, reason: str) -> None:
+        """Refuse an experiment of any other study, with `reason` at the end of the message."""
         if self.study != "main":
             raise BadInput(f"{self.name} is a {self.study} study. {reason}", field="study")
-
-    @property
-    def family(self) -> str:
-        """For a variant, its sweep's name. Variants share their queue, their workers and their cap on jobs."""
-        return self.name.partition(VARIANT_MARK)[0]

@@ -1,4 +1,4 @@
-"""How a study, its assets and their inputs are declared.
+"""A study, its assets and their inputs are declared with the classes here: `Study`, `AssetKind` and `Edge`.
 
 Code that is slow to import is named by a `Reference`, so that planning imports none of it.
 """
@@ -16,122 +16,180 @@ from ops.settings import Settings
 from resources.plugins import Locations
 
 Partition = str | None
-Condition = Callable[[Experiment, Partition], bool]
+"""A partition is named by a key, such as the shard `3` or the policy `real/0`. An unpartitioned asset has None."""
+
+PartitionFilter = Callable[[Experiment, Partition], bool]
+"""A partition filter says whether something holds for one partition of an asset."""
+
 Reference = str
-"""`module:name`."""
+"""A reference names a function or a value as `module:name`, so that it is imported only when it is needed."""
 
 
 @dataclass(frozen=True)
 class Edge:
+    """An `Edge` says that an asset reads another, and which of that one's partitions.
+
+    The asset that is read is upstream, and the one that reads it is downstream.
+    """
+
+    # The upstream asset.
     asset: str
-    same_partition: bool = False  # otherwise, all of them
-    only_for: Condition = lambda experiment, downstream: True
+    # If true, each downstream partition reads one upstream partition. Otherwise it reads all of them.
+    same_partition: bool = False
+    # Whether a downstream partition has this input at all.
+    only_for: PartitionFilter = lambda experiment, downstream: True
+    # With `same_partition`, the upstream partition's key, in case it differs from the downstream one's.
     renamed: Callable[[Experiment, Partition], Partition] = lambda experiment, downstream: downstream
+    # Without `same_partition`, whether a downstream partition reads this upstream one.
     keeps: Callable[[Experiment, Partition, Partition], bool] = lambda experiment, upstream, downstream: True
 
 
 class Sizing(NamedTuple):
-    """What an artifact's size is estimated from."""
+    """A `Sizing` holds what the size of one artifact is estimated from, before it is built."""
 
     experiment: Experiment
     partition: Partition
-    settings: dict[str, Any]  # of its recipe
-    labels: Callable[[Partition], int]  # how many a shard has
+    settings: dict[str, Any]  # the artifact's recipe, as JSON
+    labels_in: Callable[[Partition], int]  # returns the number of labels in a shard
 
 
 @dataclass(frozen=True)
 class AssetKind:
+    """An `AssetKind` declares one asset: what it is made from, which op builds it, and how it is shown."""
+
     name: str
     description: str
-    op: str  # a module with `build(job)`
-    code_version: int = 1  # raise it when the op starts to write something else for the same recipe and inputs
-    recipe_type: Any = Settings  # a class of settings, or a union of them
-    recipe: Callable[[Pinned, Partition], Settings] = lambda pinned, _: Settings()  # by default, its inputs decide all
+    # A module with a function `build(job)`.
+    op: str
+    # Raise it when the op starts to write something else for the same recipe and inputs.
+    code_version: int = 1
+    # The recipe's class of settings, or a union of such classes.
+    recipe_type: Any = Settings
+    # Returns the settings that shape one partition. By default there are none, and the inputs decide everything.
+    recipe: Callable[[Pinned, Partition], Settings] = lambda pinned, partition: Settings()
     partitions: Callable[[Experiment], Sequence[Partition]] = lambda experiment: (None,)
     inputs: tuple[Edge, ...] = ()
+    # Whether an experiment has this asset at all.
     is_used: Callable[[Experiment], bool] = lambda experiment: True
-    is_read: Callable[[Experiment], bool] = lambda experiment: True  # if not, it is built only when it is named
-    locations: Callable[[Pinned, Partition], Locations] = lambda pinned, _: pinned.locations
+    # Whether anything in the experiment reads it. If not, it is built only when a command names it.
+    is_read: Callable[[Experiment], bool] = lambda experiment: True
+    # Returns where the files are that the recipe names by their content.
+    locations: Callable[[Pinned, Partition], Locations] = lambda pinned, partition: pinned.locations
 
-    # Before it is built, and before it is published.
-    size: Callable[[Sizing], int] = lambda sizing: 0  # bytes, for `--dry-run`
-    files: Callable[[Sizing], int] = lambda sizing: 4  # and folders, beyond its own folder and manifest
-    scales_with: tuple[str, ...] = ()  # what its time is proportional to: keys of its recipe, or a shard's `labels`
-    preflight: Reference | None = None  # (Trial) -> None, which raises now what would fail after hours
+    # --- Estimates, for `--dry-run` ---
+    # Returns an artifact's size in bytes.
+    size: Callable[[Sizing], int] = lambda sizing: 0
+    # Returns its number of files and folders, not counting its own folder and its manifest.
+    files: Callable[[Sizing], int] = lambda sizing: 4
+    # What its build time is proportional to: keys of its recipe, or `labels` for the number of labels in its shard.
+    scales_with: tuple[str, ...] = ()
+
+    # --- Checks ---
+    # A function `(Trial) -> None`, which raises before the run what would otherwise fail after hours.
+    preflight: Reference | None = None
+    # Whether a recipe needs that preflight.
     needs_preflight: Callable[[Any], bool] = lambda recipe: True
-    checks: Reference | None = None  # a tuple of `Check`
-    plays: Form | None = None  # if its op plays its recipe's `env`, whose behaviour is then recorded and compared
-    checks_peers: bool = False  # its op refuses to make a shard that disagrees with the others
+    # A tuple of `Check`, which an artifact must pass before it is published.
+    checks: Reference | None = None
+    # How the op opens its recipe's `env`, if it plays it. The game's behaviour is then recorded and compared.
+    plays: Form | None = None
+    # Whether the op refuses to make a shard that disagrees with the other shards.
+    checks_peers: bool = False
 
-    # Where it is built.
-    is_queued: bool = False  # by a worker, if the queue is on
-    runs_like: str | None = None  # the asset whose SLURM settings it takes, if it has none of its own
+    # --- Where it is built ---
+    # Whether a queue worker builds it, if the queue is on.
+    is_queued: bool = False
+    # The asset whose SLURM settings it takes, if the experiment gives none for this one.
+    runs_like: str | None = None
 
-    # What Dagster, MLflow and the commands make of it.
-    preview: Reference | None = None  # (Artifact) -> Preview
-    is_checkpoint: bool = False  # a run and a model in MLflow, which `load_policy` and `evaluate` take
-    episodes_file: str | None = None  # if it evaluates a checkpoint; this and its summary go to that one's run
-    results: Reference | None = None  # (Artifact) -> Results, for MLflow and `compare`
+    # --- How Dagster, MLflow and the commands treat it ---
+    # A function `(Artifact) -> Preview`, whose result Dagster shows.
+    preview: Reference | None = None
+    # A checkpoint gets a run and a model in MLflow, and `load_policy` and `evaluate` take it.
+    is_checkpoint: bool = False
+    # For an evaluation of a checkpoint, its table of episodes. That and its summary go to the checkpoint's MLflow run.
+    episodes_file: str | None = None
+    # A function `(Artifact) -> Results`, for MLflow and `compare`.
+    results: Reference | None = None
     is_report: bool = False
-    plots: Reference | None = None  # of a report: (its summary, its inputs by asset) -> each `Plot` by name
-    is_shard: bool = False  # its artifacts open in the episode viewer
-    has_one: bool = False  # partition, which then is no choice to offer in Dagster
-    group: str = "main"  # its study, which the registry fills in
+    # For a report, a function from its summary and its inputs, by asset, to each `Plot` by name.
+    plots: Reference | None = None
+    # A shard opens in the episode viewer.
+    is_shard: bool = False
+    # Whether it never has more than one partition, so that Dagster need not offer a choice.
+    has_one: bool = False
+    # The name of its study, which `Study.kinds` fills in.
+    group: str = "main"
 
     def load_checks(self) -> tuple[Any, ...]:
+        """Import and return the checks that an artifact of this asset must pass."""
         return pkgutil.resolve_name(self.checks) if self.checks else ()
 
     @property
     def is_chained(self) -> bool:
-        """Whether its partitions build on each other."""
+        """An asset is chained if its partitions build on each other."""
         return any(edge.asset == self.name for edge in self.inputs)
 
 
 class Clash(NamedTuple):
-    """Settings from different sections that can't work together. They are refused as the file is loaded."""
+    """A `Clash` names settings from different sections that can't work together. Loading the file refuses them."""
 
     problem: str
-    keys: tuple[str, ...]  # the one to change, then the others that play a part
+    keys: tuple[str, ...]  # the key to change, and then the others that play a part
 
 
 IsPath = Callable[[str, Path], bool]
-"""Of a value as it was typed, and of the path that it would name."""
+"""An `IsPath` says whether a setting's value is a path. It gets the value as typed, and the path that it would name."""
 
 
 def always_a_path(typed: str, path: Path) -> bool:
+    """Say that the value is a path, for a setting that can be nothing else."""
     return True
 
 
 def is_model_folder(typed: str, path: Path) -> bool:
-    """As opposed to a name on the hub."""
+    """Say whether a model is given as a folder, and not as a name on the Hugging Face hub."""
     return path.is_dir() or typed.startswith((".", "~"))
 
 
 @dataclass(frozen=True)
 class Study:
-    name: str  # the value of `study`, and the name of its section in an experiment file
-    assets: tuple[AssetKind, ...]  # used by this study alone, unless they are `shared`
-    results_table: Reference  # (its report's summary) -> text for the terminal
-    settings: type[Settings] | None = None  # its section
-    description: str = ""  # of that section
-    shared: tuple[str, ...] = ()  # assets that other studies use too, as their `is_used` says
-    clashes: Callable[[Experiment], Iterable[Clash]] = lambda experiment: ()  # asked where any of its assets is used
-    paths: Mapping[str, IsPath] = field(default_factory=dict)  # keys that may be relative to the experiment's file
+    """A `Study` declares one graph of assets, with its section of the experiment file."""
+
+    # The value of the key `study`, and the name of the study's section in an experiment file.
+    name: str
+    # Only this study uses them, unless they are named in `shared`.
+    assets: tuple[AssetKind, ...]
+    # A function from its report's summary to text for the terminal.
+    results_table: Reference
+    # The class of its section, and that section's description in the settings reference.
+    settings: type[Settings] | None = None
+    description: str = ""
+    # The assets that other studies use too, wherever their `is_used` says so.
+    shared: tuple[str, ...] = ()
+    # Yields the settings that can't work together. It is called for any experiment that uses one of the assets.
+    clashes: Callable[[Experiment], Iterable[Clash]] = lambda experiment: ()
+    # The keys whose value may be a path, which is then relative to the experiment's file.
+    paths: Mapping[str, IsPath] = field(default_factory=dict)
+    # The subclass of `PolicyLoader` that opens its checkpoints.
     policy_loader: Reference = "ops.policies.loading:PolicyLoader"
+    # Whether it evaluates in the worlds of a JAX `Environment`, and not in those of a `VectorEnv`.
     has_jax_worlds: bool = True
 
     @property
     def has_results(self) -> bool:
+        """A study has results if `compare` can read the evaluations of one of its assets."""
         return any(kind.results for kind in self.assets)
 
     @property
     def kinds(self) -> list[AssetKind]:
-        """Its assets, as the graph holds them."""
+        """The graph holds the study's assets in this form: named for the study, and used by no other unless shared."""
+        return [self._as_member(kind) for kind in self.assets]
 
-        def own(kind: AssetKind) -> AssetKind:
-            is_shared = kind.name in self.shared
-            return replace(
-                kind, group=self.name, is_used=lambda e: (is_shared or e.study == self.name) and kind.is_used(e)
-            )
+    def _as_member(self, kind: AssetKind) -> AssetKind:
+        is_shared = kind.name in self.shared
 
-        return list(map(own, self.assets))
+        def is_used(experiment: Experiment) -> bool:
+            return (is_shared or experiment.study == self.name) and kind.is_used(experiment)
+
+        return replace(kind, group=self.name, is_used=is_used)

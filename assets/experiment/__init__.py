@@ -1,1 +1,1 @@
-"""The experiment file's schema, and reading it."""
+"""An experiment file is read here, checked against the schema, and expanded into the variants of its sweep."""

@@ -1,4 +1,6 @@
-"""From YAML text to `key = value` assignments that remember where they were written.
+"""An experiment file and its overrides are parsed here into assignments, which remember where they were written.
+
+An assignment gives one dotted key, such as `awr.beta`, its value. Keys are checked here, and values later.
 
 Scalars stay text, and the schema decides what they mean. YAML's own guesses (`3e-4` is a string, `no` is
 false, the last of two equal keys wins) never apply.
@@ -21,198 +23,300 @@ from resources.errors import BadInput
 from resources.runtime.addresses import without_passwords
 
 CONDITIONS = "evaluation.conditions"
-_ANY_CONDITION = f"{CONDITIONS}.NAME"
-KEYS = (
-    "extends",
-    *flatten(Condition().model_dump(), f"{_ANY_CONDITION}."),
-    *flatten(FullExperiment().model_dump()),
-    *(f"execution.slurm.jobs.{kind}.{key}" for kind in (*GRAPH, WORKER, SERVE) for key in JobSettings.model_fields),
-)
-SECTIONS = tuple(dict.fromkeys(key[: dot.start()] for key in KEYS for dot in re.finditer(r"\.", key)))
+"""Evaluation conditions are written under this key, each with a name that the user chooses."""
+
 SWEEP = "sweep."
+"""A swept key has this prefix, as in `sweep.awr.beta`."""
+
 NAMED = SWEEP + VARIANTS
-_EMPTY = ("", "~", "null", "Null", "NULL")
-_FIXES = {"\\t": "Use spaces instead of tabs", "alias": "Put a value that starts with * in quotes"}
+"""A sweep's named variants are written under this key."""
+
+_ANY_CONDITION = f"{CONDITIONS}.NAME"
+_YAML_NULLS = ("", "~", "null", "Null", "NULL")
+
+
+def _all_keys() -> tuple[str, ...]:
+    keys = ["extends"]
+    keys += flatten(Condition().model_dump(), f"{_ANY_CONDITION}.")
+    keys += flatten(FullExperiment().model_dump())
+    for job in (*GRAPH, WORKER, SERVE):
+        keys += [f"execution.slurm.jobs.{job}.{key}" for key in JobSettings.model_fields]
+    return tuple(keys)
+
+
+def _sections_of(keys: Iterable[str]) -> tuple[str, ...]:
+    """Return each section that holds one of the keys, once. `a.b.c` is in the sections `a` and `a.b`."""
+    sections = []
+    for key in keys:
+        words = key.split(".")
+        sections += [".".join(words[:length]) for length in range(1, len(words))]
+    return tuple(dict.fromkeys(sections))
+
+
+KEYS = _all_keys()
+"""These are all the keys that take a value. In a condition's keys, `NAME` stands for the condition's name."""
+
+_SECTIONS = _sections_of(KEYS)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A line of a file, or an override when there is no file."""
+    """An `Origin` is where something was written: a line of a file, or an override if there is no file."""
 
     file: Path | None = None
     line: int | None = None
 
     def at(self, mark: Any) -> "Origin":
+        """Return the origin of a position in the same file, which PyYAML gives as a mark."""
         return Origin(self.file, mark.line + 1)
 
     def refuse(self, problem: str, key: str | None = None) -> BadInput:
-        place = "--set" if self.file is None else f"{self.file}" + (f", line {self.line}" if self.line else "")
-        return BadInput(f"{place}: {without_passwords(problem)}", file=self.file, field=key and without_passwords(key))
+        """Return the error for a problem with what was written here. Passwords are taken out of it."""
+        if self.file is None:
+            place = "--set"
+        elif self.line:
+            place = f"{self.file}, line {self.line}"
+        else:
+            place = str(self.file)
+        field = None if key is None else without_passwords(key)
+        return BadInput(f"{place}: {without_passwords(problem)}", file=self.file, field=field)
 
 
 class Assignment(NamedTuple):
+    """An `Assignment` gives a dotted key a value, which has not been validated yet.
+
+    For `sweep.variants`, the value may map each variant's name to a list of that variant's assignments.
+    """
+
     key: str
     value: Any
     origin: Origin
 
 
 def from_file_text(text: str, file: Path) -> list[Assignment]:
-    root = _parse(text, Origin(file))
+    """Parse the text of an experiment file. `file` is only for errors, and for paths that are relative to it."""
+    root = _parse_yaml(text, Origin(file))
     if root is None:
         raise Origin(file, 1).refuse("the file is empty. Write some `key: value` lines, or run `craftline init`.")
-    return list(_distinct(_from_node(root, "", Origin(file))))
+    return _require_distinct(_from_node(root, "", Origin(file)))
 
 
 def from_override_text(override: str) -> list[Assignment]:
-    """`awr.beta=5`, with the value written as in the file."""
+    """Parse an override such as `awr.beta=5`, whose value is written as it would be in the file."""
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise Origin().refuse(f"{override!r} has no value. Write key=value, as in awr.beta=5.", key)
     _require_known(key, Origin())
-    if not text.startswith(("[", "{", '"', "'")):  # so that a path can hold `#` or `: `
-        return list(from_override_value(key, None if text in _EMPTY else text))
-    return list(_from_node(_parse(text, Origin(), key), key, Origin()))
+
+    # Only brackets and quotes are read as YAML, so that a plain path can hold `#` or `: `.
+    if text.startswith(("[", "{", '"', "'")):
+        return list(_from_node(_parse_yaml(text, Origin(), key), key, Origin()))
+    return list(from_override_value(key, None if text in _YAML_NULLS else text))
 
 
 def from_override_value(key: str, value: Any) -> Iterator[Assignment]:
+    """Yield the assignments of an override from Python, where a section's value is a mapping.
+
+    An empty `key` stands for the whole experiment.
+    """
     if key:
         _require_known(key, Origin())
+
     if key == NAMED and isinstance(value, Mapping):
-        yield Assignment(key, {name: list(from_override_value("", own or {})) for name, own in value.items()}, Origin())
+        variants = {name: list(from_override_value("", settings or {})) for name, settings in value.items()}
+        yield Assignment(key, variants, Origin())
     elif key == CONDITIONS and not (value and isinstance(value, Mapping)):
-        yield Assignment(key, value, Origin())
+        yield Assignment(key, value, Origin())  # it chooses among conditions, and defines none
     elif key and not _is_section(key):
         yield Assignment(key, str(value) if isinstance(value, Path) else value, Origin())
     elif isinstance(value, Mapping):
-        for inner, inner_value in value.items():
-            yield from from_override_value(f"{key}.{inner}" if key else inner, inner_value)
+        for word, inner_value in value.items():
+            yield from from_override_value(_join(key, word), inner_value)
     else:
-        raise _not_a_section(key, Origin())
+        raise _section_has_value_error(key, Origin())
 
 
-def _parse(text: str, origin: Origin, key: str | None = None) -> Any:
+def changed_key(key: str) -> str:
+    """Return the key that a condition's key changes, such as `env.name`. Any other key is returned as it is."""
+    return _without_condition_name(key).removeprefix(f"{_ANY_CONDITION}.")
+
+
+# --- Reading YAML ---
+
+
+def _parse_yaml(text: str, origin: Origin, key: str | None = None) -> Any:
+    """Return the root of the text's tree of YAML nodes, or None if the text is empty."""
     try:
         # Text pasted from a web page has no-break spaces, which YAML takes for letters.
         return yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        problem = " ".join(filter(None, [error.context, error.problem]))
-        fix = next(
-            (fix for sign, fix in _FIXES.items() if sign in problem), "Check the indentation, colons and brackets"
-        )
-        raise origin.at(error.problem_mark).refuse(f"not valid YAML ({problem}). {fix}.", key) from error
+        problem = " ".join(part for part in (error.context, error.problem) if part)
+        raise origin.at(error.problem_mark).refuse(f"not valid YAML ({problem}). {_fix_for(problem)}.", key) from error
     except yaml.YAMLError as error:
         raise origin.refuse("holds a control character, which YAML forbids. Remove it.", key) from error
     except RecursionError:
         raise origin.refuse("is nested too deeply. Remove the nesting.", key) from None
 
 
+def _fix_for(yaml_problem: str) -> str:
+    if "\\t" in yaml_problem:
+        return "Use spaces instead of tabs"
+    if "alias" in yaml_problem:
+        return "Put a value that starts with * in quotes"
+    return "Check the indentation, colons and brackets"
+
+
 def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment]:
+    """Yield the assignments in the node that is written under `key`. An empty key stands for the whole experiment."""
     if key == NAMED and isinstance(node, yaml.MappingNode):
-        yield Assignment(key, _variants(node, origin), origin)
-        return
-    if key == CONDITIONS and isinstance(node, yaml.MappingNode) and not node.value:
+        yield Assignment(key, _named_variants(node, origin), origin)
+    elif key == CONDITIONS and not isinstance(node, yaml.MappingNode):  # a name or a list chooses among conditions
+        yield Assignment(key, _plain_value(node, key, origin), origin)
+    elif key == CONDITIONS and not node.value:  # `{}` chooses none
         yield Assignment(key, None, origin)
-        return
-    if (key and not _is_section(key)) or (key == CONDITIONS and not isinstance(node, yaml.MappingNode)):
-        yield Assignment(key, _value(node, key, origin), origin)
-        return
-    if isinstance(node, yaml.ScalarNode | yaml.MappingNode) and not node.value and _generic(key) == _ANY_CONDITION:
-        raise origin.refuse(f"{key} changes nothing. Give it a key, as in {{labels: zeroed}}.", key)
-    if isinstance(node, yaml.ScalarNode) and _value(node, key, origin) is None:
-        return  # a section whose keys are all commented out
+    elif key and not _is_section(key):
+        yield Assignment(key, _plain_value(node, key, origin), origin)
+    else:
+        yield from _from_section(node, key, origin)
+
+
+def _from_section(node: yaml.Node, section: str, origin: Origin) -> Iterator[Assignment]:
+    is_empty = isinstance(node, yaml.ScalarNode | yaml.MappingNode) and not node.value
+    if is_empty and _without_condition_name(section) == _ANY_CONDITION:
+        raise origin.refuse(f"{section} changes nothing. Give it a key, as in {{labels: zeroed}}.", section)
+    if _is_null(node):
+        return  # all its keys are commented out
     if not isinstance(node, yaml.MappingNode):
-        raise _not_a_section(key, origin.at(node.start_mark))
-    seen: dict[str, Origin] = {}
-    for name, value in node.value:
-        here = origin.at(name.start_mark)
-        word = name.value if isinstance(name, yaml.ScalarNode) else "?"
-        inner = f"{key}.{word}" if key else word
-        _require_known(inner, here)
-        if inner in seen:
-            raise _repeated(inner, here, seen[inner])
-        seen[inner] = here
-        yield from _from_node(value, inner, here)
+        raise _section_has_value_error(section, origin.at(node.start_mark))
+
+    origins: dict[str, Origin] = {}
+    for name_node, value_node in node.value:
+        key = _join(section, _name_in(name_node))
+        key_origin = origin.at(name_node.start_mark)
+        _require_known(key, key_origin)
+        if key in origins:
+            raise _repeated_key_error(key, key_origin, origins[key])
+        origins[key] = key_origin
+        yield from _from_node(value_node, key, key_origin)
 
 
-def _variants(node: yaml.MappingNode, origin: Origin) -> dict[str, list[Assignment]]:
-    """Each is written like a small experiment file."""
-    found: dict[str, list[Assignment]] = {}
-    for name, settings in node.value:
-        here, word = origin.at(name.start_mark), name.value if isinstance(name, yaml.ScalarNode) else "?"
-        if word in found:
-            raise here.refuse(f"{NAMED} has {word} twice. Give each variant a name of its own.", NAMED)
-        if not isinstance(settings, yaml.MappingNode) and (settings.value or isinstance(settings, yaml.SequenceNode)):
-            raise here.refuse(f"the variant {word} must be a set of keys, as in {{labeller.layer: 6}}.", NAMED)
-        found[word] = list(_distinct(_from_node(settings, "", here)))
-    return found
+def _named_variants(node: yaml.MappingNode, origin: Origin) -> dict[str, list[Assignment]]:
+    """Return each named variant's assignments. A variant is written like a small experiment file."""
+    variants: dict[str, list[Assignment]] = {}
+    for name_node, settings_node in node.value:
+        name = _name_in(name_node)
+        name_origin = origin.at(name_node.start_mark)
+        if name in variants:
+            raise name_origin.refuse(f"{NAMED} has {name} twice. Give each variant a name of its own.", NAMED)
+
+        is_blank = isinstance(settings_node, yaml.ScalarNode) and not settings_node.value
+        if not is_blank and not isinstance(settings_node, yaml.MappingNode):
+            raise name_origin.refuse(f"the variant {name} must be a set of keys, as in {{labeller.layer: 6}}.", NAMED)
+        variants[name] = _require_distinct(_from_node(settings_node, "", name_origin))
+    return variants
 
 
-def _distinct(assignments: Iterable[Assignment]) -> Iterable[Assignment]:
-    found: dict[str, Assignment] = {}
-    for assignment in assignments:
-        if earlier := found.get(assignment.key):
-            raise _repeated(assignment.key, assignment.origin, earlier.origin)
-        found[assignment.key] = assignment
-    return found.values()
-
-
-def _value(node: yaml.Node, key: str, origin: Origin) -> Any:
+def _plain_value(node: yaml.Node, key: str, origin: Origin) -> Any:
+    """Return a node as None, text or a list of texts. A swept key has a list of those."""
     if isinstance(node, yaml.ScalarNode):
-        return None if not node.style and node.value in _EMPTY else node.value
-    if isinstance(node, yaml.SequenceNode) and key.startswith(SWEEP):
-        return [_value(item, key.removeprefix(SWEEP), origin) for item in node.value]
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
+        return None if _is_null(node) else node.value
+    if isinstance(node, yaml.SequenceNode):
+        if key.startswith(SWEEP):
+            return [_plain_value(item, key.removeprefix(SWEEP), origin) for item in node.value]
+        if all(isinstance(item, yaml.ScalarNode) for item in node.value):
+            return [item.value for item in node.value]
     raise origin.refuse(f"{key} takes one value or a flat list. Remove the nesting.", key)
 
 
+def _is_null(node: yaml.Node) -> bool:
+    """Say whether a node is blank or spells null. In quotes, which give it a style, `null` is text."""
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value in _YAML_NULLS
+
+
+def _name_in(node: yaml.Node) -> str:
+    """Return the text of a mapping's key. YAML also allows a list there, which names nothing."""
+    return node.value if isinstance(node, yaml.ScalarNode) else "?"
+
+
+# --- Checking keys ---
+
+
+def _join(section: str, word: str) -> str:
+    return f"{section}.{word}" if section else word
+
+
 def _is_section(key: str) -> bool:
-    return key == "sweep" or _generic(key.removeprefix(SWEEP)) in SECTIONS
+    return key == "sweep" or _without_condition_name(key.removeprefix(SWEEP)) in _SECTIONS
 
 
-def _generic(key: str) -> str:
-    """With `NAME` for a condition's name."""
+def _without_condition_name(key: str) -> str:
+    """Return the key as `KEYS` has it, with `NAME` in place of a condition's name."""
     return re.sub(rf"^{re.escape(CONDITIONS)}\.[^.]*", _ANY_CONDITION, key)
 
 
-def changed_key(key: str) -> str:
-    """The key that a condition's key changes. Any other stands for itself."""
-    return _generic(key).removeprefix(f"{_ANY_CONDITION}.")
+def _require_distinct(assignments: Iterable[Assignment]) -> list[Assignment]:
+    """Return the assignments as a list, or refuse a key that is set twice, as by `awr.beta` and in `awr`."""
+    by_key: dict[str, Assignment] = {}
+    for assignment in assignments:
+        if assignment.key in by_key:
+            raise _repeated_key_error(assignment.key, assignment.origin, by_key[assignment.key].origin)
+        by_key[assignment.key] = assignment
+    return list(by_key.values())
 
 
 def _require_known(key: str, origin: Origin) -> None:
+    """Refuse a key that is neither a setting nor a section, or that is swept and can't be."""
     if key in ("sweep.name", "sweep.extends"):
         raise origin.refuse(f"{key.removeprefix(SWEEP)} can't be swept. Remove it from sweep.", key)
     if key.startswith(SWEEP + CONDITIONS):
         raise origin.refuse(f"{CONDITIONS} can't be swept. Name each condition there instead.", key)
+
     if key.startswith(f"{CONDITIONS}."):
-        name = key.split(".")[2]
-        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII) or name == UNCHANGED:
-            rule = f"at most 40 ASCII letters, digits, dashes or underscores, and not {UNCHANGED}"
-            raise origin.refuse(f"{CONDITIONS}: the name {name!r} must be {rule}.", CONDITIONS)
-        if _generic(key) not in (*KEYS, *SECTIONS):
-            known = ", ".join(flatten(Condition().model_dump()))
-            raise origin.refuse(f"a condition can't change {changed_key(key)}. It can change {known}.", key)
-        return
-    if key == NAMED or (key := key.removeprefix(SWEEP)) in KEYS or _is_section(key):
-        return
+        _require_known_in_condition(key, origin)
+    elif key != NAMED:
+        plain_key = key.removeprefix(SWEEP)
+        if plain_key not in KEYS and not _is_section(plain_key):
+            raise _unknown_key_error(plain_key, origin)
+
+
+def _require_known_in_condition(key: str, origin: Origin) -> None:
+    name = key.split(".")[2]
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII) or name == UNCHANGED:
+        rule = f"at most 40 ASCII letters, digits, dashes or underscores, and not {UNCHANGED}"
+        raise origin.refuse(f"{CONDITIONS}: the name {name!r} must be {rule}.", CONDITIONS)
+
+    if _without_condition_name(key) not in (*KEYS, *_SECTIONS):
+        changeable = ", ".join(flatten(Condition().model_dump()))
+        raise origin.refuse(f"a condition can't change {changed_key(key)}. It can change {changeable}.", key)
+
+
+def _unknown_key_error(key: str, origin: Origin) -> BadInput:
     section, _, word = key.rpartition(".")
-    if re.fullmatch(r"\d+", word):
-        raise origin.refuse(f"{word} is not a key. Write numbers without commas, as in 1_000 or 1e3.", section)
-    everything = [known for known in (*KEYS, *SECTIONS, "sweep", NAMED) if not known.startswith(_ANY_CONDITION)]
-    siblings = [known for known in everything if known.rpartition(".")[0] == section]
-    misplaced = [known for known in everything if known.rpartition(".")[2] == word]
-    guess = nearest(key, misplaced or siblings or everything)
-    raise origin.refuse(f"unknown key {key}. Did you mean {guess}?", key)
+    if re.fullmatch(r"\d+", word):  # YAML reads `{steps: 1,000}` as the keys `steps` and `000`
+        return origin.refuse(f"{word} is not a key. Write numbers without commas, as in 1_000 or 1e3.", section)
+
+    known_keys = [known for known in (*KEYS, *_SECTIONS, "sweep", NAMED) if not known.startswith(_ANY_CONDITION)]
+    with_same_word = [known for known in known_keys if known.rpartition(".")[2] == word]
+    in_same_section = [known for known in known_keys if known.rpartition(".")[0] == section]
+    guess = nearest(key, with_same_word or in_same_section or known_keys)
+    return origin.refuse(f"unknown key {key}. Did you mean {guess}?", key)
 
 
-def _repeated(key: str, again: Origin, first: Origin) -> BadInput:
+def _repeated_key_error(key: str, again: Origin, first: Origin) -> BadInput:
     return again.refuse(f"{key} is repeated; it is already set on line {first.line}. Keep one of them.", key)
 
 
-def _not_a_section(key: str, origin: Origin) -> BadInput:
-    if not key:
+def _section_has_value_error(section: str, origin: Origin) -> BadInput:
+    if not section:
         return origin.refuse("an experiment is a set of `key: value` lines. `craftline init` writes one.")
-    inner = (known.removeprefix(_generic(key)) for known in KEYS if known.startswith(f"{_generic(key)}."))
-    example = next((key + own for own in inner if "NAME" not in own), "sweep.awr.beta")
-    return origin.refuse(f"{key} is a section, not a value. Set a key in it, such as {example}.", key)
+    problem = f"{section} is a section, not a value. Set a key in it, such as {_example_key_in(section)}."
+    return origin.refuse(problem, section)
+
+
+def _example_key_in(section: str) -> str:
+    prefix = f"{_without_condition_name(section)}."
+    for key in KEYS:
+        rest = key.removeprefix(prefix)
+        if key.startswith(prefix) and "NAME" not in rest:
+            return f"{section}.{rest}"
+    return "sweep.awr.beta"  # `KEYS` has none of the sweep's keys

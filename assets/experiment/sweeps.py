@@ -1,8 +1,11 @@
-"""A sweep's variants. Each is an experiment of its own, so they share whatever has the same fingerprint."""
+"""A sweep is expanded here into its variants.
+
+Each variant is an experiment of its own, so variants share whatever has the same fingerprint. A variant is made from a
+*mix*, which is one value for each swept key, and one name if the sweep has named variants.
+"""
 
 import itertools
 import re
-from functools import reduce
 from pathlib import PurePath
 from typing import Any
 
@@ -11,44 +14,71 @@ from assets.settings import VARIANT_MARK, VARIANTS, Experiment
 from ops.settings import put_at, shown
 from resources.files import sha256_of_json
 
-MAX_NAME = 80
+_MAX_NAME_LENGTH = 80
+_HASH_LENGTH = 6
 
 
 def variants_of(experiment: Experiment) -> list[Experiment]:
-    """With no sweep, the experiment alone."""
-    return [_variant(experiment, mix) for mix in mixes_of(experiment)] if experiment.sweep else [experiment]
+    """Return an experiment for each mix of the sweep, or just `experiment` if it has no sweep."""
+    if not experiment.sweep:
+        return [experiment]
+    return [_variant(experiment, mix) for mix in mixes_of(experiment)]
 
 
 def mixes_of(experiment: Experiment) -> list[dict[str, Any]]:
-    """A value for each swept key, and a name for `variants`, in the order of `variants_of`."""
-    return [dict(zip(experiment.sweep, mix, strict=True)) for mix in itertools.product(*experiment.sweep.values())]
+    """Return each variant's values by swept key, in the order of `variants_of`. The key `variants` has its name."""
+    combinations = itertools.product(*experiment.sweep.values())
+    return [dict(zip(experiment.sweep, values, strict=True)) for values in combinations]
 
 
 def value_at(experiment: Experiment, key: str) -> Any:
-    return reduce(lambda outer, word: dict(outer)[word], key.split("."), experiment)
+    """Return the value of a dotted key, such as `awr.beta`."""
+    value: Any = experiment
+    for word in key.split("."):
+        value = dict(value)[word]
+    return value
 
 
 def _variant(experiment: Experiment, mix: dict[str, Any]) -> Experiment:
-    values = dict(mix)
-    if isinstance(named := experiment.sweep.get(VARIANTS), dict):
-        values |= named[values.pop(VARIANTS)]
-    stated = experiment.with_auto_arms() if "labeller.backend" in values else experiment
-    settings: dict[str, Any] = stated.model_dump() | {"name": name_of(experiment.name, mix), "sweep": {}}
-    for key, value in values.items():
+    changes = dict(mix)
+    named_variants = experiment.sweep.get(VARIANTS)
+    if isinstance(named_variants, dict):
+        variant_name = changes.pop(VARIANTS)
+        changes |= named_variants[variant_name]
+
+    # Another back end may have other default arms.
+    base = experiment.with_auto_arms() if "labeller.backend" in changes else experiment
+    settings = base.model_dump()
+    settings["name"] = name_of(experiment.name, mix)
+    settings["sweep"] = {}
+    for key, value in changes.items():
         put_at(settings, key, value)
     return FullExperiment.model_validate(settings).read_from(experiment.source)
 
 
 def name_of(family: str, values: dict[str, Any]) -> str:
-    """As in `study--beta-5_seed-1`. A hash tells apart those that had to be shortened."""
+    """Return the name of the variant with these values, as in `study--beta-5_seed-1`.
+
+    If a value or the whole name had to be shortened, a hash at the end tells it from the other variants.
+    """
     if not values:
         return family
-    words = {key: shown(value) for key, value in values.items()}
-    parts = [f"{key.rpartition('.')[2]}-" * (key != VARIANTS) + PurePath(word).name for key, word in words.items()]
-    name = f"{family}{VARIANT_MARK}" + "_".join(
-        re.sub(r"[^\w.-]+", "-", part, flags=re.ASCII).strip("-") for part in parts
+
+    texts = {key: shown(value) for key, value in values.items()}
+    name = family + VARIANT_MARK + "_".join(_part_of_name(key, text) for key, text in texts.items())
+    shows_values_whole = all(
+        key == VARIANTS or re.fullmatch(r"-?[\w.]+", text, re.ASCII) for key, text in texts.items()
     )
-    is_plain = all(key == VARIANTS or re.fullmatch(r"-?[\w.]+", word, re.ASCII) for key, word in words.items())
-    if len(name) <= MAX_NAME and is_plain:
+    if shows_values_whole and len(name) <= _MAX_NAME_LENGTH:
         return name
-    return f"{name[: MAX_NAME - 7]}_{sha256_of_json([family, words])[:6]}"
+
+    suffix = "_" + sha256_of_json([family, texts])[:_HASH_LENGTH]
+    return name[: _MAX_NAME_LENGTH - len(suffix)] + suffix
+
+
+def _part_of_name(key: str, value: str) -> str:
+    """Turn `awr.beta` and `5` into `beta-5`. A named variant gives only its name, and a path only its last part."""
+    part = PurePath(value).name
+    if key != VARIANTS:
+        part = f"{key.rpartition('.')[2]}-{part}"
+    return re.sub(r"[^\w.-]+", "-", part, flags=re.ASCII).strip("-")

@@ -1,1 +1,1 @@
-"""The main study. `graph.py` declares its assets."""
+"""The main study asks whether a model's labels improve an agent. `graph.py` declares its assets."""

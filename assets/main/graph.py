@@ -1,21 +1,26 @@
-"""The main graph: from PPO's play, through labels, to a verdict."""
+"""The main study's graph leads from PPO's play, through a model's labels and offline learning, to a verdict.
+
+`_ASSETS` declares the assets in the order in which they run, and names the op of each. The functions before it say
+which experiments have an asset, and which of its inputs a partition reads. `assets/spec.py` describes every field.
+"""
 
 from functools import partial
+from pathlib import Path
 
 from assets.main import recipes, sizes
 from assets.main.conflicts import main_clashes
 from assets.main.partitions import (
     arms_on_stored_labels,
     evaluated,
-    filmed,
+    filmed_policies,
     offline_policies,
     online_policies,
+    policies_under_conditions,
+    policies_with_snapshots,
     policy_of,
-    under_conditions,
-    with_snapshots,
 )
 from assets.settings import Experiment
-from assets.spec import AssetKind, Condition, Edge, Partition, Study, is_model_folder
+from assets.spec import AssetKind, Edge, Partition, PartitionFilter, Study, is_model_folder
 from ops.algorithms.offline.settings import AwrRecipe
 from ops.algorithms.online.settings import AWR, SCRATCH, OnlineRecipe
 from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
@@ -38,62 +43,86 @@ from ops.policies.arms import (
 )
 from ops.probes.settings import ProbesRecipe
 from ops.report.settings import ReportRecipe
+from ops.settings import Settings
 from ops.studies.skills.settings import SKILLS
 
-
-def _for(*players: str) -> Condition:
-    return lambda _, partition: player_of(partition) in players
-
-
-def _is_imported(experiment: Experiment, shard: Partition) -> bool:
-    return shard in experiment.dataset.imported_shards
-
-
-def _is_labelled_here(experiment: Experiment, shard: Partition) -> bool:
-    return not experiment.dataset.keeps_labels_of(shard)
-
-
-def _reads(labels: LabelSource, _: Experiment, policy: Partition) -> bool:
-    return labels_of(player_of(policy)) is labels
-
-
-def _reads_or_skips(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
-    """Kept labels may have gaps. Every arm must then know where, to train on the same steps."""
-    dataset = experiment.dataset
-    may_have_gaps = labels is MODEL and any(map(dataset.keeps_labels_of, dataset.imported_shards))
-    return may_have_gaps or _reads(labels, experiment, policy)
-
-
-def _reads_from_scratch(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
-    return experiment.online.start == SCRATCH and _reads(labels, experiment, policy)
-
-
-def _draws_a_bank(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
-    is_shuffled = ARMS[player_of(policy)].second_input is SecondInput.SHUFFLED
-    return is_shuffled and _reads_from_scratch(labels, experiment, policy)
-
-
-def _is_wanted(labels: LabelSource, experiment: Experiment) -> bool:
-    """The model's own can be asked for, as for an export, even where no arm reads them."""
-    return experiment.dataset.labelled and labels in (MODEL, *map(labels_of, arms_on_stored_labels(experiment)))
-
-
-def _is_read(labels: LabelSource, experiment: Experiment) -> bool:
-    """By an arm or, if they are the model's, by the probes. A schedule, or keeping them, asks for those too."""
-    schedule = experiment.schedule
-    is_asked_for = experiment.probes.enabled or experiment.dataset.keep_labels or schedule.cron or schedule.sensor
-    return labels in map(labels_of, arms_on_stored_labels(experiment)) or bool(labels is MODEL and is_asked_for)
+# --- Shards ---
 
 
 def _shards(experiment: Experiment) -> list[str]:
     return experiment.dataset.partitions
 
 
+def _is_imported(experiment: Experiment, shard: Partition) -> bool:
+    return shard in experiment.dataset.imported_shards
+
+
+def _is_played(experiment: Experiment, shard: Partition) -> bool:
+    return not _is_imported(experiment, shard)
+
+
+def _import_partitions(experiment: Experiment) -> list[str]:
+    return [shard.partition for shard in experiment.dataset.imported_shards.values()]
+
+
+def _import_partition_of(experiment: Experiment, shard: Partition) -> str:
+    """Return the partition of `imported` that a shard of the dataset is adopted from."""
+    return experiment.dataset.imported_shards[str(shard)].partition
+
+
+def _adopts_other_game(recipe: Settings) -> bool:
+    """Say whether a shard is adopted from a game other than Craftax, whose shapes must be checked first."""
+    return isinstance(recipe, AdoptedRecipe) and recipe.other_game is not None
+
+
+# --- Labels ---
+
+
+def _is_labelled_here(experiment: Experiment, shard: Partition) -> bool:
+    """Say whether a shard's labels are computed, and not kept from its import."""
+    return not experiment.dataset.keeps_labels_of(shard)
+
+
 def _shards_labelled_here(experiment: Experiment) -> list[str]:
     return [shard for shard in _shards(experiment) if _is_labelled_here(experiment, shard)]
 
 
+def _has_generations(experiment: Experiment) -> bool:
+    """Say whether the model's replies are an asset of their own, which is made before the hidden states."""
+    if not experiment.dataset.labelled or not experiment.labeller.generates_apart:
+        return False
+    return bool(_shards_labelled_here(experiment))
+
+
+def _an_arm_trains_on(labels: LabelSource, experiment: Experiment) -> bool:
+    return any(labels_of(arm) is labels for arm in arms_on_stored_labels(experiment))
+
+
+def _has_labels(labels: LabelSource, experiment: Experiment) -> bool:
+    """Say whether the experiment has these labels.
+
+    The model's own can be asked for, as for an export, even where no arm reads them.
+    """
+    return experiment.dataset.labelled and (labels is MODEL or _an_arm_trains_on(labels, experiment))
+
+
+def _labels_are_read(labels: LabelSource, experiment: Experiment) -> bool:
+    """Say whether a plain run builds these labels.
+
+    It does if an arm trains on them. It also builds the model's own for the probes, for a schedule, or to keep them.
+    """
+    if _an_arm_trains_on(labels, experiment):
+        return True
+    has_schedule = bool(experiment.schedule.cron or experiment.schedule.sensor)
+    return labels is MODEL and (experiment.probes.enabled or experiment.dataset.keep_labels or has_schedule)
+
+
+def _any_labels_are_read(experiment: Experiment) -> bool:
+    return any(_labels_are_read(labels, experiment) for labels in LABEL_SOURCES)
+
+
 def _control_states(labels: LabelSource) -> AssetKind:
+    """Declare the asset that holds a control's labels, as `hidden_states` holds the model's."""
     return AssetKind(
         name=labels.states,
         description=f"{labels.description} for each prompt, as a control.",
@@ -102,9 +131,9 @@ def _control_states(labels: LabelSource) -> AssetKind:
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller_of(labels).for_saving()),
         partitions=_shards,
         inputs=(Edge("prompts", same_partition=True),),
-        is_used=partial(_is_wanted, labels),
+        is_used=partial(_has_labels, labels),
         checks_peers=True,
-        size=sizes.states,
+        size=sizes.state_bytes,
         files=sizes.state_files,
         scales_with=("labels",),
         checks="ops.checks:LABEL",
@@ -113,7 +142,8 @@ def _control_states(labels: LabelSource) -> AssetKind:
     )
 
 
-def _stats(labels: LabelSource) -> AssetKind:
+def _statistics(labels: LabelSource) -> AssetKind:
+    """Declare the asset that holds the statistics that these labels are normalised with."""
     return AssetKind(
         name=labels.stats,
         description=f"The mean and spread of each dimension of `{labels.states}`, over all shards.",
@@ -121,24 +151,81 @@ def _stats(labels: LabelSource) -> AssetKind:
         recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller_of(labels).for_using()),
         inputs=(Edge(labels.states),),
-        is_used=partial(_is_wanted, labels),
-        is_read=partial(_is_read, labels),
+        is_used=partial(_has_labels, labels),
+        is_read=partial(_labels_are_read, labels),
         checks="ops.checks:STATISTIC",
         runs_like=MODEL.stats,
     )
 
 
-_CHECKPOINT = (
-    Edge("awr_policy", same_partition=True, only_for=_for(*ARMS), renamed=lambda _, partition: policy_of(partition)),
+def _control_assets() -> list[AssetKind]:
+    """Declare the labels of each control, and their statistics."""
+    kinds = []
+    for labels in LABEL_SOURCES:
+        if labels is not MODEL:
+            kinds += [_control_states(labels), _statistics(labels)]
+    return kinds
+
+
+# --- What a policy and its evaluations read ---
+
+
+def _player_is(*players: str) -> PartitionFilter:
+    return lambda _, partition: player_of(partition) in players
+
+
+def _is_online_player(_: Experiment, partition: Partition) -> bool:
+    return player_of(partition).startswith(ONLINE)
+
+
+def _trains_on(labels: LabelSource, _: Experiment, policy: Partition) -> bool:
+    return labels_of(player_of(policy)) is labels
+
+
+def _trains_on_or_skips_gaps(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    """Say whether an offline policy reads these labels, if only to learn where they are missing.
+
+    Labels that are kept from an import may have gaps. Every arm must then know where, to train on the same steps.
+    """
+    dataset = experiment.dataset
+    may_have_gaps = labels is MODEL and any(map(dataset.keeps_labels_of, dataset.imported_shards))
+    return may_have_gaps or _trains_on(labels, experiment, policy)
+
+
+def _trains_from_scratch_on(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    return experiment.online.start == SCRATCH and _trains_on(labels, experiment, policy)
+
+
+def _draws_shuffle_bank_from(labels: LabelSource, experiment: Experiment, policy: Partition) -> bool:
+    is_shuffled = ARMS[player_of(policy)].second_input is SecondInput.SHUFFLED
+    return is_shuffled and _trains_from_scratch_on(labels, experiment, policy)
+
+
+def _reports_probes(experiment: Experiment, _: Partition) -> bool:
+    """Say whether an offline arm trains on the model's labels, which are what the probes are about."""
+    return any(labels_of(arm) is MODEL for arm in experiment.awr.arms)
+
+
+# An evaluation reads one of these, according to its player. `random` and the language model have no checkpoint.
+_EVALUATED_CHECKPOINT = (
+    Edge(
+        "awr_policy",
+        same_partition=True,
+        only_for=_player_is(*ARMS),
+        renamed=lambda _, partition: policy_of(partition),
+    ),
     Edge(
         "online_policy",
         same_partition=True,
-        only_for=lambda _, partition: player_of(partition).startswith(ONLINE),
+        only_for=_is_online_player,
         renamed=lambda _, partition: arm_of(policy_of(partition)),
     ),
-    Edge("ppo_policy", only_for=_for("ppo")),
-    Edge("skill_policy", only_for=_for(SKILLS)),
+    Edge("ppo_policy", only_for=_player_is("ppo")),
+    Edge("skill_policy", only_for=_player_is(SKILLS)),
 )
+
+
+# --- The assets ---
 
 _ASSETS = (
     AssetKind(
@@ -147,7 +234,7 @@ _ASSETS = (
         op="ops.data.imports.imported",
         recipe_type=RecordedRecipe | MinariRecipe | ImportRecipe,
         recipe=lambda pinned, partition: pinned.imports[str(partition)].recipe,
-        partitions=lambda experiment: [shard.partition for shard in experiment.dataset.imported_shards.values()],
+        partitions=_import_partitions,
         is_used=lambda experiment: bool(experiment.dataset.imported),
         locations=lambda pinned, partition: pinned.imports[str(partition)].locations,
         checks="ops.checks:SHARD",
@@ -161,7 +248,7 @@ _ASSETS = (
         recipe_type=PpoRecipe | GivenPolicyRecipe,
         recipe=recipes.ppo,
         is_used=lambda experiment: "ppo/0" in evaluated(experiment),
-        size=sizes.ppo_policy,
+        size=sizes.ppo_policy_bytes,
         scales_with=("ppo.total_steps",),
         checks="ops.checks:POLICY",
         preview="ops.report.previews:ppo_curves",
@@ -176,20 +263,15 @@ _ASSETS = (
         recipe=recipes.trajectories,
         partitions=_shards,
         inputs=(
-            Edge("ppo_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
-            Edge("skill_policy", only_for=lambda experiment, shard: not _is_imported(experiment, shard)),
-            Edge(
-                "imported",
-                same_partition=True,
-                only_for=_is_imported,
-                renamed=lambda experiment, shard: experiment.dataset.imported_shards[str(shard)].partition,
-            ),
+            Edge("ppo_policy", only_for=_is_played),
+            Edge("skill_policy", only_for=_is_played),
+            Edge("imported", same_partition=True, only_for=_is_imported, renamed=_import_partition_of),
         ),
-        size=sizes.trajectories,
+        size=sizes.trajectory_bytes,
         files=sizes.trajectory_files,
         scales_with=("dataset.steps_per_shard",),
         preflight="ops.data.adopting:preflight",
-        needs_preflight=lambda recipe: isinstance(recipe, AdoptedRecipe) and recipe.other_game is not None,
+        needs_preflight=_adopts_other_game,
         is_shard=True,
         checks="ops.checks:SHARD",
     ),
@@ -198,10 +280,10 @@ _ASSETS = (
         description="Each step's discounted return, and the discount left over where an episode was stopped.",
         op="ops.data.returns",
         recipe_type=ReturnsRecipe,
-        recipe=lambda pinned, _: ReturnsRecipe(returns=pinned.experiment.returns),
+        recipe=recipes.returns,
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True), Edge("preference_policy")),
-        size=lambda of: sizes.steps_in(of.experiment, of.partition) * sizes.BYTES_PER_RETURN,
+        size=sizes.return_bytes,
         files=lambda _: 1,
         checks="ops.checks:RETURN",
     ),
@@ -210,13 +292,13 @@ _ASSETS = (
         description="The scene at each labelled step, as text in the prompt template, and as a frame if wanted.",
         op="ops.llm.text.prompts",
         recipe_type=PromptsRecipe,
-        recipe=lambda pinned, _: PromptsRecipe(env=pinned.described_env, labeller=pinned.prompts),
+        recipe=recipes.prompts,
         partitions=_shards,
         inputs=(Edge("trajectories", same_partition=True),),
         is_used=lambda experiment: experiment.dataset.labelled,
-        is_read=lambda experiment: any(_is_read(labels, experiment) for labels in LABEL_SOURCES),
+        is_read=_any_labels_are_read,
         checks_peers=True,
-        size=sizes.prompts,
+        size=sizes.prompt_bytes,
         files=sizes.prompt_files,
         checks="ops.checks:PROMPT",
         preview="ops.report.previews:sample_prompt",
@@ -227,13 +309,13 @@ _ASSETS = (
         description="What the model writes in reply to each prompt.",
         op="ops.llm.labels.generations",
         recipe_type=LabelsRecipe,
-        recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller.for_generating()),
+        recipe=recipes.generations,
         partitions=_shards_labelled_here,
         inputs=(Edge("prompts", same_partition=True),),
-        is_used=lambda e: e.dataset.labelled and e.labeller.generates_apart and bool(_shards_labelled_here(e)),
-        is_read=partial(_is_read, MODEL),
+        is_used=_has_generations,
+        is_read=partial(_labels_are_read, MODEL),
         checks_peers=True,
-        size=lambda of: of.labels(of.partition) * of.experiment.labeller.generate_tokens * sizes.BYTES_PER_TOKEN,
+        size=sizes.generation_bytes,
         checks="ops.checks:GENERATION",
         scales_with=("labels",),
         is_queued=True,
@@ -252,28 +334,28 @@ _ASSETS = (
             Edge("generations", same_partition=True, only_for=_is_labelled_here),
         ),
         is_used=lambda experiment: experiment.dataset.labelled,
-        is_read=partial(_is_read, MODEL),
+        is_read=partial(_labels_are_read, MODEL),
         checks_peers=True,
-        size=sizes.states,
+        size=sizes.state_bytes,
         files=sizes.state_files,
         scales_with=("labels",),
         checks="ops.checks:LABEL",
         is_queued=True,
         is_shard=True,
     ),
-    _stats(MODEL),
+    _statistics(MODEL),
     AssetKind(
         name="probes",
         description="How well a linear model reads the game from the labels, on episodes that it was not fitted to.",
         op="ops.probes.probes",
         code_version=2,
         recipe_type=ProbesRecipe,
-        recipe=lambda pinned, _: ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using()),
+        recipe=recipes.probes,
         inputs=(Edge("trajectories"), Edge("returns"), Edge("hidden_states")),
         is_used=lambda experiment: experiment.dataset.labelled and experiment.probes.enabled,
         preview="ops.report.previews:probe_scores",
     ),
-    *(kind(labels) for labels in LABEL_SOURCES if labels is not MODEL for kind in (_control_states, _stats)),
+    *_control_assets(),
     AssetKind(
         name="awr_policy",
         description="A policy learned offline, for one arm and one training seed.",
@@ -284,11 +366,11 @@ _ASSETS = (
         inputs=(
             Edge("trajectories"),
             Edge("returns"),
-            Edge("ppo_policy", only_for=_for(ORACLE.name)),
-            *(Edge(labels.states, only_for=partial(_reads_or_skips, labels)) for labels in LABEL_SOURCES),
-            *(Edge(labels.stats, only_for=partial(_reads, labels)) for labels in LABEL_SOURCES),
+            Edge("ppo_policy", only_for=_player_is(ORACLE.name)),
+            *(Edge(labels.states, only_for=partial(_trains_on_or_skips_gaps, labels)) for labels in LABEL_SOURCES),
+            *(Edge(labels.stats, only_for=partial(_trains_on, labels)) for labels in LABEL_SOURCES),
         ),
-        size=sizes.awr_policy,
+        size=sizes.awr_policy_bytes,
         scales_with=("awr.steps",),
         preflight="ops.algorithms.offline.learner_trial:preflight",
         needs_preflight=lambda recipe: bool(recipe.awr.learner),
@@ -306,11 +388,11 @@ _ASSETS = (
         partitions=online_policies,
         inputs=(
             Edge("awr_policy", same_partition=True, only_for=lambda experiment, _: experiment.online.start == AWR),
-            *(Edge(labels.states, only_for=partial(_draws_a_bank, labels)) for labels in LABEL_SOURCES),
-            *(Edge(labels.stats, only_for=partial(_reads_from_scratch, labels)) for labels in LABEL_SOURCES),
+            *(Edge(labels.states, only_for=partial(_draws_shuffle_bank_from, labels)) for labels in LABEL_SOURCES),
+            *(Edge(labels.stats, only_for=partial(_trains_from_scratch_on, labels)) for labels in LABEL_SOURCES),
         ),
         is_used=lambda experiment: bool(experiment.online.arms),
-        size=sizes.online_policy,
+        size=sizes.online_policy_bytes,
         scales_with=("online.total_steps",),
         checks="ops.checks:POLICY",
         preview="ops.report.previews:ppo_curves",
@@ -324,7 +406,7 @@ _ASSETS = (
         recipe_type=EvaluationRecipe,
         recipe=recipes.evaluation,
         partitions=evaluated,
-        inputs=_CHECKPOINT,
+        inputs=_EVALUATED_CHECKPOINT,
         is_used=lambda experiment: bool(evaluated(experiment)),
         checks="ops.checks:EVALUATION",
         scales_with=("evaluation.episodes",),
@@ -339,8 +421,8 @@ _ASSETS = (
         plays="worlds",
         recipe_type=ConditionRecipe,
         recipe=recipes.condition,
-        partitions=under_conditions,
-        inputs=_CHECKPOINT,
+        partitions=policies_under_conditions,
+        inputs=_EVALUATED_CHECKPOINT,
         is_used=lambda experiment: bool(experiment.evaluation.conditions),
         preflight="ops.evaluation.condition:preflight",
         checks="ops.checks:EVALUATION",
@@ -356,11 +438,9 @@ _ASSETS = (
         op="ops.evaluation.curve",
         plays="worlds",
         recipe_type=CurveRecipe,
-        recipe=lambda pinned, partition: CurveRecipe.part_of(
-            recipes.evaluation(pinned, partition), points=pinned.experiment.evaluation.curve
-        ),
-        partitions=with_snapshots,
-        inputs=_CHECKPOINT,
+        recipe=recipes.curve,
+        partitions=policies_with_snapshots,
+        inputs=_EVALUATED_CHECKPOINT,
         is_used=lambda experiment: experiment.evaluation.curve > 0,
         scales_with=("evaluation.episodes", "points"),
     ),
@@ -370,13 +450,11 @@ _ASSETS = (
         op="ops.evaluation.video",
         plays="worlds",
         recipe_type=VideoRecipe,
-        recipe=lambda pinned, partition: VideoRecipe.part_of(
-            recipes.evaluation(pinned, partition), notes_unseen_texts=False
-        ),
-        partitions=filmed,
-        inputs=_CHECKPOINT,
-        is_used=lambda experiment: bool(filmed(experiment)),
-        size=lambda of: min(sizes.TYPICAL_EPISODE, of.experiment.evaluation.max_steps) * sizes.BYTES_PER_VIDEO_STEP,
+        recipe=recipes.video,
+        partitions=filmed_policies,
+        inputs=_EVALUATED_CHECKPOINT,
+        is_used=lambda experiment: bool(filmed_policies(experiment)),
+        size=sizes.video_bytes,
         preview="ops.report.previews:gif",
         has_one=True,
     ),
@@ -386,7 +464,7 @@ _ASSETS = (
         op="ops.report.report",
         code_version=3,
         recipe_type=ReportRecipe,
-        recipe=lambda pinned, _: ReportRecipe.part_of(pinned.experiment.evaluation),
+        recipe=recipes.report,
         is_report=True,
         plots="ops.report.report:plots_of",
         inputs=(
@@ -397,11 +475,21 @@ _ASSETS = (
             Edge("online_policy"),
             Edge("evaluation_curve"),
             Edge("video"),
-            Edge("probes", only_for=lambda experiment, _: MODEL in map(labels_of, experiment.awr.arms)),
+            Edge("probes", only_for=_reports_probes),
         ),
         preview="ops.report.previews:mean_returns",
     ),
 )
+
+
+def _is_checkpoint_folder(typed: str, _: Path) -> bool:
+    """Say whether `ppo.checkpoint` is a folder, and not the name of an imported agent."""
+    return "/" in typed
+
+
+def _is_start_folder(typed: str, _: Path) -> bool:
+    """Say whether `online.start` is a checkpoint's folder, and not one of its two keywords."""
+    return typed.lower() not in (SCRATCH, AWR)
 
 
 STUDY = Study(
@@ -413,11 +501,12 @@ STUDY = Study(
     paths={
         "labeller.model": is_model_folder,
         "player.model": is_model_folder,
-        "ppo.checkpoint": lambda typed, _: "/" in typed,
-        "online.start": lambda typed, _: typed.lower() not in (SCRATCH, AWR),
+        "ppo.checkpoint": _is_checkpoint_folder,
+        "online.start": _is_start_folder,
     },
 )
 
+# It is stored like any asset, but no experiment plans it, so it is not part of the study.
 IMPORTED_POLICY = AssetKind(
     name="imported_policy",
     description="A checkpoint that `craftline import` converted.",

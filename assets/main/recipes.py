@@ -1,4 +1,8 @@
-"""Picking out of an experiment the settings that shape one partition of an asset."""
+"""These functions make the main study's recipes: the settings that shape one partition of an asset.
+
+A fingerprint covers the whole recipe. So a setting that has no effect on a partition is left out of its recipe, or is
+put back to its default with `without`.
+"""
 
 from assets.main.partitions import condition_in
 from assets.pinning import Pinned
@@ -6,50 +10,88 @@ from assets.spec import Partition
 from ops.algorithms.offline.settings import CLONING_VALUES_EVERY, AwrRecipe, ShuffledSettings, TrainingSettings
 from ops.algorithms.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining
 from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
-from ops.data.imports.settings import RecordedRecipe
-from ops.data.settings import AdoptedRecipe, ShardSettings, TrajectoriesRecipe
+from ops.data.imports.settings import ImportedShard, RecordedRecipe
+from ops.data.settings import AdoptedRecipe, ReturnsRecipe, ShardSettings, TrajectoriesRecipe
 from ops.envs.settings import EnvSettings
-from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, EvaluationSettings
+from ops.evaluation.settings import ConditionRecipe, CurveRecipe, EvaluationRecipe, EvaluationSettings, VideoRecipe
 from ops.llm.labels.settings import LabellerSpec, LabelsRecipe
 from ops.llm.player.settings import PLAYER, PlayerSpec
+from ops.llm.text.settings import PromptsRecipe
 from ops.policies.arms import ARMS, MODEL, ONLINE, Arm, SecondInput, live_labels_of, player_of, seed_of
+from ops.probes.settings import ProbesRecipe
+from ops.report.settings import ReportRecipe
 from resources.errors import BadInput
 
 
 def ppo(pinned: Pinned, _: Partition) -> PpoRecipe | GivenPolicyRecipe:
-    if checkpoint := pinned.ppo_checkpoint:
-        return GivenPolicyRecipe(env=pinned.env, checkpoint=checkpoint)
+    """Return the recipe of `ppo_policy`, which either trains an agent or takes the one in `ppo.checkpoint`."""
+    if pinned.ppo_checkpoint:
+        return GivenPolicyRecipe(env=pinned.env, checkpoint=pinned.ppo_checkpoint)
     return trained_ppo(pinned)
 
 
 def trained_ppo(pinned: Pinned) -> PpoRecipe:
-    stated = pinned.experiment.ppo
-    used = stated.without("bonus_weight", "bonus_learning_rate") if stated.bonus == "none" else stated
-    return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=used)
+    """Return the recipe that trains a PPO agent with the experiment's settings."""
+    settings = pinned.experiment.ppo
+    if settings.bonus == "none":
+        settings = settings.without("bonus_weight", "bonus_learning_rate")
+    return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=settings)
 
 
 def trajectories(pinned: Pinned, shard: Partition) -> TrajectoriesRecipe | AdoptedRecipe:
-    if imported := pinned.experiment.dataset.imported_shards.get(str(shard)):
-        if (source := imported.recipe).other_game:
-            return AdoptedRecipe(env=pinned.env, other_game=source.other_game)
-        return AdoptedRecipe(
-            env=source.game.env if isinstance(source, RecordedRecipe) else EnvSettings(name=source.environment)
-        )
-    dataset = ShardSettings.part_of(pinned.experiment.dataset)
-    player = pinned.experiment.dataset.played_by
+    """Return the recipe of one shard of `trajectories`, which is either played or adopted from an import."""
+    dataset = pinned.experiment.dataset
+    imported = dataset.imported_shards.get(str(shard))
+    if imported:
+        return _adopted_shard(pinned, imported)
+
+    is_played_by_model = dataset.played_by == "player"
+    env = pinned.described_env if is_played_by_model else pinned.env
+
+    shard_settings = ShardSettings.part_of(dataset)
+    has_snapshots = dataset.played_by == "ppo" and not pinned.ppo_checkpoint
+    if not has_snapshots:
+        shard_settings = shard_settings.without("checkpoints")
+
     return TrajectoriesRecipe(
         seed=pinned.experiment.seed,
-        env=pinned.described_env if player == "player" else pinned.env,
-        dataset=dataset if player == "ppo" and not pinned.ppo_checkpoint else dataset.without("checkpoints"),
+        env=env,
+        dataset=shard_settings,
         shard=int(str(shard)),
-        llm=pinned.player if player == "player" else None,
+        llm=pinned.player if is_played_by_model else None,
     )
 
 
+def _adopted_shard(pinned: Pinned, imported: ImportedShard) -> AdoptedRecipe:
+    source = imported.recipe
+    if source.other_game:
+        return AdoptedRecipe(env=pinned.env, other_game=source.other_game)
+    if isinstance(source, RecordedRecipe):
+        return AdoptedRecipe(env=source.game.env)
+    return AdoptedRecipe(env=EnvSettings(name=source.environment))
+
+
+def returns(pinned: Pinned, _: Partition) -> ReturnsRecipe:
+    """Return the recipe of `returns`, which is the same for every shard."""
+    return ReturnsRecipe(returns=pinned.experiment.returns)
+
+
+def prompts(pinned: Pinned, _: Partition) -> PromptsRecipe:
+    """Return the recipe of `prompts`, which depends on the template and not on the model."""
+    return PromptsRecipe(env=pinned.described_env, labeller=pinned.prompts)
+
+
+def generations(pinned: Pinned, _: Partition) -> LabelsRecipe:
+    """Return the recipe of `generations`, which is the same for every layer and pooling."""
+    return LabelsRecipe(labeller=pinned.labeller.for_generating())
+
+
 def hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
+    """Return the recipe of one shard of `hidden_states`, which are computed or else kept from an import."""
     dataset = pinned.experiment.dataset
     labeller = pinned.labeller.for_saving()
-    if kept := dataset.keeps_labels_of(shard):
+    is_kept = dataset.keeps_labels_of(shard)
+    if is_kept:
         width = dataset.imported_shards[str(shard)].recipe.label_width
         if labeller.width != width or labeller.layers:
             raise BadInput(
@@ -57,19 +99,22 @@ def hidden_states(pinned: Pinned, shard: Partition) -> LabelsRecipe:
                 f"model that made them, with no labeller.layers. {labeller.model} is {labeller.width} wide.",
                 field="dataset.keep_labels",
             )
-    return LabelsRecipe(labeller=labeller, kept=kept)
+    return LabelsRecipe(labeller=labeller, kept=is_kept)
+
+
+def probes(pinned: Pinned, _: Partition) -> ProbesRecipe:
+    """Return the recipe of `probes`, which read the layer that the policies use."""
+    return ProbesRecipe(probes=pinned.experiment.probes, labeller=pinned.labeller.for_using())
 
 
 def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
+    """Return the recipe of `awr_policy`, for the arm and training seed in `partition`."""
     arm = ARMS[player_of(partition)]
-    has_input = arm.second_input is not SecondInput.NONE
-    settings = ShuffledSettings if arm.second_input is SecondInput.SHUFFLED else TrainingSettings
-    own = settings.part_of(pinned.experiment.awr, learner=pinned.learner)
-    own = (own if arm.is_weighted else own.without("critic", "learner")).in_effect()
+    training = _training_settings(pinned, arm)
     return AwrRecipe.model_validate(
         {
             "env": pinned.described_env if arm.live_labels else pinned.env,
-            "awr": own if has_input else own.without("fusion"),
+            "awr": training,
             "arm": arm.name,
             "training_seed": seed_of(partition),
             "label_width": _label_width(pinned, arm),
@@ -79,17 +124,32 @@ def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
     )
 
 
+def _training_settings(pinned: Pinned, arm: Arm) -> TrainingSettings:
+    """Return the part of the section `awr` that has an effect on this arm."""
+    settings_type = ShuffledSettings if arm.second_input is SecondInput.SHUFFLED else TrainingSettings
+    training = settings_type.part_of(pinned.experiment.awr, learner=pinned.learner)
+    if not arm.is_weighted:
+        training = training.without("critic", "learner")
+    training = training.in_effect()
+    if arm.second_input is SecondInput.NONE:
+        training = training.without("fusion")
+    return training
+
+
 def _label_width(pinned: Pinned, arm: Arm) -> int | None:
     if arm.second_input in (SecondInput.NONE, SecondInput.TEACHER):
         return None
-    return pinned.labeller_of(arm.labels or MODEL).width
+    return pinned.labeller_of(arm.labels or MODEL).width  # the arm `zero` gets as many zeros as the model has values
 
 
 def online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
-    offline, network = awr(pinned, partition), None
+    """Return the recipe of `online_policy`, which takes its game, arm and network from the offline recipe."""
+    offline = awr(pinned, partition)
+    network = None
     if pinned.experiment.online.start == SCRATCH:
-        bank = dict(offline.awr).get("shuffle_bank")
-        network = FreshNetwork.part_of(offline.awr, label_width=offline.label_width, shuffle_bank=bank)
+        shuffle_bank = dict(offline.awr).get("shuffle_bank")
+        network = FreshNetwork.part_of(offline.awr, label_width=offline.label_width, shuffle_bank=shuffle_bank)
+
     return OnlineRecipe.part_of(
         offline,
         online=OnlineTraining.part_of(pinned.experiment.online, start=pinned.online_start),
@@ -99,25 +159,53 @@ def online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
 
 
 def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
+    """Return the recipe of `evaluation`, for the player and training seed in `partition`."""
     player = player_of(partition)
-    is_greedy = pinned.experiment.evaluation.actions == "greedy"
+    is_language_model = player == PLAYER
+    reads_labels = live_labels_of(player) is not None
     return EvaluationRecipe(
-        env=pinned.described_env if player == PLAYER or live_labels_of(player) else pinned.env,
+        env=pinned.described_env if is_language_model or reads_labels else pinned.env,
         evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
         player=player,
         training_seed=seed_of(partition),
         labeller=_live_labeller(pinned, player),
-        notes_unseen_texts=live_labels_of(player) is not None,
-        llm=PlayerSpec.part_of(pinned.player, **{"temperature": 0} if is_greedy else {}) if player == PLAYER else None,
+        notes_unseen_texts=reads_labels,
+        llm=_evaluated_language_model(pinned) if is_language_model else None,
     )
 
 
-def condition(pinned: Pinned, partition: Partition) -> ConditionRecipe:
-    trained, name = evaluation(pinned, partition), str(condition_in(partition))
-    return ConditionRecipe.part_of(trained, condition=pinned.condition(name, trained.env, trained.labeller))
+def _evaluated_language_model(pinned: Pinned) -> PlayerSpec:
+    if pinned.experiment.evaluation.actions == "greedy":
+        return PlayerSpec.part_of(pinned.player, temperature=0)
+    return PlayerSpec.part_of(pinned.player)
 
 
 def _live_labeller(pinned: Pinned, player: str) -> LabellerSpec | None:
-    if (labels := live_labels_of(player)) is None:
+    """Return the labeller that a player reads while it plays, or None if it reads none."""
+    labels = live_labels_of(player)
+    if labels is None:
         return None
-    return pinned.labeller_of(labels, pinned.start_labeller if player.startswith(ONLINE) else None).for_using()
+    trained = pinned.start_labeller if player.startswith(ONLINE) else None
+    return pinned.labeller_of(labels, trained).for_using()
+
+
+def condition(pinned: Pinned, partition: Partition) -> ConditionRecipe:
+    """Return the recipe of `evaluation_condition`: a policy's plain evaluation, and what the condition changes."""
+    plain = evaluation(pinned, partition)
+    changes = pinned.condition(str(condition_in(partition)), plain.env, plain.labeller)
+    return ConditionRecipe.part_of(plain, condition=changes)
+
+
+def curve(pinned: Pinned, partition: Partition) -> CurveRecipe:
+    """Return the recipe of `evaluation_curve`: a policy's evaluation, and how many checkpoints get it."""
+    return CurveRecipe.part_of(evaluation(pinned, partition), points=pinned.experiment.evaluation.curve)
+
+
+def video(pinned: Pinned, partition: Partition) -> VideoRecipe:
+    """Return the recipe of `video`, which plays as the policy's evaluation does."""
+    return VideoRecipe.part_of(evaluation(pinned, partition), notes_unseen_texts=False)
+
+
+def report(pinned: Pinned, _: Partition) -> ReportRecipe:
+    """Return the recipe of `report`: the part of the section `evaluation` that shapes the verdict."""
+    return ReportRecipe.part_of(pinned.experiment.evaluation)

@@ -1,4 +1,4 @@
-"""About how many bytes and files each asset takes. A checkpoint counts twice, since MLflow keeps a copy."""
+"""These functions estimate the bytes and files that each of the main study's artifacts will take, for `--dry-run`."""
 
 from typing import Any
 
@@ -8,76 +8,135 @@ from ops.envs.settings import CLASSIC, FULL, GAMES, INSTRUCTION_GAMES, OBSERVATI
 from resources.store.chunks import FRAME_ROWS, LABEL_ROWS, OBSERVATION_ROWS, SCALAR_ROWS, files_in_array
 
 # Typical compressed sizes for an early agent. Users' own environments are counted like the full game.
-BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
-BYTES_PER_FRAME = {FULL: 7000, CLASSIC: 2000}
-BYTES_PER_RETURN, BYTES_PER_PROMPT, BYTES_PER_TOKEN, BYTES_PER_VIDEO_STEP = 10, 40, 3, 4000
-TYPICAL_EPISODE = 170
+_BYTES_PER_STEP = {FULL: 30, CLASSIC: 26}
+_BYTES_PER_FRAME = {FULL: 7000, CLASSIC: 2000}
+_BYTES_PER_RETURN = 10
+_BYTES_PER_PROMPT = 40
+_BYTES_PER_TOKEN = 3
+_BYTES_PER_VIDEO_STEP = 4000
+TYPICAL_EPISODE_STEPS = 170
+
+_BYTES_PER_FLOAT = 4
+_COPIES_OF_A_CHECKPOINT = 2  # the store's and MLflow's
 
 
 def steps_in(experiment: Experiment, shard: Partition) -> int:
+    """Return the number of steps in a shard, whether it is played or imported."""
     imported = experiment.dataset.imported_shards.get(str(shard))
     return imported.recipe.steps if imported else experiment.dataset.steps_per_shard
 
 
 def towers(experiment: Experiment, network: dict[str, Any], more_inputs: int = 0) -> int:
-    """An actor's and a critic's weights, as float32."""
-    inputs = OBSERVATION_SIZES[_game(experiment)] + more_inputs
-    return 2 * 4 * network["width"] * (inputs + (network["depth"] - 1) * network["width"])
+    """Estimate the bytes of an actor's and a critic's weights.
+
+    `network` gives the `width` and `depth` of each. Each reads an observation and `more_inputs` other values.
+    """
+    inputs = OBSERVATION_SIZES[_similar_game(experiment)] + more_inputs
+    width = network["width"]
+    weights_per_tower = inputs * width + (network["depth"] - 1) * width * width
+    return 2 * weights_per_tower * _BYTES_PER_FLOAT
 
 
-def ppo_policy(of: Sizing) -> int:
-    ppo = of.experiment.ppo
-    return 2 * (1 if ppo.checkpoint else min(ppo.snapshots, ppo.updates)) * towers(of.experiment, dict(ppo))
+def ppo_policy_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of a PPO agent, with its snapshots."""
+    ppo = sizing.experiment.ppo
+    snapshots = 1 if ppo.checkpoint else min(ppo.snapshots, ppo.updates)
+    return _COPIES_OF_A_CHECKPOINT * snapshots * towers(sizing.experiment, dict(ppo))
 
 
-def trajectories(of: Sizing) -> int:
-    experiment, dataset = of.experiment, of.experiment.dataset
-    per_step = BYTES_PER_FRAME if experiment.env.name in PIXEL_GAMES else BYTES_PER_STEP
-    return 0 if of.partition in dataset.imported_shards else dataset.steps_per_shard * per_step[_game(experiment)]
+def trajectory_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of a shard of trajectories. An imported one takes none, since it shares the import's files."""
+    experiment = sizing.experiment
+    if sizing.partition in experiment.dataset.imported_shards:
+        return 0
+    step_bytes = _BYTES_PER_FRAME if experiment.env.name in PIXEL_GAMES else _BYTES_PER_STEP
+    return experiment.dataset.steps_per_shard * step_bytes[_similar_game(experiment)]
 
 
-def prompts(of: Sizing) -> int:
-    frame = of.experiment.labeller.reads_images * BYTES_PER_FRAME[_game(of.experiment)]
-    return of.labels(of.partition) * (BYTES_PER_PROMPT + frame)
+def trajectory_files(sizing: Sizing) -> int:
+    """Estimate the number of files and folders in a shard of trajectories."""
+    steps = steps_in(sizing.experiment, sizing.partition)
+    observations = steps + steps // TYPICAL_EPISODE_STEPS + 1  # each episode also has a last observation
+    chunk_rows = FRAME_ROWS if sizing.experiment.env.name in PIXEL_GAMES else OBSERVATION_ROWS
+
+    fixed_files = 3  # the index of episodes, and the Zarr group's folder and metadata
+    observation_files = 2 * files_in_array(observations, chunk_rows, 2)  # bits and values
+    scalar_files = 3 * files_in_array(steps, SCALAR_ROWS, 1)  # actions, rewards and log-probabilities
+    return fixed_files + observation_files + scalar_files
 
 
-def states(of: Sizing) -> int:
-    spec = of.settings["labeller"]
-    vectors = 4 * spec["width"] * max(len(spec.get("layers", ())), 1)
-    return of.labels(of.partition) * (vectors + BYTES_PER_TOKEN * spec.get("generate_tokens", 0))
+def return_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of a shard's discounted returns."""
+    return steps_in(sizing.experiment, sizing.partition) * _BYTES_PER_RETURN
 
 
-def trajectory_files(of: Sizing) -> int:
-    steps = steps_in(of.experiment, of.partition)
-    rows = FRAME_ROWS if of.experiment.env.name in PIXEL_GAMES else OBSERVATION_ROWS
-    return (
-        3
-        + 2 * files_in_array(steps + steps // TYPICAL_EPISODE + 1, rows, 2)
-        + 3 * files_in_array(steps, SCALAR_ROWS, 1)
-    )
+def prompt_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of a shard's prompts, with their frames if the labeller reads images."""
+    bytes_per_prompt = _BYTES_PER_PROMPT
+    if sizing.experiment.labeller.reads_images:
+        bytes_per_prompt += _BYTES_PER_FRAME[_similar_game(sizing.experiment)]
+    return sizing.labels_in(sizing.partition) * bytes_per_prompt
 
 
-def prompt_files(of: Sizing) -> int:
-    return 1 + of.experiment.labeller.reads_images * files_in_array(of.labels(of.partition), FRAME_ROWS, 4)
+def prompt_files(sizing: Sizing) -> int:
+    """Estimate the number of files and folders in a shard's prompts: a table, and perhaps an array of frames."""
+    if not sizing.experiment.labeller.reads_images:
+        return 1
+    return 1 + files_in_array(sizing.labels_in(sizing.partition), FRAME_ROWS, 4)
 
 
-def state_files(of: Sizing) -> int:
-    layers = max(len(of.settings["labeller"].get("layers", ())), 1)
-    return layers * (2 + files_in_array(of.labels(of.partition), LABEL_ROWS, 2))
+def generation_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of what the model writes in reply to a shard's prompts."""
+    return sizing.labels_in(sizing.partition) * sizing.experiment.labeller.generate_tokens * _BYTES_PER_TOKEN
 
 
-def awr_policy(of: Sizing) -> int:
-    awr, width = of.settings["awr"], of.settings["label_width"] or 0
-    bank = min(awr.get("shuffle_bank", 0), len(of.experiment.dataset.partitions) * of.labels("0"))
-    weights = towers(of.experiment, awr, width + awr["width"] * (width > 0))
-    return 2 * (weights * max(of.experiment.evaluation.curve, 1) + 4 * width * bank)
+def state_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of a shard's hidden states, with any text that was generated for them."""
+    labeller = sizing.settings["labeller"]
+    vector_bytes = _saved_layers(sizing) * labeller["width"] * _BYTES_PER_FLOAT
+    text_bytes = labeller.get("generate_tokens", 0) * _BYTES_PER_TOKEN
+    return sizing.labels_in(sizing.partition) * (vector_bytes + text_bytes)
 
 
-def online_policy(of: Sizing) -> int:
-    online = of.experiment.online
-    return 2 * min(online.snapshots, online.updates) * towers(of.experiment, dict(of.experiment.awr))
+def state_files(sizing: Sizing) -> int:
+    """Estimate the number of files and folders in a shard's hidden states."""
+    files_per_layer = 2 + files_in_array(sizing.labels_in(sizing.partition), LABEL_ROWS, 2)
+    return _saved_layers(sizing) * files_per_layer
 
 
-def _game(experiment: Experiment) -> str:
-    name = experiment.env.name
-    return GAMES.get(INSTRUCTION_GAMES.get(name, name), GAMES[FULL]).symbolic
+def _saved_layers(sizing: Sizing) -> int:
+    return max(len(sizing.settings["labeller"].get("layers", ())), 1)
+
+
+def awr_policy_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of an offline policy, with its snapshots and any bank of shuffled labels."""
+    experiment = sizing.experiment
+    awr = sizing.settings["awr"]
+    label_width = sizing.settings["label_width"] or 0
+
+    # A label passes through a layer of its own, whose output joins the observation's.
+    more_inputs = label_width + awr["width"] if label_width > 0 else 0
+    snapshots = max(experiment.evaluation.curve, 1)
+    weight_bytes = snapshots * towers(experiment, awr, more_inputs)
+
+    labels_in_dataset = len(experiment.dataset.partitions) * sizing.labels_in("0")
+    bank_bytes = min(awr.get("shuffle_bank", 0), labels_in_dataset) * label_width * _BYTES_PER_FLOAT
+    return _COPIES_OF_A_CHECKPOINT * (weight_bytes + bank_bytes)
+
+
+def online_policy_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of an online policy, with its snapshots."""
+    online = sizing.experiment.online
+    snapshots = min(online.snapshots, online.updates)
+    return _COPIES_OF_A_CHECKPOINT * snapshots * towers(sizing.experiment, dict(sizing.experiment.awr))
+
+
+def video_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of one episode's GIF."""
+    return min(TYPICAL_EPISODE_STEPS, sizing.experiment.evaluation.max_steps) * _BYTES_PER_VIDEO_STEP
+
+
+def _similar_game(experiment: Experiment) -> str:
+    """Return the symbolic Craftax game whose sizes stand for those of the experiment's game."""
+    name = INSTRUCTION_GAMES.get(experiment.env.name, experiment.env.name)
+    return GAMES.get(name, GAMES[FULL]).symbolic

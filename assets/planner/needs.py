@@ -1,18 +1,17 @@
-"""How many labels, and how much disk, files and time, the missing part of a plan will take."""
+"""These estimates say how many labels, and how much disk and time, the missing part of a plan will take."""
 
 import math
 import statistics
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from assets.main.sizes import TYPICAL_EPISODE, steps_in
-from assets.planner.plan import AssetPartition, Plan, Step
+from assets.main.sizes import TYPICAL_EPISODE_STEPS, steps_in
+from assets.planner.plan import AssetPartition, Step
 from assets.planner.status import PlanStatus
 from assets.registry import GRAPH
-from assets.spec import Sizing
+from assets.spec import Partition, Sizing
 from ops.policies.arms import LABEL_SOURCES, UNTRAINED, live_labels_of
 from ops.settings import flatten
 from resources.errors import Damage
@@ -20,125 +19,192 @@ from resources.store.label_cache import MOST_FILES
 from resources.store.manifest import Manifest
 from resources.store.store import ArtifactStore
 
-# How long a step will take, from the manifests of the steps in the store that are most like it.
+_SMALL_FILE_BYTES_PER_ARTIFACT = 20_000
+_FIXED_FILES_PER_ARTIFACT = 2  # its folder and its manifest
+_CACHE_FILES_PER_LABEL = 3  # at most, with folders
+_STATES_FROM_A_MODEL = [labels.states for labels in LABEL_SOURCES if labels.runs_model]
 
-
-MOST_MANIFESTS = 100  # of each asset
-_DECISIVE = ("env.name", "labeller.backend", "labeller.model", "llm.model")  # no time carries over a change of these
-_IMMATERIAL = ("shard", "seed", "training_seed")
-
-
-class Durations:
-    def __init__(self, store: ArtifactStore) -> None:
-        self._store = store
-        self._precedents: dict[str, list[tuple[dict[str, Any], float]]] = {}
-        self._rates: dict[str, float | None] = {}
-
-    def seconds_for(self, step: Step, labels: int) -> float | None:
-        """None if nothing like it has been built. `labels` is how many its shard has."""
-        settings = {key: value for key, value in flatten(step.settings).items() if key not in _IMMATERIAL}
-        if (kind := f"{step.asset} {settings}") not in self._rates:
-            self._rates[kind] = self._rate(step.asset, settings)
-        rate = self._rates[kind]
-        return None if rate is None else rate * _work(step.asset, settings | {"labels": labels})
-
-    def _rate(self, asset: str, settings: Mapping[str, Any]) -> float | None:
-        """The median of those with the fewest other settings."""
-        by_distance: dict[int, list[float]] = {}
-        for theirs, rate in self._precedents_of(asset):
-            if all(theirs.get(key) == settings.get(key) for key in _DECISIVE):
-                changed = {key for key, value in settings.items() if theirs.get(key) != value}
-                by_distance.setdefault(len(changed - set(GRAPH[asset].scales_with)), []).append(rate)
-        return statistics.median(by_distance[min(by_distance)]) if by_distance else None
-
-    def _precedents_of(self, asset: str) -> list[tuple[dict[str, Any], float]]:
-        """Each one's settings, and its seconds for a unit of work."""
-        if asset not in self._precedents:
-            found = self._precedents[asset] = []
-            for fingerprint in sorted(self._store.fingerprints(asset))[:MOST_MANIFESTS]:
-                with suppress(Damage):
-                    manifest = Manifest.read(self._store.path(asset, fingerprint))
-                    settings = flatten(manifest.settings)
-                    labels = manifest.summary.get("labels") or manifest.summary.get("generations")
-                    if not manifest.summary.get("resumed_at_step"):  # its time is only that of its last part
-                        found.append((settings, manifest.timings.seconds / _work(asset, settings | {"labels": labels})))
-        return self._precedents[asset]
-
-
-def _work(asset: str, amounts: Mapping[str, Any]) -> float:
-    return math.prod(amounts.get(key) or 1 for key in GRAPH[asset].scales_with)
-
-
-BYTES_OF_SMALL_FILES = 20_000
+_MAX_MANIFESTS_PER_ASSET = 100
+# A step's time says nothing about one that differs in any of these keys.
+_KEYS_THAT_MUST_MATCH = ("env.name", "labeller.backend", "labeller.model", "llm.model")
+_KEYS_WITH_NO_EFFECT_ON_TIME = ("shard", "seed", "training_seed")
 
 
 @dataclass(frozen=True)
 class Needs:
-    """Labels are counted where they take a pass of the model, trained or not."""
+    """`Needs` holds what a run would take. A label counts if it takes a pass of the model, trained or not."""
 
-    labels: int  # exact where the prompts exist; repeats are not taken off
-    evaluation_labels_at_most: int  # if every episode ran to the cap
+    labels: int  # for the dataset; exact where the prompts exist, though repeated prompts are not taken off
+    evaluation_labels_at_most: int  # if every episode ran to its limit
     disk_bytes: int  # in the store, with MLflow's copies of checkpoints, and without the label cache
-    online_labels: int = 0
-    untrained_labels: int = 0  # the part of `labels` that is for that control
-    seconds: int = 0  # one step after another, for those that are like a step in the store
-    untimed_steps: int = 0  # the others
+    online_labels: int = 0  # for training online
+    untrained_labels: int = 0  # the part of `labels` that is for the control `untrained`
+    seconds: int = 0  # one step after another, for the steps that are like one in the store
+    untimed_steps: int = 0  # the number of other steps
     label_cache_bytes: int = 0  # at most, for the dataset's labels
     files: int = 0  # and folders, in the store and the label cache
 
 
+class _TimedBuild(NamedTuple):
+    settings: dict[str, Any]  # by dotted key
+    seconds_per_unit: float  # of work, as `_units_of_work` counts it
+
+
+class Durations:
+    """`Durations` estimates how long a step will take, from the manifests of the stored steps that are most like it."""
+
+    def __init__(self, store: ArtifactStore) -> None:
+        self._store = store
+        self._builds_by_asset: dict[str, list[_TimedBuild]] = {}
+        self._seconds_per_unit: dict[str, float | None] = {}  # cached, since all of an asset's shards are alike
+
+    def seconds_for(self, step: Step, labels: int) -> float | None:
+        """Estimate the seconds for a step whose shard has so many `labels`, or return None if none like it is built."""
+        settings = flatten(step.settings)
+        for key in _KEYS_WITH_NO_EFFECT_ON_TIME:
+            settings.pop(key, None)
+
+        cache_key = f"{step.asset} {settings}"
+        if cache_key not in self._seconds_per_unit:
+            self._seconds_per_unit[cache_key] = self._estimate_seconds_per_unit(step.asset, settings)
+        seconds_per_unit = self._seconds_per_unit[cache_key]
+        if seconds_per_unit is None:
+            return None
+        return seconds_per_unit * _units_of_work(step.asset, settings, labels)
+
+    def _estimate_seconds_per_unit(self, asset: str, settings: Mapping[str, Any]) -> float | None:
+        """Return the median over the builds that differ from `settings` in the fewest keys, amounts of work aside."""
+        if asset not in self._builds_by_asset:
+            self._builds_by_asset[asset] = self._read_builds(asset)
+
+        times_by_distance: dict[int, list[float]] = {}
+        for build in self._builds_by_asset[asset]:
+            if all(build.settings.get(key) == settings.get(key) for key in _KEYS_THAT_MUST_MATCH):
+                changed_keys = {key for key, value in settings.items() if build.settings.get(key) != value}
+                distance = len(changed_keys - set(GRAPH[asset].scales_with))
+                times_by_distance.setdefault(distance, []).append(build.seconds_per_unit)
+
+        if not times_by_distance:
+            return None
+        return statistics.median(times_by_distance[min(times_by_distance)])
+
+    def _read_builds(self, asset: str) -> list[_TimedBuild]:
+        builds = []
+        for fingerprint in sorted(self._store.fingerprints(asset))[:_MAX_MANIFESTS_PER_ASSET]:
+            try:
+                manifest = Manifest.read(self._store.path(asset, fingerprint))
+            except Damage:
+                continue
+            if manifest.summary.get("resumed_at_step"):
+                continue  # its time is only that of its last part
+
+            settings = flatten(manifest.settings)
+            labels = manifest.summary.get("labels") or manifest.summary.get("generations")
+            builds.append(_TimedBuild(settings, manifest.timings.seconds / _units_of_work(asset, settings, labels)))
+        return builds
+
+
+def _units_of_work(asset: str, settings: dict[str, Any], labels: Any) -> float:
+    """Return the product of the amounts that the asset's time scales with, such as its steps or its labels."""
+    amounts = settings | {"labels": labels}
+    return math.prod(amounts.get(key) or 1 for key in GRAPH[asset].scales_with)
+
+
 def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection[str] = ()) -> Needs:
-    """Leaves out the steps whose fingerprints are `counted` already."""
-    plan, experiment = status.plan, status.plan.experiment
-    steps = [step for node, step in plan.steps.items() if status.states[node].state != "fresh"]
-    steps = [step for step in steps if step.fingerprint not in counted]
-    live = [step for step in steps if step.asset.startswith("evaluation") and _runs_model(step.settings["player"])]
-    computed = [step for step in steps if not step.settings.get("kept")]
-    labels_in = partial(_labels, plan, status)
-    stored = {
-        labels: sum(labels_in(step.node.partition) for step in computed if step.asset == labels.states)
-        for labels in LABEL_SOURCES
-        if labels.runs_model
-    }
-    times = [
-        durations.seconds_for(step, labels_in(step.node.partition) if "labels" in GRAPH[step.asset].scales_with else 0)
-        for step in steps
+    """Estimate what it takes to build the steps that are not fresh.
+
+    Steps whose fingerprints are in `counted` are left out, so that a sweep counts a shared step once.
+    """
+    steps = [
+        step
+        for node, step in status.plan.steps.items()
+        if status.states[node].state != "fresh" and step.fingerprint not in counted
     ]
-    sizings = [(GRAPH[step.asset], Sizing(experiment, step.node.partition, step.settings, labels_in)) for step in steps]
-    of_models = {labels.states for labels in stored}
-    cached = sum(kind.size(of) for kind, of in sizings if kind.name in of_models and not of.settings.get("kept"))
-    cached = min(cached, experiment.execution.label_cache_bytes)
+    # Labels that are kept from an import take no pass of the model, and don't enter the cache.
+    labelling = [step for step in steps if step.asset in _STATES_FROM_A_MODEL and not step.settings.get("kept")]
+    untrained = [step for step in labelling if step.asset == UNTRAINED.states]
+
+    labels = sum(_labels_in(status, step.node.partition) for step in labelling)
+    cache_bytes = min(_total_bytes(status, labelling), status.plan.experiment.execution.label_cache_bytes)
+    cache_files = min(MOST_FILES, _CACHE_FILES_PER_LABEL * labels) if cache_bytes else 0
+    times = [_seconds_for(step, status, durations) for step in steps]
+
     return Needs(
-        label_cache_bytes=cached,
-        files=sum(2 + kind.files(of) for kind, of in sizings) + (cached and min(MOST_FILES, 3 * sum(stored.values()))),
-        seconds=math.ceil(sum(filter(None, times))),
+        labels=labels,
+        untrained_labels=sum(_labels_in(status, step.node.partition) for step in untrained),
+        evaluation_labels_at_most=sum(_evaluation_labels_at_most(step) for step in steps),
+        online_labels=_online_labels(status, steps),
+        disk_bytes=_total_bytes(status, steps) + _SMALL_FILE_BYTES_PER_ARTIFACT * len(steps),
+        label_cache_bytes=cache_bytes,
+        files=_total_files(status, steps) + cache_files,
+        seconds=math.ceil(sum(seconds for seconds in times if seconds is not None)),
         untimed_steps=times.count(None),
-        labels=sum(stored.values()),
-        untrained_labels=stored[UNTRAINED],
-        evaluation_labels_at_most=sum(map(_live_labels, live)),
-        disk_bytes=sum(BYTES_OF_SMALL_FILES + kind.size(of) for kind, of in sizings),
-        online_labels=sum(step.asset == "online_policy" and _runs_model(step.settings["arm"]) for step in steps)
-        * (experiment.online.total_steps // experiment.labeller.every),
     )
 
 
-def _live_labels(evaluation: Step) -> int:
-    settings, changed = evaluation.settings["evaluation"], evaluation.settings.get("condition", {})
-    limit = changed.get("env", evaluation.settings["env"])["time_limit"]
-    longest = min(settings["max_steps"], limit or settings["max_steps"])
-    every = changed.get("every") or evaluation.settings["labeller"]["every"]
-    each = {"zeroed": 0, "stale": 1}.get(changed.get("labels"), -(-longest // every))
-    return evaluation.settings.get("points", 1) * settings["episodes"] * each
+def _sizing(status: PlanStatus, step: Step) -> Sizing:
+    return Sizing(status.plan.experiment, step.node.partition, step.settings, partial(_labels_in, status))
+
+
+def _total_bytes(status: PlanStatus, steps: Sequence[Step]) -> int:
+    return sum(GRAPH[step.asset].size(_sizing(status, step)) for step in steps)
+
+
+def _total_files(status: PlanStatus, steps: Sequence[Step]) -> int:
+    return sum(_FIXED_FILES_PER_ARTIFACT + GRAPH[step.asset].files(_sizing(status, step)) for step in steps)
+
+
+def _seconds_for(step: Step, status: PlanStatus, durations: Durations) -> float | None:
+    scales_with_labels = "labels" in GRAPH[step.asset].scales_with
+    labels = _labels_in(status, step.node.partition) if scales_with_labels else 0
+    return durations.seconds_for(step, labels)
+
+
+def _labels_in(status: PlanStatus, shard: Partition) -> int:
+    """Return the number of labels in a shard. It is exact if the shard's prompts are stored, and else an estimate."""
+    prompts = status.present.get(AssetPartition("prompts", shard))
+    if prompts:
+        return int(prompts.manifest.summary["prompts"] or 0)
+
+    experiment = status.plan.experiment
+    every = experiment.labeller.every
+    env_steps = steps_in(experiment, shard)
+    episodes = env_steps / TYPICAL_EPISODE_STEPS + experiment.dataset.num_envs / 2
+    # Each episode starts with a label, which adds half of one on average.
+    return round((env_steps + episodes * (every - 1) / 2) / every)
+
+
+def _online_labels(status: PlanStatus, steps: Sequence[Step]) -> int:
+    experiment = status.plan.experiment
+    trainings = [step for step in steps if step.asset == "online_policy" and _runs_model(step.settings["arm"])]
+    return len(trainings) * (experiment.online.total_steps // experiment.labeller.every)
+
+
+def _evaluation_labels_at_most(step: Step) -> int:
+    """Return the labels that an evaluation makes if every episode runs to its limit. Any other step makes none."""
+    if not step.asset.startswith("evaluation") or not _runs_model(step.settings["player"]):
+        return 0
+
+    checkpoints = step.settings.get("points", 1)  # a curve evaluates several
+    return checkpoints * step.settings["evaluation"]["episodes"] * _labels_per_episode_at_most(step.settings)
+
+
+def _labels_per_episode_at_most(settings: dict[str, Any]) -> int:
+    """Return the labels in the longest episode of an evaluation with these settings."""
+    condition = settings.get("condition", {})
+    if condition.get("labels") == "zeroed":
+        return 0
+    if condition.get("labels") == "stale":  # the first label is kept throughout
+        return 1
+
+    max_steps = settings["evaluation"]["max_steps"]
+    time_limit = condition.get("env", settings["env"])["time_limit"]
+    longest_episode = min(max_steps, time_limit) if time_limit else max_steps
+    every = condition.get("every") or settings["labeller"]["every"]
+    return (longest_episode + every - 1) // every  # rounded up
 
 
 def _runs_model(player: str) -> bool:
-    return (labels := live_labels_of(player)) is not None and labels.runs_model
-
-
-def _labels(plan: Plan, status: PlanStatus, shard: str | None) -> int:
-    if prompts := status.present.get(AssetPartition("prompts", shard)):
-        return int(prompts.manifest.summary["prompts"] or 0)
-    dataset, every = plan.experiment.dataset, plan.experiment.labeller.every
-    episodes = steps_in(plan.experiment, shard) / TYPICAL_EPISODE + dataset.num_envs / 2
-    # Each episode starts with a label, which adds half of one on average.
-    return round((steps_in(plan.experiment, shard) + episodes * (every - 1) / 2) / every)
+    """Say whether a player runs the model, trained or not, while it plays."""
+    labels = live_labels_of(player)
+    return labels is not None and labels.runs_model

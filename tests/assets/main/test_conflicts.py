@@ -25,7 +25,8 @@ PIXELS = "env: {name: Craftax-Classic-Pixels-v1}"
     ],
 )
 def test_what_cannot_work_is_refused_as_the_file_loads(tmp_path, preset, line, field, fix):
-    (path := tmp_path / "study.yaml").write_text(f"extends: {preset}\n{line}\n")
+    path = tmp_path / "study.yaml"
+    path.write_text(f"extends: {preset}\n{line}\n")
     with pytest.raises(BadInput, match=f"line 2: .*{fix}") as refusal:
         load_experiment(path)
     assert refusal.value.field == field
@@ -34,5 +35,6 @@ def test_what_cannot_work_is_refused_as_the_file_loads(tmp_path, preset, line, f
 @pytest.mark.parametrize("idle", ["ppo.bonus_weight=1", "player.history=9", "player.dtype=bfloat16"])
 def test_a_setting_with_no_effect_rebuilds_nothing(tmp_path, idle):
     study = ["player={enabled: true, backend: openai}", "execution.player_url=http://127.0.0.1:1"]
-    before, after = (status(load_experiment(TOY, own), tmp_path).assets for own in (study, [*study, idle]))
+    before = status(load_experiment(TOY, study), tmp_path).assets
+    after = status(load_experiment(TOY, [*study, idle]), tmp_path).assets
     assert [state.fingerprint for state in before] == [state.fingerprint for state in after]
