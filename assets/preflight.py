@@ -1,10 +1,13 @@
-"""Trying out what a run will need, so that bad input is refused before the long work starts."""
+"""A preflight tries out what a run will need, so that bad input is refused before the long work starts.
+
+Whatever imports JAX or torch is imported where it is used, so that making a `Preflight` stays quick.
+"""
 
 import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -35,150 +38,214 @@ if TYPE_CHECKING:
     from ops.envs.worlds import JaxVectorEnv
 
 
+_ASSETS_THAT_ONLY_READ_LABELS = ("probes", *(labels.stats for labels in LABEL_SOURCES))
+
+
+class _AssetPreflight(NamedTuple):
+    """An asset that declares a `preflight` has that function called with a `Trial`."""
+
+    function: str  # as `module:name`
+    trial: Trial[Any]
+
+
 @dataclass(frozen=True)
 class Preflight:
-    """Loads the environment, makes a prompt and labels it, as far as the steps will."""
+    """A `Preflight` loads the game, makes a prompt and labels it, as far as the steps to be built will.
 
-    trials: list[tuple[str, Trial[Any]]]  # each after the reference to an asset's own preflight
+    Calling it does the work, which can be done in a worker. It is false if there is nothing to try. A part that no step
+    needs is None.
+    """
+
+    asset_preflights: list[_AssetPreflight]
     games: tuple[PlayedGame, ...]  # those that don't come with Craftline
-    env: EnvSettings | None  # None if no step needs one
+    env: EnvSettings | None
     prompts: PromptSettings | None
     needs_frames: bool
     player: PlayerSpec | None
     labeller: LabellerSpec | None
-    trains_first: bool  # PPO, which should have the device to itself
+    trains_ppo_first: bool
     locations: Locations
     execution: ExecutionSettings
 
     @classmethod
     def of(cls, plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> Self:
-        execution, locations, trials = plan.experiment.execution, steps[-1].locations, []
-        for kind in GRAPH.values():
-            if kind.preflight and (
-                own := [s for s in steps if s.asset == kind.name and kind.needs_preflight(s.recipe)]
-            ):
-                stated, recipes = dict(plan.experiment).get(kind.group), [step.recipe for step in own]
-                trials.append((kind.preflight, Trial(recipes, stated, own[-1].locations, execution, store)))
-        prompts, trying = _first("labeller", steps), step_to_try_labeller(steps)
-        envs = [vars(step.recipe).get("env") for step in plan.steps.values() if not _loads_nothing(step)]
-        env = max(filter(None, envs), key=lambda env: env != env.without_scenes(), default=None)
-        env = env if prompts or _first("env", steps) else None
-        needs_frames = any(step.asset == "video" for step in steps)
-        labeller = _first("labeller", [trying]) if trying else None
-        trains_first = any(step.asset == "ppo_policy" for step in steps)
-        games = tuple(dict.fromkeys(game for step in steps for game in games_played_by(step)))
-        player = _first("llm", steps)
-        return cls(trials, games, env, prompts, needs_frames, player, labeller, trains_first, locations, execution)
+        """Make the preflight for `steps`, which are the steps of `plan` that this machine is about to build."""
+        prompts = _first_recipe_field("labeller", steps)
+        needs_env = prompts is not None or _first_recipe_field("env", steps) is not None
+        labelling_step = step_to_try_labeller(steps)
+        return cls(
+            asset_preflights=_asset_preflights(plan, steps, store),
+            games=tuple(dict.fromkeys(game for step in steps for game in games_played_by(step))),
+            env=_fullest_env(plan) if needs_env else None,
+            prompts=prompts,
+            needs_frames=any(step.asset == "video" for step in steps),
+            player=_first_recipe_field("llm", steps),
+            labeller=_recipe_field("labeller", labelling_step) if labelling_step else None,
+            trains_ppo_first=any(step.asset == "ppo_policy" for step in steps),
+            locations=steps[-1].locations,
+            execution=plan.experiment.execution,
+        )
 
     def without_models(self) -> Self:
-        """Give the part that needs no model, and no GPU. The further studies' own trials load models."""
+        """Return the part that needs no model, and no GPU. The preflights of the other studies' assets load models."""
         execution = self.execution.model_copy(update={"device": "auto"})
-        main_preflights = {kind.preflight for kind in GRAPH.values() if kind.group == "main"}
-        trials = [
-            (reference, replace(trial, execution=execution))
-            for reference, trial in self.trials
-            if reference in main_preflights
+        main_functions = {kind.preflight for kind in GRAPH.values() if kind.group == "main"}
+        asset_preflights = [
+            _AssetPreflight(function, replace(trial, execution=execution))
+            for function, trial in self.asset_preflights
+            if function in main_functions
         ]
-        return replace(self, trials=trials, player=None, labeller=None, trains_first=False, execution=execution)
+        return replace(
+            self,
+            asset_preflights=asset_preflights,
+            player=None,
+            labeller=None,
+            trains_ppo_first=False,
+            execution=execution,
+        )
 
     def __bool__(self) -> bool:
-        return bool(self.trials or self.games or self.env)
+        return bool(self.asset_preflights or self.games or self.env)
 
     def __call__(self) -> None:
+        """Try each part, and raise an error that names the setting at fault for the first that fails."""
         with hosting_games():
-            self._try_all()
+            for game in self.games:
+                from ops.envs.behaviour import sample_of
 
-    def _try_all(self) -> None:
-        for game in self.games:
-            from ops.envs.behaviour import sample_of
+                sample_of(game, self.locations)
+            for function, trial in self.asset_preflights:
+                pkgutil.resolve_name(function)(trial)
+            if self.env is not None:
+                self._try_main_study(self.env)
 
-            sample_of(game, self.locations)
-        for reference, trial in self.trials:
-            pkgutil.resolve_name(reference)(trial)
-        if (env := self.env) is None:
-            return
-        locations, execution = self.locations, self.execution
-        if execution.device == "cuda":
+    def _try_main_study(self, env: EnvSettings) -> None:
+        if self.execution.device == "cuda":
             from resources.runtime.devices import torch_device
 
-            torch_device(execution.device)
+            torch_device(self.execution.device)  # it raises if there is no GPU to use
+
         with _blaming("env.name", "fails on a first observation"):
-            prompt = _try_environment(env, self.prompts, locations, execution)
+            world = self._first_world(env)
+            observations = world.observations
+            world.env.spec.codec.pack(observations)
+            prompt = self._first_prompt(world, observations, self.prompts) if self.prompts else None
+
         if self.needs_frames and env.name not in GAMES:
             with _blaming("evaluation.video", "needs frames"):
-                _first_world(env, locations, execution).pictures([0])
+                self._first_world(env).pictures([0])
+
         if self.player:
             with _blaming("player.model", "fails on a first question"):
-                _try_player(env, self.player, locations, execution)
-        if (spec := self.labeller) and prompt:
+                self._try_player(env, self.player)
+
+        if self.labeller and prompt:
             with _blaming("labeller.model", "fails on a first prompt"):
-                _try_labeller(spec, prompt, locations, execution)
-        if self.trains_first:
-            unload_model()
+                self._try_labeller(self.labeller, prompt)
 
+        if self.trains_ppo_first:
+            unload_model()  # PPO should have the device to itself
 
-def _first(field: str, steps: Iterable[Step]) -> Any:
-    """That part of the first recipe that has it."""
-    values = (vars(step.recipe).get(field) for step in steps if not _loads_nothing(step))
-    return next(filter(None, values), None)
+    def _first_world(self, env: EnvSettings) -> "JaxVectorEnv":
+        """Load the game, and start one world of it."""
+        from ops.envs.loading import load_environment
+        from ops.envs.worlds import JaxVectorEnv
+
+        return JaxVectorEnv(load_environment(env, self.locations, self.execution.device), [key_for("preflight")])
+
+    def _first_prompt(self, world: "JaxVectorEnv", observations: np.ndarray, prompts: PromptSettings) -> Prompt:
+        """Make the prompt for a world's first scene. `observations` is that scene's, as a batch of one."""
+        from ops.llm.text.prompting import Past, prompt_texts
+
+        is_craftax_template = prompts.template in (read_template("full"), read_template("brief"))
+        is_gymnasium_game = getattr(world.env, "flattener", None)
+        if is_craftax_template and is_gymnasium_game:
+            raise BadInput(
+                "labeller.template gives Craftax's rules, and env.name is another game. Set it to plain, or your own.",
+                field="labeller.template",
+            )
+
+        # The first scene has no history, so it stands in for its own.
+        past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
+        template = load_template(prompts.template, self.locations)
+        [text] = prompt_texts(world.env, template, prompts, observations, [past])
+        frame = world.frames()[0] if prompts.reads_images else None
+        return Prompt(text, frame, observation=observations[0])
+
+    def _try_player(self, env: EnvSettings, player: PlayerSpec) -> None:
+        from ops.llm.player.language_agent import start_language_policy
+
+        world = self._first_world(env)
+        policy = start_language_policy(world.env, player, self.locations, self.execution, NO_CACHE)
+        policy.choose(world, np.ones(1, bool))
+
+    def _try_labeller(self, labeller: LabellerSpec, prompt: Prompt) -> None:
+        labelling = load_labelling(labeller, self.locations, self.execution)
+        only_generates = labeller == labeller.for_generating()
+        if only_generates:
+            labelling.generate([prompt])
+        else:
+            labelling.label([prompt])
 
 
 def step_to_try_labeller(steps: Sequence[Step]) -> Step | None:
-    """The last that loads one, and the model itself before a control, which needs only a part of it."""
-    specs = [(step, vars(step.recipe).get("labeller")) for step in reversed(steps) if not _loads_nothing(step)]
-    loading = [(step, spec) for step, spec in specs if isinstance(spec, LabellerSpec)]
-    loading.sort(key=lambda pair: (pair[1].backend == LEXICAL_BACKEND, pair[1].random_weights is not None))
-    return loading[0][0] if loading else None
+    """Return the last step that loads a labeller, or None if none does.
+
+    The model itself is preferred to its untrained twin, and that to the lexical control. A control needs only a part of
+    what the model does.
+    """
+    labelling_steps = [step for step in reversed(steps) if isinstance(_recipe_field("labeller", step), LabellerSpec)]
+
+    def rank(step: Step) -> tuple[bool, bool]:
+        labeller = _recipe_field("labeller", step)
+        return labeller.backend == LEXICAL_BACKEND, labeller.random_weights is not None
+
+    return min(labelling_steps, key=rank, default=None)
 
 
-def _loads_nothing(step: Step) -> bool:
-    """These name an environment or a labeller only to say what their data came from, or try it themselves."""
-    if GRAPH[step.asset].group != "main":
-        return True
-    readers = ("probes", *(labels.stats for labels in LABEL_SOURCES))
-    return step.asset in readers or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings
+def _asset_preflights(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> list[_AssetPreflight]:
+    preflights = []
+    for kind in GRAPH.values():
+        if kind.preflight is None:
+            continue
+        asset_steps = [step for step in steps if step.asset == kind.name and kind.needs_preflight(step.recipe)]
+        if asset_steps:
+            recipes = [step.recipe for step in asset_steps]
+            study_section = dict(plan.experiment).get(kind.group)
+            trial = Trial(recipes, study_section, asset_steps[-1].locations, plan.experiment.execution, store)
+            preflights.append(_AssetPreflight(kind.preflight, trial))
+    return preflights
 
 
-def _first_world(settings: EnvSettings, locations: Locations, execution: ExecutionSettings) -> "JaxVectorEnv":
-    from ops.envs.loading import load_environment
-    from ops.envs.worlds import JaxVectorEnv
+def _fullest_env(plan: Plan) -> EnvSettings | None:
+    """Return the plan's game, with the settings of its scenes if any step has those."""
+    envs = [_recipe_field("env", step) for step in plan.steps.values()]
+    envs = [env for env in envs if env is not None]
+    return max(envs, key=lambda env: env != env.without_scenes(), default=None)
 
-    return JaxVectorEnv(load_environment(settings, locations, execution.device), [key_for("preflight")])
+
+def _first_recipe_field(field: str, steps: Iterable[Step]) -> Any:
+    """Return the first value of `field` among the steps' recipes, or None if none has one that it loads."""
+    for step in steps:
+        value = _recipe_field(field, step)
+        if value is not None:
+            return value
+    return None
 
 
-def _try_environment(
-    settings: EnvSettings, prompts: PromptSettings | None, locations: Locations, execution: ExecutionSettings
-) -> Prompt | None:
-    """Returns the first scene's prompt, if prompts are wanted."""
-    from ops.llm.text.prompting import Past, prompt_texts
-
-    env = (world := _first_world(settings, locations, execution)).env
-    env.spec.codec.pack(observations := world.observations)
-    if prompts is None:
+def _recipe_field(field: str, step: Step) -> Any:
+    """Return a field of a step's recipe, or None if there is no such field, or if it is not to be tried here."""
+    if GRAPH[step.asset].group != "main":  # the other studies' assets have preflights of their own
         return None
-    is_for_craftax = prompts.template in (read_template("full"), read_template("brief"))
-    if is_for_craftax and getattr(env, "flattener", None):
-        problem = "labeller.template gives Craftax's rules, and env.name is another game. Set it to plain, or your own."
-        raise BadInput(problem, field="labeller.template")
-    past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
-    [text] = prompt_texts(env, load_template(prompts.template, locations), prompts, observations, [past])
-    return Prompt(text, world.frames()[0] if prompts.reads_images else None, observation=observations[0])
-
-
-def _try_labeller(spec: LabellerSpec, prompt: Prompt, locations: Locations, execution: ExecutionSettings) -> None:
-    model = load_labelling(spec, locations, execution)
-    (model.generate if spec == spec.for_generating() else model.label)([prompt])
-
-
-def _try_player(settings: EnvSettings, spec: PlayerSpec, locations: Locations, execution: ExecutionSettings) -> None:
-    from ops.llm.player.language_agent import start_language_policy
-
-    world = _first_world(settings, locations, execution)
-    start_language_policy(world.env, spec, locations, execution, NO_CACHE).choose(world, np.ones(1, bool))
+    # These name a game or a labeller only to say where their data came from.
+    if step.asset in _ASSETS_THAT_ONLY_READ_LABELS or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings:
+        return None
+    return vars(step.recipe).get(field)
 
 
 @contextmanager
 def _blaming(field: str, problem: str) -> Iterator[None]:
+    """Turn any error in the block into a `BadInput` about the setting `field`."""
     try:
         with hosting_games():
             yield

@@ -1,1 +1,1 @@
-"""The one planner, behind `run`, `status`, `backfill`, the schedule and the UI."""
+"""The planner turns an experiment into steps, for `run`, `status`, `backfill`, the schedule and the UI alike."""

@@ -1,6 +1,5 @@
-"""Choosing part of an experiment: some assets, some partitions, and all that those need."""
+"""A selection chooses part of an experiment with `--assets` and `--partitions`, whose ranges are also printed here."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,24 +15,25 @@ _RANGE = re.compile(r"(?P<player>[\w./-]+/)?(?P<first>[0-9]{1,9})(-(?P<last>[0-9
 
 @dataclass(frozen=True)
 class Selection:
-    assets: Sequence[str] = ()  # empty is all of them
-    partitions: str | None = None  # as in `0-9,12`, `real/0-2` or `real`
+    """A `Selection` names some assets and some partitions, and stands for those with all that they need."""
+
+    assets: Sequence[str] = ()  # empty stands for all of them
+    partitions: str | None = None  # as in `0-9,12`, `real/0-2` or `real`; None stands for all of them
 
     def nodes(self, experiment: Experiment) -> set[tuple[str, Partition]]:
-        chosen = {asset: GRAPH[asset].partitions(experiment) for asset in self._assets(experiment)}
-        if self.partitions is not None:
-            known = list(dict.fromkeys(key for keys in chosen.values() for key in keys if key))
-            wanted = {key for part in self.partitions.split(",") for key in _expand(part.strip(), known)}
-            chosen = {asset: [key for key in keys if key in wanted] for asset, keys in chosen.items()}
-            if empty := next((asset for asset in self.assets if not chosen[asset]), None):
-                raise BadInput(f"--partitions names none of {empty}. Backfill that apart.", field="partitions")
+        """Return the asset and partition of each chosen node, and of all its inputs, direct or not."""
+        partitions_by_asset = self._chosen_partitions(experiment)
         for kind in reversed(GRAPH.values()):
             for edge in kind.inputs:
-                needed = set().union(*partitions_read(edge, experiment, chosen.get(kind.name, ())).values())
-                chosen[edge.asset] = list({*chosen.get(edge.asset, ()), *needed})
-        return {(asset, key) for asset, keys in chosen.items() for key in keys}
+                needed = set(partitions_by_asset.get(edge.asset, ()))
+                readers = partitions_by_asset.get(kind.name, ())
+                for upstreams in partitions_read(edge, experiment, readers).values():
+                    needed.update(upstreams)
+                partitions_by_asset[edge.asset] = list(needed)
 
-    def _assets(self, experiment: Experiment) -> Sequence[str]:
+        return {(asset, partition) for asset, partitions in partitions_by_asset.items() for partition in partitions}
+
+    def _chosen_assets(self, experiment: Experiment) -> Sequence[str]:
         used = used_assets(experiment)
         for asset in self.assets:
             if asset not in used:
@@ -43,37 +43,64 @@ class Selection:
                 )
         return self.assets or used
 
+    def _chosen_partitions(self, experiment: Experiment) -> dict[str, Sequence[Partition]]:
+        """Return the chosen partitions of each chosen asset, without their inputs."""
+        available = {asset: GRAPH[asset].partitions(experiment) for asset in self._chosen_assets(experiment)}
+        if self.partitions is None:
+            return available
+
+        known = list(dict.fromkeys(key for keys in available.values() for key in keys if key))
+        wanted = {key for term in self.partitions.split(",") for key in _expand(term.strip(), known)}
+
+        chosen: dict[str, Sequence[Partition]] = {}
+        for asset, keys in available.items():
+            chosen[asset] = [key for key in keys if key in wanted]
+            if asset in self.assets and not chosen[asset]:
+                raise BadInput(f"--partitions names none of {asset}. Backfill that apart.", field="partitions")
+        return chosen
+
 
 def used_assets(experiment: Experiment) -> list[str]:
+    """Return the assets that the experiment has, in the graph's order, whether or not anything reads them."""
     return [asset for asset, kind in GRAPH.items() if kind.is_used(experiment)]
 
 
-def _expand(part: str, known: Sequence[str]) -> list[str]:
-    if by_player := [key for key in known if key.startswith(f"{part}/")]:
-        return by_player
-    if span := _RANGE.fullmatch(part):
-        player = span["player"] or ""
-        first = int(span["first"])
-        last = int(span["last"] or span["first"])
-        if first <= last and {f"{player}{first}", f"{player}{last}"} <= set(known):
-            return [f"{player}{number}" for number in range(first, last + 1)]
-    there = f"they run from {known[0]} to {known[-1]}" if known else "there are none"
+def _expand(term: str, known: Sequence[str]) -> list[str]:
+    """Return the `known` partitions that one term stands for, such as `3`, `0-9`, `real/0-2` or `real`."""
+    of_player = [key for key in known if key.startswith(f"{term}/")]
+    if of_player:
+        return of_player
+
+    match = _RANGE.fullmatch(term)
+    if match:
+        prefix = match["player"] or ""
+        first = int(match["first"])
+        last = int(match["last"] or match["first"])
+        if first <= last and f"{prefix}{first}" in known and f"{prefix}{last}" in known:
+            return [f"{prefix}{number}" for number in range(first, last + 1)]
+
+    choices = f"they run from {known[0]} to {known[-1]}" if known else "there are none"
     raise BadInput(
-        f"--partitions: {part!r} is not among the chosen assets' partitions; {there}. "
+        f"--partitions: {term!r} is not among the chosen assets' partitions; {choices}. "
         "Write them as in 0-9,12 or real/0-2 or real.",
         field="partitions",
     )
 
 
 def partition_ranges(partitions: list[str]) -> str:
-    """`0 1 2 5` becomes `0-2,5`, and `real/0 real/1` becomes `real/0-1`."""
-    by_arm: dict[str, list[int]] = {}
+    """Write partitions briefly: `0 1 2 5` becomes `0-2,5`, and `real/0 real/1` becomes `real/0-1`."""
+    numbers_by_prefix: dict[str, list[int]] = {}
     for partition in partitions:
-        arm, slash, last = partition.rpartition("/")
-        by_arm.setdefault(arm + slash, []).append(int(last))
-    return " ".join(arm + _ranges(numbers) for arm, numbers in by_arm.items())
+        player, slash, number = partition.rpartition("/")
+        numbers_by_prefix.setdefault(player + slash, []).append(int(number))
+    return " ".join(prefix + _as_ranges(numbers) for prefix, numbers in numbers_by_prefix.items())
 
 
-def _ranges(numbers: list[int]) -> str:
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+def _as_ranges(numbers: list[int]) -> str:
+    runs: list[list[int]] = []  # of consecutive numbers
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,4 +1,4 @@
-"""Comparing a plan with the store: what is fresh, missing or stale, and which change made it so."""
+"""A plan is compared here with the store, to say which steps are fresh, missing or stale, and what made them stale."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -19,138 +19,193 @@ from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, changed_libraries, step_name
 
 State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked", "queued", "running"]
+"""The planner finds a step fresh, missing or stale. A run, or a look at its jobs, gives it one of the other states."""
 
-MAX_CAUSES = 3
-_POLICY_ASSETS = ("awr_policy", "online_policy", "evaluation", "evaluation_condition", "evaluation_curve", "video")
+_MAX_CAUSES_SHOWN = 3
+_ASSETS_BY_POLICY = ("awr_policy", "online_policy", "evaluation", "evaluation_condition", "evaluation_curve", "video")
 
 
 @dataclass(frozen=True)
 class AssetState:
+    """An `AssetState` says where one partition of an asset stands. It is a row of `status`, or of a run's result."""
+
     asset: str
     partition: str | None
     state: State
-    fingerprint: str | None
-    path: Path | None
-    reason: str | None
+    fingerprint: str | None  # None if it depends on a model that can't be resolved offline
+    path: Path | None  # its folder, if it is in the store
+    reason: str | None  # why it is not fresh, or why it was built or failed
     built_with: dict[str, str] = field(default_factory=dict)  # libraries that have changed since, as they were then
 
     @property
     def name(self) -> str:
+        """The name is what users see, as in `awr_policy[real/0]` or `report`."""
         return step_name(self.asset, self.partition)
 
 
 class PlanStatus:
-    """The state of every step of a plan, from manifests alone."""
+    """A `PlanStatus` holds the state of every step of a plan, which it works out from manifests alone.
+
+    `present` has each step's artifact, or None if the store lacks it, and `states` has each node's `AssetState`. The
+    assets that `rebuild` names count as absent and stale.
+    """
 
     def __init__(self, plan: Plan, home: Home, rebuild: Collection[str] = ()) -> None:
-        self.plan, self._store, self._rebuild = plan, home.store, rebuild
-        self._home, self._last_plan = home, LastPlan(home.last_plan(plan.experiment.name))
-        self._explained: dict[tuple[AssetPartition, str], list[str]] = {}
-        self._found: dict[str, Artifact | None] = {}
-        self._damage: dict[str, Damage] = {}
-        self.present = {
-            node: None if node.asset in rebuild else self._find(node.asset, step.fingerprint)
-            for node, step in plan.steps.items()
-        }
+        self.plan = plan
+        self._home = home
+        self._store = home.store
+        self._rebuild = rebuild
+        self._last_plan = LastPlan(home.last_plan(plan.experiment.name))
+
+        # Answers are cached, since every policy asks about every shard.
+        self._artifacts_by_fingerprint: dict[str, Artifact | None] = {}
+        self._damage_by_fingerprint: dict[str, Damage] = {}
+        self._causes_by_build: dict[tuple[AssetPartition, str], list[str]] = {}
+
+        self.present: dict[AssetPartition, Artifact | None] = {}
+        for node, step in plan.steps.items():
+            self.present[node] = None if node.asset in rebuild else self._find(node.asset, step.fingerprint)
+
         self.states: dict[AssetPartition, AssetState] = {}
-        for node in plan.nodes:
-            step, artifact = plan.steps.get(node), self.present.get(node)
-            state, reason = self._judge(step, artifact) if step else self._judge_unresolved(node)
-            fingerprint = step.fingerprint if step else None
-            path = artifact.path if artifact else None
-            built_with = changed_libraries(artifact.manifest.provenance) if artifact else {}
-            self.states[node] = AssetState(*node, state, fingerprint, path, reason, built_with)
+        for node in plan.nodes:  # inputs come first, and a node's state depends on theirs
+            self.states[node] = self._state_of(node)
 
     def remember(self) -> None:
-        """Record the plan, for its name and for its file."""
-        experiment, steps = self.plan.experiment, self.plan.steps
-        used = [kind for kind in GRAPH.values() if kind.is_used(experiment)]
-        names = {step_name(kind.name, partition) for kind in used for partition in kind.partitions(experiment)}
-        owner = Owner.of(self._home, experiment.name, experiment.source.name)
-        owner.remember(step.fingerprint for step in steps.values())
-        for record in (self._last_plan, owner.latest, *([] if experiment.source.is_overridden else [owner.own])):
-            record.update({node.name: self._entry(step, record) for node, step in steps.items()}, names)
+        """Record the plan in the home, both for the experiment's name and for the file that it came from.
 
-    def _entry(self, step: Step, record: LastPlan) -> Entry:
-        """Until a step is built, its last build is kept too, to explain why it is stale."""
+        A later `status` explains from the record what has become stale, and `gc` keeps what the record names.
+        """
+        experiment = self.plan.experiment
+        all_step_names = set()
+        for asset in used_assets(experiment):
+            all_step_names |= {step_name(asset, partition) for partition in GRAPH[asset].partitions(experiment)}
+
+        owner = Owner.of(self._home, experiment.name, experiment.source.name)
+        owner.remember(step.fingerprint for step in self.plan.steps.values())
+
+        records = [self._last_plan, owner.latest]
+        if not experiment.source.is_overridden:
+            records.append(owner.own)
+        for record in records:
+            entries = {node.name: self._entry_for(step, record) for node, step in self.plan.steps.items()}
+            record.update(entries, all_step_names)
+
+    def _entry_for(self, step: Step, record: LastPlan) -> Entry:
+        """Return a step's new entry. Until the step is built, that also keeps its last build, to explain the change."""
         earlier = None if self.present[step.node] else self._last_build(step.node, record)
         fingerprints = (step.fingerprint, earlier.fingerprint) if earlier else (step.fingerprint,)
         return Entry(step.asset, fingerprints, tuple(step.starts))
 
     def _find(self, asset: str, fingerprint: str) -> Artifact | None:
-        if fingerprint not in self._found:  # every policy asks about every shard
+        """Return an artifact, or None if it is absent or its manifest is damaged."""
+        if fingerprint not in self._artifacts_by_fingerprint:
             try:
-                self._found[fingerprint] = self._store.find(asset, fingerprint)
+                self._artifacts_by_fingerprint[fingerprint] = self._store.find(asset, fingerprint)
             except Damage as damage:
-                self._found[fingerprint], self._damage[fingerprint] = None, damage
-        return self._found[fingerprint]
+                self._artifacts_by_fingerprint[fingerprint] = None
+                self._damage_by_fingerprint[fingerprint] = damage
+        return self._artifacts_by_fingerprint[fingerprint]
 
-    def _judge(self, step: Step, artifact: Artifact | None) -> tuple[State, str | None]:
+    def _last_build(self, node: AssetPartition, record: LastPlan) -> Manifest | None:
+        """Return the manifest of the latest build of a node that `record` names and the store still has."""
+        entry = record.entries.get(node.name)
+        if entry is None:
+            return None
+        for fingerprint in entry.fingerprints:
+            artifact = self._find(node.asset, fingerprint)
+            if artifact:
+                return artifact.manifest
+        return None
+
+    def _state_of(self, node: AssetPartition) -> AssetState:
+        step = self.plan.steps.get(node)
+        if step is None:
+            state: State = "stale" if self._last_build(node, self._last_plan) else "missing"
+            models = " or ".join(self.plan.unresolved)
+            return AssetState(*node, state, None, None, f"{models} has not been resolved on this machine")
+
+        artifact = self.present[node]
+        if artifact is None:
+            state, reason = self._judge_absent(step)
+            return AssetState(*node, state, step.fingerprint, None, reason)
+
+        state, reason = self._judge_present(artifact)
+        built_with = changed_libraries(artifact.manifest.provenance)
+        return AssetState(*node, state, step.fingerprint, artifact.path, reason, built_with)
+
+    def _judge_absent(self, step: Step) -> tuple[State, str | None]:
+        """Return the state of a step that has no usable artifact, and the reason for it."""
         if step.asset in self._rebuild:
             return "stale", "--rebuild names it"
-        if damage := self._damage.get(step.fingerprint):
-            return "stale", damage.message
-        if artifact is None:
-            if earlier := self._last_build(step.node):
-                return "stale", _listed(self._causes(step, earlier))
-            return "missing", "not in the store"
+        if step.fingerprint in self._damage_by_fingerprint:
+            return "stale", self._damage_by_fingerprint[step.fingerprint].message
+
+        earlier = self._last_build(step.node, self._last_plan)
+        if earlier:
+            return "stale", _summarise(self._causes(step, earlier))
+        return "missing", "not in the store"
+
+    def _judge_present(self, artifact: Artifact) -> tuple[State, str | None]:
+        """Return an artifact's state and the reason for it. It is stale if an input is, or has other bytes now."""
         for ref in artifact.manifest.inputs:
-            node = AssetPartition(ref.asset, ref.partition)
-            if (source := self.present[node]) is None:
-                continue  # if it comes back with the same bytes, this still holds
-            if source.manifest.digest != ref.digest:
+            input_node = AssetPartition(ref.asset, ref.partition)
+            current_input = self.present[input_node]
+            if current_input is None:
+                continue  # if the input comes back with the same bytes, this artifact still holds
+            if current_input.manifest.digest != ref.digest:
                 return "stale", f"{ref.name} was rebuilt with other bytes"
-            if self.states[node].state == "stale":
-                return "stale", self.states[node].reason
+            if self.states[input_node].state == "stale":
+                return "stale", self.states[input_node].reason
         return "fresh", None
 
-    def _judge_unresolved(self, node: AssetPartition) -> tuple[State, str]:
-        reason = f"{' or '.join(self.plan.unresolved)} has not been resolved on this machine"
-        return "stale" if self._last_build(node) else "missing", reason
-
-    def _last_build(self, node: AssetPartition, record: LastPlan | None = None) -> Manifest | None:
-        entry = (record or self._last_plan).entries.get(node.name)
-        builds = (self._find(node.asset, fingerprint) for fingerprint in (entry.fingerprints if entry else ()))
-        return next((build.manifest for build in builds if build), None)
-
     def _causes(self, step: Step, earlier: Manifest) -> list[str]:
-        """The root changes that separate `step` from an earlier build of the same partition."""
-        key = (step.node, earlier.fingerprint)
-        if key not in self._explained:
+        """Put into words the root changes that separate `step` from an earlier build of the same partition."""
+        build = (step.node, earlier.fingerprint)
+        if build not in self._causes_by_build:
             causes = list(changed_settings(earlier.settings, step.settings).values())
-            causes += self._changed_inputs(step, earlier)
+            causes += self._causes_in_inputs(step, earlier)
             if earlier.code_version != GRAPH[step.asset].code_version:
                 causes.append(f"the code of {step.asset} changed")
-            self._explained[key] = list(dict.fromkeys(causes)) or ["the order of its inputs changed"]
-        return self._explained[key]
+            self._causes_by_build[build] = list(dict.fromkeys(causes)) or ["the order of its inputs changed"]
+        return self._causes_by_build[build]
 
-    def _changed_inputs(self, step: Step, earlier: Manifest) -> list[str]:
-        before = {AssetPartition(ref.asset, ref.partition): ref for ref in earlier.inputs}
-        now = dict(step.inputs)
-        partitions_before, partitions_now = ({node.partition for node in nodes} for nodes in (before, now))
+    def _causes_in_inputs(self, step: Step, earlier: Manifest) -> list[str]:
+        """Say which inputs were added or dropped since an earlier build, and what changed in the others."""
+        old_refs = {AssetPartition(ref.asset, ref.partition): ref for ref in earlier.inputs}
+        old_partitions = {node.partition for node in old_refs}
+        new_partitions = {address.node.partition for address in step.inputs}
+
         causes = []
-        for node, fingerprint in now.items():
-            if node not in before:
-                causes += [] if node.partition in partitions_before else [f"{_partition_words(node)} was added"]
-            elif before[node].fingerprint != fingerprint:
-                old = self._find(node.asset, before[node].fingerprint) or self._store.find_build(before[node])
-                causes += self._causes(self.plan.steps[node], old.manifest) if old else [f"{node.name} changed"]
-        return causes + [
-            f"{_partition_words(node)} was dropped" for node in before if node.partition not in partitions_now
-        ]
+        for node, fingerprint in step.inputs:
+            old_ref = old_refs.get(node)
+            if old_ref is None:
+                if node.partition not in old_partitions:
+                    causes.append(f"{_describe_partition(node)} was added")
+            elif old_ref.fingerprint != fingerprint:
+                old_input = self._find(node.asset, old_ref.fingerprint) or self._store.find_build(old_ref)
+                if old_input:
+                    causes += self._causes(self.plan.steps[node], old_input.manifest)
+                else:
+                    causes.append(f"{node.name} changed")
+
+        dropped = [node for node in old_refs if node.partition not in new_partitions]
+        return causes + [f"{_describe_partition(node)} was dropped" for node in dropped]
 
 
-def _partition_words(node: AssetPartition) -> str:
+def _describe_partition(node: AssetPartition) -> str:
+    """Name a node as `shard 3` or `policy real/0`, so that all the assets of one partition give one cause."""
     if node.partition is None:
         return node.asset
     if GRAPH[node.asset].group != "main":
         return node.name
-    return f"shard {node.partition}" if node.asset not in _POLICY_ASSETS else f"policy {node.partition}"
+    return f"policy {node.partition}" if node.asset in _ASSETS_BY_POLICY else f"shard {node.partition}"
 
 
-def _listed(causes: list[str]) -> str:
-    more = len(causes) - MAX_CAUSES
-    return "; ".join(causes[:MAX_CAUSES]) + (f"; and {more} more" if more > 0 else "")
+def _summarise(causes: list[str]) -> str:
+    summary = "; ".join(causes[:_MAX_CAUSES_SHOWN])
+    if len(causes) > _MAX_CAUSES_SHOWN:
+        summary += f"; and {len(causes) - _MAX_CAUSES_SHOWN} more"
+    return summary
 
 
 def status_of(
@@ -161,8 +216,12 @@ def status_of(
     online: bool = False,
     with_unread: bool = False,
 ) -> PlanStatus:
-    """`with_unread` adds the assets that a run leaves out since nothing reads them, which may be there all the same."""
+    """Plan an experiment, and compare the plan with the home's store. Only if `online` is the hub asked about models.
+
+    `with_unread` adds the assets that a run leaves out since nothing reads them, which may be stored all the same.
+    """
     experiment = with_imports(experiment, home)
-    selection = Selection(used_assets(experiment)) if with_unread else selection
+    if with_unread:
+        selection = Selection(used_assets(experiment))
     plan = make_plan(experiment, ModelResolver(home.models, online=online), selection=selection)
     return PlanStatus(plan, home)

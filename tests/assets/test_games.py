@@ -223,7 +223,8 @@ def test_the_preferences_study_checks_its_game_too(cli, tmp_path, monkeypatch):
     study = "extends: preferences-smoke\nenv: {name: 'mygames:Maze-v0', time_limit: 60}\n"
     (tmp_path / "study.yaml").write_text(study)
     arguments = ["backfill", tmp_path / "study.yaml", "--assets=preference_evaluation", "--partitions=random/0"]
-    assert (reply := cli(*arguments)).status == 0, reply.err
+    reply = cli(*arguments)
+    assert reply.status == 0, reply.err
     monkeypatch.setenv("PAY", "2")
     reply = cli(*arguments)
     assert (reply.status, CHANGED in reply.err) == (2, True), reply.err
