@@ -1,4 +1,4 @@
-"""Where and how fast the work runs. None of this is part of a fingerprint."""
+"""The sections `execution` and `schedule` say where, how fast and when the work runs. No fingerprint covers them."""
 
 import re
 from datetime import datetime
@@ -12,14 +12,21 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from ops.settings import AnyCase, Conflict, Count, NonNegative, Positive, Secret, Settings, Whole, nearest
 from resources.cluster.time_limits import seconds_in
 
-# Settings of SLURM, of the labelling queue, and of the re-labelling schedule.
+# A SLURM job either builds an asset, or is one of these: a queue worker, or the label server.
+WORKER = "worker"
+SERVE = "serve"
 
+Place = Literal["here", "slurm", "queue"]
+"""A step is built on this machine, in a SLURM job, or by a queue worker."""
 
-WORKER, SERVE = "worker", "serve"
-"""The kinds of job that are not an asset."""
+_MANAGED_SBATCH_OPTIONS = re.compile(
+    r"--(job-name|output|error|chdir|signal|requeue|array|dependency|ntasks|open-mode|wrap|wait|clusters|export)(=|$)"
+)
 
 
 def _written_as(pattern: str, rule: str) -> BeforeValidator:
+    """Return a validator that turns a value into text, and refuses it with `rule` unless it matches `pattern`."""
+
     def validate(value: Any) -> str:
         if not re.fullmatch(pattern, str(value)):
             raise ValueError(rule)
@@ -28,17 +35,15 @@ def _written_as(pattern: str, rule: str) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
-def _time_limit(value: Any) -> str:
-    if (seconds_in(str(value)) or 0) < 60:
+def _validate_time_limit(value: Any) -> str:
+    seconds = seconds_in(str(value))
+    if seconds is None or seconds < 60:
         raise ValueError("must be a minute or more, written as 90m, 4h, 2d, or as in sbatch: 4:00:00 or 2-00:00:00")
     return str(value)
 
 
-def _not_managed(option: str) -> str:
-    if re.match(
-        r"--(job-name|output|error|chdir|signal|requeue|array|dependency|ntasks|open-mode|wrap|wait|clusters|export)(=|$)",
-        option,
-    ):
+def _refuse_managed_option(option: str) -> str:
+    if _MANAGED_SBATCH_OPTIONS.match(option):
         raise ValueError("must be left out, because Craftline finds, follows and warns its jobs in its own way")
     return option
 
@@ -46,16 +51,16 @@ def _not_managed(option: str) -> str:
 Word = Annotated[str, _written_as(r"[^\s\0-][^\s\0]*", "must be one word that doesn't start with a dash")]
 Gpus = Annotated[str, _written_as(r"([\w.-]+:)?[0-9]+", "must be a count or a type and a count, such as 1 or a100:2")]
 Memory = Annotated[str, _written_as(r"(?i)[0-9]+[MGT]B?", "must be a whole number with a unit, such as 500M or 64G")]
-TimeLimit = Annotated[str, BeforeValidator(_time_limit)]
+TimeLimit = Annotated[str, BeforeValidator(_validate_time_limit)]
 Option = Annotated[
     str,
     _written_as(r"--[a-z-]+(=[^\0\n]+)?", "must be a long option of sbatch, such as --constraint=a100"),
-    AfterValidator(_not_managed),
+    AfterValidator(_refuse_managed_option),
 ]
 
 
 class JobSettings(Settings):
-    """What a job asks SLURM for. An empty key is left to the cluster."""
+    """`JobSettings` says what a job asks SLURM for. A key that is empty is left to the cluster."""
 
     partition: Word | None = Field(None, description="The SLURM partition.")
     account: Word | None = Field(None, description="The account to charge.")
@@ -71,6 +76,8 @@ class JobSettings(Settings):
 
 
 class SlurmSettings(JobSettings):
+    """The section `execution.slurm` says how to reach SLURM, and what jobs ask for unless `jobs` says otherwise."""
+
     jobs: dict[str, JobSettings] = Field(
         {}, description="The keys above for one asset, `worker` or `serve`, as in `{hidden_states: {gpus: 1}}`."
     )
@@ -94,13 +101,23 @@ class SlurmSettings(JobSettings):
     known_hosts: str | None = Field(None, description="A known-hosts file. Empty follows SSH.")
 
     def for_job(self, kind: str, like: str | None) -> JobSettings:
-        """A kind of job that has no settings of its own takes those of the one that it is `like`."""
-        stated = self.jobs.get(kind) or self.jobs.get(like or kind)
-        own = {key: value for key, value in stated or () if value is not None}
-        return JobSettings.part_of(self, **own)
+        """Return what one kind of job asks for: its entry in `jobs`, with this section's keys for what that leaves out.
+
+        A kind that has no entry takes the entry of the kind that it is `like`.
+        """
+        entry = self.jobs.get(kind)
+        if entry is None and like:
+            entry = self.jobs.get(like)
+        if entry is None:
+            return JobSettings.part_of(self)
+
+        overrides = {key: value for key, value in entry if value is not None}
+        return JobSettings.part_of(self, **overrides)
 
 
 class QueueSettings(Settings):
+    """The section `execution.queue` sets up the Redis queue through which workers are given shards to label."""
+
     enabled: bool = Field(
         False, description="Hand `generations`, `hidden_states` and `untrained_states` to workers, through Redis."
     )
@@ -116,19 +133,25 @@ class QueueSettings(Settings):
 
     @field_validator("url")
     @classmethod
-    def _plain_address(cls, url: str | None) -> str | None:
+    def _validate_redis_url(cls, url: str | None) -> str | None:
         if url is None:
             return None
+        # A password may be written as `user:password@`, as `//:password`, or in the query.
         if re.search(r"(^|//)[^/]*:[^/].*@|//:|password", url, re.IGNORECASE):
             raise Secret("must not hold a password. Put that in CRAFTLINE_REDIS_PASSWORD")
+
         address = urlsplit(url)
         is_tcp = address.scheme in ("redis", "rediss") and address.hostname and address.port != 0
-        if not (is_tcp and re.fullmatch(r"/?[0-9]*", address.path)) and not url.startswith("unix:///"):
+        path_is_database_number = re.fullmatch(r"/?[0-9]*", address.path)
+        is_unix_socket = url.startswith("unix:///")
+        if not ((is_tcp and path_is_database_number) or is_unix_socket):
             raise ValueError("must be an address such as redis://host:6379/0")
         return url
 
 
 class ScheduleSettings(Settings):
+    """The section `schedule` says when Dagster labels the dataset again, and how far it goes on from there."""
+
     cron: str | None = Field(None, description="When to re-label, as in `'0 2 * * *'`. Empty means never.")
     timezone: str = Field("UTC", description="The time zone of `cron`, as in `Europe/London`.")
     sensor: bool = Field(False, description="Also label each new shard as it arrives.")
@@ -137,25 +160,30 @@ class ScheduleSettings(Settings):
     )
 
     @model_validator(mode="after")
-    def _will_tick(self) -> Self:
-        if self.timezone != "UTC" and self.timezone not in (zones := available_timezones()):
-            raise Conflict("timezone", f"must be an IANA time zone. Did you mean {nearest(self.timezone, zones)}?")
+    def _validate_timezone_and_cron(self) -> Self:
+        if self.timezone != "UTC":  # the default needs no list of zones, which is slow to make
+            zones = available_timezones()
+            if self.timezone not in zones:
+                raise Conflict("timezone", f"must be an IANA time zone. Did you mean {nearest(self.timezone, zones)}?")
         if self.cron is not None and not _is_cron(self.cron):
             raise Conflict("cron", "must be a minute, hour, day, month and weekday that can occur, as in '0 2 * * *'")
         return self
 
 
 def _is_cron(cron: str) -> bool:
+    """Say whether a cron expression has five valid fields, and names a time that ever comes."""
+    if len(cron.split()) != 5:
+        return False
     try:
-        return len(cron.split()) == 5 and next(CronSim(cron, datetime(2000, 1, 1)), None) is not None
+        first_tick = next(CronSim(cron, datetime(2000, 1, 1)), None)
     except (CronSimError, ValueError):
         return False
-
-
-Place = Literal["here", "slurm", "queue"]
+    return first_tick is not None
 
 
 class ExecutionSettings(Settings):
+    """The section `execution` says where steps are built, and with what devices, batch sizes and servers."""
+
     executor: Annotated[Literal["local", "slurm"], AnyCase] = Field(
         "local", description="`local` builds each step here, and `slurm` as a job."
     )
@@ -191,13 +219,14 @@ class ExecutionSettings(Settings):
 
     @field_validator("server_url", "generation_url", "player_url", "writer_url", "teacher_url")
     @classmethod
-    def _plain_address(cls, url: str | None, info: ValidationInfo) -> str | None:
+    def _validate_http_url(cls, url: str | None, info: ValidationInfo) -> str | None:
         if url is None:
             return None
         if "@" in url or "?" in url:
             role = str(info.field_name).removesuffix("_url")
             variable = "CRAFTLINE_TOKEN" if role in ("server", "generation") else f"CRAFTLINE_{role.upper()}_KEY"
             raise Secret(f"must not hold a user, password or query. Put the token in {variable}")
+
         address = urlsplit(url)
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
             raise ValueError("must be an address such as http://127.0.0.1:5000")
@@ -205,4 +234,5 @@ class ExecutionSettings(Settings):
 
     @property
     def label_cache_bytes(self) -> int:
+        """The label cache may grow to this many bytes."""
         return int(self.label_cache_gb * 1e9)

@@ -1,1 +1,1 @@
-"""The home: the folder around the store, and its records of who planned, claimed or asked for what."""
+"""The home is the folder around the store. It also records what was planned, claimed or asked for, and by whom."""
