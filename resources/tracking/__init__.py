@@ -1,1 +1,1 @@
-"""MLflow and Dagster's instance, the two views of the store."""
+"""MLflow and Dagster's instance are two views of the store, and are kept in the home."""

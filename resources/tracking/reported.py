@@ -1,50 +1,87 @@
-"""What Dagster and MLflow have been told, so that a run can tell whether they lag without importing them."""
+"""Logs record what Dagster and MLflow have been told, so that a run can see if they lag without importing them."""
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from resources.files import sha256_of_json
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.tracking.mlflow_internals import whole_runs
+from resources.tracking.mlflow_internals import complete_runs
+
+
+class _Report(NamedTuple):
+    """A line of a log has a step's name, and then these two fields."""
+
+    stamp: str  # says which build of the step was reported, and to where
+    mlflow_run: str  # the run's id, or empty if the artifact has none
+
+
+_NOT_REPORTED = _Report(stamp="", mlflow_run="")
 
 
 class Reported:
-    """A log in each view's folder, so that deleting a view has it rebuilt. An asset's last line counts."""
+    """`Reported` is the set of an experiment's artifacts that both Dagster and MLflow already show.
+
+    Each of the two has a log in its own folder, so that deleting the folder has everything reported again. A step's
+    last line counts. The logs are read once, when this object is made.
+    """
 
     def __init__(self, home: Home, experiment: str) -> None:
-        self._paths = [view / "reported" / f"{experiment}.tsv" for view in (home.dagster, home.mlflow)]
-        self._dagster, self._mlflow = map(_read, self._paths)
-        server = os.environ.get("MLFLOW_TRACKING_URI") or None
-        self._place = [server, str(home.root)]  # both views show paths
-        self._runs = None if server else whole_runs(home)
+        self._dagster_log = home.dagster / "reported" / f"{experiment}.tsv"
+        self._mlflow_log = home.mlflow / "reported" / f"{experiment}.tsv"
+        self._in_dagster = _read_log(self._dagster_log)
+        self._in_mlflow = _read_log(self._mlflow_log)
+
+        self._home_root = str(home.root)
+        self._mlflow_server = os.environ.get("MLFLOW_TRACKING_URI") or None
+        # A user may have deleted a run or its model since. A server can't be asked that without importing MLflow.
+        self._complete_runs = None if self._mlflow_server else complete_runs(home)
 
     def __contains__(self, artifact: Artifact) -> bool:
-        stamp, name = self._stamp(artifact), artifact.manifest.name
-        (in_dagster, _), (in_mlflow, run) = (log.get(name, ("", "")) for log in (self._dagster, self._mlflow))
-        return stamp == in_dagster == in_mlflow and (not run or self._runs is None or run in self._runs)
+        stamp = self._stamp(artifact)
+        in_dagster = self._in_dagster.get(artifact.manifest.name, _NOT_REPORTED)
+        in_mlflow = self._in_mlflow.get(artifact.manifest.name, _NOT_REPORTED)
+        if in_dagster.stamp != stamp or in_mlflow.stamp != stamp:
+            return False
+
+        if in_mlflow.mlflow_run and self._complete_runs is not None:
+            return in_mlflow.mlflow_run in self._complete_runs
+        return True
 
     def is_in_dagster(self, artifact: Artifact) -> bool:
-        """Whether it is the build that Dagster shows."""
-        return self._dagster.get(artifact.manifest.name, ("", ""))[0] == self._stamp(artifact)
+        """Say whether this artifact is the build that Dagster shows for its step."""
+        return self._in_dagster.get(artifact.manifest.name, _NOT_REPORTED).stamp == self._stamp(artifact)
 
     def add(self, artifact: Artifact, mlflow_run: str | None) -> None:
-        self._append(artifact.manifest.name, self._stamp(artifact), mlflow_run or "")
+        """Record that Dagster and MLflow have both been told of an artifact."""
+        self._append(artifact.manifest.name, _Report(self._stamp(artifact), mlflow_run or ""))
 
     def forget(self, name: str) -> None:
-        """For a step that Dagster now shows as under way or failed, whatever it showed before."""
-        self._append(name, "", "")
+        """Record that Dagster now shows the step `name` as under way or failed, whatever it showed before."""
+        self._append(name, _NOT_REPORTED)
 
-    def _append(self, *fields: str) -> None:
-        for path in self._paths:
+    def _append(self, step_name: str, report: _Report) -> None:
+        for path in (self._dagster_log, self._mlflow_log):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") as log:
-                log.write("\t".join(fields) + "\n")
+                log.write(f"{step_name}\t{report.stamp}\t{report.mlflow_run}\n")
 
     def _stamp(self, artifact: Artifact) -> str:
-        return sha256_of_json([artifact.manifest.fingerprint, artifact.manifest.digest, *self._place])[:24]
+        # Dagster and MLflow both show paths, so a home that has moved must report again.
+        manifest = artifact.manifest
+        return sha256_of_json([manifest.fingerprint, manifest.digest, self._mlflow_server, self._home_root])[:24]
 
 
-def _read(path: Path) -> dict[str, tuple[str, str]]:
-    lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-    return {fields[0]: (fields[1], fields[2]) for line in lines if len(fields := line.split("\t")) == 3}
+def _read_log(path: Path) -> dict[str, _Report]:
+    """Return the last report of each step, by the step's name. A damaged line is skipped."""
+    if not path.exists():
+        return {}
+
+    reports = {}
+    for line in path.read_text(errors="replace").splitlines():
+        fields = line.split("\t")
+        if len(fields) == 3:
+            step_name, stamp, mlflow_run = fields
+            reports[step_name] = _Report(stamp, mlflow_run)
+    return reports

@@ -1,4 +1,4 @@
-"""Keeping the home's SQLite files to one machine at a time. Between machines, SQLite's own locks can't be trusted."""
+"""A lease keeps the home's SQLite files to one machine at a time, since SQLite's locks can't be trusted across two."""
 
 import fcntl
 import socket
@@ -15,50 +15,70 @@ from resources.errors import BadInput
 from resources.files import is_locked, list_folder
 from resources.home.layout import Home
 
-_LOCKS_STAY_LOCAL = {"nolock", "localflock", "local_lock=all", "local_lock=flock", "nobrl"}  # mount options
+# On a file system that is mounted with one of these options, one machine doesn't see another's locks.
+_LOCAL_LOCK_OPTIONS = {"nolock", "localflock", "local_lock=all", "local_lock=flock", "nobrl"}
 
 
 class WriterLease:
-    """A locked file with this machine's name. It ends with `close`, with this object, or with its process."""
+    """A `WriterLease` is a locked file with this machine's name. Taking one fails while another machine has one.
+
+    Any number of one machine's processes may hold leases. A lease ends with `close`, with this object, or with its
+    process.
+    """
 
     def __init__(self, home: Home) -> None:
-        folder, here = home.root / "writers", socket.gethostname()
+        this_host = socket.gethostname()
+        folder = home.root / "writers"
         folder.mkdir(parents=True, exist_ok=True)
+
         with FileLock(folder / "lock"):
-            path = folder / f"{uuid.uuid4().hex}@{here}"
-            fcntl.flock(file := path.open("x"), fcntl.LOCK_EX)
-            self.close = weakref.finalize(self, _release, path, file)
-            for other in list_folder(folder, "*@*"):
-                host = other.name.partition("@")[2]
-                if other != path and _is_held(other, is_remote=host != here) and host != here:
+            path = folder / f"{uuid.uuid4().hex}@{this_host}"
+            file = path.open("x")
+            fcntl.flock(file, fcntl.LOCK_EX)
+            self._release = weakref.finalize(self, _delete_and_unlock, path, file)
+
+            for other_lease in list_folder(folder, "*@*"):
+                if other_lease == path:
+                    continue
+                host = other_lease.name.partition("@")[2]
+                is_remote = host != this_host
+                is_held = _check_or_remove(other_lease, is_remote)
+                if is_held and is_remote:
                     self.close()
                     raise BadInput(
                         f"{host} is using the databases of {home.root}, which only one machine may write at a time. "
                         f"Run this on {host}, or stop Craftline there. Jobs and workers can run anywhere. "
-                        f"If nothing runs there any more, delete {other}.",
-                        file=other,
+                        f"If nothing runs there any more, delete {other_lease}.",
+                        file=other_lease,
                         field="home",
                     )
 
+    def close(self) -> None:
+        """End the lease. Closing it again does nothing."""
+        self._release()
 
-def _release(path: Path, file: IO[str]) -> None:
+
+def _delete_and_unlock(path: Path, file: IO[str]) -> None:
     with suppress(OSError):
         path.unlink()
     file.close()
 
 
-def _is_held(path: Path, is_remote: bool) -> bool:
-    """One that a dead process left is removed."""
-    if is_remote and _locks_stay_local(path):
+def _check_or_remove(lease: Path, is_remote: bool) -> bool:
+    """Say whether a lease may still be held, and remove it if its process is known to be dead."""
+    if is_remote and _locks_stay_local(lease):
         return True
-    with suppress(FileNotFoundError), path.open() as file:
+    with suppress(FileNotFoundError), lease.open() as file:
         if is_locked(file):
             return True
-        path.unlink()
+        lease.unlink()
     return False
 
 
 def _locks_stay_local(path: Path) -> bool:
+    """Say whether a file is on a file system where one machine doesn't see another's locks."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    options = max(mounts, key=lambda mount: len(mount.mountpoint)).opts if mounts else ""
-    return not _LOCKS_STAY_LOCAL.isdisjoint(options.split(","))
+    if not mounts:
+        return False
+    innermost = max(mounts, key=lambda mount: len(mount.mountpoint))
+    return any(option in _LOCAL_LOCK_OPTIONS for option in innermost.opts.split(","))

@@ -114,7 +114,7 @@ def rerun(cli, home):
 
 def assert_whole(home, monkeypatch):
     client = client_of(home)
-    everywhere = [own.experiment_id for own in client.search_experiments(ViewType.ALL)]
+    everywhere = [experiment.experiment_id for experiment in client.search_experiments(ViewType.ALL)]
     runs = client.search_runs(everywhere, run_view_type=ViewType.ALL)
     assert [(run.info.lifecycle_stage, "evaluation/mean" in run.data.metrics) for run in runs] == [("active", True)] * 9
     assert all(Path(run.data.tags["craftline.path"]).is_relative_to(home) for run in runs)
@@ -131,7 +131,8 @@ def assert_whole(home, monkeypatch):
 def test_a_repeated_run_follows_a_home_wherever_it_is_moved(cli, toy_home, tmp_path, monkeypatch, name):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     rerun(cli, toy_home)
-    (moved := tmp_path / "disk" / name).parent.mkdir(parents=True)
+    moved = tmp_path / "disk" / name
+    moved.parent.mkdir(parents=True)
     rerun(cli, toy_home.rename(moved))
     assert_whole(moved, monkeypatch)
     assert [path.name for path in (tmp_path / "disk").iterdir()] == [name.partition("/")[0]]

@@ -27,10 +27,10 @@ sys.stdin.read()
 def in_use_until_killed(home, host):
     with subprocess.Popen(
         [sys.executable, "-c", HOLD, home, host], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as own:
-        own.stdout.readline()
+    ) as holder:
+        holder.stdout.readline()
         yield
-        own.kill()
+        holder.kill()
 
 
 def test_no_command_writes_the_databases_while_another_machine_does(cli, toy_run, toy_home):
