@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.speed.race import Outcome, apart
-from benchmarks.speed.stages import STAGES, WHOLE_COMMANDS
+from benchmarks.speed.suite import STAGES, WHOLE_COMMANDS
 from benchmarks.speed.workload import Workload
 from ops.display.text import table
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from benchmarks.speed.race import Outcome, Spread
-from benchmarks.speed.stages import STAGES
+from benchmarks.speed.suite import STAGES
 from benchmarks.speed.text import describe_by_tile
 from ops.envs.craftax.layout import layout_of
 from ops.envs.craftax.scenes import describe
