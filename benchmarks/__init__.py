@@ -1,1 +1,1 @@
-"""Measurements for the docs. They are not part of the installed package."""
+"""The benchmarks measure the figures in the docs. They are not part of the installed package."""

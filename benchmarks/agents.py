@@ -1,59 +1,78 @@
-"""The agents' scores, and whether each small preset runs to a report."""
+"""These benchmarks measure the scores of PPO's agents, and whether each small preset runs to a report."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from benchmarks.measuring import measure
+from benchmarks.measuring import as_set_options, read_summary, run_craftline
 from ops.display.text import span, table
 from pipeline.cli.output import results_table
 from pipeline.experiments import PRESETS
 
-VARIANTS = {"PPO": (), "PPO-RNN": ("ppo.memory=256",), "PPO-RND": ("ppo.bonus=rnd",)}
-PIXELS = (
+_PPO_VARIANTS = {"PPO": (), "PPO-RNN": ("ppo.memory=256",), "PPO-RND": ("ppo.bonus=rnd",)}
+_FROM_FRAMES = (
     "env.name=Craftax-Classic-Pixels-v1",
     "ppo={total_steps: 32768, num_envs: 16, rollout_steps: 32, epochs: 2, width: 128, learning_rate: 1e-3}",
     "evaluation={episodes: 64, max_steps: 1000}",
 )
-HEADER = ("agent", "mean return", "95% interval", "% of best", "late training return", "dungeon")
+_HEADER = ("agent", "mean return", "95% interval", "% of best", "late training return", "dungeon")
 
 
 def million(folder: Path) -> None:
-    print(table(HEADER, [_scores(name, folder, "craftax-1m", *settings)[0] for name, settings in VARIANTS.items()]))
+    """Print the scores of PPO, PPO-RNN and PPO-RND after the million steps of the preset `craftax-1m`."""
+    rows = []
+    for name, overrides in _PPO_VARIANTS.items():
+        ppo_row, _ = _train_and_score(name, folder, "craftax-1m", *overrides)
+        rows.append(ppo_row)
+    print(table(_HEADER, rows))
 
 
 def pixels(folder: Path) -> None:
-    print(table(HEADER, _scores("PPO from frames", folder, "ppo-smoke", *PIXELS)))
+    """Print the score of PPO that learns from frames, beside that of random play."""
+    print(table(_HEADER, _train_and_score("PPO from frames", folder, "ppo-smoke", *_FROM_FRAMES)))
 
 
 def presets(folder: Path) -> None:
-    for preset in (name for name in PRESETS if name.endswith("-smoke")):
-        run = measure("run", preset, "--home", folder)
-        summary = json.loads(Path(run.document["report"], "summary.json").read_text())
-        print(f"{preset}: {run.seconds:.0f} s\n{results_table(summary)}\n", flush=True)
+    """Run each preset whose name ends in `-smoke`, and print its time and its results."""
+    for preset in PRESETS:
+        if preset.endswith("-smoke"):
+            run = run_craftline("run", preset, "--home", folder)
+            results = results_table(read_summary(run.document["report"]))
+            print(f"{preset}: {run.seconds:.0f} s\n{results}\n", flush=True)
 
 
-def _scores(name: str, folder: Path, preset: str, *settings: str) -> list[tuple[str, ...]]:
-    """A row for PPO, and one for random play."""
-    only = ("--assets=evaluation", "--partitions=ppo/0,random/0")
-    run = measure("backfill", preset, *only, *(f"--set={setting}" for setting in settings), "--home", folder)
+def _train_and_score(name: str, folder: Path, preset: str, *overrides: str) -> list[tuple[str, ...]]:
+    """Train and evaluate a preset's PPO agent. Return its row of the table, and the row of random play."""
+    selection = ("--assets=evaluation", "--partitions=ppo/0,random/0")
+    run = run_craftline("backfill", preset, *selection, *as_set_options(overrides), "--home", folder)
     paths = {row["partition"]: Path(row["path"]) for row in run.document["assets"]}
-    curves = pl.read_parquet(paths[None] / "curves.parquet")
+    ppo_policy = paths[None]  # the only asset here without partitions
+
+    ppo_row = (name, *_evaluation_cells(paths["ppo/0"]), *_late_training_cells(ppo_policy))
+    random_row = ("random", *_evaluation_cells(paths["random/0"]), "-", "-")
+    return [ppo_row, random_row]
+
+
+def _late_training_cells(ppo_policy: Path) -> tuple[str, str]:
+    """Return the mean return, and the share of episodes that reached the dungeon, in the last tenth of training."""
+    curves = pl.read_parquet(ppo_policy / "curves.parquet")
     late = curves.tail(len(curves) // 10).drop_nulls()
-    trained = [
-        format(np.average(late[column], weights=late["episodes"]), form) if column in late else "-"
-        for column, form in (("episode_return", ".2f"), ("reached_dungeon", ".1%"))
-    ]
-    return [(name, *_evaluated(paths["ppo/0"]), *trained), ("random", *_evaluated(paths["random/0"]), "-", "-")]
+
+    def mean_of(column: str, number_format: str) -> str:
+        if column not in late:
+            return "-"
+        return format(np.average(late[column], weights=late["episodes"]), number_format)
+
+    return mean_of("episode_return", ".2f"), mean_of("reached_dungeon", ".1%")
 
 
-def _evaluated(evaluation: Path) -> tuple[Any, ...]:
+def _evaluation_cells(evaluation: Path) -> tuple[str, str, str]:
+    """Return an evaluation's mean return, its interval, and its percentage of the best possible return."""
     from ops.evaluation.results import Results
     from ops.evaluation.statistics import t_interval
     from resources.store.artifact import Artifact
 
-    measures = (results := Results.read(Artifact.open(evaluation))).measures()
+    results = Results.read(Artifact.open(evaluation))
+    measures = results.measures()
     return f"{measures['mean']:.2f}", span(t_interval(results.returns)), f"{measures['percent_of_best']:.2f}"

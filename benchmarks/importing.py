@@ -1,59 +1,71 @@
-"""Peak memory of `craftline import` on 10 files and on 100, from one consecutive run of real Classic play."""
+"""The benchmark `importing` measures the peak memory of `craftline import`, on 10 files of Classic play and on 100."""
 
 import multiprocessing
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import measure
+from benchmarks.measuring import run_craftline
 from ops.display.text import table
 from ops.envs.settings import CLASSIC, EnvSettings
 from ops.randomness import key_for
 
-ENVS, STEPS, LABEL_WIDTH = 128, 64, 576
-COUNTS = (10, 100)
+_WORLDS = 128
+_STEPS_PER_WORLD = 64  # in each file
+_LABEL_WIDTH = 576
+_FILE_COUNTS = (10, 100)
 
 
 def importing(folder: Path) -> None:
-    # In a process of its own: a child's peak memory is never reported as less than its parent's.
+    """Write the files, import the first few and then all of them, and print what each import took."""
+    # A child's peak memory is never reported as less than its parent's, so this process must stay small.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as writer:
-        measure_imports(writer.submit(_write_files, folder / "old").result(), folder)
+        files = writer.submit(_write_files, folder / "old").result()
 
+    rows = []
+    peaks_gb = []
+    for count in _FILE_COUNTS:
+        run = run_craftline("import", *files[:count], "--name=old", "--home", folder / str(count))
+        rows.append((str(count), f"{run.document['steps']:,}", f"{run.seconds:.0f} s", f"{run.peak_gb:.2f} GB"))
+        peaks_gb.append(run.peak_gb)
 
-def measure_imports(files: list[Path], folder: Path) -> None:
-    runs = [measure("import", *files[:count], "--name=old", "--home", folder / str(count)) for count in COUNTS]
-    rows = [
-        (str(count), f"{run.document['steps']:,}", f"{run.seconds:.0f} s", f"{run.peak_gb:.2f} GB")
-        for count, run in zip(COUNTS, runs, strict=True)
-    ]
     print(table(("files", "steps", "time", "peak memory"), rows))
-    print(f"Memory grew {runs[1].peak_gb / runs[0].peak_gb:.2f}×.")
+    print(f"Memory grew {peaks_gb[1] / peaks_gb[0]:.2f}×.")
 
 
 def _write_files(folder: Path) -> list[Path]:
-    """Random play, with random numbers for hidden states."""
+    """Write one unbroken run of random play as NPZ files, with random numbers for hidden states. Return their paths."""
     from ops.envs.loading import load_environment
     from ops.envs.worlds import JaxVectorEnv
 
     folder.mkdir()
     env = load_environment(EnvSettings(name=CLASSIC), {})
     generator = np.random.default_rng(0)
-    worlds = JaxVectorEnv(env, [key_for("import benchmark", slot) for slot in range(ENVS)])
-    for number in range(max(COUNTS)):
-        steps = []
-        for step in range(STEPS):
-            before = worlds.observations
-            actions = generator.integers(env.spec.action_count, size=ENVS)
+    worlds = JaxVectorEnv(env, [key_for("import benchmark", slot) for slot in range(_WORLDS)])
+    rows_per_file = _WORLDS * _STEPS_PER_WORLD
+
+    for file_number in range(max(_FILE_COUNTS)):
+        columns = defaultdict(list)
+        for step in range(_STEPS_PER_WORLD):
+            observations = worlds.observations
+            actions = generator.integers(env.spec.action_count, size=_WORLDS)
             _, rewards, terminated, truncated = worlds.step(actions)
-            for slot in np.flatnonzero(done := terminated | truncated):
-                worlds.reset([slot], [key_for("import benchmark", slot, number, step)])
-            steps.append((before, worlds.observations, actions, rewards, done))
-        columns = map(np.concatenate, zip(*steps, strict=True))
+            done = terminated | truncated
+            for slot in np.flatnonzero(done):
+                worlds.reset([slot], [key_for("import benchmark", slot, file_number, step)])
+
+            columns["obs"].append(observations)
+            columns["next_obs"].append(worlds.observations)
+            columns["action"].append(actions)
+            columns["reward"].append(rewards)
+            columns["done"].append(done)
+
         np.savez_compressed(
-            folder / f"trajectories_batch_{number:06}.npz",
-            **dict(zip(("obs", "next_obs", "action", "reward", "done"), columns, strict=True)),
-            log_prob=np.full(ENVS * STEPS, -np.log(env.spec.action_count)),
-            hidden_state=generator.standard_normal((ENVS * STEPS, LABEL_WIDTH)).astype(np.float16),
+            folder / f"trajectories_batch_{file_number:06}.npz",
+            **{name: np.concatenate(parts) for name, parts in columns.items()},
+            log_prob=np.full(rows_per_file, -np.log(env.spec.action_count)),
+            hidden_state=generator.standard_normal((rows_per_file, _LABEL_WIDTH)).astype(np.float16),
         )
     return sorted(folder.iterdir())

@@ -1,6 +1,6 @@
-"""Measures the docs' figures that `make bench` doesn't.
+"""These benchmarks measure the figures in the docs that `make bench` doesn't. Each is a function of a scratch folder.
 
-Name parts to run only those: `python -m benchmarks.reproduce demo`.
+Name some to run only those: `python -m benchmarks.reproduce demo`.
 """
 
 import json
@@ -15,101 +15,148 @@ from benchmarks.canaries import canaries
 from benchmarks.clip import frames, robustness
 from benchmarks.coverage import coverage
 from benchmarks.importing import importing
-from benchmarks.measuring import Measured, hardware, measure
+from benchmarks.measuring import CommandRun, hardware, read_summary, run_craftline
 from benchmarks.parity import parity
 from benchmarks.preferences import cartpole, gap, judge, pendulum, sac
 from benchmarks.scale import capped, scale
 from benchmarks.server import server
 from benchmarks.skills import controls, experts, skills, writer
-from benchmarks.speed.race import apart
+from benchmarks.speed.race import call_in_fresh_process
 from benchmarks.status import status
 from ops.report.table import pooled_table
 from pipeline.cli.output import results_table
 
-HASHES = Path(__file__).with_name("hashes.yaml")
+_HASHES_EXPERIMENT = Path(__file__).with_name("hashes.yaml")
 
 
-def study(experiment: object, folder: Path) -> Measured:
-    """From an empty home and an empty compile cache."""
-    run = measure("run", experiment, "--home", folder / "home", JAX_COMPILATION_CACHE_DIR=str(folder / "compiled"))
-    summaries = [
-        (row["asset"], json.loads(Path(row["path"], "manifest.json").read_text())["summary"])
-        for row in run.document["assets"]
-    ]
-    labels = sum(summary["distinct_labels"] for asset, summary in summaries if asset == "hidden_states")
-    print(f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB at most, {labels} training labels\n")
-    print(results_table(json.loads(Path(run.document["report"], "summary.json").read_text())))
-    return run
+def _run_from_nothing(preset: str, folder: Path) -> None:
+    """Run a preset in an empty home with an empty compile cache, and print its cost and its results."""
+    run = run_craftline("run", preset, "--home", folder / "home", JAX_COMPILATION_CACHE_DIR=str(folder / "compiled"))
+
+    labels = 0
+    for row in run.document["assets"]:
+        if row["asset"] == "hidden_states":
+            manifest = json.loads(Path(row["path"], "manifest.json").read_text())
+            labels += manifest["summary"]["distinct_labels"]
+
+    print(f"{run.cost}, {labels} training labels\n")
+    print(results_table(read_summary(run.document["report"])))
+
+
+def _print_pooled_results(run: CommandRun) -> None:
+    for name, summary in run.document["pooled"].items():
+        print(pooled_table(name, summary))
 
 
 def demo(folder: Path) -> None:
-    study("demo", folder)
+    """Run the demo, and then time a second run and a `status` on the finished study."""
+    _run_from_nothing("demo", folder)
     for arguments in (("run", "demo"), ("status", "demo", "--set", "awr.beta=5")):
-        seconds = statistics.median(measure(*arguments, "--home", folder / "home").seconds for _ in range(5))
+        seconds = statistics.median(run_craftline(*arguments, "--home", folder / "home").seconds for _ in range(5))
         print(f"craftline {' '.join(arguments)}, afterwards: {seconds:.2f} s")
 
 
 def smoke(folder: Path) -> None:
+    """Time the preset `smoke` in an empty home twice: with nothing compiled, and then with the game compiled."""
     for state in ("cold", "compiled"):
-        run = measure("run", "smoke", "--home", folder / state, JAX_COMPILATION_CACHE_DIR=str(folder / "cache"))
-        print(f"{state}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB at most")
+        run = run_craftline("run", "smoke", "--home", folder / state, JAX_COMPILATION_CACHE_DIR=str(folder / "cache"))
+        print(f"{state}: {run.cost}")
 
 
 def vlm(folder: Path) -> None:
-    study("demo-vlm", folder)
+    """Run the demo whose labeller is a vision-language model."""
+    _run_from_nothing("demo-vlm", folder)
 
 
 def forage(folder: Path) -> None:
-    study("forage", folder)
-    for settings in (["labeller.random_weights=0"], ["sweep={seed: [0, 1, 2, 3, 4]}"]):
-        run = measure("run", "forage", "--home", folder / "home", *(f"--set={setting}" for setting in settings))
-        for name, summary in run.document["pooled"].items():
-            print(pooled_table(name, summary))
-        if report := run.document["report"]:
-            print(results_table(json.loads(Path(report, "summary.json").read_text())))
+    """Run the preset `forage`, then the same with a labeller of random weights, and then over five datasets."""
+    _run_from_nothing("forage", folder)
+    for override in ("labeller.random_weights=0", "sweep={seed: [0, 1, 2, 3, 4]}"):
+        run = run_craftline("run", "forage", "--home", folder / "home", f"--set={override}")
+        _print_pooled_results(run)
+        if run.document["report"]:
+            print(results_table(read_summary(run.document["report"])))
 
 
 def hashes(folder: Path) -> None:
     """Judge 40 hashes, which know nothing, as if each were a model, on 16 words that training never showed."""
     salts = ", ".join(f"salt{number}" for number in range(40))
-    run = measure("run", HASHES, "--home", folder, f"--set=sweep.labeller.model=[{salts}]")
-    reports = [Path(variant["report"], "summary.json") for variant in run.document["variants"].values()]
-    print(Counter(json.loads(report.read_text())["verdict"] for report in reports))
+    run = run_craftline("run", _HASHES_EXPERIMENT, "--home", folder, f"--set=sweep.labeller.model=[{salts}]")
+    verdicts = [read_summary(variant["report"])["verdict"] for variant in run.document["variants"].values()]
+    print(Counter(verdicts))
 
 
 def decided(folder: Path) -> None:
     """Time the demo beside the same study run until it is decided, each from empty caches."""
-    for name, options in {"plain": [], "decided": ["--until-decided", "--set=evaluation.margin=0.3"]}.items():
-        compiled = str(folder / f"compiled-{name}")
-        run = measure(
-            "run", "demo", *options, "--workers=1", "--home", folder / name, JAX_COMPILATION_CACHE_DIR=compiled
-        )
+
+    def time_demo(name: str, *options: str) -> CommandRun:
+        arguments = ["run", "demo", *options, "--workers=1", "--home", folder / name]
+        run = run_craftline(*arguments, JAX_COMPILATION_CACHE_DIR=str(folder / f"compiled-{name}"))
         print(f"{name}: {run.seconds:.0f} s")
-    print(*(stage["line"] for stage in run.document["decision"]["stages"]), sep="\n")
+        return run
+
+    time_demo("plain")
+    until_decided = time_demo("decided", "--until-decided", "--set=evaluation.margin=0.3")
+    for stage in until_decided.document["decision"]["stages"]:
+        print(stage["line"])
 
 
 def instructions(folder: Path) -> None:
-    study("instructions", folder)
+    """Run the preset `instructions`, in which the agent's goal is given in words."""
+    _run_from_nothing("instructions", folder)
 
 
 def scenes(folder: Path) -> None:
-    run = measure("run", "scenes", "--home", folder)
-    print(f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB at most")
-    for name, summary in run.document["pooled"].items():
-        print(pooled_table(name, summary))
+    """Run the sweep in the preset `scenes`, and print each variant's pooled results."""
+    run = run_craftline("run", "scenes", "--home", folder)
+    print(run.cost)
+    _print_pooled_results(run)
 
 
-_PARTS = (
-    *(demo, forage, smoke, vlm, coverage, server, status, importing, scale, capped, parity, million, pixels, presets),
-    *(hashes, decided, instructions, scenes, skills, controls, writer, experts, robustness, frames),
-    *(pendulum, cartpole, gap, judge, sac, canaries),
+_IN_ORDER = (
+    demo,
+    forage,
+    smoke,
+    vlm,
+    coverage,
+    server,
+    status,
+    importing,
+    scale,
+    capped,
+    parity,
+    million,
+    pixels,
+    presets,
+    hashes,
+    decided,
+    instructions,
+    scenes,
+    skills,
+    controls,
+    writer,
+    experts,
+    robustness,
+    frames,
+    pendulum,
+    cartpole,
+    gap,
+    judge,
+    sac,
+    canaries,
 )
-PARTS = {part.__name__: part for part in _PARTS}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in _IN_ORDER}
 
-if __name__ == "__main__":
+
+def main(names: list[str]) -> None:
+    """Run the named benchmarks, or all of them if there are no names."""
     print(hardware())
-    for name in sys.argv[1:] or PARTS:
+    for name in names or BENCHMARKS:
         print(f"\n== {name}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
-            # XLA reads its flags once, so a part must not inherit another's process or environment.
-            apart(f"benchmarks.reproduce:{PARTS[name].__name__}", Path(scratch))
+            # XLA reads its flags once, so a benchmark must not inherit another's process or environment.
+            call_in_fresh_process(f"benchmarks.reproduce:{BENCHMARKS[name].__name__}", Path(scratch))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,71 +1,113 @@
-"""Each stage's time and memory at ten times the data, and AWR under a memory cap."""
+"""The benchmark `scale` measures each asset at ten times the data, and `capped` trains AWR under a memory limit."""
 
 import re
 import resource
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from assets.build import ensure
 from assets.planner.run_state import RunState
-from benchmarks.speed.race import apart
+from benchmarks.speed.race import call_in_fresh_process
 from benchmarks.speed.workload import Workload
 from ops.display.text import table
 from pipeline import load_experiment
 from resources.home.layout import Home
 
-PPO_STEPS = 24_576
-SHARED = (f"ppo.total_steps={PPO_STEPS}", "labeller={layer: 1, every: 40}", "awr={arms: [baseline, real], seeds: [0]}")
-STEPS = {"awr_policy": "real/0", "evaluation": "baseline/0"}  # of other assets, every partition is built
-STAGES = ("ppo_policy", "trajectories", "returns", "prompts", "hidden_states", "hidden_stats", "probes", *STEPS)
-HEADROOM = 800e6  # over what the libraries have mapped
+_PPO_STEPS = 24_576
+_SETTINGS = (
+    f"ppo.total_steps={_PPO_STEPS}",
+    "labeller={layer: 1, every: 40}",
+    "awr={arms: [baseline, real], seeds: [0]}",
+)
+_ASSETS = (
+    "ppo_policy",
+    "trajectories",
+    "returns",
+    "prompts",
+    "hidden_states",
+    "hidden_stats",
+    "probes",
+    "awr_policy",
+    "evaluation",
+)
+_ONLY_PARTITION = {"awr_policy": "real/0", "evaluation": "baseline/0"}  # of other assets, every partition is built
+_BYTES_OF_HEADROOM = 800e6  # the cap is this much more than the libraries have mapped
+
+
+class Cost(NamedTuple):
+    """A `Cost` is what it took to build an asset."""
+
+    seconds: float  # in its op
+    peak_gb: float  # of the whole process
 
 
 def scale(folder: Path) -> None:
+    """Print each asset's time and memory at the demo's size and at ten times that, each in a fresh process."""
     rows = []
-    for stage in STAGES:
-        apart("benchmarks.scale:build_stage", folder / "warming", stage, 1)  # or only the small run would compile
-        small, large = (apart("benchmarks.scale:build_stage", folder, stage, times) for times in (1, 10))
-        seconds = (f"{small[0]:.2f}", f"{large[0]:.2f}", f"{large[0] / small[0]:.1f}")
-        rows.append((stage, *seconds, f"{small[1]:.2f}", f"{large[1]:.2f}", f"{large[1] / small[1]:.2f}"))
+    for asset in _ASSETS:
+        # This fills the compile cache. Otherwise the small run alone would pay for compiling.
+        call_in_fresh_process("benchmarks.scale:build_asset", folder / "warming", asset, 1)
+        small = call_in_fresh_process("benchmarks.scale:build_asset", folder, asset, 1)
+        large = call_in_fresh_process("benchmarks.scale:build_asset", folder, asset, 10)
+
+        seconds = (f"{small.seconds:.2f}", f"{large.seconds:.2f}", f"{large.seconds / small.seconds:.1f}")
+        memory = (f"{small.peak_gb:.2f}", f"{large.peak_gb:.2f}", f"{large.peak_gb / small.peak_gb:.2f}")
+        rows.append((asset, *seconds, *memory))
     print(table(("stage", "seconds", "at 10×", "ratio", "GB", "at 10×", "ratio"), rows))
 
 
-def build_stage(folder: Path, stage: str, times: int) -> tuple[float, float]:
-    """Seconds in the op, and this process's peak memory in GB."""
-    sizes = [f"dataset.shards={4 * times}", f"awr.steps={600 * times}", f"evaluation.episodes={32 * times}"]
-    # Both datasets are played by the shorter run's policy, so that their episodes are alike.
-    longer = [f"ppo.total_steps={PPO_STEPS * times}"] if stage == "ppo_policy" else []
-    run_state = RunState(load_experiment("demo", [*SHARED, *sizes, *longer]), Home.at(folder / str(times)))
-    steps = run_state.plan.steps
-    store = run_state.home.store
-    execution = run_state.plan.experiment.execution
-    wanted = [
-        step for node, step in steps.items() if node.asset == stage and STEPS.get(stage) in (None, node.partition)
+def build_asset(folder: Path, asset: str, times: int) -> Cost:
+    """Build an asset in this process, with `times` as many shards, steps and episodes, and return what that took."""
+    overrides = [
+        *_SETTINGS,
+        f"dataset.shards={4 * times}",
+        f"awr.steps={600 * times}",
+        f"evaluation.episodes={32 * times}",
     ]
-    for node, fingerprint in wanted[0].inputs:
-        if store.find(node.asset, fingerprint) is None:  # not one that an earlier stage measured
-            apart("assets.build:ensure", steps[node], store, execution)
-    seconds = sum(ensure(step, store, execution).artifact.manifest.timings.seconds for step in wanted)
-    return seconds, peak_gb()
+    # Both datasets are played by the shorter run's policy, so that their episodes are alike.
+    if asset == "ppo_policy":
+        overrides.append(f"ppo.total_steps={_PPO_STEPS * times}")
+
+    run_state = RunState(load_experiment("demo", overrides), Home.at(folder / str(times)))
+    plan = run_state.plan
+    store = run_state.home.store
+    execution = plan.experiment.execution
+
+    steps = [step for step in plan.steps.values() if step.asset == asset]
+    if asset in _ONLY_PARTITION:
+        steps = [step for step in steps if step.node.partition == _ONLY_PARTITION[asset]]
+
+    # An input that no earlier measurement has left is built elsewhere, so that its memory doesn't count.
+    for node, fingerprint in steps[0].inputs:
+        if store.find(node.asset, fingerprint) is None:
+            call_in_fresh_process("assets.build:ensure", plan.steps[node], store, execution)
+
+    seconds = sum(ensure(step, store, execution).artifact.manifest.timings.seconds for step in steps)
+    return Cost(seconds, _peak_gb())
 
 
-def peak_gb() -> float:
-    """Unlike `getrusage`'s, this peak doesn't start from the parent's."""
+def _peak_gb() -> float:
+    """Return this process's peak memory. Unlike `getrusage`'s, this peak doesn't start from the parent's."""
     [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kilobytes) * 1024 / 1e9
 
 
 def capped(folder: Path) -> None:
+    """Print whether AWR can train on more data than its process may hold in memory."""
     workload = Workload(folder, is_quick=False)
-    apart("benchmarks.speed.workload:prepare", workload)
-    print(apart("benchmarks.scale:train_under_cap", workload))
+    call_in_fresh_process("benchmarks.speed.workload:prepare", workload)
+    print(call_in_fresh_process("benchmarks.scale:train_under_cap", workload))
 
 
 def train_under_cap(workload: Workload) -> str:
-    """One epoch, on as many copies of the shards as it takes to exceed the cap even when packed."""
+    """Limit this process's memory, train for one epoch, and put the outcome into words.
+
+    It trains on as many copies of the shards as it takes to exceed the limit, even with their observations packed.
+    """
     import torch
 
     from ops.algorithms.offline.awr import AwrLearner
@@ -74,41 +116,48 @@ def train_under_cap(workload: Workload) -> str:
     from ops.policies.torch_network import OfflineNetwork
     from resources.store.trajectories import Trajectories
 
-    shards = list(map(Trajectories, workload.all("trajectories")))
-    returns = workload.all("returns")
+    shards = [Trajectories(shard) for shard in workload.shards("trajectories")]
+    returns = workload.shards("returns")
     card = PolicyCard.read(workload.artifact("awr_policy", "baseline/0")).model_copy(update={"width": 32})
     settings = workload.experiment().awr
     learner = AwrLearner(OfflineNetwork(card), settings, True, torch.device("cpu"), sparse=True)
 
     def stream_of(copies: int) -> EpisodeStream:
-        everything = [np.ones(len(shard), bool) for shard in shards]
-        return EpisodeStream(shards * copies, returns * copies, None, everything * copies, settings.buffer_steps)
+        all_episodes = [np.ones(len(shard), bool) for shard in shards]
+        return EpisodeStream(shards * copies, returns * copies, None, all_episodes * copies, settings.buffer_steps)
 
-    def actions_seen(stream: EpisodeStream) -> np.ndarray:
-        counts = np.zeros(card.action_count, int)
+    def train_one_epoch(stream: EpisodeStream) -> np.ndarray:
+        """Return how often each action was learned from."""
+        action_counts = np.zeros(card.action_count, int)
         batches = stream.batches(1024, seed=0)
-        while counts.sum() < stream.steps:
-            learner.learn(batch := next(batches))
-            counts += np.bincount(batch.actions, minlength=len(counts))
-        return counts
+        while action_counts.sum() < stream.steps:
+            batch = next(batches)
+            learner.learn(batch)
+            action_counts += np.bincount(batch.actions, minlength=card.action_count)
+        return action_counts
 
-    actions_seen(stream_of(1))  # starts every thread, whose stacks count toward the cap
-    cap = int(psutil.Process().memory_info().data + HEADROOM)
+    train_one_epoch(stream_of(1))  # starts every thread, whose stacks count toward the cap
+    cap_bytes = int(psutil.Process().memory_info().data + _BYTES_OF_HEADROOM)
     codec = shards[0].codec
-    packed = stream_of(1).steps * (codec.bytes_of_bits + 4 * (codec.size - codec.binary_size))
-    stream = stream_of(copies := cap // packed + 2)
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    bytes_per_step = codec.bytes_of_bits + 4 * (codec.size - codec.binary_size)
+    bytes_per_copy = stream_of(1).steps * bytes_per_step
+    copies = cap_bytes // bytes_per_copy + 2
+    stream = stream_of(copies)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes, cap_bytes))
 
-    stored = copies * np.bincount(np.concatenate([shard.actions[:] for shard in shards]), minlength=card.action_count)
-    saw_all = (actions_seen(stream) == stored).all()
-    peak = peak_gb()
+    stored_counts = np.bincount(np.concatenate([shard.actions[:] for shard in shards]), minlength=card.action_count)
+    saw_all = (train_one_epoch(stream) == copies * stored_counts).all()
+    peak_gb = _peak_gb()
+
+    # As a control, the same data in one buffer should not fit.
     try:
-        actions_seen(replace(stream, buffer_steps=stream.steps))
+        train_one_epoch(replace(stream, buffer_steps=stream.steps))
         control = "fits too, so the cap proves nothing"
     except MemoryError:
         control = "runs out of memory"
+
     return (
-        f"{stream.steps:,} steps, {copies * packed / 1e9:.1f} GB packed, under a cap of {cap / 1e9:.1f} GB, with a "
-        f"peak of {peak:.1f} GB. Every action was seen as often as it is stored: {saw_all}. "
-        f"One buffer for everything {control}."
+        f"{stream.steps:,} steps, {copies * bytes_per_copy / 1e9:.1f} GB packed, "
+        f"under a cap of {cap_bytes / 1e9:.1f} GB, with a peak of {peak_gb:.1f} GB. "
+        f"Every action was seen as often as it is stored: {saw_all}. One buffer for everything {control}."
     )

@@ -1,4 +1,4 @@
-"""Driving `craftline ui` as its buttons do, through Dagster's GraphQL API. The tests do it this way too."""
+"""These helpers drive `craftline ui` as its buttons do, through Dagster's GraphQL API. The tests use them too."""
 
 import json
 import socket
@@ -13,39 +13,42 @@ import requests
 
 from benchmarks.measuring import CRAFTLINE
 
-_LAUNCH = """mutation($params: LaunchBackfillParams!) { launchPartitionBackfill(backfillParams: $params) {
+_LAUNCH_BACKFILL = """mutation($params: LaunchBackfillParams!) { launchPartitionBackfill(backfillParams: $params) {
     ... on LaunchBackfillSuccess { backfillId } ... on Error { message } } }"""
-_BACKFILL = """query($id: String!) { partitionBackfillOrError(backfillId: $id) {
+_READ_BACKFILL = """query($id: String!) { partitionBackfillOrError(backfillId: $id) {
     ... on PartitionBackfill { status runs { id status } } } }"""
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Return `count` different ports on this machine that were free a moment ago."""
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
 
 
 @contextmanager
 def running_ui(experiment: object, home: Path, *arguments: str, cwd: Path) -> Iterator[dict[str, str]]:
-    """Yields each UI's link."""
+    """Run `craftline ui` during the block, and yield its links under the keys `dagster` and `mlflow`."""
     port, mlflow_port = free_ports(2)
     command = [CRAFTLINE, "ui", str(experiment), f"--home={home}", f"--port={port}", f"--mlflow-port={mlflow_port}"]
     with subprocess.Popen([*command, "--json", *arguments], cwd=cwd, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         try:
+            # The JSON has four lines. The command goes on running, so its output can't be read to the end.
             yield json.loads("".join(process.stdout.readline() for _ in range(4)))
         finally:
             process.terminate()
 
 
 def at(link: str, path: str) -> str:
-    """Another page of the UI, with the link's secret."""
+    """Return the link to another page of the same UI, with the link's secret."""
     return link.replace("/?", f"{path}?")
 
 
 def ask(link: str, query: str, **variables: Any) -> Any:
-    """The query's one field."""
+    """Send Dagster a GraphQL query that has one field, and return that field's value."""
     with requests.Session() as session:
-        session.trust_env = False
+        session.trust_env = False  # so that no proxy is used
         reply = session.post(at(link, "/graphql"), json={"query": query, "variables": variables}).json()
     if "errors" in reply:
         raise RuntimeError(reply["errors"])
@@ -54,21 +57,30 @@ def ask(link: str, query: str, **variables: Any) -> Any:
 
 
 def launch_backfill(link: str, assets: Sequence[str] = (), partitions: Sequence[str] | None = None) -> str:
-    """Of all assets and all partitions, unless some are named. Returns its id."""
+    """Start a backfill and return its id. It takes all assets and all partitions, unless some are named."""
     keys = [node["assetKey"] for node in ask(link, "{ assetNodes { assetKey { path } } }")]
-    chosen = {"allPartitions": True} if partitions is None else {"partitionNames": partitions}
-    keys = [key for key in keys if key["path"][1] in assets or not assets]
-    launched = ask(link, _LAUNCH, params={"assetSelection": keys, **chosen})
+    if assets:
+        keys = [key for key in keys if key["path"][1] in assets]  # a path is the experiment's name and the asset's
+
+    parameters: dict[str, Any] = {"assetSelection": keys}
+    if partitions is None:
+        parameters["allPartitions"] = True
+    else:
+        parameters["partitionNames"] = partitions
+
+    launched = ask(link, _LAUNCH_BACKFILL, params=parameters)
     if "backfillId" not in launched:
         raise RuntimeError(launched)
     return launched["backfillId"]
 
 
-def finished_backfill(link: str, backfill: str, seconds: float = 3600) -> dict[str, Any]:
-    """Its status and its runs."""
+def finished_backfill(link: str, backfill_id: str, seconds: float = 3600) -> dict[str, Any]:
+    """Wait at most `seconds` for a backfill to end, and return its `status` and its `runs` as GraphQL gives them."""
     deadline = time.monotonic() + seconds
-    while (found := ask(link, _BACKFILL, id=backfill))["status"] == "REQUESTED":
+    while True:
+        backfill = ask(link, _READ_BACKFILL, id=backfill_id)
+        if backfill["status"] != "REQUESTED":
+            return backfill
         if time.monotonic() > deadline:
-            raise TimeoutError(found)
+            raise TimeoutError(backfill)
         time.sleep(0.5)
-    return found

@@ -1,1 +1,1 @@
-"""`make test-gpu`: the main study's stages in one process, checked against the CPU and timed beside baselines."""
+"""`make test-gpu` runs the main study's ops on a GPU, times them beside baselines, and checks them on the CPU."""

@@ -1,10 +1,12 @@
-"""Runs every stage on the GPU, or small on the CPU if there is none. Fails if a result differs from the CPU's."""
+"""Run the main study's ops on the GPU, or small on the CPU if there is none. Fail if a result is not the CPU's."""
 
 import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import torch
@@ -20,71 +22,120 @@ from ops.llm.labels.backends import unload_model
 from resources.jax_runtime import prepare_jax
 from resources.runtime.devices import torch_device
 
-ON_A_GPU = (
+_GPU_SIZE = (
     "ppo={num_envs: 1024, total_steps: 262144, resets: optimistic}",
     "dataset={steps_per_shard: 4096, num_envs: 32}",
     "awr.steps=100",
     "evaluation={episodes: 32, num_envs: 32}",
     "execution.label_batch_size=64",
 )
-# Each with its unit, its two sides, and the ratio to reach on a GPU.
-STAGES = {
-    "ppo": ("steps/s", ppo.baseline, ppo.craftline, 1),
-    "collecting": ("steps/s", collecting.baseline, collecting.craftline, None),
-    "labels": ("labels/s", labelling.brief_baseline, labelling.brief_craftline, 10),
-    "awr": ("steps/s", awr.baseline, awr.craftline, 5),
-    "evaluation": ("episodes/s", evaluation.baseline, evaluation.craftline, None),
+
+
+class _Race(NamedTuple):
+    unit: str
+    baseline: Callable[[Workload], Rounds]
+    craftline: Callable[[Workload], Rounds]
+    target: float | None  # the ratio to reach on a GPU
+
+
+_RACES = {
+    "ppo": _Race("steps/s", ppo.baseline, ppo.craftline, 1),
+    "collecting": _Race("steps/s", collecting.baseline, collecting.craftline, None),
+    "labels": _Race("labels/s", labelling.brief_baseline, labelling.brief_craftline, 10),
+    "awr": _Race("steps/s", awr.baseline, awr.craftline, 5),
+    "evaluation": _Race("episodes/s", evaluation.baseline, evaluation.craftline, None),
 }
 
 
-def rate(rounds: Rounds) -> float:
-    next(rounds)  # which compiles
-    start = time.perf_counter()
-    return next(rounds) / (time.perf_counter() - start)
+def _rate(rounds: Rounds) -> float:
+    """Return the work a second in a contender's second round. The first one compiles."""
+    next(rounds)
+    started = time.perf_counter()
+    work = next(rounds)
+    return work / (time.perf_counter() - started)
 
 
-def peak_gb(is_gpu: bool) -> float:
-    """So far."""
+def _peak_gb_so_far(is_gpu: bool) -> float:
     if is_gpu:
         return (torch.cuda.max_memory_allocated() + jax.devices()[0].memory_stats()["peak_bytes_in_use"]) / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def time_stages(workload: Workload, is_gpu: bool) -> None:
+def _make_workload(folder: Path, device: str) -> Workload:
+    """Return a workload whose labeller is a Qwen with random weights, with its policies and data built."""
+    is_gpu = device == "cuda"
+    save_random_qwen(folder / "model", device)
+
+    settings = list(_GPU_SIZE) if is_gpu else []
+    settings += [
+        f"labeller={{model: {folder / 'model'}, dtype: bfloat16, layer: -1}}",
+        f"execution.device={device}",
+        "awr.arms=[baseline, real]",
+        "dataset.checkpoints=final",
+    ]
+    workload = Workload(folder, is_quick=not is_gpu, settings=tuple(settings))
+
+    # This also makes labels live, which must first agree with the canaries.
+    workload.artifact("evaluation", "real/0", "evaluation={episodes: 4, max_steps: 20}")
+    unload_model()
+    return workload
+
+
+def _print_rates(workload: Workload, is_gpu: bool) -> None:
     rows = []
-    for name, (unit, baseline, craftline, target) in STAGES.items():
-        ours = rate(craftline(workload))
-        peak = peak_gb(is_gpu)
+    for name, race in _RACES.items():
+        craftline_rate = _rate(race.craftline(workload))
+        peak_gb = _peak_gb_so_far(is_gpu)
         unload_model()
-        ratio = ours / (usual := rate(baseline(workload)))
-        verdict = f"{target}×: {'met' if ratio >= target else 'missed'}" if target and is_gpu else ""
-        rows.append((name, unit, f"{usual:,.1f}", f"{ours:,.1f}", f"{ratio:.2f}×", verdict, f"{peak:.1f}"))
-    print(
-        table(("stage", "unit", "baseline", "craftline", "ratio", "target", "peak GB so far"), rows),
-        end="\n\n",
-        flush=True,
-    )
+        baseline_rate = _rate(race.baseline(workload))
+
+        ratio = craftline_rate / baseline_rate
+        verdict = ""
+        if race.target and is_gpu:
+            verdict = f"{race.target}×: {'met' if ratio >= race.target else 'missed'}"
+        figures = (f"{baseline_rate:,.1f}", f"{craftline_rate:,.1f}", f"{ratio:.2f}×")
+        rows.append((name, race.unit, *figures, verdict, f"{peak_gb:.1f}"))
+
+    header = ("stage", "unit", "baseline", "craftline", "ratio", "target", "peak GB so far")
+    print(table(header, rows), end="\n\n", flush=True)
+
+
+def _check_against_cpu(workload: Workload) -> list[str]:
+    """Print how far each result is from the CPU's, and return the names of the checks that fail."""
+    rows = []
+    failures = []
+    for name, check in CHECKS.items():
+        error = check.measure(workload)
+        rows.append((name, check.description, f"{error:.2g}", f"{check.limit:g}"))
+        if not error <= check.limit:  # so that NaN fails too
+            failures.append(name)
+
+    print(table(("stage", "against the CPU", "found", "limit"), rows), end="\n\n")
+    return failures
 
 
 def main(folder: Path) -> int:
-    start, device = time.perf_counter(), torch_device("auto").type
+    """Time and check the ops, with `folder` for scratch, and return the exit status."""
+    started = time.perf_counter()
+    device = torch_device("auto").type
     prepare_jax(device)  # which refuses to leave JAX on the CPU beside a GPU
     is_gpu = device == "cuda"
-    print(describe(), *["There is no GPU, so this is a small run on the CPU."] * (not is_gpu), sep="\n", end="\n\n")
-    save_random_qwen(folder / "model", device)
-    own = (f"labeller={{model: {folder / 'model'}, dtype: bfloat16, layer: -1}}", f"execution.device={device}")
-    own += ("awr.arms=[baseline, real]", "dataset.checkpoints=final")
-    workload = Workload(folder, is_quick=not is_gpu, settings=(*ON_A_GPU * is_gpu, *own))
-    workload.artifact("evaluation", "real/0", "evaluation={episodes: 4, max_steps: 20}")  # labels live, past canaries
-    unload_model()
-    time_stages(workload, is_gpu)
-    errors = {name: check.measure(workload) for name, check in CHECKS.items()}
-    rows = [(name, what, f"{errors[name]:.2g}", f"{limit:g}") for name, (what, limit, _) in CHECKS.items()]
-    print(table(("stage", "against the CPU", "found", "limit"), rows), end="\n\n")
-    failed = [name for name, check in CHECKS.items() if not errors[name] <= check.limit]
-    failed += [f"it imported {name}" for name in ("dagster", "mlflow") if name in sys.modules]
-    print(f"Failed: {'; '.join(failed)}." if failed else f"Passed, in {time.perf_counter() - start:.0f} s.")
-    return int(bool(failed))
+
+    print(describe())
+    if not is_gpu:
+        print("There is no GPU, so this is a small run on the CPU.")
+    print()
+
+    workload = _make_workload(folder, device)
+    _print_rates(workload, is_gpu)
+    failures = _check_against_cpu(workload)
+    failures += [f"it imported {name}" for name in ("dagster", "mlflow") if name in sys.modules]
+
+    if failures:
+        print(f"Failed: {'; '.join(failures)}.")
+        return 1
+    print(f"Passed, in {time.perf_counter() - started:.0f} s.")
+    return 0
 
 
 if __name__ == "__main__":

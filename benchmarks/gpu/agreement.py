@@ -1,7 +1,6 @@
-"""How far each stage's result is from what the CPU makes of the same inputs."""
+"""These checks measure how far each op's result on the GPU is from what the CPU makes of the same inputs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +18,13 @@ from resources.store.store import ArtifactStore
 from resources.store.tables import read_table
 from resources.store.trajectories import Episode, Trajectories
 
-ON_CPU, SHORT = "execution.device=cpu", "awr.steps=20"
+_ON_CPU = "execution.device=cpu"
 
 
 class Check(NamedTuple):
-    what: str
+    """A `Check` measures one error, and says how large it may be."""
+
+    description: str
     limit: float
     measure: Callable[[Workload], float]
 
@@ -32,53 +33,63 @@ def _first_episode(workload: Workload) -> Episode:
     return next(Trajectories(workload.artifact("trajectories", "0")).episodes())
 
 
-def _again_on_the_cpu(workload: Workload, asset: str, partition: str, *overrides: str) -> list[Artifact]:
-    """The device's artifact, and the CPU's from the very same inputs."""
-    made, plan = workload.artifact(asset, partition, *overrides), workload.plan(*overrides, ON_CPU)
-    inputs = [ArtifactStore.holding(made).find_build(ref) for ref in made.manifest.inputs]
-    step, elsewhere = plan.steps[AssetPartition(asset, partition)], ArtifactStore(workload.folder / "on the cpu")
-    return [made, ensure(step, elsewhere, plan.experiment.execution, inputs=inputs).artifact]
+def _build_on_both(workload: Workload, asset: str, partition: str, *overrides: str) -> tuple[Artifact, Artifact]:
+    """Return an artifact as the workload's device builds it, and as the CPU does from the very same inputs."""
+    on_device = workload.artifact(asset, partition, *overrides)
+    store = ArtifactStore.holding(on_device)
+    inputs = [store.find_build(ref) for ref in on_device.manifest.inputs]
+
+    # The device is not part of a fingerprint, so the CPU needs a store of its own.
+    plan = workload.plan(*overrides, _ON_CPU)
+    step = plan.steps[AssetPartition(asset, partition)]
+    cpu_store = ArtifactStore(workload.folder / "on the cpu")
+    on_cpu = ensure(step, cpu_store, plan.experiment.execution, inputs=inputs).artifact
+    return on_device, on_cpu
 
 
-def _collected(workload: Workload) -> float:
+def _log_probability_error(workload: Workload) -> float:
     episode = _first_episode(workload)
-    logits = load_policy(workload.artifact("ppo_policy").path, device="cpu").logits(episode.observations[:-1])
-    return float(
-        np.abs(log_softmax(logits, axis=1)[np.arange(len(episode)), episode.actions] - episode.log_probs).max()
-    )
+    policy = load_policy(workload.artifact("ppo_policy").path, device="cpu")
+    log_probs = log_softmax(policy.logits(episode.observations[:-1]), axis=1)
+    action_log_probs = log_probs[np.arange(len(episode)), episode.actions]
+    return float(np.abs(action_log_probs - episode.log_probs).max())
 
 
-def _canaries(workload: Workload) -> float:
-    plan = workload.plan(ON_CPU)
-    step, canaries = (
-        plan.steps[AssetPartition("hidden_states", "0")],
-        Canaries.read(workload.artifact("hidden_states", "0")),
-    )
+def _label_error(workload: Workload) -> float:
+    plan = workload.plan(_ON_CPU)
+    step = plan.steps[AssetPartition("hidden_states", "0")]
+    canaries = Canaries.read(workload.artifact("hidden_states", "0"))
     labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution)
-    first = replace(canaries, prompts=canaries.prompts[:1], vectors=canaries.vectors[:1])  # one takes a CPU long enough
-    again = labelling.uncached_vectors(first.prompts)[:, 0]
-    return float(np.linalg.norm(again - first.vectors) / np.linalg.norm(first.vectors))
+
+    # One label takes a CPU long enough.
+    on_device = canaries.vectors[:1]
+    on_cpu = labelling.uncached_vectors(canaries.prompts[:1])[:, 0]
+    return float(np.linalg.norm(on_cpu - on_device) / np.linalg.norm(on_device))
 
 
-def _learned(workload: Workload) -> float:
-    seen = _first_episode(workload).observations
-    trained = _again_on_the_cpu(workload, "awr_policy", "baseline/0", SHORT)
-    ours, theirs = (load_policy(own.path, device="cpu").logits(seen) for own in trained)
-    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+def _logit_error(workload: Workload) -> float:
+    observations = _first_episode(workload).observations
+    on_device, on_cpu = _build_on_both(workload, "awr_policy", "baseline/0", "awr.steps=20")
+    device_logits = load_policy(on_device.path, device="cpu").logits(observations)
+    cpu_logits = load_policy(on_cpu.path, device="cpu").logits(observations)
+    return float(np.linalg.norm(device_logits - cpu_logits) / np.linalg.norm(cpu_logits))
 
 
-def _evaluated(workload: Workload) -> float:
-    """Rounding can change an action, and all that follows it. Then the returns must differ only by chance."""
-    ours, theirs = (
-        read_table(own, EPISODES)["return"] for own in _again_on_the_cpu(workload, "evaluation", "baseline/0")
-    )
-    differences = (ours - theirs).to_numpy()
-    return float(abs(differences.sum()) / np.linalg.norm(differences)) if differences.any() else 0.0
+def _return_difference(workload: Workload) -> float:
+    """Return the mean difference in return, in standard errors.
+
+    Rounding can change an action, and all that follows it. The returns must then differ only by chance.
+    """
+    on_device, on_cpu = _build_on_both(workload, "evaluation", "baseline/0")
+    differences = (read_table(on_device, EPISODES)["return"] - read_table(on_cpu, EPISODES)["return"]).to_numpy()
+    if not differences.any():
+        return 0.0
+    return float(abs(differences.sum()) / np.linalg.norm(differences))
 
 
 CHECKS = {
-    "ppo, collecting": Check("largest error in a stored log-probability", 0.02, _collected),
-    "labels, canaries": Check("relative error of a label", 2 * ROUNDING["bfloat16"], _canaries),
-    "awr": Check("relative error of the logits after 20 steps", 0.05, _learned),
-    "evaluation": Check("difference in return, in standard errors", 3.5, _evaluated),
+    "ppo, collecting": Check("largest error in a stored log-probability", 0.02, _log_probability_error),
+    "labels, canaries": Check("relative error of a label", 2 * ROUNDING["bfloat16"], _label_error),
+    "awr": Check("relative error of the logits after 20 steps", 0.05, _logit_error),
+    "evaluation": Check("difference in return, in standard errors", 3.5, _return_difference),
 }

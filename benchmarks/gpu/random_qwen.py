@@ -1,4 +1,4 @@
-"""A model of Qwen3-4B's shape with random weights, and a tokenizer for it, made without the hub."""
+"""A model of Qwen3-4B's shape is made here with random weights, and with a tokenizer, so that no hub is needed."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import transformers
 
 from ops.llm.text.template import read_template
 
-QWEN3_4B = {
+_QWEN3_4B_SHAPE = {
     "vocab_size": 151_936,
     "hidden_size": 2560,
     "intermediate_size": 9728,
@@ -17,18 +17,31 @@ QWEN3_4B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-SMALL = {name: max(size // 32, 1) for name, size in QWEN3_4B.items()} | {"num_hidden_layers": 3, "head_dim": 16}
-TURN = "user: {{ messages[0].content }}\nassistant:"
+_SMALL_SHAPE = {
+    "vocab_size": 4748,
+    "hidden_size": 80,
+    "intermediate_size": 304,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
+_CHAT_TEMPLATE = "user: {{ messages[0].content }}\nassistant:"
 
 
 def save_random_qwen(folder: Path, device: str) -> None:
-    """It is small on a CPU."""
-    words = tokenizers.ByteLevelBPETokenizer()
-    words.train_from_iterator(map(read_template, ("full", "brief")), min_frequency=1, show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", chat_template=TURN)
+    """Save the model and its tokenizer in `folder`. For the device `cpu`, the model is much smaller."""
+    byte_pairs = tokenizers.ByteLevelBPETokenizer()
+    texts = [read_template("full"), read_template("brief")]
+    byte_pairs.train_from_iterator(texts, min_frequency=1, show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_pairs, pad_token="<pad>", chat_template=_CHAT_TEMPLATE
+    )
     tokenizer.save_pretrained(folder)
-    shape = transformers.Qwen3Config(**SMALL if device == "cpu" else QWEN3_4B, tie_word_embeddings=True)
+
+    shape = _SMALL_SHAPE if device == "cpu" else _QWEN3_4B_SHAPE
+    config = transformers.Qwen3Config(**shape, tie_word_embeddings=True)
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
     with torch.device(device):
-        transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -1,1 +1,1 @@
-"""Each stage beside the usual way of doing it. `make bench` runs them."""
+"""`make bench` runs these benchmarks, each of which times Craftline beside the usual way of doing the same work."""

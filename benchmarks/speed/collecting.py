@@ -1,4 +1,4 @@
-"""Steps a second of building a shard, against the game alone. A round is one shard's steps."""
+"""The benchmark `collecting` measures steps a second in building a shard, against the game alone."""
 
 import itertools
 import shutil
@@ -11,26 +11,32 @@ from benchmarks.speed.workload import Workload
 
 
 def baseline(workload: Workload) -> Rounds:
-    """Random actions in one compiled loop. No world is ever reset, and only the last observation is kept."""
+    """Take a shard's worth of random actions in one compiled loop, with no resets and nothing stored."""
     experiment = workload.experiment()
     game = plain_game(experiment.env.name)
-    worlds = experiment.dataset.num_envs
+    world_count = experiment.dataset.num_envs
     steps = experiment.dataset.steps_per_shard
 
-    def step(carry: tuple, key: jax.Array) -> tuple[tuple, None]:
-        actions = jax.random.randint(key, (worlds,), 0, game.num_actions)
-        return jax.vmap(game.step)(jax.random.split(key, worlds), carry[1], actions)[:2], None
+    def step_all(worlds: tuple, key: jax.Array) -> tuple[tuple, None]:
+        _, states = worlds
+        actions = jax.random.randint(key, (world_count,), 0, game.num_actions)
+        observations, states, *_ = jax.vmap(game.step)(jax.random.split(key, world_count), states, actions)
+        return (observations, states), None
 
-    play = jax.jit(lambda start, key: jax.lax.scan(step, start, jax.random.split(key, steps // worlds))[0])
-    start = jax.jit(jax.vmap(game.reset))(jax.random.split(jax.random.PRNGKey(0), worlds))
-    for number in itertools.count():
-        jax.block_until_ready(play(start, jax.random.PRNGKey(number)))
+    @jax.jit
+    def play(worlds: tuple, key: jax.Array) -> tuple:
+        last_worlds, _ = jax.lax.scan(step_all, worlds, jax.random.split(key, steps // world_count))
+        return last_worlds
+
+    first_worlds = jax.jit(jax.vmap(game.reset))(jax.random.split(jax.random.PRNGKey(0), world_count))
+    for round_number in itertools.count():
+        jax.block_until_ready(play(first_worlds, jax.random.PRNGKey(round_number)))
         yield steps
 
 
 def craftline(workload: Workload) -> Rounds:
-    """The whole asset: loading the policy, making worlds, acting, writing, checksums and checks."""
-    for number in itertools.count(workload.experiment().dataset.shards):
-        shard = workload.artifact("trajectories", str(number), f"dataset.shards={number + 1}")
+    """Build one more shard, which means loading the policy, making worlds, acting, writing, checksums and checks."""
+    for shard_number in itertools.count(workload.experiment().dataset.shards):
+        shard = workload.artifact("trajectories", str(shard_number), f"dataset.shards={shard_number + 1}")
         shutil.rmtree(shard.path)
         yield shard.manifest.summary["steps"]

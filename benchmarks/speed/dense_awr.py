@@ -1,4 +1,4 @@
-"""The usual AWR: a dense torch loop on data in memory."""
+"""The baseline for AWR is the usual script: a dense torch loop on data in memory."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,30 +21,50 @@ def dense_awr(
     returns: Sequence[Artifact],
     seed: int,
 ) -> Iterator[torch.Tensor]:
-    """Yields each step's loss. It doesn't bootstrap unfinished episodes, which spares it a forward pass."""
+    """Train `network` without end, and yield each gradient step's loss.
+
+    It doesn't bootstrap unfinished episodes, which spares it a forward pass.
+    """
     device = torch_device("auto")
-    episodes = [episode for shard in shards for episode in Trajectories(shard).episodes()]
-    observations, actions, targets = (
-        torch.as_tensor(np.concatenate(parts), device=device)
-        for parts in (
-            [episode.observations[:-1] for episode in episodes],
-            [episode.actions.astype(np.int64) for episode in episodes],
-            [read_table(table, RETURNS)["return_to_go"].to_numpy().astype(np.float32) for table in returns],
-        )
-    )
-    del episodes
+    observations, actions, returns_to_go = _load_steps(shards, returns, device)
     optimiser = torch.optim.Adam(network.to(device).parameters(), settings.learning_rate)
     generator = torch.Generator().manual_seed(seed)
+
     while True:
         rows = torch.randint(len(actions), (settings.batch_size,), generator=generator)
         batch = observations[rows]
-        advantages = targets[rows] - network.values(batch, None)
-        fixed = advantages.detach()
-        exponents = (fixed - fixed.mean()) / fixed.std() if settings.beta == "auto" else fixed / settings.beta
-        weights = exponents.exp().clamp(max=settings.max_weight)
-        surprise = torch.nn.functional.cross_entropy(network.logits(batch, None), actions[rows], reduction="none")
-        loss = (weights * surprise).mean() + advantages.square().mean() / 2
+        advantages = returns_to_go[rows] - network.values(batch, None)
+        weights = _weights(advantages.detach(), settings)
+        log_losses = torch.nn.functional.cross_entropy(network.logits(batch, None), actions[rows], reduction="none")
+        loss = (weights * log_losses).mean() + advantages.square().mean() / 2
+
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         yield loss.detach()
+
+
+def _load_steps(
+    shards: Sequence[Artifact], returns: Sequence[Artifact], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return all the steps' observations (steps, size), actions (steps,) and discounted returns (steps,)."""
+
+    def on_device(parts: list[np.ndarray]) -> torch.Tensor:
+        return torch.as_tensor(np.concatenate(parts), device=device)
+
+    episodes = [episode for shard in shards for episode in Trajectories(shard).episodes()]
+    observations = on_device([episode.observations[:-1] for episode in episodes])
+    actions = on_device([episode.actions.astype(np.int64) for episode in episodes])
+
+    tables = [read_table(artifact, RETURNS) for artifact in returns]
+    returns_to_go = on_device([table["return_to_go"].to_numpy().astype(np.float32) for table in tables])
+    return observations, actions, returns_to_go
+
+
+def _weights(advantages: torch.Tensor, settings: TrainingSettings) -> torch.Tensor:
+    """Return AWR's weight (B,) for each advantage (B,)."""
+    if settings.beta == "auto":
+        exponents = (advantages - advantages.mean()) / advantages.std()
+    else:
+        exponents = advantages / settings.beta
+    return exponents.exp().clamp(max=settings.max_weight)

@@ -1,4 +1,4 @@
-"""Labels a second from all-MiniLM-L6-v2, against sentence-transformers' own `encode` on the same prompts."""
+"""The benchmark `encoder-labels` measures labels a second from all-MiniLM-L6-v2, against sentence-transformers."""
 
 from assets.planner.plan import AssetPartition
 from benchmarks.speed.race import Rounds
@@ -9,28 +9,39 @@ from ops.llm.text.settings import PROMPTS
 from resources.models.labeller import Prompt
 from resources.store.tables import read_table
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-COUNT, QUICK_COUNT = 512, 8  # in a round
+_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_PROMPTS_PER_ROUND = 512
+_QUICK_PROMPTS_PER_ROUND = 8
 
 
-def prompts(workload: Workload) -> list[str]:
-    """A shard's distinct ones, in its order."""
+def _prompt_texts(workload: Workload) -> list[str]:
+    """Return the first distinct prompts of a shard, in the shard's order."""
     texts = read_table(workload.artifact("prompts", "0"), PROMPTS)["prompt"].unique(maintain_order=True)
-    return texts.head(QUICK_COUNT if workload.is_quick else COUNT).to_list()
+    count = _QUICK_PROMPTS_PER_ROUND if workload.is_quick else _PROMPTS_PER_ROUND
+    return texts.head(count).to_list()
 
 
 def baseline(workload: Workload) -> Rounds:
+    """Label the prompts with sentence-transformers' own `encode`."""
     from sentence_transformers import SentenceTransformer
 
-    model, texts = SentenceTransformer(MODEL), prompts(workload)
+    model = SentenceTransformer(_MODEL)
+    texts = _prompt_texts(workload)
     while True:
         yield len(model.encode(texts))
 
 
 def craftline(workload: Workload) -> Rounds:
-    plan, texts = workload.plan(f"labeller.model={MODEL}", "awr.arms=[real]"), prompts(workload)
+    """Label the prompts in parts, as a shard is labelled."""
+    plan = workload.plan(f"labeller.model={_MODEL}", "awr.arms=[real]")
+    texts = _prompt_texts(workload)
     step = plan.steps[AssetPartition("hidden_states", "0")]
     labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution)
-    part = part_size(labelling, plan.experiment.execution)  # as a shard is labelled
+    prompts_per_part = part_size(labelling, plan.experiment.execution)
+
     while True:
-        yield sum(len(labelling.label(list(map(Prompt, texts[n : n + part])))) for n in range(0, len(texts), part))
+        labels = 0
+        for start in range(0, len(texts), prompts_per_part):
+            part = [Prompt(text) for text in texts[start : start + prompts_per_part]]
+            labels += len(labelling.label(part))
+        yield labels

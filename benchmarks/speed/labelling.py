@@ -1,4 +1,7 @@
-"""Labels a second from the model's last layer, for distinct scenes after a long fixed prefix."""
+"""These benchmarks measure labels a second from a model's last layer, for distinct scenes after a long prefix.
+
+A scene's `form` is the attribute of `Scene` that goes into the prompt: `brief`, or `text` for the full description.
+"""
 
 import functools
 import itertools
@@ -17,53 +20,64 @@ from ops.llm.text.template import read_template
 from resources.models.labeller import Prompt
 from resources.runtime.devices import torch_device
 
-PREFIX_TOKENS, QUICK_PREFIX_TOKENS = 1000, 50
-QUICK_PROMPTS = 2  # in a round, which is otherwise half a batch
-EVERY = 5
-LENGTH_QUANTILES = (0, 0.5, 0.25, 0.75, 0.1, 0.9)
+_PREFIX_TOKENS = 1000
+_QUICK_PREFIX_TOKENS = 50
+_QUICK_PROMPTS_PER_ROUND = 2  # a round is otherwise half a batch
+_STEPS_BETWEEN_SCENES = 5
+_LENGTH_QUANTILES = (0, 0.5, 0.25, 0.75, 0.1, 0.9)  # of the scenes in each round in turn
 
 
-def fixed_prefix(workload: Workload) -> str:
-    """The `full` template's rules, repeated to length. What the tokens say doesn't change the work."""
+def _fixed_prefix(workload: Workload) -> str:
+    """Return the rules from the template `full`, repeated to length. What the tokens say doesn't change the work."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.experiment().labeller.model)
     rules = read_template("full").partition("{%")[0]
-    count = QUICK_PREFIX_TOKENS if workload.is_quick else PREFIX_TOKENS
-    return tokenizer.decode(tokenizer(rules * 10)["input_ids"][:count]).rstrip() + "\n\n"
+    token_count = _QUICK_PREFIX_TOKENS if workload.is_quick else _PREFIX_TOKENS
+    tokens = tokenizer(rules * 10)["input_ids"][:token_count]
+    return tokenizer.decode(tokens).rstrip() + "\n\n"
 
 
-def prompt_rounds(workload: Workload, form: str) -> Iterator[list[str]]:
-    """Each round has distinct prompts of about one length, as both sides would batch a whole shard's."""
-    prefix = fixed_prefix(workload)
-    count = QUICK_PROMPTS if workload.is_quick else workload.experiment().execution.label_batch_size // 2
-    texts = sorted({getattr(scene, form) for scene in describe(*first_block(workload))[::EVERY]})
-    texts.sort(key=len)
-    starts = [int(share * (len(texts) - count)) for share in LENGTH_QUANTILES]
-    return ([prefix + text for text in texts[start : start + count]] for start in itertools.cycle(starts))
+def _prompts_by_round(workload: Workload, form: str) -> Iterator[list[str]]:
+    """Yield each round's prompts. They are distinct and of about one length, as both sides would batch a shard's."""
+    prefix = _fixed_prefix(workload)
+    count = _QUICK_PROMPTS_PER_ROUND if workload.is_quick else workload.experiment().execution.label_batch_size // 2
+
+    observations, layout = first_block(workload)
+    scenes = describe(observations, layout)[::_STEPS_BETWEEN_SCENES]
+    texts = sorted({getattr(scene, form) for scene in scenes}, key=lambda text: (len(text), text))
+
+    for quantile in itertools.cycle(_LENGTH_QUANTILES):
+        start = int(quantile * (len(texts) - count))
+        yield [prefix + text for text in texts[start : start + count]]
 
 
 @torch.no_grad()
 def baseline(form: str, workload: Workload) -> Rounds:
-    name, dtype = workload.experiment().labeller.model, workload.experiment().labeller.dtype
+    """Pass whole prompts through the whole model in one batch, and take the state at each one's last token."""
+    labeller = workload.experiment().labeller
     device = torch_device("auto")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    for texts in prompt_rounds(workload, form):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(labeller.model, padding_side="right")
+    model = transformers.AutoModelForCausalLM.from_pretrained(labeller.model, dtype=labeller.dtype).to(device)
+
+    for texts in _prompts_by_round(workload, form):
         chats = [[{"role": "user", "content": text}] for text in texts]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
         last_tokens = inputs.pop("attention_mask").sum(dim=1) - 1  # without a mask, attention takes its fastest path
         states = model(**inputs.to(device), output_hidden_states=True, use_cache=False).hidden_states[-1]
-        yield len(states[range(len(texts)), last_tokens].cpu())
+        labels = states[range(len(texts)), last_tokens].cpu()
+        yield len(labels)
 
 
 def craftline(form: str, workload: Workload, dtype: str | None = None) -> Rounds:
+    """Label the same prompts with Craftline's labeller, whose template has the prefix as its fixed text."""
     template = workload.folder / "long.jinja"
-    template.write_text(f"{fixed_prefix(workload)}{{{{ scene.{form} }}}}")
-    plan = workload.plan(
-        f"labeller.template={template}", f"labeller.dtype={dtype or workload.experiment().labeller.dtype}"
-    )
+    template.write_text(_fixed_prefix(workload) + "{{ scene." + form + " }}")
+
+    dtype = dtype or workload.experiment().labeller.dtype
+    plan = workload.plan(f"labeller.template={template}", f"labeller.dtype={dtype}")
     step = plan.steps[AssetPartition("hidden_states", "0")]
     labelling = load_labelling(step.recipe.labeller, step.locations, plan.experiment.execution)
-    for texts in prompt_rounds(workload, form):
+
+    for texts in _prompts_by_round(workload, form):
         yield len(labelling.label([Prompt(text) for text in texts]))
 
 

@@ -1,4 +1,4 @@
-"""Craftax as the usual scripts load it, with JAX's own compiler settings."""
+"""The baselines load Craftax as the usual scripts do, with JAX's own compiler settings."""
 
 from typing import Any
 
@@ -8,5 +8,6 @@ from resources.jax_runtime import keep_compiled_code
 
 
 def plain_game(name: str) -> Any:
+    """Return Craftax's own environment of that name, which never resets itself."""
     keep_compiled_code()
     return make_craftax_env_from_name(name, auto_reset=False)

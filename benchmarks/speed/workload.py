@@ -1,4 +1,4 @@
-"""What the stages work on: one real experiment, at full size or at the size that CI runs."""
+"""The benchmarks work on one real experiment, at full size or at the quick size that CI runs."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from pipeline import load_experiment
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 
-FULL_SIZE = (
+_FULL_SIZE = (
     f"env.name={FULL}",
     "ppo={total_steps: 131072, width: 512, learning_rate: 2e-4}",
     "dataset={shards: 2, steps_per_shard: 32768, num_envs: 64}",
@@ -21,7 +21,7 @@ FULL_SIZE = (
     "awr={steps: 500, width: 512, learning_rate: 3e-4, arms: [baseline], seeds: [0]}",
     "evaluation={episodes: 256, num_envs: 64}",
 )
-QUICK_SIZE = (
+_QUICK_SIZE = (
     f"env.name={CLASSIC}",
     "ppo={total_steps: 4096, num_envs: 16, rollout_steps: 32, width: 32}",
     "dataset={shards: 2, steps_per_shard: 512, num_envs: 4}",
@@ -33,33 +33,39 @@ QUICK_SIZE = (
 
 @dataclass(frozen=True)
 class Workload:
+    """A `Workload` is the demo at a benchmark's size, with a folder for its home. It builds artifacts on request."""
+
     folder: Path
     is_quick: bool
-    settings: tuple[str, ...] = ()  # over those of its size
+    settings: tuple[str, ...] = ()  # overrides, which win over those of its size
 
     def experiment(self, *overrides: str) -> Experiment:
-        return load_experiment("demo", [*(QUICK_SIZE if self.is_quick else FULL_SIZE), *self.settings, *overrides])
+        """Return the workload's experiment, with more overrides."""
+        size = _QUICK_SIZE if self.is_quick else _FULL_SIZE
+        return load_experiment("demo", [*size, *self.settings, *overrides])
 
     def plan(self, *overrides: str) -> Plan:
+        """Plan the experiment as a run does."""
         with closing(RunState(self.experiment(*overrides), Home.at(self.folder / "home"))) as run_state:
             return run_state.plan
 
     def artifact(self, asset: str, partition: str | None = None, *overrides: str) -> Artifact:
-        """Built as a run builds it, with its checks and checksums, unless it is there already."""
+        """Return an artifact. If need be, build it and its inputs as a run does, with checks and checksums."""
         plan = self.plan(*overrides)
         store = Home.at(self.folder / "home").store
-        steps, execution = plan.steps, plan.experiment.execution
 
         def build(node: AssetPartition) -> Artifact:
-            inputs = [build(source) for source, _ in steps[node].inputs]
-            return ensure(steps[node], store, execution, inputs=inputs).artifact
+            step = plan.steps[node]
+            inputs = [build(address.node) for address in step.inputs]
+            return ensure(step, store, plan.experiment.execution, inputs=inputs).artifact
 
         return build(AssetPartition(asset, partition))
 
-    def all(self, asset: str) -> list[Artifact]:
-        """One for each shard."""
+    def shards(self, asset: str) -> list[Artifact]:
+        """Return an asset's artifact for each shard of the dataset."""
         return [self.artifact(asset, shard) for shard in self.experiment().dataset.partitions]
 
 
 def prepare(workload: Workload) -> None:
+    """Build the policies and the data that the benchmarks start from, so that none of them is timed doing so."""
     workload.artifact("evaluation", "baseline/0")

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks.speed.race import Outcome, Spread
-from benchmarks.speed.suite import STAGES
+from benchmarks.speed.race import Measurement, Spread
+from benchmarks.speed.suite import BENCHMARKS
 from benchmarks.speed.text import describe_by_tile
 from ops.envs.craftax.layout import layout_of
 from ops.envs.craftax.scenes import describe
@@ -21,11 +21,11 @@ def bench(*arguments):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_the_quick_form_measures_every_stage_and_claims_no_target():
+def test_the_quick_form_measures_every_benchmark_and_claims_no_target():
     done = bench("--quick", "--json")
     assert done.returncode == 0, done.stderr
     stages = json.loads(done.stdout)["stages"]
-    assert [stage["stage"] for stage in stages] == list(STAGES)
+    assert [stage["stage"] for stage in stages] == list(BENCHMARKS)
     for stage in stages:
         assert stage["craftline"]["median"] > 0
         assert stage["met"] is None
@@ -42,8 +42,8 @@ def test_bad_arguments_are_refused_before_any_work(arguments, words):
 
 def test_a_ratio_must_reach_its_target_and_a_time_must_stay_under_it():
     low, high = Spread.of([1, 2, 9]), Spread.of([1, 4, 5])
-    assert [STAGES["ppo"].is_met(Outcome(low, low, ratio)) for ratio in (low, high)] == [False, True]
-    assert [STAGES["rerun"].is_met(Outcome(None, seconds, None)) for seconds in (low, high)] == [True, False]
+    assert [BENCHMARKS["ppo"].is_met(Measurement(low, low, ratio)) for ratio in (low, high)] == [False, True]
+    assert [BENCHMARKS["rerun"].is_met(Measurement(None, seconds, None)) for seconds in (low, high)] == [True, False]
 
 
 def test_the_loop_over_tiles_writes_the_same_text():
