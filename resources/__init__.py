@@ -1,6 +1,6 @@
 """The outside world: the artifact store and its formats, the home, models, the cluster, and the trackers."""
 
-from resources.runtime.jax_variables import settle_jax_variables
+from resources.runtime.xla_flags import settle_jax_variables
 
 # Any import can start JAX, a user's too, so this can't wait for a call.
 settle_jax_variables()

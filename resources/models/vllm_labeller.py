@@ -12,7 +12,7 @@ from resources.models.chat_model import TOP_TOKENS, Question, Reply, probabiliti
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
 from resources.models.prompt_format import source_of
 from resources.models.revisions import downloaded_folder
-from resources.models.vllm_layers import LayerChoice
+from resources.models.vllm_internals import LayerChoice
 from resources.models.vllm_requests import Request, VllmRequests, image_of, require_whole
 from resources.runtime.addresses import short_temporary_folder
 from resources.runtime.guardian import guarding_new_children

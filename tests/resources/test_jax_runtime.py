@@ -15,7 +15,7 @@ from ops.policies.flax_network import ActorCritic
 from ops.policies.frame_networks import plain_convolution
 from ops.randomness import key_for
 from resources.jax_runtime import CPU_FLAGS, prepare_jax
-from resources.runtime.jax_variables import settle_jax_variables
+from resources.runtime.xla_flags import settle_jax_variables
 from tests.helpers import ROOT
 
 XLAS_OWN = (
