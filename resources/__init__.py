@@ -1,4 +1,4 @@
-"""The outside world: the artifact store and its formats, the home, models, the cluster, and the trackers."""
+"""Resources are the outside world: the artifact store, the home, models, the cluster, and the trackers."""
 
 from resources.runtime.xla_flags import settle_jax_variables
 

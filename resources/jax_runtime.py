@@ -1,15 +1,16 @@
-"""Process-wide JAX set-up: its number formats, the device, the compiler's flags, and the compile cache."""
+"""JAX is set up here for the whole process: its number formats, its device, and its compile cache."""
 
 import importlib
 import logging
-import os
 from typing import Any
 
 import jax
+import jaxlib
 
 from resources.errors import one_line
 from resources.files import cache_folder
-from resources.runtime.hardware import no_gpu, note_device
+from resources.runtime.hardware import no_gpu_error, note_device
+from resources.runtime.xla_flags import add_cpu_flags
 
 log = logging.getLogger(__name__)
 
@@ -28,54 +29,44 @@ FIXED_OPTIONS = {
     "jax_disable_jit": False,
 }
 
-# On a CPU, each of the game's random numbers is a tiny loop, and scheduling those took longer than the game itself.
-# The first flag compiles each as one kernel. The second spares copies of the map. Neither changes a result.
-CPU_FLAGS = {
-    "xla_backend_extra_options": "xla_cpu_small_while_loop_byte_threshold=65536",
-    "xla_cpu_copy_insertion_use_region_analysis": "true",
-}
-# The default convolutions use one core, and Eigen's use all. An unknown flag ends the process, and this one is
-# experimental, so it is given only to releases that are known to have it.
-if jax.__version_info__ < (0, 13):
-    CPU_FLAGS["xla_cpu_experimental_ynn_fusion_type"] = "-individual_convolution"
-
 
 def prepare_jax(device: str = "auto") -> None:
-    """Call before the first computation."""
-    given = os.environ.get("XLA_FLAGS", "")
-    added = [f"--{name}={value}" for name, value in CPU_FLAGS.items() if name not in given]
-    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
+    """Set JAX up to compute on `device`, which is `auto`, `cpu` or `cuda`. Call this before the first computation."""
+    add_cpu_flags(jaxlib.__version__)
     _restore_fixed_options()
     keep_compiled_code()
     note_device("jax", lambda: jax_device().device_kind)
+
     if device == "auto":
         return
     try:
         jax.config.update("jax_default_device", jax.devices(device)[0])
     except RuntimeError as error:
-        raise no_gpu("JAX", one_line(error)) from error
-
-
-def _restore_fixed_options() -> None:
-    current = jax.config.values
-    for name, value in FIXED_OPTIONS.items():
-        if current.get(name, value) != value:
-            log.warning("JAX's option %s is set back to %s, since stored results depend on it.", name, value)
-            jax.config.update(name, value)
+        raise no_gpu_error("JAX", one_line(error)) from error
 
 
 def jax_device() -> Any:
+    """Return the device that JAX computes on by default."""
     return jax.config.values["jax_default_device"] or jax.devices()[0]
 
 
 def import_craftax(module: str) -> Any:
-    """The only way to it, since importing it starts JAX."""
+    """Import a module of Craftax. Importing it starts JAX, so this sets JAX up first, and no other way is allowed."""
     prepare_jax()
     return importlib.import_module(f"craftax.{module}")
 
 
 def keep_compiled_code() -> None:
+    """Turn on JAX's compile cache, unless the user has already chosen a folder for it."""
     if not jax.config.values["jax_compilation_cache_dir"]:
         # Outside the home, so that a new home doesn't compile the game again.
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _restore_fixed_options() -> None:
+    current_options = jax.config.values
+    for name, value in FIXED_OPTIONS.items():
+        if current_options.get(name, value) != value:
+            log.warning("JAX's option %s is set back to %s, since stored results depend on it.", name, value)
+            jax.config.update(name, value)

@@ -1,17 +1,21 @@
-"""Choosing the device for torch. JAX has its own set-up, in `jax_runtime`."""
+"""The device for torch is chosen here. JAX has its own set-up, in `resources.jax_runtime`."""
 
 import torch
 
 from resources.errors import one_line
-from resources.runtime.hardware import no_gpu, note_device
+from resources.runtime.hardware import no_gpu_error, note_device
 
 
 def torch_device(choice: str) -> torch.device:
-    if choice == "cuda" and not torch.cuda.is_available():
-        raise no_gpu("torch", _why_no_gpu())
-    is_gpu = choice != "cpu" and torch.cuda.is_available()
-    note_device("torch", torch.cuda.get_device_name if is_gpu else lambda: "cpu")
-    return torch.device("cuda" if is_gpu else "cpu")
+    """Return the device for `auto`, `cpu` or `cuda`, and note it for manifests. `auto` takes a GPU if there is one."""
+    if choice != "cpu" and torch.cuda.is_available():
+        note_device("torch", torch.cuda.get_device_name)
+        return torch.device("cuda")
+    if choice == "cuda":
+        raise no_gpu_error("torch", _why_no_gpu())
+
+    note_device("torch", lambda: "cpu")
+    return torch.device("cpu")
 
 
 def _why_no_gpu() -> str:

@@ -1,22 +1,24 @@
-"""The device that each framework computes on, for manifests. Whoever chooses one notes it here."""
+"""Manifests record the device that each framework computes on. Whoever chooses a device notes it here."""
 
 from collections.abc import Callable
 
 from resources.errors import BadInput
 
-_chosen: dict[str, Callable[[], str]] = {}
+_name_getters: dict[str, Callable[[], str]] = {}  # by framework
 
 
-def note_device(framework: str, name: Callable[[], str]) -> None:
-    """`name` is asked later, since asking starts the device."""
-    _chosen[framework] = name
+def note_device(framework: str, get_name: Callable[[], str]) -> None:
+    """Note that a framework has chosen its device. `get_name` is called later, since asking starts the device."""
+    _name_getters[framework] = get_name
 
 
 def devices_in_use() -> dict[str, str]:
-    return {framework: name() for framework, name in sorted(_chosen.items())}
+    """Return the name of the device of each framework that this process has set up."""
+    return {framework: get_name() for framework, get_name in sorted(_name_getters.items())}
 
 
-def no_gpu(framework: str, cause: str) -> BadInput:
+def no_gpu_error(framework: str, cause: str) -> BadInput:
+    """Make the error for a GPU that was asked for, and that `framework` can't find."""
     return BadInput(
         f"execution.device is cuda, or this job asked for a GPU, but {framework} finds none ({cause}). Install "
         "Craftline's `cuda` extra, or for a driver before 580 its `cuda12`. Or set execution.device to cpu.",

@@ -14,8 +14,8 @@ from ops.policies import sparsity
 from ops.policies.flax_network import ActorCritic
 from ops.policies.frame_networks import plain_convolution
 from ops.randomness import key_for
-from resources.jax_runtime import CPU_FLAGS, prepare_jax
-from resources.runtime.xla_flags import settle_jax_variables
+from resources.jax_runtime import prepare_jax
+from resources.runtime.xla_flags import CPU_FLAGS, settle_jax_variables
 from tests.helpers import ROOT
 
 XLAS_OWN = (
@@ -36,14 +36,14 @@ def random_play():
 
 
 def test_flags_are_added_once_and_a_users_own_win(monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", mine := XLAS_OWN.split()[0])
+    users_flag = XLAS_OWN.split()[0]
+    monkeypatch.setenv("XLA_FLAGS", users_flag)
     prepare_jax()
     prepare_jax()
     flags = os.environ["XLA_FLAGS"].split()
-    assert (flags[0], len(flags)) == (mine, len(CPU_FLAGS))
+    assert (flags[0], len(flags)) == (users_flag, len(CPU_FLAGS))
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 13), reason="the flag is not given to this release")
 def test_a_convolution_is_left_to_eigen():
     frames, kernel = np.ones((256, 9, 9, 64), np.float32), np.ones((3, 3, 64, 64), np.float32)
     assert "ynn_fusion" not in jax.jit(plain_convolution).lower(frames, kernel).compile().as_text()
