@@ -1,23 +1,28 @@
-"""Errors that a user can fix. The command line prints them without a traceback."""
+"""These are the errors that a user can fix. The command line prints them without a traceback."""
 
 import sysconfig
 import traceback
 from pathlib import Path
 
-CRAFTLINE = Path(__file__).resolve().parents[1]
-OWN_PACKAGES = ("pipeline", "assets", "ops", "resources")
+CRAFTLINE = Path(__file__).resolve().parents[1]  # the folder that holds Craftline's packages
+CRAFTLINE_PACKAGES = ("pipeline", "assets", "ops", "resources")
 INSTALLED_FOLDERS = {"site-packages", "dist-packages"}
 QUOTED_CHARACTERS = 500  # from each end of a long message
 
+_DISK_FULL_PHRASES = ("No space left on device", "disk is full", "Disk quota exceeded")
+
 named_modules: set[str] = set()
-"""The files that experiments have named as their own code, which are the user's even where they are installed."""
+"""Experiments have named these files as their own code, so they are the user's even where they are installed."""
 
 
 class CraftlineError(Exception):
-    """Work failed. The message gives the cause and, where there is one, the fix."""
+    """Work failed. The message gives the cause and, where there is one, the fix.
+
+    `file` and `field` name the file and the setting that are at fault, where there is one.
+    """
 
     exit_status = 1
-    log: str | None = None  # of the job or worker, if the work failed in one
+    log: str | None = None  # the path of the job's or worker's log, if the work failed in one
     traceback: str | None = None  # of the cause, if that was not one of these errors
 
     def __init__(self, message: str, *, file: Path | str | None = None, field: str | None = None) -> None:
@@ -44,6 +49,8 @@ class Damage(CraftlineError):
 
 
 class DiskFull(CraftlineError):
+    """A write failed because the disk, or the user's quota, is full."""
+
     def __init__(self) -> None:
         super().__init__(
             "The disk is full, or your quota is. Free some space, as with `craftline gc --delete`, "
@@ -53,9 +60,9 @@ class DiskFull(CraftlineError):
 
 
 def is_disk_full(error: BaseException | None) -> bool:
-    """Whether it, or what led to it, says so. Each library has its own way of saying it."""
+    """Say whether an error, or one that led to it, reports a full disk. Each library has its own words for that."""
     while error is not None:
-        if any(words in str(error) for words in ("No space left on device", "disk is full", "Disk quota exceeded")):
+        if any(phrase in str(error) for phrase in _DISK_FULL_PHRASES):
             return True
         error = error.__cause__ or error.__context__
     return False
@@ -66,6 +73,7 @@ def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split()).rstrip(".")
     if len(text) > 2 * QUOTED_CHARACTERS:  # an error that wraps another has the cause at its end
         text = f"{text[:QUOTED_CHARACTERS]} … {text[-QUOTED_CHARACTERS:]}"
+
     quoted = f"{type(error).__name__}: {text}" if text else type(error).__name__
     place = _place_in_users_code(error)
     return f"{quoted}, in {place}" if place else quoted
@@ -78,7 +86,7 @@ def is_installed(path: Path) -> bool:
 
 def is_part_of_craftline(path: Path) -> bool:
     """Say whether a file is in one of Craftline's four packages."""
-    return any(path.is_relative_to(CRAFTLINE / package) for package in OWN_PACKAGES)
+    return any(path.is_relative_to(CRAFTLINE / package) for package in CRAFTLINE_PACKAGES)
 
 
 def _place_in_users_code(error: BaseException) -> str | None:
@@ -89,10 +97,10 @@ def _place_in_users_code(error: BaseException) -> str | None:
     return _place_in_users_code(error.__cause__) if error.__cause__ else None
 
 
-def _is_users_file(name: str) -> bool:
-    if name in named_modules:
+def _is_users_file(filename: str) -> bool:
+    if filename in named_modules:
         return True
-    path = Path(name)
+    path = Path(filename)
     if not path.is_absolute():  # as for `<frozen importlib>`, and for compiled extensions
         return False
     return not is_installed(path) and not path.is_relative_to(sysconfig.get_path("stdlib"))

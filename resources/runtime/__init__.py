@@ -1,1 +1,1 @@
-"""This process: its devices, memory, signals and progress bars."""
+"""These modules look after the running process: its devices, memory, signals and progress bars."""

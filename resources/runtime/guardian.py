@@ -1,4 +1,4 @@
-"""Ending a child process once its parent has died.
+"""A guardian ends a child process once its parent has died.
 
 A thread in the child can't do that, since native code that hangs may hold the GIL. So a small process watches from
 outside: `python guardian.py CHILD PARENT SECONDS`. It imports nothing of Craftline, and ends when the child does.
@@ -14,12 +14,15 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-SECONDS_BETWEEN_LOOKS = 0.25
-_NO_PARENT = -1
+_POLL_SECONDS = 0.25
+_NO_PARENT = -1  # no process has this parent, so the guardian acts at once
 
 
 def guard(child: int, parent: int, seconds_to_stop: float = 0) -> None:
-    """Once `parent` has died, send `child` SIGTERM. After `seconds_to_stop`, kill it and what it has started."""
+    """Have the process `child` sent SIGTERM once the process `parent` has died.
+
+    After `seconds_to_stop` more, it is killed, with what it has started.
+    """
     guardian = subprocess.Popen(
         [sys.executable, "-P", __file__, str(child), str(parent), str(seconds_to_stop)],
         stdin=subprocess.DEVNULL,
@@ -27,11 +30,14 @@ def guard(child: int, parent: int, seconds_to_stop: float = 0) -> None:
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # a signal to the parent's whole group must not end it too
     )
-    threading.Thread(target=guardian.wait, daemon=True).start()
+    threading.Thread(target=guardian.wait, daemon=True).start()  # so that it leaves no zombie
 
 
 def stop(process: int, seconds_to_stop: float) -> None:
-    """End a process in the same way, beginning now. This returns at once, and the caller may exit."""
+    """Send a process SIGTERM, and after `seconds_to_stop` kill it and what it has started.
+
+    A guardian does the work, so this returns at once, and the caller may exit.
+    """
     guard(process, _NO_PARENT, seconds_to_stop)
 
 
@@ -49,20 +55,23 @@ def run_guarded(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
 @contextmanager
 def guarding_new_children(seconds_to_stop: float) -> Iterator[None]:
     """Guard the processes that a library starts within the block."""
-    earlier = set(psutil.Process().children())
+    earlier_children = set(psutil.Process().children())
     yield
-    for child in set(psutil.Process().children()) - earlier:
+    for child in set(psutil.Process().children()) - earlier_children:
         guard(child.pid, os.getpid(), seconds_to_stop)
 
 
-def _watch(child: psutil.Process, parent: int, seconds_to_stop: float) -> None:
+def _end_when_orphaned(child: psutil.Process, parent: int, seconds_to_stop: float) -> None:
     while _is_alive(child) and child.ppid() == parent:
-        time.sleep(SECONDS_BETWEEN_LOOKS)
+        time.sleep(_POLL_SECONDS)
+
+    # The child's own children can't be found once it has gone, so they are listed first.
     family = _family_of(child)
     child.terminate()
     deadline = time.monotonic() + seconds_to_stop
     while _is_alive(child) and time.monotonic() < deadline:
-        time.sleep(SECONDS_BETWEEN_LOOKS)
+        time.sleep(_POLL_SECONDS)
+
     with suppress(psutil.NoSuchProcess, ProcessLookupError):
         family |= _family_of(child)
     for process in family:
@@ -71,7 +80,10 @@ def _watch(child: psutil.Process, parent: int, seconds_to_stop: float) -> None:
 
 
 def _family_of(child: psutil.Process) -> set[psutil.Process]:
-    """Jobs, the private Redis and guardians are meant to go on, and so have sessions of their own."""
+    """Return a process and those of its descendants that are in its session.
+
+    Jobs, the private Redis and guardians are meant to go on, and so have sessions of their own.
+    """
     session = os.getsid(child.pid)
     family = {child}
     for process in child.children(recursive=True):
@@ -90,4 +102,6 @@ def _is_alive(process: psutil.Process) -> bool:
 
 if __name__ == "__main__":
     with suppress(psutil.NoSuchProcess, ProcessLookupError):
-        _watch(psutil.Process(int(sys.argv[1])), int(sys.argv[2]), float(sys.argv[3]))
+        _end_when_orphaned(
+            child=psutil.Process(int(sys.argv[1])), parent=int(sys.argv[2]), seconds_to_stop=float(sys.argv[3])
+        )

@@ -1,4 +1,4 @@
-"""Keeping a long-lived process's memory, and its memory maps, within bounds."""
+"""A long-lived process's memory, and its memory maps, are kept within bounds here."""
 
 import ctypes
 import sys
@@ -8,24 +8,30 @@ MOST_MAPS = 20_000
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, so each model and compilation would add to the peak."""
-    if torch := sys.modules.get("torch"):  # it keeps a GPU's too, which JAX may need
+    """Give freed memory back to the system, and to the GPU."""
+    torch = sys.modules.get("torch")
+    if torch:  # it keeps what it has freed on a GPU, which JAX may need
         torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+
+    # glibc keeps what a thread has freed for that thread, so each model and compilation would add to the peak.
+    c_library = ctypes.CDLL(None)
+    if hasattr(c_library, "malloc_trim"):
+        c_library.malloc_trim(0)
 
 
 def count_maps() -> int:
-    """Zero where the system doesn't list them."""
+    """Return how many memory maps this process has, or zero where the system doesn't list them."""
     maps = Path("/proc/self/maps")
     return maps.read_bytes().count(b"\n") if maps.exists() else 0
 
 
 def release_if_crowded() -> None:
-    """Call between pieces of work. What is needed again comes back from the compile cache.
+    """Make JAX drop its compiled programs if this process has too many memory maps. Call it between pieces of work.
 
     JAX keeps every program that it has compiled, and one that holds the game takes thousands of maps. At Linux's limit,
-    usually 65,530, the process dies without a word. A sweep would reach that within thirty variants.
+    usually 65,530, the process dies without a word. A sweep would reach that within thirty variants. What is needed
+    again comes back from the compile cache.
     """
-    if (jax := sys.modules.get("jax")) and count_maps() > MOST_MAPS:
+    jax = sys.modules.get("jax")
+    if jax and count_maps() > MOST_MAPS:
         jax.clear_caches()

@@ -1,4 +1,4 @@
-"""Whether a process has died, so that its leavings can be told from work in progress, or is about to."""
+"""A process is named here, so that others can tell whether it has died, and is set up to hear that it must stop."""
 
 import atexit
 import functools
@@ -12,11 +12,12 @@ import psutil
 
 
 def this_process() -> str:
+    """Return this process's name, `pid@host`. With it, `has_died` tells its leavings from work in progress."""
     return f"{os.getpid()}@{socket.gethostname()}"
 
 
 def has_died(process: str) -> bool:
-    """False for a process on another host, since there is no way to know."""
+    """Say whether the process `pid@host` is known to have died. On another host there is no way to know."""
     pid, _, host = process.partition("@")
     if host != socket.gethostname() or not pid.isdigit():
         return False
@@ -28,16 +29,23 @@ def has_died(process: str) -> bool:
 
 @functools.cache
 def spare_the_collector() -> None:
-    """Searches for garbage take seconds while torch, JAX and Dagster load, and again at exit. So make fewer."""
+    """Make Python collect garbage less often. It takes seconds while torch, JAX and Dagster load, and again at exit."""
     gc.set_threshold(10_000)
     atexit.register(gc.freeze)
 
 
 def listen_for_warnings() -> Callable[[], bool]:
-    """From now on, SIGTERM and SIGUSR1 don't end this process. Returns a way to ask whether either has come."""
-    received: list[int] = []
-    for warning in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(warning, lambda number, _: received.append(number))
+    """Keep SIGTERM and SIGUSR1 from ending this process, and return a function that says whether either has come."""
+    received_signals: list[int] = []
+
+    def note_signal(number: int, _frame: object) -> None:
+        received_signals.append(number)
+
+    def was_signalled() -> bool:
+        return bool(received_signals) or signal.SIGUSR1 in signal.sigpending()
+
+    signal.signal(signal.SIGTERM, note_signal)
+    signal.signal(signal.SIGUSR1, note_signal)
     # SLURM signals every process of a job, and one such as vLLM's engine would die of it. They inherit this mask.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-    return lambda: bool(received) or signal.SIGUSR1 in signal.sigpending()
+    return was_signalled

@@ -1,5 +1,6 @@
-"""Progress of long work, on stderr: live bars on a terminal, an occasional line in a log."""
+"""Long work shows its progress on stderr: as live bars on a terminal, and as an occasional line in a log."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -13,31 +14,32 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 Advance = Callable[[int], None]
+"""An `Advance` is called with the amount of work that has just been done."""
 
 SECONDS_BETWEEN_LINES = 10
 
 console = Console(stderr=True)
-"""Shared, so that a line is printed above the bars and not through them."""
+"""Everything prints through this console, so that a line appears above the bars and not through them."""
+
 _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
 def say(line: str) -> None:
+    """Print a line on stderr exactly as it is, and pass it to the listener that `overhearing` has set, if any."""
     console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    if listener := _listener.get():
+    listener = _listener.get()
+    if listener:
         listener(line)
 
 
 @contextmanager
 def overhearing(listener: Callable[[str], None]) -> Iterator[None]:
-    """It is told what this thread says, and what Craftline warns of in it."""
+    """Within the block, pass `listener` each line that this thread says, and each warning that Craftline logs in it."""
+    handler = logging.StreamHandler()
+    handler.addFilter(_pass_warning_to_listener)
+    loggers = [logging.getLogger(package) for package in ("ops", "resources")]
 
-    def overhear(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING and (own := _listener.get()):
-            own(record.getMessage())
-        return not logging.getLogger().handlers  # else it is printed anyway
-
-    (handler := logging.StreamHandler()).addFilter(overhear)
-    token, loggers = _listener.set(listener), [logging.getLogger(package) for package in ("ops", "resources")]
+    token = _listener.set(listener)
     for logger in loggers:
         logger.addHandler(handler)
     try:
@@ -48,86 +50,122 @@ def overhearing(listener: Callable[[str], None]) -> Iterator[None]:
             logger.removeHandler(handler)
 
 
+def _pass_warning_to_listener(record: logging.LogRecord) -> bool:
+    """Give a warning to its thread's listener. As a handler's filter, return whether that handler should print it."""
+    listener = _listener.get()
+    if listener and record.levelno >= logging.WARNING:
+        listener(record.getMessage())
+    return not logging.getLogger().handlers  # a handler of the root logger would print it anyway
+
+
 def duration(seconds: float) -> str:
+    """Format a length of time to the nearest second, as in `1:02:03`."""
     return str(timedelta(seconds=round(seconds)))
 
 
 class Reading(NamedTuple):
-    """How far a piece of work has come."""
+    """A `Reading` says how far a piece of work has come."""
 
     done: int
     total: int
-    text: str
+    text: str  # such as `2,000/10,000 steps, 100/s, 0:01:20 left`
 
 
 @dataclass
 class Throughput:
-    """The rate and the time left. Timing starts at the first advance, which has paid for compiling."""
+    """A `Throughput` counts work, and estimates its rate and the time left.
+
+    Timing starts at the first advance, which has paid for compiling.
+    """
 
     total: int
     unit: str
     done: int = 0
-    _first: tuple[float, int] | None = None
+    _timing_start: float | None = None
+    _done_at_timing_start: int = 0
 
     def advance(self, amount: int, now: float) -> str:
+        """Count more work as done at the time `now`, in seconds, and describe the progress."""
         self.done += amount
-        self._first = self._first or (now, self.done)
-        seconds = now - self._first[0]
-        amount = self.done - self._first[1]
+        if self._timing_start is None:
+            self._timing_start = now
+            self._done_at_timing_start = self.done
+
         count = f"{self.done:,}/{self.total:,} {self.unit}"
-        if seconds <= 0 or amount <= 0:
+        timed_seconds = now - self._timing_start
+        timed_amount = self.done - self._done_at_timing_start
+        if timed_seconds <= 0 or timed_amount <= 0:
             return count
-        rate = amount / seconds
-        left = duration((self.total - self.done) / rate)
-        return f"{count}, {rate:,.{0 if rate >= 100 else 1}f}/s, {left} left"
+
+        rate = timed_amount / timed_seconds
+        decimals = 0 if rate >= 100 else 1
+        time_left = duration((self.total - self.done) / rate)
+        return f"{count}, {rate:,.{decimals}f}/s, {time_left} left"
 
 
 class Pace:
-    """When a log is due another line: after `seconds`, and less often as the work goes on, so that it stays short."""
+    """A `Pace` says when a log is due another line: after `seconds`, and less often as the work goes on."""
 
     def __init__(self, seconds: float = SECONDS_BETWEEN_LINES) -> None:
-        self._seconds = seconds
-        self._began = self._last = time.monotonic()
+        self._shortest_interval = seconds
+        self._start_time = time.monotonic()
+        self._last_line_time = self._start_time
 
     def is_due(self) -> bool:
+        """Say whether it is time for a line. If so, the next interval starts now."""
         now = time.monotonic()
-        if is_due := now - self._last >= max(self._seconds, (now - self._began) / 20):
-            self._last = now
-        return is_due
+        interval = max(self._shortest_interval, (now - self._start_time) / 20)  # so that a long job's log stays short
+        if now - self._last_line_time < interval:
+            return False
+        self._last_line_time = now
+        return True
+
+
+class _Row(NamedTuple):
+    task_id: TaskID
+    pace: Pace
 
 
 class Bars:
-    """A row for each piece of work that is under way."""
+    """`Bars` shows a row for each piece of work that is under way. Without a terminal, it prints a line at times."""
 
     def __init__(self) -> None:
-        title, text = (TextColumn(f"{{task.{name}}}", markup=False) for name in ("description", "fields[text]"))
-        self._bars = Progress(
-            title, BarColumn(20), text, console=console, transient=True, disable=not console.is_terminal
+        self._display = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TextColumn("{task.fields[text]}", markup=False),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
         )
-        self._rows: dict[str, tuple[TaskID, Pace]] = {}
+        self._rows: dict[str, _Row] = {}  # by title
 
     def __enter__(self) -> Self:
-        self._bars.start()
+        self._display.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bars.stop()
+        self._display.stop()
 
     def show(self, title: str, reading: Reading) -> None:
+        """Update the row that has this title, adding it if it is new."""
         if title not in self._rows:
-            self._rows[title] = self._bars.add_task(title, text=""), Pace()
-        row, pace = self._rows[title]
-        self._bars.update(row, completed=reading.done, total=reading.total, text=reading.text)
-        if self._bars.disable and pace.is_due():
+            self._rows[title] = _Row(self._display.add_task(title, text=""), Pace())
+        row = self._rows[title]
+        self._display.update(row.task_id, completed=reading.done, total=reading.total, text=reading.text)
+        if self._display.disable and row.pace.is_due():
             say(f"        {title}: {reading.text}")
 
     def remove(self, title: str) -> None:
+        """Take away the row that has this title, if there is one."""
         if title in self._rows:
-            self._bars.remove_task(self._rows.pop(title)[0])
+            row = self._rows.pop(title)
+            self._display.remove_task(row.task_id)
 
 
 @contextmanager
 def counting(show: Callable[[Reading], None], total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+    """Yield a function that counts work as done, and passes each new reading to `show`."""
     throughput = Throughput(total, unit, done)
 
     def advance(amount: int) -> None:
@@ -140,5 +178,6 @@ def counting(show: Callable[[Reading], None], total: int, unit: str, done: int =
 
 @contextmanager
 def progress_bar(title: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
-    with Bars() as bars, counting(lambda reading: bars.show(title, reading), total, unit, done) as advance:
+    """Show one progress bar within the block, and yield the function that advances it."""
+    with Bars() as bars, counting(functools.partial(bars.show, title), total, unit, done) as advance:
         yield advance
