@@ -1,1 +1,1 @@
-"""Immutable, checksummed artifacts, and the file formats inside them."""
+"""The store holds immutable, checksummed artifacts. These modules define it, and the file formats inside it."""

@@ -1,4 +1,8 @@
-"""Saved progress of a long step, so that the same command carries on after an interruption."""
+"""A running step keeps two things in its folder of the store.
+
+Its checkpoints let the same command carry on after an interruption. Its progress log lets whoever has the store follow
+it, and has one line of JSON for each `Update`.
+"""
 
 import hashlib
 import json
@@ -19,95 +23,22 @@ from safetensors import SafetensorError
 from resources.files import write_atomically
 from resources.runtime.progress import Reading
 
-# What a running step says of itself, beside its saved progress. Whoever has the store can follow it.
-
-
-SECONDS_BETWEEN_UPDATES = 1
-TRAIN = "train"
-
-Point = Mapping[str, float | None]
-"""Of a learning curve, with its `step`."""
-
-
-def in_group(point: Point, group: str = TRAIN) -> Point:
-    """With the names that MLflow shows."""
-    return {name if name == "step" or "/" in name else f"{group}/{name}": value for name, value in point.items()}
-
-
-class Update(BaseModel):
-    inputs: str  # their digest. Progress made on other bytes is another training's
-    reading: Reading | None = None
-    notes: list[str] = []  # what it has printed or warned of
-    points: list[Point] = []  # those that are new. A step that resumes gives them all again
-
-
-class ProgressWriter:
-    """The first update comes after a second, so that a quick step writes nothing."""
-
-    def __init__(self, path: Path, inputs: str) -> None:
-        self._path, self._inputs = path, inputs
-        self._last, self._points_written = time.monotonic(), Counter[str]()
-
-    def write(self, reading: Reading, curve: Sequence[Point], group: str = TRAIN) -> None:
-        if time.monotonic() - self._last < SECONDS_BETWEEN_UPDATES:
-            return
-        self._last = time.monotonic()
-        points = [in_group(point, group) for point in curve[self._points_written[group] :]]
-        self._append(Update(inputs=self._inputs, reading=reading, points=points))
-        self._points_written[group] = len(curve)
-
-    def note(self, text: str) -> None:
-        self._append(Update(inputs=self._inputs, notes=[text]))
-
-    def _append(self, update: Update) -> None:
-        with suppress(OSError):  # the work matters more than the news of it
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a") as log:
-                log.write(f"\n{update.model_dump_json()}\n")  # a killed writer may have left half a line
-
-
-class ProgressReader:
-    """Silent until the log grows, since what is there at first may be a dead step's."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
-        self._size = self._size_now()
-
-    def read(self) -> Update | None:
-        """The last reading, with every point and note since the last call."""
-        before, self._size = self._size, self._size_now()
-        if self._size < self._offset:  # the step's progress was cleared
-            self._offset = 0
-        updates = []
-        if self._size != before:
-            with suppress(OSError), self._path.open("rb") as log:
-                log.seek(self._offset)
-                for line in (line for line in log if line.endswith(b"\n")):
-                    self._offset += len(line)
-                    with suppress(ValidationError):
-                        updates.append(Update.model_validate_json(line))
-        if not (updates := [update for update in updates if update.inputs == updates[-1].inputs]):
-            return None
-        return Update(
-            inputs=updates[-1].inputs,
-            reading=next((update.reading for update in reversed(updates) if update.reading), None),
-            notes=[note for update in updates for note in update.notes],
-            points=[point for update in updates for point in update.points],
-        )
-
-    def _size_now(self) -> int:
-        try:
-            return self._path.stat().st_size
-        except OSError:
-            return 0
-
-
 log = logging.getLogger(__name__)
 
-_NOTES, _CHECKSUM = "__notes__", "__checksum__"
+SECONDS_BETWEEN_UPDATES = 1
+TRAIN = "train"  # the group of a learning curve's metrics, unless another is given
+
+# A checkpoint's file has these two arrays of bytes beside the step's own arrays.
+_NOTES = "__notes__"
+_CHECKSUM = "__checksum__"
+
+Point = Mapping[str, float | None]
+"""A `Point` of a learning curve holds its `step`, and each metric by name."""
 
 
 class Saved(NamedTuple):
+    """`Saved` is the content of one checkpoint: its arrays, and the JSON values that were saved with them."""
+
     arrays: dict[str, np.ndarray]
     notes: dict[str, Any]
 
@@ -117,55 +48,62 @@ class Stopped(BaseException):
 
 
 class Checkpoints:
-    """Named files in one folder. Each is replaced whole, so racing writers can share the folder.
+    """`Checkpoints` saves a step's progress as named files in one folder.
 
-    Once `should_stop` says so, a save is due at once, and that save raises `Stopped`.
+    Each file is replaced whole, so racing writers can share the folder. Once `should_stop` says so, a save is due at
+    once, and that save raises `Stopped`.
     """
 
     def __init__(self, folder: Path, every_seconds: float, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._folder = folder
         self._every_seconds = every_seconds
         self._should_stop = should_stop
-        self._last_due, self._is_stopping = time.monotonic(), False
+        self._last_due_time = time.monotonic()
+        self._is_stopping = False
 
     def due(self) -> bool:
-        """True once in each interval."""
-        now, self._is_stopping = time.monotonic(), self._should_stop()
-        if now - self._last_due < self._every_seconds and not self._is_stopping:
+        """Say whether the step should save now. That is so once in each interval, and when it is asked to stop."""
+        now = time.monotonic()
+        self._is_stopping = self._should_stop()
+        if now - self._last_due_time < self._every_seconds and not self._is_stopping:
             return False
-        self._last_due = now
+        self._last_due_time = now
         return True
 
     def stop_if_asked(self) -> None:
-        """For a step that has nothing new to save."""
+        """Raise `Stopped` if the step has been asked to stop. It is for a step that has nothing new to save."""
         if self._should_stop():
             raise Stopped
 
     def save(self, name: str, arrays: Mapping[str, np.ndarray], **notes: Any) -> None:
+        """Save arrays and JSON values under a name. Then raise `Stopped`, if `due` found that the step must stop."""
         content = {key: np.asarray(array, order="C") for key, array in arrays.items()}
         content[_NOTES] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
         content[_CHECKSUM] = _checksum(content)
         with suppress(FileNotFoundError):  # a racing writer has published, and is clearing the folder
             write_atomically(self._path(name), safetensors.numpy.save(content))
+
         if self._is_stopping:
             raise Stopped
 
     def load(self, name: str) -> Saved | None:
-        """None if it was never saved or is damaged: either way, that work is done again."""
+        """Return what was saved under a name, or None if it is missing or damaged. That work is then done again."""
         try:
             content = safetensors.numpy.load(self._path(name).read_bytes())
         except FileNotFoundError:
             return None
         except SafetensorError:
             content = {}
-        recorded = content.pop(_CHECKSUM, None)
-        if recorded is None or not np.array_equal(recorded, _checksum(content)):
+
+        recorded_checksum = content.pop(_CHECKSUM, None)
+        if recorded_checksum is None or not np.array_equal(recorded_checksum, _checksum(content)):
             log.warning("%s is damaged, so its work is done again.", self._path(name))
             return None
         notes = json.loads(content.pop(_NOTES).tobytes())
         return Saved(content, notes)
 
     def clear(self) -> None:
+        """Delete the folder, with every checkpoint in it."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _path(self, name: str) -> Path:
@@ -178,3 +116,104 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
         digest.update(array.tobytes())
     return np.frombuffer(digest.digest(), np.uint8)
+
+
+def in_group(point: Point, group: str = TRAIN) -> Point:
+    """Name a point's metrics as MLflow shows them, such as `train/loss`. One that has a group already keeps it."""
+    renamed = {}
+    for name, value in point.items():
+        if name == "step" or "/" in name:
+            renamed[name] = value
+        else:
+            renamed[f"{group}/{name}"] = value
+    return renamed
+
+
+class Update(BaseModel):
+    """An `Update` is what a running step has to report since its last one."""
+
+    inputs: str  # the digest of the step's inputs. Progress made on other bytes is another training's
+    reading: Reading | None = None
+    notes: list[str] = []  # what it has printed or warned of
+    points: list[Point] = []  # those that are new. A step that resumes gives them all again
+
+
+class ProgressWriter:
+    """A `ProgressWriter` appends a step's updates to its progress log. `inputs` is the digest of the step's inputs."""
+
+    def __init__(self, path: Path, inputs: str) -> None:
+        self._path = path
+        self._inputs = inputs
+        self._last_update_time = time.monotonic()  # the first update waits too, so a quick step writes nothing
+        self._points_written = Counter[str]()  # by group
+
+    def write(self, reading: Reading, curve: Sequence[Point], group: str = TRAIN) -> None:
+        """Report a reading and the new points of the whole `curve`, unless the last report was under a second ago."""
+        if time.monotonic() - self._last_update_time < SECONDS_BETWEEN_UPDATES:
+            return
+        self._last_update_time = time.monotonic()
+
+        new_points = [in_group(point, group) for point in curve[self._points_written[group] :]]
+        self._append(Update(inputs=self._inputs, reading=reading, points=new_points))
+        self._points_written[group] = len(curve)
+
+    def note(self, text: str) -> None:
+        """Report at once a line that the step has printed, or a warning."""
+        self._append(Update(inputs=self._inputs, notes=[text]))
+
+    def _append(self, update: Update) -> None:
+        with suppress(OSError):  # the work matters more than the news of it
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a") as file:
+                file.write(f"\n{update.model_dump_json()}\n")  # a killed writer may have left half a line
+
+
+class ProgressReader:
+    """A `ProgressReader` follows a step's progress log.
+
+    It is silent until the log grows, since what is there at first may be a dead step's.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._bytes_read = 0
+        self._last_size = self._current_size()
+
+    def read(self) -> Update | None:
+        """Return the latest reading, with every point and note since the last call, or None if nothing is new."""
+        updates = self._read_new_updates()
+        if not updates:
+            return None
+
+        merged = Update(inputs=updates[-1].inputs)
+        for update in updates:
+            if update.inputs == merged.inputs:
+                merged.reading = update.reading or merged.reading
+                merged.notes += update.notes
+                merged.points += update.points
+        return merged
+
+    def _read_new_updates(self) -> list[Update]:
+        size = self._current_size()
+        if size < self._bytes_read:  # the step's progress was cleared
+            self._bytes_read = 0
+        if size == self._last_size:
+            return []
+        self._last_size = size
+
+        updates = []
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._bytes_read)
+            for line in file:
+                if not line.endswith(b"\n"):  # it is still being written
+                    continue
+                self._bytes_read += len(line)
+                with suppress(ValidationError):  # it is empty, or a killed writer's half
+                    updates.append(Update.model_validate_json(line))
+        return updates
+
+    def _current_size(self) -> int:
+        try:
+            return self._path.stat().st_size
+        except OSError:
+            return 0

@@ -1,10 +1,19 @@
-"""How arrays are cut into chunks, and how many files that makes. Planning needs this without importing Zarr."""
+"""Stored arrays are cut into chunks of these sizes. They are kept apart because planning must not import Zarr."""
 
-OBSERVATION_ROWS, FRAME_ROWS, SCALAR_ROWS, LABEL_ROWS = 4096, 64, 65_536, 1024
+import math
+
+# The rows in one chunk, for each kind of array.
+OBSERVATION_ROWS = 4096
+FRAME_ROWS = 64
+SCALAR_ROWS = 65_536
+LABEL_ROWS = 1024
+
 MOST_CHUNK_FILES = 64  # an array with more has them all in one file, as a Zarr shard
 
 
 def files_in_array(rows: int, chunk_rows: int, dimensions: int) -> int:
-    """With folders, which quotas count too. Zarr makes one for each dimension of a chunk's place but the last."""
-    chunks = -(-rows // chunk_rows)
-    return 3 + dimensions * (1 if chunks > MOST_CHUNK_FILES else chunks)
+    """Count the files that a stored array takes, with its folders, which quotas count too."""
+    chunks = math.ceil(rows / chunk_rows)
+    chunk_files = 1 if chunks > MOST_CHUNK_FILES else chunks
+    # An array has its folder, `zarr.json` and `c/`. Each chunk file lies in a folder for each dimension but the last.
+    return 3 + dimensions * chunk_files

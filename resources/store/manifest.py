@@ -1,4 +1,4 @@
-"""`manifest.json`: what an artifact is, what it was made from, and the checksum of each file."""
+"""An artifact's `manifest.json` says what it is, what it was made from and by, and the checksum of each file."""
 
 import functools
 import json
@@ -21,10 +21,32 @@ from resources.runtime.hardware import devices_in_use
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
+# A manifest records the versions of these libraries, in this order.
+LIBRARIES = (
+    "craftline",
+    "craftax",
+    "flax",
+    "jax",
+    "jaxlib",
+    "numpy",
+    "optax",
+    "polars",
+    "safetensors",
+    "torch",
+    "transformers",
+    "zarr",
+    "envpool",
+    "gymnasium",
+    "tokenizers",
+    "vllm",
+)
+
 Summary = dict[str, int | float | str | None]
+"""A `Summary` holds the few figures that an op reports about what it has built."""
 
 
 def step_name(asset: str, partition: str | None) -> str:
+    """Return a step's name as users see it, such as `ppo_policy` or `trajectories[3]`."""
     return asset if partition is None else f"{asset}[{partition}]"
 
 
@@ -33,7 +55,7 @@ class _Frozen(BaseModel):
 
 
 class ArtifactRef(_Frozen):
-    """One build of an artifact: the fingerprint says what was asked for, the digest what came out."""
+    """An `ArtifactRef` names one build: the fingerprint says what was asked for, and the digest what came out."""
 
     asset: str
     partition: str | None
@@ -42,25 +64,33 @@ class ArtifactRef(_Frozen):
 
     @property
     def name(self) -> str:
+        """Users know the step that built it by this name, such as `trajectories[3]`."""
         return step_name(self.asset, self.partition)
 
 
 class FileEntry(_Frozen):
+    """A `FileEntry` is the size, in bytes, and the checksum that a file must have."""
+
     size: int
     sha256: str
 
     @classmethod
     def of(cls, path: Path) -> Self:
+        """Measure and hash the file at `path`."""
         return cls(size=path.stat().st_size, sha256=sha256_of_file(path))
 
 
 class CheckResult(_Frozen):
+    """A `CheckResult` is the outcome of one check that was run on an artifact as it was built."""
+
     name: str
-    problem: str | None
+    problem: str | None  # None if it passed
 
 
 class Provenance(_Frozen):
-    libraries: dict[str, str]
+    """`Provenance` records which code, libraries and machine built an artifact."""
+
+    libraries: dict[str, str]  # the version of each
     git_commit: str | None
     host: str
     dagster_run_id: str | None
@@ -69,12 +99,14 @@ class Provenance(_Frozen):
 
 
 class Timings(_Frozen):
+    """`Timings` records when a build began, and how long it took."""
+
     started: float  # Unix time
     seconds: float
 
 
 class GameSample(_Frozen):
-    """How a game behaved in a little random play, with a number for each world."""
+    """A `GameSample` records how a game behaved in a little random play, with a number for each world."""
 
     observations: list[float]  # weighted sums
     rewards: list[float]
@@ -82,10 +114,12 @@ class GameSample(_Frozen):
 
 
 class Manifest(ArtifactRef):
+    """A `Manifest` describes one artifact in full. It is stored in the artifact's folder, with its own checksum."""
+
     format: int = FORMAT_VERSION
     code_version: int
-    settings: dict[str, Any]
-    locations: dict[str, str]
+    settings: dict[str, Any]  # the step's recipe, as JSON
+    locations: dict[str, str]  # where the models and modules that the recipe names were found
     inputs: tuple[ArtifactRef, ...]
     files: dict[str, FileEntry]
     summary: Summary
@@ -96,23 +130,28 @@ class Manifest(ArtifactRef):
 
     @property
     def ref(self) -> ArtifactRef:
+        """Other manifests list this artifact among their inputs by this reference."""
         return ArtifactRef(asset=self.asset, partition=self.partition, fingerprint=self.fingerprint, digest=self.digest)
 
     def write(self, folder: Path) -> None:
+        """Write this manifest into an artifact's folder."""
         write_record(folder / MANIFEST, self.model_dump(mode="json"))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the manifest in an artifact's folder. Raise `Damage` if it is missing or has been altered."""
         path = folder / MANIFEST
         try:
             content = json.loads(path.read_bytes())
-            intact = content.pop("checksum") == sha256_of_json(content)
+            checksum = content.pop("checksum")
+            is_intact = checksum == sha256_of_json(content)
         except FileNotFoundError as error:
             raise Damage(path, "is missing") from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damage(path, "is not a readable manifest") from error
-        if not intact:
+        if not is_intact:
             raise Damage(path, "does not match its checksum")
+
         if content["format"] > FORMAT_VERSION:
             raise BadInput(
                 f"{path} has store format {content['format']}, and this Craftline reads up to "
@@ -124,30 +163,23 @@ class Manifest(ArtifactRef):
 
 
 def list_files(folder: Path) -> dict[str, FileEntry]:
-    files = filter(Path.is_file, list_folder(folder, "**/*"))
+    """Measure and hash every file under a folder, by its name there. Leftovers such as `.DS_Store` don't count."""
+    files = [path for path in list_folder(folder, "**/*") if path.is_file()]
     return {path.relative_to(folder).as_posix(): FileEntry.of(path) for path in files}
 
 
 def content_digest(files: dict[str, FileEntry]) -> str:
+    """Return the digest of an artifact that has these files."""
     return sha256_of_json({name: entry.sha256 for name, entry in files.items()})
 
 
 def inputs_digest(inputs: Iterable[ArtifactRef]) -> str:
-    """Tells apart attempts at one step that were made on different bytes."""
+    """Hash the content of a step's inputs, to tell apart attempts at one step that were made on different bytes."""
     return sha256_of_json([ref.digest for ref in inputs])[:16]
 
 
-# Which code, libraries and machine are running.
-
-
-LIBRARIES = (
-    *("craftline", "craftax", "flax", "jax", "jaxlib", "numpy", "optax"),
-    *("polars", "safetensors", "torch", "transformers", "zarr"),
-    *("envpool", "gymnasium", "tokenizers", "vllm"),
-)
-
-
 def provenance(dagster_run_id: str | None) -> Provenance:
+    """Describe the code, libraries and machine that are running now."""
     return Provenance(
         libraries=library_versions(),
         git_commit=_git_commit(),
@@ -158,14 +190,15 @@ def provenance(dagster_run_id: str | None) -> Provenance:
     )
 
 
-def changed_libraries(then: Provenance) -> dict[str, str]:
-    """With the versions that they had."""
-    now = library_versions()
-    return {name: version for name, version in then.libraries.items() if now.get(name, version) != version}
+def changed_libraries(recorded: Provenance) -> dict[str, str]:
+    """Return the recorded version of each library that is now installed in another version."""
+    installed = library_versions()
+    return {name: version for name, version in recorded.libraries.items() if installed.get(name, version) != version}
 
 
 @functools.cache
 def library_versions() -> dict[str, str]:
+    """Return the versions of Python and of those `LIBRARIES` that are installed, without importing any."""
     versions = {"python": platform.python_version()}
     for name in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):  # some are extras
@@ -175,13 +208,14 @@ def library_versions() -> dict[str, str]:
 
 @functools.cache
 def _git_commit() -> str | None:
-    """Craftline's own commit, ending in `-dirty` if the checkout has edits. None for a plain wheel."""
+    """Return Craftline's own commit, ending in `-dirty` if the checkout has edits. A plain wheel has none."""
     checkout = Path(__file__).resolve().parents[2]
-    if not (checkout / ".git").exists():
+    if not (checkout / ".git").exists():  # pip records the commit if it installed from a repository
         origin = json.loads(metadata.distribution("craftline").read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id")
+
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None
-    except FileNotFoundError:
+    except FileNotFoundError:  # git is not installed
         return None

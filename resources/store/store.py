@@ -1,4 +1,4 @@
-"""Where artifacts live, and how they get there: staged in a sibling folder, then published by one rename."""
+"""The store is where artifacts live. Each is built in a staging folder, and then published by one rename."""
 
 import errno
 import shutil
@@ -16,87 +16,103 @@ from resources.runtime.progress import progress_bar
 from resources.store.artifact import Artifact
 from resources.store.manifest import MANIFEST, ArtifactRef, Manifest
 
-PUBLISHED, SET_ASIDE, CHECKPOINTS = "store", "set-aside", "checkpoints"
-STAGING = ".staging"
+# Each of these folders has a folder for each asset, and in that one for each fingerprint.
+PUBLISHED = "store"
+SET_ASIDE = "set-aside"
+CHECKPOINTS = "checkpoints"
+
+STAGING = ".staging"  # how a staging folder's name begins
 REBUILD = "rebuild"  # a mark among a step's progress, so that it holds wherever and whenever the step is built
 
 
 @dataclass(frozen=True)
 class ArtifactStore:
+    """An `ArtifactStore` is the part of a home that holds artifacts, and what steps need while they build them."""
+
     root: Path
 
     @classmethod
     def holding(cls, artifact: Artifact) -> Self | None:
-        """The store that an artifact lies in, or None if it has been copied out of one."""
-        area = artifact.path.parent.parent
-        return cls(area.parent) if area.name in (PUBLISHED, SET_ASIDE) else None
-
-    def path(self, asset: str, fingerprint: str) -> Path:
-        return self.root / PUBLISHED / asset / fingerprint
+        """Return the store that an artifact lies in, or None if it has been copied out of one."""
+        folder_of_assets = artifact.path.parent.parent
+        return cls(folder_of_assets.parent) if folder_of_assets.name in (PUBLISHED, SET_ASIDE) else None
 
     @property
     def label_cache(self) -> Path:
+        """The label cache lies in this folder."""
         return self.root / "label-cache"
 
     @property
     def code(self) -> Path:
+        """Copies of users' modules, as they were when a run was planned, lie in this folder."""
         return self.root / "code"
 
     @property
     def replies(self) -> Path:
+        """Chat models' replies are kept in this folder."""
         return self.root / "replies"
 
     @property
     def inbox(self) -> Path:
+        """The clips that a person is asked to compare, and the answers, lie in this folder."""
         return self.root / "preferences"
 
+    def path(self, asset: str, fingerprint: str) -> Path:
+        """Return the folder that an artifact has once it is published."""
+        return self.root / PUBLISHED / asset / fingerprint
+
     def checkpoint_folder(self, asset: str, fingerprint: str) -> Path:
+        """Return the folder in which a step saves and reports its progress."""
         return self.root / CHECKPOINTS / asset / fingerprint
 
     def progress_log(self, asset: str, fingerprint: str) -> Path:
+        """Return the file to which a running step appends its progress."""
         return self.checkpoint_folder(asset, fingerprint) / "progress.jsonl"
 
     def steps_under_way(self, asset: str) -> list[str]:
-        """The fingerprints of those that have saved or reported progress, whether or not they are still running."""
+        """List the fingerprints of the steps that have saved or reported progress, whether or not they still run."""
         return [folder.name for folder in list_folder(self.root / CHECKPOINTS / asset)]
 
     def find(self, asset: str, fingerprint: str) -> Artifact | None:
-        path = self.path(asset, fingerprint)
-        return Artifact(path, Manifest.read(path)) if path.is_dir() else None
-
-    def revalidate(self, asset: str) -> None:
-        """Before looking for what another machine may just have published."""
-        revalidate(self.root, self.root / PUBLISHED, self.root / PUBLISHED / asset)
+        """Return the published artifact that has this fingerprint, or None. Raise `Damage` if its manifest is bad."""
+        folder = self.path(asset, fingerprint)
+        return Artifact(folder, Manifest.read(folder)) if folder.is_dir() else None
 
     def find_build(self, ref: ArtifactRef) -> Artifact | None:
-        """The build with exactly these bytes, even if it has been set aside. The digest may be its first part."""
-
-        def places() -> Iterator[Path]:
-            yield self.path(ref.asset, ref.fingerprint)
-            yield from sorted((self.root / SET_ASIDE / ref.asset).glob(f"{ref.fingerprint}-*"))
-
-        for path in places():
+        """Return the build with exactly these bytes, even if it has been set aside. The digest may be a first part."""
+        for folder in self._possible_folders(ref):
             with suppress(Damage):
-                if (manifest := Manifest.read(path)).digest.startswith(ref.digest):
-                    return Artifact(path, manifest)
+                manifest = Manifest.read(folder)
+                if manifest.digest.startswith(ref.digest):
+                    return Artifact(folder, manifest)
         return None
 
+    def _possible_folders(self, ref: ArtifactRef) -> Iterator[Path]:
+        yield self.path(ref.asset, ref.fingerprint)
+        yield from sorted((self.root / SET_ASIDE / ref.asset).glob(f"{ref.fingerprint}-*"))
+
+    def revalidate(self, asset: str) -> None:
+        """Make NFS list an asset's artifacts afresh. Call this before looking for one that another machine built."""
+        revalidate(self.root, self.root / PUBLISHED, self.root / PUBLISHED / asset)
+
     def fingerprints(self, asset: str) -> set[str]:
-        """Those that are published. One listing is far quicker than asking for each of thousands."""
+        """Return an asset's published fingerprints. One listing is far quicker than asking for each of thousands."""
         return {path.name for path in list_folder(self.root / PUBLISHED / asset, "[!.]*")}
 
     def folders(self) -> list[Path]:
-        """Every published artifact, readable or not."""
+        """List the folder of every published artifact, readable or not."""
         return [path for path in list_folder(self.root / PUBLISHED, "*/[!.]*") if path.is_dir()]
 
     @contextmanager
     def staging(self, asset: str, fingerprint: str) -> Iterator[Path]:
-        """An empty folder to build in. It is gone afterwards, published or not."""
-        parent = self.path(asset, fingerprint).parent
-        for leftover in parent.glob(f"{STAGING}+*"):
-            if has_died(leftover.name.rpartition("+")[2]):
-                shutil.rmtree(leftover, ignore_errors=True)
-        folder = parent / f"{STAGING}+{fingerprint}+{uuid.uuid4().hex[:8]}+{this_process()}"
+        """Yield an empty folder to build in. It is gone afterwards, published or not."""
+        asset_folder = self.path(asset, fingerprint).parent
+        for earlier_folder in asset_folder.glob(f"{STAGING}+*"):
+            builder = earlier_folder.name.rpartition("+")[2]
+            if has_died(builder):
+                shutil.rmtree(earlier_folder, ignore_errors=True)
+
+        folder = asset_folder / f"{STAGING}+{fingerprint}+{uuid.uuid4().hex[:8]}+{this_process()}"
         folder.mkdir(parents=True)
         try:
             yield folder
@@ -104,59 +120,70 @@ class ArtifactStore:
             shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, staged: Artifact) -> Artifact:
-        """Returns what is in the store afterwards, which is another writer's build if that came first."""
+        """Write a staged artifact's manifest, and move it into place.
+
+        Return what is in the store afterwards, which is another writer's build if that came first.
+        """
         manifest = staged.manifest
         manifest.write(staged.path)
         for path in [*list_folder(staged.path, "**/*"), staged.path]:
             flush(path)
-        present = self.find(manifest.asset, manifest.fingerprint)
-        if present and present.manifest.inputs != manifest.inputs:
-            self.set_aside(present.path)
+
+        existing = self.find(manifest.asset, manifest.fingerprint)
+        if existing and existing.manifest.inputs != manifest.inputs:  # it was made from other bytes
+            self.set_aside(existing.path)
+
         target = self.path(manifest.asset, manifest.fingerprint)
         try:
             staged.path.rename(target)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # these mean that another writer came first
                 raise
         flush(target.parent)
         return Artifact(target, Manifest.read(target))
 
     def prepare_rebuild(self, asset: str, fingerprint: str) -> None:
-        progress = self.checkpoint_folder(asset, fingerprint)
-        shutil.rmtree(progress, ignore_errors=True)
-        write_atomically(progress / REBUILD, b"")
+        """Have a step built from the start: drop its saved progress, mark it, and set its artifact aside."""
+        checkpoint_folder = self.checkpoint_folder(asset, fingerprint)
+        shutil.rmtree(checkpoint_folder, ignore_errors=True)
+        write_atomically(checkpoint_folder / REBUILD, b"")
         self.set_aside(self.path(asset, fingerprint))
 
     def set_aside(self, folder: Path, mark: str = "") -> Path:
-        """Take an artifact out of use, keeping it for lineage and for inspection."""
-        target = self.root / SET_ASIDE / folder.parent.name / f"{folder.name}-{mark}{uuid.uuid4().hex[:8]}"
+        """Take an artifact out of use, and return where it is kept for lineage and inspection.
+
+        `mark` goes into the name of its new folder.
+        """
+        asset = folder.parent.name
+        target = self.root / SET_ASIDE / asset / f"{folder.name}-{mark}{uuid.uuid4().hex[:8]}"
         target.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # another process got there first
             folder.rename(target)
         return target
 
 
-# Checking every published file against its checksum.
-
-
 @dataclass
 class Verification:
-    checked: int = 0
+    """A `Verification` is what `verify` found, and what it did about it."""
+
+    checked: int = 0  # artifacts
     damaged: list[Damage] = field(default_factory=list)
-    set_aside: list[Path] = field(default_factory=list)
+    set_aside: list[Path] = field(default_factory=list)  # where the damaged artifacts now lie
 
 
 def verify(store: ArtifactStore, *, repair: bool = False) -> Verification:
-    result, folders = Verification(), store.folders()
+    """Check every published file against its checksum. `repair` sets each damaged artifact aside, to be rebuilt."""
+    verification = Verification()
+    folders = store.folders()
     with progress_bar("verify", len(folders), "artifacts") as advance:
         for folder in folders:
             damage = _damage_in(folder)
-            result.checked += 1
-            result.damaged += damage
+            verification.checked += 1
+            verification.damaged += damage
             if damage and repair:
-                result.set_aside.append(store.set_aside(folder))
+                verification.set_aside.append(store.set_aside(folder))
             advance(1)
-    return result
+    return verification
 
 
 def _damage_in(folder: Path) -> list[Damage]:

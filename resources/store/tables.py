@@ -1,4 +1,4 @@
-"""Parquet tables in artifacts."""
+"""An artifact's tables are stored as Parquet."""
 
 from pathlib import Path
 
@@ -6,14 +6,17 @@ import polars as pl
 
 from resources.store.artifact import Artifact
 
-ROW_GROUP = 16_384  # small enough that reading a slice doesn't decode the whole table
+_ROW_GROUP_SIZE = 16_384  # small enough that reading a slice doesn't decode the whole table
 
 
 def write_table(path: Path, table: pl.DataFrame) -> None:
-    # One chunk, so that the bytes don't depend on how the table was put together.
-    table.rechunk().write_parquet(path, compression="zstd", row_group_size=ROW_GROUP)
+    """Write a table as Parquet, with bytes that don't depend on how the table was put together."""
+    table.rechunk().write_parquet(path, compression="zstd", row_group_size=_ROW_GROUP_SIZE)
 
 
 def read_table(artifact: Artifact, name: str, rows: slice | None = None) -> pl.DataFrame:
+    """Read a table in an artifact, or only the `rows` from a start to a stop, after checking its checksum."""
     table = pl.scan_parquet(artifact.verified_path(name), glob=False, hive_partitioning=False)
-    return (table if rows is None else table.slice(rows.start, rows.stop - rows.start)).collect()
+    if rows is not None:
+        table = table.slice(rows.start, rows.stop - rows.start)
+    return table.collect()

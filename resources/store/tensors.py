@@ -1,4 +1,4 @@
-"""Named arrays in artifacts, such as weights, stored as safetensors."""
+"""An artifact's named arrays, such as a network's weights, are stored as safetensors."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,10 +12,13 @@ WEIGHTS = "weights.safetensors"  # in a checkpoint
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    """Write named arrays as one safetensors file, making its folder if that is missing."""
     path.parent.mkdir(exist_ok=True)
     # safetensors writes an array's memory as it lies, so it must be in C order.
-    path.write_bytes(safetensors.numpy.save({name: np.asarray(t, order="C") for name, t in tensors.items()}))
+    in_c_order = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    path.write_bytes(safetensors.numpy.save(in_c_order))
 
 
 def read_tensors(artifact: Artifact, name: str) -> dict[str, np.ndarray]:
+    """Read the named arrays of a safetensors file in an artifact, after checking its checksum."""
     return safetensors.numpy.load(artifact.read_bytes(name))
