@@ -1,1 +1,1 @@
-"""Models that turn prompts into vectors."""
+"""These are the back ends of language and vision models: labellers give vectors, and chat models give words."""

@@ -1,4 +1,4 @@
-"""Batches that shrink when memory runs out."""
+"""Prompts go to a torch model in batches, which shrink when memory runs out."""
 
 import logging
 from collections import defaultdict
@@ -11,45 +11,54 @@ from resources.errors import CraftlineError
 
 log = logging.getLogger(__name__)
 
-TO_FIND_EQUAL_LENGTHS = 32
-"""Batches of prompts at once. Among fewer, most would have a length to themselves."""
+BATCHES_TO_FIND_EQUAL_LENGTHS = 32
+"""A labeller that doesn't pad wants so many batches at once. Among fewer, most prompts would have a length alone."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class ShrinkingBatches:
+    """`ShrinkingBatches` splits work into batches, and halves their size for good whenever memory runs out.
+
+    `section` is the part of the experiment file that an error tells the user to change.
+    """
+
     def __init__(self, size: int, section: str = "labeller") -> None:
-        self.size, self._section = size, section
+        self.size = size
+        self._section = section
 
     def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
-        """`work` on all the items, a batch at a time. A size that ran out of memory is not tried again."""
+        """Call `work` on the items a batch at a time, and return a result for each item, in order."""
         results: list[Result] = []
-        while batch := items[len(results) : len(results) + self.size]:
+        while len(results) < len(items):
+            batch = items[len(results) : len(results) + self.size]
             try:
                 results += work(batch)
                 continue
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):
                     raise
-            # Only out here has the traceback let go of the batch's tensors.
-            torch.cuda.empty_cache()
-            if len(batch) == 1:
-                raise CraftlineError(
-                    "The model ran out of memory on a single prompt. "
-                    f"Set {self._section}.dtype to bfloat16, or choose a shorter template or a smaller model.",
-                    field=f"{self._section}.model",
-                )
-            self.size = len(batch) // 2
-            log.warning("Out of memory; going on with %d prompts in a batch.", self.size)
+            self._shrink(len(batch))  # only out here has the traceback let go of the batch's tensors
         return results
 
+    def _shrink(self, failed_size: int) -> None:
+        torch.cuda.empty_cache()
+        if failed_size == 1:
+            raise CraftlineError(
+                "The model ran out of memory on a single prompt. "
+                f"Set {self._section}.dtype to bfloat16, or choose a shorter template or a smaller model.",
+                field=f"{self._section}.model",
+            )
+        self.size = failed_size // 2
+        log.warning("Out of memory; going on with %d prompts in a batch.", self.size)
 
-def of_equal_lengths(rows: Sequence[Sized]) -> Iterable[list[int]]:
-    """Their numbers, in groups that need no padding."""
+
+def group_by_length(rows: Sequence[Sized]) -> Iterable[list[int]]:
+    """Return the rows' indices in groups of one length, which need no padding."""
     groups = defaultdict(list)
-    for number, row in enumerate(rows):
-        groups[len(row)].append(number)
+    for index, row in enumerate(rows):
+        groups[len(row)].append(index)
     return groups.values()
 
 

@@ -1,4 +1,4 @@
-"""The protocol of a model that answers in words."""
+"""A chat model answers questions in words. Here are its protocol, what its back ends share, and its replies' store."""
 
 import base64
 import io
@@ -16,23 +16,15 @@ from PIL import Image
 from resources.files import list_folder, sha256_of_json, write_json
 from resources.models.labeller import Prompt
 
-# A prompt as the messages of OpenAI's chat routes, which vLLM's also take.
-
-
-def user_messages(text: str, image: np.ndarray | None) -> list[dict[str, Any]]:
-    if image is None:
-        return [{"role": "user", "content": text}]
-    png = io.BytesIO()
-    Image.fromarray(image).save(png, "png")
-    picture = {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"}
-    return [{"role": "user", "content": [{"type": "text", "text": text}, {"type": "image_url", "image_url": picture}]}]
-
+log = logging.getLogger(__name__)
 
 TOP_TOKENS = 20  # the most whose probabilities OpenAI and vLLM give
 
 
 class Question(NamedTuple):
-    text: str  # a user's turn
+    """A `Question` is one user's turn for a chat model, with the form that the reply must take."""
+
+    text: str
     seed: int
     max_tokens: int
     choices: tuple[str, ...] = ()  # if there are any, the reply must be one of them
@@ -42,61 +34,94 @@ class Question(NamedTuple):
 
     @property
     def prompt(self) -> Prompt:
+        """The model reads this prompt, which is the question's text and image."""
         return Prompt(self.text, self.image)
 
     @property
     def key(self) -> str:
-        optional = (None if self.image is None else self.prompt.key, self.schema, self.wants_probabilities)
-        return sha256_of_json([self.text, self.seed, self.max_tokens, self.choices, *filter(None, optional)])
+        """The key is a SHA-256 that equal questions share. A reply is stored under it."""
+        parts: list[object] = [self.text, self.seed, self.max_tokens, self.choices]
+        # These count only where they are set, so that replies that were stored without them keep their keys.
+        if self.image is not None:
+            parts.append(self.prompt.key)
+        if self.schema:
+            parts.append(self.schema)
+        if self.wants_probabilities:
+            parts.append(self.wants_probabilities)
+        return sha256_of_json(parts)
 
 
 class Reply(NamedTuple):
+    """A `Reply` is a chat model's answer to one question."""
+
     text: str
     tokens: int  # read and written
     probabilities: tuple[float, ...] = ()  # of each choice, if they were wanted and the back end has them
 
 
+class ChatModel(Protocol):
+    """A `ChatModel` is a back end that answers questions in words."""
+
+    def reply(self, questions: Sequence[Question]) -> list[Reply]:
+        """Return a reply to each question, which must not depend on the other questions. On failure, raise."""
+
+
+def user_messages(text: str, image: np.ndarray | None) -> list[dict[str, Any]]:
+    """Put a text and an (H, W, 3) uint8 image as the `messages` of OpenAI's chat routes, which vLLM's also take."""
+    if image is None:
+        return [{"role": "user", "content": text}]
+
+    png = io.BytesIO()
+    Image.fromarray(image).save(png, "png")
+    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
+    return [{"role": "user", "content": content}]
+
+
 def object_schema(**properties: dict[str, Any]) -> dict[str, Any]:
-    """With every key required and no other allowed, as OpenAI's strict mode demands."""
+    """Make the JSON schema of an object with all these keys and no other, as OpenAI's strict mode demands."""
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 def bare(token: str) -> str:
-    """Without the JSON or Markdown around an answer."""
+    """Strip the spaces, JSON or Markdown from around an answer."""
     return token.strip(' \n"*.:{}')
 
 
-def probabilities_of(choices: Sequence[str], tokens: Iterable[tuple[str, float]]) -> tuple[float, ...]:
-    """From the likeliest tokens at one place, with their log-probabilities. Empty if none spells a choice."""
+def choice_probabilities(choices: Sequence[str], top_tokens: Iterable[tuple[str, float]]) -> tuple[float, ...]:
+    """Return each choice's probability, from the likeliest tokens at one place and their log-probabilities.
+
+    They are scaled to add up to 1. There are none if no token spells a choice.
+    """
     masses = dict.fromkeys(choices, 0.0)
-    for token, log_probability in tokens:
-        if bare(token) in masses:
-            masses[bare(token)] += math.exp(log_probability)
+    for token, log_probability in top_tokens:
+        choice = bare(token)
+        if choice in masses:
+            masses[choice] += math.exp(log_probability)
+
     total = sum(masses.values())
-    return tuple(mass / total for mass in masses.values()) if total else ()
-
-
-class ChatModel(Protocol):
-    def reply(self, questions: Sequence[Question]) -> list[Reply]:
-        """A reply must not depend on the other questions. On failure, raise."""
-
-
-# One model's replies, each in a file named by its question. Unlike the label cache, nothing is ever dropped.
-
-
-log = logging.getLogger(__name__)
+    if not total:
+        return ()
+    return tuple(mass / total for mass in masses.values())
 
 
 @dataclass(frozen=True)
 class ReplyStore:
+    """A `ReplyStore` keeps one model's replies, each in a file named by its question's key.
+
+    Unlike the label cache, it never drops anything.
+    """
+
     folder: Path
 
     @property
     def is_empty(self) -> bool:
+        """The store is empty until a first reply is put in it."""
         return not list_folder(self.folder, "*.json")
 
     def get(self, question: Question) -> Reply | None:
-        path = self.folder / f"{question.key}.json"
+        """Return the stored reply to a question, or None if there is none or it is damaged."""
+        path = self._path_of(question)
         try:
             entry = json.loads(path.read_bytes())
             reply = Reply(entry["reply"], entry["tokens"], tuple(entry.get("probabilities", ())))
@@ -105,17 +130,22 @@ class ReplyStore:
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
-            pass
+            pass  # it is damaged, as it is if its checksum differs
         log.warning("%s is damaged, so its question is asked again.", path)
         return None
 
     def put(self, question: Question, reply: Reply) -> Reply:
-        """Returns it as it will be found."""
+        """Store a reply, and return it as `get` will: stripped, and with any invalid character replaced."""
         reply = reply._replace(text=reply.text.encode(errors="replace").decode().strip())
         entry: dict[str, object] = {"question": question.text, "reply": reply.text, "tokens": reply.tokens}
-        entry |= {"probabilities": reply.probabilities} if reply.probabilities else {}
-        write_json(self.folder / f"{question.key}.json", entry | {"checksum": _checksum(question, reply)})
+        if reply.probabilities:
+            entry["probabilities"] = reply.probabilities
+        entry["checksum"] = _checksum(question, reply)
+        write_json(self._path_of(question), entry)
         return reply
+
+    def _path_of(self, question: Question) -> Path:
+        return self.folder / f"{question.key}.json"
 
 
 def _checksum(question: Question, reply: Reply) -> str:

@@ -1,4 +1,4 @@
-"""The `lexical` back end: a code for a prompt that keeps what it says, and knows nothing of what it means."""
+"""The `lexical` back end gives a prompt a code that keeps what it says, and knows nothing of what it means."""
 
 import functools
 import hashlib
@@ -11,11 +11,11 @@ import numpy as np
 from resources.models.labeller import LabellerConfig, Labels, Prompt
 
 _WORD = re.compile(r"\w+|[^\w\s]| {2,}")  # signs and gaps count, since they may be all that differs on a map
-COLUMNS_PER_PIXEL = 4
+_COLUMNS_PER_PIXEL = 4  # each channel of each pixel adds to so many of the label's columns
 
 
 class LexicalLabeller:
-    """The sum of a fixed random vector for each word and each pair of words, and a random projection of the frame.
+    """A `LexicalLabeller` sums a fixed random vector for each word and pair of words, and a projection of the frame.
 
     One column for each word would make words collide in a narrow label, and so weaken the control.
     """
@@ -24,38 +24,45 @@ class LexicalLabeller:
         self._width = config.width
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
-        vectors = np.stack([self._of_text(prompt.text) for prompt in prompts])
+        """Return the code of each prompt's text and image."""
+        vectors = np.stack([self._encode_text(prompt.text) for prompt in prompts])
         for vector, prompt in zip(vectors, prompts, strict=True):
             if prompt.image is not None:
-                vector += self._of_frame(prompt.image)
+                vector += self._encode_frame(prompt.image)
         return Labels(vectors / 256)
 
-    def _of_text(self, text: str) -> np.ndarray:
-        """An odd number of odd numbers, so never the zero that marks a failure."""
+    def _encode_text(self, text: str) -> np.ndarray:
+        """Return (width,) sums. Each is of an odd number of odd numbers, so never the zero that marks a failure."""
         words = _WORD.findall(text)
+        single_words = [word.casefold() for word in words]
+        word_pairs = [" ".join(pair) for pair in itertools.pairwise(words)]
+
         total = np.zeros(self._width, np.int32)
-        for term in (*map(str.casefold, words), *map(" ".join, itertools.pairwise(words))):
-            total += _code(term, self._width)
+        for term in single_words + word_pairs:
+            total += _term_vector(term, self._width)
         return total.astype(float)
 
-    def _of_frame(self, frame: np.ndarray) -> np.ndarray:
-        columns, weights = _projection(frame.size, self._width)
-        return np.bincount(columns, weights / 255 * frame.repeat(COLUMNS_PER_PIXEL), self._width)
+    def _encode_frame(self, frame: np.ndarray) -> np.ndarray:
+        """Project an (H, W, 3) uint8 frame onto (width,) numbers."""
+        columns, weights = _sparse_projection(frame.size, self._width)
+        contributions = weights / 255 * frame.repeat(_COLUMNS_PER_PIXEL)
+        return np.bincount(columns, contributions, minlength=self._width)
 
 
 @functools.lru_cache(maxsize=16_384)
-def _code(term: str, width: int) -> np.ndarray:
-    return _odd_numbers(hashlib.shake_128(term.encode()).digest(width))
+def _term_vector(term: str, width: int) -> np.ndarray:
+    return _random_odd_numbers(term.encode(), width)
 
 
 @functools.cache
-def _projection(size: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Sparse, since a dense one would be larger than a small model."""
-    count = size * COLUMNS_PER_PIXEL
+def _sparse_projection(frame_size: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the column and the weight of each contribution. A dense matrix would be larger than a small model."""
+    count = frame_size * _COLUMNS_PER_PIXEL
     columns = np.frombuffer(hashlib.shake_128(b"columns").digest(4 * count), "<u4") % width
-    return columns, _odd_numbers(hashlib.shake_128(b"weights").digest(count))
+    return columns, _random_odd_numbers(b"weights", count)
 
 
-def _odd_numbers(code: bytes) -> np.ndarray:
-    """From -255 to 255. Unlike a generator's, a hash's numbers can't change with NumPy's version."""
-    return 2 * np.frombuffer(code, np.uint8).astype(np.int16) - 255
+def _random_odd_numbers(seed: bytes, count: int) -> np.ndarray:
+    """Draw odd numbers from -255 to 255 from a hash. Unlike a generator's, they can't change with NumPy's version."""
+    random_bytes = np.frombuffer(hashlib.shake_128(seed).digest(count), np.uint8)
+    return 2 * random_bytes.astype(np.int16) - 255

@@ -1,259 +1,332 @@
-"""The `transformers` back end, on a CPU or a GPU: the labeller for each kind of model, and that for decoders."""
+"""The `transformers` back end chooses a labeller for each kind of model. The one for decoders is defined here.
+
+It has two shortcuts besides batching, and takes each only if a trial shows that the model's labels stay the same:
+
+- The fixed prefix is read once, and every batch continues from that one key-value cache.
+- In a causal model, prompts that begin alike have the same states until they differ. Scenes mostly do, so the layers
+  that work on one token at a time, where nearly all the time goes, are given only the distinct ones, and no padding.
+"""
 
 import copy
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer
+from transformers import DynamicLayer
 
-from resources.models.architecture import architecture_of, kind_of
+from resources.models.architecture import kind_of, load_architecture
 from resources.models.batching import ShrinkingBatches
 from resources.models.encoder_labellers import SentenceLabeller, TextEncoderLabeller, VisionEncoderLabeller
-from resources.models.labeller import Generation, Labeller, LabellerConfig, Labels, Prompt
-from resources.models.prompt_format import PromptFormat, refuse_model
-from resources.models.torch_model import Encoded, TorchModel, collate, encode
-
-# Computing once the tokens that a batch's prompts have in common.
-# In a causal model, prompts that begin alike have the same states until they differ. Scenes mostly do, so the layers
-# that work on one token at a time, where nearly all the time goes, are given only the distinct ones, and no padding.
-
-
-class Distinct(NamedTuple):
-    """Positions count along a (prompts, tokens) batch, row by row."""
-
-    positions: Tensor  # (distinct,) those to compute
-    sources: Tensor  # (prompts, tokens) which of those each position equals; any, where it doesn't matter
-
-    @classmethod
-    def among(cls, rows: Sequence[Sequence[int]], wanted: Sequence[range], device: torch.device) -> Self:
-        """`wanted` are each row's tokens that matter."""
-        width = max(map(len, rows))
-        prefixes: dict[tuple[int, int], int] = {}  # numbered, by the number of their own prefix and their last token
-        found: dict[int, int] = {}
-        positions: list[int] = []
-        sources = [[0] * width for _ in rows]
-        for row, tokens in enumerate(rows):
-            prefix = -1
-            for column, token in enumerate(tokens):
-                prefix = prefixes.setdefault((prefix, token), len(prefixes))
-                if column in wanted[row]:
-                    if prefix not in found:
-                        found[prefix] = len(positions)
-                        positions.append(row * width + column)
-                    sources[row][column] = found[prefix]
-        return cls(torch.tensor(positions, device=device), torch.tensor(sources, device=device))
-
-
-@contextmanager
-def computing_once(layers: Sequence[nn.Module], everywhere: Distinct, at_the_end: Distinct) -> Iterator[None]:
-    """No token reads the output of the last layer's feed-forward block, so that is needed only `at_the_end`."""
-    with ExitStack() as hooks:
-        for layer in layers:
-            for name, part in layer.named_children():
-                if name == "mlp" and _is_plain(part):
-                    _narrow(hooks, part, at_the_end if layer is layers[-1] else everywhere)
-                else:
-                    for linear in (module for module in part.modules() if type(module) is nn.Linear):
-                        _narrow(hooks, linear, everywhere)
-        yield
-
-
-def _is_plain(feed_forward: nn.Module) -> bool:
-    """Linear maps and activations alone, with no router and no convolution over tokens."""
-    return all(type(part) is nn.Linear or not list(part.parameters()) for part in feed_forward.children())
-
-
-def _narrow(hooks: ExitStack, module: nn.Module, distinct: Distinct) -> None:
-    is_narrowed = False
-
-    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
-        nonlocal is_narrowed
-        is_narrowed = len(inputs) == 1 and inputs[0].shape[:-1] == distinct.sources.shape
-        return (inputs[0].flatten(0, 1).index_select(0, distinct.positions)[None],) if is_narrowed else None
-
-    def scatter(_: nn.Module, __: Any, output: Tensor) -> Tensor | None:
-        return nn.functional.embedding(distinct.sources, output[0]) if is_narrowed else None
-
-    hooks.enter_context(module.register_forward_pre_hook(gather))
-    hooks.enter_context(module.register_forward_hook(scatter))
-
-
-# Continuing a batch of prompts from one cached prefix, without a copy of it for each.
-
-
-SHARE_KEYS = "TRANSFORMERS_SDPA_FORCE_GQA"
-
-
-class _SharedLayer(DynamicLayer):
-    """It keeps nothing of the batch, so only one layer's keys and values are in memory at a time."""
-
-    def __init__(self, prefix: DynamicLayer) -> None:
-        vars(self).update(vars(prefix))
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return _after(self.keys, key_states), _after(self.values, value_states)
-
-
-def _after(prefix: Any, own: Tensor) -> Tensor:
-    """Both are (prompts, heads, tokens, width), and the prefix has one prompt."""
-    return torch.cat([prefix.expand(len(own), -1, -1, -1), own], dim=2)
-
-
-@contextmanager
-def continuing(prefix: Any, prompts: int, device: torch.device) -> Iterator[Any]:
-    """A cache for one forward pass. `prefix` is left as it was."""
-    if all(type(layer) is DynamicLayer for layer in prefix.layers):
-        cache = copy.copy(prefix)
-        cache.layers = [_SharedLayer(layer) for layer in prefix.layers]
-    else:  # sliding windows and recurrent layers change what they hold
-        cache = copy.deepcopy(prefix)
-        cache.reorder_cache(torch.zeros(prompts, dtype=torch.long, device=device))
-    # Given a mask, transformers copies the keys for each head that shares them. Only a GPU's kernels need that.
-    is_ours = device.type == "cpu" and SHARE_KEYS not in os.environ
-    if is_ours:
-        os.environ[SHARE_KEYS] = "1"
-    try:
-        yield cache
-    finally:
-        if is_ours:
-            os.environ.pop(SHARE_KEYS, None)
-
+from resources.models.labeller import Generation, Labeller, LabellerConfig, Labels, Prompt, labels_from_layers
+from resources.models.prompt_format import PromptFormat, model_error
+from resources.models.torch_model import EncodedPrompt, TorchModel, collate, encode, has_only_full_attention
 
 log = logging.getLogger(__name__)
 
-# Two begin alike, and all differ in length.
-TRIAL_ENDINGS = (
+# The trial's prompts end in these. Two begin alike, and all differ in length.
+_TRIAL_ENDINGS = (
     "A cow is 2 up, and a tree is 3 left of the water. It is night.",
     "A cow is 2 up, and a zombie.",
     "Day.",
 )
 
+# Given a mask, transformers copies the keys for each head that shares them, unless this variable is set.
+_SHARE_KEYS_VARIABLE = "TRANSFORMERS_SDPA_FORCE_GQA"
+
 
 class Shortcuts(NamedTuple):
+    """`Shortcuts` says in which ways a decoder's labels are computed with less work than a pass for each prompt."""
+
     batches: bool = False  # padded on the right, which a causal model never reads
     shares_tokens: bool = False  # what prompts have in common is computed once
     caches_prefix: bool = False
 
 
-_FASTEST_FIRST = (Shortcuts(True, True, True), Shortcuts(True, False, True), Shortcuts(True, True), Shortcuts(True))
-_exact: dict[LabellerConfig, Shortcuts] = {}  # a run loads a model and its untrained twin in turns
+_FASTEST_FIRST = (
+    Shortcuts(batches=True, shares_tokens=True, caches_prefix=True),
+    Shortcuts(batches=True, caches_prefix=True),
+    Shortcuts(batches=True, shares_tokens=True),
+    Shortcuts(batches=True),
+)
+_chosen_shortcuts: dict[LabellerConfig, Shortcuts] = {}  # kept, since a run loads a model and its twin in turns
+
+
+class _CachedPrefix(NamedTuple):
+    cache: Any  # of keys and values, for a batch of one
+    summed_states: Tensor  # (layers, width), summed over the prefix's tokens
 
 
 def load_labeller(config: LabellerConfig) -> Labeller:
+    """Load a model with the labeller that suits its kind."""
     if config.pooling == "sentence":
         return SentenceLabeller(config)
-    labellers: dict[str, Callable[[LabellerConfig], Labeller]] = {
-        "decoder": TransformersLabeller,
-        "text encoder": TextEncoderLabeller,
-        "vision encoder": VisionEncoderLabeller,
-    }
-    return labellers[kind_of(architecture_of(config), config)](config)
+
+    kind = kind_of(load_architecture(config), config)
+    if kind == "text encoder":
+        return TextEncoderLabeller(config)
+    if kind == "vision encoder":
+        return VisionEncoderLabeller(config)
+    return TransformersLabeller(config)
 
 
 class TransformersLabeller:
-    """Equals pooling `hidden_states[layer]` of a plain forward pass, with less work.
+    """A `TransformersLabeller` gives what pooling a decoder's `hidden_states[layer]` gives, with less work.
 
     There is no language-model head, and the pass stops at the last wanted layer. A text model also takes whichever
     `Shortcuts` give, on a trial batch, the labels of each prompt alone.
     """
 
     def __init__(self, config: LabellerConfig) -> None:
-        self._config, self._form = config, PromptFormat(config)
-        self.model = TorchModel(config, self._form.has_vision)
+        self._config = config
+        self._format = PromptFormat(config)
+        self.model = TorchModel(config, self._format.has_vision)
         self._layers = (config.layer, *config.extra_layers)
         self._batches = ShrinkingBatches(config.batch_size)
-        self._prefix = self._form.fixed_tokens()
-        # A picture's tokens are all alike, whatever it shows.
-        self.shortcuts = Shortcuts(True) if self._form.has_vision else _exact.get(config) or self._try_shortcuts()
-        _exact[config] = self.shortcuts
+        self._prefix = self._format.fixed_tokens()
+
+        if config not in _chosen_shortcuts:
+            _chosen_shortcuts[config] = self._choose_shortcuts()
+        self.shortcuts = _chosen_shortcuts[config]
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
-        encoded = [encode(prompt, self._form) for prompt in prompts]
-        if self._config.pool_over == "prompt":
-            encoded = [Encoded(row.prompt, [], row.extras) for row in encoded]
-        vectors = self._vectors(encoded, self.shortcuts)
-        return Labels(vectors[:, 0], {layer: vectors[:, 1 + n] for n, layer in enumerate(self._config.extra_layers)})
+        """Return the pooled states of each prompt, with its generation if that is pooled over."""
+        encoded = [encode(prompt, self._format) for prompt in prompts]
+        if self._config.pool_over == "prompt":  # later tokens don't change earlier states
+            encoded = [EncodedPrompt(row.prompt, image_inputs=row.image_inputs) for row in encoded]
+        return labels_from_layers(self._vectors(encoded, self.shortcuts), self._config.extra_layers)
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Generation]:
-        def generate_batch(batch: Sequence[Prompt]) -> list[Generation]:
-            inputs = collate([encode(prompt, self._form) for prompt in batch], "left")
-            rows = self.model.generate(inputs, [prompt.seed(self._config.generation_seed) for prompt in batch])
-            return [Generation(self._form.tokenizer.decode(row, skip_special_tokens=True), tuple(row)) for row in rows]
+        """Return what the model writes in reply to each prompt."""
+        batches = self._batches if self.model.can_pad_on_the_left else ShrinkingBatches(1)
+        return batches.map(self._generate_batch, prompts)
 
-        return (self._batches if self.model.can_pad_on_the_left else ShrinkingBatches(1)).map(generate_batch, prompts)
-
-    def _try_shortcuts(self) -> Shortcuts:
-        rows = [self._form.tokens(self._config.fixed_prefix + ending)[: self._form.context] for ending in TRIAL_ENDINGS]
-        trial = [
-            Encoded(row, [], {}) if self._config.pool_over == "prompt" else Encoded(row[:-2], row[-2:], {})
-            for row in rows
+    def _generate_batch(self, prompts: Sequence[Prompt]) -> list[Generation]:
+        inputs = collate([encode(prompt, self._format) for prompt in prompts], "left")
+        seeds = [prompt.seed(self._config.generation_seed) for prompt in prompts]
+        return [
+            Generation(self._format.tokenizer.decode(tokens, skip_special_tokens=True), tuple(tokens))
+            for tokens in self.model.generate(inputs, seeds)
         ]
-        plain = self._vectors(trial, Shortcuts())
+
+    def _choose_shortcuts(self) -> Shortcuts:
+        """Return the fastest shortcuts with which the trial's prompts get the labels that they get with none."""
+        if self._format.has_vision:  # a picture's tokens are all alike, whatever it shows, so none can be shared
+            return Shortcuts(batches=True)
+
+        trial_prompts = [self._trial_prompt(ending) for ending in _TRIAL_ENDINGS]
+        expected = self._vectors(trial_prompts, Shortcuts())
         for shortcuts in _FASTEST_FIRST:
             try:
-                if self.model.agree(self._vectors(trial, shortcuts), plain):
+                if self.model.agree_up_to_rounding(self._vectors(trial_prompts, shortcuts), expected):
                     return shortcuts
             except Exception:  # each architecture fails in its own way
                 log.debug("%s can't take %s.", self._config.model, shortcuts, exc_info=True)
         return Shortcuts()
 
-    def _vectors(self, encoded: Sequence[Encoded], shortcuts: Shortcuts) -> np.ndarray:
-        """(prompts, layers, width)"""
-        vectors = np.empty((len(encoded), len(self._layers), self._config.width), np.float32)
-        keys = [row.tokens if shortcuts.shares_tokens else [len(row.tokens)] for row in encoded]
-        in_order = sorted(range(len(encoded)), key=keys.__getitem__)
-        skips = [self._cached_tokens(row) * shortcuts.caches_prefix for row in encoded]
+    def _trial_prompt(self, ending: str) -> EncodedPrompt:
+        tokens = self._format.tokens(self._config.fixed_prefix + ending)[: self._format.context]
+        if self._config.pool_over == "prompt":
+            return EncodedPrompt(tokens)
+        return EncodedPrompt(tokens[:-2], generated=tokens[-2:])
+
+    def _vectors(self, prompts: Sequence[EncodedPrompt], shortcuts: Shortcuts) -> np.ndarray:
+        """Return the prompts' pooled states, as (prompts, layers, width) float32."""
+        # A batch is made of neighbours in this order: prompts that begin alike, or else that need little padding.
+        if shortcuts.shares_tokens:
+            order = sorted(range(len(prompts)), key=lambda row: prompts[row].tokens)
+        else:
+            order = sorted(range(len(prompts)), key=lambda row: len(prompts[row].tokens))
+
+        # Prompts that continue from the cached prefix can't share a batch with those that don't.
+        cached_lengths = [self._cached_tokens(prompt, shortcuts) for prompt in prompts]
         batches = self._batches if shortcuts.batches else ShrinkingBatches(1)
-        for skip in sorted(set(skips), reverse=True):
-            rows = [row for row in in_order if skips[row] == skip]
-            vectors[rows] = batches.map(functools.partial(self._pool, skip, shortcuts), [encoded[row] for row in rows])
+        vectors = np.empty((len(prompts), len(self._layers), self._config.width), np.float32)
+        for cached_tokens in sorted(set(cached_lengths), reverse=True):
+            rows = [row for row in order if cached_lengths[row] == cached_tokens]
+            pool_batch = functools.partial(self._pool_batch, cached_tokens=cached_tokens, shortcuts=shortcuts)
+            vectors[rows] = batches.map(pool_batch, [prompts[row] for row in rows])
         return vectors
 
-    def _cached_tokens(self, row: Encoded) -> int:
-        length = len(self._prefix)
-        return length if length < len(row.prompt) and row.prompt[:length] == self._prefix else 0
+    def _cached_tokens(self, prompt: EncodedPrompt, shortcuts: Shortcuts) -> int:
+        """Return how many of a prompt's first tokens are taken from the cache: the whole prefix, or none."""
+        if shortcuts.caches_prefix and prompt.goes_on_from(self._prefix):
+            return len(self._prefix)
+        return 0
 
     @functools.cached_property
-    def _read_prefix(self) -> tuple[Any, torch.Tensor]:
-        """Its key-value cache, and the (layers, width) sum of its states."""
+    def _cached_prefix(self) -> _CachedPrefix:
         cache = self.model.new_cache()
         states = self.model.states({"input_ids": torch.tensor([self._prefix])}, self._layers, cache)
-        return cache, states[:, 0].sum(dim=1)
+        return _CachedPrefix(cache, states[:, 0].sum(dim=1))
 
-    def _pool(self, skip: int, shortcuts: Shortcuts, batch: Sequence[Encoded]) -> list[np.ndarray]:
-        """(layers, width) for each prompt."""
-        inputs = collate(batch, "right", skip)
-        if not self._form.has_vision:
+    def _pool_batch(self, batch: Sequence[EncodedPrompt], cached_tokens: int, shortcuts: Shortcuts) -> list[np.ndarray]:
+        """Return (layers, width) for each prompt: the mean of its states over its pooled span."""
+        spans = [self._config.pooled_span(len(prompt.prompt), len(prompt.generated)) for prompt in batch]
+        states = self._states_after_cache(batch, spans, cached_tokens, shortcuts)
+
+        means = []
+        for row, span in enumerate(spans):
+            uncached_span = slice(max(span.start - cached_tokens, 0), span.stop - cached_tokens)
+            total = states[:, row, uncached_span].sum(dim=1)
+            if span.start < cached_tokens:
+                total += self._cached_prefix.summed_states
+            means.append((total / (span.stop - span.start)).cpu().numpy())
+        return means
+
+    def _states_after_cache(
+        self, batch: Sequence[EncodedPrompt], spans: Sequence[slice], cached_tokens: int, shortcuts: Shortcuts
+    ) -> Tensor:
+        """Return (layers, prompts, tokens, width) for the tokens that follow the cached ones."""
+        inputs = collate(batch, "right", cached_tokens)
+        if not self._format.has_vision:
             del inputs["attention_mask"]  # causal attention already ignores padding on the right
-        spans = [self._config.pooled_span(len(row.prompt), len(row.generated)) for row in batch]
-        with (
-            continuing(self._read_prefix[0], len(batch), self.model.device) if skip else nullcontext() as cache,
-            self._sharing_tokens(skip, batch, spans) if shortcuts.shares_tokens else nullcontext(),
-        ):
+
+        with ExitStack() as stack:
+            cache = None
+            if cached_tokens:
+                cache = stack.enter_context(_continuing_from(self._cached_prefix.cache, len(batch), self.model.device))
+            if shortcuts.shares_tokens:
+                stack.enter_context(self._sharing_tokens(batch, spans, cached_tokens))
             states = self.model.states(inputs, self._layers, cache)
+
         if states.shape[1:] != (*inputs["input_ids"].shape, self._config.width):
-            raise refuse_model(
+            raise model_error(
                 self._config, f"has states of shape {tuple(states.shape[1:])} inside. Set labeller.layer to -1"
             )
-        pooled = []
-        for position, span in enumerate(spans):
-            total = states[:, position, max(span.start - skip, 0) : span.stop - skip].sum(dim=1)
-            if span.start < skip:
-                total += self._read_prefix[1]
-            pooled.append((total / (span.stop - span.start)).cpu().numpy())
-        return pooled
+        return states
 
     def _sharing_tokens(
-        self, skip: int, batch: Sequence[Encoded], spans: Sequence[slice]
+        self, batch: Sequence[EncodedPrompt], spans: Sequence[slice], cached_tokens: int
     ) -> AbstractContextManager[None]:
-        rows, device = [row.tokens[skip:] for row in batch], self.model.device
-        everywhere = Distinct.among(rows, [range(len(row)) for row in rows], device)
-        pooled = Distinct.among(rows, [range(span.start - skip, span.stop - skip) for span in spans], device)
-        return computing_once(list(self.model.layers)[: max(self._layers)], everywhere, pooled)
+        rows = [prompt.tokens[cached_tokens:] for prompt in batch]
+        all_columns = [range(len(row)) for row in rows]
+        pooled_columns = [range(span.start - cached_tokens, span.stop - cached_tokens) for span in spans]
+        return _computing_distinct_tokens(
+            layers=self.model.layers[: max(self._layers)],
+            all_tokens=DistinctTokens.among(rows, all_columns, self.model.device),
+            pooled_tokens=DistinctTokens.among(rows, pooled_columns, self.model.device),
+        )
+
+
+@contextmanager
+def _continuing_from(prefix_cache: Any, batch_size: int, device: torch.device) -> Iterator[Any]:
+    """Yield a cache with which one forward pass continues a batch from one prefix. `prefix_cache` is left as it was."""
+    if has_only_full_attention(prefix_cache):
+        cache = copy.copy(prefix_cache)
+        cache.layers = [_SharedPrefixLayer(layer) for layer in prefix_cache.layers]
+    else:  # sliding windows and recurrent layers change what they hold, so each prompt needs a copy
+        cache = copy.deepcopy(prefix_cache)
+        cache.reorder_cache(torch.zeros(batch_size, dtype=torch.long, device=device))
+
+    # Only a GPU's kernels need the copies of the keys.
+    sets_variable = device.type == "cpu" and _SHARE_KEYS_VARIABLE not in os.environ
+    if sets_variable:
+        os.environ[_SHARE_KEYS_VARIABLE] = "1"
+    try:
+        yield cache
+    finally:
+        if sets_variable:
+            os.environ.pop(_SHARE_KEYS_VARIABLE, None)
+
+
+class _SharedPrefixLayer(DynamicLayer):
+    """A `_SharedPrefixLayer` is one layer of a cache, which puts one prefix before every prompt of a batch.
+
+    It keeps nothing of the batch, so only one layer's keys and values are in memory at a time.
+    """
+
+    def __init__(self, prefix_layer: DynamicLayer) -> None:
+        vars(self).update(vars(prefix_layer))
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return _prepend(self.keys, key_states), _prepend(self.values, value_states)
+
+
+def _prepend(prefix: Any, batch: Tensor) -> Tensor:
+    """Put a (1, heads, tokens, width) prefix before each row of a (prompts, heads, tokens, width) batch."""
+    return torch.cat([prefix.expand(len(batch), -1, -1, -1), batch], dim=2)
+
+
+class DistinctTokens(NamedTuple):
+    """`DistinctTokens` picks, from a padded (prompts, tokens) batch, one token for each state that must be computed.
+
+    Two tokens have the same state if they, and all the tokens before them, are the same.
+    """
+
+    positions: Tensor  # (distinct,) the tokens to compute, counted along the batch row by row
+    sources: Tensor  # (prompts, tokens) which of those each token equals; any, where it doesn't matter
+
+    @classmethod
+    def among(cls, rows: Sequence[Sequence[int]], wanted: Sequence[range], device: torch.device) -> Self:
+        """Find the distinct tokens in rows of token ids. `wanted` has the columns that matter in each row."""
+        width = max(map(len, rows))
+        # Each distinct sequence of tokens gets an id, under the id of all but its last token, and that token.
+        sequence_ids: dict[tuple[int, int], int] = {}
+        source_of_sequence: dict[int, int] = {}
+        positions: list[int] = []
+        sources = [[0] * width for _ in rows]
+
+        for row, tokens in enumerate(rows):
+            sequence_id = -1  # of the empty sequence
+            for column, token in enumerate(tokens):
+                sequence_id = sequence_ids.setdefault((sequence_id, token), len(sequence_ids))
+                if column not in wanted[row]:
+                    continue
+                if sequence_id not in source_of_sequence:
+                    source_of_sequence[sequence_id] = len(positions)
+                    positions.append(row * width + column)
+                sources[row][column] = source_of_sequence[sequence_id]
+        return cls(torch.tensor(positions, device=device), torch.tensor(sources, device=device))
+
+
+@contextmanager
+def _computing_distinct_tokens(
+    layers: Sequence[nn.Module], all_tokens: DistinctTokens, pooled_tokens: DistinctTokens
+) -> Iterator[None]:
+    """Within the block, have the layers' linear maps and feed-forward blocks compute only the distinct tokens.
+
+    No token reads the output of the last layer's feed-forward block, so that is needed only for the `pooled_tokens`.
+    """
+    with ExitStack() as hooks:
+        for layer in layers:
+            for name, part in layer.named_children():
+                if name == "mlp" and _treats_tokens_separately(part):
+                    _restrict_to(pooled_tokens if layer is layers[-1] else all_tokens, part, hooks)
+                    continue
+                for module in part.modules():
+                    if type(module) is nn.Linear:
+                        _restrict_to(all_tokens, module, hooks)
+        yield
+
+
+def _treats_tokens_separately(feed_forward: nn.Module) -> bool:
+    """Say whether a block has linear maps and activations alone, with no router and no convolution over tokens."""
+    return all(type(part) is nn.Linear or not list(part.parameters()) for part in feed_forward.children())
+
+
+def _restrict_to(distinct: DistinctTokens, module: nn.Module, hooks: ExitStack) -> None:
+    """Add hooks that give a module only the distinct tokens, and spread its output back over the batch.
+
+    A call whose input is not (prompts, tokens, width) is left alone.
+    """
+    is_restricted = False
+
+    def gather(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
+        nonlocal is_restricted
+        is_restricted = len(inputs) == 1 and inputs[0].shape[:-1] == distinct.sources.shape
+        if not is_restricted:
+            return None
+        distinct_inputs = inputs[0].flatten(0, 1).index_select(0, distinct.positions)
+        return (distinct_inputs[None],)  # as a batch of one
+
+    def scatter(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
+        return nn.functional.embedding(distinct.sources, output[0]) if is_restricted else None
+
+    hooks.enter_context(module.register_forward_pre_hook(gather))
+    hooks.enter_context(module.register_forward_hook(scatter))

@@ -1,4 +1,4 @@
-"""What both vLLM back ends ask of vLLM, and how they check its answers."""
+"""Both vLLM back ends, the engine in this process and the server, make their requests and check the answers here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,26 @@ from resources.models.prompt_format import PromptFormat
 
 
 @dataclass(frozen=True)
-class Request:
+class VllmRequest:
+    """A `VllmRequest` is one tokenised prompt for vLLM, followed by its generation if that is pooled over."""
+
     prompt: Prompt
     tokens: list[int]  # an image is one placeholder, which vLLM expands
-    length: int  # after that expansion
+    length: int  # in tokens, after that expansion
     span: slice  # the positions to pool; it ends at `length`
+
+    def require_fully_read(self, tokens_read: int) -> None:
+        """Refuse an answer for which vLLM read another number of tokens than this request has."""
+        if tokens_read != self.length:
+            raise CraftlineError(
+                f"vLLM read {tokens_read} tokens of a prompt that has {self.length}. "
+                "Check that it has the model's own chat template and image settings."
+            )
 
 
 class VllmRequests:
+    """`VllmRequests` turns prompts into requests for one model, and vLLM's answers into generations and labels."""
+
     def __init__(self, config: LabellerConfig) -> None:
         if config.reads_images and not config.chat:
             raise BadInput(
@@ -29,31 +41,36 @@ class VllmRequests:
             )
         self._config = config
         self.format = PromptFormat(config)
-        self._image_lengths: dict[tuple[int, ...], int] = {}
+        self._tokens_added_by_image: dict[tuple[int, ...], int] = {}  # by its shape, which alone decides that
 
-    def for_generating(self, prompt: Prompt) -> Request:
-        return self._request(prompt, ())
+    def for_generating(self, prompt: Prompt) -> VllmRequest:
+        """Make the request for a reply to a prompt."""
+        return self._request(prompt, generated=())
 
-    def for_pooling(self, prompt: Prompt) -> Request:
+    def for_pooling(self, prompt: Prompt) -> VllmRequest:
+        """Make the request for the states from which a prompt's label is pooled."""
         # Later tokens don't change earlier states, so a generation that isn't pooled is left off.
         if self._config.pool_over == "prompt" or not self._config.generate_tokens:
-            return self._request(prompt, ())
+            return self._request(prompt, generated=())
         if prompt.generation is None or not prompt.generation.tokens:
             raise CraftlineError("A prompt came without the generated tokens to pool over.")
         return self._request(prompt, prompt.generation.tokens)
 
     def expanded_tokens(self, prompt: Prompt) -> list[int]:
-        """What the model reads for a prompt that has an image."""
-        encoded = self.format.processor(
+        """Return the tokens that the model reads for a prompt that has an image, with its placeholder expanded."""
+        processed = self.format.processor(
             text=[self.format.wrap(prompt.text)],
             images=[image_of(prompt)],
             add_special_tokens=False,
             **self.format.image_options,
         )
-        return [int(token) for token in encoded["input_ids"][0]]
+        return [int(token) for token in processed["input_ids"][0]]
 
-    def sampling(self, prompt: Prompt) -> dict[str, Any]:
-        """Every filter is named, because a server fills gaps from the model's generation_config.json."""
+    def sampling_options(self, prompt: Prompt) -> dict[str, Any]:
+        """Return the keyword arguments of vLLM's `SamplingParams` for a prompt.
+
+        Every filter is named, because a server fills gaps from the model's generation_config.json.
+        """
         return {
             "max_tokens": self._config.generate_tokens,
             "temperature": self._config.temperature,
@@ -66,46 +83,52 @@ class VllmRequests:
             "frequency_penalty": 0.0,
         }
 
-    def generation(self, tokens: Sequence[int], finish_reason: str | None) -> Generation:
-        wanted = self._config.generate_tokens
-        ended = finish_reason == "stop" and 0 < len(tokens) <= wanted
-        if not (ended or (finish_reason == "length" and len(tokens) == wanted)):
+    def decode_generation(self, tokens: Sequence[int], finish_reason: str | None) -> Generation:
+        """Decode generated tokens. Refuse them unless the model ended them itself, or wrote all that were asked for."""
+        token_limit = self._config.generate_tokens
+        model_stopped = finish_reason == "stop" and 0 < len(tokens) <= token_limit
+        reached_limit = finish_reason == "length" and len(tokens) == token_limit
+        if not (model_stopped or reached_limit):
             raise CraftlineError(
-                f"vLLM generated {len(tokens)} of {wanted} tokens, and gave the reason `{finish_reason}`. "
+                f"vLLM generated {len(tokens)} of {token_limit} tokens, and gave the reason `{finish_reason}`. "
                 "Check its log. Start a server with `--generation-config vllm`, so that it sets no limit of its own."
             )
         return Generation(self.format.tokenizer.decode(list(tokens), skip_special_tokens=True), tuple(tokens))
 
-    def pool(self, request: Request, states: np.ndarray) -> np.ndarray:
-        """`states` is (tokens, width) for the end of the request, or one row that vLLM has pooled."""
-        with np.errstate(invalid="ignore"):
-            pooled = states[request.span.start - request.length :].mean(axis=0, dtype=np.float64)
-        if pooled.shape != (self._config.width,):
-            raise CraftlineError(f"vLLM returned states of shape {states.shape}, not {self._config.width} wide.")
-        if not np.isfinite(pooled).all():
-            raise CraftlineError("vLLM returned a NaN or an infinity. Try bfloat16 or float32 as the model's dtype.")
-        return pooled.astype(np.float32)
+    def pool(self, request: VllmRequest, states: np.ndarray) -> np.ndarray:
+        """Average states into a (width,) float32 label.
 
-    def _request(self, prompt: Prompt, generated: Sequence[int]) -> Request:
+        `states` is (tokens, width) for the end of the request, or one row that vLLM has pooled.
+        """
+        start_from_the_end = request.span.start - request.length  # negative
+        with np.errstate(invalid="ignore"):
+            label = states[start_from_the_end:].mean(axis=0, dtype=np.float64)
+
+        if label.shape != (self._config.width,):
+            raise CraftlineError(f"vLLM returned states of shape {states.shape}, not {self._config.width} wide.")
+        if not np.isfinite(label).all():
+            raise CraftlineError("vLLM returned a NaN or an infinity. Try bfloat16 or float32 as the model's dtype.")
+        return label.astype(np.float32)
+
+    def _request(self, prompt: Prompt, generated: Sequence[int]) -> VllmRequest:
         tokens = self.format.tokens(prompt.text)
-        length = len(tokens)
+        prompt_length = len(tokens)
         if prompt.image is not None:
-            if prompt.image.shape not in self._image_lengths:  # an image's token count depends on its size alone
-                self._image_lengths[prompt.image.shape] = len(self.expanded_tokens(prompt)) - length
-            length += self._image_lengths[prompt.image.shape]
-        self.format.require_fit(length)
-        span = self._config.pooled_span(length, len(generated))
-        return Request(prompt, [*tokens, *generated], length + len(generated), span)
+            shape = prompt.image.shape
+            if shape not in self._tokens_added_by_image:
+                self._tokens_added_by_image[shape] = len(self.expanded_tokens(prompt)) - len(tokens)
+            prompt_length += self._tokens_added_by_image[shape]
+        self.format.require_fit(prompt_length)
+
+        return VllmRequest(
+            prompt=prompt,
+            tokens=[*tokens, *generated],
+            length=prompt_length + len(generated),
+            span=self._config.pooled_span(prompt_length, len(generated)),
+        )
 
 
 def image_of(prompt: Prompt) -> Image.Image:
+    """Return the image of a prompt that has one, as vLLM and transformers' processors take it."""
     assert prompt.image is not None
     return Image.fromarray(prompt.image)
-
-
-def require_whole(request: Request, tokens_read: int) -> None:
-    if tokens_read != request.length:
-        raise CraftlineError(
-            f"vLLM read {tokens_read} tokens of a prompt that has {request.length}. "
-            "Check that it has the model's own chat template and image settings."
-        )

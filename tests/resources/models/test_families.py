@@ -1,5 +1,7 @@
 """Tiny models of many families, from a name in the settings to labels, against a plain pass of each prompt alone."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -71,7 +73,8 @@ VISION_ENCODERS = {
 
 @pytest.fixture
 def labelling(tmp_path):
-    (template := tmp_path / "rules.jinja").write_text(PREFIX + "{{ scene }}")
+    template = tmp_path / "rules.jinja"
+    template.write_text(PREFIX + "{{ scene }}")
 
     def load(model, **settings):
         experiment = load_experiment(
@@ -122,11 +125,14 @@ def assert_has_a_twin(labelling, folder, asked, vectors, **settings):
 @pytest.mark.parametrize("kind", DECODERS)
 def test_a_decoder_gives_its_last_tokens_state(labelling, tmp_path, words, kind):
     settings = DECODERS[kind] | {"vocab_size": len(words)}
-    model = saved(folder := tmp_path / kind, transformers.AutoModelForCausalLM, kind, settings, words)
-    plain, own = plain_states(model.base_model, words), labelling(folder)
-    assert (own.spec.pooling, own.spec.chat) == ("last", False)
-    assert own.backend.shortcuts.batches
-    assert_close(vectors := own.vectors(prompts()), [output.last_hidden_state[0, -1] for output in plain])
+    folder = tmp_path / kind
+    model = saved(folder, transformers.AutoModelForCausalLM, kind, settings, words)
+    plain = plain_states(model.base_model, words)
+    labeller = labelling(folder)
+    assert (labeller.spec.pooling, labeller.spec.chat) == ("last", False)
+    assert labeller.backend.shortcuts.batches
+    vectors = labeller.vectors(prompts())
+    assert_close(vectors, [output.last_hidden_state[0, -1] for output in plain])
     first = 0 if kind in ("mamba", "rwkv") else 1  # their lists leave out the embeddings
     means = [output.hidden_states[first][0].mean(dim=0) for output in plain]
     assert_close(labelling(folder, layer=1, pooling="mean").vectors(prompts()), means)
@@ -142,14 +148,15 @@ def test_a_decoder_gives_its_last_tokens_state(labelling, tmp_path, words, kind)
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_a_prefix_cache_is_used_only_if_it_is_exact(labelling, save_tiny_model, monkeypatch, is_faulty):
     if is_faulty:  # it forgets the prefix, and raises nothing
-        monkeypatch.setattr(transformers_labeller, "continuing", lambda *_: transformers_labeller.nullcontext())
+        monkeypatch.setattr(transformers_labeller, "_continuing_from", lambda *_: nullcontext())
     assert labelling(save_tiny_model()).backend.shortcuts == Shortcuts(True, True, caches_prefix=not is_faulty)
 
 
 @pytest.mark.parametrize("kind", TEXT_ENCODERS)
 def test_a_text_encoder_gives_the_mean_of_its_tokens(labelling, tmp_path, words, kind):
     settings = TEXT_ENCODERS[kind] | {"vocab_size": len(words)}
-    model = saved(folder := tmp_path / kind, transformers.AutoModel, kind, settings, words)
+    folder = tmp_path / kind
+    model = saved(folder, transformers.AutoModel, kind, settings, words)
     plain = plain_states(model.get_encoder() if model.config.is_encoder_decoder else model, words)
     vectors = labelling(folder).vectors(prompts())
     assert_close(vectors, [output.last_hidden_state[0].mean(dim=0) for output in plain])
@@ -161,7 +168,8 @@ def test_a_text_encoder_gives_the_mean_of_its_tokens(labelling, tmp_path, words,
 @pytest.mark.parametrize("kind", VISION_ENCODERS)
 def test_a_vision_encoder_gives_its_class_token_or_else_its_mean(labelling, tmp_path, kind):
     settings, pooling = VISION_ENCODERS[kind]
-    transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder := tmp_path / kind)
+    folder = tmp_path / kind
+    transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
     processor = transformers.AutoImageProcessor.from_pretrained(folder)
     model, expected = saved(folder, transformers.AutoModel, kind, settings, processor), []
     model.config.mask_ratio = 0.0  # or a masked autoencoder would hide most of the frame
@@ -174,7 +182,8 @@ def test_a_vision_encoder_gives_its_class_token_or_else_its_mean(labelling, tmp_
             states.mean(dim=(1, 2)) if states.ndim == 3 else states.mean(0) if pooling == "mean" else states[0]
         )
     asked = [Prompt("unread", frame) for frame in FRAMES]
-    assert_close(vectors := labelling(folder, inputs="image").vectors(asked), expected)
+    vectors = labelling(folder, inputs="image").vectors(asked)
+    assert_close(vectors, expected)
     assert_has_a_twin(labelling, folder, asked, vectors, inputs="image")
 
 
@@ -192,7 +201,8 @@ def test_a_sentence_transformers_model_gives_that_librarys_vector(labelling, tmp
     model.append(Dense(384, 5))
     model.prompts, model.default_prompt_name = {"query": "query: "}, "query"
     model.save(str(tmp_path / "dense"), create_model_card=False)
-    assert_close(vectors := labelling(tmp_path / "dense").vectors(prompts()), model.encode(texts))
+    vectors = labelling(tmp_path / "dense").vectors(prompts())
+    assert_close(vectors, model.encode(texts))
     assert_has_a_twin(labelling, tmp_path / "dense", prompts(), vectors)
 
     def pinned():

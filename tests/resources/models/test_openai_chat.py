@@ -53,7 +53,8 @@ def test_a_reply_without_an_answer_is_an_error_and_is_not_kept(tmp_path, answer,
 
 def test_an_empty_reply_in_the_book_is_asked_for_again(tmp_path):
     with chat_endpoint(lambda _: "A") as server:
-        (chat := teacher(server, tmp_path)).store.put(QUESTION, Reply("", 16))
+        chat = teacher(server, tmp_path)
+        chat.store.put(QUESTION, Reply("", 16))
         assert chat.ask([QUESTION])[0].text == "A"
 
 

@@ -6,7 +6,7 @@ from huggingface_hub import HfApi
 
 from resources.errors import BadInput
 from resources.home.layout import Record
-from resources.models.revisions import ModelResolver, where_from
+from resources.models.revisions import ModelResolver, hub_options
 from tests.helpers import MODEL
 
 
@@ -49,17 +49,18 @@ def test_a_folder_counts_by_its_weights_not_its_path(record, save_tiny_model, tm
         record.update(resolver.learned)
         return resolved.revision
 
-    first = revision(folder := save_tiny_model())
+    folder = save_tiny_model()
+    first = revision(folder)
     assert revision(shutil.copytree(folder, tmp_path / "copy")) == first
     assert revision(save_tiny_model(seed=1)) != first
 
 
 def test_with_no_network_a_cached_model_is_loaded_without_asking_the_hub_again(record, monkeypatch):
     revision = ModelResolver(record, online=True).resolve(MODEL, None).revision
-    assert where_from.__wrapped__(MODEL, revision) == {"revision": revision}
+    assert hub_options.__wrapped__(MODEL, revision) == {"revision": revision}
     cut_off_the_hub(monkeypatch)
-    assert where_from.__wrapped__(MODEL, revision) == {"revision": revision, "local_files_only": True}
-    assert where_from.__wrapped__("never/seen", None) == {"revision": None}
+    assert hub_options.__wrapped__(MODEL, revision) == {"revision": revision, "local_files_only": True}
+    assert hub_options.__wrapped__("never/seen", None) == {"revision": None}
 
 
 @pytest.mark.parametrize("auto_map", [{}, {"auto_map": {"AutoModel": "modeling_x.X"}}], ids=["unused", "used"])

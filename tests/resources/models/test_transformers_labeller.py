@@ -114,7 +114,8 @@ def test_a_model_that_would_give_wrong_labels_is_refused(save_tiny_model, kind, 
     ],
 )
 def test_a_chat_models_errors_name_its_own_section(save_tiny_model, section, length_key):
-    config = dataclasses.replace(CONFIG, model=str(folder := save_tiny_model()), section=section)
+    folder = save_tiny_model()
+    config = dataclasses.replace(CONFIG, model=str(folder), section=section)
     with pytest.raises(BadInput, match=f"^{length_key}: a prompt has") as too_long:
         PromptFormat(config).require_fit(10**9)
     (folder / "chat_template.jinja").unlink()
