@@ -22,7 +22,8 @@ def load(tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_installed", [False, True])
 def test_a_package_is_loaded_afresh_when_any_of_its_files_changes(load, tmp_path, is_installed):
     name = f"kit_{is_installed}"
-    (package := tmp_path / ("site" if is_installed else "") / name).mkdir(parents=True)
+    package = tmp_path / ("site" if is_installed else "") / name
+    package.mkdir(parents=True)
     sys.path.append(str(tmp_path / "site"))
     (package / "__init__.py").write_text("from .inner import answer")
     for answer in ("old", "newer"):
@@ -31,7 +32,8 @@ def test_a_package_is_loaded_afresh_when_any_of_its_files_changes(load, tmp_path
 
 
 def test_a_file_edited_after_planning_is_refused(tmp_path):
-    (path := tmp_path / "mine.py").write_text("answer = 1")
+    path = tmp_path / "mine.py"
+    path.write_text("answer = 1")
     pinned = plugins.pin(f"{path}:answer", "field")
     path.write_text("answer = 2")
     with pytest.raises(BadInput, match="has been edited"):
@@ -92,7 +94,8 @@ def test_a_helper_in_a_nearby_folder_that_a_script_adds_to_the_path_counts(load,
     write(tmp_path, {"prompts/mine.py": main})
     for word in ("old", "new"):
         write(tmp_path, {f"{place}/far_wording.py": f"WORD = {word!r}"})
-        pinned = plugins.pin(reference := f"{tmp_path}/prompts/mine.py:WORD", "")
+        reference = f"{tmp_path}/prompts/mine.py:WORD"
+        pinned = plugins.pin(reference, "")
         assert [plugins.load(pinned, {pinned: reference}, "") for _ in range(2)] == [word, word]
 
 
@@ -192,6 +195,7 @@ def test_an_error_gives_its_whole_message_with_the_users_file_and_line(load, tmp
 
 def test_a_macs_leftovers_are_no_part_of_a_package(tmp_path):
     write(tmp_path, {"kit/__init__.py": "x = 1"})
-    clean = plugins.pin(reference := f"{tmp_path}/kit/__init__.py:x", "")
+    reference = f"{tmp_path}/kit/__init__.py:x"
+    clean = plugins.pin(reference, "")
     write(tmp_path, {"kit/.___init__.py": "\0\5\26\7"})
     assert plugins.pin(reference, "") == clean

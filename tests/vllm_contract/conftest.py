@@ -20,7 +20,8 @@ def _shim_without_a_gpu(tmp_path_factory):
     if torch.cuda.device_count():
         return
     site = tmp_path_factory.mktemp("site")
-    (metadata := site / "cpu_shim-0.dist-info").mkdir()
+    metadata = site / "cpu_shim-0.dist-info"
+    metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_shim\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text("[vllm.platform_plugins]\ncpu_shim = cpu_shim:platform\n")
     sys.path.append(str(site))
@@ -34,7 +35,8 @@ def text(tmp_path_factory):
     from reference import Reference
     from tiny_models import build_text_model
 
-    build_text_model(folder := tmp_path_factory.mktemp("qwen3"))
+    folder = tmp_path_factory.mktemp("qwen3")
+    build_text_model(folder)
     return Reference(folder, vision=False, images=False)
 
 
@@ -69,7 +71,8 @@ def agree(request):
 
 
 def pytest_terminal_summary(terminalreporter):
-    if reference := sys.modules.get("reference"):
+    reference = sys.modules.get("reference")
+    if reference:
         terminalreporter.section("lowest cosine to transformers")
         for name, cosine in reference.cosines.items():
             terminalreporter.line(f"{cosine:.7f}  {name}")

@@ -46,7 +46,8 @@ def test_an_inner_layer_matches(model, layer, pooling, agree):
 
 def test_a_lone_engine_has_the_whole_share_and_two_have_half_each(text):
     def shares():
-        return [own.llm_engine.vllm_config.cache_config.gpu_memory_utilization for own in labeller._engines.values()]
+        engines = labeller._engines.values()
+        return [engine.llm_engine.vllm_config.cache_config.gpu_memory_utilization for engine in engines]
 
     with started(text.config("mean", "generated")) as labeller:
         labeller.generate(text.prompts[:1])
@@ -78,8 +79,9 @@ def test_the_shared_prefix_is_read_from_the_cache(text, mode, monkeypatch):
     outputs, encode = [], vllm.LLM.encode
 
     def spy(*args, **kwargs):
-        outputs.extend(found := encode(*args, **kwargs))
-        return found
+        encoded = encode(*args, **kwargs)
+        outputs.extend(encoded)
+        return encoded
 
     monkeypatch.setattr(vllm.LLM, "encode", spy)
     with started(text.config(*mode)) as labeller:

@@ -15,12 +15,18 @@ COMMIT = "0" * 40
 
 
 def assert_reports(home, model, *settings, **environment):
-    own = [f"labeller={{model: {model}, width: null, template: plain}}", "awr={arms: [real, untrained], seeds: [0]}"]
-    own += ["dataset.shards=1", "execution={workers: 1, gpu_memory_share: 0.1}", *settings]
+    overrides = [
+        f"labeller={{model: {model}, width: null, template: plain}}",
+        "awr={arms: [real, untrained], seeds: [0]}",
+    ]
+    overrides += ["dataset.shards=1", "execution={workers: 1, gpu_memory_share: 0.1}", *settings]
     command = [Path(sys.executable).with_name("craftline"), "run", TOY, "--home", home, "--json"]
     environment |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     done = subprocess.run(
-        [*command, *(f"--set={own}" for own in own)], env=os.environ | environment, capture_output=True, text=True
+        [*command, *(f"--set={override}" for override in overrides)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr[-6000:]
     summary = json.loads(Path(json.loads(done.stdout)["report"], "summary.json").read_text())

@@ -64,7 +64,8 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, caplog):
 
 
 def test_many_labels_take_few_files_and_the_cache_can_be_deleted_while_in_use(tmp_path):
-    cache = LabelCache(root := tmp_path / "cache", 10**9)
+    root = tmp_path / "cache"
+    cache = LabelCache(root, 10**9)
     for numbers in (range(3000), range(3000, 7000)):
         for number in numbers:
             cache.put(key(number), b"%d" % number)
@@ -75,7 +76,7 @@ def test_many_labels_take_few_files_and_the_cache_can_be_deleted_while_in_use(tm
 
 def test_the_releases_file_for_each_label_is_packed(tmp_path):
     (tmp_path / "ab").mkdir()
-    for own in (key(1, "ab"), key(2, "ab")):
-        (tmp_path / "ab" / own[2:]).write_bytes(hashlib.sha256(f"{own}old".encode()).digest()[:16] + b"old")
+    for old_key in (key(1, "ab"), key(2, "ab")):
+        (tmp_path / "ab" / old_key[2:]).write_bytes(hashlib.sha256(f"{old_key}old".encode()).digest()[:16] + b"old")
     assert [LabelCache(tmp_path, 10**9).get(key(number, "ab")) for number in (1, 2, 3)] == [b"old", b"old", None]
     assert not (tmp_path / "ab").exists()

@@ -32,7 +32,8 @@ def test_an_array_reads_in_zarr_itself_and_has_the_files_that_were_foreseen(tmp_
 @pytest.mark.parametrize("is_in_parts", [False, True])
 def test_damage_to_a_large_array_is_named_and_never_read_as_zeros(tmp_path, harm, is_in_parts):
     stored = written(tmp_path, np.random.default_rng(0).random((200, 50)))
-    harm(path := tmp_path / "a.zarr/c/0/0")
+    path = tmp_path / "a.zarr/c/0/0"
+    harm(path)
     with pytest.raises(Damage) as caught:
         list(stored.blocks()) if is_in_parts else stored[:]
     assert caught.value.file == str(path)

@@ -27,7 +27,8 @@ def test_a_reader_gets_each_point_once_with_the_last_reading(tmp_path):
 
 
 def test_a_dead_steps_log_is_not_news_until_it_goes_on(tmp_path):
-    ProgressWriter(path := tmp_path / "log", "x").write(Reading(1, 3, "old"), CURVE[:1])
+    path = tmp_path / "log"
+    ProgressWriter(path, "x").write(Reading(1, 3, "old"), CURVE[:1])
     path.write_text(path.read_text() + '{"reading": [2,')
     reader = ProgressReader(path)
     assert reader.read() is None
@@ -37,9 +38,11 @@ def test_a_dead_steps_log_is_not_news_until_it_goes_on(tmp_path):
 
 
 def test_a_training_on_other_inputs_takes_over_no_points_and_its_words_are_passed_on(tmp_path):
-    reader = ProgressReader(path := tmp_path / "log")
+    path = tmp_path / "log"
+    reader = ProgressReader(path)
     ProgressWriter(path, "old").write(Reading(3, 3, "old"), CURVE)
-    (writer := ProgressWriter(path, "new")).write(Reading(1, 3, "new"), CURVE[:1])
+    writer = ProgressWriter(path, "new")
+    writer.write(Reading(1, 3, "new"), CURVE[:1])
     with overhearing(writer.note):
         say("3 pairs are waiting.")
         logging.getLogger("resources.models").warning("Out of %s.", "memory")

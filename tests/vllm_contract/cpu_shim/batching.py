@@ -25,7 +25,8 @@ def compute_slot_mapping_cpu(table, slots, requests, starts, positions, block_si
 
 def prepare_prefill_inputs_cpu(input_ids, _lookahead, requests, starts, all_tokens, prompt_lengths, computed):
     for _, request, start, stop in _rows(requests, starts):
-        if (done := int(computed[request])) < prompt_lengths[request]:
+        done = int(computed[request])
+        if done < prompt_lengths[request]:
             input_ids[start:stop] = all_tokens[request, done : done + stop - start]
 
 
