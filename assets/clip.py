@@ -166,6 +166,6 @@ STUDY = Study(
     clashes=_clashes,
     paths={"clip.resume": always_a_path, "clip.encoder.model": is_model_folder},
     policy_loader="ops.studies.clip.envs:ClipLoader",
-    results_table="ops.studies.clip.table:results_table",
+    results_table="ops.studies.clip.results:results_table",
     has_jax_worlds=False,
 )

@@ -129,6 +129,6 @@ STUDY = Study(
     clashes=_clashes,
     paths={"preferences.model.model": is_model_folder},
     policy_loader="ops.studies.preferences.preference_evaluation:PreferenceLoader",
-    results_table="ops.studies.preferences.table:results_table",
+    results_table="ops.studies.preferences.results:results_table",
     has_jax_worlds=False,
 )

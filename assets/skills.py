@@ -246,5 +246,5 @@ STUDY = Study(
         "skills.writer.model": is_model_folder,
     },
     policy_loader="ops.studies.skills.policy:SkillLoader",
-    results_table="ops.studies.skills.table:results_table",
+    results_table="ops.studies.skills.results:results_table",
 )
