@@ -1,4 +1,8 @@
-"""The skills study: each skill is a partition, and builds on all those before it. A control is `kind/skill`."""
+"""The skills study's assets are declared here, with their partitions, recipes and inputs.
+
+A skill's partition is its number, and it builds on all the skills before it. Those from files come first, and the
+proposed ones follow. A control's partition is its kind and its skill's number, as in `goal/4`.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -25,108 +29,157 @@ from ops.studies.skills.settings import (
 )
 
 
-def _numbers(experiment: Experiment) -> list[str]:
-    skills = experiment.section(SkillsSettings)
-    return list(map(str, range(len(read_library(skills.modules)) + skills.proposals)))
+def _skill_partitions(experiment: Experiment) -> list[str]:
+    settings = experiment.section(SkillsSettings)
+    skill_count = len(read_library(settings.modules)) + settings.proposals
+    return [str(number) for number in range(skill_count)]
 
 
-def _proposed(experiment: Experiment) -> list[str]:
-    return _numbers(experiment)[len(read_library(experiment.section(SkillsSettings).modules)) :]
+def _proposed_partitions(experiment: Experiment) -> list[str]:
+    """Return the partitions of the skills that an author writes, and that don't come from files."""
+    file_count = len(read_library(experiment.section(SkillsSettings).modules))
+    return _skill_partitions(experiment)[file_count:]
 
 
-def _is_earlier(_: Experiment, upstream: Partition, downstream: Partition) -> bool:
-    return int(str(upstream)) < int(str(downstream))
+def _control_partitions(experiment: Experiment) -> list[str]:
+    settings = experiment.section(SkillsSettings)
+    skills = _skill_partitions(experiment)
+    if settings.compared:
+        last_number = len(skills) - 1  # a number past the last means the last
+        skills = list(dict.fromkeys(skills[min(number, last_number)] for number in settings.compared))
+    return [f"{control}/{skill}" for control in settings.controls for skill in skills]
 
 
-def _controls(experiment: Experiment) -> list[str]:
-    skills, numbers = experiment.section(SkillsSettings), _numbers(experiment)
-    compared = dict.fromkeys(numbers[min(number, len(numbers) - 1)] for number in skills.compared)
-    return [f"{control}/{number}" for control in skills.controls for number in compared or numbers]
+def _skill_number(skill: Partition) -> int:
+    return int(str(skill))
 
 
-def _skill_of(control: Partition) -> int:
+def _skill_number_of_control(control: Partition) -> int:
     return int(str(control).partition("/")[2])
 
 
-def _ppo(pinned: Pinned) -> PpoSettings:
+def _is_earlier_skill(_: Experiment, upstream: Partition, downstream: Partition) -> bool:
+    return _skill_number(upstream) < _skill_number(downstream)
+
+
+def _is_skill_from_file(experiment: Experiment, skill: Partition, _: Partition) -> bool:
+    return skill not in _proposed_partitions(experiment)
+
+
+def _counts_toward_control(_: Experiment, skill: Partition, control: Partition) -> bool:
+    """Tell whether a control gets this skill's steps, as it does for its own skill and all before that."""
+    return _skill_number(skill) <= _skill_number_of_control(control)
+
+
+def _ppo_settings(pinned: Pinned) -> PpoSettings:
+    ppo = recipes.trained_ppo(pinned).ppo.without("snapshots")
     # Training stops when it succeeds, so there is no end to anneal towards.
-    return recipes.trained_ppo(pinned).ppo.without("snapshots").model_copy(update={"anneal": False})
+    return ppo.model_copy(update={"anneal": False})
 
 
-def _authoring(pinned: Pinned) -> Authoring:
-    skills = pinned.experiment.section(SkillsSettings)
-    writer = WriterSettings.part_of(skills.writer, **pinned.chat("writer", skills.writer))
-    return Authoring.part_of(
-        skills, writer=writer, templates=read_templates(skills.templates, pinned.env.name, skills.form)
-    )
+def _authoring_by_model(pinned: Pinned) -> Authoring:
+    settings = pinned.experiment.section(SkillsSettings)
+    writer = WriterSettings.part_of(settings.writer, **pinned.chat("writer", settings.writer))
+    templates = read_templates(settings.templates, pinned.env.name, settings.form)
+    return Authoring.part_of(settings, writer=writer, templates=templates)
 
 
-def _at_random(pinned: Pinned) -> Authoring:
+def _authoring_at_random(pinned: Pinned) -> Authoring:
     authoring = Authoring.part_of(pinned.experiment.section(SkillsSettings), writer=None, templates={})
     return authoring.without("retries", "token_budget")
 
 
-def _skill(pinned: Pinned, partition: Partition, authoring: Callable[[Pinned], Authoring] = _authoring) -> SkillRecipe:
-    number, modules = int(str(partition)), read_library(pinned.experiment.section(SkillsSettings).modules)
+def _skill_recipe(
+    pinned: Pinned, partition: Partition, authoring_of: Callable[[Pinned], Authoring] = _authoring_by_model
+) -> SkillRecipe:
+    """Return a skill's recipe. `authoring_of` is called only for a proposed skill, since it may pin a model."""
+    settings = pinned.experiment.section(SkillsSettings)
+    number = _skill_number(partition)
+    library = read_library(settings.modules)
+    is_from_file = number < len(library)
     return SkillRecipe(
         seed=pinned.experiment.seed,
         env=pinned.env,
-        ppo=_ppo(pinned),
-        skills=SkillTraining.part_of(pinned.experiment.section(SkillsSettings)),
+        ppo=_ppo_settings(pinned),
+        skills=SkillTraining.part_of(settings),
         number=number,
-        module=modules[number][1].source if number < len(modules) else None,
-        authoring=None if number < len(modules) else authoring(pinned),
+        module=library[number].module.source if is_from_file else None,
+        authoring=None if is_from_file else authoring_of(pinned),
     )
 
 
-def _control(pinned: Pinned, partition: Partition) -> ControlRecipe:
+def _random_skill_recipe(pinned: Pinned, partition: Partition) -> SkillRecipe:
+    return _skill_recipe(pinned, partition, _authoring_at_random)
+
+
+def _control_recipe(pinned: Pinned, partition: Partition) -> ControlRecipe:
     experiment = pinned.experiment
     return ControlRecipe.part_of(
         experiment,
         env=pinned.env,
-        ppo=_ppo(pinned),
+        ppo=_ppo_settings(pinned),
         skills=SkillTraining.part_of(experiment.section(SkillsSettings)),
-        number=_skill_of(partition),
+        number=_skill_number_of_control(partition),
         arm=player_of(partition),
     )
 
 
-def _worlds(pinned: Pinned, _: Partition) -> WorldsRecipe:
+def _evaluation_recipe(pinned: Pinned, _: Partition) -> WorldsRecipe:
+    # A skill plays all its evaluation worlds at once.
     evaluation = EvaluationSettings.part_of(pinned.experiment.evaluation).without("num_envs")
     return WorldsRecipe(env=pinned.env, evaluation=evaluation)
 
 
-def _size(of: Sizing) -> int:
-    return 2 * (of.settings["number"] + 1) * towers(of.experiment, of.settings["ppo"])
+def _one_network_bytes(sizing: Sizing) -> int:
+    return 2 * towers(sizing.experiment, sizing.settings["ppo"])
+
+
+def _skill_bytes(sizing: Sizing) -> int:
+    """Estimate a skill's size, as one expert for it and for each skill before it."""
+    return (sizing.settings["number"] + 1) * _one_network_bytes(sizing)
 
 
 def _has_controls(experiment: Experiment) -> bool:
     return bool(experiment.section(SkillsSettings).controls)
 
 
-def _has_random_control(experiment: Experiment) -> bool:
-    skills = experiment.section(SkillsSettings)
-    return skills.form == "structured" and skills.against_random and skills.proposals > 0
+def _has_random_skills(experiment: Experiment) -> bool:
+    settings = experiment.section(SkillsSettings)
+    return settings.form == "structured" and settings.against_random and settings.proposals > 0
 
 
 def _plays_the_dataset(experiment: Experiment) -> bool:
+    """Tell whether the main study has a skill play its dataset."""
     return experiment.study == "main" and experiment.dataset.is_played_by(SKILLS)
 
 
+def _trains_skills(experiment: Experiment) -> bool:
+    return experiment.study == SKILLS or _plays_the_dataset(experiment)
+
+
 def _clashes(experiment: Experiment) -> Iterator[Clash]:
-    if experiment.study == "skills":
+    """Yield the settings that skills can't be trained with."""
+    if experiment.study == SKILLS:
         yield from with_own_scenes(experiment)
-    skills, ppo = experiment.section(SkillsSettings), experiment.ppo
-    if (game := experiment.env.name) not in OBSERVATION_SIZES:
+
+    settings = experiment.section(SkillsSettings)
+    ppo = experiment.ppo
+    game = experiment.env.name
+    if game not in OBSERVATION_SIZES:
         problem = f"skills read Craftax's symbolic state, which {game} lacks. Set env.name to {CLASSIC} or {FULL}."
         yield Clash(problem, ("env.name", "study", "dataset.played_by"))
     if ppo.memory:
         yield Clash("a skill's experts have no memory. Set ppo.memory to 0.", ("ppo.memory",))
-    for key in ("steps_per_skill", *["trial_steps"] * bool(skills.proposals)):
-        if getattr(skills, key) < ppo.steps_per_update:
-            problem = f"skills.{key} must be at least ppo.num_envs × ppo.rollout_steps, {ppo.steps_per_update}."
-            yield Clash(problem, (f"skills.{key}", "ppo.num_envs", "ppo.rollout_steps"))
-    if not read_library(skills.modules) and not skills.proposals:
+
+    step_budgets = {"skills.steps_per_skill": settings.steps_per_skill}
+    if settings.proposals:
+        step_budgets["skills.trial_steps"] = settings.trial_steps
+    for key, steps in step_budgets.items():
+        if steps < ppo.steps_per_update:
+            problem = f"{key} must be at least ppo.num_envs × ppo.rollout_steps, {ppo.steps_per_update}."
+            yield Clash(problem, (key, "ppo.num_envs", "ppo.rollout_steps"))
+
+    if not read_library(settings.modules) and not settings.proposals:
         problem = "there are no skills to learn. Set skills.modules, such as to classic, or skills.proposals."
         yield Clash(problem, ("skills.modules", "skills.proposals", "study", "dataset.played_by"))
 
@@ -137,11 +190,11 @@ _ASSETS = (
         description="One skill: the prompts and replies that wrote it, its code, its experts and its success curve.",
         op="ops.studies.skills.skill",
         recipe_type=SkillRecipe,
-        recipe=_skill,
-        partitions=_numbers,
-        inputs=(Edge("skill", keeps=_is_earlier),),
-        is_used=lambda experiment: experiment.study == SKILLS or _plays_the_dataset(experiment),
-        size=_size,
+        recipe=_skill_recipe,
+        partitions=_skill_partitions,
+        inputs=(Edge("skill", keeps=_is_earlier_skill),),
+        is_used=_trains_skills,
+        size=_skill_bytes,
         preflight="ops.studies.skills.skill:try_out",
         checks="ops.checks:POLICY_IF_TRAINED",
         preview="ops.studies.skills.report:preview",
@@ -153,8 +206,8 @@ _ASSETS = (
         op="ops.studies.skills.skill_evaluation",
         code_version=2,
         recipe_type=WorldsRecipe,
-        recipe=_worlds,
-        partitions=_numbers,
+        recipe=_evaluation_recipe,
+        partitions=_skill_partitions,
         inputs=(Edge("skill", same_partition=True),),
         episodes_file=ATTEMPTS,
     ),
@@ -163,11 +216,11 @@ _ASSETS = (
         description="One PPO network, paid for a skill's goal or for all its tasks, with the steps that the skill had.",
         op="ops.studies.skills.skill_control",
         recipe_type=ControlRecipe,
-        recipe=_control,
-        partitions=_controls,
-        inputs=(Edge("skill", keeps=lambda _, skill, control: int(str(skill)) <= _skill_of(control)),),
+        recipe=_control_recipe,
+        partitions=_control_partitions,
+        inputs=(Edge("skill", keeps=_counts_toward_control),),
         is_used=_has_controls,
-        size=lambda of: 2 * towers(of.experiment, of.settings["ppo"]),
+        size=_one_network_bytes,
         checks="ops.checks:POLICY_IF_TRAINED",
         is_checkpoint=True,
     ),
@@ -176,8 +229,8 @@ _ASSETS = (
         description="A control's episodes, on the same worlds as its skill's.",
         op="ops.studies.skills.skill_evaluation",
         recipe_type=WorldsRecipe,
-        recipe=_worlds,
-        partitions=_controls,
+        recipe=_evaluation_recipe,
+        partitions=_control_partitions,
         inputs=(Edge("skill_control", same_partition=True),),
         is_used=_has_controls,
         episodes_file=ATTEMPTS,
@@ -187,14 +240,14 @@ _ASSETS = (
         description="A skill from the same loop and budget as the model's, with every choice drawn at random.",
         op="ops.studies.skills.skill",
         recipe_type=SkillRecipe,
-        recipe=lambda pinned, partition: _skill(pinned, partition, _at_random),
-        partitions=_proposed,
+        recipe=_random_skill_recipe,
+        partitions=_proposed_partitions,
         inputs=(
-            Edge("skill", keeps=lambda experiment, skill, _: skill not in _proposed(experiment)),
-            Edge("random_skill", keeps=_is_earlier),
+            Edge("skill", keeps=_is_skill_from_file),
+            Edge("random_skill", keeps=_is_earlier_skill),
         ),
-        is_used=_has_random_control,
-        size=_size,
+        is_used=_has_random_skills,
+        size=_skill_bytes,
         checks="ops.checks:POLICY_IF_TRAINED",
         preview="ops.studies.skills.report:preview",
         is_checkpoint=True,
@@ -204,10 +257,10 @@ _ASSETS = (
         description="Its episodes, on the same worlds as the model's skills.",
         op="ops.studies.skills.skill_evaluation",
         recipe_type=WorldsRecipe,
-        recipe=_worlds,
-        partitions=_proposed,
+        recipe=_evaluation_recipe,
+        partitions=_proposed_partitions,
         inputs=(Edge("random_skill", same_partition=True),),
-        is_used=_has_random_control,
+        is_used=_has_random_skills,
         episodes_file=ATTEMPTS,
     ),
     AssetKind(
@@ -224,8 +277,12 @@ _ASSETS = (
         op="ops.studies.skills.report",
         code_version=3,
         inputs=(
-            *(Edge("skill"), Edge("skill_evaluation"), Edge("skill_control_evaluation"), Edge("evaluation")),
-            *(Edge("random_skill"), Edge("random_skill_evaluation")),
+            Edge("skill"),
+            Edge("skill_evaluation"),
+            Edge("skill_control_evaluation"),
+            Edge("evaluation"),  # of plain PPO, with `skills.against_ppo`
+            Edge("random_skill"),
+            Edge("random_skill_evaluation"),
         ),
         is_report=True,
         plots="ops.studies.skills.report:plots_of",

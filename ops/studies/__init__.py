@@ -1,1 +1,1 @@
-"""The ops of the skills, CLIP-PPO and preferences studies."""
+"""The skills, CLIP-PPO and preferences studies keep their ops here, in one folder each."""

@@ -1,9 +1,12 @@
-"""Playing whole episodes with a skill's experts, to measure success and to say what happened."""
+"""An attempt is one whole episode played with a skill's experts.
 
+Attempts measure a skill's success. They are also put into words, for the report and for the model that revises it.
+"""
+
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
-from operator import and_
 from statistics import mode
 from typing import Any, NamedTuple
 
@@ -16,130 +19,193 @@ from ops.randomness import sample_actions
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.policy import SkillActor
 from ops.studies.skills.progress import meets_goal
-from ops.studies.skills.record import amounts
+from ops.studies.skills.record import amounts_in_words
+
+_NARRATED_EPISODES = 2  # of the successes, and of the failures
+_FAILURE_WORDS = {"death": "died", "timeout": "ran out of time"}
+_VITALS = ("health", "food", "drink", "energy")
 
 
 class Moment(NamedTuple):
+    """A `Moment` is the player's condition at one step of an episode."""
+
     step: int
-    inventory: dict[str, int]
-    status: dict[str, Any]
+    inventory: dict[str, int]  # without what it has none of
+    status: dict[str, Any]  # such as its health, by name
 
 
 class Attempt(NamedTuple):
-    done: list[Moment]  # when each task was
+    """An `Attempt` says how one episode went."""
+
+    task_ends: list[Moment]  # when each task was done, as far as it got
+    before_last: Moment  # one step before `last`
     last: Moment
     end: str  # `success`, `death` or `timeout`
     achievements: list[str]  # the game's own, which don't depend on the module's tests
     met_goal: bool  # at any step, even with earlier tasks undone
-    before_last: Moment  # a step earlier
+
+    @property
+    def tasks_done(self) -> int:
+        """The episode got past this many tasks. For a failure, that is also the position of the task that failed."""
+        return len(self.task_ends)
 
 
-class SkillAgent(Agent):
-    """It is done with an episode once the chain's last task is."""
+class _SkillAgent(Agent):
+    """A `_SkillAgent` plays one episode in each slot, notes when each task is done, and stops after the last."""
 
     def __init__(self, actor: SkillActor, slots: Slots, *, is_greedy: bool) -> None:
-        self._actor, self._is_greedy = actor, is_greedy
+        self._actor = actor
+        self._is_greedy = is_greedy
         self._logits, self._memory = actor.run("logits", slots.observations, None, None)
-        self._done: list[list[Moment]] = [[] for _ in slots.worlds]
+        self._task_ends: list[list[Moment]] = [[] for _ in slots.worlds]
         self._met_goal = np.zeros(len(slots.worlds), bool)
 
     def act(self, slots: Slots) -> np.ndarray:
-        return self._logits.argmax(axis=1) if self._is_greedy else sample_actions(self._logits, slots.generators)
+        """Return an action for each slot, from the logits of the latest observations."""
+        if self._is_greedy:
+            return self._logits.argmax(axis=1)
+        return sample_actions(self._logits, slots.generators)
 
     def observe(self, slots: Slots, before: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        actor, self._before = self._actor, before
+        """Follow each slot along the chain after a step, and return a (slots,) mask of those that have finished it."""
+        actor = self._actor
+        self._previous_observations = before
         self._met_goal |= np.asarray(meets_goal(actor.chain, actor.layout, before, slots.observations), bool)
         self._logits, self._memory = actor.run("logits", slots.observations, None, self._memory)
-        for slot in np.flatnonzero(slots.playing & (self._memory[:, -1] > list(map(len, self._done)))).tolist():
-            self._done[slot].append(self._moment(slots.steps[slot], slots.observations[slot]))
-        return np.equal(list(map(len, self._done)), len(actor.chain.tasks))
+
+        positions = self._memory[:, -1]
+        has_moved_on = slots.playing & (positions > self._tasks_done())
+        for slot in np.flatnonzero(has_moved_on).tolist():
+            self._task_ends[slot].append(self._moment(slots.steps[slot], slots.observations[slot]))
+        return self._tasks_done() == len(actor.chain.tasks)
 
     def notes(self, slots: Slots, slot: int) -> Row:
+        """Return the columns that an `Attempt` needs, for an episode that is over."""
         return {
-            "done": self._done[slot],
+            "task_ends": self._task_ends[slot],
             "last": self._moment(slots.steps[slot], slots.observations[slot]),
             "met_goal": bool(self._met_goal[slot]),
-            "before_last": self._moment(slots.steps[slot] - 1, self._before[slot]),
+            "before_last": self._moment(slots.steps[slot] - 1, self._previous_observations[slot]),
         }
+
+    def _tasks_done(self) -> np.ndarray:
+        return np.array([len(moments) for moments in self._task_ends])
 
     def _moment(self, step: int, observation: np.ndarray) -> Moment:
         decoded = decode(observation[None], self._actor.layout)
-        return Moment(int(step), {name: n for name, n in decoded.inventory(0).items() if n}, decoded.status(0))
+        inventory = {name: count for name, count in decoded.inventory(0).items() if count}
+        return Moment(int(step), inventory, decoded.status(0))
 
 
 def attempt(
     env: Environment, actor: SkillActor, keys: Sequence[np.ndarray], max_steps: int, *, is_greedy: bool = False
 ) -> list[Attempt]:
-    """One in the world of each key."""
-    slots = JaxSlots(env, range(len(keys)), len(keys), keys.__getitem__, lambda n: np.random.default_rng(keys[n]))
-    rows = sorted(play(slots, SkillAgent(actor, slots, is_greedy=is_greedy), max_steps), key=lambda row: row["world"])
+    """Play one episode in the world of each key, all side by side, and return them in the order of the keys."""
 
-    def end(row: Row) -> str:
-        has_succeeded = len(row["done"]) == len(actor.chain.tasks)
-        return "success" if has_succeeded else "death" if row["end"] == "terminated" else "timeout"
+    def world_key(world: int) -> np.ndarray:
+        return keys[world]
 
-    return [
-        Attempt(row["done"], row["last"], end(row), row["achievements"], row["met_goal"], row["before_last"])
-        for row in rows
-    ]
+    def action_noise(world: int) -> np.random.Generator:
+        return np.random.default_rng(keys[world])
+
+    slots = JaxSlots(env, range(len(keys)), len(keys), world_key, action_noise)
+    rows = play(slots, _SkillAgent(actor, slots, is_greedy=is_greedy), max_steps)
+    return [_as_attempt(row, actor.chain) for row in sorted(rows, key=lambda row: row["world"])]
+
+
+def _as_attempt(row: Row, chain: Chain) -> Attempt:
+    if len(row["task_ends"]) == len(chain.tasks):
+        end = "success"
+    elif row["end"] == "terminated":
+        end = "death"
+    else:
+        end = "timeout"
+    return Attempt(row["task_ends"], row["before_last"], row["last"], end, row["achievements"], row["met_goal"])
 
 
 def task_rates(attempts: Sequence[Attempt], tasks: int) -> list[float]:
-    """The share of episodes that got past each task."""
-    return [sum(len(one.done) > position for one in attempts) / len(attempts) for position in range(tasks)]
-
-
-# Episodes in words, for the model that refines a skill and for the report.
-
-
-SHOWN = 2  # episodes of each kind
-_ENDS = {"death": "died", "timeout": "ran out of time"}
+    """Return, for each of a chain's tasks, the share of episodes that got past it."""
+    rates = []
+    for position in range(tasks):
+        got_past = [episode for episode in attempts if episode.tasks_done > position]
+        rates.append(len(got_past) / len(attempts))
+    return rates
 
 
 def narrate(chain: Chain, attempts: Sequence[Attempt]) -> str:
-    successes = [one for one in attempts if one.end == "success"]
-    failures = [one for one in attempts if one.end != "success"]
+    """Say how many episodes succeeded and where the others failed, and tell the story of a few of each."""
+    successes = _successes(attempts)
+    failures = _failures(attempts)
     lines = [f"{len(successes)} of {len(attempts)} episodes succeeded."]
-    for (position, end), count in sorted(Counter((len(one.done), one.end) for one in failures).items()):
-        lines.append(f"{count} {_ENDS[end]} on task {position + 1}, {chain.labels[position]}.")
+
+    failure_counts = Counter((episode.tasks_done, episode.end) for episode in failures)
+    for (position, end), count in sorted(failure_counts.items()):
+        lines.append(f"{count} {_FAILURE_WORDS[end]} on task {position + 1}, {chain.labels[position]}.")
+
     # The failures that got furthest say most about the new task.
-    furthest = sorted(failures, key=lambda one: -len(one.done))
-    lines += [f"A success: {_story(chain, one)}" for one in successes[:SHOWN]]
-    lines += [f"A failure: {_story(chain, one)}" for one in furthest[:SHOWN]]
+    furthest_failures = sorted(failures, key=lambda episode: -episode.tasks_done)
+    lines += [f"A success: {_story(chain, episode)}" for episode in successes[:_NARRATED_EPISODES]]
+    lines += [f"A failure: {_story(chain, episode)}" for episode in furthest_failures[:_NARRATED_EPISODES]]
     return "\n".join(lines)
 
 
-def _story(chain: Chain, one: Attempt) -> str:
-    parts = [f"finished {label} {_when(moment)}" for label, moment in zip(chain.labels, one.done, strict=False)]
-    if one.end != "success":
-        needs = ", ".join(f"{need} {one.last.status[need]:g}" for need in ("health", "food", "drink", "energy"))
-        parts.append(f"{_ENDS[one.end]} on {chain.labels[len(one.done)]} {_when(one.last)} ({needs})")
-    return f"it {'; '.join(parts)}."
+def _story(chain: Chain, episode: Attempt) -> str:
+    events = []
+    for label, moment in zip(chain.labels, episode.task_ends, strict=False):
+        events.append(f"finished {label} {_moment_in_words(moment)}")
+    if episode.end != "success":
+        failed_task = chain.labels[episode.tasks_done]
+        vitals = ", ".join(f"{name} {episode.last.status[name]:g}" for name in _VITALS)
+        events.append(f"{_FAILURE_WORDS[episode.end]} on {failed_task} {_moment_in_words(episode.last)} ({vitals})")
+    return f"it {'; '.join(events)}."
 
 
-def _when(moment: Moment) -> str:
-    return f"at step {moment.step}, holding {amounts(moment.inventory)}"
+def _moment_in_words(moment: Moment) -> str:
+    return f"at step {moment.step}, holding {amounts_in_words(moment.inventory)}"
 
 
 def used_up(attempts: Sequence[Attempt]) -> dict[str, int] | None:
-    """In the step that met the goal, most often. None if none did."""
-    successes = [one for one in attempts if one.end == "success"]
-    used = [tuple((Counter(one.before_last.inventory) - Counter(one.last.inventory)).items()) for one in successes]
-    return dict(mode(used)) if used else None
+    """Return the items that the last step of a success most often used up, or None if no episode succeeded."""
+    losses = []
+    for episode in _successes(attempts):
+        lost = Counter(episode.before_last.inventory) - Counter(episode.last.inventory)
+        losses.append(tuple(lost.items()))
+    return dict(mode(losses)) if losses else None
 
 
 def state_facts(chain: Chain, attempts: Sequence[Attempt]) -> str:
-    """What the goal took, and where the chain stalled. It is short, for a small model."""
+    """Say what the goal took, and where the chain stalled. The text is short, for a small model."""
     name = chain.module.name
-    if (used := used_up(attempts)) is not None:
-        held = reduce(and_, (Counter(one.before_last.inventory) for one in attempts if one.end == "success"))
-        facts = [f"Whenever {name} worked, the player held at least {amounts(held)}. It used up {amounts(used)}."]
+    used_items = used_up(attempts)
+    if used_items is None:
+        facts = f"{name} never worked."
     else:
-        facts = [f"{name} never worked."]
-    if failures := [one for one in attempts if one.end != "success"]:
-        position = mode(len(one.done) for one in failures)
-        began = mode(
-            amounts(one.done[-1].inventory if position else {}) for one in failures if len(one.done) == position
+        inventories = [Counter(episode.before_last.inventory) for episode in _successes(attempts)]
+        always_held = reduce(operator.and_, inventories)  # the least of each item
+        facts = (
+            f"Whenever {name} worked, the player held at least {amounts_in_words(always_held)}. "
+            f"It used up {amounts_in_words(used_items)}."
         )
-        facts.append(f"Most failures stalled at {chain.tasks[position].name}, which they began with {began}.")
-    return " ".join(facts)
+
+    failures = _failures(attempts)
+    if failures:
+        facts += f" {_where_most_stalled(chain, failures)}"
+    return facts
+
+
+def _where_most_stalled(chain: Chain, failures: Sequence[Attempt]) -> str:
+    position = mode(episode.tasks_done for episode in failures)
+    starting_inventories = []
+    for episode in failures:
+        if episode.tasks_done == position:
+            inventory = episode.task_ends[-1].inventory if episode.task_ends else {}
+            starting_inventories.append(amounts_in_words(inventory))
+    return f"Most failures stalled at {chain.tasks[position].name}, which they began with {mode(starting_inventories)}."
+
+
+def _successes(attempts: Sequence[Attempt]) -> list[Attempt]:
+    return [episode for episode in attempts if episode.end == "success"]
+
+
+def _failures(attempts: Sequence[Attempt]) -> list[Attempt]:
+    return [episode for episode in attempts if episode.end != "success"]

@@ -1,4 +1,4 @@
-"""Evaluating a checked module's functions as JAX operations on single numbers.
+"""The interpreter evaluates a checked skill module's functions as JAX operations on single numbers.
 
 A module is never given to `exec`, so it has no way to reach a Python object. Both sides of an `if` are computed and
 one is selected, which lets plain Python run under `jit`.
@@ -8,18 +8,18 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ops.studies.skills.language import Module, Rejected, always_returns
-from ops.studies.skills.state import State
+from ops.studies.skills.language import ModuleRejected, SkillModule, always_returns
+from ops.studies.skills.state import ObservedState
 
-Scope = dict[str, Any]
-Returned = list[tuple[Any, jax.Array]]  # (condition, value); the first that holds is the result
+# Each variable holds an `ObservedState`, or a scalar that is a bool or a float32.
+_Variables = dict[str, Any]
 
-_ON_NUMBERS: dict[type, Callable[..., Any]] = {
+_OPERATORS_ON_NUMBERS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -36,7 +36,7 @@ _ON_NUMBERS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_ON_TRUTHS: dict[type, Callable[..., Any]] = {
+_OPERATORS_ON_BOOLS: dict[type, Callable[..., Any]] = {
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
     ast.Invert: operator.invert,
@@ -50,114 +50,184 @@ _BUILT_INS: dict[str, Callable[..., Any]] = {
 }
 
 
-def call(module: Module, name: str, arguments: Sequence[Any]) -> jax.Array:
-    """A bool or a float32."""
+class _PossibleReturn(NamedTuple):
+    """A `_PossibleReturn` is one `return` statement. A function's result is that of the first whose condition holds."""
+
+    condition: jax.Array | bool  # whether the ifs around it lead to it
+    value: jax.Array
+
+
+def call_function(module: SkillModule, name: str, arguments: Sequence[ObservedState | jax.Array]) -> jax.Array:
+    """Call one of a module's functions, and return its result as a bool or float32 scalar."""
     function = module.functions[name]
-    if len(arguments) != len(function.args.args):
-        raise Rejected(f"{name} takes {len(function.args.args)} arguments, and is given {len(arguments)}.", function)
-    scope: Scope = {key: jnp.float32(value) for key, value in module.constants.items()}
-    scope |= {argument.arg: value for argument, value in zip(function.args.args, arguments, strict=True)}
-    *earlier, (_, result) = _Frame(module, scope).run(function.body)
-    for condition, value in reversed(earlier):
+    parameters = function.args.args
+    if len(arguments) != len(parameters):
+        raise ModuleRejected(f"{name} takes {len(parameters)} arguments, and is given {len(arguments)}.", function)
+
+    variables: _Variables = {constant: jnp.float32(value) for constant, value in module.constants.items()}
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        variables[parameter.arg] = argument
+
+    *earlier_returns, last_return = _Frame(module, variables).run(function.body)
+    result = last_return.value
+    for condition, value in reversed(earlier_returns):
         result = jnp.where(condition, value, result)
     return result
 
 
 class _Frame:
-    def __init__(self, module: Module, scope: Scope) -> None:
-        self._module, self.scope = module, scope
+    """A `_Frame` runs a function's body, or one side of an `if`, and holds its variables."""
 
-    def run(self, body: list[ast.stmt]) -> Returned:
-        returned: Returned = []
+    def __init__(self, module: SkillModule, variables: _Variables) -> None:
+        self._module = module
+        self.variables = variables
+
+    def run(self, body: list[ast.stmt]) -> list[_PossibleReturn]:
+        """Run the statements, and list the returns among them in order."""
+        returns = []
         for statement in body:
             match statement:
-                case ast.Return(value):
-                    returned.append((True, self._scalar(value, statement)))
-                case ast.Assign(targets, value):
-                    if any(isinstance(self.scope.get(ast.unparse(target)), State) for target in targets):
-                        raise Rejected("A state can't be replaced. Choose another name.", statement)
-                    self.scope |= dict.fromkeys(map(ast.unparse, targets), self._scalar(value, statement))
-                case ast.AugAssign(ast.Name(name) as target, op, value):
-                    self.scope[name] = self._apply(op, statement, target, value)
+                case ast.Return(expression):
+                    returns.append(_PossibleReturn(True, self._scalar(expression, statement)))
+                case ast.Assign(targets, expression):
+                    names = [ast.unparse(target) for target in targets]
+                    if any(isinstance(self.variables.get(name), ObservedState) for name in names):
+                        raise ModuleRejected("A state can't be replaced. Choose another name.", statement)
+                    value = self._scalar(expression, statement)
+                    self.variables.update(dict.fromkeys(names, value))
+                case ast.AugAssign(ast.Name(name) as target, op, expression):
+                    self.variables[name] = self._apply_operator(op, statement, target, expression)
                 case ast.If():
-                    returned += self._branch(statement)
+                    returns += self._run_if(statement)
             if always_returns([statement]):
                 break
-        return returned
+        return returns
 
-    def _branch(self, statement: ast.If) -> Returned:
+    def _run_if(self, statement: ast.If) -> list[_PossibleReturn]:
+        """Run both sides of an `if`, and go on with the variables that they leave."""
         test = self._scalar(statement.test, statement) != 0
-        yes = _Frame(self._module, dict(self.scope))
-        no = _Frame(self._module, dict(self.scope))
-        returned = [(test & condition, value) for condition, value in yes.run(statement.body)]
-        returned += [(~test & condition, value) for condition, value in no.run(statement.orelse)]
-        if always_returns(statement.body) or always_returns(statement.orelse):
-            self.scope = (no if always_returns(statement.body) else yes).scope
-        else:  # a name that only one side sets is not defined afterwards
-            pairs = {name: (value, no.scope[name]) for name, value in yes.scope.items() if name in no.scope}
-            self.scope = {name: a if a is b else jnp.where(test, a, b) for name, (a, b) in pairs.items()}
-        return returned
+        if_true = _Frame(self._module, dict(self.variables))
+        if_false = _Frame(self._module, dict(self.variables))
+
+        returns = []
+        for condition, value in if_true.run(statement.body):
+            returns.append(_PossibleReturn(test & condition, value))
+        for condition, value in if_false.run(statement.orelse):
+            returns.append(_PossibleReturn(~test & condition, value))
+
+        if always_returns(statement.body):
+            self.variables = if_false.variables
+        elif always_returns(statement.orelse):
+            self.variables = if_true.variables
+        else:
+            self.variables = _select_variables(test, if_true.variables, if_false.variables)
+        return returns
 
     def _scalar(self, node: ast.expr | None, at: ast.AST) -> jax.Array:
-        if node is None or isinstance(value := self._value(node), State):
-            raise Rejected("A number or a truth value is needed here, as in after.wood >= 1.", at)
+        """Evaluate an expression that must be there, and must not be a state. An error names the line of `at`."""
+        value = None if node is None else self._evaluate(node)
+        if value is None or isinstance(value, ObservedState):
+            raise ModuleRejected("A number or a truth value is needed here, as in after.wood >= 1.", at)
         return value
 
-    def _value(self, node: ast.expr) -> Any:
+    def _evaluate(self, node: ast.expr) -> ObservedState | jax.Array:
         match node:
-            case ast.Constant(int() | float() as value):
-                return jnp.bool(value) if isinstance(value, bool) else jnp.float32(float(value))
-            case ast.Name(name) if name in self.scope:
-                return self.scope[name]
-            case ast.Name(name):
-                raise Rejected(f"{name} may have no value here. Set it before the if, or before it is used.", node)
-            case ast.Attribute(holder, name):
-                return self._ask(holder, "value", name)
             case ast.UnaryOp(ast.Not(), operand):
                 return self._scalar(operand, node) == 0
             case ast.UnaryOp(op, operand):
-                return self._apply(op, node, operand)
+                return self._apply_operator(op, node, operand)
             case ast.BinOp(left, op, right):
-                return self._apply(op, node, left, right)
-            case ast.Compare(left, ops, others):
-                pairs = zip(ops, [left, *others], others, strict=False)
-                return functools.reduce(operator.and_, (self._apply(op, node, a, b) for op, a, b in pairs))
-            case ast.BoolOp(op, operands):
-                goes_on_if = isinstance(op, ast.And)
-                values = (self._scalar(operand, node) for operand in operands)
-                return functools.reduce(lambda a, b: jnp.where((a != 0) == goes_on_if, b, a), values)
-            case ast.IfExp(test, yes, no):
-                return jnp.where(self._scalar(test, node) != 0, self._scalar(yes, node), self._scalar(no, node))
+                return self._apply_operator(op, node, left, right)
+            case ast.Compare():
+                return self._compare(node)
+            case ast.BoolOp():
+                return self._and_or(node)
+            case ast.IfExp(test, if_true, if_false):
+                condition = self._scalar(test, node) != 0
+                return jnp.where(condition, self._scalar(if_true, node), self._scalar(if_false, node))
             case ast.Call():
                 return self._call(node)
-        raise Rejected(f"{type(node).__name__} is not allowed.", node)
+        return self._read(node)
 
-    def _apply(self, op: ast.AST, at: ast.AST, *operands: ast.expr) -> jax.Array:
+    def _read(self, node: ast.expr) -> ObservedState | jax.Array:
+        """Return the value of a literal, a variable or a state's attribute."""
+        match node:
+            case ast.Constant(bool() as truth):
+                return jnp.bool(truth)
+            case ast.Constant(int() | float() as number):
+                return jnp.float32(float(number))
+            case ast.Name(name) if name in self.variables:
+                return self.variables[name]
+            case ast.Name(name):
+                problem = f"{name} may have no value here. Set it before the if, or before it is used."
+                raise ModuleRejected(problem, node)
+            case ast.Attribute(state_node, name):
+                return self._ask_state(state_node, "value", name)
+        raise ModuleRejected(f"{type(node).__name__} is not allowed.", node)
+
+    def _compare(self, node: ast.Compare) -> jax.Array:
+        """Evaluate a comparison. As in Python, `a < b < c` means `a < b and b < c`."""
+        left_sides = [node.left, *node.comparators[:-1]]
+        outcomes = []
+        for op, left, right in zip(node.ops, left_sides, node.comparators, strict=True):
+            outcomes.append(self._apply_operator(op, node, left, right))
+        return functools.reduce(operator.and_, outcomes)
+
+    def _and_or(self, node: ast.BoolOp) -> jax.Array:
+        """Evaluate `and` or `or`. As in Python, the result is the operand that settles it."""
+        result = self._scalar(node.values[0], node)
+        for operand in node.values[1:]:
+            value = self._scalar(operand, node)
+            if isinstance(node.op, ast.And):
+                result = jnp.where(result != 0, value, result)
+            else:
+                result = jnp.where(result != 0, result, value)
+        return result
+
+    def _apply_operator(self, op: ast.AST, at: ast.AST, *operands: ast.expr) -> jax.Array:
         values = [self._scalar(operand, at) for operand in operands]
-        if type(op) in _ON_NUMBERS:
-            return _ON_NUMBERS[type(op)](*(value.astype(jnp.float32) for value in values))
+        if type(op) in _OPERATORS_ON_NUMBERS:
+            numbers = [value.astype(jnp.float32) for value in values]
+            return _OPERATORS_ON_NUMBERS[type(op)](*numbers)
         if any(value.dtype != bool for value in values):
-            raise Rejected("&, | and ~ are for truth values. Use and, or and not.", at)
-        return _ON_TRUTHS[type(op)](*values)
+            raise ModuleRejected("&, | and ~ are for truth values. Use and, or and not.", at)
+        return _OPERATORS_ON_BOOLS[type(op)](*values)
 
-    def _call(self, node: ast.Call) -> Any:
+    def _call(self, node: ast.Call) -> jax.Array:
+        """Call a function of the module, a state's method, a built-in, or one of the allowed functions of `jnp`."""
         match node.func, node.args:
             case ast.Name(name), arguments if name in self._module.functions:
-                return call(self._module, name, [self._value(argument) for argument in arguments])
-            case ast.Attribute(holder, method), [ast.Constant(str() as thing)]:
-                return self._ask(holder, method, thing)
+                return call_function(self._module, name, [self._evaluate(argument) for argument in arguments])
+            case ast.Attribute(state_node, method), [ast.Constant(str() as thing)]:
+                return self._ask_state(state_node, method, thing)
+
         name = ast.unparse(node.func)
-        function = _BUILT_INS.get(name) or getattr(jnp, name.removeprefix("jnp."))
+        function = _BUILT_INS[name] if name in _BUILT_INS else getattr(jnp, name.removeprefix("jnp."))
         values = [self._scalar(argument, node) for argument in node.args]
         try:
             return function(*values)
         except (TypeError, ValueError):
-            raise Rejected(f"{name} can't take {len(values)} arguments.", node) from None
+            raise ModuleRejected(f"{name} can't take {len(values)} arguments.", node) from None
 
-    def _ask(self, holder: ast.expr, method: str, argument: str) -> jax.Array:
-        if not isinstance(state := self._value(holder), State):
-            raise Rejected(f"{ast.unparse(holder)} is not a state. Use before or after.", holder)
+    def _ask_state(self, state_node: ast.expr, method: str, argument: str) -> jax.Array:
+        """Call a method of the `ObservedState` that `state_node` names."""
+        state = self._evaluate(state_node)
+        if not isinstance(state, ObservedState):
+            raise ModuleRejected(f"{ast.unparse(state_node)} is not a state. Use before or after.", state_node)
         try:
             return getattr(state, method)(argument)
-        except Rejected as error:
-            raise Rejected(str(error), holder) from None
+        except ModuleRejected as error:
+            raise ModuleRejected(str(error), state_node) from None  # the same message, with its line
+
+
+def _select_variables(test: jax.Array, if_true: _Variables, if_false: _Variables) -> _Variables:
+    """Return the variables after an `if`. A name that only one side sets is not defined afterwards."""
+    selected = {}
+    for name, value in if_true.items():
+        if name not in if_false:
+            continue
+        if value is if_false[name]:
+            selected[name] = value
+        else:
+            selected[name] = jnp.where(test, value, if_false[name])
+    return selected

@@ -1,21 +1,27 @@
-"""Reading the files that an experiment names: skill modules, and the templates of the writer's prompts."""
+"""An experiment names files of skill modules, and templates for the writer's prompts. Both are read here."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ops.envs.settings import CLASSIC
 from ops.llm.text.template import read_jinja
 from ops.settings import nearest
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.language import Module, Rejected
+from ops.studies.skills.language import ModuleRejected, SkillModule
 from resources.errors import BadInput
 from resources.files import read_typed_text
 
-FIELD = "skills.modules"
-SHIPPED = {folder.name: folder for folder in sorted(Path(__file__).with_name("modules").glob("[a-z]*"))}
+_MODULES_FIELD = "skills.modules"
+TEMPLATES_FIELD = "skills.templates"
+
+_SHIPPED_FOLDERS = {folder.name: folder for folder in sorted(Path(__file__).with_name("modules").glob("[a-z]*"))}
 TEMPLATES = Path(__file__).with_name("templates")
-# For each form of writing: its questions, and what their templates are given besides the game and the skills so far.
+
+# Every template is given these variables, about the skills so far and the game.
+_COMMON_VARIABLES = ("skills", "values", "things", "out_of_sight")
+# For each form of writing: its questions, and the further variables that each one's template is given.
 QUESTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "code": {
         "propose": (),
@@ -24,67 +30,132 @@ QUESTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "analyse": ("code", "episodes", "facts"),
         "refine": ("code", "analysis"),
     },
-    "structured": {"choose": ("goals",), "state": ("goal",), "correct": ("goal", "statement", "facts", "used_up")},
+    "structured": {
+        "choose": ("goals",),
+        "state": ("goal",),
+        "correct": ("goal", "statement", "facts", "used_up"),
+    },
 }
-_PARTS = {"code": ("rules", "known", "interface"), "structured": ("examples", "manual")}  # which the questions include
-VARIABLES = (
-    *("skills", "values", "things", "out_of_sight"),
-    *dict.fromkeys(name for form in QUESTIONS.values() for given in form.values() for name in given),
-)
+# For each form of writing: the templates that its questions include.
+_INCLUDED_TEMPLATES = {"code": ("rules", "known", "interface"), "structured": ("examples", "manual")}
+
+
+class ModuleFile(NamedTuple):
+    """A `ModuleFile` is a checked skill module, with the file that it was read from."""
+
+    path: Path
+    module: SkillModule
 
 
 def is_shipped(name: str) -> bool:
-    return name.partition("/")[0] in SHIPPED and not name.endswith(".py")
+    """Tell whether an entry of `skills.modules` names skills that come with Craftline, as `classic` does."""
+    folder_name = name.partition("/")[0]
+    return folder_name in _SHIPPED_FOLDERS and not name.endswith(".py")
 
 
-def read_library(names: Sequence[str]) -> list[tuple[Path, Module]]:
-    """In order, each known to be in the subset and to use only tasks that come before it."""
-    library: list[tuple[Path, Module]] = []
-    for path in (path for name in names for path in _files(name)):
-        try:
-            source = read_typed_text(path, field=FIELD).rstrip() + "\n"
-            library.append((path, chain_of(*(module.source for _, module in library), source).module))
-        except Rejected as error:
-            raise refuse_module(path, error) from None
+def read_library(names: Sequence[str]) -> list[ModuleFile]:
+    """Read the modules that `skills.modules` names, in order.
+
+    Each must keep to the skill language, and may repeat only tasks that come before it.
+    """
+    library = []
+    sources = []
+    for name in names:
+        for path in _module_paths(name):
+            sources.append(read_typed_text(path, field=_MODULES_FIELD).rstrip() + "\n")
+            try:
+                chain = chain_of(*sources)
+            except ModuleRejected as error:
+                raise bad_module_file(path, str(error)) from None
+            library.append(ModuleFile(path, chain.module))
     return library
 
 
-def refuse_module(path: Path, error: Rejected) -> BadInput:
-    return BadInput(f"{path}{',' if str(error).startswith('line') else ':'} {error}", file=path, field=FIELD)
+def bad_module_file(path: Path, fault: str) -> BadInput:
+    """Return the error that tells a user why their module's file was rejected."""
+    separator = "," if fault.startswith("line") else ":"
+    return BadInput(f"{path}{separator} {fault}", file=path, field=_MODULES_FIELD)
 
 
-def _files(name: str) -> list[Path]:
-    shipped, _, last = name.partition("/")
-    path = SHIPPED[shipped] if is_shipped(name) else Path(name)
-    if not path.is_dir():
-        return [path]
-    files = sorted(path.glob("[!._]*.py"), key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(9), file.name))
-    if path == SHIPPED["full"]:  # it holds only those that differ from Classic's, up to its last
-        same = [file for file in _files("classic") if file.name < files[-1].name and not (path / file.name).exists()]
-        files = sorted([*same, *files], key=lambda file: file.name)
-    if not files:
-        raise BadInput(f"{FIELD}: {path} holds no .py files. Give a folder that does.", file=path, field=FIELD)
-    if not (is_shipped(name) and last):
-        return files
-    if last not in (skills := [file.stem.partition("_")[2] for file in files]):
-        raise BadInput(f"{FIELD}: {shipped} has no {last}. Did you mean {nearest(last, skills)}?", field=FIELD)
-    return files[: skills.index(last) + 1]
+def _module_paths(name: str) -> list[Path]:
+    """Return the files that one entry of `skills.modules` stands for."""
+    if not is_shipped(name):
+        path = Path(name)
+        return _modules_in(path) if path.is_dir() else [path]
+
+    folder_name, _, last_skill = name.partition("/")
+    paths = _modules_in(_SHIPPED_FOLDERS[folder_name])
+    if not last_skill:
+        return paths
+
+    skills = [path.stem.partition("_")[2] for path in paths]  # a file is named as in 01_collect_wood.py
+    if last_skill not in skills:
+        problem = f"{folder_name} has no {last_skill}. Did you mean {nearest(last_skill, skills)}?"
+        raise BadInput(f"{_MODULES_FIELD}: {problem}", field=_MODULES_FIELD)
+    return paths[: skills.index(last_skill) + 1]
+
+
+def _modules_in(folder: Path) -> list[Path]:
+    paths = sorted(folder.glob("[!._]*.py"), key=_name_with_padded_numbers)
+    if not paths:
+        problem = f"{folder} holds no .py files. Give a folder that does."
+        raise BadInput(f"{_MODULES_FIELD}: {problem}", file=folder, field=_MODULES_FIELD)
+    if folder != _SHIPPED_FOLDERS["full"]:
+        return paths
+
+    # The full game's folder holds only the modules that differ from Classic's, and it ends where its last one does.
+    last_name = paths[-1].name
+    for classic_path in _modules_in(_SHIPPED_FOLDERS["classic"]):
+        if classic_path.name < last_name and not (folder / classic_path.name).exists():
+            paths.append(classic_path)
+    return sorted(paths, key=lambda path: path.name)
+
+
+def _name_with_padded_numbers(path: Path) -> str:
+    """Return a sort key that puts `2.py` before `10.py`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), path.name)
 
 
 def read_templates(folder: str | None, env_name: str, form: str) -> dict[str, str]:
-    """By file name, without the other form's. `rules.jinja` is the one for this game."""
-    files = {path.name: path for path in TEMPLATES.glob("*.jinja")}
-    files["rules.jinja"] = TEMPLATES / "rules" / f"{'classic' if env_name == CLASSIC else 'full'}.jinja"
-    own = sorted(Path(folder).glob("[!.]*.jinja")) if folder else []
-    field = "skills.templates"
-    if folder and not own:
-        raise BadInput(
-            f"{field}: {folder} holds no .jinja files. Copy some from {TEMPLATES}.", file=folder, field=field
-        )
-    for path in own:
-        if path.name not in files:
-            problem = f"{path} replaces no template. Did you mean {nearest(path.name, files)}?"
-            raise BadInput(problem, file=path, field=field)
-        files[path.name] = path
-    unused = {f"{name}.jinja" for other in QUESTIONS if other != form for name in (*QUESTIONS[other], *_PARTS[other])}
-    return {name: read_jinja(files[name], VARIABLES, field)[0] for name in sorted(files.keys() - unused)}
+    """Return the text of each template that this form of writing uses, by file name.
+
+    A file in the user's `folder` replaces the shipped one of its name. The shipped `rules.jinja` depends on the game.
+    """
+    paths = {path.name: path for path in TEMPLATES.glob("*.jinja")}
+    paths["rules.jinja"] = TEMPLATES / "rules" / ("classic.jinja" if env_name == CLASSIC else "full.jinja")
+
+    if folder:
+        for path in _templates_in(folder):
+            if path.name not in paths:
+                problem = f"{path} replaces no template. Did you mean {nearest(path.name, paths)}?"
+                raise BadInput(problem, file=path, field=TEMPLATES_FIELD)
+            paths[path.name] = path
+
+    variables = _template_variables()
+    used_names = sorted(paths.keys() - _templates_of_other_forms(form))
+    return {name: read_jinja(paths[name], variables, TEMPLATES_FIELD)[0] for name in used_names}
+
+
+def _templates_in(folder: str) -> list[Path]:
+    paths = sorted(Path(folder).glob("[!.]*.jinja"))
+    if not paths:
+        problem = f"{folder} holds no .jinja files. Copy some from {TEMPLATES}."
+        raise BadInput(f"{TEMPLATES_FIELD}: {problem}", file=folder, field=TEMPLATES_FIELD)
+    return paths
+
+
+def _templates_of_other_forms(form: str) -> set[str]:
+    names: list[str] = []
+    for other_form, questions in QUESTIONS.items():
+        if other_form != form:
+            names += [*questions, *_INCLUDED_TEMPLATES[other_form]]
+    return {f"{name}.jinja" for name in names}
+
+
+def _template_variables() -> tuple[str, ...]:
+    """Return every variable that some template is given, each once."""
+    names = list(_COMMON_VARIABLES)
+    for questions in QUESTIONS.values():
+        for variables in questions.values():
+            names += variables
+    return tuple(dict.fromkeys(names))

@@ -1,4 +1,7 @@
-"""Acting with a skill's experts. The memory is the position in the chain, and the last observation."""
+"""A skill, or one of its controls, acts as a policy with a memory, in which it follows its own chain of tasks.
+
+A world's memory is its last observation, with its position in the chain appended.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -24,11 +27,14 @@ from resources.store.tensors import WEIGHTS, read_tensors
 
 
 def memory_size(layout: Layout) -> int:
+    """Return the number of values in a world's memory: an observation, and a position."""
     return layout.size + 1
 
 
 @dataclass(frozen=True)
 class SkillActor:
+    """A `SkillActor` moves each world along the chain as its tasks get done, and runs the network at that position."""
+
     chain: Chain
     layout: Layout
     network: Network  # its observations end with the position in the chain
@@ -36,42 +42,65 @@ class SkillActor:
 
     @classmethod
     def of_experts(cls, chain: Chain, layout: Layout, expert: ActorCritic, experts: Mapping[str, Params]) -> Self:
-        network = Experts(expert, tuple(task.name for task in chain.tasks))
-        return cls(chain, layout, network, {name: experts[name] for name in chain.experts})
+        """Return the actor of a skill. `expert` is the architecture, and `experts` holds the weights by name."""
+        params = {name: experts[name] for name in chain.experts}
+        return cls(chain, layout, Experts.for_chain(expert, chain), params)
 
     def run(
         self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
     ) -> tuple[np.ndarray, Any]:
+        """Return the network's output named `head`, such as `logits`, and the new memory.
+
+        `observations` is (worlds, size). `memory` is (worlds, size + 1), or None at the start. A skill reads no labels.
+        """
         if memory is None:
             memory = np.zeros((len(observations), memory_size(self.layout)), np.float32)
-        outputs, memory = _run(self.chain, self.layout, self.network, head, self.params, observations, memory)
+        outputs, memory = _advance_and_run(
+            self.chain, self.layout, self.network, head, self.params, observations, memory
+        )
         return np.array(outputs), np.array(memory)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _advance_and_run(
+    chain: Chain,
+    layout: Layout,
+    network: Network,
+    head: str,
+    params: Params,
+    observations: jax.Array,
+    memory: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    previous_observations = memory[:, :-1]
+    positions = memory[:, -1]
+    judge_worlds = jax.vmap(functools.partial(judge, chain, layout))
+    is_task_done = judge_worlds(positions, previous_observations, observations).done
+    has_started = previous_observations.any(axis=1)  # a real observation is never all zeros: the player faces some way
+    positions = jnp.where(is_task_done & has_started, positions + 1, positions)
+
+    new_memory = jnp.column_stack([observations, positions])  # which is also what the network is shown
+    return getattr(forward(network, params, new_memory), head), new_memory
+
+
 def read_experts(checkpoint: Artifact) -> dict[str, Params]:
+    """Return a skill's weights by expert name, on the device. For a control, they are those of its one network."""
     return jax.device_put(unflatten_dict(read_tensors(checkpoint, WEIGHTS), sep="/"))
 
 
 class SkillLoader(PolicyLoader):
-    """For a skill, and for its controls, which have one network in place of the experts."""
+    """A `SkillLoader` loads a skill, or one of its controls, which has one network in place of the experts."""
 
     def actor(self, device: str, snapshot: int = -1) -> SkillActor:
+        """Return the checkpoint's actor. A skill keeps only its last weights, so `snapshot` is not used."""
         assert self.card.env
         prepare_jax(device)
-        chain, layout = chain_of(*self.checkpoint.read_json(MODULES)), layout_of(self.card.env.name)
-        expert, params = network_of(self.card).clone(memory=0), read_experts(self.checkpoint)
-        if control := self.checkpoint.manifest.settings.get("arm"):
+        chain = chain_of(*self.checkpoint.read_json(MODULES))
+        layout = layout_of(self.card.env.name)
+        expert = network_of(self.card).clone(memory=0)  # the card's memory is the actor's, and not a network's
+        params = read_experts(self.checkpoint)
+
+        control = self.checkpoint.manifest.settings.get("arm")
+        if control:
             chain = chain_for(control, chain)
             return SkillActor(chain, layout, TaskConditioned(expert, len(chain.tasks)), params)
         return SkillActor.of_experts(chain, layout, expert, params)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _run(
-    chain: Chain, layout: Layout, network: Network, head: str, params: Params, seen: jax.Array, memory: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    before, positions = memory[:, :-1], memory[:, -1]
-    done = jax.vmap(functools.partial(judge, chain, layout))(positions, before, seen).done
-    has_started = before.any(axis=1)  # an observation is never all zeros: the player faces some way
-    routed = jnp.column_stack([seen, positions + (done & has_started)])
-    return getattr(forward(network, params, routed), head), routed

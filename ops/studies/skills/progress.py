@@ -1,4 +1,4 @@
-"""Following a world along a chain: whether its task is done, and what the step earned."""
+"""A skill's own functions judge each step: whether it finished the current task, and what it earned."""
 
 import functools
 from typing import NamedTuple
@@ -8,32 +8,46 @@ import jax.numpy as jnp
 
 from ops.envs.craftax.layout import Layout
 from ops.studies.skills.chain import Chain
-from ops.studies.skills.interpreter import call
+from ops.studies.skills.interpreter import call_function
 from ops.studies.skills.language import Task
-from ops.studies.skills.state import State
+from ops.studies.skills.state import ObservedState
 
 
-class Judged(NamedTuple):
+class Judgement(NamedTuple):
+    """A `Judgement` holds what a task's two functions say about one step."""
+
     done: jax.Array
     reward: jax.Array
 
 
-def judge_task(chain: Chain, layout: Layout, task: Task, before: jax.Array, after: jax.Array) -> Judged:
-    """For one world's observations."""
-    module, *names = chain.definitions[task.name]
-    arguments = (State(layout, before), State(layout, after), jnp.float32(task.n))
-    return Judged(*(call(module, name, arguments[: len(module.functions[name].args.args)]) for name in names))
+def judge_task(chain: Chain, layout: Layout, task: Task, before: jax.Array, after: jax.Array) -> Judgement:
+    """Judge one world's step by one task. `before` and `after` are the (size,) observations around the step."""
+    definition = chain.definitions[task.name]
+    module = definition.module
+    arguments = (ObservedState(layout, before), ObservedState(layout, after), jnp.float32(task.n))
+
+    def call(name: str) -> jax.Array:
+        parameter_count = len(module.functions[name].args.args)  # a function may leave out `n`
+        return call_function(module, name, arguments[:parameter_count])
+
+    return Judgement(call(definition.done), call(definition.reward))
+
+
+def judge(chain: Chain, layout: Layout, position: jax.Array, before: jax.Array, after: jax.Array) -> Judgement:
+    """Judge one world's step by the chain's task at `position`. Past the last task, nothing is done or earned."""
+    judgements = [judge_task(chain, layout, task, before, after) for task in chain.tasks]
+    done = jnp.stack([judgement.done for judgement in judgements])
+    rewards = jnp.stack([judgement.reward for judgement in judgements])
+
+    is_current = jnp.arange(len(judgements)) == position
+    return Judgement((done & is_current).any(), jnp.where(is_current, rewards, 0).sum(dtype=jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def meets_goal(chain: Chain, layout: Layout, before: jax.Array, after: jax.Array) -> jax.Array:
-    """For (worlds, size): whether the last task's test holds, whatever the position in the chain."""
-    return jax.vmap(functools.partial(judge_task, chain, layout, chain.tasks[-1]))(before, after).done
+    """Tell for each world whether the last task's test holds, whatever the world's position in the chain.
 
-
-def judge(chain: Chain, layout: Layout, position: jax.Array, before: jax.Array, after: jax.Array) -> Judged:
-    """Of the task at `position`. Past the last, nothing is done or earned."""
-    each = [judge_task(chain, layout, task, before, after) for task in chain.tasks]
-    done, rewards = (jnp.stack(column) for column in zip(*each, strict=True))
-    is_current = jnp.arange(len(each)) == position
-    return Judged((done & is_current).any(), jnp.where(is_current, rewards, 0).sum(dtype=jnp.float32))
+    `before` and `after` are (worlds, size), and the result is (worlds,).
+    """
+    judge_goal = functools.partial(judge_task, chain, layout, chain.tasks[-1])
+    return jax.vmap(judge_goal)(before, after).done

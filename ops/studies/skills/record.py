@@ -1,4 +1,4 @@
-"""`skill.json`: everything that was said and decided about one skill."""
+"""A skill's `skill.json` records everything that was said and decided about it."""
 
 from collections.abc import Mapping
 from typing import Literal, Self
@@ -9,69 +9,83 @@ from ops.studies.skills.settings import RECORD
 from resources.store.artifact import Artifact
 
 
-class Failed(Exception):
-    """A skill can't be learned, for this reason."""
+class SkillFailed(Exception):
+    """A skill can't be learned. The message becomes the `reason` in its record."""
+
+
+def amounts_in_words(counts: Mapping[str, int]) -> str:
+    """Return words such as "2 wood, 1 stone", or "nothing"."""
+    amounts = [f"{count} {name}" for name, count in counts.items() if count]
+    return ", ".join(amounts) if amounts else "nothing"
 
 
 class Statement(BaseModel):
-    """Of a goal, in structured writing."""
+    """A `Statement` is what an author who chooses from menus says about a goal."""
 
-    needs: dict[str, int]
-    walk_toward: str
+    needs: dict[str, int]  # how many of each item, tool or block
+    walk_toward: str  # a thing on the map, or "nothing"
 
     @property
     def words(self) -> str:
-        return f"It needs {amounts(self.needs)}, and walks toward {self.walk_toward}."
-
-
-def amounts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "nothing"
+        """The statement reads as this sentence, in prompts and in the module's docstring."""
+        return f"It needs {amounts_in_words(self.needs)}, and walks toward {self.walk_toward}."
 
 
 class Exchange(BaseModel):
+    """An `Exchange` is one question to the model, with its reply."""
+
     purpose: str  # the template's name
     prompt: str
     reply: str
-    tokens: int
+    tokens: int  # read and written
 
 
 class Validation(BaseModel):
+    """A `Validation` is one version of a skill's code, with the reason if it was rejected."""
+
     code: str
     error: str | None
 
 
 class SuccessTest(BaseModel):
+    """A `SuccessTest` is the result of playing fresh worlds to their ends, at one step of a skill's training."""
+
     step: int
-    rates: list[float]  # of getting past each task
-    words: str
-    # These two are only for an author.
-    facts: str = Field(default="", exclude_if=lambda own: not own)
-    used_up: dict[str, int] | None = Field(default=None, exclude_if=lambda own: own is None)
+    rates: list[float]  # for each task, the share of episodes that got past it
+    words: str  # how the episodes went
+    # The last two are filled in only where an author may revise the skill.
+    facts: str = Field(default="", exclude_if=lambda facts: not facts)  # what the goal took, and where failures stalled
+    used_up: dict[str, int] | None = Field(default=None, exclude_if=lambda items: items is None)  # by meeting the goal
 
     @property
     def success(self) -> float:
+        """An episode succeeds if it gets past the last task, and this share of them did."""
         return self.rates[-1]
 
 
 class SkillRecord(BaseModel):
+    """A `SkillRecord` is the content of `skill.json`. Prompt templates read the earlier ones, as `skills`."""
+
     status: Literal["learned", "failed", "not tried"] = "not tried"
-    reason: str = ""
+    reason: str = ""  # why it was not learned
     stops: bool = False  # whether later skills are left untried
-    name: str | None = None
+    name: str | None = None  # None if the author never got as far as a name
     description: str = ""
-    statement: Statement | None = Field(default=None, exclude_if=lambda own: not own)
-    tasks: list[str] = []  # as labels
-    defines: list[str] = []
-    uses: list[str] = []  # tasks of earlier skills
-    steps: int = 0
+    statement: Statement | None = Field(default=None, exclude_if=lambda statement: statement is None)
+    tasks: list[str] = []  # the chain's labels
+    defines: list[str] = []  # the names of the tasks that are new
+    uses: list[str] = []  # the names of the tasks that come from earlier skills
+    steps: int = 0  # of training, with its trials
     tests: list[SuccessTest] = []  # their steps count from the skill's start
     exchanges: list[Exchange] = []
     validations: list[Validation] = []
 
     @property
     def tokens(self) -> int:
+        """The model read and wrote this many tokens for the skill."""
         return sum(exchange.tokens for exchange in self.exchanges)
 
     @classmethod
     def read(cls, skill: Artifact) -> Self:
+        """Read the record of a `skill` or `random_skill` artifact."""
         return cls.model_validate(skill.read_json(RECORD))

@@ -1,8 +1,11 @@
-"""The `skills_report` asset."""
+"""The `skills_report` asset says which skills were learned, and sets them beside PPO and random choices.
+
+Its `summary.json` is a `SkillsSummary`. Its page also has the skill graph, and each skill's curves, code and prompts.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -20,188 +23,315 @@ from ops.report.previews import Preview, as_image, as_verbatim
 from ops.report.writing import Inputs, write_report
 from ops.settings import Settings
 from ops.studies.skills.record import SkillRecord
-from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SKILLS
+from ops.studies.skills.results import (
+    ComparedSkillResult,
+    ControlResult,
+    GoalComparison,
+    Lead,
+    SkillResult,
+    SkillsSummary,
+    StoredAttempts,
+)
+from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SKILLS, Control
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
 
-# The skills report's figures.
-
-
-FILLS = {"learned": "#bfe6db", "failed": "#f7d9c4"}
-
-
-def plots_of(summary: dict[str, Any], inputs: Inputs) -> dict[str, Plot]:
-    records = list(map(SkillRecord.read, skills := inputs("skill")))
-    curves = {
-        f"skill-{number}": success_plot(records[number], read_table(skill, CURVES))
-        for number, skill in enumerate(skills)
-        if CURVES in skill
-    }
-    return curves | ({"graph": graph} if (graph := graph_plot(records)) else {})
-
-
-def graph_plot(records: Sequence[SkillRecord]) -> Plot | None:
-    """A row for each depth, with an arrow from each skill that another builds on directly."""
-    owners: dict[str, int] = {}
-    needs: dict[int, set[int]] = {}
-    depths: dict[int, int] = {}
-    ancestors: dict[int, set[int]] = {}
-    for number, record in enumerate(records):
-        if record.name:
-            used = {owners[task] for task in record.uses}
-            implied = {older for one in used for older in ancestors[one]}
-            ancestors[number] = used | implied
-            needs[number] = used - implied
-            depths[number] = max((depths[one] + 1 for one in used), default=0)
-            owners |= dict.fromkeys(record.defines if record.status == "learned" else (), number)
-    if not depths:
-        return None
-    widths = Counter(depths.values())
-    placed: Counter[int] = Counter()
-    places = {}
-    for number, depth in depths.items():
-        placed[depth] += 1
-        places[number] = (placed[depth] / (widths[depth] + 1), depth)
-
-    figure = Figure((max(8.5, 2 * max(widths.values())), 0.62 * len(widths)))
-    axes = figure.add_axes((0, 0, 1, 1))
-    axes.set(xlim=(0, 1), ylim=(len(widths) - 0.5, -0.5))
-    axes.set_axis_off()
-    boxes = {}
-    for number, place in places.items():
-        record = records[number]
-        style = {"boxstyle": "round,pad=0.35", "facecolor": FILLS[record.status], "edgecolor": "#555555"}
-        label = f"{number}  {record.name}" + (" (failed)" if record.status == "failed" else "")
-        boxes[number] = axes.text(*place, label, ha="center", va="center", fontsize=9, bbox=style).get_bbox_patch()
-    for number, used in needs.items():
-        for one in sorted(used):
-            arrow = {"arrowstyle": "-|>", "color": "#555555", "patchA": boxes[one], "patchB": boxes[number]}
-            axes.annotate("", places[number], places[one], arrowprops=arrow, zorder=4)
-    edges = [(number, records[number].name, one) for number, used in needs.items() for one in sorted(used)]
-    return Plot(figure, pl.DataFrame(edges, ["skill", "name", "builds_on"], orient="row"))
-
-
-def success_plot(record: SkillRecord, curves: pl.DataFrame) -> Plot:
-    """Lines are for the last version of the module, whose tasks `record` names. Tests are of every version."""
-    figure = Figure((8.5, max(2.4, 0.5 + 0.2 * len(record.tasks))), layout="constrained")
-    axes = plain(figure.subplots())
-    last = curves.filter(pl.col("version") == pl.col("version").max())
-    for position, label in enumerate(record.tasks):
-        colour = colormaps["viridis"](0.85 * (1 - (position + 1) / len(record.tasks)))
-        draw_curve(axes, last, f"past_task_{position}", colour).set_label(label)
-    axes.plot([t.step for t in record.tests], [t.success for t in record.tests], "D", color="#d55e00", label="test")
-    axes.set(xlabel="environment steps", ylabel="episodes past the task", ylim=(-0.03, 1.03), xlim=(0, None))
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
-    tests = pl.DataFrame({"step": [t.step for t in record.tests], "test": [t.success for t in record.tests]})
-    return Plot(figure, pl.concat([last.select("step", "^past_task_.*$"), tests], how="diagonal_relaxed"))
-
-
-def preview(artifact: Artifact) -> Preview:
-    record = SkillRecord.read(artifact)
-    shown: Preview = {"code": as_verbatim(record.validations[-1].code)} if record.validations else {}
-    if CURVES in artifact:
-        shown["curves"] = as_image(success_plot(record, read_table(artifact, CURVES)))
-    return shown
-
-
-SCOPE = (
+_SCOPE = (
     "Intervals cover the luck of the evaluation worlds, and not that of training: each policy was trained once. "
     "Repeat the study with other values of seed before you trust a small difference."
 )
+_BOX_COLOURS = {"learned": "#bfe6db", "failed": "#f7d9c4"}
+_LINE_COLOUR = "#555555"
 
-Found = dict[str, Any]  # an `attempts.json`
+
+class _EvaluatedSkill(NamedTuple):
+    record: SkillRecord
+    attempts: StoredAttempts | None  # None if it never trained
 
 
 def build(job: Job[Settings]) -> Summary:
-    records = list(map(SkillRecord.read, job.all("skill")))
-    evaluated = [evaluation.read_json(ATTEMPTS) for evaluation in job.all("skill_evaluation")]
-    controls = {own.manifest.partition: own.read_json(ATTEMPTS) for own in job.all("skill_control_evaluation")}
-    by_ppo = next((Results.read(evaluation).achievement_rates for evaluation in job.all("evaluation")), {})
-    rows = []
-    steps = 0
-    for number, (record, found) in enumerate(zip(records, evaluated, strict=True)):
-        steps += record.steps
-        own = {name: control for name in CONTROLS if (control := controls.get(f"{name}/{number}"))}
-        rows.append(_row(record, found, by_ppo) | {"steps_in_all": steps} | against_controls(record.name, found, own))
-    learned = [number for number, record in enumerate(records) if record.status == "learned"]
-    by_depth = sorted(learned, key=lambda number: len(records[number].uses))
-    deepest = records[by_depth[-1]].name if learned else None
-    tokens = sum(record.tokens for record in records)
-    at_random = [
-        _row(SkillRecord.read(skill), evaluation.read_json(ATTEMPTS), by_ppo)
-        for skill, evaluation in zip(job.all("random_skill"), job.all("random_skill_evaluation"), strict=True)
-    ]
-    summary = {
-        "study": SKILLS,
-        "explanation": f"{len(learned)} of {len(records)} skills learned, in {steps:,} steps and {tokens:,} tokens."
-        + (f" The deepest is {deepest}." if deepest else "")
-        + (f" {against_random(rows[-len(at_random) :], at_random)}" if at_random else ""),
-        "comparison": in_words([rows[number] for number in by_depth]),
-        "scope": SCOPE,
-        "deepest": deepest,
-        "steps": steps,
-        "tokens": tokens,
-        "skills": rows,
-        "random_skills": at_random,
-        "ppo_achievements": by_ppo,
-    }
+    """Write the report's summary and its page."""
+    skills = _read_skills(job, "skill", "skill_evaluation")
+    summary = _summarise(job, skills)
+
     plots = plots_of(summary, job.all)
-    shown = [(record, evaluated[number], plots.get(f"skill-{number}")) for number, record in enumerate(records)]
     write_report(
-        job, "studies/skills/page.html.jinja", summary, graph=plots.get("graph"), shown=shown, controls=CONTROLS
+        job,
+        "studies/skills/page.html.jinja",
+        dict(summary),
+        evaluated_skills=skills,
+        plots=plots,
+        control_names=CONTROLS,
     )
-    return {"learned": len(learned), "deepest": deepest, "steps": steps, "tokens": tokens}
+    return {
+        "learned": _count_learned(summary["skills"]),
+        "deepest": summary["deepest"],
+        "steps": summary["steps"],
+        "tokens": summary["tokens"],
+    }
 
 
-def _row(record: SkillRecord, found: Found | None, by_ppo: dict[str, float]) -> dict[str, Any]:
-    row = record.model_dump(include={"name", "status", "reason", "tasks", "steps"}) | {"tokens": record.tokens}
-    row |= dict.fromkeys(("success", "interval", "task_rates", "achievement_rate", "ppo_achievement_rate"))
-    if found:
-        episodes = found["episodes"]
-        interval = binomtest(sum(one["end"] == "success" for one in episodes), len(episodes)).proportion_ci()
-        row |= {"success": found["rates"][-1], "interval": list(interval), "task_rates": found["rates"]}
-        row |= {"achievement_rate": found["achievements"].get(record.name)}
-    return row | {"ppo_achievement_rate": by_ppo.get(record.name or "")}
+def _read_skills(job: Job[Settings], skill_asset: str, evaluation_asset: str) -> list[_EvaluatedSkill]:
+    return [
+        _EvaluatedSkill(SkillRecord.read(skill), evaluation.read_json(ATTEMPTS))
+        for skill, evaluation in zip(job.all(skill_asset), job.all(evaluation_asset), strict=True)
+    ]
 
 
-def against_random(written: Sequence[dict[str, Any]], drawn: Sequence[dict[str, Any]]) -> str:
-    by_model, by_chance = (sum(row["status"] == "learned" for row in rows) for rows in (written, drawn))
-    return f"Of {len(drawn)} proposals each, the model got {by_model} learned, and random choices got {by_chance}."
+def _summarise(job: Job[Settings], skills: Sequence[_EvaluatedSkill]) -> SkillsSummary:
+    ppo_evaluations = job.all("evaluation")
+    ppo_achievements = Results.read(ppo_evaluations[0]).achievement_rates if ppo_evaluations else {}
+    results = _compared_results(skills, job.all("skill_control_evaluation"), ppo_achievements)
+    random_skills = _read_skills(job, "random_skill", "random_skill_evaluation")
+    random_results = [_skill_result(skill, ppo_achievements) for skill in random_skills]
+
+    # A skill's depth is the number of earlier tasks that it builds on.
+    learned_numbers = [number for number, skill in enumerate(skills) if skill.record.status == "learned"]
+    learned_numbers.sort(key=lambda number: len(skills[number].record.uses))
+    learned_by_depth = [results[number] for number in learned_numbers]
+    deepest = learned_by_depth[-1]["name"] if learned_by_depth else None
+
+    steps = sum(skill.record.steps for skill in skills)
+    tokens = sum(skill.record.tokens for skill in skills)
+    explanation = f"{len(learned_numbers)} of {len(skills)} skills learned, in {steps:,} steps and {tokens:,} tokens."
+    if deepest:
+        explanation += f" The deepest is {deepest}."
+    if random_results:
+        proposed_results = results[-len(random_results) :]
+        explanation += (
+            f" Of {len(random_results)} proposals each, the model got {_count_learned(proposed_results)} learned, "
+            f"and random choices got {_count_learned(random_results)}."
+        )
+
+    return SkillsSummary(
+        study=SKILLS,
+        explanation=explanation,
+        comparison=in_words(learned_by_depth),
+        scope=_SCOPE,
+        deepest=deepest,
+        steps=steps,
+        tokens=tokens,
+        skills=results,
+        random_skills=random_results,
+        ppo_achievements=ppo_achievements,
+    )
 
 
-def goals_met(found: Found) -> np.ndarray:
-    """(worlds,) of 0 and 1."""
-    return np.array([one["met_goal"] for one in found["episodes"]], float)
+def _count_learned(results: Sequence[SkillResult]) -> int:
+    return [result["status"] for result in results].count("learned")
 
 
-def against_controls(name: str | None, found: Found | None, controls: Mapping[Any, Found]) -> dict[str, Any]:
-    """A skill's `goal_rate`, and its lead over each control, paired by world."""
-    if not found:
-        return {"goal_rate": None, "controls": {}}
-    ours, compared = goals_met(found), {}
-    for control, own in controls.items():
-        theirs = goals_met(own)
-        interval = difference_of(Returns.of_policy(ours), Returns.of_policy(theirs)).interval
-        compared[control] = {
-            "goal_rate": float(theirs.mean()),
-            "achievement_rate": own["achievements"].get(name),
-            "difference": {
-                "mean": float(ours.mean() - theirs.mean()),
-                "interval": interval and np.clip(interval, -1, 1).tolist(),
-            },
-        }
-    return {"goal_rate": float(ours.mean()), "controls": compared}
+def _compared_results(
+    skills: Sequence[_EvaluatedSkill], control_evaluations: Sequence[Artifact], ppo_achievements: Mapping[str, float]
+) -> list[ComparedSkillResult]:
+    attempts_by_partition = {
+        evaluation.manifest.partition: evaluation.read_json(ATTEMPTS) for evaluation in control_evaluations
+    }
+    results: list[ComparedSkillResult] = []
+    steps_in_all = 0
+    for number, skill in enumerate(skills):
+        controls = {}
+        for control in CONTROLS:
+            attempts = attempts_by_partition.get(f"{control}/{number}")
+            if attempts:
+                controls[control] = attempts
+
+        steps_in_all += skill.record.steps
+        result = _skill_result(skill, ppo_achievements)
+        comparison = against_controls(skill.record.name, skill.attempts, controls)
+        results.append({**result, "steps_in_all": steps_in_all, **comparison})
+    return results
 
 
-def in_words(learned: Sequence[dict[str, Any]]) -> str:
-    """Of the last of these rows that has controls."""
-    if (row := next((row for row in reversed(learned) if row["controls"]), None)) is None:
+def _skill_result(skill: _EvaluatedSkill, ppo_achievements: Mapping[str, float]) -> SkillResult:
+    record, attempts = skill
+    return SkillResult(
+        status=record.status,
+        reason=record.reason,
+        name=record.name,
+        tasks=record.tasks,
+        steps=record.steps,
+        tokens=record.tokens,
+        success=attempts["rates"][-1] if attempts else None,
+        interval=_success_interval(attempts) if attempts else None,
+        task_rates=attempts["rates"] if attempts else None,
+        achievement_rate=_achievement_rate(attempts["achievements"], record.name) if attempts else None,
+        ppo_achievement_rate=_achievement_rate(ppo_achievements, record.name),
+    )
+
+
+def _success_interval(attempts: StoredAttempts) -> list[float]:
+    """Return the exact binomial 95% interval of the share of episodes that finished the chain."""
+    ends = [episode["end"] for episode in attempts["episodes"]]
+    return list(binomtest(ends.count("success"), len(ends)).proportion_ci())
+
+
+def _achievement_rate(rates: Mapping[str, float], skill_name: str | None) -> float | None:
+    """Return the rate of the game's achievement that has the skill's name, or None if there is none."""
+    return rates.get(skill_name) if skill_name else None
+
+
+def goals_met(attempts: StoredAttempts) -> np.ndarray:
+    """Return a (worlds,) array, with 1 where the skill's goal was met and 0 elsewhere."""
+    return np.array([episode["met_goal"] for episode in attempts["episodes"]], float)
+
+
+def against_controls(
+    skill_name: str | None, attempts: StoredAttempts | None, controls: Mapping[Control, StoredAttempts]
+) -> GoalComparison:
+    """Return how often a skill meets its goal, and its lead over each control, paired by world."""
+    if not attempts:
+        return GoalComparison(goal_rate=None, controls={})
+
+    skill_goals = goals_met(attempts)
+    results = {}
+    for control, control_attempts in controls.items():
+        control_goals = goals_met(control_attempts)
+        results[control] = ControlResult(
+            goal_rate=float(control_goals.mean()),
+            achievement_rate=_achievement_rate(control_attempts["achievements"], skill_name),
+            difference=_lead(skill_goals, control_goals),
+        )
+    return GoalComparison(goal_rate=float(skill_goals.mean()), controls=results)
+
+
+def _lead(skill_goals: np.ndarray, control_goals: np.ndarray) -> Lead:
+    interval = difference_of(Returns.of_policy(skill_goals), Returns.of_policy(control_goals)).interval
+    return Lead(
+        mean=float(skill_goals.mean() - control_goals.mean()),
+        interval=np.clip(interval, -1, 1).tolist() if interval else None,  # two shares can't differ by more
+    )
+
+
+def in_words(learned: Sequence[ComparedSkillResult]) -> str:
+    """Say how the last of these skills that has controls compares with them."""
+    compared = [skill for skill in learned if skill["controls"]]
+    if not compared:
         return "No learned skill was compared with PPO paid for the same goal. See skills.controls and skills.compared."
-    parts = [f"{row['name']} meets its goal in {row['goal_rate']:.0%} of worlds, after {row['steps_in_all']:,} steps."]
-    for control, words in CONTROLS.items():
-        if own := row["controls"].get(control):
-            low, high = own["difference"]["interval"] or (0, 0)
-            outcome = "the skill leads" if low > 0 else "the skill trails" if high < 0 else "no measurable difference"
-            parts.append(f"With as many, {words} meets it in {own['goal_rate']:.0%}: {outcome}.")
-    return " ".join(parts)
+
+    skill = compared[-1]
+    sentences = [
+        f"{skill['name']} meets its goal in {skill['goal_rate']:.0%} of worlds, after {skill['steps_in_all']:,} steps."
+    ]
+    for control, control_name in CONTROLS.items():
+        if control in skill["controls"]:
+            result = skill["controls"][control]
+            outcome = _lead_in_words(result["difference"])
+            sentences.append(f"With as many, {control_name} meets it in {result['goal_rate']:.0%}: {outcome}.")
+    return " ".join(sentences)
+
+
+def _lead_in_words(lead: Lead) -> str:
+    if lead["interval"]:
+        low, high = lead["interval"]
+        if low > 0:
+            return "the skill leads"
+        if high < 0:
+            return "the skill trails"
+    return "no measurable difference"
+
+
+def plots_of(summary: SkillsSummary, inputs: Inputs) -> dict[str, Plot]:
+    """Return the report's plots by name: `skill-N` for each skill that trained, and `graph` if any has a name."""
+    skills = inputs("skill")
+    records = [SkillRecord.read(skill) for skill in skills]
+
+    plots = {}
+    for number, skill in enumerate(skills):
+        if CURVES in skill:
+            plots[f"skill-{number}"] = _success_plot(records[number], read_table(skill, CURVES))
+    nodes = _skill_graph(records)
+    if nodes:
+        plots["graph"] = _graph_plot(nodes)
+    return plots
+
+
+def preview(artifact: Artifact) -> Preview:
+    """Return what Dagster's UI shows beside a skill: its latest code, and its curves."""
+    record = SkillRecord.read(artifact)
+    entries: Preview = {}
+    if record.validations:
+        entries["code"] = as_verbatim(record.validations[-1].code)
+    if CURVES in artifact:
+        entries["curves"] = as_image(_success_plot(record, read_table(artifact, CURVES)))
+    return entries
+
+
+def _success_plot(record: SkillRecord, curves: pl.DataFrame) -> Plot:
+    """Plot the share of training episodes that got past each task, and each test's success.
+
+    The lines are for the module's last version, whose tasks `record` names. The tests are of every version.
+    """
+    figure = Figure((8.5, max(2.4, 0.5 + 0.2 * len(record.tasks))), layout="constrained")
+    axes = plain(figure.subplots())
+
+    last_version = curves.filter(pl.col("version") == pl.col("version").max())
+    for position, label in enumerate(record.tasks):
+        colour = colormaps["viridis"](0.85 * (1 - (position + 1) / len(record.tasks)))
+        line = draw_curve(axes, last_version, f"past_task_{position}", colour)
+        line.set_label(label)
+
+    test_steps = [test.step for test in record.tests]
+    test_successes = [test.success for test in record.tests]
+    axes.plot(test_steps, test_successes, "D", color="#d55e00", label="test")
+    axes.set(xlabel="environment steps", ylabel="episodes past the task", ylim=(-0.03, 1.03), xlim=(0, None))
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+
+    lines = last_version.select("step", "^past_task_.*$")
+    tests = pl.DataFrame({"step": test_steps, "test": test_successes})
+    return Plot(figure, pl.concat([lines, tests], how="diagonal_relaxed"))
+
+
+class _GraphNode(NamedTuple):
+    record: SkillRecord
+    depth: int  # the length of the longest path to it from a skill that builds on none
+    ancestors: set[int]  # the numbers of all the skills that it builds on
+    parents: list[int]  # those of them that no other ancestor builds on
+
+
+def _skill_graph(records: Sequence[SkillRecord]) -> dict[int, _GraphNode]:
+    """Return a node for each skill that has a name, by the skill's number."""
+    nodes: dict[int, _GraphNode] = {}
+    skill_of_task: dict[str, int] = {}  # the learned skill that defines each task
+    for number, record in enumerate(records):
+        if not record.name:
+            continue
+        used = {skill_of_task[task] for task in record.uses}
+        implied = {ancestor for earlier in used for ancestor in nodes[earlier].ancestors}
+        depth = max((nodes[earlier].depth + 1 for earlier in used), default=0)
+        nodes[number] = _GraphNode(record, depth, ancestors=used | implied, parents=sorted(used - implied))
+
+        if record.status == "learned":
+            skill_of_task.update(dict.fromkeys(record.defines, number))
+    return nodes
+
+
+def _graph_plot(nodes: Mapping[int, _GraphNode]) -> Plot:
+    """Draw a row of boxes for each depth, with an arrow to each skill from those that it builds on directly."""
+    row_sizes = Counter(node.depth for node in nodes.values())
+    figure = Figure((max(8.5, 2 * max(row_sizes.values())), 0.62 * len(row_sizes)))
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set(xlim=(0, 1), ylim=(len(row_sizes) - 0.5, -0.5))
+    axes.set_axis_off()
+
+    placed_in_row: Counter[int] = Counter()
+    centres = {}
+    boxes = {}
+    for number, node in nodes.items():
+        placed_in_row[node.depth] += 1
+        centres[number] = (placed_in_row[node.depth] / (row_sizes[node.depth] + 1), node.depth)
+        label = f"{number}  {node.record.name}"
+        if node.record.status == "failed":
+            label += " (failed)"
+        style = {"boxstyle": "round,pad=0.35", "facecolor": _BOX_COLOURS[node.record.status], "edgecolor": _LINE_COLOUR}
+        text = axes.text(*centres[number], label, ha="center", va="center", fontsize=9, bbox=style)
+        boxes[number] = text.get_bbox_patch()
+
+    edges = []
+    for number, node in nodes.items():
+        for parent in node.parents:
+            arrow = {"arrowstyle": "-|>", "color": _LINE_COLOUR, "patchA": boxes[parent], "patchB": boxes[number]}
+            axes.annotate("", centres[number], centres[parent], arrowprops=arrow, zorder=4)
+            edges.append((number, node.record.name, parent))
+    return Plot(figure, pl.DataFrame(edges, ["skill", "name", "builds_on"], orient="row"))

@@ -1,4 +1,7 @@
-"""Trying a module in a process of its own, with limits on time and memory, before it comes near training."""
+"""A skill module is tried in a process of its own, with limits on time and memory, before it comes near training.
+
+`trial_process.py` is what runs in that process.
+"""
 
 import json
 import os
@@ -10,69 +13,105 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import psutil
 
 from ops.envs.craftax.layout import Layout
-from ops.studies.skills.language import Rejected
+from ops.studies.skills.language import ModuleRejected
 from ops.studies.skills.settings import Limits
 from resources.errors import CraftlineError
 from resources.runtime.guardian import guard
 
-WALL_CLOCK_FACTOR = 10  # a busy machine must not reject what an idle one accepts
+_WALL_CLOCK_FACTOR = 10  # a busy machine must not reject what an idle one accepts
+_SECONDS_BETWEEN_CHECKS = 0.02
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME")  # and no token or key
 
 
-def find_faults(chains: list[tuple[str, ...]], layout: Layout, starts: np.ndarray, limits: Limits) -> list[str | None]:
-    """Why each chain's last module is rejected, or None. `starts` are first observations of real worlds.
+class TrialInput(TypedDict):
+    """A `TrialInput` is the JSON that the trial process reads from its standard input."""
 
-    The list stops at a module that exceeds a limit.
+    chains: list[tuple[str, ...]]  # for each module to try: the sources that it builds on, and then its own
+    layout: dict[str, Any]  # the fields of the game's `Layout`
+    starts: list[list[float]]  # first observations of real worlds
+    seconds: int  # of processor time, for each module
+
+
+class _EndedProcess(NamedTuple):
+    status: int
+    stdout: bytes
+    stderr: bytes
+    exceeded_limit: str | None  # in words, such as "30 s"
+
+
+def require_sound(sources: tuple[str, ...], layout: Layout, starts: np.ndarray, limits: Limits) -> None:
+    """Try the last module of `sources`, and raise `ModuleRejected` if it has a fault."""
+    fault = find_faults([sources], layout, starts, limits)[0]
+    if fault:
+        raise ModuleRejected(fault)
+
+
+def find_faults(chains: list[tuple[str, ...]], layout: Layout, starts: np.ndarray, limits: Limits) -> list[str | None]:
+    """Try the last module of each chain of sources, and return its fault, or None.
+
+    `starts` is (worlds, size), the first observations of real worlds. The list stops at a module that exceeds a limit.
     """
-    order = {"chains": chains, "layout": asdict(layout), "starts": starts.tolist(), "seconds": limits.check_seconds}
+    trial_input = TrialInput(chains=chains, layout=asdict(layout), starts=starts.tolist(), seconds=limits.check_seconds)
+    process = _run_trial_process(trial_input, limits)
+
+    faults: list[str | None] = [json.loads(line) for line in process.stdout.splitlines()]
+    if len(faults) >= len(chains):
+        return faults
+    if not process.exceeded_limit:
+        last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise CraftlineError(f"The process that tries modules ended with status {process.status} ({last_line}).")
+    return [*faults, f"Trying it took more than {process.exceeded_limit}. Make its functions simpler."]
+
+
+def _run_trial_process(trial_input: TrialInput, limits: Limits) -> _EndedProcess:
     environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(Path(__file__).parents[3])}
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as given:
-        given.write(json.dumps(order).encode())
-        given.seek(0)
+    environment["JAX_PLATFORMS"] = "cpu"
+    environment["PYTHONPATH"] = str(Path(__file__).parents[3])  # the folder that holds `ops`
+
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as input_file:
+        input_file.write(json.dumps(trial_input).encode())
+        input_file.seek(0)
         with subprocess.Popen(
             [sys.executable, "-m", "ops.studies.skills.trial_process"],
-            stdin=given,
+            stdin=input_file,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=Path(folder),
             env=environment,
         ) as process:
             try:
-                guard(process.pid, os.getpid())
-                output, errors, excess = _watch(process, limits, len(chains))
+                guard(process.pid, os.getpid())  # so that it ends if this process does
+                return _wait_within_limits(process, limits, module_count=len(trial_input["chains"]))
             finally:
                 process.kill()
-    faults: list[str | None] = [json.loads(line) for line in output.splitlines()]
-    if process.returncode == -signal.SIGXCPU:
-        excess = f"{limits.check_seconds} s"
-    if len(faults) < len(chains) and not excess:
-        last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        raise CraftlineError(f"The process that tries modules ended with status {process.returncode} ({last_words}).")
-    return faults + [f"Trying it took more than {excess}. Make its functions simpler."] * (len(faults) < len(chains))
 
 
-def require_sound(sources: tuple[str, ...], layout: Layout, starts: np.ndarray, limits: Limits) -> None:
-    if fault := find_faults([sources], layout, starts, limits)[0]:
-        raise Rejected(fault)
+def _wait_within_limits(process: "subprocess.Popen[bytes]", limits: Limits, module_count: int) -> _EndedProcess:
+    """Wait for the process to end, and kill it if it takes too long or too much memory.
 
-
-def _watch(process: "subprocess.Popen[bytes]", limits: Limits, count: int) -> tuple[bytes, bytes, str | None]:
-    """Memory is watched from outside, since JAX reserves far more addresses than it uses."""
-    deadline = time.monotonic() + WALL_CLOCK_FACTOR * limits.check_seconds * count
-    excess = None
+    Memory is watched from outside, since JAX reserves far more addresses than it uses.
+    """
+    time_limit = f"{limits.check_seconds} s"
+    deadline = time.monotonic() + _WALL_CLOCK_FACTOR * limits.check_seconds * module_count
+    exceeded_limit = None
     while True:
         with suppress(subprocess.TimeoutExpired):
-            return *process.communicate(timeout=0.02), excess
+            stdout, stderr = process.communicate(timeout=_SECONDS_BETWEEN_CHECKS)
+            break
         with suppress(psutil.NoSuchProcess):
             if psutil.Process(process.pid).memory_info().rss > limits.check_megabytes * 1e6:
-                excess = f"{limits.check_megabytes} MB of memory"
+                exceeded_limit = f"{limits.check_megabytes} MB of memory"
         if time.monotonic() > deadline:
-            excess = f"{limits.check_seconds} s"
-        if excess:
+            exceeded_limit = time_limit
+        if exceeded_limit:
             process.kill()
+
+    if process.returncode == -signal.SIGXCPU:  # it reached the limit on processor time that it sets for itself
+        exceeded_limit = time_limit
+    return _EndedProcess(process.returncode, stdout, stderr, exceeded_limit)

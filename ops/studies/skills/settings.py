@@ -1,4 +1,4 @@
-"""Settings of the skills study, and the files of a `skill` artifact."""
+"""The skills study's settings, recipes and file names are declared here."""
 
 from typing import Annotated, Literal
 
@@ -10,25 +10,31 @@ from ops.llm.chat.settings import ChatSettings
 from ops.settings import AddedLater, AnyCase, Count, Fraction, Listed, NonNegative, Settings, Whole
 
 SKILLS = "skills"
-"""The study, and its policy's name among the players."""
+"""The study has this name, and so has its policy among the players."""
 
-RECORD = "skill.json"
-CODE = "skill.py"
-MODULES = "modules.json"
-ATTEMPTS = "attempts.json"
+RECORD = "skill.json"  # a `SkillRecord`
+CODE = "skill.py"  # the skill's module
+MODULES = "modules.json"  # the sources of the skills that were learned before it, and then that module
+ATTEMPTS = "attempts.json"  # an evaluation's `StoredAttempts`
 
 Control = Literal["goal", "tasks"]
 CONTROLS: dict[Control, str] = {"goal": "PPO paid for the goal", "tasks": "PPO paid for each task"}
 
-_Once = AfterValidator(lambda values: tuple(sorted(set(values))))
+_SortedSet = AfterValidator(lambda values: tuple(sorted(set(values))))
+_Controls = Annotated[tuple[Annotated[Control, AnyCase], ...], Listed, _SortedSet]
+_SkillNumbers = Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Listed, _SortedSet]
 
 
 class Limits(Settings):
+    """`Limits` bound the process in which a module is tried before it is trained on."""
+
     check_seconds: Count = Field(30, description="Processor time that a module may take in its trial process.")
     check_megabytes: Count = Field(2000, description="Memory that the process may take.")
 
 
 class SkillTraining(Limits):
+    """`SkillTraining` says how long a skill trains, and when it counts as learned."""
+
     success_state_rate: Fraction = Field(0.8, description="A skill is learned once this share of a test succeeds.")
     steps_per_skill: Count = Field(300_000, description="The most steps for one skill, with its trials.")
     episode_steps: Count = Field(500, description="An episode of training or of a test fails after this long.")
@@ -42,11 +48,15 @@ class SkillTraining(Limits):
 
 
 class WriterSettings(ChatSettings):
+    """`WriterSettings` choose the chat model that writes skills."""
+
     temperature: NonNegative = Field(0.3, description="0 is greedy.")
     max_tokens: Count = Field(1024, description="The longest reply. One that is not code gets a quarter of it.")
 
 
 class _Writing(Settings):
+    """`_Writing` holds the keys about writing that go unchanged from the experiment file into a recipe."""
+
     form: Annotated[Literal["code", "structured"], AnyCase, AddedLater(old_behaviour="code")] = Field(
         "code", description="The writer gives `code`, or makes `structured` choices from menus, as a small model can."
     )
@@ -58,6 +68,8 @@ class _Writing(Settings):
 
 
 class SkillsSettings(_Writing, SkillTraining):
+    """`SkillsSettings` is the `skills` section of an experiment file."""
+
     modules: Annotated[tuple[str, ...], Listed] = Field(
         (),
         description="Skills to learn first, with no model: `.py` files, folders of them, the shipped `classic` or "
@@ -70,36 +82,40 @@ class SkillsSettings(_Writing, SkillTraining):
     )
     templates: str | None = Field(None, description="A folder of `.jinja` files, to replace those of the same name.")
     against_ppo: bool = Field(True, description="Also train plain PPO for `ppo.total_steps`, for the report.")
-    controls: Annotated[tuple[Annotated[Control, AnyCase], ...], Listed, _Once, AddedLater(old_behaviour=())] = Field(
+    controls: Annotated[_Controls, AddedLater(old_behaviour=())] = Field(
         ("goal", "tasks"),
         description="PPO to compare a skill with, at the same steps: paid for its `goal` alone, or for its `tasks`.",
     )
-    compared: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Listed, _Once, AddedLater(old_behaviour=())] = Field(
+    compared: Annotated[_SkillNumbers, AddedLater(old_behaviour=())] = Field(
         (), description="The skills that get them, numbered from 0. A number past the last is the last. Empty is all."
     )
 
 
 class Authoring(_Writing):
-    """With the model and the templates pinned to content."""
+    """`Authoring` says how a proposed skill is written, with the model and the templates pinned to content."""
 
     writer: WriterSettings | None  # None chooses at random
-    templates: dict[str, str]
+    templates: dict[str, str]  # each template's text, by file name
 
 
 class SkillRecipe(Settings):
+    """A `SkillRecipe` holds all that shapes one `skill` or `random_skill`."""
+
     seed: int
     env: EnvSettings
     ppo: PpoSettings
     skills: SkillTraining
-    number: int
-    module: str | None  # its source, unless the model is to write it
-    authoring: Authoring | None
+    number: int  # the skill's place in the study, from 0
+    module: str | None  # the source of a skill that comes from a file
+    authoring: Authoring | None  # how any other skill is written
 
 
 class ControlRecipe(Settings):
+    """A `ControlRecipe` holds all that shapes one `skill_control`, the plain PPO that a skill is compared with."""
+
     seed: int
     env: EnvSettings
     ppo: PpoSettings
     skills: SkillTraining
-    number: int  # its skill's
+    number: int  # of the skill that it is compared with
     arm: Control

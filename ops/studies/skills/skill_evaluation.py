@@ -1,6 +1,6 @@
-"""The `skill_evaluation` and `skill_control_evaluation` assets.
+"""The evaluation of a skill, a random skill or a control plays it on the fixed evaluation worlds.
 
-Training stops at a test that went well, so the reported rate needs other worlds.
+Training stops at a test that went well, so the reported rate needs other worlds than that test's.
 """
 
 from collections import Counter
@@ -10,31 +10,40 @@ from ops.evaluation.episodes import evaluation_world
 from ops.evaluation.settings import WorldsRecipe
 from ops.job import Job
 from ops.policies.card import CARD
-from ops.studies.skills.attempts import attempt, narrate, task_rates
+from ops.studies.skills.attempts import Attempt, attempt, narrate, task_rates
 from ops.studies.skills.policy import SkillLoader
+from ops.studies.skills.results import StoredAttempt, StoredAttempts
 from ops.studies.skills.settings import ATTEMPTS
 from resources.files import write_json
 from resources.store.manifest import Summary
 
 
 def build(job: Job[WorldsRecipe]) -> Summary:
-    [checkpoint], settings = job.inputs, job.recipe.evaluation
-    if CARD not in checkpoint:
+    """Play the job's one input on each evaluation world, and write `attempts.json`."""
+    [checkpoint] = job.inputs
+    if CARD not in checkpoint:  # it never trained
         write_json(job.output / ATTEMPTS, None)
         return {"episodes": 0, "success": None}
+
+    settings = job.recipe.evaluation
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
     actor = SkillLoader(checkpoint).actor(job.execution.device)
     keys = [evaluation_world(settings, number) for number in range(settings.episodes)]
     attempts = attempt(env, actor, keys, settings.max_steps, is_greedy=settings.actions == "greedy")
+
     rates = task_rates(attempts, len(actor.chain.tasks))
-    earned = Counter(n for a in attempts for n in a.achievements)
-    found = {
-        "rates": rates,
-        "achievements": {name: earned[name] / len(attempts) for name in env.spec.achievements},
-        "words": narrate(actor.chain, attempts),
-        "episodes": [
-            {"end": a.end, "length": a.last.step, "tasks_done": len(a.done), "met_goal": a.met_goal} for a in attempts
-        ],
-    }
-    write_json(job.output / ATTEMPTS, found)
+    achievement_counts = Counter(name for episode in attempts for name in episode.achievements)
+    stored = StoredAttempts(
+        rates=rates,
+        achievements={name: achievement_counts[name] / len(attempts) for name in env.spec.achievements},
+        words=narrate(actor.chain, attempts),
+        episodes=[_as_stored(episode) for episode in attempts],
+    )
+    write_json(job.output / ATTEMPTS, stored)
     return {"episodes": len(attempts), "success": rates[-1]}
+
+
+def _as_stored(episode: Attempt) -> StoredAttempt:
+    return StoredAttempt(
+        end=episode.end, length=episode.last.step, tasks_done=episode.tasks_done, met_goal=episode.met_goal
+    )

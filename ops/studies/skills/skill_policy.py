@@ -1,4 +1,4 @@
-"""The `skill_policy` asset: the last skill that was learned."""
+"""The `skill_policy` asset is a copy of the last skill that was learned, which can play the main study's dataset."""
 
 from collections.abc import Sequence
 
@@ -13,13 +13,21 @@ from resources.store.tensors import WEIGHTS
 
 
 def build(job: Job[Settings]) -> Summary:
-    if (skill := last_learned(job.all("skill"))) is None:
-        reason = job.all("skill")[0].manifest.summary["reason"]
+    """Copy the checkpoint of the last skill that was learned, and fail if none was."""
+    skills = job.all("skill")
+    skill = last_learned(skills)
+    if skill is None:
+        reason = skills[0].manifest.summary["reason"]
         raise CraftlineError(f"No skill was learned. Of the first: {reason} Run with study=skills for the report.")
+
     for name in (CARD, WEIGHTS, MODULES, CODE):
         (job.output / name).write_bytes(skill.read_bytes(name))
-    return {key: skill.manifest.summary[key] for key in ("skill", "success")}
+    return {"skill": skill.manifest.summary["skill"], "success": skill.manifest.summary["success"]}
 
 
 def last_learned(skills: Sequence[Artifact]) -> Artifact | None:
-    return next((skill for skill in reversed(skills) if skill.manifest.summary["status"] == "learned"), None)
+    """Return the last of these skills whose status is `learned`, if there is one."""
+    for skill in reversed(skills):
+        if skill.manifest.summary["status"] == "learned":
+            return skill
+    return None

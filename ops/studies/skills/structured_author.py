@@ -1,9 +1,12 @@
-"""Writing a skill by choosing from menus: its goal, what that needs, and what to walk toward."""
+"""The `StructuredAuthor` writes a skill from choices in menus: its goal, what that needs, and what to walk toward.
+
+A small model can make such choices, though it can't write code. `plan_tasks` turns what each goal needs into a chain
+of tasks, and `render_module` turns that chain into an ordinary skill module.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import takewhile
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,198 +14,297 @@ from ops.envs.craftax.layout import game_constants, layout_of, names_of
 from ops.llm.text.template import JINJA
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.library import TEMPLATES
-from ops.studies.skills.record import Failed, SkillRecord, Statement, SuccessTest, amounts
+from ops.studies.skills.record import SkillFailed, SkillRecord, Statement, SuccessTest, amounts_in_words
 from ops.studies.skills.state import real_things
 from resources.models.chat_model import object_schema
 
-# The menus of structured writing: the game's achievements that an observation can show, and what each yields.
+MAX_HELD = 9  # of one item, on Classic
+_MAX_NEEDS = 6  # as many as an iron tool has
+_NOTHING = "nothing"  # the menus' word for no choice
 
+_TOOL_LEVELS = {"wood": 1, "stone": 2, "iron": 3, "diamond": 4}  # in the full game, by material
+# What each `place_` achievement leaves on the map. Stone is left out, since a placed stone looks like any other.
+_PLACED_BLOCKS = {"table": "crafting_table", "furnace": "furnace", "plant": "plant"}
 
-_LEVELS = {"wood": 1, "stone": 2, "iron": 3, "diamond": 4}  # of the full game's tools
-_BLOCKS = {"table": "crafting_table", "furnace": "furnace", "plant": "plant"}  # a placed stone looks like any other
+JsonSchema = dict[str, Any]
 
 
 class Goal(NamedTuple):
+    """A `Goal` is one of the game's achievements that an observation can show, with what it yields."""
+
     name: str  # of the achievement, and of the skill
-    thing: str  # as another skill's need
-    kind: Literal["item", "tool", "block"]  # which is used up, kept, or stood beside
-    value: str = ""  # of the state, which shows an item or a tool
-    level: int = 1  # that a tool's value must reach
+    thing: str  # what it yields, by the name that other goals' needs use
+    kind: Literal["item", "tool", "block"]  # an item is used up, a tool is kept, and a block is stood beside
+    value: str = ""  # the state's value that shows an item or a tool
+    level: int = 1  # what a tool's value must reach
 
 
-@functools.cache
-def goals_of(env_name: str) -> tuple[Goal, ...]:
-    """By name, since the game's own order would give the curriculum away."""
-    held = [value.name for value in layout_of(env_name).values if value.group == "inventory"]
-    goals = []
-    for name in sorted(names_of(game_constants(env_name).Achievement)):
-        verb, _, thing = name.partition("_")
-        material, _, tool = thing.partition("_")
-        if verb in ("collect", "make") and thing in held:
-            goals.append(Goal(name, thing, "item" if verb == "collect" else "tool", thing))
-        elif verb == "make" and tool in held:
-            goals.append(Goal(name, thing, "tool", tool, _LEVELS[material]))
-        elif verb == "place" and thing in _BLOCKS:
-            goals.append(Goal(name, _BLOCKS[thing], "block"))
-    return tuple(goals)
+class GoalAmount(NamedTuple):
+    """A `GoalAmount` is so many of what a goal yields, either as a need or as a task in a plan."""
+
+    goal: Goal
+    amount: int
 
 
-# From what each goal needs to a chain of tasks, and from that chain to an ordinary module.
+NeedsOf = Callable[[Goal], Sequence[GoalAmount]]
+"""A `NeedsOf` returns what a goal needs directly. The needs must not run in a circle."""
 
 
-MOST_HELD = 9  # of one item, on Classic
+class Chooser(Protocol):
+    """A `Chooser` answers the author's questions, by asking a model or at random."""
 
-Step = tuple[Goal, int]
-Needs = Callable[[Goal], Sequence[Step]]
-"""They must not run in a circle."""
-
-
-def plan(goal: Goal, needs: Needs) -> list[Step]:
-    """Tools come first, each once. A block is placed anew just before each use, since gathering walks away from it."""
-    order: list[Goal] = []
-
-    def make_tools(wanted: Goal) -> None:
-        for need, _ in needs(wanted):
-            make_tools(need)
-            if need.kind == "tool" and need not in order:
-                gather(need)
-                perform(need)
-
-    def gather(wanted: Goal) -> None:
-        for need, _ in needs(wanted):
-            if need.kind != "tool":
-                gather(need)
-            if need.kind == "item":
-                perform(need)
-
-    def perform(wanted: Goal) -> None:
-        for need, _ in needs(wanted):
-            if need.kind == "block":
-                perform(need)
-        order.append(wanted)
-
-    make_tools(goal)
-    gather(goal)
-    perform(goal)
-    return _in_few_trips(order, needs)
-
-
-def _in_few_trips(order: Sequence[Goal], needs: Needs) -> list[Step]:
-    """A trip for an item fetches all that is used before the next trip, and takes over that one's load if it fits."""
-    steps: list[Step] = []
-    trips: dict[Goal, int] = {}
-    for position, goal in enumerate(order):
-        until_next = takewhile(goal.__ne__, order[position + 1 :])
-        used = sum(dict(needs(later)).get(goal, 0) for later in until_next) if goal.kind == "item" else 0
-        if goal in trips and (total := steps[trips[goal]][1] + used) <= MOST_HELD:
-            steps[trips[goal]] = (goal, total)
-        else:
-            trips |= {goal: len(steps)} if goal.kind == "item" else {}
-            steps.append((goal, used))
-    return [(goal, min(max(count, 1), MOST_HELD)) for goal, count in steps]
-
-
-def render(steps: Sequence[Step], walk_toward: str | None, description: str) -> str:
-    """Every word in it is from the menus."""
-    template = JINJA.from_string((TEMPLATES / "module" / "skill.py.jinja").read_text("utf-8"))
-    *earlier, (goal, _) = steps
-    return template.render(goal=goal, earlier=earlier, walk_toward=walk_toward, description=description) + "\n"
-
-
-MOST_NEEDS = 6  # as many as an iron tool has
-NOWHERE = "nothing"
-
-Schema = dict[str, Any]
-Choose = Callable[..., Any]
-"""(the question's name, its schema, **what its template is given) -> JSON that fits the schema"""
+    def __call__(self, purpose: str, schema: JsonSchema, **variables: Any) -> Any:
+        """Return JSON that fits `schema`. `purpose` names the question's template, which is given `variables`."""
 
 
 class StructuredAuthor:
+    """A `StructuredAuthor` writes and revises one skill, by putting menus to a `Chooser`."""
+
     def __init__(
         self,
-        choose: Choose,
+        choose: Chooser,
         env_name: str,
-        earlier: Sequence[SkillRecord],
+        earlier_records: Sequence[SkillRecord],
         record: SkillRecord,
         accept: Callable[[str], Chain],
     ) -> None:
-        self._choose, self._record, self._accept = choose, record, accept
-        self._goals = goals = goals_of(env_name)
-        self._places = [NOWHERE, *real_things(layout_of(env_name))]
-        by_name = {goal.name: goal for goal in goals}
-        learned = [own for own in earlier if own.status == "learned"]
-        self._learned = [by_name[name] for own in learned for name in own.defines if name in by_name]
-        self._statements = {by_name[str(own.name)]: own.statement for own in learned if own.statement}
+        """Work out the menus from the earlier skills. `accept` checks a module's source and returns its chain."""
+        self._choose = choose
+        self._record = record
+        self._accept = accept
+        self._goals = goals_of(env_name)
+        self._goals_by_name = {goal.name: goal for goal in self._goals}
+        self._destinations = [_NOTHING, *real_things(layout_of(env_name))]
+
+        self._learned_goals: list[Goal] = []  # in the order that they were learned
+        self._statements: dict[Goal, Statement] = {}
+        for earlier in earlier_records:
+            if earlier.status == "learned":
+                self._note_learned(earlier)
+
         # A goal that failed is on offer again once something has been learned since.
-        since = earlier[earlier.index(learned[-1]) :] if learned else earlier
-        self._open = [goal for goal in goals if goal not in self._learned and all(goal.name != r.name for r in since)]
+        just_failed = _names_since_last_learned(earlier_records)
+        self._open_goals = [
+            goal for goal in self._goals if goal not in self._learned_goals and goal.name not in just_failed
+        ]
 
     def write(self) -> Chain:
-        """If the chosen goal needs something that is not yet learned, that becomes the skill instead."""
-        if not self._open:
-            raise Failed("Every goal has been learned, or has just failed.")
-        names = [goal.name for goal in self._open]
-        chosen = self._choose("choose", object_schema(goal=_one_of(names)), goals=names)["goal"]
-        goal, pursued = self._open[names.index(chosen)], []
+        """Choose a goal, and return its chain. If it needs something not yet learned, that becomes the goal instead."""
+        goal = self._choose_goal()
+        pursued = []
         while True:
             pursued.append(goal)
-            self._statements[goal] = self._ask("state", goal, [own for own in self._goals if own not in pursued])
-            if not (missing := self._missing(goal)):
-                return self._module(goal)
-            if (following := next((need for need in missing if need in self._open), None)) is None:
+            menu = [other for other in self._goals if other not in pursued]  # so that needs can't run in a circle
+            self._statements[goal] = self._ask_for_statement("state", goal, menu)
+
+            unlearned = self._unlearned_needs(goal)
+            if not unlearned:
+                return self._build_chain(goal)
+            open_needs = [need for need in unlearned if need in self._open_goals]
+            if not open_needs:
                 self._record.name = goal.name
-                raise Failed(f"It needs {missing[0].thing}, which has just failed.")
-            goal = following
+                raise SkillFailed(f"It needs {unlearned[0].thing}, which has just failed.")
+            goal = open_needs[0]
 
     def revise(self, chain: Chain, trial: SuccessTest) -> Chain | None:
-        """A statement that the trial bore out is not put to the model again, which might spoil it."""
-        [goal] = (goal for goal in self._goals if goal.name == chain.module.name)
-        if trial.used_up == {need.thing: count for need, count in self._needs(goal) if need.kind == "item"}:
+        """Ask for the goal's statement to be corrected after a trial. Return the new chain, or None to keep the old."""
+        goal = self._goals_by_name[chain.module.name]
+        needs = self._needs_of(goal)
+        stated_items = {need.thing: amount for need, amount in needs if need.kind == "item"}
+        if trial.used_up == stated_items:
+            return None  # the trial bore the statement out, and asking again might spoil it
+
+        old_statement = self._statements[goal]
+        menu = [other for other in self._goals if other != goal]
+        used_up = "" if trial.used_up is None else amounts_in_words(trial.used_up)
+        statement = self._ask_for_statement(
+            "correct", goal, menu, statement=old_statement.words, facts=trial.facts, used_up=used_up
+        )
+        if trial.used_up is not None:
+            # A success shows which items were spare, but not which tools or blocks, so those are kept.
+            for need, amount in needs:
+                if need.kind != "item":
+                    statement.needs[need.thing] = amount
+        self._statements[goal] = statement
+
+        if statement == old_statement or self._unlearned_needs(goal):
             return None
-        before, others = self._statements[goal], [own for own in self._goals if own != goal]
-        used_up = "" if trial.used_up is None else amounts(trial.used_up)
-        said = self._ask("correct", goal, others, statement=before.words, facts=trial.facts, used_up=used_up)
-        # A success shows which items were spare, but not which tools or blocks.
-        kept = {need.thing: count for need, count in self._needs(goal) if used_up and need.kind != "item"}
-        self._statements[goal] = Statement(needs=said.needs | kept, walk_toward=said.walk_toward)
-        return None if self._statements[goal] == before or self._missing(goal) else self._module(goal)
+        return self._build_chain(goal)
 
-    def _ask(self, purpose: str, goal: Goal, menu: Sequence[Goal], **about: str) -> Statement:
-        options = {
-            f"{count} {own.thing}" if own.kind == "item" else own.thing: (own.thing, count)
-            for own in menu
-            for count in range(1, MOST_HELD + 1 if own.kind == "item" else 2)
+    def _note_learned(self, skill: SkillRecord) -> None:
+        for task_name in skill.defines:
+            if task_name in self._goals_by_name:
+                self._learned_goals.append(self._goals_by_name[task_name])
+        if skill.statement:
+            self._statements[self._goals_by_name[str(skill.name)]] = skill.statement
+
+    def _choose_goal(self) -> Goal:
+        if not self._open_goals:
+            raise SkillFailed("Every goal has been learned, or has just failed.")
+        names = [goal.name for goal in self._open_goals]
+        answer = self._choose("choose", object_schema(goal=_one_of(names)), goals=names)
+        return self._goals_by_name[answer["goal"]]
+
+    def _ask_for_statement(self, purpose: str, goal: Goal, menu: Sequence[Goal], **variables: str) -> Statement:
+        """Ask what `goal` needs, out of what the goals in `menu` yield, and what to walk toward."""
+        options = _need_options(menu)
+        needs_schema = {
+            "type": "array",
+            "items": _one_of(list(options) if options else [_NOTHING]),
+            "maxItems": min(_MAX_NEEDS, len(menu)),
         }
-        needs = {"type": "array", "items": _one_of([*options] or [NOWHERE]), "maxItems": min(MOST_NEEDS, len(menu))}
-        schema = object_schema(needs=needs, walk_toward=_one_of(self._places))
-        said = self._choose(purpose, schema, goal=goal.name, **about)
-        return Statement(needs=dict(options[own] for own in said["needs"]), walk_toward=said["walk_toward"])
+        schema = object_schema(needs=needs_schema, walk_toward=_one_of(self._destinations))
+        answer = self._choose(purpose, schema, goal=goal.name, **variables)
 
-    def _needs(self, goal: Goal) -> list[Step]:
-        if goal not in self._statements:  # it was learned from a file
-            self._statements[goal] = self._ask("state", goal, self._learned[: self._learned.index(goal)])
-        by_thing = {own.thing: own for own in self._goals}
-        return [(by_thing[thing], count) for thing, count in self._statements[goal].needs.items()]
+        chosen = [options[words] for words in answer["needs"]]
+        return Statement(needs={need.thing: amount for need, amount in chosen}, walk_toward=answer["walk_toward"])
 
-    def _missing(self, goal: Goal) -> list[Goal]:
-        return [need for need, _ in self._needs(goal) if need not in self._learned]
+    def _needs_of(self, goal: Goal) -> list[GoalAmount]:
+        if goal not in self._statements:  # it was learned from a file, so nobody has stated its needs yet
+            learned_before = self._learned_goals[: self._learned_goals.index(goal)]
+            self._statements[goal] = self._ask_for_statement("state", goal, learned_before)
 
-    def _module(self, goal: Goal) -> Chain:
+        goals_by_thing = {other.thing: other for other in self._goals}
+        return [GoalAmount(goals_by_thing[thing], amount) for thing, amount in self._statements[goal].needs.items()]
+
+    def _unlearned_needs(self, goal: Goal) -> list[Goal]:
+        return [need for need, _ in self._needs_of(goal) if need not in self._learned_goals]
+
+    def _build_chain(self, goal: Goal) -> Chain:
+        """Plan and render the module of a goal whose needs are all learned, and record its statement."""
         statement = self._statements[goal]
-        place = None if statement.walk_toward == NOWHERE else statement.walk_toward
-        chain = self._accept(render(plan(goal, self._needs), place, statement.words))
+        destination = None if statement.walk_toward == _NOTHING else statement.walk_toward
+        source = render_module(plan_tasks(goal, self._needs_of), destination, statement.words)
+        chain = self._accept(source)
         self._record.statement = statement
         return chain
 
 
-def _one_of(choices: Sequence[str]) -> Schema:
+def _names_since_last_learned(records: Sequence[SkillRecord]) -> set[str | None]:
+    """Return the names of the last skill that was learned and of all after it, or of all if none was learned."""
+    names = set()
+    for record in reversed(records):
+        names.add(record.name)
+        if record.status == "learned":
+            break
+    return names
+
+
+@functools.cache
+def goals_of(env_name: str) -> tuple[Goal, ...]:
+    """Return the game's goals, sorted by name, since the game's own order would give the curriculum away."""
+    inventory = [value.name for value in layout_of(env_name).values if value.group == "inventory"]
+    goals = []
+    for name in sorted(names_of(game_constants(env_name).Achievement)):
+        verb, _, thing = name.partition("_")
+        material, _, tool = thing.partition("_")
+        if verb == "collect" and thing in inventory:
+            goals.append(Goal(name, thing, "item", value=thing))
+        elif verb == "make" and thing in inventory:  # Classic counts each tool, as in `wood_sword`
+            goals.append(Goal(name, thing, "tool", value=thing))
+        elif verb == "make" and tool in inventory:  # the full game has levels, as in `sword`
+            goals.append(Goal(name, thing, "tool", value=tool, level=_TOOL_LEVELS[material]))
+        elif verb == "place" and thing in _PLACED_BLOCKS:
+            goals.append(Goal(name, _PLACED_BLOCKS[thing], "block"))
+    return tuple(goals)
+
+
+def _need_options(menu: Sequence[Goal]) -> dict[str, GoalAmount]:
+    """Return each need that may be stated, by its words, such as "2 wood" or "crafting_table"."""
+    options = {}
+    for goal in menu:
+        if goal.kind == "item":
+            for amount in range(1, MAX_HELD + 1):
+                options[f"{amount} {goal.thing}"] = GoalAmount(goal, amount)
+        else:
+            options[goal.thing] = GoalAmount(goal, 1)
+    return options
+
+
+def _one_of(choices: Sequence[str]) -> JsonSchema:
     return {"type": "string", "enum": list(choices)}
 
 
-def draw(schema: Schema, generator: np.random.Generator) -> Any:
-    """An answer in which each choice, and each list's length, is uniform."""
+def random_answer(schema: JsonSchema, generator: np.random.Generator) -> Any:
+    """Draw an answer that fits one of the author's schemas. Each choice, and each list's length, is uniform."""
     if schema["type"] == "object":
-        return {key: draw(part, generator) for key, part in schema["properties"].items()}
+        return {key: random_answer(part, generator) for key, part in schema["properties"].items()}
     if schema["type"] == "array":
-        return [draw(schema["items"], generator) for _ in range(generator.integers(schema["maxItems"] + 1))]
-    return schema["enum"][generator.integers(len(schema["enum"]))]
+        length = generator.integers(schema["maxItems"] + 1)
+        return [random_answer(schema["items"], generator) for _ in range(length)]
+    choices = schema["enum"]
+    return choices[generator.integers(len(choices))]
+
+
+def plan_tasks(goal: Goal, needs_of: NeedsOf) -> list[GoalAmount]:
+    """Return the tasks that lead from a new game to `goal`, in order.
+
+    Tools come first, each once. A block is placed anew just before each use, since gathering walks away from it.
+    """
+    order: list[Goal] = []
+    _add_tools_for(goal, needs_of, order)
+    _add_items_for(goal, needs_of, order)
+    _add_with_its_blocks(goal, needs_of, order)
+    return _merge_trips(order, needs_of)
+
+
+def _add_tools_for(goal: Goal, needs_of: NeedsOf, order: list[Goal]) -> None:
+    """Append the making of every tool that `goal` needs, however indirectly, unless `order` has it already."""
+    for need, _ in needs_of(goal):
+        _add_tools_for(need, needs_of, order)
+        if need.kind == "tool" and need not in order:
+            _add_items_for(need, needs_of, order)
+            _add_with_its_blocks(need, needs_of, order)
+
+
+def _add_items_for(goal: Goal, needs_of: NeedsOf, order: list[Goal]) -> None:
+    """Append a trip for each item that `goal` uses up, or that its items and blocks do."""
+    for need, _ in needs_of(goal):
+        if need.kind != "tool":
+            _add_items_for(need, needs_of, order)
+        if need.kind == "item":
+            _add_with_its_blocks(need, needs_of, order)
+
+
+def _add_with_its_blocks(goal: Goal, needs_of: NeedsOf, order: list[Goal]) -> None:
+    """Append the placing of each block that `goal` needs, and then `goal` itself."""
+    for need, _ in needs_of(goal):
+        if need.kind == "block":
+            _add_with_its_blocks(need, needs_of, order)
+    order.append(goal)
+
+
+def _merge_trips(order: Sequence[Goal], needs_of: NeedsOf) -> list[GoalAmount]:
+    """Give each goal its amount, and leave out a trip for an item if the trip before it can carry its load too."""
+    tasks: list[GoalAmount] = []
+    last_trips: dict[Goal, int] = {}  # for each item, where its latest trip is in `tasks`
+    for position, goal in enumerate(order):
+        if goal.kind != "item":
+            tasks.append(GoalAmount(goal, 1))
+            continue
+
+        load = _used_before_next_trip(goal, order[position + 1 :], needs_of)
+        last_trip = last_trips.get(goal)
+        if last_trip is not None and tasks[last_trip].amount + load <= MAX_HELD:
+            tasks[last_trip] = GoalAmount(goal, tasks[last_trip].amount + load)
+        else:
+            last_trips[goal] = len(tasks)
+            tasks.append(GoalAmount(goal, load))
+
+    return [GoalAmount(goal, min(max(amount, 1), MAX_HELD)) for goal, amount in tasks]
+
+
+def _used_before_next_trip(item: Goal, later_goals: Sequence[Goal], needs_of: NeedsOf) -> int:
+    used = 0
+    for goal in later_goals:
+        if goal == item:
+            break
+        used += dict(needs_of(goal)).get(item, 0)
+    return used
+
+
+def render_module(tasks: Sequence[GoalAmount], walk_toward: str | None, description: str) -> str:
+    """Return the source of a skill module for a plan. Every word that is filled in comes from the menus."""
+    template = JINJA.from_string((TEMPLATES / "module" / "skill.py.jinja").read_text("utf-8"))
+    *earlier_tasks, (goal, _) = tasks
+    return template.render(goal=goal, earlier=earlier_tasks, walk_toward=walk_toward, description=description) + "\n"

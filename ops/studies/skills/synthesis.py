@@ -1,8 +1,11 @@
-"""The loop for one skill: propose, write, validate, repair, try, analyse, refine, train."""
+"""One skill goes through a loop: it is written and checked, trained briefly in a trial, revised, and trained in full.
+
+A module that comes from a file is only checked and trained.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -16,146 +19,204 @@ from ops.job import Job
 from ops.policies.flax_network import Params
 from ops.randomness import generator_for, key_for
 from ops.studies.skills.chain import Chain, chain_of
-from ops.studies.skills.language import Rejected
-from ops.studies.skills.record import Failed, SkillRecord, SuccessTest, Validation
+from ops.studies.skills.language import ModuleRejected
+from ops.studies.skills.record import SkillFailed, SkillRecord, SuccessTest, Validation
 from ops.studies.skills.sandbox import require_sound
 from ops.studies.skills.settings import Authoring, SkillRecipe
-from ops.studies.skills.structured_author import StructuredAuthor, draw
+from ops.studies.skills.structured_author import Chooser, JsonSchema, StructuredAuthor, random_answer
 from ops.studies.skills.trainer import SkillTrainer
-from ops.studies.skills.writer import CodeAuthor, OutOfTokens, Writer, chat_for
+from ops.studies.skills.writer import CodeAuthor, OutOfTokens, Writer, open_writer_chat
 
-START_WORLDS = 8
+_START_WORLDS = 8
 
 
 def first_observations(env: Environment) -> np.ndarray:
-    return JaxVectorEnv(env, [key_for("skill check", world) for world in range(START_WORLDS)]).observations
+    """Return the (worlds, size) first observations of a few fixed worlds, on which modules are tried."""
+    keys = [key_for("skill check", world) for world in range(_START_WORLDS)]
+    return JaxVectorEnv(env, keys).observations
 
 
 class SkillSynthesis:
-    """It is run again from the top after an interruption. Kept replies and saved training make that quick."""
+    """A `SkillSynthesis` takes one skill through the loop, and fills in its `record`.
+
+    Each revision of the module is a *version*, with a trainer of its own. After an interruption the loop is run again
+    from the top, which the kept replies and the saved training make quick.
+    """
 
     def __init__(
-        self, job: Job[SkillRecipe], earlier: Sequence[SkillRecord], known: Sequence[str], experts: Mapping[str, Params]
+        self,
+        job: Job[SkillRecipe],
+        earlier_records: Sequence[SkillRecord],
+        learned_sources: Sequence[str],
+        learned_experts: Mapping[str, Params],
     ) -> None:
-        """`known` holds the sources of the skills that were learned."""
-        self._job, self._earlier, self._known, self._experts = job, earlier, known, experts
+        self._job = job
+        self._earlier_records = earlier_records
+        self._learned_sources = learned_sources
         self._settings = job.recipe.skills
         self._ppo = job.recipe.ppo
         self._layout = layout_of(job.recipe.env.name)
-        self._budget = min(self._settings.steps_per_skill, self._ppo.total_steps - sum(r.steps for r in earlier))
-        self._spent, self._versions = 0, 0  # by the versions before this one
+
+        steps_left_in_study = self._ppo.total_steps - sum(record.steps for record in earlier_records)
+        self._step_budget = min(self._settings.steps_per_skill, steps_left_in_study)
+
+        # These hold what came before the current version.
+        self._version = 0
+        self._past_experts = learned_experts
+        self._past_steps = 0
         self._past_tests: list[SuccessTest] = []
         self._past_curve: list[CurvePoint] = []
+
         self.record = SkillRecord()
-        self.training: SkillTrainer | None = None
+        self.training: SkillTrainer | None = None  # of the current version; None if there is none, or it diverged
 
     @property
     def curve(self) -> list[CurvePoint]:
-        points = self.training.trainer.curve if self.training else []
-        own = [{**p, "step": self._spent + (p["step"] or 0), "version": self._versions} for p in points]
-        return [*self._past_curve, *own]
+        """The training curve covers every version, and its steps count from the skill's start."""
+        curve = list(self._past_curve)
+        if self.training:
+            for point in self.training.trainer.curve:
+                step = self._past_steps + (point["step"] or 0)
+                curve.append({**point, "step": step, "version": self._version})
+        return curve
 
     def run(self) -> None:
+        """Try to learn the skill, unless the study has stopped, and put the outcome in `record`."""
         record = self.record
-        if stopped := next((earlier for earlier in self._earlier if earlier.stops), None):
-            record.reason = f"The loop had stopped. {stopped.reason}"
-        elif self._budget < self._ppo.steps_per_update:
-            record.reason, record.stops = "ppo.total_steps is spent.", True
-        else:
-            try:
-                self._learn()
-                record.status = "learned"
-            except (Failed, Rejected) as failure:
-                record.status = "failed"
-                record.reason = "Its code was rejected: " * isinstance(failure, Rejected) + str(failure)
-                record.stops = self._settings.on_failure == "stop"
-            except OutOfTokens:
-                record.status = "failed" if record.exchanges else "not tried"
-                record.reason, record.stops = "skills.token_budget is spent.", True
+        for earlier in self._earlier_records:
+            if earlier.stops:
+                record.reason = f"The loop had stopped. {earlier.reason}"
+                return
+        if self._step_budget < self._ppo.steps_per_update:
+            record.reason = "ppo.total_steps is spent."
+            record.stops = True
+            return
+
+        try:
+            self._learn()
+            record.status = "learned"
+        except SkillFailed as failure:
+            self._record_failure(str(failure))
+        except ModuleRejected as rejection:
+            self._record_failure(f"Its code was rejected: {rejection}")
+        except OutOfTokens:
+            record.status = "failed" if record.exchanges else "not tried"
+            record.reason = "skills.token_budget is spent."
+            record.stops = True
+
+    def _record_failure(self, reason: str) -> None:
+        self.record.status = "failed"
+        self.record.reason = reason
+        self.record.stops = self._settings.on_failure == "stop"
 
     def _learn(self) -> None:
-        if (source := self._job.recipe.module) is not None:
-            self._begin(self._accept(source))
-        else:
+        source = self._job.recipe.module
+        if source is None:
             self._write_and_try()
-        test = self._train(self._budget)
+        else:
+            self._start_version(self._accept(source))
+
+        test = self._train(self._step_budget)
         target = self._settings.success_state_rate
         if test.success < target:
-            raise Failed(f"It reached {test.success:.0%} in {self.record.steps:,} steps, and needs {target:.0%}.")
+            raise SkillFailed(f"It reached {test.success:.0%} in {self.record.steps:,} steps, and needs {target:.0%}.")
 
     def _write_and_try(self) -> None:
-        settings = self._job.recipe.authoring
-        assert settings
-        author = self._author(settings)
-        self._begin(chain := author.write())
-        trial = self._train(self._spent + settings.trial_steps)
-        for _ in range(settings.refinements):
-            has_room = self._budget - self._spent - trial.step >= self._ppo.steps_per_update
-            if trial.success >= self._settings.success_state_rate or not has_room:
-                break
-            refined = None  # the trial's module stands, unless the author gives another that is sound
-            with suppress(Failed, Rejected, OutOfTokens):
-                refined = author.revise(chain, trial)
-            if refined is None:
-                break
-            self._begin(chain := refined)
-            trial = self._train(self._spent + settings.trial_steps)
-        if trial.success < settings.trial_success:
-            raise Failed(f"Its trial reached {trial.success:.0%}, and needs {settings.trial_success:.0%}.")
+        """Have the skill written, and revised after each trial that falls short. The last trial must show promise."""
+        authoring = self._job.recipe.authoring
+        assert authoring
+        author = self._make_author(authoring)
+        chain = author.write()
+        trial = self._run_trial(chain, authoring.trial_steps)
 
-    def _author(self, settings: Authoring) -> CodeAuthor | StructuredAuthor:
-        recipe, earlier, record = self._job.recipe, self._earlier, self.record
-        if settings.writer is None:
-            generator = generator_for("random skill", recipe.seed, recipe.number)
-            return StructuredAuthor(
-                lambda _, schema, **__: draw(schema, generator), recipe.env.name, earlier, record, self._accept
-            )
-        writer = Writer(
-            settings, chat_for(settings, self._layout, self._job), self._layout, earlier, record, recipe.seed
-        )
-        if settings.form == "code":
-            return CodeAuthor(writer, self._accept)
-        return StructuredAuthor(writer.choose, recipe.env.name, earlier, record, self._accept)
+        for _ in range(authoring.refinements):
+            steps_left = self._step_budget - self._past_steps - trial.step
+            if trial.success >= self._settings.success_state_rate or steps_left < self._ppo.steps_per_update:
+                break
+            try:
+                revised = author.revise(chain, trial)
+            except (SkillFailed, ModuleRejected, OutOfTokens):
+                break  # the trial's module stands, unless the author gives another that is sound
+            if revised is None:
+                break
+            chain = revised
+            trial = self._run_trial(chain, authoring.trial_steps)
+
+        if trial.success < authoring.trial_success:
+            raise SkillFailed(f"Its trial reached {trial.success:.0%}, and needs {authoring.trial_success:.0%}.")
+
+    def _make_author(self, authoring: Authoring) -> CodeAuthor | StructuredAuthor:
+        recipe = self._job.recipe
+        if authoring.writer is None:
+            choose = _random_chooser(generator_for("random skill", recipe.seed, recipe.number))
+        else:
+            chat = open_writer_chat(authoring, self._layout, self._job)
+            writer = Writer(authoring, chat, self._layout, self._earlier_records, self.record, recipe.seed)
+            if authoring.form == "code":
+                return CodeAuthor(writer, self._accept)
+            choose = writer.choose
+        return StructuredAuthor(choose, recipe.env.name, self._earlier_records, self.record, self._accept)
 
     def _accept(self, code: str) -> Chain:
-        """Raises `Rejected`. A module that Craftline rendered needs no trial process."""
+        """Check a module and return its chain, or raise `ModuleRejected`. The record keeps it either way."""
         authoring = self._job.recipe.authoring
+        is_rendered_by_craftline = authoring is not None and authoring.form == "structured"
         try:
-            chain = chain_of(*self._known, code)
-            if not (authoring and authoring.form == "structured"):
+            chain = chain_of(*self._learned_sources, code)
+            if not is_rendered_by_craftline:  # such a module needs no trial process
                 require_sound(chain.sources, self._layout, first_observations(self._env), self._settings)
-        except Rejected as error:
+        except ModuleRejected as error:
             self.record.validations.append(Validation(code=code, error=str(error)))
             raise
         self.record.validations.append(Validation(code=code, error=None))
         return chain
 
-    def _begin(self, chain: Chain) -> None:
-        """A refined skill keeps what its experts have learned."""
+    def _run_trial(self, chain: Chain, trial_steps: int) -> SuccessTest:
+        self._start_version(chain)
+        return self._train(self._past_steps + trial_steps)
+
+    def _start_version(self, chain: Chain) -> None:
+        """Make a trainer for this version of the module. A revised skill keeps what its experts have learned."""
+        record = self.record
         if self.training:
-            self._experts, self._past_curve, self._past_tests = self.training.experts, self.curve, self.record.tests
-            self._spent, self._versions = self.record.steps, self._versions + 1
-        self.training = SkillTrainer(self._job, self._env, chain, self._experts, self._versions)
-        record, module = self.record, chain.module
+            self._past_curve = self.curve  # first, since it reads the others
+            self._past_experts = self.training.experts
+            self._past_tests = record.tests
+            self._past_steps = record.steps
+            self._version += 1
+        self.training = SkillTrainer(self._job, self._env, chain, self._past_experts, self._version)
+
+        module = chain.module
         record.name = module.name
         record.description = module.description
         record.tasks = chain.labels
         record.defines = [name for name in chain.experts if chain.definitions[name].module is module]
         record.uses = [name for name in chain.experts if name not in record.defines]
 
-    def _train(self, until: int) -> SuccessTest:
-        """`until` counts from the skill's start, and the test's step from this version's."""
+    def _train(self, last_step: int) -> SuccessTest:
+        """Train the current version until it passes a test, or reaches `last_step`, and return the deciding test.
+
+        `last_step` counts from the skill's start, but the step of the returned test counts from this version's.
+        """
         training = self.training
         assert training
         try:
-            return training.train(min(until, self._budget) - self._spent)
+            return training.train(min(last_step, self._step_budget) - self._past_steps)
         except Diverged:
             self.training = None
-            raise Failed("PPO's loss was not finite. Check its rewards, or lower ppo.learning_rate.") from None
+            raise SkillFailed("PPO's loss was not finite. Check its rewards, or lower ppo.learning_rate.") from None
         finally:
-            own = [test.model_copy(update={"step": self._spent + test.step}) for test in training.tests]
-            self.record.steps, self.record.tests = self._spent + training.steps, [*self._past_tests, *own]
+            tests = [test.model_copy(update={"step": self._past_steps + test.step}) for test in training.tests]
+            self.record.tests = [*self._past_tests, *tests]
+            self.record.steps = self._past_steps + training.steps
 
     @functools.cached_property
     def _env(self) -> Environment:
         return load_environment(self._job.recipe.env, self._job.locations, self._job.execution.device)
+
+
+def _random_chooser(generator: np.random.Generator) -> Chooser:
+    def choose(purpose: str, schema: JsonSchema, **variables: Any) -> Any:
+        return random_answer(schema, generator)
+
+    return choose

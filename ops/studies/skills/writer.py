@@ -1,4 +1,4 @@
-"""Putting one skill's questions to the model, within the budget of tokens."""
+"""The `Writer` puts one skill's questions to a chat model, and the `CodeAuthor` uses it to get a module as code."""
 
 import json
 import re
@@ -15,109 +15,152 @@ from ops.llm.chat.backends import CachedChatModel
 from ops.llm.text.template import JINJA
 from ops.randomness import key_for
 from ops.studies.skills.chain import Chain
-from ops.studies.skills.language import Rejected
-from ops.studies.skills.record import Exchange, Failed, SkillRecord, SuccessTest
+from ops.studies.skills.language import ModuleRejected
+from ops.studies.skills.library import TEMPLATES_FIELD
+from ops.studies.skills.record import Exchange, SkillFailed, SkillRecord, SuccessTest
 from ops.studies.skills.settings import Authoring
 from ops.studies.skills.state import out_of_sight, real_things, value_names
 from resources.errors import BadInput, one_line
 from resources.models.chat_model import Question
 
-_IN_CODE = ("write", "repair", "refine")  # their replies may be four times as long as the others'
+_ANSWERED_IN_CODE = ("write", "repair", "refine")  # their replies may be four times as long as the others'
 
 
 class OutOfTokens(Exception):
-    pass
+    """The study has spent `skills.token_budget`, so the model is asked nothing more."""
 
 
 @dataclass(frozen=True)
 class Writer:
+    """A `Writer` asks the model about one skill, within the study's budget of tokens, and records each exchange."""
+
     settings: Authoring
     chat: CachedChatModel
     layout: Layout
-    earlier: Sequence[SkillRecord]
-    record: SkillRecord  # each exchange is added to it
+    earlier_records: Sequence[SkillRecord]
+    record: SkillRecord  # of this skill; each exchange is added to it
     seed: int
 
-    def ask(self, purpose: str, schema: dict[str, Any] | None = None, **about: Any) -> str:
-        """Raises `OutOfTokens` once the budget is spent. The last reply can go over it."""
-        assert self.settings.writer
-        if sum(record.tokens for record in (*self.earlier, self.record)) >= self.settings.token_budget:
-            raise OutOfTokens
-        prompt = compose(self.settings.templates, purpose, self.layout, self.earlier, about)
-        # A seed for each place in the run, so that the same failure twice can get two different repairs.
-        place = [len(self.earlier), len(self.record.exchanges)]
-        if schema:  # but a goal is stated many times, and only a failure is a reason to think again
-            place = [sum(record.status == "failed" for record in self.earlier)]
-        seed = int(key_for("skill writer", self.seed, *place)[0]) >> 1
-        longest = max(self.settings.writer.max_tokens // (1 if purpose in _IN_CODE else 4), 1)
-        [reply] = self.chat.ask([Question(prompt, seed, longest, schema=schema)])
-        self.record.exchanges.append(Exchange(purpose=purpose, prompt=prompt, reply=reply.text, tokens=reply.tokens))
-        return without_thinking(reply.text)
+    def ask(self, purpose: str, schema: dict[str, Any] | None = None, **variables: Any) -> str:
+        """Ask the question whose template is named `purpose`, and return the reply without the model's thinking.
 
-    def choose(self, purpose: str, schema: dict[str, Any], **about: Any) -> Any:
-        reply = self.ask(purpose, schema, **about)
+        It raises `OutOfTokens` once the budget is spent. The last reply can go over the budget.
+        """
+        assert self.settings.writer
+        spent_tokens = sum(record.tokens for record in (*self.earlier_records, self.record))
+        if spent_tokens >= self.settings.token_budget:
+            raise OutOfTokens
+
+        prompt = render_prompt(self.settings.templates, purpose, self.layout, self.earlier_records, variables)
+        max_tokens = self.settings.writer.max_tokens
+        if purpose not in _ANSWERED_IN_CODE:
+            max_tokens = max(max_tokens // 4, 1)
+        seed = self._next_seed(is_from_menus=bool(schema))
+
+        [reply] = self.chat.ask([Question(prompt, seed, max_tokens, schema=schema)])
+        self.record.exchanges.append(Exchange(purpose=purpose, prompt=prompt, reply=reply.text, tokens=reply.tokens))
+        return _without_thinking(reply.text)
+
+    def choose(self, purpose: str, schema: dict[str, Any], **variables: Any) -> Any:
+        """Ask a question whose answer is JSON, and raise `SkillFailed` unless the answer fits `schema`."""
+        reply = self.ask(purpose, schema, **variables)
         try:
-            jsonschema.validate(answer := json.loads(reply), schema)
+            answer = json.loads(reply)
+            jsonschema.validate(answer, schema)
         except (ValueError, jsonschema.ValidationError):
             fix = "Raise skills.writer.max_tokens, or use an endpoint that follows a JSON schema."
-            raise Failed(f"Its reply to {purpose} was not from the menus. {fix}") from None
+            raise SkillFailed(f"Its reply to {purpose} was not from the menus. {fix}") from None
         return answer
 
+    def _next_seed(self, *, is_from_menus: bool) -> int:
+        """Return the sampling seed of the next question."""
+        if is_from_menus:
+            # A goal is stated many times, and only a failure is a reason to think again.
+            failures = [record for record in self.earlier_records if record.status == "failed"]
+            key = key_for("skill writer", self.seed, len(failures))
+        else:
+            # Each place in the run has its own seed, so that the same fault twice can get two different repairs.
+            key = key_for("skill writer", self.seed, len(self.earlier_records), len(self.record.exchanges))
+        return int(key[0]) >> 1  # 31 bits
 
-def chat_for(settings: Authoring, layout: Layout, job: Job[Any] | Trial[Any]) -> CachedChatModel:
+
+def open_writer_chat(settings: Authoring, layout: Layout, job: Job[Any] | Trial[Any]) -> CachedChatModel:
+    """Return the writer's chat model, whose replies are kept in the home."""
     assert settings.writer
-    opening = compose(settings.templates, "examples", layout, [], {}) if settings.form == "structured" else ""
-    return CachedChatModel("writer", settings.writer, job.locations, job.execution, job.store.replies, opening)
+    shared_opening = ""
+    if settings.form == "structured":
+        shared_opening = render_prompt(settings.templates, "examples", layout, [], {})
+    return CachedChatModel("writer", settings.writer, job.locations, job.execution, job.store.replies, shared_opening)
 
 
-def compose(
-    templates: Mapping[str, str], purpose: str, layout: Layout, earlier: Sequence[SkillRecord], about: Mapping[str, Any]
+def render_prompt(
+    templates: Mapping[str, str],
+    purpose: str,
+    layout: Layout,
+    earlier_records: Sequence[SkillRecord],
+    variables: Mapping[str, Any],
 ) -> str:
-    variables: dict[str, Any] = {
-        "skills": [record for record in earlier if record.name],
+    """Fill in the template named `purpose` with the skills so far, the game's names, and `variables`."""
+    common_variables: dict[str, Any] = {
+        "skills": [record for record in earlier_records if record.name],
         "values": value_names(layout),
         "things": real_things(layout),
         "out_of_sight": out_of_sight(layout),
     }
     try:
-        template = JINJA.overlay(loader=jinja2.DictLoader(templates), cache_size=0).get_template(f"{purpose}.jinja")
-        return template.render(**variables, **about)
+        environment = JINJA.overlay(loader=jinja2.DictLoader(templates), cache_size=0)
+        return environment.get_template(f"{purpose}.jinja").render(**common_variables, **variables)
     except Exception as error:
-        field = "skills.templates"
-        raise BadInput(f"{field}: {purpose}.jinja fails ({one_line(error)}). Fix it.", field=field) from error
+        problem = f"{purpose}.jinja fails ({one_line(error)}). Fix it."
+        raise BadInput(f"{TEMPLATES_FIELD}: {problem}", field=TEMPLATES_FIELD) from error
 
 
-def without_thinking(reply: str) -> str:
+def _without_thinking(reply: str) -> str:
     return reply.rpartition("</think>")[2].strip()
-
-
-# Writing a skill as free-form code, for a model that is large enough.
 
 
 @dataclass(frozen=True)
 class CodeAuthor:
+    """A `CodeAuthor` has the model write a skill's module as free-form code, which takes a large enough model."""
+
     writer: Writer
-    accept: Callable[[str], Chain]
+    accept: Callable[[str], Chain]  # checks a module's source, and may raise `ModuleRejected`
 
     def write(self) -> Chain:
-        return self._repaired(code_in(self.writer.ask("write", proposal=self.writer.ask("propose"))))
+        """Have the model propose the next skill and write its module, and return that module's chain."""
+        proposal = self.writer.ask("propose")
+        reply = self.writer.ask("write", proposal=proposal)
+        return self._accept_with_repairs(extract_code(reply))
 
     def revise(self, chain: Chain, trial: SuccessTest) -> Chain | None:
+        """Show the model how the trial went, and return its corrected chain, or None if it keeps the module."""
         code = chain.module.source
         analysis = self.writer.ask("analyse", code=code, episodes=trial.words, facts=trial.facts)
         reply = self.writer.ask("refine", code=code, analysis=analysis)
-        return None if "TASKS" not in reply or code_in(reply) == code else self._repaired(code_in(reply))
 
-    def _repaired(self, code: str) -> Chain:
+        new_code = extract_code(reply)
+        if "TASKS" not in reply or new_code == code:
+            return None
+        return self._accept_with_repairs(new_code)
+
+    def _accept_with_repairs(self, code: str) -> Chain:
+        """Send rejected code back to the model with its error, up to `skills.retries` times."""
         for _ in range(self.writer.settings.retries):
             try:
                 return self.accept(code)
-            except Rejected as error:
-                code = code_in(self.writer.ask("repair", code=code, error=str(error)))
+            except ModuleRejected as error:
+                code = extract_code(self.writer.ask("repair", code=code, error=str(error)))
         return self.accept(code)
 
 
-def code_in(reply: str) -> str:
-    """The last fenced block that has TASKS, or else the last one, or else the whole reply."""
-    blocks = re.findall(r"```[^\n`]*\n(.*?)(?:```|\Z)", reply, re.DOTALL) or [reply]
-    return ([block for block in blocks if "TASKS" in block] or blocks)[-1].strip() + "\n"
+def extract_code(reply: str) -> str:
+    """Return the reply's last fenced block that has TASKS, or else its last block, or else the whole reply."""
+    blocks = re.findall(r"```[^\n`]*\n(.*?)(?:```|\Z)", reply, re.DOTALL)
+    blocks_with_tasks = [block for block in blocks if "TASKS" in block]
+    if blocks_with_tasks:
+        code = blocks_with_tasks[-1]
+    elif blocks:
+        code = blocks[-1]
+    else:
+        code = reply
+    return code.strip() + "\n"

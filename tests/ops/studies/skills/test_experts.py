@@ -8,7 +8,7 @@ from ops.algorithms.ppo.rollout import Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import key_for
-from ops.studies.skills.experts import Experts, ExpertsUpdate, by_task
+from ops.studies.skills.experts import Experts, ExpertsUpdate, split_by_task
 
 EXPERT = ActorCritic(action_count=3, width=8, depth=1)
 EXPERTS = Experts(EXPERT, ("a", "b", "a", "c"))
@@ -39,7 +39,7 @@ def test_each_world_gets_its_own_experts_answer(positions):
 
 def test_an_expert_is_not_credited_with_the_next_tasks_reward():
     rollout = rollout_at([[0], [0], [1], [1], [1]], jnp.array([[0.0], [1], [0], [100]]))
-    assert estimate_advantages(by_task(rollout), 1, 1).ravel().tolist() == [1, 1, 100, 100]
+    assert estimate_advantages(split_by_task(rollout), 1, 1).ravel().tolist() == [1, 1, 100, 100]
     assert estimate_advantages(rollout, 1, 1).ravel().tolist() == [101, 101, 100, 100]
 
 

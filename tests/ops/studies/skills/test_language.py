@@ -14,14 +14,14 @@ from ops.envs.settings import CLASSIC, FULL, EnvSettings
 from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.language import Rejected
+from ops.studies.skills.language import ModuleRejected
 from ops.studies.skills.library import TEMPLATES, read_library
 from ops.studies.skills.progress import judge_task
 from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import Limits
-from ops.studies.skills.state import State, out_of_sight
+from ops.studies.skills.state import ObservedState, out_of_sight
 from ops.studies.skills.trial_process import sample_observations
-from ops.studies.skills.writer import code_in
+from ops.studies.skills.writer import extract_code
 from pipeline import BadInput, load_experiment
 
 TASKS = 'TASKS = [Task("chop", done=done, reward=reward)]'
@@ -106,7 +106,7 @@ def starts(game=CLASSIC):
 @pytest.mark.parametrize(("source", "message"), FORBIDDEN, ids=[message for _, message in FORBIDDEN])
 def test_a_forbidden_module_is_rejected_with_a_reason_and_no_side_effect(source, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(Rejected, match=re.escape(message)):
+    with pytest.raises(ModuleRejected, match=re.escape(message)):
         chain_of(source)
     assert list(tmp_path.iterdir()) == []
 
@@ -114,7 +114,7 @@ def test_a_forbidden_module_is_rejected_with_a_reason_and_no_side_effect(source,
 @pytest.mark.slow
 def test_the_trial_process_rejects_wrong_types_and_rewards_and_accepts_the_shipped_modules():
     library = [module.source for _, module in read_library(["classic"])]
-    example = code_in((TEMPLATES / "interface.jinja").read_text())
+    example = extract_code((TEMPLATES / "interface.jinja").read_text())
     chains = [*((source,) for source, _ in UNSOUND), (module(),), (example,), tuple(library)]
     faults = find_faults(chains, layout_of(CLASSIC), starts(), Limits())
     assert [message for (_, message), fault in zip(UNSOUND, faults, strict=False) if message not in (fault or "")] == []
@@ -163,7 +163,7 @@ def test_the_interpreter_agrees_with_python(body):
 def test_a_state_says_what_the_decoder_does(game):
     layout, ahead = layout_of(game), {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
     for observation, scene in zip(starts(game), describe(starts(game), layout), strict=True):
-        state, told = State(layout, observation), scene.as_json()
+        state, told = ObservedState(layout, observation), scene.as_json()
         assert {name: state.value(name) for name in told["inventory"]} == told["inventory"]
         assert state.value("health") == pytest.approx(told["status"]["health"])
         for thing in ("tree", "grass", "water", "diamond"):
@@ -184,7 +184,8 @@ def test_the_full_games_modules_are_sound():
 
 
 def test_a_users_faulty_file_is_refused_with_its_line_before_anything_runs(tmp_path, cli):
-    (path := tmp_path / "my skill.py").write_text(module(top="import os"))
+    path = tmp_path / "my skill.py"
+    path.write_text(module(top="import os"))
     with pytest.raises(BadInput, match=r"my skill\.py, line 1: Imports"):
         load_experiment("skills-demo", {"skills.modules": path})
     path.write_text(module("return after.wod"))

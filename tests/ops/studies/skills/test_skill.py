@@ -144,7 +144,8 @@ def test_a_skill_policy_plays_trajectories_for_the_main_graph(loop, tmp_path):
     assert built["report"].read_json("summary.json")["references"]["skills"]["achievements"]["place_table"] > 0.55
     policy = load_policy(loop[2][2].path)
     for episode in open_trajectories(built["trajectories[0]"].path).episodes():
-        log_probs = (logits := policy.logits(episode.observations[:-1])) - np.log(np.exp(logits).sum(1, keepdims=True))
+        logits = policy.logits(episode.observations[:-1])
+        log_probs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
         np.testing.assert_allclose(log_probs[np.arange(len(logits)), episode.actions], episode.log_probs, atol=1e-4)
 
 

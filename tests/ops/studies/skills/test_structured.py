@@ -14,11 +14,18 @@ from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import CLASSIC, FULL
 from ops.studies.skills.chain import chain_of
 from ops.studies.skills.library import read_library, read_templates
-from ops.studies.skills.record import Failed, SkillRecord, Statement, SuccessTest
+from ops.studies.skills.record import SkillFailed, SkillRecord, Statement, SuccessTest
 from ops.studies.skills.sandbox import find_faults
 from ops.studies.skills.settings import Limits
-from ops.studies.skills.structured_author import MOST_HELD, StructuredAuthor, draw, goals_of, plan, render
-from ops.studies.skills.writer import compose
+from ops.studies.skills.structured_author import (
+    MAX_HELD,
+    StructuredAuthor,
+    goals_of,
+    plan_tasks,
+    random_answer,
+    render_module,
+)
+from ops.studies.skills.writer import render_prompt
 from pipeline import load_experiment
 from tests.chat import chat_endpoint
 from tests.helpers import build
@@ -39,24 +46,26 @@ RECIPES = {
 
 
 def planned(thing, recipes=RECIPES):
-    return plan(THINGS[thing], lambda goal: [(THINGS[need], n) for need, n in recipes[goal.thing].items()])
+    return plan_tasks(THINGS[thing], lambda goal: [(THINGS[need], n) for need, n in recipes[goal.thing].items()])
 
 
 @pytest.mark.parametrize("wood_for_a_table", [2, 5])
 @pytest.mark.parametrize("thing", RECIPES)
 def test_a_plan_can_be_carried_out_by_the_recipes_and_leaves_nothing_over(thing, wood_for_a_table):
     recipes, held, beside = RECIPES | {"crafting_table": {"wood": wood_for_a_table}}, Counter(), set()
-    for goal, count in (steps := planned(thing, recipes)):
+    steps = planned(thing, recipes)
+    for goal, count in steps:
         for need, amount in recipes[goal.thing].items():
             assert need in beside if THINGS[need].kind == "block" else held[need] >= amount, (goal, need)
-            held[need] -= amount * (THINGS[need].kind == "item")
+            if THINGS[need].kind == "item":
+                held[need] -= amount
         if goal.kind == "item":
             held[goal.thing], beside = max(count, held[goal.thing]), set()
         elif goal.kind == "tool":
             held[goal.thing] += 1
         else:
             beside.add(goal.thing)
-        assert max(held.values(), default=0) <= MOST_HELD
+        assert max(held.values(), default=0) <= MAX_HELD
     assert steps[-1][0].thing == thing
     assert {name for name in +held if THINGS[name].kind == "item"} <= {thing}
     assert all(held[name] <= 1 for name in held if THINGS[name].kind == "tool")
@@ -71,7 +80,7 @@ def test_the_planners_stone_pickaxe_is_the_shipped_one():
 @pytest.mark.parametrize("game", [CLASSIC, FULL])
 def test_every_goals_module_passes_the_checks_that_free_code_must(game):
     layout, goals = layout_of(game), goals_of(game)
-    modules = [(render([(goal, 1)], "tree" if n % 2 else None, "A goal."),) for n, goal in enumerate(goals)]
+    modules = [(render_module([(goal, 1)], "tree" if n % 2 else None, "A goal."),) for n, goal in enumerate(goals)]
     assert find_faults(modules, layout, np.zeros((1, layout.size), np.float32), Limits()) == [None] * len(goals)
 
 
@@ -79,7 +88,7 @@ def test_every_goals_module_passes_the_checks_that_free_code_must(game):
 def test_the_manual_has_a_rule_for_every_goal_and_the_examples_name_nothing_of_the_game(game):
     templates, goals = read_templates(None, game, "structured"), goals_of(game)
     for goal in goals:
-        asked = compose(templates, "state", layout_of(game), [], {"goal": goal.name})
+        asked = render_prompt(templates, "state", layout_of(game), [], {"goal": goal.name})
         assert goal.thing in asked.rpartition("Rule: ")[2]
     assert not {goal.thing for goal in goals} & set(re.findall(r"\w+", templates["examples.jinja"]))
 
@@ -95,7 +104,8 @@ def author_with(earlier, *answers):
 
     def choose(purpose, schema, **about):
         asked.append((purpose, schema, about))
-        jsonschema.validate(answer := next(given), schema)
+        answer = next(given)
+        jsonschema.validate(answer, schema)
         return answer
 
     return StructuredAuthor(choose, CLASSIC, earlier, SkillRecord(), str), asked
@@ -123,7 +133,7 @@ def test_a_skill_from_a_file_is_stated_when_a_plan_needs_it():
 def test_a_failed_goal_is_off_the_menu_until_something_else_is_learned():
     failed = SkillRecord(status="failed", name="place_table")
     author, asked = author_with([learned("wood"), failed], {"goal": "make_wood_sword"}, needs("crafting_table"))
-    with pytest.raises(Failed, match="needs crafting_table, which has just failed"):
+    with pytest.raises(SkillFailed, match="needs crafting_table, which has just failed"):
         author.write()
     assert "place_table" not in asked[0][2]["goals"]
     assert "place_table" in author_with([failed, learned("wood")], {"goal": "place_table"}, needs())[0].write()
@@ -132,7 +142,7 @@ def test_a_failed_goal_is_off_the_menu_until_something_else_is_learned():
 @pytest.mark.parametrize(("used_up", "is_asked"), [({"wood": 1}, False), ({"wood": 2}, True), (None, True)])
 def test_a_statement_is_put_back_only_if_the_trial_did_not_bear_it_out(used_up, is_asked):
     author, _ = author_with([learned("wood")], {"goal": "place_table"}, needs("1 wood"), needs("2 wood"))
-    chain = chain_of(render(planned("wood"), None, "Wood."), author.write())
+    chain = chain_of(render_module(planned("wood"), None, "Wood."), author.write())
     revised = author.revise(chain, SuccessTest(step=1, rates=[0.1], words="", used_up=used_up))
     assert "n=2" in revised if is_asked else revised is None
 
@@ -141,7 +151,7 @@ def test_a_statement_is_put_back_only_if_the_trial_did_not_bear_it_out(used_up, 
 def test_correcting_a_count_keeps_the_block_that_a_success_stood_beside(used_up, keeps_the_table):
     answers = ({"goal": "make_wood_sword"}, needs("4 wood", "crafting_table"), needs("1 wood"))
     author, _ = author_with([learned("wood"), learned("crafting_table")], *answers)
-    known = [render(planned(thing), None, "Known.") for thing in ("wood", "crafting_table")]
+    known = [render_module(planned(thing), None, "Known.") for thing in ("wood", "crafting_table")]
     revised = author.revise(chain_of(*known, author.write()), SuccessTest(step=1, rates=[0], words="", used_up=used_up))
     assert ('Task("place_table")' in revised) == keeps_the_table
     assert ("n=3" in revised) == keeps_the_table
@@ -153,8 +163,8 @@ def test_random_choices_fit_the_models_menus_and_cover_them_evenly():
     generator = np.random.default_rng(0)
     for _, schema, _ in asked:
         for _ in range(20):
-            jsonschema.validate(draw(schema, generator), schema)
-    counts = Counter(draw(asked[0][1], generator)["goal"] for _ in range(3000))
+            jsonschema.validate(random_answer(schema, generator), schema)
+    counts = Counter(random_answer(asked[0][1], generator)["goal"] for _ in range(3000))
     assert len(counts) == len(THINGS) == 15
     assert max(counts.values()) < 1.5 * min(counts.values())
 
