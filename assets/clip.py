@@ -1,4 +1,7 @@
-"""The CLIP-PPO study. A partition is `arm/seed`."""
+"""The CLIP-PPO study's assets are declared here, with their partitions, recipes and inputs.
+
+A partition is an arm and a training seed, as in `lambda_0.1/2`.
+"""
 
 from collections.abc import Iterator
 
@@ -25,74 +28,96 @@ from ops.studies.clip.settings import (
 )
 
 
-def _policies(experiment: Experiment) -> list[str]:
-    clip = experiment.section(ClipSettings)
-    return [f"{arm}/{seed}" for arm in clip.arms for seed in clip.seeds]
+def _policy_partitions(experiment: Experiment) -> list[str]:
+    settings = experiment.section(ClipSettings)
+    return [f"{arm}/{seed}" for arm in settings.arms for seed in settings.seeds]
 
 
-def _with_levels(pinned: Pinned) -> ClipSettings:
-    """Only Procgen has any."""
-    clip = pinned.experiment.section(ClipSettings)
-    return clip if family_of(pinned.env.name) == "procgen" else clip.without("training_levels", "unseen_levels")
+def _settings_for_game(pinned: Pinned) -> ClipSettings:
+    """Return the `clip` section. Only Procgen has levels, so for other games their keys are put at their defaults."""
+    settings = pinned.experiment.section(ClipSettings)
+    if family_of(pinned.env.name) == "procgen":
+        return settings
+    return settings.without("training_levels", "unseen_levels")
 
 
-def _frames(pinned: Pinned) -> Frames:
-    return Frames.part_of(_with_levels(pinned))
-
-
-def _encoder(pinned: Pinned) -> EncoderSettings:
+def _pinned_encoder(pinned: Pinned) -> EncoderSettings:
     encoder = pinned.experiment.section(ClipSettings).encoder
     name, model = pinned.resolve("clip.encoder", encoder.model, encoder.revision)
     return EncoderSettings(model=name, revision=model.revision)
 
 
-def _policy(pinned: Pinned, partition: Partition) -> ClipRecipe:
-    clip, arm = pinned.experiment.section(ClipSettings), player_of(partition)
+def _policy_recipe(pinned: Pinned, partition: Partition) -> ClipRecipe:
+    recipe = _recipe_from_scratch(pinned, partition)
+    resumed_file = pinned.experiment.section(ClipSettings).resume
+    if not resumed_file:
+        return recipe
+
+    name = pin_resumed(resumed_file, recipe)
+    pinned.locations[name] = resumed_file
+    return recipe.model_copy(update={"resume": name})
+
+
+def _recipe_from_scratch(pinned: Pinned, partition: Partition) -> ClipRecipe:
+    """Return a policy's recipe, without the settings that have no effect on its arm."""
+    settings = _settings_for_game(pinned)
+    arm = player_of(partition)
+    has_alignment_loss = weight_of(arm) > 0
+    uses_encoder = has_alignment_loss or arm == "frozen_clip"
+
     ppo = UpdateSettings.part_of(pinned.experiment.ppo).without("resets", "reset_ratio")
+    if arm == "rainbow":
+        ppo = ppo.only_steps("gamma")
+    disturbance = settings.training
+    if not disturbance.kinds:
+        disturbance = disturbance.without("severity")
+
     return ClipRecipe(
         env=pinned.env,
         arm=arm,
         training_seed=seed_of(partition),
-        ppo=ppo.only_steps("gamma") if arm == "rainbow" else ppo,
-        frames=_frames(pinned),
-        training=clip.training if clip.training.kinds else clip.training.without("severity"),
-        clip_rewards=clip.clip_rewards,
-        alignment=Alignment.part_of(clip) if weight_of(arm) else None,
-        encoder=_encoder(pinned) if weight_of(arm) or arm == "frozen_clip" else None,
-        ppg=clip.ppg if arm == "ppg" else None,
-        rainbow=clip.rainbow if arm == "rainbow" else None,
+        ppo=ppo,
+        frames=Frames.part_of(settings),
+        training=disturbance,
+        clip_rewards=settings.clip_rewards,
+        alignment=Alignment.part_of(settings) if has_alignment_loss else None,
+        encoder=_pinned_encoder(pinned) if uses_encoder else None,
+        ppg=settings.ppg if arm == "ppg" else None,
+        rainbow=settings.rainbow if arm == "rainbow" else None,
         resume=None,
     )
 
 
-def _resumed(pinned: Pinned, partition: Partition) -> ClipRecipe:
-    recipe = _policy(pinned, partition)
-    if file := pinned.experiment.section(ClipSettings).resume:
-        pinned.locations[name := pin_resumed(file, recipe)] = file
-        return recipe.model_copy(update={"resume": name})
-    return recipe
-
-
-def _states(pinned: Pinned, _: Partition) -> StatesRecipe:
-    clip = _with_levels(pinned)
+def _states_recipe(pinned: Pinned, _: Partition) -> StatesRecipe:
+    settings = _settings_for_game(pinned)
     return StatesRecipe.part_of(
-        clip, env=pinned.env, frames=_frames(pinned), alignment=Targets.part_of(clip), encoder=_encoder(pinned)
+        settings,
+        env=pinned.env,
+        frames=Frames.part_of(settings),
+        alignment=Targets.part_of(settings),
+        encoder=_pinned_encoder(pinned),
     )
 
 
-def _evaluation(pinned: Pinned, _: Partition) -> RobustnessRecipe:
-    worlds = EvaluationSettings.part_of(pinned.experiment.evaluation)
-    return RobustnessRecipe.part_of(_with_levels(pinned), env=pinned.env, evaluation=worlds)
+def _evaluation_recipe(pinned: Pinned, _: Partition) -> RobustnessRecipe:
+    evaluation = EvaluationSettings.part_of(pinned.experiment.evaluation)
+    return RobustnessRecipe.part_of(_settings_for_game(pinned), env=pinned.env, evaluation=evaluation)
 
 
-def _checkpoint_bytes(of: Sizing) -> int:
-    """Each snapshot comes with its optimiser."""
-    weights = 4 * (80_000 + 512 * 64 * (of.settings["frames"]["frame_size"] // 8 - 3) ** 2)
-    return 2 * 4 * min(of.experiment.ppo.snapshots, of.experiment.ppo.updates) * weights
+def _checkpoint_bytes(sizing: Sizing) -> int:
+    """Estimate a `clip_policy`'s size. Each snapshot comes with its optimiser."""
+    feature_map_side = sizing.settings["frames"]["frame_size"] // 8 - 3
+    parameters = 80_000 + 512 * 64 * feature_map_side**2  # the convolutions, and the dense layer after them
+    weight_bytes = 4 * parameters
+    snapshot_bytes = 4 * weight_bytes  # the weights, and for resuming those again with Adam's two moments
+    snapshots = min(sizing.experiment.ppo.snapshots, sizing.experiment.ppo.updates)
+    return 2 * snapshots * snapshot_bytes
 
 
 def _clashes(experiment: Experiment) -> Iterator[Clash]:
-    if experiment.section(ClipSettings).target == "text" and not has_descriptions(game := experiment.env.name):
+    """Yield the settings that the study can't be run with."""
+    game = experiment.env.name
+    if experiment.section(ClipSettings).target == "text" and not has_descriptions(game):
         yield Clash(
             f"{game} has no descriptions to align to. Set clip.target to image. Those that have are MiniGrid's, "
             f"Craftax's, {', '.join(DESCRIBED_ATARI)}.",
@@ -108,8 +133,8 @@ _ASSETS = (
         op="ops.studies.clip.clip_policy",
         plays="frames",
         recipe_type=ClipRecipe,
-        recipe=_resumed,
-        partitions=_policies,
+        recipe=_policy_recipe,
+        partitions=_policy_partitions,
         size=_checkpoint_bytes,
         scales_with=("ppo.total_steps",),
         preflight="ops.studies.clip.clip_policy:try_out",
@@ -123,8 +148,8 @@ _ASSETS = (
         plays="frames",
         code_version=2,
         recipe_type=RobustnessRecipe,
-        recipe=_evaluation,
-        partitions=_policies,
+        recipe=_evaluation_recipe,
+        partitions=_policy_partitions,
         inputs=(Edge("clip_policy", same_partition=True),),
         episodes_file=EPISODES,
         results="ops.studies.clip.clip_evaluation:clean_results",
@@ -136,14 +161,14 @@ _ASSETS = (
         plays="frames",
         code_version=2,
         recipe_type=StatesRecipe,
-        recipe=_states,
+        recipe=_states_recipe,
         preflight="ops.studies.clip.clip_states:try_out",
     ),
     AssetKind(
         name="clip_latents",
         description="A policy's latents on those states: what they retrieve, and what a linear probe reads.",
         op="ops.studies.clip.clip_latents",
-        partitions=_policies,
+        partitions=_policy_partitions,
         inputs=(Edge("clip_policy", same_partition=True), Edge("clip_states")),
     ),
     AssetKind(

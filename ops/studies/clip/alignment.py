@@ -1,4 +1,4 @@
-"""The alignment loss, and the targets that it needs."""
+"""The alignment loss pulls a policy's latent towards a target, which is the encoder's embedding of the true state."""
 
 import math
 import zlib
@@ -11,61 +11,89 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.policies.flax_network import Outputs
-from ops.studies.clip.embedding import Embedder, Item, key_of
+from ops.studies.clip.embedding import Embedder, TextOrFrame, content_hash
 from ops.studies.clip.envs import DisturbedEnv
 from ops.studies.clip.settings import Targets
 
-MAX_SCALE = 100
-
-
-class Target(NamedTuple):
-    embeddings: jax.Array  # (..., width), of length 1
-    groups: jax.Array  # equal where the description, or the frame, is
-    is_used: jax.Array  # false for a held-out frame
+_MAX_LOGIT_SCALE = 100
 
 
 class TrueState(NamedTuple):
-    item: Item
-    is_held_out: bool
+    """A `TrueState` is what the encoder is shown of one world at one step, whatever disturbs the agent's view."""
+
+    content: TextOrFrame  # the state's description, or its clean frame
+    is_held_out: bool  # from the loss
+
+
+class AlignmentTargets(NamedTuple):
+    """`AlignmentTargets` have a row for each of N states. `clip_states` stores them under these names."""
+
+    embeddings: jax.Array  # (N, width), each of length 1
+    groups: jax.Array  # (N,), equal where the description, or the frame, is
+    is_used: jax.Array  # (N,), false for a held-out frame
 
 
 def true_states(envs: DisturbedEnv, slots: np.ndarray, settings: Targets) -> list[TrueState]:
-    frames = [envs.clean[slot] for slot in slots.tolist()]
-    items: Sequence[Item] = frames if settings.target == "image" else [own.text for own in envs.describe(slots)]
-    chances = [zlib.crc32(frame.tobytes()) / 2**32 for frame in frames]
-    return [TrueState(item, chance < settings.held_out_share) for item, chance in zip(items, chances, strict=True)]
+    """Return the current state of the world in each slot."""
+    frames = [envs.clean_frames[slot] for slot in slots.tolist()]
+    contents: Sequence[TextOrFrame] = frames
+    if settings.target == "text":
+        contents = [description.text for description in envs.describe(slots)]
+    return [
+        TrueState(content, _is_held_out(frame, settings.held_out_share))
+        for content, frame in zip(contents, frames, strict=True)
+    ]
 
 
-def targets_of(states: Sequence[TrueState], embedder: Embedder) -> Target:
-    items, held_out = zip(*states, strict=True)
-    groups = np.unique(list(map(key_of, items)), return_inverse=True)[1]
-    return Target(*jax.device_put((embedder.embed(items), groups, ~np.array(held_out))))
+def _is_held_out(frame: np.ndarray, held_out_share: float) -> bool:
+    """Decide by the frame's hash, so that every arm and seed holds out the same frames."""
+    return zlib.crc32(frame.tobytes()) / 2**32 < held_out_share
 
 
-def permuted(target: Target, generator: np.random.Generator) -> Target:
-    """The same rows of targets, dealt at random among the frames that the loss uses.
+def embed_states(states: Sequence[TrueState], embedder: Embedder) -> AlignmentTargets:
+    """Return the targets of these states, on the device."""
+    contents = [state.content for state in states]
+    _, groups = np.unique([content_hash(content) for content in contents], return_inverse=True)
+    is_used = np.array([not state.is_held_out for state in states])
+    return AlignmentTargets(*jax.device_put((embedder.embed(contents), groups, is_used)))
+
+
+def permute_targets(targets: AlignmentTargets, generator: np.random.Generator) -> AlignmentTargets:
+    """Return the same targets, dealt at random among the frames that the loss uses.
 
     A frame may draw its own by chance. Forbidding that would make a target say which state the frame is not.
     """
-    used, order = np.flatnonzero(target.is_used), np.arange(len(target.is_used))
-    order[used] = generator.permutation(used)
-    return Target(*jax.device_put([np.asarray(part)[order] for part in target]))
+    used_rows = np.flatnonzero(targets.is_used)
+    order = np.arange(len(targets.is_used))
+    order[used_rows] = generator.permutation(used_rows)
+    return AlignmentTargets(*jax.device_put([np.asarray(array)[order] for array in targets]))
 
 
 @dataclass(frozen=True)
 class AlignmentLoss:
-    weight: float
-    kind: str
+    """An `AlignmentLoss` is the auxiliary loss that an aligned or a permuted arm adds to PPO's."""
 
-    def loss(self, outputs: Outputs, target: Target) -> jax.Array:
-        projected, log_scale = outputs.extra
-        latents = projected * jax.lax.rsqrt(jnp.square(projected).sum(axis=1, keepdims=True) + 1e-12)
+    weight: float  # which PPO's update applies
+    kind: str  # `infonce` or `cosine`
+
+    def loss(self, outputs: Outputs, targets: AlignmentTargets) -> jax.Array:
+        """Return the mean loss over a minibatch's frames, without those that are held out."""
+        projections, log_scale = outputs.extra  # (N, width), and a learned scalar
+        unit_projections = projections * jax.lax.rsqrt(jnp.square(projections).sum(axis=1, keepdims=True) + 1e-12)
         if self.kind == "cosine":
-            losses = 1 - (latents * target.embeddings).sum(axis=1)
+            losses = 1 - (unit_projections * targets.embeddings).sum(axis=1)
         else:
-            is_own = jnp.eye(len(latents), dtype=bool)
-            is_negative = (target.groups[:, None] != target.groups) & target.is_used[:, None] & target.is_used
-            scale = jnp.exp(jnp.minimum(log_scale, math.log(MAX_SCALE)))
-            logits = jnp.where(is_own | is_negative, scale * latents @ target.embeddings.T, -jnp.inf)
-            losses = (jax.nn.logsumexp(logits, axis=0) + jax.nn.logsumexp(logits, axis=1)) / 2 - jnp.diag(logits)
-        return jnp.where(target.is_used, losses, 0).sum() / jnp.maximum(target.is_used.sum(), 1)
+            losses = _infonce_losses(unit_projections, log_scale, targets)
+        return jnp.where(targets.is_used, losses, 0).sum() / jnp.maximum(targets.is_used.sum(), 1)
+
+
+def _infonce_losses(unit_projections: jax.Array, log_scale: jax.Array, targets: AlignmentTargets) -> jax.Array:
+    """Return CLIP's symmetric contrastive loss for each of N frames.
+
+    Two frames are no negatives for each other if they have the same target, or if either is held out.
+    """
+    is_positive = jnp.eye(len(unit_projections), dtype=bool)
+    is_negative = (targets.groups[:, None] != targets.groups) & targets.is_used[:, None] & targets.is_used
+    scale = jnp.exp(jnp.minimum(log_scale, math.log(_MAX_LOGIT_SCALE)))
+    logits = jnp.where(is_positive | is_negative, scale * unit_projections @ targets.embeddings.T, -jnp.inf)
+    return (jax.nn.logsumexp(logits, axis=0) + jax.nn.logsumexp(logits, axis=1)) / 2 - jnp.diag(logits)

@@ -1,11 +1,11 @@
-"""The `clip_evaluation` asset: one policy on the fixed worlds, clean and under each disturbance.
+"""The `clip_evaluation` asset holds one policy's episodes on the fixed worlds, clean and under each disturbance.
 
-Beside it go what random play earns on those worlds, and what the policy saw in training.
+It also holds what random play earns on those worlds, and hashes of what the policy saw in training. A small game has
+few worlds and states, so new seeds don't make them new, and the report says how many of them training had seen.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Any, get_args
+from collections.abc import Iterable
+from typing import NamedTuple, get_args
 
 import numpy as np
 import polars as pl
@@ -20,14 +20,13 @@ from ops.evaluation.settings import EPISODES
 from ops.evaluation.video import write_frames
 from ops.job import Job
 from ops.studies.clip.alignment import true_states
-from ops.studies.clip.embedding import Item, key_of
-from ops.studies.clip.envs import ClipLoader, DisturbedEnv, open_frames, open_training
+from ops.studies.clip.embedding import TextOrFrame, content_hash
+from ops.studies.clip.envs import ClipLoader, DisturbedEnv, newest_frame, open_frame_envs, open_training_envs
 from ops.studies.clip.settings import (
     CLEAN,
     SEEN,
     TRAINING_LEVELS,
     WORLDS,
-    ClipRecipe,
     Disturbance,
     Kind,
     Robustness,
@@ -39,114 +38,152 @@ from resources.store.manifest import Summary
 from resources.store.tables import read_table, write_table
 from resources.store.tensors import read_tensors, write_tensors
 
-# What training saw of the worlds and states that a policy is measured on.
-# A small game has few of either, so new seeds don't make them new. Training is played again from its stored actions.
+_MAX_VIDEO_FRAMES = 200
 
 
-def hashes_of(items: Iterable[Item]) -> np.ndarray:
-    """(N,) uint64, of clean frames or descriptions."""
-    return np.array([int(key_of(item)[:16], 16) for item in items], np.uint64)
-
-
-def seen_in_training(envs: DisturbedEnv, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
-    """Hashes of the `frames` played on, episodes' `starts` and the loss's `targets`. `actions` is (steps, worlds)."""
-    worlds = HostEnvs(envs, actions.shape[1])
-    # As arrays, since sets of Procgen's 25 million frames would take gigabytes.
-    seen = {name: [hashes_of([])] for name in ("frames", "starts", "targets")}
-    is_start = np.ones(len(worlds.slots), bool)
-    for chosen in actions:
-        seen["frames"].append(frames := hashes_of(envs.clean[slot] for slot in worlds.slots.tolist()))
-        seen["starts"].append(frames[is_start])
-        if alignment:
-            used = (item for item, is_held_out in true_states(envs, worlds.slots, alignment) if not is_held_out)
-            seen["targets"].append(hashes_of(used))
-        is_start = worlds.step(chosen).ended
-    return {name: np.unique(np.concatenate(hashes)) for name, hashes in seen.items()}
-
-
-def shares_seen(measured: Mapping[str, np.ndarray], seen: Mapping[str, np.ndarray]) -> dict[str, float | None]:
-    """For each kind of hash, the share of those `measured` on that training saw. None if there are none."""
-    return {name: float(np.isin(own, seen[name]).mean()) if len(own) else None for name, own in measured.items()}
-
-
-FILMED_STEPS = 200
-
-
-def conditions(settings: Robustness) -> dict[str, Disturbance]:
-    found = {CLEAN: Disturbance()}
-    for kind in settings.kinds:
-        for severity in settings.severities:
-            found[f"{kind}/{severity}"] = Disturbance(
-                kinds=get_args(Kind) if kind == "all" else (kind,), severity=severity
-            )
-    found |= {"sticky": Disturbance(sticky=settings.sticky)} if settings.sticky else {}
-    return found | ({"frame_skip": Disturbance(frame_skip=settings.frame_skip)} if settings.frame_skip > 1 else {})
-
-
-def film_name(condition: str) -> str:
-    return f"{condition.replace('/', '-')}.gif"
-
-
-def filmed_conditions(settings: Robustness) -> tuple[str, str]:
-    return CLEAN, f"{settings.kinds[-1]}/{settings.severities[0]}"
+class _PlayedCondition(NamedTuple):
+    episodes: list[Row]  # one for each world
+    video: list[np.ndarray]  # the first world's frames, as the agent saw them; empty if the condition is not filmed
 
 
 def build(job: Job[RobustnessRecipe]) -> Summary:
-    recipe, checkpoint = job.recipe, job.one("clip_policy")
-    loader = ClipLoader(checkpoint)
-    trained, card = loader.trained, loader.card
-    is_greedy = recipe.evaluation.actions == "greedy" or loader.is_always_greedy
-    agent = PolicyAgent(loader.policy(job.execution.device), trained.training_seed, is_greedy=is_greedy)
+    """Evaluate the policy under each condition, and store the episodes, the videos and the two references."""
+    loader = ClipLoader(job.one("clip_policy"))
+    is_greedy = job.recipe.evaluation.actions == "greedy" or loader.is_always_greedy
+    agent = PolicyAgent(loader.policy(job.execution.device), loader.policy_recipe.training_seed, is_greedy=is_greedy)
 
-    def play(condition: str, disturbance: Disturbance) -> tuple[list[Row], list[np.ndarray]]:
-        film: list[np.ndarray] = []
+    conditions = conditions_of(job.recipe.robustness)
+    if family_of(job.recipe.env.name) == "procgen":
+        conditions[TRAINING_LEVELS] = Disturbance()
 
-        def watch(slots: Slots, _: np.ndarray | None) -> None:
-            if slots.worlds[0] == 0 and len(film) <= min(slots.steps[0], FILMED_STEPS - 1):
-                film.extend(slots.envs.pictures(np.zeros(1, int)))
-
-        envs = loader.disturbed(job, disturbance, None if condition == TRAINING_LEVELS else recipe.unseen_levels)
-        is_filmed = condition in filmed_conditions(recipe.robustness)
-        rows = play_worlds(envs, agent, recipe.evaluation, watch=watch if is_filmed else None)
-        return [{"condition": condition, **row} for row in episodes_table(rows).to_dicts()], film
-
-    wanted = conditions(recipe.robustness)
-    rows: list[dict[str, Any]] = []
-    wanted |= {TRAINING_LEVELS: Disturbance()} if family_of(recipe.env.name) == "procgen" else {}
-    with job.progress(len(wanted), "conditions") as advance:
-        for condition, disturbance in wanted.items():
-            if saved := job.checkpoints.load(name := film_name(condition)):
-                own, film = saved.notes["rows"], list(saved.arrays["film"])
-            else:
-                own, film = play(condition, disturbance)
-                job.checkpoints.save(name, {"film": np.array(film, np.uint8)}, rows=own)
-                job.checkpoints.stop_if_asked()
-            rows += own
-            if film:
-                write_frames(job.output / name, list(map(Image.fromarray, film)))
+    rows = []
+    with job.progress(len(conditions), "conditions") as advance:
+        for condition, disturbance in conditions.items():
+            played = _load_progress(job, condition)
+            if played is None:
+                played = _play_condition(job, loader, agent, condition, disturbance)
+                _save_progress(job, condition, played)
+            rows += played.episodes
+            if played.video:
+                write_frames(job.output / video_name(condition), [Image.fromarray(frame) for frame in played.video])
             advance(1)
-    write_table(job.output / WORLDS, _random_play(job, trained, card.action_count))
-    actions = read_tensors(checkpoint, f"resume/{card.snapshot_steps[-1]}.safetensors")["actions"]
-    envs = open_training(trained, job.locations, job.execution.device)
-    write_tensors(job.output / SEEN, seen_in_training(envs, actions, trained.alignment))
-    write_table(job.output / EPISODES, table := pl.DataFrame(rows))
-    return {"clean_return": float(table.filter(condition=CLEAN)["return"].to_numpy().mean()), "conditions": len(wanted)}
 
+    write_table(job.output / WORLDS, _play_at_random(job, loader))
+    write_tensors(job.output / SEEN, _replay_training(job, loader))
+    episodes = pl.DataFrame(rows)
+    write_table(job.output / EPISODES, episodes)
 
-def _random_play(job: Job[RobustnessRecipe], trained: ClipRecipe, action_count: int) -> pl.DataFrame:
-    """Each world's `random_return`, and the hash of its `start`."""
-    recipe, starts = job.recipe, list[np.ndarray]()
-    opened = (recipe.env, job.locations, job.execution.device, trained.frames, Disturbance())
-    make = partial(open_frames, *opened, unseen_levels=recipe.unseen_levels)
-
-    def watch(slots: Slots, _: np.ndarray | None) -> None:
-        if not slots.steps.any():
-            starts.append(hashes_of(slots.observations[..., -3:]))
-
-    agent = random_agent(action_count, trained.training_seed)
-    played = episodes_table(play_worlds(make, agent, recipe.evaluation, watch=watch))
-    return played.select("world", random_return="return", start=pl.Series(np.concatenate(starts)))
+    clean_returns = episodes.filter(condition=CLEAN)["return"].to_numpy()
+    return {"clean_return": float(clean_returns.mean()), "conditions": len(conditions)}
 
 
 def clean_results(evaluation: Artifact) -> Results:
+    """Return an evaluation's undisturbed episodes, which are those that MLflow and `compare` show."""
     return Results(read_table(evaluation, EPISODES).filter(condition=CLEAN), origin=origin_of(evaluation))
+
+
+def conditions_of(settings: Robustness) -> dict[str, Disturbance]:
+    """Return each condition's disturbance by name. A disturbance of frames is named as in `noise/mild`."""
+    conditions = {CLEAN: Disturbance()}
+    for kind in settings.kinds:
+        kinds = get_args(Kind) if kind == "all" else (kind,)
+        for severity in settings.severities:
+            conditions[f"{kind}/{severity}"] = Disturbance(kinds=kinds, severity=severity)
+    if settings.sticky:
+        conditions["sticky"] = Disturbance(sticky=settings.sticky)
+    if settings.frame_skip > 1:
+        conditions["frame_skip"] = Disturbance(frame_skip=settings.frame_skip)
+    return conditions
+
+
+def filmed_conditions(settings: Robustness) -> tuple[str, str]:
+    """Return the conditions that get a video: the clean one, and the last kind at the first severity."""
+    return CLEAN, f"{settings.kinds[-1]}/{settings.severities[0]}"
+
+
+def video_name(condition: str) -> str:
+    """Return the file name of a condition's video, which also names the condition's saved progress."""
+    return f"{condition.replace('/', '-')}.gif"
+
+
+def _play_condition(
+    job: Job[RobustnessRecipe], loader: ClipLoader, agent: PolicyAgent, condition: str, disturbance: Disturbance
+) -> _PlayedCondition:
+    recipe = job.recipe
+    video: list[np.ndarray] = []
+
+    def film_first_world(slots: Slots, _: np.ndarray | None) -> None:
+        has_new_frame = slots.steps[0] >= len(video)  # its steps stop counting once its episode is over
+        if slots.worlds[0] == 0 and has_new_frame and len(video) < _MAX_VIDEO_FRAMES:
+            video.extend(slots.envs.pictures(np.array([0])))
+
+    unseen_levels = None if condition == TRAINING_LEVELS else recipe.unseen_levels
+    make_envs = loader.disturbed_env(job, disturbance, unseen_levels)
+    watch = film_first_world if condition in filmed_conditions(recipe.robustness) else None
+    episodes = episodes_table(play_worlds(make_envs, agent, recipe.evaluation, watch=watch))
+    return _PlayedCondition([{"condition": condition, **row} for row in episodes.to_dicts()], video)
+
+
+def _save_progress(job: Job[RobustnessRecipe], condition: str, played: _PlayedCondition) -> None:
+    job.checkpoints.save(video_name(condition), {"film": np.array(played.video, np.uint8)}, rows=played.episodes)
+    job.checkpoints.stop_if_asked()
+
+
+def _load_progress(job: Job[RobustnessRecipe], condition: str) -> _PlayedCondition | None:
+    saved = job.checkpoints.load(video_name(condition))
+    if saved is None:
+        return None
+    return _PlayedCondition(saved.notes["rows"], list(saved.arrays["film"]))
+
+
+def _play_at_random(job: Job[RobustnessRecipe], loader: ClipLoader) -> pl.DataFrame:
+    """Return a row for each `world`, with its `random_return`, and the hash of its first frame as `start`."""
+    recipe = job.recipe
+    frames = loader.policy_recipe.frames
+    device = job.execution.device
+    start_hashes = []
+
+    def make_envs(seeds: list[int]) -> DisturbedEnv:
+        return open_frame_envs(recipe.env, job.locations, device, frames, Disturbance(), seeds, recipe.unseen_levels)
+
+    def note_starts(slots: Slots, _: np.ndarray | None) -> None:
+        if not slots.steps.any():
+            start_hashes.append(short_hashes(newest_frame(slots.observations)))
+
+    agent = random_agent(loader.card.action_count, loader.policy_recipe.training_seed)
+    episodes = episodes_table(play_worlds(make_envs, agent, recipe.evaluation, watch=note_starts))
+    return episodes.select("world", random_return="return", start=pl.Series(np.concatenate(start_hashes)))
+
+
+def _replay_training(job: Job[RobustnessRecipe], loader: ClipLoader) -> dict[str, np.ndarray]:
+    """Play the policy's training again from the actions in its last saved state, and return what it saw."""
+    last_step = loader.card.snapshot_steps[-1]
+    actions = read_tensors(loader.checkpoint, f"resume/{last_step}.safetensors")["actions"]
+    envs = open_training_envs(loader.policy_recipe, job.locations, job.execution.device)
+    return seen_in_training(envs, actions, loader.policy_recipe.alignment)
+
+
+def seen_in_training(envs: DisturbedEnv, actions: np.ndarray, alignment: Targets | None) -> dict[str, np.ndarray]:
+    """Play the (steps, worlds) actions, and return the distinct hashes of what was seen, for `seen.safetensors`.
+
+    `frames` are the clean frames that were acted on, `starts` those that began an episode, and `targets` the
+    descriptions or frames that the alignment loss used.
+    """
+    worlds = HostEnvs(envs, actions.shape[1])
+    # These are lists of arrays, since sets of Procgen's 25 million frames would take gigabytes.
+    hashes = {name: [short_hashes([])] for name in ("frames", "starts", "targets")}
+    is_start = np.ones(len(worlds.slots), bool)
+    for step_actions in actions:
+        frame_hashes = short_hashes(envs.clean_frames[slot] for slot in worlds.slots.tolist())
+        hashes["frames"].append(frame_hashes)
+        hashes["starts"].append(frame_hashes[is_start])
+        if alignment:
+            states = true_states(envs, worlds.slots, alignment)
+            hashes["targets"].append(short_hashes(state.content for state in states if not state.is_held_out))
+        is_start = worlds.step(step_actions).ended
+    return {name: np.unique(np.concatenate(arrays)) for name, arrays in hashes.items()}
+
+
+def short_hashes(contents: Iterable[TextOrFrame]) -> np.ndarray:
+    """Return an (N,) uint64 hash of each of these clean frames or descriptions."""
+    return np.array([int(content_hash(content)[:16], 16) for content in contents], np.uint64)

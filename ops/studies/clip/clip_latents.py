@@ -1,70 +1,108 @@
-"""The `clip_latents` asset: what one policy's latents retrieve, and what a linear probe reads from them."""
+"""The `clip_latents` asset holds one policy's latents on the `clip_states`, with two measures of what they contain.
 
-from typing import Any
+Retrieval is how often a projected latent is nearest to its own state's target. A linear probe reads facts from them.
+"""
+
+from collections.abc import Mapping
 
 import jax
 import numpy as np
+import polars as pl
 
 from ops.job import Job
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import load_ppo_actor
-from ops.policies.flax_network import forward
+from ops.policies.flax_network import Outputs, forward
 from ops.probes.ridge import Probe, Target, split_by_episode
 from ops.randomness import generator_for
 from ops.settings import Settings
-from ops.studies.clip.clip_states import FACTS
-from ops.studies.clip.embedding import frozen_encoder_of
-from ops.studies.clip.settings import LATENTS, MEASURES, STATES, ClipRecipe
+from ops.studies.clip.embedding import observation_embedder
+from ops.studies.clip.results import LatentMeasures
+from ops.studies.clip.settings import FACTS, LATENTS, MEASURES, STATES, ClipRecipe
 from resources.files import write_json
+from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
 from resources.store.tensors import read_tensors, write_tensors
 
-BATCH, UNTRAINED_PROJECTIONS = 256, 32
+_BATCH_SIZE = 256
+_UNTRAINED_PROJECTIONS = 32
+_MIN_PROBE_WORLDS = 3  # a probe is fitted, tuned and tested on different ones
 
 
 def build(job: Job[Settings]) -> Summary:
+    """Run the policy on the states, and store its latents with their retrieval rate and probe scores."""
     checkpoint = job.one("clip_policy")
-    states = read_tensors(job.one("clip_states"), STATES)
-    trained = ClipRecipe(**checkpoint.manifest.settings)
-    seen = states["observations"]
-    if frozen := frozen_encoder_of(job, trained):
-        seen = frozen.features(seen)
-    actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), job.execution.device, -1)
-    run = jax.jit(lambda params, batch: forward(actor.network, params, batch))
-    outputs = [run(actor.params, seen[start : start + BATCH]) for start in range(0, len(seen), BATCH)]
-    latents = np.concatenate([own.latent for own in outputs])
-    held_out = ~states["is_used"]
-    if trained.alignment:
-        projections = [np.concatenate([own.extra[0] for own in outputs])]
+    policy_recipe = ClipRecipe(**checkpoint.manifest.settings)
+    states_artifact = job.one("clip_states")
+    states = read_tensors(states_artifact, STATES)
+
+    observations = states["observations"]
+    embedder = observation_embedder(job, policy_recipe)
+    if embedder:
+        observations = embedder.features(observations)
+    outputs_by_batch = _run_policy(checkpoint, observations, job.execution.device)
+    latents = np.concatenate([outputs.latent for outputs in outputs_by_batch])
+
+    if policy_recipe.alignment:
+        projections = [np.concatenate([outputs.extra[0] for outputs in outputs_by_batch])]
     else:  # it has no projection, so it gets what the others start with
-        shape = (latents.shape[1], states["embeddings"].shape[1])
-        generator = generator_for("untrained projection")
-        projections = [latents @ generator.standard_normal(shape, np.float32) for _ in range(UNTRAINED_PROJECTIONS)]
-    hits = [retrieved(own, states["embeddings"], states["groups"])[held_out] for own in projections]
-    retrieval = float(np.mean(hits)) if held_out.any() else None
+        projections = _untrained_projections(latents, width=states["embeddings"].shape[1])
+    measures = LatentMeasures(
+        retrieval=_held_out_retrieval(projections, states),
+        probes=_probe_scores(latents, states["embeddings"], read_table(states_artifact, FACTS)),
+    )
+
     write_tensors(job.output / LATENTS, {"latents": latents})
-    write_json(job.output / MEASURES, {"retrieval": retrieval, "probes": _probes(job, latents, states["embeddings"])})
-    return {"retrieval": retrieval}
+    write_json(job.output / MEASURES, measures)
+    return {"retrieval": measures["retrieval"]}
 
 
-def retrieved(projected: np.ndarray, embeddings: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """For each row, whether the nearest of all the embeddings is that of its own description."""
-    return groups[(projected @ embeddings.T).argmax(axis=1)] == groups
+def _run_policy(checkpoint: Artifact, observations: np.ndarray, device: str) -> list[Outputs]:
+    """Return the outputs of the policy's last snapshot, for each batch of the observations."""
+    actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), device, -1)
+    run_batch = jax.jit(lambda params, batch: forward(actor.network, params, batch))
+    starts = range(0, len(observations), _BATCH_SIZE)
+    return [run_batch(actor.params, observations[start : start + _BATCH_SIZE]) for start in starts]
 
 
-def similarity(first: np.ndarray, second: np.ndarray) -> float | None:
-    """Linear centred kernel alignment (Kornblith et al., 2019), from 0 to 1. None if either is constant."""
-    x, y = (own - own.mean(axis=0, dtype=float) for own in (first, second))
-    scale = np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y)
-    return float(np.linalg.norm(x.T @ y) ** 2 / scale) if scale else None
+def _untrained_projections(latents: np.ndarray, width: int) -> list[np.ndarray]:
+    """Return the latents under each of several random linear maps, as (states, width) arrays."""
+    generator = generator_for("untrained projection")
+    shape = (latents.shape[1], width)
+    return [latents @ generator.standard_normal(shape, np.float32) for _ in range(_UNTRAINED_PROJECTIONS)]
 
 
-def _probes(job: Job[Any], latents: np.ndarray, embeddings: np.ndarray) -> dict[str, float | None]:
-    facts = read_table(job.one("clip_states"), FACTS).drop("description", strict=False)
-    if facts["world"].n_unique() < 3:
+def _held_out_retrieval(projections: list[np.ndarray], states: Mapping[str, np.ndarray]) -> float | None:
+    """Return the share of held-out states that retrieve their own target, as a mean over the projections."""
+    is_held_out = ~states["is_used"]
+    if not is_held_out.any():
+        return None
+    hits = [is_retrieved(projected, states["embeddings"], states["groups"])[is_held_out] for projected in projections]
+    return float(np.mean(hits))
+
+
+def is_retrieved(projected: np.ndarray, embeddings: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Tell for each of N projected latents whether the nearest of the N embeddings is that of its own target.
+
+    `projected` and `embeddings` are (N, width). `groups` is (N,), and equal for states that have the same target.
+    """
+    nearest = (projected @ embeddings.T).argmax(axis=1)
+    return groups[nearest] == groups
+
+
+def _probe_scores(latents: np.ndarray, embeddings: np.ndarray, facts: pl.DataFrame) -> dict[str, float | None]:
+    """Return how well a linear probe reads the target's embedding, and each fact, from the latents of other worlds."""
+    if facts["world"].n_unique() < _MIN_PROBE_WORLDS:
         return {}
+
+    values_by_name = {"embedding": embeddings}
+    for name in facts.drop("world", "description", strict=False).columns:
+        values_by_name[name] = facts.select(name).to_numpy()
+
     probe = Probe(latents.astype(float), split_by_episode(facts["world"].to_numpy()), standardise=False)
-    targets = {"embedding": embeddings} | {name: facts.select(name).to_numpy() for name in facts.columns[1:]}
-    scores = {name: probe.score(Target(values.astype(float))) for name, values in targets.items()}
-    return {name: score["score"] if score else None for name, score in scores.items()}
+    scores = {}
+    for name, values in values_by_name.items():
+        score = probe.score(Target(values.astype(float)))
+        scores[name] = score["score"] if score else None
+    return scores

@@ -1,6 +1,6 @@
-"""The `clip_states` asset: states from random play, on which every arm's latents are compared."""
+"""The `clip_states` asset holds states from random play, on which every arm's latents are compared."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -8,52 +8,74 @@ import polars as pl
 from ops.algorithms.host_envs import HostEnvs
 from ops.envs.make import seeds_for
 from ops.envs.settings import has_descriptions
+from ops.envs.vector import Description
 from ops.job import Job, Trial
 from ops.randomness import generator_for
-from ops.studies.clip.alignment import TrueState, targets_of, true_states
-from ops.studies.clip.embedding import Embedder, key_of
-from ops.studies.clip.envs import open_frames
-from ops.studies.clip.settings import STATES, Disturbance, StatesRecipe
+from ops.studies.clip.alignment import TrueState, embed_states, true_states
+from ops.studies.clip.embedding import Embedder, content_hash
+from ops.studies.clip.envs import open_frame_envs
+from ops.studies.clip.settings import FACTS, STATES, Disturbance, StatesRecipe
 from resources.plugins import Locations
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 from resources.store.tensors import write_tensors
 
-FACTS, WORLDS = "facts.parquet", 32
+_MAX_WORLDS = 32
+
+
+class _ProbeState(NamedTuple):
+    world: int
+    observation: np.ndarray  # (H, W, 3 * stack), undisturbed
+    true_state: TrueState
+    description: Description | None  # None if the game has none
 
 
 def build(job: Job[StatesRecipe]) -> Summary:
-    observations, states, rows = zip(*_play(job.recipe, job.locations, job.execution.device), strict=True)
-    target = targets_of(states, Embedder.for_job(job, job.recipe.encoder))
-    arrays = {name: np.asarray(part) for name, part in target._asdict().items()}
-    write_tensors(job.output / STATES, arrays | {"observations": np.stack(observations)})
-    write_table(job.output / FACTS, pl.DataFrame(rows))
-    return {"states": len(rows), "held_out": int((~target.is_used).sum()), "targets": int(target.groups.max()) + 1}
+    """Play at random, and store each distinct state's observation, target and facts."""
+    states = _play_at_random(job.recipe, job.locations, job.execution.device)
+    targets = embed_states([state.true_state for state in states], Embedder.for_job(job, job.recipe.encoder))
+
+    tensors = {name: np.asarray(array) for name, array in targets._asdict().items()}
+    tensors["observations"] = np.stack([state.observation for state in states])
+    write_tensors(job.output / STATES, tensors)
+    write_table(job.output / FACTS, pl.DataFrame([_facts_row(state) for state in states]))
+    return {
+        "states": len(states),
+        "held_out": int((~targets.is_used).sum()),
+        "targets": int(targets.groups.max()) + 1,
+    }
 
 
-def _play(
-    recipe: StatesRecipe, locations: Locations, device: str
-) -> list[tuple[np.ndarray, TrueState, dict[str, Any]]]:
-    """Each distinct frame's observation, target and facts."""
-    count = min(WORLDS, recipe.probe_states)
-    seeds = seeds_for("probe world", 0, range(count))
+def _play_at_random(recipe: StatesRecipe, locations: Locations, device: str) -> list[_ProbeState]:
+    """Return each distinct frame's state once, or a probe would be tested on states that it was fitted to."""
+    world_count = min(_MAX_WORLDS, recipe.probe_states)
+    seeds = seeds_for("probe world", 0, range(world_count))
     generator = generator_for("probe actions")
-    envs = open_frames(recipe.env, locations, device, recipe.frames, Disturbance(), seeds, recipe.unseen_levels)
-    worlds = HostEnvs(envs, count)
-    found: dict[str, Any] = {}
-    for _ in range(recipe.probe_states // count):
-        about = envs.describe(worlds.slots) if has_descriptions(recipe.env.name) else [None] * count
-        for slot, state in enumerate(true_states(envs, worlds.slots, recipe.alignment)):
-            facts = {"description": told.text, **told.facts} if (told := about[slot]) else {}
-            # Each frame once, or a probe would be tested on states that it was fitted to.
-            found.setdefault(key_of(envs.clean[slot]), (worlds.observations[slot], state, {"world": slot, **facts}))
-        worlds.step(envs.actions.random(generator, count))
-    return list(found.values())
+    envs = open_frame_envs(recipe.env, locations, device, recipe.frames, Disturbance(), seeds, recipe.unseen_levels)
+    worlds = HostEnvs(envs, world_count)
+
+    states_by_frame: dict[str, _ProbeState] = {}
+    for _ in range(recipe.probe_states // world_count):
+        descriptions = envs.describe(worlds.slots) if has_descriptions(recipe.env.name) else None
+        for slot, true_state in enumerate(true_states(envs, worlds.slots, recipe.alignment)):
+            state = _ProbeState(
+                slot, worlds.observations[slot], true_state, descriptions[slot] if descriptions else None
+            )
+            states_by_frame.setdefault(content_hash(envs.clean_frames[slot]), state)
+        worlds.step(envs.actions.random(generator, world_count))
+    return list(states_by_frame.values())
+
+
+def _facts_row(state: _ProbeState) -> dict[str, str | float]:
+    if state.description is None:
+        return {"world": state.world}
+    return {"world": state.world, "description": state.description.text, **state.description.facts}
 
 
 def try_out(trial: Trial[StatesRecipe]) -> None:
-    """Finds a description that is too long before any arm trains, if random play meets one."""
-    recipe, locations, execution = trial.recipes[0], trial.locations, trial.execution
-    encoder = Embedder(recipe.encoder, locations, execution).encoder
+    """Refuse a description that is too long for the encoder before any arm trains, if random play meets one."""
+    recipe = trial.recipes[0]
+    encoder = Embedder(recipe.encoder, trial.locations, trial.execution).load_encoder()
     if recipe.alignment.target == "text":
-        encoder.check_texts([str(state.item) for _, state, _ in _play(recipe, locations, execution.device)])
+        states = _play_at_random(recipe, trial.locations, trial.execution.device)
+        encoder.check_texts([str(state.true_state.content) for state in states])

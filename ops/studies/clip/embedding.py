@@ -1,4 +1,4 @@
-"""The frozen encoder's embeddings. Each distinct text or frame is embedded once, for all arms and seeds in a home."""
+"""The frozen encoder embeds texts and frames. Each distinct one is embedded once, for all arms and seeds in a home."""
 
 import functools
 import hashlib
@@ -18,17 +18,22 @@ from resources.store.label_cache import NO_CACHE, LabelCache
 if TYPE_CHECKING:
     from resources.models.dual_encoder import DualEncoder
 
-FIELD = "clip.encoder.model"
-KEPT_IN_MEMORY = 50_000
+_MAX_KEPT_IN_MEMORY = 50_000  # embeddings
 
-Item = str | np.ndarray
+TextOrFrame = str | np.ndarray
+"""The encoder takes a description, or an (H, W, 3) uint8 frame."""
 
 
-def key_of(item: Item) -> str:
-    return hashlib.sha256(item.encode() if isinstance(item, str) else b"\xff" + item.tobytes()).hexdigest()
+def content_hash(content: TextOrFrame) -> str:
+    """Return the SHA-256 of a text or a frame, in hexadecimal."""
+    if isinstance(content, str):
+        return hashlib.sha256(content.encode()).hexdigest()
+    return hashlib.sha256(b"\xff" + content.tobytes()).hexdigest()  # no UTF-8 text starts with that byte
 
 
 class Embedder:
+    """An `Embedder` looks for an embedding in its memory, then in the home's cache, and only then runs the encoder."""
+
     def __init__(
         self,
         settings: EncoderSettings,
@@ -36,72 +41,96 @@ class Embedder:
         execution: ExecutionSettings,
         cache: LabelCache = NO_CACHE,
     ) -> None:
-        self._source = (locations.get(settings.model, settings.model), settings.revision, execution.device)
+        self._model = locations.get(settings.model, settings.model)
+        self._revision = settings.revision
+        self._device = execution.device
         self._identity = settings.identity()
         self._batch_size = execution.label_batch_size
         self._cache = cache
-        self._known: dict[str, np.ndarray] = {}
+        self._in_memory: dict[str, np.ndarray] = {}  # by the content's hash
 
     @classmethod
     def for_job(cls, job: Job[Any], settings: EncoderSettings) -> Self:
+        """Return an embedder that uses the cache of the job's home."""
         return cls(settings, job.locations, job.execution, job.label_cache)
 
-    @property
-    def encoder(self) -> "DualEncoder":
-        return _load(*self._source)
+    def load_encoder(self) -> "DualEncoder":
+        """Return the encoder, which is loaded the first time that this process asks for it."""
+        return _load_encoder(self._model, self._revision, self._device)
 
-    def embed(self, items: Sequence[Item]) -> np.ndarray:
-        """All texts, or all (H, W, 3) uint8 frames."""
-        if len(self._known) > KEPT_IN_MEMORY:
-            self._known.clear()
-        keys = list(map(key_of, items))
-        missing: list[tuple[str, Any]] = []
-        for key, item in dict(zip(keys, items, strict=True)).items():
-            if key not in self._known and (stored := self._cache.get(self._cache_key(key, item))):
-                self._known[key] = np.frombuffer(stored, np.float32)
-            elif key not in self._known:
-                missing.append((key, item))
+    def embed(self, contents: Sequence[TextOrFrame]) -> np.ndarray:
+        """Return (N, width) embeddings of length 1. `contents` must be all texts, or all frames."""
+        if len(self._in_memory) > _MAX_KEPT_IN_MEMORY:
+            self._in_memory.clear()
+
+        hashes = [content_hash(content) for content in contents]
+        content_by_hash = dict(zip(hashes, contents, strict=True))
+        missing = []
+        for digest, content in content_by_hash.items():
+            if digest in self._in_memory:
+                continue
+            cached = self._cache.get(self._cache_key(digest, content))
+            if cached:
+                self._in_memory[digest] = np.frombuffer(cached, np.float32)
+            else:
+                missing.append(digest)
+
         for start in range(0, len(missing), self._batch_size):
-            own_keys, batch = zip(*missing[start : start + self._batch_size], strict=True)
-            embed = self.encoder.embed_texts if isinstance(batch[0], str) else self.encoder.embed_images
-            for key, item, vector in zip(own_keys, batch, embed(batch), strict=True):
-                self._known[key] = vector
-                self._cache.put(self._cache_key(key, item), vector.tobytes())
-        return np.stack([self._known[key] for key in keys])
+            batch_hashes = missing[start : start + self._batch_size]
+            self._run_encoder(batch_hashes, [content_by_hash[digest] for digest in batch_hashes])
+        return np.stack([self._in_memory[digest] for digest in hashes])
 
     def features(self, observations: np.ndarray) -> np.ndarray:
-        """For the arm `frozen_clip`: each stacked frame's embedding, side by side, with values near ±1."""
-        frames = [frame for stacked in observations for frame in np.split(stacked, stacked.shape[-1] // 3, axis=-1)]
-        vectors = self.embed(frames)
-        return (vectors * np.float32(vectors.shape[1] ** 0.5)).reshape(len(observations), -1)
+        """Turn (N, H, W, 3 * stack) frames into the (N, width * stack) observations of the arm `frozen_clip`.
 
-    def _cache_key(self, key: str, item: Item) -> str:
-        # Under "embedding", a cache may hold texts that were cut to fit.
-        return sha256_of_json(["whole text" if isinstance(item, str) else "embedding", self._identity, key])
+        The embeddings of a stack's frames are set side by side, and scaled so that their values are near ±1.
+        """
+        stack = observations.shape[-1] // 3
+        frames = [frame for observation in observations for frame in np.split(observation, stack, axis=-1)]
+        embeddings = self.embed(frames)
+        scale = np.float32(embeddings.shape[1] ** 0.5)
+        return (embeddings * scale).reshape(len(observations), -1)
+
+    def _run_encoder(self, hashes: Sequence[str], batch: Sequence[Any]) -> None:
+        """Embed one batch of texts or of frames, and keep the results in memory and in the cache."""
+        encoder = self.load_encoder()
+        embeddings = encoder.embed_texts(batch) if isinstance(batch[0], str) else encoder.embed_images(batch)
+        for digest, content, embedding in zip(hashes, batch, embeddings, strict=True):
+            self._in_memory[digest] = embedding
+            self._cache.put(self._cache_key(digest, content), embedding.tobytes())
+
+    def _cache_key(self, digest: str, content: TextOrFrame) -> str:
+        # Under "embedding", an older cache may hold texts that were cut to fit.
+        namespace = "whole text" if isinstance(content, str) else "embedding"
+        return sha256_of_json([namespace, self._identity, digest])
 
 
 @functools.lru_cache(maxsize=1)
-def _load(model: str, revision: str | None, device: str) -> "DualEncoder":
-    from resources.models.dual_encoder import DualEncoder  # torch is not loaded where every embedding is known
+def _load_encoder(model: str, revision: str | None, device: str) -> "DualEncoder":
+    from resources.models.dual_encoder import DualEncoder  # torch is not loaded where every embedding is cached
 
-    return DualEncoder(model, revision, device, FIELD)
+    return DualEncoder(model, revision, device, "clip.encoder.model")
 
 
-def frozen_encoder_of(job: Job[Any], agent: ClipRecipe) -> Embedder | None:
-    """What the agent sees through, if it is not shown frames."""
-    return Embedder.for_job(job, agent.encoder) if agent.encoder and agent.arm == "frozen_clip" else None
+def observation_embedder(job: Job[Any], policy_recipe: ClipRecipe) -> Embedder | None:
+    """Return the embedder that the arm `frozen_clip` sees through, or None for an arm that is shown frames."""
+    if policy_recipe.encoder and policy_recipe.arm == "frozen_clip":
+        return Embedder.for_job(job, policy_recipe.encoder)
+    return None
 
 
 class EmbeddedEnv(VectorEnvWrapper):
-    """Observations are the encoder's view of the frames."""
+    """An `EmbeddedEnv` shows the agent the encoder's embeddings in place of frames."""
 
     def __init__(self, envs: VectorEnv, embedder: Embedder) -> None:
         super().__init__(envs)
         self._embedder = embedder
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
+        """Start new episodes, and return the embeddings of their first frames."""
         return self._embedder.features(self._envs.reset(slots))
 
     def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+        """Take a step, and embed the frames that it leads to."""
         stepped = self._envs.step(actions, slots)
         return stepped._replace(observations=self._embedder.features(stepped.observations))

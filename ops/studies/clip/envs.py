@@ -1,4 +1,7 @@
-"""Opening the study's worlds: as frames, on the right levels, disturbed, and for `frozen_clip` embedded."""
+"""The study opens its games as frames, on the right levels, and disturbs what the agent sees and does.
+
+Each world has its own seeded stream of disturbances, so its results don't depend on which worlds share its batch.
+"""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -12,101 +15,134 @@ from ops.envs.vector import Levels, MakeEnvs, Stepped, VectorEnv, VectorEnvWrapp
 from ops.job import Job
 from ops.policies.loading import PolicyLoader
 from ops.randomness import generator_for
-from ops.studies.clip.embedding import EmbeddedEnv, frozen_encoder_of
+from ops.studies.clip.embedding import EmbeddedEnv, observation_embedder
 from ops.studies.clip.settings import ClipRecipe, ClipSettings, Disturbance, Frames, Kind, Severity
 from resources.errors import BadInput
 from resources.plugins import Locations
 from resources.store.artifact import Artifact
 
-# Disturbing what an agent sees and does. Each world has its own seeded stream, so no batch changes a result.
-
-
-STRENGTHS: dict[Kind, tuple[float, ...]] = {  # in the order that they are applied, by severity
+STRENGTHS: dict[Kind, tuple[float, ...]] = {  # at each severity, from mild to severe
     "contrast": (0.25, 0.30, 0.31, 0.40),  # the factor is within 1 ± this
     "blur": (1, 2, 2.1, 3),  # standard deviation, in pixels of an 84-pixel frame
     "noise": (0.08, 0.12, 0.13, 0.26),  # standard deviation, on a scale from 0 to 1
     "cutout": (0.10, 0.17, 0.18, 0.25),  # share of the area
 }
+_NO_ACTION = -1
 
 
 def disturb(frames: np.ndarray, settings: Disturbance, generators: Sequence[np.random.Generator]) -> np.ndarray:
-    """(N, H, W, 3) uint8."""
+    """Return (N, side, side, 3) uint8 frames with the disturbance applied. Each frame has its own generator."""
     if not settings.kinds:
         return frames
-    images, side = frames / np.float32(255), frames.shape[1]
+
     level = get_args(Severity).index(settings.severity)
-    for kind, strength in ((kind, own[level]) for kind, own in STRENGTHS.items() if kind in settings.kinds):
-        if kind == "contrast":
-            factors = np.array([generator.uniform(1 - strength, 1 + strength) for generator in generators], "f4")
-            means = images.mean(axis=(1, 2, 3), keepdims=True)
-            images = (means + factors[:, None, None, None] * (images - means)).clip(0, 1)
-        elif kind == "blur":
-            images = gaussian_filter(images, strength * side / 84, axes=(1, 2))
-        elif kind == "noise":
-            images += strength * np.stack([own.standard_normal(frames.shape[1:], np.float32) for own in generators])
-        else:
-            size = round(side * strength**0.5)
-            for image, generator in zip(images, generators, strict=True):
-                top, left = generator.integers(side - size + 1, size=2)
-                image[top : top + size, left : left + size] = 0
+    side = frames.shape[1]
+    images = frames / np.float32(255)
+    if "contrast" in settings.kinds:
+        images = _change_contrast(images, STRENGTHS["contrast"][level], generators)
+    if "blur" in settings.kinds:
+        images = gaussian_filter(images, STRENGTHS["blur"][level] * side / 84, axes=(1, 2))
+    if "noise" in settings.kinds:
+        noise = np.stack([generator.standard_normal(frames.shape[1:], np.float32) for generator in generators])
+        images += STRENGTHS["noise"][level] * noise
+    if "cutout" in settings.kinds:
+        _black_out_squares(images, STRENGTHS["cutout"][level], generators)
     return np.rint(255 * images.clip(0, 1)).astype(np.uint8)
 
 
+def _change_contrast(images: np.ndarray, strength: float, generators: Sequence[np.random.Generator]) -> np.ndarray:
+    factors = np.array([generator.uniform(1 - strength, 1 + strength) for generator in generators], np.float32)
+    means = images.mean(axis=(1, 2, 3), keepdims=True)
+    return (means + factors[:, None, None, None] * (images - means)).clip(0, 1)
+
+
+def _black_out_squares(images: np.ndarray, area_share: float, generators: Sequence[np.random.Generator]) -> None:
+    side = images.shape[1]
+    size = round(side * area_share**0.5)
+    for image, generator in zip(images, generators, strict=True):
+        top, left = generator.integers(side - size + 1, size=2)
+        image[top : top + size, left : left + size] = 0
+
+
+def newest_frame(observations: np.ndarray) -> np.ndarray:
+    """Return the (..., H, W, 3) newest frame of (..., H, W, 3 * stack) observations."""
+    return observations[..., -3:]
+
+
 class DisturbedEnv(VectorEnvWrapper):
-    """An observation is the last `stack` frames, oldest first along the channels. Descriptions stay true."""
+    """A `DisturbedEnv` disturbs a game's frames and the agent's actions. The game's descriptions stay true.
+
+    An observation is (H, W, 3 * stack): the last `stack` disturbed frames, oldest first along the channels.
+    """
 
     def __init__(self, envs: VectorEnv, settings: Disturbance, stack: int, seeds: Sequence[int]) -> None:
         super().__init__(envs)
-        self._settings, self._stack = settings, stack
+        self._settings = settings
+        self._stack = stack
         self._generators = [generator_for("disturbance", seed) for seed in seeds]
-        self._last_actions = np.full(len(seeds), -1)
-        self.clean: dict[int, np.ndarray] = {}  # each world's newest frame
-        self.seen: dict[int, np.ndarray] = {}  # and its observation
+        self._last_actions = np.full(len(seeds), _NO_ACTION)
+        self._observations: dict[int, np.ndarray] = {}  # each slot's newest
+        self.clean_frames: dict[int, np.ndarray] = {}  # each slot's newest, undisturbed
 
     def reset(self, slots: np.ndarray) -> np.ndarray:
-        self._last_actions[slots] = -1
-        return self._show(slots, self._envs.reset(slots), is_first=True)
+        """Start new episodes. The first frame fills the whole stack."""
+        self._last_actions[slots] = _NO_ACTION
+        return self._observe(slots, self._envs.reset(slots), is_first=True)
 
     def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
-        settings = self._settings
-        generators = [self._generators[slot] for slot in slots]
-        if settings.sticky:
-            sticks = np.array([generator.random() < settings.sticky for generator in generators])
-            actions = np.where(sticks & (self._last_actions[slots] >= 0), self._last_actions[slots], actions)
-            self._last_actions[slots] = actions
+        """Take a step, in which an action may stick or be held for longer, and disturb the frames that it leads to."""
+        if self._settings.sticky:
+            actions = self._make_sticky(actions, slots)
         stepped = self._envs.step(actions, slots)
-        if settings.frame_skip > 1:
-            repeats = np.array([generator.integers(settings.frame_skip) for generator in generators])
-            stepped = self._repeated(slots, actions, stepped, repeats)
-        return stepped._replace(observations=self._show(slots, stepped.observations, is_first=False))
+        if self._settings.frame_skip > 1:
+            stepped = self._hold_actions(actions, slots, stepped)
+        return stepped._replace(observations=self._observe(slots, stepped.observations, is_first=False))
 
     def pictures(self, slots: np.ndarray) -> np.ndarray:
-        return np.stack([self.seen[slot][..., -3:] for slot in slots.tolist()])
+        """Return each slot's newest frame as the agent saw it, as (N, H, W, 3) uint8."""
+        return np.stack([newest_frame(self._observations[slot]) for slot in slots.tolist()])
 
-    def _repeated(self, slots: np.ndarray, actions: np.ndarray, first: Stepped, repeats: np.ndarray) -> Stepped:
-        """Each world takes its action so many more times, or until its episode ends. Rewards add up."""
-        stepped = Stepped(*map(np.array, first))
-        while len(rows := np.flatnonzero((repeats > 0) & ~stepped.ended)):
-            more = self._envs.step(actions[rows], slots[rows])
-            more = more._replace(rewards=more.rewards + stepped.rewards[rows])
-            for whole, part in zip(stepped, more, strict=True):
-                whole[rows] = part
-            repeats = repeats - 1
-        return stepped
+    def _make_sticky(self, actions: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Return the actions that are really taken: by chance, a world repeats its last one instead."""
+        sticks = np.array([self._generators[slot].random() < self._settings.sticky for slot in slots])
+        last_actions = self._last_actions[slots]
+        actions = np.where(sticks & (last_actions != _NO_ACTION), last_actions, actions)
+        self._last_actions[slots] = actions
+        return actions
 
-    def _show(self, slots: np.ndarray, frames: np.ndarray, *, is_first: bool) -> np.ndarray:
-        numbers = slots.tolist()
-        seen = disturb(frames, self._settings, [self._generators[slot] for slot in numbers])
+    def _hold_actions(self, actions: np.ndarray, slots: np.ndarray, first_step: Stepped) -> Stepped:
+        """Repeat each world's action a random number of times, or until its episode ends. The rewards add up."""
+        repeats_left = np.array([self._generators[slot].integers(self._settings.frame_skip) for slot in slots])
+        stepped = Stepped(*(np.array(array) for array in first_step))  # a copy, which is updated in place
+        while True:
+            rows = np.flatnonzero((repeats_left > 0) & ~stepped.ended)
+            if len(rows) == 0:
+                return stepped
+            repeated = self._envs.step(actions[rows], slots[rows])
+            stepped.observations[rows] = repeated.observations
+            stepped.rewards[rows] = repeated.rewards + stepped.rewards[rows]
+            stepped.terminated[rows] = repeated.terminated
+            stepped.truncated[rows] = repeated.truncated
+            repeats_left -= 1
+
+    def _observe(self, slots: np.ndarray, clean_frames: np.ndarray, *, is_first: bool) -> np.ndarray:
+        """Disturb the slots' new frames, push them onto the stacks, and return the observations."""
+        slot_numbers = slots.tolist()
+        disturbed = disturb(clean_frames, self._settings, [self._generators[slot] for slot in slot_numbers])
         if is_first:
-            seen = np.tile(seen, self._stack)
+            observations = np.tile(disturbed, self._stack)
         elif self._stack > 1:
-            seen = np.concatenate([np.stack([self.seen[slot][..., 3:] for slot in numbers]), seen], axis=-1)
-        self.clean |= zip(numbers, frames, strict=True)
-        self.seen |= zip(numbers, seen, strict=True)
-        return seen
+            without_oldest = np.stack([self._observations[slot][..., 3:] for slot in slot_numbers])
+            observations = np.concatenate([without_oldest, disturbed], axis=-1)
+        else:
+            observations = disturbed
+
+        self.clean_frames.update(zip(slot_numbers, clean_frames, strict=True))
+        self._observations.update(zip(slot_numbers, observations, strict=True))
+        return observations
 
 
-def open_frames(
+def open_frame_envs(
     env: EnvSettings,
     locations: Locations,
     device: str,
@@ -115,8 +151,12 @@ def open_frames(
     seeds: Sequence[int],
     unseen_levels: int | None = None,
 ) -> DisturbedEnv:
-    # Training's, or the unseen ones that follow them.
-    levels = Levels(frames.training_levels, unseen_levels) if unseen_levels else Levels(0, frames.training_levels)
+    """Open a world for each seed. Procgen plays the training levels, or the `unseen_levels` that follow them."""
+    if unseen_levels:
+        levels = Levels(first=frames.training_levels, number=unseen_levels)
+    else:
+        levels = Levels(first=0, number=frames.training_levels)
+
     envs = make_vector_env(env, locations, seeds, frame_size=frames.frame_size, levels=levels, device=device)
     if envs.actions.bounds:
         problem = f"env.name: {env.name} has continuous actions, and the clip study needs discrete ones."
@@ -124,26 +164,32 @@ def open_frames(
     return DisturbedEnv(envs, disturbance, frames.frame_stack, seeds)
 
 
-def open_training(recipe: ClipRecipe, locations: Locations, device: str) -> DisturbedEnv:
+def open_training_envs(recipe: ClipRecipe, locations: Locations, device: str) -> DisturbedEnv:
+    """Open the worlds that a policy trains in. They begin alike each time, so its training can be played again."""
     seeds = seeds_for("training world", recipe.training_seed, range(recipe.ppo.num_envs))
-    return open_frames(recipe.env, locations, device, recipe.frames, recipe.training, seeds)
+    return open_frame_envs(recipe.env, locations, device, recipe.frames, recipe.training, seeds)
 
 
 class ClipLoader(PolicyLoader):
+    """A `ClipLoader` loads a `clip_policy`, and opens its game in the form that the policy was trained to see."""
+
     def __init__(self, checkpoint: Artifact) -> None:
         super().__init__(checkpoint)
-        self.trained = ClipRecipe(**checkpoint.manifest.settings)
-        self.is_always_greedy = self.trained.rainbow is not None  # its outputs are values, not probabilities
+        self.policy_recipe = ClipRecipe(**checkpoint.manifest.settings)
+        self.is_always_greedy = self.policy_recipe.rainbow is not None  # its outputs are values, not probabilities
 
     def env(self, job: Job[Any]) -> MakeEnvs:
-        return self.disturbed(job, Disturbance(), ClipSettings().unseen_levels)
+        """Return a maker of undisturbed worlds, which on Procgen are unseen levels."""
+        return self.disturbed_env(job, Disturbance(), ClipSettings().unseen_levels)
 
-    def disturbed(self, job: Job[Any], disturbance: Disturbance, unseen_levels: int | None) -> MakeEnvs:
-        trained, frozen = self.trained, frozen_encoder_of(job, self.trained)
+    def disturbed_env(self, job: Job[Any], disturbance: Disturbance, unseen_levels: int | None) -> MakeEnvs:
+        """Return a maker of disturbed worlds. Without `unseen_levels`, Procgen plays the training levels."""
+        recipe = self.policy_recipe
+        device = job.execution.device
+        embedder = observation_embedder(job, recipe)
 
-        def make(seeds: list[int]) -> VectorEnv:
-            device = job.execution.device
-            envs = open_frames(trained.env, job.locations, device, trained.frames, disturbance, seeds, unseen_levels)
-            return EmbeddedEnv(envs, frozen) if frozen else envs
+        def make_envs(seeds: list[int]) -> VectorEnv:
+            envs = open_frame_envs(recipe.env, job.locations, device, recipe.frames, disturbance, seeds, unseen_levels)
+            return EmbeddedEnv(envs, embedder) if embedder else envs
 
-        return make
+        return make_envs

@@ -1,8 +1,10 @@
-"""The `clip_report` asset."""
+"""The `clip_report` asset gives the verdict on robustness, with curves, probes, sample frames and videos.
+
+Its `summary.json` is a `ClipSummary`. The numbers in it are worked out by `summary.py`.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,11 +19,11 @@ from ops.randomness import generator_for
 from ops.report.plots import bands_plot, draw_bands
 from ops.report.writing import Inputs, write_report
 from ops.settings import Settings
-from ops.studies.clip.clip_evaluation import conditions, film_name, filmed_conditions, hashes_of, shares_seen
-from ops.studies.clip.clip_states import FACTS
-from ops.studies.clip.envs import disturb
-from ops.studies.clip.settings import CLEAN, LATENTS, MEASURES, SEEN, STATES, WORLDS, Robustness
-from ops.studies.clip.summary import Run, summarise
+from ops.studies.clip.clip_evaluation import conditions_of, filmed_conditions, short_hashes, video_name
+from ops.studies.clip.envs import disturb, newest_frame
+from ops.studies.clip.results import ArmResult, ClipSummary
+from ops.studies.clip.settings import CLEAN, FACTS, LATENTS, MEASURES, SEEN, STATES, WORLDS, Robustness
+from ops.studies.clip.summary import PolicyResults, compare_arms
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
@@ -29,85 +31,134 @@ from resources.store.tensors import read_tensors
 
 
 def build(job: Job[Settings]) -> Summary:
-    runs: defaultdict[str, list[Run]] = defaultdict(list)
-    films: dict[str, dict[str, str]] = {}
-    robustness = Robustness(**job.all("clip_evaluation")[0].manifest.settings["robustness"])
+    """Write the report's summary and its page, and return the verdict with each arm's clean return."""
+    evaluations = job.all("clip_evaluation")
     states = job.one("clip_states")
-    probed = read_tensors(states, STATES)
-    worlds = read_table(job.all("clip_evaluation")[0], WORLDS)
-    measured = {"starts": worlds["start"].to_numpy(), **_held_out(states, probed)}
-    for policy, evaluation, latents in zip(
-        *map(job.all, ("clip_policy", "clip_evaluation", "clip_latents")), strict=True
-    ):
-        episodes = read_table(evaluation, EPISODES).group_by("condition", maintain_order=True)
-        arm = player_of(policy.manifest.partition)
-        runs[arm].append(
-            Run(
-                curves=read_table(policy, CURVES),
-                returns={name: own.sort("world")["return"].to_numpy() for (name,), own in episodes},
-                random=read_table(evaluation, WORLDS)["random_return"].to_numpy(),
-                latents=read_tensors(latents, LATENTS)["latents"],
-                measures=latents.read_json(MEASURES),
-                overlap=shares_seen(measured, read_tensors(evaluation, SEEN)),
-            )
-        )
-        if arm not in films:
-            films[arm] = {
-                c: data_uri(evaluation.read_bytes(film_name(c)), "gif") for c in filmed_conditions(robustness)
-            }
-    seeds = list(dict.fromkeys(seed_of(policy.manifest.partition) for policy in job.all("clip_policy")))
-    counts = {"states": states.manifest.summary, "distinct_starts": worlds["start"].n_unique()}
-    summary: dict[str, Any] = summarise(runs, seeds) | counts
+    state_tensors = read_tensors(states, STATES)
+    start_hashes = read_table(evaluations[0], WORLDS)["start"]  # the worlds are the same for every policy
+    tested_hashes = {"starts": start_hashes.to_numpy(), **_held_out_hashes(states, state_tensors)}
 
-    frame = probed["observations"][:1, ..., -3:]
-    samples = {
-        name: picture_uri(disturb(frame, disturbance, [generator_for("sample frame")])[0])
-        for name, disturbance in conditions(robustness).items()
+    policies_by_arm = defaultdict(list)
+    policies = job.all("clip_policy")
+    for policy, evaluation, latents in zip(policies, evaluations, job.all("clip_latents"), strict=True):
+        arm = player_of(policy.manifest.partition)
+        policies_by_arm[arm].append(_read_results(policy, evaluation, latents, tested_hashes))
+    seeds = list(dict.fromkeys(seed_of(policy.manifest.partition) for policy in policies))
+
+    summary: ClipSummary = {
+        **compare_arms(policies_by_arm, seeds),
+        "states": states.manifest.summary,
+        "distinct_starts": start_hashes.n_unique(),
     }
+    robustness = _robustness_of(evaluations[0])
     write_report(
         job,
         "studies/clip/page.html.jinja",
-        summary,
+        dict(summary),
         figures=plots_of(summary, job.all),
-        samples=samples,
-        films=films,
+        samples=_sample_frames(newest_frame(state_tensors["observations"][0]), robustness),
+        videos=_videos_by_arm(evaluations, robustness),
         robustness=robustness,
     )
-    return {"verdict": summary["verdict"], **{arm: row["clean"]["mean"] for arm, row in summary["arms"].items()}}
+    clean_returns = {arm: result["clean"]["mean"] for arm, result in summary["arms"].items()}
+    return {"verdict": summary["verdict"], **clean_returns}
 
 
-def plots_of(summary: dict[str, Any], inputs: Inputs) -> dict[str, Plot]:
-    robustness = Robustness(**inputs("clip_evaluation")[0].manifest.settings["robustness"])
-    curves = {arm: row["curve"] for arm, row in summary["arms"].items()}
+def _robustness_of(evaluation: Artifact) -> Robustness:
+    return Robustness(**evaluation.manifest.settings["robustness"])
+
+
+def _read_results(
+    policy: Artifact, evaluation: Artifact, latents: Artifact, tested_hashes: Mapping[str, np.ndarray]
+) -> PolicyResults:
+    returns = {}
+    for (condition,), episodes in read_table(evaluation, EPISODES).group_by("condition", maintain_order=True):
+        returns[condition] = episodes.sort("world")["return"].to_numpy()
+    return PolicyResults(
+        curves=read_table(policy, CURVES),
+        returns=returns,
+        random_returns=read_table(evaluation, WORLDS)["random_return"].to_numpy(),
+        latents=read_tensors(latents, LATENTS)["latents"],
+        measures=latents.read_json(MEASURES),
+        overlap=shares_seen(tested_hashes, read_tensors(evaluation, SEEN)),
+    )
+
+
+def _held_out_hashes(states: Artifact, state_tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return hashes of the `frames` and the `targets` of the states that retrieval is measured on."""
+    frame_hashes = short_hashes(newest_frame(state_tensors["observations"]))
+    if states.manifest.settings["alignment"]["target"] == "text":
+        target_hashes = short_hashes(read_table(states, FACTS)["description"])
+    else:
+        target_hashes = frame_hashes
+    is_held_out = ~state_tensors["is_used"]
+    return {"frames": frame_hashes[is_held_out], "targets": target_hashes[is_held_out]}
+
+
+def shares_seen(
+    tested_hashes: Mapping[str, np.ndarray], training_hashes: Mapping[str, np.ndarray]
+) -> dict[str, float | None]:
+    """Return, for each kind of hash, the share of those tested on that training saw, or None if there are none."""
+    shares = {}
+    for name, hashes in tested_hashes.items():
+        shares[name] = float(np.isin(hashes, training_hashes[name]).mean()) if len(hashes) else None
+    return shares
+
+
+def _sample_frames(frame: np.ndarray, robustness: Robustness) -> dict[str, str]:
+    """Return one (H, W, 3) frame as it looks under each condition, as data URIs."""
+    samples = {}
+    for condition, disturbance in conditions_of(robustness).items():
+        [disturbed] = disturb(frame[None], disturbance, [generator_for("sample frame")])
+        samples[condition] = picture_uri(disturbed)
+    return samples
+
+
+def _videos_by_arm(evaluations: Sequence[Artifact], robustness: Robustness) -> dict[str, dict[str, str]]:
+    """Return the videos of each arm's first seed, by condition, as data URIs."""
+    videos = {}
+    for evaluation in evaluations:
+        arm = player_of(evaluation.manifest.partition)
+        if arm not in videos:
+            videos[arm] = {
+                condition: data_uri(evaluation.read_bytes(video_name(condition)), "gif")
+                for condition in filmed_conditions(robustness)
+            }
+    return videos
+
+
+def plots_of(summary: ClipSummary, inputs: Inputs) -> dict[str, Plot]:
+    """Return the report's plots by name: each arm's return along training, and under each disturbance."""
+    curves = {arm: result["curve"] for arm, result in summary["arms"].items()}
     return {
         "learning": bands_plot(curves, "step", "environment steps", "return of training episodes"),
-        "robustness": _robustness_plot(summary["arms"], robustness),
+        "robustness": _robustness_plot(summary["arms"], _robustness_of(inputs("clip_evaluation")[0])),
     }
 
 
-def _held_out(states: Artifact, probed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Hashes of the `frames` and `targets` of the states that retrieval is measured on."""
-    frames = targets = hashes_of(probed["observations"][..., -3:])
-    if states.manifest.settings["alignment"]["target"] == "text":
-        targets = hashes_of(read_table(states, FACTS)["description"])
-    return {"frames": frames[~probed["is_used"]], "targets": targets[~probed["is_used"]]}
-
-
-def _robustness_plot(arms: Mapping[str, Any], settings: Robustness) -> Plot:
+def _robustness_plot(arms: Mapping[str, ArmResult], robustness: Robustness) -> Plot:
+    """Plot each arm's return against severity, with a panel for each kind of disturbance, all on one scale."""
     figure = Figure((8.5, 3.2), layout="constrained")
-    labels = (CLEAN, *settings.severities)
-    panels = figure.subplots(1, len(settings.kinds), squeeze=False)[0]
-    for axes, kind in zip(panels, settings.kinds, strict=True):
-        names = (CLEAN, *(f"{kind}/{severity}" for severity in settings.severities))
-        series = {arm: [{"at": n, **row["returns"][name]} for n, name in enumerate(names)] for arm, row in arms.items()}
-        lines = draw_bands(axes, series, "at")
-        axes.set_xticks(range(len(labels)), labels, rotation=60, fontsize=8)
+    tick_labels = (CLEAN, *robustness.severities)
+    panels = figure.subplots(1, len(robustness.kinds), squeeze=False)[0]
+    for axes, kind in zip(panels, robustness.kinds, strict=True):
+        conditions = (CLEAN, *(f"{kind}/{severity}" for severity in robustness.severities))
+        series = {}
+        for arm, result in arms.items():
+            series[arm] = [{"tick": tick, **result["returns"][condition]} for tick, condition in enumerate(conditions)]
+        lines = draw_bands(axes, series, "tick")
+        axes.set_xticks(range(len(tick_labels)), tick_labels, rotation=60, fontsize=8)
         axes.set_title(kind, fontsize=10)
         axes.tick_params(labelleft=axes is panels[0])
+
     limits = np.array([axes.get_ylim() for axes in panels])
     for axes in panels:
         axes.set_ylim(limits.min(), limits.max())
     panels[0].set_ylabel("mean return")
     figure.legend(lines, arms, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
-    rows = (({"arm": arm, "condition": name}, own) for arm, row in arms.items() for name, own in row["returns"].items())
+
+    rows = []
+    for arm, result in arms.items():
+        for condition, estimate in result["returns"].items():
+            rows.append(({"arm": arm, "condition": condition}, estimate))
     return Plot(figure, estimates(rows))

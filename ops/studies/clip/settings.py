@@ -1,4 +1,4 @@
-"""Settings of the CLIP-PPO study."""
+"""The CLIP-PPO study's settings, recipes, arms and file names are declared here."""
 
 import math
 from contextlib import suppress
@@ -13,32 +13,51 @@ from ops.evaluation.settings import WorldsRecipe
 from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, Seed, Settings, shown
 
 CLIP = "clip"
-LAMBDA, PERMUTED, UNALIGNED = "lambda_", "permuted_", "lambda_0"
+
+# An arm with an alignment loss is named by a prefix and the loss's weight, as in `lambda_0.1`.
+LAMBDA = "lambda_"
+PERMUTED = "permuted_"
+UNALIGNED = "lambda_0"  # plain PPO
 OTHER_ARMS = ("frozen_clip", "frozen_random", "ppg", "rainbow")
-CLEAN, TRAINING_LEVELS = "clean", "training_levels"
-STATES, LATENTS, MEASURES = "states.safetensors", "latents.safetensors", "measures.json"
-WORLDS, SEEN = "worlds.parquet", "seen.safetensors"
+
+# These two conditions of an evaluation have no disturbance.
+CLEAN = "clean"
+TRAINING_LEVELS = "training_levels"  # only on Procgen, where the others are on unseen levels
+
+STATES = "states.safetensors"  # of `clip_states`: each state's observation and target
+FACTS = "facts.parquet"  # of `clip_states`: each state's world, description and facts
+LATENTS = "latents.safetensors"  # of `clip_latents`
+MEASURES = "measures.json"  # of `clip_latents`
+WORLDS = "worlds.parquet"  # of `clip_evaluation`: each world's first frame, hashed, and the return of random play
+SEEN = "seen.safetensors"  # of `clip_evaluation`: hashes of what the policy saw in training
 
 Kind = Literal["noise", "blur", "contrast", "cutout"]
 Severity = Literal["mild", "moderate", "hard", "severe"]
 
 
 def weight_of(arm: str) -> float:
-    """λ, of an aligned arm or of its control."""
-    return float(arm.partition("_")[2]) if arm.startswith((LAMBDA, PERMUTED)) else 0.0
+    """Return the weight of an arm's alignment loss, which is 0 if it has none."""
+    if arm.startswith((LAMBDA, PERMUTED)):
+        return float(arm.partition("_")[2])
+    return 0.0
 
 
-def control_of(aligned: str) -> str:
-    """The arm with the same loss and weight, whose targets belong to other states."""
-    return PERMUTED + aligned.removeprefix(LAMBDA)
+def control_of(aligned_arm: str) -> str:
+    """Return the arm with the same loss and weight as this one, whose targets belong to other states."""
+    return PERMUTED + aligned_arm.removeprefix(LAMBDA)
 
 
-def _arm(arm: str) -> str:
+def _canonical_arm(arm: str) -> str:
+    """Check an arm's name, and spell its weight in one way, so that `lambda_0.10` is `lambda_0.1`."""
     if arm in OTHER_ARMS:
         return arm
-    prefix = PERMUTED if arm.startswith(PERMUTED) else LAMBDA
-    with suppress(ValueError):
-        if 0 < (weight := weight_of(arm) + 0.0) < math.inf or (weight == 0 and arm.startswith(LAMBDA)):
+
+    with suppress(ValueError):  # the weight is not a number
+        weight = weight_of(arm)
+        if weight == 0 and arm.startswith(LAMBDA):
+            return UNALIGNED
+        if 0 < weight < math.inf:
+            prefix = PERMUTED if arm.startswith(PERMUTED) else LAMBDA
             return prefix + shown(weight).replace("+", "")
     raise ValueError(
         "must be lambda_ with a weight, as in lambda_0.1, permuted_ with a weight above 0, "
@@ -47,6 +66,8 @@ def _arm(arm: str) -> str:
 
 
 class Disturbance(Settings):
+    """A `Disturbance` spoils the frames that an agent sees, or its actions. The default spoils nothing."""
+
     kinds: Annotated[tuple[Annotated[Kind, AnyCase], ...], Listed] = Field(
         (), description="Any of `noise`, `blur`, `contrast` and `cutout`, applied together."
     )
@@ -56,6 +77,8 @@ class Disturbance(Settings):
 
 
 class Robustness(Settings):
+    """`Robustness` lists the disturbances that each policy is evaluated under."""
+
     kinds: Annotated[tuple[Annotated[Kind | Literal["all"], AnyCase], ...], Listed, Distinct] = Field(
         ("noise", "blur", "contrast", "cutout", "all"),
         description="Each is evaluated alone. `all` is the four together.",
@@ -68,6 +91,8 @@ class Robustness(Settings):
 
 
 class EncoderSettings(Settings):
+    """`EncoderSettings` name the frozen model that embeds descriptions and frames."""
+
     model: str = Field(
         "openai/clip-vit-base-patch32", min_length=1, description="A CLIP or SigLIP model, by name or as a folder."
     )
@@ -75,6 +100,8 @@ class EncoderSettings(Settings):
 
 
 class Targets(Settings):
+    """`Targets` say what is embedded for each state, and which share of the states the loss never sees."""
+
     target: Annotated[Literal["text", "image"], AnyCase] = Field(
         "text", description="Align to the embedding of the true state's description, or of the clean frame."
     )
@@ -84,17 +111,23 @@ class Targets(Settings):
 
 
 class Alignment(Targets):
+    """`Alignment` adds the form of the loss to the choice of its targets."""
+
     loss: Annotated[Literal["infonce", "cosine"], AnyCase] = Field("infonce", description="`infonce` or `cosine`.")
 
 
 class Frames(Settings):
+    """`Frames` say how a game is shown to the agent, and on how many of its levels the agent trains."""
+
     frame_size: Annotated[Count, Field(ge=36, le=512)] = Field(84, description="Frames are resized to this square.")
     frame_stack: Annotated[Count, Field(le=16)] = Field(1, description="Recent frames in an observation.")
     training_levels: Count = Field(200, description="Procgen's levels for training.")
 
 
 class ClipSettings(Frames, Alignment):
-    arms: Annotated[tuple[Annotated[str, AnyCase, AfterValidator(_arm)], ...], Listed, Distinct] = Field(
+    """`ClipSettings` is the `clip` section of an experiment file."""
+
+    arms: Annotated[tuple[Annotated[str, AnyCase, AfterValidator(_canonical_arm)], ...], Listed, Distinct] = Field(
         (UNALIGNED, "lambda_0.1", "permuted_0.1"),
         description="`lambda_` with any weight of the alignment loss, `permuted_` with a weight for the same loss on "
         f"other states' targets, and {', '.join(f'`{arm}`' for arm in OTHER_ARMS)}.",
@@ -116,7 +149,7 @@ class ClipSettings(Frames, Alignment):
 
 
 class ClipRecipe(Settings):
-    """A part that the arm doesn't use is None."""
+    """A `ClipRecipe` holds all that shapes one `clip_policy`. A part that the arm doesn't use is None."""
 
     env: EnvSettings
     arm: str
@@ -129,15 +162,19 @@ class ClipRecipe(Settings):
     encoder: EncoderSettings | None
     ppg: PpgSettings | None
     rainbow: RainbowSettings | None
-    resume: str | None
+    resume: str | None  # the name, in the job's locations, of a saved state to train on from
 
 
 class RobustnessRecipe(WorldsRecipe):
+    """A `RobustnessRecipe` holds all that shapes one `clip_evaluation`."""
+
     robustness: Robustness
     unseen_levels: int
 
 
 class StatesRecipe(Settings):
+    """A `StatesRecipe` holds all that shapes `clip_states`."""
+
     env: EnvSettings
     frames: Frames
     alignment: Targets

@@ -14,11 +14,13 @@ from ops.envs.vector import ActionSpace, Stepped
 from ops.policies.flax_network import Outputs
 from ops.policies.frame_networks import Encoder, RainbowNetwork, convolve, in_parts, plain_convolution
 from ops.randomness import generator_for, key_for
-from ops.studies.clip.alignment import AlignmentLoss, Target, permuted
-from ops.studies.clip.clip_evaluation import hashes_of, seen_in_training, shares_seen
-from ops.studies.clip.clip_latents import retrieved, similarity
+from ops.studies.clip.alignment import AlignmentLoss, AlignmentTargets, permute_targets
+from ops.studies.clip.clip_evaluation import seen_in_training, short_hashes
+from ops.studies.clip.clip_latents import is_retrieved
 from ops.studies.clip.envs import STRENGTHS, DisturbedEnv, disturb
+from ops.studies.clip.report import shares_seen
 from ops.studies.clip.settings import Disturbance, Targets
+from ops.studies.clip.summary import similarity
 
 RANDOM = np.random.default_rng(0)
 
@@ -34,8 +36,13 @@ def test_infonce_leaves_out_equal_descriptions_and_held_out_frames(log_scale, sc
     scores, expected = torch.tensor(scale * unit(latents) @ embeddings.T), []
     for row in np.flatnonzero(used):
         among = [row, *(other for other in np.flatnonzero(used) if groups[other] != groups[row])]
-        expected += [torch.nn.functional.cross_entropy(own[row, among], torch.tensor(0)) for own in (scores, scores.T)]
-    given = Outputs(None, None, None, None, extra=(jnp.array(latents), log_scale)), Target(embeddings, groups, used)
+        expected += [
+            torch.nn.functional.cross_entropy(logits[row, among], torch.tensor(0)) for logits in (scores, scores.T)
+        ]
+    given = (
+        Outputs(None, None, None, None, extra=(jnp.array(latents), log_scale)),
+        AlignmentTargets(embeddings, groups, used),
+    )
     assert AlignmentLoss(1, "infonce").loss(*given) == pytest.approx(np.mean(expected), rel=1e-4)
     assert AlignmentLoss(1, "cosine").loss(*given) == pytest.approx(
         1 - (scores.diag()[used] / scale).mean().item(), rel=1e-4
@@ -45,7 +52,7 @@ def test_infonce_leaves_out_equal_descriptions_and_held_out_frames(log_scale, sc
 def test_permuted_targets_are_the_same_ones_but_say_nothing_of_their_frames_and_stay_held_out():
     groups, used = np.arange(4000) % 4, np.arange(4000) >= 1000
     groups[~used] = 4
-    dealt = jax.device_get(permuted(Target(np.eye(5)[groups], groups, used), generator_for("test")))
+    dealt = jax.device_get(permute_targets(AlignmentTargets(np.eye(5)[groups], groups, used), generator_for("test")))
     np.testing.assert_array_equal(dealt.embeddings, np.eye(5)[dealt.groups])
     np.testing.assert_array_equal(dealt.is_used, used)
     assert np.bincount(dealt.groups[used]).tolist() == [750] * 4
@@ -56,8 +63,10 @@ def test_permuted_targets_are_the_same_ones_but_say_nothing_of_their_frames_and_
 def test_the_fast_convolution_and_its_gradients_equal_the_plain_one(side, size, stride):
     inputs = jnp.array(RANDOM.normal(size=(6, side, side, 3))), jnp.array(RANDOM.normal(size=(size, size, 3, 5)) / 20)
     fast, plain = (
-        jax.value_and_grad(lambda x, w, own=own: jnp.sin(own(x, w, stride)).sum(), (0, 1))(*inputs)
-        for own in (convolve, plain_convolution)
+        jax.value_and_grad(lambda x, w, convolution=convolution: jnp.sin(convolution(x, w, stride)).sum(), (0, 1))(
+            *inputs
+        )
+        for convolution in (convolve, plain_convolution)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), fast, plain)
 
@@ -120,11 +129,13 @@ def test_actions_stick_and_frames_are_skipped_as_often_as_set_and_stacks_start_a
     sticky = DisturbedEnv(Counter(2000), Disturbance(sticky=0.25), 3, slots)
     sticky.reset(slots)
     assert (sticky.step(slots * 0 + 1, slots).rewards == 1).all()
-    assert ((second := sticky.step(slots * 0 + 2, slots)).rewards == 1).mean() == pytest.approx(0.25, abs=0.03)
+    second = sticky.step(slots * 0 + 2, slots)
+    assert (second.rewards == 1).mean() == pytest.approx(0.25, abs=0.03)
     assert second.observations[0, 0, 0, ::3].tolist() == [0, 1, 2]
     assert not sticky.reset(slots[:1]).any()
 
-    skipping = DisturbedEnv(inner := Counter(2000), Disturbance(frame_skip=3), 1, slots)
+    inner = Counter(2000)
+    skipping = DisturbedEnv(inner, Disturbance(frame_skip=3), 1, slots)
     inner.steps[:1000] = 49
     stepped = skipping.step(slots * 0 + 1, slots)
     assert stepped.truncated.tolist() == [True] * 1000 + [False] * 1000
@@ -147,8 +158,8 @@ def test_training_saw_the_frames_that_it_acted_on_and_the_loss_none_that_was_hel
     envs = DisturbedEnv(Counter(2), Disturbance(kinds="noise"), 2, [0, 1])
     seen = seen_in_training(envs, np.zeros((60, 2), int), Targets(target="image", held_out_share=0.5))
     for name, expected in (("starts", frames[:1]), ("frames", frames[:50]), ("targets", used)):
-        assert set(seen[name]) == set(hashes_of(expected))
-    measured = {"starts": hashes_of([frames[0]] * 3 + [frames[1]]), "frames": hashes_of([])}
+        assert set(seen[name]) == set(short_hashes(expected))
+    measured = {"starts": short_hashes([frames[0]] * 3 + [frames[1]]), "frames": short_hashes([])}
     assert shares_seen(measured, seen) == {"starts": 0.75, "frames": None}
 
 
@@ -166,7 +177,9 @@ def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explor
     frames, rows = RANDOM.integers(256, size=(16, 36, 36, 3), dtype=np.uint8), np.arange(16)
     update = RainbowUpdate(RainbowNetwork(3, (36, 36, 3), 5, 2.0, 0.5), 1e-3)
     noisy = [update.start(key_for("test", n), frames).params for n in (0, 1)]
-    online, target = jax.tree.map_with_path(lambda path, leaf: np.asarray(leaf) * ("_scale" not in path[-1].key), noisy)
+    online, target = jax.tree.map_with_path(
+        lambda path, leaf: np.zeros_like(leaf) if "_scale" in path[-1].key else np.asarray(leaf), noisy
+    )
     batch = Transition(frames, rows % 3, np.full(16, 0.3), np.full(16, 0.9), frames)
     now, later = (jax.device_get(update.noisily(params, frames, key_for("test"))) for params in (online, target))
     assert (now.logits.argmax(1) != later.logits.argmax(1)).any()
@@ -201,4 +214,4 @@ def test_similarity_ignores_rotation_and_scale_and_retrieval_accepts_an_equal_de
     assert similarity(latents, 3 * latents @ rotation + 1) == pytest.approx(1)
     assert similarity(latents, RANDOM.normal(size=(500, 4))) < 0.05
     assert similarity(latents, np.ones((500, 4))) is None
-    assert retrieved(np.eye(2)[[0, 0, 0]], np.eye(2)[[0, 0, 1]], np.array([0, 0, 1])).tolist() == [True, True, False]
+    assert is_retrieved(np.eye(2)[[0, 0, 0]], np.eye(2)[[0, 0, 1]], np.array([0, 0, 1])).tolist() == [True, True, False]

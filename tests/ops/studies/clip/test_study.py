@@ -11,8 +11,8 @@ from ops.algorithms.ppo.host_trainer import FrameTrainer
 from ops.envs.make import make_vector_env
 from ops.policies.frame_networks import FramePolicy
 from ops.studies.clip import clip_policy
-from ops.studies.clip.alignment import AlignmentLoss, Target, targets_of
-from ops.studies.clip.clip_evaluation import hashes_of
+from ops.studies.clip.alignment import AlignmentLoss, AlignmentTargets, embed_states
+from ops.studies.clip.clip_evaluation import short_hashes
 from pipeline import BadInput, load_experiment, load_policy, status
 from pipeline.commands.gc import collect
 from resources.home.layout import Home
@@ -39,7 +39,7 @@ def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, e
     texts, embed = [], DualEncoder.embed_texts
     monkeypatch.setattr(DualEncoder, "embed_texts", lambda self, batch: texts.extend(batch) or embed(self, batch))
     sighted = []
-    monkeypatch.setattr(clip_policy, "targets_of", lambda seen, by: sighted.extend(seen) or targets_of(seen, by))
+    monkeypatch.setattr(clip_policy, "embed_states", lambda seen, by: sighted.extend(seen) or embed_states(seen, by))
     settings = (*TINY, encoder, f"clip.arms=[{','.join(ARMS)}]")
     reply = cli("run", "clip-smoke", "--json", *(f"--set={setting}" for setting in settings))
     assert reply.status == 0, reply.err
@@ -57,7 +57,7 @@ def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, e
     replayed = [
         read_tensors(built[f"clip_evaluation{arm}"], "seen.safetensors")["targets"] for arm in (aligned, control)
     ]
-    assert set(np.concatenate(replayed)) == set(hashes_of(seen.item for seen in sighted if not seen.is_held_out))
+    assert set(np.concatenate(replayed)) == set(short_hashes(seen.content for seen in sighted if not seen.is_held_out))
     weights = (built[f"clip_policy{arm}"].manifest.files["weights.safetensors"] for arm in (aligned, control))
     assert next(weights) != next(weights)  # they start alike, and only their targets differ
     policy, frames = load_policy(built["clip_policy[rainbow/0]"].path), np.full((5, 36, 36, 3), 51, np.uint8)
@@ -75,7 +75,7 @@ def test_every_arm_runs_to_a_report_and_each_description_is_embedded_once(cli, e
 @pytest.mark.slow
 def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
     experiment = load_experiment("clip-smoke", TINY)
-    targets = Target(np.eye(32, 8, dtype="f4"), np.arange(32), np.ones(32, bool))
+    targets = AlignmentTargets(np.eye(32, 8, dtype="f4"), np.arange(32), np.ones(32, bool))
 
     def trained(weight):
         worlds = HostEnvs(make_vector_env(experiment.env, {}, range(4), frame_size=36), 4)
@@ -83,7 +83,7 @@ def test_with_a_weight_of_zero_the_updates_are_plain_ppos():
             {} if weight is None else {"auxiliary": AlignmentLoss(weight, "infonce"), "take_targets": lambda _: targets}
         )
         trainer = FrameTrainer(
-            worlds, FramePolicy(7, (36, 36, 3), target_width=8 * bool(aligning)), experiment.ppo, 0, **aligning
+            worlds, FramePolicy(7, (36, 36, 3), target_width=8 if aligning else 0), experiment.ppo, 0, **aligning
         )
         trainer.train_once()
         trainer.train_once()
@@ -162,8 +162,8 @@ def test_each_learner_learns_to_read_a_frame_but_not_without_the_reward(tmp_path
     rainbow = "clip.rainbow={multi_step: 1, value_range: 2, replay_period: 2, capacity: 999, warm_up: 256, noise: 0.5}"
     signs, right = np.broadcast_to(np.eye(3)[:, None, None], (3, 36, 36, 3)), {}
     for game in ("ColourSigns", "UnpaidColourSigns"):
-        own = (f"env.name={TOYS}:{game}", "execution.checkpoint_seconds=99")
-        [checkpoint] = study(tmp_path, *settings, rainbow, *own, until="clip_policy").values()
+        on_game = (f"env.name={TOYS}:{game}", "execution.checkpoint_seconds=99")
+        [checkpoint] = study(tmp_path, *settings, rainbow, *on_game, until="clip_policy").values()
         logits = load_policy(checkpoint.path).logits(signs)
         right[game] = np.diag(jax.nn.softmax(logits * (10 if arm == "rainbow" else 1))).mean()
     assert right["UnpaidColourSigns"] < 0.5 < 0.85 < right["ColourSigns"]

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ops.studies.clip.summary import Run, summarise
+from ops.studies.clip.summary import PolicyResults, compare_arms
 from pipeline.cli.output import results_table
 
 SEEDS, WORLDS = 3, 32
@@ -13,7 +13,7 @@ CURVES = pl.DataFrame({"step": [8], "episodes": [1], "episode_return": [0.0]})
 
 def run_of(clean, disturbed, random, seen=0.0):
     returns = {"clean": clean, "noise/mild": disturbed + 0.1, "noise/severe": disturbed - 0.1, "sticky": clean - 9}
-    return Run(CURVES, returns, random, np.eye(2), {"retrieval": None, "probes": {}}, {"starts": seen})
+    return PolicyResults(CURVES, returns, random, np.eye(2), {"retrieval": None, "probes": {}}, {"starts": seen})
 
 
 def summary_of(plain, aligned, permuted=None, *, random=0.0, shift=0.0, seeds=SEEDS, seen=0.0):
@@ -31,7 +31,7 @@ def summary_of(plain, aligned, permuted=None, *, random=0.0, shift=0.0, seeds=SE
         for arm, means in arms.items()
         if means
     }
-    return summarise(runs, range(seeds))
+    return compare_arms(runs, range(seeds))
 
 
 @pytest.mark.parametrize("shift", [0, -1, -21])
@@ -85,7 +85,7 @@ def test_intervals_cover_the_worlds_luck_where_every_seed_agrees():
     luck, zero = np.tile([-0.5, 0.5], WORLDS // 2), np.zeros(WORLDS)
     runs = {"lambda_0": run_of(zero + 2, zero + 1, zero), "lambda_0.1": run_of(2 + luck, 1.1 + 2 * luck, zero)}
     runs["lambda_0.1"].returns["training_levels"] = zero + 2
-    summary = summarise({arm: [run] * SEEDS for arm, run in runs.items()}, range(SEEDS))
+    summary = compare_arms({arm: [run] * SEEDS for arm, run in runs.items()}, range(SEEDS))
     aligned, half = summary["arms"]["lambda_0.1"], 2.0395 * 0.5 / 31**0.5  # Student's t, over 32 worlds
     for found, mean, luck_in_it in (
         (aligned["clean"], 2, 1),
@@ -105,7 +105,8 @@ def test_intervals_cover_the_worlds_luck_where_every_seed_agrees():
 def test_the_verdict_says_what_it_covers_and_whether_training_saw_the_worlds(seen, words):
     summary = summary_of((1, 0.5), (1, 0.8), (1, 0.5), seeds=1, seen=seen)
     assert summary["verdict"] == "no verdict"
-    assert "1 training seed and 32 worlds" in (printed := results_table(summary))
+    printed = results_table(summary)
+    assert "1 training seed and 32 worlds" in printed
     assert (words in printed, "not a test on unseen worlds" in printed) == (True, seen > 0)
 
 
