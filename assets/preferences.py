@@ -1,4 +1,7 @@
-"""The preferences study. A partition is `method/seed`."""
+"""The preferences study's assets are declared here, with their partitions, recipes and inputs.
+
+A partition is a method and a training seed, as in `pebble/0`.
+"""
 
 from collections.abc import Iterator
 
@@ -23,55 +26,90 @@ from ops.studies.preferences.settings import (
     learner_of,
 )
 
+_RANDOM_PLAY = "random/0"  # the one evaluation that has no policy
 
-def _policy(pinned: Pinned, partition: Partition) -> PreferenceRecipe:
+
+def _evaluation_partitions(experiment: Experiment) -> list[str]:
+    return [*preference_policies(experiment), _RANDOM_PLAY]
+
+
+def _evaluates_a_policy(_: Experiment, evaluation: Partition) -> bool:
+    return evaluation != _RANDOM_PLAY
+
+
+def _policy_recipe(pinned: Pinned, partition: Partition) -> PreferenceRecipe:
+    """Return a policy's recipe, without the settings that have no effect on its method."""
     settings = pinned.experiment.section(PreferenceSettings)
     ppo = pinned.experiment.ppo
     method = player_of(partition)
-    is_taught = method not in ON_TRUE_REWARD
-    asks_a_model = is_taught and settings.teacher == "model"
+    has_teacher = method not in ON_TRUE_REWARD
     is_sac = learner_of(method) == "sac"
+
+    judge = None
+    if has_teacher and settings.teacher == "model":
+        judge = JudgeSettings.part_of(settings.model, **pinned.chat("teacher", settings.model))
+
     return PreferenceRecipe.part_of(
-        ppo,
+        ppo,  # for its width and depth
         env=pinned.env,
         arm=method,
         training_seed=seed_of(partition),
         ppo=ppo.only_steps() if is_sac else UpdateSettings.part_of(ppo).without("resets", "reset_ratio"),
         measuring=Measuring.part_of(settings),
         sac=settings.sac if is_sac else None,
-        feedback=settings.in_effect() if is_taught else None,
-        judge=JudgeSettings.part_of(settings.model, **pinned.chat("teacher", settings.model)) if asks_a_model else None,
+        feedback=settings.in_effect() if has_teacher else None,
+        judge=judge,
         direct=settings.direct if method.startswith("direct") else None,
-        judge_version=2 if asks_a_model else 1,
+        judge_version=2 if judge else 1,
     )
 
 
-def _evaluated(experiment: Experiment) -> list[str]:
-    return [*preference_policies(experiment), "random/0"]
+def _evaluation_recipe(pinned: Pinned, partition: Partition) -> TrueReturnRecipe:
+    evaluation = EvaluationSettings.part_of(pinned.experiment.evaluation)
+    return TrueReturnRecipe(env=pinned.env, evaluation=evaluation, training_seed=seed_of(partition))
+
+
+def _report_recipe(pinned: Pinned, _: Partition) -> Reporting:
+    return Reporting.part_of(pinned.experiment.section(PreferenceSettings))
 
 
 def _clashes(experiment: Experiment) -> Iterator[Clash]:
-    settings, env = experiment.section(PreferenceSettings), experiment.env
+    """Yield the settings that the study's policies can't be trained with."""
     if experiment.study == PREFERENCES:
         yield from with_plain_ppo(experiment)
-    if env.name in PIXEL_GAMES:
-        problem = f"a reward is learned from vectors, and {env.name} has frames. Use {GAMES[env.name].symbolic}."
+
+    game = experiment.env.name
+    if game in PIXEL_GAMES:
+        problem = f"a reward is learned from vectors, and {game} has frames. Use {GAMES[game].symbolic}."
         yield Clash(problem, ("env.name", "returns.reward"))
-    if set(map(player_of, preference_policies(experiment))) <= set(ON_TRUE_REWARD):
-        return
-    if settings.segment_steps > (limit := env.time_limit or usual_time_limit(env.name) or settings.segment_steps):
-        problem = f"preferences.segment_steps is longer than an episode, which has {limit} steps. Lower it."
+
+    methods = [player_of(partition) for partition in preference_policies(experiment)]
+    if any(method not in ON_TRUE_REWARD for method in methods):
+        yield from _teaching_clashes(experiment)
+
+
+def _teaching_clashes(experiment: Experiment) -> Iterator[Clash]:
+    """Yield the settings under which a teacher can't be asked all that the budget promises."""
+    settings = experiment.section(PreferenceSettings)
+    game = experiment.env.name
+
+    time_limit = experiment.env.time_limit or usual_time_limit(game)
+    if time_limit and settings.segment_steps > time_limit:
+        problem = f"preferences.segment_steps is longer than an episode, which has {time_limit} steps. Lower it."
         yield Clash(problem, ("preferences.segment_steps", "env.time_limit", "env.name"))
-    totals = list(settings.rounds(experiment.ppo).values())
-    if max(totals, default=0) < settings.budget:
+
+    schedule = settings.round_schedule(experiment.ppo)
+    total_pairs = max(schedule.values(), default=0)
+    if total_pairs < settings.budget:
         keys = ("budget", "pairs", "last_pairs", "pieces", "schedule", "round_steps", "pretraining_steps")
         yield Clash(
-            f"preferences.budget is {settings.budget}, but the {len(totals)} rounds that fit in ppo.total_steps ask "
-            f"for {max(totals, default=0)} pairs. Lower it, or have more rounds or more pairs in each.",
+            f"preferences.budget is {settings.budget}, but the {len(schedule)} rounds that fit in ppo.total_steps ask "
+            f"for {total_pairs} pairs. Lower it, or have more rounds or more pairs in each.",
             (*(f"preferences.{key}" for key in keys), "ppo.total_steps"),
         )
-    if settings.teacher == "model" and settings.model.inputs == "text" and not has_descriptions(env.name):
-        problem = f"{env.name} has no descriptions. Set preferences.model.inputs to image, with a vision model."
+
+    if settings.teacher == "model" and settings.model.inputs == "text" and not has_descriptions(game):
+        problem = f"{game} has no descriptions. Set preferences.model.inputs to image, with a vision model."
         yield Clash(problem, ("preferences.model.inputs", "preferences.teacher", "env.name"))
 
 
@@ -82,7 +120,7 @@ _ASSETS = (
         op="ops.studies.preferences.preference_policy",
         plays="vectors",
         recipe_type=PreferenceRecipe,
-        recipe=_policy,
+        recipe=_policy_recipe,
         partitions=preference_policies,
         is_used=lambda experiment: bool(preference_policies(experiment)),
         preflight="ops.studies.preferences.preference_policy:try_out",
@@ -96,13 +134,9 @@ _ASSETS = (
         op="ops.studies.preferences.preference_evaluation",
         plays="vectors",
         recipe_type=TrueReturnRecipe,
-        recipe=lambda pinned, partition: TrueReturnRecipe(
-            env=pinned.env,
-            evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
-            training_seed=seed_of(partition),
-        ),
-        partitions=_evaluated,
-        inputs=(Edge("preference_policy", same_partition=True, only_for=lambda _, own: own != "random/0"),),
+        recipe=_evaluation_recipe,
+        partitions=_evaluation_partitions,
+        inputs=(Edge("preference_policy", same_partition=True, only_for=_evaluates_a_policy),),
         episodes_file=EPISODES,
         results="ops.evaluation.results:Results.read",
     ),
@@ -112,7 +146,7 @@ _ASSETS = (
         op="ops.studies.preferences.report",
         code_version=4,
         recipe_type=Reporting,
-        recipe=lambda pinned, _: Reporting.part_of(pinned.experiment.section(PreferenceSettings)),
+        recipe=_report_recipe,
         inputs=(Edge("preference_policy"), Edge("preference_evaluation")),
         is_report=True,
         plots="ops.studies.preferences.report:plots_of",

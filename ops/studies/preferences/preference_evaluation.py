@@ -1,10 +1,14 @@
-"""The `preference_evaluation` asset: one policy's true returns on the fixed worlds. `random/0` gives the scale."""
+"""The `preference_evaluation` asset holds one policy's true returns on the fixed worlds.
 
+The partition `random/0` has no policy as its input. It plays at random, which gives the others a scale.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ops.envs.vector import MakeEnvs
+from ops.envs.vector import ActionSpace, MakeEnvs
 from ops.evaluation.agents import PolicyAgent, ReactiveAgent
 from ops.evaluation.episodes import Agent, episodes_table, play_worlds
 from ops.evaluation.settings import EPISODES
@@ -12,29 +16,47 @@ from ops.job import Job
 from ops.policies.loading import PolicyLoader, Reward
 from ops.studies.preferences.reward_model import learned_reward
 from ops.studies.preferences.settings import TrueReturnRecipe
-from ops.studies.preferences.trainer import envs_of
+from ops.studies.preferences.trainer import env_maker
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 
 
 def build(job: Job[TrueReturnRecipe]) -> Summary:
-    settings, seed, make = job.recipe.evaluation, job.recipe.training_seed, envs_of(job)
+    """Play each evaluation world with the job's policy, or at random if it has none, and store the episodes."""
+    settings = job.recipe.evaluation
+    seed = job.recipe.training_seed
+    make_envs = env_maker(job)
+
     agent: Agent
     if job.inputs:
         policy = PreferenceLoader(job.one("preference_policy")).policy(job.execution.device)
         agent = PolicyAgent(policy, seed, is_greedy=settings.actions == "greedy")
     else:
-        actions = make([0]).actions
-        agent = ReactiveAgent(lambda _, streams: np.concatenate([actions.random(own, 1) for own in streams]), seed)
-    write_table(job.output / EPISODES, table := episodes_table(play_worlds(make, agent, settings)))
-    return {"episodes": len(table), "mean": float(table["return"].to_numpy().mean())}
+        agent = _random_agent(make_envs([0]).actions, seed)
+
+    episodes = episodes_table(play_worlds(make_envs, agent, settings))
+    write_table(job.output / EPISODES, episodes)
+    return {"episodes": len(episodes), "mean": float(episodes["return"].to_numpy().mean())}
+
+
+def _random_agent(action_space: ActionSpace, seed: int) -> Agent:
+    """Return an agent that draws uniform actions, whether they are discrete or continuous."""
+
+    def draw_actions(_: np.ndarray, generators: Sequence[np.random.Generator]) -> np.ndarray:
+        return np.concatenate([action_space.random(generator, 1) for generator in generators])
+
+    return ReactiveAgent(draw_actions, seed)
 
 
 class PreferenceLoader(PolicyLoader):
+    """A `PreferenceLoader` loads a `preference_policy`, its game, and the reward that it learned."""
+
     def env(self, job: Job[Any]) -> MakeEnvs:
-        return envs_of(job)
+        """Return a maker of the job's game, with the flat observations that the policy was trained on."""
+        return env_maker(job)
 
     def learned_reward(self, device: str) -> Reward:
+        """Return the policy's last reward model, as a function of observations and actions."""
         prepare_jax(device)
         return learned_reward(self.checkpoint)

@@ -1,4 +1,4 @@
-"""The `preference_policy` asset: one method and one training seed, with its rounds of questions."""
+"""The `preference_policy` asset is an agent for one method and one training seed, with its rounds of questions."""
 
 import numpy as np
 
@@ -7,30 +7,39 @@ from ops.envs.make import make_vector_env
 from ops.job import Job, Trial
 from ops.studies.preferences.episodes import descriptions, pictures
 from ops.studies.preferences.settings import PreferenceRecipe
-from ops.studies.preferences.teachers import chat_for
-from ops.studies.preferences.trainer import PreferenceTrainer, require_suited
+from ops.studies.preferences.teachers import open_teacher_chat
+from ops.studies.preferences.trainer import PreferenceTrainer, require_suitable_game
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
 
 
 def build(job: Job[PreferenceRecipe]) -> Summary:
+    """Train the agent, and store its checkpoint with each round's queries and reward model."""
     prepare_jax(job.execution.device)
-    summary = train(job, trainer := PreferenceTrainer(job), trainer.card)
-    if rounds := trainer.rounds:
+    trainer = PreferenceTrainer(job)
+    summary = train(job, trainer, trainer.card)
+
+    rounds = trainer.rounds
+    if rounds:
         rounds.write(job.output)
-        missed = sum(bool(record["problem"]) for record in rounds.records)
-        summary |= {"queries": rounds.asked, "labels": rounds.labels, "rounds_without_labels": missed}
+        summary["queries"] = rounds.query_count
+        summary["labels"] = rounds.label_count
+        summary["rounds_without_labels"] = len([record for record in rounds.records if record["problem"]])
     return summary
 
 
 def try_out(trial: Trial[PreferenceRecipe]) -> None:
-    recipes, execution = trial.recipes, trial.execution
-    envs = make_vector_env(recipes[0].env, trial.locations, [0], device=execution.device)
-    first = np.zeros(1, int)
-    envs.reset(first)
-    for recipe in {recipe.arm: recipe for recipe in recipes}.values():
-        require_suited(recipe, envs.actions, envs.time_limit)
-        if recipe.feedback and recipe.feedback.teacher in ("model", "person"):
-            (descriptions if recipe.judge and recipe.judge.inputs == "text" else pictures)(envs, first)
+    """Check before a run that each method suits the game, and that its teacher can be shown clips and asked."""
+    envs = make_vector_env(trial.recipes[0].env, trial.locations, [0], device=trial.execution.device)
+    slots = np.array([0])
+    envs.reset(slots)
+
+    recipe_by_method = {recipe.arm: recipe for recipe in trial.recipes}  # one seed of each is enough
+    for recipe in recipe_by_method.values():
+        require_suitable_game(recipe, envs.actions, envs.time_limit)
+        if recipe.judge and recipe.judge.inputs == "text":
+            descriptions(envs, slots)
+        elif recipe.feedback and recipe.feedback.teacher in ("model", "person"):
+            pictures(envs, slots)
         if recipe.judge:
-            chat_for(recipe.judge, trial).try_out()
+            open_teacher_chat(recipe.judge, trial).try_out()

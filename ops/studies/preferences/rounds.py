@@ -1,11 +1,10 @@
-"""Rounds of questions: choose pairs, ask the teacher, fit the reward model, and keep all three."""
+"""A round of questions chooses pairs of segments, asks the teacher about them, and fits the reward model again."""
 
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import polars as pl
@@ -13,63 +12,259 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from scipy.special import entr, expit
 
 from ops.randomness import generator_for
-from ops.studies.preferences.episodes import Episode, EpisodeRecorder, Pair, Segment, TrueRewards
-from ops.studies.preferences.reward_model import Comparisons, accuracy_of
+from ops.studies.preferences.episodes import EpisodeRecorder, Pair, RecordedEpisode, Segment, TrueRewards
+from ops.studies.preferences.results import RoundRecord
+from ops.studies.preferences.reward_model import Comparisons, accuracy_of, advantages_of
 from ops.studies.preferences.rewarder import PreferenceReward
 from ops.studies.preferences.settings import QUERIES, REWARD_MODEL, ROUNDS, Feedback
-from ops.studies.preferences.teachers import (
-    LABELS,
-    ModelTeacher,
-    PersonTeacher,
-    ScriptedTeacher,
-    agreement,
-    in_words,
-    problem_with,
-)
+from ops.studies.preferences.teachers import LABELS, Teacher, agreement, agreement_in_words, why_unfittable
 from resources.errors import CraftlineError
 from resources.files import write_json
 from resources.runtime.progress import say
 from resources.store.tables import write_table
 from resources.store.tensors import write_tensors
 
-# Choosing which pairs of segments to ask about.
+log = logging.getLogger(__name__)
+
+_HELD_OUT_PAIRS = 200
 
 
-def draw_pairs(episodes: Sequence[Episode], steps: int, count: int, generator: np.random.Generator) -> list[Pair]:
-    """Each is from two different episodes, and each segment lies within one. Empty if two aren't long enough."""
-    long_enough = [episode for episode in episodes if len(episode.actions) >= steps]
+class _Query(TypedDict):
+    """A `_Query` is one row of `queries.parquet`: a pair, and the teacher's answer."""
+
+    round: int
+    answer: str  # `left`, `right`, `equal` or `skip`
+    source: str  # the kind of teacher
+    left_world: int  # the slot that the segment was played in
+    left_step: int  # its first step, counted in that slot from the start of training
+    left_true_return: float
+    right_world: int
+    right_step: int
+    right_true_return: float
+
+
+class _FitMeasures(NamedTuple):
+    train_accuracy: float | None = None
+    held_out_accuracy: float | None = None
+    correlation: float | None = None
+
+
+class Rounds:
+    """`Rounds` holds one policy's rounds of questions, and keeps each one's pairs, answers and reward model."""
+
+    def __init__(
+        self,
+        settings: Feedback,
+        recorder: EpisodeRecorder,
+        reward: PreferenceReward,
+        teacher: Teacher,
+        true_rewards: TrueRewards,
+        seed: int,
+    ) -> None:
+        self._settings = settings
+        self._recorder = recorder
+        self._teacher = teacher
+        self._true_rewards = true_rewards  # for measures alone
+        self._seed = seed
+        self.reward = reward
+        self.records: list[RoundRecord] = []
+        self._queries: list[_Query] = []
+        self._tensors: dict[str, np.ndarray] = {}  # each round's `Comparisons` and reward model, as `round/name`
+
+    @property
+    def query_count(self) -> int:
+        """The teacher has been asked about this many pairs."""
+        return len(self._queries)
+
+    @property
+    def label_count(self) -> int:
+        """The teacher has answered this many pairs, and skipped the others."""
+        return len([query for query in self._queries if query["answer"] != "skip"])
+
+    def hold(self, step: int, total_queries: int) -> RoundRecord:
+        """Hold the next round, and return its record, which has a `problem` if the model could not be fitted.
+
+        It asks until there are `total_queries` in all, so a round that was missed is made up.
+        """
+        number = len(self.records)
+        pairs = self._choose_pairs(total_queries - self.query_count, generator_for("pairs", self._seed, number))
+        if pairs:
+            problem = why_unfittable(self._ask_teacher(number, pairs))
+        else:
+            problem = f"fewer than two recent episodes have {self._settings.segment_steps} steps"
+
+        if problem:
+            log.warning("Round %d, at step %d, fitted nothing: %s. Training goes on.", number, step, problem)
+            measures = _FitMeasures()
+        else:
+            measures = self._measure_fit(number, train_accuracy=self._fit_model(number))
+
+        record: RoundRecord = {
+            "round": number,
+            "step": step,
+            "problem": problem,
+            "train/accuracy": measures.train_accuracy,
+            "held_out/accuracy": measures.held_out_accuracy,
+            "correlation": measures.correlation,
+            "asked": self.query_count,
+            "labels": self.label_count,
+        }
+        self.records.append(record)
+        return record
+
+    def require_fit(self) -> None:
+        """Fail the run if no round has fitted the model. Call this once no more will be asked.
+
+        The rest of training would otherwise be on no reward that the teacher gave.
+        """
+        if not self.reward.is_fitted:
+            raise never_fitted_error(self._settings, [query["answer"] for query in self._queries])
+
+    def _choose_pairs(self, count: int, generator: np.random.Generator) -> list[Pair]:
+        """Draw pairs uniformly, or once there is a model, keep the most informative of many candidates."""
+        settings = self._settings
+        if settings.sampler == "uniform" or not self.reward.is_fitted:
+            return draw_pairs(self._recorder.recent, settings.segment_steps, count, generator)
+
+        candidates = draw_pairs(self._recorder.recent, settings.segment_steps, count * settings.candidates, generator)
+        if not candidates:
+            return []
+        advantages = []
+        for start in range(0, len(candidates), count):
+            advantages.append(self.reward.model.advantages(Comparisons.of(candidates[start : start + count])))
+        scores = informativeness(settings.sampler, np.hstack(advantages))
+        best_first = np.argsort(-scores, kind="stable")
+        return [candidates[row] for row in best_first[:count]]
+
+    def _ask_teacher(self, number: int, pairs: list[Pair]) -> Sequence[str]:
+        """Return the teacher's answers, and keep them with the pairs."""
+        answers = self._teacher.answer(pairs, generator_for("teacher", self._seed, number))
+        comparisons = Comparisons.of(pairs, [LABELS[answer] for answer in answers])
+        for name, array in comparisons._asdict().items():
+            self._tensors[f"{number}/{name}"] = array
+
+        are_first_queries = not self._queries
+        for pair, answer in zip(pairs, answers, strict=True):
+            self._queries.append(self._as_query(number, pair, answer))
+        if are_first_queries:
+            first_agreement = agreement(pl.DataFrame(self._queries))
+            if first_agreement:
+                say(f"        {agreement_in_words(first_agreement)}")
+        return answers
+
+    def _as_query(self, number: int, pair: Pair, answer: str) -> _Query:
+        left, right = pair
+        return _Query(
+            round=number,
+            answer=answer,
+            source=self._teacher.source,
+            left_world=left.episode.slot,
+            left_step=left.first_step,
+            left_true_return=float(self._true_rewards.of_segment(left).sum()),
+            right_world=right.episode.slot,
+            right_step=right.first_step,
+            right_true_return=float(self._true_rewards.of_segment(right).sum()),
+        )
+
+    def _fit_model(self, number: int) -> float | None:
+        """Fit the reward model to every round's labels, and return its accuracy on them."""
+        model = self.reward.model
+        if not self.reward.is_fitted:  # once, so that later fits start from a model that still means the same
+            model.normalise_by(self._recorder.statistics())
+
+        labelled = self._labelled_comparisons()
+        accuracy = model.fit(labelled, generator_for("reward fit", self._seed, number))
+        self.reward.adopt_fit(labelled)
+        for name, array in model.weights().items():
+            self._tensors[f"{number}/reward_model/{name}"] = array
+        return accuracy
+
+    def _labelled_comparisons(self) -> Comparisons:
+        """Return the pairs of all rounds so far, without those that were skipped."""
+        round_numbers = sorted({query["round"] for query in self._queries})
+
+        def over_rounds(name: str) -> np.ndarray:
+            return np.concatenate([self._tensors[f"{number}/{name}"] for number in round_numbers])
+
+        comparisons = Comparisons(over_rounds("observations"), over_rounds("actions"), over_rounds("labels"))
+        return comparisons.select(~np.isnan(comparisons.labels))
+
+    def _measure_fit(self, number: int, train_accuracy: float | None) -> _FitMeasures:
+        """Compare the model with the true reward on fresh pairs that no teacher saw: by pair, and step by step."""
+        generator = generator_for("held-out pairs", self._seed, number)
+        pairs = draw_pairs(self._recorder.recent, self._settings.segment_steps, _HELD_OUT_PAIRS, generator)
+        held_out = Comparisons.of(pairs)
+        true_rewards = self._true_rewards.of_pairs(pairs)
+        learned_rewards = self.reward.model.rewards(held_out.observations, held_out.actions)
+
+        true_labels = (np.sign(advantages_of(true_rewards)) + 1) / 2
+        accuracy = accuracy_of(advantages_of(learned_rewards), true_labels)
+        correlation = None
+        if np.ptp(true_rewards) and np.ptp(learned_rewards):  # a constant has none
+            correlation = float(np.corrcoef(true_rewards.ravel(), learned_rewards.ravel())[0, 1])
+        return _FitMeasures(train_accuracy, accuracy, correlation)
+
+    def write(self, folder: Path) -> None:
+        """Write the records, the queries, each round's arrays and the last reward model into an artifact's folder."""
+        write_json(folder / ROUNDS, self.records)
+        if self._queries:
+            write_table(folder / QUERIES, pl.DataFrame(self._queries))
+        for number, tensors in unflatten_dict(self._tensors, sep="/").items():
+            write_tensors(folder / "rounds" / f"{number}.safetensors", flatten_dict(tensors, sep="/"))
+        if self.reward.is_fitted:
+            write_tensors(folder / REWARD_MODEL, self.reward.model.weights())
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Return the rounds so far as arrays to save. The records and the queries are the bytes of their JSON."""
+        json_bytes = json.dumps([self.records, self._queries]).encode()
+        arrays = {"rounds": np.frombuffer(json_bytes, np.uint8)}
+        for name, array in self._tensors.items():
+            arrays[f"round/{name}"] = array
+        return arrays
+
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Restore what `state_dict` saved."""
+        self.records, self._queries = json.loads(arrays["rounds"].tobytes())
+        self._tensors = {
+            name.removeprefix("round/"): array for name, array in arrays.items() if name.startswith("round/")
+        }
+
+
+def draw_pairs(
+    episodes: Sequence[RecordedEpisode], segment_steps: int, count: int, generator: np.random.Generator
+) -> list[Pair]:
+    """Draw pairs at random, each from two different episodes. There are none unless two episodes are long enough."""
+    long_enough = [episode for episode in episodes if len(episode.actions) >= segment_steps]
     if len(long_enough) < 2:
         return []
 
-    def segment_of(number: int) -> Segment:
-        start = int(generator.integers(len(long_enough[number].actions) - steps + 1))
-        return Segment(long_enough[number], start, start + steps)
+    def draw_segment(episode: RecordedEpisode) -> Segment:
+        start = int(generator.integers(len(episode.actions) - segment_steps + 1))
+        return Segment(episode, start, start + segment_steps)
 
-    chosen = (generator.choice(len(long_enough), 2, replace=False) for _ in range(count))
-    return [(segment_of(first), segment_of(second)) for first, second in chosen]
+    pairs = []
+    for _ in range(count):
+        left, right = generator.choice(len(long_enough), 2, replace=False)
+        pairs.append((draw_segment(long_enough[left]), draw_segment(long_enough[right])))
+    return pairs
 
 
 def informativeness(sampler: str, advantages: np.ndarray) -> np.ndarray:
-    """From each member's advantage of each pair's second segment, as (members, pairs)."""
-    chances = expit(advantages.astype(float))
+    """Score each pair by the ensemble's `disagreement` or `entropy`, from its members' (members, pairs) advantages."""
+    chances = expit(advantages.astype(float))  # that the right segment is the better
     if sampler == "disagreement":
         return chances.std(axis=0)
-    return entr(chances.mean(axis=0)) + entr(1 - chances.mean(axis=0))
+    mean_chances = chances.mean(axis=0)
+    return entr(mean_chances) + entr(1 - mean_chances)
 
 
-log = logging.getLogger(__name__)
-
-Teacher = ScriptedTeacher | ModelTeacher | PersonTeacher
-"""Each gives one of `LABELS` for each pair. Its `source` is stored with the answers."""
-HELD_OUT_PAIRS = 200
-MEASURES = ("train/accuracy", "held_out/accuracy", "correlation")
-
-
-def never_fitted(settings: Feedback, answers: Sequence[str]) -> CraftlineError:
+def never_fitted_error(settings: Feedback, answers: Sequence[str]) -> CraftlineError:
+    """Return the error for a run in which no answer chose a side. It names the setting that is likeliest to help."""
     if not answers:
         key = "preferences.segment_steps"
         problem = f"No round found two recent episodes of {settings.segment_steps} steps, so no reward was learned."
         return CraftlineError(f"{problem} Lower {key}, or raise preferences.round_steps.", field=key)
+
     if settings.teacher == "model":
         key = "preferences.model.model"
         fix = f"Set {key} to a stronger model, or say what to look for in preferences.model.goal."
@@ -82,120 +277,11 @@ def never_fitted(settings: Feedback, answers: Sequence[str]) -> CraftlineError:
     else:
         key = "preferences.segment_steps"
         fix = f"Raise {key} or preferences.budget, so that some clips' true returns differ."
-    kept = " Its answers are kept in the home." * (settings.teacher in ("model", "person"))
+    if settings.teacher in ("model", "person"):
+        fix += " Its answers are kept in the home."
+
     return CraftlineError(
         f"preferences.teacher: {settings.teacher} chose a side in none of {len(answers)} pairs "
-        f"({answers.count('equal')} tied, {answers.count('skip')} skipped), so no reward was learned. {fix}{kept}",
+        f"({answers.count('equal')} tied, {answers.count('skip')} skipped), so no reward was learned. {fix}",
         field=key,
     )
-
-
-@dataclass
-class Rounds:
-    _settings: Feedback
-    _recorder: EpisodeRecorder
-    reward: PreferenceReward
-    _teacher: Teacher
-    _truth: TrueRewards  # for measures alone
-    _seed: int
-    records: list[dict[str, Any]] = field(default_factory=list)
-    _queries: list[dict[str, Any]] = field(default_factory=list)
-    _tensors: dict[str, np.ndarray] = field(default_factory=dict)  # as `round/name`
-
-    @property
-    def asked(self) -> int:
-        return len(self._queries)
-
-    @property
-    def labels(self) -> int:
-        return sum(query["answer"] != "skip" for query in self._queries)
-
-    def hold(self, step: int, total: int) -> bool:
-        """Asks until there are `total` queries, so a missed round is made up. Returns whether the model was fitted."""
-        number = len(self.records)
-        record: dict[str, Any] = {"round": number, "step": step, "problem": None, **dict.fromkeys(MEASURES)}
-        pairs = self._choose(total - self.asked, generator_for("pairs", self._seed, number))
-        if not pairs:
-            record["problem"] = f"fewer than two recent episodes have {self._settings.segment_steps} steps"
-        elif problem := problem_with(self._ask(number, pairs)):
-            record["problem"] = problem
-        else:
-            record |= zip(MEASURES, (self._fit(number), *self._measure(number)), strict=True)
-        if record["problem"]:
-            log.warning("Round %d, at step %d, fitted nothing: %s. Training goes on.", number, step, record["problem"])
-        self.records.append(record | {"asked": self.asked, "labels": self.labels})
-        return not record["problem"]
-
-    def require_fit(self) -> None:
-        """For when no more will be asked. The rest of training would be on no reward that the teacher gave."""
-        if not self.reward.is_fitted:
-            raise never_fitted(self._settings, [query["answer"] for query in self._queries])
-
-    def _choose(self, count: int, generator: np.random.Generator) -> list[Pair]:
-        settings = self._settings
-        is_uniform = settings.sampler == "uniform" or not self.reward.is_fitted
-        drawn = count if is_uniform else count * settings.candidates
-        pairs = draw_pairs(self._recorder.recent, settings.segment_steps, drawn, generator)
-        if is_uniform or not pairs:
-            return pairs
-        groups = (Comparisons.of(pairs[start : start + count], []) for start in range(0, drawn, count))
-        scores = informativeness(settings.sampler, np.hstack(list(map(self.reward.model.advantages, groups))))
-        return [pairs[row] for row in np.argsort(-scores, kind="stable")[:count]]
-
-    def _ask(self, number: int, pairs: list[Pair]) -> Sequence[str]:
-        answers = self._teacher.answer(pairs, generator_for("teacher", self._seed, number))
-        asked = Comparisons.of(pairs, [LABELS[answer] for answer in answers])
-        self._tensors |= {f"{number}/{name}": part for name, part in asked._asdict().items()}
-        for pair, answer in zip(pairs, answers, strict=True):
-            query: dict[str, Any] = {"round": number, "answer": answer, "source": self._teacher.source}
-            for side, segment in zip(("left", "right"), pair, strict=True):
-                query[f"{side}_world"] = segment.episode.slot
-                query[f"{side}_step"] = segment.episode.first_step + segment.start
-                query[f"{side}_true_return"] = float(self._truth.of(segment).sum())
-            self._queries.append(query)
-        if self.asked == len(pairs) and (found := agreement(pl.DataFrame(self._queries))):
-            say(f"        {in_words(found)}")
-        return answers
-
-    def _fit(self, number: int) -> float | None:
-        model = self.reward.model
-        rounds = dict.fromkeys(query["round"] for query in self._queries)
-        every = [np.concatenate([self._tensors[f"{own}/{name}"] for own in rounds]) for name in Comparisons._fields]
-        if not self.reward.is_fitted:  # once, so that later fits start from a model that still means the same
-            model.normalise_by(self._recorder.statistics())
-        answered = Comparisons(*(part[~np.isnan(every[-1])] for part in every))
-        accuracy = model.fit(answered, generator_for("reward fit", self._seed, number))
-        self.reward.refitted(answered)
-        self._tensors |= {f"{number}/reward_model/{name}": array for name, array in model.weights().items()}
-        return accuracy
-
-    def _measure(self, number: int) -> tuple[float | None, float | None]:
-        """On fresh pairs that no teacher saw: accuracy by the true return, and correlation step by step."""
-        generator = generator_for("held-out pairs", self._seed, number)
-        pairs = draw_pairs(self._recorder.recent, self._settings.segment_steps, HELD_OUT_PAIRS, generator)
-        true = np.array([[self._truth.of(segment) for segment in pair] for pair in pairs])
-        learned = self.reward.model.rewards(*Comparisons.of(pairs, [])[:2])
-        true_advantages, advantages = (np.diff(own.sum(axis=-1))[:, 0] for own in (true, learned))
-        correlation = (
-            float(np.corrcoef(true.ravel(), learned.ravel())[0, 1]) if np.ptp(true) and np.ptp(learned) else None
-        )
-        return accuracy_of(advantages, (np.sign(true_advantages) + 1) / 2), correlation
-
-    def write(self, folder: Path) -> None:
-        write_json(folder / ROUNDS, self.records)
-        if self._queries:
-            write_table(folder / QUERIES, pl.DataFrame(self._queries))
-        for number, own in unflatten_dict(self._tensors, sep="/").items():
-            write_tensors(folder / "rounds" / f"{number}.safetensors", flatten_dict(own, sep="/"))
-        if self.reward.is_fitted:
-            write_tensors(folder / REWARD_MODEL, self.reward.model.weights())
-
-    def state_dict(self) -> dict[str, np.ndarray]:
-        notes = np.frombuffer(json.dumps([self.records, self._queries]).encode(), np.uint8)
-        return {"rounds": notes, **{f"round/{name}": array for name, array in self._tensors.items()}}
-
-    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.records, self._queries = json.loads(arrays["rounds"].tobytes())
-        self._tensors = {
-            name.removeprefix("round/"): array for name, array in arrays.items() if name.startswith("round/")
-        }

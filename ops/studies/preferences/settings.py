@@ -1,6 +1,6 @@
-"""Settings of the preferences study, and when its rounds of questions fall."""
+"""The preferences study's settings, recipes and file names are declared here, with the schedule of its rounds."""
 
-import itertools
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -24,21 +24,25 @@ from ops.settings import (
 )
 
 PREFERENCES = "preferences"
-QUERIES = "queries.parquet"
-ROUNDS = "rounds.json"
-REWARD_MODEL = "reward_model.safetensors"
+
+# A `preference_policy` that has a teacher holds these files.
+QUERIES = "queries.parquet"  # a row for each pair that was asked about
+ROUNDS = "rounds.json"  # a `RoundRecord` for each round
+REWARD_MODEL = "reward_model.safetensors"  # after the last fit
 
 Method = Literal["ppo", "sac", "pref_ppo", "pebble", "direct_pref_ppo", "direct_pebble"]
-ON_TRUE_REWARD = ("ppo", "sac")
+ON_TRUE_REWARD = ("ppo", "sac")  # the methods that have no teacher
 DECIDED = ("left", "right")  # the answers that choose a side
 
 
 def learner_of(method: str) -> str:
-    """The method that has the same learner and the true reward."""
+    """Return `ppo` or `sac`: the method that has the same learner as this one, and the true reward."""
     return "ppo" if method.endswith("ppo") else "sac"
 
 
 class RewardModelSettings(Settings):
+    """`RewardModelSettings` give the size of the ensemble that learns the reward, and how it is fitted."""
+
     members: Count = Field(3, description="Networks in the ensemble. The reward is their mean.")
     width: Count = Field(256, description="Units in each layer.")
     depth: Count = Field(3, description="Hidden layers.")
@@ -49,12 +53,16 @@ class RewardModelSettings(Settings):
 
 
 class DirectSettings(Settings):
+    """`DirectSettings` are for DIRECT's discriminator, which rewards steps like those of the best episodes."""
+
     episodes: Count = Field(8, description="The best episodes kept, by the learned reward.")
     weight: Fraction = Field(0.1, description="The discriminator's share of the reward.")
     period: Count = Field(128, description="Environment steps for each of its gradient steps.")
 
 
 class JudgeSettings(ChatSettings):
+    """`JudgeSettings` choose the model that acts as the teacher, and what it is shown of each clip."""
+
     temperature: NonNegative = Field(0, description="0 is greedy.")
     inputs: Annotated[Literal["text", "image"], AnyCase] = Field(
         "text", description="It reads descriptions as `text`, or a vision-language model sees an `image` of both clips."
@@ -71,6 +79,8 @@ class JudgeSettings(ChatSettings):
 
 
 class Teaching(Settings):
+    """`Teaching` chooses the teacher, and says how a scripted one errs."""
+
     teacher: Annotated[
         Literal["oracle", "stochastic", "mistaken", "skipping", "equal", "myopic", "model", "person"], AnyCase
     ] = Field(
@@ -86,6 +96,8 @@ class Teaching(Settings):
 
 
 class Feedback(Teaching):
+    """`Feedback` says when the teacher is asked, about which pairs, and how its answers become a reward."""
+
     pretraining_steps: Whole = Field(32_000, ge=0, description="First steps, on a state-entropy reward. 0 is none.")
     neighbours: Count = Field(5, description="That reward is the distance to the kth nearest state.")
     round_steps: Count = Field(32_000, description="Steps between rounds. The first follows pre-training.")
@@ -111,7 +123,7 @@ class Feedback(Teaching):
     )
 
     def in_effect(self) -> "Feedback":
-        """With what this teacher, schedule and sampler don't use at its default."""
+        """Return the feedback keys alone. Those that this teacher, schedule and sampler ignore get their defaults."""
         is_used = {
             "mistake_rate": self.teacher == "mistaken",
             "margin": self.teacher in ("skipping", "equal"),
@@ -122,37 +134,57 @@ class Feedback(Teaching):
             "pieces": self.schedule == "piecewise",
             "candidates": self.sampler != "uniform",
         }
-        return Feedback.part_of(self).without(*(key for key in is_used if not is_used[key]))
+        unused_keys = [key for key in is_used if not is_used[key]]
+        return Feedback.part_of(self).without(*unused_keys)
 
-    def rounds(self, ppo: UpdateSettings) -> dict[int, int]:
-        """For each round, the updates before it, and the pairs asked for by its end."""
-        steps = range(self.pretraining_steps or self.round_steps, ppo.updates * ppo.steps_per_update, self.round_steps)
-        updates = [n for n in dict.fromkeys(-(-step // ppo.steps_per_update) for step in steps) if n < ppo.updates]
-        totals = itertools.accumulate(self._size(number, len(updates)) for number in range(len(updates)))
-        return {update: min(total, self.budget) for update, total in zip(updates, totals, strict=True)}
+    def round_schedule(self, ppo: UpdateSettings) -> dict[int, int]:
+        """Return, by the number of updates before each round, how many pairs will have been asked about by its end."""
+        round_updates = self._updates_before_rounds(ppo)
+        schedule = {}
+        total_pairs = 0
+        for number, updates in enumerate(round_updates):
+            total_pairs += self._pairs_in_round(number, len(round_updates))
+            schedule[updates] = min(total_pairs, self.budget)
+        return schedule
 
-    def _size(self, number: int, rounds: int) -> int:
-        progress = number / max(rounds - 1, 1)
-        return {
-            "constant": self.pairs,
-            "linear": round(self.pairs + progress * (self.last_pairs - self.pairs)),
-            "exponential": round(self.pairs * (self.last_pairs / self.pairs) ** progress),
-            "piecewise": self.pieces[number * len(self.pieces) // rounds],
-        }[self.schedule]
+    def _updates_before_rounds(self, ppo: UpdateSettings) -> list[int]:
+        """Put each round after the update in which it falls due. An update gets one at most, and the last gets none."""
+        first_step = self.pretraining_steps if self.pretraining_steps else self.round_steps
+        due_steps = range(first_step, ppo.updates * ppo.steps_per_update, self.round_steps)
+        due_updates = {math.ceil(step / ppo.steps_per_update) for step in due_steps}
+        return sorted(updates for updates in due_updates if updates < ppo.updates)
+
+    def _pairs_in_round(self, number: int, round_count: int) -> int:
+        progress = number / max(round_count - 1, 1)  # from 0 in the first round to 1 in the last
+        match self.schedule:
+            case "constant":
+                return self.pairs
+            case "linear":
+                return round(self.pairs + progress * (self.last_pairs - self.pairs))
+            case "exponential":
+                return round(self.pairs * (self.last_pairs / self.pairs) ** progress)
+            case "piecewise":
+                return self.pieces[number * len(self.pieces) // round_count]
 
 
 class Measuring(Settings):
+    """`Measuring` says how the true return is measured along training."""
+
     evaluate_every: Count = Field(50_000, description="Steps between evaluations along training.")
     curve_episodes: Count = Field(10, description="Greedy episodes in each, on worlds of their own.")
 
 
 class Reporting(Settings):
+    """`Reporting` holds the settings that shape only the report."""
+
     agreement_gap: Annotated[NonNegative, AddedLater(old_behaviour=0)] = Field(
         0, description="`teacher_agreement` is over the pairs whose true returns differ, and by at least this."
     )
 
 
 class PreferenceSettings(Reporting, Measuring, Feedback):
+    """`PreferenceSettings` is the `preferences` section of an experiment file."""
+
     methods: Annotated[tuple[Annotated[Method, AnyCase], ...], Listed, Distinct] = Field(
         ("ppo", "pref_ppo"),
         description="Any of `ppo`, `sac`, `pref_ppo`, `pebble`, `direct_pref_ppo` and `direct_pebble`.",
@@ -166,7 +198,7 @@ class PreferenceSettings(Reporting, Measuring, Feedback):
 
 
 class PreferenceRecipe(Settings):
-    """A part that the method doesn't use is None."""
+    """A `PreferenceRecipe` holds all that shapes one `preference_policy`. A part that its method lacks is None."""
 
     env: EnvSettings
     arm: Method
@@ -183,4 +215,6 @@ class PreferenceRecipe(Settings):
 
 
 class TrueReturnRecipe(WorldsRecipe):
+    """A `TrueReturnRecipe` holds all that shapes one `preference_evaluation`."""
+
     training_seed: int

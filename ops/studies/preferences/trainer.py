@@ -1,9 +1,10 @@
-"""One method's whole training: its learner, its rounds of questions, and what is measured along the way."""
+"""The `PreferenceTrainer` runs one method's whole training: its learner, its rounds of questions, and its measures."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,53 +28,26 @@ from ops.policies.loading import Reward
 from ops.policies.policy import Policy
 from ops.policies.vector_networks import NORMALISER, SacNetwork, VectorPolicy
 from ops.randomness import generator_for, key_for
-from ops.studies.preferences.episodes import EpisodeRecorder, SegmentReplayer, TrueRewards
+from ops.studies.preferences.episodes import ActedSteps, EpisodeRecorder, SegmentReplayer, TrueRewards
+from ops.studies.preferences.results import FIT_MEASURES
 from ops.studies.preferences.reward_model import RewardModel
 from ops.studies.preferences.rewarder import Discriminator, PreferenceReward
-from ops.studies.preferences.rounds import MEASURES, Rounds, Teacher
+from ops.studies.preferences.rounds import Rounds
 from ops.studies.preferences.settings import Feedback, PreferenceRecipe
-from ops.studies.preferences.teachers import ModelTeacher, PersonTeacher, ScriptedTeacher, chat_for
+from ops.studies.preferences.teachers import ModelTeacher, PersonTeacher, ScriptedTeacher, Teacher, open_teacher_chat
 from resources.errors import BadInput
 from resources.home.inbox import Inbox
 
-# The shared PPO, on whichever reward a method has.
+_CURVE_EVALUATION_SEED = 2**40  # so that the worlds along training are apart from the final evaluation's
 
 
-class PreferencePpoTrainer(HostTrainer):
-    def __init__(
-        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: GameReward, seed: int
-    ) -> None:
-        collector = HostCollector(worlds, network, settings.rollout_steps)
-        super().__init__(collector, PpoUpdate(network, settings), worlds.batch, settings, seed)
-        self.worlds, self._rewarder = worlds, rewarder
-        self._squares = np.zeros(2)  # how many rewards, and the sum of their squares
-
-    def prepare(self, rollout: Rollout) -> Rollout | None:
-        parts = (rollout.observations, rollout.actions, rollout.rewards)
-        observations, actions, given = (np.reshape(np.asarray(part), (-1, *part.shape[2:])) for part in parts)
-        if (rewards := self._rewarder.score(observations, actions, given)) is None:
-            return None
-        rewards = self._rewarder.shape(rewards, observations, actions)
-        self._squares = self._squares + np.array([rewards.size, np.square(rewards, dtype=float).sum()])
-        # Values then stay near 1, the scale that PPO's clipping of them assumes.
-        scale = max(1 - self.settings.gamma, 1e-3) / (np.sqrt(self._squares[1] / self._squares[0]) or 1)
-        return rollout._replace(rewards=jnp.asarray(scale * rewards, jnp.float32).reshape(rollout.rewards.shape))
-
-    def relabel(self, reward: Reward, *, is_first: bool) -> None:
-        self._squares = np.zeros(2) if is_first else self._squares
-
-    def state_dict(self) -> dict[str, np.ndarray]:
-        return super().state_dict() | {"reward_squares": self._squares}
-
-    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        super().load_state_dict(arrays, curve)
-        self._squares = arrays["reward_squares"]
+def env_maker(job: Job[Any]) -> MakeEnvs:
+    """Return a function that opens the recipe's game with flat observations, with a world for each seed."""
+    return partial(make_vector_env, job.recipe.env, job.locations, device=job.execution.device)
 
 
-CURVE_WORLDS = 2**40  # as an evaluation seed, apart from the final evaluation's
-
-
-def require_suited(recipe: PreferenceRecipe, actions: ActionSpace, time_limit: int | None) -> None:
+def require_suitable_game(recipe: PreferenceRecipe, actions: ActionSpace, time_limit: int | None) -> None:
+    """Refuse SAC on discrete actions, and segments that are longer than any episode."""
     if recipe.sac and not actions.bounds:
         problem = f"{recipe.arm} needs continuous actions, and {recipe.env.name} has discrete ones. Use a PPO method."
         raise BadInput(f"preferences.methods: {problem}", field="preferences.methods")
@@ -82,127 +56,231 @@ def require_suited(recipe: PreferenceRecipe, actions: ActionSpace, time_limit: i
         raise BadInput(f"{field} is longer than an episode, which has {time_limit} steps. Lower it.", field=field)
 
 
-class PreferenceTrainer(Trainable):
-    def __init__(self, job: Job[PreferenceRecipe]) -> None:
-        recipe, self._job = job.recipe, job
-        self.settings, self._seed, feedback = recipe.ppo, recipe.training_seed, recipe.feedback
-        envs = self._training_envs()
-        self._truth = TrueRewards(recipe.ppo.num_envs)
-        require_suited(recipe, envs.actions, envs.time_limit)
-        kept = feedback.recent_episodes if feedback else 0
-        self._recorder = EpisodeRecorder(envs, recipe.ppo.num_envs, kept, self._truth, reveals=feedback is None)
-        self._worlds = worlds = HostEnvs(self._recorder, recipe.ppo.num_envs)
-        self.rounds = self._rounds(feedback) if feedback else None
-        self._due = feedback.rounds(recipe.ppo) if feedback else {}
+class _PpoLearner(HostTrainer):
+    """A `_PpoLearner` is the shared PPO, trained on whichever reward a method has."""
 
-        sizes = (envs.actions.count, recipe.width, recipe.depth)
-        rewarder = self.rounds.reward if self.rounds else GameReward()
-        self.learner: PreferencePpoTrainer | SacTrainer = (
-            SacTrainer(worlds, SacNetwork(*sizes), recipe.ppo, recipe.sac, rewarder, self._seed)
-            if recipe.sac
-            else PreferencePpoTrainer(
-                worlds, VectorPolicy(*sizes, bool(envs.actions.bounds)), recipe.ppo, rewarder, self._seed
-            )
-        )
-        self.curve = self.learner.curve
-        card = PolicyCard.of_network(
-            recipe.arm, recipe.env, described(self.learner.network), worlds.observations[0].size
-        )
-        self.card = card.model_copy(
-            update={"action_bounds": envs.actions.bounds, "snapshot_steps": snapshot_steps(recipe.ppo)}
-        )
+    def __init__(
+        self, worlds: HostEnvs, network: VectorPolicy, settings: UpdateSettings, rewarder: GameReward, seed: int
+    ) -> None:
+        collector = HostCollector(worlds, network, settings.rollout_steps)
+        super().__init__(collector, PpoUpdate(network, settings), worlds.batch, settings, seed)
+        self.worlds = worlds
+        self._rewarder = rewarder
+        self._count_and_squares = np.zeros(2)  # how many rewards there have been, and the sum of their squares
 
-    def train_once(self) -> None:
-        self._hold_round_if_due()
-        if self.rounds and not self._has_rounds_left(self.rounds.asked):
-            self.rounds.require_fit()
-        learner, recorder = self.learner, self._recorder
-        learner.train_once()
-        params = learner.train_state.params | {NORMALISER: recorder.statistics()}
-        self.train_state = learner.train_state = learner.train_state._replace(params=params)
-        point, ended = self.curve[-1], recorder.finished
-        point |= {"episodes": len(ended), "episode_return": _mean(list(map(self._truth.total, ended)))}
-        point["eval/mean_reward"] = self._evaluate() if self._is_evaluation_due() else None
-        if self.rounds:
-            reward = self.rounds.reward
-            learned = [reward.model.rewards(own.observations, own.actions).sum() for own in ended if reward.is_fitted]
-            point |= {"pref/num_feed": self.rounds.labels, "pref/ep_pred_rew_mean": _mean(learned)}
-            point |= {f"reward_model/{name}": None for name in MEASURES}
-        ended.clear()
+    def prepare(self, rollout: Rollout) -> Rollout | None:
+        """Return the rollout with the method's rewards in it, or None if there is no reward to learn from yet."""
+        observations = _as_rows(rollout.observations)
+        actions = _as_rows(rollout.actions)
+        rewards = self._rewarder.score(observations, actions, _as_rows(rollout.rewards))
+        if rewards is None:
+            return None
 
-    def _hold_round_if_due(self) -> None:
-        if not self.rounds or self._due.get(self.updates_done, 0) <= self.rounds.asked:
-            return
-        step = self.updates_done * self.settings.steps_per_update
-        is_first = not self.rounds.reward.is_fitted
-        if self.rounds.records and self.rounds.records[-1]["step"] == step:  # it was held just before a stop
-            return
-        save_progress(self._job, self)  # so that after a stop, the very same pairs come up
-        if self.rounds.hold(step, self._due[self.updates_done]):
-            self.learner.relabel(self.rounds.reward.model.rewards, is_first=is_first)
-        self.curve[-1] |= {f"reward_model/{name}": self.rounds.records[-1][name] for name in MEASURES}
-        save_progress(self._job, self)
+        rewards = self._rescale(self._rewarder.shape(rewards, observations, actions))
+        return rollout._replace(rewards=jnp.asarray(rewards, jnp.float32).reshape(rollout.rewards.shape))
 
-    def _has_rounds_left(self, asked: int) -> bool:
-        return any(update > self.updates_done and total > asked for update, total in self._due.items())
+    def _rescale(self, rewards: np.ndarray) -> np.ndarray:
+        """Scale rewards by all those so far, so that values stay near 1, as PPO's clipping of values assumes."""
+        latest = np.array([rewards.size, np.square(rewards, dtype=float).sum()])
+        self._count_and_squares = self._count_and_squares + latest
+        count, squares = self._count_and_squares
+        root_mean_square = np.sqrt(squares / count)
 
-    def _is_evaluation_due(self) -> bool:
-        per_update = self.settings.steps_per_update
-        every = self._job.recipe.measuring.evaluate_every
-        return self.updates_done * per_update % every < per_update or self.updates_done == self.settings.updates
+        scale = max(1 - self.settings.gamma, 1e-3)
+        if root_mean_square:
+            scale = scale / root_mean_square
+        return scale * rewards
 
-    def _evaluate(self) -> float | None:
-        policy = Policy(self.card, FlaxActor(self.learner.network, self.train_state.params))
-        settings = EvaluationSettings(episodes=self._job.recipe.measuring.curve_episodes, seed=CURVE_WORLDS)
-        rows = play_worlds(envs_of(self._job), PolicyAgent(policy, self._seed, is_greedy=True), settings)
-        return _mean(episodes_table(rows)["return"].to_list())
-
-    def _training_envs(self) -> VectorEnv:
-        return envs_of(self._job)(seeds_for("training world", self._seed, range(self.settings.num_envs)))
-
-    def _rounds(self, feedback: Feedback) -> Rounds:
-        reward = self._taught_reward(feedback)
-        teacher = self._teacher(feedback)
-        return Rounds(feedback, self._recorder, reward, teacher, self._truth, self._seed)
-
-    def _taught_reward(self, feedback: Feedback) -> PreferenceReward:
-        actions = self._recorder.actions
-        sizes = feedback.reward_model
-        direct = self._job.recipe.direct
-        choices = 0 if actions.bounds else actions.count
-        example = self._worlds.observations[:1], actions.random(generator_for("example"), 1)
-        model = RewardModel(sizes, choices, key_for("reward weights", self._seed), example)
-        key = key_for("discriminator weights", self._seed)
-        discriminator = Discriminator(direct, sizes, choices, key, example) if direct else None
-        return PreferenceReward(feedback, self._recorder, model, discriminator, self._seed)
-
-    def _teacher(self, feedback: Feedback) -> Teacher:
-        job = self._job
-        replayer = SegmentReplayer(
-            lambda: HostEnvs(self._training_envs(), self.settings.num_envs), self._worlds.history
-        )
-        if judge := job.recipe.judge:
-            return ModelTeacher(judge, job.recipe.env, chat_for(judge, job), replayer)
-        if feedback.teacher == "person":
-            return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, replayer, job.checkpoints.stop_if_asked)
-        return ScriptedTeacher(feedback, self._truth, self._recorder.recent)
+    def relabel(self, reward: Reward, *, is_first: bool) -> None:
+        """Take note of a new fit. PPO keeps no old steps, so it only forgets the scale of pre-training's reward."""
+        if is_first:
+            self._count_and_squares = np.zeros(2)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        taught = self.rounds.reward.state_dict() | self.rounds.state_dict() if self.rounds else {}
-        return self.learner.state_dict() | taught
+        """Return PPO's state and the rewards' scale, as arrays to save."""
+        return super().state_dict() | {"reward_squares": self._count_and_squares}
 
     def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
-        self.learner.load_state_dict(arrays, curve)
+        """Restore what `state_dict` saved."""
+        super().load_state_dict(arrays, curve)
+        self._count_and_squares = arrays["reward_squares"]
+
+
+def _as_rows(array: jax.Array) -> np.ndarray:
+    """Turn a rollout's (steps, worlds, ...) array into a (steps * worlds, ...) one on the host."""
+    return np.reshape(np.asarray(array), (-1, *array.shape[2:]))
+
+
+class PreferenceTrainer(Trainable):
+    """A `PreferenceTrainer` trains PPO or SAC, and holds the method's rounds of questions between its updates.
+
+    A method on the true reward has no `rounds`. The curve always shows true returns, whatever the learner was paid.
+    """
+
+    def __init__(self, job: Job[PreferenceRecipe]) -> None:
+        recipe = job.recipe
+        feedback = recipe.feedback
+        self._job = job
+        self._seed = recipe.training_seed
+        self.settings = recipe.ppo
+
+        envs = self._open_training_envs()
+        require_suitable_game(recipe, envs.actions, envs.time_limit)
+        world_count = recipe.ppo.num_envs
+        kept_episodes = feedback.recent_episodes if feedback else 0
+        self._true_rewards = TrueRewards(world_count)
+        self._recorder = EpisodeRecorder(
+            envs, world_count, kept_episodes, self._true_rewards, reveals_rewards=feedback is None
+        )
+        self._worlds = HostEnvs(self._recorder, world_count)
+
+        self.rounds = self._make_rounds(feedback) if feedback else None
+        self._queries_due_by_update = feedback.round_schedule(recipe.ppo) if feedback else {}
+        self._learner = self._make_learner(self.rounds.reward if self.rounds else GameReward())
+        self.curve = self._learner.curve
+        self.card = self._make_card()
+
+    def train_once(self) -> None:
+        """Hold a round if one is due, take one of the learner's updates, and complete its point on the curve."""
+        if self.rounds:
+            if self._is_round_due(self.rounds):
+                self._hold_round(self.rounds)
+            if not self._has_rounds_left(self.rounds):
+                self.rounds.require_fit()
+
+        self._learner.train_once()
+        params = self._learner.train_state.params | {NORMALISER: self._recorder.statistics()}
+        self._learner.train_state = self._learner.train_state._replace(params=params)
+        self.train_state = self._learner.train_state
+
+        self._complete_point(self.curve[-1])
+        self._recorder.finished.clear()
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Return the state of the learner, the reward and the rounds, as arrays to save."""
+        arrays = self._learner.state_dict()
+        if self.rounds:
+            arrays.update(self.rounds.reward.state_dict())
+            arrays.update(self.rounds.state_dict())
+        return arrays
+
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray], curve: list[CurvePoint]) -> None:
+        """Restore what `state_dict` saved. The learner plays its actions again, which also refills the recorder."""
+        self._learner.load_state_dict(arrays, curve)
         self.curve = curve
         self._recorder.finished.clear()
         if self.rounds:
             self.rounds.reward.load_state_dict(arrays)
             self.rounds.load_state_dict(arrays)
 
+    @property
+    def _steps_done(self) -> int:
+        return self.updates_done * self.settings.steps_per_update
 
-def _mean(values: list[Any]) -> float | None:
+    def _is_round_due(self, rounds: Rounds) -> bool:
+        if rounds.records and rounds.records[-1]["step"] == self._steps_done:
+            return False  # it was held just before a stop
+        return self._queries_due_by_update.get(self.updates_done, 0) > rounds.query_count
+
+    def _has_rounds_left(self, rounds: Rounds) -> bool:
+        return any(
+            update > self.updates_done and total_queries > rounds.query_count
+            for update, total_queries in self._queries_due_by_update.items()
+        )
+
+    def _hold_round(self, rounds: Rounds) -> None:
+        was_fitted = rounds.reward.is_fitted
+        save_progress(self._job, self)  # so that after a stop, the very same pairs come up
+
+        record = rounds.hold(self._steps_done, self._queries_due_by_update[self.updates_done])
+        if not record["problem"]:
+            self._learner.relabel(rounds.reward.model.rewards, is_first=not was_fitted)
+        for name in FIT_MEASURES:
+            self.curve[-1][f"reward_model/{name}"] = record[name]
+        save_progress(self._job, self)
+
+    def _complete_point(self, point: CurvePoint) -> None:
+        """Put the true returns of the episodes that have just ended, and the study's measures, in an update's point."""
+        episodes = self._recorder.finished
+        point["episodes"] = len(episodes)
+        point["episode_return"] = _mean([self._true_rewards.episode_return(episode) for episode in episodes])
+        point["eval/mean_reward"] = self._evaluate() if self._is_evaluation_due() else None
+        if not self.rounds:
+            return
+
+        reward = self.rounds.reward
+        learned_returns = []
+        if reward.is_fitted:
+            learned_returns = [reward.model.rewards(*episode.steps).sum() for episode in episodes]
+        point["pref/num_feed"] = self.rounds.label_count
+        point["pref/ep_pred_rew_mean"] = _mean(learned_returns)
+        for name in FIT_MEASURES:
+            point[f"reward_model/{name}"] = None  # a round that follows this update fills it in
+
+    def _is_evaluation_due(self) -> bool:
+        """Tell whether the last update passed a multiple of `evaluate_every`, or was the last of all."""
+        steps_past_multiple = self._steps_done % self._job.recipe.measuring.evaluate_every
+        return steps_past_multiple < self.settings.steps_per_update or self.updates_done == self.settings.updates
+
+    def _evaluate(self) -> float | None:
+        """Return the mean true return of a few greedy episodes."""
+        policy = Policy(self.card, FlaxActor(self._learner.network, self.train_state.params))
+        agent = PolicyAgent(policy, self._seed, is_greedy=True)
+        settings = EvaluationSettings(episodes=self._job.recipe.measuring.curve_episodes, seed=_CURVE_EVALUATION_SEED)
+        episodes = episodes_table(play_worlds(env_maker(self._job), agent, settings))
+        return _mean(episodes["return"].to_list())
+
+    def _open_training_envs(self) -> VectorEnv:
+        make_envs = env_maker(self._job)
+        return make_envs(seeds_for("training world", self._seed, range(self.settings.num_envs)))
+
+    def _make_learner(self, rewarder: GameReward) -> _PpoLearner | SacTrainer:
+        recipe = self._job.recipe
+        actions = self._recorder.actions
+        if recipe.sac:
+            sac_network = SacNetwork(actions.count, recipe.width, recipe.depth)
+            return SacTrainer(self._worlds, sac_network, recipe.ppo, recipe.sac, rewarder, self._seed)
+        is_continuous = bool(actions.bounds)
+        ppo_network = VectorPolicy(actions.count, recipe.width, recipe.depth, is_continuous)
+        return _PpoLearner(self._worlds, ppo_network, recipe.ppo, rewarder, self._seed)
+
+    def _make_card(self) -> PolicyCard:
+        recipe = self._job.recipe
+        observation_size = self._worlds.observations[0].size
+        card = PolicyCard.of_network(recipe.arm, recipe.env, described(self._learner.network), observation_size)
+        bounds = self._recorder.actions.bounds
+        return card.model_copy(update={"action_bounds": bounds, "snapshot_steps": snapshot_steps(recipe.ppo)})
+
+    def _make_rounds(self, feedback: Feedback) -> Rounds:
+        reward = self._make_reward(feedback)
+        teacher = self._make_teacher(feedback)
+        return Rounds(feedback, self._recorder, reward, teacher, self._true_rewards, self._seed)
+
+    def _make_reward(self, feedback: Feedback) -> PreferenceReward:
+        actions = self._recorder.actions
+        action_choices = 0 if actions.bounds else actions.count
+        example = ActedSteps(self._worlds.observations[:1], actions.random(generator_for("example"), 1))
+        model = RewardModel(feedback.reward_model, action_choices, key_for("reward weights", self._seed), example)
+
+        discriminator = None
+        direct = self._job.recipe.direct
+        if direct:
+            key = key_for("discriminator weights", self._seed)
+            discriminator = Discriminator(direct, feedback.reward_model, action_choices, key, example)
+        return PreferenceReward(feedback, self._recorder, model, discriminator, self._seed)
+
+    def _make_teacher(self, feedback: Feedback) -> Teacher:
+        def reopen_worlds() -> HostEnvs:
+            return HostEnvs(self._open_training_envs(), self.settings.num_envs)
+
+        job = self._job
+        replayer = SegmentReplayer(reopen_worlds, self._worlds.history)
+        if job.recipe.judge:
+            return ModelTeacher(job.recipe.judge, job.recipe.env, open_teacher_chat(job.recipe.judge, job), replayer)
+        if feedback.teacher == "person":
+            return PersonTeacher(Inbox(job.store.inbox), job.fingerprint, replayer, job.checkpoints.stop_if_asked)
+        return ScriptedTeacher(feedback, self._true_rewards, self._recorder.recent)
+
+
+def _mean(values: Sequence[float]) -> float | None:
     return float(np.mean(values)) if values else None
-
-
-def envs_of(job: Job[Any]) -> MakeEnvs:
-    return partial(make_vector_env, job.recipe.env, job.locations, device=job.execution.device)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ops.studies.preferences.report import explain, gap_closed
+from ops.studies.preferences.report import gap_closed, gaps_in_words
 
 
 def test_where_only_the_worlds_differ_the_interval_is_fiellers():
@@ -32,5 +32,5 @@ def test_a_gap_that_could_be_luck_gives_no_share_and_one_seed_gives_no_interval(
     assert gap_closed(method, true, random) is gap_closed(method, true - 9, random) is None
     alone = gap_closed(method[:1], true[:1] + 9, random)
     assert (alone["interval"], len(alone["seed_means"])) == (None, 1)
-    words = explain({"pref_ppo": None, "pebble": {"mean": 0.9, "interval": (0.8, 1.02)}})
+    words = gaps_in_words({"pref_ppo": None, "pebble": {"mean": 0.9, "interval": (0.8, 1.02)}})
     assert "pebble 90% (80% to 102%). On the true reward, ppo did not measurably beat random play" in words

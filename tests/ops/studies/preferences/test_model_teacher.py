@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 from scipy import stats
 
-from ops.studies.preferences.teachers import agreement, first_pairs, verdict
+from ops.studies.preferences.teachers import agreement, answer_from_replies, first_round
 from resources.models.chat_model import Reply
 
 
@@ -25,7 +25,7 @@ def reply(text, chance_of_a=None):
 def test_a_liking_for_one_position_cancels_and_words_count_only_without_probabilities(
     left_first, right_first, expected
 ):
-    assert verdict(left_first, right_first) == expected
+    assert answer_from_replies(left_first, right_first) == expected
 
 
 def test_agreement_is_on_the_first_round_and_a_tie_or_a_skip_counts_against_it():
@@ -38,7 +38,7 @@ def test_agreement_is_on_the_first_round_and_a_tie_or_a_skip_counts_against_it()
         (1, "left", 0.3, 0.3 + 1e-8),
         (2, "left", 1.0, 0.0),
     ]
-    queries = first_pairs(
+    queries = first_round(
         pl.DataFrame(rows, ["round", "answer", "left_true_return", "right_true_return"], orient="row")
     )
     assert [(found["mean"], found["pairs"]) for found in (agreement(queries), agreement(queries, 1))] == [

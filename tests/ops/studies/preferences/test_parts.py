@@ -20,12 +20,19 @@ from ops.policies.distributions import Gaussian
 from ops.policies.vector_networks import SacNetwork
 from ops.randomness import generator_for, key_for
 from ops.studies.preferences import reward_model, rewarder
-from ops.studies.preferences.episodes import Episode, EpisodeRecorder, Segment, SegmentReplayer, TrueRewards
+from ops.studies.preferences.episodes import (
+    ActedSteps,
+    EpisodeRecorder,
+    RecordedEpisode,
+    Segment,
+    SegmentReplayer,
+    TrueRewards,
+)
 from ops.studies.preferences.reward_model import Comparisons, RewardModel
 from ops.studies.preferences.rewarder import Discriminator, PreferenceReward, novelty
-from ops.studies.preferences.rounds import draw_pairs, informativeness, never_fitted
+from ops.studies.preferences.rounds import draw_pairs, informativeness, never_fitted_error
 from ops.studies.preferences.settings import DirectSettings, Feedback, RewardModelSettings, Teaching
-from ops.studies.preferences.teachers import ScriptedTeacher, problem_with
+from ops.studies.preferences.teachers import ScriptedTeacher, why_unfittable
 from pipeline import BadInput, load_experiment
 
 SMALL = RewardModelSettings(width=16, depth=1, learning_rate=1e-2)
@@ -49,7 +56,8 @@ def test_gaussian_densities_and_sacs_squashed_ones_equal_scipys_and_torchs(rando
     update, seen = SacUpdate(SacNetwork(2, 8, 1), SacSettings(gamma=0.5)), random.normal(size=(5, 3))
     state = update.start(key_for("test"), seen)
     state = state._replace(targets=jax.tree.map(lambda weights: 2 * weights, state.targets))
-    taken, log_probs = update.sample(state.params, seen, key := key_for("sample"))
+    key = key_for("sample")
+    taken, log_probs = update.sample(state.params, seen, key)
     mean, log_std = torch.tensor(np.array(update.network.apply({"params": state.params}, seen).logits)).chunk(2, dim=1)
     squashed = torch.distributions.TransformedDistribution(
         torch.distributions.Normal(mean, log_std.exp()), torch.distributions.TanhTransform()
@@ -83,10 +91,11 @@ def test_sac_keeps_last_observations_lowers_its_temperature_and_relabels_its_rep
 
 
 def test_segments_stay_within_episodes_and_their_footage_is_of_the_same_steps(random):
-    recorder = EpisodeRecorder(pendulums(), 2, 3, truth := TrueRewards(2), reveals=False)
+    truth = TrueRewards(2)
+    recorder = EpisodeRecorder(pendulums(), 2, 3, truth, reveals_rewards=False)
     worlds = HostEnvs(recorder, 2)
     assert not any(worlds.step(recorder.actions.random(random, 2)).rewards.any() for _ in range(25))
-    assert [(own.slot, own.first_step) for own in recorder.recent] == [(1, 0), (0, 10), (1, 10)]
+    assert [(episode.slot, episode.first_step) for episode in recorder.recent] == [(1, 0), (0, 10), (1, 10)]
     assert draw_pairs(recorder.recent, 11, 5, random) == draw_pairs(list(recorder.recent)[:1], 4, 5, random) == []
     pairs = draw_pairs(recorder.recent, 4, 100, random)
     assert {segment.start for pair in pairs for segment in pair} == set(range(7))
@@ -95,19 +104,19 @@ def test_segments_stay_within_episodes_and_their_footage_is_of_the_same_steps(ra
     def speeds(envs, slots):
         return [envs._instances[slot].env.unwrapped.state[1] for slot in slots]
 
-    seen = np.array(SegmentReplayer(lambda: HostEnvs(pendulums(), 2), worlds.history).of(pairs, 2, speeds))
-    asked = Comparisons.of(pairs, [])
+    seen = np.array(SegmentReplayer(lambda: HostEnvs(pendulums(), 2), worlds.history).views_of(pairs, 2, speeds))
+    asked = Comparisons.of(pairs)
     np.testing.assert_allclose(seen, asked.observations[:, :, [0, 3], 2], atol=1e-5)
     cos, sin, speed = pairs[0][0].observations.T
     costs = np.arctan2(sin, cos) ** 2 + 0.1 * speed**2 + 0.001 * (2 * pairs[0][0].actions[:, 0]) ** 2
-    np.testing.assert_allclose(truth.of(pairs[0][0]), -costs, atol=1e-4)
+    np.testing.assert_allclose(truth.of_segment(pairs[0][0]), -costs, atol=1e-4)
 
 
 def answers(teacher, left, right, count=1, **settings):
     truth = TrueRewards(2)
     truth.by_slot = [left, right]
-    episodes = [Episode(slot, 0, np.zeros((2, 1)), np.zeros(2)) for slot in range(2)]
-    usual = Episode(0, 2, np.zeros((2, 1)), np.zeros(2))
+    episodes = [RecordedEpisode(slot, 0, np.zeros((2, 1)), np.zeros(2)) for slot in range(2)]
+    usual = RecordedEpisode(0, 2, np.zeros((2, 1)), np.zeros(2))
     left += [5, 5]  # so a segment's average return is 10, and the margin 1
     pair = tuple(Segment(episode, 0, 2) for episode in episodes)
     return np.array(
@@ -158,7 +167,7 @@ def test_a_schedule_gives_each_rounds_size_until_the_budget_is_spent(schedule, s
     feedback = Feedback(
         schedule=schedule, pairs=80, last_pairs=10, pieces=(9, 3), budget=200, pretraining_steps=15, round_steps=20
     )
-    rounds = feedback.rounds(UpdateSettings(total_steps=100, num_envs=1, rollout_steps=10, minibatches=1))
+    rounds = feedback.round_schedule(UpdateSettings(total_steps=100, num_envs=1, rollout_steps=10, minibatches=1))
     assert (list(rounds), np.diff([0, *rounds.values()]).tolist()) == ([2, 4, 6, 8], sizes)
 
 
@@ -168,9 +177,9 @@ def test_the_reward_model_recovers_the_reward_behind_its_labels(random, is_flipp
     true = seen[..., 0] + actions
     pairs = Comparisons(seen, actions, ((true[:, 1].sum(1) > true[:, 0].sum(1)) != is_flipped).astype("f4"))
     model = RewardModel(SMALL, 2, key_for("test"), (seen[0, 0], actions[0, 0]))
-    chances = torch.tensor(model._by_member(seen, actions)[0].sum(axis=-1))
+    chances = torch.tensor(model._rewards_by_member(seen, actions)[0].sum(axis=-1))
     expected = torch.nn.functional.cross_entropy(chances, torch.tensor(pairs.labels).long())
-    assert model._scoring.loss(model.members[0].params, pairs)[0] == pytest.approx(expected.item(), rel=1e-4)
+    assert model._network.loss(model.members[0].params, pairs)[0] == pytest.approx(expected.item(), rel=1e-4)
     assert model.fit(Comparisons(*(part[:200] for part in pairs)), random) >= 0.97
     correlation = np.corrcoef(model.rewards(seen[200:], actions[200:]).ravel(), true[200:].ravel())[0, 1]
     assert correlation * (-1 if is_flipped else 1) > 0.9
@@ -180,8 +189,10 @@ def test_the_reward_model_recovers_the_reward_behind_its_labels(random, is_flipp
 def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_best_episodes(
     random, monkeypatch, is_centred
 ):
-    episodes = [Episode(n, 0, random.normal(size=(n, 3)).astype("f4"), np.zeros(n, int)) for n in (5, 10, 20, 40)]
-    steps, score_steps = episodes[-1][2:], reward_model.score_steps
+    episodes = [
+        RecordedEpisode(n, 0, random.normal(size=(n, 3)).astype("f4"), np.zeros(n, int)) for n in (5, 10, 20, 40)
+    ]
+    steps, score_steps = episodes[-1].steps, reward_model.score_steps
     asked = Comparisons.of(draw_pairs(episodes, 5, 8, random), np.ones(8))
     recorder = SimpleNamespace(
         recent=episodes, finished=[], statistics=lambda: {"mean": np.zeros(3), "std": np.ones(3)}
@@ -190,12 +201,12 @@ def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_
     def taught(constant):
         for module in (reward_model, rewarder):
             monkeypatch.setattr(module, "score_steps", lambda *given: score_steps(*given) + constant)
-        model = RewardModel(SMALL, 2, key_for("test"), episodes[0][2:])
-        direct = Discriminator(DirectSettings(episodes=1), SMALL, 2, key_for("test"), episodes[0][2:])
+        model = RewardModel(SMALL, 2, key_for("test"), episodes[0].steps)
+        direct = Discriminator(DirectSettings(episodes=1), SMALL, 2, key_for("test"), episodes[0].steps)
         reward = PreferenceReward(Feedback(centre_reward=is_centred), recorder, model, direct, 0)
-        reward.refitted(asked)
+        reward.adopt_fit(asked)
         scored = reward.score(*steps, np.zeros(40))
-        return scored, model.rewards(*steps), reward.shape(0, *steps), direct.best[0].slot
+        return scored, model.rewards(*steps), reward.shape(0, *steps), direct.best_episodes[0].slot
 
     alike = [np.allclose(low, high, atol=1e-5) for low, high in zip(taught(-2), taught(2), strict=True)]
     assert alike == [is_centred] * 4
@@ -212,9 +223,9 @@ def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_
     ],
 )
 def test_answers_that_choose_no_side_are_no_fit_and_the_error_names_what_to_change(teacher, given, field):
-    assert problem_with(given)
-    assert problem_with([*given, "left"]) is None
-    error = never_fitted(Feedback(teacher=teacher), given)
+    assert why_unfittable(given)
+    assert why_unfittable([*given, "left"]) is None
+    error = never_fitted_error(Feedback(teacher=teacher), given)
     assert error.field == f"preferences.{field}"
     assert error.field in str(error)
 
@@ -227,14 +238,14 @@ def test_novelty_is_the_distance_to_the_kth_neighbour(random):
 
 
 def test_the_discriminator_rewards_the_steps_of_the_episodes_that_the_learned_reward_ranks_best(random):
-    episodes = [Episode(n, 0, np.full((9, 1), n / 2, "f4"), np.zeros(9, int)) for n in range(4)]
-    every = [np.concatenate(parts) for parts in zip(*(own[2:] for own in episodes), strict=True)]
+    episodes = [RecordedEpisode(n, 0, np.full((9, 1), n / 2, "f4"), np.zeros(9, int)) for n in range(4)]
+    every = ActedSteps(*map(np.concatenate, zip(*(episode.steps for episode in episodes), strict=True)))
     for sign, best in ((1, 3), (-1, 0)):
-        direct = Discriminator(DirectSettings(episodes=1, weight=1), SMALL, 2, key_for("test"), episodes[0][2:])
-        direct.consider(episodes, lambda seen, _, sign=sign: sign * seen[:, 0])
+        direct = Discriminator(DirectSettings(episodes=1, weight=1), SMALL, 2, key_for("test"), episodes[0].steps)
+        direct.keep_best(episodes, lambda seen, _, sign=sign: sign * seen[:, 0])
         direct.learn(every, {"mean": np.zeros(1, "f4"), "std": np.ones(1, "f4")}, 100, random)
-        assert direct.mixed(0, *every, is_centred=True).argmax() // 9 == direct.best[0].slot == best
-        assert direct.mixed(0, *every, is_centred=True).mean() == pytest.approx(0, abs=1e-6)
+        assert direct.mix_into(0, *every, is_centred=True).argmax() // 9 == direct.best_episodes[0].slot == best
+        assert direct.mix_into(0, *every, is_centred=True).mean() == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize(

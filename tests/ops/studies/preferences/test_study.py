@@ -68,7 +68,8 @@ def test_all_six_methods_run_to_a_report_with_their_rounds_and_metrics(cli):
         assert read_table(policy, "queries.parquet")["round"].to_list() == [0] * 4 + [1] * 4 + [2] * 4
         assert read_tensors(policy, "rounds/1.safetensors")["observations"].shape == (4, 2, 8, 3)
         assert read_tensors(policy, "weights.safetensors")["normaliser/std"][2] > 1.5  # a pendulum's speed
-        assert np.abs(actions := load_policy(policy.path).actions(np.ones((5, 3)))).max() <= 2
+        actions = load_policy(policy.path).actions(np.ones((5, 3)))
+        assert np.abs(actions).max() <= 2
         assert actions.shape == (5, 1)
 
 
@@ -83,9 +84,12 @@ def test_the_true_reward_reaches_a_learner_only_through_the_teacher(tmp_path, mo
     said, answer, step = [], ScriptedTeacher.answer, GymnasiumVectorEnv.step
     monkeypatch.setattr(ScriptedTeacher, "answer", lambda *given: said.append(answer(*given)) or said[-1])
     honest = weights("honest")
-    monkeypatch.setattr(
-        GymnasiumVectorEnv, "step", lambda *given: (own := step(*given))._replace(rewards=np.cos(own.rewards))
-    )
+
+    def step_with_other_rewards(*arguments):
+        stepped = step(*arguments)
+        return stepped._replace(rewards=np.cos(stepped.rewards))
+
+    monkeypatch.setattr(GymnasiumVectorEnv, "step", step_with_other_rewards)
     again = iter(said.copy())
     assert weights("other reward") != honest
     monkeypatch.setattr(ScriptedTeacher, "answer", lambda *_: next(again))
@@ -141,8 +145,8 @@ def test_intervals_on_returns_cover_the_luck_of_the_worlds_and_counts_have_none(
     built = build(tmp_path, "preferences={methods: [ppo, pref_ppo], seeds: [0, 1]}", source="preferences-smoke")
     summary = built["preferences_report"].read_json("summary.json")
     true, taught = (
-        np.stack([read_table(built[f"preference_evaluation[{own}/{n}]"], "episodes.parquet")["return"] for n in (0, 1)])
-        for own in ("ppo", "pref_ppo")
+        np.stack([read_table(built[f"preference_evaluation[{arm}/{n}]"], "episodes.parquet")["return"] for n in (0, 1)])
+        for arm in ("ppo", "pref_ppo")
     )
     arm = summary["arms"]["pref_ppo"]
     assert tuple(arm["interval"]) == mean_of_table(taught).interval
@@ -204,18 +208,18 @@ def test_a_learned_reward_takes_the_games_place_in_returns_and_exports(cli, tmp_
         learned_reward(built["preference_policy[pref_ppo/0]"]),
     )
     np.testing.assert_allclose(
-        learned, np.concatenate([model(own.observations[:-1], own.actions) for own in episodes]), atol=1e-6
+        learned, np.concatenate([model(episode.observations[:-1], episode.actions) for episode in episodes]), atol=1e-6
     )
-    assert np.corrcoef(learned, np.concatenate([own.rewards for own in episodes]))[0, 1] > 0.8
+    assert np.corrcoef(learned, np.concatenate([episode.rewards for episode in episodes]))[0, 1] > 0.8
     policy = built["preference_policy[pref_ppo/0]"]
     rounds = [read_tensors(policy, f"rounds/{n}.safetensors") for n in range(2)]
-    labelled = [np.concatenate([own[part] for own in rounds]) for part in ("observations", "actions")]
+    labelled = [np.concatenate([tensors[part] for tensors in rounds]) for part in ("observations", "actions")]
     assert model(*labelled).mean() == pytest.approx(0, abs=1e-5)
     assert "preference_policy" in [ref.asset for ref in built["returns[0]"].manifest.inputs]
 
     discounted = (*settings, "returns.gamma=0.9")
     returns = build(tmp_path, *discounted, until="returns")["returns[0]"]
-    for number, source in enumerate(([returns.path], [TOY, *(f"--set={own}" for own in discounted)])):
+    for number, source in enumerate(([returns.path], [TOY, *(f"--set={setting}" for setting in discounted)])):
         assert cli("export", *source, "--format=parquet", f"--output=out{number}", "--home", tmp_path).status == 0
         steps = pl.read_parquet(f"out{number}/steps.parquet").head(len(learned))
         np.testing.assert_allclose(steps["reward"], learned, atol=1e-6)
@@ -241,7 +245,7 @@ def test_on_pendulum_it_learns_from_comparisons_and_gets_worse_from_flipped_ones
             source="preferences-demo",
         )
         means[teacher], chance = (
-            built[f"preference_evaluation[{own}/0]"].manifest.summary["mean"] for own in (method, "random")
+            built[f"preference_evaluation[{arm}/0]"].manifest.summary["mean"] for arm in (method, "random")
         )
     assert means["mistaken"] < chance < -1000 < -400 < means["oracle"]
 
@@ -267,7 +271,7 @@ def test_the_methods_run_briefly_on_mujoco(tmp_path, env, methods, sizes):
 @pytest.mark.needs("chromium")
 def test_a_browser_answers_queries_and_the_next_round_trains_on_them(tmp_path):
     """The answers are scripted key presses. The run is killed in mid-round, which must lose none."""
-    settings = [f"--set={own}" for own in (ONE, "preferences={teacher: person, budget: 8}")]
+    settings = [f"--set={setting}" for setting in (ONE, "preferences={teacher: person, budget: 8}")]
     run, prefer = (
         [CRAFTLINE, name, "preferences-smoke", "--home", tmp_path, *settings, "--json"] for name in ("run", "prefer")
     )
@@ -299,7 +303,7 @@ def test_a_browser_answers_queries_and_the_next_round_trains_on_them(tmp_path):
         for process in (server, running):
             process.kill()
             process.communicate()
-    policy = trained(tmp_path, *(own.removeprefix("--set=") for own in settings))
+    policy = trained(tmp_path, *(setting.removeprefix("--set=") for setting in settings))
     queries = read_table(policy, "queries.parquet")
     assert (sorted(queries["answer"]), set(queries["source"])) == (sorted(given.values()), {"person"})
     assert [record["labels"] for record in policy.read_json("rounds.json")] == [3, 7]
