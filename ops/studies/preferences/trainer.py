@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
+from ops.algorithms.loop import CurvePoint
 from ops.algorithms.ppo.host_trainer import HostTrainer
-from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate
-from ops.algorithms.ppo.rollout import Rollout
+from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate, Rollout
 from ops.algorithms.rewards import GameReward
 from ops.algorithms.sac import SacTrainer
 from ops.algorithms.settings import UpdateSettings
-from ops.algorithms.training import CurvePoint, Trainable, save_progress, snapshot_steps
+from ops.algorithms.training import Trainable, save_progress, snapshot_steps
 from ops.envs.make import make_vector_env, seeds_for
 from ops.envs.vector import ActionSpace, MakeEnvs, VectorEnv
 from ops.evaluation.agents import PolicyAgent

@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.algorithms.ppo.ppo import Metrics, PpoUpdate
-from ops.algorithms.ppo.rollout import Minibatch, Rollout
+from ops.algorithms.ppo.ppo import Metrics, Minibatch, PpoUpdate, Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.policies.distributions import Categorical

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ops.algorithms.loop import CurvePoint
 from ops.algorithms.train_state import Diverged
-from ops.algorithms.training import CurvePoint
 from ops.envs.craftax.layout import layout_of
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment

@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ops.algorithms.ppo.ppo import PpoUpdate, estimate_advantages
-from ops.algorithms.ppo.rollout import Rollout
+from ops.algorithms.ppo.ppo import PpoUpdate, Rollout, estimate_advantages
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import key_for
