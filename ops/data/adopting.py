@@ -1,4 +1,8 @@
-"""An imported shard as one of an experiment's `trajectories`."""
+"""Adopting an imported shard makes it one of an experiment's own `trajectories`.
+
+A Craftax shard is already in its final form, so its files are only linked. Another game's shard is checked against
+the experiment's game, and stored again just as that game's own episodes would be.
+"""
 
 import math
 import shutil
@@ -10,7 +14,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ops.data.imports.settings import STARTS, OtherGame, Start, sides_of
+from ops.data.imports.settings import STARTS, OtherGame, ResetArguments, sides_of
 from ops.data.settings import AdoptedRecipe
 from ops.envs.gymnasium_env import factory_of, registration_of
 from ops.envs.instances import MakeEnv
@@ -26,43 +30,63 @@ from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.trajectories import GROUP, INDEX, Episode, Trajectories, TrajectoryWriter, summary_of
 
-CHECKED_EPISODES = 8  # of a shard, by playing them again
-
-_FIX = "Set env.name to the game that the data is from."
+_EPISODES_TO_REPLAY = 8  # of each shard, to notice that the game is another version
+_SET_THE_GAME = "Set env.name to the game that the data is from."
 
 
 def adopt(job: Job[AdoptedRecipe]) -> Summary:
-    """Craftax's is linked, so that it is on disk once. Another game's is stored again, as the game itself would be."""
-    imported, other = job.one("imported"), job.recipe.other_game
-    for name in imported.manifest.files:
-        if not (other and name.startswith((GROUP, INDEX, STARTS))):
-            source, target = imported.verified_path(name), job.output / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                target.hardlink_to(source)
-            except OSError:
-                shutil.copyfile(source, target)
-    if not other:
+    """Fill the job's folder from its `imported` input, and return the shard's summary."""
+    imported = job.one("imported")
+    other_game = job.recipe.other_game
+    if other_game is None:
+        _link_files(job, imported)
         return imported.manifest.summary
-    env = _fitting_game(job.recipe, job.locations, job.execution.device)
+
+    _link_files(job, imported, except_prefixes=(GROUP, INDEX, STARTS))
+    env = _load_matching_env(job.recipe, job.locations, job.execution.device)
     writer = TrajectoryWriter(job.output, job.recipe.env.name, env.spec.codec, env.spec.action_count)
+
     episodes: Iterator[Episode] = (
-        _as_played(episode, env, job.recipe) for episode in Trajectories(imported).episodes()
+        _convert_episode(episode, env, job.recipe) for episode in Trajectories(imported).episodes()
     )
     if STARTS in imported and env.flattener:
-        episodes = _replayed(episodes, imported, _maker_of(job.recipe.env, job.locations), env.flattener, other)
-    with job.progress(int(imported.manifest.summary["steps"] or 0), "steps") as advance:
+        make_env = _gymnasium_factory(job.recipe.env, job.locations)
+        episodes = _replay_episodes(episodes, imported, make_env, env.flattener, other_game)
+
+    total_steps = int(imported.manifest.summary["steps"] or 0)
+    with job.progress(total_steps, "steps") as advance:
         for episode in episodes:
             writer.add(episode)
             advance(len(episode))
     return imported.manifest.summary | summary_of(writer.close())
 
 
-def _as_played(episode: Episode, env: Timed, recipe: AdoptedRecipe) -> Episode:
+def preflight(trial: Trial[AdoptedRecipe]) -> None:
+    """Refuse, before anything is built, imported data that can't be from the experiment's game."""
+    for recipe in set(trial.recipes):
+        _load_matching_env(recipe, trial.locations, trial.execution.device)
+
+
+def _link_files(job: Job[AdoptedRecipe], imported: Artifact, except_prefixes: tuple[str, ...] = ()) -> None:
+    """Hard-link the imported files into the job's folder, so that they are on disk once, or else copy them."""
+    for name in imported.manifest.files:
+        if name.startswith(except_prefixes):
+            continue
+        source = imported.verified_path(name)
+        target = job.output / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            target.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, target)
+
+
+def _convert_episode(episode: Episode, env: Timed, recipe: AdoptedRecipe) -> Episode:
     """Give an imported episode the observations and the ending that the game itself would have stored."""
     assert recipe.other_game
     if not recipe.other_game.tells_truncation:
-        if env.time_limit and not recipe.env.time_limit and len(episode) > env.time_limit:
+        uses_games_own_limit = not recipe.env.time_limit
+        if uses_games_own_limit and env.time_limit and len(episode) > env.time_limit:
             raise BadInput(
                 f"dataset.imported has an episode of {len(episode):,} steps, and env.name stops at {env.time_limit:,}. "
                 "If the files don't mark time-outs, add `truncated` to them. Otherwise, set env.time_limit.",
@@ -70,102 +94,128 @@ def _as_played(episode: Episode, env: Timed, recipe: AdoptedRecipe) -> Episode:
             )
         if episode.end == "terminated" and len(episode) == env.time_limit:
             episode = replace(episode, end="truncated")
+
     try:
-        return replace(episode, observations=_as_the_game_shows(episode.observations, env))
+        return replace(episode, observations=_convert_observations(episode.observations, env))
     except ValueError as error:
-        raise BadInput(f"dataset.imported is not from env.name: {error}. {_FIX}", field="env.name") from error
+        raise BadInput(f"dataset.imported is not from env.name: {error}. {_SET_THE_GAME}", field="env.name") from error
 
 
-def _as_the_game_shows(observations: np.ndarray, env: Timed) -> np.ndarray:
-    """Flatten observations as the live game's are, or raise `ValueError` if it could not have shown them."""
+def _convert_observations(observations: np.ndarray, env: Timed) -> np.ndarray:
+    """Flatten observations to (T + 1, size) as the live game's are, or raise `ValueError` if it can't show them."""
     rows = observations.reshape(len(observations), -1)
     flattener = env.flattener
     if flattener and rows.shape[1] != env.spec.observation_size:
-        return np.stack(list(map(flattener.flatten_choices, rows)))
+        # The files hold a number for each discrete choice, where the game's observations are one-hot.
+        return np.stack([flattener.flatten_choices(row) for row in rows])
+
     try:
         env.spec.codec.pack(rows)
     except CraftlineError as error:
-        held = "frames are whole bytes" if env.spec.codec.is_bytes else "choices are 0 or 1"
-        raise ValueError(f"an observation has other values, where the game's {held}") from error
+        rule = "frames are whole bytes" if env.spec.codec.is_bytes else "choices are 0 or 1"
+        raise ValueError(f"an observation has other values, where the game's {rule}") from error
+
     if flattener and flattener.choice_count:
-        ones = rows.sum(axis=1)
-        if (ones != flattener.choice_count).any():
+        ones_per_row = rows.sum(axis=1)
+        if (ones_per_row != flattener.choice_count).any():
             raise ValueError(f"an observation is not one-hot for each of the game's {flattener.choice_count} choices")
     return rows
 
 
-def _replayed(
-    episodes: Iterator[Episode], imported: Artifact, make: MakeEnv, flattener: Flattener, other: OtherGame
+def _replay_episodes(
+    episodes: Iterator[Episode], imported: Artifact, make_env: MakeEnv, flattener: Flattener, other_game: OtherGame
 ) -> Iterator[Episode]:
-    """Recover all frames that are JPEG. Of an exact dataset, play enough again to tell another version of the game."""
+    """Yield the episodes, after playing them again from their seeds.
+
+    If the frames are JPEG, every episode is replayed, and gets the game's exact frames. Otherwise only a few are,
+    from the best to the worst, to notice another version of the game.
+    """
     from ops.data.imports.replay import Replayer  # only this needs Minari
 
-    replayer = Replayer(make, flattener, other.is_jpeg, str(imported.manifest.partition).rpartition("/")[0])
-    starts = {number: Start(*start) for number, start in enumerate(imported.read_json(STARTS)) if start}
+    import_name = str(imported.manifest.partition).rpartition("/")[0]
+    replayer = Replayer(make_env, flattener, other_game.is_jpeg, import_name)
+
+    resets = {number: ResetArguments(*stored) for number, stored in enumerate(imported.read_json(STARTS)) if stored}
     returns = Trajectories(imported).index["return"].to_list()
-    best_first = sorted(starts, key=returns.__getitem__, reverse=True)
-    checked = {best_first[place] for place in evenly_spaced(len(best_first), CHECKED_EPISODES)}
+    best_first = sorted(resets, key=lambda number: returns[number], reverse=True)
+    numbers_to_check = {best_first[rank] for rank in evenly_spaced(len(best_first), _EPISODES_TO_REPLAY)}
+
     for number, episode in enumerate(episodes):
-        if other.is_jpeg:
-            yield replace(episode, observations=replayer.exact_observations(episode, starts[number]))
-            continue
-        if number in checked:
-            replayer.check(episode, starts[number])
+        if other_game.is_jpeg:
+            episode = replace(episode, observations=replayer.exact_observations(episode, resets[number]))
+        elif number in numbers_to_check:
+            replayer.check(episode, resets[number])
         yield episode
 
 
-def _maker_of(env: EnvSettings, locations: Locations) -> MakeEnv:
-    """Give the function that makes a Gymnasium game, which `env.name` has the factory or the id of."""
-    if is_jax(env.name):
-        factory: MakeEnv = plugins.load(env.name, locations, "env.name")
+def _gymnasium_factory(settings: EnvSettings, locations: Locations) -> MakeEnv:
+    """Return the function that makes the Gymnasium game, whether `env.name` is a factory or an id."""
+    if is_jax(settings.name):  # which is true of any user's factory, even of one that makes a Gymnasium game
+        factory: MakeEnv = plugins.load(settings.name, locations, "env.name")
         return factory
-    return factory_of(registration_of(env, locations).id_or_spec, env.time_limit)
+    return factory_of(registration_of(settings, locations).id_or_spec, settings.time_limit)
 
 
-def preflight(trial: Trial[AdoptedRecipe]) -> None:
-    for recipe in set(trial.recipes):
-        _fitting_game(recipe, trial.locations, trial.execution.device)
+def _load_matching_env(recipe: AdoptedRecipe, locations: Locations, device: str) -> Timed:
+    """Load the experiment's game, and raise `BadInput` if the imported data can't be from it."""
+    env = load_environment(recipe.env, locations, device)
+    other_game = recipe.other_game
+    assert other_game
 
-
-def _fitting_game(recipe: AdoptedRecipe, locations: Locations, device: str) -> Timed:
-    env, other = load_environment(recipe.env, locations, device), recipe.other_game
-    assert other
-    if frame_shape := env.spec.codec.frame_shape:
-        fits = other.shape == frame_shape
-    else:
-        fits = math.prod(other.shape) in (env.spec.observation_size, env.flattener and env.flattener.choice_count)
-    if not fits or other.actions > env.spec.action_count:
+    if not _observations_fit(other_game, env) or other_game.actions > env.spec.action_count:
         raise BadInput(
-            f"dataset.imported has observations of shape {other.shape} and {other.actions} actions, but env.name has "
-            f"{env.spec.codec.shape} and {env.spec.action_count}. {_FIX}",
+            f"dataset.imported has observations of shape {other_game.shape} and {other_game.actions} actions, "
+            f"but env.name has {env.spec.codec.shape} and {env.spec.action_count}. {_SET_THE_GAME}",
             field="env.name",
         )
+
     if env.flattener:
-        with closing(_maker_of(recipe.env, locations)()) as game:
-            _require_same_form(other, game.observation_space)
-    elif other.is_jpeg:
+        make_env = _gymnasium_factory(recipe.env, locations)
+        with closing(make_env()) as gymnasium_env:
+            _require_same_order_and_scale(other_game, gymnasium_env.observation_space)
+    elif other_game.is_jpeg:
         raise BadInput(
             "dataset.imported has lossy JPEG frames, and only the Gymnasium game that drew them can draw them again. "
-            f"{_FIX} Or record it with jpeg_encoding=False.",
+            f"{_SET_THE_GAME} Or record it with jpeg_encoding=False.",
             field="env.name",
         )
-    if not recipe.env.time_limit and other.time_limit not in (None, env.time_limit):
-        problem = f"dataset.imported was played with a time limit of {other.time_limit}, which is not the game's own"
-        raise BadInput(f"{problem}. Set env.time_limit to that, or to the one that you want.", field="env.time_limit")
+
+    if not recipe.env.time_limit and other_game.time_limit not in (None, env.time_limit):
+        raise BadInput(
+            f"dataset.imported was played with a time limit of {other_game.time_limit}, which is not the game's own. "
+            "Set env.time_limit to that, or to the one that you want.",
+            field="env.time_limit",
+        )
     return env
 
 
-def _require_same_form(other: OtherGame, space: spaces.Space[Any]) -> None:
+def _observations_fit(other_game: OtherGame, env: Timed) -> bool:
+    """Say whether the files hold the game's frames, its flat rows, or a number for each of its discrete choices."""
+    if env.spec.codec.frame_shape:
+        return other_game.shape == env.spec.codec.frame_shape
+
+    size_in_files = math.prod(other_game.shape)
+    if size_in_files == env.spec.observation_size:
+        return True
+    return env.flattener is not None and size_in_files == env.flattener.choice_count
+
+
+def _require_same_order_and_scale(other_game: OtherGame, space: spaces.Space[Any]) -> None:
     """Refuse observations that have as many values as the game's, but in another order or on another scale."""
     if not isinstance(space, spaces.Box):
         return
-    is_frame = len(other.shape) > 1
-    sides = other.shape if is_frame else other.sides
+
+    has_frames = len(other_game.shape) > 1
+    sides = other_game.shape if has_frames else other_game.sides
     if sides and sides_of(space.shape) not in ((), sides):
-        problem = f"dataset.imported has observations of shape {sides}, but env.name has {space.shape}"
-        raise BadInput(f"{problem}. Save them in that shape, or set env.name to their game.", field="env.name")
+        raise BadInput(
+            f"dataset.imported has observations of shape {sides}, but env.name has {space.shape}. "
+            "Save them in that shape, or set env.name to their game.",
+            field="env.name",
+        )
+
     highest = space.high.max()
-    if is_frame and space.dtype != np.uint8 and 1 < highest < np.inf:
+    if has_frames and space.dtype != np.uint8 and 1 < highest < np.inf:
         raise BadInput(
             f"dataset.imported has frames, which are scaled to run from 0 to 1, but env.name shows floats up to "
             f"{highest:g}, which are not. Make its observations uint8.",

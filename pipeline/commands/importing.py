@@ -1,4 +1,8 @@
-"""`craftline import`: checking all the files, and publishing what is new."""
+"""`craftline import` adds NPZ files, Minari datasets, recorded games and checkpoints to a home, under a name.
+
+Every file is checked before anything is published, and only what the name doesn't have yet is added. The name's
+catalogue is written last, so that no experiment trains on half an import.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,19 +17,19 @@ from assets.build import ensure
 from assets.planner.plan import AssetPartition, Step
 from ops.data.imports.archive import BadFile
 from ops.data.imports.catalogue import Catalogue, digest_of
-from ops.data.imports.repeats import new_parts_of
+from ops.data.imports.repeats import without_repeats
 from ops.data.imports.scanning import Scanner
 from ops.data.imports.settings import (
-    Contents,
-    File,
+    ContentHashes,
+    HashedFile,
     ImportedPolicyRecipe,
     ImportedShard,
     ImportRecipe,
     RecordedRecipe,
-    Skipped,
+    SkippedFile,
 )
 from ops.data.imports.sharding import ScannedFile, plan_shards
-from ops.data.recording.settings import Played
+from ops.data.recording.settings import RecordedGame
 from ops.envs.settings import GAMES
 from ops.execution.settings import ExecutionSettings
 from ops.policies.settings import Layout
@@ -42,13 +46,15 @@ log = logging.getLogger(__name__)
 _LEFT_OUT = "Left out %s: %s."
 
 
-class Imported(NamedTuple):
+class ImportResult(NamedTuple):
+    """The result of importing a dataset says what its name now has, and what this command did."""
+
     shards: list[Artifact]  # all that the name now has
-    added: int
+    added: int  # how many of them are new
     skipped: list[BadFile]
 
 
-def import_trajectories(
+def import_npz(
     paths: Sequence[Path],
     name: str,
     home: Home,
@@ -57,185 +63,246 @@ def import_trajectories(
     shard_steps: int,
     with_labels: bool,
     skip_bad: bool,
-) -> Imported:
-    with _lock(home, name):
+) -> ImportResult:
+    """Add the new steps in these NPZ files to the import `name`, in shards of about `shard_steps` steps."""
+    with _lock_import(home, name):
         catalogue = Catalogue.read(home, name)
         scanner = Scanner(home.catalogue(name).with_suffix(".scanned"), num_envs, with_labels)
-        files, bad = _scan(paths, scanner, catalogue, skip_bad)
-        places = {file.scan.sha256: str(file.path) for file in files}
-        contents = {file.scan.sha256: file.scan.contents for file in files}
-        _follow_moves(catalogue, places)
-        _note_contents(catalogue, contents)
-        new = new_parts_of(files, catalogue.shards, name, with_labels)
-        _warn_about(new)
-        skipped = [Skipped(name=Path(str(error.file)).name, problem=error.problem) for error in bad]
-        recipes = plan_shards(new, shard_steps, skipped) if new else ()
-        shards, added = _add(recipes, places, contents, catalogue, name, home)
-    return Imported(shards, added, bad)
+        bad_files = _BadFiles(len(paths), skip_bad)
+        files = _scan_files(paths, scanner, bad_files)
+        files = _keep_compatible(files, catalogue, bad_files)
+
+        paths_by_digest = {file.scan.sha256: str(file.path) for file in files}
+        contents_by_digest = {file.scan.sha256: file.scan.contents for file in files}
+        _update_locations(catalogue, paths_by_digest)
+        _record_contents(catalogue, contents_by_digest)  # for earlier shards that lack them
+
+        new_files = without_repeats(files, catalogue.shards, name, with_labels)
+        _warn_about_unused_arrays(new_files)
+        skipped = [SkippedFile(name=Path(str(error.file)).name, problem=error.problem) for error in bad_files.errors]
+        recipes = list(plan_shards(new_files, shard_steps, skipped)) if new_files else []
+
+        _append_shards(catalogue, name, recipes, paths_by_digest)
+        _record_contents(catalogue, contents_by_digest)
+        shards = _publish_shards(catalogue.shards, catalogue, name, home)
+    return ImportResult(shards, added=len(recipes), skipped=bad_files.errors)
 
 
-def import_minari(folders: Sequence[Path], name: str, home: Home, shard_steps: int, *, replays: bool) -> Imported:
-    from ops.data.imports.from_minari import MinariPlanner
+def import_minari(folders: Sequence[Path], name: str, home: Home, shard_steps: int, *, replays: bool) -> ImportResult:
+    """Add the new episodes of these Minari datasets to the import `name`. `replays` is false with `--no-replay`."""
+    from ops.data.imports.from_minari import MinariPlanner  # only this needs Minari
 
-    def episodes_of(shard: ImportedShard) -> Iterator[Episode]:
-        return Trajectories(_publish(_step_of(shard), home)).episodes()
+    def read_episodes(shard: ImportedShard) -> Iterator[Episode]:
+        return Trajectories(_build_if_missing(step_of_shard(shard), home)).episodes()
 
-    with _lock(home, name):
+    with _lock_import(home, name):
         catalogue = Catalogue.read(home, name)
-        places = {digest_of(folder): str(folder) for folder in folders}
-        _follow_moves(catalogue, places)
-        recipes = MinariPlanner(name, catalogue.shards, episodes_of, replays).plan(places, shard_steps)
-        return Imported(*_add(recipes, places, {}, catalogue, name, home), [])
+        paths_by_digest = {digest_of(folder): str(folder) for folder in folders}
+        _update_locations(catalogue, paths_by_digest)
+
+        recipes = MinariPlanner(name, catalogue.shards, read_episodes, replays).plan(paths_by_digest, shard_steps)
+        _append_shards(catalogue, name, recipes, paths_by_digest)
+        shards = _publish_shards(catalogue.shards, catalogue, name, home)
+    return ImportResult(shards, added=len(recipes), skipped=[])
 
 
-def _follow_moves(catalogue: Catalogue, places: Mapping[str, str]) -> None:
-    """Note where the import's files are now, so that a rebuild finds them."""
-    for shard in catalogue.shards:
-        shard.locations.update({digest: places[digest] for digest in shard.locations.keys() & places})
-
-
-def _note_contents(catalogue: Catalogue, contents: Mapping[str, Contents]) -> None:
-    """Keep what tells a file's steps when they come again in another file."""
-    for shard in catalogue.shards:
-        for digest in shard.locations:
-            if digest in contents:
-                shard.contents.setdefault(digest, contents[digest])
-
-
-def _add(
-    recipes: Iterable[ImportRecipe],
-    places: Mapping[str, str],
-    contents: Mapping[str, Contents],
-    catalogue: Catalogue,
-    name: str,
-    home: Home,
-) -> tuple[list[Artifact], int]:
-    """Returns all the name's shards, and how many are new. `places` and `contents` are by each file's digest."""
-    before = len(catalogue.shards)
-    for number, recipe in enumerate(recipes, start=before):
-        locations = {source.sha256: places[source.sha256] for source in recipe.files}
-        catalogue.shards.append(ImportedShard(partition=f"{name}/{number}", recipe=recipe, locations=locations))
-    _note_contents(catalogue, contents)
-    steps = steps_of(catalogue)
-    with closing(Claim(home, [(step.asset, step.fingerprint) for step in steps])):
-        shards = [_publish(step, home) for step in steps]
-        catalogue.write(home, name)  # last, so that no experiment trains on half an import
-    return shards, len(shards) - before
-
-
-def import_game(game: Played, name: str, home: Home) -> int:
-    """Add a recorded game as a shard, unless it is one already. Returns how many shards the name has."""
-    no_files = {"files": (), "first_own": 0, "label_width": None, "texts": (), "skipped": ()}
-    about = {"environment": game.env.name, "steps": len(game.actions) // 2, "game": game}
-    recipe = RecordedRecipe.model_validate(no_files | about)
-    with _lock(home, name):
-        require_same_game(home, name, game.env.name)
+def import_game(game: RecordedGame, name: str, home: Home) -> int:
+    """Add a recorded game to the import `name` as a shard, unless it is one already. Return how many shards it has."""
+    recipe = RecordedRecipe(
+        environment=game.env.name,
+        steps=len(game.actions) // 2,  # each is two hexadecimal digits
+        game=game,
+        files=(),
+        first_own=0,
+        label_width=None,
+        texts=(),
+        skipped=(),
+    )
+    with _lock_import(home, name):
         catalogue = Catalogue.read(home, name)
+        require_same_game(catalogue, name, game.env.name)
         if all(shard.recipe != recipe for shard in catalogue.shards):
-            catalogue.shards.append(
-                ImportedShard(partition=f"{name}/{len(catalogue.shards)}", recipe=recipe, locations={})
-            )
-            step = steps_of(catalogue)[-1]
-            with closing(Claim(home, [(step.asset, step.fingerprint)])):
-                _publish(step, home)
-                catalogue.write(home, name)
+            _append_shards(catalogue, name, [recipe], paths_by_digest={})
+            _publish_shards(catalogue.shards[-1:], catalogue, name, home)
     return len(catalogue.shards)
 
 
-def require_same_game(home: Home, name: str, environment: str) -> int:
-    """Returns how many shards the name has."""
-    shards = Catalogue.read(home, name).shards
-    if shards and (own := shards[0].recipe.environment) != environment:
-        raise BadInput(f"{name} is from {own}, not {environment}. Choose another --name.", field="name")
-    return len(shards)
-
-
 def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, layout: Layout | None) -> Artifact:
+    """Publish a checkpoint as an `imported_policy`. `stats` is the file of its hidden states' statistics, if any."""
     home.require_writable()
-    if stats and not (stats := user_path(stats, field="stats")).is_file():
-        raise BadInput(f"--stats: there is no file {stats}. Check the path.", file=stats, field="stats")
-    files = [(file, File(name=file.name, sha256=digest_of(file))) for file in filter(None, [path, stats])]
-    recipe = ImportedPolicyRecipe(files=tuple(entry for _, entry in files), layout=layout)
-    locations = {entry.sha256: str(file) for file, entry in files}
-    return _publish(Step(AssetPartition("imported_policy", f"{name}/0"), recipe, (), locations), home)
+    paths = [path]
+    if stats:
+        stats = user_path(stats, field="stats")
+        if not stats.is_file():
+            raise BadInput(f"--stats: there is no file {stats}. Check the path.", file=stats, field="stats")
+        paths.append(stats)
+
+    files = []
+    locations = {}
+    for file_path in paths:
+        digest = digest_of(file_path)
+        files.append(HashedFile(name=file_path.name, sha256=digest))
+        locations[digest] = str(file_path)
+
+    recipe = ImportedPolicyRecipe(files=tuple(files), layout=layout)
+    return _build_if_missing(Step(AssetPartition("imported_policy", f"{name}/0"), recipe, (), locations), home)
 
 
 def remove_import(name: str, home: Home) -> list[Path]:
-    """Returns where its shards and checkpoints now are."""
+    """Free an import's name, set its shards and checkpoints aside for `gc`, and return where they now are."""
     home.require_present()
-    folders = [folder for folder in home.store.folders() if folder.parent.name in IRREPLACEABLE]
-    names = {folder: str(Artifact.open(folder).manifest.partition).rpartition("/")[0] for folder in folders}
-    if name not in (known := sorted({*home.imports(), *names.values()})):
-        raise BadInput(f"{home.root} has no import {name}. It has {', '.join(known) or 'none'}.", field="name")
-    own = [folder for folder in folders if names[folder] == name]
-    with _lock(home, name), frozen_claims(home) as claimed:
-        if any((folder.parent.name, folder.name) in claimed for folder in own):
+    folders_by_name: dict[str, list[Path]] = {}
+    for folder in home.store.folders():
+        if folder.parent.name in IRREPLACEABLE:
+            import_name = str(Artifact.open(folder).manifest.partition).rpartition("/")[0]
+            folders_by_name.setdefault(import_name, []).append(folder)
+
+    known_names = sorted({*home.imports(), *folders_by_name})
+    if name not in known_names:
+        raise BadInput(f"{home.root} has no import {name}. It has {', '.join(known_names) or 'none'}.", field="name")
+
+    folders = folders_by_name.get(name, [])
+    with _lock_import(home, name), frozen_claims(home) as claimed:
+        if any((folder.parent.name, folder.name) in claimed for folder in folders):
             raise BadInput(f"A running command is using {name}. Wait for it, or stop it.", field="name")
         home.catalogue(name).unlink(missing_ok=True)
-        return [home.store.set_aside(folder, REMOVED) for folder in own]
+        return [home.store.set_aside(folder, REMOVED) for folder in folders]
 
 
-def steps_of(catalogue: Catalogue) -> list[Step]:
-    return list(map(_step_of, catalogue.shards))
+def require_same_game(catalogue: Catalogue, name: str, environment: str) -> None:
+    """Refuse to add to the import `name` if its shards are from another game."""
+    if not catalogue.shards:
+        return
+    imported_environment = catalogue.shards[0].recipe.environment
+    if imported_environment != environment:
+        raise BadInput(
+            f"{name} is from {imported_environment}, not {environment}. Choose another --name.", field="name"
+        )
 
 
-def _step_of(shard: ImportedShard) -> Step:
+def step_of_shard(shard: ImportedShard) -> Step:
+    """Return the step that builds a catalogue's shard, whose fingerprint says where the shard is in the store."""
     return Step(AssetPartition("imported", shard.partition), shard.recipe, (), shard.locations)
 
 
-def _lock(home: Home, name: str) -> FileLock:
+def _lock_import(home: Home, name: str) -> FileLock:
+    """Return the lock that lets one command at a time change the import `name`."""
     home.require_writable()
     home.catalogue(name).parent.mkdir(exist_ok=True)
     return FileLock(home.catalogue(name).with_suffix(".lock"))
 
 
-def _publish(step: Step, home: Home) -> Artifact:
+def _update_locations(catalogue: Catalogue, paths_by_digest: Mapping[str, str]) -> None:
+    """Note where the import's files are now, so that a rebuild finds them even if they have moved."""
+    for shard in catalogue.shards:
+        for digest in shard.locations.keys() & paths_by_digest.keys():
+            shard.locations[digest] = paths_by_digest[digest]
+
+
+def _record_contents(catalogue: Catalogue, contents_by_digest: Mapping[str, ContentHashes]) -> None:
+    """Keep the hashes by which a file's steps are recognised when they come again in another file."""
+    for shard in catalogue.shards:
+        for digest in shard.locations:
+            if digest in contents_by_digest:
+                shard.contents.setdefault(digest, contents_by_digest[digest])
+
+
+def _append_shards(
+    catalogue: Catalogue, name: str, recipes: Iterable[ImportRecipe], paths_by_digest: Mapping[str, str]
+) -> None:
+    """Add a shard for each recipe to the catalogue, in memory only."""
+    for recipe in recipes:
+        partition = f"{name}/{len(catalogue.shards)}"
+        locations = {file.sha256: paths_by_digest[file.sha256] for file in recipe.files}
+        catalogue.shards.append(ImportedShard(partition=partition, recipe=recipe, locations=locations))
+
+
+def _publish_shards(shards: Sequence[ImportedShard], catalogue: Catalogue, name: str, home: Home) -> list[Artifact]:
+    """Build those of the shards that the store lacks, and only then save the catalogue that lists them."""
+    steps = [step_of_shard(shard) for shard in shards]
+    with closing(Claim(home, [(step.asset, step.fingerprint) for step in steps])):
+        artifacts = [_build_if_missing(step, home) for step in steps]
+        catalogue.write(home, name)
+    return artifacts
+
+
+def _build_if_missing(step: Step, home: Home) -> Artifact:
     artifact, was_built = ensure(step, home.store, ExecutionSettings())
     if was_built:
         say(f"built   {step.name} in {artifact.manifest.timings.seconds:.1f} s")
     return artifact
 
 
-def _scan(
-    paths: Sequence[Path], scanner: Scanner, catalogue: Catalogue, skip_bad: bool
-) -> tuple[list[ScannedFile], list[BadFile]]:
-    bad: list[BadFile] = []
+class _BadFiles:
+    """A bad file ends the import, except that with `--skip-bad` it is listed here and left out."""
+
+    def __init__(self, file_count: int, skip_bad: bool) -> None:
+        self._file_count = file_count
+        self._skip_bad = skip_bad
+        self.errors: list[BadFile] = []
 
     @contextmanager
-    def checking(path: Path) -> Iterator[None]:
+    def checking(self, path: Path) -> Iterator[None]:
+        """Deal with a `BadFile` that the block raises for this file. Skipping every file ends the import too."""
         try:
             yield
         except BadFile as error:
-            bad.append(error)
-            if not skip_bad or len(bad) == len(paths):
-                advice = " --skip-bad leaves such files out." * (len(paths) > 1 and not skip_bad)
-                raise BadInput(f"{error.message} Nothing was imported.{advice}", file=path, field=error.field) from None
-            log.warning(_LEFT_OUT, path, error.problem)
+            self.errors.append(error)
+            if self._skip_bad and len(self.errors) < self._file_count:
+                log.warning(_LEFT_OUT, path, error.problem)
+                return
 
-    scanned, files = [], []
+            message = f"{error.message} Nothing was imported."
+            if self._file_count > 1 and not self._skip_bad:
+                message += " --skip-bad leaves such files out."
+            raise BadInput(message, file=path, field=error.field) from None
+
+
+def _scan_files(paths: Sequence[Path], scanner: Scanner, bad_files: _BadFiles) -> list[ScannedFile]:
+    """Check each file by itself, and return the sound ones."""
+    files = []
     with progress_bar("checking", len(paths), "files") as advance:
         for path in paths:
-            with checking(path):
-                scanned.append(ScannedFile(path, scanner.scan(path)))
+            with bad_files.checking(path):
+                files.append(ScannedFile(path, scanner.scan(path)))
             advance(1)
-    recipes = [shard.recipe for shard in catalogue.shards]
-    width = next((recipe.label_width for recipe in recipes if recipe.label_width), None)
-    # A file of a wrong shape passes for one of another game, and must not push the healthy ones out.
-    games = [file.scan.environment for file in scanned]
-    environment = recipes[0].environment if recipes else next(filter(GAMES.get, games), None) or mode(games)
-    for file in scanned:
-        path, scan = file.path, file.scan
-        with checking(path):
+    return files
+
+
+def _keep_compatible(files: Sequence[ScannedFile], catalogue: Catalogue, bad_files: _BadFiles) -> list[ScannedFile]:
+    """Return the files that agree with each other, and with the import's shards, in their game and label width."""
+    environment = _environment_of_import(files, catalogue)
+    label_width = next((shard.recipe.label_width for shard in catalogue.shards if shard.recipe.label_width), None)
+
+    compatible_files = []
+    for file in files:
+        scan = file.scan
+        with bad_files.checking(file.path):
             if scan.environment != environment:
-                raise BadFile(path, f"it is from {scan.environment}, and the other files from {environment}")
-            if width and scan.label_width not in (None, width):
-                raise BadFile(path, f"hidden_state is {scan.label_width} wide, and {width} in the files before it")
-            width = width or scan.label_width
-            files.append(file)
-    return files, bad
+                raise BadFile(file.path, f"it is from {scan.environment}, and the other files from {environment}")
+            if label_width and scan.label_width not in (None, label_width):
+                problem = f"hidden_state is {scan.label_width} wide, and {label_width} in the files before it"
+                raise BadFile(file.path, problem)
+            label_width = label_width or scan.label_width
+            compatible_files.append(file)
+    return compatible_files
 
 
-def _warn_about(files: Sequence[ScannedFile]) -> None:
-    for key in dict.fromkeys(key for file in files for key in file.scan.left_out):
-        is_return = key == "return_to_go"
-        log.warning(_LEFT_OUT, key, "returns are computed anew" if is_return else "it needs pickle, or is not text")
+def _environment_of_import(files: Sequence[ScannedFile], catalogue: Catalogue) -> str:
+    """Return the game of the import's shards, or else of its first Craftax file, or else of most of its files."""
+    if catalogue.shards:
+        return catalogue.shards[0].recipe.environment
+
+    # A file of a wrong shape passes for one of another game, and must not push the healthy ones out.
+    environments = [file.scan.environment for file in files]
+    for environment in environments:
+        if environment in GAMES:
+            return environment
+    return mode(environments)
+
+
+def _warn_about_unused_arrays(files: Sequence[ScannedFile]) -> None:
+    unused_keys = dict.fromkeys(key for file in files for key in file.scan.left_out)
+    for key in unused_keys:
+        reason = "returns are computed anew" if key == "return_to_go" else "it needs pickle, or is not text"
+        log.warning(_LEFT_OUT, key, reason)

@@ -1,4 +1,4 @@
-"""`craftline record`: playing by hand, and adding the games to a dataset."""
+"""`craftline record` lets a person play Craftax in a web page, and adds the games to a dataset."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from filelock import FileLock, Timeout
 
 from assets.settings import Experiment
+from ops.data.imports.catalogue import Catalogue
 from ops.envs.settings import GAMES
 from pipeline.commands.importing import import_game, require_same_game
 from pipeline.web.listening import listen_locally
@@ -18,7 +19,7 @@ from resources.runtime.progress import say
 def record_games(
     experiment: Experiment, name: str, home: Home, port: int, on_ready: Callable[[str], None]
 ) -> Recording:
-    """Runs until interrupted, and then adds the game in play to the dataset."""
+    """Serve the recorder until interrupted, and then add the game in play to the import `name` as well."""
     if experiment.env.name not in GAMES:
         raise BadInput("The recorder has keys only for Craftax. Set env.name to one of its games.", field="env.name")
     home.require_writable()
@@ -26,11 +27,20 @@ def record_games(
         lock = FileLock(home.recording(name) / "lock").acquire(blocking=False)
     except Timeout:
         raise BadInput(f"{name} is being recorded already. Use that page, or another --name.", field="name") from None
+
     with lock, listen_locally(port) as listener:
         say("Compiling the game.")
-        shards = require_same_game(home, name, experiment.env.name)
-        add_game = functools.partial(import_game, name=name, home=home)
-        recording = Recording(home, name, experiment.env, experiment.execution.device, shards, add_game)
+        catalogue = Catalogue.read(home, name)
+        require_same_game(catalogue, name, experiment.env.name)
+
+        recording = Recording(
+            home,
+            name,
+            experiment.env,
+            experiment.execution.device,
+            shard_count=len(catalogue.shards),
+            add_game=functools.partial(import_game, name=name, home=home),
+        )
         serve_recorder(recording, listener, on_ready)
-        recording.publish()
+        recording.save_game()
     return recording

@@ -1,4 +1,4 @@
-"""What `export` and `inspect` are pointed at: an artifact's folder, an import's name, or an experiment."""
+"""Commands that read a dataset find its shards here, from an artifact's folder, an import's name or an experiment."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from assets.experiment.assignments import NAMED
 from assets.experiment.loading import assemble, read_overrides
 from assets.experiment.sweeps import variants_of
 from assets.planner.plan import AssetPartition
-from assets.planner.status import status_of
-from assets.settings import VARIANTS
+from assets.planner.status import PlanStatus, status_of
+from assets.settings import VARIANTS, Experiment
 from ops.data.imports.catalogue import Catalogue
 from ops.data.settings import GAME
 from ops.data.views import ShardView
-from pipeline.commands.importing import steps_of
+from pipeline.commands.importing import step_of_shard
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import user_path
@@ -24,79 +24,132 @@ from resources.store.manifest import MANIFEST
 from resources.store.store import ArtifactStore
 from resources.store.trajectories import SHARD_ASSETS
 
-PER_SHARD = (*SHARD_ASSETS, "returns", "prompts", "generations", "hidden_states")
-GAMMA = "returns.gamma"
+_ASSETS_MADE_FROM_A_SHARD = ("returns", "prompts", "generations", "hidden_states")
+_GAMMA_KEY = "returns.gamma"
 
 
 def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) -> list[ShardView]:
-    stated = read_overrides(overrides)
-    if all(is_artifact(source) or source in home.imports() for source in sources):
-        for key, _, origin in stated:
-            if key != GAMMA:
-                raise origin.refuse(f"{key} is fixed by these shards. Only {GAMMA} can be set.", key)
-    views = [view for source in sources for view in _shards_of(source, home, overrides)]
-    if len(environments := {view.shard.environment for view in views}) > 1:
-        raise BadInput(f"These shards are from {' and '.join(sorted(environments))}. Give one game's at a time.")
-    if len({view.reward for view in views}) > 1:
-        raise BadInput("These shards have different rewards. Give those of one at a time.", field="returns.reward")
-    if chosen := [assignment for assignment in stated if assignment.key == GAMMA]:
-        gamma = assemble(chosen).returns.gamma
+    """Return a view of each shard that the sources name. They must share one game, one reward and one discount.
+
+    `overrides` apply to the sources that are experiments, except that `returns.gamma` applies to all.
+    """
+    assignments = read_overrides(overrides)
+    names_no_experiment = all(is_artifact(source) or source in home.imports() for source in sources)
+    if names_no_experiment:
+        for key, _, origin in assignments:
+            if key != _GAMMA_KEY:
+                raise origin.refuse(f"{key} is fixed by these shards. Only {_GAMMA_KEY} can be set.", key)
+
+    views = [view for source in sources for view in _shards_of_source(source, home, overrides)]
+    _require_one_game_and_reward(views)
+
+    gamma_assignments = [assignment for assignment in assignments if assignment.key == _GAMMA_KEY]
+    if gamma_assignments:
+        gamma = assemble(gamma_assignments).returns.gamma
         return [replace(view, gamma=gamma) for view in views]
-    if len(gammas := sorted({view.gamma for view in views})) > 1:
-        raise BadInput(
-            f"These shards' returns are discounted by {' and '.join(map(str, gammas))}. "
-            f"Choose one for all, with --set {GAMMA}=VALUE.",
-            field=GAMMA,
-        )
+    _require_one_gamma(views)
     return views
 
 
 def is_artifact(source: str) -> bool:
+    """Say whether a command's argument is the path of an artifact's folder."""
     return (user_path(source) / MANIFEST).is_file()
 
 
-def _shards_of(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
+def _require_one_game_and_reward(views: Sequence[ShardView]) -> None:
+    environments = sorted({view.shard.environment for view in views})
+    if len(environments) > 1:
+        raise BadInput(f"These shards are from {' and '.join(environments)}. Give one game's at a time.")
+    if len({view.reward for view in views}) > 1:
+        raise BadInput("These shards have different rewards. Give those of one at a time.", field="returns.reward")
+
+
+def _require_one_gamma(views: Sequence[ShardView]) -> None:
+    gammas = sorted({view.gamma for view in views})
+    if len(gammas) > 1:
+        raise BadInput(
+            f"These shards' returns are discounted by {' and '.join(map(str, gammas))}. "
+            f"Choose one for all, with --set {_GAMMA_KEY}=VALUE.",
+            field=_GAMMA_KEY,
+        )
+
+
+def _shards_of_source(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     if is_artifact(source):
-        artifact = Artifact.open(source, *PER_SHARD)
-        ancestors = lineage(ArtifactStore.holding(artifact) or home.store, [artifact])
-        found = [ancestor for _, ancestor in ancestors if ancestor]
-        if not any(ancestor.manifest.asset in SHARD_ASSETS for ancestor in found):
-            lost = " and ".join(sorted({ref.asset for ref, ancestor in ancestors if ancestor is None}))
-            raise BadInput(
-                f"The {lost} behind {artifact.path} are no longer in the store. Run its experiment again.",
-                file=artifact.path,
-            )
-        return [ShardView.of(found)]
+        return [_shard_behind_artifact(source, home)]
     if source in home.imports():
-        steps = steps_of(Catalogue.read(home, source))
-        return [ShardView(Artifact.open(home.store.path(step.asset, step.fingerprint))) for step in steps]
+        return _shards_of_import(source, home)
     return _shards_of_experiment(source, home, overrides)
 
 
-def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
-    experiment = load_experiment(source, overrides)
-    experiment.require_main_study("Only the main study has trajectories.")
-    if key := next((key for key, values in experiment.sweep.items() if len(values) > 1), None):
-        choice = f"{NAMED}=NAME" if key == VARIANTS else f"{key}=VALUE"
-        raise BadInput(f"{source} is a sweep. Choose a variant, with --set {choice}.", field="sweep")
-    [experiment] = variants_of(experiment)
-    status, fresh = status_of(experiment, home, with_unread=True), defaultdict(list)
-    for node, artifact in status.present.items():
-        if artifact and status.states[node].state == "fresh":
-            fresh[node.asset].append(artifact)
-    shards = status.plan.experiment.dataset.partitions
-    needed = "trajectories" if experiment.returns.reward == GAME else "returns"
-    if (count := min(len(fresh["trajectories"]), len(fresh[needed]))) < len(shards):
+def _shard_behind_artifact(path: str, home: Home) -> ShardView:
+    """Return the view of a shard, or of something made from one together with all that it was made from."""
+    artifact = Artifact.open(path, *SHARD_ASSETS, *_ASSETS_MADE_FROM_A_SHARD)
+    ancestors = lineage(ArtifactStore.holding(artifact) or home.store, [artifact])
+    present = [ancestor.artifact for ancestor in ancestors if ancestor.artifact]
+
+    if not any(ancestor.manifest.asset in SHARD_ASSETS for ancestor in present):
+        lost_assets = sorted({ancestor.ref.asset for ancestor in ancestors if ancestor.artifact is None})
         raise BadInput(
-            f"{home.root} has {needed} for {count} of the {len(shards)} shards of {experiment.name}. "
+            f"The {' and '.join(lost_assets)} behind {artifact.path} are no longer in the store. "
+            "Run its experiment again.",
+            file=artifact.path,
+        )
+    return ShardView.of(present)
+
+
+def _shards_of_import(name: str, home: Home) -> list[ShardView]:
+    steps = [step_of_shard(shard) for shard in Catalogue.read(home, name).shards]
+    return [ShardView(Artifact.open(home.store.path(step.asset, step.fingerprint))) for step in steps]
+
+
+def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
+    """Return the experiment's shards, each with those of its fresh artifacts that every other shard has too."""
+    experiment = _load_one_variant(source, overrides)
+    status = status_of(experiment, home, with_unread=True)
+    fresh_by_asset = _fresh_artifacts_by_asset(status)
+    shard_count = len(status.plan.experiment.dataset.partitions)
+
+    # A learned reward is read from the `returns`, and the game's own from the shard.
+    required_asset = "trajectories" if experiment.returns.reward == GAME else "returns"
+    ready_count = min(len(fresh_by_asset["trajectories"]), len(fresh_by_asset[required_asset]))
+    if ready_count < shard_count:
+        raise BadInput(
+            f"{home.root} has {required_asset} for {ready_count} of the {shard_count} shards of {experiment.name}. "
             f"Run `craftline run {source}` first, or give a shard's folder."
         )
-    # What only some shards have is left out, so that all rows have the same columns.
-    whole = [
-        fresh[asset]
-        for asset in ("trajectories", "returns", "prompts", "generations", "hidden_states")
-        if len(fresh[asset]) == len(shards)
+
+    # An asset that only some shards have is left out, so that all rows have the same columns.
+    complete_assets = [
+        fresh_by_asset[asset]
+        for asset in ("trajectories", *_ASSETS_MADE_FROM_A_SHARD)
+        if len(fresh_by_asset[asset]) == shard_count
     ]
-    stats = status.plan.steps.get(AssetPartition("hidden_stats", None))
-    layer = stats.settings["labeller"]["layer"] if stats else None
-    return [replace(ShardView.of(own, layer), gamma=experiment.returns.gamma) for own in zip(*whole, strict=True)]
+    # Hidden states may be saved for several layers. The one that the arms read is in the recipe of `hidden_stats`.
+    stats_step = status.plan.steps.get(AssetPartition("hidden_stats", None))
+    layer = stats_step.settings["labeller"]["layer"] if stats_step else None
+    return [
+        replace(ShardView.of(shard_artifacts, layer), gamma=experiment.returns.gamma)
+        for shard_artifacts in zip(*complete_assets, strict=True)
+    ]
+
+
+def _load_one_variant(source: str, overrides: Sequence[str]) -> Experiment:
+    """Load an experiment of the main study, and refuse a sweep unless the overrides leave one variant of it."""
+    experiment = load_experiment(source, overrides)
+    experiment.require_main_study("Only the main study has trajectories.")
+    for key, values in experiment.sweep.items():
+        if len(values) > 1:
+            override = f"{NAMED}=NAME" if key == VARIANTS else f"{key}=VALUE"
+            raise BadInput(f"{source} is a sweep. Choose a variant, with --set {override}.", field="sweep")
+    [variant] = variants_of(experiment)
+    return variant
+
+
+def _fresh_artifacts_by_asset(status: PlanStatus) -> defaultdict[str, list[Artifact]]:
+    """Return each asset's fresh artifacts, in the order of their partitions."""
+    fresh_by_asset = defaultdict(list)
+    for node, artifact in status.present.items():
+        if artifact and status.states[node].state == "fresh":
+            fresh_by_asset[node.asset].append(artifact)
+    return fresh_by_asset

@@ -1,4 +1,4 @@
-"""Which kind of thing a path names, told by the files that each format always has."""
+"""The paths that a user types are turned into things to import, each told by the files that its format always has."""
 
 import glob
 import re
@@ -11,63 +11,107 @@ from ops.data.imports.sharding import place_in_run
 from resources.errors import BadInput
 from resources.files import user_path
 
-Kind = Literal["npz", "minari", "checkpoint"]
+ImportKind = Literal["npz", "minari", "checkpoint"]
 
-CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
-_OF_MINARI = (".hdf5", ".h5", ".arrow", ".parquet")
-_OF_ORBAX = ("_METADATA", "_sharding", "checkpoint")  # the last two, for Orbax 0.5
+_TORCH_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
+_MINARI_SUFFIXES = (".hdf5", ".h5", ".arrow", ".parquet")
+_MINARI_METADATA = "metadata.json"
+_ORBAX_FILE_NAMES = ("_METADATA", "_sharding", "checkpoint")  # the last two, for Orbax 0.5
 
 
 def find_files(patterns: Sequence[str]) -> list[Path]:
-    """Files, what is anywhere in folders, and what globs match. A link keeps its own name, and so its number."""
-    found: list[Path] = []
+    """Return what these paths and globs name, or hold at any depth, as absolute paths in the order of their runs.
+
+    Each is a file, or the folder of a Minari dataset or of an Orbax checkpoint.
+    """
+    paths: list[Path] = []
     for pattern in patterns:
-        typed = Path(pattern).expanduser()
-        matches = [typed] if user_path(pattern).exists() else map(Path, glob.iglob(str(typed), recursive=True))  # noqa: PTH207
-        before = len(found)
-        for path in matches:
-            found += _inside(path) if path.is_dir() else [_whole_of(path)]
-        if len(found) == before:
-            problem = "names no file, and no folder with NPZ files, a Minari dataset or an Orbax checkpoint"
-            raise BadInput(f"{pattern} {problem}. Check the path.", file=pattern)
-    whole = (user_path(path) if path.is_dir() else user_path(path.parent) / path.name for path in found)
-    return sorted(set(whole), key=place_in_run)
+        paths += _find_matching(pattern)
+    return sorted({_absolute(path) for path in paths}, key=place_in_run)
 
 
-def kind_of(path: Path) -> Kind:
-    """Of one that `find_files` gave."""
+def kind_of(path: Path) -> ImportKind:
+    """Return the format of a path that `find_files` gave."""
     if path.is_dir():
-        return "minari" if _is_minari(path) else "checkpoint"
-    return "checkpoint" if path.name.lower().endswith(CHECKPOINT_SUFFIXES) else "npz"
+        return "minari" if _is_minari_dataset(path) else "checkpoint"
+    return "checkpoint" if path.name.lower().endswith(_TORCH_SUFFIXES) else "npz"
 
 
-def _inside(folder: Path) -> list[Path]:
-    if files := [file for file in _anywhere_in(folder, "*.[nN][pP][zZ]") if "hidden_state_stats" not in file.name]:
-        return files
-    # A collector leaves a folder without an id beside its datasets.
-    datasets = [file.parent for file in _anywhere_in(folder, "metadata.json") if b'"dataset_id"' in file.read_bytes()]
+def _find_matching(pattern: str) -> list[Path]:
+    expanded = Path(pattern).expanduser()
+    if user_path(pattern).exists():
+        matches = [expanded]
+    else:
+        matches = [Path(match) for match in glob.iglob(str(expanded), recursive=True)]  # noqa: PTH207
+
+    paths = []
+    for match in matches:
+        if match.is_dir():
+            paths += _find_in_folder(match)
+        else:
+            paths.append(_file_or_its_dataset(match))
+
+    if not paths:
+        problem = "names no file, and no folder with NPZ files, a Minari dataset or an Orbax checkpoint"
+        raise BadInput(f"{pattern} {problem}. Check the path.", file=pattern)
+    return paths
+
+
+def _absolute(path: Path) -> Path:
+    """Resolve a path, except that a link to a file keeps its own name, and so its number in the run."""
+    if path.is_dir():
+        return user_path(path)
+    return user_path(path.parent) / path.name
+
+
+def _find_in_folder(folder: Path) -> list[Path]:
+    """Return the NPZ files under a folder, or else its Minari datasets, or else its Orbax checkpoints."""
+    npz_files = [file for file in _search(folder, "*.[nN][pP][zZ]") if "hidden_state_stats" not in file.name]
+    if npz_files:
+        return npz_files
+
+    # Minari's collector leaves a folder without an id beside its datasets.
+    datasets = [file.parent for file in _search(folder, _MINARI_METADATA) if b'"dataset_id"' in file.read_bytes()]
     if datasets:
         return datasets
-    saved = {file.parent for name in _OF_ORBAX for file in _anywhere_in(folder, name) if file.is_file()}
-    # Orbax keeps each step as STEP/default. Of each run, the last is taken.
-    in_order = sorted(saved, key=lambda path: int(path.parent.name) if re.fullmatch("[0-9]+", path.parent.name) else -1)
-    return list({path.parent.parent if path.name == "default" else path: path for path in in_order}.values())
+
+    return _last_orbax_checkpoints(folder)
 
 
-def _anywhere_in(folder: Path, pattern: str) -> list[Path]:
-    """Search as a shell does. `Path.rglob` would pass over linked folders, and go into hidden ones."""
+def _last_orbax_checkpoints(folder: Path) -> list[Path]:
+    """Return the last checkpoint of each run under a folder. Orbax keeps a run's steps as RUN/STEP/default."""
+    checkpoints: set[Path] = set()
+    for name in _ORBAX_FILE_NAMES:
+        checkpoints.update(file.parent for file in _search(folder, name) if file.is_file())
+
+    last_by_run = {}
+    for checkpoint in sorted(checkpoints, key=_orbax_step):
+        run = checkpoint.parent.parent if checkpoint.name == "default" else checkpoint
+        last_by_run[run] = checkpoint
+    return list(last_by_run.values())
+
+
+def _orbax_step(checkpoint: Path) -> int:
+    step_name = checkpoint.parent.name
+    return int(step_name) if re.fullmatch("[0-9]+", step_name) else -1
+
+
+def _search(folder: Path, pattern: str) -> list[Path]:
+    """Search at any depth, as a shell does. `Path.rglob` would pass over linked folders, and go into hidden ones."""
     return [folder / name for name in glob.iglob(f"**/{pattern}", root_dir=folder, recursive=True)]  # noqa: PTH207
 
 
-def _whole_of(file: Path) -> Path:
-    """One file of a Minari dataset stands for all of it."""
-    if file.suffix.lower() not in _OF_MINARI and file.name != "metadata.json":
+def _file_or_its_dataset(file: Path) -> Path:
+    """Return the dataset's folder for any file of a Minari dataset, and any other file as it is."""
+    if file.suffix.lower() not in _MINARI_SUFFIXES and file.name != _MINARI_METADATA:
         return file
-    if folder := next(filter(_is_minari, user_path(file).parents[:2]), None):
-        return folder
+    for folder in user_path(file).parents[:2]:
+        if _is_minari_dataset(folder):
+            return folder
     raise BadFile(file, "it is not NPZ, and has no Minari metadata.json beside it. Give a whole Minari dataset")
 
 
-def _is_minari(folder: Path) -> bool:
-    """Each of its Arrow episodes has a file of that name too."""
-    return (about := folder / "metadata.json").is_file() and b'"total_episodes"' in about.read_bytes()
+def _is_minari_dataset(folder: Path) -> bool:
+    # The file's name is not enough, since each episode of an Arrow dataset has a metadata.json too.
+    metadata = folder / _MINARI_METADATA
+    return metadata.is_file() and b'"total_episodes"' in metadata.read_bytes()

@@ -1,4 +1,8 @@
-"""The `imported_policy` asset: an Orbax checkpoint, or a `.pth` one with the statistics of its hidden states."""
+"""The `imported_policy` asset is a network from an Orbax or a torch checkpoint, whose layout its shapes tell.
+
+A torch file is read as people save them: a bare `state_dict` or one among other state, and under torch's wrappers. A
+network that reads hidden states comes with a second file, of the statistics that normalise them.
+"""
 
 import math
 import pickle
@@ -14,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ops.data.imports.archive import MAX_BYTES_AT_ONCE, BadFile, open_archive, require_unpacked_within
-from ops.data.imports.catalogue import unchanged_file
+from ops.data.imports.archive import MAX_BYTES_AT_ONCE, BadFile, open_archive, require_unpacked_size_within
+from ops.data.imports.catalogue import locate_unchanged
 from ops.data.imports.settings import ImportedPolicyRecipe
 from ops.envs.settings import GAMES, EnvSettings
 from ops.job import Job
@@ -26,37 +30,67 @@ from resources.errors import one_line
 from resources.store.manifest import Summary
 from resources.store.tensors import WEIGHTS, write_tensors
 
-# A network's weights from a torch file, as people save them: bare or among other state, and under torch's wrappers.
-
-
 _FIRST_LAYER = "actor_fc1.weight"  # every layout has it
+_LAYOUTS_WITHOUT_LABELS = ("symbolic", "pixels", "recurrent")
+_MAX_NAMES_IN_ERROR = 12
 # DataParallel, torch.compile, activation checkpointing and FSDP put these in names, at any depth.
-_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_SCALAR = np.float64(0).__reduce__()[0]
-_PLAIN_DATA: list[Any] = [
-    *(Namespace, np.dtype, _SCALAR, (_SCALAR, "numpy.core.multiarray.scalar")),
-    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
+_WRAPPER_NAMES = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+# Beside tensors, a training script often saves its arguments and NumPy scalars. Loading these runs no code.
+_REBUILD_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+_SAFE_GLOBALS: list[Any] = [
+    Namespace,
+    np.dtype,
+    _REBUILD_NUMPY_SCALAR,
+    (_REBUILD_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),  # its name before NumPy 2
+    *(type(np.dtype(code)) for code in ("f4", "f8", "i4", "i8")),
 ]
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    tensors = _tensors_in(_load(path))
+def build(job: Job[ImportedPolicyRecipe]) -> Summary:
+    """Write the checkpoint's weights, and a card that says which layout and game they are for."""
+    path, *stats_paths = [locate_unchanged(file, job.locations) for file in job.recipe.files]
+    if path.is_dir():
+        from ops.data.imports.from_orbax import read_orbax  # only this needs JAX
+
+        weights = read_orbax(path)
+    else:
+        weights = _read_torch_weights(path)
+    if stats_paths:
+        weights |= _read_label_stats(stats_paths[0])
+
+    card = _make_card(path, weights, job.recipe.layout)
+    card.write(job.output)
+    write_tensors(job.output / WEIGHTS, {name: tensor.numpy() for name, tensor in weights.items()})
+    return {"layout": card.layout, "environment": card.env.name if card.env else None, "label_width": card.label_width}
+
+
+def _read_torch_weights(path: Path) -> dict[str, Tensor]:
+    """Return the one network in a torch file, as float32 tensors under their names within that network."""
+    tensors = _flatten_tensors(_load_torch_file(path))
+
+    # Each network in the file has a first layer, and what stands before that name says where the network is.
     prefixes = [name.removesuffix(_FIRST_LAYER) for name in tensors if f".{name}".endswith(f".{_FIRST_LAYER}")]
     if len(prefixes) > 1:
-        names = " and ".join(prefix.rstrip(".") or "the top" for prefix in prefixes)
-        raise BadFile(path, f"it holds several networks, under {names}. Save the state_dict of one")
+        places = " and ".join(prefix.rstrip(".") or "the top" for prefix in prefixes)
+        raise BadFile(path, f"it holds several networks, under {places}. Save the state_dict of one")
     prefix = prefixes[0] if prefixes else ""
-    weights = {name.removeprefix(prefix): t.detach().float() for name, t in tensors.items() if name.startswith(prefix)}
-    if bad := next((name for name, tensor in weights.items() if not tensor.isfinite().all()), None):
-        raise BadFile(path, f"{bad} holds a NaN or an infinity")
+
+    weights = {}
+    for name, tensor in tensors.items():
+        if name.startswith(prefix):
+            weights[name.removeprefix(prefix)] = tensor.detach().float()
+    for name, tensor in weights.items():
+        if not tensor.isfinite().all():
+            raise BadFile(path, f"{name} holds a NaN or an infinity")
     return weights
 
 
-def _load(path: Path) -> Any:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # torch's older format is not packed
-        require_unpacked_within(path, archive, MAX_BYTES_AT_ONCE)
+def _load_torch_file(path: Path) -> Any:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as zip_file:  # torch's older format is no zip file
+        require_unpacked_size_within(path, zip_file, MAX_BYTES_AT_ONCE)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_PLAIN_DATA):
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_SAFE_GLOBALS):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise BadFile(path, "it is damaged, or holds more than tensors. Save model.state_dict() alone") from None
@@ -64,34 +98,30 @@ def _load(path: Path) -> Any:
         raise BadFile(path, f"it is cut off, damaged or not a torch file ({one_line(error)[:120]})") from error
 
 
-def _tensors_in(content: Any, depth: int = 3) -> dict[str, Tensor]:
-    """By their dotted names, through nested dictionaries."""
-    found = {}
-    for key, value in content.items() if isinstance(content, Mapping) and depth else ():
-        inner = {"": value} if isinstance(value, Tensor) else _tensors_in(value, depth - 1)
-        for name, tensor in inner.items():
-            found[".".join(part for part in f"{key}.{name}".split(".") if part and part not in _WRAPPERS)] = tensor
-    return found
+def _flatten_tensors(content: Any, max_depth: int = 3) -> dict[str, Tensor]:
+    """Return the tensors in nested dictionaries, by their dotted names without the parts that wrappers add."""
+    if not isinstance(content, Mapping) or max_depth == 0:
+        return {}
+
+    tensors = {}
+    for key, value in content.items():
+        if isinstance(value, Tensor):
+            tensors[_without_wrappers(f"{key}")] = value
+            continue
+        for inner_name, tensor in _flatten_tensors(value, max_depth - 1).items():
+            tensors[_without_wrappers(f"{key}.{inner_name}")] = tensor
+    return tensors
 
 
-def build(job: Job[ImportedPolicyRecipe]) -> Summary:
-    path, *stats = (unchanged_file(file, job.locations) for file in job.recipe.files)
-    if path.is_dir():
-        from ops.data.imports.from_orbax import read_orbax  # only this needs JAX
-
-        weights = read_orbax(path)
-    else:
-        weights = read_weights(path)
-    weights |= _read_stats(stats[0]) if stats else {}
-    card = _card(path, weights, job.recipe.layout)
-    card.write(job.output)
-    write_tensors(job.output / WEIGHTS, {name: tensor.numpy() for name, tensor in weights.items()})
-    return {"layout": card.layout, "environment": card.env.name if card.env else None, "label_width": card.label_width}
+def _without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part and part not in _WRAPPER_NAMES)
 
 
-def _read_stats(path: Path) -> dict[str, Tensor]:
+def _read_label_stats(path: Path) -> dict[str, Tensor]:
+    """Read the (width,) mean and standard deviation that training normalised the hidden states with."""
     with open_archive(path) as archive:
-        mean, std = (torch.tensor(archive.whole(key).ravel()).float() for key in ("mean", "std"))
+        mean = torch.tensor(archive.whole("mean").ravel()).float()
+        std = torch.tensor(archive.whole("std").ravel()).float()
     if len(mean) != len(std):
         raise BadFile(path, f"mean has {len(mean)} values, but std has {len(std)}", field="stats")
     if (std <= 0).any():
@@ -99,45 +129,71 @@ def _read_stats(path: Path) -> dict[str, Tensor]:
     return {"label_mean": mean, "label_std": std}
 
 
-def _card(path: Path, weights: Weights, chosen: Layout | None) -> PolicyCard:
-    width = len(weights["label_mean"]) if "label_mean" in weights else None
-    layout = _layout(path, weights, width, chosen)
-    if foreign := foreign_layers(weights, layout):
-        problem = f"it looks like {layout}, but that layout has no place for {', '.join(foreign[:12])}"
-        raise BadFile(path, f"{problem}. If the actions don't depend on that, save the state_dict without it")
-    if (layout in ("symbolic", "pixels", "recurrent")) == bool(width):
-        fix = "reads no hidden states. Leave out --stats" if width else "needs hidden_state_stats.npz. Give --stats"
-        raise BadFile(path, f"its layout, {layout}, {fix}", field="stats")
-    try:
-        shape = observation_shape(weights, layout, width)
-        [logits] = ImportedActor(layout, weights).logits(
-            torch.zeros(1, *shape), torch.zeros(1, width) if width else None
-        )
-    except (KeyError, IndexError, RuntimeError) as error:
-        stats = f" with hidden states {width} wide, as --stats has them" if width else ""
-        raise BadFile(
-            path, f"it looks like {layout}, but does not fit that layout{stats} ({one_line(error)})"
-        ) from None
-    games = [name for name, game in GAMES.items() if (game.shape, game.actions) == (shape, len(logits))]
+def _make_card(path: Path, weights: Weights, stated_layout: Layout | None) -> PolicyCard:
+    """Work out the network's layout, sizes and game, or raise `BadFile` if it can't be run as it was trained."""
+    label_width = len(weights["label_mean"]) if "label_mean" in weights else None
+    layout = _choose_layout(path, weights, label_width, stated_layout)
+    _require_layout_fits(path, weights, layout, label_width)
+    shape, action_count = _try_forward_pass(path, weights, layout, label_width)
+
+    games = [name for name, game in GAMES.items() if game.shape == shape and game.actions == action_count]
     return PolicyCard(
         player=IMPORTED,
         env=EnvSettings(name=games[0]) if games else None,
         observation_size=math.prod(shape),
         frame_shape=shape if len(shape) > 1 else None,
-        action_count=len(logits),
-        width=len(weights["actor_fc1.weight"]),
+        action_count=action_count,
+        width=len(weights[_FIRST_LAYER]),
         depth=3,
-        label_width=width,
+        label_width=label_width,
         layout=layout,
         memory=len(weights["gru_hn.weight"]) if layout == "recurrent" else 0,
     )
 
 
-def _layout(path: Path, weights: Weights, label_width: int | None, chosen: Layout | None) -> Layout:
-    is_sound = all(tensor.ndim for name, tensor in weights.items() if name.endswith(".weight"))
-    if not (possible := possible_layouts(weights, label_width) if is_sound else []):
+def _choose_layout(path: Path, weights: Weights, label_width: int | None, stated_layout: Layout | None) -> Layout:
+    """Return the layout that the user stated if it fits, or the only one that fits if none was stated."""
+    has_scalar_weight = any(tensor.ndim == 0 for name, tensor in weights.items() if name.endswith(".weight"))
+    candidates = [] if has_scalar_weight else possible_layouts(weights, label_width)
+    if not candidates:
         layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in weights))
-        raise BadFile(path, f"its layout is unknown. Its layers are {', '.join(layers[:12]) or 'none'}")
-    if chosen in possible or (chosen is None and len(possible) == 1):
-        return chosen or possible[0]
-    raise BadFile(path, f"its shapes fit {' and '.join(possible)}. Say which with --layout", field="layout")
+        listed = ", ".join(layers[:_MAX_NAMES_IN_ERROR]) or "none"
+        raise BadFile(path, f"its layout is unknown. Its layers are {listed}")
+
+    if stated_layout is None and len(candidates) == 1:
+        return candidates[0]
+    if stated_layout is not None and stated_layout in candidates:
+        return stated_layout
+    raise BadFile(path, f"its shapes fit {' and '.join(candidates)}. Say which with --layout", field="layout")
+
+
+def _require_layout_fits(path: Path, weights: Weights, layout: Layout, label_width: int | None) -> None:
+    """Refuse layers that the layout would ignore, and statistics that it doesn't take or can't do without."""
+    unused_layers = foreign_layers(weights, layout)
+    if unused_layers:
+        listed = ", ".join(unused_layers[:_MAX_NAMES_IN_ERROR])
+        problem = f"it looks like {layout}, but that layout has no place for {listed}"
+        raise BadFile(path, f"{problem}. If the actions don't depend on that, save the state_dict without it")
+
+    reads_labels = layout not in _LAYOUTS_WITHOUT_LABELS
+    if label_width and not reads_labels:
+        raise BadFile(path, f"its layout, {layout}, reads no hidden states. Leave out --stats", field="stats")
+    if reads_labels and not label_width:
+        raise BadFile(path, f"its layout, {layout}, needs hidden_state_stats.npz. Give --stats", field="stats")
+
+
+def _try_forward_pass(
+    path: Path, weights: Weights, layout: Layout, label_width: int | None
+) -> tuple[tuple[int, ...], int]:
+    """Run the network once on zeros, and return the shape of its observations and its number of actions."""
+    try:
+        shape = observation_shape(weights, layout, label_width)
+        actor = ImportedActor(layout, weights)
+        labels = torch.zeros(1, label_width) if label_width else None
+        [logits] = actor.logits(torch.zeros(1, *shape), labels)
+    except (KeyError, IndexError, RuntimeError) as error:
+        problem = f"it looks like {layout}, but does not fit that layout"
+        if label_width:
+            problem += f" with hidden states {label_width} wide, as --stats has them"
+        raise BadFile(path, f"{problem} ({one_line(error)})") from None
+    return shape, len(logits)

@@ -1,62 +1,68 @@
-"""What an imported shard or checkpoint is made from."""
+"""These recipes say what an imported shard or checkpoint is made from. Their fields' names are stored in homes."""
 
 import math
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field
 
-from ops.data.recording.settings import Played
+from ops.data.recording.settings import RecordedGame
 from ops.envs.settings import GAMES
 from ops.policies.settings import Layout
 from ops.settings import AddedLater, Settings
 from resources.store.observations import ObservationCodec
 
-TEXTS = "texts.parquet"
-STARTS = "starts.json"
-TEXT_KEYS = ("text_obs", "text_generated")
+TEXTS = "texts.parquet"  # in a shard, each step's prompt and generated text
+STARTS = "starts.json"  # in a shard from Minari, each episode's `ResetArguments`
+TEXT_KEYS = ("text_obs", "text_generated")  # the names of those texts, in NPZ files and in `TEXTS`
 UNKNOWN_GAME = "an unknown game"
 
 
-class File(Settings):
+class HashedFile(Settings):
+    """A file or folder is known by its content. Its path is kept apart from the recipe, so that it can move."""
+
     name: str
     sha256: str
 
 
-class Source(File):
+class SourceFile(HashedFile):
+    """A source file holds the steps of one or more environments, interleaved."""
+
     num_envs: int
     is_continued: bool  # by the next file; otherwise its unfinished episodes are cut
     first_row: int = Field(0, exclude_if=lambda row: row == 0)  # those before it were imported from a shorter file
 
 
-class Contents(Settings):
-    """Hashes of what an NPZ file holds, which don't depend on how it was saved."""
+class SkippedFile(Settings):
+    """A skipped file is one that `--skip-bad` left out."""
+
+    name: str
+    problem: str
+
+
+class ContentHashes(Settings):
+    """These hashes identify the steps in an NPZ file, however the file was saved."""
 
     rows: int
-    first_seen: str  # the first step's observations
+    first_seen: str  # of the first step's observations
     steps: str
-    labels: str  # hidden states and texts
+    labels: str  # of the hidden states and texts
 
 
-class Start(NamedTuple):
-    """What a Gymnasium game's `reset` was given for one episode."""
+class ResetArguments(NamedTuple):
+    """A Gymnasium game's `reset` was given these arguments for one episode."""
 
     seed: int
     options: dict[str, Any] | None
 
 
-class Skipped(Settings):
-    name: str
-    problem: str
-
-
 class OtherGame(Settings):
-    """What the files tell of a game that is not Craftax."""
+    """A game that is not Craftax is described by what its files tell of it."""
 
     shape: tuple[int, ...]  # of an observation, as it is stored
     binary_size: int = 0
     is_bytes: bool = False
-    actions: int  # at least, where only those that were taken are known
-    tells_truncation: bool = True  # from termination
+    actions: int  # a lower bound, where only those that were taken are known
+    tells_truncation: bool = True  # whether the files tell it from termination
     time_limit: int | None = None  # unless it is the game's usual one
     # Each is left out while it is unset, so that stores stay fresh.
     is_jpeg: Annotated[bool, AddedLater(old_behaviour=False)] = Field(False, exclude_if=lambda is_jpeg: not is_jpeg)
@@ -64,70 +70,90 @@ class OtherGame(Settings):
     sides: Annotated[tuple[int, ...], AddedLater(old_behaviour=())] = Field((), exclude_if=lambda sides: not sides)
 
     @classmethod
-    def of(cls, codec: ObservationCodec, shape_in_files: tuple[int, ...] | None, **others: Any) -> Self:
+    def of(cls, codec: ObservationCodec, shape_in_files: tuple[int, ...] | None, **fields: Any) -> Self:
         """Describe a game whose observations are stored with this codec."""
         sides = sides_of(shape_in_files) if codec.frame_shape is None else ()
-        return cls(shape=codec.shape, binary_size=codec.binary_size, is_bytes=codec.is_bytes, sides=sides, **others)
+        return cls(shape=codec.shape, binary_size=codec.binary_size, is_bytes=codec.is_bytes, sides=sides, **fields)
 
 
 def sides_of(shape: tuple[int, ...] | None) -> tuple[int, ...]:
-    """Give the sides that decide the order of an array's values. A flat row has none."""
+    """Return the sides that decide the order of an array's values. A flat row has none."""
     sides = tuple(side for side in shape or () if side != 1)
     return sides if len(sides) > 1 else ()
 
 
-def codec_of(environment: str, other: OtherGame | None = None) -> ObservationCodec:
-    game = other or OtherGame(shape=GAMES[environment].shape, binary_size=GAMES[environment].map_size, actions=0)
-    frame_shape = game.shape if len(game.shape) > 1 else None
-    return ObservationCodec(math.prod(game.shape), game.binary_size, frame_shape, game.is_bytes)
+def codec_of(environment: str, other_game: OtherGame | None = None) -> ObservationCodec:
+    """Return how the observations of `other_game` are stored, or else those of the Craftax game `environment`."""
+    if other_game:
+        shape = other_game.shape
+        binary_size = other_game.binary_size
+        is_bytes = other_game.is_bytes
+    else:
+        shape = GAMES[environment].shape
+        binary_size = GAMES[environment].map_size
+        is_bytes = False
+    frame_shape = shape if len(shape) > 1 else None
+    return ObservationCodec(math.prod(shape), binary_size, frame_shape, is_bytes)
 
 
-class _FromFiles(Settings):
+class _RecipeWithFiles(Settings):
     def identity(self) -> dict[str, Any]:
+        """Return what the fingerprint covers. The usual way doesn't turn a tuple of files into plain JSON."""
         return self.model_dump(mode="json")
 
 
-class ImportRecipe(_FromFiles):
-    """A shard holds the episodes that end in its own files. Earlier ones are read for those episodes' beginnings."""
+class ImportRecipe(_RecipeWithFiles):
+    """An imported shard holds the episodes that end in its own files.
+
+    The files before those belong to earlier shards, and are read only for the beginnings of its episodes.
+    """
 
     environment: str
-    files: tuple[Source, ...]
-    first_own: int
+    files: tuple[SourceFile, ...]
+    first_own: int  # the position in `files` of the shard's first own file
     steps: int
-    label_width: int | None
-    texts: tuple[str, ...]
-    skipped: tuple[Skipped, ...]
+    label_width: int | None  # of the hidden states that come with it
+    texts: tuple[str, ...]  # those of `TEXT_KEYS` that come with it
+    skipped: tuple[SkippedFile, ...]
     other_game: OtherGame | None = Field(None, exclude_if=lambda game: game is None)
 
     @property
     def codec(self) -> ObservationCodec:
+        """The codec says how the shard's observations are stored."""
         return codec_of(self.environment, self.other_game)
 
     @property
     def action_count(self) -> int:
-        return (self.other_game or GAMES[self.environment]).actions
+        """The game has at least this many actions."""
+        if self.other_game:
+            return self.other_game.actions
+        return GAMES[self.environment].actions
 
 
 class MinariRecipe(ImportRecipe):
-    """Some of a Minari dataset's episodes. Its one file stands for the dataset's whole folder."""
+    """A Minari shard holds consecutive episodes of one dataset. Its one file stands for the dataset's whole folder."""
 
     episodes: tuple[int, int]  # the first, and the one after the last
     has_starts: bool = Field(False, exclude_if=lambda has_starts: not has_starts)  # in STARTS, to replay them from
 
 
 class RecordedRecipe(ImportRecipe):
-    """A shard of one game that was played by hand. It has no files."""
+    """A recorded shard holds one game that was played by hand. It has no files."""
 
-    game: Played
+    game: RecordedGame
 
 
 class ImportedShard(Settings):
+    """An import's catalogue has one of these entries for each of its shards."""
+
     partition: str  # NAME/number
     recipe: RecordedRecipe | MinariRecipe | ImportRecipe
     locations: dict[str, str]  # each file's path, by its digest
-    contents: dict[str, Contents] = Field({}, exclude_if=lambda contents: not contents)  # each NPZ file's, likewise
+    contents: dict[str, ContentHashes] = Field({}, exclude_if=lambda contents: not contents)  # of NPZ files, likewise
 
 
-class ImportedPolicyRecipe(_FromFiles):
-    files: tuple[File, ...]  # the weights or Orbax's folder, and maybe the hidden states' statistics
+class ImportedPolicyRecipe(_RecipeWithFiles):
+    """An imported policy is made from a checkpoint, and from its hidden states' statistics if it reads any."""
+
+    files: tuple[HashedFile, ...]  # the weights or Orbax's folder, and maybe the statistics
     layout: Layout | None  # if the user had to say

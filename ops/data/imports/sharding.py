@@ -1,4 +1,4 @@
-"""From a list of scanned files to the recipes of shards."""
+"""Scanned NPZ files are grouped into the recipes of shards, so that no episode is split between two shards."""
 
 import logging
 import re
@@ -9,72 +9,136 @@ from typing import NamedTuple
 import numpy as np
 
 from ops.data.imports.scanning import Scan
-from ops.data.imports.settings import TEXT_KEYS, ImportRecipe, Skipped, Source
+from ops.data.imports.settings import TEXT_KEYS, ImportRecipe, SkippedFile, SourceFile
 
 log = logging.getLogger(__name__)
 
 
 class ScannedFile(NamedTuple):
+    """A scanned file has passed its checks, and is to be imported from `first_row` on."""
+
     path: Path
     scan: Scan
     first_row: int = 0  # those before it are imported already
 
 
-def place_in_run(path: Path) -> tuple[Path, str, int]:
-    """Its folder, its name without its number, and that number. Files are in order when sorted by this."""
-    parts = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path.stem, re.DOTALL)
-    return (path.parent, f"{parts[1]}#{parts[3]}", int(parts[2])) if parts else (path.parent, path.name, 0)
+class PlaceInRun(NamedTuple):
+    """The files of one run share a folder and a name, and differ in their number. Sorting puts them in order."""
+
+    folder: Path
+    name: str  # with `#` for the number
+    number: int
 
 
-def plan_shards(files: Sequence[ScannedFile], shard_steps: int, skipped: Sequence[Skipped]) -> Iterator[ImportRecipe]:
-    sources = [
-        Source(
+def place_in_run(path: Path) -> PlaceInRun:
+    """Return which run a file belongs to, and its number there, which is the last in its name."""
+    match = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path.stem, re.DOTALL)
+    if match is None:
+        return PlaceInRun(path.parent, path.name, 0)
+    prefix, digits, suffix = match.groups()
+    return PlaceInRun(path.parent, f"{prefix}#{suffix}", int(digits))
+
+
+def plan_shards(
+    files: Sequence[ScannedFile], shard_steps: int, skipped: Sequence[SkippedFile]
+) -> Iterator[ImportRecipe]:
+    """Yield a recipe whenever the episodes that have ended add up to `shard_steps`, and one for the rest."""
+    sources = _source_files(files)
+    # Each file knows only of the actions that were taken in it.
+    other_games = [file.scan.other_game for file in files if file.scan.other_game]
+    other_game = max(other_games, key=lambda game: game.actions, default=None)
+
+    open_episodes = _OpenEpisodes()
+    first_own_file = 0
+    first_read_file = 0  # an earlier one, if episodes that began there end in this shard
+    steps = 0
+    for number, file in enumerate(files):
+        steps += open_episodes.read(number, file, sources[number].is_continued)
+        if steps < shard_steps and number < len(files) - 1:
+            continue
+
+        scans = [read_file.scan for read_file in files[first_read_file : number + 1]]
+        yield ImportRecipe(
+            environment=file.scan.environment,
+            files=tuple(sources[first_read_file : number + 1]),
+            first_own=first_own_file - first_read_file,
+            steps=steps,
+            label_width=next((scan.label_width for scan in scans if scan.label_width), None),
+            texts=_text_keys_in(scans),
+            skipped=tuple(skipped),
+            other_game=other_game,
+        )
+        first_own_file = number + 1
+        first_read_file = open_episodes.earliest_file(default=number + 1)
+        steps = 0
+
+
+class _OpenEpisodes:
+    """The episodes that go on into the next file are followed here, one for each environment."""
+
+    _lengths: np.ndarray  # (num_envs,) each episode's steps so far
+    _first_files: np.ndarray  # (num_envs,) the number of the file that each began in
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def read(self, number: int, file: ScannedFile, is_continued: bool) -> int:
+        """Move past a file, and return the total length of the episodes that end in it, or are cut at its end."""
+        num_envs = file.scan.num_envs
+        if len(self._lengths) == 0:
+            self._lengths = np.zeros(num_envs, int)
+            self._first_files = np.full(num_envs, number)
+
+        new_rows = file.scan.rows - file.first_row
+        steps_so_far = int(self._lengths.sum()) + new_rows
+        if not is_continued:
+            self._clear()
+            return steps_so_far
+
+        steps_per_env = new_rows // num_envs
+        steps_to_last_end = np.array(file.scan.last_ends) - file.first_row // num_envs
+        has_ended = steps_to_last_end > 0
+        self._lengths = np.where(has_ended, steps_per_env - steps_to_last_end, self._lengths + steps_per_env)
+        self._first_files = np.where(has_ended, number, self._first_files)
+        return steps_so_far - int(self._lengths.sum())
+
+    def earliest_file(self, default: int) -> int:
+        """Return the number of the first file that an open episode needs, or `default` if none is open."""
+        return int(self._first_files.min(initial=default))
+
+    def _clear(self) -> None:
+        self._lengths = np.zeros(0, int)
+        self._first_files = np.zeros(0, int)
+
+
+def _source_files(files: Sequence[ScannedFile]) -> list[SourceFile]:
+    sources = []
+    for file, next_file in zip(files, [*files[1:], None], strict=True):
+        source = SourceFile(
             name=file.path.name,
             sha256=file.scan.sha256,
             num_envs=file.scan.num_envs,
-            is_continued=after is not None and _continues(file, after),
+            is_continued=next_file is not None and _is_continued_by(file, next_file),
             first_row=file.first_row,
         )
-        for file, after in zip(files, [*files[1:], None], strict=True)
-    ]
-    games = [file.scan.other_game for file in files if file.scan.other_game]
-    other_game = max(games, key=lambda game: game.actions, default=None)
-    first_own = first_read = steps = 0
-    # For each environment's unfinished episode: its steps so far, and the file that it began in.
-    unfinished = began = np.zeros(0, int)
-    for number, ((_, scan, first_row), source) in enumerate(zip(files, sources, strict=True)):
-        if not len(unfinished):
-            unfinished = np.zeros(scan.num_envs, int)
-            began = np.full(scan.num_envs, number)
-        rows = scan.rows - first_row
-        length = rows // scan.num_envs
-        last_ends = np.maximum(np.array(scan.last_ends) - first_row // scan.num_envs, 0)
-        left_over = np.where(last_ends, length - last_ends, unfinished + length)[: scan.num_envs * source.is_continued]
-        steps += int(unfinished.sum() + rows - left_over.sum())
-        unfinished = left_over
-        began = np.where(last_ends, number, began)[: len(left_over)]
-        if steps >= shard_steps or number == len(files) - 1:
-            scans = [file.scan for file in files[first_read : number + 1]]
-            yield ImportRecipe(
-                environment=scan.environment,
-                files=tuple(sources[first_read : number + 1]),
-                first_own=first_own - first_read,
-                steps=steps,
-                label_width=next((read.label_width for read in scans if read.label_width), None),
-                texts=tuple(key for key in TEXT_KEYS if any(key in read.texts for read in scans)),
-                skipped=tuple(skipped),
-                other_game=other_game,
-            )
-            first_own = number + 1
-            first_read = int(began.min(initial=number + 1))
-            steps = 0
+        sources.append(source)
+    return sources
 
 
-def _continues(file: ScannedFile, after: ScannedFile) -> bool:
-    folder, name, number = place_in_run(file.path)
-    if place_in_run(after.path) != (folder, name, number + 1) or after.first_row:
+def _is_continued_by(file: ScannedFile, next_file: ScannedFile) -> bool:
+    """Say whether `next_file` carries on the episodes of `file`. Warn if only their names suggest that it does."""
+    place = place_in_run(file.path)
+    is_next_in_run = place_in_run(next_file.path) == place._replace(number=place.number + 1)
+    if not is_next_in_run or next_file.first_row:
         return False
-    if file.scan.num_envs == after.scan.num_envs and file.scan.seen_next in (None, after.scan.first_seen):
+
+    observations_agree = file.scan.seen_next in (None, next_file.scan.first_seen)
+    if file.scan.num_envs == next_file.scan.num_envs and observations_agree:
         return True
-    log.warning("%s does not begin where %s ends, so episodes are cut between them.", after.path, file.path.name)
+    log.warning("%s does not begin where %s ends, so episodes are cut between them.", next_file.path, file.path.name)
     return False
+
+
+def _text_keys_in(scans: Sequence[Scan]) -> tuple[str, ...]:
+    present_keys = {key for scan in scans for key in scan.texts}
+    return tuple(key for key in TEXT_KEYS if key in present_keys)

@@ -1,15 +1,15 @@
-"""What a recorded game's shard is made from."""
+"""A game that was played by hand is stored as its world's key and its actions."""
 
 from ops.envs.settings import EnvSettings
 from ops.settings import Settings
 
-EXAMPLES = "examples.jsonl"
+EXAMPLES = "examples.jsonl"  # the steps that the person marked, for `player.examples`
 
 
-class Played(Settings):
-    """Enough to replay a game exactly."""
+class RecordedGame(Settings):
+    """A recorded game holds enough to replay it exactly."""
 
     env: EnvSettings
-    key: tuple[int, int]
+    key: tuple[int, int]  # of the world
     actions: str  # two hexadecimal digits for each
     rewards_digest: str  # shows that a replay went the same way

@@ -1,1 +1,1 @@
-"""Playing by hand in a local web page."""
+"""The recorder is the local web page on which a person plays Craftax for `craftline record`."""

@@ -1,4 +1,7 @@
-"""The recorder's page and routes. The game lives here, not in the tab, so closing the tab loses nothing."""
+"""The recorder's page sends key presses to a `Recording`, which plays them and saves the games and the examples.
+
+The game lives here, not in the tab, so closing the tab loses nothing.
+"""
 
 import functools
 import socket
@@ -6,51 +9,102 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ops.data.recording.game import Game, append_line
-from ops.data.recording.settings import EXAMPLES, Played
+from ops.data.recording.game import LiveGame, append_json_line
+from ops.data.recording.settings import EXAMPLES, RecordedGame
 from ops.display.pages import picture_uri, render_page
 from ops.envs.settings import CLASSIC, FULL, GAMES, EnvSettings
 from pipeline.web.local_page import serve_page
 from resources.errors import BadInput
 from resources.home.layout import Home
 
-# The keyboard. These are the keys of Craftax's own player.
+_MAX_NOTE_LENGTH = 2000
+
+# These are the keys of Craftax's own player, by action. The digits make tools.
+_SHARED_KEYS = {
+    "noop": "q",
+    "up": "w",
+    "left": "a",
+    "down": "s",
+    "right": "d",
+    "do": "Space",
+    "sleep": "Tab",
+    "place_stone": "r",
+    "place_table": "t",
+    "place_furnace": "f",
+    "place_plant": "p",
+}
+_FULL_GAME_KEYS = {
+    "rest": "e",
+    "ascend": ",",
+    "descend": ".",
+    "place_torch": "j",
+    "make_torch": "[",
+    "make_arrow": "o",
+    "shoot_arrow": "i",
+    "make_iron_armour": "y",
+    "make_diamond_armour": "u",
+    "read_book": "m",
+    "cast_fireball": "g",
+    "cast_iceball": "h",
+    "enchant_sword": "k",
+    "enchant_armour": "l",
+    "enchant_bow": ";",
+    "drink_potion_red": "z",
+    "drink_potion_green": "x",
+    "drink_potion_blue": "c",
+    "drink_potion_pink": "v",
+    "drink_potion_cyan": "b",
+    "drink_potion_yellow": "n",
+    "level_up_dexterity": "]",
+    "level_up_strength": "-",
+    "level_up_intelligence": "=",
+}
+_TOOL_MATERIALS = {CLASSIC: ("wood", "stone", "iron"), FULL: ("wood", "stone", "iron", "diamond")}
 
 
-_SHARED = """
-    q:noop w:up a:left s:down d:right Space:do Tab:sleep r:place_stone t:place_table f:place_furnace p:place_plant
-"""
-_FULL = """
-    e:rest ,:ascend .:descend j:place_torch [:make_torch o:make_arrow i:shoot_arrow y:make_iron_armour
-    u:make_diamond_armour m:read_book g:cast_fireball h:cast_iceball k:enchant_sword l:enchant_armour ;:enchant_bow
-    z:drink_potion_red x:drink_potion_green c:drink_potion_blue v:drink_potion_pink b:drink_potion_cyan
-    n:drink_potion_yellow ]:level_up_dexterity -:level_up_strength =:level_up_intelligence
-"""
-_MATERIALS = {CLASSIC: ("wood", "stone", "iron"), FULL: ("wood", "stone", "iron", "diamond")}
-
-
-def keys_of(env_name: str) -> dict[str, str]:
-    """By action."""
+def keys_by_action(env_name: str) -> dict[str, str]:
+    """Return the key for each action of a Craftax game, in the order in which the page shows them."""
     game = GAMES[env_name].symbolic
-    tools = [f"make_{material}_{tool}" for tool in ("pickaxe", "sword") for material in _MATERIALS[game]]
-    pairs = [*_SHARED.split(), *(f"{number}:{tool}" for number, tool in enumerate(tools, start=1))]
-    return {action: key for key, action in (pair.split(":") for pair in pairs + _FULL.split() * (game == FULL))}
+    tool_actions = [f"make_{material}_{tool}" for tool in ("pickaxe", "sword") for material in _TOOL_MATERIALS[game]]
 
-
-# A recording: the game in play, and the dataset and the examples that its games add to.
+    keys = dict(_SHARED_KEYS)
+    for digit, action in enumerate(tool_actions, start=1):
+        keys[action] = str(digit)
+    if game == FULL:
+        keys |= _FULL_GAME_KEYS
+    return keys
 
 
 class Recording:
+    """A recording has one game in play, and adds its games to a dataset and its marked steps to a file of examples.
+
+    A game's journal is `game-N.playing` until the game is in the dataset, and then `game-N.done`.
+    """
+
     def __init__(
-        self, home: Home, name: str, settings: EnvSettings, device: str, shards: int, add_game: Callable[[Played], int]
+        self,
+        home: Home,
+        name: str,
+        settings: EnvSettings,
+        device: str,
+        shard_count: int,
+        add_game: Callable[[RecordedGame], int],
     ) -> None:
-        """Carries on with a game that a killed recorder left. `add_game` returns the dataset's count of shards."""
-        self.name, self._settings, self._device = name, settings, device
+        """Start a game, or carry on with one that a killed recorder left.
+
+        `add_game` adds a game to the dataset, and returns the dataset's new `shard_count`.
+        """
+        self.name = name
+        self.shard_count = shard_count
+        self._settings = settings
+        self._device = device
+        self._add_game = add_game
         self._folder = home.recording(name)
-        self.shards, self._add_game = shards, add_game
-        self._marked: set[tuple[Path, int, str]] = set()  # each example's game, step and note
-        left = max(self._folder.glob("game-*.playing"), default=None)
-        self.game = Game(left, device) if left else self._begin()
+        self._examples_file = self._folder / EXAMPLES
+        self._marked: set[tuple[Path, int, str]] = set()  # each example's journal, step and note
+
+        unfinished_journal = max(self._folder.glob("game-*.playing"), default=None)
+        self.game = LiveGame(unfinished_journal, device) if unfinished_journal else self._begin_game()
         if self.game.settings.name != settings.name:
             raise BadInput(
                 f"{name} has a game of {self.game.settings.name} in play. Choose another --name.", field="name"
@@ -59,83 +113,90 @@ class Recording:
             self.next_game()
 
     @property
-    def examples(self) -> Path:
-        return self._folder / EXAMPLES
-
-    @property
     def example_count(self) -> int:
-        return len(self.examples.read_bytes().splitlines()) if self.examples.exists() else 0
+        """So many steps have been marked as examples under this name, now or before."""
+        if not self._examples_file.exists():
+            return 0
+        return len(self._examples_file.read_bytes().splitlines())
 
     def act(self, action: int) -> None:
+        """Take a step, and add the game to the dataset if that ends it."""
         if self.game.end:
             raise BadInput("This game is over. Start a new one.")
         self.game.act(action)
         if self.game.end:
-            self.publish()
+            self.save_game()
 
-    def mark(self, note: str) -> None:
+    def mark_example(self, note: str) -> None:
+        """Save the last step as an example with this note, unless that has just been done."""
         if not self.game.actions:
             raise BadInput("Take a step first. An example is the last step, with your note on it.")
-        step = (self.game.journal, len(self.game.actions))
-        if (*step, note) not in self._marked:
-            append_line(self.examples, self.game.example(note))
-            self._marked |= {(*step, note), (*step, "")}  # a double click's second half may find the note cleared
+        journal = self.game.journal
+        step = len(self.game.actions)
+        if (journal, step, note) in self._marked:
+            return
+
+        append_json_line(self._examples_file, self.game.last_step_as_example(note))
+        self._marked.add((journal, step, note))
+        self._marked.add((journal, step, ""))  # a double click's second half may find the note cleared
 
     def next_game(self) -> None:
-        self.publish()
-        self.game = self._begin()
+        """Save the game in play, and start another."""
+        self.save_game()
+        self.game = self._begin_game()
 
-    def publish(self) -> None:
-        """Add the game to the dataset. If it is not over, it counts as `cut`."""
+    def save_game(self) -> None:
+        """Add the game to the dataset, unless it has no steps or is there already. If it is not over, it is `cut`."""
         journal = self.game.journal
         if not self.game.actions:
             journal.unlink(missing_ok=True)
         elif journal.exists():
-            self.shards = self._add_game(self.game.played())
+            self.shard_count = self._add_game(self.game.as_recorded())
             journal.rename(journal.with_suffix(".done"))
 
-    def _begin(self) -> Game:
-        numbers = (path.stem.removeprefix("game-") for path in self._folder.glob("game-*"))
-        number = max((int(number) for number in numbers if number.isdecimal()), default=-1) + 1
-        return Game.begin(self._folder / f"game-{number}.playing", self._settings, self._device)
-
-
-MAX_NOTE = 2000
+    def _begin_game(self) -> LiveGame:
+        suffixes = [path.stem.removeprefix("game-") for path in self._folder.glob("game-*")]
+        last_number = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=-1)
+        return LiveGame.begin(self._folder / f"game-{last_number + 1}.playing", self._settings, self._device)
 
 
 def serve_recorder(recording: Recording, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
+    """Serve the recorder's page until interrupted, after giving its address to `on_ready`."""
     recording.game.warm_up()
-    keys = keys_of(recording.game.settings.name)
-    page = render_page("data/recording/page.html.jinja", name=recording.name, keys=keys, longest=MAX_NOTE)
-    serve_page(listener, page, functools.partial(_act_on, recording), on_ready)
+    keys = keys_by_action(recording.game.settings.name)
+    html = render_page(
+        "data/recording/page.html.jinja", name=recording.name, keys=keys, max_note_length=_MAX_NOTE_LENGTH
+    )
+    serve_page(listener, html, functools.partial(_handle_request, recording), on_ready)
 
 
-def _act_on(recording: Recording, request: Any) -> dict[str, Any]:
-    names = recording.game.env.spec.action_names
+def _handle_request(recording: Recording, request: Any) -> dict[str, Any]:
+    """Do what the page asks for, and return what it is to show next."""
+    action_names = recording.game.env.spec.action_names
     match request:
-        case {"action": str(name)} if name in names:
-            recording.act(names.index(name))
-        case {"note": str(note)} if len(note) <= MAX_NOTE:
-            recording.mark(note.strip())
+        case {"action": str(name)} if name in action_names:
+            recording.act(action_names.index(name))
+        case {"note": str(note)} if len(note) <= _MAX_NOTE_LENGTH:
+            recording.mark_example(note.strip())
         case {"new_game": True}:
             recording.next_game()
         case {"look": True}:
             pass
         case _:
-            raise BadInput(f"Send an action's name, a note of at most {MAX_NOTE} characters, new_game or look.")
-    return _state(recording)
+            raise BadInput(f"Send an action's name, a note of at most {_MAX_NOTE_LENGTH} characters, new_game or look.")
+    return _page_state(recording)
 
 
-def _state(recording: Recording) -> dict[str, Any]:
-    game, spec = recording.game, recording.game.env.spec
+def _page_state(recording: Recording) -> dict[str, Any]:
+    game = recording.game
     return {
         "picture": picture_uri(game.world.pictures([0])[0]),
         "scene": game.env.describe(game.world.observations)[0].brief,
         "steps": len(game.actions),
-        "last": spec.action_names[game.actions[-1]] if game.actions else None,
+        "last": game.env.spec.action_names[game.actions[-1]] if game.actions else None,
         "earned": sum(game.rewards),
         "achievements": game.world.achievements(0),
         "end": game.end,
-        "games": recording.shards,
+        "games": recording.shard_count,
         "examples": recording.example_count,
     }
