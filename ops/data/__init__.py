@@ -1,1 +1,1 @@
-"""Datasets: shards of trajectories and their returns, and ways to import, record, export and view them."""
+"""A dataset is made of shards of episodes, which are played, imported or recorded here, and exported or viewed."""

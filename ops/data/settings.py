@@ -1,4 +1,4 @@
-"""Settings of the offline dataset and of its returns."""
+"""These are the settings of the offline dataset and of its returns, and the recipes that are made from them."""
 
 import re
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from ops.llm.player.settings import PlayerSpec
 from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, Settings, safe_name
 
 RETURNS = "returns.parquet"
-GAME = "game"
+GAME = "game"  # the value of `returns.reward` for the game's own reward, as opposed to a learned one
 
 
 class ShardSettings(Settings):
-    """What shapes one shard. Their number is not here, so adding a shard leaves the others alone."""
+    """These settings shape one played shard. The number of shards is not here, so adding one rebuilds no other."""
 
     steps_per_shard: Count = Field(8192, description="Steps in a shard, exactly.")
     num_envs: Count = Field(8, description="Worlds played side by side. Each one's last episode is `cut`.")
@@ -25,13 +25,15 @@ class ShardSettings(Settings):
     )
 
     @model_validator(mode="after")
-    def _every_world_steps(self) -> Self:
+    def _require_a_step_for_every_world(self) -> Self:
         if self.steps_per_shard < self.num_envs:
             raise Conflict("steps_per_shard", f"must be at least dataset.num_envs, which is {self.num_envs}")
         return self
 
 
 class DatasetSettings(ShardSettings):
+    """The `dataset` section says which shards an experiment trains on: played ones, imported ones, or both."""
+
     shards: Count = Field(4, le=100_000, description="Number of shards to play.")
     played_by: Annotated[Literal["ppo", "player", "skills"], AnyCase] = Field(
         "ppo", description="Who plays them: `ppo`, the language model `player`, or the last of the `skills` learned."
@@ -47,38 +49,51 @@ class DatasetSettings(ShardSettings):
 
     @field_validator("imported")
     @classmethod
-    def _names(cls, names: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+    def _require_safe_names(cls, names: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+        """Check each import's name, and drop those that are repeated."""
+        if names is None:
+            return None
         if isinstance(names, tuple):
-            return tuple(dict.fromkeys(map(safe_name, names)))
-        return None if names is None else safe_name(names)
+            return tuple(dict.fromkeys(safe_name(name) for name in names))
+        return safe_name(names)
 
     @property
     def import_names(self) -> tuple[str, ...]:
-        return (self.imported,) if isinstance(self.imported, str) else self.imported or ()
+        """The names in `imported` are given as a tuple, whether it has none, one or several."""
+        if isinstance(self.imported, str):
+            return (self.imported,)
+        return self.imported or ()
 
     @property
     def is_played(self) -> bool:
+        """A dataset has played shards if it imports none, or if `with_ppo` asks for both kinds."""
         return self.with_ppo or not self.imported
 
     def is_played_by(self, player: str) -> bool:
+        """Say whether the dataset has played shards, and `player` is who plays them."""
         return self.is_played and self.played_by == player
 
     @property
     def imported_shards(self) -> Mapping[str, ImportedShard]:
-        """By partition."""
+        """The imported shards are listed by partition, in the subclass that the planner makes once it has a home."""
         assert not self.imported, "assets.planner.sources.with_imports finds them in the home"
         return {}
 
     @property
     def partitions(self) -> list[str]:
-        return [*map(str, range(self.shards * self.is_played)), *self.imported_shards]
+        """The partitions are the numbers of the played shards, followed by the keys of the imported ones."""
+        played_count = self.shards if self.is_played else 0
+        return [*map(str, range(played_count)), *self.imported_shards]
 
     def keeps_labels_of(self, partition: str | None) -> bool:
+        """Say whether this shard uses the hidden states that were imported with it, in place of new labels."""
         shard = self.imported_shards.get(str(partition))
         return self.keep_labels and shard is not None and shard.recipe.label_width is not None
 
 
 class ReturnsSettings(Settings):
+    """The `returns` section says which reward is summed, and how it is discounted."""
+
     gamma: Fraction = Field(0.99, description="Discount of the returns that AWR learns from.")
     reward: Annotated[str, AnyCase, AddedLater(old_behaviour=GAME)] = Field(
         GAME, description="`game`, or the one that a method of `preferences` learns with a seed, as in `pref_ppo/0`."
@@ -86,13 +101,15 @@ class ReturnsSettings(Settings):
 
     @field_validator("reward")
     @classmethod
-    def _known(cls, reward: str) -> str:
+    def _require_known_reward(cls, reward: str) -> str:
         if not re.fullmatch(rf"{GAME}|(direct_)?pref_ppo/(0|[1-9][0-9]{{0,8}})", reward):
             raise ValueError(f"must be {GAME}, or pref_ppo or direct_pref_ppo with a seed, as in pref_ppo/0")
         return reward
 
 
 class TrajectoriesRecipe(Settings):
+    """The recipe of a played shard has all that shapes it, apart from the checkpoint that plays."""
+
     seed: int
     env: EnvSettings
     dataset: ShardSettings
@@ -101,11 +118,13 @@ class TrajectoriesRecipe(Settings):
 
 
 class AdoptedRecipe(Settings):
-    """A shard that is an imported one, under the experiment's own partition."""
+    """The recipe of an adopted shard names the game that an imported shard is to be used with."""
 
     env: EnvSettings
-    other_game: Annotated[OtherGame | None, AddedLater(old_behaviour=None)] = None
+    other_game: Annotated[OtherGame | None, AddedLater(old_behaviour=None)] = None  # None for Craftax
 
 
 class ReturnsRecipe(Settings):
+    """The recipe of a shard's returns is the experiment's `returns` section."""
+
     returns: ReturnsSettings

@@ -1,12 +1,12 @@
-"""`craftline export`: written beside its folder, which appears only when it is whole."""
+"""`craftline export` writes shards in another tool's format, to a folder that appears only when it is whole."""
 
-import importlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ops.data.views import AnnotatedEpisode, ShardView
 from resources.errors import BadInput
@@ -14,13 +14,20 @@ from resources.files import user_path, write_json
 from resources.runtime.progress import Advance, progress_bar
 
 
-def export_shards(views: Sequence[ShardView], form: str, folder: Path) -> None:
+class MinariLocation(NamedTuple):
+    """Minari finds a dataset by the folder that holds all its datasets, and the dataset's id within that."""
+
+    root: Path
+    dataset_id: str  # with any namespace
+
+
+def export_shards(views: Sequence[ShardView], export_format: str, folder: Path) -> None:
+    """Write the shards to a new or empty folder, as `minari`, `npz` or `parquet`, with a note of their origin."""
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise BadInput(f"{folder} is in use. Give --output a new or empty folder.", file=folder, field="output")
-    if form == "npz" and len({view.labels and view.labels.vectors.shape[1] for view in views}) > 1:
+    if export_format == "npz" and len({_label_width(view) for view in views}) > 1:
         raise BadInput("These shards differ in their hidden states, so they can't share NPZ files. Export them apart.")
-    like = max(views, key=lambda view: view.shard.action_count)  # files may show only the actions that were taken
-    writer = importlib.import_module(f"ops.data.exports.to_{form}")
+
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         draft.mkdir(parents=True)
@@ -28,9 +35,9 @@ def export_shards(views: Sequence[ShardView], form: str, folder: Path) -> None:
         raise BadInput(
             f"{folder} can't be written ({error.strerror}). Change --output.", file=folder, field="output"
         ) from error
+
     try:
-        with progress_bar("export", sum(view.shard.steps for view in views), "steps") as advance:
-            writer.write(_episodes(views, advance), like, draft, minari_place(folder)[1])
+        _write_episodes(views, export_format, draft, minari_location(folder).dataset_id)
         sources = [artifact.manifest.ref.model_dump() for view in views for artifact in view.artifacts]
         write_json(draft / "craftline.json", {"gamma": views[0].gamma, "reward": views[0].reward, "artifacts": sources})
         draft.rename(folder)
@@ -38,16 +45,42 @@ def export_shards(views: Sequence[ShardView], form: str, folder: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def minari_place(folder: Path) -> tuple[Path, str]:
-    """The folder of Minari's datasets that this one would be in, and its id there, with any namespace."""
+def minari_location(folder: Path) -> MinariLocation:
+    """Return how Minari would find a dataset in this folder: under its own root if it lies there, else its parent."""
     root = user_path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets")
-    root = root if root in folder.parents else folder.parent
-    return root, folder.relative_to(root).as_posix()
+    if root not in folder.parents:
+        root = folder.parent
+    return MinariLocation(root, folder.relative_to(root).as_posix())
 
 
-def _episodes(views: Sequence[ShardView], advance: Advance) -> Iterator[AnnotatedEpisode]:
+def _write_episodes(views: Sequence[ShardView], export_format: str, draft: Path, minari_id: str) -> None:
+    """Call the format's writer. Each is imported only when it is needed, since their libraries are slow to load."""
+    # An imported shard may know only of the actions that were taken in it.
+    example = max(views, key=lambda view: view.shard.action_count)
+
+    with progress_bar("export", sum(view.shard.steps for view in views), "steps") as advance:
+        episodes = _read_episodes(views, advance)
+        if export_format == "minari":
+            from ops.data.exports.to_minari import write_minari
+
+            write_minari(episodes, example, draft, minari_id)
+        elif export_format == "npz":
+            from ops.data.exports.to_npz import write_npz
+
+            write_npz(episodes, example, draft)
+        else:
+            from ops.data.exports.to_parquet import write_parquet
+
+            write_parquet(episodes, draft)
+
+
+def _read_episodes(views: Sequence[ShardView], advance: Advance) -> Iterator[AnnotatedEpisode]:
     for view in views:
-        # A copy, so that what it reads is freed before the next shard.
+        # A view caches what it reads. That of a copy is freed before the next shard.
         for annotated in replace(view).episodes():
             yield annotated
             advance(len(annotated.episode))
+
+
+def _label_width(view: ShardView) -> int | None:
+    return view.labels.vectors.shape[1] if view.labels else None

@@ -1,1 +1,1 @@
-"""Datasets in the formats of other tools. Each writer streams episodes into an empty folder."""
+"""Each module here writes a dataset in another tool's format, by streaming its episodes into an empty folder."""

@@ -1,10 +1,11 @@
-"""A Minari dataset, written by Minari's own storage."""
+"""A dataset is exported to Minari through Minari's own storage classes."""
 
 import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import minari
 import numpy as np
@@ -23,64 +24,101 @@ from resources.errors import BadInput
 
 log = logging.getLogger(__name__)
 
-EPISODES_AT_ONCE = 16
+_EPISODES_PER_WRITE = 16
 
 
-def write(episodes: Iterable[AnnotatedEpisode], like: ShardView, folder: Path, name: str) -> None:
+def write_minari(episodes: Iterable[AnnotatedEpisode], example: ShardView, folder: Path, dataset_id: str) -> None:
+    """Write the episodes as a Minari dataset, with the spaces and the game of the shard `example`."""
     try:
-        namespace, _, _ = parse_dataset_id(name)
+        namespace, _, _ = parse_dataset_id(dataset_id)
     except ValueError as error:
-        problem = f"Minari allows no id {name}. In --output, use letters, digits, dashes and underscores, at least two."
-        raise BadInput(problem, field="output") from error
-    observations, spec = _game_of(like)
-    actions = spaces.Discrete(like.shard.action_count)
-    storage = MinariStorage.new(folder / "data", observations, actions, spec, jpeg_encoding=False)
-    buffers = map(_buffer, episodes)
-    while group := list(itertools.islice(buffers, EPISODES_AT_ONCE)):
+        raise BadInput(
+            f"Minari allows no id {dataset_id}. In --output, use letters, digits, dashes and underscores, "
+            "at least two.",
+            field="output",
+        ) from error
+
+    observation_space, env_spec = _observation_space_and_spec(example)
+    action_space = spaces.Discrete(example.shard.action_count)
+    storage = MinariStorage.new(folder / "data", observation_space, action_space, env_spec, jpeg_encoding=False)
+
+    buffers = map(_to_episode_buffer, episodes)
+    while group := list(itertools.islice(buffers, _EPISODES_PER_WRITE)):
         storage.update_episodes(group)
-    about = {
-        "description": f"Episodes of {like.shard.environment}, exported by Craftline.",
+
+    metadata = {
+        "dataset_id": dataset_id,
+        "minari_version": minari.__version__,
+        "description": f"Episodes of {example.shard.environment}, exported by Craftline.",
         "dataset_size": storage.get_size(),
     }
-    storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, **about})
+    storage.update_metadata(metadata)
     if namespace and namespace not in list_local_namespaces():
         create_namespace(namespace)
 
 
-def _game_of(view: ShardView) -> tuple[spaces.Box, EnvSpec | None]:
-    """Gymnasium's own spec where its observations are the stored ones, so that it needs no Craftline."""
-    manifest, stored = view.artifact.manifest, space_of(view.shard.codec)
-    imported = {"name": view.shard.environment, "time_limit": manifest.settings.get("other_game", {}).get("time_limit")}
-    env = EnvSettings(**manifest.settings.get("game", manifest.settings).get("env", imported))
-    limit = env.time_limit or (GAMES[env.name].time_limit if env.name in GAMES else None)
-    if not is_jax(env.name):
+def _observation_space_and_spec(view: ShardView) -> tuple[spaces.Box, EnvSpec | None]:
+    """Return the dataset's observation space, and the spec from which Minari can make its game.
+
+    The spec is Gymnasium's own if the game's observations are the stored ones, so that it needs no Craftline.
+    Otherwise it makes Craftline's Gymnasium view of the game.
+    """
+    settings = _env_settings(view)
+    locations = view.artifact.manifest.locations
+    stored_space = space_of(view.shard.codec)
+
+    time_limit = settings.time_limit
+    if not time_limit and settings.name in GAMES:
+        time_limit = GAMES[settings.name].time_limit
+
+    if not is_jax(settings.name):
         try:
-            own = factory_of(registration_of(env, manifest.locations).id_or_spec, env.time_limit)()
+            make_env = factory_of(registration_of(settings, locations).id_or_spec, settings.time_limit)
+            env = make_env()
         except BadInput:
-            log.warning("The export has no env_spec, since %s can't be made. Export an experiment on it.", env.name)
-            return stored, None
-        with own:
-            assert own.spec
-            space, limit = own.observation_space, own.spec.max_episode_steps
-            if isinstance(space, spaces.Box) and (space.shape, space.dtype) == (stored.shape, stored.dtype):
-                arguments = {key: value for key, value in own.spec.kwargs.items() if key != "render_mode"}
-                return space, replace(
-                    own.spec, kwargs=arguments, max_episode_steps=limit or NO_TIME_LIMIT, disable_env_checker=False
-                )
-    arguments = {"name": manifest.locations.get(env.name, env.name), "time_limit": env.time_limit}
-    arguments |= {"goals": list(env.goals)} if env.goals else {}
-    return stored, EnvSpec("Craftline-v0", GYMNASIUM_VIEW, max_episode_steps=limit or NO_TIME_LIMIT, kwargs=arguments)
+            log.warning(
+                "The export has no env_spec, since %s can't be made. Export an experiment on it.", settings.name
+            )
+            return stored_space, None
+        with env:
+            assert env.spec
+            space = env.observation_space
+            if isinstance(space, spaces.Box) and (space.shape, space.dtype) == (stored_space.shape, stored_space.dtype):
+                return space, _spec_for_export(env.spec)
+            time_limit = env.spec.max_episode_steps
+
+    kwargs: dict[str, Any] = {"name": locations.get(settings.name, settings.name), "time_limit": settings.time_limit}
+    if settings.goals:
+        kwargs["goals"] = list(settings.goals)
+    view_spec = EnvSpec("Craftline-v0", GYMNASIUM_VIEW, max_episode_steps=time_limit or NO_TIME_LIMIT, kwargs=kwargs)
+    return stored_space, view_spec
 
 
-def _buffer(annotated: AnnotatedEpisode) -> EpisodeBuffer:
-    """Minari has no `cut`: such an episode is truncated."""
+def _env_settings(view: ShardView) -> EnvSettings:
+    """Return the `env` in the shard's recipe. A shard of imported files has none, and only knows its game's name."""
+    recipe = view.artifact.manifest.settings
+    recipe_with_env = recipe.get("game", recipe)  # a recorded game has its `env` one level down
+    if "env" in recipe_with_env:
+        return EnvSettings(**recipe_with_env["env"])
+    return EnvSettings(name=view.shard.environment, time_limit=recipe.get("other_game", {}).get("time_limit"))
+
+
+def _spec_for_export(spec: EnvSpec) -> EnvSpec:
+    """Return a Gymnasium game's spec without the options that Craftline made it with, and with a stated time limit."""
+    kwargs = {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
+    time_limit = spec.max_episode_steps or NO_TIME_LIMIT
+    return replace(spec, kwargs=kwargs, max_episode_steps=time_limit, disable_env_checker=False)
+
+
+def _to_episode_buffer(annotated: AnnotatedEpisode) -> EpisodeBuffer:
+    """Return the episode in Minari's form. Minari has no `cut`, so a cut episode is marked as truncated."""
     episode = annotated.episode
-    is_last = np.arange(len(episode)) == len(episode) - 1
+    is_last_step = np.arange(len(episode)) == len(episode) - 1
     columns = {
         "observations": episode.observations,
         "actions": episode.actions.astype(np.int64),
         "rewards": episode.rewards,
-        "terminations": is_last & (episode.end == "terminated"),
-        "truncations": is_last & (episode.end != "terminated"),
+        "terminations": is_last_step & (episode.end == "terminated"),
+        "truncations": is_last_step & (episode.end != "terminated"),
     }
     return EpisodeBuffer(**columns)

@@ -1,1 +1,1 @@
-"""Looking inside a dataset: its summary, and a page to step through its episodes."""
+"""`craftline inspect` shows a dataset's summary, and a page on which to step through its episodes."""
