@@ -1,4 +1,9 @@
-"""`craftline gc`: what the home must keep, and freeing the rest."""
+"""`craftline gc` works out what a home must keep, and frees the rest.
+
+The *roots* are the artifacts that something still needs: an experiment's plan, an import, a running command or a job
+that is yet to run. They are kept with all that they were made from, and so are MLflow's registered models. An *owner*
+is an experiment's name as one file or preset has it, with the plans that it has recorded in the home.
+"""
 
 import logging
 import os
@@ -7,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.status import status_of
@@ -25,96 +30,84 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ORDER_DAYS = 30
-"""A job can outlive the run that sent it, but not by this long."""
+_MAX_PENDING_SECONDS = 30 * 86_400  # a job can outlive the run that sent it, but not by this long
 
 
 @dataclass(frozen=True)
-class Collection:
+class GarbageReport:
+    """The report says what `gc` has freed, or would free, and what it keeps."""
+
     garbage: list[Garbage]
-    owners: dict[Path, list[str]]  # of each piece of garbage, the experiments that once planned it
+    planned_by: dict[Path, list[str]]  # for each piece of garbage, the experiments that once planned it
     kept_experiments: list[str]
-    unregistered: list[str]
+    unregistered: list[str]  # MLflow's model versions, as NAME/VERSION
     held_by_models: int  # the bytes that `unregister` would free as well
+
+    @property
+    def total_bytes(self) -> int:
+        """Deleting the garbage frees this many bytes."""
+        return sum(item.bytes for item in self.garbage)
+
+
+class _OwnerChoice(NamedTuple):
+    """The choice says whose recorded plans still count, once `--forget` has been applied."""
+
+    kept: list[Owner]
+    forgotten: list[Owner]
+    unreadable_names: set[str]  # of experiments whose last plan is damaged, and so has no owner
+
+    @property
+    def kept_names(self) -> list[str]:
+        """Each name is here once, though several files may share it."""
+        return list(dict.fromkeys(owner.name for owner in self.kept))
 
 
 def collect(
     home: Home, keep: Sequence[Experiment], *, forget: Sequence[str], unregister: bool, delete: bool
-) -> Collection:
+) -> GarbageReport:
+    """Find what nothing in the home needs, and remove it if `delete` is set.
+
+    `keep` are experiments to keep even if they haven't run here, and `forget` names those to keep no longer. With
+    `unregister`, a registered model is kept only if it is pinned, as by an alias in MLflow.
+    """
     home.require_present()
-    tracker = _tracker(home)
-    wanted = {key for experiment in keep for key in _wanted(home, experiment)}
+    tracker = _tracker_if_any(home)
+    requested = {key for experiment in keep for key in _keys_planned_now(home, experiment)}
+
+    # No command can claim an artifact between our finding that it is garbage and our discarding it.
     with frozen_claims(home) as claimed:
         owners = Owner.all(home)
-        current = [owner for owner in owners if owner.plan_files]
-        unreadable = set(home.experiments()) - {owner.name for owner in current}
-        forgotten = _named(current, set(forget) - unreadable)
-        kept = [owner for owner in current if owner not in forgotten]
-        names = list(dict.fromkeys(owner.name for owner in kept))
-        for name in {*names, *(unreadable - set(forget))} & set(home.experiments()):
-            _require_intact(LastPlan(home.last_plan(name)), name)
-        roots = {
-            *wanted,
-            *claimed,
-            *_imported(home),
-            *_ordered(home),
-            *(key for owner in kept for path in owner.plan_files for key in _planned(home, path, owner.name)),
-            *_planned_by_files(home, kept),
-        }
+        choice = _choose_owners(home, owners, forget)
+        roots = requested | claimed | _roots_recorded_in(home, choice.kept)
+
         models = tracker.registered() if tracker else []
-        pinned = [model.key for model in models if model.is_pinned]
-        most = find_garbage(home.store, roots, pinned)
-        garbage = most if unregister else find_garbage(home.store, roots, [model.key for model in models])
-        paths = {item.path for item in garbage}
-        spare = [model for model in models if home.store.path(*model.key) in paths]
+        garbage_if_unregistered = find_garbage(home.store, roots, [model.key for model in models if model.is_pinned])
+        if unregister:
+            garbage = garbage_if_unregistered
+        else:
+            garbage = find_garbage(home.store, roots, [model.key for model in models])
+        garbage_paths = {item.path for item in garbage}
+        dropped_models = [model for model in models if home.store.path(*model.key) in garbage_paths]
+
         if delete:
-            for name in {*unreadable, *(owner.name for owner in forgotten)} - set(names):
-                home.last_plan(name).path.unlink(missing_ok=True)
-            for owner in forgotten:
-                for path in owner.plan_files:
-                    path.unlink()
+            _delete_forgotten_plans(home, choice)
             if tracker:
-                tracker.unregister(spare)
-            discard(home.store, paths)
+                tracker.unregister(dropped_models)
+            discard(home.store, garbage_paths)
     if delete:
-        empty_trash(home.store)
-    held = sum(item.bytes for item in most if item.path not in paths)
-    planned = {str(owner): owner.ever_planned for owner in owners}
-    whose = {item.path: [name for name, own in planned.items() if item.fingerprint in own] for item in garbage}
-    return Collection(garbage, whose, names, [f"{model.name}/{model.version}" for model in spare], held)
+        empty_trash(home.store)  # which is slow, and so is done after the claims are free again
+
+    return GarbageReport(
+        garbage=garbage,
+        planned_by=_who_planned(garbage, owners),
+        kept_experiments=choice.kept_names,
+        unregistered=[f"{model.name}/{model.version}" for model in dropped_models],
+        held_by_models=sum(item.bytes for item in garbage_if_unregistered if item.path not in garbage_paths),
+    )
 
 
-def _named(owners: Sequence[Owner], names: Iterable[str]) -> list[Owner]:
-    """A name stands for every file that has it, and for its sweep's variants. A file stands for itself alone."""
-    found = []
-    for name in names:
-        matches = [own for own in owners if name in (own.name, own.name.partition(VARIANT_MARK)[0])]
-        if not (matches := matches or [own for own in owners if own.source == str(user_path(name))]):
-            known = ", ".join(map(str, owners)) or "none"
-            raise BadInput(f"--forget: {name} has not run in this home. It has {known}.", field="forget")
-        found += matches
-    return found
-
-
-def _wanted(home: Home, experiment: Experiment) -> list[Key]:
-    plans = (status_of(variant, home, with_unread=True).plan for variant in variants_of(experiment))
-    return [key for plan in plans for key in plan.artifacts]
-
-
-def _planned_by_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
-    """As they now stand. A file that was only ever run with `--set` has no recorded plan of its own."""
-    names: dict[str, set[str]] = {}
-    for owner in owners:
-        names.setdefault(owner.source, set()).update((owner.name, owner.name.partition(VARIANT_MARK)[0]))
-    for source in (source for source in names if source in PRESETS or Path(source).is_file()):
-        try:
-            if (experiment := load_experiment(source)).name in names[source]:
-                yield from _wanted(home, experiment)
-        except BadInput as error:
-            log.warning("Only the recorded plans of %s are kept, since it can't be planned: %s", source, error.message)
-
-
-def _tracker(home: Home) -> "Tracker | None":
+def _tracker_if_any(home: Home) -> "Tracker | None":
+    """Connect to MLflow, unless the home has never used it."""
     if not os.environ.get("MLFLOW_TRACKING_URI") and not home.mlflow.exists():
         return None
     from resources.tracking.mlflow_tracker import Tracker
@@ -122,34 +115,136 @@ def _tracker(home: Home) -> "Tracker | None":
     return Tracker(home)
 
 
+def _choose_owners(home: Home, owners: Sequence[Owner], forget: Sequence[str]) -> _OwnerChoice:
+    """Split the owners into kept and forgotten. Refuse a damaged plan that is not forgotten: its needs are unknown."""
+    remembered = [owner for owner in owners if owner.plan_files]  # the others were forgotten before
+    unreadable_names = set(home.experiments()) - {owner.name for owner in remembered}
+
+    forgotten = []
+    for name in set(forget) - unreadable_names:
+        forgotten += _owners_called(name, remembered)
+    kept = [owner for owner in remembered if owner not in forgotten]
+
+    names_to_keep = {owner.name for owner in kept} | (unreadable_names - set(forget))
+    for name in names_to_keep & set(home.experiments()):
+        _require_intact(LastPlan(home.last_plan(name)), name)
+    return _OwnerChoice(kept, forgotten, unreadable_names)
+
+
+def _owners_called(name_or_file: str, owners: Sequence[Owner]) -> list[Owner]:
+    """Return the owners that an argument of `--forget` means.
+
+    A name stands for every file that has it, and for its sweep's variants. A file stands for itself alone.
+    """
+    matches = [owner for owner in owners if name_or_file in _names_of(owner)]
+    if not matches:
+        matches = [owner for owner in owners if owner.source == str(user_path(name_or_file))]
+    if not matches:
+        known = ", ".join(map(str, owners)) or "none"
+        raise BadInput(f"--forget: {name_or_file} has not run in this home. It has {known}.", field="forget")
+    return matches
+
+
+def _names_of(owner: Owner) -> set[str]:
+    """Return the owner's name, and that of its sweep if it is a variant."""
+    return {owner.name, owner.name.partition(VARIANT_MARK)[0]}
+
+
 def _require_intact(plan: LastPlan, name: str) -> None:
     if not plan.entries:
         raise BadInput(f"{plan.path} is damaged. Run {name} again, or pass --forget {name}.", file=plan.path)
 
 
-def _planned(home: Home, path: Path, name: str) -> Iterator[Key]:
-    """Until a step is built, the build that it replaces stays too."""
-    plan = LastPlan(Record(path))
-    _require_intact(plan, name)
-    for entry in plan.current:
-        is_built = home.store.path(entry.asset, entry.fingerprints[0]).is_dir()
-        yield from ((entry.asset, fingerprint) for fingerprint in entry.fingerprints[: 1 if is_built else None])
-        yield from entry.starts
+def _roots_recorded_in(home: Home, kept_owners: Sequence[Owner]) -> set[Key]:
+    """Return the artifacts that the home's imports, pending jobs and kept experiments need."""
+    roots = set(_imported_keys(home))
+    roots.update(_pending_keys(home))
+    for owner in kept_owners:
+        for plan_file in owner.plan_files:
+            roots.update(_keys_in_recorded_plan(home, plan_file, owner.name))
+    roots.update(_keys_in_current_files(home, kept_owners))
+    return roots
 
 
-def _imported(home: Home) -> Iterator[Key]:
+def _imported_keys(home: Home) -> Iterator[Key]:
+    """Yield every imported shard and checkpoint, since the store may hold the only copy."""
     for folder in home.store.folders():
         if folder.parent.name in IRREPLACEABLE:
             yield folder.parent.name, folder.name
 
 
-def _ordered(home: Home) -> Iterator[Key]:
-    pending = PendingSteps(home)
+def _pending_keys(home: Home) -> Iterator[Key]:
+    """Yield each step that waits for a job or a worker, with its inputs and the checkpoints that it starts from."""
+    pending_steps = PendingSteps(home)
     for path in list_folder(home.pending_steps, "*/*.json"):
-        with suppress(FileNotFoundError, CraftlineError):  # filled meanwhile, or of no use to any job
-            is_recent = time.time() - path.stat().st_mtime < ORDER_DAYS * 86_400
-            if is_recent and (order := pending.read(f"{path.parent.name}/{path.stem}")):
-                step, _ = order
-                yield step.asset, step.fingerprint
-                yield from ((node.asset, fingerprint) for node, fingerprint in step.inputs)
-                yield from step.starts
+        with suppress(FileNotFoundError, CraftlineError):  # it was built meanwhile, or is of no use to any job
+            if time.time() - path.stat().st_mtime >= _MAX_PENDING_SECONDS:
+                continue
+            pending = pending_steps.read(f"{path.parent.name}/{path.stem}")
+            if pending is None:
+                continue
+            step, _ = pending
+            yield step.asset, step.fingerprint
+            for node, fingerprint in step.inputs:
+                yield node.asset, fingerprint
+            yield from step.starts
+
+
+def _keys_in_recorded_plan(home: Home, plan_file: Path, name: str) -> Iterator[Key]:
+    """Yield a plan's steps and the checkpoints that they start from. Until one is built, the build it replaces too."""
+    plan = LastPlan(Record(plan_file))
+    _require_intact(plan, name)
+    for entry in plan.current:
+        planned_fingerprint, *replaced_fingerprints = entry.fingerprints
+        yield entry.asset, planned_fingerprint
+        if not home.store.path(entry.asset, planned_fingerprint).is_dir():
+            for fingerprint in replaced_fingerprints:
+                yield entry.asset, fingerprint
+        yield from entry.starts
+
+
+def _keys_in_current_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
+    """Yield what the owners' files plan as they now stand.
+
+    The recorded plans are not enough, since a file that was only ever run with `--set` has none of its own.
+    """
+    names_by_source: dict[str, set[str]] = {}
+    for owner in owners:
+        names_by_source.setdefault(owner.source, set()).update(_names_of(owner))
+
+    for source, names in names_by_source.items():
+        if source not in PRESETS and not Path(source).is_file():
+            continue
+        try:
+            experiment = load_experiment(source)
+            if experiment.name in names:
+                yield from _keys_planned_now(home, experiment)
+        except BadInput as error:
+            log.warning("Only the recorded plans of %s are kept, since it can't be planned: %s", source, error.message)
+
+
+def _keys_planned_now(home: Home, experiment: Experiment) -> list[Key]:
+    keys: list[Key] = []
+    for variant in variants_of(experiment):
+        keys += status_of(variant, home, with_unread=True).plan.artifacts
+    return keys
+
+
+def _delete_forgotten_plans(home: Home, choice: _OwnerChoice) -> None:
+    """Delete the forgotten owners' plans, and each name's last plan unless another file still has that name."""
+    forgotten_names = choice.unreadable_names | {owner.name for owner in choice.forgotten}
+    for name in forgotten_names - set(choice.kept_names):
+        home.last_plan(name).path.unlink(missing_ok=True)
+    for owner in choice.forgotten:
+        for plan_file in owner.plan_files:
+            plan_file.unlink()
+
+
+def _who_planned(garbage: Iterable[Garbage], owners: Iterable[Owner]) -> dict[Path, list[str]]:
+    fingerprints_by_owner = {str(owner): owner.ever_planned for owner in owners}
+    planned_by = {}
+    for item in garbage:
+        planned_by[item.path] = [
+            owner for owner, fingerprints in fingerprints_by_owner.items() if item.fingerprint in fingerprints
+        ]
+    return planned_by

@@ -1,1 +1,1 @@
-"""Bundles: one result with all that made it, as a file for another home."""
+"""A bundle is one zip file with a result and all that made it, to be taken into another home."""

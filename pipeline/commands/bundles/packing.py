@@ -1,11 +1,15 @@
-"""`craftline bundle`: gathering a result, and proving that its short file plans the very same steps."""
+"""`craftline bundle` packs an experiment with all its artifacts and the user's own files.
+
+Before it writes the bundle, it checks that another home would plan the very same steps from it, and that none of its
+files holds a secret.
+"""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -15,7 +19,7 @@ from assets.planner.sources import with_imports
 from assets.planner.status import PlanStatus
 from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
-from pipeline.commands.bundles.portable import Packer, short_file
+from pipeline.commands.bundles.portable import FileRelocator, portable_settings
 from pipeline.commands.bundles.secrets import SecretScanner
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
@@ -27,94 +31,162 @@ from resources.store.bundle_file import EXPERIMENT, Index, pack
 from resources.store.manifest import MANIFEST
 from resources.store.store import PUBLISHED
 
-_HEADER = "# Written by `craftline bundle`. Every setting that is not here has its default.\n"
+_EXPERIMENT_HEADER = "# Written by `craftline bundle`. Every setting that is not here has its default.\n"
+
+
+class _Members(NamedTuple):
+    """These are the bundle's files, each by its name in the bundle."""
+
+    files: dict[str, Path]  # what is read to pack it
+    origins: dict[str, Path | str]  # where the user can find it, if it holds a secret
 
 
 def write_bundle(experiment: Experiment, home: Home, target: Path) -> Index:
-    if target.exists() or not target.parent.is_dir():
-        problem = "is there already" if target.exists() else "is in a folder that does not exist"
-        raise BadInput(f"{target} {problem}. Choose another with --output.", file=target, field="output")
+    """Write the bundle of a finished experiment to a new file, and return the bundle's index."""
+    _require_new_file(target)
     home.require_present()
-    models = ModelResolver(home.models, online=False)
-    plans = [make_plan(with_imports(variant, home), models) for variant in variants_of(experiment)]
+    resolver = ModelResolver(home.models, online=False)
+    plans = [make_plan(with_imports(variant, home), resolver) for variant in variants_of(experiment)]
+    source_name = experiment.source.name
+
     with (
-        closing(Claim(home, [key for plan in plans for key in plan.artifacts])),
+        closing(Claim(home, [key for plan in plans for key in plan.artifacts])),  # so that `gc` deletes none meanwhile
         tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as draft,
     ):
-        artifacts = {own.path: own for plan in plans for own in _fresh(plan, home, experiment.source.name)}
-        locations = {
-            name: own for plan in plans for step in plan.steps.values() for name, own in step.locations.items()
-        }
-        packer = Packer(folder := Path(draft) / "bundle", locations)
-        text = _HEADER + yaml.safe_dump(
-            short_file(experiment, plans, packer), sort_keys=False, allow_unicode=True, default_flow_style=None
-        )
-        folder.mkdir(exist_ok=True)
-        (folder / EXPERIMENT).write_text(text, "utf-8")
-        for name in {name for plan in plans for name in plan.experiment.dataset.import_names}:
-            shards = Catalogue.read(home, name).shards
-            moved = [shard.model_copy(update={"locations": packer.locations(shard.locations)}) for shard in shards]
-            Catalogue(shards=moved).write(Home(folder), name)
-        index = Index(
-            name=experiment.name, models=(known := _known(models, plans)), plans=_replanned(folder, known, plans)
-        )
+        artifacts = _fresh_artifacts(plans, home, source_name)
 
-        files: dict[str, Path] = {}
-        sources: dict[str, Path | str] = {
-            **packer.originals,
-            EXPERIMENT: f"`craftline config {experiment.source.name}`",
-        }
-        for artifact in artifacts.values():
-            place = f"{PUBLISHED}/{artifact.manifest.asset}/{artifact.manifest.fingerprint}"
-            packer.write_manifest(artifact.manifest, folder / place)
-            sources[f"{place}/{MANIFEST}"] = artifact.path / MANIFEST
-            files |= {f"{place}/{name}": artifact.verified_path(name) for name in artifact.manifest.files}
-        written = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
-        _require_no_secret(index, written | files, sources | files)
-        index = pack(index, written | files, packed := Path(draft) / "bundle.zip")
-        packed.rename(target)
+        # This folder is laid out like a home, and has all of the bundle but the artifacts' own files.
+        staging = Path(draft) / "bundle"
+        relocator = FileRelocator(staging, _current_locations(plans))
+        _stage_experiment_file(experiment, plans, relocator, staging)
+        _stage_catalogues(plans, home, relocator, staging)
+
+        models = _models_used(resolver, plans)
+        index = Index(name=experiment.name, models=models, plans=_plan_again_from(staging, models, plans))
+        members = _stage_artifacts(artifacts, relocator, staging, source_name)
+        _require_no_secret(index, members)
+
+        draft_file = Path(draft) / "bundle.zip"
+        index = pack(index, members.files, draft_file)
+        draft_file.rename(target)
     return index
 
 
-def _require_no_secret(index: Index, files: Mapping[str, Path], sources: Mapping[str, Path | str]) -> None:
-    """Check all that is packed. `sources` says where the user can find each file, and the first are checked first."""
+def _require_new_file(target: Path) -> None:
+    if target.exists():
+        problem = "is there already"
+    elif not target.parent.is_dir():
+        problem = "is in a folder that does not exist"
+    else:
+        return
+    raise BadInput(f"{target} {problem}. Choose another with --output.", file=target, field="output")
+
+
+def _fresh_artifacts(plans: Sequence[Plan], home: Home, source_name: str) -> list[Artifact]:
+    """Return each artifact of the plans once, or refuse if any step is not fresh."""
+    artifacts_by_path: dict[Path, Artifact] = {}
+    for plan in plans:
+        status = PlanStatus(plan, home)
+        for state in status.states.values():
+            if state.state != "fresh":
+                raise BadInput(
+                    f"{plan.experiment.name}: {state.name} is {state.state}. Run `craftline run {source_name}` first."
+                )
+        artifacts_by_path |= {artifact.path: artifact for artifact in status.present.values() if artifact}
+    return list(artifacts_by_path.values())
+
+
+def _current_locations(plans: Sequence[Plan]) -> dict[str, str]:
+    """Return where each file that a recipe names by its content is today."""
+    locations: dict[str, str] = {}
+    for plan in plans:
+        for step in plan.steps.values():
+            locations.update(step.locations)
+    return locations
+
+
+def _stage_experiment_file(
+    experiment: Experiment, plans: Sequence[Plan], relocator: FileRelocator, staging: Path
+) -> None:
+    """Write the bundle's experiment file. Making its settings also copies the user's files that they name."""
+    settings = portable_settings(experiment, plans, relocator)
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    staging.mkdir(exist_ok=True)
+    (staging / EXPERIMENT).write_text(_EXPERIMENT_HEADER + text, "utf-8")
+
+
+def _stage_catalogues(plans: Sequence[Plan], home: Home, relocator: FileRelocator, staging: Path) -> None:
+    """Copy the catalogue of each import that the plans use, without this machine's paths."""
+    import_names = {name for plan in plans for name in plan.experiment.dataset.import_names}
+    for name in import_names:
+        shards = [
+            shard.model_copy(update={"locations": relocator.relocate_locations(shard.locations)})
+            for shard in Catalogue.read(home, name).shards
+        ]
+        Catalogue(shards=shards).write(Home(staging), name)
+
+
+def _stage_artifacts(
+    artifacts: Iterable[Artifact], relocator: FileRelocator, staging: Path, source_name: str
+) -> _Members:
+    """Write the artifacts' manifests, and list all that is to be packed. Their other files are read from the store."""
+    origins: dict[str, Path | str] = {**relocator.originals, EXPERIMENT: f"`craftline config {source_name}`"}
+    files_in_store: dict[str, Path] = {}
+    for artifact in artifacts:
+        folder = f"{PUBLISHED}/{artifact.manifest.asset}/{artifact.manifest.fingerprint}"
+        relocator.write_manifest(artifact.manifest, staging / folder)
+        origins[f"{folder}/{MANIFEST}"] = artifact.path / MANIFEST
+        for name in artifact.manifest.files:
+            files_in_store[f"{folder}/{name}"] = artifact.verified_path(name)
+
+    staged_files = {str(path.relative_to(staging)): path for path in sorted(staging.rglob("*")) if path.is_file()}
+    return _Members(files=staged_files | files_in_store, origins=origins | files_in_store)
+
+
+def _require_no_secret(index: Index, members: _Members) -> None:
+    """Check all that is packed. The user's own files come first, since a secret elsewhere most likely came from one."""
     scanner = SecretScanner()
-    for name in dict.fromkeys([*sources, *files]):
+    for name in dict.fromkeys([*members.origins, *members.files]):
         scanner.check_text(name, "The name of one of the experiment's files")
-        scanner.check_file(files[name], sources.get(name, name))
+        scanner.check_file(members.files[name], members.origins.get(name, name))
     scanner.check_text(index.model_dump_json(), "The name of the experiment, of a step or of a model")
 
 
-def _fresh(plan: Plan, home: Home, source: str) -> list[Artifact]:
-    status = PlanStatus(plan, home)
-    if state := next((state for state in status.states.values() if state.state != "fresh"), None):
-        raise BadInput(f"{plan.experiment.name}: {state.name} is {state.state}. Run `craftline run {source}` first.")
-    return list(filter(None, status.present.values()))
+def _models_used(resolver: ModelResolver, plans: Sequence[Plan]) -> dict[str, Any]:
+    """Return what a home must remember of the plans' models to plan them offline.
 
-
-def _known(models: ModelResolver, plans: Sequence[Plan]) -> dict[str, Any]:
-    """By commit, so that no name in the other home comes to mean another model."""
+    Models are keyed by commit, so that no name such as `main` comes to mean another model in the other home.
+    """
     commits = {revision for plan in plans for revision in plan.revisions.values()}
-    by_commit = {
-        f"{key.rpartition('@')[0]}@{model['revision']}": model
-        for key, model in models.learned.items()
-        if model.get("revision") in commits
-    }
-    return by_commit | {key: asdict(traits) for key, traits in models.traits_used.items()}
+    models = {}
+    for key, model in resolver.learned.items():
+        if model.get("revision") in commits:
+            model_name = key.rpartition("@")[0]
+            models[f"{model_name}@{model['revision']}"] = model
+    for key, traits in resolver.traits_used.items():
+        models[key] = asdict(traits)
+    return models
 
 
-def _replanned(folder: Path, models: dict[str, Any], plans: Sequence[Plan]) -> dict[str, dict[str, str]]:
-    """As the other home will, which has only what is in the bundle."""
-    (bare := Home(folder)).models.update(models)
-    resolver, again = ModelResolver(bare.models, online=False), {}
-    bare.models.path.unlink(missing_ok=True)
-    for variant, plan in zip(variants_of(load_experiment(folder / EXPERIMENT)), plans, strict=True):
-        steps = make_plan(with_imports(variant, bare), resolver).steps
+def _plan_again_from(staging: Path, models: dict[str, Any], plans: Sequence[Plan]) -> dict[str, dict[str, str]]:
+    """Plan as the other home will, with only what is in the bundle, and refuse if any fingerprint would change.
+
+    Return each step's fingerprint, by the name of its variant and then by its own.
+    """
+    other_home = Home(staging)
+    other_home.models.update(models)
+    resolver = ModelResolver(other_home.models, online=False)
+    other_home.models.path.unlink(missing_ok=True)  # the resolver has read it, and it is no file of the bundle
+
+    fingerprints = {}
+    variants = variants_of(load_experiment(staging / EXPERIMENT))
+    for variant, plan in zip(variants, plans, strict=True):
+        new_steps = make_plan(with_imports(variant, other_home), resolver).steps
         for node, step in plan.steps.items():
-            if node not in steps or steps[node].fingerprint != step.fingerprint:
+            if node not in new_steps or new_steps[node].fingerprint != step.fingerprint:
                 raise BadInput(
                     f"{plan.experiment.name}: {node.name} would be stale in another home, so nothing was packed. Keep "
                     "your modules beside the experiment file, and sweep models as named variants."
                 )
-        again[variant.name] = {node.name: step.fingerprint for node, step in steps.items()}
-    return again
+        fingerprints[variant.name] = {node.name: step.fingerprint for node, step in new_steps.items()}
+    return fingerprints

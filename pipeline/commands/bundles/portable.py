@@ -1,4 +1,7 @@
-"""An experiment that holds on any machine: its files copied beside it, its revisions pinned, and nothing of a site."""
+"""A portable experiment holds on any machine: its files lie beside it, and its models' revisions are pinned.
+
+It says nothing of where or when its work is run.
+"""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -19,111 +22,199 @@ from resources.store.artifact import Artifact
 from resources.store.bundle_file import USERS_FILES, stays_inside
 from resources.store.manifest import MANIFEST, Manifest
 
-OF_A_SITE = {"execution", "schedule"}
-_STARTS = ("ppo.checkpoint", "online.start", "clip.resume")  # each names a checkpoint, or a file in one
+SITE_SECTIONS = {"execution", "schedule"}
+"""These sections of an experiment belong to one machine or cluster, so no bundle has them."""
+
+_CHECKPOINT_KEYS = ("ppo.checkpoint", "online.start", "clip.resume")  # each names a checkpoint, or a file in one
+
+_FlatSettings = dict[str, Any]
+"""These are settings by their dotted keys, such as `awr.beta`."""
 
 
-class Packer:
-    """It copies the user's files into `folder`, and gives each path's new form."""
+class FileRelocator:
+    """The relocator copies the user's files into a bundle's folder, and rewrites the paths that name them."""
 
-    def __init__(self, folder: Path, locations: plugins.Locations) -> None:
-        """`locations` are today's. An artifact may have been built before a module was moved."""
-        self._folder, self._locations = folder, locations
-        self._placed: dict[str, Path] = {}
-        self._moved: dict[str, str] = {}
+    def __init__(self, bundle_folder: Path, current_locations: plugins.Locations) -> None:
+        """Start with nothing copied. An artifact's own locations may be older than `current_locations`."""
+        self._bundle_folder = bundle_folder
+        self._current_locations = current_locations
+        self._originals: dict[str, Path] = {}
+        self._new_paths: dict[str, str] = {}  # relative to the bundle, by the path or reference that the user wrote
 
     @property
     def originals(self) -> Mapping[str, Path]:
-        """Each of the user's files that has been copied, by its name in the bundle."""
-        return self._placed
+        """These are the user's files that have been copied so far, by their names in the bundle."""
+        return self._originals
 
-    def moved(self, key: str, value: Any) -> Any:
+    def relocate_setting(self, key: str, value: Any) -> Any:
+        """Copy whatever files a setting names, and return the value that names the copies. Any other is unchanged."""
         if isinstance(value, list | tuple):
-            return [self.moved(key, entry) for entry in value]
+            return [self.relocate_setting(key, entry) for entry in value]
         if not isinstance(value, str):
             return value
-        if value not in self._moved and changed_key(key) in PLUGINS and plugins.is_reference(value):
-            if sources := plugins.users_sources(value, key):
-                self._moved[value] = f"{self._place(sources)}/{next(iter(sources))}:{value.rpartition(':')[2]}"
-        elif value not in self._moved and is_path(value):
-            self._moved[value] = self._file_or_folder(key, Path(value))
-        return self._moved.get(value, value)
 
-    def locations(self, stated: Mapping[str, str]) -> dict[str, str]:
-        """What was not packed keeps only its last name."""
-        now = {name: self._locations.get(name, own) for name, own in stated.items()}
-        return {name: self._moved.get(own) or PurePath(own).name for name, own in now.items()}
+        if value not in self._new_paths:
+            new_path = self._copy_what_is_named(key, value)
+            if new_path is None:
+                return value
+            self._new_paths[value] = new_path
+        return self._new_paths[value]
+
+    def relocate_locations(self, locations: Mapping[str, str]) -> dict[str, str]:
+        """Return locations as paths in the bundle. One that was not copied keeps only its last name."""
+        relocated = {}
+        for name, stated_location in locations.items():
+            location = self._current_locations.get(name, stated_location)
+            relocated[name] = self._new_paths.get(location) or PurePath(location).name
+        return relocated
 
     def write_manifest(self, manifest: Manifest, folder: Path) -> None:
+        """Write a copy of a manifest that tells nothing of this machine's paths, host name or jobs."""
         provenance = manifest.provenance.model_copy(update={"host": "", "slurm_job_id": None, "dagster_run_id": None})
-        manifest.model_copy(update={"locations": self.locations(manifest.locations), "provenance": provenance}).write(
-            folder
-        )
+        locations = self.relocate_locations(manifest.locations)
+        manifest.model_copy(update={"locations": locations, "provenance": provenance}).write(folder)
 
-    def _file_or_folder(self, key: str, path: Path) -> str:
-        if key in _STARTS:
-            root = next(own for own in (path, *path.parents) if (own / MANIFEST).is_file())
-            manifest = Artifact.open(root).manifest
-            place = self._place({f"{root.name}/{name}": root / name for name in manifest.files})
-            self.write_manifest(manifest, self._folder / place / root.name)
-            return f"{place}/{path.relative_to(root.parent)}"
-        listed = list_folder(path, "**/*")
-        inside = (file for file in listed if file.is_file() and not _is_hidden(file.relative_to(path)))
-        files = {str(file.relative_to(path.parent)): file for file in (inside if path.is_dir() else [path])}
-        files |= included_by(key, path)
-        if outside := next((name for name in files if not stays_inside(name)), None):
-            raise BadInput(f"{path} includes {outside}, which is outside its folder. Move it in.", file=path, field=key)
-        return f"{self._place(files)}/{path.name}"
+    def _copy_what_is_named(self, key: str, value: str) -> str | None:
+        """Return the setting's new value, or None if it names no file of the user's."""
+        if changed_key(key) in PLUGINS and plugins.is_reference(value):
+            return self._copy_module(key, value)
+        if not is_existing_path(value):
+            return None
+        if key in _CHECKPOINT_KEYS:
+            return self._copy_checkpoint(Path(value))
+        return self._copy_file_or_folder(key, Path(value))
 
-    def _place(self, files: Mapping[str, Path]) -> str:
-        """In the first folder where none of their names is taken."""
-        places = (USERS_FILES + f"/{number}" * (number > 1) for number in range(1, len(self._placed) + 2))
-        place = next(own for own in places if all(self._placed.get(f"{own}/{n}", f) == f for n, f in files.items()))
+    def _copy_module(self, key: str, reference: str) -> str | None:
+        """Copy the module in a `module:name` reference, with the files that it uses, unless it is a library's."""
+        sources = plugins.users_sources(reference, key)
+        if not sources:
+            return None
+        module_file = next(iter(sources))
+        attribute = reference.rpartition(":")[2]
+        return f"{self._copy_together(sources)}/{module_file}:{attribute}"
+
+    def _copy_checkpoint(self, path: Path) -> str:
+        """Copy the whole artifact that is at `path`, or that holds the file at `path`."""
+        root = next(folder for folder in (path, *path.parents) if (folder / MANIFEST).is_file())
+        manifest = Artifact.open(root).manifest
+        destination = self._copy_together({f"{root.name}/{name}": root / name for name in manifest.files})
+        self.write_manifest(manifest, self._bundle_folder / destination / root.name)
+        return f"{destination}/{path.relative_to(root.parent)}"
+
+    def _copy_file_or_folder(self, key: str, path: Path) -> str:
+        """Copy a file with any that it includes, or a folder without its hidden files."""
+        contents = _visible_files_in(path) if path.is_dir() else [path]
+        files = {str(file.relative_to(path.parent)): file for file in contents}
+        files |= files_included_by(key, path)
+        for name in files:
+            if not stays_inside(name):
+                raise BadInput(
+                    f"{path} includes {name}, which is outside its folder. Move it in.", file=path, field=key
+                )
+        return f"{self._copy_together(files)}/{path.name}"
+
+    def _copy_together(self, files: Mapping[str, Path]) -> str:
+        """Copy files under these relative names into one folder of the bundle, and return that folder.
+
+        It is the first of `files`, `files/2`, `files/3` and so on where no other file has one of the names.
+        """
+        destination = USERS_FILES
+        number = 1
+        while self._has_name_clash(destination, files):
+            number += 1
+            destination = f"{USERS_FILES}/{number}"
+
         for name, file in files.items():
-            (target := self._folder / place / name).parent.mkdir(parents=True, exist_ok=True)
+            target = self._bundle_folder / destination / name
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
-            self._placed[f"{place}/{name}"] = file
-        return place
+            self._originals[f"{destination}/{name}"] = file
+        return destination
+
+    def _has_name_clash(self, destination: str, files: Mapping[str, Path]) -> bool:
+        for name, file in files.items():
+            earlier_file = self._originals.get(f"{destination}/{name}")
+            if earlier_file is not None and earlier_file != file:
+                return True
+        return False
 
 
-def is_path(value: str) -> bool:
-    """Loading has made every path absolute."""
+def is_existing_path(value: str) -> bool:
+    """Say whether a setting's text names a file or a folder. Loading an experiment has made every path absolute."""
     return value.startswith("/") and "\n" not in value and len(value) < 255 and Path(value).exists()
 
 
-def included_by(key: str, path: Path) -> dict[str, Path]:
-    """The other files of a prompt template, by their names in it."""
-    included = read_included(path, read_typed_text(path)) if changed_key(key) == "labeller.template" else {}
+def files_included_by(key: str, path: Path) -> dict[str, Path]:
+    """Return the user's files that a prompt template includes, by their names in it. Other settings include none."""
+    if changed_key(key) != "labeller.template":
+        return {}
+    included = read_included(path, read_typed_text(path))
     return {name: path.parent / name for name in included if name not in BUILT_IN_TEMPLATES}
 
 
-def short_file(experiment: Experiment, plans: Sequence[Plan], packer: Packer) -> dict[str, Any]:
-    """Only what differs from the defaults. `plans` are those of its variants."""
-    each = [_pinned_settings(plan, packer) for plan in plans]
-    whole = [flatten(plan.experiment.model_dump(mode="json")) | own for plan, own in zip(plans, each, strict=True)]
-    keys = dict.fromkeys(key for own in each for key in own)
-    shared = {key: whole[0][key] for key in keys if all(own[key] == whole[0][key] for own in whole)}
-    sweep: dict[str, Any] = {}
-    for key in experiment.sweep:
-        by_value = {repr(mix[key]): (mix[key], own) for mix, own in zip(mixes_of(experiment), whole, strict=True)}
-        if key == VARIANTS:
-            varied = [name for name in keys if name not in shared and name not in experiment.sweep]
-            sweep[key] = {name: {name: own[name] for name in varied} for name, own in by_value.values()}
+def _visible_files_in(folder: Path) -> list[Path]:
+    files = []
+    for path in list_folder(folder, "**/*"):
+        is_hidden = any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
+        if path.is_file() and not is_hidden:
+            files.append(path)
+    return files
+
+
+def portable_settings(experiment: Experiment, plans: Sequence[Plan], relocator: FileRelocator) -> dict[str, Any]:
+    """Return the content of a bundle's experiment file, which has only what differs from the defaults.
+
+    `plans` are those of the experiment's variants. The files that the settings name are copied by `relocator`.
+    """
+    stated_keys: dict[str, None] = {}  # in order, those that any variant states
+    settings_by_variant: list[_FlatSettings] = []
+    for plan in plans:
+        stated = _stated_settings(plan, relocator)
+        stated_keys |= dict.fromkeys(stated)
+        settings_by_variant.append(flatten(plan.experiment.model_dump(mode="json")) | stated)
+
+    content: dict[str, Any] = {"name": experiment.name}
+    differing_keys = []
+    for key in stated_keys:
+        first_value = settings_by_variant[0][key]
+        if all(settings[key] == first_value for settings in settings_by_variant):
+            put_at(content, key, first_value)
         else:
-            sweep[key] = [own[key] for _, own in by_value.values()]
-    nested: dict[str, Any] = {"name": experiment.name}
-    for key, value in shared.items():
-        put_at(nested, key, value)
-    return nested | ({"sweep": sweep} if sweep else {})
+            differing_keys.append(key)
+
+    if experiment.sweep:
+        content["sweep"] = _portable_sweep(experiment, settings_by_variant, differing_keys)
+    return content
 
 
-def _pinned_settings(plan: Plan, packer: Packer) -> dict[str, Any]:
-    stated = flatten(
-        plan.experiment.model_dump(mode="json", exclude={"name", "sweep", *OF_A_SITE}, exclude_defaults=True)
-    )
-    revisions = {f"{section}.revision": revision for section, revision in plan.revisions.items()}
-    return {key: packer.moved(key, value) for key, value in stated.items()} | revisions
+def _stated_settings(plan: Plan, relocator: FileRelocator) -> _FlatSettings:
+    """Return one variant's settings that aren't defaults, with their files relocated and their revisions pinned."""
+    nested = plan.experiment.model_dump(mode="json", exclude={"name", "sweep", *SITE_SECTIONS}, exclude_defaults=True)
+    settings = {key: relocator.relocate_setting(key, value) for key, value in flatten(nested).items()}
+    for section, revision in plan.revisions.items():
+        settings[f"{section}.revision"] = revision
+    return settings
 
 
-def _is_hidden(relative: PurePath) -> bool:
-    return any(part.startswith((".", "__pycache__")) for part in relative.parts)
+def _portable_sweep(
+    experiment: Experiment, settings_by_variant: Sequence[_FlatSettings], differing_keys: Sequence[str]
+) -> dict[str, Any]:
+    """Return the `sweep` section, with each swept value in its portable form."""
+    # A key that differs between variants and is not swept itself is set by the named variants.
+    keys_of_named_variants = [key for key in differing_keys if key not in experiment.sweep]
+
+    sweep: dict[str, Any] = {}
+    for swept_key in experiment.sweep:
+        # Keep one variant for each of this key's values. A value may be a list, which can't be a dictionary's key.
+        examples = {}
+        for swept_values, settings in zip(mixes_of(experiment), settings_by_variant, strict=True):
+            value = swept_values[swept_key]
+            examples[repr(value)] = (value, settings)
+
+        if swept_key == VARIANTS:
+            sweep[VARIANTS] = {}
+            for variant_name, settings in examples.values():
+                sweep[VARIANTS][variant_name] = {key: settings[key] for key in keys_of_named_variants}
+        else:
+            sweep[swept_key] = [settings[swept_key] for _, settings in examples.values()]
+    return sweep

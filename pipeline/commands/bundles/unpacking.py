@@ -1,21 +1,24 @@
-"""Taking a bundle into a home. All of it is checked before any of it is used, and none of its code is run."""
+"""`craftline import` takes a bundle into a home.
+
+A bundle may come from a stranger. So all of it is checked before any of it is used, and none of its code is run.
+"""
 
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from assets.experiment.assignments import NAMED, SWEEP, from_file_text
+from assets.experiment.assignments import NAMED, SWEEP, Assignment, from_file_text
 from assets.experiment.sweeps import variants_of
 from assets.registry import KINDS
 from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
 from ops.report.settings import PAGE
 from ops.settings import flatten, safe_name
-from pipeline.commands.bundles.portable import OF_A_SITE, included_by, is_path
+from pipeline.commands.bundles.portable import SITE_SECTIONS, files_included_by, is_existing_path
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput, Damage
 from resources.files import read_typed_text
@@ -27,154 +30,225 @@ from resources.store.artifact import Artifact
 from resources.store.bundle_file import EXPERIMENT, USERS_FILES, Index, damaged, leaving, require_inside, unpack
 from resources.store.manifest import MANIFEST, FileEntry, Manifest, content_digest
 
-_MODEL_KEY = re.compile(r".+@[0-9a-f]{40}|traits .+")
+# A bundle may tell a home about a model at one commit, or about its traits, but never what a name such as `main` means.
+_ACCEPTED_MODEL_KEY = re.compile(r".+@[0-9a-f]{40}|traits .+")
 
 
-class Unpacked(NamedTuple):
-    experiment: Path
+class ImportedBundle(NamedTuple):
+    """An imported bundle is reported with these fields, which are also the keys of `craftline import --json`."""
+
+    experiment: Path  # its file
     artifacts: int
-    added: int
+    added: int  # the artifacts that the home didn't have
     reports: list[Path]
-    code: list[Path]
+    code: list[Path]  # its author's modules, which the user should read before running the experiment
 
 
-def import_bundle(bundle: Path, home: Home, name: str | None) -> Unpacked:
+def import_bundle(bundle: Path, home: Home, name: str | None) -> ImportedBundle:
+    """Add a bundle's artifacts to the store, and keep its experiment in the home under `name` or its own name."""
     home.require_writable()
     with tempfile.TemporaryDirectory(prefix=".bundle-", dir=home.root) as draft:
-        index = unpack(bundle, staged := Path(draft))
-        artifacts = [_checked(path, index, staged, bundle) for path in index.artifacts]
-        _require_plain(index, staged, bundle)
+        staging = Path(draft)
+        index = unpack(bundle, staging)
+        artifacts = [_check_artifact(place, index, staging, bundle) for place in index.artifacts]
+        _require_safe_names(index, staging, bundle)
+        _require_self_contained_experiment(index, staging, bundle)
+
         target = home.bundle(name or index.name)
-        catalogues = {own: Catalogue.read(Home(staged), own) for own in Home(staged).imports()}
-        with closing(Claim(home, [(own.manifest.asset, own.manifest.fingerprint) for own in artifacts])):
-            new = [artifact for artifact in artifacts if _is_new(artifact.manifest, home, bundle)]
-            _require_free_names(catalogues, home, bundle)
-            _keep_own_files(index, staged, target)
-            for artifact in new:
-                locations = {key: _anchored(own, target) for key, own in artifact.manifest.locations.items()}
-                home.store.path(artifact.manifest.asset, "").mkdir(parents=True, exist_ok=True)
-                home.store.publish(
-                    Artifact(artifact.path, artifact.manifest.model_copy(update={"locations": locations}))
-                )
-            for own in catalogues.keys() - home.imports():
-                catalogues[own].write(home, own)
-            _remember(index, home, target / EXPERIMENT)
-    reports = [home.root / path / PAGE for path in index.artifacts if KINDS[path.parent.name].is_report]
-    code = [target / own for own in index.users_files if own.endswith(".py")]
-    return Unpacked(target / EXPERIMENT, len(artifacts), len(new), reports, code)
+        catalogues = _read_catalogues(Home(staging))
+        keys = [(artifact.manifest.asset, artifact.manifest.fingerprint) for artifact in artifacts]
+        with closing(Claim(home, keys)):  # so that `gc` deletes none before the plans that keep them are recorded
+            new_artifacts = _artifacts_to_add(artifacts, home, bundle)
+            _require_no_other_imports_so_named(catalogues, home, bundle)
+
+            _install_experiment_files(index, staging, target)
+            for artifact in new_artifacts:
+                _publish(artifact, home, target)
+            for import_name in catalogues.keys() - home.imports():
+                catalogues[import_name].write(home, import_name)
+            _remember_models(index, home)
+            _remember_plans(index, home, target / EXPERIMENT)
+
+    return ImportedBundle(
+        experiment=target / EXPERIMENT,
+        artifacts=len(artifacts),
+        added=len(new_artifacts),
+        reports=[home.root / place / PAGE for place in index.artifacts if KINDS[place.parent.name].is_report],
+        code=[target / file for file in index.users_files if file.endswith(".py")],
+    )
 
 
-def _checked(place: PurePosixPath, index: Index, staged: Path, bundle: Path) -> Artifact:
-    """Return the artifact at `place` in the bundle. Unpacking has checked the files against `index`."""
-    folder = staged / place
+def _check_artifact(place: PurePosixPath, index: Index, staging: Path, bundle: Path) -> Artifact:
+    """Return the artifact at `place` in the bundle, if it is what its manifest says and its inputs are there too.
+
+    Unpacking has already checked the files themselves against `index`.
+    """
+    folder = staging / place
+    asset = folder.parent.name
     try:
         manifest = Manifest.read(folder)
     except (Damage, ValueError, KeyError) as error:
-        raise damaged(bundle, f"the manifest of {folder.parent.name!r} can't be read") from error
+        raise damaged(bundle, f"the manifest of {asset!r} can't be read") from error
+
     refs = (manifest, *manifest.inputs)
     require_inside(bundle, [*manifest.files, *manifest.locations.values()])
     require_inside(bundle, (f"{ref.asset}/{ref.fingerprint}" for ref in refs))
+
     prefix = f"{place}/"
     files = {name.removeprefix(prefix): entry for name, entry in index.files.items() if name.startswith(prefix)}
     del files[MANIFEST]
-    is_in_place = (manifest.asset, manifest.fingerprint) == (
-        folder.parent.name,
-        folder.name,
-    ) and manifest.asset in KINDS
-    if not is_in_place or files != manifest.files or content_digest(files) != manifest.digest:
+    is_in_its_place = manifest.asset == asset and manifest.fingerprint == folder.name and asset in KINDS
+    if not is_in_its_place or files != manifest.files or content_digest(files) != manifest.digest:
         raise damaged(bundle, f"{manifest.name!r} is not what its manifest says")
-    if lacking := next((ref for ref in refs if not (folder.parents[1] / ref.asset / ref.fingerprint).is_dir()), None):
-        raise damaged(bundle, f"it lacks {lacking.name!r}")
+
+    staged_store = folder.parent.parent
+    for ref in refs:
+        if not (staged_store / ref.asset / ref.fingerprint).is_dir():
+            raise damaged(bundle, f"it lacks {ref.name!r}")
     return Artifact(folder, manifest)
 
 
-def _require_plain(index: Index, staged: Path, bundle: Path) -> None:
-    """Its experiment may name no file outside it, and may not say where or when work is run."""
-    try:
-        for name in (index.name, *index.plans, *Home(staged).imports()):
+def _require_safe_names(index: Index, staging: Path, bundle: Path) -> None:
+    """Refuse any name in the bundle that would lead out of its folder, once it is made part of a path in the home."""
+    for name in (index.name, *index.plans, *Home(staging).imports()):
+        try:
             safe_name(name)
-    except ValueError:
-        raise leaving(bundle, name) from None
-    require_inside(bundle, (f"{step}/{own}" for plan in index.plans.values() for step, own in plan.items()))
+        except ValueError:
+            raise leaving(bundle, name) from None
+
+    for fingerprints in index.plans.values():
+        require_inside(bundle, (f"{step}/{fingerprint}" for step, fingerprint in fingerprints.items()))
+
+
+def _require_self_contained_experiment(index: Index, staging: Path, bundle: Path) -> None:
+    """Refuse an experiment that names a file outside the bundle, or that says where or when work is run."""
     if EXPERIMENT not in index.files:
         raise damaged(bundle, f"it has no {EXPERIMENT}")
-    for key in _keys(from_file_text(read_typed_text(staged / EXPERIMENT), bundle / EXPERIMENT)):
-        if key.removeprefix(SWEEP).partition(".")[0] in ("extends", *OF_A_SITE):
+
+    # The keys are checked before the file is loaded, since loading would follow `extends`.
+    assignments = from_file_text(read_typed_text(staging / EXPERIMENT), bundle / EXPERIMENT)
+    for key in _assigned_keys(assignments):
+        section = key.removeprefix(SWEEP).partition(".")[0]
+        if section == "extends" or section in SITE_SECTIONS:
             raise damaged(bundle, f"its experiment sets {key}, which no bundle does")
-    for variant in variants_of(load_experiment(staged / EXPERIMENT)):
-        if outside := next((path for path in _files_named(variant) if not path.is_relative_to(staged)), None):
-            raise leaving(bundle, str(outside))
+
+    for variant in variants_of(load_experiment(staging / EXPERIMENT)):
+        for path in _files_named_by(variant):
+            if not path.is_relative_to(staging):
+                raise leaving(bundle, str(path))
 
 
-def _files_named(experiment: Experiment) -> Iterator[Path]:
+def _assigned_keys(assignments: Iterable[Assignment]) -> Iterator[str]:
+    """Yield every key that an experiment file sets, including those within a sweep's named variants."""
+    for assignment in assignments:
+        yield assignment.key
+        if assignment.key == NAMED and isinstance(assignment.value, dict):
+            for variant_assignments in assignment.value.values():
+                yield from _assigned_keys(variant_assignments)
+
+
+def _files_named_by(experiment: Experiment) -> Iterator[Path]:
+    """Yield the modules, files and folders that the settings name, and the files that a template includes."""
     for key, value in flatten(experiment.model_dump(mode="json")).items():
-        for text in (own for own in (value if isinstance(value, list) else [value]) if isinstance(own, str)):
-            if text.startswith("/") and is_reference(text):
-                yield Path(text.rpartition(":")[0])
-            elif is_path(text):
-                yield (path := Path(text))
-                yield from (own.resolve() for own in included_by(key, path).values())
+        entries = value if isinstance(value, list) else [value]
+        for entry in entries:
+            if not isinstance(entry, str):
+                continue
+            if entry.startswith("/") and is_reference(entry):
+                yield Path(entry.rpartition(":")[0])
+            elif is_existing_path(entry):
+                yield Path(entry)
+                for included in files_included_by(key, Path(entry)).values():
+                    yield included.resolve()
 
 
-def _keys(assignments: Any) -> Iterator[str]:
-    for key, value, _ in assignments:
-        yield key
-        yield from (
-            (inner for own in value.values() for inner in _keys(own))
-            if key == NAMED and isinstance(value, dict)
-            else ()
-        )
+def _read_catalogues(home: Home) -> dict[str, Catalogue]:
+    return {name: Catalogue.read(home, name) for name in home.imports()}
 
 
-def _is_new(manifest: Manifest, home: Home, bundle: Path) -> bool:
-    present = home.store.find(manifest.asset, manifest.fingerprint)
-    if present and (present.manifest.digest, present.manifest.inputs) != (manifest.digest, manifest.inputs):
-        raise _in_use(f"its own build of {manifest.name}, with other bytes", home, bundle)
-    return present is None
+def _artifacts_to_add(artifacts: Iterable[Artifact], home: Home, bundle: Path) -> list[Artifact]:
+    """Return the artifacts that the home lacks. Refuse the bundle if the home has another build of any."""
+    new_artifacts = []
+    for artifact in artifacts:
+        manifest = artifact.manifest
+        present = home.store.find(manifest.asset, manifest.fingerprint)
+        if present is None:
+            new_artifacts.append(artifact)
+        elif present.manifest.digest != manifest.digest or present.manifest.inputs != manifest.inputs:
+            raise _conflict(f"its own build of {manifest.name}, with other bytes", home, bundle)
+    return new_artifacts
 
 
-def _require_free_names(catalogues: dict[str, Catalogue], home: Home, bundle: Path) -> None:
-    def recipes(catalogue: Catalogue) -> Sequence[Any]:
-        return [shard.recipe for shard in catalogue.shards]
-
+def _require_no_other_imports_so_named(catalogues: Mapping[str, Catalogue], home: Home, bundle: Path) -> None:
     for name in catalogues.keys() & home.imports():
-        if recipes(Catalogue.read(home, name)) != recipes(catalogues[name]):
-            raise _in_use(f"another import named {name}", home, bundle)
+        recipes_in_home = [shard.recipe for shard in Catalogue.read(home, name).shards]
+        recipes_in_bundle = [shard.recipe for shard in catalogues[name].shards]
+        if recipes_in_home != recipes_in_bundle:
+            raise _conflict(f"another import named {name}", home, bundle)
 
 
-def _in_use(what: str, home: Home, bundle: Path) -> BadInput:
-    problem = f"{home.root} has {what}. Nothing was imported. Give {bundle.name} a home of its own, with --home."
-    return BadInput(problem, file=bundle, field="home")
+def _conflict(what_home_has: str, home: Home, bundle: Path) -> BadInput:
+    return BadInput(
+        f"{home.root} has {what_home_has}. Nothing was imported. Give {bundle.name} a home of its own, with --home.",
+        file=bundle,
+        field="home",
+    )
 
 
-def _keep_own_files(index: Index, staged: Path, target: Path) -> None:
+def _install_experiment_files(index: Index, staging: Path, target: Path) -> None:
+    """Move the experiment file and its author's own files to `target`, unless the very same ones are there."""
     names = [EXPERIMENT, *index.users_files]
     if target.exists():
-        present = {name: FileEntry.of(target / name) for name in names if (target / name).is_file()}
-        if any(present.get(name) != index.files[name] for name in names):
-            raise BadInput(
-                f"{target} holds another bundle, or an edited one. Give this one a --name.", file=target, field="name"
-            )
+        for name in names:
+            if not (target / name).is_file() or FileEntry.of(target / name) != index.files[name]:
+                raise BadInput(
+                    f"{target} holds another bundle, or an edited one. Give this one a --name.",
+                    file=target,
+                    field="name",
+                )
         return
-    (kept := Path(tempfile.mkdtemp(dir=staged)) / target.name).mkdir()
-    for name in {name.partition("/")[0] for name in names}:
-        shutil.move(staged / name, kept)
+
+    # They are gathered first, so that `target` appears whole, by one rename.
+    gathered = Path(tempfile.mkdtemp(dir=staging)) / target.name
+    gathered.mkdir()
+    for top_level_name in {name.partition("/")[0] for name in names}:
+        shutil.move(staging / top_level_name, gathered)
     target.parent.mkdir(exist_ok=True)
-    kept.rename(target)
+    gathered.rename(target)
 
 
-def _anchored(location: str, folder: Path) -> str:
-    return str(folder / location) if location.startswith(f"{USERS_FILES}/") else location
+def _publish(artifact: Artifact, home: Home, target: Path) -> None:
+    """Move an artifact into the store, with its manifest pointing at its author's files in `target`."""
+    locations = {}
+    for name, location in artifact.manifest.locations.items():
+        is_in_bundle = location.startswith(f"{USERS_FILES}/")
+        locations[name] = str(target / location) if is_in_bundle else location
+    manifest = artifact.manifest.model_copy(update={"locations": locations})
+
+    asset_folder = home.store.path(manifest.asset, "")
+    asset_folder.mkdir(parents=True, exist_ok=True)
+    home.store.publish(Artifact(artifact.path, manifest))
 
 
-def _remember(index: Index, home: Home, source: Path) -> None:
-    """As a run would, so that `gc` keeps it and `status` needs no hub."""
-    known = home.models.read()
-    home.models.update(
-        {key: own for key, own in index.models.items() if _MODEL_KEY.fullmatch(key) and key not in known}
-    )
-    for name, steps in index.plans.items():
-        (owner := Owner.of(home, name, str(source))).remember(steps.values())
-        entries = {step: Entry(step.partition("[")[0], (fingerprint,)) for step, fingerprint in steps.items()}
-        for record in (LastPlan(home.last_plan(name)), owner.latest, owner.own):
-            record.update(entries, steps)
+def _remember_models(index: Index, home: Home) -> None:
+    """Add the bundle's models to what the home knows, so that `status` needs no hub. Nothing known is replaced."""
+    known_models = home.models.read()
+    new_models = {}
+    for key, model in index.models.items():
+        if _ACCEPTED_MODEL_KEY.fullmatch(key) and key not in known_models:
+            new_models[key] = model
+    home.models.update(new_models)
+
+
+def _remember_plans(index: Index, home: Home, experiment_file: Path) -> None:
+    """Record each variant's plan as a run would, so that `gc` keeps its artifacts."""
+    for variant_name, fingerprints in index.plans.items():
+        owner = Owner.of(home, variant_name, str(experiment_file))
+        owner.remember(fingerprints.values())
+
+        entries = {}
+        for step_name, fingerprint in fingerprints.items():
+            asset = step_name.partition("[")[0]
+            entries[step_name] = Entry(asset, (fingerprint,))
+        for last_plan in (LastPlan(home.last_plan(variant_name)), owner.latest, owner.own):
+            last_plan.update(entries, fingerprints.keys())
