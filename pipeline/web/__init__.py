@@ -1,1 +1,1 @@
-"""The label server, the local pages, and the guard in front of Dagster's and MLflow's UIs."""
+"""Craftline's web servers are the label server, the local pages, and the guards in front of the two UIs."""

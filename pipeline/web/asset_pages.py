@@ -1,4 +1,4 @@
-"""The pages that assets link to, served beside Dagster's own: reports, the episode viewer and the comparison."""
+"""Dagster's UI links its assets to reports, the episode viewer, the comparison and MLflow, which are served here."""
 
 import re
 import sys
@@ -20,30 +20,28 @@ from resources.runtime.guardian import run_guarded
 from resources.store.artifact import Artifact
 
 # A page holds users' and models' text, so it is kept from the login's cookie and from Dagster's API.
-_SANDBOX = {"Content-Security-Policy": "sandbox allow-scripts allow-popups allow-downloads"}
+_SANDBOX_HEADERS = {"Content-Security-Policy": "sandbox allow-scripts allow-popups allow-downloads"}
 
 
 def asset_pages(source: str, overrides: Sequence[str], home: Home, mlflow_port: int) -> Starlette:
-    def artifact_in(request: Request) -> Artifact:
-        asset, fingerprint = request.path_params["asset"], request.path_params["fingerprint"]
-        if asset in GRAPH and re.fullmatch("[0-9a-f]+", fingerprint) and (found := home.store.find(asset, fingerprint)):
-            return found
-        raise HTTPException(404, "The store no longer has this artifact. Materialise it again.")
+    """Return the app with those pages, to be mounted beside Dagster's own. `source` is the experiment's file."""
 
     def report(request: Request) -> Response:
-        if PAGE not in (artifact := artifact_in(request)):
+        artifact = _requested_artifact(request, home)
+        if PAGE not in artifact:
             raise HTTPException(404, "This artifact has no page.")
-        return HTMLResponse(artifact.verified_path(PAGE).read_bytes(), headers=_SANDBOX)
+        return HTMLResponse(artifact.verified_path(PAGE).read_bytes(), headers=_SANDBOX_HEADERS)
 
     def viewer(request: Request) -> Response:
-        return _page_from(home, "inspect", str(artifact_in(request).path))
+        artifact = _requested_artifact(request, home)
+        return _page_from_command(home, "inspect", str(artifact.path))
 
     def comparison(_: Request) -> Response:
-        return _page_from(home, "compare", source, *(f"--set={override}" for override in overrides))
+        return _page_from_command(home, "compare", source, *(f"--set={override}" for override in overrides))
 
     def mlflow(request: Request) -> Response:
-        page = f"/experiments/{request.path_params['experiment']}/runs/{request.path_params['run']}"
-        return RedirectResponse(request.url.replace(port=mlflow_port, path="/", query="", fragment=page))
+        run_page = f"/experiments/{request.path_params['experiment']}/runs/{request.path_params['run']}"
+        return RedirectResponse(request.url.replace(port=mlflow_port, path="/", query="", fragment=run_page))
 
     routes = [
         Route("/report/{asset}/{fingerprint}", report),
@@ -51,17 +49,30 @@ def asset_pages(source: str, overrides: Sequence[str], home: Home, mlflow_port: 
         Route("/comparison", comparison),
         Route("/mlflow/experiments/{experiment}/runs/{run}", mlflow),
     ]
-    return Starlette(
-        routes=routes, exception_handlers={CraftlineError: lambda _, error: PlainTextResponse(str(error), 409)}
-    )
+    return Starlette(routes=routes, exception_handlers={CraftlineError: _error_as_text})
 
 
-def _page_from(home: Home, *command: str) -> Response:
-    """In a process of its own, since replaying a game would leave JAX in the web server."""
+def _requested_artifact(request: Request, home: Home) -> Artifact:
+    """Return the artifact that the URL names. Its parts are checked first, since they become a path in the store."""
+    asset = request.path_params["asset"]
+    fingerprint = request.path_params["fingerprint"]
+    if asset in GRAPH and re.fullmatch("[0-9a-f]+", fingerprint):
+        artifact = home.store.find(asset, fingerprint)
+        if artifact:
+            return artifact
+    raise HTTPException(404, "The store no longer has this artifact. Materialise it again.")
+
+
+def _page_from_command(home: Home, *command: str) -> Response:
+    """Have a `craftline` command write the page, in its own process: replaying a game would leave JAX in this one."""
     with tempfile.TemporaryDirectory() as folder:
         page = Path(folder) / "page.html"
         arguments = [sys.executable, "-P", "-m", "pipeline", *command, f"--home={home.root}", f"--output={page}"]
-        done = run_guarded(arguments)
-        if done.returncode:
-            raise CraftlineError(done.stderr)
-        return HTMLResponse(page.read_bytes(), headers=_SANDBOX)
+        process = run_guarded(arguments)
+        if process.returncode:
+            raise CraftlineError(process.stderr)
+        return HTMLResponse(page.read_bytes(), headers=_SANDBOX_HEADERS)
+
+
+def _error_as_text(_: Request, error: Exception) -> Response:
+    return PlainTextResponse(str(error), 409)

@@ -1,4 +1,4 @@
-"""Opening a server's socket before it starts, so that a port in use is a plain error."""
+"""A server's socket is opened before the server starts, so that a port in use is a plain error."""
 
 import ipaddress
 import os
@@ -15,8 +15,9 @@ HOST = "127.0.0.1"
 
 
 def listen_locally(port: int, option: str = "port") -> socket.socket:
+    """Listen on loopback. Port 0 takes any free one, and an error names the command's `option` for the port."""
     try:
-        return _open(socket.AF_INET, (HOST, port))
+        return _open_listener(socket.AF_INET, (HOST, port))
     except OSError as error:
         problem = os.strerror(error.errno or 0)
         raise BadInput(
@@ -25,6 +26,7 @@ def listen_locally(port: int, option: str = "port") -> socket.socket:
 
 
 def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
+    """Listen on a host that the user chose. With `loopback_only`, refuse one that other machines can reach."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
@@ -33,7 +35,7 @@ def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
                 "or pass --no-token to let anyone in.",
                 field="host",
             )
-        return _open(family, address)
+        return _open_listener(family, address)
     except (OSError, UnicodeError) as error:
         raise BadInput(
             f"Can't listen on {host}, port {port} ({error}). Choose another --host or --port.", field="port"
@@ -41,11 +43,11 @@ def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
 
 
 def web_server(app: ASGIApp) -> uvicorn.Server:
-    """With no access log, since a link may hold a secret."""
+    """Make a server for the app, to be run on an open socket. It keeps no access log, as a link may hold a secret."""
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1))
 
 
-def _open(family: socket.AddressFamily, address: Any) -> socket.socket:
+def _open_listener(family: socket.AddressFamily, address: Any) -> socket.socket:
     listener = socket.create_server(address, family=family)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms for an ACK
     return listener

@@ -1,1 +1,1 @@
-"""`craftline serve`: the label server."""
+"""`craftline serve` runs one labeller behind HTTP, so that many clients can share its model."""

@@ -1,4 +1,4 @@
-"""A server's address, published in the home for `craftline evaluate --server`."""
+"""A label server publishes its address in the home, where `craftline evaluate --server` finds it."""
 
 import os
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from resources.runtime.addresses import bypass_proxy
 
 @contextmanager
 def published(home: Home, experiment: str, url: str, token: str | None) -> Iterator[None]:
+    """Keep the server's address and token in the home, under the experiment's name, until the block ends."""
     record = home.server(experiment)
     address = {"url": url, "token": token, "job": os.environ.get("SLURM_JOB_ID")}
     write_record(record.path, address, is_secret=True)
@@ -26,18 +27,21 @@ def published(home: Home, experiment: str, url: str, token: str | None) -> Itera
 
 @contextmanager
 def using_server(home: Home, experiment: str) -> Iterator[str]:
-    """Yields its address. Meanwhile, clients in this process send its token."""
-    names = sorted(path.stem for path in list_folder(home.server("any").path.parent, "*.json"))
-    if experiment not in names or "url" not in (address := home.server(experiment).read()):
-        there = f"Choose {' or '.join(names)}, or start it" if names else "Start it"
+    """Yield the URL of the experiment's server. Until the block ends, clients in this process send its token."""
+    servers_folder = home.server("any").path.parent
+    names = sorted(path.stem for path in list_folder(servers_folder, "*.json"))
+    address = home.server(experiment).read() if experiment in names else {}
+    if "url" not in address:
+        advice = f"Choose {' or '.join(names)}, or start it" if names else "Start it"
         raise BadInput(
-            f"--server: no server of {experiment} is ready in {home.root}. {there} with `craftline serve`.",
+            f"--server: no server of {experiment} is ready in {home.root}. {advice} with `craftline serve`.",
             field="server",
         )
+
     bypass_proxy(urlsplit(address["url"]).hostname)  # it shares the home, so it is within the site
-    before = os.environ.get(TOKEN_VARIABLE, "")
-    os.environ[TOKEN_VARIABLE] = address["token"] or before
+    previous_token = os.environ.get(TOKEN_VARIABLE, "")
+    os.environ[TOKEN_VARIABLE] = address["token"] or previous_token
     try:
         yield address["url"]
     finally:
-        os.environ[TOKEN_VARIABLE] = before
+        os.environ[TOKEN_VARIABLE] = previous_token
