@@ -1,4 +1,4 @@
-"""Craftline's Python API."""
+"""Craftline's Python API is the names in `__all__`. Each is imported on first use, so that commands start quickly."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -27,19 +27,24 @@ __all__ = [
     "status",
 ]
 
-_MODULES = {
-    **dict.fromkeys(("BadInput", "CraftlineError", "Damage"), "resources.errors"),
-    **dict.fromkeys(("RunFailed", "materialize", "status"), "pipeline.commands.run"),
+_MODULE_BY_NAME = {
+    "BadInput": "resources.errors",
+    "CraftlineError": "resources.errors",
+    "Damage": "resources.errors",
+    "RunFailed": "pipeline.commands.run",
     "load_experiment": "pipeline.experiments",
-    **dict.fromkeys(("load_labeller", "load_policy"), "pipeline.policies"),
+    "load_labeller": "pipeline.policies",
+    "load_policy": "pipeline.policies",
+    "materialize": "pipeline.commands.run",
+    "open_trajectories": "resources.store.trajectories",
     "results": "pipeline.commands.results",
     "run_until_decided": "pipeline.commands.deciding",
-    "open_trajectories": "resources.store.trajectories",
+    "status": "pipeline.commands.run",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that the command line starts quickly."""
-    if name not in _MODULES:
+    """Import one of the API's names from the module that defines it."""
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    return getattr(importlib.import_module(_MODULE_BY_NAME[name]), name)

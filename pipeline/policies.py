@@ -1,4 +1,4 @@
-"""Loading any study's checkpoint, and its labeller."""
+"""Any study's checkpoint can be loaded as a policy, and so can the labeller that it was trained with."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 
 def load_policy(path: Path | str, *, device: str = "auto") -> Policy:
     """Load the checkpoint at `path`: a `skill`, a `skill_control`, a `random_skill`, or any `*_policy`."""
-    return loader_of(Artifact.open(path, *POLICY_LOADERS), POLICY_LOADERS).policy(device)
+    checkpoint = Artifact.open(path, *POLICY_LOADERS)
+    return loader_of(checkpoint, POLICY_LOADERS).policy(device)
 
 
 def load_labeller(path: Path | str, *, device: str = "auto", server_url: str | None = None) -> "TrainedLabeller":
     """Load the labeller that the checkpoint at `path` was trained with. One behind a server needs its address."""
-    from ops.policies.trained_labeller import TrainedLabeller  # with JAX, which a torch policy does without
+    from ops.policies.trained_labeller import TrainedLabeller  # it imports JAX, which a torch policy does without
 
-    execution = assemble(read_overrides({"execution": {"device": device, "server_url": server_url}})).execution
+    # The arguments go through the experiment's schema, so that they are checked as the same settings in a file are.
+    assignments = read_overrides({"execution": {"device": device, "server_url": server_url}})
+    execution = assemble(assignments).execution
     return TrainedLabeller.of(Artifact.open(path, *POLICY_LOADERS), execution)

@@ -1,4 +1,7 @@
-"""The `craftline` command. Exit status: 0 done, 1 work failed or damage found, 2 bad input, 130 interrupted."""
+"""The `craftline` command gathers the commands of this package's modules, and turns errors into an exit status.
+
+The status is 0 when it is done, 1 if work failed or damage was found, 2 for bad input, and 130 if it was interrupted.
+"""
 
 import logging
 import os
@@ -14,31 +17,42 @@ from pipeline.cli.output import Output
 from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
 from resources.runtime.processes import spare_the_collector
 
-INTERRUPTED = 130
-_MODULES = (experiments, cluster, data, artifacts, playing, publishing)
+_INTERRUPTED_STATUS = 130
+_USAGE_FLAGS = ("-h", "--help", "--version")
+_CRAFTLINE_PACKAGES = ("pipeline", "assets", "ops", "resources")
+
+
+def _all_commands() -> list[click.Command]:
+    commands = []
+    for module in (experiments, cluster, data, artifacts, playing, publishing):
+        commands += [value for value in vars(module).values() if isinstance(value, click.Command)]
+    return commands
 
 
 @click.group(
-    commands=[own for module in _MODULES for own in vars(module).values() if isinstance(own, click.Command)],
+    help="Does a language model make this RL agent better? Start with: craftline run demo",
+    commands=_all_commands(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="craftline")
 def craftline() -> None:
-    """Does a language model make this RL agent better? Start with: craftline run demo"""
+    """Hold every command, as click's top-level group."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Without `arguments`, this process is the command."""
     is_whole_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    is_about_usage = not arguments or {"-h", "--help", "--version"} & set(arguments)
-    stream = _reserve_stdout() if is_whole_process and not is_about_usage else sys.stdout
-    output = Output(stream, as_json="--json" in arguments)
-    logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_warnings_to_stderr()])
+    asks_for_usage = not arguments or any(flag in arguments for flag in _USAGE_FLAGS)
+
+    result_stream = _reserve_stdout() if is_whole_process and not asks_for_usage else sys.stdout
+    output = Output(result_stream, as_json="--json" in arguments)
+    logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_craftline_log_handler()])
     spare_the_collector()
+
     try:
         # Libraries and users' modules print, and stdout is for the result alone.
-        with redirect_stdout(sys.stdout if is_about_usage else sys.stderr):
+        with redirect_stdout(sys.stdout if asks_for_usage else sys.stderr):
             return craftline.main(arguments, "craftline", standalone_mode=False, obj=output) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -48,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return output.failure(BadInput(f"{error.format_message()} See `{command} --help`."))
     except click.Abort:
         output.failure(CraftlineError("Interrupted. Run the same command to carry on."))
-        return INTERRUPTED
+        return _INTERRUPTED_STATUS
     except CraftlineError as error:
         return output.failure(error)
     except Exception as error:
@@ -64,12 +78,13 @@ def _reserve_stdout() -> TextIO:
 
     This is never undone, since C's buffers are written out as late as the process's exit.
     """
-    reserved = os.dup(sys.stdout.fileno())
+    reserved_descriptor = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    return open(reserved, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors, closefd=False)
+    return open(reserved_descriptor, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors, closefd=False)
 
 
-def _warnings_to_stderr() -> logging.Handler:
+def _craftline_log_handler() -> logging.Handler:
+    """Return a handler that prints Craftline's own log records to stderr, and drops those of libraries."""
     handler = logging.StreamHandler()
-    handler.addFilter(lambda record: record.name.partition(".")[0] in ("pipeline", "assets", "ops", "resources"))
+    handler.addFilter(lambda record: record.name.partition(".")[0] in _CRAFTLINE_PACKAGES)
     return handler

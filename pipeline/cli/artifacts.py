@@ -1,7 +1,12 @@
-"""Commands that take a file, an artifact or the whole store."""
+"""The commands `lineage`, `verify`, `describe`, `evaluate` and `reindex` take a file, an artifact or the whole store.
 
+A command imports what is slow to load only when it runs, so that the others start quickly.
+"""
+
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,11 +14,17 @@ from ops.display.text import number, span, spread, table
 from ops.policies.arms import player_of
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from resources.errors import CraftlineError
+from pipeline.cli.output import Output
+from resources.errors import CraftlineError, Damage
 from resources.home.garbage import IRREPLACEABLE
 from resources.store.artifact import Artifact
-from resources.store.lineage import lineage
-from resources.store.store import verify
+from resources.store.lineage import Ancestor, lineage
+from resources.store.store import ArtifactStore, verify
+
+if TYPE_CHECKING:
+    from ops.evaluation.comparison import Returns
+
+_SHORT_DIGEST_LENGTH = 12
 
 
 @command("lineage", takes_set=False)
@@ -22,48 +33,69 @@ def show_lineage(call: Call, path: Path) -> None:
     """List the artifact at PATH and everything that it was made from."""
     artifact = Artifact.open(path)
     ancestors = lineage(call.home_around(artifact).store, [artifact], with_starts=True)
-    artifacts = [
-        {
-            **ref.model_dump(),
-            "path": found.path if found else None,
-            "inputs": [source.fingerprint for source in found.manifest.inputs] if found else [],
-            "files": _source_files(found) if found else [],
-        }
-        for ref, found in ancestors
-    ]
-    rows = [
-        (ref.name, ref.digest[:12], str(found.path) if found else "no longer in the store") for ref, found in ancestors
-    ]
-    files = (file for _, found in ancestors if found for file in _source_files(found))
-    rows += dict.fromkeys(("imported file", file["sha256"][:12], file["path"]) for file in files)
-    call.output.result({"artifacts": artifacts}, table(("artifact", "digest", "path"), rows))
+    document = {"artifacts": [_ancestor_json(ancestor) for ancestor in ancestors]}
+    call.output.result(document, _lineage_table(ancestors))
+
+
+def _ancestor_json(ancestor: Ancestor) -> dict[str, Any]:
+    ref, artifact = ancestor
+    if artifact is None:
+        return {**ref.model_dump(), "path": None, "inputs": [], "files": []}
+    inputs = [input_ref.fingerprint for input_ref in artifact.manifest.inputs]
+    return {**ref.model_dump(), "path": artifact.path, "inputs": inputs, "files": _imported_files(artifact)}
+
+
+def _lineage_table(ancestors: Sequence[Ancestor]) -> str:
+    """Return a table with a row for each artifact, and then one for each file that any was imported from."""
+    artifact_rows = []
+    file_rows = []
+    for ref, artifact in ancestors:
+        location = str(artifact.path) if artifact else "no longer in the store"
+        artifact_rows.append((ref.name, ref.digest[:_SHORT_DIGEST_LENGTH], location))
+        if artifact:
+            for file in _imported_files(artifact):
+                file_rows.append(("imported file", file["sha256"][:_SHORT_DIGEST_LENGTH], file["path"]))
+
+    distinct_file_rows = dict.fromkeys(file_rows)  # neighbouring shards may have read the same file
+    return table(("artifact", "digest", "path"), [*artifact_rows, *distinct_file_rows])
+
+
+def _imported_files(artifact: Artifact) -> list[dict[str, str]]:
+    """Return the digest of each file that an import read, and where it was then. Other artifacts have none."""
+    digests = [file["sha256"] for file in artifact.manifest.settings.get("files", ())]
+    return [{"path": artifact.manifest.locations[digest], "sha256": digest} for digest in digests]
 
 
 @command("verify", takes_set=False)
 @click.option("--repair", is_flag=True, help="Set damaged artifacts aside, for `run` to rebuild.")
 def verify_store(call: Call, repair: bool) -> int:
     """Check every file in the store against its checksum."""
-    place = call.home
-    place.require_present()
-    found = verify(place.store, repair=repair)
-    damaged = [{"path": damage.file, "problem": damage.problem} for damage in found.damaged]
-    document = {"checked": found.checked, "damaged": damaged, "set_aside": found.set_aside}
-    if not damaged:
-        call.output.result(document, f"Checked {found.checked} artifacts. Nothing is damaged.")
+    home = call.home
+    home.require_present()
+    result = verify(home.store, repair=repair)
+    document = {
+        "checked": result.checked,
+        "damaged": [{"path": damage.file, "problem": damage.problem} for damage in result.damaged],
+        "set_aside": result.set_aside,
+    }
+    if not result.damaged:
+        call.output.result(document, f"Checked {result.checked} artifacts. Nothing is damaged.")
         return 0
-    advice = (
-        f"Set {len(found.set_aside)} of {found.checked} artifacts aside. `craftline run` rebuilds them."
-        if repair
-        else "Run `craftline verify --repair`, then `craftline run` to rebuild."
-    )
-    if any(
-        Path(str(damage.file)).is_relative_to(place.store.path(asset, ""))
-        for damage in found.damaged
-        for asset in IRREPLACEABLE
-    ):
+
+    if repair:
+        advice = f"Set {len(result.set_aside)} of {result.checked} artifacts aside. `craftline run` rebuilds them."
+    else:
+        advice = "Run `craftline verify --repair`, then `craftline run` to rebuild."
+    if any(_is_in_imported_data(damage, home.store) for damage in result.damaged):
         advice += " Imported and recorded data can't be rebuilt: it is kept in set-aside. Import its files again."
-    lines = ["The store is damaged.", *(f"{damage.file} {damage.problem}." for damage in found.damaged), advice]
-    return call.output.failure(CraftlineError("\n".join(lines), file=found.damaged[0].file), document)
+
+    lines = ["The store is damaged.", *(f"{damage.file} {damage.problem}." for damage in result.damaged), advice]
+    return call.output.failure(CraftlineError("\n".join(lines), file=result.damaged[0].file), document)
+
+
+def _is_in_imported_data(damage: Damage, store: ArtifactStore) -> bool:
+    asset_folders = [store.path(asset, "") for asset in IRREPLACEABLE]
+    return any(Path(str(damage.file)).is_relative_to(folder) for folder in asset_folders)
 
 
 @command(takes_home=False, takes_set=False)
@@ -73,7 +105,7 @@ def describe(call: Call, file: Path) -> None:
     from pipeline.commands.describe import describe_file
 
     scenes = describe_file(file)
-    call.output.result(scenes, "\n\n".join(scene["text"] for scene in scenes))
+    call.output.result([scene.as_json() for scene in scenes], "\n\n".join(scene.text for scene in scenes))
 
 
 @command()
@@ -86,23 +118,34 @@ def evaluate(
     call: Call, path: Path, episodes: str | None, source: str | None, server_url: str | None, server: str | None
 ) -> None:
     """Evaluate the checkpoint at PATH, of any study."""
-    from ops.evaluation.comparison import Returns, difference_of, mean_of
-    from ops.evaluation.results import Results, condition_of
     from pipeline.commands.evaluate import evaluate_checkpoint
     from pipeline.web.label_server.addresses import using_server
 
-    overrides = [*call.overrides, *[f"evaluation.episodes={episodes}"] * (episodes is not None)]
-    place = call.home_around(Artifact.open(path))
+    overrides = list(call.overrides)
+    if episodes is not None:
+        overrides.append(f"evaluation.episodes={episodes}")
+    home = call.home_around(Artifact.open(path))
     if server and server_url:
         raise click.UsageError("Give --server or --server-url, not both.")
-    with using_server(place, server) if server else nullcontext(server_url) as url:
-        evaluation, *changed = evaluate_checkpoint(path, place, overrides, source, url)
+
+    label_server = using_server(home, server) if server else nullcontext(server_url)
+    with label_server as url:
+        evaluation, *under_conditions = evaluate_checkpoint(path, home, overrides, source, url)
+    _show_evaluation(call.output, evaluation, under_conditions)
+
+
+def _show_evaluation(output: Output, evaluation: Artifact, under_conditions: Sequence[Artifact]) -> None:
+    """Print an evaluation's measures, and how the same player's return changes under each condition."""
+    from ops.evaluation.comparison import Returns, mean_of
+    from ops.evaluation.results import Results
+
     results = Results.read(evaluation)
     measures = results.measures()
+    achievement_rates = results.achievement_rates
     player = player_of(evaluation.manifest.partition)
-    unchanged = Returns.of(player, {0: results}, is_one_policy=True)
-    interval = mean_of(unchanged).interval
-    rates = results.achievement_rates
+    returns = Returns.of(player, {0: results}, is_one_policy=True)
+    interval = mean_of(returns).interval
+
     rows = [
         ("mean return", number(measures["mean"])),
         ("95% interval, over worlds", span(interval)),
@@ -111,26 +154,30 @@ def evaluate(
         ("score", number(measures["score"])),
         ("mean length", number(measures["mean_length"], ".0f")),
         ("cut episodes", str(measures["cut_episodes"])),
-        *((name, f"{rate:.0%}") for name, rate in rates.items() if rate),
     ]
-    document = {"path": evaluation.path, **measures, "interval": interval, "achievements": rates}
-    parts = [table(("episodes", str(measures["episodes"])), rows)]
-    if changed:
-        conditions = {}
-        for artifact in changed:
-            under = Returns.of(player, {0: Results.read(artifact)}, is_one_policy=True)
-            change = difference_of(under, unchanged).as_json()
-            conditions[condition_of(artifact)] = {"path": artifact.path, **mean_of(under).as_json(), "change": change}
+    rows += [(name, f"{rate:.0%}") for name, rate in achievement_rates.items() if rate]
+    text = table(("episodes", str(measures["episodes"])), rows) + "\n"
+    document = {"path": evaluation.path, **measures, "interval": interval, "achievements": achievement_rates}
+
+    if under_conditions:
+        conditions = _conditions_json(player, returns, under_conditions)
         document["conditions"] = conditions
-        compared = [(name, spread(row), spread(row["change"])) for name, row in conditions.items()]
-        parts.append(f"\n{table(('condition', 'mean return', 'change'), compared)}\n")
-    call.output.result(document, "\n".join([*parts, f"Evaluation: {evaluation.path}"]))
+        condition_rows = [(name, spread(entry), spread(entry["change"])) for name, entry in conditions.items()]
+        text += "\n" + table(("condition", "mean return", "change"), condition_rows) + "\n\n"
+    output.result(document, f"{text}Evaluation: {evaluation.path}")
 
 
-def _source_files(artifact: Artifact) -> list[dict[str, str]]:
-    """For an import, where each file was when it was read."""
-    digests = [file["sha256"] for file in artifact.manifest.settings.get("files", ())]
-    return [{"path": artifact.manifest.locations[digest], "sha256": digest} for digest in digests]
+def _conditions_json(player: str, usual_returns: "Returns", evaluations: Sequence[Artifact]) -> dict[str, Any]:
+    """Return, by the name of each evaluation's condition, its mean return and the change from the usual one."""
+    from ops.evaluation.comparison import Returns, difference_of, mean_of
+    from ops.evaluation.results import Results, condition_of
+
+    conditions = {}
+    for evaluation in evaluations:
+        returns = Returns.of(player, {0: Results.read(evaluation)}, is_one_policy=True)
+        change = difference_of(returns, usual_returns).as_json()
+        conditions[condition_of(evaluation)] = {"path": evaluation.path, **mean_of(returns).as_json(), "change": change}
+    return conditions
 
 
 @command(takes_set=False)
@@ -139,7 +186,6 @@ def reindex(call: Call, fresh: bool) -> None:
     """Rebuild Dagster's and MLflow's views from the store alone."""
     from pipeline.commands.reindex import rebuild_views
 
-    done = rebuild_views(call.home, fresh=fresh)
-    call.output.result(
-        done._asdict(), f"MLflow has {done.checkpoints} checkpoints, and Dagster {done.materialisations} artifacts."
-    )
+    counts = rebuild_views(call.home, fresh=fresh)
+    text = f"MLflow has {counts.checkpoints} checkpoints, and Dagster {counts.materialisations} artifacts."
+    call.output.result(counts._asdict(), text)

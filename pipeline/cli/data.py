@@ -1,8 +1,12 @@
-"""Commands that bring data in, take it out, show it and free it."""
+"""The commands `import`, `remove-import`, `export`, `inspect`, `compare` and `gc` move, show and free data.
+
+A command imports what is slow to load only when it runs, so that the others start quickly.
+"""
 
 import re
+from collections.abc import Set
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, get_args
 
 import click
 
@@ -10,9 +14,15 @@ from ops.display.text import table
 from ops.policies.settings import Layout
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from pipeline.cli.output import comparison_table
+from pipeline.cli.output import Output, comparison_table
 from pipeline.experiments import load_experiment
 from resources.files import user_path
+from resources.home.layout import Home
+from resources.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    from pipeline.commands.gc import GarbageReport
+    from pipeline.commands.importing import ImportResult
 
 
 @command("import", takes_set=False)
@@ -37,88 +47,125 @@ def import_(
     call: Call,
     patterns: tuple[str, ...],
     name: str | None,
+    num_envs: int | None,
+    skip_bad: bool,
     no_hidden_states: bool,
     no_replay: bool,
+    shard_steps: int,
     stats: Path | None,
     layout: Layout | None,
-    **reading: Any,
 ) -> None:
     """Take in Minari datasets or NPZ files, by path or glob, one Orbax or .pth checkpoint, or a bundle."""
     from ops.data.imports.finding import find_files, kind_of
-    from pipeline.commands import importing
+    from pipeline.commands.importing import import_checkpoint, import_minari, import_npz
     from resources.store.bundle_file import is_bundle
 
     if name is not None:
         options.require_safe_name(name)
-    paths, place = find_files(patterns), call.home
-    if any(map(is_bundle, paths)):
-        _import_bundle(call, paths, name)
+    paths = find_files(patterns)
+    home = call.home
+
+    if any(is_bundle(path) for path in paths):
+        _import_bundle(call.output, paths, home, name)
         return
     if name is None:
         raise click.UsageError("Missing option '--name'.")
-    if "checkpoint" in (kinds := set(map(kind_of, paths))):
+
+    kinds = {kind_of(path) for path in paths}
+    if "checkpoint" in kinds:
         if len(paths) > 1:
             raise click.UsageError(
                 f"Import a checkpoint by itself, with its statistics in --stats. These are {len(paths)} things."
             )
-        policy = importing.import_checkpoint(paths[0], name, place, stats, layout)
-        about = policy.manifest.summary
-        text = f"{name} is a {about['layout']} network for {about['environment'] or 'an unknown game'}: {policy.path}"
-        if about["environment"] and not about["label_width"]:
-            text += f"\nCollect from it with --set ppo.checkpoint={name} --set env.name={about['environment']}"
-        call.output.result({"name": name, "paths": [policy.path], "steps": 0, "episodes": 0, **about}, text)
+        _show_imported_checkpoint(call.output, name, import_checkpoint(paths[0], name, home, stats, layout))
         return
-    if stats or layout:
+
+    _require_dataset_options(kinds, has_checkpoint_options=bool(stats or layout), no_replay=no_replay)
+    if kinds == {"minari"}:
+        result = import_minari(paths, name, home, shard_steps, replays=not no_replay)
+    else:
+        result = import_npz(
+            paths,
+            name,
+            home,
+            num_envs=num_envs,
+            shard_steps=shard_steps,
+            with_labels=not no_hidden_states,
+            skip_bad=skip_bad,
+        )
+    _show_imported_dataset(call.output, name, result)
+
+
+def _require_dataset_options(kinds: Set[str], *, has_checkpoint_options: bool, no_replay: bool) -> None:
+    """Refuse datasets of several kinds at once, and options that are for another kind."""
+    if has_checkpoint_options:
         raise click.UsageError("--stats and --layout are for a .pth checkpoint.")
     if len(kinds) > 1:
         raise click.UsageError("Import Minari datasets and NPZ files one kind at a time.")
     if no_replay and kinds != {"minari"}:
         raise click.UsageError("--no-replay is for Minari datasets.")
-    if kinds == {"minari"}:
-        shards, added, skipped = importing.import_minari(
-            paths, name, place, reading["shard_steps"], replays=not no_replay
-        )
-    else:
-        shards, added, skipped = importing.import_trajectories(
-            paths, name, place, with_labels=not no_hidden_states, **reading
-        )
-    counts = ("steps", "episodes", "cut_episodes", "missing_labels")
-    totals = {key: sum(int(shard.manifest.summary.get(key) or 0) for shard in shards) for key in counts}
-    lines = [
-        name + " has {steps:,} steps in {episodes:,} episodes, of which {cut_episodes:,} are cut.".format(**totals),
-        f"Shards: {len(shards)}, with {added} new. Files left out: {len(skipped)}.",
-        f"{totals['missing_labels']:,} steps have no hidden state, and are masked." if totals["missing_labels"] else "",
-        f"Use it with --set dataset.imported={name} {_naming_the_game(shards[0].manifest.settings)}",
-    ]
-    left_out = [{"path": error.file, "problem": error.problem} for error in skipped]
-    document = {
-        "name": name,
-        "paths": [shard.path for shard in shards],
-        **totals,
-        "new_shards": added,
-        "skipped": left_out,
-    }
-    call.output.result(document, "\n".join(filter(None, lines)))
 
 
-def _import_bundle(call: Call, paths: list[Path], name: str | None) -> None:
+def _import_bundle(output: Output, paths: list[Path], home: Home, name: str | None) -> None:
     from pipeline.commands.bundles.unpacking import import_bundle
 
     if len(paths) > 1:
         raise click.UsageError(f"Import a bundle by itself. These are {len(paths)} things.")
-    found = import_bundle(paths[0], call.home, name)
+    bundle = import_bundle(paths[0], home, name)
+
+    lines = [f"Took in {bundle.artifacts} artifacts, with {bundle.added} new. Its experiment is {bundle.experiment}"]
+    lines += [f"Report: {report}" for report in bundle.reports]
+    if bundle.code:
+        lines.append(f"Its code has not been run. Read it before you use it: {', '.join(map(str, bundle.code))}")
+    output.result(bundle._asdict(), "\n".join(lines))
+
+
+def _show_imported_checkpoint(output: Output, name: str, policy: Artifact) -> None:
+    summary = policy.manifest.summary
+    environment = summary["environment"]
+    text = f"{name} is a {summary['layout']} network for {environment or 'an unknown game'}: {policy.path}"
+    if environment and not summary["label_width"]:
+        text += f"\nCollect from it with --set ppo.checkpoint={name} --set env.name={environment}"
+    output.result({"name": name, "paths": [policy.path], "steps": 0, "episodes": 0, **summary}, text)
+
+
+def _show_imported_dataset(output: Output, name: str, result: "ImportResult") -> None:
+    totals = {}
+    for key in ("steps", "episodes", "cut_episodes", "missing_labels"):
+        totals[key] = sum(int(shard.manifest.summary.get(key) or 0) for shard in result.shards)
+
     lines = [
-        f"Took in {found.artifacts} artifacts, with {found.added} new. Its experiment is {found.experiment}",
-        *(f"Report: {report}" for report in found.reports),
-        f"Its code has not been run. Read it before you use it: {', '.join(map(str, found.code))}" * bool(found.code),
+        f"{name} has {totals['steps']:,} steps in {totals['episodes']:,} episodes, "
+        f"of which {totals['cut_episodes']:,} are cut.",
+        f"Shards: {len(result.shards)}, with {result.added} new. Files left out: {len(result.skipped)}.",
     ]
-    call.output.result(found._asdict(), "\n".join(filter(None, lines)))
+    if totals["missing_labels"]:
+        lines.append(f"{totals['missing_labels']:,} steps have no hidden state, and are masked.")
+    lines.append(f"Use it with --set dataset.imported={name} {_env_options_for(result.shards[0])}")
+
+    document = {
+        "name": name,
+        "paths": [shard.path for shard in result.shards],
+        **totals,
+        "new_shards": result.added,
+        "skipped": [{"path": error.file, "problem": error.problem} for error in result.skipped],
+    }
+    output.result(document, "\n".join(lines))
 
 
-def _naming_the_game(recipe: dict[str, Any]) -> str:
-    game, limit = recipe["environment"], recipe.get("other_game", {}).get("time_limit")
-    named = f"--set env.name={'GAME' if ' ' in game else game}" + (f" --set env.time_limit={limit}" if limit else "")
-    return named + f", where GAME is the id or the factory of {game}." * (" " in game)
+def _env_options_for(shard: Artifact) -> str:
+    """Return the `--set` options that give an experiment the game of an imported shard."""
+    recipe = shard.manifest.settings
+    game = recipe["environment"]
+    time_limit = recipe.get("other_game", {}).get("time_limit")
+    has_id = " " not in game  # otherwise it is a description, such as `CartPole-v1 with TimeAwareObservation`
+
+    text = f"--set env.name={game if has_id else 'GAME'}"
+    if time_limit:
+        text += f" --set env.time_limit={time_limit}"
+    if not has_id:
+        text += f", where GAME is the id or the factory of {game}."
+    return text
 
 
 @command(takes_set=False)
@@ -140,7 +187,7 @@ def remove_import(call: Call, name: str) -> None:
 )
 def export(call: Call, sources: tuple[str, ...], form: str, folder: Path) -> None:
     """Write a dataset for other tools. SOURCE is an experiment, an import's name or a shard's folder."""
-    from pipeline.commands.export import export_shards, minari_place
+    from pipeline.commands.export import export_shards, minari_location
     from pipeline.commands.shards import find_shards
 
     views = find_shards(sources, call.home, call.overrides)
@@ -148,12 +195,14 @@ def export(call: Call, sources: tuple[str, ...], form: str, folder: Path) -> Non
     if form == "minari" and not re.fullmatch(r"[\w-]+-v[0-9]+", folder.name):
         folder /= "craftline-v0"  # Minari finds a dataset by such a name
     export_shards(views, form, folder)
+
     steps = sum(view.shard.steps for view in views)
     episodes = sum(len(view.shard) for view in views)
-    root, dataset = minari_place(folder)
-    hint = f"\nWith MINARI_DATASETS_PATH={root}: minari.load_dataset({dataset!r})" * (form == "minari")
-    document = {"format": form, "path": folder, "steps": steps, "episodes": episodes}
-    call.output.result(document, f"Wrote {steps:,} steps in {episodes:,} episodes to {folder}{hint}")
+    text = f"Wrote {steps:,} steps in {episodes:,} episodes to {folder}"
+    if form == "minari":
+        root, dataset_id = minari_location(folder)
+        text += f"\nWith MINARI_DATASETS_PATH={root}: minari.load_dataset({dataset_id!r})"
+    call.output.result({"format": form, "path": folder, "steps": steps, "episodes": episodes}, text)
 
 
 @command()
@@ -172,8 +221,9 @@ def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_step
     numbers = choose_episodes(views, episodes)
     summary = summarise_dataset(views)
     page = call.write_page(viewer_page(views, summary, numbers, max_steps), page, "episodes", *sources)
-    first, *rows = summary_rows(summary)
-    call.output.result(summary | {"page": page}, f"{table(first, rows)}\n\nViewer: {page}")
+
+    header, *rows = summary_rows(summary)
+    call.output.result({**summary, "page": page}, f"{table(header, rows)}\n\nViewer: {page}")
 
 
 @command()
@@ -185,9 +235,9 @@ def compare(call: Call, sources: tuple[str, ...], settings_from: str | None, pag
     from ops.report.comparison_page import comparison_page
     from pipeline.commands.compare import comparison_of
 
-    found = comparison_of(sources, call.home, call.overrides, settings_from)
-    page = call.write_page(comparison_page(found), page, "comparison", *sources)
-    call.output.result(found | {"page": page}, f"{comparison_table(found)}\n\nPage: {page}")
+    comparison = comparison_of(sources, call.home, call.overrides, settings_from)
+    page = call.write_page(comparison_page(comparison), page, "comparison", *sources)
+    call.output.result({**comparison, "page": page}, f"{comparison_table(comparison)}\n\nPage: {page}")
 
 
 @command(takes_set=False)
@@ -204,22 +254,42 @@ def gc(call: Call, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...],
     """
     from pipeline.commands.gc import collect
 
-    found = collect(call.home, list(map(load_experiment, keep)), forget=forget, unregister=unregister, delete=delete)
-    total = sum(item.bytes for item in found.garbage)
-    rows = [
-        (item.kind, f"{item.bytes / 1e6:,.2f}", str(item.path), ", ".join(found.owners[item.path]) or "no experiment")
-        for item in found.garbage
-    ]
-    outcome = "Freed {:,.1f} MB, in {} folders." if delete else "--delete would free {:,.1f} MB, in {} folders."
-    lines = [
-        table(("what", "MB", "path", "planned by"), rows) + "\n" if rows else "",
-        f"Keeping what these last planned: {', '.join(found.kept_experiments) or 'no experiment'}.",
-        outcome.format(total / 1e6, len(rows)) if rows else "There is nothing to free.",
-        f"Models to unregister: {', '.join(found.unregistered)}." if found.unregistered else "",
-        f"Registered models alone hold {found.held_by_models / 1e6:,.1f} MB. See --unregister."
-        * bool(found.held_by_models),
-    ]
-    listed = [item._asdict() | {"owners": found.owners[item.path]} for item in found.garbage]
-    document = {key: value for key, value in vars(found).items() if key != "owners"}
-    document |= {"garbage": listed, "bytes": total, "deleted": delete}
-    call.output.result(document, "\n".join(filter(None, lines)))
+    home = call.home
+    kept_experiments = [load_experiment(source) for source in keep]
+    report = collect(home, kept_experiments, forget=forget, unregister=unregister, delete=delete)
+
+    document = {
+        "garbage": [{**item._asdict(), "owners": report.planned_by[item.path]} for item in report.garbage],
+        "kept_experiments": report.kept_experiments,
+        "unregistered": report.unregistered,
+        "held_by_models": report.held_by_models,
+        "bytes": report.total_bytes,
+        "deleted": delete,
+    }
+    call.output.result(document, _garbage_text(report, was_deleted=delete))
+
+
+def _garbage_text(report: "GarbageReport", *, was_deleted: bool) -> str:
+    rows = []
+    for item in report.garbage:
+        planned_by = ", ".join(report.planned_by[item.path]) or "no experiment"
+        rows.append((item.kind, f"{item.bytes / 1e6:,.2f}", str(item.path), planned_by))
+
+    lines = []
+    if rows:
+        lines.append(table(("what", "MB", "path", "planned by"), rows) + "\n")
+    lines.append(f"Keeping what these last planned: {', '.join(report.kept_experiments) or 'no experiment'}.")
+
+    amount = f"{report.total_bytes / 1e6:,.1f} MB, in {len(rows)} folders"
+    if not rows:
+        lines.append("There is nothing to free.")
+    elif was_deleted:
+        lines.append(f"Freed {amount}.")
+    else:
+        lines.append(f"--delete would free {amount}.")
+
+    if report.unregistered:
+        lines.append(f"Models to unregister: {', '.join(report.unregistered)}.")
+    if report.held_by_models:
+        lines.append(f"Registered models alone hold {report.held_by_models / 1e6:,.1f} MB. See --unregister.")
+    return "\n".join(lines)

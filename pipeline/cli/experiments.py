@@ -1,4 +1,7 @@
-"""Commands that take an experiment."""
+"""The commands `run`, `status`, `config`, `init`, `ui` and `serve` each work on one experiment.
+
+A command imports what is slow to load only when it runs, so that the others start quickly.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,14 +9,17 @@ from pathlib import Path
 import click
 import yaml
 
+from assets.settings import Experiment
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
 from pipeline.cli.output import foresight, show_run, states_text
 from pipeline.commands.init import write_starter
 from pipeline.commands.run import dry_run, materialize, status
 from pipeline.commands.ui import serve_ui
+from resources.home.layout import Home
 
 _PORT = click.IntRange(1, 65_535)
+_DEFAULT_LABEL_SERVER_PORT = 5000
 
 
 @command()
@@ -21,7 +27,7 @@ _PORT = click.IntRange(1, 65_535)
 @click.option("--until", metavar="ASSET", help="Build only this asset and what it needs.")
 @click.option("--rebuild", multiple=True, metavar="ASSET", help="Set it aside and make it again, past the cache.")
 @options.workers
-@click.option("--dry-run", "is_dry", is_flag=True, help="Say what would be built, and build nothing.")
+@click.option("--dry-run", "is_dry_run", is_flag=True, help="Say what would be built, and build nothing.")
 @click.option("--until-decided", is_flag=True, help="Add seeds and worlds in stages, until the verdict is definite.")
 @click.option("--budget", metavar="TIME", help="With --until-decided, the most that its steps may take, as in 2h.")
 def run(
@@ -29,7 +35,7 @@ def run(
     source: str,
     until: str | None,
     rebuild: tuple[str, ...],
-    is_dry: bool,
+    is_dry_run: bool,
     until_decided: bool,
     budget: str | None,
 ) -> int:
@@ -38,15 +44,19 @@ def run(
         raise click.UsageError("--budget needs --until-decided.")
     if until_decided and (until or rebuild):
         raise click.UsageError("--until-decided goes to the report. Leave out --until and --rebuild.")
+
     experiment = call.experiment(source)
     if until_decided:
         from pipeline.commands.deciding import at_stage, first_stage_of, run_until_decided
 
-        if not is_dry:
+        if not is_dry_run:
             return show_run(call.output, lambda: run_until_decided(experiment, call.named_home, budget=budget))
         experiment = at_stage(experiment, first_stage_of(experiment))  # the later ones depend on its result
-    if is_dry:
-        call.output.result(*foresight(*dry_run(experiment, call.named_home, until=until, rebuild=rebuild)))
+
+    if is_dry_run:
+        result, needs = dry_run(experiment, call.named_home, until=until, rebuild=rebuild)
+        document, text = foresight(result, needs)
+        call.output.result(document, text)
         return 0
     return show_run(call.output, lambda: materialize(experiment, call.named_home, until=until, rebuild=rebuild))
 
@@ -110,18 +120,12 @@ def ui(call: Call, source: str, port: int, mlflow_port: int) -> None:
 def serve(call: Call, source: str, port: int | None, host: str | None, no_token: bool, slurm: bool) -> None:
     """Serve the experiment's labeller over HTTP."""
     experiment = call.experiment(source)
-    place = call.home
+    home = call.home
     experiment.require_main_study("Only the main study has a labeller to serve.")
     if slurm:
-        from pipeline.commands.launch import launch_server
-
         if no_token:
             raise click.UsageError("A job always has a token. Leave out --no-token.")
-        url, job = launch_server(experiment, place, host, port or 0)
-        usage = f"craftline evaluate PATH --server {experiment.name}"
-        call.output.result(
-            {"url": url, "job": job}, f"Job {job} serves at {url} until `scancel {job}`.\nUse it: {usage}"
-        )
+        _serve_from_slurm_job(call, experiment, home, host, port or 0)
         return
 
     from pipeline.web.label_server.server import serve_labeller
@@ -129,5 +133,17 @@ def serve(call: Call, source: str, port: int | None, host: str | None, no_token:
     def announce(url: str) -> None:
         call.output.result({"url": url}, f"Listening on {url}. Press Ctrl-C to stop.")
 
-    port = 5000 if port is None else port
-    serve_labeller(experiment, place, host or "127.0.0.1", port, announce, needs_token=not no_token)
+    if port is None:
+        port = _DEFAULT_LABEL_SERVER_PORT
+    serve_labeller(experiment, home, host or "127.0.0.1", port, announce, needs_token=not no_token)
+
+
+def _serve_from_slurm_job(call: Call, experiment: Experiment, home: Home, host: str | None, port: int) -> None:
+    from pipeline.commands.launch import launch_server
+
+    url, job_id = launch_server(experiment, home, host, port)
+    lines = [
+        f"Job {job_id} serves at {url} until `scancel {job_id}`.",
+        f"Use it: craftline evaluate PATH --server {experiment.name}",
+    ]
+    call.output.result({"url": url, "job": job_id}, "\n".join(lines))

@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""Every command is made by the `command` decorator here, and gets the options that they all share as a `Call`."""
 
 import functools
 from collections.abc import Callable
@@ -20,22 +20,28 @@ from resources.store.store import ArtifactStore
 
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
+
+# Each of these decorators adds an argument or an option that several commands take.
 experiment = click.argument("source", metavar="EXPERIMENT")
 sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 page = click.option("--output", "-o", "page", type=PATH, help="The page to write. Default: in the home's pages/.")
 workers = click.option("--workers", type=COUNT, metavar="N", help="Short for --set execution.workers=N.")
 
-_HOME = click.Option(
+_HOME_OPTION = click.Option(
     ["--home"], type=PATH, help="Folder of the store and history. Default: CRAFTLINE_HOME, else ./.craftline."
 )
-_SET = click.Option(["--set", "overrides"], multiple=True, metavar="KEY=VALUE", help="Override a setting. Repeatable.")
+_SET_OPTION = click.Option(
+    ["--set", "overrides"], multiple=True, metavar="KEY=VALUE", help="Override a setting. Repeatable."
+)
 # `main` reads this flag itself, since even a usage error must come out as JSON.
-_JSON = click.Option(["--json"], is_flag=True, expose_value=False, help="Print one JSON document on stdout.")
+_JSON_OPTION = click.Option(["--json"], is_flag=True, expose_value=False, help="Print one JSON document on stdout.")
+
+_MAX_PAGE_NAME_LENGTH = 60
 
 
 @dataclass(frozen=True)
 class Call:
-    """What every command is given first: where to print, and the options that commands share."""
+    """A call is every command's first argument. It says where to print, and holds `--home` and `--set`."""
 
     output: Output
     named_home: Path | None
@@ -43,19 +49,28 @@ class Call:
 
     @property
     def home(self) -> Home:
+        """The home is the one that `--home` names, or else the default."""
         return Home.at(self.named_home)
 
     def home_around(self, artifact: Artifact) -> Home:
-        """The home that was named, else the one that the artifact lies in, else the default."""
+        """Return the home that `--home` names, or else the one that the artifact lies in, or else the default."""
+        if self.named_home:
+            return self.home
         store = ArtifactStore.holding(artifact)
-        return Home.at(self.named_home or (store.root if store else None))
+        return Home.at(store.root) if store else self.home
 
-    def experiment(self, source: str, *more: str) -> Experiment:
-        return load_experiment(source, [*self.overrides, *more])
+    def experiment(self, source: str, *more_overrides: str) -> Experiment:
+        """Load a file or a preset, with the `--set` overrides and then any others."""
+        return load_experiment(source, [*self.overrides, *more_overrides])
 
-    def write_page(self, html: str, chosen: Path | None, kind: str, *subjects: str) -> Path:
-        name = "-".join([kind, *(Path(subject).stem for subject in subjects)])[:60]
-        path = user_path(chosen, field="output") if chosen else self.home.root / "pages" / f"{name}.html"
+    def write_page(self, html: str, chosen_path: Path | None, kind: str, *subjects: str) -> Path:
+        """Write a page where `--output` says, or else in the home under its kind and subjects. Return its path."""
+        if chosen_path:
+            path = user_path(chosen_path, field="output")
+        else:
+            name = "-".join([kind, *(Path(subject).stem for subject in subjects)])
+            path = self.home.root / "pages" / f"{name[:_MAX_PAGE_NAME_LENGTH]}.html"
+
         if path.suffix.lower() not in (".html", ".htm"):  # so that a slip can't overwrite data
             raise BadInput(f"--output {path} is not a page. End its name with .html.", file=path, field="output")
         write_atomically(path, html.encode())
@@ -65,21 +80,35 @@ class Call:
 def command(
     name: str | None = None, *, takes_home: bool = True, takes_set: bool = True
 ) -> Callable[..., click.Command]:
+    """Return a decorator that makes a function a click command, with `--json` and usually `--home` and `--set`.
+
+    The function is given a `Call` and then its own options, and may return an exit status. Its docstring is its
+    `--help`. If it has the option `--workers`, that reaches it as one of the call's overrides.
+    """
+
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @functools.wraps(function)
-        def run(home: Path | None = None, overrides: tuple[str, ...] = (), **own: Any) -> int | None:
-            if count := own.pop("workers", None):
-                overrides += (f"execution.workers={count}",)
-            return function(Call(click.get_current_context().obj, home, overrides), **own)
+        def run(
+            home: Path | None = None, overrides: tuple[str, ...] = (), workers: int | None = None, **arguments: Any
+        ) -> int | None:
+            if workers:
+                overrides += (f"execution.workers={workers}",)
+            output = click.get_current_context().obj
+            return function(Call(output, home, overrides), **arguments)
 
-        made = click.command(name)(run)
-        made.params += [*[_HOME] * takes_home, *[_SET] * takes_set, _JSON]
-        return made
+        click_command = click.command(name)(run)
+        if takes_home:
+            click_command.params.append(_HOME_OPTION)
+        if takes_set:
+            click_command.params.append(_SET_OPTION)
+        click_command.params.append(_JSON_OPTION)
+        return click_command
 
     return decorate
 
 
 def require_safe_name(name: str) -> None:
+    """Refuse a `--name` that can't name a file, a Dagster asset and an MLflow model."""
     try:
         safe_name(name)
     except ValueError as error:

@@ -1,4 +1,7 @@
-"""Commands for watching an agent play, for playing by hand, and for comparing clips."""
+"""The commands `play`, `record` and `prefer` show an agent playing, let a person play, and ask about clips.
+
+A command imports what is slow to load only when it runs, so that the others start quickly.
+"""
 
 from pathlib import Path
 
@@ -10,6 +13,10 @@ from resources.errors import BadInput
 from resources.files import user_path, write_atomically
 from resources.runtime.progress import say
 from resources.store.artifact import Artifact
+
+_port_option = click.option(
+    "--port", type=click.IntRange(0, 65_535), default=0, help="On loopback. Default: any free one."
+)
 
 
 @command()
@@ -23,20 +30,23 @@ def play(call: Call, path: Path, target: str, world: int, max_steps: int, source
     from ops.evaluation.settings import VIDEO
     from pipeline.commands.evaluate import film
 
-    file = user_path(target, field="output")
-    if file.suffix.lower() != ".gif" or file.is_dir():
-        raise BadInput(f"--output: {file} must name a .gif file.", file=file, field="output")
-    video = film(path, call.home_around(Artifact.open(path)), call.overrides, source, world, max_steps)
-    write_atomically(file, video.read_bytes(VIDEO))
-    played = video.manifest.summary
-    text = f"{played['player']} earned {played['return']:.1f} in {played['length']} steps ({played['end']}): {file}"
-    call.output.result({"path": file, "artifact": video.path, **played}, text)
+    gif_path = user_path(target, field="output")
+    if gif_path.suffix.lower() != ".gif" or gif_path.is_dir():
+        raise BadInput(f"--output: {gif_path} must name a .gif file.", file=gif_path, field="output")
+
+    home = call.home_around(Artifact.open(path))
+    video = film(path, home, call.overrides, source, world, max_steps)
+    write_atomically(gif_path, video.read_bytes(VIDEO))
+
+    summary = video.manifest.summary
+    outcome = f"{summary['player']} earned {summary['return']:.1f} in {summary['length']} steps ({summary['end']})"
+    call.output.result({"path": gif_path, "artifact": video.path, **summary}, f"{outcome}: {gif_path}")
 
 
 @command()
 @click.argument("source", metavar="[EXPERIMENT]", default="demo")
 @click.option("--name", default="recorded", show_default=True, help="For dataset.imported and player.examples.")
-@click.option("--port", type=click.IntRange(0, 65_535), default=0, help="On loopback. Default: any free one.")
+@_port_option
 def record(call: Call, source: str, name: str, port: int) -> None:
     """Play EXPERIMENT's game in a web page. Games become a dataset, and marked steps become examples."""
     options.require_safe_name(name)
@@ -47,12 +57,12 @@ def record(call: Call, source: str, name: str, port: int) -> None:
         call.output.result({"url": url, "name": name}, f"Play at {url}\nCtrl-C saves the game and stops.")
 
     recording = record_games(experiment, name, call.home, port, announce)
-    say(f"Games for dataset.imported={name}: {recording.shards}. For player.examples: {recording.example_count}.")
+    say(f"Games for dataset.imported={name}: {recording.shard_count}. For player.examples: {recording.example_count}.")
 
 
 @command()
 @click.argument("source", metavar="[EXPERIMENT]", required=False)
-@click.option("--port", type=click.IntRange(0, 65_535), default=0, help="On loopback. Default: any free one.")
+@_port_option
 def prefer(call: Call, source: str | None, port: int) -> None:
     """Compare the pairs of clips that runs are waiting for, in a web page. EXPERIMENT shows only its own."""
     experiment = call.experiment(source) if source else None

@@ -1,1 +1,1 @@
-"""What each command does, apart from parsing and printing."""
+"""Each module here does the work of one command. `pipeline.cli` parses the command line and prints the result."""

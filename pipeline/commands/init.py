@@ -1,4 +1,4 @@
-"""An experiment as commented YAML, for `craftline init`."""
+"""`craftline init` writes a preset as a YAML file, with each setting's description as a comment."""
 
 import json
 import textwrap
@@ -9,12 +9,19 @@ from ops.settings import Settings, shown
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput
 
+_COMMENT_WIDTH = 100
+
 
 def write_starter(preset: str, path: Path) -> None:
+    """Write a new experiment file that extends a preset and lists all its settings. It never overwrites a file."""
     if preset not in PRESETS:
         raise BadInput(f"There is no preset {preset}. Choose one of {', '.join(PRESETS)}.", field="preset")
-    header = f"# Every setting, with its value in the preset `{preset}`. Change some, and delete the rest if you like."
-    lines = [header, f"extends: {preset}", *_commented(load_experiment(preset).with_auto_arms(), indent="")]
+
+    lines = [
+        f"# Every setting, with its value in the preset `{preset}`. Change some, and delete the rest if you like.",
+        f"extends: {preset}",
+        *_commented_lines(load_experiment(preset).with_auto_arms(), indent=""),
+    ]
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write("\n".join(lines) + "\n")
@@ -25,23 +32,34 @@ def write_starter(preset: str, path: Path) -> None:
 
 
 def as_yaml_value(value: Any) -> str:
+    """Return a setting's value as one line of YAML."""
+    if value is None:
+        return "null"
     if isinstance(value, dict) and value:
-        return json.dumps(value, default=lambda own: own.model_dump(exclude_defaults=True))
+        return json.dumps(value, default=lambda settings: settings.model_dump(exclude_defaults=True))
     if isinstance(value, tuple):
         return f"[{', '.join(map(as_yaml_value, value))}]"
-    return "null" if value is None else shown(value)
+    return shown(value)
 
 
-def _commented(settings: Settings, indent: str) -> list[str]:
+def _commented_lines(settings: Settings, indent: str) -> list[str]:
+    is_top_level = not indent
+    comment_prefix = f"{indent}# "
+
     lines = []
     for key, value in settings:
+        if is_top_level:
+            lines.append("")
         description = type(settings).model_fields[key].description or ""
-        lines += [] if indent else [""]
-        lines += textwrap.wrap(description, 100, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
+        lines += textwrap.wrap(
+            description, _COMMENT_WIDTH, initial_indent=comment_prefix, subsequent_indent=comment_prefix
+        )
+
         if isinstance(value, Settings):
-            lines += [f"{indent}{key}:", *_commented(value, indent + "  ")]
-        elif key == "name" and not indent:
-            lines.append("# name: my-study")
+            lines.append(f"{indent}{key}:")
+            lines += _commented_lines(value, indent + "  ")
+        elif is_top_level and key == "name":
+            lines.append("# name: my-study")  # left unset, the name comes from the file's
         else:
             lines.append(f"{indent}{key}: {as_yaml_value(value)}")
     return lines

@@ -1,5 +1,9 @@
-"""`craftline prefer`: asking a person about the pairs of clips that runs are waiting for."""
+"""`craftline prefer` serves a page on which a person compares the pairs of clips that runs are waiting for.
 
+A run leaves each pair in the home's inbox, under the fingerprint of the step that asks, and reads the answer there.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,41 +17,47 @@ from resources.errors import BadInput
 from resources.home.inbox import ANSWERS, Inbox
 from resources.home.layout import Home
 
-# The page on which a person answers a run's pairs of clips.
-
-
-def serve_preferences(inbox: Inbox, askers: set[str] | None, port: int, on_ready: Callable[[str], None]) -> None:
-    """Shows the pairs of the steps whose fingerprints are `askers`, or all pairs."""
-
-    def act_on(request: Any) -> dict[str, Any]:
-        match request:
-            case {"query": str(name), "answer": answer} if answer in ANSWERS:
-                if name in inbox.waiting(askers):  # otherwise another tab came first
-                    inbox.answer(name, answer)
-            case {"look": True}:
-                pass
-            case _:
-                raise BadInput(f"Send a query with one of {', '.join(ANSWERS)}, or look.")
-        for name, file in (waiting := inbox.waiting(askers)).items():
-            if clips := inbox.clips(file):
-                return {"query": name, "clips": clips, "waiting": len(waiting)}
-        return {"query": None}
-
-    with listen_locally(port) as listener:
-        serve_page(listener, render_page("studies/preferences/prefer.html.jinja"), act_on, on_ready)
-
 
 def collect_preferences(experiment: Experiment | None, home: Home, port: int, on_ready: Callable[[str], None]) -> None:
-    """Shows that experiment's pairs, or else all that wait in the home."""
-    askers = _askers(experiment, home) if experiment else None
+    """Serve the page until interrupted, with the experiment's pairs, or else with all that wait in the home."""
+    fingerprints = _steps_that_ask_a_person(experiment, home) if experiment else None
     home.require_writable()
-    serve_preferences(Inbox(home.store.inbox), askers, port, on_ready)
+
+    handle_request = functools.partial(_handle_request, Inbox(home.store.inbox), fingerprints)
+    with listen_locally(port) as listener:
+        serve_page(listener, render_page("studies/preferences/prefer.html.jinja"), handle_request, on_ready)
 
 
-def _askers(experiment: Experiment, home: Home) -> set[str]:
-    steps = [step for variant in variants_of(experiment) for step in status_of(variant, home).plan.steps.values()]
-    if not (askers := {s.fingerprint for s in steps if (s.settings.get("feedback") or {}).get("teacher") == "person"}):
+def _steps_that_ask_a_person(experiment: Experiment, home: Home) -> set[str]:
+    """Return the fingerprints of the experiment's steps whose teacher is a person."""
+    fingerprints = set()
+    for variant in variants_of(experiment):
+        for step in status_of(variant, home).plan.steps.values():
+            feedback = step.settings.get("feedback") or {}
+            if feedback.get("teacher") == "person":
+                fingerprints.add(step.fingerprint)
+
+    if not fingerprints:
         raise BadInput(
             f"{experiment.name} asks no person. Set preferences.teacher to person.", field="preferences.teacher"
         )
-    return askers
+    return fingerprints
+
+
+def _handle_request(inbox: Inbox, fingerprints: set[str] | None, request: Any) -> dict[str, Any]:
+    """Save the answer in the page's request, if it has one, and return the next pair to show."""
+    match request:
+        case {"query": str(name), "answer": answer} if answer in ANSWERS:
+            if name in inbox.waiting(fingerprints):  # otherwise another tab came first
+                inbox.answer(name, answer)
+        case {"look": True}:
+            pass
+        case _:
+            raise BadInput(f"Send a query with one of {', '.join(ANSWERS)}, or look.")
+
+    waiting = inbox.waiting(fingerprints)
+    for name, file in waiting.items():
+        clips = inbox.clips(file)
+        if clips:  # otherwise its run has withdrawn it meanwhile
+            return {"query": name, "clips": clips, "waiting": len(waiting)}
+    return {"query": None}

@@ -1,4 +1,7 @@
-"""`craftline reindex`: telling Dagster and MLflow what the store holds, with no experiment file, game or model."""
+"""`craftline reindex` tells Dagster and MLflow what the store holds, with no experiment file, game or model.
+
+The store is the truth, and those two are only *views* of it, which can be lost and made again.
+"""
 
 import time
 from contextlib import closing
@@ -19,55 +22,69 @@ from resources.tracking.mlflow_tracker import Tracker
 from resources.tracking.reported import Reported
 from resources.tracking.writer_lease import WriterLease
 
-UNPLANNED = "unplanned"
-"""The MLflow experiment of checkpoints that no experiment's last plan has."""
+_UNPLANNED_EXPERIMENT = "unplanned"  # in MLflow, for checkpoints that no experiment's last plan has
 
 
-class Reindexed(NamedTuple):
-    checkpoints: int
-    materialisations: int
+class ReindexCounts(NamedTuple):
+    """The counts say how much each view has afterwards. They are the keys of `craftline reindex --json`."""
+
+    checkpoints: int  # in MLflow
+    materialisations: int  # in Dagster
 
 
-def rebuild_views(home: Home, *, fresh: bool) -> Reindexed:
-    """What a view already has is left alone. Dagster gets each experiment's last plan, and MLflow every checkpoint."""
+def rebuild_views(home: Home, *, fresh: bool) -> ReindexCounts:
+    """Give Dagster the artifacts of each experiment's last plan, and MLflow every checkpoint.
+
+    What a view already has is left alone. With `fresh`, both views are first moved aside, and so start empty.
+    """
     home.require_present()
     home.require_writable()
     if fresh:
         with closing(WriterLease(home)):
-            _move_aside(home)
+            _move_views_aside(home)
+
     tracker = Tracker(home)
-    runs: set[str | None] = set()
-    planned: set[Path] = set()
-    count = 0
+    mlflow_runs: set[str | None] = set()  # an artifact that MLflow doesn't track adds None
+    planned_paths: set[Path] = set()
+    materialisations = 0
     with open_instance(home) as instance:
         for experiment in home.experiments():
             reported = Reported(home, experiment)
-            for artifact in _planned(home, experiment):
-                runs.add(run := track(tracker, home.store, experiment, artifact))
-                planned.add(artifact.path)
-                count += 1
+            for artifact in _artifacts_of_last_plan(home, experiment):
+                run_id = track(tracker, home.store, experiment, artifact)
+                mlflow_runs.add(run_id)
+                planned_paths.add(artifact.path)
+                materialisations += 1
                 if artifact not in reported:
-                    link = {"mlflow": dg.MetadataValue.url(tracker.link(run))} if run else {}
-                    instance.report_runless_asset_event(
-                        materialisation(experiment, artifact, link | metadata_of(experiment, artifact))
-                    )
-                    reported.add(artifact, run)
-    for folder in (folder for folder in home.store.folders() if folder not in planned):
-        runs.add(track(tracker, home.store, UNPLANNED, Artifact.open(folder)))
-    return Reindexed(len(runs - {None}), count)
+                    link = {"mlflow": dg.MetadataValue.url(tracker.link(run_id))} if run_id else {}
+                    event = materialisation(experiment, artifact, link | metadata_of(experiment, artifact))
+                    instance.report_runless_asset_event(event)
+                    reported.add(artifact, run_id)
+
+    for folder in home.store.folders():
+        if folder not in planned_paths:
+            mlflow_runs.add(track(tracker, home.store, _UNPLANNED_EXPERIMENT, Artifact.open(folder)))
+    return ReindexCounts(checkpoints=len(mlflow_runs - {None}), materialisations=materialisations)
 
 
-def _planned(home: Home, experiment: str) -> list[Artifact]:
-    found = (
-        home.store.find(entry.asset, entry.fingerprints[0]) for entry in LastPlan(home.last_plan(experiment)).current
-    )
-    return list(filter(None, found))
+def _artifacts_of_last_plan(home: Home, experiment: str) -> list[Artifact]:
+    """Return the artifacts that the experiment last planned, as far as they have been built."""
+    artifacts = []
+    for entry in LastPlan(home.last_plan(experiment)).current:
+        artifact = home.store.find(entry.asset, entry.fingerprints[0])
+        if artifact:
+            artifacts.append(artifact)
+    return artifacts
 
 
-def _move_aside(home: Home) -> None:
-    """They may hold what the store doesn't, such as aliases, notes and the history of runs."""
-    (folder := home.root / "old-views" / str(time.time_ns())).mkdir(parents=True)
-    for view in (view for view in (home.dagster, home.mlflow) if view.exists()):
-        view.rename(folder / view.name)
-    if (settings := folder / home.dagster.name / "dagster.yaml").exists():
-        write_atomically(home.dagster / settings.name, settings.read_bytes())
+def _move_views_aside(home: Home) -> None:
+    """Move both views to `old-views`. They aren't deleted, since only they hold aliases, notes and runs' history."""
+    backup = home.root / "old-views" / str(time.time_ns())
+    backup.mkdir(parents=True)
+    for view in (home.dagster, home.mlflow):
+        if view.exists():
+            view.rename(backup / view.name)
+
+    dagster_settings = backup / home.dagster.name / "dagster.yaml"
+    if dagster_settings.exists():  # they still apply to the new view
+        write_atomically(home.dagster / dagster_settings.name, dagster_settings.read_bytes())

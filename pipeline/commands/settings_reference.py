@@ -1,4 +1,4 @@
-"""Prints `docs/reference/settings.md` from the schema. `make docs` saves it, and a test keeps it current."""
+"""The settings reference is printed from the schema. `make docs` saves it, and a test keeps it current."""
 
 from assets.registry import FullExperiment
 from ops.settings import Settings
@@ -15,25 +15,30 @@ Every key of the [experiment file](../how-to/experiments.md), with its default.
 
 
 def settings_reference() -> str:
-    return "\n".join([_INTRODUCTION, *_tables(FullExperiment().with_auto_arms(), "")])
+    """Return the text of `docs/reference/settings.md`."""
+    return "\n".join([_INTRODUCTION, *_section_blocks(FullExperiment().with_auto_arms(), prefix="")])
 
 
-def _tables(settings: Settings, prefix: str) -> list[str]:
-    parts = [_table(settings, prefix)]
-    for key, section in settings:
-        if isinstance(section, Settings):
-            heading = f"## {prefix}{key}\n\n{type(settings).model_fields[key].description}\n"
-            parts += [heading, *_tables(section, f"{prefix}{key}.")]
-    return parts
+def _section_blocks(section: Settings, prefix: str) -> list[str]:
+    """Return a section's table, and then a heading and blocks for each section within it."""
+    blocks = [_table_of_keys(section, prefix)]
+    for key, value in section:
+        if isinstance(value, Settings):
+            blocks.append(f"## {prefix}{key}\n\n{_description(section, key)}\n")
+            blocks += _section_blocks(value, f"{prefix}{key}.")
+    return blocks
 
 
-def _table(settings: Settings, prefix: str) -> str:
-    rows = [
-        f"| `{prefix}{key}` | `{as_yaml_value(value)}` | {type(settings).model_fields[key].description} |\n"
-        for key, value in settings
-        if not isinstance(value, Settings)
-    ]
-    return "| key | default | meaning |\n|---|---|---|\n" + "".join(rows)
+def _table_of_keys(section: Settings, prefix: str) -> str:
+    lines = ["| key | default | meaning |", "|---|---|---|"]
+    for key, value in section:
+        if not isinstance(value, Settings):
+            lines.append(f"| `{prefix}{key}` | `{as_yaml_value(value)}` | {_description(section, key)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _description(section: Settings, key: str) -> str | None:
+    return type(section).model_fields[key].description
 
 
 if __name__ == "__main__":
