@@ -39,7 +39,8 @@ def first_observations(game):
 
 @pytest.mark.parametrize("game", ["Dot", "Mask"])
 def test_frames_of_bytes_are_scaled_as_the_live_games_are_however_dark(adopted, game):
-    save(frames := first_observations(game))
+    frames = first_observations(game)
+    save(frames)
     assert np.array_equal(adopted(game), frames.astype(np.float32) / 255)
 
 

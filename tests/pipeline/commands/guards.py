@@ -25,14 +25,15 @@ def assert_guarded(links, folder):
             {"Host": "example.invalid"},
             {"Origin": "http://127.0.0.1:1"},
         )
-        for headers in ({}, {"Authorization": "Bearer wrong"}, *(login | own for own in elsewhere)):
+        for headers in ({}, {"Authorization": "Bearer wrong"}, *(login | foreign for foreign in elsewhere)):
             assert requests.post(url, json=body, headers=headers).status_code == 403
         assert requests.post(url, json=body, headers=login).status_code == 200
     for url in (dagster, f"{dagster}/server_info", f"{dagster}/?token=", mlflow, f"{mlflow}/health"):
         assert requests.get(url, allow_redirects=False).status_code == 403
     with pytest.raises(InvalidStatus, match="403"):
         connect(f"{dagster.replace('http', 'ws')}/graphql", subprotocols=["graphql-ws"], proxy=None)
-    (notebook := folder / "private.ipynb").write_text("{}")
+    notebook = folder / "private.ipynb"
+    notebook.write_text("{}")
     assert requests.get(f"{dagster}/notebook", {"path": notebook}, headers=login).status_code == 403
     for address, route in ((dagster, "logs"), (mlflow, "static-files")):
         upward = f"{address}/{route}/{'..%2F' * 12}{str(notebook)[1:].replace('/', '%2F')}"
@@ -43,8 +44,10 @@ def assert_guarded(links, folder):
     for process in (ui, *ui.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             assert secret not in " ".join(process.cmdline())
-            ports |= {tuple(own.laddr) for own in process.net_connections() if own.status == "LISTEN"}
-            files |= {Path(own.laddr) for own in process.net_connections("unix") if own.laddr}
+            ports |= {
+                tuple(connection.laddr) for connection in process.net_connections() if connection.status == "LISTEN"
+            }
+            files |= {Path(connection.laddr) for connection in process.net_connections("unix") if connection.laddr}
     assert ports == {("127.0.0.1", urlsplit(address).port) for address in (dagster, mlflow)}
     assert {stat.S_IMODE(file.parent.stat().st_mode) for file in files} == {0o700}
     assert not any(secret in log.read_text() for log in folder.glob("*/logs/*.log"))

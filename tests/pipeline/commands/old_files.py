@@ -32,7 +32,8 @@ def real_play(game=CLASSIC, files=12):
     for step in range(files * STEPS):
         actions = generator.integers(env.spec.action_count, size=ENVS)
         _, rewards, terminated, truncated = worlds.step(actions)
-        for slot in np.flatnonzero(done := terminated | truncated):
+        done = terminated | truncated
+        for slot in np.flatnonzero(done):
             worlds.reset([slot], [key_for("old files", slot, step)])
         seen.append(worlds.observations)
         steps.append((actions, rewards, done, -generator.random(ENVS, np.float32)))

@@ -70,13 +70,15 @@ def test_manifests_and_the_report_are_checked(cli, toy_run, monkeypatch, value, 
 
 
 def zipped(text):
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("data.pkl", text * 9)
     return data.getvalue()
 
 
 def as_table(value):
-    pl.DataFrame({"step": [0], "text": [value]}).write_parquet(data := io.BytesIO())
+    data = io.BytesIO()
+    pl.DataFrame({"step": [0], "text": [value]}).write_parquet(data)
     return data.getvalue()
 
 

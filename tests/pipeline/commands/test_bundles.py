@@ -84,7 +84,8 @@ def forged(path, files):
 def test_in_an_empty_home_it_verifies_is_fresh_and_is_kept_and_none_of_its_code_has_run(
     bundle, cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("MARK", str(mark := tmp_path / "it ran"))
+    mark = tmp_path / "it ran"
+    monkeypatch.setenv("MARK", str(mark))
     found = cli("import", bundle, "--json").json
     status = cli("status", found["experiment"], "--json").json
     assert len(names_in(status, "fresh")) == len(status["assets"]) == found["added"]
@@ -120,8 +121,9 @@ def test_it_holds_the_users_modules_and_nothing_of_their_machine(bundle):
 def test_a_module_with_a_secret_is_not_packed(cli, tmp_path, monkeypatch, line):
     monkeypatch.setenv("CRAFTLINE_TOKEN", "in-my-shell")
     (tmp_path / "words.py").write_text(f"def prompt(scene):\n    return scene\n{line}\n")
-    build(tmp_path / ".craftline", *(settings := [*ONE_POLICY, "labeller.template=words:prompt"]))
-    reply = cli("bundle", TOY, *(f"--set={own}" for own in settings))
+    settings = [*ONE_POLICY, "labeller.template=words:prompt"]
+    build(tmp_path / ".craftline", *settings)
+    reply = cli("bundle", TOY, *(f"--set={override}" for override in settings))
     assert (reply.status, "words.py, line 3, seems to hold a key" in reply.err, line in reply.err) == (2, True, False)
     assert {path.name for path in tmp_path.iterdir()} <= {".craftline", "words.py", "__pycache__"}
 
@@ -172,15 +174,16 @@ def test_a_damaged_or_escaping_bundle_is_refused_whole(bundle, cli, tmp_path, wr
 
 @pytest.mark.parametrize("share", [0, 0.3, 0.999])
 def test_so_is_one_that_was_cut_short(bundle, cli, tmp_path, share):
-    (tmp_path / "cut.zip").write_bytes((data := bundle.read_bytes())[: int(share * len(data))])
+    data = bundle.read_bytes()
+    (tmp_path / "cut.zip").write_bytes(data[: int(share * len(data))])
     assert "is damaged" in cli("import", "cut.zip").err
 
 
 def test_it_displaces_nothing_that_the_home_has(bundle, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TOY_FAULT", "drift")
-    own = build(tmp_path / ".craftline", source=write_lab(tmp_path / "lab"), until="hidden_states")
+    built = build(tmp_path / ".craftline", source=write_lab(tmp_path / "lab"), until="hidden_states")
     assert "its own build of hidden_states" in cli("import", bundle).err
-    assert sorted((tmp_path / ".craftline/store").glob("*/*")) == sorted(artifact.path for artifact in own.values())
+    assert sorted((tmp_path / ".craftline/store").glob("*/*")) == sorted(artifact.path for artifact in built.values())
 
 
 def test_an_unfinished_result_is_refused_and_no_file_is_overwritten(toy_home, cli):
@@ -194,7 +197,7 @@ def test_a_checkpoint_that_training_started_from_travels_too(cli, toy_run, tmp_p
     online = "online={arms: [real], total_steps: 16, num_envs: 2, rollout_steps: 8}"
     settings = [*ONE_POLICY, online, f"online.start={toy_run[1].path('awr_policy', 'real/0')}"]
     build(tmp_path / ".craftline", *settings)
-    assert cli("bundle", TOY, *(f"--set={own}" for own in settings)).status == 0
+    assert cli("bundle", TOY, *(f"--set={override}" for override in settings)).status == 0
     assert not any(str(toy_run[0]).encode() in data for data in members("toy.zip").values())
     found = cli("import", "toy.zip", "--home=other", "--json").json
     assert {row["state"] for row in cli("status", found["experiment"], "--home=other", "--json").json["assets"]} == {
@@ -206,10 +209,12 @@ def test_a_checkpoint_that_training_started_from_travels_too(cli, toy_run, tmp_p
 @pytest.mark.slow
 def test_a_sweep_travels_whole(cli):
     sweep = "sweep={seed: [0, 1], variants: {usual: {}, quick: {labeller.every: 2, awr.steps: 5}}}"
-    settings = [TOY, *(f"--set={own}" for own in (*ONE_POLICY, "probes.enabled=false", sweep))]
+    settings = [TOY, *(f"--set={override}" for override in (*ONE_POLICY, "probes.enabled=false", sweep))]
     assert cli("run", *settings).status == cli("bundle", *settings).status == 0
     found = cli("import", "toy.zip", "--home=other", "--json").json
-    theirs, ours = (cli("status", *own, "--json").json for own in ([found["experiment"], "--home=other"], settings))
+    theirs, ours = (
+        cli("status", *arguments, "--json").json for arguments in ([found["experiment"], "--home=other"], settings)
+    )
     assert {row["state"] for row in theirs["assets"]} == {"fresh"}
     assert (theirs["pooled"], list(theirs["variants"])) == (ours["pooled"], list(ours["variants"]))
 
@@ -231,7 +236,7 @@ def test_imported_data_travels_without_its_paths(cli, tmp_path):
     cli("import", save(tmp_path / "old", real_play(), [0, 1]), "--name=old")
     settings = ["dataset={imported: old, labelled: false}", "awr={arms: [bc], seeds: [0]}", "evaluation.episodes=1"]
     build(tmp_path / ".craftline", *settings, source="smoke")
-    assert cli("bundle", "smoke", *(f"--set={own}" for own in settings)).status == 0
+    assert cli("bundle", "smoke", *(f"--set={override}" for override in settings)).status == 0
     assert not any(str(tmp_path).encode() in data for data in members("smoke.zip").values())
     experiment = cli("import", "smoke.zip", "--home=other", "--json").json["experiment"]
     assert {row["state"] for row in cli("status", experiment, "--home=other", "--json").json["assets"]} == {"fresh"}

@@ -74,7 +74,8 @@ def test_imports_and_what_a_queued_job_needs_are_kept(cli, gc, toy_home, tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_running_job_keeps_what_it_needs_and_a_killed_one_does_not(gc, toy_home, tmp_path, monkeypatch, is_killed):
-    (gate := Gate(tmp_path / "gate")).close()
+    gate = Gate(tmp_path / "gate")
+    gate.close()
     monkeypatch.setenv("TOY_GATE", str(gate.folder))
     overrides = [f"--set={override}" for override in [*ONE_POLICY, "labeller.width=5"]]
     with subprocess.Popen([CRAFTLINE, "run", TOY, "--home", toy_home, *overrides]) as run:

@@ -37,7 +37,8 @@ def home(tmp_path):
 @pytest.mark.parametrize("game", [CLASSIC, pytest.param(CLASSIC_PIXELS, marks=pytest.mark.slow)])
 def test_the_whole_graph_runs_on_an_import_and_its_lineage_reaches_each_file(cli, tmp_path, game):
     play, numbers = real_play(game), [0, 1, 2, 3, 4, 5, 8]
-    cli("import", folder := save(tmp_path / "old", play, numbers), "--name=old", "--shard-steps=400")
+    folder = save(tmp_path / "old", play, numbers)
+    cli("import", folder, "--name=old", "--shard-steps=400")
     frames = (
         [f"env.name={game}", "labeller.inputs=image", "awr={arms: [real], steps: 2}"] if game == CLASSIC_PIXELS else []
     )
@@ -59,7 +60,8 @@ def test_the_whole_graph_runs_on_an_import_and_its_lineage_reaches_each_file(cli
 
 @pytest.mark.slow
 def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path, home):
-    cli("import", old := save(tmp_path / "old", real_play(), [0, 1]), "--name=old")
+    old = save(tmp_path / "old", real_play(), [0, 1])
+    cli("import", old, "--name=old")
     cli("import", save(tmp_path / "games", real_play(), [4, 5]), "--name=my-games")
     mixed = [*ON_OLD, "dataset.imported=[old, my-games]", "dataset.with_ppo=true", "dataset.shards=1"]
     built = build(home, *mixed, "awr.arms=[real]", until="awr_policy")
@@ -99,7 +101,8 @@ def test_the_sensor_sees_files_that_are_imported_later(cli, tmp_path, home):
 def test_kept_labels_train_without_their_missing_steps_and_another_labeller_is_refused(cli, tmp_path, home, labelled):
     play = real_play()
     labels = health_labels(play)
-    labels[(is_missing := np.random.default_rng(2).random(play.done.shape) < 0.3)] = 0
+    is_missing = np.random.default_rng(2).random(play.done.shape) < 0.3
+    labels[is_missing] = 0
     cli("import", save(tmp_path / "old", play, range(12), hidden_state=labels), "--name=old", "--shard-steps=700")
     keeping = [*ON_OLD, "dataset.keep_labels=true", "awr.arms=[baseline, real, zero, shuffled]"]
     built = build(home, *keeping, until="awr_policy")

@@ -161,7 +161,8 @@ def test_numbers_that_follow_in_another_run_are_not_joined(cli, tmp_path, caplog
 
 
 def test_more_files_add_shards_and_the_same_files_add_nothing_even_once_moved(cli, tmp_path):
-    first = take_in(cli, folder := save(tmp_path / "old", real_play(), range(3)))
+    folder = save(tmp_path / "old", real_play(), range(3))
+    first = take_in(cli, folder)
     second = take_in(cli, save(folder, real_play(), [5, 6]))
     assert (second["paths"][:1], second["new_shards"], second["steps"]) == (first["paths"], 1, 5 * STEPS * ENVS)
 
@@ -225,7 +226,8 @@ def with_a_huge_header(path):
 )
 def test_a_bad_file_stops_the_import_by_name_unless_it_is_skipped(cli, tmp_path, spoil, cause):
     folder = save(tmp_path / "old", real_play(), range(3))
-    spoil(bad := folder / "trajectories_batch_000001.npz")
+    bad = folder / "trajectories_batch_000001.npz"
+    spoil(bad)
     reply = cli("import", folder, "--name=old", "--json")
     assert (reply.status, reply.json["error"]["file"]) == (2, str(bad))
     assert cause in reply.err
@@ -255,12 +257,13 @@ def test_num_envs_is_asked_for_or_refused_and_never_guessed(cli, tmp_path, form,
 
 
 @pytest.mark.parametrize(
-    "game", [CLASSIC, *(pytest.param(own, marks=pytest.mark.slow) for own in (FULL, CLASSIC_PIXELS))]
+    "game", [CLASSIC, *(pytest.param(game, marks=pytest.mark.slow) for game in (FULL, CLASSIC_PIXELS))]
 )
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_without_next_obs_the_number_of_environments_is_read_from_the_observations(tmp_path, game, count):
     play = real_play(game)
     for start in range(0, 300, 60):
-        arrays = {key: np.concatenate(own[start : start + 60, :count]) for key, own in play._asdict().items()}
-        np.savez(path := tmp_path / f"{start}.npz", **arrays)
+        arrays = {key: np.concatenate(column[start : start + 60, :count]) for key, column in play._asdict().items()}
+        path = tmp_path / f"{start}.npz"
+        np.savez(path, **arrays)
         assert Scanner(tmp_path / "log", None, with_labels=False).scan(path).num_envs == count

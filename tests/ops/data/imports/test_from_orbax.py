@@ -37,7 +37,9 @@ class Pixels(nn.Module):
     def __call__(self, seen):
         for _ in range(3):
             seen = nn.max_pool(nn.relu(nn.Conv(32, (5, 5))(seen)), (3, 3), (3, 3))
-        return [tower(seen.reshape(len(seen), -1), own, nn.relu) for own in ((WIDTH, ACTIONS, ACTIONS), (WIDTH, 1))]
+        return [
+            tower(seen.reshape(len(seen), -1), widths, nn.relu) for widths in ((WIDTH, ACTIONS, ACTIONS), (WIDTH, 1))
+        ]
 
 
 class PixelsWithLabel(nn.Module):
@@ -97,15 +99,18 @@ def observations(*shape):
     ids=["ppo", "rnd", "pixels", "rnn", "rnn with one cell"],
 )
 def test_the_last_saved_network_gives_flaxs_logits(cli, tmp_path, network, shape):
-    expected = save(tmp_path / "run" / "policies", network, seen := observations(*shape), steps=(9, 10))
+    seen = observations(*shape)
+    expected = save(tmp_path / "run" / "policies", network, seen, steps=(9, 10))
     reply = cli("import", tmp_path / "run", "--name=agent", "--json")
     assert "Classic" in reply.json["environment"]
     np.testing.assert_allclose(load_policy(reply.json["paths"][0]).logits(seen), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_an_older_orbaxs_single_file_is_read(cli, tmp_path):
-    params = Symbolic().init(jax.random.PRNGKey(0), seen := observations())
-    (step := tmp_path / "policies/10/default").mkdir(parents=True)
+    seen = observations()
+    params = Symbolic().init(jax.random.PRNGKey(0), seen)
+    step = tmp_path / "policies/10/default"
+    step.mkdir(parents=True)
     (step / "checkpoint").write_bytes(to_bytes(TrainState.create(apply_fn=None, params=params, tx=optax.adam(1e-3))))
     [agent] = cli("import", "policies", "--name=agent", "--json").json["paths"]
     np.testing.assert_allclose(load_policy(agent).logits(seen), Symbolic().apply(params, seen)[0], atol=1e-4)

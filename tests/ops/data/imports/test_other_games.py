@@ -41,7 +41,8 @@ def test_each_of_minaris_formats_comes_in_whole(cli, root, form):
     dataset = cartpole(form)
     reply = cli("import", root / "lab" / "played-v0", "--name=mine", "--shard-steps=60", "--json").json
     assert len(reply["paths"]) == 3
-    for ours, theirs in zip(episodes := stored(reply["paths"]), dataset, strict=True):
+    episodes = stored(reply["paths"])
+    for ours, theirs in zip(episodes, dataset, strict=True):
         for column in ("observations", "actions", "rewards"):
             assert np.array_equal(getattr(ours, column), getattr(theirs, column))
         assert ours.end == ("terminated" if theirs.terminations[-1] else "truncated")
@@ -108,7 +109,9 @@ def truncate(path):
 
 
 def without_spaces(path):
-    path.write_text(json.dumps({key: own for key, own in json.loads(path.read_text()).items() if "space" not in key}))
+    path.write_text(
+        json.dumps({key: value for key, value in json.loads(path.read_text()).items() if "space" not in key})
+    )
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,8 @@ def test_steps_that_only_reset_a_vector_environment_are_refused(cli, tmp_path):
     envs, rows = gymnasium.make_vec("CartPole-v1", 2, "sync"), []
     seen, _ = envs.reset(seed=0)
     for _ in range(30):
-        following, rewards, terminated, _, _ = envs.step(actions := np.zeros(2, int))
+        actions = np.zeros(2, int)
+        following, rewards, terminated, _, _ = envs.step(actions)
         rows.append({"obs": seen, "next_obs": following, "action": actions, "reward": rewards, "done": terminated})
         seen = following
     np.savez(tmp_path / "a.npz", **{key: np.concatenate([row[key] for row in rows]) for key in rows[0]})
@@ -177,7 +181,8 @@ def test_an_export_trains_in_d3rlpy(cli, root, toy_run, monkeypatch):
     cli("export", TOY, "--home", toy_run[0], "--format=minari", "-o", root / "lab/signs-v0")
     whole, env = d3rlpy.datasets.get_minari("lab/signs-v0")
     [example] = [block for block in (ROOT / "docs/how-to/data.md").read_text().split("```") if "import d3rlpy" in block]
-    exec(example.removeprefix("python"), names := {})
+    names = {}
+    exec(example.removeprefix("python"), names)
     dataset = names["dataset"]
     assert dataset.transition_count == whole.transition_count
     d3rlpy.seed(0)

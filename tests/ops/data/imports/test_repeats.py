@@ -103,7 +103,8 @@ def test_an_npz_file_that_was_only_saved_again_adds_nothing(cli, tmp_path):
 
 
 def test_an_npz_file_with_corrected_rewards_is_not_mixed_with_its_earlier_self(cli, tmp_path):
-    take_in(cli, folder := save(tmp_path / "old", real_play(), [0, 1]))
+    folder = save(tmp_path / "old", real_play(), [0, 1])
+    take_in(cli, folder)
     save(folder, real_play(), [1], reward=real_play().reward + 1)
     reply = cli("import", folder, "--name=mine", "--json")
     assert (reply.status, reply.json["error"]["file"]) == (2, str(folder / "trajectories_batch_000001.npz"))
@@ -111,7 +112,8 @@ def test_an_npz_file_with_corrected_rewards_is_not_mixed_with_its_earlier_self(c
 
 
 def test_a_labelled_copy_is_not_imported_beside_its_original(cli, tmp_path):
-    (runs := tmp_path / "runs").mkdir()
+    runs = tmp_path / "runs"
+    runs.mkdir()
     save(runs / "raw", real_play(), [0])
     save(runs / "labelled", real_play(), [0], hidden_state=health_labels(real_play()))
     reply = cli("import", runs, "--name=mine")

@@ -64,7 +64,8 @@ def test_a_run_through_the_server_equals_a_local_one_and_records_no_token(cli, u
     ],
 )
 def test_evaluation_refuses_a_server_with_another_labeller(cli, url, toy_home, tmp_path, override, words):
-    (template := tmp_path / "t.jinja").write_text("{{ history | length }} {{ scene }}")
+    template = tmp_path / "t.jinja"
+    template.write_text("{{ history | length }} {{ scene }}")
     built = build(toy_home, RICH, *ONE_POLICY, override.replace("TEMPLATE", str(template)), until="awr_policy")
     reply = cli("evaluate", built["awr_policy[real/0]"].path, "--server-url", url)
     assert reply.status == 2
