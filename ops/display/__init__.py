@@ -1,1 +1,1 @@
-"""Showing results to people, in a page or in the terminal."""
+"""These modules show results to people: in a page, in the terminal, or as files for a paper."""

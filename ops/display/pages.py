@@ -1,4 +1,4 @@
-"""Self-contained pages. Whatever is put into one is escaped."""
+"""Pages are rendered from Jinja templates, with their images inside them, so that each is one file."""
 
 import base64
 import io
@@ -11,18 +11,19 @@ from PIL import Image
 
 
 def render_page(template: str, **values: Any) -> str:
-    """`template` is a path under `ops`."""
+    """Render a template, whose path is relative to `ops`, as HTML. Whatever `values` put into it is escaped."""
     loader = jinja2.FileSystemLoader(Path(__file__).parents[1])
-    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    return pages.get_template(template).render(values)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(template).render(values)
 
 
 def data_uri(image: bytes, kind: str) -> str:
+    """Return an image file as a data URI. `kind` is its format, such as "png"."""
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
 def picture_uri(frame: np.ndarray) -> str:
-    """From (H, W, 3) uint8."""
-    image = io.BytesIO()
-    Image.fromarray(frame).save(image, "webp", lossless=True)
-    return data_uri(image.getvalue(), "webp")
+    """Return a (H, W, 3) uint8 frame as the data URI of a lossless image."""
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "webp", lossless=True)
+    return data_uri(file.getvalue(), "webp")

@@ -1,4 +1,4 @@
-"""A figure with the numbers that it shows. In a page it is a picture, and for a paper it is a set of files."""
+"""A plot keeps a figure with the numbers that it shows. In a page it is a picture, and for a paper a set of files."""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -13,12 +13,14 @@ from matplotlib.figure import Figure
 from ops.display.pages import data_uri
 from ops.display.table_files import as_csv
 
-# Without a date, the same plot is the same bytes.
-_METADATA: dict[str, Any] = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+# These leave out the date and the library's version, so that the same plot is the same bytes.
+_METADATA_BY_FORMAT: dict[str, Any] = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A `Plot` is a figure and its numbers. As a string it is a data URI, so a page can use it as an image's `src`."""
+
     figure: Figure
     numbers: pl.DataFrame
 
@@ -30,26 +32,31 @@ class Plot:
         return figure_uri(self.figure)
 
     def files(self) -> dict[str, bytes]:
-        """By suffix."""
-        return {form: _saved(self.figure, form) for form in _METADATA} | {"csv": as_csv(self.numbers).encode()}
+        """Return the figure as PNG, PDF and SVG, and the numbers as CSV, by file suffix."""
+        files = {file_format: _encode(self.figure, file_format) for file_format in _METADATA_BY_FORMAT}
+        files["csv"] = as_csv(self.numbers).encode()
+        return files
 
 
 def estimates(rows: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> pl.DataFrame:
-    """From what tells each row apart, and its `mean` and `interval`."""
-    ends = ("low", "high")
-    table = [
-        {**keys, "mean": row["mean"], **dict(zip(ends, row["interval"] or (None, None), strict=True))}
-        for keys, row in rows
-    ]
+    """Make a plot's table of numbers, which ends in the columns `mean`, `low` and `high`.
+
+    Each of `rows` is a pair: the columns that tell the row apart, and an estimate with a `mean` and an `interval`.
+    """
+    table = []
+    for key_columns, estimate in rows:
+        low, high = estimate["interval"] or (None, None)
+        table.append({**key_columns, "mean": estimate["mean"], "low": low, "high": high})
     return pl.DataFrame(table, infer_schema_length=None)
 
 
 def figure_uri(figure: Figure) -> str:
-    return data_uri(_saved(figure, "png"), "png")
+    """Return a figure as the data URI of a PNG."""
+    return data_uri(_encode(figure, "png"), "png")
 
 
-def _saved(figure: Figure, form: str) -> bytes:
+def _encode(figure: Figure, file_format: str) -> bytes:
     file = io.BytesIO()
     with mpl.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "craftline"}):  # many journals refuse Type 3 fonts
-        figure.savefig(file, format=form, dpi=130, metadata=_METADATA[form])
+        figure.savefig(file, format=file_format, dpi=130, metadata=_METADATA_BY_FORMAT[file_format])
     return file.getvalue()

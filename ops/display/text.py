@@ -1,34 +1,55 @@
-"""Tables and numbers, as plain text for a terminal."""
+"""These functions format tables and numbers as plain text for a terminal. A missing value is shown as a dash."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Plain columns. Nothing is wrapped or shortened, so paths and fingerprints can be copied."""
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    """Lay text out in columns. Nothing is wrapped or shortened, so paths and fingerprints can be copied."""
+    all_rows = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*all_rows, strict=True)]
+
+    lines = []
+    for row in all_rows:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def number(value: float | None, form: str = ".2f") -> str:
+    """Format a number that may be missing."""
     return "-" if value is None else format(value, form)
 
 
 def figure(value: float) -> str:
-    """Give two decimals, unless that would show a small number as zero."""
+    """Format a number with two decimals, unless that would show a small one as zero."""
     return format(value, ".2g" if 0 < abs(value) < 0.005 else ".2f")
 
 
 def span(interval: Sequence[float] | None) -> str:
-    return f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-"
-
-
-def share(row: dict[str, Any] | None) -> str:
-    if not row:
+    """Format an interval, as in "0.33 to 0.70"."""
+    if not interval:
         return "-"
-    return f"{row['mean']:.0%}" + (" ({:.0%} to {:.0%})".format(*row["interval"]) if row["interval"] else "")
+    low, high = interval
+    return f"{low:.2f} to {high:.2f}"
 
 
-def spread(row: dict[str, Any] | None) -> str:
-    return f"{row['mean']:.2f}" + (f" ({span(row['interval'])})" if row["interval"] else "") if row else "-"
+def spread(estimate: Mapping[str, Any] | None) -> str:
+    """Format an estimate's `mean`, with its `interval` if it has one, as in "0.52 (0.33 to 0.70)"."""
+    if not estimate:
+        return "-"
+    mean = f"{estimate['mean']:.2f}"
+    if not estimate["interval"]:
+        return mean
+    return f"{mean} ({span(estimate['interval'])})"
+
+
+def share(estimate: Mapping[str, Any] | None) -> str:
+    """Format an estimate's `mean` in percent, with its `interval` if it has one, as in "52% (33% to 70%)"."""
+    if not estimate:
+        return "-"
+    mean = f"{estimate['mean']:.0%}"
+    if not estimate["interval"]:
+        return mean
+    low, high = estimate["interval"]
+    return f"{mean} ({low:.0%} to {high:.0%})"

@@ -26,7 +26,7 @@ def test_markdown_renders_back_to_the_same_text():
 
 def test_a_spreadsheet_gets_no_formula_and_every_number_whole():
     _, *rows = csv.reader(io.StringIO(as_csv(TABLE)))
-    assert rows == [["'" * (text[0] in "=-@") + text, "-1.234"] for text in TEXTS]
+    assert rows == [[f"'{text}" if text[0] in "=-@" else text, "-1.234"] for text in TEXTS]
 
 
 def test_latex_has_no_command_or_mark_of_the_texts_own():
