@@ -1,1 +1,1 @@
-"""Playing fixed worlds with a policy, and the statistics of the results."""
+"""These modules play the fixed evaluation worlds with a policy, and compare the returns that come of it."""

@@ -1,4 +1,7 @@
-"""The agents that the evaluation loop plays: a policy with its labels, a language model, or a plain function."""
+"""The evaluation loop plays one of these agents: a policy, a language model, or a plain function.
+
+A policy that reads labels, which are a model's hidden states, gets them from a *feed* while it plays.
+"""
 
 import string
 from collections import deque
@@ -21,100 +24,120 @@ from ops.policies.policy import Policy
 from ops.randomness import generator_for, sample_actions
 from resources.models.labeller import Prompt
 
-# Where a policy's hidden states come from while it plays.
-
-
-GARBAGE_PROMPTS, GARBAGE_WORDS = 256, 16
+_GARBAGE_PROMPTS = 256  # so few that the label cache serves most
+_GARBAGE_WORDS = 16  # in each prompt
+_GARBAGE_LETTERS = 5  # in each word
 
 
 @dataclass(frozen=True)
 class LabelRequest:
-    """The worlds that are still being played, at one step."""
+    """A `LabelRequest` asks a feed for a label in each of the N worlds that are still being played."""
 
-    worlds: Sequence[int]
+    worlds: Sequence[int]  # their numbers
     steps: Sequence[int]  # into each one's episode
-    observations: np.ndarray
+    observations: np.ndarray  # (N, size)
     pasts: Sequence[Past]
-    frames: Callable[[], np.ndarray]  # rendered only if asked for
+    frames: Callable[[], np.ndarray]  # (N, H, W, 3), rendered only if asked for
 
 
 @dataclass(frozen=True)
 class LiveFeed:
+    """A `LiveFeed` has the labeller read each world's scene, as it did for the training data."""
+
     env: Environment
     labelling: Labelling
     every: int
     history: int
-    unseen_texts: UnseenTexts | None = None
+    unseen_texts: UnseenTexts | None = None  # if given, it is shown every prompt
 
     def labels(self, request: LabelRequest) -> np.ndarray:
-        spec, nothing = self.labelling.spec, [None] * len(request.worlds)
+        """Return the (N, width) labels of the worlds' present scenes."""
+        spec = self.labelling.spec
         texts = prompt_texts(self.env, self.labelling.template, spec, request.observations, request.pasts)
-        self._note(request, texts)
-        frames = request.frames() if spec.reads_images else nothing
-        observations = request.observations if spec.sends_observations else nothing
-        parts = zip(texts, frames, observations, strict=True)
-        return self.labelling.vectors([Prompt(text, frame, observation=seen) for text, frame, seen in parts])
+        self._note_unseen_texts(request, texts)
 
-    def _note(self, request: LabelRequest, texts: Sequence[str]) -> None:
+        absent = [None] * len(request.worlds)
+        frames = request.frames() if spec.reads_images else absent
+        observations = request.observations if spec.sends_observations else absent
+        prompts = [
+            Prompt(text, frame, observation=observation)
+            for text, frame, observation in zip(texts, frames, observations, strict=True)
+        ]
+        return self.labelling.vectors(prompts)
+
+    def _note_unseen_texts(self, request: LabelRequest, texts: Sequence[str]) -> None:
         if self.unseen_texts is None:
             return
-        template = self.unseen_texts.template
-        if template is not self.labelling.template:
-            texts = prompt_texts(self.env, template, self.labelling.spec, request.observations, request.pasts)
+        training_template = self.unseen_texts.template
+        if training_template is not self.labelling.template:  # a condition's own wording is not the worlds' luck
+            texts = prompt_texts(self.env, training_template, self.labelling.spec, request.observations, request.pasts)
         self.unseen_texts.note(request.worlds, texts)
 
 
 @dataclass(frozen=True)
 class ShuffledFeed:
-    bank: np.ndarray
+    """A `ShuffledFeed` draws from a bank of training labels, which say nothing about the present scene."""
+
+    bank: np.ndarray  # (labels, width)
     seed: int
     every: int
     history: int = 0
-    purpose: str = "shuffled evaluation"
+    purpose: str = "shuffled evaluation"  # names its random stream
 
     def labels(self, request: LabelRequest) -> np.ndarray:
-        moments = zip(request.worlds, request.steps, strict=True)
-        generators = [generator_for(self.purpose, self.seed, world, step) for world, step in moments]
-        return self.bank[[generator.integers(len(self.bank)) for generator in generators]]
+        """Return (N, width) labels from the bank. Each depends only on the seed, the world and the step."""
+        bank_rows = []
+        for world, step in zip(request.worlds, request.steps, strict=True):
+            generator = generator_for(self.purpose, self.seed, world, step)
+            bank_rows.append(generator.integers(len(self.bank)))
+        return self.bank[bank_rows]
 
 
 @dataclass(frozen=True)
 class GarbageFeed:
-    """The model reads random letters, and noise in place of a frame. They are few, so the cache serves most."""
+    """A `GarbageFeed` has the labeller read random letters, and noise in place of a frame."""
 
     labelling: Labelling
     every: int
     history: int = 0
 
     def labels(self, request: LabelRequest) -> np.ndarray:
-        moments = zip(request.worlds, request.steps, strict=True)
-        numbers = [generator_for("garbage choice", *moment).integers(GARBAGE_PROMPTS) for moment in moments]
-        shape = request.frames().shape[1:] if self.labelling.spec.reads_images else None
-        return self.labelling.vectors([garbage_prompt(int(number), shape) for number in numbers])
+        """Return the (N, width) labels of garbage prompts. Each depends only on the world and the step."""
+        frame_shape = request.frames().shape[1:] if self.labelling.spec.reads_images else None
+        prompts = []
+        for world, step in zip(request.worlds, request.steps, strict=True):
+            number = generator_for("garbage choice", world, step).integers(_GARBAGE_PROMPTS)
+            prompts.append(_garbage_prompt(int(number), frame_shape))
+        return self.labelling.vectors(prompts)
 
 
-def garbage_prompt(number: int, frame_shape: tuple[int, ...] | None) -> Prompt:
+def _garbage_prompt(number: int, frame_shape: tuple[int, ...] | None) -> Prompt:
     generator = generator_for("garbage prompt", number)
-    text = " ".join(map("".join, generator.choice(list(string.ascii_lowercase), (GARBAGE_WORDS, 5))))
-    return Prompt(text, generator.integers(256, size=frame_shape, dtype=np.uint8) if frame_shape else None)
+    letters = generator.choice(list(string.ascii_lowercase), (_GARBAGE_WORDS, _GARBAGE_LETTERS))
+    text = " ".join("".join(word) for word in letters)
+    frame = generator.integers(256, size=frame_shape, dtype=np.uint8) if frame_shape else None
+    return Prompt(text, frame)
 
 
 @dataclass(frozen=True)
 class ConstantFeed:
-    label: np.ndarray
+    """A `ConstantFeed` gives the same label at every step."""
+
+    label: np.ndarray  # (width,)
     every: int = 1
     history: int = 0
 
     def labels(self, request: LabelRequest) -> np.ndarray:
+        """Return N copies of the label, as (N, width)."""
         return np.tile(self.label, (len(request.worlds), 1))
 
 
 Feed = LiveFeed | ShuffledFeed | GarbageFeed | ConstantFeed
-"""Each gives raw (N, width) labels `every` so many steps, and needs `history` earlier steps for them."""
+"""A feed gives labels, not yet normalised, `every` so many steps. It needs `history` earlier steps to make them."""
 
 
 def feed_for(card: PolicyCard, *, live: Callable[[], Feed], shuffled: Callable[[], Feed]) -> Feed | None:
-    """The one that the policy's arm declares."""
+    """Make the feed that a policy's arm needs, by calling `live` or `shuffled`. Return None if it needs neither."""
     match card.second_input:
         case SecondInput.NONE | SecondInput.ZEROS | SecondInput.TEACHER:
             return None
@@ -128,72 +151,110 @@ def feed_for(card: PolicyCard, *, live: Callable[[], Feed], shuffled: Callable[[
 
 @dataclass
 class ReactiveAgent(Agent):
-    """It needs only the observations, and a stream of noise for each."""
+    """A `ReactiveAgent` acts by a function of the observations, and of a random generator for each."""
 
     choose: Callable[[np.ndarray, list[np.random.Generator]], np.ndarray]
     seed: int = 0
 
     def act(self, slots: Slots) -> np.ndarray:
+        """Return the action that `choose` gives for each slot."""
         return self.choose(slots.observations, slots.generators)
 
 
 def random_agent(action_count: int, seed: int) -> Agent:
-    return ReactiveAgent(lambda seen, generators: sample_actions(np.zeros((len(seen), action_count)), generators), seed)
+    """Return an agent that picks uniformly among discrete actions."""
+
+    def choose(observations: np.ndarray, generators: list[np.random.Generator]) -> np.ndarray:
+        equal_logits = np.zeros((len(observations), action_count))
+        return sample_actions(equal_logits, generators)
+
+    return ReactiveAgent(choose, seed)
 
 
 class PolicyAgent(Agent):
-    """Labels are refreshed and held as in training."""
+    """A `PolicyAgent` plays a trained policy. Its labels are refreshed and held just as they were in training."""
 
     def __init__(self, policy: Policy, seed: int, *, is_greedy: bool, feed: Feed | None = None) -> None:
-        self.policy, self.seed, self._is_greedy, self.feed = policy, seed, is_greedy, feed
+        self.policy = policy
+        self.seed = seed
+        self.feed = feed
         self.period = feed.every if feed else 1
-        self.labels: np.ndarray | None = None
-        self._recent: deque[Past] = deque(maxlen=feed.history if feed else 0)  # each across all slots
+        self.labels: np.ndarray | None = None  # (slots, width), held between refreshes
+        self._is_greedy = is_greedy
+        # Each entry is one step of all the slots, and the oldest comes first.
+        self._recent_steps: deque[Past] = deque(maxlen=feed.history if feed else 0)
 
     def with_feed(self, feed: Feed) -> "PolicyAgent":
+        """Return a new agent that plays the same policy with other labels."""
         return PolicyAgent(self.policy, self.seed, is_greedy=self._is_greedy, feed=feed)
 
     def act(self, slots: Slots) -> np.ndarray:
-        if not slots.steps.any():
-            self._acting = self.policy.start(len(slots.steps))
+        """Refresh the labels if they are due, and return the policy's action for each slot."""
+        slot_count = len(slots.steps)
+        if not slots.steps.any():  # a new batch of worlds may have another number of slots
+            self._acting = self.policy.start(slot_count)
         self._acting.forget(slots.steps == 0)
+
         if self.feed and slots.are_at_multiple_of(self.period):
-            fresh = self.feed.labels(self._request(slots))
-            self.labels = np.zeros((len(slots.steps), fresh.shape[1]), np.float32)
-            self.labels[slots.playing] = fresh
+            fresh_labels = self.feed.labels(self._label_request(slots))
+            self.labels = np.zeros((slot_count, fresh_labels.shape[1]), np.float32)
+            self.labels[slots.playing] = fresh_labels
+
         logits = self._acting.logits(slots.observations, self.labels)
         return self.policy.select(logits, None if self._is_greedy else slots.generators)
 
     def observe(self, slots: Slots, before: np.ndarray, actions: np.ndarray) -> bool:
-        self._recent.append(Past(before, actions, slots.rewards))
+        """Remember the step, for prompts that show a history. A policy never ends an episode itself."""
+        self._recent_steps.append(Past(before, actions, slots.rewards))
         return False
 
     def notes(self, slots: Slots, slot: int) -> Row:
+        """Return the episode's texts that training never showed, if the feed notes them."""
         if isinstance(self.feed, LiveFeed) and self.feed.unseen_texts:
             return {UNSEEN_TEXTS: self.feed.unseen_texts.take(int(slots.worlds[slot]))}
         return {}
 
-    def _request(self, slots: Slots) -> LabelRequest:
+    def _label_request(self, slots: Slots) -> LabelRequest:
         assert isinstance(slots, JaxSlots)
-        playing, recent = np.flatnonzero(slots.playing), list(self._recent)
-        steps, pasts = slots.steps[playing].tolist(), []
-        for slot, step in zip(playing, steps, strict=True):
-            own = recent[max(len(recent) - step, 0) :]  # what came before is another episode's
-            seen, actions, rewards = (np.array([past[part][slot] for past in own]) for part in range(3))
-            pasts.append(Past(seen.astype(np.float32).reshape(-1, slots.observations.shape[1]), actions, rewards))
-        worlds, observations = slots.worlds[playing].tolist(), slots.observations[playing]
-        return LabelRequest(worlds, steps, observations, pasts, lambda: slots.envs.frames()[playing])
+        playing = np.flatnonzero(slots.playing)
+        return LabelRequest(
+            worlds=slots.worlds[playing].tolist(),
+            steps=slots.steps[playing].tolist(),
+            observations=slots.observations[playing],
+            pasts=[self._past_of(slots, slot) for slot in playing.tolist()],
+            frames=lambda: slots.envs.frames()[playing],
+        )
+
+    def _past_of(self, slots: Slots, slot: int) -> Past:
+        """Return the recent steps of the episode in one slot, without those of the episode before it."""
+        episode_start = max(len(self._recent_steps) - int(slots.steps[slot]), 0)
+        steps = list(self._recent_steps)[episode_start:]
+        observations = np.array([step.observations[slot] for step in steps], np.float32)
+        return Past(
+            observations.reshape(-1, slots.observations.shape[1]),  # which keeps the width if there are no steps
+            np.array([step.actions[slot] for step in steps]),
+            np.array([step.rewards[slot] for step in steps]),
+        )
 
 
 @dataclass
 class LanguageModelAgent(Agent):
+    """A `LanguageModelAgent` has a language model choose each action itself."""
+
     player: LanguageModelPolicy
 
     def act(self, slots: Slots) -> np.ndarray:
+        """Ask the model for an action in each slot that is playing."""
         assert isinstance(slots, JaxSlots)
         return self.player.choose(slots.envs, slots.playing)
 
     def notes(self, slots: Slots, slot: int) -> Row:
+        """Return the model's replies in the episode, the actions that they gave, and how many named no action."""
         assert isinstance(slots, JaxSlots)
-        _, replies, actions, are_legal = zip(*self.player.take_turns(slots.envs.keys[slot]), strict=True)
-        return {"illegal_replies": are_legal.count(False), "actions": list(actions), "replies": list(replies)}
+        turns = self.player.take_turns(slots.envs.keys[slot])
+        illegal_turns = [turn for turn in turns if not turn.is_legal]
+        return {
+            "illegal_replies": len(illegal_turns),
+            "actions": [turn.action for turn in turns],
+            "replies": [turn.reply for turn in turns],
+        }

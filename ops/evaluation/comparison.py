@@ -1,13 +1,15 @@
-"""The one comparison: what is paired, what is pooled, which luck an interval covers, and how claims are corrected.
+"""Every comparison of returns is made here: what is paired, what is pooled, and which luck an interval covers.
 
 Reports, `compare`, `results`, curves and the further studies describe their returns as `Returns`, and show the
-`Estimate` that comes back.
+`Estimate` that comes back. So they can't disagree.
+
+*Luck* is the randomness of whatever was drawn: datasets, training seeds, worlds, and texts that training never showed.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 import polars as pl
@@ -15,7 +17,7 @@ from scipy import sparse
 
 from ops.display.text import figure
 from ops.envs.settings import GAMES, family_of
-from ops.evaluation.results import BySeed
+from ops.evaluation.results import ResultsBySeed
 from ops.evaluation.settings import UNSEEN_TEXTS
 from ops.evaluation.statistics import (
     CONFIDENCE,
@@ -23,37 +25,37 @@ from ops.evaluation.statistics import (
     Interval,
     Term,
     Terms,
-    margin,
+    half_width_for_ties,
+    half_width_of,
     t_interval,
     terms_between,
     text_term,
-    tie_margin,
 )
 from ops.policies.arms import ONLINE
 
 DATASETS, SEEDS, WORLDS = range(3)  # the axes of a table of returns
 
-STAGE_ERROR = 0.02  # for each of the first stages of `--until-decided`
-STAGES_AT_FULL_ERROR = 2  # later ones get less, so that the sum has a limit
+_STAGE_ERROR = 0.02  # for each of the first stages of `--until-decided`
+_STAGES_AT_FULL_ERROR = 2  # later ones get less, so that the sum has a limit
 
 
 @dataclass(frozen=True)
 class Claims:
-    """A family of claims that must hold together 19 times in 20."""
+    """`Claims` are a family of intervals that must all hold together 19 times in 20."""
 
     count: int = 1
     stage: int | None = None  # of a study that goes on until it is decided, counted from 1
 
     @property
     def confidence(self) -> float:
-        """Give the confidence of each claim's interval. The error is shared out by Bonferroni's rule."""
+        """Each claim's interval has this confidence, once the error is shared out by Bonferroni's rule."""
         error = 1 - CONFIDENCE
         if self.stage:
-            error = STAGE_ERROR * min(STAGES_AT_FULL_ERROR / self.stage, 1) ** 2
+            error = _STAGE_ERROR * min(_STAGES_AT_FULL_ERROR / self.stage, 1) ** 2
         return 1 - error / max(self.count, 1)
 
     def times(self, factor: int) -> Self:
-        """Give a family with `factor` claims for each of these."""
+        """Return a family with `factor` claims for each of these."""
         return replace(self, count=self.count * factor)
 
 
@@ -62,72 +64,66 @@ ONE_CLAIM = Claims()
 
 @dataclass(frozen=True)
 class Worlds:
-    """Which worlds were played. The default is for returns that are known to come from the same ones."""
+    """`Worlds` says which worlds were played. The default is for returns that are known to come from the same ones."""
 
     game: str = ""
     version: int = 1
     seed: int = 0
-    are_from_keys: bool = True  # as opposed to a vector environment's seeds
+    are_from_keys: bool = True  # JAX's random keys, as opposed to a vector environment's seeds
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], *, are_from_keys: bool) -> Self:
-        """Read them from flat settings. A game's frames and its symbols show the same worlds."""
+    def from_settings(cls, settings: Mapping[str, Any], *, are_from_keys: bool) -> Self:
+        """Read the worlds from flat settings. A game's frames and its symbols show the same worlds."""
         name = settings["env.name"]
         game = GAMES[name].symbolic if name in GAMES else name
         return cls(game, settings.get("env.version", 1), settings["evaluation.seed"], are_from_keys)
 
     def is_same_game(self, other: Self) -> bool:
-        """Tell whether the returns can be compared at all."""
-        return (self.game, self.version) == (other.game, other.version)
+        """Tell whether returns from these worlds and from the other's can be compared at all."""
+        return self.game == other.game and self.version == other.version
 
-    def pair_with(self, other: Self) -> bool:
+    def can_pair_with(self, other: Self) -> bool:
         """Tell whether each number names the same world in both. Procgen's levels depend on more settings."""
         return self == other and family_of(self.game) != "procgen"
 
 
-SAME_WORLDS = Worlds()
+_SAME_WORLDS = Worlds()
 _NO_TEXTS = pl.DataFrame(schema={"world": pl.Int64, UNSEEN_TEXTS: pl.String})
 
 
 @dataclass(frozen=True, eq=False)
 class Returns:
-    """One player's returns, with what each axis was drawn from."""
+    """`Returns` are one player's returns, with what each axis of their table was drawn from."""
 
     table: np.ndarray  # (datasets, seeds, worlds)
     seeds: tuple[int, ...] | None  # None for one policy, which is no sample of training runs
-    datasets: tuple[int, ...] = (0,)  # the values of `seed`
-    worlds: Worlds = SAME_WORLDS
-    origins: np.ndarray | None = None  # (datasets, seeds): equal where the same policy played in the same way
+    datasets: tuple[int, ...] = (0,)  # the values of the experiment's `seed`
+    worlds: Worlds = _SAME_WORLDS
+    origins: np.ndarray | None = None  # (datasets, seeds) hashes: equal where the same policy played in the same way
     texts: pl.DataFrame = field(default_factory=lambda: _NO_TEXTS)  # a row each time a world showed an unseen text
     is_online: bool = False  # then other datasets don't stand in for other training seeds
 
     @classmethod
     def of_seeds(cls, table: np.ndarray) -> Self:
-        """Describe a (seeds, worlds) table."""
-        return cls(table[None], tuple(range(len(table))))
+        """Describe a (seeds, worlds) table of returns."""
+        return cls(table[None], seeds=tuple(range(len(table))))
 
     @classmethod
     def of_policy(cls, returns: np.ndarray) -> Self:
-        """Describe one policy's return in each world."""
-        return cls(returns[None, None], None)
+        """Describe the (worlds,) returns of one policy."""
+        return cls(returns[None, None], seeds=None)
 
     @classmethod
-    def of(cls, player: str, by_seed: BySeed, *, is_one_policy: bool, worlds: Worlds = SAME_WORLDS) -> Self:
-        """Describe a player's evaluations."""
-        seeds = tuple(by_seed)
+    def of(cls, player: str, by_seed: ResultsBySeed, *, is_one_policy: bool, worlds: Worlds = _SAME_WORLDS) -> Self:
+        """Describe a player's evaluations on one dataset."""
         evaluations = list(by_seed.values())
         origins = [results.origin for results in evaluations]
-        texts = [
-            results.episodes.select("world", UNSEEN_TEXTS).filter(pl.col(UNSEEN_TEXTS).list.len() > 0)
-            for results in evaluations
-            if UNSEEN_TEXTS in results.episodes
-        ]
         return cls(
             table=np.array([[results.returns for results in evaluations]]),
-            seeds=None if is_one_policy else seeds,
+            seeds=None if is_one_policy else tuple(by_seed),
             worlds=worlds,
             origins=np.array([origins]) if all(origins) else None,
-            texts=pl.concat(texts).explode(UNSEEN_TEXTS, empty_as_null=False) if texts else _NO_TEXTS,
+            texts=_unseen_texts_in(by_seed),
             is_online=player.startswith(ONLINE),
         )
 
@@ -137,46 +133,70 @@ class Returns:
         parts = list(by_dataset.values())
         if all(_are_same_policies(part, parts[0]) for part in parts):
             return parts[0]
-        origins = [part.origins for part in parts if part.origins is not None]
+
+        known_origins = [part.origins for part in parts if part.origins is not None]
         return replace(
             parts[0],
             table=np.concatenate([part.table for part in parts]),
             datasets=tuple(by_dataset),
-            origins=np.concatenate(origins) if len(origins) == len(parts) else None,
+            origins=np.concatenate(known_origins) if len(known_origins) == len(parts) else None,
             texts=pl.concat(part.texts for part in parts),
         )
 
     @classmethod
     def averaged(cls, parts: Sequence[Self]) -> Self | None:
-        """Average over settings that were chosen, and not drawn. The result is None unless their designs agree."""
-        if len({(part.table.shape, part.seeds, part.datasets, part.worlds) for part in parts}) > 1:
+        """Average over settings that were chosen, and not drawn. Return None unless the parts' designs agree."""
+        designs = {(part.table.shape, part.seeds, part.datasets, part.worlds) for part in parts}
+        if len(designs) > 1:
             return None
-        origins = [part.origins for part in parts if part.origins is not None]
+
+        known_origins = [part.origins for part in parts if part.origins is not None]
+        origins = None
+        if len(known_origins) == len(parts):
+            origins = np.array(known_origins, object).sum(axis=0)  # which joins the hashes
         return replace(
             parts[0],
             table=np.mean([part.table for part in parts], axis=0),
-            origins=np.array(origins, object).sum(axis=0) if len(origins) == len(parts) else None,
+            origins=origins,
             texts=pl.concat(part.texts for part in parts),
         )
 
     def with_datasets_as_given(self) -> Self:
-        """Average over its datasets, for a claim about these alone."""
-        origins = None if self.origins is None else self.origins.astype(object).sum(axis=DATASETS, keepdims=True)
+        """Average over the datasets, for a claim that is about these datasets alone."""
+        origins = None
+        if self.origins is not None:
+            origins = self.origins.astype(object).sum(axis=DATASETS, keepdims=True)  # which joins the hashes
         return replace(self, table=self.table.mean(axis=DATASETS, keepdims=True), datasets=(0,), origins=origins)
 
     @property
-    def shows_its_luck(self) -> bool:
-        """Tell whether it has enough worlds, and enough training runs, for an interval."""
-        datasets, seeds, worlds = self.table.shape
-        has_other_runs = seeds > 1 or (datasets > 1 and not self.is_online)
-        return worlds > 1 and (self.seeds is None or has_other_runs)
+    def is_one_policy(self) -> bool:
+        """Returns of one policy say nothing of how its training might have gone with another seed."""
+        return self.seeds is None
 
-    def _only(self, axis: int, positions: Sequence[int]) -> Self:
+    @property
+    def allows_an_interval(self) -> bool:
+        """An interval needs several worlds, and several training runs unless it is about one policy."""
+        datasets, seeds, worlds = self.table.shape
+        has_several_runs = seeds > 1 or (datasets > 1 and not self.is_online)
+        return worlds > 1 and (self.is_one_policy or has_several_runs)
+
+    def _take(self, axis: int, positions: Sequence[int]) -> Self:
+        """Keep only these entries of one axis."""
         table = self.table.take(positions, axis)
-        if axis == WORLDS:
+        if axis == WORLDS or self.origins is None:
             return replace(self, table=table)
-        origins = None if self.origins is None else self.origins.take(positions, axis)
-        return replace(self, table=table, origins=origins)
+        return replace(self, table=table, origins=self.origins.take(positions, axis))
+
+
+def _unseen_texts_in(by_seed: ResultsBySeed) -> pl.DataFrame:
+    """Return a row of `world` and text for each time that an episode showed a text that training never did."""
+    tables = []
+    for results in by_seed.values():
+        if UNSEEN_TEXTS in results.episodes:
+            tables.append(results.episodes.select("world", UNSEEN_TEXTS).filter(pl.col(UNSEEN_TEXTS).list.len() > 0))
+    if not tables:
+        return _NO_TEXTS
+    return pl.concat(tables).explode(UNSEEN_TEXTS, empty_as_null=False)
 
 
 def _are_same_policies(new: Returns, old: Returns) -> bool:
@@ -185,9 +205,17 @@ def _are_same_policies(new: Returns, old: Returns) -> bool:
     return bool((new.origins == old.origins).all())
 
 
+class EstimateJson(TypedDict):
+    """`EstimateJson` is an `Estimate` as reports store it and commands print it."""
+
+    mean: float
+    interval: Interval | None  # (low, high), which is a list once it has been read back
+    seed_means: NotRequired[list[float]]
+
+
 @dataclass(frozen=True)
 class Estimate:
-    """A mean, or a difference between means, with an interval if the data can give one."""
+    """An `Estimate` is a mean, or a difference between means, with an interval if the data can give one."""
 
     mean: float
     interval: Interval | None
@@ -195,170 +223,194 @@ class Estimate:
 
     @property
     def sign(self) -> int:
-        """Give the sign that the interval shows, which is 0 if it includes zero or there is none."""
-        low, high = self.interval or (0, 0)
+        """The sign is 1 if the interval lies above zero, -1 if it lies below, and otherwise 0."""
+        if self.interval is None:
+            return 0
+        low, high = self.interval
         if low > 0:
             return 1
-        return -1 if high < 0 else 0
+        if high < 0:
+            return -1
+        return 0
 
     def in_words(self) -> str:
-        """Give the mean with its interval, as in "0.52 (0.33 to 0.70)"."""
+        """Format the mean with its interval, as in "0.52 (0.33 to 0.70)"."""
         if self.interval is None:
             return figure(self.mean)
         low, high = self.interval
         return f"{figure(self.mean)} ({figure(low)} to {figure(high)})"
 
-    def as_json(self) -> dict[str, Any]:
-        """Give it as reports store it."""
-        stored: dict[str, Any] = {"mean": self.mean, "interval": self.interval}
+    def as_json(self) -> EstimateJson:
+        """Return the estimate as reports store it."""
+        stored = EstimateJson(mean=self.mean, interval=self.interval)
         if self.seed_means is not None:
             stored["seed_means"] = self.seed_means
         return stored
 
 
 class Difference:
-    """One player's returns minus another's, paired along each axis that they share. They must be of one game."""
+    """A `Difference` is one player's returns minus another's, paired along each axis that they share.
+
+    Both must be of one game. `new` and `old` are the two sides, cut down to the entries that are paired.
+    """
 
     def __init__(self, new: Returns, old: Returns) -> None:
-        new, old, datasets_pair = _on_shared(DATASETS, new, new.datasets, old, old.datasets)
-        new, old, seeds_pair = _on_shared(SEEDS, new, new.seeds, old, old.seeds)
-        worlds_pair = new.worlds.pair_with(old.worlds)
-        if worlds_pair:  # more episodes add worlds after the same first ones
-            first = range(min(new.table.shape[WORLDS], old.table.shape[WORLDS]))
-            new, old = new._only(WORLDS, first), old._only(WORLDS, first)
-        self.new, self.old = new, old
-        self.is_paired = (datasets_pair, seeds_pair, worlds_pair)
+        new, old, are_datasets_paired = _keep_shared(DATASETS, new, new.datasets, old, old.datasets)
+        new, old, are_seeds_paired = _keep_shared(SEEDS, new, new.seeds, old, old.seeds)
+        are_worlds_paired = new.worlds.can_pair_with(old.worlds)
+        if are_worlds_paired:  # more episodes add worlds after the same first ones
+            shared_worlds = range(min(new.table.shape[WORLDS], old.table.shape[WORLDS]))
+            new = new._take(WORLDS, shared_worlds)
+            old = old._take(WORLDS, shared_worlds)
+
+        self.new = new
+        self.old = old
+        self.is_paired = (are_datasets_paired, are_seeds_paired, are_worlds_paired)  # by axis
         self.mean = float(new.table.mean() - old.table.mean())
 
     @property
     def is_with_itself(self) -> bool:
-        """Tell whether both sides are the same play, so that no luck could make them differ."""
+        """A difference is with itself if both sides are the same play, so that no luck could make them differ."""
         return all(self.is_paired) and _are_same_policies(self.new, self.old)
 
     @property
-    def unseen_texts(self) -> int:
-        """Count the distinct texts that the worlds showed and training did not."""
+    def unseen_text_count(self) -> int:
+        """The worlds showed this many distinct texts that training did not."""
         return pl.concat([self.new.texts, self.old.texts])[UNSEEN_TEXTS].n_unique()
 
     @cached_property
     def text_luck(self) -> Term | None:
-        """Give what unseen texts add to the variance. It is None if the worlds all show the same ones."""
+        """Unseen texts add this term to the variance. It is None if the worlds all show the same ones."""
+        new_by_world = self.new.table.mean(axis=(DATASETS, SEEDS))
+        old_by_world = self.old.table.mean(axis=(DATASETS, SEEDS))
         if self.is_paired[WORLDS]:
-            return _text_luck(_by_world(self.new) - _by_world(self.old), pl.concat([self.new.texts, self.old.texts]))
-        new_luck, old_luck = (_text_luck(_by_world(side), side.texts) for side in (self.new, self.old))
+            return _text_luck(new_by_world - old_by_world, pl.concat([self.new.texts, self.old.texts]))
+
+        new_luck = _text_luck(new_by_world, self.new.texts)
+        old_luck = _text_luck(old_by_world, self.old.texts)
         if new_luck is None or old_luck is None:
             return None
         return new_luck.plus(old_luck)
 
     @cached_property
     def terms(self) -> Terms:
-        """Give the variance that each axis brings, and each interaction of axes, with the texts taken as given."""
+        """Each axis, and each interaction of axes, brings one of these terms. They take the texts as given."""
         return terms_between(self.new.table, self.old.table, self.is_paired)
 
-    def least_margin(self, confidence: float) -> float:
-        """Give the margin that ties leave open."""
-        new, old = self.new.table, self.old.table
-        scale = max(np.abs(new).max(), np.abs(old).max())
+    def least_half_width(self, confidence: float) -> float:
+        """Return the half-width that an interval needs if nearly all worlds tie, which is 0 if they don't."""
+        new_table = self.new.table
+        old_table = self.old.table
+        scale = max(np.abs(new_table).max(), np.abs(old_table).max())
         if all(self.is_paired):
-            return tie_margin(new - old, scale, confidence)
-        return max(tie_margin(new, scale, confidence), tie_margin(old, scale, confidence))
+            return half_width_for_ties(new_table - old_table, scale, confidence)
+        return max(half_width_for_ties(table, scale, confidence) for table in (new_table, old_table))
 
     def estimate(self, claims: Claims = ONE_CLAIM) -> Estimate:
-        """Give the difference, as one of these claims."""
+        """Estimate the difference, with an interval that is wide enough for one of `claims`."""
         return Estimate(self.mean, self._interval(claims.confidence), self._seed_means())
 
     def _interval(self, confidence: float) -> Interval | None:
         if self.is_with_itself:
             return self.mean, self.mean
-        if not (self.new.shows_its_luck and self.old.shows_its_luck) or self.text_luck is None:
+        if not (self.new.allows_an_interval and self.old.allows_an_interval) or self.text_luck is None:
             return None
-        half_width = max(margin_with_texts(self.terms, self.text_luck, confidence), self.least_margin(confidence))
+        half_width = half_width_with_texts(self.terms, self.text_luck, confidence)
+        half_width = max(half_width, self.least_half_width(confidence))
         return float(self.mean - half_width), float(self.mean + half_width)
 
     def _seed_means(self) -> list[float] | None:
         if not (self.is_paired[DATASETS] and self.is_paired[SEEDS]):
             return None
-        by_run = self.new.table.mean(axis=WORLDS) - self.old.table.mean(axis=WORLDS)
+        by_run = self.new.table.mean(axis=WORLDS) - self.old.table.mean(axis=WORLDS)  # (datasets, seeds)
         if len(by_run) > 1:
             return by_run.mean(axis=SEEDS).tolist()
-        if self.new.seeds is None and self.old.seeds is None:
+        if self.new.is_one_policy and self.old.is_one_policy:
             return None
         return by_run[0].tolist()
 
     def probability_of_improvement(self) -> float | None:
-        """Give the chance that a random seed of one side beats one of the other, with ties as half.
+        """Return the chance that a random seed of `new` beats a random seed of `old`, with ties as half.
 
-        It is from Agarwal et al. (2021), and needs two seeds on each side.
+        It is from Agarwal et al. (2021), and is None without two seeds on each side.
         """
-        new, old = (side.table.mean(axis=WORLDS).ravel() for side in (self.new, self.old))
-        if min(len(new), len(old)) < 2:
+        new_means = self.new.table.mean(axis=WORLDS).ravel()
+        old_means = self.old.table.mean(axis=WORLDS).ravel()
+        if min(len(new_means), len(old_means)) < 2:
             return None
-        return float((np.sign(new[:, None] - old).mean() + 1) / 2)
+        outcomes = np.sign(new_means[:, None] - old_means)  # of each pair: 1 for a win, and -1 for a loss
+        return float((outcomes.mean() + 1) / 2)
 
     def design_in_words(self) -> str:
         """Say what was paired, as in "3 paired seeds, 32 paired worlds"."""
         if self.is_with_itself:
             return "nothing: they are the same policies"
+
         parts = []
-        if self.new.seeds is not None or self.old.seeds is not None:
-            have_seeds = self.new.seeds is not None and self.old.seeds is not None
-            parts.append(self._counted(SEEDS, "seed", have_seeds and self.is_paired[SEEDS]))
-        parts.append(self._counted(WORLDS, "world", self.is_paired[WORLDS]))
-        if self.unseen_texts:
-            parts.append(f"{self.unseen_texts:,} unseen texts")
+        if not (self.new.is_one_policy and self.old.is_one_policy):
+            both_have_seeds = not (self.new.is_one_policy or self.old.is_one_policy)
+            parts.append(self._count_in_words(SEEDS, "seed", is_paired=both_have_seeds and self.is_paired[SEEDS]))
+        parts.append(self._count_in_words(WORLDS, "world", is_paired=self.is_paired[WORLDS]))
+        if self.unseen_text_count:
+            parts.append(f"{self.unseen_text_count:,} unseen texts")
         return ", ".join(parts)
 
-    def _counted(self, axis: int, unit: str, is_paired: bool) -> str:
-        new_count, old_count = self.new.table.shape[axis], self.old.table.shape[axis]
+    def _count_in_words(self, axis: int, unit: str, *, is_paired: bool) -> str:
+        new_count = self.new.table.shape[axis]
+        old_count = self.old.table.shape[axis]
         if not is_paired or new_count != old_count:
             return f"{new_count} against {old_count} unpaired {unit}s"
-        return f"{new_count} paired {unit}" + ("s" if new_count > 1 else "")
+        if new_count > 1:
+            return f"{new_count} paired {unit}s"
+        return f"{new_count} paired {unit}"
 
 
-def _on_shared(
-    axis: int, new: Returns, new_names: Sequence[int] | None, old: Returns, old_names: Sequence[int] | None
+def _keep_shared(
+    axis: int, new: Returns, new_seeds: Sequence[int] | None, old: Returns, old_seeds: Sequence[int] | None
 ) -> tuple[Returns, Returns, bool]:
-    """Keep the entries that both sides have, if those are two or more, and tell whether the axis is paired."""
-    if new_names is None or old_names is None or 1 in (len(new_names), len(old_names)):
+    """Cut both sides down to the seeds that they share on an axis, if those are two or more.
+
+    Return both sides, and whether the axis is paired.
+    """
+    if new_seeds is None or old_seeds is None or len(new_seeds) == 1 or len(old_seeds) == 1:
         return new, old, True  # a single entry meets each of the other side's
-    shared = [name for name in new_names if name in old_names]
+    shared = [seed for seed in new_seeds if seed in old_seeds]
     if len(shared) < 2:
         return new, old, False
-    new_positions = [new_names.index(name) for name in shared]
-    old_positions = [old_names.index(name) for name in shared]
-    return new._only(axis, new_positions), old._only(axis, old_positions), True
 
-
-def _by_world(returns: Returns) -> np.ndarray:
-    return returns.table.mean(axis=(DATASETS, SEEDS))
+    new_positions = [new_seeds.index(seed) for seed in shared]
+    old_positions = [old_seeds.index(seed) for seed in shared]
+    return new._take(axis, new_positions), old._take(axis, old_positions), True
 
 
 def _text_luck(by_world: np.ndarray, texts: pl.DataFrame) -> Term | None:
+    """Count how often each world showed each text, and estimate what that adds to the variance of `by_world`'s mean."""
     if texts.is_empty():
         return EXACT
-    worlds = texts["world"].to_numpy()
-    numbers = texts[UNSEEN_TEXTS].rank("dense").to_numpy() - 1
-    is_played = worlds < len(by_world)
-    shown = sparse.csr_array(
-        (np.ones(is_played.sum(), np.int64), (worlds[is_played], numbers[is_played])),
-        shape=(len(by_world), numbers.max() + 1),
+    world_numbers = texts["world"].to_numpy()
+    text_numbers = texts[UNSEEN_TEXTS].rank("dense").to_numpy() - 1
+    is_compared = world_numbers < len(by_world)  # pairing may have left out one side's later worlds
+    text_counts = sparse.csr_array(
+        (np.ones(is_compared.sum(), np.int64), (world_numbers[is_compared], text_numbers[is_compared])),
+        shape=(len(by_world), text_numbers.max() + 1),
     )
-    return text_term(by_world, shown)
+    return text_term(by_world, text_counts)
 
 
-def margin_with_texts(terms: Terms, text_luck: Term, confidence: float) -> Any:
-    """Give half an interval's width. The texts' luck counts with that of the worlds, through which they are met."""
-    without_texts = margin(terms, confidence)
-    if not np.any(text_luck.value):
+def half_width_with_texts(terms: Terms, text_luck: Term, confidence: float) -> Any:
+    """Return half an interval's width. The texts' luck counts with that of the worlds, through which they are met."""
+    without_texts = half_width_of(terms, confidence)
+    if not np.any(text_luck.variance):
         return without_texts
-    with_texts = margin({**terms, (WORLDS,): terms[(WORLDS,)].plus_related(text_luck)}, confidence)
+    worlds_and_texts = terms[(WORLDS,)].plus_related(text_luck)
+    with_texts = half_width_of({**terms, (WORLDS,): worlds_and_texts}, confidence)
     return np.maximum(with_texts, without_texts)  # the degrees of freedom that they bring must not narrow it
 
 
 def mean_of(returns: Returns) -> Estimate:
-    """Estimate a player's mean return."""
-    nothing = Returns.of_policy(np.zeros(returns.table.shape[WORLDS]))
-    return Difference(replace(returns, worlds=SAME_WORLDS), nothing).estimate()
+    """Estimate a player's mean return, as its difference from a policy that earns nothing in the same worlds."""
+    zeros = Returns.of_policy(np.zeros(returns.table.shape[WORLDS]))
+    return Difference(replace(returns, worlds=_SAME_WORLDS), zeros).estimate()
 
 
 def difference_of(new: Returns, old: Returns, claims: Claims = ONE_CLAIM) -> Estimate:
@@ -376,10 +428,10 @@ def difference_of_tables(new: np.ndarray, old: np.ndarray) -> Estimate:
     return difference_of(Returns.of_seeds(new), Returns.of_seeds(old))
 
 
-def over_seeds(values: Sequence[float | None]) -> dict[str, Any] | None:
-    """Summarise a measure of each training seed that no worlds were played for. It is None if any seed lacks it."""
+def over_seeds(values: Sequence[float | None]) -> EstimateJson | None:
+    """Estimate the mean of a measure that has one value for each training seed. Return None if any seed lacks it."""
     if None in values:
         return None
-    known = np.array(values, float)
-    interval = t_interval(known) if np.ptp(known) else None  # a few tied seeds say nothing of the spread
-    return Estimate(float(known.mean()), interval, known.tolist()).as_json()
+    by_seed = np.array(values, float)
+    interval = t_interval(by_seed) if np.ptp(by_seed) else None  # a few tied seeds say nothing of the spread
+    return Estimate(float(by_seed.mean()), interval, by_seed.tolist()).as_json()

@@ -1,14 +1,16 @@
-"""The `evaluation_condition` asset: the fixed worlds, played with the labels, the prompt or the game changed."""
+"""The `evaluation_condition` asset plays the fixed worlds with the labels, the prompt or the game changed."""
 
 from dataclasses import replace
 
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.evaluation.agents import ConstantFeed, Feed, GarbageFeed, LiveFeed, PolicyAgent
-from ops.evaluation.evaluation import first_scenes, load_agent, play_all
-from ops.evaluation.settings import ConditionRecipe
+from ops.evaluation.evaluation import first_scenes, load_env_and_agent, play_all
+from ops.evaluation.settings import ConditionRecipe, PinnedCondition
 from ops.job import Job, Trial
-from ops.llm.text.prompting import Past, prompt_texts
+from ops.llm.labels.labelling import Labelling
+from ops.llm.labels.settings import LabellerSpec
+from ops.llm.text.prompting import prompt_texts
 from ops.llm.text.template import load_template
 from resources.errors import BadInput
 from resources.plugins import Locations
@@ -17,61 +19,87 @@ from resources.store.tensors import WEIGHTS, read_tensors
 
 
 def build(job: Job[ConditionRecipe]) -> Summary:
-    _, agent = load_agent(job)
-    env = _changed_env(job.recipe, job.locations, job.execution.device)
+    """Play every evaluation world under the recipe's condition, and write the episodes."""
+    _, agent = load_env_and_agent(job)  # which checks the labeller as it was in training
+    env = _load_changed_env(job.recipe, job.locations, job.execution.device)
     if isinstance(agent, PolicyAgent) and agent.feed:
         agent = agent.with_feed(_changed_feed(job, agent.feed, env))
+
     results = play_all(job, env, agent)
     results.write(job.output)
-    return results.measures()
+    return results.manifest_summary()
 
 
 def preflight(trial: Trial[ConditionRecipe]) -> None:
-    for recipe in {(recipe.condition, recipe.labeller): recipe for recipe in trial.recipes}.values():
-        env = _changed_env(recipe, trial.locations, trial.execution.device)
-        if spec := recipe.labeller:
-            seen = first_scenes(env).observations[:1]
-            past = Past(seen[:0], *(seen[:0, 0].astype(kind) for kind in (int, float)))
-            try:
-                prompt_texts(
-                    env, load_template(recipe.condition.template or spec.template, trial.locations), spec, seen, [past]
-                )
-            except BadInput as error:
-                raise _refuse(recipe, "labeller.template", f"gives no prompt: {error.message[:-1]}") from error
+    """Refuse, before any work, a condition whose game has another shape or whose template gives no prompt."""
+    distinct_recipes = {(recipe.condition, recipe.labeller): recipe for recipe in trial.recipes}
+    for recipe in distinct_recipes.values():
+        env = _load_changed_env(recipe, trial.locations, trial.execution.device)
+        if recipe.labeller:
+            _require_a_prompt(recipe, recipe.labeller, env, trial.locations)
 
 
-def _changed_env(recipe: ConditionRecipe, locations: Locations, device: str) -> Environment:
-    trained, env = (load_environment(own, locations, device) for own in (recipe.env, recipe.condition.env))
-    before, after = (
-        f"{own.spec.observation_size} values and {own.spec.action_count} actions" for own in (trained, env)
-    )
-    if before != after:
-        raise _refuse(recipe, "env.name", f"has {after}, and the policies {before}. Choose a game of their shape")
-    return env
+def _require_a_prompt(recipe: ConditionRecipe, spec: LabellerSpec, env: Environment, locations: Locations) -> None:
+    scenes = first_scenes(env)
+    try:
+        template = load_template(recipe.condition.template or spec.template, locations)
+        prompt_texts(env, template, spec, scenes.observations[:1], scenes.pasts[:1])
+    except BadInput as error:
+        without_full_stop = error.message[:-1]
+        raise _refusal(recipe, "labeller.template", f"gives no prompt: {without_full_stop}") from error
+
+
+def _load_changed_env(recipe: ConditionRecipe, locations: Locations, device: str) -> Environment:
+    """Load the condition's game, and refuse it unless its observations and actions fit the trained policies."""
+    trained_env = load_environment(recipe.env, locations, device)
+    changed_env = load_environment(recipe.condition.env, locations, device)
+    trained_shape = _shape_in_words(trained_env)
+    changed_shape = _shape_in_words(changed_env)
+    if changed_shape != trained_shape:
+        problem = f"has {changed_shape}, and the policies {trained_shape}. Choose a game of their shape"
+        raise _refusal(recipe, "env.name", problem)
+    return changed_env
+
+
+def _shape_in_words(env: Environment) -> str:
+    return f"{env.spec.observation_size} values and {env.spec.action_count} actions"
 
 
 def _changed_feed(job: Job[ConditionRecipe], feed: Feed, env: Environment) -> Feed:
+    """Turn the feed that the policy was trained with into the condition's. `env` is the condition's game."""
     condition = job.recipe.condition
-    if condition.labels == "zeroed":  # as the network sees it, after normalising
+    if condition.labels == "zeroed":  # the network subtracts the mean label, and so sees zeros
         return ConstantFeed(read_tensors(job.inputs[0], WEIGHTS)["label_mean"])
-    feed = replace(
-        feed, every=job.recipe.evaluation.max_steps if condition.labels == "stale" else condition.every or feed.every
-    )
-    if not isinstance(feed, LiveFeed):
+
+    if condition.labels == "stale":  # the first label is held for the whole episode
+        feed = replace(feed, every=job.recipe.evaluation.max_steps)
+    elif condition.every:
+        feed = replace(feed, every=condition.every)
+    if not isinstance(feed, LiveFeed):  # shuffled labels come from no prompt
         return feed
-    labelling, is_garbage = feed.labelling, condition.labels == "garbage"
-    is_reworded = is_garbage or condition.template or condition.env.without_scenes() != condition.env
-    if is_reworded and labelling.spec.backend == "http" and not getattr(labelling.backend, "identity", None):
-        raise _refuse(
-            job.recipe, "labeller", "changes the prompt, and this server writes its own. Use `craftline serve`"
-        )
-    if is_garbage:
+
+    labelling = feed.labelling
+    if _changes_the_prompt(condition) and _server_writes_the_prompt(labelling):
+        problem = "changes the prompt, and this server writes its own. Use `craftline serve`"
+        raise _refusal(job.recipe, "labeller", problem)
+    if condition.labels == "garbage":
         return GarbageFeed(labelling, feed.every)
     if condition.template:
         labelling = replace(labelling, template=load_template(condition.template, job.locations))
     return replace(feed, env=env, labelling=labelling)
 
 
-def _refuse(recipe: ConditionRecipe, key: str, problem: str) -> BadInput:
+def _changes_the_prompt(condition: PinnedCondition) -> bool:
+    sets_how_scenes_are_described = condition.env.without_scenes() != condition.env
+    return condition.labels == "garbage" or bool(condition.template) or sets_how_scenes_are_described
+
+
+def _server_writes_the_prompt(labelling: Labelling) -> bool:
+    """Tell whether labels come from a server that is not Craftline's own, which would state its identity."""
+    return labelling.spec.backend == "http" and not getattr(labelling.backend, "identity", None)
+
+
+def _refusal(recipe: ConditionRecipe, key: str, problem: str) -> BadInput:
+    """Return the error that blames one key of the recipe's condition."""
     field = f"evaluation.conditions.{recipe.condition.name}.{key}"
     return BadInput(f"{field} {problem}.", field=field)

@@ -1,4 +1,6 @@
-"""The `evaluation_curve` asset: the fixed worlds, played by snapshots from along a policy's training."""
+"""The `evaluation_curve` asset plays the fixed worlds with snapshots from along a policy's training."""
+
+import math
 
 import polars as pl
 
@@ -11,12 +13,19 @@ from resources.store.tables import write_table
 
 
 def build(job: Job[CurveRecipe]) -> Summary:
-    steps = PolicyCard.read(job.inputs[0]).snapshot_steps
-    points = job.recipe.points
-    snapshots = sorted({-(-len(steps) * number // points) - 1 for number in range(1, points + 1)})
-    parts = [
-        evaluate(job, snapshot).episodes.select(pl.lit(steps[snapshot]).alias("step"), pl.all())
-        for snapshot in snapshots
-    ]
-    write_table(job.output / CURVE, pl.concat(parts))
-    return {"points": len(parts)}
+    """Evaluate some snapshots of the input checkpoint, and write all their episodes with the training `step`."""
+    [checkpoint] = job.inputs
+    snapshot_steps = PolicyCard.read(checkpoint).snapshot_steps
+
+    tables = []
+    for snapshot in _evenly_spaced_snapshots(len(snapshot_steps), job.recipe.points):
+        episodes = evaluate(job, snapshot).episodes
+        tables.append(episodes.select(pl.lit(snapshot_steps[snapshot]).alias("step"), pl.all()))
+
+    write_table(job.output / CURVE, pl.concat(tables))
+    return {"points": len(tables)}
+
+
+def _evenly_spaced_snapshots(snapshot_count: int, points: int) -> list[int]:
+    """Cut the snapshots into `points` equal stretches, and return the index of the last in each, without repeats."""
+    return sorted({math.ceil(snapshot_count * point / points) - 1 for point in range(1, points + 1)})

@@ -1,4 +1,7 @@
-"""The `evaluation` asset: one policy, in the real environment, on the fixed worlds."""
+"""The `evaluation` asset plays one policy in the real environment, on the fixed worlds.
+
+The assets for conditions, curves and videos load and play their policies through these functions too.
+"""
 
 import numpy as np
 import polars as pl
@@ -17,7 +20,7 @@ from ops.evaluation.agents import (
     feed_for,
     random_agent,
 )
-from ops.evaluation.episodes import Agent, play_worlds
+from ops.evaluation.episodes import Agent, Row, play_worlds
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import UNSEEN_TEXTS, EvaluationRecipe
 from ops.evaluation.unseen_texts import UnseenTexts, training_texts_of
@@ -35,69 +38,104 @@ from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import read_tensors
 
+_FINAL_SNAPSHOT = -1
+
 
 def build(job: Job[EvaluationRecipe]) -> Summary:
+    """Play every evaluation world with the job's player, and write the episodes."""
     results = evaluate(job)
     results.write(job.output)
-    return results.measures()
+    return results.manifest_summary()
 
 
-def evaluate(job: Job[EvaluationRecipe], snapshot: int = -1) -> Results:
-    return play_all(job, *load_agent(job, snapshot), snapshot)
+def evaluate(job: Job[EvaluationRecipe], snapshot: int = _FINAL_SNAPSHOT) -> Results:
+    """Load the job's player as it was at one snapshot of its training, and play every evaluation world."""
+    env, agent = load_env_and_agent(job, snapshot)
+    return play_all(job, env, agent, snapshot)
 
 
-def play_all(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, snapshot: int = -1) -> Results:
-    settings, progress = job.recipe.evaluation, f"episodes-of-{snapshot}"
-    saved = job.checkpoints.load(progress)
-    rows = saved.notes["rows"] if saved else []
-    with job.progress(settings.episodes, "episodes", len(rows)) as advance:
-        left = sorted(set(range(settings.episodes)) - {row["world"] for row in rows})
-        for row in play_worlds(env, agent, settings, left):
-            rows.append(row)
-            if job.checkpoints.due():
-                job.checkpoints.save(progress, {}, rows=rows)
-            advance(1)
-    schema = SCHEMA | (REPLY_SCHEMA if job.recipe.llm else {})
+def play_all(
+    job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, snapshot: int = _FINAL_SNAPSHOT
+) -> Results:
+    """Play every evaluation world, going on from what an interrupted job saved for the same `snapshot`."""
+    rows = _play_with_resuming(job, env, agent, progress_name=f"episodes-of-{snapshot}")
+
+    schema = dict(SCHEMA)
+    if job.recipe.llm:
+        schema |= REPLY_SCHEMA
     if UNSEEN_TEXTS in rows[0]:
         schema[UNSEEN_TEXTS] = pl.List(pl.String)
     episodes = pl.DataFrame(rows, schema=schema).sort("world")
-    if callable(env):
+
+    if callable(env):  # only a JAX game states its achievements and its best return
         return Results(episodes)
     return Results(episodes, list(env.spec.achievements), env.spec.best_return, env.spec.has_score)
 
 
-def load_agent(job: Job[EvaluationRecipe], snapshot: int = -1) -> tuple[Environment | MakeEnvs, Agent]:
-    recipe, seed, device = job.recipe, job.recipe.training_seed, job.execution.device
+def _play_with_resuming(
+    job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, progress_name: str
+) -> list[Row]:
+    settings = job.recipe.evaluation
+    saved = job.checkpoints.load(progress_name)
+    rows: list[Row] = saved.notes["rows"] if saved else []
+    finished_worlds = {row["world"] for row in rows}
+    remaining_worlds = [world for world in range(settings.episodes) if world not in finished_worlds]
+
+    with job.progress(settings.episodes, "episodes", len(rows)) as advance:
+        for row in play_worlds(env, agent, settings, remaining_worlds):
+            rows.append(row)
+            if job.checkpoints.due():
+                job.checkpoints.save(progress_name, {}, rows=rows)
+            advance(1)
+    return rows
+
+
+def load_env_and_agent(
+    job: Job[EvaluationRecipe], snapshot: int = _FINAL_SNAPSHOT
+) -> tuple[Environment | MakeEnvs, Agent]:
+    """Load the game and the job's player: its input checkpoint, or else a language model or random play."""
+    recipe = job.recipe
+    seed = recipe.training_seed
+    device = job.execution.device
     if not job.inputs:
         game = load_environment(recipe.env, job.locations, device)
         if recipe.llm:
             return game, LanguageModelAgent(load_language_policy(job, game, recipe.llm))
         return game, random_agent(game.spec.action_count, seed)
+
     [checkpoint] = job.inputs
     loader = loader_of(checkpoint, job.policy_loaders)
-    env, card = loader.env(job), loader.card
+    env = loader.env(job)
+    card = loader.card
     feed = feed_for(
-        card, live=lambda: _live_feed(job, env, checkpoint, card), shuffled=lambda: _bank_feed(checkpoint, card, seed)
+        card,
+        live=lambda: _live_feed(job, env, checkpoint, card),
+        shuffled=lambda: _shuffled_feed(checkpoint, card, seed),
     )
     is_greedy = recipe.evaluation.actions == "greedy" or loader.is_always_greedy
     return env, PolicyAgent(loader.policy(device, snapshot), seed, is_greedy=is_greedy, feed=feed)
 
 
-def _bank_feed(checkpoint: Artifact, card: PolicyCard, seed: int) -> Feed:
+def _shuffled_feed(checkpoint: Artifact, card: PolicyCard, seed: int) -> Feed:
     assert card.labeller
-    return ShuffledFeed(read_tensors(checkpoint, SHUFFLE_BANK)["vectors"], seed, card.labeller.every)
+    bank = read_tensors(checkpoint, SHUFFLE_BANK)["vectors"]
+    return ShuffledFeed(bank, seed, card.labeller.every)
 
 
 def _live_feed(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, checkpoint: Artifact, card: PolicyCard) -> Feed:
+    """Load the recipe's labeller, and refuse it unless it seems to be the one that the checkpoint was trained with."""
     assert not callable(env), "only a JAX environment has scenes to label"
-    if (spec := job.recipe.labeller) is None:
+    spec = job.recipe.labeller
+    if spec is None:
         raise CraftlineError(f"{checkpoint.manifest.name} reads labels, and was given no labeller.", field="labeller")
     if card.labeller:  # an imported checkpoint doesn't know its labeller
         require_same_identity(checkpoint, card.labeller, spec)
+
     labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
     training_texts = training_texts_of(checkpoint, job.store) if job.recipe.notes_unseen_texts else None
     unseen_texts = UnseenTexts(training_texts, labelling.template) if training_texts else None
     feed = LiveFeed(env, labelling, spec.every, spec.history, unseen_texts)
+
     if card.labeller:
         require_same_canaries(checkpoint, labelling, env)
     else:
@@ -106,6 +144,13 @@ def _live_feed(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, checkpoi
 
 
 def first_scenes(env: Environment) -> LabelRequest:
-    worlds = JaxVectorEnv(env, [key_for("first sight", number) for number in range(COUNT)])
-    past = Past(worlds.observations[:0], np.zeros(0, int), np.zeros(0))
-    return LabelRequest(range(COUNT), [0] * COUNT, worlds.observations, [past] * COUNT, worlds.frames)
+    """Return a request to label the first scene of a few fixed worlds, for trying out a labeller or a template."""
+    envs = JaxVectorEnv(env, [key_for("first sight", number) for number in range(COUNT)])
+    empty_past = Past(envs.observations[:0], np.zeros(0, int), np.zeros(0))
+    return LabelRequest(
+        worlds=range(COUNT),
+        steps=[0] * COUNT,
+        observations=envs.observations,
+        pasts=[empty_past] * COUNT,
+        frames=envs.frames,
+    )

@@ -1,4 +1,4 @@
-"""Settings of evaluation."""
+"""These are the settings of evaluation, the recipes of its assets, and the names of their files."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,13 +9,20 @@ from ops.llm.labels.settings import LabellerSpec
 from ops.llm.player.settings import PLAYER, PlayerSpec
 from ops.settings import AddedLater, AnyCase, Conflict, Count, Positive, Seed, Settings, Whole
 
-EPISODES, CURVE, VIDEO = "episodes.parquet", "curve.parquet", "episode.gif"
+EPISODES = "episodes.parquet"
+CURVE = "curve.parquet"
+VIDEO = "episode.gif"
+
 UNSEEN_TEXTS = "unseen_texts"  # a column of episodes, for a player that reads prompts
+UNCHANGED = "unchanged"  # stands beside the conditions' names in reports, for play under no condition
+
 REFERENCES = ("ppo", PLAYER, "skills", "random")
-"""Players that are evaluated beside the arms, to give the results a scale."""
+"""These players are evaluated beside the arms, to give the results a scale."""
 
 
 class EvaluationSettings(Settings):
+    """These settings say which worlds a policy plays, and how. Every study shares them."""
+
     episodes: Count = Field(32, description="Worlds that every policy plays, drawn apart from those of training.")
     seed: Seed = Field(0, description="Chooses those worlds.")
     actions: Annotated[Literal["sampled", "greedy"], AnyCase] = Field(
@@ -26,15 +33,22 @@ class EvaluationSettings(Settings):
 
 
 Labels = Literal["live", "garbage", "zeroed", "stale"]
-UNCHANGED = "unchanged"  # in reports, beside the conditions' names
+"""Under a condition, a policy's labels are made as in training, from random letters, not at all, or only once."""
+
+# A condition with these labels would ignore these keys of its `labeller`.
+_IGNORED_LABELLER_KEYS = {"garbage": ("template",), "zeroed": ("template", "every"), "stale": ("every",)}
 
 
 class LabellerChange(Settings):
+    """A condition may change these keys of `labeller`."""
+
     template: str | None = Field(None, min_length=1)
     every: Count | None = None
 
 
 class EnvChange(Settings):
+    """A condition may change these keys of `env`."""
+
     name: str | None = Field(None, min_length=1)
     time_limit: Count | None = None
     describe: str | None = None
@@ -43,21 +57,23 @@ class EnvChange(Settings):
 
 
 class Condition(Settings):
-    """A change to play trained policies under. What it leaves empty stays as it was in training."""
+    """A `Condition` is a change to play trained policies under. What it leaves empty stays as it was in training."""
 
     labels: Annotated[Labels, AnyCase] = "live"
     labeller: LabellerChange = LabellerChange()
     env: EnvChange = EnvChange()
 
     @model_validator(mode="after")
-    def _all_has_an_effect(self) -> Self:
-        unused = {"garbage": ("template",), "zeroed": ("template", "every"), "stale": ("every",)}.get(self.labels, ())
-        if key := next((key for key in unused if getattr(self.labeller, key)), None):
-            raise Conflict("labels", f"then labeller.{key} has no effect. Leave one of them out")
+    def _refuse_ignored_keys(self) -> Self:
+        for key in _IGNORED_LABELLER_KEYS.get(self.labels, ()):
+            if getattr(self.labeller, key):
+                raise Conflict("labels", f"then labeller.{key} has no effect. Leave one of them out")
         return self
 
 
 class MeasuringSettings(EvaluationSettings):
+    """An experiment's `evaluation` section adds what else is measured, and how the verdict is reached."""
+
     curve: Whole = Field(
         0, ge=0, le=100, description="Also evaluate this many checkpoints along training. Changing it retrains AWR."
     )
@@ -80,7 +96,7 @@ class MeasuringSettings(EvaluationSettings):
     )
 
     @model_validator(mode="after")
-    def _names_a_condition(self) -> Self:
+    def _refuse_an_unknown_condition(self) -> Self:
         if self.verdict_under not in (None, *self.conditions):
             known = ", ".join(self.conditions) or "it has none"
             raise Conflict("verdict_under", f"must be empty, or among evaluation.conditions: {known}")
@@ -88,40 +104,56 @@ class MeasuringSettings(EvaluationSettings):
 
 
 class WorldsRecipe(Settings):
+    """Any asset that plays the evaluation worlds has at least this in its recipe."""
+
     env: EnvSettings
     evaluation: EvaluationSettings
 
 
 class EvaluationRecipe(WorldsRecipe):
+    """An `EvaluationRecipe` shapes one evaluation: a player with one training seed, on the evaluation worlds."""
+
     player: str  # an arm or a reference
     training_seed: int
     labeller: LabellerSpec | None  # only for a player that reads live labels
-    llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None
+    llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None  # only for a language model that plays
     notes_unseen_texts: Annotated[bool, AddedLater(old_behaviour=False)] = False
 
     def identity(self) -> dict[str, Any]:
-        # A store may hold evaluations on frames that were not rounded to bytes.
-        return super().identity() | ({"frames": "bytes"} if self.env.name in PIXEL_GAMES else {})
+        """Return the values that the fingerprint covers, with a mark for a game that is played from its frames."""
+        identity = super().identity()
+        if self.env.name in PIXEL_GAMES:  # a store may hold evaluations on frames that were not rounded to bytes
+            identity["frames"] = "bytes"
+        return identity
 
 
 class PinnedCondition(Settings):
+    """A `PinnedCondition` is a condition as a recipe holds it, with the names of files pinned to their content."""
+
     name: str
-    env: EnvSettings  # whole, and as it is played
+    env: EnvSettings  # all its keys, as it is played
     labels: Labels
     every: int | None
     template: str | None
 
 
 class ConditionRecipe(EvaluationRecipe):
-    """Its other keys are as the policy was trained, so that a mismatch that nobody meant is still refused."""
+    """A `ConditionRecipe` shapes one evaluation under a condition.
+
+    All but `condition` is as the policy was trained, so that a mismatch that nobody meant is still refused.
+    """
 
     condition: PinnedCondition
 
 
 class CurveRecipe(EvaluationRecipe):
-    points: int
+    """A `CurveRecipe` shapes the evaluations of one policy along its training."""
+
+    points: int  # snapshots to evaluate, at most
 
 
 class VideoRecipe(EvaluationRecipe):
+    """A `VideoRecipe` shapes the film of one evaluation episode."""
+
     world: int = 0
     steps: int = 300  # at most; a report's GIF must stay small

@@ -29,7 +29,8 @@ CONDITIONS = (
 
 @pytest.fixture(scope="module")
 def riddle(tmp_path_factory):
-    return (home := tmp_path_factory.mktemp("riddle")), build(home, *RIDDLE, *CONDITIONS)
+    home = tmp_path_factory.mktemp("riddle")
+    return home, build(home, *RIDDLE, *CONDITIONS)
 
 
 def test_each_condition_costs_what_it_should_and_only_those_who_read_labels(riddle):
@@ -79,7 +80,7 @@ def test_evaluate_takes_a_change_that_is_meant_and_still_refuses_one_that_is_not
     ).json
     assert (found["mean"], found["conditions"]["lies"]["change"]["mean"]) == (6, -6)
     client = Tracker(Home.at(home))._client
-    [run] = client.search_runs([own.experiment_id for own in client.search_experiments()])
+    [run] = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
     assert (run.data.metrics["evaluation/mean"], run.data.metrics["condition/lies/mean"]) == (6, 0)
 
 
@@ -88,8 +89,8 @@ def test_a_sweep_pools_and_compares_under_the_verdicts_condition(cli):
     settings = [*ONE_POLICY, "awr.arms=[baseline, real]", "sweep.seed=[0, 1]", "evaluation.verdict_under=short"]
     settings += ["evaluation.conditions.short.env.time_limit=1", "probes.enabled=false"]
     result = materialize(load_experiment(TOY, settings))
-    means = [own.summary["conditions"]["short"]["real"]["mean"] for own in result.variants.values()]
-    compared = cli("compare", TOY, *(f"--set={own}" for own in settings), "--json").json
+    means = [variant.summary["conditions"]["short"]["real"]["mean"] for variant in result.variants.values()]
+    compared = cli("compare", TOY, *(f"--set={setting}" for setting in settings), "--json").json
     assert [row["mean"] for row in compared["results"] if row["player"] == "real"] == means
     assert (
         compared["pooled"]["toy"]["arms"]["real"]["seed_means"]

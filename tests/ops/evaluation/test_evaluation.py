@@ -87,7 +87,8 @@ def test_a_world_that_takes_over_a_slot_gets_the_labels_and_history_that_it_woul
             return request.observations[:, :3]
 
     def played(slots):
-        agent = agent_of(lambda _, labels: 3 * labels, spy := Spy())
+        spy = Spy()
+        agent = agent_of(lambda _, labels: 3 * labels, spy)
         return play_all(toy_environment("Signs"), agent, episodes=21, num_envs=slots), spy.seen
 
     assert played(8) == played(21)

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 from scipy import sparse
 
-from ops.evaluation.statistics import margin, t_interval, terms_between, text_term, variance_of
+from ops.evaluation.statistics import half_width_of, t_interval, terms_between, text_term, total_variance
 
 
 @pytest.mark.parametrize("size", [5, 9, 33])
@@ -26,7 +26,7 @@ def test_an_interval_over_seeds_and_worlds_is_that_of_a_two_way_analysis_of_vari
     _, expected = scipy.stats.t.interval(
         0.95, total**2 / (squares**2 / degrees).sum(), 0, np.sqrt(total / returns.size)
     )
-    assert margin(terms_between(returns, np.zeros((1, 1)), [True, True])) == pytest.approx(expected)
+    assert half_width_of(terms_between(returns, np.zeros((1, 1)), [True, True])) == pytest.approx(expected)
 
 
 def test_the_variance_over_three_axes_is_the_squared_mean_less_the_products_that_share_no_luck():
@@ -38,18 +38,18 @@ def test_the_variance_over_three_axes_is_the_squared_mean_less_the_products_that
         if all(ours != theirs for ours, theirs in zip(first, second, strict=True))
     ]
     terms = terms_between(returns, np.zeros((1, 1, 1)), [True] * 3)
-    assert variance_of(terms) == pytest.approx(returns.mean() ** 2 - np.mean(products))
+    assert total_variance(terms) == pytest.approx(returns.mean() ** 2 - np.mean(products))
 
 
 def test_where_each_world_shows_one_text_the_variance_is_that_between_the_texts_means():
     effects, texts = np.random.default_rng(0).normal(size=16), np.arange(512) % 16
     term = text_term(effects[texts], sparse.csr_array(np.eye(16, dtype=int)[texts]))
     of_worlds = effects[texts].var(ddof=1) / 512
-    assert term.value + of_worlds == pytest.approx(scipy.stats.sem(effects) ** 2, rel=0.01)
+    assert term.variance + of_worlds == pytest.approx(scipy.stats.sem(effects) ** 2, rel=0.01)
     assert term.df == pytest.approx(15)
 
 
 def test_texts_that_no_two_worlds_share_add_nothing_and_those_that_all_share_cannot_be_measured():
     returns = np.random.default_rng(0).normal(size=8)
-    assert text_term(returns, sparse.csr_array(np.eye(8, dtype=int))).value == 0
+    assert text_term(returns, sparse.csr_array(np.eye(8, dtype=int))).variance == 0
     assert text_term(returns, sparse.csr_array(np.ones((8, 16), int))) is None

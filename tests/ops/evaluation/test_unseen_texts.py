@@ -45,7 +45,8 @@ def test_a_verdict_on_unseen_words_covers_their_luck_and_one_on_seen_words_has_n
     assert (high - low) / 2 > 1.5 * 0.5
     assert summary["conditions"]["unchanged"]["real"]["mean"] > 3.5
 
-    (template := tmp_path / "other.jinja").write_text("Behold: {{ scene }}")
+    template = tmp_path / "other.jinja"
+    template.write_text("Behold: {{ scene }}")
     reworded = build(tmp_path, f"evaluation.conditions.unseen.labeller.template={template}", source=HASHES)
     episodes = pl.read_parquet(reworded["evaluation_condition[real/unseen/0]"].path / "episodes.parquet")
     assert episodes["unseen_texts"].equals(texts("evaluation_condition[real/unseen/0]"))
