@@ -1,31 +1,40 @@
-"""How much a policy's action changes when its hidden state is swapped for one from another episode."""
+"""A swap gives a policy the label of another episode, to see how much its action depends on the label."""
+
+from typing import TypedDict
 
 import numpy as np
 from scipy.special import softmax
 
 from ops.policies.policy import Policy
-from ops.probes.ridge import from_other_episodes
+from ops.probes.ridge import rows_of_other_episodes
 from ops.probes.settings import SAMPLE
 from resources.store.artifact import Artifact
 from resources.store.observations import ObservationCodec, Packed
 from resources.store.tensors import read_tensors
 
 
-def swap_effect(policy: Policy, probes: Artifact) -> dict[str, float] | None:
-    """On steps that the probes set aside. None if they are all from one episode."""
+class SwapEffect(TypedDict):
+    """A `SwapEffect` says how far a policy's actions move when its labels are swapped, as `summary.json` stores it."""
+
+    changed_actions: float  # the share of steps at which the most likely action changes
+    total_variation: float  # the share of probability that moves, on average over steps
+
+
+def swap_effect(policy: Policy, probes: Artifact) -> SwapEffect | None:
+    """Swap labels among the steps that a `probes` artifact saved. Return None if they are all from one episode."""
     sample = read_tensors(probes, SAMPLE)
-    size = policy.card.observation_size
     if len(np.unique(sample["episodes"])) < 2:
         return None
-    observations = ObservationCodec(size, size - sample["values"].shape[1]).unpack(
-        Packed(sample["bits"], sample["values"])
-    )
+
+    size = policy.card.observation_size
+    bit_count = size - sample["values"].shape[1]
+    observations = ObservationCodec(size, bit_count).unpack(Packed(sample["bits"], sample["values"]))
     labels = sample["labels"]
-    own, swapped = (
-        softmax(policy.logits(observations, given), axis=1)
-        for given in (labels, labels[from_other_episodes(sample["episodes"])])
+    swapped_labels = labels[rows_of_other_episodes(sample["episodes"])]
+
+    before = softmax(policy.logits(observations, labels), axis=1)  # (steps, actions)
+    after = softmax(policy.logits(observations, swapped_labels), axis=1)
+    return SwapEffect(
+        changed_actions=float((before.argmax(axis=1) != after.argmax(axis=1)).mean()),
+        total_variation=float(np.abs(before - after).sum(axis=1).mean() / 2),
     )
-    return {
-        "changed_actions": float((own.argmax(axis=1) != swapped.argmax(axis=1)).mean()),
-        "total_variation": float(np.abs(own - swapped).sum(axis=1).mean() / 2),
-    }

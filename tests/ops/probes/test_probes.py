@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from ops.policies.policy import Policy
 from ops.probes import ridge
 from ops.probes.probes import run_probes
-from ops.probes.ridge import Probe, Target, from_other_episodes, split_by_episode
+from ops.probes.ridge import Probe, Target, rows_of_other_episodes, split_by_episode
 from ops.probes.swaps import swap_effect
 from pipeline import load_policy
 from resources.store.artifact import Artifact
@@ -69,7 +69,7 @@ def test_a_score_is_that_of_scikit_learns_ridge(monkeypatch, width):
 
 def test_a_shuffled_row_comes_from_another_episode():
     episodes = np.repeat([4, 9, 11], [50, 1, 7])
-    assert (episodes[from_other_episodes(episodes)] != episodes).all()
+    assert (episodes[rows_of_other_episodes(episodes)] != episodes).all()
 
 
 def test_swapping_labels_moves_a_policy_only_as_far_as_it_reads_them(toy_run):
