@@ -1,1 +1,1 @@
-"""The verdict, and the page that shows it."""
+"""These modules reach the verdict, and show it and other results in pages, plots and tables."""

@@ -1,52 +1,84 @@
-"""The comparison as one self-contained page."""
+"""What `craftline compare` finds is shown as one self-contained page, whose plots can also be drawn alone."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar
 
 from ops.display.pages import render_page
 from ops.display.plot import Plot
 from ops.policies.arms import ARMS, CONTROLS
 from ops.report import plots
-from ops.report.plots import sweep_plot
+from ops.report.entries import EntriesComparison, EntryDifference, EntryResult
+from ops.report.summary import CurvePoint
+from ops.report.sweep import PooledVerdict, SweepAnswer, SweepCurves
 from ops.report.table import power_sentence
 from ops.settings import shown
 
-
-def comparison_plots(comparison: dict[str, Any]) -> dict[str, Plot]:
-    figures = {
-        "returns": plots.interval_plot({_label(row): row for row in _sorted(comparison["results"])}, "mean return")
-    }
-    if paired := {_label(row): row for row in _sorted(comparison["differences"]) if row["mean"] is not None}:
-        figures["differences"] = plots.interval_plot(paired, "difference in mean return", mark_zero=True)
-    for player in dict.fromkeys(name.split()[0] for name in comparison["curves"]):
-        own = {name: curve for name, curve in comparison["curves"].items() if name.split()[0] == player}
-        figures[f"curves-{player}"] = plots.curves_plot(own)
-    for key, swept in comparison.get("sweeps", {}).items():
-        figures[f"return-by-{key}"] = sweep_plot(swept["returns"], key, "mean return")
-        if swept["gains"]:
-            figures[f"gain-by-{key}"] = sweep_plot(swept["gains"], key, "return over the baseline's", mark_zero=True)
-    return figures
+_Row = TypeVar("_Row", EntryResult, EntryDifference)
 
 
-def comparison_page(comparison: dict[str, Any]) -> str:
+class Comparison(EntriesComparison):
+    """A `Comparison` is the document that `craftline compare --json` prints, but for the path of the page."""
+
+    answers: list[SweepAnswer]  # which value of each swept key is better
+    pooled: dict[str, PooledVerdict]  # over `seed`, by the name of the variants without it
+    sweeps: dict[str, SweepCurves]  # by swept key
+    conditions: list[str]  # those that any entry's verdict is about, and that it is therefore shown under
+
+
+def comparison_page(comparison: Comparison) -> str:
+    """Render the comparison as HTML."""
+    controls_that_ran = {control for verdict in comparison["verdicts"] for control in verdict["controls"]}
     return render_page(
         "report/comparison.html.jinja",
-        names=list(dict.fromkeys(row["name"] for row in comparison["results"])),
-        settings=comparison["settings"],
         comparison=comparison,
+        entry_names=list(dict.fromkeys(result["name"] for result in comparison["results"])),
+        settings=comparison["settings"],
         arms=ARMS,
-        controls=[name for name in CONTROLS if any(name in row["controls"] for row in comparison["verdicts"])],
-        results=_sorted(comparison["results"]),
-        differences=_sorted(comparison["differences"]),
+        controls=[control for control in CONTROLS if control in controls_that_ran],
+        results=_sorted_by_player(comparison["results"]),
+        differences=_sorted_by_player(comparison["differences"]),
         figures=comparison_plots(comparison),
         power_sentence=power_sentence,
         shown=shown,
     )
 
 
-def _sorted(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def comparison_plots(comparison: Comparison) -> dict[str, Plot]:
+    """Draw the comparison's plots, by name: returns, differences, curves along training, and curves of a sweep."""
+    results = {_label(result["name"], result["player"]): result for result in _sorted_by_player(comparison["results"])}
+    figures = {"returns": plots.interval_plot(results, "mean return")}
+
+    differences = {
+        _label(difference["name"], difference["player"], difference["against"]): difference
+        for difference in _sorted_by_player(comparison["differences"])
+        if difference["mean"] is not None
+    }
+    if differences:
+        figures["differences"] = plots.interval_plot(differences, "difference in mean return", mark_zero=True)
+
+    curves_by_player: dict[str, dict[str, list[CurvePoint]]] = defaultdict(dict)
+    for player_and_entry, curve in comparison["curves"].items():
+        player = player_and_entry.split()[0]
+        curves_by_player[player][player_and_entry] = curve
+    for player, curves in curves_by_player.items():
+        figures[f"curves-{player}"] = plots.curves_plot(curves)
+
+    for key, sweep in comparison["sweeps"].items():
+        figures[f"return-by-{key}"] = plots.sweep_plot(sweep["returns"], key, "mean return")
+        if sweep["gains"]:
+            label = "return over the baseline's"
+            figures[f"gain-by-{key}"] = plots.sweep_plot(sweep["gains"], key, label, mark_zero=True)
+    return figures
+
+
+def _sorted_by_player(rows: Iterable[_Row]) -> list[_Row]:
     return sorted(rows, key=lambda row: row["player"])
 
 
-def _label(row: dict[str, Any]) -> str:
-    against = f" against {row['against']}" if row.get("against", row["player"]) != row["player"] else ""
-    return f"{row['name']}: {row['player']}{against}".replace("$", r"\$")  # matplotlib reads $ as maths
+def _label(entry_name: str, player: str, against: str | None = None) -> str:
+    """Name a row of a plot. `against` is mentioned only if it is another player."""
+    label = f"{entry_name}: {player}"
+    if against not in (None, player):
+        label += f" against {against}"
+    return label.replace("$", r"\$")  # matplotlib reads $ as maths

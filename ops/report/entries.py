@@ -1,137 +1,213 @@
-"""What `compare` shows of its entries: their settings, their returns, their verdicts, and each against the first."""
+"""`craftline compare` sets *entries* side by side: experiments, variants of a sweep, and checkpoints.
+
+This works out what it shows of them: their settings, their returns, their verdicts, and each against a reference.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
-from ops.evaluation.comparison import Claims, Difference, Returns, Worlds, mean_of
-from ops.evaluation.results import BySeed
+from ops.evaluation.comparison import Claims, Difference, EstimateJson, Returns, Worlds, mean_of
+from ops.evaluation.results import ResultsByPlayer
 from ops.evaluation.settings import REFERENCES
 from ops.policies.arms import ONLINE, REAL
 from ops.report.settings import ReportRecipe
-from ops.report.verdict import Evidence
+from ops.report.summary import CurvePoint
+from ops.report.verdict import OFFLINE, Evidence
 from ops.settings import shown
 
 
 @dataclass(frozen=True)
 class Entry:
-    """An experiment, as far as it has come, or a checkpoint."""
+    """An `Entry` is one thing to compare: an experiment, as far as it has come, or a checkpoint."""
 
     name: str
-    settings: Mapping[str, Any]  # flat
-    results: Mapping[str, BySeed]  # by player
+    settings: Mapping[str, Any]  # flat, as in {"awr.beta": 5}
+    results: ResultsByPlayer
     is_checkpoint: bool = False
-    curves: Mapping[str, Any] = field(default_factory=dict)
-    missing: Sequence[str] = ()  # evaluations that are still to be built
+    curves: Mapping[str, list[CurvePoint]] = field(default_factory=dict)  # by player
+    missing: Sequence[str] = ()  # a line about each evaluation that is still to be built
     references: Sequence[str] = REFERENCES  # players that were trained once, or not at all
     has_jax_worlds: bool = True  # made from keys, and not from a vector environment's seeds
 
     @cached_property
     def players(self) -> dict[str, Returns]:
-        """Describe each player's returns."""
+        """Each player that has been evaluated has its returns here."""
         players = {}
         for player, by_seed in self.results.items():
-            worlds = Worlds.of(self.settings, are_from_keys=self.has_jax_worlds)
+            worlds = Worlds.from_settings(self.settings, are_from_keys=self.has_jax_worlds)
             is_one_policy = self.is_checkpoint or player in self.references
             players[player] = Returns.of(player, by_seed, is_one_policy=is_one_policy, worlds=worlds)
         return players
 
     @property
-    def judging(self) -> ReportRecipe:
-        """Give the settings that its verdict is reached with."""
+    def verdict_settings(self) -> ReportRecipe:
+        """The entry's verdict is reached with these keys of its `evaluation`."""
         return ReportRecipe(**{key: self.settings.get(f"evaluation.{key}") for key in ReportRecipe.model_fields})
 
 
-def compare(entries: Sequence[Entry]) -> dict[str, Any]:
+class EntryResult(EstimateJson):
+    """An `EntryResult` is the mean return of one player of one entry."""
+
+    name: str  # the entry's
+    player: str
+    over: str  # what the interval covers, as in "seeds and worlds"
+
+
+class EntryDifference(TypedDict):
+    """An `EntryDifference` is one player of an entry minus one player of the reference entry."""
+
+    name: str  # the entry's
+    player: str
+    against: str  # the reference's player
+    mean: float | None  # None if they play different games
+    interval: tuple[float, float] | None
+    probability_of_improvement: float | None  # that a random seed of `player` beats one of `against`
+    over: str  # what was paired, as in "3 paired seeds, 32 paired worlds"
+
+
+class EntryVerdict(TypedDict):
+    """An `EntryVerdict` judges one experiment's `real` against the controls of the same experiment."""
+
+    name: str  # the entry's
+    player: str  # "real" or "online_real"
+    verdict: str  # or "unfinished"
+    largest_gain: float | None  # that the data allows, over every control
+    confidence: float  # of its intervals, which are widened for the number of verdicts
+    controls: dict[str, EstimateJson]  # its lead over each control that ran
+
+
+class EntriesComparison(TypedDict):
+    """An `EntriesComparison` is all that `compare` says about its entries one by one, whether or not they are swept."""
+
+    reference: str  # the name of the entry that the others are measured against
+    settings: dict[str, dict[str, Any]]  # those that differ: by key, then by entry
+    results: list[EntryResult]
+    confidence: float  # of the intervals in `differences`, which are widened for their number
+    differences: list[EntryDifference]
+    verdicts: list[EntryVerdict]
+    unfinished: dict[str, list[str]]  # by entry, a line about each evaluation that it lacks
+    curves: dict[str, list[CurvePoint]]  # by "<player> <entry>"
+
+
+class _Pair(NamedTuple):
+    """A `_Pair` is a player of one entry, with the reference's player that it is measured against."""
+
+    name: str
+    player: str
+    against: str
+
+
+def compare_entries(entries: Sequence[Entry]) -> EntriesComparison:
     """Measure each entry against the first that is finished, or else against the one that has come furthest."""
     started = [entry for entry in entries if entry.results]
     reference = min(started, key=lambda entry: len(entry.missing))
-    return {
-        "reference": reference.name,
-        "settings": _differing_settings(started),
-        "results": [_result(entry, player) for entry in started for player in entry.players],
-        **_differences(started, reference),
-        "verdicts": _verdicts([entry for entry in entries if not entry.is_checkpoint]),
-        "unfinished": {entry.name: list(entry.missing) for entry in entries if entry.missing},
-        "curves": {f"{player} {entry.name}": curve for entry in started for player, curve in entry.curves.items()},
-    }
+
+    differences = _differences_from(reference, started)
+    uncertain = [difference for difference in differences.values() if difference and not difference.is_with_itself]
+    claims = Claims(len(uncertain))
+
+    curves = {}
+    for entry in started:
+        for player, curve in entry.curves.items():
+            curves[f"{player} {entry.name}"] = curve
+
+    return EntriesComparison(
+        reference=reference.name,
+        settings=_differing_settings(started),
+        results=[_entry_result(entry, player) for entry in started for player in entry.players],
+        confidence=claims.confidence,
+        differences=[_entry_difference(pair, difference, claims) for pair, difference in differences.items()],
+        verdicts=_verdicts([entry for entry in entries if not entry.is_checkpoint]),
+        unfinished={entry.name: list(entry.missing) for entry in entries if entry.missing},
+        curves=curves,
+    )
 
 
 def _differing_settings(entries: Sequence[Entry]) -> dict[str, dict[str, Any]]:
-    """A checkpoint knows few settings, and one that it lacks is no difference."""
+    """Return each entry's value of the keys that differ. A checkpoint knows few, and lacking one is no difference."""
+    all_keys = dict.fromkeys(key for entry in entries for key in entry.settings)
     differing = {}
-    for key in dict.fromkeys(key for entry in entries for key in entry.settings):
+    for key in all_keys:
         values = {entry.name: entry.settings[key] for entry in entries if key in entry.settings}
-        if len(set(map(shown, values.values()))) > 1:
+        if len({shown(value) for value in values.values()}) > 1:
             differing[key] = values
     return differing
 
 
-def _result(entry: Entry, player: str) -> dict[str, Any]:
+def _entry_result(entry: Entry, player: str) -> EntryResult:
     returns = entry.players[player]
-    over = "worlds" if returns.seeds is None else "seeds and worlds"
+    over = "worlds" if returns.is_one_policy else "seeds and worlds"
     if not returns.texts.is_empty():
         over += ", with their unseen texts"
     return {"name": entry.name, "player": player, **mean_of(returns).as_json(), "over": over}
 
 
-def _verdicts(entries: Sequence[Entry]) -> list[dict[str, Any]]:
-    """Judge each experiment's `real` against its own controls. One that has not started still counts as a claim."""
-    count = 0
-    for entry in entries:
-        if families := _families_in(entry):
-            count += len(families)
-        elif entry.missing:
-            count += 1
-    rows = []
-    for entry in entries:
-        for family in _families_in(entry):
-            claims = Claims(count, entry.judging.stage)
-            evidence = Evidence(entry.players, family, entry.judging.margin, claims)
-            rows.append(
-                {
-                    "name": entry.name,
-                    "player": family + REAL.name,
-                    "verdict": "unfinished" if entry.missing else evidence.verdict.word,
-                    "largest_gain": None if entry.missing else evidence.largest_gain,
-                    "confidence": claims.confidence,
-                    "controls": {control: lead.as_json() for control, lead in evidence.leads.items()},
-                }
-            )
-    return rows
-
-
-def _families_in(entry: Entry) -> list[str]:
-    return [family for family in ("", ONLINE) if family + REAL.name in entry.results]
-
-
-def _differences(entries: Sequence[Entry], reference: Entry) -> dict[str, Any]:
-    pairs: dict[tuple[str, str, str], Difference | None] = {}
+def _differences_from(reference: Entry, entries: Sequence[Entry]) -> dict[_Pair, Difference | None]:
+    """Pair players of the same name, and a checkpoint with every player. Different games have None."""
+    differences: dict[_Pair, Difference | None] = {}
     for entry in entries:
         if entry is reference:
             continue
         for player, new in entry.players.items():
             for against, old in reference.players.items():
                 if player == against or entry.is_checkpoint or reference.is_checkpoint:
-                    is_comparable = new.worlds.is_same_game(old.worlds)
-                    pairs[entry.name, player, against] = Difference(new, old) if is_comparable else None
-    claims = Claims(sum(1 for difference in pairs.values() if difference and not difference.is_with_itself))
-    rows = [
-        {"name": name, "player": player, "against": against, **_difference_row(difference, claims)}
-        for (name, player, against), difference in pairs.items()
+                    is_same_game = new.worlds.is_same_game(old.worlds)
+                    differences[_Pair(entry.name, player, against)] = Difference(new, old) if is_same_game else None
+    return differences
+
+
+def _entry_difference(pair: _Pair, difference: Difference | None, claims: Claims) -> EntryDifference:
+    row = EntryDifference(
+        name=pair.name,
+        player=pair.player,
+        against=pair.against,
+        mean=None,
+        interval=None,
+        probability_of_improvement=None,
+        over="nothing: they play different games",
+    )
+    if difference is not None:
+        estimate = difference.estimate(claims)
+        row["mean"] = estimate.mean
+        row["interval"] = estimate.interval
+        row["probability_of_improvement"] = difference.probability_of_improvement()
+        row["over"] = difference.design_in_words()
+    return row
+
+
+def _verdicts(experiments: Sequence[Entry]) -> list[EntryVerdict]:
+    """Judge each family of each experiment. An experiment that has yet to evaluate `real` still counts as a claim."""
+    claim_count = 0
+    for experiment in experiments:
+        families = _families_with_real(experiment)
+        if families:
+            claim_count += len(families)
+        elif experiment.missing:
+            claim_count += 1
+
+    return [
+        _entry_verdict(experiment, family, claim_count)
+        for experiment in experiments
+        for family in _families_with_real(experiment)
     ]
-    return {"confidence": claims.confidence, "differences": rows}
 
 
-def _difference_row(difference: Difference | None, claims: Claims) -> dict[str, Any]:
-    if difference is None:
-        nothing = dict.fromkeys(("mean", "interval", "probability_of_improvement"))
-        return nothing | {"over": "nothing: they play different games"}
-    estimate = difference.estimate(claims)
-    return {
-        "mean": estimate.mean,
-        "interval": estimate.interval,
-        "probability_of_improvement": difference.probability_of_improvement(),
-        "over": difference.design_in_words(),
-    }
+def _families_with_real(entry: Entry) -> list[str]:
+    """Return the prefixes of the families, offline and online, whose `real` arm the entry has evaluated."""
+    return [family for family in (OFFLINE, ONLINE) if family + REAL.name in entry.results]
+
+
+def _entry_verdict(experiment: Entry, family: str, claim_count: int) -> EntryVerdict:
+    settings = experiment.verdict_settings
+    claims = Claims(claim_count, settings.stage)
+    evidence = Evidence(experiment.players, family, settings.margin, claims)
+    return EntryVerdict(
+        name=experiment.name,
+        player=family + REAL.name,
+        verdict="unfinished" if experiment.missing else evidence.verdict.word,
+        largest_gain=None if experiment.missing else evidence.largest_gain,
+        confidence=claims.confidence,
+        controls={control: lead.as_json() for control, lead in evidence.leads.items()},
+    )

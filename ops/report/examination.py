@@ -1,7 +1,11 @@
-"""A policy's value and action probabilities on chosen states: as they are, and with an edit in each of its inputs."""
+"""`craftline examine` shows a policy's value and action probabilities on chosen states.
+
+A policy has two inputs: the observation, and the label that its labeller makes from a prompt. An edit to a state is
+tried in each of them alone and in both, which shows where the policy gets its information.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -16,71 +20,129 @@ from ops.policies.policy import Policy
 from ops.policies.trained_labeller import TrainedLabeller
 from resources.errors import BadInput
 
-AS_IT_IS = "as it is"
+_AS_IT_IS = "as it is"  # the case in which nothing is edited
 
 
-class State(NamedTuple):
-    name: str
+class ChosenState(NamedTuple):
+    """A `ChosenState` is a step of an episode, or a row of a file, that the user asked about."""
+
+    name: str  # such as "episode 0, step 12"
     observation: np.ndarray  # (size,)
-    past: Past | None = None
-    frame: np.ndarray | None = None  # the game's own
+    past: Past | None = None  # the episode's earlier steps
+    frame: np.ndarray | None = None  # (H, W, 3), as the game drew it
+    edited_observation: np.ndarray | None = None  # (size,), if the user asked for edits
 
 
-def symbolic_game(card: PolicyCard) -> str | None:
-    name = card.env.name if card.env else ""
-    return game if (game := INSTRUCTION_GAMES.get(name, name)) in OBSERVATION_SIZES else None
+class PolicyOutput(TypedDict):
+    """A `PolicyOutput` is what the policy makes of one observation and one label."""
+
+    value: float | None  # None for an imported policy
+    probabilities: dict[str, float]  # by the action's name
+    moved: float  # the total variation distance from the probabilities of the state as it is
 
 
-def edit_all(states: Sequence[State], edits: Sequence[str], card: PolicyCard) -> list[np.ndarray | None]:
+class ExaminedState(TypedDict):
+    """An `ExaminedState` is all that `examine` shows of one state."""
+
+    state: str  # its name
+    prompt: str | None  # None for a policy that reads no labels
+    edited_prompt: str | None  # None without edits, too
+    cases: dict[str, PolicyOutput]  # "as it is", and then by what was edited: "observation", "prompt" and "both"
+
+
+class Examination(TypedDict):
+    """An `Examination` is the document that `craftline examine --json` prints, but for the path of the page."""
+
+    checkpoint: str  # its name
+    edits: list[str]
+    states: list[ExaminedState]
+
+
+def with_edits(states: Sequence[ChosenState], edits: Sequence[str], card: PolicyCard) -> list[ChosenState]:
+    """Give each state an `edited_observation`, by edits such as "health=1". With no edits, they stay as they are."""
     if not edits:
-        return [None] * len(states)
-    if (game := symbolic_game(card)) is None:
+        return list(states)
+    game = _symbolic_game(card)
+    if game is None:
         raise BadInput("--edit knows the names in Craftax's symbolic games only. Leave it out.", field="edit")
     if card.labeller and card.labeller.reads_images:
         raise BadInput("--edit can't draw the game's own frame for this labeller to read. Leave it out.", field="edit")
-    return [edited(state.observation, edits, layout_of(game)) for state in states]
+    return [state._replace(edited_observation=edited(state.observation, edits, layout_of(game))) for state in states]
 
 
-def examine(
-    policy: Policy, labeller: TrainedLabeller | None, state: State, changed: np.ndarray | None, actions: Sequence[str]
-) -> dict[str, Any]:
-    """Each label is made for its own state, and not held from an earlier step."""
-    seen = [state.observation, *([] if changed is None else [changed])]
-    prompts = [labeller.prompt(own, state.past) if labeller else None for own in seen]
-    labels = [labeller.label(own, state.past, state.frame) if labeller else None for own in seen]
-    # Which of those the observation is taken from, and which the label.
-    cases = {AS_IT_IS: (0, 0)}
-    if changed is not None:
-        cases |= {"observation": (1, 0), "prompt": (0, 1), "both": (1, 1)} if labeller else {"observation": (1, 0)}
-
-    def reading(observation: np.ndarray, label: np.ndarray | None) -> dict[str, Any]:
-        earlier = list(state.past.observations) if state.past and policy.card.memory else []
-        steps, given = np.array([*earlier, observation]), None if label is None else label[None]
-        return {
-            "value": None if policy.card.layout else float(policy.values(steps, given)[-1]),
-            "probabilities": dict(zip(actions, policy.probabilities(steps, given)[-1].tolist(), strict=True)),
-        }
-
-    readings = {case: reading(seen[own], labels[read]) for case, (own, read) in cases.items()}
-    before = readings[AS_IT_IS]["probabilities"]
-    for own in readings.values():
-        own["moved"] = sum(abs(chance - before[action]) for action, chance in own["probabilities"].items()) / 2
-    return {
-        "state": state.name,
-        "prompt": prompts[0],
-        "edited_prompt": next(iter(prompts[1:]), None),
-        "cases": readings,
-    }
+def _symbolic_game(card: PolicyCard) -> str | None:
+    """Return the symbolic Craftax game whose observations the policy's start with, or None for any other game."""
+    name = card.env.name if card.env else ""
+    game = INSTRUCTION_GAMES.get(name, name)
+    return game if game in OBSERVATION_SIZES else None
 
 
-def frames_of(state: State, changed: np.ndarray | None, card: PolicyCard) -> list[np.ndarray]:
-    """Beside an edited state, both are drawn from the observation, so that they differ in the edit alone."""
-    if (game := symbolic_game(card)) is None or (changed is None and state.frame is not None):
-        return [] if state.frame is None else [state.frame]
-    seen = np.array([state.observation, *([] if changed is None else [changed])])
-    return list(sketch(seen[:, : OBSERVATION_SIZES[game]], game))
+def examine_state(
+    policy: Policy, labeller: TrainedLabeller | None, state: ChosenState, action_names: Sequence[str]
+) -> ExaminedState:
+    """Run the policy on a state as it is, and with its edit in each of the policy's inputs.
+
+    Each label is made for its own state, and not held from an earlier step.
+    """
+    observation = state.observation
+    edited_observation = state.edited_observation
+    prompt = labeller.prompt(observation, state.past) if labeller else None
+    label = labeller.label(observation, state.past, state.frame) if labeller else None
+
+    edited_prompt = None
+    inputs_by_case = {_AS_IT_IS: (observation, label)}
+    if edited_observation is not None:
+        inputs_by_case["observation"] = (edited_observation, label)
+        if labeller:
+            edited_prompt = labeller.prompt(edited_observation, state.past)
+            edited_label = labeller.label(edited_observation, state.past, state.frame)
+            inputs_by_case["prompt"] = (observation, edited_label)
+            inputs_by_case["both"] = (edited_observation, edited_label)
+
+    cases = {case: _run_policy(policy, state.past, *inputs, action_names) for case, inputs in inputs_by_case.items()}
+    unedited = cases[_AS_IT_IS]["probabilities"]
+    for output in cases.values():
+        changes = [abs(probability - unedited[action]) for action, probability in output["probabilities"].items()]
+        output["moved"] = sum(changes) / 2
+    return ExaminedState(state=state.name, prompt=prompt, edited_prompt=edited_prompt, cases=cases)
 
 
-def examination_page(found: dict[str, Any], frames: Sequence[Sequence[np.ndarray]]) -> str:
-    pictures = [list(map(picture_uri, own)) for own in frames]
-    return render_page("report/examination.html.jinja", **found, pictures=pictures, as_it_is=AS_IT_IS)
+def _run_policy(
+    policy: Policy, past: Past | None, observation: np.ndarray, label: np.ndarray | None, action_names: Sequence[str]
+) -> PolicyOutput:
+    """Run the policy on one observation, after the `past` if it has a memory. The caller fills in `moved`."""
+    earlier_observations = list(past.observations) if past and policy.card.memory else []
+    observations = np.array([*earlier_observations, observation])
+    labels = None if label is None else label[None]
+
+    is_imported = policy.card.layout is not None
+    value = None if is_imported else float(policy.values(observations, labels)[-1])
+    probabilities = policy.probabilities(observations, labels)[-1].tolist()
+    return PolicyOutput(value=value, probabilities=dict(zip(action_names, probabilities, strict=True)), moved=0.0)
+
+
+def examination_page(examination: Examination, states: Sequence[ChosenState], card: PolicyCard) -> str:
+    """Render an examination as HTML, with pictures of the `states` that it is about."""
+    pictures_by_state = []
+    for state in states:
+        pictures_by_state.append([picture_uri(frame) for frame in _frames_of(state, card)])
+    return render_page(
+        "report/examination.html.jinja", **examination, pictures_by_state=pictures_by_state, as_it_is=_AS_IT_IS
+    )
+
+
+def _frames_of(state: ChosenState, card: PolicyCard) -> list[np.ndarray]:
+    """Return the state's frame, and that of its edit. There are none if it has no frame and can't be sketched.
+
+    Beside an edited state, both are sketched from the observation, so that they differ in the edit alone.
+    """
+    if state.edited_observation is None and state.frame is not None:
+        return [state.frame]
+    game = _symbolic_game(card)
+    if game is None:
+        return []
+
+    observations = [state.observation]
+    if state.edited_observation is not None:
+        observations.append(state.edited_observation)
+    return list(sketch(np.array(observations)[:, : OBSERVATION_SIZES[game]], game))

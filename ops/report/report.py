@@ -1,7 +1,7 @@
-"""The `report` asset: one self-contained page, and its numbers as JSON."""
+"""The `report` asset is the main study's result: one self-contained page, and its numbers as `summary.json`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,7 +9,7 @@ import polars as pl
 
 from ops.display.pages import data_uri
 from ops.display.plot import Plot
-from ops.evaluation.results import Results, by_player, condition_of
+from ops.evaluation.results import Results, ResultsByPlayer, condition_of, group_by_player
 from ops.evaluation.settings import UNCHANGED, VIDEO
 from ops.job import Job
 from ops.llm.labels.settings import BUILT_IN_BACKENDS
@@ -17,102 +17,155 @@ from ops.policies.arms import ARMS, MODEL, labels_of
 from ops.policies.card import CURVES
 from ops.policies.loading import PolicyLoader
 from ops.probes.settings import PROBES
-from ops.probes.swaps import swap_effect
+from ops.probes.swaps import SwapEffect, swap_effect
 from ops.report import plots
-from ops.report.plots import conditions_plot
 from ops.report.settings import ReportRecipe
-from ops.report.summary import mean_curves, side_by_side, summarise
+from ops.report.summary import (
+    ConditionsSummary,
+    ReportSummary,
+    summarise_conditions,
+    summarise_curves,
+    summarise_returns,
+)
 from ops.report.table import power_sentence
-from ops.report.verdict import family_of
+from ops.report.verdict import judged_family
 from ops.report.writing import Inputs, write_report
-from ops.settings import Settings, changed_settings
+from ops.settings import changed_settings
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
 
 
 def build(job: Job[ReportRecipe]) -> Summary:
-    evaluations, under = [*job.all("evaluation"), *job.all("evaluation_condition")], job.recipe.verdict_under
-    by_condition = {name: by_player(evaluations, name) for name in dict.fromkeys(map(condition_of, evaluations))}
-    results = by_condition[under or UNCHANGED]
-    summary = summarise(results, job.recipe)
-    if len(by_condition) > 1:
-        summary |= {"verdict_under": under, "conditions": side_by_side(by_condition)}
-    curves = mean_curves(job.all("evaluation_curve"))
-    summary |= {"curves": curves, **_probing(job)}
+    """Write `summary.json` and the page. Return the verdict and each arm's mean return, for the manifest."""
+    evaluations = [*job.all("evaluation"), *job.all("evaluation_condition")]
+    condition_names = dict.fromkeys(condition_of(evaluation) for evaluation in evaluations)
+    by_condition = {name: group_by_player(evaluations, name) for name in condition_names}
+    judged_results = by_condition[job.recipe.verdict_under or UNCHANGED]
 
+    conditions = ConditionsSummary()
+    if len(by_condition) > 1:
+        conditions["verdict_under"] = job.recipe.verdict_under
+        conditions["conditions"] = summarise_conditions(by_condition)
+
+    probes = job.one("probes") if job.all("probes") else None
+    summary: ReportSummary = {
+        **summarise_returns(judged_results, job.recipe),
+        **conditions,
+        "curves": summarise_curves(job.all("evaluation_curve")),
+        "probes": probes.read_json(PROBES) if probes else None,
+        "swaps": _mean_swap_effects(job.all("awr_policy"), probes) if probes else {},
+    }
+    _write_summary_and_page(job, summary, judged_results)
+
+    return {
+        "verdict": summary["verdict"],
+        "largest_gain": summary["largest_gain"],
+        "detectable_effect": summary["detectable_effect"],
+        **{arm: result["mean"] for arm, result in summary["arms"].items()},
+    }
+
+
+def _mean_swap_effects(checkpoints: Sequence[Artifact], probes: Artifact) -> dict[str, SwapEffect]:
+    """Swap the labels of each policy that was trained on the model's, and average the effect over each arm's seeds."""
+    effects_by_arm: dict[str, list[SwapEffect]] = defaultdict(list)
+    for checkpoint in checkpoints:
+        arm = checkpoint.manifest.settings["arm"]
+        if labels_of(arm) is not MODEL:
+            continue
+        effect = swap_effect(PolicyLoader(checkpoint).policy("cpu"), probes)
+        if effect:
+            effects_by_arm[arm].append(effect)
+
+    means = {}
+    for arm, effects in effects_by_arm.items():
+        means[arm] = SwapEffect(
+            changed_actions=fmean(effect["changed_actions"] for effect in effects),
+            total_variation=fmean(effect["total_variation"] for effect in effects),
+        )
+    return means
+
+
+def _write_summary_and_page(job: Job[ReportRecipe], summary: ReportSummary, results: ResultsByPlayer) -> None:
     players = summary["arms"] | summary["references"]
-    rates = Results.pool([result for by_seed in results.values() for result in by_seed.values()]).achievement_rates
+    all_results = [seed_results for by_seed in results.values() for seed_results in by_seed.values()]
+    rates = Results.pool(all_results).achievement_rates
+    earned = [name for name, rate in rates.items() if rate > 0]
+    video = next(iter(job.all("video")), None)
     write_report(
         job,
         "report/page.html.jinja",
         summary,
         players=players,
         arms=ARMS,
-        built_in=BUILT_IN_BACKENDS,
-        family=family_of(players),
+        built_in_backends=BUILT_IN_BACKENDS,
+        family=judged_family(players),
         power=power_sentence(summary),
-        earned=sorted((name for name in rates if rates[name]), key=lambda name: -rates[name]),
-        never_earned=[name for name in rates if not rates[name]],
-        changes=_changes(job.all("evaluation_condition")),
+        earned=sorted(earned, key=lambda name: -rates[name]),
+        never_earned=[name for name in rates if name not in earned],
+        condition_changes=_conditions_in_words(job.all("evaluation_condition")),
         figures=plots_of(summary, job.all),
-        gif=next((data_uri(video.read_bytes(VIDEO), "gif") for video in job.all("video")), None),
-        video=next((video.manifest.summary for video in job.all("video")), None),
+        gif=data_uri(video.read_bytes(VIDEO), "gif") if video else None,
+        video=video.manifest.summary if video else None,
     )
-    return {key: summary[key] for key in ("verdict", "largest_gain", "detectable_effect")} | {
-        name: arm["mean"] for name, arm in summary["arms"].items()
+
+
+def _conditions_in_words(evaluations: Sequence[Artifact]) -> dict[str, str]:
+    """Say what each condition changes. A policy that reads no prompt records only a part of that, so all are asked."""
+    changes_by_condition: dict[str, dict[str, str]] = defaultdict(dict)
+    for evaluation in evaluations:
+        changes_by_condition[condition_of(evaluation)] |= _changes_in_words(evaluation.manifest.settings)
+    return {
+        condition: ", and ".join(changes.values()) or "no effect on these players"
+        for condition, changes in changes_by_condition.items()
     }
 
 
-def _probing(job: Job[Settings]) -> dict[str, Any]:
-    if not job.all("probes"):
-        return {"probes": None, "swaps": {}}
-    probes, effects = job.one("probes"), defaultdict(list)
-    for checkpoint in job.all("awr_policy"):
-        arm = checkpoint.manifest.settings["arm"]
-        if labels_of(arm) is MODEL and (effect := swap_effect(PolicyLoader(checkpoint).policy("cpu"), probes)):
-            effects[arm].append(effect)
-    swaps = {arm: {key: fmean(seed[key] for seed in seeds) for key in seeds[0]} for arm, seeds in effects.items()}
-    return {"probes": probes.read_json(PROBES), "swaps": swaps}
+def _changes_in_words(recipe: Mapping[str, Any]) -> dict[str, str]:
+    """Return a phrase for each setting that the condition in a stored recipe changes."""
+    condition = recipe["condition"]
+    changes = changed_settings({"env": recipe["env"]}, {"env": condition["env"]})
+    if condition["labels"] != "live":
+        changes["labels"] = f"{condition['labels']} labels"
+    if condition["every"]:
+        changes["every"] = f"a label every {condition['every']} steps"
+    if condition["template"]:
+        changes["template"] = "another template"
+    if "env.split" in changes:
+        changes["env.split"] = f"the {condition['env'].get('split', 'train')} wordings"
+    return changes
 
 
-def _changes(evaluations: Sequence[Artifact]) -> dict[str, str]:
-    """Each condition in words. A policy that reads no prompt records only a part of it."""
-    changes: dict[str, dict[str, str]] = defaultdict(dict)
-    for settings in (evaluation.manifest.settings for evaluation in evaluations):
-        own = settings["condition"]
-        changed = changed_settings({"env": settings["env"]}, {"env": own["env"]})
-        stated = {
-            "labels": own["labels"] != "live" and f"{own['labels']} labels",
-            "every": own["every"] and f"a label every {own['every']} steps",
-            "template": own["template"] and "another template",
-            "env.split": "env.split" in changed and f"the {own['env'].get('split', 'train')} wordings",
-        }
-        changes[own["name"]] |= changed | {key: words for key, words in stated.items() if words}
-    return {name: ", and ".join(words.values()) or "no effect on these players" for name, words in changes.items()}
-
-
-def plots_of(summary: dict[str, Any], inputs: Inputs) -> dict[str, Plot]:
+def plots_of(summary: ReportSummary, inputs: Inputs) -> dict[str, Plot]:
+    """Draw the report's plots, by name, from its summary and from the training curves of its input checkpoints."""
     figures = {
         "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),
-        "awr": plots.awr_plot(_curves_by_arm(inputs("awr_policy"))),
+        "awr": plots.awr_plot(_training_curves_by_arm(inputs("awr_policy"))),
     }
-    for curves in (read_table(ppo, CURVES) for ppo in inputs("ppo_policy") if CURVES in ppo):
+    for teacher in inputs("ppo_policy"):
+        if CURVES not in teacher:  # it was imported
+            continue
+        curves = read_table(teacher, CURVES)
         figures["ppo"] = plots.ppo_plot({"ppo": [curves]})
-        figures |= {"floors": floors} if (floors := plots.floors_plot(curves)) else {}
-    if online := inputs("online_policy"):
-        figures["online"] = plots.ppo_plot(_curves_by_arm(online))
+        floors = plots.floors_plot(curves)
+        if floors:
+            figures["floors"] = floors
+
+    online_policies = inputs("online_policy")
+    if online_policies:
+        figures["online"] = plots.ppo_plot(_training_curves_by_arm(online_policies))
     if summary["curves"]:
         figures["curves"] = plots.curves_plot(summary["curves"])
-    if differences := summary["differences"]:
-        figures["differences"] = plots.interval_plot(differences, "difference in mean return", mark_zero=True)
+    if summary["differences"]:
+        label = "difference in mean return"
+        figures["differences"] = plots.interval_plot(summary["differences"], label, mark_zero=True)
     if "conditions" in summary:
-        figures["conditions"] = conditions_plot(summary["conditions"])
+        figures["conditions"] = plots.conditions_plot(summary["conditions"])
     return figures
 
 
-def _curves_by_arm(policies: Sequence[Artifact]) -> dict[str, list[pl.DataFrame]]:
+def _training_curves_by_arm(checkpoints: Sequence[Artifact]) -> dict[str, list[pl.DataFrame]]:
     curves = defaultdict(list)
-    for policy in policies:
-        curves[policy.manifest.settings["arm"]].append(read_table(policy, CURVES))
+    for checkpoint in checkpoints:
+        curves[checkpoint.manifest.settings["arm"]].append(read_table(checkpoint, CURVES))
     return curves

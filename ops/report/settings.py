@@ -1,19 +1,26 @@
-"""The report's files, verdicts and settings. Its inputs decide nearly all that it says."""
+"""These are the names of the report's files and verdicts, and its recipe. Its inputs decide nearly all that it says."""
 
 from typing import Annotated
 
 from ops.settings import AddedLater, Settings
 
-PAGE, SUMMARY = "index.html", "summary.json"
+PAGE = "index.html"
+SUMMARY = "summary.json"
 
-GAIN, LOSS, NO_USEFUL_GAIN = "gain", "loss", "no useful gain"
-NO_VERDICT, NOT_MEASURABLE, INCONCLUSIVE = "no verdict", "no measurable difference", "inconclusive"
+GAIN = "gain"
+LOSS = "loss"
+NO_USEFUL_GAIN = "no useful gain"
+NO_VERDICT = "no verdict"
+NOT_MEASURABLE = "no measurable difference"
+INCONCLUSIVE = "inconclusive"
+
 DEFINITE = (GAIN, LOSS, NO_USEFUL_GAIN)
+"""These verdicts settle the question, so `--until-decided` stops at them."""
 
 
 class ReportRecipe(Settings):
-    """The keys of `evaluation` that say how the verdict is reached."""
+    """The report's recipe holds those keys of `evaluation` that say how the verdict is reached."""
 
-    verdict_under: Annotated[str | None, AddedLater(old_behaviour=None)] = None
-    margin: Annotated[float | None, AddedLater(old_behaviour=None)] = None
-    stage: Annotated[int | None, AddedLater(old_behaviour=None)] = None
+    verdict_under: Annotated[str | None, AddedLater(old_behaviour=None)] = None  # the name of a condition
+    margin: Annotated[float | None, AddedLater(old_behaviour=None)] = None  # the smallest gain worth having
+    stage: Annotated[int | None, AddedLater(old_behaviour=None)] = None  # of `--until-decided`

@@ -1,4 +1,4 @@
-"""The stages of a study that goes on until it is decided. Each follows from the returns of the one before alone."""
+"""A study that goes on until it is decided grows in stages. Each follows from the returns of the one before alone."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,45 +9,53 @@ from ops.policies.arms import BASELINE
 from ops.report.settings import DEFINITE
 from ops.report.verdict import Evidence
 
-LEAST_SEEDS, LEAST_WORLDS = 3, 16  # fewer say too little of the noise to plan on
 MOST_STAGES = 8
-LEAST_GROWTH, MOST_GROWTH = 1.5, 5  # of the study's cost, from one stage to the next
-LEAST_NARROWING = 0.9  # a stage that would narrow the interval by less than this is not worth its cost
+
+# Fewer than these say too little of the noise to plan on.
+_LEAST_SEEDS = 3
+_LEAST_WORLDS = 16
+
+# From one stage to the next, the study's cost grows by a factor between these.
+_LEAST_GROWTH = 1.5
+_MOST_GROWTH = 5
+
+_LEAST_NARROWING = 0.9  # a stage that would leave the interval wider than this share is not worth its cost
 
 
 @dataclass(frozen=True)
 class Stage:
-    """How large the study is when it is looked at for the `number`th time."""
+    """A `Stage` says how large the study is when it is looked at for the `number`th time."""
 
     number: int
     seeds: int
     worlds: int
-    has_controls: bool = False  # other than the baseline
+    has_controls: bool = False  # other than the baseline, which every stage has
 
     @classmethod
     def first(cls, seeds: int, worlds: int) -> Self:
-        """Start from the experiment's own size."""
-        return cls(1, max(seeds, LEAST_SEEDS), max(worlds, LEAST_WORLDS))
+        """Return the first stage, which has the experiment's size unless that is too small to plan on."""
+        return cls(1, max(seeds, _LEAST_SEEDS), max(worlds, _LEAST_WORLDS))
 
     @property
     def size(self) -> Size:
-        """Give the shape of each arm's returns."""
-        return Size(1, self.seeds, self.worlds)
+        """Each arm's table of returns has this shape."""
+        return Size(datasets=1, seeds=self.seeds, worlds=self.worlds)
 
     @property
     def claims(self) -> Claims:
-        """Give the family that allows for every look."""
+        """These claims widen the stage's intervals, to allow for looking at the study after every stage."""
         return Claims(stage=self.number)
 
 
 def next_stage(stage: Stage, evidence: Evidence, first: Stage) -> Stage | None:
-    """Choose what to build next. There is nothing if the study is decided, or if more of it would not help."""
-    if evidence.verdict.word in DEFINITE or not evidence.has_intervals:
+    """Choose what to build after `stage`. Return None if the study is decided, or if more of it would not help."""
+    if evidence.verdict.word in DEFINITE or not evidence.is_enough_for_a_verdict:
         return None
     if evidence.leads[BASELINE.name].sign > 0 and not stage.has_controls:
         return replace(stage, has_controls=True)
     if stage.number == MOST_STAGES:
         return None
+
     size = _next_size(stage, evidence, episodes_per_training=first.worlds)
     if size is None:
         return None
@@ -56,23 +64,29 @@ def next_stage(stage: Stage, evidence: Evidence, first: Stage) -> Stage | None:
 
 def _next_size(stage: Stage, evidence: Evidence, episodes_per_training: int) -> Size | None:
     """Find the cheapest size that is likely to decide, or else the one that narrows the weakest lead most."""
-    weakest = min(evidence.leads, key=lambda control: evidence.leads[control].mean)
-    lead = evidence.leads[weakest].mean
-    distance = abs(lead) if evidence.margin is None else max(lead, evidence.margin - lead)
-    noise = Noise.of([evidence.differences[weakest]])
+    weakest_control = min(evidence.leads, key=lambda control: evidence.leads[control].mean)
+    lead = evidence.leads[weakest_control].mean
+    # The study is decided once the interval leaves out zero, or lies below the margin.
+    needed_resolution = abs(lead) if evidence.margin is None else max(lead, evidence.margin - lead)
+    noise = Noise.of([evidence.differences[weakest_control]])
     confidence = Claims(stage=stage.number + 1).confidence
-    spent = stage.size.cost(episodes_per_training)
 
-    def growth(size: Size) -> float:
-        played_again = stage.seeds * stage.worlds if size.worlds > stage.worlds else 0
-        return (size.cost(episodes_per_training) + played_again) / spent
+    def cost_growth(size: Size) -> float:
+        cost = size.cost(episodes_per_training)
+        if size.worlds > stage.worlds:  # an evaluation is never extended, so its episodes are played again
+            cost += stage.seeds * stage.worlds
+        return cost / stage.size.cost(episodes_per_training)
 
-    sizes = [size for size in larger_sizes(stage.size) if LEAST_GROWTH <= growth(size) <= MOST_GROWTH]
-    resolutions = {size: noise.resolution(size, confidence) for size in sizes}
-    enough = [size for size in sizes if resolutions[size] <= distance]
-    if enough:
-        return min(enough, key=growth)
-    narrowest = min(sizes, key=resolutions.__getitem__, default=None)
-    if narrowest is None or resolutions[narrowest] > LEAST_NARROWING * noise.resolution(stage.size, confidence):
+    candidates = [size for size in larger_sizes(stage.size) if _LEAST_GROWTH <= cost_growth(size) <= _MOST_GROWTH]
+    if not candidates:
+        return None
+    resolutions = {size: noise.resolution(size, confidence) for size in candidates}
+
+    likely_to_decide = [size for size in candidates if resolutions[size] <= needed_resolution]
+    if likely_to_decide:
+        return min(likely_to_decide, key=cost_growth)
+
+    narrowest = min(candidates, key=lambda size: resolutions[size])
+    if resolutions[narrowest] > _LEAST_NARROWING * noise.resolution(stage.size, confidence):
         return None
     return narrowest

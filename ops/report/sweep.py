@@ -1,234 +1,354 @@
-"""What a sweep shows as a whole: which value of each key is better, verdicts pooled over `seed`, and curves."""
+"""A sweep as a whole shows three things: verdicts pooled over `seed`, curves, and which value of each key is better.
+
+Another `seed` draws the dataset again, so it is luck to pool over and not a choice to make. All three therefore start
+from *mixes*: a mix has one value of every other swept key, and holds the variants that differ in `seed` alone.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
-from ops.evaluation.comparison import Claims, Difference, Estimate, Returns, difference_of, mean_of
+from ops.evaluation.comparison import Claims, Difference, Estimate, EstimateJson, Returns, difference_of, mean_of
 from ops.policies.arms import BASELINE, REAL
 from ops.report.entries import Entry
 from ops.report.settings import ReportRecipe
-from ops.report.summary import conclude
-from ops.report.verdict import family_of
+from ops.report.summary import Conclusion, conclude
+from ops.report.verdict import judged_family
 from ops.settings import shown
 
 SEED = "seed"
-_NAMES = (SEED, "evaluation.seed", "labeller.generation_seed", "labeller.random_weights")  # numbers, but no amounts
+
+# The values of these keys are numbers but no amounts, so a curve against them would mean nothing.
+_SEED_KEYS = (SEED, "evaluation.seed", "labeller.generation_seed", "labeller.random_weights")
 
 
 @dataclass(frozen=True)
 class Mix:
-    """The variants of a sweep that differ in `seed` alone."""
+    """A `Mix` holds the variants of a sweep that differ in `seed` alone."""
 
     name: str
-    values: Mapping[str, Any]  # of the other swept keys
-    finished: Mapping[int, Entry]  # by the swept value of `seed`, or under 0 if it isn't swept
-    redrawn: Sequence[str] = ()  # what another `seed` draws again, such as "the dataset"
+    swept_values: Mapping[str, Any]  # of the other swept keys
+    finished: Mapping[int, Entry]  # the variants that are finished, by their `seed`, or under 0 if it isn't swept
+    redrawn_by_seed: Sequence[str] = ()  # what another `seed` draws again, such as "the dataset"
 
     @cached_property
     def players(self) -> dict[str, Returns]:
-        """Pool each player over the finished variants."""
-        first = next(iter(self.finished.values()))
-        return {
-            player: Returns.pooled({seed: entry.players[player] for seed, entry in self.finished.items()})
-            for player in first.players
-        }
+        """Each player's returns are pooled over the finished variants, of which there must be one at least."""
+        players = {}
+        for player in self._first_finished.players:
+            by_dataset = {seed: variant.players[player] for seed, variant in self.finished.items()}
+            players[player] = Returns.pooled(by_dataset)
+        return players
 
     @property
-    def judging(self) -> ReportRecipe:
-        """Give the settings that its verdict is reached with."""
-        return next(iter(self.finished.values())).judging
+    def verdict_settings(self) -> ReportRecipe:
+        """The mix's verdict is reached with these keys of `evaluation`, which its variants share."""
+        return self._first_finished.verdict_settings
 
-    def others_in_words(self, key: str) -> str:
-        """Name its values of all keys but one, as in "critic iql, minilm"."""
-        words = []
-        for other, value in self.values.items():
-            if other != key:
-                words.append(f"{other.rpartition('.')[2]} {shown(value)}" if "." in other else shown(value))
-        return ", ".join(words)
+    @property
+    def _first_finished(self) -> Entry:
+        return next(iter(self.finished.values()))
+
+    def other_values_in_words(self, key: str) -> str:
+        """Name the mix's values of all swept keys but `key`, as in "critic iql, minilm"."""
+        phrases = []
+        for other_key, value in self.swept_values.items():
+            if other_key == key:
+                continue
+            if "." in other_key:
+                phrases.append(f"{other_key.rpartition('.')[2]} {shown(value)}")
+            else:  # such as `variants`, whose values are names already
+                phrases.append(shown(value))
+        return ", ".join(phrases)
 
 
-def pooled_verdicts(mixes: Sequence[Mix]) -> dict[str, dict[str, Any]]:
-    """Judge each mix that has two datasets or more. All the mixes, finished or not, make one family of claims."""
+class PooledVerdict(Conclusion):
+    """A `PooledVerdict` is the verdict on one mix, over all its datasets."""
+
+    datasets: int
+    arms: dict[str, EstimateJson]  # each one's mean return
+
+
+def pooled_verdicts(mixes: Sequence[Mix]) -> dict[str, PooledVerdict]:
+    """Judge each mix that has finished on two datasets or more, and return the verdicts by its name.
+
+    Intervals are widened for the number of all the mixes, finished or not, so that they hold when the rest finish.
+    """
     verdicts = {}
     for mix in mixes:
-        if len(mix.finished) < 2 or not mix.redrawn:
-            continue
-        claims = Claims(len(mixes), mix.judging.stage)
-        arms = {player: returns for player, returns in mix.players.items() if returns.seeds is not None}
-        verdicts[mix.name] = conclude(arms, mix.judging, claims, [*mix.redrawn, "training", "the worlds"]) | {
-            "datasets": len(mix.finished),
-            "arms": {arm: mean_of(returns).as_json() for arm, returns in arms.items()},
-        }
+        has_several_datasets = len(mix.finished) > 1 and len(mix.redrawn_by_seed) > 0
+        if has_several_datasets:
+            verdicts[mix.name] = _pooled_verdict(mix, mix_count=len(mixes))
     return verdicts
 
 
-def sweep_curves(mixes: Sequence[Mix]) -> dict[str, dict[str, list[Any]]]:
-    """Give the players' `returns`, and their `gains` over the baseline, against each swept number."""
+def _pooled_verdict(mix: Mix, mix_count: int) -> PooledVerdict:
+    settings = mix.verdict_settings
+    claims = Claims(mix_count, settings.stage)
+    arms = {player: returns for player, returns in mix.players.items() if not returns.is_one_policy}
+    conclusion = conclude(arms, settings, claims, luck_of=[*mix.redrawn_by_seed, "training", "the worlds"])
+    mean_returns = {arm: mean_of(returns).as_json() for arm, returns in arms.items()}
+    return {**conclusion, "datasets": len(mix.finished), "arms": mean_returns}
+
+
+class SweepPoint(EstimateJson):
+    """A `SweepPoint` is one player's return, or its gain over the baseline, at one value of a swept number."""
+
+    group: str  # the values of the other swept keys, in words
+    value: float
+    player: str
+
+
+class SweepCurves(TypedDict):
+    """`SweepCurves` are the points of every player's curves against one swept number."""
+
+    returns: list[SweepPoint]
+    gains: list[SweepPoint]  # over the baseline, with intervals that are widened as the verdicts' are
+
+
+def sweep_curves(mixes: Sequence[Mix]) -> dict[str, SweepCurves]:
+    """Return the curves against each swept key that is an amount and has finished at two values or more."""
     curves = {}
-    for key in mixes[0].values:
-        points = [mix for mix in mixes if mix.finished and type(mix.values[key]) in (int, float)]
-        if key not in _NAMES and len({mix.values[key] for mix in points}) > 1:
-            curves[key] = _curves(key, points, len(mixes))
+    for key in mixes[0].swept_values:
+        # The exact type leaves out booleans.
+        numeric_mixes = [mix for mix in mixes if mix.finished and type(mix.swept_values[key]) in (int, float)]
+        values = {mix.swept_values[key] for mix in numeric_mixes}
+        if key not in _SEED_KEYS and len(values) > 1:
+            curves[key] = _curves_against(key, numeric_mixes, mix_count=len(mixes))
     return curves
 
 
-def _curves(key: str, mixes: Sequence[Mix], verdicts: int) -> dict[str, list[Any]]:
-    curves: dict[str, list[Any]] = {"returns": [], "gains": []}
+def _curves_against(key: str, mixes: Sequence[Mix], mix_count: int) -> SweepCurves:
+    curves = SweepCurves(returns=[], gains=[])
     for mix in mixes:
-        claims = Claims(verdicts, mix.judging.stage)
+        claims = Claims(mix_count, mix.verdict_settings.stage)
         for player, returns in mix.players.items():
-            place = {"group": mix.others_in_words(key), "value": mix.values[key], "player": player}
-            curves["returns"].append(place | mean_of(returns).as_json())
-            baseline = mix.players.get(family_of([player]) + BASELINE.name)
-            if baseline and baseline is not returns and returns.seeds is not None:
-                curves["gains"].append(place | difference_of(returns, baseline, claims).as_json())
+            curves["returns"].append(_sweep_point(mix, key, player, mean_of(returns)))
+
+            baseline = judged_family([player]) + BASELINE.name  # an online arm has the online baseline
+            if baseline in mix.players and player != baseline and not returns.is_one_policy:
+                gain = difference_of(returns, mix.players[baseline], claims)
+                curves["gains"].append(_sweep_point(mix, key, player, gain))
     return curves
+
+
+def _sweep_point(mix: Mix, key: str, player: str, estimate: Estimate) -> SweepPoint:
+    group = mix.other_values_in_words(key)
+    return {"group": group, "value": mix.swept_values[key], "player": player, **estimate.as_json()}
+
+
+class ValueLead(EstimateJson):
+    """A `ValueLead` says how much more a player earns with the best value of a key than with another."""
+
+    value: str  # the best
+    over: str  # the other
+
+
+class SweepAnswer(TypedDict):
+    """A `SweepAnswer` says which value of a swept key is better, or that the data can't tell."""
+
+    key: str
+    player: str | None  # whose returns were compared; None if there was nothing to compare
+    better: str | None  # the value that measurably beats all others, if one does
+    sentence: str
+    leads: list[ValueLead]  # of the value with the highest mean, over the next best first
 
 
 @dataclass(frozen=True)
-class _Question:
-    """Which value of a key is best for one player."""
+class _KeyQuestion:
+    """A `_KeyQuestion` asks which value of a swept key is best for one player."""
 
     key: str
     player: str
-    by_value: Mapping[str, Returns]
-    context: str = ""  # how the other keys were dealt with
+    returns_by_value: Mapping[str, Returns]
+    context: str  # how the other keys were dealt with, as in "with critic iql"; empty if there are none
 
     @property
-    def pairs(self) -> int:
-        return math.comb(len(self.by_value), 2)
+    def pair_count(self) -> int:
+        """Its values form this many pairs."""
+        return math.comb(len(self.returns_by_value), 2)
 
 
-def sweep_answers(mixes: Sequence[Mix]) -> list[dict[str, Any]]:
+def sweep_answers(mixes: Sequence[Mix]) -> list[SweepAnswer]:
     """Say which value of each swept key is better. Every pair of values counts as a claim, since the best is picked."""
-    finished = [mix for mix in mixes if mix.finished]
-    questions = [question for key in mixes[0].values for question in _questions_about(key, finished)]
-    claims = Claims(sum(question.pairs for question in questions))
+    finished_mixes = [mix for mix in mixes if mix.finished]
+    questions = []
+    unanswerable_keys = []
+    for key in mixes[0].swept_values:
+        about_key = _questions_about(key, finished_mixes)
+        questions += about_key
+        if not about_key:
+            unanswerable_keys.append(key)
+
+    claims = Claims(sum(question.pair_count for question in questions))
     answers = [_answer(question, claims) for question in questions]
-    for key in mixes[0].values:
-        if all(question.key != key for question in questions):
-            sentence = (
-                f"{key}: can't tell, since no two of its values have finished with the same seed, game and player."
-            )
-            answers.append({"key": key, "player": None, "better": None, "sentence": sentence, "leads": []})
+    for key in unanswerable_keys:
+        sentence = f"{key}: can't tell, since no two of its values have finished with the same seed, game and player."
+        answers.append(SweepAnswer(key=key, player=None, better=None, sentence=sentence, leads=[]))
     return answers
 
 
-def _questions_about(key: str, mixes: Sequence[Mix]) -> list[_Question]:
-    """Ask once, on average over the other keys, or else once for each mix of them."""
-    groups: dict[str, dict[str, Mix]] = defaultdict(dict)
-    for mix in mixes:
-        groups[mix.others_in_words(key)][shown(mix.values[key])] = mix
-    questions = []
-    for others, group in groups.items():
-        by_value = _on_shared_seeds(group)
-        player = _player_to_ask_about(list(by_value.values()))
-        if player is not None:
-            returns = {value: mix.players[player] for value, mix in by_value.items()}
-            questions.append(_Question(key, player, returns, f"with {others}" if others else ""))
-    if len({(question.player, *question.by_value) for question in questions}) != 1 or len(questions) == 1:
+def _questions_about(key: str, mixes: Sequence[Mix]) -> list[_KeyQuestion]:
+    """Ask about a key once, on average over the other keys, or else once for each combination of their values."""
+    questions = _questions_with_other_keys_fixed(key, mixes)
+    if len(questions) < 2:
         return questions
 
-    averaged = {}
-    for value in questions[0].by_value:
-        mean = Returns.averaged([question.by_value[value] for question in questions])
-        if mean is None:
-            return questions
-        averaged[value] = mean
-    other_keys = " and ".join(other for other in mixes[0].values if other != key)
-    return [_Question(key, questions[0].player, averaged, f"on average over {other_keys}")]
+    averaged_returns = _average_over(questions)
+    if averaged_returns is None:
+        return questions
+    other_keys = " and ".join(other_key for other_key in mixes[0].swept_values if other_key != key)
+    return [_KeyQuestion(key, questions[0].player, averaged_returns, context=f"on average over {other_keys}")]
 
 
-def _on_shared_seeds(by_value: Mapping[str, Mix]) -> dict[str, Mix]:
-    """In an unfinished sweep, a dataset that only some values have would pass for a difference between them."""
-    shared = set.intersection(*(set(mix.finished) for mix in by_value.values()))
-    if not shared:
+def _questions_with_other_keys_fixed(key: str, mixes: Sequence[Mix]) -> list[_KeyQuestion]:
+    """Ask about a key once for each combination of the other keys' values that has something to compare."""
+    groups: dict[str, dict[str, Mix]] = defaultdict(dict)  # by the other keys' values, then by this key's
+    for mix in mixes:
+        groups[mix.other_values_in_words(key)][shown(mix.swept_values[key])] = mix
+
+    questions = []
+    for other_values, group in groups.items():
+        mix_by_value = _keep_shared_seeds(group)
+        player = _player_to_ask_about(list(mix_by_value.values()))
+        if player is None:
+            continue
+        returns_by_value = {value: mix.players[player] for value, mix in mix_by_value.items()}
+        context = f"with {other_values}" if other_values else ""
+        questions.append(_KeyQuestion(key, player, returns_by_value, context))
+    return questions
+
+
+def _average_over(questions: Sequence[_KeyQuestion]) -> dict[str, Returns] | None:
+    """Average each value's returns over the questions. Return None unless they share a player, values and a design."""
+    first = questions[0]
+    values = list(first.returns_by_value)
+    if any(question.player != first.player or list(question.returns_by_value) != values for question in questions):
+        return None
+
+    averages = {}
+    for value in values:
+        average = Returns.averaged([question.returns_by_value[value] for question in questions])
+        if average is None:
+            return None
+        averages[value] = average
+    return averages
+
+
+def _keep_shared_seeds(mix_by_value: Mapping[str, Mix]) -> dict[str, Mix]:
+    """Cut each mix down to the seeds that all have finished. Return no mixes if there are no such seeds.
+
+    In an unfinished sweep, a dataset that only some values have would pass for a difference between them.
+    """
+    shared_seeds = set.intersection(*(set(mix.finished) for mix in mix_by_value.values()))
+    if not shared_seeds:
         return {}
-    return {
-        value: replace(mix, finished={seed: entry for seed, entry in mix.finished.items() if seed in shared})
-        for value, mix in by_value.items()
-    }
+
+    cut_down = {}
+    for value, mix in mix_by_value.items():
+        finished = {seed: variant for seed, variant in mix.finished.items() if seed in shared_seeds}
+        cut_down[value] = replace(mix, finished=finished)
+    return cut_down
 
 
 def _player_to_ask_about(mixes: Sequence[Mix]) -> str | None:
-    """Prefer the verdict's `real`, then another arm, then a reference, of those whose play the key changes."""
+    """Choose the player by whom these mixes are compared. Return None if they are too few, or share no player or game.
+
+    Of those whose play differs between the mixes, `real` comes first, then another arm, and then a reference.
+    """
     if len(mixes) < 2:
         return None
     first, *others = mixes
-    shared = [player for player in first.players if all(player in mix.players for mix in others)]
-    if not shared:
+    shared_players = list(first.players)
+    for mix in others:
+        shared_players = [player for player in shared_players if player in mix.players]
+    if not shared_players:
         return None
-    worlds = first.players[shared[0]].worlds
-    if not all(mix.players[shared[0]].worlds.is_same_game(worlds) for mix in others):
+
+    any_player = shared_players[0]
+    worlds = first.players[any_player].worlds
+    if not all(mix.players[any_player].worlds.is_same_game(worlds) for mix in others):
         return None
-    real = family_of(shared) + REAL.name
-    shared.sort(key=lambda player: (player != real, first.players[player].seeds is None))
-    for player in shared:
-        if not all(Difference(mix.players[player], first.players[player]).is_with_itself for mix in others):
+
+    real = judged_family(shared_players) + REAL.name
+    by_preference = sorted(shared_players, key=lambda player: (player != real, first.players[player].is_one_policy))
+    for player in by_preference:
+        plays_alike = all(Difference(mix.players[player], first.players[player]).is_with_itself for mix in others)
+        if not plays_alike:
             return player
-    return shared[0]
+    return by_preference[0]
 
 
-def _answer(question: _Question, claims: Claims) -> dict[str, Any]:
-    # Rank them on the seeds and worlds that they are compared on.
-    first = next(iter(question.by_value.values()))
-    best, *others = sorted(question.by_value, key=lambda value: Difference(first, question.by_value[value]).mean)
-    differences = {value: Difference(question.by_value[best], question.by_value[value]) for value in others}
+def _answer(question: _KeyQuestion, claims: Claims) -> SweepAnswer:
+    returns = question.returns_by_value
+    # Rank the values on the seeds and worlds that they are compared on: by how far each lies behind the first.
+    first = next(iter(returns.values()))
+    best, *others = sorted(returns, key=lambda value: Difference(first, returns[value]).mean)
+    differences = {value: Difference(returns[best], returns[value]) for value in others}
     leads = {value: difference.estimate(claims) for value, difference in differences.items()}
-    is_better = all(lead.sign > 0 for lead in leads.values())
+    beats_all = all(lead.sign > 0 for lead in leads.values())
+
     if all(difference.is_with_itself for difference in differences.values()):
         finding = "it changes no policy's play."
     else:
         finding = _finding(question, best, leads)
-        if not is_better:
-            finding += _on_these_datasets(question, best, others, claims)
+        if not beats_all:
+            finding += _finding_on_these_datasets(question, best, others, claims)
+
     subject = f"{question.key}, {question.context}" if question.context else question.key
-    return {
-        "key": question.key,
-        "player": question.player,
-        "better": best if is_better else None,
-        "sentence": f"{subject}: {finding}",
-        "leads": [{"value": best, "over": value, **lead.as_json()} for value, lead in leads.items()],
-    }
+    return SweepAnswer(
+        key=question.key,
+        player=question.player,
+        better=best if beats_all else None,
+        sentence=f"{subject}: {finding}",
+        leads=[{"value": best, "over": value, **lead.as_json()} for value, lead in leads.items()],
+    )
 
 
-def _finding(question: _Question, best: str, leads: Mapping[str, Estimate]) -> str:
-    """`leads` are those of the best value, over the next best first."""
+def _finding(question: _KeyQuestion, best: str, leads: Mapping[str, Estimate]) -> str:
+    """Say which values the best one beats, and by how much. `leads` are its leads, over the next best first."""
     runner_up = next(iter(leads))
-    unbeaten = [value for value, lead in leads.items() if lead.sign <= 0]
-    beaten = [value for value in leads if value not in unbeaten]
-    if not unbeaten:
-        opening = f"{best} is better than {runner_up}." if len(leads) == 1 else f"{best} is best."
-    else:
+    beaten = [value for value, lead in leads.items() if lead.sign > 0]
+    unbeaten = [value for value in leads if value not in beaten]
+    if unbeaten:
         opening = f"can't tell {best} from {' or '.join(unbeaten)}."
         if beaten:
             opening += f" It is better than {' and '.join(beaten)}."
-    datasets = len(question.by_value[best].datasets)
-    pooled = f", pooled over {datasets} values of seed" if datasets > 1 else ""
-    amount = _amount(leads[runner_up])
-    return f"{opening} With {best}, {question.player} earns {amount} more than with {runner_up}{pooled}."
+    elif len(beaten) == 1:
+        opening = f"{best} is better than {runner_up}."
+    else:
+        opening = f"{best} is best."
+
+    datasets = len(question.returns_by_value[best].datasets)
+    pooling = f", pooled over {datasets} values of seed" if datasets > 1 else ""
+    amount = _lead_in_words(leads[runner_up])
+    return f"{opening} With {best}, {question.player} earns {amount} more than with {runner_up}{pooling}."
 
 
-def _on_these_datasets(question: _Question, best: str, others: Sequence[str], claims: Claims) -> str:
-    """A few datasets say little of others, even where the answer on them is plain."""
-    datasets = {returns.datasets for returns in question.by_value.values()}
-    if len(datasets) > 1 or len(question.by_value[best].datasets) == 1:
+def _finding_on_these_datasets(question: _KeyQuestion, best: str, others: Sequence[str], claims: Claims) -> str:
+    """Return sentences to append if the best value beats all others on the datasets that were drawn, or else "".
+
+    A few datasets say little of others, even where the answer on them is plain.
+    """
+    returns = question.returns_by_value
+    datasets = returns[best].datasets
+    if len(datasets) == 1 or any(returns[value].datasets != datasets for value in others):
         return ""
-    as_given = {value: returns.with_datasets_as_given() for value, returns in question.by_value.items()}
-    leads = [difference_of(as_given[best], as_given[value], claims) for value in others]
+
+    best_returns = returns[best].with_datasets_as_given()
+    leads = [difference_of(best_returns, returns[value].with_datasets_as_given(), claims) for value in others]
     if not all(lead.sign > 0 for lead in leads):
         return ""
     return (
-        f" On these datasets alone, {best} is better, by {_amount(leads[0])}. "
+        f" On these datasets alone, {best} is better, by {_lead_in_words(leads[0])}. "
         "More values of seed would show whether it is on others."
     )
 
 
-def _amount(lead: Estimate) -> str:
+def _lead_in_words(lead: Estimate) -> str:
     if lead.interval is None:
         return f"{lead.in_words()} (with too few seeds or worlds for an interval)"
     return lead.in_words()

@@ -1,82 +1,110 @@
-"""The main report as text for the terminal, and a sentence that the page shares."""
+"""These functions show the main study's summary as text for the terminal. The pages share its sentence on power."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ops.display.text import figure, number, span, spread, table
 from ops.evaluation.settings import UNCHANGED
 from ops.llm.player.settings import PLAYER
 from ops.report.settings import DEFINITE, NO_VERDICT
 
-LEAST_SHRINKING = 0.9  # of the detectable effect, for a larger study to be advised
+if TYPE_CHECKING:  # it imports Polars and SciPy, which printing a stored summary can do without
+    from ops.report.summary import Conclusion, ConditionResult, LargerStudy, ReportSummary
+
+_LEAST_SHRINKING = 0.9  # a larger study is advised only if it shrinks the detectable effect below this share
+_UNITS = {"seeds": "training seeds", "episodes": "episodes"}
 
 
-def power_sentence(summary: Mapping[str, Any]) -> str:
-    """Say what the study could find, and what a larger one would."""
-    effect = summary["detectable_effect"]
-    if effect is None:
-        return ""
-    found = f"A true lead of {figure(effect)} over every comparison that ran would be found four times in five."
-    if summary["margin"] is not None:
-        return " ".join(filter(None, [found, _what_the_margin_needs(summary)]))
-    if not summary["larger_studies"]:  # it is pooled
-        return found
-    best, other = summary["larger_studies"]
-    if summary["unseen_texts"] and best["detectable_effect"] > LEAST_SHRINKING * effect:
-        return f"{found} Twice the seeds or episodes would hardly shrink that. It takes more unseen texts."
-    units = {"seeds": "training seeds", "episodes": "episodes"}
+def results_table(summary: "ReportSummary") -> str:
+    """Show each player's returns, the changes under any conditions, the differences, and the verdict."""
+    rows = []
+    for player, result in (summary["arms"] | summary["references"]).items():
+        percent_of_best = number(result["percent_of_best"], ".1f")
+        rows.append((player, number(result["mean"]), span(result["interval"]), number(result["iqm"]), percent_of_best))
+    paragraphs = [table(("player", "mean return", "95% interval", "IQM", "% of best"), rows)]
 
-    def outcome(study: Mapping[str, Any]) -> str:
-        return f"{figure(study['detectable_effect'])} with {study[study['more']]} {units[study['more']]}"
-
-    return f"{found} More {units[best['more']]} would shrink that most: to {outcome(best)}, against {outcome(other)}."
+    if PLAYER in summary["references"]:
+        llm = summary["references"][PLAYER]
+        paragraphs.append(f"{llm['illegal_replies']:,} of {PLAYER}'s {llm['replies']:,} replies named no action.")
+    if "conditions" in summary:
+        paragraphs.append(_conditions_table(summary["conditions"]))
+    paragraphs.append(_conclusion_text(summary))
+    return "\n\n".join(paragraphs)
 
 
-def _what_the_margin_needs(summary: Mapping[str, Any]) -> str:
-    if summary["verdict"] in (*DEFINITE, NO_VERDICT):
-        return ""
-    aim = f"To rule out a gain of {summary['margin']:g}, if there is none,"
-    size = summary["margin_needs"]
-    if size is None:
-        lacking = "more unseen texts" if summary["unseen_texts"] else "a study beyond any usual size"
-        return f"{aim} it would take {lacking}."
-    datasets = f"{size['datasets']} datasets, " if size["datasets"] > 1 else ""
-    seeds = f"{size['seeds']} training seeds" if size["seeds"] > 1 else "one training seed"
-    return f"{aim} it would take about {datasets}{seeds} and {size['episodes']:,} episodes."
+def pooled_table(name: str, conclusion: "Conclusion") -> str:
+    """Show the differences and the verdict of a sweep's variants that were pooled over `seed`."""
+    return f"{name}, pooled over seed\n{_conclusion_text(conclusion)}"
 
 
-def results_table(summary: dict[str, Any]) -> str:
-    players = [
-        (name, number(row["mean"]), span(row["interval"]), number(row["iqm"]), number(row["percent_of_best"], ".1f"))
-        for name, row in (summary["arms"] | summary["references"]).items()
-    ]
-    llm = summary["references"].get(PLAYER)
-    parts = [
-        table(("player", "mean return", "95% interval", "IQM", "% of best"), players),
-        f"{llm['illegal_replies']:,} of {PLAYER}'s {llm['replies']:,} replies named no action." if llm else "",
-        _conditions(summary["conditions"]) if "conditions" in summary else "",
-        _conclusion(summary),
-    ]
-    return "\n\n".join(filter(None, parts))
-
-
-def pooled_table(name: str, summary: Mapping[str, Any]) -> str:
-    return f"{name}, pooled over seed\n{_conclusion(summary)}"
-
-
-def _conditions(conditions: Mapping[str, Any]) -> str:
-    rows = [
-        (player, name, number(before["mean"]), number(own[player]["mean"]), spread(own[player]["change"]))
-        for name, own in conditions.items()
-        for player, before in conditions[UNCHANGED].items()
-        if name != UNCHANGED and player in own
-    ]
+def _conditions_table(conditions: Mapping[str, Mapping[str, "ConditionResult"]]) -> str:
+    rows = []
+    for condition, results in conditions.items():
+        if condition == UNCHANGED:
+            continue
+        for player, before in conditions[UNCHANGED].items():
+            if player in results:
+                after = results[player]
+                rows.append((player, condition, number(before["mean"]), number(after["mean"]), spread(after["change"])))
     return table(("player", "condition", UNCHANGED, "under it", "change, with its 95% interval"), rows)
 
 
-def _conclusion(summary: Mapping[str, Any]) -> str:
-    rows = [(name, number(d["mean"], "+.2f"), span(d["interval"])) for name, d in summary["differences"].items()]
-    lines = [f"Verdict: {summary['verdict']}. {summary['explanation']}", summary["scope"], power_sentence(summary)]
-    header = ("difference", "mean", f"{100 * summary['confidence']:.4g}% interval")
-    differences = f"{table(header, rows)}\n\n" if rows else ""
-    return differences + "\n".join(filter(None, lines))
+def _conclusion_text(conclusion: "Conclusion") -> str:
+    lines = [f"Verdict: {conclusion['verdict']}. {conclusion['explanation']}", conclusion["scope"]]
+    power = power_sentence(conclusion)
+    if power:
+        lines.append(power)
+    verdict = "\n".join(lines)
+    if not conclusion["differences"]:
+        return verdict
+
+    header = ("difference", "mean", f"{100 * conclusion['confidence']:.4g}% interval")
+    rows = [
+        (name, number(difference["mean"], "+.2f"), span(difference["interval"]))
+        for name, difference in conclusion["differences"].items()
+    ]
+    return f"{table(header, rows)}\n\n{verdict}"
+
+
+def power_sentence(conclusion: "Conclusion") -> str:
+    """Say what the study could find, and what a larger one would. Return "" if it has no intervals."""
+    effect = conclusion["detectable_effect"]
+    if effect is None:
+        return ""
+    sentence = f"A true lead of {figure(effect)} over every comparison that ran would be found four times in five."
+
+    if conclusion["margin"] is not None:
+        advice = _what_the_margin_needs(conclusion, conclusion["margin"])
+    else:
+        advice = _what_would_shrink_the_effect(conclusion, effect)
+    return f"{sentence} {advice}" if advice else sentence
+
+
+def _what_would_shrink_the_effect(conclusion: "Conclusion", effect: float) -> str:
+    if not conclusion["larger_studies"]:  # it is pooled
+        return ""
+    best, other = conclusion["larger_studies"]
+    if conclusion["unseen_texts"] and best["detectable_effect"] > _LEAST_SHRINKING * effect:
+        return "Twice the seeds or episodes would hardly shrink that. It takes more unseen texts."
+    effects = f"to {_effect_in_words(best)}, against {_effect_in_words(other)}"
+    return f"More {_UNITS[best['more']]} would shrink that most: {effects}."
+
+
+def _effect_in_words(study: "LargerStudy") -> str:
+    """Format a larger study's detectable effect, as in "0.31 with 64 episodes"."""
+    doubled = study["more"]
+    return f"{figure(study['detectable_effect'])} with {study[doubled]} {_UNITS[doubled]}"
+
+
+def _what_the_margin_needs(conclusion: "Conclusion", margin: float) -> str:
+    if conclusion["verdict"] in (*DEFINITE, NO_VERDICT):
+        return ""
+    aim = f"To rule out a gain of {margin:g}, if there is none,"
+    size = conclusion["margin_needs"]
+    if size is None:
+        lacking = "more unseen texts" if conclusion["unseen_texts"] else "a study beyond any usual size"
+        return f"{aim} it would take {lacking}."
+
+    datasets = f"{size['datasets']} datasets, " if size["datasets"] > 1 else ""
+    seeds = f"{size['seeds']} training seeds" if size["seeds"] > 1 else "one training seed"
+    return f"{aim} it would take about {datasets}{seeds} and {size['episodes']:,} episodes."

@@ -1,155 +1,200 @@
-"""Evaluations as one tidy table: a row for each, or for each player's seeds together."""
+"""`craftline results` shows evaluations as one tidy table: a row for each, or for each player's seeds together.
+
+Its columns say who played, then give the measures, then the settings, and last the hashes that identify the row.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
-from ops.evaluation.comparison import Estimate, Returns, difference_of, mean_of
+from ops.evaluation.comparison import Returns, difference_of, mean_of
 from ops.evaluation.results import Results
 from ops.evaluation.settings import REFERENCES, UNCHANGED
 from ops.settings import shown
 
-WHO = ("experiment", "player", "condition")
-NO_EXPERIMENT = "(none)"  # for an evaluation that no experiment's last plan has
-MOST_SETTINGS = 4  # in a brief table, before the experiments' names take their place
-_FIRST = (*WHO, "training_seed", "seeds", "mean", "low", "high", "change", "change_low", "change_high")
-_LAST = ("dataset", "asset", "fingerprint", "digest", "checkpoint")
+_WHO_COLUMNS = ("experiment", "player", "condition")
+_RETURN_COLUMNS = ("training_seed", "seeds", "mean", "low", "high", "change", "change_low", "change_high")
+_IDENTITY_COLUMNS = ("dataset", "asset", "fingerprint", "digest", "checkpoint")
+
+_NO_EXPERIMENT = "(none)"  # for an evaluation that no experiment's last plan has
+_MOST_BRIEF_SETTINGS = 4  # in a brief table, before the experiments' names take their place
+
+_Cells = dict[str, Any]  # by column; which there are depends on the study and on its settings
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluated:
-    """One evaluation, with all that its row shows."""
+class EvaluationRecord:
+    """An `EvaluationRecord` is one stored evaluation, with all that its row shows."""
 
     experiments: Sequence[str]  # those whose last plan has it
     player: str
     condition: str
-    seed: int
+    training_seed: int
     dataset: str | None  # a hash of its shards
     asset: str
-    checkpoint: str | None
+    fingerprint: str
+    digest: str
+    checkpoint: str | None  # the fingerprint of the policy that played
     settings: dict[str, Any]  # flat, with its ancestors'
-    measures: dict[str, Any]  # with its fingerprint and digest
+    measures: Mapping[str, Any]  # those of `results`, or else its manifest's summary
     results: Results | None  # a skill's attempts have no returns
 
     @cached_property
-    def setup(self) -> str:
-        """Give what it shares with its other seeds, under any condition."""
+    def policy_key(self) -> Hashable:
+        """Evaluations of the same policy share this key, whatever their conditions."""
         settings = {key: value for key, value in self.settings.items() if not key.startswith("condition.")}
-        return shown([self.player, self.dataset, sorted(settings.items())])
+        return self.player, self.dataset, shown(sorted(settings.items())), self.training_seed, self.checkpoint
 
-    @property
-    def policy(self) -> Hashable:
-        """Give what it shares with the same policy under other conditions."""
-        return self.setup, self.seed, self.checkpoint
+    @cached_property
+    def setup_key(self) -> Hashable:
+        """Evaluations that differ in the training seed alone share this key."""
+        return self.player, self.condition, self.dataset, shown(sorted(self.settings.items()))
 
 
-def tidy_table(evaluations: Sequence[Evaluated], *, over_seeds: bool) -> pl.DataFrame:
-    """Make the table. `change` is from the same policies with nothing changed."""
-    unchanged = {evaluation.policy: evaluation for evaluation in evaluations if evaluation.condition == UNCHANGED}
+class _Group(NamedTuple):
+    """A `_Group` holds the evaluations that make one row, and names the experiments that have them."""
+
+    evaluations: Sequence[EvaluationRecord]
+    experiments: Sequence[str]
+
+
+def tidy_table(evaluations: Sequence[EvaluationRecord], *, over_seeds: bool) -> pl.DataFrame:
+    """Make a row for each evaluation, or with `over_seeds` for each player's training seeds together.
+
+    Under a condition, `change` is the difference from the same policies with nothing changed.
+    """
     if over_seeds:
-        groups = _seeds_together(evaluations)
+        groups = _group_seeds_together(evaluations)
     else:
-        groups = {(evaluation,): list(evaluation.experiments) for evaluation in evaluations}
-    rows = [_row(group, experiments, unchanged, over_seeds) for group, experiments in groups.items()]
-    names = dict.fromkeys([*_FIRST, *(name for row in rows for name in row if name not in _LAST), *_LAST])
-    columns = [_column(name, [row.get(name) for row in rows]) for name in sorted(names, key=_place)]
-    return pl.DataFrame([column for column in columns if column.dtype != pl.Null or column.name in WHO])
+        groups = [_Group([evaluation], evaluation.experiments) for evaluation in evaluations]
+    unchanged = {evaluation.policy_key: evaluation for evaluation in evaluations if evaluation.condition == UNCHANGED}
+    rows = [_row(group, unchanged, over_seeds=over_seeds) for group in groups]
+
+    columns = []
+    for name in _column_names(rows):
+        column = _column(name, [row.get(name) for row in rows])
+        if column.dtype != pl.Null or name in _WHO_COLUMNS:  # other columns that no row fills are left out
+            columns.append(column)
+    return pl.DataFrame(columns)
 
 
-def _seeds_together(evaluations: Sequence[Evaluated]) -> dict[tuple[Evaluated, ...], list[str]]:
-    """Group evaluations as each experiment's report does, and name the experiments that have each group."""
-    members: dict[tuple[str | None, Hashable], list[Evaluated]] = defaultdict(list)
-    repeats: Counter[Hashable] = Counter()
+def _group_seeds_together(evaluations: Sequence[EvaluationRecord]) -> list[_Group]:
+    """Group evaluations as each experiment's report does. A group that several experiments have is listed once."""
+    # After a partial run, even one experiment's plan holds evaluations with different settings. So those count too.
+    by_experiment_and_setup: dict[tuple[str | None, Hashable], list[EvaluationRecord]] = defaultdict(list)
+    times_seen: Counter[Hashable] = Counter()
     for evaluation in evaluations:
-        # After a partial run, even one experiment's plan holds evaluations with different settings.
-        alike = (
-            evaluation.player,
-            evaluation.condition,
-            evaluation.dataset,
-            shown(sorted(evaluation.settings.items())),
-        )
+        setup = evaluation.setup_key
         for experiment in evaluation.experiments:
-            members[experiment, alike].append(evaluation)
+            by_experiment_and_setup[experiment, setup].append(evaluation)
         if not evaluation.experiments:
             # Two checkpoints that no setting tells apart, such as imported ones, are no two seeds.
-            repeats[alike, evaluation.seed] += 1
-            members[None, (alike, repeats[alike, evaluation.seed])].append(evaluation)
-    groups: dict[tuple[Evaluated, ...], list[str]] = {}
-    for (name, _), group in members.items():
-        experiments = groups.setdefault(tuple(group), [])
+            times_seen[setup, evaluation.training_seed] += 1
+            repeat = times_seen[setup, evaluation.training_seed]
+            by_experiment_and_setup[None, (setup, repeat)].append(evaluation)
+
+    experiments_by_members: dict[tuple[EvaluationRecord, ...], list[str]] = {}
+    for (name, _), members in by_experiment_and_setup.items():
+        experiments = experiments_by_members.setdefault(tuple(members), [])
         if name is not None:
             experiments.append(name)
-    return groups
+    return [_Group(members, experiments) for members, experiments in experiments_by_members.items()]
 
 
-def _row(
-    group: Sequence[Evaluated], experiments: Sequence[str], unchanged: Mapping[Hashable, Evaluated], over_seeds: bool
-) -> dict[str, Any]:
-    first = group[0]
-    row: dict[str, Any] = {
-        "experiment": " ".join(experiments) or NO_EXPERIMENT,
+def _row(group: _Group, unchanged: Mapping[Hashable, EvaluationRecord], *, over_seeds: bool) -> _Cells:
+    first = group.evaluations[0]
+    row: _Cells = {
+        "experiment": " ".join(group.experiments) or _NO_EXPERIMENT,
         "player": first.player,
         "condition": first.condition,
         "dataset": first.dataset,
         "asset": first.asset,
     }
-    by_seed = {evaluation.seed: evaluation.results for evaluation in group if evaluation.results}
+
+    by_seed = _results_by_seed(group.evaluations)
     if over_seeds and by_seed:
-        row |= {"seeds": len(group)} | Results.pool(list(by_seed.values())).measures()
+        row["seeds"] = len(group.evaluations)
+        row.update(Results.pool(list(by_seed.values())).measures())
     else:
-        row |= {"training_seed": first.seed, "checkpoint": first.checkpoint} | first.measures
+        row["training_seed"] = first.training_seed
+        row["checkpoint"] = first.checkpoint
+        row.update(first.measures)
+        row["fingerprint"] = first.fingerprint
+        row["digest"] = first.digest
+
     if by_seed:
         is_one_policy = not over_seeds or first.player in REFERENCES
-        returns = Returns.of(first.player, by_seed, is_one_policy=is_one_policy)
-        row |= _cells(mean_of(returns), "mean", "")
-        earlier = [unchanged.get(evaluation.policy) for evaluation in group]
-        before = {evaluation.seed: evaluation.results for evaluation in earlier if evaluation and evaluation.results}
-        if first.condition != UNCHANGED and before.keys() == by_seed.keys():
-            change = difference_of(returns, Returns.of(first.player, before, is_one_policy=is_one_policy))
-            row |= _cells(change, "change", "change_")
-    return row | first.settings
+        row.update(_estimate_cells(group.evaluations, unchanged, is_one_policy=is_one_policy))
+    row.update(first.settings)
+    return row
 
 
-def _cells(estimate: Estimate, name: str, prefix: str) -> dict[str, Any]:
-    low, high = estimate.interval or (None, None)
-    return {name: estimate.mean, f"{prefix}low": low, f"{prefix}high": high}
+def _results_by_seed(evaluations: Sequence[EvaluationRecord]) -> dict[int, Results]:
+    return {evaluation.training_seed: evaluation.results for evaluation in evaluations if evaluation.results}
 
 
-def in_brief(table: pl.DataFrame) -> pl.DataFrame:
-    """Keep what a reader needs: who played, the returns, and what tells a player's rows apart."""
-    settings = list(filter(_is_setting, table.columns))
+def _estimate_cells(
+    evaluations: Sequence[EvaluationRecord], unchanged: Mapping[Hashable, EvaluationRecord], *, is_one_policy: bool
+) -> _Cells:
+    """Return the mean return with its interval, and its change if every policy was also evaluated unchanged."""
+    first = evaluations[0]
+    by_seed = _results_by_seed(evaluations)
+    returns = Returns.of(first.player, by_seed, is_one_policy=is_one_policy)
+    mean = mean_of(returns)
+    cells: _Cells = {"mean": mean.mean}
+    cells["low"], cells["high"] = mean.interval or (None, None)
 
-    def varying(who: Sequence[str]) -> list[str]:
-        counts = table.group_by(who).agg(pl.col(settings).n_unique())
-        return [name for name in settings if (counts[name] > 1).any()]
-
-    who: Sequence[str] = WHO[1:]
-    are_told_apart = not table.select(*who, *varying(who), "^training_seed$").is_duplicated().any()
-    if len(varying(who)) > MOST_SETTINGS or not are_told_apart:
-        who = WHO
-    shown_who = [name for name in who if name == "player" or table[name].n_unique() > 1]
-    figures = [name for name in (*_FIRST[len(WHO) :], "fingerprint") if name in table]
-    return table.select(*shown_who, *varying(who), *figures)
+    policy_keys = [evaluation.policy_key for evaluation in evaluations]
+    unchanged_by_seed = _results_by_seed([unchanged[key] for key in policy_keys if key in unchanged])
+    if first.condition != UNCHANGED and unchanged_by_seed.keys() == by_seed.keys():
+        change = difference_of(returns, Returns.of(first.player, unchanged_by_seed, is_one_policy=is_one_policy))
+        cells["change"] = change.mean
+        cells["change_low"], cells["change_high"] = change.interval or (None, None)
+    return cells
 
 
-def _is_setting(name: str) -> bool:
-    return "." in name or name == "seed"
+def _column_names(rows: Sequence[_Cells]) -> list[str]:
+    """Put the columns in order. Measures keep the order in which rows have them, and settings are alphabetical."""
+    fixed = (*_WHO_COLUMNS, *_RETURN_COLUMNS, *_IDENTITY_COLUMNS)
+    others = dict.fromkeys(name for row in rows for name in row if name not in fixed)
+    measures = [name for name in others if not _is_setting(name)]
+    settings = sorted(name for name in others if _is_setting(name))
+    return [*_WHO_COLUMNS, *_RETURN_COLUMNS, *measures, *settings, *_IDENTITY_COLUMNS]
 
 
-def _place(name: str) -> tuple[int, str]:
-    """Settings go between the measures and the fingerprints, in alphabetical order."""
-    if name in _LAST:
-        return 2, ""
-    return (1, name) if _is_setting(name) else (0, "")
+def _is_setting(column: str) -> bool:
+    return "." in column or column == "seed"
 
 
 def _column(name: str, values: Sequence[Any]) -> pl.Series:
-    """Lists become JSON. So does a column such as `awr.beta`, which mixes numbers and words."""
-    kinds = {type(value) for value in values if value is not None}
-    if kinds <= {int, float} or kinds == {bool}:
+    """Make a column of numbers or booleans, or else of text, as for lists or for `awr.beta`, which may be "auto"."""
+    types = {type(value) for value in values if value is not None}
+    if types <= {int, float} or types == {bool}:
         return pl.Series(name, values, strict=False)
     return pl.Series(name, [None if value is None else shown(value) for value in values], pl.String)
+
+
+def in_brief(table: pl.DataFrame) -> pl.DataFrame:
+    """Keep the columns that a reader needs: who played, the returns, and what tells a player's rows apart."""
+    who: Sequence[str] = ("player", "condition")
+    settings = _varying_settings(table, within=who)
+    seed = ["training_seed"] if "training_seed" in table else []
+    are_told_apart = not table.select(*who, *settings, *seed).is_duplicated().any()
+    if len(settings) > _MOST_BRIEF_SETTINGS or not are_told_apart:
+        who = _WHO_COLUMNS
+        settings = _varying_settings(table, within=who)
+
+    shown_who = [name for name in who if name == "player" or table[name].n_unique() > 1]
+    figures = [name for name in (*_RETURN_COLUMNS, "fingerprint") if name in table]
+    return table.select(*shown_who, *settings, *figures)
+
+
+def _varying_settings(table: pl.DataFrame, within: Sequence[str]) -> list[str]:
+    """Return the settings that differ between any rows that agree in the columns `within`."""
+    settings = [name for name in table.columns if _is_setting(name)]
+    distinct_counts = table.group_by(within).agg(pl.col(settings).n_unique())
+    return [name for name in settings if (distinct_counts[name] > 1).any()]

@@ -1,6 +1,9 @@
-"""What every study's report has: `summary.json`, and a page that ends with its lineage."""
+"""Every study's report is written here: `summary.json`, and a page that ends with its settings and its lineage.
 
-from collections.abc import Callable, Iterable
+MLflow and `craftline results` gather the settings behind an artifact in the same way.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ops.algorithms.settings import STEP_KEYS
@@ -15,47 +18,69 @@ from resources.store.artifact import Artifact
 from resources.store.lineage import Ancestor, lineage
 
 Inputs = Callable[[str], list[Artifact]]
-"""A report's, by asset."""
+"""Such a function takes the name of an asset, and returns those of a report's inputs that belong to it."""
 
 # These differ by partition, or are too long to show. The other settings are the same throughout an experiment.
-_LEFT_OUT = (
+_HIDDEN_KEYS = (
     *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
     *("number", "module", "authoring", "alignment", "encoder", "ppg", "rainbow", "resume"),
     *("sac", "feedback", "judge", "direct", "values_every", "env.wordings"),
 )
+_HIDDEN_PREFIXES = ("network", "other_game.", "authoring.templates", "condition.")
 
 
-def write_report(job: Job[Settings], template: str, summary: dict[str, Any], **values: Any) -> None:
+def write_report(job: Job[Settings], template: str, summary: Mapping[str, Any], **values: Any) -> None:
+    """Write `summary` as JSON, and render the page from `template`, whose path is relative to `ops`.
+
+    The template gets `values`, the `summary`, the report's `ancestors`, and their flat `settings`.
+    """
     write_json(job.output / SUMMARY, summary)
+
     ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: job.asset_order.index(ancestor.ref.asset))
     settings = {
         key: value
         for key, value in merged_settings(ancestors).items()
-        if key not in _LEFT_OUT and not key.startswith(("network", "other_game.", "authoring.templates", "condition."))
+        if key not in _HIDDEN_KEYS and not key.startswith(_HIDDEN_PREFIXES)
     }
     page = render_page(template, summary=summary, ancestors=ancestors, settings=settings, **values)
     (job.output / PAGE).write_text(page, "utf-8")
 
 
-def used_settings(recipe: dict[str, Any]) -> dict[str, Any]:
-    """Flat. With SAC or Rainbow, most `ppo` keys are unused defaults."""
-    own = flatten(recipe)
-    for key, value in own.items():
-        if isinstance(value, str):
-            own[key] = without_passwords(value)  # older homes may hold one
-    if any(key.startswith(("sac.", "rainbow.")) for key in own):
-        used = [f"ppo.{key}" for key in (*STEP_KEYS, *["gamma"] * (own["arm"] == "rainbow"))]
-        return {key: value for key, value in own.items() if key in used or not key.startswith("ppo.")}
-    return own
-
-
 def merged_settings(ancestors: Iterable[Ancestor], labels: LabelSource = MODEL) -> dict[str, Any]:
-    """Flat. A later artifact's value wins, but the labeller is always that of `labels`."""
-    others = [asset for source in LABEL_SOURCES if source is not labels for asset in (source.states, source.stats)]
-    settings: dict[str, Any] = {}
+    """Merge the recipes of several artifacts into flat settings, where a later artifact's value wins.
+
+    The keys of `labeller` come only from artifacts that use `labels`, so a control's labeller never hides the model's.
+    """
+    merged: dict[str, Any] = {}
     for ref, artifact in ancestors:
-        own = used_settings(artifact.manifest.settings) if artifact and not ref.asset.startswith("imported") else {}
-        if ref.asset in others or labels_of(own.get("arm") or own.get("player") or "") not in (None, labels):
-            own = {key: value for key, value in own.items() if not key.startswith("labeller.")}
-        settings |= own
-    return settings
+        if artifact is None or ref.asset.startswith("imported"):
+            continue
+        settings = used_settings(artifact.manifest.settings)
+        if _uses_other_labels(ref.asset, settings, labels):
+            settings = {key: value for key, value in settings.items() if not key.startswith("labeller.")}
+        merged |= settings
+    return merged
+
+
+def _uses_other_labels(asset: str, settings: Mapping[str, Any], labels: LabelSource) -> bool:
+    """Tell whether an artifact holds labels from another source, or belongs to a player that reads such labels."""
+    for source in LABEL_SOURCES:
+        if source is not labels and asset in (source.states, source.stats):
+            return True
+    player = settings.get("arm") or settings.get("player") or ""
+    return labels_of(player) not in (None, labels)
+
+
+def used_settings(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Flatten a stored recipe, without passwords and without the keys of `ppo` that SAC and Rainbow leave unused."""
+    settings = flatten(recipe)
+    for key, value in settings.items():
+        if isinstance(value, str):
+            settings[key] = without_passwords(value)  # older homes may hold one
+    if not any(key.startswith(("sac.", "rainbow.")) for key in settings):
+        return settings
+
+    used_ppo_keys = [f"ppo.{key}" for key in STEP_KEYS]
+    if settings["arm"] == "rainbow":
+        used_ppo_keys.append("ppo.gamma")
+    return {key: value for key, value in settings.items() if key in used_ppo_keys or not key.startswith("ppo.")}

@@ -47,8 +47,8 @@ def test_where_the_worlds_luck_is_all_the_noise_intervals_cover_the_true_mean():
     env, covered = toy_environment("Lottery"), []
     for study in range(200):
         settings = EvaluationSettings(seed=study, episodes=32, num_envs=32)
-        players = (random_agent(2, seed) for seed in range(3))
-        returns = np.array([[row["return"] for row in play_worlds(env, own, settings, range(32))] for own in players])
+        episodes_by_seed = [play_worlds(env, random_agent(2, seed), settings, range(32)) for seed in range(3)]
+        returns = np.array([[row["return"] for row in episodes] for episodes in episodes_by_seed])
         assert not np.ptp(returns, axis=0).any()
         low, high = mean_of_table(returns).interval
         covered.append(low < 3.5 < high)

@@ -45,7 +45,8 @@ def test_the_page_is_self_contained_and_shows_the_whole_lineage(toy_run):
 
 
 def test_one_seed_gives_a_page_without_a_verdict_and_users_text_stays_text(toy_home, tmp_path):
-    (template := tmp_path / "t.jinja").write_text("<script>alert(1)</script> {{ scene }}")
+    template = tmp_path / "t.jinja"
+    template.write_text("<script>alert(1)</script> {{ scene }}")
     report = build(toy_home, *ONE_POLICY, f"labeller.template={template}")["report"]
     page = report.read_bytes("index.html").decode()
     assert report.read_json("summary.json")["arms"]["real"]["interval"] is None

@@ -49,7 +49,7 @@ def test_the_answer_says_which_value_is_better_or_that_it_cannot_tell(means, bet
 def test_each_key_is_judged_on_average_over_the_others_or_apart_where_games_differ():
     cells = [(beta, width) for beta in (1, 10) for width in (8, 16)]
     mixes = [
-        mix_of(datasets([2 * (beta == 1) + width / 800], seed), {"awr.beta": beta, "awr.width": width})
+        mix_of(datasets([(2 if beta == 1 else 0) + width / 800], seed), {"awr.beta": beta, "awr.width": width})
         for seed, (beta, width) in enumerate(cells)
     ]
     by_beta, by_width = sweep_answers(mixes)

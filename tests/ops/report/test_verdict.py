@@ -5,7 +5,7 @@ import pytest
 
 from ops.evaluation.comparison import Returns, difference_of_tables
 from ops.report.settings import ReportRecipe
-from ops.report.summary import summarise
+from ops.report.summary import summarise_returns
 from ops.report.sweep import pooled_verdicts
 from ops.report.verdict import Evidence
 from tests.ops.report.studies import as_results, mix_of
@@ -18,7 +18,7 @@ ALL = {"real": 1, "baseline": 0, "zero": 0, "shuffled": 0, "lexical": 0, "untrai
 def tables(means, seed=0):
     noise = np.random.default_rng(seed).normal(0, 0.3, (len(means), *SHARED.shape))
     arms = zip(means.items(), noise - noise.mean(axis=(1, 2), keepdims=True), strict=True)
-    return {arm: SHARED + mean + own for (arm, mean), own in arms if mean is not None}
+    return {arm: SHARED + mean + arm_noise for (arm, mean), arm_noise in arms if mean is not None}
 
 
 def judge(by_arm, margin=None):
@@ -92,7 +92,7 @@ def test_one_seed_gives_no_verdict():
 
 def test_online_arms_are_judged_by_their_own_controls():
     online = {f"online_{arm}": mean for arm, mean in (ALL | {"lexical": 1}).items()}
-    summary = summarise(as_results(tables(ALL | online)), ReportRecipe())
+    summary = summarise_returns(as_results(tables(ALL | online)), ReportRecipe())
     assert (summary["verdict"], summary["offline"]["verdict"]) == ("inconclusive", "gain")
     assert [name for name, row in summary["controls"].items() if row["answer"] != "yes"] == ["lexical"]
 
