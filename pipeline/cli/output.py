@@ -1,21 +1,24 @@
-"""Everything that reaches stdout: one JSON document, or text for a person."""
+"""Everything that a command prints on stdout goes through `Output`: one JSON document, or text for a person.
+
+The functions here make that text for `run`, `backfill`, `status` and `compare`.
+"""
 
 import json
 import pkgutil
 import shlex
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from assets.planner.needs import Needs
 from assets.planner.selection import partition_ranges
 from assets.planner.status import AssetState
 from assets.registry import GRAPH, STUDIES
 from ops.display.text import number, span, spread, table
-from ops.probes.settings import FEATURES, PROBES
+from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from ops.report.table import pooled_table
 from pipeline.commands.run import Decision, Result, RunFailed
@@ -24,186 +27,247 @@ from resources.runtime.progress import duration
 from resources.store.artifact import Artifact
 from resources.store.manifest import library_versions
 
+if TYPE_CHECKING:  # these are slow to import, and every command imports this file
+    from ops.probes.probes import ProbesJson
+    from ops.report.comparison_page import Comparison
+    from ops.report.entries import EntryDifference, EntryVerdict
+    from ops.report.sweep import PooledVerdict
+
+_MANY_FILES = 100_000  # a good part of a usual quota
+
 
 @dataclass(frozen=True)
 class Output:
+    """An `Output` prints a command's result, as JSON if `--json` was given and otherwise as text."""
+
     stream: TextIO
     as_json: bool
 
     def result(self, document: Any, text: str) -> None:
+        """Print either `document` or `text`. A reader that has gone away, as `head` does, is no error."""
+        printed = json.dumps(document, indent=1, default=str) if self.as_json else text
         with suppress(BrokenPipeError):
-            print(json.dumps(document, indent=1, default=str) if self.as_json else text, file=self.stream, flush=True)
+            print(printed, file=self.stream, flush=True)
 
     def failure(self, error: CraftlineError, document: dict[str, Any] | None = None) -> int:
-        """Returns the exit status. `document` is what the command reports even when it fails."""
+        """Report an error, and return the exit status. `document` is what the command reports even when it fails."""
         print(f"error: {error.message}", file=sys.stderr)
         if self.as_json:
             details = {"message": error.message, "file": error.file, "field": error.field}
-            self.result((document or {}) | {"error": details}, "")
+            self.result({**(document or {}), "error": details}, "")
         return error.exit_status
 
 
-# The state of an experiment, and its results, as text.
-
-
-MANY_FILES = 100_000  # a good part of a usual quota
-
-
-def states_table(states: Sequence[AssetState]) -> str:
-    """Partitions of an asset that agree share a row."""
-    groups: dict[tuple[str, str, str], list[str]] = {}
-    for state in states:
-        partitions = groups.setdefault((state.asset, state.state, state.reason or ""), [])
-        partitions += [state.partition] if state.partition else []
-    rows = [
-        (asset, partition_ranges(list(dict.fromkeys(parts))), state, reason)
-        for (asset, state, reason), parts in groups.items()
-    ]
-    return table(("asset", "partitions", "state", "reason"), rows)
-
-
-def libraries_table(states: Sequence[AssetState]) -> str:
-    """Empty if no library has changed."""
-    assets: dict[tuple[str, str], dict[str, None]] = {}
-    for state in states:
-        for library in state.built_with.items():
-            assets.setdefault(library, {})[state.asset] = None
-    rows = [(name, then, library_versions()[name], ", ".join(own)) for (name, then), own in assets.items()]
-    return table(("changed library", "was", "is", "when these were built"), rows) if rows else ""
-
-
-def tally(states: Sequence[AssetState]) -> str:
-    return ", ".join(f"{count} {state}" for state, count in Counter(s.state for s in states).items()) + "."
-
-
-def needs_line(needs: Needs) -> str:
-    cache = f", and up to {_bytes(needs.label_cache_bytes)} for the label cache" if needs.label_cache_bytes else ""
-    fewer = " For fewer files, make shards of two million steps or more." * (needs.files > MANY_FILES)
-    online = f"{needs.online_labels:,} for online training, " if needs.online_labels else ""
-    untrained = f" ({needs.untrained_labels:,} of them from the untrained model)" if needs.untrained_labels else ""
-    return (
-        f"Needs about {needs.labels:,} labels for the dataset{untrained}, {online}at most "
-        f"{needs.evaluation_labels_at_most:,} for evaluation, and about {_bytes(needs.disk_bytes)} of disk{cache}, "
-        f"in about {needs.files:,} files. "
-        f"Repeated and cached prompts cost nothing.{fewer}{_time_line(needs)}"
-    )
-
-
-def _bytes(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
-
-
-def _time_line(needs: Needs) -> str:
-    if not needs.seconds:
-        return "\nThe home has nothing like these steps, so their time is unknown." * bool(needs.untimed_steps)
-    others = f" That leaves out {needs.untimed_steps:,} that are like nothing there." * bool(needs.untimed_steps)
-    return f"\nOne at a time, steps like these in the home would take about {duration(needs.seconds)}.{others}"
-
-
-def probes_table(probes: dict[str, Any]) -> str:
-    rows = [
-        (name, *(number(row[kind]["score"]) for kind in (*FEATURES, "added")), span(row["added"]["interval"]))
-        for name, row in probes["targets"].items()
-        if row
-    ]
-    header = ("probe of", "from labels", "from observations", "from shuffled labels", "labels add", "95% interval")
-    return f"{table(header, rows)}\nOn held-out episodes, 1 is perfect and 0 is no better than a constant guess."
-
-
-def results_table(summary: dict[str, Any]) -> str:
-    """Of any study's `summary.json`."""
-    return pkgutil.resolve_name(STUDIES[summary.get("study", "main")].results_table)(summary)
-
-
-def comparison_table(found: Mapping[str, Any]) -> str:
-    header = ("name", "player", f"against {found['reference']}", "difference", "interval", "P(better)", "over")
-    differences = [
-        (
-            *(row["name"], row["player"], row["against"], number(row["mean"], "+.2f"), span(row["interval"])),
-            *(number(row["probability_of_improvement"]), row["over"]),
-        )
-        for row in found["differences"]
-    ]
-    controls = list(dict.fromkeys(name for row in found["verdicts"] for name in row["controls"]))
-    verdicts = [
-        (
-            *(row["name"], row["player"], row["verdict"], number(row["largest_gain"])),
-            *(spread(row["controls"].get(name)) for name in controls),
-        )
-        for row in found["verdicts"]
-    ]
-    verdicts_header = ("name", "player", "verdict", "largest gain", *(f"minus {name}" for name in controls))
-    parts = [
-        "\n".join(answer["sentence"] for answer in found["answers"]),
-        table(verdicts_header, verdicts) if verdicts else "",
-        table(header, differences) if differences else "",
-        "Intervals are widened for the number of comparisons, to keep false alarms to 5% in each table.",
-        *(
-            f"An experiment whose verdict is under the condition {name} is shown under it."
-            for name in found["conditions"]
-        ),
-        *(pooled_table(name, summary) for name, summary in found["pooled"].items()),
-        "\n".join(
-            f"{name} is unfinished: {len(left)} evaluations to go." for name, left in found["unfinished"].items()
-        ),
-    ]
-    return "\n\n".join(filter(None, parts))
-
-
-# What `run`, `backfill` and `status` print.
-
-
 def show_run(output: Output, run: Callable[[], Result]) -> int:
-    """Returns the exit status."""
+    """Call `run`, print what it built or what failed, and return the exit status."""
     try:
         result = run()
     except RunFailed as error:
-        if not output.as_json:
-            output.result(None, tally(error.result.assets))
-        failures = [
-            {"asset": state.asset, "partition": state.partition, "reason": state.reason, "log": error.logs[state.name]}
-            for state in error.result.assets
-            if state.state == "failed"
-        ]
-        return output.failure(error, asdict(error.result) | {"failures": failures})
-    parts = [tally(result.assets)]
-    for name, variant in (result.variants or {"": result}).items():
-        parts.append(f"{name}\n{_outcome(variant)}".strip() + _report_line(variant))
-    if result.decision:
-        parts.insert(1, _decision_text(result.decision))
-    parts += [pooled_table(name, summary) for name, summary in result.pooled.items()]
-    kinds = (GRAPH[state.asset] for state in result.assets)
-    if result.variants and any(kind.is_report and STUDIES[kind.group].has_results for kind in kinds):
-        parts.append("`craftline compare` puts the variants side by side.")
-    output.result(asdict(result), "\n\n".join(parts))
+        return _show_failed_run(output, error)
+    output.result(asdict(result), _run_text(result))
     return 0
+
+
+def _show_failed_run(output: Output, error: RunFailed) -> int:
+    if not output.as_json:
+        output.result(None, _count_states(error.result.assets))
+    failures = [
+        {"asset": state.asset, "partition": state.partition, "reason": state.reason, "log": error.logs[state.name]}
+        for state in error.result.assets
+        if state.state == "failed"
+    ]
+    return output.failure(error, {**asdict(error.result), "failures": failures})
+
+
+def _run_text(result: Result) -> str:
+    paragraphs = [_count_states(result.assets)]
+    if result.decision:
+        paragraphs.append(_decision_text(result.decision))
+
+    if result.variants:
+        for name, variant in result.variants.items():
+            paragraphs.append(f"{name}\n{_findings_text(variant)}".strip() + _report_line(variant))
+    else:
+        paragraphs.append(_findings_text(result).strip() + _report_line(result))
+
+    for name, verdict in result.pooled.items():
+        paragraphs.append(pooled_table(name, cast("PooledVerdict", verdict)))
+    if result.variants and _has_a_report_with_returns(result):
+        paragraphs.append("`craftline compare` puts the variants side by side.")
+    return "\n\n".join(paragraphs)
+
+
+def _has_a_report_with_returns(result: Result) -> bool:
+    kinds = [GRAPH[state.asset] for state in result.assets]
+    return any(kind.is_report and STUDIES[kind.group].has_results for kind in kinds)
 
 
 def _decision_text(decision: Decision) -> str:
     options = shlex.join(f"--set={override}" for override in decision.overrides)
-    stages = [stage.line for stage in decision.stages]
-    return "\n".join([*stages, decision.ending, f"To name this stage in other commands, add: {options}"])
+    stage_lines = [stage.line for stage in decision.stages]
+    return "\n".join([*stage_lines, decision.ending, f"To name this stage in other commands, add: {options}"])
 
 
-def _outcome(result: Result) -> str:
-    if summary := result.summary:
+def _findings_text(result: Result) -> str:
+    """Show the report if there is one, or the probes if the run ended with them, or else each asset's state."""
+    summary = result.summary
+    if summary:
         return results_table(summary)
     if result.assets[-1].asset == "probes":
-        return probes_table(Artifact.open(result.path("probes")).read_json(PROBES))
-    return states_table(result.assets)
-
-
-def foresight(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
-    """A dry run's document and text."""
-    return asdict(result) | {"needs": asdict(needs)}, states_text(result, f"\n{needs_line(needs)}")
-
-
-def states_text(result: Result, more: str = "") -> str:
-    tables = [f"{name}\n{states_table(variant.assets)}" for name, variant in result.variants.items()]
-    text = "\n\n".join(tables) or states_table(result.assets)
-    text = "\n\n".join(filter(None, [text, libraries_table(result.assets)]))
-    return f"{text}\n\n{tally(result.assets)}{more}{_report_line(result)}"
+        return _probes_table(Artifact.open(result.path("probes")).read_json(PROBES))
+    return _states_table(result.assets)
 
 
 def _report_line(result: Result) -> str:
+    """Return a line to append with the path of the report's page, or "" if there is no fresh report."""
     return f"\nReport: {result.report / PAGE}" if result.report else ""
+
+
+def results_table(summary: Mapping[str, Any]) -> str:
+    """Show any study's `summary.json` as text, by the function that the study names for that."""
+    study = STUDIES[summary.get("study", "main")]
+    return pkgutil.resolve_name(study.results_table)(summary)
+
+
+def _probes_table(probes: "ProbesJson") -> str:
+    header = ("probe of", "from labels", "from observations", "from shuffled labels", "labels add", "95% interval")
+    rows = []
+    for target, scores in probes["targets"].items():
+        if scores:
+            columns = (scores["hidden"], scores["observation"], scores["shuffled"], scores["added"])
+            rows.append((target, *(number(column["score"]) for column in columns), span(scores["added"]["interval"])))
+    return f"{table(header, rows)}\nOn held-out episodes, 1 is perfect and 0 is no better than a constant guess."
+
+
+def states_text(result: Result, after_the_count: str = "") -> str:
+    """Show what `status` does: each asset's state, any libraries that have changed, and a count of the states."""
+    if result.variants:
+        paragraphs = [f"{name}\n{_states_table(variant.assets)}" for name, variant in result.variants.items()]
+    else:
+        paragraphs = [_states_table(result.assets)]
+
+    changed_libraries = _changed_libraries_table(result.assets)
+    if changed_libraries:
+        paragraphs.append(changed_libraries)
+    paragraphs.append(_count_states(result.assets) + after_the_count + _report_line(result))
+    return "\n\n".join(paragraphs)
+
+
+def _states_table(states: Sequence[AssetState]) -> str:
+    """Show each asset's state and its reason. Partitions of an asset that agree in both share a row."""
+    partitions_by_row: dict[tuple[str, str, str], list[str]] = {}
+    for state in states:
+        partitions = partitions_by_row.setdefault((state.asset, state.state, state.reason or ""), [])
+        if state.partition:
+            partitions.append(state.partition)
+
+    rows = []
+    for (asset, state_name, reason), partitions in partitions_by_row.items():
+        distinct_partitions = list(dict.fromkeys(partitions))
+        rows.append((asset, partition_ranges(distinct_partitions), state_name, reason))
+    return table(("asset", "partitions", "state", "reason"), rows)
+
+
+def _changed_libraries_table(states: Sequence[AssetState]) -> str:
+    """Show which assets were built with another version of a library. Return "" if none was."""
+    assets_by_version: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for state in states:
+        for library, old_version in state.built_with.items():
+            assets_by_version[library, old_version].append(state.asset)
+    if not assets_by_version:
+        return ""
+
+    rows = [
+        (library, old_version, library_versions()[library], ", ".join(dict.fromkeys(assets)))
+        for (library, old_version), assets in assets_by_version.items()
+    ]
+    return table(("changed library", "was", "is", "when these were built"), rows)
+
+
+def _count_states(states: Sequence[AssetState]) -> str:
+    """Count the partitions in each state, as in "12 built, 3 reused."."""
+    counts = Counter(state.state for state in states)
+    return ", ".join(f"{count} {state_name}" for state_name, count in counts.items()) + "."
+
+
+def foresight(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
+    """Return the JSON document and the text of a dry run: each asset's state, and what the run would need."""
+    document = {**asdict(result), "needs": asdict(needs)}
+    return document, states_text(result, after_the_count=f"\n{_needs_text(needs)}")
+
+
+def _needs_text(needs: Needs) -> str:
+    untrained = f" ({needs.untrained_labels:,} of them from the untrained model)" if needs.untrained_labels else ""
+    online = f"{needs.online_labels:,} for online training, " if needs.online_labels else ""
+    cache = f", and up to {_size(needs.label_cache_bytes)} for the label cache" if needs.label_cache_bytes else ""
+    text = (
+        f"Needs about {needs.labels:,} labels for the dataset{untrained}, {online}at most "
+        f"{needs.evaluation_labels_at_most:,} for evaluation, and about {_size(needs.disk_bytes)} of disk{cache}, "
+        f"in about {needs.files:,} files. Repeated and cached prompts cost nothing."
+    )
+    if needs.files > _MANY_FILES:
+        text += " For fewer files, make shards of two million steps or more."
+
+    if needs.seconds:
+        text += f"\nOne at a time, steps like these in the home would take about {duration(needs.seconds)}."
+        if needs.untimed_steps:
+            text += f" That leaves out {needs.untimed_steps:,} that are like nothing there."
+    elif needs.untimed_steps:
+        text += "\nThe home has nothing like these steps, so their time is unknown."
+    return text
+
+
+def _size(byte_count: int) -> str:
+    if byte_count >= 1e9:
+        return f"{byte_count / 1e9:,.1f} GB"
+    return f"{byte_count / 1e6:,.1f} MB"
+
+
+def comparison_table(comparison: "Comparison") -> str:
+    """Show what `compare` found: a sweep's answers, each verdict, the differences, and any pooled verdicts."""
+    paragraphs = []
+    if comparison["answers"]:
+        paragraphs.append("\n".join(answer["sentence"] for answer in comparison["answers"]))
+    if comparison["verdicts"]:
+        paragraphs.append(_verdicts_table(comparison["verdicts"]))
+    if comparison["differences"]:
+        paragraphs.append(_differences_table(comparison["differences"], comparison["reference"]))
+    paragraphs.append("Intervals are widened for the number of comparisons, to keep false alarms to 5% in each table.")
+
+    for condition in comparison["conditions"]:
+        paragraphs.append(f"An experiment whose verdict is under the condition {condition} is shown under it.")
+    for name, verdict in comparison["pooled"].items():
+        paragraphs.append(pooled_table(name, verdict))
+
+    unfinished = comparison["unfinished"]
+    if unfinished:
+        lines = [f"{name} is unfinished: {len(missing)} evaluations to go." for name, missing in unfinished.items()]
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
+
+
+def _verdicts_table(verdicts: Sequence["EntryVerdict"]) -> str:
+    controls = list(dict.fromkeys(control for verdict in verdicts for control in verdict["controls"]))
+    header = ("name", "player", "verdict", "largest gain", *(f"minus {control}" for control in controls))
+    rows = []
+    for verdict in verdicts:
+        leads = [spread(verdict["controls"].get(control)) for control in controls]
+        rows.append((verdict["name"], verdict["player"], verdict["verdict"], number(verdict["largest_gain"]), *leads))
+    return table(header, rows)
+
+
+def _differences_table(differences: Sequence["EntryDifference"], reference: str) -> str:
+    header = ("name", "player", f"against {reference}", "difference", "interval", "P(better)", "over")
+    rows = [
+        (
+            difference["name"],
+            difference["player"],
+            difference["against"],
+            number(difference["mean"], "+.2f"),
+            span(difference["interval"]),
+            number(difference["probability_of_improvement"]),
+            difference["over"],
+        )
+        for difference in differences
+    ]
+    return table(header, rows)

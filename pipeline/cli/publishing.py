@@ -1,6 +1,10 @@
-"""Commands for asking why, and for putting a result in a paper."""
+"""These commands ask why a policy acts as it does, and get a result ready for a paper.
+
+They are `examine`, `results`, `plots` and `bundle`. Each imports its work only when it runs, to keep the others quick.
+"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,7 +15,13 @@ from resources.errors import BadInput
 from resources.files import user_path, write_atomically
 from resources.store.artifact import Artifact
 
-_FORMATS = {".csv": "csv", ".parquet": "parquet", ".md": "markdown", ".tex": "latex"}
+if TYPE_CHECKING:
+    import polars as pl
+
+    from ops.report.examination import Examination
+
+_FORMAT_BY_SUFFIX = {".csv": "csv", ".parquet": "parquet", ".md": "markdown", ".tex": "latex"}
+_LIKELIEST_ACTIONS = 3  # that the terminal shows for a state
 
 
 @command()
@@ -36,17 +46,27 @@ def examine(
     """
     from pipeline.commands.examine import examine_checkpoint
 
-    home = call.home_around(checkpoint := Artifact.open(path))
-    found, html = examine_checkpoint(path, source, home, call.overrides, episode, steps, edits)
-    page = Call(call.output, home.root, ()).write_page(html, page, "examination", checkpoint.manifest.fingerprint)
+    checkpoint = Artifact.open(path)
+    home = call.home_around(checkpoint)
+    examination, html = examine_checkpoint(path, source, home, call.overrides, episode, steps, edits)
+
+    call_in_that_home = Call(call.output, home.root, ())
+    page = call_in_that_home.write_page(html, page, "examination", checkpoint.manifest.fingerprint)
+    call.output.result({**examination, "page": page}, f"{_examination_table(examination)}\n\nPage: {page}")
+
+
+def _examination_table(examination: "Examination") -> str:
     rows = []
-    for state in found["states"]:
-        for name, case in state["cases"].items():
-            likely = sorted(case["probabilities"].items(), key=lambda entry: -entry[1])[:3]
-            actions = ", ".join(f"{action} {chance:.0%}" for action, chance in likely)
-            rows.append((state["state"], name, number(case["value"]), f"{case['moved']:.1%}", actions))
-    text = table(("state", "edited", "value", "probability moved", "most likely"), rows)
-    call.output.result(found | {"page": page}, f"{text}\n\nPage: {page}")
+    for state in examination["states"]:
+        for case, output in state["cases"].items():
+            actions = _likeliest_actions(output["probabilities"])
+            rows.append((state["state"], case, number(output["value"]), f"{output['moved']:.1%}", actions))
+    return table(("state", "edited", "value", "probability moved", "most likely"), rows)
+
+
+def _likeliest_actions(probabilities: dict[str, float]) -> str:
+    by_probability = sorted(probabilities, key=lambda action: -probabilities[action])
+    return ", ".join(f"{action} {probabilities[action]:.0%}" for action in by_probability[:_LIKELIEST_ACTIONS])
 
 
 @command("results")
@@ -54,40 +74,62 @@ def examine(
 @click.option("--over-seeds", is_flag=True, help="Merge each player's training seeds into one row.")
 @click.option("--columns", metavar="A,B", help="These alone, or `all`. Default: all in CSV and Parquet, else a few.")
 @click.option(
-    "--format", "form", type=click.Choice(_FORMATS.values(), case_sensitive=False), help="Default: as --output ends."
+    "--format",
+    "file_format",
+    type=click.Choice(_FORMAT_BY_SUFFIX.values(), case_sensitive=False),
+    help="Default: as --output ends.",
 )
 @click.option("--output", "-o", "file", type=options.PATH, help="A .csv, .parquet, .md or .tex file to write.")
 def show_results(
-    call: Call, sources: tuple[str, ...], over_seeds: bool, columns: str | None, form: str | None, file: Path | None
+    call: Call,
+    sources: tuple[str, ...],
+    over_seeds: bool,
+    columns: str | None,
+    file_format: str | None,
+    file: Path | None,
 ) -> None:
     """Give one table of every evaluation in the home, or in each EXPERIMENT, with its settings and fingerprints."""
-    from ops.display.table_files import cells
     from ops.report.tidy import in_brief
-    from pipeline.commands.results import chosen_columns, encoded, results
+    from pipeline.commands.results import encode_table, results, select_columns
 
-    file = file and user_path(file, field="output")
-    if file and (file.is_dir() or not (form := form or _FORMATS.get(file.suffix.lower()))):
-        raise BadInput(
-            f"--output {file} must name a file that ends in {', '.join(_FORMATS)}.", file=file, field="output"
-        )
-    if form == "parquet" and not file:
+    if file:
+        file = user_path(file, field="output")
+        file_format = _format_of_file(file, file_format)
+    elif file_format == "parquet":
         raise click.UsageError("Parquet needs --output.")
     if call.overrides and not sources:
         raise click.UsageError("--set needs an experiment.")
-    found = results(call.named_home, *map(call.experiment, sources), over_seeds=over_seeds)
-    if columns not in (None, "all"):
-        found = chosen_columns(found, [name.strip() for name in str(columns).split(",")])
-    elif not columns and form not in ("csv", "parquet") and (form or not call.output.as_json):
-        found = in_brief(found)
-    if file:
-        write_atomically(file, encoded(found, str(form)))
-        call.output.result({"path": file, "rows": len(found)}, f"Wrote {len(found):,} rows to {file}")
-        return
-    header, *rows = cells(found)
-    text = (
-        encoded(found, form).decode().rstrip() if form else table(header, rows) if rows else "There are no evaluations."
-    )
-    call.output.result(found.to_dicts(), text)
+
+    evaluations = results(call.named_home, *map(call.experiment, sources), over_seeds=over_seeds)
+    is_for_a_program = file_format in ("csv", "parquet") or (file_format is None and call.output.as_json)
+    if columns is None:
+        evaluations = evaluations if is_for_a_program else in_brief(evaluations)
+    elif columns != "all":
+        evaluations = select_columns(evaluations, [name.strip() for name in columns.split(",")])
+
+    if file and file_format:
+        write_atomically(file, encode_table(evaluations, file_format))
+        call.output.result({"path": file, "rows": len(evaluations)}, f"Wrote {len(evaluations):,} rows to {file}")
+    elif file_format:
+        call.output.result(evaluations.to_dicts(), encode_table(evaluations, file_format).decode().rstrip())
+    else:
+        call.output.result(evaluations.to_dicts(), _evaluations_table(evaluations))
+
+
+def _format_of_file(file: Path, stated_format: str | None) -> str:
+    """Return the format that `--format` states, or else the one that the file's name ends in."""
+    file_format = stated_format or _FORMAT_BY_SUFFIX.get(file.suffix.lower())
+    if file.is_dir() or file_format is None:
+        problem = f"--output {file} must name a file that ends in {', '.join(_FORMAT_BY_SUFFIX)}."
+        raise BadInput(problem, file=file, field="output")
+    return file_format
+
+
+def _evaluations_table(evaluations: "pl.DataFrame") -> str:
+    from ops.display.table_files import cell_texts
+
+    header, *rows = cell_texts(evaluations)
+    return table(header, rows) if rows else "There are no evaluations."
 
 
 @command()
@@ -98,11 +140,14 @@ def plots(call: Call, sources: tuple[str, ...], folder: Path) -> None:
 
     An experiment or a report's folder gives the report's plots. A sweep, or several sources, give the comparison's.
     """
-    from pipeline.commands.plots import plots_of, write_plots
+    from pipeline.commands.plots import draw_plots, write_plots
 
-    drawn = plots_of(sources, call.home, call.overrides)
-    files = write_plots(drawn, folder := user_path(folder, field="output"))
-    call.output.result({"plots": list(drawn), "files": files}, f"Wrote {', '.join(drawn)} to {folder}")
+    plots_by_name = draw_plots(sources, call.home, call.overrides)
+    folder = user_path(folder, field="output")
+    files = write_plots(plots_by_name, folder)
+
+    names = list(plots_by_name)
+    call.output.result({"plots": names, "files": files}, f"Wrote {', '.join(names)} to {folder}")
 
 
 @command()
@@ -115,8 +160,13 @@ def bundle(call: Call, source: str, file: Path | None) -> None:
     from pipeline.commands.bundles.packing import write_bundle
 
     experiment = call.experiment(source)
-    index = write_bundle(experiment, call.home, file := user_path(file or f"{experiment.name}.zip", field="output"))
+    home = call.home
+    file = user_path(file or f"{experiment.name}.zip", field="output")
+    index = write_bundle(experiment, home, file)
+
     size = file.stat().st_size
+    contents = f"{len(index.artifacts)} artifacts"
+    if index.users_files:
+        contents += f", and {len(index.users_files)} of your files"
     document = {"path": file, "bytes": size, "artifacts": len(index.artifacts), "files": index.users_files}
-    own = f", and {len(index.users_files)} of your files" * bool(index.users_files)
-    call.output.result(document, f"Packed {len(index.artifacts)} artifacts{own}, in {size / 1e6:,.1f} MB: {file}")
+    call.output.result(document, f"Packed {contents}, in {size / 1e6:,.1f} MB: {file}")

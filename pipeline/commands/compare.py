@@ -1,10 +1,10 @@
-"""What `craftline compare` is pointed at: experiments, the variants of a sweep, and checkpoints."""
+"""`craftline compare` is pointed at experiments, sweeps and checkpoints. This reads them, and has them compared."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from assets.experiment.sweeps import variants_of
 from assets.games import GameCheck
@@ -13,8 +13,8 @@ from assets.registry import KINDS, STUDIES
 from assets.settings import Experiment
 from ops.evaluation.results import Results
 from ops.evaluation.settings import EvaluationSettings
-from ops.report.entries import Entry, compare
-from ops.report.sweep import pooled_verdicts, sweep_answers, sweep_curves
+from ops.report.entries import Entry, compare_entries
+from ops.report.sweep import PooledVerdict, SweepAnswer, SweepCurves, pooled_verdicts, sweep_answers, sweep_curves
 from ops.settings import flatten
 from pipeline.commands.entries import entry_of, mixes_in
 from pipeline.commands.shards import is_artifact
@@ -23,64 +23,118 @@ from resources.errors import BadInput
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 
+if TYPE_CHECKING:  # it imports matplotlib
+    from ops.report.comparison_page import Comparison
+
 
 def comparison_of(
     sources: Sequence[str], home: Home, overrides: Sequence[str], settings_from: str | None
-) -> dict[str, Any]:
-    """Checkpoints are evaluated as `settings_from` says, or else as the first experiment among `sources` does."""
+) -> "Comparison":
+    """Compare `sources`, each of which names an experiment, a sweep or a checkpoint's folder.
+
+    Checkpoints are evaluated as the experiment `settings_from` says, or else as the first among `sources` does.
+    """
     experiments = {source: load_experiment(source, overrides) for source in sources if not is_artifact(source)}
-    found = {source: _of_variants(experiment, source, home) for source, experiment in experiments.items()}
-    if sum(len(found.get(source, [source])) for source in sources) < 2:
+    variant_entries = {source: _variant_entries(experiment, source, home) for source, experiment in experiments.items()}
+    entry_count = sum(len(variant_entries[source]) if source in experiments else 1 for source in sources)
+    if entry_count < 2:
         raise BadInput("There is only one thing to compare. Give a sweep, or two or more experiments or checkpoints.")
+
+    checkpoint_overrides = overrides
     if experiments and not settings_from:
-        worlds = EvaluationSettings.part_of(next(iter(experiments.values())).evaluation)
-        own = [override for override in overrides if override.startswith(("labeller.", "execution."))]
-        overrides = [*own, *(f"evaluation.{key}={value}" for key, value in worlds)]
-    entries = [
-        entry
-        for source in sources
-        for entry in found.get(source) or [_of_checkpoint(Path(source), home, overrides, settings_from)]
-    ]
-    repeats = Counter(entry.name for entry in entries)
-    entries = [replace(e, name=f"{e.name} ({n})") if repeats[e.name] > 1 else e for n, e in enumerate(entries, start=1)]
-    answers: list[dict[str, Any]] = []
-    pooled: dict[str, Any] = {}
-    curves: dict[str, Any] = {}
+        checkpoint_overrides = _overrides_to_evaluate_like(next(iter(experiments.values())), overrides)
+    entries = []
+    for source in sources:
+        if source in experiments:
+            entries += variant_entries[source]
+        else:
+            entries.append(_checkpoint_entry(Path(source), home, checkpoint_overrides, settings_from))
+
+    answers: list[SweepAnswer] = []
+    pooled: dict[str, PooledVerdict] = {}
+    curves: dict[str, SweepCurves] = {}
     for source, experiment in experiments.items():
-        mixes = mixes_in(experiment, {entry.name: entry for entry in found[source] if not entry.missing})
+        finished = {entry.name: entry for entry in variant_entries[source] if not entry.missing}
+        mixes = mixes_in(experiment, finished)
         answers += sweep_answers(mixes)
         pooled |= pooled_verdicts(mixes)
-        curves = sweep_curves(mixes) | curves
-    conditions = list(dict.fromkeys(filter(None, (entry.judging.verdict_under for entry in entries))))
-    return {"answers": answers, **compare(entries), "pooled": pooled, "sweeps": curves, "conditions": conditions}
+        curves = sweep_curves(mixes) | curves  # where two sweeps share a key, the first one's curves are kept
+
+    return {
+        "answers": answers,
+        **compare_entries(_with_distinct_names(entries)),
+        "pooled": pooled,
+        "sweeps": curves,
+        "conditions": _judged_conditions(entries),
+    }
 
 
-def _of_variants(experiment: Experiment, source: str, home: Home) -> list[Entry]:
-    """A sweep takes long, so it is shown as far as it has come."""
+def _variant_entries(experiment: Experiment, source: str, home: Home) -> list[Entry]:
+    """Read each variant of a sweep, or a plain experiment as its one variant.
+
+    A plain experiment must be finished. A sweep takes long, so it is shown as far as it has come.
+    """
     variants = variants_of(experiment)
     for variant in variants:
         if not STUDIES[variant.study].has_results:
             problem = f"{variant.name} is a {variant.study} study, whose report has no returns. Give its checkpoints."
             raise BadInput(problem, field="study")
+
     statuses = [status_of(variant, home) for variant in variants]
     entries = [entry_of(variant, status.states.values()) for variant, status in zip(variants, statuses, strict=True)]
-    GameCheck.of_plans(statuses)()
-    if entries[0].missing and not (experiment.sweep and any(entry.results for entry in entries)):
-        raise BadInput(f"{entries[0].name}: {entries[0].missing[0]}. Run `craftline run {source}` first.")
+    require_same_games = GameCheck.of_plans(statuses)
+    require_same_games()
+
+    first = entries[0]
+    is_a_started_sweep = bool(experiment.sweep) and any(entry.results for entry in entries)
+    if first.missing and not is_a_started_sweep:
+        raise BadInput(f"{first.name}: {first.missing[0]}. Run `craftline run {source}` first.")
     return entries
 
 
-def _of_checkpoint(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
-    from pipeline.commands.evaluate import evaluate_checkpoint
+def _overrides_to_evaluate_like(experiment: Experiment, overrides: Sequence[str]) -> list[str]:
+    """Return overrides that have a checkpoint play the experiment's worlds, with those of the user's that it takes."""
+    applicable = [override for override in overrides if override.startswith(("labeller.", "execution."))]
+    evaluation = EvaluationSettings.part_of(experiment.evaluation)
+    return [*applicable, *(f"evaluation.{key}={value}" for key, value in evaluation)]
 
-    unchanged = [*overrides, "evaluation.conditions=[]", "evaluation.verdict_under="]
-    [evaluation] = evaluate_checkpoint(path, home, unchanged, settings_from)
-    manifest = Artifact.open(path).manifest
-    played = evaluation.manifest.settings
-    settings = flatten({learner: manifest.settings.get(learner, {}) for learner in ("awr", "ppo", "online")})
-    settings |= flatten({key: played[key] for key in ("env", "evaluation")})
-    if reference := evaluation.manifest.locations.get(settings["env.name"]):
-        settings["env.name"] = reference  # as an experiment file names it
-    name = str(manifest.partition).removesuffix("/0") if manifest.asset == "imported_policy" else manifest.name
-    results, study = {played["player"]: {0: Results.read(evaluation)}}, STUDIES[KINDS[manifest.asset].group]
-    return Entry(name, settings, results, is_checkpoint=True, has_jax_worlds=study.has_jax_worlds)
+
+def _checkpoint_entry(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
+    """Evaluate a checkpoint under no condition, unless the store has that already, and read the result."""
+    from pipeline.commands.evaluate import evaluate_checkpoint  # slow to import
+
+    without_conditions = [*overrides, "evaluation.conditions=[]", "evaluation.verdict_under="]
+    [evaluation] = evaluate_checkpoint(path, home, without_conditions, settings_from)
+    checkpoint = Artifact.open(path).manifest
+    recipe = evaluation.manifest.settings
+
+    settings = flatten({learner: checkpoint.settings.get(learner, {}) for learner in ("awr", "ppo", "online")})
+    settings |= flatten({"env": recipe["env"], "evaluation": recipe["evaluation"]})
+    game_location = evaluation.manifest.locations.get(settings["env.name"])
+    if game_location:  # a recipe names a user's game by its content, and an experiment file by where it is
+        settings["env.name"] = game_location
+
+    is_imported = checkpoint.asset == "imported_policy"
+    study = STUDIES[KINDS[checkpoint.asset].group]
+    return Entry(
+        name=str(checkpoint.partition).removesuffix("/0") if is_imported else checkpoint.name,
+        settings=settings,
+        results={recipe["player"]: {0: Results.read(evaluation)}},
+        is_checkpoint=True,
+        has_jax_worlds=study.has_jax_worlds,
+    )
+
+
+def _with_distinct_names(entries: Sequence[Entry]) -> list[Entry]:
+    """Add its position to the name of each entry that shares it with another."""
+    name_counts = Counter(entry.name for entry in entries)
+    return [
+        replace(entry, name=f"{entry.name} ({position})") if name_counts[entry.name] > 1 else entry
+        for position, entry in enumerate(entries, start=1)
+    ]
+
+
+def _judged_conditions(entries: Sequence[Entry]) -> list[str]:
+    """Return each condition that any entry's verdict is about."""
+    conditions = dict.fromkeys(entry.verdict_settings.verdict_under for entry in entries)
+    return [condition for condition in conditions if condition]

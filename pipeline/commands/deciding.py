@@ -1,9 +1,12 @@
-"""`craftline run --until-decided`: building a study stage by stage, until its verdict is definite."""
+"""`craftline run --until-decided` builds a study stage by stage, until its verdict is definite.
+
+`ops.report.stages` chooses how large each stage is. This turns a stage into an experiment, and keeps to the budget.
+"""
 
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from assets.settings import Experiment
 from ops.policies.arms import BASELINE, CONTROLS, REAL
 from ops.report.settings import DEFINITE
 from ops.report.stages import MOST_STAGES, Stage, next_stage
-from ops.report.verdict import DECISIVE, Evidence, family_of
+from ops.report.verdict import DECISIVE_CONTROLS, Evidence, judged_family
 from pipeline.commands.entries import entry_of
 from pipeline.commands.run import Decision, Result, StageOutcome, materialize
 from resources.errors import BadInput
@@ -22,9 +25,11 @@ from resources.store.artifact import Artifact
 
 log = logging.getLogger(__name__)
 
-_SECONDS_IN = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-_AMOUNT = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([dhms])(?:ays?|ours?|in(?:ute)?s?|ec(?:ond)?s?)? *")
-_POLICIES, _EVALUATIONS = ("awr_policy", "online_policy"), ("evaluation", "evaluation_condition")
+_SECONDS_PER_UNIT = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT_OF_TIME = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([dhms])(?:ays?|ours?|in(?:ute)?s?|ec(?:ond)?s?)? *")
+
+_POLICY_ASSETS = ("awr_policy", "online_policy")
+_EVALUATION_ASSETS = ("evaluation", "evaluation_condition")
 
 
 def run_until_decided(experiment: Experiment, home: Path | str | None = None, *, budget: str | None = None) -> Result:
@@ -33,52 +38,67 @@ def run_until_decided(experiment: Experiment, home: Path | str | None = None, *,
     A budget such as `"2h"` is for the time of all the study's steps, whenever they were built. The result is that of
     the last stage, and its `decision` tells of them all.
     """
-    allowed_seconds = _seconds_in(budget) if budget is not None else None
-    first = first_stage_of(experiment)
+    budget_seconds = None if budget is None else _parse_budget(budget)
+    first_stage = first_stage_of(experiment)
     if experiment.evaluation.margin is None:
         log.warning('Without evaluation.margin, "no" is never definite. Set it to the smallest gain worth having.')
 
-    stage, outcomes = first, []
-    steps: dict[Path, AssetState] = {}
+    stage = first_stage
+    outcomes = []
+    first_states: dict[Path, AssetState] = {}  # of each artifact, in the first stage that had it
     while True:
         staged = at_stage(experiment, stage)
-        result = _build_evidence(staged, home)
-        steps = {state.path: state for state in result.assets if state.path} | steps
-        players = entry_of(staged, result.assets).players
-        evidence = Evidence(players, family_of(players), experiment.evaluation.margin, stage.claims)
-        outcomes.append(_outcome(stage, evidence))
-        say(outcomes[-1].line)
-        following = next_stage(stage, evidence, first)
+        states = _build_evidence(staged, home).assets
+        first_states = {state.path: state for state in states if state.path} | first_states
+
+        players = entry_of(staged, states).players
+        evidence = Evidence(players, judged_family(players), experiment.evaluation.margin, stage.claims)
+        outcome = _outcome_of(stage, evidence)
+        outcomes.append(outcome)
+        say(outcome.line)
+
+        following = next_stage(stage, evidence, first_stage)
         if following is None:
             ending = _why_it_ends(stage, evidence)
             break
-        spent = _seconds_of(steps.values())
-        expected = _expected_seconds(result.assets, stage, following, experiment)
-        if allowed_seconds is not None and spent + expected > allowed_seconds:
+        spent_seconds = _build_seconds(first_states.values())
+        expected_seconds = _expected_seconds(states, stage, following, experiment)
+        if budget_seconds is not None and spent_seconds + expected_seconds > budget_seconds:
             ending = (
-                f"Not decided. The study's steps have taken {duration(spent)}, and the next stage would take about "
-                f"{duration(expected)}. Raise --budget to go on."
+                f"Not decided. The study's steps have taken {duration(spent_seconds)}, and the next stage would take "
+                f"about {duration(expected_seconds)}. Raise --budget to go on."
             )
             break
         stage = following
 
     result = materialize(staged, home)
-    built = {path for path, state in steps.items() if state.state == "built"}
-    states = tuple(steps[state.path] if state.path in built else state for state in result.assets)
     decision = Decision(evidence.verdict.word in DEFINITE, ending, outcomes, overrides_of(staged, experiment))
-    return replace(result, assets=states, decision=decision)
+    return replace(result, assets=_crediting_earlier_stages(result.assets, first_states), decision=decision)
 
 
-def _seconds_in(budget: str) -> float:
+def _crediting_earlier_stages(
+    states: Iterable[AssetState], first_states: Mapping[Path, AssetState]
+) -> tuple[AssetState, ...]:
+    """Show as built whatever a stage of this command built, though the last run of all only reused it."""
+    credited = []
+    for state in states:
+        first_state = first_states.get(state.path) if state.path else None
+        credited.append(first_state if first_state and first_state.state == "built" else state)
+    return tuple(credited)
+
+
+def _parse_budget(budget: str) -> float:
+    """Return the seconds in a time such as "1h30m" or "45 minutes"."""
     typed = str(budget).strip().lower()
-    seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in _AMOUNT.findall(typed))
-    if _AMOUNT.sub("", typed) or seconds <= 0:
+    seconds = sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in _AMOUNT_OF_TIME.findall(typed))
+    left_over = _AMOUNT_OF_TIME.sub("", typed)
+    if left_over or seconds <= 0:
         raise BadInput(f"--budget is {budget!r}. Write a time such as 2h, 45m or 1h30m.", field="budget")
     return seconds
 
 
 def first_stage_of(experiment: Experiment) -> Stage:
-    """Give the first stage, or refuse an experiment that no number of stages could decide."""
+    """Return the first stage, or refuse an experiment that no number of stages could decide."""
     experiment.require_main_study("Only the main study has --until-decided.")
     if experiment.sweep:
         key = next(iter(experiment.sweep))
@@ -86,28 +106,39 @@ def first_stage_of(experiment: Experiment) -> Stage:
         raise BadInput(problem, field="sweep")
     if experiment.evaluation.stage is not None:
         raise BadInput("--until-decided sets evaluation.stage itself. Leave it out.", field="evaluation.stage")
-    key, arms = ("online.arms", experiment.online.arms) if experiment.online.arms else ("awr.arms", experiment.awr.arms)
-    if not {REAL.name, BASELINE.name} <= set(arms) or not set(DECISIVE) & set(arms):
-        problem = f"--until-decided needs real, baseline, and {' or '.join(DECISIVE)} in {key}. Add what it lacks."
-        raise BadInput(problem, field=key)
+
+    arms = _judged_arms(experiment)
+    has_a_decisive_control = any(control in arms for control in DECISIVE_CONTROLS)
+    if REAL.name not in arms or BASELINE.name not in arms or not has_a_decisive_control:
+        key = "online.arms" if experiment.online.arms else "awr.arms"
+        needed = f"real, baseline, and {' or '.join(DECISIVE_CONTROLS)}"
+        raise BadInput(f"--until-decided needs {needed} in {key}. Add what it lacks.", field=key)
     return Stage.first(len(experiment.awr.seeds), experiment.evaluation.episodes)
 
 
+def _judged_arms(experiment: Experiment) -> Sequence[str]:
+    """Return the arms that the verdict is about: the online ones if there are any, and else the offline ones."""
+    return experiment.online.arms or experiment.awr.arms
+
+
 def at_stage(experiment: Experiment, stage: Stage) -> Experiment:
-    """Give the experiment with a stage's seeds, worlds and arms."""
-    own_seeds = experiment.awr.seeds
-    more_seeds = (seed for seed in itertools.count() if seed not in own_seeds)
-    seeds = (*own_seeds, *itertools.islice(more_seeds, stage.seeds - len(own_seeds)))
+    """Return the experiment with a stage's seeds, worlds and arms."""
+    stated_seeds = experiment.awr.seeds
+    unused_seeds = (seed for seed in itertools.count() if seed not in stated_seeds)
+    seeds = (*stated_seeds, *itertools.islice(unused_seeds, stage.seeds - len(stated_seeds)))
+
     awr = experiment.awr.model_copy(update={"seeds": seeds, "arms": _arms_at(experiment.awr.arms, stage)})
     online = experiment.online.model_copy(update={"arms": _arms_at(experiment.online.arms, stage)})
     evaluation = experiment.evaluation.model_copy(update={"episodes": stage.worlds, "stage": stage.number})
     staged = experiment.model_copy(update={"awr": awr, "online": online, "evaluation": evaluation})
+
     if evaluation.video not in ("none", *evaluated(staged)):  # its player may be a control that has not run
         staged = staged.model_copy(update={"evaluation": evaluation.model_copy(update={"video": "auto"})})
     return staged.read_from(replace(experiment.source, is_overridden=True))
 
 
 def _arms_at(arms: Sequence[str], stage: Stage) -> tuple[str, ...]:
+    """Leave out the controls other than the baseline, until the stage has them. Arms without `real` stay whole."""
     if stage.has_controls or REAL.name not in arms:
         return tuple(arms)
     return tuple(arm for arm in arms if arm == BASELINE.name or arm not in CONTROLS)
@@ -129,33 +160,39 @@ def overrides_of(staged: Experiment, stated: Experiment) -> list[str]:
 
 
 def _build_evidence(staged: Experiment, home: Path | str | None) -> Result:
-    """Build only what the verdict rests on. The rest of the report waits for the last stage."""
-    family = family_of(evaluated(staged))
+    """Build only the evaluations that the verdict rests on. The rest of the report waits for the last stage."""
+    family = judged_family(evaluated(staged))
+    players = [family + arm for arm in _judged_arms(staged) if arm == REAL.name or arm in CONTROLS]
     condition = staged.evaluation.verdict_under
-    arms = staged.online.arms or staged.awr.arms
-    players = [family + arm for arm in arms if arm == REAL.name or arm in CONTROLS]
     if condition:
         partitions = ",".join(f"{player}/{condition}" for player in players)
         return materialize(staged, home, assets=["evaluation_condition"], partitions=partitions)
     return materialize(staged, home, assets=["evaluation"], partitions=",".join(players))
 
 
-def _outcome(stage: Stage, evidence: Evidence) -> StageOutcome:
-    lead = evidence.leads[BASELINE.name]
+def _outcome_of(stage: Stage, evidence: Evidence) -> StageOutcome:
     arms = [REAL.name, *evidence.leads]
+    verdict = evidence.verdict.word
     line = (
         f"Stage {stage.number}: {len(arms)} arms, {stage.seeds} seeds, {stage.worlds} worlds. "
-        f"real - baseline is {lead.in_words()}: {evidence.verdict.word}."
+        f"real - baseline is {evidence.leads[BASELINE.name].in_words()}: {verdict}."
     )
     return StageOutcome(
-        stage.number, arms, stage.seeds, stage.worlds, evidence.verdict.word, evidence.largest_gain, line
+        number=stage.number,
+        arms=arms,
+        seeds=stage.seeds,
+        episodes=stage.worlds,
+        verdict=verdict,
+        largest_gain=evidence.largest_gain,
+        line=line,
     )
 
 
 def _why_it_ends(stage: Stage, evidence: Evidence) -> str:
+    """Explain why no stage follows this one, where the budget is not the reason."""
     if evidence.verdict.word in DEFINITE:
         return f"Decided at stage {stage.number}."
-    if not evidence.has_intervals:
+    if not evidence.is_enough_for_a_verdict:
         return f"Not decided. {evidence.verdict.explanation}"
     if stage.number == MOST_STAGES:
         return f"Not decided after {MOST_STAGES} stages. Set a larger evaluation.margin."
@@ -164,19 +201,26 @@ def _why_it_ends(stage: Stage, evidence: Evidence) -> str:
     )
 
 
-def _seconds_of(states: Iterable[AssetState], assets: Sequence[str] | None = None) -> float:
+def _build_seconds(states: Iterable[AssetState], assets: Sequence[str] | None = None) -> float:
+    """Add up the time that these artifacts took to build, or only those of `assets`, as their manifests record it."""
     paths = [state.path for state in states if state.path and (assets is None or state.asset in assets)]
     return sum(Artifact.open(path).manifest.timings.seconds for path in paths)
 
 
 def _expected_seconds(states: Sequence[AssetState], stage: Stage, following: Stage, experiment: Experiment) -> float:
-    """Scale the time of this stage's policies and evaluations to those that the next one adds."""
-    training, playing = _seconds_of(states, _POLICIES), _seconds_of(states, _EVALUATIONS)
+    """Scale the time of this stage's policies and evaluations to those that the following stage adds."""
+    training_seconds = _build_seconds(states, _POLICY_ASSETS)
+    playing_seconds = _build_seconds(states, _EVALUATION_ASSETS)
+
     if following.has_controls and not stage.has_controls:
-        arms = experiment.online.arms or experiment.awr.arms
-        controls = len(arms) - len(_arms_at(arms, stage))
-        labelling = _seconds_of(states, ["hidden_states"]) if "untrained" in arms else 0
-        return controls / 2 * (training + playing) + labelling
+        arms = _judged_arms(experiment)
+        added_controls = len(arms) - len(_arms_at(arms, stage))
+        labelling_seconds = _build_seconds(states, ["hidden_states"]) if "untrained" in arms else 0
+        # So far two arms have run: `real` and the baseline.
+        return added_controls / 2 * (training_seconds + playing_seconds) + labelling_seconds
+
+    # With more worlds, the earlier seeds play again too.
     added_seeds = following.seeds - stage.seeds
-    played_seeds = following.seeds if following.worlds > stage.worlds else added_seeds
-    return (training * added_seeds + playing * played_seeds * following.worlds / stage.worlds) / stage.seeds
+    playing_seeds = following.seeds if following.worlds > stage.worlds else added_seeds
+    playing = playing_seconds * playing_seeds * following.worlds / stage.worlds
+    return (training_seconds * added_seeds + playing) / stage.seeds

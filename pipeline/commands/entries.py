@@ -1,4 +1,4 @@
-"""Reading an experiment's evaluations, and a sweep's, for a comparison."""
+"""An experiment's evaluations are read from the store as an `Entry`, and a sweep's entries are grouped into mixes."""
 
 import pkgutil
 from collections import defaultdict
@@ -13,55 +13,67 @@ from ops.evaluation.results import Results
 from ops.evaluation.settings import REFERENCES
 from ops.policies.arms import player_of, seed_of
 from ops.report.entries import Entry
-from ops.report.summary import mean_curves
+from ops.report.summary import summarise_curves
 from ops.report.sweep import SEED, Mix
 from ops.settings import flatten
 from resources.store.artifact import Artifact
 
 
 def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> Entry:
-    """Read those of its evaluations that the verdict is about, and its curves."""
-    study = STUDIES[experiment.study]
-    missing, curves = [], []
+    """Read an experiment's curves and the evaluations that its verdict is about, and note those that are missing."""
     results: dict[str, dict[int, Results]] = defaultdict(dict)
+    curves = []
+    missing = []
     for state in states:
-        reader = GRAPH[state.asset].results
-        is_judged = reader and condition_in(state.partition) == experiment.evaluation.verdict_under
-        if not (is_judged or state.asset == "evaluation_curve") or policy_of(state.partition) == "random/0":
+        if not _is_compared(state, experiment):
             continue
         if state.state not in ("fresh", "built", "reused") or state.path is None:
             missing.append(f"{state.name} is {state.state}")
-        elif reader:
-            evaluation = pkgutil.resolve_name(reader)(Artifact.open(state.path))
-            results[player_of(state.partition)][seed_of(state.partition)] = evaluation
+            continue
+
+        artifact = Artifact.open(state.path)
+        reader_name = GRAPH[state.asset].results
+        if reader_name:
+            read_results = pkgutil.resolve_name(reader_name)
+            results[player_of(state.partition)][seed_of(state.partition)] = read_results(artifact)
         else:
-            curves.append(Artifact.open(state.path))
+            curves.append(artifact)
+
+    study = STUDIES[experiment.study]
     return Entry(
         name=experiment.name,
         settings=flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"})),
         results=results,
-        curves=mean_curves(curves),
+        curves=summarise_curves(curves),
         missing=missing,
         references=REFERENCES if study is MAIN else (),
         has_jax_worlds=study.has_jax_worlds,
     )
 
 
+def _is_compared(state: AssetState, experiment: Experiment) -> bool:
+    """Tell whether a partition is a curve, or an evaluation under the verdict's condition. Random play is left out."""
+    is_evaluation = bool(GRAPH[state.asset].results)
+    is_judged = is_evaluation and condition_in(state.partition) == experiment.evaluation.verdict_under
+    return (is_judged or state.asset == "evaluation_curve") and policy_of(state.partition) != "random/0"
+
+
 def mixes_in(sweep: Experiment, finished: Mapping[str, Entry]) -> list[Mix]:
-    """Group a sweep's variants by all keys but `seed`. `finished` has the entries of some, by name."""
+    """Group a sweep's variants by all swept keys but `seed`. `finished` has the entries of some variants, by name."""
     mixes: dict[str, Mix] = {}
-    by_seed: dict[str, dict[int, Entry]] = defaultdict(dict)
-    for values, variant in zip(mixes_of(sweep), variants_of(sweep), strict=True):
-        others = {key: value for key, value in values.items() if key != SEED}
-        name = name_of(sweep.name, others)
-        mixes[name] = Mix(name, others, by_seed[name], _redrawn_by_seed(variant))
+    finished_by_mix: dict[str, dict[int, Entry]] = defaultdict(dict)
+    for swept_values, variant in zip(mixes_of(sweep), variants_of(sweep), strict=True):
+        other_values = {key: value for key, value in swept_values.items() if key != SEED}
+        name = name_of(sweep.name, other_values)
         if variant.name in finished:
-            by_seed[name][values.get(SEED, 0)] = finished[variant.name]
+            finished_by_mix[name][swept_values.get(SEED, 0)] = finished[variant.name]
+        # The mix's last variant leaves it complete.
+        mixes[name] = Mix(name, other_values, finished_by_mix[name], _redrawn_by_seed(variant))
     return list(mixes.values())
 
 
 def _redrawn_by_seed(experiment: Experiment) -> list[str]:
-    """Imported data is the same whatever the seed."""
+    """Name what another `seed` draws again. Imported data is the same whatever the seed."""
     if experiment.study != MAIN.name or not experiment.dataset.is_played:
         return []
     if experiment.dataset.played_by == "player" or experiment.ppo.checkpoint:

@@ -1,4 +1,7 @@
-"""Evaluating or filming one checkpoint, outside any experiment's plan."""
+"""`craftline evaluate` and `craftline play` evaluate or film one checkpoint, outside any experiment's plan.
+
+Each makes by hand the step that a plan would have, so an artifact that an experiment has built is reused.
+"""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,6 +17,7 @@ from assets.planner.plan import Address, AssetPartition, Step
 from assets.registry import KINDS, MAIN, POLICY_LOADERS
 from assets.settings import Experiment
 from assets.tracking import track_checkpoint, track_evaluation
+from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, EvaluationSettings, VideoRecipe
 from ops.llm.labels.identity import require_same_identity, require_same_vectors
 from ops.llm.labels.labelling import load_labelling
@@ -28,14 +32,16 @@ from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
 
-ADJUSTABLE = ("evaluation.", "labeller.", "execution.")
+_ADJUSTABLE_SECTIONS = ("evaluation.", "labeller.", "execution.")  # the checkpoint fixes all other settings
 
 
-class _Planned(NamedTuple):
+class _PlannedEvaluation(NamedTuple):
+    """A `_PlannedEvaluation` is the step of one evaluation, with what it takes to build it."""
+
     step: Step
-    inputs: list[Artifact]
-    experiment: Experiment
-    pinned: Pinned | None = None
+    inputs: list[Artifact]  # the checkpoint, or nothing for a player that has none
+    experiment: Experiment  # for its name, its `execution` and its conditions
+    pinned: Pinned | None = None  # the same with names pinned to content; None if the recipe was a stored one
 
 
 def evaluate_checkpoint(
@@ -46,142 +52,210 @@ def evaluate_checkpoint(
     The environment is the checkpoint's. So is the labeller, unless the experiment `source` or an override
     names one; then it must turn out to be the same.
     """
-    planned = _plan(Artifact.open(path, *POLICY_LOADERS), home, overrides, source, server_url)
-    steps = [planned.step, *(_under(name, planned) for name in planned.experiment.evaluation.conditions)]
-    _require_same_games(steps, planned.inputs, home, planned.experiment)
+    checkpoint = Artifact.open(path, *POLICY_LOADERS)
+    planned = _plan_from_checkpoint(checkpoint, home, overrides, source, server_url)
+    experiment = planned.experiment
+    steps = [planned.step, *(_step_under_condition(name, planned) for name in experiment.evaluation.conditions)]
+    _require_same_games(steps, planned.inputs, home, experiment)
+
     from resources.tracking.mlflow_tracker import Tracker  # slow to import, so it comes after the refusals
 
-    tracker, (_, inputs, experiment, _), evaluations = Tracker(home), planned, []
+    tracker = Tracker(home)
+    evaluations = []
     for step in steps:
-        with _claim(home, step, inputs):
-            evaluations.append(ensure(step, home.store, experiment.execution, inputs=inputs).artifact)
-            run_id = track_checkpoint(tracker, home.store, experiment.name, inputs[0])
-            track_evaluation(tracker, run_id, evaluations[-1])
+        with _keep_from_gc(home, step, planned.inputs):
+            evaluation = ensure(step, home.store, experiment.execution, inputs=planned.inputs).artifact
+            run_id = track_checkpoint(tracker, home.store, experiment.name, checkpoint)
+            track_evaluation(tracker, run_id, evaluation)
+        evaluations.append(evaluation)
     return evaluations
-
-
-def _under(condition: str, planned: _Planned) -> Step:
-    step, [checkpoint], _, pinned = planned
-    if KINDS[checkpoint.manifest.asset].group != MAIN.name:
-        problem = f"{checkpoint.manifest.name} is not from the main study, which alone has {CONDITIONS}."
-        raise BadInput(f"{problem} Leave them out.", field=CONDITIONS)
-    trained = step.recipe
-    assert pinned
-    assert isinstance(trained, EvaluationRecipe)
-    recipe = ConditionRecipe.part_of(trained, condition=pinned.condition(condition, trained.env, trained.labeller))
-    node = AssetPartition("evaluation_condition", f"{recipe.player}/{condition}/{recipe.training_seed}")
-    return Step(node, recipe, step.inputs, {**step.locations, **pinned.locations})
 
 
 def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int) -> Artifact:
     """Publish a video of a checkpoint as `evaluate` would play it, or of the player of an evaluation as it did."""
     artifact = Artifact.open(path, *POLICY_LOADERS, "evaluation")
     if artifact.manifest.asset == "evaluation":
-        step, inputs, experiment, _ = _plan_again(artifact, home, overrides, source)
+        planned = _plan_from_evaluation(artifact, home, overrides, source)
     else:
-        step, inputs, experiment, _ = _plan(artifact, home, overrides, source, None)
-    recipe = VideoRecipe.part_of(step.recipe, world=world, steps=steps, notes_unseen_texts=False)
-    step = Step(AssetPartition("video", step.node.partition), recipe, step.inputs, step.locations)
-    _require_same_games([step], inputs, home, experiment)
-    with _claim(home, step, inputs):
-        return ensure(step, home.store, experiment.execution, inputs=inputs).artifact
+        planned = _plan_from_checkpoint(artifact, home, overrides, source, server_url=None)
+
+    evaluation = planned.step
+    recipe = VideoRecipe.part_of(evaluation.recipe, world=world, steps=steps, notes_unseen_texts=False)
+    video = Step(AssetPartition("video", evaluation.node.partition), recipe, evaluation.inputs, evaluation.locations)
+    _require_same_games([video], planned.inputs, home, planned.experiment)
+    with _keep_from_gc(home, video, planned.inputs):
+        return ensure(video, home.store, planned.experiment.execution, inputs=planned.inputs).artifact
 
 
 def _require_same_games(steps: Sequence[Step], inputs: Sequence[Artifact], home: Home, experiment: Experiment) -> None:
-    """Compare the games with all that led to the checkpoint, and with what these steps would reuse."""
-    if any(map(games_played_by, steps)):
-        ancestors = [ancestor.artifact for ancestor in lineage(home.store, inputs)]
-        reused = [home.store.find(step.asset, step.fingerprint) for step in steps]
-        GameCheck.of(steps, [artifact for artifact in (*ancestors, *reused) if artifact], experiment.execution)()
+    """Check that a user's game still behaves as it did for the checkpoint's ancestors, and for what would be reused."""
+    if not any(games_played_by(step) for step in steps):
+        return
+    ancestors = [ancestor.artifact for ancestor in lineage(home.store, inputs)]
+    reused = [home.store.find(step.asset, step.fingerprint) for step in steps]
+    stored = [artifact for artifact in (*ancestors, *reused) if artifact]
+    check = GameCheck.of(steps, stored, experiment.execution)
+    check()
 
 
-def _claim(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing[Claim]:
-    held = [(artifact.manifest.asset, artifact.manifest.fingerprint) for artifact in inputs]
-    return closing(Claim(home, [(step.asset, step.fingerprint), *held]))
+def _keep_from_gc(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing[Claim]:
+    """Claim a step's output and inputs, so that `craftline gc` leaves them alone until the block ends."""
+    input_keys = [(artifact.manifest.asset, artifact.manifest.fingerprint) for artifact in inputs]
+    return closing(Claim(home, [(step.asset, step.fingerprint), *input_keys]))
 
 
-def _plan_again(evaluation: Artifact, home: Home, overrides: Sequence[str], source: str | None) -> _Planned:
+def _step_under_condition(condition: str, planned: _PlannedEvaluation) -> Step:
+    """Turn the step of a plain evaluation into that of one of the experiment's conditions."""
+    [checkpoint] = planned.inputs
+    if KINDS[checkpoint.manifest.asset].group != MAIN.name:
+        problem = f"{checkpoint.manifest.name} is not from the main study, which alone has {CONDITIONS}."
+        raise BadInput(f"{problem} Leave them out.", field=CONDITIONS)
+
+    pinned = planned.pinned
+    unchanged = planned.step.recipe
+    assert pinned
+    assert isinstance(unchanged, EvaluationRecipe)
+    pinned_condition = pinned.condition(condition, unchanged.env, unchanged.labeller)
+    recipe = ConditionRecipe.part_of(unchanged, condition=pinned_condition)
+    node = AssetPartition("evaluation_condition", f"{recipe.player}/{condition}/{recipe.training_seed}")
+    return Step(node, recipe, planned.step.inputs, {**planned.step.locations, **pinned.locations})
+
+
+def _plan_from_evaluation(
+    evaluation: Artifact, home: Home, overrides: Sequence[str], source: str | None
+) -> _PlannedEvaluation:
+    """Make again the step that built a stored evaluation. Only keys of `execution` may be overridden."""
     manifest = evaluation.manifest
     assignments = read_overrides(overrides)
     for key, _, origin in assignments:
         if not key.startswith("execution."):
             raise origin.refuse(f"{key} is fixed by the evaluation. Give its checkpoint instead.", key)
-    inputs = list(filter(None, map(home.store.find_build, manifest.inputs)))
-    if len(inputs) < len(manifest.inputs):
-        raise BadInput(f"The checkpoint behind {evaluation.path} is no longer in the store.", file=evaluation.path)
+
+    inputs = []
+    for ref in manifest.inputs:
+        checkpoint = home.store.find_build(ref)
+        if checkpoint is None:
+            raise BadInput(f"The checkpoint behind {evaluation.path} is no longer in the store.", file=evaluation.path)
+        inputs.append(checkpoint)
     home.require_writable()
+
+    # `EvaluationRecipe.identity` adds "frames", which is no field.
     recipe = EvaluationRecipe(**{key: value for key, value in manifest.settings.items() if key != "frames"})
-    addresses = tuple(_address(found, home) for found in inputs)
+    addresses = tuple(_address_of(checkpoint, home) for checkpoint in inputs)
     step = Step(AssetPartition("evaluation", manifest.partition), recipe, addresses, manifest.locations)
-    return _Planned(step, inputs, load_experiment(source, overrides) if source else assemble(assignments))
+    experiment = load_experiment(source, overrides) if source else assemble(assignments)
+    return _PlannedEvaluation(step, inputs, experiment)
 
 
-def _plan(
+def _plan_from_checkpoint(
     checkpoint: Artifact, home: Home, overrides: Sequence[str], source: str | None, server_url: str | None
-) -> _Planned:
+) -> _PlannedEvaluation:
+    """Make the step that evaluates a checkpoint, with the settings of the experiment `source` if there is one."""
     card = PolicyCard.read(checkpoint)
-    if (env := card.env) is None:
+    if card.env is None:
         raise BadInput(
             f"{checkpoint.manifest.name} takes {card.observation_size} values and has {card.action_count} actions, "
             "which fits no Craftax game. Use it through load_policy.",
             file=checkpoint.path,
         )
-    labels = live_labels_of(card.player)
-    if server_url and not (labels.runs_model if labels else card.reads_live_labels):
-        raise BadInput(
-            f"{checkpoint.manifest.name} reads no live labels of a model. Leave out the server.", field="server-url"
-        )
     if server_url:
-        overrides = [*overrides, "labeller.backend=http", "labeller.layers=[]", f"execution.server_url={server_url}"]
-    assignments = read_overrides(overrides)
-    for key, _, origin in assignments:
-        if not key.startswith(ADJUSTABLE):
-            raise origin.refuse(
-                f"{key} is fixed by the checkpoint. Set keys of evaluation, labeller or execution.", key
-            )
-    experiment = (
-        load_experiment(source, overrides)
-        if source
-        else assemble([*_own_labeller(checkpoint, card, assignments), *assignments])
-    )
+        overrides = [*overrides, *_overrides_for_server(checkpoint, card, server_url)]
+    assignments = _read_adjustable_overrides(overrides)
+    if source:
+        experiment = load_experiment(source, overrides)
+    else:
+        experiment = assemble([*_trained_labeller_assignments(checkpoint, card, assignments), *assignments])
+
     home.require_writable()
     pinned = Pinned(experiment, ModelResolver(home.models, online=True))
-    if source and card.layout and pinned.env.name == env.name:
-        env = pinned.described_env  # an imported checkpoint has no time limit of its own
-    elif source and not card.layout and pinned.env != env.without_scenes():
+    env = _env_under_experiment(checkpoint, card, pinned, source) if source else card.env
+    overridden_keys = [assignment.key for assignment in assignments]
+    labeller: LabellerSpec | None
+    if _is_imported(card) and card.reads_labels:
+        is_named = bool(source) or any(key.startswith("labeller.") for key in overridden_keys)
+        labeller = _labeller_for_imported(checkpoint, card, pinned, is_named=is_named)
+    else:
+        is_template_named = bool(source) or "labeller.template" in overridden_keys
+        labeller = _labeller_for_trained(checkpoint, card, pinned, is_template_named=is_template_named)
+
+    training_seed = checkpoint.manifest.settings.get("training_seed", 0)
+    recipe = EvaluationRecipe(
+        env=env,
+        evaluation=EvaluationSettings.part_of(experiment.evaluation),
+        player=card.player,
+        training_seed=training_seed,
+        labeller=labeller,
+        notes_unseen_texts=live_labels_of(card.player) is not None,
+    )
+    checkpoint_locations = {} if _is_imported(card) else checkpoint.manifest.locations
+    node = AssetPartition("evaluation", f"{card.player}/{training_seed}")
+    step = Step(node, recipe, (_address_of(checkpoint, home),), checkpoint_locations | pinned.locations)
+    return _PlannedEvaluation(step, [checkpoint], experiment, pinned)
+
+
+def _is_imported(card: PolicyCard) -> bool:
+    return card.layout is not None  # only an imported network has a layout
+
+
+def _overrides_for_server(checkpoint: Artifact, card: PolicyCard, server_url: str) -> list[str]:
+    """Return the overrides that get labels from a server, or refuse a policy that has no use for one."""
+    label_source = live_labels_of(card.player)
+    reads_a_model = label_source.runs_model if label_source else card.reads_live_labels
+    if not reads_a_model:
+        problem = f"{checkpoint.manifest.name} reads no live labels of a model. Leave out the server."
+        raise BadInput(problem, field="server-url")
+    return ["labeller.backend=http", "labeller.layers=[]", f"execution.server_url={server_url}"]
+
+
+def _read_adjustable_overrides(overrides: Sequence[str]) -> Sequence[Assignment]:
+    """Parse overrides, and refuse any of a setting that the checkpoint fixes."""
+    assignments = read_overrides(overrides)
+    for key, _, origin in assignments:
+        if not key.startswith(_ADJUSTABLE_SECTIONS):
+            problem = f"{key} is fixed by the checkpoint. Set keys of evaluation, labeller or execution."
+            raise origin.refuse(problem, key)
+    return assignments
+
+
+def _trained_labeller_assignments(
+    checkpoint: Artifact, card: PolicyCard, overrides: Sequence[Assignment]
+) -> list[Assignment]:
+    """Return the settings that would name the checkpoint's labeller. Its template has no name, only text."""
+    if card.labeller is None:
+        return []
+    settings = {key: value for key, value in card.labeller if key != "template"}
+
+    backend = settings["backend"]
+    for override in overrides:
+        if override.key == "labeller.backend":
+            backend = override.value
+
+    if backend != "http":  # a server's model needn't be on this machine
+        # A recipe names a user's files by their content, and settings name them by where they are.
+        settings = {key: checkpoint.manifest.locations.get(value, value) for key, value in settings.items()}
+        if card.labeller.is_built_in:
+            settings["width"] = None
+        if backend == "vllm_server":
+            settings["layer"] = -1
+    return [Assignment(f"labeller.{key}", value, Origin(checkpoint.path)) for key, value in settings.items()]
+
+
+def _env_under_experiment(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, source: str) -> EnvSettings:
+    """Return the game to play when the experiment `source` is given. It may not change a trained checkpoint's."""
+    assert card.env
+    if _is_imported(card):  # it has no time limit of its own
+        return pinned.described_env if pinned.env.name == card.env.name else card.env
+    if pinned.env != card.env.without_scenes():
         raise BadInput(
             f"{checkpoint.manifest.name} was trained with other env settings than {source} has. "
             "Leave out --experiment, or name the one that it came from.",
             field="env",
         )
-    labeller = None
-    if card.layout and card.reads_labels:
-        is_named = bool(source) or any(key.startswith("labeller.") for key, _, _ in assignments)
-        labeller = _named_labeller(checkpoint, card, pinned, is_named)
-    elif card.labeller and labels:
-        labeller = pinned.labeller_of(labels, card.labeller).for_using()
-        if not source and all(key != "labeller.template" for key, _, _ in assignments):
-            labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
-        require_same_identity(checkpoint, card.labeller, labeller)
-        if labeller.backend == "http":  # even if the evaluation exists, the wrong server is worth knowing of
-            locations = checkpoint.manifest.locations | pinned.locations
-            require_same_vectors(checkpoint, load_labelling(labeller, locations, experiment.execution))
-
-    seed = checkpoint.manifest.settings.get("training_seed", 0)
-    recipe = EvaluationRecipe(
-        env=env,
-        evaluation=EvaluationSettings.part_of(experiment.evaluation),
-        player=card.player,
-        training_seed=seed,
-        labeller=labeller,
-        notes_unseen_texts=labels is not None,
-    )
-    locations = (checkpoint.manifest.locations if not card.layout else {}) | pinned.locations
-    step = Step(AssetPartition("evaluation", f"{card.player}/{seed}"), recipe, (_address(checkpoint, home),), locations)
-    return _Planned(step, [checkpoint], experiment, pinned)
+    return card.env
 
 
-def _named_labeller(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_named: bool) -> LabellerSpec:
+def _labeller_for_imported(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, *, is_named: bool) -> LabellerSpec:
+    """Return the labeller that the user named, which an imported checkpoint can check only by its width."""
     name = checkpoint.manifest.name
     if not is_named:
         raise BadInput(
@@ -189,7 +263,8 @@ def _named_labeller(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_n
             "by --experiment or --set labeller.model=NAME.",
             field="labeller",
         )
-    if (labeller := pinned.labeller.for_using()).width != card.label_width:
+    labeller = pinned.labeller.for_using()
+    if labeller.width != card.label_width:
         raise BadInput(
             f"{name} reads hidden states {card.label_width} wide, and {labeller.model} gives {labeller.width}. "
             "Name the labeller that it was trained with.",
@@ -198,22 +273,31 @@ def _named_labeller(checkpoint: Artifact, card: PolicyCard, pinned: Pinned, is_n
     return labeller
 
 
-def _own_labeller(checkpoint: Artifact, card: PolicyCard, overrides: Sequence[Assignment]) -> list[Assignment]:
-    """The checkpoint's labeller, as the settings that would name it. Its template has no name, only text."""
-    if card.labeller is None:
-        return []
-    settings = {key: value for key, value in card.labeller if key != "template"}
-    backend = next((value for key, value, _ in reversed(overrides) if key == "labeller.backend"), settings["backend"])
-    if backend != "http":  # a server's model needn't be on this machine
-        settings = {key: checkpoint.manifest.locations.get(value, value) for key, value in settings.items()}
-        settings |= {"width": None} if card.labeller.is_built_in else {}
-        settings |= {"layer": -1} if backend == "vllm_server" else {}
-    return [Assignment(f"labeller.{key}", value, Origin(checkpoint.path)) for key, value in settings.items()]
+def _labeller_for_trained(
+    checkpoint: Artifact, card: PolicyCard, pinned: Pinned, *, is_template_named: bool
+) -> LabellerSpec | None:
+    """Return the settings' labeller, and refuse it unless it is that of training. Return None if none is needed."""
+    label_source = live_labels_of(card.player)
+    if card.labeller is None or label_source is None:
+        return None
+
+    labeller = pinned.labeller_of(label_source, card.labeller).for_using()
+    if not is_template_named:
+        labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
+    require_same_identity(checkpoint, card.labeller, labeller)
+
+    if labeller.backend == "http":  # even if the evaluation exists, the wrong server is worth knowing of
+        locations = checkpoint.manifest.locations | pinned.locations
+        require_same_vectors(checkpoint, load_labelling(labeller, locations, pinned.experiment.execution))
+    return labeller
 
 
-def _address(checkpoint: Artifact, home: Home) -> Address:
+def _address_of(checkpoint: Artifact, home: Home) -> Address:
+    """Return how a step names the checkpoint as its input."""
     manifest = checkpoint.manifest
-    # Another build with the same fingerprint must not displace the evaluation of the one that is in use.
+    node = AssetPartition(manifest.asset, manifest.partition)
     in_use = home.store.find(manifest.asset, manifest.fingerprint)
-    suffix = "" if in_use and in_use.manifest.digest == manifest.digest else f"-{manifest.digest}"
-    return Address(AssetPartition(manifest.asset, manifest.partition), manifest.fingerprint + suffix)
+    if in_use and in_use.manifest.digest == manifest.digest:
+        return Address(node, manifest.fingerprint)
+    # Another build with the same fingerprint must not displace the evaluation of the one that is in use.
+    return Address(node, f"{manifest.fingerprint}-{manifest.digest}")

@@ -1,8 +1,7 @@
-"""`craftline examine`: finding the states that were asked for, and the checkpoint's own labeller."""
+"""`craftline examine` finds the states that were asked for, and loads a checkpoint and its labeller to run on them."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ops.policies.card import PolicyCard
 from ops.policies.loading import PolicyLoader
 from ops.policies.trained_labeller import TrainedLabeller
 from ops.randomness import evenly_spaced
-from ops.report.examination import State, edit_all, examination_page, examine, frames_of
+from ops.report.examination import ChosenState, Examination, examination_page, examine_state, with_edits
 from pipeline.commands.describe import read_observations
 from pipeline.commands.shards import find_shards
 from resources.errors import BadInput
@@ -24,7 +23,8 @@ from resources.files import user_path
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 
-USUAL_STATES, MOST_STATES = 5, 200
+_DEFAULT_STATES = 5
+_MOST_STATES = 200
 
 
 def examine_checkpoint(
@@ -35,33 +35,56 @@ def examine_checkpoint(
     episode: int,
     steps: str | None,
     edits: Sequence[str],
-) -> tuple[dict[str, Any], str]:
-    """What it found, and the page that shows it."""
-    checkpoint = Artifact.open(path, *(asset for asset in POLICY_LOADERS if KINDS[asset].group == MAIN.name))
-    loader, name = PolicyLoader(checkpoint), checkpoint.manifest.name
-    if (card := loader.card).env is None or (card.reads_labels and not card.labeller):
+) -> tuple[Examination, str]:
+    """Run the checkpoint at `path` on some `steps` of an `episode`, and return what it shows, with the HTML of a page.
+
+    `source` names the episodes, or a .npy file of observations. Without it, they are the checkpoint's training data.
+    """
+    main_study_policies = [asset for asset in POLICY_LOADERS if KINDS[asset].group == MAIN.name]
+    checkpoint = Artifact.open(path, *main_study_policies)
+    name = checkpoint.manifest.name
+    loader = PolicyLoader(checkpoint)
+    card = loader.card
+    if card.env is None or (card.reads_labels and not card.labeller):
         raise BadInput(f"{name} doesn't record its game or its labeller. Use it through load_policy.", file=path)
-    choosing = [override for override in overrides if not override.startswith("execution.")]
-    is_file = source and source.lower().endswith(".npy")
-    if choosing and (is_file or not source):
-        raise BadInput(f"--set {choosing[0]} is fixed by the checkpoint. Set keys of execution, or name an experiment.")
-    if source and is_file:
-        states = _in_file(user_path(source), steps, card)
-    else:
-        views = find_shards([source], home, choosing) if source else _own_shards(checkpoint, home)
-        states = _in_episode(views, episode, steps, card)
-    changed = edit_all(states, edits, card)
 
-    execution = assemble(own for own in read_overrides(overrides) if own.key.startswith("execution.")).execution
-    actions = load_environment(card.env, checkpoint.manifest.locations, execution.device).spec.names_of_actions
+    states = _find_states(checkpoint, card, source, home, overrides, episode, steps)
+    states = with_edits(states, edits, card)
+
+    assignments = [assignment for assignment in read_overrides(overrides) if assignment.key.startswith("execution.")]
+    execution = assemble(assignments).execution
+    action_names = load_environment(card.env, checkpoint.manifest.locations, execution.device).spec.names_of_actions
     labeller = TrainedLabeller.of(checkpoint, execution) if card.reads_labels else None
-    policy, pairs = loader.policy(execution.device), list(zip(states, changed, strict=True))
-    examined = [examine(policy, labeller, *pair, actions) for pair in pairs]
-    found = {"checkpoint": name, "edits": list(edits), "states": examined}
-    return found, examination_page(found, [frames_of(*pair, card) for pair in pairs])
+    policy = loader.policy(execution.device)
+
+    examined = [examine_state(policy, labeller, state, action_names) for state in states]
+    examination = Examination(checkpoint=name, edits=list(edits), states=examined)
+    return examination, examination_page(examination, states, card)
 
 
-def _own_shards(checkpoint: Artifact, home: Home) -> list[ShardView]:
+def _find_states(
+    checkpoint: Artifact,
+    card: PolicyCard,
+    source: str | None,
+    home: Home,
+    overrides: Sequence[str],
+    episode: int,
+    steps: str | None,
+) -> list[ChosenState]:
+    """Read the states from `source`. Overrides outside `execution` can only choose an experiment's data."""
+    data_overrides = [override for override in overrides if not override.startswith("execution.")]
+    if source and not source.lower().endswith(".npy"):
+        return _states_in_episode(find_shards([source], home, data_overrides), episode, steps, card)
+
+    if data_overrides:
+        problem = f"--set {data_overrides[0]} is fixed by the checkpoint. Set keys of execution, or name an experiment."
+        raise BadInput(problem)
+    if source:
+        return _states_in_file(user_path(source), steps, card)
+    return _states_in_episode(_training_shards(checkpoint, home), episode, steps, card)
+
+
+def _training_shards(checkpoint: Artifact, home: Home) -> list[ShardView]:
     shards = [home.store.find_build(ref) for ref in checkpoint.manifest.inputs if ref.asset == "trajectories"]
     if not shards or None in shards:
         problem = f"{checkpoint.manifest.name} has no dataset in {home.root}"
@@ -69,48 +92,67 @@ def _own_shards(checkpoint: Artifact, home: Home) -> list[ShardView]:
     return [ShardView(shard) for shard in shards if shard]
 
 
-def _chosen(typed: str | None, count: int) -> list[int]:
-    numbers = list(map(int, evenly_spaced(count, USUAL_STATES))) if typed is None else numbers_in(typed, count, "steps")
-    if len(numbers) > MOST_STATES:
-        raise BadInput(f"--steps names {len(numbers):,} states. Choose {MOST_STATES} at most.", field="steps")
-    return numbers
-
-
-def _in_file(path: Path, steps: str | None, card: PolicyCard) -> list[State]:
-    stored, shape = read_observations(path), card.frame_shape or (card.observation_size,)
+def _states_in_file(path: Path, steps: str | None, card: PolicyCard) -> list[ChosenState]:
+    """Read the chosen rows of a .npy file, which holds one observation or a stack of them."""
+    stored = read_observations(path)
+    shape = card.frame_shape or (card.observation_size,)
     if stored.shape[-len(shape) :] != shape or not stored.size:
         problem = f"{path} has shape {stored.shape}, and this policy's observations {shape}"
         raise BadInput(f"{problem}. Save one of them, or a stack.", file=path, field="observation")
-    rows, scale = stored.reshape(-1, card.observation_size), 255 if card.frame_shape and stored.dtype == np.uint8 else 1
-    states = [State(f"row {row}", rows[row].astype(np.float32) / scale) for row in _chosen(steps, len(rows))]
-    if wild := next((state for state in states if not np.isfinite(state.observation).all()), None):
-        raise BadInput(
-            f"{path} holds a NaN or an infinity, in {wild.name}. Save it again.", file=path, field="observation"
-        )
-    if card.frame_shape:
-        return [
-            state._replace(frame=(255 * state.observation).round().astype(np.uint8).reshape(shape)) for state in states
-        ]
+
+    rows = stored.reshape(-1, card.observation_size)
+    scale = 255 if card.frame_shape and stored.dtype == np.uint8 else 1  # a policy takes pixels from 0 to 1
+    states = []
+    for row in _chosen_steps(steps, len(rows)):
+        observation = rows[row].astype(np.float32) / scale
+        if not np.isfinite(observation).all():
+            problem = f"{path} holds a NaN or an infinity, in row {row}. Save it again."
+            raise BadInput(problem, file=path, field="observation")
+        frame = (255 * observation).round().astype(np.uint8).reshape(shape) if card.frame_shape else None
+        states.append(ChosenState(f"row {row}", observation, frame=frame))
     return states
 
 
-def _in_episode(views: Sequence[ShardView], number: int, steps: str | None, card: PolicyCard) -> list[State]:
-    """Episodes are counted across the shards, as in the viewer."""
-    if (size := views[0].shard.codec.size) != card.observation_size:
+def _states_in_episode(
+    views: Sequence[ShardView], episode_number: int, steps: str | None, card: PolicyCard
+) -> list[ChosenState]:
+    """Read the chosen steps of one episode, each with the steps before it."""
+    size = views[0].shard.codec.size
+    if size != card.observation_size:
         problem = f"These episodes have {size} values in an observation, and this policy takes {card.observation_size}"
         raise BadInput(f"{problem}. Give episodes of its own game.")
-    starts = np.cumsum([0, *(len(view.shard) for view in views)])
-    numbers_in(str(number), int(starts[-1]), "episode")
-    view = views[position := int(np.searchsorted(starts, number, side="right")) - 1]
-    [episode] = view.shard.episodes(range(first := number - int(starts[position]), first + 1))
-    chosen, seen = _chosen(steps, len(episode)), episode.observations.reshape(-1, size)
+
+    view, number_in_shard = _locate_episode(views, episode_number)
+    [episode] = view.shard.episodes(range(number_in_shard, number_in_shard + 1))
+    chosen_steps = _chosen_steps(steps, len(episode))
+    observations = episode.observations.reshape(-1, size)
     frames, _ = episode_frames(view, episode)
     return [
-        State(
-            f"episode {number}, step {step}",
-            seen[step],
-            Past(seen[:step], episode.actions[:step], episode.rewards[:step]),
-            None if frames is None else frames[step],
+        ChosenState(
+            name=f"episode {episode_number}, step {step}",
+            observation=observations[step],
+            past=Past(observations[:step], episode.actions[:step], episode.rewards[:step]),
+            frame=None if frames is None else frames[step],
         )
-        for step in chosen
+        for step in chosen_steps
     ]
+
+
+def _locate_episode(views: Sequence[ShardView], episode_number: int) -> tuple[ShardView, int]:
+    """Return an episode's shard and its number there. Episodes are counted across the shards, as in the viewer."""
+    first_episodes = np.cumsum([0, *(len(view.shard) for view in views)])
+    episode_count = int(first_episodes[-1])
+    numbers_in(str(episode_number), episode_count, "episode")  # which refuses a number that is too large
+
+    shard_number = int(np.searchsorted(first_episodes, episode_number, side="right")) - 1
+    return views[shard_number], episode_number - int(first_episodes[shard_number])
+
+
+def _chosen_steps(typed_range: str | None, step_count: int) -> list[int]:
+    """Return the steps that `--steps` names, or else a few that are evenly spaced."""
+    if typed_range is None:
+        return evenly_spaced(step_count, _DEFAULT_STATES).tolist()
+    steps = numbers_in(typed_range, step_count, "steps")
+    if len(steps) > _MOST_STATES:
+        raise BadInput(f"--steps names {len(steps):,} states. Choose {_MOST_STATES} at most.", field="steps")
+    return steps

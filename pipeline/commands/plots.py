@@ -1,4 +1,4 @@
-"""`craftline plots`: a report's plots, or a comparison's, drawn again as files."""
+"""`craftline plots` draws a report's plots again, or a comparison's, and writes them as files."""
 
 import pkgutil
 from collections.abc import Mapping, Sequence
@@ -20,34 +20,54 @@ from resources.store.artifact import Artifact
 from resources.store.store import ArtifactStore
 
 
-def plots_of(sources: Sequence[str], home: Home, overrides: Sequence[str]) -> dict[str, Plot]:
-    """One experiment gives its report's. A sweep, or several things, give their comparison's."""
-    [source, *others] = sources
-    if is_artifact(source) and not others:
-        return _of_report(Artifact.open(source, *(name for name, kind in KINDS.items() if kind.plots)), home)
-    if others or len(variants := variants_of(load_experiment(source, overrides))) > 1:
-        return comparison_plots(comparison_of(sources, home, overrides, None))
-    if (report := status(variants[0], home.root).report) is None:
+def draw_plots(sources: Sequence[str], home: Home, overrides: Sequence[str]) -> dict[str, Plot]:
+    """Draw the plots of one experiment's report or one report's folder, or else those that compare all `sources`."""
+    if len(sources) > 1:
+        return comparison_plots(comparison_of(sources, home, overrides, settings_from=None))
+
+    [source] = sources
+    if is_artifact(source):
+        report_assets = [name for name, kind in KINDS.items() if kind.plots]
+        return _report_plots(Artifact.open(source, *report_assets), home)
+
+    variants = variants_of(load_experiment(source, overrides))
+    if len(variants) > 1:
+        return comparison_plots(comparison_of(sources, home, overrides, settings_from=None))
+
+    report_folder = status(variants[0], home.root).report
+    if report_folder is None:
         raise BadInput(f"{home.root} has no fresh report of {source}. Run `craftline run {source}` first.")
-    return _of_report(Artifact.open(report), home)
+    return _report_plots(Artifact.open(report_folder), home)
 
 
-def write_plots(plots: Mapping[str, Plot], folder: Path) -> list[Path]:
-    if folder.is_file():
-        raise BadInput(f"--output {folder} is a file. Give a folder.", file=folder, field="output")
-    files = {folder / f"{name}.{form}": data for name, plot in plots.items() for form, data in plot.files().items()}
-    for path, data in files.items():
-        write_atomically(path, data)
-    return list(files)
-
-
-def _of_report(report: Artifact, home: Home) -> dict[str, Plot]:
+def _report_plots(report: Artifact, home: Home) -> dict[str, Plot]:
+    """Have the report's study draw its plots again, from its summary and its inputs."""
     store = ArtifactStore.holding(report) or home.store
 
     def inputs(asset: str) -> list[Artifact]:
         refs = [ref for ref in report.manifest.inputs if ref.asset == asset]
-        if len(found := list(filter(None, map(store.find_build, refs)))) < len(refs):
-            raise BadInput(f"The {asset} behind {report.path} is gone. Run its experiment again.", file=report.path)
-        return found
+        artifacts = []
+        for ref in refs:
+            artifact = store.find_build(ref)
+            if artifact is None:
+                raise BadInput(f"The {asset} behind {report.path} is gone. Run its experiment again.", file=report.path)
+            artifacts.append(artifact)
+        return artifacts
 
-    return pkgutil.resolve_name(str(KINDS[report.manifest.asset].plots))(report.read_json(SUMMARY), inputs)
+    plots_of = pkgutil.resolve_name(str(KINDS[report.manifest.asset].plots))
+    return plots_of(report.read_json(SUMMARY), inputs)
+
+
+def write_plots(plots: Mapping[str, Plot], folder: Path) -> list[Path]:
+    """Write each plot into `folder` in every format, and return the paths. Nothing is written until all are drawn."""
+    if folder.is_file():
+        raise BadInput(f"--output {folder} is a file. Give a folder.", file=folder, field="output")
+
+    contents = {}
+    for name, plot in plots.items():
+        for suffix, content in plot.files().items():
+            contents[folder / f"{name}.{suffix}"] = content
+
+    for path, content in contents.items():
+        write_atomically(path, content)
+    return list(contents)

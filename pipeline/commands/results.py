@@ -1,23 +1,22 @@
-"""`craftline results`: finding a home's evaluations, with the settings behind each."""
+"""`craftline results` finds a home's evaluations, with the settings behind each, and makes one table of them."""
 
 import io
 import pkgutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import polars as pl
-from pydantic.fields import FieldInfo
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.status import status_of
 from assets.registry import KINDS
 from assets.settings import VARIANT_MARK, Experiment
 from ops.display.table_files import as_csv, as_latex, as_markdown
-from ops.evaluation.results import condition_of
+from ops.evaluation.results import Results, condition_of
 from ops.policies.arms import MODEL, ORACLE, labels_of, player_of
-from ops.report.tidy import Evaluated, tidy_table
+from ops.report.tidy import EvaluationRecord, tidy_table
 from ops.report.writing import merged_settings
 from ops.settings import AddedLater, Settings, nearest
 from resources.errors import BadInput
@@ -31,108 +30,141 @@ _TEXT_FORMATS = {"csv": as_csv, "markdown": as_markdown, "latex": as_latex}
 
 
 def results(home: Path | str | None = None, *experiments: Experiment, over_seeds: bool = False) -> pl.DataFrame:
-    """A row for each evaluation in the home, or for each that is fresh in `experiments`.
+    """Return a table with a row for each evaluation in the home, or for each of `experiments`, which must be fresh.
 
     `over_seeds` merges each player's training seeds into one row, whose interval covers them too.
     """
-    (place := Home.at(home)).require_present()
-    planners = _fresh_in(place, experiments) if experiments else _all_in(place)
-    evaluations = [_read(Artifact.open(path), list(dict.fromkeys(names)), place) for path, names in planners.items()]
+    opened_home = Home.at(home)
+    opened_home.require_present()
+    names_by_folder = _evaluations_of(experiments, opened_home) if experiments else _all_evaluations(opened_home)
+
+    evaluations = []
+    for folder, experiment_names in names_by_folder.items():
+        distinct_names = list(dict.fromkeys(experiment_names))
+        evaluations.append(_read_record(Artifact.open(folder), distinct_names, opened_home))
     _fill_in_implied_settings(evaluations)
-    order = list(dict.fromkeys(map(_block, evaluations)))
-    return tidy_table(sorted(evaluations, key=lambda one: order.index(_block(one))), over_seeds=over_seeds)
+    return tidy_table(_with_players_together(evaluations), over_seeds=over_seeds)
 
 
-def chosen_columns(table: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
-    if unknown := next((name for name in names if name not in table), None):
-        problem = f"--columns: these results have no {unknown}. Did you mean {nearest(unknown, table.columns)}?"
-        raise BadInput(problem, field="columns")
-    return table.select(*dict.fromkeys(names))
+def _all_evaluations(home: Home) -> dict[Path, list[str]]:
+    """Return the folder of every stored evaluation, with the names of the experiments whose last plans have it."""
+    names_by_folder = defaultdict(list)
+    for name in home.experiments():
+        for planned in LastPlan(home.last_plan(name)).current:
+            names_by_folder[home.store.path(planned.asset, planned.fingerprints[0])].append(name)
+
+    folders = dict.fromkeys([*names_by_folder, *home.store.folders()])  # the planned ones come first, in their order
+    return {
+        folder: names_by_folder[folder] for folder in folders if _is_evaluation(folder.parent.name) and folder.is_dir()
+    }
 
 
-def encoded(table: pl.DataFrame, form: str) -> bytes:
-    if form in _TEXT_FORMATS:
-        return _TEXT_FORMATS[form](table).encode()
-    table.write_parquet(file := io.BytesIO())
-    return file.getvalue()
-
-
-def _block(one: Evaluated) -> tuple[str, str]:
-    """A player's rows stay together, across a sweep."""
-    return " ".join(one.experiments).partition(VARIANT_MARK)[0], one.player
+def _evaluations_of(experiments: Sequence[Experiment], home: Home) -> dict[Path, list[str]]:
+    """Return the folder of each of the experiments' evaluations, with the names of the variants that have it."""
+    variants = [variant for experiment in experiments for variant in variants_of(experiment)]
+    names_by_folder = defaultdict(list)
+    for variant in variants:
+        for state in status_of(variant, home).states.values():
+            if not _is_evaluation(state.asset):
+                continue
+            if state.state != "fresh" or not state.path:
+                advice = "Run it first, or name no experiment, for all that the home has"
+                raise BadInput(f"{variant.name}: {state.name} is {state.state}. {advice}.")
+            names_by_folder[state.path].append(variant.name)
+    return names_by_folder
 
 
 def _is_evaluation(asset: str) -> bool:
     return asset in KINDS and KINDS[asset].episodes_file is not None
 
 
-def _all_in(home: Home) -> dict[Path, list[str]]:
-    """With the experiments whose last plans have each."""
-    planners = defaultdict(list)
-    for name in home.experiments():
-        for entry in LastPlan(home.last_plan(name)).current:
-            planners[home.store.path(entry.asset, entry.fingerprints[0])].append(name)
-    folders = dict.fromkeys([*planners, *home.store.folders()])
-    return {folder: planners[folder] for folder in folders if _is_evaluation(folder.parent.name) and folder.is_dir()}
+def _read_record(evaluation: Artifact, experiments: Sequence[str], home: Home) -> EvaluationRecord:
+    manifest = evaluation.manifest
+    reader_name = KINDS[manifest.asset].results
+    episodes: Results | None = pkgutil.resolve_name(reader_name)(evaluation) if reader_name else None
 
+    player, _, after_player = str(manifest.partition).partition("/")
+    ancestors = lineage(home.store, [evaluation])
+    recipes = merged_settings(reversed(ancestors), labels_of(player) or MODEL)
+    seed_in_partition = int(after_player) if episodes and after_player.isdecimal() else 0
 
-def _fresh_in(home: Home, experiments: Sequence[Experiment]) -> dict[Path, list[str]]:
-    planners = defaultdict(list)
-    for variant in (variant for experiment in experiments for variant in variants_of(experiment)):
-        for state in (state for state in status_of(variant, home).states.values() if _is_evaluation(state.asset)):
-            if state.state != "fresh" or not state.path:
-                advice = "Run it first, or name no experiment, for all that the home has"
-                raise BadInput(f"{variant.name}: {state.name} is {state.state}. {advice}.")
-            planners[state.path].append(variant.name)
-    return planners
+    settings = _experiment_settings_in(recipes, player)
+    shard_digests = sorted(ref.digest for ref, _ in ancestors if ref.asset == "trajectories")
+    if shard_digests:
+        settings["dataset.shards"] = len(shard_digests)
 
-
-def _read(evaluation: Artifact, experiments: Sequence[str], home: Home) -> Evaluated:
-    manifest, ancestors = evaluation.manifest, lineage(home.store, [evaluation])
-    player, _, number = str(manifest.partition).partition("/")
-    reader = KINDS[manifest.asset].results
-    found = pkgutil.resolve_name(reader)(evaluation) if reader else None
-    behind = merged_settings(reversed(ancestors), labels_of(player) or MODEL)
-    seed = behind.get("training_seed", int(number) if number.isdecimal() and found else 0)
-    settings = {
-        key: value for key, value in behind.items() if ("." in key or key == "seed") and key != "condition.name"
-    }
-    if behind.get("label_width") and player != ORACLE.name:  # `zero` has the labeller's width, and no labeller
-        settings["labeller.width"] = behind["label_width"]
-    shards = sorted(ref.digest for ref, _ in ancestors if ref.asset == "trajectories")
-    if shards:
-        settings["dataset.shards"] = len(shards)
-    measures = found.measures() if found else manifest.summary
-    return Evaluated(
+    return EvaluationRecord(
         experiments=experiments,
-        player=player_of(manifest.partition) if found else manifest.name,
+        player=player_of(manifest.partition) if episodes else manifest.name,
         condition=condition_of(evaluation),
-        seed=seed,
-        dataset=sha256_of_json(shards)[:12] if shards else None,
+        training_seed=recipes.get("training_seed", seed_in_partition),
+        dataset=sha256_of_json(shard_digests)[:12] if shard_digests else None,
         asset=manifest.asset,
+        fingerprint=manifest.fingerprint,
+        digest=manifest.digest,
         checkpoint=manifest.inputs[0].fingerprint if manifest.inputs else None,
         settings=settings,
-        measures=measures | {"fingerprint": manifest.fingerprint, "digest": manifest.digest},
-        results=found,
+        measures=episodes.measures() if episodes else manifest.summary,
+        results=episodes,
     )
 
 
-def _fill_in_implied_settings(evaluations: Sequence[Evaluated]) -> None:
-    """A manifest omits a newer setting at its old value. Show that value where the player has another elsewhere."""
-    implied = {
-        f"{section}.{key}": value
-        for section, field in Experiment.model_fields.items()
-        for key, value in _old_values(field)
-    }
-    stated: dict[str, set[str]] = defaultdict(set)
-    for evaluation in evaluations:
-        stated[evaluation.player] |= evaluation.settings.keys() & implied.keys()
-    for evaluation in evaluations:
-        for key in stated[evaluation.player]:
-            evaluation.settings.setdefault(key, implied[key])
+def _experiment_settings_in(recipes: dict[str, Any], player: str) -> dict[str, Any]:
+    """Keep those of the recipes' flat keys that read as an experiment's settings: `seed`, and any in a section."""
+    settings = {key: value for key, value in recipes.items() if "." in key or key == "seed"}
+    settings.pop("condition.name", None)  # which has a column of its own
+    if recipes.get("label_width") and player != ORACLE.name:  # `zero` has the labeller's width, and no labeller
+        settings["labeller.width"] = recipes["label_width"]
+    return settings
 
 
-def _old_values(section: FieldInfo) -> Iterator[tuple[str, Any]]:
-    if isinstance(section.default, Settings):
+def _fill_in_implied_settings(evaluations: Sequence[EvaluationRecord]) -> None:
+    """Add the settings that manifests omit at their old values, wherever the same player states them in another row."""
+    old_values = _old_values_of_newer_settings()
+    stated_by_player: dict[str, set[str]] = defaultdict(set)
+    for evaluation in evaluations:
+        stated_by_player[evaluation.player] |= evaluation.settings.keys() & old_values.keys()
+
+    for evaluation in evaluations:
+        for key in stated_by_player[evaluation.player]:
+            evaluation.settings.setdefault(key, old_values[key])
+
+
+def _old_values_of_newer_settings() -> dict[str, Any]:
+    """Return, by flat key, the value at which each setting that is marked `AddedLater` stays out of manifests."""
+    old_values = {}
+    for section_name, section in Experiment.model_fields.items():
+        if not isinstance(section.default, Settings):
+            continue
         for key, field in type(section.default).model_fields.items():
-            yield from ((key, mark.old_behaviour) for mark in field.metadata if isinstance(mark, AddedLater))
+            for mark in field.metadata:
+                if isinstance(mark, AddedLater):
+                    old_values[f"{section_name}.{key}"] = mark.old_behaviour
+    return old_values
+
+
+def _with_players_together(evaluations: Sequence[EvaluationRecord]) -> list[EvaluationRecord]:
+    """Reorder evaluations so that each player's stay together, across all the variants of a sweep."""
+    blocks: dict[tuple[str, str], list[EvaluationRecord]] = defaultdict(list)
+    for evaluation in evaluations:
+        sweep_name, _, _ = " ".join(evaluation.experiments).partition(VARIANT_MARK)
+        blocks[sweep_name, evaluation.player].append(evaluation)
+    return [evaluation for block in blocks.values() for evaluation in block]
+
+
+def select_columns(table: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
+    """Keep the columns that `--columns` names, and refuse a name that the table lacks."""
+    unknown = next((name for name in names if name not in table), None)
+    if unknown:
+        problem = f"--columns: these results have no {unknown}. Did you mean {nearest(unknown, table.columns)}?"
+        raise BadInput(problem, field="columns")
+    return table.select(*dict.fromkeys(names))
+
+
+def encode_table(table: pl.DataFrame, file_format: str) -> bytes:
+    """Return a table as the content of a file: "csv", "markdown", "latex" or "parquet"."""
+    if file_format in _TEXT_FORMATS:
+        return _TEXT_FORMATS[file_format](table).encode()
+    file = io.BytesIO()
+    table.write_parquet(file)
+    return file.getvalue()

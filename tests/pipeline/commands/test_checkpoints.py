@@ -19,7 +19,7 @@ OF_THE_TOY = np.zeros(LABEL), np.ones(LABEL)
 def state_dict(layout, label=LABEL, features=512, actions=ACTIONS):
     torch.manual_seed(0)
     if layout.startswith("pixels"):
-        joined = features + label * (layout == "pixels_hidden")
+        joined = features + label if layout == "pixels_hidden" else features
         sizes = {"actor_fc1": (joined, WIDTH), "actor_fc2": (WIDTH, actions), "actor_fc3": (actions, actions)}
         layers = {f"conv{n}": nn.Conv2d(3 if n == 1 else 32, 32, 5, padding=2) for n in (1, 2, 3)}
     else:

@@ -14,12 +14,13 @@ from tests.helpers import ONE_POLICY, build
 
 def first_episode(built):
     view = ShardView.of(built[name] for name in ("trajectories[0]", "prompts[0]", "hidden_states[0]"))
-    return max(view.episodes(), key=lambda own: len(own.episode))
+    return max(view.episodes(), key=lambda stored: len(stored.episode))
 
 
 @pytest.mark.parametrize("reading", ["labeller.inputs=text", "labeller.history=2", "labeller.inputs=both"])
 def test_a_checkpoints_labeller_gives_the_stored_prompt_and_label(tmp_path, reading):
-    (template := tmp_path / "t.jinja").write_text("{% for step in history %}{{ step.scene }} {% endfor %}{{ scene }}")
+    template = tmp_path / "t.jinja"
+    template.write_text("{% for step in history %}{{ step.scene }} {% endfor %}{{ scene }}")
     built = build(tmp_path, *ONE_POLICY, reading, f"labeller.template={template}", until="awr_policy")
     stored, labeller = first_episode(built), load_labeller(built["awr_policy[real/0]"].path)
     episode = stored.episode
@@ -64,7 +65,7 @@ def test_states_come_from_the_checkpoints_own_episodes_or_from_a_file(toy_run, t
 def test_an_edit_is_shown_in_the_observation_in_the_prompt_and_in_both(smoke_run, cli):
     _, paths = smoke_run
     path, edits = paths["awr_policy", "real/0"], ["health=1", "zombie=left"]
-    found = cli("examine", path, "--steps=2", *(f"--edit={own}" for own in edits), "-o", "page.html", "--json").json
+    found = cli("examine", path, "--steps=2", *(f"--edit={edit}" for edit in edits), "-o", "page.html", "--json").json
     [state] = found["states"]
     assert "zombie" in state["edited_prompt"]
     assert "zombie" not in state["prompt"].partition("Health")[2].lower()
@@ -78,6 +79,6 @@ def test_an_edit_is_shown_in_the_observation_in_the_prompt_and_in_both(smoke_run
         "both": (after, after),
     }
     values = {case: float(policy.values(seen, labeller.label(read))) for case, (seen, read) in inputs.items()}
-    assert {case: own["value"] for case, own in state["cases"].items()} == pytest.approx(values, abs=1e-6)
+    assert {case: output["value"] for case, output in state["cases"].items()} == pytest.approx(values, abs=1e-6)
     assert len({round(value, 4) for value in values.values()}) == 4
     assert Path(found["page"]).read_text().count("data:image/webp") == 2

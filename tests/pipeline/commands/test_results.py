@@ -23,7 +23,8 @@ SET = [f"--set={setting}" for setting in SWEEP]
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
-    return (home := tmp_path_factory.mktemp("sweep")), materialize(load_experiment(TOY, SWEEP), home)
+    home = tmp_path_factory.mktemp("sweep")
+    return home, materialize(load_experiment(TOY, SWEEP), home)
 
 
 def test_every_evaluation_is_one_row_with_its_settings_and_fingerprints(sweep):
@@ -32,7 +33,8 @@ def test_every_evaluation_is_one_row_with_its_settings_and_fingerprints(sweep):
     assert sorted(table["fingerprint"]) == sorted(
         s.fingerprint for s in result.assets if s.asset.startswith("evaluation")
     )
-    variant = result.variants[name := "toy--steps_per_shard-1200_seed-1"]
+    name = "toy--steps_per_shard-1200_seed-1"
+    variant = result.variants[name]
     row = table.row(
         by_predicate=pl.col("fingerprint") == variant.path("evaluation_condition", "real/zeroed/1").name, named=True
     )
@@ -96,9 +98,10 @@ def test_a_sweep_over_a_number_is_curves_against_it_pooled_over_seed(sweep, cli,
             pl.read_csv(f"{stem}.csv").filter(player="real").select("dataset.steps_per_shard", "mean", "low", "high")
         )
         pooled = {size: result.pooled[f"toy--steps_per_shard-{size}"][of][player] for size in (60, 1200)}
-        assert points.rows() == [(size, own["mean"], *own["interval"]) for size, own in pooled.items()]
+        assert points.rows() == [(size, row["mean"], *row["interval"]) for size, row in pooled.items()]
         assert ElementTree.parse(f"{stem}.svg").getroot().tag.endswith("svg")
-    assert b"/Type3" not in (pdf := (tmp_path / "plots/return-by-dataset.steps_per_shard.pdf").read_bytes())
+    pdf = (tmp_path / "plots/return-by-dataset.steps_per_shard.pdf").read_bytes()
+    assert b"/Type3" not in pdf
     assert pdf.startswith(b"%PDF")
 
 

@@ -28,13 +28,16 @@ sweep:
 
 @pytest.fixture
 def file(tmp_path):
-    (path := tmp_path / "study.yaml").write_text(SWEEP)
+    path = tmp_path / "study.yaml"
+    path.write_text(SWEEP)
     return path
 
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    (path := (home := tmp_path_factory.mktemp("swept")) / "study.yaml").write_text(SWEEP)
+    home = tmp_path_factory.mktemp("swept")
+    path = home / "study.yaml"
+    path.write_text(SWEEP)
     return path, home, materialize(load_experiment(path), home)
 
 
@@ -130,9 +133,9 @@ def test_the_comparison_page_shows_the_same_numbers_in_a_browser(cli, swept):
 def test_an_experiment_is_compared_with_a_checkpoint_on_its_own_worlds(cli, toy_home, toy_run):
     policy = toy_home / toy_run[1].path("awr_policy", "baseline/0").relative_to(toy_run[0])
     rows = {row["player"]: row for row in cli("compare", policy, TOY, "--home", toy_home, "--json").json["differences"]}
-    own, other = toy_run[1].summary["arms"]["baseline"]["seed_means"]
+    first_seed, second_seed = toy_run[1].summary["arms"]["baseline"]["seed_means"]
     assert (rows["baseline"]["mean"], rows["baseline"]["over"]) == (
-        pytest.approx((other - own) / 2),
+        pytest.approx((second_seed - first_seed) / 2),
         "2 against 1 unpaired seeds, 6 paired worlds",
     )
     assert rows["ppo"]["over"] == "6 paired worlds"
@@ -146,7 +149,7 @@ def test_a_sweep_over_seed_is_compared_as_far_as_it_has_come_and_then_pooled(cli
 
     build(toy_home, "seed=1", "awr.arms=[baseline, real]")
     build(toy_home, "awr.arms=[baseline, real]")
-    result = status(load_experiment(TOY, [own.removeprefix("--set=") for own in sweep[3:]]), toy_home)
+    result = status(load_experiment(TOY, [option.removeprefix("--set=") for option in sweep[3:]]), toy_home)
     each = [variant.summary["differences"]["real - baseline"]["mean"] for variant in result.variants.values()]
     for pooled in (result.pooled, cli("compare", *sweep, "--json").json["pooled"]):
         assert pooled["toy"]["differences"]["real - baseline"]["seed_means"] == pytest.approx(each)
@@ -159,7 +162,8 @@ def test_compare_refuses_what_has_not_run_or_stands_alone(cli, file, toy_run):
 
 
 def test_each_variant_has_its_own_assets_job_and_schedule_in_dagster(file, tmp_path):
-    definitions = build_definitions(str(file), home := Home(tmp_path), ["seed=0", "schedule.cron='0 2 * * *'"])
+    home = Home(tmp_path)
+    definitions = build_definitions(str(file), home, ["seed=0", "schedule.cron='0 2 * * *'"])
     dg.Definitions.validate_loadable(definitions)
     assert (len(definitions.jobs), len(definitions.schedules)) == (2, 2)
     config = {"resources": {"experiment": {"config": {"assets": ["awr_policy"], "partitions": "real/0"}}}}
@@ -174,14 +178,14 @@ def test_a_sweep_takes_lists_paths_and_nested_keys_and_survives_config(cli, tmp_
     for folder in "ab":
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "p.jinja").write_text(folder + "{{ scene }}")
-    (path := tmp_path / "s.yaml").write_text(
-        "sweep:\n  awr:\n    seeds: [[0, 1], [2]]\n  labeller.template: [a/p.jinja, b/p.jinja]"
-    )
+    path = tmp_path / "s.yaml"
+    path.write_text("sweep:\n  awr:\n    seeds: [[0, 1], [2]]\n  labeller.template: [a/p.jinja, b/p.jinja]")
     variants = variants_of(load_experiment(path))
     assert [variant.awr.seeds for variant in variants] == [(0, 1), (0, 1), (2,), (2,)]
     assert variants[1].labeller.template == str(tmp_path / "b" / "p.jinja")
     assert len({variant.name for variant in variants}) == 4
-    (again := tmp_path / "again.yaml").write_text(json.dumps(cli("config", path, "--json").json))
+    again = tmp_path / "again.yaml"
+    again.write_text(json.dumps(cli("config", path, "--json").json))
     assert load_experiment(again) == load_experiment(path)
 
 
@@ -198,6 +202,7 @@ def test_a_sweep_takes_lists_paths_and_nested_keys_and_survives_config(cli, tmp_
     ids=range(6),
 )
 def test_a_bad_sweep_is_refused_with_its_line(tmp_path, line, words):
-    (path := tmp_path / "s.yaml").write_text(f"sweep:\n  {line}")
+    path = tmp_path / "s.yaml"
+    path.write_text(f"sweep:\n  {line}")
     with pytest.raises(BadInput, match=f"line 2: .*{words}"):
         load_experiment(path)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import pipeline
 from ops.report.tidy import in_brief
 from pipeline.commands.compare import comparison_of
-from pipeline.commands.plots import plots_of
+from pipeline.commands.plots import draw_plots
 from resources.home.layout import Home
 from tests.helpers import TOY, build
 
@@ -44,7 +44,8 @@ def run_all(studies, home):
     folder, reports = Path(tempfile.mkdtemp(dir=home)), {}
     for number, changes in enumerate(studies):
         lines = [f"{key}: {value}" for key, value in changes.items()]
-        (file := folder / f"study{number}.yaml").write_text(COMMON.format(toy=TOY) + "\n".join(lines))
+        file = folder / f"study{number}.yaml"
+        file.write_text(COMMON.format(toy=TOY) + "\n".join(lines))
         reports[file] = build(home, source=file)["report"].read_json("summary.json")
     return reports
 
@@ -65,11 +66,11 @@ def test_every_view_has_the_reports_numbers(home, studies):
     files = list(map(str, reports))
     table = pipeline.results(home, over_seeds=True)
     comparison = comparison_of(files, Home.at(home), [], None)
-    compared_csv = csv_of(plots_of(files, Home.at(home), [])["returns"])
+    compared_csv = csv_of(draw_plots(files, Home.at(home), [])["returns"])
     assert table["experiment"].null_count() == 0
     for file, summary in reports.items():
         rows = table.filter(pl.col("experiment").str.split(" ").list.contains(file.stem))
-        drawn = csv_of(plots_of([str(file)], Home.at(home), [])["returns"])
+        drawn = csv_of(draw_plots([str(file)], Home.at(home), [])["returns"])
         for player, reported in (summary["arms"] | {"ppo": summary["references"]["ppo"]}).items():
             [compared] = [row for row in comparison["results"] if (row["name"], row["player"]) == (file.stem, player)]
             views = [
