@@ -154,10 +154,12 @@ def _with_players_together(evaluations: Sequence[EvaluationRecord]) -> list[Eval
 
 def select_columns(table: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
     """Keep the columns that `--columns` names, and refuse a name that the table lacks."""
-    unknown = next((name for name in names if name not in table), None)
-    if unknown:
-        problem = f"--columns: these results have no {unknown}. Did you mean {nearest(unknown, table.columns)}?"
-        raise BadInput(problem, field="columns")
+    for name in names:
+        if not name:
+            raise BadInput("--columns has an empty name. Write them as in player,mean.", field="columns")
+        if name not in table:
+            problem = f"--columns: these results have no {name}. Did you mean {nearest(name, table.columns)}?"
+            raise BadInput(problem, field="columns")
     return table.select(*dict.fromkeys(names))
 
 

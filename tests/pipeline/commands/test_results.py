@@ -89,6 +89,11 @@ def test_a_home_without_evaluations_is_an_empty_table(cli, tmp_path):
     assert cli("results", "--home", tmp_path).out == "There are no evaluations.\n"
 
 
+def test_a_stray_comma_among_the_columns_is_refused(cli, tmp_path):
+    reply = cli("results", "--home", tmp_path, "--columns", "player,")
+    assert (reply.status, "--columns has an empty name" in reply.err) == (2, True)
+
+
 def test_a_sweep_over_a_number_is_curves_against_it_pooled_over_seed(sweep, cli, tmp_path):
     home, result = sweep
     assert cli("plots", TOY, *SET, "--home", home).status == 0
