@@ -91,6 +91,8 @@ class TrainingSettings(Settings):
 
     def in_effect(self) -> Self:
         """Return these settings with the other critics' keys at their defaults, so that they change no fingerprint."""
+        if self.learner:
+            return self  # a user's learner is given every key, and may read any
         unused_keys: list[str] = []
         for critic, keys in _KEYS_BY_CRITIC.items():
             if critic != self.critic:

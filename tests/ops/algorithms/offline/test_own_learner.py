@@ -198,6 +198,13 @@ def test_a_policy_that_is_not_what_the_learner_meant_is_not_published(toy_home, 
     assert set(toy_home.glob("store/awr_policy/*")) == before
 
 
+def test_a_learner_is_given_the_critics_keys_as_they_were_set(toy_home, learner):
+    usual = train(toy_home, learner(CQL))
+    quick = train(toy_home, learner(CQL), "awr.target_rate=0.3")
+    assert quick.manifest.settings["awr"]["target_rate"] == 0.3
+    assert quick.read_bytes(WEIGHTS) != usual.read_bytes(WEIGHTS)
+
+
 def test_a_learner_that_reads_a_changed_setting_from_outside_fails_its_canary(toy_home, learner, monkeypatch):
     setting = learner("import os\n" + CQL.replace("self.conservatism", "float(os.environ['CONSERVATISM'])"))
     monkeypatch.setenv("CONSERVATISM", "1")
