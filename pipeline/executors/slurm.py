@@ -472,7 +472,8 @@ class SlurmExecutor:
         gone = {ticket_of(step)}
         for ticket, later in self._steps.items():
             gone |= set() if gone.isdisjoint(input_tickets(later)) else {ticket}
-        self._steps = {ticket: own for ticket, own in self._steps.items() if ticket not in gone}
+        for ticket in gone:
+            del self._steps[ticket]
         return StepResult(step, error=failure.as_error())
 
     def _pick_up(self) -> Iterator[Event]:
