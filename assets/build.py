@@ -1,15 +1,16 @@
-"""The one path from "this artifact is missing" to "published", whoever runs it."""
+"""Every artifact goes from missing to published by the one path here, whichever process builds it."""
 
 import importlib
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from assets.games import samples_behind
 from assets.planner.plan import Step
 from assets.registry import KINDS, POLICY_LOADERS
+from assets.spec import AssetKind
 from ops.checks import ChecksFailed
 from ops.envs.hosting import hosting_games
 from ops.execution.settings import ExecutionSettings
@@ -32,10 +33,12 @@ from resources.store.store import REBUILD, ArtifactStore
 
 
 class InputMissing(CraftlineError):
-    pass
+    """The store lacks an artifact that a step reads."""
 
 
 class Ensured(NamedTuple):
+    """An `Ensured` is a step's artifact, and says whether it had to be built or was in the store already."""
+
     artifact: Artifact
     was_built: bool
 
@@ -52,25 +55,47 @@ def ensure(
 ) -> Ensured:
     """Reuse the step's artifact if it was made from these very inputs, and otherwise build it.
 
-    Inputs are looked up in the store by fingerprint, unless they are given. Once `should_stop` says so, a long
-    step saves its progress and raises `Stopped`. One that `is_watched` prints no progress of its own.
+    Inputs are looked up in the store by fingerprint, unless they are given. Once `should_stop` returns true, a long
+    step saves its progress and raises `Stopped`. With `is_watched`, the run shows the step's progress, so the step
+    prints none itself.
     """
-    inputs = _find_inputs(step, store) if inputs is None else inputs
-    if present := _made_from(inputs, step, store):
-        return Ensured(present, was_built=False)
+    if inputs is None:
+        inputs = _find_inputs(step, store)
+
+    stored = _find_built_from(inputs, step, store)
+    if stored:
+        return Ensured(stored, was_built=False)
+
     release_if_crowded()
     return_freed_memory()
-    return Ensured(_build(step, inputs, store, execution, dagster_run_id, should_stop, is_watched), was_built=True)
+    built = _build(step, inputs, store, execution, dagster_run_id, should_stop, is_watched)
+    return Ensured(built, was_built=True)
 
 
 def find_current(step: Step, store: ArtifactStore) -> Artifact | None:
-    """The artifact that `ensure` would reuse. Raises if an input is missing."""
-    return _made_from(_find_inputs(step, store), step, store)
+    """Return the artifact that `ensure` would reuse, if there is one. Raise `InputMissing` if an input is missing."""
+    return _find_built_from(_find_inputs(step, store), step, store)
 
 
-def _made_from(inputs: Sequence[Artifact], step: Step, store: ArtifactStore) -> Artifact | None:
-    present = store.find(step.asset, step.fingerprint)
-    return present if present and present.manifest.inputs == tuple(found.manifest.ref for found in inputs) else None
+def _find_inputs(step: Step, store: ArtifactStore) -> list[Artifact]:
+    inputs = []
+    for node, fingerprint in step.inputs:
+        artifact = store.find(node.asset, fingerprint)
+        if artifact is None:
+            raise InputMissing(
+                f"It needs {node.name}, which has not been built with these settings. "
+                "Materialise that first, or run the whole experiment."
+            )
+        inputs.append(artifact)
+    return inputs
+
+
+def _find_built_from(inputs: Sequence[Artifact], step: Step, store: ArtifactStore) -> Artifact | None:
+    """Return the step's stored artifact, unless it was built from inputs with other bytes than these."""
+    stored = store.find(step.asset, step.fingerprint)
+    if stored and stored.manifest.inputs == tuple(artifact.manifest.ref for artifact in inputs):
+        return stored
+    return None
 
 
 def _build(
@@ -82,16 +107,21 @@ def _build(
     should_stop: Callable[[], bool],
     is_watched: bool,
 ) -> Artifact:
-    kind, started = KINDS[step.asset], time.time()
-    refs = tuple(artifact.manifest.ref for artifact in inputs)
-    progress = store.checkpoint_folder(step.asset, step.fingerprint)
+    """Call the step's op on an empty staging folder, check what it wrote, and publish the folder."""
+    started = time.time()
+    kind = KINDS[step.asset]
+    input_refs = tuple(artifact.manifest.ref for artifact in inputs)
+
+    progress_folder = store.checkpoint_folder(step.asset, step.fingerprint)
     # Progress made on other bytes of the same inputs must not be resumed.
-    saves = progress / inputs_digest(refs)
-    games = samples_behind(step, inputs, saves)
-    checkpoints = Checkpoints(saves, execution.checkpoint_seconds, should_stop)
-    log = ProgressWriter(store.progress_log(step.asset, step.fingerprint), inputs_digest(refs))
-    # A job's own output is followed whole.
-    with store.staging(step.asset, step.fingerprint) as output, overhearing(log.note) if is_watched else nullcontext():
+    resumable_folder = progress_folder / inputs_digest(input_refs)
+    game_samples = samples_behind(step, inputs, resumable_folder)
+    checkpoints = Checkpoints(resumable_folder, execution.checkpoint_seconds, should_stop)
+    progress_log = ProgressWriter(store.progress_log(step.asset, step.fingerprint), inputs_digest(input_refs))
+
+    # A step in a SLURM job is not watched, and needs no notes, since the run follows the job's whole output.
+    noting_messages = overhearing(progress_log.note) if is_watched else nullcontext()
+    with store.staging(step.asset, step.fingerprint) as output, noting_messages:
         job = Job(
             name=step.name,
             recipe=step.recipe,
@@ -104,13 +134,14 @@ def _build(
             fingerprint=step.fingerprint,
             asset_order=list(KINDS),
             policy_loaders=POLICY_LOADERS,
-            peers=[peer for fingerprint in step.peers if (peer := store.find(step.asset, fingerprint))],
-            is_rebuild=(progress / REBUILD).exists(),
-            progress_log=log,
+            peers=_published_peers(step, store),
+            is_rebuild=(progress_folder / REBUILD).exists(),
+            progress_log=progress_log,
             is_watched=is_watched,
         )
         with hosting_games():
             summary = importlib.import_module(kind.op).build(job)
+
         files = list_files(output)
         manifest = Manifest(
             asset=step.asset,
@@ -120,30 +151,31 @@ def _build(
             code_version=kind.code_version,
             settings=step.settings,
             locations=dict(step.locations),
-            inputs=refs,
+            inputs=input_refs,
             files=files,
             summary=summary,
-            games=games,
+            games=game_samples,
             provenance=provenance(dagster_run_id),
             timings=Timings(started=started, seconds=time.time() - started),
         )
-        unchecked = Artifact(output, manifest)
-        checks = tuple(CheckResult(name=c.name, problem=c.find_problem(unchecked, job)) for c in kind.load_checks())
+
+        checks = _run_checks(kind, Artifact(output, manifest), job)
         if any(check.problem for check in checks):
-            shutil.rmtree(progress, ignore_errors=True)  # it may hold the fault
+            shutil.rmtree(progress_folder, ignore_errors=True)  # the saved progress may hold the fault
             raise ChecksFailed(checks)
         published = store.publish(Artifact(output, manifest.model_copy(update={"checks": checks})))
-    shutil.rmtree(progress, ignore_errors=True)
+
+    shutil.rmtree(progress_folder, ignore_errors=True)
     return published
 
 
-def _find_inputs(step: Step, store: ArtifactStore) -> list[Artifact]:
-    inputs = []
-    for node, fingerprint in step.inputs:
-        if (artifact := store.find(node.asset, fingerprint)) is None:
-            raise InputMissing(
-                f"It needs {node.name}, which has not been built with these settings. "
-                "Materialise that first, or run the whole experiment."
-            )
-        inputs.append(artifact)
-    return inputs
+def _published_peers(step: Step, store: ArtifactStore) -> list[Artifact]:
+    """Return the other shards that the step must agree with, as far as they have been built."""
+    peers = [store.find(step.asset, fingerprint) for fingerprint in step.peers]
+    return [peer for peer in peers if peer]
+
+
+def _run_checks(kind: AssetKind, artifact: Artifact, job: Job[Any]) -> tuple[CheckResult, ...]:
+    return tuple(
+        CheckResult(name=check.name, problem=check.find_problem(artifact, job)) for check in kind.load_checks()
+    )

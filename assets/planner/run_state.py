@@ -1,7 +1,9 @@
-"""What a run has to do, and how far it has got."""
+"""A run's state says which steps the run has to build, which wait for which, and how each has ended so far."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 from assets.planner.plan import AssetPartition, Plan, Step, make_plan
 from assets.planner.selection import Selection
@@ -18,98 +20,182 @@ from resources.store.artifact import Artifact
 from resources.store.store import ArtifactStore
 from resources.tracking.reported import Reported
 
-# Naming, for each shard of prompts or labels, others that it will be used with, so that its op can check itself.
+Node = TypeVar("Node", bound=Hashable)
 
 
-def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
-    """A peer is the first other shard that is built, or else the first that will be. Kept labels give a second."""
-    assets = list(dict.fromkeys(node.asset for node in plan.steps if GRAPH[node.asset].checks_peers))
-    is_whole = all(
-        (asset, partition) in plan.steps for asset in assets for partition in GRAPH[asset].partitions(plan.experiment)
-    )
-    whole = plan if is_whole else make_plan(plan.experiment, models, selection=Selection(assets))
-    steps = dict(plan.steps)
-    for asset in assets:
-        shards = [step for step in whole.steps.values() if step.asset == asset]
-        published = store.fingerprints(asset)
-        built = {step.node for step in shards if step.fingerprint in published}
-        ordered = sorted(shards, key=lambda step: (step.node not in built, step.node not in steps))
-        kinds = [[step for step in ordered if ("kept" in step.settings) == is_kept][:2] for is_kept in (False, True)]
-        for step in (step for step in shards if step.node in steps):
-            others = ([other.fingerprint for other in kind if other is not step] for kind in kinds)
-            steps[step.node] = step.with_peers(tuple(own[0] for own in others if own))
-    return replace(plan, steps=steps)
+class Dependants(Generic[Node]):
+    """`Dependants` knows which nodes of a graph read which, and so what a failure blocks or a rebuild may change."""
+
+    def __init__(self) -> None:
+        self._readers: dict[Node, list[Node]] = defaultdict(list)
+
+    def add(self, node: Node, inputs: Iterable[Node]) -> None:
+        """Record that `node` reads each of `inputs`."""
+        for source in inputs:
+            self._readers[source].append(node)
+
+    def readers_of(self, node: Node) -> Sequence[Node]:
+        """Return the nodes that read `node` directly, in the order in which they were added."""
+        return self._readers.get(node, ())
+
+    def behind(self, sources: Iterable[Node], only: Callable[[Node], bool] = lambda node: True) -> set[Node]:
+        """Return the nodes that depend on any of `sources`, directly or not. A path ends where `only` is false."""
+        reached: set[Node] = set()
+        to_visit = list(sources)
+        while to_visit:
+            for reader in self.readers_of(to_visit.pop()):
+                if reader not in reached and only(reader):
+                    reached.add(reader)
+                    to_visit.append(reader)
+        return reached
+
+
+def dependants_among(steps: Iterable[Step]) -> Dependants[AssetPartition]:
+    """Return the graph that these steps and their inputs make."""
+    dependants = Dependants[AssetPartition]()
+    for step in steps:
+        dependants.add(step.node, [address.node for address in step.inputs])
+    return dependants
 
 
 class RunState:
+    """A `RunState` plans one run of an experiment, records the plan in the home, and collects its steps' outcomes.
+
+    Until it is closed, `craftline gc` leaves the plan's artifacts alone.
+
+    Attributes:
+        to_build: The steps whose artifacts are missing or stale.
+        in_doubt: Those, and the steps behind them, whose inputs may come back with other bytes.
+        pending: The steps in doubt, and those that are built but that Dagster and MLflow have not been told of.
+        states: How each step ended, for those that have.
+        errors: The error of each step that failed.
+        model_bytes: The memory that the plan's largest model takes.
+    """
+
     def __init__(
         self, experiment: Experiment, home: Home, until: str | None = None, selection: Selection | None = None
     ) -> None:
-        """Plans the run, and records the plan in the home. Until `close`, `gc` leaves its artifacts alone."""
         home.require_writable()
+        self.home = home
+
         models = ModelResolver(home.models, online=True)
         plan = make_plan(with_imports(experiment, home), models, until, selection)
         self.plan: Plan = with_peers(plan, models, home.store)
-        self.home, self.reported = home, Reported(home, experiment.name)
+        self.reported = Reported(home, experiment.name)
         home.models.update(models.learned)
         self.model_bytes = max((model.typical_bytes for model in models.resolved), default=0)
+
         self._claim = Claim(home, self.plan.artifacts)
         self.status = PlanStatus(self.plan, home)
         self.status.remember()
 
-        self.errors: dict[AssetPartition, CraftlineError] = {}
-        self.states: dict[AssetPartition, AssetState] = {}
         self.to_build = self.to_build_among(self.plan.steps.values())
-        in_doubt = self._in_doubt()
-        self.in_doubt = [step for node, step in self.plan.steps.items() if node in in_doubt]
-        for step in {step.asset: step for step in self.in_doubt}.values():
+        nodes_in_doubt = {step.node for step in self.to_build}
+        nodes_in_doubt |= dependants_among(self.plan.steps.values()).behind(nodes_in_doubt)
+        self.in_doubt = [step for node, step in self.plan.steps.items() if node in nodes_in_doubt]
+
+        one_step_by_asset = {step.asset: step for step in self.in_doubt}
+        for step in one_step_by_asset.values():
             keep_code(step.locations, home.store.code)
-        self.pending = {
-            node: self.plan.steps[node]
-            for node, artifact in self.status.present.items()
-            if node in in_doubt or artifact is None or artifact not in self.reported
-        }
+
+        self.pending: dict[AssetPartition, Step] = {}
+        self.states: dict[AssetPartition, AssetState] = {}
+        self.errors: dict[AssetPartition, CraftlineError] = {}
         for node, artifact in self.status.present.items():
-            if artifact and node not in self.pending:
-                self.mark_done(self.plan.steps[node], artifact, was_built=False)
-            # Other files are checked when an op reads them, but the report's go straight to the user.
-            if artifact and GRAPH[node.asset].is_report and node not in in_doubt and (damage := artifact.damage()):
-                self.pending.pop(node, None)
-                self.mark_failed(self.plan.steps[node], damage[0])
+            if artifact is None or node in nodes_in_doubt:
+                self.pending[node] = self.plan.steps[node]
+            else:
+                self._add_fresh(self.plan.steps[node], artifact)
+
+    def _add_fresh(self, step: Step, artifact: Artifact) -> None:
+        """Record a step that needs no building as reused, as yet to be reported, or as a damaged report."""
+        # Other files are checked when an op reads them, but the report's go straight to the user.
+        damage = artifact.damage() if GRAPH[step.asset].is_report else []
+        if damage:
+            self.mark_failed(step, damage[0])
+        elif artifact in self.reported:
+            self.mark_done(step, artifact, was_built=False)
+        else:
+            self.pending[step.node] = step
 
     def close(self) -> None:
+        """Let `craftline gc` remove the plan's artifacts again."""
         self._claim.close()
 
-    def _in_doubt(self) -> set[AssetPartition]:
-        """Steps to build, and steps whose inputs may come back with other bytes."""
-        in_doubt = {step.node for step in self.to_build}
-        for node, step in self.plan.steps.items():
-            if any(address.node in in_doubt for address in step.inputs):
-                in_doubt.add(node)
-        return in_doubt
-
     def to_build_among(self, steps: Iterable[Step]) -> list[Step]:
+        """Return those of `steps` that were missing or stale when the run was planned."""
         return [step for step in steps if self.status.states[step.node].state != "fresh"]
 
     def with_pending_inputs(
         self, nodes: Iterable[AssetPartition], is_allowed: Callable[[Step], bool] = lambda step: True
     ) -> list[Step]:
-        """In the plan's order. An input that is not allowed is left out, with all behind it."""
+        """Return the steps of `nodes` and the pending steps that they need, in the plan's order.
+
+        An input that is not allowed is left out, and so are the steps that only it needs.
+        """
         wanted = set(nodes)
         for node, step in reversed(self.plan.steps.items()):
-            if node in wanted:
-                wanted |= {own for own, _ in step.inputs if own in self.pending and is_allowed(self.pending[own])}
+            if node not in wanted:
+                continue
+            for source, _ in step.inputs:
+                if source in self.pending and is_allowed(self.pending[source]):
+                    wanted.add(source)
         return [step for node, step in self.plan.steps.items() if node in wanted]
 
     def mark_done(self, step: Step, artifact: Artifact, was_built: bool) -> None:
-        before = self.status.states[step.node]
-        reason = (before.reason or "an input was rebuilt with other bytes") if was_built else None
-        done = replace(before, state="built", built_with={}) if was_built else replace(before, state="reused")
-        self.states[step.node] = replace(done, path=artifact.path, reason=reason)
+        """Record that the step's artifact is in the store, and whether this run built it."""
+        planned = self.status.states[step.node]
+        if was_built:
+            reason = planned.reason or "an input was rebuilt with other bytes"
+            self.states[step.node] = replace(planned, state="built", path=artifact.path, reason=reason, built_with={})
+        else:
+            self.states[step.node] = replace(planned, state="reused", path=artifact.path, reason=None)
 
     def mark_failed(self, step: Step, error: CraftlineError) -> None:
+        """Record that the step failed with this error."""
         self.errors[step.node] = error
         self.states[step.node] = replace(self.status.states[step.node], state="failed", reason=error.message)
 
     def mark_blocked(self, step: Step, reason: str) -> None:
+        """Record that the step won't be built, since a step that it needs has failed."""
         self.states[step.node] = replace(self.status.states[step.node], state="blocked", reason=reason)
+
+
+def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
+    """Name, for each shard of prompts or labels, other shards that it will be used with, so that its op can compare.
+
+    A shard's peer is the first other shard that is built, or else the first that will be. Shards whose imported
+    labels are kept give it a second peer.
+    """
+    assets = list(dict.fromkeys(node.asset for node in plan.steps if GRAPH[node.asset].checks_peers))
+    plan_of_all_shards = plan
+    if not all(_has_every_partition(plan, asset) for asset in assets):
+        plan_of_all_shards = make_plan(plan.experiment, models, selection=Selection(assets))
+
+    steps = dict(plan.steps)
+    for asset in assets:
+        shards = [step for step in plan_of_all_shards.steps.values() if step.asset == asset]
+        published = store.fingerprints(asset)
+        by_preference = sorted(shards, key=lambda shard: (shard.fingerprint not in published, shard.node not in steps))
+        # Two of each sort are enough, since only one of them can be the shard itself.
+        labelled_here = [shard for shard in by_preference if "kept" not in shard.settings][:2]
+        kept = [shard for shard in by_preference if "kept" in shard.settings][:2]
+
+        for shard in shards:
+            if shard.node in steps:
+                steps[shard.node] = shard.with_peers(_first_other_of_each([labelled_here, kept], shard))
+    return replace(plan, steps=steps)
+
+
+def _has_every_partition(plan: Plan, asset: str) -> bool:
+    return all((asset, partition) in plan.steps for partition in GRAPH[asset].partitions(plan.experiment))
+
+
+def _first_other_of_each(groups: Sequence[Sequence[Step]], shard: Step) -> tuple[str, ...]:
+    """Return the fingerprint of the first step in each group that is not `shard`."""
+    fingerprints = []
+    for group in groups:
+        others = [step for step in group if step is not shard]
+        if others:
+            fingerprints.append(others[0].fingerprint)
+    return tuple(fingerprints)
