@@ -1,1 +1,1 @@
-"""SLURM, Redis and other processes."""
+"""Work reaches other processes through this package: SLURM jobs, a Redis queue, and a pool of local workers."""

@@ -1,4 +1,7 @@
-"""What starts and stops jobs. A job is known by its name, which is that of its folder, and may be an array of tasks."""
+"""A launcher starts, lists and cancels jobs. SLURM is one, and `LocalProcesses` stands in for it on one machine.
+
+A job is known by its name, which is that of its folder. It may be an array of tasks.
+"""
 
 import subprocess
 import sys
@@ -11,11 +14,19 @@ import psutil
 from resources.runtime.guardian import stop
 
 LOG = "log"
+"""The name of the file in a job's folder that takes its output."""
 STOPPED = 75
 """The exit status of a task that has saved its progress, and wants to be started again. It is EX_TEMPFAIL."""
+SECONDS_TO_STOP = 30
+"""The time that a cancelled local job gets to save its progress, which is what SLURM gives."""
+
+TaskKey = tuple[str, int]
+"""A job's name, and the index of one of its tasks. A job that is no array has the one index 0."""
 
 
 class JobRequest(NamedTuple):
+    """A `JobRequest` says what a job is to run, and what it asks of the launcher."""
+
     folder: Path  # its tasks' logs go here
     arguments: Sequence[str]  # for Python. They end with the folder
     options: Sequence[str] = ()  # for sbatch
@@ -26,6 +37,8 @@ class JobRequest(NamedTuple):
 
 
 class JobState(NamedTuple):
+    """A `JobState` is what the launcher last said of a job, or of one task of an array."""
+
     id: str  # as in 12, or 12_3 for a task of an array
     state: str  # in SLURM's words, such as PENDING or TIMEOUT
     is_live: bool
@@ -33,47 +46,54 @@ class JobState(NamedTuple):
 
     @property
     def array_id(self) -> str:
+        """The array's id is what its tasks' ids share, as 12 is for 12_3."""
         return self.id.partition("_")[0]
 
 
 class Launcher(Protocol):
+    """A `Launcher` runs jobs that outlive the command that submitted them."""
+
     def submit(self, request: JobRequest) -> list[JobState]:
-        """One for each task."""
+        """Start or queue a job, and return the state of each of its tasks."""
 
-    def states(self) -> dict[tuple[str, int], JobState]:
-        """This user's tasks by job name and index: all that are live, and perhaps some that have ended."""
+    def states(self) -> dict[TaskKey, JobState]:
+        """Return the states of all this user's live tasks, and perhaps of some that have ended."""
 
-    def cancel(self, ids: Sequence[str]) -> None: ...
-
-
-# Jobs as processes on this machine. Like SLURM's, they outlive the command that started them.
-
-
-SECONDS_TO_STOP = 30  # as SLURM gives a cancelled job
+    def cancel(self, ids: Sequence[str]) -> None:
+        """End the jobs with these ids."""
 
 
 class LocalProcesses:
-    def __init__(self, jobs: Path) -> None:
-        self._jobs = jobs
+    """`LocalProcesses` runs each job as one process on this machine. The jobs' folders lie in `jobs_folder`."""
+
+    def __init__(self, jobs_folder: Path) -> None:
+        self._jobs_folder = jobs_folder
         self._children: list[subprocess.Popen[bytes]] = []
 
     def submit(self, request: JobRequest) -> list[JobState]:
+        """Start the job's process in a session of its own, so that it outlives this command."""
         command = [sys.executable, *request.arguments]
         with (request.folder / LOG).open("ab") as log:
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         self._children.append(child)
         return [JobState(str(child.pid), "RUNNING", is_live=True)]
 
-    def states(self) -> dict[tuple[str, int], JobState]:
-        self._children = [child for child in self._children if child.poll() is None]
-        # Found by command line, since a recorded process id could by now be someone else's.
-        states: dict[tuple[str, int], JobState] = {}
+    def states(self) -> dict[TaskKey, JobState]:
+        """Return the state of each running job of this home, whichever command started it."""
+        self._children = [child for child in self._children if child.poll() is None]  # which reaps the others
+
+        # Jobs are found by their command lines, since a recorded process id could by now be someone else's.
+        states: dict[TaskKey, JobState] = {}
         for process in psutil.process_iter(["cmdline"]):
             command = process.info["cmdline"] or []
-            if "-m" in command and (folder := Path(command[-1])).parent == self._jobs:
+            if "-m" not in command:
+                continue
+            folder = Path(command[-1])
+            if folder.parent == self._jobs_folder:
                 states.setdefault((folder.name, 0), JobState(str(process.pid), "RUNNING", is_live=True))
         return states
 
     def cancel(self, ids: Sequence[str]) -> None:
+        """Ask each of these processes to stop, and kill it if it has not after `SECONDS_TO_STOP`."""
         for pid in ids:
             stop(int(pid), SECONDS_TO_STOP)

@@ -1,4 +1,4 @@
-"""Riding out a service that is away for a while."""
+"""A run rides out the outage of a service, such as SLURM or Redis, for a limited time."""
 
 import logging
 import time
@@ -11,24 +11,26 @@ log = logging.getLogger(__name__)
 
 
 class ServiceUnavailable(CraftlineError):
-    """SLURM, SSH or Redis did not do as asked. It may later."""
+    """SLURM, SSH or Redis did not do as it was asked, though it may later."""
 
 
 class Outage:
+    """An `Outage` times how long a service has been failing, so that a loop can keep trying for `max_seconds`."""
+
     def __init__(self, max_seconds: float) -> None:
         self._max_seconds = max_seconds
-        self._since: float | None = None
+        self._failing_since: float | None = None
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
-        """Swallows `ServiceUnavailable`, until that is all that has happened for too long."""
+        """Swallow a `ServiceUnavailable` from the block, unless every try has ended so for `max_seconds`."""
         try:
             yield
         except ServiceUnavailable as error:
-            if self._since is None:
-                self._since = time.monotonic()
+            if self._failing_since is None:
+                self._failing_since = time.monotonic()
                 log.warning("%s Trying again for up to %.0f s.", error.message, self._max_seconds)
-            if time.monotonic() - self._since >= self._max_seconds:
+            if time.monotonic() - self._failing_since >= self._max_seconds:
                 raise
         else:
-            self._since = None
+            self._failing_since = None

@@ -1,6 +1,6 @@
-"""Jobs on SLURM, submitted without waiting for them.
+"""SLURM's commands (sbatch, squeue, scancel and sacct) are run here, without waiting for any job.
 
-dagster-slurm gives the connection and the accounting. Its own submit-and-wait call is not used: it has no arrays or
+dagster-slurm gives the SSH connection and the accounting. Its own submit-and-wait call is not used: it has no arrays or
 dependencies, needs a process for each live job, and can't find a job again once its Dagster run is gone.
 """
 
@@ -15,63 +15,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from resources.cluster.launcher import LOG, STOPPED, JobRequest, JobState
+from resources.cluster.launcher import LOG, STOPPED, JobRequest, JobState, TaskKey
 from resources.cluster.outage import ServiceUnavailable
 from resources.errors import BadInput
 from resources.files import write_atomically
 
-# Running SLURM's commands.
-
-
 SECONDS_TO_ANSWER = 120
-_NAMES_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
-
-class CommandFailed(ServiceUnavailable):
-    def __init__(self, program: str, stderr: str) -> None:
-        self.cause = "; ".join(dict.fromkeys(stderr.strip().splitlines()))[:400].rstrip(".") or "no reason given"
-        super().__init__(f"{program} failed ({self.cause}).")
-
-
-class Shell(Protocol):
-    def run(self, command: Sequence[str]) -> str:
-        """Its output. Every argument stays one word."""
-
-
-class LocalShell:
-    def run(self, command: Sequence[str]) -> str:
-        # When Craftline itself runs in a job, that job's variables would be taken for requests and filters.
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name in _NAMES_THE_CLUSTER or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"))
-        }
-        try:
-            done = subprocess.run(
-                command, env=environment, capture_output=True, text=True, errors="replace", timeout=SECONDS_TO_ANSWER
-            )
-        except FileNotFoundError:
-            raise BadInput(
-                f"There is no {command[0]} on this machine. Run this on the cluster, or name its login node in "
-                "execution.slurm.host.",
-                field="execution.slurm.host",
-            ) from None
-        except subprocess.TimeoutExpired:
-            raise CommandFailed(command[0], "it timed out") from None
-        if done.returncode:
-            raise CommandFailed(command[0], done.stderr)
-        return done.stdout
-
+# When Craftline itself runs in a job, that job's variables would be taken for requests and filters. So they are
+# withheld from SLURM's commands, except for those that say which cluster to talk to.
+_JOB_VARIABLE_PREFIXES = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_")
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 # A login over SSH starts without these. Some are secrets, so they reach sbatch in a private file.
-_FORWARDED = re.compile(
+_FORWARDED_VARIABLES = re.compile(
     r"CRAFTLINE_(TOKEN|REDIS_PASSWORD|\w+_KEY)|HF_\w+|JAX_COMPILATION_CACHE_DIR|XDG_CACHE_HOME|PYTHONPATH"
     r"|OPENBLAS_(CORETYPE|L2_SIZE)"  # these choose the kernels, and so how the first weights round
 )
+_SOURCE_FILE_THEN_RUN = 'source "$0" && rm "$0" && exec "$@"'
 
-_WITH_VARIABLES = 'source "$0" && rm "$0" && exec "$@"'
-
-_SCRIPT = """\
+_JOB_SCRIPT = """\
 #!/bin/bash
 {setup}
 export SRUN_CPUS_PER_TASK=${{SLURM_CPUS_PER_TASK:-1}} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-$SLURM_CPUS_ON_NODE}}
@@ -86,129 +49,230 @@ fi
 exit $status
 """
 
-_ENDED = re.compile("COMPLETED|FAILED|CANCELLED|TIMEOUT|PREEMPTED|NODE_FAIL|OUT_OF_MEMORY|BOOT_FAIL|DEADLINE|REVOKED")
-_TOO_MANY = re.compile(r"Max\w*Submit|GrpSubmit|Invalid job array specification|temporarily unavailable")
+_SQUEUE_FORMAT = "%i|%T|%R|%j"
+_SQUEUE_ROW = re.compile(
+    r"^(?P<id>[0-9]+(?:_(?P<index>[0-9]+))?)\|(?P<state>\w+)\|(?P<where>[^|]*)\|(?P<name>.*)$", re.MULTILINE
+)
+_ENDED_STATE = re.compile(
+    "COMPLETED|FAILED|CANCELLED|TIMEOUT|PREEMPTED|NODE_FAIL|OUT_OF_MEMORY|BOOT_FAIL|DEADLINE|REVOKED"
+)
+_TOO_MANY_JOBS = re.compile(r"Max\w*Submit|GrpSubmit|Invalid job array specification|temporarily unavailable")
 
 
-class QueueFull(CommandFailed):
+class CommandFailed(ServiceUnavailable):
+    """A program ended with an error, or timed out. `cause` is its stderr on one line."""
+
+    def __init__(self, program: str, stderr: str) -> None:
+        distinct_lines = dict.fromkeys(stderr.strip().splitlines())
+        self.cause = "; ".join(distinct_lines)[:400].rstrip(".") or "no reason given"
+        super().__init__(f"{program} failed ({self.cause}).")
+
+
+class SubmitLimitReached(CommandFailed):
     """The site takes no more jobs from this user until some have ended."""
+
+
+class Shell(Protocol):
+    """A `Shell` runs commands on a machine that has SLURM's programs."""
+
+    def run(self, command: Sequence[str]) -> str:
+        """Return the command's stdout, or raise `CommandFailed`. Every argument stays one word."""
+
+
+class LocalShell:
+    """A `LocalShell` runs commands on this machine."""
+
+    def run(self, command: Sequence[str]) -> str:
+        """Return the command's stdout, or raise `CommandFailed`."""
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _CLUSTER_VARIABLES or not name.startswith(_JOB_VARIABLE_PREFIXES)
+        }
+        try:
+            process = subprocess.run(
+                command, env=environment, capture_output=True, text=True, errors="replace", timeout=SECONDS_TO_ANSWER
+            )
+        except FileNotFoundError:
+            raise BadInput(
+                f"There is no {command[0]} on this machine. Run this on the cluster, or name its login node in "
+                "execution.slurm.host.",
+                field="execution.slurm.host",
+            ) from None
+        except subprocess.TimeoutExpired:
+            raise CommandFailed(command[0], "it timed out") from None
+
+        if process.returncode:
+            raise CommandFailed(command[0], process.stderr)
+        return process.stdout
 
 
 @dataclass(frozen=True)
 class Slurm:
+    """`Slurm` is the `Launcher` of a cluster, and can also ask what the cluster would accept and what a job used."""
+
     shell: Shell
-    python: str
-    setup: str | None
-
-    def require_shared(self, folder: Path) -> None:
-        """Jobs must see `folder`, Python and the set-up file at the same paths as this process."""
-        probe = folder / f".probe-{uuid.uuid4().hex}"
-        write_atomically(probe, b"")
-        needs = [
-            ("-e", probe, "home", f"The home {folder.parent} is not on a file system that the cluster shares"),
-            ("-x", self.python, "execution.slurm.python", f"The cluster has no Python at {self.python}"),
-            ("-r", self.setup, "execution.slurm.setup", f"The cluster can't read {self.setup}"),
-        ]
-        try:
-            for test, path, field, problem in needs:
-                try:
-                    self.shell.run(["test", test, str(path)]) if path else None
-                except CommandFailed:
-                    raise BadInput(f"{problem}. Change {field.replace('home', '--home')}.", field=field) from None
-        finally:
-            probe.unlink()
-
-    def rejection_of(self, options: Sequence[str], tasks: int = 1) -> str | None:
-        """Why sbatch would refuse such a job. Nothing is submitted."""
-        array = [f"--array=0-{tasks - 1}"] * (tasks > 1)
-        try:
-            self.shell.run(["sbatch", "--test-only", *options, *array, "--wrap=true"])
-        except CommandFailed as error:
-            return error.cause
-        return None
-
-    def room(self, options: Sequence[str], wanted: int, least: int) -> int:
-        """How many of `wanted` more tasks the site would take now. Only sbatch knows all its limits, so it is asked.
-
-        The answer is within a half, and is under `least` only if that many are too many.
-        """
-        while wanted and _TOO_MANY.search(self.rejection_of(options, wanted) or ""):
-            wanted = max(wanted // 2, least * (wanted > least))
-        return wanted
-
-    def version(self) -> str:
-        return self.shell.run(["sbatch", "--version"]).strip()
-
-    def has_accounting(self) -> bool:
-        try:
-            self.shell.run(["sacct", "--allocations", "--noheader", "--starttime=now"])
-        except CommandFailed:
-            return False
-        return True
+    python: str  # the interpreter that jobs run
+    setup: str | None  # a file that each job's script sources first
 
     def submit(self, request: JobRequest) -> list[JobState]:
-        folder, is_array = request.folder, request.tasks > 1
-        script = _SCRIPT.format(
+        """Write the job's script to its folder, submit it, and return the state of each of its tasks."""
+        script = _JOB_SCRIPT.format(
             setup=f"source {shlex.quote(self.setup)} || exit" if self.setup else "",
             command=shlex.join([self.python, *request.arguments]),
             stopped=STOPPED,
             most_requeues=request.most_requeues,
         )
-        write_atomically(folder / "job.sh", script.encode())
-        own = [f"--job-name={folder.name}", f"--chdir={folder}", f"--output={_log_pattern(folder, is_array)}"]
-        own += [
-            "--open-mode=append",
-            "--export=ALL",
-            "--ntasks=1",
-            "--requeue" if request.most_requeues else "--no-requeue",
+        script_file = request.folder / "job.sh"
+        write_atomically(script_file, script.encode())
+
+        arguments = [*_fixed_options(request), *request.options, str(script_file)]
+        job_id = self._sbatch(arguments, variables_file=request.folder / "environment")
+        if request.tasks > 1:
+            return [JobState(f"{job_id}_{index}", "PENDING", is_live=True) for index in range(request.tasks)]
+        return [JobState(job_id, "PENDING", is_live=True)]
+
+    def _sbatch(self, arguments: Sequence[str], variables_file: Path) -> str:
+        """Run sbatch with the variables that jobs need from this process, and return the job's id."""
+        exports = [
+            f"export {name}={shlex.quote(value)}\n"
+            for name, value in os.environ.items()
+            if _FORWARDED_VARIABLES.fullmatch(name)
         ]
-        own += [f"--array=0-{request.tasks - 1}%{request.most_at_once}"] * is_array
-        own += [f"--dependency=afterany:{':'.join(request.after)}"] * bool(request.after)
-        job_id = self._sbatch([*own, *request.options, str(folder / "job.sh")], folder / "environment")
-        ids = [f"{job_id}_{index}" for index in range(request.tasks)] if is_array else [job_id]
-        return [JobState(own, "PENDING", is_live=True) for own in ids]
+        write_atomically(variables_file, "".join(exports).encode(), is_secret=True)
 
-    def states(self) -> dict[tuple[str, int], JobState]:
-        # Ended jobs are listed for a few minutes, which tells how they ended even without accounting.
-        command = ["squeue", "--me", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%R|%j"]
-        rows = re.findall(r"^([0-9]+(?:_([0-9]+))?)\|(\w+)\|([^|]*)\|(.*)$", self.shell.run(command), re.MULTILINE)
-        return {
-            (name, int(index or 0)): JobState(id_, state, not _ENDED.fullmatch(state), where)
-            for id_, index, state, where, name in rows
-        }
-
-    def cancel(self, ids: Sequence[str]) -> None:
-        self.shell.run(["scancel", *ids])
-
-    def usage(self, task_id: str, job_id: int) -> dict[str, Any]:
-        """`job_id` is the number of its own that a task gets as it starts."""
-        from dagster_slurm.helpers import SlurmMetricsCollector  # it imports Dagster
-
-        rows, collector = "", SlurmMetricsCollector()
-        with suppress(ServiceUnavailable):  # many clusters keep no accounts
-            rows = self.shell.run(["sacct", f"--jobs={task_id}", "-nP", f"--format={collector.SACCT_FORMAT}"])
-        rows = re.sub(rf"^{task_id}\b", str(job_id), rows, flags=re.MULTILINE)
-        if not (steps := re.findall(rf"^{job_id}\.[0-9]+(?=\|)", rows, re.MULTILINE)):
-            return {"slurm_job_id": job_id}
-        no_pool: Any = None  # not used when the rows are given
-        return collector.collect_job_metrics(job_id, no_pool, rows, step_id=steps[-1]).to_metadata()
-
-    def _sbatch(self, arguments: Sequence[str], variables: Path) -> str:
-        exports = [f"export {name}={shlex.quote(v)}\n" for name, v in os.environ.items() if _FORWARDED.fullmatch(name)]
-        write_atomically(variables, "".join(exports).encode(), is_secret=True)
+        command = ["bash", "-c", _SOURCE_FILE_THEN_RUN, str(variables_file), "sbatch", "--parsable", *arguments]
         try:
-            reply = self.shell.run(["bash", "-c", _WITH_VARIABLES, str(variables), "sbatch", "--parsable", *arguments])
+            reply = self.shell.run(command)
         except CommandFailed as error:
-            raise (QueueFull if _TOO_MANY.search(error.cause) else CommandFailed)("sbatch", error.cause) from None
+            if _TOO_MANY_JOBS.search(error.cause):
+                raise SubmitLimitReached("sbatch", error.cause) from None
+            raise CommandFailed("sbatch", error.cause) from None
         finally:
-            variables.unlink(missing_ok=True)
-        if (job_id := re.search(r"^([0-9]+)(;|$)", reply, re.MULTILINE)) is None:
+            variables_file.unlink(missing_ok=True)
+
+        job_id = re.search(r"^([0-9]+)(;|$)", reply, re.MULTILINE)
+        if job_id is None:
             raise ServiceUnavailable(f"sbatch gave no job id, but {reply.strip()[:200]!r}.")
         return job_id[1]
 
+    def states(self) -> dict[TaskKey, JobState]:
+        """Return the state of each of this user's tasks that squeue lists.
+
+        It lists ended jobs for a few minutes, which tells how they ended even on a cluster without accounting.
+        """
+        command = ["squeue", "--me", "--all", "--array", "--states=all", "--noheader", f"--format={_SQUEUE_FORMAT}"]
+        states = {}
+        for row in _SQUEUE_ROW.finditer(self.shell.run(command)):
+            is_live = not _ENDED_STATE.fullmatch(row["state"])
+            states[row["name"], int(row["index"] or 0)] = JobState(row["id"], row["state"], is_live, row["where"])
+        return states
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        """Cancel the jobs with these ids, in this order."""
+        self.shell.run(["scancel", *ids])
+
+    def require_shared(self, folder: Path) -> None:
+        """Raise `BadInput` unless the cluster sees `folder`, Python and the set-up file at this process's paths."""
+        probe = folder / f".probe-{uuid.uuid4().hex}"
+        write_atomically(probe, b"")
+        try:
+            if not self._succeeds(["test", "-e", str(probe)]):
+                raise BadInput(
+                    f"The home {folder.parent} is not on a file system that the cluster shares. Change --home.",
+                    field="home",
+                )
+        finally:
+            probe.unlink()
+
+        if not self._succeeds(["test", "-x", self.python]):
+            field = "execution.slurm.python"
+            raise BadInput(f"The cluster has no Python at {self.python}. Change {field}.", field=field)
+        if self.setup and not self._succeeds(["test", "-r", self.setup]):
+            field = "execution.slurm.setup"
+            raise BadInput(f"The cluster can't read {self.setup}. Change {field}.", field=field)
+
+    def rejection_of(self, options: Sequence[str], tasks: int = 1) -> str | None:
+        """Return why sbatch would refuse a job with these options, or None if it would not. Nothing is submitted."""
+        array_option = [f"--array=0-{tasks - 1}"] if tasks > 1 else []
+        try:
+            self.shell.run(["sbatch", "--test-only", *options, *array_option, "--wrap=true"])
+        except CommandFailed as error:
+            return error.cause
+        return None
+
+    def room_for_tasks(self, options: Sequence[str], wanted: int, least: int) -> int:
+        """Return how many of `wanted` more tasks the site would take now.
+
+        Only sbatch knows all the site's limits, so it is asked, with half as many tasks each time. The answer is
+        under `least` only if that many are too many.
+        """
+        tasks = wanted
+        while tasks and _TOO_MANY_JOBS.search(self.rejection_of(options, tasks) or ""):
+            tasks = max(tasks // 2, least) if tasks > least else tasks // 2
+        return tasks
+
+    def version(self) -> str:
+        """Return SLURM's name and version, as in `slurm 23.11.4`."""
+        return self.shell.run(["sbatch", "--version"]).strip()
+
+    def has_accounting(self) -> bool:
+        """Say whether sacct works on this cluster."""
+        return self._succeeds(["sacct", "--allocations", "--noheader", "--starttime=now"])
+
+    def usage(self, task_id: str, job_id: int) -> dict[str, Any]:
+        """Return the time and memory that an ended task used, as metadata for Dagster.
+
+        `task_id` is as squeue shows it, such as 12_3. `job_id` is the number of its own that a task gets as it starts.
+        """
+        from dagster_slurm.helpers import SlurmMetricsCollector  # it imports Dagster
+
+        collector = SlurmMetricsCollector()
+        rows = ""
+        with suppress(ServiceUnavailable):  # many clusters keep no accounts
+            rows = self.shell.run(["sacct", f"--jobs={task_id}", "-nP", f"--format={collector.SACCT_FORMAT}"])
+
+        rows = re.sub(rf"^{task_id}\b", str(job_id), rows, flags=re.MULTILINE)  # the collector takes a plain number
+        srun_step_ids = re.findall(rf"^{job_id}\.[0-9]+(?=\|)", rows, re.MULTILINE)
+        if not srun_step_ids:
+            return {"slurm_job_id": job_id}
+
+        no_connection: Any = None  # it is not used when the rows are given
+        return collector.collect_job_metrics(job_id, no_connection, rows, step_id=srun_step_ids[-1]).to_metadata()
+
+    def _succeeds(self, command: Sequence[str]) -> bool:
+        try:
+            self.shell.run(command)
+        except CommandFailed:
+            return False
+        return True
+
+
+def _fixed_options(request: JobRequest) -> list[str]:
+    """Return the options of sbatch that Craftline chooses, as against those that come from the user's settings."""
+    is_array = request.tasks > 1
+    options = [
+        f"--job-name={request.folder.name}",
+        f"--chdir={request.folder}",
+        f"--output={_log_pattern(request.folder, is_array)}",
+        "--open-mode=append",
+        "--export=ALL",
+        "--ntasks=1",
+        "--requeue" if request.most_requeues else "--no-requeue",
+    ]
+    if is_array:
+        options.append(f"--array=0-{request.tasks - 1}%{request.most_at_once}")
+    if request.after:
+        options.append(f"--dependency=afterany:{':'.join(request.after)}")
+    return options
+
 
 def _log_pattern(folder: Path, is_array: bool) -> str:
-    """SLURM expands `%j` anywhere in the path of a log, except that a backslash turns all expanding off."""
+    """Return the path of a job's log as sbatch's `--output` takes it, with a file for each task of an array.
+
+    SLURM expands `%j` anywhere in the path, except that a backslash turns all expanding off.
+    """
     if "\\" in str(folder):
         raise BadInput(f"SLURM can't keep logs in {folder}, whose path has a backslash. Change --home.", field="home")
-    return str(folder / LOG).replace("%", "%%") + ".%a" * is_array
+    pattern = str(folder / LOG).replace("%", "%%")
+    return f"{pattern}.%a" if is_array else pattern

@@ -1,10 +1,10 @@
-"""Time limits, as SLURM writes them or with a unit."""
+"""A time limit is read here, whether it is written as sbatch takes it (`1-12:00`) or with a unit (`4h`)."""
 
 import re
 
-_UNITS = {"m": 60, "h": 3600, "d": 86_400}
-# For each form that sbatch takes, the seconds in each of its numbers.
-_FORMS = {
+_SECONDS_PER_UNIT = {"m": 60, "h": 3600, "d": 86_400}
+# For each form that sbatch takes, with `n` for a number, the seconds that each of its numbers counts.
+_SECONDS_PER_NUMBER = {
     "n": (60,),
     "n:n": (60, 1),
     "n:n:n": (3600, 60, 1),
@@ -15,10 +15,16 @@ _FORMS = {
 
 
 def seconds_in(limit: str) -> int | None:
-    """None if `limit` is not a time."""
+    """Return a time limit in seconds, or None if the text is not a time."""
     form = re.sub(r"[0-9]{1,6}", "n", limit)
     numbers = re.findall(r"[0-9]+", limit)
-    sizes = (_UNITS[form[1].lower()],) if re.fullmatch(r"n[mhdMHD]", form) else _FORMS.get(form)
-    if sizes is None or len(sizes) != len(numbers):
+
+    scales: tuple[int, ...] | None
+    if re.fullmatch(r"n[mhdMHD]", form):
+        scales = (_SECONDS_PER_UNIT[form[1].lower()],)
+    else:
+        scales = _SECONDS_PER_NUMBER.get(form)
+
+    if scales is None or len(scales) != len(numbers):
         return None
-    return sum(int(number) * size for number, size in zip(numbers, sizes, strict=True))
+    return sum(int(number) * scale for number, scale in zip(numbers, scales, strict=True))

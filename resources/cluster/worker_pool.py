@@ -1,6 +1,11 @@
-"""Worker processes, and the tasks that wait for them. Several runs can share them, from other processes too."""
+"""A pool of long-lived worker processes does tasks on this machine, the most urgent first.
+
+Several runs can share one pool, even from other processes. A worker keeps its compiled code and its model from one
+task to the next.
+"""
 
 import functools
+import math
 import multiprocessing
 import os
 import signal
@@ -27,242 +32,306 @@ from resources.runtime.guardian import guard
 from resources.runtime.processes import has_died, listen_for_warnings, spare_the_collector
 from resources.runtime.progress import say
 
-# One long-lived process of the pool. It keeps its compiled code and its model from one task to the next.
+POOL_VARIABLE = "CRAFTLINE_POOL"
+"""The environment variable with the socket of `craftline ui`'s pool, which all its runs share."""
+ATTEMPTS = 3
+"""A task fails once this many workers have died of it."""
+SECONDS_TO_SAVE = 5
+"""A worker that is told to stop has this long to save its progress, before it is killed."""
 
+_IDLE_SECONDS = 300  # after which workers end, and give back their memory and GPUs
+_AUTHKEY = b"craftline"  # no secret: the socket's folder is what keeps others out
+_NO_LEAK_LIMIT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}  # loky would take a loaded model for a leak, and end the worker
 
 Work = Callable[[Callable[[], bool]], Any]
-"""It is given a way to ask whether it should save its progress and stop."""
-
-SECONDS_TO_SAVE = 5
-# loky would take a loaded model for a leak, and replace the process.
-_NO_LEAK_LIMIT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
-
-_should_stop = functools.cache(listen_for_warnings)
+"""What a worker calls to do a task. Its argument says, when called, whether to save its progress and stop."""
 
 
-class WorkerProcess:
-    """Unlike the standard library's, loky's processes don't run the user's script again, so that needs no guard."""
-
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.environment = environment
-        self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_settle_in, initargs=(os.getpid(), SECONDS_TO_SAVE), env={**environment, **_NO_LEAK_LIMIT}
-        )
-        self._pid: Future[int] = self._executor.submit(os.getpid)
-        self.future: Future[Any] = self._pid
-
-    def start(self, work: Work) -> None:
-        try:
-            self.future = self._executor.submit(_call, work)
-        except loky.BrokenProcessPool as death:  # while it was idle
-            self.future = Future()
-            self.future.set_exception(death)
-
-    def warn(self) -> None:
-        """Asks its task to save its progress and stop. It is of no more use afterwards."""
-        if self._pid.done() and not self.future.done():
-            with suppress(ProcessLookupError, loky.BrokenProcessPool):
-                os.kill(self._pid.result(), signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._executor.shutdown(kill_workers=True)
-
-
-def _call(work: Work) -> Any:
-    return work(_should_stop())
-
-
-def _settle_in(parent: int, seconds_to_save: float) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then warns
-    _should_stop()
-    spare_the_collector()
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the command's stdout is for its result alone
-    multiprocessing.set_start_method("spawn", force=True)  # for a model's own processes, which don't know loky
-    with suppress(OSError):  # when memory is full, Linux should end a worker, whose task can be run again
-        Path("/proc/self/oom_score_adj").write_text("500")
-    guard(os.getpid(), parent, seconds_to_save)
-
-
-POOL_VARIABLE = "CRAFTLINE_POOL"
-"""The socket of `craftline ui`'s workers, which all its runs share."""
-ATTEMPTS = 3
-IDLE_SECONDS = 300  # after which workers end, and give back their memory and GPUs
-_KEY = b"craftline"  # the socket's folder is what keeps others out
-
-
-class Owner(NamedTuple):
-    """Who wants a task done."""
+class Requester(NamedTuple):
+    """A `Requester` submits tasks to the pool and collects their results. If its process dies, they are withdrawn."""
 
     name: str
     process: str
 
 
-class Finished(NamedTuple):
+class TaskResult(NamedTuple):
+    """A `TaskResult` is what a task returned, or why it returned nothing."""
+
     key: str
-    is_own: bool  # false for all but the first who asked
+    is_first_requester: bool  # false if the task was submitted by another requester before this one
     value: Any = None
-    problem: str | None = None  # why there is no value
+    problem: str | None = None
 
 
 @dataclass(eq=False)
-class _Task:
+class _PoolTask:
     key: str
-    name: str
+    name: str  # for messages
     work: Work
     priority: tuple[float, ...]
-    owners: list[Owner]
-    deaths: int = 0
+    requesters: list[Requester]
+    workers_lost: int = 0
+
+
+class WorkerProcess:
+    """A `WorkerProcess` is one process of the pool, with its own environment variables.
+
+    It is loky's. Unlike the standard library's, those don't run the user's script again, so that needs no main guard.
+    """
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = environment
+        self._executor = loky.ProcessPoolExecutor(
+            max_workers=1,
+            initializer=_set_up_worker,
+            initargs=(os.getpid(), SECONDS_TO_SAVE),
+            env={**environment, **_NO_LEAK_LIMIT},
+        )
+        self._pid: Future[int] = self._executor.submit(os.getpid)
+        self.future: Future[Any] = self._pid  # of its latest task
+
+    def start(self, work: Work) -> None:
+        """Have the process call `work`. Its result, or the process's death, comes in `future`."""
+        try:
+            self.future = self._executor.submit(_do_work, work)
+        except loky.BrokenProcessPool as death:  # it died while it was idle
+            self.future = Future()
+            self.future.set_exception(death)
+
+    def warn(self) -> None:
+        """Ask the process's task to save its progress and stop. The process can take no other task afterwards."""
+        if self._pid.done() and not self.future.done():
+            with suppress(ProcessLookupError, loky.BrokenProcessPool):
+                os.kill(self._pid.result(), signal.SIGTERM)
+
+    def kill(self) -> None:
+        """End the process at once."""
+        self._executor.shutdown(kill_workers=True)
+
+
+_listen_for_warnings_once = functools.cache(listen_for_warnings)
+
+
+def _set_up_worker(parent_pid: int, seconds_to_save: float) -> None:
+    """Prepare a worker's process, from inside it, before its first task."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then warns
+    _listen_for_warnings_once()
+    spare_the_collector()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the command's stdout is for its result alone
+    multiprocessing.set_start_method("spawn", force=True)  # for a model's own processes, which don't know loky
+    with suppress(OSError):  # when memory is full, Linux should end a worker, whose task can be run again
+        Path("/proc/self/oom_score_adj").write_text("500")
+    guard(os.getpid(), parent_pid, seconds_to_save)
+
+
+def _do_work(work: Work) -> Any:
+    should_stop = _listen_for_warnings_once()
+    return work(should_stop)
 
 
 class WorkerPool:
+    """A `WorkerPool` hands waiting tasks to idle workers from a thread of its own, and starts workers as needed.
+
+    It has no workers until `resize` is called. Workers are numbered by their place in the list given there.
+    """
+
     def __init__(self) -> None:
-        self._lock, self._changed, self._is_closed = threading.RLock(), threading.Event(), False
         self._environments: Sequence[Environment] = ()
         self._size = 0  # fewer than there are environments, once memory has run out
-        self._workers: dict[int, WorkerProcess] = {}
-        self._waiting: dict[str, _Task] = {}
-        self._running: dict[int, _Task] = {}
-        self._leaving: dict[WorkerProcess, float] = {}  # with when each must have saved its progress
-        self._finished: dict[Owner, list[Finished]] = defaultdict(list)
+        self._workers: dict[int, WorkerProcess] = {}  # by number
+        self._kill_deadlines: dict[WorkerProcess, float] = {}  # of dismissed workers, which are saving their progress
         self._last_busy = time.monotonic()
-        self._thread = threading.Thread(target=self._run, name="worker pool", daemon=True)
+
+        self._waiting: dict[str, _PoolTask] = {}  # by key
+        self._running: dict[int, _PoolTask] = {}  # by the number of its worker
+        self._results: dict[Requester, list[TaskResult]] = defaultdict(list)
+
+        self._lock = threading.RLock()
+        self._changed = threading.Event()  # wakes the thread
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._supervise, name="worker pool", daemon=True)
         self._thread.start()
 
     def resize(self, environments: Sequence[Environment]) -> None:
-        """From now on there is a worker for each, unless work is under way: that keeps the workers that it has."""
+        """Use one worker for each set of environment variables from now on. A pool with work under way ignores this."""
         with self._lock:
             if not self._running and not self._waiting:
-                self._environments, self._size = environments, len(environments)
+                self._environments = environments
+                self._size = len(environments)
 
-    def submit(self, owner: Owner, key: str, name: str, work: Work, priority: tuple[float, ...]) -> None:
-        """The lowest priority goes first. Work whose key is here already is done once, for all who asked."""
+    def submit(self, requester: Requester, key: str, name: str, work: Work, priority: tuple[float, ...]) -> None:
+        """Add a task. The lowest priority goes first, and tasks with one key are done once for all who asked."""
         with self._lock:
-            if task := self._waiting.get(key) or next((t for t in self._running.values() if t.key == key), None):
-                task.owners.append(owner)
+            task = self._unfinished_task(key)
+            if task:
+                task.requesters.append(requester)
             else:
-                self._waiting[key] = _Task(key, name, work, priority, [owner])
+                self._waiting[key] = _PoolTask(key, name, work, priority, [requester])
         self._changed.set()
 
-    def collect(self, owner: Owner) -> list[Finished]:
+    def collect(self, requester: Requester) -> list[TaskResult]:
+        """Return the results of the requester's tasks that have ended since it last asked."""
         with self._lock:
-            return self._finished.pop(owner, [])
+            return self._results.pop(requester, [])
 
-    def withdraw(self, owner: Owner) -> None:
-        """Tasks that nobody else wants are dropped, or stopped with their progress saved."""
+    def withdraw(self, requester: Requester) -> None:
+        """Forget a requester. Its tasks that nobody else wants are dropped, or stopped with their progress saved."""
         with self._lock:
-            self._finished.pop(owner, None)
+            self._results.pop(requester, None)
             for task in (*self._waiting.values(), *self._running.values()):
-                task.owners = [other for other in task.owners if other != owner]
-            self._waiting = {key: task for key, task in self._waiting.items() if task.owners}
-            for slot in [slot for slot, task in self._running.items() if not task.owners]:
-                self._dismiss(slot)
+                task.requesters = [other for other in task.requesters if other != requester]
+
+            self._waiting = {key: task for key, task in self._waiting.items() if task.requesters}
+            for number, task in list(self._running.items()):
+                if not task.requesters:
+                    self._dismiss(number)
 
     def close(self) -> None:
+        """Give every worker `SECONDS_TO_SAVE` to save its progress, and then kill it."""
         with self._lock:
             self._is_closed = True
-            for slot in list(self._workers):
-                self._dismiss(slot)
+            for number in list(self._workers):
+                self._dismiss(number)
         self._changed.set()
         self._thread.join()
+
         try:
-            futures.wait([worker.future for worker in self._leaving], SECONDS_TO_SAVE)
+            futures.wait([worker.future for worker in self._kill_deadlines], SECONDS_TO_SAVE)
         finally:
-            for worker in self._leaving:
+            for worker in self._kill_deadlines:
                 worker.kill()
 
-    def _run(self) -> None:
+    def _unfinished_task(self, key: str) -> _PoolTask | None:
+        for task in self._running.values():
+            if task.key == key:
+                return task
+        return self._waiting.get(key)
+
+    def _supervise(self) -> None:
+        """Keep the pool going until it is closed. This is what its thread runs."""
         while True:
             self._changed.wait(0.5)
             self._changed.clear()
             with self._lock:
                 if self._is_closed:
                     return
-                for slot in [slot for slot in self._running if self._workers[slot].future.done()]:
-                    self._finish(slot)
-                self._tidy()
-                self._assign()
+                for number in list(self._running):
+                    if self._workers[number].future.done():
+                        self._finish_task(number)
+                self._withdraw_dead_requesters()
+                self._dismiss_unneeded_workers()
+                self._kill_dismissed_workers()
+                self._start_waiting_tasks()
 
-    def _finish(self, slot: int) -> None:
-        task, future = self._running.pop(slot), self._workers[slot].future
-        if (error := future.exception()) is None:
-            self._tell(task, value=future.result())
+    def _finish_task(self, number: int) -> None:
+        """Deliver the result of a worker's task, or queue the task again if the worker was killed."""
+        task = self._running.pop(number)
+        future = self._workers[number].future
+        error = future.exception()
+        if error is None:
+            self._deliver(task, value=future.result())
             return
-        self._dismiss(slot)
-        task.deaths += 1
+
+        self._dismiss(number)
+        task.workers_lost += 1
         if isinstance(error, Exception) and not isinstance(error, loky.BrokenProcessPool):
-            self._tell(task, problem=f"{one_line(error)}.")
-        elif task.deaths == ATTEMPTS:
+            self._deliver(task, problem=f"{one_line(error)}.")
+        elif task.workers_lost == ATTEMPTS:
             advice = "Its progress is kept. Check the machine's memory, or lower execution.workers."
-            self._tell(task, problem=f"Its worker was killed {ATTEMPTS} times. {advice}")
+            self._deliver(task, problem=f"Its worker was killed {ATTEMPTS} times. {advice}")
         else:
-            self._size = -(-self._size // 2)  # the usual cause is a lack of memory
+            self._size = math.ceil(self._size / 2)  # the usual cause is a lack of memory
             self._waiting.setdefault(task.key, task)
             say(f"again   {task.name}: its worker was killed. Going on with {self._size} at a time.")
 
-    def _tell(self, task: _Task, **outcome: Any) -> None:
-        for owner in task.owners:
-            self._finished[owner].append(Finished(task.key, owner == task.owners[0], **outcome))
+    def _deliver(self, task: _PoolTask, value: Any = None, problem: str | None = None) -> None:
+        for requester in task.requesters:
+            is_first = requester == task.requesters[0]
+            self._results[requester].append(TaskResult(task.key, is_first, value, problem))
 
-    def _tidy(self) -> None:
-        for owner in {owner for task in self._running.values() for owner in task.owners}:
-            if has_died(owner.process):
-                self.withdraw(owner)
-        now = time.monotonic()
-        self._last_busy = now if self._running else self._last_busy
-        for slot in self._workers.keys() - self._running.keys():
-            is_wanted = slot < self._size and self._workers[slot].environment == self._environments[slot]
-            if not is_wanted or now - self._last_busy > IDLE_SECONDS:
-                self._dismiss(slot)
-        for worker in [worker for worker, by in self._leaving.items() if worker.future.done() or now > by]:
-            del self._leaving[worker]
-            worker.kill()
+    def _withdraw_dead_requesters(self) -> None:
+        requesters = {requester for task in self._running.values() for requester in task.requesters}
+        for requester in requesters:
+            if has_died(requester.process):
+                self.withdraw(requester)
 
-    def _assign(self) -> None:
-        for slot in range(self._size):
-            if self._waiting and slot not in self._running and len(self._running) < self._size:
-                task = self._waiting.pop(min(self._waiting.values(), key=lambda task: task.priority).key)
-                try:
-                    self._start(slot, task)
-                except Exception as error:  # noqa: BLE001 - or this thread would end, and every run wait for ever
-                    self._tell(task, problem=f"No worker could be started ({one_line(error)}). Try --workers 1.")
-                    self._changed.set()
+    def _dismiss_unneeded_workers(self) -> None:
+        """Dismiss idle workers that no longer fit the pool, and all of them once it has long had nothing to do."""
+        if self._running:
+            self._last_busy = time.monotonic()
+        is_pool_idle = time.monotonic() - self._last_busy > _IDLE_SECONDS
 
-    def _start(self, slot: int, task: _Task) -> None:
-        if slot not in self._workers:
-            self._workers[slot] = WorkerProcess(self._environments[slot])
-        self._workers[slot].start(task.work)
-        self._workers[slot].future.add_done_callback(lambda _: self._changed.set())
-        self._running[slot] = task
+        for number in self._workers.keys() - self._running.keys():
+            still_fits = number < self._size and self._workers[number].environment == self._environments[number]
+            if is_pool_idle or not still_fits:
+                self._dismiss(number)
 
-    def _dismiss(self, slot: int) -> None:
-        self._running.pop(slot, None)
-        self._leaving[worker := self._workers.pop(slot)] = time.monotonic() + SECONDS_TO_SAVE
+    def _kill_dismissed_workers(self) -> None:
+        """Kill the dismissed workers that have saved their progress, or have run out of time for it."""
+        for worker, deadline in list(self._kill_deadlines.items()):
+            if worker.future.done() or time.monotonic() > deadline:
+                del self._kill_deadlines[worker]
+                worker.kill()
+
+    def _start_waiting_tasks(self) -> None:
+        for number in range(self._size):
+            if not self._waiting or len(self._running) >= self._size:
+                return
+            if number in self._running:
+                continue
+
+            task = min(self._waiting.values(), key=lambda task: task.priority)
+            del self._waiting[task.key]
+            try:
+                self._start_task(task, number)
+            except Exception as error:  # noqa: BLE001 - or this thread would end, and every run wait for ever
+                self._deliver(task, problem=f"No worker could be started ({one_line(error)}). Try --workers 1.")
+                self._changed.set()
+
+    def _start_task(self, task: _PoolTask, number: int) -> None:
+        if number not in self._workers:
+            self._workers[number] = WorkerProcess(self._environments[number])
+        worker = self._workers[number]
+        worker.start(task.work)
+        worker.future.add_done_callback(lambda _: self._changed.set())
+        self._running[number] = task
+
+    def _dismiss(self, number: int) -> None:
+        """Take a worker out of the pool, and warn it. It is killed later."""
+        self._running.pop(number, None)
+        worker = self._workers.pop(number)
+        self._kill_deadlines[worker] = time.monotonic() + SECONDS_TO_SAVE
         worker.warn()
 
 
-def share(pool: WorkerPool) -> str:
-    """For as long as this process lives. Returns the socket, in a folder that only the user can enter."""
+def serve_pool(pool: WorkerPool) -> str:
+    """Let other processes use the pool for as long as this one lives.
+
+    Return the socket's path, which is in a folder that only the user can enter.
+    """
 
     class Server(BaseManager):
         pass
 
     Server.register("pool", lambda: pool, exposed=("resize", "submit", "collect", "withdraw"))
-    usual = tempfile.tempdir
+    usual_folder = tempfile.tempdir
     tempfile.tempdir = short_temporary_folder()  # multiprocessing makes the folder there, and removes it at exit
     try:
-        server = Server(authkey=_KEY).get_server()
+        server = Server(authkey=_AUTHKEY).get_server()
     finally:
-        tempfile.tempdir = usual
+        tempfile.tempdir = usual_folder
+
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return str(server.address)
 
 
-def shared_pool(socket: str) -> WorkerPool:
-    """A stand-in for another process's pool, with all its methods but `close`."""
+def connect_to_pool(socket: str) -> WorkerPool:
+    """Return a proxy for the pool that another process serves at `socket`. It has every method but `close`."""
 
     class Client(BaseManager):
         pool: Any
 
     Client.register("pool")
-    (client := Client(socket, _KEY)).connect()
+    client = Client(socket, _AUTHKEY)
+    client.connect()
     return client.pool()

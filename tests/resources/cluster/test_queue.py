@@ -23,7 +23,7 @@ def test_jobs_go_out_in_order_and_adding_one_twice_queues_it_once(queue):
     queue.add(["a", "b"])
     first = queue.take("one")
     queue.add(["a", "b"])
-    assert (first.ticket, queue.take("two").ticket, queue.take("three")) == ("a", "b", None)
+    assert (first.step_id, queue.take("two").step_id, queue.take("three")) == ("a", "b", None)
     assert queue.snapshot().workers == {"one": "a", "two": "b", "three": None}
 
 
@@ -34,7 +34,7 @@ def test_a_renewed_lease_outlasts_its_term_and_a_silent_one_goes_to_another_work
         assert queue.renew(lease)
         assert queue.take("two") is None
     taken = eventually(lambda: queue.take("two"))
-    assert (taken.ticket, taken.deliveries) == ("a", 2)
+    assert (taken.step_id, taken.deliveries) == ("a", 2)
 
 
 def test_a_worker_that_wakes_after_its_lease_can_neither_renew_nor_fail_nor_bury_the_job(queue):
@@ -92,7 +92,8 @@ def test_an_outage_is_ridden_out_only_for_so_long():
         with outage.tolerated():
             raise ServiceUnavailable("Away.")
 
-    fail_during(outage := Outage(max_seconds=0.05))
+    outage = Outage(max_seconds=0.05)
+    fail_during(outage)
     time.sleep(0.06)
     with pytest.raises(ServiceUnavailable):
         fail_during(outage)

@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from resources.cluster.worker_pool import ATTEMPTS, Owner, WorkerPool, share, shared_pool
+from resources.cluster.worker_pool import ATTEMPTS, Requester, WorkerPool, connect_to_pool, serve_pool
 from resources.runtime.processes import this_process
 from tests.helpers import eventually
 
-FIRST, SECOND = (Owner(name, this_process()) for name in ("first", "second"))
+FIRST, SECOND = (Requester(name, this_process()) for name in ("first", "second"))
 
 
 @pytest.fixture
@@ -19,9 +19,9 @@ def pool():
         yield made
 
 
-def collect(pool, owner, count):
+def collect(pool, requester, count):
     found = []
-    eventually(lambda: found.extend(pool.collect(owner)) or len(found) >= count, 60)
+    eventually(lambda: found.extend(pool.collect(requester)) or len(found) >= count, 60)
     return found
 
 
@@ -35,7 +35,9 @@ def test_workers_live_on_with_their_own_variables_and_shared_work_is_done_once(p
     pool.submit(SECOND, "6", "6", work, (0,))
     first, [second] = collect(pool, FIRST, 6), collect(pool, SECOND, 1)
     assert sorted(mark for _, mark in {done.value for done in first}) == ["a", "b"]
-    assert [done._replace(is_own=False) for done in first if done.key == "6" and done.is_own] == [second]
+    assert [
+        done._replace(is_first_requester=False) for done in first if done.key == "6" and done.is_first_requester
+    ] == [second]
 
 
 def test_work_that_kills_every_worker_fails_alone(pool, tmp_path):
@@ -64,7 +66,7 @@ def test_work_that_nobody_waits_for_is_asked_to_stop(pool, tmp_path, monkeypatch
     if has_died:
         monkeypatch.setattr("resources.cluster.worker_pool.has_died", lambda _: True)
     else:
-        shared_pool(share(pool)).withdraw(FIRST)
+        connect_to_pool(serve_pool(pool)).withdraw(FIRST)
     eventually((tmp_path / "saved").exists, 4)
 
 
