@@ -1,4 +1,8 @@
-"""What a job runs: `python -m pipeline.remote FOLDER`. It needs the store alone, and neither Dagster nor MLflow."""
+"""Every SLURM job and queue worker runs this, as `python -m pipeline.remote FOLDER`.
+
+The folder says what to do: build some steps, work on the queue, or serve labels. A job needs the store alone, and
+neither Dagster nor MLflow.
+"""
 
 import logging
 import os
@@ -12,43 +16,75 @@ from pathlib import Path
 
 from assets.build import InputMissing
 from ops.execution.settings import SERVE, WORKER
-from pipeline.executors.executor import Failure, PendingSteps, out_of_attempts
-from pipeline.executors.slurm import JobFolder, Outcome, Task, warning_seconds
+from pipeline.executors.executor import Failure, PendingSteps
+from pipeline.executors.slurm import JobFolder, JobOutcome, JobSpec, out_of_attempts, warning_seconds
 from resources.cluster.launcher import STOPPED
 from resources.runtime.processes import listen_for_warnings, spare_the_collector
 from resources.runtime.progress import say
 from resources.store.checkpoints import Stopped
 
-SHARE_FOR_SAVING = 0.75  # of the time that a warning leaves. The rest is for being requeued
+SHARE_FOR_SAVING = 0.75
+"""A step may take this share of the time that a warning leaves to save its progress. The rest is for the requeue."""
 
 
-def run_job(folder: JobFolder, task: Task, was_warned: Callable[[], bool]) -> int:
-    """Returns the exit status. After a requeue, it goes on from its outcome so far."""
+def main(path: Path) -> int:
+    """Do this task's part of the job whose folder is at `path`, and return the exit status."""
+    was_warned = listen_for_warnings()
+    folder = JobFolder(path)
+    spec = folder.read_spec()
+
+    if spec.step_ids:
+        seconds_to_save = SHARE_FOR_SAVING * warning_seconds(spec.experiment.execution.slurm, spec.kind)
+        threading.Thread(target=_exit_soon_after_a_warning, args=(was_warned, seconds_to_save), daemon=True).start()
+
+    index = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+    return run_job(folder.for_task(index, spec), spec, was_warned)
+
+
+def run_job(folder: JobFolder, spec: JobSpec, was_warned: Callable[[], bool]) -> int:
+    """Do the job's work, write its outcome, and return the exit status. After a requeue, it skips what has ended."""
     outcome = folder.read_outcome()
-    outcome.job_id, outcome.ending = int(os.environ.get("SLURM_JOB_ID", 0)), None
+    outcome.job_id = int(os.environ.get("SLURM_JOB_ID", 0))
+    outcome.ending = None
+
+    # A piece of work is named by a step's id or, for a worker or a server, by the job's kind.
+    pieces_of_work = folder.share_of(spec) or (spec.kind,)
     try:
-        for work in folder.tickets_in(task) or [task.kind]:
+        for work in pieces_of_work:
             if was_warned():
                 raise Stopped
-            if work not in (*outcome.built, *outcome.failures):
-                _attempt(work, task, folder, outcome, was_warned)
+            if work not in outcome.built and work not in outcome.failures:
+                _attempt(work, spec, folder, outcome, was_warned)
         outcome.ending = "finished"
     except Stopped:
         say("Stopped on a warning. The progress is saved.")
         outcome.ending = "warned"
     folder.write_outcome(outcome)
-    return STOPPED if outcome.ending == "warned" else int(bool(outcome.failures))
+
+    if outcome.ending == "warned":
+        return STOPPED
+    return 1 if outcome.failures else 0
 
 
-def _attempt(work: str, task: Task, folder: JobFolder, outcome: Outcome, was_warned: Callable[[], bool]) -> None:
-    if (attempts := outcome.attempts[work]) > task.experiment.execution.slurm.resubmissions:
+def _attempt(work: str, spec: JobSpec, folder: JobFolder, outcome: JobOutcome, was_warned: Callable[[], bool]) -> None:
+    """Try one piece of work, unless it has had all its attempts, and record in `outcome` how that went."""
+    attempts = outcome.attempts[work]
+    if attempts > spec.experiment.execution.slurm.resubmissions:
         outcome.failures[work] = out_of_attempts(attempts, "its job was stopped or killed each time", folder.log)
         return
     outcome.attempts[work] += 1
-    folder.write_outcome(outcome)
+    folder.write_outcome(outcome)  # now, so that the attempt counts even if the job is killed
+
     try:
-        outcome.built += [work] * _do(work, task, folder, was_warned)
-    except InputMissing as error:  # another step's fault
+        if work == WORKER:
+            _work_on_the_queue(spec, folder, was_warned)
+        elif work == SERVE:
+            _serve_labels(spec, folder)
+        else:
+            build_seconds = PendingSteps(folder.home).build(work, spec.experiment.execution, was_warned)
+            if build_seconds is not None:
+                outcome.built.append(work)
+    except InputMissing as error:  # that is another step's fault
         say(f"skipped it. {error.message}")
         outcome.attempts[work] -= 1
     except Exception as error:  # it goes back to the run, and the next step gets its turn
@@ -58,41 +94,31 @@ def _attempt(work: str, task: Task, folder: JobFolder, outcome: Outcome, was_war
         outcome.failures[work] = failure
 
 
-def _leave_in_time(was_warned: Callable[[], bool], seconds: float) -> None:
-    """A step that can't save so soon would otherwise time out, and take the job's later steps with it."""
+def _work_on_the_queue(spec: JobSpec, folder: JobFolder, was_warned: Callable[[], bool]) -> None:
+    from pipeline.executors.queue import Worker  # other jobs need no Redis
+
+    Worker(spec.experiment, folder.home, was_warned, folder.log).run()
+    if was_warned():
+        raise Stopped
+
+
+def _serve_labels(spec: JobSpec, folder: JobFolder) -> None:
+    from pipeline.web.label_server.server import serve_labeller  # other jobs need no web server
+
+    host, port = spec.listen_on
+    serve_labeller(spec.experiment, folder.home, host or socket.gethostname(), port, say, own_token=secrets.token_hex())
+
+
+def _exit_soon_after_a_warning(was_warned: Callable[[], bool], seconds: float) -> None:
+    """End the process `seconds` after a warning, so that it is requeued.
+
+    A step that can't save so soon would otherwise reach the time limit, and take the job's later steps with it.
+    """
     while not was_warned():
         time.sleep(1)
     time.sleep(seconds)
     say("Stopped on a warning, without saving.")
     os._exit(STOPPED)
-
-
-def _do(work: str, task: Task, folder: JobFolder, was_warned: Callable[[], bool]) -> bool:
-    """Whether it built a step."""
-    if work == WORKER:
-        from pipeline.executors.queue import Worker
-
-        Worker(task.experiment, folder.home, was_warned, folder.log).run()
-        if was_warned():
-            raise Stopped
-    elif work == SERVE:
-        from pipeline.web.label_server.server import serve_labeller
-
-        host, port = task.listen_on
-        serve_labeller(
-            task.experiment, folder.home, host or socket.gethostname(), port, say, own_token=secrets.token_hex()
-        )
-    else:
-        return PendingSteps(folder.home).build(work, task.experiment.execution, was_warned) is not None
-    return False
-
-
-def main(path: Path) -> int:
-    was_warned, task = listen_for_warnings(), JobFolder(path).read_task()
-    if task.tickets:
-        seconds = SHARE_FOR_SAVING * warning_seconds(task.experiment.execution.slurm, task.kind)
-        threading.Thread(target=_leave_in_time, args=(was_warned, seconds), daemon=True).start()
-    return run_job(JobFolder(path).of_task(int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)), task), task, was_warned)
 
 
 if __name__ == "__main__":

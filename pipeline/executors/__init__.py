@@ -1,1 +1,1 @@
-"""Building steps elsewhere: as SLURM jobs, or by workers that share a Redis queue."""
+"""Executors build steps: on this machine, as SLURM jobs, or by workers that share a Redis queue."""

@@ -1,4 +1,4 @@
-"""Steps on this machine: one at a time in this process, or side by side in a pool of workers."""
+"""Steps are built on this machine either one at a time in this process, or side by side in a pool of workers."""
 
 import functools
 import heapq
@@ -6,113 +6,176 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from assets.build import ensure
 from assets.planner.plan import Step
 from assets.planner.run_state import RunState
 from assets.registry import place_of
 from ops.execution.settings import ExecutionSettings
-from pipeline.executors.executor import Event, Failure, StepResult, ticket_of
-from resources.cluster.worker_pool import Owner, WorkerPool
+from pipeline.executors.executor import Event, Failure, StepResult, step_id_of
+from resources.cluster.worker_pool import Requester, WorkerPool
 from resources.errors import BadInput
 from resources.plugins import as_planned
 from resources.runtime.capacity import Environment, Machine
 from resources.runtime.processes import this_process
 from resources.store.store import ArtifactStore
 
-WORKER_BYTES = 2_500_000_000  # JAX, torch, a compiled game and a step's buffers, without a model
+WORKER_BYTES = 2_500_000_000
+"""The memory that a worker needs for JAX, torch, a compiled game and a step's buffers, without a model."""
 
 
-class InProcessExecutor:
-    """Steps go in the plan's order, so that each model is loaded as few times as can be."""
+@dataclass(frozen=True)
+class _StepBuilder:
+    """A `_StepBuilder` holds all that building a step takes beside the step, and can be sent to a worker."""
+
+    store: ArtifactStore
+    execution: ExecutionSettings
+    dagster_run_id: str
+
+    def build(self, step: Step, should_stop: Callable[[], bool]) -> bool | Failure:
+        """Return whether the step had to be built, or how it failed."""
+        try:
+            with as_planned(self.store.code):
+                ensured = ensure(
+                    step,
+                    self.store,
+                    self.execution,
+                    dagster_run_id=self.dagster_run_id,
+                    should_stop=should_stop,
+                    is_watched=True,
+                )
+        except Exception as error:  # noqa: BLE001 - it fails this step, and the others go on
+            return Failure.of(error, "The traceback is in the run's log, in `craftline ui`.")
+        return ensured.was_built
+
+
+class _LocalExecutor:
+    """A `_LocalExecutor` has what the two executors on this machine share."""
 
     poll_seconds = 0.0
+    is_local = True
+    can_wait_for_inputs = False
 
-    def __init__(self, run_state: RunState, run_id: str) -> None:
-        self._build = functools.partial(_build, run_state.home.store, run_state.plan.experiment.execution, run_id)
-        self._places = {node: place for place, node in enumerate(run_state.plan.nodes)}
-        self._waiting: list[tuple[int, Step]] = []
+    def __init__(self, run_state: RunState, dagster_run_id: str) -> None:
+        self._builder = _StepBuilder(run_state.home.store, run_state.plan.experiment.execution, dagster_run_id)
+        self._position_in_plan = {node: position for position, node in enumerate(run_state.plan.nodes)}
 
     def check(self, assets: Collection[str]) -> None:
-        pass
-
-    def add(self, step: Step) -> None:
-        heapq.heappush(self._waiting, (self._places[step.node], step))
-
-    def poll(self, upcoming: Collection[str]) -> list[Event]:
-        _, step = heapq.heappop(self._waiting)
-        return [_result(step, self._build(step, lambda: False))]
+        """Accept every asset. It is the preflight that finds out whether this machine can build them."""
 
     def summary(self) -> str:
+        """Return an empty string, since steps on this machine show their own progress."""
         return ""
 
+
+class InProcessExecutor(_LocalExecutor):
+    """An `InProcessExecutor` builds one step in this process each time that it is polled.
+
+    Steps go in the plan's order, so that each model is loaded as few times as can be.
+    """
+
+    def __init__(self, run_state: RunState, dagster_run_id: str) -> None:
+        super().__init__(run_state, dagster_run_id)
+        self._waiting: list[tuple[int, Step]] = []  # a heap, by position in the plan
+
+    def add(self, step: Step) -> None:
+        """Keep the step for a later poll."""
+        heapq.heappush(self._waiting, (self._position_in_plan[step.node], step))
+
+    def poll(self, upcoming_assets: Collection[str]) -> list[Event]:
+        """Build the waiting step that comes first in the plan, and return its result."""
+        _, step = heapq.heappop(self._waiting)
+        outcome = self._builder.build(step, should_stop=lambda: False)
+        return [_result_of(step, outcome)]
+
     def close(self) -> None:
+        """Drop the steps that are waiting."""
         self._waiting.clear()
 
 
-class PoolExecutor(InProcessExecutor):
-    """An earlier run's steps go first, and a later one's fill the workers that are left."""
+class PoolExecutor(_LocalExecutor):
+    """A `PoolExecutor` has steps built by a pool of worker processes, which other runs may share.
 
-    def __init__(self, run_state: RunState, run_id: str, pool: WorkerPool) -> None:
-        super().__init__(run_state, run_id)
-        self._pool, self._owner, self._began = pool, _new_owner(), time.time()
-        self._steps: dict[str, Step] = {}  # by ticket
+    An earlier run's steps go first, and a later one's fill the workers that are left.
+    """
+
+    def __init__(self, run_state: RunState, dagster_run_id: str, pool: WorkerPool) -> None:
+        super().__init__(run_state, dagster_run_id)
+        self._pool = pool
+        self._requester = _new_requester()
+        self._started_at = time.time()
+        self._steps: dict[str, Step] = {}  # by step id
 
     def add(self, step: Step) -> None:
-        self._steps[ticket := ticket_of(step)] = step
-        # Steps that run a model take longest, and one of them left to the end would have the other workers idle.
-        is_quick = not any(map(vars(step.recipe).get, ("labeller", "llm")))
-        priority = (self._began, is_quick, self._places[step.node])
-        self._pool.submit(self._owner, ticket, step.name, functools.partial(self._build, step), priority)
+        """Submit the step to the pool."""
+        step_id = step_id_of(step)
+        self._steps[step_id] = step
 
-    def poll(self, upcoming: Collection[str]) -> list[Event]:
+        # Steps that run a model take longest, and one of them left to the end would have the other workers idle.
+        is_quick = not _runs_a_model(step)
+        priority = (self._started_at, is_quick, self._position_in_plan[step.node])
+        self._pool.submit(self._requester, step_id, step.name, functools.partial(self._builder.build, step), priority)
+
+    def poll(self, upcoming_assets: Collection[str]) -> list[Event]:
+        """Return the results of the steps that the workers have finished."""
         events: list[Event] = []
-        for ticket, is_own, outcome, problem in self._pool.collect(self._owner):
-            result = _result(self._steps.pop(ticket), Failure(message=problem) if problem else outcome)
-            events.append(result if is_own else result._replace(built_by=None))
+        for task in self._pool.collect(self._requester):
+            outcome = Failure(message=task.problem) if task.problem else task.value
+            result = _result_of(self._steps.pop(task.key), outcome)
+            if not task.is_first_requester:  # another run built it, and this one reuses it
+                result = result._replace(built_by=None)
+            events.append(result)
         return events
 
     def close(self) -> None:
-        self._pool.withdraw(self._owner)
+        """Withdraw this run's steps from the pool. Those that are under way save their progress."""
+        self._pool.withdraw(self._requester)
 
 
-def _build(
-    store: ArtifactStore, execution: ExecutionSettings, run_id: str, step: Step, should_stop: Callable[[], bool]
-) -> bool | Failure:
-    """Whether it had to be built."""
-    try:
-        with as_planned(store.code):
-            made = ensure(step, store, execution, dagster_run_id=run_id, should_stop=should_stop, is_watched=True)
-    except Exception as error:  # noqa: BLE001 - it fails this step, and the others go on
-        return Failure.of(error, "The traceback is in the run's log, in `craftline ui`.")
-    return made.was_built
-
-
-def _result(step: Step, outcome: bool | Failure) -> StepResult:
+def _result_of(step: Step, outcome: bool | Failure) -> StepResult:
+    """Turn what `_StepBuilder.build` returned into an event."""
     if isinstance(outcome, Failure):
         return StepResult(step, error=outcome.as_error())
-    return StepResult(step, built_by={} if outcome else None)
+    was_built = outcome
+    return StepResult(step, built_by={} if was_built else None)
+
+
+def _runs_a_model(step: Step) -> bool:
+    recipe = vars(step.recipe)
+    return bool(recipe.get("labeller") or recipe.get("llm"))
+
+
+def _new_requester() -> Requester:
+    return Requester(uuid.uuid4().hex, this_process())
 
 
 def start_trial(pool: WorkerPool, trial: Callable[[], None]) -> Callable[[], None]:
-    """A worker keeps what it loads for the trial. Returns a way to wait for it, which raises `BadInput` as it did."""
-    owner = _new_owner()
-    pool.submit(owner, owner.name, "the preflight", functools.partial(_try, trial), (0,))
+    """Start a trial of the game or the model in a worker, which keeps what it loads for the steps to come.
+
+    Return a function that waits for the trial, and raises `BadInput` if it failed.
+    """
+    requester = _new_requester()
+    pool.submit(requester, requester.name, "the preflight", functools.partial(_run_trial, trial), priority=(0,))
 
     def wait() -> None:
-        while not (finished := pool.collect(owner)):
+        results = pool.collect(requester)
+        while not results:
             time.sleep(0.02)
-        [(_, _, failure, problem)] = finished
+            results = pool.collect(requester)
+
+        [result] = results
+        failure: Failure | None = result.value
         if failure:
             raise BadInput(failure.message, file=failure.file, field=failure.field)
-        if problem:
-            raise BadInput(f"The environment or the model can't be loaded. {problem}", field="execution.workers")
+        if result.problem:
+            message = f"The environment or the model can't be loaded. {result.problem}"
+            raise BadInput(message, field="execution.workers")
 
     return wait
 
 
-def _try(trial: Callable[[], None], _: Any) -> Failure | None:
+def _run_trial(trial: Callable[[], None], should_stop: Callable[[], bool]) -> Failure | None:
     try:
         trial()
     except Exception as error:  # noqa: BLE001 - it goes back to the run
@@ -120,34 +183,44 @@ def _try(trial: Callable[[], None], _: Any) -> Failure | None:
     return None
 
 
-def _new_owner() -> Owner:
-    return Owner(uuid.uuid4().hex, this_process())
-
-
 def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> list[Environment]:
-    """Each worker's variables. With none, this process does the work. A pool that `is_shared` always has one.
+    """Return the environment variables of each worker that these runs should have on this machine.
 
-    Threads change rounding. So they follow from the machine and the plan, and never from how much of either is left.
+    With no workers, this process does the work. A pool that `is_shared` between runs always has at least one.
+
+    The number of threads changes rounding. So each worker's share follows from the machine and the whole plan, and
+    never from how much of either is left.
     """
     execution = run_states[0].plan.experiment.execution
     machine = Machine.here(with_gpus=execution.device != "cpu")
     gpus_each = max(execution.tensor_parallel, execution.ppo_devices or 1)
     bytes_each = WORKER_BYTES + max(run_state.model_bytes for run_state in run_states)
-    steps = [
-        step
-        for run_state in run_states
-        for step in run_state.plan.steps.values()
-        if place_of(step.asset, run_state.plan.experiment.execution) == "here"
-    ]
-    count = min(execution.workers or machine.room_for_workers(bytes_each, gpus_each), _width(steps))
-    shares = machine.shares(count, gpus_each) if count > 1 or is_shared else []
-    # What a shared pool's own workers hold is not free, but is theirs to use.
-    return shares if execution.workers or is_shared else shares[: max(1, machine.free_bytes // bytes_each)]
+
+    most_workers = execution.workers or machine.room_for_workers(bytes_each, gpus_each)
+    count = min(most_workers, _most_steps_at_once(_local_steps(run_states)))
+    if count <= 1 and not is_shared:
+        return []
+
+    environments = machine.shares(count, gpus_each)
+    if execution.workers or is_shared:  # the memory that a shared pool's workers hold is not free, but is theirs to use
+        return environments
+    fit_in_free_memory = max(1, machine.free_bytes // bytes_each)
+    return environments[:fit_in_free_memory]
 
 
-def _width(steps: Sequence[Step]) -> int:
-    """About the most that could be built at once: the most that are equally far from the start."""
-    depths: dict[str, int] = {}
+def _local_steps(run_states: Sequence[RunState]) -> list[Step]:
+    """Return all the planned steps that belong on this machine, whether or not they have been built."""
+    steps = []
+    for run_state in run_states:
+        plan = run_state.plan
+        steps += [step for step in plan.steps.values() if place_of(step.asset, plan.experiment.execution) == "here"]
+    return steps
+
+
+def _most_steps_at_once(steps: Sequence[Step]) -> int:
+    """Estimate how many steps could be built side by side, as the most that lie at one depth of the graph."""
+    depths: dict[str, int] = {}  # by fingerprint
     for step in steps:
-        depths[step.fingerprint] = 1 + max((depths.get(own, 0) for _, own in step.inputs), default=0)
+        deepest_input = max((depths.get(fingerprint, 0) for _, fingerprint in step.inputs), default=0)
+        depths[step.fingerprint] = deepest_input + 1
     return max(Counter(depths.values()).values(), default=1)

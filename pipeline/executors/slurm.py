@@ -1,7 +1,20 @@
-"""Following a run's steps on SLURM, which orders and requeues them. What it gives up on is submitted again."""
+"""Steps are built on a cluster as SLURM job arrays, which SLURM itself orders and requeues.
+
+In order, this file has:
+
+- `SlurmExecutor`, which follows one run's steps, and submits again what SLURM gives up on.
+- `JobArray`, the steps of one asset, and how arrays are sized and submitted.
+- `JobTracker`, which knows the home's live jobs, whoever started them. The queue's workers are such jobs too.
+- `JobFolder`, where a job reads what it is to do, and writes its log and its outcome. `pipeline.remote` runs there.
+- The options that each kind of job gives sbatch.
+- `JobStatus`, which tells `craftline status` what is queued, running or failed.
+"""
+
+from __future__ import annotations
 
 import functools
 import logging
+import math
 import re
 import shutil
 import sys
@@ -16,9 +29,10 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
 from filelock import FileLock
-from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny, ValidationError
 
 from assets.planner.plan import Step
+from assets.planner.run_state import Dependants
 from assets.planner.status import AssetState, State
 from assets.registry import GRAPH, FullExperiment
 from assets.settings import Experiment
@@ -27,60 +41,562 @@ from pipeline.executors.executor import (
     Event,
     Failure,
     LogMessage,
+    PendingSteps,
     StepResult,
-    input_tickets,
+    input_ids_of,
     is_published,
-    out_of_attempts,
-    ticket_of,
+    step_id_of,
 )
-from resources.cluster.launcher import LOG, JobRequest, JobState, Launcher
+from resources.cluster.launcher import LOG, JobRequest, JobState, Launcher, TaskKey
 from resources.cluster.outage import Outage, ServiceUnavailable
-from resources.cluster.slurm import LocalShell, QueueFull, Shell, Slurm
+from resources.cluster.slurm import LocalShell, Shell, Slurm, SubmitLimitReached
 from resources.cluster.time_limits import seconds_in
 from resources.errors import BadInput, CraftlineError
 from resources.files import list_folder, revalidate, write_json
 from resources.home.layout import Home
 from resources.runtime.processes import has_died, this_process
 
-# From settings to SLURM: the connection, and what each kind of job asks sbatch for.
+log = logging.getLogger(__name__)
+
+_NFS_SECONDS = 90  # after which even NFS must show what another machine has published
+_PYTHON_ARGUMENTS = ("-P", "-u", "-m", "pipeline.remote")
+_SECONDS_BETWEEN_LOG_READS = 60
+_MAX_LOG_BYTES = 20_000
 
 
-def job_settings(settings: SlurmSettings, kind: str) -> JobSettings:
-    return settings.for_job(kind, GRAPH[kind].runs_like if kind in GRAPH else None)
+class SlurmExecutor:
+    """A `SlurmExecutor` has a run's steps built by jobs, which it submits or finds already going.
+
+    It takes steps before their inputs exist, since SLURM can hold a job until the jobs that it needs have ended.
+
+    Args:
+        experiment: Its `execution.slurm` says how to reach SLURM, and what each kind of job asks for.
+        home: The cluster's nodes must see it at the same path.
+        dagster_run_id: The run that the artifacts' manifests will name.
+    """
+
+    is_local = False
+    can_wait_for_inputs = True
+
+    def __init__(self, experiment: Experiment, home: Home, dagster_run_id: str) -> None:
+        self._experiment = experiment
+        self._home = home
+        self._dagster_run_id = dagster_run_id
+        self._settings = experiment.execution.slurm
+        self.poll_seconds = self._settings.poll_seconds
+
+        self._slurm = connect_to_slurm(self._settings)
+        self._tracker = JobTracker(self._slurm, home, experiment)
+        self._outage = Outage(self._settings.outage_seconds)
+
+        # These know each step by its id.
+        self._unfinished: dict[str, Step] = {}  # inputs first
+        self._dependants = Dependants[str]()
+        self._job_of: dict[str, TrackedJob] = {}
+        self._earlier_attempts: Counter[str] = Counter()  # in jobs that have ended
+
+        self._first_seen_ended: dict[TrackedJob, float] = {}
+
+    def check(self, assets: Collection[str]) -> None:
+        """Raise `BadInput` unless the cluster can be reached, and sbatch would accept a job for each asset."""
+        require_accepted(self._slurm, self._settings, self._home, assets)
+
+    def add(self, step: Step) -> None:
+        """Write the step to the home, where its job will read it. A later poll submits the job."""
+        PendingSteps(self._home).add(step, self._dagster_run_id)
+        self._unfinished[step_id_of(step)] = step
+        self._dependants.add(step_id_of(step), input_ids_of(step))
+
+    def poll(self, upcoming_assets: Collection[str]) -> list[Event]:
+        """Ask SLURM about the jobs, settle those that have ended, and find or submit a job for each step without."""
+        events: list[Event] = []
+        # The submit limit lifts as jobs end, so a later poll submits the rest.
+        with self._outage.tolerated(), self._tracker.refreshed(), suppress(SubmitLimitReached):
+            for job in self._tracker.followed():
+                output = job.read_new_output()
+                if output:
+                    events.append(LogMessage(f"{job}:\n{output}", is_job_output=True))
+                if not job.state.is_live:
+                    events.extend(self._settle_job(job))
+            events.extend(self._adopt_live_jobs())
+            events.extend(self._submit_waiting_steps(upcoming_assets))
+        return events
+
+    def summary(self) -> str:
+        """Count the run's jobs by state."""
+        tally = self._tracker.tally()
+        if tally:
+            return f"jobs: {tally}"
+        if self._unfinished:
+            return "SLURM has no room for more of your jobs yet"
+        return ""
+
+    def close(self) -> None:
+        """Cancel the jobs that this run submitted, and those that it adopted from a command that has died."""
+        self._tracker.cancel_submitted_and_orphaned()
+
+    def _settle_job(self, job: TrackedJob) -> Iterator[Event]:
+        """Report each step of an ended job as built or as failed, or leave it to be submitted again."""
+        outcome = job.folder.read_outcome()
+        step_ids = [
+            step_id for step_id in job.step_ids if step_id in self._unfinished and self._job_of.get(step_id) is job
+        ]
+        published = {step_id for step_id in step_ids if is_published(self._unfinished[step_id], self._home.store)}
+
+        # NFS can be slow to show this machine what the job has built, so such a job is left for a later poll.
+        ended_at = self._first_seen_ended.setdefault(job, time.monotonic())
+        built_but_unseen = set(outcome.built).intersection(step_ids) - published
+        if built_but_unseen and time.monotonic() - ended_at < _NFS_SECONDS:
+            return
+
+        self._tracker.forget(job)
+        usage = {}
+        if published and outcome.job_id:
+            usage = self._slurm.usage(job.state.id, outcome.job_id)
+
+        # Only one step is blamed for the job's early end: the first that was left undone though it had its inputs.
+        is_blame_placed = False
+        for step_id in step_ids:
+            step = self._unfinished.get(step_id)
+            if step is None:  # it is behind an earlier step of this job, which has just failed
+                continue
+            del self._job_of[step_id]
+            attempts = self._earlier_attempts[step_id] + max(outcome.attempts[step_id], 1)
+
+            if step_id in published:
+                del self._unfinished[step_id]
+                job_metadata = {**usage, "slurm_attempts": attempts, "slurm_log": job.folder.log}
+                yield StepResult(step, built_by=job_metadata if step_id in outcome.built else None)
+            elif step_id in outcome.failures:
+                yield self._fail(step, outcome.failures[step_id])
+            elif not is_blame_placed and self._unfinished.keys().isdisjoint(input_ids_of(step)):
+                is_blame_placed = True
+                yield self._retry_or_fail(step, job, attempts)
+
+    def _retry_or_fail(self, step: Step, job: TrackedJob, attempts: int) -> Event:
+        """Leave a step that was cut short to be submitted again, unless it has had all its attempts."""
+        self._earlier_attempts[step_id_of(step)] = attempts
+        if attempts > self._settings.resubmissions:
+            return self._fail(step, out_of_attempts(attempts, job.describe_ending(), job.folder.log))
+        return LogMessage(f"again   {step.name}: {job.describe_ending()}")
+
+    def _fail(self, step: Step, failure: Failure) -> StepResult:
+        """Give up on a step, and on those behind it so that none is submitted. The dispatcher calls those blocked."""
+        failed_id = step_id_of(step)
+        blocked_ids = self._dependants.behind([failed_id], only=lambda step_id: step_id in self._unfinished)
+        for step_id in (failed_id, *blocked_ids):
+            del self._unfinished[step_id]
+        return StepResult(step, error=failure.as_error())
+
+    def _lacks_a_job(self, step_id: str) -> bool:
+        return step_id in self._unfinished and step_id not in self._job_of
+
+    def _adopt_live_jobs(self) -> Iterator[Event]:
+        """Follow the jobs that another command has submitted for steps that this run needs."""
+        for job in self._tracker.live():
+            step_ids = [step_id for step_id in job.step_ids if self._lacks_a_job(step_id)]
+            if step_ids:
+                job.is_followed = True
+                self._job_of.update(dict.fromkeys(step_ids, job))
+                steps = [self._unfinished[step_id] for step_id in step_ids]
+                yield LogMessage(f"found   {_name_steps(steps)} in {job}")
+
+    def _submit_waiting_steps(self, upcoming_assets: Collection[str]) -> Iterator[Event]:
+        """Submit an array for each asset that has steps without a job, as far as SLURM has room."""
+        arrays = []
+        for steps in self._steps_to_submit(upcoming_assets):
+            unbuilt = []
+            for step in steps:
+                if is_published(step, self._home.store):  # another run's job may have ended while it waited
+                    del self._unfinished[step_id_of(step)]
+                    yield StepResult(step)
+                else:
+                    unbuilt.append(step)
+            if unbuilt:
+                arrays.append(JobArray(self._experiment, unbuilt))
+        if not arrays:
+            return
+
+        sizes = fit_array_sizes(arrays, self._slurm)
+        for array, jobs in submit_arrays(arrays, sizes, self._tracker, owner=this_process()):
+            for job in jobs:
+                self._job_of.update(dict.fromkeys(job.step_ids, job))
+            yield LogMessage(f"sent    {_name_steps(array.steps)} as job {jobs[0].state.array_id}")
+
+    def _steps_to_submit(self, upcoming_assets: Collection[str]) -> list[list[Step]]:
+        """Group the steps that lack a job by asset, inputs first.
+
+        An asset with more steps to come is held back, so that all its steps share an array. So are those that read it.
+        """
+        waiting = [step for step_id, step in self._unfinished.items() if self._lacks_a_job(step_id)]
+        groups = []
+        held_back: set[str] = set()
+        for asset in GRAPH:
+            steps = [step for step in waiting if step.asset == asset]
+            if not steps:
+                continue
+            input_assets = {node.asset for step in steps for node, _ in step.inputs}
+            if asset in upcoming_assets or input_assets & held_back:
+                held_back.add(asset)
+            else:
+                groups.append(steps)
+        return groups
 
 
-def sbatch_options(settings: SlurmSettings, kind: str) -> list[str]:
-    job = job_settings(settings, kind)
-    limit = seconds_in(job.time_limit) if job.time_limit else None
-    values = {
-        "partition": job.partition,
-        "account": job.account,
-        "qos": job.qos,
-        "gres": f"gpu:{job.gpus}" if job.gpus and int(job.gpus.rpartition(":")[2]) else None,
-        "cpus-per-task": job.cpus,
-        "mem": job.memory and job.memory.upper().removesuffix("B"),
-        "time": limit and -(-limit // 60),
-        "signal": f"USR1@{warning_seconds(settings, kind)}",
-    }
-    return [*(f"--{name}={value}" for name, value in values.items() if value), *(job.options or ())]
+def _name_steps(steps: Sequence[Step]) -> str:
+    if len(steps) == 1:
+        return steps[0].name
+    return f"{steps[0].name} and {len(steps) - 1} more"
 
 
-def warning_seconds(settings: SlurmSettings, kind: str) -> int:
-    """How long before its time limit such a job is warned."""
-    limit = seconds_in(job_settings(settings, kind).time_limit or "")
-    return min(settings.warning_seconds, limit // 2) if limit else settings.warning_seconds
+def out_of_attempts(attempts: int, ending: str, log_file: Path) -> Failure:
+    """Return the failure of a step that was cut short too often. `ending` says how its last attempt ended."""
+    advice = "Its progress is kept. Check the job's time_limit and memory, or raise execution.slurm.resubmissions."
+    return Failure(message=f"Attempt {attempts} was the last: {ending}. {advice}", log=str(log_file))
 
 
-def asks_for_a_gpu(options: Iterable[str]) -> bool:
-    return any(re.match(r"--gres=(.*,)?gpu|--gpus", option) for option in options)
+class JobArray(NamedTuple):
+    """A `JobArray` is steps of one asset that are to be submitted together."""
+
+    experiment: Experiment  # for its `execution` settings
+    steps: Sequence[Step]  # inputs first
+
+    @property
+    def asset(self) -> str:
+        """All the array's steps belong to this asset."""
+        return self.steps[0].asset
+
+    @property
+    def settings(self) -> SlurmSettings:
+        """The array is submitted with these settings."""
+        return self.experiment.execution.slurm
 
 
-def tasks_for(settings: SlurmSettings, asset: str, steps: int) -> int:
-    """The size of its array, where the site has room. A chain's steps can only be built one after another."""
-    return 1 if GRAPH[asset].is_chained else -(-steps // (job_settings(settings, asset).partitions_per_job or 1))
+def array_size(settings: SlurmSettings, asset: str, step_count: int) -> int:
+    """Return how many tasks an array of this many steps has, if the site has room for them."""
+    if GRAPH[asset].is_chained:  # its steps can only be built one after another
+        return 1
+    steps_per_task = _job_settings(settings, asset).partitions_per_job or 1
+    return math.ceil(step_count / steps_per_task)
+
+
+def fit_array_sizes(arrays: Sequence[JobArray], slurm: Slurm) -> list[int]:
+    """Return how many tasks each array gets, within the site's limit on submitted jobs.
+
+    Where there is no room for all, the largest arrays shrink, and their tasks take more steps each. Where there is
+    not even room for one task each, the last arrays get none.
+    """
+    wanted = [array_size(array.settings, array.asset, len(array.steps)) for array in arrays]
+    largest = arrays[wanted.index(max(wanted))]
+    options = sbatch_options(largest.settings, largest.asset)
+    room = slurm.room_for_tasks(options, wanted=sum(wanted), least=len(arrays))
+    if room < len(arrays):
+        return [1 if position < room else 0 for position in range(len(arrays))]
+
+    cap = max(wanted)
+    while sum(min(size, cap) for size in wanted) > room:
+        cap -= 1
+    return [min(size, cap) for size in wanted]
+
+
+def submit_arrays(
+    arrays: Sequence[JobArray], sizes: Sequence[int], tracker: JobTracker, owner: str | None
+) -> Iterator[tuple[JobArray, list[TrackedJob]]]:
+    """Submit each array whose size is not zero, in order, and yield it with its tasks.
+
+    An array waits for every live job that builds one of its inputs, including the arrays before it.
+    """
+    job_id_by_step = {step_id: job.state.array_id for job in tracker.live() for step_id in job.step_ids}
+    for array, size in zip(arrays, sizes, strict=True):
+        if size == 0:
+            continue
+        input_ids = {input_id for step in array.steps for input_id in input_ids_of(step)}
+        jobs_to_wait_for = {job_id_by_step[input_id] for input_id in input_ids if input_id in job_id_by_step}
+
+        step_ids = tuple(step_id_of(step) for step in array.steps)
+        spec = JobSpec(kind=array.asset, experiment=array.experiment, owner=owner, step_ids=step_ids, array_size=size)
+        jobs = tracker.launch(spec, after=sorted(jobs_to_wait_for))
+        job_id_by_step.update(dict.fromkeys(step_ids, jobs[0].state.array_id))
+        yield array, jobs
+
+
+@dataclass(eq=False)
+class TrackedJob:
+    """A `TrackedJob` is a job, or one task of an array, with its state as of the tracker's last refresh."""
+
+    folder: JobFolder
+    spec: JobSpec
+    state: JobState
+    is_followed: bool = False  # whether this run waits for it
+    _log_bytes_read: int = 0
+    _next_log_read: float = 0
+
+    def __str__(self) -> str:
+        return f"job {self.state.id}"
+
+    @property
+    def key(self) -> TaskKey:
+        """The launcher lists the job under this key."""
+        return self.folder.path.name, self.folder.index or 0
+
+    @property
+    def step_ids(self) -> tuple[str, ...]:
+        """The job builds these steps, in this order."""
+        return self.folder.share_of(self.spec)
+
+    def read_new_output(self) -> str:
+        """Return what the job has printed since the last call. A running job's output is returned once a minute."""
+        if self.state.state == "PENDING":
+            return ""
+        if self.state.is_live and time.monotonic() < self._next_log_read:
+            return ""
+
+        output, self._log_bytes_read = self._read_log(start=self._log_bytes_read)
+        if output:
+            self._next_log_read = time.monotonic() + _SECONDS_BETWEEN_LOG_READS
+        return output
+
+    def describe_ending(self) -> str:
+        """Say why the job stopped before its work was done."""
+        if self.folder.read_outcome().ending == "warned" and self.state.state != "CANCELLED":
+            return f"{self} saved its progress, on a warning of pre-emption or of its time limit"
+
+        ending = f"{self} ended as {self.state.state}"
+        output, _ = self._read_log(start=0)
+        lines = [line for line in output.splitlines() if not line.startswith("srun: ")]
+        if lines and self.state.state in ("FAILED", "GONE"):
+            ending += f", after {lines[-1].strip()[:200]!r}"
+        return ending
+
+    def _read_log(self, start: int) -> tuple[str, int]:
+        """Return the log's text from byte `start`, or just its end if that is long, and the byte where it ends."""
+        try:
+            with self.folder.log.open("rb") as file:
+                file.seek(max(start, self.folder.log.stat().st_size - _MAX_LOG_BYTES))
+                return file.read().decode(errors="replace").strip(), file.tell()
+        except FileNotFoundError:
+            return "", start
+
+
+class JobTracker:
+    """A `JobTracker` submits jobs, and knows all the home's live ones, whoever started them.
+
+    A job's folder is written before it is submitted, and the job is named after it. So asking the launcher for names
+    finds every job again, at whatever moment the command that submitted it was killed.
+    """
+
+    def __init__(self, launcher: Launcher, home: Home, experiment: Experiment) -> None:
+        self._launcher = launcher
+        self._home = home
+        self._experiment = experiment
+        self._jobs: dict[TaskKey, TrackedJob] = {}
+        self._submitted_names: set[str] = set()
+
+    @contextmanager
+    def refreshed(self) -> Iterator[None]:
+        """Refresh the jobs' states, and keep every other run in this home from submitting until the block ends."""
+        self._home.jobs.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._home.jobs / ".lock"):
+            self.refresh()
+            yield
+
+    def refresh(self) -> None:
+        """Ask the launcher for the jobs' states. An ended job is kept only if it is followed, until `forget`."""
+        states = self._launcher.states()
+        for key, job in list(self._jobs.items()):
+            if key in states:
+                job.state = states[key]
+            elif job.state.is_live:
+                job.state = job.state._replace(state="GONE", is_live=False)
+            if not job.state.is_live and not job.is_followed:
+                self.forget(job)
+
+        read_spec = functools.cache(JobFolder.read_spec)  # the tasks of an array share one
+        for (name, index), state in states.items():
+            is_new = state.is_live and (name, index) not in self._jobs
+            could_be_a_folder = re.fullmatch(r"\w[\w-]+", name)
+            if is_new and could_be_a_folder:
+                with suppress(OSError, ValidationError):  # the user's other jobs have no folder here
+                    folder = JobFolder(self._home.jobs / name)
+                    spec = read_spec(folder)
+                    self._jobs[name, index] = TrackedJob(folder.for_task(index, spec), spec, state)
+
+    def live(self) -> list[TrackedJob]:
+        """Return the queued and running jobs of every experiment in the home, since experiments share artifacts."""
+        return [job for job in self._jobs.values() if job.state.is_live]
+
+    def live_of_experiment(self, kind: str | None = None) -> list[TrackedJob]:
+        """Return the queued and running jobs of this experiment and its variants, or only those of one kind."""
+        jobs = [job for job in self.live() if job.spec.experiment.family == self._experiment.family]
+        return [job for job in jobs if kind is None or job.spec.kind == kind]
+
+    def followed(self) -> list[TrackedJob]:
+        """Return the jobs that this run waits for, including those that have ended and are not yet forgotten."""
+        return [job for job in self._jobs.values() if job.is_followed]
+
+    def forget(self, job: TrackedJob) -> None:
+        """Stop tracking a job that has ended."""
+        del self._jobs[job.key]
+
+    def tally(self) -> str:
+        """Count the followed jobs by state, as in `3 running, 2 pending (Priority)`."""
+        counts: Counter[str] = Counter()
+        for job in self.followed():
+            label = job.state.state.lower()
+            if job.state.state == "PENDING" and job.state.where:
+                label += f" {job.state.where}"
+            counts[label] += 1
+        return ", ".join(f"{count} {label}" for label, count in counts.items())
+
+    def launch(self, spec: JobSpec, after: Sequence[str] = ()) -> list[TrackedJob]:
+        """Submit a job that starts once the jobs with the ids `after` have ended, and follow each of its tasks."""
+        execution = spec.experiment.execution
+        options = sbatch_options(execution.slurm, spec.kind)
+        if execution.executor == "slurm" and execution.device == "auto" and _asks_for_a_gpu(options):
+            spec = _on_cuda(spec)  # or a job without its GPU could fall back to the CPU in silence
+
+        folder = JobFolder.create(self._home, spec)
+        self._submitted_names.add(folder.path.name)  # first, in case Ctrl-C comes while sbatch runs
+        steps_per_task = math.ceil(len(spec.step_ids) / spec.array_size)
+        request = JobRequest(
+            folder=folder.path,
+            arguments=[*_PYTHON_ARGUMENTS, str(folder.path)],
+            options=options,
+            tasks=spec.array_size,
+            most_at_once=execution.slurm.max_jobs,
+            after=after,
+            # Each step counts its own attempts. This bounds a job that dies before it can.
+            most_requeues=(execution.slurm.resubmissions + 1) * steps_per_task,
+        )
+        try:
+            states = self._launcher.submit(request)
+        except CraftlineError:
+            shutil.rmtree(folder.path)  # if the job got in after all, it finds nothing to do
+            raise
+
+        jobs = [
+            TrackedJob(folder.for_task(index, spec), spec, state, is_followed=True)
+            for index, state in enumerate(states)
+        ]
+        self._jobs.update({job.key: job for job in jobs})
+        return jobs
+
+    def cancel(self, jobs: Sequence[TrackedJob]) -> None:
+        """Cancel these jobs, each with the whole of its array."""
+        array_ids = {job.state.array_id for job in jobs}
+        if array_ids:
+            # The last goes first, or it could start once those that it waits for are gone.
+            self._launcher.cancel(sorted(array_ids, key=int, reverse=True))
+        for job in jobs:
+            self.forget(job)
+
+    def cancel_submitted_and_orphaned(self) -> None:
+        """Cancel the jobs that this tracker submitted, and the followed ones whose owner has died."""
+        if not self._submitted_names and not self.followed():
+            return
+        try:
+            self.refresh()
+            self.cancel([job for job in self.live() if self._is_submitted_or_orphaned(job)])
+        except CraftlineError as error:
+            log.warning("The run's jobs could not be cancelled. The next run picks them up. %s", error.message)
+
+    def _is_submitted_or_orphaned(self, job: TrackedJob) -> bool:
+        if job.folder.path.name in self._submitted_names:
+            return True
+        return job.is_followed and has_died(job.spec.owner or "")
+
+
+def _on_cuda(spec: JobSpec) -> JobSpec:
+    execution = spec.experiment.execution.model_copy(update={"device": "cuda"})
+    experiment = spec.experiment.model_copy(update={"execution": execution})
+    return spec.model_copy(update={"experiment": experiment})
+
+
+class JobSpec(BaseModel):
+    """A `JobSpec` says what a job is to do. It is the job's `task.json`, whose keys are the aliases here."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    kind: str  # an asset, `worker` or `serve`
+    experiment: SerializeAsAny[Annotated[Experiment, BeforeValidator(FullExperiment.model_validate)]]
+    owner: str | None = None  # the process that cancels the job when it is done with it. None leaves the job running
+    step_ids: tuple[str, ...] = Field((), validation_alias="tickets", serialization_alias="tickets")
+    array_size: int = Field(1, validation_alias="shares", serialization_alias="shares")
+    listen_on: tuple[str | None, int] = (None, 0)  # a label server's host and port
+
+
+Task = JobSpec
+
+
+class JobOutcome(BaseModel):
+    """A `JobOutcome` is a job's own account of its work. Whether a step succeeded is for the store alone to say."""
+
+    job_id: int | None = None
+    ending: Literal["finished", "warned"] | None = None
+    attempts: Counter[str] = Counter()  # by step id, over all the times that the job was requeued
+    built: list[str] = []  # step ids
+    failures: dict[str, Failure] = {}  # by step id, or by kind for a worker or a server
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    """A `JobFolder` is a job's folder in the home, which holds its spec, its log and its outcome."""
+
+    path: Path
+    index: int | None = None  # of one task in an array, each of which has a log and an outcome of its own
+
+    @classmethod
+    def create(cls, home: Home, spec: JobSpec) -> Self:
+        """Make a folder with a new name, and write the spec to it."""
+        folder = cls(home.jobs / f"{spec.kind}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}")
+        write_json(folder.path / "task.json", spec.model_dump(mode="json"))
+        return folder
+
+    @property
+    def home(self) -> Home:
+        """The folder lies in this home."""
+        return Home(self.path.parents[1])
+
+    @property
+    def log(self) -> Path:
+        """The job's output goes to this file."""
+        return self.path / f"{LOG}{self._suffix}"
+
+    def for_task(self, index: int, spec: JobSpec) -> Self:
+        """Return the folder as one of the job's tasks sees it."""
+        return replace(self, index=index if spec.array_size > 1 else None)
+
+    def share_of(self, spec: JobSpec) -> tuple[str, ...]:
+        """Return the ids of the steps that this task builds. An array's steps are dealt to its tasks in turn."""
+        return spec.step_ids[self.index :: spec.array_size]
+
+    def read_spec(self) -> JobSpec:
+        """Read what the job is to do."""
+        return JobSpec.model_validate_json((self.path / "task.json").read_bytes())
+
+    def read_outcome(self) -> JobOutcome:
+        """Read what the job has said of its work so far. The outcome is empty if there is no sound file."""
+        revalidate(self.path)
+        try:
+            return JobOutcome.model_validate_json(self._outcome_file.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return JobOutcome()
+
+    def write_outcome(self, outcome: JobOutcome) -> None:
+        """Replace the job's outcome."""
+        write_json(self._outcome_file, outcome.model_dump(mode="json"))
+
+    @property
+    def _outcome_file(self) -> Path:
+        return self.path / f"outcome{self._suffix}.json"
+
+    @property
+    def _suffix(self) -> str:
+        return "" if self.index is None else f".{self.index}"
 
 
 def connect_to_slurm(settings: SlurmSettings) -> Slurm:
+    """Return the cluster that the settings name, which is reached over SSH if they give a host."""
     shell: Shell = LocalShell()
     if settings.host:
         from resources.cluster.ssh import SshShell  # it imports Dagster
@@ -90,11 +606,13 @@ def connect_to_slurm(settings: SlurmSettings) -> Slurm:
 
 
 def require_accepted(slurm: Slurm, settings: SlurmSettings, home: Home, kinds: Iterable[str]) -> None:
-    """Refuse now a job that sbatch would refuse in the middle of the night."""
+    """Raise `BadInput` now for any kind of job that sbatch would refuse in the middle of the night."""
     try:
         slurm.require_shared(home.jobs)
-        for options, kind in {tuple(sbatch_options(settings, kind)): kind for kind in kinds}.items():
-            if cause := slurm.rejection_of(options):
+        kind_by_options = {tuple(sbatch_options(settings, kind)): kind for kind in kinds}  # so each is asked once
+        for options, kind in kind_by_options.items():
+            cause = slurm.rejection_of(options)
+            if cause:
                 field = f"execution.slurm.jobs.{kind}" if kind in settings.jobs else "execution.slurm"
                 raise BadInput(
                     f"sbatch rejects the job for {kind} ({cause}). It asked for {' '.join(options)}. Check {field}.",
@@ -104,402 +622,101 @@ def require_accepted(slurm: Slurm, settings: SlurmSettings, home: Home, kinds: I
         raise BadInput(error.message, field=error.field) from None
 
 
-# A job's folder in the home: what it is to do, its log, and what it says of how that went.
+def sbatch_options(settings: SlurmSettings, kind: str) -> list[str]:
+    """Return what a kind of job asks sbatch for. A kind is an asset, `worker` or `serve`."""
+    job = _job_settings(settings, kind)
+    gpu_count = int(job.gpus.rpartition(":")[2]) if job.gpus else 0  # as in `2` or `a100:2`
+    limit_seconds = _time_limit_seconds(job)
+    values = {
+        "partition": job.partition,
+        "account": job.account,
+        "qos": job.qos,
+        "gres": f"gpu:{job.gpus}" if gpu_count else None,
+        "cpus-per-task": job.cpus,
+        "mem": job.memory.upper().removesuffix("B") if job.memory else None,
+        "time": math.ceil(limit_seconds / 60) if limit_seconds else None,
+        "signal": f"USR1@{warning_seconds(settings, kind)}",
+    }
+    options = [f"--{name}={value}" for name, value in values.items() if value]
+    return [*options, *(job.options or ())]
 
 
-class Task(BaseModel):
-    kind: str  # an asset, `worker` or `serve`
-    experiment: SerializeAsAny[Annotated[Experiment, BeforeValidator(FullExperiment.model_validate)]]
-    owner: str | None = None  # the process that cancels it when done; None leaves it running
-    tickets: tuple[str, ...] = ()
-    shares: int = 1  # the tasks of its array, which the tickets are dealt to in turn
-    listen_on: tuple[str | None, int] = (None, 0)  # a server's host and port
+def warning_seconds(settings: SlurmSettings, kind: str) -> int:
+    """Return how long before its time limit a kind of job is warned, which is never more than half the limit."""
+    limit_seconds = _time_limit_seconds(_job_settings(settings, kind))
+    if limit_seconds:
+        return min(settings.warning_seconds, limit_seconds // 2)
+    return settings.warning_seconds
 
 
-class Outcome(BaseModel):
-    """Only ever an explanation. Whether a step succeeded is for the store to say."""
-
-    job_id: int | None = None
-    ending: Literal["finished", "warned"] | None = None
-    attempts: Counter[str] = Counter()  # by ticket, over all the times that the job was requeued
-    built: list[str] = []
-    failures: dict[str, Failure] = {}  # by ticket, or by kind for a worker or a server
+def _job_settings(settings: SlurmSettings, kind: str) -> JobSettings:
+    runs_like = GRAPH[kind].runs_like if kind in GRAPH else None
+    return settings.for_job(kind, runs_like)
 
 
-@dataclass(frozen=True)
-class JobFolder:
-    path: Path
-    index: int | None = None  # in an array, where each task has a log and an outcome of its own
-
-    @classmethod
-    def create(cls, home: Home, task: Task) -> Self:
-        folder = cls(home.jobs / f"{task.kind}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}")
-        write_json(folder.path / "task.json", task.model_dump(mode="json"))
-        return folder
-
-    @property
-    def home(self) -> Home:
-        return Home(self.path.parents[1])
-
-    @property
-    def log(self) -> Path:
-        return self.path / f"{LOG}{self._suffix}"
-
-    def of_task(self, index: int, task: Task) -> Self:
-        return replace(self, index=index if task.shares > 1 else None)
-
-    def tickets_in(self, task: Task) -> tuple[str, ...]:
-        return task.tickets[self.index :: task.shares]
-
-    def read_task(self) -> Task:
-        return Task.model_validate_json((self.path / "task.json").read_bytes())
-
-    def read_outcome(self) -> Outcome:
-        revalidate(self.path)
-        try:
-            return Outcome.model_validate_json((self.path / f"outcome{self._suffix}.json").read_bytes())
-        except (FileNotFoundError, ValidationError):
-            return Outcome()
-
-    def write_outcome(self, outcome: Outcome) -> None:
-        write_json(self.path / f"outcome{self._suffix}.json", outcome.model_dump(mode="json"))
-
-    @property
-    def _suffix(self) -> str:
-        return "" if self.index is None else f".{self.index}"
+def _time_limit_seconds(job: JobSettings) -> int | None:
+    return seconds_in(job.time_limit) if job.time_limit else None
 
 
-# The home's live jobs, whoever started them.
-# A job's folder is written before it is submitted, and the job is named after it. So asking SLURM for names finds every
-# job again, at whatever moment the command that submitted it was killed.
+def _asks_for_a_gpu(options: Iterable[str]) -> bool:
+    return any(re.match(r"--gres=(.*,)?gpu|--gpus", option) for option in options)
 
 
-log = logging.getLogger(__name__)
-
-ENTRY_POINT = ("-P", "-u", "-m", "pipeline.remote")
-SECONDS_BETWEEN_LOG_READS = 60
-MAX_LOG_BYTES = 20_000
+class _StateAndReason(NamedTuple):
+    state: State
+    reason: str
 
 
-@dataclass(eq=False)
-class TrackedJob:
-    """A job, or one task of an array."""
+class JobStatus:
+    """A `JobStatus` knows which steps SLURM has queued or is running, and which failed in their last job."""
 
-    folder: JobFolder
-    task: Task
-    state: JobState
-    is_followed: bool = False  # this run waits for it
-    _read_up_to: int = 0
-    _next_read: float = 0
-
-    def __str__(self) -> str:
-        return f"job {self.state.id}"
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.folder.path.name, self.folder.index or 0
-
-    @property
-    def tickets(self) -> tuple[str, ...]:
-        return self.folder.tickets_in(self.task)
-
-    def new_log(self) -> str:
-        """What the job has printed since it was last asked, which is not often while it runs."""
-        if self.state.state == "PENDING" or (self.state.is_live and time.monotonic() < self._next_read):
-            return ""
-        text, self._read_up_to = self._log_from(self._read_up_to)
-        self._next_read = time.monotonic() + SECONDS_BETWEEN_LOG_READS * bool(text)
-        return text
-
-    def ending(self) -> str:
-        """Why the job stopped before its work was done."""
-        if self.folder.read_outcome().ending == "warned" and self.state.state != "CANCELLED":
-            return f"{self} saved its progress, on a warning of pre-emption or of its time limit"
-        lines = [line for line in self._log_from(0)[0].splitlines() if not line.startswith("srun: ")]
-        last_words = f", after {lines[-1].strip()[:200]!r}" if lines and self.state.state in ("FAILED", "GONE") else ""
-        return f"{self} ended as {self.state.state}{last_words}"
-
-    def _log_from(self, start: int) -> tuple[str, int]:
-        try:
-            with self.folder.log.open("rb") as file:
-                file.seek(max(start, self.folder.log.stat().st_size - MAX_LOG_BYTES))
-                return file.read().decode(errors="replace").strip(), file.tell()
-        except FileNotFoundError:
-            return "", start
-
-
-class JobTracker:
-    def __init__(self, launcher: Launcher, home: Home, experiment: Experiment) -> None:
-        self._launcher, self._home, self._experiment = launcher, home, experiment
-        self._jobs: dict[tuple[str, int], TrackedJob] = {}
-        self._launched: set[str] = set()
-
-    @contextmanager
-    def refreshed(self) -> Iterator[None]:
-        """Until the block ends, no other run in this home submits a job."""
-        self._home.jobs.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._home.jobs / ".lock"):
-            self.refresh()
-            yield
-
-    def live(self, kind: str | None = None) -> list[TrackedJob]:
-        """Of any experiment, since experiments share artifacts. With `kind`, this experiment's of that kind."""
-        jobs = [job for job in self._jobs.values() if job.state.is_live]
-        return [job for job in jobs if kind is None or (job.task.kind == kind and self.is_ours(job))]
-
-    def followed(self) -> list[TrackedJob]:
-        return [job for job in self._jobs.values() if job.is_followed]
-
-    def forget(self, job: TrackedJob) -> None:
-        del self._jobs[job.key]
-
-    def launch(self, task: Task, after: Sequence[str] = ()) -> list[TrackedJob]:
-        """One for each of its shares. They start once the jobs `after` have ended."""
-        execution = task.experiment.execution
-        options = sbatch_options(execution.slurm, task.kind)
-        if execution.executor == "slurm" and execution.device == "auto" and asks_for_a_gpu(options):
-            on_gpu = {"execution": execution.model_copy(update={"device": "cuda"})}  # or it could fall back in silence
-            task = task.model_copy(update={"experiment": task.experiment.model_copy(update=on_gpu)})
-        folder = JobFolder.create(self._home, task)
-        self._launched.add(folder.path.name)  # first, in case Ctrl-C comes while sbatch runs
-        # Each step counts its own attempts. This bounds a job that dies before it can.
-        requeues = (execution.slurm.resubmissions + 1) * -(-len(task.tickets) // task.shares)
-        arguments = [*ENTRY_POINT, str(folder.path)]
-        request = JobRequest(folder.path, arguments, options, task.shares, execution.slurm.max_jobs, after, requeues)
-        try:
-            states = self._launcher.submit(request)
-        except CraftlineError:
-            shutil.rmtree(folder.path)  # if the job got in after all, it finds nothing to do
-            raise
-        jobs = [TrackedJob(folder.of_task(n, task), task, state, is_followed=True) for n, state in enumerate(states)]
-        self._jobs |= {job.key: job for job in jobs}
-        return jobs
-
-    def cancel_own(self) -> None:
-        """Cancels the jobs that this run submitted, and those that it took over from a dead one."""
-        if not self._launched and not self.followed():
-            return
-        try:
-            self.refresh()
-            own = [
-                job
-                for job in self.live()
-                if job.folder.path.name in self._launched or (job.is_followed and has_died(job.task.owner or ""))
-            ]
-            self.cancel(own)
-        except CraftlineError as error:
-            log.warning("The run's jobs could not be cancelled. The next run picks them up. %s", error.message)
-
-    def cancel(self, jobs: Sequence[TrackedJob]) -> None:
-        if jobs:
-            # The last first, or it could start once those that it waits for are gone.
-            self._launcher.cancel(sorted({job.state.array_id for job in jobs}, key=int, reverse=True))
-        for job in jobs:
-            self.forget(job)
-
-    def tally(self) -> str:
-        """As in `3 running, 2 pending (Priority)`."""
-        states = [job.state for job in self.followed()]
-        counts = Counter(f"{s.state.lower()} {s.where * (s.state == 'PENDING')}".strip() for s in states)
-        return ", ".join(f"{count} {state}" for state, count in counts.items())
-
-    def is_ours(self, job: TrackedJob) -> bool:
-        return job.task.experiment.family == self._experiment.family
-
-    def refresh(self) -> None:
-        states = self._launcher.states()
-        for key, job in list(self._jobs.items()):
-            gone = job.state._replace(state="GONE", is_live=False) if job.state.is_live else job.state
-            job.state = states.get(key, gone)
-            if not job.state.is_live and not job.is_followed:
-                self.forget(job)
-        read_task = functools.cache(JobFolder.read_task)
-        for (name, index), state in states.items():
-            if state.is_live and (name, index) not in self._jobs and re.fullmatch(r"\w[\w-]+", name):
-                with suppress(OSError, ValidationError):  # the user's other jobs have no folder here
-                    task = read_task(folder := JobFolder(self._home.jobs / name))
-                    self._jobs[name, index] = TrackedJob(folder.of_task(index, task), task, state)
-
-
-# Steps as job arrays: one for each asset, which SLURM starts once the arrays of its inputs have ended.
-
-
-class Array(NamedTuple):
-    experiment: Experiment  # for its `execution` settings
-    steps: Sequence[Step]  # of one asset, inputs first
-
-    @property
-    def asset(self) -> str:
-        return self.steps[0].asset
-
-
-def fit(arrays: Sequence[Array], slurm: Slurm) -> list[int]:
-    """How many tasks each gets. Where the site has no room for all, a task takes more steps, and the last get none."""
-    wanted = [tasks_for(own.experiment.execution.slurm, own.asset, len(own.steps)) for own in arrays]
-    widest = arrays[wanted.index(max(wanted))]
-    room = slurm.room(sbatch_options(widest.experiment.execution.slurm, widest.asset), sum(wanted), len(arrays))
-    if room < len(arrays):
-        return [int(number < room) for number in range(len(arrays))]
-    width = next(most for most in range(max(wanted), 0, -1) if sum(min(own, most) for own in wanted) <= room)
-    return [min(own, width) for own in wanted]
-
-
-def submit(
-    arrays: Sequence[Array], sizes: Sequence[int], tracker: JobTracker, owner: str | None
-) -> Iterator[tuple[Array, list[TrackedJob]]]:
-    """In order, as far as they have tasks. Each also waits for any live job that builds one of its inputs."""
-    builders = {ticket: job.state.array_id for job in tracker.live() for ticket in job.tickets}
-    for array, size in zip(arrays, sizes, strict=True):
-        if size:
-            tickets = tuple(map(ticket_of, array.steps))
-            after = {builders[own] for step in array.steps for own in input_tickets(step) if own in builders}
-            task = Task(kind=array.asset, experiment=array.experiment, owner=owner, tickets=tickets, shares=size)
-            jobs = tracker.launch(task, sorted(after))
-            builders |= dict.fromkeys(tickets, jobs[0].state.array_id)
-            yield array, jobs
-
-
-# What SLURM is doing about the steps that the store lacks, or why their last job did not build them.
-
-
-News = tuple[str, tuple[State, str]]
-"""A ticket, with its state and the reason."""
-
-
-class JobStates:
     def __init__(self, experiment: Experiment, home: Home) -> None:
         tracker = JobTracker(connect_to_slurm(experiment.execution.slurm), home, experiment)
         try:
             tracker.refresh()
         except CraftlineError as error:
             log.warning("Queued and running steps are not shown. %s", error.message)
-        self._news: dict[str, tuple[State, str] | None] = {}
-        for task in sorted(list_folder(home.jobs, "*/task.json"), key=lambda path: path.stat().st_mtime_ns):
+
+        self._by_step_id: dict[str, _StateAndReason] = {}
+        oldest_first = sorted(list_folder(home.jobs, "*/task.json"), key=lambda path: path.stat().st_mtime_ns)
+        for spec_file in oldest_first:
             with suppress(OSError, ValidationError):
-                self._add_failures(JobFolder(task.parent))
+                self._add_failures(JobFolder(spec_file.parent))
         for job in tracker.live():
-            self._news.update(_of_live(job))
+            self._add_live_job(job)
 
     def applied_to(self, state: AssetState) -> AssetState:
-        news = state.state != "fresh" and self._news.get(f"{state.asset}/{state.fingerprint}")
-        return replace(state, state=news[0], reason=news[1]) if news else state
+        """Return a missing or stale step's state as queued, running or failed, if its job says so."""
+        in_job = self._by_step_id.get(f"{state.asset}/{state.fingerprint}")
+        if in_job is None or state.state == "fresh":
+            return state
+        return replace(state, state=in_job.state, reason=in_job.reason)
 
     def _add_failures(self, folder: JobFolder) -> None:
-        self._news |= dict.fromkeys((task := folder.read_task()).tickets)  # only a step's last job counts
-        for index in range(task.shares):
-            failures = folder.of_task(index, task).read_outcome().failures
-            self._news |= {ticket: ("failed", failure.as_error().message) for ticket, failure in failures.items()}
+        spec = folder.read_spec()
+        for step_id in spec.step_ids:
+            self._by_step_id.pop(step_id, None)  # only a step's last job counts
 
+        for index in range(spec.array_size):
+            outcome = folder.for_task(index, spec).read_outcome()
+            for step_id, failure in outcome.failures.items():
+                self._by_step_id[step_id] = _StateAndReason("failed", failure.as_error().message)
 
-def _of_live(job: TrackedJob) -> Iterator[News]:
-    name, is_running = f"job {job.state.array_id}", job.state.state != "PENDING"
-    outcome = job.folder.read_outcome() if is_running else None
-    left = [ticket for ticket in job.tickets if not outcome or ticket not in (*outcome.built, *outcome.failures)]
-    begun = [ticket for ticket in left if outcome and outcome.attempts[ticket]][-1:] or left[:1]
-    for ticket in left:
-        if outcome and ticket in begun:
-            yield ticket, ("running", f"{name}, on {job.state.where}")
-        else:
-            yield ticket, ("queued", f"{name}, after its earlier steps" if outcome else f"{name} {job.state.where}")
-
-
-NFS_SECONDS = 90  # after which even NFS must show what another machine has published
-
-
-class SlurmExecutor:
-    def __init__(self, experiment: Experiment, home: Home) -> None:
-        self._experiment, self._home, self._settings = experiment, home, experiment.execution.slurm
-        self.poll_seconds = self._settings.poll_seconds
-        self._outage = Outage(self._settings.outage_seconds)
-        self._slurm = connect_to_slurm(self._settings)
-        self._tracker = JobTracker(self._slurm, home, experiment)
-        self._steps: dict[str, Step] = {}  # those that have not ended, by ticket, inputs first
-        self._jobs: dict[str, TrackedJob] = {}  # of those that have one
-        self._attempts: Counter[str] = Counter()
-        self._ended_at: dict[TrackedJob, float] = {}
-
-    def check(self, assets: Collection[str]) -> None:
-        require_accepted(self._slurm, self._settings, self._home, assets)
-
-    def add(self, step: Step) -> None:
-        self._steps[ticket_of(step)] = step
-
-    def poll(self, upcoming: Collection[str]) -> list[Event]:
-        events: list[Event] = []
-        with self._outage.tolerated(), self._tracker.refreshed(), suppress(QueueFull):  # that lifts as jobs end
-            for job in self._tracker.followed():
-                events += [LogMessage(f"{job}:\n{text}", is_log=True)] if (text := job.new_log()) else []
-                events += [] if job.state.is_live else self._settle(job)
-            events += self._pick_up()
-            events += self._submit(upcoming)
-        return events
-
-    def summary(self) -> str:
-        if tally := self._tracker.tally():
-            return f"jobs: {tally}"
-        return "SLURM has no room for more of your jobs yet" * bool(self._steps)
-
-    def close(self) -> None:
-        self._tracker.cancel_own()
-
-    def _settle(self, job: TrackedJob) -> Iterator[Event]:
-        outcome = job.folder.read_outcome()
-        tickets = [ticket for ticket in job.tickets if self._jobs.get(ticket) is job and ticket in self._steps]
-        published = {ticket for ticket in tickets if is_published(self._steps[ticket], self._home.store)}
-        is_recent = time.monotonic() - self._ended_at.setdefault(job, time.monotonic()) < NFS_SECONDS
-        if is_recent and set(outcome.built).intersection(tickets) - published:
+    def _add_live_job(self, job: TrackedJob) -> None:
+        name = f"job {job.state.array_id}"
+        if job.state.state == "PENDING":
+            for step_id in job.step_ids:
+                self._by_step_id[step_id] = _StateAndReason("queued", f"{name} {job.state.where}")
             return
-        self._tracker.forget(job)
-        usage = self._slurm.usage(job.state.id, outcome.job_id) if published and outcome.job_id else {}
-        had_its_turn = True
-        for ticket in filter(self._steps.__contains__, tickets):
-            del self._jobs[ticket]
-            step, tries = self._steps[ticket], self._attempts[ticket] + max(outcome.attempts[ticket], 1)
-            if ticket in published:
-                about = usage | {"slurm_attempts": tries, "slurm_log": job.folder.log}
-                yield StepResult(self._steps.pop(ticket), built_by=about if ticket in outcome.built else None)
-            elif ticket in outcome.failures:
-                yield self._fail(step, outcome.failures[ticket])
-            elif had_its_turn and self._steps.keys().isdisjoint(input_tickets(step)):
-                self._attempts[ticket], had_its_turn = tries, False
-                if tries > self._settings.resubmissions:
-                    yield self._fail(step, out_of_attempts(tries, job.ending(), job.folder.log))
-                else:
-                    yield LogMessage(f"again   {step.name}: {job.ending()}")
 
-    def _fail(self, step: Step, failure: Failure) -> StepResult:
-        """The steps behind it go too. The dispatcher calls them blocked."""
-        gone = {ticket_of(step)}
-        for ticket, later in self._steps.items():
-            gone |= set() if gone.isdisjoint(input_tickets(later)) else {ticket}
-        for ticket in gone:
-            del self._steps[ticket]
-        return StepResult(step, error=failure.as_error())
+        outcome = job.folder.read_outcome()
+        ended = {*outcome.built, *outcome.failures}
+        remaining = [step_id for step_id in job.step_ids if step_id not in ended]
+        if not remaining:
+            return
+        for step_id in remaining:
+            self._by_step_id[step_id] = _StateAndReason("queued", f"{name}, after its earlier steps")
 
-    def _pick_up(self) -> Iterator[Event]:
-        for job in self._tracker.live():
-            if tickets := [ticket for ticket in job.tickets if ticket in self._steps and ticket not in self._jobs]:
-                job.is_followed = True
-                self._jobs |= dict.fromkeys(tickets, job)
-                yield LogMessage(f"found   {_names([self._steps[ticket] for ticket in tickets])} in {job}")
-
-    def _submit(self, upcoming: Collection[str]) -> Iterator[Event]:
-        waiting = [step for ticket, step in self._steps.items() if ticket not in self._jobs]
-        arrays, held_back = [], set[str]()
-        for asset in GRAPH:
-            steps = [step for step in waiting if step.asset == asset]
-            if asset in upcoming or any(node.asset in held_back for step in steps for node, _ in step.inputs):
-                held_back |= {asset} if steps else set()  # so that all of its steps share an array
-                continue
-            for step in steps:  # another run's job may have ended while these waited
-                if is_published(step, self._home.store):
-                    yield StepResult(self._steps.pop(ticket_of(step)))
-            if steps := [step for step in steps if ticket_of(step) in self._steps]:
-                arrays.append(Array(self._experiment, steps))
-        for array, jobs in submit(arrays, fit(arrays, self._slurm), self._tracker, this_process()) if arrays else ():
-            self._jobs |= {ticket: job for job in jobs for ticket in job.tickets}
-            yield LogMessage(f"sent    {_names(array.steps)} as job {jobs[0].state.array_id}")
-
-
-def _names(steps: Sequence[Step]) -> str:
-    return steps[0].name + (f" and {len(steps) - 1} more" if steps[1:] else "")
+        attempted = [step_id for step_id in remaining if outcome.attempts[step_id]]
+        running = attempted[-1] if attempted else remaining[0]
+        self._by_step_id[running] = _StateAndReason("running", f"{name}, on {job.state.where}")

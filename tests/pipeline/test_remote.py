@@ -10,8 +10,8 @@ import pytest
 
 from assets.planner.run_state import RunState
 from pipeline import load_experiment
-from pipeline.executors.executor import PendingSteps, ticket_of
-from pipeline.executors.slurm import JobFolder, Task
+from pipeline.executors.executor import PendingSteps, step_id_of
+from pipeline.executors.slurm import JobFolder, JobSpec
 from pipeline.remote import run_job
 from resources.cluster.launcher import STOPPED
 from resources.home.layout import Home
@@ -22,28 +22,29 @@ from tests.pipeline.executors.studies import Gate
 @pytest.fixture
 def job(toy_home, tmp_path, monkeypatch):
     """Of two shards to label, behind a gate."""
-    monkeypatch.setenv("TOY_GATE", str((gate := Gate(tmp_path / "gate")).folder))
+    gate = Gate(tmp_path / "gate")
+    monkeypatch.setenv("TOY_GATE", str(gate.folder))
     settings = ["labeller.width=5", "execution.slurm={resubmissions: 1, warning_seconds: 1}"]
-    with closing(
-        RunState(experiment := load_experiment(TOY, settings), home := Home(toy_home), "hidden_states")
-    ) as run:
+    experiment = load_experiment(TOY, settings)
+    home = Home(toy_home)
+    with closing(RunState(experiment, home, "hidden_states")) as run:
         for step in run.to_build:
             PendingSteps(home).add(step, None)
-    task = Task(kind="hidden_states", experiment=experiment, tickets=tuple(map(ticket_of, run.to_build)))
-    return JobFolder.create(home, task), task, gate
+    spec = JobSpec(kind="hidden_states", experiment=experiment, step_ids=tuple(map(step_id_of, run.to_build)))
+    return JobFolder.create(home, spec), spec, gate
 
 
 def test_a_failure_after_a_warning_is_a_stop_until_the_attempts_run_out(job):
-    folder, task, gate = job
+    folder, spec, gate = job
     with gate.broken():
         for _ in range(2):
             before = gate.prompts()
-            assert run_job(folder, task, lambda before=before: gate.prompts() != before) == STOPPED
+            assert run_job(folder, spec, lambda before=before: gate.prompts() != before) == STOPPED
             assert not folder.read_outcome().failures
-    assert run_job(folder, task, lambda: False) == 1
+    assert run_job(folder, spec, lambda: False) == 1
     outcome = folder.read_outcome()
-    assert "Attempt 2 was the last" in outcome.failures[task.tickets[0]].message
-    assert outcome.built == [task.tickets[1]]
+    assert "Attempt 2 was the last" in outcome.failures[spec.step_ids[0]].message
+    assert outcome.built == [spec.step_ids[1]]
 
 
 @pytest.mark.slow

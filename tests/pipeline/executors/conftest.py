@@ -23,7 +23,8 @@ def cluster(request, services, study, gate, monkeypatch):
     made = Cluster(services, getattr(request, "param", "plain"))
     if made.name == "plain":
         monkeypatch.setenv("SLURM_CONF", str(made.configuration))
-    (setup := study.folder / "set up.sh").write_text(f"export TOY_GATE={gate.folder}")
+    setup = study.folder / "set up.sh"
+    setup.write_text(f"export TOY_GATE={gate.folder}")
     slurm = {"poll_seconds": 0.5, "setup": str(setup), **(services.login if made.name == "accounted" else {})}
     study.edit({"execution.executor": "slurm", **{f"execution.slurm.{key}": value for key, value in slurm.items()}})
     yield made

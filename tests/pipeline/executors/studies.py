@@ -40,7 +40,8 @@ class Study:
             for section in sections:
                 place = place.setdefault(section, {})
             place[last] = value
-        (draft := self.file.with_suffix(".draft")).write_text(json.dumps(self._settings))
+        draft = self.file.with_suffix(".draft")
+        draft.write_text(json.dumps(self._settings))
         draft.replace(self.file)
 
     def build(self, *overrides, until):

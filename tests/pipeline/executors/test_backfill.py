@@ -116,7 +116,7 @@ def test_a_backfill_ends_right_after_its_own_kill_a_scancel_and_a_time_limit(clu
     gate.open()
 
     assert names_in(backfill.result(), "built") == {f"hidden_states[{shard}]" for shard in range(3)}
-    assert sum(len(JobFolder(path).read_task().tickets) for path in Home(study.home).jobs.glob("[!.]*")) == 3 + 2
+    assert sum(len(JobFolder(path).read_spec().step_ids) for path in Home(study.home).jobs.glob("[!.]*")) == 3 + 2
     local = build(tmp_path / "local", until="hidden_states", source=study.file)
     for artifact in study.stored("hidden_states").values():
         assert artifact.manifest.digest == local[artifact.manifest.name].manifest.digest

@@ -45,7 +45,7 @@ def test_workers_suit_the_cores_memory_gpus_and_plan(tmp_path, monkeypatch, mach
     monkeypatch.setattr(Machine, "here", lambda **_: machine)
     run_state = RunState(load_experiment(TOY, settings), Home(tmp_path), until)
     workers = workers_for([run_state])
-    assert [(own["OMP_NUM_THREADS"], own.get("CUDA_VISIBLE_DEVICES")) for own in workers] == expected
+    assert [(worker["OMP_NUM_THREADS"], worker.get("CUDA_VISIBLE_DEVICES")) for worker in workers] == expected
 
 
 def test_a_larger_model_leaves_room_for_fewer_workers(tmp_path, monkeypatch):
@@ -58,7 +58,8 @@ def test_a_larger_model_leaves_room_for_fewer_workers(tmp_path, monkeypatch):
 def test_a_script_with_no_guard_builds_a_sweep_side_by_side_with_the_serial_runs_bytes(study, gate, tmp_path):
     study.edit({"awr": {"arms": ["real"], "seeds": [0]}, "dataset.shards": 1, "sweep": {"labeller.width": [5, 6]}})
     gate.close()
-    (script := tmp_path / "script.py").write_text(
+    script = tmp_path / "script.py"
+    script.write_text(
         "import sys, pipeline\n"
         "result = pipeline.materialize(pipeline.load_experiment(sys.argv[1], {'execution.workers': 2}), sys.argv[2])\n"
         "print(*(state.state for variant in result.variants.values() for state in variant.assets[:1]))"

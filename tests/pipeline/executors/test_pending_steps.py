@@ -4,7 +4,7 @@ import pytest
 
 from assets.planner.plan import make_plan
 from pipeline import load_experiment
-from pipeline.executors.executor import PendingSteps, ticket_of
+from pipeline.executors.executor import PendingSteps, step_id_of
 from resources.errors import CraftlineError
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
@@ -19,23 +19,28 @@ def steps_of(home, source, *overrides):
 
 @pytest.mark.parametrize(("source", "overrides"), [(TOY, EVERY_KIND), ("demo", []), ("demo-vlm", [])])
 def test_a_pending_step_gives_back_the_very_step(tmp_path, source, overrides):
-    pending = PendingSteps(home := Home(tmp_path))
+    home = Home(tmp_path)
+    pending = PendingSteps(home)
     for step in steps_of(home, source, *overrides):
         pending.add(step, "run")
-        assert pending.read(ticket_of(step)) == (step, "run")
+        assert pending.read(step_id_of(step)) == (step, "run")
 
 
-@pytest.mark.parametrize("ticket", ["../../models", "prompts/../x", f"os/{'a' * 24}", "__import__('os')", ""])
-def test_a_message_that_is_no_ticket_is_refused(tmp_path, ticket):
+@pytest.mark.parametrize("message", ["../../models", "prompts/../x", f"os/{'a' * 24}", "__import__('os')", ""])
+def test_a_message_that_is_no_step_id_is_refused(tmp_path, message):
     with pytest.raises(CraftlineError, match="is not a ticket"):
-        PendingSteps(Home(tmp_path)).read(ticket)
+        PendingSteps(Home(tmp_path)).read(message)
 
 
-def test_a_pending_step_that_does_not_hash_to_its_ticket_is_refused(tmp_path):
-    pending, [step, *_] = PendingSteps(home := Home(tmp_path)), steps_of(home, TOY)
+def test_a_pending_step_that_does_not_hash_to_its_id_is_refused(tmp_path):
+    home = Home(tmp_path)
+    pending = PendingSteps(home)
+    step, *_ = steps_of(home, TOY)
     pending.add(step, None)
-    order = json.loads((path := home.pending_steps / f"{ticket_of(step)}.json").read_text())
-    order["recipe"]["seed"] += 1
-    path.write_text(json.dumps(order))
+    path = home.pending_steps / f"{step_id_of(step)}.json"
+    content = json.loads(path.read_text())
+    assert list(content) == ["slot", "recipe", "inputs", "locations", "peers", "dagster_run_id"]  # as homes hold them
+    content["recipe"]["seed"] += 1
+    path.write_text(json.dumps(content))
     with pytest.raises(CraftlineError, match="damaged, or from another version"):
-        pending.read(ticket_of(step))
+        pending.read(step_id_of(step))

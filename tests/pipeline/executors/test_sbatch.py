@@ -24,14 +24,16 @@ execution:
 
 @pytest.fixture
 def experiment(tmp_path):
-    (path := tmp_path / "cluster.yaml").write_text(CLUSTER.format(toy=TOY))
+    path = tmp_path / "cluster.yaml"
+    path.write_text(CLUSTER.format(toy=TOY))
     return load_experiment(path)
 
 
 def test_an_assets_own_requests_lie_over_the_shared_ones(experiment):
-    shared, own = (" ".join(sbatch_options(experiment.execution.slurm, kind)) for kind in ("prompts", "hidden_states"))
+    shared = " ".join(sbatch_options(experiment.execution.slurm, "prompts"))
+    labels = " ".join(sbatch_options(experiment.execution.slurm, "hidden_states"))
     assert shared == "--partition=cpu --account=1234 --time=240 --signal=USR1@120"
-    assert own == "--partition=gpu --account=1234 --qos=low --gres=gpu:a100:2 --mem=64G --time=3 --signal=USR1@90"
+    assert labels == "--partition=gpu --account=1234 --qos=low --gres=gpu:a100:2 --mem=64G --time=3 --signal=USR1@90"
 
 
 def test_moving_to_a_cluster_changes_no_fingerprint(experiment, tmp_path):

@@ -19,7 +19,8 @@ TICKS = """{ repositoriesOrError { ... on RepositoryConnection { nodes { schedul
 
 @pytest.fixture
 def template(study):
-    (path := study.folder / "prompt.jinja").write_text("Before: {{ scene }}")
+    path = study.folder / "prompt.jinja"
+    path.write_text("Before: {{ scene }}")
     study.edit({"dataset.shards": 3, "labeller.template": path.name})
     return path
 

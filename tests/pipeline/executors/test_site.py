@@ -31,7 +31,8 @@ def states(cli, study, asset):
 
 
 def digests(study, *assets):
-    return {own.manifest.name: own.manifest.digest for asset in assets for own in study.stored(asset).values()}
+    manifests = [artifact.manifest for asset in assets for artifact in study.stored(asset).values()]
+    return {manifest.name: manifest.digest for manifest in manifests}
 
 
 @pytest.fixture
@@ -99,7 +100,8 @@ def test_an_artifact_that_nfs_shows_late_is_waited_for_and_not_built_again(cli, 
     first_seen, is_published = [], slurm.is_published
 
     def late(step, store):
-        first_seen.extend([time.monotonic()] * is_published(step, store))
+        if is_published(step, store):
+            first_seen.append(time.monotonic())
         return bool(first_seen) and time.monotonic() > first_seen[0] + 3
 
     monkeypatch.setattr(slurm, "is_published", late)
@@ -146,7 +148,7 @@ def test_200_detached_shards_outlive_a_pre_emption_and_a_lost_node(
     assets = ("trajectories", "returns", "prompts", "hidden_states", "hidden_stats", "awr_policy", "evaluation")
     local = build(tmp_path / "local", source=study.file)
     assert digests(study, *assets) == {
-        n: own.manifest.digest for n, own in local.items() if own.manifest.asset in assets
+        name: artifact.manifest.digest for name, artifact in local.items() if artifact.manifest.asset in assets
     }
     assert {row["state"] for row in cli(*study.arguments("run")).json["assets"]} == {"reused"}
     mlflow = MlflowClient(Home(study.home).tracking_uri)

@@ -11,7 +11,7 @@ import zarr
 from assets.planner.run_state import RunState
 from benchmarks.ui import free_ports
 from pipeline import CraftlineError, load_experiment
-from pipeline.executors.executor import PendingSteps, ticket_of
+from pipeline.executors.executor import PendingSteps, step_id_of
 from pipeline.executors.queue import Worker, open_queue
 from resources.home.layout import Home
 from resources.models.labeller import Prompt
@@ -30,7 +30,8 @@ def queued(study, own_redis):
 
 
 def work(study):
-    (worker := Worker(load_experiment(study.file), Home(study.home), was_warned=lambda: False)).run()
+    worker = Worker(load_experiment(study.file), Home(study.home), was_warned=lambda: False)
+    worker.run()
     return worker
 
 
@@ -49,7 +50,8 @@ def test_200_jobs_survive_a_kill_a_pause_a_poison_job_and_an_empty_restart(cli, 
     gate.close()
     backfill = study.start("backfill", LABELS)
     eventually(lambda: queued.snapshot().waiting == 200)
-    flip_a_bit(poison := prompts["prompts[150]"].path / "prompts.parquet")
+    poison = prompts["prompts[150]"].path / "prompts.parquet"
+    flip_a_bit(poison)
     killed, paused, steady = (study.start("worker") for _ in range(3))
     gate.visitors(3)
     held = {int(row["worker"].partition("@")[0]): row["step"] for row in cli(*study.arguments("queue")).json["workers"]}
@@ -94,7 +96,7 @@ def test_a_job_that_kills_its_workers_and_a_message_of_code_become_dead_letters(
     queued.add([deadly, code])
     with closing(open_queue(load_experiment(study.file), Home(study.home))) as hasty:
         for _ in range(3):
-            assert hasty.take("doomed").ticket == deadly
+            assert hasty.take("doomed").step_id == deadly
             time.sleep(0.1)
     study.edit({"execution.queue.lease_seconds": 0.5})
     assert work(study).built == 0
@@ -131,7 +133,8 @@ def test_a_run_starts_a_private_redis_and_its_workers_and_leaves_neither(cli, st
 @pytest.mark.slow
 @pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
 def test_workers_on_slurm_are_replaced_and_the_password_shows_nowhere(cli, cluster, services, study, gate, monkeypatch):
-    monkeypatch.setenv("CRAFTLINE_REDIS_PASSWORD", password := services.redis_password)
+    password = services.redis_password
+    monkeypatch.setenv("CRAFTLINE_REDIS_PASSWORD", password)
     study.edit({"execution.queue": {"enabled": True, "url": services.redis_url, "lease_seconds": 3}})
     study.build(until="prompts")
     gate.close()
@@ -187,9 +190,10 @@ def test_a_workers_failure_after_a_warning_blames_no_job_and_loads_no_model(stud
     study.build(until="prompts")
     step = RunState(load_experiment(study.file), Home(study.home), "hidden_states").to_build[0]
     PendingSteps(Home(study.home)).add(step, None)
-    queued.add([ticket_of(step)])
+    queued.add([step_id_of(step)])
     tried = []
     monkeypatch.setattr(Worker, "_try_model", lambda _: tried.append(True))
+    worker = Worker(load_experiment(study.file), Home(study.home), lambda: bool(gate.prompts()))
     with gate.broken():
-        (worker := Worker(load_experiment(study.file), Home(study.home), lambda: bool(gate.prompts()))).run()
+        worker.run()
     assert (worker.failed, len(tried), queued.take("next").deliveries) == (0, 1, 1)
