@@ -1,1 +1,1 @@
-"""Dagster's definitions, job, schedule and sensor."""
+"""Runs go through Dagster here: its job, assets, schedule and sensor, and the processes of its UI."""

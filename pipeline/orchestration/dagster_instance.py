@@ -1,4 +1,7 @@
-"""The home's Dagster instance, which the command line and the UI share."""
+"""A home has one Dagster instance, which holds the history that the command line and the UI share.
+
+Run as a script, this prints the `.env` that points a plain `dagster dev` at the home. `make setup` saves that.
+"""
 
 import json
 from collections.abc import Iterator
@@ -10,17 +13,22 @@ import dagster as dg
 import yaml
 from filelock import FileLock
 
+from pipeline.orchestration import dagster_internals
 from resources.files import write_atomically
 from resources.home.layout import Home
 from resources.runtime.processes import has_died
 from resources.tracking.writer_lease import WriterLease
 
 PROCESS_TAG = "craftline/process"
+"""The tag that names the process of a run, as `pid@host`."""
 EXPERIMENT_TAG = "craftline/experiment"
+"""The tag that names the experiment of a run of the whole-graph job."""
 RELABEL_TAG = "craftline/relabel"
+"""The tag of runs that the schedule or the sensor started. An experiment has one such run at a time."""
 
-_UNFINISHED = [status for status in dg.DagsterRunStatus if status.value not in ("SUCCESS", "FAILURE", "CANCELED")]
-_SETTINGS = f"""\
+_FINISHED = (dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED)
+_UNFINISHED = [status for status in dg.DagsterRunStatus if status not in _FINISHED]
+_DEFAULT_SETTINGS = f"""\
 # Written once by Craftline. Your edits are kept.
 telemetry:
   enabled: false
@@ -42,80 +50,105 @@ concurrency:
 
 
 def prepare_dagster_home(home: Home) -> Path:
-    """The folder to give Dagster as `DAGSTER_HOME`."""
-    if not (settings := home.dagster / "dagster.yaml").exists():
-        write_atomically(settings, _SETTINGS.encode())
+    """Return the folder to give Dagster as `DAGSTER_HOME`, after writing its `dagster.yaml` if it has none."""
+    settings_file = home.dagster / "dagster.yaml"
+    if not settings_file.exists():
+        write_atomically(settings_file, _DEFAULT_SETTINGS.encode())
     return home.url_safe / home.dagster.name
 
 
-def lease_for_dagster(home: Home) -> WriterLease | None:
-    """None if its settings name a database server."""
-    return None if {"postgres", "mysql"} & set(_settings(home).get("storage") or ()) else WriterLease(home)
-
-
-def _settings(home: Home) -> dict[str, Any]:
+def _read_settings(home: Home) -> dict[str, Any]:
     return yaml.safe_load((prepare_dagster_home(home) / "dagster.yaml").read_bytes()) or {}
 
 
-def ui_instance(home: Home, launcher: type) -> dg.DagsterInstance:
-    """For the UI's server and daemon. Runs start at once, unless the home's own settings say how they start."""
-    overrides: dict[str, Any] = {}
-    if "run_launcher" not in (stated := _settings(home)):
-        overrides["run_launcher"] = {"module": launcher.__module__, "class": launcher.__name__}
-    if not stated.keys() & {"run_coordinator", "run_queue"}:
-        queue = {"dequeue_interval_seconds": 1}
-        overrides["run_coordinator"] = {"module": "dagster", "class": "QueuedRunCoordinator", "config": queue}
-    return dg.DagsterInstance.local_temp(str(prepare_dagster_home(home)), overrides)
+def lease_for_dagster(home: Home) -> WriterLease | None:
+    """Take the lease that keeps other machines from Dagster's SQLite files. A database server needs none."""
+    storage = _read_settings(home).get("storage") or ()
+    if "postgres" in storage or "mysql" in storage:
+        return None
+    return WriterLease(home)
 
 
 @contextmanager
 def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
-    """For a run in this process. Output is not captured, since that would take the terminal from progress bars."""
-    with dg.DagsterInstance.ephemeral() as ephemeral:  # it captures nothing, by a class that Dagster doesn't export
-        log_manager = type(ephemeral.compute_log_manager)
-    no_capture = {"module": log_manager.__module__, "class": log_manager.__name__}
+    """Open the home's instance for use in this process, and mark the runs whose process has died as failed."""
     folder = prepare_dagster_home(home)
+    # Capturing a run's output would take the terminal from its progress bars.
+    overrides = {"compute_logs": dagster_internals.no_log_capture_setting()}
     with ExitStack() as stack:
-        if lease := lease_for_dagster(home):
+        lease = lease_for_dagster(home)
+        if lease:
             stack.callback(lease.close)
+
         with FileLock(folder / "lock"):  # processes race to create the databases
-            instance = dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": no_capture})
-            close_abandoned_runs(stack.enter_context(instance))
+            instance = stack.enter_context(dg.DagsterInstance.local_temp(str(folder), overrides=overrides))
+            close_abandoned_runs(instance)
         yield instance
 
 
+def ui_instance(home: Home, launcher: type) -> dg.DagsterInstance:
+    """Return the home's instance for the UI's server and daemon.
+
+    Its runs are started by `launcher` within a second, unless the home's own settings say how they start.
+    """
+    settings = _read_settings(home)
+    overrides: dict[str, Any] = {}
+    if "run_launcher" not in settings:
+        overrides["run_launcher"] = {"module": launcher.__module__, "class": launcher.__name__}
+    if "run_coordinator" not in settings and "run_queue" not in settings:
+        config = {"dequeue_interval_seconds": 1}
+        overrides["run_coordinator"] = {"module": "dagster", "class": "QueuedRunCoordinator", "config": config}
+    return dg.DagsterInstance.local_temp(str(prepare_dagster_home(home)), overrides)
+
+
+def latest_run(instance: dg.DagsterInstance, runs_filter: dg.RunsFilter) -> dg.DagsterRun | None:
+    """Return the newest run that matches the filter, if there is one."""
+    records = instance.get_run_records(runs_filter, limit=1)
+    return records[0].dagster_run if records else None
+
+
 def unfinished_run(instance: dg.DagsterInstance, experiment: str) -> dg.DagsterRun | None:
-    """A run of the experiment's whole-graph job, from anywhere, that is queued or going."""
+    """Return a run of the experiment's whole-graph job that is queued or going, wherever it was started."""
     close_abandoned_runs(instance)
-    return next(
-        iter(instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED, tags={EXPERIMENT_TAG: experiment}), limit=1)), None
-    )
+    return latest_run(instance, dg.RunsFilter(statuses=_UNFINISHED, tags={EXPERIMENT_TAG: experiment}))
 
 
 def close_abandoned_runs(instance: dg.DagsterInstance) -> bool:
-    """A killed run can't report its own end, and would look busy for ever. Returns whether there was one."""
+    """Mark the runs whose process has died as failed, and say whether there were any.
+
+    A killed run can't report its own end, and would look busy for ever.
+    """
     statuses = [status for status in _UNFINISHED if status is not dg.DagsterRunStatus.QUEUED]
-    abandoned = [run for run in instance.get_runs(dg.RunsFilter(statuses=statuses)) if _is_abandoned(run, instance)]
+    runs = [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(statuses=statuses))]
+    abandoned = [run for run in runs if _is_abandoned(run, instance)]
+
     for run in abandoned:
-        if (now := instance.get_run_by_id(run.run_id)) and not now.is_finished:  # it may have ended just then
-            instance.report_run_failed(now, "The process ended before the run did.")
+        reread = instance.get_run_by_id(run.run_id)  # it may have ended just then
+        if reread and not reread.is_finished:
+            dagster_internals.mark_run_failed(instance, reread, "The process ended before the run did.")
     return bool(abandoned)
 
 
 def _is_abandoned(run: dg.DagsterRun, instance: dg.DagsterInstance) -> bool:
+    process = run.tags.get(PROCESS_TAG)
     # Until a re-execution is launched, it has the tags of the run that it repeats.
     parent = instance.get_run_by_id(run.parent_run_id) if run.parent_run_id else None
-    if (process := run.tags.get(PROCESS_TAG)) and not (parent and parent.tags.get(PROCESS_TAG) == process):
+    is_parents_process = parent is not None and parent.tags.get(PROCESS_TAG) == process
+    if process and not is_parents_process:
         return has_died(process)
+
     # With Dagster's own launcher it may not have named its process, so the code server that started it must do.
-    socket = json.loads(run.tags.get(".dagster/grpc_info", "{}")).get("socket")
-    return bool(socket) and not Path(socket).exists()
+    socket = dagster_internals.code_server_socket(run)
+    if not socket:
+        return False
+    return not Path(socket).exists()
 
 
-# Prints the `.env` that points a plain `dagster dev` at the home. `make setup` saves it.
-
-
-if __name__ == "__main__":
+def _print_dot_env() -> None:
     home = Home.at()
     for name, path in {"CRAFTLINE_HOME": home.root, "DAGSTER_HOME": prepare_dagster_home(home)}.items():
         print(f"{name}={json.dumps(str(path), ensure_ascii=False)}")
+
+
+if __name__ == "__main__":
+    _print_dot_env()

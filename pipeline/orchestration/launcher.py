@@ -1,4 +1,4 @@
-"""How `craftline ui` starts a run: forked from a process that has done the imports.
+"""`craftline ui` starts each run by forking a process that has done the imports, and stops one as Ctrl-C would.
 
 Dagster's own launcher starts Python afresh, which takes several seconds for each of a backfill's runs.
 """
@@ -8,82 +8,94 @@ import gc
 import multiprocessing
 import multiprocessing.forkserver
 import socket
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib import metadata
 from typing import Any
 
 import dagster as dg
-import sqlalchemy.exc
-from dagster._grpc.types import ExecuteRunArgs  # as every launcher outside Dagster's core does
 
-from pipeline.orchestration.dagster_instance import PROCESS_TAG
+from pipeline.orchestration import dagster_internals
+from pipeline.orchestration.dagster_instance import PROCESS_TAG, latest_run
 
-SECONDS_BETWEEN_LOOKS = 1
+_SECONDS_BETWEEN_CHECKS = 1
 _SLOW_IMPORTS = [
-    *("pipeline.definitions", "ops.checks", "ops.report.previews", "matplotlib.backends.backend_agg"),
-    *("resources.tracking.mlflow_tracker", "mlflow.store.tracking.sqlalchemy_store", "dagster._cli"),
+    "pipeline.definitions",
+    "ops.checks",
+    "ops.report.previews",
+    "matplotlib.backends.backend_agg",
+    "resources.tracking.mlflow_tracker",
+    "mlflow.store.tracking.sqlalchemy_store",
+    dagster_internals.COMMAND_LINE_MODULE,
 ]
 
 
 class ForkingRunLauncher(dg.DefaultRunLauncher):
+    """A `ForkingRunLauncher` executes each run in a child of the fork server."""
+
     def launch_run(self, context: Any) -> None:
-        run = context.dagster_run
-        command = ExecuteRunArgs(context.job_code_origin, run.run_id, self._instance.get_ref()).get_command_args()
-        arguments = command[command.index("api") :]
-        process = multiprocessing.get_context("forkserver").Process(target=_execute, args=(run.run_id, arguments))
+        """Start the run's process, and tag the run with it so that its death can be noticed."""
+        instance = dagster_internals.instance_of(self)
+        run_id = context.dagster_run.run_id
+        arguments = dagster_internals.arguments_to_execute(context, instance)
+
+        process = multiprocessing.get_context("forkserver").Process(target=_execute_run, args=(run_id, arguments))
         process.start()
-        self._instance.add_run_tags(run.run_id, {PROCESS_TAG: f"{process.pid}@{socket.gethostname()}"})
+        dagster_internals.tag_run(instance, run_id, {PROCESS_TAG: f"{process.pid}@{socket.gethostname()}"})
 
     def terminate(self, run_id: str) -> bool:
-        """Each run looks out for this, so it reaches those of the command line too."""
-        if (run := self._instance.get_run_by_id(run_id)) is None or run.is_finished:
+        """Mark a run as cancelling, or return false if it has finished.
+
+        Each run looks out for that mark, so this reaches those of the command line too.
+        """
+        instance = dagster_internals.instance_of(self)
+        run = instance.get_run_by_id(run_id)
+        if run is None or run.is_finished:
             return False
-        self._instance.report_run_canceling(run)
+        dagster_internals.mark_run_cancelling(instance, run)
         return True
 
 
+def _execute_run(run_id: str, arguments: Sequence[str]) -> None:
+    gc.freeze()  # or each search for garbage would copy the pages that this process shares with its parent
+    with dg.DagsterInstance.get() as instance, interrupted_by_terminate(instance, run_id):
+        dagster_internals.call_command("dagster", arguments)
+
+
 @contextmanager
-def launching() -> Iterator[None]:
-    """Runs end with the block. They are killed, not cancelled, so their SLURM jobs go on for the next run to find."""
+def fork_server() -> Iterator[None]:
+    """Start the process that runs are forked from, and end the runs that are left after the block.
+
+    They are killed, not cancelled, so their SLURM jobs go on for the next run to find.
+    """
     multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
     multiprocessing.forkserver.ensure_running()
     try:
         yield
     finally:
-        for run in multiprocessing.active_children():
-            run.kill()
+        for run_process in multiprocessing.active_children():
+            run_process.kill()
 
 
 @contextmanager
-def obeying_terminate(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
-    """The UI's Terminate is taken as Ctrl-C."""
-    has_ended, marked = threading.Event(), dg.RunsFilter([run_id], statuses=[dg.DagsterRunStatus.CANCELING])
+def interrupted_by_terminate(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+    """Interrupt the main thread, as Ctrl-C does, if the UI's Terminate is pressed for this run during the block."""
+    from sqlalchemy.exc import DatabaseError  # the UI's code server loads this module, and is quicker without it
 
-    def look() -> None:
-        while not has_ended.wait(SECONDS_BETWEEN_LOOKS):
-            with suppress(sqlalchemy.exc.DatabaseError):  # the run itself will say so
-                if instance.get_runs_count(marked):
+    has_block_ended = threading.Event()
+    if_cancelling = dg.RunsFilter([run_id], statuses=[dg.DagsterRunStatus.CANCELING])
+
+    def watch_for_terminate() -> None:
+        while not has_block_ended.wait(_SECONDS_BETWEEN_CHECKS):
+            with suppress(DatabaseError):  # the run itself will report a broken database
+                if latest_run(instance, if_cancelling):
                     _thread.interrupt_main()
                     return
 
-    (thread := threading.Thread(target=look, daemon=True)).start()
+    thread = threading.Thread(target=watch_for_terminate, daemon=True)
+    thread.start()
     try:
         yield
     finally:
-        has_ended.set()
+        has_block_ended.set()
         thread.join()
-
-
-def call_command(name: str, arguments: Sequence[str]) -> None:
-    """One of Dagster's, in this process. It need not be on the PATH."""
-    sys.argv[:] = [name, *arguments]
-    metadata.entry_points(group="console_scripts")[name].load()()
-
-
-def _execute(run_id: str, arguments: Sequence[str]) -> None:
-    gc.freeze()  # or each search for garbage would copy the pages that it shares with its parent
-    with dg.DagsterInstance.get() as instance, obeying_terminate(instance, run_id):
-        call_command("dagster", arguments)

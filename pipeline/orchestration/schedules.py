@@ -1,4 +1,4 @@
-"""The re-labelling schedule and sensor. Each tick reads the experiment file anew, and asks the planner."""
+"""A schedule and a sensor keep labels up to date. Each tick reads the experiment's file anew, and asks the planner."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,126 +10,156 @@ from assets.planner.selection import Selection, partition_ranges
 from assets.planner.status import AssetState, PlanStatus, status_of
 from assets.registry import GRAPH
 from assets.settings import Experiment
-from assets.to_dagster import SESSION
+from assets.to_dagster import RESOURCE_KEY
 from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource
 from pipeline.orchestration.dagster_instance import RELABEL_TAG, unfinished_run
-from pipeline.orchestration.jobs import explained
+from pipeline.orchestration.session import errors_as_dagster_failures
 from resources.files import sha256_of_json
 from resources.home.layout import Home
 
-SECONDS_BETWEEN_LOOKS = 30
+_SECONDS_BETWEEN_SENSOR_TICKS = 30
 
-Decision = dg.RunRequest | dg.SkipReason
+TickResult = dg.RunRequest | dg.SkipReason
 
 
 @dataclass(frozen=True)
 class Relabelling:
+    """A `Relabelling` makes the schedule and the sensor of one experiment, or of one variant of a sweep."""
+
     read_experiment: Callable[[], Experiment]
     home: Home
-    suffix: str  # of the names, where a sweep has several
+    name_suffix: str  # which tells the variants' schedules and sensors apart
 
     def schedule(self, experiment: Experiment, job: dg.JobDefinition) -> dg.ScheduleDefinition:
+        """Return a schedule that runs `job` at the times in `schedule.cron`, if any labels are missing or stale."""
         return dg.ScheduleDefinition(
-            name=f"relabel{self.suffix}",
+            name=f"relabel{self.name_suffix}",
             description="Labels the shards whose labels are missing or stale, and goes on to `schedule.until`.",
             job=job,
             cron_schedule=experiment.schedule.cron,
             execution_timezone=experiment.schedule.timezone,
-            execution_fn=lambda context: self._on_tick(context.instance),
+            execution_fn=lambda context: self._on_schedule_tick(context.instance),
             default_status=dg.DefaultScheduleStatus.RUNNING,
         )
 
     def sensor(self, job: dg.JobDefinition) -> dg.SensorDefinition:
+        """Return a sensor that runs `job` when new shards have arrived without labels."""
         return dg.SensorDefinition(
-            name=f"label_new_shards{self.suffix}",
+            name=f"label_new_shards{self.name_suffix}",
             description="Labels shards as they arrive. Once all are there, it goes on to `schedule.until`.",
             job=job,
-            evaluation_fn=lambda context: self._on_look(context),
-            minimum_interval_seconds=SECONDS_BETWEEN_LOOKS,
+            evaluation_fn=lambda context: self._on_sensor_tick(context),
+            minimum_interval_seconds=_SECONDS_BETWEEN_SENSOR_TICKS,
             default_status=dg.DefaultSensorStatus.RUNNING,
         )
 
-    @explained()
-    def _on_tick(self, instance: dg.DagsterInstance) -> Decision:
+    @errors_as_dagster_failures()
+    def _on_schedule_tick(self, instance: dg.DagsterInstance) -> TickResult:
         experiment = self.read_experiment()
         if not experiment.schedule.cron:
             return dg.SkipReason("schedule.cron has been taken out of the experiment.")
-        if busy := _busy(instance, experiment):
+        busy = _skip_if_busy(instance, experiment)
+        if busy:
             return busy
-        selection = _whole(experiment)
-        status = status_of(experiment, self.home, selection, online=True)  # the hub may have a new revision
-        if to_build := _not_fresh(status):
-            return _request(experiment, selection, to_build)
-        until, shards = experiment.schedule.until, len(status.plan.experiment.dataset.partitions)
-        beyond = "" if until == MODEL.states else f", and so is all up to {until}"
-        return dg.SkipReason(f"The labels of all {shards} shards are fresh{beyond}.")
 
-    @explained()
-    def _on_look(self, context: dg.SensorEvaluationContext) -> Decision:
-        """Only new data sets it off. So an edit in progress starts nothing, and a failed run is not repeated."""
+        selection = _everything_scheduled(experiment)
+        status = status_of(experiment, self.home, selection, online=True)  # the hub may have a new revision
+        to_build = _not_fresh(status)
+        if to_build:
+            return _request_run(experiment, selection, to_build)
+
+        message = f"The labels of all {len(status.plan.experiment.dataset.partitions)} shards are fresh"
+        if experiment.schedule.until != MODEL.states:
+            message += f", and so is all up to {experiment.schedule.until}"
+        return dg.SkipReason(f"{message}.")
+
+    @errors_as_dagster_failures()
+    def _on_sensor_tick(self, context: dg.SensorEvaluationContext) -> TickResult:
+        """Ask for a run only for new data. So an edit in progress starts nothing, and a failed run is not repeated."""
         experiment = self.read_experiment()
         if not experiment.schedule.sensor:
             return dg.SkipReason("schedule.sensor has been turned off.")
-        assets = [labels.states for labels in _label_sources(experiment)]
-        status = status_of(experiment, self.home, Selection(assets))
-        arrived = _arrived(status)
-        if (seen := sha256_of_json(arrived)) == context.cursor:
+
+        label_assets = [source.states for source in _label_sources(experiment)]
+        status = status_of(experiment, self.home, Selection(label_assets))
+        arrived = _digests_of_arrived_shards(status)
+        cursor = sha256_of_json(arrived)
+        if cursor == context.cursor:
             return dg.SkipReason("No new shard has arrived.")
-        if busy := _busy(context.instance, experiment):
+        busy = _skip_if_busy(context.instance, experiment)
+        if busy:
             return busy
-        context.update_cursor(seen)
-        if not (unlabelled := [s for s in _not_fresh(status) if s.asset in assets and s.partition in arrived]):
+        context.update_cursor(cursor)
+
+        unlabelled = [
+            state for state in _not_fresh(status) if state.asset in label_assets and state.partition in arrived
+        ]
+        if not unlabelled:
             return dg.SkipReason(f"The {len(arrived)} shards that have arrived are all labelled.")
-        is_complete = len(arrived) == len(status.plan.experiment.dataset.partitions)
-        selection = _whole(experiment) if is_complete else Selection(assets, ",".join(_shards_of(unlabelled)))
-        return _request(experiment, selection, unlabelled)
+
+        if len(arrived) == len(status.plan.experiment.dataset.partitions):
+            selection = _everything_scheduled(experiment)
+        else:
+            selection = Selection(label_assets, ",".join(_shards_of(unlabelled)))
+        return _request_run(experiment, selection, unlabelled)
 
 
 def _label_sources(experiment: Experiment) -> list[LabelSource]:
-    return [labels for labels in LABEL_SOURCES if GRAPH[labels.states].is_used(experiment)]
+    """Return the sorts of label that the experiment uses: the model's, and those of its controls."""
+    return [source for source in LABEL_SOURCES if GRAPH[source.states].is_used(experiment)]
 
 
-def _whole(experiment: Experiment) -> Selection:
-    """The controls' labels go as far as the model's."""
-    sources, until = _label_sources(experiment), experiment.schedule.until
-    ends = [labels.stats for labels in sources] if until == MODEL.stats else [until]
-    return Selection([*(labels.states for labels in sources), *ends])
+def _everything_scheduled(experiment: Experiment) -> Selection:
+    """Select every shard's labels and all up to `schedule.until`. The controls' labels go as far as the model's."""
+    sources = _label_sources(experiment)
+    assets = [source.states for source in sources]
+    if experiment.schedule.until == MODEL.stats:
+        assets += [source.stats for source in sources]
+    else:
+        assets.append(experiment.schedule.until)
+    return Selection(assets)
 
 
-def _shards_of(states: Sequence[AssetState]) -> list[str]:
-    return list(dict.fromkeys(str(state.partition) for state in states))
-
-
-def _arrived(status: PlanStatus) -> dict[str, str]:
-    """The digest of each shard that has been played or imported."""
-    dataset, arrived = status.plan.experiment.dataset, {}
+def _digests_of_arrived_shards(status: PlanStatus) -> dict[str, str]:
+    """Return the digest of each shard that has been played or imported, by partition."""
+    dataset = status.plan.experiment.dataset
+    digests = {}
     for shard in dataset.partitions:
         imported = dataset.imported_shards.get(shard)
         node = AssetPartition("imported", imported.partition) if imported else AssetPartition("trajectories", shard)
-        if (artifact := status.present[node]) and status.states[node].state == "fresh":
-            arrived[shard] = artifact.manifest.digest
-    return arrived
+        artifact = status.present[node]
+        if artifact and status.states[node].state == "fresh":
+            digests[shard] = artifact.manifest.digest
+    return digests
 
 
 def _not_fresh(status: PlanStatus) -> list[AssetState]:
     return [state for state in status.states.values() if state.state != "fresh"]
 
 
-def _busy(instance: dg.DagsterInstance, experiment: Experiment) -> dg.SkipReason | None:
+def _shards_of(states: Sequence[AssetState]) -> list[str]:
+    return list(dict.fromkeys(str(state.partition) for state in states))
+
+
+def _skip_if_busy(instance: dg.DagsterInstance, experiment: Experiment) -> dg.SkipReason | None:
     run = unfinished_run(instance, experiment.name)
-    return dg.SkipReason(f"Run {run.run_id[:8]} of {experiment.name} has not finished.") if run else None
+    if run is None:
+        return None
+    return dg.SkipReason(f"Run {run.run_id[:8]} of {experiment.name} has not finished.")
 
 
-def _request(experiment: Experiment, selection: Selection, to_build: Sequence[AssetState]) -> dg.RunRequest:
-    labels = [state for state in to_build if state.asset in (source.states for source in LABEL_SOURCES)]
-    first = (labels or to_build)[0]
+def _request_run(experiment: Experiment, selection: Selection, to_build: Sequence[AssetState]) -> dg.RunRequest:
+    """Ask for a run of the selection, with tags that say which shards it labels and why."""
+    label_assets = {source.states for source in LABEL_SOURCES}
+    labels_to_build = [state for state in to_build if state.asset in label_assets]
+    example = labels_to_build[0] if labels_to_build else to_build[0]
+
+    config = {"assets": list(selection.assets), "partitions": selection.partitions}
     return dg.RunRequest(
-        run_config={
-            "resources": {SESSION: {"config": {"assets": [*selection.assets], "partitions": selection.partitions}}}
-        },
+        run_config={"resources": {RESOURCE_KEY: {"config": config}}},
         tags={
             RELABEL_TAG: experiment.name,
-            "craftline/shards": partition_ranges(_shards_of(labels)) or "none",
-            "craftline/reason": f"{first.name}: {first.reason}",
+            "craftline/shards": partition_ranges(_shards_of(labels_to_build)) or "none",
+            "craftline/reason": f"{example.name}: {example.reason}",
         },
     )

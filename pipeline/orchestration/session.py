@@ -1,15 +1,15 @@
-"""The work of one command, or of one run from the UI.
+"""A session does the work of one command, or of one run from the UI, behind Dagster's steps.
 
-Steps are built as soon as their inputs are there, whichever of Dagster's steps has its turn. That one waits for its
-own partitions, reports whatever ends meanwhile, and fails if one of its own did.
+The planner's steps are built as soon as their inputs are there, whichever of Dagster's steps has its turn. That
+Dagster step waits for its own partitions, reports whatever ends meanwhile, and fails if one of its own did.
 """
 
 import functools
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,30 +22,37 @@ from assets.preflight import Preflight
 from assets.registry import place_of
 from assets.settings import VARIANT_MARK
 from assets.tracking import is_tracked
+from ops.execution.settings import Place
 from pipeline.executors.dispatcher import Dispatcher
-from pipeline.executors.executor import Event, StepResult
+from pipeline.executors.executor import Event, Executor, StepResult
 from pipeline.executors.local import InProcessExecutor, PoolExecutor, start_trial, workers_for
 from pipeline.orchestration.reporter import Reporter
 from pipeline.orchestration.watcher import Watcher
-from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, shared_pool
+from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, connect_to_pool
+from resources.errors import CraftlineError
 from resources.home.layout import Home
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
 
-MOST_NAMED = 10
+_MOST_FAILURES_NAMED = 10
+
+PlanVariant = Callable[[str], RunState]
+"""A function that plans the experiment, or the variant of its sweep, that has this name."""
 
 
-class Request(NamedTuple):
+class BuildRequest(NamedTuple):
+    """A `BuildRequest` is what one Dagster run asks of one experiment, or of one variant of a sweep."""
+
     run_state: RunState
     steps: Sequence[Step]  # to build or, if they are in the store, to report
-    run_id: str
-    later: Sequence[Step] = ()  # those that a backfill's other runs will build, to try out now
+    dagster_run_id: str
+    later_steps: Sequence[Step] = ()  # those that a backfill's other runs will build, to try out now
 
 
 @dataclass
-class Variant:
-    """An experiment, or one variant of a sweep, on its way."""
+class VariantRun:
+    """A `VariantRun` is the work under way for one `BuildRequest`."""
 
     run_state: RunState
     steps: Sequence[Step]
@@ -53,35 +60,69 @@ class Variant:
     reporter: Reporter
     unreported: deque[Event] = field(default_factory=deque)
 
+    @property
+    def is_all_local(self) -> bool:
+        """All of the variant's steps are built on this machine, with no queue."""
+        execution = self.run_state.plan.experiment.execution
+        return execution.executor == "local" and not execution.queue.enabled
+
+    def failure_among(self, nodes: Collection[AssetPartition]) -> dg.Failure | None:
+        """Return the error for a Dagster step to raise if any of these ended steps failed or was blocked."""
+        lines = []
+        for node in nodes:
+            state = self.run_state.states[node]
+            if state.state == "failed":
+                lines.append(f"{state.name} failed: {state.reason}")
+            elif state.state == "blocked":
+                lines.append(f"{state.name} is blocked: {state.reason}")
+        if not lines:
+            return None
+
+        named = lines[:_MOST_FAILURES_NAMED]
+        if len(lines) > len(named):
+            named.append(f"And {len(lines) - len(named)} more.")
+        return dg.Failure("\n".join(named))
+
 
 class Session:
+    """A `Session` has steps built and reported, for all the variants that share its workers.
+
+    Call `begin` once, then `build` from each Dagster step, then `close`.
+    """
+
     def __init__(self, home: Home) -> None:
-        self._home, self._stack = home, ExitStack()
-        self.variants: dict[str, Variant] = {}
-        self.crash: Exception | None = None  # which is no step's failure. Dagster keeps only its text
+        self.variants: dict[str, VariantRun] = {}  # by name
+        self.crash: Exception | None = None  # an error that is no step's failure. Dagster keeps only its text
+        self._home = home
+        self._cleanups = ExitStack()
         self._pool: WorkerPool | None = None
 
-    @functools.cached_property
-    def tracker(self) -> "Tracker":
-        from resources.tracking.mlflow_tracker import Tracker  # slow to import, and labelling doesn't need it
-
-        return Tracker(self._home)
-
-    def begin(self, requests: Sequence[Request]) -> None:
-        """Refuses now what would fail after hours."""
+    def begin(self, requests: Sequence[BuildRequest]) -> None:
+        """Start the workers and the first steps, and raise now for whatever would fail after hours."""
         self._start_workers(requests)
-        self._check_games(requests)
+
+        # No step may start before this ends, or it could add to the store from a game that has changed.
+        game_check = GameCheck.of_plans([request.run_state.status for request in requests])
+        if game_check:
+            wait_for_game_check = self._start_trial(game_check)
+            wait_for_game_check()
+
         self._watcher = Watcher(self._home.store)
-        trials: list[Preflight] = []
+        preflights: list[Preflight] = []
         try:
             for request in requests:
-                if (trial := self._add(request)) and trial not in trials:
-                    trials.append(trial)
+                variant = self._add_variant(request)
+                to_build = request.run_state.to_build_among([*request.steps, *request.later_steps])
+                variant.dispatcher.check(to_build)
+                preflight = self._preflight_for(request.run_state, to_build)
+                if preflight and preflight not in preflights:
+                    preflights.append(preflight)
         finally:
-            self._stack.callback(self._watcher.close)  # so that it stops first
-        waits = [start_trial(self._pool, trial) if self._pool else trial for trial in trials]
+            self._cleanups.callback(self._watcher.close)  # it is added last, so that it stops first
+
+        waits = [self._start_trial(preflight) for preflight in preflights]
         if any(is_tracked(step.asset) for request in requests for step in request.steps):
-            _ = self.tracker
+            _ = self._tracker  # which raises if MLflow can't be used
         self._advance()  # the workers that have no trial needn't wait
         for wait in waits:
             wait()
@@ -89,93 +130,165 @@ class Session:
     def build(
         self,
         context: dg.OpExecutionContext,
-        name: str,
-        own: Collection[AssetPartition],
-        after: Collection[AssetPartition],
+        variant: VariantRun,
+        nodes: Collection[AssetPartition],
+        nodes_behind: Collection[AssetPartition],
     ) -> Iterator[dg.AssetMaterialization]:
-        """Until all of `own` have ended. If one fails, Dagster won't start the steps `after`, so it sees to those."""
+        """Keep the work going until all of `nodes` have ended, and yield every materialisation that comes meanwhile.
+
+        If one of them fails, Dagster won't start the steps of `nodes_behind`. So this then waits for those too.
+        """
         if self.crash:  # it may have lost a step, which would be waited for in vain
             raise self.crash
-        variant = self.variants[name]
+
         variant.reporter.context = context
         try:
-            yield from self._wait_for(variant, own)
-            if self.failure_of(name, own):
-                yield from self._wait_for(variant, after)
+            yield from self._wait_for(variant, nodes)
+            if variant.failure_among(nodes):
+                yield from self._wait_for(variant, nodes_behind)
         except Exception as error:
             self.crash = error
             raise
 
-    def failure_of(self, name: str, nodes: Collection[AssetPartition]) -> dg.Failure | None:
-        states = map(self.variants[name].run_state.states.__getitem__, nodes)
-        lines = [
-            f"{state.name} {'failed' if state.state == 'failed' else 'is blocked'}: {state.reason}"
-            for state in states
-            if state.state in ("failed", "blocked")
-        ]
-        more = [f"And {len(lines) - MOST_NAMED} more."] * (len(lines) > MOST_NAMED)
-        return dg.Failure("\n".join([*lines[:MOST_NAMED], *more])) if lines else None
-
     def close(self) -> None:
-        """Cancels the jobs that are left, and stops the workers, which save their progress."""
-        self._stack.close()
-        if "tracker" in vars(self):
-            self.tracker.close()
+        """Cancel the jobs that are left, and stop the workers, which save their progress."""
+        self._cleanups.close()
+        was_tracker_opened = "_tracker" in vars(self)
+        if was_tracker_opened:
+            self._tracker.close()
 
-    def _start_workers(self, requests: Sequence[Request]) -> None:
-        socket = os.environ.get(POOL_VARIABLE)
-        if workers := workers_for([request.run_state for request in requests], is_shared=bool(socket)):
-            self._pool = shared_pool(socket) if socket else self._stack.enter_context(closing(WorkerPool()))
-            self._pool.resize(workers)
+    @functools.cached_property
+    def _tracker(self) -> "Tracker":
+        from resources.tracking.mlflow_tracker import Tracker  # slow to import, and labelling doesn't need it
 
-    def _check_games(self, requests: Sequence[Request]) -> None:
-        """No step may start before this ends, or it could add to the store from a game that has changed."""
-        check = GameCheck.of_plans([request.run_state.status for request in requests])
-        if check:
-            wait = start_trial(self._pool, check) if self._pool else check
-            wait()
+        return Tracker(self._home)
 
-    def _add(self, request: Request) -> Preflight | None:
-        run_state, steps, run_id, later = request
-        experiment = run_state.plan.experiment
-        for step in (step for step in steps if step.node not in run_state.errors):
-            run_state.states.pop(step.node, None)  # it is to be reported again
-        reporter = self._stack.enter_context(closing(Reporter(run_state, run_id, lambda: self.tracker)))
+    def _start_workers(self, requests: Sequence[BuildRequest]) -> None:
+        """Join the pool of `craftline ui`, or start one, unless the steps are best built in this process."""
+        pool_socket = os.environ.get(POOL_VARIABLE)
+        environments = workers_for([request.run_state for request in requests], is_shared=bool(pool_socket))
+        if not environments:
+            return
+
+        if pool_socket:
+            self._pool = connect_to_pool(pool_socket)
+        else:
+            self._pool = self._cleanups.enter_context(closing(WorkerPool()))
+        self._pool.resize(environments)
+
+    def _start_trial(self, trial: Callable[[], None]) -> Callable[[], None]:
+        """Return a function that waits for the trial. With no workers, that function is the trial itself."""
+        return start_trial(self._pool, trial) if self._pool else trial
+
+    def _preflight_for(self, run_state: RunState, steps: Sequence[Step]) -> Preflight | None:
+        """Return a trial of what those of `steps` that are built on this machine will load."""
+        execution = run_state.plan.experiment.execution
+        local_steps = [step for step in steps if place_of(step.asset, execution) == "here"]
+        return Preflight.of(run_state.plan, local_steps, self._home.store) if local_steps else None
+
+    def _add_variant(self, request: BuildRequest) -> VariantRun:
+        run_state = request.run_state
+        name = run_state.plan.experiment.name
+        steps_to_send = [step for step in request.steps if step.node not in run_state.errors]
+        for step in steps_to_send:
+            run_state.states.pop(step.node, None)  # a step that was reused is to be reported again
+
+        reporter = Reporter(run_state, request.dagster_run_id, lambda: self._tracker)
+        self._cleanups.callback(reporter.close)
 
         def watch(step: Step) -> None:
-            title = f"{step.name} {experiment.name.partition(VARIANT_MARK)[2]}".strip()
-            self._watcher.watch(step, title, functools.partial(reporter.progress, step))
+            variant_suffix = name.partition(VARIANT_MARK)[2]
+            title = f"{step.name} {variant_suffix}".strip()
+            self._watcher.watch(step, title, functools.partial(reporter.report_progress, step))
 
-        here = PoolExecutor(run_state, run_id, self._pool) if self._pool else InProcessExecutor(run_state, run_id)
-        unsettled = [step for step in steps if step.node not in run_state.errors]
-        dispatcher = self._stack.enter_context(closing(Dispatcher(run_state, unsettled, run_id, here, watch)))
-        self.variants[experiment.name] = Variant(run_state, steps, dispatcher, reporter)
-        dispatcher.check(to_build := run_state.to_build_among([*steps, *later]))
-        local = [step for step in to_build if place_of(step.asset, experiment.execution) == "here"]
-        return Preflight.of(run_state.plan, local, self._home.store) if local else None
+        dispatcher = Dispatcher(run_state, steps_to_send, self._executor_opener(request), on_sent=watch)
+        self._cleanups.callback(dispatcher.close)
 
-    def _wait_for(self, variant: Variant, nodes: Collection[AssetPartition]) -> Iterator[dg.AssetMaterialization]:
-        left, states = list(nodes), variant.run_state.states
+        self.variants[name] = VariantRun(run_state, request.steps, dispatcher, reporter)
+        return self.variants[name]
+
+    def _executor_opener(self, request: BuildRequest) -> Callable[[Place], Executor]:
+        """Return a function that gives the executor of each place, for this request."""
+        run_state = request.run_state
+        local: Executor
+        if self._pool:
+            local = PoolExecutor(run_state, request.dagster_run_id, self._pool)
+        else:
+            local = InProcessExecutor(run_state, request.dagster_run_id)
+
+        def open_executor(place: Place) -> Executor:
+            if place == "here":
+                return local
+
+            from pipeline.executors.queue import QueueExecutor  # a laptop's run loads neither of these
+            from pipeline.executors.slurm import SlurmExecutor
+
+            executor_class = QueueExecutor if place == "queue" else SlurmExecutor
+            return executor_class(run_state.plan.experiment, run_state.home, request.dagster_run_id)
+
+        return open_executor
+
+    def _wait_for(self, variant: VariantRun, nodes: Collection[AssetPartition]) -> Iterator[dg.AssetMaterialization]:
+        awaited = list(nodes)
         while True:
             while variant.unreported:
                 yield from variant.reporter.report(variant.unreported.popleft())
                 if self._pool:  # its workers must not wait for the reporting
                     self._advance(variant)
-            while left and left[-1] in states:
-                left.pop()
-            if not left:
+
+            # Only the end of the list is looked at, since there may be thousands of steps, and this runs often.
+            while awaited and awaited[-1] in variant.run_state.states:
+                awaited.pop()
+            if not awaited:
                 return
+
             self._advance(variant)
             if not variant.unreported:
                 time.sleep(0.02)
 
-    def _advance(self, current: Variant | None = None) -> None:
-        """Workers that one variant leaves idle are given the others' steps."""
+    def _advance(self, current: VariantRun | None = None) -> None:
+        """Move the current variant's work along, and give the workers that it leaves idle the other variants' steps."""
         for variant in self.variants.values():
-            execution = variant.run_state.plan.experiment.execution
-            is_local = execution.executor == "local" and not execution.queue.enabled
-            if variant is current or (self._pool and is_local):
+            if variant is current or (self._pool and variant.is_all_local):
                 for event in variant.dispatcher.advance():
                     variant.unreported.append(event)
                     if isinstance(event, StepResult):
                         self._watcher.forget(event.step)
+
+
+class SessionResource:
+    """A `SessionResource` is the Dagster resource through which every op and asset reaches the run's session.
+
+    The command line begins its session before the run. A run from the UI gives `plan_variant` instead, and its session
+    is begun by its first Dagster step, which knows what was selected.
+    """
+
+    def __init__(self, session: Session, plan_variant: PlanVariant | None = None) -> None:
+        self._session = session
+        self._plan_variant = plan_variant  # until the session has been begun
+        self._refusal: Exception | None = None
+
+    def begun_session(self, make_requests: Callable[[PlanVariant], list[BuildRequest]]) -> Session:
+        """Return the session, after beginning it with `make_requests` if nobody has yet."""
+        plan_variant = self._plan_variant
+        if plan_variant:
+            self._plan_variant = None
+            try:
+                with errors_as_dagster_failures():
+                    self._session.begin(make_requests(plan_variant))
+            except Exception as error:  # noqa: BLE001 - it is raised below
+                self._refusal = error
+
+        # What is refused once is refused to every step, or the next would go on without its preflight.
+        if self._refusal:
+            raise self._refusal
+        return self._session
+
+
+@contextmanager
+def errors_as_dagster_failures() -> Iterator[None]:
+    """Have a user's mistake fail the Dagster step or tick with the message that the command line would give."""
+    try:
+        yield
+    except CraftlineError as error:
+        raise dg.Failure(error.message) from None

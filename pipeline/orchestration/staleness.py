@@ -1,7 +1,7 @@
-"""The planner's judgement, as Dagster's own "Unsynced".
+"""The planner decides what Dagster's UI marks as "Unsynced", and gives the reasons.
 
-Dagster's rules can't give it: they see no settings, don't pass through several assets, and never call a partitioned
-asset unsynced. So its web server asks the planner instead, through classes that Dagster does not export.
+Dagster's own rules can't: they see no settings, don't pass through several assets, and never call a partitioned asset
+unsynced. So its web server asks a `PlannerStaleness` instead.
 """
 
 import functools
@@ -9,110 +9,120 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import dagster as dg
-from dagster._core.definitions.data_version import (
-    CachingStaleStatusResolver,
-    StaleCause,
-    StaleCauseCategory,
-    StaleStatus,
-)
-from dagster._core.workspace.context import WorkspaceProcessContext, WorkspaceRequestContext
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.selection import partition_ranges
 from assets.planner.status import status_of
 from assets.to_dagster import asset_key, partition_key
 from pipeline.experiments import load_experiment
+from pipeline.orchestration import dagster_internals
 from resources.errors import CraftlineError
 from resources.home.layout import Home
 from resources.tracking.reported import Reported
 
-NOT_SHOWN = "the store has the right artifact, but another build is shown here"
+_ANOTHER_BUILD_IS_SHOWN = "the store has the right artifact, but another build is shown here"
 
 
 class Unsynced(NamedTuple):
+    """An `Unsynced` says why Dagster does not show a partition's up-to-date build."""
+
     reason: str
-    was_built: bool  # with other settings. If not, it is only missing, unless Dagster shows a build
+    is_stale: bool  # it was built with other settings. If not, it is only missing, unless Dagster shows some build
 
 
-Judgement = dict[dg.AssetKey, dict[str | None, Unsynced]]
-"""By partition, with those that are up to date left out."""
+UnsyncedPartitions = dict[str | None, Unsynced]
+"""An asset's partitions that are not up to date. The key None stands for the whole asset."""
 
 
-class Judge:
-    """It reads the file and the store again when asked, but takes no more than a quarter of the server's time."""
+class UnsyncedCache:
+    """An `UnsyncedCache` plans the experiment again when it is asked, but in at most a quarter of the server's time."""
 
     def __init__(self, source: str, overrides: Sequence[str], home: Home) -> None:
-        self._source, self._overrides, self._home = source, overrides, home
-        self._lock, self._good_until = threading.Lock(), 0.0
-        self._judgement: Judgement | CraftlineError = {}
+        self._source = source
+        self._overrides = overrides
+        self._home = home
 
-    def of(self, key: dg.AssetKey) -> dict[str | None, Unsynced]:
+        self._lock = threading.Lock()
+        self._good_until = 0.0
+        self._by_asset: dict[dg.AssetKey, UnsyncedPartitions] = {}
+        self._planning_error: CraftlineError | None = None
+
+    def partitions_of(self, key: dg.AssetKey) -> UnsyncedPartitions:
+        """Return an asset's unsynced partitions. While the experiment has a mistake, every asset is stale with it."""
         with self._lock:
-            if (began := time.monotonic()) >= self._good_until:
-                try:
-                    self._judgement = self._judge()
-                except CraftlineError as error:
-                    self._judgement = error
-                self._good_until = began + max(1, 4 * (time.monotonic() - began))
-            if isinstance(self._judgement, CraftlineError):
-                return {None: Unsynced(self._judgement.message, was_built=True)}
-            return self._judgement.get(key, {})
+            if time.monotonic() >= self._good_until:
+                self._refresh()
+            if self._planning_error:
+                return {None: Unsynced(self._planning_error.message, is_stale=True)}
+            return self._by_asset.get(key, {})
 
-    def _judge(self) -> Judgement:
-        judgement: Judgement = defaultdict(dict)
+    def _refresh(self) -> None:
+        started = time.monotonic()
+        try:
+            self._by_asset = self._find_unsynced()
+            self._planning_error = None
+        except CraftlineError as error:
+            self._planning_error = error
+        seconds_taken = time.monotonic() - started
+        self._good_until = started + max(1, 4 * seconds_taken)
+
+    def _find_unsynced(self) -> dict[dg.AssetKey, UnsyncedPartitions]:
+        by_asset: dict[dg.AssetKey, UnsyncedPartitions] = defaultdict(dict)
         for variant in variants_of(load_experiment(self._source, self._overrides)):
-            status, reported = status_of(variant, self._home), Reported(self._home, variant.name)
+            status = status_of(variant, self._home)
+            reported = Reported(self._home, variant.name)
             for node, state in status.states.items():
                 artifact = status.present.get(node)
-                if state.state != "fresh" or not artifact or not reported.is_in_dagster(artifact):
-                    unsynced = Unsynced(state.reason or NOT_SHOWN, was_built=state.state == "stale")
-                    judgement[asset_key(variant.name, node.asset)][partition_key(*node)] = unsynced
-        return judgement
+                if state.state == "fresh" and artifact and reported.is_in_dagster(artifact):
+                    continue
+                unsynced = Unsynced(state.reason or _ANOTHER_BUILD_IS_SHOWN, is_stale=state.state == "stale")
+                by_asset[asset_key(variant.name, node.asset)][partition_key(*node)] = unsynced
+        return by_asset
 
 
-class _Resolver(CachingStaleStatusResolver):
-    """Lives for one request."""
+class PlannerStaleness:
+    """A `PlannerStaleness` answers one request to the web server, and looks up each asset only once for it."""
 
-    def __init__(self, judge: Judge, request: WorkspaceRequestContext) -> None:
-        super().__init__(request.instance, lambda: request.asset_graph, request)
-        self._unsynced, self._stale = functools.cache(judge.of), functools.cache(self._find_stale)
+    def __init__(self, cache: UnsyncedCache, instance: dg.DagsterInstance) -> None:
+        self._instance = instance
+        self._unsynced = functools.cache(cache.partitions_of)
+        self._reason_by_partition = functools.cache(self._find_stale_partitions)
 
-    def get_status(self, key: dg.AssetKey, partition_key: str | None = None) -> StaleStatus:
-        if self.get_stale_causes(key, partition_key):
-            return StaleStatus.STALE
-        return StaleStatus.MISSING if partition_key in self._unsynced(key) else StaleStatus.FRESH
+    def stale_reasons(self, key: dg.AssetKey, partition: str | None) -> Sequence[str]:
+        """Return why a partition is stale. For a whole asset, each reason follows the partitions that it holds for."""
+        reason_by_partition = self._reason_by_partition(key)
+        if partition is not None:
+            reason = reason_by_partition.get(partition) or reason_by_partition.get(None)
+            return [reason] if reason else []
 
-    def get_stale_causes(self, key: dg.AssetKey, partition_key: str | None = None) -> Sequence[StaleCause]:
-        """For a whole asset, one for each reason, after the partitions that it holds for."""
-        stale = self._stale(key)
-        if partition_key is not None:
-            reason = stale.get(partition_key) or stale.get(None)
-            return [StaleCause(key, StaleCauseCategory.DATA, reason)] if reason else []
-        by_reason: dict[str, list[str]] = defaultdict(list)
-        for partition, reason in stale.items():
-            by_reason[reason] += [partition] if partition else []
-        texts = (f"[{partition_ranges(own)}] {reason}" if own else reason for reason, own in by_reason.items())
-        return [StaleCause(key, StaleCauseCategory.DATA, text) for text in texts]
+        partitions_by_reason: dict[str, list[str]] = {}
+        for stale_partition, reason in reason_by_partition.items():
+            partitions = partitions_by_reason.setdefault(reason, [])
+            if stale_partition:
+                partitions.append(stale_partition)
+        return [
+            f"[{partition_ranges(partitions)}] {reason}" if partitions else reason
+            for reason, partitions in partitions_by_reason.items()
+        ]
 
-    get_stale_root_causes = get_stale_causes
+    def is_missing(self, key: dg.AssetKey, partition: str | None) -> bool:
+        """Say whether a partition that is not stale has yet to be built."""
+        return partition in self._unsynced(key)
 
-    def _find_stale(self, key: dg.AssetKey) -> dict[str | None, str]:
-        unsynced, shown = self._unsynced(key), set[str | None]()
-        if not all(own.was_built for own in unsynced.values()):
-            shown |= self._instance.get_materialized_partitions(key)
-            shown |= {None} if self._instance.get_latest_materialization_event(key) else set()
-        return {partition: own.reason for partition, own in unsynced.items() if own.was_built or partition in shown}
+    def _find_stale_partitions(self, key: dg.AssetKey) -> dict[str | None, str]:
+        """Return the reason for each partition that the planner calls stale, or that shows a wrong build."""
+        unsynced = self._unsynced(key)
+        shown_in_dagster: set[str | None] = set()
+        if not all(entry.is_stale for entry in unsynced.values()):
+            shown_in_dagster.update(dagster_internals.materialised_partitions(self._instance, key))
+            if self._instance.get_latest_materialization_event(key):
+                shown_in_dagster.add(None)
 
-
-class JudgedWorkspace(WorkspaceProcessContext):
-    def __init__(self, judge: Judge, *arguments: Any) -> None:
-        self._judge = judge
-        super().__init__(*arguments)
-
-    def create_request_context(self, source: object | None = None) -> WorkspaceRequestContext:
-        request = super().create_request_context(source)
-        request.stale_status_loader = _Resolver(self._judge, request)
-        return request
+        return {
+            partition: entry.reason
+            for partition, entry in unsynced.items()
+            if entry.is_stale or partition in shown_in_dagster
+        }

@@ -1,7 +1,11 @@
-"""The processes of `craftline ui`: `python -m pipeline.orchestration.ui_servers NAME WORKSPACE SOCKET`.
+"""`craftline ui` runs this in three child processes: Dagster's web server, its daemon, and MLflow's web server.
+
+    python -m pipeline.orchestration.ui_servers dagster WORKSPACE_FILE LISTENER_DESCRIPTOR
+    python -m pipeline.orchestration.ui_servers mlflow WORKSPACE_FILE LISTENER_DESCRIPTOR
+    python -m pipeline.orchestration.ui_servers daemon WORKSPACE_FILE CODE_SERVER_SOCKET
 
 Neither Dagster nor MLflow has a setting for a login, and a proxy would leave their own ports open, so each is served
-from here.
+from here. Each process imports only the library that it needs.
 """
 
 import os
@@ -18,73 +22,77 @@ from pipeline.web.guards import SECRET_VARIABLE, SameOriginMiddleware, TokenAuth
 from pipeline.web.listening import web_server
 from resources.home.layout import PAGES, Home
 
-NOTEBOOK_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
-POLL_MILLISECONDS = 2000
-SECONDS_BETWEEN_BACKFILL_TICKS = 0.5
+_REFUSED_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
+_POLL_MILLISECONDS = 2000
+_SECONDS_BETWEEN_BACKFILL_TICKS = 0.5
+
+
+def main(name: str, workspace_file: str, address: str) -> None:
+    """Run the process of this name until it is stopped. `address` is a listener's descriptor, or a socket's path."""
+    if name == "daemon":
+        _run_daemon(workspace_file, code_server_socket=Path(address))
+        return
+
+    secret = os.environ.pop(SECRET_VARIABLE)  # so that no run inherits it
+    if name == "mlflow":
+        _serve_behind_login(_mlflow_app(Home.at()), secret, int(address))
+    else:
+        with _dagster_app(workspace_file) as app:
+            _serve_behind_login(app, secret, int(address))
+
+
+def _serve_behind_login(app: ASGIApp, secret: str, listener_descriptor: int) -> None:
+    guarded = SameOriginMiddleware(TokenAuthMiddleware(app, secret), _REFUSED_ROUTES)
+    web_server(guarded).run([socket.socket(fileno=listener_descriptor)])
 
 
 @contextmanager
-def dagster_app(workspace: str) -> Iterator[ASGIApp]:
-    import dagster as dg
-
-    # Dagster does not export it. Its public way in, `dagster-webserver`, opens a TCP port that no login can guard.
-    from dagster._core.workspace.load_target import WorkspaceFileTarget
-    from dagster_webserver.app import create_app_from_workspace_process_context
+def _dagster_app(workspace_file: str) -> Iterator[ASGIApp]:
+    """Yield Dagster's UI, with the planner's view of what is unsynced and with Craftline's own pages."""
     from starlette.routing import Mount
 
     from pipeline.experiments import experiment_in_environment
+    from pipeline.orchestration import dagster_internals
     from pipeline.orchestration.dagster_instance import ui_instance
     from pipeline.orchestration.launcher import ForkingRunLauncher
-    from pipeline.orchestration.staleness import Judge, JudgedWorkspace
+    from pipeline.orchestration.staleness import PlannerStaleness, UnsyncedCache
     from pipeline.web.asset_pages import asset_pages
 
-    home, (source, overrides) = Home.at(), experiment_in_environment()
-    judge, target = Judge(source, overrides, home), WorkspaceFileTarget([workspace])
-    with (
-        ui_instance(home, ForkingRunLauncher) as instance,
-        JudgedWorkspace(judge, instance, target, dg.__version__) as context,
-    ):
-        app = create_app_from_workspace_process_context(context, live_data_poll_rate=POLL_MILLISECONDS)
-        pages = asset_pages(source, overrides, home, int(os.environ["CRAFTLINE_MLFLOW_PORT"]))
-        app.routes.insert(0, Mount(PAGES, pages))
-        yield app
+    dagster_internals.require(dagster_internals.USED_BY_THE_WEB_SERVER)
+    home = Home.at()
+    source, overrides = experiment_in_environment()
+    unsynced = UnsyncedCache(source, overrides, home)
+
+    with ui_instance(home, ForkingRunLauncher) as instance:
+
+        def new_staleness() -> PlannerStaleness:
+            return PlannerStaleness(unsynced, instance)
+
+        with dagster_internals.web_app(instance, workspace_file, new_staleness, _POLL_MILLISECONDS) as app:
+            pages = asset_pages(source, overrides, home, int(os.environ["CRAFTLINE_MLFLOW_PORT"]))
+            app.routes.insert(0, Mount(PAGES, pages))
+            yield app
 
 
-@contextmanager
-def mlflow_app(_: str) -> Iterator[ASGIApp]:
+def _mlflow_app(home: Home) -> ASGIApp:
     from mlflow.server.fastapi_app import app
     from mlflow.server.handlers import initialize_backend_stores
 
-    home = Home.at()
     initialize_backend_stores(home.tracking_uri, home.tracking_uri, home.mlflow_files.as_uri())
-    yield app
+    return app
 
 
-def run_daemon(workspace: str, code_socket: str) -> None:
-    import dagster as dg
-    from dagster._daemon import controller
-
+def _run_daemon(workspace_file: str, code_server_socket: Path) -> None:
+    from pipeline.orchestration import dagster_internals
     from pipeline.orchestration.dagster_instance import ui_instance
-    from pipeline.orchestration.launcher import ForkingRunLauncher, call_command, launching
+    from pipeline.orchestration.launcher import ForkingRunLauncher, fork_server
 
-    # A backfill would wait half a minute before each of its runs, and Dagster has no setting for that.
-    vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=SECONDS_BETWEEN_BACKFILL_TICKS)
-    with launching(), ui_instance(Home.at(), ForkingRunLauncher) as instance:
-        while not Path(code_socket).exists():
+    dagster_internals.require(dagster_internals.USED_BY_THE_DAEMON)
+    with fork_server(), ui_instance(Home.at(), ForkingRunLauncher) as instance:
+        while not code_server_socket.exists():
             time.sleep(0.1)
-        reference = dg.serialize_value(instance.get_ref())
-        call_command("dagster-daemon", ["run", "--workspace", workspace, "--instance-ref", reference])
-
-
-def serve(name: str, workspace: str, descriptor: str) -> None:
-    secret = os.environ.pop(SECRET_VARIABLE)
-    with {"dagster": dagster_app, "mlflow": mlflow_app}[name](workspace) as served:
-        guarded = SameOriginMiddleware(TokenAuthMiddleware(served, secret), NOTEBOOK_ROUTES)
-        web_server(guarded).run([socket.socket(fileno=int(descriptor))])
+        dagster_internals.run_daemon(instance, workspace_file, _SECONDS_BETWEEN_BACKFILL_TICKS)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "daemon":
-        run_daemon(*sys.argv[2:])
-    else:
-        serve(*sys.argv[1:])
+    main(*sys.argv[1:])

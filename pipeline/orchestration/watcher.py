@@ -1,4 +1,4 @@
-"""Following the progress of steps that are under way, wherever they run, through the store."""
+"""A running step appends its progress to a file in the home, wherever it runs. The watcher follows those files."""
 
 import logging
 import threading
@@ -14,70 +14,81 @@ from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_LOOKS, SECONDS_TO_END = 1, 3
+_SECONDS_BETWEEN_READS = 1
+_SECONDS_TO_STOP = 3
 
 
 @dataclass
-class _Watched:
-    title: str
+class _WatchedStep:
+    title: str  # of its bar
     reader: ProgressReader
     on_update: Callable[[Update], None]
-    lock: threading.Lock = field(default_factory=threading.Lock)  # its own, since MLflow may be slow to answer
+    lock: threading.Lock = field(default_factory=threading.Lock)  # one for each step, since MLflow may be slow
     is_forgotten: bool = False
 
 
 class Watcher:
-    """It shows their bars, and passes on each update. It has a thread, since a step may hold the main one for hours."""
+    """A `Watcher` shows a bar for each running step, and passes on the step's updates.
+
+    It has a thread of its own, since a step that is built in this process may hold the main one for hours.
+    """
 
     def __init__(self, store: ArtifactStore) -> None:
-        self._store, self._bars = store, Bars()
-        self._watched: dict[str, dict[str, _Watched]] = defaultdict(dict)  # by asset, then by fingerprint
-        self._lock, self._is_closed, self._has_warned = threading.Lock(), threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="watcher", daemon=True)
+        self._store = store
+        self._bars = Bars()
+        self._watched: dict[str, dict[str, _WatchedStep]] = defaultdict(dict)  # by asset, then by fingerprint
+        self._has_warned = False
+
+        self._lock = threading.Lock()
+        self._is_closed = threading.Event()
+        self._thread = threading.Thread(target=self._read_until_closed, name="watcher", daemon=True)
         self._thread.start()
 
     def watch(self, step: Step, title: str, on_update: Callable[[Update], None]) -> None:
-        """A step that variants share is watched for the first."""
+        """Follow a step from when it begins. A step that several variants share is followed for the first of them."""
         reader = ProgressReader(self._store.progress_log(step.asset, step.fingerprint))
         with self._lock:
-            self._watched[step.asset].setdefault(step.fingerprint, _Watched(title, reader, on_update))
+            self._watched[step.asset].setdefault(step.fingerprint, _WatchedStep(title, reader, on_update))
 
     def forget(self, step: Step) -> None:
-        """Its last update is passed on, and none comes afterwards."""
+        """Pass on a step's last update and remove its bar. No update of it comes afterwards."""
         with self._lock:
             watched = self._watched[step.asset].pop(step.fingerprint, None)
         if watched:
-            self._read(watched, is_last=True)
+            self._pass_on_update(watched, is_last=True)
             self._bars.remove(watched.title)
 
     def close(self) -> None:
+        """Stop the thread, and take down the bars."""
         self._is_closed.set()
-        self._thread.join(SECONDS_TO_END)
+        self._thread.join(_SECONDS_TO_STOP)
 
-    def _run(self) -> None:
+    def _read_until_closed(self) -> None:
         with self._bars:
-            while not self._is_closed.wait(SECONDS_BETWEEN_LOOKS):
-                for watched in self._under_way():
-                    self._read(watched)
+            while not self._is_closed.wait(_SECONDS_BETWEEN_READS):
+                for watched in self._steps_under_way():
+                    self._pass_on_update(watched)
 
-    def _under_way(self) -> list[_Watched]:
-        """Thousands may be waiting for their turn, so the store is asked which have begun."""
+    def _steps_under_way(self) -> list[_WatchedStep]:
+        """Return the watched steps that have begun. The store is asked, since thousands may be waiting their turn."""
+        under_way = []
         with self._lock:
-            return [
-                steps[fingerprint]
-                for asset, steps in self._watched.items()
-                if steps
-                for fingerprint in steps.keys() & self._store.steps_under_way(asset)
-            ]
+            for asset, by_fingerprint in self._watched.items():
+                if by_fingerprint:
+                    begun = by_fingerprint.keys() & self._store.steps_under_way(asset)
+                    under_way += [by_fingerprint[fingerprint] for fingerprint in begun]
+        return under_way
 
-    def _read(self, watched: _Watched, *, is_last: bool = False) -> None:
+    def _pass_on_update(self, watched: _WatchedStep, *, is_last: bool = False) -> None:
         try:
             with watched.lock:
-                update = None if watched.is_forgotten else watched.reader.read()
-                watched.is_forgotten |= is_last
-                if update and update.reading:
-                    self._bars.show(watched.title, update.reading)
+                if watched.is_forgotten:
+                    return
+                update = watched.reader.read()
+                watched.is_forgotten = is_last
                 if update:
+                    if update.reading:
+                        self._bars.show(watched.title, update.reading)
                     watched.on_update(update)
         except Exception as error:  # noqa: BLE001 - the step goes on, and its checkpoint has the whole curve
             if not self._has_warned:

@@ -106,7 +106,8 @@ def test_the_graph_is_as_designed(tmp_path):
     ],
 )
 def test_each_further_study_is_a_group_of_its_own(tmp_path, study, expected):
-    dg.Definitions.validate_loadable(definitions := build_definitions(f"{study}-demo", Home.at(tmp_path)))
+    definitions = build_definitions(f"{study}-demo", Home.at(tmp_path))
+    dg.Definitions.validate_loadable(definitions)
     nodes = [node for node in definitions.resolve_asset_graph().asset_nodes if node.group_name == study]
     assert {node.key.path[1]: sorted(parent.path[1] for parent in node.parent_keys) for node in nodes} == expected
 
@@ -230,3 +231,16 @@ def test_an_error_in_the_dispatching_ends_the_run_and_is_raised(toy_home, monkey
     monkeypatch.setattr(InProcessExecutor, "add", refuse)
     with pytest.raises(OSError, match="has gone"):
         materialize(load_experiment(TOY, ["awr.beta=5"]), toy_home)
+
+
+def test_behind_a_failure_no_op_is_skipped_since_dagster_would_hang_on_that(toy_home):
+    (build(toy_home)["trajectories[0]"].path / "episodes.parquet").unlink()
+    job = build_definitions(str(TOY), Home.at(toy_home), ["labeller.every=2"]).get_job_def("run_toy")
+    with open_instance(Home.at(toy_home)) as instance:
+        result = job.execute_in_process(
+            {"resources": {"experiment": {"config": {"assets": ["hidden_states"]}}}}, instance, raise_on_error=False
+        )
+    skipped = {event.step_key for event in result.all_events if event.is_step_skipped}
+    assert [event.step_key for event in result.get_step_failure_events()] == ["build_prompts"]
+    assert {"build_returns", "build_awr_policy_baseline"} <= skipped
+    assert not {"build_hidden_states", "build_hidden_stats", "build_report"} & skipped

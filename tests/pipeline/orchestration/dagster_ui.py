@@ -50,7 +50,11 @@ class Run:
         return ask(self._link, RUN, id=self.id)
 
     def ending(self):
-        return eventually(lambda: (status := self.now()["status"]) in ("SUCCESS", "FAILURE", "CANCELED") and status)
+        def final_status():
+            status = self.now()["status"]
+            return status if status in ("SUCCESS", "FAILURE", "CANCELED") else None
+
+        return eventually(final_status)
 
     def steps(self, status):
         return {step["stepKey"] for step in self.now()["stepStats"] if step["status"] == status}

@@ -80,7 +80,8 @@ def ui(tmp_path_factory):
         study.edit({"awr": {"arms": ["baseline", "real"], "seeds": [0]}, "evaluation.video": "ppo/0"})
         study.edit({"labeller.template": "prompt.jinja"})
         patch.setenv("TOY_GATE", str(folder / "gate"))
-        (made := Ui(study, Gate(folder / "gate"))).start()
+        made = Ui(study, Gate(folder / "gate"))
+        made.start()
         yield made
         made.stop()
 
@@ -267,7 +268,7 @@ def test_a_long_step_shows_its_curve_and_goes_on_in_the_same_mlflow_run_after_th
     assert Run(ui.link, run.id).now()["status"] == "FAILURE"
     again = Run.of_job(ui.link, assets=["ppo_policy"])
     eventually(lambda: "ppo_policy: " in again.text())
-    assert [(own.info.run_id, own.info.status) for own in ui.mlflow_runs(fingerprint)] == [
+    assert [(resumed.info.run_id, resumed.info.status) for resumed in ui.mlflow_runs(fingerprint)] == [
         (tracked.info.run_id, "RUNNING")
     ]
     assert (again.terminate(), again.ending()) == ("TerminateRunSuccess", "CANCELED")

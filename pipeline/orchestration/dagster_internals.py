@@ -1,0 +1,260 @@
+"""Every use that Craftline makes of Dagster's internals is here, each with the reason that no public way will do.
+
+Any release of Dagster may move them, so Dagster is pinned to one minor version. The tables below name all that is
+reached, and each process checks its table as it starts. To move to a new Dagster, mend this file, change
+`SUPPORTED_VERSIONS` and the pin, and run `tests/pipeline/orchestration/`, which presses the real UI's buttons.
+
+Internals are imported inside the functions that use them. So a missing one is reported by the check, and
+`craftline run` doesn't wait for the web server's and the daemon's modules to load.
+"""
+
+import json
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, Protocol
+
+import dagster as dg
+
+from resources.errors import CraftlineError
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+
+SUPPORTED_VERSIONS = ">=1.13.28,<1.14"
+
+# Each is `module:name`. The methods of `DagsterInstance` are those that Dagster does not mark as public.
+USED_BY_RUNS = (
+    "dagster:DagsterEvent.build_asset_materialization_planned_event",
+    "dagster:DagsterInstance.add_run_tags",
+    "dagster:DagsterInstance.get_backfill",
+    "dagster:DagsterInstance.report_dagster_event",
+    "dagster:DagsterInstance.report_run_failed",
+    "dagster:OpExecutionContext.op_handle",
+    "dagster._core.definitions.asset_checks.asset_check_evaluation:AssetCheckEvaluationTargetMaterializationData",
+    "dagster._core.definitions.source_asset:SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION",
+    "dagster._core.events:AssetMaterializationPlannedData",
+    "dagster._core.storage.noop_compute_log_manager:NoOpComputeLogManager",
+    "dagster._core.storage.tags:GRPC_INFO_TAG",
+)
+USED_BY_THE_DAEMON = (
+    "dagster:DagsterInstance.get_ref",
+    "dagster:DagsterInstance.report_run_canceling",
+    "dagster:DefaultRunLauncher._instance",
+    "dagster._core.launcher.base:LaunchRunContext.job_code_origin",
+    "dagster._daemon.controller:DEFAULT_DAEMON_INTERVAL_SECONDS",
+    "dagster._grpc.types:ExecuteRunArgs.get_command_args",
+)
+USED_BY_THE_WEB_SERVER = (
+    *USED_BY_THE_DAEMON,  # since it has a run launcher too
+    "dagster:DagsterInstance.get_materialized_partitions",
+    "dagster._core.definitions.data_version:CachingStaleStatusResolver.get_stale_causes",
+    "dagster._core.definitions.data_version:CachingStaleStatusResolver.get_stale_root_causes",
+    "dagster._core.definitions.data_version:CachingStaleStatusResolver.get_status",
+    "dagster._core.definitions.data_version:StaleCause",
+    "dagster._core.definitions.data_version:StaleCauseCategory.DATA",
+    "dagster._core.definitions.data_version:StaleStatus",
+    "dagster._core.workspace.context:WorkspaceProcessContext.create_request_context",
+    "dagster._core.workspace.context:WorkspaceRequestContext.asset_graph",
+    "dagster._core.workspace.context:WorkspaceRequestContext.stale_status_loader",
+    "dagster._core.workspace.load_target:WorkspaceFileTarget",
+    "dagster_webserver.app:create_app_from_workspace_process_context",
+)
+
+COMMAND_LINE_MODULE = "dagster._cli"
+"""The module behind the `dagster` command. It is slow to import, so the launcher loads it once, if it is there."""
+
+
+def require(internals: Iterable[str]) -> None:
+    """Raise a `CraftlineError` unless the installed Dagster has each of these `module:name`s."""
+    for reference in internals:
+        try:
+            pkgutil.resolve_name(reference)
+        except (ImportError, AttributeError) as error:
+            raise CraftlineError(
+                f"Dagster {dg.__version__} has no {reference.replace(':', '.')}, which Craftline needs. "
+                f"Craftline supports Dagster {SUPPORTED_VERSIONS}. Install that: "
+                f"pip install 'dagster{SUPPORTED_VERSIONS}' 'dagster-webserver{SUPPORTED_VERSIONS}'"
+            ) from error
+
+
+def report_planned(context: dg.OpExecutionContext, key: dg.AssetKey, partition: str | None) -> None:
+    """Say that this run will build a partition, which then shows as materialising, and as failed if it never comes.
+
+    Dagster says so itself only for an asset job, and the whole-graph job is not one.
+    """
+    from dagster._core.events import AssetMaterializationPlannedData
+
+    planned = AssetMaterializationPlannedData(key, partition)
+    event = dg.DagsterEvent.build_asset_materialization_planned_event(context.job_name, str(context.op_handle), planned)
+    context.instance.report_dagster_event(event, context.run.run_id)
+
+
+def result_without_materialisations() -> dg.MaterializeResult[None]:
+    """Return the result that ends an asset's step, when the step has reported each partition as it was built.
+
+    With any other result, Dagster would report every partition again, and all with one data version.
+    """
+    from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
+
+    return dg.MaterializeResult(metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True})
+
+
+def check_target(materialisation: dg.EventLogRecord) -> Any:
+    """Return what an `AssetCheckEvaluation` takes to point at a materialisation. Dagster doesn't export its class."""
+    from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+        AssetCheckEvaluationTargetMaterializationData,
+    )
+
+    return AssetCheckEvaluationTargetMaterializationData(
+        storage_id=materialisation.storage_id, run_id=materialisation.run_id, timestamp=materialisation.timestamp
+    )
+
+
+def no_log_capture_setting() -> dict[str, str]:
+    """Return the value of an instance's `compute_logs` that leaves stdout and stderr alone."""
+    return {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+
+
+def tag_run(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> None:
+    """Add tags to a run that exists already."""
+    instance.add_run_tags(run_id, tags)
+
+
+def mark_run_failed(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
+    """End a run as failed, from outside it."""
+    instance.report_run_failed(run, message)
+
+
+def mark_run_cancelling(instance: dg.DagsterInstance, run: dg.DagsterRun) -> None:
+    """Record that a run has been asked to stop."""
+    instance.report_run_canceling(run)
+
+
+def assets_of_backfill(instance: dg.DagsterInstance, backfill_id: str) -> Sequence[dg.AssetKey]:
+    """Return the assets that a backfill covers in all its runs, or none if there is no such backfill."""
+    backfill = instance.get_backfill(backfill_id)
+    if backfill is None:
+        return ()
+    return backfill.asset_selection or ()
+
+
+def materialised_partitions(instance: dg.DagsterInstance, key: dg.AssetKey) -> set[str]:
+    """Return the asset's partitions that have ever been materialised.
+
+    The public `get_status_by_partition` would leave out one whose latest run failed or is still going.
+    """
+    return instance.get_materialized_partitions(key)
+
+
+def code_server_socket(run: dg.DagsterRun) -> str | None:
+    """Return the socket of the code server that started a run, if Dagster's own launcher had one start it."""
+    from dagster._core.storage.tags import GRPC_INFO_TAG
+
+    return json.loads(run.tags.get(GRPC_INFO_TAG, "{}")).get("socket")
+
+
+def instance_of(launcher: dg.DefaultRunLauncher) -> dg.DagsterInstance:
+    """Return the instance that a run launcher belongs to."""
+    return launcher._instance
+
+
+def arguments_to_execute(launch_context: Any, instance: dg.DagsterInstance) -> Sequence[str]:
+    """Return the arguments with which the `dagster` command executes the run that a launcher has been given.
+
+    Every launcher outside Dagster's core gets them in this way.
+    """
+    from dagster._grpc.types import ExecuteRunArgs
+
+    run_id = launch_context.dagster_run.run_id
+    command = ExecuteRunArgs(launch_context.job_code_origin, run_id, instance.get_ref()).get_command_args()
+    return command[command.index("api") :]
+
+
+def call_command(name: str, arguments: Sequence[str]) -> None:
+    """Run one of Dagster's commands in this process. It need not be on the PATH."""
+    sys.argv[:] = [name, *arguments]
+    command = metadata.entry_points(group="console_scripts")[name].load()
+    command()
+
+
+def run_daemon(instance: dg.DagsterInstance, workspace_file: str, seconds_between_backfill_ticks: float) -> None:
+    """Run Dagster's daemon on this instance, in this process, until it is stopped."""
+    from dagster._daemon import controller
+
+    # A backfill would wait half a minute before each of its runs, and Dagster has no setting for that.
+    vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=seconds_between_backfill_ticks)
+    # This hidden option is the only way to give the daemon settings that are not in dagster.yaml.
+    instance_option = ["--instance-ref", dg.serialize_value(instance.get_ref())]
+    call_command("dagster-daemon", ["run", "--workspace", workspace_file, *instance_option])
+
+
+class Staleness(Protocol):
+    """A `Staleness` answers the UI's questions about what is unsynced, for the length of one request."""
+
+    def stale_reasons(self, key: dg.AssetKey, partition: str | None) -> Sequence[str]:
+        """Return why a partition, or with None the whole asset, is stale. The list is empty if it is not."""
+
+    def is_missing(self, key: dg.AssetKey, partition: str | None) -> bool:
+        """Say whether a partition that is not stale has yet to be built."""
+
+
+@contextmanager
+def web_app(
+    instance: dg.DagsterInstance, workspace_file: str, new_staleness: Callable[[], Staleness], poll_milliseconds: int
+) -> Iterator["Starlette"]:
+    """Yield Dagster's UI as an app for another server to serve. Each request asks a `new_staleness()` what is unsynced.
+
+    The public way in, `dagster-webserver`, opens a TCP port that no login can guard, and has its own idea of staleness.
+    """
+    from dagster._core.workspace.context import WorkspaceProcessContext, WorkspaceRequestContext
+    from dagster._core.workspace.load_target import WorkspaceFileTarget
+    from dagster_webserver.app import create_app_from_workspace_process_context
+
+    resolver_class = _define_stale_status_resolver()
+
+    class Workspace(WorkspaceProcessContext):
+        def create_request_context(self, source: object | None = None) -> WorkspaceRequestContext:
+            request = super().create_request_context(source)
+            request.stale_status_loader = resolver_class(new_staleness(), request)
+            return request
+
+    with Workspace(instance, WorkspaceFileTarget([workspace_file]), dg.__version__) as workspace:
+        yield create_app_from_workspace_process_context(workspace, live_data_poll_rate=poll_milliseconds)
+
+
+def _define_stale_status_resolver() -> type:
+    """Return a subclass of what the web server asks about staleness, which passes the questions to a `Staleness`."""
+    from dagster._core.definitions.data_version import (
+        CachingStaleStatusResolver,
+        StaleCause,
+        StaleCauseCategory,
+        StaleStatus,
+    )
+    from dagster._core.workspace.context import WorkspaceRequestContext
+
+    class Resolver(CachingStaleStatusResolver):
+        def __init__(self, staleness: Staleness, request: WorkspaceRequestContext) -> None:
+            super().__init__(request.instance, lambda: request.asset_graph, request)
+            self._staleness = staleness
+
+        def get_status(self, key: dg.AssetKey, partition_key: str | None = None) -> StaleStatus:
+            if self._staleness.stale_reasons(key, partition_key):
+                return StaleStatus.STALE
+            if self._staleness.is_missing(key, partition_key):
+                return StaleStatus.MISSING
+            return StaleStatus.FRESH
+
+        def get_stale_causes(self, key: dg.AssetKey, partition_key: str | None = None) -> Sequence[StaleCause]:
+            reasons = self._staleness.stale_reasons(key, partition_key)
+            return [StaleCause(key, StaleCauseCategory.DATA, reason) for reason in reasons]
+
+        get_stale_root_causes = get_stale_causes
+
+    return Resolver
+
+
+# Every process that uses Dagster imports this module, and so fails here, before any work.
+require(USED_BY_RUNS)
