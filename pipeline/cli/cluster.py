@@ -1,8 +1,12 @@
-"""Commands for a cluster."""
+"""The commands for a cluster are `backfill`, `cancel`, `worker`, `queue` and `doctor`.
+
+Each imports what it needs as it runs, so that the command line starts quickly.
+"""
 
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -13,10 +17,12 @@ from pipeline.cli import options
 from pipeline.cli.options import Call, command
 from pipeline.cli.output import Output, foresight, show_run
 from pipeline.commands.run import dry_run, materialize
-from pipeline.experiments import load_experiment
 from resources.errors import BadInput, CraftlineError
 from resources.runtime.processes import listen_for_warnings
 from resources.runtime.progress import duration, say
+
+if TYPE_CHECKING:
+    from resources.cluster.queue import Snapshot
 
 
 @command()
@@ -39,55 +45,71 @@ def backfill(
     is_dry: bool,
 ) -> int:
     """Build a choice of what is missing, as SLURM jobs if `execution.executor` is slurm."""
-    short = {"max_jobs": max_jobs, "partitions_per_job": per_job}
-    experiment = call.experiment(source, *(f"execution.slurm.{k}={v}" for k, v in short.items() if v))
+    overrides = []
+    if max_jobs:
+        overrides.append(f"execution.slurm.max_jobs={max_jobs}")
+    if per_job:
+        overrides.append(f"execution.slurm.partitions_per_job={per_job}")
+    experiment = call.experiment(source, *overrides)
     chosen = [name.strip() for names in assets for name in names.split(",")]
+
     if is_dry:
-        _show_jobs(call.output, experiment, call.named_home, Selection(chosen, partitions), is_detached)
+        _show_forecast(call.output, experiment, call.named_home, Selection(chosen, partitions), is_detached)
         return 0
     if is_detached:
         _detach(call, source, experiment, Selection(chosen, partitions))
         return 0
+
     if experiment.execution.executor == "local" and not experiment.execution.queue.enabled:
         say("execution.executor is local, so this runs on this machine. Set it to slurm to submit jobs.")
     return show_run(call.output, lambda: materialize(experiment, call.named_home, assets=chosen, partitions=partitions))
 
 
-def _show_jobs(
+def _show_forecast(
     output: Output, experiment: Experiment, home: Path | None, selection: Selection, is_detached: bool
 ) -> None:
-    from pipeline.commands.backfill import forecast, without_a_command
+    """Print a dry run, followed by a table of the jobs that the backfill would submit."""
+    from pipeline.commands.backfill import detached_execution, forecast
 
     result, needs = dry_run(experiment, home, selection=selection)
     document, text = foresight(result, needs)
-    work = forecast(result.assets, without_a_command(experiment.execution) if is_detached else experiment.execution)
-    rows = [(w.asset, partition_ranges(w.partitions), w.place, str(w.jobs or "-"), " ".join(w.sbatch)) for w in work]
-    text += "\n\n" + table(("asset", "partitions", "where", "jobs", "sbatch"), rows) if rows else ""
-    output.result(document | {"work": [w._asdict() for w in work]}, text)
+    execution = detached_execution(experiment.execution) if is_detached else experiment.execution
+    forecasts = forecast(result.assets, execution)
+
+    if forecasts:
+        rows = [
+            (row.asset, partition_ranges(row.partitions), row.place, str(row.jobs or "-"), " ".join(row.sbatch))
+            for row in forecasts
+        ]
+        text += "\n\n" + table(("asset", "partitions", "where", "jobs", "sbatch"), rows)
+    output.result({**document, "work": [row._asdict() for row in forecasts]}, text)
 
 
 def _detach(call: Call, source: str, experiment: Experiment, selection: Selection) -> None:
     from pipeline.commands.backfill import detach
 
     arrays = detach(experiment, call.home, selection)
-    rows = [
-        (own.asset, partition_ranges(list(dict.fromkeys(own.partitions))), own.job, str(own.tasks)) for own in arrays
-    ]
+    rows = []
+    for array in arrays:
+        distinct_partitions = list(dict.fromkeys(array.partitions))
+        rows.append((array.asset, partition_ranges(distinct_partitions), array.job, str(array.tasks)))
+
     text = table(("asset", "partitions", "job", "tasks"), rows) if rows else "Every step is built, or has a job."
     advice = (
         f"Follow it with `craftline status {source}`. `craftline run {source}` waits, and tells Dagster and MLflow."
     )
-    call.output.result({"jobs": [own._asdict() for own in arrays]}, f"{text}\n\n{advice}")
+    call.output.result({"jobs": [array._asdict() for array in arrays]}, f"{text}\n\n{advice}")
 
 
 @command()
 @options.experiment
 def cancel(call: Call, source: str) -> None:
     """Cancel the experiment's SLURM jobs. What they have built or saved is kept."""
-    from pipeline.commands.backfill import cancel as cancel_jobs
+    from pipeline.commands.backfill import cancel_jobs
 
-    ids = cancel_jobs(call.experiment(source), call.home)
-    call.output.result({"cancelled": ids}, f"Cancelled the jobs {', '.join(ids)}." if ids else "It has no jobs.")
+    job_ids = cancel_jobs(call.experiment(source), call.home)
+    text = f"Cancelled the jobs {', '.join(job_ids)}." if job_ids else "It has no jobs."
+    call.output.result({"cancelled": job_ids}, text)
 
 
 @command()
@@ -98,16 +120,17 @@ def worker(call: Call, source: str, jobs: int | None) -> None:
     from pipeline.commands.launch import launch_workers
     from pipeline.executors.queue import Worker
 
-    experiment = _with_queue(source, call.overrides)
+    experiment = _experiment_with_queue(call, source)
     if jobs:
-        launched = launch_workers(experiment, call.home, jobs)
-        rows = [(job.state.id, str(job.folder.log)) for job in launched]
-        call.output.result({"jobs": [{"id": id_, "log": log} for id_, log in rows]}, table(("job", "log"), rows))
+        rows = [(job.state.id, str(job.folder.log)) for job in launch_workers(experiment, call.home, jobs)]
+        document = {"jobs": [{"id": job_id, "log": log} for job_id, log in rows]}
+        call.output.result(document, table(("job", "log"), rows))
         return
-    own = Worker(experiment, call.home, listen_for_warnings())
-    own.run()
-    counts = {"built": own.built, "failed": own.failed}
-    call.output.result(counts, "{built} built, {failed} failed.".format(**counts))
+
+    this_worker = Worker(experiment, call.home, listen_for_warnings())
+    this_worker.run()
+    counts = {"built": this_worker.built, "failed": this_worker.failed}
+    call.output.result(counts, f"{this_worker.built} built, {this_worker.failed} failed.")
 
 
 @command()
@@ -115,62 +138,85 @@ def worker(call: Call, source: str, jobs: int | None) -> None:
 @click.option("--retry", is_flag=True, help="Put the dead letters back on the queue.")
 def queue(call: Call, source: str, retry: bool) -> None:
     """Show the labelling queue: its depth, workers, rate, time left and dead letters."""
-    from pipeline.executors.executor import Failure, PendingSteps
     from pipeline.executors.queue import open_queue
 
-    experiment = _with_queue(source, call.overrides)
-    place = call.home
-    place.require_writable()
-    with closing(open_queue(experiment, place)) as opened:
-        retried = opened.retry_dead() if retry else 0
-        now = opened.snapshot()
-    name_of = PendingSteps(place).name_of
-    workers = [{"worker": name, "step": ticket and name_of(ticket)} for name, ticket in now.workers.items()]
-    failures = {name_of(ticket): Failure.read(error) for ticket, error in now.dead.items()}
-    dead = [{"step": step, "error": failure.message, "log": failure.log} for step, failure in failures.items()]
-    rate = now.jobs_per_second and 60 * now.jobs_per_second
-    pace = f" {rate:.3g} jobs a minute, {duration(now.seconds_left or 0)} left." if rate else ""
-    parts = [
-        f"Put {retried} back. The next run, or any worker, takes them." if retry else "",
-        f"{now.waiting} waiting, {now.running} running, {len(dead)} dead, {len(workers)} workers.{pace}",
-        table(("worker", "step"), [(w["worker"] or "", w["step"] or "idle") for w in workers]) if workers else "",
-        table(("dead letter", "error"), [(s, f.as_error().message) for s, f in failures.items()]) if dead else "",
-    ]
+    experiment = _experiment_with_queue(call, source)
+    call.home.require_writable()
+    with closing(open_queue(experiment, call.home)) as labelling_queue:
+        retried = labelling_queue.retry_dead() if retry else None
+        snapshot = labelling_queue.snapshot()
+    _show_queue(call, snapshot, retried)
+
+
+def _show_queue(call: Call, snapshot: "Snapshot", retried: int | None) -> None:
+    """Print the queue's state. `retried` is how many dead letters were put back, if that was asked for."""
+    from pipeline.executors.executor import Failure, PendingSteps
+
+    name_of = PendingSteps(call.home).name_of
+    step_by_worker = {name: name_of(step_id) if step_id else step_id for name, step_id in snapshot.workers.items()}
+    failure_by_step = {name_of(step_id): Failure.from_json(error) for step_id, error in snapshot.dead.items()}
+    jobs_per_minute = None if snapshot.jobs_per_second is None else 60 * snapshot.jobs_per_second
+
+    counts = (
+        f"{snapshot.waiting} waiting, {snapshot.running} running, {len(failure_by_step)} dead, "
+        f"{len(step_by_worker)} workers."
+    )
+    if jobs_per_minute:
+        counts += f" {jobs_per_minute:.3g} jobs a minute, {duration(snapshot.seconds_left or 0)} left."
+
+    paragraphs = []
+    if retried is not None:
+        paragraphs.append(f"Put {retried} back. The next run, or any worker, takes them.")
+    paragraphs.append(counts)
+    if step_by_worker:
+        rows = [(name, step or "idle") for name, step in step_by_worker.items()]
+        paragraphs.append(table(("worker", "step"), rows))
+    if failure_by_step:
+        rows = [(step, failure.as_error().message) for step, failure in failure_by_step.items()]
+        paragraphs.append(table(("dead letter", "error"), rows))
+
     document = {
-        "depth": now.waiting + now.running,
-        "waiting": now.waiting,
-        "running": now.running,
-        "workers": workers,
-        "jobs_per_minute": rate,
-        "seconds_left": now.seconds_left,
-        "dead": dead,
-        "retried": retried,
+        "depth": snapshot.waiting + snapshot.running,
+        "waiting": snapshot.waiting,
+        "running": snapshot.running,
+        "workers": [{"worker": name, "step": step} for name, step in step_by_worker.items()],
+        "jobs_per_minute": jobs_per_minute,
+        "seconds_left": snapshot.seconds_left,
+        "dead": [
+            {"step": step, "error": failure.message, "log": failure.log} for step, failure in failure_by_step.items()
+        ],
+        "retried": retried or 0,
     }
-    call.output.result(document, "\n\n".join(filter(None, parts)))
+    call.output.result(document, "\n\n".join(paragraphs))
+
+
+def _experiment_with_queue(call: Call, source: str) -> Experiment:
+    """Load the experiment, and raise `BadInput` if it has no queue."""
+    experiment = call.experiment(source)
+    if not experiment.execution.queue.enabled:
+        raise BadInput(
+            f"{source} labels without a queue. Set execution.queue.enabled to true.", field="execution.queue.enabled"
+        )
+    return experiment
 
 
 @command()
 @click.argument("source", metavar="[EXPERIMENT]", default="smoke")
 def doctor(call: Call, source: str) -> int:
     """Check the devices, store, model, Redis, SSH and SLURM that EXPERIMENT needs. The default is smoke."""
-    from pipeline.commands.doctor import examine
+    from pipeline.commands.doctor import run_checks
 
-    findings = examine(call.experiment(source), call.home)
+    findings = run_checks(call.experiment(source), call.home)
     document = {"checks": [asdict(finding) for finding in findings]}
-    text = table(("check", "result", "detail"), [(f.name, f.result, f.detail) for f in findings])
-    if not (failed := [finding for finding in findings if finding.result == "failed"]):
+    rows = [(finding.name, finding.result, finding.detail) for finding in findings]
+    text = table(("check", "result", "detail"), rows)
+
+    failed = [finding for finding in findings if finding.result == "failed"]
+    if not failed:
         call.output.result(document, text)
         return 0
-    if not call.output.as_json:
+
+    if not call.output.as_json:  # as JSON, the findings go out in the one document, with the error
         call.output.result(None, text)
     names = ", ".join(finding.name for finding in failed)
     return call.output.failure(CraftlineError(f"Checks failed: {names}.", field=failed[0].field), document)
-
-
-def _with_queue(source: str, overrides: tuple[str, ...]) -> Experiment:
-    experiment = load_experiment(source, overrides)
-    if not experiment.execution.queue.enabled:
-        raise BadInput(
-            f"{source} labels without a queue. Set execution.queue.enabled to true.", field="execution.queue.enabled"
-        )
-    return experiment

@@ -1,5 +1,6 @@
-"""Runs that SLURM carries on alone: submitting the whole graph, and cancelling it."""
+"""`craftline backfill` can also list its jobs, or submit them all for SLURM to carry on alone. `cancel` ends those."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
@@ -13,131 +14,178 @@ from assets.planner.status import AssetState
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from ops.execution.settings import SERVE, WORKER, ExecutionSettings, JobSettings, Place
-from pipeline.executors.executor import PendingSteps, ticket_of
+from pipeline.executors.executor import PendingSteps, step_id_of
 from pipeline.executors.slurm import (
-    Array,
+    JobArray,
     JobTracker,
+    array_size,
     connect_to_slurm,
-    fit,
+    fit_array_sizes,
     require_accepted,
     sbatch_options,
-    submit,
-    tasks_for,
+    submit_arrays,
 )
+from resources.cluster.slurm import Slurm
 from resources.errors import BadInput
 from resources.home.layout import Home
 
-# Where the missing steps would be built, and in how many jobs.
+_LIGHT_STEPS_PER_JOB = 256
 
 
-class Work(NamedTuple):
+class AssetForecast(NamedTuple):
+    """An `AssetForecast` says where an asset's missing steps would be built. Its fields are keys of `--json`."""
+
     asset: str
     partitions: list[str]
     place: Place
     jobs: int  # for the queue, its workers
-    sbatch: list[str]
+    sbatch: list[str]  # the options of each job
 
 
-def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list[Work]:
-    missing: dict[str, list[str | None]] = {}
-    for state in states:
-        if state.state != "fresh":
-            missing.setdefault(state.asset, []).append(state.partition)
-    work = []
-    for asset, partitions in missing.items():
-        place = place_of(asset, execution)
-        jobs = {
-            "here": 0,
-            "queue": min(execution.queue.workers, len(partitions)),
-            "slurm": tasks_for(execution.slurm, asset, len(partitions)),
-        }[place]
-        is_submitted = jobs and execution.executor == "slurm"
-        options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset) if is_submitted else []
-        work.append(Work(asset, list(dict.fromkeys(filter(None, partitions))), place, jobs, options))
-    return work
+class SubmittedArray(NamedTuple):
+    """A `SubmittedArray` is a detached backfill's job for one asset. Its fields are keys of `--json`."""
 
-
-LIGHT_STEPS_PER_JOB = 256
-
-
-class Submitted(NamedTuple):
     asset: str
     partitions: list[str]
     job: str
     tasks: int
 
 
-def detach(experiment: Experiment, home: Home, selection: Selection) -> list[Submitted]:
-    """All or nothing. A step that a live job has already is left to it."""
+def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list[AssetForecast]:
+    """Say, for each asset with steps that are not fresh, where they would be built and in how many jobs."""
+    partitions_by_asset: dict[str, list[str | None]] = defaultdict(list)
+    for state in states:
+        if state.state != "fresh":
+            partitions_by_asset[state.asset].append(state.partition)
+    return [_forecast_asset(asset, partitions, execution) for asset, partitions in partitions_by_asset.items()]
+
+
+def _forecast_asset(asset: str, partitions: Sequence[str | None], execution: ExecutionSettings) -> AssetForecast:
+    """Forecast one asset. `partitions` has an entry for each step, so a sweep's variants may repeat one."""
+    place = place_of(asset, execution)
+    jobs = 0
+    if place == "queue":
+        jobs = min(execution.queue.workers, len(partitions))
+    elif place == "slurm":
+        jobs = array_size(execution.slurm, asset, len(partitions))
+
+    options = []
+    if jobs and execution.executor == "slurm":
+        options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset)
+
+    distinct_partitions = list(dict.fromkeys(partition for partition in partitions if partition))
+    return AssetForecast(asset, distinct_partitions, place, jobs, options)
+
+
+def detach(experiment: Experiment, home: Home, selection: Selection) -> list[SubmittedArray]:
+    """Submit jobs for all that the selection lacks, or else none. A step that has a live job is left to that job."""
     _require_slurm(experiment)
     slurm = connect_to_slurm(experiment.execution.slurm)
     tracker = JobTracker(slurm, home, experiment)
+
     with ExitStack() as stack:
-        runs = [stack.enter_context(closing(RunState(own, home, None, selection))) for own in variants_of(experiment)]
-        GameCheck.of_plans([run.status for run in runs])()
-        stack.enter_context(tracker.refreshed())
-        if not (arrays := _arrays(runs, taken={ticket for job in tracker.live() for ticket in job.tickets})):
-            return []
-        for execution in {
-            own.experiment.execution.model_dump_json(): own.experiment.execution for own in arrays
-        }.values():
-            assets = [own.asset for own in arrays if own.experiment.execution == execution]
-            require_accepted(slurm, execution.slurm, home, assets)
-        if 0 in (sizes := fit(arrays, slurm)):
-            raise BadInput(
-                f"--detach needs {len(arrays)} jobs in the queue at once, and SLURM has no room for so many of yours. "
-                "Wait for others to end, choose fewer --assets, or leave out --detach.",
-                field="detach",
-            )
-        for step in (step for array in arrays for step in array.steps):
-            PendingSteps(home).add(step, None)
-        try:
-            return [
-                Submitted(
-                    own.asset,
-                    [s.node.partition for s in own.steps if s.node.partition],
-                    jobs[0].state.array_id,
-                    len(jobs),
-                )
-                for own, jobs in submit(arrays, sizes, tracker, owner=None)
-            ]
-        except BaseException:
-            tracker.cancel_own()
-            raise
+        run_states = [
+            stack.enter_context(closing(RunState(variant, home, selection=selection)))
+            for variant in variants_of(experiment)
+        ]
+        check_games = GameCheck.of_plans([run_state.status for run_state in run_states])
+        check_games()
+
+        with tracker.refreshed():
+            ids_with_jobs = {step_id for job in tracker.live() for step_id in job.step_ids}
+            arrays = _group_into_arrays(run_states, ids_with_jobs)
+            if not arrays:
+                return []
+            _require_all_accepted(arrays, slurm, home)
+            return _submit_all_or_none(arrays, slurm, tracker, home)
 
 
-def without_a_command(execution: ExecutionSettings) -> ExecutionSettings:
-    """With nothing left running to build light assets or to keep a queue, those steps become jobs too."""
-    slurm, jobs = execution.slurm, {}
+def detached_execution(execution: ExecutionSettings) -> ExecutionSettings:
+    """Return the settings of a detached backfill, in which every step is a job.
+
+    That is because no command is left running, to build the light assets or to keep a queue.
+    """
+    jobs = {}
     for asset in GRAPH:
-        if (place := place_of(asset, execution)) == "here":
-            jobs[asset] = JobSettings(gpus="0", partitions_per_job=LIGHT_STEPS_PER_JOB)
-        elif place == "queue" and WORKER in slurm.jobs:
-            jobs[asset] = slurm.jobs[WORKER]
-    slurm = slurm.model_copy(update={"jobs": jobs | slurm.jobs, "local_assets": ()})
-    return execution.model_copy(update={"slurm": slurm, "queue": execution.queue.model_copy(update={"enabled": False})})
+        place = place_of(asset, execution)
+        if place == "here":
+            jobs[asset] = JobSettings(gpus="0", partitions_per_job=_LIGHT_STEPS_PER_JOB)
+        elif place == "queue" and WORKER in execution.slurm.jobs:
+            jobs[asset] = execution.slurm.jobs[WORKER]
+    jobs.update(execution.slurm.jobs)  # what the user set for an asset wins
+
+    slurm = execution.slurm.model_copy(update={"jobs": jobs, "local_assets": ()})
+    queue = execution.queue.model_copy(update={"enabled": False})
+    return execution.model_copy(update={"slurm": slurm, "queue": queue})
 
 
-def _arrays(runs: Sequence[RunState], taken: set[str]) -> list[Array]:
-    """A sweep's variants share an asset's array, if they run alike."""
-    arrays: dict[tuple[str, str], tuple[Experiment, list[Step]]] = {}
-    for run in runs:
-        experiment = run.plan.experiment
-        alike = (execution := without_a_command(experiment.execution)).model_dump_json()
-        experiment = experiment.model_copy(update={"execution": execution})
-        for step in (step for step in run.in_doubt if ticket_of(step) not in taken):
-            taken.add(ticket_of(step))
-            arrays.setdefault((step.asset, alike), (experiment, []))[1].append(step)
-    return [Array(*arrays[key]) for key in sorted(arrays, key=lambda key: list(GRAPH).index(key[0]))]
+def _group_into_arrays(run_states: Sequence[RunState], ids_with_jobs: set[str]) -> list[JobArray]:
+    """Return arrays for the steps that may need building and have no job, inputs first.
+
+    A sweep's variants share an asset's array if their execution settings are the same.
+    """
+    taken_ids = set(ids_with_jobs)
+    experiment_by_settings: dict[tuple[str, str], Experiment] = {}
+    steps_by_settings: dict[tuple[str, str], list[Step]] = defaultdict(list)
+    for run_state in run_states:
+        execution = detached_execution(run_state.plan.experiment.execution)
+        experiment = run_state.plan.experiment.model_copy(update={"execution": execution})
+        execution_json = execution.model_dump_json()
+        for step in run_state.in_doubt:
+            if step_id_of(step) not in taken_ids:
+                taken_ids.add(step_id_of(step))
+                experiment_by_settings.setdefault((step.asset, execution_json), experiment)
+                steps_by_settings[step.asset, execution_json].append(step)
+
+    arrays = [JobArray(experiment_by_settings[key], steps) for key, steps in steps_by_settings.items()]
+    asset_order = list(GRAPH)
+    return sorted(arrays, key=lambda array: asset_order.index(array.asset))
 
 
-def cancel(experiment: Experiment, home: Home) -> list[str]:
-    """Its jobs and workers, but not its server. Returns their ids."""
+def _require_all_accepted(arrays: Sequence[JobArray], slurm: Slurm, home: Home) -> None:
+    """Ask sbatch about the arrays, once for each distinct set of execution settings."""
+    arrays_by_settings: dict[str, list[JobArray]] = defaultdict(list)
+    for array in arrays:
+        arrays_by_settings[array.experiment.execution.model_dump_json()].append(array)
+    for alike in arrays_by_settings.values():
+        require_accepted(slurm, alike[0].settings, home, [array.asset for array in alike])
+
+
+def _submit_all_or_none(
+    arrays: Sequence[JobArray], slurm: Slurm, tracker: JobTracker, home: Home
+) -> list[SubmittedArray]:
+    sizes = fit_array_sizes(arrays, slurm)
+    if 0 in sizes:
+        raise BadInput(
+            f"--detach needs {len(arrays)} jobs in the queue at once, and SLURM has no room for so many of yours. "
+            "Wait for others to end, choose fewer --assets, or leave out --detach.",
+            field="detach",
+        )
+
+    pending_steps = PendingSteps(home)
+    for array in arrays:
+        for step in array.steps:
+            pending_steps.add(step, dagster_run_id=None)
+
+    submitted = []
+    try:
+        for array, tasks in submit_arrays(arrays, sizes, tracker, owner=None):
+            partitions = [step.node.partition for step in array.steps if step.node.partition]
+            submitted.append(SubmittedArray(array.asset, partitions, tasks[0].state.array_id, len(tasks)))
+    except BaseException:
+        tracker.cancel_submitted_and_orphaned()
+        raise
+    return submitted
+
+
+def cancel_jobs(experiment: Experiment, home: Home) -> list[str]:
+    """Cancel the experiment's jobs and workers, but not its label server, and return their ids."""
     _require_slurm(experiment)
     home.require_present()
     tracker = JobTracker(connect_to_slurm(experiment.execution.slurm), home, experiment)
     with tracker.refreshed():
-        tracker.cancel(jobs := [job for job in tracker.live() if tracker.is_ours(job) and job.task.kind != SERVE])
+        jobs = [job for job in tracker.live_of_experiment() if job.spec.kind != SERVE]
+        tracker.cancel(jobs)
     return list(dict.fromkeys(job.state.array_id for job in jobs))
 
 

@@ -1,4 +1,8 @@
-"""Trying each thing that an experiment needs from this machine and its cluster."""
+"""`craftline doctor` tries each thing that an experiment needs from this machine and its cluster.
+
+Each check returns a sentence about what it found. It raises `_Skipped` or `_Warning` for those results, and any other
+error if it fails.
+"""
 
 import os
 import shutil
@@ -24,35 +28,41 @@ from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.runtime.addresses import without_passwords
 
+_Check = Callable[[Experiment, Home], str]
+
 
 @dataclass(frozen=True)
 class Finding:
+    """A `Finding` is the result of one check. Its fields are keys of `--json`."""
+
     name: str
     result: Literal["ok", "warning", "failed", "skipped"]
     detail: str  # for a failure or a warning, with the fix
-    field: str | None = None
+    field: str | None = None  # the setting to change
 
 
 class _Skipped(Exception):
-    pass
+    """The check does not apply to this experiment."""
 
 
 class _Warning(Exception):
-    pass
+    """A run would work, but not as well as it could."""
 
 
-def examine(experiment: Experiment, home: Home) -> list[Finding]:
-    is_used = {
-        _model: experiment.study == "main",
-        _player: experiment.uses_language_model,
-        _study: _further_assets(experiment),
-    }
-    checks = (_store, _mlflow, _devices, *filter(is_used.get, is_used), _redis, _ssh, _slurm)
-    return [_run(check, experiment, home) for check in checks]
+def run_checks(experiment: Experiment, home: Home) -> list[Finding]:
+    """Run every check that the experiment calls for. One that fails doesn't stop the others."""
+    checks: dict[str, _Check] = {"store": _check_store, "mlflow": _check_mlflow, "devices": _check_devices}
+    if experiment.study == "main":
+        checks["model"] = _check_labeller
+    if experiment.uses_language_model:
+        checks["player"] = _check_player
+    if _assets_of_further_studies(experiment):
+        checks["study"] = _check_further_studies
+    checks.update(redis=_check_redis, ssh=_check_ssh, slurm=_check_slurm)
+    return [_run_check(name, check, experiment, home) for name, check in checks.items()]
 
 
-def _run(check: Callable[[Experiment, Home], str], experiment: Experiment, home: Home) -> Finding:
-    name = check.__name__.lstrip("_")
+def _run_check(name: str, check: _Check, experiment: Experiment, home: Home) -> Finding:
     try:
         return Finding(name, "ok", check(experiment, home))
     except _Skipped as reason:
@@ -66,96 +76,112 @@ def _run(check: Callable[[Experiment, Home], str], experiment: Experiment, home:
         return Finding(name, "failed", f"{cause}. If a library is broken, install Craftline again.")
 
 
-def _store(experiment: Experiment, home: Home) -> str:
+def _check_store(experiment: Experiment, home: Home) -> str:
     home.require_writable()
-    free = shutil.disk_usage(home.root).free
+    free_bytes = shutil.disk_usage(home.root).free
     needs = estimate_needs(status_of(experiment, home), Durations(home.store))
-    if (needed := needs.disk_bytes + needs.label_cache_bytes) > free:
+    needed_bytes = needs.disk_bytes + needs.label_cache_bytes
+    if needed_bytes > free_bytes:
         raise CraftlineError(
-            f"{home.root} has {free / 1e9:,.1f} GB free, and the run needs about {needed / 1e9:,.1f} GB. "
+            f"{home.root} has {free_bytes / 1e9:,.1f} GB free, and the run needs about {needed_bytes / 1e9:,.1f} GB. "
             "Free some, or choose another --home.",
             field="home",
         )
-    return f"{home.root} can be written and locked, and has {free / 1e9:,.0f} GB free."
+    return f"{home.root} can be written and locked, and has {free_bytes / 1e9:,.0f} GB free."
 
 
-def _mlflow(_: Experiment, home: Home) -> str:
+def _check_mlflow(experiment: Experiment, home: Home) -> str:
     from resources.tracking.mlflow_tracker import Tracker
 
     Tracker(home).close()
     return "The server answers." if os.environ.get("MLFLOW_TRACKING_URI") else "It uses SQLite in the home."
 
 
-def _devices(experiment: Experiment, _: Home) -> str:
+def _check_devices(experiment: Experiment, home: Home) -> str:
     if experiment.execution.executor == "slurm":
         raise _Skipped("Jobs use their nodes' devices. To check one, srun this with --set execution.executor=local.")
+
     import jax
 
     from resources.jax_runtime import prepare_jax
     from resources.runtime.devices import torch_device
 
-    for_torch = torch_device(choice := experiment.execution.device).type
-    prepare_jax(choice)
-    for_jax = "cpu" if choice == "cpu" else jax.default_backend()
-    if for_torch == "cuda" and for_jax == "cpu":
+    setting = experiment.execution.device
+    torch_uses = torch_device(setting).type
+    prepare_jax(setting)
+    jax_uses = "cpu" if setting == "cpu" else jax.default_backend()
+
+    if torch_uses == "cuda" and jax_uses == "cpu":
         raise _Warning("torch has a GPU and JAX has none, so PPO is slow. Install Craftline's `cuda` extra.")
-    if for_torch == "cpu" and choice == "auto" and shutil.which("nvidia-smi"):
+    if torch_uses == "cpu" and setting == "auto" and shutil.which("nvidia-smi"):
         raise _Warning("There is an NVIDIA driver, but torch finds no GPU. Check nvidia-smi and torch's CUDA build.")
-    return f"torch uses {for_torch}, and JAX uses {for_jax}."
+    return f"torch uses {torch_uses}, and JAX uses {jax_uses}."
 
 
-def _further_assets(experiment: Experiment) -> list[str]:
-    """The main study can use some too: skills as its player, or a learned reward."""
+def _check_labeller(experiment: Experiment, home: Home) -> str:
+    if not experiment.dataset.labelled:
+        raise _Skipped("dataset.labelled is off.")
+
+    plan = _make_plan(experiment, home, Selection(["hidden_states"]))
+    step = step_to_try_labeller(list(plan.steps.values()))
+    if step is None:  # imported labels are kept, so only a policy that plays with live ones can need the model
+        plan = _make_plan(experiment, home, selection=None)
+        step = step_to_try_labeller(list(plan.steps.values()))
+    if step is None:
+        raise _Skipped("Every label is imported, and no arm reads live ones.")
+
+    labeller = dict(step.recipe)["labeller"]
+    model_name = step.locations.get(labeller.name, labeller.name)
+    if labeller.revision:
+        model_name += f" at {labeller.revision[:12]}"
+    return _try_steps(plan, [step], home, model_name, "labels the game's first scene")
+
+
+def _check_player(experiment: Experiment, home: Home) -> str:
+    plan = _make_plan(experiment, home, Selection(["evaluation"], f"{PLAYER}/0"))
+    return _try_steps(plan, list(plan.steps.values()), home, experiment.player.model, "answers the game's first scene")
+
+
+def _check_further_studies(experiment: Experiment, home: Home) -> str:
+    assets = _assets_of_further_studies(experiment)
+    plan = _make_plan(experiment, home, Selection(assets))
+    studies = " and ".join(dict.fromkeys(GRAPH[asset].group for asset in assets))
+    return _try_steps(plan, list(plan.steps.values()), home, f"What the {studies} study needs", "loads")
+
+
+def _assets_of_further_studies(experiment: Experiment) -> list[str]:
+    """Return the used assets that are not the main study's. It can use some too: skills as its player, or a reward."""
     return [name for name, kind in GRAPH.items() if kind.group != "main" and kind.is_used(experiment)]
 
 
-def _study(experiment: Experiment, home: Home) -> str:
-    plan = _plan(experiment, home, Selection(assets := _further_assets(experiment)))
-    studies = " and ".join(dict.fromkeys(GRAPH[asset].group for asset in assets))
-    return _try(plan, list(plan.steps.values()), home, f"What the {studies} study needs", "loads")
-
-
-def _player(experiment: Experiment, home: Home) -> str:
-    plan = _plan(experiment, home, Selection(["evaluation"], f"{PLAYER}/0"))
-    return _try(plan, list(plan.steps.values()), home, experiment.player.model, "answers the game's first scene")
-
-
-def _model(experiment: Experiment, home: Home) -> str:
-    if not experiment.dataset.labelled:
-        raise _Skipped("dataset.labelled is off.")
-    for selection in (Selection(["hidden_states"]), None):  # where imported labels are kept, only play needs it
-        plan = _plan(experiment, home, selection)
-        if step := step_to_try_labeller(list(plan.steps.values())):
-            break
-    else:
-        raise _Skipped("Every label is imported, and no arm reads live ones.")
-    spec = dict(step.recipe)["labeller"]
-    name = step.locations.get(spec.name, spec.name) + (f" at {spec.revision[:12]}" if spec.revision else "")
-    return _try(plan, [step], home, name, "labels the game's first scene")
-
-
-def _plan(experiment: Experiment, home: Home, selection: Selection | None) -> Plan:
+def _make_plan(experiment: Experiment, home: Home, selection: Selection | None) -> Plan:
     return make_plan(with_imports(experiment, home), ModelResolver(home.models, online=True), selection=selection)
 
 
-def _try(plan: Plan, steps: list[Step], home: Home, subject: str, success: str) -> str:
+def _try_steps(plan: Plan, steps: list[Step], home: Home, subject: str, predicate: str) -> str:
+    """Run these steps' preflight, unless they are for jobs, and return the sentence of `subject` and `predicate`."""
     if plan.experiment.execution.executor == "slurm":
         return f"{subject} can be planned. Only jobs load it."
-    Preflight.of(plan, steps, home.store)()
-    return f"{subject} {success}."
+    preflight = Preflight.of(plan, steps, home.store)
+    preflight()
+    return f"{subject} {predicate}."
 
 
-def _redis(experiment: Experiment, home: Home) -> str:
+def _check_redis(experiment: Experiment, home: Home) -> str:
     if not experiment.execution.queue.enabled:
         raise _Skipped("execution.queue.enabled is false.")
+
     with closing(open_queue(experiment, home)) as queue:
-        now = queue.snapshot()
-    if now.dead:
-        raise _Warning(f"The queue has {len(now.dead)} dead letters. `craftline queue` shows them, and can --retry.")
-    return f"{experiment.execution.queue.url or 'A private server'} answers, with {now.waiting + now.running} jobs."
+        snapshot = queue.snapshot()
+    if snapshot.dead:
+        raise _Warning(
+            f"The queue has {len(snapshot.dead)} dead letters. `craftline queue` shows them, and can --retry."
+        )
+    server = experiment.execution.queue.url or "A private server"
+    return f"{server} answers, with {snapshot.waiting + snapshot.running} jobs."
 
 
-def _ssh(experiment: Experiment, _: Home) -> str:
+def _check_ssh(experiment: Experiment, home: Home) -> str:
     settings = experiment.execution.slurm
     if experiment.execution.executor != "slurm" or not settings.host:
         raise _Skipped("No login node is used.")
@@ -163,14 +189,24 @@ def _ssh(experiment: Experiment, _: Home) -> str:
     return f"{settings.host} accepts the key."
 
 
-def _slurm(experiment: Experiment, home: Home) -> str:
+def _check_slurm(experiment: Experiment, home: Home) -> str:
     execution = experiment.execution
     experiment = with_imports(experiment, home)
     if execution.executor != "slurm":
         raise _Skipped("execution.executor is local.")
-    kinds = [name for name, kind in GRAPH.items() if kind.is_used(experiment) and place_of(name, execution) == "slurm"]
+
+    job_kinds = [
+        name for name, kind in GRAPH.items() if kind.is_used(experiment) and place_of(name, execution) == "slurm"
+    ]
+    if execution.queue.enabled:
+        job_kinds.append(WORKER)
+    job_kinds.extend(execution.slurm.jobs)
+
     slurm = connect_to_slurm(execution.slurm)
-    require_accepted(slurm, execution.slurm, home, [*kinds, *[WORKER] * execution.queue.enabled, *execution.slurm.jobs])
-    slurm.states()
-    accounts = "" if slurm.has_accounting() else " There is no sacct, so jobs' use of memory is not reported."
-    return f"{slurm.version()} sees the home and Python, and accepts each kind of job.{accounts}"
+    require_accepted(slurm, execution.slurm, home, job_kinds)
+    slurm.states()  # which raises if squeue doesn't work
+
+    detail = f"{slurm.version()} sees the home and Python, and accepts each kind of job."
+    if not slurm.has_accounting():
+        detail += " There is no sacct, so jobs' use of memory is not reported."
+    return detail

@@ -1,16 +1,16 @@
-"""Running an experiment, and asking what a run would do."""
+"""An experiment is run here, as `materialize`. `status` and `dry_run` say what a run would do."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from assets.experiment.sweeps import value_at, variants_of
 from assets.games import GameCheck, games_played_by
 from assets.planner.needs import Durations, Needs, estimate_needs
-from assets.planner.plan import make_plan
+from assets.planner.plan import Step, make_plan
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StageOutcome:
-    """What one stage of `--until-decided` had, and what it found."""
+    """A `StageOutcome` says how large one stage of `--until-decided` was, and what it found."""
 
     number: int
     arms: Sequence[str]
@@ -45,7 +45,7 @@ class StageOutcome:
 
 @dataclass(frozen=True)
 class Decision:
-    """How a run with `--until-decided` went."""
+    """A `Decision` says how a run with `--until-decided` went, stage by stage."""
 
     is_definite: bool
     ending: str  # why it stopped
@@ -55,6 +55,8 @@ class Decision:
 
 @dataclass(frozen=True)
 class Result:
+    """A `Result` has the state of each of an experiment's steps, after a run or as `status` finds them."""
+
     assets: tuple[AssetState, ...]
     report: Path | None  # the report's folder, if it is up to date
     variants: Mapping[str, "Result"] = field(default_factory=dict)  # of a sweep, by name
@@ -63,30 +65,37 @@ class Result:
 
     @classmethod
     def of(cls, states: Iterable[AssetState]) -> Self:
+        """Return the result of one experiment, or of one variant of a sweep, from its steps' states."""
         assets = tuple(states)
-        reports = [a.path for a in assets if GRAPH[a.asset].is_report and a.state in ("fresh", "built", "reused")]
-        return cls(assets, reports[0] if reports else None)
+        for state in assets:
+            if GRAPH[state.asset].is_report and state.state in ("fresh", "built", "reused"):
+                return cls(assets, report=state.path)
+        return cls(assets, report=None)
 
     @classmethod
     def of_sweep(cls, experiment: Experiment, variants: Mapping[str, "Result"]) -> "Result":
-        """An artifact that variants share is listed once."""
+        """Combine the results of an experiment's variants. An artifact that several of them share is listed once."""
         if not experiment.sweep:
             return variants[experiment.name]
+
         distinct: dict[tuple[str, str | None], AssetState] = {}
-        for state in (state for result in variants.values() for state in result.assets):
-            if (key := (state.name, state.fingerprint)) not in distinct or state.state == "built":
-                distinct[key] = state
-        return cls(tuple(distinct.values()), None, variants, _pooled(experiment, variants))
+        for result in variants.values():
+            for state in result.assets:
+                key = (state.name, state.fingerprint)
+                if key not in distinct or state.state == "built":
+                    distinct[key] = state
+        return cls(tuple(distinct.values()), None, variants, _pool_over_seeds(experiment, variants))
 
     @property
     def summary(self) -> dict[str, Any] | None:
-        """The report's `summary.json`."""
+        """The summary is the content of the report's `summary.json`, or None without an up-to-date report."""
         return Artifact.open(self.report).read_json(SUMMARY) if self.report else None
 
     def path(self, asset: str, partition: str | int | None = None) -> Path:
-        """An artifact's folder, as in `result.path("awr_policy", "real/0")`."""
+        """Return an artifact's folder, as in `result.path("awr_policy", "real/0")`."""
         if self.variants:
             raise KeyError(f"Ask one of this sweep's variants, as in result.variants[{next(iter(self.variants))!r}].")
+
         wanted = (asset, None if partition is None else str(partition))
         for state in self.assets:
             if (state.asset, state.partition) == wanted and state.path:
@@ -94,115 +103,37 @@ class Result:
         raise KeyError(f"There is no artifact for {wanted}.")
 
 
-def _pooled(experiment: Experiment, results: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
+def _pool_over_seeds(experiment: Experiment, results: Mapping[str, Result]) -> Mapping[str, Mapping[str, Any]]:
+    """Return the verdicts of variants that differ only in `seed`, taken together, by name."""
     if "seed" not in experiment.sweep:
         return {}
-    variants = [variant for variant in variants_of(experiment) if variant.study == "main"]
-    reported = [variant for variant in variants if results[variant.name].report]
-    if len(reported) < 2:
+    with_reports = [
+        variant for variant in variants_of(experiment) if variant.study == "main" and results[variant.name].report
+    ]
+    if len(with_reports) < 2:
         return {}
+
     # These import Polars and SciPy, which `status` can usually do without.
     from ops.report.sweep import pooled_verdicts
     from pipeline.commands.entries import entry_of, mixes_in
 
-    entries = {variant.name: entry_of(variant, results[variant.name].assets) for variant in reported}
+    entries = {variant.name: entry_of(variant, results[variant.name].assets) for variant in with_reports}
     return pooled_verdicts(mixes_in(experiment, entries))
 
 
 class RunFailed(CraftlineError):
-    """Some steps failed. `result` says which, and what was built all the same; `logs`, by name, where to look."""
+    """Some steps failed. `result` says which, and what was built all the same. `logs` has each one's log, by name."""
 
     def __init__(self, result: Result, first: CraftlineError, logs: Mapping[str, str | None] | None = None) -> None:
-        by_reason: dict[str | None, list[str]] = {}
+        names_by_reason: dict[str | None, list[str]] = {}
         for state in result.assets:
             if state.state == "failed":
-                by_reason.setdefault(state.reason, []).append(state.name)
-        lines = [f"{', '.join(names)} failed: {reason}" for reason, names in by_reason.items()]
+                names_by_reason.setdefault(state.reason, []).append(state.name)
+
+        lines = [f"{', '.join(names)} failed: {reason}" for reason, names in names_by_reason.items()]
         super().__init__("\n".join(lines), file=first.file, field=first.field)
-        self.result, self.logs = result, logs or {}
-
-
-def status(experiment: Experiment, home: Path | str | None = None) -> Result:
-    """What is fresh, missing or stale, and on SLURM what is queued, running or failed. It writes nothing."""
-    place = Home.at(home)
-    statuses = {variant.name: status_of(variant, place) for variant in variants_of(experiment)}
-    states = {name: list(plan_status.states.values()) for name, plan_status in statuses.items()}
-    is_unfinished = any(state.state != "fresh" for own in states.values() for state in own)
-    if experiment.execution.executor == "slurm" and is_unfinished and place.jobs.is_dir():
-        from pipeline.executors.slurm import JobStates
-
-        jobs = JobStates(experiment, place)
-        states = {name: list(map(jobs.applied_to, own)) for name, own in states.items()}
-    return Result.of_sweep(experiment, {name: Result.of(own) for name, own in states.items()})
-
-
-def dry_run(
-    experiment: Experiment,
-    home: Path | str | None = None,
-    *,
-    until: str | None = None,
-    selection: Selection | None = None,
-    rebuild: Sequence[str] = (),
-) -> tuple[Result, Needs]:
-    """As `status`, but after asking the hub for the model's revision, and with what a run would need.
-
-    It also tries out a user's game, template and learner, and refuses what a run would.
-    """
-    place = Home.at(home)
-    results = {}
-    needs, durations = [], Durations(place.store)
-    counted: set[str] = set()
-    statuses = []
-    for variant in variants_of(experiment):
-        plan_status, sized = _foresee(with_imports(variant, place), place, until, selection, rebuild)
-        statuses.append(plan_status)
-        results[variant.name] = Result.of(plan_status.states.values())
-        needs.append(astuple(estimate_needs(sized, durations, counted)))
-        counted |= {step.fingerprint for step in sized.plan.steps.values()}
-    result = Result.of_sweep(experiment, results)
-    assets = [name for name in dict.fromkeys(state.asset for state in result.assets) if name not in IRREPLACEABLE]
-    if unknown := next((asset for asset in rebuild if asset not in assets), None):
-        raise BadInput(f"--rebuild: this run can't make {unknown}. It makes {', '.join(assets)}.", field="rebuild")
-    _try_users_code(statuses, place)
-    return result, Needs(*map(sum, zip(*needs, strict=True)))
-
-
-def _try_users_code(statuses: Sequence[PlanStatus], place: Home) -> None:
-    GameCheck.of_plans(statuses)()
-    trials = []
-    for plan_status in statuses:
-        plan = plan_status.plan
-        to_build_here = [
-            step
-            for node, step in plan.steps.items()
-            if plan_status.states[node].state != "fresh" and place_of(step.asset, plan.experiment.execution) == "here"
-        ]
-        if any(games_played_by(step) or any(map(is_pinned, step.locations)) for step in to_build_here):
-            from assets.preflight import Preflight  # slow to import
-
-            trial = Preflight.of(plan, to_build_here, place.store).without_models()
-            if trial not in trials:
-                trials.append(trial)
-                trial()
-
-
-def _foresee(
-    experiment: Experiment, place: Home, until: str | None, selection: Selection | None, rebuild: Sequence[str]
-) -> tuple[PlanStatus, PlanStatus]:
-    """The second has the model's size, even where its revision is unknown."""
-    try:
-        plan = sized = make_plan(experiment, ModelResolver(place.models, online=True), until, selection)
-    except NotOnHub as error:
-        wanted = value_at(experiment, (error.field or "labeller.model").removesuffix(".model"))
-        if wanted.model not in PRESET_MODEL_SIZES:
-            raise
-        log.warning("The hub gave no answer for %s. This uses its published size; a run needs the model.", wanted.model)
-        offline = ModelResolver(place.models, online=False)
-        plan = make_plan(experiment, offline, until, selection)
-        offline.assume(wanted.model, wanted.revision, PRESET_MODEL_SIZES[wanted.model])
-        sized = make_plan(experiment, offline, until, selection)
-    plan_status = PlanStatus(plan, place, rebuild)
-    return plan_status, plan_status if sized is plan else PlanStatus(sized, place, rebuild)
+        self.result = result
+        self.logs = logs or {}
 
 
 def materialize(
@@ -214,45 +145,190 @@ def materialize(
     partitions: str | None = None,
     rebuild: Sequence[str] = (),
 ) -> Result:
-    """Build what is missing or stale, wherever `execution` says. Raises `RunFailed` if a step fails.
+    """Build what is missing or stale, wherever `execution` says. Raise `RunFailed` if a step fails.
 
     `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
     The assets in `rebuild` are set aside and made again, past the label cache.
     """
+    opened_home = Home.at(home)
+    selection = Selection(assets, partitions)
     if rebuild:
-        foreseen, _ = dry_run(experiment, home, until=until, selection=Selection(assets, partitions), rebuild=rebuild)
-        _set_aside([state for state in foreseen.assets if state.asset in rebuild], Home.at(home))
+        foreseen, _ = dry_run(experiment, home, until=until, selection=selection, rebuild=rebuild)
+        _set_aside([state for state in foreseen.assets if state.asset in rebuild], opened_home)
+
+    run_states: dict[str, RunState] = {}  # by variant
     with ExitStack() as stack:
         with console.status("Planning"):
-            runs = {
-                variant.name: stack.enter_context(
-                    closing(RunState(variant, Home.at(home), until, Selection(assets, partitions)))
-                )
-                for variant in variants_of(experiment)
-            }
-        if finished := [run.status for run in runs.values() if not run.pending]:  # a session checks the others
-            GameCheck.of_plans(finished)()
-        if unfinished := [run for run in runs.values() if run.pending]:
-            to_build = {step.fingerprint for run in unfinished for step in run.to_build}
-            planned = {step.fingerprint for run in runs.values() for step in run.plan.steps.values()}
-            say(f"{experiment.name}: {len(to_build)} of {len(planned)} artifacts to build, in {Home.at(home).root}")
-            from pipeline.orchestration.jobs import run_in_process  # Dagster and MLflow take seconds to import
+            for variant in variants_of(experiment):
+                run_state = RunState(variant, opened_home, until, selection)
+                run_states[variant.name] = stack.enter_context(closing(run_state))
+        _build_pending(experiment.name, list(run_states.values()))
 
-            run_in_process(unfinished)
-    result = Result.of_sweep(
-        experiment, {name: Result.of(run.states[node] for node in run.plan.nodes) for name, run in runs.items()}
-    )
-    if errors := {node.name: error for run in runs.values() for node, error in run.errors.items()}:
-        raise RunFailed(result, next(iter(errors.values())), {name: error.log for name, error in errors.items()})
+    results = {}
+    errors: dict[str, CraftlineError] = {}  # by step name
+    for name, run_state in run_states.items():
+        results[name] = Result.of(run_state.states[node] for node in run_state.plan.nodes)
+        errors.update({node.name: error for node, error in run_state.errors.items()})
+    result = Result.of_sweep(experiment, results)
+
+    if errors:
+        first_error = next(iter(errors.values()))
+        raise RunFailed(result, first_error, logs={name: error.log for name, error in errors.items()})
     return result
 
 
-def _set_aside(states: Sequence[AssetState], home: Home) -> None:
-    if not (keys := [(state.asset, state.fingerprint) for state in states if state.fingerprint]):
+def _build_pending(experiment_name: str, run_states: Sequence[RunState]) -> None:
+    """Run the variants that have something to build or report. If none has, Dagster is not even imported."""
+    finished = [run_state for run_state in run_states if not run_state.pending]
+    unfinished = [run_state for run_state in run_states if run_state.pending]
+    if finished:  # the others' games are checked as their run begins
+        check_games = GameCheck.of_plans([run_state.status for run_state in finished])
+        check_games()
+    if not unfinished:
         return
+
+    to_build = {step.fingerprint for run_state in unfinished for step in run_state.to_build}
+    planned = {step.fingerprint for run_state in run_states for step in run_state.plan.steps.values()}
+    say(f"{experiment_name}: {len(to_build)} of {len(planned)} artifacts to build, in {unfinished[0].home.root}")
+
+    from pipeline.orchestration.jobs import run_in_process  # Dagster and MLflow take seconds to import
+
+    run_in_process(unfinished)
+
+
+def _set_aside(states: Sequence[AssetState], home: Home) -> None:
+    """Move these steps' artifacts out of the store, so that they are built again, unless a command is using one."""
+    addresses = [(state.asset, state.fingerprint) for state in states if state.fingerprint]
+    if not addresses:
+        return
+
     home.require_writable()
-    with frozen_claims(home) as claimed:
-        if used := next((asset for asset, fingerprint in keys if (asset, fingerprint) in claimed), None):
-            raise BadInput(f"--rebuild: a running command is using {used}. Wait for it, or stop it.", field="rebuild")
-        for key in keys:
-            home.store.prepare_rebuild(*key)
+    with frozen_claims(home) as in_use:
+        for asset, fingerprint in addresses:
+            if (asset, fingerprint) in in_use:
+                raise BadInput(
+                    f"--rebuild: a running command is using {asset}. Wait for it, or stop it.", field="rebuild"
+                )
+        for asset, fingerprint in addresses:
+            home.store.prepare_rebuild(asset, fingerprint)
+
+
+def status(experiment: Experiment, home: Path | str | None = None) -> Result:
+    """Say what is fresh, missing or stale, and on SLURM what is queued, running or failed. Nothing is written."""
+    opened_home = Home.at(home)
+    states_by_variant = {
+        variant.name: list(status_of(variant, opened_home).states.values()) for variant in variants_of(experiment)
+    }
+
+    is_unfinished = any(state.state != "fresh" for states in states_by_variant.values() for state in states)
+    if experiment.execution.executor == "slurm" and is_unfinished and opened_home.jobs.is_dir():
+        from pipeline.executors.slurm import JobStatus  # slow to import
+
+        job_status = JobStatus(experiment, opened_home)
+        for name, states in states_by_variant.items():
+            states_by_variant[name] = [job_status.applied_to(state) for state in states]
+
+    return Result.of_sweep(experiment, {name: Result.of(states) for name, states in states_by_variant.items()})
+
+
+def dry_run(
+    experiment: Experiment,
+    home: Path | str | None = None,
+    *,
+    until: str | None = None,
+    selection: Selection | None = None,
+    rebuild: Sequence[str] = (),
+) -> tuple[Result, Needs]:
+    """Say what a run would build, and what labels, disk and time it would need, without building anything.
+
+    Unlike `status`, this asks the hub for the model's revision. It also tries out a user's game, template and learner,
+    and refuses what a run would.
+    """
+    opened_home = Home.at(home)
+    durations = Durations(opened_home.store)
+    statuses = {}
+    needs_by_variant = []
+    counted_fingerprints: set[str] = set()  # so that a step that variants share is counted once
+    for variant in variants_of(experiment):
+        foreseen = _foresee(with_imports(variant, opened_home), opened_home, until, selection, rebuild)
+        statuses[variant.name] = foreseen.status
+        needs_by_variant.append(estimate_needs(foreseen.status_for_sizing, durations, counted_fingerprints))
+        counted_fingerprints |= {step.fingerprint for step in foreseen.status_for_sizing.plan.steps.values()}
+
+    results = {name: Result.of(plan_status.states.values()) for name, plan_status in statuses.items()}
+    result = Result.of_sweep(experiment, results)
+    _require_rebuildable(rebuild, result)
+    _try_users_code(list(statuses.values()), opened_home)
+    return result, _sum_needs(needs_by_variant)
+
+
+class _Foreseen(NamedTuple):
+    status: PlanStatus
+    status_for_sizing: PlanStatus  # it also has the steps that need a model whose revision is unknown
+
+
+def _foresee(
+    experiment: Experiment, home: Home, until: str | None, selection: Selection | None, rebuild: Sequence[str]
+) -> _Foreseen:
+    """Plan a run. If the hub can't be reached for a preset's model, the run is sized by that model's published size."""
+    try:
+        plan = make_plan(experiment, ModelResolver(home.models, online=True), until, selection)
+    except NotOnHub as error:
+        section = (error.field or "labeller.model").removesuffix(".model")
+        settings = value_at(experiment, section)
+        if settings.model not in PRESET_MODEL_SIZES:
+            raise
+        log.warning(
+            "The hub gave no answer for %s. This uses its published size; a run needs the model.", settings.model
+        )
+
+        offline = ModelResolver(home.models, online=False)
+        plan = make_plan(experiment, offline, until, selection)
+        offline.assume(settings.model, settings.revision, PRESET_MODEL_SIZES[settings.model])
+        plan_for_sizing = make_plan(experiment, offline, until, selection)
+        return _Foreseen(PlanStatus(plan, home, rebuild), PlanStatus(plan_for_sizing, home, rebuild))
+
+    plan_status = PlanStatus(plan, home, rebuild)
+    return _Foreseen(plan_status, plan_status)
+
+
+def _sum_needs(needs: Sequence[Needs]) -> Needs:
+    values_by_field = zip(*map(astuple, needs), strict=True)
+    return Needs(*(sum(values) for values in values_by_field))
+
+
+def _require_rebuildable(rebuild: Sequence[str], foreseen: Result) -> None:
+    planned_assets = dict.fromkeys(state.asset for state in foreseen.assets)
+    rebuildable = [asset for asset in planned_assets if asset not in IRREPLACEABLE]
+    for asset in rebuild:
+        if asset and asset not in rebuildable:  # an empty name rebuilds nothing
+            message = f"--rebuild: this run can't make {asset}. It makes {', '.join(rebuildable)}."
+            raise BadInput(message, field="rebuild")
+
+
+def _try_users_code(statuses: Sequence[PlanStatus], home: Home) -> None:
+    """Run the parts of a run's preflight that use the user's own game, template or learner. No model is loaded."""
+    check_games = GameCheck.of_plans(statuses)
+    check_games()
+
+    tried = []
+    for plan_status in statuses:
+        plan = plan_status.plan
+        to_build_here = [
+            step
+            for node, step in plan.steps.items()
+            if plan_status.states[node].state != "fresh" and place_of(step.asset, plan.experiment.execution) == "here"
+        ]
+        if not any(_runs_users_code(step) for step in to_build_here):
+            continue
+
+        from assets.preflight import Preflight  # slow to import
+
+        preflight = Preflight.of(plan, to_build_here, home.store).without_models()
+        if preflight not in tried:
+            tried.append(preflight)
+            preflight()
+
+
+def _runs_users_code(step: Step) -> bool:
+    return bool(games_played_by(step)) or any(is_pinned(name) for name in step.locations)

@@ -1,4 +1,7 @@
-"""Dagster's UI and daemon, and MLflow's UI, as child processes that no other account can reach."""
+"""`craftline ui` runs Dagster's UI and daemon, and MLflow's UI, as child processes that no other account can reach.
+
+While they run, it has Dagster reload an experiment that was edited, and marks the runs whose process has died.
+"""
 
 import json
 import logging
@@ -10,10 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import requests
 
@@ -24,7 +27,7 @@ from assets.settings import Experiment
 from pipeline.experiments import PRESETS, load_experiment
 from pipeline.web.guards import PARAMETER, SECRET_VARIABLE
 from pipeline.web.listening import HOST, listen_locally
-from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, share
+from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, serve_pool
 from resources.errors import CraftlineError, one_line
 from resources.files import user_path, write_json
 from resources.home.layout import Home
@@ -32,68 +35,15 @@ from resources.runtime.addresses import short_temporary_folder
 from resources.runtime.guardian import guard
 from resources.runtime.progress import say
 
-# Keeping a running UI's definitions in step with the experiment file.
-
-
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_LOOKS, SECONDS_TO_RELOAD = 2, 180
-
-
-def shape_of(experiment: Experiment, home: Home) -> Any:
-    """What the definitions are built from. Every other setting is read again by each run and tick."""
-    return [_shape(with_imports(variant, home)) for variant in variants_of(experiment)]
-
-
-def _shape(experiment: Experiment) -> Any:
-    schedule, execution = experiment.schedule, experiment.execution
-    assets = {
-        name: (kind.partitions(experiment), place_of(name, execution))
-        for name, kind in GRAPH.items()
-        if kind.is_used(experiment) and kind.is_read(experiment)
-    }
-    return experiment.name, assets, schedule.cron, schedule.timezone, schedule.sensor
-
-
-class Reloader:
-    def __init__(
-        self, read_experiment: Callable[[], Experiment], home: Home, dagster_url: str, client: requests.Session
-    ) -> None:
-        self._read_experiment = read_experiment
-        self._home = home
-        self._url, self._client = f"{dagster_url}/graphql", client
-        self._loaded = shape_of(read_experiment(), home)
-        self._next_look, self._last_problem = 0.0, ""
-
-    def reload_if_edited(self) -> None:
-        if time.monotonic() < self._next_look:
-            return
-        self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
-        problem = ""
-        try:
-            if (shape := shape_of(self._read_experiment(), self._home)) != self._loaded:
-                self._reload()
-                self._loaded = shape
-                say("The experiment has changed, and Dagster has reloaded it.")
-        except CraftlineError as error:
-            problem = f"{error.message} Runs and ticks fail until that is mended."
-        except OSError as error:
-            problem = f"Dagster did not reload the experiment ({error}). Trying again."
-        if problem and problem != self._last_problem:
-            log.warning("%s", problem)
-        self._last_problem = problem
-
-    def _reload(self) -> None:
-        query = {"query": "mutation { reloadWorkspace { __typename } }"}
-        self._client.post(self._url, json=query, timeout=SECONDS_TO_RELOAD).raise_for_status()
-
-
-log = logging.getLogger(__name__)
-
-SECONDS_TO_STOP = 20
-LOCATION = "pipeline.definitions"
-_SERVERS = ("-m", "pipeline.orchestration.ui_servers")
-_HEALTH = {"dagster": "/server_info", "mlflow": "/health"}
+_CODE_LOCATION = "pipeline.definitions"
+_RUN_UI_SERVERS = ("-m", "pipeline.orchestration.ui_servers")
+_HEALTH_ROUTES = {"dagster": "/server_info", "mlflow": "/health"}
+_SECONDS_BETWEEN_POLLS = 0.5
+_SECONDS_BETWEEN_FILE_READS = 2
+_SECONDS_TO_RELOAD = 180
+_SECONDS_TO_STOP = 20
 
 
 def serve_ui(
@@ -103,64 +53,86 @@ def serve_ui(
     ports: tuple[int, int],
     on_ready: Callable[[dict[str, str]], None],
 ) -> None:
-    """Runs until interrupted. `ports` are Dagster's and MLflow's; `on_ready` gets each UI's link."""
-    secret, client = secrets.token_urlsafe(24), requests.Session()
-    client.trust_env = False  # a proxy can't reach loopback
-    client.headers["Authorization"] = f"Bearer {secret}"
-    reloader = Reloader(lambda: load_experiment(source, overrides), home, f"http://{HOST}:{ports[0]}", client)
+    """Serve the UIs until interrupted. `ports` are Dagster's and MLflow's, and `on_ready` gets each UI's link."""
+    dagster_port, mlflow_port = ports
+    secret = secrets.token_urlsafe(24)
+    client = _logged_in_client(secret)
+    reloader = _Reloader(lambda: load_experiment(source, overrides), home, f"http://{HOST}:{dagster_port}", client)
     home.require_writable()
+
+    # These signals then stop the children as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        listeners = {"dagster": stack.enter_context(listen_locally(ports[0]))}
+        listeners = {"dagster": stack.enter_context(listen_locally(dagster_port))}
         if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
-            listeners["mlflow"] = stack.enter_context(listen_locally(ports[1], "mlflow-port"))
-        addresses = {name: f"http://{HOST}:{own.getsockname()[1]}" for name, own in listeners.items()}
-        close_abandoned_runs = _open_views(stack, home)
-        sockets = tempfile.TemporaryDirectory(
+            listeners["mlflow"] = stack.enter_context(listen_locally(mlflow_port, "mlflow-port"))
+        urls = {name: f"http://{HOST}:{listener.getsockname()[1]}" for name, listener in listeners.items()}
+        mark_dead_runs = _open_databases(stack, home)
+
+        temporary_folder = tempfile.TemporaryDirectory(
             prefix="craftline-", dir=short_temporary_folder(), ignore_cleanup_errors=True
         )
-        private = Path(stack.enter_context(sockets))
-        children = _Children(stack, home, _environment(source, home, overrides, ports[1], private))
-        workspace = _start_dagster(stack, children, private)
+        private_folder = Path(stack.enter_context(temporary_folder))
+        children = _Children(stack, home, _children_environment(source, home, overrides, mlflow_port, private_folder))
+
+        workspace_file = _start_code_server_and_daemon(stack, children, home, private_folder)
         for name, listener in listeners.items():
-            arguments = [*_SERVERS, name, workspace, str(listener.fileno())]
+            arguments = [*_RUN_UI_SERVERS, name, str(workspace_file), str(listener.fileno())]
             children.start(name, arguments, {SECRET_VARIABLE: secret}, listener)
-        children.wait_until(lambda: all(_answers(client, url + _HEALTH[name]) for name, url in addresses.items()))
-        on_ready({name: f"{url}/?{PARAMETER}={secret}" for name, url in addresses.items()})
+        children.wait_until(lambda: all(_answers(client, url + _HEALTH_ROUTES[name]) for name, url in urls.items()))
+        on_ready({name: f"{url}/?{PARAMETER}={secret}" for name, url in urls.items()})
 
-        def keep_up() -> None:
-            close_abandoned_runs()
+        while True:
+            mark_dead_runs()
             reloader.reload_if_edited()
+            children.require_running()
+            time.sleep(_SECONDS_BETWEEN_POLLS)
 
-        children.wait_until(keep_up)  # which never says that it is done
+
+def _logged_in_client(secret: str) -> requests.Session:
+    client = requests.Session()
+    client.trust_env = False  # a proxy can't reach loopback
+    client.headers["Authorization"] = f"Bearer {secret}"
+    return client
 
 
-def _open_views(stack: ExitStack, home: Home) -> Callable[[], None]:
-    """This creates the databases, which the children would race to do, and keeps other machines from them.
+def _answers(client: requests.Session, url: str) -> bool:
+    try:
+        return client.get(url, timeout=2).ok
+    except OSError:
+        return False
 
-    Returns a way to mark the runs whose process has died. That is also done once the children have stopped.
+
+def _open_databases(stack: ExitStack, home: Home) -> Callable[[], None]:
+    """Create Dagster's and MLflow's databases, which the children would race to do, and keep other machines from them.
+
+    Return a function that marks the runs whose process has died. It is also called once the children have stopped.
     """
     from pipeline.orchestration.dagster_instance import close_abandoned_runs, open_instance
     from resources.tracking.mlflow_tracker import Tracker
 
-    tracker, instance = stack.enter_context(closing(Tracker(home))), stack.enter_context(open_instance(home))
+    tracker = stack.enter_context(closing(Tracker(home)))
+    instance = stack.enter_context(open_instance(home))
 
-    def close_in_both() -> None:
+    def mark_dead_runs() -> None:
         try:
             if close_abandoned_runs(instance):
                 tracker.close_abandoned_runs()
         except Exception as error:  # noqa: BLE001 - a busy database or server is no reason to stop the UI
             log.warning("Runs that have died could not be marked (%s).", one_line(error))
 
-    stack.callback(close_in_both)
-    return close_in_both
+    stack.callback(mark_dead_runs)
+    return mark_dead_runs
 
 
-def _environment(source: str, home: Home, overrides: Sequence[str], mlflow_port: int, private: Path) -> dict[str, str]:
+def _children_environment(
+    source: str, home: Home, overrides: Sequence[str], mlflow_port: int, private_folder: Path
+) -> dict[str, str]:
     from pipeline.orchestration.dagster_instance import prepare_dagster_home
 
-    return os.environ | {
+    return {
+        **os.environ,
         "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(user_path(source)),
         "CRAFTLINE_OVERRIDES": json.dumps(list(overrides)),
         "CRAFTLINE_HOME": str(home.root),
@@ -169,21 +141,25 @@ def _environment(source: str, home: Home, overrides: Sequence[str], mlflow_port:
         "DAGSTER_HOME": str(prepare_dagster_home(home)),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "PYTHONSAFEPATH": "1",  # the working directory may have a `pipeline` or `ops` of its own
-        "TMPDIR": str(private),  # Dagster and multiprocessing put their sockets there
+        "TMPDIR": str(private_folder),  # Dagster and multiprocessing put their sockets there
     }
 
 
 class _Children:
+    """`_Children` starts Python processes that each log to a file in the home, and stops them as `stack` closes."""
+
     def __init__(self, stack: ExitStack, home: Home, environment: Mapping[str, str]) -> None:
-        self.home, self._stack, self._environment = home, stack, environment
-        self._running: dict[Path, subprocess.Popen[bytes]] = {}
+        self._stack = stack
+        self._logs_folder = home.root / "logs"
+        self._environment = environment
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}  # by name
 
     def start(
         self, name: str, arguments: Sequence[str], variables: Mapping[str, str], listener: socket.socket | None = None
     ) -> None:
-        path = self.home.root / "logs" / f"{name}.log"
-        path.parent.mkdir(exist_ok=True)
-        with path.open("wb") as output:
+        """Start Python with these arguments and extra environment variables. It inherits `listener`."""
+        self._logs_folder.mkdir(exist_ok=True)
+        with self._log_of(name).open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, *arguments],
                 env={**self._environment, **variables},
@@ -193,47 +169,126 @@ class _Children:
                 pass_fds=[listener.fileno()] if listener else [],
                 start_new_session=True,
             )
-        self._running[path] = self._stack.enter_context(_stopped_afterwards(process))
-        guard(process.pid, os.getpid(), SECONDS_TO_STOP)
+        self._processes[name] = process
+        self._stack.callback(_stop_with_its_children, process)
+        guard(process.pid, os.getpid(), _SECONDS_TO_STOP)
 
-    def wait_until(self, condition: Callable[[], bool | None]) -> None:
-        while not condition():
-            for path, process in self._running.items():
-                if process.poll() is not None:
-                    raise CraftlineError(
-                        f"{path.stem} stopped with status {process.returncode}. See {path}.", file=path
-                    )
-            time.sleep(0.5)
+    def wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Wait for the children to get somewhere, and raise if one stops first."""
+        while not is_ready():
+            self.require_running()
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+
+    def require_running(self) -> None:
+        """Raise if a child has stopped."""
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                _require_supported_dagster()
+                log_file = self._log_of(name)
+                raise CraftlineError(f"{name} stopped with status {process.returncode}. See {log_file}.", file=log_file)
+
+    def _log_of(self, name: str) -> Path:
+        return self._logs_folder / f"{name}.log"
 
 
-def _start_dagster(stack: ExitStack, children: _Children, private: Path) -> str:
-    """Its code server, its daemon and the runs' workers, whose sockets lie in folders that only the user can enter.
+def _require_supported_dagster() -> None:
+    """Repeat the check that the children make as they start, so that its error reaches the terminal and not only a log.
 
-    Returns the workspace file that leads there.
+    This process doesn't make it earlier, since it takes seconds to import all that it checks.
     """
-    code, workspace = private / "code", private / "workspace.yaml"
-    write_json(workspace, {"load_from": [{"grpc_server": {"socket": str(code), "location_name": LOCATION}}]})
-    options = ["--socket", str(code), "--location-name", LOCATION, "-m", LOCATION, "-d", str(children.home.root)]
-    pool = share(stack.enter_context(closing(WorkerPool())))
-    children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options], {POOL_VARIABLE: pool})
-    children.start("dagster-daemon", [*_SERVERS, "daemon", str(workspace), str(code)], {POOL_VARIABLE: pool})
-    children.wait_until(code.exists)
-    return str(workspace)
+    from pipeline.orchestration import dagster_internals
+
+    dagster_internals.require(dagster_internals.USED_BY_THE_WEB_SERVER)
 
 
-def _answers(client: requests.Session, url: str) -> bool:
-    with suppress(OSError):
-        return client.get(url, timeout=2).ok
-    return False
+def _stop_with_its_children(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_SECONDS_TO_STOP)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # whatever it started and left behind
 
 
-@contextmanager
-def _stopped_afterwards(process: subprocess.Popen[bytes]) -> Iterator[subprocess.Popen[bytes]]:
-    try:
-        yield process
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(SECONDS_TO_STOP)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # whatever it started and left behind
+def _start_code_server_and_daemon(stack: ExitStack, children: _Children, home: Home, private_folder: Path) -> Path:
+    """Start Dagster's code server and daemon, and the workers that all runs share. Return Dagster's workspace file.
+
+    Their sockets lie in folders that only the user can enter.
+    """
+    code_socket = private_folder / "code"
+    workspace_file = private_folder / "workspace.yaml"
+    location = {"grpc_server": {"socket": str(code_socket), "location_name": _CODE_LOCATION}}
+    write_json(workspace_file, {"load_from": [location]})
+
+    pool = stack.enter_context(closing(WorkerPool()))
+    variables = {POOL_VARIABLE: serve_pool(pool)}
+
+    options = ["--socket", str(code_socket), "--location-name", _CODE_LOCATION, "-m", _CODE_LOCATION]
+    children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options, "-d", str(home.root)], variables)
+    children.start("dagster-daemon", [*_RUN_UI_SERVERS, "daemon", str(workspace_file), str(code_socket)], variables)
+    children.wait_until(code_socket.exists)
+    return workspace_file
+
+
+class _VariantShape(NamedTuple):
+    """A `_VariantShape` is what Dagster's definitions are built from. Runs and ticks read every other setting anew."""
+
+    name: str
+    assets: dict[str, tuple[Sequence[str | None], str]]  # the partitions of each, and where it is built
+    cron: str | None
+    timezone: str | None
+    has_sensor: bool
+
+
+def _shapes_of(experiment: Experiment, home: Home) -> list[_VariantShape]:
+    shapes = []
+    for variant in variants_of(experiment):
+        variant = with_imports(variant, home)
+        assets: dict[str, tuple[Sequence[str | None], str]] = {
+            name: (kind.partitions(variant), place_of(name, variant.execution))
+            for name, kind in GRAPH.items()
+            if kind.is_used(variant) and kind.is_read(variant)
+        }
+        schedule = variant.schedule
+        shapes.append(_VariantShape(variant.name, assets, schedule.cron, schedule.timezone, schedule.sensor))
+    return shapes
+
+
+class _Reloader:
+    """A `_Reloader` has Dagster reload its definitions when an edit to the experiment's file changes their shape."""
+
+    def __init__(
+        self, read_experiment: Callable[[], Experiment], home: Home, dagster_url: str, client: requests.Session
+    ) -> None:
+        self._read_experiment = read_experiment
+        self._home = home
+        self._graphql_url = f"{dagster_url}/graphql"
+        self._client = client
+        self._loaded_shapes = _shapes_of(read_experiment(), home)
+        self._next_read = 0.0
+        self._last_problem = ""
+
+    def reload_if_edited(self) -> None:
+        """Read the file if it is time to, and reload if need be. A problem is warned of once, until it changes."""
+        if time.monotonic() < self._next_read:
+            return
+        self._next_read = time.monotonic() + _SECONDS_BETWEEN_FILE_READS
+
+        problem = ""
+        try:
+            shapes = _shapes_of(self._read_experiment(), self._home)
+            if shapes != self._loaded_shapes:
+                self._reload()
+                self._loaded_shapes = shapes
+                say("The experiment has changed, and Dagster has reloaded it.")
+        except CraftlineError as error:
+            problem = f"{error.message} Runs and ticks fail until that is mended."
+        except OSError as error:
+            problem = f"Dagster did not reload the experiment ({error}). Trying again."
+
+        if problem and problem != self._last_problem:
+            log.warning("%s", problem)
+        self._last_problem = problem
+
+    def _reload(self) -> None:
+        query = {"query": "mutation { reloadWorkspace { __typename } }"}
+        self._client.post(self._graphql_url, json=query, timeout=_SECONDS_TO_RELOAD).raise_for_status()

@@ -71,7 +71,8 @@ def test_a_labelling_failure_blocks_only_what_needs_labels(cli, toy_home, monkey
 @pytest.mark.parametrize("harm", [flip_a_bit, Path.unlink])
 def test_a_damaged_chunk_fails_the_run_by_name_and_repair_restores_it(cli, toy_home, harm):
     shard = build(toy_home)["trajectories[1]"]
-    harm(chunk := shard.path / "steps.zarr/rewards/c/0")
+    chunk = shard.path / "steps.zarr/rewards/c/0"
+    harm(chunk)
     experiment = load_experiment(TOY, {"returns.gamma": 0.5})
     with pytest.raises(RunFailed) as caught:
         materialize(experiment, toy_home, until="returns")
@@ -165,7 +166,8 @@ def test_loading_the_definitions_imports_neither_jax_nor_torch():
 @pytest.mark.slow
 @pytest.mark.parametrize("file", ["manifest.json", "summary.json", "index.html"])
 def test_a_damaged_report_fails_the_run_in_its_usual_shape(cli, toy_home, file):
-    flip_a_bit(path := build(toy_home)["report"].path / file)
+    path = build(toy_home)["report"].path / file
+    flip_a_bit(path)
     reply = cli("run", TOY, "--home", toy_home, "--json")
     assert (reply.status, names_in(reply.json, "failed"), reply.json["report"]) == (1, {"report"}, None)
     assert reply.json["error"]["file"] == str(path)
