@@ -41,7 +41,7 @@ test: setup ## Run the tests. ALL=1 or CI=true adds the slow ones, and ARGS goes
 	OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=2 $(BIN)/pytest --numprocesses $(if $(CRAFTLINE_TEST_SERVICES),3,2) --dist loadgroup --no-loadscope-reorder --durations 20 $(ARGS)
 
 # No set-up, so that it downloads nothing. Run `make setup` first, or give BIN.
-test-gpu: ## Run each stage on the GPU, against the CPU's results and a baseline's speed
+test-gpu: ## Train, label and evaluate on the GPU, against the CPU's results and a baseline's speed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu
 
 setup-vllm: .venv-vllm/installed ## Make .venv-vllm, with Craftline and vLLM. It takes about 12 GB
@@ -70,7 +70,7 @@ docs: setup ## Regenerate the settings reference, and build the manual in site/
 	$(BIN)/python -m pipeline.commands.settings_reference > docs/reference/settings.md
 	$(BIN)/mkdocs build --strict
 
-bench: setup ## Time each stage beside its baseline. ARGS takes stages, --json and --quick
+bench: setup ## Time each benchmark beside its baseline. ARGS takes their names, --json and --quick
 	@$(BIN)/python -m benchmarks.speed $(ARGS)
 
 reproduce: setup ## Measure the docs' other figures

@@ -1,4 +1,3 @@
-import functools
 import gc
 import json
 import os
@@ -184,14 +183,20 @@ def generated(monkeypatch):
 
 
 def spy_on_labelling(monkeypatch, method):
-    sent, compute = [], getattr(Labelling, method)
-    monkeypatch.setattr(Labelling, method, functools.wraps(compute)(lambda self, p: sent.extend(p) or compute(self, p)))
+    sent = []
+    compute = getattr(Labelling, method)
     ask_alone = Labelling._ask_alone
 
+    def recorded(self, prompts):
+        sent.extend(prompts)
+        return compute(self, prompts)
+
     def unrecorded(*arguments):
-        before, label = len(sent), ask_alone(*arguments)
-        del sent[before:]
+        count_before = len(sent)
+        label = ask_alone(*arguments)
+        del sent[count_before:]
         return label
 
+    monkeypatch.setattr(Labelling, method, recorded)
     monkeypatch.setattr(Labelling, "_ask_alone", unrecorded)
     return sent

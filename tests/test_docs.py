@@ -43,7 +43,7 @@ def test_every_command_in_the_docs_parses_and_every_command_is_in_the_docs():
     for _, name, *arguments in (shlex.split(line, comments=True) for line in lines if line.startswith("craftline ")):
         context = craftline.commands[name].make_context(name, arguments, parent=click.Context(craftline))
         source = context.params.get("source")
-        load_experiment(source if source in PRESETS else "smoke", context.params.get("overrides"))
+        load_experiment(source if source in PRESETS else "smoke", context.params["call"].overrides)
         used.add(name)
     assert used == set(craftline.commands)
 

@@ -13,7 +13,8 @@ from typing import TextIO
 import click
 
 from pipeline.cli import artifacts, cluster, data, experiments, playing, publishing
-from pipeline.cli.output import Output
+from pipeline.cli.output import Output, show_failed_run
+from pipeline.commands.run import RunFailed
 from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
 from resources.runtime.processes import spare_the_collector
 
@@ -63,6 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.Abort:
         output.failure(CraftlineError("Interrupted. Run the same command to carry on."))
         return _INTERRUPTED_STATUS
+    except RunFailed as error:
+        return show_failed_run(output, error)
     except CraftlineError as error:
         return output.failure(error)
     except Exception as error:

@@ -62,7 +62,7 @@ def backfill(
 
     if experiment.execution.executor == "local" and not experiment.execution.queue.enabled:
         say("execution.executor is local, so this runs on this machine. Set it to slurm to submit jobs.")
-    return show_run(call.output, lambda: materialize(experiment, call.named_home, assets=chosen, partitions=partitions))
+    return show_run(call.output, materialize(experiment, call.named_home, assets=chosen, partitions=partitions))
 
 
 def _show_forecast(

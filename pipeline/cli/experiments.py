@@ -50,7 +50,7 @@ def run(
         from pipeline.commands.deciding import at_stage, first_stage_of, run_until_decided
 
         if not is_dry_run:
-            return show_run(call.output, lambda: run_until_decided(experiment, call.named_home, budget=budget))
+            return show_run(call.output, run_until_decided(experiment, call.named_home, budget=budget))
         experiment = at_stage(experiment, first_stage_of(experiment))  # the later ones depend on its result
 
     if is_dry_run:
@@ -58,7 +58,7 @@ def run(
         document, text = foresight(result, needs)
         call.output.result(document, text)
         return 0
-    return show_run(call.output, lambda: materialize(experiment, call.named_home, until=until, rebuild=rebuild))
+    return show_run(call.output, materialize(experiment, call.named_home, until=until, rebuild=rebuild))
 
 
 @command("status")

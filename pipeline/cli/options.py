@@ -1,10 +1,8 @@
 """Every command is made by the `command` decorator here, and gets the options that they all share as a `Call`."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -77,6 +75,19 @@ class Call:
         return path
 
 
+class _Command(click.Command):
+    """A `_Command` gathers the options that commands share into a `Call`, which its function gets as `call`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        remaining_args = super().parse_args(ctx, args)
+        overrides = ctx.params.pop("overrides", ())
+        workers = ctx.params.pop("workers", None)
+        if workers:
+            overrides += (f"execution.workers={workers}",)
+        ctx.params["call"] = Call(ctx.obj, ctx.params.pop("home", None), overrides)
+        return remaining_args
+
+
 def command(
     name: str | None = None, *, takes_home: bool = True, takes_set: bool = True
 ) -> Callable[..., click.Command]:
@@ -87,16 +98,7 @@ def command(
     """
 
     def decorate(function: Callable[..., int | None]) -> click.Command:
-        @functools.wraps(function)
-        def run(
-            home: Path | None = None, overrides: tuple[str, ...] = (), workers: int | None = None, **arguments: Any
-        ) -> int | None:
-            if workers:
-                overrides += (f"execution.workers={workers}",)
-            output = click.get_current_context().obj
-            return function(Call(output, home, overrides), **arguments)
-
-        click_command = click.command(name)(run)
+        click_command = click.command(name, cls=_Command)(function)
         if takes_home:
             click_command.params.append(_HOME_OPTION)
         if takes_set:

@@ -8,10 +8,10 @@ import pkgutil
 import shlex
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, TextIO, cast
+from typing import TYPE_CHECKING, Any, TextIO
 
 from assets.planner.needs import Needs
 from assets.planner.selection import partition_ranges
@@ -31,7 +31,6 @@ if TYPE_CHECKING:  # these are slow to import, and every command imports this fi
     from ops.probes.probes import ProbesJson
     from ops.report.comparison_page import Comparison
     from ops.report.entries import EntryDifference, EntryVerdict
-    from ops.report.sweep import PooledVerdict
 
 _MANY_FILES = 100_000  # a good part of a usual quota
 
@@ -58,17 +57,14 @@ class Output:
         return error.exit_status
 
 
-def show_run(output: Output, run: Callable[[], Result]) -> int:
-    """Call `run`, print what it built or what failed, and return the exit status."""
-    try:
-        result = run()
-    except RunFailed as error:
-        return _show_failed_run(output, error)
+def show_run(output: Output, result: Result) -> int:
+    """Print what a run built, and return the exit status."""
     output.result(asdict(result), _run_text(result))
     return 0
 
 
-def _show_failed_run(output: Output, error: RunFailed) -> int:
+def show_failed_run(output: Output, error: RunFailed) -> int:
+    """Print what a run built and which of its steps failed, and return the exit status."""
     if not output.as_json:
         output.result(None, _count_states(error.result.assets))
     failures = [
@@ -91,7 +87,7 @@ def _run_text(result: Result) -> str:
         paragraphs.append(_findings_text(result).strip() + _report_line(result))
 
     for name, verdict in result.pooled.items():
-        paragraphs.append(pooled_table(name, cast("PooledVerdict", verdict)))
+        paragraphs.append(pooled_table(name, verdict))
     if result.variants and _has_a_report_with_returns(result):
         paragraphs.append("`craftline compare` puts the variants side by side.")
     return "\n\n".join(paragraphs)

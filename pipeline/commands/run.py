@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from assets.experiment.sweeps import value_at, variants_of
 from assets.games import GameCheck, games_played_by
@@ -26,6 +26,9 @@ from resources.models.revisions import ModelResolver, NotOnHub
 from resources.plugins import is_pinned
 from resources.runtime.progress import console, say
 from resources.store.artifact import Artifact
+
+if TYPE_CHECKING:  # it is slow to import, and `status` must be quick
+    from ops.report.sweep import PooledVerdict
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,7 @@ class Result:
     assets: tuple[AssetState, ...]
     report: Path | None  # the report's folder, if it is up to date
     variants: Mapping[str, "Result"] = field(default_factory=dict)  # of a sweep, by name
-    pooled: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a sweep's verdicts over `seed`, by name
+    pooled: Mapping[str, "PooledVerdict"] = field(default_factory=dict)  # a sweep's verdicts over `seed`, by name
     decision: Decision | None = None
 
     @classmethod
@@ -103,7 +106,7 @@ class Result:
         raise KeyError(f"There is no artifact for {wanted}.")
 
 
-def _pool_over_seeds(experiment: Experiment, results: Mapping[str, Result]) -> Mapping[str, Mapping[str, Any]]:
+def _pool_over_seeds(experiment: Experiment, results: Mapping[str, Result]) -> dict[str, "PooledVerdict"]:
     """Return the verdicts of variants that differ only in `seed`, taken together, by name."""
     if "seed" not in experiment.sweep:
         return {}

@@ -148,9 +148,6 @@ def step_id_of(step: Step) -> str:
     return f"{step.asset}/{step.fingerprint}"
 
 
-ticket_of = step_id_of
-
-
 def input_ids_of(step: Step) -> list[str]:
     """Return the step id of each of the step's inputs."""
     return [f"{node.asset}/{fingerprint}" for node, fingerprint in step.inputs]
@@ -201,7 +198,7 @@ class PendingSteps:
         """Return the step with this id, or None if it has been built. Raise if the id or the file is not sound."""
         parts = _STEP_ID.fullmatch(step_id)
         if parts is None or parts["asset"] not in GRAPH:
-            raise CraftlineError(f"{step_id[:80]!r} is not a ticket of Craftline's.")
+            raise CraftlineError(f"{step_id[:80]!r} is not the id of a step.")
         asset = parts["asset"]
 
         path = self._path(step_id)
@@ -212,7 +209,7 @@ class PendingSteps:
             self._store.revalidate(asset)
             if self._store.find(asset, parts["fingerprint"]):
                 return None
-            raise CraftlineError(f"There is no order {path}. Use the same home as the run.", file=path) from None
+            raise CraftlineError(f"There is no pending step {path}. Use the same home as the run.", file=path) from None
 
         if pending is None or step_id_of(pending.step) != step_id:
             raise CraftlineError(

@@ -525,9 +525,6 @@ class JobSpec(BaseModel):
     listen_on: tuple[str | None, int] = (None, 0)  # a label server's host and port
 
 
-Task = JobSpec
-
-
 class JobOutcome(BaseModel):
     """A `JobOutcome` is a job's own account of its work. Whether a step succeeded is for the store alone to say."""
 

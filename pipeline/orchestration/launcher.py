@@ -17,6 +17,7 @@ import dagster as dg
 
 from pipeline.orchestration import dagster_internals
 from pipeline.orchestration.dagster_instance import PROCESS_TAG, latest_run
+from resources.tracking import mlflow_internals
 
 _SECONDS_BETWEEN_CHECKS = 1
 _SLOW_IMPORTS = [
@@ -25,7 +26,7 @@ _SLOW_IMPORTS = [
     "ops.report.previews",
     "matplotlib.backends.backend_agg",
     "resources.tracking.mlflow_tracker",
-    "mlflow.store.tracking.sqlalchemy_store",
+    *mlflow_internals.MODULES_TO_PRELOAD,
     dagster_internals.COMMAND_LINE_MODULE,
 ]
 

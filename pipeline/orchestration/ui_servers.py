@@ -21,6 +21,7 @@ from starlette.types import ASGIApp
 from pipeline.web.guards import SECRET_VARIABLE, SameOriginMiddleware, TokenAuthMiddleware
 from pipeline.web.listening import web_server
 from resources.home.layout import PAGES, Home
+from resources.tracking import mlflow_internals
 
 _REFUSED_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
 _POLL_MILLISECONDS = 2000
@@ -35,7 +36,7 @@ def main(name: str, workspace_file: str, address: str) -> None:
 
     secret = os.environ.pop(SECRET_VARIABLE)  # so that no run inherits it
     if name == "mlflow":
-        _serve_behind_login(_mlflow_app(Home.at()), secret, int(address))
+        _serve_behind_login(mlflow_internals.server_app(Home.at()), secret, int(address))
     else:
         with _dagster_app(workspace_file) as app:
             _serve_behind_login(app, secret, int(address))
@@ -72,14 +73,6 @@ def _dagster_app(workspace_file: str) -> Iterator[ASGIApp]:
             pages = asset_pages(source, overrides, home, int(os.environ["CRAFTLINE_MLFLOW_PORT"]))
             app.routes.insert(0, Mount(PAGES, pages))
             yield app
-
-
-def _mlflow_app(home: Home) -> ASGIApp:
-    from mlflow.server.fastapi_app import app
-    from mlflow.server.handlers import initialize_backend_stores
-
-    initialize_backend_stores(home.tracking_uri, home.tracking_uri, home.mlflow_files.as_uri())
-    return app
 
 
 def _run_daemon(workspace_file: str, code_server_socket: Path) -> None:

@@ -11,7 +11,7 @@ from assets.tracking import track
 from ops.policies.loading import PolicyLoader
 from ops.settings import flatten
 from pipeline import load_experiment
-from pipeline.executors.slurm import Task
+from pipeline.executors.slurm import JobSpec
 from tests.helpers import seal
 
 
@@ -41,9 +41,9 @@ def test_a_studys_references_lead_to_code_and_its_paths_are_settings(study):
 def test_an_experiment_keeps_every_studys_section_when_pickled_or_sent_to_a_job():
     experiment = load_experiment("clip-smoke")
     assert pickle.loads(pickle.dumps(experiment)) == experiment
-    written = Task(kind="worker", experiment=experiment).model_dump(mode="json")
+    written = JobSpec(kind="worker", experiment=experiment).model_dump(mode="json")
     assert written["experiment"] == experiment.model_dump(mode="json")
-    assert Task.model_validate_json(json.dumps(written)).experiment == experiment
+    assert JobSpec.model_validate_json(json.dumps(written)).experiment == experiment
 
 
 def test_an_asset_that_left_the_graph_is_still_shown_and_is_not_tracked(tmp_path):

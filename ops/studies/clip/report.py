@@ -54,7 +54,7 @@ def build(job: Job[Settings]) -> Summary:
     write_report(
         job,
         "studies/clip/page.html.jinja",
-        dict(summary),
+        summary,
         figures=plots_of(summary, job.all),
         samples=_sample_frames(newest_frame(state_tensors["observations"][0]), robustness),
         videos=_videos_by_arm(evaluations, robustness),

@@ -5,23 +5,18 @@ misleads alone: an arm that learned faster earns more on disturbed frames, and o
 So the more robust arm must both lose less and earn more.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ops.display.text import figure
-from ops.evaluation.comparison import difference_of_tables, mean_of_table, over_seeds
+from ops.evaluation.comparison import EstimateJson, difference_of_tables, mean_of_table, over_seeds
 from ops.report.verdict import Verdict
 from ops.studies.clip.results import ArmComparison, ArmResult, LatentMeasures, LearningPoint
 from ops.studies.clip.settings import CLEAN, CLIP, LAMBDA, TRAINING_LEVELS, UNALIGNED, control_of, weight_of
-
-if TYPE_CHECKING:
-    from ops.evaluation.comparison import EstimateJson
 
 _USUAL_WEIGHT = 0.1  # the verdict is about the aligned arm whose weight is nearest to this
 _MAX_CURVE_POINTS = 24

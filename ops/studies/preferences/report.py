@@ -3,12 +3,10 @@
 Its `summary.json` is a `PreferencesSummary`. Its page also shows how well the learned reward matches the true one.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,6 +15,7 @@ from scipy.optimize import brentq
 from ops.display.plot import Plot
 from ops.display.text import share
 from ops.evaluation.comparison import (
+    EstimateJson,
     Returns,
     difference_of,
     difference_of_tables,
@@ -59,9 +58,6 @@ from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
 
-if TYPE_CHECKING:
-    from ops.evaluation.comparison import EstimateJson
-
 _SCOPE = (
     "Intervals are 95%. Those of returns cover training seeds and evaluation worlds. That of the gap closed also "
     "covers the luck of random play and of the learner on the true reward."
@@ -91,7 +87,7 @@ def build(job: Job[Reporting]) -> Summary:
     ]
     summary = _summarise(policies, returns_by_partition["random/0"], job.recipe.agreement_gap)
 
-    write_report(job, "studies/preferences/page.html.jinja", dict(summary), figures=plots_of(summary, job.all))
+    write_report(job, "studies/preferences/page.html.jinja", summary, figures=plots_of(summary, job.all))
     return {method: result["mean"] for method, result in summary["arms"].items()}
 
 

@@ -59,7 +59,7 @@ def build(job: Job[Settings]) -> Summary:
     write_report(
         job,
         "studies/skills/page.html.jinja",
-        dict(summary),
+        summary,
         evaluated_skills=skills,
         plots=plots,
         control_names=CONTROLS,

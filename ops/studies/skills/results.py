@@ -135,7 +135,7 @@ def _lead_rows(skills: Sequence[ComparedSkillResult]) -> list[tuple[str, ...]]:
                 f"{skill['goal_rate']:.0%}",
                 CONTROLS[control],
                 f"{result['goal_rate']:.0%}",
-                share(dict(result["difference"])),
+                share(result["difference"]),
             )
             rows.append(row)
     return rows

@@ -8,7 +8,7 @@ from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from ops.llm.labels.settings import STATS
 from pipeline import BadInput, load_experiment, open_trajectories, status
 from pipeline.definitions import build_definitions
-from pipeline.executors.executor import PendingSteps, ticket_of
+from pipeline.executors.executor import PendingSteps, step_id_of
 from pipeline.orchestration.dagster_instance import open_instance
 from resources.files import sha256_of_file
 from resources.home.layout import Home
@@ -77,7 +77,7 @@ def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path,
     pending = PendingSteps(Home(home))
     for step in status_of(load_experiment(TOY, mixed), Home(home)).plan.steps.values():
         pending.add(step, None)
-        assert pending.read(ticket_of(step))[0] == step
+        assert pending.read(step_id_of(step))[0] == step
 
 
 def test_the_sensor_sees_files_that_are_imported_later(cli, tmp_path, home):

@@ -28,7 +28,7 @@ def test_a_pending_step_gives_back_the_very_step(tmp_path, source, overrides):
 
 @pytest.mark.parametrize("message", ["../../models", "prompts/../x", f"os/{'a' * 24}", "__import__('os')", ""])
 def test_a_message_that_is_no_step_id_is_refused(tmp_path, message):
-    with pytest.raises(CraftlineError, match="is not a ticket"):
+    with pytest.raises(CraftlineError, match="is not the id of a step"):
         PendingSteps(Home(tmp_path)).read(message)
 
 
