@@ -16,8 +16,8 @@ from ops.envs.hosting import hosting_games
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from resources.errors import CraftlineError
-from resources.runtime.memory import release_if_crowded, return_freed_memory
-from resources.runtime.progress import overhearing
+from resources.runtime.memory import drop_compiled_code_if_many_maps, return_freed_memory
+from resources.runtime.progress import forwarding_messages
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import Checkpoints, ProgressWriter
 from resources.store.manifest import (
@@ -25,9 +25,9 @@ from resources.store.manifest import (
     Manifest,
     Timings,
     content_digest,
+    current_provenance,
     inputs_digest,
     list_files,
-    provenance,
 )
 from resources.store.store import REBUILD, ArtifactStore
 
@@ -66,7 +66,7 @@ def ensure(
     if stored:
         return Ensured(stored, was_built=False)
 
-    release_if_crowded()
+    drop_compiled_code_if_many_maps()
     return_freed_memory()
     built = _build(step, inputs, store, execution, dagster_run_id, should_stop, is_watched)
     return Ensured(built, was_built=True)
@@ -120,7 +120,7 @@ def _build(
     progress_log = ProgressWriter(store.progress_log(step.asset, step.fingerprint), inputs_digest(input_refs))
 
     # A step in a SLURM job is not watched, and needs no notes, since the run follows the job's whole output.
-    noting_messages = overhearing(progress_log.note) if is_watched else nullcontext()
+    noting_messages = forwarding_messages(progress_log.note) if is_watched else nullcontext()
     with store.staging(step.asset, step.fingerprint) as output, noting_messages:
         job = Job(
             name=step.name,
@@ -155,7 +155,7 @@ def _build(
             files=files,
             summary=summary,
             games=game_samples,
-            provenance=provenance(dagster_run_id),
+            provenance=current_provenance(dagster_run_id),
             timings=Timings(started=started, seconds=time.time() - started),
         )
 

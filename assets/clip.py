@@ -5,7 +5,7 @@ A partition is an arm and a training seed, as in `lambda_0.1/2`.
 
 from collections.abc import Iterator
 
-from assets.main.conflicts import with_plain_ppo
+from assets.main.conflicts import plain_ppo_clashes
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition, Sizing, Study, always_a_path, is_model_folder
@@ -43,7 +43,7 @@ def _settings_for_game(pinned: Pinned) -> ClipSettings:
 
 def _pinned_encoder(pinned: Pinned) -> EncoderSettings:
     encoder = pinned.experiment.section(ClipSettings).encoder
-    name, model = pinned.resolve("clip.encoder", encoder.model, encoder.revision)
+    name, model = pinned.resolve_model("clip.encoder", encoder.model, encoder.revision)
     return EncoderSettings(model=name, revision=model.revision)
 
 
@@ -67,7 +67,7 @@ def _recipe_from_scratch(pinned: Pinned, partition: Partition) -> ClipRecipe:
 
     ppo = UpdateSettings.part_of(pinned.experiment.ppo).without("resets", "reset_ratio")
     if arm == "rainbow":
-        ppo = ppo.only_steps("gamma")
+        ppo = ppo.with_only_step_keys("gamma")
     disturbance = settings.training
     if not disturbance.kinds:
         disturbance = disturbance.without("severity")
@@ -123,7 +123,7 @@ def _clashes(experiment: Experiment) -> Iterator[Clash]:
             f"Craftax's, {', '.join(DESCRIBED_ATARI)}.",
             ("clip.target", "env.name"),
         )
-    yield from with_plain_ppo(experiment)
+    yield from plain_ppo_clashes(experiment)
 
 
 _ASSETS = (

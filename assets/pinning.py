@@ -12,11 +12,11 @@ from typing import Any
 from assets.settings import Experiment
 from ops.algorithms.online.settings import open_start
 from ops.data.imports.settings import ImportedShard
-from ops.envs.craftax.wordings import SHIPPED, Wordings, letters_of, read_wordings
-from ops.envs.settings import GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax
+from ops.envs.craftax.wordings import SHIPPED_WORDINGS, Wordings, letters_of, read_wordings
+from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax
 from ops.evaluation.settings import EnvChange, PinnedCondition
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
-from ops.llm.labels.fitting import fitted
+from ops.llm.labels.fitting import fit_to_model
 from ops.llm.labels.settings import LabellerSettings, LabellerSpec
 from ops.llm.player.examples import read_examples
 from ops.llm.player.settings import PlayerSpec
@@ -30,14 +30,14 @@ from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_files, sha256_of_json
 from resources.models.revisions import ModelResolver, ResolvedModel, is_folder
-from resources.models.traits import Question
+from resources.models.traits import TraitsQuery
 from resources.store.artifact import Artifact
 from resources.store.lineage import start_name
 
 _RULES_OF_ANY_GAME = "You are playing a game. Earn as much reward as you can."
 
 
-class Unresolved(Exception):
+class UnresolvedModel(Exception):
     """A model's revision can't be known, since this machine is offline and has never seen the model."""
 
 
@@ -76,7 +76,7 @@ class Pinned:
     @cached_property
     def _wordings(self) -> Wordings:
         env = self.experiment.env
-        wordings = read_wordings(Path(env.wordings or SHIPPED))
+        wordings = read_wordings(Path(env.wordings or SHIPPED_WORDINGS))
         _require_wordings(env.goals, wordings)  # now, before PPO spends hours on a goal that has none
         return wordings
 
@@ -169,14 +169,14 @@ class Pinned:
 
     def _pin_labeller_model(self, labeller: LabellerSettings) -> dict[str, Any]:
         """Return the labeller's settings that depend on its model, such as its revision, width and layer."""
-        pinned_name, model = self.resolve("labeller", labeller.model, labeller.revision)
+        pinned_name, model = self.resolve_model("labeller", labeller.model, labeller.revision)
         trust_remote_code = self.experiment.execution.trust_remote_code
-        question = Question(labeller.model, model.revision, labeller.reads_images, trust_remote_code)
+        question = TraitsQuery(labeller.model, model.revision, labeller.reads_images, trust_remote_code)
         traits = self._models.traits(question, model, is_served=labeller.backend != "transformers")
         if traits is None:
-            raise Unresolved(f"labeller.model {labeller.model}")
+            raise UnresolvedModel(f"labeller.model {labeller.model}")
 
-        fitted_settings = fitted(labeller, traits)
+        fitted_settings = fit_to_model(labeller, traits)
         if fitted_settings["pooling"] == "sentence" and is_folder(labeller.model):
             # A sentence model keeps its pooling and its last layers in numbered folders, which count too.
             modules_digest = _digest_of_files(labeller.model, "[0-9]*_*/*")
@@ -258,7 +258,7 @@ class Pinned:
         if player.form == "plain":
             player = player.without("history")
 
-        if self.env.name in GAMES:
+        if self.env.name in CRAFTAX_GAMES:
             default_rules = read_template("full").partition("{%")[0].strip()  # the template opens with the rules
         else:
             default_rules = _RULES_OF_ANY_GAME
@@ -268,23 +268,23 @@ class Pinned:
             player,
             rules=player.rules or default_rules,
             examples=examples[-player.max_examples :],
-            **self.chat("player", player),
+            **self.chat_model_settings("player", player),
         )
 
-    def chat(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
+    def chat_model_settings(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
         """Return the settings to replace in `chat`, so that its model is pinned."""
         if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision
             return {"dtype": ChatSettings().dtype}
-        pinned_name, model = self.resolve(SECTIONS[role], chat.model, chat.revision)
+        pinned_name, model = self.resolve_model(SECTIONS[role], chat.model, chat.revision)
         return {"model": pinned_name, "revision": model.revision}
 
     # --- Pinning one name ---
 
-    def resolve(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
+    def resolve_model(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
         """Find the model that `section` of the experiment names. Return its name for fingerprints, and the model."""
         model = self._models.resolve(name, revision, f"{section}.model")
         if model is None:
-            raise Unresolved(f"{section}.model {name}")
+            raise UnresolvedModel(f"{section}.model {name}")
         if is_folder(name):
             return self._pin_folder(name, model.revision), model
         self.revisions[section] = model.revision

@@ -5,13 +5,13 @@ A partition is a method and a training seed, as in `pebble/0`.
 
 from collections.abc import Iterator
 
-from assets.main.conflicts import with_plain_ppo
+from assets.main.conflicts import plain_ppo_clashes
 from assets.main.partitions import preference_policies
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition, Study, is_model_folder
 from ops.algorithms.settings import UpdateSettings
-from ops.envs.settings import GAMES, PIXEL_GAMES, has_descriptions, usual_time_limit
+from ops.envs.settings import CRAFTAX_GAMES, PIXEL_GAMES, has_descriptions, usual_time_limit
 from ops.evaluation.settings import EPISODES, EvaluationSettings
 from ops.policies.arms import player_of, seed_of
 from ops.studies.preferences.settings import (
@@ -47,14 +47,14 @@ def _policy_recipe(pinned: Pinned, partition: Partition) -> PreferenceRecipe:
 
     judge = None
     if has_teacher and settings.teacher == "model":
-        judge = JudgeSettings.part_of(settings.model, **pinned.chat("teacher", settings.model))
+        judge = JudgeSettings.part_of(settings.model, **pinned.chat_model_settings("teacher", settings.model))
 
     return PreferenceRecipe.part_of(
         ppo,  # for its width and depth
         env=pinned.env,
         arm=method,
         training_seed=seed_of(partition),
-        ppo=ppo.only_steps() if is_sac else UpdateSettings.part_of(ppo).without("resets", "reset_ratio"),
+        ppo=ppo.with_only_step_keys() if is_sac else UpdateSettings.part_of(ppo).without("resets", "reset_ratio"),
         measuring=Measuring.part_of(settings),
         sac=settings.sac if is_sac else None,
         feedback=settings.in_effect() if has_teacher else None,
@@ -76,11 +76,11 @@ def _report_recipe(pinned: Pinned, _: Partition) -> Reporting:
 def _clashes(experiment: Experiment) -> Iterator[Clash]:
     """Yield the settings that the study's policies can't be trained with."""
     if experiment.study == PREFERENCES:
-        yield from with_plain_ppo(experiment)
+        yield from plain_ppo_clashes(experiment)
 
     game = experiment.env.name
     if game in PIXEL_GAMES:
-        problem = f"a reward is learned from vectors, and {game} has frames. Use {GAMES[game].symbolic}."
+        problem = f"a reward is learned from vectors, and {game} has frames. Use {CRAFTAX_GAMES[game].symbolic}."
         yield Clash(problem, ("env.name", "returns.reward"))
 
     methods = [player_of(partition) for partition in preference_policies(experiment)]

@@ -17,7 +17,7 @@ from assets.registry import GRAPH
 from ops.data.settings import AdoptedRecipe
 from ops.envs.hosting import hosting_games
 from ops.envs.played import PlayedGame
-from ops.envs.settings import GAMES, EnvSettings
+from ops.envs.settings import CRAFTAX_GAMES, EnvSettings
 from ops.execution.settings import ExecutionSettings
 from ops.job import Trial
 from ops.llm.labels.backends import unload_model
@@ -89,7 +89,7 @@ class Preflight:
     def without_models(self) -> Self:
         """Return the part that needs no model, and no GPU. The preflights of the other studies' assets load models."""
         execution = self.execution.model_copy(update={"device": "auto"})
-        main_functions = {kind.preflight for kind in GRAPH.values() if kind.group == "main"}
+        main_functions = {kind.preflight for kind in GRAPH.values() if kind.study_name == "main"}
         asset_preflights = [
             _AssetPreflight(function, replace(trial, execution=execution))
             for function, trial in self.asset_preflights
@@ -111,9 +111,9 @@ class Preflight:
         """Try each part, and raise an error that names the setting at fault for the first that fails."""
         with hosting_games():
             for game in self.games:
-                from ops.envs.behaviour import sample_of
+                from ops.envs.behaviour import sample_game
 
-                sample_of(game, self.locations)
+                sample_game(game, self.locations)
             for function, trial in self.asset_preflights:
                 pkgutil.resolve_name(function)(trial)
             if self.env is not None:
@@ -131,7 +131,7 @@ class Preflight:
             world.env.spec.codec.pack(observations)
             prompt = self._first_prompt(world, observations, self.prompts) if self.prompts else None
 
-        if self.needs_frames and env.name not in GAMES:
+        if self.needs_frames and env.name not in CRAFTAX_GAMES:
             with _blaming("evaluation.video", "needs frames"):
                 self._first_world(env).pictures([0])
 
@@ -211,7 +211,7 @@ def _asset_preflights(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -
         asset_steps = [step for step in steps if step.asset == kind.name and kind.needs_preflight(step.recipe)]
         if asset_steps:
             recipes = [step.recipe for step in asset_steps]
-            study_section = dict(plan.experiment).get(kind.group)
+            study_section = dict(plan.experiment).get(kind.study_name)
             trial = Trial(recipes, study_section, asset_steps[-1].locations, plan.experiment.execution, store)
             preflights.append(_AssetPreflight(kind.preflight, trial))
     return preflights
@@ -235,7 +235,7 @@ def _first_recipe_field(field: str, steps: Iterable[Step]) -> Any:
 
 def _recipe_field(field: str, step: Step) -> Any:
     """Return a field of a step's recipe, or None if there is no such field, or if it is not to be tried here."""
-    if GRAPH[step.asset].group != "main":  # the other studies' assets have preflights of their own
+    if GRAPH[step.asset].study_name != "main":  # the other studies' assets have preflights of their own
         return None
     # These name a game or a labeller only to say where their data came from.
     if step.asset in _ASSETS_THAT_ONLY_READ_LABELS or isinstance(step.recipe, AdoptedRecipe) or "kept" in step.settings:

@@ -10,19 +10,19 @@ from assets import clip, preferences, skills
 from assets.main import graph
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition
-from ops.envs.settings import FORAGE, INSTRUCTION_GAMES, OBSERVATION_SIZES, OWN_GAMES, PIXEL_GAMES
+from ops.envs.settings import BUILT_IN_GAMES, FORAGE, INSTRUCTION_GAMES, OBSERVATION_SIZES, PIXEL_GAMES
 from ops.execution.settings import ExecutionSettings, Place
-from ops.settings import AnyCase, nearest
+from ops.settings import AnyCase, closest_match
 from resources import plugins
 
 STUDIES = {study.name: study for study in (graph.STUDY, skills.STUDY, clip.STUDY, preferences.STUDY)}
-MAIN = graph.STUDY
-_OTHER_STUDIES = [study for study in STUDIES.values() if study is not MAIN]
+MAIN_STUDY = graph.STUDY
+_OTHER_STUDIES = [study for study in STUDIES.values() if study is not MAIN_STUDY]
 
 
 def _sorted_graph() -> dict[str, AssetKind]:
     """Return every study's assets in the order declared, except that each follows its inputs and reports come last."""
-    kinds = {kind.name: kind for study in (*_OTHER_STUDIES, MAIN) for kind in study.kinds}
+    kinds = {kind.name: kind for study in (*_OTHER_STUDIES, MAIN_STUDY) for kind in study.kinds}
     declared_order = list(kinds)
 
     sorter: TopologicalSorter[str] = TopologicalSorter()
@@ -47,7 +47,7 @@ GRAPH = _sorted_graph()
 KINDS = GRAPH | {graph.IMPORTED_POLICY.name: graph.IMPORTED_POLICY}
 """The store holds these assets: the graph's, and `imported_policy`, which no experiment plans."""
 
-POLICY_LOADERS = {name: STUDIES[kind.group].policy_loader for name, kind in KINDS.items() if kind.is_checkpoint}
+POLICY_LOADERS = {name: STUDIES[kind.study_name].policy_loader for name, kind in KINDS.items() if kind.is_checkpoint}
 """Each asset that is a checkpoint has here the reference to the `PolicyLoader` that opens it."""
 
 
@@ -55,7 +55,10 @@ def _full_schema() -> type[Experiment]:
     study_name: Any = Literal.__getitem__(tuple(STUDIES))
     choices = ", ".join(f"`{name}`" for name in STUDIES)
     fields: dict[str, Any] = {
-        "study": (Annotated[study_name, AnyCase], Field(MAIN.name, description=f"Which graph to build: {choices}."))
+        "study": (
+            Annotated[study_name, AnyCase],
+            Field(MAIN_STUDY.name, description=f"Which graph to build: {choices}."),
+        )
     }
     for study in _OTHER_STUDIES:
         if study.settings:
@@ -80,16 +83,16 @@ def partitions_read(
         readers = [downstream for downstream in downstreams if edge.only_for(experiment, downstream)]
 
     if edge.same_partition:
-        return {reader: (edge.renamed(experiment, reader),) for reader in readers}
+        return {reader: (edge.upstream_partition(experiment, reader),) for reader in readers}
 
     upstreams = upstream_kind.partitions(experiment)
     read_by: dict[Partition, Sequence[Partition]] = {}
     for reader in readers:
-        read_by[reader] = [upstream for upstream in upstreams if edge.keeps(experiment, upstream, reader)]
+        read_by[reader] = [upstream for upstream in upstreams if edge.reads_partition(experiment, upstream, reader)]
     return read_by
 
 
-def assets_after(asset: str) -> set[str]:
+def downstream_assets(asset: str) -> set[str]:
     """Return the assets that can depend on `asset`, directly or through others."""
     reached = {asset}
     for name, kind in GRAPH.items():
@@ -100,7 +103,7 @@ def assets_after(asset: str) -> set[str]:
 
 def report_of(experiment: Experiment) -> str:
     """Return the name of the asset that is the report of the experiment's study."""
-    return next(name for name, kind in GRAPH.items() if kind.is_report and kind.group == experiment.study)
+    return next(name for name, kind in GRAPH.items() if kind.is_report and kind.study_name == experiment.study)
 
 
 def place_of(asset: str, execution: ExecutionSettings) -> Place:
@@ -118,8 +121,8 @@ def clashes(experiment: Experiment) -> Iterator[Clash]:
     for study in reversed(_OTHER_STUDIES):
         if any(GRAPH[kind.name].is_used(experiment) for kind in study.assets):
             yield from study.clashes(experiment)
-    if experiment.study == MAIN.name:
-        yield from MAIN.clashes(experiment)
+    if experiment.study == MAIN_STUDY.name:
+        yield from MAIN_STUDY.clashes(experiment)
     else:
         yield from _settings_only_for_main_study(experiment)
 
@@ -127,12 +130,12 @@ def clashes(experiment: Experiment) -> Iterator[Clash]:
 def _misspelt_game(game: str) -> Iterator[Clash]:
     """Yield a clash if the name looks like that of a game that comes with Craftline, but is not one."""
     looks_built_in = any(word in game.lower() for word in ("craftax", "forage"))
-    if not looks_built_in or game in OWN_GAMES or plugins.is_reference(game):
+    if not looks_built_in or game in BUILT_IN_GAMES or plugins.is_reference(game):
         return
 
     candidates = PIXEL_GAMES if "pix" in game.lower() else (*OBSERVATION_SIZES, *INSTRUCTION_GAMES, FORAGE)
     choices = f"a Craftax game, {FORAGE}, a Gymnasium id, or your own as module:factory"
-    problem = f"env.name is {game!r}, but must be {choices}. Did you mean {nearest(game, candidates)}?"
+    problem = f"env.name is {game!r}, but must be {choices}. Did you mean {closest_match(game, candidates)}?"
     yield Clash(problem, ("env.name", "study"))
 
 

@@ -10,7 +10,7 @@ from ops.algorithms.online.settings import OnlineSettings
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.data.settings import DatasetSettings, ReturnsSettings
 from ops.envs.settings import EnvSection
-from ops.evaluation.settings import MeasuringSettings
+from ops.evaluation.settings import EvaluationSection
 from ops.execution.settings import ExecutionSettings, ScheduleSettings
 from ops.llm.labels.settings import LabellerSettings
 from ops.llm.player.settings import PlayerSettings
@@ -58,7 +58,7 @@ class Experiment(Settings):
         OnlineSettings(), description="PPO with hidden states in the loop. It uses `awr`'s seeds and network."
     )
     player: PlayerSettings = Field(PlayerSettings(), description="A language model that chooses the actions itself.")
-    evaluation: MeasuringSettings = Field(MeasuringSettings(), description="How policies are measured.")
+    evaluation: EvaluationSection = Field(EvaluationSection(), description="How policies are measured.")
     execution: ExecutionSettings = Field(
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
     )
@@ -95,7 +95,7 @@ class Experiment(Settings):
         """An experiment uses a language model as a player if that is evaluated, or plays the dataset."""
         return self.study == "main" and (self.player.enabled or self.dataset.is_played_by("player"))
 
-    def read_from(self, source: ExperimentSource) -> Self:
+    def with_source(self, source: ExperimentSource) -> Self:
         """Return a copy that remembers `source` as where it was read from."""
         copy = self.model_copy()
         copy._source = source

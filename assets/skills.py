@@ -7,8 +7,8 @@ proposed ones follow. A control's partition is its kind and its skill's number, 
 from collections.abc import Callable, Iterator
 
 from assets.main import recipes
-from assets.main.conflicts import with_own_scenes
-from assets.main.sizes import towers
+from assets.main.conflicts import describe_clashes
+from assets.main.sizes import actor_critic_bytes
 from assets.pinning import Pinned
 from assets.settings import Experiment
 from assets.spec import AssetKind, Clash, Edge, Partition, Sizing, Study, always_a_path, is_model_folder
@@ -79,7 +79,7 @@ def _ppo_settings(pinned: Pinned) -> PpoSettings:
 
 def _authoring_by_model(pinned: Pinned) -> Authoring:
     settings = pinned.experiment.section(SkillsSettings)
-    writer = WriterSettings.part_of(settings.writer, **pinned.chat("writer", settings.writer))
+    writer = WriterSettings.part_of(settings.writer, **pinned.chat_model_settings("writer", settings.writer))
     templates = read_templates(settings.templates, pinned.env.name, settings.form)
     return Authoring.part_of(settings, writer=writer, templates=templates)
 
@@ -131,7 +131,7 @@ def _evaluation_recipe(pinned: Pinned, _: Partition) -> WorldsRecipe:
 
 
 def _one_network_bytes(sizing: Sizing) -> int:
-    return 2 * towers(sizing.experiment, sizing.settings["ppo"])
+    return 2 * actor_critic_bytes(sizing.experiment, sizing.settings["ppo"])
 
 
 def _skill_bytes(sizing: Sizing) -> int:
@@ -160,7 +160,7 @@ def _trains_skills(experiment: Experiment) -> bool:
 def _clashes(experiment: Experiment) -> Iterator[Clash]:
     """Yield the settings that skills can't be trained with."""
     if experiment.study == SKILLS:
-        yield from with_own_scenes(experiment)
+        yield from describe_clashes(experiment)
 
     settings = experiment.section(SkillsSettings)
     ppo = experiment.ppo
@@ -192,7 +192,7 @@ _ASSETS = (
         recipe_type=SkillRecipe,
         recipe=_skill_recipe,
         partitions=_skill_partitions,
-        inputs=(Edge("skill", keeps=_is_earlier_skill),),
+        inputs=(Edge("skill", reads_partition=_is_earlier_skill),),
         is_used=_trains_skills,
         size=_skill_bytes,
         preflight="ops.studies.skills.skill:try_out",
@@ -218,7 +218,7 @@ _ASSETS = (
         recipe_type=ControlRecipe,
         recipe=_control_recipe,
         partitions=_control_partitions,
-        inputs=(Edge("skill", keeps=_counts_toward_control),),
+        inputs=(Edge("skill", reads_partition=_counts_toward_control),),
         is_used=_has_controls,
         size=_one_network_bytes,
         checks="ops.checks:POLICY_IF_TRAINED",
@@ -243,8 +243,8 @@ _ASSETS = (
         recipe=_random_skill_recipe,
         partitions=_proposed_partitions,
         inputs=(
-            Edge("skill", keeps=_is_skill_from_file),
-            Edge("random_skill", keeps=_is_earlier_skill),
+            Edge("skill", reads_partition=_is_skill_from_file),
+            Edge("random_skill", reads_partition=_is_earlier_skill),
         ),
         is_used=_has_random_skills,
         size=_skill_bytes,

@@ -39,9 +39,9 @@ class Edge:
     # Whether a downstream partition has this input at all.
     only_for: PartitionFilter = lambda experiment, downstream: True
     # With `same_partition`, the upstream partition's key, in case it differs from the downstream one's.
-    renamed: Callable[[Experiment, Partition], Partition] = lambda experiment, downstream: downstream
+    upstream_partition: Callable[[Experiment, Partition], Partition] = lambda experiment, downstream: downstream
     # Without `same_partition`, whether a downstream partition reads this upstream one.
-    keeps: Callable[[Experiment, Partition, Partition], bool] = lambda experiment, upstream, downstream: True
+    reads_partition: Callable[[Experiment, Partition, Partition], bool] = lambda experiment, upstream, downstream: True
 
 
 class Sizing(NamedTuple):
@@ -117,9 +117,9 @@ class AssetKind:
     # A shard opens in the episode viewer.
     is_shard: bool = False
     # Whether it never has more than one partition, so that Dagster need not offer a choice.
-    has_one: bool = False
+    is_single_partition: bool = False
     # The name of its study, which `Study.kinds` fills in.
-    group: str = "main"
+    study_name: str = "main"
 
     def load_checks(self) -> tuple[Any, ...]:
         """Import and return the checks that an artifact of this asset must pass."""
@@ -192,4 +192,4 @@ class Study:
         def is_used(experiment: Experiment) -> bool:
             return (is_shared or experiment.study == self.name) and kind.is_used(experiment)
 
-        return replace(kind, group=self.name, is_used=is_used)
+        return replace(kind, study_name=self.name, is_used=is_used)

@@ -16,7 +16,7 @@ from assets.settings import VARIANT_MARK, Experiment
 from assets.spec import AssetKind, Edge
 from ops.report.previews import Markdown
 from ops.report.settings import PAGE
-from resources.home.layout import PAGES
+from resources.home.layout import PAGES_ROUTE
 from resources.runtime.addresses import without_passwords
 from resources.store.artifact import Artifact
 
@@ -60,7 +60,7 @@ def _define_asset(
     @dg.asset(
         key=key,
         description=kind.description,
-        group_name=kind.group,
+        group_name=kind.study_name,
         kinds=badges,
         code_version=str(kind.code_version),
         partitions_def=_define_partitions(experiment, kind.name),
@@ -120,7 +120,7 @@ def _partition_mapping(
 def _define_partitions(experiment: Experiment, asset: str) -> dg.StaticPartitionsDefinition | None:
     """Return the asset's partitions, or None if Dagster is to show it as unpartitioned."""
     keys = [key for key in GRAPH[asset].partitions(experiment) if key is not None]
-    if not keys or GRAPH[asset].has_one:
+    if not keys or GRAPH[asset].is_single_partition:
         return None
     return dg.StaticPartitionsDefinition(keys)
 
@@ -132,7 +132,7 @@ def asset_key(experiment: str, asset: str) -> dg.AssetKey:
 
 def partition_key(asset: str, partition: str | None) -> str | None:
     """Return Dagster's key for a partition, which is None if the asset never has more than one."""
-    if asset in GRAPH and GRAPH[asset].has_one:
+    if asset in GRAPH and GRAPH[asset].is_single_partition:
         return None
     return partition
 
@@ -169,11 +169,11 @@ def _links_to_pages(experiment: str, kind: AssetKind, fingerprint: str) -> Metad
     if kind.is_report:
         pages["report"] = f"report/{kind.name}/{fingerprint}"
         is_in_sweep = VARIANT_MARK in experiment
-        if is_in_sweep and STUDIES[kind.group].has_results:
+        if is_in_sweep and STUDIES[kind.study_name].has_results:
             pages["comparison"] = "comparison"
     if kind.is_shard:
         pages["viewer"] = f"viewer/{kind.name}/{fingerprint}"
-    return {label: dg.MetadataValue.url(f"{PAGES}/{page}") for label, page in pages.items()}
+    return {label: dg.MetadataValue.url(f"{PAGES_ROUTE}/{page}") for label, page in pages.items()}
 
 
 def _hide_passwords(settings: Any) -> Any:

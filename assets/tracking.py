@@ -19,7 +19,7 @@ from resources.store.store import ArtifactStore
 from resources.store.tables import read_table
 
 if TYPE_CHECKING:  # MLflow is slow to import
-    from resources.tracking.mlflow_tracker import Tracker, Training
+    from resources.tracking.mlflow_tracker import TrackedTraining, Tracker
 
 
 def is_tracked(asset: str) -> bool:
@@ -90,14 +90,14 @@ def track_evaluation(tracker: "Tracker", run_id: str, evaluation: Artifact) -> N
 
 def _describe_training(
     experiment: str, node: AssetPartition, fingerprint: str, inputs: str, dagster_run_id: str | None
-) -> "Training":
+) -> "TrackedTraining":
     """Identify a checkpoint's run, and give it a name such as `awr_policy[real/0] beta-5 3fa2c1`."""
-    from resources.tracking.mlflow_tracker import Training
+    from resources.tracking.mlflow_tracker import TrackedTraining
 
     _, _, variant = experiment.partition(VARIANT_MARK)
     name = f"{node.name} {variant}" if variant else node.name
     run_name = f"{name} {fingerprint[:6]}"  # the fingerprint tells apart the runs from before and after an edit
-    return Training(experiment, run_name, node.asset, node.partition, fingerprint, inputs, dagster_run_id)
+    return TrackedTraining(experiment, run_name, node.asset, node.partition, fingerprint, inputs, dagster_run_id)
 
 
 def _settings_behind(checkpoint: Artifact, store: ArtifactStore) -> dict[str, Any]:

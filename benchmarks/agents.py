@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.measuring import as_set_options, read_summary, run_craftline
-from ops.display.text import span, table
+from ops.display.text import format_interval, table
 from pipeline.cli.output import results_table
 from pipeline.experiments import PRESETS
 
@@ -75,4 +75,4 @@ def _evaluation_cells(evaluation: Path) -> tuple[str, str, str]:
 
     results = Results.read(Artifact.open(evaluation))
     measures = results.measures()
-    return f"{measures['mean']:.2f}", span(t_interval(results.returns)), f"{measures['percent_of_best']:.2f}"
+    return f"{measures['mean']:.2f}", format_interval(t_interval(results.returns)), f"{measures['percent_of_best']:.2f}"

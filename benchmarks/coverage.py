@@ -15,14 +15,14 @@ from scipy.stats import t
 
 from ops.display.text import table
 from ops.evaluation.comparison import Claims, Returns
-from ops.evaluation.power import Noise, Size, larger_sizes
+from ops.evaluation.power import Noise, TableSize, larger_sizes
 from ops.evaluation.results import Results
 from ops.evaluation.settings import UNSEEN_TEXTS
 from ops.policies.arms import BASELINE, CONTROLS, REAL
-from ops.report.entries import Entry
+from ops.report.entries import ComparedEntry
 from ops.report.settings import GAIN, NO_USEFUL_GAIN
 from ops.report.stages import Stage, next_stage
-from ops.report.sweep import Mix, pooled_verdicts, sweep_answers
+from ops.report.sweep import SeedGroup, pooled_verdicts, sweep_answers
 from ops.report.verdict import Evidence
 
 _ARMS = (REAL.name, *CONTROLS)
@@ -144,7 +144,7 @@ class Shares(NamedTuple):
     width: float  # over that of Student's interval on the scarcest source, if the true variance were known
 
 
-def simulate(design: Design, luck: Luck, studies: int) -> Shares:
+def simulate_fixed_design(design: Design, luck: Luck, studies: int) -> Shares:
     """Judge studies of one fixed size."""
     generator = np.random.default_rng(0)
     leads = []
@@ -169,14 +169,14 @@ def simulate(design: Design, luck: Luck, studies: int) -> Shares:
     )
 
 
-def power_found(design: Design, luck: Luck, studies: int, pilots: int = 50) -> float:
+def simulate_power(design: Design, luck: Luck, studies: int, pilots: int = 50) -> float:
     """Return how often a study finds a true gain of the size that an earlier, pilot study called detectable."""
     generator = np.random.default_rng(0)
     detectable_effects = []
     for _ in range(pilots):
         pilot = Evidence(draw_study(generator, design, luck))
         noise = Noise.of(list(pilot.differences.values()))
-        detectable_effects.append(noise.detectable_effect(noise.measured))
+        detectable_effects.append(noise.detectable_effect(noise.measured_size))
 
     detections = []
     for effect in itertools.islice(itertools.cycle(detectable_effects), studies):
@@ -215,7 +215,7 @@ def simulate_sweep(values: int, design: Design, luck: Luck, studies: int) -> Swe
     return SweepShares(float(np.mean(covered)), float(np.mean(false_better)), float(np.mean(false_gains)))
 
 
-def _as_mix(value: int, players: Mapping[str, Returns]) -> Mix:
+def _as_mix(value: int, players: Mapping[str, Returns]) -> SeedGroup:
     """Present drawn returns as the finished variants of a sweep that share one value of `awr.beta`."""
     players = with_leads(players, {BASELINE.name: FAR})
     variants_by_dataset = {}
@@ -224,8 +224,8 @@ def _as_mix(value: int, players: Mapping[str, Returns]) -> Mix:
         for arm in (REAL.name, BASELINE.name, "lexical"):
             returns_by_seed = enumerate(players[arm].table[dataset])
             results[arm] = {seed: Results(pl.DataFrame({"return": returns})) for seed, returns in returns_by_seed}
-        variants_by_dataset[dataset] = Entry("", {"env.name": "", "evaluation.seed": 0}, results)
-    return Mix(str(value), {"awr.beta": value}, variants_by_dataset, ["the dataset"])
+        variants_by_dataset[dataset] = ComparedEntry("", {"env.name": "", "evaluation.seed": 0}, results)
+    return SeedGroup(str(value), {"awr.beta": value}, variants_by_dataset, ["the dataset"])
 
 
 # --- Studies that go on in stages until they are decided ---
@@ -295,7 +295,7 @@ def _draw_stage(study: int, arm: str, stage: Stage, luck: Luck) -> Returns:
     return Returns.of_seeds(episode_luck + world_luck + seed_luck)
 
 
-def _cost_of_fixed_study(first: Size, margin: float, luck: Luck) -> float:
+def _cost_of_fixed_study(first: TableSize, margin: float, luck: Luck) -> float:
     """Return the cost of the cheapest study of one stage that is as sure to find a gain of `margin`.
 
     It is given the true noise, which a real one would have to guess.
@@ -324,8 +324,8 @@ def _print_fixed_designs(studies: int) -> None:
     """Print each design's worst shares, with each source of luck in turn as the largest."""
     rows = []
     for design in FIXED_DESIGNS:
-        by_source = [simulate(design, LARGEST[source], studies) for source in design.sources]
-        power = power_found(design, replace(MEASURED, text=0.3), studies // 2)
+        by_source = [simulate_fixed_design(design, LARGEST[source], studies) for source in design.sources]
+        power = simulate_power(design, replace(MEASURED, text=0.3), studies // 2)
         rows.append(
             (
                 str(design),

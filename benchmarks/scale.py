@@ -139,7 +139,7 @@ def train_under_cap(workload: Workload) -> str:
     train_one_epoch(stream_of(1))  # starts every thread, whose stacks count toward the cap
     cap_bytes = int(psutil.Process().memory_info().data + _BYTES_OF_HEADROOM)
     codec = shards[0].codec
-    bytes_per_step = codec.bytes_of_bits + 4 * (codec.size - codec.binary_size)
+    bytes_per_step = codec.packed_bits_size + 4 * (codec.size - codec.binary_size)
     bytes_per_copy = stream_of(1).steps * bytes_per_step
     copies = cap_bytes // bytes_per_copy + 2
     stream = stream_of(copies)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measuring import run_and_read_summary, run_craftline
-from ops.evaluation.comparison import difference_of_tables, mean_of_table, over_seeds
+from ops.evaluation.comparison import difference_of_tables, mean_of_table, mean_over_seeds
 from ops.studies.skills.report import goals_met
 from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SkillTraining
 from pipeline.cli.output import results_table
@@ -28,7 +28,7 @@ def skills(folder: Path) -> None:
     summaries = _run_with_each_seed("skills-classic", folder)
     for rows_by_seed in zip(*(summary["skills"] for summary in summaries), strict=True):
         steps = ", ".join(f"{row['steps_in_all']:,}" for row in rows_by_seed)
-        rate = over_seeds([row["achievement_rate"] for row in rows_by_seed])
+        rate = mean_over_seeds([row["achievement_rate"] for row in rows_by_seed])
         print(rows_by_seed[0]["name"], steps, rate)
 
 
@@ -69,7 +69,7 @@ def writer(folder: Path) -> None:
     by_model = np.array([_count_learned(summary["skills"]) for summary in summaries])
     at_random = np.array([_count_learned(summary["random_skills"]) for summary in summaries])
     for name, counts in (("model", by_model), ("random", at_random), ("lead", by_model - at_random)):
-        print(name, over_seeds(counts.tolist()))
+        print(name, mean_over_seeds(counts.tolist()))
 
 
 def _count_learned(rows: list[Any]) -> int:
@@ -96,7 +96,7 @@ def _trainer_with(idle_experts: int) -> Any:
     from ops.envs.loading import load_environment
     from ops.studies.skills.chain import chain_of
     from ops.studies.skills.experts import ExpertsUpdate
-    from ops.studies.skills.trainer import expert_network, trainer_on
+    from ops.studies.skills.trainer import chain_trainer, expert_network
     from pipeline import load_experiment
 
     functions = "def done(before, after): return after.diamond > 0\ndef reward(before, after): return after.wood\n"
@@ -106,4 +106,4 @@ def _trainer_with(idle_experts: int) -> Any:
     demo = load_experiment("skills-demo")
     env = load_environment(demo.env, {})
     update = ExpertsUpdate.of(expert_network(env, demo.ppo), chain, demo.ppo, {})
-    return trainer_on(env, demo.env.name, chain, demo.ppo, SkillTraining(), update, 0)
+    return chain_trainer(env, demo.env.name, chain, demo.ppo, SkillTraining(), update, 0)

@@ -40,16 +40,16 @@ def running_ui(experiment: object, home: Path, *arguments: str, cwd: Path) -> It
             process.terminate()
 
 
-def at(link: str, path: str) -> str:
+def link_to(link: str, path: str) -> str:
     """Return the link to another page of the same UI, with the link's secret."""
     return link.replace("/?", f"{path}?")
 
 
-def ask(link: str, query: str, **variables: Any) -> Any:
+def query_dagster(link: str, query: str, **variables: Any) -> Any:
     """Send Dagster a GraphQL query that has one field, and return that field's value."""
     with requests.Session() as session:
         session.trust_env = False  # so that no proxy is used
-        reply = session.post(at(link, "/graphql"), json={"query": query, "variables": variables}).json()
+        reply = session.post(link_to(link, "/graphql"), json={"query": query, "variables": variables}).json()
     if "errors" in reply:
         raise RuntimeError(reply["errors"])
     [answer] = reply["data"].values()
@@ -58,7 +58,7 @@ def ask(link: str, query: str, **variables: Any) -> Any:
 
 def launch_backfill(link: str, assets: Sequence[str] = (), partitions: Sequence[str] | None = None) -> str:
     """Start a backfill and return its id. It takes all assets and all partitions, unless some are named."""
-    keys = [node["assetKey"] for node in ask(link, "{ assetNodes { assetKey { path } } }")]
+    keys = [node["assetKey"] for node in query_dagster(link, "{ assetNodes { assetKey { path } } }")]
     if assets:
         keys = [key for key in keys if key["path"][1] in assets]  # a path is the experiment's name and the asset's
 
@@ -68,17 +68,17 @@ def launch_backfill(link: str, assets: Sequence[str] = (), partitions: Sequence[
     else:
         parameters["partitionNames"] = partitions
 
-    launched = ask(link, _LAUNCH_BACKFILL, params=parameters)
+    launched = query_dagster(link, _LAUNCH_BACKFILL, params=parameters)
     if "backfillId" not in launched:
         raise RuntimeError(launched)
     return launched["backfillId"]
 
 
-def finished_backfill(link: str, backfill_id: str, seconds: float = 3600) -> dict[str, Any]:
+def wait_for_backfill(link: str, backfill_id: str, seconds: float = 3600) -> dict[str, Any]:
     """Wait at most `seconds` for a backfill to end, and return its `status` and its `runs` as GraphQL gives them."""
     deadline = time.monotonic() + seconds
     while True:
-        backfill = ask(link, _READ_BACKFILL, id=backfill_id)
+        backfill = query_dagster(link, _READ_BACKFILL, id=backfill_id)
         if backfill["status"] != "REQUESTED":
             return backfill
         if time.monotonic() > deadline:

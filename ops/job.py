@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 from ops.execution.settings import ExecutionSettings
 from ops.settings import Settings
 from resources.plugins import Locations
-from resources.runtime.progress import Advance, Bars, Reading, counting
+from resources.runtime.progress import Advance, Bars, ProgressReading, counting
 from resources.store.artifact import Artifact
-from resources.store.checkpoints import TRAIN, Checkpoints, Point, ProgressWriter
+from resources.store.checkpoints import TRAIN, Checkpoints, CurvePoint, ProgressWriter
 from resources.store.label_cache import LabelCache
 from resources.store.store import ArtifactStore
 
@@ -56,7 +56,12 @@ class Job(Generic[Recipe]):
 
     @contextmanager
     def progress(
-        self, total: int, unit: str, done: int = 0, curve: Callable[[], Sequence[Point]] = tuple, group: str = TRAIN
+        self,
+        total: int,
+        unit: str,
+        done: int = 0,
+        curve: Callable[[], Sequence[CurvePoint]] = tuple,
+        group: str = TRAIN,
     ) -> Iterator[Advance]:
         """Show progress from `done` to `total`, and yield a function to call with each amount of work finished.
 
@@ -66,7 +71,7 @@ class Job(Generic[Recipe]):
         display = nullcontext() if self.is_watched else Bars()
         with display as bars:
 
-            def show(reading: Reading) -> None:
+            def show(reading: ProgressReading) -> None:
                 points = curve()
                 reading = reading._replace(text=reading.text + _summarise_curve(points))
                 if bars:
@@ -83,13 +88,13 @@ class Trial(Generic[Recipe]):
     """A `Trial` is what an asset's preflight gets, to try out before a run what its op will need."""
 
     recipes: Sequence[Recipe]  # of the partitions that are to be built
-    stated: Any  # the study's section of the experiment, to blame the right file
+    study_settings: Any  # the study's section of the experiment, to blame the right file
     locations: Locations
     execution: ExecutionSettings
     store: ArtifactStore
 
 
-def _summarise_curve(curve: Sequence[Point]) -> str:
+def _summarise_curve(curve: Sequence[CurvePoint]) -> str:
     """Return the end of a progress line: the latest return, or the losses of a learner that doesn't play."""
     if not curve:
         return ""

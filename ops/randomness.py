@@ -32,7 +32,7 @@ def evenly_spaced(total: int, count: int) -> np.ndarray:
     return np.unique(np.linspace(0, total - 1, count, dtype=int))
 
 
-def drawn_across(lengths: Sequence[int], count: int, generator: np.random.Generator) -> list[np.ndarray]:
+def draw_rows_across_shards(lengths: Sequence[int], count: int, generator: np.random.Generator) -> list[np.ndarray]:
     """Draw up to `count` distinct rows from shards of these lengths.
 
     The result has an array for each shard, of the rows drawn from it, in order and counted from its start.

@@ -82,7 +82,7 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def put_at(nested: dict[str, Any], key: str, value: Any) -> None:
+def set_dotted_key(nested: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key such as `awr.beta` in nested dictionaries, and make the sections that are missing."""
     *section_names, name = key.split(".")
     section = nested
@@ -100,8 +100,8 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str,
     for key in dict.fromkeys([*new, *old]):
         if old.get(key) == new.get(key):
             continue
-        old_text = without_passwords(shown(old.get(key)))
-        new_text = without_passwords(shown(new.get(key)))
+        old_text = without_passwords(format_value(old.get(key)))
+        new_text = without_passwords(format_value(new.get(key)))
         if _fits_in_a_line(old_text) and _fits_in_a_line(new_text):
             changes[key] = f"{key} changed from {old_text} to {new_text}"
         else:
@@ -113,7 +113,7 @@ def _fits_in_a_line(text: str) -> bool:
     return len(text) <= _LONGEST_QUOTED_VALUE and "\n" not in text
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Format a setting's value for a message, as a user would type it. None is `unset`."""
     if value is None:
         return "unset"
@@ -122,7 +122,7 @@ def shown(value: Any) -> str:
     return json.dumps(value).removesuffix(".0")
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def closest_match(word: str, choices: Iterable[str]) -> str:
     """Return the choice whose spelling is closest to `word`, ignoring case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0)

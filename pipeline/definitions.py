@@ -25,7 +25,7 @@ from pipeline.orchestration.session import Session, SessionResource
 from resources.cluster.worker_pool import POOL_VARIABLE
 from resources.errors import BadInput
 from resources.home.layout import Home
-from resources.runtime.processes import spare_the_collector, this_process
+from resources.runtime.processes import collect_garbage_less_often, this_process
 from resources.tracking.writer_lease import WriterLease
 
 _leases: list[WriterLease | None] = []  # held for as long as the location is loaded
@@ -94,7 +94,7 @@ def _define_resource(
 
         @contextmanager
         def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Any]:
-            spare_the_collector()
+            collect_garbage_less_often()
             if context.instance and context.run:
                 dagster_internals.tag_run(context.instance, context.run.run_id, {PROCESS_TAG: this_process()})
 

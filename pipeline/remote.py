@@ -19,7 +19,7 @@ from ops.execution.settings import SERVE, WORKER
 from pipeline.executors.executor import Failure, PendingSteps
 from pipeline.executors.slurm import JobFolder, JobOutcome, JobSpec, out_of_attempts, warning_seconds
 from resources.cluster.launcher import STOPPED
-from resources.runtime.processes import listen_for_warnings, spare_the_collector
+from resources.runtime.processes import catch_stop_signals, collect_garbage_less_often
 from resources.runtime.progress import say
 from resources.store.checkpoints import Stopped
 
@@ -29,7 +29,7 @@ SHARE_FOR_SAVING = 0.75
 
 def main(path: Path) -> int:
     """Do this task's part of the job whose folder is at `path`, and return the exit status."""
-    was_warned = listen_for_warnings()
+    was_warned = catch_stop_signals()
     folder = JobFolder(path)
     spec = folder.read_spec()
 
@@ -123,5 +123,5 @@ def _exit_soon_after_a_warning(was_warned: Callable[[], bool], seconds: float) -
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(levelname)s: %(message)s")
-    spare_the_collector()
+    collect_garbage_less_often()
     sys.exit(main(Path(sys.argv[1])))

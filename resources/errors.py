@@ -4,7 +4,7 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-CRAFTLINE = Path(__file__).resolve().parents[1]  # the folder that holds Craftline's packages
+CRAFTLINE_ROOT = Path(__file__).resolve().parents[1]  # the folder that holds Craftline's packages
 CRAFTLINE_PACKAGES = ("pipeline", "assets", "ops", "resources")
 INSTALLED_FOLDERS = {"site-packages", "dist-packages"}
 QUOTED_CHARACTERS = 500  # from each end of a long message
@@ -86,7 +86,7 @@ def is_installed(path: Path) -> bool:
 
 def is_part_of_craftline(path: Path) -> bool:
     """Say whether a file is in one of Craftline's four packages."""
-    return any(path.is_relative_to(CRAFTLINE / package) for package in CRAFTLINE_PACKAGES)
+    return any(path.is_relative_to(CRAFTLINE_ROOT / package) for package in CRAFTLINE_PACKAGES)
 
 
 def _place_in_users_code(error: BaseException) -> str | None:

@@ -34,7 +34,7 @@ def prepare_jax(device: str = "auto") -> None:
     """Set JAX up to compute on `device`, which is `auto`, `cpu` or `cuda`. Call this before the first computation."""
     add_cpu_flags(jaxlib.__version__)
     _restore_fixed_options()
-    keep_compiled_code()
+    enable_compile_cache()
     note_device("jax", lambda: jax_device().device_kind)
 
     if device == "auto":
@@ -56,7 +56,7 @@ def import_craftax(module: str) -> Any:
     return importlib.import_module(f"craftax.{module}")
 
 
-def keep_compiled_code() -> None:
+def enable_compile_cache() -> None:
     """Turn on JAX's compile cache, unless the user has already chosen a folder for it."""
     if not jax.config.values["jax_compilation_cache_dir"]:
         # Outside the home, so that a new home doesn't compile the game again.

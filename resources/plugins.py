@@ -157,7 +157,7 @@ def needs_pinning(name: str, field: str) -> bool:
     return path is not None and not is_installed(path)
 
 
-def anchor(reference: str, folder: Path) -> str:
+def make_absolute(reference: str, folder: Path) -> str:
     """Make a reference to a file or package in `folder` hold from any working directory."""
     source, attribute = reference.rsplit(":", 1)
     if source.endswith(".py"):
@@ -204,7 +204,7 @@ def users_sources(reference: str, field: str) -> dict[str, Path]:
 
 
 def keep_code(locations: Locations, folder: Path) -> None:
-    """Copy the source of each pinned module into `folder`, for `as_planned`."""
+    """Copy the source of each pinned module into `folder`, for `using_kept_code`."""
     for pinned in filter(is_pinned, locations):
         kept_file = _kept_file(folder, pinned, locations)
         if kept_file.exists():
@@ -215,7 +215,7 @@ def keep_code(locations: Locations, folder: Path) -> None:
 
 
 @contextmanager
-def as_planned(folder: Path) -> Iterator[None]:
+def using_kept_code(folder: Path) -> Iterator[None]:
     """Within the block, load a module that has since been edited as it was when `keep_code` copied it to `folder`."""
     token = _kept_code_folder.set(folder)
     try:

@@ -17,7 +17,7 @@ from importlib.util import resolve_name
 from pathlib import Path, PurePath
 from types import ModuleType
 
-from resources.errors import CRAFTLINE, CRAFTLINE_PACKAGES, INSTALLED_FOLDERS, is_part_of_craftline
+from resources.errors import CRAFTLINE_PACKAGES, CRAFTLINE_ROOT, INSTALLED_FOLDERS, is_part_of_craftline
 from resources.store.manifest import LIBRARIES
 
 INIT_FILE = "__init__.py"
@@ -98,7 +98,7 @@ def file_name_of(module: str, path: Path) -> str:
 def file_hidden_by_craftline(name: str, folder: Path) -> Path | None:
     """Find the user's file in `folder` that `name` is meant to import, if a package of Craftline's hides it."""
     package, *inner_names = name.split(".")
-    if package not in CRAFTLINE_PACKAGES or folder == CRAFTLINE:
+    if package not in CRAFTLINE_PACKAGES or folder == CRAFTLINE_ROOT:
         return None
     users_files = dict(_files_run_by_importing(name, PathFinder.find_spec(package, [str(folder)])))
     if not users_files:
@@ -108,7 +108,7 @@ def file_hidden_by_craftline(name: str, folder: Path) -> Path | None:
 
     # What is left is `from package import member`, where the member may be Craftline's.
     member = inner_names[0]
-    is_craftlines = PathFinder.find_spec(member, [str(CRAFTLINE / package)]) is not None
+    is_craftlines = PathFinder.find_spec(member, [str(CRAFTLINE_ROOT / package)]) is not None
     is_mentioned = re.search(rf"\b{re.escape(member)}\b".encode(), users_files[package].read_bytes())
     if member == "*" or (is_mentioned and not is_craftlines):
         return users_files[package]

@@ -18,7 +18,7 @@ from ops.llm.labels.labelling import Labelling
 from pipeline import load_experiment, materialize
 from pipeline.cli import main
 from resources.jax_runtime import prepare_jax
-from resources.runtime.memory import release_if_crowded
+from resources.runtime.memory import drop_compiled_code_if_many_maps
 from resources.store.checkpoints import Checkpoints
 from tests import needs
 from tests.helpers import TOY, run_json
@@ -86,7 +86,7 @@ def pytest_runtest_setup(item):
         pytest.skip("slow; set ALL=1 to run it")
     needs.check(item)
     if item.get_closest_marker("slow"):
-        release_if_crowded()
+        drop_compiled_code_if_many_maps()
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ops.report import plots, previews
-from resources.runtime.memory import release_if_crowded
+from resources.runtime.memory import drop_compiled_code_if_many_maps
 from resources.tracking import mlflow_tracker
 
 MEMORY = Path("/dev/shm")
@@ -25,7 +25,7 @@ def pytest_configure():
 @pytest.fixture(scope="session", autouse=True)
 def _one_empty_mlflow_database(tmp_path_factory):
     """Its migrations take seconds."""
-    create, empty = mlflow_tracker._create_whole, tmp_path_factory.mktemp("mlflow") / "empty.db"
+    create, empty = mlflow_tracker._create_database, tmp_path_factory.mktemp("mlflow") / "empty.db"
 
     def copy(database):
         if not database.exists():
@@ -33,7 +33,7 @@ def _one_empty_mlflow_database(tmp_path_factory):
             shutil.copy(empty, database)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mlflow_tracker, "_create_whole", copy)
+        patch.setattr(mlflow_tracker, "_create_database", copy)
         yield
 
 
@@ -59,6 +59,6 @@ def _each_figure_once():
 def _tidy_between_files():
     """Otherwise each search for garbage walks all that torch, JAX and Dagster have imported and cached."""
     yield
-    release_if_crowded()
+    drop_compiled_code_if_many_maps()
     gc.collect()
     gc.freeze()

@@ -37,8 +37,8 @@ def factors_of(node):
     return []
 
 
-def idioms_in(source):
-    """Yield the line of each, with what to write instead."""
+def idioms_in(source, *, is_test=False):
+    """Yield the line of each, with what to write instead. Outside tests, `:=` is only for a loop's condition."""
     nodes = list(ast.walk(ast.parse(source)))
     loop_tests = [node.test for node in nodes if isinstance(node, ast.While)]
     in_loop_tests = {node for test in loop_tests for node in ast.walk(test)}
@@ -47,7 +47,7 @@ def idioms_in(source):
             yield node.lineno, "name the variable for what it holds"
         if any(map(is_condition, factors_of(node))):
             yield node.lineno, "write an `if`, or `where` for arrays"
-        if isinstance(node, ast.NamedExpr) and node not in in_loop_tests:
+        if isinstance(node, ast.NamedExpr) and node not in in_loop_tests and not is_test:
             yield node.lineno, "assign in a statement of its own"
 
 
@@ -56,7 +56,7 @@ def test_no_file_has_a_compressed_idiom():
     assert len(paths) > 300
     problems = []
     for path in paths:
-        for line, advice in idioms_in(path.read_text()):
+        for line, advice in idioms_in(path.read_text(), is_test=ROOT / "tests" in path.parents):
             problems.append(f"{path.relative_to(ROOT)}:{line}: {advice}")
     assert problems == []
 

@@ -18,20 +18,20 @@ from assets.registry import GRAPH, FullExperiment
 from assets.settings import VARIANTS
 from ops.evaluation.settings import UNCHANGED, Condition
 from ops.execution.settings import SERVE, WORKER, JobSettings
-from ops.settings import flatten, nearest
+from ops.settings import closest_match, flatten
 from resources.errors import BadInput
 from resources.runtime.addresses import without_passwords
 
-CONDITIONS = "evaluation.conditions"
+CONDITIONS_KEY = "evaluation.conditions"
 """Evaluation conditions are written under this key, each with a name that the user chooses."""
 
-SWEEP = "sweep."
+SWEEP_PREFIX = "sweep."
 """A swept key has this prefix, as in `sweep.awr.beta`."""
 
-NAMED = SWEEP + VARIANTS
+VARIANTS_KEY = SWEEP_PREFIX + VARIANTS
 """A sweep's named variants are written under this key."""
 
-_ANY_CONDITION = f"{CONDITIONS}.NAME"
+_ANY_CONDITION = f"{CONDITIONS_KEY}.NAME"
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -122,10 +122,10 @@ def from_override_value(key: str, value: Any) -> Iterator[Assignment]:
     if key:
         _require_known(key, Origin())
 
-    if key == NAMED and isinstance(value, Mapping):
+    if key == VARIANTS_KEY and isinstance(value, Mapping):
         variants = {name: list(from_override_value("", settings or {})) for name, settings in value.items()}
         yield Assignment(key, variants, Origin())
-    elif key == CONDITIONS and not (value and isinstance(value, Mapping)):
+    elif key == CONDITIONS_KEY and not (value and isinstance(value, Mapping)):
         yield Assignment(key, value, Origin())  # it chooses among conditions, and defines none
     elif key and not _is_section(key):
         yield Assignment(key, str(value) if isinstance(value, Path) else value, Origin())
@@ -168,11 +168,11 @@ def _fix_for(yaml_problem: str) -> str:
 
 def _from_node(node: yaml.Node, key: str, origin: Origin) -> Iterator[Assignment]:
     """Yield the assignments in the node that is written under `key`. An empty key stands for the whole experiment."""
-    if key == NAMED and isinstance(node, yaml.MappingNode):
+    if key == VARIANTS_KEY and isinstance(node, yaml.MappingNode):
         yield Assignment(key, _named_variants(node, origin), origin)
-    elif key == CONDITIONS and not isinstance(node, yaml.MappingNode):  # a name or a list chooses among conditions
+    elif key == CONDITIONS_KEY and not isinstance(node, yaml.MappingNode):  # a name or a list chooses among conditions
         yield Assignment(key, _plain_value(node, key, origin), origin)
-    elif key == CONDITIONS and not node.value:  # `{}` chooses none
+    elif key == CONDITIONS_KEY and not node.value:  # `{}` chooses none
         yield Assignment(key, None, origin)
     elif key and not _is_section(key):
         yield Assignment(key, _plain_value(node, key, origin), origin)
@@ -207,11 +207,15 @@ def _named_variants(node: yaml.MappingNode, origin: Origin) -> dict[str, list[As
         name = _name_in(name_node)
         name_origin = origin.at(name_node.start_mark)
         if name in variants:
-            raise name_origin.refuse(f"{NAMED} has {name} twice. Give each variant a name of its own.", NAMED)
+            raise name_origin.refuse(
+                f"{VARIANTS_KEY} has {name} twice. Give each variant a name of its own.", VARIANTS_KEY
+            )
 
         is_blank = isinstance(settings_node, yaml.ScalarNode) and not settings_node.value
         if not is_blank and not isinstance(settings_node, yaml.MappingNode):
-            raise name_origin.refuse(f"the variant {name} must be a set of keys, as in {{labeller.layer: 6}}.", NAMED)
+            raise name_origin.refuse(
+                f"the variant {name} must be a set of keys, as in {{labeller.layer: 6}}.", VARIANTS_KEY
+            )
         variants[name] = _require_distinct(_from_node(settings_node, "", name_origin))
     return variants
 
@@ -221,8 +225,8 @@ def _plain_value(node: yaml.Node, key: str, origin: Origin) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return None if _is_null(node) else node.value
     if isinstance(node, yaml.SequenceNode):
-        if key.startswith(SWEEP):
-            return [_plain_value(item, key.removeprefix(SWEEP), origin) for item in node.value]
+        if key.startswith(SWEEP_PREFIX):
+            return [_plain_value(item, key.removeprefix(SWEEP_PREFIX), origin) for item in node.value]
         if all(isinstance(item, yaml.ScalarNode) for item in node.value):
             return [item.value for item in node.value]
     raise origin.refuse(f"{key} takes one value or a flat list. Remove the nesting.", key)
@@ -246,12 +250,12 @@ def _join(section: str, word: str) -> str:
 
 
 def _is_section(key: str) -> bool:
-    return key == "sweep" or _without_condition_name(key.removeprefix(SWEEP)) in _SECTIONS
+    return key == "sweep" or _without_condition_name(key.removeprefix(SWEEP_PREFIX)) in _SECTIONS
 
 
 def _without_condition_name(key: str) -> str:
     """Return the key as `KEYS` has it, with `NAME` in place of a condition's name."""
-    return re.sub(rf"^{re.escape(CONDITIONS)}\.[^.]*", _ANY_CONDITION, key)
+    return re.sub(rf"^{re.escape(CONDITIONS_KEY)}\.[^.]*", _ANY_CONDITION, key)
 
 
 def _require_distinct(assignments: Iterable[Assignment]) -> list[Assignment]:
@@ -267,14 +271,14 @@ def _require_distinct(assignments: Iterable[Assignment]) -> list[Assignment]:
 def _require_known(key: str, origin: Origin) -> None:
     """Refuse a key that is neither a setting nor a section, or that is swept and can't be."""
     if key in ("sweep.name", "sweep.extends"):
-        raise origin.refuse(f"{key.removeprefix(SWEEP)} can't be swept. Remove it from sweep.", key)
-    if key.startswith(SWEEP + CONDITIONS):
-        raise origin.refuse(f"{CONDITIONS} can't be swept. Name each condition there instead.", key)
+        raise origin.refuse(f"{key.removeprefix(SWEEP_PREFIX)} can't be swept. Remove it from sweep.", key)
+    if key.startswith(SWEEP_PREFIX + CONDITIONS_KEY):
+        raise origin.refuse(f"{CONDITIONS_KEY} can't be swept. Name each condition there instead.", key)
 
-    if key.startswith(f"{CONDITIONS}."):
+    if key.startswith(f"{CONDITIONS_KEY}."):
         _require_known_in_condition(key, origin)
-    elif key != NAMED:
-        plain_key = key.removeprefix(SWEEP)
+    elif key != VARIANTS_KEY:
+        plain_key = key.removeprefix(SWEEP_PREFIX)
         if plain_key not in KEYS and not _is_section(plain_key):
             raise _unknown_key_error(plain_key, origin)
 
@@ -283,7 +287,7 @@ def _require_known_in_condition(key: str, origin: Origin) -> None:
     name = key.split(".")[2]
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII) or name == UNCHANGED:
         rule = f"at most 40 ASCII letters, digits, dashes or underscores, and not {UNCHANGED}"
-        raise origin.refuse(f"{CONDITIONS}: the name {name!r} must be {rule}.", CONDITIONS)
+        raise origin.refuse(f"{CONDITIONS_KEY}: the name {name!r} must be {rule}.", CONDITIONS_KEY)
 
     if _without_condition_name(key) not in (*KEYS, *_SECTIONS):
         changeable = ", ".join(flatten(Condition().model_dump()))
@@ -295,10 +299,10 @@ def _unknown_key_error(key: str, origin: Origin) -> BadInput:
     if re.fullmatch(r"\d+", word):  # YAML reads `{steps: 1,000}` as the keys `steps` and `000`
         return origin.refuse(f"{word} is not a key. Write numbers without commas, as in 1_000 or 1e3.", section)
 
-    known_keys = [known for known in (*KEYS, *_SECTIONS, "sweep", NAMED) if not known.startswith(_ANY_CONDITION)]
+    known_keys = [known for known in (*KEYS, *_SECTIONS, "sweep", VARIANTS_KEY) if not known.startswith(_ANY_CONDITION)]
     with_same_word = [known for known in known_keys if known.rpartition(".")[2] == word]
     in_same_section = [known for known in known_keys if known.rpartition(".")[0] == section]
-    guess = nearest(key, with_same_word or in_same_section or known_keys)
+    guess = closest_match(key, with_same_word or in_same_section or known_keys)
     return origin.refuse(f"unknown key {key}. Did you mean {guess}?", key)
 
 

@@ -16,9 +16,9 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from assets.experiment.assignments import (
-    CONDITIONS,
-    NAMED,
-    SWEEP,
+    CONDITIONS_KEY,
+    SWEEP_PREFIX,
+    VARIANTS_KEY,
     Assignment,
     Origin,
     changed_key,
@@ -29,10 +29,10 @@ from assets.experiment.assignments import (
 from assets.experiment.sweeps import value_at
 from assets.registry import GRAPH, STUDIES, FullExperiment, clashes
 from assets.settings import VARIANTS, Experiment, ExperimentSource
-from ops.evaluation.settings import Labels
+from ops.evaluation.settings import ConditionLabels
 from ops.llm.player.examples import is_file_name
 from ops.llm.text.template import BUILT_IN_TEMPLATES
-from ops.settings import AUTO, Conflict, Secret, flatten, nearest, put_at
+from ops.settings import AUTO, Conflict, Secret, closest_match, flatten, set_dotted_key
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import read_typed_text, user_path
@@ -41,7 +41,7 @@ from resources.runtime.addresses import has_password, without_passwords
 Overrides = Mapping[str, Any] | Sequence[str]
 """Overrides are given as `{"awr.beta": 5}`, or as `["awr.beta=5"]`, as on the command line."""
 
-PLUGINS = ("env.name", "env.describe", "labeller.backend", "labeller.template", "awr.learner")
+PLUGIN_KEYS = ("env.name", "env.describe", "labeller.backend", "labeller.template", "awr.learner")
 """These keys may name a user's own code, as `module:name`."""
 
 _AssignmentsByKey = dict[str, Assignment]
@@ -65,7 +65,7 @@ def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[s
     experiment = assemble([*inherited, default_name, *written, *read_overrides(overrides)])
 
     source_name = file.stem if file in presets.values() else str(file)
-    return experiment.read_from(ExperimentSource(source_name, is_overridden=bool(overrides)))
+    return experiment.with_source(ExperimentSource(source_name, is_overridden=bool(overrides)))
 
 
 def read_overrides(overrides: Overrides) -> list[Assignment]:
@@ -90,7 +90,7 @@ def _read_file(
     """Return the assignments that `file` inherits through `extends`, and those that are written in it."""
     assignments = from_file_text(read_typed_text(file), file)
     # Within a file, a sweep wins over its key's plain value, so sweeps go last.
-    assignments.sort(key=lambda assignment: assignment.key.startswith(SWEEP))
+    assignments.sort(key=lambda assignment: assignment.key.startswith(SWEEP_PREFIX))
     _require_no_password(assignments)
 
     written = [assignment for assignment in assignments if assignment.key != "extends"]
@@ -118,7 +118,7 @@ def _locate(source: str, folder: Path, presets: Mapping[str, Path], extended_at:
     if path.is_file():
         return path
 
-    problem = f"{source} is not a preset, and there is no file {path}. Did you mean {nearest(source, presets)}?"
+    problem = f"{source} is not a preset, and there is no file {path}. Did you mean {closest_match(source, presets)}?"
     if extended_at:
         raise extended_at.refuse(problem, "extends")
     raise BadInput(problem, file=path)
@@ -136,7 +136,7 @@ def _require_no_password(assignments: Iterable[Assignment]) -> None:
     The schema doesn't do this, so that older checkpoints whose settings hold one still load.
     """
     for key, value, origin in assignments:
-        if key == NAMED and isinstance(value, Mapping):
+        if key == VARIANTS_KEY and isinstance(value, Mapping):
             for variant_assignments in value.values():
                 _require_no_password(variant_assignments)
         elif isinstance(value, list | tuple):
@@ -159,8 +159,10 @@ def assemble(assignments: Iterable[Assignment]) -> Experiment:
     Every variant of a sweep is validated. The result has the first variant's settings, and lists all in its `sweep`.
     """
     merged, named_variants = _merge(assignments)
-    fixed = {key: assignment for key, assignment in merged.items() if not key.startswith(SWEEP)}
-    swept = {key.removeprefix(SWEEP): _swept_values(merged[key]) for key in merged if key.startswith(SWEEP)}
+    fixed = {key: assignment for key, assignment in merged.items() if not key.startswith(SWEEP_PREFIX)}
+    swept = {
+        key.removeprefix(SWEEP_PREFIX): _swept_values(merged[key]) for key in merged if key.startswith(SWEEP_PREFIX)
+    }
     _require_valid_sweep(swept, named_variants)
 
     # A sweep without named variants is treated as having one, with no name and no settings.
@@ -185,14 +187,14 @@ def _merge(assignments: Iterable[Assignment]) -> tuple[_AssignmentsByKey, _Named
     named_variants: _NamedVariants = {}
     for assignment in assignments:
         key = assignment.key
-        if key == NAMED and isinstance(assignment.value, Mapping):
+        if key == VARIANTS_KEY and isinstance(assignment.value, Mapping):
             named_variants = _define_variants(assignment)
-        elif key == NAMED:
+        elif key == VARIANTS_KEY:
             named_variants = _choose_variants(assignment, named_variants)
-        elif key == CONDITIONS:
+        elif key == CONDITIONS_KEY:
             merged = _choose_conditions(assignment, merged)
         else:
-            merged.pop(SWEEP + key, None)
+            merged.pop(SWEEP_PREFIX + key, None)
             merged.pop(key, None)  # so that it moves to the end
             merged[key] = assignment
             for variant in named_variants.values():
@@ -205,10 +207,10 @@ def _define_variants(definition: Assignment) -> _NamedVariants:
     named_variants = {}
     for name, assignments in definition.value.items():
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
-            problem = f"{NAMED}: {name!r} must be ASCII letters, digits, dots, dashes or underscores."
-            raise definition.origin.refuse(problem, NAMED)
+            problem = f"{VARIANTS_KEY}: {name!r} must be ASCII letters, digits, dots, dashes or underscores."
+            raise definition.origin.refuse(problem, VARIANTS_KEY)
         for key, _, origin in assignments:
-            if key in ("name", "extends") or key.startswith((SWEEP, CONDITIONS)):
+            if key in ("name", "extends") or key.startswith((SWEEP_PREFIX, CONDITIONS_KEY)):
                 raise origin.refuse(f"a variant can't set {key}. Move it out of {name}.", key)
         named_variants[name] = {assignment.key: assignment for assignment in assignments}
     return named_variants
@@ -220,7 +222,7 @@ def _choose_variants(choice: Assignment, defined: _NamedVariants) -> _NamedVaria
     for name in names:
         if not isinstance(name, str) or name not in defined:
             advice = f"Choose from {', '.join(defined)}" if defined else "Write NAME: {key: value} for each"
-            raise choice.origin.refuse(f"{NAMED} has no variant {name}. {advice}.", NAMED)
+            raise choice.origin.refuse(f"{VARIANTS_KEY} has no variant {name}. {advice}.", VARIANTS_KEY)
     return {name: defined[name] for name in names}
 
 
@@ -230,9 +232,9 @@ def _choose_conditions(choice: Assignment, merged: _AssignmentsByKey) -> _Assign
     It can choose those that are defined so far, and the ready-made ones, each of which only changes the labels.
     """
     chosen = _names_in(choice)
-    condition_by_key = {key: key.split(".")[2] for key in merged if key.startswith(f"{CONDITIONS}.")}
+    condition_by_key = {key: key.split(".")[2] for key in merged if key.startswith(f"{CONDITIONS_KEY}.")}
     defined = list(condition_by_key.values())
-    ready_made = [labels for labels in get_args(Labels) if labels != "live"]
+    ready_made = [labels for labels in get_args(ConditionLabels) if labels != "live"]
 
     kept = dict(merged)
     for key, name in condition_by_key.items():
@@ -245,9 +247,9 @@ def _choose_conditions(choice: Assignment, merged: _AssignmentsByKey) -> _Assign
         labels = str(name).lower()
         if labels not in ready_made:
             known = ", ".join(dict.fromkeys([*defined, *ready_made]))
-            problem = f"{CONDITIONS} has no {name}. Choose from {known}, or write NAME: {{key: value}} for each."
-            raise choice.origin.refuse(problem, CONDITIONS)
-        key = f"{CONDITIONS}.{labels}.labels"
+            problem = f"{CONDITIONS_KEY} has no {name}. Choose from {known}, or write NAME: {{key: value}} for each."
+            raise choice.origin.refuse(problem, CONDITIONS_KEY)
+        key = f"{CONDITIONS_KEY}.{labels}.labels"
         kept[key] = Assignment(key, labels, choice.origin)
     return kept
 
@@ -262,7 +264,7 @@ def _swept_values(sweep: Assignment) -> list[Assignment]:
     key, values, origin = sweep
     if not isinstance(values, list | tuple) or not values:
         raise origin.refuse(f"{key} must be a list of values in brackets, such as [1, 10].", key)
-    return [Assignment(key.removeprefix(SWEEP), value, origin) for value in values]
+    return [Assignment(key.removeprefix(SWEEP_PREFIX), value, origin) for value in values]
 
 
 def _set_by_variants(named_variants: _NamedVariants) -> _AssignmentsByKey:
@@ -315,7 +317,7 @@ def _validate(assignments: _AssignmentsByKey) -> Experiment:
     """Return the experiment that these assignments make, or refuse the assignment that is at fault."""
     nested: dict[str, Any] = {}
     for key, assignment in assignments.items():
-        put_at(nested, key, _with_absolute_paths(assignment))
+        set_dotted_key(nested, key, _with_absolute_paths(assignment))
     try:
         experiment = FullExperiment.model_validate(nested)
     except ValidationError as error:
@@ -324,7 +326,7 @@ def _validate(assignments: _AssignmentsByKey) -> Experiment:
     for asset in experiment.execution.slurm.local_assets:
         if asset not in GRAPH:
             key = "execution.slurm.local_assets"
-            problem = f"{key}: there is no asset {asset}. Did you mean {nearest(asset, GRAPH)}?"
+            problem = f"{key}: there is no asset {asset}. Did you mean {closest_match(asset, GRAPH)}?"
             raise assignments[key].origin.refuse(problem, key)
 
     clash = next(clashes(experiment), None)
@@ -362,8 +364,8 @@ def _absolute_if_path(key: str, text: str, origin: Origin) -> str:
         path = user_path(text, folder, field=key)
         is_path = _STUDY_PATH_KEYS[key]
         return str(path) if is_path(text, path) else text
-    if setting in PLUGINS and plugins.is_reference(text):
-        return plugins.anchor(text, folder)
+    if setting in PLUGIN_KEYS and plugins.is_reference(text):
+        return plugins.make_absolute(text, folder)
     if setting == "env.wordings":
         return existing_file("Give a YAML file, or leave it empty")
     if setting == "labeller.template" and text not in (*BUILT_IN_TEMPLATES, AUTO):
@@ -411,7 +413,7 @@ def _broken_rule(error: Mapping[str, Any], value: Any, cause: Exception | None) 
         return "must be a list in brackets, such as [0, 1] or [baseline, real]"
     if error["type"] == "literal_error" and isinstance(value, str):
         choices = re.findall(r"'([^']+)'", error["ctx"]["expected"])
-        return f"must be one of {', '.join(choices)}. Did you mean {nearest(value, choices)}?"
+        return f"must be one of {', '.join(choices)}. Did you mean {closest_match(value, choices)}?"
     if error["type"].startswith("bool"):
         return "must be true or false"
     if cause:

@@ -11,7 +11,7 @@ from typing import Any
 
 from assets.registry import FullExperiment
 from assets.settings import VARIANT_MARK, VARIANTS, Experiment
-from ops.settings import put_at, shown
+from ops.settings import format_value, set_dotted_key
 from resources.files import sha256_of_json
 
 _MAX_NAME_LENGTH = 80
@@ -52,8 +52,8 @@ def _variant(experiment: Experiment, mix: dict[str, Any]) -> Experiment:
     settings["name"] = name_of(experiment.name, mix)
     settings["sweep"] = {}
     for key, value in changes.items():
-        put_at(settings, key, value)
-    return FullExperiment.model_validate(settings).read_from(experiment.source)
+        set_dotted_key(settings, key, value)
+    return FullExperiment.model_validate(settings).with_source(experiment.source)
 
 
 def name_of(family: str, values: dict[str, Any]) -> str:
@@ -64,7 +64,7 @@ def name_of(family: str, values: dict[str, Any]) -> str:
     if not values:
         return family
 
-    texts = {key: shown(value) for key, value in values.items()}
+    texts = {key: format_value(value) for key, value in values.items()}
     name = family + VARIANT_MARK + "_".join(_part_of_name(key, text) for key, text in texts.items())
     shows_values_whole = all(
         key == VARIANTS or re.fullmatch(r"-?[\w.]+", text, re.ASCII) for key, text in texts.items()

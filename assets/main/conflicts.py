@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 
-from assets.main.partitions import evaluated, online_arms_from_scratch
+from assets.main.partitions import evaluated_policies, online_arms_from_scratch
 from assets.settings import Experiment
 from assets.spec import Clash
 from ops.algorithms.online.settings import AWR, SCRATCH, open_start
-from ops.envs.settings import GAMES, INSTRUCTION_GAMES, PIXEL_GAMES
+from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, PIXEL_GAMES
 from ops.policies.arms import ARMS, ORACLE, labels_of, live_labels_of
 from ops.policies.card import PolicyCard
 from resources import plugins
 
 
-def with_own_scenes(experiment: Experiment) -> Iterator[Clash]:
+def describe_clashes(experiment: Experiment) -> Iterator[Clash]:
     """Yield a clash if `env.describe` is set, for a study that uses only the game's own descriptions of scenes."""
     if experiment.env.describe:
         yield Clash(f"the {experiment.study} study has no env.describe. Leave it out.", ("env.describe", "study"))
 
 
-def with_plain_ppo(experiment: Experiment) -> Iterator[Clash]:
+def plain_ppo_clashes(experiment: Experiment) -> Iterator[Clash]:
     """Yield the clashes of a study that takes no `env.describe`, and whose PPO has no memory, bonus or checkpoint."""
-    yield from with_own_scenes(experiment)
+    yield from describe_clashes(experiment)
     for key, plain_value in (("memory", 0), ("bonus", "none"), ("checkpoint", None)):
         if getattr(experiment.ppo, key) != plain_value:
             in_yaml = "null" if plain_value is None else plain_value
@@ -45,7 +45,7 @@ def main_clashes(experiment: Experiment) -> Iterator[Clash]:
         yield from _online_clashes(experiment)
 
     video = experiment.evaluation.video
-    policies = evaluated(experiment)
+    policies = evaluated_policies(experiment)
     if video not in ("auto", "none", *policies):
         problem = f"evaluation.video is {video!r}, but must be auto, none, or one of {', '.join(policies)}."
         yield Clash(problem, ("evaluation.video",))
@@ -83,7 +83,7 @@ def _labeller_clashes(experiment: Experiment) -> Iterator[Clash]:
 def _player_clashes(experiment: Experiment) -> Iterator[Clash]:
     game = experiment.env.name
     if game in PIXEL_GAMES:
-        problem = f"the player reads text, and {game} has only frames. Set env.name to {GAMES[game].symbolic}."
+        problem = f"the player reads text, and {game} has only frames. Set env.name to {CRAFTAX_GAMES[game].symbolic}."
         yield Clash(problem, ("env.name",))
 
     if experiment.player.backend == "openai" and not experiment.execution.player_url:

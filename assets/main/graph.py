@@ -11,7 +11,7 @@ from assets.main import recipes, sizes
 from assets.main.conflicts import main_clashes
 from assets.main.partitions import (
     arms_on_stored_labels,
-    evaluated,
+    evaluated_policies,
     filmed_policies,
     offline_policies,
     online_policies,
@@ -89,7 +89,7 @@ def _shards_labelled_here(experiment: Experiment) -> list[str]:
 
 def _has_generations(experiment: Experiment) -> bool:
     """Say whether the model's replies are an asset of their own, which is made before the hidden states."""
-    if not experiment.dataset.labelled or not experiment.labeller.generates_apart:
+    if not experiment.dataset.labelled or not experiment.labeller.generates_separately:
         return False
     return bool(_shards_labelled_here(experiment))
 
@@ -212,13 +212,13 @@ _EVALUATED_CHECKPOINT = (
         "awr_policy",
         same_partition=True,
         only_for=_player_is(*ARMS),
-        renamed=lambda _, partition: policy_of(partition),
+        upstream_partition=lambda _, partition: policy_of(partition),
     ),
     Edge(
         "online_policy",
         same_partition=True,
         only_for=_is_online_player,
-        renamed=lambda _, partition: arm_of(policy_of(partition)),
+        upstream_partition=lambda _, partition: arm_of(policy_of(partition)),
     ),
     Edge("ppo_policy", only_for=_player_is("ppo")),
     Edge("skill_policy", only_for=_player_is(SKILLS)),
@@ -247,7 +247,7 @@ _ASSETS = (
         plays="worlds",
         recipe_type=PpoRecipe | GivenPolicyRecipe,
         recipe=recipes.ppo,
-        is_used=lambda experiment: "ppo/0" in evaluated(experiment),
+        is_used=lambda experiment: "ppo/0" in evaluated_policies(experiment),
         size=sizes.ppo_policy_bytes,
         scales_with=("ppo.total_steps",),
         checks="ops.checks:POLICY",
@@ -265,7 +265,7 @@ _ASSETS = (
         inputs=(
             Edge("ppo_policy", only_for=_is_played),
             Edge("skill_policy", only_for=_is_played),
-            Edge("imported", same_partition=True, only_for=_is_imported, renamed=_import_partition_of),
+            Edge("imported", same_partition=True, only_for=_is_imported, upstream_partition=_import_partition_of),
         ),
         size=sizes.trajectory_bytes,
         files=sizes.trajectory_files,
@@ -405,9 +405,9 @@ _ASSETS = (
         plays="worlds",
         recipe_type=EvaluationRecipe,
         recipe=recipes.evaluation,
-        partitions=evaluated,
+        partitions=evaluated_policies,
         inputs=_EVALUATED_CHECKPOINT,
-        is_used=lambda experiment: bool(evaluated(experiment)),
+        is_used=lambda experiment: bool(evaluated_policies(experiment)),
         checks="ops.checks:EVALUATION",
         scales_with=("evaluation.episodes",),
         preview="ops.report.previews:episode_returns",
@@ -456,7 +456,7 @@ _ASSETS = (
         is_used=lambda experiment: bool(filmed_policies(experiment)),
         size=sizes.video_bytes,
         preview="ops.report.previews:gif",
-        has_one=True,
+        is_single_partition=True,
     ),
     AssetKind(
         name="report",

@@ -6,8 +6,8 @@ Each policy is a partition, whose key is `player/seed`, as in `real/0`. A player
 
 from assets.settings import Experiment
 from ops.algorithms.online.settings import SCRATCH
-from ops.data.settings import GAME
-from ops.envs.settings import GAMES, INSTRUCTION_GAMES
+from ops.data.settings import GAME_REWARD
+from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES
 from ops.llm.player.settings import PLAYER
 from ops.policies.arms import ONLINE, ORACLE, labels_of, player_of, seed_of
 from ops.studies.preferences.settings import PREFERENCES, PreferenceSettings
@@ -45,7 +45,7 @@ def preference_policies(experiment: Experiment) -> list[str]:
     if experiment.study == PREFERENCES:
         settings = experiment.section(PreferenceSettings)
         return [f"{method}/{seed}" for method in settings.methods for seed in settings.seeds]
-    if experiment.study == "main" and experiment.returns.reward != GAME:
+    if experiment.study == "main" and experiment.returns.reward != GAME_REWARD:
         return [experiment.returns.reward]
     return []
 
@@ -67,7 +67,7 @@ def policies_with_snapshots(experiment: Experiment) -> list[str]:
     return policies
 
 
-def evaluated(experiment: Experiment) -> list[str]:
+def evaluated_policies(experiment: Experiment) -> list[str]:
     """Return the partitions of `evaluation`: the learned policies, and then the references that give the scale."""
     if experiment.study != "main":
         compares_with_ppo = experiment.study == SKILLS and experiment.section(SkillsSettings).against_ppo
@@ -87,7 +87,7 @@ def policies_under_conditions(experiment: Experiment) -> list[str]:
 
     The language model is left out, since it is slow and has its own prompt.
     """
-    policies = [policy for policy in evaluated(experiment) if player_of(policy) != PLAYER]
+    policies = [policy for policy in evaluated_policies(experiment) if player_of(policy) != PLAYER]
     conditions = experiment.evaluation.conditions
     return [f"{player_of(policy)}/{condition}/{seed_of(policy)}" for condition in conditions for policy in policies]
 
@@ -111,7 +111,7 @@ def filmed_policies(experiment: Experiment) -> list[str]:
     if choice != "auto":
         return [choice]
 
-    if experiment.env.name not in (*GAMES, *INSTRUCTION_GAMES):  # only Craftax is sure to have frames
+    if experiment.env.name not in (*CRAFTAX_GAMES, *INSTRUCTION_GAMES):  # only Craftax is sure to have frames
         return []
     return sorted(_learned_policies(experiment), key=_cost_of_filming)[:1]
 

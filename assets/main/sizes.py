@@ -4,7 +4,7 @@ from typing import Any
 
 from assets.settings import Experiment
 from assets.spec import Partition, Sizing
-from ops.envs.settings import CLASSIC, FULL, GAMES, INSTRUCTION_GAMES, OBSERVATION_SIZES, PIXEL_GAMES
+from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, FULL, INSTRUCTION_GAMES, OBSERVATION_SIZES, PIXEL_GAMES
 from resources.store.chunks import FRAME_ROWS, LABEL_ROWS, OBSERVATION_ROWS, SCALAR_ROWS, files_in_array
 
 # Typical compressed sizes for an early agent. Users' own environments are counted like the full game.
@@ -26,7 +26,7 @@ def steps_in(experiment: Experiment, shard: Partition) -> int:
     return imported.recipe.steps if imported else experiment.dataset.steps_per_shard
 
 
-def towers(experiment: Experiment, network: dict[str, Any], more_inputs: int = 0) -> int:
+def actor_critic_bytes(experiment: Experiment, network: dict[str, Any], more_inputs: int = 0) -> int:
     """Estimate the bytes of an actor's and a critic's weights.
 
     `network` gives the `width` and `depth` of each. Each reads an observation and `more_inputs` other values.
@@ -41,7 +41,7 @@ def ppo_policy_bytes(sizing: Sizing) -> int:
     """Estimate the bytes of a PPO agent, with its snapshots."""
     ppo = sizing.experiment.ppo
     snapshots = 1 if ppo.checkpoint else min(ppo.snapshots, ppo.updates)
-    return _COPIES_OF_A_CHECKPOINT * snapshots * towers(sizing.experiment, dict(ppo))
+    return _COPIES_OF_A_CHECKPOINT * snapshots * actor_critic_bytes(sizing.experiment, dict(ppo))
 
 
 def trajectory_bytes(sizing: Sizing) -> int:
@@ -117,7 +117,7 @@ def awr_policy_bytes(sizing: Sizing) -> int:
     # A label passes through a layer of its own, whose output joins the observation's.
     more_inputs = label_width + awr["width"] if label_width > 0 else 0
     snapshots = max(experiment.evaluation.curve, 1)
-    weight_bytes = snapshots * towers(experiment, awr, more_inputs)
+    weight_bytes = snapshots * actor_critic_bytes(experiment, awr, more_inputs)
 
     labels_in_dataset = len(experiment.dataset.partitions) * sizing.labels_in("0")
     bank_bytes = min(awr.get("shuffle_bank", 0), labels_in_dataset) * label_width * _BYTES_PER_FLOAT
@@ -128,7 +128,7 @@ def online_policy_bytes(sizing: Sizing) -> int:
     """Estimate the bytes of an online policy, with its snapshots."""
     online = sizing.experiment.online
     snapshots = min(online.snapshots, online.updates)
-    return _COPIES_OF_A_CHECKPOINT * snapshots * towers(sizing.experiment, dict(sizing.experiment.awr))
+    return _COPIES_OF_A_CHECKPOINT * snapshots * actor_critic_bytes(sizing.experiment, dict(sizing.experiment.awr))
 
 
 def video_bytes(sizing: Sizing) -> int:
@@ -139,4 +139,4 @@ def video_bytes(sizing: Sizing) -> int:
 def _similar_game(experiment: Experiment) -> str:
     """Return the symbolic Craftax game whose sizes stand for those of the experiment's game."""
     name = INSTRUCTION_GAMES.get(experiment.env.name, experiment.env.name)
-    return GAMES.get(name, GAMES[FULL]).symbolic
+    return CRAFTAX_GAMES.get(name, CRAFTAX_GAMES[FULL]).symbolic

@@ -162,7 +162,7 @@ def _seconds_for(step: Step, status: PlanStatus, durations: Durations) -> float 
 
 def _labels_in(status: PlanStatus, shard: Partition) -> int:
     """Return the number of labels in a shard. It is exact if the shard's prompts are stored, and else an estimate."""
-    prompts = status.present.get(AssetPartition("prompts", shard))
+    prompts = status.artifacts.get(AssetPartition("prompts", shard))
     if prompts:
         return int(prompts.manifest.summary["prompts"] or 0)
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from assets.pinning import Pinned, Unresolved
+from assets.pinning import Pinned, UnresolvedModel
 from assets.planner.selection import Selection
 from assets.registry import GRAPH, KINDS, partitions_read, report_of
 from assets.settings import Experiment
 from assets.spec import Partition
-from ops.settings import Settings, nearest
+from ops.settings import Settings, closest_match
 from resources.errors import BadInput
 from resources.files import sha256_of_json
 from resources.models.revisions import ModelResolver
@@ -138,7 +138,7 @@ def make_plan(
         kind = GRAPH[node.asset]
         try:
             recipe = kind.recipe(pinned, node.partition)
-        except Unresolved as error:
+        except UnresolvedModel as error:
             unresolved.add(str(error))
             continue
 
@@ -198,7 +198,9 @@ def _assets_up_to(until: str | None) -> list[str]:
     if until is None:
         return list(GRAPH)
     if until not in GRAPH:
-        raise BadInput(f"--until: there is no asset {until}. Did you mean {nearest(until, GRAPH)}?", field="until")
+        raise BadInput(
+            f"--until: there is no asset {until}. Did you mean {closest_match(until, GRAPH)}?", field="until"
+        )
 
     needed = {until}
     for kind in reversed(GRAPH.values()):

@@ -87,7 +87,7 @@ class RunState:
 
         self._claim = Claim(home, self.plan.artifacts)
         self.status = PlanStatus(self.plan, home)
-        self.status.remember()
+        self.status.record_plan()
 
         self.to_build = self.to_build_among(self.plan.steps.values())
         nodes_in_doubt = {step.node for step in self.to_build}
@@ -96,12 +96,12 @@ class RunState:
 
         one_step_by_asset = {step.asset: step for step in self.in_doubt}
         for step in one_step_by_asset.values():
-            keep_code(step.locations, home.store.code)
+            keep_code(step.locations, home.store.kept_code)
 
         self.pending: dict[AssetPartition, Step] = {}
         self.states: dict[AssetPartition, AssetState] = {}
         self.errors: dict[AssetPartition, CraftlineError] = {}
-        for node, artifact in self.status.present.items():
+        for node, artifact in self.status.artifacts.items():
             if artifact is None or node in nodes_in_doubt:
                 self.pending[node] = self.plan.steps[node]
             else:

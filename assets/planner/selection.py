@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from assets.registry import GRAPH, partitions_read
 from assets.settings import Experiment
 from assets.spec import Partition
-from ops.settings import nearest
+from ops.settings import closest_match
 from resources.errors import BadInput
 
 _RANGE = re.compile(r"(?P<player>[\w./-]+/)?(?P<first>[0-9]{1,9})(-(?P<last>[0-9]{1,9}))?")
@@ -38,7 +38,7 @@ class Selection:
         for asset in self.assets:
             if asset not in used:
                 raise BadInput(
-                    f"--assets: {experiment.name} has no asset {asset}. Did you mean {nearest(asset, used)}?",
+                    f"--assets: {experiment.name} has no asset {asset}. Did you mean {closest_match(asset, used)}?",
                     field="assets",
                 )
         return self.assets or used

@@ -14,7 +14,7 @@ from ops.data.imports.catalogue import Catalogue
 from ops.data.imports.settings import UNKNOWN_GAME, ImportedShard, RecordedRecipe
 from ops.data.recording.settings import EXAMPLES
 from ops.data.settings import DatasetSettings
-from ops.envs.settings import GAMES
+from ops.envs.settings import CRAFTAX_GAMES
 from ops.llm.player.examples import FIELD, is_file_name
 from ops.policies.card import PolicyCard
 from resources import plugins
@@ -145,7 +145,7 @@ def _require_same_game(experiment: Experiment, name: str, shards: list[ImportedS
     # The name can't settle it for a user's factory, or for data that doesn't say where it is from. Unless the data is
     # Craftax's, the run then checks that the shapes fit.
     is_factory = plugins.is_reference(game) and not plugins.is_game_id(game)
-    is_unnamed = imported_game.startswith(UNKNOWN_GAME) and game not in GAMES
+    is_unnamed = imported_game.startswith(UNKNOWN_GAME) and game not in CRAFTAX_GAMES
     if shards[0].recipe.other_game and (is_factory or is_unnamed):
         return
 

@@ -12,13 +12,13 @@ from assets.registry import GRAPH
 from assets.settings import Experiment
 from ops.settings import changed_settings
 from resources.errors import Damage
-from resources.home.last_plan import Entry, LastPlan, Owner
+from resources.home.last_plan import LastPlan, PlannedStep, PlanOwner
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, changed_libraries, step_name
 
-State = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked", "queued", "running"]
+StepState = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked", "queued", "running"]
 """The planner finds a step fresh, missing or stale. A run, or a look at its jobs, gives it one of the other states."""
 
 _MAX_CAUSES_SHOWN = 3
@@ -31,7 +31,7 @@ class AssetState:
 
     asset: str
     partition: str | None
-    state: State
+    state: StepState
     fingerprint: str | None  # None if it depends on a model that can't be resolved offline
     path: Path | None  # its folder, if it is in the store
     reason: str | None  # why it is not fresh, or why it was built or failed
@@ -46,7 +46,7 @@ class AssetState:
 class PlanStatus:
     """A `PlanStatus` holds the state of every step of a plan, which it works out from manifests alone.
 
-    `present` has each step's artifact, or None if the store lacks it, and `states` has each node's `AssetState`. The
+    `artifacts` has each step's artifact, or None if the store lacks it, and `states` has each node's `AssetState`. The
     assets that `rebuild` names count as absent and stale.
     """
 
@@ -62,15 +62,15 @@ class PlanStatus:
         self._damage_by_fingerprint: dict[str, Damage] = {}
         self._causes_by_build: dict[tuple[AssetPartition, str], list[str]] = {}
 
-        self.present: dict[AssetPartition, Artifact | None] = {}
+        self.artifacts: dict[AssetPartition, Artifact | None] = {}
         for node, step in plan.steps.items():
-            self.present[node] = None if node.asset in rebuild else self._find(node.asset, step.fingerprint)
+            self.artifacts[node] = None if node.asset in rebuild else self._find(node.asset, step.fingerprint)
 
         self.states: dict[AssetPartition, AssetState] = {}
         for node in plan.nodes:  # inputs come first, and a node's state depends on theirs
             self.states[node] = self._state_of(node)
 
-    def remember(self) -> None:
+    def record_plan(self) -> None:
         """Record the plan in the home, both for the experiment's name and for the file that it came from.
 
         A later `status` explains from the record what has become stale, and `gc` keeps what the record names.
@@ -80,21 +80,21 @@ class PlanStatus:
         for asset in used_assets(experiment):
             all_step_names |= {step_name(asset, partition) for partition in GRAPH[asset].partitions(experiment)}
 
-        owner = Owner.of(self._home, experiment.name, experiment.source.name)
+        owner = PlanOwner.of(self._home, experiment.name, experiment.source.name)
         owner.remember(step.fingerprint for step in self.plan.steps.values())
 
         records = [self._last_plan, owner.latest]
         if not experiment.source.is_overridden:
-            records.append(owner.own)
+            records.append(owner.without_overrides)
         for record in records:
             entries = {node.name: self._entry_for(step, record) for node, step in self.plan.steps.items()}
             record.update(entries, all_step_names)
 
-    def _entry_for(self, step: Step, record: LastPlan) -> Entry:
+    def _entry_for(self, step: Step, record: LastPlan) -> PlannedStep:
         """Return a step's new entry. Until the step is built, that also keeps its last build, to explain the change."""
-        earlier = None if self.present[step.node] else self._last_build(step.node, record)
+        earlier = None if self.artifacts[step.node] else self._last_build(step.node, record)
         fingerprints = (step.fingerprint, earlier.fingerprint) if earlier else (step.fingerprint,)
-        return Entry(step.asset, fingerprints, tuple(step.starts))
+        return PlannedStep(step.asset, fingerprints, tuple(step.starts))
 
     def _find(self, asset: str, fingerprint: str) -> Artifact | None:
         """Return an artifact, or None if it is absent or its manifest is damaged."""
@@ -120,11 +120,11 @@ class PlanStatus:
     def _state_of(self, node: AssetPartition) -> AssetState:
         step = self.plan.steps.get(node)
         if step is None:
-            state: State = "stale" if self._last_build(node, self._last_plan) else "missing"
+            state: StepState = "stale" if self._last_build(node, self._last_plan) else "missing"
             models = " or ".join(self.plan.unresolved)
             return AssetState(*node, state, None, None, f"{models} has not been resolved on this machine")
 
-        artifact = self.present[node]
+        artifact = self.artifacts[node]
         if artifact is None:
             state, reason = self._judge_absent(step)
             return AssetState(*node, state, step.fingerprint, None, reason)
@@ -133,7 +133,7 @@ class PlanStatus:
         built_with = changed_libraries(artifact.manifest.provenance)
         return AssetState(*node, state, step.fingerprint, artifact.path, reason, built_with)
 
-    def _judge_absent(self, step: Step) -> tuple[State, str | None]:
+    def _judge_absent(self, step: Step) -> tuple[StepState, str | None]:
         """Return the state of a step that has no usable artifact, and the reason for it."""
         if step.asset in self._rebuild:
             return "stale", "--rebuild names it"
@@ -145,11 +145,11 @@ class PlanStatus:
             return "stale", _summarise(self._causes(step, earlier))
         return "missing", "not in the store"
 
-    def _judge_present(self, artifact: Artifact) -> tuple[State, str | None]:
+    def _judge_present(self, artifact: Artifact) -> tuple[StepState, str | None]:
         """Return an artifact's state and the reason for it. It is stale if an input is, or has other bytes now."""
         for ref in artifact.manifest.inputs:
             input_node = AssetPartition(ref.asset, ref.partition)
-            current_input = self.present[input_node]
+            current_input = self.artifacts[input_node]
             if current_input is None:
                 continue  # if the input comes back with the same bytes, this artifact still holds
             if current_input.manifest.digest != ref.digest:
@@ -196,7 +196,7 @@ def _describe_partition(node: AssetPartition) -> str:
     """Name a node as `shard 3` or `policy real/0`, so that all the assets of one partition give one cause."""
     if node.partition is None:
         return node.asset
-    if GRAPH[node.asset].group != "main":
+    if GRAPH[node.asset].study_name != "main":
         return node.name
     return f"policy {node.partition}" if node.asset in _ASSETS_BY_POLICY else f"shard {node.partition}"
 

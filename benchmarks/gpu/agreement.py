@@ -10,7 +10,7 @@ from assets.build import ensure
 from assets.planner.plan import AssetPartition
 from benchmarks.speed.workload import Workload
 from ops.evaluation.settings import EPISODES
-from ops.llm.labels.canaries import ROUNDING, Canaries
+from ops.llm.labels.canaries import RELATIVE_TOLERANCE, Canaries
 from ops.llm.labels.labelling import load_labelling
 from pipeline import load_policy
 from resources.store.artifact import Artifact
@@ -89,7 +89,7 @@ def _return_difference(workload: Workload) -> float:
 
 CHECKS = {
     "ppo, collecting": Check("largest error in a stored log-probability", 0.02, _log_probability_error),
-    "labels, canaries": Check("relative error of a label", 2 * ROUNDING["bfloat16"], _label_error),
+    "labels, canaries": Check("relative error of a label", 2 * RELATIVE_TOLERANCE["bfloat16"], _label_error),
     "awr": Check("relative error of the logits after 20 steps", 0.05, _logit_error),
     "evaluation": Check("difference in return, in standard errors", 3.5, _return_difference),
 }

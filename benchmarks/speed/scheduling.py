@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.measuring import CRAFTLINE, as_set_options, run_craftline
 from benchmarks.speed.race import Measurement
 from benchmarks.speed.workload import Workload
-from benchmarks.ui import finished_backfill, launch_backfill, running_ui
+from benchmarks.ui import launch_backfill, running_ui, wait_for_backfill
 
 TOY = Path(__file__).parents[2] / "tests" / "toy.yaml"
 _SWEEP = ("awr={arms: [baseline, real], steps: 1000}", "sweep={awr.beta: [1, 2, 3, 4, 5, 6, 7, 8]}")
@@ -48,7 +48,7 @@ def _materialize(source: str | Path, assets: tuple[str, ...], rounds: int) -> Me
         with running_ui(source, home, cwd=home.parent) as links:
             started = time.perf_counter()
             backfill_id = launch_backfill(links["dagster"], assets)
-            backfill = finished_backfill(links["dagster"], backfill_id)
+            backfill = wait_for_backfill(links["dagster"], backfill_id)
             if backfill["status"] != "COMPLETED_SUCCESS":
                 raise RuntimeError(backfill)
             return time.perf_counter() - started

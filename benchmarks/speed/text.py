@@ -8,7 +8,7 @@ from benchmarks.speed.race import Rounds
 from benchmarks.speed.storage import first_shard
 from benchmarks.speed.workload import Workload
 from ops.envs.craftax.layout import DIRECTIONS, Layout, layout_of
-from ops.envs.craftax.scenes import belongings_line, describe, status_line, words
+from ops.envs.craftax.scenes import describe, inventory_text, status_line, with_spaces
 
 _PlacesByKind = dict[int, list[str]]  # a kind is an index into the layout's names, and a place is `(row,column)`
 
@@ -48,7 +48,7 @@ def describe_by_tile(observation: np.ndarray, layout: Layout) -> str:
     if layout.items:
         lines.append(f"Items: {_listing(items, layout.items) or 'none'}.")
     the_rest = ", all else" if blocks else "all"
-    lines.append(f"Blocks: {_listing(blocks, block_names)}{the_rest} {words(block_names[commonest_block])}.")
+    lines.append(f"Blocks: {_listing(blocks, block_names)}{the_rest} {with_spaces(block_names[commonest_block])}.")
     return "\n".join(lines)
 
 
@@ -75,7 +75,7 @@ def _read_map(map_columns: np.ndarray, layout: Layout) -> tuple[_PlacesByKind, _
 
 
 def _listing(places: _PlacesByKind, names: tuple[str, ...]) -> str:
-    return ", ".join(f"{words(names[kind])} {' '.join(places[kind])}" for kind in sorted(places))
+    return ", ".join(f"{with_spaces(names[kind])} {' '.join(places[kind])}" for kind in sorted(places))
 
 
 def _player_lines(columns: list[float], layout: Layout) -> list[str]:
@@ -87,4 +87,4 @@ def _player_lines(columns: list[float], layout: Layout) -> list[str]:
         groups[value.group][value.name] = bool(number) if value.kind == "flag" else number
 
     facing = next((name for name in DIRECTIONS if groups["direction"][name]), None)
-    return [status_line(groups["status"] | {"direction": facing}), belongings_line(groups["inventory"])]
+    return [status_line(groups["status"] | {"direction": facing}), inventory_text(groups["inventory"])]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ops.envs.vector import Stepped, VectorEnv
-from ops.envs.worlds import Batch, StepOutput
+from ops.envs.vector import VectorEnv, VectorStep
+from ops.envs.worlds import StepOutput, WorldBatch
 
 
 class ReplayedStep(NamedTuple):
@@ -19,7 +19,7 @@ class ReplayedStep(NamedTuple):
 
     observations: np.ndarray  # (N, ...), before the step
     actions: np.ndarray  # (N, ...)
-    stepped: Stepped
+    stepped: VectorStep
 
 
 class HostEnvs:
@@ -33,11 +33,11 @@ class HostEnvs:
         self.before_step: Callable[[], None] = lambda: None  # a study's hook, which `advance` calls
 
     @property
-    def batch(self) -> Batch:
+    def batch(self) -> WorldBatch:
         """PPO's collector takes the observations in this form. The worlds' states stay inside the `VectorEnv`."""
-        return Batch(jax.device_put(self.observations), None)
+        return WorldBatch(jax.device_put(self.observations), None)
 
-    def step(self, actions: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray) -> VectorStep:
         """Step every world, and reset those whose episodes ended.
 
         For such a world, the result has the episode's last observation, and `observations` has the next one's first.
@@ -52,7 +52,7 @@ class HostEnvs:
             self.observations[ended_slots] = self.envs.reset(ended_slots)
         return stepped
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: Any) -> StepOutput:
+    def advance(self, worlds: WorldBatch, actions: jax.Array, key: Any) -> StepOutput:
         """Step every world for PPO's collector. A `VectorEnv` has its state and seeds, so it needs only `actions`."""
         self.before_step()
         reached, rewards, terminated, truncated = self.step(np.array(actions))

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ops.job import Job
-from resources.store.checkpoints import TRAIN, Saved
+from resources.store.checkpoints import TRAIN, SavedProgress
 from resources.store.tensors import write_tensors
 
 PROGRESS = "training"  # the name under which progress is saved, unless a run has another
@@ -65,15 +65,15 @@ class TrainingRun(ABC):
         """Return what one of `snapshot_files` should hold, if it is written now."""
 
     @abstractmethod
-    def progress(self) -> Saved:
+    def progress(self) -> SavedProgress:
         """Return the arrays and the JSON notes from which `restore` can carry on exactly."""
 
     @abstractmethod
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedProgress) -> None:
         """Go to the state in which the run was when it gave this progress."""
 
     @abstractmethod
-    def steps_in(self, saved: Saved) -> int:
+    def steps_in(self, saved: SavedProgress) -> int:
         """Return how many steps the run had taken when it gave this progress."""
 
 
@@ -106,7 +106,7 @@ def train_to_the_end(job: Job[Any], run: TrainingRun) -> None:
 
             for file in run.snapshot_files.get(run.steps, ()):
                 keep_snapshot(job, file, run.snapshot(file))
-            if job.checkpoints.due() or (run.saves_when_finished and run.is_finished):
+            if job.checkpoints.is_due() or (run.saves_when_finished and run.is_finished):
                 save_run(job, run)
             advance(run.steps - steps_before)
 

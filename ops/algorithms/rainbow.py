@@ -2,7 +2,7 @@
 
 Here they are in the order of the paper's section "The Integrated Agent":
 
-- Its values are *distributions* Z over a fixed support of returns, the atoms: see `project`.
+- Its values are *distributions* Z over a fixed support of returns, the atoms: see `project_distribution`.
 - Its targets are *multi-step* returns: see `MultiStep`.
 - It is *double*, and its replay is *prioritised* by each transition's loss: see `RainbowUpdate`.
 - Its network is *duelling*, and explores with *noisy* layers: that is `RainbowNetwork`.
@@ -28,13 +28,15 @@ from ops.algorithms.replay import PrioritisedReplayBuffer, Transition
 from ops.algorithms.settings import RainbowSettings, UpdateSettings
 from ops.algorithms.train_state import Diverged, TrainState, as_arrays, from_arrays, gradient_step
 from ops.algorithms.training import Trainable
-from ops.envs.vector import Stepped
+from ops.envs.vector import VectorStep
 from ops.policies.flax_network import Params
 from ops.policies.frame_networks import RainbowNetwork
 from ops.randomness import generator_for, key_for
 
 
-def project(probabilities: jax.Array, returns: jax.Array, discounts: jax.Array, support: jax.Array) -> jax.Array:
+def project_distribution(
+    probabilities: jax.Array, returns: jax.Array, discounts: jax.Array, support: jax.Array
+) -> jax.Array:
     """Return the (N, atoms) distribution of `returns + discounts * Z`, on the same (atoms,) support as Z.
 
     Z has (N, atoms) `probabilities`, and `returns` and `discounts` are (N,). An atom seldom lands on another, so its
@@ -68,7 +70,7 @@ class MultiStep:
         self._frame_shape = observations.shape[1:]
         self._waiting_by_slot: list[deque[_WaitingStep]] = [deque() for _ in observations]
 
-    def push(self, observations: np.ndarray, actions: np.ndarray, stepped: Stepped) -> Transition:
+    def push(self, observations: np.ndarray, actions: np.ndarray, stepped: VectorStep) -> Transition:
         """Add one step of every world, and return the transitions that it completes, with compressed frames."""
         completed = []
         for slot, waiting in enumerate(self._waiting_by_slot):
@@ -137,7 +139,7 @@ class RainbowUpdate:
         return TrainState(params, self.optimiser.init(params))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def noisily(self, params: Params, observations: jax.Array, key: jax.Array) -> Any:
+    def run_with_noise(self, params: Params, observations: jax.Array, key: jax.Array) -> Any:
         """Run the network with noise from `key`, and return its `Outputs`.
 
         Their `logits` are the (N, actions) Q-values, and their `extra` is Z's (N, actions, atoms) log-probabilities.
@@ -150,11 +152,11 @@ class RainbowUpdate:
         rows = jnp.arange(len(batch.actions))
 
         # The online network chooses, and the target values its choice.
-        best_actions = self.noisily(params, batch.next_observations, choice_key).logits.argmax(axis=1)
-        next_log_probs = self.noisily(target, batch.next_observations, target_key).extra[rows, best_actions]
-        wanted = project(jnp.exp(next_log_probs), batch.rewards, batch.discounts, self.network.support())
+        best_actions = self.run_with_noise(params, batch.next_observations, choice_key).logits.argmax(axis=1)
+        next_log_probs = self.run_with_noise(target, batch.next_observations, target_key).extra[rows, best_actions]
+        wanted = project_distribution(jnp.exp(next_log_probs), batch.rewards, batch.discounts, self.network.support())
 
-        log_probs = self.noisily(params, batch.observations, online_key).extra[rows, batch.actions]
+        log_probs = self.run_with_noise(params, batch.observations, online_key).extra[rows, batch.actions]
         return -(wanted * log_probs).sum(axis=1)
 
     def loss(self, params: Params, inputs: _LossInputs) -> tuple[jax.Array, jax.Array]:
@@ -226,10 +228,10 @@ class RainbowTrainer(Trainable):
 
     def _act(self, observations: np.ndarray) -> np.ndarray:
         key = key_for("rainbow acting", self._seed, self._steps_played)
-        q_values = self._update.noisily(self.train_state.params, observations, key).logits
+        q_values = self._update.run_with_noise(self.train_state.params, observations, key).logits
         return np.asarray(q_values).argmax(axis=1).astype(np.int32)
 
-    def _remember(self, observations: np.ndarray, actions: np.ndarray, stepped: Stepped) -> list[float]:
+    def _remember(self, observations: np.ndarray, actions: np.ndarray, stepped: VectorStep) -> list[float]:
         """Add one step of every world to the replay buffer, and return the returns of the episodes that it ended."""
         learned_from = stepped._replace(rewards=np.sign(stepped.rewards)) if self._clips_rewards else stepped
         self._replay.add(self._multi_step.push(observations, actions, learned_from))

@@ -10,6 +10,6 @@ class GameReward:
         """Return the (N,) rewards to store for N steps that were just played, or None if there is no reward yet."""
         return game_rewards
 
-    def shape(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def add_shaping(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Return the rewards to learn from: the stored ones, plus any term that changes too quickly to be stored."""
         return rewards

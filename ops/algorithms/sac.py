@@ -26,7 +26,7 @@ from ops.algorithms.rewards import GameReward
 from ops.algorithms.settings import SacSettings, UpdateSettings
 from ops.algorithms.train_state import Diverged, as_arrays, from_arrays
 from ops.algorithms.training import Trainable
-from ops.envs.vector import Stepped
+from ops.envs.vector import VectorStep
 from ops.policies.flax_network import Params
 from ops.policies.loading import Reward
 from ops.policies.vector_networks import SacNetwork
@@ -92,7 +92,7 @@ class SacUpdate:
         log_slopes = 2 * (math.log(2) - draws - jax.nn.softplus(-2 * draws))  # log(1 - tanh²), without overflow
         return jnp.tanh(draws), self.network.distribution.log_prob(gaussian, draws) - log_slopes.sum(axis=-1)
 
-    def wanted_values(self, state: SacState, batch: Transition, key: jax.Array) -> jax.Array:
+    def target_values(self, state: SacState, batch: Transition, key: jax.Array) -> jax.Array:
         """Return the (N,) soft Bellman targets on which the critics regress."""
         next_actions, log_probs = self.sample(state.params, batch.next_observations, key)
         target_params = state.params | state.targets
@@ -116,7 +116,7 @@ class SacUpdate:
 
     def _train_critics(self, state: SacState, batch: Transition, key: jax.Array) -> tuple[SacState, jax.Array]:
         """Take the critics' gradient step, and return the new state and their loss."""
-        wanted = self.wanted_values(state, batch, key)
+        wanted = self.target_values(state, batch, key)
 
         def loss(critics: Params) -> jax.Array:
             first, second = self._q_values(state.params | critics, batch.observations, batch.actions)
@@ -152,7 +152,7 @@ class SacUpdate:
 
     def _q_values(self, params: Params, observations: jax.Array, actions: jax.Array) -> Any:
         """Return the (N,) values of the first critic, and those of the second."""
-        return self.network.apply({"params": params}, observations, actions, method="judge")
+        return self.network.apply({"params": params}, observations, actions, method="q_values")
 
 
 class SacTrainer(Trainable):
@@ -210,14 +210,14 @@ class SacTrainer(Trainable):
         for _ in range(self.settings.rollout_steps):
             observations = self.worlds.observations
             if self._steps_played < self._sac.warm_up:
-                actions = self.worlds.envs.actions.random(generator, len(observations))
+                actions = self.worlds.envs.actions.sample(generator, len(observations))
             else:
                 key = key_for("sac acting", self._seed, self._steps_played)
                 sampled, _ = self._update.sample(self.train_state.params, observations, key)
                 actions = np.asarray(sampled)
             self._remember(observations, actions, self.worlds.step(actions))
 
-    def _remember(self, observations: np.ndarray, actions: np.ndarray, stepped: Stepped) -> None:
+    def _remember(self, observations: np.ndarray, actions: np.ndarray, stepped: VectorStep) -> None:
         discounts = np.where(stepped.terminated, 0.0, self._sac.gamma)
         self.replay.add(Transition(observations, actions, stepped.rewards, discounts, stepped.observations))
 
@@ -241,7 +241,9 @@ class SacTrainer(Trainable):
 
         rows = generator.integers(len(self.replay), size=(gradient_steps, self._sac.batch_size))
         batches = self.replay[rows]
-        batches = batches._replace(rewards=self._rewarder.shape(batches.rewards, batches.observations, batches.actions))
+        batches = batches._replace(
+            rewards=self._rewarder.add_shaping(batches.rewards, batches.observations, batches.actions)
+        )
         key = key_for("sac steps", self._seed, steps_before)
         self.train_state, metrics = self._update.take_steps(self.train_state, batches, key)
         if not np.isfinite(metrics).all():

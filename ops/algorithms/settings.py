@@ -54,7 +54,7 @@ class UpdateSettings(Settings):
         """The reset ratio is None where worlds are made on demand."""
         return self.reset_ratio if self.resets == "optimistic" else None
 
-    def only_steps(self, *more_keys: str) -> "UpdateSettings":
+    def with_only_step_keys(self, *more_keys: str) -> "UpdateSettings":
         """Return settings that keep only `STEP_KEYS` and `more_keys`, for an algorithm other than PPO.
 
         It shares PPO's worlds and steps, and the other keys must not change its fingerprint.

@@ -21,7 +21,7 @@ class TrainState(NamedTuple):
     """A `TrainState` holds a network's weights and the state of their optimiser."""
 
     params: Params
-    optimiser: optax.OptState
+    optimiser_state: optax.OptState
 
 
 class Objective(Protocol):
@@ -39,7 +39,7 @@ class Objective(Protocol):
 def gradient_step(objective: Objective, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
     """Take one gradient step on a batch, and return the new state and the loss's metrics."""
     gradients, metrics = jax.grad(objective.loss, has_aux=True)(state.params, batch)
-    changes, optimiser_state = objective.optimiser.update(gradients, state.optimiser)
+    changes, optimiser_state = objective.optimiser.update(gradients, state.optimiser_state)
     return TrainState(optax.apply_updates(state.params, changes), optimiser_state), metrics
 
 

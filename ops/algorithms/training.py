@@ -24,7 +24,7 @@ from ops.algorithms.settings import UpdateSettings
 from ops.job import Job
 from ops.policies.card import CURVES, PolicyCard, snapshot_file
 from ops.policies.flax_network import Params
-from resources.store.checkpoints import Saved
+from resources.store.checkpoints import SavedProgress
 from resources.store.manifest import Summary
 from resources.store.tables import write_table
 
@@ -84,15 +84,15 @@ class OnlineRun(TrainingRun):
             return self.trainer.state_dict()
         return weights_of(self.trainer.train_state.params)
 
-    def progress(self) -> Saved:
+    def progress(self) -> SavedProgress:
         """Return the trainer's state, with its curve as a note."""
-        return Saved(self.trainer.state_dict(), {"curve": self.trainer.curve})
+        return SavedProgress(self.trainer.state_dict(), {"curve": self.trainer.curve})
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedProgress) -> None:
         """Give the trainer its saved state and curve."""
         self.trainer.load_state_dict(saved.arrays, saved.notes["curve"])
 
-    def steps_in(self, saved: Saved) -> int:
+    def steps_in(self, saved: SavedProgress) -> int:
         """Count the saved environment steps from the saved curve, which has a point for each update."""
         return len(saved.notes["curve"]) * self.trainer.settings.steps_per_update
 

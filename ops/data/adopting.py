@@ -16,9 +16,9 @@ from gymnasium import spaces
 
 from ops.data.imports.settings import STARTS, OtherGame, ResetArguments, sides_of
 from ops.data.settings import AdoptedRecipe
-from ops.envs.gymnasium_env import factory_of, registration_of
+from ops.envs.gymnasium_env import gymnasium_factory, registration_of
 from ops.envs.instances import MakeEnv
-from ops.envs.loading import Timed, load_environment
+from ops.envs.loading import LoadedEnvironment, load_environment
 from ops.envs.settings import EnvSettings, is_jax
 from ops.envs.spaces import Flattener
 from ops.job import Job, Trial
@@ -28,7 +28,7 @@ from resources.errors import BadInput, CraftlineError
 from resources.plugins import Locations
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.trajectories import GROUP, INDEX, Episode, Trajectories, TrajectoryWriter, summary_of
+from resources.store.trajectories import GROUP, INDEX, Episode, Trajectories, TrajectoryWriter, summarise_shard
 
 _EPISODES_TO_REPLAY = 8  # of each shard, to notice that the game is another version
 _SET_THE_GAME = "Set env.name to the game that the data is from."
@@ -58,7 +58,7 @@ def adopt(job: Job[AdoptedRecipe]) -> Summary:
         for episode in episodes:
             writer.add(episode)
             advance(len(episode))
-    return imported.manifest.summary | summary_of(writer.close())
+    return imported.manifest.summary | summarise_shard(writer.close())
 
 
 def preflight(trial: Trial[AdoptedRecipe]) -> None:
@@ -81,7 +81,7 @@ def _link_files(job: Job[AdoptedRecipe], imported: Artifact, except_prefixes: tu
             shutil.copyfile(source, target)
 
 
-def _convert_episode(episode: Episode, env: Timed, recipe: AdoptedRecipe) -> Episode:
+def _convert_episode(episode: Episode, env: LoadedEnvironment, recipe: AdoptedRecipe) -> Episode:
     """Give an imported episode the observations and the ending that the game itself would have stored."""
     assert recipe.other_game
     if not recipe.other_game.tells_truncation:
@@ -101,7 +101,7 @@ def _convert_episode(episode: Episode, env: Timed, recipe: AdoptedRecipe) -> Epi
         raise BadInput(f"dataset.imported is not from env.name: {error}. {_SET_THE_GAME}", field="env.name") from error
 
 
-def _convert_observations(observations: np.ndarray, env: Timed) -> np.ndarray:
+def _convert_observations(observations: np.ndarray, env: LoadedEnvironment) -> np.ndarray:
     """Flatten observations to (T + 1, size) as the live game's are, or raise `ValueError` if it can't show them."""
     rows = observations.reshape(len(observations), -1)
     flattener = env.flattener
@@ -153,10 +153,10 @@ def _gymnasium_factory(settings: EnvSettings, locations: Locations) -> MakeEnv:
     if is_jax(settings.name):  # which is true of any user's factory, even of one that makes a Gymnasium game
         factory: MakeEnv = plugins.load(settings.name, locations, "env.name")
         return factory
-    return factory_of(registration_of(settings, locations).id_or_spec, settings.time_limit)
+    return gymnasium_factory(registration_of(settings, locations).id_or_spec, settings.time_limit)
 
 
-def _load_matching_env(recipe: AdoptedRecipe, locations: Locations, device: str) -> Timed:
+def _load_matching_env(recipe: AdoptedRecipe, locations: Locations, device: str) -> LoadedEnvironment:
     """Load the experiment's game, and raise `BadInput` if the imported data can't be from it."""
     env = load_environment(recipe.env, locations, device)
     other_game = recipe.other_game
@@ -189,7 +189,7 @@ def _load_matching_env(recipe: AdoptedRecipe, locations: Locations, device: str)
     return env
 
 
-def _observations_fit(other_game: OtherGame, env: Timed) -> bool:
+def _observations_fit(other_game: OtherGame, env: LoadedEnvironment) -> bool:
     """Say whether the files hold the game's frames, its flat rows, or a number for each of its discrete choices."""
     if env.spec.codec.frame_shape:
         return other_game.shape == env.spec.codec.frame_shape

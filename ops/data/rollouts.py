@@ -12,8 +12,8 @@ from ops.llm.player.language_agent import LanguageModelPolicy
 from ops.policies.policy import Policy
 from ops.randomness import generator_for, key_for, sample_actions
 from resources.runtime.progress import Advance
-from resources.store.observations import Packed
-from resources.store.trajectories import End, PackedEpisode, ending
+from resources.store.observations import PackedObservations
+from resources.store.trajectories import End, PackedEpisode, episode_end
 
 ChooseActions = Callable[[JaxVectorEnv, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """It takes the N worlds, their (N, size) observations and an (N,) mask of those in play.
@@ -76,7 +76,9 @@ def collect_episodes(
 
             if terminated[slot] or truncated[slot] or step == step_budgets[slot]:
                 buffer.add_observation(codec.pack(observations[slot : slot + 1]), 0)
-                yield buffer.to_episode(ending(terminated[slot], truncated[slot]), worlds.keys[slot], codec.value_type)
+                yield buffer.to_episode(
+                    episode_end(terminated[slot], truncated[slot]), worlds.keys[slot], codec.value_type
+                )
 
                 buffers[slot] = _EpisodeBuffer()
                 if step < step_budgets[slot]:
@@ -95,7 +97,7 @@ class _EpisodeBuffer:
     rewards: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
-    def add_observation(self, observations: Packed, row: int) -> None:
+    def add_observation(self, observations: PackedObservations, row: int) -> None:
         """Append one row of a batch of observations."""
         self.bits += observations.bits[row].tobytes()
         self.values += observations.values[row].tobytes()
@@ -106,7 +108,9 @@ class _EpisodeBuffer:
         bits = np.frombuffer(self.bits, np.uint8)
         values = np.frombuffer(self.values, value_type)
         return PackedEpisode(
-            observations=Packed(bits.reshape(rows, len(bits) // rows), values.reshape(rows, len(values) // rows)),
+            observations=PackedObservations(
+                bits.reshape(rows, len(bits) // rows), values.reshape(rows, len(values) // rows)
+            ),
             actions=np.array(self.actions, np.int32),
             rewards=np.array(self.rewards, np.float32),
             log_probs=np.array(self.log_probs, np.float32),

@@ -12,7 +12,7 @@ from ops.llm.player.settings import PlayerSpec
 from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, Settings, safe_name
 
 RETURNS = "returns.parquet"
-GAME = "game"  # the value of `returns.reward` for the game's own reward, as opposed to a learned one
+GAME_REWARD = "game"  # the value of `returns.reward` for the game's own reward, as opposed to a learned one
 
 
 class ShardSettings(Settings):
@@ -95,15 +95,16 @@ class ReturnsSettings(Settings):
     """The `returns` section says which reward is summed, and how it is discounted."""
 
     gamma: Fraction = Field(0.99, description="Discount of the returns that AWR learns from.")
-    reward: Annotated[str, AnyCase, AddedLater(old_behaviour=GAME)] = Field(
-        GAME, description="`game`, or the one that a method of `preferences` learns with a seed, as in `pref_ppo/0`."
+    reward: Annotated[str, AnyCase, AddedLater(old_behaviour=GAME_REWARD)] = Field(
+        GAME_REWARD,
+        description="`game`, or the one that a method of `preferences` learns with a seed, as in `pref_ppo/0`.",
     )
 
     @field_validator("reward")
     @classmethod
     def _require_known_reward(cls, reward: str) -> str:
-        if not re.fullmatch(rf"{GAME}|(direct_)?pref_ppo/(0|[1-9][0-9]{{0,8}})", reward):
-            raise ValueError(f"must be {GAME}, or pref_ppo or direct_pref_ppo with a seed, as in pref_ppo/0")
+        if not re.fullmatch(rf"{GAME_REWARD}|(direct_)?pref_ppo/(0|[1-9][0-9]{{0,8}})", reward):
+            raise ValueError(f"must be {GAME_REWARD}, or pref_ppo or direct_pref_ppo with a seed, as in pref_ppo/0")
         return reward
 
 

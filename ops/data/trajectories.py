@@ -11,14 +11,14 @@ from ops.data.adopting import adopt
 from ops.data.imports.settings import TEXT_KEYS, TEXTS
 from ops.data.rollouts import ChooseActions, choose_with_language_model, choose_with_policy, collect_episodes
 from ops.data.settings import AdoptedRecipe, TrajectoriesRecipe
-from ops.envs.behaviour import WORLDS, require_repeatable
-from ops.envs.loading import Timed, load_environment
+from ops.envs.behaviour import REPLAY_WORLDS, require_repeatable
+from ops.envs.loading import LoadedEnvironment, load_environment
 from ops.job import Job
 from ops.llm.player.language_agent import LanguageModelPolicy, load_language_policy
 from ops.policies.card import PolicyCard
 from ops.policies.loading import loader_of
 from resources.store.manifest import Summary
-from resources.store.trajectories import PackedEpisode, TrajectoryWriter, summary_of
+from resources.store.trajectories import PackedEpisode, TrajectoryWriter, summarise_shard
 
 _FINAL_SNAPSHOT = -1
 # For each step that a language model plays: its prompt, its reply, and whether the reply named an action.
@@ -38,7 +38,7 @@ def build(job: Job[TrajectoriesRecipe]) -> Summary:
         player_summary = _play_with_language_model(job, env, writer, player)
     else:
         player_summary = _play_with_checkpoint(job, env, writer)
-    return summary_of(writer.close()) | player_summary
+    return summarise_shard(writer.close()) | player_summary
 
 
 def spread_snapshot(shard: int, snapshots: int) -> int:
@@ -51,7 +51,7 @@ def spread_snapshot(shard: int, snapshots: int) -> int:
     return snapshots - 1 - distances_from_last[shard % snapshots]
 
 
-def _play_with_checkpoint(job: Job[TrajectoriesRecipe], env: Timed, writer: TrajectoryWriter) -> Summary:
+def _play_with_checkpoint(job: Job[TrajectoriesRecipe], env: LoadedEnvironment, writer: TrajectoryWriter) -> Summary:
     """Write episodes of the job's input checkpoint, and return the training step of the snapshot that played."""
     recipe = job.recipe
     [checkpoint] = job.inputs
@@ -69,7 +69,7 @@ def _play_with_checkpoint(job: Job[TrajectoriesRecipe], env: Timed, writer: Traj
 
 
 def _play_with_language_model(
-    job: Job[TrajectoriesRecipe], env: Timed, writer: TrajectoryWriter, player: LanguageModelPolicy
+    job: Job[TrajectoriesRecipe], env: LoadedEnvironment, writer: TrajectoryWriter, player: LanguageModelPolicy
 ) -> Summary:
     """Write the model's episodes with its prompts and replies, and return how many replies named no action."""
     illegal_replies = 0
@@ -78,13 +78,13 @@ def _play_with_language_model(
             assert episode.key is not None
             writer.add(episode)
 
-            prompts, replies, _, are_legal = zip(*player.take_turns(episode.key), strict=True)
+            prompts, replies, _, are_legal = zip(*player.pop_turns(episode.key), strict=True)
             text_writer.write_table(pa.table([prompts, replies, are_legal], schema=_TURN_SCHEMA))
             illegal_replies += are_legal.count(False)
     return {"illegal_replies": illegal_replies}
 
 
-def _play(job: Job[TrajectoriesRecipe], env: Timed, choose: ChooseActions) -> Iterator[PackedEpisode]:
+def _play(job: Job[TrajectoriesRecipe], env: LoadedEnvironment, choose: ChooseActions) -> Iterator[PackedEpisode]:
     """Yield the shard's episodes, and then check that a Gymnasium game repeats the best of them from their seeds."""
     dataset = job.recipe.dataset
     stream = (job.recipe.seed, job.recipe.shard)
@@ -94,8 +94,8 @@ def _play(job: Job[TrajectoriesRecipe], env: Timed, choose: ChooseActions) -> It
     with job.progress(dataset.steps_per_shard, "steps") as advance:
         for episode in collect_episodes(env, choose, dataset.steps_per_shard, dataset.num_envs, stream, advance):
             yield episode
-            if env.hosted:  # a JAX game is a pure function, and needs no such check
-                best_episodes = heapq.nlargest(WORLDS, [*best_episodes, episode], key=_return_and_length)
+            if env.gymnasium_game:  # a JAX game is a pure function, and needs no such check
+                best_episodes = heapq.nlargest(REPLAY_WORLDS, [*best_episodes, episode], key=_return_and_length)
     require_repeatable(env, best_episodes)
 
 

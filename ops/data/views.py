@@ -10,8 +10,8 @@ import polars as pl
 
 from ops.data.imports.settings import TEXTS
 from ops.data.returns import bootstrap_discount, return_to_go
-from ops.data.settings import GAME, RETURNS, ReturnsSettings
-from ops.llm.labels.settings import GENERATIONS, suffix_in, vectors_file
+from ops.data.settings import GAME_REWARD, RETURNS, ReturnsSettings
+from ops.llm.labels.settings import GENERATIONS, stored_layer_suffix, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import label_counts
 from ops.llm.text.settings import PROMPTS
@@ -60,7 +60,7 @@ class ShardView:
             generations=by_asset.get("generations"),
             hidden_states=by_asset.get("hidden_states"),
             layer=layer,
-            learned_returns=None if returns_settings.reward == GAME else by_asset["returns"],
+            learned_returns=None if returns_settings.reward == GAME_REWARD else by_asset["returns"],
         )
 
     @property
@@ -74,7 +74,7 @@ class ShardView:
         """The reward that the view shows is named as in the setting `returns.reward`."""
         if self.learned_returns:
             return self.learned_returns.manifest.settings["returns"]["reward"]
-        return GAME
+        return GAME_REWARD
 
     @cached_property
     def shard(self) -> Trajectories:
@@ -94,7 +94,7 @@ class ShardView:
     def labels(self) -> StoredLabels | None:
         """The labels are the experiment's hidden states, or else those that were imported with the shard."""
         if self.hidden_states:
-            suffix = "" if self.layer is None else suffix_in(self.hidden_states, self.layer)
+            suffix = "" if self.layer is None else stored_layer_suffix(self.hidden_states, self.layer)
             return StoredLabels(self.hidden_states, suffix)
         if f"{vectors_file()}/zarr.json" in self.artifact:
             return StoredLabels(self.artifact)

@@ -38,7 +38,7 @@ class Plot:
         return files
 
 
-def estimates(rows: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> pl.DataFrame:
+def estimates_table(rows: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> pl.DataFrame:
     """Make a plot's table of numbers, which ends in the columns `mean`, `low` and `high`.
 
     Each of `rows` is a pair: the columns that tell the row apart, and an estimate with a `mean` and an `interval`.

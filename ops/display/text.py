@@ -21,12 +21,12 @@ def number(value: float | None, form: str = ".2f") -> str:
     return "-" if value is None else format(value, form)
 
 
-def figure(value: float) -> str:
+def format_small_number(value: float) -> str:
     """Format a number with two decimals, unless that would show a small one as zero."""
     return format(value, ".2g" if 0 < abs(value) < 0.005 else ".2f")
 
 
-def span(interval: Sequence[float] | None) -> str:
+def format_interval(interval: Sequence[float] | None) -> str:
     """Format an interval, as in "0.33 to 0.70"."""
     if not interval:
         return "-"
@@ -34,17 +34,17 @@ def span(interval: Sequence[float] | None) -> str:
     return f"{low:.2f} to {high:.2f}"
 
 
-def spread(estimate: Mapping[str, Any] | None) -> str:
+def format_estimate(estimate: Mapping[str, Any] | None) -> str:
     """Format an estimate's `mean`, with its `interval` if it has one, as in "0.52 (0.33 to 0.70)"."""
     if not estimate:
         return "-"
     mean = f"{estimate['mean']:.2f}"
     if not estimate["interval"]:
         return mean
-    return f"{mean} ({span(estimate['interval'])})"
+    return f"{mean} ({format_interval(estimate['interval'])})"
 
 
-def share(estimate: Mapping[str, Any] | None) -> str:
+def format_share(estimate: Mapping[str, Any] | None) -> str:
     """Format an estimate's `mean` in percent, with its `interval` if it has one, as in "52% (33% to 70%)"."""
     if not estimate:
         return "-"

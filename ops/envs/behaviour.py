@@ -13,7 +13,7 @@ import numpy as np
 
 from ops.envs.hosting import hosting_games
 from ops.envs.instances import blaming_the_game
-from ops.envs.loading import Timed, load_environment
+from ops.envs.loading import LoadedEnvironment, load_environment
 from ops.envs.make import make_vector_env
 from ops.envs.played import PlayedGame
 from ops.envs.vector import VectorEnv
@@ -22,9 +22,9 @@ from ops.randomness import evenly_spaced, generator_for
 from resources.errors import BadInput
 from resources.plugins import Locations
 from resources.store.manifest import GameSample
-from resources.store.trajectories import Episode, PackedEpisode, Trajectories, ending
+from resources.store.trajectories import Episode, PackedEpisode, Trajectories, episode_end
 
-WORLDS = 8  # in a sample and in a replay, so that both use one compiled shape
+REPLAY_WORLDS = 8  # in a sample and in a replay, so that both use one compiled shape
 _SAMPLE_STEPS = 50
 _SAMPLE_FRAME_SIZE = 32
 
@@ -36,7 +36,7 @@ _DIVERGED_ERROR = 1e-3  # ends a replay, since its later steps would tell nothin
 _END_IN_WORDS = {"cut": "not over", "terminated": "terminated", "truncated": "truncated"}
 
 
-def sample_of(game: PlayedGame, locations: Locations) -> GameSample:
+def sample_game(game: PlayedGame, locations: Locations) -> GameSample:
     """Play a few fixed worlds at random, and sum up what they showed and paid.
 
     Manifests hold the result. So a change to how it is made needs a new `PlayedGame.key`.
@@ -54,7 +54,7 @@ def _on_the_cpu() -> AbstractContextManager[object]:
 
 
 def _open_sample_worlds(game: PlayedGame, locations: Locations) -> VectorEnv:
-    seeds = range(WORLDS)
+    seeds = range(REPLAY_WORLDS)
     if game.form == "worlds":
         env = load_environment(game.env, locations)
         return SeededJaxVectorEnv(env, seeds, game.env.time_limit, frame_size=None)
@@ -66,17 +66,17 @@ def _open_sample_worlds(game: PlayedGame, locations: Locations) -> VectorEnv:
 def _play_at_random(envs: VectorEnv) -> GameSample:
     """Play one episode's first steps in each world, and reduce its observations and its rewards to a number each."""
     generator = generator_for("game sample")
-    playing = np.arange(WORLDS)  # the slots whose episodes have not ended
-    first_observations = envs.reset(playing).reshape(WORLDS, -1)
+    playing = np.arange(REPLAY_WORLDS)  # the slots whose episodes have not ended
+    first_observations = envs.reset(playing).reshape(REPLAY_WORLDS, -1)
     column_weights = generator.standard_normal(first_observations.shape[1])
 
-    observation_sums = np.zeros((WORLDS, _SAMPLE_STEPS + 1))
+    observation_sums = np.zeros((REPLAY_WORLDS, _SAMPLE_STEPS + 1))
     observation_sums[:, 0] = first_observations @ column_weights
-    rewards = np.zeros((WORLDS, _SAMPLE_STEPS + 1))
-    ends = np.zeros(WORLDS, int)  # the step of a termination, or minus the step of a truncation
+    rewards = np.zeros((REPLAY_WORLDS, _SAMPLE_STEPS + 1))
+    ends = np.zeros(REPLAY_WORLDS, int)  # the step of a termination, or minus the step of a truncation
 
     for step in range(1, _SAMPLE_STEPS + 1):
-        actions = envs.actions.random(generator, WORLDS)
+        actions = envs.actions.sample(generator, REPLAY_WORLDS)
         stepped = envs.step(actions[playing], playing)
         observation_sums[playing, step] = stepped.observations.reshape(len(playing), -1) @ column_weights
         rewards[playing, step] = stepped.rewards
@@ -108,13 +108,13 @@ def episodes_to_replay(shard: Trajectories) -> list[Episode]:
 
     best_first = replayable.sort("return", "episode", descending=True)
     episodes: list[Episode] = []
-    for number in best_first["episode"].gather(evenly_spaced(len(best_first), WORLDS)):
+    for number in best_first["episode"].gather(evenly_spaced(len(best_first), REPLAY_WORLDS)):
         episodes.extend(shard.episodes(range(number, number + 1)))
     return episodes
 
 
-def difference_in_replay(env: Timed, episodes: Sequence[Episode]) -> str | None:
-    """Play at most `WORLDS` stored episodes again, and put into words the first thing that differs, if any does."""
+def difference_in_replay(env: LoadedEnvironment, episodes: Sequence[Episode]) -> str | None:
+    """Replay at most `REPLAY_WORLDS` stored episodes, and put into words the first thing that differs, if any."""
     if not episodes:
         return None
     stored_size = episodes[0].observations[0].size
@@ -126,7 +126,7 @@ def difference_in_replay(env: Timed, episodes: Sequence[Episode]) -> str | None:
     observations = worlds.observations
     step = 0
     while replays:
-        actions = np.zeros(WORLDS, np.int32)
+        actions = np.zeros(REPLAY_WORLDS, np.int32)
         for slot, replay in list(replays.items()):
             if not replay.compare_observation(step, observations[slot]):
                 return f"after {step} steps of a stored episode, it now shows something else"
@@ -139,13 +139,15 @@ def difference_in_replay(env: Timed, episodes: Sequence[Episode]) -> str | None:
         step += 1
 
         for slot, replay in replays.items():
-            difference = replay.difference_in_outcome(step, rewards[slot], ending(terminated[slot], truncated[slot]))
+            difference = replay.difference_in_outcome(
+                step, rewards[slot], episode_end(terminated[slot], truncated[slot])
+            )
             if difference:
                 return f"at step {step} of a stored episode, {difference}"
     return None
 
 
-def require_repeatable(env: Timed, played: Sequence[PackedEpisode]) -> None:
+def require_repeatable(env: LoadedEnvironment, played: Sequence[PackedEpisode]) -> None:
     """Refuse a game in which the seeds and actions of episodes that were just played don't give them again."""
     episodes = []
     for packed_episode in played:
@@ -162,21 +164,21 @@ def require_repeatable(env: Timed, played: Sequence[PackedEpisode]) -> None:
         )
 
 
-def require_scenes_from_observations(env: Timed, episodes: Sequence[Episode]) -> None:
+def require_scenes_from_observations(env: LoadedEnvironment, episodes: Sequence[Episode]) -> None:
     """Refuse a Gymnasium game whose `describe` method reads its state at any step of these episodes."""
-    if env.hosted is None or not env.describes_itself or not episodes:
+    if env.gymnasium_game is None or not env.describes_itself or not episodes:
         return
 
     worlds = _start_worlds_of(env, episodes)
     seeds = np.asarray(worlds.batch.states.world.seed).tolist()  # one for each slot, so maybe more than the episodes
     actions = [episode.actions.tolist() for episode in episodes]
-    env.hosted.require_scenes_from_observations(zip(seeds, actions, strict=False))
+    env.gymnasium_game.require_scenes_from_observations(zip(seeds, actions, strict=False))
 
 
-def _start_worlds_of(env: Timed, episodes: Sequence[Episode]) -> JaxVectorEnv:
-    """Start each episode's world in a slot of its own, and fill the rest of the `WORLDS` slots with repeats."""
+def _start_worlds_of(env: LoadedEnvironment, episodes: Sequence[Episode]) -> JaxVectorEnv:
+    """Start each episode's world in a slot of its own, and fill the rest of the `REPLAY_WORLDS` slots with repeats."""
     keys = [episode.key for episode in episodes if episode.key is not None]
-    return JaxVectorEnv(env, [keys[slot % len(keys)] for slot in range(WORLDS)])
+    return JaxVectorEnv(env, [keys[slot % len(keys)] for slot in range(REPLAY_WORLDS)])
 
 
 class _Replay:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ops.envs.craftax.scenes import Scene, words
+from ops.envs.craftax.scenes import Scene, with_spaces
 from ops.envs.vector import Description
 
 _MOST_THINGS = 3  # that a description lists
@@ -137,11 +137,11 @@ def describe_craftax(scene: Scene) -> Description:
     things.sort(key=lambda thing: abs(thing["row"]) + abs(thing["col"]))
     nearest_places: dict[str, str] = {}
     for thing in things:
-        nearest_places.setdefault(words(thing["name"]), _offset_on_map(thing["row"], thing["col"]))
+        nearest_places.setdefault(with_spaces(thing["name"]), _offset_on_map(thing["row"], thing["col"]))
 
     status = scene.status
     inventory = scene.inventory
-    held = [f"{count} {words(name)}" for name, count in inventory.items() if count]
+    held = [f"{count} {with_spaces(name)}" for name, count in inventory.items() if count]
     sentences = [f"The player faces {status['direction']}, with {', '.join(held[:_MOST_THINGS]) or 'nothing'}."]
     for name, place in list(nearest_places.items())[:_MOST_THINGS]:
         sentences.append(f"{name.capitalize()} is {place}.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from resources.store.observations import ObservationCodec
 
-State = Any
+EnvState = Any
 """A world's state is a pytree of arrays whose shapes and types never change."""
 
 
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
     """An `Outcome` is what one action led to in one world."""
 
     observation: jax.Array  # (observation_size,) float32; the episode's last one if it has just ended
-    state: State
+    state: EnvState
     reward: jax.Array
     terminated: jax.Array  # death or the goal: nothing follows
     truncated: jax.Array  # a time limit: the future still has value
@@ -59,16 +59,16 @@ class Environment(Protocol):
     def spec(self) -> EnvSpec:
         """The spec gives the sizes and names of observations, actions and achievements."""
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
         """Make a new world, and return its first observation, (observation_size,) float32, and its state."""
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
+    def step(self, key: jax.Array, state: EnvState, action: jax.Array) -> Outcome:
         """Take one action. This never resets the world, even when the episode ends."""
 
-    def achieved(self, state: State) -> jax.Array:
+    def achieved(self, state: EnvState) -> jax.Array:
         """Return a flag for each of `spec.achievements`, set if the episode has earned it."""
 
-    def render(self, state: State) -> jax.Array:
+    def render(self, state: EnvState) -> jax.Array:
         """Draw a state as (H, W, 3) values from 0 to 255. Only image labels and videos need this."""
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:

@@ -17,8 +17,8 @@ import numpy as np
 
 from ops.envs.descriptions import describe_atari, describe_minigrid
 from ops.envs.gymnasium_env import action_space_of, no_descriptions_error
-from ops.envs.settings import ALIASES, GAMES, family_of
-from ops.envs.vector import Description, Levels, Stepped, resized
+from ops.envs.settings import ALIASES, CRAFTAX_GAMES, family_of
+from ops.envs.vector import Description, LevelRange, VectorStep, resized
 from resources.errors import BadInput, one_line
 
 _INSTALL_COMMAND = "pip install '.[envpool]'"
@@ -34,7 +34,7 @@ class EnvPoolVectorEnv:
     """An `EnvPoolVectorEnv` is a `VectorEnv` of one of envpool's tasks, with a world for each seed."""
 
     def __init__(
-        self, name: str, time_limit: int | None, seeds: Sequence[int], frame_size: int | None, levels: Levels | None
+        self, name: str, time_limit: int | None, seeds: Sequence[int], frame_size: int | None, levels: LevelRange | None
     ) -> None:
         """Make the worlds, which with `frame_size` observe square frames of that side. Only Procgen reads `levels`."""
         self._name = name
@@ -64,11 +64,11 @@ class EnvPoolVectorEnv:
         observations, info = self._envs.reset(_env_ids(slots))
         return self._observe(slots, observations, info)
 
-    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> VectorStep:
         """Take an action in each of `slots`. An episode that ends both ways counts as terminated."""
-        game_actions = self.actions.for_the_game(actions)
+        game_actions = self.actions.to_game_actions(actions)
         observations, rewards, terminated, truncated, info = self._envs.step(game_actions, _env_ids(slots))
-        return Stepped(
+        return VectorStep(
             observations=self._observe(slots, observations, info),
             rewards=np.array(rewards, np.float32),
             terminated=terminated.copy(),
@@ -93,7 +93,7 @@ class EnvPoolVectorEnv:
             )
         return self._envs.render(_env_ids(slots))
 
-    def _options(self, defaults: dict[str, Any], time_limit: int | None, levels: Levels | None) -> dict[str, Any]:
+    def _options(self, defaults: dict[str, Any], time_limit: int | None, levels: LevelRange | None) -> dict[str, Any]:
         """Return the options to make the task with. The keys of its `defaults` tell what kind of task it is."""
         is_atari = "gray_scale" in defaults
         is_procgen = "num_levels" in defaults
@@ -170,7 +170,7 @@ def _import_envpool_for(name: str) -> Any:
     else:
         problem = f"there is no environment {name}"
 
-    by_lower_case = {choice.lower(): choice for choice in (*tasks, *gymnasium.registry, *GAMES, *ALIASES)}
+    by_lower_case = {choice.lower(): choice for choice in (*tasks, *gymnasium.registry, *CRAFTAX_GAMES, *ALIASES)}
     matches = get_close_matches(name.lower(), by_lower_case, n=3, cutoff=0)
     nearest = ", ".join(by_lower_case[match] for match in matches)
     raise BadInput(f"env.name: {problem}. The nearest are {nearest}.", field="env.name")

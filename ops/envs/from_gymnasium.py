@@ -20,7 +20,7 @@ from PIL import Image
 from ops.envs.descriptions import describe_minigrid_view, describe_numbers
 from ops.envs.environment import EnvSpec, Outcome
 from ops.envs.hosting import inside_callback, register_host
-from ops.envs.instances import TRIAL_SEEDS, CheckedGame, Instance, MakeEnv, StepResult, blaming_the_game
+from ops.envs.instances import TRIAL_SEEDS, CheckedGame, GameStep, Instance, MakeEnv, blaming_the_game
 from ops.envs.spaces import Flattener, action_count_of
 from resources.errors import BadInput
 
@@ -208,7 +208,7 @@ class _LiveWorlds:
     def __init__(self, game: CheckedGame, observation_size: int, time_limit: int) -> None:
         self._game = game
         self._time_limit = time_limit
-        self._step_after_end = StepResult(np.zeros(observation_size), 0, False, False)  # nobody reads it
+        self._step_after_end = GameStep(np.zeros(observation_size), 0, False, False)  # nobody reads it
         # The least recently used come first. A key has a list, since two slots can play alike.
         self._instances: OrderedDict[_WorldKey, list[Instance]] = OrderedDict()
         register_host(self)
@@ -222,7 +222,7 @@ class _LiveWorlds:
             observations.append((instance.reset(int(seed)),))
         return observations
 
-    def step(self, worlds: list[Any]) -> list[StepResult]:
+    def step(self, worlds: list[Any]) -> list[GameStep]:
         """Step each world, which is given as the fields of its `ActionHistory` and then its next action."""
         results = []
         for seed, steps, actions, is_over, next_action in worlds:
@@ -247,7 +247,7 @@ class _LiveWorlds:
         """Close every instance."""
         self._close_all_but(0)
 
-    def _step_one(self, seed: int, earlier_actions: np.ndarray, action: int) -> StepResult:
+    def _step_one(self, seed: int, earlier_actions: np.ndarray, action: int) -> GameStep:
         instance = self._take_or_replay(seed, earlier_actions)
         result = instance.step(int(action))
         if len(earlier_actions) + 1 == self._time_limit:

@@ -15,8 +15,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from ops.envs.instances import CheckedGame, Instance, MakeEnv, blaming_the_game
 from ops.envs.settings import EnvSettings, family_of
-from ops.envs.spaces import fitted_to
-from ops.envs.vector import ActionSpace, Description, Stepped, resized
+from ops.envs.spaces import fit_to_space
+from ops.envs.vector import ActionSpace, Description, VectorStep, resized
 from resources import plugins
 from resources.errors import BadInput, one_line
 
@@ -66,7 +66,7 @@ def _load_users_spec(env: EnvSettings, locations: plugins.Locations) -> EnvSpec:
     return _users_specs[key]
 
 
-def factory_of(id_or_spec: str | EnvSpec, time_limit: int | None) -> MakeEnv:
+def gymnasium_factory(id_or_spec: str | EnvSpec, time_limit: int | None) -> MakeEnv:
     """Return a function that makes a registered game, in the mode that draws frames if it has one."""
     if isinstance(id_or_spec, str):
         register_games_for(id_or_spec)
@@ -113,7 +113,7 @@ class _OpenedGame(NamedTuple):
 @functools.cache
 def _open_game(registration: Registration, time_limit: int | None, wants_frames: bool) -> _OpenedGame:
     """Read a game's spaces and check it. The result is cached, since the check plays several episodes."""
-    make = factory_of(registration.id_or_spec, time_limit)
+    make = gymnasium_factory(registration.id_or_spec, time_limit)
     with closing(make()) as example:
         space = example.observation_space
         actions = action_space_of(example.action_space, registration.name)
@@ -124,9 +124,9 @@ def _open_game(registration: Registration, time_limit: int | None, wants_frames:
 
     def read_observation(observation: Any) -> np.ndarray:
         if not wants_frames:
-            return np.array(spaces.flatten(space, fitted_to(space, observation)), np.float32)
+            return np.array(spaces.flatten(space, fit_to_space(space, observation)), np.float32)
         if observes_images:
-            return np.array(fitted_to(space, observation))
+            return np.array(fit_to_space(space, observation))
         return np.zeros(0)  # the agent sees the game's drawing instead
 
     return _OpenedGame(CheckedGame(make, read_observation), actions, time_limit, observes_images)
@@ -156,15 +156,15 @@ class GymnasiumVectorEnv:
             self._next_seeds[slot] = None  # later episodes go on from the instance's generator
         return self._observe(slots, observations)
 
-    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> VectorStep:
         """Take an action in each of `slots`. An episode that ends both ways counts as terminated."""
-        game_actions = self.actions.for_the_game(actions)
+        game_actions = self.actions.to_game_actions(actions)
         results = [self._instances[slot].step(action) for slot, action in zip(slots, game_actions, strict=True)]
         observations, rewards, terminations, truncations = zip(*results, strict=True)
 
         terminated = np.array(terminations, bool)
         truncated = np.array(truncations, bool) & ~terminated
-        return Stepped(self._observe(slots, observations), np.array(rewards, np.float32), terminated, truncated)
+        return VectorStep(self._observe(slots, observations), np.array(rewards, np.float32), terminated, truncated)
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
         """Raise an error, since there are no descriptions of a Gymnasium game's state."""

@@ -27,8 +27,8 @@ ReadObservation = Callable[[Any], np.ndarray]
 """It copies an observation into an array, and raises `ValueError` for one that is outside its space."""
 
 
-class StepResult(NamedTuple):
-    """A `StepResult` is what one action led to in one instance."""
+class GameStep(NamedTuple):
+    """A `GameStep` is what one action led to in one instance."""
 
     observation: np.ndarray
     reward: float
@@ -119,7 +119,7 @@ class Instance:
             raise _bad_game("reset must return an observation and a dictionary, as Gymnasium's API has it")
         return self._read_observation(result[0])
 
-    def step(self, action: Any) -> StepResult:
+    def step(self, action: Any) -> GameStep:
         """Take one action, and return what it led to."""
         with self._running_game_code("in step"):
             result = self.env.step(action)
@@ -127,7 +127,7 @@ class Instance:
         if not (isinstance(result, Sequence) and len(result) == 5):
             raise _bad_game("step must return an observation, a reward, terminated, truncated and a dictionary")
         observation, reward, terminated, truncated, _ = result
-        return StepResult(
+        return GameStep(
             self._read_observation(observation),
             _read_number(reward, "reward"),
             bool(_read_number(terminated, "terminated")),

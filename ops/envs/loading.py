@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.envs.environment import Environment, Outcome, State, as_bytes
+from ops.envs.environment import Environment, EnvState, Outcome, as_bytes
 from ops.envs.forage import Forage
 from ops.envs.from_gymnasium import GymnasiumEnvironment
-from ops.envs.gymnasium_env import Registration, factory_of, registration_of
+from ops.envs.gymnasium_env import Registration, gymnasium_factory, registration_of
 from ops.envs.instances import blaming_the_game
-from ops.envs.settings import FORAGE, GAMES, INSTRUCTION_GAMES, OWN_GAMES, PIXEL_GAMES, EnvSettings, is_jax
+from ops.envs.settings import BUILT_IN_GAMES, CRAFTAX_GAMES, FORAGE, INSTRUCTION_GAMES, PIXEL_GAMES, EnvSettings, is_jax
 from ops.envs.spaces import Flattener
 from resources import plugins
 from resources.errors import BadInput, one_line
@@ -28,7 +28,7 @@ _MOST_STEPS = np.iinfo(np.int32).max  # that a state can count
 _loaded_versions: dict[str, int] = {}  # `env.version`, by the pinned name of a user's game
 
 
-def load_environment(settings: EnvSettings, locations: plugins.Locations, device: str = "auto") -> "Timed":
+def load_environment(settings: EnvSettings, locations: plugins.Locations, device: str = "auto") -> "LoadedEnvironment":
     """Return the environment that the settings name.
 
     The same settings give the same object, so that what JAX compiled for it is reused.
@@ -44,7 +44,7 @@ def _find_factory(settings: EnvSettings, locations: plugins.Locations) -> Any:
     """Return the class or function that makes the game, or else its `Registration`. Craftax's games need neither."""
     if settings.name == FORAGE:
         return Forage
-    if settings.name in OWN_GAMES:
+    if settings.name in BUILT_IN_GAMES:
         return None
     if not is_jax(settings.name):
         return registration_of(settings, locations)
@@ -57,31 +57,33 @@ def _find_factory(settings: EnvSettings, locations: plugins.Locations) -> Any:
 
 
 @functools.cache
-def _make_environment(settings: EnvSettings, factory: Any, describe: Describe | None) -> "Timed":
-    if settings.name in GAMES:
+def _make_environment(settings: EnvSettings, factory: Any, describe: Describe | None) -> "LoadedEnvironment":
+    if settings.name in CRAFTAX_GAMES:
         from ops.envs.craftax.game import CraftaxGame, PixelGame
 
         game = PixelGame(settings.name) if settings.name in PIXEL_GAMES else CraftaxGame(settings.name)
-        return Timed(game, settings.time_limit, describe)
+        return LoadedEnvironment(game, settings.time_limit, describe)
 
     if settings.name in INSTRUCTION_GAMES:
         from ops.envs.craftax.instructions import InstructionGame
 
-        return Timed(InstructionGame(settings), settings.time_limit, describe)
+        return LoadedEnvironment(InstructionGame(settings), settings.time_limit, describe)
 
     if isinstance(factory, Registration):
-        factory = factory_of(factory.id_or_spec, settings.time_limit)
+        factory = gymnasium_factory(factory.id_or_spec, settings.time_limit)
     return _make_from_factory(settings, factory, describe)
 
 
-def _make_from_factory(settings: EnvSettings, factory: Callable[[], Any], describe: Describe | None) -> "Timed":
+def _make_from_factory(
+    settings: EnvSettings, factory: Callable[[], Any], describe: Describe | None
+) -> "LoadedEnvironment":
     """Call a factory of either a Gymnasium game or an `Environment`, and refuse a game that doesn't work."""
     try:
         game = factory()
         if isinstance(game, gymnasium.Env):
             game.close()
             game = GymnasiumEnvironment(factory, settings.time_limit)
-        env = Timed(game, settings.time_limit, describe)
+        env = LoadedEnvironment(game, settings.time_limit, describe)
         _check_shapes(env)
     except BadInput:
         raise
@@ -121,12 +123,12 @@ def _check_shapes(env: Environment) -> None:
 class TimedState(NamedTuple):
     """A `TimedState` is a game's state, with a count of the steps that its episode has taken."""
 
-    world: State
+    world: EnvState
     steps: jax.Array
 
 
-class Timed:
-    """`Timed` wraps every loaded game, to add the time limit and the `describe` of the `env` settings.
+class LoadedEnvironment:
+    """`LoadedEnvironment` wraps every loaded game, to add the time limit and the `describe` of the `env` settings.
 
     It also settles the types that a game may leave loose, and stands in for the methods that a game may leave out.
     """
@@ -141,21 +143,21 @@ class Timed:
         self.time_limit = time_limit
 
         # These three are only for a Gymnasium game.
-        self.hosted: GymnasiumEnvironment | None = None
+        self.gymnasium_game: GymnasiumEnvironment | None = None
         self.flattener: Flattener | None = None
         self.describes_itself = False  # whether the scenes come from the game's `describe` method
         if isinstance(game, GymnasiumEnvironment):
-            self.hosted = game
+            self.gymnasium_game = game
             self.flattener = game.flattener
             self.describes_itself = describe is None and game.has_describe
             self.time_limit = game.time_limit
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
         """Make a new world, and return its first observation and its `TimedState`."""
         observation, world = self._game.reset(key)
         return observation, _without_weak_types(TimedState(world, jnp.int32(0)))
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
+    def step(self, key: jax.Array, state: EnvState, action: jax.Array) -> Outcome:
         """Take one action, truncating at the time limit. An episode that ends both ways counts as terminated."""
         outcome = self._game.step(key, state.world, action)
         steps = state.steps + 1
@@ -169,13 +171,13 @@ class Timed:
             truncated=truncated & ~terminated,
         )
 
-    def achieved(self, state: State) -> jax.Array:
+    def achieved(self, state: EnvState) -> jax.Array:
         """Return a flag for each of `spec.achievements`, set if the episode has earned it."""
         if not self.spec.achievements:
             return jnp.zeros(0, bool)
         return jnp.asarray(self._game.achieved(state.world), bool)
 
-    def render(self, state: State) -> jax.Array:
+    def render(self, state: EnvState) -> jax.Array:
         """Draw a state as a model is shown it, as (H, W, 3) uint8."""
         if not self.can_draw:
             raise BadInput(
@@ -184,7 +186,7 @@ class Timed:
             )
         return as_bytes(self._game.render(state.world))
 
-    def picture(self, state: State) -> jax.Array:
+    def picture(self, state: EnvState) -> jax.Array:
         """Draw a state for people, as (H, W, 3) uint8, with the game's larger `picture` if it has one."""
         render = getattr(self._game, "render", None)
         draw = getattr(self._game, "picture", render)
@@ -222,6 +224,6 @@ def _as_scalar(value: Any, dtype: Any, name: str) -> jax.Array:
     return array.reshape(())
 
 
-def _without_weak_types(state: State) -> State:
+def _without_weak_types(state: EnvState) -> EnvState:
     """Give each leaf a firm type. JAX's weak ones would compile every function twice, and not survive a checkpoint."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)

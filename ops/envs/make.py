@@ -5,8 +5,8 @@ Each of those libraries is imported only when a game needs it.
 
 from collections.abc import Sequence
 
-from ops.envs.settings import ALIASES, GAMES, EnvSettings, family_of, is_gymnasiums
-from ops.envs.vector import Levels, VectorEnv
+from ops.envs.settings import ALIASES, CRAFTAX_GAMES, EnvSettings, family_of, is_gymnasium_game
+from ops.envs.vector import LevelRange, VectorEnv
 from ops.randomness import key_for
 from resources.plugins import Locations
 
@@ -22,7 +22,7 @@ def make_vector_env(
     seeds: Sequence[int],
     *,
     frame_size: int | None = None,
-    levels: Levels | None = None,
+    levels: LevelRange | None = None,
     device: str = "auto",
 ) -> VectorEnv:
     """Make a `VectorEnv` with a world for each seed. With `frame_size`, it observes square frames of that side.
@@ -33,7 +33,7 @@ def make_vector_env(
     if family_of(name) == "jax":
         return _make_jax_vector_env(env, locations, seeds, frame_size, device)
 
-    if is_gymnasiums(name):
+    if is_gymnasium_game(name):
         from ops.envs.gymnasium_env import GymnasiumVectorEnv
 
         return GymnasiumVectorEnv(env, locations, seeds, frame_size)
@@ -50,8 +50,8 @@ def _make_jax_vector_env(
     from ops.envs.worlds import SeededJaxVectorEnv
 
     time_limit = settings.time_limit
-    if settings.name in GAMES:
-        craftax = GAMES[settings.name]
+    if settings.name in CRAFTAX_GAMES:
+        craftax = CRAFTAX_GAMES[settings.name]
         time_limit = time_limit or craftax.time_limit
         # A pixel game is played as its symbolic twin, which draws the same frames and can also be described.
         settings = EnvSettings.part_of(settings, name=craftax.symbolic)

@@ -1,4 +1,4 @@
-"""A `PlayedGame` names a game whose behaviour is sampled, and `difference_between` compares two such samples.
+"""A `PlayedGame` names a game whose behaviour is sampled, and `difference_between_samples` compares two such samples.
 
 behaviour.py makes the samples. Naming and comparing them is kept apart from that, since it needs no JAX.
 """
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from ops.envs.settings import OWN_GAMES, EnvSettings, family_of, is_gymnasiums, is_jax
+from ops.envs.settings import BUILT_IN_GAMES, EnvSettings, family_of, is_gymnasium_game, is_jax
 from resources.errors import BadInput
 from resources.store.manifest import GameSample
 
@@ -26,9 +26,9 @@ class PlayedGame(NamedTuple):
     @classmethod
     def of(cls, env: EnvSettings, form: Form) -> Self | None:
         """Return the game to sample, or None for one that comes with Craftline, whose version is pinned."""
-        if env.name in OWN_GAMES or family_of(env.name) not in ("jax", "other"):
+        if env.name in BUILT_IN_GAMES or family_of(env.name) not in ("jax", "other"):
             return None
-        is_from_envpool = form != "worlds" and not is_jax(env.name) and not is_gymnasiums(env.name)
+        is_from_envpool = form != "worlds" and not is_jax(env.name) and not is_gymnasium_game(env.name)
         if is_from_envpool:
             return None
         return cls(env.without_scenes(), form)
@@ -39,7 +39,7 @@ class PlayedGame(NamedTuple):
         return f"{self.env.name} version={self.env.version} time_limit={self.env.time_limit} form={self.form}"
 
 
-def difference_between(old: GameSample, new: GameSample) -> str | None:
+def difference_between_samples(old: GameSample, new: GameSample) -> str | None:
     """Put into words how two samples of a game differ, if they do by more than rounding."""
     if old.ends != new.ends:
         return "its episodes end at other steps"
@@ -55,7 +55,7 @@ def _differ(old_sums: list[float], new_sums: list[float]) -> bool:
     return bool(largest_change > _SAMPLE_TOLERANCE * np.abs(old_sums).max())
 
 
-def game_changed(artifact_name: str, difference: str) -> BadInput:
+def game_changed_error(artifact_name: str, difference: str) -> BadInput:
     """Make the error for a game that no longer behaves as it did when an artifact was made from it."""
     return BadInput(
         f"env.name no longer behaves as it did for {artifact_name}: {difference}. Something that its fingerprint can't "

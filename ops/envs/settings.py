@@ -27,7 +27,7 @@ class CraftaxFacts(NamedTuple):
     time_limit: int
 
 
-GAMES = {
+CRAFTAX_GAMES = {
     FULL: CraftaxFacts(FULL, shape=(OBSERVATION_SIZES[FULL],), map_size=8217, actions=43, time_limit=100_000),
     CLASSIC: CraftaxFacts(CLASSIC, shape=(OBSERVATION_SIZES[CLASSIC],), map_size=1323, actions=17, time_limit=10_000),
     FULL_PIXELS: CraftaxFacts(FULL, shape=(130, 110, 3), map_size=0, actions=43, time_limit=100_000),
@@ -35,7 +35,7 @@ GAMES = {
 }
 PIXEL_GAMES = (FULL_PIXELS, CLASSIC_PIXELS)
 INSTRUCTION_GAMES = {"Craftax-Classic-Instructions-v1": CLASSIC, "Craftax-Instructions-v1": FULL}  # and their worlds
-OWN_GAMES = (*GAMES, *INSTRUCTION_GAMES, FORAGE)  # all that come with Craftline
+BUILT_IN_GAMES = (*CRAFTAX_GAMES, *INSTRUCTION_GAMES, FORAGE)  # all that come with Craftline
 
 DESCRIBED_ATARI = ("Breakout-v5", "Pong-v5", "Seaquest-v5")  # whose RAM can be put into words
 ALIASES = {"quadruped_walk": "QuadrupedWalk-v1"}
@@ -119,7 +119,7 @@ class EnvSection(EnvSettings):
 
 def is_jax(name: str) -> bool:
     """Return whether every study plays a game as an `Environment`, as it does Craftline's and users' factories."""
-    if name in OWN_GAMES:
+    if name in BUILT_IN_GAMES:
         return True
     names_code = plugins.is_reference(name) or plugins.is_pinned(name)
     return names_code and not plugins.is_game_id(name)
@@ -138,7 +138,7 @@ def family_of(name: str) -> Family:
     return "other"
 
 
-def is_gymnasiums(name: str) -> bool:
+def is_gymnasium_game(name: str) -> bool:
     """Return whether a `VectorEnv` of this game is made with Gymnasium, and not with JAX or envpool."""
     if family_of(name) != "other":
         return False
@@ -157,6 +157,6 @@ def usual_time_limit(name: str) -> int | None:
     name = ALIASES.get(name, name)
     if name.startswith("MetaWorld/"):
         return _METAWORLD_TIME_LIMIT
-    if name in GAMES:
-        return GAMES[name].time_limit
+    if name in CRAFTAX_GAMES:
+        return CRAFTAX_GAMES[name].time_limit
     return _PRESET_TIME_LIMITS.get(name)

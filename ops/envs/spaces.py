@@ -62,7 +62,7 @@ class Flattener:
             bits = {key: _text_to_bits(text) for key, text in observation.items() if key in self._text_keys}
             observation = dict(observation) | bits
 
-        observation = fitted_to(self._numeric_space, observation)
+        observation = fit_to_space(self._numeric_space, observation)
         if self.codec.frame_shape:
             return LEVELS[np.ravel(observation)]
         return np.asarray(flatten(self._numeric_space, observation), np.float32)
@@ -143,7 +143,7 @@ def _bits_to_text(bits: np.ndarray) -> str:
     return np.packbits(bits).tobytes().replace(b"\0", b"").decode()
 
 
-def fitted_to(space: Any, value: Any, name: str = "an observation") -> Any:
+def fit_to_space(space: Any, value: Any, name: str = "an observation") -> Any:
     """Give `value` the shapes and types of its space, or raise `ValueError` if that would change what it says.
 
     A number outside a `Box`'s bounds is kept as it is, since many games state their bounds loosely. `name` is what an
@@ -152,12 +152,12 @@ def fitted_to(space: Any, value: Any, name: str = "an observation") -> Any:
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping) or not space.keys() <= value.keys():
             raise ValueError(f"{name} is {_quote(value)}, but its space has the keys {', '.join(map(str, space))}")
-        return {key: fitted_to(part, value[key], f"{name}'s {key}") for key, part in space.items()}
+        return {key: fit_to_space(part, value[key], f"{name}'s {key}") for key, part in space.items()}
 
     if isinstance(space, spaces.Tuple):
         if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
             raise ValueError(f"{name} is {_quote(value)}, but its space is a tuple of {len(space)}")
-        return tuple(fitted_to(part, value[index], f"{name}'s part {index}") for index, part in enumerate(space))
+        return tuple(fit_to_space(part, value[index], f"{name}'s part {index}") for index, part in enumerate(space))
 
     if not isinstance(space, _FIXED_SIZE_SPACES):
         return value
@@ -214,7 +214,7 @@ def _quote(value: Any) -> str:
     return f"{value!r:.60}"
 
 
-def space_of(codec: ObservationCodec) -> spaces.Box:
+def stored_observation_space(codec: ObservationCodec) -> spaces.Box:
     """Return the Gymnasium space of observations as they are stored: frames from 0 to 1, or unbounded rows."""
     if codec.frame_shape:
         return spaces.Box(0, 1, codec.shape, np.float32)

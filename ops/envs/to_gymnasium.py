@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from ops.envs.loading import load_environment
 from ops.envs.settings import EnvSettings
-from ops.envs.spaces import space_of
+from ops.envs.spaces import stored_observation_space
 from ops.envs.worlds import JaxVectorEnv
 from resources import plugins
 
@@ -30,7 +30,7 @@ class GymnasiumView(gymnasium.Env[np.ndarray, int]):
         settings = EnvSettings(name=pinned_name, time_limit=time_limit, goals=tuple(goals))
         self._env = load_environment(settings, locations={pinned_name: name})
 
-        self.observation_space = space_of(self._env.spec.codec)
+        self.observation_space = stored_observation_space(self._env.spec.codec)
         self.action_space = spaces.Discrete(self._env.spec.action_count)  # type: ignore[assignment]
         self.render_mode = render_mode
         self.metadata = dict(self.metadata)

@@ -14,29 +14,29 @@ class ActionSpace:
     count: int
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, for each continuous value
 
-    def for_the_game(self, actions: np.ndarray) -> np.ndarray:
+    def to_game_actions(self, actions: np.ndarray) -> np.ndarray:
         """Convert a learner's actions to the game's, scaling continuous ones from [-1, 1] to the bounds."""
         if self.bounds is None:
             return np.asarray(actions, np.int32)
         low, high = np.array(self.bounds, np.float32)
         return low + (np.clip(actions, -1, 1) + 1) / 2 * (high - low)
 
-    def random(self, generator: np.random.Generator, worlds: int) -> np.ndarray:
+    def sample(self, generator: np.random.Generator, worlds: int) -> np.ndarray:
         """Draw a learner's actions uniformly: (worlds,) choices, or (worlds, count) values from -1 to 1."""
         if self.bounds is None:
             return generator.integers(self.count, size=worlds, dtype=np.int32)
         return generator.uniform(-1, 1, (worlds, self.count)).astype(np.float32)
 
 
-class Levels(NamedTuple):
-    """`Levels` is a range of Procgen's levels: `number` of them, starting at `first`."""
+class LevelRange(NamedTuple):
+    """`LevelRange` is a range of Procgen's levels: `number` of them, starting at `first`."""
 
     first: int
     number: int
 
 
-class Stepped(NamedTuple):
-    """`Stepped` is what one step of a `VectorEnv` led to. Each array has a row for each slot that was stepped."""
+class VectorStep(NamedTuple):
+    """`VectorStep` is what one step of a `VectorEnv` led to. Each array has a row for each slot that was stepped."""
 
     observations: np.ndarray  # an episode's last one, if it has just ended
     rewards: np.ndarray
@@ -72,7 +72,7 @@ class VectorEnv(Protocol):
         Observations are (N, size) float32, or (N, H, W, 3) uint8 if the environment was made for frames.
         """
 
-    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> VectorStep:
         """Take an action in each world. One whose episode has ended must be reset before its next step."""
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
@@ -98,7 +98,7 @@ class VectorEnvWrapper:
         """Start new episodes in the wrapped worlds, and return their first observations."""
         return self._envs.reset(slots)
 
-    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> VectorStep:
         """Take an action in each of the wrapped worlds in `slots`."""
         return self._envs.step(actions, slots)
 

@@ -1,7 +1,8 @@
 """Many worlds of one JAX `Environment` are stepped side by side here, in either of two ways.
 
-`advance` is for a learner's compiled loop, and replaces each world as its episode ends. `JaxVectorEnv` is stepped from
-Python. There, all of an episode's randomness comes from its key, so the key and the actions replay it in any slot.
+`step_and_replace` is for a learner's compiled loop, and replaces each world as its episode ends.
+`JaxVectorEnv` is stepped from Python. There, all of an episode's randomness comes from its key, so the key and the
+actions replay it in any slot.
 """
 
 import functools
@@ -17,23 +18,25 @@ from numpy.typing import ArrayLike
 
 from ops.envs.craftax.scenes import Scene
 from ops.envs.descriptions import describe_craftax
-from ops.envs.environment import Environment, Outcome, State
-from ops.envs.vector import ActionSpace, Description, Stepped, resized
+from ops.envs.environment import Environment, EnvState, Outcome
+from ops.envs.vector import ActionSpace, Description, VectorStep, resized
 from ops.randomness import key_for
 
 
-class Batch(NamedTuple):
-    """A `Batch` holds the present observations and states of N worlds."""
+class WorldBatch(NamedTuple):
+    """A `WorldBatch` holds the present observations and states of N worlds."""
 
     observations: jax.Array  # (N, observation_size)
-    states: State  # each leaf (N, ...)
+    states: EnvState  # each leaf (N, ...)
 
 
 class StepOutput(NamedTuple):
     """A `StepOutput` is what one step of N worlds led to."""
 
-    worlds: Batch  # with a new one wherever an episode ended
-    reached: jax.Array  # (N, observation_size): the observations that the actions led to, before any replacing
+    worlds: WorldBatch  # with a new one wherever an episode ended
+    next_observations: (
+        jax.Array
+    )  # (N, observation_size): the observations that the actions led to, before any replacing
     rewards: jax.Array  # (N,), as are the next two
     terminated: jax.Array
     truncated: jax.Array
@@ -41,24 +44,24 @@ class StepOutput(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def advance(
-    env: Environment, ratio: int | None, states: State, actions: jax.Array, step_key: jax.Array, reset_key: jax.Array
+def step_and_replace(
+    env: Environment, ratio: int | None, states: EnvState, actions: jax.Array, step_key: jax.Array, reset_key: jax.Array
 ) -> StepOutput:
     """Step N worlds, and replace those whose episodes end. `replace_ended` explains `ratio`."""
     outcome = step_all(env, step_key, states, actions)
     floors = _floors_entered(env, outcome.state, len(actions))
     ended = outcome.terminated | outcome.truncated
-    worlds = replace_ended(env, ratio, reset_key, Batch(outcome.observation, outcome.state), ended)
+    worlds = replace_ended(env, ratio, reset_key, WorldBatch(outcome.observation, outcome.state), ended)
     return StepOutput(worlds, outcome.observation, outcome.reward, outcome.terminated, outcome.truncated, floors)
 
 
-def step_all(env: Environment, key: jax.Array, states: State, actions: jax.Array) -> Outcome:
+def step_all(env: Environment, key: jax.Array, states: EnvState, actions: jax.Array) -> Outcome:
     """Take (N,) actions in N worlds, each with its own split of `key`. No world is replaced."""
     keys = jax.random.split(key, len(actions))
     return jax.vmap(env.step)(keys, states, actions)
 
 
-def _floors_entered(env: Environment, states: State, world_count: int) -> jax.Array:
+def _floors_entered(env: Environment, states: EnvState, world_count: int) -> jax.Array:
     """Return (N, floors) flags for the floors that each episode has entered."""
     if not env.spec.floors:
         return jnp.zeros((world_count, 0), bool)
@@ -66,7 +69,9 @@ def _floors_entered(env: Environment, states: State, world_count: int) -> jax.Ar
     return jax.vmap(env.achieved)(states)[:, columns]
 
 
-def replace_ended(env: Environment, ratio: int | None, key: jax.Array, worlds: Batch, ended: jax.Array) -> Batch:
+def replace_ended(
+    env: Environment, ratio: int | None, key: jax.Array, worlds: WorldBatch, ended: jax.Array
+) -> WorldBatch:
     """Put a new world in each slot that the (N,) mask `ended` selects.
 
     Making a Craftax world costs as much as 15 to 50 steps, so neither way makes one for every slot. With a `ratio`,
@@ -77,14 +82,14 @@ def replace_ended(env: Environment, ratio: int | None, key: jax.Array, worlds: B
     return _reset_on_demand(env, key, worlds, ended)
 
 
-def _reset_on_demand(env: Environment, key: jax.Array, worlds: Batch, ended: jax.Array) -> Batch:
+def _reset_on_demand(env: Environment, key: jax.Array, worlds: WorldBatch, ended: jax.Array) -> WorldBatch:
     """Make a new world for each slot that has `ended`, one after another."""
 
-    def is_any_waiting(carry: tuple[Batch, jax.Array]) -> jax.Array:
+    def is_any_waiting(carry: tuple[WorldBatch, jax.Array]) -> jax.Array:
         _, waiting = carry
         return waiting.any()
 
-    def replace_next(carry: tuple[Batch, jax.Array]) -> tuple[Batch, jax.Array]:
+    def replace_next(carry: tuple[WorldBatch, jax.Array]) -> tuple[WorldBatch, jax.Array]:
         worlds, waiting = carry
         slot = waiting.argmax()
         new_world = env.reset(jax.random.fold_in(key, slot))
@@ -94,16 +99,18 @@ def _reset_on_demand(env: Environment, key: jax.Array, worlds: Batch, ended: jax
     return worlds
 
 
-def _reset_optimistically(env: Environment, ratio: int, key: jax.Array, worlds: Batch, ended: jax.Array) -> Batch:
+def _reset_optimistically(
+    env: Environment, ratio: int, key: jax.Array, worlds: WorldBatch, ended: jax.Array
+) -> WorldBatch:
     """Make one world for every `ratio` slots, and deal them to those that have `ended`. If more have, some share."""
     spare_count = math.ceil(len(ended) / ratio)
-    spares = Batch(*jax.vmap(env.reset)(jax.random.split(key, spare_count)))
+    spares = WorldBatch(*jax.vmap(env.reset)(jax.random.split(key, spare_count)))
     spare_for_slot = (jnp.cumsum(ended) - 1) % spare_count
     dealt = jax.tree.map(lambda leaf: leaf[spare_for_slot], spares)
-    return where(ended, dealt, worlds)
+    return select_worlds(ended, dealt, worlds)
 
 
-def where(mask: jax.Array, new: Batch, old: Batch) -> Batch:
+def select_worlds(mask: jax.Array, new: WorldBatch, old: WorldBatch) -> WorldBatch:
     """Take each world from `new` where the (N,) mask is set, and else from `old`."""
 
     def select(new_leaf: jax.Array, old_leaf: jax.Array) -> jax.Array:
@@ -112,9 +119,9 @@ def where(mask: jax.Array, new: Batch, old: Batch) -> Batch:
     return jax.tree.map(select, new, old)
 
 
-def _put_world(worlds: Batch, slot: jax.Array | int, world: tuple[jax.Array, State]) -> Batch:
+def _put_world(worlds: WorldBatch, slot: jax.Array | int, world: tuple[jax.Array, EnvState]) -> WorldBatch:
     """Return `worlds` with one world's observation and state in `slot`."""
-    return jax.tree.map(lambda leaves, leaf: leaves.at[slot].set(leaf), worlds, Batch(*world))
+    return jax.tree.map(lambda leaves, leaf: leaves.at[slot].set(leaf), worlds, WorldBatch(*world))
 
 
 class JaxVectorEnv:
@@ -129,9 +136,9 @@ class JaxVectorEnv:
         self.steps = np.zeros(len(keys), np.uint32)  # that each episode has taken
         self.rewards = np.zeros(len(keys), np.float32)  # of the last step
 
-        worlds = [Batch(*jax.device_get(_reset_world(env, key))) for key in keys]
+        worlds = [WorldBatch(*jax.device_get(_reset_world(env, key))) for key in keys]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *worlds)
-        self.batch: Batch = jax.device_put(stacked)
+        self.batch: WorldBatch = jax.device_put(stacked)
 
     @property
     def observations(self) -> np.ndarray:
@@ -148,7 +155,7 @@ class JaxVectorEnv:
             self.steps[slot] = 0
         return self._observe(slots)
 
-    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> VectorStep:
         """Take an action in each of `slots`, or else in every slot. No world is reset."""
         slot_count = len(self.keys)
         if slots is None:
@@ -161,13 +168,13 @@ class JaxVectorEnv:
         # One compiled shape serves: all worlds step, and those that were not asked to are put back from a copy.
         backup = None if is_stepped.all() else jax.tree.map(jnp.copy, self.batch)
         outcome = _step_worlds(self.env, self.keys, self.steps, self.batch.states, all_actions)
-        self.batch = Batch(outcome.observation, outcome.state)
+        self.batch = WorldBatch(outcome.observation, outcome.state)
         if backup is not None:
             self.batch = _compiled_where(is_stepped, self.batch, backup)
         self.steps = np.where(is_stepped, self.steps + 1, self.steps)
 
         self.rewards, terminated, truncated = jax.device_get((outcome.reward, outcome.terminated, outcome.truncated))
-        return Stepped(self._observe(slots), self.rewards[slots], terminated[slots], truncated[slots])
+        return VectorStep(self._observe(slots), self.rewards[slots], terminated[slots], truncated[slots])
 
     def describe(self, slots: np.ndarray) -> Sequence[Description]:
         """Describe the worlds in `slots`: briefly for Craftax, and with the text of its scenes for any other game."""
@@ -199,7 +206,7 @@ class JaxVectorEnv:
     def _observe(self, slots: np.ndarray) -> np.ndarray:
         return np.asarray(self.batch.observations)[slots]
 
-    def _state_of(self, slot: int) -> State:
+    def _state_of(self, slot: int) -> EnvState:
         return jax.tree.map(lambda leaves: np.asarray(leaves)[slot], self.batch.states)
 
 
@@ -238,7 +245,7 @@ def _episode_key(seed: int, episode: int) -> np.ndarray:
     return key_for("pool world", seed, episode)
 
 
-def render_frames(env: Environment, states: State) -> np.ndarray:
+def render_frames(env: Environment, states: EnvState) -> np.ndarray:
     """Draw the states of N worlds as a model is shown them, as (N, H, W, 3) uint8."""
     return np.array(_render_worlds(env, states))
 
@@ -256,39 +263,39 @@ def replay(env: Environment, key: np.ndarray, actions: np.ndarray) -> tuple[np.n
 
 
 _put_world_in_place = jax.jit(_put_world, donate_argnums=0)
-_compiled_where = jax.jit(where)
+_compiled_where = jax.jit(select_worlds)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _reset_world(env: Environment, key: jax.Array) -> tuple[jax.Array, State]:
+def _reset_world(env: Environment, key: jax.Array) -> tuple[jax.Array, EnvState]:
     """Start an episode. It is reset with `fold_in(key, 0)`, and its step `t` uses `fold_in(key, t + 1)`."""
     return env.reset(jax.random.fold_in(key, 0))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _step_worlds(env: Environment, keys: jax.Array, steps: jax.Array, states: State, actions: jax.Array) -> Outcome:
+def _step_worlds(env: Environment, keys: jax.Array, steps: jax.Array, states: EnvState, actions: jax.Array) -> Outcome:
     """Step N worlds, each with a key from its episode's key and step. `states` can't be used afterwards."""
     step_keys = jax.vmap(jax.random.fold_in)(keys, steps + 1)
     return jax.vmap(env.step)(step_keys, states, actions)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _achieved_in_worlds(env: Environment, states: State) -> jax.Array:
+def _achieved_in_worlds(env: Environment, states: EnvState) -> jax.Array:
     return jax.vmap(env.achieved)(states)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _render_worlds(env: Environment, states: State) -> jax.Array:
+def _render_worlds(env: Environment, states: EnvState) -> jax.Array:
     return jax.vmap(env.render)(states)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _draw_picture(env: Any, state: State) -> jax.Array:
+def _draw_picture(env: Any, state: EnvState) -> jax.Array:
     return env.picture(state)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _find_effective_actions(env: Environment, state: State) -> jax.Array:
+def _find_effective_actions(env: Environment, state: EnvState) -> jax.Array:
     """Try every action in one state, and return (actions,) flags for those whose result differs from action 0's."""
     key = jax.random.PRNGKey(0)  # not the real step's, so that this tells nothing of its luck
     actions = jnp.arange(env.spec.action_count)

@@ -12,7 +12,7 @@ from typing import assert_never
 import numpy as np
 
 from ops.envs.environment import Environment
-from ops.evaluation.episodes import Agent, JaxSlots, Row, Slots
+from ops.evaluation.episodes import Agent, EpisodeRow, JaxSlots, Slots
 from ops.evaluation.settings import UNSEEN_TEXTS
 from ops.evaluation.unseen_texts import UnseenTexts
 from ops.llm.labels.labelling import Labelling
@@ -208,7 +208,7 @@ class PolicyAgent(Agent):
         self._recent_steps.append(Past(before, actions, slots.rewards))
         return False
 
-    def notes(self, slots: Slots, slot: int) -> Row:
+    def extra_columns(self, slots: Slots, slot: int) -> EpisodeRow:
         """Return the episode's texts that training never showed, if the feed notes them."""
         if isinstance(self.feed, LiveFeed) and self.feed.unseen_texts:
             return {UNSEEN_TEXTS: self.feed.unseen_texts.take(int(slots.worlds[slot]))}
@@ -248,10 +248,10 @@ class LanguageModelAgent(Agent):
         assert isinstance(slots, JaxSlots)
         return self.player.choose(slots.envs, slots.playing)
 
-    def notes(self, slots: Slots, slot: int) -> Row:
+    def extra_columns(self, slots: Slots, slot: int) -> EpisodeRow:
         """Return the model's replies in the episode, the actions that they gave, and how many named no action."""
         assert isinstance(slots, JaxSlots)
-        turns = self.player.take_turns(slots.envs.keys[slot])
+        turns = self.player.pop_turns(slots.envs.keys[slot])
         illegal_turns = [turn for turn in turns if not turn.is_legal]
         return {
             "illegal_replies": len(illegal_turns),

@@ -15,8 +15,8 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from ops.display.text import figure
-from ops.envs.settings import GAMES, family_of
+from ops.display.text import format_small_number
+from ops.envs.settings import CRAFTAX_GAMES, family_of
 from ops.evaluation.results import ResultsBySeed
 from ops.evaluation.settings import UNSEEN_TEXTS
 from ops.evaluation.statistics import (
@@ -75,7 +75,7 @@ class Worlds:
     def from_settings(cls, settings: Mapping[str, Any], *, are_from_keys: bool) -> Self:
         """Read the worlds from flat settings. A game's frames and its symbols show the same worlds."""
         name = settings["env.name"]
-        game = GAMES[name].symbolic if name in GAMES else name
+        game = CRAFTAX_GAMES[name].symbolic if name in CRAFTAX_GAMES else name
         return cls(game, settings.get("env.version", 1), settings["evaluation.seed"], are_from_keys)
 
     def is_same_game(self, other: Self) -> bool:
@@ -236,9 +236,9 @@ class Estimate:
     def in_words(self) -> str:
         """Format the mean with its interval, as in "0.52 (0.33 to 0.70)"."""
         if self.interval is None:
-            return figure(self.mean)
+            return format_small_number(self.mean)
         low, high = self.interval
-        return f"{figure(self.mean)} ({figure(low)} to {figure(high)})"
+        return f"{format_small_number(self.mean)} ({format_small_number(low)} to {format_small_number(high)})"
 
     def as_json(self) -> EstimateJson:
         """Return the estimate as reports store it."""
@@ -428,7 +428,7 @@ def difference_of_tables(new: np.ndarray, old: np.ndarray) -> Estimate:
     return difference_of(Returns.of_seeds(new), Returns.of_seeds(old))
 
 
-def over_seeds(values: Sequence[float | None]) -> EstimateJson | None:
+def mean_over_seeds(values: Sequence[float | None]) -> EstimateJson | None:
     """Estimate the mean of a measure that has one value for each training seed. Return None if any seed lacks it."""
     if None in values:
         return None

@@ -18,7 +18,7 @@ from ops.envs.vector import MakeEnvs, VectorEnv
 from ops.envs.worlds import JaxVectorEnv
 from ops.evaluation.settings import EvaluationSettings
 from ops.randomness import generator_for, key_for
-from resources.store.trajectories import End, ending
+from resources.store.trajectories import End, episode_end
 
 EpisodeColumns = TypedDict(
     "EpisodeColumns",
@@ -32,7 +32,7 @@ EpisodeColumns = TypedDict(
 )
 """The loop itself records these columns for every episode."""
 
-Row = dict[str, Any]
+EpisodeRow = dict[str, Any]
 """An episode's row holds its `EpisodeColumns`, and then whichever columns its agent adds in `Agent.notes`."""
 
 ActionNoise = Callable[[int], np.random.Generator]
@@ -163,12 +163,12 @@ class Agent:
         """
         return False
 
-    def notes(self, slots: Slots, slot: int) -> Row:
+    def extra_columns(self, slots: Slots, slot: int) -> EpisodeRow:
         """Return more columns for the row of the episode that has just ended in `slot`."""
         return {}
 
 
-def play(slots: Slots, agent: Agent, max_steps: int, watch: Watch | None = None) -> Iterator[Row]:
+def play(slots: Slots, agent: Agent, max_steps: int, watch: Watch | None = None) -> Iterator[EpisodeRow]:
     """Play all the worlds that `slots` was given, and yield each episode's row as it ends."""
     while slots.waiting or slots.playing.any():
         if slots.are_at_multiple_of(agent.period):
@@ -184,8 +184,8 @@ def play(slots: Slots, agent: Agent, max_steps: int, watch: Watch | None = None)
 
         is_over = agent_is_done | terminated | truncated | (slots.steps == max_steps)
         for slot in np.flatnonzero(slots.playing & is_over).tolist():
-            columns = slots.finish(slot, ending(terminated[slot], truncated[slot]))
-            yield {**columns, **agent.notes(slots, slot)}
+            columns = slots.finish(slot, episode_end(terminated[slot], truncated[slot]))
+            yield {**columns, **agent.extra_columns(slots, slot)}
 
     if watch:
         watch(slots, None)
@@ -197,7 +197,7 @@ def play_worlds(
     settings: EvaluationSettings,
     worlds: Sequence[int] | None = None,
     watch: Watch | None = None,
-) -> Iterator[Row]:
+) -> Iterator[EpisodeRow]:
     """Play the evaluation worlds of these numbers, or all of them, and yield each episode's row as it ends.
 
     `env` is a JAX environment, or a function that makes a vector environment from a seed for each slot.
@@ -216,15 +216,15 @@ def play_worlds(
             slots = Slots(envs, envs.reset(np.arange(len(batch))), batch, action_noise)
             yield from play(slots, agent, settings.max_steps, watch)
     elif worlds:
-        slots = JaxSlots(env, worlds, slot_count, partial(evaluation_world, settings), action_noise)
+        slots = JaxSlots(env, worlds, slot_count, partial(evaluation_world_key, settings), action_noise)
         yield from play(slots, agent, settings.max_steps, watch)
 
 
-def evaluation_world(settings: EvaluationSettings, number: int) -> np.ndarray:
+def evaluation_world_key(settings: EvaluationSettings, number: int) -> np.ndarray:
     """Return the random key from which a JAX game makes the evaluation world of this number."""
     return key_for("evaluation world", settings.seed, number)
 
 
-def episodes_table(rows: Iterable[Row]) -> pl.DataFrame:
+def episodes_table(rows: Iterable[EpisodeRow]) -> pl.DataFrame:
     """Collect episodes' rows in a table, in the order of their worlds."""
     return pl.DataFrame(list(rows)).sort("world")

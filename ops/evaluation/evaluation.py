@@ -20,12 +20,12 @@ from ops.evaluation.agents import (
     feed_for,
     random_agent,
 )
-from ops.evaluation.episodes import Agent, Row, play_worlds
+from ops.evaluation.episodes import Agent, EpisodeRow, play_worlds
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import UNSEEN_TEXTS, EvaluationRecipe
 from ops.evaluation.unseen_texts import UnseenTexts, training_texts_of
 from ops.job import Job
-from ops.llm.labels.canaries import COUNT
+from ops.llm.labels.canaries import CANARY_COUNT
 from ops.llm.labels.identity import require_plausible, require_same_canaries, require_same_identity
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.player.language_agent import load_language_policy
@@ -74,17 +74,17 @@ def play_all(
 
 def _play_with_resuming(
     job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, progress_name: str
-) -> list[Row]:
+) -> list[EpisodeRow]:
     settings = job.recipe.evaluation
     saved = job.checkpoints.load(progress_name)
-    rows: list[Row] = saved.notes["rows"] if saved else []
+    rows: list[EpisodeRow] = saved.notes["rows"] if saved else []
     finished_worlds = {row["world"] for row in rows}
     remaining_worlds = [world for world in range(settings.episodes) if world not in finished_worlds]
 
     with job.progress(settings.episodes, "episodes", len(rows)) as advance:
         for row in play_worlds(env, agent, settings, remaining_worlds):
             rows.append(row)
-            if job.checkpoints.due():
+            if job.checkpoints.is_due():
                 job.checkpoints.save(progress_name, {}, rows=rows)
             advance(1)
     return rows
@@ -145,12 +145,12 @@ def _live_feed(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, checkpoi
 
 def first_scenes(env: Environment) -> LabelRequest:
     """Return a request to label the first scene of a few fixed worlds, for trying out a labeller or a template."""
-    envs = JaxVectorEnv(env, [key_for("first sight", number) for number in range(COUNT)])
+    envs = JaxVectorEnv(env, [key_for("first sight", number) for number in range(CANARY_COUNT)])
     empty_past = Past(envs.observations[:0], np.zeros(0, int), np.zeros(0))
     return LabelRequest(
-        worlds=range(COUNT),
-        steps=[0] * COUNT,
+        worlds=range(CANARY_COUNT),
+        steps=[0] * CANARY_COUNT,
         observations=envs.observations,
-        pasts=[empty_past] * COUNT,
+        pasts=[empty_past] * CANARY_COUNT,
         frames=envs.frames,
     )

@@ -20,8 +20,8 @@ _MOST_SEEDS = 256
 _MOST_WORLDS = 16_384
 
 
-class Size(NamedTuple):
-    """A study's `Size` is the shape of each arm's table of returns."""
+class TableSize(NamedTuple):
+    """A study's `TableSize` is the shape of each arm's table of returns."""
 
     datasets: int
     seeds: int
@@ -36,7 +36,7 @@ class Size(NamedTuple):
 class Noise:
     """`Noise` holds the variances in one episode's difference between an arm and each of its controls."""
 
-    measured: Size  # of the study that they were measured on
+    measured_size: TableSize  # of the study that they were measured on
     variances: dict[Axes, np.ndarray]  # (controls,) for each axis, and each interaction of axes
     text_luck: Term = EXACT  # of the mean; neither more seeds nor more worlds shrink it
     half_width_for_ties: float = 0  # in that study, at 95%
@@ -49,13 +49,13 @@ class Noise:
 
         text_terms = [difference.text_luck or EXACT for difference in differences]
         return cls(
-            measured=Size(*tables.shape[1:]),
+            measured_size=TableSize(*tables.shape[1:]),
             variances=_variances_of_differences(tables),
             text_luck=Term(np.array([term.variance for term in text_terms]), min(term.df for term in text_terms)),
             half_width_for_ties=max(difference.least_half_width(CONFIDENCE) for difference in differences),
         )
 
-    def detectable_effect(self, size: Size, confidence: float = CONFIDENCE, power: float = _POWER) -> float:
+    def detectable_effect(self, size: TableSize, confidence: float = CONFIDENCE, power: float = _POWER) -> float:
         """Return the true gain over every control that a share `power` of simulated studies of this size would find.
 
         A study finds a gain if all its intervals lie above zero.
@@ -80,7 +80,7 @@ class Noise:
         effect = float(np.quantile(needed_gains.max(axis=1), power))
         return max(effect, self._least_half_width(size, confidence))
 
-    def resolution(self, size: Size, confidence: float) -> float:
+    def resolution(self, size: TableSize, confidence: float) -> float:
         """Return how far the truth must lie from a value, for an interval to exclude it four times in five."""
         terms = self._expected_terms(size)
         half_width = half_width_with_texts(terms, self.text_luck, confidence)
@@ -88,14 +88,14 @@ class Noise:
         allowance_for_luck = half_width_with_texts(terms, self.text_luck, 2 * _POWER - 1)
         return max(float(np.max(half_width + allowance_for_luck)), self._least_half_width(size, confidence))
 
-    def cheapest_size_for(self, resolution: float, confidence: float) -> Size | None:
+    def cheapest_size_for(self, resolution: float, confidence: float) -> TableSize | None:
         """Find the cheapest study with this resolution. There may be none, as where the texts are too few."""
-        sizes = sorted(larger_sizes(self.measured), key=lambda size: size.cost(self.measured.worlds))
+        sizes = sorted(larger_sizes(self.measured_size), key=lambda size: size.cost(self.measured_size.worlds))
         if self.resolution(sizes[-1], confidence) > resolution:
             return None
         return next(size for size in sizes if self.resolution(size, confidence) <= resolution)
 
-    def _expected_terms(self, size: Size) -> dict[Axes, Term]:
+    def _expected_terms(self, size: TableSize) -> dict[Axes, Term]:
         """Return the terms that a study of this size would measure on average."""
         terms = {}
         for axes in self.variances:
@@ -104,10 +104,10 @@ class Noise:
             terms[axes] = Term(variance, df=math.prod(size[axis] - 1 for axis in axes))
         return terms
 
-    def _least_half_width(self, size: Size, confidence: float) -> float:
+    def _least_half_width(self, size: TableSize, confidence: float) -> float:
         """Scale the half-width that tied worlds need to another number of worlds and another confidence."""
         widening = math.log(1 - confidence) / math.log(1 - CONFIDENCE)
-        return self.half_width_for_ties * widening * self.measured.worlds / size.worlds
+        return self.half_width_for_ties * widening * self.measured_size.worlds / size.worlds
 
 
 def _variances_of_differences(tables: np.ndarray) -> dict[Axes, np.ndarray]:
@@ -135,7 +135,7 @@ def _variance_components(table: np.ndarray) -> dict[Axes, float]:
     for axes in terms:
         # A term also holds the interactions that its axes are part of. Inclusion and exclusion takes those out.
         signed = [(-1) ** (len(wider) - len(axes)) * terms[wider].variance for wider in _supersets(axes, among=terms)]
-        components[axes] = sum(signed) * _cell_count(Size(*table.shape), axes)
+        components[axes] = sum(signed) * _cell_count(TableSize(*table.shape), axes)
     return components
 
 
@@ -144,11 +144,11 @@ def _supersets(axes: Axes, among: Iterable[Axes]) -> list[Axes]:
     return [candidate for candidate in among if set(axes) <= set(candidate)]
 
 
-def _cell_count(size: Size, axes: Axes) -> int:
+def _cell_count(size: TableSize, axes: Axes) -> int:
     return math.prod(size[axis] for axis in axes)
 
 
-def larger_sizes(size: Size) -> list[Size]:
+def larger_sizes(size: TableSize) -> list[TableSize]:
     """List this size, and some with more seeds or more worlds, and with more datasets if those are pooled."""
     if size.datasets == 1:
         datasets = [1]
@@ -157,7 +157,7 @@ def larger_sizes(size: Size) -> list[Size]:
         datasets = _growing_counts(size.datasets, growth=1.5, most=_MOST_SEEDS)
         seeds = _growing_counts(size.seeds, growth=2, most=_MOST_SEEDS)
     worlds = _growing_counts(size.worlds, growth=2, most=_MOST_WORLDS)
-    return [Size(*counts) for counts in itertools.product(datasets, seeds, worlds)]
+    return [TableSize(*counts) for counts in itertools.product(datasets, seeds, worlds)]
 
 
 def _growing_counts(first: int, growth: float, most: int) -> list[int]:

@@ -32,7 +32,7 @@ class EvaluationSettings(Settings):
     num_envs: Count = Field(32, description="Worlds played side by side. When one ends, the next takes its place.")
 
 
-Labels = Literal["live", "garbage", "zeroed", "stale"]
+ConditionLabels = Literal["live", "garbage", "zeroed", "stale"]
 """Under a condition, a policy's labels are made as in training, from random letters, not at all, or only once."""
 
 # A condition with these labels would ignore these keys of its `labeller`.
@@ -59,7 +59,7 @@ class EnvChange(Settings):
 class Condition(Settings):
     """A `Condition` is a change to play trained policies under. What it leaves empty stays as it was in training."""
 
-    labels: Annotated[Labels, AnyCase] = "live"
+    labels: Annotated[ConditionLabels, AnyCase] = "live"
     labeller: LabellerChange = LabellerChange()
     env: EnvChange = EnvChange()
 
@@ -71,7 +71,7 @@ class Condition(Settings):
         return self
 
 
-class MeasuringSettings(EvaluationSettings):
+class EvaluationSection(EvaluationSettings):
     """An experiment's `evaluation` section adds what else is measured, and how the verdict is reached."""
 
     curve: Whole = Field(
@@ -132,7 +132,7 @@ class PinnedCondition(Settings):
 
     name: str
     env: EnvSettings  # all its keys, as it is played
-    labels: Labels
+    labels: ConditionLabels
     every: int | None
     template: str | None
 

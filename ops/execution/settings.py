@@ -9,7 +9,7 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from ops.settings import AnyCase, Conflict, Count, NonNegative, Positive, Secret, Settings, Whole, nearest
+from ops.settings import AnyCase, Conflict, Count, NonNegative, Positive, Secret, Settings, Whole, closest_match
 from resources.cluster.time_limits import seconds_in
 
 # A SLURM job either builds an asset, or is one of these: a queue worker, or the label server.
@@ -164,7 +164,9 @@ class ScheduleSettings(Settings):
         if self.timezone != "UTC":  # the default needs no list of zones, which is slow to make
             zones = available_timezones()
             if self.timezone not in zones:
-                raise Conflict("timezone", f"must be an IANA time zone. Did you mean {nearest(self.timezone, zones)}?")
+                raise Conflict(
+                    "timezone", f"must be an IANA time zone. Did you mean {closest_match(self.timezone, zones)}?"
+                )
         if self.cron is not None and not _is_cron(self.cron):
             raise Conflict("cron", "must be a minute, hour, day, month and weekday that can occur, as in '0 2 * * *'")
         return self

@@ -13,7 +13,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from ops.llm.labels.settings import VLLM_BACKENDS, LabellerSettings, LabellerSpec
-from ops.settings import AUTO, AnyCase, nearest
+from ops.settings import AUTO, AnyCase, closest_match
 
 
 class SecondInput(Enum):
@@ -217,7 +217,7 @@ def restore_auto(arms: tuple[str, ...], labeller: LabellerSettings) -> tuple[str
 def _require_known_arm(name: str) -> str:
     choices = (*ARMS, AUTO)
     if name not in choices:
-        raise ValueError(f"must be one of {', '.join(choices)}. Did you mean {nearest(name, choices)}?")
+        raise ValueError(f"must be one of {', '.join(choices)}. Did you mean {closest_match(name, choices)}?")
     return name
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ARMS, ONLINE, SecondInput, arm_of
-from ops.policies.settings import Fusion, Layout
+from ops.policies.settings import Fusion, ImportedLayout
 from ops.settings import Settings
 from resources.errors import BadInput
 from resources.files import write_json
@@ -38,7 +38,7 @@ class PolicyCard(Settings):
     labeller: LabellerSpec | None = None  # which made the labels that it was trained on
     snapshot_steps: tuple[int, ...] = ()  # the last is that of the final weights
     frame_shape: tuple[int, ...] | None = None  # (H, W, C), if an observation is a flattened frame
-    layout: Layout | None = None  # of an imported network
+    layout: ImportedLayout | None = None  # of an imported network
     fusion: Fusion = "dual_concat"
     memory: int = 0  # values that it carries from step to step
     has_bonus_values: bool = False  # a second value head, for an exploration bonus

@@ -24,7 +24,7 @@ _NETWORK_CLASSES: dict[str, Any] = {
 }
 
 
-def described(network: Any) -> dict[str, Any]:
+def describe_network(network: Any) -> dict[str, Any]:
     """Describe a Flax network in JSON, for a card's `network`: its class's name as `kind`, and then its fields."""
     description = {"kind": type(network).__name__}
     for field in dataclasses.fields(network):
@@ -72,7 +72,7 @@ class FlaxActor:
         return np.array(outputs), next_memory
 
 
-def load_ppo_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> FlaxActor:
+def load_flax_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> FlaxActor:
     """Load one snapshot of any Flax checkpoint onto a device. Snapshot -1 is the final weights."""
     prepare_jax(device)
     params = unflatten_dict(read_tensors(checkpoint, snapshot_file(card, snapshot)), sep="/")

@@ -31,7 +31,7 @@ class Encoder(nn.Module):
     def __call__(self, frames: jax.Array) -> jax.Array:
         """Return the (N, LATENT) latents of N frames, which may be flattened, and are bytes or run from 0 to 1."""
         brightest = 255 if frames.dtype == jnp.uint8 else 1
-        parts = [part / brightest for part in in_parts(frames.reshape(-1, *self.frame_shape))]
+        parts = [part / brightest for part in split_for_cache(frames.reshape(-1, *self.frame_shape))]
         for layer, (channels, size, stride) in enumerate(CONVOLUTIONS):
             kernel_shape = (size, size, parts[0].shape[-1], channels)
             kernel = self.param(f"kernel_{layer}", nn.initializers.orthogonal(2**0.5), kernel_shape)
@@ -150,7 +150,7 @@ class RainbowNetwork(nn.Module):
         return Outputs(q_values, q_values.max(axis=1), bonus_values=None, memory=None, latent=latent, extra=log_probs)
 
 
-def in_parts(frames: jax.Array) -> list[jax.Array]:
+def split_for_cache(frames: jax.Array) -> list[jax.Array]:
     """Split a large batch of frames on a CPU, so that more of its gradient's work stays in the cache."""
     count = min(math.ceil(frames.size / VALUES_IN_A_PART), MOST_PARTS, len(frames))
     if count > 1 and jax.default_backend() == "cpu":

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ops.policies.settings import Layout
+from ops.policies.settings import ImportedLayout
 
 Weights = Mapping[str, Tensor]
 
@@ -28,7 +28,7 @@ FRAMES_BY_FEATURES = {512: (130, 110, 3), 128: (63, 63, 3)}
 _HEAD = ("actor_fc1", "actor_fc2", "actor_out")
 _ENCODER = ("encoder_fc1", "encoder_fc2", "encoder_fc3", "hidden_ln", "hidden_proj", "hidden_gate_logit", *_HEAD)
 _PIXELS = ("conv1", "conv2", "conv3", "actor_fc1", "actor_fc2", "actor_fc3")
-_ACTOR_LAYERS: dict[Layout, tuple[str, ...]] = {
+_ACTOR_LAYERS: dict[ImportedLayout, tuple[str, ...]] = {
     "symbolic": ("actor_fc3", *_HEAD),
     "dual_concat": ("actor_obs_fc1", "actor_hidden_fc1", *_HEAD),
     "concat_raw": _ENCODER,
@@ -38,7 +38,7 @@ _ACTOR_LAYERS: dict[Layout, tuple[str, ...]] = {
     "pixels_hidden": _PIXELS,
     "recurrent": ("embedding", "gru_ir", "gru_iz", "gru_in", "gru_hr", "gru_hz", "gru_hn", *_HEAD),
 }
-_FIRST_LAYERS: dict[Layout, str] = {  # of the layouts that read vectors
+_FIRST_LAYERS: dict[ImportedLayout, str] = {  # of the layouts that read vectors
     "symbolic": "actor_fc1",
     "dual_concat": "actor_obs_fc1",
     "concat_raw": "encoder_fc1",
@@ -48,7 +48,7 @@ _FIRST_LAYERS: dict[Layout, str] = {  # of the layouts that read vectors
 }
 
 
-def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
+def possible_layouts(weights: Weights, label_width: int | None) -> list[ImportedLayout]:
     """Return the layouts that these weights may have: none, one, or two that their shapes can't tell apart.
 
     `label_width` comes from the labels' statistics, if there are any.
@@ -68,7 +68,7 @@ def possible_layouts(weights: Weights, label_width: int | None) -> list[Layout]:
     return ["symbolic"] if has_output_layer else []
 
 
-def _possible_encoder_layouts(weights: Weights) -> list[Layout]:
+def _possible_encoder_layouts(weights: Weights) -> list[ImportedLayout]:
     """Tell the fusion by how many values it adds to the encoder's features."""
     if "actor_fc2.weight" not in weights or "actor_fc3.weight" in weights:
         return []
@@ -77,7 +77,7 @@ def _possible_encoder_layouts(weights: Weights) -> list[Layout]:
         return ["concat_raw"]
 
     added_width = _head_input_width(weights) - len(weights["encoder_fc3.weight"])
-    added_by_layout: dict[Layout, int] = {
+    added_by_layout: dict[ImportedLayout, int] = {
         "concat_raw": projection.shape[-1],  # the label itself
         "gated_proj": len(projection),  # its projection
         "residual_gated": 0,
@@ -89,14 +89,14 @@ def _head_input_width(weights: Weights) -> int:
     return weights["actor_fc1.weight"].shape[-1]
 
 
-def foreign_layers(weights: Weights, layout: Layout) -> list[str]:
+def foreign_layers(weights: Weights, layout: ImportedLayout) -> list[str]:
     """List the layers that are neither the layout's actor's nor a critic's. The logits may depend on them."""
     known = (*_ACTOR_LAYERS[layout], "label_mean", "label_std")
     layers = dict.fromkeys(name.removesuffix(".weight").removesuffix(".bias") for name in weights)
     return [layer for layer in layers if layer not in known and not layer.startswith("critic")]
 
 
-def observation_shape(weights: Weights, layout: Layout, label_width: int | None) -> tuple[int, ...]:
+def observation_shape(weights: Weights, layout: ImportedLayout, label_width: int | None) -> tuple[int, ...]:
     """Return the shape of the observation that these weights read: (size,), or a frame's (H, W, 3)."""
     if layout in ("pixels", "pixels_hidden"):
         frame_features = _head_input_width(weights) - (label_width or 0)
@@ -109,7 +109,7 @@ def observation_shape(weights: Weights, layout: Layout, label_width: int | None)
 class ImportedActor:
     """An `ImportedActor` computes an imported checkpoint's logits. Its critic is not kept."""
 
-    layout: Layout
+    layout: ImportedLayout
     weights: Weights  # with `label_mean` and `label_std`, if it reads labels
 
     def logits(self, observations: Tensor, labels: Tensor | None) -> Tensor:

@@ -38,15 +38,15 @@ class PolicyLoader:
         """Load one snapshot as a `Policy`, with its teacher if it has one. Snapshot -1 is the final weights."""
         teacher = None
         if self.card.second_input is SecondInput.TEACHER:
-            teacher = PolicyLoader(self.checkpoint.part(TEACHER)).policy(device)
+            teacher = PolicyLoader(self.checkpoint.subfolder(TEACHER)).policy(device)
         return Policy(self.card, self.actor(device, snapshot), teacher)
 
     def actor(self, device: str, snapshot: int) -> Actor:
         """Load one snapshot's network onto a device, in the framework that trained it."""
         if self.card.is_flax:
-            from ops.policies.flax_actor import load_ppo_actor
+            from ops.policies.flax_actor import load_flax_actor
 
-            return load_ppo_actor(self.checkpoint, self.card, device, snapshot)
+            return load_flax_actor(self.checkpoint, self.card, device, snapshot)
 
         from ops.policies.torch_actor import load_torch_actor
 

@@ -60,7 +60,7 @@ class Policy:
         For continuous actions, `logits` are the means and then the log standard deviations behind these.
         """
         greedy_actions = self.select(self.logits(observations, hidden_states), None)
-        return ActionSpace(self.card.action_count, self.card.action_bounds).for_the_game(greedy_actions)
+        return ActionSpace(self.card.action_count, self.card.action_bounds).to_game_actions(greedy_actions)
 
     def choose(self, observations: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
         """Return N observations' actions, as a `VectorEnv` takes them: sampled with a generator each, or greedy."""

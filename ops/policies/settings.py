@@ -14,7 +14,7 @@ residual_gated    x + sigmoid(g) * tanh(W layer_norm(h))
 CLOSED_GATE = -4.0  # a gate's logit at the start, which lets 2% through
 LAYER_NORM_EPSILON = 1e-5  # torch's default. Flax has another
 
-Layout = Literal[
+ImportedLayout = Literal[
     "symbolic", "dual_concat", "concat_raw", "gated_proj", "residual_gated", "pixels", "pixels_hidden", "recurrent"
 ]
 """A layout names the architecture of an imported network. `imported_networks.py` describes each."""

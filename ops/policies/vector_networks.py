@@ -101,7 +101,7 @@ class SacNetwork(nn.Module):
         mean, log_std = jnp.split(self.actor(self.normaliser(observations)), 2, axis=-1)
         return jnp.concatenate([mean, log_std.clip(*LOG_STD_RANGE)], axis=-1)
 
-    def judge(self, observations: jax.Array, actions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def q_values(self, observations: jax.Array, actions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return each critic's (...) Q-values of (..., action_count) actions."""
         inputs = jnp.concatenate([self.normaliser(observations), actions], axis=-1)
         return self.first_critic(inputs)[..., 0], self.second_critic(inputs)[..., 0]

@@ -11,14 +11,14 @@ from ops.envs.craftax.decoder import decode
 from ops.envs.craftax.layout import is_hostile, layout_of
 from ops.envs.settings import OBSERVATION_SIZES, EnvSettings
 from ops.job import Job
-from ops.llm.labels.settings import suffix_in
+from ops.llm.labels.settings import stored_layer_suffix
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import labelled_steps
 from ops.probes.ridge import (
     Probe,
     ProbeErrors,
+    ProbeTarget,
     Score,
-    Target,
     joint_features,
     rows_of_other_episodes,
     share_of_error_removed,
@@ -104,7 +104,7 @@ def _sample_steps(job: Job[ProbesRecipe]) -> _LabelledSteps:
     for number in shard_numbers:
         trajectories, returns, hidden_states = shards[number]
         shard = Trajectories(trajectories)
-        labels = StoredLabels(hidden_states, suffix_in(hidden_states, labeller.layer))
+        labels = StoredLabels(hidden_states, stored_layer_suffix(hidden_states, labeller.layer))
         label_rows = np.sort(generator.permutation(np.flatnonzero(labels.is_present))[:steps_per_shard])
 
         episode_by_label, step_by_label = labelled_steps(shard.lengths, labeller.every)
@@ -123,17 +123,17 @@ def _sample_steps(job: Job[ProbesRecipe]) -> _LabelledSteps:
     return _LabelledSteps(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 
-def _targets(steps: _LabelledSteps, shard: Trajectories) -> dict[str, Target]:
+def _targets(steps: _LabelledSteps, shard: Trajectories) -> dict[str, ProbeTarget]:
     """Return what the probes try to read: the action and the return, and in a symbolic game some of the scene."""
     targets = {}
     if shard.environment in OBSERVATION_SIZES:
         targets = _scene_targets(steps.observations, shard.environment)
-    targets["action"] = Target(np.eye(shard.action_count)[steps.actions], is_choice=True)
-    targets["return"] = Target(steps.returns[:, None])
+    targets["action"] = ProbeTarget(np.eye(shard.action_count)[steps.actions], is_choice=True)
+    targets["return"] = ProbeTarget(steps.returns[:, None])
     return targets
 
 
-def _scene_targets(observations: np.ndarray, environment: str) -> dict[str, Target]:
+def _scene_targets(observations: np.ndarray, environment: str) -> dict[str, ProbeTarget]:
     """Decode the health, the inventory and the number of hostile creatures nearby from Craftax's observations."""
     layout = layout_of(environment)
     decoded = decode(observations, layout)
@@ -145,9 +145,9 @@ def _scene_targets(observations: np.ndarray, environment: str) -> dict[str, Targ
     creatures = decoded.creatures.as_masks(len(decoded), len(layout.creatures), layout.tiles)  # (steps, kinds, tiles)
     threats = creatures[:, is_hostile_kind][:, :, is_near]
     return {
-        "health": Target(decoded.values[:, [health_column]]),
-        "inventory": Target(decoded.values[:, is_inventory]),
-        "threats": Target(threats.sum(axis=(1, 2), dtype=float)[:, None]),
+        "health": ProbeTarget(decoded.values[:, [health_column]]),
+        "inventory": ProbeTarget(decoded.values[:, is_inventory]),
+        "threats": ProbeTarget(threats.sum(axis=(1, 2), dtype=float)[:, None]),
     }
 
 
@@ -167,7 +167,7 @@ def _save_some_steps(path: Path, steps: _LabelledSteps, codec: ObservationCodec)
 
 
 def run_probes(
-    episodes: np.ndarray, labels: np.ndarray, observations: np.ndarray, targets: dict[str, Target]
+    episodes: np.ndarray, labels: np.ndarray, observations: np.ndarray, targets: dict[str, ProbeTarget]
 ) -> dict[str, TargetScores | None]:
     """Score each target from the labels, the observations, both, and shuffled labels.
 

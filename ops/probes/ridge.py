@@ -17,8 +17,8 @@ _MIN_TEST_EPISODES = 5  # fewer give no interval
 _RANK_TOLERANCE = 1e-10  # of the largest eigenvalue; smaller ones are rounding
 
 
-class Target(NamedTuple):
-    """A `Target` is what a probe tries to read: numbers, or a choice among classes."""
+class ProbeTarget(NamedTuple):
+    """A `ProbeTarget` is what a probe tries to read: numbers, or a choice among classes."""
 
     values: np.ndarray  # (rows, columns); one-hot for a choice
     is_choice: bool = False  # then the error is the count of wrong choices, and not the squared error
@@ -79,14 +79,14 @@ class Probe:
         self._eigenvalues, axes = _principal_axes(scaled[split.fit])
         self._components = scaled @ axes  # (rows, rank)
 
-    def score(self, target: Target) -> Score | None:
+    def score(self, target: ProbeTarget) -> Score | None:
         """Fit the target and score it on the test episodes. Return None if it doesn't vary in them."""
         errors = self.errors(target)
         if errors is None:
             return None
         return share_of_error_removed(errors)
 
-    def errors(self, target: Target) -> ProbeErrors | None:
+    def errors(self, target: ProbeTarget) -> ProbeErrors | None:
         """Fit the target with the best penalty, and measure the errors. Return None if its test rows don't vary."""
         split = self._split
         if not np.ptp(target.values[split.test], axis=0).any():

@@ -9,7 +9,7 @@ from ops.policies.policy import Policy
 from ops.probes.ridge import rows_of_other_episodes
 from ops.probes.settings import SAMPLE
 from resources.store.artifact import Artifact
-from resources.store.observations import ObservationCodec, Packed
+from resources.store.observations import ObservationCodec, PackedObservations
 from resources.store.tensors import read_tensors
 
 
@@ -28,7 +28,7 @@ def swap_effect(policy: Policy, probes: Artifact) -> SwapEffect | None:
 
     size = policy.card.observation_size
     bit_count = size - sample["values"].shape[1]
-    observations = ObservationCodec(size, bit_count).unpack(Packed(sample["bits"], sample["values"]))
+    observations = ObservationCodec(size, bit_count).unpack(PackedObservations(sample["bits"], sample["values"]))
     labels = sample["labels"]
     swapped_labels = labels[rows_of_other_episodes(sample["episodes"])]
 

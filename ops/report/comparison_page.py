@@ -12,7 +12,7 @@ from ops.report.entries import EntriesComparison, EntryDifference, EntryResult
 from ops.report.summary import CurvePoint
 from ops.report.sweep import PooledVerdict, SweepAnswer, SweepCurves
 from ops.report.table import power_sentence
-from ops.settings import shown
+from ops.settings import format_value
 
 _Row = TypeVar("_Row", EntryResult, EntryDifference)
 
@@ -40,7 +40,7 @@ def comparison_page(comparison: Comparison) -> str:
         differences=_sorted_by_player(comparison["differences"]),
         figures=comparison_plots(comparison),
         power_sentence=power_sentence,
-        shown=shown,
+        shown=format_value,
     )
 
 

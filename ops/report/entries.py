@@ -15,12 +15,12 @@ from ops.policies.arms import ONLINE, REAL
 from ops.report.settings import ReportRecipe
 from ops.report.summary import CurvePoint
 from ops.report.verdict import OFFLINE, Evidence
-from ops.settings import shown
+from ops.settings import format_value
 
 
 @dataclass(frozen=True)
-class Entry:
-    """An `Entry` is one thing to compare: an experiment, as far as it has come, or a checkpoint."""
+class ComparedEntry:
+    """A `ComparedEntry` is one thing to compare: an experiment, as far as it has come, or a checkpoint."""
 
     name: str
     settings: Mapping[str, Any]  # flat, as in {"awr.beta": 5}
@@ -99,7 +99,7 @@ class _Pair(NamedTuple):
     against: str
 
 
-def compare_entries(entries: Sequence[Entry]) -> EntriesComparison:
+def compare_entries(entries: Sequence[ComparedEntry]) -> EntriesComparison:
     """Measure each entry against the first that is finished, or else against the one that has come furthest."""
     started = [entry for entry in entries if entry.results]
     reference = min(started, key=lambda entry: len(entry.missing))
@@ -125,18 +125,18 @@ def compare_entries(entries: Sequence[Entry]) -> EntriesComparison:
     )
 
 
-def _differing_settings(entries: Sequence[Entry]) -> dict[str, dict[str, Any]]:
+def _differing_settings(entries: Sequence[ComparedEntry]) -> dict[str, dict[str, Any]]:
     """Return each entry's value of the keys that differ. A checkpoint knows few, and lacking one is no difference."""
     all_keys = dict.fromkeys(key for entry in entries for key in entry.settings)
     differing = {}
     for key in all_keys:
         values = {entry.name: entry.settings[key] for entry in entries if key in entry.settings}
-        if len({shown(value) for value in values.values()}) > 1:
+        if len({format_value(value) for value in values.values()}) > 1:
             differing[key] = values
     return differing
 
 
-def _entry_result(entry: Entry, player: str) -> EntryResult:
+def _entry_result(entry: ComparedEntry, player: str) -> EntryResult:
     returns = entry.players[player]
     over = "worlds" if returns.is_one_policy else "seeds and worlds"
     if not returns.texts.is_empty():
@@ -144,7 +144,7 @@ def _entry_result(entry: Entry, player: str) -> EntryResult:
     return {"name": entry.name, "player": player, **mean_of(returns).as_json(), "over": over}
 
 
-def _differences_from(reference: Entry, entries: Sequence[Entry]) -> dict[_Pair, Difference | None]:
+def _differences_from(reference: ComparedEntry, entries: Sequence[ComparedEntry]) -> dict[_Pair, Difference | None]:
     """Pair players of the same name, and a checkpoint with every player. Different games have None."""
     differences: dict[_Pair, Difference | None] = {}
     for entry in entries:
@@ -177,7 +177,7 @@ def _entry_difference(pair: _Pair, difference: Difference | None, claims: Claims
     return row
 
 
-def _verdicts(experiments: Sequence[Entry]) -> list[EntryVerdict]:
+def _verdicts(experiments: Sequence[ComparedEntry]) -> list[EntryVerdict]:
     """Judge each family of each experiment. An experiment that has yet to evaluate `real` still counts as a claim."""
     claim_count = 0
     for experiment in experiments:
@@ -194,12 +194,12 @@ def _verdicts(experiments: Sequence[Entry]) -> list[EntryVerdict]:
     ]
 
 
-def _families_with_real(entry: Entry) -> list[str]:
+def _families_with_real(entry: ComparedEntry) -> list[str]:
     """Return the prefixes of the families, offline and online, whose `real` arm the entry has evaluated."""
     return [family for family in (OFFLINE, ONLINE) if family + REAL.name in entry.results]
 
 
-def _entry_verdict(experiment: Entry, family: str, claim_count: int) -> EntryVerdict:
+def _entry_verdict(experiment: ComparedEntry, family: str, claim_count: int) -> EntryVerdict:
     settings = experiment.verdict_settings
     claims = Claims(claim_count, settings.stage)
     evidence = Evidence(experiment.players, family, settings.margin, claims)

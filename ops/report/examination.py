@@ -11,7 +11,7 @@ import numpy as np
 
 from ops.data.viewer.sketch import sketch
 from ops.display.pages import picture_uri, render_page
-from ops.envs.craftax.editing import edited
+from ops.envs.craftax.editing import edit_observation
 from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import INSTRUCTION_GAMES, OBSERVATION_SIZES
 from ops.llm.text.prompting import Past
@@ -67,7 +67,10 @@ def with_edits(states: Sequence[ChosenState], edits: Sequence[str], card: Policy
         raise BadInput("--edit knows the names in Craftax's symbolic games only. Leave it out.", field="edit")
     if card.labeller and card.labeller.reads_images:
         raise BadInput("--edit can't draw the game's own frame for this labeller to read. Leave it out.", field="edit")
-    return [state._replace(edited_observation=edited(state.observation, edits, layout_of(game))) for state in states]
+    return [
+        state._replace(edited_observation=edit_observation(state.observation, edits, layout_of(game)))
+        for state in states
+    ]
 
 
 def _symbolic_game(card: PolicyCard) -> str | None:

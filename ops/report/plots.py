@@ -15,9 +15,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 from matplotlib.typing import ColorType
 
-from ops.display.plot import Plot, estimates, figure_uri
+from ops.display.plot import Plot, estimates_table, figure_uri
 from ops.policies.arms import ARMS, ONLINE, arm_of
-from ops.settings import shown
+from ops.settings import format_value
 
 EstimateRow = Mapping[str, Any]
 """Such a row has a `mean`, an `interval` or None, and perhaps `seed_means`. Each study adds keys of its own."""
@@ -58,7 +58,7 @@ def interval_plot(rows: Mapping[str, EstimateRow], label: str, *, mark_zero: boo
     A row has the colour of its `player`, or else of the first word of its name.
     """
     figure = Figure((_WIDTH, 0.75 + 0.36 * len(rows)), layout="constrained")
-    axes = plain(figure.subplots())
+    axes = style_axes(figure.subplots())
     for position, (name, row) in enumerate(rows.items()):
         player = row.get("player", name.split()[0])
         colour = _COLOURS.get(arm_of(player), _COLOURS["ppo"])
@@ -72,7 +72,7 @@ def interval_plot(rows: Mapping[str, EstimateRow], label: str, *, mark_zero: boo
         axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [name.replace(" - ", " − ") for name in rows])
     axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
-    return Plot(figure, estimates(({"name": name}, row) for name, row in rows.items()))
+    return Plot(figure, estimates_table(({"name": name}, row) for name, row in rows.items()))
 
 
 def conditions_plot(conditions: Mapping[str, Mapping[str, EstimateRow]]) -> Plot:
@@ -85,7 +85,7 @@ def conditions_plot(conditions: Mapping[str, Mapping[str, EstimateRow]]) -> Plot
     numbers = []
     for panel, (condition, rows) in enumerate(conditions.items()):
         first_axes = figure.axes[0] if panel > 0 else None
-        axes = plain(figure.add_subplot(panels_down, panels_across, panel + 1, sharex=first_axes))
+        axes = style_axes(figure.add_subplot(panels_down, panels_across, panel + 1, sharex=first_axes))
         for player, row in rows.items():
             position = players.index(player)
             colour = _colour_among(player, players)
@@ -100,7 +100,7 @@ def conditions_plot(conditions: Mapping[str, Mapping[str, EstimateRow]]) -> Plot
         axes.set_title(condition, fontsize=10)
 
     figure.supxlabel("mean return", fontsize=10)
-    return Plot(figure, estimates(numbers))
+    return Plot(figure, estimates_table(numbers))
 
 
 def curves_plot(curves: Mapping[str, Sequence[EstimateRow]]) -> Plot:
@@ -119,7 +119,7 @@ def curves_plot(curves: Mapping[str, Sequence[EstimateRow]]) -> Plot:
         for name in names:
             _draw_line_in_band(axes, curves[name], "step", ".-", color=_COLOURS.get(arm_of(name)), label=name)
         _abbreviate_x_ticks(axes)
-        plain(axes).set(xlabel=unit, ylabel="mean return")
+        style_axes(axes).set(xlabel=unit, ylabel="mean return")
         axes.legend(frameon=False, fontsize=8)
     return Plot(figure, _series_numbers(curves, "step"))
 
@@ -150,7 +150,7 @@ def sweep_plot(points: Sequence[EstimateRow], key: str, label: str, *, mark_zero
     lines: dict[str, Line2D] = {}  # one of each player, for the legend
     for panel, group in enumerate(groups):
         first_axes = figure.axes[0] if panel > 0 else None
-        axes = plain(figure.add_subplot(panels_down, panels_across, panel + 1, sharey=first_axes))
+        axes = style_axes(figure.add_subplot(panels_down, panels_across, panel + 1, sharey=first_axes))
         for player in players:
             curve = [point for point in points if point["group"] == group and point["player"] == player]
             curve.sort(key=lambda point: point["value"])
@@ -167,7 +167,7 @@ def sweep_plot(points: Sequence[EstimateRow], key: str, label: str, *, mark_zero
     figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=min(len(lines), 6), frameon=False)
 
     numbers = [({"group": point["group"], "player": point["player"], key: point["value"]}, point) for point in points]
-    return Plot(figure, estimates(numbers))
+    return Plot(figure, estimates_table(numbers))
 
 
 def _mark_swept_values(axes: Axes, sorted_values: Sequence[float]) -> None:
@@ -177,7 +177,7 @@ def _mark_swept_values(axes: Axes, sorted_values: Sequence[float]) -> None:
         axes.set_xscale("log")
         axes.minorticks_off()
     if len(sorted_values) <= _MOST_SWEEP_TICKS:
-        axes.set_xticks(sorted_values, [shown(value) for value in sorted_values])
+        axes.set_xticks(sorted_values, [format_value(value) for value in sorted_values])
 
 
 def _zoom_to_the_data(axes: Axes, points: Sequence[EstimateRow], *, with_zero: bool) -> None:
@@ -195,7 +195,7 @@ def _series_numbers(series: Mapping[str, Sequence[EstimateRow]], x_key: str) -> 
     numbers = []
     for name, points in series.items():
         numbers += [({"name": name, x_key: point[x_key]}, point) for point in points]
-    return estimates(numbers)
+    return estimates_table(numbers)
 
 
 def _colour_among(player: str, players: Sequence[str]) -> str:
@@ -248,7 +248,7 @@ def floors_plot(curves: pl.DataFrame) -> Plot | None:
         return None
 
     figure = Figure((_WIDTH, 2.3), layout="constrained")
-    axes = plain(figure.subplots())
+    axes = style_axes(figure.subplots())
     lines = [draw_curve(axes, curves, column, f"C{number}") for number, column in enumerate(reached)]
     axes.legend(lines, [column.replace("_", " ") for column in reached], frameon=False, fontsize=8)
     axes.set(xlabel="environment steps", ylabel="share of episodes")
@@ -261,7 +261,7 @@ def _draw_training_panel(axes: Axes, curves: TrainingCurves, column: str, title:
     for arm, tables in curves.items():
         lines = [draw_curve(axes, table, column, _COLOURS[arm]) for table in tables]
         legend_lines.append(lines[0])
-    plain(axes).set_title(title, fontsize=10, parse_math=False)
+    style_axes(axes).set_title(title, fontsize=10, parse_math=False)
     return legend_lines
 
 
@@ -308,12 +308,12 @@ def frame_image(frame: np.ndarray) -> str:
 def _thumbnail(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     """Make a small figure with fixed margins. A run draws dozens, and fitting margins would take most of the time."""
     figure = Figure((5, 2.4))
-    axes = plain(figure.add_axes((0.15, 0.2, 0.82, 0.75)))
+    axes = style_axes(figure.add_axes((0.15, 0.2, 0.82, 0.75)))
     axes.set(xlabel=xlabel, ylabel=ylabel)
     return figure, axes
 
 
-def plain(axes: Axes) -> Axes:
+def style_axes(axes: Axes) -> Axes:
     """Give axes the style of all the plots, with a faint grid and no box, and return them."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6")
@@ -347,7 +347,7 @@ def draw_bands(axes: Axes, series: Mapping[str, Sequence[EstimateRow]], across: 
     padding = 0.15 * np.ptp(seed_means) if seed_means else 0
     if padding:
         axes.set_ylim(min(seed_means) - padding, max(seed_means) + padding)
-    plain(axes)
+    style_axes(axes)
     return lines
 
 

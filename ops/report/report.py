@@ -29,7 +29,7 @@ from ops.report.summary import (
 )
 from ops.report.table import power_sentence
 from ops.report.verdict import judged_family
-from ops.report.writing import Inputs, write_report
+from ops.report.writing import InputsByAsset, write_report
 from ops.settings import changed_settings
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
@@ -136,7 +136,7 @@ def _changes_in_words(recipe: Mapping[str, Any]) -> dict[str, str]:
     return changes
 
 
-def plots_of(summary: ReportSummary, inputs: Inputs) -> dict[str, Plot]:
+def plots_of(summary: ReportSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     """Draw the report's plots, by name, from its summary and from the training curves of its input checkpoints."""
     figures = {
         "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),

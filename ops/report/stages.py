@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ops.evaluation.comparison import Claims
-from ops.evaluation.power import Noise, Size, larger_sizes
+from ops.evaluation.power import Noise, TableSize, larger_sizes
 from ops.policies.arms import BASELINE
 from ops.report.settings import DEFINITE
 from ops.report.verdict import Evidence
@@ -37,9 +37,9 @@ class Stage:
         return cls(1, max(seeds, _LEAST_SEEDS), max(worlds, _LEAST_WORLDS))
 
     @property
-    def size(self) -> Size:
+    def size(self) -> TableSize:
         """Each arm's table of returns has this shape."""
-        return Size(datasets=1, seeds=self.seeds, worlds=self.worlds)
+        return TableSize(datasets=1, seeds=self.seeds, worlds=self.worlds)
 
     @property
     def claims(self) -> Claims:
@@ -62,7 +62,7 @@ def next_stage(stage: Stage, evidence: Evidence, first: Stage) -> Stage | None:
     return Stage(stage.number + 1, size.seeds, size.worlds, stage.has_controls)
 
 
-def _next_size(stage: Stage, evidence: Evidence, episodes_per_training: int) -> Size | None:
+def _next_size(stage: Stage, evidence: Evidence, episodes_per_training: int) -> TableSize | None:
     """Find the cheapest size that is likely to decide, or else the one that narrows the weakest lead most."""
     weakest_control = min(evidence.leads, key=lambda control: evidence.leads[control].mean)
     lead = evidence.leads[weakest_control].mean
@@ -71,7 +71,7 @@ def _next_size(stage: Stage, evidence: Evidence, episodes_per_training: int) -> 
     noise = Noise.of([evidence.differences[weakest_control]])
     confidence = Claims(stage=stage.number + 1).confidence
 
-    def cost_growth(size: Size) -> float:
+    def cost_growth(size: TableSize) -> float:
         cost = size.cost(episodes_per_training)
         if size.worlds > stage.worlds:  # an evaluation is never extended, so its episodes are played again
             cost += stage.seeds * stage.worlds

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
 
 from ops.evaluation.comparison import Claims, Estimate, EstimateJson, Returns, difference_of, mean_of
-from ops.evaluation.power import Noise, Size
+from ops.evaluation.power import Noise, TableSize
 from ops.evaluation.results import Measures, Results, ResultsByPlayer
 from ops.evaluation.settings import CURVE, REFERENCES, UNCHANGED
 from ops.policies.arms import ARMS, BASELINE, CONTROLS, ONLINE, REAL, arm_of
@@ -167,7 +167,7 @@ def _family_verdict(evidence: Evidence) -> FamilyVerdict:
         largest_gain=evidence.largest_gain,
         unseen_texts=_unseen_text_count(evidence),
         controls={name: _control_result(name, evidence.leads.get(name)) for name in CONTROLS},
-        detectable_effect=noise.detectable_effect(noise.measured, confidence) if noise else None,
+        detectable_effect=noise.detectable_effect(noise.measured_size, confidence) if noise else None,
         larger_studies=_larger_studies(noise, confidence) if noise else [],
         margin_needs=_size_to_rule_out_the_margin(evidence),
     )
@@ -202,11 +202,11 @@ def _measured_noise(evidence: Evidence) -> Noise | None:
 
 
 def _larger_studies(noise: Noise, confidence: float) -> list[LargerStudy]:
-    size = noise.measured
+    size = noise.measured_size
     if size.datasets > 1:
         return []
 
-    def study(more: Literal["episodes", "seeds"], larger: Size) -> LargerStudy:
+    def study(more: Literal["episodes", "seeds"], larger: TableSize) -> LargerStudy:
         return {"more": more, **_study_size(larger), "detectable_effect": noise.detectable_effect(larger, confidence)}
 
     studies = [
@@ -224,7 +224,7 @@ def _size_to_rule_out_the_margin(evidence: Evidence) -> StudySize | None:
     return _study_size(size) if size else None
 
 
-def _study_size(size: Size) -> StudySize:
+def _study_size(size: TableSize) -> StudySize:
     return StudySize(datasets=size.datasets, seeds=size.seeds, episodes=size.worlds)
 
 

@@ -1,7 +1,7 @@
 """A sweep as a whole shows three things: verdicts pooled over `seed`, curves, and which value of each key is better.
 
 Another `seed` draws the dataset again, so it is luck to pool over and not a choice to make. All three therefore start
-from *mixes*: a mix has one value of every other swept key, and holds the variants that differ in `seed` alone.
+from *seed groups*: each has one value of every other swept key, and holds the variants that differ in `seed` alone.
 """
 
 import math
@@ -13,11 +13,11 @@ from typing import Any, TypedDict
 
 from ops.evaluation.comparison import Claims, Difference, Estimate, EstimateJson, Returns, difference_of, mean_of
 from ops.policies.arms import BASELINE, REAL
-from ops.report.entries import Entry
+from ops.report.entries import ComparedEntry
 from ops.report.settings import ReportRecipe
 from ops.report.summary import Conclusion, conclude
 from ops.report.verdict import judged_family
-from ops.settings import shown
+from ops.settings import format_value
 
 SEED = "seed"
 
@@ -26,12 +26,14 @@ _SEED_KEYS = (SEED, "evaluation.seed", "labeller.generation_seed", "labeller.ran
 
 
 @dataclass(frozen=True)
-class Mix:
-    """A `Mix` holds the variants of a sweep that differ in `seed` alone."""
+class SeedGroup:
+    """A `SeedGroup` holds the variants of a sweep that differ in `seed` alone."""
 
     name: str
     swept_values: Mapping[str, Any]  # of the other swept keys
-    finished: Mapping[int, Entry]  # the variants that are finished, by their `seed`, or under 0 if it isn't swept
+    finished: Mapping[
+        int, ComparedEntry
+    ]  # the variants that are finished, by their `seed`, or under 0 if it isn't swept
     redrawn_by_seed: Sequence[str] = ()  # what another `seed` draws again, such as "the dataset"
 
     @cached_property
@@ -45,53 +47,53 @@ class Mix:
 
     @property
     def verdict_settings(self) -> ReportRecipe:
-        """The mix's verdict is reached with these keys of `evaluation`, which its variants share."""
+        """The seed group's verdict is reached with these keys of `evaluation`, which its variants share."""
         return self._first_finished.verdict_settings
 
     @property
-    def _first_finished(self) -> Entry:
+    def _first_finished(self) -> ComparedEntry:
         return next(iter(self.finished.values()))
 
     def other_values_in_words(self, key: str) -> str:
-        """Name the mix's values of all swept keys but `key`, as in "critic iql, minilm"."""
+        """Name the seed group's values of all swept keys but `key`, as in "critic iql, minilm"."""
         phrases = []
         for other_key, value in self.swept_values.items():
             if other_key == key:
                 continue
             if "." in other_key:
-                phrases.append(f"{other_key.rpartition('.')[2]} {shown(value)}")
+                phrases.append(f"{other_key.rpartition('.')[2]} {format_value(value)}")
             else:  # such as `variants`, whose values are names already
-                phrases.append(shown(value))
+                phrases.append(format_value(value))
         return ", ".join(phrases)
 
 
 class PooledVerdict(Conclusion):
-    """A `PooledVerdict` is the verdict on one mix, over all its datasets."""
+    """A `PooledVerdict` is the verdict on one seed group, over all its datasets."""
 
     datasets: int
     arms: dict[str, EstimateJson]  # each one's mean return
 
 
-def pooled_verdicts(mixes: Sequence[Mix]) -> dict[str, PooledVerdict]:
-    """Judge each mix that has finished on two datasets or more, and return the verdicts by its name.
+def pooled_verdicts(seed_groups: Sequence[SeedGroup]) -> dict[str, PooledVerdict]:
+    """Judge each seed group that has finished on two datasets or more, and return the verdicts by its name.
 
-    Intervals are widened for the number of all the mixes, finished or not, so that they hold when the rest finish.
+    Intervals are widened for the number of seed groups, finished or not, so that they hold when the rest finish.
     """
     verdicts = {}
-    for mix in mixes:
-        has_several_datasets = len(mix.finished) > 1 and len(mix.redrawn_by_seed) > 0
+    for seed_group in seed_groups:
+        has_several_datasets = len(seed_group.finished) > 1 and len(seed_group.redrawn_by_seed) > 0
         if has_several_datasets:
-            verdicts[mix.name] = _pooled_verdict(mix, mix_count=len(mixes))
+            verdicts[seed_group.name] = _pooled_verdict(seed_group, seed_group_count=len(seed_groups))
     return verdicts
 
 
-def _pooled_verdict(mix: Mix, mix_count: int) -> PooledVerdict:
-    settings = mix.verdict_settings
-    claims = Claims(mix_count, settings.stage)
-    arms = {player: returns for player, returns in mix.players.items() if not returns.is_one_policy}
-    conclusion = conclude(arms, settings, claims, luck_of=[*mix.redrawn_by_seed, "training", "the worlds"])
+def _pooled_verdict(seed_group: SeedGroup, seed_group_count: int) -> PooledVerdict:
+    settings = seed_group.verdict_settings
+    claims = Claims(seed_group_count, settings.stage)
+    arms = {player: returns for player, returns in seed_group.players.items() if not returns.is_one_policy}
+    conclusion = conclude(arms, settings, claims, luck_of=[*seed_group.redrawn_by_seed, "training", "the worlds"])
     mean_returns = {arm: mean_of(returns).as_json() for arm, returns in arms.items()}
-    return {**conclusion, "datasets": len(mix.finished), "arms": mean_returns}
+    return {**conclusion, "datasets": len(seed_group.finished), "arms": mean_returns}
 
 
 class SweepPoint(EstimateJson):
@@ -109,35 +111,39 @@ class SweepCurves(TypedDict):
     gains: list[SweepPoint]  # over the baseline, with intervals that are widened as the verdicts' are
 
 
-def sweep_curves(mixes: Sequence[Mix]) -> dict[str, SweepCurves]:
+def sweep_curves(seed_groups: Sequence[SeedGroup]) -> dict[str, SweepCurves]:
     """Return the curves against each swept key that is an amount and has finished at two values or more."""
     curves = {}
-    for key in mixes[0].swept_values:
+    for key in seed_groups[0].swept_values:
         # The exact type leaves out booleans.
-        numeric_mixes = [mix for mix in mixes if mix.finished and type(mix.swept_values[key]) in (int, float)]
-        values = {mix.swept_values[key] for mix in numeric_mixes}
+        numeric_seed_groups = [
+            seed_group
+            for seed_group in seed_groups
+            if seed_group.finished and type(seed_group.swept_values[key]) in (int, float)
+        ]
+        values = {seed_group.swept_values[key] for seed_group in numeric_seed_groups}
         if key not in _SEED_KEYS and len(values) > 1:
-            curves[key] = _curves_against(key, numeric_mixes, mix_count=len(mixes))
+            curves[key] = _curves_against(key, numeric_seed_groups, seed_group_count=len(seed_groups))
     return curves
 
 
-def _curves_against(key: str, mixes: Sequence[Mix], mix_count: int) -> SweepCurves:
+def _curves_against(key: str, seed_groups: Sequence[SeedGroup], seed_group_count: int) -> SweepCurves:
     curves = SweepCurves(returns=[], gains=[])
-    for mix in mixes:
-        claims = Claims(mix_count, mix.verdict_settings.stage)
-        for player, returns in mix.players.items():
-            curves["returns"].append(_sweep_point(mix, key, player, mean_of(returns)))
+    for seed_group in seed_groups:
+        claims = Claims(seed_group_count, seed_group.verdict_settings.stage)
+        for player, returns in seed_group.players.items():
+            curves["returns"].append(_sweep_point(seed_group, key, player, mean_of(returns)))
 
             baseline = judged_family([player]) + BASELINE.name  # an online arm has the online baseline
-            if baseline in mix.players and player != baseline and not returns.is_one_policy:
-                gain = difference_of(returns, mix.players[baseline], claims)
-                curves["gains"].append(_sweep_point(mix, key, player, gain))
+            if baseline in seed_group.players and player != baseline and not returns.is_one_policy:
+                gain = difference_of(returns, seed_group.players[baseline], claims)
+                curves["gains"].append(_sweep_point(seed_group, key, player, gain))
     return curves
 
 
-def _sweep_point(mix: Mix, key: str, player: str, estimate: Estimate) -> SweepPoint:
-    group = mix.other_values_in_words(key)
-    return {"group": group, "value": mix.swept_values[key], "player": player, **estimate.as_json()}
+def _sweep_point(seed_group: SeedGroup, key: str, player: str, estimate: Estimate) -> SweepPoint:
+    group = seed_group.other_values_in_words(key)
+    return {"group": group, "value": seed_group.swept_values[key], "player": player, **estimate.as_json()}
 
 
 class ValueLead(EstimateJson):
@@ -172,13 +178,13 @@ class _KeyQuestion:
         return math.comb(len(self.returns_by_value), 2)
 
 
-def sweep_answers(mixes: Sequence[Mix]) -> list[SweepAnswer]:
+def sweep_answers(seed_groups: Sequence[SeedGroup]) -> list[SweepAnswer]:
     """Say which value of each swept key is better. Every pair of values counts as a claim, since the best is picked."""
-    finished_mixes = [mix for mix in mixes if mix.finished]
+    finished_seed_groups = [seed_group for seed_group in seed_groups if seed_group.finished]
     questions = []
     unanswerable_keys = []
-    for key in mixes[0].swept_values:
-        about_key = _questions_about(key, finished_mixes)
+    for key in seed_groups[0].swept_values:
+        about_key = _questions_about(key, finished_seed_groups)
         questions += about_key
         if not about_key:
             unanswerable_keys.append(key)
@@ -191,32 +197,32 @@ def sweep_answers(mixes: Sequence[Mix]) -> list[SweepAnswer]:
     return answers
 
 
-def _questions_about(key: str, mixes: Sequence[Mix]) -> list[_KeyQuestion]:
+def _questions_about(key: str, seed_groups: Sequence[SeedGroup]) -> list[_KeyQuestion]:
     """Ask about a key once, on average over the other keys, or else once for each combination of their values."""
-    questions = _questions_with_other_keys_fixed(key, mixes)
+    questions = _questions_with_other_keys_fixed(key, seed_groups)
     if len(questions) < 2:
         return questions
 
     averaged_returns = _average_over(questions)
     if averaged_returns is None:
         return questions
-    other_keys = " and ".join(other_key for other_key in mixes[0].swept_values if other_key != key)
+    other_keys = " and ".join(other_key for other_key in seed_groups[0].swept_values if other_key != key)
     return [_KeyQuestion(key, questions[0].player, averaged_returns, context=f"on average over {other_keys}")]
 
 
-def _questions_with_other_keys_fixed(key: str, mixes: Sequence[Mix]) -> list[_KeyQuestion]:
+def _questions_with_other_keys_fixed(key: str, seed_groups: Sequence[SeedGroup]) -> list[_KeyQuestion]:
     """Ask about a key once for each combination of the other keys' values that has something to compare."""
-    groups: dict[str, dict[str, Mix]] = defaultdict(dict)  # by the other keys' values, then by this key's
-    for mix in mixes:
-        groups[mix.other_values_in_words(key)][shown(mix.swept_values[key])] = mix
+    groups: dict[str, dict[str, SeedGroup]] = defaultdict(dict)  # by the other keys' values, then by this key's
+    for seed_group in seed_groups:
+        groups[seed_group.other_values_in_words(key)][format_value(seed_group.swept_values[key])] = seed_group
 
     questions = []
     for other_values, group in groups.items():
-        mix_by_value = _keep_shared_seeds(group)
-        player = _player_to_ask_about(list(mix_by_value.values()))
+        seed_group_by_value = _keep_shared_seeds(group)
+        player = _player_to_ask_about(list(seed_group_by_value.values()))
         if player is None:
             continue
-        returns_by_value = {value: mix.players[player] for value, mix in mix_by_value.items()}
+        returns_by_value = {value: seed_group.players[player] for value, seed_group in seed_group_by_value.items()}
         context = f"with {other_values}" if other_values else ""
         questions.append(_KeyQuestion(key, player, returns_by_value, context))
     return questions
@@ -238,45 +244,47 @@ def _average_over(questions: Sequence[_KeyQuestion]) -> dict[str, Returns] | Non
     return averages
 
 
-def _keep_shared_seeds(mix_by_value: Mapping[str, Mix]) -> dict[str, Mix]:
-    """Cut each mix down to the seeds that all have finished. Return no mixes if there are no such seeds.
+def _keep_shared_seeds(seed_group_by_value: Mapping[str, SeedGroup]) -> dict[str, SeedGroup]:
+    """Cut each seed group down to the seeds that all have finished. Return no seed groups if there are no such seeds.
 
     In an unfinished sweep, a dataset that only some values have would pass for a difference between them.
     """
-    shared_seeds = set.intersection(*(set(mix.finished) for mix in mix_by_value.values()))
+    shared_seeds = set.intersection(*(set(seed_group.finished) for seed_group in seed_group_by_value.values()))
     if not shared_seeds:
         return {}
 
     cut_down = {}
-    for value, mix in mix_by_value.items():
-        finished = {seed: variant for seed, variant in mix.finished.items() if seed in shared_seeds}
-        cut_down[value] = replace(mix, finished=finished)
+    for value, seed_group in seed_group_by_value.items():
+        finished = {seed: variant for seed, variant in seed_group.finished.items() if seed in shared_seeds}
+        cut_down[value] = replace(seed_group, finished=finished)
     return cut_down
 
 
-def _player_to_ask_about(mixes: Sequence[Mix]) -> str | None:
-    """Choose the player by whom these mixes are compared. Return None if they are too few, or share no player or game.
+def _player_to_ask_about(seed_groups: Sequence[SeedGroup]) -> str | None:
+    """Choose the player by whom to compare these seed groups, or None if they are too few, or share no player or game.
 
-    Of those whose play differs between the mixes, `real` comes first, then another arm, and then a reference.
+    Of those whose play differs between the seed groups, `real` comes first, then another arm, and then a reference.
     """
-    if len(mixes) < 2:
+    if len(seed_groups) < 2:
         return None
-    first, *others = mixes
+    first, *others = seed_groups
     shared_players = list(first.players)
-    for mix in others:
-        shared_players = [player for player in shared_players if player in mix.players]
+    for seed_group in others:
+        shared_players = [player for player in shared_players if player in seed_group.players]
     if not shared_players:
         return None
 
     any_player = shared_players[0]
     worlds = first.players[any_player].worlds
-    if not all(mix.players[any_player].worlds.is_same_game(worlds) for mix in others):
+    if not all(seed_group.players[any_player].worlds.is_same_game(worlds) for seed_group in others):
         return None
 
     real = judged_family(shared_players) + REAL.name
     by_preference = sorted(shared_players, key=lambda player: (player != real, first.players[player].is_one_policy))
     for player in by_preference:
-        plays_alike = all(Difference(mix.players[player], first.players[player]).is_with_itself for mix in others)
+        plays_alike = all(
+            Difference(seed_group.players[player], first.players[player]).is_with_itself for seed_group in others
+        )
         if not plays_alike:
             return player
     return by_preference[0]

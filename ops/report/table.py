@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ops.display.text import figure, number, span, spread, table
+from ops.display.text import format_estimate, format_interval, format_small_number, number, table
 from ops.evaluation.settings import UNCHANGED
 from ops.llm.player.settings import PLAYER
 from ops.report.settings import DEFINITE, NO_VERDICT
@@ -20,7 +20,15 @@ def results_table(summary: "ReportSummary") -> str:
     rows = []
     for player, result in (summary["arms"] | summary["references"]).items():
         percent_of_best = number(result["percent_of_best"], ".1f")
-        rows.append((player, number(result["mean"]), span(result["interval"]), number(result["iqm"]), percent_of_best))
+        rows.append(
+            (
+                player,
+                number(result["mean"]),
+                format_interval(result["interval"]),
+                number(result["iqm"]),
+                percent_of_best,
+            )
+        )
     paragraphs = [table(("player", "mean return", "95% interval", "IQM", "% of best"), rows)]
 
     if PLAYER in summary["references"]:
@@ -45,7 +53,9 @@ def _conditions_table(conditions: Mapping[str, Mapping[str, "ConditionResult"]])
         for player, before in conditions[UNCHANGED].items():
             if player in results:
                 after = results[player]
-                rows.append((player, condition, number(before["mean"]), number(after["mean"]), spread(after["change"])))
+                rows.append(
+                    (player, condition, number(before["mean"]), number(after["mean"]), format_estimate(after["change"]))
+                )
     return table(("player", "condition", UNCHANGED, "under it", "change, with its 95% interval"), rows)
 
 
@@ -60,7 +70,7 @@ def _conclusion_text(conclusion: "Conclusion") -> str:
 
     header = ("difference", "mean", f"{100 * conclusion['confidence']:.4g}% interval")
     rows = [
-        (name, number(difference["mean"], "+.2f"), span(difference["interval"]))
+        (name, number(difference["mean"], "+.2f"), format_interval(difference["interval"]))
         for name, difference in conclusion["differences"].items()
     ]
     return f"{table(header, rows)}\n\n{verdict}"
@@ -71,7 +81,8 @@ def power_sentence(conclusion: "Conclusion") -> str:
     effect = conclusion["detectable_effect"]
     if effect is None:
         return ""
-    sentence = f"A true lead of {figure(effect)} over every comparison that ran would be found four times in five."
+    lead = format_small_number(effect)
+    sentence = f"A true lead of {lead} over every comparison that ran would be found four times in five."
 
     if conclusion["margin"] is not None:
         advice = _what_the_margin_needs(conclusion, conclusion["margin"])
@@ -93,7 +104,7 @@ def _what_would_shrink_the_effect(conclusion: "Conclusion", effect: float) -> st
 def _effect_in_words(study: "LargerStudy") -> str:
     """Format a larger study's detectable effect, as in "0.31 with 64 episodes"."""
     doubled = study["more"]
-    return f"{figure(study['detectable_effect'])} with {study[doubled]} {_UNITS[doubled]}"
+    return f"{format_small_number(study['detectable_effect'])} with {study[doubled]} {_UNITS[doubled]}"
 
 
 def _what_the_margin_needs(conclusion: "Conclusion", margin: float) -> str:

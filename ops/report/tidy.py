@@ -14,7 +14,7 @@ import polars as pl
 from ops.evaluation.comparison import Returns, difference_of, mean_of
 from ops.evaluation.results import Results
 from ops.evaluation.settings import REFERENCES, UNCHANGED
-from ops.settings import shown
+from ops.settings import format_value
 
 _WHO_COLUMNS = ("experiment", "player", "condition")
 _RETURN_COLUMNS = ("training_seed", "seeds", "mean", "low", "high", "change", "change_low", "change_high")
@@ -47,12 +47,12 @@ class EvaluationRecord:
     def policy_key(self) -> Hashable:
         """Evaluations of the same policy share this key, whatever their conditions."""
         settings = {key: value for key, value in self.settings.items() if not key.startswith("condition.")}
-        return self.player, self.dataset, shown(sorted(settings.items())), self.training_seed, self.checkpoint
+        return self.player, self.dataset, format_value(sorted(settings.items())), self.training_seed, self.checkpoint
 
     @cached_property
     def setup_key(self) -> Hashable:
         """Evaluations that differ in the training seed alone share this key."""
-        return self.player, self.condition, self.dataset, shown(sorted(self.settings.items()))
+        return self.player, self.condition, self.dataset, format_value(sorted(self.settings.items()))
 
 
 class _Group(NamedTuple):
@@ -175,7 +175,7 @@ def _column(name: str, values: Sequence[Any]) -> pl.Series:
     types = {type(value) for value in values if value is not None}
     if types <= {int, float} or types == {bool}:
         return pl.Series(name, values, strict=False)
-    return pl.Series(name, [None if value is None else shown(value) for value in values], pl.String)
+    return pl.Series(name, [None if value is None else format_value(value) for value in values], pl.String)
 
 
 def in_brief(table: pl.DataFrame) -> pl.DataFrame:

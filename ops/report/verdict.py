@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ops.display.text import figure
+from ops.display.text import format_small_number
 from ops.evaluation.comparison import ONE_CLAIM, Claims, Difference, Estimate, Returns, difference_of
 from ops.policies.arms import ARMS, BASELINE, CONTROLS, ONLINE, ORACLE, REAL
 from ops.report.settings import GAIN, INCONCLUSIVE, LOSS, NO_USEFUL_GAIN, NO_VERDICT, NOT_MEASURABLE
@@ -178,7 +178,7 @@ class Evidence:
         bound = self._upper_bounds[control]
         if bound <= 0:
             return f"The data allows no gain over {control}"
-        return f"The data allows a gain of at most {figure(bound)} over {control}"
+        return f"The data allows a gain of at most {format_small_number(bound)} over {control}"
 
     def _room_for_a_gain(self) -> str:
         """Say what the oracle shows. Return "" if it shows nothing, or `real` has itself shown that there was room."""

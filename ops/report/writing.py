@@ -17,7 +17,7 @@ from resources.runtime.addresses import without_passwords
 from resources.store.artifact import Artifact
 from resources.store.lineage import Ancestor, lineage
 
-Inputs = Callable[[str], list[Artifact]]
+InputsByAsset = Callable[[str], list[Artifact]]
 """Such a function takes the name of an asset, and returns those of a report's inputs that belong to it."""
 
 # These differ by partition, or are too long to show. The other settings are the same throughout an experiment.

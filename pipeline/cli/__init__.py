@@ -16,7 +16,7 @@ from pipeline.cli import artifacts, cluster, data, experiments, playing, publish
 from pipeline.cli.output import Output, show_failed_run
 from pipeline.commands.run import RunFailed
 from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
-from resources.runtime.processes import spare_the_collector
+from resources.runtime.processes import collect_garbage_less_often
 
 _INTERRUPTED_STATUS = 130
 _USAGE_FLAGS = ("-h", "--help", "--version")
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     result_stream = _reserve_stdout() if is_whole_process and not asks_for_usage else sys.stdout
     output = Output(result_stream, as_json="--json" in arguments)
     logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_craftline_log_handler()])
-    spare_the_collector()
+    collect_garbage_less_often()
 
     try:
         # Libraries and users' modules print, and stdout is for the result alone.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ops.display.text import number, span, spread, table
+from ops.display.text import format_estimate, format_interval, number, table
 from ops.policies.arms import player_of
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
@@ -148,7 +148,7 @@ def _show_evaluation(output: Output, evaluation: Artifact, under_conditions: Seq
 
     rows = [
         ("mean return", number(measures["mean"])),
-        ("95% interval, over worlds", span(interval)),
+        ("95% interval, over worlds", format_interval(interval)),
         ("interquartile mean", number(measures["iqm"])),
         ("% of best", number(measures["percent_of_best"], ".1f")),
         ("score", number(measures["score"])),
@@ -162,7 +162,9 @@ def _show_evaluation(output: Output, evaluation: Artifact, under_conditions: Seq
     if under_conditions:
         conditions = _conditions_json(player, returns, under_conditions)
         document["conditions"] = conditions
-        condition_rows = [(name, spread(entry), spread(entry["change"])) for name, entry in conditions.items()]
+        condition_rows = [
+            (name, format_estimate(entry), format_estimate(entry["change"])) for name, entry in conditions.items()
+        ]
         text += "\n" + table(("condition", "mean return", "change"), condition_rows) + "\n\n"
     output.result(document, f"{text}Evaluation: {evaluation.path}")
 

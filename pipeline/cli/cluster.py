@@ -15,23 +15,23 @@ from assets.settings import Experiment
 from ops.display.text import table
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from pipeline.cli.output import Output, foresight, show_run
+from pipeline.cli.output import Output, dry_run_output, show_run
 from pipeline.commands.run import dry_run, materialize
 from resources.errors import BadInput, CraftlineError
-from resources.runtime.processes import listen_for_warnings
-from resources.runtime.progress import duration, say
+from resources.runtime.processes import catch_stop_signals
+from resources.runtime.progress import format_duration, say
 
 if TYPE_CHECKING:
     from resources.cluster.queue import Snapshot
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 @click.option("--assets", "--asset", multiple=True, metavar="A,B", help="Only these, and what they need. Repeatable.")
 @click.option("--partitions", metavar="RANGE", help="Only these, as in 0-9,12 or real/0-2 or real.")
 @click.option("--max-jobs", type=options.COUNT, help="Short for --set execution.slurm.max_jobs=N.")
 @click.option("--per-job", type=options.COUNT, help="Short for --set execution.slurm.partitions_per_job=N.")
-@options.workers
+@options.workers_option
 @click.option("--detach", "is_detached", is_flag=True, help="Submit all the jobs at once, and return.")
 @click.option("--dry-run", "is_dry", is_flag=True, help="List the jobs, and submit nothing.")
 def backfill(
@@ -50,7 +50,7 @@ def backfill(
         overrides.append(f"execution.slurm.max_jobs={max_jobs}")
     if per_job:
         overrides.append(f"execution.slurm.partitions_per_job={per_job}")
-    experiment = call.experiment(source, *overrides)
+    experiment = call.load_experiment(source, *overrides)
     chosen = [name.strip() for names in assets for name in names.split(",")]
 
     if is_dry:
@@ -72,7 +72,7 @@ def _show_forecast(
     from pipeline.commands.backfill import detached_execution, forecast
 
     result, needs = dry_run(experiment, home, selection=selection)
-    document, text = foresight(result, needs)
+    document, text = dry_run_output(result, needs)
     execution = detached_execution(experiment.execution) if is_detached else experiment.execution
     forecasts = forecast(result.assets, execution)
 
@@ -102,18 +102,18 @@ def _detach(call: Call, source: str, experiment: Experiment, selection: Selectio
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 def cancel(call: Call, source: str) -> None:
     """Cancel the experiment's SLURM jobs. What they have built or saved is kept."""
     from pipeline.commands.backfill import cancel_jobs
 
-    job_ids = cancel_jobs(call.experiment(source), call.home)
+    job_ids = cancel_jobs(call.load_experiment(source), call.home)
     text = f"Cancelled the jobs {', '.join(job_ids)}." if job_ids else "It has no jobs."
     call.output.result({"cancelled": job_ids}, text)
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 @click.option("--slurm", "jobs", type=options.COUNT, metavar="N", help="Submit N workers as SLURM jobs, and return.")
 def worker(call: Call, source: str, jobs: int | None) -> None:
     """Label shards from the experiment's queue, until it has been idle for a while."""
@@ -127,14 +127,14 @@ def worker(call: Call, source: str, jobs: int | None) -> None:
         call.output.result(document, table(("job", "log"), rows))
         return
 
-    this_worker = Worker(experiment, call.home, listen_for_warnings())
+    this_worker = Worker(experiment, call.home, catch_stop_signals())
     this_worker.run()
     counts = {"built": this_worker.built, "failed": this_worker.failed}
     call.output.result(counts, f"{this_worker.built} built, {this_worker.failed} failed.")
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 @click.option("--retry", is_flag=True, help="Put the dead letters back on the queue.")
 def queue(call: Call, source: str, retry: bool) -> None:
     """Show the labelling queue: its depth, workers, rate, time left and dead letters."""
@@ -162,7 +162,7 @@ def _show_queue(call: Call, snapshot: "Snapshot", retried: int | None) -> None:
         f"{len(step_by_worker)} workers."
     )
     if jobs_per_minute:
-        counts += f" {jobs_per_minute:.3g} jobs a minute, {duration(snapshot.seconds_left or 0)} left."
+        counts += f" {jobs_per_minute:.3g} jobs a minute, {format_duration(snapshot.seconds_left or 0)} left."
 
     paragraphs = []
     if retried is not None:
@@ -192,7 +192,7 @@ def _show_queue(call: Call, snapshot: "Snapshot", retried: int | None) -> None:
 
 def _experiment_with_queue(call: Call, source: str) -> Experiment:
     """Load the experiment, and raise `BadInput` if it has no queue."""
-    experiment = call.experiment(source)
+    experiment = call.load_experiment(source)
     if not experiment.execution.queue.enabled:
         raise BadInput(
             f"{source} labels without a queue. Set execution.queue.enabled to true.", field="execution.queue.enabled"
@@ -206,7 +206,7 @@ def doctor(call: Call, source: str) -> int:
     """Check the devices, store, model, Redis, SSH and SLURM that EXPERIMENT needs. The default is smoke."""
     from pipeline.commands.doctor import run_checks
 
-    findings = run_checks(call.experiment(source), call.home)
+    findings = run_checks(call.load_experiment(source), call.home)
     document = {"checks": [asdict(finding) for finding in findings]}
     rows = [(finding.name, finding.result, finding.detail) for finding in findings]
     text = table(("check", "result", "detail"), rows)

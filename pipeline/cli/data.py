@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, get_args
 import click
 
 from ops.display.text import table
-from ops.policies.settings import Layout
+from ops.policies.settings import ImportedLayout
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
 from pipeline.cli.output import Output, comparison_table
@@ -42,7 +42,9 @@ if TYPE_CHECKING:
 @click.option(
     "--stats", type=options.PATH, help="For a checkpoint that reads hidden states, its hidden_state_stats.npz."
 )
-@click.option("--layout", type=click.Choice(get_args(Layout)), help="For a checkpoint whose shapes fit two layouts.")
+@click.option(
+    "--layout", type=click.Choice(get_args(ImportedLayout)), help="For a checkpoint whose shapes fit two layouts."
+)
 def import_(
     call: Call,
     patterns: tuple[str, ...],
@@ -53,7 +55,7 @@ def import_(
     no_replay: bool,
     shard_steps: int,
     stats: Path | None,
-    layout: Layout | None,
+    layout: ImportedLayout | None,
 ) -> None:
     """Take in Minari datasets or NPZ files, by path or glob, one Orbax or .pth checkpoint, or a bundle."""
     from ops.data.imports.finding import find_files, kind_of
@@ -180,7 +182,7 @@ def remove_import(call: Call, name: str) -> None:
 
 
 @command()
-@options.sources
+@options.sources_argument
 @click.option("--format", "form", type=click.Choice(["minari", "npz", "parquet"], case_sensitive=False), required=True)
 @click.option(
     "--output", "-o", "folder", type=options.PATH, required=True, help="A new folder. For Minari, as in DIR/mine-v0."
@@ -206,10 +208,10 @@ def export(call: Call, sources: tuple[str, ...], form: str, folder: Path) -> Non
 
 
 @command()
-@options.sources
+@options.sources_argument
 @click.option("--episodes", metavar="RANGE", help="Those to show, as in 0-4,12. Default: five, from worst to best.")
 @click.option("--max-steps", type=options.COUNT, default=1000, show_default=True, help="Of each episode.")
-@options.page
+@options.page_option
 def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_steps: int, page: Path | None) -> None:
     """Summarise a dataset, and write a viewer of its episodes. SOURCE is as for `export`."""
     from pipeline.commands.shards import find_shards
@@ -227,15 +229,15 @@ def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_step
 
 
 @command()
-@options.sources
+@options.sources_argument
 @click.option("--experiment", "settings_from", help="Evaluate checkpoints with this one's settings and labeller.")
-@options.page
+@options.page_option
 def compare(call: Call, sources: tuple[str, ...], settings_from: str | None, page: Path | None) -> None:
     """Compare each with the first. SOURCE is an experiment, a sweep or a checkpoint's folder."""
     from ops.report.comparison_page import comparison_page
-    from pipeline.commands.compare import comparison_of
+    from pipeline.commands.compare import compare_sources
 
-    comparison = comparison_of(sources, call.home, call.overrides, settings_from)
+    comparison = compare_sources(sources, call.home, call.overrides, settings_from)
     page = call.write_page(comparison_page(comparison), page, "comparison", *sources)
     call.output.result({**comparison, "page": page}, f"{comparison_table(comparison)}\n\nPage: {page}")
 
@@ -252,11 +254,11 @@ def gc(call: Call, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...],
 
     Each file that has run here keeps its own plan, and its last with --set. So does each EXPERIMENT.
     """
-    from pipeline.commands.gc import collect
+    from pipeline.commands.gc import collect_garbage
 
     home = call.home
     kept_experiments = [load_experiment(source) for source in keep]
-    report = collect(home, kept_experiments, forget=forget, unregister=unregister, delete=delete)
+    report = collect_garbage(home, kept_experiments, forget=forget, unregister=unregister, delete=delete)
 
     document = {
         "garbage": [{**item._asdict(), "owners": report.planned_by[item.path]} for item in report.garbage],

@@ -12,7 +12,7 @@ import yaml
 from assets.settings import Experiment
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from pipeline.cli.output import foresight, show_run, states_text
+from pipeline.cli.output import dry_run_output, show_run, states_text
 from pipeline.commands.init import write_starter
 from pipeline.commands.run import dry_run, materialize, status
 from pipeline.commands.ui import serve_ui
@@ -23,10 +23,10 @@ _DEFAULT_LABEL_SERVER_PORT = 5000
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 @click.option("--until", metavar="ASSET", help="Build only this asset and what it needs.")
 @click.option("--rebuild", multiple=True, metavar="ASSET", help="Set it aside and make it again, past the cache.")
-@options.workers
+@options.workers_option
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Say what would be built, and build nothing.")
 @click.option("--until-decided", is_flag=True, help="Add seeds and worlds in stages, until the verdict is definite.")
 @click.option("--budget", metavar="TIME", help="With --until-decided, the most that its steps may take, as in 2h.")
@@ -45,7 +45,7 @@ def run(
     if until_decided and (until or rebuild):
         raise click.UsageError("--until-decided goes to the report. Leave out --until and --rebuild.")
 
-    experiment = call.experiment(source)
+    experiment = call.load_experiment(source)
     if until_decided:
         from pipeline.commands.deciding import at_stage, first_stage_of, run_until_decided
 
@@ -55,25 +55,25 @@ def run(
 
     if is_dry_run:
         result, needs = dry_run(experiment, call.named_home, until=until, rebuild=rebuild)
-        document, text = foresight(result, needs)
+        document, text = dry_run_output(result, needs)
         call.output.result(document, text)
         return 0
     return show_run(call.output, materialize(experiment, call.named_home, until=until, rebuild=rebuild))
 
 
 @command("status")
-@options.experiment
+@options.experiment_argument
 def show_status(call: Call, source: str) -> None:
     """Show what is fresh, missing or stale, and why."""
-    result = status(call.experiment(source), call.named_home)
+    result = status(call.load_experiment(source), call.named_home)
     call.output.result(asdict(result), states_text(result))
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 def config(call: Call, source: str) -> None:
     """Print the resolved settings."""
-    settings = call.experiment(source).model_dump(mode="json")
+    settings = call.load_experiment(source).model_dump(mode="json")
     call.output.result(settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).rstrip())
 
 
@@ -95,10 +95,10 @@ def init(call: Call, preset: str, path: Path) -> None:
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 @click.option("--port", type=_PORT, default=3000, show_default=True, help="Dagster's port.")
 @click.option("--mlflow-port", type=_PORT, default=5050, show_default=True, help="MLflow's port.")
-@options.workers
+@options.workers_option
 def ui(call: Call, source: str, port: int, mlflow_port: int) -> None:
     """Start Dagster's UI and daemon, and MLflow's UI. Only the printed links let you in."""
 
@@ -110,7 +110,7 @@ def ui(call: Call, source: str, port: int, mlflow_port: int) -> None:
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 @click.option("--port", type=click.IntRange(0, 65_535), help="0 takes a free one. Default: 5000, or 0 in a job.")
 @click.option("--host", help="Beyond loopback, set CRAFTLINE_TOKEN too. Default: 127.0.0.1, or a job's node.")
 @click.option("--no-token", is_flag=True, help="Listen beyond loopback without a token, open to all who can reach it.")
@@ -119,7 +119,7 @@ def ui(call: Call, source: str, port: int, mlflow_port: int) -> None:
 )
 def serve(call: Call, source: str, port: int | None, host: str | None, no_token: bool, slurm: bool) -> None:
     """Serve the experiment's labeller over HTTP."""
-    experiment = call.experiment(source)
+    experiment = call.load_experiment(source)
     home = call.home
     experiment.require_main_study("Only the main study has a labeller to serve.")
     if slurm:

@@ -20,10 +20,12 @@ PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
 
 # Each of these decorators adds an argument or an option that several commands take.
-experiment = click.argument("source", metavar="EXPERIMENT")
-sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-page = click.option("--output", "-o", "page", type=PATH, help="The page to write. Default: in the home's pages/.")
-workers = click.option("--workers", type=COUNT, metavar="N", help="Short for --set execution.workers=N.")
+experiment_argument = click.argument("source", metavar="EXPERIMENT")
+sources_argument = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+page_option = click.option(
+    "--output", "-o", "page", type=PATH, help="The page to write. Default: in the home's pages/."
+)
+workers_option = click.option("--workers", type=COUNT, metavar="N", help="Short for --set execution.workers=N.")
 
 _HOME_OPTION = click.Option(
     ["--home"], type=PATH, help="Folder of the store and history. Default: CRAFTLINE_HOME, else ./.craftline."
@@ -57,7 +59,7 @@ class Call:
         store = ArtifactStore.holding(artifact)
         return Home.at(store.root) if store else self.home
 
-    def experiment(self, source: str, *more_overrides: str) -> Experiment:
+    def load_experiment(self, source: str, *more_overrides: str) -> Experiment:
         """Load a file or a preset, with the `--set` overrides and then any others."""
         return load_experiment(source, [*self.overrides, *more_overrides])
 

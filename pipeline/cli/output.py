@@ -17,13 +17,13 @@ from assets.planner.needs import Needs
 from assets.planner.selection import partition_ranges
 from assets.planner.status import AssetState
 from assets.registry import GRAPH, STUDIES
-from ops.display.text import number, span, spread, table
+from ops.display.text import format_estimate, format_interval, number, table
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from ops.report.table import pooled_table
 from pipeline.commands.run import Decision, Result, RunFailed
 from resources.errors import CraftlineError
-from resources.runtime.progress import duration
+from resources.runtime.progress import format_duration
 from resources.store.artifact import Artifact
 from resources.store.manifest import library_versions
 
@@ -95,7 +95,7 @@ def _run_text(result: Result) -> str:
 
 def _has_a_report_with_returns(result: Result) -> bool:
     kinds = [GRAPH[state.asset] for state in result.assets]
-    return any(kind.is_report and STUDIES[kind.group].has_results for kind in kinds)
+    return any(kind.is_report and STUDIES[kind.study_name].has_results for kind in kinds)
 
 
 def _decision_text(decision: Decision) -> str:
@@ -131,7 +131,9 @@ def _probes_table(probes: "ProbesJson") -> str:
     for target, scores in probes["targets"].items():
         if scores:
             columns = (scores["hidden"], scores["observation"], scores["shuffled"], scores["added"])
-            rows.append((target, *(number(column["score"]) for column in columns), span(scores["added"]["interval"])))
+            rows.append(
+                (target, *(number(column["score"]) for column in columns), format_interval(scores["added"]["interval"]))
+            )
     return f"{table(header, rows)}\nOn held-out episodes, 1 is perfect and 0 is no better than a constant guess."
 
 
@@ -186,7 +188,7 @@ def _count_states(states: Sequence[AssetState]) -> str:
     return ", ".join(f"{count} {state_name}" for state_name, count in counts.items()) + "."
 
 
-def foresight(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
+def dry_run_output(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
     """Return the JSON document and the text of a dry run: each asset's state, and what the run would need."""
     document = {**asdict(result), "needs": asdict(needs)}
     return document, states_text(result, after_the_count=f"\n{_needs_text(needs)}")
@@ -205,7 +207,7 @@ def _needs_text(needs: Needs) -> str:
         text += " For fewer files, make shards of two million steps or more."
 
     if needs.seconds:
-        text += f"\nOne at a time, steps like these in the home would take about {duration(needs.seconds)}."
+        text += f"\nOne at a time, steps like these in the home would take about {format_duration(needs.seconds)}."
         if needs.untimed_steps:
             text += f" That leaves out {needs.untimed_steps:,} that are like nothing there."
     elif needs.untimed_steps:
@@ -247,7 +249,7 @@ def _verdicts_table(verdicts: Sequence["EntryVerdict"]) -> str:
     header = ("name", "player", "verdict", "largest gain", *(f"minus {control}" for control in controls))
     rows = []
     for verdict in verdicts:
-        leads = [spread(verdict["controls"].get(control)) for control in controls]
+        leads = [format_estimate(verdict["controls"].get(control)) for control in controls]
         rows.append((verdict["name"], verdict["player"], verdict["verdict"], number(verdict["largest_gain"]), *leads))
     return table(header, rows)
 
@@ -260,7 +262,7 @@ def _differences_table(differences: Sequence["EntryDifference"], reference: str)
             difference["player"],
             difference["against"],
             number(difference["mean"], "+.2f"),
-            span(difference["interval"]),
+            format_interval(difference["interval"]),
             number(difference["probability_of_improvement"]),
             difference["over"],
         )

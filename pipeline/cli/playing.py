@@ -28,14 +28,14 @@ _port_option = click.option(
 def play(call: Call, path: Path, target: str, world: int, max_steps: int, source: str | None) -> None:
     """Make a GIF of the checkpoint at PATH, or of the player of the evaluation there."""
     from ops.evaluation.settings import VIDEO
-    from pipeline.commands.evaluate import film
+    from pipeline.commands.evaluate import film_checkpoint
 
     gif_path = user_path(target, field="output")
     if gif_path.suffix.lower() != ".gif" or gif_path.is_dir():
         raise BadInput(f"--output: {gif_path} must name a .gif file.", file=gif_path, field="output")
 
     home = call.home_around(Artifact.open(path))
-    video = film(path, home, call.overrides, source, world, max_steps)
+    video = film_checkpoint(path, home, call.overrides, source, world, max_steps)
     write_atomically(gif_path, video.read_bytes(VIDEO))
 
     summary = video.manifest.summary
@@ -50,7 +50,7 @@ def play(call: Call, path: Path, target: str, world: int, max_steps: int, source
 def record(call: Call, source: str, name: str, port: int) -> None:
     """Play EXPERIMENT's game in a web page. Games become a dataset, and marked steps become examples."""
     options.require_safe_name(name)
-    experiment = call.experiment(source)
+    experiment = call.load_experiment(source)
     from pipeline.commands.record import record_games
 
     def announce(url: str) -> None:
@@ -65,7 +65,7 @@ def record(call: Call, source: str, name: str, port: int) -> None:
 @_port_option
 def prefer(call: Call, source: str | None, port: int) -> None:
     """Compare the pairs of clips that runs are waiting for, in a web page. EXPERIMENT shows only its own."""
-    experiment = call.experiment(source) if source else None
+    experiment = call.load_experiment(source) if source else None
     from pipeline.commands.prefer import collect_preferences
 
     def announce(url: str) -> None:

@@ -30,7 +30,7 @@ _LIKELIEST_ACTIONS = 3  # that the terminal shows for a state
 @click.option("--episode", type=click.IntRange(min=0), default=0, show_default=True, help="As `inspect` numbers them.")
 @click.option("--steps", metavar="RANGE", help="Of the episode, or rows of the file, as in 0-4,12. Default: five.")
 @click.option("--edit", "edits", multiple=True, metavar="NAME=VALUE", help="As in health=1 or zombie=left. Repeatable.")
-@options.page
+@options.page_option
 def examine(
     call: Call,
     path: Path,
@@ -100,7 +100,7 @@ def show_results(
     if call.overrides and not sources:
         raise click.UsageError("--set needs an experiment.")
 
-    evaluations = results(call.named_home, *map(call.experiment, sources), over_seeds=over_seeds)
+    evaluations = results(call.named_home, *map(call.load_experiment, sources), over_seeds=over_seeds)
     is_for_a_program = file_format in ("csv", "parquet") or (file_format is None and call.output.as_json)
     if columns is None:
         evaluations = evaluations if is_for_a_program else in_brief(evaluations)
@@ -133,7 +133,7 @@ def _evaluations_table(evaluations: "pl.DataFrame") -> str:
 
 
 @command()
-@options.sources
+@options.sources_argument
 @click.option("--output", "-o", "folder", type=options.PATH, default="plots", show_default=True, help="The folder.")
 def plots(call: Call, sources: tuple[str, ...], folder: Path) -> None:
     """Write each plot as PDF, SVG and PNG, with its numbers as CSV.
@@ -151,7 +151,7 @@ def plots(call: Call, sources: tuple[str, ...], folder: Path) -> None:
 
 
 @command()
-@options.experiment
+@options.experiment_argument
 @click.option(
     "--output", "-o", "file", type=options.PATH, help="A new file. Default: the experiment's name, with .zip."
 )
@@ -159,7 +159,7 @@ def bundle(call: Call, source: str, file: Path | None) -> None:
     """Pack a result with all that made it, for `craftline import` in another home."""
     from pipeline.commands.bundles.packing import write_bundle
 
-    experiment = call.experiment(source)
+    experiment = call.load_experiment(source)
     home = call.home
     file = user_path(file or f"{experiment.name}.zip", field="output")
     index = write_bundle(experiment, home, file)

@@ -13,11 +13,11 @@ from assets.registry import KINDS, STUDIES
 from assets.settings import Experiment
 from ops.evaluation.results import Results
 from ops.evaluation.settings import EvaluationSettings
-from ops.report.entries import Entry, compare_entries
+from ops.report.entries import ComparedEntry, compare_entries
 from ops.report.sweep import PooledVerdict, SweepAnswer, SweepCurves, pooled_verdicts, sweep_answers, sweep_curves
 from ops.settings import flatten
-from pipeline.commands.entries import entry_of, mixes_in
-from pipeline.commands.shards import is_artifact
+from pipeline.commands.entries import entry_of, seed_groups_in
+from pipeline.commands.shards import is_artifact_folder
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.home.layout import Home
@@ -27,14 +27,14 @@ if TYPE_CHECKING:  # it imports matplotlib
     from ops.report.comparison_page import Comparison
 
 
-def comparison_of(
+def compare_sources(
     sources: Sequence[str], home: Home, overrides: Sequence[str], settings_from: str | None
 ) -> "Comparison":
     """Compare `sources`, each of which names an experiment, a sweep or a checkpoint's folder.
 
     Checkpoints are evaluated as the experiment `settings_from` says, or else as the first among `sources` does.
     """
-    experiments = {source: load_experiment(source, overrides) for source in sources if not is_artifact(source)}
+    experiments = {source: load_experiment(source, overrides) for source in sources if not is_artifact_folder(source)}
     variant_entries = {source: _variant_entries(experiment, source, home) for source, experiment in experiments.items()}
     entry_count = sum(len(variant_entries[source]) if source in experiments else 1 for source in sources)
     if entry_count < 2:
@@ -55,10 +55,10 @@ def comparison_of(
     curves: dict[str, SweepCurves] = {}
     for source, experiment in experiments.items():
         finished = {entry.name: entry for entry in variant_entries[source] if not entry.missing}
-        mixes = mixes_in(experiment, finished)
-        answers += sweep_answers(mixes)
-        pooled |= pooled_verdicts(mixes)
-        curves = sweep_curves(mixes) | curves  # where two sweeps share a key, the first one's curves are kept
+        seed_groups = seed_groups_in(experiment, finished)
+        answers += sweep_answers(seed_groups)
+        pooled |= pooled_verdicts(seed_groups)
+        curves = sweep_curves(seed_groups) | curves  # where two sweeps share a key, the first one's curves are kept
 
     return {
         "answers": answers,
@@ -69,7 +69,7 @@ def comparison_of(
     }
 
 
-def _variant_entries(experiment: Experiment, source: str, home: Home) -> list[Entry]:
+def _variant_entries(experiment: Experiment, source: str, home: Home) -> list[ComparedEntry]:
     """Read each variant of a sweep, or a plain experiment as its one variant.
 
     A plain experiment must be finished. A sweep takes long, so it is shown as far as it has come.
@@ -99,7 +99,7 @@ def _overrides_to_evaluate_like(experiment: Experiment, overrides: Sequence[str]
     return [*applicable, *(f"evaluation.{key}={value}" for key, value in evaluation)]
 
 
-def _checkpoint_entry(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> Entry:
+def _checkpoint_entry(path: Path, home: Home, overrides: Sequence[str], settings_from: str | None) -> ComparedEntry:
     """Evaluate a checkpoint under no condition, unless the store has that already, and read the result."""
     from pipeline.commands.evaluate import evaluate_checkpoint  # slow to import
 
@@ -115,8 +115,8 @@ def _checkpoint_entry(path: Path, home: Home, overrides: Sequence[str], settings
         settings["env.name"] = game_location
 
     is_imported = checkpoint.asset == "imported_policy"
-    study = STUDIES[KINDS[checkpoint.asset].group]
-    return Entry(
+    study = STUDIES[KINDS[checkpoint.asset].study_name]
+    return ComparedEntry(
         name=str(checkpoint.partition).removesuffix("/0") if is_imported else checkpoint.name,
         settings=settings,
         results={recipe["player"]: {0: Results.read(evaluation)}},
@@ -125,7 +125,7 @@ def _checkpoint_entry(path: Path, home: Home, overrides: Sequence[str], settings
     )
 
 
-def _with_distinct_names(entries: Sequence[Entry]) -> list[Entry]:
+def _with_distinct_names(entries: Sequence[ComparedEntry]) -> list[ComparedEntry]:
     """Add its position to the name of each entry that shares it with another."""
     name_counts = Counter(entry.name for entry in entries)
     return [
@@ -134,7 +134,7 @@ def _with_distinct_names(entries: Sequence[Entry]) -> list[Entry]:
     ]
 
 
-def _judged_conditions(entries: Sequence[Entry]) -> list[str]:
+def _judged_conditions(entries: Sequence[ComparedEntry]) -> list[str]:
     """Return each condition that any entry's verdict is about."""
     conditions = dict.fromkeys(entry.verdict_settings.verdict_under for entry in entries)
     return [condition for condition in conditions if condition]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from assets.main.partitions import evaluated
+from assets.main.partitions import evaluated_policies
 from assets.planner.status import AssetState
 from assets.settings import Experiment
 from ops.policies.arms import BASELINE, CONTROLS, REAL
@@ -20,7 +20,7 @@ from ops.report.verdict import DECISIVE_CONTROLS, Evidence, judged_family
 from pipeline.commands.entries import entry_of
 from pipeline.commands.run import Decision, Result, StageOutcome, materialize
 from resources.errors import BadInput
-from resources.runtime.progress import duration, say
+from resources.runtime.progress import format_duration, say
 from resources.store.artifact import Artifact
 
 log = logging.getLogger(__name__)
@@ -65,8 +65,8 @@ def run_until_decided(experiment: Experiment, home: Path | str | None = None, *,
         expected_seconds = _expected_seconds(states, stage, following, experiment)
         if budget_seconds is not None and spent_seconds + expected_seconds > budget_seconds:
             ending = (
-                f"Not decided. The study's steps have taken {duration(spent_seconds)}, and the next stage would take "
-                f"about {duration(expected_seconds)}. Raise --budget to go on."
+                f"Not decided. The study's steps have taken {format_duration(spent_seconds)}, and the next stage "
+                f"would take about {format_duration(expected_seconds)}. Raise --budget to go on."
             )
             break
         stage = following
@@ -132,9 +132,9 @@ def at_stage(experiment: Experiment, stage: Stage) -> Experiment:
     evaluation = experiment.evaluation.model_copy(update={"episodes": stage.worlds, "stage": stage.number})
     staged = experiment.model_copy(update={"awr": awr, "online": online, "evaluation": evaluation})
 
-    if evaluation.video not in ("none", *evaluated(staged)):  # its player may be a control that has not run
+    if evaluation.video not in ("none", *evaluated_policies(staged)):  # its player may be a control that has not run
         staged = staged.model_copy(update={"evaluation": evaluation.model_copy(update={"video": "auto"})})
-    return staged.read_from(replace(experiment.source, is_overridden=True))
+    return staged.with_source(replace(experiment.source, is_overridden=True))
 
 
 def _arms_at(arms: Sequence[str], stage: Stage) -> tuple[str, ...]:
@@ -161,7 +161,7 @@ def overrides_of(staged: Experiment, stated: Experiment) -> list[str]:
 
 def _build_evidence(staged: Experiment, home: Path | str | None) -> Result:
     """Build only the evaluations that the verdict rests on. The rest of the report waits for the last stage."""
-    family = judged_family(evaluated(staged))
+    family = judged_family(evaluated_policies(staged))
     players = [family + arm for arm in _judged_arms(staged) if arm == REAL.name or arm in CONTROLS]
     condition = staged.evaluation.verdict_under
     if condition:

@@ -145,13 +145,13 @@ def _check_player(experiment: Experiment, home: Home) -> str:
 def _check_further_studies(experiment: Experiment, home: Home) -> str:
     assets = _assets_of_further_studies(experiment)
     plan = _make_plan(experiment, home, Selection(assets))
-    studies = " and ".join(dict.fromkeys(GRAPH[asset].group for asset in assets))
+    studies = " and ".join(dict.fromkeys(GRAPH[asset].study_name for asset in assets))
     return _try_steps(plan, list(plan.steps.values()), home, f"What the {studies} study needs", "loads")
 
 
 def _assets_of_further_studies(experiment: Experiment) -> list[str]:
     """Return the used assets that are not the main study's. It can use some too: skills as its player, or a reward."""
-    return [name for name, kind in GRAPH.items() if kind.group != "main" and kind.is_used(experiment)]
+    return [name for name, kind in GRAPH.items() if kind.study_name != "main" and kind.is_used(experiment)]
 
 
 def _make_plan(experiment: Experiment, home: Home, selection: Selection | None) -> Plan:

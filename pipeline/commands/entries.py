@@ -1,4 +1,4 @@
-"""An experiment's evaluations are read from the store as an `Entry`, and a sweep's entries are grouped into mixes."""
+"""An experiment's evaluations are read from the store as a `ComparedEntry`, and a sweep's as seed groups."""
 
 import pkgutil
 from collections import defaultdict
@@ -7,19 +7,19 @@ from collections.abc import Iterable, Mapping
 from assets.experiment.sweeps import mixes_of, name_of, variants_of
 from assets.main.partitions import condition_in, policy_of
 from assets.planner.status import AssetState
-from assets.registry import GRAPH, MAIN, STUDIES
+from assets.registry import GRAPH, MAIN_STUDY, STUDIES
 from assets.settings import Experiment
 from ops.evaluation.results import Results
 from ops.evaluation.settings import REFERENCES
 from ops.policies.arms import player_of, seed_of
-from ops.report.entries import Entry
+from ops.report.entries import ComparedEntry
 from ops.report.summary import summarise_curves
-from ops.report.sweep import SEED, Mix
+from ops.report.sweep import SEED, SeedGroup
 from ops.settings import flatten
 from resources.store.artifact import Artifact
 
 
-def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> Entry:
+def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> ComparedEntry:
     """Read an experiment's curves and the evaluations that its verdict is about, and note those that are missing."""
     results: dict[str, dict[int, Results]] = defaultdict(dict)
     curves = []
@@ -40,13 +40,13 @@ def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> Entry:
             curves.append(artifact)
 
     study = STUDIES[experiment.study]
-    return Entry(
+    return ComparedEntry(
         name=experiment.name,
         settings=flatten(experiment.model_dump(mode="json", exclude={"name", "execution", "schedule", "sweep"})),
         results=results,
         curves=summarise_curves(curves),
         missing=missing,
-        references=REFERENCES if study is MAIN else (),
+        references=REFERENCES if study is MAIN_STUDY else (),
         has_jax_worlds=study.has_jax_worlds,
     )
 
@@ -58,23 +58,23 @@ def _is_compared(state: AssetState, experiment: Experiment) -> bool:
     return (is_judged or state.asset == "evaluation_curve") and policy_of(state.partition) != "random/0"
 
 
-def mixes_in(sweep: Experiment, finished: Mapping[str, Entry]) -> list[Mix]:
+def seed_groups_in(sweep: Experiment, finished: Mapping[str, ComparedEntry]) -> list[SeedGroup]:
     """Group a sweep's variants by all swept keys but `seed`. `finished` has the entries of some variants, by name."""
-    mixes: dict[str, Mix] = {}
-    finished_by_mix: dict[str, dict[int, Entry]] = defaultdict(dict)
+    seed_groups: dict[str, SeedGroup] = {}
+    finished_by_seed_group: dict[str, dict[int, ComparedEntry]] = defaultdict(dict)
     for swept_values, variant in zip(mixes_of(sweep), variants_of(sweep), strict=True):
         other_values = {key: value for key, value in swept_values.items() if key != SEED}
         name = name_of(sweep.name, other_values)
         if variant.name in finished:
-            finished_by_mix[name][swept_values.get(SEED, 0)] = finished[variant.name]
-        # The mix's last variant leaves it complete.
-        mixes[name] = Mix(name, other_values, finished_by_mix[name], _redrawn_by_seed(variant))
-    return list(mixes.values())
+            finished_by_seed_group[name][swept_values.get(SEED, 0)] = finished[variant.name]
+        # The seed group's last variant leaves it complete.
+        seed_groups[name] = SeedGroup(name, other_values, finished_by_seed_group[name], _redrawn_by_seed(variant))
+    return list(seed_groups.values())
 
 
 def _redrawn_by_seed(experiment: Experiment) -> list[str]:
     """Name what another `seed` draws again. Imported data is the same whatever the seed."""
-    if experiment.study != MAIN.name or not experiment.dataset.is_played:
+    if experiment.study != MAIN_STUDY.name or not experiment.dataset.is_played:
         return []
     if experiment.dataset.played_by == "player" or experiment.ppo.checkpoint:
         return ["the dataset"]

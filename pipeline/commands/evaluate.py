@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from assets.build import ensure
-from assets.experiment.assignments import CONDITIONS, Assignment, Origin
+from assets.experiment.assignments import CONDITIONS_KEY, Assignment, Origin
 from assets.experiment.loading import assemble, read_overrides
 from assets.games import GameCheck, games_played_by
 from assets.pinning import Pinned
 from assets.planner.plan import Address, AssetPartition, Step
-from assets.registry import KINDS, MAIN, POLICY_LOADERS
+from assets.registry import KINDS, MAIN_STUDY, POLICY_LOADERS
 from assets.settings import Experiment
 from assets.tracking import track_checkpoint, track_evaluation
 from ops.envs.settings import EnvSettings
@@ -71,7 +71,9 @@ def evaluate_checkpoint(
     return evaluations
 
 
-def film(path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int) -> Artifact:
+def film_checkpoint(
+    path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int
+) -> Artifact:
     """Publish a video of a checkpoint as `evaluate` would play it, or of the player of an evaluation as it did."""
     artifact = Artifact.open(path, *POLICY_LOADERS, "evaluation")
     if artifact.manifest.asset == "evaluation":
@@ -107,9 +109,9 @@ def _keep_from_gc(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing
 def _step_under_condition(condition: str, planned: _PlannedEvaluation) -> Step:
     """Turn the step of a plain evaluation into that of one of the experiment's conditions."""
     [checkpoint] = planned.inputs
-    if KINDS[checkpoint.manifest.asset].group != MAIN.name:
-        problem = f"{checkpoint.manifest.name} is not from the main study, which alone has {CONDITIONS}."
-        raise BadInput(f"{problem} Leave them out.", field=CONDITIONS)
+    if KINDS[checkpoint.manifest.asset].study_name != MAIN_STUDY.name:
+        problem = f"{checkpoint.manifest.name} is not from the main study, which alone has {CONDITIONS_KEY}."
+        raise BadInput(f"{problem} Leave them out.", field=CONDITIONS_KEY)
 
     pinned = planned.pinned
     unchanged = planned.step.recipe

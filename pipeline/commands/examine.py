@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from assets.experiment.loading import assemble, read_overrides
-from assets.registry import KINDS, MAIN, POLICY_LOADERS
-from ops.data.viewer.viewer import episode_frames, numbers_in
+from assets.registry import KINDS, MAIN_STUDY, POLICY_LOADERS
+from ops.data.viewer.viewer import episode_frames, parse_number_ranges
 from ops.data.views import ShardView
 from ops.envs.loading import load_environment
 from ops.llm.text.prompting import Past
@@ -40,7 +40,7 @@ def examine_checkpoint(
 
     `source` names the episodes, or a .npy file of observations. Without it, they are the checkpoint's training data.
     """
-    main_study_policies = [asset for asset in POLICY_LOADERS if KINDS[asset].group == MAIN.name]
+    main_study_policies = [asset for asset in POLICY_LOADERS if KINDS[asset].study_name == MAIN_STUDY.name]
     checkpoint = Artifact.open(path, *main_study_policies)
     name = checkpoint.manifest.name
     loader = PolicyLoader(checkpoint)
@@ -142,7 +142,7 @@ def _locate_episode(views: Sequence[ShardView], episode_number: int) -> tuple[Sh
     """Return an episode's shard and its number there. Episodes are counted across the shards, as in the viewer."""
     first_episodes = np.cumsum([0, *(len(view.shard) for view in views)])
     episode_count = int(first_episodes[-1])
-    numbers_in(str(episode_number), episode_count, "episode")  # which refuses a number that is too large
+    parse_number_ranges(str(episode_number), episode_count, "episode")  # which refuses a number that is too large
 
     shard_number = int(np.searchsorted(first_episodes, episode_number, side="right")) - 1
     return views[shard_number], episode_number - int(first_episodes[shard_number])
@@ -152,7 +152,7 @@ def _chosen_steps(typed_range: str | None, step_count: int) -> list[int]:
     """Return the steps that `--steps` names, or else a few that are evenly spaced."""
     if typed_range is None:
         return evenly_spaced(step_count, _DEFAULT_STATES).tolist()
-    steps = numbers_in(typed_range, step_count, "steps")
+    steps = parse_number_ranges(typed_range, step_count, "steps")
     if len(steps) > _MOST_STATES:
         raise BadInput(f"--steps names {len(steps):,} states. Choose {_MOST_STATES} at most.", field="steps")
     return steps

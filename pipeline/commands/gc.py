@@ -21,8 +21,16 @@ from pipeline.executors.executor import PendingSteps
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput, CraftlineError
 from resources.files import list_folder, user_path
-from resources.home.garbage import IRREPLACEABLE, Garbage, Key, discard, empty_trash, find_garbage, frozen_claims
-from resources.home.last_plan import LastPlan, Owner
+from resources.home.garbage import (
+    IRREPLACEABLE,
+    ArtifactKey,
+    Garbage,
+    discard,
+    empty_trash,
+    find_garbage,
+    frozen_claims,
+)
+from resources.home.last_plan import LastPlan, PlanOwner
 from resources.home.layout import Home, Record
 
 if TYPE_CHECKING:
@@ -52,8 +60,8 @@ class GarbageReport:
 class _OwnerChoice(NamedTuple):
     """The choice says whose recorded plans still count, once `--forget` has been applied."""
 
-    kept: list[Owner]
-    forgotten: list[Owner]
+    kept: list[PlanOwner]
+    forgotten: list[PlanOwner]
     unreadable_names: set[str]  # of experiments whose last plan is damaged, and so has no owner
 
     @property
@@ -62,7 +70,7 @@ class _OwnerChoice(NamedTuple):
         return list(dict.fromkeys(owner.name for owner in self.kept))
 
 
-def collect(
+def collect_garbage(
     home: Home, keep: Sequence[Experiment], *, forget: Sequence[str], unregister: bool, delete: bool
 ) -> GarbageReport:
     """Find what nothing in the home needs, and remove it if `delete` is set.
@@ -76,11 +84,11 @@ def collect(
 
     # No command can claim an artifact between our finding that it is garbage and our discarding it.
     with frozen_claims(home) as claimed:
-        owners = Owner.all(home)
+        owners = PlanOwner.all(home)
         choice = _choose_owners(home, owners, forget)
         roots = requested | claimed | _roots_recorded_in(home, choice.kept)
 
-        models = tracker.registered() if tracker else []
+        models = tracker.registered_versions() if tracker else []
         garbage_if_unregistered = find_garbage(home.store, roots, [model.key for model in models if model.is_pinned])
         if unregister:
             garbage = garbage_if_unregistered
@@ -115,7 +123,7 @@ def _tracker_if_any(home: Home) -> "Tracker | None":
     return Tracker(home)
 
 
-def _choose_owners(home: Home, owners: Sequence[Owner], forget: Sequence[str]) -> _OwnerChoice:
+def _choose_owners(home: Home, owners: Sequence[PlanOwner], forget: Sequence[str]) -> _OwnerChoice:
     """Split the owners into kept and forgotten. Refuse a damaged plan that is not forgotten: its needs are unknown."""
     remembered = [owner for owner in owners if owner.plan_files]  # the others were forgotten before
     unreadable_names = set(home.experiments()) - {owner.name for owner in remembered}
@@ -131,7 +139,7 @@ def _choose_owners(home: Home, owners: Sequence[Owner], forget: Sequence[str]) -
     return _OwnerChoice(kept, forgotten, unreadable_names)
 
 
-def _owners_called(name_or_file: str, owners: Sequence[Owner]) -> list[Owner]:
+def _owners_called(name_or_file: str, owners: Sequence[PlanOwner]) -> list[PlanOwner]:
     """Return the owners that an argument of `--forget` means.
 
     A name stands for every file that has it, and for its sweep's variants. A file stands for itself alone.
@@ -145,7 +153,7 @@ def _owners_called(name_or_file: str, owners: Sequence[Owner]) -> list[Owner]:
     return matches
 
 
-def _names_of(owner: Owner) -> set[str]:
+def _names_of(owner: PlanOwner) -> set[str]:
     """Return the owner's name, and that of its sweep if it is a variant."""
     return {owner.name, owner.name.partition(VARIANT_MARK)[0]}
 
@@ -155,7 +163,7 @@ def _require_intact(plan: LastPlan, name: str) -> None:
         raise BadInput(f"{plan.path} is damaged. Run {name} again, or pass --forget {name}.", file=plan.path)
 
 
-def _roots_recorded_in(home: Home, kept_owners: Sequence[Owner]) -> set[Key]:
+def _roots_recorded_in(home: Home, kept_owners: Sequence[PlanOwner]) -> set[ArtifactKey]:
     """Return the artifacts that the home's imports, pending jobs and kept experiments need."""
     roots = set(_imported_keys(home))
     roots.update(_pending_keys(home))
@@ -166,14 +174,14 @@ def _roots_recorded_in(home: Home, kept_owners: Sequence[Owner]) -> set[Key]:
     return roots
 
 
-def _imported_keys(home: Home) -> Iterator[Key]:
+def _imported_keys(home: Home) -> Iterator[ArtifactKey]:
     """Yield every imported shard and checkpoint, since the store may hold the only copy."""
     for folder in home.store.folders():
         if folder.parent.name in IRREPLACEABLE:
             yield folder.parent.name, folder.name
 
 
-def _pending_keys(home: Home) -> Iterator[Key]:
+def _pending_keys(home: Home) -> Iterator[ArtifactKey]:
     """Yield each step that waits for a job or a worker, with its inputs and the checkpoints that it starts from."""
     pending_steps = PendingSteps(home)
     for path in list_folder(home.pending_steps, "*/*.json"):
@@ -190,7 +198,7 @@ def _pending_keys(home: Home) -> Iterator[Key]:
             yield from step.starts
 
 
-def _keys_in_recorded_plan(home: Home, plan_file: Path, name: str) -> Iterator[Key]:
+def _keys_in_recorded_plan(home: Home, plan_file: Path, name: str) -> Iterator[ArtifactKey]:
     """Yield a plan's steps and the checkpoints that they start from. Until one is built, the build it replaces too."""
     plan = LastPlan(Record(plan_file))
     _require_intact(plan, name)
@@ -203,7 +211,7 @@ def _keys_in_recorded_plan(home: Home, plan_file: Path, name: str) -> Iterator[K
         yield from entry.starts
 
 
-def _keys_in_current_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]:
+def _keys_in_current_files(home: Home, owners: Sequence[PlanOwner]) -> Iterator[ArtifactKey]:
     """Yield what the owners' files plan as they now stand.
 
     The recorded plans are not enough, since a file that was only ever run with `--set` has none of its own.
@@ -223,8 +231,8 @@ def _keys_in_current_files(home: Home, owners: Sequence[Owner]) -> Iterator[Key]
             log.warning("Only the recorded plans of %s are kept, since it can't be planned: %s", source, error.message)
 
 
-def _keys_planned_now(home: Home, experiment: Experiment) -> list[Key]:
-    keys: list[Key] = []
+def _keys_planned_now(home: Home, experiment: Experiment) -> list[ArtifactKey]:
+    keys: list[ArtifactKey] = []
     for variant in variants_of(experiment):
         keys += status_of(variant, home, with_unread=True).plan.artifacts
     return keys
@@ -240,7 +248,7 @@ def _delete_forgotten_plans(home: Home, choice: _OwnerChoice) -> None:
             plan_file.unlink()
 
 
-def _who_planned(garbage: Iterable[Garbage], owners: Iterable[Owner]) -> dict[Path, list[str]]:
+def _who_planned(garbage: Iterable[Garbage], owners: Iterable[PlanOwner]) -> dict[Path, list[str]]:
     fingerprints_by_owner = {str(owner): owner.ever_planned for owner in owners}
     planned_by = {}
     for item in garbage:

@@ -30,12 +30,12 @@ from ops.data.imports.settings import (
 )
 from ops.data.imports.sharding import ScannedFile, plan_shards
 from ops.data.recording.settings import RecordedGame
-from ops.envs.settings import GAMES
+from ops.envs.settings import CRAFTAX_GAMES
 from ops.execution.settings import ExecutionSettings
-from ops.policies.settings import Layout
+from ops.policies.settings import ImportedLayout
 from resources.errors import BadInput
 from resources.files import user_path
-from resources.home.garbage import IRREPLACEABLE, REMOVED, Claim, frozen_claims
+from resources.home.garbage import IRREPLACEABLE, REMOVED_MARK, Claim, frozen_claims
 from resources.home.layout import Home
 from resources.runtime.progress import progress_bar, say
 from resources.store.artifact import Artifact
@@ -127,7 +127,7 @@ def import_game(game: RecordedGame, name: str, home: Home) -> int:
     return len(catalogue.shards)
 
 
-def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, layout: Layout | None) -> Artifact:
+def import_checkpoint(path: Path, name: str, home: Home, stats: Path | None, layout: ImportedLayout | None) -> Artifact:
     """Publish a checkpoint as an `imported_policy`. `stats` is the file of its hidden states' statistics, if any."""
     home.require_writable()
     paths = [path]
@@ -166,7 +166,7 @@ def remove_import(name: str, home: Home) -> list[Path]:
         if any((folder.parent.name, folder.name) in claimed for folder in folders):
             raise BadInput(f"A running command is using {name}. Wait for it, or stop it.", field="name")
         home.catalogue(name).unlink(missing_ok=True)
-        return [home.store.set_aside(folder, REMOVED) for folder in folders]
+        return [home.store.set_aside(folder, REMOVED_MARK) for folder in folders]
 
 
 def require_same_game(catalogue: Catalogue, name: str, environment: str) -> None:
@@ -296,7 +296,7 @@ def _environment_of_import(files: Sequence[ScannedFile], catalogue: Catalogue) -
     # A file of a wrong shape passes for one of another game, and must not push the healthy ones out.
     environments = [file.scan.environment for file in files]
     for environment in environments:
-        if environment in GAMES:
+        if environment in CRAFTAX_GAMES:
             return environment
     return mode(environments)
 

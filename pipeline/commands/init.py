@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from ops.settings import Settings, shown
+from ops.settings import Settings, format_value
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput
 
@@ -39,7 +39,7 @@ def as_yaml_value(value: Any) -> str:
         return json.dumps(value, default=lambda settings: settings.model_dump(exclude_defaults=True))
     if isinstance(value, tuple):
         return f"[{', '.join(map(as_yaml_value, value))}]"
-    return shown(value)
+    return format_value(value)
 
 
 def _commented_lines(settings: Settings, indent: str) -> list[str]:

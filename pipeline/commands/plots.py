@@ -9,9 +9,9 @@ from assets.registry import KINDS
 from ops.display.plot import Plot
 from ops.report.comparison_page import comparison_plots
 from ops.report.settings import SUMMARY
-from pipeline.commands.compare import comparison_of
+from pipeline.commands.compare import compare_sources
 from pipeline.commands.run import status
-from pipeline.commands.shards import is_artifact
+from pipeline.commands.shards import is_artifact_folder
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.files import write_atomically
@@ -23,16 +23,16 @@ from resources.store.store import ArtifactStore
 def draw_plots(sources: Sequence[str], home: Home, overrides: Sequence[str]) -> dict[str, Plot]:
     """Draw the plots of one experiment's report or one report's folder, or else those that compare all `sources`."""
     if len(sources) > 1:
-        return comparison_plots(comparison_of(sources, home, overrides, settings_from=None))
+        return comparison_plots(compare_sources(sources, home, overrides, settings_from=None))
 
     [source] = sources
-    if is_artifact(source):
+    if is_artifact_folder(source):
         report_assets = [name for name, kind in KINDS.items() if kind.plots]
         return _report_plots(Artifact.open(source, *report_assets), home)
 
     variants = variants_of(load_experiment(source, overrides))
     if len(variants) > 1:
-        return comparison_plots(comparison_of(sources, home, overrides, settings_from=None))
+        return comparison_plots(compare_sources(sources, home, overrides, settings_from=None))
 
     report_folder = status(variants[0], home.root).report
     if report_folder is None:

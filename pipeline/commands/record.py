@@ -7,7 +7,7 @@ from filelock import FileLock, Timeout
 
 from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
-from ops.envs.settings import GAMES
+from ops.envs.settings import CRAFTAX_GAMES
 from pipeline.commands.importing import import_game, require_same_game
 from pipeline.web.listening import listen_locally
 from pipeline.web.recorder.app import Recording, serve_recorder
@@ -20,7 +20,7 @@ def record_games(
     experiment: Experiment, name: str, home: Home, port: int, on_ready: Callable[[str], None]
 ) -> Recording:
     """Serve the recorder until interrupted, and then add the game in play to the import `name` as well."""
-    if experiment.env.name not in GAMES:
+    if experiment.env.name not in CRAFTAX_GAMES:
         raise BadInput("The recorder has keys only for Craftax. Set env.name to one of its games.", field="env.name")
     home.require_writable()
     try:

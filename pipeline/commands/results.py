@@ -18,7 +18,7 @@ from ops.evaluation.results import Results, condition_of
 from ops.policies.arms import MODEL, ORACLE, labels_of, player_of
 from ops.report.tidy import EvaluationRecord, tidy_table
 from ops.report.writing import merged_settings
-from ops.settings import AddedLater, Settings, nearest
+from ops.settings import AddedLater, Settings, closest_match
 from resources.errors import BadInput
 from resources.files import sha256_of_json
 from resources.home.last_plan import LastPlan
@@ -158,7 +158,7 @@ def select_columns(table: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
         if not name:
             raise BadInput("--columns has an empty name. Write them as in player,mean.", field="columns")
         if name not in table:
-            problem = f"--columns: these results have no {name}. Did you mean {nearest(name, table.columns)}?"
+            problem = f"--columns: these results have no {name}. Did you mean {closest_match(name, table.columns)}?"
             raise BadInput(problem, field="columns")
     return table.select(*dict.fromkeys(names))
 

@@ -118,10 +118,10 @@ def _pool_over_seeds(experiment: Experiment, results: Mapping[str, Result]) -> d
 
     # These import Polars and SciPy, which `status` can usually do without.
     from ops.report.sweep import pooled_verdicts
-    from pipeline.commands.entries import entry_of, mixes_in
+    from pipeline.commands.entries import entry_of, seed_groups_in
 
     entries = {variant.name: entry_of(variant, results[variant.name].assets) for variant in with_reports}
-    return pooled_verdicts(mixes_in(experiment, entries))
+    return pooled_verdicts(seed_groups_in(experiment, entries))
 
 
 class RunFailed(CraftlineError):

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from assets.experiment.assignments import NAMED
+from assets.experiment.assignments import VARIANTS_KEY
 from assets.experiment.loading import assemble, read_overrides
 from assets.experiment.sweeps import variants_of
 from assets.planner.plan import AssetPartition
 from assets.planner.status import PlanStatus, status_of
 from assets.settings import VARIANTS, Experiment
 from ops.data.imports.catalogue import Catalogue
-from ops.data.settings import GAME
+from ops.data.settings import GAME_REWARD
 from ops.data.views import ShardView
 from pipeline.commands.importing import step_of_shard
 from pipeline.experiments import load_experiment
@@ -34,7 +34,7 @@ def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) ->
     `overrides` apply to the sources that are experiments, except that `returns.gamma` applies to all.
     """
     assignments = read_overrides(overrides)
-    names_no_experiment = all(is_artifact(source) or source in home.imports() for source in sources)
+    names_no_experiment = all(is_artifact_folder(source) or source in home.imports() for source in sources)
     if names_no_experiment:
         for key, _, origin in assignments:
             if key != _GAMMA_KEY:
@@ -51,7 +51,7 @@ def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) ->
     return views
 
 
-def is_artifact(source: str) -> bool:
+def is_artifact_folder(source: str) -> bool:
     """Say whether a command's argument is the path of an artifact's folder."""
     return (user_path(source) / MANIFEST).is_file()
 
@@ -75,7 +75,7 @@ def _require_one_gamma(views: Sequence[ShardView]) -> None:
 
 
 def _shards_of_source(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
-    if is_artifact(source):
+    if is_artifact_folder(source):
         return [_shard_behind_artifact(source, home)]
     if source in home.imports():
         return _shards_of_import(source, home)
@@ -111,7 +111,7 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
     shard_count = len(status.plan.experiment.dataset.partitions)
 
     # A learned reward is read from the `returns`, and the game's own from the shard.
-    required_asset = "trajectories" if experiment.returns.reward == GAME else "returns"
+    required_asset = "trajectories" if experiment.returns.reward == GAME_REWARD else "returns"
     ready_count = min(len(fresh_by_asset["trajectories"]), len(fresh_by_asset[required_asset]))
     if ready_count < shard_count:
         raise BadInput(
@@ -140,7 +140,7 @@ def _load_one_variant(source: str, overrides: Sequence[str]) -> Experiment:
     experiment.require_main_study("Only the main study has trajectories.")
     for key, values in experiment.sweep.items():
         if len(values) > 1:
-            override = f"{NAMED}=NAME" if key == VARIANTS else f"{key}=VALUE"
+            override = f"{VARIANTS_KEY}=NAME" if key == VARIANTS else f"{key}=VALUE"
             raise BadInput(f"{source} is a sweep. Choose a variant, with --set {override}.", field="sweep")
     [variant] = variants_of(experiment)
     return variant
@@ -149,7 +149,7 @@ def _load_one_variant(source: str, overrides: Sequence[str]) -> Experiment:
 def _fresh_artifacts_by_asset(status: PlanStatus) -> defaultdict[str, list[Artifact]]:
     """Return each asset's fresh artifacts, in the order of their partitions."""
     fresh_by_asset = defaultdict(list)
-    for node, artifact in status.present.items():
+    for node, artifact in status.artifacts.items():
         if artifact and status.states[node].state == "fresh":
             fresh_by_asset[node.asset].append(artifact)
     return fresh_by_asset

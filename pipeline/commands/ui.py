@@ -25,8 +25,8 @@ from assets.planner.sources import with_imports
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from pipeline.experiments import PRESETS, load_experiment
-from pipeline.web.guards import PARAMETER, SECRET_VARIABLE
-from pipeline.web.listening import HOST, listen_locally
+from pipeline.web.guards import SECRET_VARIABLE, TOKEN_PARAMETER
+from pipeline.web.listening import LOOPBACK_HOST, listen_locally
 from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, serve_pool
 from resources.errors import CraftlineError, one_line
 from resources.files import user_path, write_json
@@ -57,7 +57,9 @@ def serve_ui(
     dagster_port, mlflow_port = ports
     secret = secrets.token_urlsafe(24)
     client = _logged_in_client(secret)
-    reloader = _Reloader(lambda: load_experiment(source, overrides), home, f"http://{HOST}:{dagster_port}", client)
+    reloader = _Reloader(
+        lambda: load_experiment(source, overrides), home, f"http://{LOOPBACK_HOST}:{dagster_port}", client
+    )
     home.require_writable()
 
     # These signals then stop the children as Ctrl-C does.
@@ -67,7 +69,7 @@ def serve_ui(
         listeners = {"dagster": stack.enter_context(listen_locally(dagster_port))}
         if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
             listeners["mlflow"] = stack.enter_context(listen_locally(mlflow_port, "mlflow-port"))
-        urls = {name: f"http://{HOST}:{listener.getsockname()[1]}" for name, listener in listeners.items()}
+        urls = {name: f"http://{LOOPBACK_HOST}:{listener.getsockname()[1]}" for name, listener in listeners.items()}
         mark_dead_runs = _open_databases(stack, home)
 
         temporary_folder = tempfile.TemporaryDirectory(
@@ -81,7 +83,7 @@ def serve_ui(
             arguments = [*_RUN_UI_SERVERS, name, str(workspace_file), str(listener.fileno())]
             children.start(name, arguments, {SECRET_VARIABLE: secret}, listener)
         children.wait_until(lambda: all(_answers(client, url + _HEALTH_ROUTES[name]) for name, url in urls.items()))
-        on_ready({name: f"{url}/?{PARAMETER}={secret}" for name, url in urls.items()})
+        on_ready({name: f"{url}/?{TOKEN_PARAMETER}={secret}" for name, url in urls.items()})
 
         while True:
             mark_dead_runs()

@@ -21,7 +21,7 @@ from ops.execution.settings import ExecutionSettings
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
 from resources.files import revalidate, write_json
 from resources.home.layout import Home
-from resources.plugins import as_planned
+from resources.plugins import using_kept_code
 from resources.runtime.addresses import without_passwords
 from resources.runtime.progress import say
 from resources.store.manifest import CheckResult
@@ -237,7 +237,7 @@ class PendingSteps:
         say(f"started {step.name}")
         for asset in {step.asset, *(node.asset for node, _ in step.inputs)}:
             self._store.revalidate(asset)
-        with as_planned(self._store.code):
+        with using_kept_code(self._store.kept_code):
             ensured = ensure(
                 step, self._store, execution, dagster_run_id=pending.dagster_run_id, should_stop=should_stop
             )

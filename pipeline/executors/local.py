@@ -16,8 +16,8 @@ from ops.execution.settings import ExecutionSettings
 from pipeline.executors.executor import Event, Failure, StepResult, step_id_of
 from resources.cluster.worker_pool import Requester, WorkerPool
 from resources.errors import BadInput
-from resources.plugins import as_planned
-from resources.runtime.capacity import Environment, Machine
+from resources.plugins import using_kept_code
+from resources.runtime.capacity import Machine, WorkerVariables
 from resources.runtime.processes import this_process
 from resources.store.store import ArtifactStore
 
@@ -36,7 +36,7 @@ class _StepBuilder:
     def build(self, step: Step, should_stop: Callable[[], bool]) -> bool | Failure:
         """Return whether the step had to be built, or how it failed."""
         try:
-            with as_planned(self.store.code):
+            with using_kept_code(self.store.kept_code):
                 ensured = ensure(
                     step,
                     self.store,
@@ -183,7 +183,7 @@ def _run_trial(trial: Callable[[], None], should_stop: Callable[[], bool]) -> Fa
     return None
 
 
-def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> list[Environment]:
+def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> list[WorkerVariables]:
     """Return the environment variables of each worker that these runs should have on this machine.
 
     With no workers, this process does the work. A pool that `is_shared` between runs always has at least one.
@@ -201,7 +201,7 @@ def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> l
     if count <= 1 and not is_shared:
         return []
 
-    environments = machine.shares(count, gpus_each)
+    environments = machine.worker_variables(count, gpus_each)
     if execution.workers or is_shared:  # the memory that a shared pool's workers hold is not free, but is theirs to use
         return environments
     fit_in_free_memory = max(1, machine.free_bytes // bytes_each)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from assets.pinning import Pinned, Unresolved
+from assets.pinning import Pinned, UnresolvedModel
 from assets.planner.plan import Step
 from assets.registry import GRAPH
 from assets.settings import Experiment
@@ -30,7 +30,7 @@ from resources.files import sha256_of_json
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.runtime.processes import this_process
-from resources.runtime.progress import duration, say
+from resources.runtime.progress import format_duration, say
 from resources.store.checkpoints import Stopped
 
 _POLL_SECONDS = 0.5
@@ -139,7 +139,7 @@ class QueueExecutor:
 
         summary = f"queue: {snapshot.waiting} waiting, {snapshot.running} running, {len(snapshot.workers)} workers"
         if snapshot.seconds_left:
-            summary += f", {duration(snapshot.seconds_left)} left"
+            summary += f", {format_duration(snapshot.seconds_left)} left"
         if not snapshot.workers and not self._settings.workers:
             summary += "; start some with `craftline worker`"
         return summary
@@ -309,7 +309,7 @@ class Worker:
         spec, pinned = self._labeller
         labelling = load_labelling(spec, pinned.locations, self.experiment.execution)
         try:
-            labelling.try_out(only_generating=spec.generates_apart)
+            labelling.try_out(only_generating=spec.generates_separately)
         except CraftlineError:
             raise
         except Exception as error:
@@ -322,11 +322,11 @@ class Worker:
         pinned = Pinned(self.experiment, ModelResolver(self.home.models, online=False))
         try:
             spec = pinned.labeller
-        except Unresolved:
+        except UnresolvedModel:
             pinned = Pinned(self.experiment, ModelResolver(self.home.models, online=True))
             spec = pinned.labeller
 
-        first_jobs_spec = spec.for_generating() if spec.generates_apart else spec.for_saving()
+        first_jobs_spec = spec.for_generating() if spec.generates_separately else spec.for_saving()
         return first_jobs_spec, pinned
 
 

@@ -33,7 +33,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsA
 
 from assets.planner.plan import Step
 from assets.planner.run_state import Dependants
-from assets.planner.status import AssetState, State
+from assets.planner.status import AssetState, StepState
 from assets.registry import GRAPH, FullExperiment
 from assets.settings import Experiment
 from ops.execution.settings import JobSettings, SlurmSettings
@@ -660,7 +660,7 @@ def _asks_for_a_gpu(options: Iterable[str]) -> bool:
 
 
 class _StateAndReason(NamedTuple):
-    state: State
+    state: StepState
     reason: str
 
 

@@ -7,7 +7,7 @@ import dagster as dg
 
 from assets.planner.plan import AssetPartition, Step
 from assets.planner.run_state import RunState, dependants_among
-from assets.registry import GRAPH, assets_after
+from assets.registry import GRAPH, downstream_assets
 from assets.to_dagster import RESOURCE_KEY, partition_key
 from pipeline.orchestration import dagster_internals
 from pipeline.orchestration.dagster_instance import latest_run
@@ -32,7 +32,7 @@ def materialise_asset(context: dg.AssetExecutionContext) -> Iterator[AssetEvent]
 
     variant_name, asset = context.asset_key.path
     variant = session.variants[variant_name]
-    later_assets = assets_after(asset)
+    later_assets = downstream_assets(asset)
     nodes = [step.node for step in variant.steps if step.asset == asset]
     nodes_behind = [step.node for step in variant.steps if step.asset in later_assets]
     yield from session.build(context.op_execution_context, variant, nodes, nodes_behind)

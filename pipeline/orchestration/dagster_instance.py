@@ -54,7 +54,7 @@ def prepare_dagster_home(home: Home) -> Path:
     settings_file = home.dagster / "dagster.yaml"
     if not settings_file.exists():
         write_atomically(settings_file, _DEFAULT_SETTINGS.encode())
-    return home.url_safe / home.dagster.name
+    return home.url_safe_root / home.dagster.name
 
 
 def _read_settings(home: Home) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from pipeline.orchestration import dagster_internals
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import Pace, say
 from resources.store.artifact import Artifact
-from resources.store.checkpoints import Point, Update
+from resources.store.checkpoints import CurvePoint, ProgressUpdate
 from resources.store.manifest import CheckResult
 
 if TYPE_CHECKING:
@@ -66,10 +66,10 @@ class Reporter:
         # A step that trains a policy has an MLflow run open while it does, and its curve is sent as it comes.
         self._open_mlflow_runs: dict[AssetPartition, str] = {}
         self._mlflow_links: dict[AssetPartition, Metadata] = {}
-        self._unsent_points: dict[AssetPartition, list[Point]] = defaultdict(list)
+        self._unsent_points: dict[AssetPartition, list[CurvePoint]] = defaultdict(list)
         self._next_mlflow_try = 0.0
 
-    def report_progress(self, step: Step, update: Update) -> None:
+    def report_progress(self, step: Step, update: ProgressUpdate) -> None:
         """Pass on a running step's curve to MLflow, and its notes and progress to Dagster."""
         if update.points and step.asset in POLICY_LOADERS:
             self._send_curve(step, update)
@@ -210,7 +210,7 @@ class Reporter:
         key = asset_key(self._experiment_name, step.asset)
         dagster_internals.report_planned(context, key, partition_key(*step.node))
 
-    def _send_curve(self, step: Step, update: Update) -> None:
+    def _send_curve(self, step: Step, update: ProgressUpdate) -> None:
         """Send a training step's new points to its MLflow run. If MLflow fails, they wait for a later try."""
         self._unsent_points[step.node] += update.points
         if time.monotonic() < self._next_mlflow_try:

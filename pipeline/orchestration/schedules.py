@@ -127,7 +127,7 @@ def _digests_of_arrived_shards(status: PlanStatus) -> dict[str, str]:
     for shard in dataset.partitions:
         imported = dataset.imported_shards.get(shard)
         node = AssetPartition("imported", imported.partition) if imported else AssetPartition("trajectories", shard)
-        artifact = status.present[node]
+        artifact = status.artifacts[node]
         if artifact and status.states[node].state == "fresh":
             digests[shard] = artifact.manifest.digest
     return digests

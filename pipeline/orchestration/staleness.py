@@ -75,7 +75,7 @@ class UnsyncedCache:
             status = status_of(variant, self._home)
             reported = Reported(self._home, variant.name)
             for node, state in status.states.items():
-                artifact = status.present.get(node)
+                artifact = status.artifacts.get(node)
                 if state.state == "fresh" and artifact and reported.is_in_dagster(artifact):
                     continue
                 unsynced = Unsynced(state.reason or _ANOTHER_BUILD_IS_SHOWN, is_stale=state.state == "stale")

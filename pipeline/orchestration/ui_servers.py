@@ -20,7 +20,7 @@ from starlette.types import ASGIApp
 
 from pipeline.web.guards import SECRET_VARIABLE, SameOriginMiddleware, TokenAuthMiddleware
 from pipeline.web.listening import web_server
-from resources.home.layout import PAGES, Home
+from resources.home.layout import PAGES_ROUTE, Home
 from resources.tracking import mlflow_internals
 
 _REFUSED_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
@@ -57,7 +57,7 @@ def _dagster_app(workspace_file: str) -> Iterator[ASGIApp]:
     from pipeline.orchestration.dagster_instance import ui_instance
     from pipeline.orchestration.launcher import ForkingRunLauncher
     from pipeline.orchestration.staleness import PlannerStaleness, UnsyncedCache
-    from pipeline.web.asset_pages import asset_pages
+    from pipeline.web.asset_pages import asset_pages_app
 
     dagster_internals.require(dagster_internals.USED_BY_THE_WEB_SERVER)
     home = Home.at()
@@ -70,8 +70,8 @@ def _dagster_app(workspace_file: str) -> Iterator[ASGIApp]:
             return PlannerStaleness(unsynced, instance)
 
         with dagster_internals.web_app(instance, workspace_file, new_staleness, _POLL_MILLISECONDS) as app:
-            pages = asset_pages(source, overrides, home, int(os.environ["CRAFTLINE_MLFLOW_PORT"]))
-            app.routes.insert(0, Mount(PAGES, pages))
+            pages = asset_pages_app(source, overrides, home, int(os.environ["CRAFTLINE_MLFLOW_PORT"]))
+            app.routes.insert(0, Mount(PAGES_ROUTE, pages))
             yield app
 
 

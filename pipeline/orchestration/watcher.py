@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from assets.planner.plan import Step
 from resources.errors import one_line
 from resources.runtime.progress import Bars
-from resources.store.checkpoints import ProgressReader, Update
+from resources.store.checkpoints import ProgressReader, ProgressUpdate
 from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _SECONDS_TO_STOP = 3
 class _WatchedStep:
     title: str  # of its bar
     reader: ProgressReader
-    on_update: Callable[[Update], None]
+    on_update: Callable[[ProgressUpdate], None]
     lock: threading.Lock = field(default_factory=threading.Lock)  # one for each step, since MLflow may be slow
     is_forgotten: bool = False
 
@@ -44,7 +44,7 @@ class Watcher:
         self._thread = threading.Thread(target=self._read_until_closed, name="watcher", daemon=True)
         self._thread.start()
 
-    def watch(self, step: Step, title: str, on_update: Callable[[Update], None]) -> None:
+    def watch(self, step: Step, title: str, on_update: Callable[[ProgressUpdate], None]) -> None:
         """Follow a step from when it begins. A step that several variants share is followed for the first of them."""
         reader = ProgressReader(self._store.progress_log(step.asset, step.fingerprint))
         with self._lock:

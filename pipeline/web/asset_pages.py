@@ -23,7 +23,7 @@ from resources.store.artifact import Artifact
 _SANDBOX_HEADERS = {"Content-Security-Policy": "sandbox allow-scripts allow-popups allow-downloads"}
 
 
-def asset_pages(source: str, overrides: Sequence[str], home: Home, mlflow_port: int) -> Starlette:
+def asset_pages_app(source: str, overrides: Sequence[str], home: Home, mlflow_port: int) -> Starlette:
     """Return the app with those pages, to be mounted beside Dagster's own. `source` is the experiment's file."""
 
     def report(request: Request) -> Response:

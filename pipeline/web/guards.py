@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 SECRET_VARIABLE = "CRAFTLINE_UI_SECRET"  # other accounts can read a process's arguments, but not its environment
-PARAMETER = "token"  # the query parameter that holds the secret in a printed link
+TOKEN_PARAMETER = "token"  # the query parameter that holds the secret in a printed link
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
@@ -35,7 +35,7 @@ class TokenAuthMiddleware:
             return self._app
 
         request = HTTPConnection(scope)
-        if self._is_secret(request.query_params.get(PARAMETER, "")):
+        if self._is_secret(request.query_params.get(TOKEN_PARAMETER, "")):
             return self._redirect_with_cookie(request) if scope.get("method") == "GET" else self._app
 
         bearer_token = request.headers.get("authorization", "").removeprefix("Bearer ")
@@ -48,7 +48,7 @@ class TokenAuthMiddleware:
 
     def _redirect_with_cookie(self, request: HTTPConnection) -> Response:
         """Set the cookie, and redirect to the same page, so that the address bar doesn't keep the secret."""
-        response = RedirectResponse(request.url.remove_query_params(PARAMETER), 303)
+        response = RedirectResponse(request.url.remove_query_params(TOKEN_PARAMETER), 303)
         response.set_cookie(self._cookie_name, self._secret, httponly=True, samesite="lax")
         return response
 

@@ -11,13 +11,13 @@ from starlette.types import ASGIApp
 from resources.errors import BadInput
 from resources.models.json_client import TOKEN_VARIABLE
 
-HOST = "127.0.0.1"
+LOOPBACK_HOST = "127.0.0.1"
 
 
 def listen_locally(port: int, option: str = "port") -> socket.socket:
     """Listen on loopback. Port 0 takes any free one, and an error names the command's `option` for the port."""
     try:
-        return _open_listener(socket.AF_INET, (HOST, port))
+        return _open_listener(socket.AF_INET, (LOOPBACK_HOST, port))
     except OSError as error:
         problem = os.strerror(error.errno or 0)
         raise BadInput(

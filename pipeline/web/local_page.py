@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from pipeline.web.guards import SameOriginMiddleware
-from pipeline.web.listening import HOST, web_server
+from pipeline.web.listening import LOOPBACK_HOST, web_server
 from resources.errors import BadInput, CraftlineError
 
 _MAX_BODY_BYTES = 1 << 16
@@ -42,7 +42,7 @@ def serve_page(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` ends it as cleanly as Ctrl-C
     with suppress(KeyboardInterrupt):
         port = listener.getsockname()[1]
-        on_ready(f"http://{HOST}:{port}/{token}/")
+        on_ready(f"http://{LOOPBACK_HOST}:{port}/{token}/")
         server.run([listener])
 
 

@@ -27,9 +27,9 @@ import loky
 
 from resources.errors import one_line
 from resources.runtime.addresses import short_temporary_folder
-from resources.runtime.capacity import Environment
+from resources.runtime.capacity import WorkerVariables
 from resources.runtime.guardian import guard
-from resources.runtime.processes import has_died, listen_for_warnings, spare_the_collector
+from resources.runtime.processes import catch_stop_signals, collect_garbage_less_often, has_died
 from resources.runtime.progress import say
 
 POOL_VARIABLE = "CRAFTLINE_POOL"
@@ -109,14 +109,14 @@ class WorkerProcess:
         self._executor.shutdown(kill_workers=True)
 
 
-_listen_for_warnings_once = functools.cache(listen_for_warnings)
+_listen_for_warnings_once = functools.cache(catch_stop_signals)
 
 
 def _set_up_worker(parent_pid: int, seconds_to_save: float) -> None:
     """Prepare a worker's process, from inside it, before its first task."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then warns
     _listen_for_warnings_once()
-    spare_the_collector()
+    collect_garbage_less_often()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the command's stdout is for its result alone
     multiprocessing.set_start_method("spawn", force=True)  # for a model's own processes, which don't know loky
     with suppress(OSError):  # when memory is full, Linux should end a worker, whose task can be run again
@@ -136,7 +136,7 @@ class WorkerPool:
     """
 
     def __init__(self) -> None:
-        self._environments: Sequence[Environment] = ()
+        self._environments: Sequence[WorkerVariables] = ()
         self._size = 0  # fewer than there are environments, once memory has run out
         self._workers: dict[int, WorkerProcess] = {}  # by number
         self._kill_deadlines: dict[WorkerProcess, float] = {}  # of dismissed workers, which are saving their progress
@@ -152,7 +152,7 @@ class WorkerPool:
         self._thread = threading.Thread(target=self._supervise, name="worker pool", daemon=True)
         self._thread.start()
 
-    def resize(self, environments: Sequence[Environment]) -> None:
+    def resize(self, environments: Sequence[WorkerVariables]) -> None:
         """Use one worker for each set of environment variables from now on. A pool with work under way ignores this."""
         with self._lock:
             if not self._running and not self._waiting:

@@ -24,13 +24,13 @@ from resources.store.lineage import Ancestor, lineage
 from resources.store.manifest import Manifest
 from resources.store.store import CHECKPOINTS, PUBLISHED, SET_ASIDE, STAGING, ArtifactStore
 
-Key = tuple[str, str]
+ArtifactKey = tuple[str, str]
 """An artifact's key is its asset and its fingerprint."""
 
 IRREPLACEABLE = ("imported", "imported_policy")
 """The store may hold the only copy of these assets, so even one that was set aside as damaged is kept."""
 
-REMOVED = "removed-"
+REMOVED_MARK = "removed-"
 """An irreplaceable artifact has this in its name if it was set aside because its user removed it."""
 
 _TRASH = "trash"
@@ -45,7 +45,7 @@ class Claim:
     Take it before looking at the store. It is a locked file, so it also ends with its process, on any machine.
     """
 
-    def __init__(self, home: Home, keys: Iterable[Key]) -> None:
+    def __init__(self, home: Home, keys: Iterable[ArtifactKey]) -> None:
         self._path = home.root / "claims" / f"{uuid.uuid4().hex}.json"
         with _lock_on_claims(home):
             self._file = self._path.open("x")
@@ -60,10 +60,10 @@ class Claim:
 
 
 @contextmanager
-def frozen_claims(home: Home) -> Iterator[set[Key]]:
+def frozen_claims(home: Home) -> Iterator[set[ArtifactKey]]:
     """Yield the keys of all that is claimed. Until the block ends, nothing more can be."""
     with _lock_on_claims(home):
-        claimed: set[Key] = set()
+        claimed: set[ArtifactKey] = set()
         for path in list_folder(home.root / "claims", "*.json"):
             with suppress(FileNotFoundError), path.open() as file:
                 if is_locked(file):
@@ -98,7 +98,9 @@ class Garbage(NamedTuple):
         return name.partition("+")[0].partition("-")[0]
 
 
-def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: Collection[Key]) -> list[Garbage]:
+def find_garbage(
+    store: ArtifactStore, roots: Collection[ArtifactKey], every_build_of: Collection[ArtifactKey]
+) -> list[Garbage]:
     """Return the folders that are needed by no root, and by no build of `every_build_of`, even one that is set aside.
 
     A root need not be built yet. One that is damaged raises `Damage`, since what it needs is unknown.
@@ -120,7 +122,9 @@ def find_garbage(store: ArtifactStore, roots: Collection[Key], every_build_of: C
     return garbage
 
 
-def _builds_to_keep(store: ArtifactStore, roots: Collection[Key], every_build_of: Collection[Key]) -> list[Artifact]:
+def _builds_to_keep(
+    store: ArtifactStore, roots: Collection[ArtifactKey], every_build_of: Collection[ArtifactKey]
+) -> list[Artifact]:
     builds = []
     for asset, fingerprint in roots:
         artifact = store.find(asset, fingerprint)
@@ -143,7 +147,7 @@ def _unneeded_set_aside(store: ArtifactStore, ancestors: Collection[Ancestor]) -
     for path in list_folder(store.root / SET_ASIDE, "*/*"):
         asset = path.parent.name
         fingerprint = path.name.partition("-")[0]
-        may_be_only_copy = asset in IRREPLACEABLE and REMOVED not in path.name
+        may_be_only_copy = asset in IRREPLACEABLE and REMOVED_MARK not in path.name
         if not may_be_only_copy and path not in needed_paths and (asset, fingerprint) not in lost_keys:
             unneeded.append(path)
     return unneeded
@@ -155,7 +159,7 @@ def _abandoned_staging(store: ArtifactStore) -> list[Path]:
     return [folder for folder in folders if has_died(folder.name.rpartition("+")[2])]
 
 
-def _key_of(folder: Path) -> Key:
+def _key_of(folder: Path) -> ArtifactKey:
     return folder.parent.name, folder.name
 
 

@@ -24,8 +24,8 @@ _WITHOUT_OVERRIDES_FILE = "own.json"
 
 
 @dataclass(frozen=True)
-class Entry:
-    """An `Entry` is what a recorded plan remembers of one step."""
+class PlannedStep:
+    """A `PlannedStep` is what a recorded plan remembers of one step."""
 
     asset: str
     fingerprints: tuple[str, ...]  # the planned one, and until that is built, the build that it replaces
@@ -45,10 +45,10 @@ class LastPlan:
 
         stored = record.read()
         starts_by_step = stored.pop(_STARTS, {})
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, PlannedStep] = {}
         for name, fingerprints in stored.items():
             if isinstance(fingerprints, list):
-                self.entries[name] = Entry(
+                self.entries[name] = PlannedStep(
                     asset=name.partition("[")[0],
                     fingerprints=tuple([fingerprint for fingerprint in fingerprints if fingerprint]),
                     starts=tuple(map(tuple, starts_by_step.get(name, ()))),
@@ -56,11 +56,11 @@ class LastPlan:
                 )
 
     @property
-    def current(self) -> list[Entry]:
+    def current(self) -> list[PlannedStep]:
         """The current entries are those of the steps that the experiment still has."""
         return [entry for entry in self.entries.values() if not entry.is_dropped]
 
-    def update(self, planned: Mapping[str, Entry], names: Collection[str]) -> None:
+    def update(self, planned: Mapping[str, PlannedStep], names: Collection[str]) -> None:
         """Write the `planned` entries, which may be only a part of the experiment, to the record.
 
         `names` are all the experiment's steps. An older entry stays, and is marked as dropped if it is not among them.
@@ -79,8 +79,8 @@ class LastPlan:
 
 
 @dataclass(frozen=True)
-class Owner:
-    """An `Owner` is one file or preset that has planned an experiment of some name in a home."""
+class PlanOwner:
+    """An `PlanOwner` is one file or preset that has planned an experiment of some name in a home."""
 
     home: Home
     name: str  # the experiment's
@@ -133,7 +133,7 @@ class Owner:
         return LastPlan(Record(self._folder / _LATEST_FILE))
 
     @property
-    def own(self) -> LastPlan:
+    def without_overrides(self) -> LastPlan:
         """The owner's last run without overrides had this plan."""
         return LastPlan(Record(self._folder / _WITHOUT_OVERRIDES_FILE))
 

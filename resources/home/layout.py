@@ -15,7 +15,7 @@ from resources.store.store import ArtifactStore
 
 log = logging.getLogger(__name__)
 
-PAGES = "/craftline"
+PAGES_ROUTE = "/craftline"
 """`craftline ui` serves its own pages here, beside Dagster's. Links to them have no host, so any port will do."""
 
 
@@ -77,12 +77,12 @@ class Home:
     @property
     def mlflow_database(self) -> Path:
         """MLflow's SQLite database has this path, which is safe to put in a URL."""
-        return self.url_safe / "mlflow" / "mlflow.db"
+        return self.url_safe_root / "mlflow" / "mlflow.db"
 
     @property
     def mlflow_files(self) -> Path:
         """MLflow keeps its runs' files in this folder, whose path is safe to put in a URL."""
-        return self.url_safe / "mlflow" / "artifacts"
+        return self.url_safe_root / "mlflow" / "artifacts"
 
     @property
     def tracking_uri(self) -> str:
@@ -90,7 +90,7 @@ class Home:
         return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.mlflow_database}"
 
     @property
-    def url_safe(self) -> Path:
+    def url_safe_root(self) -> Path:
         """The root can be reached by this path in a URL, into which Dagster and MLflow put paths without quoting them.
 
         If the root's own path would be misread there, this is a link to it, which is made in the user's cache.

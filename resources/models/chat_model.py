@@ -83,7 +83,7 @@ def object_schema(**properties: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def bare(token: str) -> str:
+def strip_markup(token: str) -> str:
     """Strip the spaces, JSON or Markdown from around an answer."""
     return token.strip(' \n"*.:{}')
 
@@ -95,7 +95,7 @@ def choice_probabilities(choices: Sequence[str], top_tokens: Iterable[tuple[str,
     """
     masses = dict.fromkeys(choices, 0.0)
     for token, log_probability in top_tokens:
-        choice = bare(token)
+        choice = strip_markup(token)
         if choice in masses:
             masses[choice] += math.exp(log_probability)
 

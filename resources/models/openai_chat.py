@@ -10,9 +10,9 @@ from resources.models.chat_model import (
     TOP_TOKENS,
     Question,
     Reply,
-    bare,
     choice_probabilities,
     object_schema,
+    strip_markup,
     user_messages,
 )
 from resources.models.json_client import JsonClient, RequestRefused
@@ -162,7 +162,7 @@ def _probabilities(logprobs: Any, choices: Sequence[str]) -> tuple[float, ...]:
     """Return each choice's probability at the last token that spells one, since any reasoning comes before that."""
     written_tokens = (logprobs or {}).get("content") or []
     for written in reversed(written_tokens):
-        if bare(written["token"]) in choices:
+        if strip_markup(written["token"]) in choices:
             alternatives = written["top_logprobs"] or ()
             top_tokens = [(alternative["token"], alternative["logprob"]) for alternative in alternatives]
             return choice_probabilities(choices, top_tokens)

@@ -11,7 +11,7 @@ from typing import Any
 from resources.errors import BadInput, one_line
 from resources.files import list_folder, sha256_of_files, sha256_of_json
 from resources.home.layout import Record
-from resources.models.traits import INSPECTION_VERSION, Question, Traits, cached_traits, traits_of
+from resources.models.traits import INSPECTION_VERSION, Traits, TraitsQuery, cached_traits, traits_of
 from resources.runtime.addresses import bypass_proxy_if_nearby, without_passwords
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class ResolvedModel:
     layers: int | None
 
     @property
-    def as_chat_model(self) -> Traits | None:
+    def chat_model_traits(self) -> Traits | None:
         """A chat model of this shape would have these traits. They are None if the shape is unknown."""
         if not (self.width and self.layers):
             return None
@@ -94,7 +94,7 @@ class ModelResolver:
         """Act as if the home remembered that a hub name stands for `resolved`."""
         self._remembered[_hub_key(model, revision)] = asdict(resolved)
 
-    def traits(self, question: Question, resolved: ResolvedModel, *, is_served: bool) -> Traits | None:
+    def traits(self, question: TraitsQuery, resolved: ResolvedModel, *, is_served: bool) -> Traits | None:
         """Return a resolved model's traits. `is_served` says that something other than transformers will run it.
 
         The result is None only when offline, for a hub model that this machine has never inspected.
@@ -114,7 +114,7 @@ class ModelResolver:
     def _recall(self, key: str) -> ResolvedModel | None:
         return ResolvedModel(**self._remembered[key]) if key in self._remembered else None
 
-    def _recall_traits(self, key: str, question: Question, resolved: ResolvedModel) -> Traits | None:
+    def _recall_traits(self, key: str, question: TraitsQuery, resolved: ResolvedModel) -> Traits | None:
         """Return the traits that the home remembers or, when offline, whatever else is known without inspecting."""
         if key in self._remembered:
             return Traits.from_json(self._remembered[key])
@@ -123,7 +123,7 @@ class ModelResolver:
 
         traits = cached_traits(question)
         if traits is None and asdict(resolved) in self._remembered.values():
-            return resolved.as_chat_model  # a home records no traits of those that it used before it took encoders
+            return resolved.chat_model_traits  # a home records no traits of those that it used before it took encoders
         return traits
 
     def _resolve_hub_name(
@@ -191,14 +191,14 @@ def _hub_key(model: str, revision: str | None) -> str:
     return f"{model}@{revision or 'main'}"
 
 
-def _inspect(question: Question, resolved: ResolvedModel, is_served: bool) -> Traits:
+def _inspect(question: TraitsQuery, resolved: ResolvedModel, is_served: bool) -> Traits:
     try:
         return traits_of(question)
     except BadInput as error:
-        if not (is_served and resolved.as_chat_model):  # a server may run what this machine's libraries can't
+        if not (is_served and resolved.chat_model_traits):  # a server may run what this machine's libraries can't
             raise
         log.warning("%s It is taken for a chat model.", error.message)
-        return resolved.as_chat_model
+        return resolved.chat_model_traits
 
 
 def _from_download_cache(model: str, revision: str, field: str) -> ResolvedModel | None:

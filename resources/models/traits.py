@@ -42,8 +42,8 @@ class Traits:
         return replace(cls(**document), widths=tuple(document["widths"]))
 
 
-class Question(NamedTuple):
-    """A `Question` names the model whose traits are wanted. Its fields are the arguments of `inspect_model`."""
+class TraitsQuery(NamedTuple):
+    """A `TraitsQuery` names the model whose traits are wanted. Its fields are the arguments of `inspect_model`."""
 
     model: str
     revision: str  # a commit, or a folder's digest
@@ -51,7 +51,7 @@ class Question(NamedTuple):
     trust_remote_code: bool
 
 
-def cached_traits(question: Question) -> Traits | None:
+def cached_traits(question: TraitsQuery) -> Traits | None:
     """Return a model's traits if this machine has found them before."""
     try:
         return Traits.from_json(json.loads(_cache_file(question).read_bytes()))
@@ -59,7 +59,7 @@ def cached_traits(question: Question) -> Traits | None:
         return None
 
 
-def traits_of(question: Question) -> Traits:
+def traits_of(question: TraitsQuery) -> Traits:
     """Return a model's traits, from the cache or else by inspecting it. Raise `BadInput` if it can't be inspected."""
     traits = cached_traits(question)
     if traits:
@@ -75,12 +75,12 @@ def traits_of(question: Question) -> Traits:
     return Traits.from_json(answer)
 
 
-def _cache_file(question: Question) -> Path:
+def _cache_file(question: TraitsQuery) -> Path:
     key = sha256_of_json([INSPECTION_VERSION, question.revision, question.reads_images])
     return cache_folder() / "models" / f"{key[:32]}.json"
 
 
-def _inspect_here(question: Question) -> dict[str, Any]:
+def _inspect_here(question: TraitsQuery) -> dict[str, Any]:
     """Return a model's traits as JSON, or else `{"problem": message}`."""
     inspect_model = pkgutil.resolve_name("resources.models.inspection:inspect_model")  # it imports torch, and this
     try:
@@ -89,7 +89,7 @@ def _inspect_here(question: Question) -> dict[str, Any]:
         return {"problem": error.message}
 
 
-def _inspect_in_child_process(question: Question) -> dict[str, Any]:
+def _inspect_in_child_process(question: TraitsQuery) -> dict[str, Any]:
     """Return what `_inspect_here` gives in a child process."""
     child = run_guarded([sys.executable, "-P", "-m", __name__, json.dumps(question)])
     if child.returncode != 0:
@@ -99,4 +99,4 @@ def _inspect_in_child_process(question: Question) -> dict[str, Any]:
 
 if __name__ == "__main__":
     # The answer has the last line to itself, whatever the model's own code has printed.
-    print("\n" + json.dumps(_inspect_here(Question(*json.loads(sys.argv[1])))))
+    print("\n" + json.dumps(_inspect_here(TraitsQuery(*json.loads(sys.argv[1])))))

@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 import loky
 import psutil
 
-Environment = dict[str, str]
-"""An `Environment` holds the variables that are set for one worker process."""
+WorkerVariables = dict[str, str]
+"""An `WorkerVariables` holds the variables that are set for one worker process."""
 
 # On a larger machine each worker gets several cores, so that a few long steps still fill it.
 _MAX_WORKERS_WITHOUT_GPUS = 8
@@ -46,11 +46,11 @@ class Machine(NamedTuple):
         limit_by_memory = self.memory_bytes // bytes_each
         return max(1, min(self.cores, limit_by_memory, limit_by_gpus))
 
-    def shares(self, workers: int, gpus_each: int) -> list[Environment]:
+    def worker_variables(self, workers: int, gpus_each: int) -> list[WorkerVariables]:
         """Return, for each worker, the variables that keep it to its share of the cores and GPUs."""
         return [self._share(worker, workers, gpus_each) for worker in range(workers)]
 
-    def _share(self, worker: int, workers: int, gpus_each: int) -> Environment:
+    def _share(self, worker: int, workers: int, gpus_each: int) -> WorkerVariables:
         users_threads = os.environ.get("OMP_NUM_THREADS")
         environment = {
             "OMP_NUM_THREADS": users_threads or str(max(1, self.cores // workers)),

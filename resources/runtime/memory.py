@@ -25,7 +25,7 @@ def count_maps() -> int:
     return maps.read_bytes().count(b"\n") if maps.exists() else 0
 
 
-def release_if_crowded() -> None:
+def drop_compiled_code_if_many_maps() -> None:
     """Make JAX drop its compiled programs if this process has too many memory maps. Call it between pieces of work.
 
     JAX keeps every program that it has compiled, and one that holds the game takes thousands of maps. At Linux's limit,

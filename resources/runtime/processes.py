@@ -28,13 +28,13 @@ def has_died(process: str) -> bool:
 
 
 @functools.cache
-def spare_the_collector() -> None:
+def collect_garbage_less_often() -> None:
     """Make Python collect garbage less often. It takes seconds while torch, JAX and Dagster load, and again at exit."""
     gc.set_threshold(10_000)
     atexit.register(gc.freeze)
 
 
-def listen_for_warnings() -> Callable[[], bool]:
+def catch_stop_signals() -> Callable[[], bool]:
     """Keep SIGTERM and SIGUSR1 from ending this process, and return a function that says whether either has come."""
     received_signals: list[int] = []
 

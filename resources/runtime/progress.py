@@ -25,7 +25,7 @@ _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", def
 
 
 def say(line: str) -> None:
-    """Print a line on stderr exactly as it is, and pass it to the listener that `overhearing` has set, if any."""
+    """Print a line on stderr exactly as it is, and pass it to any listener that `forwarding_messages` has set."""
     console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
     listener = _listener.get()
     if listener:
@@ -33,7 +33,7 @@ def say(line: str) -> None:
 
 
 @contextmanager
-def overhearing(listener: Callable[[str], None]) -> Iterator[None]:
+def forwarding_messages(listener: Callable[[str], None]) -> Iterator[None]:
     """Within the block, pass `listener` each line that this thread says, and each warning that Craftline logs in it."""
     handler = logging.StreamHandler()
     handler.addFilter(_pass_warning_to_listener)
@@ -58,13 +58,13 @@ def _pass_warning_to_listener(record: logging.LogRecord) -> bool:
     return not logging.getLogger().handlers  # a handler of the root logger would print it anyway
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a length of time to the nearest second, as in `1:02:03`."""
     return str(timedelta(seconds=round(seconds)))
 
 
-class Reading(NamedTuple):
-    """A `Reading` says how far a piece of work has come."""
+class ProgressReading(NamedTuple):
+    """A `ProgressReading` says how far a piece of work has come."""
 
     done: int
     total: int
@@ -99,7 +99,7 @@ class Throughput:
 
         rate = timed_amount / timed_seconds
         decimals = 0 if rate >= 100 else 1
-        time_left = duration((self.total - self.done) / rate)
+        time_left = format_duration((self.total - self.done) / rate)
         return f"{count}, {rate:,.{decimals}f}/s, {time_left} left"
 
 
@@ -147,7 +147,7 @@ class Bars:
     def __exit__(self, *_: object) -> None:
         self._display.stop()
 
-    def show(self, title: str, reading: Reading) -> None:
+    def show(self, title: str, reading: ProgressReading) -> None:
         """Update the row that has this title, adding it if it is new."""
         if title not in self._rows:
             self._rows[title] = _Row(self._display.add_task(title, text=""), Pace())
@@ -164,15 +164,15 @@ class Bars:
 
 
 @contextmanager
-def counting(show: Callable[[Reading], None], total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+def counting(show: Callable[[ProgressReading], None], total: int, unit: str, done: int = 0) -> Iterator[Advance]:
     """Yield a function that counts work as done, and passes each new reading to `show`."""
     throughput = Throughput(total, unit, done)
 
     def advance(amount: int) -> None:
         text = throughput.advance(amount, time.monotonic())
-        show(Reading(throughput.done, total, text))
+        show(ProgressReading(throughput.done, total, text))
 
-    show(Reading(done, total, "starting"))
+    show(ProgressReading(done, total, "starting"))
     yield advance
 
 

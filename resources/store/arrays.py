@@ -141,7 +141,7 @@ class _VerifiedStore(WrapperStore[LocalStore]):
             return prototype.buffer.from_bytes(self._artifact.read_bytes(name))
 
         part_of_shard = await super().get(key, prototype, byte_range)
-        self._artifact.present_path(name)  # this raises if the file is missing, or has the wrong size
+        self._artifact.size_checked_path(name)  # this raises if the file is missing, or has the wrong size
         return part_of_shard
 
 

@@ -44,7 +44,7 @@ class Artifact:
     def __contains__(self, name: str) -> bool:
         return name in self.manifest.files
 
-    def part(self, folder: str) -> Self:
+    def subfolder(self, folder: str) -> Self:
         """Return one of this artifact's subfolders as an artifact, whose files have their names in that folder."""
         prefix = f"{folder}/"
         files = {
@@ -54,7 +54,7 @@ class Artifact:
 
     def read_bytes(self, name: str) -> bytes:
         """Return a file's content, after checking it against its checksum."""
-        data = self.present_path(name).read_bytes()
+        data = self.size_checked_path(name).read_bytes()
         self._require_checksum(name, hashlib.sha256(data).hexdigest())
         return data
 
@@ -67,14 +67,14 @@ class Artifact:
 
         The file is hashed again only if it has changed since the last call.
         """
-        path = self.present_path(name)
+        path = self.size_checked_path(name)
         ctime = path.stat().st_ctime_ns
         if self._verified_ctimes.get(name) != ctime:
             self._require_checksum(name, sha256_of_file(path))
             self._verified_ctimes[name] = ctime
         return path
 
-    def present_path(self, name: str) -> Path:
+    def size_checked_path(self, name: str) -> Path:
         """Return a file's path, after checking only that it is listed, is there, and has the right size."""
         path = self.path / name
         if name not in self:
@@ -93,7 +93,7 @@ class Artifact:
         errors = []
         for name in self.manifest.files:
             try:
-                self._require_checksum(name, sha256_of_file(self.present_path(name)))
+                self._require_checksum(name, sha256_of_file(self.size_checked_path(name)))
             except Damage as error:
                 errors.append(error)
         return errors

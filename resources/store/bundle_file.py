@@ -32,8 +32,8 @@ _BROKEN_ZIP_ERRORS = (
 )
 
 
-class Index(BaseModel):
-    """An `Index` says what a bundle holds. It is stored in the bundle as `bundle.json`."""
+class BundleIndex(BaseModel):
+    """A `BundleIndex` says what a bundle holds. It is stored in the bundle as `bundle.json`."""
 
     format: int = VERSION
     name: str
@@ -61,7 +61,7 @@ def is_bundle(path: Path) -> bool:
         return path.suffix.lower() == ".zip" or file.read(_FIRST_NAME_OFFSET + len(INDEX)).endswith(INDEX.encode())
 
 
-def pack(index: Index, files: Mapping[str, Path], target: Path) -> Index:
+def pack(index: BundleIndex, files: Mapping[str, Path], target: Path) -> BundleIndex:
     """Write a bundle of `files`, which are keyed by their names in it. Return `index` with those files listed."""
     entries = {name: FileEntry.of(path) for name, path in files.items()}
     index = index.model_copy(update={"files": entries})
@@ -74,7 +74,7 @@ def pack(index: Index, files: Mapping[str, Path], target: Path) -> Index:
     return index
 
 
-def unpack(bundle: Path, folder: Path) -> Index:
+def unpack(bundle: Path, folder: Path) -> BundleIndex:
     """Extract a bundle into an empty folder, and check it against its index, which is returned.
 
     Only plain files are made, whatever the zip says that they are.
@@ -88,11 +88,11 @@ def unpack(bundle: Path, folder: Path) -> Index:
             _require_room(bundle, index, folder)
             archive.extractall(folder, index.files)
     except _BROKEN_ZIP_ERRORS as error:
-        raise damaged(bundle, "it is not a whole zip file") from error
+        raise damaged_bundle_error(bundle, "it is not a whole zip file") from error
 
     for name, entry in index.files.items():
         if FileEntry.of(folder / name) != entry:
-            raise damaged(bundle, f"{name!r} does not match its checksum")
+            raise damaged_bundle_error(bundle, f"{name!r} does not match its checksum")
     return index
 
 
@@ -107,22 +107,22 @@ def require_inside(bundle: Path, names: Iterable[str]) -> None:
     """Refuse a bundle if any of these names could lead out of the folder that it is unpacked in."""
     for name in names:
         if not stays_inside(name):
-            raise leaving(bundle, name)
+            raise escaping_path_error(bundle, name)
 
 
-def leaving(bundle: Path, name: str) -> BadInput:
+def escaping_path_error(bundle: Path, name: str) -> BadInput:
     """Make the error for a bundle that has a path which leads out of it."""
     return BadInput(
         f"{bundle} has a path that leaves it: {name!r}. Nothing was imported. Ask for another.", file=bundle
     )
 
 
-def damaged(bundle: Path, problem: str) -> BadInput:
+def damaged_bundle_error(bundle: Path, problem: str) -> BadInput:
     """Make the error for a bundle that is not as it was packed."""
     return BadInput(f"{bundle} is damaged: {problem}. Nothing was imported. Copy or pack it again.", file=bundle)
 
 
-def _read_index(archive: zipfile.ZipFile, bundle: Path) -> Index:
+def _read_index(archive: zipfile.ZipFile, bundle: Path) -> BundleIndex:
     if INDEX not in archive.namelist():
         raise BadInput(
             f"{bundle} has no {INDEX}, so `craftline bundle` did not write it. "
@@ -133,15 +133,15 @@ def _read_index(archive: zipfile.ZipFile, bundle: Path) -> Index:
         content = json.loads(archive.read(INDEX))
         checksum = content.pop("checksum")
         if checksum != sha256_of_json(content):
-            raise damaged(bundle, f"{INDEX} does not match its checksum")
+            raise damaged_bundle_error(bundle, f"{INDEX} does not match its checksum")
         if content["format"] > VERSION:
             raise BadInput(f"{bundle} has format {content['format']}. Upgrade Craftline.", file=bundle, field="format")
-        return Index.model_validate(content)
+        return BundleIndex.model_validate(content)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(bundle, f"{INDEX} can't be read") from error
+        raise damaged_bundle_error(bundle, f"{INDEX} can't be read") from error
 
 
-def _require_listed_members(bundle: Path, members: Iterable[zipfile.ZipInfo], index: Index) -> None:
+def _require_listed_members(bundle: Path, members: Iterable[zipfile.ZipInfo], index: BundleIndex) -> None:
     """Refuse a zip whose files differ in name or size from its index. Leftovers such as `.DS_Store` don't count."""
     present = []
     for member in members:
@@ -151,10 +151,10 @@ def _require_listed_members(bundle: Path, members: Iterable[zipfile.ZipInfo], in
 
     listed = [(name, entry.size) for name, entry in index.files.items()]
     if sorted(present) != sorted(listed):
-        raise damaged(bundle, "its files are not those that it lists")
+        raise damaged_bundle_error(bundle, "its files are not those that it lists")
 
 
-def _require_room(bundle: Path, index: Index, folder: Path) -> None:
+def _require_room(bundle: Path, index: BundleIndex, folder: Path) -> None:
     needed_bytes = sum(entry.size for entry in index.files.values())
     if needed_bytes > shutil.disk_usage(folder).free:
         raise BadInput(

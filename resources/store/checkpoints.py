@@ -1,7 +1,7 @@
 """A running step keeps two things in its folder of the store.
 
 Its checkpoints let the same command carry on after an interruption. Its progress log lets whoever has the store follow
-it, and has one line of JSON for each `Update`.
+it, and has one line of JSON for each `ProgressUpdate`.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
 from resources.files import write_atomically
-from resources.runtime.progress import Reading
+from resources.runtime.progress import ProgressReading
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ TRAIN = "train"  # the group of a learning curve's metrics, unless another is gi
 _NOTES = "__notes__"
 _CHECKSUM = "__checksum__"
 
-Point = Mapping[str, float | None]
-"""A `Point` of a learning curve holds its `step`, and each metric by name."""
+CurvePoint = Mapping[str, float | None]
+"""A `CurvePoint` of a learning curve holds its `step`, and each metric by name."""
 
 
-class Saved(NamedTuple):
-    """`Saved` is the content of one checkpoint: its arrays, and the JSON values that were saved with them."""
+class SavedProgress(NamedTuple):
+    """`SavedProgress` is the content of one checkpoint: its arrays, and the JSON values that were saved with them."""
 
     arrays: dict[str, np.ndarray]
     notes: dict[str, Any]
@@ -61,7 +61,7 @@ class Checkpoints:
         self._last_due_time = time.monotonic()
         self._is_stopping = False
 
-    def due(self) -> bool:
+    def is_due(self) -> bool:
         """Say whether the step should save now. That is so once in each interval, and when it is asked to stop."""
         now = time.monotonic()
         self._is_stopping = self._should_stop()
@@ -76,7 +76,7 @@ class Checkpoints:
             raise Stopped
 
     def save(self, name: str, arrays: Mapping[str, np.ndarray], **notes: Any) -> None:
-        """Save arrays and JSON values under a name. Then raise `Stopped`, if `due` found that the step must stop."""
+        """Save arrays and JSON values under a name. Then raise `Stopped`, if `is_due` found that the step must stop."""
         content = {key: np.asarray(array, order="C") for key, array in arrays.items()}
         content[_NOTES] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
         content[_CHECKSUM] = _checksum(content)
@@ -86,7 +86,7 @@ class Checkpoints:
         if self._is_stopping:
             raise Stopped
 
-    def load(self, name: str) -> Saved | None:
+    def load(self, name: str) -> SavedProgress | None:
         """Return what was saved under a name, or None if it is missing or damaged. That work is then done again."""
         try:
             content = safetensors.numpy.load(self._path(name).read_bytes())
@@ -100,7 +100,7 @@ class Checkpoints:
             log.warning("%s is damaged, so its work is done again.", self._path(name))
             return None
         notes = json.loads(content.pop(_NOTES).tobytes())
-        return Saved(content, notes)
+        return SavedProgress(content, notes)
 
     def clear(self) -> None:
         """Delete the folder, with every checkpoint in it."""
@@ -118,7 +118,7 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def in_group(point: Point, group: str = TRAIN) -> Point:
+def with_group_prefix(point: CurvePoint, group: str = TRAIN) -> CurvePoint:
     """Name a point's metrics as MLflow shows them, such as `train/loss`. One that has a group already keeps it."""
     renamed = {}
     for name, value in point.items():
@@ -129,13 +129,13 @@ def in_group(point: Point, group: str = TRAIN) -> Point:
     return renamed
 
 
-class Update(BaseModel):
-    """An `Update` is what a running step has to report since its last one."""
+class ProgressUpdate(BaseModel):
+    """A `ProgressUpdate` is what a running step has to report since its last one."""
 
     inputs: str  # the digest of the step's inputs. Progress made on other bytes is another training's
-    reading: Reading | None = None
+    reading: ProgressReading | None = None
     notes: list[str] = []  # what it has printed or warned of
-    points: list[Point] = []  # those that are new. A step that resumes gives them all again
+    points: list[CurvePoint] = []  # those that are new. A step that resumes gives them all again
 
 
 class ProgressWriter:
@@ -147,21 +147,21 @@ class ProgressWriter:
         self._last_update_time = time.monotonic()  # the first update waits too, so a quick step writes nothing
         self._points_written = Counter[str]()  # by group
 
-    def write(self, reading: Reading, curve: Sequence[Point], group: str = TRAIN) -> None:
+    def write(self, reading: ProgressReading, curve: Sequence[CurvePoint], group: str = TRAIN) -> None:
         """Report a reading and the new points of the whole `curve`, unless the last report was under a second ago."""
         if time.monotonic() - self._last_update_time < SECONDS_BETWEEN_UPDATES:
             return
         self._last_update_time = time.monotonic()
 
-        new_points = [in_group(point, group) for point in curve[self._points_written[group] :]]
-        self._append(Update(inputs=self._inputs, reading=reading, points=new_points))
+        new_points = [with_group_prefix(point, group) for point in curve[self._points_written[group] :]]
+        self._append(ProgressUpdate(inputs=self._inputs, reading=reading, points=new_points))
         self._points_written[group] = len(curve)
 
     def note(self, text: str) -> None:
         """Report at once a line that the step has printed, or a warning."""
-        self._append(Update(inputs=self._inputs, notes=[text]))
+        self._append(ProgressUpdate(inputs=self._inputs, notes=[text]))
 
-    def _append(self, update: Update) -> None:
+    def _append(self, update: ProgressUpdate) -> None:
         with suppress(OSError):  # the work matters more than the news of it
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a") as file:
@@ -179,13 +179,13 @@ class ProgressReader:
         self._bytes_read = 0
         self._last_size = self._current_size()
 
-    def read(self) -> Update | None:
+    def read(self) -> ProgressUpdate | None:
         """Return the latest reading, with every point and note since the last call, or None if nothing is new."""
         updates = self._read_new_updates()
         if not updates:
             return None
 
-        merged = Update(inputs=updates[-1].inputs)
+        merged = ProgressUpdate(inputs=updates[-1].inputs)
         for update in updates:
             if update.inputs == merged.inputs:
                 merged.reading = update.reading or merged.reading
@@ -193,7 +193,7 @@ class ProgressReader:
                 merged.points += update.points
         return merged
 
-    def _read_new_updates(self) -> list[Update]:
+    def _read_new_updates(self) -> list[ProgressUpdate]:
         size = self._current_size()
         if size < self._bytes_read:  # the step's progress was cleared
             self._bytes_read = 0
@@ -209,7 +209,7 @@ class ProgressReader:
                     continue
                 self._bytes_read += len(line)
                 with suppress(ValidationError):  # it is empty, or a killed writer's half
-                    updates.append(Update.model_validate_json(line))
+                    updates.append(ProgressUpdate.model_validate_json(line))
         return updates
 
     def _current_size(self) -> int:

@@ -178,7 +178,7 @@ def inputs_digest(inputs: Iterable[ArtifactRef]) -> str:
     return sha256_of_json([ref.digest for ref in inputs])[:16]
 
 
-def provenance(dagster_run_id: str | None) -> Provenance:
+def current_provenance(dagster_run_id: str | None) -> Provenance:
     """Describe the code, libraries and machine that are running now."""
     return Provenance(
         libraries=library_versions(),

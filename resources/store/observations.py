@@ -25,8 +25,8 @@ def as_floats(values: np.ndarray) -> np.ndarray:
     return LEVELS[values] if values.dtype == np.uint8 else values
 
 
-class Packed(NamedTuple):
-    """`Packed` holds N observations as an `ObservationCodec` packs them."""
+class PackedObservations(NamedTuple):
+    """`PackedObservations` holds N observations as an `ObservationCodec` packs them."""
 
     bits: np.ndarray  # (N, ceil(binary_size / 8)) uint8, little-endian bit order
     values: np.ndarray  # (N, size - binary_size) float32, or uint8 positions in LEVELS
@@ -37,7 +37,7 @@ class Packed(NamedTuple):
             return type(self)(self.bits[rows], self.values[rows])
         return type(self)(self.bits.take(rows, axis=0), self.values.take(rows, axis=0))
 
-    def without_last(self, columns: int) -> Self:
+    def with_last_columns_zeroed(self, columns: int) -> Self:
         """Return these observations with zeros in their last `columns` values."""
         if not columns:
             return self
@@ -77,11 +77,11 @@ class ObservationCodec:
         return FRAME_ROWS if self.frame_shape else OBSERVATION_ROWS
 
     @property
-    def bytes_of_bits(self) -> int:
+    def packed_bits_size(self) -> int:
         """One observation's binary columns take so many bytes once they are packed."""
         return math.ceil(self.binary_size / 8)
 
-    def pack(self, observations: np.ndarray) -> Packed:
+    def pack(self, observations: np.ndarray) -> PackedObservations:
         """Pack (N, size) float32 observations. Refuse any that would not come back bit for bit."""
         if observations.dtype != np.float32 or observations.shape[1:] != (self.size,):
             raise CraftlineError(
@@ -90,9 +90,9 @@ class ObservationCodec:
             )
         bits = _pack_binary_columns(observations[:, : self.binary_size])
         values = observations[:, self.binary_size :]
-        return Packed(bits, _as_bytes(values) if self.is_bytes else values.copy())
+        return PackedObservations(bits, _as_bytes(values) if self.is_bytes else values.copy())
 
-    def unpack(self, packed: Packed) -> np.ndarray:
+    def unpack(self, packed: PackedObservations) -> np.ndarray:
         """Return the (N, size) float32 observations that were packed."""
         observations = np.empty((len(packed.bits), self.size), np.float32)
         observations[:, : self.binary_size] = np.unpackbits(

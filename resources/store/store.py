@@ -43,7 +43,7 @@ class ArtifactStore:
         return self.root / "label-cache"
 
     @property
-    def code(self) -> Path:
+    def kept_code(self) -> Path:
         """Copies of users' modules, as they were when a run was planned, lie in this folder."""
         return self.root / "code"
 

@@ -19,7 +19,7 @@ from resources.store.arrays import ArrayWriter, StoredArray
 from resources.store.artifact import Artifact
 from resources.store.chunks import SCALAR_ROWS
 from resources.store.manifest import Summary
-from resources.store.observations import ObservationCodec, Packed
+from resources.store.observations import ObservationCodec, PackedObservations
 from resources.store.tables import read_table, write_table
 
 if TYPE_CHECKING:
@@ -76,14 +76,14 @@ class Episode(_Episode[np.ndarray]):
 
 
 @dataclass(frozen=True)
-class PackedEpisode(_Episode[Packed]):
+class PackedEpisode(_Episode[PackedObservations]):
     """A `PackedEpisode` is an episode to be written, whose observations are packed already.
 
     Unpacked, the full game's longest episode would take over 3 GB.
     """
 
 
-def ending(terminated: bool, truncated: bool) -> End:
+def episode_end(terminated: bool, truncated: bool) -> End:
     """Return how an episode that has stopped is recorded, from the flags of its last step."""
     if terminated:
         return "terminated"
@@ -109,7 +109,7 @@ class TrajectoryWriter:
         # When the player moves, the map's bits and pixels shift, and zstd finds them again in the rows before. The
         # other values stay in their columns and mostly repeat.
         self._bits = ArrayWriter(
-            group / "observation_bits", (codec.bytes_of_bits,), np.uint8, codec.chunk_rows, level=level
+            group / "observation_bits", (codec.packed_bits_size,), np.uint8, codec.chunk_rows, level=level
         )
         self._values = ArrayWriter(
             group / "observation_values",
@@ -125,7 +125,7 @@ class TrajectoryWriter:
 
     def add(self, episode: Episode | PackedEpisode) -> None:
         """Append an episode to the shard."""
-        if isinstance(episode.observations, Packed):
+        if isinstance(episode.observations, PackedObservations):
             packed = episode.observations
         else:
             packed = self._codec.pack(episode.observations.reshape(len(episode) + 1, -1))
@@ -178,7 +178,7 @@ def _create_group(path: Path, environment: str, codec: ObservationCodec, action_
     zarr.create_group(path, attributes={"environment": environment, "observation": observation, "action": action})
 
 
-def summary_of(index: pl.DataFrame) -> Summary:
+def summarise_shard(index: pl.DataFrame) -> Summary:
     """Summarise a shard from its index. The mean return leaves out the episodes that were cut."""
     finished_returns = index.filter(index["end"] != "cut")["return"].to_numpy()
     return {
@@ -240,16 +240,16 @@ class Trajectories:
         """Return the rows of (N,) steps, each counted within its episode, in the arrays with a row for each step."""
         return self._first_steps[episodes] + steps
 
-    def packed(self, episodes: range) -> Packed:
+    def packed(self, episodes: range) -> PackedObservations:
         """Read the packed observations of a range of episodes, T + 1 rows for each."""
         step_rows = self.step_rows(episodes)
         rows = slice(step_rows.start + episodes.start, step_rows.stop + episodes.stop)
-        return Packed(self.bits[rows], self.values[rows])
+        return PackedObservations(self.bits[rows], self.values[rows])
 
     def observations_at(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Read the (N, size) float32 observations before (N,) steps, each counted within its episode."""
         rows = self.rows_at(episodes, steps) + episodes
-        return self.codec.unpack(Packed(self.bits[rows], self.values[rows]))
+        return self.codec.unpack(PackedObservations(self.bits[rows], self.values[rows]))
 
     def blocks(self, steps: int | None = None) -> list[range]:
         """Split the episodes into ranges of about `steps` steps. By default that is a chunk, which is cheap to read."""

@@ -5,7 +5,7 @@ import polars as pl
 import torch
 from torch.utils.data import Dataset
 
-from resources.store.observations import ObservationCodec, Packed
+from resources.store.observations import ObservationCodec, PackedObservations
 
 
 class TransitionDataset(Dataset[dict[str, torch.Tensor]]):
@@ -14,7 +14,7 @@ class TransitionDataset(Dataset[dict[str, torch.Tensor]]):
     `packed` holds the T + 1 observations of every episode, and `steps` is what `Trajectories.to_polars` returns.
     """
 
-    def __init__(self, codec: ObservationCodec, packed: Packed, steps: pl.DataFrame) -> None:
+    def __init__(self, codec: ObservationCodec, packed: PackedObservations, steps: pl.DataFrame) -> None:
         self._codec = codec
         self._packed = packed
         self._columns = {name: steps[name].to_numpy() for name in ("episode", "step", "reward", "log_prob")}

@@ -30,11 +30,11 @@ from mlflow.exceptions import MlflowException
 
 from resources.errors import BadInput, DiskFull, is_disk_full, one_line
 from resources.files import sha256_of_json
-from resources.home.layout import PAGES, Home
+from resources.home.layout import PAGES_ROUTE, Home
 from resources.runtime.addresses import HIDDEN, bypass_proxy_if_nearby, without_passwords
 from resources.runtime.processes import has_died, this_process
 from resources.store.artifact import Artifact
-from resources.store.checkpoints import Point, in_group
+from resources.store.checkpoints import CurvePoint, with_group_prefix
 from resources.store.manifest import ArtifactRef
 from resources.tracking import mlflow_internals
 from resources.tracking.mlflow_internals import PATH_TAG, UnsupportedMlflow
@@ -59,15 +59,15 @@ class RegisteredVersion(NamedTuple):
     is_pinned: bool  # whether `gc` must leave it, since it has an alias or comes from another home
 
 
-class Training(NamedTuple):
-    """A `Training` identifies the training of one checkpoint, which may not be published yet, and names its run."""
+class TrackedTraining(NamedTuple):
+    """A `TrackedTraining` identifies one checkpoint's training, even before it is published, and names its run."""
 
     experiment: str
     run_name: str
     asset: str
     partition: str | None
     fingerprint: str
-    inputs: str  # their digest
+    inputs_digest: str  # their digest
     dagster_run_id: str | None
 
 
@@ -110,7 +110,7 @@ class Tracker:
 
     def _connect(self) -> MlflowClient:
         if self._uses_home_database:
-            _create_whole(self._home.mlflow_database)
+            _create_database(self._home.mlflow_database)
         client = MlflowClient(self._uri, registry_uri=self._uri)
         client.search_experiments(max_results=1)  # so that a dead server or a damaged database fails now
         if self._uses_home_database:
@@ -133,11 +133,11 @@ class Tracker:
         if address.scheme in ("http", "https"):
             host = address.netloc.rpartition("@")[2]
             return f"{address.scheme}://{host}{address.path.rstrip('/')}/#/{page}"
-        return f"{PAGES}/mlflow/{page}"
+        return f"{PAGES_ROUTE}/mlflow/{page}"
 
     # --- While a checkpoint is trained ---
 
-    def open_run(self, training: Training, settings: Mapping[str, Any]) -> str:
+    def open_run(self, training: TrackedTraining, settings: Mapping[str, Any]) -> str:
         """Mark a training's run as running, and return its id. Training that was cut short gets the run that it had."""
         with self._lock:
             run = _run_awaiting_checkpoint(self._runs_with(training.fingerprint), training)
@@ -147,7 +147,7 @@ class Tracker:
             self._log_settings(run, settings, {_PROCESS_TAG: this_process(), "dagster.run_id": training.dagster_run_id})
         return run.info.run_id
 
-    def log_curves(self, run_id: str, curves: Sequence[Point], milliseconds: int | None = None) -> None:
+    def log_curves(self, run_id: str, curves: Sequence[CurvePoint], milliseconds: int | None = None) -> None:
         """Add points to a run's learning curves, stamped with the time `milliseconds`, or else with the present.
 
         Points that the run has are left out, so a resumed step may give them again.
@@ -186,11 +186,11 @@ class Tracker:
 
     def log_checkpoint(
         self,
-        training: Training,
+        training: TrackedTraining,
         checkpoint: Artifact,
         *,
         settings: Callable[[], Mapping[str, Any]],
-        curves: Sequence[Point],
+        curves: Sequence[CurvePoint],
         model_name: str,
         loader_module: str,
     ) -> str:
@@ -214,7 +214,7 @@ class Tracker:
                 self._client.set_terminated(run_id, end_time=_finish_milliseconds(checkpoint))
         return run_id
 
-    def _find_or_create_run(self, training: Training, checkpoint: Artifact) -> Run:
+    def _find_or_create_run(self, training: TrackedTraining, checkpoint: Artifact) -> Run:
         """Return the run that already has this very build, or else the one that was opened for it, or a new one."""
         runs = self._runs_with(training.fingerprint)
         build_id = _build_id(checkpoint.manifest.ref)
@@ -236,7 +236,7 @@ class Tracker:
             self._client.restore_run(run.info.run_id)
 
     def _log_training(
-        self, run: Run, checkpoint: Artifact, settings: Mapping[str, Any], curves: Sequence[Point]
+        self, run: Run, checkpoint: Artifact, settings: Mapping[str, Any], curves: Sequence[CurvePoint]
     ) -> None:
         """Log a checkpoint's settings, provenance, learning curves and inputs."""
         manifest = checkpoint.manifest
@@ -326,7 +326,7 @@ class Tracker:
         tags = {"fingerprint": checkpoint.manifest.fingerprint, "checkpoint": checkpoint.manifest.name}
         self._client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
 
-    def registered(self) -> list[RegisteredVersion]:
+    def registered_versions(self) -> list[RegisteredVersion]:
         """Return every model version that Craftline registered."""
         models = _all_pages(self._client.search_registered_models)
         aliased = {(model.name, str(number)) for model in models for number in model.aliases.values()}
@@ -362,12 +362,12 @@ class Tracker:
     def _runs_with(self, fingerprint: str) -> list[Run]:
         return self._search_runs(f"tags.`{_FINGERPRINT_TAG}` = '{fingerprint}'", ViewType.ALL)
 
-    def _create_run(self, training: Training, start_seconds: float) -> Run:
+    def _create_run(self, training: TrackedTraining, start_seconds: float) -> Run:
         tags = {
             "craftline.asset": training.asset,
             "craftline.partition": training.partition,
             _FINGERPRINT_TAG: training.fingerprint,
-            _INPUTS_TAG: training.inputs,
+            _INPUTS_TAG: training.inputs_digest,
             "mlflow.source.name": "craftline",
         }
         return self._client.create_run(
@@ -433,7 +433,7 @@ def _connection_error(error: Exception, uri: str) -> BadInput:
     )
 
 
-def _create_whole(database: Path) -> None:
+def _create_database(database: Path) -> None:
     """Create MLflow's database if there is none.
 
     It is made under another name and then renamed, since MLflow can never open one whose creation was cut short.
@@ -447,21 +447,21 @@ def _create_whole(database: Path) -> None:
     unfinished.rename(database)
 
 
-def _run_awaiting_checkpoint(runs: Sequence[Run], training: Training) -> Run | None:
+def _run_awaiting_checkpoint(runs: Sequence[Run], training: TrackedTraining) -> Run | None:
     """Return the run that was opened for this training and has no checkpoint yet, if there is one."""
     for run in runs:
         is_waiting = _BUILD_TAG not in run.data.tags and run.info.status != "FINISHED"
-        has_same_inputs = run.data.tags.get(_INPUTS_TAG) == training.inputs
+        has_same_inputs = run.data.tags.get(_INPUTS_TAG) == training.inputs_digest
         if is_waiting and has_same_inputs and run.info.lifecycle_stage == "active":
             return run
     return None
 
 
-def _distinct_points(curves: Sequence[Point]) -> list[_CurvePoint]:
+def _distinct_points(curves: Sequence[CurvePoint]) -> list[_CurvePoint]:
     """Split rows of a step and its metrics into one point for each value, without repeats."""
     points = []
     for row in curves:
-        values = in_group(row)
+        values = with_group_prefix(row)
         for metric, value in values.items():
             if metric != "step" and value is not None:
                 points.append(_CurvePoint(metric, int(values["step"] or 0), value))

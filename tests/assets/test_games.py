@@ -10,7 +10,7 @@ import pytest
 
 from ops.envs.behaviour import difference_in_replay
 from ops.envs.environment import EnvSpec, Outcome
-from ops.envs.loading import Timed
+from ops.envs.loading import LoadedEnvironment
 from ops.envs.worlds import replay
 from ops.randomness import key_for
 from pipeline import BadInput, load_experiment, materialize, status
@@ -248,10 +248,12 @@ class Logistic:
 
 def test_rounding_that_grows_is_no_change_but_a_small_change_is():
     key, actions = key_for("logistic"), np.zeros(80, np.int32)
-    observations, rewards = replay(Timed(Logistic(0.3), None), key, actions)
+    observations, rewards = replay(LoadedEnvironment(Logistic(0.3), None), key, actions)
     episode = Episode(observations, actions, rewards, rewards, "cut", key)
-    rounded_otherwise = Timed(Logistic(0.3 + 1e-6), None)
+    rounded_otherwise = LoadedEnvironment(Logistic(0.3 + 1e-6), None)
     assert np.abs(replay(rounded_otherwise, key, actions)[0] - observations).max() > 0.5
     assert difference_in_replay(rounded_otherwise, [episode]) is None
-    assert difference_in_replay(Timed(Logistic(0.3, rate=3.999), None), [episode])
-    assert "now is not over" in difference_in_replay(Timed(Logistic(0.3), None), [replace(episode, end="truncated")])
+    assert difference_in_replay(LoadedEnvironment(Logistic(0.3, rate=3.999), None), [episode])
+    assert "now is not over" in difference_in_replay(
+        LoadedEnvironment(Logistic(0.3), None), [replace(episode, end="truncated")]
+    )

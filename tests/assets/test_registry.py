@@ -18,7 +18,9 @@ from tests.helpers import seal
 def test_every_asset_comes_after_its_inputs_and_the_main_graph_reads_as_it_runs():
     order = list(GRAPH)
     assert all(order.index(edge.asset) <= order.index(name) for name, kind in GRAPH.items() for edge in kind.inputs)
-    assert [name for name in order if GRAPH[name].group == "main"] == [kind.name for kind in STUDIES["main"].assets]
+    assert [name for name in order if GRAPH[name].study_name == "main"] == [
+        kind.name for kind in STUDIES["main"].assets
+    ]
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)

@@ -9,7 +9,7 @@ from assets.experiment.sweeps import value_at
 from assets.planner.plan import make_plan
 from assets.planner.sources import with_imports
 from assets.registry import FullExperiment
-from ops.envs.craftax.wordings import SHIPPED
+from ops.envs.craftax.wordings import SHIPPED_WORDINGS
 from ops.studies.skills.settings import SkillTraining
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Home, Record
@@ -217,7 +217,7 @@ class AnyModel(ModelResolver):
         return ResolvedModel(f"{model}@{revision}", 576, 30)
 
     def traits(self, question, resolved, is_served):
-        return resolved.as_chat_model
+        return resolved.chat_model_traits
 
 
 def words_of(annotation):
@@ -289,7 +289,7 @@ def test_so_do_the_settings_that_name_stored_things_or_change_the_graph(cli, tmp
     play, home = real_play(), Home.at(None)
     cli("import", save(tmp_path / "old", play, [0], hidden_state=health_labels(play, 576)), "--name=old")
     (tmp_path / "examples.jsonl").write_text(json.dumps(OLD_LINE))
-    (tmp_path / "wordings.yaml").write_text(SHIPPED.read_text().replace("Get a log", "Get one log"))
+    (tmp_path / "wordings.yaml").write_text(SHIPPED_WORDINGS.read_text().replace("Get a log", "Get one log"))
     (tmp_path / "templates").mkdir()
     (tmp_path / "templates" / "propose.jinja").write_text("Name a skill.")
 

@@ -91,9 +91,9 @@ def test_the_npz_reader_agrees_with_numpy_and_a_changed_byte_never_changes_its_n
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(archive, "BLOCK_BYTES", block)
         with archive.open_archive(file) as opened:
-            np.testing.assert_array_equal(opened.whole("values"), array)
+            np.testing.assert_array_equal(opened.read_all("values"), array)
         with suppress(BadInput), archive.open_archive(io.BytesIO(harmed)) as opened:
-            np.testing.assert_array_equal(opened.whole("values"), array)
+            np.testing.assert_array_equal(opened.read_all("values"), array)
 
 
 @given(st.lists(st.floats(-100, 100, width=32), min_size=1, max_size=40), st.floats(0, 1), st.booleans())

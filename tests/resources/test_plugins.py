@@ -12,7 +12,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
 
     def load(reference):
-        anchored = plugins.anchor(reference, tmp_path)
+        anchored = plugins.make_absolute(reference, tmp_path)
         pinned = plugins.pin(anchored, "field")
         return plugins.load(pinned, {pinned: anchored}, "field")
 

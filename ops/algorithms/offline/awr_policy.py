@@ -24,7 +24,7 @@ from ops.algorithms.offline.training import (
 )
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
-from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in
+from ops.llm.labels.settings import STATS, LabelsRecipe, stored_layer_suffix
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.policies.arms import ARMS, MODEL, SecondInput
 from ops.policies.card import CARD, CURVES, SHUFFLE_BANK, TEACHER, PolicyCard
@@ -158,7 +158,7 @@ def _stored_input(states: Sequence[Artifact], shards: Sequence[Trajectories], la
     """Open each shard's labels, of the model's layer with this number, or else of the first that was saved."""
     labels = []
     for artifact in states:
-        suffix = "" if layer is None else suffix_in(artifact, layer)
+        suffix = "" if layer is None else stored_layer_suffix(artifact, layer)
         labels.append(StoredLabels(artifact, suffix))
     every = states[0].manifest.settings["labeller"]["every"]
     return StoredInput([shard.lengths for shard in shards], labels, every)

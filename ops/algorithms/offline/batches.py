@@ -19,9 +19,9 @@ from ops.algorithms.offline.sparse_rows import SparseRows
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import held_labels, label_counts, labelled_steps
 from ops.policies.policy import Policy
-from ops.randomness import drawn_across, generator_for
+from ops.randomness import draw_rows_across_shards, generator_for
 from resources.errors import CraftlineError
-from resources.store.observations import ObservationCodec, Packed, as_floats
+from resources.store.observations import ObservationCodec, PackedObservations, as_floats
 from resources.store.trajectories import Trajectories
 
 TEACHER_ROWS = 256  # observations that the teacher reads at once
@@ -68,7 +68,7 @@ class StoredInput:
     def has_label(self, shard: int, episodes: range) -> np.ndarray | None:
         """Return a mask of these episodes' steps that have a label, or None if the whole shard's do."""
         stored = self.labels[shard]
-        if stored.is_whole:
+        if stored.has_every_label:
             return None
         by_observation = stored.is_present[self._label_numbers(shard, episodes)]
         last_observations = np.cumsum(self.lengths[shard][episodes] + 1) - 1
@@ -101,7 +101,7 @@ class ShuffledInput:
         counts = [len(candidates(shard)[0]) for shard in range(len(is_training))]
         vectors = []
         sources = []
-        for shard, drawn in enumerate(drawn_across(counts, size, generator_for("shuffle bank", seed))):
+        for shard, drawn in enumerate(draw_rows_across_shards(counts, size, generator_for("shuffle bank", seed))):
             numbers, episodes = candidates(shard)
             vectors.append(real.labels[shard].at(numbers[drawn]))
             sources.append(np.column_stack([np.full(len(drawn), shard), episodes[drawn]]))
@@ -201,7 +201,7 @@ class EpisodeChunk:
 
     lengths: np.ndarray  # (episodes,)
     is_terminated: np.ndarray  # (episodes,)
-    observations: Packed  # (steps + episodes, ...)
+    observations: PackedObservations  # (steps + episodes, ...)
     labels: HeldLabels | None
     actions: np.ndarray  # (steps,), as are the rest
     return_to_go: np.ndarray
@@ -245,7 +245,7 @@ class EpisodeBuffer:
         self._last_row = np.cumsum(self.lengths + 1) - 1
 
         # These have one for each observation.
-        self._observations = Packed.join([chunk.observations for chunk in chunks])
+        self._observations = PackedObservations.join([chunk.observations for chunk in chunks])
         self._labels = _join_labels([chunk.labels for chunk in chunks if chunk.labels is not None])
 
         # These have one for each step.

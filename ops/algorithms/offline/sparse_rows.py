@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
 from ops.policies.torch_network import Tower
-from resources.store.observations import ObservationCodec, Packed
+from resources.store.observations import ObservationCodec, PackedObservations
 
 VOTERS = 15  # rows that choose the reference. Any choice gives the same product
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")  # torch's names for the state that has its weight's shape
@@ -35,7 +35,7 @@ class SparseRows(NamedTuple):
     size: int  # of the batch
 
     @classmethod
-    def of(cls, packed: Packed, codec: ObservationCodec) -> Self:
+    def of(cls, packed: PackedObservations, codec: ObservationCodec) -> Self:
         """Convert observations from the store's form: binary columns as packed bits, and then the other values."""
         size = len(packed.bits)
         voters = np.unpackbits(packed.bits[:VOTERS], axis=1, bitorder="little")

@@ -152,7 +152,7 @@ class EpisodeStream:
         chunk = EpisodeChunk(
             lengths=shard.lengths[episodes],
             is_terminated=(shard.index["end"][episodes.start : episodes.stop] == "terminated").to_numpy(),
-            observations=shard.packed(episodes).without_last(self.private_columns),
+            observations=shard.packed(episodes).with_last_columns_zeroed(self.private_columns),
             labels=self.second_input.labels_for(block.shard, episodes) if self.second_input else None,
             actions=shard.actions[step_rows],
             return_to_go=returns["return_to_go"].to_numpy(),

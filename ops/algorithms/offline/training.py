@@ -19,7 +19,7 @@ from ops.evaluation.statistics import t_interval
 from ops.job import Job
 from ops.policies.card import PolicyCard, snapshot_file
 from resources.errors import CraftlineError
-from resources.store.checkpoints import Saved
+from resources.store.checkpoints import SavedProgress
 
 CURVE_POINTS = 20  # evenly spaced checks. Early stopping adds more
 
@@ -145,16 +145,16 @@ class _OfflineRun(TrainingRun):
     def snapshot(self, file: str) -> Weights:
         return self._trainer.weights_to_keep(self._steps).weights
 
-    def progress(self) -> Saved:
-        return Saved(self._trainer.state_dict(), {"step": self._steps, "curve": self._curve})
+    def progress(self) -> SavedProgress:
+        return SavedProgress(self._trainer.state_dict(), {"step": self._steps, "curve": self._curve})
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedProgress) -> None:
         self._trainer.load_state_dict(saved.arrays)
         self._steps = saved.notes["step"]
         self._curve = saved.notes["curve"]
         self._batches = self._remaining_batches()
 
-    def steps_in(self, saved: Saved) -> int:
+    def steps_in(self, saved: SavedProgress) -> int:
         return saved.notes["step"]
 
     def _remaining_batches(self) -> Iterator[Batch]:

@@ -15,15 +15,15 @@ from flax.traverse_util import unflatten_dict
 from ops.algorithms.online.settings import FreshNetwork, OnlineRecipe, open_pinned_start
 from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate, Trainer
 from ops.algorithms.training import snapshot_steps, train
-from ops.envs.environment import Environment, State
+from ops.envs.environment import Environment, EnvState
 from ops.envs.loading import load_environment
-from ops.envs.worlds import Batch, JaxVectorEnv, StepOutput, advance, render_frames
+from ops.envs.worlds import JaxVectorEnv, StepOutput, WorldBatch, render_frames, step_and_replace
 from ops.evaluation.agents import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.identity import require_same_canaries
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in
+from ops.llm.labels.settings import STATS, LabelsRecipe, stored_layer_suffix
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.prompting import Past
 from ops.llm.text.schedule import is_labelled
@@ -31,7 +31,7 @@ from ops.policies.arms import ARMS, ONLINE
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import Params
-from ops.randomness import drawn_across, generator_for, key_for
+from ops.randomness import draw_rows_across_shards, generator_for, key_for
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tensors import WEIGHTS, read_tensors, write_tensors
@@ -165,17 +165,19 @@ def _draw_shuffle_bank(job: Job[OnlineRecipe], layer: int) -> np.ndarray:
     label_source = ARMS[job.recipe.arm].labels
     assert label_source
     assert job.recipe.network
-    shards = [StoredLabels(shard, suffix_in(shard, layer)).vectors for shard in job.all(label_source.states)]
+    shards = [StoredLabels(shard, stored_layer_suffix(shard, layer)).vectors for shard in job.all(label_source.states)]
 
     generator = generator_for("online shuffle bank", job.recipe.training_seed)
-    rows_by_shard = drawn_across([len(shard) for shard in shards], job.recipe.network.shuffle_bank or 0, generator)
+    rows_by_shard = draw_rows_across_shards(
+        [len(shard) for shard in shards], job.recipe.network.shuffle_bank or 0, generator
+    )
     return np.concatenate([shard[rows] for shard, rows in zip(shards, rows_by_shard, strict=True)])
 
 
 class _LabelledState(NamedTuple):
     """A `_LabelledState` has all that carries over between steps, as arrays, so that saved progress holds it."""
 
-    game_states: State
+    game_states: EnvState
     episodes: np.ndarray  # (N,) a number that no other episode of the run has
     steps: np.ndarray  # (N,) into each episode
     recent: Past  # (N, history, ...), oldest first. It runs on across episodes
@@ -193,7 +195,7 @@ class LabelledWorlds:
     label_width: int
     reset_ratio: int | None  # None resets on demand
 
-    def start(self, keys: Sequence[np.ndarray]) -> Batch:
+    def start(self, keys: Sequence[np.ndarray]) -> WorldBatch:
         """Make a world from each key, with its first label."""
         observations, game_states = JaxVectorEnv(self.env, keys).batch
         count = len(keys)
@@ -206,12 +208,12 @@ class LabelledWorlds:
         state = _LabelledState(game_states, np.arange(count, dtype=np.int32), np.zeros(count, np.int32), recent)
         return self._with_labels(np.asarray(observations), state, np.zeros((count, self.label_width), np.float32))
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
+    def advance(self, worlds: WorldBatch, actions: jax.Array, key: jax.Array) -> StepOutput:
         """Step every world, replace those whose episodes ended, and refresh the labels that are due."""
         before: _LabelledState = worlds.states
         observations, held_labels = np.split(np.asarray(worlds.observations), [self.env.spec.observation_size], axis=1)
         step_key, reset_key = jax.random.split(key)
-        output = advance(self.env, self.reset_ratio, before.game_states, actions, step_key, reset_key)
+        output = step_and_replace(self.env, self.reset_ratio, before.game_states, actions, step_key, reset_key)
 
         ended = np.asarray(output.terminated | output.truncated)
         episodes = np.asarray(before.episodes)
@@ -228,17 +230,17 @@ class LabelledWorlds:
         # An episode's last observation is never labelled afresh.
         return output._replace(
             worlds=self._with_labels(np.asarray(output.worlds.observations), after, held_labels),
-            reached=jax.device_put(np.hstack([output.reached, held_labels])),
+            next_observations=jax.device_put(np.hstack([output.next_observations, held_labels])),
         )
 
-    def _with_labels(self, observations: np.ndarray, state: _LabelledState, held_labels: np.ndarray) -> Batch:
+    def _with_labels(self, observations: np.ndarray, state: _LabelledState, held_labels: np.ndarray) -> WorldBatch:
         """Append a label to each observation: a new one where that is due, and otherwise the one that is held."""
         labels = held_labels.copy()
         if self.feed:
             due_slots = [slot for slot, step in enumerate(state.steps) if is_labelled(step, self.feed.every)]
             if due_slots:
                 labels[due_slots] = self._new_labels(self.feed, observations, state, due_slots)
-        return Batch(jax.device_put(np.hstack([observations, labels])), state)
+        return WorldBatch(jax.device_put(np.hstack([observations, labels])), state)
 
     def _new_labels(self, feed: Feed, observations: np.ndarray, state: _LabelledState, slots: list[int]) -> np.ndarray:
         """Ask the feed for the (slots, label_width) labels of these worlds."""

@@ -30,7 +30,7 @@ from ops.algorithms.settings import UpdateSettings
 from ops.algorithms.train_state import Diverged, TrainState, apply_gradients, as_arrays, from_arrays
 from ops.algorithms.training import Trainable
 from ops.envs.environment import Environment
-from ops.envs.worlds import Batch, StepOutput, advance
+from ops.envs.worlds import StepOutput, WorldBatch, step_and_replace
 from ops.policies.flax_network import Network, Outputs, Params, forward
 from ops.policies.sparsity import can_narrow, columns_to_train, forward_sparsely, narrow, widen
 from ops.randomness import key_for
@@ -72,7 +72,7 @@ class Rollout(NamedTuple):
 class RolloutState(NamedTuple):
     """A `RolloutState` holds what carries over from one step of play to the next, and so between rollouts."""
 
-    worlds: Batch
+    worlds: WorldBatch
     returns: jax.Array  # (N,), so far, of the episodes in progress
     memory: Any = None  # (N, units), if the network has any
 
@@ -119,14 +119,14 @@ class ScanCollector:
     def _play_step(self, params: Params, state: RolloutState, key: jax.Array) -> tuple[RolloutState, _StepRecord]:
         action_key, step_key, reset_key = jax.random.split(key, 3)
         outputs, actions = _act(self.network, params, state.worlds.observations, state.memory, action_key)
-        stepped = advance(self.env, self.reset_ratio, state.worlds.states, actions, step_key, reset_key)
+        stepped = step_and_replace(self.env, self.reset_ratio, state.worlds.states, actions, step_key, reset_key)
         return _record_step(self.network, params, state, outputs, actions, stepped)
 
 
 class HostWorlds(Protocol):
     """`HostWorlds` are stepped from Python, because they can't be compiled into a loop, as when a model reads them."""
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
+    def advance(self, worlds: WorldBatch, actions: jax.Array, key: jax.Array) -> StepOutput:
         """Step every world, and start a new episode wherever one ends."""
 
 
@@ -162,8 +162,8 @@ class HostCollector:
 Collector = ScanCollector | HostCollector
 
 
-def _without_states(worlds: Batch) -> Batch:
-    return Batch(worlds.observations, None)
+def _without_states(worlds: WorldBatch) -> WorldBatch:
+    return WorldBatch(worlds.observations, None)
 
 
 @jax.jit
@@ -188,7 +188,7 @@ def _record_step(
     # Only a truncated episode's last observation needs a value that the next step won't compute.
     final_values = jax.lax.cond(
         stepped.truncated.any(),
-        lambda: forward(network, params, stepped.reached, outputs.memory).values,
+        lambda: forward(network, params, stepped.next_observations, outputs.memory).values,
         lambda: jnp.zeros_like(outputs.values),
     )
     step = Rollout(
@@ -293,8 +293,8 @@ class Minibatch(NamedTuple):
     targets: Any = None  # of an auxiliary loss
 
 
-class Metrics(NamedTuple):
-    """`Metrics` holds the scalars of PPO's loss that go into the learning curve, under these names."""
+class PpoMetrics(NamedTuple):
+    """`PpoMetrics` holds the scalars of PPO's loss that go into the learning curve, under these names."""
 
     policy_loss: jax.Array
     value_loss: jax.Array
@@ -385,7 +385,7 @@ class PpoUpdate:
         params = self.network.init(key, observations)["params"]
         return TrainState(params, self.optimiser.init(params))
 
-    def loss(self, params: Params, batch: Minibatch) -> tuple[jax.Array, Metrics]:
+    def loss(self, params: Params, batch: Minibatch) -> tuple[jax.Array, PpoMetrics]:
         """Return the loss of a minibatch, which is minus the objective of equation 9, and its metrics.
 
         That objective is L_CLIP - c1 * L_VF + c2 * S. L_CLIP is equation 7, whose ε is `clip`. L_VF is the values'
@@ -411,7 +411,7 @@ class PpoUpdate:
         policy_loss = -jnp.minimum(unclipped_gain, clipped_gain).mean()
 
         entropy = distribution.entropy(outputs.logits).mean()
-        metrics = Metrics(
+        metrics = PpoMetrics(
             policy_loss=policy_loss,
             value_loss=value_loss,
             entropy=entropy,
@@ -432,7 +432,7 @@ class PpoUpdate:
         clipped_values = old_values + (values - old_values).clip(-clip, clip)
         return 0.5 * jnp.maximum((values - targets) ** 2, (clipped_values - targets) ** 2).mean()
 
-    def update(self, train_state: TrainState, rollout: Rollout, key: ArrayLike) -> tuple[TrainState, Metrics]:
+    def update(self, train_state: TrainState, rollout: Rollout, key: ArrayLike) -> tuple[TrainState, PpoMetrics]:
         """Train on a rollout for K epochs, and return the new state and the mean metrics.
 
         The three ways below differ only in speed and rounding.
@@ -441,13 +441,15 @@ class PpoUpdate:
             rows, order = self._minibatches(rollout, key)
             return apply_gradients(self, train_state, rows, order, is_stepwise=True)
         if can_narrow(self.network):
-            columns = columns_to_train(train_state.optimiser, rollout.observations)
+            columns = columns_to_train(train_state.optimiser_state, rollout.observations)
             if columns is not None:
                 return self._update_columns(train_state, rollout, key, columns)
         return self.update_densely(train_state, rollout, key)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def update_densely(self, train_state: TrainState, rollout: Rollout, key: jax.Array) -> tuple[TrainState, Metrics]:
+    def update_densely(
+        self, train_state: TrainState, rollout: Rollout, key: jax.Array
+    ) -> tuple[TrainState, PpoMetrics]:
         """Train on a rollout in the plain way: on every column of the observations, in one compiled loop."""
         rows, order = self._minibatches(rollout, key)
         return apply_gradients(self, train_state, rows, order)
@@ -455,7 +457,7 @@ class PpoUpdate:
     @functools.partial(jax.jit, static_argnums=0)
     def _update_columns(
         self, train_state: TrainState, rollout: Rollout, key: jax.Array, columns: jax.Array
-    ) -> tuple[TrainState, Metrics]:
+    ) -> tuple[TrainState, PpoMetrics]:
         """Train on these columns of the observations alone. The others have always been zero."""
         rollout = rollout._replace(observations=rollout.observations[..., columns])
         narrowed, metrics = self.update_densely(narrow(train_state, columns), rollout, key)
@@ -465,7 +467,7 @@ class PpoUpdate:
     def _minibatches(self, rollout: Rollout, key: jax.Array) -> tuple[Minibatch, jax.Array]:
         """Return all rows, and the numbers of those that each gradient step takes: (K * minibatches, rows in one)."""
         epochs = self.settings.epochs
-        rows = self.rows(rollout)
+        rows = self.as_minibatch(rollout)
 
         def shuffle(epoch_key: jax.Array) -> jax.Array:
             return jax.random.permutation(epoch_key, len(rows.actions))
@@ -474,7 +476,7 @@ class PpoUpdate:
         return rows, order_by_epoch.reshape(epochs * self.settings.minibatches, -1)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
-    def rows(self, rollout: Rollout) -> Minibatch:
+    def as_minibatch(self, rollout: Rollout) -> Minibatch:
         """Estimate a rollout's advantages, and return the whole of it as one `Minibatch`."""
         gamma = self.settings.gamma
         gae_lambda = self.settings.gae_lambda
@@ -515,7 +517,7 @@ class UpdateRule(Protocol):
     def start(self, key: Any, observations: jax.Array, /) -> TrainState:
         """Return the state from which training starts, for observations like these (N, ...) ones."""
 
-    def update(self, train_state: TrainState, rollout: Rollout, key: Any, /) -> tuple[TrainState, Metrics]:
+    def update(self, train_state: TrainState, rollout: Rollout, key: Any, /) -> tuple[TrainState, PpoMetrics]:
         """Train on a rollout, and return the new state and the metrics to log."""
 
 
@@ -536,7 +538,7 @@ class Trainer(Trainable):
         self,
         collector: Collector,
         update: UpdateRule,
-        worlds: Batch,
+        worlds: WorldBatch,
         settings: UpdateSettings,
         seed: int,
         *,

@@ -17,9 +17,9 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.namespace import create_namespace, list_local_namespaces
 
 from ops.data.views import AnnotatedEpisode, ShardView
-from ops.envs.gymnasium_env import factory_of, registration_of
-from ops.envs.settings import GAMES, GYMNASIUM_VIEW, NO_TIME_LIMIT, EnvSettings, is_jax
-from ops.envs.spaces import space_of
+from ops.envs.gymnasium_env import gymnasium_factory, registration_of
+from ops.envs.settings import CRAFTAX_GAMES, GYMNASIUM_VIEW, NO_TIME_LIMIT, EnvSettings, is_jax
+from ops.envs.spaces import stored_observation_space
 from resources.errors import BadInput
 
 log = logging.getLogger(__name__)
@@ -65,15 +65,15 @@ def _observation_space_and_spec(view: ShardView) -> tuple[spaces.Box, EnvSpec | 
     """
     settings = _env_settings(view)
     locations = view.artifact.manifest.locations
-    stored_space = space_of(view.shard.codec)
+    stored_space = stored_observation_space(view.shard.codec)
 
     time_limit = settings.time_limit
-    if not time_limit and settings.name in GAMES:
-        time_limit = GAMES[settings.name].time_limit
+    if not time_limit and settings.name in CRAFTAX_GAMES:
+        time_limit = CRAFTAX_GAMES[settings.name].time_limit
 
     if not is_jax(settings.name):
         try:
-            make_env = factory_of(registration_of(settings, locations).id_or_spec, settings.time_limit)
+            make_env = gymnasium_factory(registration_of(settings, locations).id_or_spec, settings.time_limit)
             env = make_env()
         except BadInput:
             log.warning(

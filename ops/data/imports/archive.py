@@ -57,7 +57,7 @@ class Archive:
         """Return the shape of an array that the archive must have."""
         return self._header(key).shape
 
-    def whole(self, key: str) -> np.ndarray:
+    def read_all(self, key: str) -> np.ndarray:
         """Read all of a numeric array into memory, checked as `number_blocks` does."""
         return np.concatenate(list(self.number_blocks(key)))
 

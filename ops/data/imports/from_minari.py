@@ -30,13 +30,13 @@ from ops.data.imports.settings import (
     sides_of,
 )
 from ops.envs.gymnasium_env import register_games_for
-from ops.envs.settings import GAMES, GYMNASIUM_VIEW, NO_TIME_LIMIT
+from ops.envs.settings import CRAFTAX_GAMES, GYMNASIUM_VIEW, NO_TIME_LIMIT
 from ops.envs.spaces import Flattener, action_count_of
 from resources import plugins
 from resources.errors import CraftlineError, one_line
 from resources.runtime.progress import progress_bar
 from resources.store.observations import ObservationCodec, is_frame
-from resources.store.trajectories import Episode, ending
+from resources.store.trajectories import Episode, episode_end
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ class MinariSource:
             actions=actions.astype(np.int32),
             rewards=rewards,
             log_probs=np.full(len(actions), np.nan, np.float32),
-            end=ending(terminated[-1], truncated[-1]),
+            end=episode_end(terminated[-1], truncated[-1]),
             key=None,
         )
 
@@ -313,7 +313,7 @@ def _open_storage(folder: Path, metadata: Mapping[str, Any]) -> MinariStorage:
 
 def _matching_craftax_game(size: int, sides: tuple[int, ...], action_count: int) -> str | None:
     """Return the name of the Craftax game that has such observations and so many actions, if there is one."""
-    for name, game in GAMES.items():
+    for name, game in CRAFTAX_GAMES.items():
         if math.prod(game.shape) == size and game.actions == action_count and sides in ((), game.shape):
             return name
     return None

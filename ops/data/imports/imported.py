@@ -12,20 +12,20 @@ import pyarrow.parquet as pq
 from ops.data.imports.catalogue import locate_unchanged
 from ops.data.imports.rollouts import Columns, NpzRollout, read_rollout
 from ops.data.imports.settings import STARTS, TEXTS, ImportRecipe, MinariRecipe, RecordedRecipe, SourceFile
-from ops.envs.settings import GAMES
+from ops.envs.settings import CRAFTAX_GAMES
 from ops.job import Job
 from ops.llm.labels.stored_labels import LabelWriter
 from resources.plugins import Locations
 from resources.store.manifest import Summary
-from resources.store.observations import Packed
-from resources.store.trajectories import End, Episode, TrajectoryWriter, summary_of
+from resources.store.observations import PackedObservations
+from resources.store.trajectories import End, Episode, TrajectoryWriter, summarise_shard
 
 
 class _EpisodeRows(NamedTuple):
     """These are the rows of one episode, gathered from one or more NPZ files."""
 
     columns: Columns
-    last_observation: Packed | None  # from after the last action, if the files hold it
+    last_observation: PackedObservations | None  # from after the last action, if the files hold it
 
 
 def build(job: Job[ImportRecipe]) -> Summary:
@@ -51,7 +51,7 @@ def _write_from_minari(job: Job[ImportRecipe], recipe: MinariRecipe, writer: Tra
         writer.add(episode)
     if recipe.has_starts:
         (job.output / STARTS).write_text(json.dumps(dataset.reset_arguments(numbers)))
-    return summary_of(writer.close())
+    return summarise_shard(writer.close())
 
 
 def _write_from_npz(job: Job[ImportRecipe], writer: TrajectoryWriter) -> Summary:
@@ -77,7 +77,7 @@ def _write_from_npz(job: Job[ImportRecipe], writer: TrajectoryWriter) -> Summary
                 text_writer.write_table(pa.table({key: rows.columns[key] for key in recipe.texts}, text_schema))
             advance(len(rows.columns["action"]))
 
-    summary = summary_of(writer.close())
+    summary = summarise_shard(writer.close())
     if label_writer:
         summary["missing_labels"] = label_writer.missing
     return summary
@@ -136,10 +136,10 @@ def _join(pieces: list[Columns]) -> Columns:
 def _to_episode(rows: _EpisodeRows, recipe: ImportRecipe) -> Episode:
     """Return the rows as an episode. If its last observation is unknown, the one before is repeated."""
     columns = rows.columns
-    observations = Packed(columns["bits"], columns["values"])
+    observations = PackedObservations(columns["bits"], columns["values"])
     last_observation = rows.last_observation or observations.take(slice(-1, None))
     return Episode(
-        observations=recipe.codec.unpack(Packed.join([observations, last_observation])),
+        observations=recipe.codec.unpack(PackedObservations.join([observations, last_observation])),
         actions=columns["action"],
         rewards=columns["reward"],
         log_probs=columns["log_prob"],
@@ -155,6 +155,6 @@ def _ending_of(columns: Columns, environment: str) -> End:
     if columns["is_truncated"][-1]:
         return "truncated"
     # Craftax's files don't mark a time-out, but an episode's length shows it.
-    if environment in GAMES and len(columns["action"]) == GAMES[environment].time_limit:
+    if environment in CRAFTAX_GAMES and len(columns["action"]) == CRAFTAX_GAMES[environment].time_limit:
         return "truncated"
     return "terminated"

@@ -21,11 +21,11 @@ from torch import Tensor
 from ops.data.imports.archive import MAX_BYTES_AT_ONCE, BadFile, open_archive, require_unpacked_size_within
 from ops.data.imports.catalogue import locate_unchanged
 from ops.data.imports.settings import ImportedPolicyRecipe
-from ops.envs.settings import GAMES, EnvSettings
+from ops.envs.settings import CRAFTAX_GAMES, EnvSettings
 from ops.job import Job
 from ops.policies.card import IMPORTED, PolicyCard
 from ops.policies.imported_networks import ImportedActor, Weights, foreign_layers, observation_shape, possible_layouts
-from ops.policies.settings import Layout
+from ops.policies.settings import ImportedLayout
 from resources.errors import one_line
 from resources.store.manifest import Summary
 from resources.store.tensors import WEIGHTS, write_tensors
@@ -120,8 +120,8 @@ def _without_wrappers(name: str) -> str:
 def _read_label_stats(path: Path) -> dict[str, Tensor]:
     """Read the (width,) mean and standard deviation that training normalised the hidden states with."""
     with open_archive(path) as archive:
-        mean = torch.tensor(archive.whole("mean").ravel()).float()
-        std = torch.tensor(archive.whole("std").ravel()).float()
+        mean = torch.tensor(archive.read_all("mean").ravel()).float()
+        std = torch.tensor(archive.read_all("std").ravel()).float()
     if len(mean) != len(std):
         raise BadFile(path, f"mean has {len(mean)} values, but std has {len(std)}", field="stats")
     if (std <= 0).any():
@@ -129,14 +129,14 @@ def _read_label_stats(path: Path) -> dict[str, Tensor]:
     return {"label_mean": mean, "label_std": std}
 
 
-def _make_card(path: Path, weights: Weights, stated_layout: Layout | None) -> PolicyCard:
+def _make_card(path: Path, weights: Weights, stated_layout: ImportedLayout | None) -> PolicyCard:
     """Work out the network's layout, sizes and game, or raise `BadFile` if it can't be run as it was trained."""
     label_width = len(weights["label_mean"]) if "label_mean" in weights else None
     layout = _choose_layout(path, weights, label_width, stated_layout)
     _require_layout_fits(path, weights, layout, label_width)
     shape, action_count = _try_forward_pass(path, weights, layout, label_width)
 
-    games = [name for name, game in GAMES.items() if game.shape == shape and game.actions == action_count]
+    games = [name for name, game in CRAFTAX_GAMES.items() if game.shape == shape and game.actions == action_count]
     return PolicyCard(
         player=IMPORTED,
         env=EnvSettings(name=games[0]) if games else None,
@@ -151,7 +151,9 @@ def _make_card(path: Path, weights: Weights, stated_layout: Layout | None) -> Po
     )
 
 
-def _choose_layout(path: Path, weights: Weights, label_width: int | None, stated_layout: Layout | None) -> Layout:
+def _choose_layout(
+    path: Path, weights: Weights, label_width: int | None, stated_layout: ImportedLayout | None
+) -> ImportedLayout:
     """Return the layout that the user stated if it fits, or the only one that fits if none was stated."""
     has_scalar_weight = any(tensor.ndim == 0 for name, tensor in weights.items() if name.endswith(".weight"))
     candidates = [] if has_scalar_weight else possible_layouts(weights, label_width)
@@ -167,7 +169,7 @@ def _choose_layout(path: Path, weights: Weights, label_width: int | None, stated
     raise BadFile(path, f"its shapes fit {' and '.join(candidates)}. Say which with --layout", field="layout")
 
 
-def _require_layout_fits(path: Path, weights: Weights, layout: Layout, label_width: int | None) -> None:
+def _require_layout_fits(path: Path, weights: Weights, layout: ImportedLayout, label_width: int | None) -> None:
     """Refuse layers that the layout would ignore, and statistics that it doesn't take or can't do without."""
     unused_layers = foreign_layers(weights, layout)
     if unused_layers:
@@ -183,7 +185,7 @@ def _require_layout_fits(path: Path, weights: Weights, layout: Layout, label_wid
 
 
 def _try_forward_pass(
-    path: Path, weights: Weights, layout: Layout, label_width: int | None
+    path: Path, weights: Weights, layout: ImportedLayout, label_width: int | None
 ) -> tuple[tuple[int, ...], int]:
     """Run the network once on zeros, and return the shape of its observations and its number of actions."""
     try:

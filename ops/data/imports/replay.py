@@ -16,7 +16,7 @@ from PIL import Image
 
 from ops.data.imports.settings import ResetArguments
 from ops.envs.instances import MakeEnv, blaming_the_game
-from ops.envs.spaces import Flattener, fitted_to
+from ops.envs.spaces import Flattener, fit_to_space
 from resources.errors import BadInput
 from resources.store.trajectories import Episode
 
@@ -73,7 +73,7 @@ class Replayer:
         """Say whether Minari would have stored this observation, which flattens to `row`, as `stored_row`."""
         tolerance = _TOLERANCE * np.maximum(np.abs(stored_row), 1)
         if self.is_jpeg:
-            observation = fitted_to(space, observation)
+            observation = fit_to_space(space, observation)
             row = self.flattener.flatten(_map_pictures(space, observation, _through_jpeg))
             # `grey - black` is _JPEG_TOLERANCE in the row's own units for each pixel, and 0 for what is no pixel.
             black = self.flattener.flatten(_map_pictures(space, observation, np.zeros_like))

@@ -12,8 +12,8 @@ import numpy as np
 
 from ops.data.imports.archive import Archive, BadFile, open_archive
 from ops.data.imports.settings import TEXT_KEYS, UNKNOWN_GAME, OtherGame, codec_of
-from ops.envs.settings import FULL, GAMES
-from resources.store.observations import ObservationCodec, Packed, is_frame
+from ops.envs.settings import CRAFTAX_GAMES, FULL
+from resources.store.observations import ObservationCodec, PackedObservations, is_frame
 
 Columns = dict[str, np.ndarray]
 """These are arrays with a row for each step.
@@ -24,7 +24,7 @@ There are always `bits` and `values` (the packed observation), `reward`, `done`,
 
 _MAX_ACTIONS = 1 << 16  # for a game whose actions are unknown
 _OTHER_NAMES_OF_TRUNCATED = ("truncation", "truncations", "truncateds", "timeout", "timeouts")
-_CRAFTAX_GAMES_BY_SHAPE = {game.shape: name for name, game in GAMES.items()}
+_CRAFTAX_GAMES_BY_SHAPE = {game.shape: name for name, game in CRAFTAX_GAMES.items()}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class NpzRollout:
 
     environment: str
     columns: Columns
-    next_observations: Packed | None
+    next_observations: PackedObservations | None
     left_out: tuple[str, ...]  # the file's arrays that are not imported
     other_game: OtherGame | None  # None for Craftax
 
@@ -41,9 +41,9 @@ class NpzRollout:
         return len(self.columns["action"])
 
     @property
-    def observations(self) -> Packed:
+    def observations(self) -> PackedObservations:
         """There is one observation for each row, from before its action."""
-        return Packed(self.columns["bits"], self.columns["values"])
+        return PackedObservations(self.columns["bits"], self.columns["values"])
 
     def keeps_last_observations(self, num_envs: int) -> bool:
         """Say whether `next_obs` holds an episode's own last observation where it is `done`, as Gymnasium's does.
@@ -79,7 +79,7 @@ def read_rollout(path: Path, with_labels: bool) -> NpzRollout:
         environment, observations = _read_observations(archive, "obs")
         columns = {"bits": observations.bits, "values": observations.values}
         columns |= _read_step_columns(archive, environment)
-        other_game = None if environment in GAMES else _describe_other_game(archive, columns["action"])
+        other_game = None if environment in CRAFTAX_GAMES else _describe_other_game(archive, columns["action"])
 
         if with_labels and "hidden_state" in archive:
             columns["hidden_state"] = _read_hidden_states(archive)
@@ -107,7 +107,7 @@ def _other_games_codec(shape: tuple[int, ...]) -> ObservationCodec:
     return ObservationCodec(math.prod(shape), 0, shape if is_frame(shape) else None)
 
 
-def _read_observations(archive: Archive, key: str) -> tuple[str, Packed]:
+def _read_observations(archive: Archive, key: str) -> tuple[str, PackedObservations]:
     """Return the name of the game, which the observations' shape tells, and `obs` or `next_obs` in packed form."""
     if key not in archive and _has_split_form(archive, key):
         return _read_split_observations(archive, key)
@@ -122,7 +122,7 @@ def _read_observations(archive: Archive, key: str) -> tuple[str, Packed]:
     return environment, _read_and_pack(archive, key, codec)
 
 
-def _read_next_observations(archive: Archive, environment: str) -> Packed | None:
+def _read_next_observations(archive: Archive, environment: str) -> PackedObservations | None:
     if "next_obs" not in archive and not _has_split_form(archive, "next_obs"):
         return None
     next_environment, next_observations = _read_observations(archive, "next_obs")
@@ -135,7 +135,7 @@ def _has_split_form(archive: Archive, key: str) -> bool:
     return f"{key}_map_bits" in archive or f"{key}_map" in archive
 
 
-def _read_split_observations(archive: Archive, key: str) -> tuple[str, Packed]:
+def _read_split_observations(archive: Archive, key: str) -> tuple[str, PackedObservations]:
     """Read Craftax observations whose map is saved apart from their other values, and return their game too."""
     values = _read_matrix(archive, f"{key}_aux").astype(np.float32)
     if f"{key}_map_bits" in archive:
@@ -150,18 +150,20 @@ def _read_split_observations(archive: Archive, key: str) -> tuple[str, Packed]:
         raise BadFile(archive.path, f"{key} has an unknown layout, with rows of shape {shape}. Craftax's are {known}")
 
     environment = _CRAFTAX_GAMES_BY_SHAPE[shape]
-    expected_size = GAMES[environment].map_size
+    expected_size = CRAFTAX_GAMES[environment].map_size
     if map_size != expected_size:
         raise BadFile(archive.path, f"{key}'s map has {map_size} values, but {environment}'s has {expected_size}")
     if len(bits) != len(values):
         raise BadFile(archive.path, f"{key}_aux has {len(values)} rows, but the map has {len(bits)}")
-    return environment, Packed(bits, values)
+    return environment, PackedObservations(bits, values)
 
 
 def _read_packed_map(archive: Archive, key: str) -> tuple[np.ndarray, int]:
     """Return a map that is saved as bits, as (rows, bytes) uint8, and how many bits of each row are in use."""
     bits = _read_matrix(archive, key)
-    map_size = int(archive.whole("obs_map_dim").flat[0]) if "obs_map_dim" in archive else GAMES[FULL].map_size
+    map_size = (
+        int(archive.read_all("obs_map_dim").flat[0]) if "obs_map_dim" in archive else CRAFTAX_GAMES[FULL].map_size
+    )
 
     padding_bits = -map_size % 8
     if bits.dtype != np.uint8 or bits.shape[1] * 8 != map_size + padding_bits:
@@ -171,9 +173,11 @@ def _read_packed_map(archive: Archive, key: str) -> tuple[np.ndarray, int]:
     return bits, map_size
 
 
-def _read_and_pack(archive: Archive, key: str, codec: ObservationCodec) -> Packed:
+def _read_and_pack(archive: Archive, key: str, codec: ObservationCodec) -> PackedObservations:
     """Read an array of plain observations, packing each block as it comes, so that all of it fits in memory."""
-    packed = Packed.join([_pack_block(archive.path, key, block, codec) for block in archive.number_blocks(key)])
+    packed = PackedObservations.join(
+        [_pack_block(archive.path, key, block, codec) for block in archive.number_blocks(key)]
+    )
     if not codec.frame_shape:
         return packed
 
@@ -189,18 +193,20 @@ def _read_and_pack(archive: Archive, key: str, codec: ObservationCodec) -> Packe
     return packed
 
 
-def _pack_block(path: Path, key: str, block: np.ndarray, codec: ObservationCodec) -> Packed:
+def _pack_block(path: Path, key: str, block: np.ndarray, codec: ObservationCodec) -> PackedObservations:
     rows = block.reshape(len(block), -1)
     map_columns = rows[:, : codec.binary_size]
     is_one = map_columns == 1
     if np.count_nonzero(is_one) != np.count_nonzero(map_columns):
         raise BadFile(path, f"the map in {key} holds a value other than 0 and 1")
-    return Packed(np.packbits(is_one, axis=1, bitorder="little"), rows[:, codec.binary_size :].astype(np.float32))
+    return PackedObservations(
+        np.packbits(is_one, axis=1, bitorder="little"), rows[:, codec.binary_size :].astype(np.float32)
+    )
 
 
 def _read_step_columns(archive: Archive, environment: str) -> Columns:
     """Read each step's reward, ending, action and log-probability. Only Craftax's files must have the last."""
-    craftax_game = GAMES.get(environment)
+    craftax_game = CRAFTAX_GAMES.get(environment)
     rewards = _read_scalars(archive, "reward")
     done, is_truncated = _read_endings(archive)
     actions = _read_actions(archive, craftax_game.actions if craftax_game else _MAX_ACTIONS)
@@ -277,7 +283,7 @@ def _to_python_strings(block: np.ndarray) -> np.ndarray:
 def _read_matrix(archive: Archive, key: str) -> np.ndarray:
     if len(archive.shape(key)) != 2:
         raise _wrong_shape(archive, key, "(rows, values)")
-    return archive.whole(key)
+    return archive.read_all(key)
 
 
 def _read_scalars(archive: Archive, key: str) -> np.ndarray:
@@ -285,7 +291,7 @@ def _read_scalars(archive: Archive, key: str) -> np.ndarray:
     shape = archive.shape(key)
     if len(shape) != 1 and shape[1:] != (1,):
         raise _wrong_shape(archive, key, "(rows,)")
-    return archive.whole(key).ravel().astype(np.float32)
+    return archive.read_all(key).ravel().astype(np.float32)
 
 
 def _wrong_shape(archive: Archive, key: str, expected: str) -> BadFile:

@@ -18,7 +18,7 @@ from ops.data.imports.settings import TEXT_KEYS, ContentHashes, OtherGame
 from ops.randomness import evenly_spaced
 from resources.errors import BadInput
 from resources.files import sha256_of_file, sha256_of_json
-from resources.store.observations import Packed
+from resources.store.observations import PackedObservations
 
 _CHECKS_VERSION = 3  # raised with each new check, so that no file passes on an old scan
 
@@ -162,7 +162,7 @@ def _hash_first_rows(rollout: NpzRollout, obs_hashes: list[str], num_envs: int) 
     )
 
 
-def _row_hashes(observations: Packed) -> list[str]:
+def _row_hashes(observations: PackedObservations) -> list[str]:
     """Hash each observation in float16, since a file may hold `obs` and `next_obs` in different precisions."""
     with np.errstate(over="ignore"):
         return [
@@ -263,7 +263,7 @@ def _guess_num_envs_by_likeness(rollout: NpzRollout) -> list[int]:
     return [num_envs] if unrelated_change > _UNRELATED_RATIO * change_by_distance[num_envs] else []
 
 
-def _mean_change(observations: Packed, is_still: np.ndarray, distance: int) -> float:
+def _mean_change(observations: PackedObservations, is_still: np.ndarray, distance: int) -> float:
     """Return 1 plus the mean number of values that differ between a still row and the row `distance` further on.
 
     It is NaN if there are too few such pairs. The 1 keeps the ratio of two changes meaningful where one is zero.

@@ -6,8 +6,8 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import Field
 
 from ops.data.recording.settings import RecordedGame
-from ops.envs.settings import GAMES
-from ops.policies.settings import Layout
+from ops.envs.settings import CRAFTAX_GAMES
+from ops.policies.settings import ImportedLayout
 from ops.settings import AddedLater, Settings
 from resources.store.observations import ObservationCodec
 
@@ -89,8 +89,8 @@ def codec_of(environment: str, other_game: OtherGame | None = None) -> Observati
         binary_size = other_game.binary_size
         is_bytes = other_game.is_bytes
     else:
-        shape = GAMES[environment].shape
-        binary_size = GAMES[environment].map_size
+        shape = CRAFTAX_GAMES[environment].shape
+        binary_size = CRAFTAX_GAMES[environment].map_size
         is_bytes = False
     frame_shape = shape if len(shape) > 1 else None
     return ObservationCodec(math.prod(shape), binary_size, frame_shape, is_bytes)
@@ -127,7 +127,7 @@ class ImportRecipe(_RecipeWithFiles):
         """The game has at least this many actions."""
         if self.other_game:
             return self.other_game.actions
-        return GAMES[self.environment].actions
+        return CRAFTAX_GAMES[self.environment].actions
 
 
 class MinariRecipe(ImportRecipe):
@@ -156,4 +156,4 @@ class ImportedPolicyRecipe(_RecipeWithFiles):
     """An imported policy is made from a checkpoint, and from its hidden states' statistics if it reads any."""
 
     files: tuple[HashedFile, ...]  # the weights or Orbax's folder, and maybe the statistics
-    layout: Layout | None  # if the user had to say
+    layout: ImportedLayout | None  # if the user had to say

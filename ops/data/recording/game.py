@@ -16,13 +16,13 @@ import numpy as np
 from ops.data.recording.settings import RecordedGame
 from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.envs.settings import GAMES, EnvSettings
+from ops.envs.settings import CRAFTAX_GAMES, EnvSettings
 from ops.envs.worlds import JaxVectorEnv
 from resources.errors import BadInput, CraftlineError
 from resources.files import write_atomically
 from resources.store.manifest import Summary
-from resources.store.observations import Packed
-from resources.store.trajectories import End, PackedEpisode, TrajectoryWriter, ending, summary_of
+from resources.store.observations import PackedObservations
+from resources.store.trajectories import End, PackedEpisode, TrajectoryWriter, episode_end, summarise_shard
 
 
 class MarkedStep(TypedDict):
@@ -51,7 +51,7 @@ class LiveGame:
         self.settings, self._key, earlier_actions = _read_journal(journal)
 
         # A pixel game has the same worlds as its symbolic twin, whose observations can be described.
-        symbolic_settings = EnvSettings.part_of(self.settings, name=GAMES[self.settings.name].symbolic)
+        symbolic_settings = EnvSettings.part_of(self.settings, name=CRAFTAX_GAMES[self.settings.name].symbolic)
         self.env = load_environment(symbolic_settings, {}, device)
         self.world = JaxVectorEnv(self.env, [np.array(self._key, np.uint32)])
 
@@ -109,7 +109,7 @@ class LiveGame:
         _, [reward], [terminated], [truncated] = self.world.step(np.array([action]))
         self.actions.append(action)
         self.rewards.append(float(reward))
-        self.end = ending(terminated, truncated) if terminated or truncated else None
+        self.end = episode_end(terminated, truncated) if terminated or truncated else None
 
 
 def append_json_line(path: Path, entry: Any) -> None:
@@ -137,7 +137,7 @@ def _read_journal(path: Path) -> _Journal:
         settings = EnvSettings(**header["env"])
         first_word, second_word = np.array(header["key"], np.uint32).tolist()
         for action in actions:
-            if type(action) is not int or not 0 <= action < GAMES[settings.name].actions:
+            if type(action) is not int or not 0 <= action < CRAFTAX_GAMES[settings.name].actions:
                 raise ValueError
     except (ValueError, LookupError, TypeError, OverflowError):
         raise BadInput(f"{path} is damaged. Restore it, or move it away to start a new game.", file=path) from None
@@ -152,7 +152,7 @@ def write_shard(game: RecordedGame, folder: Path, device: str) -> Summary:
     env = load_environment(game.env, {}, device)
     writer = TrajectoryWriter(folder, game.env.name, env.spec.codec, env.spec.action_count)
     writer.add(_replay(env, game))
-    return summary_of(writer.close())
+    return summarise_shard(writer.close())
 
 
 def _replay(env: Environment, game: RecordedGame) -> PackedEpisode:
@@ -173,11 +173,11 @@ def _replay(env: Environment, game: RecordedGame) -> PackedEpisode:
             "A recorded game replays differently here. Use the device and libraries that it was played with."
         )
     return PackedEpisode(
-        observations=Packed.join(observations),
+        observations=PackedObservations.join(observations),
         actions=actions,
         rewards=np.array(rewards, np.float32),
         log_probs=np.full(len(actions), np.nan, np.float32),
-        end=ending(outcome.terminated[0], outcome.truncated[0]),
+        end=episode_end(outcome.terminated[0], outcome.truncated[0]),
         key=key,
     )
 

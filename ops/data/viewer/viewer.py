@@ -12,10 +12,10 @@ import polars as pl
 from ops.data.viewer.sketch import sketch
 from ops.data.views import AnnotatedEpisode, ShardView
 from ops.display.pages import picture_uri, render_page
-from ops.envs.craftax.layout import game_constants, layout_of, names_of
+from ops.envs.craftax.layout import enum_names, game_constants, layout_of
 from ops.envs.craftax.scenes import describe
 from ops.envs.loading import load_environment
-from ops.envs.settings import GAMES, OBSERVATION_SIZES, EnvSettings
+from ops.envs.settings import CRAFTAX_GAMES, OBSERVATION_SIZES, EnvSettings
 from ops.llm.text.frames import as_pixels, replay_frames
 from ops.randomness import evenly_spaced
 from resources.errors import BadInput, CraftlineError
@@ -121,8 +121,8 @@ def _distribution_text(distribution: Distribution | None) -> str:
 
 def _action_names(shard: Trajectories) -> Sequence[str]:
     """Return the names of Craftax's actions, or the numbers of another game's."""
-    if shard.environment in GAMES:
-        return names_of(game_constants(GAMES[shard.environment].symbolic).Action)
+    if shard.environment in CRAFTAX_GAMES:
+        return enum_names(game_constants(CRAFTAX_GAMES[shard.environment].symbolic).Action)
     return [str(number) for number in range(shard.action_count)]
 
 
@@ -133,7 +133,7 @@ def choose_episodes(views: Sequence[ShardView], typed: str | None) -> list[int]:
     """
     returns = np.concatenate([view.index["return"] for view in views])
     if typed is not None:
-        return numbers_in(typed, len(returns), "episodes")
+        return parse_number_ranges(typed, len(returns), "episodes")
 
     worst_first = np.argsort(returns, kind="stable")
     is_finished = np.concatenate([view.index["end"] != "cut" for view in views])
@@ -142,7 +142,7 @@ def choose_episodes(views: Sequence[ShardView], typed: str | None) -> list[int]:
     return worst_first[evenly_spaced(len(worst_first), _DEFAULT_EPISODE_COUNT)].tolist()
 
 
-def numbers_in(typed: str, count: int, option: str) -> list[int]:
+def parse_number_ranges(typed: str, count: int, option: str) -> list[int]:
     """Parse a list such as `0-4,12`, whose numbers must be below `count`. An error names the command's `option`."""
     numbers: list[int] = []
     for part in typed.split(","):

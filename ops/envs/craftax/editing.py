@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ops.envs.craftax.layout import AHEAD, DIRECTIONS, Layout, Value
-from ops.settings import nearest
+from ops.envs.craftax.layout import AHEAD, DIRECTIONS, Layout, ValueColumn
+from ops.settings import closest_match
 from resources.errors import BadInput
 
 _FLAGS = {"true": 1.0, "false": 0.0}
@@ -18,7 +18,7 @@ _LARGEST_COUNT = 99  # of anything in the game
 _ROW_AND_COLUMN = re.compile(r"([+-]?[0-9]{1,3}) *, *([+-]?[0-9]{1,3})")
 
 
-def edited(observation: np.ndarray, edits: Sequence[str], layout: Layout) -> np.ndarray:
+def edit_observation(observation: np.ndarray, edits: Sequence[str], layout: Layout) -> np.ndarray:
     """Return a float32 copy of one observation with `NAME=VALUE` edits made. Columns past the layout's are kept."""
     result = observation.astype(np.float32)
     for edit in edits:
@@ -50,11 +50,11 @@ def _apply_edit(observation: np.ndarray, edit: str, layout: Layout) -> None:
     elif name in things:
         _put_on_tile(tiles[_parse_tile(edit, argument, layout)], things.index(name), layout)
     else:
-        guess = nearest(name, [*numbers, "direction", *things])
+        guess = closest_match(name, [*numbers, "direction", *things])
         raise _bad_edit(edit, f"the game has no {name}. Did you mean {guess}? Write NAME=VALUE")
 
 
-def _parse_value(edit: str, argument: str, value: Value) -> float:
+def _parse_value(edit: str, argument: str, value: ValueColumn) -> float:
     """Read a number in the game's own units, and return it as an observation stores it."""
     try:
         number = _FLAGS[argument] if argument in _FLAGS else float(argument)

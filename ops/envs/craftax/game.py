@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.envs.craftax.layout import game_constants, layout_of, names_of
+from ops.envs.craftax.layout import enum_names, game_constants, layout_of
 from ops.envs.craftax.scenes import Scene, describe
-from ops.envs.environment import EnvSpec, Outcome, State, as_bytes
-from ops.envs.settings import CLASSIC, FULL, GAMES
+from ops.envs.environment import EnvSpec, EnvState, Outcome, as_bytes
+from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, FULL
 from resources.errors import BadInput
 from resources.jax_runtime import import_craftax
 from resources.store.observations import LEVELS
@@ -37,38 +37,38 @@ class CraftaxGame:
             observation_size=self._layout.size,
             action_count=self._game.num_actions,
             binary_size=self._layout.map_size,
-            achievements=names_of(constants.Achievement),
+            achievements=enum_names(constants.Achievement),
             best_return=_BEST_RETURNS[name],
             has_score=name == CLASSIC,
-            action_names=names_of(constants.Action),
+            action_names=enum_names(constants.Action),
             free_actions=("noop", "left", "right", "up", "down", "do"),
             floors=_FLOORS if name == FULL else (),
         )
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
         """Generate a new world, and return its first observation and its state."""
         return self._game.reset_env(key, self._params)
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
+    def step(self, key: jax.Array, state: EnvState, action: jax.Array) -> Outcome:
         """Take one action, and tell the game's real end from its time limit."""
         observation, next_state, reward, done, _ = self._game.step_env(key, state, action, self._params)
         # `done` also covers the time limit. The episode is terminated if it would be over with the clock turned back.
         terminated = self._game.is_terminal(next_state.replace(timestep=0), self._params)
         return Outcome(observation, next_state, reward, terminated, truncated=done & ~terminated)
 
-    def observe(self, state: State) -> jax.Array:
+    def observe(self, state: EnvState) -> jax.Array:
         """Return the symbolic observation of a state."""
         return self._game.get_obs(state)
 
-    def achieved(self, state: State) -> jax.Array:
+    def achieved(self, state: EnvState) -> jax.Array:
         """Return a flag for each of `spec.achievements`, set if the episode has earned it."""
         return state.achievements
 
-    def render(self, state: State) -> jax.Array:
+    def render(self, state: EnvState) -> jax.Array:
         """Draw a state as Craftax's pixel games show it to an agent, as (H, W, 3) floats from 0 to 255."""
         return self._draw(state, for_people=False)
 
-    def picture(self, state: State) -> jax.Array:
+    def picture(self, state: EnvState) -> jax.Array:
         """Draw a state with larger tiles, for people to look at, as (H, W, 3) floats from 0 to 255."""
         return self._draw(state, for_people=True)
 
@@ -76,7 +76,7 @@ class CraftaxGame:
         """Decode each of N observations into a `Scene`."""
         return describe(observations, self._layout)
 
-    def _draw(self, state: State, *, for_people: bool) -> jax.Array:
+    def _draw(self, state: EnvState, *, for_people: bool) -> jax.Array:
         with jax.ensure_compile_time_eval():  # the textures are made with real arrays, even under jit
             draw = _pixel_renderer(self._name, for_people=for_people)
         return draw(state)
@@ -89,18 +89,18 @@ class PixelGame(CraftaxGame):
     """
 
     def __init__(self, name: str) -> None:
-        super().__init__(GAMES[name].symbolic)
-        shape = GAMES[name].shape
+        super().__init__(CRAFTAX_GAMES[name].symbolic)
+        shape = CRAFTAX_GAMES[name].shape
         self.spec = replace(
             self.spec, observation_size=math.prod(shape), binary_size=0, frame_shape=shape, is_bytes=True
         )
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
         """Generate a new world, and return its first frame and its state."""
         _, state = super().reset(key)
         return self._flat_frame(state), state
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> Outcome:
+    def step(self, key: jax.Array, state: EnvState, action: jax.Array) -> Outcome:
         """Take one action, and observe the frame that it leads to."""
         outcome = super().step(key, state, action)
         return outcome._replace(observation=self._flat_frame(outcome.state))
@@ -109,13 +109,13 @@ class PixelGame(CraftaxGame):
         """Raise an error, since a frame can't be decoded into a scene."""
         raise BadInput("Frames can't be turned into text. Set labeller.inputs to image.", field="labeller.inputs")
 
-    def _flat_frame(self, state: State) -> jax.Array:
+    def _flat_frame(self, state: EnvState) -> jax.Array:
         # The levels are looked up, since a compiled division by 255 can be off in its last bit.
         return jnp.asarray(LEVELS)[as_bytes(self.render(state)).ravel()]
 
 
 @functools.cache
-def _pixel_renderer(env_name: str, *, for_people: bool) -> Callable[[State], jax.Array]:
+def _pixel_renderer(env_name: str, *, for_people: bool) -> Callable[[EnvState], jax.Array]:
     """Return Craftax's renderer, as its pixel games use it, from a state to (H, W, 3) floats between 0 and 255."""
     constants = game_constants(env_name)
     tile_pixels = constants.BLOCK_PIXEL_SIZE_IMG if for_people else constants.BLOCK_PIXEL_SIZE_AGENT

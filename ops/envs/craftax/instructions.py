@@ -15,9 +15,9 @@ import numpy as np
 from ops.envs.craftax.game import CraftaxGame
 from ops.envs.craftax.scenes import Scene
 from ops.envs.craftax.wordings import FIELD
-from ops.envs.environment import Outcome, State
+from ops.envs.environment import EnvState, Outcome
 from ops.envs.settings import INSTRUCTION_GAMES, EnvSettings
-from ops.settings import nearest
+from ops.settings import closest_match
 from resources.errors import BadInput
 
 TURNS = 6
@@ -29,7 +29,7 @@ _INVENTORY_AT_EACH_TURN = {"wood": 3, "stone": 2, "sapling": 1}
 class InstructionState(NamedTuple):
     """An `InstructionState` is a Craftax world, with the turn that is being played in it."""
 
-    world: State
+    world: EnvState
     goal: jax.Array  # a position in `env.goals`
     wording: jax.Array  # from 0 to 1, and so the same draw for any number of wordings
     turn: jax.Array  # counted from 0
@@ -71,7 +71,7 @@ class InstructionGame:
         achievements = self._game.spec.achievements
         for goal in self._goals:
             if goal not in achievements:
-                guess = nearest(goal, achievements)
+                guess = closest_match(goal, achievements)
                 raise BadInput(f"{FIELD}: {goal} is no achievement of the game. Did you mean {guess}?", field=FIELD)
 
         self.spec = replace(
@@ -83,7 +83,7 @@ class InstructionGame:
             floors=(),
         )
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, State]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
         """Generate a new world, give the first instruction, and return the observation and the state."""
         world_key, instruction_key = jax.random.split(key)
         _, world = self._game.reset(world_key)
@@ -146,7 +146,7 @@ class InstructionGame:
             instructed_scenes.append(InstructedScene(wordings[position], scene))
         return instructed_scenes
 
-    def _start_turn(self, key: jax.Array, world: State, turn: jax.Array, goals_met: jax.Array) -> InstructionState:
+    def _start_turn(self, key: jax.Array, world: EnvState, turn: jax.Array, goals_met: jax.Array) -> InstructionState:
         """Draw a goal and its wording, give the player the usual inventory, and clear the game's achievements."""
         goal_key, wording_key = jax.random.split(key)
         empty = jax.tree.map(jnp.zeros_like, world.inventory)
@@ -160,7 +160,7 @@ class InstructionGame:
             goals_met=goals_met,
         )
 
-    def _is_met(self, goal: str, before: State, after: State) -> jax.Array:
+    def _is_met(self, goal: str, before: EnvState, after: EnvState) -> jax.Array:
         item = goal.removeprefix("collect_")
         if item in _INVENTORY_AT_EACH_TURN:  # the full game counts whatever is in the inventory as collected
             return getattr(after.inventory, item) > getattr(before.inventory, item)

@@ -21,8 +21,8 @@ _RANGED = ("skeleton", "gnome_archer", "orc_mage", "kobold", "archer", "deep_thi
 _CLASSIC_CREATURES = ("zombie", "cow", "skeleton", "arrow")
 
 
-class Value(NamedTuple):
-    """A `Value` describes one column after the map. The game's own number is `(column * scale) ** power`."""
+class ValueColumn(NamedTuple):
+    """A `ValueColumn` describes one column after the map. The game's own number is `(column * scale) ** power`."""
 
     name: str
     group: Literal["inventory", "status", "direction"]
@@ -45,7 +45,7 @@ class Layout:
     items: tuple[str, ...]
     creatures: tuple[str, ...]
     has_light: bool
-    values: tuple[Value, ...]
+    values: tuple[ValueColumn, ...]
 
     @property
     def tiles(self) -> int:
@@ -93,7 +93,7 @@ def game_constants(env_name: str) -> Any:
     return import_craftax(f"{package}.constants")
 
 
-def names_of(enum: Iterable[Enum]) -> tuple[str, ...]:
+def enum_names(enum: Iterable[Enum]) -> tuple[str, ...]:
     """Return the names in one of Craftax's enums, in lower case and in the order of their numbers."""
     members = sorted(enum, key=lambda member: member.value)
     return tuple(member.name.lower() for member in members)
@@ -104,47 +104,47 @@ def layout_of(env_name: str) -> Layout:
     """Return the layout of the observations of Craftax's or Craftax-Classic's symbolic environment."""
     constants = game_constants(env_name)
     rows, cols = constants.OBS_DIM
-    blocks = names_of(constants.BlockType)
+    blocks = enum_names(constants.BlockType)
     if env_name == CLASSIC:
         return Layout(
             rows, cols, blocks, items=(), creatures=_CLASSIC_CREATURES, has_light=False, values=_classic_values()
         )
 
-    projectiles = names_of(constants.ProjectileType)
+    projectiles = enum_names(constants.ProjectileType)
     players_projectiles = [f"{name}_player" for name in projectiles]
     creatures = (*_MELEE, *_PASSIVE, *_RANGED, *projectiles, *players_projectiles)
-    return Layout(rows, cols, blocks, names_of(constants.ItemType), creatures, has_light=True, values=_full_values())
+    return Layout(rows, cols, blocks, enum_names(constants.ItemType), creatures, has_light=True, values=_full_values())
 
 
-def _classic_values() -> tuple[Value, ...]:
+def _classic_values() -> tuple[ValueColumn, ...]:
     materials = ("wood", "stone", "coal", "iron", "diamond", "sapling")
     tools = ("wood_pickaxe", "stone_pickaxe", "iron_pickaxe", "wood_sword", "stone_sword", "iron_sword")
     return (
-        *(Value(name, "inventory", scale=10) for name in (*materials, *tools)),
-        *(Value(name, "status", scale=10) for name in ("health", "food", "drink", "energy")),
-        *(Value(name, "direction") for name in DIRECTIONS),
-        Value("light_level", "status", kind="real"),
-        Value("is_sleeping", "status", kind="flag"),
+        *(ValueColumn(name, "inventory", scale=10) for name in (*materials, *tools)),
+        *(ValueColumn(name, "status", scale=10) for name in ("health", "food", "drink", "energy")),
+        *(ValueColumn(name, "direction") for name in DIRECTIONS),
+        ValueColumn("light_level", "status", kind="real"),
+        ValueColumn("is_sleeping", "status", kind="flag"),
     )
 
 
-def _full_values() -> tuple[Value, ...]:
+def _full_values() -> tuple[ValueColumn, ...]:
     materials = ("wood", "stone", "coal", "iron", "diamond", "sapphire", "ruby", "sapling", "torches", "arrows")
     intrinsics = ("food", "drink", "energy", "mana", "xp", "dexterity", "strength", "intelligence")
     flags = ("is_sleeping", "is_resting", "learned_fireball", "learned_iceball")
     return (
-        *(Value(name, "inventory", scale=10, power=2) for name in materials),
-        Value("books", "inventory", scale=2),
-        *(Value(name, "inventory", scale=4) for name in ("pickaxe", "sword")),
-        *(Value(name, "inventory") for name in ("sword_enchantment", "bow_enchantment", "bow")),
-        *(Value(f"potion_{colour}", "inventory", scale=10, power=2) for colour in _POTIONS),
-        Value("health", "status", scale=10, kind="real"),
-        *(Value(name, "status", scale=10) for name in intrinsics),
-        *(Value(name, "direction") for name in DIRECTIONS),
-        *(Value(piece, "inventory", scale=2) for piece in ARMOUR),
-        *(Value(f"{piece}_enchantment", "inventory") for piece in ARMOUR),
-        Value("light_level", "status", kind="real"),
-        *(Value(name, "status", kind="flag") for name in flags),
-        Value("floor", "status", scale=10),
-        *(Value(name, "status", kind="flag") for name in ("ladder_open", "boss_vulnerable")),
+        *(ValueColumn(name, "inventory", scale=10, power=2) for name in materials),
+        ValueColumn("books", "inventory", scale=2),
+        *(ValueColumn(name, "inventory", scale=4) for name in ("pickaxe", "sword")),
+        *(ValueColumn(name, "inventory") for name in ("sword_enchantment", "bow_enchantment", "bow")),
+        *(ValueColumn(f"potion_{colour}", "inventory", scale=10, power=2) for colour in _POTIONS),
+        ValueColumn("health", "status", scale=10, kind="real"),
+        *(ValueColumn(name, "status", scale=10) for name in intrinsics),
+        *(ValueColumn(name, "direction") for name in DIRECTIONS),
+        *(ValueColumn(piece, "inventory", scale=2) for piece in ARMOUR),
+        *(ValueColumn(f"{piece}_enchantment", "inventory") for piece in ARMOUR),
+        ValueColumn("light_level", "status", kind="real"),
+        *(ValueColumn(name, "status", kind="flag") for name in flags),
+        ValueColumn("floor", "status", scale=10),
+        *(ValueColumn(name, "status", kind="flag") for name in ("ladder_open", "boss_vulnerable")),
     )

@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from ops.envs.craftax.decoder import Decoded, MapThings, decode
-from ops.envs.craftax.layout import ARMOUR, Layout, Value, game_constants, layout_of, names_of
+from ops.envs.craftax.layout import ARMOUR, Layout, ValueColumn, enum_names, game_constants, layout_of
 
 # Light has few levels, so that scenes which differ only in the time of day are mostly labelled once.
 _LIGHT_LEVELS = ("night", "twilight", "day")
@@ -117,7 +117,7 @@ def describe(observations: np.ndarray, layout: Layout) -> list[Scene]:
     return [Scene(texts, row) for row in range(len(observations))]
 
 
-def words(name: str) -> str:
+def with_spaces(name: str) -> str:
     """Write one of the game's names with spaces, so that `wood_sword` becomes `wood sword`."""
     return name.replace("_", " ")
 
@@ -151,7 +151,7 @@ def _player_texts(decoded: Decoded) -> list[str]:
     status_values = values[:, columns["status"] + columns["direction"]]
     inventory_values = values[:, columns["inventory"]]
     statuses = _write_once_per_distinct_row(status_values, lambda row: status_line(decoded.status(row)))
-    belongings = _write_once_per_distinct_row(inventory_values, lambda row: belongings_line(decoded.inventory(row)))
+    belongings = _write_once_per_distinct_row(inventory_values, lambda row: inventory_text(decoded.inventory(row)))
     return [f"{status}\n{carried}" for status, carried in zip(statuses, belongings, strict=True)]
 
 
@@ -175,11 +175,11 @@ def status_line(status: dict[str, Any]) -> str:
         elif not isinstance(value, bool):
             parts.append(f"{name} {value:g}")
         elif value:
-            parts.append(words(name.removeprefix("is_")))
+            parts.append(with_spaces(name.removeprefix("is_")))
     return f"Status: {', '.join(parts)}."
 
 
-def belongings_line(inventory: dict[str, int]) -> str:
+def inventory_text(inventory: dict[str, int]) -> str:
     """Write an inventory as in `Inventory: wood 2.`, leaving out zeros, with a second line for any equipment."""
     carried = []
     equipment = []
@@ -189,7 +189,7 @@ def belongings_line(inventory: dict[str, int]) -> str:
             if amount or enchantment:
                 equipment.append(_equipment_words(name, amount, enchantment))
         elif amount and not name.endswith("_enchantment"):
-            carried.append(f"{words(name)} {amount}")
+            carried.append(f"{with_spaces(name)} {amount}")
 
     text = f"Inventory: {', '.join(carried) or 'empty'}."
     if equipment:
@@ -229,7 +229,7 @@ def _full_map_texts(decoded: Decoded) -> list[str]:
         texts.append(
             f"Creatures: {creatures[row] or 'none'}.\n"
             f"{items_line}"
-            f"Blocks: {blocks[row]}{the_rest} {words(ground_names[commonest])}."
+            f"Blocks: {blocks[row]}{the_rest} {with_spaces(ground_names[commonest])}."
         )
     return texts
 
@@ -306,7 +306,7 @@ def _fragment_table(names: tuple[str, ...], places: tuple[str, ...]) -> np.ndarr
     front, for the first thing of its kind.
     """
     unnamed = [place for _ in names for place in places]
-    named = [f"{_KIND_SEPARATOR}{words(name)}{place}" for name in names for place in places]
+    named = [f"{_KIND_SEPARATOR}{with_spaces(name)}{place}" for name in names for place in places]
     return np.array(unnamed + named, object)
 
 
@@ -317,7 +317,7 @@ def describe_changes(env_name: str, observations: np.ndarray, actions: np.ndarra
     texts are equal.
     """
     layout = layout_of(env_name)
-    action_names = names_of(game_constants(env_name).Action)
+    action_names = enum_names(game_constants(env_name).Action)
     differences_by_step = np.diff(decode(observations, layout).values, axis=0)
 
     phrases = set()
@@ -330,7 +330,7 @@ def describe_changes(env_name: str, observations: np.ndarray, actions: np.ndarra
     return ", ".join(sorted(phrases)) or "did nothing"
 
 
-def _phrase_for_change(value: Value, has_risen: bool, action_name: str) -> str | None:
+def _phrase_for_change(value: ValueColumn, has_risen: bool, action_name: str) -> str | None:
     """Put one step's change of one value into words, or return None if it is not worth naming."""
     if value.group != "inventory":
         phrases = _STATUS_RISES if has_risen else _STATUS_FALLS
@@ -338,5 +338,5 @@ def _phrase_for_change(value: Value, has_risen: bool, action_name: str) -> str |
 
     verb, _, thing = action_name.partition("_")
     if verb in _PAST_TENSES:
-        return f"{_PAST_TENSES[verb]} a {words(thing)}"
-    return f"{'gained' if has_risen else 'used'} {words(value.name)}"
+        return f"{_PAST_TENSES[verb]} a {with_spaces(thing)}"
+    return f"{'gained' if has_risen else 'used'} {with_spaces(value.name)}"

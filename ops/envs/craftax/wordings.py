@@ -17,7 +17,7 @@ import yaml
 from resources.errors import BadInput
 from resources.files import read_typed_text
 
-SHIPPED = Path(__file__).with_suffix(".yaml")
+SHIPPED_WORDINGS = Path(__file__).with_suffix(".yaml")
 FIELD = "env.wordings"
 
 _SPLITS = ("train", "test")

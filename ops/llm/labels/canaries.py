@@ -19,7 +19,7 @@ from resources.models.labeller import Generation, Prompt
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors, write_tensors
 
-COUNT = 4  # of the canaries in a shard
+CANARY_COUNT = 4  # of the canaries in a shard
 _MOST_SHARDS = 64  # that a dataset's canaries are taken from
 _OPENING_TOKENS = 8  # of a generation, which are all that is compared
 
@@ -28,7 +28,7 @@ TOLERANCE = {"float32": 0.25, "bfloat16": 0.75}
 
 Rounding in bfloat16 reaches 0.41, and another prompt is 1.1 or more away.
 """
-ROUNDING = {"float32": 0.001, "bfloat16": 0.025}
+RELATIVE_TOLERANCE = {"float32": 0.001, "bfloat16": 0.025}
 """Where the labels' spread is not known, a canary may move by this share of its own size. bfloat16 reaches 0.013."""
 
 
@@ -70,7 +70,7 @@ class Canaries:
 
         typical_size = np.sqrt((self.vectors.astype(float) ** 2).mean(axis=-1, keepdims=True))
         scale = np.maximum(np.abs(self.vectors), typical_size)
-        return self.drift(other.vectors, scale) <= ROUNDING[dtype]
+        return self.drift(other.vectors, scale) <= RELATIVE_TOLERANCE[dtype]
 
     def _generations_agree_with(self, other: Self) -> bool:
         """Ask only that half of the generations open alike, since rounding can change a token and all that follow."""
@@ -82,7 +82,7 @@ class Canaries:
     def across(cls, shards: Sequence[Artifact], suffix: str) -> Self:
         """Gather canaries from many shards of labels, so that one that a drifted model labelled is noticed too."""
         positions = evenly_spaced(len(shards), _MOST_SHARDS)
-        count_per_shard = math.ceil(COUNT / len(positions))
+        count_per_shard = math.ceil(CANARY_COUNT / len(positions))
 
         prompts: list[Prompt] = []
         vectors = []

@@ -1,4 +1,4 @@
-"""`fitted` fills in the `labeller` settings that follow from the model, and refuses those that the model can't meet."""
+"""`fit_to_model` fills in the `labeller` settings that follow from the model, and refuses any that it can't meet."""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -19,7 +19,7 @@ class FittedKeys(TypedDict):
     chat: bool
 
 
-def fitted(labeller: LabellerSettings, traits: Traits) -> FittedKeys:
+def fit_to_model(labeller: LabellerSettings, traits: Traits) -> FittedKeys:
     """Work out a labeller's width, layers, pooling and use of chat, for a model with these traits."""
     if traits.kind != "decoder":
         _require_suits_an_encoder(labeller, traits)

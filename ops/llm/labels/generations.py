@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ops.job import Job
-from ops.llm.labels.canaries import COUNT, Canaries
+from ops.llm.labels.canaries import CANARY_COUNT, Canaries
 from ops.llm.labels.labelling import Labelling, load_labelling
 from ops.llm.labels.settings import LabelsRecipe
 from ops.llm.labels.stored_prompts import StoredPrompts, label_resumably
@@ -40,7 +40,7 @@ def _require_same_words(job: Job[LabelsRecipe], peer: Artifact, labelling: Label
         return
 
     stored = StoredPrompts(replace(job, inputs=[peer_prompts, peer]), with_observations=False)
-    canaries = Canaries(stored.take(stored.distinct_rows[:COUNT]), vectors=np.zeros(0))
+    canaries = Canaries(stored.take(stored.distinct_rows[:CANARY_COUNT]), vectors=np.zeros(0))
     if labelling.has_changed(canaries):
         raise BadInput(
             f"The model no longer writes what it wrote for the canaries of {peer.manifest.name}. Restore it, or "

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ops.job import Job
-from ops.llm.labels.canaries import COUNT, Canaries
+from ops.llm.labels.canaries import CANARY_COUNT, Canaries
 from ops.llm.labels.identity import require_reproduced, require_same_as_peer
 from ops.llm.labels.labelling import Label, load_labelling, with_generations
 from ops.llm.labels.settings import LabelsRecipe, layer_suffix, vectors_file
@@ -46,7 +46,7 @@ def build(job: Job[LabelsRecipe]) -> Summary:
 def _write_canaries(job: Job[LabelsRecipe], prompts: StoredPrompts, labels: Sequence[Label]) -> None:
     """Write a few of the distinct prompts' labels as the canaries of each saved layer."""
     spec = job.recipe.labeller
-    positions = evenly_spaced(len(labels), COUNT)
+    positions = evenly_spaced(len(labels), CANARY_COUNT)
     rows = prompts.distinct_rows[positions]
     canary_labels = [labels[position] for position in positions]
 
@@ -94,7 +94,7 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
         writer.append(is_present, imported.at(rows[is_present]))
     writer.close()
 
-    canary_rows = prompts_with_labels[evenly_spaced(len(prompts_with_labels), COUNT)]
+    canary_rows = prompts_with_labels[evenly_spaced(len(prompts_with_labels), CANARY_COUNT)]
     canaries = Canaries(
         prompts=prompts.take(canary_rows, with_observations=True),
         vectors=imported.at(import_rows[canary_rows]),

@@ -10,7 +10,7 @@ import numpy as np
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.moments import Moments
-from ops.llm.labels.settings import STATS, LabelsRecipe, suffix_in, vectors_file
+from ops.llm.labels.settings import STATS, LabelsRecipe, stored_layer_suffix, vectors_file
 from resources.store.arrays import StoredArray
 from resources.store.manifest import Summary
 from resources.store.tensors import write_tensors
@@ -19,7 +19,7 @@ from resources.store.tensors import write_tensors
 def build(job: Job[LabelsRecipe]) -> Summary:
     """Compute the statistics of the layer in use over every shard of labels, reading a chunk at a time."""
     shards = job.inputs
-    suffix = suffix_in(shards[0], job.recipe.labeller.layer)
+    suffix = stored_layer_suffix(shards[0], job.recipe.labeller.layer)
 
     total = None
     with job.progress(len(shards), "shards") as advance:

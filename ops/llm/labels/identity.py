@@ -127,7 +127,7 @@ def _drift_error(source: Artifact, spec: LabellerSpec, drift: float) -> BadInput
         labels_asset = "untrained_states"
 
     rebuild = f"--rebuild {labels_asset}"
-    if spec.generates_apart and labels_asset == "hidden_states":
+    if spec.generates_separately and labels_asset == "hidden_states":
         rebuild += " --rebuild generations"
 
     return BadInput(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ops.execution.settings import ExecutionSettings
 from ops.llm.labels.backends import UsersBackend, start_backend
-from ops.llm.labels.canaries import COUNT, Canaries
+from ops.llm.labels.canaries import CANARY_COUNT, Canaries
 from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
 from ops.llm.text.template import Template, load_template
 from ops.randomness import evenly_spaced
@@ -83,7 +83,7 @@ class Labelling:
 
     def label(self, prompts: Sequence[Prompt]) -> list[Label]:
         """Return each prompt's label. The model first generates for any that should have a generation and don't."""
-        if self.spec.generates_apart:
+        if self.spec.generates_separately:
             prompts = self._fill_in_generations(prompts)
         identity = _cache_identity(_LABELS_NAMESPACE, self.spec)
         return self._through_cache(prompts, identity, self._compute_labels)
@@ -151,7 +151,7 @@ class Labelling:
         if missing:
             batch = list(missing.values())
             computed = compute(batch)
-            if self.spec.is_users_own and len(batch) > self._largest_checked_batch.get(identity, 1):
+            if self.spec.has_user_backend and len(batch) > self._largest_checked_batch.get(identity, 1):
                 self._require_same_alone(batch, computed)
                 self._largest_checked_batch[identity] = len(batch)
             for key, label in zip(missing, computed, strict=True):
@@ -176,7 +176,7 @@ class Labelling:
             if not self.has_changed(Canaries.from_bytes(stored_canaries)):
                 return self._cache_versions.setdefault(identity, version.decode())
 
-        canaries = self._make_canaries(prompts[:COUNT], compute)
+        canaries = self._make_canaries(prompts[:CANARY_COUNT], compute)
         if not entry and self.cache.get(identity):  # a worker that started at the same time was first
             return self._cache_version(identity, prompts, compute)
 
@@ -186,7 +186,7 @@ class Labelling:
 
     def _require_same_alone(self, batch: Sequence[Prompt], labels: Sequence[Label]) -> None:
         """Refuse a back end that answers in another order, or lets a batch's prompts affect each other."""
-        rows = evenly_spaced(len(batch), COUNT)
+        rows = evenly_spaced(len(batch), CANARY_COUNT)
         sample = canaries_of([batch[row] for row in rows], [labels[row] for row in rows])
         if self.has_changed(sample, rounding="bfloat16"):  # the coarsest rounding, since a batch's size changes it
             raise CraftlineError(
@@ -290,13 +290,13 @@ def load_labelling(
     """Load a labeller's template and start its back end, refusing one that can't do what the settings ask."""
     template = load_template(spec.template, locations)
     backend = start_backend(spec, template.fixed_prefix, locations, execution)
-    if spec.generates_apart and not isinstance(backend, Generator):
+    if spec.generates_separately and not isinstance(backend, Generator):
         raise BadInput(
             f"labeller.generate_tokens is set, but {spec.backend} has no generate method. Add one, or set it to 0.",
             field="labeller.generate_tokens",
         )
 
-    if spec.is_users_own:
+    if spec.has_user_backend:
         backend = UsersBackend(backend, locations[spec.backend])
     if spec.backend == "http":
         _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)

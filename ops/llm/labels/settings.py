@@ -94,7 +94,7 @@ class LabellerSettings(PromptSettings):
         return self.backend in BUILT_IN_BACKENDS
 
     @property
-    def is_users_own(self) -> bool:
+    def has_user_backend(self) -> bool:
         """A back end is a user's own if it is their class or function, named as `module:factory`."""
         return not self.is_built_in and self.backend != LEXICAL_BACKEND
 
@@ -111,7 +111,7 @@ class LabellerSettings(PromptSettings):
         return "generated" if self.generate_tokens else "prompt"
 
     @property
-    def generates_apart(self) -> bool:
+    def generates_separately(self) -> bool:
         """Generating is a step of its own, except behind `http`, whose server generates and pools in one request."""
         return self.generate_tokens > 0 and self.backend != "http"
 
@@ -221,7 +221,7 @@ def layer_suffix(first_saved: int, layer: int) -> str:
     return "" if layer == first_saved else f"-{layer}"
 
 
-def suffix_in(hidden_states: Artifact, layer: int) -> str:
+def stored_layer_suffix(hidden_states: Artifact, layer: int) -> str:
     """Return what a layer adds to its files' names in a stored shard of labels."""
     first_saved = hidden_states.manifest.settings["labeller"]["layer"]
     return layer_suffix(first_saved, layer)

@@ -46,11 +46,11 @@ class StoredLabels:
             self.is_present = StoredArray(artifact, MASK)[:]
         else:
             self.is_present = np.broadcast_to(True, len(self.vectors))
-        self.is_whole = len(self.is_present) == len(self.vectors)  # whether no label is missing
+        self.has_every_label = len(self.is_present) == len(self.vectors)  # whether no label is missing
 
     def positions(self, rows: np.ndarray) -> np.ndarray:
         """Return where in `vectors` each row's label is. A missing label gets the position of the last before it."""
-        if self.is_whole:
+        if self.has_every_label:
             return rows
         return self._position_of_row[rows]
 

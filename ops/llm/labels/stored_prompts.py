@@ -13,7 +13,7 @@ import polars as pl
 
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
-from ops.llm.labels.canaries import COUNT, Window
+from ops.llm.labels.canaries import CANARY_COUNT, Window
 from ops.llm.labels.labelling import Label, Labelling, canaries_of, generation_from_json, generation_to_json
 from ops.llm.labels.settings import GENERATIONS, LabelsRecipe
 from ops.llm.text.settings import FRAMES, PROMPTS, PromptSettings
@@ -167,7 +167,7 @@ def label_resumably(
             for start in range(len(progress.labels), total, size):
                 rows = prompts.distinct_rows[start : start + size]
                 progress.labels.extend(compute(prompts.take(rows)))
-                if job.checkpoints.due():
+                if job.checkpoints.is_due():
                     progress.save()
                 advance(len(rows))
         except BaseException:
@@ -178,7 +178,7 @@ def label_resumably(
 
 def _has_labeller_changed(labelling: Labelling, prompts: StoredPrompts, labels: Sequence[Label]) -> bool:
     """Test the labeller on a few of the labels that an earlier attempt made for the first distinct prompts."""
-    positions = evenly_spaced(len(labels), COUNT)
+    positions = evenly_spaced(len(labels), CANARY_COUNT)
     canaries = canaries_of(prompts.take(prompts.distinct_rows[positions]), [labels[position] for position in positions])
     return labelling.has_changed(canaries, rounding="bfloat16")  # the coarsest, since those were made in batches
 

@@ -118,8 +118,8 @@ def _words_in(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", text.lower())
 
 
-class Turn(NamedTuple):
-    """A `Turn` is one step of the model's play: what it was asked, what it replied, and the action that was taken."""
+class PlayerTurn(NamedTuple):
+    """A `PlayerTurn` is one step of the model's play: what it was asked, what it replied, and the action taken."""
 
     prompt: str
     reply: str
@@ -131,7 +131,7 @@ class Turn(NamedTuple):
 class _EpisodeRecord:
     """An `_EpisodeRecord` is what the policy remembers of an episode in play."""
 
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[PlayerTurn] = field(default_factory=list)
     recent_steps: list[RecentStep] = field(default_factory=list)  # the last `player.history`, for harnessed prompts
 
 
@@ -181,7 +181,7 @@ class LanguageModelPolicy:
                 record.recent_steps = record.recent_steps[-self._spec.history :]
         return actions
 
-    def take_turns(self, key: np.ndarray) -> list[Turn]:
+    def pop_turns(self, key: np.ndarray) -> list[PlayerTurn]:
         """Return the turns of the finished episode that has this key, and forget the episode."""
         return self._records.pop(key.tobytes()).turns
 
@@ -209,7 +209,7 @@ class LanguageModelPolicy:
         effects = zip(self._prompter.actions, worlds.effective_actions(slot), strict=True)
         return [name for name, has_effect in effects if has_effect or name in self._env.spec.free_actions]
 
-    def _play_turns(self, decisions: Sequence[_Decision]) -> list[Turn]:
+    def _play_turns(self, decisions: Sequence[_Decision]) -> list[PlayerTurn]:
         """Ask the model to make each decision.
 
         A constrained reply can hold only an action's name, so any reasoning is asked for first, in its own question.
@@ -227,9 +227,9 @@ class LanguageModelPolicy:
             action = self._prompter.named_action(reply)
             full_reply = f"{thought}\nAction: {reply}" if thought else reply
             if action is None:
-                turns.append(Turn(question.text, full_reply, _FALLBACK_ACTION, is_legal=False))
+                turns.append(PlayerTurn(question.text, full_reply, _FALLBACK_ACTION, is_legal=False))
             else:
-                turns.append(Turn(question.text, full_reply, action, is_legal=True))
+                turns.append(PlayerTurn(question.text, full_reply, action, is_legal=True))
         return turns
 
     def _open_question(self, decision: _Decision) -> Question:

@@ -14,7 +14,7 @@ from PIL import Image
 from ops.algorithms.host_envs import HostEnvs
 from ops.envs.settings import family_of
 from ops.evaluation.agents import PolicyAgent, random_agent
-from ops.evaluation.episodes import Row, Slots, episodes_table, play_worlds
+from ops.evaluation.episodes import EpisodeRow, Slots, episodes_table, play_worlds
 from ops.evaluation.results import Results, origin_of
 from ops.evaluation.settings import EPISODES
 from ops.evaluation.video import write_frames
@@ -42,7 +42,7 @@ _MAX_VIDEO_FRAMES = 200
 
 
 class _PlayedCondition(NamedTuple):
-    episodes: list[Row]  # one for each world
+    episodes: list[EpisodeRow]  # one for each world
     video: list[np.ndarray]  # the first world's frames, as the agent saw them; empty if the condition is not filmed
 
 

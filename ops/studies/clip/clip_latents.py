@@ -11,9 +11,9 @@ import polars as pl
 
 from ops.job import Job
 from ops.policies.card import PolicyCard
-from ops.policies.flax_actor import load_ppo_actor
+from ops.policies.flax_actor import load_flax_actor
 from ops.policies.flax_network import Outputs, forward
-from ops.probes.ridge import Probe, Target, split_by_episode
+from ops.probes.ridge import Probe, ProbeTarget, split_by_episode
 from ops.randomness import generator_for
 from ops.settings import Settings
 from ops.studies.clip.embedding import observation_embedder
@@ -60,7 +60,7 @@ def build(job: Job[Settings]) -> Summary:
 
 def _run_policy(checkpoint: Artifact, observations: np.ndarray, device: str) -> list[Outputs]:
     """Return the outputs of the policy's last snapshot, for each batch of the observations."""
-    actor = load_ppo_actor(checkpoint, PolicyCard.read(checkpoint), device, -1)
+    actor = load_flax_actor(checkpoint, PolicyCard.read(checkpoint), device, -1)
     run_batch = jax.jit(lambda params, batch: forward(actor.network, params, batch))
     starts = range(0, len(observations), _BATCH_SIZE)
     return [run_batch(actor.params, observations[start : start + _BATCH_SIZE]) for start in starts]
@@ -103,6 +103,6 @@ def _probe_scores(latents: np.ndarray, embeddings: np.ndarray, facts: pl.DataFra
     probe = Probe(latents.astype(float), split_by_episode(facts["world"].to_numpy()), standardise=False)
     scores = {}
     for name, values in values_by_name.items():
-        score = probe.score(Target(values.astype(float)))
+        score = probe.score(ProbeTarget(values.astype(float)))
         scores[name] = score["score"] if score else None
     return scores

@@ -12,7 +12,7 @@ from ops.algorithms.rainbow import RainbowTrainer
 from ops.algorithms.training import snapshot_steps, train
 from ops.job import Job, Trial
 from ops.policies.card import CURVES, PolicyCard
-from ops.policies.flax_actor import described
+from ops.policies.flax_actor import describe_network
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy, RainbowNetwork
 from ops.randomness import generator_for
 from ops.studies.clip.alignment import (
@@ -51,7 +51,7 @@ def build(job: Job[ClipRecipe]) -> Summary:
         start_step = start.curve[-1]["step"]
 
     observation_size = trainer.worlds.observations[0].size
-    card = PolicyCard.of_network(recipe.arm, recipe.env, described(trainer.network), observation_size)
+    card = PolicyCard.of_network(recipe.arm, recipe.env, describe_network(trainer.network), observation_size)
     card = card.model_copy(update={"snapshot_steps": snapshot_steps(recipe.ppo, after=start_step)})
     return train(job, trainer, card, start=start, keeps_optimiser=True)
 

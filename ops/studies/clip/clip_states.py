@@ -62,7 +62,7 @@ def _play_at_random(recipe: StatesRecipe, locations: Locations, device: str) -> 
                 slot, worlds.observations[slot], true_state, descriptions[slot] if descriptions else None
             )
             states_by_frame.setdefault(content_hash(envs.clean_frames[slot]), state)
-        worlds.step(envs.actions.random(generator, world_count))
+        worlds.step(envs.actions.sample(generator, world_count))
     return list(states_by_frame.values())
 
 

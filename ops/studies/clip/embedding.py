@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ops.envs.vector import Stepped, VectorEnv, VectorEnvWrapper
+from ops.envs.vector import VectorEnv, VectorEnvWrapper, VectorStep
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from ops.studies.clip.settings import ClipRecipe, EncoderSettings
@@ -130,7 +130,7 @@ class EmbeddedEnv(VectorEnvWrapper):
         """Start new episodes, and return the embeddings of their first frames."""
         return self._embedder.features(self._envs.reset(slots))
 
-    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> VectorStep:
         """Take a step, and embed the frames that it leads to."""
         stepped = self._envs.step(actions, slots)
         return stepped._replace(observations=self._embedder.features(stepped.observations))

@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter
 
 from ops.envs.make import make_vector_env, seeds_for
 from ops.envs.settings import EnvSettings
-from ops.envs.vector import Levels, MakeEnvs, Stepped, VectorEnv, VectorEnvWrapper
+from ops.envs.vector import LevelRange, MakeEnvs, VectorEnv, VectorEnvWrapper, VectorStep
 from ops.job import Job
 from ops.policies.loading import PolicyLoader
 from ops.randomness import generator_for
@@ -89,7 +89,7 @@ class DisturbedEnv(VectorEnvWrapper):
         self._last_actions[slots] = _NO_ACTION
         return self._observe(slots, self._envs.reset(slots), is_first=True)
 
-    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> VectorStep:
         """Take a step, in which an action may stick or be held for longer, and disturb the frames that it leads to."""
         if self._settings.sticky:
             actions = self._make_sticky(actions, slots)
@@ -110,10 +110,10 @@ class DisturbedEnv(VectorEnvWrapper):
         self._last_actions[slots] = actions
         return actions
 
-    def _hold_actions(self, actions: np.ndarray, slots: np.ndarray, first_step: Stepped) -> Stepped:
+    def _hold_actions(self, actions: np.ndarray, slots: np.ndarray, first_step: VectorStep) -> VectorStep:
         """Repeat each world's action a random number of times, or until its episode ends. The rewards add up."""
         repeats_left = np.array([self._generators[slot].integers(self._settings.frame_skip) for slot in slots])
-        stepped = Stepped(*(np.array(array) for array in first_step))  # a copy, which is updated in place
+        stepped = VectorStep(*(np.array(array) for array in first_step))  # a copy, which is updated in place
         while True:
             rows = np.flatnonzero((repeats_left > 0) & ~stepped.ended)
             if len(rows) == 0:
@@ -153,9 +153,9 @@ def open_frame_envs(
 ) -> DisturbedEnv:
     """Open a world for each seed. Procgen plays the training levels, or the `unseen_levels` that follow them."""
     if unseen_levels:
-        levels = Levels(first=frames.training_levels, number=unseen_levels)
+        levels = LevelRange(first=frames.training_levels, number=unseen_levels)
     else:
-        levels = Levels(first=0, number=frames.training_levels)
+        levels = LevelRange(first=0, number=frames.training_levels)
 
     envs = make_vector_env(env, locations, seeds, frame_size=frames.frame_size, levels=levels, device=device)
     if envs.actions.bounds:

@@ -10,18 +10,18 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ops.display.pages import data_uri, picture_uri
-from ops.display.plot import Plot, estimates
+from ops.display.plot import Plot, estimates_table
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
 from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.randomness import generator_for
 from ops.report.plots import bands_plot, draw_bands
-from ops.report.writing import Inputs, write_report
+from ops.report.writing import InputsByAsset, write_report
 from ops.settings import Settings
 from ops.studies.clip.clip_evaluation import conditions_of, filmed_conditions, short_hashes, video_name
 from ops.studies.clip.envs import disturb, newest_frame
-from ops.studies.clip.results import ArmResult, ClipSummary
+from ops.studies.clip.results import ClipArmResult, ClipSummary
 from ops.studies.clip.settings import CLEAN, FACTS, LATENTS, MEASURES, SEEN, STATES, WORLDS, Robustness
 from ops.studies.clip.summary import PolicyResults, compare_arms
 from resources.store.artifact import Artifact
@@ -127,7 +127,7 @@ def _videos_by_arm(evaluations: Sequence[Artifact], robustness: Robustness) -> d
     return videos
 
 
-def plots_of(summary: ClipSummary, inputs: Inputs) -> dict[str, Plot]:
+def plots_of(summary: ClipSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     """Return the report's plots by name: each arm's return along training, and under each disturbance."""
     curves = {arm: result["curve"] for arm, result in summary["arms"].items()}
     return {
@@ -136,7 +136,7 @@ def plots_of(summary: ClipSummary, inputs: Inputs) -> dict[str, Plot]:
     }
 
 
-def _robustness_plot(arms: Mapping[str, ArmResult], robustness: Robustness) -> Plot:
+def _robustness_plot(arms: Mapping[str, ClipArmResult], robustness: Robustness) -> Plot:
     """Plot each arm's return against severity, with a panel for each kind of disturbance, all on one scale."""
     figure = Figure((8.5, 3.2), layout="constrained")
     tick_labels = (CLEAN, *robustness.severities)
@@ -161,4 +161,4 @@ def _robustness_plot(arms: Mapping[str, ArmResult], robustness: Robustness) -> P
     for arm, result in arms.items():
         for condition, estimate in result["returns"].items():
             rows.append(({"arm": arm, "condition": condition}, estimate))
-    return Plot(figure, estimates(rows))
+    return Plot(figure, estimates_table(rows))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypedDict
 
-from ops.display.text import spread, table
+from ops.display.text import format_estimate, table
 
 if TYPE_CHECKING:
     from ops.evaluation.comparison import EstimateJson
@@ -30,8 +30,8 @@ class LearningPoint(TypedDict):
     seed_means: list[float]
 
 
-class ArmResult(TypedDict):
-    """An `ArmResult` holds one arm's numbers. Intervals cover training seeds, and those on returns worlds too."""
+class ClipArmResult(TypedDict):
+    """A `ClipArmResult` holds one arm's numbers. Intervals cover training seeds, and those on returns worlds too."""
 
     clean: EstimateJson  # its return on undisturbed frames
     disturbed: EstimateJson  # its return, as a mean over every disturbance of frames
@@ -56,7 +56,7 @@ class ArmComparison(TypedDict):
     verdict: str  # in a few words
     explanation: str
     scope: str  # which luck the intervals cover, and whether training had seen the worlds
-    arms: dict[str, ArmResult]
+    arms: dict[str, ClipArmResult]
     references: dict[str, EstimateJson]  # the return of `random` play
     differences: dict[str, EstimateJson]  # in disturbed return, against plain PPO and against the permuted control
     clean_differences: dict[str, EstimateJson]
@@ -83,14 +83,14 @@ def results_table(summary: ClipSummary) -> str:
     arm_rows = []
     for name, arm in summary["arms"].items():
         estimates = (arm["clean"], arm["disturbed"], arm.get("absolute_drop"), arm["drop"], arm["retrieval"])
-        arm_rows.append([name, *(spread(estimate) for estimate in estimates)])
+        arm_rows.append([name, *(format_estimate(estimate) for estimate in estimates)])
     for name, clean_return in summary.get("references", {}).items():
-        arm_rows.append([name, spread(clean_return), "-", "-", "-", "-"])
+        arm_rows.append([name, format_estimate(clean_return), "-", "-", "-", "-"])
     parts = [table(_ARM_COLUMNS, arm_rows)]
 
     drop_differences = summary.get("drop_differences", {})
     difference_rows = [
-        (name, spread(drop_differences.get(name)), spread(difference))
+        (name, format_estimate(drop_differences.get(name)), format_estimate(difference))
         for name, difference in summary["differences"].items()
     ]
     if difference_rows:

@@ -10,7 +10,7 @@ from ops.algorithms.ppo.settings import PpgSettings
 from ops.algorithms.settings import RainbowSettings, UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
-from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, Seed, Settings, shown
+from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, Seed, Settings, format_value
 
 CLIP = "clip"
 
@@ -58,7 +58,7 @@ def _canonical_arm(arm: str) -> str:
             return UNALIGNED
         if 0 < weight < math.inf:
             prefix = PERMUTED if arm.startswith(PERMUTED) else LAMBDA
-            return prefix + shown(weight).replace("+", "")
+            return prefix + format_value(weight).replace("+", "")
     raise ValueError(
         "must be lambda_ with a weight, as in lambda_0.1, permuted_ with a weight above 0, "
         f"or one of {', '.join(OTHER_ARMS)}"

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ops.display.text import figure
-from ops.evaluation.comparison import EstimateJson, difference_of_tables, mean_of_table, over_seeds
+from ops.display.text import format_small_number
+from ops.evaluation.comparison import EstimateJson, difference_of_tables, mean_of_table, mean_over_seeds
 from ops.report.verdict import Verdict
-from ops.studies.clip.results import ArmComparison, ArmResult, LatentMeasures, LearningPoint
+from ops.studies.clip.results import ArmComparison, ClipArmResult, LatentMeasures, LearningPoint
 from ops.studies.clip.settings import CLEAN, CLIP, LAMBDA, TRAINING_LEVELS, UNALIGNED, control_of, weight_of
 
 _USUAL_WEIGHT = 0.1  # the verdict is about the aligned arm whose weight is nearest to this
@@ -99,7 +99,7 @@ def _differences(tables: Mapping[str, np.ndarray]) -> dict[str, EstimateJson]:
     }
 
 
-def _arm_result(policies: Sequence[PolicyResults], returns: _ArmReturns, seeds: Sequence[int]) -> ArmResult:
+def _arm_result(policies: Sequence[PolicyResults], returns: _ArmReturns, seeds: Sequence[int]) -> ClipArmResult:
     first = policies[0]
     by_condition = {condition: _arm_returns(policies, [condition]) for condition in first.returns}
     generalisation_gap = None
@@ -108,18 +108,18 @@ def _arm_result(policies: Sequence[PolicyResults], returns: _ArmReturns, seeds: 
 
     probes = {}
     for name in first.measures["probes"]:
-        probes[name] = over_seeds([policy.measures["probes"][name] for policy in policies])
+        probes[name] = mean_over_seeds([policy.measures["probes"][name] for policy in policies])
     overlap = {}
     for name in first.overlap:
         overlap[name] = _mean_if_all_known([policy.overlap[name] for policy in policies])
 
-    return ArmResult(
+    return ClipArmResult(
         clean=mean_of_table(returns.clean).as_json(),
         disturbed=mean_of_table(returns.disturbed).as_json(),
         absolute_drop=difference_of_tables(returns.clean, returns.disturbed).as_json(),
         drop=_relative_drop(returns),
         generalisation_gap=generalisation_gap,
-        retrieval=over_seeds([policy.measures["retrieval"] for policy in policies]),
+        retrieval=mean_over_seeds([policy.measures["retrieval"] for policy in policies]),
         returns={condition: mean_of_table(tables.disturbed).as_json() for condition, tables in by_condition.items()},
         drops={condition: _relative_drop(tables) for condition, tables in by_condition.items() if condition != CLEAN},
         probes=probes,
@@ -150,7 +150,7 @@ def _learning_curve(curves_by_seed: Sequence[pl.DataFrame]) -> list[LearningPoin
     steps = curves_by_seed[0]["step"]
     points = []
     for rows in np.array_split(np.arange(len(steps)), min(_MAX_CURVE_POINTS, len(steps))):
-        estimate = over_seeds([_mean_episode_return(curves[rows]) for curves in curves_by_seed])
+        estimate = mean_over_seeds([_mean_episode_return(curves[rows]) for curves in curves_by_seed])
         if estimate:
             point = LearningPoint(
                 step=steps[int(rows[-1])],
@@ -201,7 +201,7 @@ def similarity(first: np.ndarray, second: np.ndarray) -> float | None:
 
 
 def _mean_if_all_known(values: Sequence[float | None]) -> float | None:
-    estimate = over_seeds(values)
+    estimate = mean_over_seeds(values)
     return estimate["mean"] if estimate else None
 
 
@@ -346,7 +346,7 @@ def _largest_possible_gain(aligned_arm: str, returns: Mapping[str, _ArmReturns])
     _, largest_gain = interval
     if largest_gain <= 0:
         return f"The data allows no smaller drop than that of {UNALIGNED}."
-    return f"The data allows a drop at most {figure(largest_gain)} smaller than that of {UNALIGNED}."
+    return f"The data allows a drop at most {format_small_number(largest_gain)} smaller than that of {UNALIGNED}."
 
 
 def _nothing_to_lose(arm_names: str) -> str:

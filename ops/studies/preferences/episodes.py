@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from ops.algorithms.host_envs import HostEnvs
-from ops.envs.vector import Stepped, VectorEnv, VectorEnvWrapper
+from ops.envs.vector import VectorEnv, VectorEnvWrapper, VectorStep
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -116,7 +116,7 @@ class EpisodeRecorder(VectorEnvWrapper):
         self._current_observations.update(zip(slots.tolist(), observations, strict=True))
         return observations
 
-    def step(self, actions: np.ndarray, slots: np.ndarray) -> Stepped:
+    def step(self, actions: np.ndarray, slots: np.ndarray) -> VectorStep:
         """Take a step and record it. An episode that ends goes into `recent` and `finished`."""
         stepped = self._envs.step(actions, slots)
         has_ended = stepped.ended

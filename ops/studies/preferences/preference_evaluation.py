@@ -44,7 +44,7 @@ def _random_agent(action_space: ActionSpace, seed: int) -> Agent:
     """Return an agent that draws uniform actions, whether they are discrete or continuous."""
 
     def draw_actions(_: np.ndarray, generators: Sequence[np.random.Generator]) -> np.ndarray:
-        return np.concatenate([action_space.random(generator, 1) for generator in generators])
+        return np.concatenate([action_space.sample(generator, 1) for generator in generators])
 
     return ReactiveAgent(draw_actions, seed)
 

@@ -13,7 +13,7 @@ import polars as pl
 from scipy.optimize import brentq
 
 from ops.display.plot import Plot
-from ops.display.text import share
+from ops.display.text import format_share
 from ops.evaluation.comparison import (
     EstimateJson,
     Returns,
@@ -21,14 +21,14 @@ from ops.evaluation.comparison import (
     difference_of_tables,
     mean_of,
     mean_of_table,
-    over_seeds,
+    mean_over_seeds,
 )
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
 from ops.policies.arms import player_of, seed_of
 from ops.policies.card import CURVES
 from ops.report.plots import bands_plot, interval_plot
-from ops.report.writing import Inputs, write_report
+from ops.report.writing import InputsByAsset, write_report
 from ops.studies.preferences.results import (
     Agreement,
     MethodResult,
@@ -205,7 +205,7 @@ def gaps_in_words(gaps: Mapping[str, EstimateJson | None]) -> str:
         return "A gap needs a method and its learner on the true reward, ppo or sac, in preferences.methods."
 
     sentences = []
-    closed = [f"{method} {share(gap)}" for method, gap in gaps.items() if gap]
+    closed = [f"{method} {format_share(gap)}" for method, gap in gaps.items() if gap]
     if closed:
         sentences.append(f"Gap closed, from random play to the same learner on the true reward: {', '.join(closed)}.")
     learners_without_gap = [learner_of(method) for method, gap in gaps.items() if not gap]
@@ -247,12 +247,12 @@ def _method_result(policies: Sequence[_TrainedPolicy], gap: EstimateJson | None)
         seed_means=true_return["seed_means"],
         seeds=[seed_of(policy.partition) for policy in policies],
         labels=_over_seeds_without_interval(label_counts),
-        held_out_accuracy=over_seeds([fit["held_out/accuracy"] if fit else None for fit in last_fits]),
-        correlation=over_seeds([fit["correlation"] if fit else None for fit in last_fits]),
+        held_out_accuracy=mean_over_seeds([fit["held_out/accuracy"] if fit else None for fit in last_fits]),
+        correlation=mean_over_seeds([fit["correlation"] if fit else None for fit in last_fits]),
         teacher=_teacher_counts([policy.queries for policy in policies if policy.queries is not None]),
         curve=_along_training(curves, "eval/mean_reward", _over_seeds_without_interval),
-        accuracy_curve=_along_training(curves, "reward_model/held_out/accuracy", over_seeds),
-        correlation_curve=_along_training(curves, "reward_model/correlation", over_seeds),
+        accuracy_curve=_along_training(curves, "reward_model/held_out/accuracy", mean_over_seeds),
+        correlation_curve=_along_training(curves, "reward_model/correlation", mean_over_seeds),
         gap_closed=gap,
     )
 
@@ -264,7 +264,7 @@ def _last_fit(policy: _TrainedPolicy) -> RoundRecord | None:
 
 def _over_seeds_without_interval(values: Sequence[float | None]) -> EstimateJson | None:
     """Sum up a count, or returns whose worlds were not kept, neither of which can have an interval."""
-    estimate = over_seeds(values)
+    estimate = mean_over_seeds(values)
     if estimate:
         estimate["interval"] = None
     return estimate
@@ -322,7 +322,7 @@ def _teacher_counts(queries_by_seed: Sequence[pl.DataFrame]) -> TeacherCounts | 
     )
 
 
-def plots_of(summary: PreferencesSummary, inputs: Inputs) -> dict[str, Plot]:
+def plots_of(summary: PreferencesSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     """Return the report's plots by name. Those against labels are left out if no method has a teacher."""
     methods = summary["arms"]
     by_steps = {name: _with_range_of_seeds(method["curve"]) for name, method in methods.items()}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final, TypedDict
 
-from ops.display.text import number, share, spread, table
+from ops.display.text import format_estimate, format_share, number, table
 
 if TYPE_CHECKING:
     from ops.evaluation.comparison import EstimateJson
@@ -100,15 +100,15 @@ def results_table(summary: PreferencesSummary) -> str:
     rows = [
         (
             name,
-            spread(method),
-            share(method.get("gap_closed")),
+            format_estimate(method),
+            format_share(method.get("gap_closed")),
             _mean_in_words(method.get("held_out_accuracy")),
             _mean_in_words(method.get("correlation")),
         )
         for name, method in summary["arms"].items()
     ]
     for name, true_return in summary["references"].items():
-        rows.append((name, spread(true_return), "-", "-", "-"))
+        rows.append((name, format_estimate(true_return), "-", "-", "-"))
     return "\n".join([table(_COLUMNS, rows), "", *summary["problems"], summary["explanation"], summary["scope"]])
 
 

@@ -33,7 +33,7 @@ from ops.studies.preferences.episodes import (
 from ops.studies.preferences.results import Agreement
 from ops.studies.preferences.settings import DECIDED, JudgeSettings, Teaching
 from resources.home.inbox import Inbox
-from resources.models.chat_model import Question, Reply, bare
+from resources.models.chat_model import Question, Reply, strip_markup
 from resources.runtime.progress import say
 
 LABELS = {"left": 0.0, "right": 1.0, "equal": 0.5, "skip": np.nan}
@@ -207,7 +207,7 @@ def answer_from_replies(left_first: Reply, right_first: Reply) -> str:
 
 def _chosen_clip(reply: Reply) -> str:
     """Return the bare name in a reply such as "**Clip B**."."""
-    return bare(bare(reply.text).removeprefix("Clip"))
+    return strip_markup(strip_markup(reply.text).removeprefix("Clip"))
 
 
 @dataclass(frozen=True)

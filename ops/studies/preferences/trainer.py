@@ -23,7 +23,7 @@ from ops.evaluation.episodes import episodes_table, play_worlds
 from ops.evaluation.settings import EvaluationSettings
 from ops.job import Job
 from ops.policies.card import PolicyCard
-from ops.policies.flax_actor import FlaxActor, described
+from ops.policies.flax_actor import FlaxActor, describe_network
 from ops.policies.loading import Reward
 from ops.policies.policy import Policy
 from ops.policies.vector_networks import NORMALISER, SacNetwork, VectorPolicy
@@ -76,7 +76,7 @@ class _PpoLearner(HostTrainer):
         if rewards is None:
             return None
 
-        rewards = self._rescale(self._rewarder.shape(rewards, observations, actions))
+        rewards = self._rescale(self._rewarder.add_shaping(rewards, observations, actions))
         return rollout._replace(rewards=jnp.asarray(rewards, jnp.float32).reshape(rollout.rewards.shape))
 
     def _rescale(self, rewards: np.ndarray) -> np.ndarray:
@@ -247,7 +247,7 @@ class PreferenceTrainer(Trainable):
     def _make_card(self) -> PolicyCard:
         recipe = self._job.recipe
         observation_size = self._worlds.observations[0].size
-        card = PolicyCard.of_network(recipe.arm, recipe.env, described(self._learner.network), observation_size)
+        card = PolicyCard.of_network(recipe.arm, recipe.env, describe_network(self._learner.network), observation_size)
         bounds = self._recorder.actions.bounds
         return card.model_copy(update={"action_bounds": bounds, "snapshot_steps": snapshot_steps(recipe.ppo)})
 
@@ -259,7 +259,7 @@ class PreferenceTrainer(Trainable):
     def _make_reward(self, feedback: Feedback) -> PreferenceReward:
         actions = self._recorder.actions
         action_choices = 0 if actions.bounds else actions.count
-        example = ActedSteps(self._worlds.observations[:1], actions.random(generator_for("example"), 1))
+        example = ActedSteps(self._worlds.observations[:1], actions.sample(generator_for("example"), 1))
         model = RewardModel(feedback.reward_model, action_choices, key_for("reward weights", self._seed), example)
 
         discriminator = None

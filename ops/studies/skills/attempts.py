@@ -14,7 +14,7 @@ import numpy as np
 
 from ops.envs.craftax.decoder import decode
 from ops.envs.environment import Environment
-from ops.evaluation.episodes import Agent, JaxSlots, Row, Slots, play
+from ops.evaluation.episodes import Agent, EpisodeRow, JaxSlots, Slots, play
 from ops.randomness import sample_actions
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.policy import SkillActor
@@ -79,7 +79,7 @@ class _SkillAgent(Agent):
             self._task_ends[slot].append(self._moment(slots.steps[slot], slots.observations[slot]))
         return self._tasks_done() == len(actor.chain.tasks)
 
-    def notes(self, slots: Slots, slot: int) -> Row:
+    def extra_columns(self, slots: Slots, slot: int) -> EpisodeRow:
         """Return the columns that an `Attempt` needs, for an episode that is over."""
         return {
             "task_ends": self._task_ends[slot],
@@ -97,7 +97,7 @@ class _SkillAgent(Agent):
         return Moment(int(step), inventory, decoded.status(0))
 
 
-def attempt(
+def play_attempts(
     env: Environment, actor: SkillActor, keys: Sequence[np.ndarray], max_steps: int, *, is_greedy: bool = False
 ) -> list[Attempt]:
     """Play one episode in the world of each key, all side by side, and return them in the order of the keys."""
@@ -113,7 +113,7 @@ def attempt(
     return [_as_attempt(row, actor.chain) for row in sorted(rows, key=lambda row: row["world"])]
 
 
-def _as_attempt(row: Row, chain: Chain) -> Attempt:
+def _as_attempt(row: EpisodeRow, chain: Chain) -> Attempt:
     if len(row["task_ends"]) == len(chain.tasks):
         end = "success"
     elif row["end"] == "terminated":
@@ -164,7 +164,7 @@ def _moment_in_words(moment: Moment) -> str:
     return f"at step {moment.step}, holding {amounts_in_words(moment.inventory)}"
 
 
-def used_up(attempts: Sequence[Attempt]) -> dict[str, int] | None:
+def items_used_up(attempts: Sequence[Attempt]) -> dict[str, int] | None:
     """Return the items that the last step of a success most often used up, or None if no episode succeeded."""
     losses = []
     for episode in _successes(attempts):
@@ -173,10 +173,10 @@ def used_up(attempts: Sequence[Attempt]) -> dict[str, int] | None:
     return dict(mode(losses)) if losses else None
 
 
-def state_facts(chain: Chain, attempts: Sequence[Attempt]) -> str:
+def facts_in_words(chain: Chain, attempts: Sequence[Attempt]) -> str:
     """Say what the goal took, and where the chain stalled. The text is short, for a small model."""
     name = chain.module.name
-    used_items = used_up(attempts)
+    used_items = items_used_up(attempts)
     if used_items is None:
         facts = f"{name} never worked."
     else:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ops.settings import nearest
+from ops.settings import closest_match
 from ops.studies.skills.language import ModuleRejected, SkillModule, Task, read_module
 
 
@@ -30,7 +30,7 @@ class Chain:
         return self.module.tasks
 
     @property
-    def experts(self) -> tuple[str, ...]:
+    def expert_names(self) -> tuple[str, ...]:
         """The chain uses the experts of these names. A task that comes twice has one expert."""
         return tuple(dict.fromkeys(task.name for task in self.tasks))
 
@@ -56,7 +56,7 @@ def chain_of(*sources: str) -> Chain:
         elif task.name not in definitions:
             problem = f"No task {task.name} has been learned. Give it done and reward"
             if definitions:
-                problem += f", or use one that has, such as {nearest(task.name, definitions)}"
+                problem += f", or use one that has, such as {closest_match(task.name, definitions)}"
             raise ModuleRejected(f"{problem}.", task.line)
 
     if definitions[module.name].module is not module:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.algorithms.ppo.ppo import Metrics, Minibatch, PpoUpdate, Rollout
+from ops.algorithms.ppo.ppo import Minibatch, PpoMetrics, PpoUpdate, Rollout
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.train_state import TrainState, apply_gradients
 from ops.policies.distributions import Categorical
@@ -102,14 +102,14 @@ class ExpertsUpdate:
         optimisers = {name: self.ppo.optimiser.init(weights) for name, weights in params.items()}
         return TrainState(params, optimisers)
 
-    def update(self, state: TrainState, rollout: Rollout, key: np.ndarray) -> tuple[TrainState, Metrics]:
+    def update(self, state: TrainState, rollout: Rollout, key: np.ndarray) -> tuple[TrainState, PpoMetrics]:
         """Update each expert that played in the rollout. The metrics are their mean, weighted by the steps played."""
         generator = np.random.default_rng(key)
         rows = _rows_by_task(self.ppo, rollout)
         expert_of_row = np.asarray(self.network.expert_indices(rollout.observations)).ravel()
 
         params = dict(state.params)
-        optimisers: dict[str, Any] = dict(state.optimiser)
+        optimisers: dict[str, Any] = dict(state.optimiser_state)
         metrics_by_expert = []
         steps_by_expert = []
         for index in np.unique(expert_of_row):
@@ -120,7 +120,7 @@ class ExpertsUpdate:
             expert_state, metrics = apply_gradients(self.ppo, expert_state, rows, minibatches, is_stepwise=True)
 
             params[name] = expert_state.params
-            optimisers[name] = expert_state.optimiser
+            optimisers[name] = expert_state.optimiser_state
             metrics_by_expert.append(metrics)
             steps_by_expert.append(len(row_numbers))
 
@@ -139,7 +139,7 @@ class ExpertsUpdate:
 @functools.partial(jax.jit, static_argnums=0)
 def _rows_by_task(ppo: PpoUpdate, rollout: Rollout) -> Minibatch:
     """Return PPO's training row for each step of the rollout, with advantages that stop at a task's end."""
-    return ppo.rows(split_by_task(rollout))
+    return ppo.as_minibatch(split_by_task(rollout))
 
 
 def split_by_task(rollout: Rollout) -> Rollout:
@@ -169,7 +169,7 @@ class TaskConditioned(nn.Module):
 
 
 @functools.lru_cache(maxsize=64)  # the same object for the same chain, so that what was compiled for it is reused
-def chain_for(control: Control, chain: Chain) -> Chain:
+def control_chain(control: Control, chain: Chain) -> Chain:
     """Return the chain that a control is paid for: all the skill's tasks, or its goal alone."""
     if control == "tasks":
         return chain

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ops.settings import nearest
+from ops.settings import closest_match
 
 MAX_CHARACTERS = 20_000
 MAX_DEPTH = 40  # of the syntax tree
@@ -288,7 +288,7 @@ def _read_task_function(role: str | None, node: ast.expr, functions: dict[str, a
     if not isinstance(node, ast.Name) or node.id not in functions:
         problem = f"{role} must be the name of a function that is defined above, with def."
         if functions and isinstance(node, ast.Name):
-            problem += f" Did you mean {nearest(node.id, functions)}?"
+            problem += f" Did you mean {closest_match(node.id, functions)}?"
         raise ModuleRejected(problem, node)
 
     function = functions[node.id]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ops.envs.settings import CLASSIC
 from ops.llm.text.template import read_jinja
-from ops.settings import nearest
+from ops.settings import closest_match
 from ops.studies.skills.chain import chain_of
 from ops.studies.skills.language import ModuleRejected, SkillModule
 from resources.errors import BadInput
@@ -90,7 +90,7 @@ def _module_paths(name: str) -> list[Path]:
 
     skills = [path.stem.partition("_")[2] for path in paths]  # a file is named as in 01_collect_wood.py
     if last_skill not in skills:
-        problem = f"{folder_name} has no {last_skill}. Did you mean {nearest(last_skill, skills)}?"
+        problem = f"{folder_name} has no {last_skill}. Did you mean {closest_match(last_skill, skills)}?"
         raise BadInput(f"{_MODULES_FIELD}: {problem}", field=_MODULES_FIELD)
     return paths[: skills.index(last_skill) + 1]
 
@@ -127,7 +127,7 @@ def read_templates(folder: str | None, env_name: str, form: str) -> dict[str, st
     if folder:
         for path in _templates_in(folder):
             if path.name not in paths:
-                problem = f"{path} replaces no template. Did you mean {nearest(path.name, paths)}?"
+                problem = f"{path} replaces no template. Did you mean {closest_match(path.name, paths)}?"
                 raise BadInput(problem, file=path, field=TEMPLATES_FIELD)
             paths[path.name] = path
 

@@ -18,8 +18,8 @@ from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import ActorCritic, Network, Params, forward
 from ops.policies.loading import PolicyLoader
 from ops.studies.skills.chain import Chain, chain_of
-from ops.studies.skills.experts import Experts, TaskConditioned, chain_for
-from ops.studies.skills.progress import judge
+from ops.studies.skills.experts import Experts, TaskConditioned, control_chain
+from ops.studies.skills.progress import judge_current_task
 from ops.studies.skills.settings import MODULES
 from resources.jax_runtime import prepare_jax
 from resources.store.artifact import Artifact
@@ -43,7 +43,7 @@ class SkillActor:
     @classmethod
     def of_experts(cls, chain: Chain, layout: Layout, expert: ActorCritic, experts: Mapping[str, Params]) -> Self:
         """Return the actor of a skill. `expert` is the architecture, and `experts` holds the weights by name."""
-        params = {name: experts[name] for name in chain.experts}
+        params = {name: experts[name] for name in chain.expert_names}
         return cls(chain, layout, Experts.for_chain(expert, chain), params)
 
     def run(
@@ -73,7 +73,7 @@ def _advance_and_run(
 ) -> tuple[jax.Array, jax.Array]:
     previous_observations = memory[:, :-1]
     positions = memory[:, -1]
-    judge_worlds = jax.vmap(functools.partial(judge, chain, layout))
+    judge_worlds = jax.vmap(functools.partial(judge_current_task, chain, layout))
     is_task_done = judge_worlds(positions, previous_observations, observations).done
     has_started = previous_observations.any(axis=1)  # a real observation is never all zeros: the player faces some way
     positions = jnp.where(is_task_done & has_started, positions + 1, positions)
@@ -101,6 +101,6 @@ class SkillLoader(PolicyLoader):
 
         control = self.checkpoint.manifest.settings.get("arm")
         if control:
-            chain = chain_for(control, chain)
+            chain = control_chain(control, chain)
             return SkillActor(chain, layout, TaskConditioned(expert, len(chain.tasks)), params)
         return SkillActor.of_experts(chain, layout, expert, params)

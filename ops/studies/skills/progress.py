@@ -33,7 +33,9 @@ def judge_task(chain: Chain, layout: Layout, task: Task, before: jax.Array, afte
     return Judgement(call(definition.done), call(definition.reward))
 
 
-def judge(chain: Chain, layout: Layout, position: jax.Array, before: jax.Array, after: jax.Array) -> Judgement:
+def judge_current_task(
+    chain: Chain, layout: Layout, position: jax.Array, before: jax.Array, after: jax.Array
+) -> Judgement:
     """Judge one world's step by the chain's task at `position`. Past the last task, nothing is done or earned."""
     judgements = [judge_task(chain, layout, task, before, after) for task in chain.tasks]
     done = jnp.stack([judgement.done for judgement in judgements])

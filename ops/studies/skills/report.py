@@ -18,16 +18,16 @@ from ops.evaluation.comparison import Returns, difference_of
 from ops.evaluation.results import Results
 from ops.job import Job
 from ops.policies.card import CURVES
-from ops.report.plots import draw_curve, plain
+from ops.report.plots import draw_curve, style_axes
 from ops.report.previews import Preview, as_image, as_verbatim
-from ops.report.writing import Inputs, write_report
+from ops.report.writing import InputsByAsset, write_report
 from ops.settings import Settings
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.results import (
     ComparedSkillResult,
-    ControlResult,
     GoalComparison,
     Lead,
+    SkillControlResult,
     SkillResult,
     SkillsSummary,
     StoredAttempts,
@@ -107,7 +107,7 @@ def _summarise(job: Job[Settings], skills: Sequence[_EvaluatedSkill]) -> SkillsS
     return SkillsSummary(
         study=SKILLS,
         explanation=explanation,
-        comparison=in_words(learned_by_depth),
+        comparison=comparison_in_words(learned_by_depth),
         scope=_SCOPE,
         deepest=deepest,
         steps=steps,
@@ -139,7 +139,7 @@ def _compared_results(
 
         steps_in_all += skill.record.steps
         result = _skill_result(skill, ppo_achievements)
-        comparison = against_controls(skill.record.name, skill.attempts, controls)
+        comparison = compare_with_controls(skill.record.name, skill.attempts, controls)
         results.append({**result, "steps_in_all": steps_in_all, **comparison})
     return results
 
@@ -177,7 +177,7 @@ def goals_met(attempts: StoredAttempts) -> np.ndarray:
     return np.array([episode["met_goal"] for episode in attempts["episodes"]], float)
 
 
-def against_controls(
+def compare_with_controls(
     skill_name: str | None, attempts: StoredAttempts | None, controls: Mapping[Control, StoredAttempts]
 ) -> GoalComparison:
     """Return how often a skill meets its goal, and its lead over each control, paired by world."""
@@ -188,7 +188,7 @@ def against_controls(
     results = {}
     for control, control_attempts in controls.items():
         control_goals = goals_met(control_attempts)
-        results[control] = ControlResult(
+        results[control] = SkillControlResult(
             goal_rate=float(control_goals.mean()),
             achievement_rate=_achievement_rate(control_attempts["achievements"], skill_name),
             difference=_lead(skill_goals, control_goals),
@@ -204,7 +204,7 @@ def _lead(skill_goals: np.ndarray, control_goals: np.ndarray) -> Lead:
     )
 
 
-def in_words(learned: Sequence[ComparedSkillResult]) -> str:
+def comparison_in_words(learned: Sequence[ComparedSkillResult]) -> str:
     """Say how the last of these skills that has controls compares with them."""
     compared = [skill for skill in learned if skill["controls"]]
     if not compared:
@@ -232,7 +232,7 @@ def _lead_in_words(lead: Lead) -> str:
     return "no measurable difference"
 
 
-def plots_of(summary: SkillsSummary, inputs: Inputs) -> dict[str, Plot]:
+def plots_of(summary: SkillsSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     """Return the report's plots by name: `skill-N` for each skill that trained, and `graph` if any has a name."""
     skills = inputs("skill")
     records = [SkillRecord.read(skill) for skill in skills]
@@ -264,7 +264,7 @@ def _success_plot(record: SkillRecord, curves: pl.DataFrame) -> Plot:
     The lines are for the module's last version, whose tasks `record` names. The tests are of every version.
     """
     figure = Figure((8.5, max(2.4, 0.5 + 0.2 * len(record.tasks))), layout="constrained")
-    axes = plain(figure.subplots())
+    axes = style_axes(figure.subplots())
 
     last_version = curves.filter(pl.col("version") == pl.col("version").max())
     for position, label in enumerate(record.tasks):

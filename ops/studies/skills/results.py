@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
-from ops.display.text import number, share, table
+from ops.display.text import format_share, number, table
 from ops.studies.skills.settings import CONTROLS, Control
 
 
@@ -35,8 +35,8 @@ class Lead(TypedDict):
     interval: list[float] | None  # 95%, over worlds
 
 
-class ControlResult(TypedDict):
-    """A `ControlResult` says how one control did on its skill's worlds."""
+class SkillControlResult(TypedDict):
+    """A `SkillControlResult` says how one control did on its skill's worlds."""
 
     goal_rate: float  # the share of worlds in which it met the skill's goal
     achievement_rate: float | None  # of the game's achievement of the skill's name, if there is one
@@ -47,7 +47,7 @@ class GoalComparison(TypedDict):
     """A `GoalComparison` sets a skill beside its controls."""
 
     goal_rate: float | None  # the share of worlds in which the skill met its goal; None if it never trained
-    controls: dict[Control, ControlResult]
+    controls: dict[Control, SkillControlResult]
 
 
 class SkillResult(TypedDict):
@@ -135,7 +135,7 @@ def _lead_rows(skills: Sequence[ComparedSkillResult]) -> list[tuple[str, ...]]:
                 f"{skill['goal_rate']:.0%}",
                 CONTROLS[control],
                 f"{result['goal_rate']:.0%}",
-                share(result["difference"]),
+                format_share(result["difference"]),
             )
             rows.append(row)
     return rows

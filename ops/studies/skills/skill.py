@@ -87,12 +87,12 @@ def _try_module_files(trial: Trial[SkillRecipe]) -> None:
         return
 
     env_settings = trial.recipes[0].env
-    library = read_library(trial.stated.modules)
+    library = read_library(trial.study_settings.modules)
     sources = tuple(file.module.source for file in library)
     chains = [sources[: number + 1] for number in numbers]
     starts = first_observations(load_environment(env_settings, {}, trial.execution.device))
 
-    faults = find_faults(chains, layout_of(env_settings.name), starts, trial.stated)
+    faults = find_faults(chains, layout_of(env_settings.name), starts, trial.study_settings)
     for number, fault in zip(numbers, faults, strict=False):  # the faults stop at a module that exceeds a limit
         if fault:
             raise bad_module_file(library[number].path, fault)

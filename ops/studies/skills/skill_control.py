@@ -11,10 +11,10 @@ from ops.job import Job
 from ops.policies.card import CARD, CURVES, PolicyCard
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.experts import TaskConditioned, chain_for
+from ops.studies.skills.experts import TaskConditioned, control_chain
 from ops.studies.skills.record import SkillRecord
 from ops.studies.skills.settings import MODULES, SKILLS, ControlRecipe
-from ops.studies.skills.trainer import curve_group_of, curves_table, expert_network, trainer_on
+from ops.studies.skills.trainer import chain_trainer, curve_group_of, curves_table, expert_network
 from resources.files import write_json
 from resources.jax_runtime import prepare_jax
 from resources.store.manifest import Summary
@@ -34,10 +34,12 @@ def build(job: Job[ControlRecipe]) -> Summary:
 
     prepare_jax(job.execution.device)
     env = load_environment(recipe.env, job.locations, job.execution.device)
-    chain = chain_for(recipe.arm, chain_of(*compared_skill.read_json(MODULES)))
+    chain = control_chain(recipe.arm, chain_of(*compared_skill.read_json(MODULES)))
     network = TaskConditioned(expert_network(env, recipe.ppo), len(chain.tasks))
     seed = int(key_for("skill control", recipe.seed, recipe.number)[0])
-    trainer = trainer_on(env, recipe.env.name, chain, recipe.ppo, recipe.skills, PpoUpdate(network, recipe.ppo), seed)
+    trainer = chain_trainer(
+        env, recipe.env.name, chain, recipe.ppo, recipe.skills, PpoUpdate(network, recipe.ppo), seed
+    )
 
     run = OnlineRun(trainer, total_steps)
     run.curve_group = curve_group_of(version=0)

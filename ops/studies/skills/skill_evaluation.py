@@ -6,11 +6,11 @@ Training stops at a test that went well, so the reported rate needs other worlds
 from collections import Counter
 
 from ops.envs.loading import load_environment
-from ops.evaluation.episodes import evaluation_world
+from ops.evaluation.episodes import evaluation_world_key
 from ops.evaluation.settings import WorldsRecipe
 from ops.job import Job
 from ops.policies.card import CARD
-from ops.studies.skills.attempts import Attempt, attempt, narrate, task_rates
+from ops.studies.skills.attempts import Attempt, narrate, play_attempts, task_rates
 from ops.studies.skills.policy import SkillLoader
 from ops.studies.skills.results import StoredAttempt, StoredAttempts
 from ops.studies.skills.settings import ATTEMPTS
@@ -28,8 +28,8 @@ def build(job: Job[WorldsRecipe]) -> Summary:
     settings = job.recipe.evaluation
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
     actor = SkillLoader(checkpoint).actor(job.execution.device)
-    keys = [evaluation_world(settings, number) for number in range(settings.episodes)]
-    attempts = attempt(env, actor, keys, settings.max_steps, is_greedy=settings.actions == "greedy")
+    keys = [evaluation_world_key(settings, number) for number in range(settings.episodes)]
+    attempts = play_attempts(env, actor, keys, settings.max_steps, is_greedy=settings.actions == "greedy")
 
     rates = task_rates(attempts, len(actor.chain.tasks))
     achievement_counts = Counter(name for episode in attempts for name in episode.achievements)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.craftax.layout import AHEAD, DIRECTIONS, Layout
-from ops.settings import nearest
+from ops.settings import closest_match
 from ops.studies.skills.language import ModuleRejected
 
 
@@ -48,7 +48,9 @@ class ObservedState:
         """Return a value of the inventory or the status, in the game's units. `after.wood` is `value("wood")`."""
         names = [value.name for value in self.layout.values]
         if name not in names:
-            raise ModuleRejected(f"A state has no {name}. Did you mean {nearest(name, value_names(self.layout))}?")
+            raise ModuleRejected(
+                f"A state has no {name}. Did you mean {closest_match(name, value_names(self.layout))}?"
+            )
 
         column = names.index(name)
         encoding = self.layout.values[column]
@@ -86,6 +88,6 @@ class ObservedState:
         """Return a (tiles,) mask of the tiles that hold the thing."""
         things = _thing_names(self.layout)
         if thing not in things:
-            raise ModuleRejected(f"There is no {thing!r:.40} on the map. Did you mean {nearest(thing, things)}?")
+            raise ModuleRejected(f"There is no {thing!r:.40} on the map. Did you mean {closest_match(thing, things)}?")
         bit = things.index(thing)
         return self.observation[bit : self.layout.map_size : self.layout.tile_size] > 0

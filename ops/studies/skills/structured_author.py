@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from ops.envs.craftax.layout import game_constants, layout_of, names_of
+from ops.envs.craftax.layout import enum_names, game_constants, layout_of
 from ops.llm.text.template import JINJA
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.library import TEMPLATES
@@ -195,7 +195,7 @@ def goals_of(env_name: str) -> tuple[Goal, ...]:
     """Return the game's goals, sorted by name, since the game's own order would give the curriculum away."""
     inventory = [value.name for value in layout_of(env_name).values if value.group == "inventory"]
     goals = []
-    for name in sorted(names_of(game_constants(env_name).Achievement)):
+    for name in sorted(enum_names(game_constants(env_name).Achievement)):
         verb, _, thing = name.partition("_")
         material, _, tool = thing.partition("_")
         if verb == "collect" and thing in inventory:

@@ -190,8 +190,8 @@ class SkillSynthesis:
         record.name = module.name
         record.description = module.description
         record.tasks = chain.labels
-        record.defines = [name for name in chain.experts if chain.definitions[name].module is module]
-        record.uses = [name for name in chain.experts if name not in record.defines]
+        record.defines = [name for name in chain.expert_names if chain.definitions[name].module is module]
+        record.uses = [name for name in chain.expert_names if name not in record.defines]
 
     def _train(self, last_step: int) -> SuccessTest:
         """Train the current version until it passes a test, or reaches `last_step`, and return the deciding test.

@@ -19,19 +19,19 @@ from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate, Trainer
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.training import OnlineRun
 from ops.envs.craftax.layout import Layout, layout_of
-from ops.envs.environment import Environment, Outcome, State
-from ops.envs.worlds import Batch, JaxVectorEnv, StepOutput, replace_ended, step_all, where
+from ops.envs.environment import Environment, EnvState, Outcome
+from ops.envs.worlds import JaxVectorEnv, StepOutput, WorldBatch, replace_ended, select_worlds, step_all
 from ops.job import Job
 from ops.policies.flax_network import ActorCritic, Params
 from ops.randomness import key_for
-from ops.studies.skills.attempts import attempt, narrate, state_facts, task_rates, used_up
+from ops.studies.skills.attempts import facts_in_words, items_used_up, narrate, play_attempts, task_rates
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.experts import ExpertsUpdate
 from ops.studies.skills.policy import SkillActor
-from ops.studies.skills.progress import judge
+from ops.studies.skills.progress import judge_current_task
 from ops.studies.skills.record import SuccessTest
 from ops.studies.skills.settings import SkillRecipe, SkillTraining
-from resources.store.checkpoints import Saved
+from resources.store.checkpoints import SavedProgress
 
 UPDATES_BETWEEN_TESTS = 4  # at least
 HOPEFUL_MARGIN = 0.02  # a test is taken once training's own rate is this close to the target
@@ -40,11 +40,11 @@ HOPEFUL_MARGIN = 0.02  # a test is taken once training's own rate is this close 
 class _ChainState(NamedTuple):
     """A `_ChainState` holds what N worlds carry from step to step, beside their observations."""
 
-    worlds: State  # the game's
+    worlds: EnvState  # the game's
     steps: jax.Array  # (N,), into each episode
     # These two are None without saved starts.
     is_new_game: Any = None  # (N,): whether the episode began in a new world, and not from a saved start
-    saved: Any = None  # a `Batch` of the worlds as they were when they last finished a task
+    saved: Any = None  # a `WorldBatch` of the worlds as they were when they last finished a task
 
 
 class _JudgedStep(NamedTuple):
@@ -74,17 +74,17 @@ class ChainWorlds:
     reset_ratio: int | None  # None resets on demand
     saved_starts: float  # the chance that an episode is followed by one from the start of its last task
 
-    def start(self, worlds: Batch) -> Batch:
+    def start(self, worlds: WorldBatch) -> WorldBatch:
         """Put new worlds of the game at the start of the chain."""
         count = len(worlds.observations)
         positions = jnp.zeros(count, jnp.int32)
         observations = jnp.column_stack([worlds.observations, positions])
         states = _ChainState(worlds.states, steps=jnp.zeros(count, jnp.int32))
         if self.saved_starts:
-            states = states._replace(is_new_game=jnp.ones(count, bool), saved=Batch(observations, states))
-        return Batch(observations, states)
+            states = states._replace(is_new_game=jnp.ones(count, bool), saved=WorldBatch(observations, states))
+        return WorldBatch(observations, states)
 
-    def advance(self, worlds: Batch, actions: jax.Array, key: jax.Array) -> StepOutput:
+    def advance(self, worlds: WorldBatch, actions: jax.Array, key: jax.Array) -> StepOutput:
         """Step every world, and follow an episode that ends with a new game, or with one from a saved start."""
         states: _ChainState = worlds.states
         outcome, reset_key = _step_game(self.env, states.worlds, actions, key)
@@ -94,10 +94,10 @@ class ChainWorlds:
         judged = self._judge(worlds.observations, counters, outcome._replace(state=None), key)
 
         needs_new_game = judged.ended ^ judged.restarts_from_saved  # the second is a subset of the first
-        played = Batch(outcome.observation, outcome.state)
+        played = WorldBatch(outcome.observation, outcome.state)
         games = _replace_ended(self.env, self.reset_ratio, reset_key, played, needs_new_game)
-        observations = _with_positions(games.observations, judged.output.reached, judged.ended)
-        next_worlds = Batch(observations, _ChainState(games.states, judged.steps))
+        observations = _with_positions(games.observations, judged.output.next_observations, judged.ended)
+        next_worlds = WorldBatch(observations, _ChainState(games.states, judged.steps))
         if self.saved_starts:
             next_worlds = _restore_and_save(
                 next_worlds, states.saved, states.is_new_game, judged.ended, judged.restarts_from_saved
@@ -109,7 +109,7 @@ class ChainWorlds:
         """Pay each world for its current task, and decide whose episodes end. `observations` are before the step."""
         task_count = len(self.chain.tasks)
         old_positions = observations[:, -1]
-        judge_worlds = jax.vmap(functools.partial(judge, self.chain, self.layout))
+        judge_worlds = jax.vmap(functools.partial(judge_current_task, self.chain, self.layout))
         is_task_done, rewards = judge_worlds(old_positions, observations[:, :-1], outcome.observation)
         positions = jnp.where(is_task_done, old_positions + 1, old_positions)
 
@@ -126,7 +126,7 @@ class ChainWorlds:
 
         is_drawn = jax.random.bernoulli(jax.random.fold_in(key, 2), float(self.saved_starts), ended.shape)
         return _JudgedStep(
-            output=StepOutput(Batch(reached, None), reached, rewards, terminated, truncated, floors),
+            output=StepOutput(WorldBatch(reached, None), reached, rewards, terminated, truncated, floors),
             steps=jnp.where(ended, 0, states.steps + 1),
             ended=ended,
             restarts_from_saved=ended & is_drawn & (old_positions > 0),
@@ -134,7 +134,7 @@ class ChainWorlds:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _step_game(env: Environment, states: State, actions: jax.Array, key: jax.Array) -> tuple[Outcome, jax.Array]:
+def _step_game(env: Environment, states: EnvState, actions: jax.Array, key: jax.Array) -> tuple[Outcome, jax.Array]:
     """Step the game in every world, and return the outcome with a key for the resets that follow."""
     step_key, reset_key = jax.random.split(key)
     return step_all(env, step_key, states, actions), reset_key
@@ -151,14 +151,14 @@ def _with_positions(game_observations: jax.Array, reached: jax.Array, ended: jax
 
 @jax.jit
 def _restore_and_save(
-    worlds: Batch, saved: Batch, is_new_game: jax.Array, ended: jax.Array, restarts_from_saved: jax.Array
-) -> Batch:
+    worlds: WorldBatch, saved: WorldBatch, is_new_game: jax.Array, ended: jax.Array, restarts_from_saved: jax.Array
+) -> WorldBatch:
     """Put the worlds that restart back to their saved starts, and save those that are at a new position."""
-    worlds = where(restarts_from_saved, saved, worlds)
+    worlds = select_worlds(restarts_from_saved, saved, worlds)
     is_at_new_position = worlds.observations[:, -1] != saved.observations[:, -1]
-    saved = where(is_at_new_position, worlds, saved)
+    saved = select_worlds(is_at_new_position, worlds, saved)
     is_new_game = jnp.where(ended, ~restarts_from_saved, is_new_game)
-    return Batch(worlds.observations, worlds.states._replace(is_new_game=is_new_game, saved=saved))
+    return WorldBatch(worlds.observations, worlds.states._replace(is_new_game=is_new_game, saved=saved))
 
 
 def expert_network(env: Environment, ppo: PpoSettings) -> ActorCritic:
@@ -166,7 +166,7 @@ def expert_network(env: Environment, ppo: PpoSettings) -> ActorCritic:
     return ActorCritic(env.spec.action_count, ppo.width, ppo.depth, has_bonus_values=ppo.bonus == "rnd")
 
 
-def trainer_on(
+def chain_trainer(
     env: Environment,
     game: str,
     chain: Chain,
@@ -233,7 +233,7 @@ class SkillTrainer(OnlineRun):
 
         self.expert = expert_network(env, recipe.ppo)
         update = ExpertsUpdate.of(self.expert, chain, recipe.ppo, experts)
-        trainer = trainer_on(env, recipe.env.name, chain, recipe.ppo, self._settings, update, self._seed)
+        trainer = chain_trainer(env, recipe.env.name, chain, recipe.ppo, self._settings, update, self._seed)
         super().__init__(trainer, total_steps=0)  # each call of `train` sets it
 
         # Named by the code too, so that progress is never resumed under another reply.
@@ -270,12 +270,12 @@ class SkillTrainer(OnlineRun):
         if self.steps == self.total_steps or self._is_hopeful():
             self.tests.append(self._take_test())
 
-    def progress(self) -> Saved:
+    def progress(self) -> SavedProgress:
         """Return PPO's progress, with the tests so far as a further note."""
         arrays, notes = super().progress()
-        return Saved(arrays, notes | {"tests": [test.model_dump() for test in self.tests]})
+        return SavedProgress(arrays, notes | {"tests": [test.model_dump() for test in self.tests]})
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedProgress) -> None:
         """Restore PPO's progress and the tests."""
         super().restore(saved)
         self.tests = [SuccessTest(**test) for test in saved.notes["tests"]]
@@ -312,11 +312,11 @@ class SkillTrainer(OnlineRun):
         """Let the experts attempt the chain in fresh worlds, and return how they did."""
         actor = SkillActor.of_experts(self.chain, self._layout, self.expert, self.experts)
         keys = [key_for("skill test", self._seed, self.steps, world) for world in range(self._settings.test_episodes)]
-        attempts = attempt(self._env, actor, keys, self._settings.episode_steps)
+        attempts = play_attempts(self._env, actor, keys, self._settings.episode_steps)
 
         rates = task_rates(attempts, len(self.chain.tasks))
         test = SuccessTest(step=self.steps, rates=rates, words=narrate(self.chain, attempts))
         if self._job.recipe.authoring:  # only a skill's author is told these
-            test.facts = state_facts(self.chain, attempts)
-            test.used_up = used_up(attempts)
+            test.facts = facts_in_words(self.chain, attempts)
+            test.used_up = items_used_up(attempts)
         return test

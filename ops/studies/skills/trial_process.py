@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ops.envs.craftax.layout import Layout, Value
+from ops.envs.craftax.layout import Layout, ValueColumn
 from ops.studies.skills.chain import Chain, chain_of
 from ops.studies.skills.language import ModuleRejected
 from ops.studies.skills.progress import judge_task
@@ -56,7 +56,7 @@ def _layout_from_json(stored: dict[str, Any]) -> Layout:
     fields: dict[str, Any] = {
         name: tuple(field) if isinstance(field, list) else field for name, field in stored.items()
     }
-    fields["values"] = tuple(Value(*value) for value in stored["values"])
+    fields["values"] = tuple(ValueColumn(*value) for value in stored["values"])
     return Layout(**fields)
 
 

@@ -27,7 +27,7 @@ from resources.home.garbage import Claim
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
-from resources.store.bundle_file import EXPERIMENT, Index, pack
+from resources.store.bundle_file import EXPERIMENT, BundleIndex, pack
 from resources.store.manifest import MANIFEST
 from resources.store.store import PUBLISHED
 
@@ -41,7 +41,7 @@ class _Members(NamedTuple):
     origins: dict[str, Path | str]  # where the user can find it, if it holds a secret
 
 
-def write_bundle(experiment: Experiment, home: Home, target: Path) -> Index:
+def write_bundle(experiment: Experiment, home: Home, target: Path) -> BundleIndex:
     """Write the bundle of a finished experiment to a new file, and return the bundle's index."""
     _require_new_file(target)
     home.require_present()
@@ -62,7 +62,7 @@ def write_bundle(experiment: Experiment, home: Home, target: Path) -> Index:
         _stage_catalogues(plans, home, relocator, staging)
 
         models = _models_used(resolver, plans)
-        index = Index(name=experiment.name, models=models, plans=_plan_again_from(staging, models, plans))
+        index = BundleIndex(name=experiment.name, models=models, plans=_plan_again_from(staging, models, plans))
         members = _stage_artifacts(artifacts, relocator, staging, source_name)
         _require_no_secret(index, members)
 
@@ -92,7 +92,7 @@ def _fresh_artifacts(plans: Sequence[Plan], home: Home, source_name: str) -> lis
                 raise BadInput(
                     f"{plan.experiment.name}: {state.name} is {state.state}. Run `craftline run {source_name}` first."
                 )
-        artifacts_by_path |= {artifact.path: artifact for artifact in status.present.values() if artifact}
+        artifacts_by_path |= {artifact.path: artifact for artifact in status.artifacts.values() if artifact}
     return list(artifacts_by_path.values())
 
 
@@ -143,7 +143,7 @@ def _stage_artifacts(
     return _Members(files=staged_files | files_in_store, origins=origins | files_in_store)
 
 
-def _require_no_secret(index: Index, members: _Members) -> None:
+def _require_no_secret(index: BundleIndex, members: _Members) -> None:
     """Check all that is packed. The user's own files come first, since a secret elsewhere most likely came from one."""
     scanner = SecretScanner()
     for name in dict.fromkeys([*members.origins, *members.files]):

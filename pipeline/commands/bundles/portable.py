@@ -9,12 +9,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from assets.experiment.assignments import changed_key
-from assets.experiment.loading import PLUGINS
+from assets.experiment.loading import PLUGIN_KEYS
 from assets.experiment.sweeps import mixes_of
 from assets.planner.plan import Plan
 from assets.settings import VARIANTS, Experiment
 from ops.llm.text.template import BUILT_IN_TEMPLATES, read_included
-from ops.settings import flatten, put_at
+from ops.settings import flatten, set_dotted_key
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import list_folder, read_typed_text
@@ -76,7 +76,7 @@ class FileRelocator:
 
     def _copy_what_is_named(self, key: str, value: str) -> str | None:
         """Return the setting's new value, or None if it names no file of the user's."""
-        if changed_key(key) in PLUGINS and plugins.is_reference(value):
+        if changed_key(key) in PLUGIN_KEYS and plugins.is_reference(value):
             return self._copy_module(key, value)
         if not is_existing_path(value):
             return None
@@ -178,7 +178,7 @@ def portable_settings(experiment: Experiment, plans: Sequence[Plan], relocator: 
     for key in stated_keys:
         first_value = settings_by_variant[0][key]
         if all(settings[key] == first_value for settings in settings_by_variant):
-            put_at(content, key, first_value)
+            set_dotted_key(content, key, first_value)
         else:
             differing_keys.append(key)
 

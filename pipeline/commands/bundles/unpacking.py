@@ -11,7 +11,7 @@ from contextlib import closing
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from assets.experiment.assignments import NAMED, SWEEP, Assignment, from_file_text
+from assets.experiment.assignments import SWEEP_PREFIX, VARIANTS_KEY, Assignment, from_file_text
 from assets.experiment.sweeps import variants_of
 from assets.registry import KINDS
 from assets.settings import Experiment
@@ -23,11 +23,19 @@ from pipeline.experiments import load_experiment
 from resources.errors import BadInput, Damage
 from resources.files import read_typed_text
 from resources.home.garbage import Claim
-from resources.home.last_plan import Entry, LastPlan, Owner
+from resources.home.last_plan import LastPlan, PlannedStep, PlanOwner
 from resources.home.layout import Home
 from resources.plugins import is_reference
 from resources.store.artifact import Artifact
-from resources.store.bundle_file import EXPERIMENT, USERS_FILES, Index, damaged, leaving, require_inside, unpack
+from resources.store.bundle_file import (
+    EXPERIMENT,
+    USERS_FILES,
+    BundleIndex,
+    damaged_bundle_error,
+    escaping_path_error,
+    require_inside,
+    unpack,
+)
 from resources.store.manifest import MANIFEST, FileEntry, Manifest, content_digest
 
 # A bundle may tell a home about a model at one commit, or about its traits, but never what a name such as `main` means.
@@ -78,7 +86,7 @@ def import_bundle(bundle: Path, home: Home, name: str | None) -> ImportedBundle:
     )
 
 
-def _check_artifact(place: PurePosixPath, index: Index, staging: Path, bundle: Path) -> Artifact:
+def _check_artifact(place: PurePosixPath, index: BundleIndex, staging: Path, bundle: Path) -> Artifact:
     """Return the artifact at `place` in the bundle, if it is what its manifest says and its inputs are there too.
 
     Unpacking has already checked the files themselves against `index`.
@@ -88,7 +96,7 @@ def _check_artifact(place: PurePosixPath, index: Index, staging: Path, bundle: P
     try:
         manifest = Manifest.read(folder)
     except (Damage, ValueError, KeyError) as error:
-        raise damaged(bundle, f"the manifest of {asset!r} can't be read") from error
+        raise damaged_bundle_error(bundle, f"the manifest of {asset!r} can't be read") from error
 
     refs = (manifest, *manifest.inputs)
     require_inside(bundle, [*manifest.files, *manifest.locations.values()])
@@ -99,50 +107,50 @@ def _check_artifact(place: PurePosixPath, index: Index, staging: Path, bundle: P
     del files[MANIFEST]
     is_in_its_place = manifest.asset == asset and manifest.fingerprint == folder.name and asset in KINDS
     if not is_in_its_place or files != manifest.files or content_digest(files) != manifest.digest:
-        raise damaged(bundle, f"{manifest.name!r} is not what its manifest says")
+        raise damaged_bundle_error(bundle, f"{manifest.name!r} is not what its manifest says")
 
     staged_store = folder.parent.parent
     for ref in refs:
         if not (staged_store / ref.asset / ref.fingerprint).is_dir():
-            raise damaged(bundle, f"it lacks {ref.name!r}")
+            raise damaged_bundle_error(bundle, f"it lacks {ref.name!r}")
     return Artifact(folder, manifest)
 
 
-def _require_safe_names(index: Index, staging: Path, bundle: Path) -> None:
+def _require_safe_names(index: BundleIndex, staging: Path, bundle: Path) -> None:
     """Refuse any name in the bundle that would lead out of its folder, once it is made part of a path in the home."""
     for name in (index.name, *index.plans, *Home(staging).imports()):
         try:
             safe_name(name)
         except ValueError:
-            raise leaving(bundle, name) from None
+            raise escaping_path_error(bundle, name) from None
 
     for fingerprints in index.plans.values():
         require_inside(bundle, (f"{step}/{fingerprint}" for step, fingerprint in fingerprints.items()))
 
 
-def _require_self_contained_experiment(index: Index, staging: Path, bundle: Path) -> None:
+def _require_self_contained_experiment(index: BundleIndex, staging: Path, bundle: Path) -> None:
     """Refuse an experiment that names a file outside the bundle, or that says where or when work is run."""
     if EXPERIMENT not in index.files:
-        raise damaged(bundle, f"it has no {EXPERIMENT}")
+        raise damaged_bundle_error(bundle, f"it has no {EXPERIMENT}")
 
     # The keys are checked before the file is loaded, since loading would follow `extends`.
     assignments = from_file_text(read_typed_text(staging / EXPERIMENT), bundle / EXPERIMENT)
     for key in _assigned_keys(assignments):
-        section = key.removeprefix(SWEEP).partition(".")[0]
+        section = key.removeprefix(SWEEP_PREFIX).partition(".")[0]
         if section == "extends" or section in SITE_SECTIONS:
-            raise damaged(bundle, f"its experiment sets {key}, which no bundle does")
+            raise damaged_bundle_error(bundle, f"its experiment sets {key}, which no bundle does")
 
     for variant in variants_of(load_experiment(staging / EXPERIMENT)):
         for path in _files_named_by(variant):
             if not path.is_relative_to(staging):
-                raise leaving(bundle, str(path))
+                raise escaping_path_error(bundle, str(path))
 
 
 def _assigned_keys(assignments: Iterable[Assignment]) -> Iterator[str]:
     """Yield every key that an experiment file sets, including those within a sweep's named variants."""
     for assignment in assignments:
         yield assignment.key
-        if assignment.key == NAMED and isinstance(assignment.value, dict):
+        if assignment.key == VARIANTS_KEY and isinstance(assignment.value, dict):
             for variant_assignments in assignment.value.values():
                 yield from _assigned_keys(variant_assignments)
 
@@ -195,7 +203,7 @@ def _conflict(what_home_has: str, home: Home, bundle: Path) -> BadInput:
     )
 
 
-def _install_experiment_files(index: Index, staging: Path, target: Path) -> None:
+def _install_experiment_files(index: BundleIndex, staging: Path, target: Path) -> None:
     """Move the experiment file and its author's own files to `target`, unless the very same ones are there."""
     names = [EXPERIMENT, *index.users_files]
     if target.exists():
@@ -230,7 +238,7 @@ def _publish(artifact: Artifact, home: Home, target: Path) -> None:
     home.store.publish(Artifact(artifact.path, manifest))
 
 
-def _remember_models(index: Index, home: Home) -> None:
+def _remember_models(index: BundleIndex, home: Home) -> None:
     """Add the bundle's models to what the home knows, so that `status` needs no hub. Nothing known is replaced."""
     known_models = home.models.read()
     new_models = {}
@@ -240,15 +248,15 @@ def _remember_models(index: Index, home: Home) -> None:
     home.models.update(new_models)
 
 
-def _remember_plans(index: Index, home: Home, experiment_file: Path) -> None:
+def _remember_plans(index: BundleIndex, home: Home, experiment_file: Path) -> None:
     """Record each variant's plan as a run would, so that `gc` keeps its artifacts."""
     for variant_name, fingerprints in index.plans.items():
-        owner = Owner.of(home, variant_name, str(experiment_file))
+        owner = PlanOwner.of(home, variant_name, str(experiment_file))
         owner.remember(fingerprints.values())
 
         entries = {}
         for step_name, fingerprint in fingerprints.items():
             asset = step_name.partition("[")[0]
-            entries[step_name] = Entry(asset, (fingerprint,))
-        for last_plan in (LastPlan(home.last_plan(variant_name)), owner.latest, owner.own):
+            entries[step_name] = PlannedStep(asset, (fingerprint,))
+        for last_plan in (LastPlan(home.last_plan(variant_name)), owner.latest, owner.without_overrides):
             last_plan.update(entries, fingerprints.keys())

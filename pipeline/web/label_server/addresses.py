@@ -13,7 +13,7 @@ from resources.runtime.addresses import bypass_proxy
 
 
 @contextmanager
-def published(home: Home, experiment: str, url: str, token: str | None) -> Iterator[None]:
+def publishing_address(home: Home, experiment: str, url: str, token: str | None) -> Iterator[None]:
     """Keep the server's address and token in the home, under the experiment's name, until the block ends."""
     record = home.server(experiment)
     address = {"url": url, "token": token, "job": os.environ.get("SLURM_JOB_ID")}

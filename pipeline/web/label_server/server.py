@@ -36,7 +36,7 @@ from ops.llm.labels.labelling import Label, load_labelling
 from ops.llm.labels.settings import LabellerSpec
 from ops.llm.text.prompting import prompt_texts
 from ops.llm.text.template import Template
-from pipeline.web.label_server.addresses import published
+from pipeline.web.label_server.addresses import publishing_address
 from pipeline.web.listening import listen, web_server
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.files import sha256_of_json
@@ -389,7 +389,7 @@ def serve_labeller(
                 service.reader = RequestReader(env, spec, labelling.template)
 
                 reachable_host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-                with published(home, experiment.name, _url(reachable_host, bound_port), own_token):
+                with publishing_address(home, experiment.name, _url(reachable_host, bound_port), own_token):
                     say(f"{model_name} is ready.")
                     batcher.run(labelling.label, keep_going=web_thread.is_alive)
         finally:

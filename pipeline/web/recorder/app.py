@@ -12,7 +12,7 @@ from typing import Any
 from ops.data.recording.game import LiveGame, append_json_line
 from ops.data.recording.settings import EXAMPLES, RecordedGame
 from ops.display.pages import picture_uri, render_page
-from ops.envs.settings import CLASSIC, FULL, GAMES, EnvSettings
+from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, FULL, EnvSettings
 from pipeline.web.local_page import serve_page
 from resources.errors import BadInput
 from resources.home.layout import Home
@@ -64,7 +64,7 @@ _TOOL_MATERIALS = {CLASSIC: ("wood", "stone", "iron"), FULL: ("wood", "stone", "
 
 def keys_by_action(env_name: str) -> dict[str, str]:
     """Return the key for each action of a Craftax game, in the order in which the page shows them."""
-    game = GAMES[env_name].symbolic
+    game = CRAFTAX_GAMES[env_name].symbolic
     tool_actions = [f"make_{material}_{tool}" for tool in ("pickaxe", "sword") for material in _TOOL_MATERIALS[game]]
 
     keys = dict(_SHARED_KEYS)

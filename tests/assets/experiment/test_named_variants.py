@@ -3,7 +3,7 @@ import yaml
 
 from assets.experiment.sweeps import variants_of
 from pipeline import load_experiment
-from pipeline.commands.entries import mixes_in
+from pipeline.commands.entries import seed_groups_in
 from resources.errors import BadInput
 
 FILE = """
@@ -39,7 +39,7 @@ def described(experiment):
 def test_each_sets_its_keys_together_and_takes_the_rest_from_the_file(load):
     expected = {"mini-l6": (-1, 3, 7, True), "as.is": (12, "auto", 7, True), "words": (12, "auto", 7, False)}
     assert described(load()) == {f"models--{name}_seed-{seed}": expected[name] for name in expected for seed in (0, 1)}
-    assert [mix.name for mix in mixes_in(load(), {})] == [f"models--{name}" for name in expected]
+    assert [mix.name for mix in seed_groups_in(load(), {})] == [f"models--{name}" for name in expected]
 
 
 def test_an_override_wins_over_them_or_chooses_among_them(load):

@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from ops.envs import loading
 from ops.envs.descriptions import describe_minigrid_view
-from ops.envs.gymnasium_env import factory_of
+from ops.envs.gymnasium_env import gymnasium_factory
 from ops.envs.settings import EnvSettings
 from ops.envs.spaces import Flattener
 from ops.envs.to_gymnasium import GymnasiumView
@@ -30,7 +30,7 @@ def test_each_world_plays_as_gymnasiums_own_does(name):
     actions = np.random.default_rng(0).integers(env.spec.action_count, size=(20, 3))
     first, steps = worlds.observations, [worlds.step(row) for row in actions]
     for slot, seed in enumerate(np.asarray(worlds.batch.states.world.seed).tolist()):
-        plain = factory_of(name, 20)()
+        plain = gymnasium_factory(name, 20)()
         flattener = Flattener(plain.observation_space)
         assert np.array_equal(first[slot], flattener.flatten(plain.reset(seed=seed)[0]))
         for action, ours in zip(actions[:, slot], steps, strict=True):
@@ -61,7 +61,7 @@ def test_minigrids_scene_has_the_mission_and_what_is_in_view():
     from minigrid.core.world_object import Ball, Door, Key
 
     name = "MiniGrid-Empty-8x8-v0"
-    game = factory_of(name, None)().unwrapped
+    game = gymnasium_factory(name, None)().unwrapped
     game.reset(seed=0)  # at (1, 1), facing right
     game.grid.set(3, 2, Ball("red"))
     game.grid.set(2, 4, Door("blue", is_locked=True))
@@ -81,7 +81,7 @@ def test_a_whole_minigrid_map_is_described_from_the_agent(heading, place):
     from minigrid.core.world_object import Ball
     from minigrid.wrappers import FullyObsWrapper
 
-    env = FullyObsWrapper(factory_of("MiniGrid-Empty-8x8-v0", None)())
+    env = FullyObsWrapper(gymnasium_factory("MiniGrid-Empty-8x8-v0", None)())
     env.reset(seed=0)
     env.unwrapped.grid.set(3, 2, Ball("red"))
     env.unwrapped.agent_dir = heading

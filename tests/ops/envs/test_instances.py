@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from ops.data.rollouts import collect_episodes
 from ops.envs.hosting import hosting_games
-from ops.envs.loading import Timed, load_environment
+from ops.envs.loading import LoadedEnvironment, load_environment
 from ops.envs.make import make_vector_env
 from ops.envs.settings import EnvSettings
 from ops.envs.spaces import Flattener
@@ -114,7 +114,7 @@ def test_describe_runs_on_an_instance_that_is_open_and_has_been_reset():
 def test_a_jax_games_describe_must_give_a_scene_for_each_observation(monkeypatch, scenes, cause):
     monkeypatch.setattr(toys.Treadmill, "describe", lambda *_: scenes, raising=False)
     with pytest.raises(BadInput, match=cause):
-        Timed(toys.Treadmill(), None).describe(np.ones((2, 1), np.float32))
+        LoadedEnvironment(toys.Treadmill(), None).describe(np.ones((2, 1), np.float32))
 
 
 FRAME = spaces.Box(0, 255, (30, 28, 3), np.uint8)
@@ -173,7 +173,7 @@ def test_a_reward_with_one_entry_is_that_number_in_evaluation():
 def test_a_jax_games_reward_with_one_entry_is_that_number(monkeypatch):
     step = toys.Treadmill.step
     monkeypatch.setattr(toys.Treadmill, "step", lambda *given: step(*given)._replace(reward=np.array([2.0])))
-    worlds = JaxVectorEnv(Timed(toys.Treadmill(), None), [key_for("world", number) for number in range(3)])
+    worlds = JaxVectorEnv(LoadedEnvironment(toys.Treadmill(), None), [key_for("world", number) for number in range(3)])
     assert worlds.step(np.zeros(3, int)).rewards.tolist() == [2, 2, 2]
 
 

@@ -8,7 +8,7 @@ from ops.algorithms.ppo.ppo import HostCollector, RolloutState
 from ops.envs.descriptions import ATARI_RAM
 from ops.envs.make import make_vector_env, seeds_for
 from ops.envs.settings import CLASSIC_PIXELS, EnvSettings
-from ops.envs.vector import Levels
+from ops.envs.vector import LevelRange
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import generator_for, key_for
 from pipeline import BadInput, load_experiment
@@ -84,7 +84,7 @@ def test_an_atari_description_follows_the_joystick(name, part, ways):
 
 @pytest.mark.needs("qt")
 def test_procgen_plays_only_the_levels_that_it_is_given():
-    envs = envs_of("CoinrunEasy-v0", 2, frame_size=84, levels=Levels(200, 5))
+    envs = envs_of("CoinrunEasy-v0", 2, frame_size=84, levels=LevelRange(200, 5))
     levels = {level for _ in range(20) for level in envs._envs.reset()[1]["level_seed"].tolist()}
     assert len(levels) > 1
     assert levels <= set(range(200, 205))
@@ -94,7 +94,7 @@ def test_procgen_plays_only_the_levels_that_it_is_given():
 def test_a_world_depends_only_on_its_own_seed_and_actions(name):
     together, alone, second = envs_of(name, frame_size=40), envs_of(name, seeds=(7, 2), frame_size=40), np.array([1])
     np.testing.assert_array_equal(together.reset(BOTH)[1], alone.reset(BOTH)[1])
-    for actions in together.actions.random(generator_for("test"), 8).reshape(4, 2):
+    for actions in together.actions.sample(generator_for("test"), 8).reshape(4, 2):
         alone.step(actions[:1] * 0, np.array([0]))
         np.testing.assert_array_equal(
             together.step(actions, BOTH).observations[1:], alone.step(actions[1:], second).observations
@@ -119,7 +119,7 @@ def test_the_procgen_presets_evaluation_worlds_are_distinct_unseen_levels():
     assert (preset.ppo.total_steps, preset.evaluation.episodes) == (25_000_000, 10_000)
     seeds = seeds_for("evaluation world", preset.evaluation.seed, range(worlds))
     envs = make_vector_env(
-        preset.env, {}, seeds, frame_size=64, levels=Levels(clip.training_levels, clip.unseen_levels)
+        preset.env, {}, seeds, frame_size=64, levels=LevelRange(clip.training_levels, clip.unseen_levels)
     )
     levels = set(envs._envs.reset()[1]["level_seed"].tolist())
     assert len(levels) == worlds

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 import scipy.stats
 
-from benchmarks.coverage import FIXED_DESIGNS, LARGEST, MEASURED, Design, Luck, draw_study, simulate
-from ops.evaluation.comparison import Returns, Worlds, difference_of, mean_of, mean_of_table, over_seeds
+from benchmarks.coverage import FIXED_DESIGNS, LARGEST, MEASURED, Design, Luck, draw_study, simulate_fixed_design
+from ops.evaluation.comparison import Returns, Worlds, difference_of, mean_of, mean_of_table, mean_over_seeds
 
 
 def share_covered(design, luck, studies, change=lambda returns: returns):
@@ -32,7 +32,7 @@ def test_in_each_design_intervals_cover_the_truth_where_its_own_source_of_luck_i
 
 @pytest.mark.slow
 def test_with_the_measured_noise_false_verdicts_are_rare_and_intervals_no_wider_than_students():
-    shares = simulate(Design(seeds=5), MEASURED, studies=600)
+    shares = simulate_fixed_design(Design(seeds=5), MEASURED, studies=600)
     assert 0.93 <= shares.covered <= 0.97
     assert max(shares.false_gains, shares.false_noes) <= 0.05
     assert shares.width < 1
@@ -101,6 +101,8 @@ def test_one_seed_one_world_or_texts_that_every_world_shows_give_no_interval():
 
 
 def test_a_measure_on_which_every_seed_ties_gets_no_interval():
-    assert over_seeds([0.0, 0.0, 0.0])["interval"] is None
+    assert mean_over_seeds([0.0, 0.0, 0.0])["interval"] is None
     spread = [0.1, 0.2, 0.6]
-    assert over_seeds(spread)["interval"] == pytest.approx(scipy.stats.ttest_1samp(spread, 0).confidence_interval())
+    assert mean_over_seeds(spread)["interval"] == pytest.approx(
+        scipy.stats.ttest_1samp(spread, 0).confidence_interval()
+    )

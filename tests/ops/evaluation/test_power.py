@@ -5,9 +5,9 @@ import pytest
 import scipy.optimize
 import scipy.stats
 
-from benchmarks.coverage import MEASURED, Design, Luck, draw_study, power_found
+from benchmarks.coverage import MEASURED, Design, Luck, draw_study, simulate_power
 from ops.evaluation.comparison import ONE_CLAIM, SEEDS, WORLDS, Returns, difference_of
-from ops.evaluation.power import Noise, Size
+from ops.evaluation.power import Noise, TableSize
 from ops.report.settings import ReportRecipe
 from ops.report.summary import conclude
 from ops.report.table import power_sentence
@@ -27,14 +27,14 @@ def test_against_one_control_with_only_the_worlds_noise_it_is_a_paired_t_tests()
 
     variances = {(SEEDS,): np.zeros(1), (WORLDS,): np.array([4]), (SEEDS, WORLDS): np.array([1e-9])}
     expected = scipy.optimize.brentq(lambda effect: power(effect) - 0.8, 0.1, 2)
-    size = Size(datasets=1, seeds=3, worlds=32)
+    size = TableSize(datasets=1, seeds=3, worlds=32)
     assert Noise(size, variances).detectable_effect(size) == pytest.approx(expected, rel=0.03)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [3, 5, 10])
 def test_with_the_measured_noise_the_power_is_as_stated(seeds):
-    assert power_found(Design(seeds=seeds, worlds=32), MEASURED, studies=600) == pytest.approx(0.8, abs=0.05)
+    assert simulate_power(Design(seeds=seeds, worlds=32), MEASURED, studies=600) == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.parametrize(

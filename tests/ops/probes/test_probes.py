@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from ops.policies.policy import Policy
 from ops.probes import ridge
 from ops.probes.probes import run_probes
-from ops.probes.ridge import Probe, Target, rows_of_other_episodes, split_by_episode
+from ops.probes.ridge import Probe, ProbeTarget, rows_of_other_episodes, split_by_episode
 from ops.probes.swaps import swap_effect
 from pipeline import load_policy
 from resources.store.artifact import Artifact
@@ -22,8 +22,12 @@ def normal(seed, *shape):
 def test_a_planted_signal_is_found_in_the_labels_alone():
     truth, choice = normal(0, 600, 1), np.random.default_rng(1).integers(3, size=600)
     labels = normal(2, 600, 20) + 3 * truth * normal(3, 20) + 3 * normal(4, 3, 20)[choice]
-    targets = {"number": Target(truth), "choice": Target(np.eye(3)[choice], True), "noise": Target(normal(5, 600, 1))}
-    scores = run_probes(EPISODES, labels, normal(6, 600, 8), targets | {"constant": Target(np.ones((600, 1)))})
+    targets = {
+        "number": ProbeTarget(truth),
+        "choice": ProbeTarget(np.eye(3)[choice], True),
+        "noise": ProbeTarget(normal(5, 600, 1)),
+    }
+    scores = run_probes(EPISODES, labels, normal(6, 600, 8), targets | {"constant": ProbeTarget(np.ones((600, 1)))})
     for name in ("number", "choice"):
         assert (scores[name]["hidden"]["score"] > 0.9, scores[name]["has_signal"]) == (True, True)
         assert max(scores[name][control]["score"] for control in ("shuffled", "observation")) < 0.15
@@ -33,14 +37,14 @@ def test_a_planted_signal_is_found_in_the_labels_alone():
 def test_labels_that_only_repeat_the_observation_add_nothing():
     observations = normal(0, 600, 8)
     labels, truth = observations @ normal(1, 8, 20) + normal(2, 600, 20), observations[:, :1] + normal(3, 600, 1) / 3
-    row = run_probes(EPISODES, labels, observations, {"x": Target(truth)})["x"]
+    row = run_probes(EPISODES, labels, observations, {"x": ProbeTarget(truth)})["x"]
     assert row["observation"]["score"] > row["hidden"]["score"] > 0.7
     assert (row["added"]["score"], row["has_signal"]) == (pytest.approx(0, abs=0.02), False)
 
 
 def test_labels_add_the_part_that_the_observation_lacks():
     observations, labels = normal(0, 600, 8), normal(1, 600, 20)
-    row = run_probes(EPISODES, labels, observations, {"x": Target(2 * observations[:, :1] + labels[:, :1])})["x"]
+    row = run_probes(EPISODES, labels, observations, {"x": ProbeTarget(2 * observations[:, :1] + labels[:, :1])})["x"]
     assert row["added"]["interval"][0] < 1 / 5 < row["added"]["interval"][1]
     assert (row["both"]["score"] > 0.99, row["has_signal"]) == (True, True)
 
@@ -48,7 +52,7 @@ def test_labels_add_the_part_that_the_observation_lacks():
 def test_labels_that_only_name_their_episode_show_no_signal():
     """Splitting by step would score these near 1."""
     labels, truth = normal(0, 60, 100)[EPISODES], normal(1, 60, 1)[EPISODES]
-    assert run_probes(EPISODES, labels, labels, {"x": Target(truth)})["x"]["hidden"]["score"] < 0.3
+    assert run_probes(EPISODES, labels, labels, {"x": ProbeTarget(truth)})["x"]["hidden"]["score"] < 0.3
 
 
 @pytest.mark.parametrize("width", [20, 500])
@@ -62,7 +66,7 @@ def test_a_score_is_that_of_scikit_learns_ridge(monkeypatch, width):
         ((guess - truth[split.test]) ** 2).sum()
         for guess in (model.predict(features[split.test]), truth[split.fit].mean(axis=0))
     ]
-    assert Probe(features, split, standardise=False).score(Target(truth))["score"] == pytest.approx(
+    assert Probe(features, split, standardise=False).score(ProbeTarget(truth))["score"] == pytest.approx(
         1 - errors[0] / errors[1]
     )
 

@@ -4,8 +4,8 @@ import polars as pl
 
 from ops.envs.settings import CLASSIC
 from ops.evaluation.results import Results
-from ops.report.entries import Entry
-from ops.report.sweep import Mix
+from ops.report.entries import ComparedEntry
+from ops.report.sweep import SeedGroup
 
 SETTINGS = {"env.name": CLASSIC, "evaluation.seed": 0}
 
@@ -24,6 +24,6 @@ def as_results(tables, origin=None):
 def mix_of(datasets, values=None, origin=None, **settings):
     """From each dataset's tables, by arm."""
     finished = {
-        seed: Entry("", SETTINGS | settings, as_results(tables, origin)) for seed, tables in enumerate(datasets)
+        seed: ComparedEntry("", SETTINGS | settings, as_results(tables, origin)) for seed, tables in enumerate(datasets)
     }
-    return Mix(str(values), values or {}, finished, ["the teacher", "the dataset"])
+    return SeedGroup(str(values), values or {}, finished, ["the teacher", "the dataset"])

@@ -9,7 +9,7 @@ from ops.envs.settings import CLASSIC, FULL
 from ops.evaluation.comparison import difference_of_tables
 from ops.evaluation.results import Results
 from ops.report.comparison_page import comparison_page
-from ops.report.entries import Entry, compare_entries
+from ops.report.entries import ComparedEntry, compare_entries
 
 
 def as_results(returns_by_seed):
@@ -18,7 +18,7 @@ def as_results(returns_by_seed):
 
 def entry(name, returns_by_seed, is_checkpoint=False, **settings):
     results = {"real": as_results(returns_by_seed)}
-    return Entry(name, {"env.name": CLASSIC, "evaluation.seed": 0} | settings, results, is_checkpoint)
+    return ComparedEntry(name, {"env.name": CLASSIC, "evaluation.seed": 0} | settings, results, is_checkpoint)
 
 
 def page_of(comparison):
@@ -75,9 +75,11 @@ def test_each_variant_has_its_own_controls_and_an_unfinished_one_has_no_verdict(
     def study(name, gain, missing=()):
         arms = zip(("real", "baseline", "lexical"), noise + np.array([gain, 0, 0])[:, None, None], strict=True)
         results = {arm: as_results(dict(enumerate(returns))) for arm, returns in arms}
-        return Entry(name, {"env.name": CLASSIC, "evaluation.seed": 0}, results, missing=missing)
+        return ComparedEntry(name, {"env.name": CLASSIC, "evaluation.seed": 0}, results, missing=missing)
 
-    found = compare_entries([study("a", 0), study("b", 3), study("c", 3, ["one"]), Entry("d", {}, {}, missing=["all"])])
+    found = compare_entries(
+        [study("a", 0), study("b", 3), study("c", 3, ["one"]), ComparedEntry("d", {}, {}, missing=["all"])]
+    )
     assert [row["verdict"] for row in found["verdicts"]] == ["no measurable difference", "gain", "unfinished"]
     assert found["verdicts"][1]["controls"]["lexical"]["mean"] == pytest.approx(3 + (noise[0] - noise[2]).mean())
     assert found["unfinished"] == {"c": ["one"], "d": ["all"]}

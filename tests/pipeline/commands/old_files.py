@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ops.envs.loading import load_environment
-from ops.envs.settings import CLASSIC, GAMES, EnvSettings
+from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, EnvSettings
 from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 
@@ -37,7 +37,7 @@ def real_play(game=CLASSIC, files=12):
             worlds.reset([slot], [key_for("old files", slot, step)])
         seen.append(worlds.observations)
         steps.append((actions, rewards, done, -generator.random(ENVS, np.float32)))
-    return Play(np.stack(seen).reshape(-1, ENVS, *GAMES[game].shape), *map(np.stack, zip(*steps, strict=True)))
+    return Play(np.stack(seen).reshape(-1, ENVS, *CRAFTAX_GAMES[game].shape), *map(np.stack, zip(*steps, strict=True)))
 
 
 def rows_of(array, number, shift=0):
@@ -78,4 +78,4 @@ def episodes_in(play, numbers):
 def health_labels(play, width=6):
     """Noise, with health added along one direction."""
     noise = np.random.default_rng(1).normal(size=(*play.done.shape, width))
-    return (noise + 30 * play.obs[:-1, :, GAMES[CLASSIC].map_size + 12, None]).astype(np.float16)
+    return (noise + 30 * play.obs[:-1, :, CRAFTAX_GAMES[CLASSIC].map_size + 12, None]).astype(np.float16)

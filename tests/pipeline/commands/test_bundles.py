@@ -10,7 +10,7 @@ import yaml
 from pipeline import load_experiment, load_labeller, materialize
 from pipeline.cli import main
 from resources.files import sha256_of_json
-from resources.store.bundle_file import Index, pack
+from resources.store.bundle_file import BundleIndex, pack
 from tests.helpers import MODEL, ONE_POLICY, TOY, TOYS, build, names_in
 from tests.pipeline.commands.old_files import real_play, save
 
@@ -74,7 +74,7 @@ def zipped(path, files):
 
 def forged(path, files):
     """With an index that agrees."""
-    index, sources = Index(**json.loads(files.pop("bundle.json"))), {}
+    index, sources = BundleIndex(**json.loads(files.pop("bundle.json"))), {}
     for number, (name, data) in enumerate(files.items()):
         (sources.setdefault(name, path.with_name(f"{number}.part"))).write_bytes(data)
     pack(index, sources, path)

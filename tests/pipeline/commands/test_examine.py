@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ops.data.views import ShardView
-from ops.envs.craftax.editing import edited
+from ops.envs.craftax.editing import edit_observation
 from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import CLASSIC
 from ops.llm.text.prompting import Past
@@ -71,7 +71,11 @@ def test_an_edit_is_shown_in_the_observation_in_the_prompt_and_in_both(smoke_run
     assert "zombie" not in state["prompt"].partition("Health")[2].lower()
 
     before = next(open_trajectories(paths["trajectories", "0"]).episodes()).observations[2]
-    after, labeller, policy = edited(before, edits, layout_of(CLASSIC)), load_labeller(path), load_policy(path)
+    after, labeller, policy = (
+        edit_observation(before, edits, layout_of(CLASSIC)),
+        load_labeller(path),
+        load_policy(path),
+    )
     inputs = {
         "as it is": (before, before),
         "observation": (after, before),

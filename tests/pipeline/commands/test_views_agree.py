@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import pipeline
 from ops.report.tidy import in_brief
-from pipeline.commands.compare import comparison_of
+from pipeline.commands.compare import compare_sources
 from pipeline.commands.plots import draw_plots
 from resources.home.layout import Home
 from tests.helpers import TOY, build
@@ -65,7 +65,7 @@ def test_every_view_has_the_reports_numbers(home, studies):
     reports = run_all(studies, home)
     files = list(map(str, reports))
     table = pipeline.results(home, over_seeds=True)
-    comparison = comparison_of(files, Home.at(home), [], None)
+    comparison = compare_sources(files, Home.at(home), [], None)
     compared_csv = csv_of(draw_plots(files, Home.at(home), [])["returns"])
     assert table["experiment"].null_count() == 0
     for file, summary in reports.items():
@@ -104,5 +104,5 @@ def test_a_checkpoint_against_itself_and_a_condition_that_cannot_reach_a_policy_
     [(file, summary)] = run_all([study([0, 1])], home).items()
     assert summary["conditions"]["stale"]["baseline"]["change"]["interval"] == [0, 0]
     checkpoint = str(pipeline.status(pipeline.load_experiment(file), home).path("awr_policy", "real/0"))
-    [row] = comparison_of([checkpoint, checkpoint], Home.at(home), ["evaluation.episodes=6"], None)["differences"]
+    [row] = compare_sources([checkpoint, checkpoint], Home.at(home), ["evaluation.episodes=6"], None)["differences"]
     assert (row["mean"], row["interval"]) == (0, (0, 0))

@@ -5,7 +5,7 @@ import time
 import dagster as dg
 import pytest
 
-from benchmarks.ui import ask, at, running_ui
+from benchmarks.ui import link_to, query_dagster, running_ui
 from pipeline.definitions import build_definitions
 from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
@@ -129,7 +129,7 @@ def test_under_the_real_daemon_a_tick_after_an_edit_relabels_and_the_next_skips(
 
         def ticks_once_all_is_fresh():
             time.sleep(2)
-            repositories = ask(addresses["dagster"], TICKS).get("nodes", [])
+            repositories = query_dagster(addresses["dagster"], TICKS).get("nodes", [])
             ticks = [t for r in repositories for schedule in r["schedules"] for t in schedule["scheduleState"]["ticks"]]
             return ticks and "are fresh" in (ticks[0]["skipReason"] or "") and ticks
 
@@ -158,7 +158,7 @@ def test_on_slurm_a_failed_job_is_a_failed_step_and_terminating_a_run_cancels_it
 
         study.edit({"seed": 1})
         (study.folder / "set up.sh").write_text("echo loading modules; sleep 600")
-        page.goto(at(addresses["dagster"], "/assets/study/ppo_policy"))
+        page.goto(link_to(addresses["dagster"], "/assets/study/ppo_policy"))
         page.get_by_role("button", name=re.compile("Materialize$")).click()
         page.get_by_role("link", name="View", exact=True).click()
         page.get_by_text("loading modules").wait_for(timeout=180_000)

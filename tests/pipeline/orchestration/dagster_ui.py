@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.ui import ask
+from benchmarks.ui import query_dagster
 from tests.helpers import eventually
 
 RUN = """query($id: ID!) { runOrError(runId: $id) { ... on Run { status stepStats { stepKey status }
@@ -35,7 +35,7 @@ class Run:
 
     @classmethod
     def _launched(cls, link, query, **variables):
-        launched = ask(link, query, **variables)
+        launched = query_dagster(link, query, **variables)
         assert "run" in launched, launched
         return cls(link, launched["run"]["id"])
 
@@ -43,11 +43,11 @@ class Run:
         return self._launched(self._link, AGAIN, id=self.id)
 
     def terminate(self):
-        return ask(self._link, TERMINATE, id=self.id)["__typename"]
+        return query_dagster(self._link, TERMINATE, id=self.id)["__typename"]
 
     def now(self):
         time.sleep(0.3)
-        return ask(self._link, RUN, id=self.id)
+        return query_dagster(self._link, RUN, id=self.id)
 
     def ending(self):
         def final_status():
@@ -76,7 +76,7 @@ def name_of(key, partition):
 
 
 def assets(link):
-    return {node["assetKey"]["path"][1]: node for node in ask(link, ASSETS)}
+    return {node["assetKey"]["path"][1]: node for node in query_dagster(link, ASSETS)}
 
 
 def unsynced_partitions(link):
@@ -84,7 +84,9 @@ def unsynced_partitions(link):
     for node in assets(link).values():
         keys = node["partitionKeys"]
         states = (
-            ask(link, PARTITIONS, key=node["assetKey"])["staleStatusByPartition"] if keys else [node["staleStatus"]]
+            query_dagster(link, PARTITIONS, key=node["assetKey"])["staleStatusByPartition"]
+            if keys
+            else [node["staleStatus"]]
         )
         names |= {
             name_of(node["assetKey"], key)

@@ -11,7 +11,7 @@ import requests
 from mlflow import MlflowClient
 from playwright.sync_api import expect
 
-from benchmarks.ui import ask, at, finished_backfill, launch_backfill, running_ui
+from benchmarks.ui import launch_backfill, link_to, query_dagster, running_ui, wait_for_backfill
 from pipeline import load_experiment, materialize, status
 from resources.home.layout import Home
 from tests.helpers import TOYS, eventually
@@ -50,10 +50,10 @@ class Ui:
             assert Run.of_job(self.link).ending() == "SUCCESS"
 
     def backfills(self):
-        return {backfill["id"] for backfill in ask(self.link, BACKFILLS)["results"]}
+        return {backfill["id"] for backfill in query_dagster(self.link, BACKFILLS)["results"]}
 
     def runs_of(self, backfill, ending="COMPLETED_SUCCESS"):
-        finished = finished_backfill(self.link, backfill, seconds=240)
+        finished = wait_for_backfill(self.link, backfill, seconds=240)
         runs = [Run(self.link, run["id"]) for run in finished["runs"]]
         assert finished["status"] == ending, [run.text() for run in runs]
         return runs
@@ -107,7 +107,7 @@ def test_a_backfill_tries_the_labeller_before_its_first_step(ui):
 @pytest.mark.needs("chromium")
 def test_materialize_all_reports_each_partition_once_and_leaves_nothing_for_the_command_line(ui, page):
     assert page.goto(ui.link.partition("/?")[0]).status == 403
-    page.goto(at(ui.link, "/asset-groups"))
+    page.goto(link_to(ui.link, "/asset-groups"))
     assert "token" not in page.url
     page.get_by_role("button", name="Materialize all").click()
     runs = ui.launch_from_dialog(page)
@@ -127,7 +127,7 @@ def test_after_an_edit_the_graph_says_why_and_materialize_unsynced_builds_what_s
     reason = "awr.beta changed from auto to 5"
     assert assets(ui.link)["evaluation"]["staleCauses"] == [{"reason": f"[baseline/0 real/0] {reason}"}]
 
-    page.goto(at(ui.link, "/asset-groups"))
+    page.goto(link_to(ui.link, "/asset-groups"))
     page.get_by_role("button", name="Materialize all").locator("xpath=following::button[1]").click()
     page.get_by_text("Materialize unsynced").click()
     page.get_by_role("button", name="Materialize 3 assets").click()
@@ -216,7 +216,7 @@ def click_through(page, href):
 def test_the_report_and_the_viewer_open_in_one_click_through_a_forwarded_port(ui, page):
     ui.build_all()
     with forwarded(ui.link) as link:
-        page.goto(at(link, "/assets/study/report"))
+        page.goto(link_to(link, "/assets/study/report"))
         with click_through(page, "/craftline/report/") as report:
             verdict = status(ui.experiment, ui.study.home).summary["verdict"]
             expect(report.locator(".verdict strong")).to_have_text(verdict.capitalize())
@@ -224,17 +224,17 @@ def test_the_report_and_the_viewer_open_in_one_click_through_a_forwarded_port(ui
             assert report.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
             assert report.evaluate("window.origin") == "null"  # so its scripts can't use the login
             assert requests.get(report.url).status_code == 403
-        page.goto(at(link, "/assets/study/hidden_states"))
+        page.goto(link_to(link, "/assets/study/hidden_states"))
         with click_through(page, "/craftline/viewer/") as viewer:
             viewer.click("#next")
             expect(viewer.locator("#prompt-title")).to_have_text("Prompt, held from step 0")
-    assert "no longer has" in requests.get(at(ui.link, "/craftline/report/report/0f")).text
+    assert "no longer has" in requests.get(link_to(ui.link, "/craftline/report/report/0f")).text
 
 
 @pytest.mark.needs("chromium")
 def test_the_mlflow_link_of_a_checkpoint_that_the_command_line_built_leads_to_its_run(ui, page):
     materialize(load_experiment(ui.study.file, ["seed=4"]), ui.study.home, until="ppo_policy")
-    page.goto(at(ui.link, "/assets/study/ppo_policy"))
+    page.goto(link_to(ui.link, "/assets/study/ppo_policy"))
     page.get_by_role("row").filter(has_text="curves").get_by_text("[Show Markdown]").click()
     # Dagster's page forbids eval, which `wait_for_function` needs once it has to wait.
     eventually(lambda: page.evaluate("document.querySelector('img[alt=plot]')?.naturalWidth > 0"), 60)

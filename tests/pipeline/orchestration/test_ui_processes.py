@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from benchmarks.ui import finished_backfill, launch_backfill, running_ui
+from benchmarks.ui import launch_backfill, running_ui, wait_for_backfill
 from resources.runtime.processes import has_died, this_process
 from tests.helpers import TOY, eventually
 from tests.proxy import behind_a_proxy
@@ -15,7 +15,7 @@ def test_the_ui_builds_with_a_long_tmpdir_and_a_proxy_and_leaves_no_process_when
     variables = ("http_proxy", "https_proxy", "all_proxy")
     with behind_a_proxy(monkeypatch, variables) as proxy, running_ui(TOY, tmp_path / "home", cwd=tmp_path) as links:
         backfill = launch_backfill(links["dagster"], ["ppo_policy"])
-        assert finished_backfill(links["dagster"], backfill, seconds=240)["status"] == "COMPLETED_SUCCESS"
+        assert wait_for_backfill(links["dagster"], backfill, seconds=240)["status"] == "COMPLETED_SUCCESS"
         [ui] = [child for child in psutil.Process().children() if f"--home={tmp_path / 'home'}" in child.cmdline()]
         started = ui.children(recursive=True)
         ui.kill()

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from assets.pinning import Pinned
-from ops.llm.labels.fitting import fitted
+from ops.llm.labels.fitting import fit_to_model
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabellerSettings
 from pipeline import load_experiment
@@ -250,4 +250,4 @@ def test_a_speech_model_is_refused_as_one(labelling, tmp_path, words):
 @pytest.mark.parametrize(("chat", "has_template"), [(False, True), (None, False)])
 def test_a_decoder_needs_its_chat_template_to_read_images(chat, has_template):
     with pytest.raises(BadInput, match=r"labeller\.chat must be true with images"):
-        fitted(LabellerSettings(inputs="image", chat=chat), Traits("decoder", (8, 8), "last", has_template))
+        fit_to_model(LabellerSettings(inputs="image", chat=chat), Traits("decoder", (8, 8), "last", has_template))

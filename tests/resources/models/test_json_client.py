@@ -4,7 +4,7 @@ import socket
 import pytest
 from requests.utils import get_environ_proxies
 
-from pipeline.web.label_server.addresses import published, using_server
+from pipeline.web.label_server.addresses import publishing_address, using_server
 from resources.errors import BadInput
 from resources.home.layout import Home
 from resources.models.json_client import JsonClient
@@ -68,7 +68,7 @@ def test_a_server_that_a_job_published_is_reached_directly_whatever_its_address(
     home = Home(tmp_path)
     with (
         behind_a_proxy(monkeypatch),
-        published(home, "study", "http://far.test:5000", "token"),
+        publishing_address(home, "study", "http://far.test:5000", "token"),
         using_server(home, "study") as url,
     ):
         assert get_environ_proxies(url) == {}

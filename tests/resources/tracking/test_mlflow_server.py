@@ -32,7 +32,7 @@ def test_a_password_in_the_address_logs_in_and_is_in_no_later_error(monkeypatch,
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         server.RequestHandlerClass.do_GET = lambda request: None  # it hangs up from now on
         with pytest.raises(Exception, match="API request") as raised:
-            tracker.registered()
+            tracker.registered_versions()
     assert {authorization for _, authorization in server.seen} == {f"Basic {base64.b64encode(b'me:hunter@2').decode()}"}
     assert "hunter" not in "".join(traceback.format_exception(raised.value))
 

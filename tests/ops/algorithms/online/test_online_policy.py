@@ -68,7 +68,7 @@ def test_labels_are_refreshed_every_n_steps_of_an_episode_and_held_through_its_l
     worlds, episodes = source.start([key_for("test", slot) for slot in range(8)]), set()
     for number in range(20):
         advanced = source.advance(worlds, np.zeros(8, "i4"), key_for("step", number))
-        np.testing.assert_array_equal(advanced.reached[:, 4:], worlds.observations[:, 4:])
+        np.testing.assert_array_equal(advanced.next_observations[:, 4:], worlds.observations[:, 4:])
         worlds = advanced.worlds
         steps, labelled_at, episode = np.asarray(worlds.observations[:, 3:]).T
         np.testing.assert_array_equal(labelled_at, (steps * 10).round() // 3 * 3)

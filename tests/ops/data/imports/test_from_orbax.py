@@ -12,7 +12,7 @@ import pytest
 from flax.serialization import to_bytes
 from flax.training.train_state import TrainState
 
-from ops.envs.settings import CLASSIC, GAMES
+from ops.envs.settings import CLASSIC, CRAFTAX_GAMES
 from pipeline import load_policy, open_trajectories
 
 WIDTH, ACTIONS, LABEL = 12, 17, 6
@@ -84,7 +84,7 @@ def save(folder, network, seen, steps=(1_000_000_000,)):
 
 
 def observations(*shape):
-    return np.random.default_rng(1).random((3, *(shape or GAMES[CLASSIC].shape)), np.float32)
+    return np.random.default_rng(1).random((3, *(shape or CRAFTAX_GAMES[CLASSIC].shape)), np.float32)
 
 
 @pytest.mark.parametrize(

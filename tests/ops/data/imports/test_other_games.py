@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.speed.cloning import PEERS
-from ops.envs.gymnasium_env import factory_of
+from ops.envs.gymnasium_env import gymnasium_factory
 from ops.envs.spaces import Flattener
 from tests.helpers import ROOT, TOY, build
 from tests.ops.data.imports.minari_files import stored
@@ -81,7 +81,7 @@ def test_an_export_of_a_jax_game_recovers_it_and_can_be_imported_again(cli, root
 
 
 def test_a_minigrid_dataset_is_stored_as_the_live_game_is(cli, root):
-    env = factory_of("BabyAI-GoToObj-v0", 5)()
+    env = gymnasium_factory("BabyAI-GoToObj-v0", 5)()
     space = gymnasium.spaces.Dict(dict(env.observation_space) | {"mission": gymnasium.spaces.Text(99, charset=" a-z")})
     collector = minari.DataCollector(env, observation_space=space)
     seen = [collector.reset(seed=0)[0], *(collector.step(0)[0] for _ in range(5))]

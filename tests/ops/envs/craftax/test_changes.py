@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from ops.envs.craftax.layout import game_constants, layout_of, names_of
+from ops.envs.craftax.layout import enum_names, game_constants, layout_of
 from ops.envs.craftax.scenes import describe_changes
 from ops.envs.settings import CLASSIC, FULL
 
 
 def described(game, states, actions):
-    layout, names = layout_of(game), names_of(game_constants(game).Action)
+    layout, names = layout_of(game), enum_names(game_constants(game).Action)
     values = []
     for state in states:
         values.append([state.get(value.name, 0) ** (1 / value.power) / value.scale for value in layout.values])

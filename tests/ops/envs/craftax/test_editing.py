@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from ops.envs.craftax.editing import edited
+from ops.envs.craftax.editing import edit_observation
 from ops.envs.craftax.game import CraftaxGame
 from ops.envs.craftax.layout import game_constants, layout_of
 from ops.envs.settings import CLASSIC, FULL
@@ -28,10 +28,11 @@ def test_an_edit_gives_what_the_game_shows_for_the_same_change_in_its_state(name
         },
     )
     edits = ["Health = 2", "direction=right", "stone=7", "stone=2,-1", "zombie=left"]
-    after = edited(np.asarray(before), edits, layout_of(name))
+    after = edit_observation(np.asarray(before), edits, layout_of(name))
     np.testing.assert_allclose(after, jax.jit(game.observe)(state), atol=5e-4)  # Classic rounds to float16
     assert np.array_equal(
-        edited(after, ["zombie=none"], layout_of(name)), edited(np.asarray(before), edits[:-1], layout_of(name))
+        edit_observation(after, ["zombie=none"], layout_of(name)),
+        edit_observation(np.asarray(before), edits[:-1], layout_of(name)),
     )
 
 
@@ -51,4 +52,4 @@ def test_an_edit_gives_what_the_game_shows_for_the_same_change_in_its_state(name
 )
 def test_a_bad_edit_is_refused(edit, words):
     with pytest.raises(BadInput, match=words):
-        edited(np.zeros(layout_of(CLASSIC).size), [edit], layout_of(CLASSIC))
+        edit_observation(np.zeros(layout_of(CLASSIC).size), [edit], layout_of(CLASSIC))

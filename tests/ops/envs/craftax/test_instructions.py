@@ -7,7 +7,7 @@ import yaml
 
 from assets.pinning import Pinned
 from ops.envs.craftax.instructions import STEPS_PER_TURN, TURNS
-from ops.envs.craftax.wordings import SHIPPED, read_wordings
+from ops.envs.craftax.wordings import SHIPPED_WORDINGS, read_wordings
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, OBSERVATION_SIZES
 from pipeline import BadInput, load_experiment, load_policy, open_trajectories
@@ -23,7 +23,7 @@ def game(*settings, preset="instructions"):
 
 
 def test_every_goal_has_eight_wordings_to_train_on_and_eight_others():
-    wordings = read_wordings(SHIPPED)
+    wordings = read_wordings(SHIPPED_WORDINGS)
     assert len(wordings) >= 10
     assert {len(texts) for splits in wordings.values() for texts in splits.values()} == {8}
 

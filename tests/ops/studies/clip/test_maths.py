@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from ops.algorithms.rainbow import MultiStep, RainbowUpdate, as_columns, project
+from ops.algorithms.rainbow import MultiStep, RainbowUpdate, as_columns, project_distribution
 from ops.algorithms.replay import PrioritisedReplayBuffer, Transition
-from ops.envs.vector import ActionSpace, Stepped
+from ops.envs.vector import ActionSpace, VectorStep
 from ops.policies.flax_network import Outputs
-from ops.policies.frame_networks import Encoder, RainbowNetwork, convolve, in_parts, plain_convolution
+from ops.policies.frame_networks import Encoder, RainbowNetwork, convolve, plain_convolution, split_for_cache
 from ops.randomness import generator_for, key_for
 from ops.studies.clip.alignment import AlignmentLoss, AlignmentTargets, permute_targets
 from ops.studies.clip.clip_evaluation import seen_in_training, short_hashes
@@ -82,7 +82,7 @@ def test_an_encoder_in_uneven_parts_has_the_latents_and_gradients_of_a_whole_one
 
     whole = jax.jit(latents_and_gradients)(params)
     monkeypatch.setattr("ops.policies.frame_networks.VALUES_IN_A_PART", 1)
-    assert jax.default_backend() != "cpu" or [len(part) for part in in_parts(frames)] == [2, 2, 2, 1]
+    assert jax.default_backend() != "cpu" or [len(part) for part in split_for_cache(frames)] == [2, 2, 2, 1]
     split = jax.jit(lambda params: latents_and_gradients(params))(params)  # a new function, so it is traced again
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), split, whole)
 
@@ -121,7 +121,7 @@ class Counter:
     def step(self, actions, slots):
         self.steps[slots] += 1
         frames, never = self.steps[slots, None, None, None] + np.zeros((8, 8, 3), np.uint8), np.zeros(len(slots), bool)
-        return Stepped(frames, actions.astype("f4"), never, self.steps[slots] == 50)
+        return VectorStep(frames, actions.astype("f4"), never, self.steps[slots] == 50)
 
 
 def test_actions_stick_and_frames_are_skipped_as_often_as_set_and_stacks_start_afresh():
@@ -170,7 +170,7 @@ def test_the_projection_equals_the_papers_loop():
         place = (np.clip(returns[row] + discounts[row] * support[atom], -2, 2) + 2) / 0.5
         expected[row, int(place)] += probabilities[row, atom] * (1 - place % 1)
         expected[row, min(int(place) + 1, 8)] += probabilities[row, atom] * (place % 1)
-    np.testing.assert_allclose(project(probabilities, returns, discounts, support), expected, atol=1e-6)
+    np.testing.assert_allclose(project_distribution(probabilities, returns, discounts, support), expected, atol=1e-6)
 
 
 def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explores_by_noise():
@@ -181,14 +181,16 @@ def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explor
         lambda path, leaf: np.zeros_like(leaf) if "_scale" in path[-1].key else np.asarray(leaf), noisy
     )
     batch = Transition(frames, rows % 3, np.full(16, 0.3), np.full(16, 0.9), frames)
-    now, later = (jax.device_get(update.noisily(params, frames, key_for("test"))) for params in (online, target))
+    now, later = (jax.device_get(update.run_with_noise(params, frames, key_for("test"))) for params in (online, target))
     assert (now.logits.argmax(1) != later.logits.argmax(1)).any()
-    wanted = project(
+    wanted = project_distribution(
         np.exp(later.extra[rows, now.logits.argmax(1)]), batch.rewards, batch.discounts, np.linspace(-2, 2, 5)
     )
     expected = -(wanted * now.extra[rows, rows % 3]).sum(axis=1)
     np.testing.assert_allclose(update.losses(online, target, batch, key_for("test")), expected, rtol=1e-5)
-    chosen = {np.asarray(update.noisily(noisy[0], frames, key_for("noise", n)).logits)[0].argmax() for n in range(20)}
+    chosen = {
+        np.asarray(update.run_with_noise(noisy[0], frames, key_for("noise", n)).logits)[0].argmax() for n in range(20)
+    }
     assert len(chosen) > 1
 
 
@@ -198,7 +200,7 @@ def test_multi_step_returns_stop_at_an_episodes_end_and_priorities_set_the_odds(
     steps, replay = MultiStep(2, 0.5, frame), PrioritisedReplayBuffer(100, as_columns([]), exponent=1)
     for step, reward in enumerate([1, 2, 4, 8]):
         ends = np.array([step == 3 and terminated]), np.array([step == 3 and not terminated])
-        replay.add(steps.push(frame + step, np.array([step]), Stepped(frame + step + 1, np.array([reward]), *ends)))
+        replay.add(steps.push(frame + step, np.array([step]), VectorStep(frame + step + 1, np.array([reward]), *ends)))
     batch = steps.decompressed(replay[replay.sample(4, RANDOM, 1)[0]])
     assert batch.rewards.tolist() == [2, 4, 8, 8]
     assert batch.discounts.tolist() == [0.25, 0.25, *last_discounts]

@@ -14,7 +14,7 @@ from ops.studies.clip import clip_policy
 from ops.studies.clip.alignment import AlignmentLoss, AlignmentTargets, embed_states
 from ops.studies.clip.clip_evaluation import short_hashes
 from pipeline import BadInput, load_experiment, load_policy, status
-from pipeline.commands.gc import collect
+from pipeline.commands.gc import collect_garbage
 from resources.home.layout import Home
 from resources.models.dual_encoder import DualEncoder
 from resources.store.tables import read_table
@@ -119,7 +119,8 @@ def test_training_resumes_with_its_optimiser_after_a_stop_and_from_a_published_c
     [longer] = study(tmp_path / "whole", *settings, final, "ppo.total_steps=160", until="clip_policy").values()
     assert (longer.manifest.summary["resumed_at_step"], longer.manifest.summary["steps"]) == (128, 160)
     assert whole.path not in [
-        item.path for item in collect(Home.at(tmp_path / "whole"), [], forget=[], unregister=True, delete=False).garbage
+        item.path
+        for item in collect_garbage(Home.at(tmp_path / "whole"), [], forget=[], unregister=True, delete=False).garbage
     ]
     with pytest.raises(BadInput, match="training_seed changed"):
         study(tmp_path / "whole", *settings, middle, "clip.seeds=[1]")

@@ -64,9 +64,9 @@ def test_gaussian_densities_and_sacs_squashed_ones_equal_scipys_and_torchs(rando
     )
     np.testing.assert_allclose(log_probs, squashed.log_prob(torch.tensor(np.array(taken))).sum(1), atol=1e-3)
 
-    later = np.minimum(*update.network.apply({"params": state.params | state.targets}, seen, taken, method="judge"))
+    later = np.minimum(*update.network.apply({"params": state.params | state.targets}, seen, taken, method="q_values"))
     terminated = np.array([0, 1, 0, 0, 1])
-    wanted = update.wanted_values(state, Transition(None, None, np.ones(5), 0.5 * (1 - terminated), seen), key)
+    wanted = update.target_values(state, Transition(None, None, np.ones(5), 0.5 * (1 - terminated), seen), key)
     np.testing.assert_allclose(wanted, 1 + 0.5 * (1 - terminated) * (later - 0.1 * log_probs), rtol=1e-5)
 
 
@@ -94,7 +94,7 @@ def test_segments_stay_within_episodes_and_their_footage_is_of_the_same_steps(ra
     truth = TrueRewards(2)
     recorder = EpisodeRecorder(pendulums(), 2, 3, truth, reveals_rewards=False)
     worlds = HostEnvs(recorder, 2)
-    assert not any(worlds.step(recorder.actions.random(random, 2)).rewards.any() for _ in range(25))
+    assert not any(worlds.step(recorder.actions.sample(random, 2)).rewards.any() for _ in range(25))
     assert [(episode.slot, episode.first_step) for episode in recorder.recent] == [(1, 0), (0, 10), (1, 10)]
     assert draw_pairs(recorder.recent, 11, 5, random) == draw_pairs(list(recorder.recent)[:1], 4, 5, random) == []
     pairs = draw_pairs(recorder.recent, 4, 100, random)

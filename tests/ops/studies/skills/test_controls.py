@@ -8,10 +8,10 @@ from ops.envs.settings import CLASSIC
 from ops.policies.flax_network import ActorCritic, forward
 from ops.randomness import key_for
 from ops.studies.skills.chain import chain_of
-from ops.studies.skills.experts import TaskConditioned, chain_for
+from ops.studies.skills.experts import TaskConditioned, control_chain
 from ops.studies.skills.library import read_library
-from ops.studies.skills.progress import judge, meets_goal
-from ops.studies.skills.report import against_controls, in_words
+from ops.studies.skills.progress import judge_current_task, meets_goal
+from ops.studies.skills.report import compare_with_controls, comparison_in_words
 from pipeline import load_experiment
 
 LAYOUT = layout_of(CLASSIC)
@@ -26,8 +26,8 @@ def holding(**counts):
 def test_one_control_is_paid_for_the_goal_alone_and_the_other_for_each_task_and_both_face_one_test():
     before, after = np.stack([holding(wood=1)] * 3), np.stack([holding(wood=2), holding(), holding(wood=1, stone=1)])
     for control, rewards in (("goal", [0, 0, 1]), ("tasks", [1, -1, 0])):
-        chain = chain_for(control, STONE)
-        at_first_task = jax.jit(jax.vmap(lambda *states, chain=chain: judge(chain, LAYOUT, 0, *states)))
+        chain = control_chain(control, STONE)
+        at_first_task = jax.jit(jax.vmap(lambda *states, chain=chain: judge_current_task(chain, LAYOUT, 0, *states)))
         assert at_first_task(before, after).reward.tolist() == rewards
         assert meets_goal(chain, LAYOUT, before, after).tolist() == [False, False, True]
 
@@ -50,10 +50,10 @@ def played(goals):
 def test_a_skills_lead_is_paired_by_world_and_said_in_words():
     ours = np.arange(40) < 20
     for theirs, words in ((np.arange(40) < 14, "35%: the skill leads"), (np.arange(40) < 26, "65%: the skill trails")):
-        row = against_controls("dig", played(ours), {"goal": played(theirs), "tasks": played(theirs[::-1])})
+        row = compare_with_controls("dig", played(ours), {"goal": played(theirs), "tasks": played(theirs[::-1])})
         paired = stats.ttest_rel(ours.astype(int), theirs.astype(int)).confidence_interval()
         np.testing.assert_allclose(row["controls"]["goal"]["difference"]["interval"], paired)
-        said = in_words([row | {"name": "dig", "steps_in_all": 9}, {"controls": {}}])
+        said = comparison_in_words([row | {"name": "dig", "steps_in_all": 9}, {"controls": {}}])
         assert f"PPO paid for the goal meets it in {words}" in said
         assert said.endswith("no measurable difference.")
 

@@ -118,7 +118,7 @@ def test_each_trained_skill_and_control_is_an_mlflow_run(loop):
         *(("skill", skill.manifest.fingerprint) for skill in loop[2][:3]),
         ("skill_control", control.parent.name),
     }
-    assert {model.key for model in Tracker(Home.at(loop[0])).registered()} == trained
+    assert {model.key for model in Tracker(Home.at(loop[0])).registered_versions()} == trained
 
 
 @pytest.mark.slow
