@@ -93,8 +93,8 @@ class AssetKind:
     checks: Reference | None = None
     # How the op opens its recipe's `env`, if it plays it. The game's behaviour is then recorded and compared.
     plays: Form | None = None
-    # Whether the op refuses to make a shard that disagrees with the other shards.
-    checks_peers: bool = False
+    # Whether, with a recipe, the op refuses to make a partition that disagrees with the other partitions.
+    checks_peers: Callable[[Any], bool] = lambda recipe: False
 
     # --- Where it is built ---
     # Whether a queue worker builds it, if the queue is on.

@@ -162,40 +162,44 @@ class RunState:
 
 
 def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
-    """Name, for each shard of prompts or labels, other shards that it will be used with, so that its op can compare.
+    """Name, for each step that checks its peers, other partitions for its op to compare it with.
 
-    A shard's peer is the first other shard that is built, or else the first that will be. Shards whose imported
-    labels are kept give it a second peer.
+    Those steps are the shards of prompts and labels, and the policies of a user's learner. A step's peer is the first
+    other one that is built, or else the first that will be. Shards whose imported labels are kept give it a second.
     """
-    assets = list(dict.fromkeys(node.asset for node in plan.steps if GRAPH[node.asset].checks_peers))
-    plan_of_all_shards = plan
+    assets = list(dict.fromkeys(step.asset for step in plan.steps.values() if _checks_peers(step)))
+    whole_plan = plan
     if not all(_has_every_partition(plan, asset) for asset in assets):
-        plan_of_all_shards = make_plan(plan.experiment, models, selection=Selection(assets))
+        whole_plan = make_plan(plan.experiment, models, selection=Selection(assets))
 
     steps = dict(plan.steps)
     for asset in assets:
-        shards = [step for step in plan_of_all_shards.steps.values() if step.asset == asset]
+        peers = [step for step in whole_plan.steps.values() if step.asset == asset and _checks_peers(step)]
         published = store.fingerprints(asset)
-        by_preference = sorted(shards, key=lambda shard: (shard.fingerprint not in published, shard.node not in steps))
-        # Two of each sort are enough, since only one of them can be the shard itself.
-        labelled_here = [shard for shard in by_preference if "kept" not in shard.settings][:2]
-        kept = [shard for shard in by_preference if "kept" in shard.settings][:2]
+        by_preference = sorted(peers, key=lambda peer: (peer.fingerprint not in published, peer.node not in steps))
+        # Two of each sort are enough, since only one of them can be the step itself.
+        made_here = [peer for peer in by_preference if "kept" not in peer.settings][:2]
+        kept = [peer for peer in by_preference if "kept" in peer.settings][:2]
 
-        for shard in shards:
-            if shard.node in steps:
-                steps[shard.node] = shard.with_peers(_first_other_of_each([labelled_here, kept], shard))
+        for step in peers:
+            if step.node in steps:
+                steps[step.node] = step.with_peers(_first_other_of_each([made_here, kept], step))
     return replace(plan, steps=steps)
+
+
+def _checks_peers(step: Step) -> bool:
+    return GRAPH[step.asset].checks_peers(step.recipe)
 
 
 def _has_every_partition(plan: Plan, asset: str) -> bool:
     return all((asset, partition) in plan.steps for partition in GRAPH[asset].partitions(plan.experiment))
 
 
-def _first_other_of_each(groups: Sequence[Sequence[Step]], shard: Step) -> tuple[str, ...]:
-    """Return the fingerprint of the first step in each group that is not `shard`."""
+def _first_other_of_each(groups: Sequence[Sequence[Step]], this_step: Step) -> tuple[str, ...]:
+    """Return the fingerprint of the first step in each group that is not `this_step`."""
     fingerprints = []
     for group in groups:
-        others = [step for step in group if step is not shard]
+        others = [step for step in group if step is not this_step]
         if others:
             fingerprints.append(others[0].fingerprint)
     return tuple(fingerprints)

@@ -215,6 +215,18 @@ def test_a_learner_that_reads_a_changed_setting_from_outside_fails_its_canary(to
         require_same_learner(policy, policy.manifest.locations, torch.device("cpu"))
 
 
+def test_a_changed_learner_trains_no_further_policy_beside_the_earlier_ones(toy_home, learner, monkeypatch):
+    setting = learner("import os\n" + CQL.replace("self.conservatism", "float(os.environ['CONSERVATISM'])"))
+    settings = (setting, "awr.arms=[bc, real]")  # `bc` comes first, and has no learner to compare with
+    monkeypatch.setenv("CONSERVATISM", "1")
+    build(toy_home, *settings, "awr.seeds=[0]", until="awr_policy")
+    monkeypatch.setenv("CONSERVATISM", "1.1")
+    with pytest.raises(BadInput, match="--rebuild awr_policy"):
+        build(toy_home, *settings, "awr.seeds=[0, 1]", until="awr_policy")
+    monkeypatch.setenv("CONSERVATISM", "1")
+    assert build(toy_home, *settings, "awr.seeds=[0, 1]", until="awr_policy").rebuilt == {"awr_policy[real/1]"}
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
