@@ -53,7 +53,7 @@ def test_a_job_gets_keys_and_the_choice_of_kernels_in_a_private_file(tmp_path, m
     assert [path.name for path in tmp_path.iterdir()] == ["job.sh"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
 def test_smoke_on_slurm_gives_the_local_trajectories_a_report_and_its_lineage(cli, cluster, study, smoke_run):
     study.edit({"extends": "smoke", "execution.slurm.cpus": 2})
@@ -65,15 +65,8 @@ def test_smoke_on_slurm_gives_the_local_trajectories_a_report_and_its_lineage(cl
     assert_has_lineage(cli, study, document)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
-def test_dagster_and_mlflow_name_the_job_of_each_step(cli, cluster, study):
-    study.edit({"awr": {"arms": ["real"], "seeds": [0]}, "probes.enabled": False})
-    study.edit({"execution.slurm.jobs.evaluation.partitions_per_job": 3})
-    assert_has_lineage(cli, study, study.start("backfill").result())
-
-
 def assert_has_lineage(cli, study, document):
+    """Dagster and MLflow name the job of each step."""
     assert len(cli("lineage", document["report"], "--json").json["artifacts"]) == len(document["assets"])
     mlflow = MlflowClient(Home(study.home).tracking_uri)
     found = mlflow.search_runs([mlflow.get_experiment_by_name("study").experiment_id])
