@@ -94,6 +94,7 @@ def test_the_example_experiment_loads(tmp_path, page, name):
     assert load_experiment(path).name == name
 
 
+@pytest.mark.slow
 def test_the_examples_of_extending_run_to_a_report(tmp_path):
     page = DOCS / "how-to/extending.md"
     (tmp_path / "mine.py").write_text("\n".join(blocks(page, "python")))

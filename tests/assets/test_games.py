@@ -124,6 +124,7 @@ def test_a_bundle_has_the_registered_game(cli, finished, home, tmp_path):
     assert {row["state"] for row in reply.json["assets"]} == {"fresh"}
 
 
+@pytest.mark.slow
 def test_an_unchanged_game_is_reused(cli, finished, home):
     reply = cli("run", finished, "--home", home, "--json")
     assert (reply.status, names_in(reply.json, "built")) == (0, set())

@@ -144,6 +144,7 @@ def test_a_command_line_run_is_in_dagsters_history_with_versions_metadata_and_ch
     assert described["hidden_states", "labels_differ"] == "Passed on 0-1."
 
 
+@pytest.mark.slow
 def test_the_ui_and_the_command_line_reuse_each_others_artifacts(launch, toy_home):
     [reused] = launch("returns", "1").get_asset_materialization_events()
     assert reused.materialization.metadata["state"].value == "reused"
@@ -154,6 +155,7 @@ def test_the_ui_and_the_command_line_reuse_each_others_artifacts(launch, toy_hom
     assert built.materialization.tags["dagster/data_version"] == states[-1].fingerprint
 
 
+@pytest.mark.slow
 def test_the_jobs_launchpad_means_the_same_as_set(launch, toy_home):
     overrides = ["awr.arms=[bc]", "awr.seeds=[7]"]
     assert launch(overrides=overrides).success

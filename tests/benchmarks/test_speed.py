@@ -34,6 +34,7 @@ def test_the_quick_form_measures_every_benchmark_and_claims_no_target():
             assert stage["ratio"]["median"] == pytest.approx(1 / ratio if stage["stage"] == "size" else ratio)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "words"), [(["pop"], "Choose from ppo"), (["--rounds", "0"], "at least 1")])
 def test_bad_arguments_are_refused_before_any_work(arguments, words):
     done = bench(*arguments)

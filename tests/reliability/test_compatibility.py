@@ -129,6 +129,7 @@ def test_a_game_that_no_longer_gives_the_second_releases_episodes_is_refused(cli
     assert "env.version" in reply.err
 
 
+@pytest.mark.slow
 def test_the_second_releases_label_cache_still_answers(cli, second_home, labelled):
     shutil.rmtree(second_home / "store" / "hidden_states")
     arguments = ["run", SECOND_RELEASE / "doors.yaml", "--until=hidden_states", "--json"]
@@ -141,6 +142,7 @@ def test_the_second_releases_label_cache_still_answers(cli, second_home, labelle
     assert len(labelled) == 1 + 1 + 3  # another trial, and each of the three doors
 
 
+@pytest.mark.slow
 def test_the_second_releases_bundle_imports_and_keeps_its_data_labels_and_policies(cli, tmp_path):
     assert cli("import", SECOND_RELEASE / "bundle.zip").status == 0
     assert cli("verify").status == 0

@@ -35,6 +35,7 @@ def kinds_of_file(built):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
 def test_damage_to_each_kind_of_file_is_named_when_it_is_read_and_by_verify(stored, harm):
     home, built, _ = stored
@@ -68,6 +69,7 @@ def test_the_public_readers_never_give_damaged_data(main_study, tmp_path, harm):
                 read(copy)
 
 
+@pytest.mark.slow
 def test_repair_and_a_run_restore_every_asset_byte_for_byte(stored, tmp_path):
     home = shutil.copytree(stored.home, tmp_path / "home")
     for harm, artifact in zip(itertools.cycle(HARMS.values()), stored.artifacts):
@@ -125,6 +127,7 @@ def test_no_flipped_bit_of_a_record_goes_unnoticed(tmp_path):
     assert read_record(path) == content
 
 
+@pytest.mark.slow
 def test_damaged_imports_are_set_aside_and_never_deleted(cli, tmp_path):
     files = save(tmp_path / "old", real_play(), [0])
     [path] = cli("import", files, "--name=old", "--json").json["paths"]

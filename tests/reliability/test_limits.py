@@ -45,6 +45,7 @@ def capped(*arguments, cwd):
     return json.loads(done.stdout)["error"]["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", EXPERIMENTS)
 def test_an_experiment_file_past_a_limit(tmp_path, message):
     (tmp_path / "study.yaml").write_text(EXPERIMENTS[message])

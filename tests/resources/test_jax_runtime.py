@@ -89,6 +89,7 @@ print(jax.random.normal(key, (3,)) * jax.numpy.ones((2, 3), int), jax.random.cat
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["", "import jax"], ids=["in a command", "in a notebook that has started JAX"])
 def test_no_variable_of_the_shell_changes_what_jax_draws(capsys, before):
     exec(_DRAWING, {})

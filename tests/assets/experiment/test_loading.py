@@ -121,6 +121,7 @@ def test_a_bad_override_is_refused(override):
         load_experiment("smoke", [override])
 
 
+@pytest.mark.slow
 @given(st.sampled_from(KEYS), st.text(max_size=12) | st.text("0123456789e_-+.,[]{}:&*!~/'\" ", max_size=8))
 def test_any_override_is_read_or_refused_cleanly(key, text):
     try:

@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 from ops.algorithms.ppo.ppo_policy import PpoTrainer
 from pipeline import load_experiment, status
 from resources.home.layout import Home
@@ -57,6 +59,7 @@ def test_an_input_that_comes_back_with_the_same_bytes_disturbs_nothing(toy_home)
     assert build(toy_home).rebuilt == {"trajectories[0]"}
 
 
+@pytest.mark.slow
 def test_what_was_made_from_other_bytes_is_stale_and_then_set_aside(toy_home, monkeypatch):
     store, before = Home.at(toy_home).store, build(toy_home, *ONE_POLICY)
     old_ppo = before["ppo_policy"].manifest.ref

@@ -41,6 +41,7 @@ def test_every_episode_replays_from_its_key(episodes):
         np.testing.assert_array_equal(rewards, episode.rewards)
 
 
+@pytest.mark.slow
 def test_stored_craftax_observations_are_the_games_bit_for_bit(smoke_run):
     episode = max(open_trajectories(smoke_run[1]["trajectories", "1"]).episodes(), key=len)
     observations, rewards = replay(load_environment(EnvSettings(name=CLASSIC), {}), episode.key, episode.actions)

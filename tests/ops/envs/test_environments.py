@@ -19,6 +19,7 @@ def test_the_spec_matches_the_game(name, actions, achievements):
     assert (env.spec.action_count, len(env.spec.achievements)) == (actions, achievements)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "limit"), [(CLASSIC, 10_000), pytest.param(FULL, 100_000, marks=pytest.mark.slow)])
 def test_death_and_victory_terminate_and_the_time_limit_truncates(name, limit):
     worlds = JaxVectorEnv(load_environment(EnvSettings(name=name), {}), [key_for("test")] * 4)

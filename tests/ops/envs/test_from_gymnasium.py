@@ -105,6 +105,7 @@ def test_ppo_learns_a_gymnasium_game_and_resumes_it_exactly(tmp_path, interrupt)
     assert resumed.read_bytes(WEIGHTS) == whole.read_bytes(WEIGHTS)
 
 
+@pytest.mark.slow
 def test_a_users_describe_makes_the_prompts_and_rebuilds_only_what_reads_them(tmp_path):
     settings = [*SIGNS, "awr={arms: [baseline, real], seeds: [0]}", "dataset.shards=1", "probes.enabled=false"]
     by_game = build(tmp_path, *settings, until="evaluation")

@@ -49,6 +49,7 @@ def settings_for(name):
     return [f"env={{name: '{GYM_TOYS}:{name}', time_limit: 70}}", "labeller.template=plain"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["NumpysDoors", "PythonsDoors", "TorchsDoors"])
 def test_a_game_that_seeds_a_global_generator_gives_each_seed_its_own_episode(name):
     env, game_class = load(name)
@@ -177,6 +178,7 @@ def test_a_jax_games_reward_with_one_entry_is_that_number(monkeypatch):
     assert worlds.step(np.zeros(3, int)).rewards.tolist() == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_an_error_deep_in_training_gives_its_message_file_and_line(tmp_path):
     lines, first = inspect.getsourcelines(gym_toys.LateBrokenDoors)
     [line] = [first + offset for offset, text in enumerate(lines) if "raise" in text]
@@ -199,6 +201,7 @@ def test_the_time_limit_replaces_a_factorys_own(time_limit, length, end):
     assert (len(first), first.end) == (length, end)
 
 
+@pytest.mark.slow
 def test_native_code_that_prints_leaves_json_readable(tmp_path):
     source = "import ctypes, os, gymnasium\nos.write(1, b'engine\\n')\nctypes.CDLL(None).puts(b'buffered')\n"
     (tmp_path / "noisy.py").write_text(source + "def make(): return gymnasium.make('CartPole-v1')")

@@ -21,6 +21,7 @@ def envs_of(name, time_limit=None, seeds=(1, 2), **options):
     return make_vector_env(EnvSettings(name=name, time_limit=time_limit), {}, seeds, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["CartPole-v1", "MiniGrid-DoorKey-5x5-v0"])
 def test_a_truncated_episode_bootstraps_from_its_last_observation_and_no_step_is_a_dummy(name):
     worlds, twin = HostEnvs(envs_of(name, 3), 2), envs_of(name, 3)
@@ -63,6 +64,7 @@ def test_a_key_and_a_door_are_described_where_they_are_drawn():
         assert "locked yellow door" in told.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "part", "ways"),
     [("Breakout-v5", "player_x", (3, 2)), ("Pong-v5", "player_y", (2, 3)), ("Seaquest-v5", "player_x", (4, 3))],
@@ -90,6 +92,7 @@ def test_procgen_plays_only_the_levels_that_it_is_given():
     assert levels <= set(range(200, 205))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [CLASSIC_PIXELS, STARPILOT, "Pong-v5", "CartPole-v1"])
 def test_a_world_depends_only_on_its_own_seed_and_actions(name):
     together, alone, second = envs_of(name, frame_size=40), envs_of(name, seeds=(7, 2), frame_size=40), np.array([1])

@@ -33,6 +33,7 @@ def riddle(tmp_path_factory):
     return home, build(home, *RIDDLE, *CONDITIONS)
 
 
+@pytest.mark.slow
 def test_each_condition_costs_what_it_should_and_only_those_who_read_labels(riddle):
     conditions = riddle[1]["report"].read_json("summary.json")["conditions"]
     real = {name: rows["real"]["mean"] for name, rows in conditions.items()}

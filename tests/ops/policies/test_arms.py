@@ -59,6 +59,7 @@ def test_on_slurm_the_controls_ask_for_the_hardware_of_their_like():
     assert [int(slurm.for_job(asset, GRAPH[asset].runs_like).gpus) for asset in assets] == [2, 0, 0, 3, 1]
 
 
+@pytest.mark.slow
 def test_each_control_has_labels_statistics_and_lineage_of_its_own(study, cli):
     built = study[2]
     vectors = {}

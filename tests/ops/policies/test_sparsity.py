@@ -31,6 +31,7 @@ def test_acting_on_the_set_columns_equals_the_dense_pass(set_columns):
     np.testing.assert_allclose(np.column_stack(sparse), np.column_stack(dense), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_training_the_columns_seen_so_far_equals_training_all():
     # The first rollout's columns are never set again, but Adam's momentum still moves their weights.
     rollouts = [rollout_on(range(1900, 2000)), rollout_on(range(500, 700), 1), rollout_on(range(SIZE), 2)]

@@ -81,6 +81,7 @@ def forged(path, files):
     return zipped(path, {"bundle.json": members(path)["bundle.json"]} | files)
 
 
+@pytest.mark.slow
 def test_in_an_empty_home_it_verifies_is_fresh_and_is_kept_and_none_of_its_code_has_run(
     bundle, cli, tmp_path, monkeypatch
 ):
@@ -186,6 +187,7 @@ def test_it_displaces_nothing_that_the_home_has(bundle, cli, tmp_path, monkeypat
     assert sorted((tmp_path / ".craftline/store").glob("*/*")) == sorted(artifact.path for artifact in built.values())
 
 
+@pytest.mark.slow
 def test_an_unfinished_result_is_refused_and_no_file_is_overwritten(toy_home, cli):
     assert "Run `craftline run" in cli("bundle", TOY, "--home", toy_home, "--set=awr.steps=11").err
     assert cli("bundle", TOY, "--home", toy_home).status == 0

@@ -17,6 +17,7 @@ def first_episode(built):
     return max(view.episodes(), key=lambda stored: len(stored.episode))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reading", ["labeller.inputs=text", "labeller.history=2", "labeller.inputs=both"])
 def test_a_checkpoints_labeller_gives_the_stored_prompt_and_label(tmp_path, reading):
     template = tmp_path / "t.jinja"

@@ -80,6 +80,7 @@ def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path,
         assert pending.read(step_id_of(step))[0] == step
 
 
+@pytest.mark.slow
 def test_the_sensor_sees_files_that_are_imported_later(cli, tmp_path, home):
     cli("import", save(tmp_path / "old", real_play(), [0]), "--name=old")
     build(home, *ON_OLD, until="hidden_states")
@@ -98,6 +99,7 @@ def test_the_sensor_sees_files_that_are_imported_later(cli, tmp_path, home):
         assert look() == []
 
 
+@pytest.mark.slow
 def test_kept_labels_train_without_their_missing_steps_and_another_labeller_is_refused(cli, tmp_path, home, labelled):
     play = real_play()
     labels = health_labels(play)
@@ -129,6 +131,7 @@ def test_doctor_tries_the_labeller_even_where_every_label_is_kept(cli, tmp_path,
     assert [check["name"] for check in checks if check["result"] == "failed"] == ["model"]
 
 
+@pytest.mark.slow
 def test_labels_that_were_exported_and_kept_evaluate_with_the_labeller_that_made_them(cli, tmp_path, home):
     cli("import", save(tmp_path / "old", real_play(), range(6)), "--name=old")
     first = build(home, *ON_OLD, until="hidden_stats")
@@ -141,6 +144,7 @@ def test_labels_that_were_exported_and_kept_evaluate_with_the_labeller_that_made
     assert again["evaluation[real/0]"].manifest.summary["episodes"] == 4
 
 
+@pytest.mark.slow
 def test_probes_find_health_planted_in_imported_labels_and_not_in_shuffled_ones(cli, tmp_path, home):
     play = real_play()
     apart = [(number, 2 * number) for number in range(12)]  # many short episodes, for an interval

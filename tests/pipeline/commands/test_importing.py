@@ -66,6 +66,7 @@ def stored(document):
     return {e.log_probs[0]: e for path in document["paths"] for e in open_trajectories(path).episodes()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "form", "tolerance"),
     [

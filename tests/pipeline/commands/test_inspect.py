@@ -20,6 +20,7 @@ from tests.pipeline.commands.old_files import episodes_in, real_play, save
 HOSTILE = '</script><img src=x onerror="window.oops=1"><!--'
 
 
+@pytest.mark.slow
 def test_the_summary_counts_what_was_played(cli, tmp_path):
     play = real_play()
     cli("import", save(tmp_path / "old", play, range(12)), "--name=old", "--shard-steps=500")

@@ -16,6 +16,7 @@ from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, TOYS, build, flip_a_bit, n
 FEW = ["--set=awr.arms=[baseline,real]", "--set=awr.seeds=[0]"]
 
 
+@pytest.mark.slow
 def test_running_again_builds_nothing_and_ends_with_the_table_and_the_report(cli, toy_home):
     document = cli("run", TOY, "--home", toy_home, "--json").json
     assert {row["state"] for row in document["assets"]} == {"reused"}
@@ -36,6 +37,7 @@ def test_a_dry_run_says_what_a_run_then_builds(cli, toy_home):
     assert [row["fingerprint"] for row in foreseen["assets"]] == [row["fingerprint"] for row in done["assets"]]
 
 
+@pytest.mark.slow
 def test_a_dry_run_foresees_the_labels_and_the_disk(cli, smoke_run, tmp_path):
     needs = cli("run", "smoke", "--dry-run", "--json").json["needs"]
     manifests = [Artifact.open(path).manifest for path in smoke_run[1].values()]
@@ -48,6 +50,7 @@ def test_a_dry_run_foresees_the_labels_and_the_disk(cli, smoke_run, tmp_path):
     assert set(cli("run", "smoke", "--dry-run", "--json", "--home", smoke_run[0]).json["needs"].values()) == {0}
 
 
+@pytest.mark.slow
 def test_a_labelling_failure_blocks_only_what_needs_labels(cli, toy_home, monkeypatch):
     monkeypatch.setenv("TOY_FAULT", "crash")
     reply = cli("run", TOY, "--home", toy_home, "--json", *FEW, "--set=labeller.width=5", "--set=awr.beta=5")
@@ -157,6 +160,7 @@ def test_quick_commands_import_nothing_heavy(smoke_run, command):
     assert not modules & {"jax", "torch", "craftax", "transformers", "dagster", "mlflow"}
 
 
+@pytest.mark.slow
 def test_loading_the_definitions_imports_neither_jax_nor_torch():
     modules = imported_by("from pipeline.definitions import definitions; definitions().get_repository_def()")
     assert "dagster" in modules

@@ -161,6 +161,7 @@ def test_compare_refuses_what_has_not_run_or_stands_alone(cli, file, toy_run):
     assert "only one thing" in cli("compare", TOY, "--home", toy_run[0]).err
 
 
+@pytest.mark.slow
 def test_each_variant_has_its_own_assets_job_and_schedule_in_dagster(file, tmp_path):
     home = Home(tmp_path)
     definitions = build_definitions(str(file), home, ["seed=0", "schedule.cron='0 2 * * *'"])

@@ -19,6 +19,7 @@ from tests.helpers import TOY, build, eventually, names_in
 with_and_without_sacct = pytest.mark.parametrize("cluster", ["accounted", "plain"], indirect=True)
 
 
+@pytest.mark.slow
 def test_a_dry_run_lists_the_jobs_for_what_is_missing_and_needs_no_slurm(cli, study):
     study.edit({"dataset.shards": 7, "execution.executor": "slurm", "execution.slurm.jobs.prompts.cpus": 3})
     study.build("dataset.shards=2", until="trajectories")

@@ -63,6 +63,7 @@ def labelling(*shards):
     return {(asset, str(shard)) for asset in ("prompts", "hidden_states") for shard in shards}
 
 
+@pytest.mark.slow
 def test_a_tick_labels_exactly_what_an_edit_or_a_new_shard_calls_for(study, template, daemon):
     assert (daemon.schedule.cron_schedule, daemon.schedule.execution_timezone) == ("0 2 * * *", "Asia/Tokyo")
     study.build(until="hidden_states")
@@ -88,6 +89,7 @@ def test_a_tick_goes_on_to_retrain_and_evaluate_if_asked(study, daemon):
     assert "so is all up to report" in daemon.tick()
 
 
+@pytest.mark.slow
 def test_nothing_starts_while_a_run_is_unfinished_and_a_killed_run_does_not_count(study, daemon):
     study.build(until="trajectories")
     run = daemon.instance.create_run_for_job(daemon.job, status=dg.DagsterRunStatus.STARTED, tags=daemon.job.tags)
@@ -96,6 +98,7 @@ def test_nothing_starts_while_a_run_is_unfinished_and_a_killed_run_does_not_coun
     assert daemon.look().tags["craftline/shards"] == "0-2"
 
 
+@pytest.mark.slow
 def test_the_sensor_labels_shards_as_they_arrive_and_ignores_edits(study, template, daemon):
     study.build("dataset.shards=2", until="trajectories")
     assert daemon.run(daemon.look()) == labelling(0, 1)
@@ -106,6 +109,7 @@ def test_the_sensor_labels_shards_as_they_arrive_and_ignores_edits(study, templa
     assert daemon.look() == "No new shard has arrived."
 
 
+@pytest.mark.slow
 def test_the_controls_labels_are_scheduled_with_the_models(study, daemon):
     study.edit({"awr.arms": "auto"})
     study.build("dataset.shards=1", until="hidden_states")

@@ -122,6 +122,7 @@ def assert_has_a_twin(labelling, folder, asked, vectors, **settings):
     assert not any(np.allclose(twins[1], other, atol=1e-3) for other in (twins[0], vectors))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DECODERS)
 def test_a_decoder_gives_its_last_tokens_state(labelling, tmp_path, words, kind):
     settings = DECODERS[kind] | {"vocab_size": len(words)}
@@ -152,6 +153,7 @@ def test_a_prefix_cache_is_used_only_if_it_is_exact(labelling, save_tiny_model, 
     assert labelling(save_tiny_model()).backend.shortcuts == Shortcuts(True, True, caches_prefix=not is_faulty)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TEXT_ENCODERS)
 def test_a_text_encoder_gives_the_mean_of_its_tokens(labelling, tmp_path, words, kind):
     settings = TEXT_ENCODERS[kind] | {"vocab_size": len(words)}

@@ -87,6 +87,7 @@ def test_greedy_generation_in_a_batch_is_that_of_each_prompt_alone(kind, request
     assert all(prompt.generation.text and "<|" not in prompt.generation.text for prompt in prompts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pool_over", "pooling"), MODES)
 @pytest.mark.parametrize("kind", ["text", pytest.param("vision", marks=pytest.mark.slow)])
 def test_each_pooling_mode_matches_a_plain_forward_pass(kind, pool_over, pooling, request, monkeypatch):

@@ -36,6 +36,7 @@ def test_a_reasoning_model_is_given_room_and_the_limit_under_its_own_name(tmp_pa
     assert len(server.asked) == 1 + 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "field"),
     [
@@ -70,6 +71,7 @@ def without_logprobs(body):
     return {"error": {"message": "'logprobs' is not supported with this model."}} if "logprobs" in body else "A"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "expected", "requests"),
     [

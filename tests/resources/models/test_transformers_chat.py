@@ -20,6 +20,7 @@ def chat(save_tiny_model, tmp_path):
     return CachedChatModel("writer", settings, {}, ExecutionSettings(), tmp_path / "replies", "Think. ")
 
 
+@pytest.mark.slow
 def test_a_model_with_random_weights_is_held_to_the_schema_and_a_free_reply_beside_it_is_not(chat):
     *held, free = chat.ask(
         [Question("Think. What?", seed, 64, schema=SCHEMA if seed < 6 else None) for seed in range(7)]

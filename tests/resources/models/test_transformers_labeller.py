@@ -49,12 +49,14 @@ def assert_matches_plain_forward(config):
         assert np.linalg.norm(vector - expected) < 1e-4 * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["last", "mean"])
 @pytest.mark.parametrize("layer", [0, 7, 30])
 def test_labels_match_a_plain_forward_pass_of_the_real_model(layer, pooling):
     assert_matches_plain_forward(dataclasses.replace(CONFIG, layer=layer, pooling=pooling))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [2, 3])
 @pytest.mark.parametrize(
     ("kind", "settings"),

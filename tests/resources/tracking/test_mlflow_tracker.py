@@ -67,6 +67,7 @@ def test_registered_models_load_with_pyfunc(toy_run, monkeypatch):
     assert not list(Home.at(home).mlflow.rglob("*.pkl"))
 
 
+@pytest.mark.slow
 def test_another_experiment_that_shares_checkpoints_adds_no_run(toy_home):
     materialize(load_experiment(TOY, ["name=other", *ONE_POLICY]), toy_home)
     assert len(runs_of(toy_home)) == 9
@@ -76,6 +77,7 @@ def test_another_experiment_that_shares_checkpoints_adds_no_run(toy_home):
     )
 
 
+@pytest.mark.slow
 def test_logging_that_broke_off_is_finished_by_the_next_run(toy_home, monkeypatch, caplog):
     shutil.rmtree(toy_home / "mlflow" / "reported")
     experiment = load_experiment(TOY, ["seed=5"])

@@ -33,6 +33,7 @@ def in_use_until_killed(home, host):
         holder.kill()
 
 
+@pytest.mark.slow
 def test_no_command_writes_the_databases_while_another_machine_does(cli, toy_run, toy_home):
     def databases():
         return {path: path.read_bytes() for path in toy_home.rglob("*.db")}

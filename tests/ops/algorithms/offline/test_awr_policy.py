@@ -8,6 +8,7 @@ from tests.helpers import MODEL, ONE_POLICY, TOYS, build
 OBSERVATIONS, LABELS = np.random.default_rng(0).normal(size=(5, 4)), np.random.default_rng(1).normal(size=(5, 6))
 
 
+@pytest.mark.slow
 def test_only_arms_that_read_the_scene_win_where_only_its_words_tell_the_right_action(tmp_path):
     """The real model adds nothing to the words. Chance earns 3, and the best is 6."""
     built = build(
@@ -78,6 +79,7 @@ def test_inputs_that_do_not_fit_are_refused(toy_run, observations, labels, words
         load_policy(toy_run[1].path("awr_policy", "real/0")).logits(observations, labels)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_ends_with_the_same_bytes(toy_home, tmp_path, interrupt):
     overrides = (*ONE_POLICY, "awr={steps: 60, buffer_steps: 100}")
     interrupt("training", 32)

@@ -96,6 +96,7 @@ def test_a_truncated_episode_bootstraps_and_a_terminated_one_does_not(home, crit
     assert load_policy(built["awr_policy[baseline/0]"].path).values([1]) == pytest.approx(value, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("critic", TEMPORAL)
 @pytest.mark.parametrize("fusion", ["dual_concat", "concat_raw", "gated_proj", "residual_gated"])
 def test_every_arm_and_fusion_trains_with_each(home, critic, fusion):

@@ -49,6 +49,7 @@ def test_overfitting_is_stopped_and_without_the_rule_it_is_not(tmp_path, interru
     assert (resumed.summary["resumed_at_step"], resumed.digest) == (100, stopped.manifest.digest)
 
 
+@pytest.mark.slow
 def test_a_tiny_dataset_is_learned_to_the_end(tmp_path):
     built = build(tmp_path, *NOISE, "dataset.steps_per_shard=64", "awr.steps=200", until="awr_policy")
     summary = built[POLICY].manifest.summary

@@ -22,6 +22,7 @@ def batch_of(generator, size, shows_the_action):
     return Batch(inputs, actions, zeros, zeros, Inputs(inputs.observations[:0], None), np.zeros(0, int))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shows_the_action", "low", "high"), [(True, 0.9, 1), (False, 0, 0.5)])
 def test_a_policy_learns_from_frames_what_they_show_and_no_more(shows_the_action, low, high):
     sizes = {"observation_size": np.prod(SHAPE), "frame_shape": SHAPE, "action_count": 3, "width": 16, "depth": 1}

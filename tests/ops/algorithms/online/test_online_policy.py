@@ -113,6 +113,7 @@ def test_fine_tuning_starts_from_the_offline_policy_and_improves_on_it(toy_home,
     assert reply.json["path"] == str(tuned["evaluation[online_real/0]"].path)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(cli, toy_home, tmp_path):
     start = build(toy_home)["awr_policy[real/1]"]
     study = (SHORT, "online.arms=[real]", f"online.start={start.path}", "awr.seeds=[0]")
@@ -133,6 +134,7 @@ def test_a_checkpoint_from_elsewhere_is_fine_tuned_unless_it_does_not_fit(cli, t
         build(tmp_path / "other", *study, "labeller.every=2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_gc_keeps_the_checkpoint_that_an_experiment_starts_from(toy_home, cli, is_finished):
     start = build(toy_home)["awr_policy[baseline/1]"]

@@ -26,6 +26,7 @@ def train(env, observations, **settings):
     return np.array(jax.nn.softmax(logits)), np.array(values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resets", ["on_demand", "optimistic"])
 def test_ppo_learns_to_follow_the_sign(resets):
     probabilities, _ = train(toy_environment("Signs"), SIGNS, resets=resets, gamma=0.5)
@@ -37,12 +38,14 @@ def test_without_reward_it_does_not():
     assert probabilities.diagonal().min() < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("Treadmill", 1 / (1 - 0.8)), ("DeadlyTreadmill", 1)])
 def test_a_truncated_episode_bootstraps_and_a_terminated_one_does_not(name, value):
     _, values = train(toy_environment(name, time_limit=1), [[1.0]], gamma=0.8, learning_rate=1e-2)
     assert values[0] == pytest.approx(value, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_truncated_episode_bootstraps_from_its_last_observation_not_the_next_ones_first():
     env, network = toy_environment("Signs", time_limit=2), ActorCritic(3, 8, 1)
     worlds = JaxVectorEnv(env, [key_for("test", slot) for slot in range(8)]).batch
@@ -74,6 +77,7 @@ def test_advantages_match_the_sum_that_defines_them():
     np.testing.assert_allclose(estimate_advantages(rollout, 0.9, 0.7), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_loss_matches_a_calculation_by_hand():
     generator, network = np.random.default_rng(0), ActorCritic(3, 8, 1)
     observations, actions = generator.normal(size=(20, 4)), generator.integers(3, size=20)

@@ -87,6 +87,7 @@ def observations(*shape):
     return np.random.default_rng(1).random((3, *(shape or CRAFTAX_GAMES[CLASSIC].shape)), np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("network", "shape"),
     [

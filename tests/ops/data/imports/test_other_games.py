@@ -130,6 +130,7 @@ def test_a_dataset_that_cannot_be_used_is_refused_with_its_cause(cli, root, tmp_
     assert not list(tmp_path.glob(".craftline/store/*/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [("terminated", "truncated"), ("done",)])
 def test_npz_files_of_another_game_keep_their_last_observations_and_their_time_outs(cli, tmp_path, flags):
     episodes = list(cartpole())

@@ -28,6 +28,7 @@ def assert_same_episodes(document, dataset):
         assert np.array_equal(ours.observations, theirs.observations)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["hdf5", "arrow"])
 def test_a_minari_dataset_that_grew_adds_only_its_new_episodes(cli, root, form):
     dataset = cartpole(range(20), form).create_dataset("played-v0")

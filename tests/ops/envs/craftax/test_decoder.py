@@ -53,6 +53,7 @@ def test_the_random_states_cover_every_floor_block_item_and_creature():
     assert len({thing[0] for state in sample(CLASSIC)[0] for thing in game_states.classic_truth(state)[2]}) == 4
 
 
+@pytest.mark.slow
 def test_creature_names_are_those_of_craftaxs_text_renderer():
     blank = game_states.blank_state(FULL)
     lit = blank.replace(light_map=blank.light_map + 1, player_position=np.array([20, 20]), player_direction=1)

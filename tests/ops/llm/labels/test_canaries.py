@@ -62,6 +62,7 @@ def test_a_template_that_words_scenes_anew_is_refused_in_evaluation_and_for_a_ne
     assert "prompts[2]" in build(toy_home, worded, more, *ONE_POLICY, "dataset.shards=3").rebuilt
 
 
+@pytest.mark.slow
 def test_a_drifted_labeller_adds_no_shard_until_all_are_rebuilt(cli, toy_home, monkeypatch):
     before = vectors_of(build(toy_home, CACHE, "labeller.width=5", until="hidden_states")["hidden_states[0]"])
     monkeypatch.setenv("TOY_FAULT", "drift")
@@ -157,6 +158,7 @@ def test_in_bfloat16_a_real_models_rounding_passes_and_a_wrong_layer_prompt_or_m
     assert {name for name, drift in found.items() if drift <= TOLERANCE["bfloat16"]} == set(ROUNDINGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "is_refused"), [("float32", True), ("bfloat16", False)])
 def test_the_rounding_that_is_allowed_follows_the_precision(toy_home, monkeypatch, dtype, is_refused):
     settings = (f"labeller.dtype={dtype}", *ONE_POLICY)

@@ -102,6 +102,7 @@ def test_generated_text_is_kept_beside_the_vectors_and_reused_by_other_layers_an
     assert generated == []
 
 
+@pytest.mark.slow
 def test_one_pass_saves_several_layers_and_choosing_among_them_labels_nothing(toy_home):
     build(toy_home, *ONE_POLICY, "labeller={layer: 1, layers: [1, 2, 3]}", until="hidden_states")
     chosen = build(toy_home, *ONE_POLICY, "labeller={layer: 3, layers: [1, 2]}")

@@ -72,6 +72,7 @@ def test_its_replies_stay_in_view_when_its_shards_are_labelled(endpoint, tmp_pat
     assert next(ShardView.of(built.values()).episodes()).generated[0].startswith("<b>I see a sign.")
 
 
+@pytest.mark.slow
 def test_replies_that_name_no_action_are_counted(endpoint, tmp_path):
     endpoint.answer = lambda body: read_the_sign(body).replace("Action: 2", "Action: fly")
     built = build(tmp_path, *endpoint.settings)

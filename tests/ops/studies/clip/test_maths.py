@@ -59,6 +59,7 @@ def test_permuted_targets_are_the_same_ones_but_say_nothing_of_their_frames_and_
     np.testing.assert_allclose(np.bincount(4 * groups[used] + dealt.groups[used]) / 3000, 1 / 16, atol=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "size", "stride"), [(42, 8, 4), (9, 4, 2), (5, 3, 1)])
 def test_the_fast_convolution_and_its_gradients_equal_the_plain_one(side, size, stride):
     inputs = jnp.array(RANDOM.normal(size=(6, side, side, 3))), jnp.array(RANDOM.normal(size=(size, size, 3, 5)) / 20)
@@ -173,6 +174,7 @@ def test_the_projection_equals_the_papers_loop():
     np.testing.assert_allclose(project_distribution(probabilities, returns, discounts, support), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_rainbow_picks_with_the_online_network_values_with_the_target_and_explores_by_noise():
     frames, rows = RANDOM.integers(256, size=(16, 36, 36, 3), dtype=np.uint8), np.arange(16)
     update = RainbowUpdate(RainbowNetwork(3, (36, 36, 3), 5, 2.0, 0.5), 1e-3)

@@ -178,6 +178,7 @@ def test_a_real_pretrained_encoder_puts_a_colour_nearest_to_its_name():
     assert (encoder.embed_images(frames) @ texts.T).argmax(axis=1).tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_description_that_would_be_cut_is_refused_before_any_training(cli, tmp_path):
     short = tiny_encoder(tmp_path / "short", longest=8)
     reply = cli("run", "clip-smoke", *(f"--set={setting}" for setting in (*TINY, short)))
@@ -189,6 +190,7 @@ def test_a_description_that_would_be_cut_is_refused_before_any_training(cli, tmp
         encoder.embed_texts(["a", "abcdefg"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

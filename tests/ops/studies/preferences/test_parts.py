@@ -47,6 +47,7 @@ def pendulums(time_limit=10):
     return make_vector_env(EnvSettings(name="Pendulum-v1", time_limit=time_limit), {}, [1, 2])
 
 
+@pytest.mark.slow
 def test_gaussian_densities_and_sacs_squashed_ones_equal_scipys_and_torchs(random):
     outputs, actions = random.normal(size=(5, 4)), random.normal(size=(5, 2))
     normal = stats.norm(outputs[:, :2], np.exp(outputs[:, 2:]))
@@ -171,6 +172,7 @@ def test_a_schedule_gives_each_rounds_size_until_the_budget_is_spent(schedule, s
     assert (list(rounds), np.diff([0, *rounds.values()]).tolist()) == ([2, 4, 6, 8], sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_flipped", [False, True])
 def test_the_reward_model_recovers_the_reward_behind_its_labels(random, is_flipped):
     seen, actions = random.normal(size=(300, 2, 5, 3)).astype("f4"), random.integers(2, size=(300, 2, 5))

@@ -96,6 +96,7 @@ def test_the_true_reward_reaches_a_learner_only_through_the_teacher(tmp_path, mo
     assert weights("other reward, same answers") == honest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "saves"), [("direct_pref_ppo", 4), ("direct_pebble", 2)])
 def test_a_run_resumes_from_its_last_round_without_asking_again(tmp_path, interrupt, monkeypatch, method, saves):
     whole, asked, answer = trained(tmp_path / "whole", f"preferences.methods={method}"), [], ScriptedTeacher.answer
@@ -141,6 +142,7 @@ def test_a_round_of_ties_is_no_fit_and_only_ties_fail_the_run_with_their_answers
     assert len(list(tmp_path.glob("store/preference_policy/*"))) == 1
 
 
+@pytest.mark.slow
 def test_intervals_on_returns_cover_the_luck_of_the_worlds_and_counts_have_none(tmp_path):
     built = build(tmp_path, "preferences={methods: [ppo, pref_ppo], seeds: [0, 1]}", source="preferences-smoke")
     summary = built["preferences_report"].read_json("summary.json")
@@ -155,6 +157,7 @@ def test_intervals_on_returns_cover_the_luck_of_the_worlds_and_counts_have_none(
     assert [point["interval"] for point in arm["curve"]] == [None] * 4
 
 
+@pytest.mark.slow
 def test_a_model_is_asked_in_both_orders_a_disagreement_is_a_tie_and_its_answers_are_kept(tmp_path):
     def judge(body):
         """It likes clips that end on a higher sign, and otherwise always says A."""

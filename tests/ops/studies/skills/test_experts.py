@@ -25,6 +25,7 @@ def rollout_at(positions, rewards):
     return Rollout(seen[:-1], zeros.astype(int), zeros - 1, zeros, rewards, zeros, never, never, None, seen[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", [[0] * 9, [3, 0, 1, 1, 2, 4, 0, 1, 3], [1]])
 def test_each_world_gets_its_own_experts_answer(positions):
     seen = observations_at(positions)

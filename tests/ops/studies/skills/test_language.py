@@ -159,6 +159,7 @@ def test_the_interpreter_agrees_with_python(body):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", [CLASSIC, FULL])
 def test_a_state_says_what_the_decoder_does(game):
     layout, ahead = layout_of(game), {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
@@ -178,11 +179,13 @@ def test_a_description_can_always_be_written_to_a_page():
     assert chain_of(module(top=r'"""A \ud83c\ntree."""')).module.description == "A ? tree."
 
 
+@pytest.mark.slow
 def test_the_full_games_modules_are_sound():
     library = tuple(module.source for _, module in read_library(["full"]))
     assert find_faults([library], layout_of(FULL), starts(FULL), Limits()) == [None]
 
 
+@pytest.mark.slow
 def test_a_users_faulty_file_is_refused_with_its_line_before_anything_runs(tmp_path, cli):
     path = tmp_path / "my skill.py"
     path.write_text(module(top="import os"))

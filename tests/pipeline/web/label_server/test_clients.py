@@ -72,6 +72,7 @@ def test_evaluation_refuses_a_server_with_another_labeller(cli, url, toy_home, t
     assert words in reply.err
 
 
+@pytest.mark.slow
 def test_without_the_token_the_client_says_what_to_set(url, toy_home):
     with pytest.raises(BadInput, match="CRAFTLINE_TOKEN"):
         build(toy_home, RICH, *through(url), until="hidden_states")
@@ -112,6 +113,7 @@ def echo(obs):
     return 200, {"hidden_state": [*np.ravel(obs)[:4].tolist(), 1, 2], "shape": [6], "generated_text": "I see."}
 
 
+@pytest.mark.slow
 def test_an_older_server_gets_each_steps_observation_through_failures_with_bounded_concurrency(toy_home):
     lock, state = threading.Lock(), {"calls": 0, "now": 0, "most": 0}
 

@@ -33,6 +33,7 @@ def vector(step):
     return hashed_vector(Prompt(TEMPLATE.render([f"Sign 1 at step {step}."])[0])).tolist()
 
 
+@pytest.mark.slow
 def test_the_existing_wire_format(url):
     assert requests.get(f"{url}/health").json() == {"status": "ready", "model": "toys:HashLabeller"}
     reply = requests.post(f"{url}/get_hidden_state", json={"obs": observation(3)})
