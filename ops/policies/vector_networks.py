@@ -93,7 +93,7 @@ class SacNetwork(nn.Module):
         """Return the actor's Gaussian as `logits`, and the lower critic's value of the greedy action as `values`."""
         gaussian = self.act(observations)
         greedy_actions = jnp.tanh(gaussian[..., : self.action_count])
-        values = jnp.minimum(*self.judge(observations, greedy_actions))
+        values = jnp.minimum(*self.q_values(observations, greedy_actions))
         return Outputs(gaussian, values, bonus_values=None, memory=None)
 
     def act(self, observations: jax.Array) -> jax.Array:
