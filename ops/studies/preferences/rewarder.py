@@ -173,7 +173,7 @@ class PreferenceReward(GameReward):
             return self._state_entropy(observations)
         return None
 
-    def shape(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def add_shaping(self, rewards: np.ndarray, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Mix in the discriminator's reward, if there is one. It changes too quickly to be kept in a replay buffer."""
         if self._discriminator and self.is_fitted:
             is_centred = self._settings.centre_reward

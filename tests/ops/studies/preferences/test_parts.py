@@ -208,7 +208,7 @@ def test_a_constant_added_to_the_models_outputs_changes_neither_rewards_nor_the_
         reward = PreferenceReward(Feedback(centre_reward=is_centred), recorder, model, direct, 0)
         reward.adopt_fit(asked)
         scored = reward.score(*steps, np.zeros(40))
-        return scored, model.rewards(*steps), reward.shape(0, *steps), direct.best_episodes[0].slot
+        return scored, model.rewards(*steps), reward.add_shaping(0, *steps), direct.best_episodes[0].slot
 
     alike = [np.allclose(low, high, atol=1e-5) for low, high in zip(taught(-2), taught(2), strict=True)]
     assert alike == [is_centred] * 4
