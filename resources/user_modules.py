@@ -1,6 +1,10 @@
 """The user's own modules and data files that some code uses are found here, by reading it and without running it.
 
-Throughout, a set of modules is a dictionary from each one's dotted name to its file.
+A setting can name the user's code, such as a custom game. These files are then hashed with it, so that editing any of
+them makes its results stale.
+
+Throughout, a set of modules is a dictionary from each one's dotted name to its file. The *import root* is the folder
+on `sys.path` from which a dotted name is found.
 """
 
 import ast
@@ -24,7 +28,7 @@ INIT_FILE = "__init__.py"
 LARGEST_DATA_FILE = 32 << 20  # bytes; every plan and every step hashes it
 
 _ENTRY_POINT = re.compile(r"(?P<module>[A-Za-z_][\w.]*):[A-Za-z_][\w./-]*")
-# A game's data goes into its bundles, so a file that may be private is left out.
+# A game's data files are copied into the bundles that users share, so a file that may be private is left out.
 _PRIVATE_NAME = re.compile(r"(^|/)\.|api.?key|token|secret|passw|credential", re.IGNORECASE)
 
 # The calls through which a module's source builds a path, and those through which it reads one.
@@ -33,6 +37,7 @@ _JOINING_METHODS = {"joinpath", "resolve", "absolute", "as_posix"}
 _READING_FUNCTIONS = {"load", "loadtxt", "genfromtxt", "load_file", "read_csv", "read_json", "read_parquet", "imread"}
 _READING_METHODS = {"read_text", "read_bytes"}
 _READING_MODES = {"r", "rb", "rt"}
+# These calls take a path, but neither read nor write its file.
 _HARMLESS_CALLS = {"exists", "is_file", "isfile", "print", *_JOINING_FUNCTIONS, *_JOINING_METHODS}
 
 
@@ -82,7 +87,7 @@ def data_files_read_by(modules: Mapping[str, Path]) -> dict[str, Path]:
         folder = PurePath(file_name_of(name, path)).parent
         for file in _uses_of(name, path).files_read:
             relative = os.path.normpath(folder / os.path.relpath(file, path.parent))
-            if _PRIVATE_NAME.search(relative):  # with its dot, `..` is such a name too
+            if _PRIVATE_NAME.search(relative):  # this also matches `..`, so nothing above the import root is taken
                 continue
             if file.is_file() and file.stat().st_size <= LARGEST_DATA_FILE:
                 data_files[relative] = file
@@ -96,7 +101,10 @@ def file_name_of(module: str, path: Path) -> str:
 
 
 def file_hidden_by_craftline(name: str, folder: Path) -> Path | None:
-    """Find the user's file in `folder` that `name` is meant to import, if a package of Craftline's hides it."""
+    """Find the user's file in `folder` that `name` is meant to import, if a package of Craftline's hides it.
+
+    Craftline's packages have common names, such as `ops` and `assets`. Importing a user's `ops.py` gives Craftline's.
+    """
     package, *inner_names = name.split(".")
     if package not in CRAFTLINE_PACKAGES or folder == CRAFTLINE_ROOT:
         return None
@@ -106,7 +114,8 @@ def file_hidden_by_craftline(name: str, folder: Path) -> Path | None:
     if not inner_names or users_files.keys() != {package}:
         return list(users_files.values())[-1]
 
-    # What is left is `from package import member`, where the member may be Craftline's.
+    # The user has the package, but no module in it of that name, so this is `from package import member`.
+    # It is taken to mean the user's file if that mentions the member, and Craftline has no such module.
     member = inner_names[0]
     is_craftlines = PathFinder.find_spec(member, [str(CRAFTLINE_ROOT / package)]) is not None
     is_mentioned = re.search(rf"\b{re.escape(member)}\b".encode(), users_files[package].read_bytes())
@@ -128,6 +137,7 @@ def find_spec_without(
 
 
 def _follow_imports(modules: Mapping[str, Path], search_path: Sequence[str], follows_strings: bool) -> dict[str, Path]:
+    """Return `modules` and the user's modules that they import, directly or not, on one fixed search path."""
     starting_packages = {name.partition(".")[0] for name in modules}
     reached = dict(modules)
     unread = list(modules)
@@ -164,7 +174,7 @@ def _users_files_run_by_importing(
 
 
 def _files_run_by_importing(name: str, spec: ModuleSpec | None) -> Iterator[tuple[str, Path]]:
-    """Yield the modules that importing `name` runs: its packages, and then itself. `spec` is of its first word."""
+    """Yield the modules that importing `name` runs: its packages, and then itself. `spec` is of `a` in `a.b.c`."""
     module, *later_words = name.split(".")
     while spec:
         if spec.origin and spec.has_location:
@@ -370,6 +380,7 @@ def _only_reads(call: ast.Call, path: ast.expr) -> bool:
     if name != "open":
         return name in _READING_FUNCTIONS or name in _READING_METHODS
 
+    # The mode is the first other argument, in both `open(path, "r")` and `path.open("r")`. Without one, it reads.
     modes = [argument for argument in call.args if argument is not path][:1]
     modes += [keyword.value for keyword in call.keywords if keyword.arg == "mode"]
     return all(isinstance(mode, ast.Constant) and mode.value in _READING_MODES for mode in modes)

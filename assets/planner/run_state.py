@@ -1,4 +1,9 @@
-"""A run's state says which steps the run has to build, which wait for which, and how each has ended so far."""
+"""A run's state says which steps the run has to build, which wait for which, and how each has ended so far.
+
+A *step* builds one partition of an asset, which is its *node* in the graph, and its output in the store is an
+*artifact*. A step's *fingerprint* is the hash that identifies that output. The *home* is the folder that holds the
+store, with Dagster's and MLflow's records.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -39,7 +44,7 @@ class Dependants(Generic[Node]):
         return self._readers.get(node, ())
 
     def behind(self, sources: Iterable[Node], only: Callable[[Node], bool] = lambda node: True) -> set[Node]:
-        """Return the nodes that depend on any of `sources`, directly or not. A path ends where `only` is false."""
+        """Return the nodes downstream of `sources`. One for which `only` is false is neither kept nor followed."""
         reached: set[Node] = set()
         to_visit = list(sources)
         while to_visit:
@@ -64,8 +69,10 @@ class RunState:
     Until it is closed, `craftline gc` leaves the plan's artifacts alone.
 
     Attributes:
+        status: What the store held for each step when the run was planned.
+        reported: The artifacts that Dagster and MLflow have been told of.
         to_build: The steps whose artifacts are missing or stale.
-        in_doubt: Those, and the steps behind them, whose inputs may come back with other bytes.
+        in_doubt: Those, and the steps downstream of them, which are rebuilt if an input's bytes change.
         pending: The steps in doubt, and those that are built but that Dagster and MLflow have not been told of.
         states: How each step ended, for those that have.
         errors: The error of each step that failed.
@@ -82,10 +89,10 @@ class RunState:
         plan = make_plan(with_imports(experiment, home), models, until, selection)
         self.plan: Plan = with_peers(plan, models, home.store)
         self.reported = Reported(home, experiment.name)
-        home.models.update(models.learned)
+        home.models.update(models.learned)  # so that later plans need not look these models up
         self.model_bytes = max((model.typical_bytes for model in models.resolved), default=0)
 
-        self._claim = Claim(home, self.plan.artifacts)
+        self._claim = Claim(home, self.plan.artifacts)  # which keeps `craftline gc` away from them
         self.status = PlanStatus(self.plan, home)
         self.status.record_plan()
 
@@ -94,6 +101,7 @@ class RunState:
         nodes_in_doubt |= dependants_among(self.plan.steps.values()).behind(nodes_in_doubt)
         self.in_doubt = [step for node, step in self.plan.steps.items() if node in nodes_in_doubt]
 
+        # The user's own code is copied, so that editing it during the run doesn't change what the steps load.
         one_step_by_asset = {step.asset: step for step in self.in_doubt}
         for step in one_step_by_asset.values():
             keep_code(step.locations, home.store.kept_code)
@@ -162,10 +170,13 @@ class RunState:
 
 
 def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
-    """Name, for each step that checks its peers, other partitions for its op to compare it with.
+    """Return the plan with peers given to each step that checks them.
 
-    Those steps are the shards of prompts and labels, and the policies of a user's learner. A step's peer is the first
-    other one that is built, or else the first that will be. Shards whose imported labels are kept give it a second.
+    A *peer* is another partition of the same asset. The step's op compares itself with it, to catch partitions that
+    were made in different ways. The shards of prompts and labels do so, and the policies of a user's learner.
+
+    A step gets up to two peers: one that is computed here, and one whose labels are copied from an import. Of each
+    sort, one that is already built is preferred, and then one that this run will build.
     """
     assets = list(dict.fromkeys(step.asset for step in plan.steps.values() if _checks_peers(step)))
     whole_plan = plan
@@ -175,15 +186,16 @@ def with_peers(plan: Plan, models: ModelResolver, store: ArtifactStore) -> Plan:
     steps = dict(plan.steps)
     for asset in assets:
         peers = [step for step in whole_plan.steps.values() if step.asset == asset and _checks_peers(step)]
-        published = store.fingerprints(asset)
-        by_preference = sorted(peers, key=lambda peer: (peer.fingerprint not in published, peer.node not in steps))
+        built = store.fingerprints(asset)
+        by_preference = sorted(peers, key=lambda peer: (peer.fingerprint not in built, peer.node not in steps))
         # Two of each sort are enough, since only one of them can be the step itself.
-        made_here = [peer for peer in by_preference if "kept" not in peer.settings][:2]
-        kept = [peer for peer in by_preference if "kept" in peer.settings][:2]
+        # The setting `kept` is present only where labels are copied from an import.
+        computed = [peer for peer in by_preference if "kept" not in peer.settings][:2]
+        imported = [peer for peer in by_preference if "kept" in peer.settings][:2]
 
         for step in peers:
             if step.node in steps:
-                steps[step.node] = step.with_peers(_first_other_of_each([made_here, kept], step))
+                steps[step.node] = step.with_peers(_first_other_of_each([computed, imported], step))
     return replace(plan, steps=steps)
 
 

@@ -1,7 +1,7 @@
 """PPO skips the observation columns that are zero. In the full game, that is most of the first layer's work.
 
 To *narrow* a network is to keep only the rows of its first layers that belong to some columns, and to *widen* it is to
-put those rows back.
+put those rows back among the others. A column is *set* if it is not zero in some observation.
 
 Nothing is approximated. A zero column adds nothing to a sum, and a weight that has never had a gradient is
 one that Adam leaves where it is. Only a CPU does this: a GPU would wait for the host at each choice of columns.
@@ -20,13 +20,15 @@ Tree = TypeVar("Tree")  # the weights, or anything that holds copies of their tr
 LeafPath = tuple[Any, ...]  # the keys that lead to one array in a tree
 
 MIN_COLUMNS = 2048  # with fewer, the savings don't pay for the extra compiling
-ACTING_SHARE = 1 / 8  # one step of 64 worlds sets about a tenth of the full game's columns
-SIZE_STEP = 256  # the update is compiled again for each number of columns
+# Acting reads up to this share of the columns, or else all. One step of 64 worlds sets about a tenth in the full game.
+ACTING_SHARE = 1 / 8
+SIZE_STEP = 256  # columns are trained in multiples of this, since each new number of them compiles the update again
 MAX_TRAINING_SHARE = 0.75  # from this share of the columns on, all are trained
 
 
 def can_narrow(network: Network) -> bool:
     """Say whether a network runs on a CPU, and has first layers that take the observation as it is."""
+    # Frames go through an encoder first, and a label at the end of an observation is split off.
     if not isinstance(network, ActorCritic) or network.frame_shape or network.label_width:
         return False
     return jax_device().platform == "cpu"

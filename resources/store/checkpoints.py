@@ -1,4 +1,4 @@
-"""A running step keeps two things in its folder of the store.
+"""A running step of the pipeline keeps checkpoints and a progress log in its folder of the store.
 
 Its checkpoints let the same command carry on after an interruption. Its progress log lets whoever has the store follow
 it, and has one line of JSON for each `ProgressUpdate`.
@@ -80,7 +80,7 @@ class Checkpoints:
         content = {key: np.asarray(array, order="C") for key, array in arrays.items()}
         content[_NOTES] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
         content[_CHECKSUM] = _checksum(content)
-        with suppress(FileNotFoundError):  # a racing writer has published, and is clearing the folder
+        with suppress(FileNotFoundError):  # another process has finished the same step, and is clearing the folder
             write_atomically(self._path(name), safetensors.numpy.save(content))
 
         if self._is_stopping:
@@ -132,8 +132,8 @@ def with_group_prefix(point: CurvePoint, group: str = TRAIN) -> CurvePoint:
 class ProgressUpdate(BaseModel):
     """A `ProgressUpdate` is what a running step has to report since its last one."""
 
-    inputs: str  # the digest of the step's inputs. Progress made on other bytes is another training's
-    reading: ProgressReading | None = None
+    inputs: str  # the digest of the step's inputs; updates with different digests are never merged
+    reading: ProgressReading | None = None  # how much is done, out of what total
     notes: list[str] = []  # what it has printed or warned of
     points: list[CurvePoint] = []  # those that are new. A step that resumes gives them all again
 
@@ -208,7 +208,7 @@ class ProgressReader:
                 if not line.endswith(b"\n"):  # it is still being written
                     continue
                 self._bytes_read += len(line)
-                with suppress(ValidationError):  # it is empty, or a killed writer's half
+                with suppress(ValidationError):  # the line is empty, or was cut short when its writer was killed
                     updates.append(ProgressUpdate.model_validate_json(line))
         return updates
 

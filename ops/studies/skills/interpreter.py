@@ -1,5 +1,8 @@
 """The interpreter evaluates a checked skill module's functions as JAX operations on single numbers.
 
+A skill module is the source of a skill's `done` and `reward` functions, in a small subset of Python. They read the game
+through the states `before` and `after` a step, each an `ObservedState`, as in `after.wood` or `after.near("tree")`.
+
 A module is never given to `exec`, so it has no way to reach a Python object. Both sides of an `if` are computed and
 one is selected, which lets plain Python run under `jit`.
 """
@@ -185,6 +188,7 @@ class _Frame:
         return result
 
     def _apply_operator(self, op: ast.AST, at: ast.AST, *operands: ast.expr) -> jax.Array:
+        """Evaluate the operands, and apply an operator to them. An error names the line of `at`."""
         values = [self._scalar(operand, at) for operand in operands]
         if type(op) in _OPERATORS_ON_NUMBERS:
             numbers = [value.astype(jnp.float32) for value in values]
@@ -210,7 +214,7 @@ class _Frame:
             raise ModuleRejected(f"{name} can't take {len(values)} arguments.", node) from None
 
     def _ask_state(self, state_node: ast.expr, method: str, argument: str) -> jax.Array:
-        """Call a method of the `ObservedState` that `state_node` names."""
+        """Call a method of the `ObservedState` that `state_node` names. `after.wood` calls `value("wood")`."""
         state = self._evaluate(state_node)
         if not isinstance(state, ObservedState):
             raise ModuleRejected(f"{ast.unparse(state_node)} is not a state. Use before or after.", state_node)

@@ -1,4 +1,9 @@
-"""A skill's own functions judge each step: whether it finished the current task, and what it earned."""
+"""A skill's own functions judge each step: whether it finished the current task, and what it earned.
+
+A skill is a *chain* of tasks, which the agent does in order, and the last task is its *goal*. The skill's source code
+gives each task two functions, `done` and `reward`. They take the states before and after a step, and the task's amount
+`n`, as in "collect n wood". A `Layout` says what each column of a Craftax observation means.
+"""
 
 import functools
 from typing import NamedTuple
@@ -14,7 +19,7 @@ from ops.studies.skills.state import ObservedState
 
 
 class Judgement(NamedTuple):
-    """A `Judgement` holds what a task's two functions say about one step."""
+    """A `Judgement` holds what a task's `done` and `reward` functions say about one step."""
 
     done: jax.Array
     reward: jax.Array
@@ -36,7 +41,8 @@ def judge_task(chain: Chain, layout: Layout, task: Task, before: jax.Array, afte
 def judge_current_task(
     chain: Chain, layout: Layout, position: jax.Array, before: jax.Array, after: jax.Array
 ) -> Judgement:
-    """Judge one world's step by the chain's task at `position`. Past the last task, nothing is done or earned."""
+    """Judge one world's step by the chain's task at index `position`. Past the end, nothing is done or earned."""
+    # `position` is traced, so every task is judged and one result is selected.
     judgements = [judge_task(chain, layout, task, before, after) for task in chain.tasks]
     done = jnp.stack([judgement.done for judgement in judgements])
     rewards = jnp.stack([judgement.reward for judgement in judgements])
@@ -47,7 +53,7 @@ def judge_current_task(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def meets_goal(chain: Chain, layout: Layout, before: jax.Array, after: jax.Array) -> jax.Array:
-    """Tell for each world whether the last task's test holds, whatever the world's position in the chain.
+    """Tell for each world whether the step satisfies the last task's `done`, whichever task the world is on.
 
     `before` and `after` are (worlds, size), and the result is (worlds,).
     """

@@ -1,6 +1,10 @@
 """One skill goes through a loop: it is written and checked, trained briefly in a trial, revised, and trained in full.
 
-A module that comes from a file is only checked and trained.
+A skill is written as a *module*, which is source code that lists a *chain* of tasks with their rewards. Each task has
+a network, its *expert*, which PPO trains. A *test* plays fresh worlds, to measure how often the chain is finished.
+
+The module's *author* is a language model that writes code, or else it is *structured*: a model, or a random baseline,
+chooses from menus, and Craftline renders the code. A module that comes from a file is only checked and trained.
 """
 
 import functools
@@ -40,7 +44,10 @@ class SkillSynthesis:
     """A `SkillSynthesis` takes one skill through the loop, and fills in its `record`.
 
     Each revision of the module is a *version*, with a trainer of its own. After an interruption the loop is run again
-    from the top, which the kept replies and the saved training make quick.
+    from the top, which is quick, since the model's replies are cached and the training has checkpoints.
+
+    `earlier_records` are of all the study's skills before this one. `learned_sources` are the modules of those that
+    were learned, and `learned_experts` are their weights, by task name.
     """
 
     def __init__(
@@ -122,7 +129,7 @@ class SkillSynthesis:
             raise SkillFailed(f"It reached {test.success:.0%} in {self.record.steps:,} steps, and needs {target:.0%}.")
 
     def _write_and_try(self) -> None:
-        """Have the skill written, and revised after each trial that falls short. The last trial must show promise."""
+        """Have the skill written, and revised after each trial that falls short. Fail if the last is too poor."""
         authoring = self._job.recipe.authoring
         assert authoring
         author = self._make_author(authoring)
@@ -136,7 +143,7 @@ class SkillSynthesis:
             try:
                 revised = author.revise(chain, trial)
             except (SkillFailed, ModuleRejected, OutOfTokens):
-                break  # the trial's module stands, unless the author gives another that is sound
+                break  # no usable revision came, so the module that was just tried stays
             if revised is None:
                 break
             chain = revised
@@ -163,7 +170,7 @@ class SkillSynthesis:
         is_rendered_by_craftline = authoring is not None and authoring.form == "structured"
         try:
             chain = chain_of(*self._learned_sources, code)
-            if not is_rendered_by_craftline:  # such a module needs no trial process
+            if not is_rendered_by_craftline:  # other code is first run in a sandbox, to find its faults
                 require_sound(chain.sources, self._layout, first_observations(self._env), self._settings)
         except ModuleRejected as error:
             self.record.validations.append(Validation(code=code, error=str(error)))
@@ -172,6 +179,7 @@ class SkillSynthesis:
         return chain
 
     def _run_trial(self, chain: Chain, trial_steps: int) -> SuccessTest:
+        """Start a new version, train it for up to `trial_steps`, and return the deciding test."""
         self._start_version(chain)
         return self._train(self._past_steps + trial_steps)
 
@@ -179,7 +187,7 @@ class SkillSynthesis:
         """Make a trainer for this version of the module. A revised skill keeps what its experts have learned."""
         record = self.record
         if self.training:
-            self._past_curve = self.curve  # first, since it reads the others
+            self._past_curve = self.curve  # first, since `curve` reads `_past_steps` and `_version`
             self._past_experts = self.training.experts
             self._past_tests = record.tests
             self._past_steps = record.steps
@@ -190,6 +198,7 @@ class SkillSynthesis:
         record.name = module.name
         record.description = module.description
         record.tasks = chain.labels
+        # The skill defines the tasks that are new in its module, and uses those of earlier skills.
         record.defines = [name for name in chain.expert_names if chain.definitions[name].module is module]
         record.uses = [name for name in chain.expert_names if name not in record.defines]
 
@@ -216,6 +225,8 @@ class SkillSynthesis:
 
 
 def _random_chooser(generator: np.random.Generator) -> Chooser:
+    """Return a stand-in for `Writer.choose` that ignores the question, and picks from the menus at random."""
+
     def choose(purpose: str, schema: JsonSchema, **variables: Any) -> Any:
         return random_answer(schema, generator)
 

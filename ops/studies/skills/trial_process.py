@@ -1,6 +1,10 @@
 """The trial process, which `sandbox.py` starts, runs skill modules on real and made-up observations.
 
-It reads a `TrialInput` from its standard input, and prints one line of JSON for each module: its fault, or null.
+A skill module is source code that lists a *chain* of tasks, each with a `done` and a `reward` function. The last task
+is the skill's goal. Nothing is trained here: this trial only finds functions that fail, or give unusable results.
+
+The process reads a `TrialInput` as JSON from its standard input. Each of its `chains` holds the sources of the earlier
+skills, and then of the module to try. It prints one line of JSON for each module: what is wrong with it, or null.
 """
 
 import functools
@@ -31,8 +35,9 @@ def main() -> None:
     """Try each module in turn, and print its result at once, in case the next one gets the process killed."""
     trial_input: TrialInput = json.load(sys.stdin)
     layout = _layout_from_json(trial_input["layout"])
-    starts = np.array(trial_input["starts"], np.float32)
+    starts = np.array(trial_input["starts"], np.float32)  # (worlds, size), the first observations of real worlds
 
+    # The process may write no file, and leave no core dump.
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.setrecursionlimit(_RECURSION_LIMIT)
@@ -70,7 +75,7 @@ def _allow_processor_time(seconds: int) -> None:
 
 
 def _check_chain(chain: Chain, layout: Layout, starts: np.ndarray) -> None:
-    """Raise `ModuleRejected` unless every test gives a bool, every reward is bounded, and the goal takes some doing."""
+    """Raise `ModuleRejected` if a `done` gives no bool, a reward is unbounded, or every start meets the goal."""
     # The steps are of three kinds: a real start that stays as it is, a made-up state that does, and one that changes.
     made_up = sample_observations(layout, np.random.default_rng(0), _MADE_UP_OBSERVATIONS)
     before = np.concatenate([starts, made_up, made_up])
@@ -90,13 +95,15 @@ def _check_chain(chain: Chain, layout: Layout, starts: np.ndarray) -> None:
             )
             raise ModuleRejected(problem, task.line)
 
-    goal = chain.tasks[-1]  # the loop has left its `done`
-    if done[: len(starts)].all():
+    goal = chain.tasks[-1]
+    goal_done_at_starts = done[: len(starts)]  # `done` is from the loop's last task, which is the goal
+    if goal_done_at_starts.all():
         raise ModuleRejected(f"{goal.name} is done as the game begins. Test for what the player must gain.", goal.line)
 
 
 def sample_observations(layout: Layout, generator: np.random.Generator, count: int) -> np.ndarray:
     """Make up (count, size) observations, which range from empty maps and inventories to crowded ones."""
+    # An observation is the map's bits, and then the player's values, such as health and the inventory's counts.
     crowding = generator.choice([0, 0.005, 0.05, 0.5], (count, 1))
     tiles = generator.random((count, layout.map_size)) < crowding
     numbers = generator.choice([0, 0, 0, 0, 1, 1, *range(10)], (count, len(layout.values)))
@@ -106,7 +113,7 @@ def sample_observations(layout: Layout, generator: np.random.Generator, count: i
         if value.kind == "flag" or value.group == "direction":
             columns.append(column > 1)
         else:
-            columns.append(column ** (1 / value.power) / value.scale)
+            columns.append(column ** (1 / value.power) / value.scale)  # as the game encodes a number
     return np.column_stack([tiles, *columns]).astype(np.float32)
 
 

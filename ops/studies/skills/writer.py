@@ -1,4 +1,9 @@
-"""The `Writer` puts one skill's questions to a chat model, and the `CodeAuthor` uses it to get a module as code."""
+"""The `Writer` puts one skill's questions to a chat model, and the `CodeAuthor` uses it to get a module as code.
+
+A skill's *module* is source code whose `TASKS` lists the tasks that the agent does in order, with their rewards. A
+`Chain` is such a module once it is parsed. In the study's other form, "structured", the model writes no code, and only
+chooses from *menus*, which are the options of a JSON schema.
+"""
 
 import json
 import re
@@ -75,7 +80,7 @@ class Writer:
     def _next_seed(self, *, is_from_menus: bool) -> int:
         """Return the sampling seed of the next question."""
         if is_from_menus:
-            # A goal is stated many times, and only a failure is a reason to think again.
+            # The same question comes up for many skills. It keeps its seed, and so its answer, until a skill fails.
             failures = [record for record in self.earlier_records if record.status == "failed"]
             key = key_for("skill writer", self.seed, len(failures))
         else:
@@ -85,12 +90,12 @@ class Writer:
 
 
 def open_writer_chat(settings: Authoring, layout: Layout, job: Job[Any] | Trial[Any]) -> CachedChatModel:
-    """Return the writer's chat model, whose replies are kept in the home."""
+    """Return the writer's chat model, whose replies are cached on disk."""
     assert settings.writer
-    shared_opening = ""
+    fixed_prefix = ""  # a local model reads this once, for all the prompts that start with it
     if settings.form == "structured":
-        shared_opening = render_prompt(settings.templates, "examples", layout, [], {})
-    return CachedChatModel("writer", settings.writer, job.locations, job.execution, job.store.replies, shared_opening)
+        fixed_prefix = render_prompt(settings.templates, "examples", layout, [], {})
+    return CachedChatModel("writer", settings.writer, job.locations, job.execution, job.store.replies, fixed_prefix)
 
 
 def render_prompt(
@@ -133,13 +138,14 @@ class CodeAuthor:
         return self._accept_with_repairs(extract_code(reply))
 
     def revise(self, chain: Chain, trial: SuccessTest) -> Chain | None:
-        """Show the model how the trial went, and return its corrected chain, or None if it keeps the module."""
+        """Show the model how a brief training went, and return its corrected chain, or None if it keeps the module."""
         code = chain.module.source
         analysis = self.writer.ask("analyse", code=code, episodes=trial.words, facts=trial.facts)
         reply = self.writer.ask("refine", code=code, analysis=analysis)
 
         new_code = extract_code(reply)
-        if "TASKS" not in reply or new_code == code:
+        has_module = "TASKS" in reply
+        if not has_module or new_code == code:
             return None
         return self._accept_with_repairs(new_code)
 
