@@ -1,6 +1,11 @@
 """Checks read a finished artifact back from disk, and one that fails keeps it from being published.
 
 Each asset names one of the tuples at the end of this file, as in `checks="ops.checks:POLICY"`.
+
+An *artifact* is the folder that one partition of an asset builds, and to *publish* it is to put it in the store. The
+*job* that built it holds its inputs and its *recipe*, which is its settings. A *shard* is one piece of the dataset. A
+*labeller* is a model that reads a *prompt* about a step, and gives a vector, the *label*. A *generation* is text that
+it writes. A *world* is one numbered start of the game.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

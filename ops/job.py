@@ -1,4 +1,12 @@
-"""An op is given a `Job`, which holds only the settings in its fingerprint, so that it can't depend on others."""
+"""An op is given a `Job`, which holds only the settings in its fingerprint, so that it can't depend on others.
+
+An *op* is the function that builds one partition of an asset, and the folder that it fills is an *artifact*. Its
+*recipe* is the settings that shape that artifact. The *fingerprint* is a hash of all that shapes it, and names it in
+the *store*, where artifacts are kept. A *preflight* is an asset's quick test before a run, and is given a `Trial`.
+
+A *pinned name* identifies a model or a user's code by its content, and not by its path. The *label cache* keeps the
+vectors that a model gave for prompts, so that they need not be computed again.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext

@@ -1,4 +1,9 @@
-"""All settings share a base class and types that are frozen, strict about keys, and lenient about numbers' form."""
+"""All settings share a base class and types that are frozen, strict about keys, and lenient about numbers' form.
+
+Users write settings in an experiment's YAML file. A *recipe* is the part of them that shapes one partition of an asset.
+It is hashed into that partition's *fingerprint*, which names its output in the *store*, so changing a recipe builds the
+output again.
+"""
 
 import json
 import re

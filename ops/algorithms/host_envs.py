@@ -1,7 +1,10 @@
 """`HostEnvs` steps a `VectorEnv` for training, and starts a new episode wherever one ends.
 
-The *host* is Python, as opposed to a compiled JAX loop. A `VectorEnv`'s state can't be saved. Its actions are kept
-instead, and a resumed run plays them again.
+The *host* is Python, as opposed to a compiled JAX loop. A `VectorEnv` steps N copies of a game there, such as Gymnasium
+environments. Each copy is a *world*, and its index is its *slot*. The CLIP and preferences studies train PPO, SAC and
+Rainbow on them.
+
+A `VectorEnv`'s state can't be saved. Its actions are kept instead, and a resumed run plays them again.
 """
 
 from collections.abc import Callable, Iterator
@@ -56,7 +59,7 @@ class HostEnvs:
         """Step every world for PPO's collector. A `VectorEnv` has its state and seeds, so it needs only `actions`."""
         self.before_step()
         reached, rewards, terminated, truncated = self.step(np.array(actions))
-        no_floors = np.zeros((len(rewards), 0), bool)
+        no_floors = np.zeros((len(rewards), 0), bool)  # PPO logs the dungeon floors reached; these games have none
         on_device = jax.device_put((reached, rewards, terminated, truncated, no_floors))
         return StepOutput(self.batch, *on_device)
 

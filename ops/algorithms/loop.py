@@ -7,7 +7,8 @@ along the way:
 - A *snapshot* is a file of the artifact, such as the weights half-way through. It is saved in `job.checkpoints` too,
   since a resumed build starts in a new, empty folder.
 
-Both JAX and torch learners use this module, so it imports neither.
+The *job* is the work of building one *artifact*, which is the folder `job.output`. Both JAX and torch learners use this
+module, so it imports neither.
 """
 
 from abc import ABC, abstractmethod

@@ -7,7 +7,8 @@ Here they are in the order of the paper's section "The Integrated Agent":
 - It is *double*, and its replay is *prioritised* by each transition's loss: see `RainbowUpdate`.
 - Its network is *duelling*, and explores with *noisy* layers: that is `RainbowNetwork`.
 
-`RainbowTrainer` is the loop that plays, remembers, and learns from what it replays.
+`RainbowTrainer` is the loop that plays, remembers, and learns from what it replays. The CLIP study uses it. A *world*
+is one of the N copies of the game that it plays side by side, and a world's index is its *slot*.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""A learner gets the reward that it trains on from a `GameReward`, so that a study can swap in a learned one."""
+"""A learner gets the reward that it trains on from a `GameReward`, so that a study can swap in a learned one.
+
+`SacTrainer` calls it. The preferences study subclasses it, to train on a reward that is learned from comparisons.
+"""
 
 import numpy as np
 

@@ -6,6 +6,9 @@
 2. the actor pi raises Q(s, a) - alpha * log pi(a | s), where Q is the lower critic;
 3. the temperature alpha, which is what entropy is worth, moves so as to hold the actor's entropy at a target;
 4. the target critics move a share tau of the way to the critics.
+
+The preferences study uses it. *Worlds* are the copies of the game that are played side by side. The *rewarder* gives
+the reward to train on, which is the game's own or a learned one.
 """
 
 import functools

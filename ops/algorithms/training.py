@@ -1,6 +1,10 @@
 """An algorithm that plays as it learns (PPO, SAC or Rainbow) is a `Trainable`, which `train` turns into a checkpoint.
 
 `OnlineRun` plugs a `Trainable` into the loop of `loop.py`. Its twin for datasets is in `offline/training.py`.
+
+A *checkpoint* is the folder that holds a trained policy, and a *snapshot* is a copy of the weights from along its
+training. Its *card* describes the network, and lists the steps of the snapshots. The *job* holds the output folder, and
+the saved progress from which an interrupted run resumes.
 """
 
 from abc import ABC, abstractmethod

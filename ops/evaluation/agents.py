@@ -1,6 +1,11 @@
 """The evaluation loop plays one of these agents: a policy, a language model, or a plain function.
 
-A policy that reads labels, which are a model's hidden states, gets them from a *feed* while it plays.
+A *label* is a vector that some policies read beside the observation. The *labeller* is the model that makes it: a
+*template* turns the *scene*, which is the decoded observation, into a prompt, and the label is the model's hidden state
+after reading that. A policy gets its labels from a *feed* while it plays. Its *card* says which kind it needs.
+
+A *world* is one numbered start of the game, and a *slot* is one of the environments that are stepped side by side. An
+*unseen text* is a word or sentence of a prompt that training never showed.
 """
 
 import string
@@ -69,7 +74,8 @@ class LiveFeed:
         if self.unseen_texts is None:
             return
         training_template = self.unseen_texts.template
-        if training_template is not self.labelling.template:  # a condition's own wording is not the worlds' luck
+        # Where evaluation swaps the template, its new wording is chosen and not drawn, so it doesn't count as unseen.
+        if training_template is not self.labelling.template:
             texts = prompt_texts(self.env, training_template, self.labelling.spec, request.observations, request.pasts)
         self.unseen_texts.note(request.worlds, texts)
 
@@ -137,7 +143,7 @@ Feed = LiveFeed | ShuffledFeed | GarbageFeed | ConstantFeed
 
 
 def feed_for(card: PolicyCard, *, live: Callable[[], Feed], shuffled: Callable[[], Feed]) -> Feed | None:
-    """Make the feed that a policy's arm needs, by calling `live` or `shuffled`. Return None if it needs neither."""
+    """Make the feed that a policy needs, by calling `live` or `shuffled`. Return None if it needs neither."""
     match card.second_input:
         case SecondInput.NONE | SecondInput.ZEROS | SecondInput.TEACHER:
             return None

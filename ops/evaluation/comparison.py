@@ -3,7 +3,14 @@
 Reports, `compare`, `results`, curves and the further studies describe their returns as `Returns`, and show the
 `Estimate` that comes back. So they can't disagree.
 
-*Luck* is the randomness of whatever was drawn: datasets, training seeds, worlds, and texts that training never showed.
+A *player* is whatever chose the actions, such as one agent of a study. Its returns form a table of datasets by training
+seeds by *worlds*, which are numbered starts of the game. Two players are *paired* on an axis if they share its entries,
+so that its luck partly cancels. To *pool* is to join the tables of several datasets.
+
+*Luck* is the randomness of whatever was drawn: datasets, training seeds, worlds, and *unseen texts*, which are words or
+sentences of a prompt that training never showed. *Text luck* is the variance that those texts add, since every world
+that shows one shares its effect. A *term* is one part of a mean's variance, with its degrees of freedom. A *claim* is
+one of several intervals that must hold together, and which are widened for that.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,13 +42,14 @@ from ops.policies.arms import ONLINE
 
 DATASETS, SEEDS, WORLDS = range(3)  # the axes of a table of returns
 
-_STAGE_ERROR = 0.02  # for each of the first stages of `--until-decided`
+# `craftline run --until-decided` grows a study in stages, and each look at it spends some of the 5% chance of error.
+_STAGE_ERROR = 0.02  # for each of the first stages
 _STAGES_AT_FULL_ERROR = 2  # later ones get less, so that the sum has a limit
 
 
 @dataclass(frozen=True)
 class Claims:
-    """`Claims` are a family of intervals that must all hold together 19 times in 20."""
+    """`Claims` are a set of intervals that must all hold together 19 times in 20."""
 
     count: int = 1
     stage: int | None = None  # of a study that goes on until it is decided, counted from 1
@@ -55,7 +63,7 @@ class Claims:
         return 1 - error / max(self.count, 1)
 
     def times(self, factor: int) -> Self:
-        """Return a family with `factor` claims for each of these."""
+        """Return a set with `factor` claims for each of these."""
         return replace(self, count=self.count * factor)
 
 
@@ -101,7 +109,7 @@ class Returns:
     worlds: Worlds = _SAME_WORLDS
     origins: np.ndarray | None = None  # (datasets, seeds) hashes: equal where the same policy played in the same way
     texts: pl.DataFrame = field(default_factory=lambda: _NO_TEXTS)  # a row each time a world showed an unseen text
-    is_online: bool = False  # then other datasets don't stand in for other training seeds
+    is_online: bool = False  # trained by playing, so other datasets don't stand in for other training seeds
 
     @classmethod
     def of_seeds(cls, table: np.ndarray) -> Self:

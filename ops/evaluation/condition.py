@@ -1,4 +1,13 @@
-"""The `evaluation_condition` asset plays the fixed worlds with the labels, the prompt or the game changed."""
+"""The `evaluation_condition` asset plays the fixed worlds with the labels, the prompt or the game changed.
+
+Such a change is a *condition*: policies meet it only in evaluation, which shows what they rely on. The evaluation
+*worlds* are numbered starts of the game, and every policy plays the same ones, for one episode each.
+
+A *label* is a vector that some policies read beside the observation. A *template* turns the *scene*, which is the
+decoded observation, into a prompt, and the *labeller* is the model that turns the prompt into a label. A *feed*
+supplies the labels during play. The *job* holds the inputs, the output folder and the *recipe*, which is the settings
+that shape the output.
+"""
 
 from dataclasses import replace
 

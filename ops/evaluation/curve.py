@@ -1,4 +1,9 @@
-"""The `evaluation_curve` asset plays the fixed worlds with snapshots from along a policy's training."""
+"""The `evaluation_curve` asset plays the fixed worlds with snapshots from along a policy's training.
+
+A *snapshot* is a copy of the weights, and the checkpoint's *card* lists the training step of each. The evaluation
+*worlds* are numbered starts of the game, and every policy plays the same ones, for one episode each. The *job* holds
+the inputs, the output folder and the *recipe*, which is the settings that shape the output.
+"""
 
 import math
 

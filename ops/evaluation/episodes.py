@@ -33,7 +33,7 @@ EpisodeColumns = TypedDict(
 """The loop itself records these columns for every episode."""
 
 EpisodeRow = dict[str, Any]
-"""An episode's row holds its `EpisodeColumns`, and then whichever columns its agent adds in `Agent.notes`."""
+"""An episode's row holds its `EpisodeColumns`, and then whichever columns its agent adds in `Agent.extra_columns`."""
 
 ActionNoise = Callable[[int], np.random.Generator]
 """Such a function takes a world's number, and returns the generator that its actions are sampled with."""
@@ -149,8 +149,8 @@ class JaxSlots(Slots):
 class Agent:
     """An `Agent` is whatever chooses the actions: a policy, a language model or a skill."""
 
-    seed = 0  # of its action noise, which arms with one training seed share
-    period = 1  # worlds start only at multiples of this step, so that all of them want labels at once
+    seed = 0  # of its action noise, which compared agents share if they have the same training seed
+    period = 1  # worlds start only at multiples of this step, so that one model call can serve them all
 
     def act(self, slots: Slots) -> np.ndarray:
         """Return an action for every slot, idle or not, so that one compiled shape serves throughout."""

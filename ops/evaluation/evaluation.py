@@ -1,6 +1,14 @@
 """The `evaluation` asset plays one policy in the real environment, on the fixed worlds.
 
 The assets for conditions, curves and videos load and play their policies through these functions too.
+
+The evaluation *worlds* are numbered starts of the game, and every policy plays the same ones, for one episode each. The
+*player* is a trained policy, a language model or random play. The *job* holds the inputs, the output folder and the
+*recipe*, which is the settings that shape the output.
+
+A checkpoint's *card* describes its network, and its *snapshots* are weights from along its training. Some policies read
+a *label* beside the observation: a vector that a model, the *labeller*, makes from a prompt. A *feed* supplies the
+labels during play. *Canaries* are prompts kept with their labels, to check that the labeller has not changed.
 """
 
 import numpy as np

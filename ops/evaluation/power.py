@@ -1,4 +1,12 @@
-"""The noise that one study measured tells what a study of another size would find."""
+"""Power analysis uses the noise that one study measured to predict what a study of another size would find.
+
+Reports use it to say how small a gain they could have found, and `--until-decided` to choose how far to grow a study.
+
+An *arm* is one of the agents that a study compares, and its *controls* are the arms that it has to beat. Each has a
+table of returns, whose *axes* are datasets, training seeds and *worlds*, or numbered starts of the game. A *term* is
+the variance that one axis, or one interaction of axes, brings to a mean. *Text luck* is the variance that comes from
+words or sentences of the prompts that training never showed.
+"""
 
 import itertools
 import math
@@ -39,7 +47,7 @@ class Noise:
     measured_size: TableSize  # of the study that they were measured on
     variances: dict[Axes, np.ndarray]  # (controls,) for each axis, and each interaction of axes
     text_luck: Term = EXACT  # of the mean; neither more seeds nor more worlds shrink it
-    half_width_for_ties: float = 0  # in that study, at 95%
+    half_width_for_ties: float = 0  # the least that a 95% interval of that study needs, if nearly all its worlds tie
 
     @classmethod
     def of(cls, differences: Sequence[Difference]) -> Self:

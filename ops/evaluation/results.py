@@ -1,4 +1,10 @@
-"""An `evaluation` artifact holds a row for each episode. These types read and write it, and derive its measures."""
+"""An `evaluation` artifact holds a row for each episode. These types read and write it, and derive its measures.
+
+An *artifact* is the stored folder of one partition of an asset, and its *manifest* records its settings and inputs. An
+evaluation is one *player*, such as a trained agent or random play, with one training seed. It plays one episode in each
+*world*, which is a numbered start of the game. A *condition* is a change that it meets only in evaluation: to the game,
+or to the *labels*, which are vectors from a model that some players read beside the observation.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,14 @@
-"""These are the settings of evaluation, the recipes of its assets, and the names of their files."""
+"""These are the settings of evaluation, the recipes of its assets, and the names of their files.
+
+The evaluation *worlds* are numbered starts of the game, and every policy plays the same ones, for one episode each. A
+*player* is whatever chose the actions: an *arm*, which is one of the agents that the study compares, or a *reference*
+such as random play, which gives the returns a scale. A *condition* is a change that policies meet only in evaluation:
+to the game, or to the *labels*, which are vectors that a model, the *labeller*, makes from prompts. The *verdict* is
+the report's answer to whether labels helped.
+
+A *recipe* is the settings that shape one partition of an asset. They are hashed into its *fingerprint*, but a key
+marked `AddedLater` stays out of that while it has its `old_behaviour` value.
+"""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -2,6 +2,10 @@
 
 Returns come as a table whose axes were each drawn at random, such as training seeds and worlds, which are always last.
 An interval has to cover the luck of them all, so the table is treated as a crossed random-effects design.
+
+A *world* is one numbered start of the game, and *luck* is the randomness of a draw. A *term* is the variance that one
+axis, or one interaction of axes, brings to a mean. A *text* is a word or sentence that prompts showed in evaluation but
+never in training. Worlds that show the same text share its effect, so they are not independent.
 """
 
 import itertools
@@ -22,7 +26,8 @@ _ROUNDING = 1e-5  # of the largest return; float32 rewards that are summed in an
 _MIN_UNTIED_WORLDS = 3  # with fewer, the worlds' spread is not trusted
 _MOST_OVERLAPPING_WORLDS = 1024  # the luck of texts is measured on every pair of worlds among so many
 
-# `benchmarks.coverage` shows what these three shares do. Larger ones cover more than an interval states.
+# These widen intervals for small studies. The first two weigh the floors in `half_width_of`, and the third is the share
+# of a standard error that `text_term` adds. `benchmarks.coverage` shows that larger ones cover more than is stated.
 INTERACTION_SHARE = 0.5
 SINGLE_AXIS_SHARE = 0.7
 TEXT_DOUBT_SHARE = 0.5

@@ -1,7 +1,10 @@
 """Evaluation notes which texts an episode shows that training never did.
 
-What a policy makes of such a text is partly luck, and every world that shows the text shares that luck. A text is a
-new word, in whatever sentence it comes, or a new sentence that has no new word.
+Some policies read a model's hidden state for a *prompt*, which a *template* writes about each step. A *text* is a word
+of a prompt that is new, in whatever sentence it comes, or a new sentence that has no new word.
+
+What a policy makes of such a text is partly luck, and every *world*, or numbered start of the game, that shows the text
+shares that luck. So each episode's texts are recorded, and comparisons widen their intervals for them.
 """
 
 import functools
@@ -84,7 +87,7 @@ class UnseenTexts:
     """
 
     def __init__(self, training: TrainingTexts, template: Template) -> None:
-        self.template = template  # that of training, even where a condition plays with another
+        self.template = template  # that of training, even where evaluation plays with another
         self._training = training
         self._appeared: defaultdict[int, list[str]] = defaultdict(list)  # by world
         self._showing: dict[int, set[str]] = {}  # by world, in its latest prompt

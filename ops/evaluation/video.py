@@ -1,6 +1,10 @@
 """The `video` asset films one of evaluation's episodes as a GIF.
 
 Each frame has the game on the left. A panel on the right has the step, the return, the value and the achievements.
+
+The *job* holds the inputs, the output folder and the *recipe*, which is the settings that shape the output. It names
+the *player* to film, and the *world*, which is a numbered start of the game. A *slot* is one of the environments that
+evaluation steps side by side. A *label* is a vector that some policies read beside the observation.
 """
 
 import math

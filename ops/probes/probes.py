@@ -1,4 +1,12 @@
-"""The `probes` asset measures what a linear model reads from the labels, and how much of that the observations lack."""
+"""The `probes` asset measures what a linear model reads from the labels, and how much of that the observations lack.
+
+A *label* is a vector for one step of the game, such as a language model's hidden state after it reads a prompt about
+that step. A *probe* is a ridge regression from labels, observations or both to a *target*, such as the action taken or
+the player's health. It is scored on held-out episodes. The report shows the scores.
+
+`build` is the entry point. The *job* holds the inputs, the output folder and the *recipe*, which is the settings that
+shape the output. A *shard* is one separately stored piece of the dataset.
+"""
 
 from dataclasses import replace
 from pathlib import Path

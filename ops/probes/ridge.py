@@ -1,6 +1,9 @@
 """A probe is a ridge regression from some features to a target.
 
 Steps of one episode are alike, so whole episodes are split three ways: to fit, to choose the penalty, and to score.
+
+`probes.py` uses it to compare what can be read from observations and from *labels*, which are a model's hidden states
+for the same steps. A *row* is one step.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""These are the settings of the probes, the recipe of their asset, and the names of its files."""
+"""These are the settings of the probes, the recipe of their asset, and the names of its files.
+
+A *probe* is a linear model that tries to read facts about a step from its *label*, which is the vector that a model,
+the *labeller*, gave for that step. A *recipe* is the settings that shape an asset's output.
+"""
 
 from pydantic import Field
 

@@ -1,4 +1,8 @@
-"""A swap gives a policy the label of another episode, to see how much its action depends on the label."""
+"""A swap gives a policy the label of another episode, to see how much its action depends on the label.
+
+A *label* is the vector that the policy reads beside the observation, such as a language model's hidden state. The
+report calls `swap_effect`, on a sample of the dataset's steps that the `probes` asset saved.
+"""
 
 from typing import TypedDict
 

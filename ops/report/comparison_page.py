@@ -1,4 +1,10 @@
-"""What `craftline compare` finds is shown as one self-contained page, whose plots can also be drawn alone."""
+"""What `craftline compare` finds is shown as one self-contained page, whose plots can also be drawn alone.
+
+An *entry* is one of the things compared: an experiment, a checkpoint, or one *variant* of a *sweep*, which is an
+experiment that lists several values for some keys. A *player* is an agent that an entry evaluated. An entry's *verdict*
+says whether the agent that reads a model's output beat its *controls*, the agents with a stand-in or with nothing. A
+*condition* is a change that trained policies meet only in evaluation, such as another game.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,6 +1,11 @@
 """`craftline compare` sets *entries* side by side: experiments, variants of a sweep, and checkpoints.
 
 This works out what it shows of them: their settings, their returns, their verdicts, and each against a reference.
+
+A *player* is an agent that an entry evaluated, on *worlds*, which are numbered starts of the game. A *verdict* says
+whether `real`, the agent that reads a model's hidden states, beat its *controls*, which get a stand-in or nothing.
+There is one for each *family*: the agents that were trained offline, and those trained online. A *claim* is one of
+several intervals that must hold together, and which are widened for that.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,7 +33,7 @@ class ComparedEntry:
     is_checkpoint: bool = False
     curves: Mapping[str, list[CurvePoint]] = field(default_factory=dict)  # by player
     missing: Sequence[str] = ()  # a line about each evaluation that is still to be built
-    references: Sequence[str] = REFERENCES  # players that were trained once, or not at all
+    references: Sequence[str] = REFERENCES  # players trained once or not at all; unrelated to the reference entry
     has_jax_worlds: bool = True  # made from keys, and not from a vector environment's seeds
 
     @cached_property

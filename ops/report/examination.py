@@ -2,6 +2,9 @@
 
 A policy has two inputs: the observation, and the label that its labeller makes from a prompt. An edit to a state is
 tried in each of them alone and in both, which shows where the policy gets its information.
+
+The *labeller* is a model, and the *label* is its hidden state after it reads a prompt about the state. A policy's
+*card* says which game and labeller it was trained with.
 """
 
 from collections.abc import Sequence

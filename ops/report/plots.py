@@ -1,6 +1,11 @@
 """The studies share these plots, and the pieces that their own are drawn with.
 
 First come plots of estimates, then plots of training, then the thumbnails of Dagster's UI, and last the pieces.
+
+A *player* is whatever chose the actions: an *arm*, which is one of the agents that the study compares, or a *reference*
+such as random play, which gives the returns a scale. A *condition* is a change that trained policies meet only in
+evaluation, such as another game. A *sweep* runs an experiment with several values of some keys. A `Plot` is a figure
+with the table of numbers that it shows.
 """
 
 import math
@@ -242,7 +247,7 @@ def _offline_panels(curves: TrainingCurves) -> dict[str, str]:
 
 
 def floors_plot(curves: pl.DataFrame) -> Plot | None:
-    """Draw the share of training episodes that reached each floor. Return None if no floor was ever reached."""
+    """Draw the share of training episodes that reached each of Craftax's floors. Return None if none ever did."""
     reached = [column for column in curves.columns if column.startswith("reached_") and curves[column].sum()]
     if not reached:
         return None

@@ -1,4 +1,9 @@
-"""Dagster's UI shows these previews beside each materialisation. An asset's declaration names its own."""
+"""Dagster's UI shows these previews beside each materialisation. An asset's declaration names its own.
+
+Each preview function takes the *artifact*, which is the folder that the materialisation stored. A *checkpoint* is an
+artifact with a trained policy, and a *shard* is one with a piece of the dataset. A *player* is an evaluated agent. A
+*probe* is a linear model that reads facts about the game from a language model's hidden states.
+"""
 
 import re
 from typing import Any

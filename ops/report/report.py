@@ -1,4 +1,14 @@
-"""The `report` asset is the main study's result: one self-contained page, and its numbers as `summary.json`."""
+"""The `report` asset is the main study's result: one self-contained page, and its numbers as `summary.json`.
+
+The study asks whether an agent gains from *labels*: a model's hidden states, which it reads beside the observation. The
+*verdict* is the answer. A *player* is whatever chose the actions: an *arm*, which is one of the agents that the study
+compares, or a *reference* such as random play, which gives the returns a scale. A *condition* is a change that trained
+policies meet only in evaluation, such as another game. *Probes* measure what a linear model can read from the labels,
+and *swaps* how much a policy's actions change with another episode's labels.
+
+`build` is the entry point. The *job* holds the inputs, the output folder and the *recipe*, which is the settings that
+shape the output.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,9 @@
-"""These are the names of the report's files and verdicts, and its recipe. Its inputs decide nearly all that it says."""
+"""These are the names of the report's files and verdicts, and its recipe. Its inputs decide nearly all that it says.
+
+A *verdict* is the report's answer to whether a model's hidden states helped an agent. A *recipe* is the settings that
+shape an asset's output. A *condition* is a change that trained policies meet only in evaluation, such as another game.
+`craftline run --until-decided` grows a study in *stages*, until its verdict is definite.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,13 @@
-"""A study that goes on until it is decided grows in stages. Each follows from the returns of the one before alone."""
+"""A study that goes on until it is decided grows in stages. The returns of each stage choose the size of the next.
+
+`craftline run --until-decided` calls `next_stage` after each one. A stage adds training seeds, or *worlds*, which are
+the starts of the game that evaluation plays. The study is *decided* once its verdict is a gain, a loss or no useful
+gain.
+
+An *arm* is one of the agents compared. The arm `real` reads a model's hidden states, and must beat the *controls*, of
+which the *baseline* reads only the observation. A *lead* is the return of `real` minus that of a control, and the
+*margin* is the smallest gain worth having. A size's *resolution* is the least lead that it would likely tell from zero.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self

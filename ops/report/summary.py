@@ -1,6 +1,16 @@
 """`summary.json` holds every number that the main study's report shows. Its types and their makers are here.
 
 `ReportSummary` is the whole file. A summary that an older release stored may lack keys that were added since.
+
+A *player* is whatever chose the actions: an *arm*, which is one of the agents that the study compares, or a *reference*
+such as random play, which gives the returns a scale. The *verdict* says whether `real`, the arm that reads a model's
+hidden states, beat the *controls*, which get a stand-in or, as the *baseline* does, nothing. A *lead* is the return of
+`real` minus that of a control. A *family* is the arms that were trained offline, or those trained online.
+
+*Luck* is the randomness of what was drawn, such as the training seeds, or the *worlds*, which are the starts of the
+game that evaluation plays. An *unseen text* is a word or sentence of a prompt that training never showed. *Claims* are
+intervals that must hold together, and are widened for that. A *condition* is a change that trained policies meet only
+in evaluation, such as another game.
 """
 
 from collections import defaultdict

@@ -1,7 +1,16 @@
 """A sweep as a whole shows three things: verdicts pooled over `seed`, curves, and which value of each key is better.
 
+A *sweep* is an experiment that lists several values for some keys, and each combination is a *variant*. `craftline
+compare` calls this module for one.
+
 Another `seed` draws the dataset again, so it is luck to pool over and not a choice to make. All three therefore start
 from *seed groups*: each has one value of every other swept key, and holds the variants that differ in `seed` alone.
+
+A *player* is whatever chose the actions: an *arm*, which is one of the agents that the study compares, or a *reference*
+such as random play, which gives the returns a scale. A *verdict* says whether `real`, the arm that reads a model's
+hidden states, beat its controls, such as the *baseline*, which reads none. A *lead* is a difference in mean return.
+*Claims* are intervals that must hold together, and are widened for that. *Worlds* are the starts of the game that
+evaluation plays.
 """
 
 import math

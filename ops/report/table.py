@@ -1,4 +1,13 @@
-"""These functions show the main study's summary as text for the terminal. The pages share its sentence on power."""
+"""These functions show the main study's summary as text for the terminal. The pages share its sentence on power.
+
+The *summary* is the content of a report's `summary.json`. A *player* is whatever chose the actions: an *arm*, which is
+one of the agents that the study compares, or a *reference* such as random play, which gives the returns a scale. A
+*condition* is a change that trained policies meet only in evaluation, such as another game.
+
+The *verdict* says whether a model's hidden states helped an agent, and the *margin* is the smallest gain worth having.
+The *detectable effect* is the true gain that the study would find four times in five. *Unseen texts* are words or
+sentences of prompts that training never showed. Their noise shrinks with neither more seeds nor more episodes.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING

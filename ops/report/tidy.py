@@ -1,6 +1,10 @@
 """`craftline results` shows evaluations as one tidy table: a row for each, or for each player's seeds together.
 
 Its columns say who played, then give the measures, then the settings, and last the hashes that identify the row.
+
+A *player* is whatever chose the actions, such as a trained agent or random play. A *condition* is a change that trained
+policies meet only in evaluation, such as another game. An experiment's *plan* lists the stored results that it needs. A
+result's *fingerprint* is a hash of all that shaped it, and its *digest* is a hash of its content.
 """
 
 from collections import Counter, defaultdict

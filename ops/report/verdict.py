@@ -1,8 +1,15 @@
 """The verdict follows one rule: a gain needs `real` to beat every control that ran, and one of those to be decisive.
 
-`real` is the arm that reads the model's labels. A *control* is an arm with a stand-in for them, or with nothing, and
-a *lead* is the return of `real` minus that of a control. A *family* is the offline arms or the online ones. It is
-written as the prefix of their players' names: "" or "online_".
+The *verdict* is the report's answer to whether an agent gains from *labels*, which are a model's hidden states. An
+*arm* is one of the agents compared, and a *player* is an arm or any other agent that was evaluated.
+
+`real` is the arm that reads the model's labels. A *control* is an arm with a stand-in for them, or, as the *baseline*,
+with nothing. It is *decisive* if its stand-in describes the same step without the trained model. A *lead* is the return
+of `real` minus that of a control. The *oracle* arm reads the PPO agent's action probabilities, and so shows whether any
+second input could help.
+
+A *family* is the offline arms or the online ones. It is written as the prefix of their players' names: "" or "online_".
+*Claims* are intervals that must hold together, and are widened for that.
 """
 
 from collections.abc import Iterable, Mapping
@@ -44,7 +51,7 @@ class Evidence:
     players: ReturnsByPlayer
     family: str = OFFLINE
     margin: float | None = None  # the smallest gain worth having
-    claims: Claims = ONE_CLAIM  # a gain must beat every control, so the controls add none to these
+    claims: Claims = ONE_CLAIM  # a gain must beat every control, so more controls need no wider intervals
 
     @cached_property
     def differences(self) -> dict[str, Difference]:

@@ -1,6 +1,10 @@
 """Every study's report is written here: `summary.json`, and a page that ends with its settings and its lineage.
 
 MLflow and `craftline results` gather the settings behind an artifact in the same way.
+
+An *artifact* is the stored output of one partition of an asset, and its *recipe* is the settings that shaped it. The
+*lineage* is the report's *ancestors*: all the artifacts that it was made from. A *labeller* is a model that makes
+*labels*, the vectors that some agents read. Agents that serve as controls have labellers of their own.
 """
 
 from collections.abc import Callable, Iterable, Mapping

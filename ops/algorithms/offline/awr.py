@@ -8,6 +8,10 @@ The file follows the paper's Algorithm 1:
 
 Behaviour cloning is the same with every weight 1. `MonitoredAwr`, at the end, adds the metrics and early stopping,
 and `training.py` repeats it. Shapes use N for the steps in a batch.
+
+A network may read a *label* beside each observation: a vector such as a language model's hidden state. A *tower* is one
+stack of layers, such as the actor or the value network. Where observations are mostly zeros, the learner is *sparse*:
+its first layers hold weights only for the observation columns that it has seen so far.
 """
 
 import copy
@@ -109,7 +113,8 @@ class TdLambdaCritic(Critic):
 
     def prepare(self, batch: Batch) -> None:
         """Count the step, and start a new iteration if one is due."""
-        # An iteration is no more than one pass, or a small dataset's values would hardly travel.
+        # An iteration lasts at most one pass over the buffer. Values spread back along an episode only from one
+        # iteration to the next, so a small dataset would otherwise get too few.
         steps_per_pass = len(batch.source.buffer) / self._settings.batch_size
         if self.steps >= min(steps_per_pass, MAX_STEPS_PER_ITERATION):
             self.previous.load_state_dict(self._latest_weights())
@@ -237,7 +242,7 @@ class AwrLearner:
         self._is_weighted = weighted
 
         self._critic = _CRITICS[settings.critic](network, settings, self._to_device).to(device)
-        network.add_module(_CRITIC_MODULE, self._critic)  # so that the next two lines cover its towers too
+        network.add_module(_CRITIC_MODULE, self._critic)  # so that `SeenColumns` and Adam cover its towers too
         self._seen_columns = SeenColumns(network) if sparse else None
         self._optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
 

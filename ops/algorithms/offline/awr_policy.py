@@ -1,4 +1,14 @@
-"""The `awr_policy` asset trains one arm with one seed on the stored dataset, with AWR or with a user's learner."""
+"""The `awr_policy` asset trains one arm with one seed on the stored dataset, with AWR or with a user's learner.
+
+An *arm* is one of the agents that a study compares. Arms differ in their *second input*, which the network reads beside
+the observation: nothing, zeros, labels, labels shuffled among episodes, or the action probabilities of the PPO
+*teacher*. A *label* is a vector for one step of the game, such as a language model's hidden state after it reads a
+prompt about that step. The *labeller* is the model that makes labels, with its settings.
+
+`build` is the entry point. The *job* holds the inputs, the output folder and the *recipe*, which is the settings that
+shape the output. A *shard* is one separately stored piece of the dataset. A *card* is the file in a checkpoint that
+describes its network and what that network reads.
+"""
 
 import shutil
 from collections.abc import Sequence
@@ -102,7 +112,7 @@ def _streams(
     is_training = [~mask for mask in is_held_out]
     second_input = _second_input(job, card, shards, is_training)
 
-    # Where one of the model's labels is missing, every arm leaves out the step.
+    # Where one of the model's labels is missing, every arm leaves out the step, so that all learn from the same data.
     model_states = job.all(MODEL.states)
     required_labels = _stored_input(model_states, shards) if model_states else None
 
@@ -216,6 +226,7 @@ def _train_users_learner(
 def _write_second_input(job: Job[AwrRecipe], second_input: SecondInputSource | None, stats: Artifact | None) -> None:
     """Add to the checkpoint what it needs to get the same second input in evaluation."""
     if stats:
+        # Canaries are prompts kept with their labels, by which evaluation checks that the labeller has not changed.
         Canaries.read(stats).write(job.output)
     if isinstance(second_input, ShuffledInput):
         write_tensors(job.output / SHUFFLE_BANK, {"vectors": second_input.bank})

@@ -1,10 +1,14 @@
-"""Offline training cuts its batches from whole episodes, which are held in memory still packed.
+"""Offline training cuts its batches from whole episodes, which are held in memory with their binary columns packed.
 
 As in the store, episodes are laid end to end, and one of T steps has T + 1 observations. So a *step* and a *row* of
 the observations are numbered differently.
 
-The first part of the file has what each arm is given beside an observation: its second input. The second has the
-`EpisodeBuffer`, and the `Batch` that is cut from it.
+An *arm* is one of the agents that a study compares. Arms differ in their *second input*, which the network reads beside
+the observation. That is usually a *label*: a vector such as a language model's hidden state, made once in `every` steps
+and held in between. A *shard* is one separately stored piece of the dataset.
+
+The first part of the file has a source for each kind of second input. The second has the `EpisodeBuffer`, which
+`stream.py` fills, and the `Batch` that is cut from it.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""A user's own offline learner is a subclass of `Learner`, and gets its batches as `Transitions`."""
+"""A user's own offline learner is a subclass of `Learner`, and gets its batches as `Transitions`.
+
+The setting `awr.learner` names the subclass, which then trains each *arm*, or agent that the study compares, in place
+of AWR. Some arms read a *label* beside each observation: a vector such as a language model's hidden state.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,5 +1,9 @@
 """`LearnerAdapter` runs a user's `Learner`: dense batches go in, and its metrics and its whole state come out.
 
+A `Learner` is the torch module that the setting `awr.learner` names, to train in place of AWR. The adapter gives it the
+methods that the offline training loop calls. A *check* is that loop's occasional test on held-out episodes, and a
+*label* is a vector that some networks read beside the observation.
+
 Whatever goes wrong in the user's code is reported as a fault of `awr.learner`, with the user's own line.
 """
 
@@ -31,7 +35,10 @@ FIELD = "awr.learner"
 
 
 def load_learner_class(pinned: str, locations: plugins.Locations) -> type[Learner]:
-    """Import the class that a recipe's `awr.learner` names, and refuse one that is not a `Learner`."""
+    """Import the class that a recipe's `awr.learner` names, and refuse one that is not a `Learner`.
+
+    `pinned` is the class's name with a hash of its source, and `locations` says where that is on this machine.
+    """
     learner_class = plugins.load(pinned, locations, FIELD)
     if not (isinstance(learner_class, type) and issubclass(learner_class, Learner)):
         raise BadInput(f"{FIELD}: {locations[pinned]} must be a subclass of {Learner.__module__}.Learner.", field=FIELD)

@@ -3,6 +3,11 @@
 The trial shows whether it runs, and whether it resumes exactly. Its numbers are also kept in each checkpoint, as a
 *canary*: if the same code later gives others, then something that it reads has changed, and the arms would no longer
 be trained alike.
+
+The learner is the class that the setting `awr.learner` names, to train in place of AWR. An *arm* is one of the agents
+that a study compares. Its *second input* is a vector that it reads beside the observation, and its *recipe* is the
+settings that shape its policy. A job's *peers* are other policies of the same experiment. `preflight` is called before
+a run, and `prepare_training` before each policy is trained.
 """
 
 import logging

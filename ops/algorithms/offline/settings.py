@@ -1,4 +1,11 @@
-"""These are the settings of offline training, which an experiment file has as its `awr` section."""
+"""These are the settings of offline training, which an experiment file has as its `awr` section.
+
+An *arm* is one of the agents that a study compares. Each is trained once for each seed. Some read a *label* beside the
+observation: a vector such as a language model's hidden state.
+
+A *recipe* is the settings that shape one trained policy. They are hashed into its *fingerprint*, so changing one trains
+it again. A key marked `AddedLater` stays out of that hash while it has its `old_behaviour` value.
+"""
 
 from typing import Annotated, Literal, Self
 
@@ -23,7 +30,7 @@ from ops.settings import (
 )
 from resources import plugins
 
-# Behaviour cloning reads no values. It learns them in one step of so many, for videos and fine-tuning.
+# Behaviour cloning reads no values. It still trains them once in this many steps, for videos and fine-tuning.
 CLONING_VALUES_EVERY = 8
 
 _KEYS_BY_CRITIC = {"td_lambda": ("td_lambda",), "iql": ("expectile", "target_rate")}  # those that only it reads

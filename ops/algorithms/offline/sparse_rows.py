@@ -146,7 +146,10 @@ class SparseLinear(nn.Module):
 
 
 class SeenColumns:
-    """`SeenColumns` replaces the first layer of each of a network's towers, and grows them as new columns appear."""
+    """`SeenColumns` replaces the first layer of each of a network's towers, and grows them as new columns appear.
+
+    A *tower* is one stack of layers, such as the actor or the critic.
+    """
 
     def __init__(self, network: nn.Module) -> None:
         self.layers: dict[str, SparseLinear] = {}  # by the name of the weight

@@ -3,6 +3,10 @@
 A *block* is a few neighbouring episodes of one shard. Each epoch shuffles the blocks of all shards, and groups them
 into buffers. A buffer is read, shuffled and used up before the next. So every training step is seen once an epoch,
 however large the dataset is.
+
+A *shard* is one separately stored piece of the dataset. An *arm* is one of the agents that a study compares. Its
+*second input* is what it reads beside the observation, usually a *label*: a vector such as a language model's hidden
+state. `awr_policy.py` makes one stream for training and one for validation.
 """
 
 import itertools
@@ -64,7 +68,7 @@ class EpisodeStream:
     selected: Sequence[np.ndarray]  # for each shard, a mask of episodes
     buffer_steps: int
     required_labels: StoredInput | None = None  # only the steps that have one of these labels are usable
-    private_columns: int = 0  # at the end of each observation, which are zeroed
+    private_columns: int = 0  # this many at the end of each observation are zeroed, to hide a game's goal from arms
 
     @property
     def steps(self) -> int:

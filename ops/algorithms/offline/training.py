@@ -2,6 +2,9 @@
 
 An `OfflineTrainer` is AWR or a user's learner, and `train` runs one in the loop of `ops/algorithms/loop.py`.
 `EarlyStopping` is the rule by which AWR stops before it overfits.
+
+A *snapshot* is a copy of the weights from along the way, and the policy's *card* lists the steps at which one is kept.
+The *job* holds the output folder, the saved progress and the *recipe*, which is the settings of this training.
 """
 
 import math
@@ -24,7 +27,7 @@ from resources.store.checkpoints import SavedProgress
 CURVE_POINTS = 20  # evenly spaced checks. Early stopping adds more
 
 # These are for early stopping.
-MIN_HELD_OUT_STEPS = 256  # a tiny dataset has to be learned by heart, which a few steps would call overfitting
+MIN_HELD_OUT_STEPS = 256  # with fewer it is off: a tiny dataset has to be memorised, which looks like overfitting
 MIN_PATIENCE = 1000  # gradient steps
 FIRST_CHECK = 16
 CHECK_GROWTH = 1.25
@@ -184,7 +187,7 @@ def early_stopping_checks(total_steps: int) -> set[int]:
 class EarlyStopping:
     """`EarlyStopping` keeps the best weights so far, and prefers them only if the latest are measurably worse.
 
-    The measure is the same for every arm: the actor's loss on the held-out episodes.
+    The measure is the same for every agent: the actor's loss on the held-out episodes.
     """
 
     def __init__(self, episodes: np.ndarray) -> None:
@@ -200,7 +203,7 @@ class EarlyStopping:
     ) -> None:
         """Compare the latest actor with the best so far, by its (steps,) `log_probs` of the held-out actions.
 
-        `importance` is each step's weight in the loss. It moves with the critic, so both actors get today's.
+        `importance` is each step's weight in the loss. It moves with the critic, so both actors get the latest.
         """
         if self.best_step:
             extra_loss_by_episode = np.bincount(self._episode_of_step, importance * (self._best_log_probs - log_probs))

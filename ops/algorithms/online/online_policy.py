@@ -1,6 +1,15 @@
 """The `online_policy` asset trains one arm with PPO, and makes its labels as it plays.
 
 PPO knows nothing of labels: `LabelledWorlds` appends one to each observation, and the network splits it off again.
+
+An *arm* is one of the agents that a study compares. A *label* is a vector for one step of the game, such as a language
+model's hidden state after it reads a prompt about that step. A *feed* supplies labels during play: from the *labeller*,
+which is that model, or at random from a *bank* of stored ones. A *world* is one of N copies of the game, and its index
+is its *slot*.
+
+`build` is the entry point. The *job* holds the inputs, the output folder and the *recipe*, which is the settings that
+shape the output. A *card* is the file in a checkpoint that describes its network and what that network reads.
+*Canaries* are prompts kept with their labels, to check that the labeller has not changed.
 """
 
 import re

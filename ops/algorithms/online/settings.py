@@ -1,6 +1,8 @@
 """These are the settings of the online arms, which an experiment file has as its `online` section.
 
-Their networks and seeds are those of `awr`, so that the two can be compared.
+An *arm* is one of the agents that a study compares, and an online arm is trained with PPO. Its network and seeds are
+those of the offline section, `awr`, so that the two can be compared. Some arms read a *label* beside the observation: a
+vector from a model, the *labeller*. A *recipe* is the settings that shape one trained policy.
 """
 
 from pathlib import Path
