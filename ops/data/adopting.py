@@ -2,6 +2,10 @@
 
 A Craftax shard is already in its final form, so its files are only linked. Another game's shard is checked against
 the experiment's game, and stored again just as that game's own episodes would be.
+
+A *shard* is one piece of the dataset, with a number of whole episodes. `craftline import` makes shards from a user's
+files, before it is known which experiment will use them. The `trajectories` asset calls `adopt` with a `Job`, which
+holds the imported shard, the folder to fill, and the *recipe*: the settings that name the game.
 """
 
 import math

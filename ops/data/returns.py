@@ -2,6 +2,8 @@
 
 A step's target is `return_to_go + bootstrap_discount * V(last observation)`. The second term is zero where the
 episode terminated, and stands in for the unseen future where it was truncated or cut.
+
+A *shard* is one piece of the dataset. An episode is *cut* if the shard ran out of steps before it ended.
 """
 
 import numpy as np

@@ -1,4 +1,9 @@
-"""A frozen policy or a language model plays a fixed number of steps, which are gathered into whole episodes."""
+"""A frozen policy or a language model plays a fixed number of steps, which are gathered into whole episodes.
+
+The `trajectories` asset calls this to make its part of the dataset. A *world* is one copy of the game, started from a
+random key, and a *slot* is its position among those that play side by side. Observations are kept *packed*, which is
+the compact form that they are stored in.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""These are the settings of the offline dataset and of its returns, and the recipes that are made from them."""
+"""These are the settings of the offline dataset and of its returns, and the recipes that are made from them.
+
+The dataset is made of *shards*, each a number of episodes that are built as one partition of an asset. A shard is
+either played here, or *adopted* from data that `craftline import` took in. A *label* is a language model's hidden state
+for one step. A *recipe* holds the settings that shape one partition, and is hashed to tell when it is stale.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""The `trajectories` asset is one shard of episodes, from a frozen policy, a language model or an import."""
+"""The `trajectories` asset is one shard of episodes, from a frozen policy, a language model or an import.
+
+A *shard* is one piece of the offline dataset. `build` is given a `Job`, which holds its inputs, the folder to fill, and
+the *recipe*: the settings that shape this shard. A *snapshot* is PPO's weights at one point of training. To *adopt* an
+imported shard is to check it against the experiment's game, and take it in place of playing.
+"""
 
 import heapq
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""A `ShardView` reads a shard together with its returns, prompts and labels, for the exports and the viewer."""
+"""A `ShardView` reads a shard together with its returns, prompts and labels, for the exports and the viewer.
+
+A *shard* is one piece of the dataset. What is made from it lies in other *artifacts*, the stored outputs of assets.
+Every few steps a model, the *labeller*, reads a prompt about the game, and its hidden state is that step's *label*. A
+label stays *in force* until the next one. A *player* is a language model that chose the actions itself.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace

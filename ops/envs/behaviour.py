@@ -3,6 +3,10 @@
 A fingerprint can't see a library, an environment variable or every file that a game reads. So there are two other
 tests. A sample of random play, which manifests keep, covers whatever was made from the game. Replays of stored
 episodes also cover the states that only a trained agent reaches.
+
+A *fingerprint* is the hash of the settings and inputs that decides whether a stored result is reused, and a *manifest*
+is that result's record. A *world* is one copy of the game, in a numbered *slot*. A *shard* is one piece of the dataset,
+and a *scene* is what a prompt is told about an observation.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,9 @@
 """These functions put a state of MiniGrid, Craftax or Atari, or any game's numbers, into a sentence or two.
 
 The text of a `Description` is short, since CLIP reads 77 tokens and SigLIP 64.
+
+The CLIP study embeds these texts, and the preferences study shows them to a model that judges clips. A `Description`
+also has *facts*, a few numbers about the state that linear probes try to read from a policy's latent.
 """
 
 from collections.abc import Mapping, Sequence

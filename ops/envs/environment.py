@@ -1,4 +1,8 @@
-"""The `Environment` protocol describes one world of a game as pure JAX functions."""
+"""The `Environment` protocol describes one world of a game as pure JAX functions.
+
+A *world* is a single copy of the game, which callers batch with `vmap`. Built-in games and users' own follow this
+protocol. A *scene* is whatever a prompt template is given about one observation, so that a language model can read it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,6 +1,9 @@
 """`EnvPoolVectorEnv` plays envpool's MiniGrid, Procgen, Atari and MuJoCo tasks as a `VectorEnv`.
 
 After an episode's end, envpool would spend the next step on a reset. It is reset explicitly, so that never happens.
+
+A `VectorEnv` is Craftline's interface to copies of a game, its *worlds*, that are stepped side by side in numbered
+*slots*. A game's *family*, such as `minigrid` or `atari`, is told from its name.
 """
 
 import functools

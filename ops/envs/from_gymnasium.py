@@ -2,6 +2,10 @@
 
 To JAX, a world's state is only its seed and its actions so far. Compiled code calls back to Python, which keeps a live
 instance for each world in play. Any other world is played again from its seed, as when training resumes.
+
+An `Environment` is one *world*, a single copy of a game, as pure JAX functions. An *instance* is a `gymnasium.Env`
+whose results are checked, and the *host* is Python, outside compiled code. A *scene* is what a prompt template is given
+about one observation.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""Gymnasium games are made from their ids here, and `GymnasiumVectorEnv` steps them side by side."""
+"""Gymnasium games are made from their ids here, and `GymnasiumVectorEnv` steps them side by side.
+
+A `VectorEnv` is Craftline's interface to copies of a game, its *worlds*, in numbered *slots*. Each world here is an
+`Instance`, a `gymnasium.Env` whose results are checked. The name of a user's game is *pinned*, which ties it to the
+content of its source, and `locations` says where that source is.
+"""
 
 import functools
 import importlib

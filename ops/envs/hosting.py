@@ -1,4 +1,8 @@
-"""Compiled JAX code plays Gymnasium games through callbacks, whose errors and open instances are looked after here."""
+"""Compiled JAX code plays Gymnasium games through callbacks, whose errors and open instances are looked after here.
+
+An *instance* is one live `gymnasium.Env`. Code that may play such a game, as when an asset is built, runs inside
+`hosting_games`, and each callback runs inside `inside_callback`.
+"""
 
 import threading
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""`load_environment` turns the `env` settings into an `Environment` that has been checked and is ready to run."""
+"""`load_environment` turns the `env` settings into an `Environment` that has been checked and is ready to run.
+
+An `Environment` is one *world*, a single copy of a game, as pure JAX functions. A *scene* is what a prompt template is
+given about one observation. The name of a user's code is *pinned*, which ties it to the content of its source, and
+`locations` says where that source is.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

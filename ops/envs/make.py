@@ -1,6 +1,9 @@
 """`make_vector_env` turns the `env` settings into a `VectorEnv`, made with JAX, Gymnasium or envpool.
 
 Each of those libraries is imported only when a game needs it.
+
+A `VectorEnv` steps several copies of a game, its *worlds*, side by side from Python. `locations` says where a user's
+own game is on this machine.
 """
 
 from collections.abc import Sequence

@@ -1,5 +1,9 @@
 """A `PlayedGame` names a game whose behaviour is sampled, and `difference_between_samples` compares two such samples.
 
+A stored result is reused while its *fingerprint*, a hash of its settings and inputs, is the same. A game can change
+without that, as when a library is upgraded. So the result's record, its *manifest*, keeps a *sample*: sums of the
+observations and rewards of some seeded random play.
+
 behaviour.py makes the samples. Naming and comparing them is kept apart from that, since it needs no JAX.
 """
 

@@ -1,4 +1,9 @@
-"""The `env` settings say which game an experiment plays, and a game's name tells a few things without importing it."""
+"""The `env` settings say which game an experiment plays, and a game's name tells a few things without importing it.
+
+A *recipe* holds the settings that shape one asset. In it, names of code and files are *pinned*, which ties them to
+their content. A *scene* is what a prompt is told about one observation. An *instruction game* is Craftax with *goals*
+that are asked for in sentences, its *wordings*. An *arm* is one of the agents that the study compares.
+"""
 
 import re
 from typing import Annotated, Literal, NamedTuple, Self

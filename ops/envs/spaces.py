@@ -1,6 +1,9 @@
 """A `Flattener` turns a Gymnasium observation into one row of float32, and back.
 
 Live games and imported datasets both come through here, so that their rows agree.
+
+A *choice* is one discrete value, as in a `Discrete` space. A *codec* says how rows are packed for storage: as bits, as
+the bytes of a frame, or as floats.
 """
 
 import math

@@ -1,6 +1,9 @@
 """`GymnasiumView` presents any of the main study's games as a Gymnasium environment.
 
 Exported datasets name it in their `env_spec`, so it must keep its name and its arguments.
+
+Inside Craftline those games are pure JAX functions. This wrapper lets other tools, such as Minari and d3rlpy, play the
+game that a dataset came from. A *world* is one copy of the game, started from a random key.
 """
 
 from collections.abc import Sequence

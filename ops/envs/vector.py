@@ -1,4 +1,8 @@
-"""`VectorEnv` is the one interface to environments that run side by side, each in a numbered slot."""
+"""`VectorEnv` is the one interface to environments that run side by side, each in a numbered slot.
+
+Each copy of the game is a *world*, and is stepped from Python. Unlike Gymnasium's vector environments, a `VectorEnv`
+never resets a world by itself, and can step only some of its slots. JAX, Gymnasium and envpool games each have one.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -3,6 +3,9 @@
 `step_and_replace` is for a learner's compiled loop, and replaces each world as its episode ends.
 `JaxVectorEnv` is stepped from Python. There, all of an episode's randomness comes from its key, so the key and the
 actions replay it in any slot.
+
+An `Environment` is a game as pure JAX functions. A *world* is one copy of it, and a *slot* is a world's position in the
+batch. A *floor* is a level of Craftax's dungeon.
 """
 
 import functools

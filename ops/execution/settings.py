@@ -1,4 +1,9 @@
-"""The sections `execution` and `schedule` say where, how fast and when the work runs. No fingerprint covers them."""
+"""The sections `execution` and `schedule` say where, how fast and when the work runs. No fingerprint covers them.
+
+A *fingerprint* is the hash that decides whether a stored result is reused, so changing these settings rebuilds nothing.
+A *step* builds one partition of an asset, and a *job* is SLURM's or the queue's. To *label* a *shard*, one piece of the
+dataset, is to compute a language model's hidden states for it.
+"""
 
 import re
 from datetime import datetime

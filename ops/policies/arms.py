@@ -3,6 +3,9 @@
 Each is declared once, here: its second input, what that is made from, and what beating it rules out. A *label* is a
 vector for one moment of a game, such as a model's hidden state. A *player* is an arm's name, with `online_` in front
 if PPO trained it, or the name of any other agent that is evaluated.
+
+The study asks whether a model's labels help an agent. The arm `real` gets them, and a *control* is an arm that it must
+beat, to rule out another cause of a gain. The *labeller* is that model, with its settings.
 """
 
 from collections.abc import Callable, Iterable

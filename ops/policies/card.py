@@ -1,4 +1,9 @@
-"""A checkpoint's `policy.json` is its *card*: all that it must say of itself to be loaded and evaluated alone."""
+"""A checkpoint's `policy.json` is its *card*: all that it must say of itself to be loaded and evaluated alone.
+
+A *player* is the name of the agent. An *arm* is one of the agents that the main study compares, which differ in their
+*second input*, beside the observation. That is usually a *label*: the hidden state of a model, the *labeller*, that has
+read a description of the scene. A *snapshot* is the weights at one point of training.
+"""
 
 from pathlib import Path
 from typing import Any, Self

@@ -1,4 +1,8 @@
-"""A stored Flax policy acts through a `FlaxActor`. Its network is rebuilt here from what its card says."""
+"""A stored Flax policy acts through a `FlaxActor`. Its network is rebuilt here from what its card says.
+
+The *card* is the checkpoint's `policy.json`, and a *snapshot* is its weights at one point of training. A *label* is a
+second input, such as a language model's hidden state, which is appended to the observation.
+"""
 
 import dataclasses
 import functools

@@ -3,6 +3,9 @@
 Its variants add an encoder of frames, a memory, or the fusion of a label. The other Flax networks share the `Outputs`
 and the `Network` interface that are defined here. Checkpoints hold the names of layers and parameters, and Flax seeds
 each layer by its name, so none of those may change.
+
+A *label* is a second input, such as a language model's hidden state, and its *fusion* is the way that it joins the
+first layer's features. A *world* is one of the copies of the game that play side by side.
 """
 
 from typing import Any, NamedTuple, Protocol

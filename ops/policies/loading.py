@@ -1,4 +1,9 @@
-"""A `PolicyLoader` turns a checkpoint into a `Policy`, and makes the environment that the policy plays."""
+"""A `PolicyLoader` turns a checkpoint into a `Policy`, and makes the environment that the policy plays.
+
+A checkpoint's *card* is the file that describes its network, and a *snapshot* is its weights at one point of training.
+An *actor* runs the bare network, and a `Policy` wraps it with checks of its inputs. A *teacher* is the PPO agent whose
+action probabilities one kind of policy takes as a second input.
+"""
 
 import pkgutil
 from collections.abc import Callable, Mapping

@@ -1,4 +1,10 @@
-"""A `Policy` is a trained agent with NumPy in and out, whichever framework trained it."""
+"""A `Policy` is a trained agent with NumPy in and out, whichever framework trained it.
+
+Its *card* describes its network. An *arm* is one of the agents that the main study compares, and arms differ in their
+*second input*, beside the observation: nothing, zeros, a PPO *teacher's* action probabilities, or a *label*, which is a
+model's hidden state. *Private columns* are those at the end of an observation that an arm may not see, such as the goal
+in a game of instructions. A *world* is one copy of the game.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol

@@ -1,4 +1,8 @@
-"""These are the choices of architecture that recipes and checkpoints name, and that both torch and Flax follow."""
+"""These are the choices of architecture that recipes and checkpoints name, and that both torch and Flax follow.
+
+A *recipe* holds the settings that shape an asset. A *label* is a network's second input, beside the observation, and is
+usually a language model's hidden state.
+"""
 
 from typing import Literal
 

@@ -1,4 +1,9 @@
-"""A stored torch policy, which is an offline one or an imported one, acts through a `TorchActor`."""
+"""A stored torch policy, which is an offline one or an imported one, acts through a `TorchActor`.
+
+An *offline* policy was trained here on a stored dataset, and an *imported* one elsewhere. The checkpoint's *card*
+describes its network, and for an imported one names its architecture as `layout`. A *label* is a second input, such as
+a language model's hidden state. A *snapshot* is the weights at one point of training.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,5 +1,8 @@
 """The offline learner's network, `OfflineNetwork`, has separate tanh towers for the actor and the critic.
 
+A *label* is a second input beside the observation, such as a language model's hidden state. The *card* describes the
+network: its sizes, and its `fusion`, the way that the label joins the features.
+
 Each tower fuses the label, if there is one, into its own first layer's features. Checkpoints hold the names of the
 layers, and their starting weights depend on the order in which they are made, so neither may change.
 """

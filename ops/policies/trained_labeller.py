@@ -1,4 +1,8 @@
-"""A `TrainedLabeller` makes labels as a checkpoint's were made in training, for observations of a user's choosing."""
+"""A `TrainedLabeller` makes labels as a checkpoint's were made in training, for observations of a user's choosing.
+
+A *label* is the hidden state of a model, the *labeller*, after it reads a prompt about one observation. A policy that
+was trained on labels needs one with each observation, and this class lets a user make them outside a run.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

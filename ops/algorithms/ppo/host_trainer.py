@@ -1,4 +1,8 @@
-"""These trainers run PPO on a `VectorEnv`, which Python steps and whose state can't be saved."""
+"""These trainers run PPO on a `VectorEnv`, which Python steps and whose state can't be saved.
+
+A `VectorEnv` holds several copies of a game, its *worlds*, and `HostEnvs` wraps one to record the actions taken. *Host*
+means in Python, outside compiled JAX code. The CLIP and preferences studies train with these classes.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -9,6 +9,9 @@ N * T / `minibatches`. The shapes in this file use the same letters.
 
 This is the only PPO. A variant plugs in as a network, as `HostWorlds`, as an `Auxiliary` loss, as a `Bonus`, as an
 `UpdateRule`, or by overriding `Trainer.prepare`.
+
+A *world* is one copy of the game. A *floor* is a level of Craftax's dungeon, or any other milestone that the learning
+curve counts. *Host* means in Python, outside compiled code.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""The `ppo_policy` asset trains PPO and keeps snapshots from along the way, or else takes an imported agent."""
+"""The `ppo_policy` asset trains PPO and keeps snapshots from along the way, or else takes an imported agent.
+
+This is the agent whose play becomes the offline dataset. A *snapshot* is its weights at one point of training, and its
+*card* is the file that says which network they fit. `build` is given a `Job`, which holds the folder to fill and the
+*recipe*: the settings that shape this asset.
+"""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""These are the settings of the PPO agent and of PPG, beyond those of the update that every PPO shares."""
+"""These are the settings of the PPO agent and of PPG, beyond those of the update that every PPO shares.
+
+A *recipe* holds the settings that shape one asset, here `ppo_policy`, and is hashed to tell when that must be rebuilt.
+`AddedLater` gives a newer key's value for results that were stored before the key existed.
+"""
 
 from typing import Annotated, Literal, Self
 

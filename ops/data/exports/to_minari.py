@@ -1,4 +1,8 @@
-"""A dataset is exported to Minari through Minari's own storage classes."""
+"""A dataset is exported to Minari through Minari's own storage classes.
+
+A *shard* is one piece of the stored dataset, and a `ShardView` reads one. Its manifest holds its *recipe*, the settings
+that it was built with. An episode is *cut* if recording stopped before it ended.
+"""
 
 import itertools
 import logging

@@ -1,4 +1,8 @@
-"""A dataset is exported as Craftax_Baselines' `trajectories_batch_N.npz`, as if one environment had played it all."""
+"""A dataset is exported as Craftax_Baselines' `trajectories_batch_N.npz`, as if one environment had played it all.
+
+A *shard* is one piece of the stored dataset. An `AnnotatedEpisode` is an episode with its returns and any *labels*,
+which are a model's hidden states for its steps. An episode is *cut* if recording stopped before it ended.
+"""
 
 import itertools
 from collections.abc import Iterable

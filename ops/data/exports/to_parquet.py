@@ -1,4 +1,8 @@
-"""A dataset is exported as two Parquet tables, one with a row for each step and one with a row for each episode."""
+"""A dataset is exported as two Parquet tables, one with a row for each step and one with a row for each episode.
+
+An `AnnotatedEpisode` is an episode with each step's return and, if a language model has read the steps, its prompts,
+replies and hidden states.
+"""
 
 from collections.abc import Iterable
 from contextlib import closing

@@ -1,4 +1,9 @@
-"""A catalogue lists an import's shards, and knows the files that they were made from by their content."""
+"""A catalogue lists an import's shards, and knows the files that they were made from by their content.
+
+An *import* is the data that `craftline import` has taken in under one name, and a *shard* is one piece of it. A shard's
+*recipe* names its source files by hash, and `locations` says where they are. The *home* is Craftline's working folder,
+which holds the catalogues and the *store* of built data.
+"""
 
 import functools
 from pathlib import Path

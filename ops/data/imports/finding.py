@@ -1,4 +1,8 @@
-"""The paths that a user types are turned into things to import, each told by the files that its format always has."""
+"""`craftline import` finds here what a user's paths hold: NPZ files, Minari datasets or checkpoints.
+
+Each format is recognised by the files that it always has. A *run* is the training that wrote the files elsewhere, whose
+NPZ files share a folder and a name, and are numbered in order.
+"""
 
 import glob
 import re

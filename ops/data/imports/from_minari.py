@@ -1,6 +1,10 @@
 """A Minari dataset is read and checked by a `MinariSource`, and split into shards by a `MinariPlanner`.
 
 It is read through Minari's own storage classes, and none of the code that it names is run.
+
+An *import* is the data that `craftline import` has taken in under one name. A *shard* is one piece of it, with
+consecutive episodes of one dataset, and its *recipe* says which. To *replay* an episode is to play its actions again
+from its seed. A *codec* says how observations are packed for storage.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""The actor in an Orbax checkpoint of Craftax_Baselines is converted to the torch layout that computes the same."""
+"""The actor in an Orbax checkpoint of Craftax_Baselines is converted to the torch layout that computes the same.
+
+Craftax_Baselines is the repository of Craftax's reference agents: `ppo.py`, `ppo_rnd.py` and `ppo_rnn.py`. A *layout*
+is one of the architectures that Craftline can run an imported network as. The `imported_policy` asset calls this.
+"""
 
 import logging
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""The `imported` asset is one shard of episodes, built from NPZ files, a Minari dataset or a recorded game."""
+"""The `imported` asset is one shard of episodes, built from NPZ files, a Minari dataset or a recorded game.
+
+A *shard* is one piece of a dataset. `craftline import` has already checked the files and written the shard's *recipe*,
+which lists those to read. A *label* is a model's hidden state for one step, which NPZ files may hold. An episode is
+*cut* if its data stops before it ends.
+"""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""The `imported_policy` asset is a network from an Orbax or a torch checkpoint, whose layout its shapes tell.
+"""The `imported_policy` asset is a network that was trained elsewhere, read from an Orbax or a torch checkpoint.
+
+Its *layout* is which of the known architectures it has, and is worked out from the names and shapes of its weights. A
+*label* is a language model's hidden state, which some layouts read beside the observation. The *card* is the file that
+describes the network, so that it can be loaded later.
 
 A torch file is read as people save them: a bare `state_dict` or one among other state, and under torch's wrappers. A
 network that reads hidden states comes with a second file, of the statistics that normalise them.

@@ -31,7 +31,7 @@ class Replayer:
 
     make_env: MakeEnv
     flattener: Flattener
-    is_jpeg: bool  # whether the stored pictures are
+    is_jpeg: bool  # whether the stored pictures went through JPEG
     import_name: str
 
     def check(self, episode: Episode, reset: ResetArguments) -> None:

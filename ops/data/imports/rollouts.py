@@ -2,6 +2,9 @@
 
 Observations may be plain rows or frames (`obs`). Craftax's symbolic ones may instead be split into a map (`obs_map`,
 or `obs_map_bits` if it is packed) and the other values (`obs_aux`). `next_obs` has the same forms.
+
+Craftax_Baselines writes such files, and `craftline import` takes them in. A *label* is a model's hidden state for one
+step. Observations are *packed* by a *codec*, which keeps their 0/1 columns as `bits` and the rest as `values`.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""These recipes say what an imported shard or checkpoint is made from. Their fields' names are stored in homes."""
+"""These classes record what `craftline import` made each shard or checkpoint from.
+
+A *shard* is one piece of a dataset, and a *recipe* holds all that is needed to build one. A recipe's hash is its
+*fingerprint*, which names the result. Recipes are saved in users' working folders, so their fields' names must not
+change. A *label* is a model's hidden state for one step, and a *codec* says how observations are packed.
+"""
 
 import math
 from typing import Annotated, Any, NamedTuple, Self
@@ -64,7 +69,7 @@ class OtherGame(Settings):
     actions: int  # a lower bound, where only those that were taken are known
     tells_truncation: bool = True  # whether the files tell it from termination
     time_limit: int | None = None  # unless it is the game's usual one
-    # Each is left out while it is unset, so that stores stay fresh.
+    # Each is left out while it is unset, so that shards imported before it existed keep their fingerprints.
     is_jpeg: Annotated[bool, AddedLater(old_behaviour=False)] = Field(False, exclude_if=lambda is_jpeg: not is_jpeg)
     # The sides of an observation in the files, where it has several and is stored flat.
     sides: Annotated[tuple[int, ...], AddedLater(old_behaviour=())] = Field((), exclude_if=lambda sides: not sides)

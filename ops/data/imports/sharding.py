@@ -1,4 +1,9 @@
-"""Scanned NPZ files are grouped into the recipes of shards, so that no episode is split between two shards."""
+"""Scanned NPZ files are grouped into the recipes of shards, so that no episode is split between two shards.
+
+A *shard* is one piece of the imported dataset, and its *recipe* lists the files to build it from. A file's `Scan` sums
+up its contents, so `craftline import` can plan the shards here without reading it again. A *run* is a series of
+numbered files, in which an episode may go on from one file into the next.
+"""
 
 import logging
 import re

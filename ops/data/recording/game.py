@@ -1,6 +1,9 @@
 """A `LiveGame` is played by hand and kept in a journal, and `write_shard` turns the result into an ordinary shard.
 
 Each step is on disk before it is shown, so nothing that was seen can be lost.
+
+This is the game behind `craftline record`. A *world* is one copy of Craftax, which its random key decides, so the key
+and the actions replay it. A *shard* is one piece of a dataset, and a *scene* is an observation in words.
 """
 
 import hashlib

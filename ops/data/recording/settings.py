@@ -1,4 +1,7 @@
-"""A game that was played by hand is stored as its world's key and its actions."""
+"""A game that was played by hand is stored as its world's key and its actions.
+
+`craftline record` makes such games. The *key* is the JAX random key that decides the game's map and all its luck.
+"""
 
 from ops.envs.settings import EnvSettings
 from ops.settings import Settings

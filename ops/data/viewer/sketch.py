@@ -1,4 +1,8 @@
-"""A sketch draws a symbolic Craftax observation with the game's textures, for episodes that can't be replayed."""
+"""A sketch draws a symbolic Craftax observation with the game's textures, for episodes that can't be replayed.
+
+The dataset viewer uses it for imported episodes, which lack the random key that a replay needs. A `Layout` says what
+each column of an observation means.
+"""
 
 import functools
 from collections.abc import Mapping

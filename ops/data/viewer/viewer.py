@@ -1,4 +1,9 @@
-"""The viewer sums a dataset up, and shows some of its episodes on one page that holds all its frames and texts."""
+"""The viewer sums a dataset up, and shows some of its episodes on one page that holds all its frames and texts.
+
+This is the work behind `craftline inspect`. A dataset is stored in pieces called *shards*, and each `ShardView` reads
+one, with its returns, prompts and labels. A *label* is a language model's hidden state for one step's prompt. An
+episode is *cut* if its shard ended before it did.
+"""
 
 import logging
 import re

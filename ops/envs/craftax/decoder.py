@@ -1,4 +1,8 @@
-"""`decode` reads many symbolic Craftax observations at once, into what is on each map and the player's values."""
+"""`decode` reads many symbolic Craftax observations at once, into what is on each map and the player's values.
+
+A symbolic observation is a flat row: some bits for each tile in view, and then the player's *values*, such as health
+and the inventory. A `Layout` says what each column means.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,6 +1,9 @@
 """A symbolic observation can be edited by name, to see what a policy or a labeller makes of the change.
 
 Edits look like `health=1`, `direction=left`, `zombie=left`, `water=2,-1` or `cow=none`.
+
+A *labeller* is the language model that reads a description of the observation. A `Layout` says what each column means:
+first some bits for each tile in view, and then the player's values, such as health.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Craftax and Craftax-Classic follow the `Environment` protocol here, with symbolic observations or with frames."""
+"""Craftax and Craftax-Classic follow the `Environment` protocol here, with symbolic observations or with frames.
+
+That protocol describes one *world*, a single copy of the game, as pure JAX functions. A `Scene` is an observation
+decoded into named things and text, for a language model's prompt.
+"""
 
 import functools
 import importlib.util

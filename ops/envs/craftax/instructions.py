@@ -1,6 +1,10 @@
 """The instruction games are Craftax with goals given in words.
 
 An episode is a few turns in one world. Each turn has one instruction, and pays 1 if that is met in time.
+
+A *goal* is one of the game's achievements, such as `collect_wood`, and a *wording* is one sentence that asks for it. A
+goal's wordings are *split* into those for training and those for testing. A *scene* is an observation decoded for a
+language model's prompt.
 """
 
 import json

@@ -1,6 +1,9 @@
 """A file of wordings gives ways to ask for each goal of an instruction game: some for training, others for testing.
 
-It is YAML, and is read as nodes and not as values, so that each error can name its line:
+An *instruction game* is Craftax with goals that are given in words. A *goal* is one of its achievements, a *wording* is
+one sentence that asks for it, and a *split* is `train` or `test`.
+
+The file is YAML, and is read as nodes and not as values, so that each error can name its line:
 
     collect_wood:
       train: [Chop down a tree., Gather some wood.]

@@ -1,4 +1,8 @@
-"""`load_chat_model` starts the back end that a chat model's settings name, and `CachedChatModel` keeps its replies."""
+"""`load_chat_model` starts the back end that a chat model's settings name, and `CachedChatModel` keeps its replies.
+
+A *back end* is the software that runs the model. A model's *role* is what it is asked to do: the `player` chooses
+actions, the `writer` writes skills, and the `teacher` compares clips. The *home* is Craftline's working folder.
+"""
 
 import functools
 import pkgutil

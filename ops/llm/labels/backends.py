@@ -1,6 +1,9 @@
 """`start_backend` starts the back end that a labeller's settings name, and keeps at most one model loaded.
 
 A user's own back end is then called through `UsersBackend`, which checks the types of its answers.
+
+A *labeller* is a model, with its settings, that turns each prompt into a vector, its *label*. Its *back end* is the
+software that runs the model, or calls its server. A *generation* is text that the model writes after a prompt.
 """
 
 import gc

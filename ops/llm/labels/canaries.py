@@ -1,6 +1,10 @@
 """Canaries are a few steps, kept with the prompts and vectors that they once got.
 
 Labelling them again shows whether a labeller is still the same, which its settings alone can't.
+
+The *labeller* is the model that reads a prompt about a step, and its hidden state is that step's vector, or *label*. A
+*generation* is text that it writes after the prompt. Canaries are stored with each *shard*, or piece, of a dataset's
+labels, and in checkpoints and the label cache.
 """
 
 import json

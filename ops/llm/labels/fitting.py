@@ -1,4 +1,9 @@
-"""`fit_to_model` fills in the `labeller` settings that follow from the model, and refuses any that it can't meet."""
+"""`fit_to_model` fills in the `labeller` settings that follow from the model, and refuses any that it can't meet.
+
+The *labeller* is the model that turns a prompt into a vector, its *label*, by *pooling* one layer's token states.
+`Traits` say what kind of model it is, and how deep and wide. This runs when an experiment is planned, and its results
+join the labeller's *identity*, the settings that are hashed to name its labels.
+"""
 
 from collections.abc import Sequence
 from typing import TypedDict

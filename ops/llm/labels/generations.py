@@ -1,4 +1,9 @@
-"""The `generations` asset holds what the model writes for a shard's prompts. Every layer and pooling reuses it."""
+"""The `generations` asset holds what the model writes for a shard's prompts. Every layer and pooling reuses it.
+
+A *shard* is one piece of the dataset, and the model's hidden states later become its *labels*. A *peer* is another
+shard's generations, which are stored already. A few of its prompts, the *canaries*, are asked again, so that one
+dataset doesn't mix the words of two models.
+"""
 
 from dataclasses import replace
 

@@ -1,6 +1,11 @@
 """The `hidden_states` asset holds a vector for each of a shard's prompts, in each saved layer.
 
 Each control's labels, such as `untrained_states`, are built by this op too.
+
+A *shard* is one piece of the dataset. A prompt's vector, or *label*, is a model's hidden state after reading it. A
+*control* makes labels in another way, such as with random weights, to test what a gain is due to. *Canaries* are a few
+prompts that are kept with their labels. Those of a *peer*, another shard, are labelled again to check that the model is
+still the same.
 """
 
 from collections.abc import Sequence

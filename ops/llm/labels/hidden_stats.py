@@ -1,6 +1,10 @@
 """The `hidden_stats` asset holds the mean and spread that normalise a dataset's labels, and canaries from its shards.
 
 Each control's statistics are built by this op too.
+
+A *label* is a model's hidden state for one step's prompt, and a *shard* is one piece of the dataset. *Canaries* are a
+few prompts that are kept with their labels, to check later that the model is the same. A *control* makes labels in
+another way, such as with random weights.
 """
 
 import functools

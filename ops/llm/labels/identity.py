@@ -1,6 +1,10 @@
 """These checks refuse a labeller that is not the one behind a checkpoint, or behind a dataset's other shards.
 
 Settings are compared first. Canaries, a few stored prompts with their vectors, catch what settings can't show.
+
+A *labeller* is the model, with its settings, that turns a prompt into a vector, its *label*. A policy that was trained
+on one labeller's vectors can't read another's. A `Labelling` is a labeller that has been started, and a *peer* is
+another *shard*, or piece, of the same dataset. *Drift* is how far a canary's vector has moved.
 """
 
 import numpy as np

@@ -1,4 +1,9 @@
-"""A `Labelling` turns prompts into checked vectors, through the cache, for datasets, evaluation and the server."""
+"""A `Labelling` turns prompts into checked vectors, through the cache, for datasets, evaluation and the server.
+
+A *labeller* is a model with its settings, and its *back end* is the software that runs it. A prompt's *label* is the
+model's hidden state after reading it, and a *generation* is text that the model writes first, if it is asked to.
+*Canaries* are a few prompts that are kept with their results, and asked again to notice that a model has changed.
+"""
 
 import json
 import uuid

@@ -1,6 +1,10 @@
 """The `labeller` settings describe the model that labels, as a user names it and as it is pinned.
 
 The files in the artifacts that hold its labels are named here too.
+
+A *label* is a model's hidden state after it reads a prompt about one step, and a *back end* is the software that runs
+the model. To *pin* a name is to tie it to its content, as a branch is to a commit. A *recipe* holds the settings that
+shape one *artifact*, the stored output of an asset, such as the labels of one *shard* of the dataset.
 """
 
 from typing import Annotated, Any, Literal, Self

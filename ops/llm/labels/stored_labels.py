@@ -1,4 +1,6 @@
-"""An artifact stores its labels as an array of vectors.
+"""`LabelWriter` writes labels to disk as an array of vectors, and `StoredLabels` reads them back.
+
+A *label* is a model's hidden state for one step of a game, and an *artifact* is the folder that an asset has built.
 
 Imported data may lack some labels. Those have no vector, and a mask beside the array says which they are.
 """

@@ -1,6 +1,10 @@
 """`StoredPrompts` reads a shard's prompts back, and `label_resumably` works through the distinct ones.
 
 That saves its progress, so a half-finished shard carries on where it stopped.
+
+A *shard* is one piece of the dataset. A prompt's *label* is the hidden state of a model, the *labeller*, after reading
+it, and a *generation* is what the model writes for it. The `hidden_states` and `generations` assets call this with
+their `Job`, which holds their inputs, their output folder and their saved progress.
 """
 
 import logging

@@ -1,4 +1,8 @@
-"""The player's worked examples are read from `examples.jsonl`, as `craftline record` and older recorders write it."""
+"""The player's worked examples are read from `examples.jsonl`, as `craftline record` and older recorders write it.
+
+The *player* is a language model that chooses a game's actions, and its prompt can show these examples. Each is a step
+that a person played and marked: the *scene*, which is the observation in words, the action, and perhaps a reason.
+"""
 
 import json
 from pathlib import Path

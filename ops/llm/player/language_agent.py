@@ -1,6 +1,10 @@
 """A `LanguageModelPolicy` plays many worlds at once, by asking a chat model for each action.
 
 Its `Prompter` writes what the model is asked, and reads the action from its reply.
+
+The model is called the *player*. A *world* is one copy of the game, in a numbered *slot*, and a *scene* is its
+observation in words. A *harnessed* prompt adds worked examples, recent steps and the actions that are possible now. A
+*constrained* reply can be nothing but an action's name.
 """
 
 import json

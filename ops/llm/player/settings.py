@@ -1,4 +1,8 @@
-"""The `player` settings describe the language model that plays, as a user names it and as it is pinned."""
+"""The `player` settings describe the language model that plays, as a user names it and as it is pinned.
+
+The model is asked for each action, with a prompt that holds the *scene*, which is the observation in words. To *pin* a
+name is to replace it with its content or its exact version, so that a change to that rebuilds what depends on it.
+"""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -1,4 +1,8 @@
-"""A stored episode's frames are drawn by replaying it, and the replay is checked against every stored observation."""
+"""A stored episode's frames are drawn by replaying it, and the replay is checked against every stored observation.
+
+A dataset of vector observations holds no pictures, but a vision model and the viewer need them. An episode's random key
+and its actions replay it exactly. A *labelled* step is one that the model is shown: steps 0, `every`, and so on.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,9 @@
-"""`prompt_texts` turns what the agent sees into what the model reads, for datasets, evaluation and the server alike."""
+"""`prompt_texts` turns what the agent sees into what the model reads, for datasets, evaluation and the server alike.
+
+The game describes each observation as a *scene*, a text or an object with named parts, and a *template* turns that into
+the prompt. The model that reads it is the *labeller*. A *canary* is a stored prompt that is written again later, to
+check that nothing has changed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

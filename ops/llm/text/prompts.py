@@ -1,4 +1,9 @@
-"""The `prompts` asset holds the text, and if wanted the frame, of each labelled step of one shard."""
+"""The `prompts` asset holds the text, and if wanted the frame, of each labelled step of one shard.
+
+A *shard* is one piece of the dataset. Every few steps are *labelled*: a model, the *labeller*, will read their prompts
+and give its hidden states. A template writes each prompt from the *scene*, the game's description of an observation. A
+*peer* is another shard's stored prompts, with which this one's wording must agree.
+"""
 
 import itertools
 

@@ -1,6 +1,9 @@
 """Labels are computed at an episode's steps 0, n, 2n…, and each is held until the next. `every` is that n.
 
 The last observation follows the last action, so it is never labelled afresh. It holds the label before it.
+
+A *label* is a language model's hidden state for one step. A dataset stores its labels in rows, episode after episode,
+and these functions convert between those rows and steps.
 """
 
 import numpy as np

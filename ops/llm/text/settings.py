@@ -1,4 +1,9 @@
-"""These settings shape prompts. In the experiment file they are part of `labeller`."""
+"""These settings shape prompts. In the experiment file they are part of `labeller`.
+
+The *labeller* is the model that reads a prompt about a step, and its hidden state is that step's *label*. A *scene* is
+the game's description of an observation. A *recipe* holds the settings that shape one *shard*, or piece, of an asset,
+and names in it are *pinned*, which ties them to their content.
+"""
 
 from typing import Annotated, Literal
 

@@ -1,5 +1,8 @@
 """A prompt template is Jinja text or a user's function, and turns a `scene` into a prompt.
 
+A *scene* is the game's description of one observation. To *pin* is to tie a name to its content, and a *fingerprint* is
+the hash that decides whether stored prompts are reused. So editing a template has them written again.
+
 `read_template` pins a Jinja file as one text, which goes into fingerprints. `load_template` makes a `Template` from
 that text, or from the pinned name of a function.
 """

@@ -1,4 +1,9 @@
-"""The alignment loss pulls a policy's latent towards a target, which is the encoder's embedding of the true state."""
+"""The alignment loss pulls a policy's latent towards a target, which is the encoder's embedding of the true state.
+
+The CLIP study adds it to PPO's loss, to see whether that makes a policy robust to disturbed frames. The *encoder* is a
+frozen CLIP-like model, and the *latent* is the policy's last hidden layer. An *arm* is one agent of the comparison: an
+*aligned* one has this loss, and a *permuted* one has it with other states' targets, as a control.
+"""
 
 import math
 import zlib

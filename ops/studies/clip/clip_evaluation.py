@@ -2,6 +2,10 @@
 
 It also holds what random play earns on those worlds, and hashes of what the policy saw in training. A small game has
 few worlds and states, so new seeds don't make them new, and the report says how many of them training had seen.
+
+A *world* is one seeded episode of the game, and every policy plays the same ones. A *disturbance* spoils the frames or
+the actions, and a *condition* is the name of one, such as `noise/mild`, or `clean` for none. A *target* is the
+description or frame whose embedding the policy's latent was trained to match.
 """
 
 from collections.abc import Iterable

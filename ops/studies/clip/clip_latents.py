@@ -1,6 +1,10 @@
 """The `clip_latents` asset holds one policy's latents on the `clip_states`, with two measures of what they contain.
 
 Retrieval is how often a projected latent is nearest to its own state's target. A linear probe reads facts from them.
+
+A *latent* is the policy's last hidden layer, and `clip_states` are states from random play that all policies share. A
+state's *target* is a frozen CLIP-like encoder's embedding of it, which an *aligned* policy learns to project its latent
+onto. *Held-out* states were left out of that loss. *Facts* are numbers about a state, such as a position.
 """
 
 from collections.abc import Mapping

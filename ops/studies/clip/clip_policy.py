@@ -1,4 +1,9 @@
-"""The `clip_policy` asset is an agent that learns from frames, for one arm and one training seed."""
+"""The `clip_policy` asset is an agent that learns from frames, for one arm and one training seed.
+
+An *arm* is one agent of the comparison: PPO, PPG, Rainbow, or PPO on a frozen encoder. PPO may have an *alignment*
+loss, which pulls its latent towards a *target*, a CLIP-like encoder's embedding of the undisturbed state. A *permuted*
+arm gets other states' targets, as a control. The job's *recipe* holds this arm's settings.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple

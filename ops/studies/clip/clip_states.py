@@ -1,4 +1,9 @@
-"""The `clip_states` asset holds states from random play, on which every arm's latents are compared."""
+"""The `clip_states` asset holds states from random play, on which every arm's latents are compared.
+
+An *arm* is one agent of the CLIP study, and a *latent* is its last hidden layer. A state's *target* is a frozen
+encoder's embedding of its description or frame. Its *facts* are numbers, such as a position, that a linear *probe* will
+try to read from the latents. A *world* is one copy of the game.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,8 @@
-"""The frozen encoder embeds texts and frames. Each distinct one is embedded once, for all arms and seeds in a home."""
+"""The frozen encoder embeds texts and frames. Each distinct one is embedded once, for all arms and seeds in a home.
+
+The encoder is a CLIP or SigLIP model. An *arm* is one agent of the CLIP study. Some are trained to match the
+embeddings, and `frozen_clip` sees them in place of frames. The *home* is Craftline's working folder, with the cache.
+"""
 
 import functools
 import hashlib

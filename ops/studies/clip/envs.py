@@ -1,4 +1,7 @@
-"""The study opens its games as frames, on the right levels, and disturbs what the agent sees and does.
+"""The CLIP study opens its games here, as frames, and disturbs what the agent sees and does.
+
+The study asks which agents stay good when frames are noisy, blurred, changed in contrast or partly hidden. A *world* is
+one copy of the game, in a numbered *slot*. A *recipe* holds the settings that a policy was trained with.
 
 Each world has its own seeded stream of disturbances, so its results don't depend on which worlds share its batch.
 """

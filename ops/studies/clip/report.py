@@ -1,6 +1,10 @@
 """The `clip_report` asset gives the verdict on robustness, with curves, probes, sample frames and videos.
 
 Its `summary.json` is a `ClipSummary`. The numbers in it are worked out by `summary.py`.
+
+An *arm* is one agent of the comparison, with a policy for each training seed. A *condition* is a way of disturbing its
+evaluation, such as `noise/mild`, or `clean` for none. A *target* is a frozen encoder's embedding of a state, and
+*retrieval* is how often a policy's latent picks out the right one, for states that were *held out* of that training.
 """
 
 from collections import defaultdict

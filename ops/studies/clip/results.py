@@ -1,5 +1,9 @@
 """The CLIP-PPO study stores its results in `measures.json` and `summary.json`, whose keys are declared here.
 
+An *arm* is one agent of the comparison. A *condition* is a way of disturbing its evaluation, such as noise on the
+frames. A *target* is a frozen encoder's embedding of a state, which some arms train their *latent*, or last hidden
+layer, to match. A *permuted* control is trained on other states' targets. A *world* is one evaluation episode.
+
 `results_table` shows a summary in the terminal. A run with nothing to do calls it, so this file imports nothing slow.
 """
 

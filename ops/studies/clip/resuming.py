@@ -1,4 +1,9 @@
-"""With `clip.resume`, a policy trains on from a state that a published checkpoint keeps, which is checked here."""
+"""With `clip.resume`, a policy trains on from a state that a published checkpoint keeps, which is checked here.
+
+This runs when the CLIP study is planned. A *recipe* holds a policy's settings, and a *published* checkpoint is one that
+is finished and stored, with its own recipe in its *manifest*. The name that is returned goes into the new policy's
+*fingerprint*, the hash that identifies it.
+"""
 
 from pathlib import Path
 

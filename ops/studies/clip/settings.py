@@ -1,4 +1,9 @@
-"""The CLIP-PPO study's settings, recipes, arms and file names are declared here."""
+"""The CLIP-PPO study's settings, recipes, arms and file names are declared here.
+
+The study asks whether *alignment* makes a policy robust to disturbed frames. That is an extra loss, which pulls its
+latent towards a *target*: a frozen encoder's embedding of the true state. An *arm* is one agent of the comparison, and
+a *condition* is one disturbance in evaluation. A *recipe* holds the settings that shape one asset.
+"""
 
 import math
 from contextlib import suppress

@@ -1,5 +1,9 @@
 """Every number in the CLIP-PPO report is worked out here, and so is its verdict on robustness.
 
+An *arm* is one agent of the comparison. An *aligned* arm, such as `lambda_0.1`, has an extra loss that pulls its latent
+towards a *target*, a frozen encoder's embedding of the true state. Its controls are plain PPO, and a *permuted* arm
+with other states' targets. A *condition* names one disturbance, and a *world* is one seeded evaluation episode.
+
 An arm's *drop* is its return on clean frames minus that on disturbed frames. Either the drop or the disturbed return
 misleads alone: an arm that learned faster earns more on disturbed frames, and one that learned less has less to lose.
 So the more robust arm must both lose less and earn more.

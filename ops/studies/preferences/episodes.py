@@ -2,6 +2,9 @@
 
 A teacher compares segments of them. Few segments are ever wanted as pictures or descriptions, so those are not kept:
 the `SegmentReplayer` gets them by playing the training's actions again.
+
+In the preferences study, the reward is learned from a *teacher*: a script, a model or a person who says which of two
+*segments*, short stretches of episodes, is better. A *world* is one copy of the game, in a numbered *slot*.
 """
 
 from collections import defaultdict, deque

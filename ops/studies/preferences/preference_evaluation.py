@@ -1,6 +1,9 @@
 """The `preference_evaluation` asset holds one policy's true returns on the fixed worlds.
 
 The partition `random/0` has no policy as its input. It plays at random, which gives the others a scale.
+
+The study's policies may have trained on a reward that was learned from comparisons, and the *true* return is the game's
+own. A *world* is one seeded episode, and every policy plays the same ones.
 """
 
 from collections.abc import Sequence

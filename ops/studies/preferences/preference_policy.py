@@ -1,4 +1,9 @@
-"""The `preference_policy` asset is an agent for one method and one training seed, with its rounds of questions."""
+"""The `preference_policy` asset is an agent for one method and one training seed, with its rounds of questions.
+
+A *method* is PPO or SAC, on the game's reward or on a learned one. The job's *recipe*, its settings, calls it `arm`. In
+a *round*, training pauses, a *teacher* says which of two clips is better in each of several pairs, the *queries*, and
+the reward model is fitted to the answers, or *labels*. A teacher that is a model is the recipe's `judge`.
+"""
 
 import numpy as np
 

@@ -1,6 +1,11 @@
 """The `preferences_report` asset says how near each method came to learning on the true reward.
 
 Its `summary.json` is a `PreferencesSummary`. Its page also shows how well the learned reward matches the true one.
+
+A *method* is a *learner*, PPO or SAC, on the game's *true* reward or on one that is learned from a *teacher*. In each
+*round* of training, the teacher says which clip of each pair is better, and the reward model is fitted to those
+*labels*. The *gap* is how much more the learner earns on the true reward than random play does. A *world* is one seeded
+evaluation episode.
 """
 
 from collections import defaultdict

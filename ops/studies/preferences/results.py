@@ -1,5 +1,9 @@
 """The preferences study stores its results in `rounds.json` and `summary.json`, whose keys are declared here.
 
+A *method* is a *learner*, PPO or SAC, on the game's *true* reward or on a learned one. In each *round* of training, a
+*teacher* says which of two *segments* of play is better in each of several pairs, and the reward model is fitted to
+those answers, or *labels*.
+
 `results_table` shows a summary in the terminal. A run with nothing to do calls it, so this file imports nothing slow.
 """
 

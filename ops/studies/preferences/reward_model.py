@@ -1,5 +1,8 @@
 """The reward model is an ensemble of networks that score single steps, fitted to a teacher's comparisons.
 
+A *segment* is a short stretch of an episode. In each *round* of training, the *teacher*, which is a script, a model or
+a person, says which of two is better in each of several pairs. A *member* is one network of the ensemble.
+
 By Bradley and Terry's model, the chance that a segment is preferred is the sigmoid of how much more it earns than the
 other one. That difference is the pair's *advantage*, which is always the right segment's return minus the left's.
 """

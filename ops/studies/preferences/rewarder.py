@@ -2,6 +2,9 @@
 
 In pre-training it is state entropy, which needs no teacher. After the first fit it is the reward model's, and the two
 DIRECT methods mix their discriminator's reward into that.
+
+A *method* is one way to train an agent in the preferences study. Its *teacher* says which of two clips is better, and a
+*fit* trains the reward model on the answers so far. *Pre-training* comes before the first fit.
 """
 
 import heapq

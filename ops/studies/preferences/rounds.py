@@ -1,4 +1,9 @@
-"""A round of questions chooses pairs of segments, asks the teacher about them, and fits the reward model again."""
+"""A round of questions chooses pairs of segments, asks the teacher about them, and fits the reward model again.
+
+The preferences study pauses training for each round. A *segment* is a short stretch of a recent episode, and the
+*teacher*, a script, a model or a person, says which of a pair is better. A *query* is one such question, and a *label*
+is an answer that was not a skip. A pair's *advantage* is the right segment's return minus the left's.
+"""
 
 import json
 import logging

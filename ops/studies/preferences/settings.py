@@ -1,4 +1,9 @@
-"""The preferences study's settings, recipes and file names are declared here, with the schedule of its rounds."""
+"""The preferences study's settings, recipes and file names are declared here, with the schedule of its rounds.
+
+The study learns a reward from comparisons. In each *round*, training pauses, and a *teacher* says which of two
+*segments* of play is better in each of several pairs. A *method* is a *learner*, PPO or SAC, on that reward or on the
+game's *true* one. A *recipe* holds the settings that shape one partition of an asset.
+"""
 
 import math
 from typing import Annotated, Literal

@@ -1,6 +1,10 @@
 """A teacher compares two segments. It is a script that reads the true rewards, a model, or a person.
 
 Every teacher answers each pair with `left`, `right`, `equal` or `skip`. The functions at the end measure those answers.
+
+A *segment*, or clip, is a short stretch of a training episode, and the *true* rewards are the game's own. Training
+pauses for *rounds* of such questions, or *queries*, and a reward model is fitted to the answers. A pair's *advantage*
+is the right segment's return minus the left's. The *home* is Craftline's working folder.
 """
 
 import hashlib

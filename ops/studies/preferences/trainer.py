@@ -1,4 +1,10 @@
-"""The `PreferenceTrainer` runs one method's whole training: its learner, its rounds of questions, and its measures."""
+"""The `PreferenceTrainer` runs one method's whole training: its learner, its rounds of questions, and its measures.
+
+A *method* is a *learner*, PPO or SAC, on the game's *true* reward or on a learned one. In a *round*, a *teacher* says
+which of two clips is better in each of several pairs, and the reward model is fitted again. The job's *recipe* holds
+the method's settings, with its name as `arm`, and `feedback` only if it has a teacher. A *world* is one copy of the
+game.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

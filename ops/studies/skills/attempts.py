@@ -1,5 +1,9 @@
 """An attempt is one whole episode played with a skill's experts.
 
+A *skill* is a *chain* of tasks, such as collecting wood and then placing a table, and the last task is its *goal*. Each
+task has a test of success in the skill's source code, its *module*, and a network, its *expert*. A *slot* holds one of
+the copies of the game, or *worlds*, that play side by side.
+
 Attempts measure a skill's success. They are also put into words, for the report and for the model that revises it.
 """
 

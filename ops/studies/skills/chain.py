@@ -1,4 +1,9 @@
-"""A skill's chain is the list of tasks that it does in order, each tied to the module that defines it."""
+"""A skill's chain is the list of tasks that it does in order, each tied to the module that defines it.
+
+A *skill* is written as a *module*, a short piece of Python that lists its tasks. A new task comes with two functions,
+`done` and `reward`, and a task of an earlier skill is repeated by its name alone. Each task has a network, its
+*expert*.
+"""
 
 import functools
 from dataclasses import dataclass

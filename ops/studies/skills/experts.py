@@ -1,5 +1,8 @@
 """A skill plays with one expert network for each task, and its controls play with one network for all of them.
 
+A *skill* is a *chain* of tasks that are done in order, and the last is its *goal*. A *control* is the plain PPO agent
+that a skill is compared with. A *world* is one of the copies of the game that play side by side.
+
 The experts are a mixture with fixed routing: the position in the chain says which one acts. An idle expert is neither
 computed nor updated. Throughout this file, an observation has that position appended as its last value.
 """

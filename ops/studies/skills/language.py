@@ -1,5 +1,9 @@
 """A skill module may use only a small subset of Python, which `read_module` checks without running any of it.
 
+A *skill module* is source code that a person or a language model writes. It ends with `TASKS`, the list of what the
+agent must do in order. Each new task names a `done` and a `reward` function of the game's states `before` and `after` a
+step, and is learned by a network of its own, its *expert*.
+
 The messages of `ModuleRejected` go into the model's prompts, so changing one changes the key of a cached reply.
 """
 

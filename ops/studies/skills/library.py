@@ -1,4 +1,8 @@
-"""An experiment names files of skill modules, and templates for the writer's prompts. Both are read here."""
+"""An experiment names files of skill modules, and templates for the writer's prompts. Both are read here.
+
+A *skill module* is a short piece of Python that lists a skill's tasks, with their tests and rewards. The *writer* is a
+language model that proposes more skills. Its *form* of writing is `code`, or `structured` choices from menus.
+"""
 
 import re
 from collections.abc import Sequence

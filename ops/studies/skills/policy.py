@@ -1,5 +1,9 @@
 """A skill, or one of its controls, acts as a policy with a memory, in which it follows its own chain of tasks.
 
+A *skill* is a *chain* of tasks that are done in order, with a network, or *expert*, for each. A *control* is the plain
+PPO agent that it is compared with. The memory is needed because a task's test compares the observations before and
+after a step. A *world* is one copy of the game, and a `Layout` says what an observation's columns mean.
+
 A world's memory is its last observation, with its position in the chain appended.
 """
 

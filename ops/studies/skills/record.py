@@ -1,4 +1,9 @@
-"""A skill's `skill.json` records everything that was said and decided about it."""
+"""A skill's `skill.json` records everything that was said and decided about it.
+
+A *skill* is a *chain* of tasks, whose last is its *goal*. Its *author*, usually a language model, writes it as a
+*module* of code, or chooses from menus that Craftline turns into one. It is trained briefly in a *trial*, after which
+the author may revise it, and then in full. A *test* measures its success on fresh episodes.
+"""
 
 from collections.abc import Mapping
 from typing import Literal, Self

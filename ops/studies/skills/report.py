@@ -1,6 +1,10 @@
 """The `skills_report` asset says which skills were learned, and sets them beside PPO and random choices.
 
 Its `summary.json` is a `SkillsSummary`. Its page also has the skill graph, and each skill's curves, code and prompts.
+
+A *skill* is a *chain* of tasks whose last is its *goal*, and it may reuse the tasks of earlier skills. Its *controls*
+are plain PPO agents with as many steps, paid for the goal alone or for each task. A *random skill* is chosen by chance,
+in place of a model's proposal. An *attempt* is one evaluation episode, in a seeded *world*.
 """
 
 from collections import Counter

@@ -1,5 +1,9 @@
 """The skills study stores its results in `attempts.json` and `summary.json`, whose keys are declared here.
 
+A *skill* is a *chain* of tasks that are done in order, and the last is its *goal*. A *control* is a plain PPO agent
+that is trained for the same goal. A *world* is one seeded evaluation episode, and tokens are those of the model that
+writes skills.
+
 `results_table` shows a summary in the terminal. A run with nothing to do calls it, so this file imports nothing slow.
 """
 

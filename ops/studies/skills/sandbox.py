@@ -1,5 +1,8 @@
 """A skill module is tried in a process of its own, with limits on time and memory, before it comes near training.
 
+A *skill module* is source code, often from a language model, with the `done` and `reward` functions of a skill's tasks.
+It may use the tasks of earlier modules, so it is tried with their sources before its own.
+
 `trial_process.py` is what runs in that process.
 """
 

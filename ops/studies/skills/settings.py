@@ -1,4 +1,9 @@
-"""The skills study's settings, recipes and file names are declared here."""
+"""The skills study's settings, recipes and file names are declared here.
+
+A *skill* is a list of tasks, written as a *module* of code by a person or by a language model, the *writer*. A proposed
+skill is first trained briefly, in a *trial*, and a *test* measures its success on fresh episodes. A *control* is a
+plain PPO agent that it is compared with. A *recipe* holds the settings that shape one partition of an asset.
+"""
 
 from typing import Annotated, Literal
 

@@ -1,5 +1,9 @@
 """The `skill` and `random_skill` assets each hold one skill, whatever came of it.
 
+A *skill* is a *module* of code that lists a chain of tasks, with a trained network, or *expert*, for each. The module
+comes from a file, or from a language model, the *writer*, or for a `random_skill` from random choices. `SkillSynthesis`
+does the writing and the training, and this file stores the result.
+
 Failing to learn is a result, and not an error. A skill that trained is also a checkpoint.
 """
 

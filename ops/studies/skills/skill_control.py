@@ -1,6 +1,9 @@
 """The `skill_control` asset trains plain PPO toward one skill's goal, with the settings and steps that the skill had.
 
 A control has one network in place of the skill's experts. It is paid for the goal alone, or for each of the tasks.
+
+A *skill* is a *chain* of tasks with a network, or *expert*, for each, and the last task is its *goal*. The control
+shows whether that division helps. The job's *recipe* holds its settings, in which `arm` is `goal` or `tasks`.
 """
 
 from ops.algorithms.loop import resume, train_to_the_end

@@ -1,5 +1,8 @@
 """The evaluation of a skill, a random skill or a control plays it on the fixed evaluation worlds.
 
+A *skill* is a *chain* of tasks, and succeeds if it finishes them all. A *random skill* was chosen by chance and not by
+a model, and a *control* is plain PPO with a skill's goal. An *attempt* is one episode, in a seeded *world*.
+
 Training stops at a test that went well, so the reported rate needs other worlds than that test's.
 """
 

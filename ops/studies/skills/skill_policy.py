@@ -1,4 +1,8 @@
-"""The `skill_policy` asset is a copy of the last skill that was learned, which can play the main study's dataset."""
+"""The `skill_policy` asset is a copy of the last skill that was learned, which can play the main study's dataset.
+
+A *skill* is an agent that does a chain of tasks in order. Skills are learned one after another, each building on the
+earlier ones, and some may fail. With `dataset.played_by: skills`, this one plays in the place of PPO.
+"""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,10 @@
 
 A small model can make such choices, though it can't write code. `plan_tasks` turns what each goal needs into a chain
 of tasks, and `render_module` turns that chain into an ordinary skill module.
+
+A *skill module* is source code that lists a *chain* of tasks, with a test and a reward for each. A *statement* is the
+answer about one goal: what it needs, and what to walk toward. A *trial* is a brief training, after which the statement
+may be corrected. A *trip* is a task that gathers some amount of an item.
 """
 
 import functools
