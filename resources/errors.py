@@ -39,7 +39,7 @@ class BadInput(CraftlineError):
 
 
 class Damage(CraftlineError):
-    """A stored file is not what was published."""
+    """A file in the store is missing, or differs from what was written when it was built."""
 
     def __init__(self, file: Path, problem: str) -> None:
         super().__init__(

@@ -60,7 +60,7 @@ def user_path(typed: Path | str, folder: Path | None = None, *, field: str | Non
 
 
 def cache_folder() -> Path:
-    """Return the folder for what belongs to the user and to no home, such as compiled code."""
+    """Return the user's cache folder, for what all of their experiments share, such as compiled code."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "craftline"
 
 

@@ -14,7 +14,8 @@ from resources.runtime.xla_flags import add_cpu_flags
 
 log = logging.getLogger(__name__)
 
-# What a fingerprint takes for granted. A notebook may have started JAX otherwise, and a user's module may change it.
+# Stored results assume these options, and don't record them. A notebook may have started JAX with others, and a user's
+# module may change them.
 FIXED_OPTIONS = {
     "jax_enable_x64": False,
     "jax_default_prng_impl": "threefry2x32",
@@ -51,7 +52,7 @@ def jax_device() -> Any:
 
 
 def import_craftax(module: str) -> Any:
-    """Import a module of Craftax. Importing it starts JAX, so this sets JAX up first, and no other way is allowed."""
+    """Import a module of Craftax. Importing it starts JAX, so always use this, which sets JAX up first."""
     prepare_jax()
     return importlib.import_module(f"craftax.{module}")
 
@@ -59,7 +60,7 @@ def import_craftax(module: str) -> Any:
 def enable_compile_cache() -> None:
     """Turn on JAX's compile cache, unless the user has already chosen a folder for it."""
     if not jax.config.values["jax_compilation_cache_dir"]:
-        # Outside the home, so that a new home doesn't compile the game again.
+        # It is outside the home, the folder of results, so that a new home doesn't compile the game again.
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -3,6 +3,10 @@
 A *reference* is what the user writes: `module:attribute` or `file.py:attribute`. In the place of the attribute, a game
 may have the Gymnasium id that its module registers. `pin` turns a reference into a *pinned name*,
 `module:attribute@digest`, which goes into fingerprints. `load` imports the code, if it still has that digest.
+
+A *fingerprint* is the hash of all that shapes a stored result, so editing a plugin makes its results stale. *Kept code*
+is a copy of a plugin's source from when a run was planned, which lets the run go on while the user edits the files. A
+*game* is an RL environment, and `field` is always the name of the setting that holds the reference.
 """
 
 import importlib
@@ -140,11 +144,11 @@ def _source_of(reference: str) -> str:
 
 
 def _names_a_game(field: str) -> bool:
-    return field.endswith("env.name")  # a condition's too
+    return field.endswith("env.name")  # an evaluation condition has an `env.name` of its own
 
 
 def needs_pinning(name: str, field: str) -> bool:
-    """Say whether a setting names code that counts. A library's game, such as `ale_py:ALE/Pong-v5`, doesn't."""
+    """Say whether a setting names code to hash. A library's game, such as `ale_py:ALE/Pong-v5`, is not hashed."""
     if not is_reference(name):
         return False
     source = _source_of(name)
@@ -271,7 +275,7 @@ def _switch_to_kept_code(pinned: str, locations: Locations) -> _Code | None:
         return None
     try:
         code = _Code.model_validate_json(_kept_file(folder, pinned, locations).read_bytes())
-        needs_data = not pinned.endswith(f"@{code.digest}")
+        needs_data = not pinned.endswith(f"@{code.digest}")  # then it was pinned with `game_digest`
         if needs_data and _digests_of(code.game_data) != code.game_data_digests:
             return None
     except (OSError, ValidationError):
@@ -414,7 +418,7 @@ def _add_to_sys_path(folder: str) -> None:
     """Put a folder after the usual entries of `sys.path`, and before the folders of earlier plugins."""
     if folder in sys.path and folder not in _plugin_folders:
         return
-    _plugin_folders[:] = dict.fromkeys([folder, *_plugin_folders])
+    _plugin_folders[:] = dict.fromkeys([folder, *_plugin_folders])  # it goes first, and is listed only once
     usual_entries = [entry for entry in sys.path if entry not in _plugin_folders]
     sys.path[:] = usual_entries + _plugin_folders
 

@@ -25,7 +25,7 @@ from resources.errors import CRAFTLINE_PACKAGES, CRAFTLINE_ROOT, INSTALLED_FOLDE
 from resources.store.manifest import LIBRARIES
 
 INIT_FILE = "__init__.py"
-LARGEST_DATA_FILE = 32 << 20  # bytes; every plan and every step hashes it
+LARGEST_DATA_FILE = 32 << 20  # bytes. A larger file is left out, since each is hashed again at every use
 
 _ENTRY_POINT = re.compile(r"(?P<module>[A-Za-z_][\w.]*):[A-Za-z_][\w./-]*")
 # A game's data files are copied into the bundles that users share, so a file that may be private is left out.

@@ -79,7 +79,7 @@ class LocalProcesses:
         return [JobState(str(child.pid), "RUNNING", is_live=True)]
 
     def states(self) -> dict[TaskKey, JobState]:
-        """Return the state of each running job of this home, whichever command started it."""
+        """Return the state of each running job that has a folder in `jobs_folder`, whichever command started it."""
         self._children = [child for child in self._children if child.poll() is None]  # which reaps the others
 
         # Jobs are found by their command lines, since a recorded process id could by now be someone else's.

@@ -1,5 +1,9 @@
 """The labelling queue is a Redis stream, on the user's own server or on a private one that Craftline starts.
 
+A *step* is one piece of labelling work, such as running a language model on a shard of prompts. A *lease* is one
+worker's hold on a job, which runs out unless it is renewed. A *dead letter* is a job that has been given up on, and is
+kept with its error.
+
 Each job on the queue is a stream entry that holds one step's id. An entry that is pending in the consumer group is a
 lease. Redis doesn't check who holds an entry, so each change that depends on the holder is one Lua script that does.
 """
@@ -80,6 +84,7 @@ local function drop(step_id, entry_id)
 end
 """
 _ADD = "for _, step_id in ipairs(ARGV) do add(step_id) end"
+# This claims an entry whose lease has run out, or else reads a new one. An entry is {id, {field, value}}.
 _TAKE = """
 local worker, lease_milliseconds = unpack(ARGV)
 local cursor = '0-0'
@@ -99,6 +104,7 @@ local step_id = entry[2][2]
 local deliveries = redis.call('XPENDING', jobs, group, entry_id, entry_id, 1)[1][4]
 return {step_id, entry_id, deliveries, redis.call('HGET', errors, step_id)}
 """
+# Claiming an entry again resets its idle time, and with JUSTID that doesn't count as a delivery.
 _RENEW = """
 local worker, entry_id = unpack(ARGV)
 return holds(worker, entry_id) and #redis.call('XCLAIM', jobs, group, worker, 0, entry_id, 'JUSTID')
@@ -290,6 +296,7 @@ class Queue:
             return redis.register_script(_PRELUDE + script)(keys, arguments)
 
     def _key(self, part: str) -> str:
+        # In a Redis Cluster, the braces keep a queue's keys on one node, as a script needs them to be.
         return f"craftline:{{{self._name}}}:{part}"
 
     @contextmanager

@@ -1,5 +1,8 @@
 """SLURM's commands (sbatch, squeue, scancel and sacct) are run here, without waiting for any job.
 
+A job may be an array of *tasks*, which run one script. The *home* is the folder of Craftline's results and records,
+which the cluster's nodes must see too.
+
 dagster-slurm gives the SSH connection and the accounting. Its own submit-and-wait call is not used: it has no arrays or
 dependencies, needs a process for each live job, and can't find a job again once its Dagster run is gone.
 """
@@ -32,7 +35,7 @@ _FORWARDED_VARIABLES = re.compile(
     r"CRAFTLINE_(TOKEN|REDIS_PASSWORD|\w+_KEY)|HF_\w+|JAX_COMPILATION_CACHE_DIR|XDG_CACHE_HOME|PYTHONPATH"
     r"|OPENBLAS_(CORETYPE|L2_SIZE)"  # these choose the kernels, and so how the first weights round
 )
-_SOURCE_FILE_THEN_RUN = 'source "$0" && rm "$0" && exec "$@"'
+_SOURCE_FILE_THEN_RUN = 'source "$0" && rm "$0" && exec "$@"'  # for `bash -c`, where $0 is that file
 
 _JOB_SCRIPT = """\
 #!/bin/bash
@@ -49,7 +52,7 @@ fi
 exit $status
 """
 
-_SQUEUE_FORMAT = "%i|%T|%R|%j"
+_SQUEUE_FORMAT = "%i|%T|%R|%j"  # id, state, node or reason for waiting, and name
 _SQUEUE_ROW = re.compile(
     r"^(?P<id>[0-9]+(?:_(?P<index>[0-9]+))?)\|(?P<state>\w+)\|(?P<where>[^|]*)\|(?P<name>.*)$", re.MULTILINE
 )

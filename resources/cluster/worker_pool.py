@@ -1,7 +1,7 @@
 """A pool of long-lived worker processes does tasks on this machine, the most urgent first.
 
 Several runs can share one pool, even from other processes. A worker keeps its compiled code and its model from one
-task to the next.
+task to the next. To *warn* a worker is to send it SIGTERM, which asks its task to save its progress and stop.
 """
 
 import functools
@@ -51,7 +51,7 @@ class Requester(NamedTuple):
     """A `Requester` submits tasks to the pool and collects their results. If its process dies, they are withdrawn."""
 
     name: str
-    process: str
+    process: str  # as `pid@host`
 
 
 class TaskResult(NamedTuple):
@@ -121,7 +121,7 @@ def _set_up_worker(parent_pid: int, seconds_to_save: float) -> None:
     multiprocessing.set_start_method("spawn", force=True)  # for a model's own processes, which don't know loky
     with suppress(OSError):  # when memory is full, Linux should end a worker, whose task can be run again
         Path("/proc/self/oom_score_adj").write_text("500")
-    guard(os.getpid(), parent_pid, seconds_to_save)
+    guard(os.getpid(), parent_pid, seconds_to_save)  # which ends this worker if its parent dies
 
 
 def _do_work(work: Work) -> Any:

@@ -1,5 +1,10 @@
 """Garbage collection finds the folders in the store that nothing needs, and removes them.
 
+An *artifact* is the folder of files that one step of the pipeline has built. Its *fingerprint* is the hash of the
+step's settings and inputs. Two *builds* of one fingerprint may differ in their bytes, and one that is replaced or
+damaged is *set aside* in another folder. A step builds in a *staging* folder, and the *home* is the folder around the
+store.
+
 A *root* is an artifact that must be kept, with all that it was made from. A running command makes the artifacts of its
 plan roots by taking a `Claim` on them.
 """
@@ -104,8 +109,10 @@ def find_garbage(
     """Return the folders that are needed by no root, and by no build of `every_build_of`, even one that is set aside.
 
     A root need not be built yet. One that is damaged raises `Damage`, since what it needs is unknown.
+    `every_build_of` is for registered models, which may stand for an earlier build than the one now in use.
     """
     all_roots = {*roots, *every_build_of}
+    # These are the builds to keep, all that they were made from, and the checkpoints that their training began from.
     ancestors = lineage(store, _builds_to_keep(store, all_roots, every_build_of), with_starts=True)
     # An ancestor that is damaged, or was rebuilt with other bytes, is kept by its key.
     needed_keys = all_roots | {(ref.asset, ref.fingerprint) for ref, _ in ancestors}

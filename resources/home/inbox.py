@@ -1,6 +1,7 @@
 """The inbox holds pairs of clips that wait for a person to compare them, and the answers.
 
-Both are files, so that a cluster's job can ask too.
+A *clip* is a GIF of some play, and the answers are the preferences that a reward is learned from. Clips and answers are
+both files, so that a cluster's job can ask too.
 """
 
 import base64
@@ -19,7 +20,7 @@ ANSWERS = ("left", "right", "equal", "skip")
 class Inbox:
     """An `Inbox` is a folder with `waiting/ASKER/NAME.json` for each question, and `answers/NAME` for each answer.
 
-    An asker is the fingerprint of the step that asks, and a name identifies one pair of clips.
+    An asker is the hash that identifies the pipeline's step that asks, and a name identifies one pair of clips.
     """
 
     root: Path

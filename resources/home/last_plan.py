@@ -1,5 +1,9 @@
 """The home remembers each experiment's last plan, for `status` to explain, `gc` to keep and `reindex` to show.
 
+A *plan* lists an experiment's steps. A *step* builds one partition of an asset, and its *fingerprint* is the hash that
+identifies its output. The *home* is the folder that holds Craftline's results and records. A *preset* is an experiment
+that comes with Craftline.
+
 Two files may give their experiments one name, and a run with `--set` is not its file's own plan. So there are several
 records under the home's `plans/`:
 
@@ -80,7 +84,7 @@ class LastPlan:
 
 @dataclass(frozen=True)
 class PlanOwner:
-    """An `PlanOwner` is one file or preset that has planned an experiment of some name in a home."""
+    """A `PlanOwner` is one file or preset that has planned an experiment of some name in a home."""
 
     home: Home
     name: str  # the experiment's

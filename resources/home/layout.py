@@ -1,4 +1,8 @@
-"""The home is one folder that holds the store, Dagster's history, MLflow's database and small records."""
+"""The home is one folder that holds the store, Dagster's history, MLflow's database and small records.
+
+A *step* builds one partition of an asset, and the *store* keeps its output, an *artifact*. A *plan* lists an
+experiment's steps. A *bundle* is an experiment and its artifacts, packed in one file to be shared.
+"""
 
 import fcntl
 import logging

@@ -1,5 +1,8 @@
 """A model's kind is told here from transformers' own tables, and the part of it that a labeller runs is loaded.
 
+A *labeller* turns each prompt into a vector, its *label*, by pooling a model's hidden states over tokens. A model's
+*kind* is decoder, text encoder or vision encoder.
+
 An *architecture* is transformers' configuration of a model. It has this name so that `config` can mean Craftline's.
 An *auto class* is one of transformers' loaders, such as `AutoModel`.
 """

@@ -12,7 +12,10 @@ from resources.errors import CraftlineError
 log = logging.getLogger(__name__)
 
 BATCHES_TO_FIND_EQUAL_LENGTHS = 32
-"""A labeller that doesn't pad wants so many batches at once. Among fewer, most prompts would have a length alone."""
+"""A model that can't pad batches only prompts of equal length, so it asks for this many batches' worth at a time.
+
+Among fewer prompts, most would share their length with no other.
+"""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

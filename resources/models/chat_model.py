@@ -43,7 +43,7 @@ class Question(NamedTuple):
         parts: list[object] = [self.text, self.seed, self.max_tokens, self.choices]
         # These count only where they are set, so that replies that were stored without them keep their keys.
         if self.image is not None:
-            parts.append(self.prompt.key)
+            parts.append(self.prompt.key)  # a hash that covers the image
         if self.schema:
             parts.append(self.schema)
         if self.wants_probabilities:
@@ -109,7 +109,7 @@ def choice_probabilities(choices: Sequence[str], top_tokens: Iterable[tuple[str,
 class ReplyStore:
     """A `ReplyStore` keeps one model's replies, each in a file named by its question's key.
 
-    Unlike the label cache, it never drops anything.
+    It has no size limit, and never drops a reply.
     """
 
     folder: Path

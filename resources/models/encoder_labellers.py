@@ -1,4 +1,8 @@
-"""These are the `transformers` back end's labellers for encoders: of text, of images, and of sentence-transformers."""
+"""These are the `transformers` back end's labellers for encoders: of text, of images, and of sentence-transformers.
+
+A *labeller* turns each prompt into a vector, its *label*, by pooling a model's hidden states over tokens. A prompt
+describes one moment of a game, as text or as a frame.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -80,7 +84,7 @@ class TextEncoderLabeller(_EncoderLabeller):
     Only prompts of one length share a batch. Padding would be wasted work, and some encoders can't ignore it.
     """
 
-    batches_at_once = BATCHES_TO_FIND_EQUAL_LENGTHS
+    batches_at_once = BATCHES_TO_FIND_EQUAL_LENGTHS  # the caller gives `label` this many batches' worth of prompts
 
     def __init__(self, config: LabellerConfig) -> None:
         self._format = PromptFormat(config, "text encoder")
@@ -140,7 +144,7 @@ def as_token_states(states: Tensor) -> Tensor:
 class SentenceLabeller:
     """A `SentenceLabeller` gives the vector that sentence-transformers gives, from that library's own modules.
 
-    A prompt that the library would cut is refused, since its end is the scene.
+    A prompt that the library would cut is refused, since its end is the part that describes the game.
     """
 
     batches_at_once = BATCHES_TO_FIND_EQUAL_LENGTHS

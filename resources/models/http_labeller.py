@@ -1,5 +1,8 @@
 """The `http` back end is a client for `craftline serve`, and for older servers with only `/get_hidden_state`.
 
+A *labeller* turns each prompt into a vector, its *label*. Here the server runs the model, and may also return a
+*generation*, which is what the model wrote in reply.
+
 The `Wire` classes are a prompt as JSON, for the batch route. The server reads its requests with them too.
 """
 

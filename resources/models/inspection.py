@@ -1,5 +1,8 @@
 """A model's traits are found here, from its configuration or a trial pass with random weights.
 
+*Traits* are what must be known of a model before it is run: whether it is a decoder or an encoder, the width of each
+layer, and how its tokens' states are usually pooled into one vector.
+
 It needs torch, so `resources.models.traits` runs it in a process of its own and keeps the answer.
 """
 

@@ -1,4 +1,9 @@
-"""A labeller turns prompts into vectors, called labels. Every back end follows this protocol, a user's too."""
+"""A labeller turns prompts into vectors, called labels. Every back end follows this protocol, a user's too.
+
+A *prompt* describes one moment of a game. Its label is usually a frozen model's hidden states at one layer, *pooled*
+over tokens: the last, the first, or their mean. A *back end* is one way to get labels, such as transformers, vLLM or a
+server.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -40,7 +45,7 @@ class Prompt:
     def seed(self, generation_seed: int) -> int:
         """Return the seed for sampling a reply. Other prompts don't affect it, so neither does a generation's batch."""
         digest = hashlib.sha256(f"{generation_seed} {self.key}".encode()).hexdigest()
-        return int(digest[:15], 16)
+        return int(digest[:15], 16)  # 60 bits, which fit a signed 64-bit seed
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,7 @@ class LabellerConfig:
     tensor_parallel: int = 1
     gpu_memory_share: float = 0.8
     connection: Connection = Connection()
-    role: str = "player"  # of a chat model; it names the endpoint's setting and key
+    role: str = "player"  # of a chat model: player, writer or teacher. It names the endpoint's setting and key
     random_weights: int | None = None  # a seed, for the architecture without its training
     section: str = "labeller"  # of the experiment file, so that an error names the key to change
 

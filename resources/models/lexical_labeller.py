@@ -1,4 +1,8 @@
-"""The `lexical` back end gives a prompt a code that keeps what it says, and knows nothing of what it means."""
+"""The `lexical` back end gives a prompt a code that keeps what it says, and knows nothing of what it means.
+
+A *labeller* turns each prompt into a vector, its *label*. This one uses no model, so it is a *control*: it shows how
+much a policy gains from the prompt's content alone, without a language model's knowledge.
+"""
 
 import functools
 import hashlib
@@ -32,7 +36,10 @@ class LexicalLabeller:
         return Labels(vectors / 256)
 
     def _encode_text(self, text: str) -> np.ndarray:
-        """Return (width,) sums. Each is of an odd number of odd numbers, so never the zero that marks a failure."""
+        """Return the (width,) sum of the vectors of a text's words and pairs of words.
+
+        N words make 2N - 1 terms, whose entries are all odd. So no sum is zero, which would mark a failed label.
+        """
         words = _WORD.findall(text)
         single_words = [word.casefold() for word in words]
         word_pairs = [" ".join(pair) for pair in itertools.pairwise(words)]

@@ -34,6 +34,8 @@ class _Completion(NamedTuple):
 class OpenAiChatModel:
     """An `OpenAiChatModel` asks the endpoint at `execution.ROLE_url`, with the key in `CRAFTLINE_ROLE_KEY`.
 
+    ROLE is what the model is used as: player, writer or teacher.
+
     Nothing in the protocol says what a model takes, or whether it reasons. So that is learned from its first replies,
     and a question is then asked again.
     """

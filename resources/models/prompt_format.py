@@ -1,6 +1,9 @@
 """A prompt is put to a model in one way, which every back end that tokenises follows, so that they agree.
 
 What those back ends share for loading a model, and for explaining why one can't be used, is here too.
+
+The *fixed prefix* is the text that every prompt starts with. A config's `section` is the part of the experiment file
+that names the model, which errors point to.
 """
 
 import json
@@ -16,7 +19,7 @@ from resources.models.labeller import LabellerConfig
 from resources.models.revisions import hub_options
 from resources.models.traits import Kind
 
-# Some chat templates state today's date, which would change the labels every midnight.
+# Some chat templates state today's date, which would change the model's outputs every midnight.
 _FIXED_DATE = datetime(2025, 1, 1)
 _CALL_FOR_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<date_format>.*?)\1\s*\)""")
 

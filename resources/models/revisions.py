@@ -1,4 +1,8 @@
-"""A model's name is resolved here to the exact weights that it means, without importing torch."""
+"""A model's name is resolved here to the exact weights that it means, without importing torch.
+
+The *hub* is Hugging Face's. A model's *traits* are its kind, the width of each layer, and how it is usually pooled. The
+*home*, the folder of Craftline's results, remembers revisions and traits so that it can plan offline.
+"""
 
 import functools
 import json
@@ -49,6 +53,7 @@ class ResolvedModel:
         """A transformer of this shape, with a large vocabulary, takes about so many bytes in float32."""
         width = self.width or _USUAL_WIDTH
         layers = self.layers or _USUAL_LAYERS
+        # A layer has 4 width² weights in its attention, and 8 width² in its feed-forward block.
         parameters = 12 * layers * width**2 + _LARGE_VOCABULARY * width
         return 4 * parameters
 
@@ -123,7 +128,8 @@ class ModelResolver:
 
         traits = cached_traits(question)
         if traits is None and asdict(resolved) in self._remembered.values():
-            return resolved.chat_model_traits  # a home records no traits of those that it used before it took encoders
+            # An older Craftline took only decoders, and recorded a model's revision without its traits.
+            return resolved.chat_model_traits
         return traits
 
     def _resolve_hub_name(

@@ -1,4 +1,7 @@
-"""A transformers decoder is loaded and run here: prompts become its tensors, its layers are read, and it generates."""
+"""A transformers decoder is loaded and run here: prompts become its tensors, its layers are read, and it generates.
+
+A prompt's *generation* is what the model wrote in reply to it. Where there is one, the model reads it after the prompt.
+"""
 
 import functools
 import inspect

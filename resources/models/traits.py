@@ -23,7 +23,7 @@ INSPECTION_VERSION = 1  # raise it when `resources.models.inspection` would find
 
 @dataclass(frozen=True)
 class Traits:
-    """`Traits` describes a model as a labeller sees it."""
+    """`Traits` describes a model whose hidden states are to be pooled into one vector for each prompt."""
 
     kind: Kind
     widths: tuple[int, ...]  # of the embeddings, and of each layer's output
@@ -82,7 +82,8 @@ def _cache_file(question: TraitsQuery) -> Path:
 
 def _inspect_here(question: TraitsQuery) -> dict[str, Any]:
     """Return a model's traits as JSON, or else `{"problem": message}`."""
-    inspect_model = pkgutil.resolve_name("resources.models.inspection:inspect_model")  # it imports torch, and this
+    # That module is imported only now, since it imports both torch and this one.
+    inspect_model = pkgutil.resolve_name("resources.models.inspection:inspect_model")
     try:
         return asdict(inspect_model(*question))
     except BadInput as error:

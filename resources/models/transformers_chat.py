@@ -1,4 +1,8 @@
-"""The `transformers` chat back end reads the fixed prefix once, and holds each reply to its choices or JSON schema."""
+"""The `transformers` chat back end reads the fixed prefix once, and holds each reply to its choices or JSON schema.
+
+The *fixed prefix* is the text that every prompt starts with. Its key-value cache is computed once, and copied for each
+batch.
+"""
 
 import copy
 import functools

@@ -1,6 +1,10 @@
 """The `transformers` back end chooses a labeller for each kind of model. The one for decoders is defined here.
 
-It has two shortcuts besides batching, and takes each only if a trial shows that the model's labels stay the same:
+A *labeller* turns each prompt into a vector, its *label*, by pooling a model's hidden states over tokens. A prompt is a
+*fixed prefix*, which all share, and then a *scene*, which describes one moment of a game. Its *generation* is the
+model's reply.
+
+The decoder's labeller has two shortcuts besides batching, and takes each only if a trial's labels stay the same:
 
 - The fixed prefix is read once, and every batch continues from that one key-value cache.
 - In a causal model, prompts that begin alike have the same states until they differ. Scenes mostly do, so the layers
@@ -54,7 +58,8 @@ _FASTEST_FIRST = (
     Shortcuts(batches=True, shares_tokens=True),
     Shortcuts(batches=True),
 )
-_chosen_shortcuts: dict[LabellerConfig, Shortcuts] = {}  # kept, since a run loads a model and its twin in turns
+# Each trial's outcome is kept, since a run may load a model and its untrained copy in turns.
+_chosen_shortcuts: dict[LabellerConfig, Shortcuts] = {}
 
 
 class _CachedPrefix(NamedTuple):
@@ -174,7 +179,7 @@ class TransformersLabeller:
         for row, span in enumerate(spans):
             uncached_span = slice(max(span.start - cached_tokens, 0), span.stop - cached_tokens)
             total = states[:, row, uncached_span].sum(dim=1)
-            if span.start < cached_tokens:
+            if span.start < cached_tokens:  # the span begins in the prefix, whose states were summed once
                 total += self._cached_prefix.summed_states
             means.append((total / (span.stop - span.start)).cpu().numpy())
         return means

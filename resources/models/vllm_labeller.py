@@ -1,4 +1,8 @@
-"""The `vllm` back end gets labels and replies from vLLM engines that this process starts."""
+"""The `vllm` back end gets labels and replies from vLLM engines that this process starts.
+
+A *label* is a prompt's vector: the model's hidden states, averaged over a *span* of its tokens. A *generation* is what
+the model wrote in reply to the prompt, and the span may cover that too.
+"""
 
 import os
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Both vLLM back ends, the engine in this process and the server, make their requests and check the answers here."""
+"""Both vLLM back ends, the engine in this process and the server, make their requests and check the answers here.
+
+A *label* is a prompt's vector: the model's hidden states, averaged over a *span* of its tokens. A *generation* is what
+the model wrote in reply to the prompt, and the span may cover that too.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

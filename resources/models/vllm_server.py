@@ -1,4 +1,9 @@
-"""The `vllm_server` back end gets labels from a stock `vllm serve` that pools, and generations from a second one."""
+"""The `vllm_server` back end gets labels from a stock `vllm serve` that pools, and generations from a second one.
+
+A *label* is a prompt's vector, pooled from the model's hidden states. A *generation* is what the model wrote in reply
+to the prompt. A server's *pooling type* says what it returns: every token's state (ALL), the last (LAST), the first
+(CLS) or their mean (MEAN).
+"""
 
 import base64
 import json

@@ -11,7 +11,7 @@ import loky
 import psutil
 
 WorkerVariables = dict[str, str]
-"""An `WorkerVariables` holds the variables that are set for one worker process."""
+"""`WorkerVariables` holds the environment variables that are set for one worker process."""
 
 # On a larger machine each worker gets several cores, so that a few long steps still fill it.
 _MAX_WORKERS_WITHOUT_GPUS = 8

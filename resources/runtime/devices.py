@@ -7,7 +7,7 @@ from resources.runtime.hardware import no_gpu_error, note_device
 
 
 def torch_device(choice: str) -> torch.device:
-    """Return the device for `auto`, `cpu` or `cuda`, and note it for manifests. `auto` takes a GPU if there is one."""
+    """Return the device for `auto`, `cpu` or `cuda`, and note it for provenance. `auto` takes a GPU if there is one."""
     if choice != "cpu" and torch.cuda.is_available():
         note_device("torch", torch.cuda.get_device_name)
         return torch.device("cuda")

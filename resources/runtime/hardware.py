@@ -1,4 +1,7 @@
-"""Manifests record the device that each framework computes on. Whoever chooses a device notes it here."""
+"""Manifests record the device that each framework computes on. Whoever chooses a device notes it here.
+
+A *manifest* is the file that says how a stored result was made. A *framework* is JAX, torch or vLLM.
+"""
 
 from collections.abc import Callable
 

@@ -12,7 +12,7 @@ import psutil
 
 
 def this_process() -> str:
-    """Return this process's name, `pid@host`. With it, `has_died` tells its leavings from work in progress."""
+    """Return this process's name, `pid@host`. Files carry it, so that `has_died` can tell if they are abandoned."""
     return f"{os.getpid()}@{socket.gethostname()}"
 
 
@@ -31,7 +31,7 @@ def has_died(process: str) -> bool:
 def collect_garbage_less_often() -> None:
     """Make Python collect garbage less often. It takes seconds while torch, JAX and Dagster load, and again at exit."""
     gc.set_threshold(10_000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # so that the last collection has nothing to search
 
 
 def catch_stop_signals() -> Callable[[], bool]:
@@ -42,7 +42,7 @@ def catch_stop_signals() -> Callable[[], bool]:
         received_signals.append(number)
 
     def was_signalled() -> bool:
-        return bool(received_signals) or signal.SIGUSR1 in signal.sigpending()
+        return bool(received_signals) or signal.SIGUSR1 in signal.sigpending()  # it stays pending while blocked
 
     signal.signal(signal.SIGTERM, note_signal)
     signal.signal(signal.SIGUSR1, note_signal)

@@ -43,7 +43,8 @@ class _TrialFailed(Exception):
 def settle_jax_variables() -> None:
     """Remove the variables and flags that could change a result, for this process and those that it starts.
 
-    No fingerprint covers the environment, so nothing in it may change what is computed.
+    Stored results are reused by a hash of their settings, which leaves out the environment. So nothing in that may
+    change what is computed.
     """
     for name in list(os.environ):
         if name.startswith("JAX_") and not _HARMLESS_VARIABLE.search(name):

@@ -1,5 +1,8 @@
 """An artifact's arrays are stored as Zarr v3, in such a way that no chunk can be lost silently.
 
+An *artifact* is the folder of files that one step of the pipeline has built, and its *manifest* lists each file's size
+and checksum.
+
 Zarr reads a missing chunk as zeros, and by default doesn't write a chunk that is all zeros. Here every
 chunk is written, and every read goes through the artifact's manifest. A large array is one Zarr shard, which is read
 in parts: the manifest vouches for its size, and each chunk's own checksum for its content.

@@ -1,4 +1,8 @@
-"""An artifact is read through this module, which checks every file against the manifest before its content is used."""
+"""An artifact is read through this module, which checks every file against the manifest before its content is used.
+
+An *artifact* is the folder of files that one step of the pipeline has built, such as a policy's weights or a shard of
+trajectories. Its *manifest* says what it is, and lists each file's size and checksum.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,9 @@
-"""A bundle's file is a zip whose first member, the index, lists every other member with its checksum."""
+"""A bundle's file is a zip whose first member, the index, lists every other member with its checksum.
+
+A *bundle* carries an experiment to another machine: its settings, the user's own files, and its *artifacts*, which are
+the folders that its steps have built. A step's *fingerprint* is the hash that identifies its artifact. The *home* is
+the folder that holds Craftline's results and records.
+"""
 
 import json
 import shutil

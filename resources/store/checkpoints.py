@@ -1,5 +1,8 @@
 """A running step of the pipeline keeps checkpoints and a progress log in its folder of the store.
 
+A *step* here builds one partition of an asset, as by training a policy. Only in a `CurvePoint` is `step` a position
+along a learning curve.
+
 Its checkpoints let the same command carry on after an interruption. Its progress log lets whoever has the store follow
 it, and has one line of JSON for each `ProgressUpdate`.
 """

@@ -1,5 +1,8 @@
 """The label cache has a size limit, takes a few hundred files, and is shared by workers without locks.
 
+A *label* is the vector that a model gives for a prompt. The cache spares running the model on a prompt again. Its
+callers make the keys and encode the values, so here both are opaque.
+
 A key belongs to one of 64 folders, each a log in numbered segments: `N.values`, and `N.index` to say where each is.
 Writers only append. A value is stored as a *record*, which is a checksum and then the value, so one that a crash or a
 race has spoilt is a miss. The oldest segment is dropped to make room, and a value that is read from it is first

@@ -1,7 +1,11 @@
 """An artifact's lineage is everything that it was made from: its inputs, their inputs, and so on.
 
+An *artifact* is the folder of files that one step of the pipeline has built, from settings called its *recipe*. Its
+*fingerprint* is a hash of what was asked for, and its *digest* is a hash of the bytes that came out, which identifies
+one *build*. Its *manifest* records all these, with its inputs and its *locations*: the paths of what the recipe names.
+
 It may also include *starts*. A start is a checkpoint that training carries on from. It is not an input, since it may
-lie in any home. A recipe names it by its content, and the step's locations say where it was.
+lie in any store. A recipe names it by its content, and the step's locations say where it was.
 """
 
 import json
@@ -17,6 +21,7 @@ from resources.store.artifact import Artifact
 from resources.store.manifest import ArtifactRef, Manifest
 from resources.store.store import ArtifactStore
 
+# A start's name is `ASSET/FINGERPRINT@DIGEST`, with `_N` after it for the weights from training step N.
 _START_NAME = re.compile(r"(?P<asset>\w+_policy)/(?P<fingerprint>\w+)@(?P<short_digest>[0-9a-f]+)(_\d+)?")
 
 

@@ -1,4 +1,9 @@
-"""An artifact's `manifest.json` says what it is, what it was made from and by, and the checksum of each file."""
+"""An artifact's `manifest.json` says what it is, what it was made from and by, and the checksum of each file.
+
+A *step* builds one partition of an asset from settings called its *recipe*, and the folder that it builds is an
+*artifact*. The artifact's *fingerprint* is a hash of the recipe, the code's version and the inputs' fingerprints. Its
+*digest* is a hash of its files.
+"""
 
 import functools
 import json
@@ -110,14 +115,14 @@ class GameSample(_Frozen):
 
     observations: list[float]  # weighted sums
     rewards: list[float]
-    ends: list[int]  # the step at which it terminated, minus that at which it was truncated, or else 0
+    ends: list[int]  # N if it terminated at step N, -N if it was truncated there, or else 0
 
 
 class Manifest(ArtifactRef):
     """A `Manifest` describes one artifact in full. It is stored in the artifact's folder, with its own checksum."""
 
     format: int = FORMAT_VERSION
-    code_version: int
+    code_version: int  # of the asset's code. Raising it changes the fingerprint
     settings: dict[str, Any]  # the step's recipe, as JSON
     locations: dict[str, str]  # where the models and modules that the recipe names were found
     inputs: tuple[ArtifactRef, ...]

@@ -16,7 +16,7 @@ _BIT_PATTERN_OF_ONE = np.float32(1).view(np.uint32)
 
 
 def is_frame(shape: Sequence[int]) -> bool:
-    """Say whether an observation of this shape is a colour picture, large enough for three rounds of pooling."""
+    """Say whether an observation of this shape is a colour picture, large enough for a CNN to pool three times."""
     return len(shape) == 3 and shape[2] == 3 and min(shape[:2]) >= 27
 
 

@@ -1,4 +1,9 @@
-"""The store is where artifacts live. Each is built in a staging folder, and then published by one rename."""
+"""The store is where artifacts live. Each is built in a staging folder, and then published by one rename.
+
+A *step* builds one partition of an asset, and the folder that it builds is an *artifact*. The artifact's *fingerprint*
+is a hash of the step's settings and inputs, and names its folder. Its *manifest* lists its files' checksums, and its
+*digest* is a hash of those. The *home* is the folder that holds the store, with Dagster's and MLflow's records.
+"""
 
 import errno
 import shutil
@@ -22,7 +27,9 @@ SET_ASIDE = "set-aside"
 CHECKPOINTS = "checkpoints"
 
 STAGING = ".staging"  # how a staging folder's name begins
-REBUILD = "rebuild"  # a mark among a step's progress, so that it holds wherever and whenever the step is built
+# A file of this name tells a step to use no cached results. It lies in the step's checkpoint folder, so that it holds
+# wherever and whenever the step is built.
+REBUILD = "rebuild"
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class ArtifactStore:
 
     @property
     def label_cache(self) -> Path:
-        """The label cache lies in this folder."""
+        """The cache of labels, the vectors that models have given for prompts, lies in this folder."""
         return self.root / "label-cache"
 
     @property

@@ -1,4 +1,7 @@
-"""An artifact's tables are stored as Parquet."""
+"""An artifact's tables are stored as Parquet.
+
+An *artifact* is the folder of files that one step of the pipeline has built.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,7 @@
-"""An artifact's named arrays, such as a network's weights, are stored as safetensors."""
+"""An artifact's named arrays, such as a network's weights, are stored as safetensors.
+
+An *artifact* is the folder of files that one step of the pipeline has built.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path

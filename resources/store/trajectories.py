@@ -1,5 +1,8 @@
 """A shard of trajectories is stored as Zarr arrays, one episode after another, with a Parquet index of the episodes.
 
+A *shard* is one partition of a dataset, and is stored as an *artifact*: a folder whose files are checked against their
+checksums as they are read. A *step* here is always one step of the game.
+
 An episode of T steps has T rows of actions, rewards and log-probabilities, and T + 1 rows of observations. So a step's
 row among the observations is its row in the other arrays plus the number of its episode.
 """

@@ -1,4 +1,8 @@
-"""A shard of trajectories can be read as a torch dataset. That is kept apart so that only it imports torch."""
+"""A shard of trajectories can be read as a torch dataset. That is kept apart so that only it imports torch.
+
+A *shard* is one partition of a dataset. An episode in it ends as terminated or truncated, as in Gymnasium, or as *cut*,
+if the recording stopped while the game would have gone on.
+"""
 
 import numpy as np
 import polars as pl

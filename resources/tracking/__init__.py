@@ -1,1 +1,1 @@
-"""MLflow and Dagster's instance are two views of the store, and are kept in the home."""
+"""These modules tell MLflow of stored results, record what it and Dagster have been told, and guard their databases."""

@@ -7,6 +7,9 @@
 
 MLflow may change any of these in a minor release, so `pyproject.toml` pins it to `SUPPORTED_VERSIONS`, and each is
 looked for before it is used. Importing this module must not import MLflow.
+
+The *home* is the folder that holds Craftline's results, with MLflow's SQLite database and files. A *checkpoint* is a
+trained policy's folder there.
 """
 
 import inspect

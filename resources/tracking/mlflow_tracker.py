@@ -1,5 +1,9 @@
 """MLflow is a view of the store, with one run and one registered model version for each checkpoint.
 
+The *store* holds the folders that the pipeline has built, called *artifacts*, and a *checkpoint* is the artifact of a
+trained policy. It is *published* once it is complete. Its *fingerprint* is a hash of its settings and inputs, and its
+*digest* is a hash of its bytes, which identifies one *build*. The *home* is the folder around the store.
+
 The run opens when training starts. Every call can be repeated, and finishes what an interrupted one began. Only
 MLflow's public API is used here, and the rest is in `mlflow_internals.py`.
 """
@@ -67,7 +71,7 @@ class TrackedTraining(NamedTuple):
     asset: str
     partition: str | None
     fingerprint: str
-    inputs_digest: str  # their digest
+    inputs_digest: str  # a hash of the content of the artifacts that it trains on
     dagster_run_id: str | None
 
 
@@ -92,6 +96,7 @@ class Tracker:
         self._logged_points: dict[str, set[_CurvePoint]] = {}  # by the id of each open run
 
         home.mlflow.mkdir(parents=True, exist_ok=True)
+        # The lease keeps other machines from writing to the SQLite files meanwhile.
         self._lease = WriterLease(home) if self._uri.startswith("sqlite") else None
         # Processes race to create the database, and to create a run that neither found.
         self._lock = FileLock(home.mlflow / "lock")

@@ -1,4 +1,8 @@
-"""Logs record what Dagster and MLflow have been told, so that a run can see if they lag without importing them."""
+"""Logs record what Dagster and MLflow have been told, so that a run can see if they lag without importing them.
+
+A *step* builds one partition of an asset, and its output is an *artifact*. The *home* is the folder that holds the
+artifacts, with Dagster's and MLflow's records.
+"""
 
 import os
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""A lease keeps the home's SQLite files to one machine at a time, since SQLite's locks can't be trusted across two."""
+"""A lease keeps the home's SQLite files to one machine at a time, since SQLite's locks can't be trusted across two.
+
+The *home* is the folder that holds Craftline's results, with Dagster's and MLflow's databases. On a cluster, many
+machines see it.
+"""
 
 import fcntl
 import socket
