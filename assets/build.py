@@ -1,4 +1,10 @@
-"""Every artifact goes from missing to published by the one path here, whichever process builds it."""
+"""`ensure` reuses or builds one artifact. Every process that builds anything goes through it.
+
+A *step* builds one partition of an asset. Its output in the store is an *artifact*, which is identified by a hash
+called its *fingerprint*. The step's *op* is the module that does the work, and is given the step's settings, or
+*recipe*, in a `Job`. The artifact's *manifest* records its files and what it was made from. To *publish* it is to move
+its finished folder into the store.
+"""
 
 import importlib
 import shutil

@@ -1,6 +1,15 @@
 """The CLIP-PPO study's assets are declared here, with their partitions, recipes and inputs.
 
 A partition is an arm and a training seed, as in `lambda_0.1/2`.
+
+The study asks whether aligning PPO's latents to CLIP's embeddings makes it more robust to disturbed frames. An *arm* is
+one of the agents compared, and `lambda_0.1` is PPO with that weight on the alignment loss. `assets.registry` adds
+`STUDY` to the graph.
+
+A *recipe* is the settings that shape one partition. It is made from a `Pinned`, which is the experiment with the names
+of its models and files resolved to their content. `X.part_of(y)` makes an `X` from the keys that it shares with `y`.
+`without` puts keys that have no effect back to their defaults, so that changing them rebuilds nothing. A *clash* is a
+set of settings that can't work together.
 """
 
 from collections.abc import Iterator

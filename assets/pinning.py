@@ -1,6 +1,14 @@
 """Pinning replaces the names in an experiment with content: a model's revision, or a template's or module's text.
 
 A fingerprint covers the pinned settings. So editing a file changes it, and moving the file doesn't.
+
+A *fingerprint* is the hash that decides whether something is built again. The planner makes a `Pinned`, and each asset
+takes from it the settings that shape its output, which are its *recipe*. `X.part_of(y)` makes an `X` from the keys that
+it shares with `y`.
+
+The *labeller* is the model that reads a prompt about the game and gives a vector, its *label*. A *scene* is an
+observation described in words. In the games with instructions, *wordings* are the ways to phrase each goal, split into
+train and test. A *condition* is a change that a policy meets only in evaluation, such as zeroed labels.
 """
 
 import json
@@ -57,7 +65,7 @@ class Pinned:
 
     @cached_property
     def env(self) -> EnvSettings:
-        """The game is given here without the settings that only the text of its scenes depends on."""
+        """These are the game's settings, without those that affect only the text of its scenes."""
         env = self.experiment.env
         goals: list[str] = []
         if env.name in INSTRUCTION_GAMES:
@@ -67,7 +75,7 @@ class Pinned:
 
     @cached_property
     def described_env(self) -> EnvSettings:
-        """The game is given here with the settings that the text of its scenes depends on."""
+        """These are the game's settings, including those that affect the text of its scenes."""
         env = self.experiment.env
         describe = self._pin_code(env.describe, "env.describe") if env.describe else None
         wordings = _wordings_as_json(self.env.goals, self._wordings) if self.env.goals else None
@@ -124,7 +132,7 @@ class Pinned:
 
     @cached_property
     def prompts(self) -> PromptSettings:
-        """The settings of prompts have here the template's text in place of its name."""
+        """These are the settings of prompts, with the template's text in place of its name."""
         labeller = self.experiment.labeller
         needs_history = labeller.history > 0
         template = self._pin_template(labeller.template, labeller, "labeller.template", needs_history=needs_history)
@@ -142,7 +150,7 @@ class Pinned:
 
     @cached_property
     def labeller(self) -> LabellerSpec:
-        """The labeller has here its template's text, its model's revision, and a choice made for each `auto`."""
+        """The pinned labeller has its template's text, its model's revision, and a choice made for each `auto`."""
         labeller = self.experiment.labeller
         pinned: dict[str, Any] = {
             "template": self.prompts.template,
@@ -253,7 +261,7 @@ class Pinned:
 
     @cached_property
     def player(self) -> PlayerSpec:
-        """The language model that plays has here its rules, its examples and its model's revision."""
+        """These are the settings of the language model that plays, with its rules, examples and revision."""
         player = self.experiment.player
         if player.form == "plain":
             player = player.without("history")

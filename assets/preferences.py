@@ -1,6 +1,14 @@
 """The preferences study's assets are declared here, with their partitions, recipes and inputs.
 
 A partition is a method and a training seed, as in `pebble/0`.
+
+The study learns a reward from a *teacher*, who says which of two clips is better. If that is a model, it is the
+*judge*. A *method* is a way to train the agent, and those in `ON_TRUE_REWARD` have no teacher. `assets.registry` adds
+`STUDY` to the graph.
+
+A *recipe* is the settings that shape one partition. It is made from a `Pinned`, which is the experiment with the names
+of its models and files resolved to their content. `X.part_of(y)` makes an `X` from the keys that it shares with `y`. A
+*clash* is a set of settings that can't work together.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,11 @@
 """A preflight tries out what a run will need, so that bad input is refused before the long work starts.
 
 Whatever imports JAX or torch is imported where it is used, so that making a `Preflight` stays quick.
+
+A *plan* lists an experiment's *steps*, each of which builds one partition of an asset from the settings in its
+*recipe*. The *labeller* is the model that reads a prompt about the game and gives a vector, its *label*. Here the
+*player* is a language model that chooses actions. A *world* is one copy of the game, and a *scene* is its observation
+in words. `Locations` says where the user's own files are.
 """
 
 import pkgutil

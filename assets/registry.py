@@ -1,4 +1,9 @@
-"""The registry lists the studies, and derives from them the whole graph and the whole schema of an experiment file."""
+"""The registry lists the studies, and derives from them the whole graph and the whole schema of an experiment file.
+
+A *study* is a research question, with the assets that answer it and its settings. An `AssetKind` declares one asset,
+and an `Edge` one of its inputs. A *step* builds one partition of an asset. A *checkpoint* is an asset that holds a
+trained policy.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from graphlib import TopologicalSorter
@@ -48,10 +53,11 @@ KINDS = GRAPH | {graph.IMPORTED_POLICY.name: graph.IMPORTED_POLICY}
 """The store holds these assets: the graph's, and `imported_policy`, which no experiment plans."""
 
 POLICY_LOADERS = {name: STUDIES[kind.study_name].policy_loader for name, kind in KINDS.items() if kind.is_checkpoint}
-"""Each asset that is a checkpoint has here the reference to the `PolicyLoader` that opens it."""
+"""This maps each asset that is a checkpoint to the `module:name` of the `PolicyLoader` that opens it."""
 
 
 def _full_schema() -> type[Experiment]:
+    """Return a subclass of `Experiment` with a section for each other study, and with `study` limited to the names."""
     study_name: Any = Literal.__getitem__(tuple(STUDIES))
     choices = ", ".join(f"`{name}`" for name in STUDIES)
     fields: dict[str, Any] = {

@@ -1,4 +1,9 @@
-"""An `Experiment` gathers all the settings of a run. `assets.registry` adds the sections of the other studies."""
+"""An `Experiment` gathers all the settings of a run. `assets.registry` adds the sections of the other studies.
+
+A *study* is a research question with the assets that answer it, and the sections here are the main study's. Its *arms*
+are the agents that it compares. Which of them `auto` stands for depends on the *labeller*, the model whose hidden
+states some arms read. A *variant* is one combination of the values that a sweep tries.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, TypeVar
@@ -111,7 +116,7 @@ class Experiment(Settings):
         return self.model_copy(update={"awr": awr, "online": online})
 
     def section(self, kind: type[Section]) -> Section:
-        """Return the section whose class is `kind`. A study that `assets.registry` adds finds its settings so."""
+        """Return the section whose class is `kind`. The other studies find their settings in this way."""
         return next(value for _, value in self if type(value) is kind)
 
     def require_main_study(self, reason: str) -> None:

@@ -2,6 +2,14 @@
 
 A skill's partition is its number, and it builds on all the skills before it. Those from files come first, and the
 proposed ones follow. A control's partition is its kind and its skill's number, as in `goal/4`.
+
+A *skill* is a short program that rewards a chain of tasks, with the PPO networks, or *experts*, that learn them. A
+*proposed* skill is written by a language model, or drawn at random for comparison. A *control* is a single PPO network
+that gets as many training steps as the skill had. `assets.registry` adds `STUDY` to the graph.
+
+A *recipe* is the settings that shape one partition. It is made from a `Pinned`, which is the experiment with the names
+of its models and files resolved to their content. `X.part_of(y)` makes an `X` from the keys that it shares with `y`. A
+*clash* is a set of settings that can't work together.
 """
 
 from collections.abc import Callable, Iterator

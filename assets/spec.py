@@ -1,6 +1,10 @@
 """A study, its assets and their inputs are declared with the classes here: `Study`, `AssetKind` and `Edge`.
 
 Code that is slow to import is named by a `Reference`, so that planning imports none of it.
+
+A *study* is a research question, with the assets that answer it. An asset's *op* is the module that builds it, and its
+*recipe* is the settings that shape one partition. A built partition is an *artifact* in the store. Recipes are made
+from a `Pinned`, which is the experiment with the names of its models and files resolved to their content.
 """
 
 import pkgutil
@@ -61,7 +65,7 @@ class AssetKind:
     description: str
     # A module with a function `build(job)`.
     op: str
-    # Raise it when the op starts to write something else for the same recipe and inputs.
+    # Increase it when the op starts to write something else for the same recipe and inputs.
     code_version: int = 1
     # The recipe's class of settings, or a union of such classes.
     recipe_type: Any = Settings

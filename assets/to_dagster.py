@@ -1,6 +1,10 @@
 """Each study's assets become Dagster assets here, with their partitions, dependencies, checks and metadata.
 
 `assets.registry` declares the assets, and names the op of each.
+
+There an `AssetKind` declares an asset, and an `Edge` one of its inputs. An *artifact* is a built partition in
+Craftline's store, and its *manifest* records how it was made. An asset's *place* is where it is built: on this machine,
+in a SLURM job or by a queue's workers. `pipeline.definitions` calls `build_assets`.
 """
 
 import pkgutil

@@ -1,6 +1,11 @@
 """MLflow is told about checkpoints and their evaluations here.
 
 Each checkpoint has one MLflow run, and its evaluations are attached to that run.
+
+An *artifact* is a built partition of an asset, and its *manifest* records its settings, its inputs and its
+*fingerprint*, the hash that identifies it. A *checkpoint* is an artifact that holds a trained policy, and its *card*
+describes that policy. `POLICY_LOADERS` has a key for each asset that is one. A *condition* is a change that a policy
+meets only in evaluation, such as zeroed labels.
 """
 
 import pkgutil

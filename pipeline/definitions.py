@@ -1,4 +1,10 @@
-"""Dagster's definitions for one experiment and one home are the code location that `dagster dev` and the UI load."""
+"""Dagster's code location is defined here, for `dagster dev` and `craftline ui` to load.
+
+It shows one *experiment*, which is a YAML file of settings, in one *home*, which is the folder that holds the store and
+Dagster's records. A *variant* is one combination of the values that a sweep tries. Each run gets a *session*, which has
+the partitions built while Dagster's steps wait for them, and a `RunState`, which says what it has to build. The *lease*
+keeps other machines from Dagster's SQLite files.
+"""
 
 import functools
 import os

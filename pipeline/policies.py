@@ -1,4 +1,8 @@
-"""Any study's checkpoint can be loaded as a policy, and so can the labeller that it was trained with."""
+"""Any study's checkpoint can be loaded as a policy, and so can the labeller that it was trained with.
+
+Both functions are part of the Python API. A *checkpoint* is the folder in the store that holds a trained policy. The
+*labeller* is the model whose hidden states some policies read beside the observation.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

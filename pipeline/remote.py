@@ -2,6 +2,10 @@
 
 The folder says what to do: build some steps, work on the queue, or serve labels. A job needs the store alone, and
 neither Dagster nor MLflow.
+
+A *step* builds one partition of an asset, and *labels* are a model's hidden states. The folder's *spec* is the job's
+instructions, and its *outcome* is the job's record of its attempts, which the run reads. A *warning* is the signal that
+comes before pre-emption or the time limit, on which a step saves its progress and raises `Stopped`.
 """
 
 import logging

@@ -4,6 +4,10 @@ An assignment gives one dotted key, such as `awr.beta`, its value. Keys are chec
 
 Scalars stay text, and the schema decides what they mean. YAML's own guesses (`3e-4` is a string, `no` is
 false, the last of two equal keys wins) never apply.
+
+`assets.experiment.loading` merges the assignments into an experiment. An *override* is a setting given outside the
+file, as with `--set`. A *sweep* lists several values for some keys, or *named variants*, which each set several keys
+together. A *condition* is a named change that policies meet only in evaluation.
 """
 
 import re

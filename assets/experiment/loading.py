@@ -3,6 +3,11 @@
 1. `read_experiment` gathers assignments from the files that it extends, from its own file, and from the overrides.
 2. `assemble` lets later assignments win over earlier ones, and works out the variants of the sweep.
 3. `_validate` checks each variant against the schema. An error names the line or the override that is at fault.
+
+An *assignment* is a dotted key and its value, with where they were written. A *preset* is an experiment file that comes
+with Craftline. A *sweep* lists several values for some keys, and each *mix* of them gives a *variant* of the
+experiment. It may also have *named variants*, which each set several keys together. A *condition* is a named change
+that policies meet only in evaluation. A *clash* is a set of settings that can't work together.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""A sweep is expanded here into its variants.
+"""A sweep is an experiment that lists several values for some settings. It is expanded here into its variants.
 
 Each variant is an experiment of its own, so variants share whatever has the same fingerprint. A variant is made from a
 *mix*, which is one value for each swept key, and one name if the sweep has named variants.

@@ -1,4 +1,11 @@
-"""These functions find the main study's settings that can't work together. The first two serve the other studies."""
+"""These functions find the main study's settings that can't work together. Other studies use the first two.
+
+Each yields a `Clash`, which has a message and the keys at fault, and loading the experiment refuses the first. The main
+study asks whether an agent gains from *labels*, the vectors that a model, the *labeller*, gives for the game's scenes.
+An *arm* is one of the agents compared: `awr.arms` learn offline, and `online.arms` by PPO. The arm `oracle` is given
+the action probabilities of the *teacher*, the PPO agent that plays the dataset. The section `player` is about a
+language model that chooses actions itself.
+"""
 
 from collections.abc import Iterator
 

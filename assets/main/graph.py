@@ -2,6 +2,12 @@
 
 `_ASSETS` declares the assets in the order in which they run, and names the op of each. The functions before it say
 which experiments have an asset, and which of its inputs a partition reads. `assets/spec.py` describes every field.
+
+A *label* is the vector, such as a hidden state, that a model gives for one moment of a game. A *shard* is one piece of
+the dataset, with a number of episodes. An *arm* is one of the agents compared, and arms differ in what they get beside
+the observation. A *control* is an arm that tests another explanation for a gain, and some have labels of their own,
+each a `LabelSource`. A *player* is whatever is evaluated: an arm, PPO, random play or a language model. An asset's *op*
+is the module that builds it, and its *recipe* is the settings that shape one partition.
 """
 
 from functools import partial

@@ -2,6 +2,10 @@
 
 Each policy is a partition, whose key is `player/seed`, as in `real/0`. A player is an arm, an online arm such as
 `online_real`, or a reference such as `ppo` or `random`.
+
+An *arm* is one of the agents that the main study compares. Arms differ in what they get beside the observation, such as
+a model's *labels*, which are its hidden states for the game's scenes. A *condition* is a change that a policy meets
+only in evaluation, such as zeroed labels. The studies' declarations of their assets call these functions.
 """
 
 from assets.settings import Experiment

@@ -2,6 +2,14 @@
 
 A fingerprint covers the whole recipe. So a setting that has no effect on a partition is left out of its recipe, or is
 put back to its default with `without`.
+
+A *fingerprint* is the hash that decides whether a partition is built again. Each public function is given a `Pinned`,
+which is the experiment with the names of its models and files resolved to their content. `X.part_of(y)` makes an `X`
+from the keys that it shares with `y`.
+
+The *labeller* is the model that reads a prompt about the game and gives a vector, its *label*. An *arm* is one of the
+agents compared, and a *player* is anything that is evaluated: an arm, PPO, random play or a language model (`PLAYER`).
+*Live* labels are made as a policy plays. A *shard* is one piece of the dataset, with a number of episodes.
 """
 
 from assets.main.partitions import condition_in
@@ -145,7 +153,7 @@ def _label_width(pinned: Pinned, arm: Arm) -> int | None:
 def online(pinned: Pinned, partition: Partition) -> OnlineRecipe:
     """Return the recipe of `online_policy`, which takes its game, arm and network from the offline recipe."""
     offline = awr(pinned, partition)
-    network = None
+    network = None  # a fine-tuned policy keeps the network that it starts from
     if pinned.experiment.online.start == SCRATCH:
         shuffle_bank = dict(offline.awr).get("shuffle_bank")
         network = FreshNetwork.part_of(offline.awr, label_width=offline.label_width, shuffle_bank=shuffle_bank)

@@ -1,4 +1,10 @@
-"""These functions estimate the bytes and files that each of the main study's artifacts will take, for `--dry-run`."""
+"""These functions estimate the bytes and files that each of the main study's artifacts will take, for `--dry-run`.
+
+An *artifact* is the stored output of one partition of an asset. A `Sizing` gives the experiment, the partition and its
+settings. A *shard* is one piece of the dataset, with a number of episodes. A *label* is the vector, such as a hidden
+state, that a model gives for one moment of a game. *Snapshots* are the earlier weights that a checkpoint keeps from
+along its training.
+"""
 
 from typing import Any
 

@@ -1,4 +1,10 @@
-"""These estimates say how many labels, and how much disk and time, the missing part of a plan will take."""
+"""These estimates say how many labels, and how much disk and time, the missing part of a plan will take.
+
+`--dry-run` and `craftline doctor` use them. A *plan* lists an experiment's *steps*, each of which builds one partition
+of an asset. A step is *fresh* if the store has its up-to-date output, whose *manifest* records its settings and the
+time that it took. A *label* is the vector, such as a hidden state, that a model gives for one moment of a game. A
+*shard* is one piece of the dataset, with a number of episodes. A *player* is an agent that is evaluated.
+"""
 
 import math
 import statistics

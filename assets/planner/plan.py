@@ -1,6 +1,10 @@
 """Planning turns an experiment into ordered steps, each with its fingerprint, before anything runs.
 
 A fingerprint is a hash of a step's recipe and of its inputs' fingerprints, so the store is not needed to work it out.
+
+A *step* builds one partition of an asset, its *recipe* is the settings that shape that partition, and its output in the
+store is an *artifact*. To *pin* a model or a file is to resolve its name to its content, such as a revision on the
+Hugging Face hub. `GRAPH` has every asset's declaration, by name.
 """
 
 import copy

@@ -1,4 +1,9 @@
-"""A selection chooses part of an experiment with `--assets` and `--partitions`, whose ranges are also printed here."""
+"""A selection chooses part of an experiment with `--assets` and `--partitions`, whose ranges are also printed here.
+
+A partition's key is a number, such as the dataset's shard `3`, or an agent's name and a training seed, such as
+`real/0`. That name is the *player*. A *node* is one partition of one asset. `GRAPH` has every asset's declaration, with
+each after its inputs.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,7 +1,12 @@
-"""An experiment may name imported shards, an imported agent and recorded examples, which are looked up here in a home.
+"""An experiment may name imported shards, an imported agent and recorded examples. `with_imports` looks them up.
 
 Partitions that are plain numbers go to the played shards if there are any, and otherwise to the first import's shards.
 Other shards are `NAME/number`. So one source can grow without renaming another's shards.
+
+The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's records. An *import* is
+data that `craftline import` added to it under a name, and its *catalogue* lists its *shards*, the pieces of a dataset.
+*Played* shards are those that the experiment collects itself. *Examples* are steps that a person marked in
+`craftline record`, to show to a language model that plays.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,13 @@
-"""A plan is compared here with the store, to say which steps are fresh, missing or stale, and what made them stale."""
+"""A plan is compared here with the store, to say which steps are fresh, missing or stale, and what made them stale.
+
+A *plan* lists an experiment's *steps*. Each builds one partition of an asset, which is its *node*. Its output in the
+store is an *artifact*, which is named by a hash of the step's settings and inputs, its *fingerprint*. The artifact's
+*manifest* records those, and a *digest* of its bytes.
+
+A step is *fresh* if its artifact is up to date, *stale* if it has only an outdated or damaged one, and else *missing*.
+The *home*, which is the folder that holds the store, records each experiment's last plan, so that earlier builds can be
+found.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field

@@ -1,6 +1,11 @@
 """The commands `lineage`, `verify`, `describe`, `evaluate` and `reindex` take a file, an artifact or the whole store.
 
 A command imports what is slow to load only when it runs, so that the others start quickly.
+
+An *artifact* is the folder that one partition of an asset leaves in the store, and its *manifest* records its checksums
+and inputs. Each command's `Call` holds `--set`, where to print, and the *home*: the folder with the store of built
+artifacts. A *player* is the agent that is evaluated. A *condition* is a change that a policy meets only in evaluation,
+such as zeroed labels.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,10 @@
 """The commands for a cluster are `backfill`, `cancel`, `worker`, `queue` and `doctor`.
 
 Each imports what it needs as it runs, so that the command line starts quickly.
+
+A *step* builds one partition of an asset. Those that run a model over the dataset, to *label* it, can go on a Redis
+queue for *workers* to take. A *dead letter* is a step that failed on every try there. Each command's `Call` holds
+`--set`, where to print, and the *home*: the folder with the store of built artifacts.
 """
 
 from contextlib import closing

@@ -1,6 +1,11 @@
 """The commands `import`, `remove-import`, `export`, `inspect`, `compare` and `gc` move, show and free data.
 
 A command imports what is slow to load only when it runs, so that the others start quickly.
+
+The work is done in `pipeline.commands`, and this file parses the options and prints the results. Each command's `Call`
+holds `--set`, where to print, and the *home*: the folder with the store of built artifacts. A *shard* is one piece of
+the dataset, with a number of episodes. An episode is *cut* if its data stops before it ends. A *bundle* is a zip file
+of an experiment with all its artifacts.
 """
 
 import re

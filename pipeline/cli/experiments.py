@@ -1,6 +1,10 @@
 """The commands `run`, `status`, `config`, `init`, `ui` and `serve` each work on one experiment.
 
 A command imports what is slow to load only when it runs, so that the others start quickly.
+
+An *experiment* is a YAML file of settings, and `source` is its path or the name of a *preset*, which comes with
+Craftline. Each command's `Call` holds `--set`, where to print, and the *home*: the folder with the store of built
+artifacts. The *labeller* is the model whose hidden states the agents read.
 """
 
 from dataclasses import asdict

@@ -1,4 +1,8 @@
-"""Every command is made by the `command` decorator here, and gets the options that they all share as a `Call`."""
+"""Every command is made by the `command` decorator here, and gets the options that they all share as a `Call`.
+
+The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's records. An *artifact* is
+the folder of one built partition of an asset. A *preset* is an experiment file that comes with Craftline.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

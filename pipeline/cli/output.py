@@ -1,6 +1,12 @@
 """Everything that a command prints on stdout goes through `Output`: one JSON document, or text for a person.
 
 The functions here make that text for `run`, `backfill`, `status` and `compare`.
+
+A `Result` has the state of each *step*, which builds one partition of an asset. A *variant* is one combination of the
+values that a sweep tries. A *verdict* is a report's answer to whether the model helps, and a *pooled* one is over the
+variants that differ only in their seed. A *player* is an agent that is evaluated, and a *control* is one that tests
+another explanation for a gain. A *label* is the vector, such as a hidden state, that a model gives for one moment of a
+game. *Probes* are linear models that read the game from labels.
 """
 
 import json

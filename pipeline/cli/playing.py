@@ -1,6 +1,9 @@
 """The commands `play`, `record` and `prefer` show an agent playing, let a person play, and ask about clips.
 
 A command imports what is slow to load only when it runs, so that the others start quickly.
+
+Each command's `Call` holds `--set`, where to print, and the *home*: the folder with the store of built artifacts. A
+*checkpoint* is an artifact that holds a trained policy. An evaluation *world* is the game started from one fixed seed.
 """
 
 from pathlib import Path

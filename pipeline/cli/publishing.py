@@ -1,6 +1,9 @@
 """These commands ask why a policy acts as it does, and get a result ready for a paper.
 
 They are `examine`, `results`, `plots` and `bundle`. Each imports its work only when it runs, to keep the others quick.
+
+Each command's `Call` holds `--set`, where to print, and the *home*: the folder with the store of built artifacts. A
+*checkpoint* is an artifact that holds a trained policy, and a *player* is an agent that was evaluated.
 """
 
 from pathlib import Path

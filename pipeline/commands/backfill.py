@@ -1,4 +1,10 @@
-"""`craftline backfill` can also list its jobs, or submit them all for SLURM to carry on alone. `cancel` ends those."""
+"""These functions do the work of `craftline backfill --dry-run`, `backfill --detach` and `craftline cancel`.
+
+A backfill builds a chosen part of an experiment. A *detached* one submits all its SLURM jobs at once and returns. A
+*step* builds one partition of an asset. Its *place* is where that happens: here, in a SLURM job, or on a Redis queue. A
+`RunState` is the planned run of one *variant*, which is one combination of a sweep's values. The *home* is the folder
+that holds the store of built artifacts, with Dagster's and MLflow's records.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""`craftline compare` is pointed at experiments, sweeps and checkpoints. This reads them, and has them compared."""
+"""`craftline compare` reads the evaluations of experiments, sweeps and checkpoints here, and has them compared.
+
+An *entry* is one of the things compared, with its settings and its evaluations: an experiment, a checkpoint, or a
+*variant*, which is one combination of a sweep's values. A *seed group* is the variants that differ only in `seed`, and
+its *pooled* verdict takes them together. A *condition* is a change that a policy meets only in evaluation, such as
+zeroed labels. The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's records.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -93,7 +99,7 @@ def _variant_entries(experiment: Experiment, source: str, home: Home) -> list[Co
 
 
 def _overrides_to_evaluate_like(experiment: Experiment, overrides: Sequence[str]) -> list[str]:
-    """Return overrides that have a checkpoint play the experiment's worlds, with those of the user's that it takes."""
+    """Return overrides that evaluate a checkpoint as the experiment would, with the user's that still apply."""
     applicable = [override for override in overrides if override.startswith(("labeller.", "execution."))]
     evaluation = EvaluationSettings.part_of(experiment.evaluation)
     return [*applicable, *(f"evaluation.{key}={value}" for key, value in evaluation)]

@@ -1,6 +1,12 @@
 """`craftline run --until-decided` builds a study stage by stage, until its verdict is definite.
 
 `ops.report.stages` chooses how large each stage is. This turns a stage into an experiment, and keeps to the budget.
+
+The *verdict* says whether the agent that reads the model's hidden states, `real`, does better than the others. Each
+agent compared is an *arm*. A *control* is an arm that tests another explanation for a gain, and `baseline`, which has
+no model, is the first. A *stage* fixes the number of training seeds, the number of evaluation episodes (*worlds*), and
+whether the other controls run. A *player* is an arm's name after the prefix of its *family*, which is `online_` for the
+arms that PPO trains, and otherwise empty.
 """
 
 import itertools

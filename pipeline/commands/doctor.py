@@ -2,6 +2,11 @@
 
 Each check returns a sentence about what it found. It raises `_Skipped` or `_Warning` for those results, and any other
 error if it fails.
+
+The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's records. The *labeller* is
+the model that reads a prompt about the game and gives a vector, its *label*. Here the *player* is a language model that
+chooses actions. A *plan* lists an experiment's *steps*, each of which builds one partition of an asset, and a
+*preflight* tries out what they will load. The *further* studies are those other than the main one.
 """
 
 import os

@@ -1,4 +1,10 @@
-"""An experiment's evaluations are read from the store as a `ComparedEntry`, and a sweep's as seed groups."""
+"""An experiment's evaluations are read from the store as a `ComparedEntry`, and a sweep's as seed groups.
+
+An *entry* has one experiment's settings and its results, by *player* (the agent evaluated) and training seed. A
+*variant* is one combination of the values that a sweep tries. A *seed group* is the variants that differ only in
+`seed`. The *verdict* is the report's answer to whether the model helps. It may be about a *condition*, which is a
+change that policies meet only in evaluation. `compare`, `run` and `run --until-decided` use these.
+"""
 
 import pkgutil
 from collections import defaultdict

@@ -1,6 +1,13 @@
 """`craftline evaluate` and `craftline play` evaluate or film one checkpoint, outside any experiment's plan.
 
 Each makes by hand the step that a plan would have, so an artifact that an experiment has built is reused.
+
+A *step* builds one partition of an asset from the settings in its *recipe*, and its output is an *artifact*. The *home*
+is the folder that holds the store of them. A *checkpoint* is an artifact with a trained policy, and its *card* says
+which game and labeller that was trained with. The *labeller* is the model that reads a prompt about the game and gives
+a vector, its *label*. *Live* labels are made as a policy plays. A *condition* is a change that a policy meets only in
+evaluation, such as zeroed labels. A `Pinned` is an experiment with the names of its models and files resolved to their
+content.
 """
 
 from collections.abc import Sequence
@@ -74,7 +81,7 @@ def evaluate_checkpoint(
 def film_checkpoint(
     path: Path, home: Home, overrides: Sequence[str], source: str | None, world: int, steps: int
 ) -> Artifact:
-    """Publish a video of a checkpoint as `evaluate` would play it, or of the player of an evaluation as it did."""
+    """Store and return a video of one episode. `path` is a checkpoint, or an evaluation whose settings are reused."""
     artifact = Artifact.open(path, *POLICY_LOADERS, "evaluation")
     if artifact.manifest.asset == "evaluation":
         planned = _plan_from_evaluation(artifact, home, overrides, source)

@@ -1,4 +1,10 @@
-"""`craftline examine` finds the states that were asked for, and loads a checkpoint and its labeller to run on them."""
+"""`craftline examine` finds the states that were asked for, and loads a checkpoint and its labeller to run on them.
+
+It shows the policy's value and action probabilities in each state, with and without the user's edits to the state. A
+*checkpoint* is a stored policy, and its *card* says which game it plays and what it reads. The *labeller* is the model
+whose hidden states some policies read beside the observation. A *shard* is one piece of the dataset, with a number of
+episodes. The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's records.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""`craftline export` writes shards in another tool's format, to a folder that appears only when it is whole."""
+"""`craftline export` writes shards in another tool's format, to a folder that appears only when it is whole.
+
+A *shard* is one piece of the dataset, with a number of episodes. A `ShardView` reads one together with what was made
+from it, such as its returns and its *labels*, which are a model's hidden states.
+"""
 
 import os
 import shutil

@@ -3,6 +3,10 @@
 The *roots* are the artifacts that something still needs: an experiment's plan, an import, a running command or a job
 that is yet to run. They are kept with all that they were made from, and so are MLflow's registered models. An *owner*
 is an experiment's name as one file or preset has it, with the plans that it has recorded in the home.
+
+The *home* is the folder that holds the store. A *step* builds one partition of an asset. Its output in the store is an
+*artifact*, which is identified by a hash called its *fingerprint*. An artifact's *key* is its asset and its
+fingerprint. A *plan* lists an experiment's steps, and a *claim* marks the artifacts that a running command is using.
 """
 
 import logging
@@ -199,7 +203,7 @@ def _pending_keys(home: Home) -> Iterator[ArtifactKey]:
 
 
 def _keys_in_recorded_plan(home: Home, plan_file: Path, name: str) -> Iterator[ArtifactKey]:
-    """Yield a plan's steps and the checkpoints that they start from. Until one is built, the build it replaces too."""
+    """Yield a plan's steps, the checkpoints that they start from, and the earlier build of any that is unbuilt."""
     plan = LastPlan(Record(plan_file))
     _require_intact(plan, name)
     for entry in plan.current:

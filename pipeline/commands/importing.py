@@ -2,6 +2,11 @@
 
 Every file is checked before anything is published, and only what the name doesn't have yet is added. The name's
 catalogue is written last, so that no experiment trains on half an import.
+
+The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's records. An *import* is
+all the data under one name. It is split into *shards*, which its *catalogue* lists. A shard's *recipe* says which parts
+of which files it holds, with each file known by its SHA-256 *digest*. To *publish* a shard is to build it into the
+store. *Labels* are a model's hidden states, which NPZ files may hold.
 """
 
 import logging

@@ -1,4 +1,7 @@
-"""`craftline init` writes a preset as a YAML file, with each setting's description as a comment."""
+"""`craftline init` writes a preset as a YAML file, with each setting's description as a comment.
+
+A *preset* is an experiment file that comes with Craftline, such as `demo`.
+"""
 
 import json
 import textwrap

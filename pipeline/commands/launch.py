@@ -1,4 +1,10 @@
-"""Queue workers and the label server can be submitted by hand, as SLURM jobs that are left running."""
+"""Queue workers and the label server can be submitted by hand, as SLURM jobs that are left running.
+
+`craftline worker --slurm` and `craftline serve --slurm` do so through this file. The *labeller* is the model that turns
+prompts into hidden states. A *worker* runs it on the pieces of the dataset that wait in a Redis queue, and the *label
+server* offers it over HTTP. The *home* is Craftline's data folder, which this command and the jobs share. A
+`JobTracker` submits jobs and follows their states.
+"""
 
 import time
 

@@ -1,4 +1,9 @@
-"""`craftline plots` draws a report's plots again, or a comparison's, and writes them as files."""
+"""`craftline plots` draws a report's plots again, or a comparison's, and writes them as files.
+
+An *artifact* is the folder of one built partition of an asset, and a *report* is the artifact with a study's findings.
+The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's records. A *variant* is
+one combination of the values that a sweep tries.
+"""
 
 import pkgutil
 from collections.abc import Mapping, Sequence

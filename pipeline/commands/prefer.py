@@ -1,6 +1,10 @@
 """`craftline prefer` serves a page on which a person compares the pairs of clips that runs are waiting for.
 
 A run leaves each pair in the home's inbox, under the fingerprint of the step that asks, and reads the answer there.
+
+The answers train a reward model, and whoever gives them is the *teacher*. The *home* is Craftline's data folder, and
+its *inbox* is a folder of these questions and answers. A *step* builds one partition of an asset, here by training a
+policy, and its *fingerprint* is the hash that identifies it.
 """
 
 import functools

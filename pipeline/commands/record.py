@@ -1,4 +1,8 @@
-"""`craftline record` lets a person play Craftax in a web page, and adds the games to a dataset."""
+"""`craftline record` lets a person play Craftax in a web page, and adds the games to a dataset.
+
+The dataset is an *import*: episodes that are kept under a name in the *home*, Craftline's data folder. Each game
+becomes one piece of it, or *shard*, and its *catalogue* lists those. A `Recording` runs the game behind the page.
+"""
 
 import functools
 from collections.abc import Callable

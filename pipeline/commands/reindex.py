@@ -1,6 +1,10 @@
 """`craftline reindex` tells Dagster and MLflow what the store holds, with no experiment file, game or model.
 
 The store is the truth, and those two are only *views* of it, which can be lost and made again.
+
+An *artifact* is a built partition of an asset, and a *checkpoint* is one that holds a policy. The *home* is the folder
+that holds the store and both views. It also has each experiment's *last plan*, which lists the artifacts that it needs,
+and in `Reported` the ones that the views have been told of.
 """
 
 import time

@@ -1,4 +1,10 @@
-"""`craftline results` finds a home's evaluations, with the settings behind each, and makes one table of them."""
+"""`craftline results` finds a home's evaluations, with the settings behind each, and makes one table of them.
+
+The *home* is the folder that holds the store of *artifacts*, which are the built partitions of assets. An artifact's
+*manifest* records its inputs and its *recipe*, the settings that shaped it. An experiment's *last plan* lists the
+artifacts that it needs, and one is *fresh* if it is up to date. A *player* is the agent that was evaluated. A *variant*
+is one combination of the values that a sweep tries.
+"""
 
 import io
 import pkgutil
@@ -119,7 +125,10 @@ def _experiment_settings_in(recipes: dict[str, Any], player: str) -> dict[str, A
 
 
 def _fill_in_implied_settings(evaluations: Sequence[EvaluationRecord]) -> None:
-    """Add the settings that manifests omit at their old values, wherever the same player states them in another row."""
+    """Fill in the settings that a row omits and another row of the same player states.
+
+    A setting that was added to Craftline later stays out of manifests while it has the value of the old behaviour.
+    """
     old_values = _old_values_of_newer_settings()
     stated_by_player: dict[str, set[str]] = defaultdict(set)
     for evaluation in evaluations:

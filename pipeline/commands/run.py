@@ -1,4 +1,11 @@
-"""An experiment is run here, as `materialize`. `status` and `dry_run` say what a run would do."""
+"""`materialize` runs an experiment, and `status` and `dry_run` say what a run would do.
+
+The command line and the Python API both call them. A *step* builds one partition of an asset. Its output in the store
+is an *artifact*, which is identified by a hash called its *fingerprint*. A step is *fresh* if that is up to date, and
+otherwise *stale* or *missing*. A *plan* lists an experiment's steps, and a sweep has a plan for each *variant*, or
+combination of its values. The *home* is the folder that holds the store. A *verdict* is a report's answer to its
+study's question.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,10 @@
-"""Commands that read a dataset find its shards here, from an artifact's folder, an import's name or an experiment."""
+"""Commands that read a dataset find its shards here, from an artifact's folder, an import's name or an experiment.
+
+A *shard* is one piece of the dataset, with a number of episodes. A `ShardView` reads one together with what was made
+from it, such as its returns and a model's hidden states. An *artifact* is a built partition of an asset, and is *fresh*
+if it is up to date. The *home* is the folder that holds the store of them. An *import* is a dataset that was added to
+it under a name.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

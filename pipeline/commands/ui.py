@@ -1,6 +1,10 @@
 """`craftline ui` runs Dagster's UI and daemon, and MLflow's UI, as child processes that no other account can reach.
 
 While they run, it has Dagster reload an experiment that was edited, and marks the runs whose process has died.
+
+`source` is the experiment's file, or the name of a *preset*, which comes with Craftline. The *home* is the folder that
+holds the store of built artifacts, with Dagster's and MLflow's records. A *variant* is one combination of the values
+that a sweep tries.
 """
 
 import json

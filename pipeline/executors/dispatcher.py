@@ -1,4 +1,9 @@
-"""The dispatcher sends each step to its executor once its inputs are ready, and blocks the steps behind a failure."""
+"""The dispatcher sends each step to its executor once its inputs are ready, and blocks the steps behind a failure.
+
+A *step* builds one partition of an asset, which is its *node* in the graph. The steps *behind* it are those downstream.
+A *place* is where steps are built (this machine, SLURM or a Redis queue), and each has an *executor*, which takes steps
+and is polled for their results. `pipeline.orchestration.session` drives the dispatcher.
+"""
 
 import time
 from collections import Counter, defaultdict, deque

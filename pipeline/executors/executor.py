@@ -2,6 +2,11 @@
 
 That is the events that they report, an error in a form that can pass between processes, and the file from which
 another process reads the step that it is to build.
+
+A *step* builds one partition of an asset from the settings in its *recipe*. Its output in the store is an *artifact*,
+which is identified by a hash called its *fingerprint*. The *dispatcher* gives each step to an executor: this machine,
+SLURM jobs, or the workers of a Redis queue. The *home* is the folder that holds the store, and all of them share it. To
+*revalidate* a folder is to make NFS show what other machines have written there.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Steps are built on this machine either one at a time in this process, or side by side in a pool of workers."""
+"""Steps are built on this machine either one at a time in this process, or side by side in a pool of workers.
+
+Both executors are given steps by a dispatcher, which then polls them for results. A *step* builds one partition of an
+asset, and a `RunState` has the *plan* that lists a run's steps in order. A *trial*, such as the *preflight*, loads the
+game or the model before the long work starts, so that bad input is refused early.
+"""
 
 import functools
 import heapq

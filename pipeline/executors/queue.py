@@ -1,6 +1,12 @@
 """Labelling steps can be built through a Redis queue, by workers that each load the model once.
 
 `QueueExecutor` is the run's side, which keeps the queue filled and its workers going. `Worker` is the other side.
+
+A *step* builds one partition of an asset, and a labelling step runs a model, the *labeller*, on one piece of the
+dataset. The queue holds only steps' ids. The steps and their outputs are files in the *home*, a folder that all the
+machines share. A worker holds a *lease* on its step, and if it stops renewing that, the step goes to another. Each try
+is a *delivery*, and a step that fails its last is a *dead letter*. A *job* is a step on the queue, except that a
+`TrackedJob` is a worker's own SLURM job or process.
 """
 
 import socket

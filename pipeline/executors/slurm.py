@@ -1,5 +1,9 @@
 """Steps are built on a cluster as SLURM job arrays, which SLURM itself orders and requeues.
 
+A *step* builds one partition of an asset, and is *published* once its output is in the store. The steps *behind* it are
+those downstream. The *home* is the folder that holds the store and the jobs' folders, and all nodes share it. A
+*launcher* submits and lists jobs, and is either SLURM or a stand-in that starts local processes.
+
 In order, this file has:
 
 - `SlurmExecutor`, which follows one run's steps, and submits again what SLURM gives up on.

@@ -1,4 +1,11 @@
-"""When the UI materialises assets, its choice of assets and partitions becomes the planner's steps here."""
+"""When the UI materialises assets, its choice of assets and partitions becomes the planner's steps here.
+
+A `Step` builds one partition of an asset, which is its *node*, and is *pending* until it is built and reported. The
+run's *session* has the steps built, and an asset's body only waits for its own. A *variant* is one combination of the
+values that a sweep tries. A *shard* is one piece of the dataset, with a number of episodes. An asset is a *chain* if
+its partitions build on each other, and the *references* are agents that only give returns their scale, such as random
+play. A *preflight* tries out the game and the model before the long work starts.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -104,7 +111,7 @@ def _chosen_partitions(run_state: RunState, asset: str, tags: Mapping[str, str])
 
 
 def _steps_of_whole_backfill(context: dg.AssetExecutionContext, run_state: RunState) -> list[Step]:
-    """Return all that this run's backfill has to build, if this is its first run, which has the preflight for all."""
+    """Return all that this run's backfill has to build, for the preflight, or nothing once a run has succeeded."""
     backfill_id = context.run.tags.get(_BACKFILL_TAG)
     if backfill_id is None:
         return []

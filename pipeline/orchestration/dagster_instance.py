@@ -1,6 +1,9 @@
 """A home has one Dagster instance, which holds the history that the command line and the UI share.
 
 Run as a script, this prints the `.env` that points a plain `dagster dev` at the home. `make setup` saves that.
+
+The *home* is Craftline's data folder. The *whole-graph job* is the Dagster job that builds all that an experiment
+lacks.
 """
 
 import json

@@ -6,6 +6,8 @@ reached, and each process checks its table as it starts. To move to a new Dagste
 
 Internals are imported inside the functions that use them. So a missing one is reported by the check, and
 `craftline run` doesn't wait for the web server's and the daemon's modules to load.
+
+The *whole-graph job* is Craftline's job of ops, which builds all that an experiment lacks.
 """
 
 import json

@@ -3,6 +3,11 @@
 An asset job can't mix partition definitions, so this job is made of ops. Its first op plans the run. Then it has an op
 for each asset, and for each player among an asset's partitions, so that a baseline need not wait for labels. An op
 with nothing to do is skipped.
+
+A `Step` builds one partition of an asset, which is its *node*, and a `RunState` says which steps a run has to build.
+The run's *session* has them built, and each op only waits for its own. A *player* is the agent in a partition's key, as
+`real` is in `real/0`. *Labels* are a model's hidden states, which are slow to make, and which only some players read. A
+*variant* is one combination of the values that a sweep tries.
 """
 
 import re

@@ -1,6 +1,10 @@
 """Dagster, MLflow and the terminal are told here of a run's steps, as they go and as they end.
 
 The whole-graph job and the assets' own steps both report through this, so they say the same.
+
+A `Step` builds one partition of an asset, which is its *node*, and its output in the store is an *artifact*. A *Dagster
+step* is an op or an asset's body, which waits for many of those. The *whole-graph job* is the job of ops that builds
+all that an experiment lacks. A `RunState` collects how each step ended.
 """
 
 import logging

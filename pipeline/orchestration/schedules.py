@@ -1,4 +1,11 @@
-"""A schedule and a sensor keep labels up to date. Each tick reads the experiment's file anew, and asks the planner."""
+"""A schedule and a sensor keep labels up to date. Each tick reads the experiment's file anew, and asks the planner.
+
+A *label* is the vector, such as a hidden state, that a model gives for one moment of a game. A *shard* is one piece of
+the dataset, with a number of episodes. A `LabelSource` names the assets that hold one sort of label (`states`) and its
+statistics (`stats`): the model's own, or a *control's*, such as those of an untrained model. The *planner* compares the
+experiment with the store, and calls each partition *fresh* (up to date), *stale* or *missing*. `pipeline.definitions`
+makes a `Relabelling` for each experiment.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

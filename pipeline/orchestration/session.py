@@ -2,6 +2,11 @@
 
 The planner's steps are built as soon as their inputs are there, whichever of Dagster's steps has its turn. That
 Dagster step waits for its own partitions, reports whatever ends meanwhile, and fails if one of its own did.
+
+A `Step` builds one partition of an asset, which is its *node*, and a `RunState` says which steps a run has to build. A
+*variant* is one combination of the values that a sweep tries. Each variant has a *dispatcher*, which sends its steps to
+the executor of their *place* (this machine, SLURM or a queue), and a *reporter*, which tells Dagster and MLflow of
+them. A *trial*, such as the *preflight*, tries out the game or the model, so that bad input is refused early.
 """
 
 import functools

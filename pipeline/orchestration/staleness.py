@@ -2,6 +2,10 @@
 
 Dagster's own rules can't: they see no settings, don't pass through several assets, and never call a partitioned asset
 unsynced. So its web server asks a `PlannerStaleness` instead.
+
+The *planner* compares an experiment's settings with the store of built partitions, or *artifacts*, and calls each
+*fresh* (up to date), *stale* or *missing*. The *home* is the folder that holds the store, and `Reported` records there
+which builds Dagster has been told of. A *variant* is one combination of the values that a sweep tries.
 """
 
 import functools

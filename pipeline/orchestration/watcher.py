@@ -1,4 +1,9 @@
-"""A running step appends its progress to a file in the home, wherever it runs. The watcher follows those files."""
+"""A running step appends its progress to a file in the home, wherever it runs. The watcher follows those files.
+
+A *step* builds one partition of an asset, and its *fingerprint* is the hash that identifies it. The *home* is
+Craftline's data folder, which all the machines share. An update's *reading* says how far the step has got. Each run has
+one watcher, whose updates go on to Dagster and MLflow.
+"""
 
 import logging
 import threading

@@ -1,4 +1,8 @@
-"""Dagster's UI links its assets to reports, the episode viewer, the comparison and MLflow, which are served here."""
+"""The pages that Dagster's UI links to are served here: reports, the episode viewer, the comparison and MLflow.
+
+An *artifact* is a built partition of an asset, and its *fingerprint* is the hash that names its folder. The *home* is
+the folder that holds the store of them. The *comparison* puts the variants of a sweep side by side.
+"""
 
 import re
 import sys

@@ -1,4 +1,7 @@
-"""A local page has one route on loopback: GET returns the page, and POST takes a JSON request and returns JSON."""
+"""A local page has one route on loopback: GET returns the page, and POST takes a JSON request and returns JSON.
+
+`craftline record` and `craftline prefer` serve their pages with it.
+"""
 
 import hmac
 import secrets

@@ -2,6 +2,11 @@
 
 Before it writes the bundle, it checks that another home would plan the very same steps from it, and that none of its
 files holds a secret.
+
+A *bundle* is one zip file, which `craftline import` takes into another *home*, the folder that holds a store. A *step*
+builds one partition of an asset. Its output in the store is an *artifact*, which is identified by a hash called its
+*fingerprint*. A *plan* lists the steps of one *variant*, which is one combination of a sweep's values. A *catalogue*
+lists the pieces of an imported dataset.
 """
 
 import tempfile

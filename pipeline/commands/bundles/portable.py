@@ -1,6 +1,11 @@
 """A portable experiment holds on any machine: its files lie beside it, and its models' revisions are pinned.
 
 It says nothing of where or when its work is run.
+
+`craftline bundle` writes one into a *bundle*, the zip file that shares a result. An *artifact* is a built partition of
+an asset, and its *manifest* records how it was made. Its *locations* map the names by which it knows the user's files,
+which come from their content, to their paths. A *variant* is one combination of the values that a sweep tries. A
+*named* variant sets several keys together.
 """
 
 import shutil

@@ -1,4 +1,7 @@
-"""Before a bundle is shared, all that is in it is searched for keys and passwords."""
+"""Before a bundle is shared, all that is in it is searched for keys and passwords.
+
+A *bundle* is the zip file in which `craftline bundle` packs an experiment, its results and the user's own files.
+"""
 
 import codecs
 import gzip

@@ -1,6 +1,12 @@
 """`craftline import` takes a bundle into a home.
 
 A bundle may come from a stranger. So all of it is checked before any of it is used, and none of its code is run.
+
+A *bundle* is a zip file of an experiment with its *artifacts*, the built partitions of its assets, and its *index*
+lists all that it holds. The *home* is the folder that holds the store of built artifacts, with Dagster's and MLflow's
+records. An artifact's *fingerprint* names its folder there, and its *manifest* records its files and inputs. A *plan*
+lists the artifacts that an experiment needs, or one *variant* of a sweep. A *catalogue* lists the pieces of an imported
+dataset.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""A label server publishes its address in the home, where `craftline evaluate --server` finds it."""
+"""A label server publishes its address in the home, where `craftline evaluate --server` finds it.
+
+A *label server* gives a model's hidden states over HTTP. The *home* is Craftline's data folder, which the server and
+its clients share.
+"""
 
 import os
 from collections.abc import Iterator

@@ -2,6 +2,10 @@
 
 `serve_labeller` starts it. On the web thread, a `LabelService` takes each request, and a `RequestReader` turns its JSON
 into prompts. A `Batcher` merges the prompts of concurrent requests for the model, which runs on the main thread.
+
+The *labeller* is the model that reads a prompt about the game, and a *label* is the vector that it gives, with any text
+that it generated. A `LabellerSpec` is its settings, with the model's revision and the template's text filled in. The
+*home* is Craftline's data folder.
 """
 
 import asyncio

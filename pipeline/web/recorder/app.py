@@ -1,6 +1,10 @@
 """The recorder's page sends key presses to a `Recording`, which plays them and saves the games and the examples.
 
 The game lives here, not in the tab, so closing the tab loses nothing.
+
+`craftline record` serves it. Each game becomes one piece of a dataset, or *shard*. An *example* is a step that the
+person marked, with a note, to show to a language model that plays. A game's *journal* is the file to which its actions
+are added as they are taken. The *home* is Craftline's data folder.
 """
 
 import functools
