@@ -63,8 +63,8 @@ def test_a_step_that_cannot_save_in_time_leaves_to_be_requeued(job):
 def test_the_warning_of_a_time_limit_spares_an_engine_that_the_job_has_spawned(tmp_path):
     script = f"""
 import multiprocessing, pathlib, time
-from resources.runtime.processes import listen_for_warnings
-was_warned = listen_for_warnings()
+from resources.runtime.processes import catch_stop_signals
+was_warned = catch_stop_signals()
 (engine := multiprocessing.get_context("spawn").Process(target=time.sleep, args=(1,))).start()
 pathlib.Path({str(tmp_path / "ready")!r}).touch()
 engine.join()

@@ -4,8 +4,10 @@ import io
 import json
 import subprocess
 import sys
+import tempfile
 import zipfile
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,11 +91,14 @@ def test_the_npz_reader_agrees_with_numpy_and_a_changed_byte_never_changes_its_n
     np.savez_compressed(file := io.BytesIO(), values=np.asfortranarray(array) if is_fortran else array)
     harmed = bytearray(file.getvalue())
     harmed[place % len(harmed)] ^= 0x10
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setattr(archive, "BLOCK_BYTES", block)
-        with archive.open_archive(file) as opened:
+        path = Path(folder) / "steps.npz"
+        path.write_bytes(file.getvalue())
+        with archive.open_archive(path) as opened:
             np.testing.assert_array_equal(opened.read_all("values"), array)
-        with suppress(BadInput), archive.open_archive(io.BytesIO(harmed)) as opened:
+        path.write_bytes(harmed)
+        with suppress(BadInput), archive.open_archive(path) as opened:
             np.testing.assert_array_equal(opened.read_all("values"), array)
 
 
