@@ -1,7 +1,10 @@
 """A sweep is an experiment that lists several values for some settings. It is expanded here into its variants.
 
-Each variant is an experiment of its own, so variants share whatever has the same fingerprint. A variant is made from a
-*mix*, which is one value for each swept key, and one name if the sweep has named variants.
+A variant is made from a *mix*, which is one value for each swept key. The key `variants` is special: its values are
+names that each set several keys, as in `variants: {second: {awr.beta: 10, seed: 1}}`.
+
+Each variant is an experiment of its own. Results are stored by a hash of their settings and inputs, so variants share
+whatever their differences don't affect.
 """
 
 import itertools
@@ -26,7 +29,7 @@ def variants_of(experiment: Experiment) -> list[Experiment]:
 
 
 def mixes_of(experiment: Experiment) -> list[dict[str, Any]]:
-    """Return each variant's values by swept key, in the order of `variants_of`. The key `variants` has its name."""
+    """Return the mixes in the order of `variants_of`. Under the key `variants`, a mix holds only the name."""
     combinations = itertools.product(*experiment.sweep.values())
     return [dict(zip(experiment.sweep, values, strict=True)) for values in combinations]
 
@@ -46,7 +49,7 @@ def _variant(experiment: Experiment, mix: dict[str, Any]) -> Experiment:
         variant_name = changes.pop(VARIANTS)
         changes |= named_variants[variant_name]
 
-    # Another back end may have other default arms.
+    # The arms, or agents to compare, have defaults that depend on the back end. `auto` has them chosen again.
     base = experiment.with_auto_arms() if "labeller.backend" in changes else experiment
     settings = base.model_dump()
     settings["name"] = name_of(experiment.name, mix)
@@ -57,7 +60,7 @@ def _variant(experiment: Experiment, mix: dict[str, Any]) -> Experiment:
 
 
 def name_of(family: str, values: dict[str, Any]) -> str:
-    """Return the name of the variant with these values, as in `study--beta-5_seed-1`.
+    """Return a variant's name from the sweep's name, `family`, and its values, as in `study--beta-5_seed-1`.
 
     If a value or the whole name had to be shortened, a hash at the end tells it from the other variants.
     """

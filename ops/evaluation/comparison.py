@@ -1,11 +1,12 @@
 """Every comparison of returns is made here: what is paired, what is pooled, and which luck an interval covers.
 
-Reports, `compare`, `results`, curves and the further studies describe their returns as `Returns`, and show the
-`Estimate` that comes back. So they can't disagree.
+Every report, command and plot describes its returns as `Returns`, and shows the `Estimate` that comes back. So they
+can't disagree. `statistics.py` does the arithmetic.
 
 A *player* is whatever chose the actions, such as one agent of a study. Its returns form a table of datasets by training
-seeds by *worlds*, which are numbered starts of the game. Two players are *paired* on an axis if they share its entries,
-so that its luck partly cancels. To *pool* is to join the tables of several datasets.
+seeds by *worlds*, which are numbered starts of the game. Each dataset is drawn with one value of the experiment's
+`seed`, which is not a training seed. Two players are *paired* on an axis if they share its entries, so that its luck
+partly cancels. To *pool* is to join the tables of several datasets.
 
 *Luck* is the randomness of whatever was drawn: datasets, training seeds, worlds, and *unseen texts*, which are words or
 sentences of a prompt that training never showed. *Text luck* is the variance that those texts add, since every world
@@ -42,7 +43,9 @@ from ops.policies.arms import ONLINE
 
 DATASETS, SEEDS, WORLDS = range(3)  # the axes of a table of returns
 
-# `craftline run --until-decided` grows a study in stages, and each look at it spends some of the 5% chance of error.
+# `craftline run --until-decided` grows a study in stages, and each look at it is another chance of error. These chances
+# can add up to more than 5%, but they overlap, since each stage includes the data of the one before.
+# `benchmarks.coverage` measures how often the last stage's interval holds.
 _STAGE_ERROR = 0.02  # for each of the first stages
 _STAGES_AT_FULL_ERROR = 2  # later ones get less, so that the sum has a limit
 
@@ -109,7 +112,7 @@ class Returns:
     worlds: Worlds = _SAME_WORLDS
     origins: np.ndarray | None = None  # (datasets, seeds) hashes: equal where the same policy played in the same way
     texts: pl.DataFrame = field(default_factory=lambda: _NO_TEXTS)  # a row each time a world showed an unseen text
-    is_online: bool = False  # trained by playing, so other datasets don't stand in for other training seeds
+    is_online: bool = False  # whether it learned by playing, so that several datasets don't count as several runs
 
     @classmethod
     def of_seeds(cls, table: np.ndarray) -> Self:
@@ -153,7 +156,10 @@ class Returns:
 
     @classmethod
     def averaged(cls, parts: Sequence[Self]) -> Self | None:
-        """Average over settings that were chosen, and not drawn. Return None unless the parts' designs agree."""
+        """Average a player's returns over the values of a swept setting, which were chosen and so add no luck.
+
+        Return None unless all parts have the same datasets, seeds and worlds.
+        """
         designs = {(part.table.shape, part.seeds, part.datasets, part.worlds) for part in parts}
         if len(designs) > 1:
             return None
@@ -288,7 +294,11 @@ class Difference:
 
     @cached_property
     def text_luck(self) -> Term | None:
-        """Unseen texts add this term to the variance. It is None if the worlds all show the same ones."""
+        """Unseen texts add this term to the variance.
+
+        It is None if their luck can't be told from a true difference, as when all worlds show the same ones. There is
+        then no interval.
+        """
         new_by_world = self.new.table.mean(axis=(DATASETS, SEEDS))
         old_by_world = self.old.table.mean(axis=(DATASETS, SEEDS))
         if self.is_paired[WORLDS]:
@@ -302,11 +312,14 @@ class Difference:
 
     @cached_property
     def terms(self) -> Terms:
-        """Each axis, and each interaction of axes, brings one of these terms. They take the texts as given."""
+        """Each axis and each interaction has a term, by a key such as `(SEEDS, WORLDS)`. Text luck is left out."""
         return terms_between(self.new.table, self.old.table, self.is_paired)
 
     def least_half_width(self, confidence: float) -> float:
-        """Return the half-width that an interval needs if nearly all worlds tie, which is 0 if they don't."""
+        """Return a floor for the interval's half-width, which is 0 unless nearly all worlds give the same value.
+
+        Their spread is then close to zero, though a rare world that differs may just not have been drawn.
+        """
         new_table = self.new.table
         old_table = self.old.table
         scale = max(np.abs(new_table).max(), np.abs(old_table).max())
@@ -374,27 +387,27 @@ class Difference:
 
 
 def _keep_shared(
-    axis: int, new: Returns, new_seeds: Sequence[int] | None, old: Returns, old_seeds: Sequence[int] | None
+    axis: int, new: Returns, new_entries: Sequence[int] | None, old: Returns, old_entries: Sequence[int] | None
 ) -> tuple[Returns, Returns, bool]:
-    """Cut both sides down to the seeds that they share on an axis, if those are two or more.
+    """Cut both sides down to the datasets or the training seeds that they share, if those are two or more.
 
     Return both sides, and whether the axis is paired.
     """
-    if new_seeds is None or old_seeds is None or len(new_seeds) == 1 or len(old_seeds) == 1:
-        return new, old, True  # a single entry meets each of the other side's
-    shared = [seed for seed in new_seeds if seed in old_seeds]
+    if new_entries is None or old_entries is None or len(new_entries) == 1 or len(old_entries) == 1:
+        return new, old, True  # a single entry is broadcast, and so is paired with each of the other side's
+    shared = [entry for entry in new_entries if entry in old_entries]
     if len(shared) < 2:
         return new, old, False
 
-    new_positions = [new_seeds.index(seed) for seed in shared]
-    old_positions = [old_seeds.index(seed) for seed in shared]
+    new_positions = [new_entries.index(entry) for entry in shared]
+    old_positions = [old_entries.index(entry) for entry in shared]
     return new._take(axis, new_positions), old._take(axis, old_positions), True
 
 
 def _text_luck(by_world: np.ndarray, texts: pl.DataFrame) -> Term | None:
     """Count how often each world showed each text, and estimate what that adds to the variance of `by_world`'s mean."""
     if texts.is_empty():
-        return EXACT
+        return EXACT  # a term with no variance
     world_numbers = texts["world"].to_numpy()
     text_numbers = texts[UNSEEN_TEXTS].rank("dense").to_numpy() - 1
     is_compared = world_numbers < len(by_world)  # pairing may have left out one side's later worlds
@@ -406,7 +419,10 @@ def _text_luck(by_world: np.ndarray, texts: pl.DataFrame) -> Term | None:
 
 
 def half_width_with_texts(terms: Terms, text_luck: Term, confidence: float) -> Any:
-    """Return half an interval's width. The texts' luck counts with that of the worlds, through which they are met."""
+    """Return half an interval's width, or an array of them if the terms hold arrays.
+
+    Text luck is added to the worlds' term. Both are estimated from the same returns, so their errors are related.
+    """
     without_texts = half_width_of(terms, confidence)
     if not np.any(text_luck.variance):
         return without_texts

@@ -60,6 +60,7 @@ _SCRIPT_KEYS = (
     "seconds",  # a list of how long the latest jobs took
 )
 
+# Every script starts with this, so even an empty one creates the stream and its group.
 _PRELUDE = f"""
 local jobs, entries, errors, dead, seconds = unpack(KEYS)
 local group = '{_CONSUMER_GROUP}'
@@ -357,14 +358,14 @@ class ExternalRedis:
 
 
 class NotStarted(ServiceUnavailable):
-    """No run has the private Redis going."""
+    """The private Redis is not running, and this process may only join it."""
 
 
 class PrivateRedis:
     """A `PrivateRedis` is started by whoever needs it first, and stopped by the last to leave.
 
     Its data, log and address stay in `folder`. With no `host` to listen on, it is only joined and never started.
-    Workers do that, since a server started in a job would end with the job.
+    Workers do that, since a server started in a worker's SLURM job would end with that job.
     """
 
     def __init__(self, folder: Path, host: str | None) -> None:

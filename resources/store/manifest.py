@@ -47,7 +47,7 @@ LIBRARIES = (
 )
 
 Summary = dict[str, int | float | str | None]
-"""A `Summary` holds the few figures that an op reports about what it has built."""
+"""A `Summary` holds the few figures that a step reports about what it has built."""
 
 
 def step_name(asset: str, partition: str | None) -> str:
@@ -111,9 +111,12 @@ class Timings(_Frozen):
 
 
 class GameSample(_Frozen):
-    """A `GameSample` records how a game behaved in a little random play, with a number for each world."""
+    """A `GameSample` sums up a little seeded random play, to show later whether the game has changed.
 
-    observations: list[float]  # weighted sums
+    Each list has a number for each *world*, which is one fixed start of the game.
+    """
+
+    observations: list[float]  # summed with fixed random weights, as are the rewards
     rewards: list[float]
     ends: list[int]  # N if it terminated at step N, -N if it was truncated there, or else 0
 
@@ -139,7 +142,7 @@ class Manifest(ArtifactRef):
         return ArtifactRef(asset=self.asset, partition=self.partition, fingerprint=self.fingerprint, digest=self.digest)
 
     def write(self, folder: Path) -> None:
-        """Write this manifest into an artifact's folder."""
+        """Write this manifest into an artifact's folder. `write_record` adds the checksum that `read` checks."""
         write_record(folder / MANIFEST, self.model_dump(mode="json"))
 
     @classmethod

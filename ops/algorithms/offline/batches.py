@@ -7,7 +7,7 @@ An *arm* is one of the agents that a study compares. Arms differ in their *secon
 the observation. That is usually a *label*: a vector such as a language model's hidden state, made once in `every` steps
 and held in between. A *shard* is one separately stored piece of the dataset.
 
-The first part of the file has a source for each kind of second input. The second has the `EpisodeBuffer`, which
+The first part of the file has a class for each kind of second input. The second has the `EpisodeBuffer`, which
 `stream.py` fills, and the `Batch` that is cut from it.
 """
 
@@ -65,9 +65,9 @@ class StoredInput:
     def labels_for(self, shard: int, episodes: range) -> HeldLabels:
         """Read these episodes' labels. Where one is missing, its observations hold the one before."""
         stored = self.labels[shard]
-        positions = stored.positions(self._label_numbers(shard, episodes))
-        first = positions[0]
-        return HeldLabels(stored.vectors[first : positions[-1] + 1], positions - first)
+        vector_rows = stored.positions(self._label_numbers(shard, episodes))
+        first = vector_rows[0]
+        return HeldLabels(stored.vectors[first : vector_rows[-1] + 1], vector_rows - first)
 
     def has_label(self, shard: int, episodes: range) -> np.ndarray | None:
         """Return a mask of these episodes' steps that have a label, or None if the whole shard's do."""
@@ -155,7 +155,7 @@ class Inputs(NamedTuple):
     """`Inputs` holds what a network reads, for N observations."""
 
     observations: np.ndarray | SparseRows  # (N, observation_size); sparse where some columns are bits
-    labels: np.ndarray | None  # (N, label_width), raw
+    labels: np.ndarray | None  # (N, label_width), not yet normalised
 
 
 class BatchSource(NamedTuple):
@@ -182,7 +182,7 @@ class Batch(NamedTuple):
 
     @property
     def source(self) -> BatchSource:
-        """The source lets a learner look up more about these steps than their returns."""
+        """The source is `origin` with its buffer looked up. A learner needs it for rewards and next observations."""
         assert self.origin
         buffer_reference, steps = self.origin
         buffer = buffer_reference()

@@ -4,7 +4,13 @@ A *source* is an NPZ file or a Minari dataset that is given to `craftline import
 under one name, and is stored in pieces called *shards*. A *label* is a model's hidden state for one step.
 
 Equal episodes are common in a small game. So a source counts as a repeat only if it has the whole of an earlier file
-or shard, in the same order.
+or shard, in the same order:
+
+- An NPZ file has a *row* for each step of each of its `num_envs` environments, interleaved. Its `sha256` is of its
+  bytes, and finds an exact copy. Its `contents` are hashes of its rows, and find an earlier file that it begins with,
+  however either was saved. `without_repeats` uses both.
+- A Minari dataset is compared episode by episode. `from_minari.py` hashes each with `episode_digest`, and looks for
+  each shard's episodes among them with `find_subsequence`.
 """
 
 import hashlib
@@ -36,15 +42,19 @@ class _EarlierFile(NamedTuple):
 def without_repeats(
     files: Sequence[ScannedFile], shards: Sequence[ImportedShard], import_name: str, with_labels: bool
 ) -> list[ScannedFile]:
-    """Return the NPZ files that add steps to an import with these shards, each with its first new row."""
+    """Return the NPZ files that add steps to an import with these shards, each with its first new row.
+
+    `with_labels` says whether the files' hidden states are imported too, and so must match as well.
+    """
     imported_sources = {source.sha256: source for shard in shards for source in shard.recipe.files}
-    digests_by_path: dict[str, set[str]] = defaultdict(set)
+    sha256s_by_path: dict[str, set[str]] = defaultdict(set)
+    # The key is `first_seen`, a hash of a file's first observations. Only files that share it can repeat each other.
     earlier_by_first_step: dict[str, list[_EarlierFile]] = defaultdict(list)
     for shard in shards:
-        for digest, path in shard.locations.items():
-            digests_by_path[path].add(digest)
-        for digest, contents in shard.contents.items():
-            earlier_by_first_step[contents.first_seen].append(_EarlierFile(digest, shard.locations[digest], contents))
+        for sha256, path in shard.locations.items():
+            sha256s_by_path[path].add(sha256)
+        for sha256, contents in shard.contents.items():
+            earlier_by_first_step[contents.first_seen].append(_EarlierFile(sha256, shard.locations[sha256], contents))
 
     new_files = []
     for file in files:
@@ -55,7 +65,7 @@ def without_repeats(
 
         beginnings = _earlier_files_that_begin(file, earlier_by_first_step[scan.first_seen], import_name, with_labels)
         # Whatever was imported from this path before must still be how the file begins.
-        if not digests_by_path[str(file.path)] <= {earlier.sha256 for earlier in beginnings}:
+        if not sha256s_by_path[str(file.path)] <= {earlier.sha256 for earlier in beginnings}:
             raise changed_since_import(file.path, import_name)
 
         first_new_row = _count_repeated_rows(file, beginnings)

@@ -22,7 +22,7 @@ from resources.store.trajectories import Episode
 
 _TOLERANCE = 1e-3  # relative, since another machine's arithmetic may have played the dataset
 _JPEG_TOLERANCE = 16  # levels of 255, since another build of the JPEG library may have written it
-_STEPS_TO_CHECK = 200  # after which a chaotic game may have made more of the rounding
+_STEPS_TO_CHECK = 200  # over more steps, a chaotic game could grow a rounding error beyond the tolerance
 
 
 @dataclass(frozen=True)

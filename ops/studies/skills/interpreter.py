@@ -3,8 +3,10 @@
 A skill module is the source of a skill's `done` and `reward` functions, in a small subset of Python. They read the game
 through the states `before` and `after` a step, each an `ObservedState`, as in `after.wood` or `after.near("tree")`.
 
-A module is never given to `exec`, so it has no way to reach a Python object. Both sides of an `if` are computed and
-one is selected, which lets plain Python run under `jit`.
+A person or a language model writes the module. It is never given to `exec`, and `language.read_module` has already
+refused any call that is not on its lists, so it has no way to reach a Python object.
+
+Both sides of an `if` are computed and one is selected, which lets plain Python run under `jit`.
 """
 
 import ast
@@ -72,7 +74,7 @@ def call_function(module: SkillModule, name: str, arguments: Sequence[ObservedSt
         variables[parameter.arg] = argument
 
     *earlier_returns, last_return = _Frame(module, variables).run(function.body)
-    result = last_return.value
+    result = last_return.value  # a checked function always returns, so this needs no condition
     for condition, value in reversed(earlier_returns):
         result = jnp.where(condition, value, result)
     return result
@@ -202,8 +204,8 @@ class _Frame:
         match node.func, node.args:
             case ast.Name(name), arguments if name in self._module.functions:
                 return call_function(self._module, name, [self._evaluate(argument) for argument in arguments])
-            case ast.Attribute(state_node, method), [ast.Constant(str() as thing)]:
-                return self._ask_state(state_node, method, thing)
+            case ast.Attribute(state_node, method), [ast.Constant(str() as thing_name)]:
+                return self._ask_state(state_node, method, thing_name)
 
         name = ast.unparse(node.func)
         function = _BUILT_INS[name] if name in _BUILT_INS else getattr(jnp, name.removeprefix("jnp."))

@@ -32,7 +32,7 @@ def publishing_address(home: Home, experiment: str, url: str, token: str | None)
 @contextmanager
 def using_server(home: Home, experiment: str) -> Iterator[str]:
     """Yield the URL of the experiment's server. Until the block ends, clients in this process send its token."""
-    servers_folder = home.server("any").path.parent
+    servers_folder = home.server("any").path.parent  # every name's record is in the same folder
     names = sorted(path.stem for path in list_folder(servers_folder, "*.json"))
     address = home.server(experiment).read() if experiment in names else {}
     if "url" not in address:
@@ -42,7 +42,8 @@ def using_server(home: Home, experiment: str) -> Iterator[str]:
             field="server",
         )
 
-    bypass_proxy(urlsplit(address["url"]).hostname)  # it shares the home, so it is within the site
+    # A server that shares the home is on the local network, so it needs no HTTP proxy.
+    bypass_proxy(urlsplit(address["url"]).hostname)
     previous_token = os.environ.get(TOKEN_VARIABLE, "")
     os.environ[TOKEN_VARIABLE] = address["token"] or previous_token
     try:
