@@ -40,6 +40,9 @@ os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # so steps are built in this process, un
 prepare_jax()  # before a test module imports Craftax, which would start XLA without Craftline's flags
 pytest_plugins = ["tests.sharing"]
 
+# Each of these builds a whole study, so a test that uses one is slow, however quick its own part is.
+SLOW_FIXTURES = {"smoke_run", "main_study", "further_studies", "riddle"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--compile-nothing", action="store_true", help="Skip each test once it asks JAX to compile.")
@@ -70,6 +73,8 @@ def pytest_collection_modifyitems(items):
     groups = dict(zip(items, map(group_of, items), strict=True))
     for item, group in groups.items():
         needs.mark_from_fixtures(item)
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         item.add_marker(pytest.mark.xdist_group(group))
     slow = Counter(group for item, group in groups.items() if item.get_closest_marker("slow"))
     items.sort(key=lambda item: -slow[groups[item]])  # so that no long group is left to run alone at the end

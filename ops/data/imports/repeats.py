@@ -1,4 +1,4 @@
-"""A source may have grown, or been copied or saved again. Only what is new is imported, so no step is stored twice.
+"""A source may have grown, or been copied or saved again. What it repeats of earlier sources is left out.
 
 A *source* is an NPZ file or a Minari dataset that is given to `craftline import`. An *import* is all that was taken in
 under one name, and is stored in pieces called *shards*. A *label* is a model's hidden state for one step.

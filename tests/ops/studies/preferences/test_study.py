@@ -109,6 +109,7 @@ def test_a_run_resumes_from_its_last_round_without_asking_again(tmp_path, interr
     assert resumed.manifest.digest == whole.manifest.digest
 
 
+@pytest.mark.slow
 def test_too_few_episodes_and_a_round_of_skips_are_reported_and_survived(tmp_path, monkeypatch):
     said = iter(["skip", "left"])
     monkeypatch.setattr(ScriptedTeacher, "answer", lambda _, pairs, __: [next(said)] * len(pairs))
