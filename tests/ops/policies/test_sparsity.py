@@ -38,7 +38,7 @@ def test_training_the_columns_seen_so_far_equals_training_all():
     sparse = dense = UPDATE.start(key_for("weights"), rollouts[0].observations)
     widths = []
     for rollout in rollouts:
-        columns = columns_to_train(sparse.optimiser, rollout.observations)
+        columns = columns_to_train(sparse.optimiser_state, rollout.observations)
         widths.append(None if columns is None else len(columns))
         sparse, _ = UPDATE.update(sparse, rollout, key_for("order"))
         dense, _ = UPDATE.update_densely(dense, rollout, key_for("order"))

@@ -24,7 +24,7 @@ one, four, resumed = (PpoTrainer(env, settings, 0, Devices.choose(settings, "cpu
 for _ in range(3):
     one.train_once()
     four.train_once()
-assert sparsity.columns_to_train(four.train_state.optimiser, four._rollout_state.worlds.observations) is not None
+assert sparsity.columns_to_train(four.train_state.optimiser_state, four._rollout_state.worlds.observations) is not None
 assert [len(shard.data) for shard in four._rollout_state.worlds.observations.addressable_shards] == [4] * 4
 
 resumed.load_state_dict(one.state_dict(), list(one.curve))
