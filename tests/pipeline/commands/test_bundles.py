@@ -119,11 +119,12 @@ def test_it_holds_the_users_modules_and_nothing_of_their_machine(bundle):
 @pytest.mark.parametrize(
     "line", ['API_KEY = "correct-horse-battery"', "# hf_" + "aB3" * 11, 'URL = "redis://:pw@db"', "# in-my-shell"]
 )
-def test_a_module_with_a_secret_is_not_packed(cli, tmp_path, monkeypatch, line):
+def test_a_module_with_a_secret_is_not_packed(cli, toy_run, tmp_path, monkeypatch, line):
     monkeypatch.setenv("CRAFTLINE_TOKEN", "in-my-shell")
     (tmp_path / "words.py").write_text(f"def prompt(scene):\n    return scene\n{line}\n")
     settings = [*ONE_POLICY, "labeller.template=words:prompt"]
-    build(tmp_path / ".craftline", *settings)
+    home = shutil.copytree(toy_run[0], tmp_path / ".craftline")  # which has PPO and the dataset already
+    build(home, *settings)
     reply = cli("bundle", TOY, *(f"--set={override}" for override in settings))
     assert (reply.status, "words.py, line 3, seems to hold a key" in reply.err, line in reply.err) == (2, True, False)
     assert {path.name for path in tmp_path.iterdir()} <= {".craftline", "words.py", "__pycache__"}
@@ -236,7 +237,7 @@ def test_a_models_revision_is_pinned_and_the_other_home_needs_no_hub(smoke_run, 
 @pytest.mark.slow
 def test_imported_data_travels_without_its_paths(cli, tmp_path):
     cli("import", save(tmp_path / "old", real_play(), [0, 1]), "--name=old")
-    settings = ["dataset={imported: old, labelled: false}", "awr={arms: [bc], seeds: [0]}", "evaluation.episodes=1"]
+    settings = ["dataset={imported: old, labelled: false}", "awr={arms: [bc], seeds: [0]}", "evaluation.video=none"]
     build(tmp_path / ".craftline", *settings, source="smoke")
     assert cli("bundle", "smoke", *(f"--set={override}" for override in settings)).status == 0
     assert not any(str(tmp_path).encode() in data for data in members("smoke.zip").values())

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import open_trajectories
-from tests.helpers import build, run_json
+from tests.helpers import ONE_POLICY, build, run_json
 
 
 def test_smoke_runs_every_asset_with_the_real_model(smoke_run):
@@ -19,7 +19,7 @@ def test_smoke_runs_every_asset_with_the_real_model(smoke_run):
 
 @pytest.mark.slow
 def test_the_full_game_runs_to_a_report(tmp_path):
-    overrides = ["env.name=Craftax-Symbolic-v1", "labeller.template=full", "awr.seeds=[0]", "ppo.resets=optimistic"]
+    overrides = ["env.name=Craftax-Symbolic-v1", "labeller.template=full", "ppo.resets=optimistic", *ONE_POLICY]
     built = build(tmp_path, *overrides, source="smoke")
     assert next(open_trajectories(built["trajectories[0]"].path).episodes()).observations.shape[1] == 8268
     real = built["report"].read_json("summary.json")["arms"]["real"]
@@ -29,9 +29,9 @@ def test_the_full_game_runs_to_a_report(tmp_path):
 
 @pytest.mark.slow
 def test_in_the_demo_ppo_and_baseline_awr_beat_random_with_intervals_apart(tmp_path):
-    summary = build(tmp_path, "awr.arms=[baseline]", "evaluation.video=none", assets=["report"], source="demo")[
-        "report"
-    ].read_json("summary.json")
+    # The same worlds are played in any number of slots. With the dataset's 8, the game is not compiled again.
+    overrides = ["awr.arms=[baseline]", "evaluation={video: none, num_envs: 8}"]
+    summary = build(tmp_path, *overrides, assets=["report"], source="demo")["report"].read_json("summary.json")
     best_case_for_random = summary["references"]["random"]["interval"][1]
     assert summary["references"]["ppo"]["interval"][0] > best_case_for_random
     assert summary["arms"]["baseline"]["interval"][0] > best_case_for_random

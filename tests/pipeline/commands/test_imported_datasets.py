@@ -1,3 +1,5 @@
+import json
+
 import dagster as dg
 import numpy as np
 import polars as pl
@@ -63,7 +65,14 @@ def test_sources_mix_and_each_grows_without_disturbing_the_others(cli, tmp_path,
     old = save(tmp_path / "old", real_play(), [0, 1])
     cli("import", old, "--name=old")
     cli("import", save(tmp_path / "games", real_play(), [4, 5]), "--name=my-games")
-    mixed = [*ON_OLD, "dataset.imported=[old, my-games]", "dataset.with_ppo=true", "dataset.shards=1"]
+    smoke_ppo = json.dumps(load_experiment("smoke").ppo.model_dump())  # other tests compile the game for these sizes
+    mixed = [
+        *ON_OLD,
+        f"ppo={smoke_ppo}",
+        "dataset.imported=[old, my-games]",
+        "dataset.with_ppo=true",
+        "dataset.shards=1",
+    ]
     built = build(home, *mixed, "awr.arms=[real]", until="awr_policy")
     shards = [ref.partition for ref in built["awr_policy[real/0]"].manifest.inputs if ref.asset == "hidden_states"]
     assert shards == ["0", "old/0", "my-games/0"]

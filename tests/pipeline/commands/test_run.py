@@ -11,7 +11,7 @@ from pipeline import RunFailed, load_experiment, materialize
 from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, TOYS, build, flip_a_bit, names_in, run_json
+from tests.helpers import CRAFTLINE, ONE_POLICY, TOY, TOYS, build, flip_a_bit, names_in
 
 FEW = ["--set=awr.arms=[baseline,real]", "--set=awr.seeds=[0]"]
 
@@ -125,7 +125,7 @@ def test_a_home_that_cannot_be_written_is_refused(cli, tmp_path, home):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("stop", "exit_status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_after_ctrl_c_or_a_kill_the_same_command_carries_on(toy_home, tmp_path, stop, exit_status):
+def test_after_ctrl_c_or_a_kill_the_same_command_carries_on(cli, toy_home, tmp_path, stop, exit_status):
     overrides = [*ONE_POLICY, "awr.steps=1500", "execution.checkpoint_seconds=0.1"]
     arguments = ["run", TOY, "--home", toy_home, *(f"--set={override}" for override in overrides)]
     before = Home.at(toy_home).store.folders()
@@ -137,7 +137,9 @@ def test_after_ctrl_c_or_a_kill_the_same_command_carries_on(toy_home, tmp_path, 
     assert process.returncode == exit_status
     assert Home.at(toy_home).store.folders() == before
 
-    [path] = [row["path"] for row in run_json(*arguments)["assets"] if row["asset"] == "awr_policy"]
+    reply = cli(*arguments, "--json")
+    assert reply.status == 0, reply.err
+    [path] = [row["path"] for row in reply.json["assets"] if row["asset"] == "awr_policy"]
     resumed = Artifact.open(path).manifest
     assert resumed.summary["resumed_at_step"] > 0
     assert resumed.digest == build(tmp_path, *overrides, until="awr_policy")["awr_policy[real/0]"].manifest.digest

@@ -57,7 +57,7 @@ def test_a_job_gets_keys_and_the_choice_of_kernels_in_a_private_file(tmp_path, m
 @pytest.mark.slow
 @pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
 def test_smoke_on_slurm_gives_the_local_trajectories_a_report_and_its_lineage(cli, cluster, study, smoke_run):
-    study.edit({"extends": "smoke", "execution.slurm.cpus": 2})
+    study.edit({"extends": "smoke", "awr.seeds": [0], "execution.slurm.cpus": 2})
     document = study.start("backfill", "--per-job=10").result()
     assert {row["state"] for row in document["assets"]} == {"built"}
     assert Path(document["report"], "index.html").is_file()

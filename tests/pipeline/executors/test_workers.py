@@ -44,7 +44,8 @@ def test_200_jobs_survive_a_kill_a_pause_a_poison_job_and_an_empty_restart(cli, 
 
     def published():
         for path in study.home.glob("store/hidden_states/[!.]*/manifest.json"):
-            first_seen.setdefault(path, path.read_bytes())
+            if path not in first_seen:
+                first_seen[path] = path.read_bytes()
         return len(first_seen)
 
     gate.close()
@@ -68,6 +69,7 @@ def test_200_jobs_survive_a_kill_a_pause_a_poison_job_and_an_empty_restart(cli, 
     time.sleep(2)
     assert published() < 199
     own_redis.start()
+    gate.open()
     eventually(lambda: published() == 199)
 
     document = backfill.result(status=1)
