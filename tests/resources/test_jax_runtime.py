@@ -51,14 +51,11 @@ def test_a_convolution_is_left_to_eigen():
 
 @pytest.mark.slow
 def test_the_flags_change_no_observation(tmp_path):
-    def seen_with(flags):
-        """XLA reads its flags once, so each set needs a process."""
-        script = f"import sys, numpy; from {__name__} import random_play; numpy.save(sys.argv[1], random_play())"
-        command = [sys.executable, "-c", script, tmp_path / "seen.npy"]
-        subprocess.run(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": flags}, check=True)
-        return np.load(tmp_path / "seen.npy")
-
-    np.testing.assert_array_equal(seen_with(""), seen_with(XLAS_OWN))
+    """XLA reads its flags once. This process has Craftline's, so XLA's own need another."""
+    script = f"import sys, numpy; from {__name__} import random_play; numpy.save(sys.argv[1], random_play())"
+    command = [sys.executable, "-c", script, tmp_path / "seen.npy"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": XLAS_OWN}, check=True)
+    np.testing.assert_array_equal(random_play(), np.load(tmp_path / "seen.npy"))
 
 
 def test_jax_is_set_up_before_craftax_starts_it():

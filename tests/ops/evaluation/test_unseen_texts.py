@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from ops.evaluation.unseen_texts import TrainingTexts, UnseenTexts
-from tests.helpers import ROOT, build
+from tests.helpers import ONE_POLICY, ROOT, build
 
 TRAINING = TrainingTexts.of(["You are at 1. The sign says cat.\nGo on.", "You are at 2. The sign says dog."])
 HASHES = ROOT / "benchmarks" / "hashes.yaml"
@@ -47,6 +47,7 @@ def test_a_verdict_on_unseen_words_covers_their_luck_and_one_on_seen_words_has_n
 
     template = tmp_path / "other.jinja"
     template.write_text("Behold: {{ scene }}")
-    reworded = build(tmp_path, f"evaluation.conditions.unseen.labeller.template={template}", source=HASHES)
+    other_template = f"evaluation.conditions.unseen.labeller.template={template}"
+    reworded = build(tmp_path, other_template, *ONE_POLICY, until="evaluation_condition", source=HASHES)
     episodes = pl.read_parquet(reworded["evaluation_condition[real/unseen/0]"].path / "episodes.parquet")
     assert episodes["unseen_texts"].equals(texts("evaluation_condition[real/unseen/0]"))

@@ -119,7 +119,8 @@ def test_variants_combine_resume_and_store_the_games_own_reward(tmp_path, interr
     interrupt("training", 2)
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "resumed", *study, "execution.checkpoint_seconds=0")
-    resumed, whole = build(tmp_path / "resumed", *study, until="ppo_policy"), build(tmp_path / "whole", *study)
+    resumed = build(tmp_path / "resumed", *study, until="ppo_policy")
+    whole = build(tmp_path / "whole", *study, until="trajectories")
     assert resumed["ppo_policy"].manifest.summary["resumed_at_step"] == 128
     assert resumed["ppo_policy"].manifest.digest == whole["ppo_policy"].manifest.digest
     assert (read_table(whole["ppo_policy"], "curves.parquet")["bonus"] > 0).all()

@@ -5,14 +5,20 @@ import pytest
 from ops.envs.craftax.editing import edit_observation
 from ops.envs.craftax.game import CraftaxGame
 from ops.envs.craftax.layout import game_constants, layout_of
-from ops.envs.settings import CLASSIC, FULL
+from ops.envs.loading import load_environment
+from ops.envs.settings import CLASSIC, FULL, EnvSettings
+from ops.envs.worlds import JaxVectorEnv
+from ops.randomness import key_for
 from pipeline import BadInput
 
 
 @pytest.mark.parametrize("name", [CLASSIC, pytest.param(FULL, marks=pytest.mark.slow)])
 def test_an_edit_gives_what_the_game_shows_for_the_same_change_in_its_state(name):
     game, constants = CraftaxGame(name), game_constants(name)
-    before, state = jax.jit(game.reset)(jax.random.key(0))
+    # Other tests make their worlds this way too, so the game's reset is compiled only once.
+    worlds = JaxVectorEnv(load_environment(EnvSettings(name=name), {}), [key_for("test")])
+    [before] = worlds.observations
+    state = jax.tree.map(lambda leaves: leaves[0], worlds.batch.states.world)
     row, col = state.player_position
     level, kind = ((), "zombies") if name == CLASSIC else ((0,), "melee_mobs")
     mobs, first = getattr(state, kind), (*level, 0)
@@ -28,11 +34,11 @@ def test_an_edit_gives_what_the_game_shows_for_the_same_change_in_its_state(name
         },
     )
     edits = ["Health = 2", "direction=right", "stone=7", "stone=2,-1", "zombie=left"]
-    after = edit_observation(np.asarray(before), edits, layout_of(name))
+    after = edit_observation(before, edits, layout_of(name))
     np.testing.assert_allclose(after, jax.jit(game.observe)(state), atol=5e-4)  # Classic rounds to float16
     assert np.array_equal(
         edit_observation(after, ["zombie=none"], layout_of(name)),
-        edit_observation(np.asarray(before), edits[:-1], layout_of(name)),
+        edit_observation(before, edits[:-1], layout_of(name)),
     )
 
 

@@ -62,7 +62,7 @@ def test_students_get_only_the_wording_and_are_judged_on_others(tmp_path):
         "dataset={shards: 1, steps_per_shard: 400, num_envs: 8}",
         f"labeller={{backend: '{TOYS}:HashLabeller', width: 6}}",
         "awr={arms: [baseline, real], steps: 5, width: 8, seeds: [0]}",
-        "evaluation={episodes: 2, num_envs: 8, video: none}",
+        "evaluation={episodes: 8, num_envs: 8, video: none}",  # fewer than the dataset's worlds would compile again
         source="instructions",
     )
     episodes = list(open_trajectories(built["trajectories[0]"].path).episodes())
