@@ -127,11 +127,12 @@ class Returns:
     @classmethod
     def of(cls, player: str, by_seed: ResultsBySeed, *, is_one_policy: bool, worlds: Worlds = _SAME_WORLDS) -> Self:
         """Describe a player's evaluations on one dataset."""
-        evaluations = list(by_seed.values())
+        seeds = tuple(sorted(by_seed))  # so that sums round alike, in whatever order a view has read them
+        evaluations = [by_seed[seed] for seed in seeds]
         origins = [results.origin for results in evaluations]
         return cls(
             table=np.array([[results.returns for results in evaluations]]),
-            seeds=None if is_one_policy else tuple(by_seed),
+            seeds=None if is_one_policy else seeds,
             worlds=worlds,
             origins=np.array([origins]) if all(origins) else None,
             texts=_unseen_texts_in(by_seed),

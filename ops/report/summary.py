@@ -139,7 +139,7 @@ def summarise_returns(results: ResultsByPlayer, recipe: ReportRecipe) -> Returns
         if player in REFERENCES:
             references[player] = result
         else:
-            arms[player] = {**result, "seeds": list(by_seed)}
+            arms[player] = {**result, "seeds": sorted(by_seed)}
 
     conclusion = conclude(players, recipe, Claims(stage=recipe.stage), luck_of=["training", "the evaluation worlds"])
     return {**conclusion, "arms": arms, "references": references}

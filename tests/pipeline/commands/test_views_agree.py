@@ -61,6 +61,7 @@ def csv_of(plot):
 @settings(max_examples=3)
 @given(st.lists(STUDY, min_size=2, max_size=3))
 @example([study([0, 1]), study([0, 1, 2, 3]), study([0, 1], width=4)])
+@example([study([1, 3, 2, 0], width=4), study([3, 2, 1], width=4)])  # the order of a sum changes its last bit
 def test_every_view_has_the_reports_numbers(home, studies):
     reports = run_all(studies, home)
     files = list(map(str, reports))
