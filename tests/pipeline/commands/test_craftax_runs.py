@@ -28,6 +28,7 @@ def test_the_full_game_runs_to_a_report(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_in_the_demo_ppo_and_baseline_awr_beat_random_with_intervals_apart(tmp_path):
     # The same worlds are played in any number of slots. With the dataset's 8, the game is not compiled again.
     overrides = ["awr.arms=[baseline]", "evaluation={video: none, num_envs: 8}"]
