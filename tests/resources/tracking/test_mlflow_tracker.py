@@ -1,5 +1,8 @@
+import os
 import shutil
 import socket
+import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from pipeline import load_experiment, load_policy, materialize
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.tracking.mlflow_tracker import Tracker
-from tests.helpers import ONE_POLICY, TOY
+from tests.helpers import CRAFTLINE, ONE_POLICY, TOY
 
 
 def client_of(home):
@@ -167,3 +170,15 @@ def test_the_next_run_mends_what_was_deleted_with_one_run_for_each_checkpoint(cl
     assert_whole(toy_home, monkeypatch)
     with closing(RunState(load_experiment(TOY), Home(toy_home))) as run_state:
         assert not run_state.pending
+
+
+@pytest.mark.slow
+def test_a_database_that_fails_under_mlflow_gives_a_warning_and_no_traceback(toy_home):
+    """MLflow logs such an error before it raises it, as when the disk fills at a commit."""
+    with closing(sqlite3.connect(Home.at(toy_home).mlflow_database)) as database:
+        database.execute("CREATE TRIGGER broken BEFORE INSERT ON params BEGIN SELECT * FROM no_such_table; END")
+    command = [CRAFTLINE, "run", TOY, "--home", toy_home, "--set=awr={arms: [bc], seeds: [0]}", "--until=awr_policy"]
+    environment = {name: value for name, value in os.environ.items() if name != "MLFLOW_LOGGING_LEVEL"}
+    errors = subprocess.run(command, capture_output=True, text=True, env=environment).stderr
+    assert "MLflow was not told of awr_policy[bc/0]" in errors
+    assert "Traceback" not in errors
