@@ -21,7 +21,7 @@ from assets.settings import Experiment
 from ops.algorithms.online.settings import open_start
 from ops.data.imports.settings import ImportedShard
 from ops.envs.craftax.wordings import SHIPPED_WORDINGS, Wordings, letters_of, read_wordings
-from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax
+from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax, symbolic_game_of
 from ops.evaluation.settings import EnvChange, PinnedCondition
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
 from ops.llm.labels.fitting import fit_to_model
@@ -32,6 +32,7 @@ from ops.llm.text.settings import PromptSettings
 from ops.llm.text.template import read_template
 from ops.policies.arms import LEXICAL, LabelSource, live_labels_of
 from ops.policies.card import PolicyCard
+from ops.policies.settings import CRAFTAX_ENCODER, NO_ENCODER
 from ops.randomness import key_for
 from ops.settings import AUTO
 from resources import plugins
@@ -220,6 +221,21 @@ class Pinned:
         return None if learner is None else self._pin_code(learner, "awr.learner")
 
     @cached_property
+    def ppo_encoder(self) -> str:
+        """The encoder in `ppo.encoder` is pinned to its code, and `auto` is decided."""
+        return self._pin_encoder(self.experiment.ppo.encoder, "ppo.encoder")
+
+    @cached_property
+    def awr_encoder(self) -> str:
+        """The encoder in `awr.encoder` is pinned to its code, and `auto` is decided."""
+        return self._pin_encoder(self.experiment.awr.encoder, "awr.encoder")
+
+    def _pin_encoder(self, name: str, field: str) -> str:
+        if name != AUTO:
+            return self._pin_code(name, field)
+        return CRAFTAX_ENCODER if symbolic_game_of(self.experiment.env.name) else NO_ENCODER
+
+    @cached_property
     def ppo_checkpoint(self) -> str | None:
         """The checkpoint in `ppo.checkpoint`, if there is one, is named by its content."""
         folder = self.experiment.ppo.checkpoint  # `with_imports` has turned its name into its folder
@@ -235,7 +251,10 @@ class Pinned:
             return online.start
 
         checkpoint = open_start(online.start)
-        self._require_same_labeller(PolicyCard.read(checkpoint))
+        card = PolicyCard.read(checkpoint)
+        self._require_same_labeller(card)
+        if plugins.is_pinned(card.encoder):  # the policy keeps its encoder, whatever `awr.encoder` is
+            self.locations.setdefault(card.encoder, checkpoint.manifest.locations[card.encoder])
         return self._pin_checkpoint(checkpoint, online.start)
 
     @cached_property

@@ -32,10 +32,11 @@ from ops.llm.player.settings import PlayerSpec
 from ops.llm.text.settings import PromptSettings
 from ops.llm.text.template import load_template, read_template
 from ops.policies.arms import LABEL_SOURCES
+from ops.policies.settings import NO_ENCODER
 from ops.randomness import key_for
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.models.labeller import Prompt
-from resources.plugins import Locations
+from resources.plugins import Locations, is_pinned
 from resources.store.label_cache import NO_CACHE
 from resources.store.store import ArtifactStore
 
@@ -44,6 +45,18 @@ if TYPE_CHECKING:
 
 
 _ASSETS_THAT_ONLY_READ_LABELS = ("probes", *(labels.stats for labels in LABEL_SOURCES))
+
+
+# The sections of recipes that may name an encoder, with the setting that it comes from.
+_ENCODER_FIELDS = {"ppo": "ppo.encoder", "awr": "awr.encoder", "network": "awr.encoder"}
+
+
+class _UsersEncoder(NamedTuple):
+    """A `_UsersEncoder` is a function that a step will apply to a game's observations."""
+
+    pinned_name: str
+    field: str
+    env: EnvSettings
 
 
 class _AssetPreflight(NamedTuple):
@@ -63,6 +76,7 @@ class Preflight:
 
     asset_preflights: list[_AssetPreflight]
     games: tuple[PlayedGame, ...]  # those that don't come with Craftline
+    encoders: tuple[_UsersEncoder, ...]
     env: EnvSettings | None
     prompts: PromptSettings | None
     needs_frames: bool
@@ -81,6 +95,7 @@ class Preflight:
         return cls(
             asset_preflights=_asset_preflights(plan, steps, store),
             games=tuple(dict.fromkeys(game for step in steps for game in games_played_by(step))),
+            encoders=tuple(dict.fromkeys(encoder for step in steps for encoder in _users_encoders(step))),
             env=_fullest_env(plan) if needs_env else None,
             prompts=prompts,
             needs_frames=any(step.asset == "video" for step in steps),
@@ -110,7 +125,7 @@ class Preflight:
         )
 
     def __bool__(self) -> bool:
-        return bool(self.asset_preflights or self.games or self.env)
+        return bool(self.asset_preflights or self.games or self.encoders or self.env)
 
     def __call__(self) -> None:
         """Try each part, and raise an error that names the setting at fault for the first that fails."""
@@ -119,6 +134,10 @@ class Preflight:
                 from ops.envs.behaviour import sample_game
 
                 sample_game(game, self.locations)
+            for encoder in self.encoders:
+                from ops.policies.encoder_trial import try_encoder
+
+                try_encoder(*encoder, self.locations, self.execution.device)
             for function, trial in self.asset_preflights:
                 pkgutil.resolve_name(function)(trial)
             if self.env is not None:
@@ -220,6 +239,14 @@ def _asset_preflights(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -
             trial = Trial(recipes, study_section, asset_steps[-1].locations, plan.experiment.execution, store)
             preflights.append(_AssetPreflight(kind.preflight, trial))
     return preflights
+
+
+def _users_encoders(step: Step) -> Iterator[_UsersEncoder]:
+    sections = vars(step.recipe)
+    for section, field in _ENCODER_FIELDS.items():
+        name = getattr(sections.get(section), "encoder", NO_ENCODER)
+        if is_pinned(name):
+            yield _UsersEncoder(name, field, sections["env"].without_scenes())
 
 
 def _fullest_env(plan: Plan) -> EnvSettings | None:

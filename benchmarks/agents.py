@@ -9,6 +9,7 @@ from benchmarks.measuring import as_set_options, read_summary, run_craftline
 from ops.display.text import format_interval, table
 from pipeline.cli.output import results_table
 from pipeline.experiments import PRESETS
+from resources.store.manifest import Manifest
 
 _PPO_VARIANTS = {"PPO": (), "PPO-RNN": ("ppo.memory=256",), "PPO-RND": ("ppo.bonus=rnd",)}
 _FROM_FRAMES = (
@@ -16,14 +17,37 @@ _FROM_FRAMES = (
     "ppo={total_steps: 32768, num_envs: 16, rollout_steps: 32, epochs: 2, width: 128, learning_rate: 1e-3}",
     "evaluation={episodes: 64, max_steps: 1000}",
 )
-_HEADER = ("agent", "mean return", "95% interval", "% of best", "late training return", "dungeon")
+_HEADER = ("agent", "mean return", "95% interval", "% of best", "late training return", "dungeon", "minutes")
+
+
+def classic(folder: Path) -> None:
+    """Print the scores of the preset `classic-1m`, for three seeds."""
+    _score_three_seeds("classic-1m", folder)
 
 
 def million(folder: Path) -> None:
-    """Print the scores of PPO, PPO-RNN and PPO-RND after the million steps of the preset `craftax-1m`."""
+    """Print the scores of the preset `craftax-1m`, for three seeds."""
+    _score_three_seeds("craftax-1m", folder)
+
+
+def teacher(folder: Path) -> None:
+    """Print the scores of the preset `craftax-teacher`, for three seeds. Each takes about an hour."""
+    _score_three_seeds("craftax-teacher", folder)
+
+
+def _score_three_seeds(preset: str, folder: Path) -> None:
+    rows = []
+    for seed in range(3):
+        ppo_row, random_row = _train_and_score(f"{preset}, seed {seed}", folder, preset, f"seed={seed}")
+        rows.append(ppo_row)
+        print(table(_HEADER, [*rows, random_row]), end="\n\n", flush=True)
+
+
+def plain(folder: Path) -> None:
+    """Print the scores of PPO, PPO-RNN and PPO-RND with no encoder, in the preset `craftax-1m-plain`."""
     rows = []
     for name, overrides in _PPO_VARIANTS.items():
-        ppo_row, _ = _train_and_score(name, folder, "craftax-1m", *overrides)
+        ppo_row, _ = _train_and_score(name, folder, "craftax-1m-plain", *overrides)
         rows.append(ppo_row)
     print(table(_HEADER, rows))
 
@@ -48,9 +72,10 @@ def _train_and_score(name: str, folder: Path, preset: str, *overrides: str) -> l
     run = run_craftline("backfill", preset, *selection, *as_set_options(overrides), "--home", folder)
     paths = {row["partition"]: Path(row["path"]) for row in run.document["assets"]}
     ppo_policy = paths[None]  # the only asset here without partitions
+    minutes = Manifest.read(ppo_policy).timings.seconds / 60
 
-    ppo_row = (name, *_evaluation_cells(paths["ppo/0"]), *_late_training_cells(ppo_policy))
-    random_row = ("random", *_evaluation_cells(paths["random/0"]), "-", "-")
+    ppo_row = (name, *_evaluation_cells(paths["ppo/0"]), *_late_training_cells(ppo_policy), f"{minutes:.1f}")
+    random_row = ("random", *_evaluation_cells(paths["random/0"]), "-", "-", "-")
     return [ppo_row, random_row]
 
 

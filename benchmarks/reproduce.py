@@ -10,23 +10,26 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.agents import million, pixels, presets
+from benchmarks.agents import classic, million, pixels, plain, presets, teacher
 from benchmarks.canaries import canaries
 from benchmarks.clip import frames, robustness
 from benchmarks.coverage import coverage
 from benchmarks.importing import importing
-from benchmarks.measuring import CommandRun, hardware, read_summary, run_craftline
+from benchmarks.measuring import CommandRun, as_set_options, hardware, read_summary, run_craftline
 from benchmarks.parity import parity
 from benchmarks.preferences import cartpole, gap, judge, pendulum, sac
 from benchmarks.scale import capped, scale
 from benchmarks.server import server
 from benchmarks.skills import controls, experts, skills, writer
+from benchmarks.sooner import sooner
 from benchmarks.speed.race import call_in_fresh_process
 from benchmarks.status import status
+from ops.report.settings import DEFINITE
 from ops.report.table import pooled_table
 from pipeline.cli.output import results_table
 
 _HASHES_EXPERIMENT = Path(__file__).with_name("hashes.yaml")
+_DATASETS_BY_SCENE_STAGE = (5, 8, 12, 18)
 
 
 def _run_from_nothing(preset: str, folder: Path) -> None:
@@ -96,7 +99,7 @@ def decided(folder: Path) -> None:
         return run
 
     time_demo("plain")
-    until_decided = time_demo("decided", "--until-decided", "--set=evaluation.margin=0.3")
+    until_decided = time_demo("decided", "--until-decided", "--set=evaluation.margin=0.5")
     for stage in until_decided.document["decision"]["stages"]:
         print(stage["line"])
 
@@ -107,10 +110,18 @@ def instructions(folder: Path) -> None:
 
 
 def scenes(folder: Path) -> None:
-    """Run the sweep in the preset `scenes`, and print each variant's pooled results."""
-    run = run_craftline("run", "scenes", "--home", folder)
-    print(run.cost)
-    _print_pooled_results(run)
+    """Run the preset `scenes` in its plan's stages until both pooled verdicts are definite, and print each stage's."""
+    for stage, datasets in enumerate(_DATASETS_BY_SCENE_STAGE, start=1):
+        overrides = [f"sweep.seed={list(range(datasets))}", f"evaluation.stage={stage}"]
+        run = run_craftline("run", "scenes", "--home", folder, *as_set_options(overrides))
+        print(f"stage {stage}: {run.cost}")
+        _print_pooled_results(run)
+        if all(pooled["verdict"] in DEFINITE for pooled in run.document["pooled"].values()):
+            break
+
+    summaries = [read_summary(variant["report"]) for variant in run.document["variants"].values()]
+    teachers = sorted({summary["references"]["ppo"]["mean"] for summary in summaries})
+    print("The teachers earn", ", ".join(f"{mean:.2f}" for mean in teachers))
 
 
 _IN_ORDER = (
@@ -125,7 +136,11 @@ _IN_ORDER = (
     scale,
     capped,
     parity,
+    classic,
     million,
+    teacher,
+    plain,
+    sooner,
     pixels,
     presets,
     hashes,

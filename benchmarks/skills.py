@@ -105,5 +105,5 @@ def _trainer_with(idle_experts: int) -> Any:
 
     demo = load_experiment("skills-demo")
     env = load_environment(demo.env, {})
-    update = ExpertsUpdate.of(expert_network(env, demo.ppo), chain, demo.ppo, {})
+    update = ExpertsUpdate.of(expert_network(env, demo.env, demo.ppo, {}), chain, demo.ppo, {})
     return chain_trainer(env, demo.env.name, chain, demo.ppo, SkillTraining(), update, 0)

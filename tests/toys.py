@@ -293,3 +293,9 @@ class WordLabeller:
 
 def opposite(scene):
     return "right" if "left" in scene else "left"
+
+
+def door_features(observations, xp):
+    """An encoder that solves `Riddle`."""
+    door = right_door(xp.round(observations[:, 0] * TICKETS))
+    return xp.stack([door, 1 - door], axis=1)

@@ -14,7 +14,7 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -46,7 +46,15 @@ from resources.runtime.addresses import has_password, without_passwords
 Overrides = Mapping[str, Any] | Sequence[str]
 """Overrides are given as `{"awr.beta": 5}`, or as `["awr.beta=5"]`, as on the command line."""
 
-PLUGIN_KEYS = ("env.name", "env.describe", "labeller.backend", "labeller.template", "awr.learner")
+PLUGIN_KEYS = (
+    "env.name",
+    "env.describe",
+    "ppo.encoder",
+    "labeller.backend",
+    "labeller.template",
+    "awr.encoder",
+    "awr.learner",
+)
 """These keys may name a user's own code, as `module:name`."""
 
 _AssignmentsByKey = dict[str, Assignment]
@@ -67,10 +75,33 @@ def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[s
     inherited, written = _read_file(file, presets, extended_by=())
     # A name is never inherited: two files that extend one preset are two experiments.
     default_name = Assignment("name", _name_from(file), Origin(file))
-    experiment = assemble([*inherited, default_name, *written, *read_overrides(overrides)])
+    assignments = [*inherited, default_name, *written, *read_overrides(overrides)]
+    experiment = assemble(_without_margin_for_another_game(assignments, presets))
 
     source_name = file.stem if file in presets.values() else str(file)
     return experiment.with_source(ExperimentSource(source_name, is_overridden=bool(overrides)))
+
+
+def _without_margin_for_another_game(assignments: list[Assignment], presets: Mapping[str, Path]) -> list[Assignment]:
+    """Drop a preset's `evaluation.margin` if the game is changed, since a margin is in the units of one game."""
+    games = list(_games_named_in(assignments))
+    if all(game == games[0] for game in games):
+        return assignments
+    return [
+        assignment
+        for assignment in assignments
+        if assignment.key != "evaluation.margin" or assignment.origin.file not in presets.values()
+    ]
+
+
+def _games_named_in(assignments: Iterable[Assignment]) -> Iterator[Any]:
+    """Yield each value that is given for `env.name`, in order. A swept one comes as its whole list."""
+    for key, value, _ in assignments:
+        if key == VARIANTS_KEY and isinstance(value, Mapping):
+            for variant_assignments in value.values():
+                yield from _games_named_in(variant_assignments)
+        elif key.removeprefix(SWEEP_PREFIX) == "env.name":
+            yield value
 
 
 def read_overrides(overrides: Overrides) -> list[Assignment]:

@@ -13,9 +13,10 @@ from assets.main.partitions import evaluated_policies, online_arms_from_scratch
 from assets.settings import Experiment
 from assets.spec import Clash
 from ops.algorithms.online.settings import AWR, SCRATCH, open_start
-from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, PIXEL_GAMES
+from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, PIXEL_GAMES, symbolic_game_of
 from ops.policies.arms import ARMS, ORACLE, labels_of, live_labels_of
 from ops.policies.card import PolicyCard
+from ops.policies.settings import CRAFTAX_ENCODER, NO_ENCODER
 from resources import plugins
 
 
@@ -26,9 +27,9 @@ def describe_clashes(experiment: Experiment) -> Iterator[Clash]:
 
 
 def plain_ppo_clashes(experiment: Experiment) -> Iterator[Clash]:
-    """Yield the clashes of a study that takes no `env.describe`, and whose PPO has no memory, bonus or checkpoint."""
+    """Yield the clashes of a study that takes no `env.describe`, and whose PPO is plain and trained here."""
     yield from describe_clashes(experiment)
-    for key, plain_value in (("memory", 0), ("bonus", "none"), ("checkpoint", None)):
+    for key, plain_value in (("encoder", NO_ENCODER), ("memory", 0), ("bonus", "none"), ("checkpoint", None)):
         if getattr(experiment.ppo, key) != plain_value:
             in_yaml = "null" if plain_value is None else plain_value
             problem = f"the {experiment.study} study has no ppo.{key}. Set it to {in_yaml}."
@@ -40,6 +41,7 @@ def main_clashes(experiment: Experiment) -> Iterator[Clash]:
     if not experiment.dataset.labelled:
         yield from _unlabelled_dataset_clashes(experiment)
     yield from _labeller_clashes(experiment)
+    yield from _encoder_clashes(experiment)
 
     if experiment.uses_language_model:
         yield from _player_clashes(experiment)
@@ -85,6 +87,14 @@ def _labeller_clashes(experiment: Experiment) -> Iterator[Clash]:
             "vision-language model, or turn dataset.labelled off.",
             ("labeller.inputs", "env.name"),
         )
+
+
+def _encoder_clashes(experiment: Experiment) -> Iterator[Clash]:
+    game = experiment.env.name
+    for key, encoder in (("ppo.encoder", experiment.ppo.encoder), ("awr.encoder", experiment.awr.encoder)):
+        if encoder == CRAFTAX_ENCODER and not symbolic_game_of(game):
+            problem = f"{key} is craftax, which needs Craftax's symbolic state, and {game} lacks it. Set it to none."
+            yield Clash(problem, (key, "env.name"))
 
 
 def _player_clashes(experiment: Experiment) -> Iterator[Clash]:

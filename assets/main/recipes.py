@@ -17,7 +17,7 @@ from assets.pinning import Pinned
 from assets.spec import Partition
 from ops.algorithms.offline.settings import CLONING_VALUES_EVERY, AwrRecipe, ShuffledSettings, TrainingSettings
 from ops.algorithms.online.settings import SCRATCH, FreshNetwork, OnlineRecipe, OnlineTraining
-from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
+from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe, PpoSettings
 from ops.data.imports.settings import ImportedShard, RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ReturnsRecipe, ShardSettings, TrajectoriesRecipe
 from ops.envs.settings import EnvSettings
@@ -40,7 +40,7 @@ def ppo(pinned: Pinned, _: Partition) -> PpoRecipe | GivenPolicyRecipe:
 
 def trained_ppo(pinned: Pinned) -> PpoRecipe:
     """Return the recipe that trains a PPO agent with the experiment's settings."""
-    settings = pinned.experiment.ppo
+    settings = PpoSettings.part_of(pinned.experiment.ppo, encoder=pinned.ppo_encoder)
     if settings.bonus == "none":
         settings = settings.without("bonus_weight", "bonus_learning_rate")
     return PpoRecipe(seed=pinned.experiment.seed, env=pinned.env, ppo=settings)
@@ -135,7 +135,7 @@ def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
 def _training_settings(pinned: Pinned, arm: Arm) -> TrainingSettings:
     """Return the part of the section `awr` that has an effect on this arm."""
     settings_type = ShuffledSettings if arm.second_input is SecondInput.SHUFFLED else TrainingSettings
-    training = settings_type.part_of(pinned.experiment.awr, learner=pinned.learner)
+    training = settings_type.part_of(pinned.experiment.awr, encoder=pinned.awr_encoder, learner=pinned.learner)
     if not arm.is_weighted:
         training = training.without("critic", "learner")
     training = training.in_effect()

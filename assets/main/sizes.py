@@ -35,7 +35,8 @@ def steps_in(experiment: Experiment, shard: Partition) -> int:
 def actor_critic_bytes(experiment: Experiment, network: dict[str, Any], more_inputs: int = 0) -> int:
     """Estimate the bytes of an actor's and a critic's weights.
 
-    `network` gives the `width` and `depth` of each. Each reads an observation and `more_inputs` other values.
+    `network` gives the `width` and `depth` of each. Each reads an observation and `more_inputs` other values. An
+    encoder's features are usually fewer, and the estimate is then too high.
     """
     inputs = OBSERVATION_SIZES[_similar_game(experiment)] + more_inputs
     width = network["width"]

@@ -8,32 +8,25 @@ from assets.build import ensure
 from assets.planner.plan import AssetPartition, Plan
 from assets.planner.run_state import RunState
 from assets.settings import Experiment
-from ops.envs.settings import CLASSIC, FULL
+from ops.envs.settings import FULL
 from pipeline import load_experiment
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 
 _FULL_SIZE = (
     f"env.name={FULL}",
-    "ppo={total_steps: 131072, width: 512, learning_rate: 2e-4}",
+    "ppo={total_steps: 131072, num_envs: 64, rollout_steps: 64, width: 512, learning_rate: 2e-4}",
     "dataset={shards: 2, steps_per_shard: 32768, num_envs: 64}",
     "labeller={layer: -1}",
-    "awr={steps: 500, width: 512, learning_rate: 3e-4, arms: [baseline], seeds: [0]}",
-    "evaluation={episodes: 256, num_envs: 64}",
+    "awr={steps: 500, batch_size: 256, width: 512, learning_rate: 3e-4, arms: [baseline], seeds: [0]}",
+    "evaluation={episodes: 256, num_envs: 64, max_steps: 1000}",
 )
-_QUICK_SIZE = (
-    f"env.name={CLASSIC}",
-    "ppo={total_steps: 4096, num_envs: 16, rollout_steps: 32, width: 32}",
-    "dataset={shards: 2, steps_per_shard: 512, num_envs: 4}",
-    "labeller={layer: -1}",
-    "awr={steps: 40, batch_size: 64, width: 32, arms: [baseline], seeds: [0]}",
-    "evaluation={episodes: 4, max_steps: 100}",
-)
+_QUICK_SIZE = ("labeller={layer: -1}", "awr={arms: [baseline], seeds: [0]}")
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A `Workload` is the demo at a benchmark's size, with a folder for its home. It builds artifacts on request."""
+    """A `Workload` is the preset `smoke` at a benchmark's size, with a home, in which it builds what is asked for."""
 
     folder: Path
     is_quick: bool
@@ -42,7 +35,7 @@ class Workload:
     def experiment(self, *overrides: str) -> Experiment:
         """Return the workload's experiment, with more overrides."""
         size = _QUICK_SIZE if self.is_quick else _FULL_SIZE
-        return load_experiment("demo", [*size, *self.settings, *overrides])
+        return load_experiment("smoke", [*size, *self.settings, *overrides])
 
     def plan(self, *overrides: str) -> Plan:
         """Plan the experiment as a run does."""

@@ -66,7 +66,7 @@ def _play_with_checkpoint(job: Job[TrajectoriesRecipe], env: LoadedEnvironment, 
     else:
         snapshot = _FINAL_SNAPSHOT
 
-    policy = loader_of(checkpoint, job.policy_loaders).policy(job.execution.device, snapshot)
+    policy = loader_of(checkpoint, job.policy_loaders, job.locations).policy(job.execution.device, snapshot)
     choose = choose_with_policy(policy, recipe.dataset.num_envs, (recipe.seed, recipe.shard))
     for episode in _play(job, env, choose):
         writer.add(episode)

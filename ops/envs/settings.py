@@ -130,6 +130,13 @@ def is_jax(name: str) -> bool:
     return names_code and not plugins.is_game_id(name)
 
 
+def symbolic_game_of(name: str) -> str | None:
+    """Return the Craftax game whose symbolic observation this game's begins with, or None if there is none."""
+    if name in OBSERVATION_SIZES:
+        return name
+    return INSTRUCTION_GAMES.get(name)
+
+
 def family_of(name: str) -> Family:
     """Tell a game's family from its name. `atari` is only for the games whose RAM can be put into words."""
     if is_jax(name):

@@ -112,7 +112,7 @@ def load_env_and_agent(
         return game, random_agent(game.spec.action_count, seed)
 
     [checkpoint] = job.inputs
-    loader = loader_of(checkpoint, job.policy_loaders)
+    loader = loader_of(checkpoint, job.policy_loaders, job.locations)
     env = loader.env(job)
     card = loader.card
     feed = feed_for(

@@ -11,10 +11,12 @@ from typing import Any, Self
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ARMS, ONLINE, SecondInput, arm_of
-from ops.policies.settings import Fusion, ImportedLayout
+from ops.policies.encoders import Encoder, load_encoder
+from ops.policies.settings import NO_ENCODER, Fusion, ImportedLayout
 from ops.settings import Settings
 from resources.errors import BadInput
 from resources.files import write_json
+from resources.plugins import Locations
 from resources.store.artifact import Artifact
 from resources.store.tensors import WEIGHTS
 
@@ -27,7 +29,7 @@ SHUFFLE_BANK = "shuffle_bank.safetensors"  # only the `shuffled` arm's
 TEACHER = "teacher"  # only the `oracle` arm's: a folder with another checkpoint's card and weights
 
 # These are left out of the file at their defaults, so that the same weights keep the same digest.
-_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds", "is_greedy")
+_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds", "is_greedy", "encoder")
 
 
 class PolicyCard(Settings):
@@ -50,6 +52,7 @@ class PolicyCard(Settings):
     network: dict[str, Any] | None = None  # its class as `kind`, and its fields, unless `width` and `depth` say it all
     action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, of continuous actions
     is_greedy: bool = False  # its logits are action values
+    encoder: str = NO_ENCODER  # which turns an observation into the features that the network reads
 
     @classmethod
     def of_network(cls, player: str, env: EnvSettings, network: dict[str, Any], observation_size: int) -> Self:
@@ -78,10 +81,26 @@ class PolicyCard(Settings):
         unused_keys = {key for key in _NEWER_KEYS if getattr(self, key) == fields[key].default}
         write_json(folder / CARD, self.model_dump(mode="json", exclude=unused_keys))
 
+    def load_encoder(self, locations: Locations) -> Encoder | None:
+        """Return the policy's encoder, if it has one. `locations` says where a user's own is on this machine."""
+        return load_encoder(self.encoder, self.env, self.observation_size, locations, self.encoder_field)
+
+    def behind(self, encoder: Encoder | None) -> Self:
+        """Return the card of the network alone, whose observations are the features of this card's `encoder`."""
+        if encoder is None:
+            return self
+        feature_count = encoder.feature_count(self.observation_size)
+        return self.model_copy(update={"observation_size": feature_count, "encoder": NO_ENCODER})
+
     @property
     def arm(self) -> str:
         """The arm is the player's name without `online_`. For a player such as `ppo`, that is not in `ARMS`."""
         return arm_of(self.player)
+
+    @property
+    def encoder_field(self) -> str:
+        """The policy's encoder was chosen by this setting."""
+        return "awr.encoder" if self.arm in ARMS else "ppo.encoder"
 
     @property
     def is_flax(self) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from ops.policies.card import PolicyCard, snapshot_file
+from ops.policies.encoders import Encoder
 from ops.policies.flax_network import ActorCritic, Network, Params
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy, RainbowNetwork
 from ops.policies.sparsity import forward_sparsely
@@ -37,8 +38,8 @@ def describe_network(network: Any) -> dict[str, Any]:
     return description
 
 
-def network_of(card: PolicyCard) -> Any:
-    """Return the Flax network that a card describes, without its weights."""
+def network_of(card: PolicyCard, encoder: Encoder | None = None) -> Any:
+    """Return the Flax network that a card describes, without its weights. `encoder` is the one that the card names."""
     if card.network:
         # JSON has turned the tuples into lists, and a network must be hashable.
         fields = {name: tuple(value) if isinstance(value, list) else value for name, value in card.network.items()}
@@ -55,6 +56,7 @@ def network_of(card: PolicyCard) -> Any:
         has_bonus_values=card.has_bonus_values,
         label_width=card.label_width or 0,
         fusion=card.fusion,
+        encoder=encoder,
     )
 
 
@@ -76,11 +78,13 @@ class FlaxActor:
         return np.array(outputs), next_memory
 
 
-def load_flax_actor(checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int) -> FlaxActor:
+def load_flax_actor(
+    checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int, encoder: Encoder | None = None
+) -> FlaxActor:
     """Load one snapshot of any Flax checkpoint onto a device. Snapshot -1 is the final weights."""
     prepare_jax(device)
     params = unflatten_dict(read_tensors(checkpoint, snapshot_file(card, snapshot)), sep="/")
-    return FlaxActor(network_of(card), jax.device_put(params))
+    return FlaxActor(network_of(card, encoder), jax.device_put(params))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

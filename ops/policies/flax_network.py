@@ -1,8 +1,8 @@
 """PPO's network, `ActorCritic`, has separate tanh towers for the actor and the critic.
 
-Its variants add an encoder of frames, a memory, or the fusion of a label. The other Flax networks share the `Outputs`
-and the `Network` interface that are defined here. Checkpoints hold the names of layers and parameters, and Flax seeds
-each layer by its name, so none of those may change.
+Its variants add an `Encoder`, convolutions for frames, a memory, or the fusion of a label. The other Flax networks
+share the `Outputs` and the `Network` interface that are defined here. Checkpoints hold the names of layers and
+parameters, and Flax seeds each layer by its name, so none of those may change.
 
 A *label* is a second input, such as a language model's hidden state, and its *fusion* is the way that it joins the
 first layer's features. A *world* is one of the copies of the game that play side by side.
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from ops.policies.distributions import Categorical, Distribution
+from ops.policies.encoders import Encoder
 from ops.policies.settings import CLOSED_GATE, LAYER_NORM_EPSILON, Fusion
 
 POOL = 3  # pixels a side, that max-pooling turns into one
@@ -80,6 +81,7 @@ class ActorCritic(nn.Module):
     has_bonus_values: bool = False  # a second output of the critic, for an exploration bonus
     label_width: int = 0  # each observation ends with a raw label this wide
     fusion: Fusion = "dual_concat"
+    encoder: Encoder | None = None  # it has no weights, so those trained on its features without it fit too
     distribution = Categorical()
 
     @nn.compact
@@ -90,11 +92,12 @@ class ActorCritic(nn.Module):
 
         With memory, give one step as (worlds, size), or many as (worlds, steps, size) with (worlds, steps) `ended`.
         """
-        features = observations
         labels = None
         if self.label_width:
-            features = observations[..., : -self.label_width]
             labels = self._normalised(observations[..., -self.label_width :])
+            observations = observations[..., : -self.label_width]
+
+        features = self.encoder.features(observations) if self.encoder else observations
         if self.frame_shape and self.shares_frames:
             features = FrameEncoder(self.frame_shape, name="frames")(features)
 
@@ -110,8 +113,11 @@ class ActorCritic(nn.Module):
         actor = Tower(self.width, tower_layers, self.action_count, 0.01, tower_frames, self.fusion, name="actor")
         critic = Tower(self.width, tower_layers, value_count, 1.0, tower_frames, self.fusion, name="critic")
         values = critic(features, labels)
+        logits = actor(features, labels)
+        if self.encoder:
+            logits = self.encoder.in_game_order(logits, observations)
         return Outputs(
-            logits=actor(features, labels),
+            logits=logits,
             values=values[..., 0],
             bonus_values=values[..., 1] if self.has_bonus_values else None,
             memory=memory,

@@ -17,6 +17,7 @@ from ops.policies.arms import SecondInput
 from ops.policies.card import TEACHER, PolicyCard
 from ops.policies.policy import Actor, Policy
 from resources.errors import CraftlineError
+from resources.plugins import Locations
 from resources.store.artifact import Artifact
 
 if TYPE_CHECKING:
@@ -34,8 +35,10 @@ class PolicyLoader:
     methods, so that a policy needs only the framework that trained it.
     """
 
-    def __init__(self, checkpoint: Artifact) -> None:
+    def __init__(self, checkpoint: Artifact, locations: Locations | None = None) -> None:
+        """Open a checkpoint. `locations` says where a user's encoder is, in case it has moved since training."""
         self.checkpoint = checkpoint
+        self.locations = {**checkpoint.manifest.locations, **(locations or {})}
         self.card = PolicyCard.read(checkpoint)
         self.is_always_greedy = self.card.is_greedy  # whatever an evaluation's settings say
 
@@ -43,19 +46,20 @@ class PolicyLoader:
         """Load one snapshot as a `Policy`, with its teacher if it has one. Snapshot -1 is the final weights."""
         teacher = None
         if self.card.second_input is SecondInput.TEACHER:
-            teacher = PolicyLoader(self.checkpoint.subfolder(TEACHER)).policy(device)
+            teacher = PolicyLoader(self.checkpoint.subfolder(TEACHER), self.locations).policy(device)
         return Policy(self.card, self.actor(device, snapshot), teacher)
 
     def actor(self, device: str, snapshot: int) -> Actor:
         """Load one snapshot's network onto a device, in the framework that trained it."""
+        encoder = self.card.load_encoder(self.locations)
         if self.card.is_flax:
             from ops.policies.flax_actor import load_flax_actor
 
-            return load_flax_actor(self.checkpoint, self.card, device, snapshot)
+            return load_flax_actor(self.checkpoint, self.card, device, snapshot, encoder)
 
         from ops.policies.torch_actor import load_torch_actor
 
-        return load_torch_actor(self.checkpoint, self.card, device, snapshot)
+        return load_torch_actor(self.checkpoint, self.card, device, snapshot, encoder)
 
     def env(self, job: Job[Any]) -> "Environment | MakeEnvs":
         """Return the environment that the job's recipe names, as this policy must see it."""
@@ -68,7 +72,7 @@ class PolicyLoader:
         raise CraftlineError(f"{self.checkpoint.manifest.name} has learned no reward.")
 
 
-def loader_of(checkpoint: Artifact, loaders: Mapping[str, str]) -> PolicyLoader:
+def loader_of(checkpoint: Artifact, loaders: Mapping[str, str], locations: Locations | None = None) -> PolicyLoader:
     """Return the loader of a checkpoint from any study. `loaders` has a `module:class` for each checkpoint asset."""
     loader_class = pkgutil.resolve_name(loaders[checkpoint.manifest.asset])
-    return loader_class(checkpoint)
+    return loader_class(checkpoint, locations)

@@ -16,6 +16,7 @@ from scipy.special import softmax
 from ops.envs.vector import ActionSpace
 from ops.policies.arms import SecondInput
 from ops.policies.card import PolicyCard
+from ops.policies.settings import NO_ENCODER
 from ops.randomness import sample_actions
 from resources.errors import BadInput
 
@@ -108,8 +109,18 @@ class Policy:
         if self.card.memory and len(inputs.observations):
             outputs = self._run_in_order(head, inputs)
         else:
-            outputs, _ = self._actor.run(head, inputs.observations, inputs.labels, None)
+            outputs, _ = self._run(head, inputs.observations, inputs.labels, None)
         return outputs.reshape((*inputs.leading_shape, *outputs.shape[1:]))
+
+    def _run(
+        self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
+    ) -> tuple[np.ndarray, Any]:
+        """Run the actor, and refuse what a faulty encoder makes of it, since NaN logits would pass for action 0."""
+        outputs, memory = self._actor.run(head, observations, labels, memory)
+        if self.card.encoder != NO_ENCODER and np.isnan(outputs).any():
+            field = self.card.encoder_field
+            raise BadInput(f"{field} gives NaN or infinite features for an observation. Fix it.", field=field)
+        return outputs, memory
 
     def _run_in_order(self, head: str, inputs: _ActorInputs) -> np.ndarray:
         """Run a policy with memory one step at a time, along the caller's first axis."""
@@ -117,7 +128,7 @@ class Policy:
         memory = None
         outputs_by_step = []
         for observations in np.split(inputs.observations, step_count):
-            outputs, memory = self._actor.run(head, observations, None, memory)
+            outputs, memory = self._run(head, observations, None, memory)
             outputs_by_step.append(outputs)
         return np.concatenate(outputs_by_step)
 
@@ -171,7 +182,7 @@ class Acting:
         inputs = self._policy._actor_inputs(observations, hidden_states)
         if self._memory is not None and len(inputs.observations) != len(self._memory):
             raise BadInput(f"Pass one observation for each of the {len(self._memory)} worlds.", field="observations")
-        logits, self._memory = self._policy._actor.run("logits", inputs.observations, inputs.labels, self._memory)
+        logits, self._memory = self._policy._run("logits", inputs.observations, inputs.labels, self._memory)
         return logits
 
     def forget(self, worlds: np.ndarray | int) -> None:

@@ -28,8 +28,8 @@ MAX_TRAINING_SHARE = 0.75  # from this share of the columns on, all are trained
 
 def can_narrow(network: Network) -> bool:
     """Say whether a network runs on a CPU, and has first layers that take the observation as it is."""
-    # Frames go through an encoder first, and a label at the end of an observation is split off.
-    if not isinstance(network, ActorCritic) or network.frame_shape or network.label_width:
+    # Frames go through convolutions first, and a label at the end of an observation is split off.
+    if not isinstance(network, ActorCritic) or network.frame_shape or network.encoder or network.label_width:
         return False
     return jax_device().platform == "cpu"
 

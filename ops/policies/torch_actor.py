@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ops.policies.arms import SecondInput
 from ops.policies.card import PolicyCard, snapshot_file
+from ops.policies.encoders import Encoder
 from ops.policies.imported_networks import ImportedActor
 from ops.policies.torch_network import OfflineNetwork
 from resources.runtime.devices import torch_device
@@ -52,7 +54,29 @@ class TorchActor:
             return outputs.cpu().numpy(), None
 
 
-def load_torch_actor(checkpoint: Artifact, card: PolicyCard, device_name: str, snapshot: int) -> TorchActor:
+@dataclass(frozen=True)
+class EncodedActor:
+    """An `EncodedActor` takes raw observations for a network that was trained on an encoder's features."""
+
+    actor: TorchActor
+    encoder: Encoder
+    has_labels_by_action: bool  # as a teacher's probabilities are, which the network then reads in its own order
+
+    def run(
+        self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
+    ) -> tuple[np.ndarray, Any]:
+        """Return the `logits`, in the game's order of actions, or the `values` of (N, size) observations."""
+        if self.has_labels_by_action:
+            labels = self.encoder.in_own_order(labels, observations)
+        outputs, memory = self.actor.run(head, self.encoder.features(observations), labels, memory)
+        if head == "logits":
+            outputs = self.encoder.in_game_order(outputs, observations)
+        return outputs, memory
+
+
+def load_torch_actor(
+    checkpoint: Artifact, card: PolicyCard, device_name: str, snapshot: int, encoder: Encoder | None
+) -> TorchActor | EncodedActor:
     """Load one snapshot of an offline or imported checkpoint onto a device. Snapshot -1 is the final weights."""
     device = torch_device(device_name)
     arrays = read_tensors(checkpoint, snapshot_file(card, snapshot))
@@ -62,11 +86,14 @@ def load_torch_actor(checkpoint: Artifact, card: PolicyCard, device_name: str, s
         observation_shape = card.frame_shape or (card.observation_size,)
         return TorchActor(ImportedActor(card.layout, weights), observation_shape, device, reads_frames)
 
-    network = OfflineNetwork(card).to(device)
+    network = OfflineNetwork(card.behind(encoder)).to(device)
     network.load_state_dict(weights)
     if device.type == "cpu" and not card.frame_shape:
         network.actor.add_module("observation", _ZeroSkippingLinear(network.actor.observation))
-    return TorchActor(network, (card.observation_size,), device, reads_frames)
+    actor = TorchActor(network, (network.observation_size,), device, reads_frames)
+    if encoder:
+        return EncodedActor(actor, encoder, has_labels_by_action=card.second_input is SecondInput.TEACHER)
+    return actor
 
 
 @contextmanager

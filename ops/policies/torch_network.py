@@ -3,6 +3,9 @@
 A *label* is a second input beside the observation, such as a language model's hidden state. The *card* describes the
 network: its sizes, and its `fusion`, the way that the label joins the features.
 
+Where a policy has an encoder, this network's observations are the encoder's features, and its actions are in the
+encoder's order. The dataset is encoded as it is read, and `torch_actor.py` does the same in play.
+
 Each tower fuses the label, if there is one, into its own first layer's features. Checkpoints hold the names of the
 layers, and their starting weights depend on the order in which they are made, so neither may change.
 """

@@ -41,6 +41,7 @@ from ops.report.table import power_sentence
 from ops.report.verdict import judged_family
 from ops.report.writing import InputsByAsset, write_report
 from ops.settings import changed_settings
+from resources.plugins import Locations
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
 from resources.store.tables import read_table
@@ -64,7 +65,7 @@ def build(job: Job[ReportRecipe]) -> Summary:
         **conditions,
         "curves": summarise_curves(job.all("evaluation_curve")),
         "probes": probes.read_json(PROBES) if probes else None,
-        "swaps": _mean_swap_effects(job.all("awr_policy"), probes) if probes else {},
+        "swaps": _mean_swap_effects(job.all("awr_policy"), probes, job.locations) if probes else {},
     }
     _write_summary_and_page(job, summary, judged_results)
 
@@ -76,14 +77,16 @@ def build(job: Job[ReportRecipe]) -> Summary:
     }
 
 
-def _mean_swap_effects(checkpoints: Sequence[Artifact], probes: Artifact) -> dict[str, SwapEffect]:
+def _mean_swap_effects(
+    checkpoints: Sequence[Artifact], probes: Artifact, locations: Locations
+) -> dict[str, SwapEffect]:
     """Swap the labels of each policy that was trained on the model's, and average the effect over each arm's seeds."""
     effects_by_arm: dict[str, list[SwapEffect]] = defaultdict(list)
     for checkpoint in checkpoints:
         arm = checkpoint.manifest.settings["arm"]
         if labels_of(arm) is not MODEL:
             continue
-        effect = swap_effect(PolicyLoader(checkpoint).policy("cpu"), probes)
+        effect = swap_effect(PolicyLoader(checkpoint, locations).policy("cpu"), probes)
         if effect:
             effects_by_arm[arm].append(effect)
 

@@ -1,4 +1,4 @@
-# A million steps of the full game, sized for a CPU. Add ppo.memory or ppo.bonus for the variants.
+# The baseline for `craftax-1m`: plain PPO, with no encoder. Add ppo.memory or ppo.bonus for the variants.
 ppo:
   total_steps: 1e6
   width: 256

@@ -4,6 +4,7 @@ env:
   name: Craftax-Classic-Instructions-v1
 ppo:
   total_steps: 400_000
+  encoder: auto
   rollout_steps: 32
   width: 128
   depth: 2
@@ -23,6 +24,7 @@ probes:
   enabled: false
 awr:
   steps: 600
+  encoder: auto
   width: 128
   depth: 2
   learning_rate: 2e-3

@@ -38,6 +38,7 @@ from ops.llm.labels.settings import STATS, LabelsRecipe, stored_layer_suffix
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.policies.arms import ARMS, MODEL, SecondInput
 from ops.policies.card import CARD, CURVES, SHUFFLE_BANK, TEACHER, PolicyCard
+from ops.policies.encoders import Encoder
 from ops.policies.loading import PolicyLoader
 from ops.policies.torch_network import OfflineNetwork
 from resources.errors import CraftlineError
@@ -62,7 +63,7 @@ def build(job: Job[AwrRecipe]) -> Summary:
     training, validation = _streams(job, card, shards)
     _write_second_input(job, training.second_input, stats)
 
-    network = _untrained_network(job.recipe, card, stats)
+    network = _untrained_network(job.recipe, card, stats, training.encoder)
     parameter_count = sum(parameter.numel() for parameter in network.parameters())  # before a learner adds any
     if job.recipe.awr.learner:
         card, result = _train_users_learner(job, card, network, training, validation)
@@ -100,6 +101,7 @@ def _card(job: Job[AwrRecipe], shard: Trajectories, stats: Artifact | None) -> P
         fusion=recipe.awr.fusion,
         labeller=LabelsRecipe.model_validate(stats.manifest.settings).labeller if stats else None,
         snapshot_steps=tuple(snapshot_points(recipe.awr.steps, recipe.snapshots)),
+        encoder=recipe.awr.encoder,
     )
 
 
@@ -110,7 +112,8 @@ def _streams(
     settings = job.recipe.awr
     is_held_out = hold_out([len(shard) for shard in shards], settings.validation_share)
     is_training = [~mask for mask in is_held_out]
-    second_input = _second_input(job, card, shards, is_training)
+    encoder = card.load_encoder(job.locations)
+    second_input = _second_input(job, card, shards, is_training, encoder)
 
     # Where one of the model's labels is missing, every arm leaves out the step, so that all learn from the same data.
     model_states = job.all(MODEL.states)
@@ -119,7 +122,7 @@ def _streams(
     def stream_of(selected: Sequence[np.ndarray], buffer_steps: int) -> EpisodeStream:
         returns = job.all("returns")
         return EpisodeStream(
-            shards, returns, second_input, selected, buffer_steps, required_labels, card.private_columns
+            shards, returns, second_input, selected, buffer_steps, required_labels, card.private_columns, encoder
         )
 
     training = stream_of(is_training, settings.buffer_steps)
@@ -133,7 +136,11 @@ def _streams(
 
 
 def _second_input(
-    job: Job[AwrRecipe], card: PolicyCard, shards: Sequence[Trajectories], is_training: Sequence[np.ndarray]
+    job: Job[AwrRecipe],
+    card: PolicyCard,
+    shards: Sequence[Trajectories],
+    is_training: Sequence[np.ndarray],
+    encoder: Encoder | None,
 ) -> SecondInputSource | None:
     """Return the source of what the arm is given beside each observation, or None if it is given nothing."""
     arm = ARMS[job.recipe.arm]
@@ -155,11 +162,11 @@ def _second_input(
             assert isinstance(job.recipe.awr, ShuffledSettings)
             return ShuffledInput(arms_labels(), is_training, job.recipe.awr.shuffle_bank, job.recipe.training_seed)
         case SecondInput.TEACHER:
-            teacher = PolicyLoader(job.one("ppo_policy")).policy(job.execution.device)
+            teacher = PolicyLoader(job.one("ppo_policy"), job.locations).policy(job.execution.device)
             if teacher.card.memory:
                 problem = "The oracle arm needs a teacher without memory. Leave it out, or choose another PPO agent."
                 raise CraftlineError(problem, field="awr.arms")
-            return TeacherInput(teacher, shards)
+            return TeacherInput(teacher, shards, encoder)
         case unknown:
             assert_never(unknown)
 
@@ -174,9 +181,11 @@ def _stored_input(states: Sequence[Artifact], shards: Sequence[Trajectories], la
     return StoredInput([shard.lengths for shard in shards], labels, every)
 
 
-def _untrained_network(recipe: AwrRecipe, card: PolicyCard, stats: Artifact | None) -> OfflineNetwork:
+def _untrained_network(
+    recipe: AwrRecipe, card: PolicyCard, stats: Artifact | None, encoder: Encoder | None
+) -> OfflineNetwork:
     """Return a new network, with the mean and the spread by which it normalises its second input."""
-    network = OfflineNetwork(card, recipe.training_seed)
+    network = OfflineNetwork(card.behind(encoder), recipe.training_seed)
     if stats:
         moments = read_tensors(stats, STATS)
         network.label_mean[:] = torch.tensor(moments["mean"])
@@ -194,8 +203,8 @@ def _train_awr(
     settings = job.recipe.awr
     device = torch_device(job.execution.device)
     held_out = validation.sample()
-    has_binary_columns = training.shards[0].codec.binary_size > 0
-    learner = AwrLearner(network, settings, ARMS[job.recipe.arm].is_weighted, device, sparse=has_binary_columns)
+    is_sparse = training.shards[0].codec.binary_size > 0 and training.encoder is None
+    learner = AwrLearner(network, settings, ARMS[job.recipe.arm].is_weighted, device, sparse=is_sparse)
 
     stopping = None
     more_checks: set[int] = set()

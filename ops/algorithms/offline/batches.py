@@ -14,7 +14,7 @@ The first part of the file has a class for each kind of second input. The second
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +22,14 @@ import numpy as np
 from ops.algorithms.offline.sparse_rows import SparseRows
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import held_labels, label_counts, labelled_steps
+from ops.policies.encoders import Encoder
 from ops.policies.policy import Policy
 from ops.randomness import draw_rows_across_shards, generator_for
-from resources.errors import CraftlineError
+from resources.errors import BadInput, CraftlineError
 from resources.store.observations import ObservationCodec, PackedObservations, as_floats
 from resources.store.trajectories import Trajectories
 
-TEACHER_ROWS = 256  # observations that the teacher reads at once
+UNPACKED_ROWS = 256  # observations that a teacher or an encoder reads at once
 ORDERED_BATCH = 1024  # the most steps in a batch of `EpisodeBuffer.in_order`
 
 
@@ -132,8 +133,10 @@ class ShuffledInput:
 class TeacherInput:
     """A `TeacherInput` gives the `oracle` arm another policy's action probabilities for each observation."""
 
-    def __init__(self, teacher: Policy, shards: Sequence[Trajectories]) -> None:
+    def __init__(self, teacher: Policy, shards: Sequence[Trajectories], encoder: Encoder | None) -> None:
+        """Prepare for an arm that has this encoder, in whose order of actions the probabilities must then be."""
         self._teacher = teacher
+        self._encoder = encoder
         self._shards = shards
 
     def labels_for(self, shard: int, episodes: range) -> HeldLabels:
@@ -141,11 +144,19 @@ class TeacherInput:
         packed = self._shards[shard].packed(episodes)
         codec = self._shards[shard].codec
         probabilities = []
-        for start in range(0, len(packed.bits), TEACHER_ROWS):
-            observations = codec.unpack(packed.take(slice(start, start + TEACHER_ROWS)))
-            probabilities.append(self._teacher.probabilities(observations))
+        for observations in _unpack_in_parts(packed, codec):
+            by_action = self._teacher.probabilities(observations)
+            if self._encoder:
+                by_action = self._encoder.in_own_order(by_action, observations)
+            probabilities.append(by_action)
         vectors = np.concatenate(probabilities)
         return HeldLabels(vectors, np.arange(len(vectors)))
+
+
+def _unpack_in_parts(packed: PackedObservations, codec: ObservationCodec) -> Iterator[np.ndarray]:
+    """Yield observations as (rows, size) floats, a few at a time, since unpacked they take far more memory."""
+    for start in range(0, len(packed.bits), UNPACKED_ROWS):
+        yield codec.unpack(packed.take(slice(start, start + UNPACKED_ROWS)))
 
 
 SecondInputSource = ZeroInput | StoredInput | ShuffledInput | TeacherInput
@@ -230,6 +241,27 @@ class EpisodeChunk:
             return_to_go=self.return_to_go[step_mask],
             bootstrap_discount=self.bootstrap_discount[step_mask],
             is_usable=self.is_usable[step_mask],
+        )
+
+    def encoded(self, encoder: Encoder, codec: ObservationCodec, action_count: int) -> "EpisodeChunk":
+        """Return these episodes with an encoder's features for observations, and with its numbers for actions."""
+        feature_parts = []
+        own_action_parts = []
+        for observations in _unpack_in_parts(self.observations, codec):
+            feature_parts.append(encoder.features(observations))
+            own_action_parts.append(encoder.own_actions(observations, action_count))
+        features = np.concatenate(feature_parts)
+        if not np.isfinite(features).all():
+            raise BadInput(
+                f"{encoder.field} gives NaN or infinite features for the dataset. Fix it.", field=encoder.field
+            )
+
+        episode_of_step = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        rows = np.arange(len(self.actions)) + episode_of_step
+        return replace(
+            self,
+            observations=PackedObservations(bits=np.empty((len(features), 0), np.uint8), values=features),
+            actions=np.concatenate(own_action_parts)[rows, self.actions],
         )
 
 

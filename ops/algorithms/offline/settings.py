@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from ops.envs.settings import EnvSettings
 from ops.policies.arms import ARMS, ArmName
-from ops.policies.settings import Fusion
+from ops.policies.settings import NO_ENCODER, EncoderName, Fusion
 from ops.settings import (
     AUTO,
     AddedLater,
@@ -53,6 +53,7 @@ class TrainingSettings(Settings):
     max_weight: Positive = Field(20, description="Weights are clipped to this.")
     width: Count = Field(512, description="Units in each layer of the actor and of the critic.")
     depth: Count = Field(3, description="Hidden layers in each of them.")
+    encoder: EncoderName = Field(NO_ENCODER, description="As `ppo.encoder`, for every arm, offline and online.")
     fusion: Annotated[Fusion, AnyCase, AddedLater(old_behaviour="dual_concat")] = Field(
         "dual_concat",
         description="How a hidden state joins the first layer's features: `dual_concat`, `concat_raw`, `gated_proj` "

@@ -20,9 +20,11 @@ import numpy as np
 
 from ops.algorithms.offline.batches import Batch, EpisodeBuffer, EpisodeChunk, SecondInputSource, StoredInput
 from ops.data.settings import RETURNS
+from ops.policies.encoders import Encoder
 from ops.randomness import generator_for
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
+from resources.store.observations import ObservationCodec
 from resources.store.tables import read_table
 from resources.store.trajectories import Trajectories
 
@@ -69,6 +71,7 @@ class EpisodeStream:
     buffer_steps: int
     required_labels: StoredInput | None = None  # only the steps that have one of these labels are usable
     private_columns: int = 0  # this many at the end of each observation are zeroed, to hide a game's goal from arms
+    encoder: Encoder | None = None  # its features then take the observations' place, and its actions the game's
 
     @property
     def steps(self) -> int:
@@ -145,7 +148,11 @@ class EpisodeStream:
 
     def _read_buffer(self, blocks: list[_Block]) -> EpisodeBuffer:
         chunks = [self._read_block(block) for block in _join_neighbours(blocks)]
-        return EpisodeBuffer(chunks, self.shards[0].codec, self.gamma)
+        codec = self.shards[0].codec
+        if self.encoder:  # once for the buffer, and not again for each batch that is cut from it
+            chunks = [chunk.encoded(self.encoder, codec, self.shards[0].action_count) for chunk in chunks]
+            codec = ObservationCodec(self.encoder.feature_count(codec.size), binary_size=0)
+        return EpisodeBuffer(chunks, codec, self.gamma)
 
     def _read_block(self, block: _Block) -> EpisodeChunk:
         """Read a block's selected episodes, with their returns and their second input."""

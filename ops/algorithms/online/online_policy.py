@@ -73,7 +73,7 @@ def build(job: Job[OnlineRecipe]) -> Summary:
     source = LabelledWorlds(env, feed, card.label_width or 0, settings.optimistic_ratio)
     worlds = source.start([key_for("online world", seed, slot) for slot in range(settings.num_envs)])
 
-    network = network_of(card)
+    network = network_of(card, card.load_encoder(job.locations))
     collector = HostCollector(source, network, settings.rollout_steps)
     trainer = Trainer(collector, PpoUpdate(network, settings), worlds, settings, seed, floors=env.spec.floors)
     params = trainer.train_state.params | jax.device_put(start.params)

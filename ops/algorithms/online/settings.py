@@ -14,7 +14,7 @@ from ops.algorithms.settings import UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ArmName
-from ops.policies.settings import Fusion
+from ops.policies.settings import NO_ENCODER, EncoderName, Fusion
 from ops.settings import Listed, Settings
 from resources.errors import BadInput
 from resources.plugins import Locations
@@ -64,6 +64,7 @@ class FreshNetwork(Settings):
 
     width: int
     depth: int
+    encoder: EncoderName = NO_ENCODER
     fusion: Fusion
     label_width: int | None
     shuffle_bank: int | None  # only for the `shuffled` arm

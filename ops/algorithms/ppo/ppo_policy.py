@@ -6,17 +6,23 @@ This is the agent whose play becomes the offline dataset. A *snapshot* is its we
 """
 
 import shutil
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, cast
+
+import jax
 
 from ops.algorithms.ppo.bonuses import bonus_for
 from ops.algorithms.ppo.ppo import Devices, PpoUpdate, ScanCollector, Trainer
 from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe, PpoSettings
 from ops.algorithms.training import snapshot_steps, train
-from ops.envs.environment import Environment
+from ops.envs.environment import Environment, EnvSpec, EnvState, Outcome
 from ops.envs.loading import load_environment
 from ops.envs.worlds import JaxVectorEnv
 from ops.job import Job
 from ops.policies.card import PolicyCard
+from ops.policies.encoders import Encoder
 from ops.policies.flax_network import ActorCritic
 from ops.randomness import key_for
 from resources.errors import BadInput
@@ -35,7 +41,6 @@ def build(job: Job[PpoRecipe | GivenPolicyRecipe]) -> Summary:
     settings = recipe.ppo
     env = load_environment(recipe.env, job.locations, job.execution.device)
     devices = Devices.choose(settings, job.execution.device, job.execution.ppo_devices)
-    trainer = PpoTrainer(env, settings, recipe.seed, devices)
     card = PolicyCard(
         player="ppo",
         env=recipe.env,
@@ -47,7 +52,9 @@ def build(job: Job[PpoRecipe | GivenPolicyRecipe]) -> Summary:
         memory=settings.memory,
         has_bonus_values=settings.bonus == "rnd",
         snapshot_steps=snapshot_steps(settings),
+        encoder=settings.encoder,
     )
+    trainer = PpoTrainer(env, settings, recipe.seed, devices, card.load_encoder(job.locations))
     return train(job, trainer, card)
 
 
@@ -63,10 +70,63 @@ def _copy_imported_agent(recipe: GivenPolicyRecipe, folder: Path, output: Path) 
     return imported.manifest.summary
 
 
+class _EncodedState(NamedTuple):
+    """An `_EncodedState` is a world of the game, with the network's (actions,) numbers for its actions there."""
+
+    world: EnvState
+    own_actions: jax.Array
+
+
+@dataclass(frozen=True)
+class EncodedGame:
+    """An `EncodedGame` is a game as a network behind an encoder meets it: features out, and its own actions in.
+
+    Training on it equals training a network that has the encoder inside, but encodes each step once, and not again
+    in every epoch.
+    """
+
+    game: Environment
+    encoder: Encoder
+
+    @cached_property
+    def spec(self) -> EnvSpec:
+        """The spec is the game's, with features for observations."""
+        feature_count = self.encoder.feature_count(self.game.spec.observation_size)
+        return replace(self.game.spec, observation_size=feature_count, binary_size=0, is_bytes=False)
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, _EncodedState]:
+        """Make a new world, and return its first features and its state."""
+        return self._encode(*self.game.reset(key))
+
+    def step(self, key: jax.Array, state: _EncodedState, action: jax.Array) -> Outcome:
+        """Take the action to which the network gives this number."""
+        game_action = (state.own_actions == action).argmax()
+        outcome = self.game.step(key, state.world, game_action)
+        features, next_state = self._encode(outcome.observation, outcome.state)
+        return outcome._replace(observation=features, state=next_state)
+
+    def achieved(self, state: _EncodedState) -> jax.Array:
+        """Return the game's flags for the achievements that the episode has earned."""
+        return self.game.achieved(state.world)
+
+    def _encode(self, observation: jax.Array, world: EnvState) -> tuple[jax.Array, _EncodedState]:
+        own_actions = self.encoder.own_actions(observation, self.spec.action_count)
+        return self.encoder.features(observation), _EncodedState(world, own_actions)
+
+
 class PpoTrainer(Trainer):
     """A `PpoTrainer` trains the agent that the `ppo` settings describe, on a JAX environment."""
 
-    def __init__(self, env: Environment, settings: PpoSettings, seed: int, devices: Devices | None = None) -> None:
+    def __init__(
+        self,
+        env: Environment,
+        settings: PpoSettings,
+        seed: int,
+        devices: Devices | None = None,
+        encoder: Encoder | None = None,
+    ) -> None:
+        if encoder:
+            env = cast(Environment, EncodedGame(env, encoder))  # PPO neither draws nor describes a world
         network = ActorCritic(
             env.spec.action_count,
             settings.width,

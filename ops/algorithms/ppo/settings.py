@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from ops.algorithms.settings import UpdateSettings
 from ops.envs.settings import EnvSettings
+from ops.policies.settings import NO_ENCODER, EncoderName
 from ops.settings import AddedLater, AnyCase, Conflict, Count, NonNegative, Positive, Settings, Whole
 
 
@@ -18,6 +19,11 @@ class PpoSettings(UpdateSettings):
 
     width: Count = Field(512, description="Units in each layer of the actor and of the critic.")
     depth: Count = Field(3, description="Hidden layers in each of them.")
+    encoder: EncoderName = Field(
+        NO_ENCODER,
+        description="What turns an observation into their inputs: `none`, `craftax`, or your own `module:function`. "
+        "`auto` is `craftax` in the games that it fits, and otherwise `none`.",
+    )
     memory: Annotated[Whole, AddedLater(old_behaviour=0)] = Field(
         0, ge=0, description="Units of a GRU that clears when an episode starts. 0 is no memory."
     )

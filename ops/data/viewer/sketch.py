@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ops.envs.craftax.constants import game_constants
 from ops.envs.craftax.decoder import Decoded, decode
-from ops.envs.craftax.layout import DIRECTIONS, Layout, game_constants, layout_of
+from ops.envs.craftax.layout import DIRECTIONS, Layout, layout_of
 
 _TILE = 16  # pixels along a tile's side
 _ASLEEP = -1  # the player's last sprite

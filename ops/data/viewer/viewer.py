@@ -17,7 +17,8 @@ import polars as pl
 from ops.data.viewer.sketch import sketch
 from ops.data.views import AnnotatedEpisode, ShardView
 from ops.display.pages import picture_uri, render_page
-from ops.envs.craftax.layout import enum_names, game_constants, layout_of
+from ops.envs.craftax.constants import enum_names, game_constants
+from ops.envs.craftax.layout import layout_of
 from ops.envs.craftax.scenes import describe
 from ops.envs.loading import load_environment
 from ops.envs.settings import CRAFTAX_GAMES, OBSERVATION_SIZES, EnvSettings

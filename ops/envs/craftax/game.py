@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ops.envs.craftax.layout import enum_names, game_constants, layout_of
+from ops.envs.craftax.constants import enum_names, game_constants
+from ops.envs.craftax.layout import layout_of
 from ops.envs.craftax.scenes import Scene, describe
 from ops.envs.environment import EnvSpec, EnvState, Outcome, as_bytes
 from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, FULL

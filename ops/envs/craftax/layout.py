@@ -1,18 +1,29 @@
 """A `Layout` says where each thing sits in a symbolic observation. Craftax's `renderer.py` is the specification."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ops.envs.settings import CLASSIC
-from resources.jax_runtime import import_craftax
 
 AHEAD = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # the next tile, as (row, col), by direction
 DIRECTIONS = tuple(AHEAD)
 ARMOUR = ("helmet", "chestplate", "leggings", "boots")
 _POTIONS = ("red", "green", "blue", "pink", "cyan", "yellow")
+
+# These repeat Craftax's enums, since importing it starts JAX, which a torch policy does without.
+_CLASSIC_BLOCKS = (
+    *("invalid", "out_of_bounds", "grass", "water", "stone", "tree", "wood", "path", "coal", "iron", "diamond"),
+    *("crafting_table", "furnace", "sand", "lava", "plant", "ripe_plant"),
+)
+_FULL_BLOCKS = (
+    *_CLASSIC_BLOCKS,
+    *("wall", "darkness", "wall_moss", "stalagmite", "sapphire", "ruby", "chest", "fountain", "fire_grass"),
+    *("ice_grass", "gravel", "fire_tree", "ice_shrub", "enchantment_table_fire", "enchantment_table_ice"),
+    *("necromancer", "grave", "grave2", "grave3", "necromancer_vulnerable"),
+)
+_ITEMS = ("none", "torch", "ladder_down", "ladder_up", "ladder_down_blocked")
+PROJECTILES = ("arrow", "dagger", "fireball", "iceball", "arrow2", "slimeball", "fireball2", "iceball2")
 
 # Craftax has no enum for its creatures. These are the names in its text renderer, with eight slots for each class.
 _MELEE = ("zombie", "gnome_warrior", "orc_soldier", "lizard", "knight", "troll", "pigman", "frost_troll")
@@ -53,10 +64,15 @@ class Layout:
         return self.rows * self.cols
 
     @property
+    def channels(self) -> tuple[str, ...]:
+        """A tile's bits have these names, in order."""
+        light = ("lit",) if self.has_light else ()
+        return (*self.blocks, *self.items, *self.creatures, *light)
+
+    @property
     def tile_size(self) -> int:
         """Each tile takes this many columns of an observation."""
-        light_bits = 1 if self.has_light else 0
-        return len(self.blocks) + len(self.items) + len(self.creatures) + light_bits
+        return len(self.channels)
 
     @property
     def map_size(self) -> int:
@@ -87,33 +103,17 @@ def is_hostile(creature: str) -> bool:
     return creature not in _PASSIVE and not creature.endswith("_player")
 
 
-def game_constants(env_name: str) -> Any:
-    """Import the `constants` module of the Craftax game that has this symbolic environment."""
-    package = "craftax_classic" if env_name == CLASSIC else "craftax"
-    return import_craftax(f"{package}.constants")
-
-
-def enum_names(enum: Iterable[Enum]) -> tuple[str, ...]:
-    """Return the names in one of Craftax's enums, in lower case and in the order of their numbers."""
-    members = sorted(enum, key=lambda member: member.value)
-    return tuple(member.name.lower() for member in members)
-
-
 @functools.cache
 def layout_of(env_name: str) -> Layout:
     """Return the layout of the observations of Craftax's or Craftax-Classic's symbolic environment."""
-    constants = game_constants(env_name)
-    rows, cols = constants.OBS_DIM
-    blocks = enum_names(constants.BlockType)
     if env_name == CLASSIC:
         return Layout(
-            rows, cols, blocks, items=(), creatures=_CLASSIC_CREATURES, has_light=False, values=_classic_values()
+            7, 9, _CLASSIC_BLOCKS, items=(), creatures=_CLASSIC_CREATURES, has_light=False, values=_classic_values()
         )
 
-    projectiles = enum_names(constants.ProjectileType)
-    players_projectiles = [f"{name}_player" for name in projectiles]
-    creatures = (*_MELEE, *_PASSIVE, *_RANGED, *projectiles, *players_projectiles)
-    return Layout(rows, cols, blocks, enum_names(constants.ItemType), creatures, has_light=True, values=_full_values())
+    players_projectiles = [f"{name}_player" for name in PROJECTILES]
+    creatures = (*_MELEE, *_PASSIVE, *_RANGED, *PROJECTILES, *players_projectiles)
+    return Layout(9, 11, _FULL_BLOCKS, _ITEMS, creatures, has_light=True, values=_full_values())
 
 
 def _classic_values() -> tuple[ValueColumn, ...]:

@@ -14,8 +14,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from ops.envs.craftax.constants import enum_names, game_constants
 from ops.envs.craftax.decoder import Decoded, MapThings, decode
-from ops.envs.craftax.layout import ARMOUR, Layout, ValueColumn, enum_names, game_constants, layout_of
+from ops.envs.craftax.layout import ARMOUR, Layout, ValueColumn, layout_of
 
 # Light has few levels, so that scenes which differ only in the time of day are mostly labelled once.
 _LIGHT_LEVELS = ("night", "twilight", "day")

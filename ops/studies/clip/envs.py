@@ -176,8 +176,8 @@ def open_training_envs(recipe: ClipRecipe, locations: Locations, device: str) ->
 class ClipLoader(PolicyLoader):
     """A `ClipLoader` loads a `clip_policy`, and opens its game in the form that the policy was trained to see."""
 
-    def __init__(self, checkpoint: Artifact) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Artifact, locations: Locations | None = None) -> None:
+        super().__init__(checkpoint, locations)
         self.policy_recipe = ClipRecipe(**checkpoint.manifest.settings)
         self.is_always_greedy = self.policy_recipe.rainbow is not None  # its outputs are values, not probabilities
 

@@ -100,7 +100,8 @@ class SkillLoader(PolicyLoader):
         prepare_jax(device)
         chain = chain_of(*self.checkpoint.read_json(MODULES))
         layout = layout_of(self.card.env.name)
-        expert = network_of(self.card).clone(memory=0)  # the card's memory is the actor's, and not a network's
+        network = network_of(self.card, self.card.load_encoder(self.locations))
+        expert = network.clone(memory=0)  # the card's memory is the actor's, and not a network's
         params = read_experts(self.checkpoint)
 
         control = self.checkpoint.manifest.settings.get("arm")

@@ -73,6 +73,7 @@ def _write_checkpoint(folder: Path, recipe: SkillRecipe, training: SkillTrainer)
         depth=expert.depth,
         memory=memory_size(layout),
         has_bonus_values=expert.has_bonus_values,
+        encoder=recipe.ppo.encoder,
     )
     card.write(folder)
 

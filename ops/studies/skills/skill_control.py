@@ -38,7 +38,7 @@ def build(job: Job[ControlRecipe]) -> Summary:
     prepare_jax(job.execution.device)
     env = load_environment(recipe.env, job.locations, job.execution.device)
     chain = control_chain(recipe.arm, chain_of(*compared_skill.read_json(MODULES)))
-    network = TaskConditioned(expert_network(env, recipe.ppo), len(chain.tasks))
+    network = TaskConditioned(expert_network(env, recipe.env, recipe.ppo, job.locations), len(chain.tasks))
     seed = int(key_for("skill control", recipe.seed, recipe.number)[0])
     trainer = chain_trainer(
         env, recipe.env.name, chain, recipe.ppo, recipe.skills, PpoUpdate(network, recipe.ppo), seed

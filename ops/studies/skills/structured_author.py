@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from ops.envs.craftax.layout import enum_names, game_constants, layout_of
+from ops.envs.craftax.constants import enum_names, game_constants
+from ops.envs.craftax.layout import layout_of
 from ops.llm.text.template import JINJA
 from ops.studies.skills.chain import Chain
 from ops.studies.skills.library import TEMPLATES

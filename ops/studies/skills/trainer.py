@@ -20,8 +20,10 @@ from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.training import OnlineRun
 from ops.envs.craftax.layout import Layout, layout_of
 from ops.envs.environment import Environment, EnvState, Outcome
+from ops.envs.settings import EnvSettings
 from ops.envs.worlds import JaxVectorEnv, StepOutput, WorldBatch, replace_ended, select_worlds, step_all
 from ops.job import Job
+from ops.policies.encoders import load_encoder
 from ops.policies.flax_network import ActorCritic, Params
 from ops.randomness import key_for
 from ops.studies.skills.attempts import facts_in_words, items_used_up, narrate, play_attempts, task_rates
@@ -31,6 +33,7 @@ from ops.studies.skills.policy import SkillActor
 from ops.studies.skills.progress import judge_current_task
 from ops.studies.skills.record import SuccessTest
 from ops.studies.skills.settings import SkillRecipe, SkillTraining
+from resources.plugins import Locations
 from resources.store.checkpoints import SavedProgress
 
 UPDATES_BETWEEN_TESTS = 4  # at least
@@ -161,9 +164,11 @@ def _restore_and_save(
     return WorldBatch(worlds.observations, worlds.states._replace(is_new_game=is_new_game, saved=saved))
 
 
-def expert_network(env: Environment, ppo: PpoSettings) -> ActorCritic:
-    """Return the network that every expert has."""
-    return ActorCritic(env.spec.action_count, ppo.width, ppo.depth, has_bonus_values=ppo.bonus == "rnd")
+def expert_network(env: Environment, game: EnvSettings, ppo: PpoSettings, locations: Locations) -> ActorCritic:
+    """Return the network that every expert has. `locations` says where a user's own encoder is."""
+    encoder = load_encoder(ppo.encoder, game, env.spec.observation_size, locations, "ppo.encoder")
+    has_bonus_values = ppo.bonus == "rnd"
+    return ActorCritic(env.spec.action_count, ppo.width, ppo.depth, has_bonus_values=has_bonus_values, encoder=encoder)
 
 
 def chain_trainer(
@@ -231,7 +236,7 @@ class SkillTrainer(OnlineRun):
         self._seed = int(key_for("skill", recipe.seed, recipe.number, version)[0])
         self.tests: list[SuccessTest] = []
 
-        self.expert = expert_network(env, recipe.ppo)
+        self.expert = expert_network(env, recipe.env, recipe.ppo, job.locations)
         update = ExpertsUpdate.of(self.expert, chain, recipe.ppo, experts)
         trainer = chain_trainer(env, recipe.env.name, chain, recipe.ppo, self._settings, update, self._seed)
         super().__init__(trainer, total_steps=0)  # each call of `train` sets it

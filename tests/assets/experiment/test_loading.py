@@ -137,3 +137,18 @@ def test_any_override_is_read_or_refused_cleanly(key, text):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_presets_load_under_their_own_name(preset):
     assert load_experiment(preset).name == preset
+
+
+@pytest.mark.parametrize(
+    ("overrides", "margin"),
+    [
+        ([], 1),
+        (["env.name=Craftax-Classic-Symbolic-v1"], 1),
+        (["env.name=BabyAI-GoToObj-v0"], None),
+        (["sweep.env.name=[BabyAI-GoToObj-v0, CartPole-v1]"], None),
+        (["sweep.variants={baby: {env.name: BabyAI-GoToObj-v0}}"], None),
+        (["evaluation.margin=0.1", "env.name=BabyAI-GoToObj-v0"], 0.1),
+    ],
+)
+def test_a_presets_margin_is_not_carried_into_another_game(overrides, margin):
+    assert load_experiment("demo", overrides).evaluation.margin == margin

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import open_trajectories
+from pipeline import load_policy, open_trajectories
 from tests.helpers import ONE_POLICY, build, run_json
 
 
@@ -28,10 +28,22 @@ def test_the_full_game_runs_to_a_report(tmp_path):
 
 
 @pytest.mark.slow
+def test_with_craftaxs_encoder_the_store_and_the_policies_still_have_raw_observations(tmp_path):
+    overrides = ["ppo.encoder=auto", "awr={encoder: auto, arms: [baseline, oracle]}", "evaluation.video=none"]
+    built = build(tmp_path, *overrides, source="ppo-smoke")
+    episode = next(open_trajectories(built["trajectories[0]"].path).episodes())
+    assert episode.observations.shape[1] == 1345
+    for name in ("ppo_policy", "awr_policy[oracle/0]"):
+        policy = load_policy(built[name].path)
+        assert policy.card.encoder == "craftax"
+        assert policy.logits(episode.observations).shape == (len(episode.observations), 17)
+    assert built["report"].read_json("summary.json")["arms"].keys() == {"baseline", "oracle"}
+
+
+@pytest.mark.slow
 @pytest.mark.long
 def test_in_the_demo_ppo_and_baseline_awr_beat_random_with_intervals_apart(tmp_path):
-    # The same worlds are played in any number of slots. With the dataset's 8, the game is not compiled again.
-    overrides = ["awr.arms=[baseline]", "evaluation={video: none, num_envs: 8}"]
+    overrides = ["awr.arms=[baseline]", "evaluation.video=none"]
     summary = build(tmp_path, *overrides, assets=["report"], source="demo")["report"].read_json("summary.json")
     best_case_for_random = summary["references"]["random"]["interval"][1]
     assert summary["references"]["ppo"]["interval"][0] > best_case_for_random

@@ -39,7 +39,7 @@ def test_play_shows_evaluations_episode_with_the_critics_values(toy_home, cli, m
 
 def test_the_report_shows_a_video(toy_home):
     page = build(toy_home, "evaluation.video=real/1")["report"].read_bytes("index.html").decode()
-    assert '<img id="video" src="data:image/gif;base64,R0lG' in page
+    assert page.index('<img id="video" src="data:image/gif;base64,R0lG') < page.index('<div class="verdict')
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ops.envs.craftax.layout import enum_names, game_constants, layout_of
+from ops.envs.craftax.constants import enum_names, game_constants
+from ops.envs.craftax.layout import layout_of
 from ops.envs.craftax.scenes import describe_changes
 from ops.envs.settings import CLASSIC, FULL
 

@@ -2,9 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+from ops.envs.craftax.constants import game_constants
 from ops.envs.craftax.editing import edit_observation
 from ops.envs.craftax.game import CraftaxGame
-from ops.envs.craftax.layout import game_constants, layout_of
+from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
 from ops.envs.settings import CLASSIC, FULL, EnvSettings
 from ops.envs.worlds import JaxVectorEnv

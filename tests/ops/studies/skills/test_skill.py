@@ -13,7 +13,7 @@ from ops.studies.skills.record import SkillRecord
 from pipeline import CraftlineError, load_policy, open_trajectories
 from resources.store.artifact import Artifact
 from resources.store.tables import read_table
-from resources.store.tensors import read_tensors
+from resources.store.tensors import WEIGHTS, read_tensors
 from tests.chat import chat_endpoint
 from tests.helpers import CRAFTLINE, build, eventually, names_in, run_json
 
@@ -200,3 +200,17 @@ def test_wood_table_pickaxe_reaches_80_percent_within_150_000_steps(tmp_path):
     assert (records[-1].name, records[-1].status) == ("make_wood_pickaxe", "learned")
     assert records[-1].tests[-1].success >= 0.8
     assert sum(record.steps for record in records) <= 150_000
+
+
+@pytest.mark.slow
+def test_a_skill_and_its_control_learn_through_craftaxs_encoder(tmp_path):
+    wood = "skills={modules: classic/collect_wood, against_ppo: false, controls: tasks, compared: [0]}"
+    built = build(
+        tmp_path, *SMALL, wood, "ppo.encoder=craftax", assets=["skill", "skill_control"], source="skills-demo"
+    )
+    assert built["skill[0]"].manifest.summary["status"] == "learned"
+    assert len(built) == 2
+    for checkpoint in built.values():
+        first_layers = [array for name, array in read_tensors(checkpoint, WEIGHTS).items() if "hidden_0/kernel" in name]
+        assert {len(array) for array in first_layers} in ({433}, {434})  # a control also reads which task it is on
+        assert load_policy(checkpoint.path).logits(np.zeros((2, 1345))).shape == (2, 17)
