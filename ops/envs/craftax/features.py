@@ -97,7 +97,8 @@ class CraftaxFeatures:
 
         scaled = values[:, np.array(list(columns))] * scales
         counts = xp.where(is_squared, scaled * scaled, scaled)
-        return counts[:, :, None] > _COUNT_THRESHOLDS - 0.45  # health comes in fractions, which often include a half
+        # The allowance is for rounding. It is not a half, which health can be, so that NumPy and JAX always agree.
+        return counts[:, :, None] > _COUNT_THRESHOLDS - 0.45
 
     def _window(self, tiles: Array, facing: Array, xp: Any) -> Array:
         """Return (N, tiles, 4) for the turned square around the player: is it open, a monster, a shot or an animal."""
@@ -118,8 +119,9 @@ class CraftaxFeatures:
         count = len(tiles)
         # The batch comes last, so that each operation runs along it, and not along a row of the small map.
         factors = (tiles.reshape(-1, layout.tile_size) @ self._crossing_factors).reshape(count, layout.tiles).T
-        is_other_tile = np.arange(layout.tiles) != self._player_tile  # no path leads back through the player
-        factors = (factors * is_other_tile[:, None]).reshape(layout.rows, layout.cols, 1, count)
+        is_players_tile = np.arange(layout.tiles) == self._player_tile
+        factors = xp.where(is_players_tile[:, None], 0, factors)  # no path leads back through the player
+        factors = factors.reshape(layout.rows, layout.cols, 1, count)
 
         first_tiles = np.eye(layout.tiles, dtype=np.float32)[:, self._tiles_at(list(AHEAD.values()))]
         shape = (layout.rows, layout.cols, len(AHEAD), count)
@@ -154,7 +156,7 @@ class CraftaxFeatures:
         """A tile's bits times these (tile_size,) numbers give the factor by which crossing it lowers closeness."""
         is_walked = np.isin(self.layout.channels, _WALKED_BLOCKS)
         is_dug = np.isin(self.layout.channels, _DUG_BLOCKS)
-        return (_WALKING_FACTOR * is_walked + _DIGGING_FACTOR * is_dug).astype(np.float32)
+        return np.select([is_walked, is_dug], [_WALKING_FACTOR, _DIGGING_FACTOR]).astype(np.float32)
 
     @functools.cached_property
     def _kinds(self) -> np.ndarray:
