@@ -230,7 +230,15 @@ class Pinned:
         """The encoder in `awr.encoder` is pinned to its code, and `auto` is decided."""
         return self._pin_encoder(self.experiment.awr.encoder, "awr.encoder")
 
+    @property
+    def encoder_locations(self) -> dict[str, str]:
+        """The user's own encoders are in these places, by their pinned names."""
+        names = (self.ppo_encoder, self.awr_encoder)
+        return {name: self.locations[name] for name in names if plugins.is_pinned(name)}
+
     def _pin_encoder(self, name: str, field: str) -> str:
+        if plugins.is_pinned(name):  # as copied from a checkpoint's card
+            raise BadInput(f"{field} is {name}. Leave out the @ and what follows it.", field=field)
         if name != AUTO:
             return self._pin_code(name, field)
         return CRAFTAX_ENCODER if symbolic_game_of(self.experiment.env.name) else NO_ENCODER
@@ -253,8 +261,12 @@ class Pinned:
         checkpoint = open_start(online.start)
         card = PolicyCard.read(checkpoint)
         self._require_same_labeller(card)
-        if plugins.is_pinned(card.encoder):  # the policy keeps its encoder, whatever `awr.encoder` is
-            self.locations.setdefault(card.encoder, checkpoint.manifest.locations[card.encoder])
+        if plugins.is_pinned(card.encoder) and card.encoder != self.awr_encoder:
+            raise BadInput(
+                f"online.start was trained with the encoder {checkpoint.manifest.locations[card.encoder]}. "
+                "Set awr.encoder to that function, as it was then.",
+                field="awr.encoder",
+            )
         return self._pin_checkpoint(checkpoint, online.start)
 
     @cached_property

@@ -5,18 +5,21 @@ A *player* is the name of the agent. An *arm* is one of the agents that the main
 read a description of the scene. A *snapshot* is the weights at one point of training.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ARMS, ONLINE, SecondInput, arm_of
-from ops.policies.encoders import Encoder, load_encoder
+from ops.policies.encoders import Encoder, EncoderCanary, load_encoder
 from ops.policies.settings import NO_ENCODER, Fusion, ImportedLayout
 from ops.settings import Settings
 from resources.errors import BadInput
 from resources.files import write_json
-from resources.plugins import Locations
+from resources.plugins import Locations, is_pinned
 from resources.store.artifact import Artifact
 from resources.store.tensors import WEIGHTS
 
@@ -29,7 +32,16 @@ SHUFFLE_BANK = "shuffle_bank.safetensors"  # only the `shuffled` arm's
 TEACHER = "teacher"  # only the `oracle` arm's: a folder with another checkpoint's card and weights
 
 # These are left out of the file at their defaults, so that the same weights keep the same digest.
-_NEWER_KEYS = ("fusion", "memory", "has_bonus_values", "network", "action_bounds", "is_greedy", "encoder")
+_NEWER_KEYS = (
+    "fusion",
+    "memory",
+    "has_bonus_values",
+    "network",
+    "action_bounds",
+    "is_greedy",
+    "encoder",
+    "encoder_canary",
+)
 
 
 class PolicyCard(Settings):
@@ -53,6 +65,7 @@ class PolicyCard(Settings):
     action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # low and high, of continuous actions
     is_greedy: bool = False  # its logits are action values
     encoder: str = NO_ENCODER  # which turns an observation into the features that the network reads
+    encoder_canary: EncoderCanary | None = None  # only for a user's own
 
     @classmethod
     def of_network(cls, player: str, env: EnvSettings, network: dict[str, Any], observation_size: int) -> Self:
@@ -83,7 +96,18 @@ class PolicyCard(Settings):
 
     def load_encoder(self, locations: Locations) -> Encoder | None:
         """Return the policy's encoder, if it has one. `locations` says where a user's own is on this machine."""
-        return load_encoder(self.encoder, self.env, self.observation_size, locations, self.encoder_field)
+        encoder = load_encoder(self.encoder, self.env, self.observation_size, locations, self.encoder_field)
+        if encoder and self.encoder_canary:
+            self.encoder_canary.require_same(encoder)
+        return encoder
+
+    def with_encoder_canary(self, sample_observations: Callable[[], np.ndarray], locations: Locations) -> Self:
+        """Record what a user's encoder makes of some (N, size) observations. They are sampled only if there is one."""
+        if not is_pinned(self.encoder):
+            return self
+        encoder = self.load_encoder(locations)
+        assert encoder
+        return self.model_copy(update={"encoder_canary": EncoderCanary.of(encoder, sample_observations())})
 
     def behind(self, encoder: Encoder | None) -> Self:
         """Return the card of the network alone, whose observations are the features of this card's `encoder`."""

@@ -4,14 +4,15 @@ It is a fixed function of the observation alone, with no weights, and the same c
 it, and torch is given what it computes with NumPy. Craftax's also renumbers the actions, so a network that has an
 encoder has its *own order* of actions. Stores and callers only ever see raw observations, and the game's order.
 
-A *pinned* name ties a user's function to its source, and `locations` says where that is on this machine.
+A *pinned* name ties a user's function to its source, and `locations` says where that is on this machine. The name
+misses data files, libraries and chance, so a policy also keeps an `EncoderCanary`.
 """
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,12 +20,16 @@ from ops.envs.craftax.features import CraftaxFeatures
 from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import CRAFTAX_GAMES, EnvSettings, symbolic_game_of
 from ops.policies.settings import CRAFTAX_ENCODER, NO_ENCODER
+from ops.randomness import evenly_spaced
+from ops.settings import Settings
 from resources import plugins
 from resources.errors import BadInput, one_line
 
 Array = Any  # NumPy's or JAX's. Each method returns the kind that it is given
 EncodingFunction = Callable[[Array, Any], Array]
 """It takes (N, size) observations, and their library as `xp`: `numpy` or `jax.numpy`."""
+
+_CANARY_OBSERVATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,13 @@ class Encoder:
         xp = observations.__array_namespace__()
         features = self._apply(self.function, observations).astype(np.float32)
         return xp.concatenate([features, observations[..., self.observation_size :]], axis=-1)
+
+    def finite_features(self, observations: np.ndarray) -> np.ndarray:
+        """Return the features of NumPy observations, and refuse any that is NaN or infinite."""
+        features = self.features(observations)
+        if not np.isfinite(features).all():
+            raise BadInput(f"{self.field} gives NaN or infinite features for an observation. Fix it.", field=self.field)
+        return features
 
     def feature_count(self, observation_size: int) -> int:
         """Return how many features there are for observations of this size."""
@@ -89,6 +101,35 @@ class Encoder:
                 field=self.field,
             )
         return result.reshape(*leading_shape, shape[1])
+
+
+class EncoderCanary(Settings):
+    """An `EncoderCanary` holds a few observations, with the features that a user's encoder gave them in training."""
+
+    observations: list[list[float]]
+    features: list[list[float]]
+
+    @classmethod
+    def of(cls, encoder: Encoder, observations: np.ndarray) -> Self:
+        """Record the features of a few of these (N, size) observations."""
+        observations = observations[evenly_spaced(len(observations), _CANARY_OBSERVATIONS)]
+        return cls(observations=observations.tolist(), features=encoder.finite_features(observations).tolist())
+
+    def require_same(self, encoder: Encoder) -> None:
+        """Refuse an encoder that now gives other features, which the policy would take for the old ones."""
+        features = encoder.features(np.array(self.observations, np.float32))
+        if not are_same_features(features, np.array(self.features)):
+            raise BadInput(
+                f"{encoder.field} no longer gives the features that a policy was trained on. It draws random numbers "
+                "without a seed, or a file or library that it reads has changed. Restore that, or edit its module so "
+                "that its policies are trained again.",
+                field=encoder.field,
+            )
+
+
+def are_same_features(first: np.ndarray, second: np.ndarray) -> bool:
+    """Say whether two arrays of features differ only as another library's or processor's rounding would make them."""
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-3, atol=1e-4)
 
 
 def load_encoder(

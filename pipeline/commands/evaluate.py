@@ -198,7 +198,8 @@ def _plan_from_checkpoint(
     )
     checkpoint_locations = {} if _is_imported(card) else checkpoint.manifest.locations
     node = AssetPartition("evaluation", f"{card.player}/{training_seed}")
-    step = Step(node, recipe, (_address_of(checkpoint, home),), checkpoint_locations | pinned.locations)
+    locations = checkpoint_locations | pinned.encoder_locations | pinned.locations
+    step = Step(node, recipe, (_address_of(checkpoint, home),), locations)
     return _PlannedEvaluation(step, [checkpoint], experiment, pinned)
 
 

@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from ops.evaluation.settings import EvaluationSection
 from ops.settings import Settings, format_value
 from pipeline.experiments import PRESETS, load_experiment
 from resources.errors import BadInput
@@ -63,6 +64,8 @@ def _commented_lines(settings: Settings, indent: str) -> list[str]:
             lines += _commented_lines(value, indent + "  ")
         elif is_top_level and key == "name":
             lines.append("# name: my-study")  # left unset, the name comes from the file's
+        elif key == "margin" and isinstance(settings, EvaluationSection) and value is not None:
+            lines.append(f"{indent}# margin: {as_yaml_value(value)}")  # so that it holds only in the preset's game
         else:
             lines.append(f"{indent}{key}: {as_yaml_value(value)}")
     return lines

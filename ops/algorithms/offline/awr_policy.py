@@ -89,7 +89,7 @@ def _card(job: Job[AwrRecipe], shard: Trajectories, stats: Artifact | None) -> P
     """Describe the policy, with the sizes of one shard of its dataset and the labeller of its labels' `stats`."""
     recipe = job.recipe
     has_teacher = bool(job.all("ppo_policy"))
-    return PolicyCard(
+    card = PolicyCard(
         player=recipe.arm,
         env=recipe.env,
         observation_size=shard.codec.size,
@@ -103,6 +103,7 @@ def _card(job: Job[AwrRecipe], shard: Trajectories, stats: Artifact | None) -> P
         snapshot_steps=tuple(snapshot_points(recipe.awr.steps, recipe.snapshots)),
         encoder=recipe.awr.encoder,
     )
+    return card.with_encoder_canary(lambda: shard.codec.unpack(shard.packed(range(1))), job.locations)
 
 
 def _streams(

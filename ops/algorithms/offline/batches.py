@@ -25,7 +25,7 @@ from ops.llm.text.schedule import held_labels, label_counts, labelled_steps
 from ops.policies.encoders import Encoder
 from ops.policies.policy import Policy
 from ops.randomness import draw_rows_across_shards, generator_for
-from resources.errors import BadInput, CraftlineError
+from resources.errors import CraftlineError
 from resources.store.observations import ObservationCodec, PackedObservations, as_floats
 from resources.store.trajectories import Trajectories
 
@@ -248,13 +248,9 @@ class EpisodeChunk:
         feature_parts = []
         own_action_parts = []
         for observations in _unpack_in_parts(self.observations, codec):
-            feature_parts.append(encoder.features(observations))
+            feature_parts.append(encoder.finite_features(observations))
             own_action_parts.append(encoder.own_actions(observations, action_count))
         features = np.concatenate(feature_parts)
-        if not np.isfinite(features).all():
-            raise BadInput(
-                f"{encoder.field} gives NaN or infinite features for the dataset. Fix it.", field=encoder.field
-            )
 
         episode_of_step = np.repeat(np.arange(len(self.lengths)), self.lengths)
         rows = np.arange(len(self.actions)) + episode_of_step

@@ -38,6 +38,7 @@ from ops.llm.text.prompting import Past
 from ops.llm.text.schedule import is_labelled
 from ops.policies.arms import ARMS, ONLINE
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
+from ops.policies.encoder_trial import observations_of_random_play
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import Params
 from ops.randomness import draw_rows_across_shards, generator_for, key_for
@@ -102,6 +103,7 @@ def _fresh_policy(job: Job[OnlineRecipe], env: Environment, network: FreshNetwor
         labeller=labeller,
         **network.model_dump(exclude={"shuffle_bank"}),
     )
+    card = card.with_encoder_canary(lambda: observations_of_random_play(env), job.locations)
     return _StartingPolicy(card, params, stats)
 
 

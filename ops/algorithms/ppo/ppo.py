@@ -606,7 +606,7 @@ class Trainer(Trainable):
             rate_field = f"{self.settings.section}.learning_rate"
             raise Diverged(
                 f"PPO's loss is not finite at update {self.updates_done + 1}. "
-                f"Lower {rate_field}, and check the environment's rewards and observations.",
+                f"Lower {rate_field}, and check the environment's rewards and observations, and any encoder of yours.",
                 field=rate_field,
             )
 

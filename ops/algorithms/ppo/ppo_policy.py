@@ -22,6 +22,7 @@ from ops.envs.loading import load_environment
 from ops.envs.worlds import JaxVectorEnv
 from ops.job import Job
 from ops.policies.card import PolicyCard
+from ops.policies.encoder_trial import observations_of_random_play
 from ops.policies.encoders import Encoder
 from ops.policies.flax_network import ActorCritic
 from ops.randomness import key_for
@@ -54,6 +55,7 @@ def build(job: Job[PpoRecipe | GivenPolicyRecipe]) -> Summary:
         snapshot_steps=snapshot_steps(settings),
         encoder=settings.encoder,
     )
+    card = card.with_encoder_canary(lambda: observations_of_random_play(env), job.locations)
     trainer = PpoTrainer(env, settings, recipe.seed, devices, card.load_encoder(job.locations))
     return train(job, trainer, card)
 

@@ -7,13 +7,12 @@ does the writing and the training, and this file stores the result.
 Failing to learn is a result, and not an error. A skill that trained is also a checkpoint.
 """
 
-from pathlib import Path
-
 from ops.algorithms.training import weights_of
 from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
 from ops.job import Job, Trial
 from ops.policies.card import CURVES, PolicyCard
+from ops.policies.encoder_trial import observations_of_random_play
 from ops.studies.skills.library import QUESTIONS, bad_module_file, read_library
 from ops.studies.skills.policy import memory_size, read_experts
 from ops.studies.skills.record import SkillRecord
@@ -38,6 +37,8 @@ def build(job: Job[SkillRecipe]) -> Summary:
     latest = last_learned(job.inputs)  # it holds the modules and the experts of all that were learned
     learned_sources = latest.read_json(MODULES) if latest else []
     learned_experts = read_experts(latest) if latest else {}
+    if latest:
+        PolicyCard.read(latest).load_encoder(job.locations)  # which refuses one that has changed under those experts
 
     synthesis = SkillSynthesis(job, earlier_records, learned_sources, learned_experts)
     synthesis.run()
@@ -45,7 +46,7 @@ def build(job: Job[SkillRecipe]) -> Summary:
     record = synthesis.record
     write_json(job.output / RECORD, record.model_dump())
     if synthesis.training:
-        _write_checkpoint(job.output, job.recipe, synthesis.training)
+        _write_checkpoint(job, synthesis.training)
         write_table(job.output / CURVES, curves_table(synthesis.curve))
     return {
         "skill": record.name,
@@ -57,7 +58,9 @@ def build(job: Job[SkillRecipe]) -> Summary:
     }
 
 
-def _write_checkpoint(folder: Path, recipe: SkillRecipe, training: SkillTrainer) -> None:
+def _write_checkpoint(job: Job[SkillRecipe], training: SkillTrainer) -> None:
+    folder = job.output
+    recipe = job.recipe
     (folder / CODE).write_text(training.chain.module.source, "utf-8")
     write_json(folder / MODULES, training.chain.sources)
     write_tensors(folder / WEIGHTS, weights_of(training.experts))
@@ -75,7 +78,7 @@ def _write_checkpoint(folder: Path, recipe: SkillRecipe, training: SkillTrainer)
         has_bonus_values=expert.has_bonus_values,
         encoder=recipe.ppo.encoder,
     )
-    card.write(folder)
+    card.with_encoder_canary(lambda: observations_of_random_play(training.env), job.locations).write(folder)
 
 
 def try_out(trial: Trial[SkillRecipe]) -> None:

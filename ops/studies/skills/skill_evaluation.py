@@ -30,7 +30,7 @@ def build(job: Job[WorldsRecipe]) -> Summary:
 
     settings = job.recipe.evaluation
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    actor = SkillLoader(checkpoint).actor(job.execution.device)
+    actor = SkillLoader(checkpoint, job.locations).actor(job.execution.device)
     keys = [evaluation_world_key(settings, number) for number in range(settings.episodes)]
     attempts = play_attempts(env, actor, keys, settings.max_steps, is_greedy=settings.actions == "greedy")
 

@@ -228,7 +228,7 @@ class SkillTrainer(OnlineRun):
         """
         recipe = job.recipe
         self._job = job
-        self._env = env
+        self.env = env
         self.chain = chain
         self._earlier_experts = experts
         self._settings = recipe.skills
@@ -317,7 +317,7 @@ class SkillTrainer(OnlineRun):
         """Let the experts attempt the chain in fresh worlds, and return how they did."""
         actor = SkillActor.of_experts(self.chain, self._layout, self.expert, self.experts)
         keys = [key_for("skill test", self._seed, self.steps, world) for world in range(self._settings.test_episodes)]
-        attempts = play_attempts(self._env, actor, keys, self._settings.episode_steps)
+        attempts = play_attempts(self.env, actor, keys, self._settings.episode_steps)
 
         rates = task_rates(attempts, len(self.chain.tasks))
         test = SuccessTest(step=self.steps, rates=rates, words=narrate(self.chain, attempts))

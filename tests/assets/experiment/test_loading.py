@@ -152,3 +152,9 @@ def test_presets_load_under_their_own_name(preset):
 )
 def test_a_presets_margin_is_not_carried_into_another_game(overrides, margin):
     assert load_experiment("demo", overrides).evaluation.margin == margin
+
+
+def test_nor_is_it_by_a_file_that_init_wrote(cli):
+    cli("init", "demo")
+    assert load_experiment("experiment.yaml").evaluation.margin == 1
+    assert load_experiment("experiment.yaml", ["env.name=BabyAI-GoToObj-v0"]).evaluation.margin is None

@@ -64,7 +64,23 @@ def test_every_policy_acts_in_the_games_order_though_it_learned_in_the_encoders(
         assert probabilities.diagonal() == pytest.approx(probabilities[0, 0], abs=1e-6)
 
 
-def test_moving_an_encoder_rebuilds_nothing_and_editing_it_rebuilds_only_its_policies(tmp_path):
+def test_a_policy_refuses_its_encoder_once_a_file_that_it_reads_has_changed(tmp_path):
+    (scale := tmp_path / "scale.txt").write_text("2")
+    encoder = write_encoder(
+        tmp_path / "code", f"observations * float(__import__('pathlib').Path('{scale}').read_text())"
+    )
+    built = build(tmp_path / "home", *UNLABELLED, *both(encoder), until="awr_policy")
+    scale.write_text("3")
+    for name, field in (("ppo_policy", "ppo.encoder"), ("awr_policy[baseline/0]", "awr.encoder")):
+        with pytest.raises(BadInput, match=f"{field} no longer gives the features"):
+            load_policy(built[name].path)
+
+    start = f"online={{arms: [baseline], start: '{built['awr_policy[baseline/0]'].path}'}}"
+    with pytest.raises(BadInput, match=r"Set awr\.encoder to that function"):
+        build(tmp_path / "home", *UNLABELLED, start)
+
+
+def test_moving_an_encoder_rebuilds_nothing_and_editing_it_rebuilds_only_its_policies(tmp_path, cli):
     home = tmp_path / "home"
     first = build(home, *UNLABELLED, f"awr.encoder={write_encoder(tmp_path / 'old', '2 * observations')}")
     logits = load_policy(first["awr_policy[baseline/0]"].path).logits(SIGNS)
@@ -74,6 +90,9 @@ def test_moving_an_encoder_rebuilds_nothing_and_editing_it_rebuilds_only_its_pol
     moved = f"awr.encoder={write_encoder(tmp_path / 'new', '2 * observations')}"
     assert build(home, *UNLABELLED, moved).rebuilt == set()
     assert "evaluation[baseline/0]" in build(home, *UNLABELLED, moved, "evaluation.episodes=7").rebuilt
+    (study := tmp_path / "new" / "study.yaml").write_text(f"extends: {TOY}\nawr: {{encoder: 'mine:encode'}}\n")
+    reply = cli("evaluate", first["awr_policy[baseline/0]"].path, "--experiment", study, "--home", home)
+    assert reply.status == 0, reply.err
 
     write_encoder(tmp_path / "new", "3 * observations")
     assert build(home, *UNLABELLED, moved).rebuilt == {"awr_policy[baseline/0]", "evaluation[baseline/0]", "report"}
@@ -83,6 +102,7 @@ def test_moving_an_encoder_rebuilds_nothing_and_editing_it_rebuilds_only_its_pol
     ("field", "expression", "problem"),
     [
         ("ppo.encoder", "observations - xp.arange(len(observations))[:, None]", "alone than in a batch"),
+        ("ppo.encoder", "observations[:, 3:] - observations[:, 3:].mean()", "alone than in a batch"),  # 0 at each start
         ("awr.encoder", "observations / 0", "NaN or infinite"),
         ("awr.encoder", "observations.sum(axis=1)", "one row of features for each"),
         ("awr.encoder", "observations.tolist()", "returned list"),

@@ -84,7 +84,7 @@ def plain_features(game, grid, facing, numbers):
     features = list(observation_of(game, grid, facing, numbers)[layout.map_size :])
     features += [numbers[value.name] >= least for value in layout.values if value.scale > 1 for least in (1, 2, 4, 7)]
     features += [name in tiles[0, 0] for name in names]
-    features += [2 * (name in tiles[-1, 0]) for name in names]
+    features += [2 if name in tiles[-1, 0] else 0 for name in names]
     features += [name in tiles[step] for step in WAYS.values() for name in names]
     features += [any(name in tiles[row, col] for row in (-1, 0, 1) for col in (-1, 0, 1)) for name in names]
     for row, col in np.ndindex(5, 5):
