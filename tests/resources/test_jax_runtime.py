@@ -62,8 +62,8 @@ def test_jax_is_set_up_before_craftax_starts_it():
     script = """
 import os, jax._src.xla_bridge as bridge
 bridge.backends = lambda: print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], os.environ["XLA_FLAGS"]) or os._exit(0)
-from ops.envs.craftax.layout import layout_of
-layout_of("Craftax-Classic-Symbolic-v1")
+from ops.envs.craftax.constants import game_constants
+game_constants("Craftax-Classic-Symbolic-v1")
 """
     unset = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
     printed = subprocess.check_output([sys.executable, "-u", "-c", script], cwd=ROOT, env=unset, text=True).split()
