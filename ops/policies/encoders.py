@@ -93,7 +93,7 @@ class Encoder:
                 field=self.field,
             ) from error
 
-        shape = getattr(result, "shape", ())
+        shape: tuple[int, ...] = getattr(result, "shape", ())
         if len(shape) != 2 or shape[0] != row_count or shape[1] == 0:
             raise BadInput(
                 f"{self.field} returned {type(result).__name__} with shape {shape} for {row_count} observations. "
