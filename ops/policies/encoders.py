@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ops.envs.craftax.features import CraftaxFeatures
+from ops.envs.craftax.features import Array, CraftaxFeatures
 from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import CRAFTAX_GAMES, EnvSettings, symbolic_game_of
 from ops.policies.settings import CRAFTAX_ENCODER, NO_ENCODER
@@ -25,7 +25,6 @@ from ops.settings import Settings
 from resources import plugins
 from resources.errors import BadInput, one_line
 
-Array = Any  # NumPy's or JAX's. Each method returns the kind that it is given
 EncodingFunction = Callable[[Array, Any], Array]
 """It takes (N, size) observations, and their library as `xp`: `numpy` or `jax.numpy`."""
 
@@ -34,7 +33,7 @@ _CANARY_OBSERVATIONS = 4
 
 @dataclass(frozen=True)
 class Encoder:
-    """An `Encoder` applies an encoding function to (..., size) observations."""
+    """An `Encoder` applies an encoding function to (..., size) observations. NumPy or JAX arrays come back in kind."""
 
     function: EncodingFunction
     observation_size: int  # that the function takes. Further columns, such as a goal, follow the features unchanged

@@ -10,6 +10,7 @@ tile's bits, such as `tree` or `zombie`. Checkpoints hold weights for these very
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +75,7 @@ class CraftaxFeatures:
             best_closeness,
             best_closeness > 0,
         ]
-        flat_parts = [part.reshape(count, int(np.prod(part.shape[1:]))).astype(np.float32) for part in parts]
+        flat_parts = [part.reshape(count, math.prod(part.shape[1:])).astype(np.float32) for part in parts]
         return xp.concatenate(flat_parts, axis=1)
 
     def action_numbers(self, observations: Array, xp: Any) -> Array:
@@ -104,7 +105,8 @@ class CraftaxFeatures:
         """Return (N, tiles, 4) for the turned square around the player: is it open, a monster, a shot or an animal."""
         square = _square(_WINDOW_RADIUS)
         near_tiles = tiles[:, self._tiles_at(square)]
-        kinds = (near_tiles.reshape(-1, self.layout.tile_size) @ self._kinds).reshape(len(tiles), len(square), 4)
+        kinds_by_tile = near_tiles.reshape(-1, self.layout.tile_size) @ self._kinds
+        kinds = kinds_by_tile.reshape(len(tiles), len(square), 4)
 
         order_by_facing = [[square.index(_in_the_game(place, way)) for place in square] for way in DIRECTIONS]
         order = xp.asarray(order_by_facing)[facing]
@@ -117,8 +119,9 @@ class CraftaxFeatures:
         """
         layout = self.layout
         count = len(tiles)
+        factors = tiles.reshape(-1, layout.tile_size) @ self._crossing_factors
         # The batch comes last, so that each operation runs along it, and not along a row of the small map.
-        factors = (tiles.reshape(-1, layout.tile_size) @ self._crossing_factors).reshape(count, layout.tiles).T
+        factors = factors.reshape(count, layout.tiles).T
         is_players_tile = np.arange(layout.tiles) == self._player_tile
         factors = xp.where(is_players_tile[:, None], 0, factors)  # no path leads back through the player
         factors = factors.reshape(layout.rows, layout.cols, 1, count)
@@ -132,8 +135,10 @@ class CraftaxFeatures:
             along_rows = xp.maximum(onward[1:-1, :-2], onward[1:-1, 2:])
             closeness = xp.maximum(closeness, xp.maximum(along_columns, along_rows))
 
-        by_tile = closeness.reshape(layout.tiles, len(AHEAD), count).transpose(0, 2, 1)  # (tiles, N, moves)
-        return (by_tile[:, :, :, None] * channels.transpose(1, 0, 2)[:, :, None, :]).max(axis=0)
+        closeness_by_tile = closeness.reshape(layout.tiles, len(AHEAD), count).transpose(0, 2, 1)  # (tiles, N, moves)
+        channels_by_tile = channels.transpose(1, 0, 2)  # (tiles, N, channels)
+        closeness_where_set = closeness_by_tile[:, :, :, None] * channels_by_tile[:, :, None, :]
+        return closeness_where_set.max(axis=0)
 
     @property
     def _player_tile(self) -> int:
@@ -182,6 +187,7 @@ def _in_the_game(place: tuple[int, int], facing: str) -> tuple[int, int]:
     return (-row * ahead_row + col * right_row, -row * ahead_col + col * right_col)
 
 
+@functools.cache
 def _game_moves() -> np.ndarray:
     """Return, as (facings, moves), which of the game's moves each turned one is."""
     steps = list(AHEAD.values())

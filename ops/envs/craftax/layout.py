@@ -63,7 +63,7 @@ class Layout:
         """The map in view has this many tiles."""
         return self.rows * self.cols
 
-    @property
+    @functools.cached_property
     def channels(self) -> tuple[str, ...]:
         """A tile's bits have these names, in order."""
         light = ("lit",) if self.has_light else ()
@@ -108,12 +108,20 @@ def layout_of(env_name: str) -> Layout:
     """Return the layout of the observations of Craftax's or Craftax-Classic's symbolic environment."""
     if env_name == CLASSIC:
         return Layout(
-            7, 9, _CLASSIC_BLOCKS, items=(), creatures=_CLASSIC_CREATURES, has_light=False, values=_classic_values()
+            rows=7,
+            cols=9,
+            blocks=_CLASSIC_BLOCKS,
+            items=(),
+            creatures=_CLASSIC_CREATURES,
+            has_light=False,
+            values=_classic_values(),
         )
 
     players_projectiles = [f"{name}_player" for name in PROJECTILES]
     creatures = (*_MELEE, *_PASSIVE, *_RANGED, *PROJECTILES, *players_projectiles)
-    return Layout(9, 11, _FULL_BLOCKS, _ITEMS, creatures, has_light=True, values=_full_values())
+    return Layout(
+        rows=9, cols=11, blocks=_FULL_BLOCKS, items=_ITEMS, creatures=creatures, has_light=True, values=_full_values()
+    )
 
 
 def _classic_values() -> tuple[ValueColumn, ...]:

@@ -78,7 +78,8 @@ def _write_checkpoint(job: Job[SkillRecipe], training: SkillTrainer) -> None:
         has_bonus_values=expert.has_bonus_values,
         encoder=recipe.ppo.encoder,
     )
-    card.with_encoder_canary(lambda: observations_of_random_play(training.env), job.locations).write(folder)
+    card = card.with_encoder_canary(lambda: observations_of_random_play(training.env), job.locations)
+    card.write(folder)
 
 
 def try_out(trial: Trial[SkillRecipe]) -> None:

@@ -154,7 +154,7 @@ def test_a_presets_margin_is_not_carried_into_another_game(overrides, margin):
     assert load_experiment("demo", overrides).evaluation.margin == margin
 
 
-def test_nor_is_it_by_a_file_that_init_wrote(cli):
+def test_a_file_from_init_does_not_carry_the_presets_margin_into_another_game(cli):
     cli("init", "demo")
     assert load_experiment("experiment.yaml").evaluation.margin == 1
     assert load_experiment("experiment.yaml", ["env.name=BabyAI-GoToObj-v0"]).evaluation.margin is None
