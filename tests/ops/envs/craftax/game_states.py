@@ -1,12 +1,17 @@
-"""Seeded random game states, and what each one holds, read from the state with plain loops."""
+"""Seeded random game states, what each one holds, read from the state with plain loops, and the game's step from it."""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from craftax.craftax import constants as full
 from craftax.craftax_classic import constants as classic
 
-from ops.envs.loading import load_environment
+from ops.envs.craftax.game import CraftaxGame
+from ops.envs.loading import TimedState, load_environment
 from ops.envs.settings import EnvSettings
+from ops.envs.worlds import JaxVectorEnv
 from ops.randomness import key_for
 
 PROJECTILES = [kind.name.lower() for kind in full.ProjectileType]
@@ -19,6 +24,53 @@ FULL_CREATURES = {
 }
 CLASSIC_CREATURES = {"zombies": "zombie", "cows": "cow", "skeletons": "skeleton", "arrows": "arrow"}
 PIECES = ["helmet", "chestplate", "leggings", "boots"]
+SLOTS = 4  # as in test_environments.py, so that the game's step is compiled only once
+
+
+class Stepped(NamedTuple):
+    observation: np.ndarray
+    state: Any
+    reward: float
+
+
+def _new_worlds(name):
+    return JaxVectorEnv(load_environment(EnvSettings(name=name), {}), [key_for("test")] * SLOTS)
+
+
+@functools.cache
+def first_state(name):
+    """Return the state of a real new world, as read-only NumPy arrays."""
+    state = jax.tree.map(lambda leaves: np.array(leaves[0]), jax.device_get(_new_worlds(name).batch.states.world))
+    for leaf in jax.tree.leaves(state):
+        leaf.flags.writeable = False
+    return state
+
+
+@functools.cache
+def _compiled_observe(name):
+    return jax.jit(CraftaxGame(name).observe)
+
+
+def observe(name, state):
+    return np.asarray(_compiled_observe(name)(state))
+
+
+def step_each(name, states, actions):
+    """Take one action, given by its name, in each state of the real game. Each step has luck of its own."""
+    worlds = _new_worlds(name)
+    numbers = [worlds.env.spec.action_names.index(action) for action in actions]
+    results = []
+    for start in range(0, len(states), SLOTS):
+        positions = np.minimum(np.arange(start, start + SLOTS), len(states) - 1)  # the last fills the spare slots
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *(states[position] for position in positions))
+        worlds.batch = worlds.batch._replace(states=jax.device_put(TimedState(stacked, np.zeros(SLOTS, np.int32))))
+        worlds.steps = positions.astype(np.uint32)
+        stepped = worlds.step(np.array(numbers)[positions])
+        next_states = jax.tree.map(np.array, worlds.batch.states.world)
+        for slot in range(SLOTS):
+            next_state = jax.tree.map(lambda leaves, slot=slot: leaves[slot, ...], next_states)
+            results.append(Stepped(stepped.observations[slot], next_state, float(stepped.rewards[slot])))
+    return results[: len(states)]
 
 
 def blank_state(name):
