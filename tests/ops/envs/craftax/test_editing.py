@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from ops.envs.craftax.constants import game_constants
-from ops.envs.craftax.editing import edit_observation
+from ops.envs.craftax.editing import Put, Remove, SetValue, Turn, edit_observation, parse_edits
 from ops.envs.craftax.game import CraftaxGame
 from ops.envs.craftax.layout import layout_of
 from ops.envs.loading import load_environment
@@ -60,3 +60,23 @@ def test_an_edit_gives_what_the_game_shows_for_the_same_change_in_its_state(name
 def test_a_bad_edit_is_refused(edit, words):
     with pytest.raises(BadInput, match=words):
         edit_observation(np.zeros(layout_of(CLASSIC).size), [edit], layout_of(CLASSIC))
+
+
+def test_edits_are_parsed_in_order_and_in_the_games_own_units():
+    assert parse_edits(
+        ["Stone = 9", "stone=2,-1", "cow=up", "cow=none", "direction=left"], layout_of(FULL), "edit"
+    ) == [
+        SetValue("Stone = 9", "stone", 9),
+        Put("stone=2,-1", "stone", (2, -1)),
+        Put("cow=up", "cow", (-1, 0)),
+        Remove("cow=none", "cow"),
+        Turn("direction=left", "left"),
+    ]
+
+
+@pytest.mark.parametrize(("field", "opening"), [("edit", "--edit"), ("evaluation.start", "evaluation.start has")])
+def test_an_error_names_the_flag_or_the_setting_that_holds_the_edit(field, opening):
+    with pytest.raises(BadInput) as caught:
+        parse_edits(["health=x"], layout_of(CLASSIC), field)
+    assert caught.value.message == f"{opening} health=x: health takes a whole number from 0 to 99."
+    assert caught.value.field == field
