@@ -29,6 +29,7 @@ nav:
       - how-to/learners.md
       - how-to/games.md
       - how-to/instructions.md
+      - how-to/steering.md
       - how-to/comparing.md
       - how-to/deciding.md
       - how-to/ablations.md

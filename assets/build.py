@@ -22,6 +22,7 @@ from ops.envs.hosting import hosting_games
 from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from resources.errors import CraftlineError
+from resources.models.spending import capped_spending
 from resources.runtime.memory import drop_compiled_code_if_many_maps, return_freed_memory
 from resources.runtime.progress import forwarding_messages
 from resources.store.artifact import Artifact
@@ -58,12 +59,13 @@ def ensure(
     dagster_run_id: str | None = None,
     should_stop: Callable[[], bool] = lambda: False,
     is_watched: bool = False,
+    backfill_id: str | None = None,
 ) -> Ensured:
     """Reuse the step's artifact if it was made from these very inputs, and otherwise build it.
 
     Inputs are looked up in the store by fingerprint, unless they are given. Once `should_stop` returns true, a long
     step saves its progress and raises `Stopped`. With `is_watched`, the run shows the step's progress, so the step
-    prints none itself.
+    prints none itself. Steps share a cap on tokens if they are of one Dagster run, or of one detached backfill.
     """
     if inputs is None:
         inputs = _find_inputs(step, store)
@@ -74,7 +76,8 @@ def ensure(
 
     drop_compiled_code_if_many_maps()
     return_freed_memory()
-    built = _build(step, inputs, store, execution, dagster_run_id, should_stop, is_watched)
+    with capped_spending(execution.token_cap, store.spending, run=dagster_run_id or backfill_id):
+        built = _build(step, inputs, store, execution, dagster_run_id, should_stop, is_watched)
     return Ensured(built, was_built=True)
 
 

@@ -22,13 +22,21 @@ from ops.algorithms.online.settings import open_start
 from ops.data.imports.settings import ImportedShard
 from ops.envs.craftax.wordings import SHIPPED_WORDINGS, Wordings, letters_of, read_wordings
 from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, EnvSettings, is_jax, symbolic_game_of
-from ops.evaluation.settings import EnvChange, PinnedCondition
-from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
+from ops.evaluation.settings import BEHAVIOURS_FIELD, EnvChange, PinnedCondition, SteeringTest
+from ops.llm.chat.settings import SECTIONS, ChatSettings
 from ops.llm.labels.fitting import fit_to_model
-from ops.llm.labels.settings import LabellerSettings, LabellerSpec
+from ops.llm.labels.settings import (
+    EMBEDDINGS_BACKEND,
+    NO_WRITER,
+    WRITER_SECTION,
+    LabellerSettings,
+    LabellerSpec,
+    WriterSettings,
+)
 from ops.llm.player.examples import read_examples
 from ops.llm.player.settings import PlayerSpec
-from ops.llm.text.settings import PromptSettings
+from ops.llm.text.behaviours import Behaviour, behaviours_from_json, behaviours_to_json, read_behaviours
+from ops.llm.text.settings import CAPTIONS_FIELD, PLAY_TEMPLATE_FIELD, TEMPLATE_FIELD, PromptSettings
 from ops.llm.text.template import read_template
 from ops.policies.arms import LEXICAL, LabelSource, live_labels_of
 from ops.policies.card import PolicyCard
@@ -99,8 +107,10 @@ class Pinned:
         changed_env = self._change_env(env, condition.env, f"{section}.env")
 
         template = None
-        if condition.labeller.template and prompts:
-            template = self._pin_template(condition.labeller.template, prompts, f"{section}.labeller.template")
+        for key in ("template", "play_template"):
+            typed = getattr(condition.labeller, key)
+            if typed and prompts:  # it need not show the scene, since the condition may mean to hide it
+                template = self._pin_template(typed, f"{section}.labeller.{key}", needs=(), is_for_play=True)
 
         return PinnedCondition(
             name=name,
@@ -108,6 +118,7 @@ class Pinned:
             labels=condition.labels,
             every=condition.labeller.every,
             template=template,
+            start=condition.start,
         )
 
     def _change_env(self, env: EnvSettings, change: EnvChange, section: str) -> EnvSettings:
@@ -135,19 +146,36 @@ class Pinned:
     def prompts(self) -> PromptSettings:
         """These are the settings of prompts, with the template's text in place of its name."""
         labeller = self.experiment.labeller
-        needs_history = labeller.history > 0
-        template = self._pin_template(labeller.template, labeller, "labeller.template", needs_history=needs_history)
-        return PromptSettings.part_of(labeller, template=template)
+        needs = []
+        if labeller.history:
+            needs.append("history")
+        if labeller.future:
+            needs.append("future")
+        elif labeller.inputs != "image":
+            needs.append("scene")
+        template = self._pin_template(labeller.template, TEMPLATE_FIELD, needs, is_for_play=False)
 
-    def _pin_template(self, name: str, prompts: PromptSettings, field: str, *, needs_history: bool = False) -> str:
-        """Return a template's text, or the pinned name of a function that makes prompts."""
+        captions = None
+        if labeller.captions:
+            captions = behaviours_to_json(self._pin_behaviours(labeller.captions, CAPTIONS_FIELD, "train"))
+        return PromptSettings.part_of(labeller, template=template, captions=captions)
+
+    def _pin_template(self, name: str, field: str, needs: Sequence[str], *, is_for_play: bool) -> str:
+        """Return a template's text, or the pinned name of a function. A text must use the variables that it `needs`."""
         if plugins.is_reference(name):
             return self._pin_code(name, field)
         if name == AUTO:
             name = "full" if is_jax(self.experiment.env.name) and not self.experiment.env.describe else "plain"
-        # A condition's template need not show the scene, since the condition may mean to hide it.
-        needs_scene = prompts.inputs != "image" and field == "labeller.template"
-        return read_template(name, needs_scene=needs_scene, needs_history=needs_history)
+        return read_template(name, field=field, needs=needs, is_for_play=is_for_play)
+
+    @cached_property
+    def writer(self) -> WriterSettings:
+        """These are the settings of the labeller's writer, with its model's revision."""
+        labeller = self.experiment.labeller
+        if not labeller.has_writer:
+            return NO_WRITER
+        pinned_keys = self.chat_model_settings(WRITER_SECTION, labeller.writer)
+        return WriterSettings.part_of(labeller.writer, **pinned_keys)
 
     @cached_property
     def labeller(self) -> LabellerSpec:
@@ -155,10 +183,17 @@ class Pinned:
         labeller = self.experiment.labeller
         pinned: dict[str, Any] = {
             "template": self.prompts.template,
+            "captions": self.prompts.captions,
+            "writer": self.writer,
             # These two stand only if there is no model to ask. `_pin_labeller_model` replaces them.
             "pooling": "last" if labeller.pooling == AUTO else labeller.pooling,
             "chat": labeller.chat is not False,
         }
+
+        if labeller.play_template:
+            pinned["play_template"] = self._pin_template(
+                labeller.play_template, PLAY_TEMPLATE_FIELD, needs=(), is_for_play=True
+            )
 
         # Two spellings of one thing must share a fingerprint.
         auto_pool_over = "generated" if labeller.generate_tokens else "prompt"
@@ -172,7 +207,8 @@ class Pinned:
             pinned["backend"] = self._pin_code(labeller.backend, "labeller.backend")
             if is_folder(labeller.model):
                 pinned["model"] = self._pin_folder(labeller.model, _digest_of_files(labeller.model, "**/*"))
-        elif labeller.backend != "http" or labeller.width is None:  # with a width, a server's model is taken on trust
+        elif labeller.backend not in ("http", EMBEDDINGS_BACKEND) or labeller.width is None:
+            # With a width, a server's model is taken on trust.
             pinned |= self._pin_labeller_model(labeller)
         return LabellerSpec.part_of(labeller, **pinned)
 
@@ -206,6 +242,33 @@ class Pinned:
         if trained and labels is LEXICAL:
             return LabellerSpec.part_of(labeller, width=trained.width)
         return labeller
+
+    # --- Steering ---
+
+    @cached_property
+    def steering(self) -> SteeringTest:
+        """The test of steering has its behaviours, with the wordings to ask with and any measure's code pinned."""
+        steering = self.experiment.steering
+        labeller = self.experiment.labeller
+        assert steering.behaviours
+        behaviours = self._pin_behaviours(steering.behaviours, BEHAVIOURS_FIELD, steering.split)
+        if steering.split == "test" and self.prompts.captions:
+            _require_not_in_captions(behaviours, behaviours_from_json(self.prompts.captions))
+
+        # This is only for its refusal of a template that leaves the request out.
+        self._pin_template(labeller.template_in_play, labeller.play_field, ["instruction"], is_for_play=True)
+        return SteeringTest.part_of(steering, behaviours=behaviours)
+
+    def _pin_behaviours(self, name_or_path: str, field: str, split: str) -> tuple[Behaviour, ...]:
+        """Read a file of behaviours, each with its wordings of one split, and pin any measure that is a function."""
+        behaviours = []
+        for name, listed in read_behaviours(name_or_path, field).items():
+            if split not in listed.wordings:
+                problem = f"{name_or_path}: {name} has no {split} wordings, which {field} needs. Add a list of them."
+                raise BadInput(problem, file=name_or_path, field=field)
+            measure = self._pin_code(listed.measure, field)
+            behaviours.append(Behaviour(name=name, measure=measure, wordings=tuple(listed.wordings[split])))
+        return tuple(behaviours)
 
     # --- Data, learners and checkpoints ---
 
@@ -307,14 +370,14 @@ class Pinned:
             player,
             rules=player.rules or default_rules,
             examples=examples[-player.max_examples :],
-            **self.chat_model_settings("player", player),
+            **self.chat_model_settings(SECTIONS["player"], player),
         )
 
-    def chat_model_settings(self, role: Role, chat: ChatSettings) -> dict[str, Any]:
-        """Return the settings to replace in `chat`, so that its model is pinned."""
+    def chat_model_settings(self, section: str, chat: ChatSettings) -> dict[str, Any]:
+        """Return the settings to replace in `chat`, which is set in `section`, so that its model is pinned."""
         if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision
             return {"dtype": ChatSettings().dtype}
-        pinned_name, model = self.resolve_model(SECTIONS[role], chat.model, chat.revision)
+        pinned_name, model = self.resolve_model(section, chat.model, chat.revision)
         return {"model": pinned_name, "revision": model.revision}
 
     # --- Pinning one name ---
@@ -367,6 +430,19 @@ def _require_held_out(wordings: Wordings, trained: EnvSettings, file: str, field
                     "Replace it with one that the policies have not seen.",
                     file=file,
                     field=field,
+                )
+
+
+def _require_not_in_captions(tested: Sequence[Behaviour], captioned: Sequence[Behaviour]) -> None:
+    """Refuse a test wording that also captions the dataset, as it can where the two come from different files."""
+    seen = {letters_of(wording) for behaviour in captioned for wording in behaviour.wordings}
+    for behaviour in tested:
+        for wording in behaviour.wordings:
+            if letters_of(wording) in seen:
+                raise BadInput(
+                    f"{BEHAVIOURS_FIELD}: {wording!r}, in {behaviour.name}'s test, is also in {CAPTIONS_FIELD}. "
+                    "Replace it with one that the policies have not seen.",
+                    field=BEHAVIOURS_FIELD,
                 )
 
 

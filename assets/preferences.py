@@ -21,6 +21,7 @@ from assets.spec import AssetKind, Clash, Edge, Partition, Study, is_model_folde
 from ops.algorithms.settings import UpdateSettings
 from ops.envs.settings import CRAFTAX_GAMES, PIXEL_GAMES, has_descriptions, usual_time_limit
 from ops.evaluation.settings import EPISODES, EvaluationSettings
+from ops.llm.chat.settings import SECTIONS
 from ops.policies.arms import player_of, seed_of
 from ops.studies.preferences.settings import (
     ON_TRUE_REWARD,
@@ -55,7 +56,7 @@ def _policy_recipe(pinned: Pinned, partition: Partition) -> PreferenceRecipe:
 
     judge = None
     if has_teacher and settings.teacher == "model":
-        judge = JudgeSettings.part_of(settings.model, **pinned.chat_model_settings("teacher", settings.model))
+        judge = JudgeSettings.part_of(settings.model, **pinned.chat_model_settings(SECTIONS["teacher"], settings.model))
 
     return PreferenceRecipe.part_of(
         ppo,  # for its width and depth

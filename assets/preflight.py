@@ -12,6 +12,7 @@ import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -25,12 +26,13 @@ from ops.envs.played import PlayedGame
 from ops.envs.settings import CRAFTAX_GAMES, EnvSettings
 from ops.execution.settings import ExecutionSettings
 from ops.job import Trial
-from ops.llm.labels.backends import unload_model
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
+from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec, WritingsRecipe
+from ops.llm.labels.writer import Writer
+from ops.llm.loading import unload_model
 from ops.llm.player.settings import PlayerSpec
 from ops.llm.text.settings import PromptSettings
-from ops.llm.text.template import load_template, read_template
+from ops.llm.text.template import Template, load_template, read_template
 from ops.policies.arms import LABEL_SOURCES
 from ops.policies.settings import NO_ENCODER
 from ops.randomness import key_for
@@ -79,11 +81,14 @@ class Preflight:
     encoders: tuple[_UsersEncoder, ...]
     env: EnvSettings | None
     prompts: PromptSettings | None
+    in_play: LabellerSpec | None  # a labeller that has a template of its own for play
+    writing: WritingsRecipe | None
     needs_frames: bool
     player: PlayerSpec | None
     labeller: LabellerSpec | None
     trains_ppo_first: bool
     locations: Locations
+    replies: Path
     execution: ExecutionSettings
 
     @classmethod
@@ -91,6 +96,7 @@ class Preflight:
         """Make the preflight for `steps`, which are the steps of `plan` that this machine is about to build."""
         prompts = _first_recipe_field("labeller", steps)
         needs_env = prompts is not None or _first_recipe_field("env", steps) is not None
+        labellers = _labellers_in(steps)
         labelling_step = step_to_try_labeller(steps)
         return cls(
             asset_preflights=_asset_preflights(plan, steps, store),
@@ -98,11 +104,14 @@ class Preflight:
             encoders=tuple(dict.fromkeys(encoder for step in steps for encoder in _users_encoders(step))),
             env=_fullest_env(plan) if needs_env else None,
             prompts=prompts,
+            in_play=next((labeller for labeller in labellers if labeller.play_template), None),
+            writing=_first_writing(steps),
             needs_frames=any(step.asset == "video" for step in steps),
             player=_first_recipe_field("llm", steps),
             labeller=_recipe_field("labeller", labelling_step) if labelling_step else None,
             trains_ppo_first=any(step.asset == "ppo_policy" for step in steps),
             locations=steps[-1].locations,
+            replies=store.replies,
             execution=plan.experiment.execution,
         )
 
@@ -120,6 +129,7 @@ class Preflight:
             asset_preflights=asset_preflights,
             player=None,
             labeller=None,
+            writing=None,
             trains_ppo_first=False,
             execution=execution,
         )
@@ -151,9 +161,11 @@ class Preflight:
 
         with _blaming("env.name", "fails on a first observation"):
             world = self._first_world(env)
-            observations = world.observations
-            world.env.spec.codec.pack(observations)
-            prompt = self._first_prompt(world, observations, self.prompts) if self.prompts else None
+            world.env.spec.codec.pack(world.observations)
+            prompt = self._first_prompt(world, self.prompts) if self.prompts else None
+            texts = [prompt.text] if prompt else []
+            if self.in_play:
+                texts.append(self._first_prompt_in_play(world, self.in_play))
 
         if self.needs_frames and env.name not in CRAFTAX_GAMES:
             with _blaming("evaluation.video", "needs frames"):
@@ -162,6 +174,11 @@ class Preflight:
         if self.player:
             with _blaming("player.model", "fails on a first question"):
                 self._try_player(env, self.player)
+
+        if self.writing and prompt:
+            with _blaming("labeller.writer.model", "fails on a first prompt"):
+                writer = Writer(self.writing.writer, self.writing.extract, self.locations, self.execution, self.replies)
+                prompt = Prompt(writer.write(texts)[0].text)
 
         if self.labeller and prompt:
             with _blaming("labeller.model", "fails on a first prompt"):
@@ -177,10 +194,8 @@ class Preflight:
 
         return JaxVectorEnv(load_environment(env, self.locations, self.execution.device), [key_for("preflight")])
 
-    def _first_prompt(self, world: "JaxVectorEnv", observations: np.ndarray, prompts: PromptSettings) -> Prompt:
-        """Make the prompt for a world's first scene. `observations` is that scene's, as a batch of one."""
-        from ops.llm.text.prompting import Past, prompt_texts
-
+    def _first_prompt(self, world: "JaxVectorEnv", prompts: PromptSettings) -> Prompt:
+        """Make the prompt that a world's first scene would get in a dataset."""
         is_craftax_template = prompts.template in (read_template("full"), read_template("brief"))
         is_gymnasium_game = getattr(world.env, "flattener", None)
         if is_craftax_template and is_gymnasium_game:
@@ -189,12 +204,22 @@ class Preflight:
                 field="labeller.template",
             )
 
-        # The first scene has no history, so it stands in for its own.
-        past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
-        template = load_template(prompts.template, self.locations)
-        [text] = prompt_texts(world.env, template, prompts, observations, [past])
+        if prompts.future:
+            from ops.data.random_play import random_episodes
+            from ops.envs.loading import LoadedEnvironment
+            from ops.llm.text.stored_steps import StoredStepPrompter
+
+            assert isinstance(world.env, LoadedEnvironment)
+            episodes = random_episodes(world.env, steps=prompts.future + prompts.history + 1, worlds=1)
+            text = StoredStepPrompter(world.env, prompts, self.locations).prompts(episodes)["prompt"][0]
+        else:
+            text = _first_text(world, load_template(prompts.template, self.locations), prompts)
         frame = world.frames()[0] if prompts.reads_images else None
-        return Prompt(text, frame, observation=observations[0])
+        return Prompt(text, frame, observation=world.observations[0])
+
+    def _first_prompt_in_play(self, world: "JaxVectorEnv", labeller: LabellerSpec) -> str:
+        template = load_template(labeller.template_in_play, self.locations, labeller.play_field)
+        return _first_text(world, template, labeller)
 
     def _try_player(self, env: EnvSettings, player: PlayerSpec) -> None:
         from ops.llm.player.language_agent import start_language_policy
@@ -210,6 +235,33 @@ class Preflight:
             labelling.generate([prompt])
         else:
             labelling.label([prompt])
+
+
+def _first_text(world: "JaxVectorEnv", template: Template, prompts: PromptSettings) -> str:
+    """Write the prompt of a world's first scene, with no future. That has no history, so it stands in for its own."""
+    from ops.llm.text.prompting import Past, prompt_texts
+
+    observations = world.observations
+    past = Past(observations.repeat(prompts.history, axis=0), *np.zeros((2, prompts.history), int))
+    [text] = prompt_texts(world.env, template, prompts, observations, [past])
+    return text
+
+
+def _labellers_in(steps: Sequence[Step]) -> list[LabellerSpec]:
+    labellers = [_recipe_field("labeller", step) for step in steps]
+    return [labeller for labeller in labellers if isinstance(labeller, LabellerSpec)]
+
+
+def _first_writing(steps: Sequence[Step]) -> WritingsRecipe | None:
+    """Return the writer that any step asks, with the part of its replies that is kept, or None if none does."""
+    for step in steps:
+        if isinstance(step.recipe, WritingsRecipe):
+            return step.recipe
+        labeller = _recipe_field("labeller", step)
+        plays_with_a_labeller = GRAPH[step.asset].plays and isinstance(labeller, LabellerSpec)
+        if plays_with_a_labeller and labeller.has_writer:
+            return WritingsRecipe.part_of(labeller)
+    return None
 
 
 def step_to_try_labeller(steps: Sequence[Step]) -> Step | None:

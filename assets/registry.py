@@ -150,10 +150,14 @@ def _settings_only_for_main_study(experiment: Experiment) -> Iterator[Clash]:
         problem = f"the {experiment.study} study has no evaluation.conditions. Leave them out."
         yield Clash(problem, ("evaluation.conditions", "study"))
 
-    for key in ("margin", "stage"):
-        if getattr(experiment.evaluation, key) is not None:
+    for key in ("margin", "stage", "guidance"):
+        if getattr(experiment.evaluation, key):
             problem = f"the {experiment.study} study has no evaluation.{key}. Leave it out."
             yield Clash(problem, (f"evaluation.{key}", "study"))
+
+    if experiment.steering.behaviours:
+        problem = f"the {experiment.study} study has no steering.behaviours. Leave them out."
+        yield Clash(problem, ("steering.behaviours", "study"))
 
     if experiment.env.name in INSTRUCTION_GAMES:
         yield Clash(f"only the main study plays {experiment.env.name}. Choose another.", ("env.name", "study"))

@@ -15,7 +15,7 @@ from ops.algorithms.online.settings import OnlineSettings
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.data.settings import DatasetSettings, ReturnsSettings
 from ops.envs.settings import EnvSection
-from ops.evaluation.settings import EvaluationSection
+from ops.evaluation.settings import EvaluationSection, SteeringSettings
 from ops.execution.settings import ExecutionSettings, ScheduleSettings
 from ops.llm.labels.settings import LabellerSettings
 from ops.llm.player.settings import PlayerSettings
@@ -64,6 +64,7 @@ class Experiment(Settings):
     )
     player: PlayerSettings = Field(PlayerSettings(), description="A language model that chooses the actions itself.")
     evaluation: EvaluationSection = Field(EvaluationSection(), description="How policies are measured.")
+    steering: SteeringSettings = Field(SteeringSettings(), description="Whether policies do what they are asked to.")
     execution: ExecutionSettings = Field(
         ExecutionSettings(), description="Where and how fast. Changing these rebuilds nothing."
     )

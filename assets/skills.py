@@ -23,6 +23,7 @@ from assets.spec import AssetKind, Clash, Edge, Partition, Sizing, Study, always
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.envs.settings import CLASSIC, FULL, OBSERVATION_SIZES
 from ops.evaluation.settings import EvaluationSettings, WorldsRecipe
+from ops.llm.chat.settings import SECTIONS
 from ops.policies.arms import player_of
 from ops.studies.skills.library import is_shipped, read_library, read_templates
 from ops.studies.skills.settings import (
@@ -87,7 +88,7 @@ def _ppo_settings(pinned: Pinned) -> PpoSettings:
 
 def _authoring_by_model(pinned: Pinned) -> Authoring:
     settings = pinned.experiment.section(SkillsSettings)
-    writer = WriterSettings.part_of(settings.writer, **pinned.chat_model_settings("writer", settings.writer))
+    writer = WriterSettings.part_of(settings.writer, **pinned.chat_model_settings(SECTIONS["writer"], settings.writer))
     templates = read_templates(settings.templates, pinned.env.name, settings.form)
     return Authoring.part_of(settings, writer=writer, templates=templates)
 

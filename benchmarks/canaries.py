@@ -14,6 +14,7 @@ from ops.envs.loading import load_environment
 from ops.envs.worlds import JaxVectorEnv
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.labelling import load_labelling
+from ops.llm.text.template import TemplateInput
 from ops.randomness import key_for
 from pipeline import load_experiment
 from resources.home.layout import Home
@@ -52,7 +53,8 @@ def drifts(folder: Path, layer: int, pooling: str, count: int = 4) -> dict[str, 
         experiment = load_experiment("demo", [f"labeller={{layer: {layer}, pooling: {pooling}}}", *overrides])
         pinned = Pinned(experiment, ModelResolver(Home(folder).models, online=True))
         labelling = load_labelling(pinned.labeller, pinned.locations, experiment.execution)
-        return labelling.vectors([Prompt(prefix + text) for text in labelling.template.render(scenes)])
+        texts = labelling.template.render([TemplateInput(scene) for scene in scenes])
+        return labelling.vectors([Prompt(prefix + text) for text in texts])
 
     all_scenes = _scenes_from_random_play()
     std = label(all_scenes).std(axis=0)

@@ -15,9 +15,9 @@ import numpy as np
 
 from ops.data.imports.settings import ImportRecipe
 from ops.data.settings import RETURNS, AdoptedRecipe
-from ops.evaluation.settings import EPISODES
+from ops.evaluation.settings import EPISODES, TRIALS
 from ops.job import Job
-from ops.llm.labels.settings import GENERATIONS, STATS, layer_suffix, vectors_file
+from ops.llm.labels.settings import GENERATIONS, STATS, WRITINGS, layer_suffix, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import labelled_steps
 from ops.llm.text.settings import FRAMES, PROMPTS
@@ -139,6 +139,10 @@ def _check_generation_rows(artifact: Artifact, job: Job[Any]) -> str | None:
     return _first_mismatch(rows=(len(read_table(artifact, GENERATIONS)), _prompt_count(job)))
 
 
+def _check_writing_rows(artifact: Artifact, job: Job[Any]) -> str | None:
+    return _first_mismatch(rows=(len(read_table(artifact, WRITINGS)), _prompt_count(job)))
+
+
 def _vectors_by_layer(artifact: Artifact, job: Job[Any]) -> Iterator[StoredArray]:
     """Yield the (labels, width) vectors of each layer that the labeller saves."""
     labeller = job.recipe.labeller
@@ -218,6 +222,13 @@ def _check_evaluation_finite(artifact: Artifact, _: Job[Any]) -> str | None:
     return _find_non_finite("the returns", [read_table(artifact, EPISODES)["return"].to_numpy()])
 
 
+def _check_each_prompt_tried_once(artifact: Artifact, job: Job[Any]) -> str | None:
+    trials = read_table(artifact, TRIALS).select("asked", "world")
+    prompt_count = len(job.recipe.steering.behaviours) + 1  # one of them asks for nothing
+    expected = prompt_count * job.recipe.evaluation.episodes
+    return _first_mismatch(trials=(len(trials), expected), distinct_trials=(trials.n_unique(), expected))
+
+
 def _rows_line_up(description: str, find_problem: FindProblem) -> Check:
     return Check("rows_line_up", description, find_problem)
 
@@ -236,6 +247,7 @@ RETURN = (
 )
 PROMPT = (_rows_line_up("There is a prompt for each labelled step, in order.", _check_prompt_rows),)
 GENERATION = (_rows_line_up("There is a generation for each prompt.", _check_generation_rows),)
+WRITING = (_rows_line_up("There is a text for each prompt.", _check_writing_rows),)
 LABEL = (
     _rows_line_up("There is a label of the model's width for each prompt.", _check_label_rows),
     _values_are_finite(_check_labels_finite),
@@ -252,3 +264,4 @@ EVALUATION = (
     _rows_line_up("Each world was played once.", _check_each_world_played_once),
     _values_are_finite(_check_evaluation_finite),
 )
+TRIAL = (_rows_line_up("Each world was played once under each prompt.", _check_each_prompt_tried_once),)

@@ -60,6 +60,10 @@ class Settings(BaseModel):
         defaults = {key: type(self).model_fields[key].default for key in keys}
         return self.model_copy(update=defaults)
 
+    def keys_at_defaults(self, keys: Iterable[str]) -> set[str]:
+        """Return those of the keys that have their default values."""
+        return {key for key in keys if getattr(self, key) == type(self).model_fields[key].default}
+
     def identity(self) -> dict[str, Any]:
         """Return the values that a fingerprint covers, as plain JSON."""
         identity: dict[str, Any] = {}
@@ -70,7 +74,7 @@ class Settings(BaseModel):
             if isinstance(value, Settings):
                 identity[key] = value.identity()
             elif isinstance(value, tuple):
-                identity[key] = list(value)
+                identity[key] = [entry.identity() if isinstance(entry, Settings) else entry for entry in value]
             else:
                 identity[key] = value
         return identity

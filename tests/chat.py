@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -17,9 +17,10 @@ def chat_endpoint(answer):
             answer = server.answer(body)
             choice = answer if isinstance(answer, dict) else {"message": {"content": answer}}
             reply = choice if "error" in choice else {"choices": [choice], "usage": {"total_tokens": 100}}
-            self.send_response(400 if "error" in reply else 200)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+            with suppress(ConnectionError):  # its client was killed
+                self.send_response(400 if "error" in reply else 200)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
 
         def log_message(self, *_):
             pass

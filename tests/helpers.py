@@ -20,6 +20,7 @@ from resources.store.manifest import Manifest, Provenance, Timings, content_dige
 
 ROOT = Path(__file__).parents[1]
 TOY, TOYS = ROOT / "tests" / "toy.yaml", ROOT / "tests" / "toys.py"
+BUTTONS = ROOT / "tests" / "buttons.yaml"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CRAFTLINE = str(Path(sys.executable).with_name("craftline"))
 ONE_POLICY = ["awr.arms=[real]", "awr.seeds=[0]"]
@@ -94,3 +95,8 @@ def eventually(condition, seconds=240):
 def names_in(document, state):
     rows = [row for row in document["assets"] if row["state"] == state]
     return {row["asset"] + (f"[{row['partition']}]" if row["partition"] else "") for row in rows}
+
+
+def build_buttons(home, *overrides, **options):
+    """Run the steps of the toy study of steering."""
+    return build(home, *overrides, source=BUTTONS, **options)

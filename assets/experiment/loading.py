@@ -36,6 +36,7 @@ from assets.registry import GRAPH, STUDIES, FullExperiment, clashes
 from assets.settings import VARIANTS, Experiment, ExperimentSource
 from ops.evaluation.settings import ConditionLabels
 from ops.llm.player.examples import is_file_name
+from ops.llm.text.behaviours import SHIPPED_BEHAVIOURS
 from ops.llm.text.template import BUILT_IN_TEMPLATES
 from ops.settings import AUTO, Conflict, Secret, closest_match, flatten, set_dotted_key
 from resources import plugins
@@ -52,10 +53,14 @@ PLUGIN_KEYS = (
     "ppo.encoder",
     "labeller.backend",
     "labeller.template",
+    "labeller.play_template",
     "awr.encoder",
     "awr.learner",
 )
 """These keys may name a user's own code, as `module:name`."""
+
+TEMPLATE_KEYS = ("labeller.template", "labeller.play_template")
+BEHAVIOURS_KEYS = ("labeller.captions", "steering.behaviours")
 
 _AssignmentsByKey = dict[str, Assignment]
 _NamedVariants = dict[str, _AssignmentsByKey]
@@ -404,8 +409,10 @@ def _absolute_if_path(key: str, text: str, origin: Origin) -> str:
         return plugins.make_absolute(text, folder)
     if setting == "env.wordings":
         return existing_file("Give a YAML file, or leave it empty")
-    if setting == "labeller.template" and text not in (*BUILT_IN_TEMPLATES, AUTO):
+    if setting in TEMPLATE_KEYS and text not in (*BUILT_IN_TEMPLATES, AUTO):
         return existing_file(f"Give a Jinja file, or {' or '.join(BUILT_IN_TEMPLATES)}")
+    if setting in BEHAVIOURS_KEYS and text != SHIPPED_BEHAVIOURS:
+        return existing_file(f"Give a YAML file, or {SHIPPED_BEHAVIOURS}")
     if key == "execution.slurm.python":
         # Only its folder is resolved, since an environment's python is a link that leads out of the environment.
         return str(user_path(Path(text).parent, folder, field=key) / Path(text).name)

@@ -14,6 +14,7 @@ from assets.settings import Experiment
 from assets.spec import Clash
 from ops.algorithms.online.settings import AWR, SCRATCH, open_start
 from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, PIXEL_GAMES, symbolic_game_of
+from ops.evaluation.settings import BEHAVIOURS_FIELD, STEERING, Start
 from ops.policies.arms import ARMS, ORACLE, labels_of, live_labels_of
 from ops.policies.card import PolicyCard
 from ops.policies.settings import CRAFTAX_ENCODER, NO_ENCODER
@@ -41,6 +42,8 @@ def main_clashes(experiment: Experiment) -> Iterator[Clash]:
     if not experiment.dataset.labelled:
         yield from _unlabelled_dataset_clashes(experiment)
     yield from _labeller_clashes(experiment)
+    yield from _hindsight_clashes(experiment)
+    yield from _steering_clashes(experiment)
     yield from _encoder_clashes(experiment)
 
     if experiment.uses_language_model:
@@ -87,6 +90,46 @@ def _labeller_clashes(experiment: Experiment) -> Iterator[Clash]:
             "vision-language model, or turn dataset.labelled off.",
             ("labeller.inputs", "env.name"),
         )
+
+
+def _hindsight_clashes(experiment: Experiment) -> Iterator[Clash]:
+    labeller = experiment.labeller
+    if labeller.future and not labeller.play_template and _has_arms_with_labels(experiment):
+        yield Clash(
+            "labeller.future is set, and a policy in play can never get the future. Set labeller.play_template to a "
+            "template that is written without it.",
+            ("labeller.play_template", "labeller.future"),
+        )
+
+    if labeller.has_writer and experiment.dataset.keep_labels:
+        problem = "dataset.keep_labels takes labels from an import, and labeller.writer makes new ones. Leave one out."
+        yield Clash(problem, ("dataset.keep_labels", "labeller.writer.model"))
+
+
+def _has_arms_with_labels(experiment: Experiment) -> bool:
+    return any(labels_of(arm) for arm in (*experiment.awr.arms, *experiment.online.arms))
+
+
+def _steering_clashes(experiment: Experiment) -> Iterator[Clash]:
+    steering = experiment.steering
+    if steering.behaviours:
+        yield from _start_clashes(STEERING, steering.start, experiment.env.name)
+        if not _has_arms_with_labels(experiment):
+            problem = "steering.behaviours are asked for in words, and no arm reads any. Add real to awr.arms."
+            yield Clash(problem, ("awr.arms", BEHAVIOURS_FIELD))
+        if STEERING in experiment.evaluation.conditions:
+            problem = "a condition can't be named steering beside the test of steering. Give it another name."
+            yield Clash(problem, ("evaluation.conditions", BEHAVIOURS_FIELD))
+
+    for name, condition in experiment.evaluation.conditions.items():
+        game = condition.env.name or experiment.env.name
+        yield from _start_clashes(f"evaluation.conditions.{name}", condition.start, game)
+
+
+def _start_clashes(section: str, start: Start, game: str) -> Iterator[Clash]:
+    if start.edits and game not in (*CRAFTAX_GAMES, *INSTRUCTION_GAMES):
+        key = f"{section}.start.edits"
+        yield Clash(f"{key} knows the names in Craftax only, and the game is {game}. Leave it out.", (key, "env.name"))
 
 
 def _encoder_clashes(experiment: Experiment) -> Iterator[Clash]:

@@ -10,6 +10,7 @@ each a `LabelSource`. A *player* is whatever is evaluated: an arm, PPO, random p
 is the module that builds it, and its *recipe* is the settings that shape one partition.
 """
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,13 +18,16 @@ from assets.main import recipes, sizes
 from assets.main.conflicts import main_clashes
 from assets.main.partitions import (
     arms_on_stored_labels,
+    condition_in,
     evaluated_policies,
     filmed_policies,
     offline_policies,
     online_policies,
+    policies_of_arms,
     policies_under_conditions,
     policies_with_snapshots,
     policy_of,
+    teacher_starts,
 )
 from assets.settings import Experiment
 from assets.spec import AssetKind, Edge, Partition, PartitionFilter, Study, is_model_folder
@@ -32,8 +36,18 @@ from ops.algorithms.online.settings import AWR, SCRATCH, OnlineRecipe
 from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe
 from ops.data.imports.settings import ImportedPolicyRecipe, ImportRecipe, MinariRecipe, RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ReturnsRecipe, TrajectoriesRecipe
-from ops.evaluation.settings import EPISODES, ConditionRecipe, CurveRecipe, EvaluationRecipe, VideoRecipe
-from ops.llm.labels.settings import LabelsRecipe
+from ops.evaluation.settings import (
+    EPISODES,
+    STEERING,
+    BehavioursRecipe,
+    ConditionRecipe,
+    CurveRecipe,
+    EvaluationRecipe,
+    StartsRecipe,
+    SteeringRecipe,
+    VideoRecipe,
+)
+from ops.llm.labels.settings import LabelsRecipe, WritingsRecipe
 from ops.llm.text.settings import PromptsRecipe
 from ops.policies.arms import (
     ARMS,
@@ -136,7 +150,7 @@ def _control_states(labels: LabelSource) -> AssetKind:
         recipe_type=LabelsRecipe,
         recipe=lambda pinned, _: LabelsRecipe(labeller=pinned.labeller_of(labels).for_saving()),
         partitions=_shards,
-        inputs=(Edge("prompts", same_partition=True),),
+        inputs=(Edge("prompts", same_partition=True), Edge("writings", same_partition=True)),
         is_used=partial(_has_labels, labels),
         checks_peers=lambda recipe: True,
         size=sizes.state_bytes,
@@ -212,8 +226,21 @@ def _reports_probes(experiment: Experiment, _: Partition) -> bool:
     return any(labels_of(arm) is MODEL for arm in experiment.awr.arms)
 
 
-# An evaluation reads one of these, according to its player. `random` and the language model have no checkpoint.
-_EVALUATED_CHECKPOINT = (
+def _tests_steering(experiment: Experiment) -> bool:
+    return experiment.steering.behaviours is not None
+
+
+def _teachers_start(start_of: Callable[[Partition], Partition]) -> Edge:
+    """Declare the input of whatever may begin after the teacher's play. `start_of` names its partition of `starts`."""
+    return Edge(
+        "starts",
+        same_partition=True,
+        only_for=lambda experiment, partition: start_of(partition) in teacher_starts(experiment),
+        upstream_partition=lambda _, partition: start_of(partition),
+    )
+
+
+_CHECKPOINT_OF_AN_ARM = (
     Edge(
         "awr_policy",
         same_partition=True,
@@ -226,6 +253,11 @@ _EVALUATED_CHECKPOINT = (
         only_for=_is_online_player,
         upstream_partition=lambda _, partition: arm_of(policy_of(partition)),
     ),
+)
+
+# An evaluation reads one of these, according to its player. `random` and the language model have no checkpoint.
+_EVALUATED_CHECKPOINT = (
+    *_CHECKPOINT_OF_AN_ARM,
     Edge("ppo_policy", only_for=_player_is("ppo")),
     Edge("skill_policy", only_for=_player_is(SKILLS)),
 )
@@ -311,6 +343,25 @@ _ASSETS = (
         is_shard=True,
     ),
     AssetKind(
+        name="writings",
+        description="The writer's reply to each prompt, and the part of it that the labeller reads.",
+        op="ops.llm.labels.writings",
+        recipe_type=WritingsRecipe,
+        recipe=recipes.writings,
+        partitions=_shards,
+        inputs=(Edge("prompts", same_partition=True),),
+        is_used=lambda experiment: experiment.dataset.labelled and experiment.labeller.has_writer,
+        is_read=_any_labels_are_read,
+        size=sizes.writing_bytes,
+        files=lambda _: 1,
+        checks="ops.checks:WRITING",
+        scales_with=("labels",),
+        is_queued=True,
+        runs_like=MODEL.states,
+        preview="ops.report.previews:sample_writing",
+        is_shard=True,
+    ),
+    AssetKind(
         name="generations",
         description="What the model writes in reply to each prompt.",
         op="ops.llm.labels.generations",
@@ -337,6 +388,7 @@ _ASSETS = (
         partitions=_shards,
         inputs=(
             Edge("prompts", same_partition=True),
+            Edge("writings", same_partition=True),
             Edge("generations", same_partition=True, only_for=_is_labelled_here),
         ),
         is_used=lambda experiment: experiment.dataset.labelled,
@@ -406,6 +458,19 @@ _ASSETS = (
         is_checkpoint=True,
     ),
     AssetKind(
+        name="starts",
+        description="The teacher's first steps in each evaluation world, after which every policy takes over.",
+        op="ops.evaluation.starts",
+        plays="worlds",
+        recipe_type=StartsRecipe,
+        recipe=recipes.starts,
+        partitions=lambda experiment: list(teacher_starts(experiment)),
+        inputs=(Edge("ppo_policy"),),
+        is_used=lambda experiment: bool(teacher_starts(experiment)),
+        scales_with=("evaluation.episodes",),
+        runs_like="evaluation",
+    ),
+    AssetKind(
         name="evaluation",
         description="One policy's episodes on the fixed evaluation worlds. `ppo/0` and `random/0` give the scale.",
         op="ops.evaluation.evaluation",
@@ -423,13 +488,13 @@ _ASSETS = (
     ),
     AssetKind(
         name="evaluation_condition",
-        description="The same evaluation, with the labels, the prompt or the game changed on purpose.",
+        description="The same evaluation, with the labels, the prompt, the game or the start changed on purpose.",
         op="ops.evaluation.condition",
         plays="worlds",
         recipe_type=ConditionRecipe,
         recipe=recipes.condition,
         partitions=policies_under_conditions,
-        inputs=_EVALUATED_CHECKPOINT,
+        inputs=(*_EVALUATED_CHECKPOINT, _teachers_start(condition_in)),
         is_used=lambda experiment: bool(experiment.evaluation.conditions),
         preflight="ops.evaluation.condition:preflight",
         checks="ops.checks:EVALUATION",
@@ -438,6 +503,31 @@ _ASSETS = (
         preview="ops.report.previews:episode_returns",
         episodes_file=EPISODES,
         results="ops.evaluation.results:Results.read",
+    ),
+    AssetKind(
+        name="behaviours",
+        description="How often each behaviour of the steering test happens in the data that the arms learn from.",
+        op="ops.evaluation.behaviours",
+        recipe_type=BehavioursRecipe,
+        recipe=recipes.behaviours,
+        inputs=(Edge("trajectories"), Edge("returns")),
+        is_used=_tests_steering,
+        runs_like="prompts",
+    ),
+    AssetKind(
+        name=STEERING,
+        description="What one policy does in each evaluation world, when it is asked for each behaviour in turn.",
+        op="ops.evaluation.steering",
+        plays="worlds",
+        recipe_type=SteeringRecipe,
+        recipe=recipes.steering,
+        partitions=policies_of_arms,
+        inputs=(*_CHECKPOINT_OF_AN_ARM, _teachers_start(lambda _: STEERING)),
+        is_used=_tests_steering,
+        preflight="ops.evaluation.steering:preflight",
+        checks="ops.checks:TRIAL",
+        scales_with=("evaluation.episodes", "steering.steps"),
+        runs_like="evaluation",
     ),
     AssetKind(
         name="evaluation_curve",
@@ -477,6 +567,8 @@ _ASSETS = (
         inputs=(
             Edge("evaluation"),
             Edge("evaluation_condition"),
+            Edge("behaviours"),
+            Edge(STEERING),
             Edge("awr_policy"),
             Edge("ppo_policy"),
             Edge("online_policy"),
@@ -507,6 +599,7 @@ STUDY = Study(
     clashes=main_clashes,
     paths={
         "labeller.model": is_model_folder,
+        "labeller.writer.model": is_model_folder,
         "player.model": is_model_folder,
         "ppo.checkpoint": _is_checkpoint_folder,
         "online.start": _is_start_folder,

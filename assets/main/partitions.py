@@ -12,6 +12,7 @@ from assets.settings import Experiment
 from ops.algorithms.online.settings import SCRATCH
 from ops.data.settings import GAME_REWARD
 from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES
+from ops.evaluation.settings import STEERING, Start
 from ops.llm.player.settings import PLAYER
 from ops.policies.arms import ONLINE, ORACLE, labels_of, player_of, seed_of
 from ops.studies.preferences.settings import PREFERENCES, PreferenceSettings
@@ -54,13 +55,25 @@ def preference_policies(experiment: Experiment) -> list[str]:
     return []
 
 
+def policies_of_arms(experiment: Experiment) -> list[str]:
+    """Return the offline policies and then the online ones, which are the partitions of `steering`."""
+    return [*offline_policies(experiment), *(ONLINE + policy for policy in online_policies(experiment))]
+
+
 def _learned_policies(experiment: Experiment) -> list[str]:
     """Return the offline policies, the online ones, and PPO's if anything uses it."""
-    policies = offline_policies(experiment)
-    policies += [ONLINE + policy for policy in online_policies(experiment)]
-    if experiment.dataset.is_played_by("ppo") or ORACLE.name in experiment.awr.arms:
+    policies = policies_of_arms(experiment)
+    if experiment.dataset.is_played_by("ppo") or ORACLE.name in experiment.awr.arms or teacher_starts(experiment):
         policies.append("ppo/0")
     return policies
+
+
+def teacher_starts(experiment: Experiment) -> dict[str, Start]:
+    """Return the starts that PPO plays up to, by their partitions of `starts`: a condition's name, or `steering`."""
+    starts = {name: condition.start for name, condition in experiment.evaluation.conditions.items()}
+    if experiment.steering.behaviours and experiment.steering.start.has_teacher:
+        starts[STEERING] = experiment.steering.start
+    return {name: start for name, start in starts.items() if start.has_teacher}
 
 
 def policies_with_snapshots(experiment: Experiment) -> list[str]:

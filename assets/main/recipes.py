@@ -12,7 +12,7 @@ agents compared, and a *player* is anything that is evaluated: an arm, PPO, rand
 *Live* labels are made as a policy plays. A *shard* is one piece of the dataset, with a number of episodes.
 """
 
-from assets.main.partitions import condition_in
+from assets.main.partitions import condition_in, teacher_starts
 from assets.pinning import Pinned
 from assets.spec import Partition
 from ops.algorithms.offline.settings import CLONING_VALUES_EVERY, AwrRecipe, ShuffledSettings, TrainingSettings
@@ -21,11 +21,20 @@ from ops.algorithms.ppo.settings import GivenPolicyRecipe, PpoRecipe, PpoSetting
 from ops.data.imports.settings import ImportedShard, RecordedRecipe
 from ops.data.settings import AdoptedRecipe, ReturnsRecipe, ShardSettings, TrajectoriesRecipe
 from ops.envs.settings import EnvSettings
-from ops.evaluation.settings import ConditionRecipe, CurveRecipe, EvaluationRecipe, EvaluationSettings, VideoRecipe
-from ops.llm.labels.settings import LabellerSpec, LabelsRecipe
+from ops.evaluation.settings import (
+    BehavioursRecipe,
+    ConditionRecipe,
+    CurveRecipe,
+    EvaluationRecipe,
+    EvaluationSettings,
+    StartsRecipe,
+    SteeringRecipe,
+    VideoRecipe,
+)
+from ops.llm.labels.settings import LabellerSpec, LabelsRecipe, WritingsRecipe
 from ops.llm.player.settings import PLAYER, PlayerSpec
 from ops.llm.text.settings import PromptsRecipe
-from ops.policies.arms import ARMS, MODEL, ONLINE, Arm, SecondInput, live_labels_of, player_of, seed_of
+from ops.policies.arms import ARMS, MODEL, ONLINE, Arm, SecondInput, labels_of, live_labels_of, player_of, seed_of
 from ops.probes.settings import ProbesRecipe
 from ops.report.settings import ReportRecipe
 from resources.errors import BadInput
@@ -89,6 +98,11 @@ def prompts(pinned: Pinned, _: Partition) -> PromptsRecipe:
     return PromptsRecipe(env=pinned.described_env, labeller=pinned.prompts)
 
 
+def writings(pinned: Pinned, _: Partition) -> WritingsRecipe:
+    """Return the recipe of `writings`, which depends on the writer and not on the labeller that reads it."""
+    return WritingsRecipe(writer=pinned.writer, extract=pinned.experiment.labeller.extract)
+
+
 def generations(pinned: Pinned, _: Partition) -> LabelsRecipe:
     """Return the recipe of `generations`, which is the same for every layer and pooling."""
     return LabelsRecipe(labeller=pinned.labeller.for_generating())
@@ -127,7 +141,7 @@ def awr(pinned: Pinned, partition: Partition) -> AwrRecipe:
             "training_seed": seed_of(partition),
             "label_width": _label_width(pinned, arm),
             "snapshots": pinned.experiment.evaluation.curve,
-            "values_every": 1 if arm.is_weighted else CLONING_VALUES_EVERY,
+            "values_every": 1 if training.is_weighted(arm) else CLONING_VALUES_EVERY,
         }
     )
 
@@ -141,6 +155,8 @@ def _training_settings(pinned: Pinned, arm: Arm) -> TrainingSettings:
     training = training.in_effect()
     if arm.second_input is SecondInput.NONE:
         training = training.without("fusion")
+    if arm.labels is None:
+        training = training.without("label_dropout")
     return training
 
 
@@ -173,13 +189,19 @@ def evaluation(pinned: Pinned, partition: Partition) -> EvaluationRecipe:
     reads_labels = live_labels_of(player) is not None
     return EvaluationRecipe(
         env=pinned.described_env if is_language_model or reads_labels else pinned.env,
-        evaluation=EvaluationSettings.part_of(pinned.experiment.evaluation),
+        evaluation=evaluation_settings(pinned, has_labels=labels_of(player) is not None),
         player=player,
         training_seed=seed_of(partition),
         labeller=_live_labeller(pinned, player),
         notes_unseen_texts=reads_labels,
         llm=_evaluated_language_model(pinned) if is_language_model else None,
     )
+
+
+def evaluation_settings(pinned: Pinned, *, has_labels: bool) -> EvaluationSettings:
+    """Return the part of the section `evaluation` that has an effect on a player with labels, or on one without."""
+    settings = EvaluationSettings.part_of(pinned.experiment.evaluation)
+    return settings if has_labels else settings.without("guidance")
 
 
 def _evaluated_language_model(pinned: Pinned) -> PlayerSpec:
@@ -190,7 +212,12 @@ def _evaluated_language_model(pinned: Pinned) -> PlayerSpec:
 
 def _live_labeller(pinned: Pinned, player: str) -> LabellerSpec | None:
     """Return the labeller that a player reads while it plays, or None if it reads none."""
-    labels = live_labels_of(player)
+    return _labeller_of_training(pinned, player) if live_labels_of(player) else None
+
+
+def _labeller_of_training(pinned: Pinned, player: str) -> LabellerSpec | None:
+    """Return the labeller whose labels a player was trained on, even if shuffled, or None if there is none."""
+    labels = labels_of(player)
     if labels is None:
         return None
     trained = pinned.start_labeller if player.startswith(ONLINE) else None
@@ -202,6 +229,47 @@ def condition(pinned: Pinned, partition: Partition) -> ConditionRecipe:
     plain = evaluation(pinned, partition)
     changes = pinned.condition(str(condition_in(partition)), plain.env, plain.labeller)
     return ConditionRecipe.part_of(plain, condition=changes)
+
+
+def starts(pinned: Pinned, partition: Partition) -> StartsRecipe:
+    """Return the recipe of `starts`, for the condition that `partition` names or else for the test of steering."""
+    name = str(partition)
+    teacher_steps = teacher_starts(pinned.experiment)[name].teacher_steps
+    if name in pinned.experiment.evaluation.conditions:
+        return starts_in(pinned.condition(name, pinned.env, prompts=None).env, pinned, teacher_steps)
+
+    recipe = starts_in(pinned.env, pinned, teacher_steps)
+    return StartsRecipe.part_of(recipe, evaluation=_for_steering(recipe.evaluation, pinned))
+
+
+def starts_in(env: EnvSettings, pinned: Pinned, teacher_steps: tuple[int, ...]) -> StartsRecipe:
+    """Return the recipe for the teacher to play the first steps of the evaluation worlds of `env`."""
+    settings = evaluation_settings(pinned, has_labels=False).without("actions", "max_steps")
+    return StartsRecipe(env=env.without_scenes(), evaluation=settings, teacher_steps=teacher_steps)
+
+
+def steering(pinned: Pinned, partition: Partition) -> SteeringRecipe:
+    """Return the recipe of `steering`. An arm that was trained on shuffled labels is given the true ones here."""
+    plain = evaluation(pinned, partition)
+    return SteeringRecipe.part_of(
+        plain,
+        env=pinned.described_env,  # a measure may read scenes
+        evaluation=_for_steering(plain.evaluation, pinned),
+        labeller=_labeller_of_training(pinned, plain.player),
+        notes_unseen_texts=False,
+        steering=pinned.steering,
+    )
+
+
+def _for_steering(settings: EvaluationSettings, pinned: Pinned) -> EvaluationSettings:
+    """Return these settings for the test of steering, which has a number of worlds and a length apart."""
+    return EvaluationSettings.part_of(settings.without("max_steps"), episodes=pinned.experiment.steering.worlds)
+
+
+def behaviours(pinned: Pinned, _: Partition) -> BehavioursRecipe:
+    """Return the recipe of `behaviours`, which depends on their measures and not on their wordings."""
+    measured = tuple(behaviour.without("wordings") for behaviour in pinned.steering.behaviours)
+    return BehavioursRecipe(env=pinned.described_env, behaviours=measured, best_share=pinned.experiment.awr.best_share)
 
 
 def curve(pinned: Pinned, partition: Partition) -> CurveRecipe:

@@ -92,6 +92,12 @@ def prompt_files(sizing: Sizing) -> int:
     return 1 + files_in_array(sizing.labels_in(sizing.partition), FRAME_ROWS, 4)
 
 
+def writing_bytes(sizing: Sizing) -> int:
+    """Estimate the bytes of the writer's replies to a shard's prompts, which the home also keeps as they arrive."""
+    bytes_per_reply = sizing.experiment.labeller.writer.max_tokens * _BYTES_PER_TOKEN
+    return sizing.labels_in(sizing.partition) * bytes_per_reply
+
+
 def generation_bytes(sizing: Sizing) -> int:
     """Estimate the bytes of what the model writes in reply to a shard's prompts."""
     return sizing.labels_in(sizing.partition) * sizing.experiment.labeller.generate_tokens * _BYTES_PER_TOKEN

@@ -8,7 +8,7 @@ time that it took. A *label* is the vector, such as a hidden state, that a model
 
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from assets.planner.plan import AssetPartition, Step
 from assets.planner.status import PlanStatus
 from assets.registry import GRAPH
 from assets.spec import Partition, Sizing
-from ops.policies.arms import LABEL_SOURCES, UNTRAINED, live_labels_of
+from ops.llm.labels.settings import LEXICAL_BACKEND
+from ops.policies.arms import LABEL_SOURCES, UNTRAINED
 from ops.settings import flatten
 from resources.errors import Damage
 from resources.store.label_cache import MOST_FILES
@@ -29,10 +30,11 @@ _SMALL_FILE_BYTES_PER_ARTIFACT = 20_000
 _FIXED_FILES_PER_ARTIFACT = 2  # its folder and its manifest
 _CACHE_FILES_PER_LABEL = 3  # at most, with folders
 _STATES_FROM_A_MODEL = [labels.states for labels in LABEL_SOURCES if labels.runs_model]
+_ASSETS_THAT_PLAY_EPISODES = ("evaluation", "evaluation_condition", "evaluation_curve", "steering", "video")
 
 _MAX_MANIFESTS_PER_ASSET = 100
 # A step's time says nothing about one that differs in any of these keys.
-_KEYS_THAT_MUST_MATCH = ("env.name", "labeller.backend", "labeller.model", "llm.model")
+_KEYS_THAT_MUST_MATCH = ("env.name", "labeller.backend", "labeller.model", "writer.model", "llm.model")
 _KEYS_WITH_NO_EFFECT_ON_TIME = ("shard", "seed", "training_seed")
 
 
@@ -49,6 +51,10 @@ class Needs:
     untimed_steps: int = 0  # the number of other steps
     label_cache_bytes: int = 0  # at most, for the dataset's labels
     files: int = 0  # and folders, in the store and the label cache
+    writer_calls: int = 0  # to `labeller.writer`, without those whose replies are kept
+    writer_tokens: int = 0  # read and written
+    writer_calls_in_play: int = 0  # the part of each that is for evaluation and online training
+    writer_tokens_in_play: int = 0
 
 
 class _TimedBuild(NamedTuple):
@@ -105,7 +111,8 @@ class Durations:
                 continue  # its time is only that of its last part
 
             settings = flatten(manifest.settings)
-            labels = manifest.summary.get("labels") or manifest.summary.get("generations")
+            summary = manifest.summary
+            labels = summary.get("labels") or summary.get("generations") or summary.get("writings")
             builds.append(_TimedBuild(settings, manifest.timings.seconds / _units_of_work(asset, settings, labels)))
         return builds
 
@@ -121,25 +128,23 @@ def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection
 
     Steps whose fingerprints are in `counted` are left out, so that a sweep counts a shared step once.
     """
-    steps = [
-        step
-        for node, step in status.plan.steps.items()
-        if status.states[node].state != "fresh" and step.fingerprint not in counted
-    ]
+    steps = steps_to_build(status, counted)
     # Labels that are kept from an import take no pass of the model, and don't enter the cache.
     labelling = [step for step in steps if step.asset in _STATES_FROM_A_MODEL and not step.settings.get("kept")]
     untrained = [step for step in labelling if step.asset == UNTRAINED.states]
 
-    labels = sum(_labels_in(status, step.node.partition) for step in labelling)
+    labels = sum(labels_in(status, step.node.partition) for step in labelling)
     cache_bytes = min(_total_bytes(status, labelling), status.plan.experiment.execution.label_cache_bytes)
     cache_files = min(MOST_FILES, _CACHE_FILES_PER_LABEL * labels) if cache_bytes else 0
     times = [_seconds_for(step, status, durations) for step in steps]
 
     return Needs(
         labels=labels,
-        untrained_labels=sum(_labels_in(status, step.node.partition) for step in untrained),
-        evaluation_labels_at_most=sum(_evaluation_labels_at_most(step) for step in steps),
-        online_labels=_online_labels(status, steps),
+        untrained_labels=sum(labels_in(status, step.node.partition) for step in untrained),
+        evaluation_labels_at_most=_labels_from_a_model(
+            step for step in steps if step.asset.startswith(("evaluation", "steering"))
+        ),
+        online_labels=_labels_from_a_model(step for step in steps if step.asset == "online_policy"),
         disk_bytes=_total_bytes(status, steps) + _SMALL_FILE_BYTES_PER_ARTIFACT * len(steps),
         label_cache_bytes=cache_bytes,
         files=_total_files(status, steps) + cache_files,
@@ -148,8 +153,17 @@ def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection
     )
 
 
+def steps_to_build(status: PlanStatus, counted: Collection[str]) -> list[Step]:
+    """Return the steps that are not fresh, without those whose fingerprints are in `counted`."""
+    return [
+        step
+        for node, step in status.plan.steps.items()
+        if status.states[node].state != "fresh" and step.fingerprint not in counted
+    ]
+
+
 def _sizing(status: PlanStatus, step: Step) -> Sizing:
-    return Sizing(status.plan.experiment, step.node.partition, step.settings, partial(_labels_in, status))
+    return Sizing(status.plan.experiment, step.node.partition, step.settings, partial(labels_in, status))
 
 
 def _total_bytes(status: PlanStatus, steps: Sequence[Step]) -> int:
@@ -162,11 +176,11 @@ def _total_files(status: PlanStatus, steps: Sequence[Step]) -> int:
 
 def _seconds_for(step: Step, status: PlanStatus, durations: Durations) -> float | None:
     scales_with_labels = "labels" in GRAPH[step.asset].scales_with
-    labels = _labels_in(status, step.node.partition) if scales_with_labels else 0
+    labels = labels_in(status, step.node.partition) if scales_with_labels else 0
     return durations.seconds_for(step, labels)
 
 
-def _labels_in(status: PlanStatus, shard: Partition) -> int:
+def labels_in(status: PlanStatus, shard: Partition) -> int:
     """Return the number of labels in a shard. It is exact if the shard's prompts are stored, and else an estimate."""
     prompts = status.artifacts.get(AssetPartition("prompts", shard))
     if prompts:
@@ -180,37 +194,42 @@ def _labels_in(status: PlanStatus, shard: Partition) -> int:
     return round((env_steps + episodes * (every - 1) / 2) / every)
 
 
-def _online_labels(status: PlanStatus, steps: Sequence[Step]) -> int:
-    experiment = status.plan.experiment
-    trainings = [step for step in steps if step.asset == "online_policy" and _runs_model(step.settings["arm"])]
-    return len(trainings) * (experiment.online.total_steps // experiment.labeller.every)
+def labels_made_in_play(step: Step, episode_steps: int | None = None, *, of_prompts: bool = False) -> int:
+    """Return the labels that a step's policy needs in play, if its episodes last `episode_steps` or to the limit.
 
-
-def _evaluation_labels_at_most(step: Step) -> int:
-    """Return the labels that an evaluation makes if every episode runs to its limit. Any other step makes none."""
-    if not step.asset.startswith("evaluation") or not _runs_model(step.settings["player"]):
+    With `of_prompts`, only those count that are made from a prompt about the game.
+    """
+    settings = step.settings
+    if step.asset == "online_policy":
+        return settings["online"]["total_steps"] // settings["labeller"]["every"]
+    if step.asset not in _ASSETS_THAT_PLAY_EPISODES:
         return 0
 
-    checkpoints = step.settings.get("points", 1)  # a curve evaluates several
-    return checkpoints * step.settings["evaluation"]["episodes"] * _labels_per_episode_at_most(step.settings)
-
-
-def _labels_per_episode_at_most(settings: dict[str, Any]) -> int:
-    """Return the labels in the longest episode of an evaluation with these settings."""
     condition = settings.get("condition", {})
-    if condition.get("labels") == "zeroed":
+    kind = condition.get("labels")
+    if kind == "zeroed" or (kind == "garbage" and of_prompts):
         return 0
-    if condition.get("labels") == "stale":  # the first label is kept throughout
-        return 1
 
-    max_steps = settings["evaluation"]["max_steps"]
-    time_limit = condition.get("env", settings["env"])["time_limit"]
-    longest_episode = min(max_steps, time_limit) if time_limit else max_steps
+    episodes = settings["evaluation"]["episodes"] * settings.get("points", 1)  # a curve evaluates several checkpoints
+    limits = [settings["evaluation"]["max_steps"], condition.get("env", settings["env"])["time_limit"], episode_steps]
+    if step.asset == "steering":
+        episodes *= len(settings["steering"]["behaviours"]) + 1
+        limits.append(settings["steering"]["steps"])
+    if step.asset == "video":
+        episodes = 1
+        limits.append(settings["steps"])
+
+    if kind == "stale":  # the first label is kept throughout
+        return episodes
     every = condition.get("every") or settings["labeller"]["every"]
-    return (longest_episode + every - 1) // every  # rounded up
+    return episodes * math.ceil(min(limit for limit in limits if limit) / every)
 
 
-def _runs_model(player: str) -> bool:
-    """Say whether a player runs the model, trained or not, while it plays."""
-    labels = live_labels_of(player)
-    return labels is not None and labels.runs_model
+def _labels_from_a_model(steps: Iterable[Step]) -> int:
+    """Return the most labels that a model, trained or not, makes for the policies that play in these steps."""
+    labels = 0
+    for step in steps:
+        labeller = step.settings.get("labeller")
+        if labeller and labeller.get("backend") != LEXICAL_BACKEND:
+            labels += labels_made_in_play(step)
+    return labels

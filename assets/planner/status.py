@@ -31,7 +31,15 @@ StepState = Literal["fresh", "missing", "stale", "built", "reused", "failed", "b
 """The planner finds a step fresh, missing or stale. A run, or a look at its jobs, gives it one of the other states."""
 
 _MAX_CAUSES_SHOWN = 3
-_ASSETS_BY_POLICY = ("awr_policy", "online_policy", "evaluation", "evaluation_condition", "evaluation_curve", "video")
+_ASSETS_BY_POLICY = (
+    "awr_policy",
+    "online_policy",
+    "evaluation",
+    "evaluation_condition",
+    "evaluation_curve",
+    "steering",
+    "video",
+)
 
 
 @dataclass(frozen=True)

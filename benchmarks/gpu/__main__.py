@@ -18,7 +18,7 @@ from benchmarks.speed.machine import describe
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
 from ops.display.text import table
-from ops.llm.labels.backends import unload_model
+from ops.llm.loading import unload_model
 from resources.jax_runtime import prepare_jax
 from resources.runtime.devices import torch_device
 

@@ -60,7 +60,7 @@ def held_out_losses(workload: Workload) -> list[float]:
 def _shards_and_held_out(workload: Workload) -> tuple[list[Trajectories], list[np.ndarray]]:
     """Return the shards, and for each a mask of the episodes that are held out."""
     shards = [Trajectories(shard) for shard in workload.shards("trajectories")]
-    held_out = hold_out([len(shard) for shard in shards], workload.experiment().awr.validation_share)
+    held_out = hold_out([np.ones(len(shard), bool) for shard in shards], workload.experiment().awr.validation_share)
     return shards, held_out
 
 

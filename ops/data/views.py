@@ -16,7 +16,7 @@ import polars as pl
 from ops.data.imports.settings import TEXTS
 from ops.data.returns import bootstrap_discount, return_to_go
 from ops.data.settings import GAME_REWARD, RETURNS, ReturnsSettings
-from ops.llm.labels.settings import GENERATIONS, stored_layer_suffix, vectors_file
+from ops.llm.labels.settings import GENERATIONS, WRITINGS, stored_layer_suffix, vectors_file
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import label_counts
 from ops.llm.text.settings import PROMPTS
@@ -45,6 +45,7 @@ class ShardView:
     artifact: Artifact  # the shard itself: `trajectories` or `imported`
     gamma: float = ReturnsSettings().gamma
     prompts: Artifact | None = None
+    writings: Artifact | None = None
     generations: Artifact | None = None
     hidden_states: Artifact | None = None
     layer: int | None = None  # None is the first that is saved
@@ -62,6 +63,7 @@ class ShardView:
             artifact=by_asset.get("trajectories") or by_asset["imported"],
             gamma=returns_settings.gamma,
             prompts=by_asset.get("prompts"),
+            writings=by_asset.get("writings"),
             generations=by_asset.get("generations"),
             hidden_states=by_asset.get("hidden_states"),
             layer=layer,
@@ -71,7 +73,14 @@ class ShardView:
     @property
     def artifacts(self) -> list[Artifact]:
         """These are all the artifacts that the view reads."""
-        candidates = (self.artifact, self.learned_returns, self.prompts, self.generations, self.hidden_states)
+        candidates = (
+            self.artifact,
+            self.learned_returns,
+            self.prompts,
+            self.writings,
+            self.generations,
+            self.hidden_states,
+        )
         return [artifact for artifact in candidates if artifact]
 
     @property
@@ -179,6 +188,8 @@ class ShardView:
         columns = []
         if self.prompts:
             columns.append(read_table(self.prompts, PROMPTS)["prompt"])
+        if self.writings:
+            return pl.DataFrame([*columns, read_table(self.writings, WRITINGS)["text"]])
         for artifact in (self.hidden_states, self.generations):
             if artifact and GENERATIONS in artifact:
                 columns.append(read_table(artifact, GENERATIONS)["text"])

@@ -32,6 +32,7 @@ class EnvSpec:
     is_bytes: bool = False  # every value is one of `resources.store.observations.LEVELS`; stored as a byte
     floors: tuple[str, ...] = ()  # below the first, in order; each has the achievement `enter_<floor>`
     free_actions: tuple[str, ...] = ()  # if any, a player is told that these and all with an effect are possible
+    events: tuple[str, ...] = ()  # what `Environment.events` can tell has happened in a step
 
     @property
     def names_of_actions(self) -> tuple[str, ...]:
@@ -77,6 +78,9 @@ class Environment(Protocol):
 
     def describe(self, observations: np.ndarray) -> Sequence[Any]:
         """Return the `scene` that a prompt template gets, for each of N observations. A string will do."""
+
+    def events(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Return (N, len(spec.events)) flags for what happened in N steps. Only a game that names events needs this."""
 
 
 def as_bytes(frame: jax.Array) -> jax.Array:

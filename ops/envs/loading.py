@@ -212,6 +212,26 @@ class LoadedEnvironment:
             raise BadInput(f"{field}: describe gave None for an observation. Make it return the scene.", field=field)
         return scenes
 
+    def events(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Return (N, len(spec.events)) flags for what happened between N pairs of observations."""
+        shape = (len(actions), len(self.spec.events))
+        if not self.spec.events:
+            return np.zeros(shape, bool)
+
+        with blaming_the_game("to tell a step's events", "env.name"):
+            flags = np.asarray(self._game.events(before, actions, after), bool)
+        if flags.shape != shape:
+            problem = (
+                f"events gave the shape {flags.shape} for {len(actions)} steps. Make it {shape}, as spec.events asks"
+            )
+            raise BadInput(f"env.name: {problem}.", field="env.name")
+        return flags
+
+    def edit(self, state: EnvState, edits: Sequence[str], field: str) -> tuple[np.ndarray, EnvState]:
+        """Make edits such as `wood=3` in one world of a Craftax game, and return its observation and its state."""
+        observation, world = self._game.edit(state.world, edits, field)  # type: ignore[attr-defined]
+        return observation, TimedState(world, state.steps)
+
     def _make_scenes(self, observations: np.ndarray) -> Sequence[Any]:
         observations = observations.copy()  # a user's function may change what it is given
         if self._describe is None:

@@ -11,7 +11,7 @@ batch. A *floor* is a level of Craftax's dungeon.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -127,19 +127,31 @@ def _put_world(worlds: WorldBatch, slot: jax.Array | int, world: tuple[jax.Array
     return jax.tree.map(lambda leaves, leaf: leaves.at[slot].set(leaf), worlds, WorldBatch(*world))
 
 
+class StartedWorld(NamedTuple):
+    """A `StartedWorld` is one world in the middle of its episode, for a policy to take over."""
+
+    observation: np.ndarray  # (observation_size,)
+    state: EnvState
+    steps: int  # that the episode has taken
+
+
 class JaxVectorEnv:
     """A `JaxVectorEnv` is a `VectorEnv` of a JAX environment. Each slot has the world of its key from the start."""
 
     time_limit: int | None = None
 
-    def __init__(self, env: Environment, keys: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, env: Environment, keys: Sequence[np.ndarray], starts: Mapping[bytes, StartedWorld] | None = None
+    ) -> None:
+        """Start the world of each key. With `starts`, every world is taken from there, by the bytes of its key."""
         self.env = env
+        self._starts = starts
         self.actions = ActionSpace(env.spec.action_count)
         self.keys = np.stack(keys)  # (N, 2) uint32: each episode's
-        self.steps = np.zeros(len(keys), np.uint32)  # that each episode has taken
+        self.steps = np.array([self._steps_at_start(key) for key in keys], np.uint32)  # that each episode has taken
         self.rewards = np.zeros(len(keys), np.float32)  # of the last step
 
-        worlds = [WorldBatch(*jax.device_get(_reset_world(env, key))) for key in keys]
+        worlds = [WorldBatch(*jax.device_get(self._world_of(key))) for key in keys]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *worlds)
         self.batch: WorldBatch = jax.device_put(stacked)
 
@@ -153,9 +165,9 @@ class JaxVectorEnv:
         slots = np.asarray(slots, int)
         new_keys = self.keys[slots] if keys is None else keys
         for slot, key in zip(slots.tolist(), new_keys, strict=True):
-            self.batch = _put_world_in_place(self.batch, slot, _reset_world(self.env, key))
+            self.batch = _put_world_in_place(self.batch, slot, self._world_of(key))
             self.keys[slot] = key
-            self.steps[slot] = 0
+            self.steps[slot] = self._steps_at_start(key)
         return self._observe(slots)
 
     def step(self, actions: np.ndarray, slots: np.ndarray | None = None) -> VectorStep:
@@ -205,6 +217,20 @@ class JaxVectorEnv:
     def effective_actions(self, slot: int) -> np.ndarray:
         """Return for each action whether it would leave the world in `slot` otherwise than action 0 does."""
         return np.array(_find_effective_actions(self.env, self._state_of(slot)))
+
+    def snapshot(self, slot: int) -> StartedWorld:
+        """Return a copy of the world in `slot`, from which another episode can carry on."""
+        state = jax.tree.map(np.array, self._state_of(slot))
+        return StartedWorld(self.observations[slot].copy(), state, int(self.steps[slot]))
+
+    def _world_of(self, key: np.ndarray) -> tuple[Any, EnvState]:
+        if self._starts is None:
+            return _reset_world(self.env, key)
+        start = self._starts[key.tobytes()]
+        return start.observation, start.state
+
+    def _steps_at_start(self, key: np.ndarray) -> int:
+        return 0 if self._starts is None else self._starts[key.tobytes()].steps
 
     def _observe(self, slots: np.ndarray) -> np.ndarray:
         return np.asarray(self.batch.observations)[slots]

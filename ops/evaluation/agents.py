@@ -10,9 +10,9 @@ A *world* is one numbered start of the game, and a *slot* is one of the environm
 
 import string
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import numpy as np
 
@@ -54,12 +54,14 @@ class LiveFeed:
     every: int
     history: int
     unseen_texts: UnseenTexts | None = None  # if given, it is shown every prompt
+    instructions: Mapping[int, str] | None = None  # what the policy is asked to do, by world
 
     def labels(self, request: LabelRequest) -> np.ndarray:
         """Return the (N, width) labels of the worlds' present scenes."""
         spec = self.labelling.spec
-        texts = prompt_texts(self.env, self.labelling.template, spec, request.observations, request.pasts)
-        self._note_unseen_texts(request, texts)
+        prompt_strings = self.prompts(request)
+        self._note_unseen_texts(request, prompt_strings)
+        texts = self.labelling.texts_to_read(prompt_strings)
 
         absent = [None] * len(request.worlds)
         frames = request.frames() if spec.reads_images else absent
@@ -70,13 +72,21 @@ class LiveFeed:
         ]
         return self.labelling.vectors(prompts)
 
+    def prompts(self, request: LabelRequest) -> list[str]:
+        """Return the prompt for each world's present scene."""
+        instructions = [self.instructions[world] for world in request.worlds] if self.instructions else []
+        labelling = self.labelling
+        return prompt_texts(
+            self.env, labelling.template, labelling.spec, request.observations, request.pasts, instructions=instructions
+        )
+
     def _note_unseen_texts(self, request: LabelRequest, texts: Sequence[str]) -> None:
         if self.unseen_texts is None:
             return
-        training_template = self.unseen_texts.template
-        # Where evaluation swaps the template, its new wording is chosen and not drawn, so it doesn't count as unseen.
-        if training_template is not self.labelling.template:
-            texts = prompt_texts(self.env, training_template, self.labelling.spec, request.observations, request.pasts)
+        usual_template = self.unseen_texts.template
+        # Where a condition swaps the template, its new wording is chosen and not drawn, so it doesn't count as unseen.
+        if usual_template is not self.labelling.template:
+            texts = prompt_texts(self.env, usual_template, self.labelling.spec, request.observations, request.pasts)
         self.unseen_texts.note(request.worlds, texts)
 
 
@@ -177,11 +187,26 @@ def random_agent(action_count: int, seed: int) -> Agent:
     return ReactiveAgent(choose, seed)
 
 
+class Guidance(NamedTuple):
+    """`Guidance` moves a policy's logits further the way that its label moves them (Lifshitz et al., 2023)."""
+
+    weight: float
+    blank: np.ndarray  # (width,): the label that says nothing, which is the mean of training's
+
+    def sharpen(self, policy: Policy, observations: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """Return (N, actions) guided logits, from those that the policy gave for N observations with their labels."""
+        blanks = np.broadcast_to(self.blank, (len(observations), len(self.blank)))
+        return (1 + self.weight) * logits - self.weight * policy.logits(observations, blanks)
+
+
 class PolicyAgent(Agent):
     """A `PolicyAgent` plays a trained policy. Its labels are refreshed and held just as they were in training."""
 
-    def __init__(self, policy: Policy, seed: int, *, is_greedy: bool, feed: Feed | None = None) -> None:
+    def __init__(
+        self, policy: Policy, seed: int, *, is_greedy: bool, feed: Feed | None = None, guidance: Guidance | None = None
+    ) -> None:
         self.policy = policy
+        self.guidance = guidance
         self.seed = seed
         self.feed = feed
         self.period = feed.every if feed else 1
@@ -192,7 +217,7 @@ class PolicyAgent(Agent):
 
     def with_feed(self, feed: Feed) -> "PolicyAgent":
         """Return a new agent that plays the same policy with other labels."""
-        return PolicyAgent(self.policy, self.seed, is_greedy=self._is_greedy, feed=feed)
+        return PolicyAgent(self.policy, self.seed, is_greedy=self._is_greedy, feed=feed, guidance=self.guidance)
 
     def act(self, slots: Slots) -> np.ndarray:
         """Refresh the labels if they are due, and return the policy's action for each slot."""
@@ -207,6 +232,8 @@ class PolicyAgent(Agent):
             self.labels[slots.playing] = fresh_labels
 
         logits = self._acting.logits(slots.observations, self.labels)
+        if self.guidance:
+            logits = self.guidance.sharpen(self.policy, slots.observations, logits)
         return self.policy.select(logits, None if self._is_greedy else slots.generators)
 
     def observe(self, slots: Slots, before: np.ndarray, actions: np.ndarray) -> bool:

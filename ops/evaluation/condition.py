@@ -1,4 +1,4 @@
-"""The `evaluation_condition` asset plays the fixed worlds with the labels, the prompt or the game changed.
+"""The `evaluation_condition` asset plays the fixed worlds with the labels, prompt, game or start changed.
 
 Such a change is a *condition*: policies meet it only in evaluation, which shows what they rely on. The evaluation
 *worlds* are numbered starts of the game, and every policy plays the same ones, for one episode each.
@@ -12,10 +12,11 @@ that shape the output.
 from dataclasses import replace
 
 from ops.envs.environment import Environment
-from ops.envs.loading import load_environment
+from ops.envs.loading import LoadedEnvironment, load_environment
 from ops.evaluation.agents import ConstantFeed, Feed, GarbageFeed, LiveFeed, PolicyAgent
-from ops.evaluation.evaluation import first_scenes, load_env_and_agent, play_all
+from ops.evaluation.evaluation import blank_label, checkpoint_of, first_scenes, load_env_and_agent, play_all
 from ops.evaluation.settings import ConditionRecipe, PinnedCondition
+from ops.evaluation.starts import load_starts, try_start
 from ops.job import Job, Trial
 from ops.llm.labels.labelling import Labelling
 from ops.llm.labels.settings import LabellerSpec
@@ -24,7 +25,6 @@ from ops.llm.text.template import load_template
 from resources.errors import BadInput
 from resources.plugins import Locations
 from resources.store.manifest import Summary
-from resources.store.tensors import WEIGHTS, read_tensors
 
 
 def build(job: Job[ConditionRecipe]) -> Summary:
@@ -34,16 +34,18 @@ def build(job: Job[ConditionRecipe]) -> Summary:
     if isinstance(agent, PolicyAgent) and agent.feed:
         agent = agent.with_feed(_changed_feed(job, agent.feed, env))
 
-    results = play_all(job, env, agent)
+    starts = load_starts(job, env, job.recipe.condition.start, _section_of(job.recipe))
+    results = play_all(job, env, agent, starts=starts)
     results.write(job.output)
     return results.manifest_summary()
 
 
 def preflight(trial: Trial[ConditionRecipe]) -> None:
-    """Refuse, before any work, a condition whose game has another shape or whose template gives no prompt."""
+    """Refuse, before any work, a condition whose game has another shape, or whose start or template fails."""
     distinct_recipes = {(recipe.condition, recipe.labeller): recipe for recipe in trial.recipes}
     for recipe in distinct_recipes.values():
         env = _load_changed_env(recipe, trial.locations, trial.execution.device)
+        try_start(env, recipe.condition.start, _section_of(recipe))
         if recipe.labeller:
             _require_a_prompt(recipe, recipe.labeller, env, trial.locations)
 
@@ -51,14 +53,14 @@ def preflight(trial: Trial[ConditionRecipe]) -> None:
 def _require_a_prompt(recipe: ConditionRecipe, spec: LabellerSpec, env: Environment, locations: Locations) -> None:
     scenes = first_scenes(env)
     try:
-        template = load_template(recipe.condition.template or spec.template, locations)
+        template = load_template(recipe.condition.template or spec.template_in_play, locations)
         prompt_texts(env, template, spec, scenes.observations[:1], scenes.pasts[:1])
     except BadInput as error:
         without_full_stop = error.message[:-1]
         raise _refusal(recipe, "labeller.template", f"gives no prompt: {without_full_stop}") from error
 
 
-def _load_changed_env(recipe: ConditionRecipe, locations: Locations, device: str) -> Environment:
+def _load_changed_env(recipe: ConditionRecipe, locations: Locations, device: str) -> LoadedEnvironment:
     """Load the condition's game, and refuse it unless its observations and actions fit the trained policies."""
     trained_env = load_environment(recipe.env, locations, device)
     changed_env = load_environment(recipe.condition.env, locations, device)
@@ -77,8 +79,10 @@ def _shape_in_words(env: Environment) -> str:
 def _changed_feed(job: Job[ConditionRecipe], feed: Feed, env: Environment) -> Feed:
     """Turn the feed that the policy was trained with into the condition's. `env` is the condition's game."""
     condition = job.recipe.condition
-    if condition.labels == "zeroed":  # the network subtracts the mean label, and so sees zeros
-        return ConstantFeed(read_tensors(job.inputs[0], WEIGHTS)["label_mean"])
+    if condition.labels == "zeroed":
+        checkpoint = checkpoint_of(job)
+        assert checkpoint
+        return ConstantFeed(blank_label(checkpoint))
 
     if condition.labels == "stale":  # the first label is held for the whole episode
         feed = replace(feed, every=job.recipe.evaluation.max_steps)
@@ -108,7 +112,11 @@ def _server_writes_the_prompt(labelling: Labelling) -> bool:
     return labelling.spec.backend == "http" and not getattr(labelling.backend, "identity", None)
 
 
+def _section_of(recipe: ConditionRecipe) -> str:
+    return f"evaluation.conditions.{recipe.condition.name}"
+
+
 def _refusal(recipe: ConditionRecipe, key: str, problem: str) -> BadInput:
     """Return the error that blames one key of the recipe's condition."""
-    field = f"evaluation.conditions.{recipe.condition.name}.{key}"
+    field = f"{_section_of(recipe)}.{key}"
     return BadInput(f"{field} {problem}.", field=field)

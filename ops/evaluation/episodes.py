@@ -5,7 +5,7 @@ Every world is played to its end, so short episodes can't crowd out long ones.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NotRequired, TypedDict
 
@@ -15,7 +15,7 @@ import polars as pl
 from ops.envs.environment import Environment
 from ops.envs.make import seeds_for
 from ops.envs.vector import MakeEnvs, VectorEnv
-from ops.envs.worlds import JaxVectorEnv
+from ops.envs.worlds import JaxVectorEnv, StartedWorld
 from ops.evaluation.settings import EvaluationSettings
 from ops.randomness import generator_for, key_for
 from resources.store.trajectories import End, episode_end
@@ -37,6 +37,9 @@ EpisodeRow = dict[str, Any]
 
 ActionNoise = Callable[[int], np.random.Generator]
 """Such a function takes a world's number, and returns the generator that its actions are sampled with."""
+
+Starts = Mapping[bytes, StartedWorld]
+"""These are the situations in which policies take over the worlds, by the bytes of each world's key."""
 
 Watch = Callable[["Slots", np.ndarray | None], None]
 """Such a function is shown the slots and the actions before each step, and the slots with None after the last."""
@@ -118,10 +121,13 @@ class JaxSlots(Slots):
         slot_count: int,
         key_of_world: Callable[[int], np.ndarray],
         action_noise: ActionNoise,
+        starts: Starts | None = None,
     ) -> None:
         self._key_of_world = key_of_world
-        envs = JaxVectorEnv(env, [key_of_world(world) for world in np.resize(worlds, slot_count)])
+        envs = JaxVectorEnv(env, [key_of_world(world) for world in np.resize(worlds, slot_count)], starts)
         super().__init__(envs, envs.observations, worlds, action_noise)
+        self._has_starts = starts is not None
+        self._earned_before = [self._earned_at_start(slot) for slot in range(slot_count)]
 
     def refill(self) -> None:
         """Start waiting worlds in idle slots."""
@@ -135,12 +141,19 @@ class JaxSlots(Slots):
             self.steps[slot] = 0
             self.returns[slot] = 0
             self.playing[slot] = True
+            self._earned_before[slot] = self._earned_at_start(slot)
 
     def finish(self, slot: int, end: End) -> EpisodeColumns:
         """Make a slot idle, and return the record of the episode that it played, with its achievements."""
         columns = super().finish(slot, end)
-        columns["achievements"] = self.envs.achievements(slot)
+        columns["achievements"] = [
+            name for name in self.envs.achievements(slot) if name not in self._earned_before[slot]
+        ]
         return columns
+
+    def _earned_at_start(self, slot: int) -> list[str]:
+        """Return the achievements that came with a start, and so are not the agent's."""
+        return self.envs.achievements(slot) if self._has_starts else []
 
     def _slots_to_step(self) -> np.ndarray:
         return np.arange(len(self.worlds))  # idle slots play on unrecorded, which costs less than holding them
@@ -197,10 +210,12 @@ def play_worlds(
     settings: EvaluationSettings,
     worlds: Sequence[int] | None = None,
     watch: Watch | None = None,
+    starts: Starts | None = None,
 ) -> Iterator[EpisodeRow]:
     """Play the evaluation worlds of these numbers, or all of them, and yield each episode's row as it ends.
 
-    `env` is a JAX environment, or a function that makes a vector environment from a seed for each slot.
+    `env` is a JAX environment, or a function that makes a vector environment from a seed for each slot. Only the
+    first can have `starts`.
     """
     if worlds is None:
         worlds = range(settings.episodes)
@@ -216,7 +231,7 @@ def play_worlds(
             slots = Slots(envs, envs.reset(np.arange(len(batch))), batch, action_noise)
             yield from play(slots, agent, settings.max_steps, watch)
     elif worlds:
-        slots = JaxSlots(env, worlds, slot_count, partial(evaluation_world_key, settings), action_noise)
+        slots = JaxSlots(env, worlds, slot_count, partial(evaluation_world_key, settings), action_noise, starts)
         yield from play(slots, agent, settings.max_steps, watch)
 
 

@@ -11,6 +11,8 @@ a *label* beside the observation: a vector that a model, the *labeller*, makes f
 labels during play. *Canaries* are prompts kept with their labels, to check that the labeller has not changed.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
@@ -20,6 +22,7 @@ from ops.envs.vector import MakeEnvs
 from ops.envs.worlds import JaxVectorEnv
 from ops.evaluation.agents import (
     Feed,
+    Guidance,
     LabelRequest,
     LanguageModelAgent,
     LiveFeed,
@@ -28,7 +31,7 @@ from ops.evaluation.agents import (
     feed_for,
     random_agent,
 )
-from ops.evaluation.episodes import Agent, EpisodeRow, play_worlds
+from ops.evaluation.episodes import Agent, EpisodeRow, Starts, play_worlds
 from ops.evaluation.results import REPLY_SCHEMA, SCHEMA, Results
 from ops.evaluation.settings import UNSEEN_TEXTS, EvaluationRecipe
 from ops.evaluation.unseen_texts import UnseenTexts, training_texts_of
@@ -44,7 +47,7 @@ from ops.randomness import key_for
 from resources.errors import CraftlineError
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
-from resources.store.tensors import read_tensors
+from resources.store.tensors import WEIGHTS, read_tensors
 
 _FINAL_SNAPSHOT = -1
 
@@ -63,10 +66,14 @@ def evaluate(job: Job[EvaluationRecipe], snapshot: int = _FINAL_SNAPSHOT) -> Res
 
 
 def play_all(
-    job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, snapshot: int = _FINAL_SNAPSHOT
+    job: Job[EvaluationRecipe],
+    env: Environment | MakeEnvs,
+    agent: Agent,
+    snapshot: int = _FINAL_SNAPSHOT,
+    starts: Starts | None = None,
 ) -> Results:
     """Play every evaluation world, going on from what an interrupted job saved for the same `snapshot`."""
-    rows = _play_with_resuming(job, env, agent, progress_name=f"episodes-of-{snapshot}")
+    rows = _play_with_resuming(job, env, agent, starts, progress_name=f"episodes-of-{snapshot}")
 
     schema = dict(SCHEMA)
     if job.recipe.llm:
@@ -81,7 +88,7 @@ def play_all(
 
 
 def _play_with_resuming(
-    job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, progress_name: str
+    job: Job[EvaluationRecipe], env: Environment | MakeEnvs, agent: Agent, starts: Starts | None, progress_name: str
 ) -> list[EpisodeRow]:
     settings = job.recipe.evaluation
     saved = job.checkpoints.load(progress_name)
@@ -90,7 +97,7 @@ def _play_with_resuming(
     remaining_worlds = [world for world in range(settings.episodes) if world not in finished_worlds]
 
     with job.progress(settings.episodes, "episodes", len(rows)) as advance:
-        for row in play_worlds(env, agent, settings, remaining_worlds):
+        for row in play_worlds(env, agent, settings, remaining_worlds, starts=starts):
             rows.append(row)
             if job.checkpoints.is_due():
                 job.checkpoints.save(progress_name, {}, rows=rows)
@@ -101,27 +108,46 @@ def _play_with_resuming(
 def load_env_and_agent(
     job: Job[EvaluationRecipe], snapshot: int = _FINAL_SNAPSHOT
 ) -> tuple[Environment | MakeEnvs, Agent]:
-    """Load the game and the job's player: its input checkpoint, or else a language model or random play."""
+    """Load the game and the job's player: its input checkpoint, or else a language model or random play.
+
+    A policy that was trained on shuffled labels gets more of those, unless the recipe gives it a labeller.
+    """
     recipe = job.recipe
     seed = recipe.training_seed
     device = job.execution.device
-    if not job.inputs:
+    checkpoint = checkpoint_of(job)
+    if checkpoint is None:
         game = load_environment(recipe.env, job.locations, device)
         if recipe.llm:
             return game, LanguageModelAgent(load_language_policy(job, game, recipe.llm))
         return game, random_agent(game.spec.action_count, seed)
 
-    [checkpoint] = job.inputs
     loader = loader_of(checkpoint, job.policy_loaders, job.locations)
     env = loader.env(job)
     card = loader.card
-    feed = feed_for(
-        card,
-        live=lambda: _live_feed(job, env, checkpoint, card),
-        shuffled=lambda: _shuffled_feed(checkpoint, card, seed),
-    )
+
+    def live() -> Feed:
+        return _live_feed(job, env, checkpoint, card)
+
+    def shuffled() -> Feed:
+        return live() if recipe.labeller else _shuffled_feed(checkpoint, card, seed)
+
+    feed = feed_for(card, live=live, shuffled=shuffled)
+    guidance = None
+    if feed and recipe.evaluation.guidance:
+        guidance = Guidance(recipe.evaluation.guidance, blank_label(checkpoint))
     is_greedy = recipe.evaluation.actions == "greedy" or loader.is_always_greedy
-    return env, PolicyAgent(loader.policy(device, snapshot), seed, is_greedy=is_greedy, feed=feed)
+    return env, PolicyAgent(loader.policy(device, snapshot), seed, is_greedy=is_greedy, feed=feed, guidance=guidance)
+
+
+def checkpoint_of(job: Job[EvaluationRecipe]) -> Artifact | None:
+    """Return the checkpoint among the job's inputs. Random play and a language model have none."""
+    return next((artifact for artifact in job.inputs if artifact.manifest.asset in job.policy_loaders), None)
+
+
+def blank_label(checkpoint: Artifact) -> np.ndarray:
+    """Return the (width,) label that tells a policy nothing. It is the mean, which the network normalises to zeros."""
+    return read_tensors(checkpoint, WEIGHTS)["label_mean"]
 
 
 def _shuffled_feed(checkpoint: Artifact, card: PolicyCard, seed: int) -> Feed:
@@ -139,10 +165,13 @@ def _live_feed(job: Job[EvaluationRecipe], env: Environment | MakeEnvs, checkpoi
     if card.labeller:  # an imported checkpoint doesn't know its labeller
         require_same_identity(checkpoint, card.labeller, spec)
 
-    labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
+    labelling = load_labelling(spec, job.locations, job.execution, job.label_cache, job.store.replies)
+    feed = LiveFeed(env, labelling, spec.every, spec.history)
     training_texts = training_texts_of(checkpoint, job.store) if job.recipe.notes_unseen_texts else None
-    unseen_texts = UnseenTexts(training_texts, labelling.template) if training_texts else None
-    feed = LiveFeed(env, labelling, spec.every, spec.history, unseen_texts)
+    if training_texts:
+        if spec.play_template:
+            training_texts = training_texts.with_fixed_texts_of(feed.prompts(first_scenes(env)))
+        feed = replace(feed, unseen_texts=UnseenTexts(training_texts, labelling.template))
 
     if card.labeller:
         require_same_canaries(checkpoint, labelling, env)

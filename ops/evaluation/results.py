@@ -159,9 +159,9 @@ def origin_of(evaluation: Artifact) -> str:
 
 
 def _condition_changes_play(settings: Mapping[str, Any]) -> bool:
-    """Tell whether a stored recipe's condition changes the game, or changes labels that its player reads."""
+    """Tell whether a stored recipe's condition changes the game, its start, or labels that its player reads."""
     condition = settings["condition"]
-    if condition["env"] != settings["env"]:
+    if condition["env"] != settings["env"] or "start" in condition:
         return True
     if labels_of(settings["player"]) is None:
         return False

@@ -44,6 +44,15 @@ class TrainingTexts:
         words = frozenset(word for sentence in sentences for word in _WORD.findall(sentence))
         return cls(lines, sentences, words)
 
+    def with_fixed_texts_of(self, prompts: Sequence[str]) -> Self:
+        """Count as seen what all these prompts share. A template's own wording was chosen, and so has no luck."""
+        each = [type(self).of([prompt]) for prompt in prompts]
+        return type(self)(
+            lines=self.lines | frozenset.intersection(*(texts.lines for texts in each)),
+            sentences=self.sentences | frozenset.intersection(*(texts.sentences for texts in each)),
+            words=self.words | frozenset.intersection(*(texts.words for texts in each)),
+        )
+
     def unseen_in(self, prompt: str) -> set[str]:
         """Return each text in a prompt that training never showed."""
         unseen = set()
@@ -87,7 +96,7 @@ class UnseenTexts:
     """
 
     def __init__(self, training: TrainingTexts, template: Template) -> None:
-        self.template = template  # that of training, even where evaluation plays with another
+        self.template = template  # the one for play, even where a condition plays with another
         self._training = training
         self._appeared: defaultdict[int, list[str]] = defaultdict(list)  # by world
         self._showing: dict[int, set[str]] = {}  # by world, in its latest prompt

@@ -211,20 +211,26 @@ class ExecutionSettings(Settings):
     gpu_memory_share: Positive = Field(0.8, le=1, description="Share of each GPU's memory that `vllm` takes.")
     server_url: str | None = Field(None, description="The server of the `http` or `vllm_server` back end.")
     generation_url: str | None = Field(None, description="For `vllm_server`, a second server that generates.")
+    embeddings_url: str | None = Field(None, description="The endpoint of the labeller's `openai` back end.")
     player_url: str | None = Field(None, description="The endpoint of the player's `openai` back end.")
-    writer_url: str | None = Field(None, description="The endpoint of the skill writer's `openai` back end.")
+    writer_url: str | None = Field(
+        None, description="The endpoint of `labeller.writer` or `skills.writer`, with the `openai` back end."
+    )
     teacher_url: str | None = Field(None, description="The endpoint of the preference teacher's `openai` back end.")
     thinking_tokens: Count = Field(
         8192, description="Extra room in each reply, for a model behind an endpoint that reasons before it answers."
     )
-    request_concurrency: Count = Field(8, description="Requests in flight to a server.")
+    token_cap: Count | None = Field(
+        None, description="A run stops once its `openai` back ends have used so many tokens. Running it again goes on."
+    )
+    request_concurrency: Count = Field(8, description="Requests in flight to a server, from each step.")
     request_timeout: Positive = Field(600, description="Seconds to wait for one reply.")
     request_retries: Whole = Field(8, ge=0, description="Retries of a request, with waits that double up to a minute.")
     server_queue: Count = Field(256, description="Prompts that `craftline serve` lets wait before it answers 503.")
     slurm: SlurmSettings = Field(SlurmSettings(), description="Jobs, when `executor` is `slurm`.")
     queue: QueueSettings = Field(QueueSettings(), description="Labelling by workers, with either executor.")
 
-    @field_validator("server_url", "generation_url", "player_url", "writer_url", "teacher_url")
+    @field_validator("server_url", "generation_url", "embeddings_url", "player_url", "writer_url", "teacher_url")
     @classmethod
     def _validate_http_url(cls, url: str | None, info: ValidationInfo) -> str | None:
         if url is None:

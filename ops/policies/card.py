@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from ops.envs.settings import EnvSettings
+from ops.llm.labels.settings import NEWER_KEYS as NEWER_LABELLER_KEYS
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import ARMS, ONLINE, SecondInput, arm_of
 from ops.policies.encoders import Encoder, EncoderCanary, load_encoder
@@ -90,8 +91,9 @@ class PolicyCard(Settings):
 
     def write(self, folder: Path) -> None:
         """Write the card into a checkpoint's folder."""
-        fields = type(self).model_fields
-        unused_keys = {key for key in _NEWER_KEYS if getattr(self, key) == fields[key].default}
+        unused_keys: dict[str, Any] = dict.fromkeys(self.keys_at_defaults(_NEWER_KEYS), True)
+        if self.labeller:
+            unused_keys["labeller"] = self.labeller.keys_at_defaults(NEWER_LABELLER_KEYS)
         write_json(folder / CARD, self.model_dump(mode="json", exclude=unused_keys))
 
     def load_encoder(self, locations: Locations) -> Encoder | None:

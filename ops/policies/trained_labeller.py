@@ -22,6 +22,7 @@ from ops.policies.card import PolicyCard
 from resources.errors import BadInput
 from resources.models.labeller import Prompt
 from resources.store.artifact import Artifact
+from resources.store.store import ArtifactStore
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,13 @@ class TrainedLabeller:
 
         locations = checkpoint.manifest.locations
         env = load_environment(card.env, locations, execution.device)
-        labelling = load_labelling(card.labeller, locations, execution)
+        store = ArtifactStore.holding(checkpoint)
+        labelling = load_labelling(card.labeller, locations, execution, replies=store.replies if store else None)
         require_same_canaries(checkpoint, labelling, env)
         return cls(env, labelling)
 
-    def prompt(self, observation: ArrayLike, past: Past | None = None) -> str:
-        """Return the text that the model reads for one observation.
+    def prompt(self, observation: ArrayLike, past: Past | None = None, *, instruction: str = "") -> str:
+        """Return the prompt that a policy in play gets for one observation, when it is asked for `instruction`.
 
         `past` is the episode's earlier observations, actions and rewards. Without it, this is an episode's start.
         """
@@ -60,10 +62,23 @@ class TrainedLabeller:
 
         recent = Past(*(_last_entries(column, spec.history) for column in past))
         recent = recent._replace(observations=recent.observations.reshape(-1, row.shape[1]))
-        return prompt_texts(self._env, self._labelling.template, spec, row, [recent])[0]
+        return prompt_texts(self._env, self._labelling.template, spec, row, [recent], instructions=[instruction])[0]
 
-    def label(self, observation: ArrayLike, past: Past | None = None, frame: np.ndarray | None = None) -> np.ndarray:
-        """Return one observation's raw (width,) label, as a policy takes it. `past` is as for `prompt`.
+    def written(self, prompt: str) -> str | None:
+        """Return what the writer makes of a prompt, which the labeller then reads. Return None without a writer."""
+        if self._labelling.writer is None:
+            return None
+        return self._labelling.texts_to_read([prompt])[0]
+
+    def label(
+        self,
+        observation: ArrayLike,
+        past: Past | None = None,
+        frame: np.ndarray | None = None,
+        *,
+        instruction: str = "",
+    ) -> np.ndarray:
+        """Return one observation's raw (width,) label, as a policy takes it. `past` and `instruction` are as above.
 
         A model that reads images needs the game's `frame`, as bytes, unless the observation is itself a frame.
         """
@@ -74,11 +89,11 @@ class TrainedLabeller:
             image = self._frame_in(row) if frame is None else frame
 
         sent_observation = row[0] if spec.sends_observations else None
-        prompt = Prompt(self.prompt(observation, past), image, observation=sent_observation)
-        return self._labelling.vectors([prompt])[0]
+        [text] = self._labelling.texts_to_read([self.prompt(observation, past, instruction=instruction)])
+        return self._labelling.vectors([Prompt(text, image, observation=sent_observation)])[0]
 
     def label_texts(self, prompts: Sequence[str]) -> np.ndarray:
-        """Return the raw (prompts, width) labels of any texts."""
+        """Return the raw (prompts, width) labels of any texts, which the labeller reads as they are."""
         if isinstance(prompts, str) or self._labelling.spec.reads_images:
             raise BadInput("Give a list of prompts, to a labeller that reads text alone.", field="prompts")
         return self._labelling.vectors([Prompt(text) for text in prompts])

@@ -10,7 +10,7 @@ shape the output. A *shard* is one separately stored piece of the dataset.
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ops.job import Job
 from ops.llm.labels.settings import stored_layer_suffix
 from ops.llm.labels.stored_labels import StoredLabels
 from ops.llm.text.schedule import labelled_steps
+from ops.llm.text.settings import TEMPLATE_FIELD
 from ops.probes.ridge import (
     Probe,
     ProbeErrors,
@@ -65,6 +66,8 @@ class ProbesJson(TypedDict):
     samples: int  # the steps that were probed
     episodes: int  # that they came from
     targets: dict[str, TargetScores | None]  # None for a target that doesn't vary in the test episodes
+    prompt: NotRequired[str]  # the setting that the labels' prompts came from, if play has another
+    future: NotRequired[int]  # the later steps that those prompts were written with
 
 
 class _LabelledSteps(NamedTuple):
@@ -90,7 +93,12 @@ def build(job: Job[ProbesRecipe]) -> Summary:
     observations = _observation_features(steps.observations, first_shard.codec, env.private_columns)
     scores = run_probes(steps.episodes, steps.labels, observations, targets) if episode_count >= _MIN_EPISODES else {}
 
-    write_json(job.output / PROBES, ProbesJson(samples=step_count, episodes=episode_count, targets=scores))
+    probes = ProbesJson(samples=step_count, episodes=episode_count, targets=scores)
+    labeller = job.recipe.labeller
+    if labeller.future or labeller.play_template:
+        probes["prompt"] = TEMPLATE_FIELD
+        probes["future"] = labeller.future
+    write_json(job.output / PROBES, probes)
     _save_some_steps(job.output / SAMPLE, steps, first_shard.codec)
 
     summary: Summary = {"samples": step_count}

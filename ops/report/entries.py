@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypedDict
 from ops.evaluation.comparison import Claims, Difference, EstimateJson, Returns, Worlds, mean_of
 from ops.evaluation.results import ResultsByPlayer
 from ops.evaluation.settings import REFERENCES
+from ops.evaluation.trials import ArmTrials
 from ops.policies.arms import ONLINE, REAL
 from ops.report.settings import ReportRecipe
 from ops.report.summary import CurvePoint
@@ -35,6 +36,7 @@ class ComparedEntry:
     missing: Sequence[str] = ()  # a line about each evaluation that is still to be built
     references: Sequence[str] = REFERENCES  # players trained once or not at all; unrelated to the reference entry
     has_jax_worlds: bool = True  # made from keys, and not from a vector environment's seeds
+    trials: Mapping[str, ArmTrials] = field(default_factory=dict)  # by player, if the entry tests steering
 
     @cached_property
     def players(self) -> dict[str, Returns]:
@@ -45,6 +47,18 @@ class ComparedEntry:
             is_one_policy = self.is_checkpoint or player in self.references
             players[player] = Returns.of(player, by_seed, is_one_policy=is_one_policy, worlds=worlds)
         return players
+
+    @property
+    def tests_steering(self) -> bool:
+        """An entry tests steering if it lists behaviours, and its verdict is then about that."""
+        return bool(self.settings.get("steering.behaviours"))
+
+    @cached_property
+    def judged_players(self) -> dict[str, Returns]:
+        """The verdict compares these: the arms' steering scores if the entry tests steering, and else the returns."""
+        if self.tests_steering:
+            return {player: arm.scores() for player, arm in self.trials.items()}
+        return self.players
 
     @property
     def verdict_settings(self) -> ReportRecipe:
@@ -81,6 +95,7 @@ class EntryVerdict(TypedDict):
     largest_gain: float | None  # that the data allows, over every control
     confidence: float  # of its intervals, which are widened for the number of verdicts
     controls: dict[str, EstimateJson]  # its lead over each control that ran
+    is_about_steering: bool  # and then its leads are in mean lift, and not in return
 
 
 class EntriesComparison(TypedDict):
@@ -207,7 +222,7 @@ def _families_with_real(entry: ComparedEntry) -> list[str]:
 def _entry_verdict(experiment: ComparedEntry, family: str, claim_count: int) -> EntryVerdict:
     settings = experiment.verdict_settings
     claims = Claims(claim_count, settings.stage)
-    evidence = Evidence(experiment.players, family, settings.margin, claims)
+    evidence = Evidence(experiment.judged_players, family, settings.margin, claims)
     return EntryVerdict(
         name=experiment.name,
         player=family + REAL.name,
@@ -215,4 +230,5 @@ def _entry_verdict(experiment: ComparedEntry, family: str, claim_count: int) -> 
         largest_gain=None if experiment.missing else evidence.largest_gain,
         confidence=claims.confidence,
         controls={control: lead.as_json() for control, lead in evidence.leads.items()},
+        is_about_steering=experiment.tests_steering,
     )

@@ -50,6 +50,8 @@ class ExaminedState(TypedDict):
     state: str  # its name
     prompt: str | None  # None for a policy that reads no labels
     edited_prompt: str | None  # None without edits, too
+    written: str | None  # what a writer made of the prompt, which is then what the labeller read
+    edited_written: str | None
     cases: dict[str, PolicyOutput]  # "as it is", and then by what was edited: "observation", "prompt" and "both"
 
 
@@ -57,6 +59,7 @@ class Examination(TypedDict):
     """An `Examination` is the document that `craftline examine --json` prints, but for the path of the page."""
 
     checkpoint: str  # its name
+    prompts_from: str | None  # the setting that has their template; None for a policy that reads no labels
     edits: list[str]
     states: list[ExaminedState]
 
@@ -110,7 +113,14 @@ def examine_state(
     for output in cases.values():
         changes = [abs(probability - unedited[action]) for action, probability in output["probabilities"].items()]
         output["moved"] = sum(changes) / 2
-    return ExaminedState(state=state.name, prompt=prompt, edited_prompt=edited_prompt, cases=cases)
+    return ExaminedState(
+        state=state.name,
+        prompt=prompt,
+        edited_prompt=edited_prompt,
+        written=labeller.written(prompt) if labeller and prompt else None,
+        edited_written=labeller.written(edited_prompt) if labeller and edited_prompt else None,
+        cases=cases,
+    )
 
 
 def _run_policy(

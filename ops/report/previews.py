@@ -11,7 +11,7 @@ from typing import Any
 from ops.display.plot import Plot
 from ops.evaluation.results import Results
 from ops.evaluation.settings import VIDEO
-from ops.llm.labels.settings import GENERATIONS
+from ops.llm.labels.settings import GENERATIONS, WRITINGS
 from ops.llm.text.settings import FRAMES, PROMPTS
 from ops.policies.card import CURVES
 from ops.probes.settings import PROBES
@@ -58,6 +58,13 @@ def sample_prompt(artifact: Artifact) -> Preview:
         [frame] = StoredArray(artifact, FRAMES)[middle : middle + 1]
         preview["sample_frame"] = as_image(frame_image(frame))
     return preview
+
+
+def sample_writing(artifact: Artifact) -> Preview:
+    """Preview a shard of the writer's replies by its middle one, with the part of it that is read."""
+    table = read_table(artifact, WRITINGS)
+    middle = table.row(len(table) // 2, named=True)
+    return {"sample_reply": as_verbatim(middle["reply"]), "sample_text": as_verbatim(middle["text"])}
 
 
 def sample_generation(artifact: Artifact) -> Preview:

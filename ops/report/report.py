@@ -19,8 +19,10 @@ import polars as pl
 
 from ops.display.pages import data_uri
 from ops.display.plot import Plot
+from ops.evaluation.comparison import Claims
 from ops.evaluation.results import Results, ResultsByPlayer, condition_of, group_by_player
-from ops.evaluation.settings import UNCHANGED, VIDEO
+from ops.evaluation.settings import BEHAVIOUR_COUNTS, STEERING, UNCHANGED, VIDEO, Start
+from ops.evaluation.trials import trials_by_arm
 from ops.job import Job
 from ops.llm.labels.settings import BUILT_IN_BACKENDS
 from ops.policies.arms import ARMS, MODEL, labels_of
@@ -30,9 +32,15 @@ from ops.probes.settings import PROBES
 from ops.probes.swaps import SwapEffect, swap_effect
 from ops.report import plots
 from ops.report.settings import ReportRecipe
+from ops.report.steering import LEAST_EPISODES, summarise_steering
 from ops.report.summary import (
+    LUCK_OF_ONE_DATASET,
     ConditionsSummary,
     ReportSummary,
+    ReturnsSummary,
+    SteeringSummary,
+    conclude_on_steering,
+    conclusion_in,
     summarise_conditions,
     summarise_curves,
     summarise_returns,
@@ -60,8 +68,10 @@ def build(job: Job[ReportRecipe]) -> Summary:
         conditions["conditions"] = summarise_conditions(by_condition)
 
     probes = job.one("probes") if job.all("probes") else None
+    returns, steering = _summarise_returns_and_steering(job, judged_results)
     summary: ReportSummary = {
-        **summarise_returns(judged_results, job.recipe),
+        **returns,
+        **steering,
         **conditions,
         "curves": summarise_curves(job.all("evaluation_curve")),
         "probes": probes.read_json(PROBES) if probes else None,
@@ -75,6 +85,22 @@ def build(job: Job[ReportRecipe]) -> Summary:
         "detectable_effect": summary["detectable_effect"],
         **{arm: result["mean"] for arm, result in summary["arms"].items()},
     }
+
+
+def _summarise_returns_and_steering(
+    job: Job[ReportRecipe], results: ResultsByPlayer
+) -> tuple[ReturnsSummary, SteeringSummary]:
+    """Sum up the returns. If the study tests steering, the verdict is on that, and the one on returns comes second."""
+    arms = trials_by_arm(job.all(STEERING))
+    if not arms:
+        return summarise_returns(results, job.recipe), {}
+
+    on_returns = summarise_returns(results, job.recipe.without("margin"))  # which is then in units of lift
+    scores = {player: arm.scores() for player, arm in arms.items()}
+    rows, details = summarise_steering(arms, job.one("behaviours").read_json(BEHAVIOUR_COUNTS), job.recipe.stage)
+    on_steering = conclude_on_steering(scores, job.recipe, Claims(stage=job.recipe.stage), LUCK_OF_ONE_DATASET)
+    steering = SteeringSummary(steering=rows, steering_details=details, on_returns=conclusion_in(on_returns))
+    return {**on_returns, **on_steering}, steering
 
 
 def _mean_swap_effects(
@@ -113,6 +139,7 @@ def _write_summary_and_page(job: Job[ReportRecipe], summary: ReportSummary, resu
         arms=ARMS,
         built_in_backends=BUILT_IN_BACKENDS,
         family=judged_family(players),
+        least_episodes=LEAST_EPISODES,
         power=power_sentence(summary),
         earned=sorted(earned, key=lambda name: -rates[name]),
         never_earned=[name for name in rates if name not in earned],
@@ -144,6 +171,8 @@ def _changes_in_words(recipe: Mapping[str, Any]) -> dict[str, str]:
         changes["every"] = f"a label every {condition['every']} steps"
     if condition["template"]:
         changes["template"] = "another template"
+    if "start" in condition:
+        changes["start"] = Start(**condition["start"]).in_words()
     if "env.split" in changes:
         changes["env.split"] = f"the {condition['env'].get('split', 'train')} wordings"
     return changes
@@ -170,8 +199,14 @@ def plots_of(summary: ReportSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     if summary["curves"]:
         figures["curves"] = plots.curves_plot(summary["curves"])
     if summary["differences"]:
-        label = "difference in mean return"
+        label = "difference in mean lift" if "steering" in summary else "difference in mean return"
         figures["differences"] = plots.interval_plot(summary["differences"], label, mark_zero=True)
+    if "steering" in summary:
+        player = summary["steering_details"]["player"]
+        lifts = {
+            name.replace("$", r"\$"): {**row["lift"], "player": player} for name, row in summary["steering"].items()
+        }
+        figures["steering"] = plots.interval_plot(lifts, "lift: how much more likely asking makes it", mark_zero=True)
     if "conditions" in summary:
         figures["conditions"] = plots.conditions_plot(summary["conditions"])
     return figures

@@ -15,7 +15,7 @@ in evaluation, such as another game.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, cast
 
 from ops.evaluation.comparison import Claims, Estimate, EstimateJson, Returns, difference_of, mean_of
 from ops.evaluation.power import Noise, TableSize
@@ -30,6 +30,9 @@ from resources.store.tables import read_table
 if TYPE_CHECKING:  # they are slow to import, and a sweep's pooled verdicts need neither
     from ops.probes.probes import ProbesJson
     from ops.probes.swaps import SwapEffect
+    from ops.report.steering import BehaviourResult, SteeringDetails
+
+LUCK_OF_ONE_DATASET = ("training", "the evaluation worlds")
 
 
 class ControlResult(TypedDict):
@@ -77,6 +80,7 @@ class Conclusion(FamilyVerdict):
     confidence: float  # of the intervals of differences
     scope: str  # says which luck those intervals cover
     differences: dict[str, EstimateJson]  # by a name such as "real - baseline"
+    is_about_steering: bool  # and then its leads and differences are in mean lift, and not in return
 
 
 class PlayerResult(Measures):
@@ -119,7 +123,15 @@ class ConditionsSummary(TypedDict, total=False):
     conditions: dict[str, dict[str, ConditionResult]]  # by condition, then by player
 
 
-class ReportSummary(ReturnsSummary, ConditionsSummary):
+class SteeringSummary(TypedDict, total=False):
+    """A `SteeringSummary` holds the keys that a summary has only if its study tests steering."""
+
+    steering: dict[str, "BehaviourResult"]  # by behaviour
+    steering_details: "SteeringDetails"
+    on_returns: Conclusion  # since the study's own verdict is then about steering
+
+
+class ReportSummary(ReturnsSummary, ConditionsSummary, SteeringSummary):
     """A `ReportSummary` is the content of the main study's `summary.json`."""
 
     curves: dict[str, list[CurvePoint]]  # by player
@@ -141,7 +153,7 @@ def summarise_returns(results: ResultsByPlayer, recipe: ReportRecipe) -> Returns
         else:
             arms[player] = {**result, "seeds": sorted(by_seed)}
 
-    conclusion = conclude(players, recipe, Claims(stage=recipe.stage), luck_of=["training", "the evaluation worlds"])
+    conclusion = conclude(players, recipe, Claims(stage=recipe.stage), LUCK_OF_ONE_DATASET)
     return {**conclusion, "arms": arms, "references": references}
 
 
@@ -165,7 +177,22 @@ def conclude(players: ReturnsByPlayer, recipe: ReportRecipe, claims: Claims, luc
         "confidence": claims.confidence,
         "scope": _scope(evidence, recipe, luck_of),
         "differences": _differences(players, claims),
+        "is_about_steering": False,
     }
+
+
+def conclude_on_steering(
+    scores: ReturnsByPlayer, recipe: ReportRecipe, claims: Claims, luck_of: Sequence[str]
+) -> Conclusion:
+    """Reach the verdict on the arms' steering scores, by the same rule as on returns."""
+    conclusion = conclude(scores, recipe.without("verdict_under"), claims, luck_of)
+    about = "This is about steering: how much more likely asking makes a behaviour."
+    return {**conclusion, "explanation": f"{about} {conclusion['explanation']}", "is_about_steering": True}
+
+
+def conclusion_in(summary: ReturnsSummary) -> Conclusion:
+    """Return a summary without its arms and references."""
+    return cast(Conclusion, {key: value for key, value in summary.items() if key not in ("arms", "references")})
 
 
 def _family_verdict(evidence: Evidence) -> FamilyVerdict:

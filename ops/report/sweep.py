@@ -24,7 +24,7 @@ from ops.evaluation.comparison import Claims, Difference, Estimate, EstimateJson
 from ops.policies.arms import BASELINE, REAL
 from ops.report.entries import ComparedEntry
 from ops.report.settings import ReportRecipe
-from ops.report.summary import Conclusion, conclude
+from ops.report.summary import Conclusion, conclude, conclude_on_steering
 from ops.report.verdict import judged_family
 from ops.settings import format_value
 
@@ -48,11 +48,17 @@ class SeedGroup:
     @cached_property
     def players(self) -> dict[str, Returns]:
         """Each player's returns are pooled over the finished variants, of which there must be one at least."""
-        players = {}
-        for player in self._first_finished.players:
-            by_dataset = {seed: variant.players[player] for seed, variant in self.finished.items()}
-            players[player] = Returns.pooled(by_dataset)
-        return players
+        return _pooled({seed: variant.players for seed, variant in self.finished.items()})
+
+    @cached_property
+    def judged_players(self) -> dict[str, Returns]:
+        """What the verdict is about is pooled in the same way: the returns, or else the steering scores."""
+        return _pooled({seed: variant.judged_players for seed, variant in self.finished.items()})
+
+    @property
+    def tests_steering(self) -> bool:
+        """A seed group tests steering if its variants do."""
+        return self._first_finished.tests_steering
 
     @property
     def verdict_settings(self) -> ReportRecipe:
@@ -74,6 +80,13 @@ class SeedGroup:
             else:  # such as `variants`, whose values are names already
                 phrases.append(format_value(value))
         return ", ".join(phrases)
+
+
+def _pooled(players_by_seed: Mapping[int, Mapping[str, Returns]]) -> dict[str, Returns]:
+    pooled = {}
+    for player in next(iter(players_by_seed.values())):
+        pooled[player] = Returns.pooled({seed: players[player] for seed, players in players_by_seed.items()})
+    return pooled
 
 
 class PooledVerdict(Conclusion):
@@ -100,7 +113,11 @@ def _pooled_verdict(seed_group: SeedGroup, seed_group_count: int) -> PooledVerdi
     settings = seed_group.verdict_settings
     claims = Claims(seed_group_count, settings.stage)
     arms = {player: returns for player, returns in seed_group.players.items() if not returns.is_one_policy}
-    conclusion = conclude(arms, settings, claims, luck_of=[*seed_group.redrawn_by_seed, "training", "the worlds"])
+    luck_of = [*seed_group.redrawn_by_seed, "training", "the worlds"]
+    if seed_group.tests_steering:
+        conclusion = conclude_on_steering(seed_group.judged_players, settings, claims, luck_of)
+    else:
+        conclusion = conclude(arms, settings, claims, luck_of)
     mean_returns = {arm: mean_of(returns).as_json() for arm, returns in arms.items()}
     return {**conclusion, "datasets": len(seed_group.finished), "arms": mean_returns}
 

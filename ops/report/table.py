@@ -18,6 +18,7 @@ from ops.llm.player.settings import PLAYER
 from ops.report.settings import DEFINITE, NO_VERDICT
 
 if TYPE_CHECKING:  # it imports Polars and SciPy, which printing a stored summary can do without
+    from ops.report.steering import BehaviourResult, SteeringDetails
     from ops.report.summary import Conclusion, ConditionResult, LargerStudy, ReportSummary
 
 _LEAST_SHRINKING = 0.9  # a larger study is advised only if it shrinks the detectable effect below this share
@@ -45,6 +46,9 @@ def results_table(summary: "ReportSummary") -> str:
         paragraphs.append(f"{llm['illegal_replies']:,} of {PLAYER}'s {llm['replies']:,} replies named no action.")
     if "conditions" in summary:
         paragraphs.append(_conditions_table(summary["conditions"]))
+    if "steering" in summary:
+        paragraphs.append(f"With nothing asked, the verdict on returns is: {summary['on_returns']['verdict']}.")
+        paragraphs.append(_steering_tables(summary["steering"], summary["steering_details"]))
     paragraphs.append(_conclusion_text(summary))
     return "\n\n".join(paragraphs)
 
@@ -68,6 +72,22 @@ def _conditions_table(conditions: Mapping[str, Mapping[str, "ConditionResult"]])
     return table(("player", "condition", UNCHANGED, "under it", "change, with its 95% interval"), rows)
 
 
+def _steering_tables(behaviours: Mapping[str, "BehaviourResult"], details: "SteeringDetails") -> str:
+    header = ("behaviour", details["player"], "when asked", "when others are", "lift", "change in return")
+    rows = []
+    for name, result in behaviours.items():
+        rates = (f"{result['when_asked']:.0%}", f"{result['when_others_are_asked']:.0%}")
+        estimates = (format_estimate(result["lift"]), format_estimate(result["change_in_return"]))
+        rows.append((name, result["answer"], *rates, *estimates))
+
+    arm_rows = []
+    for player, arm in details["arms"].items():
+        steered = f"{len(arm['steered'])} of {len(behaviours)}"
+        arm_rows.append((player, format_estimate(arm["score"]), steered, format_estimate(arm["change_in_return"])))
+    arms_table = table(("arm", "mean lift", "steered", "change in return"), arm_rows)
+    return f"{table(header, rows)}\n{details['method']}\n\n{arms_table}"
+
+
 def _conclusion_text(conclusion: "Conclusion") -> str:
     lines = [f"Verdict: {conclusion['verdict']}. {conclusion['explanation']}", conclusion["scope"]]
     power = power_sentence(conclusion)
@@ -77,7 +97,8 @@ def _conclusion_text(conclusion: "Conclusion") -> str:
     if not conclusion["differences"]:
         return verdict
 
-    header = ("difference", "mean", f"{100 * conclusion['confidence']:.4g}% interval")
+    subject = "difference in lift" if conclusion.get("is_about_steering") else "difference"
+    header = (subject, "mean", f"{100 * conclusion['confidence']:.4g}% interval")
     rows = [
         (name, number(difference["mean"], "+.2f"), format_interval(difference["interval"]))
         for name, difference in conclusion["differences"].items()

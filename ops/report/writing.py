@@ -29,8 +29,9 @@ _HIDDEN_KEYS = (
     *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
     *("number", "module", "authoring", "alignment", "encoder", "ppg", "rainbow", "resume"),
     *("sac", "feedback", "judge", "direct", "values_every", "env.wordings"),
+    *("labeller.captions", "steering.behaviours", "behaviours", "best_share", "teacher_steps", "extract"),
 )
-_HIDDEN_PREFIXES = ("network", "other_game.", "authoring.templates", "condition.")
+_HIDDEN_PREFIXES = ("network", "other_game.", "authoring.templates", "condition.", "writer.")
 
 
 def write_report(job: Job[Settings], template: str, summary: Mapping[str, Any], **values: Any) -> None:

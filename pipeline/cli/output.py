@@ -140,7 +140,14 @@ def _probes_table(probes: "ProbesJson") -> str:
             rows.append(
                 (target, *(number(column["score"]) for column in columns), format_interval(scores["added"]["interval"]))
             )
-    return f"{table(header, rows)}\nOn held-out episodes, 1 is perfect and 0 is no better than a constant guess."
+    scale = "On held-out episodes, 1 is perfect and 0 is no better than a constant guess."
+    return f"{table(header, rows)}\n{scale}\n{_probed_prompt(probes)}"
+
+
+def _probed_prompt(probes: "ProbesJson") -> str:
+    if probes.get("future"):
+        return f"The labels are from labeller.template, which saw {probes['future']} steps ahead. Those in play don't."
+    return "The labels are from labeller.template."
 
 
 def states_text(result: Result, after_the_count: str = "") -> str:
@@ -212,6 +219,12 @@ def _needs_text(needs: Needs) -> str:
     if needs.files > _MANY_FILES:
         text += " For fewer files, make shards of two million steps or more."
 
+    if needs.writer_calls:
+        text += (
+            f"\nThe writer gets about {needs.writer_calls:,} calls and {needs.writer_tokens:,} tokens, of which "
+            f"{needs.writer_calls_in_play:,} and {needs.writer_tokens_in_play:,} are in play."
+        )
+
     if needs.seconds:
         text += f"\nOne at a time, steps like these in the home would take about {format_duration(needs.seconds)}."
         if needs.untimed_steps:
@@ -257,6 +270,10 @@ def _verdicts_table(verdicts: Sequence["EntryVerdict"]) -> str:
     for verdict in verdicts:
         leads = [format_estimate(verdict["controls"].get(control)) for control in controls]
         rows.append((verdict["name"], verdict["player"], verdict["verdict"], number(verdict["largest_gain"]), *leads))
+
+    about_steering = list(dict.fromkeys(verdict["name"] for verdict in verdicts if verdict["is_about_steering"]))
+    if about_steering:
+        return f"{table(header, rows)}\nFor {', '.join(about_steering)}, these are in mean lift, and not in return."
     return table(header, rows)
 
 

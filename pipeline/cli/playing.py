@@ -1,4 +1,4 @@
-"""The commands `play`, `record` and `prefer` show an agent playing, let a person play, and ask about clips.
+"""The commands `play`, `steer`, `record` and `prefer` let a person watch an agent, instruct it, play, or judge clips.
 
 A command imports what is slow to load only when it runs, so that the others start quickly.
 
@@ -44,6 +44,19 @@ def play(call: Call, path: Path, target: str, world: int, max_steps: int, source
     summary = video.manifest.summary
     outcome = f"{summary['player']} earned {summary['return']:.1f} in {summary['length']} steps ({summary['end']})"
     call.output.result({"path": gif_path, "artifact": video.path, **summary}, f"{outcome}: {gif_path}")
+
+
+@command()
+@click.argument("source", metavar="[EXPERIMENT|CHECKPOINT]", default="steering")
+@_port_option
+def steer(call: Call, source: str, port: int) -> None:
+    """Watch a trained policy play in a web page, and type instructions to it."""
+    from pipeline.commands.steer import steer_policy
+
+    def announce(url: str) -> None:
+        call.output.result({"url": url}, f"Steer at {url}\nPress Ctrl-C to stop.")
+
+    steer_policy(source, call.home, call.overrides, port, announce)
 
 
 @command()

@@ -6,6 +6,7 @@ A backfill builds a chosen part of an experiment. A *detached* one submits all i
 that holds the store of built artifacts, with Dagster's and MLflow's records.
 """
 
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -169,9 +170,10 @@ def _submit_all_or_none(
         )
 
     pending_steps = PendingSteps(home)
+    backfill_id = uuid.uuid4().hex
     for array in arrays:
         for step in array.steps:
-            pending_steps.add(step, dagster_run_id=None)
+            pending_steps.add(step, dagster_run_id=None, backfill_id=backfill_id)
 
     submitted = []
     try:

@@ -19,6 +19,7 @@ from pathlib import Path
 from assets.main.partitions import evaluated_policies
 from assets.planner.status import AssetState
 from assets.settings import Experiment
+from ops.evaluation.settings import STEERING
 from ops.policies.arms import BASELINE, CONTROLS, REAL
 from ops.report.settings import DEFINITE
 from ops.report.stages import MOST_STAGES, Stage, next_stage
@@ -35,7 +36,7 @@ _SECONDS_PER_UNIT = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT_OF_TIME = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([dhms])(?:ays?|ours?|in(?:ute)?s?|ec(?:ond)?s?)? *")
 
 _POLICY_ASSETS = ("awr_policy", "online_policy")
-_EVALUATION_ASSETS = ("evaluation", "evaluation_condition")
+_EVALUATION_ASSETS = ("evaluation", "evaluation_condition", STEERING)
 
 
 def run_until_decided(experiment: Experiment, home: Path | str | None = None, *, budget: str | None = None) -> Result:
@@ -57,7 +58,7 @@ def run_until_decided(experiment: Experiment, home: Path | str | None = None, *,
         states = _build_evidence(staged, home).assets
         first_states = {state.path: state for state in states if state.path} | first_states
 
-        players = entry_of(staged, states).players
+        players = entry_of(staged, states).judged_players
         evidence = Evidence(players, judged_family(players), experiment.evaluation.margin, stage.claims)
         outcome = _outcome_of(stage, evidence)
         outcomes.append(outcome)
@@ -119,7 +120,8 @@ def first_stage_of(experiment: Experiment) -> Stage:
         key = "online.arms" if experiment.online.arms else "awr.arms"
         needed = f"real, baseline, and {' or '.join(DECISIVE_CONTROLS)}"
         raise BadInput(f"--until-decided needs {needed} in {key}. Add what it lacks.", field=key)
-    return Stage.first(len(experiment.awr.seeds), experiment.evaluation.episodes)
+    worlds = experiment.steering.worlds if experiment.steering.behaviours else experiment.evaluation.episodes
+    return Stage.first(len(experiment.awr.seeds), worlds)
 
 
 def _judged_arms(experiment: Experiment) -> Sequence[str]:
@@ -135,8 +137,15 @@ def at_stage(experiment: Experiment, stage: Stage) -> Experiment:
 
     awr = experiment.awr.model_copy(update={"seeds": seeds, "arms": _arms_at(experiment.awr.arms, stage)})
     online = experiment.online.model_copy(update={"arms": _arms_at(experiment.online.arms, stage)})
-    evaluation = experiment.evaluation.model_copy(update={"episodes": stage.worlds, "stage": stage.number})
-    staged = experiment.model_copy(update={"awr": awr, "online": online, "evaluation": evaluation})
+    evaluation = experiment.evaluation.model_copy(update={"stage": stage.number})
+    steering = experiment.steering
+    if steering.behaviours:
+        steering = steering.model_copy(update={"worlds": stage.worlds})
+    else:
+        evaluation = evaluation.model_copy(update={"episodes": stage.worlds})
+    staged = experiment.model_copy(
+        update={"awr": awr, "online": online, "evaluation": evaluation, "steering": steering}
+    )
 
     if evaluation.video not in ("none", *evaluated_policies(staged)):  # its player may be a control that has not run
         staged = staged.model_copy(update={"evaluation": evaluation.model_copy(update={"video": "auto"})})
@@ -158,6 +167,8 @@ def overrides_of(staged: Experiment, stated: Experiment) -> list[str]:
         f"evaluation.episodes={staged.evaluation.episodes}",
         f"evaluation.stage={staged.evaluation.stage}",
     ]
+    if staged.steering.behaviours:
+        overrides.append(f"steering.worlds={staged.steering.worlds}")
     if staged.online.arms:
         overrides.append(f"online.arms=[{','.join(staged.online.arms)}]")
     if staged.evaluation.video != stated.evaluation.video:
@@ -169,6 +180,8 @@ def _build_evidence(staged: Experiment, home: Path | str | None) -> Result:
     """Build only the evaluations that the verdict rests on. The rest of the report waits for the last stage."""
     family = judged_family(evaluated_policies(staged))
     players = [family + arm for arm in _judged_arms(staged) if arm == REAL.name or arm in CONTROLS]
+    if staged.steering.behaviours:
+        return materialize(staged, home, assets=[STEERING], partitions=",".join(players))
     condition = staged.evaluation.verdict_under
     if condition:
         partitions = ",".join(f"{player}/{condition}" for player in players)

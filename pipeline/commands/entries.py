@@ -16,7 +16,8 @@ from assets.planner.status import AssetState
 from assets.registry import GRAPH, MAIN_STUDY, STUDIES
 from assets.settings import Experiment
 from ops.evaluation.results import Results
-from ops.evaluation.settings import REFERENCES
+from ops.evaluation.settings import REFERENCES, STEERING
+from ops.evaluation.trials import trials_by_arm
 from ops.policies.arms import player_of, seed_of
 from ops.report.entries import ComparedEntry
 from ops.report.summary import summarise_curves
@@ -29,6 +30,7 @@ def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> ComparedEn
     """Read an experiment's curves and the evaluations that its verdict is about, and note those that are missing."""
     results: dict[str, dict[int, Results]] = defaultdict(dict)
     curves = []
+    trials = []
     missing = []
     for state in states:
         if not _is_compared(state, experiment):
@@ -42,6 +44,8 @@ def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> ComparedEn
         if reader_name:
             read_results = pkgutil.resolve_name(reader_name)
             results[player_of(state.partition)][seed_of(state.partition)] = read_results(artifact)
+        elif state.asset == STEERING:
+            trials.append(artifact)
         else:
             curves.append(artifact)
 
@@ -54,14 +58,15 @@ def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> ComparedEn
         missing=missing,
         references=REFERENCES if study is MAIN_STUDY else (),
         has_jax_worlds=study.has_jax_worlds,
+        trials=trials_by_arm(trials),
     )
 
 
 def _is_compared(state: AssetState, experiment: Experiment) -> bool:
-    """Tell whether a partition is a curve, or an evaluation under the verdict's condition. Random play is left out."""
+    """Tell whether a partition is a curve, a steering test, or a judged evaluation. Random play is left out."""
     is_evaluation = bool(GRAPH[state.asset].results)
     is_judged = is_evaluation and condition_in(state.partition) == experiment.evaluation.verdict_under
-    return (is_judged or state.asset == "evaluation_curve") and policy_of(state.partition) != "random/0"
+    return (is_judged or state.asset in ("evaluation_curve", STEERING)) and policy_of(state.partition) != "random/0"
 
 
 def seed_groups_in(sweep: Experiment, finished: Mapping[str, ComparedEntry]) -> list[SeedGroup]:

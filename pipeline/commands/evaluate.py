@@ -19,18 +19,20 @@ from assets.build import ensure
 from assets.experiment.assignments import CONDITIONS_KEY, Assignment, Origin
 from assets.experiment.loading import assemble, read_overrides
 from assets.games import GameCheck, games_played_by
+from assets.main import recipes
 from assets.pinning import Pinned
 from assets.planner.plan import Address, AssetPartition, Step
 from assets.registry import KINDS, MAIN_STUDY, POLICY_LOADERS
 from assets.settings import Experiment
 from assets.tracking import track_checkpoint, track_evaluation
 from ops.envs.settings import EnvSettings
-from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, EvaluationSettings, VideoRecipe
+from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, VideoRecipe
 from ops.llm.labels.identity import require_same_identity, require_same_vectors
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import live_labels_of
 from ops.policies.card import PolicyCard
+from ops.settings import flatten
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
 from resources.home.garbage import Claim
@@ -40,6 +42,9 @@ from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
 
 _ADJUSTABLE_SECTIONS = ("evaluation.", "labeller.", "execution.")  # the checkpoint fixes all other settings
+
+# A checkpoint has these keys of `labeller` only as pinned content, which no setting can name.
+_PROMPT_KEYS = ("template", "future", "captions", "play_template")
 
 
 class _PlannedEvaluation(NamedTuple):
@@ -62,16 +67,16 @@ def evaluate_checkpoint(
     checkpoint = Artifact.open(path, *POLICY_LOADERS)
     planned = _plan_from_checkpoint(checkpoint, home, overrides, source, server_url)
     experiment = planned.experiment
-    steps = [planned.step, *(_step_under_condition(name, planned) for name in experiment.evaluation.conditions)]
-    _require_same_games(steps, planned.inputs, home, experiment)
+    under_conditions = [_plan_condition(name, planned, home) for name in experiment.evaluation.conditions]
+    _require_same_games([each.step for each in (planned, *under_conditions)], planned.inputs, home, experiment)
 
     from resources.tracking.mlflow_tracker import Tracker  # slow to import, so it comes after the refusals
 
     tracker = Tracker(home)
     evaluations = []
-    for step in steps:
-        with _keep_from_gc(home, step, planned.inputs):
-            evaluation = ensure(step, home.store, experiment.execution, inputs=planned.inputs).artifact
+    for step, inputs, *_ in (planned, *under_conditions):
+        with _keep_from_gc(home, step, inputs):
+            evaluation = ensure(step, home.store, experiment.execution, inputs=inputs).artifact
             run_id = track_checkpoint(tracker, home.store, experiment.name, checkpoint)
             track_evaluation(tracker, run_id, evaluation)
         evaluations.append(evaluation)
@@ -113,8 +118,8 @@ def _keep_from_gc(home: Home, step: Step, inputs: Sequence[Artifact]) -> closing
     return closing(Claim(home, [(step.asset, step.fingerprint), *input_keys]))
 
 
-def _step_under_condition(condition: str, planned: _PlannedEvaluation) -> Step:
-    """Turn the step of a plain evaluation into that of one of the experiment's conditions."""
+def _plan_condition(condition: str, planned: _PlannedEvaluation, home: Home) -> _PlannedEvaluation:
+    """Turn a plain evaluation into that of one of the experiment's conditions, and play any teacher's starts for it."""
     [checkpoint] = planned.inputs
     if KINDS[checkpoint.manifest.asset].study_name != MAIN_STUDY.name:
         problem = f"{checkpoint.manifest.name} is not from the main study, which alone has {CONDITIONS_KEY}."
@@ -127,7 +132,28 @@ def _step_under_condition(condition: str, planned: _PlannedEvaluation) -> Step:
     pinned_condition = pinned.condition(condition, unchanged.env, unchanged.labeller)
     recipe = ConditionRecipe.part_of(unchanged, condition=pinned_condition)
     node = AssetPartition("evaluation_condition", f"{recipe.player}/{condition}/{recipe.training_seed}")
-    return Step(node, recipe, planned.step.inputs, {**planned.step.locations, **pinned.locations})
+    locations = {**planned.step.locations, **pinned.locations}
+
+    inputs = list(planned.inputs)
+    if pinned_condition.start.has_teacher:
+        teacher = _teacher_behind(checkpoint, condition, home)
+        starts_recipe = recipes.starts_in(pinned_condition.env, pinned, pinned_condition.start.teacher_steps)
+        starts = Step(AssetPartition("starts", condition), starts_recipe, (_address_of(teacher, home),), locations)
+        with _keep_from_gc(home, starts, [teacher]):
+            inputs.append(ensure(starts, home.store, planned.experiment.execution, inputs=[teacher]).artifact)
+
+    addresses = tuple(_address_of(artifact, home) for artifact in inputs)
+    return planned._replace(step=Step(node, recipe, addresses, locations), inputs=inputs)
+
+
+def _teacher_behind(checkpoint: Artifact, condition: str, home: Home) -> Artifact:
+    """Return the PPO agent whose play a checkpoint learned from, which may be the checkpoint itself."""
+    for ref, artifact in lineage(home.store, [checkpoint]):
+        if ref.asset == "ppo_policy" and artifact:
+            return artifact
+    field = f"{CONDITIONS_KEY}.{condition}.start.teacher_steps"
+    problem = f"{field} needs the PPO agent behind {checkpoint.manifest.name}, and {home.root} has none"
+    raise BadInput(f"{problem}. Leave it out, or run the whole experiment.", field=field)
 
 
 def _plan_from_evaluation(
@@ -184,13 +210,13 @@ def _plan_from_checkpoint(
         is_named = bool(source) or any(key.startswith("labeller.") for key in overridden_keys)
         labeller = _labeller_for_imported(checkpoint, card, pinned, is_named=is_named)
     else:
-        is_template_named = bool(source) or "labeller.template" in overridden_keys
-        labeller = _labeller_for_trained(checkpoint, card, pinned, is_template_named=is_template_named)
+        named_keys = _PROMPT_KEYS if source else [key.removeprefix("labeller.") for key in overridden_keys]
+        labeller = _labeller_for_trained(checkpoint, card, pinned, named_keys)
 
     training_seed = checkpoint.manifest.settings.get("training_seed", 0)
     recipe = EvaluationRecipe(
         env=env,
-        evaluation=EvaluationSettings.part_of(experiment.evaluation),
+        evaluation=recipes.evaluation_settings(pinned, has_labels=card.reads_labels),
         player=card.player,
         training_seed=training_seed,
         labeller=labeller,
@@ -230,10 +256,10 @@ def _read_adjustable_overrides(overrides: Sequence[str]) -> Sequence[Assignment]
 def _trained_labeller_assignments(
     checkpoint: Artifact, card: PolicyCard, overrides: Sequence[Assignment]
 ) -> list[Assignment]:
-    """Return the settings that would name the checkpoint's labeller. Its template has no name, only text."""
+    """Return the settings that would name the checkpoint's labeller. Those of its prompts are left out."""
     if card.labeller is None:
         return []
-    settings = {key: value for key, value in card.labeller if key != "template"}
+    settings = flatten(card.labeller.model_dump(exclude=set(_PROMPT_KEYS)))
 
     backend = settings["backend"]
     for override in overrides:
@@ -284,7 +310,7 @@ def _labeller_for_imported(checkpoint: Artifact, card: PolicyCard, pinned: Pinne
 
 
 def _labeller_for_trained(
-    checkpoint: Artifact, card: PolicyCard, pinned: Pinned, *, is_template_named: bool
+    checkpoint: Artifact, card: PolicyCard, pinned: Pinned, named_keys: Sequence[str]
 ) -> LabellerSpec | None:
     """Return the settings' labeller, and refuse it unless it is that of training. Return None if none is needed."""
     label_source = live_labels_of(card.player)
@@ -292,8 +318,8 @@ def _labeller_for_trained(
         return None
 
     labeller = pinned.labeller_of(label_source, card.labeller).for_using()
-    if not is_template_named:
-        labeller = LabellerSpec.part_of(labeller, template=card.labeller.template)
+    as_trained = {key: getattr(card.labeller, key) for key in _PROMPT_KEYS if key not in named_keys}
+    labeller = LabellerSpec.part_of(labeller, **as_trained)
     require_same_identity(checkpoint, card.labeller, labeller)
 
     if labeller.backend == "http":  # even if the evaluation exists, the wrong server is worth knowing of

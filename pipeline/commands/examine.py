@@ -64,7 +64,8 @@ def examine_checkpoint(
     policy = loader.policy(execution.device)
 
     examined = [examine_state(policy, labeller, state, action_names) for state in states]
-    examination = Examination(checkpoint=name, edits=list(edits), states=examined)
+    prompts_from = card.labeller.play_field if labeller and card.labeller else None
+    examination = Examination(checkpoint=name, prompts_from=prompts_from, edits=list(edits), states=examined)
     return examination, examination_page(examination, states, card)
 
 

@@ -195,7 +195,7 @@ def _pending_keys(home: Home) -> Iterator[ArtifactKey]:
             pending = pending_steps.read(f"{path.parent.name}/{path.stem}")
             if pending is None:
                 continue
-            step, _ = pending
+            step = pending.step
             yield step.asset, step.fingerprint
             for node, fingerprint in step.inputs:
                 yield node.asset, fingerprint

@@ -8,9 +8,9 @@ study's question.
 """
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -24,6 +24,7 @@ from assets.planner.sources import with_imports
 from assets.planner.status import AssetState, PlanStatus, status_of
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
+from ops.envs.hosting import hosting_games
 from ops.report.settings import SUMMARY
 from pipeline.experiments import PRESET_MODEL_SIZES
 from resources.errors import BadInput, CraftlineError
@@ -262,7 +263,7 @@ def dry_run(
     for variant in variants_of(experiment):
         foreseen = _foresee(with_imports(variant, opened_home), opened_home, until, selection, rebuild)
         statuses[variant.name] = foreseen.status
-        needs_by_variant.append(estimate_needs(foreseen.status_for_sizing, durations, counted_fingerprints))
+        needs_by_variant.append(_needs_of(foreseen.status_for_sizing, opened_home, durations, counted_fingerprints))
         counted_fingerprints |= {step.fingerprint for step in foreseen.status_for_sizing.plan.steps.values()}
 
     results = {name: Result.of(plan_status.states.values()) for name, plan_status in statuses.items()}
@@ -300,6 +301,24 @@ def _foresee(
 
     plan_status = PlanStatus(plan, home, rebuild)
     return _Foreseen(plan_status, plan_status)
+
+
+def _needs_of(plan_status: PlanStatus, home: Home, durations: Durations, counted: Collection[str]) -> Needs:
+    needs = estimate_needs(plan_status, durations, counted)
+    if not plan_status.plan.experiment.labeller.has_writer:
+        return needs
+
+    from pipeline.commands.paid_calls import estimate_writer_needs  # it imports JAX, to play for a sample of prompts
+
+    with hosting_games():
+        dataset, play = estimate_writer_needs(plan_status, home.store, counted)
+    return replace(
+        needs,
+        writer_calls=dataset.calls + play.calls,
+        writer_tokens=dataset.tokens + play.tokens,
+        writer_calls_in_play=play.calls,
+        writer_tokens_in_play=play.tokens,
+    )
 
 
 def _sum_needs(needs: Sequence[Needs]) -> Needs:

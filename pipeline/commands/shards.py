@@ -30,7 +30,7 @@ from resources.store.manifest import MANIFEST
 from resources.store.store import ArtifactStore
 from resources.store.trajectories import SHARD_ASSETS
 
-_ASSETS_MADE_FROM_A_SHARD = ("returns", "prompts", "generations", "hidden_states")
+_ASSETS_MADE_FROM_A_SHARD = ("returns", "prompts", "writings", "generations", "hidden_states")
 _GAMMA_KEY = "returns.gamma"
 
 

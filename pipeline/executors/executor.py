@@ -163,6 +163,7 @@ class PendingStep(NamedTuple):
 
     step: Step
     dagster_run_id: str | None
+    backfill_id: str | None = None  # a detached backfill has no Dagster run
 
 
 class _StepFile(BaseModel):
@@ -174,6 +175,7 @@ class _StepFile(BaseModel):
     locations: dict[str, str]
     peers: tuple[str, ...] = ()
     dagster_run_id: str | None
+    backfill_id: str | None = None
 
 
 class PendingSteps:
@@ -187,7 +189,7 @@ class PendingSteps:
         self._folder = home.pending_steps
         self._store = home.store
 
-    def add(self, step: Step, dagster_run_id: str | None) -> None:
+    def add(self, step: Step, dagster_run_id: str | None, backfill_id: str | None = None) -> None:
         """Write the step's file, which stays until the step is built."""
         content = _StepFile(
             node=step.node,
@@ -196,6 +198,7 @@ class PendingSteps:
             locations=dict(step.locations),
             peers=step.peers,
             dagster_run_id=dagster_run_id,
+            backfill_id=backfill_id,
         )
         write_json(self._path(step_id_of(step)), content.model_dump(mode="json"))
 
@@ -244,7 +247,12 @@ class PendingSteps:
             self._store.revalidate(asset)
         with using_kept_code(self._store.kept_code):
             ensured = ensure(
-                step, self._store, execution, dagster_run_id=pending.dagster_run_id, should_stop=should_stop
+                step,
+                self._store,
+                execution,
+                dagster_run_id=pending.dagster_run_id,
+                should_stop=should_stop,
+                backfill_id=pending.backfill_id,
             )
         self._path(step_id).unlink(missing_ok=True)
 
@@ -267,4 +275,4 @@ def _parse_step_file(text: bytes, asset: str) -> PendingStep | None:
     except ValidationError:
         return None
     step = Step(content.node, recipe, content.inputs, content.locations, content.peers)
-    return PendingStep(step, content.dagster_run_id)
+    return PendingStep(step, content.dagster_run_id, content.backfill_id)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from resources.errors import BadInput, CraftlineError
+from resources.models import spending
 from resources.models.chat_model import (
     TOP_TOKENS,
     Question,
@@ -70,6 +71,7 @@ class OpenAiChatModel:
             token_limit += self._config.connection.thinking_tokens
         body = self._request_body(question) | {limit_parameter: token_limit}
 
+        spending.require_room()
         try:
             response = self._client.post(ROUTE, body)
         except RequestRefused as refusal:
@@ -78,6 +80,7 @@ class OpenAiChatModel:
             return self._ask(question)
 
         completion = self._parse_response(response, question)
+        spending.charge(completion.tokens)
         if completion.finish_reason == "length" and not _has_answered(completion.text, question.choices):
             if has_room_to_think:
                 raise CraftlineError(

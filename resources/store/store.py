@@ -60,6 +60,11 @@ class ArtifactStore:
         return self.root / "replies"
 
     @property
+    def spending(self) -> Path:
+        """The tokens that runs with a cap have used are counted in this folder."""
+        return self.root / "spending"
+
+    @property
     def inbox(self) -> Path:
         """The clips that a person is asked to compare, and the answers, lie in this folder."""
         return self.root / "preferences"

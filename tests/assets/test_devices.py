@@ -6,7 +6,7 @@ import pytest
 
 from assets.planner.run_state import RunState
 from assets.preflight import Preflight
-from ops.llm.labels import backends
+from ops.llm import loading
 from pipeline import load_experiment
 from resources.errors import BadInput
 from resources.home.layout import Home
@@ -24,7 +24,7 @@ def test_a_manifest_names_its_devices(toy_run):
 def test_the_preflights_model_is_not_kept_through_ppo(toy_home, change, is_kept):
     with closing(RunState(load_experiment(TOY, [change]), Home(toy_home))) as run:
         Preflight.of(run.plan, run.to_build, run.home.store)()
-    assert bool(backends._loaded) == is_kept
+    assert bool(loading._loaded) == is_kept
 
 
 def test_torch_says_why_it_has_no_gpu(monkeypatch):

@@ -162,7 +162,37 @@ VALUES = {
 WITH_IMPORT = ["env.time_limit=null", "dataset={imported: old, with_ppo: true}"]
 SHARDS = "trajectories returns prompts hidden_states lexical_states untrained_states"
 INSTRUCTED = "env.name=Craftax-Classic-Instructions-v1"
+HINDSIGHT = "labeller={future: 4, captions: craftax, template: caption, play_template: instruction}"
+STEERED = [HINDSIGHT, "steering={behaviours: craftax, start.teacher_steps: 5}"]
+WRITTEN = ["labeller.writer.model=some/writer"]
+READ = f"{UNTRAINED} {LEXICAL} hidden_states hidden_stats probes evaluation"
 SPECIAL = {
+    "labeller.future": ([HINDSIGHT], 5, f"prompts {READ}"),
+    "labeller.captions": ([HINDSIGHT], "wordings.yaml", f"prompts {READ}"),
+    "labeller.play_template": ([HINDSIGHT], "brief", "hidden_stats untrained_stats lexical_stats probes evaluation"),
+    "labeller.extract": (WRITTEN, "Plan:", f"writings {READ}"),
+    **{
+        f"labeller.writer.{key}": (WRITTEN, value, f"writings {READ}")
+        for key, value in {
+            "backend": "vllm",
+            "model": "other",
+            "revision": "other",
+            "dtype": "bfloat16",
+            "temperature": 1,
+            "max_tokens": 9,
+            "seed": 1,
+        }.items()
+    },
+    "steering.behaviours": ([HINDSIGHT], "craftax", "behaviours steering"),
+    "steering.split": (STEERED, "train", "steering"),
+    "steering.steps": (STEERED, 9, "steering"),
+    "steering.start.teacher_steps": (STEERED, 6, "starts steering"),
+    "steering.start.edits": (STEERED, "wood=1", "steering"),
+    "evaluation.conditions.NAME.start.teacher_steps": (
+        ["evaluation.conditions.NAME.labels=live"],
+        5,
+        "starts evaluation_condition",
+    ),
     "dataset.imported": (["env.time_limit=null", "dataset.with_ppo=true"], "old", f"imported {SHARDS}"),
     "dataset.with_ppo": (WITH_IMPORT, "false", f"ppo_policy {SHARDS} evaluation video"),
     "dataset.keep_labels": ([*WITH_IMPORT, "labeller.width=576"], "true", "hidden_states"),
@@ -191,7 +221,9 @@ SPECIAL = {
         for key, value in {
             "labels": "stale",
             "labeller.template": "full",
+            "labeller.play_template": "full",
             "labeller.every": 2,
+            "start.edits": "wood=1",
             "env.name": f"{TOYS}:Signs",
             "env.time_limit": 9,
             "env.describe": f"{TOYS}:shout",

@@ -207,7 +207,8 @@ class IqlCritic(Critic):
         return torch.stack([twin(observations, self._normalised(labels)).gather(1, actions)[:, 0] for twin in twins])
 
 
-_CRITICS = {"monte_carlo": Critic, "td_lambda": TdLambdaCritic, "iql": IqlCritic}
+# With `none` the values weigh nothing, and are learned only for videos and fine-tuning.
+_CRITICS = {"monte_carlo": Critic, "td_lambda": TdLambdaCritic, "iql": IqlCritic, "none": Critic}
 
 
 # 2. Regress the values, and copy the actions by their weights.

@@ -12,6 +12,7 @@ describes its network and what that network reads.
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import assert_never
 
 import numpy as np
@@ -24,7 +25,7 @@ from ops.algorithms.offline.batches import SecondInputSource, ShuffledInput, Sto
 from ops.algorithms.offline.learner_adapter import LearnerAdapter, load_learner_class
 from ops.algorithms.offline.learner_trial import prepare_training
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
-from ops.algorithms.offline.stream import EpisodeStream, hold_out
+from ops.algorithms.offline.stream import EpisodeStream, LabelDropout, hold_out
 from ops.algorithms.offline.training import (
     MIN_HELD_OUT_STEPS,
     EarlyStopping,
@@ -32,6 +33,7 @@ from ops.algorithms.offline.training import (
     early_stopping_checks,
     train,
 )
+from ops.data.selection import best_episodes
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.settings import STATS, LabelsRecipe, stored_layer_suffix
@@ -61,6 +63,9 @@ def build(job: Job[AwrRecipe]) -> Summary:
     stats = job.one(arm.labels.stats) if arm.labels else None
     card = _card(job, shards[0], stats)
     training, validation = _streams(job, card, shards)
+    if stats and job.recipe.awr.label_dropout:
+        dropout = LabelDropout(job.recipe.awr.label_dropout, blank=read_tensors(stats, STATS)["mean"])
+        training = replace(training, label_dropout=dropout)
     _write_second_input(job, training.second_input, stats)
 
     network = _untrained_network(job.recipe, card, stats, training.encoder)
@@ -111,8 +116,9 @@ def _streams(
 ) -> tuple[EpisodeStream, EpisodeStream]:
     """Split the dataset into a stream of training episodes and a stream of held-out ones."""
     settings = job.recipe.awr
-    is_held_out = hold_out([len(shard) for shard in shards], settings.validation_share)
-    is_training = [~mask for mask in is_held_out]
+    is_used = best_episodes(shards, job.all("returns"), settings.best_share)
+    is_held_out = hold_out(is_used, settings.validation_share)
+    is_training = [used & ~held_out for used, held_out in zip(is_used, is_held_out, strict=True)]
     encoder = card.load_encoder(job.locations)
     second_input = _second_input(job, card, shards, is_training, encoder)
 
@@ -205,7 +211,7 @@ def _train_awr(
     device = torch_device(job.execution.device)
     held_out = validation.sample()
     is_sparse = training.shards[0].codec.binary_size > 0 and training.encoder is None
-    learner = AwrLearner(network, settings, ARMS[job.recipe.arm].is_weighted, device, sparse=is_sparse)
+    learner = AwrLearner(network, settings, settings.is_weighted(ARMS[job.recipe.arm]), device, sparse=is_sparse)
 
     stopping = None
     more_checks: set[int] = set()

@@ -12,7 +12,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from ops.envs.settings import EnvSettings
-from ops.policies.arms import ARMS, ArmName
+from ops.policies.arms import ARMS, Arm, ArmName
 from ops.policies.settings import NO_ENCODER, EncoderName, Fusion
 from ops.settings import (
     AUTO,
@@ -32,6 +32,8 @@ from resources import plugins
 
 # Behaviour cloning reads no values. It still trains them once in this many steps, for videos and fine-tuning.
 CLONING_VALUES_EVERY = 8
+
+CriticName = Literal["monte_carlo", "td_lambda", "iql", "none"]
 
 _KEYS_BY_CRITIC = {"td_lambda": ("td_lambda",), "iql": ("expectile", "target_rate")}  # those that only it reads
 
@@ -61,14 +63,21 @@ class TrainingSettings(Settings):
     )
     buffer_steps: Count = Field(131_072, description="About how many steps are in memory and shuffled at once.")
     validation_share: Positive = Field(0.1, lt=1, description="Share of episodes held out, whole.")
+    best_share: Annotated[Positive, AddedLater(old_behaviour=1)] = Field(
+        1, le=1, description="Below 1, every arm learns from only this share of the whole episodes: the best by return."
+    )
+    label_dropout: Annotated[Fraction, AddedLater(old_behaviour=0)] = Field(
+        0,
+        lt=1,
+        description="Share of training steps whose label is blanked, which `evaluation.guidance` works best with.",
+    )
     early_stopping: Annotated[bool, AddedLater(old_behaviour=False)] = Field(
         True, description="Once the loss on those episodes has measurably risen, stop and keep the best weights."
     )
-    critic: Annotated[Literal["monte_carlo", "td_lambda", "iql"], AnyCase, AddedLater(old_behaviour="monte_carlo")] = (
-        Field(
-            "monte_carlo",
-            description="Where advantages come from: `monte_carlo` returns, `td_lambda` returns, or `iql`.",
-        )
+    critic: Annotated[CriticName, AnyCase, AddedLater(old_behaviour="monte_carlo")] = Field(
+        "monte_carlo",
+        description="Where advantages come from: `monte_carlo` returns, `td_lambda` returns, or `iql`. With `none`, "
+        "every arm copies each step alike.",
     )
     td_lambda: Annotated[Fraction, AddedLater(old_behaviour=0.95)] = Field(
         0.95, description="The lambda of `td_lambda`. 0 looks one step ahead, and 1 to the episode's end."
@@ -96,6 +105,10 @@ class TrainingSettings(Settings):
         if self.learner and self.critic != "monte_carlo":
             raise Conflict("critic", "must be left out with awr.learner, which takes the critic's place too")
         return self
+
+    def is_weighted(self, arm: Arm) -> bool:
+        """Say whether an arm weighs each step by its advantage. Otherwise it clones behaviour."""
+        return arm.is_weighted and self.critic != "none"
 
     def in_effect(self) -> Self:
         """Return these settings with the other critics' keys at their defaults, so that they change no fingerprint."""

@@ -33,12 +33,13 @@ MIN_BLOCKS_PER_BUFFER = 4
 MAX_BLOCKS_PER_READ = 8
 
 
-def hold_out(episode_counts: Sequence[int], share: float) -> list[np.ndarray]:
-    """Return, for each shard, a mask of the episodes that are for validation. Every arm and seed gets the same.
+def hold_out(is_used: Sequence[np.ndarray], share: float) -> list[np.ndarray]:
+    """Choose the episodes for validation among those in use. Both are given as a mask for each shard.
 
-    Whole episodes are held out. Neighbouring steps are nearly equal, so holding out steps would leak.
+    Every arm and seed gets the same. Whole episodes are held out, since neighbouring steps are nearly equal.
     """
-    total = sum(episode_counts)
+    is_candidate = np.concatenate(is_used)
+    total = int(is_candidate.sum())
     if total <= MIN_TRAINING_EPISODES:
         raise CraftlineError(
             f"The dataset has {total} episodes, and training needs at least {MIN_TRAINING_EPISODES + 1}. "
@@ -48,8 +49,22 @@ def hold_out(episode_counts: Sequence[int], share: float) -> list[np.ndarray]:
 
     wanted_count = max(round(share * total), 1)
     count = min(wanted_count, total - MIN_TRAINING_EPISODES)
-    is_held_out = generator_for("validation").permutation(total) < count
-    return np.split(is_held_out, np.cumsum(episode_counts)[:-1])
+    is_held_out = np.zeros_like(is_candidate)
+    is_held_out[is_candidate] = generator_for("validation").permutation(total) < count
+    return np.split(is_held_out, np.cumsum([len(mask) for mask in is_used])[:-1])
+
+
+class LabelDropout(NamedTuple):
+    """`LabelDropout` blanks some of a batch's labels, so that a policy also learns what to do with none."""
+
+    share: float
+    blank: np.ndarray  # (width,): the mean label, which the network normalises to zeros
+
+    def apply(self, batch: Batch, generator: np.random.Generator) -> None:
+        """Blank a random share of the labels in a batch, which has its own copy of them."""
+        labels = batch.inputs.labels
+        assert labels is not None
+        labels[generator.random(len(labels)) < self.share] = self.blank
 
 
 class _Block(NamedTuple):
@@ -72,6 +87,7 @@ class EpisodeStream:
     required_labels: StoredInput | None = None  # only the steps that have one of these labels are usable
     private_columns: int = 0  # this many at the end of each observation are zeroed, to hide a game's goal from arms
     encoder: Encoder | None = None  # its features then take the observations' place, and its actions the game's
+    label_dropout: LabelDropout | None = None
 
     @property
     def steps(self) -> int:
@@ -104,7 +120,10 @@ class EpisodeStream:
                     blocks_in_buffer = blocks
                 order = generator_for("step order", seed, epoch, number).permutation(len(buffer))
                 for start in starts[skip:]:
-                    yield buffer.batch(order[start : start + batch_size])
+                    batch = buffer.batch(order[start : start + batch_size])
+                    if self.label_dropout:
+                        self.label_dropout.apply(batch, generator_for("label dropout", seed, epoch, number, start))
+                    yield batch
                 skip = 0
 
     def sample(self) -> EpisodeBuffer:

@@ -153,7 +153,7 @@ def _label_feed(job: Job[OnlineRecipe], env: Environment, card: PolicyCard, orig
     def live() -> Feed:
         spec = job.recipe.labeller
         assert spec
-        labelling = load_labelling(spec, job.locations, job.execution, job.label_cache)
+        labelling = load_labelling(spec, job.locations, job.execution, job.label_cache, job.store.replies)
         require_same_canaries(origin, labelling, env)
         return LiveFeed(env, labelling, spec.every, spec.history)
 

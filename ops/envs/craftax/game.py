@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops.envs.craftax.constants import enum_names, game_constants
+from ops.envs.craftax.events import event_names, find_events
 from ops.envs.craftax.layout import layout_of
 from ops.envs.craftax.scenes import Scene, describe
+from ops.envs.craftax.state_editing import edit_state
 from ops.envs.environment import EnvSpec, EnvState, Outcome, as_bytes
 from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, FULL
 from resources.errors import BadInput
@@ -38,6 +40,7 @@ class CraftaxGame:
         self._layout = layout_of(name)
 
         constants = game_constants(name)
+        action_names = enum_names(constants.Action)
         self.spec = EnvSpec(
             observation_size=self._layout.size,
             action_count=self._game.num_actions,
@@ -45,9 +48,10 @@ class CraftaxGame:
             achievements=enum_names(constants.Achievement),
             best_return=_BEST_RETURNS[name],
             has_score=name == CLASSIC,
-            action_names=enum_names(constants.Action),
+            action_names=action_names,
             free_actions=("noop", "left", "right", "up", "down", "do"),
             floors=_FLOORS if name == FULL else (),
+            events=event_names(self._layout, action_names),
         )
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
@@ -81,6 +85,19 @@ class CraftaxGame:
         """Decode each of N observations into a `Scene`."""
         return describe(observations, self._layout)
 
+    def events(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Return (N, events) flags for what the player did or suffered in N steps."""
+        return find_events(self._layout, self.spec.action_names, before, actions, after)
+
+    def edit(self, state: EnvState, edits: Sequence[str], field: str) -> tuple[np.ndarray, EnvState]:
+        """Make edits such as `wood=3` in a world, and return its observation and its state."""
+        edited = edit_state(state, edits, self._name, field)
+        return np.asarray(self._compiled_observation(edited)), edited
+
+    @functools.cached_property
+    def _compiled_observation(self) -> Callable[[EnvState], jax.Array]:
+        return jax.jit(self.observe)
+
     def _draw(self, state: EnvState, *, for_people: bool) -> jax.Array:
         with jax.ensure_compile_time_eval():  # the textures are made with real arrays, even under jit
             draw = _pixel_renderer(self._name, for_people=for_people)
@@ -97,7 +114,7 @@ class PixelGame(CraftaxGame):
         super().__init__(CRAFTAX_GAMES[name].symbolic)
         shape = CRAFTAX_GAMES[name].shape
         self.spec = replace(
-            self.spec, observation_size=math.prod(shape), binary_size=0, frame_shape=shape, is_bytes=True
+            self.spec, observation_size=math.prod(shape), binary_size=0, frame_shape=shape, is_bytes=True, events=()
         )
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
@@ -113,6 +130,10 @@ class PixelGame(CraftaxGame):
     def describe(self, observations: np.ndarray) -> Sequence[Scene]:
         """Raise an error, since a frame can't be decoded into a scene."""
         raise BadInput("Frames can't be turned into text. Set labeller.inputs to image.", field="labeller.inputs")
+
+    @functools.cached_property
+    def _compiled_observation(self) -> Callable[[EnvState], jax.Array]:
+        return jax.jit(self._flat_frame)
 
     def _flat_frame(self, state: EnvState) -> jax.Array:
         # The levels are looked up, since a compiled division by 255 can be off in its last bit.

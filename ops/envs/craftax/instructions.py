@@ -85,6 +85,7 @@ class InstructionGame:
             best_return=TURNS,
             has_score=False,
             floors=(),
+            events=(),
         )
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, EnvState]:
@@ -150,6 +151,16 @@ class InstructionGame:
             instructed_scenes.append(InstructedScene(wordings[position], scene))
         return instructed_scenes
 
+    def events(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Return no flags. Each turn refills the inventory, which would pass for an event, so this game names none."""
+        return np.zeros((len(actions), 0), bool)
+
+    def edit(self, state: InstructionState, edits: Sequence[str], field: str) -> tuple[np.ndarray, InstructionState]:
+        """Make edits such as `wood=3` in the world, and return the observation and the state."""
+        world_observation, world = self._game.edit(state.world, edits, field)
+        observation = np.concatenate([world_observation, self._private_columns(state)])
+        return observation, state._replace(world=world)
+
     def _start_turn(self, key: jax.Array, world: EnvState, turn: jax.Array, goals_met: jax.Array) -> InstructionState:
         """Draw a goal and its wording, give the player the usual inventory, and clear the game's achievements."""
         goal_key, wording_key = jax.random.split(key)
@@ -171,5 +182,7 @@ class InstructionGame:
         return after.achievements[self._game.spec.achievements.index(goal)]
 
     def _observe(self, state: InstructionState) -> jax.Array:
-        goal = jax.nn.one_hot(state.goal, len(self._goals))
-        return jnp.concatenate([self._game.observe(state.world), goal, state.wording[None]])
+        return jnp.concatenate([self._game.observe(state.world), self._private_columns(state)])
+
+    def _private_columns(self, state: InstructionState) -> jax.Array:
+        return jnp.concatenate([jax.nn.one_hot(state.goal, len(self._goals)), state.wording[None]])

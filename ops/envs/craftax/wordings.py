@@ -23,7 +23,7 @@ from resources.files import read_typed_text
 SHIPPED_WORDINGS = Path(__file__).with_suffix(".yaml")
 FIELD = "env.wordings"
 
-_SPLITS = ("train", "test")
+SPLITS = ("train", "test")
 # Word processors put curly quotes in the place of straight ones, and YAML takes them for letters.
 _CLOSING_QUOTES = {"“": "”", "‘": "’", "„": "“”", "«": "»"}  # by the opening quote
 _APOSTROPHES = re.compile("[`´ʼ]")  # which Unicode counts as symbols or letters, and not as punctuation
@@ -37,7 +37,7 @@ def read_wordings(path: Path) -> Wordings:
 
     No wording may be in it twice, since one that training has seen would test nothing.
     """
-    return _WordingsReader(path).read()
+    return WordingsReader(path, FIELD).read()
 
 
 def letters_of(wording: str) -> str:
@@ -47,22 +47,20 @@ def letters_of(wording: str) -> str:
     return "".join(character for character in plain if unicodedata.category(character)[0] in kept_categories)
 
 
-class _WordingsReader:
-    """A `_WordingsReader` reads one file once, and remembers the line of each wording so far."""
+class WordingsReader:
+    """A `WordingsReader` reads one file once, and remembers the line of each wording so far."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, field: str) -> None:
+        """Open the file that the setting `field` names."""
         self._path = path
-        text = unicodedata.normalize("NFC", read_typed_text(path, field=FIELD))
+        self._field = field
+        text = unicodedata.normalize("NFC", read_typed_text(path, field=field))
         self._text = text.replace("\N{NO-BREAK SPACE}", " ")
         self._line_by_letters: dict[str, int] = {}
 
     def read(self) -> Wordings:
-        try:
-            root = yaml.compose(self._text, yaml.BaseLoader)
-        except yaml.YAMLError as error:
-            reason = " ".join(str(error).split())
-            raise self._error_at(None, f"not valid YAML ({reason}). Check its indentation") from error
-
+        """Return the file's wordings, with its goals sorted."""
+        root = self._parse()
         wordings = {}
         for goal, node in self._entries(root, expected="a goal such as collect_wood, with train and test under it"):
             wordings[goal] = self._read_goal(goal, node)
@@ -70,12 +68,19 @@ class _WordingsReader:
             raise self._error_at(root, "with one goal there is nothing to tell apart. Give two or more")
         return dict(sorted(wordings.items()))
 
+    def _parse(self) -> yaml.Node | None:
+        try:
+            return yaml.compose(self._text, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            reason = " ".join(str(error).split())
+            raise self._error_at(None, f"not valid YAML ({reason}). Check its indentation") from error
+
     def _read_goal(self, goal: str, node: yaml.Node) -> dict[str, list[str]]:
         lists = dict(self._entries(node, expected=f"train and test under {goal}, each with a list of wordings"))
-        if lists.keys() != set(_SPLITS):
+        if lists.keys() != set(SPLITS):
             raise self._error_at(node, f"{goal} has {' and '.join(lists) or 'nothing'}. Give it train and test")
 
-        by_split: dict[str, list[str]] = {split: [] for split in _SPLITS}
+        by_split: dict[str, list[str]] = {split: [] for split in SPLITS}
         for split, list_node in lists.items():
             by_split[split] = self._read_list(list_node, name=f"{goal}'s {split}")
         return by_split
@@ -141,7 +146,7 @@ class _WordingsReader:
 
     def _error_at(self, node: yaml.Node | None, problem: str) -> BadInput:
         line = f", line {node.start_mark.line + 1}" if node else ""
-        return BadInput(f"{self._path}{line}: {problem}.", file=self._path, field=FIELD)
+        return BadInput(f"{self._path}{line}: {problem}.", file=self._path, field=self._field)
 
 
 def _has_closing_quote(wording: str, closing: str) -> bool:

@@ -1,7 +1,8 @@
 """`load_chat_model` starts the back end that a chat model's settings name, and `CachedChatModel` keeps its replies.
 
 A *back end* is the software that runs the model. A model's *role* is what it is asked to do: the `player` chooses
-actions, the `writer` writes skills, and the `teacher` compares clips. The *home* is Craftline's working folder.
+actions, a `writer` writes skills or what a labeller reads, and the `teacher` compares clips. The *home* is Craftline's
+working folder.
 """
 
 import functools
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
-from ops.llm.labels.backends import execution_fields, get_or_load_model
+from ops.llm.loading import execution_fields, get_or_load_model
 from resources.files import sha256_of_json
 from resources.models.chat_model import ChatModel, Question, Reply, ReplyStore
 from resources.models.labeller import LabellerConfig
@@ -32,10 +33,13 @@ def load_chat_model(
     *,
     max_tokens: int = 1,
     fixed_prefix: str = "",
+    section: str | None = None,
+    keep: str | None = None,
 ) -> ChatModel:
     """Start a chat model, or return the loaded one if it is the same.
 
-    A local model reads `fixed_prefix` once, for all the questions that start with it.
+    A local model reads `fixed_prefix` once, for all the questions that start with it. `section` is where it is set,
+    if that is not its role's usual section, and `keep` is the section of a loaded model that must stay beside it.
     """
     url = getattr(execution, f"{role}_url")
     config = LabellerConfig(
@@ -50,11 +54,11 @@ def load_chat_model(
         generate_tokens=max(max_tokens, 1),
         temperature=spec.temperature,
         role=role,
-        section=SECTIONS[role],
+        section=section or SECTIONS[role],
         reads_images=getattr(spec, "inputs", None) == "image",  # only some roles' settings have this key
         **execution_fields(execution, url),
     )
-    return get_or_load_model(pkgutil.resolve_name(_BACKENDS[spec.backend]), config)
+    return get_or_load_model(pkgutil.resolve_name(_BACKENDS[spec.backend]), config, keep)
 
 
 class CachedChatModel:

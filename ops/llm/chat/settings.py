@@ -1,7 +1,7 @@
 """A chat model's settings say which model to ask, and are the same for every role that one can have.
 
-There are three *roles*: the `player` chooses a game's actions, the `writer` writes the skills study's code, and the
-`teacher` says which of two clips is better in the preferences study.
+There are three *roles*: the `player` chooses a game's actions, a `writer` writes the skills study's code or the text
+that a labeller reads, and the `teacher` says which of two clips is better in the preferences study.
 """
 
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""`start_backend` starts the back end that a labeller's settings name, and keeps at most one model loaded.
+"""`start_backend` starts the back end that a labeller's settings name.
 
 A user's own back end is then called through `UsersBackend`, which checks the types of its answers.
 
@@ -6,28 +6,24 @@ A *labeller* is a model, with its settings, that turns each prompt into a vector
 software that runs the model, or calls its server. A *generation* is text that the model writes after a prompt.
 """
 
-import gc
 import operator
 import pkgutil
 import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
 from ops.execution.settings import ExecutionSettings
-from ops.llm.labels.settings import BUILT_IN_BACKENDS, LEXICAL_BACKEND, LabellerSpec
+from ops.llm.labels.settings import BUILT_IN_BACKENDS, EMBEDDINGS_BACKEND, LEXICAL_BACKEND, WRITER_SECTION, LabellerSpec
+from ops.llm.loading import execution_fields, get_or_load_model, unload_model
 from resources import plugins
-from resources.errors import BadInput, CraftlineError, one_line
-from resources.models.labeller import Connection, Generation, Labeller, LabellerConfig, Labels, Prompt
+from resources.errors import CraftlineError, one_line
+from resources.models.labeller import Generation, Labeller, LabellerConfig, Labels, Prompt
 from resources.models.lexical_labeller import LexicalLabeller
-from resources.runtime.memory import return_freed_memory
 
 _FIELD = "labeller.backend"
-
-_loaded: dict[tuple[Any, LabellerConfig], Any] = {}
-"""It holds at most one model, by its factory and config, so that each is loaded once and none shares the GPU."""
 
 
 def start_backend(
@@ -37,6 +33,7 @@ def start_backend(
 
     `fixed_prefix` is the text that every prompt starts with.
     """
+    url = execution.embeddings_url if spec.backend == EMBEDDINGS_BACKEND else execution.server_url
     config = LabellerConfig(
         model=locations.get(spec.model, spec.model),
         revision=spec.revision,
@@ -53,7 +50,7 @@ def start_backend(
         generation_seed=spec.generation_seed,
         pool_over=spec.pooled_part,
         random_weights=spec.random_weights,
-        **execution_fields(execution, execution.server_url),
+        **execution_fields(execution, url),
     )
     if spec.backend == LEXICAL_BACKEND:  # it is no model, so the loaded one can stay
         return LexicalLabeller(config)
@@ -62,75 +59,10 @@ def start_backend(
         factory = pkgutil.resolve_name(BUILT_IN_BACKENDS[spec.backend])
     else:
         factory = plugins.load(spec.backend, locations, _FIELD)
+    keep = WRITER_SECTION if spec.has_writer else None
     if spec.backend == "http":  # connecting again is cheap, and what is behind an address can change
-        unload_model()
-    return get_or_load_model(factory, config)
-
-
-class ExecutionFields(TypedDict):
-    """`ExecutionFields` are the fields of a `LabellerConfig` that say where and how fast a model runs."""
-
-    device: str
-    batch_size: int
-    trust_remote_code: bool
-    tensor_parallel: int
-    gpu_memory_share: float
-    connection: Connection
-
-
-def execution_fields(execution: ExecutionSettings, url: str | None) -> ExecutionFields:
-    """Return the fields of a `LabellerConfig` that the `execution` settings give. `url` is its server's, if any."""
-    return ExecutionFields(
-        device=execution.device,
-        batch_size=execution.label_batch_size,
-        trust_remote_code=execution.trust_remote_code,
-        tensor_parallel=execution.tensor_parallel,
-        gpu_memory_share=execution.gpu_memory_share,
-        connection=Connection(
-            url=url,
-            generation_url=execution.generation_url,
-            concurrency=execution.request_concurrency,
-            timeout_seconds=execution.request_timeout,
-            retries=execution.request_retries,
-            thinking_tokens=execution.thinking_tokens,
-        ),
-    )
-
-
-def get_or_load_model(factory: Any, config: LabellerConfig) -> Any:
-    """Return the model that `factory(config)` makes. Any other that is loaded is unloaded first."""
-    key = (factory, config)
-    if key not in _loaded:
-        unload_model()
-        _loaded[key] = _call_factory(factory, config)
-    return _loaded[key]
-
-
-def _call_factory(factory: Any, config: LabellerConfig) -> Labeller:
-    """Make a back end, and turn any failure into an error that blames the settings."""
-    try:
-        return factory(config)
-    except CraftlineError as error:
-        raise BadInput(error.message, file=error.file, field=error.field) from error
-    except (Exception, SystemExit) as error:
-        field = f"{config.section}.backend"
-        raise BadInput(
-            f"{field} can't start with {config.model} ({one_line(error)}). Check the back end and the model.",
-            field=field,
-        ) from error
-
-
-def unload_model() -> None:
-    """Close the loaded model, if there is one, and give its memory back."""
-    if not _loaded:
-        return
-
-    _, model = _loaded.popitem()
-    if hasattr(model, "close"):
-        model.close()
-    del model  # or it would outlive the collection
-    gc.collect()
-    return_freed_memory()
+        unload_model(keep)
+    return get_or_load_model(factory, config, keep)
 
 
 class UsersBackend:

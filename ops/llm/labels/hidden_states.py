@@ -56,7 +56,7 @@ def _write_canaries(job: Job[LabelsRecipe], prompts: StoredPrompts, labels: Sequ
     canary_labels = [labels[position] for position in positions]
 
     # They keep their observations and generations, so that any back end can be tested on them.
-    canary_prompts = with_generations(prompts.take(rows, with_observations=True), canary_labels)
+    canary_prompts = with_generations(prompts.take(rows, with_observations=spec.reads_present_prompts), canary_labels)
     windows = prompts.windows(rows, spec)
     for layer_index, layer in enumerate(spec.saved_layers):
         vectors = np.stack([label.vectors[layer_index] for label in canary_labels])
@@ -101,7 +101,7 @@ def _copy_from_import(job: Job[LabelsRecipe], prompts: StoredPrompts) -> Summary
 
     canary_rows = prompts_with_labels[evenly_spaced(len(prompts_with_labels), CANARY_COUNT)]
     canaries = Canaries(
-        prompts=prompts.take(canary_rows, with_observations=True),
+        prompts=prompts.take(canary_rows, with_observations=spec.reads_present_prompts),
         vectors=imported.at(import_rows[canary_rows]),
         windows=prompts.windows(canary_rows, spec),
     )

@@ -56,7 +56,7 @@ def require_same_canaries(checkpoint: Artifact, labelling: Labelling, env: Envir
 
 def _prompt_text_of(window: Window, labelling: Labelling, env: Environment) -> str:
     past = Past(window.observations[:-1], window.actions, window.rewards)
-    [text] = prompt_texts(env, labelling.template, labelling.spec, window.observations[-1:], [past])
+    [text] = prompt_texts(env, labelling.training_template, labelling.spec, window.observations[-1:], [past])
     return text
 
 

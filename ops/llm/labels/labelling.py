@@ -9,6 +9,7 @@ import json
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +17,9 @@ import numpy as np
 from ops.execution.settings import ExecutionSettings
 from ops.llm.labels.backends import UsersBackend, start_backend
 from ops.llm.labels.canaries import CANARY_COUNT, Canaries
-from ops.llm.labels.settings import LEXICAL_BACKEND, LabellerSpec
+from ops.llm.labels.settings import LEXICAL_BACKEND, NO_WRITER, LabellerSpec
+from ops.llm.labels.writer import Writer
+from ops.llm.text.settings import PLAY_TEMPLATE_FIELD
 from ops.llm.text.template import Template, load_template
 from ops.randomness import evenly_spaced
 from resources import plugins
@@ -30,7 +33,16 @@ _LABELS_NAMESPACE = "_compute_labels"
 _GENERATIONS_NAMESPACE = "_compute_generations"
 
 # These settings decide which prompts there are, not what a prompt's label is. Cache keys hold these values for them.
-_PROMPT_ONLY_SETTINGS = {"template": "", "every": 1, "history": 0}
+_PROMPT_ONLY_SETTINGS = {
+    "template": "",
+    "every": 1,
+    "history": 0,
+    "future": 0,
+    "captions": None,
+    "play_template": None,
+    "writer": NO_WRITER,
+    "extract": None,
+}
 
 
 class Label(NamedTuple):
@@ -59,9 +71,11 @@ class Labelling:
     """A `Labelling` is a started labeller: its settings, its template, its back end, and the cache in front of that."""
 
     spec: LabellerSpec
-    template: Template
+    template: Template  # for a policy in play
+    training_template: Template  # for stored steps; the same object, unless `play_template` is set
     backend: Labeller
     cache: LabelCache
+    writer: Writer | None = None
     # The next two are by `_cache_identity`, since labels and generations each have their own.
     _cache_versions: dict[str, str] = field(default_factory=dict, init=False)
     _largest_checked_batch: dict[str, int] = field(default_factory=dict, init=False)
@@ -81,6 +95,12 @@ class Labelling:
             self.without_cache().generate(prompts)
         else:
             self.without_cache().label(prompts)
+
+    def texts_to_read(self, prompts: Sequence[str]) -> list[str]:
+        """Return what the labeller reads for each prompt: any writer's text, or else the prompt itself."""
+        if self.writer is None:
+            return list(prompts)
+        return [writing.text for writing in self.writer.write(prompts)]
 
     def vectors(self, prompts: Sequence[Prompt]) -> np.ndarray:
         """Label prompts, and return the first saved layer's vectors, as (prompts, width) float32."""
@@ -290,11 +310,28 @@ def generation_from_json(stored: list[Any] | None) -> Generation | None:
 
 
 def load_labelling(
-    spec: LabellerSpec, locations: plugins.Locations, execution: ExecutionSettings, cache: LabelCache = NO_CACHE
+    spec: LabellerSpec,
+    locations: plugins.Locations,
+    execution: ExecutionSettings,
+    cache: LabelCache = NO_CACHE,
+    replies: Path | None = None,
 ) -> Labelling:
-    """Load a labeller's template and start its back end, refusing one that can't do what the settings ask."""
-    template = load_template(spec.template, locations)
-    backend = start_backend(spec, template.fixed_prefix, locations, execution)
+    """Load a labeller's templates and start its back end, refusing one that can't do what the settings ask.
+
+    Any writer keeps its replies in the folder `replies`, or without one in memory.
+    """
+    training_template = load_template(spec.template, locations)
+    template = training_template
+    if spec.play_template:
+        template = load_template(spec.play_template, locations, PLAY_TEMPLATE_FIELD)
+
+    writer = None
+    fixed_prefix = template.fixed_prefix
+    if spec.has_writer:
+        writer = Writer(spec.writer, spec.extract, locations, execution, replies, fixed_prefix)
+        fixed_prefix = ""  # replies share none
+
+    backend = start_backend(spec, fixed_prefix, locations, execution)
     if spec.generates_separately and not isinstance(backend, Generator):
         raise BadInput(
             f"labeller.generate_tokens is set, but {spec.backend} has no generate method. Add one, or set it to 0.",
@@ -307,7 +344,7 @@ def load_labelling(
         _require_same_server(spec, getattr(backend, "identity", None), execution.server_url)
     if spec.backend == LEXICAL_BACKEND:
         cache = NO_CACHE  # its labels are cheap, and would evict costly ones
-    return Labelling(spec, template, backend, cache)
+    return Labelling(spec, template, training_template, backend, cache, writer)
 
 
 def _require_same_server(spec: LabellerSpec, served: dict[str, object] | None, url: str | None) -> None:
@@ -318,10 +355,13 @@ def _require_same_server(spec: LabellerSpec, served: dict[str, object] | None, u
             raise BadInput(
                 f"{url} takes one frame or one observation, so it can't follow {key}. Use `craftline serve`.", field=key
             )
+        if not spec.reads_present_prompts or spec.play_template:
+            problem = f"{url} writes its own prompts, so it can't read a writer's text, hindsight or a play_template"
+            raise BadInput(f"{problem}. Use `craftline serve`.", field="labeller.backend")
         return
 
     served_spec = LabellerSpec.model_validate(served | {"every": spec.every})  # the client decides how often to ask
-    changes = spec.differences(served_spec)
+    changes = spec.without("play_template").differences(served_spec.without("play_template"))
     if changes:
         raise BadInput(
             f"{url} serves another labeller than this one: {'; '.join(changes.values())}. "

@@ -7,11 +7,13 @@ the model. To *pin* a name is to tie it to its content, as a branch is to a comm
 shape one *artifact*, the stored output of an asset, such as the labels of one *shard* of the dataset.
 """
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ops.llm.text.settings import PromptSettings
+from ops.llm.chat.settings import ChatSettings
+from ops.llm.text.settings import PLAY_TEMPLATE_FIELD, TEMPLATE_FIELD, PromptSettings
 from ops.settings import AddedLater, AnyCase, Conflict, Count, NonNegative, Seed, Settings, Whole, changed_settings
 from resources import plugins
 from resources.store.artifact import Artifact
@@ -21,14 +23,42 @@ BUILT_IN_BACKENDS = {  # named as text, so that only the one in use is imported
     "vllm": "resources.models.vllm_labeller:VllmLabeller",
     "vllm_server": "resources.models.vllm_server:VllmServerLabeller",
     "http": "resources.models.http_labeller:HttpLabeller",
+    "openai": "resources.models.openai_embeddings:OpenAiEmbeddings",
 }
+EMBEDDINGS_BACKEND = "openai"
 VLLM_BACKENDS = ("vllm", "vllm_server")
 LEXICAL_BACKEND = "lexical"  # which makes a code from a prompt's words, with no model
 LEAST_LEXICAL_WIDTH = 256  # a narrower code can't hold a prompt's words, and would be too easy to beat
 
 GENERATIONS = "generations.parquet"  # what the model wrote for each prompt
+WRITINGS = "writings.parquet"  # the writer's reply to each prompt, and the part that is read
 STATS = "stats.safetensors"  # the labels' count, mean and spread
 MASK = "present.zarr"  # which labels an imported shard has
+
+WRITER_SECTION = "labeller.writer"
+
+NEWER_KEYS = ("future", "captions", "play_template", "writer", "extract")
+"""A checkpoint's card leaves these keys out at their defaults, so that the same weights keep the same digest."""
+
+
+class WriterSettings(ChatSettings):
+    """`WriterSettings` name a chat model that replies to each prompt, so that the labeller reads the reply."""
+
+    model: str | None = Field(  # type: ignore[assignment]
+        None, min_length=1, description="A chat model, as for `player.model`. Empty has the labeller read the prompts."
+    )
+    temperature: NonNegative = Field(0, description="0 is greedy.")
+    max_tokens: Count = Field(256, description="The most tokens in a reply.")
+    seed: Seed = Field(0, description="With the prompt, it seeds sampling. Another one has every reply written again.")
+
+    @model_validator(mode="after")
+    def _require_a_model(self) -> Self:
+        if self.model_fields_set and "model" not in self.model_fields_set:
+            raise Conflict("model", "must name the model that writes")
+        return self
+
+
+NO_WRITER = WriterSettings()
 
 
 class LabellerSettings(PromptSettings):
@@ -36,8 +66,8 @@ class LabellerSettings(PromptSettings):
 
     backend: str = Field(
         "transformers",
-        description="`transformers`, `vllm`, `vllm_server`, `http`, `lexical` for no model, or your own as "
-        "`module:factory`.",
+        description="`transformers`, `vllm`, `vllm_server`, `http`, `openai` for an embeddings endpoint, `lexical` for "
+        "no model, or your own as `module:factory`.",
     )
     model: str = Field(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -78,11 +108,60 @@ class LabellerSettings(PromptSettings):
     )
     width: Count | None = Field(
         None,
-        description="Length of a label. Set it for your own back end, or for a server whose model is not on the hub.",
+        description="Length of a label. Set it for your own back end, for `openai`, or for a server whose model is not "
+        "on the hub.",
     )
     random_weights: Annotated[Seed | None, AddedLater(old_behaviour=None)] = Field(
         None, description="A seed. The model gets random weights in place of its own, as in the `untrained` arm."
     )
+    play_template: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(
+        None,
+        min_length=1,
+        description="The template for a policy in play, which never has a `future`. Empty is `template`, and "
+        "`instruction` is only what the policy is asked.",
+    )
+    writer: Annotated[WriterSettings, AddedLater(old_behaviour=NO_WRITER)] = Field(
+        NO_WRITER, description="A chat model that replies to each prompt. The labeller then reads the reply."
+    )
+    extract: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(
+        None,
+        min_length=1,
+        description="The part of a reply to read: the line after a marker such as `Prediction:`, or the group of a "
+        "regular expression. Empty is all of it.",
+    )
+
+    @field_validator("extract")
+    @classmethod
+    def _require_a_pattern(cls, extract: str | None) -> str | None:
+        if extract is None:
+            return None
+        try:
+            group_count = re.compile(extract).groups
+        except re.error as error:
+            raise ValueError(f"must be a regular expression ({error.msg}). Put a backslash before a sign") from None
+        if group_count > 1:
+            raise ValueError("must have at most one group in round brackets. Write the others as (?:...)")
+        return extract
+
+    @property
+    def has_writer(self) -> bool:
+        """With a writer, the labeller reads what that model writes, and never the prompt."""
+        return self.writer.model is not None
+
+    @property
+    def template_in_play(self) -> str:
+        """A policy in play has its prompts from this template."""
+        return self.play_template or self.template
+
+    @property
+    def play_field(self) -> str:
+        """The template in play comes from this setting."""
+        return PLAY_TEMPLATE_FIELD if self.play_template else TEMPLATE_FIELD
+
+    @property
+    def reads_present_prompts(self) -> bool:
+        """What the labeller reads for a stored step can then be written again, from that step and those before it."""
+        return not self.future and not self.has_writer
 
     @property
     def name(self) -> str:
@@ -105,7 +184,7 @@ class LabellerSettings(PromptSettings):
     @property
     def is_in_process(self) -> bool:
         """A back end is in process unless it calls a server."""
-        return self.backend not in ("http", "vllm_server")
+        return self.backend not in ("http", "vllm_server", EMBEDDINGS_BACKEND)
 
     @property
     def pooled_part(self) -> str:
@@ -122,11 +201,14 @@ class LabellerSettings(PromptSettings):
     @property
     def sends_observations(self) -> bool:
         """Text prompts go to an `http` server with their observations, since an older one writes its own prompts."""
-        return self.backend == "http" and self.inputs == "text"
+        return self.backend == "http" and self.inputs == "text" and self.reads_present_prompts
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
         self._refuse_conflicts_in_any_backend()
+        self._refuse_conflicts_in_writing()
+        if self.backend == EMBEDDINGS_BACKEND:
+            self._refuse_conflicts_in_embeddings()
         if self.backend == "vllm_server":
             self._refuse_conflicts_in_vllm_server()
         return self
@@ -147,6 +229,26 @@ class LabellerSettings(PromptSettings):
             raise Conflict("pooling", f"must be last or mean with {self.backend}")
         if self.layers and self.backend in (*VLLM_BACKENDS, "http", LEXICAL_BACKEND):
             raise Conflict("layers", f"must be empty with the {self.backend} back end, which gives one layer")
+
+    def _refuse_conflicts_in_writing(self) -> None:
+        if self.captions and not self.future:
+            raise Conflict("future", "must be at least 1 for labeller.captions, which say what happens next")
+        if self.extract and not self.has_writer:
+            raise Conflict("extract", "must be empty without labeller.writer.model, since there is no reply")
+        if self.has_writer and self.reads_images:
+            raise Conflict("inputs", "must be text with labeller.writer")
+        if self.has_writer and self.generate_tokens:
+            raise Conflict("generate_tokens", "must be 0 with labeller.writer, which does the writing")
+
+    def _refuse_conflicts_in_embeddings(self) -> None:
+        if self.width is None:
+            raise Conflict("width", "must be set to the length of the endpoint's vectors")
+        fixed_values = {"inputs": "text", "layer": -1, "layers": (), "generate_tokens": 0}
+        if not isinstance(self, LabellerSpec):  # pinning fills these in
+            fixed_values |= {"pooling": "auto", "chat": None}
+        for key, value in fixed_values.items():
+            if getattr(self, key) != value:
+                raise Conflict(key, "must be left out with openai, which gives one vector for a text")
 
     def _refuse_conflicts_in_vllm_server(self) -> None:
         is_pinned = isinstance(self, LabellerSpec)  # and then the last layer has its number in the place of -1
@@ -174,9 +276,9 @@ class LabellerSpec(LabellerSettings):
         return self.layers or (self.layer,)
 
     def for_saving(self) -> Self:
-        """Return the identity of the stored labels, which is the same whichever of their layers is in use."""
+        """Return the identity of the stored labels, which is the same whatever layer or prompt is used in play."""
         saved = tuple(sorted({self.layer, *self.layers}))
-        return self._with(layer=saved[0], layers=saved if len(saved) > 1 else ())
+        return self._with(layer=saved[0], layers=saved if len(saved) > 1 else (), play_template=None)
 
     def for_using(self) -> Self:
         """Return the identity of the one layer that is in use, whichever others are saved beside it."""
@@ -184,7 +286,7 @@ class LabellerSpec(LabellerSettings):
 
     def for_generating(self) -> Self:
         """Return the identity of what the model writes, which is the same for every layer and pooling."""
-        return self._with(layer=-1, layers=(), pooling="last", pool_over="generated")
+        return self._with(layer=-1, layers=(), pooling="last", pool_over="generated", play_template=None)
 
     def untrained(self, seed: int) -> Self:
         """Return this labeller with random weights, which only transformers can make, here or behind a server."""
@@ -192,10 +294,18 @@ class LabellerSpec(LabellerSettings):
         return self._with(random_weights=seed, backend=backend)
 
     def lexical(self) -> Self:
-        """Return the lexical labeller of the same prompts, with nothing left of the model, so that models share it."""
+        """Return the lexical labeller of the same texts, with nothing left of the model, so that models share it."""
         prompts = PromptSettings.part_of(self)
         width = max(self.width, LEAST_LEXICAL_WIDTH)
-        return type(self).part_of(prompts, backend=LEXICAL_BACKEND, model=LEXICAL_BACKEND, width=width)
+        return type(self).part_of(
+            prompts,
+            backend=LEXICAL_BACKEND,
+            model=LEXICAL_BACKEND,
+            width=width,
+            play_template=self.play_template,
+            writer=self.writer,
+            extract=self.extract,
+        )
 
     def differences(self, other: Self) -> dict[str, str]:
         """Map each key that would make `other`'s labels differ to words such as `labeller.layer changed from 2 to 3`.
@@ -218,6 +328,13 @@ class LabelsRecipe(Settings):
 
     labeller: LabellerSpec
     kept: Annotated[bool, AddedLater(old_behaviour=False)] = False  # taken from the import, not computed
+
+
+class WritingsRecipe(Settings):
+    """A `WritingsRecipe` holds all that shapes a shard's writings. The labeller is not in it, so readers share them."""
+
+    writer: WriterSettings
+    extract: str | None
 
 
 def layer_suffix(first_saved: int, layer: int) -> str:

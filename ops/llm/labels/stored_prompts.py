@@ -19,8 +19,8 @@ from ops.execution.settings import ExecutionSettings
 from ops.job import Job
 from ops.llm.labels.canaries import CANARY_COUNT, Window
 from ops.llm.labels.labelling import Label, Labelling, canaries_of, generation_from_json, generation_to_json
-from ops.llm.labels.settings import GENERATIONS, LabelsRecipe
-from ops.llm.text.settings import FRAMES, PROMPTS, PromptSettings
+from ops.llm.labels.settings import GENERATIONS, WRITINGS, LabellerSpec, LabelsRecipe
+from ops.llm.text.settings import FRAMES, PROMPTS
 from ops.randomness import evenly_spaced
 from resources.errors import CraftlineError
 from resources.models.labeller import Generation, Prompt
@@ -39,6 +39,8 @@ _BATCHES_PER_PART = 4  # unless the back end has a `batches_at_once`
 class StoredPrompts:
     """`StoredPrompts` are the prompts among a job's inputs, with their frames and generations, if they have any.
 
+    Where the job also has a writer's texts, those take the prompts' place.
+
     Equal prompts are labelled once. `distinct_rows` has the first row of each distinct prompt, shortest text first, so
     that batches need little padding. `position_of_row` gives each row's position in `distinct_rows`.
     """
@@ -52,6 +54,8 @@ class StoredPrompts:
         self._with_observations = with_observations
         self._artifact = job.one("prompts")
         self._table = read_table(self._artifact, PROMPTS)
+        for writings in job.all("writings"):
+            self._table = self._table.with_columns(prompt=read_table(writings, WRITINGS)["text"])
         self._frames = StoredArray(self._artifact, FRAMES) if f"{FRAMES}/zarr.json" in self._artifact else None
         generations = job.all("generations")
         self._generations = read_table(generations[0], GENERATIONS) if generations else None
@@ -92,11 +96,14 @@ class StoredPrompts:
         texts = self._table["prompt"].gather(rows)
         return [Prompt(*fields) for fields in zip(texts, frames, generations, observations, strict=True)]
 
-    def windows(self, rows: np.ndarray, settings: PromptSettings) -> dict[int, Window]:
+    def windows(self, rows: np.ndarray, settings: LabellerSpec) -> dict[int, Window]:
         """Return the steps that it takes to write these rows' prompts again, by position in `rows`.
 
         There are none for prompts with no history and no frame, since those carry their one observation themselves.
+        Nor are there any where the text came from a future or a writer, and so can't be written again.
         """
+        if not settings.reads_present_prompts:
+            return {}
         if not settings.history and not settings.reads_images:
             return {}
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ops.envs.environment import Environment
 from ops.llm.text.settings import PromptSettings
-from ops.llm.text.template import Template
+from ops.llm.text.template import Template, TemplateInput
 from resources.errors import BadInput
 from resources.store.artifact import Artifact
 
@@ -47,11 +47,25 @@ class _EmptyScene:
 
 
 def prompt_texts(
-    env: Environment, template: Template, settings: PromptSettings, observations: np.ndarray, pasts: Sequence[Past] = ()
+    env: Environment,
+    template: Template,
+    settings: PromptSettings,
+    observations: np.ndarray,
+    pasts: Sequence[Past] = (),
+    *,
+    futures: Sequence[Sequence[Any]] = (),
+    instructions: Sequence[str] = (),
 ) -> list[str]:
-    """Write a prompt for each of N observations. With `settings.history`, `pasts` must have an entry for each."""
-    histories = _histories_of(env, settings, pasts) if settings.history else None
-    return template.render(_scenes_of(env, settings, observations), histories)
+    """Write a prompt for each of N observations. With `settings.history`, `pasts` must have an entry for each.
+
+    `futures` and `instructions` have one for each too, or none at all.
+    """
+    count = len(observations)
+    scenes = _scenes_of(env, settings, observations)
+    absent: Sequence[Any] = [None] * count
+    histories = _histories_of(env, settings, pasts) if settings.history else absent
+    inputs = zip(scenes, histories, futures or absent, instructions or [""] * count, strict=True)
+    return template.render([TemplateInput(*fields) for fields in inputs])
 
 
 def _scenes_of(env: Environment, settings: PromptSettings, observations: np.ndarray) -> Sequence[Any]:

@@ -15,10 +15,9 @@ from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
 from ops.job import Job
 from ops.llm.text.frames import frames_of
-from ops.llm.text.prompting import Past, prompt_changed_error, prompt_texts
-from ops.llm.text.schedule import labelled_steps
-from ops.llm.text.settings import FRAMES, PROMPTS, PromptSettings, PromptsRecipe
-from ops.llm.text.template import Template, load_template
+from ops.llm.text.prompting import prompt_changed_error
+from ops.llm.text.settings import FRAMES, PROMPTS, PromptsRecipe
+from ops.llm.text.stored_steps import EpisodeBlock, StoredStepPrompter
 from resources.store.arrays import ArrayWriter
 from resources.store.artifact import Artifact
 from resources.store.chunks import FRAME_ROWS
@@ -35,17 +34,17 @@ def build(job: Job[PromptsRecipe]) -> Summary:
     settings = job.recipe.labeller
     shard = Trajectories(job.one("trajectories"))
     env = load_environment(job.recipe.env, job.locations, job.execution.device)
-    template = load_template(settings.template, job.locations)
+    prompter = StoredStepPrompter(env, settings, job.locations)
 
     if env.describes_itself and settings.inputs != "image":
         require_scenes_from_observations(env, episodes_to_replay(shard))
     for peer in job.peers:
-        _require_same_wording(job, env, template, peer)
+        _require_same_wording(job, prompter, peer)
 
     tables = []
     with job.progress(len(shard), "episodes") as advance:
         for block in shard.blocks():
-            tables.append(_prompt_table(env, template, settings, shard, block))
+            tables.append(_prompt_table(prompter, shard, block))
             advance(len(block))
     table = pl.concat(tables)
     write_table(job.output / PROMPTS, table)
@@ -55,7 +54,7 @@ def build(job: Job[PromptsRecipe]) -> Summary:
     return {"prompts": len(table), "distinct_texts": table["prompt"].n_unique()}
 
 
-def _require_same_wording(job: Job[PromptsRecipe], env: Environment, template: Template, peer: Artifact) -> None:
+def _require_same_wording(job: Job[PromptsRecipe], prompter: StoredStepPrompter, peer: Artifact) -> None:
     """Write another shard's first prompts again, and refuse to go on if they are not the ones that it stores."""
     peer_trajectories = job.store.find_build(peer.manifest.inputs[0])
     if peer_trajectories is None:
@@ -63,38 +62,16 @@ def _require_same_wording(job: Job[PromptsRecipe], env: Environment, template: T
 
     shard = Trajectories(peer_trajectories)
     first_episodes = range(min(len(shard), _CANARY_EPISODES))
-    texts = _prompt_table(env, template, job.recipe.labeller, shard, first_episodes)["prompt"]
+    texts = _prompt_table(prompter, shard, first_episodes)["prompt"]
     stored_texts = read_table(peer, PROMPTS, slice(0, len(texts)))["prompt"]
     if not stored_texts.equals(texts):
         raise prompt_changed_error(peer)
 
 
-def _prompt_table(
-    env: Environment, template: Template, settings: PromptSettings, shard: Trajectories, block: range
-) -> pl.DataFrame:
-    """Return the `episode`, `step` and `prompt` of each labelled step in a block of a shard's episodes."""
-    lengths = shard.lengths[block]
-    packed_observations = shard.packed(block)
-
-    # Episodes and rows are counted from the block's start. Each episode has one more observation than it has steps.
-    episodes, steps = labelled_steps(lengths, settings.every)
-    episode_starts = np.cumsum(lengths) - lengths
-    step_rows = episode_starts[episodes] + steps
-    observation_rows = step_rows + episodes
-
-    pasts = []
-    if settings.history:
-        actions = shard.actions[shard.step_rows(block)]
-        rewards = shard.rewards[shard.step_rows(block)]
-        past_lengths = np.minimum(steps, settings.history)
-        for observation_row, step_row, length in zip(observation_rows, step_rows, past_lengths, strict=True):
-            packed_past = packed_observations.take(slice(observation_row - length, observation_row))
-            past_steps = slice(step_row - length, step_row)
-            pasts.append(Past(shard.codec.unpack(packed_past), actions[past_steps], rewards[past_steps]))
-
-    observations = shard.codec.unpack(packed_observations.take(observation_rows))
-    texts = prompt_texts(env, template, settings, observations, pasts)
-    return pl.DataFrame({"episode": episodes + block.start, "step": steps, "prompt": texts})
+def _prompt_table(prompter: StoredStepPrompter, shard: Trajectories, episodes: range) -> pl.DataFrame:
+    """Return the `episode`, `step` and `prompt` of each labelled step in some of a shard's episodes."""
+    table = prompter.prompts(EpisodeBlock.read(shard, episodes))
+    return table.with_columns(pl.col("episode") + episodes.start)
 
 
 def _write_frames(job: Job[PromptsRecipe], env: Environment, shard: Trajectories) -> None:

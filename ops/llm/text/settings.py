@@ -16,17 +16,22 @@ from ops.settings import AUTO, AddedLater, AnyCase, Count, Settings, Whole
 PROMPTS = "prompts.parquet"
 FRAMES = "frames.zarr"
 
+TEMPLATE_FIELD = "labeller.template"
+PLAY_TEMPLATE_FIELD = "labeller.play_template"
+CAPTIONS_FIELD = "labeller.captions"
+
 
 class PromptSettings(Settings):
     """`PromptSettings` say which steps get a prompt, and what it holds.
 
-    Once pinned, `template` is the template's text, or the pinned name of a function.
+    Once pinned, `template` is the template's text, or the pinned name of a function. `captions` is then the
+    behaviours themselves, as JSON.
     """
 
     template: str = Field(
         AUTO,
         min_length=1,
-        description="`full` or `brief`, which give Craftax's rules, `plain`, a Jinja file, or your own as "
+        description="`full` or `brief`, which give Craftax's rules, `plain`, `caption`, a Jinja file, or your own as "
         "`module:function`. `auto` is `plain` with a Gymnasium id or `env.describe`, and else `full`.",
     )
     every: Count = Field(5, description="Label an episode's steps 0, n, 2n…, and hold the label in between.")
@@ -35,6 +40,14 @@ class PromptSettings(Settings):
     )
     history: Annotated[Whole, AddedLater(old_behaviour=0)] = Field(
         0, ge=0, le=1000, description="Earlier steps of the episode that each prompt includes, as text."
+    )
+    future: Annotated[Whole, AddedLater(old_behaviour=0)] = Field(
+        0, ge=0, le=1000, description="Later steps of the episode that `template` gets as `future`, for stored steps."
+    )
+    captions: Annotated[str | None, AddedLater(old_behaviour=None)] = Field(
+        None,
+        min_length=1,
+        description="`craftax`, or a file of behaviours. `future.caption` is a `train` wording of the next to happen.",
     )
 
     @property

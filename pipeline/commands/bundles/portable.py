@@ -14,10 +14,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from assets.experiment.assignments import changed_key
-from assets.experiment.loading import PLUGIN_KEYS
+from assets.experiment.loading import BEHAVIOURS_KEYS, PLUGIN_KEYS, TEMPLATE_KEYS
 from assets.experiment.sweeps import mixes_of
 from assets.planner.plan import Plan
 from assets.settings import VARIANTS, Experiment
+from ops.llm.text.behaviours import measure_references
 from ops.llm.text.template import BUILT_IN_TEMPLATES, read_included
 from ops.settings import flatten, set_dotted_key
 from resources import plugins
@@ -150,11 +151,15 @@ def is_existing_path(value: str) -> bool:
 
 
 def files_included_by(key: str, path: Path) -> dict[str, Path]:
-    """Return the user's files that a prompt template includes, by their names in it. Other settings include none."""
-    if changed_key(key) != "labeller.template":
-        return {}
-    included = read_included(path, read_typed_text(path))
-    return {name: path.parent / name for name in included if name not in BUILT_IN_TEMPLATES}
+    """Return the user's files that a template includes, or that hold a file's measures, by their names from there."""
+    files = {}
+    if changed_key(key) in TEMPLATE_KEYS:
+        included = read_included(path, read_typed_text(path))
+        files = {name: path.parent / name for name in included if name not in BUILT_IN_TEMPLATES}
+    elif key in BEHAVIOURS_KEYS:
+        for reference in measure_references(str(path), key):
+            files |= plugins.users_sources(reference, key)
+    return files
 
 
 def _visible_files_in(folder: Path) -> list[Path]:

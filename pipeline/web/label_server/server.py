@@ -78,6 +78,8 @@ class RequestReader:
         """
         if self.spec.history:
             raise BadInput("This labeller reads earlier steps too. Send whole prompts to /get_hidden_states.")
+        if self.spec.has_writer:
+            raise BadInput("This labeller reads what a writer wrote. Send that text to /get_hidden_states.")
         frame = _to_frame(_read_numbers(body, "obs")) if self.spec.reads_images else None
         observation = self._symbolic_observation(body)
         text = prompt_texts(self.env, self.template, self.spec, observation[None])[0]

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from ops.algorithms.offline.batches import EpisodeBuffer, ShuffledInput, StoredInput
-from ops.algorithms.offline.stream import EpisodeStream, hold_out
+from ops.algorithms.offline.stream import EpisodeStream, LabelDropout, hold_out
 from ops.llm.labels.stored_labels import StoredLabels
 from pipeline import CraftlineError
 from resources.store.arrays import ArrayWriter
@@ -15,7 +15,7 @@ from tests.helpers import seal
 
 EVERY = 3
 LENGTHS = np.random.default_rng(0).integers(1, 30, size=(3, 20))
-HELD_OUT = hold_out([20, 20, 20], 0.2)
+HELD_OUT = hold_out(np.ones((3, 20), bool), 0.2)
 TRAINING = [~mask for mask in HELD_OUT]
 
 
@@ -87,6 +87,19 @@ def test_skipping_lands_where_reading_would(dataset):
     assert stamps(itertools.islice(stream.batches(16, seed=1, skip=70), 10)) == stamps(read)
 
 
+def test_dropout_blanks_its_share_of_labels_anew_in_each_epoch_and_alike_after_resuming(dataset):
+    stream = EpisodeStream(*dataset, TRAINING, 10_000, label_dropout=LabelDropout(0.25, blank=np.full(3, -1)))
+
+    def blanked(skip):
+        batches = itertools.islice(stream.batches(64, seed=0, skip=skip), 100 - skip)
+        return np.concatenate([(batch.inputs.labels == -1).all(axis=1) for batch in batches])
+
+    is_blank = blanked(skip=0)
+    assert is_blank[: stream.steps].mean() == pytest.approx(0.25, abs=0.05)
+    assert is_blank[-stream.steps :].mean() == pytest.approx(0.25, abs=0.05)  # so the buffer kept its labels
+    np.testing.assert_array_equal(blanked(skip=3), is_blank[3 * 64 :])
+
+
 @pytest.mark.parametrize("bank", [50, 10_000])
 def test_shuffled_labels_come_from_other_training_episodes_and_change_as_often(dataset, bank):
     shards, returns, real = dataset
@@ -103,6 +116,6 @@ def test_shuffled_labels_come_from_other_training_episodes_and_change_as_often(d
 
 def test_the_split_keeps_its_share_and_needs_three_episodes():
     assert sum(mask.sum() for mask in HELD_OUT) == 12
-    assert hold_out([3], 0.01)[0].sum() == hold_out([3], 0.99)[0].sum() == 1
+    assert hold_out([np.ones(3, bool)], 0.01)[0].sum() == hold_out([np.ones(3, bool)], 0.99)[0].sum() == 1
     with pytest.raises(CraftlineError, match="2 episodes"):
-        hold_out([1, 1], 0.1)
+        hold_out(np.ones((2, 1), bool), 0.1)

@@ -10,7 +10,7 @@ from craftax.craftax_classic import constants as classic_constants
 from craftax.craftax_env import make_craftax_env_from_name
 
 from ops.llm.text.frames import replay_frames
-from ops.llm.text.template import load_template, read_template
+from ops.llm.text.template import TemplateInput, load_template, read_template
 from pipeline import BadInput, CraftlineError, open_trajectories
 from tests.helpers import TOYS, build, toy_environment
 
@@ -42,11 +42,11 @@ def test_a_function_can_be_the_template(toy_home):
 def test_the_fixed_prefix_is_what_precedes_the_scene(text, prefix):
     template = load_template(text, {})
     assert template.fixed_prefix == prefix
-    assert template.render(["x"])[0].startswith(prefix)
+    assert template.render([TemplateInput("x")])[0].startswith(prefix)
 
 
 def test_a_scene_stays_text():
-    assert load_template("{{ scene }}", {}).render(["{{ 1 + 1 }} <b>"]) == ["{{ 1 + 1 }} <b>"]
+    assert load_template("{{ scene }}", {}).render([TemplateInput("{{ 1 + 1 }} <b>")]) == ["{{ 1 + 1 }} <b>"]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_an_unusable_template_is_refused_when_read(tmp_path, text, words):
 
 def test_a_missing_attribute_is_an_error_not_a_blank():
     with pytest.raises(BadInput, match="helth"):
-        load_template("{{ scene.helth }}", {}).render(["text"])
+        load_template("{{ scene.helth }}", {}).render([TemplateInput("text")])
 
 
 def test_history_holds_the_episodes_own_last_steps(toy_home, tmp_path):
@@ -151,7 +151,7 @@ def test_included_files_are_rendered_and_count(tmp_path, main, prefix):
     shutil.rmtree(tmp_path)
     for word, text in pinned.items():
         template = load_template(text, {})
-        assert (template.render(["x"]), template.fixed_prefix) == ([f"Be {word}. x"], prefix)
+        assert (template.render([TemplateInput("x")]), template.fixed_prefix) == ([f"Be {word}. x"], prefix)
 
 
 @pytest.mark.parametrize(("name", "words"), [('"absent.jinja"', "absent.jinja can't be read"), ("scene", "computed")])

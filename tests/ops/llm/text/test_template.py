@@ -2,7 +2,7 @@
 
 import pytest
 
-from ops.llm.text.template import load_template, read_template
+from ops.llm.text.template import TemplateInput, load_template, read_template
 from pipeline import BadInput
 from resources import plugins
 
@@ -37,12 +37,12 @@ def function(tmp_path):
 )
 def test_a_faulty_function_is_refused(function, source, words):
     with pytest.raises(BadInput, match=words):
-        function(source).render(SCENES)
+        function(source).render([TemplateInput(scene) for scene in SCENES])
 
 
 def test_a_function_may_change_what_it_is_given(function):
     template = function("def prompt(scene, history): return scene.pop('goal') + history.pop()")
-    assert template.render([{"goal": "a"}], [["b"]]) == ["ab"]
+    assert template.render([TemplateInput({"goal": "a"}, ["b"])]) == ["ab"]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,9 @@ def test_a_faulty_file_is_refused(tmp_path, text, scenes, words):
     (tmp_path / "rules.jinja").write_text("Rules.\n{{ scene | length // 0 }}")
     (tmp_path / "mine.jinja").write_text(text)
     with pytest.raises(BadInput, match=words):
-        load_template(read_template(str(tmp_path / "mine.jinja")), {}).render(scenes)
+        load_template(read_template(str(tmp_path / "mine.jinja")), {}).render(
+            [TemplateInput(scene) for scene in scenes]
+        )
 
 
 @pytest.mark.parametrize(
@@ -70,4 +72,4 @@ def test_a_faulty_file_is_refused(tmp_path, text, scenes, words):
 def test_the_fixed_prefix_follows_jinjas_whitespace_control(text, prefix):
     template = load_template(text, {})
     assert template.fixed_prefix == prefix
-    assert template.render(["x"]) == [prefix + "x"]
+    assert template.render([TemplateInput("x")]) == [prefix + "x"]

@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from ops.llm.labels.labelling import Label
-from ops.llm.text.template import load_template, read_template
+from ops.llm.text.template import TemplateInput, load_template, read_template
 from pipeline.web.label_server.server import Batcher
 from resources.errors import BadInput
 from resources.models.labeller import Generation, Prompt
@@ -30,7 +30,7 @@ def observation(step):
 
 
 def vector(step):
-    return hashed_vector(Prompt(TEMPLATE.render([f"Sign 1 at step {step}."])[0])).tolist()
+    return hashed_vector(Prompt(TEMPLATE.render([TemplateInput(f"Sign 1 at step {step}.")])[0])).tolist()
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_loading_a_token_frames_in_either_range_and_a_full_queue(tmp_path):
         assert (states[0].status_code, states[0].json()["status"]) == (503, "loading")
         assert ask(FRAME.tolist(), token="wrong").status_code == requests.get(f"{url}/identity").status_code == 401
 
-        prompt = Prompt(TEMPLATE.render([""])[0], FRAME)
+        prompt = Prompt(TEMPLATE.render([TemplateInput("")])[0], FRAME)
         written = Generation("", (int(prompt.key[:4], 16), 2))
         expected = hashed_vector(Prompt(prompt.text, FRAME, written)).tolist()
         reply = {"hidden_state": expected, "shape": [6], "generated_text": f"<b>{prompt.key[:6]}</b>"}
