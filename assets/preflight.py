@@ -179,6 +179,8 @@ class Preflight:
             with _blaming("labeller.writer.model", "fails on a first prompt"):
                 writer = Writer(self.writing.writer, self.writing.extract, self.locations, self.execution, self.replies)
                 prompt = Prompt(writer.write(texts)[0].text)
+        elif self.labeller and self.labeller.has_writer:  # it reads a reply, and the prompt may be too long for it
+            prompt = Prompt("Any reply will do.")
 
         if self.labeller and prompt:
             with _blaming("labeller.model", "fails on a first prompt"):

@@ -14,6 +14,7 @@ from benchmarks.agents import classic, million, pixels, plain, presets, teacher
 from benchmarks.canaries import canaries
 from benchmarks.clip import frames, robustness
 from benchmarks.coverage import coverage
+from benchmarks.endpoint import endpoint
 from benchmarks.importing import importing
 from benchmarks.measuring import CommandRun, as_set_options, hardware, read_summary, run_craftline
 from benchmarks.parity import parity
@@ -24,6 +25,7 @@ from benchmarks.skills import controls, experts, skills, writer
 from benchmarks.sooner import sooner
 from benchmarks.speed.race import call_in_fresh_process
 from benchmarks.status import status
+from benchmarks.steering import alarms, steering
 from ops.report.settings import DEFINITE
 from ops.report.table import pooled_table
 from pipeline.cli.output import results_table
@@ -147,6 +149,9 @@ _IN_ORDER = (
     decided,
     instructions,
     scenes,
+    steering,
+    alarms,
+    endpoint,
     skills,
     controls,
     writer,

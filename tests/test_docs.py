@@ -22,6 +22,7 @@ from pipeline.cli import craftline
 from pipeline.commands.settings_reference import settings_reference
 from pipeline.experiments import PRESETS
 from resources.store.artifact import Artifact
+from tests.chat import chat_endpoint
 from tests.helpers import ROOT, TOY, build, names_in
 
 DOCS = ROOT / "docs"
@@ -100,6 +101,37 @@ def test_the_examples_of_extending_run_to_a_report(tmp_path):
     (tmp_path / "mine.py").write_text("\n".join(blocks(page, "python")))
     (tmp_path / "study.yaml").write_text(blocks(page, "yaml")[0])
     assert build(tmp_path / "home", source=tmp_path / "study.yaml")["report"].read_json("summary.json")["arms"]
+
+
+@pytest.mark.slow
+def test_the_examples_of_steering_run_to_their_reports(tmp_path):
+    page = DOCS / "how-to/steering.md"
+    behaviours, study, written, cornered = blocks(page, "yaml")
+    (tmp_path / "behaviours.yaml").write_text(behaviours)
+    (tmp_path / "measures.py").write_text(blocks(page, "python")[0])
+    (tmp_path / "study.yaml").write_text(study)
+    (tmp_path / "cornered.yaml").write_text(cornered.replace("extends: steering", "extends: study.yaml"))
+    (tmp_path / "written.yaml").write_text(written)
+
+    smoke = load_experiment("smoke")  # whose sizes the game is already compiled for
+    tiny = [
+        f"ppo={smoke.ppo.model_dump_json()}",
+        f"dataset={smoke.dataset.model_dump_json()}",
+        "awr={arms: [baseline, real], seeds: [0, 1], steps: 40}",
+        "evaluation={episodes: 4, max_steps: 20, video: none}",
+    ]
+    built = build(tmp_path / "home", *tiny, "steering.worlds=4", source=tmp_path / "cornered.yaml")
+    summary = built["report"].read_json("summary.json")
+    assert summary["steering"]["go_left"]["when_asked"] > 0
+    assert list(summary["steering"]) == ["collect_wood", "go_left"]
+    assert "cornered" in summary["conditions"]
+
+    with chat_endpoint(lambda _: "Prediction: wood") as endpoint:
+        built = build(
+            tmp_path / "home", *tiny, f"execution.writer_url={endpoint.url}", source=tmp_path / "written.yaml"
+        )
+    assert built["writings[0]"].manifest.summary["distinct_texts"] == 1
+    assert {"What comes next" in body["messages"][0]["content"] for body in endpoint.asked} == {True, False}
 
 
 def test_the_example_wordings_are_read(tmp_path):

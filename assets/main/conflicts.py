@@ -117,6 +117,9 @@ def _steering_clashes(experiment: Experiment) -> Iterator[Clash]:
         if not _has_arms_with_labels(experiment):
             problem = "steering.behaviours are asked for in words, and no arm reads any. Add real to awr.arms."
             yield Clash(problem, ("awr.arms", BEHAVIOURS_FIELD))
+        if experiment.online.arms and experiment.online.start == SCRATCH:
+            problem = "online arms are asked nothing as they learn, so from scratch none could be steered."
+            yield Clash(f"{problem} Set online.start to awr.", ("online.start", BEHAVIOURS_FIELD))
         if STEERING in experiment.evaluation.conditions:
             problem = "a condition can't be named steering beside the test of steering. Give it another name."
             yield Clash(problem, ("evaluation.conditions", BEHAVIOURS_FIELD))

@@ -124,7 +124,7 @@ class QueueSettings(Settings):
     """The section `execution.queue` sets up the Redis queue through which workers are given shards to label."""
 
     enabled: bool = Field(
-        False, description="Hand `generations`, `hidden_states` and `untrained_states` to workers, through Redis."
+        False, description="Hand the assets that run a model on the dataset to workers, through Redis."
     )
     workers: Whole = Field(1, ge=0, description="Workers that a run keeps going. With 0, start them yourself.")
     url: str | None = Field(None, description="Your Redis, as in `redis://host:6379/0`. Empty starts a private one.")

@@ -9,7 +9,7 @@ several intervals that must hold together, and which are widened for that.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
 
@@ -43,10 +43,13 @@ class ComparedEntry:
         """Each player that has been evaluated has its returns here."""
         players = {}
         for player, by_seed in self.results.items():
-            worlds = Worlds.from_settings(self.settings, are_from_keys=self.has_jax_worlds)
             is_one_policy = self.is_checkpoint or player in self.references
-            players[player] = Returns.of(player, by_seed, is_one_policy=is_one_policy, worlds=worlds)
+            players[player] = Returns.of(player, by_seed, is_one_policy=is_one_policy, worlds=self._worlds)
         return players
+
+    @property
+    def _worlds(self) -> Worlds:
+        return Worlds.from_settings(self.settings, are_from_keys=self.has_jax_worlds)
 
     @property
     def tests_steering(self) -> bool:
@@ -57,7 +60,7 @@ class ComparedEntry:
     def judged_players(self) -> dict[str, Returns]:
         """The verdict compares these: the arms' steering scores if the entry tests steering, and else the returns."""
         if self.tests_steering:
-            return {player: arm.scores() for player, arm in self.trials.items()}
+            return {player: replace(arm.scores(), worlds=self._worlds) for player, arm in self.trials.items()}
         return self.players
 
     @property

@@ -15,6 +15,7 @@ in evaluation, such as another game.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, cast
 
 from ops.evaluation.comparison import Claims, Estimate, EstimateJson, Returns, difference_of, mean_of
@@ -163,13 +164,20 @@ def _returns_by_player(results: ResultsByPlayer) -> dict[str, Returns]:
     }
 
 
-def conclude(players: ReturnsByPlayer, recipe: ReportRecipe, claims: Claims, luck_of: Sequence[str]) -> Conclusion:
+def conclude(
+    players: ReturnsByPlayer,
+    recipe: ReportRecipe,
+    claims: Claims,
+    luck_of: Sequence[str],
+    *,
+    is_about_steering: bool = False,
+) -> Conclusion:
     """Reach the verdict on these players. `luck_of` names what was drawn for their returns, such as "training"."""
-    evidence = Evidence(players, judged_family(players), recipe.margin, claims)
+    evidence = Evidence(players, judged_family(players), recipe.margin, claims, is_about_steering)
     verdict = _family_verdict(evidence)
     if evidence.family == ONLINE:
         verdict["explanation"] = f"This is about agents that learned by playing. {verdict['explanation']}"
-        verdict["offline"] = _family_verdict(Evidence(players, OFFLINE, recipe.margin, claims))
+        verdict["offline"] = _family_verdict(replace(evidence, family=OFFLINE))
 
     return {
         **verdict,
@@ -177,7 +185,7 @@ def conclude(players: ReturnsByPlayer, recipe: ReportRecipe, claims: Claims, luc
         "confidence": claims.confidence,
         "scope": _scope(evidence, recipe, luck_of),
         "differences": _differences(players, claims),
-        "is_about_steering": False,
+        "is_about_steering": is_about_steering,
     }
 
 
@@ -185,9 +193,9 @@ def conclude_on_steering(
     scores: ReturnsByPlayer, recipe: ReportRecipe, claims: Claims, luck_of: Sequence[str]
 ) -> Conclusion:
     """Reach the verdict on the arms' steering scores, by the same rule as on returns."""
-    conclusion = conclude(scores, recipe.without("verdict_under"), claims, luck_of)
+    conclusion = conclude(scores, recipe.without("verdict_under"), claims, luck_of, is_about_steering=True)
     about = "This is about steering: how much more likely asking makes a behaviour."
-    return {**conclusion, "explanation": f"{about} {conclusion['explanation']}", "is_about_steering": True}
+    return {**conclusion, "explanation": f"{about} {conclusion['explanation']}"}
 
 
 def conclusion_in(summary: ReturnsSummary) -> Conclusion:

@@ -197,6 +197,7 @@ class _KeyQuestion:
     player: str
     returns_by_value: Mapping[str, Returns]
     context: str  # how the other keys were dealt with, as in "with critic iql"; empty if there are none
+    is_about_steering: bool  # and then it compares mean lifts, and not returns
 
     @property
     def pair_count(self) -> int:
@@ -233,7 +234,7 @@ def _questions_about(key: str, seed_groups: Sequence[SeedGroup]) -> list[_KeyQue
     if averaged_returns is None:
         return questions
     other_keys = " and ".join(other_key for other_key in seed_groups[0].swept_values if other_key != key)
-    return [_KeyQuestion(key, questions[0].player, averaged_returns, context=f"on average over {other_keys}")]
+    return [replace(questions[0], returns_by_value=averaged_returns, context=f"on average over {other_keys}")]
 
 
 def _questions_with_other_keys_fixed(key: str, seed_groups: Sequence[SeedGroup]) -> list[_KeyQuestion]:
@@ -248,9 +249,12 @@ def _questions_with_other_keys_fixed(key: str, seed_groups: Sequence[SeedGroup])
         player = _player_to_ask_about(list(seed_group_by_value.values()))
         if player is None:
             continue
-        returns_by_value = {value: seed_group.players[player] for value, seed_group in seed_group_by_value.items()}
+        returns_by_value = {
+            value: seed_group.judged_players[player] for value, seed_group in seed_group_by_value.items()
+        }
         context = f"with {other_values}" if other_values else ""
-        questions.append(_KeyQuestion(key, player, returns_by_value, context))
+        is_about_steering = any(seed_group.tests_steering for seed_group in seed_group_by_value.values())
+        questions.append(_KeyQuestion(key, player, returns_by_value, context, is_about_steering))
     return questions
 
 
@@ -291,25 +295,28 @@ def _player_to_ask_about(seed_groups: Sequence[SeedGroup]) -> str | None:
 
     Of those whose play differs between the seed groups, `real` comes first, then another arm, and then a reference.
     """
-    if len(seed_groups) < 2:
+    if len(seed_groups) < 2 or len({seed_group.tests_steering for seed_group in seed_groups}) > 1:
         return None
     first, *others = seed_groups
-    shared_players = list(first.players)
+    shared_players = list(first.judged_players)
     for seed_group in others:
-        shared_players = [player for player in shared_players if player in seed_group.players]
+        shared_players = [player for player in shared_players if player in seed_group.judged_players]
     if not shared_players:
         return None
 
     any_player = shared_players[0]
-    worlds = first.players[any_player].worlds
-    if not all(seed_group.players[any_player].worlds.is_same_game(worlds) for seed_group in others):
+    worlds = first.judged_players[any_player].worlds
+    if not all(seed_group.judged_players[any_player].worlds.is_same_game(worlds) for seed_group in others):
         return None
 
     real = judged_family(shared_players) + REAL.name
-    by_preference = sorted(shared_players, key=lambda player: (player != real, first.players[player].is_one_policy))
+    by_preference = sorted(
+        shared_players, key=lambda player: (player != real, first.judged_players[player].is_one_policy)
+    )
     for player in by_preference:
         plays_alike = all(
-            Difference(seed_group.players[player], first.players[player]).is_with_itself for seed_group in others
+            Difference(seed_group.judged_players[player], first.judged_players[player]).is_with_itself
+            for seed_group in others
         )
         if not plays_alike:
             return player
@@ -359,7 +366,8 @@ def _finding(question: _KeyQuestion, best: str, leads: Mapping[str, Estimate]) -
     datasets = len(question.returns_by_value[best].datasets)
     pooling = f", pooled over {datasets} values of seed" if datasets > 1 else ""
     amount = _lead_in_words(leads[runner_up])
-    return f"{opening} With {best}, {question.player} earns {amount} more than with {runner_up}{pooling}."
+    measure = "has a mean lift of" if question.is_about_steering else "earns"
+    return f"{opening} With {best}, {question.player} {measure} {amount} more than with {runner_up}{pooling}."
 
 
 def _finding_on_these_datasets(question: _KeyQuestion, best: str, others: Sequence[str], claims: Claims) -> str:

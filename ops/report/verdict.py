@@ -52,6 +52,7 @@ class Evidence:
     family: str = OFFLINE
     margin: float | None = None  # the smallest gain worth having
     claims: Claims = ONE_CLAIM  # a gain must beat every control, so more controls need no wider intervals
+    is_about_steering: bool = False  # and then the players have scores in the place of returns
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
@@ -125,15 +126,16 @@ class Evidence:
     def _what_is_lacking(self) -> str:
         if BASELINE.name not in self.differences:
             return f"It takes an agent with the model and one without: real and baseline in {self._arms_setting}."
+        worlds_setting = "steering.worlds" if self.is_about_steering else "evaluation.episodes"
         for difference in self.differences.values():
             if not (difference.new.allows_an_interval and difference.old.allows_an_interval):
                 return (
                     "One training seed, or one episode, can't show how much of a difference is chance. "
-                    "Add more to awr.seeds or evaluation.episodes."
+                    f"Add more to awr.seeds or {worlds_setting}."
                 )
         return (
             "The worlds all show the same texts that training never did, so a difference may be the luck of those "
-            "texts. Raise evaluation.episodes, or have each world show only some of them."
+            f"texts. Raise {worlds_setting}, or have each world show only some of them."
         )
 
     def _verdict_by_the_controls(self) -> Verdict:
@@ -191,7 +193,7 @@ class Evidence:
         """Say what the oracle shows. Return "" if it shows nothing, or `real` has itself shown that there was room."""
         oracle = self.players.get(self.family + ORACLE.name)
         baseline = self.players.get(self.family + BASELINE.name)
-        if oracle is None or baseline is None:
+        if oracle is None or baseline is None or self.is_about_steering:  # the oracle hears no request
             return ""
         if BASELINE.name in self.leads and self.leads[BASELINE.name].sign > 0:
             return ""

@@ -27,6 +27,7 @@ from ops.report.verdict import DECISIVE_CONTROLS, Evidence, judged_family
 from pipeline.commands.entries import entry_of
 from pipeline.commands.run import Decision, Result, StageOutcome, materialize
 from resources.errors import BadInput
+from resources.models import spending
 from resources.runtime.progress import format_duration, say
 from resources.store.artifact import Artifact
 
@@ -39,6 +40,7 @@ _POLICY_ASSETS = ("awr_policy", "online_policy")
 _EVALUATION_ASSETS = ("evaluation", "evaluation_condition", STEERING)
 
 
+@spending.one_command()
 def run_until_decided(experiment: Experiment, home: Path | str | None = None, *, budget: str | None = None) -> Result:
     """Add seeds and worlds until the verdict is definite, or until the next stage would overrun `budget`.
 

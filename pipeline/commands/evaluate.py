@@ -29,7 +29,7 @@ from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import ConditionRecipe, EvaluationRecipe, VideoRecipe
 from ops.llm.labels.identity import require_same_identity, require_same_vectors
 from ops.llm.labels.labelling import load_labelling
-from ops.llm.labels.settings import LabellerSpec
+from ops.llm.labels.settings import EMBEDDINGS_BACKEND, LabellerSpec
 from ops.policies.arms import live_labels_of
 from ops.policies.card import PolicyCard
 from ops.settings import flatten
@@ -269,7 +269,9 @@ def _trained_labeller_assignments(
     if backend != "http":  # a server's model needn't be on this machine
         # A recipe names a user's files by their content, and settings name them by where they are.
         settings = {key: checkpoint.manifest.locations.get(value, value) for key, value in settings.items()}
-        if card.labeller.is_built_in:
+        if backend == EMBEDDINGS_BACKEND:  # pinning filled these in, and a user may not
+            settings |= {"pooling": "auto", "chat": None}
+        elif card.labeller.is_built_in:
             settings["width"] = None
         if backend == "vllm_server":
             settings["layer"] = -1

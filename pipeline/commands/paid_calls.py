@@ -142,7 +142,7 @@ class _Estimator:
         artifacts = [self._status.artifacts.get(AssetPartition("prompts", shard)) for shard in shards]
         prompts: list[str] = []
         for artifact in [artifact for artifact in artifacts if artifact][:_SHARDS_READ]:
-            prompts += read_table(artifact, PROMPTS)["prompt"][:most]
+            prompts += read_table(artifact, PROMPTS)["prompt"][:most].to_list()
         return prompts
 
     def _random_prompts(self, settings: PromptSettings) -> list[str]:

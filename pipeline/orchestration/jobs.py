@@ -30,6 +30,7 @@ from pipeline.orchestration.launcher import interrupted_by_terminate
 from pipeline.orchestration.session import BuildRequest, PlanVariant, Session, SessionResource, VariantRun
 from resources.errors import CraftlineError, DiskFull, is_disk_full, one_line
 from resources.home.layout import Home
+from resources.models import spending
 from resources.runtime.processes import this_process
 from resources.runtime.progress import say
 
@@ -43,6 +44,11 @@ def run_in_process(run_states: Sequence[RunState]) -> None:
     """Run the job once for each variant, on the home's Dagster instance. Outcomes are left in each `RunState`."""
     home = run_states[0].home
     requests = [BuildRequest(run_state, _steps_to_run(run_state), str(uuid.uuid4())) for run_state in run_states]
+    with spending.one_command():
+        for request in requests:
+            if request.run_state.plan.experiment.execution.token_cap:
+                spending.share_the_commands_cap(home.store.spending, request.dagster_run_id)
+
     with _explaining_database_errors(home), closing(Session(home)) as session:
         session.begin(requests)  # before the runs, so that bad input leaves no failed run behind
         with open_instance(home) as instance:

@@ -29,8 +29,8 @@ labeller:
 probes:
   enabled: false
 awr:
-  seeds: [0, 1, 2, 3, 4, 5, 6, 7] # twelve claims need many, since each has a wide interval
-  steps: 1500
+  seeds: [0, 1, 2, 3, 4, 5, 6] # twelve claims need many, since each has a wide interval
+  steps: 1200
   encoder: auto
   width: 128
   depth: 2
@@ -42,7 +42,7 @@ awr:
 evaluation:
   episodes: 64
   num_envs: 64 # as in the dataset, so that the game is compiled only once for both
-  max_steps: 250
+  max_steps: 100 # returns are only a side result here
   guidance: 1.5
 steering:
   behaviours: craftax

@@ -28,13 +28,13 @@ class OpenAiEmbeddings:
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
         """Return the endpoint's vector for each prompt's text, asking in batches with several in flight."""
+        spending.require_room()  # and not for each batch, since those before it would be paid for and lost
         texts = [prompt.text for prompt in prompts]
         size = self._config.batch_size
         batches = [texts[start : start + size] for start in range(0, len(texts), size)]
         return Labels(np.concatenate(self._client.map(self._embed, batches)))
 
     def _embed(self, texts: list[str]) -> np.ndarray:
-        spending.require_room()
         response = self._client.post(ROUTE, {"model": self._config.model, "input": texts, "encoding_format": "float"})
         spending.charge(_tokens_used(response, texts))
 

@@ -29,6 +29,7 @@ _UNLIKE_ENDINGS = ("A", "7", " b", "\n(")
 # For each section: the key that sets the length of its prompts, and how to shorten them.
 _ADVICE_FOR_LONG_PROMPTS = {
     "labeller": ("labeller.template", "Shorten the template"),
+    "labeller.writer": ("labeller.template", "Shorten it, lower labeller.future or labeller.writer.max_tokens"),
     "player": ("player.history", "Lower it or player.max_examples"),
     "skills.writer": ("skills.templates", "Shorten them, lower skills.writer.max_tokens"),
     "preferences.model": ("preferences.model.moments", "Lower it"),

@@ -2,12 +2,14 @@
 
 A run's steps may be built by many processes, on several machines. Each process keeps its total in a file of its own, in
 the run's folder, and adds up all of them before it sends a request. So the cap is passed only by requests in flight.
+One command may start several runs, as for a sweep. Their folders are then links to one, so that they share the cap.
 """
 
 import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from resources.errors import CraftlineError
@@ -16,6 +18,7 @@ from resources.files import list_folder, write_atomically
 FIELD = "execution.token_cap"
 
 _THIS_PROCESS = uuid.uuid4().hex
+_command_id: ContextVar[str | None] = ContextVar("command_id", default=None)
 
 
 class _Meter:
@@ -56,6 +59,24 @@ def capped_spending(cap: int | None, root: Path, run: str | None) -> Iterator[No
         yield
     finally:
         _meters.pop()
+
+
+@contextmanager
+def one_command() -> Iterator[None]:
+    """Have the runs that start within the block share one cap. An outer block takes in any inner ones."""
+    token = _command_id.set(_command_id.get() or uuid.uuid4().hex)
+    try:
+        yield
+    finally:
+        _command_id.reset(token)
+
+
+def share_the_commands_cap(root: Path, run: str) -> None:
+    """Have a new run count its tokens with the others of `one_command`."""
+    command_id = _command_id.get()
+    assert command_id
+    (root / command_id).mkdir(parents=True, exist_ok=True)
+    (root / run).symlink_to(command_id)
 
 
 def require_room() -> None:

@@ -71,6 +71,10 @@ class LabelCache:
             self._migrate_loose_files(key[:2])
             self._append(key, _checksum(key, value) + value)
 
+    def put_or_raise(self, key: str, value: bytes) -> None:
+        """Keep a value that would be costly to make again. A failure to write raises `OSError`."""
+        self._append_and_drop_old_segments(key, _checksum(key, value) + value)
+
     def _folder_of(self, key: str) -> Path:
         return self._root / f"pack-{int(key[:2], 16) % FOLDERS}"
 

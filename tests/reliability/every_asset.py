@@ -1,6 +1,6 @@
 """Fixed, tiny experiments that between them build every asset."""
 
-from tests.helpers import MODEL, ONE_POLICY, TOYS, build
+from tests.helpers import MODEL, ONE_POLICY, TOYS, build, build_buttons
 from tests.ops.studies.clip.tiny import TINY
 
 MAIN = (
@@ -19,6 +19,11 @@ SKILL = "skills={proposals: 0, success_state_rate: 0, steps_per_skill: 2048}"
 AT_RANDOM = "skills={form: structured, proposals: 1, trial_steps: 2048, trial_success: 0}"
 CLIP = (*TINY, f"env.name={TOYS}:ColourSigns", "clip.arms=lambda_0.1")
 PEBBLE = ("preferences={methods: pebble, budget: 4}", "ppo.total_steps=512")
+WRITTEN = (
+    f"labeller={{writer: {{model: {MODEL}, max_tokens: 3, temperature: 0}}, every: 8}}",
+    "dataset={shards: 1, steps_per_shard: 32}",
+)
+STEERED = (*ONE_POLICY, "steering.start.teacher_steps=[1, 3]")
 
 
 def build_main(home):
@@ -33,5 +38,7 @@ def build_further(home, encoder):
         build(home, *CLIP, encoder, source="clip-smoke"),
         build(home, *PEBBLE, source="preferences-smoke"),
         build(home, *CONTROLS, assets=["lexical_stats", "untrained_stats"]),
+        build_buttons(home, *WRITTEN, until="writings"),
+        build_buttons(home, *STEERED, assets=["steering", "behaviours"]),
     ]
     return list({artifact.path: artifact for built in builds for artifact in built.values()}.values())

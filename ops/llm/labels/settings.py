@@ -47,7 +47,6 @@ class WriterSettings(ChatSettings):
     model: str | None = Field(  # type: ignore[assignment]
         None, min_length=1, description="A chat model, as for `player.model`. Empty has the labeller read the prompts."
     )
-    temperature: NonNegative = Field(0, description="0 is greedy.")
     max_tokens: Count = Field(256, description="The most tokens in a reply.")
     seed: Seed = Field(0, description="With the prompt, it seeds sampling. Another one has every reply written again.")
 

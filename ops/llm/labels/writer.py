@@ -80,7 +80,7 @@ class _KeptReplies:
         stored = json.dumps([reply.text, reply.tokens]).encode()
         with self._lock:
             if self._on_disk:
-                self._on_disk.put(question.key, stored)
+                self._on_disk.put_or_raise(question.key, stored)
             else:
                 self._in_memory[question.key] = stored
 
@@ -162,7 +162,7 @@ class Writer:
     def _ask(self, model: ChatModel, prompts: Sequence[str]) -> dict[str, Writing]:
         """Ask the model about a batch of prompts, again for any whose reply lacks the part, and keep every reply."""
         writings = {prompt: self.kept_writing(prompt) for prompt in prompts}  # another step may just have asked
-        for _ in range(ATTEMPTS):
+        for _ in range(ATTEMPTS if self._settings.temperature else 1):  # a greedy writer would only repeat itself
             unanswered = [prompt for prompt, writing in writings.items() if writing is None]
             if not unanswered:
                 break
@@ -198,12 +198,14 @@ class Writer:
     def _missing_part_error(self, prompt: str) -> CraftlineError:
         replies = [reply.text for reply in self._kept_replies(prompt)]
         quoted = f" The last was {replies[-1][:_QUOTED_CHARACTERS]!r}." if replies else ""
-        if self._extract is None:
-            problem = f"{ATTEMPTS} replies to one prompt were empty.{quoted} Raise {WRITER_SECTION}.max_tokens."
-            return CraftlineError(problem, field=WRITER_SECTION)
-        return CraftlineError(
-            f"labeller.extract is {self._extract!r}, and {ATTEMPTS} replies to one prompt had no such part.{quoted} "
-            f"Have the template ask for it, raise {WRITER_SECTION}.max_tokens, or change labeller.extract. "
-            "Every reply so far is kept, and running again asks again for this prompt.",
-            field="labeller.extract",
+        advice = (
+            "Every reply so far is kept, and running again asks again for this prompt alone. If that never helps, "
+            f"change the template, or raise the max_tokens or temperature of {WRITER_SECTION}. "
+            "Every reply is then written again."
         )
+        if self._extract is None:
+            return CraftlineError(
+                f"The writer's replies to one prompt were empty.{quoted} {advice}", field=WRITER_SECTION
+            )
+        problem = f"labeller.extract is {self._extract!r}, and no reply to one prompt had such a part."
+        return CraftlineError(f"{problem}{quoted} {advice}", field="labeller.extract")

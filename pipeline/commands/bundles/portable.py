@@ -8,6 +8,7 @@ which come from their content, to their paths. A *variant* is one combination of
 *named* variant sets several keys together.
 """
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
@@ -158,7 +159,8 @@ def files_included_by(key: str, path: Path) -> dict[str, Path]:
         files = {name: path.parent / name for name in included if name not in BUILT_IN_TEMPLATES}
     elif key in BEHAVIOURS_KEYS:
         for reference in measure_references(str(path), key):
-            files |= plugins.users_sources(reference, key)
+            for file in plugins.users_sources(reference, key).values():
+                files[os.path.relpath(file, path.parent)] = file
     return files
 
 

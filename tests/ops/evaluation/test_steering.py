@@ -131,6 +131,31 @@ def test_compare_and_a_pooled_sweep_judge_steering_as_the_report_does(home, cli)
     )
 
 
+@pytest.mark.slow
+def test_a_sweep_says_which_value_steers_better(home, cli):
+    sweep = ("--set=sweep.awr.steps=[1, 60]", "--set=awr.arms=[real]", "--home", home, "--json")
+    cli("run", BUTTONS, *sweep)
+    [answer] = cli("compare", BUTTONS, *sweep).json["answers"]
+    assert answer["better"] == "60"
+    assert "mean lift" in answer["sentence"]
+
+
+@pytest.mark.slow
+def test_a_bundle_carries_the_measures_of_its_behaviours(home, tmp_path, cli):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/mine.py").write_text("def blue(step):\n    return step.action == 'blue'\n")
+    listed = "press_red: {test: [ruby]}\nblue: {measure: 'lib/mine.py:blue', test: [teal]}"
+    (tmp_path / "mine.yaml").write_text(listed)
+    study = (BUTTONS, "--set=steering.behaviours=mine.yaml", "--set=awr.arms=[real]", "--home", home)
+    assert cli("run", *study).status == 0
+    bundle = cli("bundle", *study, "--output=study.zip", "--json").json["path"]
+
+    shutil.rmtree(tmp_path / "lib")
+    experiment = cli("import", bundle, "--home=other", "--json").json["experiment"]
+    rows = cli("status", experiment, "--home=other", "--json").json["assets"]
+    assert {row["state"] for row in rows if row["asset"] in ("steering", "report")} == {"fresh"}
+
+
 @pytest.mark.parametrize(
     ("old", "new", "problem"),
     [
@@ -154,9 +179,13 @@ def test_a_faulty_file_of_behaviours_is_refused_before_any_work(tmp_path, cli, o
     assert refusal.json["error"]["field"] == "steering.behaviours"
 
 
-def test_steering_needs_an_arm_that_reads(tmp_path):
-    with pytest.raises(BadInput, match="no arm reads any"):
-        build_buttons(tmp_path, "awr.arms=[baseline]")
+@pytest.mark.parametrize(
+    ("override", "problem"),
+    [("awr.arms=[baseline]", "no arm reads any"), ("online={arms: [real], start: scratch}", "asked nothing")],
+)
+def test_steering_needs_an_arm_that_could_learn_to_listen(tmp_path, override, problem):
+    with pytest.raises(BadInput, match=problem):
+        build_buttons(tmp_path, override)
 
 
 def test_in_simulation_useless_wordings_are_seldom_called_steered_and_useful_ones_are():

@@ -95,8 +95,8 @@ def test_dropout_blanks_its_share_of_labels_anew_in_each_epoch_and_alike_after_r
         return np.concatenate([(batch.inputs.labels == -1).all(axis=1) for batch in batches])
 
     is_blank = blanked(skip=0)
-    assert is_blank[: stream.steps].mean() == pytest.approx(0.25, abs=0.05)
-    assert is_blank[-stream.steps :].mean() == pytest.approx(0.25, abs=0.05)  # so the buffer kept its labels
+    assert len(is_blank) > 5 * stream.steps  # so that blanks which stayed in the buffer would add up
+    assert is_blank.mean() == pytest.approx(0.25, abs=0.02)
     np.testing.assert_array_equal(blanked(skip=3), is_blank[3 * 64 :])
 
 

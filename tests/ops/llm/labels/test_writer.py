@@ -139,6 +139,22 @@ def test_a_run_stops_at_its_cap_and_the_next_goes_on(tmp_path, endpoint, setting
 
 
 @pytest.mark.slow
+def test_the_variants_of_a_sweep_share_one_cap(endpoint, settings, cli):
+    settings += ["sweep.labeller.writer.seed=[1, 2, 3]", "execution={token_cap: 2000, request_concurrency: 1}"]
+    assert cli("run", BUTTONS, "--until=writings", *(f"--set={setting}" for setting in settings)).status == 1
+    assert 20 <= len(endpoint.asked) <= 20 + 3  # and the trial of each before the run
+
+
+def test_a_reply_that_cannot_be_kept_stops_the_paying(tmp_path, endpoint):
+    (tmp_path / "replies").write_text("not a folder")
+    execution = ExecutionSettings(writer_url=endpoint.url, request_concurrency=1)
+    writer = Writer(WriterSettings(backend="openai", model="seer"), None, {}, execution, tmp_path / "replies")
+    with pytest.raises(NotADirectoryError):
+        writer.write([f"prompt {number}" for number in range(50)])
+    assert len(endpoint.asked) < 10
+
+
+@pytest.mark.slow
 def test_a_killed_run_repeats_only_the_requests_in_flight(tmp_path, endpoint, settings):
     def hang_after_fifty(body):
         if len(endpoint.asked) > 50:
@@ -210,11 +226,13 @@ def embeddings_endpoint():
             server.shutdown()
 
 
-def test_an_embeddings_endpoint_reads_the_writing(tmp_path, settings, monkeypatch):
+def test_an_embeddings_endpoint_reads_the_writing(tmp_path, settings, endpoint, monkeypatch, cli):
     monkeypatch.setenv("CRAFTLINE_EMBEDDINGS_KEY", "key")
     with embeddings_endpoint() as url:
         settings += ["labeller={backend: openai, model: embedder, width: 2}", f"execution.embeddings_url={url}"]
         built = build_buttons(tmp_path, *settings, until="evaluation")
+        urls = f"--set=execution={{writer_url: '{endpoint.url}', embeddings_url: '{url}'}}"
+        assert cli("evaluate", built["awr_policy[real/0]"].path, urls, "--episodes=2").status == 0
         with pytest.raises(BadInput, match="width is 3, but embedder gives 2"):
             build_buttons(tmp_path, *settings, "labeller.width=3", until="hidden_states")
 
