@@ -127,9 +127,8 @@ def test_the_examples_of_steering_run_to_their_reports(tmp_path):
     assert "cornered" in summary["conditions"]
 
     with chat_endpoint(lambda _: "Prediction: wood") as endpoint:
-        built = build(
-            tmp_path / "home", *tiny, f"execution.writer_url={endpoint.url}", source=tmp_path / "written.yaml"
-        )
+        url = f"execution.writer_url={endpoint.url}"
+        built = build(tmp_path / "home", url, "evaluation.video=none", source=tmp_path / "written.yaml")
     assert built["writings[0]"].manifest.summary["distinct_texts"] == 1
     assert {"What comes next" in body["messages"][0]["content"] for body in endpoint.asked} == {True, False}
 

@@ -97,11 +97,15 @@ class ArmTrials:
         """Return the (prompts, behaviours) share of trials in which each behaviour happened under each prompt."""
         return np.mean([trials.happened.mean(axis=1) for trials in self.by_seed.values()], axis=0)
 
-    def lift(self, behaviour: int, claims: Claims) -> Estimate:
-        """Estimate how much more likely asking for a behaviour makes it than asking for another."""
+    def lift(self, behaviour: int, claims: Claims, *, wordings_as_given: bool = False) -> Estimate:
+        """Estimate how much more likely asking for a behaviour makes it than asking for another.
+
+        With `wordings_as_given`, the interval leaves out their luck, and so speaks of no others.
+        """
         asked = {seed: trials.when_asked(behaviour) for seed, trials in self.by_seed.items()}
         otherwise = {seed: trials.when_others_are_asked(behaviour) for seed, trials in self.by_seed.items()}
-        return difference_of(self._as_returns(asked, [behaviour]), self._as_returns(otherwise), claims)
+        worded = [] if wordings_as_given else [behaviour]
+        return difference_of(self._as_returns(asked, worded), self._as_returns(otherwise), claims)
 
     def change_in_return(self, behaviours: Sequence[int]) -> Estimate:
         """Estimate how much more a trial earns when one of these behaviours is asked for than when nothing is."""

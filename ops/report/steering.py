@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # it imports JAX
 LEAST_EPISODES = 20
 """A behaviour that fewer of the training episodes show is too rare for a policy to be expected to learn."""
 
-Answer = Literal["steered", "not shown", "opposite", "too rare", "can't tell"]
+Answer = Literal["steered", "by these wordings", "not shown", "opposite", "too rare", "can't tell"]
 
 
 class BehaviourResult(TypedDict):
@@ -94,7 +94,7 @@ def _behaviour_results(arm: ArmTrials, counts: "BehaviourCounts", claims: Claims
     for number, behaviour in enumerate(arm.first.test.behaviours):
         lift = arm.lift(number, claims)
         episodes_in_data = counts["episodes_with"][behaviour.name]
-        answer = _answer(lift, episodes_in_data)
+        answer = _answer(lift, arm.lift(number, claims, wordings_as_given=True), episodes_in_data)
         is_function = plugins.is_pinned(behaviour.measure)
         results[behaviour.name] = BehaviourResult(
             is_steered=answer == "steered",
@@ -110,9 +110,11 @@ def _behaviour_results(arm: ArmTrials, counts: "BehaviourCounts", claims: Claims
     return results
 
 
-def _answer(lift: Estimate, episodes_in_data: int) -> Answer:
+def _answer(lift: Estimate, lift_of_these_wordings: Estimate, episodes_in_data: int) -> Answer:
     if lift.sign > 0:
         return "steered"
+    if lift_of_these_wordings.sign > 0:
+        return "by these wordings"
     if episodes_in_data < LEAST_EPISODES:
         return "too rare"
     if lift.interval is None:

@@ -43,6 +43,8 @@ def as_yaml_value(value: Any) -> str:
         return json.dumps(value, default=lambda settings: settings.model_dump(exclude_defaults=True))
     if isinstance(value, tuple):
         return f"[{', '.join(map(as_yaml_value, value))}]"
+    if isinstance(value, str) and (value.endswith(":") or ": " in value or " #" in value):
+        return json.dumps(value)  # unquoted, it would be read as a key or cut at a comment
     return format_value(value)
 
 

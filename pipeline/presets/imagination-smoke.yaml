@@ -1,8 +1,8 @@
 # The recipe of `imagination`, tiny, with a local writer. It shows that things run; its numbers mean nothing.
 extends: smoke
-dataset: {shards: 1, steps_per_shard: 512}
+dataset: {shards: 1, steps_per_shard: 2048}
 labeller:
-  every: 20
+  every: 100
   future: 5
   template: imagination-hindsight.jinja
   play_template: imagination-play.jinja
@@ -12,4 +12,4 @@ labeller:
   layer: -1
 probes: {enabled: false}
 awr: {arms: [baseline, real, lexical], seeds: [0], best_share: 0.5}
-evaluation: {max_steps: 40}
+evaluation: {max_steps: 200}

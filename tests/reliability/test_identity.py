@@ -178,7 +178,7 @@ SPECIAL = {
             "model": "other",
             "revision": "other",
             "dtype": "bfloat16",
-            "temperature": 1,
+            "temperature": 0.5,
             "max_tokens": 9,
             "seed": 1,
         }.items()

@@ -114,6 +114,15 @@ def test_a_behaviour_that_the_data_lacks_is_too_rare_and_names_stay_text(home, t
     assert "For &lt;b&gt;$fly$&lt;/b&gt; they say nothing of other wordings" in page
 
 
+def test_wordings_that_work_unevenly_do_not_count_as_steered(home, tmp_path):
+    (tmp_path / "uneven.yaml").write_text(
+        BEHAVIOURS.replace("[olive, lime, jade, moss]", "[olive, lime, jade, dark teal]")
+    )
+    built = build_buttons(home, f"steering.behaviours={tmp_path}/uneven.yaml", "awr.arms=[real]")
+    row = summary_of(built)["steering"]["press_green"]
+    assert (row["answer"], row["is_steered"]) == ("by these wordings", False)
+
+
 @pytest.mark.slow
 def test_compare_and_a_pooled_sweep_judge_steering_as_the_report_does(home, cli):
     sweep = ("--set=sweep.seed=[0, 1]", "--home", home, "--json")

@@ -23,7 +23,7 @@ def test_a_pending_step_gives_back_the_very_step(tmp_path, source, overrides):
     pending = PendingSteps(home)
     for step in steps_of(home, source, *overrides):
         pending.add(step, "run")
-        assert pending.read(step_id_of(step)) == (step, "run")
+        assert pending.read(step_id_of(step)) == (step, "run", None)
 
 
 @pytest.mark.parametrize("message", ["../../models", "prompts/../x", f"os/{'a' * 24}", "__import__('os')", ""])
@@ -39,6 +39,9 @@ def test_a_pending_step_that_does_not_hash_to_its_id_is_refused(tmp_path):
     pending.add(step, None)
     path = home.pending_steps / f"{step_id_of(step)}.json"
     content = json.loads(path.read_text())
+    del content["backfill_id"]
+    path.write_text(json.dumps(content))
+    assert pending.read(step_id_of(step)).step == step
     assert list(content) == ["slot", "recipe", "inputs", "locations", "peers", "dagster_run_id"]  # as homes hold them
     content["recipe"]["seed"] += 1
     path.write_text(json.dumps(content))

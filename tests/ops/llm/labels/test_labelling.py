@@ -24,7 +24,7 @@ def test_the_cache_keeps_its_keys_whatever_the_methods_are_called(tmp_path, monk
         monkeypatch.setattr(method, "__name__", "renamed")
     cache = LabelCache(tmp_path, 10**8)
 
-    Labelling(SPEC, template=None, backend=Echo(), cache=cache).label([Prompt("a")])
+    Labelling(SPEC, template=None, training_template=None, backend=Echo(), cache=cache).label([Prompt("a")])
 
     assert cache.get(GENERATIONS_KEY)
     assert cache.get(LABELS_KEY)
