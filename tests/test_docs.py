@@ -126,10 +126,10 @@ def test_the_examples_of_steering_run_to_their_reports(tmp_path):
     assert list(summary["steering"]) == ["collect_wood", "go_left"]
     assert "cornered" in summary["conditions"]
 
-    with chat_endpoint(lambda _: "Prediction: wood") as endpoint:
+    with chat_endpoint(lambda body: f"Prediction: {body['seed'] % 2}") as endpoint:
         url = f"execution.writer_url={endpoint.url}"
         built = build(tmp_path / "home", url, "evaluation.video=none", source=tmp_path / "written.yaml")
-    assert built["writings[0]"].manifest.summary["distinct_texts"] == 1
+    assert built["writings[0]"].manifest.summary["distinct_texts"] == 2
     assert {"What comes next" in body["messages"][0]["content"] for body in endpoint.asked} == {True, False}
 
 

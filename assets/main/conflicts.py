@@ -132,7 +132,7 @@ def _steering_clashes(experiment: Experiment) -> Iterator[Clash]:
 def _start_clashes(section: str, start: Start, game: str) -> Iterator[Clash]:
     if start.edits and game not in (*CRAFTAX_GAMES, *INSTRUCTION_GAMES):
         key = f"{section}.start.edits"
-        yield Clash(f"{key} knows the names in Craftax only, and the game is {game}. Leave it out.", (key, "env.name"))
+        yield Clash(f"{key} knows the names in Craftax only, and the game is {game}. Set it to [].", (key, "env.name"))
 
 
 def _encoder_clashes(experiment: Experiment) -> Iterator[Clash]:
