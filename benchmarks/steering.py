@@ -22,7 +22,7 @@ _DATASETS = (0, 1, 2)
 _SIMULATED_STUDIES = 400
 _SIMULATED_SIZES = ((12, 8, 64, 8), (12, 3, 128, 8), (12, 2, 32, 4), (3, 5, 128, 2))  # as `simulate_arm` takes them
 
-_SHUFFLED_STUDIES_PER_DATASET = 16
+_SHUFFLED_STUDIES_PER_DATASET = 10
 _SEEDS_PER_SHUFFLED_STUDY = 3
 _SMALL_SHUFFLED_STUDY = ("dataset.shards=1", "awr={arms: [shuffled], steps: 300}", "steering.steps=12")
 
