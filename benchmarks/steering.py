@@ -46,19 +46,19 @@ def simulate_arm(
         listed.append(Behaviour(name=str(number), measure=str(number), wordings=texts))
     test = SteeringTest(behaviours=tuple(listed), split="test", steps=1, start=NEW_GAME)
     dealt = [deal_wordings(behaviour, worlds) for behaviour in listed]
-    wording_numbers = np.array(
-        [[*map(behaviour.wordings.index, row)] for behaviour, row in zip(listed, dealt, strict=True)]
-    )
+    wording_numbers = np.zeros((behaviours, worlds), int)
+    for number, behaviour in enumerate(listed):
+        wording_numbers[number] = [behaviour.wordings.index(wording) for wording in dealt[number]]
 
     def wording_effects(spread: float) -> np.ndarray:
         effects = generator.normal(0, spread, (behaviours, wordings, behaviours))
         return effects[np.arange(behaviours)[:, None], wording_numbers]
 
     # Arrays are (behaviours asked for, worlds, behaviours that happen), or broadcast to that.
-    shared = generator.normal(-1, _BEHAVIOUR_SPREAD, behaviours) + generator.normal(
-        0, _WORLD_SPREAD, (worlds, behaviours)
-    )
-    shared = shared + true_effect * np.eye(behaviours)[:, None]
+    behaviour_effects = generator.normal(-1, _BEHAVIOUR_SPREAD, behaviours)
+    world_effects = generator.normal(0, _WORLD_SPREAD, (worlds, behaviours))
+    effects_of_asking = true_effect * np.eye(behaviours)[:, None]
+    shared = behaviour_effects + world_effects + effects_of_asking
     if wordings >= LEAST_DRAWN_WORDINGS:  # fewer are taken as given, and their own effects are then true ones
         shared = shared + wording_effects(_WORDING_SPREAD)
 

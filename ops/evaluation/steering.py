@@ -48,8 +48,9 @@ def build(job: Job[SteeringRecipe]) -> Summary:
 
     saved = job.checkpoints.load("trials")
     rows: list[EpisodeRow] = saved.notes["rows"] if saved else _play(job, env, agent, measures, starts)
-    with job.progress(len(test.behaviours), "behaviours", done=len(rows) // worlds - 1) as advance:
-        for behaviour in test.behaviours[len(rows) // worlds - 1 :]:
+    behaviours_done = len(rows) // worlds - 1  # the first rows are those with nothing asked
+    with job.progress(len(test.behaviours), "behaviours", done=behaviours_done) as advance:
+        for behaviour in test.behaviours[behaviours_done:]:
             wordings = deal_wordings(behaviour, worlds)
             if isinstance(agent.feed, LiveFeed):
                 asked_agent = agent.with_feed(replace(agent.feed, instructions=dict(enumerate(wordings))))
