@@ -39,6 +39,7 @@ nav:
       - how-to/importing.md
       - how-to/data.md
       - how-to/ui.md
+      - how-to/mlflow.md
       - how-to/workers.md
       - how-to/cluster.md
       - how-to/skills.md
