@@ -24,6 +24,8 @@ class CraftlineError(Exception):
     exit_status = 1
     log: str | None = None  # the path of the job's or worker's log, if the work failed in one
     traceback: str | None = None  # of the cause, if that was not one of these errors
+    check: str | None = None  # the asset's check that the work would have failed, had it gone on to its end
+    steps: tuple[str, ...] = ()  # the names of the steps that would have failed, if a preflight found it
 
     def __init__(self, message: str, *, file: Path | str | None = None, field: str | None = None) -> None:
         super().__init__(message)

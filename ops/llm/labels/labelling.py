@@ -260,16 +260,21 @@ def _checked_vectors(answer: np.ndarray, prompt_count: int, width: int) -> np.nd
 
     if vectors.shape != (prompt_count, width):
         problem = f"shape {vectors.shape} for {prompt_count} prompts, where labeller.width is {width}"
+        check = "rows_line_up"
     elif not np.isfinite(vectors).all():
         problem = "a NaN, or a value too large for float32"
+        check = "values_are_finite"
     elif not vectors.any(axis=1).all():
         problem = "a label of all zeros, which marks a failure"
+        check = "no_label_is_zero"
     else:
         return vectors
-    raise CraftlineError(
+    error = CraftlineError(
         f"The labeller gave {problem}. Nothing of that batch was stored. Check the model and the back end.",
         field="labeller.backend",
     )
+    error.check = check
+    raise error
 
 
 def _cache_identity(namespace: str, spec: LabellerSpec) -> str:
