@@ -8,7 +8,7 @@ store, with Dagster's and MLflow's records.
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from assets.planner.plan import AssetPartition, Plan, Step, make_plan
 from assets.planner.selection import Selection
@@ -63,10 +63,29 @@ def dependants_among(steps: Iterable[Step]) -> Dependants[AssetPartition]:
     return dependants
 
 
+class PlannedRun(NamedTuple):
+    """A `PlannedRun` is all that a run takes from the experiment's files and from the hub."""
+
+    plan: Plan
+    model_bytes: int  # the memory that the plan's largest model takes
+
+
+def plan_run(
+    experiment: Experiment, home: Home, until: str | None = None, selection: Selection | None = None
+) -> PlannedRun:
+    """Plan a run of the experiment, with its files and models as they are now."""
+    models = ModelResolver(home.models, online=True)
+    plan = make_plan(with_imports(experiment, home), models, until, selection)
+    plan = with_peers(plan, models, home.store)
+    home.models.update(models.learned)  # so that later plans need not look these models up
+    return PlannedRun(plan, max((model.typical_bytes for model in models.resolved), default=0))
+
+
 class RunState:
     """A `RunState` plans one run of an experiment, records the plan in the home, and collects its steps' outcomes.
 
-    Until it is closed, `craftline gc` leaves the plan's artifacts alone.
+    Until it is closed, `craftline gc` leaves the plan's artifacts alone. A run that was `planned` earlier, as a
+    backfill's later runs are, is not planned again.
 
     Attributes:
         status: What the store held for each step when the run was planned.
@@ -80,17 +99,19 @@ class RunState:
     """
 
     def __init__(
-        self, experiment: Experiment, home: Home, until: str | None = None, selection: Selection | None = None
+        self,
+        experiment: Experiment,
+        home: Home,
+        until: str | None = None,
+        selection: Selection | None = None,
+        *,
+        planned: PlannedRun | None = None,
     ) -> None:
         home.require_writable()
         self.home = home
 
-        models = ModelResolver(home.models, online=True)
-        plan = make_plan(with_imports(experiment, home), models, until, selection)
-        self.plan: Plan = with_peers(plan, models, home.store)
+        self.plan, self.model_bytes = planned or plan_run(experiment, home, until, selection)
         self.reported = Reported(home, experiment.name)
-        home.models.update(models.learned)  # so that later plans need not look these models up
-        self.model_bytes = max((model.typical_bytes for model in models.resolved), default=0)
 
         self._claim = Claim(home, self.plan.artifacts)  # which keeps `craftline gc` away from them
         self.status = PlanStatus(self.plan, home)
