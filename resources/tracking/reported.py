@@ -57,6 +57,11 @@ class Reported:
         """Say whether this artifact is the build that Dagster shows for its step."""
         return self._in_dagster.get(artifact.manifest.name, _NOT_REPORTED).stamp == self._stamp(artifact)
 
+    @property
+    def names_in_dagster(self) -> list[str]:
+        """Dagster has been told of a build of each of the steps with these names."""
+        return [name for name, report in self._in_dagster.items() if report.stamp]
+
     def add(self, artifact: Artifact, mlflow_run: str | None) -> None:
         """Record that Dagster and MLflow have both been told of an artifact."""
         self._append(artifact.manifest.name, _Report(self._stamp(artifact), mlflow_run or ""))
