@@ -19,7 +19,7 @@ class Generation:
     """A `Generation` is what a model wrote in reply to a prompt."""
 
     text: str  # without special tokens
-    tokens: tuple[int, ...]  # with the end token, if the model wrote one; empty if a server doesn't say
+    tokens: tuple[int, ...] = ()  # with the end token, if the model wrote one; empty if the back end doesn't say
 
 
 @dataclass(frozen=True, eq=False)

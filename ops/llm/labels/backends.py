@@ -116,11 +116,12 @@ class UsersBackend:
 
     def _as_plain_generations(self, generations: Any) -> list[Generation]:
         """Copy generations with their tokens as Python's integers, which a tokenizer's often aren't."""
-        advice = f"Give a list of {Generation.__module__}.Generation(text, tokens), with a string and whole numbers"
+        advice = f"Give a list of {Generation.__module__}.Generation(text), with any token ids as a second argument"
         plain = []
         try:
             for generation in generations:
-                plain.append(Generation(generation.text, tuple(map(operator.index, generation.tokens))))
+                tokens = () if generation.tokens is None else generation.tokens
+                plain.append(Generation(generation.text, tuple(map(operator.index, tokens))))
         except (AttributeError, TypeError) as error:
             raise self._error(f"generated {reprlib.repr(generations)}. {advice}") from error
 

@@ -26,6 +26,7 @@ from resources.store.tensors import read_tensors, write_tensors
 CANARY_COUNT = 4  # of the canaries in a shard
 _MOST_SHARDS = 64  # that a dataset's canaries are taken from
 _OPENING_TOKENS = 8  # of a generation, which are all that is compared
+_OPENING_CHARACTERS = 32  # of one that has no tokens
 
 TOLERANCE = {"float32": 0.25, "bfloat16": 0.75}
 """A canary may move by this many standard deviations of the labels.
@@ -167,8 +168,8 @@ class Canaries:
         return cls(prompts, arrays["vectors"], windows)
 
 
-def _opening_of(prompt: Prompt) -> tuple[int, ...] | None:
-    """Return the first tokens of a prompt's generation, or None if it has none."""
+def _opening_of(prompt: Prompt) -> tuple[int, ...] | str | None:
+    """Return the first tokens of a prompt's generation, or else its first characters. Return None if it has none."""
     if prompt.generation is None:
         return None
-    return prompt.generation.tokens[:_OPENING_TOKENS]
+    return prompt.generation.tokens[:_OPENING_TOKENS] or prompt.generation.text[:_OPENING_CHARACTERS]

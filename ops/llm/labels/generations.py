@@ -31,11 +31,11 @@ def build(job: Job[LabelsRecipe]) -> Summary:
     labels = label_resumably(job, prompts, labelling.generate, labelling, unit="generations")
     generations = [label.generation for label in labels if label.generation is not None]
     prompts.write_generations(generations)
-    return {
-        "generations": len(prompts),
-        "distinct_generations": len(generations),
-        "mean_tokens": float(np.mean([len(generation.tokens) for generation in generations])),
-    }
+    summary: Summary = {"generations": len(prompts), "distinct_generations": len(generations)}
+    token_counts = [len(generation.tokens) for generation in generations]
+    if all(token_counts):  # a user's back end need not say its tokens
+        summary["mean_tokens"] = float(np.mean(token_counts))
+    return summary
 
 
 def _require_same_words(job: Job[LabelsRecipe], peer: Artifact, labelling: Labelling) -> None:

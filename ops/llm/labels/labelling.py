@@ -225,8 +225,13 @@ class Labelling:
         """Ask the back end to generate for a batch, and check its answer."""
         assert isinstance(self.backend, Generator)
         generations = self.backend.generate(prompts)
-        if len(generations) != len(prompts) or not all(generation.tokens for generation in generations):
-            raise CraftlineError(f"The labeller did not generate for all of {len(prompts)} prompts. None was stored.")
+        _require_one_for_each(generations, prompts)
+        if not all(generation.text or generation.tokens for generation in generations):
+            raise CraftlineError(
+                "The labeller gave a generation with neither text nor tokens, which marks a failure. Nothing of that "
+                "batch was stored. For a reply that is really empty, give the model's end token.",
+                field="labeller.backend",
+            )
         return [Label(np.empty((0, self.spec.width), np.float32), generation) for generation in generations]
 
     def _compute_labels(self, prompts: list[Prompt]) -> list[Label]:
@@ -245,12 +250,16 @@ class Labelling:
         vectors_by_prompt = np.stack(checked, axis=1)
 
         generations: Sequence[Generation | None] = answer.generations or [prompt.generation for prompt in prompts]
-        if len(generations) != len(prompts):
-            raise CraftlineError(
-                f"The labeller gave {len(generations)} generations for {len(prompts)} prompts. None was stored.",
-                field="labeller.backend",
-            )
+        _require_one_for_each(generations, prompts)
         return [Label(vectors, generation) for vectors, generation in zip(vectors_by_prompt, generations, strict=True)]
+
+
+def _require_one_for_each(generations: Sequence[Generation | None], prompts: Sequence[Prompt]) -> None:
+    if len(generations) != len(prompts):
+        raise CraftlineError(
+            f"The labeller gave {len(generations)} generations for {len(prompts)} prompts. None was stored.",
+            field="labeller.backend",
+        )
 
 
 def _checked_vectors(answer: np.ndarray, prompt_count: int, width: int) -> np.ndarray:
@@ -283,8 +292,10 @@ def _cache_identity(namespace: str, spec: LabellerSpec) -> str:
 
 
 def _cache_key(identity: str, version: str, prompt: Prompt) -> str:
-    generated_tokens = prompt.generation.tokens if prompt.generation else None
-    return sha256_of_json([identity, version, prompt.key, generated_tokens])
+    generated = None
+    if prompt.generation:
+        generated = prompt.generation.tokens or prompt.generation.text
+    return sha256_of_json([identity, version, prompt.key, generated])
 
 
 def _encode_label(label: Label) -> bytes:

@@ -12,7 +12,8 @@ from resources.home.layout import Home
 from resources.models.labeller import Generation, Prompt
 from resources.models.revisions import ModelResolver
 from resources.store.label_cache import LabelCache
-from tests.helpers import TOY
+from resources.store.tables import read_table
+from tests.helpers import TOY, build
 
 MODULE = """import sys
 import numpy as np
@@ -36,6 +37,8 @@ PROMPTS = [Prompt("ccc"), Prompt("a"), Prompt("bb")]
 EXPECTED = [[1, 3], [1, 1], [1, 2]]
 SORT = "prompts.sort(key=lambda prompt: len(prompt.text))\n"
 WRITE = "return [Generation(prompt.text, (len(prompt.text),)) for prompt in prompts]"
+WRITE_TEXT = "return [Generation(prompt.text, ()) for prompt in prompts]"
+READ_REPLY = "return Labels(lengths([prompt.generation for prompt in prompts]))"
 
 
 @pytest.fixture
@@ -73,9 +76,40 @@ def test_a_larger_batch_is_checked_again(labelling):
         sorting.vectors(PROMPTS)
 
 
-def test_generations_in_another_order_are_refused(labelling):
+@pytest.mark.parametrize("write", [WRITE, WRITE_TEXT], ids=["tokens", "text"])
+def test_generations_in_another_order_are_refused(labelling, write):
     with pytest.raises(CraftlineError, match="another alone"):
-        labelling(generate=SORT + WRITE, settings=["labeller.generate_tokens=2"]).generate(PROMPTS)
+        labelling(generate=SORT + write, settings=["labeller.generate_tokens=2"]).generate(PROMPTS)
+
+
+@pytest.mark.parametrize("tokens", ["", ", ()", ", None"])
+def test_a_generation_needs_no_token_ids(labelling, tokens):
+    write = f"return [Generation(2 * prompt.text{tokens}) for prompt in prompts]"
+    model = labelling(READ_REPLY, write, ["labeller.generate_tokens=2"])
+    assert [label.generation.text for label in model.label(PROMPTS)] == ["cccccc", "aa", "bbbb"]
+    replies = [Prompt("a", generation=Generation(text, ())) for text in ("yes", "no")]
+    assert model.vectors(replies).tolist() == [[1, 3], [1, 2]]
+
+
+def test_generations_without_token_ids_are_stored_and_no_tokens_are_counted(toy_home, tmp_path, labelling):
+    labelling("return Labels([[1, sum(prompt.generation.text.encode())] for prompt in prompts])", WRITE_TEXT)
+    settings = f"labeller={{backend: '{tmp_path}/mine.py:Mine', width: 2, generate_tokens: 2}}"
+    built = build(toy_home, settings, until="hidden_states")
+    prompts = read_table(built["prompts[1]"], "prompts.parquet")["prompt"]
+    assert read_table(built["generations[1]"], "generations.parquet")["text"].to_list() == prompts.to_list()
+    assert "mean_tokens" not in built["generations[1]"].manifest.summary
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        ("return [Generation('a', (1,))]", "1 generations for 3 prompts"),
+        ("return [Generation('', ()) for _ in prompts]", "neither text nor tokens"),
+    ],
+)
+def test_a_missing_generation_is_named(labelling, write, words):
+    with pytest.raises(CraftlineError, match=words):
+        labelling(generate=write, settings=["labeller.generate_tokens=2"]).generate(PROMPTS)
 
 
 @pytest.mark.parametrize(
