@@ -23,7 +23,7 @@ from ops.algorithms.loop import snapshot_points
 from ops.algorithms.offline.awr import AwrLearner, MonitoredAwr
 from ops.algorithms.offline.batches import SecondInputSource, ShuffledInput, StoredInput, TeacherInput, ZeroInput
 from ops.algorithms.offline.learner_adapter import LearnerAdapter, load_learner_class
-from ops.algorithms.offline.learner_trial import prepare_training
+from ops.algorithms.offline.learner_trial import TrialSizes, prepare_training
 from ops.algorithms.offline.settings import AwrRecipe, ShuffledSettings
 from ops.algorithms.offline.stream import EpisodeStream, LabelDropout, hold_out
 from ops.algorithms.offline.training import (
@@ -229,7 +229,8 @@ def _train_users_learner(
     assert settings.learner
     device = torch_device(job.execution.device)
     held_out = validation.sample()
-    prepare_training(job, device)
+    sizes = TrialSizes(network.observation_size, network.action_count, card.label_width or 0)
+    prepare_training(job, sizes, device)
     learner_class = load_learner_class(settings.learner, job.locations)
     adapter = LearnerAdapter(learner_class, network, settings, job.recipe.training_seed, device)
 

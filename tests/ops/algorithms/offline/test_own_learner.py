@@ -6,13 +6,14 @@ import polars as pl
 import pytest
 import torch
 
-from ops.algorithms.offline.learner_trial import require_same_learner
+from ops.algorithms.offline.learner_trial import CANARY, TrialSizes, _LearnerTrial, require_same_learner
+from ops.algorithms.offline.settings import AwrRecipe
 from ops.policies.card import CURVES
 from pipeline import BadInput, CraftlineError, load_policy
 from resources.store.tables import read_table
-from resources.store.tensors import WEIGHTS
+from resources.store.tensors import WEIGHTS, write_tensors
 from resources.store.trajectories import Trajectories
-from tests.helpers import ONE_POLICY, ROOT, TOY, build
+from tests.helpers import ONE_POLICY, ROOT, TOY, build, seal
 
 [CQL] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/learners.md").read_text(), re.DOTALL)
 STATEFUL = """
@@ -86,6 +87,14 @@ class Scribbling(Cql):
         for tensor in batch[:-1]:
             tensor.zero_()
         return metrics
+"""
+FITTED = """
+class Fitted(Cql):
+    def update(self, batch):
+        shapes = (self.network.action_count, batch.observations.shape[1], batch.labels.shape[1])
+        assert shapes == {shapes}, shapes
+        assert batch.actions.max() < self.network.action_count
+        return super().update(batch)
 """
 RECORDER = """
 import numpy as np
@@ -168,6 +177,31 @@ def test_an_interruption_changes_nothing_whatever_the_learner_keeps(toy_home, le
     assert resumed.manifest.summary["resumed_at_step"] == resumed_at
 
 
+@pytest.mark.parametrize(
+    ("settings", "shapes"),
+    [
+        ([], (3, 4, 6)),
+        (["awr.arms=[oracle]"], (3, 4, 3)),
+        (["awr.encoder=encoders.py:twice"], (3, 8, 6)),
+    ],
+    ids=["labels", "oracle", "encoder"],
+)
+def test_the_trial_has_the_games_actions_and_inputs(cli, tmp_path, toy_home, learner, settings, shapes):
+    (tmp_path / "encoders.py").write_text("def twice(seen, xp):\n    return xp.concatenate([seen, seen], axis=1)")
+    settings = [*ONE_POLICY, learner(CQL + FITTED.format(shapes=shapes), "Fitted"), *settings]
+    reply = cli("run", TOY, "--dry-run", "--home", toy_home, *(f"--set={setting}" for setting in settings))
+    assert reply.status == 0, reply.err
+    built = build(toy_home, *settings, until="awr_policy")
+    [policy] = [built[name] for name in built.rebuilt]
+    require_same_learner(policy, policy.manifest.locations, torch.device("cpu"))
+
+
+def test_a_learner_that_assumes_four_actions_is_refused_before_ppo(cli, learner):
+    source = CQL.replace("q_values.logsumexp", "(q_values + torch.zeros(4)).logsumexp")
+    reply = cli("run", TOY, "--dry-run", "--set", learner(source))
+    assert (reply.status, "awr.learner fails at step 1" in reply.err) == (2, True), reply.err
+
+
 def test_a_batch_may_be_changed_in_place(toy_home, learner):
     plain, scribbling = (
         train(toy_home, "awr.steps=40", learner(CQL + STATEFUL, name)) for name in ("Cql", "Scribbling")
@@ -213,6 +247,16 @@ def test_a_learner_that_reads_a_changed_setting_from_outside_fails_its_canary(to
     monkeypatch.setenv("CONSERVATISM", "1.1")
     with pytest.raises(BadInput, match="--rebuild awr_policy"):
         require_same_learner(policy, policy.manifest.locations, torch.device("cpu"))
+
+
+def test_the_canary_of_release_b3a6a69_which_had_four_actions_is_still_passed(toy_home, tmp_path, learner):
+    manifest, cpu = train(toy_home, learner(CQL)).manifest, torch.device("cpu")
+    canary = _LearnerTrial(AwrRecipe(**manifest.settings), TrialSizes(4, 4, 6), manifest.locations, cpu).run()
+    assert len(canary) == 264
+    assert canary[[0, 1, -2, -1]] == pytest.approx([0.166182, 1.437391, -0.344917, 0.137654], abs=1e-4)
+    (tmp_path / "old").mkdir()
+    write_tensors(tmp_path / "old" / CANARY, {"cpu": canary})
+    require_same_learner(seal(tmp_path / "old", settings=manifest.settings), manifest.locations, cpu)
 
 
 def test_a_changed_learner_trains_no_further_policy_beside_the_earlier_ones(toy_home, learner, monkeypatch):
