@@ -9,6 +9,7 @@ is a copy of a plugin's source from when a run was planned, which lets the run g
 *game* is an RL environment, and `field` is always the name of the setting that holds the reference.
 """
 
+import functools
 import importlib
 import importlib.util
 import re
@@ -145,6 +146,39 @@ def _source_of(reference: str) -> str:
 
 def _names_a_game(field: str) -> bool:
     return field.endswith("env.name")  # an evaluation condition has an `env.name` of its own
+
+
+def problem_with_naming(value: Any) -> str | None:
+    """Say what to do if a setting is given code itself, or names a notebook's. Return None for any other value."""
+    if isinstance(value, str):
+        source = _source_of(value)
+        if is_reference(value) and (source == "__main__" or source.endswith(".ipynb")):
+            return _advice_to_save(attribute_of(value))
+        return None
+    is_plain_value = isinstance(value, Path) or (type(value).__module__ == "builtins" and not callable(value))
+    if is_plain_value:
+        return None  # such as None or a number, which the setting's own type judges
+
+    code = value.func if isinstance(value, functools.partial) else value
+    if not hasattr(code, "__qualname__"):  # an instance
+        code = type(code)
+    name = code.__name__ if code.__name__.isidentifier() else "my_function"
+    if code.__module__ == "__main__":
+        return _advice_to_save(name)
+    if code is value and code.__qualname__ == name:
+        return f'code is given by its name, so that workers can import it. Write "{code.__module__}:{name}"'
+    return (
+        "code is given by its name, and this object has none that workers could import. Put it, or a function that "
+        'makes it, at the top level of a file such as my_code.py. Then write "my_code:my_function"'
+    )
+
+
+def _advice_to_save(name: str) -> str:
+    return (
+        f"{name} is defined in a notebook or in the running script, where workers can't import it and its edits can't "
+        "be tracked. Move it, with its imports, to a file: in a notebook, start its cell with `%%writefile my_code.py` "
+        f'and run that. Then write "my_code:{name}"'
+    )
 
 
 def needs_pinning(name: str, field: str) -> bool:

@@ -358,7 +358,11 @@ def _validate(assignments: _AssignmentsByKey) -> Experiment:
     """Return the experiment that these assignments make, or refuse the assignment that is at fault."""
     nested: dict[str, Any] = {}
     for key, assignment in assignments.items():
-        set_dotted_key(nested, key, _with_absolute_paths(assignment))
+        value = _with_absolute_paths(assignment)
+        problem = plugins.problem_with_naming(value) if changed_key(key) in PLUGIN_KEYS else None
+        if problem:
+            raise assignment.origin.refuse(f"{key}: {problem}.", key)
+        set_dotted_key(nested, key, value)
     try:
         experiment = FullExperiment.model_validate(nested)
     except ValidationError as error:

@@ -1,10 +1,15 @@
+import functools
 import sys
 
 import pytest
 
+from assets.experiment.loading import PLUGIN_KEYS
+from pipeline import load_experiment, status
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_files
+from tests import gym_toys
+from tests.helpers import BUTTONS, TOY
 
 
 @pytest.fixture
@@ -199,3 +204,46 @@ def test_a_macs_leftovers_are_no_part_of_a_package(tmp_path):
     clean = plugins.pin(reference, "")
     write(tmp_path, {"kit/.___init__.py": "\0\5\26\7"})
     assert plugins.pin(reference, "") == clean
+
+
+def run_cell(source):
+    """Return what a notebook's cell defines as `mine`."""
+    cell = {"__name__": "__main__"}
+    exec(source, cell)
+    return cell["mine"]
+
+
+def refusal_of(overrides):
+    with pytest.raises(BadInput) as refusal:
+        load_experiment(TOY, overrides)
+    return refusal.value
+
+
+@pytest.mark.parametrize("key", [*PLUGIN_KEYS, "evaluation.conditions.other.env.name"])
+def test_a_notebooks_code_is_refused_with_the_way_to_save_and_name_it(key):
+    function, kind = run_cell("def mine(): pass"), run_cell("class mine: pass")
+    for value in (function, functools.partial(function), kind, kind(), "__main__:mine", "Untitled.ipynb:mine"):
+        refusal = refusal_of({key: value})
+        assert refusal.field == key
+        assert all(words in refusal.message for words in ("notebook", "%%writefile my_code.py", '"my_code:mine"'))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"env.name": "__main__:Maze-v0"}, '"my_code:Maze-v0"'),
+        ({"env.describe": run_cell("mine = lambda seen: 'a'")}, '"my_code:my_function"'),
+        ({"sweep": {"awr.learner": [None, run_cell("class mine: pass")]}}, '"my_code:mine"'),
+        ({"env.name": gym_toys.Doors}, 'Write "tests.gym_toys:Doors"'),
+        ({"env.name": gym_toys.short_doors()}, "a function that makes it"),
+    ],
+    ids=["id", "lambda", "swept", "imported", "instance"],
+)
+def test_other_code_that_is_given_without_its_file_gets_a_name_to_write(overrides, words):
+    assert words in refusal_of(overrides).message
+
+
+def test_a_notebooks_measure_is_refused_at_its_line(tmp_path):
+    (tmp_path / "behaviours.yaml").write_text("red: {test: [a]}\nblue: {test: [b], measure: '__main__:mine'}")
+    with pytest.raises(BadInput, match=r"behaviours.yaml, line 2.*%%writefile my_code.py"):
+        status(load_experiment(BUTTONS, {"steering.behaviours": tmp_path / "behaviours.yaml"}), tmp_path / "home")

@@ -98,5 +98,8 @@ class _BehavioursReader(WordingsReader):
             raise self._error_at(node, f"{name}'s measure must be an event of the game, or module:function")
         measure = node.value.strip()
         if plugins.is_reference(measure):
-            return plugins.make_absolute(measure, self._path.parent)
+            measure = plugins.make_absolute(measure, self._path.parent)
+        problem = plugins.problem_with_naming(measure)
+        if problem:
+            raise self._error_at(node, problem)
         return measure
