@@ -164,9 +164,14 @@ def _without_time_limit(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]
 
 
 def _small_frame(instance: Instance) -> np.ndarray:
-    frame = Image.fromarray(instance.render())
-    frame.thumbnail((_LONGEST_FRAME_SIDE, _LONGEST_FRAME_SIDE))
-    return np.asarray(frame)
+    return shrink_frame(instance.render())
+
+
+def shrink_frame(frame: np.ndarray) -> np.ndarray:
+    """Scale a game's (H, W, 3) uint8 drawing down to the size that a model is shown, unless it is that small."""
+    image = Image.fromarray(frame)
+    image.thumbnail((_LONGEST_FRAME_SIDE, _LONGEST_FRAME_SIDE))
+    return np.asarray(image)
 
 
 def _call_on_host(function: Callable[[list[Any]], list[Any]], result_shapes: Any, *arguments: jax.Array) -> Any:

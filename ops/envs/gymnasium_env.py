@@ -8,7 +8,7 @@ content of its source, and `locations` says where that source is.
 import functools
 import importlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from ops.envs.batches import flatten_batch
 from ops.envs.instances import CheckedGame, Instance, MakeEnv, blaming_the_game
 from ops.envs.settings import EnvSettings, family_of
 from ops.envs.spaces import fit_to_space
@@ -113,6 +114,7 @@ class _OpenedGame(NamedTuple):
     actions: ActionSpace
     time_limit: int | None
     observes_images: bool
+    observation_space: Any
 
 
 @functools.cache
@@ -134,7 +136,13 @@ def _open_game(registration: Registration, time_limit: int | None, wants_frames:
             return np.array(fit_to_space(space, observation))
         return np.zeros(0)  # the agent sees the game's drawing instead
 
-    return _OpenedGame(CheckedGame(make, read_observation), actions, time_limit, observes_images)
+    return _OpenedGame(CheckedGame(make, read_observation), actions, time_limit, observes_images, space)
+
+
+def vector_flattening(env: EnvSettings, locations: plugins.Locations) -> Callable[[Any], np.ndarray]:
+    """Return a function from a game's own observations, one or a batch, to the rows that its `VectorEnv` gives."""
+    opened = _open_game(registration_of(env, locations), env.time_limit, wants_frames=False)
+    return functools.partial(flatten_batch, opened.observation_space, opened.game.read_observation)
 
 
 class GymnasiumVectorEnv:

@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces.utils import flatdim, flatten, unflatten
 
+from ops.envs.batches import flatten_batch
 from resources.store.observations import LEVELS, ObservationCodec, is_frame
 
 # A text is stored as bits. Each word starts a slot, so that a long word doesn't shift the bits of those after it.
@@ -36,6 +37,7 @@ class Flattener:
 
     def __init__(self, space: Any) -> None:
         """Work out the rows' size and codec, or raise `ValueError` if the observations have no fixed size."""
+        self._space = space
         self.is_minigrid = _is_minigrid(space)
         self._text_keys: list[str] = []
         self._numeric_space = space  # with bits in the place of texts, and choices in the place of MiniGrid's cells
@@ -69,6 +71,10 @@ class Flattener:
         if self.codec.frame_shape:
             return LEVELS[np.ravel(observation)]
         return np.asarray(flatten(self._numeric_space, observation), np.float32)
+
+    def flatten_batch(self, observations: Any) -> np.ndarray:
+        """Flatten one observation, a list of them, or a vector environment's batch, into (..., size) float32."""
+        return flatten_batch(self._space, self.flatten, observations)
 
     def flatten_choices(self, row: np.ndarray) -> np.ndarray:
         """Flatten an observation that is given as a number for each choice, as imported files hold it."""

@@ -16,6 +16,7 @@ from scipy.special import softmax
 from ops.envs.vector import ActionSpace
 from ops.policies.arms import SecondInput
 from ops.policies.card import PolicyCard
+from ops.policies.observations import ObservationReader, as_rows
 from ops.policies.settings import NO_ENCODER
 from ops.randomness import sample_actions
 from resources.errors import BadInput
@@ -45,11 +46,13 @@ class Policy:
     card: PolicyCard
     _actor: Actor
     _teacher: "Policy | None" = None  # only the `oracle` arm has one, whose probabilities are its second input
+    _reader: ObservationReader | None = None  # without one, it takes only rows and frames
 
-    def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """Return the (..., actions) logits of (..., observation_size) observations.
+    def logits(self, observations: Any, hidden_states: ArrayLike | None = None) -> np.ndarray:
+        """Return the (..., actions) logits of one observation, or of a batch.
 
-        Frames may also be (..., H, W, 3), from 0 to 1 or as bytes.
+        They may be as a Gymnasium game gives them, or (..., observation_size) floats, as a dataset holds them. Frames
+        may also be (..., H, W, 3), from 0 to 1 or as bytes.
 
         `hidden_states` are raw, as the labeller gave them. An arm that was trained on labels needs its
         own kind, as do some imported layouts, and the other policies ignore them. A policy with memory reads the
@@ -57,17 +60,29 @@ class Policy:
         """
         return self._run_head("logits", observations, hidden_states)
 
-    def probabilities(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
+    def probabilities(self, observations: Any, hidden_states: ArrayLike | None = None) -> np.ndarray:
         """Return the (..., actions) probabilities of discrete actions. The inputs are as for `logits`."""
         return softmax(self.logits(observations, hidden_states), axis=-1)
 
-    def actions(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
-        """Return the most likely actions, as the environment takes them. The inputs are as for `logits`.
+    def actions(
+        self, observations: Any, hidden_states: ArrayLike | None = None, *, generator: np.random.Generator | None = None
+    ) -> Any:
+        """Return actions as the game takes them: the most likely, or sampled if there is a `generator`.
 
-        For continuous actions, `logits` are the means and then the log standard deviations behind these.
+        The inputs are as for `logits`. For continuous actions, those are the means and then the log standard deviations
+        behind these.
         """
-        greedy_actions = self.select(self.logits(observations, hidden_states), None)
-        return ActionSpace(self.card.action_count, self.card.action_bounds).to_game_actions(greedy_actions)
+        return self._game_actions(self.logits(observations, hidden_states), generator)
+
+    def _game_actions(self, outputs: np.ndarray, generator: np.random.Generator | None) -> Any:
+        """Turn (..., outputs) into the game's actions. A single choice is a scalar, since games use it as a key."""
+        rows = outputs.reshape(-1, outputs.shape[-1])
+        generators = None
+        if generator and not self.card.is_greedy:  # action values can't be sampled from
+            generators = [generator] * len(rows)
+        chosen = self.select(rows, generators)
+        actions = ActionSpace(self.card.action_count, self.card.action_bounds).to_game_actions(chosen)
+        return actions.reshape((*outputs.shape[:-1], *actions.shape[1:]))[()]
 
     def choose(self, observations: np.ndarray, generators: list[np.random.Generator] | None) -> np.ndarray:
         """Return N observations' actions, as a `VectorEnv` takes them: sampled with a generator each, or greedy."""
@@ -92,18 +107,18 @@ class Policy:
             return np.tanh(actions)
         return actions
 
-    def values(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
+    def values(self, observations: Any, hidden_states: ArrayLike | None = None) -> np.ndarray:
         """Return the critic's (...) estimates of the discounted return. The inputs are as for `logits`."""
         if self.card.layout:
             raise BadInput("An imported checkpoint keeps only its actor, so it has no values.")
         return self._run_head("values", observations, hidden_states)
 
-    def start(self, worlds: int) -> "Acting":
+    def start(self, worlds: int = 1) -> "Acting":
         """Start playing so many worlds side by side, each with an empty memory."""
         memory = np.zeros((worlds, self.card.memory), np.float32) if self.card.memory else None
         return Acting(self, memory)
 
-    def _run_head(self, head: str, observations: ArrayLike, hidden_states: ArrayLike | None) -> np.ndarray:
+    def _run_head(self, head: str, observations: Any, hidden_states: ArrayLike | None) -> np.ndarray:
         """Return the `logits` or the `values`, with the leading axes that the observations have."""
         inputs = self._actor_inputs(observations, hidden_states)
         if self.card.memory and len(inputs.observations):
@@ -132,12 +147,11 @@ class Policy:
             outputs_by_step.append(outputs)
         return np.concatenate(outputs_by_step)
 
-    def _actor_inputs(self, observations: ArrayLike, hidden_states: ArrayLike | None) -> _ActorInputs:
+    def _actor_inputs(self, observations: Any, hidden_states: ArrayLike | None) -> _ActorInputs:
         """Check a caller's inputs, and return them as rows, with the second input that this policy's arm has."""
         card = self.card
-        if card.frame_shape:
-            observations = _flatten_frames(observations, card)
-        rows, leading_shape = _as_rows(observations, card.observation_size, "observations")
+        reader = self._reader or ObservationReader(card.observation_size, card.frame_shape)
+        rows, leading_shape = reader.read(observations, "observations")
 
         labels = None
         if card.label_width and card.reads_labels:
@@ -161,7 +175,7 @@ class Policy:
                 field="hidden_states",
             )
 
-        labels, labels_shape = _as_rows(hidden_states, width, "hidden_states")
+        labels, labels_shape = as_rows(hidden_states, width, "hidden_states")
         if labels_shape != leading_shape:
             raise BadInput(
                 f"There are {leading_shape} observations but {labels_shape} hidden states. Pass one for each.",
@@ -177,9 +191,19 @@ class Acting:
     _policy: Policy
     _memory: np.ndarray | None  # (worlds, units), or None for a policy that has none
 
-    def logits(self, observations: ArrayLike, hidden_states: ArrayLike | None = None) -> np.ndarray:
+    def logits(self, observations: Any, hidden_states: ArrayLike | None = None) -> np.ndarray:
         """Take one step, with an observation for each world, and return the (worlds, actions) logits."""
+        return self._step(self._policy._actor_inputs(observations, hidden_states))
+
+    def actions(
+        self, observations: Any, hidden_states: ArrayLike | None = None, *, generator: np.random.Generator | None = None
+    ) -> Any:
+        """Take one step, and return the actions as `Policy.actions` does. A single world may leave out its axis."""
         inputs = self._policy._actor_inputs(observations, hidden_states)
+        logits = self._step(inputs)
+        return self._policy._game_actions(logits.reshape(*inputs.leading_shape, logits.shape[-1]), generator)
+
+    def _step(self, inputs: _ActorInputs) -> np.ndarray:
         if self._memory is not None and len(inputs.observations) != len(self._memory):
             raise BadInput(f"Pass one observation for each of the {len(self._memory)} worlds.", field="observations")
         logits, self._memory = self._policy._run("logits", inputs.observations, inputs.labels, self._memory)
@@ -189,23 +213,3 @@ class Acting:
         """Clear the memory of these worlds, by number or by mask. Call it when they start new episodes."""
         if self._memory is not None:
             self._memory[worlds] = 0
-
-
-def _flatten_frames(observations: ArrayLike, card: PolicyCard) -> np.ndarray:
-    """Return frames from 0 to 1, as (..., observation_size). They may come as bytes, and as (..., H, W, 3)."""
-    frames = np.asarray(observations)
-    if frames.dtype == np.uint8:
-        frames = frames / np.float32(255)
-    if frames.shape[-3:] == card.frame_shape:
-        frames = frames.reshape(*frames.shape[:-3], card.observation_size)
-    return frames
-
-
-def _as_rows(values: ArrayLike, width: int, field: str) -> tuple[np.ndarray, tuple[int, ...]]:
-    """Return a float32 copy of (..., width) values as (N, width), and their leading shape. `field` names them."""
-    array = np.array(values, np.float32)
-    if array.shape[-1:] != (width,):
-        raise BadInput(f"{field} have shape {array.shape}, but this policy takes rows of {width} values.", field=field)
-    if not np.isfinite(array).all():
-        raise BadInput(f"{field} hold NaN or infinite values.", field=field)
-    return array.reshape(-1, width), array.shape[:-1]

@@ -4,32 +4,37 @@ A *label* is the hidden state of a model, the *labeller*, after it reads a promp
 was trained on labels needs one with each observation, and this class lets a user make them outside a run.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ops.envs.environment import Environment
-from ops.envs.loading import load_environment
+from ops.envs.from_gymnasium import shrink_frame
+from ops.envs.loading import LoadedEnvironment, load_environment
 from ops.execution.settings import ExecutionSettings
 from ops.llm.labels.identity import require_same_canaries
 from ops.llm.labels.labelling import Labelling, load_labelling
 from ops.llm.text.frames import as_pixels
 from ops.llm.text.prompting import Past, prompt_texts
 from ops.policies.card import PolicyCard
+from ops.policies.observations import ObservationReader
 from resources.errors import BadInput
 from resources.models.labeller import Prompt
 from resources.store.artifact import Artifact
 from resources.store.store import ArtifactStore
+
+_NO_PAST = Past(np.zeros(0), np.zeros(0, int), np.zeros(0))
 
 
 @dataclass(frozen=True)
 class TrainedLabeller:
     """A `TrainedLabeller` has the game, the prompt template and the model that a checkpoint was trained with."""
 
-    _env: Environment
+    _env: LoadedEnvironment
     _labelling: Labelling
 
     @classmethod
@@ -50,19 +55,15 @@ class TrainedLabeller:
         require_same_canaries(checkpoint, labelling, env)
         return cls(env, labelling)
 
-    def prompt(self, observation: ArrayLike, past: Past | None = None, *, instruction: str = "") -> str:
-        """Return the prompt that a policy in play gets for one observation, when it is asked for `instruction`.
+    def prompt(self, observation: Any, past: Past | Sequence[Past] | None = None, *, instruction: str = "") -> Any:
+        """Return the prompt that a policy in play gets for an observation, when it is asked for `instruction`.
 
         `past` is the episode's earlier observations, actions and rewards. Without it, this is an episode's start.
+        Observations are as a policy takes them. A batch gets a list of prompts, and takes a list of pasts.
         """
-        row = self._as_row(observation)
-        spec = self._labelling.spec
-        if not past:
-            past = Past(observations=row[:0], actions=np.zeros(0, int), rewards=np.zeros(0))
-
-        recent = Past(*(_last_entries(column, spec.history) for column in past))
-        recent = recent._replace(observations=recent.observations.reshape(-1, row.shape[1]))
-        return prompt_texts(self._env, self._labelling.template, spec, row, [recent], instructions=[instruction])[0]
+        rows, leading_shape = self._reader.read(observation, "observations")
+        prompts = self._prompts(rows, past, instruction)
+        return np.array(prompts, object).reshape(leading_shape).tolist()
 
     def written(self, prompt: str) -> str | None:
         """Return what the writer makes of a prompt, which the labeller then reads. Return None without a writer."""
@@ -72,25 +73,29 @@ class TrainedLabeller:
 
     def label(
         self,
-        observation: ArrayLike,
-        past: Past | None = None,
-        frame: np.ndarray | None = None,
+        observation: Any,
+        past: Past | Sequence[Past] | None = None,
+        frame: ArrayLike | None = None,
         *,
         instruction: str = "",
     ) -> np.ndarray:
-        """Return one observation's raw (width,) label, as a policy takes it. `past` and `instruction` are as above.
+        """Return an observation's raw (width,) label, or a batch's (..., width), as a policy takes them.
 
-        A model that reads images needs the game's `frame`, as bytes, unless the observation is itself a frame.
+        `past` and `instruction` are as for `prompt`. A model that reads images needs the game's `frame` for each, as
+        bytes, unless the observation is itself a frame.
         """
-        row = self._as_row(observation)
+        rows, leading_shape = self._reader.read(observation, "observations")
         spec = self._labelling.spec
-        image = None
-        if spec.reads_images:
-            image = self._frame_in(row) if frame is None else frame
+        absent = [None] * len(rows)
+        images = self._images(rows, frame) if spec.reads_images else absent
+        sent_observations = rows if spec.sends_observations else absent
 
-        sent_observation = row[0] if spec.sends_observations else None
-        [text] = self._labelling.texts_to_read([self.prompt(observation, past, instruction=instruction)])
-        return self._labelling.vectors([Prompt(text, image, observation=sent_observation)])[0]
+        texts = self._labelling.texts_to_read(self._prompts(rows, past, instruction))
+        prompts = [
+            Prompt(text, image, observation=sent)
+            for text, image, sent in zip(texts, images, sent_observations, strict=True)
+        ]
+        return self._labelling.vectors(prompts).reshape(*leading_shape, -1)
 
     def label_texts(self, prompts: Sequence[str]) -> np.ndarray:
         """Return the raw (prompts, width) labels of any texts, which the labeller reads as they are."""
@@ -98,30 +103,63 @@ class TrainedLabeller:
             raise BadInput("Give a list of prompts, to a labeller that reads text alone.", field="prompts")
         return self._labelling.vectors([Prompt(text) for text in prompts])
 
-    def _as_row(self, observation: ArrayLike) -> np.ndarray:
-        """Return one observation as (1, size) float32. A frame that comes as bytes is scaled to run from 0 to 1."""
-        values = np.asarray(observation)
-        size = self._env.spec.observation_size
-        if values.size != size:
-            raise BadInput(
-                f"The observation has shape {values.shape}, but this game's has {size} values. Give one at a time.",
-                field="observation",
-            )
+    @cached_property
+    def _reader(self) -> ObservationReader:
+        spec = self._env.spec
+        flattener = self._env.flattener
+        flatten_batch = flattener.flatten_batch if flattener else None
+        return ObservationReader(spec.observation_size, spec.frame_shape, lambda: flatten_batch)
 
-        row = values.reshape(1, size).astype(np.float32)
-        if values.dtype == np.uint8 and self._env.spec.codec.frame_shape:
-            return row / 255
-        return row
+    def _prompts(self, rows: np.ndarray, past: Past | Sequence[Past] | None, instruction: str) -> list[str]:
+        if not len(rows):
+            raise BadInput("The batch is empty. Give at least one observation.", field="observations")
+        pasts: Sequence[Past] = [_NO_PAST] * len(rows)
+        if past:
+            pasts = [past] if isinstance(past, Past) else past
+        if len(pasts) != len(rows) or not all(isinstance(entry, Past) for entry in pasts):
+            raise BadInput(f"Give one Past for each observation, of which there are {len(rows)}.", field="past")
 
-    def _frame_in(self, row: np.ndarray) -> np.ndarray:
-        """Return an observation as the bytes of a frame, and refuse one from a game whose observations aren't."""
-        frame_shape = self._env.spec.codec.frame_shape
-        if not frame_shape:
-            problem = f"{self._labelling.spec.name} reads frames. Give a state of a stored episode, or its frame."
+        recent_pasts = [self._recent_part_of(entry) for entry in pasts]
+        labelling = self._labelling
+        instructions = [instruction] * len(rows)
+        return prompt_texts(
+            self._env, labelling.template, labelling.spec, rows, recent_pasts, instructions=instructions
+        )
+
+    def _recent_part_of(self, past: Past) -> Past:
+        """Return as many of the last steps as a prompt shows, with their observations as rows."""
+        count = self._labelling.spec.history
+        actions = np.asarray(_last_entries(past.actions, count))
+        rewards = np.asarray(_last_entries(past.rewards, count))
+        rows = np.zeros((0, self._env.spec.observation_size), np.float32)
+        if len(actions):
+            rows, _ = self._reader.read(_last_entries(past.observations, count), "past observations")
+        if not len(rows) == len(actions) == len(rewards):
+            raise BadInput("A Past needs an observation, an action and a reward for each earlier step.", field="past")
+        return Past(rows, actions, rewards)
+
+    def _images(self, rows: np.ndarray, frames: ArrayLike | None) -> list[np.ndarray]:
+        """Return each row's (H, W, 3) uint8 image: the frame that was given, or else the observation if it is one."""
+        if frames is None:
+            frame_shape = self._env.spec.frame_shape
+            if not frame_shape:
+                problem = f"{self._labelling.spec.name} reads frames. Give the game's, as in frame=env.render()."
+                raise BadInput(problem, field="frame")
+            return list(as_pixels(rows.reshape(-1, *frame_shape)))
+
+        array = np.asarray(frames)
+        is_bytes = array.dtype == np.uint8 and array.ndim >= 3 and array.shape[-1] == 3
+        if not is_bytes or math.prod(array.shape[:-3]) != len(rows):
+            problem = f"frame is {array.dtype} of shape {array.shape}. Give (H, W, 3) uint8 for each observation."
             raise BadInput(problem, field="frame")
-        return as_pixels(row.reshape(frame_shape))
+        images = list(array.reshape(-1, *array.shape[-3:]))
+        if self._env.gymnasium_game:  # whose drawings were shrunk in training
+            return [shrink_frame(image) for image in images]
+        return images
 
 
-def _last_entries(values: np.ndarray, count: int) -> np.ndarray:
+def _last_entries(values: Any, count: int) -> Any:
     """Return the last `count` entries, or all if there are fewer. A count of 0 gives none."""
-    return np.asarray(values)[max(len(values) - count, 0) :]
+    if not isinstance(values, np.ndarray):
+        values = list(values)  # a deque can't be sliced, and a tuple could pass for one observation
+    return values[max(len(values) - count, 0) :]

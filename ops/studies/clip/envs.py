@@ -185,6 +185,9 @@ class ClipLoader(PolicyLoader):
         """Return a maker of undisturbed worlds, which on Procgen are unseen levels."""
         return self.disturbed_env(job, Disturbance(), ClipSettings().unseen_levels)
 
+    def game_flattening(self, device: str) -> None:
+        """Return None, since the policy reads frames or their embeddings, and never the game's own observations."""
+
     def disturbed_env(self, job: Job[Any], disturbance: Disturbance, unseen_levels: int | None) -> MakeEnvs:
         """Return a maker of disturbed worlds. Without `unseen_levels`, Procgen plays the training levels."""
         recipe = self.policy_recipe

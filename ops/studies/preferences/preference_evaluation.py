@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from ops.envs.gymnasium_env import vector_flattening
+from ops.envs.settings import is_gymnasium_game, is_jax
 from ops.envs.vector import ActionSpace, MakeEnvs
 from ops.evaluation.agents import PolicyAgent, ReactiveAgent
 from ops.evaluation.episodes import Agent, episodes_table, play_worlds
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
 from ops.policies.loading import PolicyLoader, Reward
+from ops.policies.observations import FlattenBatch
 from ops.studies.preferences.reward_model import learned_reward
 from ops.studies.preferences.settings import TrueReturnRecipe
 from ops.studies.preferences.trainer import env_maker
@@ -58,6 +61,14 @@ class PreferenceLoader(PolicyLoader):
     def env(self, job: Job[Any]) -> MakeEnvs:
         """Return a maker of the job's game, with the flat observations that the policy was trained on."""
         return env_maker(job)
+
+    def game_flattening(self, device: str) -> FlattenBatch | None:
+        """Return what made the game's observations into rows in training. One of envpool's tasks takes only rows."""
+        env = self.card.env
+        assert env
+        if is_jax(env.name):
+            return super().game_flattening(device)
+        return vector_flattening(env, self.locations) if is_gymnasium_game(env.name) else None
 
     def learned_reward(self, device: str) -> Reward:
         """Return the policy's last reward model, as a function of observations and actions."""

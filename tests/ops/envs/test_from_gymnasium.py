@@ -1,10 +1,13 @@
+import re
+
 import gymnasium
 import numpy as np
-import polars as pl
 import pytest
+import yaml
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
+from ops.data.views import ShardView
 from ops.envs import loading
 from ops.envs.descriptions import describe_minigrid_view
 from ops.envs.gymnasium_env import gymnasium_factory
@@ -14,10 +17,12 @@ from ops.envs.to_gymnasium import GymnasiumView
 from ops.envs.worlds import JaxVectorEnv
 from ops.policies.card import CURVES
 from ops.randomness import key_for
+from pipeline import load_labeller, load_policy
+from resources.store.artifact import Artifact
 from resources.store.tables import read_table
 from resources.store.tensors import WEIGHTS
 from resources.store.trajectories import Trajectories
-from tests.helpers import ONE_POLICY, ROOT, TOY, build
+from tests.helpers import ROOT, TOY, build
 
 GYM_TOYS = ROOT / "tests" / "gym_toys.py"
 SIGNS = [f"env.name={GYM_TOYS}:Signs", "labeller.template=plain"]
@@ -118,13 +123,36 @@ def test_a_users_describe_makes_the_prompts_and_rebuilds_only_what_reads_them(tm
 
 
 @pytest.mark.slow
-def test_babyai_goes_to_a_report_with_frames_a_video_and_online_play(cli):
-    settings = ["env={name: BabyAI-GoToObj-v0, time_limit: 8}", "labeller.inputs=both", "evaluation.video=real/0"]
-    settings += ["online={arms: [real], total_steps: 64, num_envs: 4, rollout_steps: 8}", "dataset.shards=1"]
-    reply = cli("run", TOY, *(f"--set={setting}" for setting in (*settings, *ONE_POLICY)), "--json")
+def test_babyai_goes_to_a_report_with_frames_a_video_and_online_play_and_is_played_as_the_manual_says(cli, tmp_path):
+    game = {"env": {"name": "BabyAI-GoToObj-v0", "time_limit": 8}, "dataset": {"shards": 1}}
+    study = {"extends": str(TOY), **game, "awr": {"arms": ["real"], "seeds": [0]}, "probes": {"enabled": False}}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
+    settings = ["labeller.inputs=both", "evaluation.video=real/0", "probes.enabled=true"]
+    settings += ["online={arms: [real], total_steps: 64, num_envs: 4, rollout_steps: 8}"]
+    reply = cli("run", "study.yaml", *(f"--set={setting}" for setting in settings), "--json")
     assert reply.status == 0, reply.err
-    [prompts] = [row["path"] for row in reply.json["assets"] if row["asset"] == "prompts"]
-    assert pl.read_parquet(f"{prompts}/prompts.parquet")["prompt"].str.starts_with("Mission: go to the ").all()
+    built = {row["asset"]: Artifact.open(row["path"]) for row in reply.json["assets"]}
+    assert read_table(built["prompts"], "prompts.parquet")["prompt"].str.starts_with("Mission: go to the ").all()
+
+    # Gymnasium's own observations and drawings get the labels of training.
+    stored = next(ShardView.of(built.values()).episodes())
+    labeller, policy = load_labeller(built["awr_policy"].path), load_policy(built["awr_policy"].path)
+    worlds = JaxVectorEnv(loading.load_environment(EnvSettings(**game["env"]), {}), [stored.episode.key])
+    envs = gymnasium.vector.SyncVectorEnv([gymnasium_factory("BabyAI-GoToObj-v0", None)] * 2)
+    seen, _ = envs.reset(seed=[int(worlds.batch.states.world.seed[0]), 1])
+    labels = labeller.label(seen, frame=envs.render())
+    np.testing.assert_array_equal(labels[0], stored.hidden_states[0])
+    expected = policy.logits(stored.episode.observations[0], labels[0])
+    np.testing.assert_allclose(policy.logits(seen, labels)[0], expected, atol=1e-6)
+    assert policy.actions(seen, labels) in envs.action_space
+
+    page = (ROOT / "docs/how-to/games.md").read_text()
+    loading_example, roll_out, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(loading_example + roll_out, names)
+    assert len(roll_out.splitlines()) == 5
+    assert names["action"] in names["env"].action_space
+    assert names["env"].unwrapped.step_count > 0
 
 
 @pytest.mark.parametrize(

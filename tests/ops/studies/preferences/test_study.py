@@ -110,6 +110,13 @@ def test_a_run_resumes_from_its_last_round_without_asking_again(tmp_path, interr
 
 
 @pytest.mark.slow
+def test_a_policy_takes_the_tuples_of_a_gymnasium_game(tmp_path):
+    policy = load_policy(trained(tmp_path, "preferences.methods=ppo", "env.name=Blackjack-v1").path)
+    row = np.concatenate([np.eye(32)[14], np.eye(11)[10], np.eye(2)[0]])
+    np.testing.assert_array_equal(policy.logits((14, 10, 0)), policy.logits(row))
+
+
+@pytest.mark.slow
 def test_too_few_episodes_and_a_round_of_skips_are_reported_and_survived(tmp_path, monkeypatch):
     said = iter(["skip", "left"])
     monkeypatch.setattr(ScriptedTeacher, "answer", lambda _, pairs, __: [next(said)] * len(pairs))
