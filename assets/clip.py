@@ -201,5 +201,6 @@ STUDY = Study(
     paths={"clip.resume": always_a_path, "clip.encoder.model": is_model_folder},
     policy_loader="ops.studies.clip.envs:ClipLoader",
     results_table="ops.studies.clip.results:results_table",
+    paper="ops.studies.clip.paper",
     has_jax_worlds=False,
 )

@@ -173,5 +173,6 @@ STUDY = Study(
     paths={"preferences.model.model": is_model_folder},
     policy_loader="ops.studies.preferences.preference_evaluation:PreferenceLoader",
     results_table="ops.studies.preferences.results:results_table",
+    paper="ops.studies.preferences.paper",
     has_jax_worlds=False,
 )

@@ -313,4 +313,5 @@ STUDY = Study(
     },
     policy_loader="ops.studies.skills.policy:SkillLoader",
     results_table="ops.studies.skills.results:results_table",
+    paper="ops.studies.skills.paper",
 )

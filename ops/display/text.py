@@ -1,5 +1,6 @@
-"""These functions format tables and numbers as plain text for a terminal. A missing value is shown as a dash."""
+"""These functions format tables and numbers as plain text. In a terminal, a missing value is shown as a dash."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,3 +54,32 @@ def format_share(estimate: Mapping[str, Any] | None) -> str:
         return mean
     low, high = estimate["interval"]
     return f"{mean} ({low:.0%} to {high:.0%})"
+
+
+def typeset_estimate(estimate: Mapping[str, Any] | None, *, is_difference: bool = False) -> str:
+    """Format an estimate for a paper, with true minus signs and a plus before a lead. A missing one is blank."""
+    if not estimate:
+        return ""
+    text = format_small_number(estimate["mean"])
+    if is_difference and estimate["mean"] > 0:
+        text = f"+{text}"
+    if estimate["interval"]:
+        low, high = estimate["interval"]
+        text += f" ({format_small_number(low)} to {format_small_number(high)})"
+    return re.sub(r"(?<!e)-", "−", text)
+
+
+def format_confidence(confidence: float) -> str:
+    """Format an interval's confidence, as in "95%" or "98.33%"."""
+    return f"{100 * confidence:.4g}%"
+
+
+def counted(count: int, noun: str) -> str:
+    """Put a count before a regular noun, as in "1 world" or "1,024 worlds"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(words: Iterable[str]) -> str:
+    """Join words as a sentence does, as in "a, b and c"."""
+    *earlier, last = words
+    return f"{', '.join(earlier)} and {last}" if earlier else last

@@ -8,20 +8,28 @@ result's *fingerprint* is a hash of all that shaped it, and its *digest* is a ha
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import polars as pl
 
+from ops.display.names import DisplayNames
+from ops.display.text import typeset_estimate
 from ops.evaluation.comparison import Returns, difference_of, mean_of
 from ops.evaluation.results import Results
 from ops.evaluation.settings import REFERENCES, UNCHANGED
+from ops.policies.arms import CONTROLS, ONLINE, REAL, arm_of
+from ops.report.verdict import judged_family
 from ops.settings import format_value
 
 _WHO_COLUMNS = ("experiment", "player", "condition")
-_RETURN_COLUMNS = ("training_seed", "seeds", "mean", "low", "high", "change", "change_low", "change_high")
+_LEAD_COLUMNS = ("lead", "lead_low", "lead_high")
+_RETURN_COLUMNS = (
+    *("training_seed", "seeds", "mean", "low", "high", "change", "change_low", "change_high"),
+    *(*_LEAD_COLUMNS, "verdict"),
+)
 _IDENTITY_COLUMNS = ("dataset", "asset", "fingerprint", "digest", "checkpoint")
 
 _NO_EXPERIMENT = "(none)"  # for an evaluation that no experiment's last plan has
@@ -59,6 +67,13 @@ class EvaluationRecord:
         return self.player, self.condition, self.dataset, format_value(sorted(self.settings.items()))
 
 
+class StoredReport(NamedTuple):
+    """A `StoredReport` is what a table takes from the report of one experiment of the main study."""
+
+    summary: Mapping[str, Any]
+    inputs: Collection[str]  # their fingerprints
+
+
 class _Group(NamedTuple):
     """A `_Group` holds the evaluations that make one row, and names the experiments that have them."""
 
@@ -66,10 +81,13 @@ class _Group(NamedTuple):
     experiments: Sequence[str]
 
 
-def tidy_table(evaluations: Sequence[EvaluationRecord], *, over_seeds: bool) -> pl.DataFrame:
+def tidy_table(
+    evaluations: Sequence[EvaluationRecord], reports: Mapping[str, StoredReport], *, over_seeds: bool
+) -> pl.DataFrame:
     """Make a row for each evaluation, or with `over_seeds` for each player's training seeds together.
 
-    Under a condition, `change` is the difference from the same policies with nothing changed.
+    Under a condition, `change` is the difference from the same policies with nothing changed. Merged rows also have
+    the leads and verdicts in `reports`, which are by experiment.
     """
     if over_seeds:
         groups = _group_seeds_together(evaluations)
@@ -77,6 +95,9 @@ def tidy_table(evaluations: Sequence[EvaluationRecord], *, over_seeds: bool) -> 
         groups = [_Group([evaluation], evaluation.experiments) for evaluation in evaluations]
     unchanged = {evaluation.policy_key: evaluation for evaluation in evaluations if evaluation.condition == UNCHANGED}
     rows = [_row(group, unchanged, over_seeds=over_seeds) for group in groups]
+    if over_seeds:
+        for row, group in zip(rows, groups, strict=True):
+            row.update(_shared_findings(group, reports))
 
     columns = []
     for name in _column_names(rows):
@@ -137,6 +158,34 @@ def _row(group: _Group, unchanged: Mapping[Hashable, EvaluationRecord], *, over_
     return row
 
 
+def _shared_findings(group: _Group, reports: Mapping[str, StoredReport]) -> _Cells:
+    """Return a row's lead or verdict, if it is the same in the reports of all the experiments that share the row."""
+    findings = [_findings(group.evaluations, reports[name]) for name in group.experiments if name in reports]
+    if not findings or any(finding != findings[0] for finding in findings):
+        return {}
+    return findings[0]
+
+
+def _findings(evaluations: Sequence[EvaluationRecord], report: StoredReport) -> _Cells:
+    """Return the verdict for the row of `real`, or for a control's row the return of `real` minus its own."""
+    summary = report.summary
+    player = evaluations[0].player
+    is_judged = evaluations[0].condition == (summary.get("verdict_under") or UNCHANGED)
+    if not is_judged or any(evaluation.fingerprint not in report.inputs for evaluation in evaluations):
+        return {}
+
+    family = judged_family([player])
+    if player == family + REAL.name:
+        verdict = (summary if family == ONLINE else summary.get("offline", summary))["verdict"]
+        return {"verdict": f"{verdict} in steering" if "steering" in summary else verdict}
+
+    lead = summary.get("on_returns", summary)["differences"].get(f"{family}{REAL.name} - {player}")
+    if lead is None or arm_of(player) not in CONTROLS:
+        return {}
+    low, high = lead["interval"] or (None, None)
+    return {"lead": lead["mean"], "lead_low": low, "lead_high": high}
+
+
 def _results_by_seed(evaluations: Sequence[EvaluationRecord]) -> dict[int, Results]:
     return {evaluation.training_seed: evaluation.results for evaluation in evaluations if evaluation.results}
 
@@ -195,6 +244,25 @@ def in_brief(table: pl.DataFrame) -> pl.DataFrame:
     shown_who = [name for name in who if name == "player" or table[name].n_unique() > 1]
     figures = [name for name in (*_RETURN_COLUMNS, "fingerprint") if name in table]
     return table.select(*shown_who, *settings, *figures)
+
+
+def with_leads_in_words(table: pl.DataFrame, names: DisplayNames) -> pl.DataFrame:
+    """Put each lead and its interval in one column, for people to read."""
+    if "lead" not in table:
+        return table
+    cells = []
+    for row in table.iter_rows(named=True):
+        interval = None if row.get("lead_low") is None else (row["lead_low"], row["lead_high"])
+        lead = None if row["lead"] is None else {"mean": row["lead"], "interval": interval}
+        cells.append(typeset_estimate(lead, is_difference=True))
+    in_words = table.with_columns(lead=pl.Series(cells)).drop("lead_low", "lead_high", strict=False)
+    return in_words.rename({"lead": f"{names.of(REAL.name)} − control"})
+
+
+def with_display_names(table: pl.DataFrame, names: DisplayNames) -> pl.DataFrame:
+    """Rename the players and the conditions in a table."""
+    columns = [column for column in ("player", "condition") if column in table and names.texts]
+    return table.with_columns(pl.Series(column, [names.of(name) for name in table[column]]) for column in columns)
 
 
 def _varying_settings(table: pl.DataFrame, within: Sequence[str]) -> list[str]:

@@ -6,11 +6,14 @@ Each command's `Call` holds `--set`, where to print, and the *home*: the folder 
 *checkpoint* is an artifact that holds a trained policy, and a *player* is an agent that was evaluated.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from assets.settings import Experiment
+from ops.display.names import DisplayNames, parse_names
 from ops.display.text import number, table
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
@@ -25,6 +28,15 @@ if TYPE_CHECKING:
 
 _FORMAT_BY_SUFFIX = {".csv": "csv", ".parquet": "parquet", ".md": "markdown", ".tex": "latex"}
 _LIKELIEST_ACTIONS = 3  # that the terminal shows for a state
+
+_names_option = click.option(
+    "--name",
+    "names",
+    multiple=True,
+    metavar="ARM=TEXT",
+    callback=lambda context, option, assignments: parse_names(assignments),
+    help="What to call an arm or a condition, as in real=Ours. Repeatable.",
+)
 
 
 @command()
@@ -74,7 +86,8 @@ def _likeliest_actions(probabilities: dict[str, float]) -> str:
 
 @command("results")
 @click.argument("sources", metavar="[EXPERIMENT]...", nargs=-1)
-@click.option("--over-seeds", is_flag=True, help="Merge each player's training seeds into one row.")
+@click.option("--over-seeds", is_flag=True, help="List the evaluations, with each player's training seeds merged.")
+@click.option("--each-seed", is_flag=True, help="List the evaluations, one in each row.")
 @click.option("--columns", metavar="A,B", help="These alone, or `all`. Default: all in CSV and Parquet, else a few.")
 @click.option(
     "--format",
@@ -83,17 +96,24 @@ def _likeliest_actions(probabilities: dict[str, float]) -> str:
     help="Default: as --output ends.",
 )
 @click.option("--output", "-o", "file", type=options.PATH, help="A .csv, .parquet, .md or .tex file to write.")
+@_names_option
 def show_results(
     call: Call,
     sources: tuple[str, ...],
     over_seeds: bool,
+    each_seed: bool,
     columns: str | None,
     file_format: str | None,
     file: Path | None,
+    names: dict[str, str],
 ) -> None:
-    """Give one table of every evaluation in the home, or in each EXPERIMENT, with its settings and fingerprints."""
-    from ops.report.tidy import in_brief
-    from pipeline.commands.results import encode_table, results, select_columns
+    """Give each EXPERIMENT's table for a paper: returns, `real` minus each control, and the verdict.
+
+    With no EXPERIMENT, or as CSV, Parquet or JSON, list the evaluations instead, with their settings and fingerprints.
+    """
+    from ops.report.tidy import in_brief, with_display_names, with_leads_in_words
+    from pipeline.commands.paper import display_names, has_paper_table
+    from pipeline.commands.results import results, select_columns
 
     if file:
         file = user_path(file, field="output")
@@ -102,13 +122,42 @@ def show_results(
         raise click.UsageError("Parquet needs --output.")
     if call.overrides and not sources:
         raise click.UsageError("--set needs an experiment.")
+    if over_seeds and each_seed:
+        raise click.UsageError("Pass --over-seeds or --each-seed, and not both.")
 
-    evaluations = results(call.named_home, *map(call.load_experiment, sources), over_seeds=over_seeds)
-    is_for_a_program = file_format in ("csv", "parquet") or (file_format is None and call.output.as_json)
-    if columns is None:
-        evaluations = evaluations if is_for_a_program else in_brief(evaluations)
-    elif columns != "all":
-        evaluations = select_columns(evaluations, [name.strip() for name in columns.split(",")])
+    experiments = [call.load_experiment(source) for source in sources]
+    is_for_a_program = file_format in ("csv", "parquet") or (file is None and call.output.as_json)
+    asks_for_a_list = is_for_a_program or over_seeds or each_seed or columns is not None
+    if experiments and not asks_for_a_list and all(map(has_paper_table, experiments)):
+        _show_paper_table(call, experiments, display_names(names, experiments), file_format, file)
+        return
+
+    evaluations = results(call.named_home, *experiments, over_seeds=over_seeds)
+    shown_names = display_names(names, experiments, more_known=[*evaluations["player"], *evaluations["condition"]])
+    if columns not in (None, "all"):
+        evaluations = select_columns(evaluations, [name.strip() for name in str(columns).split(",")])
+    elif columns is None and not is_for_a_program:
+        evaluations = with_leads_in_words(in_brief(evaluations), shown_names)
+    _show_evaluations(call, with_display_names(evaluations, shown_names), file_format, file)
+
+
+def _show_paper_table(
+    call: Call, experiments: Sequence[Experiment], names: DisplayNames, file_format: str | None, file: Path | None
+) -> None:
+    from pipeline.commands.paper import table_of
+
+    paper_table = table_of(experiments, call.home, names)
+    text = {None: str(paper_table), "markdown": paper_table.markdown, "latex": paper_table.latex}[file_format]
+    if file:
+        write_atomically(file, text.encode())
+        row_count = sum(len(part.rows) for part in paper_table.parts)
+        call.output.result({"path": file, "rows": row_count}, f"Wrote {row_count:,} rows to {file}")
+    else:
+        call.output.result(None, text.rstrip())
+
+
+def _show_evaluations(call: Call, evaluations: "pl.DataFrame", file_format: str | None, file: Path | None) -> None:
+    from pipeline.commands.results import encode_table
 
     if file and file_format:
         write_atomically(file, encode_table(evaluations, file_format))
@@ -129,10 +178,9 @@ def _format_of_file(file: Path, stated_format: str | None) -> str:
 
 
 def _evaluations_table(evaluations: "pl.DataFrame") -> str:
-    from ops.display.table_files import cell_texts
+    from ops.display.table_files import TextTable
 
-    header, *rows = cell_texts(evaluations)
-    return table(header, rows) if rows else "There are no evaluations."
+    return "There are no evaluations." if evaluations.is_empty() else TextTable.of(evaluations).as_text().rstrip()
 
 
 @command()

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from assets.experiment.sweeps import mixes_of, name_of, variants_of
-from assets.main.partitions import condition_in, policy_of
+from assets.main.partitions import condition_in
 from assets.planner.status import AssetState
 from assets.registry import GRAPH, MAIN_STUDY, STUDIES
 from assets.settings import Experiment
@@ -26,14 +26,19 @@ from ops.settings import flatten
 from resources.store.artifact import Artifact
 
 
-def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> ComparedEntry:
-    """Read an experiment's curves and the evaluations that its verdict is about, and note those that are missing."""
+def entry_of(experiment: Experiment, states: Iterable[AssetState], *, with_random: bool = False) -> ComparedEntry:
+    """Read an experiment's curves and the evaluations that its verdict is about, and note those that are missing.
+
+    Random play is left out unless `with_random` asks for it.
+    """
     results: dict[str, dict[int, Results]] = defaultdict(dict)
     curves = []
     trials = []
     missing = []
     for state in states:
         if not _is_compared(state, experiment):
+            continue
+        if player_of(state.partition) == "random" and not with_random:
             continue
         if state.state not in ("fresh", "built", "reused") or state.path is None:
             missing.append(f"{state.name} is {state.state}")
@@ -63,10 +68,10 @@ def entry_of(experiment: Experiment, states: Iterable[AssetState]) -> ComparedEn
 
 
 def _is_compared(state: AssetState, experiment: Experiment) -> bool:
-    """Tell whether a partition is a curve, a steering test, or a judged evaluation. Random play is left out."""
+    """Tell whether a partition is a curve, a steering test, or a judged evaluation."""
     is_evaluation = bool(GRAPH[state.asset].results)
     is_judged = is_evaluation and condition_in(state.partition) == experiment.evaluation.verdict_under
-    return (is_judged or state.asset in ("evaluation_curve", STEERING)) and policy_of(state.partition) != "random/0"
+    return is_judged or state.asset in ("evaluation_curve", STEERING)
 
 
 def seed_groups_in(sweep: Experiment, finished: Mapping[str, ComparedEntry]) -> list[SeedGroup]:

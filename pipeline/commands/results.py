@@ -22,7 +22,8 @@ from assets.settings import VARIANT_MARK, Experiment
 from ops.display.table_files import as_csv, as_latex, as_markdown
 from ops.evaluation.results import Results, condition_of
 from ops.policies.arms import MODEL, ORACLE, labels_of, player_of
-from ops.report.tidy import EvaluationRecord, tidy_table
+from ops.report.settings import SUMMARY
+from ops.report.tidy import EvaluationRecord, StoredReport, tidy_table
 from ops.report.writing import merged_settings
 from ops.settings import AddedLater, Settings, closest_match
 from resources.errors import BadInput
@@ -32,45 +33,52 @@ from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
 
+_REPORT = "report"  # the asset that has the main study's verdict
 _TEXT_FORMATS = {"csv": as_csv, "markdown": as_markdown, "latex": as_latex}
 
 
 def results(home: Path | str | None = None, *experiments: Experiment, over_seeds: bool = False) -> pl.DataFrame:
     """Return a table with a row for each evaluation in the home, or for each of `experiments`, which must be fresh.
 
-    `over_seeds` merges each player's training seeds into one row, whose interval covers them too.
+    `over_seeds` merges each player's training seeds into one row, whose interval covers them too. A control's row then
+    has the `lead` of `real` over it, and the row of `real` has the `verdict`.
     """
     opened_home = Home.at(home)
     opened_home.require_present()
-    names_by_folder = _evaluations_of(experiments, opened_home) if experiments else _all_evaluations(opened_home)
+    names_by_folder = _folders_of(experiments, opened_home) if experiments else _all_folders(opened_home)
 
     evaluations = []
+    reports = {}
     for folder, experiment_names in names_by_folder.items():
         distinct_names = list(dict.fromkeys(experiment_names))
-        evaluations.append(_read_record(Artifact.open(folder), distinct_names, opened_home))
+        if folder.parent.name != _REPORT:
+            evaluations.append(_read_record(Artifact.open(folder), distinct_names, opened_home))
+        elif over_seeds and distinct_names:
+            reports.update(dict.fromkeys(distinct_names, _read_report(Artifact.open(folder))))
     _fill_in_implied_settings(evaluations)
-    return tidy_table(_with_players_together(evaluations), over_seeds=over_seeds)
+    return tidy_table(_with_players_together(evaluations), reports, over_seeds=over_seeds)
 
 
-def _all_evaluations(home: Home) -> dict[Path, list[str]]:
-    """Return the folder of every stored evaluation, with the names of the experiments whose last plans have it."""
+def _all_folders(home: Home) -> dict[Path, list[str]]:
+    """Return the folder of every stored evaluation and report, with the experiments whose last plans have it."""
     names_by_folder = defaultdict(list)
     for name in home.experiments():
         for planned in LastPlan(home.last_plan(name)).current:
             names_by_folder[home.store.path(planned.asset, planned.fingerprints[0])].append(name)
 
     folders = dict.fromkeys([*names_by_folder, *home.store.folders()])  # the planned ones come first, in their order
-    return {
-        folder: names_by_folder[folder] for folder in folders if _is_evaluation(folder.parent.name) and folder.is_dir()
-    }
+    wanted = [folder for folder in folders if _is_evaluation(folder.parent.name) or folder.parent.name == _REPORT]
+    return {folder: names_by_folder[folder] for folder in wanted if folder.is_dir()}
 
 
-def _evaluations_of(experiments: Sequence[Experiment], home: Home) -> dict[Path, list[str]]:
-    """Return the folder of each of the experiments' evaluations, with the names of the variants that have it."""
+def _folders_of(experiments: Sequence[Experiment], home: Home) -> dict[Path, list[str]]:
+    """Return the folder of each of the experiments' evaluations and fresh reports, with the variants that have it."""
     variants = [variant for experiment in experiments for variant in variants_of(experiment)]
     names_by_folder = defaultdict(list)
     for variant in variants:
         for state in status_of(variant, home).states.values():
+            if state.asset == _REPORT and state.state == "fresh" and state.path:
+                names_by_folder[state.path].append(variant.name)
             if not _is_evaluation(state.asset):
                 continue
             if state.state != "fresh" or not state.path:
@@ -82,6 +90,10 @@ def _evaluations_of(experiments: Sequence[Experiment], home: Home) -> dict[Path,
 
 def _is_evaluation(asset: str) -> bool:
     return asset in KINDS and KINDS[asset].episodes_file is not None
+
+
+def _read_report(report: Artifact) -> StoredReport:
+    return StoredReport(report.read_json(SUMMARY), {ref.fingerprint for ref in report.manifest.inputs})
 
 
 def _read_record(evaluation: Artifact, experiments: Sequence[str], home: Home) -> EvaluationRecord:

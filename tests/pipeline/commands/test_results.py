@@ -66,6 +66,32 @@ def test_over_seeds_the_rows_are_those_of_each_report(sweep):
         assert [row["change_low"], row["change_high"]] == reported["change"]["interval"]
 
 
+def test_over_seeds_a_control_has_its_reports_lead_and_real_its_verdict(sweep):
+    home, result = sweep
+    table = pipeline.results(home, over_seeds=True)
+    for name, variant in result.variants.items():
+        rows = table.filter(experiment=name, condition="unchanged")
+        lead = variant.summary["controls"]["baseline"]
+        assert rows.filter(player="baseline").select("lead", "lead_low", "lead_high").rows() == [
+            (lead["mean"], *lead["interval"])
+        ]
+        assert rows.filter(player="real")["verdict"].to_list() == [variant.summary["verdict"]]
+    assert table.filter(condition="zeroed")["lead"].is_null().all()
+    assert "<th>lead</th>" in table._repr_html_()  # as a notebook shows it
+
+
+def test_a_sweeps_default_table_has_the_pooled_leads_and_verdicts(sweep, cli):
+    home, result = sweep
+    tables = cli("results", TOY, *SET, "--home", home).out.split("\n\n")
+    for table, (name, pooled) in zip(tables, result.pooled.items(), strict=True):
+        title, _, baseline_row, *_ = table.splitlines()
+        low, high = pooled["controls"]["baseline"]["interval"]
+        assert title == name
+        assert baseline_row.endswith(f"({low:.2f} to {high:.2f})")
+        assert f"Verdict: {pooled['verdict']}." in table
+        assert "2 datasets, 2 training seeds, 6 worlds. Brackets are 95% intervals, and 97.5% for differences." in table
+
+
 def test_each_format_follows_the_files_name(sweep, cli, tmp_path):
     home, _ = sweep
     for name in ("all.parquet", "all.CSV", "few.md", "few.tex"):
