@@ -15,7 +15,7 @@ from ops.settings import safe_name
 from pipeline.cli.output import Output
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
-from resources.files import user_path, write_atomically
+from resources.files import sha256_of_json, user_path, write_atomically
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.store import ArtifactStore
@@ -73,7 +73,8 @@ class Call:
             path = user_path(chosen_path, field="output")
         else:
             name = "-".join([kind, *(Path(subject).stem for subject in subjects)])
-            path = self.home.root / "pages" / f"{name[:_MAX_PAGE_NAME_LENGTH]}.html"
+            digest = sha256_of_json(html)[:8]  # so that a page with other content doesn't replace this one
+            path = self.home.root / "pages" / f"{name[:_MAX_PAGE_NAME_LENGTH]}-{digest}.html"
 
         if path.suffix.lower() not in (".html", ".htm"):  # so that a slip can't overwrite data
             raise BadInput(f"--output {path} is not a page. End its name with .html.", file=path, field="output")
