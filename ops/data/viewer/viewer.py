@@ -135,17 +135,22 @@ def _action_names(shard: Trajectories) -> Sequence[str]:
 def choose_episodes(views: Sequence[ShardView], typed: str | None) -> list[int]:
     """Return the numbers that the user typed for `--episodes`, or else those of a few episodes from worst to best.
 
-    Episodes are numbered across the shards.
+    Episodes are numbered across the shards. One that a shard's end cut short is only a part of a game, so it is chosen
+    only if there are too few others. A recorded game is a shard of its own, and counts however it ended.
     """
     returns = np.concatenate([view.index["return"] for view in views])
     if typed is not None:
         return parse_number_ranges(typed, len(returns), "episodes")
 
     worst_first = np.argsort(returns, kind="stable")
-    is_finished = np.concatenate([view.index["end"] != "cut" for view in views])
-    if is_finished.any():  # then those that a shard's end cut short are left out
-        worst_first = worst_first[is_finished[worst_first]]
-    return worst_first[evenly_spaced(len(worst_first), _DEFAULT_EPISODE_COUNT)].tolist()
+    is_part = np.concatenate([(view.index["end"] == "cut") & (len(view.index) > 1) for view in views])[worst_first]
+    chosen = _spread_over(worst_first[~is_part], _DEFAULT_EPISODE_COUNT)
+    chosen += _spread_over(worst_first[is_part], _DEFAULT_EPISODE_COUNT - len(chosen))
+    return worst_first[np.isin(worst_first, chosen)].tolist()
+
+
+def _spread_over(numbers: np.ndarray, count: int) -> list[int]:
+    return numbers[evenly_spaced(len(numbers), min(count, len(numbers)))].tolist()
 
 
 def parse_number_ranges(typed: str, count: int, option: str) -> list[int]:
@@ -179,7 +184,11 @@ def viewer_page(views: Sequence[ShardView], summary: DatasetSummary, numbers: Se
         episodes.append({"number": number, **_episode_json(views[shard_number], number_in_shard, max_steps)})
 
     return render_page(
-        "data/viewer/viewer.html.jinja", rows=summary_rows(summary), episodes=episodes, gamma=views[0].gamma
+        "data/viewer/viewer.html.jinja",
+        rows=summary_rows(summary),
+        episodes=episodes,
+        episode_count=summary["episodes"],
+        gamma=views[0].gamma,
     )
 
 

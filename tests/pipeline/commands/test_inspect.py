@@ -13,7 +13,9 @@ from ops.data.views import ShardView
 from ops.envs.settings import CLASSIC, CLASSIC_PIXELS
 from pipeline import open_trajectories
 from resources.store.artifact import Artifact
-from tests.helpers import TOY, build
+from resources.store.observations import ObservationCodec
+from resources.store.trajectories import Episode, TrajectoryWriter
+from tests.helpers import TOY, build, seal
 from tests.pipeline.browser import open_page
 from tests.pipeline.commands.old_files import episodes_in, real_play, save
 
@@ -38,6 +40,29 @@ def test_the_viewer_offers_whole_episodes_though_a_cut_one_has_the_lowest_return
     ends = view.index["end"].to_numpy()
     assert "cut" in ends[view.index["return"].to_numpy() == view.index["return"].min()]
     assert "cut" not in ends[choose_episodes([view], None)]
+
+
+def shard_of(folder, *ends):
+    """Write a shard whose episodes end so, each with a return of its own length."""
+    folder.mkdir()
+    writer = TrajectoryWriter(folder, "Made-up", ObservationCodec(1, 0), action_count=2)
+    for length, end in enumerate(ends, start=1):
+        steps = np.ones(length, np.float32)
+        writer.add(Episode(np.zeros((length + 1, 1), np.float32), steps.astype(np.int32), steps, steps, end, None))
+    writer.close()
+    return ShardView(seal(folder, "imported"))
+
+
+def test_unfinished_games_are_offered_beside_one_that_has_ended(tmp_path):
+    recording = [shard_of(tmp_path / str(game), end) for game, end in enumerate(["cut", *["terminated"] * 5, "cut"])]
+    assert choose_episodes(recording[:2], None) == [0, 1]
+    assert {0, 6} <= set(choose_episodes(recording, None))
+    assert choose_episodes([shard_of(tmp_path / "short", "cut", "terminated", "cut")], None) == [0, 1, 2]
+
+
+def test_a_page_of_other_episodes_does_not_replace_the_last(cli, toy_home):
+    pages = [cli("inspect", TOY, "--home", toy_home, f"--episodes={number}", "--json").json["page"] for number in "010"]
+    assert pages[0] == pages[2] != pages[1]
 
 
 @pytest.mark.slow
@@ -75,6 +100,19 @@ def test_the_viewer_steps_through_an_episode_with_its_frame_prompt_generation_an
         page.wait_for_function("document.querySelector('#frame').naturalWidth == 9")
         frame = Image.open(io.BytesIO(base64.b64decode(page.locator("#frame").get_attribute("src").split(",")[1])))
         assert frame.getpixel((0, 0)) == (episode.observations[4, :3].argmax(), 4, 200)
+
+        (toy_home / "other.html").write_text("Another page")
+        page.goto((toy_home / "other.html").as_uri())
+        for come_back in (page.go_back, page.reload):
+            come_back()
+            expect(page.locator("#episode option:checked")).to_contain_text(f"Episode {number}:")
+            expect(page.locator("#about")).to_contain_text(f"Episode {number} is from")
+            expect(page.locator("#position")).to_have_text(f"4 of 0 to {len(episode) - 1}")
+            expect(page.locator("#step")).to_have_value("4")
+        expect(page.locator("#shown")).to_contain_text(f"2 of the dataset's {len(first) + len(second)} episodes")
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
         page.click("#play")
         expect(page.locator("#position")).to_have_text(f"{len(episode) - 1} of 0 to {len(episode) - 1}")
 
