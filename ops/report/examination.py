@@ -4,7 +4,8 @@ A policy has two inputs: the observation, and the label that its labeller makes 
 tried in each of them alone and in both, which shows where the policy gets its information.
 
 The *labeller* is a model, and the *label* is its hidden state after it reads a prompt about the state. A policy's
-*card* says which game and labeller it was trained with.
+*card* says which game and labeller it was trained with. The `shuffled` arm has no prompt: its labels are drawn from a
+*bank* of other episodes' labels, which its checkpoint keeps.
 """
 
 from collections.abc import Sequence
@@ -48,19 +49,31 @@ class ExaminedState(TypedDict):
     """An `ExaminedState` is all that `examine` shows of one state."""
 
     state: str  # its name
-    prompt: str | None  # None for a policy that reads no labels
+    prompt: str | None  # None for a policy that reads no prompts
     edited_prompt: str | None  # None without edits, too
     written: str | None  # what a writer made of the prompt, which is then what the labeller read
     edited_written: str | None
     cases: dict[str, PolicyOutput]  # "as it is", and then by what was edited: "observation", "prompt" and "both"
 
 
+class CaseSummary(TypedDict):
+    """A `CaseSummary` sums up one case, such as an edited prompt, over all the states."""
+
+    value: float | None  # the mean; None for an imported policy
+    probabilities: dict[str, float]  # the means
+    moved: float  # the mean
+    most_moved: float  # in any one state
+    changed_choices: int  # states whose likeliest action is not that of the state as it is
+
+
 class Examination(TypedDict):
     """An `Examination` is the document that `craftline examine --json` prints, but for the path of the page."""
 
     checkpoint: str  # its name
-    prompts_from: str | None  # the setting that has their template; None for a policy that reads no labels
+    prompts_from: str | None  # the setting that has their template; None for a policy that reads no prompts
+    shuffled_labels: int  # how many of its bank the `shuffled` arm's outputs are averaged over; 0 for any other
     edits: list[str]
+    summary: dict[str, CaseSummary]  # by case
     states: list[ExaminedState]
 
 
@@ -71,7 +84,7 @@ def with_edits(states: Sequence[ChosenState], edits: Sequence[str], card: Policy
     game = _symbolic_game(card)
     if game is None:
         raise BadInput("--edit knows the names in Craftax's symbolic games only. Leave it out.", field="edit")
-    if card.labeller and card.labeller.reads_images:
+    if card.reads_live_labels and card.labeller and card.labeller.reads_images:
         raise BadInput("--edit can't draw the game's own frame for this labeller to read. Leave it out.", field="edit")
     return [
         state._replace(edited_observation=edit_observation(state.observation, edits, layout_of(game)))
@@ -87,16 +100,21 @@ def _symbolic_game(card: PolicyCard) -> str | None:
 
 
 def examine_state(
-    policy: Policy, labeller: TrainedLabeller | None, state: ChosenState, action_names: Sequence[str]
+    policy: Policy,
+    labeller: TrainedLabeller | None,
+    bank: np.ndarray | None,
+    state: ChosenState,
+    action_names: Sequence[str],
 ) -> ExaminedState:
     """Run the policy on a state as it is, and with its edit in each of the policy's inputs.
 
-    Each label is made for its own state, and not held from an earlier step.
+    Each label is made for its own state, and not held from an earlier step. The `shuffled` arm has no `labeller`, but
+    a (labels, width) `bank`, which no edit changes.
     """
     observation = state.observation
     edited_observation = state.edited_observation
     prompt = labeller.prompt(observation, state.past) if labeller else None
-    label = labeller.label(observation, state.past, state.frame) if labeller else None
+    label = labeller.label(observation, state.past, state.frame) if labeller else bank
 
     edited_prompt = None
     inputs_by_case = {_AS_IT_IS: (observation, label)}
@@ -126,15 +144,45 @@ def examine_state(
 def _run_policy(
     policy: Policy, past: Past | None, observation: np.ndarray, label: np.ndarray | None, action_names: Sequence[str]
 ) -> PolicyOutput:
-    """Run the policy on one observation, after the `past` if it has a memory. The caller fills in `moved`."""
+    """Run the policy on one observation, after the `past` if it has a memory. The caller fills in `moved`.
+
+    `label` may be a whole bank of them, and the outputs are then the means.
+    """
     earlier_observations = list(past.observations) if past and policy.card.memory else []
-    observations = np.array([*earlier_observations, observation])
-    labels = None if label is None else label[None]
+    labels = None if label is None else np.atleast_2d(label)
+    count = 1 if labels is None else len(labels)
+    observations = np.array([*earlier_observations, *[observation] * count])
 
     is_imported = policy.card.layout is not None
-    value = None if is_imported else float(policy.values(observations, labels)[-1])
-    probabilities = policy.probabilities(observations, labels)[-1].tolist()
+    value = None if is_imported else float(policy.values(observations, labels)[-count:].mean())
+    probabilities = policy.probabilities(observations, labels)[-count:].mean(axis=0).tolist()
     return PolicyOutput(value=value, probabilities=dict(zip(action_names, probabilities, strict=True)), moved=0.0)
+
+
+def summarise_states(states: Sequence[ExaminedState]) -> dict[str, CaseSummary]:
+    """Sum up each case over the states, which all have the same cases."""
+    action_names = list(states[0]["cases"][_AS_IT_IS]["probabilities"])
+    unedited_choices = _probabilities_in(states, _AS_IT_IS).argmax(axis=1)
+
+    summary = {}
+    for case in states[0]["cases"]:
+        outputs = [state["cases"][case] for state in states]
+        values = [output["value"] for output in outputs if output["value"] is not None]
+        moved = [output["moved"] for output in outputs]
+        probabilities = _probabilities_in(states, case)
+        summary[case] = CaseSummary(
+            value=float(np.mean(values)) if values else None,
+            probabilities=dict(zip(action_names, probabilities.mean(axis=0).tolist(), strict=True)),
+            moved=float(np.mean(moved)),
+            most_moved=max(moved),
+            changed_choices=int(np.count_nonzero(probabilities.argmax(axis=1) != unedited_choices)),
+        )
+    return summary
+
+
+def _probabilities_in(states: Sequence[ExaminedState], case: str) -> np.ndarray:
+    """Return one case's (states, actions) probabilities."""
+    return np.array([list(state["cases"][case]["probabilities"].values()) for state in states])
 
 
 def examination_page(examination: Examination, states: Sequence[ChosenState], card: PolicyCard) -> str:

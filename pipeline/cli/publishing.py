@@ -76,6 +76,11 @@ def _examination_table(examination: "Examination") -> str:
         for case, output in state["cases"].items():
             actions = _likeliest_actions(output["probabilities"])
             rows.append((state["state"], case, number(output["value"]), f"{output['moved']:.1%}", actions))
+    state_count = len(examination["states"])
+    if state_count > 1:
+        for case, summary in examination["summary"].items():
+            actions = _likeliest_actions(summary["probabilities"])
+            rows.append((f"mean of {state_count}", case, number(summary["value"]), f"{summary['moved']:.1%}", actions))
     return table(("state", "edited", "value", "probability moved", "most likely"), rows)
 
 

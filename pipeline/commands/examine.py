@@ -17,20 +17,30 @@ from ops.data.viewer.viewer import episode_frames, parse_number_ranges
 from ops.data.views import ShardView
 from ops.envs.loading import load_environment
 from ops.llm.text.prompting import Past
-from ops.policies.card import PolicyCard
+from ops.policies.arms import SecondInput
+from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.loading import PolicyLoader
 from ops.policies.trained_labeller import TrainedLabeller
 from ops.randomness import evenly_spaced
-from ops.report.examination import ChosenState, Examination, examination_page, examine_state, with_edits
+from ops.report.examination import (
+    ChosenState,
+    Examination,
+    examination_page,
+    examine_state,
+    summarise_states,
+    with_edits,
+)
 from pipeline.commands.describe import read_observations
 from pipeline.commands.shards import find_shards
 from resources.errors import BadInput
 from resources.files import user_path
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
+from resources.store.tensors import read_tensors
 
 _DEFAULT_STATES = 5
 _MOST_STATES = 200
+_MOST_SHUFFLED_LABELS = 256  # that the `shuffled` arm's outputs are averaged over
 
 
 def examine_checkpoint(
@@ -51,7 +61,7 @@ def examine_checkpoint(
     name = checkpoint.manifest.name
     loader = PolicyLoader(checkpoint)
     card = loader.card
-    if card.env is None or (card.reads_labels and not card.labeller):
+    if card.env is None or (card.reads_live_labels and not card.labeller):
         raise BadInput(f"{name} doesn't record its game or its labeller. Use it through load_policy.", file=path)
 
     states = _find_states(checkpoint, card, source, home, overrides, episode, steps)
@@ -60,13 +70,27 @@ def examine_checkpoint(
     assignments = [assignment for assignment in read_overrides(overrides) if assignment.key.startswith("execution.")]
     execution = assemble(assignments).execution
     action_names = load_environment(card.env, checkpoint.manifest.locations, execution.device).spec.names_of_actions
-    labeller = TrainedLabeller.of(checkpoint, execution) if card.reads_labels else None
+    labeller = TrainedLabeller.of(checkpoint, execution) if card.reads_live_labels else None
+    bank = _shuffled_labels(checkpoint) if card.second_input is SecondInput.SHUFFLED else None
     policy = loader.policy(execution.device)
 
-    examined = [examine_state(policy, labeller, state, action_names) for state in states]
+    examined = [examine_state(policy, labeller, bank, state, action_names) for state in states]
     prompts_from = card.labeller.play_field if labeller and card.labeller else None
-    examination = Examination(checkpoint=name, prompts_from=prompts_from, edits=list(edits), states=examined)
+    examination = Examination(
+        checkpoint=name,
+        prompts_from=prompts_from,
+        shuffled_labels=0 if bank is None else len(bank),
+        edits=list(edits),
+        summary=summarise_states(examined),
+        states=examined,
+    )
     return examination, examination_page(examination, states, card)
+
+
+def _shuffled_labels(checkpoint: Artifact) -> np.ndarray:
+    """Return some of the (labels, width) bank of other episodes' labels that the `shuffled` arm draws from."""
+    bank = read_tensors(checkpoint, SHUFFLE_BANK)["vectors"]
+    return bank[evenly_spaced(len(bank), _MOST_SHUFFLED_LABELS)]
 
 
 def _find_states(

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from ops.data.views import ShardView
 from ops.envs.craftax.editing import edit_observation
@@ -9,7 +10,10 @@ from ops.envs.craftax.layout import layout_of
 from ops.envs.settings import CLASSIC
 from ops.llm.text.prompting import Past
 from pipeline import BadInput, load_labeller, load_policy, open_trajectories
+from resources.store.artifact import Artifact
+from resources.store.tensors import read_tensors
 from tests.helpers import ONE_POLICY, build
+from tests.pipeline.browser import open_page
 
 
 def first_episode(built):
@@ -60,6 +64,65 @@ def test_states_come_from_the_checkpoints_own_episodes_or_from_a_file(toy_run, t
     ]:
         reply = cli("examine", path, *arguments)
         assert (reply.status, words in reply.err) == (2, True)
+
+
+def test_shuffled_is_given_its_own_bank_of_labels_and_no_prompt(toy_run, toy_home, cli, labelled):
+    path = toy_home / toy_run[1].path("awr_policy", "shuffled/0").relative_to(toy_run[0])
+    found = cli("examine", path, "--steps=0", "--json").json
+    [state] = found["states"]
+    assert (state["prompt"], found["prompts_from"], labelled) == (None, None, [])
+
+    seen = next(open_trajectories(toy_run[1].path("trajectories", 0)).episodes()).observations[0]
+    bank = read_tensors(Artifact.open(path), "shuffle_bank.safetensors")["vectors"]
+    assert found["shuffled_labels"] == len(bank)
+    expected = np.mean([load_policy(path).probabilities(seen, label) for label in bank], axis=0)
+    assert list(state["cases"]["as it is"]["probabilities"].values()) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_states_are_summed_up_and_each_examination_keeps_its_page(toy_run, toy_home, cli):
+    path = toy_home / toy_run[1].path("awr_policy", "baseline/0").relative_to(toy_run[0])
+    episodes = list(open_trajectories(toy_run[1].path("trajectories", 0)).episodes())
+    number = np.argmax([len(episode) for episode in episodes])
+    examine = ("examine", path, f"--episode={number}")
+    first, second = (cli(*examine, f"--steps={steps}", "--json").json for steps in ("0-1", "0"))
+    assert "step 1" in Path(first["page"]).read_text()
+    assert "step 1" not in Path(second["page"]).read_text()
+
+    seen = episodes[number].observations[:2]
+    policy, summary = load_policy(path), first["summary"]["as it is"]
+    assert summary["value"] == pytest.approx(policy.values(seen).mean(), abs=1e-6)
+    assert list(summary["probabilities"].values()) == pytest.approx(policy.probabilities(seen).mean(axis=0), abs=1e-6)
+    assert "mean of 2" in cli(*examine, "--steps=0-1").out
+
+
+@pytest.mark.needs("chromium")
+def test_the_page_sums_up_what_an_edit_moves_and_shows_shuffled_no_prompt(smoke_run, cli, tmp_path):
+    found = {}
+    for arm in ("real", "shuffled"):
+        arguments = ("--steps=0-2", "--edit=health=1", "--edit=zombie=left", f"--output={arm}.html", "--json")
+        found[arm] = cli("examine", smoke_run[1]["awr_policy", f"{arm}/0"], *arguments).json
+    assert list(found["shuffled"]["summary"]) == ["as it is", "observation"]
+
+    cases = [state["cases"] for state in found["real"]["states"]]
+    moved = [case["prompt"]["moved"] for case in cases]
+    likeliest = [{name: np.argmax(list(case[name]["probabilities"].values())) for name in case} for case in cases]
+    summary = found["real"]["summary"]
+    assert (summary["prompt"]["moved"], summary["prompt"]["most_moved"]) == pytest.approx((np.mean(moved), max(moved)))
+    assert summary["both"]["changed_choices"] == sum(state["both"] != state["as it is"] for state in likeliest)
+
+    with open_page() as page:
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.goto((tmp_path / "real.html").as_uri())
+        row = page.locator("#summary tr", has_text="probability moved").first
+        expect(row.locator("td").nth(3)).to_have_text(f"{np.mean(moved):.1%}")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        clipped = "[...document.querySelectorAll('td, th')].filter(cell => cell.scrollWidth > cell.clientWidth).length"
+        assert page.evaluate(clipped) == 0
+
+        page.goto((tmp_path / "shuffled.html").as_uri())
+        expect(page.locator("body")).to_contain_text("never reads a prompt")
+        expect(page.locator("pre")).to_have_count(0)
+        expect(page.get_by_role("columnheader", name="prompt")).to_have_count(0)
 
 
 @pytest.mark.slow
