@@ -73,7 +73,8 @@ def record(call: Call, source: str, name: str, port: int) -> None:
         call.output.result({"url": url, "name": name}, f"Play at {url}\nCtrl-C saves the game and stops.")
 
     recording = record_games(experiment, name, call.home, port, announce)
-    say(f"Games for dataset.imported={name}: {recording.shard_count}. For player.examples: {recording.example_count}.")
+    example_count = len(recording.examples.listed())
+    say(f"Games for dataset.imported={name}: {recording.shard_count}. For player.examples: {example_count}.")
 
 
 @command()

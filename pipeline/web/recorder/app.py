@@ -10,10 +10,10 @@ are added as they are taken. The *home* is Craftline's data folder.
 import functools
 import socket
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from ops.data.recording.game import LiveGame, append_json_line
+from ops.data.recording.examples import ExamplesFile
+from ops.data.recording.game import LiveGame
 from ops.data.recording.settings import EXAMPLES, RecordedGame
 from ops.display.pages import picture_uri, render_page
 from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, FULL, EnvSettings
@@ -23,7 +23,7 @@ from resources.home.layout import Home
 
 _MAX_NOTE_LENGTH = 2000
 
-# These are the keys of Craftax's own player, by action. The digits make tools.
+# These are the keys of Craftax's own player, by action. The digits from 1 make tools.
 _SHARED_KEYS = {
     "noop": "q",
     "up": "w",
@@ -31,7 +31,7 @@ _SHARED_KEYS = {
     "down": "s",
     "right": "d",
     "do": "Space",
-    "sleep": "Tab",
+    "sleep": "0",  # Craftax has Tab, which in a page moves the focus
     "place_stone": "r",
     "place_table": "t",
     "place_furnace": "f",
@@ -104,8 +104,7 @@ class Recording:
         self._device = device
         self._add_game = add_game
         self._folder = home.recording(name)
-        self._examples_file = self._folder / EXAMPLES
-        self._marked: set[tuple[Path, int, str]] = set()  # each example's journal, step and note
+        self.examples = ExamplesFile(self._folder / EXAMPLES)
 
         unfinished_journal = max(self._folder.glob("game-*.playing"), default=None)
         self.game = LiveGame(unfinished_journal, device) if unfinished_journal else self._begin_game()
@@ -116,13 +115,6 @@ class Recording:
         if self.game.end:
             self.next_game()
 
-    @property
-    def example_count(self) -> int:
-        """So many steps have been marked as examples under this name, now or before."""
-        if not self._examples_file.exists():
-            return 0
-        return len(self._examples_file.read_bytes().splitlines())
-
     def act(self, action: int) -> None:
         """Take a step, and add the game to the dataset if that ends it."""
         if self.game.end:
@@ -132,17 +124,10 @@ class Recording:
             self.save_game()
 
     def mark_example(self, note: str) -> None:
-        """Save the last step as an example with this note, unless that has just been done."""
+        """Save the last step as an example with this note. A step that is marked again stays one example."""
         if not self.game.actions:
             raise BadInput("Take a step first. An example is the last step, with your note on it.")
-        journal = self.game.journal
-        step = len(self.game.actions)
-        if (journal, step, note) in self._marked:
-            return
-
-        append_json_line(self._examples_file, self.game.last_step_as_example(note))
-        self._marked.add((journal, step, note))
-        self._marked.add((journal, step, ""))  # a double click's second half may find the note cleared
+        self.examples.mark(self.game.last_step_as_example(note))
 
     def next_game(self) -> None:
         """Save the game in play, and start another."""
@@ -180,6 +165,10 @@ def _handle_request(recording: Recording, request: Any) -> dict[str, Any]:
     match request:
         case {"action": str(name)} if name in action_names:
             recording.act(action_names.index(name))
+        case {"edit": str(example_id), "to": str(note)} if len(note) <= _MAX_NOTE_LENGTH:
+            recording.examples.set_note(example_id, note.strip())
+        case {"remove": str(example_id)}:
+            recording.examples.remove(example_id)
         case {"note": str(note)} if len(note) <= _MAX_NOTE_LENGTH:
             recording.mark_example(note.strip())
         case {"new_game": True}:
@@ -187,7 +176,9 @@ def _handle_request(recording: Recording, request: Any) -> dict[str, Any]:
         case {"look": True}:
             pass
         case _:
-            raise BadInput(f"Send an action's name, a note of at most {_MAX_NOTE_LENGTH} characters, new_game or look.")
+            raise BadInput(
+                f"Send action, note, edit, remove, new_game or look. A note has at most {_MAX_NOTE_LENGTH} characters."
+            )
     return _page_state(recording)
 
 
@@ -202,5 +193,5 @@ def _page_state(recording: Recording) -> dict[str, Any]:
         "achievements": game.world.achievements(0),
         "end": game.end,
         "games": recording.shard_count,
-        "examples": recording.example_count,
+        "examples": recording.examples.listed(),
     }

@@ -53,6 +53,37 @@ def recorder(home):
             process.terminate()
 
 
+def use_the_keyboard_and_change_marks(page, file):
+    """Mark the fourth step, edit that mark and remove it, without taking a step."""
+    page.locator("#note").fill("A slip")
+    page.keyboard.press("Escape")
+    for key in ("Tab", "Shift+Tab", "Tab"):
+        page.keyboard.press(key)
+    assert page.evaluate("document.activeElement.tagName") != "BODY"
+    page.get_by_role("button", name="Mark").press("Space")
+    notes = page.locator("#examples input")
+    expect(notes).to_have_count(2)
+
+    page.locator("#note").fill("Marked again")
+    page.get_by_role("button", name="Mark").press("Enter")
+    expect(notes.first).to_have_value("Marked again")
+    notes.first.fill("")
+    page.keyboard.type("was <i>sad</i>")  # whose letters are keys of the game
+    page.keyboard.press("Enter")
+    expect(page.locator("#message")).to_contain_text("note is saved")
+    assert [json.loads(line)["reasoning"] for line in file.read_text().splitlines()] == [NOTE, "was <i>sad</i>"]
+
+    page.reload()
+    expect(notes.first).to_have_value("was <i>sad</i>")
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Remove").first.click()
+    expect(page.locator("#saved")).to_contain_text("Examples: 1")
+    expect(notes).to_have_value(NOTE)
+    expect(page.locator("#progress")).to_contain_text("Step 4: right")
+
+
 @pytest.mark.slow
 @pytest.mark.needs("chromium")
 def test_a_scripted_game_survives_a_closed_tab_and_a_kill_and_its_example_is_in_the_next_prompt(tmp_path, cli):
@@ -71,6 +102,7 @@ def test_a_scripted_game_survives_a_closed_tab_and_a_kill_and_its_example_is_in_
         page.keyboard.press("d")
         expect(page.locator("#progress")).to_contain_text("Step 4: right")
         expect(page.locator("#saved")).to_contain_text("Examples: 1")
+        use_the_keyboard_and_change_marks(page, tmp_path / "recordings/mine/examples.jsonl")
         scene = page.locator("#scene").text_content()
         page.close()
 
@@ -98,5 +130,6 @@ def test_a_scripted_game_survives_a_closed_tab_and_a_kill_and_its_example_is_in_
     shard = build(tmp_path, *short, source="player-smoke", until="trajectories")["trajectories[0]"]
     [turn] = read_table(shard, "texts.parquet").to_dicts()
     assert f"Reasoning: {NOTE}\nAction: do" in turn["text_obs"]
+    assert "sad" not in turn["text_obs"]
     assert "Possible now: noop, left, right, up, down, do.\n" in turn["text_obs"]
     assert turn["is_legal"]

@@ -10,3 +10,4 @@ def test_every_action_of_the_game_has_a_key_of_its_own(game):
     keys = keys_by_action(game)
     assert sorted(keys) == sorted(load_environment(EnvSettings(name=game), {}).spec.action_names)
     assert len(set(keys.values())) == len(keys)
+    assert not {"Tab", "Enter", "Escape"} & set(keys.values())  # which move around the page
