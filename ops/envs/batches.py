@@ -50,7 +50,7 @@ def _entries_of_dict(space: spaces.Dict, value: Mapping[str, Any]) -> list[Any] 
     return [dict(zip(space, parts, strict=True)) for parts in entries]
 
 
-def _entries_of_tuple(space: spaces.Tuple, value: Any) -> list[Any] | None:
+def _entries_of_tuple(space: Any, value: Any) -> list[Any] | None:
     """Split a tuple of batches, or a list of tuples. One observation may come as a list too."""
     if isinstance(value, tuple):
         return _zip_parts(space.spaces, value) if len(value) == len(space) else None

@@ -82,7 +82,13 @@ def gymnasium_factory(id_or_spec: str | EnvSpec, time_limit: int | None) -> Make
             example = gymnasium.make(id_or_spec)
         except (gymnasium.error.Error, ImportError) as error:
             name = id_or_spec if isinstance(id_or_spec, str) else id_or_spec.id
-            raise BadInput(f"env.name: Gymnasium can't make {name} ({one_line(error)}).", field="env.name") from error
+            problem = f"env.name: Gymnasium can't make {name} ({one_line(error)})."
+            if isinstance(error, gymnasium.error.UnregisteredEnv):  # a worker lacks what a notebook registered
+                problem += (
+                    " If the game is yours, register it in a file, and not in a notebook or the running script. "
+                    f"Then write my_code:{name}."
+                )
+            raise BadInput(problem, field="env.name") from error
         with example:
             can_draw = "rgb_array" in example.metadata.get("render_modes", ())
 

@@ -159,6 +159,7 @@ def test_babyai_goes_to_a_report_with_frames_a_video_and_online_play_and_is_play
     ("name", "cause"),
     [
         ("Pendulum-v1", "needs Discrete ones"),
+        ("FromANotebook-v0", "register it in a file"),
         ("CartPol-v1", "Did you mean: `CartPole`"),
         (f"{GYM_TOYS}:UnseededSigns", "one seed gave two different episodes"),
         (f"{GYM_TOYS}:Signs", "gives Craftax's rules"),

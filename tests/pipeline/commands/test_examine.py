@@ -99,12 +99,13 @@ def test_the_states_are_summed_up_and_each_examination_keeps_its_page(toy_run, t
 def test_the_page_sums_up_what_an_edit_moves_and_shows_shuffled_no_prompt(smoke_run, cli, tmp_path):
     found = {}
     for arm in ("real", "shuffled"):
-        arguments = ("--steps=0-2", "--edit=health=1", "--edit=zombie=left", f"--output={arm}.html", "--json")
+        arguments = ("--edit=health=1", "--edit=zombie=left", f"--output={arm}.html", "--json")
         found[arm] = cli("examine", smoke_run[1]["awr_policy", f"{arm}/0"], *arguments).json
     assert list(found["shuffled"]["summary"]) == ["as it is", "observation"]
 
     cases = [state["cases"] for state in found["real"]["states"]]
     moved = [case["prompt"]["moved"] for case in cases]
+    assert len(set(moved)) > 1
     likeliest = [{name: np.argmax(list(case[name]["probabilities"].values())) for name in case} for case in cases]
     summary = found["real"]["summary"]
     assert (summary["prompt"]["moved"], summary["prompt"]["most_moved"]) == pytest.approx((np.mean(moved), max(moved)))

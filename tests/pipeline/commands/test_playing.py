@@ -77,6 +77,8 @@ def use_the_keyboard_and_change_marks(page, file):
     expect(notes.first).to_have_value("was <i>sad</i>")
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.locator("h1").scroll_into_view_if_needed()
+    expect(page.get_by_role("button", name="left")).to_be_in_viewport()
     page.once("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Remove").first.click()
     expect(page.locator("#saved")).to_contain_text("Examples: 1")
