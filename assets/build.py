@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from assets.games import samples_behind
 from assets.planner.plan import Step
-from assets.registry import KINDS, POLICY_LOADERS
+from assets.registry import KINDS, POLICY_LOADERS, RECIPE_TYPES
 from assets.spec import AssetKind
 from ops.checks import ChecksFailed
 from ops.envs.hosting import hosting_games
@@ -143,6 +143,7 @@ def _build(
             fingerprint=step.fingerprint,
             asset_order=list(KINDS),
             policy_loaders=POLICY_LOADERS,
+            recipe_types=RECIPE_TYPES,
             peers=_published_peers(step, store),
             is_rebuild=(progress_folder / REBUILD).exists(),
             progress_log=progress_log,

@@ -55,6 +55,9 @@ KINDS = GRAPH | {graph.IMPORTED_POLICY.name: graph.IMPORTED_POLICY}
 POLICY_LOADERS = {name: STUDIES[kind.study_name].policy_loader for name, kind in KINDS.items() if kind.is_checkpoint}
 """This maps each asset that is a checkpoint to the `module:name` of the `PolicyLoader` that opens it."""
 
+RECIPE_TYPES = {name: kind.recipe_type for name, kind in KINDS.items()}
+"""This maps each asset to the class of its recipes, or to a union of such classes."""
+
 
 def _full_schema() -> type[Experiment]:
     """Return a subclass of `Experiment` with a section for each other study, and with `study` limited to the names."""

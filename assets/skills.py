@@ -284,7 +284,7 @@ _ASSETS = (
         name="skills_report",
         description="The skill graph, each skill's code, errors and success, and its episodes in words.",
         op="ops.studies.skills.report",
-        code_version=3,
+        code_version=4,
         inputs=(
             Edge("skill"),
             Edge("skill_evaluation"),

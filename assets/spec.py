@@ -166,7 +166,7 @@ class Study:
     assets: tuple[AssetKind, ...]
     # A function from its report's summary to text for the terminal.
     results_table: Reference
-    # A module with `paper_table(summary, names)` and `paragraphs(summary, settings, names)`, for a paper.
+    # A module with `paper_table(summary, names)` and `paragraphs(facts, names)`, for a paper.
     paper: str | None = None
     # The class of its section, and that section's description in the settings reference.
     settings: type[Settings] | None = None

@@ -43,6 +43,7 @@ class Job(Generic[Recipe]):
     fingerprint: str
     asset_order: Sequence[str]  # every asset, inputs first, for a report's lineage
     policy_loaders: Mapping[str, str]  # by asset, since an input may be another study's checkpoint
+    recipe_types: Mapping[str, Any]  # by asset, for a report's list of settings
     peers: Sequence[Artifact] = ()  # other shards that the output will be used with. They may refuse it, never shape it
     is_rebuild: bool = False
     progress_log: ProgressWriter | None = None

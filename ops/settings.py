@@ -32,6 +32,14 @@ class AddedLater:
     old_behaviour: Any
 
 
+class EntryOf(str):
+    """`EntryOf` is the key of a list in an experiment file, such as `awr.seeds`, of which a recipe has one entry."""
+
+
+class CountedIn(str):
+    """`CountedIn` is the key of a count in an experiment file, such as `dataset.shards`. A recipe has one's number."""
+
+
 class Conflict(ValueError):
     """A validator that reads several keys raises `Conflict` to say which of them to change."""
 
@@ -63,6 +71,17 @@ class Settings(BaseModel):
     def keys_at_defaults(self, keys: Iterable[str]) -> set[str]:
         """Return those of the keys that have their default values."""
         return {key for key in keys if getattr(self, key) == type(self).model_fields[key].default}
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys that have no effect, given the others, so that no report lists them. They may be dotted."""
+        return []
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys or sections that have other names here.
+
+        A report lists a recipe's `seed`, and each key that is in a section or is given one by this.
+        """
+        return {}
 
     def identity(self) -> dict[str, Any]:
         """Return the values that a fingerprint covers, as plain JSON."""

@@ -252,6 +252,15 @@ def keep_code(locations: Locations, folder: Path) -> None:
             write_atomically(kept_file, code.model_dump_json().encode(), is_secret=True)  # it may hold a key
 
 
+def kept_source(pinned: str, locations: Locations, folder: Path) -> str | None:
+    """Return the text of all the modules that `keep_code` copied for a pinned name, or None if `folder` lacks them."""
+    try:
+        code = _Code.model_validate_json(_kept_file(folder, pinned, locations).read_bytes())
+    except (OSError, KeyError, ValidationError):
+        return None
+    return "\n".join(source.decode(errors="replace") for source in code.sources.values())
+
+
 @contextmanager
 def using_kept_code(folder: Path) -> Iterator[None]:
     """Within the block, load a module that has since been edited as it was when `keep_code` copied it to `folder`."""

@@ -63,8 +63,8 @@ def group_of(item):
     """With several processes, a file stays in one. So do SLURM's tests, whose jobs would compete."""
     if "services" in item.fixturenames:
         return "services"
-    if item.path.stem in ("test_damage", "test_outputs", "test_every_policy"):  # they share a build of every asset
-        return "every_asset"
+    if item.path.stem in ("test_damage", "test_outputs", "test_every_policy", "test_every_report"):
+        return "every_asset"  # they share a build of every asset
     return f"{item.path.parent.name}.{item.path.stem}"
 
 

@@ -34,7 +34,11 @@ class Built(dict):
 
 def build(home, *overrides, until=None, assets=(), source=TOY):
     """Run an experiment's steps without Dagster or MLflow."""
-    run_state = RunState(load_experiment(source, overrides), Home.at(home), until, Selection(assets))
+    return build_experiment(load_experiment(source, overrides), home, until, assets)
+
+
+def build_experiment(experiment, home, until=None, assets=()):
+    run_state = RunState(experiment, Home.at(home), until, Selection(assets))
     steps, execution = run_state.plan.steps.values(), run_state.plan.experiment.execution
     with closing(run_state):
         ensured = {step.name: ensure(step, run_state.home.store, execution) for step in steps}

@@ -71,6 +71,15 @@ class UpdateSettings(Settings):
             raise Conflict("minibatches", f"must divide {rollout}")
         return self
 
+    def unused_keys(self) -> list[str]:
+        """Return the reset ratio, unless resets are optimistic."""
+        return [] if self.resets == "optimistic" else ["reset_ratio"]
+
+
+def ppo_keys_other_than(*used_keys: str) -> list[str]:
+    """Return the dotted keys of `ppo` that another algorithm ignores. It uses `STEP_KEYS` and `used_keys`."""
+    return [f"ppo.{key}" for key in UpdateSettings.model_fields if key not in (*STEP_KEYS, *used_keys)]
+
 
 class SacSettings(Settings):
     """`SacSettings` sets how soft actor-critic learns. `UpdateSettings` sets how long it plays."""

@@ -14,7 +14,7 @@ from pydantic import Field, field_validator, model_validator
 from ops.data.imports.settings import ImportedShard, OtherGame
 from ops.envs.settings import EnvSettings
 from ops.llm.player.settings import PlayerSpec
-from ops.settings import AddedLater, AnyCase, Conflict, Count, Fraction, Settings, safe_name
+from ops.settings import AddedLater, AnyCase, Conflict, Count, CountedIn, Fraction, Settings, safe_name
 
 RETURNS = "returns.parquet"
 GAME_REWARD = "game"  # the value of `returns.reward` for the game's own reward, as opposed to a learned one
@@ -122,12 +122,20 @@ class TrajectoriesRecipe(Settings):
     shard: int
     llm: Annotated[PlayerSpec | None, AddedLater(old_behaviour=None)] = None  # if it plays instead of PPO
 
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"shard": CountedIn("dataset.shards"), "llm": "player"}
+
 
 class AdoptedRecipe(Settings):
     """The recipe of an adopted shard names the game that an imported shard is to be used with."""
 
     env: EnvSettings
     other_game: Annotated[OtherGame | None, AddedLater(old_behaviour=None)] = None  # None for Craftax
+
+    def unused_keys(self) -> list[str]:
+        """Return the description of the imported files, which is no setting."""
+        return ["other_game"]
 
 
 class ReturnsRecipe(Settings):

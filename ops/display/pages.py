@@ -9,11 +9,14 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from ops.display.text import answer_in_words
+
 
 def render_page(template: str, **values: Any) -> str:
     """Render a template, whose path is relative to `ops`, as HTML. Whatever `values` put into it is escaped."""
     loader = jinja2.FileSystemLoader(Path(__file__).parents[1])
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["in_words"] = answer_in_words
     return environment.get_template(template).render(values)
 
 

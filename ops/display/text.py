@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+PERCENT_OF_BEST = "% of best is the mean return as a percentage of the most that one episode of this game can earn."
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Lay text out in columns. Nothing is wrapped or shortened, so paths and fingerprints can be copied."""
@@ -72,6 +74,11 @@ def typeset_estimate(estimate: Mapping[str, Any] | None, *, is_difference: bool 
 def format_confidence(confidence: float) -> str:
     """Format an interval's confidence, as in "95%" or "98.33%"."""
     return f"{100 * confidence:.4g}%"
+
+
+def answer_in_words(answer: str) -> str:
+    """Return a stored answer as people read it. "Not shown" means that the data doesn't prove it, and hides nothing."""
+    return "unproven" if answer == "not shown" else answer
 
 
 def counted(count: int, noun: str) -> str:

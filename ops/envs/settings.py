@@ -89,6 +89,13 @@ class EnvSettings(Settings):
         """Return a copy without the keys that shape only scenes, so that editing them rebuilds only their readers."""
         return self.without("describe", "wordings", "split")
 
+    def unused_keys(self) -> list[str]:
+        """Return `split` if there are no wordings, and `version` until it has been raised."""
+        unused = [] if self.wordings else ["split"]
+        if self.version == 1:
+            unused.append("version")
+        return unused
+
 
 class EnvSection(EnvSettings):
     """An `EnvSection` is the `env` section as an experiment file states it, before any name in it is pinned."""

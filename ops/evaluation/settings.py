@@ -140,6 +140,10 @@ class Start(Settings):
             words += f", with {' '.join(self.edits)}"
         return words
 
+    def unused_keys(self) -> list[str]:
+        """Return the teacher's steps, if it takes none."""
+        return [] if self.has_teacher else ["teacher_steps"]
+
 
 NEW_GAME = Start()
 
@@ -210,6 +214,10 @@ class WorldsRecipe(Settings):
     env: EnvSettings
     evaluation: EvaluationSettings
 
+    def unused_keys(self) -> list[str]:
+        """Return the guidance, which only a player that reads labels has."""
+        return ["evaluation.guidance"]
+
 
 class EvaluationRecipe(WorldsRecipe):
     """An `EvaluationRecipe` shapes one evaluation: a player with one training seed, on the evaluation worlds."""
@@ -226,6 +234,17 @@ class EvaluationRecipe(WorldsRecipe):
         if self.env.name in PIXEL_GAMES:  # a store may hold evaluations on frames that were not rounded to bytes
             identity["frames"] = "bytes"
         return identity
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys that this player ignores."""
+        unused = [] if self.labeller else ["evaluation.guidance"]
+        if self.evaluation.actions == "greedy":
+            unused.append("llm.temperature")
+        return unused
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"llm": "player"}
 
 
 class PinnedCondition(Settings):
@@ -247,11 +266,34 @@ class ConditionRecipe(EvaluationRecipe):
 
     condition: PinnedCondition
 
+    def unused_keys(self) -> list[str]:
+        """Return also the keys that the condition leaves as they were in training."""
+        unused = [*super().unused_keys(), "condition.name"]
+        for key, value in self.condition.env:
+            if value == getattr(self.env, key):
+                unused.append(f"condition.env.{key}")
+        if self.condition.labels == "live":
+            unused.append("condition.labels")
+        return unused
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        section = f"evaluation.conditions.{self.condition.name}"
+        return {
+            "condition.every": f"{section}.labeller.every",
+            "condition.template": f"{section}.labeller.template",
+            "condition": section,
+        }
+
 
 class StartsRecipe(WorldsRecipe):
     """A `StartsRecipe` shapes the teacher's play that leads to each world's start."""
 
     teacher_steps: tuple[int, ...]  # the least and the most
+
+    def unused_keys(self) -> list[str]:
+        """Return the worlds and the game, which the evaluation that begins at these starts states as its own."""
+        return ["env", "evaluation"]
 
 
 class SteeringTest(Settings):
@@ -268,6 +310,14 @@ class SteeringRecipe(EvaluationRecipe):
 
     steering: SteeringTest
 
+    def unused_keys(self) -> list[str]:
+        """Return also the length of an episode, since a trial has its own."""
+        return [*super().unused_keys(), "evaluation.max_steps"]
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"evaluation.episodes": "steering.worlds"}
+
 
 class BehavioursRecipe(Settings):
     """A `BehavioursRecipe` says which behaviours are counted, and in what share of the dataset."""
@@ -281,6 +331,10 @@ class CurveRecipe(EvaluationRecipe):
     """A `CurveRecipe` shapes the evaluations of one policy along its training."""
 
     points: int  # snapshots to evaluate, at most
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"points": "evaluation.curve"}
 
 
 class VideoRecipe(EvaluationRecipe):

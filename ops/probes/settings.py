@@ -19,6 +19,10 @@ class ProbesSettings(Settings):
     enabled: bool = Field(True, description="Fit the probes, and show them in the report.")
     samples: Count = Field(4096, ge=64, le=32_768, description="Labelled steps to use. Time grows with its cube.")
 
+    def unused_keys(self) -> list[str]:
+        """Return `enabled`, which goes without saying where there are probes."""
+        return ["enabled"]
+
 
 class ProbesRecipe(Settings):
     """A `ProbesRecipe` says how many steps are probed, and which labeller's labels they have."""

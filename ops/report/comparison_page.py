@@ -7,11 +7,13 @@ says whether the agent that reads a model's output beat its *controls*, the agen
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from ops.display.names import DisplayNames
 from ops.display.pages import render_page
 from ops.display.plot import Plot
+from ops.display.text import listed
 from ops.policies.arms import ARMS, CONTROLS
 from ops.report import plots
 from ops.report.entries import EntriesComparison, EntryDifference, EntryResult
@@ -52,39 +54,64 @@ def comparison_page(comparison: Comparison) -> str:
 
 def comparison_plots(comparison: Comparison) -> dict[str, Plot]:
     """Draw the comparison's plots, by name: returns, differences, curves along training, and curves of a sweep."""
-    results = {_label(result["name"], result["player"]): result for result in _sorted_by_player(comparison["results"])}
+    # Entries that are judged under different conditions name theirs beside their rows.
+    conditions_by_entry = comparison["settings"].get("evaluation.verdict_under", {})
+
+    def label(name: str, player: str, against: str | None = None) -> str:
+        text = f"{name}: {player}"
+        if conditions_by_entry.get(name):
+            text += f" under {conditions_by_entry[name]}"
+        if against not in (None, player):
+            text += f" against {against}"
+        return text
+
+    results = {label(result["name"], result["player"]): result for result in _sorted_by_player(comparison["results"])}
     figures = {"returns": plots.interval_plot(results, "mean return")}
 
     differences = {
-        _label(difference["name"], difference["player"], difference["against"]): difference
+        label(difference["name"], difference["player"], difference["against"]): difference
         for difference in _sorted_by_player(comparison["differences"])
         if difference["mean"] is not None
     }
     if differences:
-        figures["differences"] = plots.interval_plot(differences, "difference in mean return", mark_zero=True)
-
-    curves_by_player: dict[str, dict[str, list[CurvePoint]]] = defaultdict(dict)
-    for player_and_entry, curve in comparison["curves"].items():
-        player = player_and_entry.split()[0]
-        curves_by_player[player][player_and_entry] = curve
-    for player, curves in curves_by_player.items():
-        figures[f"curves-{player}"] = plots.curves_plot(curves)
+        axis = f"difference in mean return from {comparison['reference']}"
+        figures["differences"] = plots.interval_plot(
+            differences, axis, mark_zero=True, confidence=comparison["confidence"]
+        )
 
     for key, sweep in comparison["sweeps"].items():
         figures[f"return-by-{key}"] = plots.sweep_plot(sweep["returns"], key, "mean return")
         if sweep["gains"]:
-            label = "return over the baseline's"
-            figures[f"gain-by-{key}"] = plots.sweep_plot(sweep["gains"], key, label, mark_zero=True)
+            axis = "return over the baseline's"
+            figures[f"gain-by-{key}"] = plots.sweep_plot(sweep["gains"], key, axis, mark_zero=True)
+
+    if comparison["conditions"]:
+        title = _title_of_conditions(comparison, are_mixed=bool(conditions_by_entry))
+        figures = {name: figure.titled(title) for name, figure in figures.items()}
+    return figures | _curve_plots(comparison)
+
+
+def _title_of_conditions(comparison: Comparison, *, are_mixed: bool) -> Callable[[DisplayNames], str]:
+    conditions = comparison["conditions"]
+    if are_mixed:
+        return lambda names: (
+            f"Each experiment under its verdict's condition, if any: {listed(map(names.of, conditions))}"
+        )
+    return lambda names: f"Experiments under the condition {names.of(conditions[0])}"
+
+
+def _curve_plots(comparison: Comparison) -> dict[str, Plot]:
+    """Draw each player's returns along training, which no condition touches."""
+    curves_by_player: dict[str, dict[str, list[CurvePoint]]] = defaultdict(dict)
+    for player_and_entry, curve in comparison["curves"].items():
+        player = player_and_entry.split()[0]
+        curves_by_player[player][player_and_entry] = curve
+
+    figures = {f"curves-{player}": plots.curves_plot(curves) for player, curves in curves_by_player.items()}
+    if comparison["conditions"]:
+        return {name: figure.titled(plots.condition_title(None)) for name, figure in figures.items()}
     return figures
 
 
 def _sorted_by_player(rows: Iterable[_Row]) -> list[_Row]:
     return sorted(rows, key=lambda row: row["player"])
-
-
-def _label(entry_name: str, player: str, against: str | None = None) -> str:
-    """Name a row of a plot. `against` is mentioned only if it is another player."""
-    label = f"{entry_name}: {player}"
-    if against not in (None, player):
-        label += f" against {against}"
-    return label.replace("$", r"\$")  # matplotlib reads $ as maths

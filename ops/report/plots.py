@@ -4,12 +4,12 @@ First come plots of estimates, then plots of training, then the thumbnails of Da
 
 A *player* is whatever chose the actions: an *arm*, which is one of the agents that the study compares, or a *reference*
 such as random play, which gives the returns a scale. A *condition* is a change that trained policies meet only in
-evaluation, such as another game. A *sweep* runs an experiment with several values of some keys. A `Plot` is a figure
-with the table of numbers that it shows.
+evaluation, such as another game. A *sweep* runs an experiment with several values of some keys. A `Plot` is a way to
+draw a figure in any `PlotStyle`, with the table of numbers that it shows. Heights are in lines of text.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,13 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 from matplotlib.typing import ColorType
 
-from ops.display.plot import Plot, estimates_table, figure_uri
+from ops.display.names import DisplayNames
+from ops.display.plot import Plot, PlotStyle, estimates_table, figure_uri
+from ops.display.text import format_confidence
+from ops.evaluation.comparison import ONE_CLAIM
 from ops.policies.arms import ARMS, ONLINE, arm_of
 from ops.settings import format_value
 
@@ -29,8 +32,6 @@ EstimateRow = Mapping[str, Any]
 
 TrainingCurves = Mapping[str, Sequence[pl.DataFrame]]
 """Each arm has a table for each training seed. Its first column is `step`, and the others are what training logged."""
-
-_WIDTH = 8.5  # of every figure in a page, in inches
 
 _COLOURS = {
     **{arm.name: arm.colour for arm in ARMS.values()},
@@ -53,59 +54,103 @@ _AWR_PANELS = {
 }
 _MOST_LEARNER_PANELS = 12  # for a user's own learner
 _CONDITIONS_ACROSS = 4
+_LABELS_SHARE = 0.45  # of the width, at most, for the names of rows
 _MOST_SWEEP_TICKS = 8  # with more values than this, they don't each get a tick
 _LOG_RATIO = 20  # from the least swept value to the greatest, at which the axis turns logarithmic
 
 
-def interval_plot(rows: Mapping[str, EstimateRow], label: str, *, mark_zero: bool = False) -> Plot:
+def interval_plot(
+    rows: Mapping[str, EstimateRow],
+    label: str,
+    *,
+    mark_zero: bool = False,
+    confidence: float = ONE_CLAIM.confidence,
+) -> Plot:
     """Draw each named row as a diamond at its mean, a line for its interval, and a ring for each seed.
 
     A row has the colour of its `player`, or else of the first word of its name.
     """
-    figure = Figure((_WIDTH, 0.75 + 0.36 * len(rows)), layout="constrained")
-    axes = style_axes(figure.subplots())
-    for position, (name, row) in enumerate(rows.items()):
-        player = row.get("player", name.split()[0])
-        colour = _COLOURS.get(arm_of(player), _COLOURS["ppo"])
-        if row["interval"]:
-            axes.plot(row["interval"], [position] * 2, color=colour, linewidth=2)
-        seed_means = row.get("seed_means", [])
-        axes.plot(seed_means, [position] * len(seed_means), "o", color=colour, markerfacecolor="white", markersize=5)
-        axes.plot(row["mean"], position, "D", color=colour, markersize=7)
 
-    if mark_zero:
-        axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [name.replace(" - ", " − ") for name in rows])
-    axes.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
-    return Plot(figure, estimates_table(({"name": name}, row) for name, row in rows.items()))
+    def draw(style: PlotStyle) -> Figure:
+        names, row_height = _row_names(rows, style)
+        figure = style.figure(3.5 + row_height * len(rows))
+        axes = style_axes(figure.subplots())
+        for position, (name, row) in enumerate(rows.items()):
+            player = row.get("player", name.split()[0])
+            colour = _COLOURS.get(arm_of(player), _COLOURS["ppo"])
+            _draw_estimate(axes, position, row, row.get("seed_means", []), colour, style)
+
+        if mark_zero:
+            axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(rows)), names, parse_math=False)
+        axes.set(xlabel=style.wrapped(label, 1 - _LABELS_SHARE), ylim=(len(rows) - 0.5, -0.5))
+        has_seeds = any(row.get("seed_means") for row in rows.values())
+        _add_legend_of_marks(figure, style, rows.values(), confidence, has_seeds=has_seeds)
+        return figure
+
+    return Plot(draw, estimates_table(({"name": name}, row) for name, row in rows.items()))
 
 
 def conditions_plot(conditions: Mapping[str, Mapping[str, EstimateRow]]) -> Plot:
     """Draw each player's mean return, in a panel for each condition, all on one scale."""
     players = list(next(iter(conditions.values())))
-    panels_across = min(len(conditions), _CONDITIONS_ACROSS)
-    panels_down = math.ceil(len(conditions) / _CONDITIONS_ACROSS)
-    figure = Figure((_WIDTH, panels_down * (0.9 + 0.3 * len(players))), layout="constrained")
-
     numbers = []
-    for panel, (condition, rows) in enumerate(conditions.items()):
-        first_axes = figure.axes[0] if panel > 0 else None
-        axes = style_axes(figure.add_subplot(panels_down, panels_across, panel + 1, sharex=first_axes))
-        for player, row in rows.items():
-            position = players.index(player)
-            colour = _colour_among(player, players)
-            interval = row["interval"] or []
-            axes.plot(interval, [position] * len(interval), color=colour, linewidth=2)
-            axes.plot(row["mean"], position, "D", color=colour, markersize=6)
-            numbers.append(({"condition": condition, "player": player}, row))
+    for condition, rows in conditions.items():
+        numbers += [({"condition": condition, "player": player}, row) for player, row in rows.items()]
 
-        is_leftmost = panel % _CONDITIONS_ACROSS == 0
-        axes.set_yticks(range(len(players)), players if is_leftmost else [])
-        axes.set_ylim(len(players) - 0.5, -0.5)
-        axes.set_title(condition, fontsize=10)
+    def draw(style: PlotStyle) -> Figure:
+        names, row_height = _row_names(players, style)
+        across = style.panels_across(len(conditions), _CONDITIONS_ACROSS)
+        down = math.ceil(len(conditions) / across)
+        figure = style.figure(1.5 + down * (3.5 + row_height * len(players)))
+        for panel, (condition, rows) in enumerate(conditions.items()):
+            first_axes = figure.axes[0] if panel > 0 else None
+            axes = style_axes(figure.add_subplot(down, across, panel + 1, sharex=first_axes))
+            for player, row in rows.items():
+                _draw_estimate(axes, players.index(player), row, [], _colour_among(player, players), style)
 
-    figure.supxlabel("mean return", fontsize=10)
-    return Plot(figure, estimates_table(numbers))
+            is_leftmost = panel % across == 0
+            axes.set_yticks(range(len(players)), names if is_leftmost else [], parse_math=False)
+            axes.set_ylim(len(players) - 0.5, -0.5)
+            axes.set_title(style.wrapped(style.names.of(condition), 0.65 / across))
+
+        figure.supxlabel("mean return")
+        _add_legend_of_marks(figure, style, [row for _, row in numbers], ONE_CLAIM.confidence, has_seeds=False)
+        return figure
+
+    return Plot(draw, estimates_table(numbers))
+
+
+def _row_names(names: Iterable[str], style: PlotStyle) -> tuple[list[str], float]:
+    """Return the text beside each row, and the height of a row."""
+    texts = [style.wrapped(style.names.within(name), _LABELS_SHARE) for name in names]
+    most_lines = max(text.count("\n") + 1 for text in texts)
+    spacing = 0.1 if style.width < 5 else 0.8  # a column of a paper has no room to spare
+    return texts, most_lines + spacing
+
+
+def _draw_estimate(
+    axes: Axes, position: int, row: EstimateRow, seed_means: Sequence[float], colour: str, style: PlotStyle
+) -> None:
+    if row["interval"]:
+        axes.plot(row["interval"], [position] * 2, color=colour, linewidth=0.2 * style.text_size)
+    ring = {"markerfacecolor": "white", "markersize": 0.5 * style.text_size}
+    axes.plot(seed_means, [position] * len(seed_means), "o", color=colour, **ring)
+    axes.plot(row["mean"], position, "D", color=colour, markersize=0.6 * style.text_size)
+
+
+def _add_legend_of_marks(
+    figure: Figure, style: PlotStyle, rows: Iterable[EstimateRow], confidence: float, *, has_seeds: bool
+) -> None:
+    colour = _COLOURS["ppo"]
+    size = 0.5 * style.text_size
+    marks = {"mean": Line2D([], [], color=colour, linestyle="", marker="D", markersize=size)}
+    if any(row["interval"] for row in rows):
+        marks[f"{format_confidence(confidence)} interval"] = Line2D([], [], color=colour)
+    if has_seeds:
+        ring = Line2D([], [], color=colour, linestyle="", marker="o", markersize=size, markerfacecolor="white")
+        marks["one seed"] = ring
+    style.add_legend(figure, marks, renames=False)
 
 
 def curves_plot(curves: Mapping[str, Sequence[EstimateRow]]) -> Plot:
@@ -118,29 +163,41 @@ def curves_plot(curves: Mapping[str, Sequence[EstimateRow]]) -> Plot:
         is_ppo = name.split()[0] == "ppo" or name.startswith(ONLINE)
         names_by_unit.setdefault("environment steps" if is_ppo else "gradient steps", []).append(name)
 
-    figure = Figure((_WIDTH, 3.2), layout="constrained")
-    [panels] = figure.subplots(1, len(names_by_unit), sharey=True, squeeze=False)
-    for axes, (unit, names) in zip(panels, names_by_unit.items(), strict=True):
-        for name in names:
-            _draw_line_in_band(axes, curves[name], "step", ".-", color=_COLOURS.get(arm_of(name)), label=name)
-        _abbreviate_x_ticks(axes)
-        style_axes(axes).set(xlabel=unit, ylabel="mean return")
-        axes.legend(frameon=False, fontsize=8)
-    return Plot(figure, _series_numbers(curves, "step"))
+    def draw(style: PlotStyle) -> Figure:
+        figure = style.figure(15)
+        [panels] = figure.subplots(1, len(names_by_unit), sharey=True, squeeze=False)
+        lines = {}
+        for axes, (unit, names) in zip(panels, names_by_unit.items(), strict=True):
+            for name in names:
+                colour = _COLOURS.get(arm_of(name))
+                lines[name] = _draw_line_in_band(axes, curves[name], "step", _line_format(name), color=colour)
+            _abbreviate_x_ticks(axes)
+            style_axes(axes).set_xlabel(unit)
+        panels[0].set_ylabel("mean return")
+        style.add_legend(figure, lines)
+        return figure
+
+    return Plot(draw, _series_numbers(curves, "step"))
+
+
+def _line_format(player: str) -> str:
+    """Return a dashed line for an online arm, since it has its offline arm's colour."""
+    return ".--" if player.startswith(ONLINE) else ".-"
 
 
 def bands_plot(series: Mapping[str, Sequence[EstimateRow]], across: str, xlabel: str, ylabel: str) -> Plot:
     """Draw each named series as a line in a band. `across` is the key of its points that goes on the x axis."""
-    figure = Figure((_WIDTH, 3), layout="constrained")
-    axes = figure.subplots()
-    lines = draw_bands(axes, series, across)
-    _abbreviate_x_ticks(axes)
-    axes.set(xlabel=xlabel, ylabel=ylabel)
 
-    drawn_lines = {name: line for name, line in zip(series, lines, strict=True) if series[name]}
-    if drawn_lines:
-        figure.legend(drawn_lines.values(), drawn_lines.keys(), loc="outside right upper", frameon=False, fontsize=9)
-    return Plot(figure, _series_numbers(series, across))
+    def draw(style: PlotStyle) -> Figure:
+        figure = style.figure(17)
+        axes = figure.subplots()
+        lines = draw_bands(axes, series, across)
+        _abbreviate_x_ticks(axes)
+        axes.set(xlabel=xlabel, ylabel=ylabel)
+        style.add_legend(figure, {name: line for name, line in zip(series, lines, strict=True) if series[name]})
+        return figure
+
+    return Plot(draw, _series_numbers(series, across))
 
 
 def sweep_plot(points: Sequence[EstimateRow], key: str, label: str, *, mark_zero: bool = False) -> Plot:
@@ -148,31 +205,41 @@ def sweep_plot(points: Sequence[EstimateRow], key: str, label: str, *, mark_zero
     groups = list(dict.fromkeys(point["group"] for point in points))
     players = list(dict.fromkeys(point["player"] for point in points))
     values = sorted({point["value"] for point in points})
-    panels_across = 2 if len(groups) == 4 else min(len(groups), 3)
-    panels_down = math.ceil(len(groups) / panels_across)
-    figure = Figure((_WIDTH, 0.9 + 2.6 * panels_down), layout="constrained")
 
-    lines: dict[str, Line2D] = {}  # one of each player, for the legend
-    for panel, group in enumerate(groups):
-        first_axes = figure.axes[0] if panel > 0 else None
-        axes = style_axes(figure.add_subplot(panels_down, panels_across, panel + 1, sharey=first_axes))
-        for player in players:
-            curve = [point for point in points if point["group"] == group and point["player"] == player]
-            curve.sort(key=lambda point: point["value"])
-            style = ".--" if player.startswith(ONLINE) else ".-"
-            lines[player] = _draw_line_in_band(axes, curve, "value", style, color=_colour_among(player, players))
-        if mark_zero:
-            axes.axhline(0, color="black", linewidth=0.8)
-        _mark_swept_values(axes, values)
-        axes.set_title(group, fontsize=9, parse_math=False, wrap=True)
+    def draw(style: PlotStyle) -> Figure:
+        across = style.panels_across(len(groups), most=2 if len(groups) == 4 else 3, least_width=2.2)
+        down = math.ceil(len(groups) / across)
+        figure = style.figure(3 + 14 * down)
 
-    _zoom_to_the_data(figure.axes[0], points, with_zero=mark_zero)
-    figure.supxlabel(key, fontsize=10)
-    figure.supylabel(label, fontsize=10)
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=min(len(lines), 6), frameon=False)
+        lines: dict[str, Line2D] = {}  # one of each player, for the legend
+        for panel, group in enumerate(groups):
+            first_axes = figure.axes[0] if panel > 0 else None
+            axes = style_axes(figure.add_subplot(down, across, panel + 1, sharey=first_axes))
+            for player in players:
+                curve = [point for point in points if point["group"] == group and point["player"] == player]
+                curve.sort(key=lambda point: point["value"])
+                colour = _colour_among(player, players)
+                lines[player] = _draw_line_in_band(axes, curve, "value", _line_format(player), color=colour)
+            if mark_zero:
+                axes.axhline(0, color="black", linewidth=0.8)
+            _mark_swept_values(axes, values)
+            axes.set_title(style.wrapped(group, 0.8 / across))
+
+        _zoom_to_the_data(figure.axes[0], points, with_zero=mark_zero)
+        figure.supxlabel(key)
+        figure.supylabel(label)
+        style.add_legend(figure, lines)
+        return figure
 
     numbers = [({"group": point["group"], "player": point["player"], key: point["value"]}, point) for point in points]
-    return Plot(figure, estimates_table(numbers))
+    return Plot(draw, estimates_table(numbers))
+
+
+def condition_title(condition: str | None, changes: str = "") -> Callable[[DisplayNames], str]:
+    """Return a plot's title, which names the condition that it shows and says what that `changes`."""
+    if condition is None:
+        return lambda names: "Under no condition: played as in training"
+    return lambda names: f"Under the condition {names.of(condition)}" + (f", with {changes}" if changes else "")
 
 
 def _mark_swept_values(axes: Axes, sorted_values: Sequence[float]) -> None:
@@ -212,28 +279,44 @@ def _colour_among(player: str, players: Sequence[str]) -> str:
 
 def ppo_plot(curves: TrainingCurves) -> Plot:
     """Draw PPO's return, entropy and value loss, with a line for each seed of each arm, or the one line of `ppo`."""
-    has_legend = len(curves) > 1
-    figure = Figure((_WIDTH, 2.8 if has_legend else 2.5), layout="constrained")
-    for axes, (column, title) in zip(figure.subplots(1, 3), _PPO_PANELS.items(), strict=True):
-        lines = _draw_training_panel(axes, curves, column, title)
-        axes.set_xlabel("environment steps")
-    if has_legend:
-        figure.legend(lines, curves.keys(), loc="outside upper center", ncols=7, frameon=False)
-    return Plot(figure, _training_numbers(curves, _PPO_PANELS))
+    return _training_plot(curves, _PPO_PANELS, "environment steps")
 
 
 def awr_plot(curves: TrainingCurves) -> Plot:
     """Draw offline training, with a line for each seed of each arm. A user's own learner shows what it logged."""
-    panels = _offline_panels(curves)
-    panels_across = min(len(panels), 3)
-    panels_down = math.ceil(len(panels) / 3)
-    figure = Figure((_WIDTH, 0.6 + 2.2 * panels_down), layout="constrained")
-    for number, (column, title) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(panels_down, panels_across, number)
-        lines = _draw_training_panel(axes, curves, column, title)
-    figure.supxlabel("gradient steps", fontsize=10)
-    figure.legend(lines, curves.keys(), loc="outside upper center", ncols=7, frameon=False)
-    return Plot(figure, _training_numbers(curves, panels))
+    return _training_plot(curves, _offline_panels(curves), "gradient steps")
+
+
+def _training_plot(curves: TrainingCurves, panels: Mapping[str, str], unit: str) -> Plot:
+    """Draw a panel for each logged column. `panels` has their titles."""
+
+    def draw(style: PlotStyle) -> Figure:
+        across = style.panels_across(len(panels), most=3)
+        down = math.ceil(len(panels) / across)
+        figure = style.figure(2 + 11 * down)
+
+        lines = {}  # one of each arm, for the legend
+        for number, (column, title) in enumerate(panels.items(), start=1):
+            axes = _style_training_panel(figure.add_subplot(down, across, number), style.wrapped(title, 0.95 / across))
+            for arm, tables in curves.items():
+                for table in tables:
+                    lines[arm] = draw_curve(axes, table, column, _COLOURS[arm])
+        figure.supxlabel(unit)
+        style.add_legend(figure, lines)
+        return figure
+
+    return Plot(draw, _training_numbers(curves, panels))
+
+
+def _style_training_panel(axes: Axes, title: str) -> Axes:
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.ticklabel_format(axis="y", style="plain", useOffset=False)  # or an offset would run into the title
+
+    # Every report draws many panels. With these places given, matplotlib need not measure the ticks to find them.
+    axes.set_title(title, y=1)
+    axes.xaxis.set_label_coords(0.5, 0)
+    axes.yaxis.set_label_coords(0, 0.5)
+    return style_axes(axes)
 
 
 def _offline_panels(curves: TrainingCurves) -> dict[str, str]:
@@ -252,22 +335,17 @@ def floors_plot(curves: pl.DataFrame) -> Plot | None:
     if not reached:
         return None
 
-    figure = Figure((_WIDTH, 2.3), layout="constrained")
-    axes = style_axes(figure.subplots())
-    lines = [draw_curve(axes, curves, column, f"C{number}") for number, column in enumerate(reached)]
-    axes.legend(lines, [column.replace("_", " ") for column in reached], frameon=False, fontsize=8)
-    axes.set(xlabel="environment steps", ylabel="share of episodes")
-    return Plot(figure, curves.select("step", *reached))
+    def draw(style: PlotStyle) -> Figure:
+        figure = style.figure(12)
+        axes = style_axes(figure.subplots())
+        lines = {}
+        for number, column in enumerate(reached):
+            lines[column.replace("_", " ")] = draw_curve(axes, curves, column, f"C{number}")
+        axes.set(xlabel="environment steps", ylabel="share of episodes")
+        style.add_legend(figure, lines)
+        return figure
 
-
-def _draw_training_panel(axes: Axes, curves: TrainingCurves, column: str, title: str) -> list[Line2D]:
-    """Draw one column for every seed of every arm. Return one line of each arm, for a legend."""
-    legend_lines = []
-    for arm, tables in curves.items():
-        lines = [draw_curve(axes, table, column, _COLOURS[arm]) for table in tables]
-        legend_lines.append(lines[0])
-    style_axes(axes).set_title(title, fontsize=10, parse_math=False)
-    return legend_lines
+    return Plot(draw, curves.select("step", *reached))
 
 
 def _training_numbers(curves: TrainingCurves, columns: Iterable[str]) -> pl.DataFrame:
@@ -368,5 +446,6 @@ def _draw_line_in_band(axes: Axes, points: Sequence[EstimateRow], x_key: str, st
 
 
 def _abbreviate_x_ticks(axes: Axes) -> None:
-    """Write large numbers of steps as in "20k" or "1M"."""
+    """Write large numbers of steps as in "20k" or "1M", and few enough for a narrow panel."""
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -19,7 +19,8 @@ import polars as pl
 
 from ops.display.pages import data_uri
 from ops.display.plot import Plot
-from ops.evaluation.comparison import Claims
+from ops.display.text import PERCENT_OF_BEST
+from ops.evaluation.comparison import ONE_CLAIM, Claims
 from ops.evaluation.results import Results, ResultsByPlayer, condition_of, group_by_player
 from ops.evaluation.settings import BEHAVIOUR_COUNTS, STEERING, UNCHANGED, VIDEO, Start
 from ops.evaluation.trials import trials_by_arm
@@ -141,6 +142,7 @@ def _write_summary_and_page(job: Job[ReportRecipe], summary: ReportSummary, resu
         family=judged_family(players),
         least_episodes=LEAST_EPISODES,
         power=power_sentence(summary),
+        percent_of_best=PERCENT_OF_BEST,
         earned=sorted(earned, key=lambda name: -rates[name]),
         never_earned=[name for name in rates if name not in earned],
         condition_changes=_conditions_in_words(job.all("evaluation_condition")),
@@ -180,10 +182,8 @@ def _changes_in_words(recipe: Mapping[str, Any]) -> dict[str, str]:
 
 def plots_of(summary: ReportSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     """Draw the report's plots, by name, from its summary and from the training curves of its input checkpoints."""
-    figures = {
-        "returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return"),
-        "awr": plots.awr_plot(_training_curves_by_arm(inputs("awr_policy"))),
-    }
+    figures = _plots_of_evaluations(summary, _conditions_in_words(inputs("evaluation_condition")))
+    figures["awr"] = plots.awr_plot(_training_curves_by_arm(inputs("awr_policy")))
     for teacher in inputs("ppo_policy"):
         if CURVES not in teacher:  # it was imported
             continue
@@ -196,20 +196,37 @@ def plots_of(summary: ReportSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     online_policies = inputs("online_policy")
     if online_policies:
         figures["online"] = plots.ppo_plot(_training_curves_by_arm(online_policies))
+    return figures
+
+
+def _plots_of_evaluations(summary: ReportSummary, condition_changes: Mapping[str, str]) -> dict[str, Plot]:
+    """Draw the plots of returns and lifts. If the study has conditions, each plot of returns names its own."""
+    figures = {"returns": plots.interval_plot(summary["arms"] | summary["references"], "mean return")}
     if summary["curves"]:
         figures["curves"] = plots.curves_plot(summary["curves"])
     if summary["differences"]:
         label = "difference in mean lift" if "steering" in summary else "difference in mean return"
-        figures["differences"] = plots.interval_plot(summary["differences"], label, mark_zero=True)
+        confidence = summary.get("confidence", ONE_CLAIM.confidence)  # which an older report lacks
+        figures["differences"] = plots.interval_plot(
+            summary["differences"], label, mark_zero=True, confidence=confidence
+        )
     if "steering" in summary:
-        player = summary["steering_details"]["player"]
-        lifts = {
-            name.replace("$", r"\$"): {**row["lift"], "player": player} for name, row in summary["steering"].items()
-        }
-        figures["steering"] = plots.interval_plot(lifts, "lift: how much more likely asking makes it", mark_zero=True)
-    if "conditions" in summary:
-        figures["conditions"] = plots.conditions_plot(summary["conditions"])
-    return figures
+        details = summary["steering_details"]
+        lifts = {name: {**row["lift"], "player": details["player"]} for name, row in summary["steering"].items()}
+        label = "lift: how much more likely asking makes it"
+        figure = plots.interval_plot(lifts, label, mark_zero=True, confidence=details["confidence"])
+        figures["steering"] = figure.titled(lambda names: f"When {names.of(details['player'])} is asked")
+    if "conditions" not in summary:
+        return figures
+
+    judged = summary.get("verdict_under")
+    judged_title = plots.condition_title(judged, condition_changes.get(judged or "", ""))
+    titles = {"returns": judged_title, "curves": plots.condition_title(None)}
+    if "steering" not in summary:  # whose differences are in lift, which no condition touches
+        titles["differences"] = judged_title
+    for name in titles.keys() & figures.keys():
+        figures[name] = figures[name].titled(titles[name])
+    return {**figures, "conditions": plots.conditions_plot(summary["conditions"])}
 
 
 def _training_curves_by_arm(checkpoints: Sequence[Artifact]) -> dict[str, list[pl.DataFrame]]:

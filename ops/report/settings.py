@@ -29,3 +29,7 @@ class ReportRecipe(Settings):
     verdict_under: Annotated[str | None, AddedLater(old_behaviour=None)] = None  # the name of a condition
     margin: Annotated[float | None, AddedLater(old_behaviour=None)] = None  # the smallest gain worth having
     stage: Annotated[int | None, AddedLater(old_behaviour=None)] = None  # of `--until-decided`
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {key: f"evaluation.{key}" for key in type(self).model_fields}

@@ -12,7 +12,15 @@ sentences of prompts that training never showed. Their noise shrinks with neithe
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ops.display.text import format_estimate, format_interval, format_small_number, number, table
+from ops.display.text import (
+    PERCENT_OF_BEST,
+    answer_in_words,
+    format_estimate,
+    format_interval,
+    format_small_number,
+    number,
+    table,
+)
 from ops.evaluation.settings import UNCHANGED
 from ops.llm.player.settings import PLAYER
 from ops.report.settings import DEFINITE, NO_VERDICT
@@ -27,20 +35,7 @@ _UNITS = {"seeds": "training seeds", "episodes": "episodes"}
 
 def results_table(summary: "ReportSummary") -> str:
     """Show each player's returns, the changes under any conditions, the differences, and the verdict."""
-    rows = []
-    for player, result in (summary["arms"] | summary["references"]).items():
-        percent_of_best = number(result["percent_of_best"], ".1f")
-        rows.append(
-            (
-                player,
-                number(result["mean"]),
-                format_interval(result["interval"]),
-                number(result["iqm"]),
-                percent_of_best,
-            )
-        )
-    paragraphs = [table(("player", "mean return", "95% interval", "IQM", "% of best"), rows)]
-
+    paragraphs = [_returns_table(summary)]
     if PLAYER in summary["references"]:
         llm = summary["references"][PLAYER]
         paragraphs.append(f"{llm['illegal_replies']:,} of {PLAYER}'s {llm['replies']:,} replies named no action.")
@@ -56,6 +51,29 @@ def results_table(summary: "ReportSummary") -> str:
 def pooled_table(name: str, conclusion: "Conclusion") -> str:
     """Show the differences and the verdict of a sweep's variants that were pooled over `seed`."""
     return f"{name}, pooled over seed\n{_conclusion_text(conclusion)}"
+
+
+def _returns_table(summary: "ReportSummary") -> str:
+    """Show each player's returns, with the condition that they are under, and "% of best" if the game states a best."""
+    players = summary["arms"] | summary["references"]
+    has_best = any(result["percent_of_best"] is not None for result in players.values())
+    header = ["player", "mean return", "95% interval", "IQM"]
+    if has_best:
+        header.append("% of best")
+
+    rows = []
+    for player, result in players.items():
+        row = [player, number(result["mean"]), format_interval(result["interval"]), number(result["iqm"])]
+        if has_best:
+            row.append(number(result["percent_of_best"], ".1f"))
+        rows.append(row)
+
+    lines = [table(header, rows)]
+    if summary.get("verdict_under"):
+        lines.append(f"These returns are under the condition {summary['verdict_under']}.")
+    if has_best:
+        lines.append(PERCENT_OF_BEST)
+    return "\n".join(lines)
 
 
 def _conditions_table(conditions: Mapping[str, Mapping[str, "ConditionResult"]]) -> str:
@@ -78,7 +96,7 @@ def _steering_tables(behaviours: Mapping[str, "BehaviourResult"], details: "Stee
     for name, result in behaviours.items():
         rates = (f"{result['when_asked']:.0%}", f"{result['when_others_are_asked']:.0%}")
         estimates = (format_estimate(result["lift"]), format_estimate(result["change_in_return"]))
-        rows.append((name, result["answer"], *rates, *estimates))
+        rows.append((name, answer_in_words(result["answer"]), *rates, *estimates))
 
     arm_rows = []
     for player, arm in details["arms"].items():

@@ -13,7 +13,9 @@ from typing import Any
 from ops.algorithms.settings import STEP_KEYS
 from ops.display.pages import render_page
 from ops.job import Job
+from ops.llm.labels.settings import LabellerSpec
 from ops.policies.arms import LABEL_SOURCES, MODEL, LabelSource, labels_of
+from ops.report.effective_settings import effective_settings, format_setting
 from ops.report.settings import PAGE, SUMMARY
 from ops.settings import Settings, flatten
 from resources.files import write_json
@@ -24,30 +26,26 @@ from resources.store.lineage import Ancestor, lineage
 InputsByAsset = Callable[[str], list[Artifact]]
 """Such a function takes the name of an asset, and returns those of a report's inputs that belong to it."""
 
-# These differ by partition, or are too long to show. The other settings are the same throughout an experiment.
-_HIDDEN_KEYS = (
-    *("shard", "arm", "player", "training_seed", "label_width", "labeller", "llm.examples", "world", "steps"),
-    *("number", "module", "authoring", "alignment", "encoder", "ppg", "rainbow", "resume"),
-    *("sac", "feedback", "judge", "direct", "values_every", "env.wordings"),
-    *("labeller.captions", "steering.behaviours", "behaviours", "best_share", "teacher_steps", "extract"),
-)
-_HIDDEN_PREFIXES = ("network", "other_game.", "authoring.templates", "condition.", "writer.")
-
 
 def write_report(job: Job[Settings], template: str, summary: Mapping[str, Any], **values: Any) -> None:
     """Write `summary` as JSON, and render the page from `template`, whose path is relative to `ops`.
 
-    The template gets `values`, the `summary`, the report's `ancestors`, and their flat `settings`.
+    The template gets `values`, the `summary`, the report's `ancestors`, and their recipes as flat `settings`. Its
+    `effective_settings` are those that had an effect, under their names in an experiment file.
     """
     write_json(job.output / SUMMARY, summary)
 
     ancestors = sorted(lineage(job.store, job.inputs), key=lambda ancestor: job.asset_order.index(ancestor.ref.asset))
-    settings = {
-        key: value
-        for key, value in merged_settings(ancestors).items()
-        if key not in _HIDDEN_KEYS and not key.startswith(_HIDDEN_PREFIXES)
-    }
-    page = render_page(template, summary=summary, ancestors=ancestors, settings=settings, **values)
+    manifests = [artifact.manifest for _, artifact in ancestors if artifact]
+    page = render_page(
+        template,
+        summary=summary,
+        ancestors=ancestors,
+        settings=merged_settings(ancestors),
+        effective_settings=effective_settings(manifests, job.recipe_types, job.store, job.recipe),
+        format_setting=format_setting,
+        **values,
+    )
     (job.output / PAGE).write_text(page, "utf-8")
 
 
@@ -77,11 +75,13 @@ def _uses_other_labels(asset: str, settings: Mapping[str, Any], labels: LabelSou
 
 
 def used_settings(recipe: dict[str, Any]) -> dict[str, Any]:
-    """Flatten a stored recipe, without passwords and without the keys of `ppo` that SAC and Rainbow leave unused."""
+    """Flatten a stored recipe, without passwords, a model that no back end loads, or what SAC and Rainbow ignore."""
     settings = flatten(recipe)
     for key, value in settings.items():
         if isinstance(value, str):
             settings[key] = without_passwords(value)  # older homes may hold one
+    if _has_no_model(recipe.get("labeller")):
+        del settings["labeller.model"]
     if not any(key.startswith(("sac.", "rainbow.")) for key in settings):
         return settings
 
@@ -89,3 +89,10 @@ def used_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     if settings["arm"] == "rainbow":
         used_ppo_keys.append("ppo.gamma")
     return {key: value for key, value in settings.items() if key in used_ppo_keys or not key.startswith("ppo.")}
+
+
+def _has_no_model(labeller: Mapping[str, Any] | None) -> bool:
+    """Say whether a stored labeller has a `model` only because the key has a default, as with a user's own back end."""
+    if not labeller or "model" not in labeller:
+        return False
+    return "model" in LabellerSpec.model_construct(**labeller).unused_keys()

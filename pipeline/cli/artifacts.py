@@ -155,7 +155,7 @@ def _show_evaluation(output: Output, evaluation: Artifact, under_conditions: Seq
         ("mean return", number(measures["mean"])),
         ("95% interval, over worlds", format_interval(interval)),
         ("interquartile mean", number(measures["iqm"])),
-        ("% of best", number(measures["percent_of_best"], ".1f")),
+        ("% of the best possible return", number(measures["percent_of_best"], ".1f")),
         ("score", number(measures["score"])),
         ("mean length", number(measures["mean_length"], ".0f")),
         ("cut episodes", str(measures["cut_episodes"])),

@@ -1,12 +1,12 @@
 """These commands ask why a policy acts as it does, and get a result ready for a paper.
 
-They are `examine`, `results`, `plots` and `bundle`. Each imports its work only when it runs, to keep the others quick.
+They are `examine`, `results`, `plots`, `methods` and `bundle`. Each imports its work only when it runs.
 
 Each command's `Call` holds `--set`, where to print, and the *home*: the folder with the store of built artifacts. A
 *checkpoint* is an artifact that holds a trained policy, and a *player* is an agent that was evaluated.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ops.report.examination import Examination
 
 _FORMAT_BY_SUFFIX = {".csv": "csv", ".parquet": "parquet", ".md": "markdown", ".tex": "latex"}
+_METHODS_FORMAT_BY_SUFFIX = {".md": "markdown", ".tex": "latex", ".bib": "bibtex"}
 _LIKELIEST_ACTIONS = 3  # that the terminal shows for a state
 
 _names_option = click.option(
@@ -122,7 +123,7 @@ def show_results(
 
     if file:
         file = user_path(file, field="output")
-        file_format = _format_of_file(file, file_format)
+        file_format = _format_of_file(file, file_format, _FORMAT_BY_SUFFIX)
     elif file_format == "parquet":
         raise click.UsageError("Parquet needs --output.")
     if call.overrides and not sources:
@@ -173,11 +174,11 @@ def _show_evaluations(call: Call, evaluations: "pl.DataFrame", file_format: str 
         call.output.result(evaluations.to_dicts(), _evaluations_table(evaluations))
 
 
-def _format_of_file(file: Path, stated_format: str | None) -> str:
+def _format_of_file(file: Path, stated_format: str | None, format_by_suffix: Mapping[str, str]) -> str:
     """Return the format that `--format` states, or else the one that the file's name ends in."""
-    file_format = stated_format or _FORMAT_BY_SUFFIX.get(file.suffix.lower())
+    file_format = stated_format or format_by_suffix.get(file.suffix.lower())
     if file.is_dir() or file_format is None:
-        problem = f"--output {file} must name a file that ends in {', '.join(_FORMAT_BY_SUFFIX)}."
+        problem = f"--output {file} must name a file that ends in {', '.join(format_by_suffix)}."
         raise BadInput(problem, file=file, field="output")
     return file_format
 
@@ -191,19 +192,49 @@ def _evaluations_table(evaluations: "pl.DataFrame") -> str:
 @command()
 @options.sources_argument
 @click.option("--output", "-o", "folder", type=options.PATH, default="plots", show_default=True, help="The folder.")
-def plots(call: Call, sources: tuple[str, ...], folder: Path) -> None:
+@click.option("--width", default="8.5in", show_default=True, help="As in 3.25in, 8.5cm or 241pt. Text keeps its size.")
+@_names_option
+def plots(call: Call, sources: tuple[str, ...], folder: Path, width: str, names: dict[str, str]) -> None:
     """Write each plot as PDF, SVG and PNG, with its numbers as CSV.
 
     An experiment or a report's folder gives the report's plots. A sweep, or several sources, give the comparison's.
     """
-    from pipeline.commands.plots import draw_plots, write_plots
+    from pipeline.commands.plots import draw_plots
 
-    plots_by_name = draw_plots(sources, call.home, call.overrides)
+    plots_by_name = draw_plots(sources, call.home, call.overrides, width=width, names=names)
     folder = user_path(folder, field="output")
-    files = write_plots(plots_by_name, folder)
+    files = plots_by_name.save(folder)
+    call.output.result({"plots": list(plots_by_name), "files": files}, f"Wrote {', '.join(plots_by_name)} to {folder}")
 
-    names = list(plots_by_name)
-    call.output.result({"plots": names, "files": files}, f"Wrote {', '.join(names)} to {folder}")
+
+@command("methods")
+@options.experiment_argument
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(_METHODS_FORMAT_BY_SUFFIX.values(), case_sensitive=False),
+    help="Default: as --output ends, or else Markdown.",
+)
+@click.option("--output", "-o", "file", type=options.PATH, help="A .md or .tex file to write, or a .bib for its works.")
+@_names_option
+@click.option("--appendix", is_flag=True, help="Add the whole text of long settings, such as the prompt's template.")
+def write_methods(
+    call: Call, source: str, file_format: str | None, file: Path | None, names: dict[str, str], appendix: bool
+) -> None:
+    """Write a paper's methods section: settings, models, statistics, versions, hardware, compute and BibTeX."""
+    from pipeline.commands.methods import methods
+
+    if file:
+        file = user_path(file, field="output")
+        file_format = _format_of_file(file, file_format, _METHODS_FORMAT_BY_SUFFIX)
+
+    document = methods(call.load_experiment(source), call.home.root, names=names, appendix=appendix).as_json()
+    text = document[file_format or "markdown"]
+    if file:
+        write_atomically(file, text.encode())
+        call.output.result({**document, "path": file}, f"Wrote {file}")
+    else:
+        call.output.result(document, text.rstrip())
 
 
 @command()

@@ -7,7 +7,7 @@ zeroed labels. The *home* is the folder that holds the store of built artifacts,
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,13 +34,19 @@ if TYPE_CHECKING:  # it imports matplotlib
 
 
 def compare_sources(
-    sources: Sequence[str], home: Home, overrides: Sequence[str], settings_from: str | None
+    sources: Sequence[str],
+    home: Home,
+    overrides: Sequence[str],
+    settings_from: str | None,
+    experiments: Mapping[str, Experiment] | None = None,
 ) -> "Comparison":
     """Compare `sources`, each of which names an experiment, a sweep or a checkpoint's folder.
 
     Checkpoints are evaluated as the experiment `settings_from` says, or else as the first among `sources` does.
+    `experiments` has those among `sources`, if they have been loaded already.
     """
-    experiments = {source: load_experiment(source, overrides) for source in sources if not is_artifact_folder(source)}
+    if experiments is None:
+        experiments = {name: load_experiment(name, overrides) for name in sources if not is_artifact_folder(name)}
     variant_entries = {source: _variant_entries(experiment, source, home) for source, experiment in experiments.items()}
     entry_count = sum(len(variant_entries[source]) if source in experiments else 1 for source in sources)
     if entry_count < 2:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.status import AssetState, status_of
-from assets.registry import GRAPH, MAIN_STUDY, STUDIES
+from assets.planner.plan import AssetPartition, Step
+from assets.planner.status import PlanStatus, status_of
+from assets.registry import GRAPH, MAIN_STUDY, STUDIES, report_of
 from assets.settings import Experiment
 from ops.display.names import DisplayNames
 from ops.display.table_files import TextTable
@@ -21,10 +22,12 @@ from ops.policies.arms import ARMS, ONLINE
 from ops.report.paper_table import paper_tables
 from ops.report.settings import SUMMARY
 from ops.report.sweep import SeedGroup
+from ops.settings import Settings
 from pipeline.commands.entries import entry_of, seed_groups_in
 from resources.errors import BadInput
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
+from resources.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,40 @@ class FinishedVariant:
     """A `FinishedVariant` is a plain experiment or one variant of a sweep, with the state of each of its steps."""
 
     experiment: Experiment
-    states: Sequence[AssetState]
+    status: PlanStatus
 
     @property
     def report(self) -> Artifact:
         """The report must be fresh."""
-        [state] = [state for state in self.states if GRAPH[state.asset].is_report]
-        return Artifact.open(fresh_folder(state, self.experiment))
+        return self._fresh_artifact(self._report_step.node)
+
+    @property
+    def report_recipe(self) -> Settings:
+        """The report's recipe is the planned one, so it is known even before the report is built."""
+        return self._report_step.recipe
+
+    def manifests_behind_the_report(self) -> list[Manifest]:
+        """Return the manifests of all that the report is made from, inputs first. They must be fresh."""
+        plan = self.status.plan
+        needed = {address.node for address in self._report_step.inputs}
+        for node in reversed(plan.nodes):
+            if node in needed:
+                needed |= {address.node for address in plan.steps[node].inputs}
+        return [self._fresh_artifact(node).manifest for node in plan.nodes if node in needed]
+
+    @property
+    def _report_step(self) -> Step:
+        node = AssetPartition(report_of(self.experiment), None)
+        if node not in self.status.plan.steps:  # it depends on a model that this machine has never seen
+            raise BadInput(f"{self.experiment.name}: {self.status.states[node].reason}. Run it first.")
+        return self.status.plan.steps[node]
+
+    def _fresh_artifact(self, node: AssetPartition) -> Artifact:
+        state = self.status.states[node]
+        artifact = self.status.artifacts[node]
+        if state.state != "fresh" or artifact is None:
+            raise BadInput(f"{self.experiment.name}: {state.name} is {state.state}. Run it first.")
+        return artifact
 
 
 @dataclass(frozen=True)
@@ -117,25 +147,18 @@ def read_variants(experiment: Experiment, home: Home) -> list[FinishedVariant]:
     """Plan each variant, and compare it with the store."""
     home.require_present()
     variants = variants_of(experiment)
-    return [FinishedVariant(variant, list(status_of(variant, home).states.values())) for variant in variants]
+    return [FinishedVariant(variant, status_of(variant, home)) for variant in variants]
 
 
 def finished_seed_groups(experiment: Experiment, variants: Sequence[FinishedVariant]) -> list[SeedGroup]:
     """Read the evaluations that the verdicts are about, and refuse an experiment that lacks any."""
     entries = {}
     for variant in variants:
-        entry = entry_of(variant.experiment, variant.states, with_random=True)
+        entry = entry_of(variant.experiment, variant.status.states.values(), with_random=True)
         if entry.missing:
             raise BadInput(f"{entry.name}: {entry.missing[0]}. Run it first.")
         entries[entry.name] = entry
     return seed_groups_in(experiment, entries)
-
-
-def fresh_folder(state: AssetState, experiment: Experiment) -> Path:
-    """Return the folder of a step's artifact, and refuse one that is missing or stale."""
-    if state.state != "fresh" or state.path is None:
-        raise BadInput(f"{experiment.name}: {state.name} is {state.state}. Run it first.")
-    return state.path
 
 
 def display_names(
@@ -145,19 +168,17 @@ def display_names(
 
     Any arm of the main study may be named, whether it ran or not, so that one set of names serves a whole paper.
     """
+    if not names:
+        return DisplayNames()
     known = {*ARMS, *(ONLINE + arm for arm in ARMS), *REFERENCES, UNCHANGED, *more_known}
     for experiment in experiments:
         for variant in variants_of(experiment):
-            known |= _names_in_partitions(variant)
+            for kind in GRAPH.values():
+                if (kind.episodes_file or kind.is_checkpoint) and kind.is_used(variant):
+                    known |= names_in_partitions(kind.partitions(variant))
     return DisplayNames.checked(names, sorted(known))
 
 
-def _names_in_partitions(experiment: Experiment) -> set[str]:
+def names_in_partitions(partitions: Iterable[str | None]) -> set[str]:
     """Return the players and conditions that are in keys such as `real/zeroed/0`."""
-    names = set()
-    for kind in GRAPH.values():
-        if kind.episodes_file or kind.is_checkpoint:
-            partitions = kind.partitions(experiment) if kind.is_used(experiment) else ()
-            for partition in partitions:
-                names.update(str(partition).split("/")[:-1])
-    return names
+    return {name for partition in partitions for name in str(partition).split("/")[:-1]}

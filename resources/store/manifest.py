@@ -21,7 +21,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from resources.errors import BadInput, Damage
 from resources.files import list_folder, sha256_of_file, sha256_of_json, write_record
-from resources.runtime.hardware import devices_in_use
+from resources.runtime.hardware import devices_in_use, processor_name
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -101,6 +101,7 @@ class Provenance(_Frozen):
     dagster_run_id: str | None
     slurm_job_id: str | None = None
     devices: dict[str, str] = {}  # of each framework that its process had used
+    processor: str | None = Field(None, exclude_if=lambda processor: processor is None)  # its model and its cores
 
 
 class Timings(_Frozen):
@@ -195,6 +196,7 @@ def current_provenance(dagster_run_id: str | None) -> Provenance:
         dagster_run_id=dagster_run_id,
         slurm_job_id=os.environ.get("SLURM_JOB_ID"),
         devices=devices_in_use(),
+        processor=processor_name(),
     )
 
 

@@ -3,13 +3,15 @@
 import json
 import typing
 from functools import reduce
+from types import SimpleNamespace
 
 from assets.experiment.assignments import KEYS
 from assets.experiment.sweeps import value_at
 from assets.planner.plan import make_plan
 from assets.planner.sources import with_imports
-from assets.registry import FullExperiment
+from assets.registry import RECIPE_TYPES, FullExperiment
 from ops.envs.craftax.wordings import SHIPPED_WORDINGS
+from ops.report.effective_settings import effective_settings
 from ops.studies.skills.settings import SkillTraining
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Home, Record
@@ -298,11 +300,30 @@ def edited_assets(before, after):
     return assets
 
 
+def settings_listed_for(steps):
+    """Those that the report of this plan would list."""
+    *earlier, report = steps.values()
+    manifests = [
+        SimpleNamespace(
+            asset=step.asset,
+            partition=step.node.partition,
+            settings=json.loads(json.dumps(step.settings)),
+            inputs=[address.node for address in step.inputs],
+        )
+        for step in earlier
+    ]
+    return effective_settings(manifests, RECIPE_TYPES, None, report.recipe)
+
+
 def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
     keys = [key for key in KEYS if key not in NOT_HERE and not key.startswith("execution.slurm.jobs")]
     models, wrong, tried = AnyModel(Record(tmp_path / "models.json"), online=False), {}, set()
+    listed_unlike_the_hash = {}
     for preset, (settings, rules) in STUDIES.items():
-        before = make_plan(load_experiment(preset, settings), models).steps
+        experiment = load_experiment(preset, settings)
+        before = make_plan(experiment, models).steps
+        listed = settings_listed_for(before)
+        assert listed.keys() <= set(KEYS)
         for key in keys:
             if (changed := changed_experiment(preset, settings, key)) is None:
                 continue
@@ -312,7 +333,16 @@ def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
                 rules.get(prefix, "").split()
             ):
                 wrong[preset, key] = assets
+            is_empty = value_at(experiment, key) in (None, ())
+            if bool(assets) != (key in listed) and not is_empty:
+                listed_unlike_the_hash.setdefault(preset, set()).add(key)
     assert wrong == {}
+    assert listed_unlike_the_hash == {
+        "smoke": {"env.version", "evaluation.video", "probes.enabled", "player.enabled"},
+        "skills-smoke": {"env.version", "ppo.snapshots", "skills.against_ppo"},
+        "clip-procgen": {"env.version", "ppo.snapshots"},
+        "preferences-demo": {"env.version", "ppo.snapshots"},
+    }, "A report lists the settings that are hashed, but for those that only add or remake something."
     assert set(keys) - tried == set()
     print(f"{len(tried)} settings")
     assert {key.partition(".")[0] for key in tried} == FullExperiment.model_fields.keys() - {"study", "sweep"}

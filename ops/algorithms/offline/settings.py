@@ -12,7 +12,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from ops.envs.settings import EnvSettings
-from ops.policies.arms import ARMS, Arm, ArmName
+from ops.policies.arms import ARMS, Arm, ArmName, SecondInput
 from ops.policies.settings import NO_ENCODER, EncoderName, Fusion
 from ops.settings import (
     AUTO,
@@ -21,6 +21,7 @@ from ops.settings import (
     Conflict,
     Count,
     Distinct,
+    EntryOf,
     Fraction,
     Listed,
     Positive,
@@ -36,6 +37,9 @@ CLONING_VALUES_EVERY = 8
 CriticName = Literal["monte_carlo", "td_lambda", "iql", "none"]
 
 _KEYS_BY_CRITIC = {"td_lambda": ("td_lambda",), "iql": ("expectile", "target_rate")}  # those that only it reads
+
+KEYS_OF_THE_UPDATE = ("learning_rate", "beta", "max_weight", "td_lambda", "expectile", "target_rate")
+"""With a user's learner, these keys have an effect only if its code reads them."""
 
 
 class TrainingSettings(Settings):
@@ -114,11 +118,19 @@ class TrainingSettings(Settings):
         """Return these settings with the other critics' keys at their defaults, so that they change no fingerprint."""
         if self.learner:
             return self  # a user's learner is given every key, and may read any
-        unused_keys: list[str] = []
-        for critic, keys in _KEYS_BY_CRITIC.items():
-            if critic != self.critic:
-                unused_keys.extend(keys)
-        return self.without(*unused_keys)
+        return self.without(*self._keys_of_other_critics())
+
+    def _keys_of_other_critics(self) -> list[str]:
+        return [key for critic, keys in _KEYS_BY_CRITIC.items() if critic != self.critic for key in keys]
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys that this critic ignores, or those that a user's learner replaces."""
+        if self.learner:
+            return ["critic", "early_stopping"]
+        unused = self._keys_of_other_critics()
+        if self.critic == "none":
+            unused += ["beta", "max_weight"]
+        return unused
 
 
 class ShuffledSettings(TrainingSettings):
@@ -153,3 +165,26 @@ class AwrRecipe(Settings):
     label_width: int | None  # None for an arm that has no labels, and no zeros in their place
     snapshots: Annotated[int, AddedLater(old_behaviour=0)] = 0  # how many to keep, counting the final weights
     values_every: Annotated[int, AddedLater(old_behaviour=1)] = 1  # the steps between train the actor alone
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys that this arm ignores."""
+        arm = ARMS[self.arm]
+        unused = [] if self.snapshots else ["snapshots"]
+        if not arm.is_weighted:
+            unused += ["awr.critic", "awr.beta", "awr.max_weight"]
+        if arm.second_input is SecondInput.NONE:
+            unused.append("awr.fusion")
+        if arm.labels is None:
+            unused.append("awr.label_dropout")
+        if arm.second_input is not SecondInput.ZEROS:  # the other arms' labels come with their labeller
+            unused.append("label_width")
+        return unused
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {
+            "arm": EntryOf("awr.arms"),
+            "training_seed": EntryOf("awr.seeds"),
+            "label_width": "labeller.width",
+            "snapshots": "evaluation.curve",
+        }

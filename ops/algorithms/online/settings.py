@@ -13,9 +13,9 @@ from pydantic import Field, field_validator
 from ops.algorithms.settings import UpdateSettings
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec
-from ops.policies.arms import ArmName
+from ops.policies.arms import ARMS, ArmName, SecondInput
 from ops.policies.settings import NO_ENCODER, EncoderName, Fusion
-from ops.settings import Listed, Settings
+from ops.settings import EntryOf, Listed, Settings
 from resources.errors import BadInput
 from resources.plugins import Locations
 from resources.store.artifact import Artifact
@@ -79,6 +79,16 @@ class OnlineRecipe(Settings):
     training_seed: int
     network: FreshNetwork | None  # None takes the starting policy's
     labeller: LabellerSpec | None  # only for an arm that reads live labels
+
+    def unused_keys(self) -> list[str]:
+        """Return the network's keys that only an arm with a second input has."""
+        if ARMS[self.arm].second_input is SecondInput.NONE:
+            return ["network.label_width", "network.fusion"]
+        return ["network.label_width"]
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"arm": EntryOf("online.arms"), "training_seed": EntryOf("awr.seeds"), "network": "awr"}
 
 
 def open_start(folder: str) -> Artifact:

@@ -48,6 +48,13 @@ class PpoSettings(UpdateSettings):
             raise Conflict("minibatches", f"must divide ppo.num_envs, which is {self.num_envs}, when there is memory")
         return self
 
+    def unused_keys(self) -> list[str]:
+        """Return the bonus's keys too, if there is no bonus."""
+        unused = super().unused_keys()
+        if self.bonus == "none":
+            unused += ["bonus_weight", "bonus_learning_rate"]
+        return unused
+
 
 class PpoRecipe(Settings):
     """A `PpoRecipe` holds all that shapes a `ppo_policy` that is trained here."""
@@ -62,6 +69,10 @@ class GivenPolicyRecipe(Settings):
 
     env: EnvSettings
     checkpoint: str  # pinned to its content, by `start_name`
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"checkpoint": "ppo.checkpoint"}
 
 
 class PpgSettings(Settings):

@@ -30,3 +30,7 @@ class ChatSettings(Settings):
     revision: str | None = Field(None, description="A branch, tag or commit. Empty follows `main`.")
     dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = Field("float32", description="The model's precision.")
     temperature: NonNegative = Field(1, description="0 is greedy.")
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys that an endpoint decides for itself."""
+        return ["revision", "dtype"] if self.backend == "openai" else []

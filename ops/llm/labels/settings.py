@@ -35,6 +35,8 @@ WRITINGS = "writings.parquet"  # the writer's reply to each prompt, and the part
 STATS = "stats.safetensors"  # the labels' count, mean and spread
 MASK = "present.zarr"  # which labels an imported shard has
 
+_MODEL_KEYS = ("model", "revision", "layer", "pooling", "chat", "dtype")
+
 WRITER_SECTION = "labeller.writer"
 
 NEWER_KEYS = ("future", "captions", "play_template", "writer", "extract")
@@ -55,6 +57,15 @@ class WriterSettings(ChatSettings):
         if self.model_fields_set and "model" not in self.model_fields_set:
             raise Conflict("model", "must name the model that writes")
         return self
+
+    def unused_keys(self) -> list[str]:
+        """Return every key if there is no writer, and the seed if it writes greedily."""
+        if self.model is None:
+            return list(type(self).model_fields)
+        unused = super().unused_keys()
+        if not self.temperature:
+            unused.append("seed")
+        return unused
 
 
 NO_WRITER = WriterSettings()
@@ -321,6 +332,22 @@ class LabellerSpec(LabellerSettings):
     def _with(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
+    def unused_keys(self) -> list[str]:
+        """Return the keys that this back end ignores. A user's own is taken to read those that were set for it."""
+        unused = ["layers"]  # which are only saved beside the one in use
+        if not self.generate_tokens:
+            unused += ["generate_tokens", "pool_over", "temperature"]
+        if not self.temperature:
+            unused.append("generation_seed")
+
+        if self.backend == LEXICAL_BACKEND:
+            unused += _MODEL_KEYS
+        elif self.backend == EMBEDDINGS_BACKEND:
+            unused += [key for key in _MODEL_KEYS if key != "model"]
+        elif self.has_user_backend:
+            unused += self.keys_at_defaults(_MODEL_KEYS)
+        return unused
+
 
 class LabelsRecipe(Settings):
     """A `LabelsRecipe` holds all that shapes a shard's generations or labels, or the labels' statistics."""
@@ -328,12 +355,24 @@ class LabelsRecipe(Settings):
     labeller: LabellerSpec
     kept: Annotated[bool, AddedLater(old_behaviour=False)] = False  # taken from the import, not computed
 
+    def unused_keys(self) -> list[str]:
+        """Return `kept`, unless the labels came with an import."""
+        return [] if self.kept else ["kept"]
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"kept": "dataset.keep_labels"}
+
 
 class WritingsRecipe(Settings):
     """A `WritingsRecipe` holds all that shapes a shard's writings. The labeller is not in it, so readers share them."""
 
     writer: WriterSettings
     extract: str | None
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"writer": WRITER_SECTION, "extract": "labeller.extract"}
 
 
 def layer_suffix(first_saved: int, layer: int) -> str:

@@ -65,3 +65,10 @@ class PlayerSpec(_SharedPlayerSettings):
     def identity(self) -> dict[str, Any]:
         """Return every value as plain JSON, the examples included, for fingerprints and cache keys."""
         return self.model_dump(mode="json")
+
+    def unused_keys(self) -> list[str]:
+        """Return the history too, if the prompt is plain."""
+        unused = super().unused_keys()
+        if self.form == "plain":
+            unused.append("history")
+        return unused

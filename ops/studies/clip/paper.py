@@ -4,9 +4,21 @@ An *arm* is one agent of the comparison. Its *drop* is its return on clean frame
 """
 
 from ops.display.names import DisplayNames
+from ops.display.prose import Paragraph
 from ops.display.table_files import TextTable
-from ops.display.text import typeset_estimate
+from ops.display.text import counted, typeset_estimate
+from ops.report.citations import PPO
+from ops.report.methods import Facts, intervals_sentence
 from ops.studies.clip.results import ClipSummary
+from ops.studies.clip.settings import PERMUTED, UNALIGNED, weight_of
+
+_OTHER_ARMS_IN_WORDS = {
+    UNALIGNED: "plain PPO",
+    "frozen_clip": "on the frozen encoder's features",
+    "frozen_random": "on frozen random features",
+    "ppg": "phasic policy gradient",
+    "rainbow": "Rainbow",
+}
 
 
 def paper_table(summary: ClipSummary, names: DisplayNames) -> TextTable:
@@ -24,3 +36,40 @@ def paper_table(summary: ClipSummary, names: DisplayNames) -> TextTable:
 
     notes = [f"Verdict: {summary['verdict']}.", "Brackets are 95% intervals, over training seeds and worlds."]
     return TextTable(["arm", "clean return", "disturbed return", "drop"], rows, "lrrr", notes=notes)
+
+
+def paragraphs(facts: Facts, names: DisplayNames) -> list[Paragraph]:
+    """Describe the study's agents, its evaluation and its statistics."""
+    settings = facts.settings
+    arms = "; ".join(f"{names.of(arm)}, {_arm_in_words(arm)}" for arm in settings["clip.arms"])
+    agents = [
+        *facts.game(),
+        f"Agents saw its frames, and were trained for {facts.steps_played('ppo')}, with "
+        f"{counted(len(settings['clip.seeds']), 'seed')}. The arms are variants of PPO",
+        PPO,
+        f", or rivals to it: {arms}. The encoder is {facts.model('clip.encoder')}. ",
+    ]
+    if "clip.loss" in settings:
+        state = "description" if settings["clip.target"] == "text" else "clean frame"
+        agents.append(
+            f"The {settings['clip.loss']} alignment loss pulls a latent towards its state's {state}, embedded."
+        )
+
+    evaluation = (
+        f"Each policy played the same {counted(settings['evaluation.episodes'], 'world')} with clean frames, and with "
+        f"each disturbance ({facts.text('clip.robustness.kinds')}) at each severity "
+        f"({facts.text('clip.robustness.severities')}). Its drop is its clean return minus the mean of those."
+    )
+    rule = (
+        "A gain needs the aligned arm to both drop less and earn more on disturbed frames than plain PPO, "
+        "and to beat its permuted control. "
+    )
+    statistics = [intervals_sentence("95%", "training seeds and worlds"), rule]
+    return [Paragraph("Agents", agents), Paragraph("Evaluation", [evaluation]), Paragraph("Statistics", statistics)]
+
+
+def _arm_in_words(arm: str) -> str:
+    if arm in _OTHER_ARMS_IN_WORDS:
+        return _OTHER_ARMS_IN_WORDS[arm]
+    targets = " and other states' targets" if arm.startswith(PERMUTED) else ""
+    return f"with an alignment loss of weight {weight_of(arm):g}{targets}"

@@ -7,6 +7,7 @@ evaluation, such as `noise/mild`, or `clean` for none. A *target* is a frozen en
 *retrieval* is how often a policy's latent picks out the right one, for states that were *held out* of that training.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +15,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ops.display.pages import data_uri, picture_uri
-from ops.display.plot import Plot, estimates_table
+from ops.display.plot import Plot, PlotStyle, estimates_table
 from ops.evaluation.settings import EPISODES
 from ops.job import Job
 from ops.policies.arms import player_of, seed_of
@@ -142,27 +143,32 @@ def plots_of(summary: ClipSummary, inputs: InputsByAsset) -> dict[str, Plot]:
 
 def _robustness_plot(arms: Mapping[str, ClipArmResult], robustness: Robustness) -> Plot:
     """Plot each arm's return against severity, with a panel for each kind of disturbance, all on one scale."""
-    figure = Figure((8.5, 3.2), layout="constrained")
     tick_labels = (CLEAN, *robustness.severities)
-    panels = figure.subplots(1, len(robustness.kinds), squeeze=False)[0]
-    for axes, kind in zip(panels, robustness.kinds, strict=True):
-        conditions = (CLEAN, *(f"{kind}/{severity}" for severity in robustness.severities))
-        series = {}
-        for arm, result in arms.items():
-            series[arm] = [{"tick": tick, **result["returns"][condition]} for tick, condition in enumerate(conditions)]
-        lines = draw_bands(axes, series, "tick")
-        axes.set_xticks(range(len(tick_labels)), tick_labels, rotation=60, fontsize=8)
-        axes.set_title(kind, fontsize=10)
-        axes.tick_params(labelleft=axes is panels[0])
 
-    limits = np.array([axes.get_ylim() for axes in panels])
-    for axes in panels:
-        axes.set_ylim(limits.min(), limits.max())
-    panels[0].set_ylabel("mean return")
-    figure.legend(lines, arms, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    def draw(style: PlotStyle) -> Figure:
+        across = style.panels_across(len(robustness.kinds), most=5, least_width=1.1)
+        down = math.ceil(len(robustness.kinds) / across)
+        figure = style.figure(15 * down)
+        for panel, kind in enumerate(robustness.kinds):
+            axes = figure.add_subplot(down, across, panel + 1)
+            conditions = (CLEAN, *(f"{kind}/{severity}" for severity in robustness.severities))
+            series = {}
+            for arm, result in arms.items():
+                series[arm] = [{"tick": tick, **result["returns"][name]} for tick, name in enumerate(conditions)]
+            lines = draw_bands(axes, series, "tick")
+            axes.set_xticks(range(len(tick_labels)), tick_labels, rotation=90)
+            axes.set_title(kind)
+            axes.tick_params(labelleft=panel % across == 0)
+
+        limits = np.array([axes.get_ylim() for axes in figure.axes])
+        for axes in figure.axes:
+            axes.set_ylim(limits.min(), limits.max())
+        figure.supylabel("mean return")
+        style.add_legend(figure, dict(zip(arms, lines, strict=True)))
+        return figure
 
     rows = []
     for arm, result in arms.items():
         for condition, estimate in result["returns"].items():
             rows.append(({"arm": arm, "condition": condition}, estimate))
-    return Plot(figure, estimates_table(rows))
+    return Plot(draw, estimates_table(rows))

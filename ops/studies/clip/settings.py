@@ -12,10 +12,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ops.algorithms.ppo.settings import PpgSettings
-from ops.algorithms.settings import RainbowSettings, UpdateSettings
-from ops.envs.settings import EnvSettings
+from ops.algorithms.settings import RainbowSettings, UpdateSettings, ppo_keys_other_than
+from ops.envs.settings import EnvSettings, family_of
 from ops.evaluation.settings import WorldsRecipe
-from ops.settings import AnyCase, Count, Distinct, Fraction, Listed, Seed, Settings, format_value
+from ops.settings import AnyCase, Count, Distinct, EntryOf, Fraction, Listed, Seed, Settings, format_value
 
 CLIP = "clip"
 
@@ -70,6 +70,16 @@ def _canonical_arm(arm: str) -> str:
     )
 
 
+def _unused_level_keys(env: EnvSettings) -> list[str]:
+    """Return the recipes' keys about levels, unless the game is Procgen's, since only those have any."""
+    return [] if family_of(env.name) == "procgen" else ["frames.training_levels", "unseen_levels"]
+
+
+def _in_the_section(*keys: str) -> dict[str, str]:
+    """Return the experiment's name for these keys of a recipe. `frames` and `alignment` are spread over the section."""
+    return {"frames": CLIP, "alignment": CLIP, **{key: f"{CLIP}.{key}" for key in keys}}
+
+
 class Disturbance(Settings):
     """A `Disturbance` spoils the frames that an agent sees, or its actions. The default spoils nothing."""
 
@@ -79,6 +89,10 @@ class Disturbance(Settings):
     severity: Annotated[Severity, AnyCase] = Field("moderate", description="`mild`, `moderate`, `hard` or `severe`.")
     sticky: Fraction = Field(0, description="The chance that the last action is repeated instead.")
     frame_skip: Count = Field(1, description="Each action is held for a random number of steps, from 1 to this.")
+
+    def unused_keys(self) -> list[str]:
+        """Return the severity, if no frame is spoilt."""
+        return [] if self.kinds else ["severity"]
 
 
 class Robustness(Settings):
@@ -169,12 +183,32 @@ class ClipRecipe(Settings):
     rainbow: RainbowSettings | None
     resume: str | None  # the name, in the job's locations, of a saved state to train on from
 
+    def unused_keys(self) -> list[str]:
+        """Return the keys that this arm and this game ignore."""
+        unused = [*_unused_level_keys(self.env), "ppo.resets"]
+        if self.rainbow:
+            unused += ppo_keys_other_than("gamma")
+        return unused
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        keys = _in_the_section("training", "clip_rewards", "encoder", "ppg", "rainbow", "resume")
+        return {**keys, "arm": EntryOf("clip.arms"), "training_seed": EntryOf("clip.seeds")}
+
 
 class RobustnessRecipe(WorldsRecipe):
     """A `RobustnessRecipe` holds all that shapes one `clip_evaluation`."""
 
     robustness: Robustness
     unseen_levels: int
+
+    def unused_keys(self) -> list[str]:
+        """Return also the keys that this game ignores."""
+        return [*super().unused_keys(), *_unused_level_keys(self.env)]
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return _in_the_section("robustness", "unseen_levels")
 
 
 class StatesRecipe(Settings):
@@ -186,3 +220,11 @@ class StatesRecipe(Settings):
     encoder: EncoderSettings
     probe_states: int
     unseen_levels: int
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys that this game ignores."""
+        return _unused_level_keys(self.env)
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return _in_the_section("encoder", "probe_states", "unseen_levels")

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ops.algorithms.settings import SacSettings, UpdateSettings
+from ops.algorithms.settings import SacSettings, UpdateSettings, ppo_keys_other_than
 from ops.envs.settings import EnvSettings
 from ops.evaluation.settings import WorldsRecipe
 from ops.llm.chat.settings import ChatSettings
@@ -19,6 +19,7 @@ from ops.settings import (
     AnyCase,
     Count,
     Distinct,
+    EntryOf,
     Fraction,
     Listed,
     NonNegative,
@@ -129,6 +130,10 @@ class Feedback(Teaching):
 
     def in_effect(self) -> "Feedback":
         """Return the feedback keys alone. Those that this teacher, schedule and sampler ignore get their defaults."""
+        return Feedback.part_of(self).without(*self.unused_keys())
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys that this teacher, schedule and sampler ignore."""
         is_used = {
             "mistake_rate": self.teacher == "mistaken",
             "margin": self.teacher in ("skipping", "equal"),
@@ -139,8 +144,7 @@ class Feedback(Teaching):
             "pieces": self.schedule == "piecewise",
             "candidates": self.sampler != "uniform",
         }
-        unused_keys = [key for key in is_used if not is_used[key]]
-        return Feedback.part_of(self).without(*unused_keys)
+        return [key for key in is_used if not is_used[key]]
 
     def round_schedule(self, ppo: UpdateSettings) -> dict[int, int]:
         """Return, by the number of updates before each round, how many pairs will have been asked about by its end."""
@@ -186,6 +190,10 @@ class Reporting(Settings):
         0, description="`teacher_agreement` is over the pairs whose true returns differ, and by at least this."
     )
 
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"agreement_gap": "preferences.agreement_gap"}
+
 
 class PreferenceSettings(Reporting, Measuring, Feedback):
     """`PreferenceSettings` is the `preferences` section of an experiment file."""
@@ -217,6 +225,24 @@ class PreferenceRecipe(Settings):
     judge: JudgeSettings | None
     direct: DirectSettings | None
     judge_version: Annotated[int, AddedLater(old_behaviour=1)] = 1  # a `code_version` for runs that ask a model
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys of `ppo` that this method ignores."""
+        return ppo_keys_other_than() if self.sac else ["ppo.resets"]
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {
+            "arm": EntryOf("preferences.methods"),
+            "training_seed": EntryOf("preferences.seeds"),
+            "width": "ppo.width",
+            "depth": "ppo.depth",
+            "measuring": PREFERENCES,
+            "feedback": PREFERENCES,
+            "judge": "preferences.model",
+            "sac": "preferences.sac",
+            "direct": "preferences.direct",
+        }
 
 
 class TrueReturnRecipe(WorldsRecipe):

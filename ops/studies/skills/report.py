@@ -7,8 +7,8 @@ are plain PPO agents with as many steps, paid for the goal alone or for each tas
 in place of a model's proposal. An *attempt* is one evaluation episode, in a seeded *world*.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
-from ops.display.plot import Plot
+from ops.display.plot import Plot, PlotStyle
 from ops.evaluation.comparison import Returns, difference_of
 from ops.evaluation.results import Results
 from ops.job import Job
@@ -267,24 +267,26 @@ def _success_plot(record: SkillRecord, curves: pl.DataFrame) -> Plot:
 
     The lines are for the module's last version, whose tasks `record` names. The tests are of every version.
     """
-    figure = Figure((8.5, max(2.4, 0.5 + 0.2 * len(record.tasks))), layout="constrained")
-    axes = style_axes(figure.subplots())
-
     last_version = curves.filter(pl.col("version") == pl.col("version").max())
-    for position, label in enumerate(record.tasks):
-        colour = colormaps["viridis"](0.85 * (1 - (position + 1) / len(record.tasks)))
-        line = draw_curve(axes, last_version, f"past_task_{position}", colour)
-        line.set_label(label)
-
     test_steps = [test.step for test in record.tests]
     test_successes = [test.success for test in record.tests]
-    axes.plot(test_steps, test_successes, "D", color="#d55e00", label="test")
-    axes.set(xlabel="environment steps", ylabel="episodes past the task", ylim=(-0.03, 1.03), xlim=(0, None))
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+
+    def draw(style: PlotStyle) -> Figure:
+        figure = style.figure(14)
+        axes = style_axes(figure.subplots())
+        handles = {}
+        for position, label in enumerate(record.tasks):
+            colour = colormaps["viridis"](0.85 * (1 - (position + 1) / len(record.tasks)))
+            handles[f"{position + 1}. {label}"] = draw_curve(axes, last_version, f"past_task_{position}", colour)
+
+        [handles["test"]] = axes.plot(test_steps, test_successes, "D", color="#d55e00")
+        axes.set(xlabel="environment steps", ylabel="episodes past the task", ylim=(-0.03, 1.03), xlim=(0, None))
+        style.add_legend(figure, handles, renames=False)
+        return figure
 
     lines = last_version.select("step", "^past_task_.*$")
     tests = pl.DataFrame({"step": test_steps, "test": test_successes})
-    return Plot(figure, pl.concat([lines, tests], how="diagonal_relaxed"))
+    return Plot(draw, pl.concat([lines, tests], how="diagonal_relaxed"))
 
 
 class _GraphNode(NamedTuple):
@@ -312,30 +314,41 @@ def _skill_graph(records: Sequence[SkillRecord]) -> dict[int, _GraphNode]:
 
 
 def _graph_plot(nodes: Mapping[int, _GraphNode]) -> Plot:
-    """Draw a row of boxes for each depth, with an arrow to each skill from those that it builds on directly."""
-    row_sizes = Counter(node.depth for node in nodes.values())
-    figure = Figure((max(8.5, 2 * max(row_sizes.values())), 0.62 * len(row_sizes)))
+    """Plot the skills as boxes, with an arrow to each from those that it builds on directly."""
+    edges = [(number, node.record.name, parent) for number, node in nodes.items() for parent in node.parents]
+    return Plot(partial(_draw_graph, nodes), pl.DataFrame(edges, ["skill", "name", "builds_on"], orient="row"))
+
+
+def _draw_graph(nodes: Mapping[int, _GraphNode], style: PlotStyle) -> Figure:
+    """Draw a row of boxes for each depth, or several rows if the figure is too narrow for one."""
+    across = style.panels_across(len(nodes), most=len(nodes))
+    rows = []
+    for depth in sorted({node.depth for node in nodes.values()}):
+        numbers = [number for number, node in nodes.items() if node.depth == depth]
+        rows += [numbers[first : first + across] for first in range(0, len(numbers), across)]
+
+    figure = Figure((style.width, 4 * style.line_height * len(rows)))
     axes = figure.add_axes((0, 0, 1, 1))
-    axes.set(xlim=(0, 1), ylim=(len(row_sizes) - 0.5, -0.5))
+    axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
     axes.set_axis_off()
 
-    placed_in_row: Counter[int] = Counter()
     centres = {}
     boxes = {}
-    for number, node in nodes.items():
-        placed_in_row[node.depth] += 1
-        centres[number] = (placed_in_row[node.depth] / (row_sizes[node.depth] + 1), node.depth)
-        label = f"{number}  {node.record.name}"
-        if node.record.status == "failed":
-            label += " (failed)"
-        style = {"boxstyle": "round,pad=0.35", "facecolor": _BOX_COLOURS[node.record.status], "edgecolor": _LINE_COLOUR}
-        text = axes.text(*centres[number], label, ha="center", va="center", fontsize=9, bbox=style)
-        boxes[number] = text.get_bbox_patch()
+    for height, row in enumerate(rows):
+        for position, number in enumerate(row):
+            record = nodes[number].record
+            centres[number] = ((position + 0.5) / len(row), height)
+            label = f"{number}  {record.name}"
+            if record.status == "failed":
+                label += " (failed)"
+            box = {"boxstyle": "round,pad=0.35", "facecolor": _BOX_COLOURS[record.status], "edgecolor": _LINE_COLOUR}
+            text = axes.text(
+                *centres[number], style.wrapped(label, 0.92 / len(row)), ha="center", va="center", bbox=box
+            )
+            boxes[number] = text.get_bbox_patch()
 
-    edges = []
     for number, node in nodes.items():
         for parent in node.parents:
             arrow = {"arrowstyle": "-|>", "color": _LINE_COLOUR, "patchA": boxes[parent], "patchB": boxes[number]}
             axes.annotate("", centres[number], centres[parent], arrowprops=arrow, zorder=4)
-            edges.append((number, node.record.name, parent))
-    return Plot(figure, pl.DataFrame(edges, ["skill", "name", "builds_on"], orient="row"))
+    return figure

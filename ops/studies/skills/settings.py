@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.envs.settings import EnvSettings
 from ops.llm.chat.settings import ChatSettings
-from ops.settings import AddedLater, AnyCase, Count, Fraction, Listed, NonNegative, Settings, Whole
+from ops.settings import AddedLater, AnyCase, Count, CountedIn, EntryOf, Fraction, Listed, NonNegative, Settings, Whole
 
 SKILLS = "skills"
 """The study has this name, and so has its policy among the players."""
@@ -24,6 +24,9 @@ ATTEMPTS = "attempts.json"  # an evaluation's `StoredAttempts`
 
 Control = Literal["goal", "tasks"]
 CONTROLS: dict[Control, str] = {"goal": "PPO paid for the goal", "tasks": "PPO paid for each task"}
+
+# A skill trains until it succeeds, so there is no end to anneal towards or to space snapshots by.
+_UNUSED_PPO_KEYS = ("ppo.anneal", "ppo.snapshots")
 
 _SortedSet = AfterValidator(lambda values: tuple(sorted(set(values))))
 _Controls = Annotated[tuple[Annotated[Control, AnyCase], ...], Listed, _SortedSet]
@@ -114,6 +117,18 @@ class SkillRecipe(Settings):
     module: str | None  # the source of a skill that comes from a file
     authoring: Authoring | None  # how any other skill is written
 
+    def unused_keys(self) -> list[str]:
+        """Return the keys that a skill from a file, or one that is chosen at random, ignores."""
+        if self.authoring is None:
+            return [*_UNUSED_PPO_KEYS, "number"]
+        if self.authoring.writer is None:
+            return [*_UNUSED_PPO_KEYS, "authoring.retries", "authoring.token_budget"]
+        return [*_UNUSED_PPO_KEYS]
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"module": EntryOf("skills.modules"), "number": CountedIn("skills.proposals"), "authoring": SKILLS}
+
 
 class ControlRecipe(Settings):
     """A `ControlRecipe` holds all that shapes one `skill_control`, the plain PPO that a skill is compared with."""
@@ -124,3 +139,11 @@ class ControlRecipe(Settings):
     skills: SkillTraining
     number: int  # of the skill that it is compared with
     arm: Control
+
+    def unused_keys(self) -> list[str]:
+        """Return the keys of `ppo` that a control ignores. It gets as many steps as its skill took."""
+        return [*_UNUSED_PPO_KEYS, "ppo.total_steps"]
+
+    def experiment_keys(self) -> dict[str, str]:
+        """Return what an experiment file calls the keys that have other names here."""
+        return {"arm": EntryOf("skills.controls"), "number": EntryOf("skills.compared")}

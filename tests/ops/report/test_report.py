@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -6,8 +7,11 @@ import pytest
 import scipy.stats
 
 from ops.evaluation.comparison import difference_of_tables, mean_of_table
+from ops.report.table import results_table
+from resources.store.artifact import Artifact
 from tests.helpers import ONE_POLICY, build
 from tests.pipeline.browser import open_page
+from tests.pipeline.phone import check_on_a_phone
 
 
 def test_the_summary_follows_from_the_episode_files(toy_run):
@@ -64,7 +68,20 @@ def test_on_a_phone_the_first_screen_has_the_answer_and_every_controls(toy_run):
         page.goto((toy_run[1].report / "index.html").as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") == 375
         assert f"{summary['arms']['real']['mean']:.2f} a game with the model" in page.inner_text(".verdict")
-        answers = [row["answer"].capitalize() for row in summary["controls"].values()]
+        answers = [row["answer"].replace("not shown", "unproven").capitalize() for row in summary["controls"].values()]
+        assert "Unproven" in answers
+        assert "not shown" not in page.inner_text("body").lower()
         assert page.locator("#controls .answer").all_inner_texts() == answers
         assert page.evaluate("document.querySelector('#controls').getBoundingClientRect().bottom") < 812
         assert f"{summary['detectable_effect']:.2f}" in page.inner_text("#power")
+        assert check_on_a_phone(page)[1] == 4
+
+
+def test_percent_of_best_is_explained_wherever_it_is_shown(toy_run, smoke_run):
+    without_best = toy_run[1].report
+    with_best = Path(smoke_run[1]["report", None])
+    for report, count in [(without_best, 0), (with_best, 1)]:
+        in_terminal = results_table(Artifact.open(report).read_json("summary.json"))
+        for text in (in_terminal, (report / "index.html").read_text()):
+            assert text.count("% of best") == 2 * count
+            assert text.count("% of best is the mean return as a percentage of the most") == count

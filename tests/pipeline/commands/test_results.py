@@ -6,8 +6,10 @@ import polars as pl
 import pytest
 
 import pipeline
-from pipeline import load_experiment, materialize
-from tests.helpers import TOY
+from assets.experiment.sweeps import variants_of
+from pipeline import load_experiment, status
+from pipeline.commands.methods import methods
+from tests.helpers import TOY, build_experiment
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +26,10 @@ SET = [f"--set={setting}" for setting in SWEEP]
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     home = tmp_path_factory.mktemp("sweep")
-    return home, materialize(load_experiment(TOY, SWEEP), home)
+    experiment = load_experiment(TOY, SWEEP)
+    for variant in variants_of(experiment):
+        build_experiment(variant, home)
+    return home, status(experiment, home)
 
 
 def test_every_evaluation_is_one_row_with_its_settings_and_fingerprints(sweep):
@@ -136,9 +141,17 @@ def test_a_sweep_over_a_number_is_curves_against_it_pooled_over_seed(sweep, cli,
     assert pdf.startswith(b"%PDF")
 
 
+def test_a_sweeps_methods_say_what_varies_and_how_it_is_pooled(sweep):
+    written = methods(load_experiment(TOY, SWEEP), sweep[0])
+    assert "They differ in seed (0, 1) and dataset.steps_per_shard (60, 1200)." in written.markdown
+    assert "They pool 2 datasets." in written.markdown
+    assert "97.5% intervals, to allow for 2 verdicts" in written.markdown
+    assert {"seed", "dataset.steps_per_shard", "awr.beta"} & written.settings.keys() == {"awr.beta"}
+
+
 def test_a_reports_plots_have_its_numbers(sweep, cli, tmp_path):
     variant = next(iter(sweep[1].variants.values()))
     drawn = cli("plots", variant.report, "-o", "figures", "--json").json["plots"]
-    assert len(drawn) == (variant.report / "index.html").read_text().count("data:image/png")
+    assert len(drawn) == (variant.report / "index.html").read_text().count("<picture>")
     rows = pl.read_csv(tmp_path / "figures/differences.csv").rows()
     assert rows == [(name, row["mean"], *row["interval"]) for name, row in variant.summary["differences"].items()]
