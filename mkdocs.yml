@@ -31,6 +31,7 @@ nav:
       - how-to/instructions.md
       - how-to/steering.md
       - how-to/comparing.md
+      - how-to/runs.md
       - how-to/deciding.md
       - how-to/ablations.md
       - how-to/publishing.md

@@ -46,7 +46,7 @@ from ops.settings import AUTO
 from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_files, sha256_of_json
-from resources.models.revisions import ModelResolver, ResolvedModel, is_folder
+from resources.models.revisions import ModelResolver, ResolvedModel, hub_key, is_folder
 from resources.models.traits import TraitsQuery
 from resources.store.artifact import Artifact
 from resources.store.lineage import start_name
@@ -384,6 +384,7 @@ class Pinned:
 
     def resolve_model(self, section: str, name: str, revision: str | None) -> tuple[str, ResolvedModel]:
         """Find the model that `section` of the experiment names. Return its name for fingerprints, and the model."""
+        revision = self.experiment.source.commits.get(hub_key(name, revision), revision)
         model = self._models.resolve(name, revision, f"{section}.model")
         if model is None:
             raise UnresolvedModel(f"{section}.model {name}")

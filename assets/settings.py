@@ -5,6 +5,7 @@ are the agents that it compares. Which of them `auto` stands for depends on the 
 states some arms read. A *variant* is one combination of the values that a sweep tries.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, TypeVar
 
@@ -37,8 +38,9 @@ Section = TypeVar("Section", bound=Settings)
 class ExperimentSource:
     """An `ExperimentSource` says where an experiment was read from. Equal experiments may differ in it."""
 
-    name: str = field(default="", compare=False)  # a preset's name, or a file's path
-    is_overridden: bool = field(default=False, compare=False)  # whether any key was changed, as with `--set`
+    name: str = field(default="", compare=False)  # a file's path, the name of a preset or a run, or `Python`
+    overrides: tuple[str, ...] = field(default=(), compare=False)  # as `--set` takes them
+    commits: Mapping[str, str] = field(default_factory=dict, compare=False)  # of a run's models, by `MODEL@REVISION`
 
 
 class Experiment(Settings):

@@ -7,7 +7,7 @@ import polars as pl
 
 from benchmarks.measuring import as_set_options, read_summary, run_craftline
 from ops.display.text import format_interval, table
-from pipeline.cli.output import results_table
+from pipeline.commands.run import results_table
 from pipeline.experiments import PRESETS
 from resources.store.manifest import Manifest
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.measuring import run_and_read_summary
 from pipeline import load_experiment
-from pipeline.cli.output import results_table
+from pipeline.commands.run import results_table
 
 if TYPE_CHECKING:
     from ops.algorithms.host_envs import HostEnvs

@@ -8,7 +8,7 @@ from benchmarks.clip import as_stable_baselines_env, race_stable_baselines
 from benchmarks.measuring import run_and_read_summary
 from ops.studies.preferences.report import gap_closed
 from pipeline import load_experiment
-from pipeline.cli.output import results_table
+from pipeline.commands.run import results_table
 
 _EVERY_METHOD = "preferences.methods=[ppo, sac, pref_ppo, pebble, direct_pref_ppo, direct_pebble]"
 _TEACHER_ALWAYS_WRONG = "preferences={teacher: mistaken, mistake_rate: 1}"

@@ -28,7 +28,7 @@ from benchmarks.status import status
 from benchmarks.steering import alarms, steering
 from ops.report.settings import DEFINITE
 from ops.report.table import pooled_table
-from pipeline.cli.output import results_table
+from pipeline.commands.run import results_table
 
 _HASHES_EXPERIMENT = Path(__file__).with_name("hashes.yaml")
 _DATASETS_BY_SCENE_STAGE = (5, 8, 12, 18)

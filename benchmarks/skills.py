@@ -11,7 +11,7 @@ from benchmarks.measuring import run_and_read_summary, run_craftline
 from ops.evaluation.comparison import difference_of_tables, mean_of_table, mean_over_seeds
 from ops.studies.skills.report import goals_met
 from ops.studies.skills.settings import ATTEMPTS, CONTROLS, SkillTraining
-from pipeline.cli.output import results_table
+from pipeline.commands.run import results_table
 from resources.store.artifact import Artifact
 
 _SEEDS = (0, 1, 2)

@@ -1,12 +1,23 @@
-"""An experiment is loaded from a user's file, or from one of the presets that come with Craftline."""
+"""An experiment is loaded from a user's file, a dictionary, a preset that comes with Craftline, or a kept run.
+
+A *run* is an experiment as it was once started, with its overrides. The *home*, which is the folder that holds the
+store, keeps each under a name such as `demo@2`.
+"""
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from assets.experiment.loading import Overrides, read_experiment
+from assets.experiment.kept_settings import read_kept_run
+from assets.experiment.loading import Overrides, read_dictionary, read_experiment
 from assets.settings import Experiment
-from resources.files import list_folder
+from ops.settings import closest_match
+from resources.errors import BadInput
+from resources.files import list_folder, user_path
+from resources.home.kept_runs import KeptRun, NamedRun, find_run, is_numbered_name
+from resources.home.layout import Home
 from resources.models.revisions import ResolvedModel
 
 PRESETS = {path.stem: path for path in list_folder(Path(__file__).with_name("presets"), "*.yaml")}
@@ -19,12 +30,56 @@ PRESET_MODEL_SIZES = {
 """With these sizes, a dry run of a large preset works on a machine that can't reach the hub, such as a login node."""
 
 
-def load_experiment(source: Path | str, overrides: Overrides | None = None) -> Experiment:
-    """Load and check the experiment in a file, or the preset of that name.
+ExperimentLike = Experiment | Mapping[str, Any] | Path | str
+"""The API's functions take an experiment that is loaded already, or anything that `load_experiment` takes."""
+
+
+def load_experiment(
+    source: Mapping[str, Any] | Path | str, overrides: Overrides | None = None, *, home: Path | str | None = None
+) -> Experiment:
+    """Load and check the experiment in a file or a dictionary, or the preset or the run in `home` of that name.
 
     `overrides` changes some of its settings, and is written as `{"awr.beta": 5}` or as `["awr.beta=5"]`.
     """
-    return read_experiment(source, overrides or (), PRESETS)
+    overrides = overrides or ()
+    if isinstance(source, Mapping):
+        return read_dictionary(source, overrides, PRESETS)
+    if is_preset_or_file(source):
+        return read_experiment(source, overrides, PRESETS)
+
+    opened_home = Home.at(home)
+    named_run = run_called(str(source), opened_home)
+    if named_run:
+        return read_kept_run(named_run, overrides, opened_home)
+    return read_experiment(source, overrides, PRESETS)  # which says that there is no such file
+
+
+def as_experiment(experiment: ExperimentLike, home: Path | str | None) -> Experiment:
+    """Load an experiment, unless it is loaded already."""
+    if isinstance(experiment, Experiment):
+        return experiment
+    return load_experiment(experiment, home=home)
+
+
+def is_preset_or_file(source: Path | str) -> bool:
+    """Say whether `source` names a preset or a file. Either wins over a run of the same name."""
+    return str(source) in PRESETS or user_path(source).is_file()
+
+
+def run_called(source: str, home: Home) -> NamedRun | None:
+    """Return the run that `source` names, if it names no preset or file. Refuse a numbered name that is no run's."""
+    if is_preset_or_file(source):
+        return None
+    named_run = find_run(home, source)
+    if named_run or not is_numbered_name(source):
+        return named_run
+
+    names = [run.name for run in KeptRun.all(home)]
+    if names:
+        advice = f"Did you mean {closest_match(source, names)}? `craftline runs` lists them."
+    else:
+        advice = "It has none, so check --home."
+    raise BadInput(f"{home.root} has no run {source}. {advice}", file=home.root)
 
 
 def experiment_in_environment() -> tuple[str, list[str]]:

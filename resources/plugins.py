@@ -115,6 +115,7 @@ _plugin_folders: list[str] = []  # those that this module has added to `sys.path
 _folders_added_by_plugins: set[str] = set()  # those that plugins added to `sys.path` as they were imported
 _loaded_versions: dict[str, _FileVersion] = {}  # by a module's name, or by a slash and a data file's name
 _single_file_modules: dict[tuple[Path, str], ModuleType] = {}  # by path and digest
+_copies: set[str] = set()  # the references that `offer_copy` was given
 _kept_source_finder = _KeptSourceFinder()
 _kept_code_folder: ContextVar[Path | None] = ContextVar("kept_code_folder", default=None)
 
@@ -271,9 +272,28 @@ def using_kept_code(folder: Path) -> Iterator[None]:
         _kept_code_folder.reset(token)
 
 
+def offer_copy(reference: str) -> None:
+    """Tell this process of a copy of a plugin, which `locate` finds if the original has been edited or deleted."""
+    _copies.add(reference)
+
+
+def locate(pinned: str, locations: Locations, field: str) -> str:
+    """Return the reference to some pinned code: where it was, unless only an offered copy is still that code."""
+    original = locations[pinned]
+    copies = [copy for copy in _copies if attribute_of(copy) == attribute_of(pinned)]
+    if not copies:
+        return original
+
+    for reference in (original, *copies):
+        with suppress(BadInput):  # it is gone
+            if _read_code(_source_of(reference), field).is_pinned_as(pinned):
+                return reference
+    return original
+
+
 def load(pinned: str, locations: Locations, field: str) -> Any:
     """Import the code that was pinned, and return its attribute. For a game's id, return the module."""
-    source, attribute = locations[pinned].rsplit(":", 1)
+    source, attribute = locate(pinned, locations, field).rsplit(":", 1)
     code = _read_code(source, field)
     _kept_source_finder.drop(code.sources)
     if not code.is_pinned_as(pinned):

@@ -65,19 +65,20 @@ _SECTIONS = _sections_of(KEYS)
 
 @dataclass(frozen=True)
 class Origin:
-    """An `Origin` is where something was written: a line of a file, or an override if there is no file."""
+    """An `Origin` is where something was written: a line of a file, or else what `label` names."""
 
     file: Path | None = None
     line: int | None = None
+    label: str = "--set"
 
     def at(self, mark: Any) -> "Origin":
         """Return the origin of a position in the same file, which PyYAML gives as a mark."""
-        return Origin(self.file, mark.line + 1)
+        return Origin(self.file, mark.line + 1, self.label)
 
     def refuse(self, problem: str, key: str | None = None) -> BadInput:
         """Return the error for a problem with what was written here. Passwords are taken out of it."""
         if self.file is None:
-            place = "--set"
+            place = self.label
         elif self.line:
             place = f"{self.file}, line {self.line}"
         else:
@@ -102,7 +103,7 @@ def from_file_text(text: str, file: Path) -> list[Assignment]:
     root = _parse_yaml(text, Origin(file))
     if root is None:
         raise Origin(file, 1).refuse("the file is empty. Write some `key: value` lines, or run `craftline init`.")
-    return _require_distinct(_from_node(root, "", Origin(file)))
+    return require_distinct(_from_node(root, "", Origin(file)))
 
 
 def from_override_text(override: str) -> list[Assignment]:
@@ -115,29 +116,29 @@ def from_override_text(override: str) -> list[Assignment]:
     # Only brackets and quotes are read as YAML, so that a plain path can hold `#` or `: `.
     if text.startswith(("[", "{", '"', "'")):
         return list(_from_node(_parse_yaml(text, Origin(), key), key, Origin()))
-    return list(from_override_value(key, None if text in _YAML_NULLS else text))
+    return list(from_python_value(key, None if text in _YAML_NULLS else text, Origin()))
 
 
-def from_override_value(key: str, value: Any) -> Iterator[Assignment]:
-    """Yield the assignments of an override from Python, where a section's value is a mapping.
+def from_python_value(key: str, value: Any, origin: Origin) -> Iterator[Assignment]:
+    """Yield the assignments in a value from Python, where a section's value is a mapping.
 
     An empty `key` stands for the whole experiment.
     """
     if key:
-        _require_known(key, Origin())
+        _require_known(key, origin)
 
     if key == VARIANTS_KEY and isinstance(value, Mapping):
-        variants = {name: list(from_override_value("", settings or {})) for name, settings in value.items()}
-        yield Assignment(key, variants, Origin())
+        variants = {name: list(from_python_value("", settings or {}, origin)) for name, settings in value.items()}
+        yield Assignment(key, variants, origin)
     elif key == CONDITIONS_KEY and not (value and isinstance(value, Mapping)):
-        yield Assignment(key, value, Origin())  # it chooses among conditions, and defines none
+        yield Assignment(key, value, origin)  # it chooses among conditions, and defines none
     elif key and not _is_section(key):
-        yield Assignment(key, str(value) if isinstance(value, Path) else value, Origin())
+        yield Assignment(key, str(value) if isinstance(value, Path) else value, origin)
     elif isinstance(value, Mapping):
         for word, inner_value in value.items():
-            yield from from_override_value(_join(key, word), inner_value)
+            yield from from_python_value(_join(key, str(word)), inner_value, origin)
     else:
-        raise _section_has_value_error(key, Origin())
+        raise _section_has_value_error(key, origin)
 
 
 def changed_key(key: str) -> str:
@@ -220,7 +221,7 @@ def _named_variants(node: yaml.MappingNode, origin: Origin) -> dict[str, list[As
             raise name_origin.refuse(
                 f"the variant {name} must be a set of keys, as in {{labeller.layer: 6}}.", VARIANTS_KEY
             )
-        variants[name] = _require_distinct(_from_node(settings_node, "", name_origin))
+        variants[name] = require_distinct(_from_node(settings_node, "", name_origin))
     return variants
 
 
@@ -262,7 +263,7 @@ def _without_condition_name(key: str) -> str:
     return re.sub(rf"^{re.escape(CONDITIONS_KEY)}\.[^.]*", _ANY_CONDITION, key)
 
 
-def _require_distinct(assignments: Iterable[Assignment]) -> list[Assignment]:
+def require_distinct(assignments: Iterable[Assignment]) -> list[Assignment]:
     """Return the assignments as a list, or refuse a key that is set twice, as by `awr.beta` and in `awr`."""
     by_key: dict[str, Assignment] = {}
     for assignment in assignments:
@@ -311,7 +312,8 @@ def _unknown_key_error(key: str, origin: Origin) -> BadInput:
 
 
 def _repeated_key_error(key: str, again: Origin, first: Origin) -> BadInput:
-    return again.refuse(f"{key} is repeated; it is already set on line {first.line}. Keep one of them.", key)
+    where = f" on line {first.line}" if first.line else ""
+    return again.refuse(f"{key} is repeated; it is already set{where}. Keep one of them.", key)
 
 
 def _section_has_value_error(section: str, origin: Origin) -> BadInput:

@@ -11,6 +11,7 @@ that policies meet only in evaluation. A *clash* is a set of settings that can't
 """
 
 import itertools
+import json
 import math
 import re
 import unicodedata
@@ -29,7 +30,8 @@ from assets.experiment.assignments import (
     changed_key,
     from_file_text,
     from_override_text,
-    from_override_value,
+    from_python_value,
+    require_distinct,
 )
 from assets.experiment.sweeps import value_at
 from assets.registry import GRAPH, STUDIES, FullExperiment, clashes
@@ -62,9 +64,13 @@ PLUGIN_KEYS = (
 TEMPLATE_KEYS = ("labeller.template", "labeller.play_template")
 BEHAVIOURS_KEYS = ("labeller.captions", "steering.behaviours")
 
+FROM_PYTHON = "Python"
+"""This is the source of an experiment that was given as a dictionary."""
+
 _AssignmentsByKey = dict[str, Assignment]
 _NamedVariants = dict[str, _AssignmentsByKey]
 
+_DEFAULT_NAME = "experiment"
 _MAX_EXTENDS = 16
 _MAX_VARIANTS = 256
 _STUDY_PATH_KEYS = {key: is_path for study in STUDIES.values() for key, is_path in study.paths.items()}
@@ -80,11 +86,36 @@ def read_experiment(source: Path | str, overrides: Overrides, presets: Mapping[s
     inherited, written = _read_file(file, presets, extended_by=())
     # A name is never inherited: two files that extend one preset are two experiments.
     default_name = Assignment("name", _name_from(file), Origin(file))
-    assignments = [*inherited, default_name, *written, *read_overrides(overrides)]
-    experiment = assemble(_without_margin_for_another_game(assignments, presets))
-
     source_name = file.stem if file in presets.values() else str(file)
-    return experiment.with_source(ExperimentSource(source_name, is_overridden=bool(overrides)))
+    return _with_overrides([*inherited, default_name, *written], overrides, source_name, presets)
+
+
+def read_dictionary(settings: Mapping[str, Any], overrides: Overrides, presets: Mapping[str, Path]) -> Experiment:
+    """Read an experiment that is written as its file would be. Its paths start from the working folder."""
+    origin = Origin(label="The experiment's dictionary")
+    assignments = require_distinct(from_python_value("", settings, origin))
+    inherited, written = _follow_extends(assignments, Path.cwd(), presets, files_so_far=())
+    default_name = Assignment("name", _DEFAULT_NAME, origin)
+    return _with_overrides([*inherited, default_name, *written], overrides, FROM_PYTHON, presets)
+
+
+def _with_overrides(
+    assignments: list[Assignment], overrides: Overrides, source_name: str, presets: Mapping[str, Path]
+) -> Experiment:
+    assignments = [*assignments, *read_overrides(overrides)]
+    experiment = assemble(_without_margin_for_another_game(assignments, presets))
+    return experiment.with_source(ExperimentSource(source_name, written_as_text(overrides)))
+
+
+def written_as_text(overrides: Overrides) -> tuple[str, ...]:
+    """Return overrides as `--set` takes them."""
+    if not isinstance(overrides, Mapping):
+        return tuple(overrides)
+    texts = []
+    for key, value in overrides.items():
+        is_text = isinstance(value, str | Path)
+        texts.append(f"{key}={value if is_text else json.dumps(value, default=str)}")
+    return tuple(texts)
 
 
 def _without_margin_for_another_game(assignments: list[Assignment], presets: Mapping[str, Path]) -> list[Assignment]:
@@ -114,7 +145,7 @@ def read_overrides(overrides: Overrides) -> list[Assignment]:
     assignments: list[Assignment] = []
     if isinstance(overrides, Mapping):
         for key, value in overrides.items():
-            assignments += from_override_value(key, value)
+            assignments += from_python_value(key, value, Origin())
     else:
         for text in overrides:
             assignments += from_override_text(text)
@@ -130,6 +161,13 @@ def _read_file(
 ) -> tuple[list[Assignment], list[Assignment]]:
     """Return the assignments that `file` inherits through `extends`, and those that are written in it."""
     assignments = from_file_text(read_typed_text(file), file)
+    return _follow_extends(assignments, file.parent, presets, files_so_far=(*extended_by, file))
+
+
+def _follow_extends(
+    assignments: list[Assignment], folder: Path, presets: Mapping[str, Path], files_so_far: tuple[Path, ...]
+) -> tuple[list[Assignment], list[Assignment]]:
+    """Return the assignments that these inherit through `extends`, which starts from `folder`, and then the others."""
     # Within a file, a sweep wins over its key's plain value, so sweeps go last.
     assignments.sort(key=lambda assignment: assignment.key.startswith(SWEEP_PREFIX))
     _require_no_password(assignments)
@@ -141,13 +179,13 @@ def _read_file(
     if not isinstance(extends.value, str):
         raise extends.origin.refuse("extends takes one preset or file, not a list.", "extends")
 
-    parent = _locate(extends.value, file.parent, presets, extended_at=extends.origin)
-    if parent in (file, *extended_by):
+    parent = _locate(extends.value, folder, presets, extended_at=extends.origin)
+    if parent in files_so_far:
         raise extends.origin.refuse(f"extends leads in a circle, back to {parent}. Remove one link.", "extends")
-    if len(extended_by) >= _MAX_EXTENDS:
+    if len(files_so_far) > _MAX_EXTENDS:
         raise extends.origin.refuse(f"extends goes more than {_MAX_EXTENDS} files deep. Merge some.", "extends")
 
-    inherited_by_parent, written_in_parent = _read_file(parent, presets, (*extended_by, file))
+    inherited_by_parent, written_in_parent = _read_file(parent, presets, files_so_far)
     return [*inherited_by_parent, *written_in_parent], written
 
 
@@ -168,7 +206,7 @@ def _locate(source: str, folder: Path, presets: Mapping[str, Path], extended_at:
 def _name_from(file: Path) -> str:
     """Make a valid name for an experiment out of its file's name."""
     unaccented = unicodedata.normalize("NFKD", file.stem).encode("ascii", "ignore").decode()
-    return re.sub(r"[^\w.-]+", "-", unaccented).strip("._-")[:80] or "experiment"
+    return re.sub(r"[^\w.-]+", "-", unaccented).strip("._-")[:80] or _DEFAULT_NAME
 
 
 def _require_no_password(assignments: Iterable[Assignment]) -> None:

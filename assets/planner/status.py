@@ -101,7 +101,7 @@ class PlanStatus:
         owner.remember(step.fingerprint for step in self.plan.steps.values())
 
         records = [self._last_plan, owner.latest]
-        if not experiment.source.is_overridden:
+        if not experiment.source.overrides:
             records.append(owner.without_overrides)
         for record in records:
             entries = {node.name: self._entry_for(step, record) for node, step in self.plan.steps.items()}

@@ -12,7 +12,7 @@ from typing import TextIO
 
 import click
 
-from pipeline.cli import artifacts, cluster, data, experiments, playing, publishing
+from pipeline.cli import artifacts, cluster, data, experiments, playing, publishing, runs
 from pipeline.cli.output import Output, show_failed_run
 from pipeline.commands.run import RunFailed
 from resources.errors import BadInput, CraftlineError, DiskFull, is_disk_full
@@ -25,7 +25,7 @@ _CRAFTLINE_PACKAGES = ("pipeline", "assets", "ops", "resources")
 
 def _all_commands() -> list[click.Command]:
     commands = []
-    for module in (experiments, cluster, data, artifacts, playing, publishing):
+    for module in (experiments, runs, cluster, data, artifacts, playing, publishing):
         commands += [value for value in vars(module).values() if isinstance(value, click.Command)]
     return commands
 

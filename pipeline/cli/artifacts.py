@@ -33,10 +33,10 @@ _SHORT_DIGEST_LENGTH = 12
 
 
 @command("lineage", takes_set=False)
-@click.argument("path", type=options.PATH)
-def show_lineage(call: Call, path: Path) -> None:
-    """List the artifact at PATH and everything that it was made from."""
-    artifact = Artifact.open(path)
+@options.artifact_argument
+def show_lineage(call: Call, address: str) -> None:
+    """List the artifact at PATH, such as NAME:report, and everything that it was made from."""
+    artifact = Artifact.open(call.find_artifact(address))
     ancestors = lineage(call.home_around(artifact).store, [artifact], with_starts=True)
     document = {"artifacts": [_ancestor_json(ancestor) for ancestor in ancestors]}
     call.output.result(document, _lineage_table(ancestors))
@@ -114,21 +114,22 @@ def describe(call: Call, file: Path) -> None:
 
 
 @command()
-@click.argument("path", type=options.PATH)
+@options.artifact_argument
 @click.option("--episodes", metavar="N", help="Short for --set evaluation.episodes=N.")
-@click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file or preset.")
+@click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file, preset or run.")
 @click.option("--server-url", help="Get labels from this label server, instead of loading the model.")
 @click.option("--server", metavar="NAME", help="The same, from the address that this experiment's server published.")
 def evaluate(
-    call: Call, path: Path, episodes: str | None, source: str | None, server_url: str | None, server: str | None
+    call: Call, address: str, episodes: str | None, source: str | None, server_url: str | None, server: str | None
 ) -> None:
-    """Evaluate the checkpoint at PATH, of any study."""
+    """Evaluate the checkpoint at PATH, such as NAME:real/0, of any study."""
     from pipeline.commands.evaluate import evaluate_checkpoint
     from pipeline.web.label_server.addresses import using_server
 
     overrides = list(call.overrides)
     if episodes is not None:
         overrides.append(f"evaluation.episodes={episodes}")
+    path = call.find_artifact(address)
     home = call.home_around(Artifact.open(path))
     if server and server_url:
         raise click.UsageError("Give --server or --server-url, not both.")

@@ -19,7 +19,7 @@ from ops.display.text import table
 from ops.policies.settings import ImportedLayout
 from pipeline.cli import options
 from pipeline.cli.options import Call, command
-from pipeline.cli.output import Output, comparison_table
+from pipeline.cli.output import Output
 from pipeline.experiments import load_experiment
 from resources.files import user_path
 from resources.home.layout import Home
@@ -121,6 +121,7 @@ def _import_bundle(output: Output, paths: list[Path], home: Home, name: str | No
     bundle = import_bundle(paths[0], home, name)
 
     lines = [f"Took in {bundle.artifacts} artifacts, with {bundle.added} new. Its experiment is {bundle.experiment}"]
+    lines.append(f"Other commands know it as {bundle.run}.")
     lines += [f"Report: {report}" for report in bundle.reports]
     if bundle.code:
         lines.append(f"Its code has not been run. Read it before you use it: {', '.join(map(str, bundle.code))}")
@@ -238,8 +239,9 @@ def inspect(call: Call, sources: tuple[str, ...], episodes: str | None, max_step
 @click.option("--experiment", "settings_from", help="Evaluate checkpoints with this one's settings and labeller.")
 @options.page_option
 def compare(call: Call, sources: tuple[str, ...], settings_from: str | None, page: Path | None) -> None:
-    """Compare each with the first. SOURCE is an experiment, a sweep or a checkpoint's folder."""
+    """Compare each with the first. SOURCE is an experiment, a sweep, a run or a checkpoint."""
     from ops.report.comparison_page import comparison_page
+    from ops.report.comparison_text import comparison_table
     from pipeline.commands.compare import compare_sources
 
     comparison = compare_sources(sources, call.home, call.overrides, settings_from)
@@ -251,7 +253,7 @@ def compare(call: Call, sources: tuple[str, ...], settings_from: str | None, pag
 @click.argument("keep", metavar="[EXPERIMENT]...", nargs=-1)
 @click.option("--delete", is_flag=True, help="Delete what is listed.")
 @click.option(
-    "--forget", multiple=True, metavar="NAME", help="Stop keeping this experiment, sweep or file. Repeatable."
+    "--forget", multiple=True, metavar="NAME", help="Stop keeping this experiment, sweep, file or run. Repeatable."
 )
 @click.option("--unregister", is_flag=True, help="Also let go of registered models that have no alias in MLflow.")
 def gc(call: Call, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...], unregister: bool) -> None:
@@ -262,12 +264,13 @@ def gc(call: Call, keep: tuple[str, ...], delete: bool, forget: tuple[str, ...],
     from pipeline.commands.gc import collect_garbage
 
     home = call.home
-    kept_experiments = [load_experiment(source) for source in keep]
+    kept_experiments = [load_experiment(source, home=home.root) for source in keep]
     report = collect_garbage(home, kept_experiments, forget=forget, unregister=unregister, delete=delete)
 
     document = {
         "garbage": [{**item._asdict(), "owners": report.planned_by[item.path]} for item in report.garbage],
         "kept_experiments": report.kept_experiments,
+        "runs_losing_reports": report.runs_losing_reports,
         "unregistered": report.unregistered,
         "held_by_models": report.held_by_models,
         "bytes": report.total_bytes,
@@ -295,6 +298,12 @@ def _garbage_text(report: "GarbageReport", *, was_deleted: bool) -> str:
     else:
         lines.append(f"--delete would free {amount}.")
 
+    if report.runs_losing_reports:
+        names = " ".join(report.runs_losing_reports)
+        if was_deleted:
+            lines.append(f"These runs have lost their reports, and `craftline run` builds each again: {names}")
+        else:
+            lines.append(f"Some runs would lose their reports. To keep them: craftline gc --delete {names}")
     if report.unregistered:
         lines.append(f"Models to unregister: {', '.join(report.unregistered)}.")
     if report.held_by_models:

@@ -2,9 +2,9 @@
 
 A command imports what is slow to load only when it runs, so that the others start quickly.
 
-An *experiment* is a YAML file of settings, and `source` is its path or the name of a *preset*, which comes with
-Craftline. Each command's `Call` holds `--set`, where to print, and the *home*: the folder with the store of built
-artifacts. The *labeller* is the model whose hidden states the agents read.
+An *experiment* is a YAML file of settings, and `source` is its path, the name of a *preset*, which comes with
+Craftline, or a run's name. Each command's `Call` holds `--set`, where to print, and the *home*: the folder with the
+store of built artifacts. The *labeller* is the model whose hidden states the agents read.
 """
 
 from dataclasses import asdict
@@ -43,7 +43,7 @@ def run(
     until_decided: bool,
     budget: str | None,
 ) -> int:
-    """Build what is missing. EXPERIMENT is a file or a preset."""
+    """Build what is missing. EXPERIMENT is a file, a preset or a run's name."""
     if budget is not None and not until_decided:
         raise click.UsageError("--budget needs --until-decided.")
     if until_decided and (until or rebuild):

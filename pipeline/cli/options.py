@@ -12,6 +12,7 @@ import click
 
 from assets.settings import Experiment
 from ops.settings import safe_name
+from pipeline.addresses import find_artifact
 from pipeline.cli.output import Output
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
@@ -25,6 +26,7 @@ COUNT = click.IntRange(min=1)
 
 # Each of these decorators adds an argument or an option that several commands take.
 experiment_argument = click.argument("source", metavar="EXPERIMENT")
+artifact_argument = click.argument("address", metavar="PATH")
 sources_argument = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 page_option = click.option(
     "--output", "-o", "page", type=PATH, help="The page to write. Default: in the home's pages/."
@@ -64,8 +66,12 @@ class Call:
         return Home.at(store.root) if store else self.home
 
     def load_experiment(self, source: str, *more_overrides: str) -> Experiment:
-        """Load a file or a preset, with the `--set` overrides and then any others."""
-        return load_experiment(source, [*self.overrides, *more_overrides])
+        """Load a file, a preset or a run, with the `--set` overrides and then any others."""
+        return load_experiment(source, [*self.overrides, *more_overrides], home=self.named_home)
+
+    def find_artifact(self, source: str) -> Path:
+        """Return the folder of the artifact that an argument names, by its path or as in `NAME:real/0`."""
+        return find_artifact(source, self.home)
 
     def write_page(self, html: str, chosen_path: Path | None, kind: str, *subjects: str) -> Path:
         """Write a page where `--output` says, or else in the home under its kind and subjects. Return its path."""

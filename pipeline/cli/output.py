@@ -1,6 +1,6 @@
 """Everything that a command prints on stdout goes through `Output`: one JSON document, or text for a person.
 
-The functions here make that text for `run`, `backfill`, `status` and `compare`.
+The functions here make that text for `run`, `backfill` and `status`.
 
 A `Result` has the state of each *step*, which builds one partition of an asset. A *variant* is one combination of the
 values that a sweep tries. A *verdict* is a report's answer to whether the model helps, and a *pooled* one is over the
@@ -10,11 +10,9 @@ game. *Probes* are linear models that read the game from labels.
 """
 
 import json
-import pkgutil
-import shlex
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, TextIO
@@ -23,11 +21,11 @@ from assets.planner.needs import Needs
 from assets.planner.selection import partition_ranges
 from assets.planner.status import AssetState
 from assets.registry import GRAPH, STUDIES
-from ops.display.text import format_estimate, format_interval, number, table
+from ops.display.text import format_interval, number, table
 from ops.probes.settings import PROBES
 from ops.report.settings import PAGE
 from ops.report.table import pooled_table
-from pipeline.commands.run import Decision, Result, RunFailed
+from pipeline.commands.run import Decision, Result, RunFailed, results_table
 from resources.errors import CraftlineError
 from resources.runtime.progress import format_duration
 from resources.store.artifact import Artifact
@@ -35,8 +33,6 @@ from resources.store.manifest import library_versions
 
 if TYPE_CHECKING:  # these are slow to import, and every command imports this file
     from ops.probes.probes import ProbesJson
-    from ops.report.comparison_page import Comparison
-    from ops.report.entries import EntryDifference, EntryVerdict
 
 _MANY_FILES = 100_000  # a good part of a usual quota
 
@@ -72,7 +68,7 @@ def show_run(output: Output, result: Result) -> int:
 def show_failed_run(output: Output, error: RunFailed) -> int:
     """Print what a run built and which of its steps failed, and return the exit status."""
     if not output.as_json:
-        output.result(None, _count_states(error.result.assets))
+        output.result(None, error.result.state_counts)
     failures = [
         {"asset": state.asset, "partition": state.partition, "reason": state.reason, "log": error.logs[state.name]}
         for state in error.result.assets
@@ -82,7 +78,9 @@ def show_failed_run(output: Output, error: RunFailed) -> int:
 
 
 def _run_text(result: Result) -> str:
-    paragraphs = [_count_states(result.assets)]
+    paragraphs = [result.state_counts]
+    if result.run:
+        paragraphs[0] += f" Other commands know this run as {result.run}."
     if result.decision:
         paragraphs.append(_decision_text(result.decision))
 
@@ -105,9 +103,8 @@ def _has_a_report_with_returns(result: Result) -> bool:
 
 
 def _decision_text(decision: Decision) -> str:
-    options = shlex.join(f"--set={override}" for override in decision.overrides)
     stage_lines = [stage.line for stage in decision.stages]
-    return "\n".join([*stage_lines, decision.ending, f"To name this stage in other commands, add: {options}"])
+    return "\n".join([*stage_lines, decision.ending])
 
 
 def _findings_text(result: Result) -> str:
@@ -123,12 +120,6 @@ def _findings_text(result: Result) -> str:
 def _report_line(result: Result) -> str:
     """Return a line to append with the path of the report's page, or "" if there is no fresh report."""
     return f"\nReport: {result.report / PAGE}" if result.report else ""
-
-
-def results_table(summary: Mapping[str, Any]) -> str:
-    """Show any study's `summary.json` as text, by the function that the study names for that."""
-    study = STUDIES[summary.get("study", "main")]
-    return pkgutil.resolve_name(study.results_table)(summary)
 
 
 def _probes_table(probes: "ProbesJson") -> str:
@@ -160,7 +151,7 @@ def states_text(result: Result, after_the_count: str = "") -> str:
     changed_libraries = _changed_libraries_table(result.assets)
     if changed_libraries:
         paragraphs.append(changed_libraries)
-    paragraphs.append(_count_states(result.assets) + after_the_count + _report_line(result))
+    paragraphs.append(result.state_counts + after_the_count + _report_line(result))
     return "\n\n".join(paragraphs)
 
 
@@ -193,12 +184,6 @@ def _changed_libraries_table(states: Sequence[AssetState]) -> str:
         for (library, old_version), assets in assets_by_version.items()
     ]
     return table(("changed library", "was", "is", "when these were built"), rows)
-
-
-def _count_states(states: Sequence[AssetState]) -> str:
-    """Count the partitions in each state, as in "12 built, 3 reused."."""
-    counts = Counter(state.state for state in states)
-    return ", ".join(f"{count} {state_name}" for state_name, count in counts.items()) + "."
 
 
 def dry_run_output(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
@@ -238,57 +223,3 @@ def _size(byte_count: int) -> str:
     if byte_count >= 1e9:
         return f"{byte_count / 1e9:,.1f} GB"
     return f"{byte_count / 1e6:,.1f} MB"
-
-
-def comparison_table(comparison: "Comparison") -> str:
-    """Show what `compare` found: a sweep's answers, each verdict, the differences, and any pooled verdicts."""
-    paragraphs = []
-    if comparison["answers"]:
-        paragraphs.append("\n".join(answer["sentence"] for answer in comparison["answers"]))
-    if comparison["verdicts"]:
-        paragraphs.append(_verdicts_table(comparison["verdicts"]))
-    if comparison["differences"]:
-        paragraphs.append(_differences_table(comparison["differences"], comparison["reference"]))
-    paragraphs.append("Intervals are widened for the number of comparisons, to keep false alarms to 5% in each table.")
-
-    for condition in comparison["conditions"]:
-        paragraphs.append(f"An experiment whose verdict is under the condition {condition} is shown under it.")
-    for name, verdict in comparison["pooled"].items():
-        paragraphs.append(pooled_table(name, verdict))
-
-    unfinished = comparison["unfinished"]
-    if unfinished:
-        lines = [f"{name} is unfinished: {len(missing)} evaluations to go." for name, missing in unfinished.items()]
-        paragraphs.append("\n".join(lines))
-    return "\n\n".join(paragraphs)
-
-
-def _verdicts_table(verdicts: Sequence["EntryVerdict"]) -> str:
-    controls = list(dict.fromkeys(control for verdict in verdicts for control in verdict["controls"]))
-    header = ("name", "player", "verdict", "largest gain", *(f"minus {control}" for control in controls))
-    rows = []
-    for verdict in verdicts:
-        leads = [format_estimate(verdict["controls"].get(control)) for control in controls]
-        rows.append((verdict["name"], verdict["player"], verdict["verdict"], number(verdict["largest_gain"]), *leads))
-
-    about_steering = list(dict.fromkeys(verdict["name"] for verdict in verdicts if verdict["is_about_steering"]))
-    if about_steering:
-        return f"{table(header, rows)}\nFor {', '.join(about_steering)}, these are in mean lift, and not in return."
-    return table(header, rows)
-
-
-def _differences_table(differences: Sequence["EntryDifference"], reference: str) -> str:
-    header = ("name", "player", f"against {reference}", "difference", "interval", "P(better)", "over")
-    rows = [
-        (
-            difference["name"],
-            difference["player"],
-            difference["against"],
-            number(difference["mean"], "+.2f"),
-            format_interval(difference["interval"]),
-            number(difference["probability_of_improvement"]),
-            difference["over"],
-        )
-        for difference in differences
-    ]
-    return table(header, rows)

@@ -6,8 +6,6 @@ Each command's `Call` holds `--set`, where to print, and the *home*: the folder 
 *checkpoint* is an artifact that holds a trained policy. An evaluation *world* is the game started from one fixed seed.
 """
 
-from pathlib import Path
-
 import click
 
 from pipeline.cli import options
@@ -23,13 +21,13 @@ _port_option = click.option(
 
 
 @command()
-@click.argument("path", type=options.PATH)
+@options.artifact_argument
 @click.option("--output", "-o", "target", default="play.gif", show_default=True, help="The GIF to write.")
 @click.option("--world", type=click.IntRange(0, 2**31), default=0, show_default=True, help="The evaluation world.")
 @click.option("--max-steps", type=click.IntRange(1, 10_000), default=1000, show_default=True, help="Steps to show.")
-@click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file or preset.")
-def play(call: Call, path: Path, target: str, world: int, max_steps: int, source: str | None) -> None:
-    """Make a GIF of the checkpoint at PATH, or of the player of the evaluation there."""
+@click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file, preset or run.")
+def play(call: Call, address: str, target: str, world: int, max_steps: int, source: str | None) -> None:
+    """Make a GIF of the checkpoint at PATH, such as NAME:real/0, or of the player of the evaluation there."""
     from ops.evaluation.settings import VIDEO
     from pipeline.commands.evaluate import film_checkpoint
 
@@ -37,6 +35,7 @@ def play(call: Call, path: Path, target: str, world: int, max_steps: int, source
     if gif_path.suffix.lower() != ".gif" or gif_path.is_dir():
         raise BadInput(f"--output: {gif_path} must name a .gif file.", file=gif_path, field="output")
 
+    path = call.find_artifact(address)
     home = call.home_around(Artifact.open(path))
     video = film_checkpoint(path, home, call.overrides, source, world, max_steps)
     write_atomically(gif_path, video.read_bytes(VIDEO))

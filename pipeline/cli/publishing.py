@@ -41,7 +41,7 @@ _names_option = click.option(
 
 
 @command()
-@click.argument("path", type=options.PATH)
+@options.artifact_argument
 @click.argument("source", metavar="[SOURCE]", required=False)
 @click.option("--episode", type=click.IntRange(min=0), default=0, show_default=True, help="As `inspect` numbers them.")
 @click.option("--steps", metavar="RANGE", help="Of the episode, or rows of the file, as in 0-4,12. Default: five.")
@@ -49,19 +49,20 @@ _names_option = click.option(
 @options.page_option
 def examine(
     call: Call,
-    path: Path,
+    address: str,
     source: str | None,
     episode: int,
     steps: str | None,
     edits: tuple[str, ...],
     page: Path | None,
 ) -> None:
-    """Show the value and action probabilities of the checkpoint at PATH, on chosen states.
+    """Show the value and action probabilities of the checkpoint at PATH, such as NAME:real/0, on chosen states.
 
     SOURCE is an experiment, a recording or import, a shard's folder or a .npy file. The default is its own dataset.
     """
     from pipeline.commands.examine import examine_checkpoint
 
+    path = call.find_artifact(address)
     checkpoint = Artifact.open(path)
     home = call.home_around(checkpoint)
     examination, html = examine_checkpoint(path, source, home, call.overrides, episode, steps, edits)
@@ -244,11 +245,11 @@ def write_methods(
 )
 def bundle(call: Call, source: str, file: Path | None) -> None:
     """Pack a result with all that made it, for `craftline import` in another home."""
-    from pipeline.commands.bundles.packing import write_bundle
+    from pipeline.commands.bundles.packing import bundle_path, write_bundle
 
     experiment = call.load_experiment(source)
     home = call.home
-    file = user_path(file or f"{experiment.name}.zip", field="output")
+    file = bundle_path(experiment, file)
     index = write_bundle(experiment, home, file)
 
     size = file.stat().st_size

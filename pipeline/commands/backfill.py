@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from assets.experiment.sweeps import variants_of
 from assets.games import GameCheck
+from assets.planner.keeping import keep_run
 from assets.planner.plan import Step
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
@@ -97,6 +98,7 @@ def detach(experiment: Experiment, home: Home, selection: Selection) -> list[Sub
         ]
         check_games = GameCheck.of_plans([run_state.status for run_state in run_states])
         check_games()
+        keep_run(experiment, home, [run_state.plan for run_state in run_states])
 
         with tracker.refreshed():
             ids_with_jobs = {step_id for job in tracker.live() for step_id in job.step_ids}

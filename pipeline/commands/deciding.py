@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from assets.main.partitions import evaluated_policies
+from assets.planner.selection import Selection
 from assets.planner.status import AssetState
 from assets.settings import Experiment
 from ops.evaluation.settings import STEERING
@@ -25,8 +26,10 @@ from ops.report.settings import DEFINITE
 from ops.report.stages import MOST_STAGES, Stage, next_stage
 from ops.report.verdict import DECISIVE_CONTROLS, Evidence, judged_family
 from pipeline.commands.entries import entry_of
-from pipeline.commands.run import Decision, Result, StageOutcome, materialize
+from pipeline.commands.run import Decision, Result, StageOutcome, build_selection, materialize
+from pipeline.experiments import ExperimentLike, as_experiment
 from resources.errors import BadInput
+from resources.home.layout import Home
 from resources.models import spending
 from resources.runtime.progress import format_duration, say
 from resources.store.artifact import Artifact
@@ -41,12 +44,15 @@ _EVALUATION_ASSETS = ("evaluation", "evaluation_condition", STEERING)
 
 
 @spending.one_command()
-def run_until_decided(experiment: Experiment, home: Path | str | None = None, *, budget: str | None = None) -> Result:
+def run_until_decided(
+    experiment: ExperimentLike, home: Path | str | None = None, *, budget: str | None = None
+) -> Result:
     """Add seeds and worlds until the verdict is definite, or until the next stage would overrun `budget`.
 
     A budget such as `"2h"` is for the time of all the study's steps, whenever they were built. The result is that of
     the last stage, and its `decision` tells of them all.
     """
+    experiment = as_experiment(experiment, home)
     budget_seconds = None if budget is None else _parse_budget(budget)
     first_stage = first_stage_of(experiment)
     if experiment.evaluation.margin is None:
@@ -151,7 +157,8 @@ def at_stage(experiment: Experiment, stage: Stage) -> Experiment:
 
     if evaluation.video not in ("none", *evaluated_policies(staged)):  # its player may be a control that has not run
         staged = staged.model_copy(update={"evaluation": evaluation.model_copy(update={"video": "auto"})})
-    return staged.with_source(replace(experiment.source, is_overridden=True))
+    overrides = (*experiment.source.overrides, *overrides_of(staged, experiment))
+    return staged.with_source(replace(experiment.source, overrides=overrides))
 
 
 def _arms_at(arms: Sequence[str], stage: Stage) -> tuple[str, ...]:
@@ -182,13 +189,14 @@ def _build_evidence(staged: Experiment, home: Path | str | None) -> Result:
     """Build only the evaluations that the verdict rests on. The rest of the report waits for the last stage."""
     family = judged_family(evaluated_policies(staged))
     players = [family + arm for arm in _judged_arms(staged) if arm == REAL.name or arm in CONTROLS]
-    if staged.steering.behaviours:
-        return materialize(staged, home, assets=[STEERING], partitions=",".join(players))
     condition = staged.evaluation.verdict_under
-    if condition:
-        partitions = ",".join(f"{player}/{condition}" for player in players)
-        return materialize(staged, home, assets=["evaluation_condition"], partitions=partitions)
-    return materialize(staged, home, assets=["evaluation"], partitions=",".join(players))
+    if staged.steering.behaviours:
+        selection = Selection([STEERING], ",".join(players))
+    elif condition:
+        selection = Selection(["evaluation_condition"], ",".join(f"{player}/{condition}" for player in players))
+    else:
+        selection = Selection(["evaluation"], ",".join(players))
+    return build_selection(staged, Home.at(home), None, selection, is_kept=False)  # the last stage alone is the run
 
 
 def _outcome_of(stage: Stage, evidence: Evidence) -> StageOutcome:

@@ -34,6 +34,7 @@ from ops.policies.arms import live_labels_of
 from ops.policies.card import PolicyCard
 from ops.settings import flatten
 from pipeline.experiments import load_experiment
+from resources import plugins
 from resources.errors import BadInput
 from resources.home.garbage import Claim
 from resources.home.layout import Home
@@ -178,7 +179,7 @@ def _plan_from_evaluation(
     recipe = EvaluationRecipe(**{key: value for key, value in manifest.settings.items() if key != "frames"})
     addresses = tuple(_address_of(checkpoint, home) for checkpoint in inputs)
     step = Step(AssetPartition("evaluation", manifest.partition), recipe, addresses, manifest.locations)
-    experiment = load_experiment(source, overrides) if source else assemble(assignments)
+    experiment = load_experiment(source, overrides, home=home.root) if source else assemble(assignments)
     return _PlannedEvaluation(step, inputs, experiment)
 
 
@@ -197,7 +198,7 @@ def _plan_from_checkpoint(
         overrides = [*overrides, *_overrides_for_server(checkpoint, card, server_url)]
     assignments = _read_adjustable_overrides(overrides)
     if source:
-        experiment = load_experiment(source, overrides)
+        experiment = load_experiment(source, overrides, home=home.root)
     else:
         experiment = assemble([*_trained_labeller_assignments(checkpoint, card, assignments), *assignments])
 
@@ -269,6 +270,8 @@ def _trained_labeller_assignments(
     if backend != "http":  # a server's model needn't be on this machine
         # A recipe names a user's files by their content, and settings name them by where they are.
         settings = {key: checkpoint.manifest.locations.get(value, value) for key, value in settings.items()}
+        if plugins.is_pinned(backend):
+            settings["backend"] = plugins.locate(backend, checkpoint.manifest.locations, "labeller.backend")
         if backend == EMBEDDINGS_BACKEND:  # pinning filled these in, and a user may not
             settings |= {"pooling": "auto", "chat": None}
         elif card.labeller.is_built_in:

@@ -20,9 +20,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.status import status_of
+from assets.registry import KINDS
 from assets.settings import VARIANT_MARK, Experiment
 from pipeline.executors.executor import PendingSteps
-from pipeline.experiments import PRESETS, load_experiment
+from pipeline.experiments import PRESETS, is_preset_or_file, load_experiment, run_called
 from resources.errors import BadInput, CraftlineError
 from resources.files import list_folder, user_path
 from resources.home.garbage import (
@@ -34,6 +35,7 @@ from resources.home.garbage import (
     find_garbage,
     frozen_claims,
 )
+from resources.home.kept_runs import KeptRun, is_numbered_name
 from resources.home.last_plan import LastPlan, PlanOwner
 from resources.home.layout import Home, Record
 
@@ -52,6 +54,7 @@ class GarbageReport:
     garbage: list[Garbage]
     planned_by: dict[Path, list[str]]  # for each piece of garbage, the experiments that once planned it
     kept_experiments: list[str]
+    runs_losing_reports: list[str]  # of those that stay listed
     unregistered: list[str]  # MLflow's model versions, as NAME/VERSION
     held_by_models: int  # the bytes that `unregister` would free as well
 
@@ -67,6 +70,8 @@ class _OwnerChoice(NamedTuple):
     kept: list[PlanOwner]
     forgotten: list[PlanOwner]
     unreadable_names: set[str]  # of experiments whose last plan is damaged, and so has no owner
+    forgotten_runs: list[KeptRun]
+    forgotten_plans: set[Path]  # the files in which kept owners have recorded a forgotten run
 
     @property
     def kept_names(self) -> list[str]:
@@ -90,7 +95,7 @@ def collect_garbage(
     with frozen_claims(home) as claimed:
         owners = PlanOwner.all(home)
         choice = _choose_owners(home, owners, forget)
-        roots = requested | claimed | _roots_recorded_in(home, choice.kept)
+        roots = requested | claimed | _roots_recorded_in(home, choice)
 
         models = tracker.registered_versions() if tracker else []
         garbage_if_unregistered = find_garbage(home.store, roots, [model.key for model in models if model.is_pinned])
@@ -99,6 +104,7 @@ def collect_garbage(
         else:
             garbage = find_garbage(home.store, roots, [model.key for model in models])
         garbage_paths = {item.path for item in garbage}
+        runs_losing_reports = _runs_losing_reports(home, garbage_paths, choice.forgotten_runs)
         dropped_models = [model for model in models if home.store.path(*model.key) in garbage_paths]
 
         if delete:
@@ -113,6 +119,7 @@ def collect_garbage(
         garbage=garbage,
         planned_by=_who_planned(garbage, owners),
         kept_experiments=choice.kept_names,
+        runs_losing_reports=runs_losing_reports,
         unregistered=[f"{model.name}/{model.version}" for model in dropped_models],
         held_by_models=sum(item.bytes for item in garbage_if_unregistered if item.path not in garbage_paths),
     )
@@ -132,15 +139,59 @@ def _choose_owners(home: Home, owners: Sequence[PlanOwner], forget: Sequence[str
     remembered = [owner for owner in owners if owner.plan_files]  # the others were forgotten before
     unreadable_names = set(home.experiments()) - {owner.name for owner in remembered}
 
-    forgotten = []
-    for name in set(forget) - unreadable_names:
+    run_names = {name for name in forget if is_numbered_name(name) and not is_preset_or_file(name)}
+    forgotten_runs = [_run_to_forget(name, home) for name in run_names]
+    forgotten_plans = {file for run in forgotten_runs for file in _plan_files_of(run, remembered)}
+
+    forgotten = [owner for owner in remembered if forgotten_plans.issuperset(owner.plan_files)]
+    for name in set(forget) - unreadable_names - run_names:
         forgotten += _owners_called(name, remembered)
+        forgotten_runs += [run for run in KeptRun.all(home) if _is_run_of(name, run)]
     kept = [owner for owner in remembered if owner not in forgotten]
 
     names_to_keep = {owner.name for owner in kept} | (unreadable_names - set(forget))
     for name in names_to_keep & set(home.experiments()):
         _require_intact(LastPlan(home.last_plan(name)), name)
-    return _OwnerChoice(kept, forgotten, unreadable_names)
+    return _OwnerChoice(kept, forgotten, unreadable_names, forgotten_runs, forgotten_plans)
+
+
+def _run_to_forget(name: str, home: Home) -> KeptRun:
+    named = run_called(name, home)
+    assert named  # a numbered name that is no run's is refused
+    if named.position is not None:
+        raise BadInput(f"--forget: {name} is a variant. Forget its whole sweep, {named.run.name}.", field="forget")
+    return named.run
+
+
+def _is_run_of(name_or_file: str, run: KeptRun) -> bool:
+    return name_or_file == run.record.experiment or str(user_path(name_or_file)) == run.record.source
+
+
+def _plan_files_of(run: KeptRun, owners: Sequence[PlanOwner]) -> Iterator[Path]:
+    """Yield the files in which owners have recorded the very steps of this run."""
+    planned = [set(steps.values()) for steps in run.fingerprints().values()]
+    names = run.record.variants or [run.record.experiment]
+    for owner in owners:
+        if owner.name not in names:
+            continue
+        for plan_file in owner.plan_files:
+            entries = LastPlan(Record(plan_file)).current
+            if {entry.fingerprints[0] for entry in entries} in planned:
+                yield plan_file
+
+
+def _runs_losing_reports(home: Home, garbage_paths: set[Path], forgotten_runs: Sequence[KeptRun]) -> list[str]:
+    lost_reports = {path.name for path in garbage_paths if _is_report(path.parent.name)}
+    names = []
+    for run in KeptRun.all(home):
+        loses_one = any(lost_reports.intersection(steps.values()) for steps in run.fingerprints().values())
+        if loses_one and run not in forgotten_runs:
+            names.append(run.name)
+    return names
+
+
+def _is_report(asset: str) -> bool:
+    return asset in KINDS and KINDS[asset].is_report
 
 
 def _owners_called(name_or_file: str, owners: Sequence[PlanOwner]) -> list[PlanOwner]:
@@ -167,14 +218,15 @@ def _require_intact(plan: LastPlan, name: str) -> None:
         raise BadInput(f"{plan.path} is damaged. Run {name} again, or pass --forget {name}.", file=plan.path)
 
 
-def _roots_recorded_in(home: Home, kept_owners: Sequence[PlanOwner]) -> set[ArtifactKey]:
+def _roots_recorded_in(home: Home, choice: _OwnerChoice) -> set[ArtifactKey]:
     """Return the artifacts that the home's imports, pending jobs and kept experiments need."""
     roots = set(_imported_keys(home))
     roots.update(_pending_keys(home))
-    for owner in kept_owners:
-        for plan_file in owner.plan_files:
+    for owner in choice.kept:
+        for plan_file in set(owner.plan_files) - choice.forgotten_plans:
             roots.update(_keys_in_recorded_plan(home, plan_file, owner.name))
-    roots.update(_keys_in_current_files(home, kept_owners))
+    owners_with_files = [owner for owner in choice.kept if owner.without_overrides.path not in choice.forgotten_plans]
+    roots.update(_keys_in_current_files(home, owners_with_files))
     return roots
 
 
@@ -243,13 +295,17 @@ def _keys_planned_now(home: Home, experiment: Experiment) -> list[ArtifactKey]:
 
 
 def _delete_forgotten_plans(home: Home, choice: _OwnerChoice) -> None:
-    """Delete the forgotten owners' plans, and each name's last plan unless another file still has that name."""
+    """Delete the forgotten runs and plans, and each name's last plan unless another file still has that name."""
     forgotten_names = choice.unreadable_names | {owner.name for owner in choice.forgotten}
     for name in forgotten_names - set(choice.kept_names):
         home.last_plan(name).path.unlink(missing_ok=True)
     for owner in choice.forgotten:
         for plan_file in owner.plan_files:
             plan_file.unlink()
+    for plan_file in choice.forgotten_plans:
+        plan_file.unlink(missing_ok=True)
+    for run in choice.forgotten_runs:
+        run.forget()
 
 
 def _who_planned(garbage: Iterable[Garbage], owners: Iterable[PlanOwner]) -> dict[Path, list[str]]:

@@ -32,6 +32,7 @@ from ops.report.methods import (
     sweep_paragraph,
 )
 from pipeline.commands.paper import FinishedVariant, display_names, finished_seed_groups, is_main_study, read_variants
+from pipeline.experiments import ExperimentLike, as_experiment
 from resources.home.layout import Home
 
 
@@ -92,7 +93,7 @@ class Methods:
 
 
 def methods(
-    experiment: Experiment,
+    experiment: ExperimentLike,
     home: Path | str | None = None,
     *,
     names: Mapping[str, str] | None = None,
@@ -103,6 +104,7 @@ def methods(
     `names` are what to call arms and conditions, as in `{"real": "Ours"}`. `appendix` adds the whole text of the long
     settings, such as a prompt's template, which are otherwise only named.
     """
+    experiment = as_experiment(experiment, home)
     opened_home = Home.at(home)
     shown_names = display_names(names, [experiment])
     variants = read_variants(experiment, opened_home)

@@ -24,6 +24,7 @@ from ops.report.settings import SUMMARY
 from ops.report.sweep import SeedGroup
 from ops.settings import Settings
 from pipeline.commands.entries import entry_of, seed_groups_in
+from pipeline.experiments import ExperimentLike, as_experiment
 from resources.errors import BadInput
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
@@ -97,12 +98,13 @@ class PaperTable:
 
 
 def paper_table(
-    experiment: Experiment, home: Path | str | None = None, *, names: Mapping[str, str] | None = None
+    experiment: ExperimentLike, home: Path | str | None = None, *, names: Mapping[str, str] | None = None
 ) -> PaperTable:
     """Return a finished experiment's table: each player's return, `real` minus each control, and the verdict.
 
     `names` are what to call arms and conditions, as in `{"real": "Ours"}`.
     """
+    experiment = as_experiment(experiment, home)
     return table_of([experiment], Home.at(home), display_names(names, [experiment]))
 
 

@@ -16,11 +16,11 @@ from assets.settings import Experiment
 from ops.display.plot import PAGE_WIDTH, Plot, PlotStyle, parse_width
 from ops.report.comparison_page import comparison_plots
 from ops.report.settings import SUMMARY
+from pipeline.addresses import find_artifact, names_an_artifact
 from pipeline.commands.compare import compare_sources
 from pipeline.commands.paper import display_names, names_in_partitions
 from pipeline.commands.run import status
-from pipeline.commands.shards import is_artifact_folder
-from pipeline.experiments import load_experiment
+from pipeline.experiments import ExperimentLike, as_experiment, load_experiment
 from resources.errors import BadInput
 from resources.files import user_path, write_atomically
 from resources.home.layout import Home
@@ -51,7 +51,7 @@ class Plots(dict[str, Plot]):
 
 
 def plots(
-    experiment: Experiment,
+    experiment: ExperimentLike,
     home: Path | str | None = None,
     *,
     width: float | str = PAGE_WIDTH,
@@ -62,6 +62,7 @@ def plots(
     `width` is in inches, or is a length such as "8.5cm" or "241pt". `names` are what to call arms and conditions, as in
     `{"real": "Ours"}`.
     """
+    experiment = as_experiment(experiment, home)
     style = PlotStyle(parse_width(width), display_names(names, [experiment]))
     return _styled(_experiment_plots(experiment, Home.at(home)), style)
 
@@ -76,7 +77,9 @@ def draw_plots(
 ) -> Plots:
     """Draw the plots of one experiment's report or one report's folder, or else those that compare all `sources`."""
     inches = parse_width(width)
-    experiments = [load_experiment(source, overrides) for source in sources if not is_artifact_folder(source)]
+    experiments = [
+        load_experiment(source, overrides, home=home.root) for source in sources if not names_an_artifact(source)
+    ]
     if len(sources) > 1:
         comparison = compare_sources(sources, home, overrides, settings_from=None)
         players = [result["player"] for result in comparison["results"]]
@@ -84,7 +87,8 @@ def draw_plots(
     if experiments:
         return plots(experiments[0], home.root, width=inches, names=names)
 
-    report = Artifact.open(sources[0], *(name for name, kind in KINDS.items() if kind.plots))
+    report_assets = [name for name, kind in KINDS.items() if kind.plots]
+    report = Artifact.open(find_artifact(sources[0], home), *report_assets)
     known = names_in_partitions(ref.partition for ref in report.manifest.inputs)
     return _styled(_report_plots(report, home), PlotStyle(inches, display_names(names, [], known)))
 
@@ -97,7 +101,7 @@ def _experiment_plots(experiment: Experiment, home: Home) -> dict[str, Plot]:
     variants = variants_of(experiment)
     source = experiment.source.name or experiment.name
     if len(variants) > 1:
-        return comparison_plots(compare_sources([source], home, (), None, experiments={source: experiment}))
+        return comparison_plots(compare_sources([experiment], home, overrides=(), settings_from=None))
 
     report_folder = status(variants[0], home.root).report
     if report_folder is None:

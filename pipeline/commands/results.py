@@ -26,6 +26,7 @@ from ops.report.settings import SUMMARY
 from ops.report.tidy import EvaluationRecord, StoredReport, tidy_table
 from ops.report.writing import merged_settings
 from ops.settings import AddedLater, Settings, closest_match
+from pipeline.experiments import ExperimentLike, as_experiment
 from resources.errors import BadInput
 from resources.files import sha256_of_json
 from resources.home.last_plan import LastPlan
@@ -37,7 +38,7 @@ _REPORT = "report"  # the asset that has the main study's verdict
 _TEXT_FORMATS = {"csv": as_csv, "markdown": as_markdown, "latex": as_latex}
 
 
-def results(home: Path | str | None = None, *experiments: Experiment, over_seeds: bool = False) -> pl.DataFrame:
+def results(home: Path | str | None = None, *experiments: ExperimentLike, over_seeds: bool = False) -> pl.DataFrame:
     """Return a table with a row for each evaluation in the home, or for each of `experiments`, which must be fresh.
 
     `over_seeds` merges each player's training seeds into one row, whose interval covers them too. A control's row then
@@ -45,7 +46,8 @@ def results(home: Path | str | None = None, *experiments: Experiment, over_seeds
     """
     opened_home = Home.at(home)
     opened_home.require_present()
-    names_by_folder = _folders_of(experiments, opened_home) if experiments else _all_folders(opened_home)
+    loaded = [as_experiment(experiment, home) for experiment in experiments]
+    names_by_folder = _folders_of(loaded, opened_home) if loaded else _all_folders(opened_home)
 
     evaluations = []
     reports = {}

@@ -8,6 +8,8 @@ study's question.
 """
 
 import logging
+import pkgutil
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field, replace
@@ -16,17 +18,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from assets.experiment.sweeps import value_at, variants_of
 from assets.games import GameCheck, games_played_by
+from assets.planner.keeping import keep_run
 from assets.planner.needs import Durations, Needs, estimate_needs
 from assets.planner.plan import Step, make_plan
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
 from assets.planner.status import AssetState, PlanStatus, status_of
-from assets.registry import GRAPH, place_of
+from assets.registry import GRAPH, STUDIES, place_of
 from assets.settings import Experiment
 from ops.envs.hosting import hosting_games
-from ops.report.settings import SUMMARY
-from pipeline.experiments import PRESET_MODEL_SIZES
+from ops.report.settings import PAGE, SUMMARY
+from pipeline.experiments import PRESET_MODEL_SIZES, ExperimentLike, as_experiment
 from resources.errors import BadInput, CraftlineError
 from resources.home.garbage import IRREPLACEABLE, frozen_claims
 from resources.home.layout import Home
@@ -73,6 +76,7 @@ class Result:
     variants: Mapping[str, "Result"] = field(default_factory=dict)  # of a sweep, by name
     pooled: Mapping[str, "PooledVerdict"] = field(default_factory=dict)  # a sweep's verdicts over `seed`, by name
     decision: Decision | None = None
+    run: str | None = None  # the name that the home keeps this run under
 
     @classmethod
     def of(cls, states: Iterable[AssetState]) -> Self:
@@ -102,6 +106,37 @@ class Result:
         """The summary is the content of the report's `summary.json`, or None without an up-to-date report."""
         return Artifact.open(self.report).read_json(SUMMARY) if self.report else None
 
+    @property
+    def state_counts(self) -> str:
+        """The counts say how many partitions are in each state, as in "12 built, 3 reused."."""
+        counts = Counter(state.state for state in self.assets)
+        return ", ".join(f"{count} {state_name}" for state_name, count in counts.items()) + "."
+
+    def __repr__(self) -> str:
+        """Sum the result up, since its steps may number thousands."""
+        summary = self.summary or {}
+        shown = {"run": self.run, "verdict": summary.get("verdict"), "variants": len(self.variants)}
+        details = "".join(f" {name}: {value}." for name, value in shown.items() if value)
+        return f"<Result {self.state_counts}{details}>"
+
+    def _repr_html_(self) -> str:
+        """Show the findings in a notebook, with the report's page under them."""
+        from ops.display.pages import render_page  # these are slow to import
+        from ops.report.table import pooled_table
+
+        texts = []
+        for name, result in (self.variants or {"": self}).items():
+            summary = result.summary
+            if summary:
+                texts.append(f"{name}\n{results_table(summary)}".strip())
+        texts += [pooled_table(name, verdict) for name, verdict in self.pooled.items()]
+        return render_page(
+            "display/notebook.html.jinja",
+            heading=f"{self.run}: {self.state_counts}" if self.run else self.state_counts,
+            texts=texts,
+            page=Artifact.open(self.report).read_bytes(PAGE).decode() if self.report else None,
+        )
+
     def path(self, asset: str, partition: str | int | None = None) -> Path:
         """Return an artifact's folder, as in `result.path("awr_policy", "real/0")`."""
         if self.variants:
@@ -112,6 +147,12 @@ class Result:
             if (state.asset, state.partition) == wanted and state.path:
                 return state.path
         raise KeyError(f"There is no artifact for {wanted}.")
+
+
+def results_table(summary: Mapping[str, Any]) -> str:
+    """Show any study's `summary.json` as text, by the function that the study names for that."""
+    study = STUDIES[summary.get("study", "main")]
+    return pkgutil.resolve_name(study.results_table)(summary)
 
 
 def _pool_over_seeds(experiment: Experiment, results: Mapping[str, Result]) -> dict[str, "PooledVerdict"]:
@@ -148,7 +189,7 @@ class RunFailed(CraftlineError):
 
 
 def materialize(
-    experiment: Experiment,
+    experiment: ExperimentLike,
     home: Path | str | None = None,
     *,
     until: str | None = None,
@@ -161,26 +202,36 @@ def materialize(
     `until` stops at an asset. `assets` and `partitions`, such as `"0-9"`, choose as `craftline backfill` does.
     The assets in `rebuild` are set aside and made again, past the label cache.
     """
+    experiment = as_experiment(experiment, home)
     opened_home = Home.at(home)
     selection = Selection(assets, partitions)
     if rebuild:
         foreseen, _ = dry_run(experiment, home, until=until, selection=selection, rebuild=rebuild)
         _set_aside([state for state in foreseen.assets if state.asset in rebuild], opened_home)
+    return build_selection(experiment, opened_home, until, selection, is_kept=True)
 
+
+def build_selection(
+    experiment: Experiment, home: Home, until: str | None, selection: Selection, *, is_kept: bool
+) -> Result:
+    """Build the chosen part of an experiment. Unless it `is_kept`, it gets no name in the home's list of runs."""
     run_states: dict[str, RunState] = {}  # by variant
     with ExitStack() as stack:
         with console.status("Planning"):
             for variant in variants_of(experiment):
-                run_state = RunState(variant, opened_home, until, selection)
+                run_state = RunState(variant, home, until, selection)
                 run_states[variant.name] = stack.enter_context(closing(run_state))
-        _build_pending(experiment.name, list(run_states.values()))
+        run_name = None
+        if is_kept:
+            run_name = keep_run(experiment, home, [run_state.plan for run_state in run_states.values()]).name
+        _build_pending(run_name or experiment.name, list(run_states.values()))
 
     results = {}
     errors: dict[str, CraftlineError] = {}  # by step name
     for name, run_state in run_states.items():
         results[name] = Result.of(run_state.states[node] for node in run_state.plan.nodes)
         errors.update({node.name: error for node, error in run_state.errors.items()})
-    result = Result.of_sweep(experiment, results)
+    result = replace(Result.of_sweep(experiment, results), run=run_name)
 
     if errors:
         first_error = next(iter(errors.values()))
@@ -224,8 +275,9 @@ def _set_aside(states: Sequence[AssetState], home: Home) -> None:
             home.store.prepare_rebuild(asset, fingerprint)
 
 
-def status(experiment: Experiment, home: Path | str | None = None) -> Result:
+def status(experiment: ExperimentLike, home: Path | str | None = None) -> Result:
     """Say what is fresh, missing or stale, and on SLURM what is queued, running or failed. Nothing is written."""
+    experiment = as_experiment(experiment, home)
     opened_home = Home.at(home)
     states_by_variant = {
         variant.name: list(status_of(variant, opened_home).states.values()) for variant in variants_of(experiment)

@@ -9,6 +9,7 @@ it under a name.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from assets.experiment.assignments import VARIANTS_KEY
 from assets.experiment.loading import assemble, read_overrides
@@ -19,14 +20,13 @@ from assets.settings import VARIANTS, Experiment
 from ops.data.imports.catalogue import Catalogue
 from ops.data.settings import GAME_REWARD
 from ops.data.views import ShardView
+from pipeline.addresses import find_artifact, names_an_artifact
 from pipeline.commands.importing import step_of_shard
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput
-from resources.files import user_path
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.lineage import lineage
-from resources.store.manifest import MANIFEST
 from resources.store.store import ArtifactStore
 from resources.store.trajectories import SHARD_ASSETS
 
@@ -40,7 +40,7 @@ def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) ->
     `overrides` apply to the sources that are experiments, except that `returns.gamma` applies to all.
     """
     assignments = read_overrides(overrides)
-    names_no_experiment = all(is_artifact_folder(source) or source in home.imports() for source in sources)
+    names_no_experiment = all(names_an_artifact(source) or source in home.imports() for source in sources)
     if names_no_experiment:
         for key, _, origin in assignments:
             if key != _GAMMA_KEY:
@@ -55,11 +55,6 @@ def find_shards(sources: Sequence[str], home: Home, overrides: Sequence[str]) ->
         return [replace(view, gamma=gamma) for view in views]
     _require_one_gamma(views)
     return views
-
-
-def is_artifact_folder(source: str) -> bool:
-    """Say whether a command's argument is the path of an artifact's folder."""
-    return (user_path(source) / MANIFEST).is_file()
 
 
 def _require_one_game_and_reward(views: Sequence[ShardView]) -> None:
@@ -81,14 +76,14 @@ def _require_one_gamma(views: Sequence[ShardView]) -> None:
 
 
 def _shards_of_source(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
-    if is_artifact_folder(source):
-        return [_shard_behind_artifact(source, home)]
+    if names_an_artifact(source):
+        return [_shard_behind_artifact(find_artifact(source, home), home)]
     if source in home.imports():
         return _shards_of_import(source, home)
     return _shards_of_experiment(source, home, overrides)
 
 
-def _shard_behind_artifact(path: str, home: Home) -> ShardView:
+def _shard_behind_artifact(path: Path, home: Home) -> ShardView:
     """Return the view of a shard, or of something made from one together with all that it was made from."""
     artifact = Artifact.open(path, *SHARD_ASSETS, *_ASSETS_MADE_FROM_A_SHARD)
     ancestors = lineage(ArtifactStore.holding(artifact) or home.store, [artifact])
@@ -111,7 +106,7 @@ def _shards_of_import(name: str, home: Home) -> list[ShardView]:
 
 def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> list[ShardView]:
     """Return the experiment's shards, each with those of its fresh artifacts that every other shard has too."""
-    experiment = _load_one_variant(source, overrides)
+    experiment = _load_one_variant(source, home, overrides)
     status = status_of(experiment, home, with_unread=True)
     fresh_by_asset = _fresh_artifacts_by_asset(status)
     shard_count = len(status.plan.experiment.dataset.partitions)
@@ -140,9 +135,9 @@ def _shards_of_experiment(source: str, home: Home, overrides: Sequence[str]) -> 
     ]
 
 
-def _load_one_variant(source: str, overrides: Sequence[str]) -> Experiment:
+def _load_one_variant(source: str, home: Home, overrides: Sequence[str]) -> Experiment:
     """Load an experiment of the main study, and refuse a sweep unless the overrides leave one variant of it."""
-    experiment = load_experiment(source, overrides)
+    experiment = load_experiment(source, overrides, home=home.root)
     experiment.require_main_study("Only the main study has trajectories.")
     for key, values in experiment.sweep.items():
         if len(values) > 1:

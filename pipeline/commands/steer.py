@@ -21,7 +21,7 @@ from ops.llm.text.behaviours import read_behaviours
 from ops.policies.arms import REAL, player_of
 from ops.policies.loading import PolicyLoader
 from ops.policies.trained_labeller import TrainedLabeller
-from pipeline.commands.shards import is_artifact_folder
+from pipeline.addresses import find_artifact, names_an_artifact
 from pipeline.experiments import load_experiment
 from pipeline.web.listening import listen_locally
 from pipeline.web.steering_page import serve_steering
@@ -33,12 +33,12 @@ from resources.store.artifact import Artifact
 
 
 def steer_policy(source: str, home: Home, overrides: Sequence[str], port: int, on_ready: Callable[[str], None]) -> None:
-    """Serve the page until interrupted. `source` is a checkpoint's folder, or an experiment whose `real` is played."""
-    if is_artifact_folder(source):
-        checkpoint = Artifact.open(source, *POLICY_LOADERS)
+    """Serve the page until interrupted. `source` is a checkpoint, or an experiment whose `real` is played."""
+    if names_an_artifact(source):
+        checkpoint = Artifact.open(find_artifact(source, home), *POLICY_LOADERS)
         experiment = assemble(read_overrides(overrides))
     else:
-        experiment = variants_of(load_experiment(source, overrides))[0]
+        experiment = variants_of(load_experiment(source, overrides, home=home.root))[0]
         checkpoint = _first_real_policy(experiment, source, home)
 
     cap = capped_spending(experiment.execution.token_cap, home.store.spending, run=None)

@@ -28,7 +28,7 @@ from assets.experiment.sweeps import variants_of
 from assets.planner.sources import with_imports
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
-from pipeline.experiments import PRESETS, load_experiment
+from pipeline.experiments import PRESETS, load_experiment, run_called
 from pipeline.web.guards import SECRET_VARIABLE, TOKEN_PARAMETER
 from pipeline.web.listening import LOOPBACK_HOST, listen_locally
 from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, serve_pool
@@ -58,11 +58,15 @@ def serve_ui(
     on_ready: Callable[[dict[str, str]], None],
 ) -> None:
     """Serve the UIs until interrupted. `ports` are Dagster's and MLflow's, and `on_ready` gets each UI's link."""
+    source = _lasting_name_of(source, home)
     dagster_port, mlflow_port = ports
     secret = secrets.token_urlsafe(24)
     client = _logged_in_client(secret)
     reloader = _Reloader(
-        lambda: load_experiment(source, overrides), home, f"http://{LOOPBACK_HOST}:{dagster_port}", client
+        lambda: load_experiment(source, overrides, home=home.root),
+        home,
+        f"http://{LOOPBACK_HOST}:{dagster_port}",
+        client,
     )
     home.require_writable()
 
@@ -132,6 +136,14 @@ def _open_databases(stack: ExitStack, home: Home) -> Callable[[], None]:
     return mark_dead_runs
 
 
+def _lasting_name_of(source: str, home: Home) -> str:
+    """Return what names the experiment from any working folder, and after later runs too."""
+    if source in PRESETS:
+        return source
+    named_run = run_called(source, home)
+    return named_run.name if named_run else str(user_path(source))
+
+
 def _children_environment(
     source: str, home: Home, overrides: Sequence[str], mlflow_port: int, private_folder: Path
 ) -> dict[str, str]:
@@ -139,7 +151,7 @@ def _children_environment(
 
     return {
         **os.environ,
-        "CRAFTLINE_EXPERIMENT": source if source in PRESETS else str(user_path(source)),
+        "CRAFTLINE_EXPERIMENT": source,
         "CRAFTLINE_OVERRIDES": json.dumps(list(overrides)),
         "CRAFTLINE_HOME": str(home.root),
         "CRAFTLINE_MLFLOW_PORT": str(mlflow_port),

@@ -123,6 +123,16 @@ class Home:
         """Return the names of the experiments that have a last plan, in order."""
         return sorted(path.stem for path in list_folder(self.root / "plans", "*.json"))
 
+    @property
+    def runs(self) -> Path:
+        """Every run's settings are kept in this folder, which `KeptRun` reads."""
+        return self.root / "runs"
+
+    @property
+    def copied_files(self) -> Path:
+        """The user's files that runs have named are copied to this folder, under hashes of their content."""
+        return self.runs / ".files"
+
     # --- What users have brought in ---
 
     def imports(self) -> list[str]:

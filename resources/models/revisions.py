@@ -87,8 +87,10 @@ class ModelResolver:
             key = f"{model}@{_listing_digest(files)}"
             resolved = self._recall(key) or _read_config(folder / "config.json", sha256_of_files(folder, files), field)
         else:
-            key = _hub_key(model, revision)
+            key = hub_key(model, revision)
             resolved = self._resolve_hub_name(model, revision or "main", self._recall(key), field)
+            if resolved is not None:  # a kept run asks for this commit, after the name has moved on
+                self.learned[hub_key(model, resolved.revision)] = asdict(resolved)
 
         if resolved is not None:
             self.learned[key] = asdict(resolved)
@@ -97,7 +99,7 @@ class ModelResolver:
 
     def assume(self, model: str, revision: str | None, resolved: ResolvedModel) -> None:
         """Act as if the home remembered that a hub name stands for `resolved`."""
-        self._remembered[_hub_key(model, revision)] = asdict(resolved)
+        self._remembered[hub_key(model, revision)] = asdict(resolved)
 
     def traits(self, question: TraitsQuery, resolved: ResolvedModel, *, is_served: bool) -> Traits | None:
         """Return a resolved model's traits. `is_served` says that something other than transformers will run it.
@@ -193,7 +195,8 @@ def downloaded_folder(model: str, revision: str | None) -> Path | None:
     return config_path.parent if config_path else None
 
 
-def _hub_key(model: str, revision: str | None) -> str:
+def hub_key(model: str, revision: str | None) -> str:
+    """Return the key under which a hub model is remembered, as it was asked for."""
     return f"{model}@{revision or 'main'}"
 
 

@@ -35,7 +35,7 @@ class Artifact:
         if not (folder / MANIFEST).exists():
             problem = f"has no {MANIFEST}" if path.exists() else "does not exist"
             raise BadInput(
-                f"{path} {problem}. Give an artifact's folder: `craftline status --json` lists them.", file=path
+                f"{path} {problem}. Give an artifact's folder, or its address, as in NAME:real/0.", file=path
             )
 
         manifest = Manifest.read(folder)

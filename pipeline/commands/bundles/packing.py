@@ -26,8 +26,9 @@ from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
 from pipeline.commands.bundles.portable import FileRelocator, portable_settings
 from pipeline.commands.bundles.secrets import SecretScanner
-from pipeline.experiments import load_experiment
+from pipeline.experiments import ExperimentLike, as_experiment, load_experiment
 from resources.errors import BadInput
+from resources.files import user_path
 from resources.home.garbage import Claim
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
@@ -44,6 +45,19 @@ class _Members(NamedTuple):
 
     files: dict[str, Path]  # what is read to pack it
     origins: dict[str, Path | str]  # where the user can find it, if it holds a secret
+
+
+def bundle(experiment: ExperimentLike, home: Path | str | None = None, *, output: Path | str | None = None) -> Path:
+    """Pack a finished experiment for another home, and return the new file's path. The default is `NAME.zip`."""
+    experiment = as_experiment(experiment, home)
+    target = bundle_path(experiment, output)
+    write_bundle(experiment, Home.at(home), target)
+    return target
+
+
+def bundle_path(experiment: Experiment, chosen: Path | str | None) -> Path:
+    """Return the path that was chosen for an experiment's bundle, or else the default."""
+    return user_path(chosen or f"{experiment.name}.zip", field="output")
 
 
 def write_bundle(experiment: Experiment, home: Home, target: Path) -> BundleIndex:

@@ -8,31 +8,21 @@ which come from their content, to their paths. A *variant* is one combination of
 *named* variant sets several keys together.
 """
 
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from assets.experiment.assignments import changed_key
-from assets.experiment.loading import BEHAVIOURS_KEYS, PLUGIN_KEYS, TEMPLATE_KEYS
 from assets.experiment.sweeps import mixes_of
+from assets.experiment.users_files import CHECKPOINT_KEYS, SITE_SECTIONS, files_named_by, is_existing_path
 from assets.planner.plan import Plan
 from assets.settings import VARIANTS, Experiment
-from ops.llm.text.behaviours import measure_references
-from ops.llm.text.template import BUILT_IN_TEMPLATES, read_included
 from ops.settings import flatten, set_dotted_key
 from resources import plugins
 from resources.errors import BadInput
-from resources.files import list_folder, read_typed_text
 from resources.store.artifact import Artifact
 from resources.store.bundle_file import USERS_FILES, stays_inside
 from resources.store.manifest import MANIFEST, Manifest
-
-SITE_SECTIONS = {"execution", "schedule"}
-"""These sections of an experiment belong to one machine or cluster, so no bundle has them."""
-
-_CHECKPOINT_KEYS = ("ppo.checkpoint", "online.start", "clip.resume")  # each names a checkpoint, or a file in one
 
 _FlatSettings = dict[str, Any]
 """These are settings by their dotted keys, such as `awr.beta`."""
@@ -83,22 +73,17 @@ class FileRelocator:
 
     def _copy_what_is_named(self, key: str, value: str) -> str | None:
         """Return the setting's new value, or None if it names no file of the user's."""
-        if changed_key(key) in PLUGIN_KEYS and plugins.is_reference(value):
-            return self._copy_module(key, value)
-        if not is_existing_path(value):
-            return None
-        if key in _CHECKPOINT_KEYS:
+        if key in CHECKPOINT_KEYS and is_existing_path(value):
             return self._copy_checkpoint(Path(value))
-        return self._copy_file_or_folder(key, Path(value))
 
-    def _copy_module(self, key: str, reference: str) -> str | None:
-        """Copy the module in a `module:name` reference, with the files that it uses, unless it is a library's."""
-        sources = plugins.users_sources(reference, key)
-        if not sources:
+        named = files_named_by(key, value)
+        if named is None:
             return None
-        module_file = next(iter(sources))
-        attribute = reference.rpartition(":")[2]
-        return f"{self._copy_together(sources)}/{module_file}:{attribute}"
+        for name in named.files:
+            if not stays_inside(name):
+                problem = f"{value} includes {name}, which is outside its folder. Move it in."
+                raise BadInput(problem, file=value, field=key)
+        return f"{self._copy_together(named.files)}/{named.relative_value}"
 
     def _copy_checkpoint(self, path: Path) -> str:
         """Copy the whole artifact that is at `path`, or that holds the file at `path`."""
@@ -107,18 +92,6 @@ class FileRelocator:
         destination = self._copy_together({f"{root.name}/{name}": root / name for name in manifest.files})
         self.write_manifest(manifest, self._bundle_folder / destination / root.name)
         return f"{destination}/{path.relative_to(root.parent)}"
-
-    def _copy_file_or_folder(self, key: str, path: Path) -> str:
-        """Copy a file with any that it includes, or a folder without its hidden files."""
-        contents = _visible_files_in(path) if path.is_dir() else [path]
-        files = {str(file.relative_to(path.parent)): file for file in contents}
-        files |= files_included_by(key, path)
-        for name in files:
-            if not stays_inside(name):
-                raise BadInput(
-                    f"{path} includes {name}, which is outside its folder. Move it in.", file=path, field=key
-                )
-        return f"{self._copy_together(files)}/{path.name}"
 
     def _copy_together(self, files: Mapping[str, Path]) -> str:
         """Copy files under these relative names into one folder of the bundle, and return that folder.
@@ -144,33 +117,6 @@ class FileRelocator:
             if earlier_file is not None and earlier_file != file:
                 return True
         return False
-
-
-def is_existing_path(value: str) -> bool:
-    """Say whether a setting's text names a file or a folder. Loading an experiment has made every path absolute."""
-    return value.startswith("/") and "\n" not in value and len(value) < 255 and Path(value).exists()
-
-
-def files_included_by(key: str, path: Path) -> dict[str, Path]:
-    """Return the user's files that a template includes, or that hold a file's measures, by their names from there."""
-    files = {}
-    if changed_key(key) in TEMPLATE_KEYS:
-        included = read_included(path, read_typed_text(path))
-        files = {name: path.parent / name for name in included if name not in BUILT_IN_TEMPLATES}
-    elif key in BEHAVIOURS_KEYS:
-        for reference in measure_references(str(path), key):
-            for file in plugins.users_sources(reference, key).values():
-                files[os.path.relpath(file, path.parent)] = file
-    return files
-
-
-def _visible_files_in(folder: Path) -> list[Path]:
-    files = []
-    for path in list_folder(folder, "**/*"):
-        is_hidden = any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
-        if path.is_file() and not is_hidden:
-            files.append(path)
-    return files
 
 
 def portable_settings(experiment: Experiment, plans: Sequence[Plan], relocator: FileRelocator) -> dict[str, Any]:

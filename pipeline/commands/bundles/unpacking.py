@@ -19,12 +19,13 @@ from typing import NamedTuple
 
 from assets.experiment.assignments import SWEEP_PREFIX, VARIANTS_KEY, Assignment, from_file_text
 from assets.experiment.sweeps import variants_of
+from assets.experiment.users_files import SITE_SECTIONS, files_included_by, is_existing_path
+from assets.planner.keeping import keep_steps_as_run
 from assets.registry import KINDS
 from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
 from ops.report.settings import PAGE
 from ops.settings import flatten, safe_name
-from pipeline.commands.bundles.portable import SITE_SECTIONS, files_included_by, is_existing_path
 from pipeline.experiments import load_experiment
 from resources.errors import BadInput, Damage
 from resources.files import read_typed_text
@@ -52,6 +53,7 @@ class ImportedBundle(NamedTuple):
     """An imported bundle is reported with these fields, which are also the keys of `craftline import --json`."""
 
     experiment: Path  # its file
+    run: str  # its name in `craftline runs`
     artifacts: int
     added: int  # the artifacts that the home didn't have
     reports: list[Path]
@@ -82,9 +84,14 @@ def import_bundle(bundle: Path, home: Home, name: str | None) -> ImportedBundle:
                 catalogues[import_name].write(home, import_name)
             _remember_models(index, home)
             _remember_plans(index, home, target / EXPERIMENT)
+            # Its file has the models' revisions already.
+            run = keep_steps_as_run(
+                load_experiment(target / EXPERIMENT), home, dict(enumerate(index.plans.values())), {}
+            )
 
     return ImportedBundle(
         experiment=target / EXPERIMENT,
+        run=run.name,
         artifacts=len(artifacts),
         added=len(new_artifacts),
         reports=[home.root / place / PAGE for place in index.artifacts if KINDS[place.parent.name].is_report],

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from ops.studies.clip.summary import PolicyResults, compare_arms
-from pipeline.cli.output import results_table
+from pipeline.commands.run import results_table
 
 SEEDS, WORLDS = 3, 32
 CURVES = pl.DataFrame({"step": [8], "episodes": [1], "episode_return": [0.0]})
