@@ -89,6 +89,11 @@ class Home:
         return self.url_safe_root / "mlflow" / "artifacts"
 
     @property
+    def tracking_records(self) -> Path:
+        """Models' addresses and the home's id are in this folder, since they must outlast MLflow's database."""
+        return self.root / "tracking"
+
+    @property
     def tracking_uri(self) -> str:
         """MLflow is reached at `MLFLOW_TRACKING_URI` if that is set, and otherwise in the home's database."""
         return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.mlflow_database}"
