@@ -79,7 +79,7 @@ def evaluate_checkpoint(
         with _keep_from_gc(home, step, inputs):
             evaluation = ensure(step, home.store, experiment.execution, inputs=inputs).artifact
             run_id = track_checkpoint(tracker, home.store, experiment.name, checkpoint)
-            track_evaluation(tracker, run_id, evaluation)
+            track_evaluation(tracker, run_id, evaluation, planned_by=None)
         evaluations.append(evaluation)
     return evaluations
 

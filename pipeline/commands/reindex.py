@@ -8,21 +8,27 @@ and in `Reported` the ones that the views have been told of.
 """
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import dagster as dg
 
+from assets.registry import KINDS, POLICY_LOADERS
 from assets.to_dagster import metadata_of
 from assets.tracking import track
 from pipeline.orchestration.dagster_instance import open_instance
 from pipeline.orchestration.reporter import materialisation
-from resources.files import write_atomically
+from resources.errors import Damage
+from resources.files import list_folder, write_atomically
 from resources.home.last_plan import LastPlan
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
+from resources.store.manifest import Manifest
+from resources.store.store import SET_ASIDE
+from resources.tracking.mlflow_internals import model_aliases
 from resources.tracking.mlflow_tracker import Tracker
+from resources.tracking.model_addresses import ModelAddresses
 from resources.tracking.reported import Reported
 from resources.tracking.writer_lease import WriterLease
 
@@ -40,11 +46,15 @@ def rebuild_views(home: Home, *, fresh: bool) -> ReindexCounts:
     """Give Dagster the artifacts of each experiment's last plan, and MLflow every checkpoint.
 
     What a view already has is left alone. With `fresh`, both views are first moved aside, and so start empty.
+    Registered models get back their addresses and their aliases.
     """
     home.require_present()
     home.require_writable()
+    aliases = []
     if fresh:
         with closing(WriterLease(home)):
+            ModelAddresses(home).add_from_database()
+            aliases = model_aliases(home)
             _move_views_aside(home)
 
     tracker = Tracker(home)
@@ -56,7 +66,8 @@ def rebuild_views(home: Home, *, fresh: bool) -> ReindexCounts:
             reported = Reported(home, experiment)
             for artifact in _artifacts_of_last_plan(home, experiment):
                 run_id = track(tracker, home.store, experiment, artifact)
-                mlflow_runs.add(run_id)
+                if not _is_report(artifact):
+                    mlflow_runs.add(run_id)
                 planned_paths.add(artifact.path)
                 materialisations += 1
                 if artifact not in reported:
@@ -65,24 +76,43 @@ def rebuild_views(home: Home, *, fresh: bool) -> ReindexCounts:
                     instance.report_runless_asset_event(event)
                     reported.add(artifact, run_id)
 
-    for folder in home.store.folders():
-        if folder not in planned_paths:
-            mlflow_runs.add(track(tracker, home.store, _UNPLANNED_EXPERIMENT, Artifact.open(folder)))
+    unplanned = [Artifact.open(folder) for folder in home.store.folders() if folder not in planned_paths]
+    unplanned += [artifact for artifact in _set_aside(home) if tracker.first_experiment_of(artifact.manifest.ref)]
+    for artifact in sorted(unplanned, key=lambda artifact: artifact.manifest.timings.started):
+        mlflow_runs.add(track(tracker, home.store, _UNPLANNED_EXPERIMENT, artifact, is_planned=False))
+    tracker.restore_aliases(aliases)
     return ReindexCounts(checkpoints=len(mlflow_runs - {None}), materialisations=materialisations)
 
 
 def _artifacts_of_last_plan(home: Home, experiment: str) -> list[Artifact]:
-    """Return the artifacts that the experiment last planned, as far as they have been built."""
+    """Return the artifacts that the experiment last planned, as far as they have been built, with its report last."""
     artifacts = []
     for entry in LastPlan(home.last_plan(experiment)).current:
         artifact = home.store.find(entry.asset, entry.fingerprints[0])
         if artifact:
             artifacts.append(artifact)
-    return artifacts
+    return sorted(artifacts, key=_is_report)  # whose runs link to those of the checkpoints
+
+
+def _is_report(artifact: Artifact) -> bool:
+    kind = KINDS.get(artifact.manifest.asset)  # a stored asset may have left the graph
+    return kind is not None and kind.is_report
+
+
+def _set_aside(home: Home) -> list[Artifact]:
+    """Return the intact checkpoints that a rebuild has displaced. An address may still mean one of them."""
+    checkpoints = []
+    for asset in POLICY_LOADERS:
+        for folder in list_folder(home.root / SET_ASIDE / asset):
+            with suppress(Damage):
+                checkpoint = Artifact(folder, Manifest.read(folder))
+                if not checkpoint.damage():
+                    checkpoints.append(checkpoint)
+    return checkpoints
 
 
 def _move_views_aside(home: Home) -> None:
-    """Move both views to `old-views`. They aren't deleted, since only they hold aliases, notes and runs' history."""
+    """Move both views to `old-views`. They aren't deleted, since only they hold notes and runs' history."""
     backup = home.root / "old-views" / str(time.time_ns())
     backup.mkdir(parents=True)
     for view in (home.dagster, home.mlflow):

@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import requests
 
@@ -38,6 +38,9 @@ from resources.home.layout import Home
 from resources.runtime.addresses import short_temporary_folder
 from resources.runtime.guardian import guard
 from resources.runtime.progress import say
+
+if TYPE_CHECKING:  # MLflow is slow to import
+    from resources.tracking.mlflow_tracker import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +81,8 @@ def serve_ui(
         if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
             listeners["mlflow"] = stack.enter_context(listen_locally(mlflow_port, "mlflow-port"))
         urls = {name: f"http://{LOOPBACK_HOST}:{listener.getsockname()[1]}" for name, listener in listeners.items()}
-        mark_dead_runs = _open_databases(stack, home)
+        tracker = _open_tracker(stack, home)
+        mark_dead_runs = _open_dagster(stack, home, tracker)
 
         temporary_folder = tempfile.TemporaryDirectory(
             prefix="craftline-", dir=short_temporary_folder(), ignore_cleanup_errors=True
@@ -91,7 +95,10 @@ def serve_ui(
             arguments = [*_RUN_UI_SERVERS, name, str(workspace_file), str(listener.fileno())]
             children.start(name, arguments, {SECRET_VARIABLE: secret}, listener)
         children.wait_until(lambda: all(_answers(client, url + _HEALTH_ROUTES[name]) for name, url in urls.items()))
-        on_ready({name: f"{url}/?{TOKEN_PARAMETER}={secret}" for name, url in urls.items()})
+        links = {name: f"{url}/?{TOKEN_PARAMETER}={secret}" for name, url in urls.items()}
+        if "mlflow" in links:
+            links["mlflow"] += tracker.runs_page(reloader.variant_names)
+        on_ready(links)
 
         while True:
             mark_dead_runs()
@@ -114,15 +121,20 @@ def _answers(client: requests.Session, url: str) -> bool:
         return False
 
 
-def _open_databases(stack: ExitStack, home: Home) -> Callable[[], None]:
-    """Create Dagster's and MLflow's databases, which the children would race to do, and keep other machines from them.
+def _open_tracker(stack: ExitStack, home: Home) -> "Tracker":
+    """Create MLflow's database, which the children would race to do, and keep other machines from it."""
+    from resources.tracking.mlflow_tracker import Tracker
+
+    return stack.enter_context(closing(Tracker(home)))
+
+
+def _open_dagster(stack: ExitStack, home: Home, tracker: "Tracker") -> Callable[[], None]:
+    """Create Dagster's database, which the children would race to do, and keep other machines from it.
 
     Return a function that marks the runs whose process has died. It is also called once the children have stopped.
     """
     from pipeline.orchestration.dagster_instance import close_abandoned_runs, open_instance
-    from resources.tracking.mlflow_tracker import Tracker
 
-    tracker = stack.enter_context(closing(Tracker(home)))
     instance = stack.enter_context(open_instance(home))
 
     def mark_dead_runs() -> None:
@@ -284,6 +296,11 @@ class _Reloader:
         self._loaded_shapes = _shapes_of(read_experiment(), home)
         self._next_read = 0.0
         self._last_problem = ""
+
+    @property
+    def variant_names(self) -> list[str]:
+        """Dagster has loaded the experiments of these names. There is one unless the file has a sweep."""
+        return [shape.name for shape in self._loaded_shapes]
 
     def reload_if_edited(self) -> None:
         """Read the file if it is time to, and reload if need be. A problem is warned of once, until it changes."""

@@ -22,6 +22,7 @@ from resources.errors import CraftlineError
 from resources.home.layout import Home
 from resources.runtime.guardian import run_guarded
 from resources.store.artifact import Artifact
+from resources.tracking.mlflow_internals import MODEL_TRAINING_VIEW
 
 # A page holds users' and models' text, so it is kept from the login's cookie and from Dagster's API.
 _SANDBOX_HEADERS = {"Content-Security-Policy": "sandbox allow-scripts allow-popups allow-downloads"}
@@ -45,7 +46,8 @@ def asset_pages_app(source: str, overrides: Sequence[str], home: Home, mlflow_po
 
     def mlflow(request: Request) -> Response:
         run_page = f"/experiments/{request.path_params['experiment']}/runs/{request.path_params['run']}"
-        return RedirectResponse(request.url.replace(port=mlflow_port, path="/", query="", fragment=run_page))
+        fragment = f"{run_page}?{MODEL_TRAINING_VIEW}"
+        return RedirectResponse(request.url.replace(port=mlflow_port, path="/", query="", fragment=fragment))
 
     routes = [
         Route("/report/{asset}/{fingerprint}", report),

@@ -13,6 +13,7 @@ from starlette.websockets import WebSocketClose
 
 SECRET_VARIABLE = "CRAFTLINE_UI_SECRET"  # other accounts can read a process's arguments, but not its environment
 TOKEN_PARAMETER = "token"  # the query parameter that holds the secret in a printed link
+_COOKIE_PREFIX = "craftline-"
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
@@ -23,7 +24,7 @@ class TokenAuthMiddleware:
         self._app = app
         self._secret = secret
         # A host's ports share their cookies. So one link opens both UIs, and each `craftline ui` needs its own name.
-        self._cookie_name = f"craftline-{hashlib.sha256(secret.encode()).hexdigest()[:8]}"
+        self._cookie_name = f"{_COOKIE_PREFIX}{hashlib.sha256(secret.encode()).hexdigest()[:8]}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Pass a request on to the app, or answer it here with the cookie or with a refusal."""
@@ -41,7 +42,7 @@ class TokenAuthMiddleware:
         bearer_token = request.headers.get("authorization", "").removeprefix("Bearer ")
         if self._is_secret(bearer_token) or self._is_secret(request.cookies.get(self._cookie_name, "")):
             return self._app
-        return _refusal(scope, "Open the link that `craftline ui` printed.")
+        return _refusal(scope, _why_refused(request))
 
     def _is_secret(self, offered: str) -> bool:
         return hmac.compare_digest(offered.encode(), self._secret.encode())
@@ -73,6 +74,18 @@ class SameOriginMiddleware:
         if scope["type"] == "lifespan":
             return True
         return _is_same_origin(Headers(scope=scope)) and scope["path"] not in self._closed_paths
+
+
+def _why_refused(request: HTTPConnection) -> str:
+    """Say what is wrong with a request that lacks the secret."""
+    advice = "`craftline ui` makes a new secret each time it starts. Open the whole link that it printed last."
+    if request.query_params.get(TOKEN_PARAMETER):
+        return f"This link has expired, or was cut short. {advice}"
+    if "authorization" in request.headers:
+        return "This token has expired, or is wrong. Send the secret of the link that `craftline ui` printed last."
+    if any(name.startswith(_COOKIE_PREFIX) for name in request.cookies):
+        return f"Your login has expired. {advice}"
+    return "Open the link that `craftline ui` printed."
 
 
 def _is_same_origin(headers: Headers) -> bool:

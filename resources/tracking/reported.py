@@ -23,6 +23,9 @@ class _Report(NamedTuple):
 
 _NOT_REPORTED = _Report(stamp="", mlflow_run="")
 
+# It ends each stamp in MLflow's log. Raise it when MLflow is told something new, so that a home's next run catches up.
+_MLFLOW_LAYOUT = "-2"
+
 
 class Reported:
     """`Reported` is the set of an experiment's artifacts that both Dagster and MLflow already show.
@@ -46,7 +49,7 @@ class Reported:
         stamp = self._stamp(artifact)
         in_dagster = self._in_dagster.get(artifact.manifest.name, _NOT_REPORTED)
         in_mlflow = self._in_mlflow.get(artifact.manifest.name, _NOT_REPORTED)
-        if in_dagster.stamp != stamp or in_mlflow.stamp != stamp:
+        if in_dagster.stamp != stamp or in_mlflow.stamp != stamp + _MLFLOW_LAYOUT:
             return False
 
         if in_mlflow.mlflow_run and self._complete_runs is not None:
@@ -71,10 +74,10 @@ class Reported:
         self._append(name, _NOT_REPORTED)
 
     def _append(self, step_name: str, report: _Report) -> None:
-        for path in (self._dagster_log, self._mlflow_log):
+        for path, stamp in ((self._dagster_log, report.stamp), (self._mlflow_log, report.stamp + _MLFLOW_LAYOUT)):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") as log:
-                log.write(f"{step_name}\t{report.stamp}\t{report.mlflow_run}\n")
+                log.write(f"{step_name}\t{stamp}\t{report.mlflow_run}\n")
 
     def _stamp(self, artifact: Artifact) -> str:
         # Dagster and MLflow both show paths, so a home that has moved must report again.

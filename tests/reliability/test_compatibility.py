@@ -16,6 +16,7 @@ from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from tests.helpers import TOY, names_in
 from tests.reliability.interface import broken, interface
+from tests.resources.tracking.test_mlflow_tracker import CHECKPOINTS
 
 RELEASE = Path(__file__).with_name("releases") / "2047b33"
 SECOND_RELEASE = RELEASE.with_name("b3a6a69")
@@ -48,7 +49,7 @@ def assets_in_state(reply, *states):
 
 def runs_in(home):
     client = mlflow.MlflowClient(Home.at(home).tracking_uri)
-    return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()], CHECKPOINTS)
 
 
 @pytest.mark.parametrize(("name", "checksum"), STORED_BY_RELEASES.items())
@@ -103,6 +104,8 @@ def test_the_first_releases_whole_home_keeps_its_work_and_its_history(cli, tmp_p
     run = cli("run", RELEASE / "study.yaml", "--set", AS_RELEASED, "--json")
     assert assets_in_state(run, "built") == {"probes", "evaluation", "report"}
     assert {run.info.run_id for run in runs_in(None)} == earlier_runs
+    for run in runs_in(None):
+        assert mlflow.models.Model.load(Home.at(None).mlflow_files / run.info.run_id / "artifacts/model").signature
     with open_instance(Home.at(None)) as instance:
         assert [run.is_success for run in instance.get_runs()] == [True, True]
 

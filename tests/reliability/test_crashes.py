@@ -47,10 +47,11 @@ def assert_whole(home, undisturbed):
     assert verify(store).damaged == []
     assert digests(home) == digests(undisturbed)
     runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    assert {run.info.status for run in runs} == {"FINISHED"}
+    runs = [run for run in runs if "craftline.report" not in run.data.tags]
     checkpoints = Counter(folder.name for folder in store.folders() if folder.parent.name in POLICY_LOADERS)
     assert Counter(run.data.tags["craftline.fingerprint"] for run in runs) == checkpoints
     assert Counter(version.tags["fingerprint"] for version in client.search_model_versions()) == checkpoints
-    assert {run.info.status for run in runs} == {"FINISHED"}
 
 
 @pytest.mark.slow

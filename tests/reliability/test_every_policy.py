@@ -47,7 +47,9 @@ def test_a_policy_is_evaluated_filmed_compared_loaded_and_registered(cli, home, 
     assert client.get_run(version.run_id).data.metrics["evaluation/mean"] == evaluated["mean"]
     policy = load_policy(path)
     seen = np.zeros((1, policy.card.observation_size))
-    np.testing.assert_array_equal(mlflow.pyfunc.load_model(version.source).predict(seen), policy.logits(seen))
+    model = mlflow.pyfunc.load_model(version.source)
+    np.testing.assert_array_equal(model.predict(seen), policy.logits(seen))
+    assert model.metadata.signature.outputs.inputs[0].shape == (-1, *policy.logits(seen).shape[1:])
 
 
 @pytest.mark.parametrize("study", ["clip", "preference"])
@@ -60,15 +62,30 @@ def test_evaluate_plays_the_very_episodes_of_a_policys_own_study(cli, home, furt
     assert Results.read(Artifact.open(again["path"])).episodes[columns].equals(expected[columns])
 
 
-def test_each_studys_own_evaluations_reach_mlflow(cli, home, further_studies):
+def test_each_studys_own_evaluations_and_comparison_reach_mlflow(cli, home, further_studies):
     assert cli("reindex", "--home", home).status == 0
     client = mlflow.MlflowClient(Home.at(home).tracking_uri)
     runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
-    metrics = {run.data.tags["craftline.fingerprint"]: run.data.metrics for run in runs}
+    metrics = {run.data.tags.get("craftline.fingerprint"): run.data.metrics for run in runs}
     measures = {"skill": "success", "skill_control": "success", "clip": "clean_return", "preference": "mean"}
     for study, measure in measures.items():
         manifest = stored(home, further_studies, f"{study}_evaluation").manifest
         assert metrics[manifest.inputs[0].fingerprint][f"evaluation/{measure}"] == manifest.summary[measure]
+
+    def summary_of(study):
+        return stored(home, further_studies, f"{study}_report").read_json("summary.json")
+
+    def shown(study, player):
+        fingerprint = stored(home, further_studies, f"{study}_report").manifest.fingerprint
+        [run] = [run for run in runs if run.info.run_name == f"{player} {fingerprint[:6]}"]
+        return run.data.metrics
+
+    for number, skill in enumerate(summary_of("skills")["skills"]):
+        assert shown("skills", f"{number} {skill['name']}").get("comparison/success") == skill["success"]
+    for arm, result in summary_of("clip")["arms"].items():
+        assert shown("clip", arm)["comparison/clean/mean"] == result["clean"]["mean"]
+    for arm, result in summary_of("preferences")["arms"].items():
+        assert shown("preferences", arm)["comparison/mean"] == result["mean"]
 
 
 def test_a_preference_study_is_compared_with_a_checkpoint(cli, home, further_studies, tmp_path):

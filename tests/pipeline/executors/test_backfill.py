@@ -70,7 +70,7 @@ def assert_has_lineage(cli, study, document):
     """Dagster and MLflow name the job of each step."""
     assert len(cli("lineage", document["report"], "--json").json["artifacts"]) == len(document["assets"])
     mlflow = MlflowClient(Home(study.home).tracking_uri)
-    found = mlflow.search_runs([mlflow.get_experiment_by_name("study").experiment_id])
+    found = mlflow.search_runs([mlflow.get_experiment_by_name("study").experiment_id], "tags.craftline.asset != ''")
     runs = {run.data.tags["craftline.fingerprint"]: run for run in found}
     for row in document["assets"]:
         manifest = Artifact.open(row["path"]).manifest

@@ -152,7 +152,8 @@ def test_200_detached_shards_outlive_a_pre_emption_and_a_lost_node(
     }
     assert {row["state"] for row in cli(*study.arguments("run")).json["assets"]} == {"reused"}
     mlflow = MlflowClient(Home(study.home).tracking_uri)
-    assert len(mlflow.search_runs([mlflow.get_experiment_by_name("study").experiment_id])) == 3
+    experiment_id = mlflow.get_experiment_by_name("study").experiment_id
+    assert len(mlflow.search_runs([experiment_id], "tags.craftline.asset != ''")) == 3
 
 
 @pytest.mark.long

@@ -6,6 +6,7 @@ from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
+from mlflow.models import ModelSignature
 from mlflow.store.artifact import artifact_repository_registry
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
@@ -53,6 +54,11 @@ def test_a_function_that_is_gone_is_refused_at_the_start(home, monkeypatch):
     assert_refused(lambda: Tracker(home), "ArtifactRepository.log_artifacts")
 
 
+def test_a_signature_that_cannot_be_left_to_the_model_is_refused_at_the_start(home, monkeypatch):
+    monkeypatch.delattr(ModelSignature, "_is_signature_from_type_hint")
+    assert_refused(lambda: Tracker(home), "_is_signature_from_type_hint")
+
+
 def test_a_function_with_other_parameters_is_refused_at_the_start(home, monkeypatch):
     monkeypatch.setattr(artifact_repository_registry, "get_artifact_repository", lambda artifact_uri: None)
     assert_refused(lambda: Tracker(home), "parameter tracking_uri of")
@@ -79,7 +85,7 @@ def run_with_home(script, home):
 
 def test_reading_the_runs_does_not_import_mlflow(toy_run):
     script = "print(len(mlflow_internals.complete_runs(home)), 'mlflow' in sys.modules)"
-    assert run_with_home(script, Home(toy_run[0])) == "9 False"
+    assert run_with_home(script, Home(toy_run[0])) == "10 False"  # the checkpoints and the report
 
 
 @pytest.mark.slow

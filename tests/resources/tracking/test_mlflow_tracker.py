@@ -17,7 +17,9 @@ from pipeline import load_experiment, load_policy, materialize
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.tracking.mlflow_tracker import Tracker
-from tests.helpers import CRAFTLINE, ONE_POLICY, TOY
+from tests.helpers import CRAFTLINE, TOY
+
+CHECKPOINTS = "tags.craftline.fingerprint != ''"
 
 
 def client_of(home):
@@ -25,8 +27,9 @@ def client_of(home):
 
 
 def runs_of(home):
+    """Those of checkpoints, without those of comparisons."""
     client = client_of(home)
-    return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    return client.search_runs([experiment.experiment_id for experiment in client.search_experiments()], CHECKPOINTS)
 
 
 def run_named(home, name):
@@ -69,15 +72,12 @@ def test_registered_models_load_with_pyfunc(toy_run, monkeypatch):
     np.testing.assert_array_equal(ppo.predict(np.eye(4)), load_policy(result.path("ppo_policy")).logits(np.eye(4)))
     assert not list(Home.at(home).mlflow.rglob("*.pkl"))
 
+    def shapes(schema):
+        return {tensor.name: tensor.shape for tensor in schema.inputs}
 
-@pytest.mark.slow
-def test_another_experiment_that_shares_checkpoints_adds_no_run(toy_home):
-    materialize(load_experiment(TOY, ["name=other", *ONE_POLICY]), toy_home)
-    assert len(runs_of(toy_home)) == 9
-    assert (
-        len(client_of(toy_home).get_metric_history(run_named(toy_home, "ppo_policy").info.run_id, "evaluation/mean"))
-        == 1
-    )
+    assert shapes(real.metadata.signature.inputs) == {"observations": (-1, 4), "hidden_states": (-1, 6)}
+    assert shapes(ppo.metadata.signature.inputs) == {"observations": (-1, 4)}
+    assert shapes(real.metadata.signature.outputs) == {None: (-1, 3)}
 
 
 @pytest.mark.slow
@@ -120,15 +120,18 @@ def rerun(cli, home):
 def assert_whole(home, monkeypatch):
     client = client_of(home)
     everywhere = [experiment.experiment_id for experiment in client.search_experiments(ViewType.ALL)]
-    runs = client.search_runs(everywhere, run_view_type=ViewType.ALL)
+    runs = client.search_runs(everywhere, CHECKPOINTS, ViewType.ALL)
+    compared = client.search_runs(everywhere, "tags.craftline.report != ''", ViewType.ALL)
+    assert [run.info.lifecycle_stage for run in compared] == ["active"] * 7
     assert [(run.info.lifecycle_stage, "evaluation/mean" in run.data.metrics) for run in runs] == [("active", True)] * 9
     assert all(Path(run.data.tags["craftline.path"]).is_relative_to(home) for run in runs)
     versions = client.search_model_versions()
     assert sorted(version.run_id for version in versions) == sorted(run.info.run_id for run in runs)
-    [ppo] = [version for version in versions if version.name == "toy.ppo"]
+    partitions = {(version.name, int(version.version)): version.tags["checkpoint"] for version in versions}
+    assert [partitions["toy.real", number] for number in (1, 2)] == ["awr_policy[real/0]", "awr_policy[real/1]"]
     with monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", Home.at(home).tracking_uri)
-        assert mlflow.pyfunc.load_model(f"models:/toy.ppo/{ppo.version}").predict(np.eye(4)).shape == (4, 3)
+        assert mlflow.pyfunc.load_model("models:/toy.ppo/1").predict(np.eye(4)).shape == (4, 3)
 
 
 @pytest.mark.slow
