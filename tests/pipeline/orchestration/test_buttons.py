@@ -17,6 +17,7 @@ from resources.home.layout import Home
 from tests.helpers import TOYS, eventually
 from tests.pipeline.browser import open_page
 from tests.pipeline.commands.guards import assert_guarded
+from tests.pipeline.commands.mlflow_pages import assert_opens_on_the_runs
 from tests.pipeline.executors.studies import Gate, Study
 from tests.pipeline.orchestration.dagster_ui import Run, assets, unsynced_partitions
 
@@ -242,6 +243,12 @@ def test_the_mlflow_link_of_a_checkpoint_that_the_command_line_built_leads_to_it
     with click_through(page, "/craftline/mlflow/") as mlflow:
         expect(mlflow.get_by_text("train/entropy").first).to_be_visible(timeout=180_000)
         assert urlsplit(mlflow.url).port == urlsplit(ui.links["mlflow"]).port
+
+
+@pytest.mark.needs("chromium")
+def test_the_printed_mlflow_link_opens_on_the_runs_and_an_expired_one_says_so(ui, page):
+    ui.build_all()
+    assert_opens_on_the_runs(ui.links["mlflow"], page.context.browser)
 
 
 def test_nothing_is_served_without_the_link(ui):
