@@ -171,7 +171,7 @@ def _list_checkpoints(tracker: "Tracker", evaluations: Sequence[Artifact]) -> st
 
 def _undisputed_settings(players: Iterable["ComparisonRun"]) -> dict[str, Any]:
     """Return the settings that have one value among the players that have them."""
-    values_by_key = defaultdict(list)
+    values_by_key: dict[str, list[Any]] = defaultdict(list)
     for player in players:
         for key, value in player.settings.items():
             if value not in values_by_key[key]:

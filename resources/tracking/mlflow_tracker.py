@@ -584,7 +584,9 @@ class Tracker:
         tags = {"mlflow.experimentKind": "custom_model_development"}  # opens the UI on runs, not on traces
         with _tolerating("RESOURCE_ALREADY_EXISTS"):  # another home may be just ahead
             self._client.create_experiment(name, artifact_location=artifact_location, tags=tags)
-        return self._client.get_experiment_by_name(name)
+        experiment = self._client.get_experiment_by_name(name)
+        assert experiment
+        return experiment
 
     def _keeps_files_in_another_home(self, experiment: Experiment) -> bool:
         """Homes may share a database with no server. An experiment's files then lie in the home that created it."""
@@ -631,8 +633,8 @@ def _tolerating(error_code: str) -> Iterator[None]:
 
 def _signature_of(model: TrackedModel) -> ModelSignature:
     float32 = np.dtype(np.float32)
-    inputs = [TensorSpec(float32, (-1, width), name) for name, width in model.input_widths.items()]
-    signature = ModelSignature(Schema(inputs), Schema([TensorSpec(float32, (-1, model.output_width))]))
+    inputs = Schema([TensorSpec(float32, (-1, width), name) for name, width in model.input_widths.items()])
+    signature = ModelSignature(inputs, Schema([TensorSpec(float32, (-1, model.output_width))]))
     mlflow_internals.leave_checks_to_the_model(signature)
     return signature
 
