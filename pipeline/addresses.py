@@ -15,7 +15,6 @@ from assets.registry import POLICY_LOADERS
 from ops.policies.arms import ONLINE
 from ops.settings import closest_match
 from pipeline.experiments import is_preset_or_file, load_experiment, run_called
-from resources import plugins
 from resources.errors import BadInput
 from resources.files import user_path
 from resources.home.kept_runs import NamedRun
@@ -45,13 +44,7 @@ def find_artifact(source: Path | str, home: Home) -> Path:
 
     experiment, _, wanted = str(source).rpartition(":")
     named_run = run_called(experiment, home)
-    if named_run:
-        folders = _recorded_folders(named_run, home)
-        # A manifest says where the user's code was, and it may have been edited or deleted since.
-        for copy in named_run.run.record.copies.values():
-            plugins.offer_copy(f"{home.copied_files}/{copy.value}")
-    else:
-        folders = _planned_folders(experiment, home)
+    folders = _recorded_folders(named_run, home) if named_run else _planned_folders(experiment, home)
 
     steps_by_policy = _steps_by_policy(folders)
     step = steps_by_policy.get(wanted, wanted)

@@ -14,6 +14,7 @@ from assets.experiment.kept_settings import read_kept_run
 from assets.experiment.loading import Overrides, read_dictionary, read_experiment
 from assets.settings import Experiment
 from ops.settings import closest_match
+from resources import plugins
 from resources.errors import BadInput
 from resources.files import list_folder, user_path
 from resources.home.kept_runs import KeptRun, NamedRun, find_run, is_numbered_name
@@ -71,8 +72,13 @@ def run_called(source: str, home: Home) -> NamedRun | None:
     if is_preset_or_file(source):
         return None
     named_run = find_run(home, source)
-    if named_run or not is_numbered_name(source):
+    if named_run:
+        # Its manifests say where the user's code was, and that may have been edited or deleted since.
+        for copy in named_run.run.record.copies.values():
+            plugins.offer_copy(f"{home.copied_files}/{copy.value}")
         return named_run
+    if not is_numbered_name(source):
+        return None
 
     names = [run.name for run in KeptRun.all(home)]
     if names:

@@ -7,6 +7,7 @@ a name. The *lead* is how much better the arm `real`, which reads a model's hidd
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from assets.experiment.users_files import SITE_SECTIONS
 from ops.display.text import format_interval, table
 from pipeline.cli.options import Call, command
 from pipeline.commands.runs import ListedRun, list_runs
@@ -47,9 +48,15 @@ def _cells(run: ListedRun, *, is_sweep: bool) -> list[str]:
         "(a sweep)" if is_sweep else run.verdict or "-",
         _lead_text(run),
         format_duration(run.compute_seconds),
-        "" if run.sweep else " ".join(" ".join(run.overrides).split()),  # on one line
+        "" if run.sweep else _overrides_text(run),
         str(run.report or ""),
     ]
+
+
+def _overrides_text(run: ListedRun) -> str:
+    """Put the overrides on one line, without those that shape no result."""
+    shaping = [override for override in run.overrides if not override.startswith(tuple(SITE_SECTIONS))]
+    return " ".join(" ".join(shaping).split())
 
 
 def _lead_text(run: ListedRun) -> str:

@@ -44,7 +44,7 @@ class ListedRun:
     lead_low: float | None
     lead_high: float | None
     lead_in: str | None  # what the verdict measures, such as `return under zeroed`
-    compute_seconds: float  # that its steps took, with those that it shares with other runs
+    compute_seconds: float  # that the steps behind its report took, with those that it shares with other runs
     report: Path | None  # the page
     sweep: str | None  # for a variant, the name of its sweep's run
     source: str
@@ -100,7 +100,7 @@ class _Lister:
 
         whole_run = row(run.name, steps_by_position.values())
         if whole_run.game is None:  # nothing is built
-            whole_run = replace(whole_run, game=_game_name(record.settings["env"]["name"]))
+            whole_run = replace(whole_run, game=_short_name(record.settings["env"]["name"]))
         if not record.variants:
             return [whole_run]
 
@@ -129,9 +129,9 @@ class _Lister:
         return ListedRun(
             name=name,
             date=date,
-            game=game and _game_name(game),
+            game=game and _short_name(game),
             model=", ".join(dict.fromkeys(model for each in artifacts for model in _models_behind(each))) or None,
-            compute_seconds=sum(artifact.manifest.timings.seconds for artifact in artifacts),
+            compute_seconds=sum(artifact.manifest.timings.seconds for artifact in artifacts if artifact not in reports),
             sweep=None,
             source=source,
             overrides=overrides,
@@ -181,9 +181,12 @@ def _measure_of(summary: dict[str, Any]) -> str:
     return "return"
 
 
-def _game_name(name: str) -> str:
-    """Leave out where a user's game is, and the hash of its code."""
-    return plugins.attribute_of(name) if ":" in name else name
+def _short_name(name: str) -> str:
+    """Name a user's code as `module:name`, without its folder or its hash. Any other name stays as it is."""
+    if not plugins.is_pinned(name) and not plugins.is_reference(name):
+        return name
+    module = Path(name.rpartition(":")[0].removesuffix("/__init__.py")).name.removesuffix(".py")
+    return f"{module}:{plugins.attribute_of(name)}"
 
 
 def _models_behind(artifact: Artifact) -> Iterator[str]:
@@ -196,7 +199,7 @@ def _models_behind(artifact: Artifact) -> Iterator[str]:
             continue
         backend = str(settings.get(f"{section}.backend"))
         if plugins.is_pinned(backend):
-            yield plugins.attribute_of(backend)
+            yield _short_name(backend)
         elif backend == "lexical":
             continue
         elif model in manifest.locations:  # a folder

@@ -17,6 +17,7 @@ from assets.planner.run_state import RunState
 from assets.planner.status import status_of
 from pipeline import BadInput, load_experiment, load_policy, materialize
 from pipeline.experiments import PRESETS
+from resources import plugins
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver, ResolvedModel
 from resources.store.artifact import Artifact
@@ -80,8 +81,13 @@ class TestAWeekLater:
         for row in rows:
             result = results[row["name"]]
             lead = result.summary["controls"]["baseline"]
-            seconds = [Artifact.open(state.path).manifest.timings.seconds for state in result.assets]
-            assert (row["game"], row["model"], row["verdict"]) == ("Signs", "HashLabeller", result.summary["verdict"])
+            behind_report = [state.path for state in result.assets if state.asset != "report"]
+            seconds = [Artifact.open(path).manifest.timings.seconds for path in behind_report]
+            assert (row["game"], row["model"], row["verdict"]) == (
+                "toys:Signs",
+                "toys:HashLabeller",
+                result.summary["verdict"],
+            )
             assert [row["lead"], row["lead_low"], row["lead_high"]] == [lead["mean"], *lead["interval"]]
             assert row["compute_seconds"] == pytest.approx(sum(seconds))
             assert row["report"] == str(result.report / "index.html")
@@ -217,12 +223,15 @@ def test_a_name_keeps_its_meaning_after_its_code_is_edited(tmp_path):
     keep(load_experiment(file), home)
     before = fingerprints(load_experiment(file), home)
     assert load_experiment("toy@1", home=home) == load_experiment(file)
+    game = load_experiment(file).env.name
+    pinned = plugins.pin(game, "env.name")
 
     with (tmp_path / "work" / "toys.py").open("a") as module:
         module.write("\nKEY = 'secret'\n")
     assert keep(load_experiment(file), home) == "toy@2"
     assert fingerprints(load_experiment("toy@1", home=home), home) == before
     assert fingerprints(load_experiment("toy@2", home=home), home) != before
+    assert plugins.load(pinned, {pinned: game}, "env.name").__name__ == "Signs"  # as an old manifest asks for it
     assert {stat.S_IMODE(copy.stat().st_mode) for copy in Home.at(home).copied_files.iterdir()} == {0o700}
 
 
