@@ -14,6 +14,7 @@ from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 from tests.helpers import ONE_POLICY, build
 from tests.pipeline.browser import open_page
+from tests.pipeline.phone import check_on_a_phone
 
 
 def first_episode(built):
@@ -116,7 +117,7 @@ def test_the_page_sums_up_what_an_edit_moves_and_shows_shuffled_no_prompt(smoke_
         page.goto((tmp_path / "real.html").as_uri())
         row = page.locator("#summary tr", has_text="probability moved").first
         expect(row.locator("td").nth(3)).to_have_text(f"{np.mean(moved):.1%}")
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        check_on_a_phone(page)
         clipped = "[...document.querySelectorAll('td, th')].filter(cell => cell.scrollWidth > cell.clientWidth).length"
         assert page.evaluate(clipped) == 0
 

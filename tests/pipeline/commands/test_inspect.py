@@ -18,6 +18,7 @@ from resources.store.trajectories import Episode, TrajectoryWriter
 from tests.helpers import TOY, build, seal
 from tests.pipeline.browser import open_page
 from tests.pipeline.commands.old_files import episodes_in, real_play, save
+from tests.pipeline.phone import check_on_a_phone
 
 HOSTILE = '</script><img src=x onerror="window.oops=1"><!--'
 
@@ -83,6 +84,7 @@ def test_the_viewer_steps_through_an_episode_with_its_frame_prompt_generation_an
     path = cli("inspect", TOY, "--home", toy_home, "--set", generating, f"--episodes=0,{number}", "--json").json["page"]
     with open_page() as page:
         page.goto(Path(path).as_uri())
+        check_on_a_phone(page)
         page.select_option("#episode", index=1)
         page.click("#next")
         for _ in range(3):

@@ -15,6 +15,7 @@ from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
 from tests.helpers import TOY, build, names_in
 from tests.pipeline.browser import open_page
+from tests.pipeline.phone import check_on_a_phone
 
 SWEEP = f"""\
 extends: {TOY}
@@ -126,6 +127,7 @@ def test_the_comparison_page_shows_the_same_numbers_in_a_browser(cli, swept):
         expect(cells.nth(5)).to_have_text(f"{last['probability_of_improvement']:.2f}")
         expect(page.locator("img.curve")).to_have_count(2)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert min(check_on_a_phone(page)) > 0
         assert problems == []
 
 
