@@ -15,13 +15,14 @@ from ops.evaluation.comparison import ONE_CLAIM
 from ops.llm.labels.settings import LEXICAL_BACKEND
 from ops.policies.arms import ARMS, BASELINE, REAL
 from ops.report.citations import AWR, IQL, PPO
+from ops.report.conditions import conditions_in_words
 from ops.report.methods import Facts, intervals_sentence
 from ops.report.paper_table import evidence_of
 from ops.report.sweep import SeedGroup
 from ops.report.verdict import DECISIVE_CONTROLS, Evidence, judged_family
 from resources import plugins
 
-_INPUTS = {"text": "the scene as text", "image": "the game's frame", "both": "the scene as text and as a frame"}
+_INPUTS = {"text": "a prompt about the scene", "image": "the game's frame", "both": "a prompt with the game's frame"}
 _ADVANTAGES: dict[str, list[Part]] = {
     "monte_carlo": ["Monte Carlo returns"],
     "td_lambda": ["TD(λ) returns"],
@@ -29,13 +30,12 @@ _ADVANTAGES: dict[str, list[Part]] = {
 }
 
 
-def paragraphs(facts: Facts, seed_groups: Sequence[SeedGroup], names: DisplayNames) -> list[Paragraph]:
-    """Describe one experiment, or one variant of the sweep that has these seed groups."""
+def paragraphs(facts: Facts, names: DisplayNames) -> list[Paragraph]:
+    """Describe the data, agents and evaluation of one experiment, or of one variant of a sweep."""
     return [
         Paragraph("Data", [*facts.game(), *_dataset(facts), *_labels(facts)]),
         Paragraph("Agents", [*_offline_training(facts), *_online_training(facts), _arms(facts, names)]),
         Paragraph("Evaluation", _evaluation(facts, names)),
-        Paragraph("Statistics", _statistics(seed_groups, names)),
     ]
 
 
@@ -148,11 +148,9 @@ def _evaluation(facts: Facts, names: DisplayNames) -> list[Part]:
     if "player.model" in settings:
         parts.append(f"As {names.of('llm')}, {facts.model('player')} chose the actions itself. ")
 
-    conditions = dict.fromkeys(
-        manifest.settings["condition"]["name"] for manifest in facts.manifests if "condition" in manifest.settings
-    )
+    conditions = [f"{names.of(name)} ({changes})" for name, changes in conditions_in_words(facts.manifests).items()]
     if conditions:
-        parts.append(f"Trained policies also played under {listed(map(names.of, conditions))} (see the settings). ")
+        parts.append(f"Trained policies also played under {listed(conditions)}. ")
     if "evaluation.verdict_under" in settings:
         parts.append(f"The returns that we report are under {names.of(settings['evaluation.verdict_under'])}. ")
 
@@ -165,6 +163,11 @@ def _evaluation(facts: Facts, names: DisplayNames) -> list[Part]:
             "The verdict is about the mean lift."
         )
     return parts
+
+
+def statistics_paragraph(seed_groups: Sequence[SeedGroup], names: DisplayNames) -> Paragraph:
+    """Say how the intervals and the verdict were reached, which depends on the evaluations and not only on settings."""
+    return Paragraph("Statistics", _statistics(seed_groups, names))
 
 
 def _statistics(seed_groups: Sequence[SeedGroup], names: DisplayNames) -> list[Part]:

@@ -143,7 +143,8 @@ def sweep_paragraph(variants: Sequence[Facts], *, is_grid: bool) -> Paragraph:
             values = dict.fromkeys(
                 short_value(variant.settings[key]) for variant in variants if key in variant.settings
             )
-            entries.append(f"{key} ({', '.join(values)})")
+            scope = "" if all(key in variant.settings for variant in variants) else ", where it applies"
+            entries.append(f"{key} ({', '.join(values)}{scope})")
         return Paragraph("Sweep", [opening, f"They differ in {listed(entries)}."])
 
     for variant in variants:
@@ -216,7 +217,7 @@ def seconds_by_hardware(manifests: Sequence[Manifest]) -> dict[str, float]:
         elif provenance.processor:
             hardware = f"CPU ({provenance.processor})"
         else:
-            hardware = "CPU" if provenance.devices else "unrecorded hardware"
+            hardware = "a CPU whose model was not recorded" if provenance.devices else "unrecorded hardware"
         seconds[hardware] += manifest.timings.seconds
     return dict(seconds)
 

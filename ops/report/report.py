@@ -13,7 +13,6 @@ shape the output.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
 
 import polars as pl
 
@@ -22,7 +21,7 @@ from ops.display.plot import Plot
 from ops.display.text import PERCENT_OF_BEST
 from ops.evaluation.comparison import ONE_CLAIM, Claims
 from ops.evaluation.results import Results, ResultsByPlayer, condition_of, group_by_player
-from ops.evaluation.settings import BEHAVIOUR_COUNTS, STEERING, UNCHANGED, VIDEO, Start
+from ops.evaluation.settings import BEHAVIOUR_COUNTS, STEERING, UNCHANGED, VIDEO
 from ops.evaluation.trials import trials_by_arm
 from ops.job import Job
 from ops.llm.labels.settings import BUILT_IN_BACKENDS
@@ -32,6 +31,7 @@ from ops.policies.loading import PolicyLoader
 from ops.probes.settings import PROBES
 from ops.probes.swaps import SwapEffect, swap_effect
 from ops.report import plots
+from ops.report.conditions import conditions_in_words
 from ops.report.settings import ReportRecipe
 from ops.report.steering import LEAST_EPISODES, summarise_steering
 from ops.report.summary import (
@@ -49,7 +49,6 @@ from ops.report.summary import (
 from ops.report.table import power_sentence
 from ops.report.verdict import judged_family
 from ops.report.writing import InputsByAsset, write_report
-from ops.settings import changed_settings
 from resources.plugins import Locations
 from resources.store.artifact import Artifact
 from resources.store.manifest import Summary
@@ -145,44 +144,17 @@ def _write_summary_and_page(job: Job[ReportRecipe], summary: ReportSummary, resu
         percent_of_best=PERCENT_OF_BEST,
         earned=sorted(earned, key=lambda name: -rates[name]),
         never_earned=[name for name in rates if name not in earned],
-        condition_changes=_conditions_in_words(job.all("evaluation_condition")),
+        condition_changes=conditions_in_words(artifact.manifest for artifact in job.inputs),
         figures=plots_of(summary, job.all),
         gif=data_uri(video.read_bytes(VIDEO), "gif") if video else None,
         video=video.manifest.summary if video else None,
     )
 
 
-def _conditions_in_words(evaluations: Sequence[Artifact]) -> dict[str, str]:
-    """Say what each condition changes. A policy that reads no prompt records only a part of that, so all are asked."""
-    changes_by_condition: dict[str, dict[str, str]] = defaultdict(dict)
-    for evaluation in evaluations:
-        changes_by_condition[condition_of(evaluation)] |= _changes_in_words(evaluation.manifest.settings)
-    return {
-        condition: ", and ".join(changes.values()) or "no effect on these players"
-        for condition, changes in changes_by_condition.items()
-    }
-
-
-def _changes_in_words(recipe: Mapping[str, Any]) -> dict[str, str]:
-    """Return a phrase for each setting that the condition in a stored recipe changes."""
-    condition = recipe["condition"]
-    changes = changed_settings({"env": recipe["env"]}, {"env": condition["env"]})
-    if condition["labels"] != "live":
-        changes["labels"] = f"{condition['labels']} labels"
-    if condition["every"]:
-        changes["every"] = f"a label every {condition['every']} steps"
-    if condition["template"]:
-        changes["template"] = "another template"
-    if "start" in condition:
-        changes["start"] = Start(**condition["start"]).in_words()
-    if "env.split" in changes:
-        changes["env.split"] = f"the {condition['env'].get('split', 'train')} wordings"
-    return changes
-
-
 def plots_of(summary: ReportSummary, inputs: InputsByAsset) -> dict[str, Plot]:
     """Draw the report's plots, by name, from its summary and from the training curves of its input checkpoints."""
-    figures = _plots_of_evaluations(summary, _conditions_in_words(inputs("evaluation_condition")))
+    changes = conditions_in_words(evaluation.manifest for evaluation in inputs("evaluation_condition"))
+    figures = _plots_of_evaluations(summary, changes)
     figures["awr"] = plots.awr_plot(_training_curves_by_arm(inputs("awr_policy")))
     for teacher in inputs("ppo_policy"):
         if CURVES not in teacher:  # it was imported

@@ -132,8 +132,8 @@ def _descriptions(
 ) -> list[list[Paragraph]]:
     """Have the study describe each variant. One that declares no way to do so is told by its settings alone."""
     if is_main_study(variants):
-        seed_groups = finished_seed_groups(experiment, variants)
-        return [main_methods.paragraphs(facts, seed_groups, names) for facts in all_facts]
+        statistics = main_methods.statistics_paragraph(finished_seed_groups(experiment, variants), names)
+        return [[*main_methods.paragraphs(facts, names), statistics] for facts in all_facts]
 
     module = STUDIES[variants[0].experiment.study].paper
     if module is None:

@@ -1,19 +1,25 @@
 """Every setting changes the recipes that it should, what is built from those, and nothing else."""
 
 import json
+import pkgutil
+import re
 import typing
 from functools import reduce
 from types import SimpleNamespace
 
 from assets.experiment.assignments import KEYS
-from assets.experiment.sweeps import value_at
+from assets.experiment.sweeps import value_at, variants_of
 from assets.planner.plan import make_plan
 from assets.planner.sources import with_imports
 from assets.registry import RECIPE_TYPES, FullExperiment
+from assets.registry import STUDIES as ALL_STUDIES
+from ops.display.names import DisplayNames
 from ops.envs.craftax.wordings import SHIPPED_WORDINGS
 from ops.report.effective_settings import effective_settings
+from ops.report.methods import Facts
 from ops.studies.skills.settings import SkillTraining
 from pipeline import BadInput, load_experiment
+from pipeline.experiments import PRESETS
 from resources.home.layout import Home, Record
 from resources.models.revisions import ModelResolver, ResolvedModel
 from tests.helpers import TOYS
@@ -300,8 +306,8 @@ def edited_assets(before, after):
     return assets
 
 
-def settings_listed_for(steps):
-    """Those that the report of this plan would list."""
+def facts_of(steps):
+    """What the report and the methods of this plan would be told from."""
     *earlier, report = steps.values()
     manifests = [
         SimpleNamespace(
@@ -309,10 +315,38 @@ def settings_listed_for(steps):
             partition=step.node.partition,
             settings=json.loads(json.dumps(step.settings)),
             inputs=[address.node for address in step.inputs],
+            locations={},
         )
         for step in earlier
     ]
-    return effective_settings(manifests, RECIPE_TYPES, None, report.recipe)
+    return Facts("", effective_settings(manifests, RECIPE_TYPES, None, report.recipe), manifests)
+
+
+OTHER_SHAPES = [
+    ["awr.arms=[bc]", "dataset.labelled=false"],
+    ["awr.arms=[baseline, zero]", "probes.enabled=false"],
+    ["awr.arms=[lexical]", "probes.enabled=false"],
+    ["awr={arms: [untrained, oracle], critic: iql, best_share: 0.5}", "dataset.checkpoints=spread"],
+    ["labeller={backend: lexical, width: 300}", "awr.critic=td_lambda"],
+    ["labeller={backend: openai, model: embed, width: 8, layer: -1}"],
+    ["labeller={generate_tokens: 4, random_weights: 1}", "dataset.played_by=player"],
+    ["returns.reward=pref_ppo/0", "ppo.total_steps=1e6"],
+]
+
+
+def test_the_methods_of_every_preset_name_each_of_its_models_and_no_other(tmp_path):
+    models = AnyModel(Record(tmp_path / "models.json"), online=False)
+    experiments = [*map(load_experiment, PRESETS), *(load_experiment("smoke", shape) for shape in OTHER_SHAPES)]
+    for experiment in experiments:
+        variant = variants_of(experiment)[0]
+        shards = min(variant.dataset.shards, 2)  # since some presets have thousands
+        variant = variant.model_copy(update={"dataset": variant.dataset.model_copy(update={"shards": shards})})
+        facts = facts_of(make_plan(variant, models).steps)
+        study = pkgutil.resolve_name(ALL_STUDIES[variant.study].paper or "ops.report.main_methods")
+        text = " ".join(paragraph.as_markdown() for paragraph in study.paragraphs(facts, DisplayNames()))
+        listed_revisions = {value for key, value in facts.settings.items() if key.endswith(".revision")}
+        assert set(re.findall(r"revision (\S+@\w+)", text)) == listed_revisions, variant.name
+        assert facts.settings.keys() - set(KEYS) <= {key for key in facts.settings if ".conditions." in key}
 
 
 def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
@@ -322,7 +356,7 @@ def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
     for preset, (settings, rules) in STUDIES.items():
         experiment = load_experiment(preset, settings)
         before = make_plan(experiment, models).steps
-        listed = settings_listed_for(before)
+        listed = facts_of(before).settings
         assert listed.keys() <= set(KEYS)
         for key in keys:
             if (changed := changed_experiment(preset, settings, key)) is None:

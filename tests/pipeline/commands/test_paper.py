@@ -13,9 +13,10 @@ from markdown import markdown
 from matplotlib.text import Text
 
 from assets.registry import RECIPE_TYPES
+from ops.report.comparison_page import comparison_plots
 from ops.report.effective_settings import effective_settings
 from ops.settings import Settings
-from pipeline import load_experiment
+from pipeline import compare, load_experiment
 from pipeline.commands.methods import methods
 from pipeline.commands.paper import paper_table
 from pipeline.commands.plots import plots
@@ -176,7 +177,11 @@ def test_at_a_columns_width_each_plot_has_its_names_a_legend_and_its_condition(t
         assert ("Under the condition Blind, with zeroed labels" in shown) == (name in ("returns", "differences"))
     assert "real" in drawn["returns"].numbers["name"]
     assert "Returns are under the condition Blind." in str(paper_table(experiment, toy_home, names=names))
-    assert "that we report are under Blind." in methods(experiment, toy_home, names=names).markdown
+    written = methods(experiment, toy_home, names=names).markdown
+    assert "played under Blind (zeroed labels). The returns that we report are under Blind." in written
+
+    compared = comparison_plots(compare(experiment, TOY, home=toy_home))["returns"]
+    assert {"toy (1): ppo under zeroed", "toy (2): ppo"} <= set(compared.numbers["name"])
 
 
 @pytest.mark.parametrize("width", ["241", "wide", "0", "nan", "3ft"])
