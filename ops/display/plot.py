@@ -16,6 +16,7 @@ import matplotlib as mpl
 import polars as pl
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 
 from ops.display.names import DisplayNames
 from ops.display.pages import data_uri
@@ -178,7 +179,7 @@ def _add_title(figure: Figure, title: str, style: PlotStyle) -> None:
         return
     wrapped = style.wrapped(title, 0.95)
     if figure.legends:
-        figure.legends[0].set_title(wrapped, prop={"size": style.text_size})
+        figure.legends[0].set_title(wrapped, prop=FontProperties(size=style.text_size))
         figure.legends[0].get_title().set(parse_math=False, multialignment="center")
     else:
         figure.suptitle(wrapped)

@@ -134,8 +134,10 @@ def _draw_estimate(
 ) -> None:
     if row["interval"]:
         axes.plot(row["interval"], [position] * 2, color=colour, linewidth=0.2 * style.text_size)
-    ring = {"markerfacecolor": "white", "markersize": 0.5 * style.text_size}
-    axes.plot(seed_means, [position] * len(seed_means), "o", color=colour, **ring)
+    ring_size = 0.5 * style.text_size
+    axes.plot(
+        seed_means, [position] * len(seed_means), "o", color=colour, markerfacecolor="white", markersize=ring_size
+    )
     axes.plot(row["mean"], position, "D", color=colour, markersize=0.6 * style.text_size)
 
 
