@@ -8,8 +8,10 @@ A *plan* lists an experiment's *steps*, each of which builds one partition of an
 in words. `Locations` says where the user's own files are.
 """
 
+import dataclasses
 import pkgutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -73,7 +75,7 @@ class Preflight:
     """A `Preflight` loads the game, makes a prompt and labels it, as far as the steps to be built will.
 
     Calling it does the work, which can be done in a worker. It is false if there is nothing to try. A part that no step
-    needs is None.
+    needs is None. An error names, as its `steps`, those that would have been the first to fail in the same way.
     """
 
     asset_preflights: list[_AssetPreflight]
@@ -90,6 +92,7 @@ class Preflight:
     locations: Locations
     replies: Path
     execution: ExecutionSettings
+    first_users: dict[Hashable, list[str]] = dataclasses.field(compare=False)  # the names of steps, by part
 
     @classmethod
     def of(cls, plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> Self:
@@ -113,6 +116,7 @@ class Preflight:
             locations=steps[-1].locations,
             replies=store.replies,
             execution=plan.experiment.execution,
+            first_users=_first_users(steps, labelling_step),
         )
 
     def without_models(self) -> Self:
@@ -143,15 +147,27 @@ class Preflight:
             for game in self.games:
                 from ops.envs.behaviour import sample_game
 
-                sample_game(game, self.locations)
+                with self._trying(game):
+                    sample_game(game, self.locations)
             for encoder in self.encoders:
                 from ops.policies.encoder_trial import try_encoder
 
-                try_encoder(*encoder, self.locations, self.execution.device)
+                with self._trying(encoder):
+                    try_encoder(*encoder, self.locations, self.execution.device)
             for function, trial in self.asset_preflights:
-                pkgutil.resolve_name(function)(trial)
+                with self._trying(function):
+                    pkgutil.resolve_name(function)(trial)
             if self.env is not None:
                 self._try_main_study(self.env)
+
+    @contextmanager
+    def _trying(self, part: Hashable) -> Iterator[None]:
+        """Have an error in the block name the steps that are the first to use `part`."""
+        try:
+            yield
+        except CraftlineError as error:
+            error.steps = tuple(self.first_users.get(part, ()))
+            raise
 
     def _try_main_study(self, env: EnvSettings) -> None:
         if self.execution.device == "cuda":
@@ -159,31 +175,35 @@ class Preflight:
 
             torch_device(self.execution.device)  # it raises if there is no GPU to use
 
-        with _blaming("env.name", "fails on a first observation"):
+        with self._trying("env"), _blaming("env.name", "fails on a first observation"):
             world = self._first_world(env)
             world.env.spec.codec.pack(world.observations)
+
+        with self._trying("prompts"), _blaming("env.name", "fails on a first observation"):
             prompt = self._first_prompt(world, self.prompts) if self.prompts else None
-            texts = [prompt.text] if prompt else []
-            if self.in_play:
+        texts = [prompt.text] if prompt else []
+
+        if self.in_play:
+            with self._trying("in_play"), _blaming("env.name", "fails on a first observation"):
                 texts.append(self._first_prompt_in_play(world, self.in_play))
 
         if self.needs_frames and env.name not in CRAFTAX_GAMES:
-            with _blaming("evaluation.video", "needs frames"):
+            with self._trying("frames"), _blaming("evaluation.video", "needs frames"):
                 self._first_world(env).pictures([0])
 
         if self.player:
-            with _blaming("player.model", "fails on a first question"):
+            with self._trying("player"), _blaming("player.model", "fails on a first question"):
                 self._try_player(env, self.player)
 
         if self.writing and prompt:
-            with _blaming("labeller.writer.model", "fails on a first prompt"):
+            with self._trying("writer"), _blaming("labeller.writer.model", "fails on a first prompt"):
                 writer = Writer(self.writing.writer, self.writing.extract, self.locations, self.execution, self.replies)
                 prompt = Prompt(writer.write(texts)[0].text)
         elif self.labeller and self.labeller.has_writer:  # it reads a reply, and the prompt may be too long for it
             prompt = Prompt("Any reply will do.")
 
         if self.labeller and prompt:
-            with _blaming("labeller.model", "fails on a first prompt"):
+            with self._trying("labeller"), _blaming("labeller.model", "fails on a first prompt"):
                 self._try_labeller(self.labeller, prompt)
 
         if self.trains_ppo_first:
@@ -232,8 +252,7 @@ class Preflight:
 
     def _try_labeller(self, labeller: LabellerSpec, prompt: Prompt) -> None:
         labelling = load_labelling(labeller, self.locations, self.execution)
-        only_generates = labeller == labeller.for_generating()
-        if only_generates:
+        if _only_generates(labeller):
             labelling.generate([prompt])
         else:
             labelling.label([prompt])
@@ -274,11 +293,49 @@ def step_to_try_labeller(steps: Sequence[Step]) -> Step | None:
     """
     labelling_steps = [step for step in reversed(steps) if isinstance(_recipe_field("labeller", step), LabellerSpec)]
 
-    def rank(step: Step) -> tuple[bool, bool]:
-        labeller = _recipe_field("labeller", step)
-        return labeller.backend == LEXICAL_BACKEND, labeller.random_weights is not None
+    return min(labelling_steps, key=lambda step: _rank_of(_recipe_field("labeller", step)), default=None)
 
-    return min(labelling_steps, key=rank, default=None)
+
+def _rank_of(labeller: LabellerSpec) -> tuple[bool, bool]:
+    return labeller.backend == LEXICAL_BACKEND, labeller.random_weights is not None
+
+
+def _only_generates(labeller: LabellerSpec) -> bool:
+    return labeller == labeller.for_generating()
+
+
+def _first_users(steps: Sequence[Step], labelling_step: Step | None) -> dict[Hashable, list[str]]:
+    """Return, for each part that is tried, the names of the steps that use it in the first asset that does."""
+    tried_labeller = _recipe_field("labeller", labelling_step) if labelling_step else None
+    first_asset: dict[Hashable, str] = {}
+    names = defaultdict(list)
+    for step in steps:
+        for part in _parts_used_by(step, tried_labeller):
+            if first_asset.setdefault(part, step.asset) == step.asset:
+                names[part].append(step.name)
+    return dict(names)
+
+
+def _parts_used_by(step: Step, tried_labeller: LabellerSpec | None) -> set[Hashable]:
+    """Return the step's games, its encoders, its asset's own trial, and a word for each other part that it uses."""
+    kind = GRAPH[step.asset]
+    parts: set[Hashable] = {*games_played_by(step), *_users_encoders(step)}
+    if kind.preflight and kind.needs_preflight(step.recipe):
+        parts.add(kind.preflight)
+
+    labeller = _recipe_field("labeller", step)
+    is_used = {
+        "env": _recipe_field("env", step) is not None,
+        "prompts": labeller is not None,
+        "frames": step.asset == "video",
+        "player": _recipe_field("llm", step) is not None,
+        "writer": _first_writing([step]) is not None,
+    }
+    if isinstance(labeller, LabellerSpec) and tried_labeller:
+        is_same_model = _rank_of(labeller) == _rank_of(tried_labeller)
+        is_used["labeller"] = is_same_model and _only_generates(labeller) == _only_generates(tried_labeller)
+        is_used["in_play"] = bool(kind.plays and labeller.play_template)
+    return parts | {part for part in is_used if is_used[part]}
 
 
 def _asset_preflights(plan: Plan, steps: Sequence[Step], store: ArtifactStore) -> list[_AssetPreflight]:
@@ -336,6 +393,8 @@ def _blaming(field: str, problem: str) -> Iterator[None]:
         with hosting_games():
             yield
     except CraftlineError as error:
-        raise BadInput(error.message, file=error.file, field=error.field or field) from error
+        refusal = BadInput(error.message, file=error.file, field=error.field or field)
+        refusal.check = error.check
+        raise refusal from error
     except Exception as error:
         raise BadInput(f"{field} {problem} ({one_line(error)}). Fix it, or choose another.", field=field) from error

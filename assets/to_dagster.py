@@ -8,6 +8,7 @@ in a SLURM job or by a queue's workers. `pipeline.definitions` calls `build_asse
 """
 
 import pkgutil
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -64,7 +65,7 @@ def _define_asset(
     @dg.asset(
         key=key,
         description=kind.description,
-        group_name=kind.study_name,
+        group_name=_group_name(experiment, kind),
         kinds=badges,
         code_version=str(kind.code_version),
         partitions_def=_define_partitions(experiment, kind.name),
@@ -83,6 +84,18 @@ def _define_asset(
         yield from body(context)
 
     return materialise
+
+
+def _group_name(experiment: Experiment, kind: AssetKind) -> str:
+    """Return the title of the asset's box under Lineage. It is its study or, in a sweep, its variant."""
+    if VARIANT_MARK in experiment.name:
+        return as_identifier(experiment.name)
+    return kind.study_name
+
+
+def as_identifier(text: str) -> str:
+    """Return text in the form that Dagster takes for the name of a group, a job or an op."""
+    return re.sub(r"\W", "_", text)
 
 
 def _define_dependency(experiment: Experiment, kind: AssetKind, edge: Edge) -> dg.AssetDep | None:

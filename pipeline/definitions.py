@@ -8,7 +8,7 @@ keeps other machines from Dagster's SQLite files.
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -16,20 +16,22 @@ import dagster as dg
 from pydantic import Field
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.run_state import RunState
+from assets.planner.keeping import keep_run
+from assets.planner.run_state import PlannedRun, RunState, plan_run
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
-from assets.settings import Experiment
 from assets.to_dagster import RESOURCE_KEY, build_assets
 from pipeline.experiments import experiment_in_environment, load_experiment
-from pipeline.orchestration import dagster_internals
+from pipeline.orchestration import backfills, dagster_internals
 from pipeline.orchestration.asset_runs import materialise_asset
+from pipeline.orchestration.backfills import KeptVariant
+from pipeline.orchestration.corrections import forget_lost_builds, withdraw_unreached
 from pipeline.orchestration.dagster_instance import PROCESS_TAG, lease_for_dagster
+from pipeline.orchestration.experiment_file import ExperimentFile, variant_called
 from pipeline.orchestration.jobs import build_job
 from pipeline.orchestration.schedules import Relabelling
 from pipeline.orchestration.session import Session, SessionResource
 from resources.cluster.worker_pool import POOL_VARIABLE
-from resources.errors import BadInput
 from resources.home.layout import Home
 from resources.runtime.processes import collect_garbage_less_often, this_process
 from resources.tracking.writer_lease import WriterLease
@@ -48,7 +50,22 @@ def definitions() -> dg.Definitions:
     home = Home.at()
     _leases.append(lease_for_dagster(home))
     source, overrides = experiment_in_environment()
+    backfill_id = os.environ.get(backfills.BACKFILL_VARIABLE)
+    kept_variants = backfills.kept_variants(home, backfill_id) if backfill_id else {}
+    if kept_variants:
+        return _definitions_of_backfill(kept_variants, source, home, overrides)
     return build_definitions(source, home, overrides)
+
+
+def _definitions_of_backfill(
+    variants: Mapping[str, KeptVariant], source: str, home: Home, overrides: Sequence[str]
+) -> dg.Definitions:
+    """Return the assets as they were when a backfill began, for one of its later runs. The file is not read."""
+    assets = []
+    for variant in variants.values():
+        assets += build_assets(with_imports(variant.shown, home), materialise_asset, has_shared_workers=True)
+    resource = _define_resource(ExperimentFile(source, overrides, home))
+    return dg.Definitions(assets=assets, resources={RESOURCE_KEY: resource}, executor=dg.in_process_executor)
 
 
 def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) -> dg.Definitions:
@@ -57,7 +74,8 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
     The file is read again for each run and tick. Only a change to its variants, assets, partitions or schedule needs
     the definitions to be built again.
     """
-    experiment = load_experiment(source, overrides)
+    experiment = load_experiment(source, overrides, home=home.root)
+    file = ExperimentFile(source, overrides, home, has_sweep=bool(experiment.sweep))
     assets = []
     jobs = []
     schedules = []
@@ -68,7 +86,7 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
         job = build_job(variant)
         jobs.append(job)
 
-        read_experiment = functools.partial(_read_variant, source, overrides, variant.name)
+        read_experiment = functools.partial(file.read_variant, variant.name)
         name_suffix = job.name.removeprefix("run") if experiment.sweep else ""
         relabelling = Relabelling(read_experiment, home, name_suffix)
         if variant.schedule.cron:
@@ -81,18 +99,17 @@ def build_definitions(source: str, home: Home, overrides: Sequence[str] = ()) ->
         jobs=jobs,
         schedules=schedules,
         sensors=sensors,
-        resources={RESOURCE_KEY: _define_resource(source, overrides, home)},
+        resources={RESOURCE_KEY: _define_resource(file)},
         executor=dg.in_process_executor,
     )
 
 
-def _define_resource(
-    source: str, command_overrides: Sequence[str], home: Home
-) -> dg.ConfigurableResource[SessionResource]:
+def _define_resource(file: ExperimentFile) -> dg.ConfigurableResource[SessionResource]:
     """Return the resource that gives each run its session. Its fields are what the launchpad offers."""
+    home = file.home
 
     class ExperimentResource(dg.ConfigurableResource[SessionResource]):
-        """The experiment, as its file has it when the run starts."""
+        """The experiment, as its file has it when the run or its backfill starts."""
 
         overrides: list[str] = Field(default=[], description='The same as --set, such as ["awr.beta=5"].')
         assets: list[str] = Field(default=[], description="Build only these assets and what they need.")
@@ -100,27 +117,39 @@ def _define_resource(
 
         @contextmanager
         def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Any]:
+            instance, run = context.instance, context.run
+            assert instance
+            assert run
             collect_garbage_less_often()
-            if context.instance and context.run:
-                dagster_internals.tag_run(context.instance, context.run.run_id, {PROCESS_TAG: this_process()})
+            dagster_internals.tag_run(instance, run.run_id, {PROCESS_TAG: this_process()})
+
+            def plan_anew(name: str) -> PlannedRun:
+                experiment = file.read(name, self.overrides)
+                selection = Selection(self.assets, self.partitions)
+                planned = plan_run(variant_called(name, experiment), home, selection=selection)
+                keep_run(experiment, home, [planned.plan])  # now, while the files are those that were planned
+                return planned
+
+            @functools.cache
+            def variants_of_backfill() -> Mapping[str, KeptVariant]:
+                if backfills.BACKFILL_TAG not in run.tags:
+                    return {}
+                return backfills.variants_for(
+                    run, instance, home, lambda name: KeptVariant.of(file.read_variant(name), plan_anew(name), home)
+                )
 
             with ExitStack() as run_states, closing(Session(home)) as session:
 
                 def plan_variant(name: str) -> RunState:
-                    variant = _read_variant(source, [*command_overrides, *self.overrides], name)
-                    run_state = RunState(variant, home, selection=Selection(self.assets, self.partitions))
+                    kept = variants_of_backfill().get(name)
+                    planned = kept.planned(home) if kept else plan_anew(name)
+                    forget_lost_builds(instance, home, name)
+                    run_state = RunState(planned.plan.experiment, home, planned=planned)
                     return run_states.enter_context(closing(run_state))
 
-                yield SessionResource(session, plan_variant)
+                try:
+                    yield SessionResource(session, plan_variant)
+                finally:
+                    withdraw_unreached(instance, run.run_id, session.reached_partitions)
 
     return ExperimentResource()
-
-
-def _read_variant(source: str, overrides: Sequence[str], name: str) -> Experiment:
-    """Return the experiment as its file now has it or, of a sweep, the variant with this name."""
-    experiment = load_experiment(source, overrides)
-    for variant in variants_of(experiment):
-        if not experiment.sweep or variant.name == name:
-            # The run's assets have that name in their keys, even if the file has been given another since.
-            return variant.model_copy(update={"name": name})
-    raise BadInput(f"The sweep no longer has {name}. Reload the definitions.", field="sweep")

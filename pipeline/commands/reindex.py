@@ -17,6 +17,7 @@ import dagster as dg
 from assets.registry import KINDS, POLICY_LOADERS
 from assets.to_dagster import metadata_of
 from assets.tracking import track
+from pipeline.orchestration.corrections import forget_lost_builds
 from pipeline.orchestration.dagster_instance import open_instance
 from pipeline.orchestration.reporter import materialisation
 from resources.errors import Damage
@@ -63,6 +64,7 @@ def rebuild_views(home: Home, *, fresh: bool) -> ReindexCounts:
     materialisations = 0
     with open_instance(home) as instance:
         for experiment in home.experiments():
+            forget_lost_builds(instance, home, experiment)
             reported = Reported(home, experiment)
             for artifact in _artifacts_of_last_plan(home, experiment):
                 run_id = track(tracker, home.store, experiment, artifact)

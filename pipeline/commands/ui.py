@@ -133,14 +133,17 @@ def _open_dagster(stack: ExitStack, home: Home, tracker: "Tracker") -> Callable[
 
     Return a function that marks the runs whose process has died. It is also called once the children have stopped.
     """
+    from pipeline.orchestration.corrections import LossWatcher
     from pipeline.orchestration.dagster_instance import close_abandoned_runs, open_instance
 
     instance = stack.enter_context(open_instance(home))
+    losses = LossWatcher(instance, home)
 
     def mark_dead_runs() -> None:
         try:
             if close_abandoned_runs(instance):
                 tracker.close_abandoned_runs()
+            losses.catch_up()
         except Exception as error:  # noqa: BLE001 - a busy database or server is no reason to stop the UI
             log.warning("Runs that have died could not be marked (%s).", one_line(error))
 
@@ -311,18 +314,27 @@ class _Reloader:
         problem = ""
         try:
             shapes = _shapes_of(self._read_experiment(), self._home)
-            if shapes != self._loaded_shapes:
+            if shapes != self._loaded_shapes and self._is_backfill_going():
+                problem = "The experiment's graph has changed. Dagster will reload it once its backfill has ended."
+            elif shapes != self._loaded_shapes:
                 self._reload()
                 self._loaded_shapes = shapes
                 say("The experiment has changed, and Dagster has reloaded it.")
         except CraftlineError as error:
-            problem = f"{error.message} Runs and ticks fail until that is mended."
+            problem = f"{error.message} New runs and ticks fail until that is mended."
         except OSError as error:
             problem = f"Dagster did not reload the experiment ({error}). Trying again."
 
         if problem and problem != self._last_problem:
             log.warning("%s", problem)
         self._last_problem = problem
+
+    def _is_backfill_going(self) -> bool:
+        """Say whether a backfill is under way, which Dagster would fail if its assets or partitions changed."""
+        query = "{ partitionBackfillsOrError(status: REQUESTED) { ... on PartitionBackfills { results { id } } } }"
+        reply = self._client.post(self._graphql_url, json={"query": query}, timeout=_SECONDS_TO_RELOAD)
+        reply.raise_for_status()
+        return bool(reply.json()["data"]["partitionBackfillsOrError"].get("results"))
 
     def _reload(self) -> None:
         query = {"query": "mutation { reloadWorkspace { __typename } }"}

@@ -9,6 +9,7 @@ SLURM jobs, or the workers of a Redis queue. The *home* is the folder that holds
 *revalidate* a folder is to make NFS show what other machines have written there.
 """
 
+import functools
 import re
 import time
 import traceback
@@ -95,6 +96,8 @@ class Failure(BaseModel):
     file: str | None = None
     field: str | None = None
     checks: tuple[CheckResult, ...] = ()
+    check: str | None = None  # the one that the work would have failed, had it gone on to its end
+    steps: tuple[str, ...] = ()  # those that would have failed, if this comes from a preflight
     log: str | None = None  # the file that has the job's output
     traceback: str | None = None  # only for an error that is not Craftline's
 
@@ -109,7 +112,14 @@ class Failure(BaseModel):
         """Describe an exception. `advice` is added to an error that is not Craftline's, and so gives none itself."""
         if isinstance(error, CraftlineError):
             checks = tuple(error.results) if isinstance(error, ChecksFailed) else ()
-            return cls(message=error.message, file=error.file, field=error.field, checks=checks)
+            return cls(
+                message=error.message,
+                file=error.file,
+                field=error.field,
+                checks=checks,
+                check=error.check,
+                steps=error.steps,
+            )
         if is_disk_full(error):
             return cls.of(DiskFull())
 
@@ -143,6 +153,7 @@ class Failure(BaseModel):
         error = ChecksFailed(self.checks) if self.checks else CraftlineError("", file=self.file, field=self.field)
         error.message = " ".join(sentence for sentence in sentences if sentence)
         error.args = (error.message,)
+        error.check = self.check
         error.log = self.log
         error.traceback = self.traceback
         return error
@@ -166,7 +177,9 @@ class PendingStep(NamedTuple):
     backfill_id: str | None = None  # a detached backfill has no Dagster run
 
 
-class _StepFile(BaseModel):
+class StoredStep(BaseModel):
+    """A `StoredStep` is a step in the form that a JSON file holds it."""
+
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     node: AssetPartition = Field(validation_alias="slot", serialization_alias="slot")  # as stored files have it
@@ -174,6 +187,32 @@ class _StepFile(BaseModel):
     inputs: tuple[Address, ...]
     locations: dict[str, str]
     peers: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, step: Step, **other_fields: Any) -> Self:
+        """Describe a step. `other_fields` are those that a subclass adds."""
+        recipe = step.recipe.model_dump(mode="json", serialize_as_any=True)
+        return cls(
+            node=step.node,
+            recipe=recipe,
+            inputs=step.inputs,
+            locations=dict(step.locations),
+            peers=step.peers,
+            **other_fields,
+        )
+
+    def as_step(self, asset: str) -> Step:
+        """Return the step, or raise `ValidationError` if its recipe is not one of this asset's."""
+        recipe = _recipe_adapter(asset).validate_python(self.recipe)
+        return Step(self.node, recipe, self.inputs, self.locations, self.peers)
+
+
+@functools.cache
+def _recipe_adapter(asset: str) -> TypeAdapter[Any]:
+    return TypeAdapter(GRAPH[asset].recipe_type)
+
+
+class _StepFile(StoredStep):
     dagster_run_id: str | None
     backfill_id: str | None = None
 
@@ -191,15 +230,7 @@ class PendingSteps:
 
     def add(self, step: Step, dagster_run_id: str | None, backfill_id: str | None = None) -> None:
         """Write the step's file, which stays until the step is built."""
-        content = _StepFile(
-            node=step.node,
-            recipe=step.recipe.model_dump(mode="json", serialize_as_any=True),
-            inputs=step.inputs,
-            locations=dict(step.locations),
-            peers=step.peers,
-            dagster_run_id=dagster_run_id,
-            backfill_id=backfill_id,
-        )
+        content = _StepFile.of(step, dagster_run_id=dagster_run_id, backfill_id=backfill_id)
         write_json(self._path(step_id_of(step)), content.model_dump(mode="json"))
 
     def read(self, step_id: str) -> PendingStep | None:
@@ -271,8 +302,7 @@ def _parse_step_file(text: bytes, asset: str) -> PendingStep | None:
     """Return the step that a file describes, or None if the file doesn't have the shape of one of this asset's."""
     try:
         content = _StepFile.model_validate_json(text)
-        recipe = TypeAdapter(GRAPH[asset].recipe_type).validate_python(content.recipe)
+        step = content.as_step(asset)
     except ValidationError:
         return None
-    step = Step(content.node, recipe, content.inputs, content.locations, content.peers)
     return PendingStep(step, content.dagster_run_id, content.backfill_id)

@@ -172,7 +172,10 @@ def start_trial(pool: WorkerPool, trial: Callable[[], None]) -> Callable[[], Non
         [result] = results
         failure: Failure | None = result.value
         if failure:
-            raise BadInput(failure.message, file=failure.file, field=failure.field)
+            refusal = BadInput(failure.message, file=failure.file, field=failure.field)
+            refusal.check = failure.check
+            refusal.steps = failure.steps
+            raise refusal
         if result.problem:
             message = f"The environment or the model can't be loaded. {result.problem}"
             raise BadInput(message, field="execution.workers")

@@ -1,124 +1,193 @@
 """When the UI materialises assets, its choice of assets and partitions becomes the planner's steps here.
 
+A run also builds the inputs that its choice lacks. Those have no Dagster step of their own, and are its *extra* steps.
+
 A `Step` builds one partition of an asset, which is its *node*, and is *pending* until it is built and reported. The
 run's *session* has the steps built, and an asset's body only waits for its own. A *variant* is one combination of the
-values that a sweep tries. A *shard* is one piece of the dataset, with a number of episodes. An asset is a *chain* if
-its partitions build on each other, and the *references* are agents that only give returns their scale, such as random
-play. A *preflight* tries out the game and the model before the long work starts.
+values that a sweep tries. A *shard* is one piece of the dataset, with a number of episodes. A *preflight* tries out the
+game and the model before the long work starts.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import dagster as dg
 
 from assets.planner.plan import AssetPartition, Step
-from assets.planner.run_state import RunState, dependants_among
+from assets.planner.run_state import RunState
 from assets.registry import GRAPH, downstream_assets
-from assets.to_dagster import RESOURCE_KEY, partition_key
+from assets.to_dagster import RESOURCE_KEY, asset_key, partition_key
 from pipeline.orchestration import dagster_internals
+from pipeline.orchestration.backfills import BACKFILL_TAG
 from pipeline.orchestration.dagster_instance import latest_run
-from pipeline.orchestration.session import BuildRequest, PlanVariant, SessionResource
+from pipeline.orchestration.session import BuildRequest, PlanVariant, Session, SessionResource, VariantRun
 from resources.errors import CraftlineError
 
 # Dagster's tags for what a run was asked to do.
-_BACKFILL_TAG = "dagster/backfill"
-_PARTITION_TAG = "dagster/partition"
-_FIRST_PARTITION_TAG = "dagster/asset_partition_range_start"
-_LAST_PARTITION_TAG = "dagster/asset_partition_range_end"
+_FIRST_BACKFILL_TAG = "dagster/root_backfill_id"  # of a backfill that re-executes another
+_FROM_FAILURE_TAGS = ("dagster/is_resume_retry", "dagster/is_asset_resume_retry")
 
-_SHARD_SOURCES = ("trajectories", "imported")  # the assets where a choice of shards starts
+_ASSETS_FROM_SHARDS = {"trajectories", *downstream_assets("trajectories")}
 
 AssetEvent = dg.AssetMaterialization | dg.MaterializeResult[None] | dg.AssetCheckResult | dg.AssetCheckEvaluation
+
+_Choice = dict[str, list[tuple[str, str | None]]]
+"""A choice lists assets, each with Dagster's key for one of its partitions, by the name of their variant."""
 
 
 def materialise_asset(context: dg.AssetExecutionContext) -> Iterator[AssetEvent]:
     """Wait for the chosen partitions of the context's asset, and report its checks. This is every asset's body."""
+    op_context = context.op_execution_context
     resource: SessionResource = getattr(context.resources, RESOURCE_KEY)
-    session = resource.begun_session(lambda plan_variant: _requests_of_run(context, plan_variant))
+    session = yield from resource.begun_session(op_context, lambda plan: _requests_of_run(context, plan))
 
     variant_name, asset = context.asset_key.path
     variant = session.variants[variant_name]
     later_assets = downstream_assets(asset)
     nodes = [step.node for step in variant.steps if step.asset == asset]
     nodes_behind = [step.node for step in variant.steps if step.asset in later_assets]
-    yield from session.build(context.op_execution_context, variant, nodes, nodes_behind)
+    yield from session.build(op_context, variant, nodes, nodes_behind)
+    has_failed = variant.failure_among(nodes) is not None
 
+    variant.reporter.skip_unreached_checks(context.instance, asset)
     selected_checks = {key.name for key in context.selected_asset_check_keys}
     for outcome in variant.reporter.check_outcomes(asset):
         if outcome.name in selected_checks:
             yield dg.AssetCheckResult(check_name=outcome.name, passed=outcome.passed, description=outcome.description)
-
-    failure = variant.failure_among(nodes)
-    if failure:
+    if has_failed:
         # Dagster won't start the later assets' steps, so their checks are reported from this one.
         yield from variant.reporter.check_evaluations(context.instance, nodes_behind)
-        raise failure
+
+    if has_failed or context.asset_key == _last_asset(session):
+        yield from _finish_extra_steps(op_context, session)
+        failure = _first_failure(session, variant, nodes)
+        if failure:
+            raise failure
     yield dagster_internals.result_without_materialisations()
 
 
+def _last_asset(session: Session) -> dg.AssetKey:
+    """Return an asset of the run that none of its others reads. Its Dagster step waits for the extra steps."""
+    name, variant = next(item for item in session.variants.items() if item[1].chosen_assets)
+    return asset_key(name, max(variant.chosen_assets, key=list(GRAPH).index))
+
+
+def _extra_nodes(variant: VariantRun) -> list[AssetPartition]:
+    return [step.node for step in variant.steps if step.asset not in variant.chosen_assets]
+
+
+def _finish_extra_steps(context: dg.OpExecutionContext, session: Session) -> Iterator[AssetEvent]:
+    for variant in session.variants.values():
+        nodes = _extra_nodes(variant)
+        yield from session.build(context, variant, nodes, nodes_behind=())
+        yield from variant.reporter.check_evaluations(context.instance, nodes)
+
+
+def _first_failure(session: Session, this_variant: VariantRun, nodes: Collection[AssetPartition]) -> dg.Failure | None:
+    """Return the error for an asset's body to raise if one of its `nodes`, or any extra step, has failed."""
+    for variant in (this_variant, *session.variants.values()):
+        answered_for = [node for node in _extra_nodes(variant) if node in variant.run_state.errors]
+        if variant is this_variant:
+            answered_for += nodes
+        failure = variant.failure_among(answered_for)
+        if failure:
+            return failure
+    return None
+
+
 def _requests_of_run(context: dg.AssetExecutionContext, plan_variant: PlanVariant) -> list[BuildRequest]:
-    """Return a request for each variant that has assets among the run's selection."""
-    assets_by_variant: dict[str, list[str]] = defaultdict(list)
-    for key in context.run.asset_selection or [context.asset_key]:
-        variant_name, asset = key.path
-        assets_by_variant[variant_name].append(asset)
+    """Return a request for each variant that the run has something to build of."""
+    run = context.run
+    instance = context.instance
+    chosen = _by_variant(dagster_internals.planned_partitions(instance, run.run_id))
+
+    # A re-execution loses the tags of its backfill once that has ended.
+    first_run = instance.get_run_by_id(run.root_run_id or run.run_id) or run
+    backfill_id = first_run.tags.get(BACKFILL_TAG)
+    in_backfill = _choice_of_backfill(context, backfill_id)
+    first_choice = (
+        _choice_of_backfill(context, first_run.tags.get(_FIRST_BACKFILL_TAG))
+        or in_backfill
+        or _by_variant(dagster_internals.planned_partitions(instance, first_run.run_id))
+    )
+
+    takes_over_backfill = False
+    tries_whole_backfill = False
+    if backfill_id and dagster_internals.is_backfill_going(instance, backfill_id):
+        tries_whole_backfill = not _has_any_succeeded(instance, backfill_id)
+    elif backfill_id:  # no run is to come that would build the rest of it, so going on from the failure does
+        takes_over_backfill = any(tag in run.tags for tag in _FROM_FAILURE_TAGS)
+    taken_over = in_backfill if takes_over_backfill else {}
 
     requests = []
-    for variant_name, assets in sorted(assets_by_variant.items()):
-        run_state = plan_variant(variant_name)
-        steps = _steps_to_run(run_state, assets, context.run.tags)
-        requests.append(
-            BuildRequest(run_state, steps, context.run.run_id, _steps_of_whole_backfill(context, run_state))
-        )
+    for name in sorted({*chosen, *taken_over}):
+        run_state = plan_variant(name)
+        chosen_nodes = _chosen_nodes(run_state, chosen.get(name, ()))
+        left_in_backfill = _pending_nodes(run_state, in_backfill.get(name, ()))
+        shards_left_out = _shards_left_out(run_state, first_choice.get(name, ()))
+
+        nodes = [*chosen_nodes, *left_in_backfill] if takes_over_backfill else chosen_nodes
+        steps = _with_inputs(run_state, nodes, shards_left_out)
+        later_steps = _with_inputs(run_state, left_in_backfill, shards_left_out) if tries_whole_backfill else []
+        chosen_assets = {node.asset for node in chosen_nodes}
+        requests.append(BuildRequest(run_state, steps, run.run_id, later_steps, chosen_assets))
     return requests
 
 
-def _steps_to_run(run_state: RunState, assets: Sequence[str], tags: Mapping[str, str]) -> list[Step]:
-    """Return the chosen partitions of these assets, with the few pending inputs that are built without being chosen.
-
-    Those are a chain's earlier links and, in a backfill, what no choice of shards leads to, such as the references.
-    """
-    chosen = [node for asset in assets for node in _chosen_partitions(run_state, asset, tags)]
-
-    planned = run_state.plan.steps
-    from_shards = {node for node in planned if node.asset in _SHARD_SOURCES}
-    from_shards |= dependants_among(planned.values()).behind(from_shards)
-    is_backfill_of_shards = _BACKFILL_TAG in tags and bool(from_shards)
-
-    def is_built_unasked(step: Step) -> bool:
-        if GRAPH[step.asset].is_chained and step.asset in assets:
-            return True
-        return is_backfill_of_shards and step.node not in from_shards
-
-    return run_state.with_pending_inputs(chosen, is_built_unasked)
+def _by_variant(partitions: Iterable[tuple[dg.AssetKey, str | None]]) -> _Choice:
+    choice: _Choice = defaultdict(list)
+    for key, partition in partitions:
+        variant_name, asset = key.path
+        choice[variant_name].append((asset, partition))
+    return dict(choice)
 
 
-def _chosen_partitions(run_state: RunState, asset: str, tags: Mapping[str, str]) -> list[AssetPartition]:
-    """Return the asset's partitions that a run's tags name, as one key or as a range."""
-    nodes = [node for node in run_state.plan.steps if node.asset == asset]
-    keys = [partition_key(*node) for node in nodes]
-    if keys == [None]:
-        return nodes
+def _choice_of_backfill(context: dg.AssetExecutionContext, backfill_id: str | None) -> _Choice:
+    return _by_variant(dagster_internals.partitions_of_backfill(context, backfill_id)) if backfill_id else {}
 
-    first = tags.get(_FIRST_PARTITION_TAG, tags.get(_PARTITION_TAG))
-    last = tags.get(_LAST_PARTITION_TAG, tags.get(_PARTITION_TAG))
-    for key in (first, last):
-        if key not in keys:
-            name = AssetPartition(asset, key).name
+
+def _has_any_succeeded(instance: dg.DagsterInstance, backfill_id: str) -> bool:
+    succeeded = dg.RunsFilter(statuses=[dg.DagsterRunStatus.SUCCESS], tags={BACKFILL_TAG: backfill_id})
+    return latest_run(instance, succeeded) is not None
+
+
+def _nodes_by_key(run_state: RunState) -> Mapping[tuple[str, str | None], AssetPartition]:
+    return {(node.asset, partition_key(*node)): node for node in run_state.plan.steps}
+
+
+def _chosen_nodes(run_state: RunState, chosen: Iterable[tuple[str, str | None]]) -> list[AssetPartition]:
+    """Return the nodes that Dagster's keys stand for, and refuse a key that the plan lacks."""
+    nodes_by_key = _nodes_by_key(run_state)
+    nodes = []
+    for key in chosen:
+        if key not in nodes_by_key:
+            name = AssetPartition(*key).name
             raise CraftlineError(f"With these settings there is no {name}. Reload the definitions.")
-    return nodes[keys.index(first) : keys.index(last) + 1]
+        nodes.append(nodes_by_key[key])
+    return nodes
 
 
-def _steps_of_whole_backfill(context: dg.AssetExecutionContext, run_state: RunState) -> list[Step]:
-    """Return all that this run's backfill has to build, for the preflight, or nothing once a run has succeeded."""
-    backfill_id = context.run.tags.get(_BACKFILL_TAG)
-    if backfill_id is None:
-        return []
-    succeeded = dg.RunsFilter(statuses=[dg.DagsterRunStatus.SUCCESS], tags={_BACKFILL_TAG: backfill_id})
-    if latest_run(context.instance, succeeded):
-        return []
+def _pending_nodes(run_state: RunState, chosen: Collection[tuple[str, str | None]]) -> list[AssetPartition]:
+    """Return those of the chosen partitions that the plan still has, and that are pending."""
+    nodes_by_key = _nodes_by_key(run_state)
+    return [nodes_by_key[key] for key in chosen if nodes_by_key.get(key) in run_state.pending]
 
-    keys = dagster_internals.assets_of_backfill(context.instance, backfill_id)
-    assets = {key.path[1] for key in keys if key.path[0] == run_state.plan.experiment.name}
-    return [step for step in run_state.to_build if step.asset in assets]
+
+def _shards_left_out(run_state: RunState, chosen: Iterable[tuple[str, str | None]]) -> set[str | None]:
+    """Return the shards that the user passed over. They passed over none if they were offered no choice of shards."""
+    shards: set[str | None] = set(run_state.plan.experiment.dataset.partitions)
+    chosen_shards = {partition for asset, partition in chosen if asset in _ASSETS_FROM_SHARDS} & shards
+    return shards - chosen_shards if chosen_shards else set()
+
+
+def _with_inputs(
+    run_state: RunState, nodes: Iterable[AssetPartition], shards_left_out: Collection[str | None]
+) -> list[Step]:
+    """Return the steps of `nodes` with the inputs that may need building, other than of the shards left out."""
+    in_doubt = {step.node for step in run_state.in_doubt}
+
+    def is_allowed(step: Step) -> bool:
+        is_left_out = step.asset in _ASSETS_FROM_SHARDS and step.node.partition in shards_left_out
+        return step.node in in_doubt and not is_left_out
+
+    return run_state.with_pending_inputs(nodes, is_allowed)

@@ -27,17 +27,29 @@ if TYPE_CHECKING:
 
 SUPPORTED_VERSIONS = ">=1.13.28,<1.14"
 
+_EVENT_LOG = "dagster._core.storage.event_log.base:EventLogStorage"
+_NO_RUN = ""  # the run id and the job's name of an event that belongs to no run
+
 # Each is `module:name`. The methods of `DagsterInstance` are those that Dagster does not mark as public.
 USED_BY_RUNS = (
     "dagster:DagsterEvent.build_asset_materialization_planned_event",
     "dagster:DagsterInstance.add_run_tags",
+    "dagster:DagsterInstance.all_logs",
     "dagster:DagsterInstance.get_backfill",
+    "dagster:DagsterInstance.get_latest_planned_materialization_info",
+    "dagster:DagsterInstance.get_materialized_partitions",
+    "dagster:DagsterInstance.get_records_for_run",
     "dagster:DagsterInstance.report_dagster_event",
     "dagster:DagsterInstance.report_run_failed",
     "dagster:OpExecutionContext.op_handle",
+    "dagster._core.definitions.asset_checks.asset_check_evaluation:AssetCheckEvaluationPlanned",
     "dagster._core.definitions.asset_checks.asset_check_evaluation:AssetCheckEvaluationTargetMaterializationData",
     "dagster._core.definitions.source_asset:SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION",
+    "dagster._core.errors:DagsterDefinitionChangedDeserializationError",
     "dagster._core.events:AssetMaterializationPlannedData",
+    "dagster._core.execution.backfill:PartitionBackfill.get_asset_backfill_data",
+    f"{_EVENT_LOG}.get_asset_check_execution_history",
+    f"{_EVENT_LOG}.get_latest_asset_partition_materialization_attempts_without_materializations",
     "dagster._core.storage.noop_compute_log_manager:NoOpComputeLogManager",
     "dagster._core.storage.tags:GRPC_INFO_TAG",
 )
@@ -51,7 +63,6 @@ USED_BY_THE_DAEMON = (
 )
 USED_BY_THE_WEB_SERVER = (
     *USED_BY_THE_DAEMON,  # since it has a run launcher too
-    "dagster:DagsterInstance.get_materialized_partitions",
     "dagster._core.definitions.data_version:CachingStaleStatusResolver.get_stale_causes",
     "dagster._core.definitions.data_version:CachingStaleStatusResolver.get_stale_root_causes",
     "dagster._core.definitions.data_version:CachingStaleStatusResolver.get_status",
@@ -92,6 +103,57 @@ def report_planned(context: dg.OpExecutionContext, key: dg.AssetKey, partition: 
     planned = AssetMaterializationPlannedData(key, partition)
     event = dg.DagsterEvent.build_asset_materialization_planned_event(context.job_name, str(context.op_handle), planned)
     context.instance.report_dagster_event(event, context.run.run_id)
+
+
+def planned_partitions(instance: dg.DagsterInstance, run_id: str) -> list[tuple[dg.AssetKey, str | None]]:
+    """Return each asset and partition that a run has said it will build.
+
+    For a re-execution, that is only a part of the run's selection.
+    """
+    planned = []
+    for entry in instance.all_logs(run_id, dg.DagsterEventType.ASSET_MATERIALIZATION_PLANNED):
+        event = entry.get_dagster_event().asset_materialization_planned_data
+        planned.append((event.asset_key, event.partition))
+    return list(dict.fromkeys(planned))
+
+
+def withdraw_planned(instance: dg.DagsterInstance, key: dg.AssetKey, partition: str | None) -> None:
+    """Take back a run's word that it will build a partition, so that the run's failure won't turn that red.
+
+    Dagster goes by the run of the latest such word, and this one has no run.
+    """
+    from dagster._core.events import AssetMaterializationPlannedData
+
+    planned = AssetMaterializationPlannedData(key, partition)
+    _report_without_run(instance, dg.DagsterEventType.ASSET_MATERIALIZATION_PLANNED, planned)
+
+
+def report_check_skipped(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> None:
+    """Have a check show as not run. Dagster turns red each check that a failed run has planned and not reached."""
+    from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationPlanned
+
+    planned = AssetCheckEvaluationPlanned(asset_key=check.asset_key, check_name=check.name)
+    _report_without_run(instance, dg.DagsterEventType.ASSET_CHECK_EVALUATION_PLANNED, planned)
+
+
+def _report_without_run(instance: dg.DagsterInstance, event_type: dg.DagsterEventType, content: Any) -> None:
+    event = dg.DagsterEvent(event_type.value, job_name=_NO_RUN, event_specific_data=content)
+    instance.report_dagster_event(event, _NO_RUN)
+
+
+def unreached_checks(
+    instance: dg.DagsterInstance, run_id: str
+) -> dict[dg.AssetCheckKey, dg.AssetCheckEvaluation | None]:
+    """Return the checks that still wait for this run, each with the result that it showed before, if it had one."""
+    earlier_results = {}
+    for entry in instance.all_logs(run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION_PLANNED):
+        check = entry.get_dagster_event().asset_check_planned_data.asset_check_key
+        executions = instance.event_log_storage.get_asset_check_execution_history(check, limit=2)
+        if not executions or executions[0].run_id != run_id or executions[0].status.name != "PLANNED":
+            continue
+        had_result = len(executions) == 2 and executions[1].status.name != "PLANNED"
+        earlier_results[check] = executions[1].evaluation if had_result else None
+    return earlier_results
 
 
 def result_without_materialisations() -> dg.MaterializeResult[None]:
@@ -141,6 +203,51 @@ def assets_of_backfill(instance: dg.DagsterInstance, backfill_id: str) -> Sequen
     if backfill is None:
         return ()
     return backfill.asset_selection or ()
+
+
+def partitions_of_backfill(context: dg.AssetExecutionContext, backfill_id: str) -> list[tuple[dg.AssetKey, str | None]]:
+    """Return each asset and partition that a backfill was asked for, or none if the graph no longer has them."""
+    from dagster._core.errors import DagsterDefinitionChangedDeserializationError
+
+    backfill = context.instance.get_backfill(backfill_id)
+    if backfill is None:
+        return []
+    try:
+        chosen = backfill.get_asset_backfill_data(context.repository_def.asset_graph).target_subset
+    except DagsterDefinitionChangedDeserializationError:
+        return []
+    return [(entry.asset_key, entry.partition_key) for entry in chosen.iterate_asset_partitions()]
+
+
+def is_backfill_going(instance: dg.DagsterInstance, backfill_id: str) -> bool:
+    """Say whether a backfill may yet start more runs."""
+    backfill = instance.get_backfill(backfill_id)
+    return backfill is not None and backfill.status.name == "REQUESTED"
+
+
+def wiped_assets(instance: dg.DagsterInstance, cursor: str | None) -> tuple[list[dg.AssetKey], str]:
+    """Return the assets that have been wiped since `cursor`, and the next cursor."""
+    found = instance.get_records_for_run(_NO_RUN, cursor, dg.DagsterEventType.ASSET_WIPED)
+    keys = [record.event_log_entry.get_dagster_event().asset_wiped_data.asset_key for record in found.records]
+    return keys, found.cursor
+
+
+def unfulfilled_runs(instance: dg.DagsterInstance, key: dg.AssetKey) -> dict[str | None, str]:
+    """Return the id of the last run to plan each partition, for those that have not been materialised since.
+
+    The key None stands for an asset without partitions. The public `get_status_by_partition` needs the asset's
+    definition, which another experiment's UI may hold.
+    """
+    planned = instance.get_latest_planned_materialization_info(key)
+    if planned is None:
+        return {}
+
+    attempts = instance.event_log_storage.get_latest_asset_partition_materialization_attempts_without_materializations
+    run_ids: dict[str | None, str] = {partition: run_id for partition, (run_id, _) in attempts(key).items()}
+    latest = instance.fetch_materializations(key, limit=1).records
+    if not latest or latest[0].storage_id < planned.storage_id:
+        run_ids[None] = planned.run_id
+    return run_ids
 
 
 def materialised_partitions(instance: dg.DagsterInstance, key: dg.AssetKey) -> set[str]:

@@ -10,11 +10,10 @@ The run's *session* has them built, and each op only waits for its own. A *playe
 *variant* is one combination of the values that a sweep tries.
 """
 
-import re
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from assets.planner.plan import AssetPartition, Step, inputs_of
 from assets.planner.run_state import Dependants, RunState
 from assets.registry import GRAPH
 from assets.settings import Experiment
-from assets.to_dagster import RESOURCE_KEY
+from assets.to_dagster import RESOURCE_KEY, as_identifier
 from pipeline.orchestration.dagster_instance import EXPERIMENT_TAG, PROCESS_TAG, open_instance
 from pipeline.orchestration.launcher import interrupted_by_terminate
 from pipeline.orchestration.session import BuildRequest, PlanVariant, Session, SessionResource, VariantRun
@@ -172,8 +171,8 @@ def _define_prepare_op(experiment: Experiment, layout: _OpLayout) -> dg.OpDefini
         out={name: dg.Out(dg.Nothing, is_required=False) for name in layout.upstream},
         required_resource_keys={RESOURCE_KEY},
     )
-    def prepare(context: dg.OpExecutionContext) -> Iterator[dg.Output[None]]:
-        session = _begun_session(context, experiment.name)
+    def prepare(context: dg.OpExecutionContext) -> Iterator[Any]:
+        session = yield from _begun_session(context, experiment.name)
         for name in _nodes_by_op(session.variants[experiment.name], layout):
             yield dg.Output(None, name)
 
@@ -192,7 +191,7 @@ def _define_build_op(experiment: Experiment, name: str, layout: _OpLayout, prior
         tags={"dagster/priority": str(priority)},
     )
     def build(context: dg.OpExecutionContext) -> Iterator[Any]:
-        session = _begun_session(context, experiment.name)
+        session = yield from _begun_session(context, experiment.name)
         variant = session.variants[experiment.name]
         nodes_by_op = _nodes_by_op(variant, layout)
         nodes = nodes_by_op[name]
@@ -209,7 +208,7 @@ def _define_build_op(experiment: Experiment, name: str, layout: _OpLayout, prior
     return build
 
 
-def _begun_session(context: dg.OpExecutionContext, experiment_name: str) -> Session:
+def _begun_session(context: dg.OpExecutionContext, experiment_name: str) -> Generator[Any, None, Session]:
     """Return the run's session. A run from the UI is planned by the first op that asks."""
 
     def make_requests(plan_variant: PlanVariant) -> list[BuildRequest]:
@@ -218,7 +217,7 @@ def _begun_session(context: dg.OpExecutionContext, experiment_name: str) -> Sess
         return [BuildRequest(run_state, steps, context.run.run_id)]
 
     resource: SessionResource = getattr(context.resources, RESOURCE_KEY)
-    return resource.begun_session(make_requests)
+    return resource.begun_session(context, make_requests)
 
 
 def _selected_ops(run: dg.DagsterRun) -> list[str] | None:
@@ -252,12 +251,8 @@ def _nodes_by_op(variant: VariantRun, layout: _OpLayout) -> defaultdict[str, lis
 def _op_name(node: AssetPartition) -> str:
     """Return the name of the op that builds a partition, as `build_awr_policy_real` is for `awr_policy[real/0]`."""
     player = (node.partition or "").rpartition("/")[0]
-    return _as_identifier(f"build_{node.asset}_{player}" if player else f"build_{node.asset}")
+    return as_identifier(f"build_{node.asset}_{player}" if player else f"build_{node.asset}")
 
 
 def _job_name(experiment: Experiment) -> str:
-    return _as_identifier(f"run_{experiment.name}")
-
-
-def _as_identifier(text: str) -> str:
-    return re.sub(r"\W", "_", text)
+    return as_identifier(f"run_{experiment.name}")

@@ -7,6 +7,7 @@ import _thread
 import gc
 import multiprocessing
 import multiprocessing.forkserver
+import os
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 
 import dagster as dg
 
-from pipeline.orchestration import dagster_internals
+from pipeline.orchestration import backfills, dagster_internals
 from pipeline.orchestration.dagster_instance import PROCESS_TAG, latest_run
 from resources.tracking import mlflow_internals
 
@@ -60,6 +61,10 @@ class ForkingRunLauncher(dg.DefaultRunLauncher):
 def _execute_run(run_id: str, arguments: Sequence[str]) -> None:
     gc.freeze()  # or each search for garbage would copy the pages that this process shares with its parent
     with dg.DagsterInstance.get() as instance, interrupted_by_terminate(instance, run_id):
+        run = instance.get_run_by_id(run_id)
+        backfill_id = backfills.continued_by(run) if run else None
+        if backfill_id:  # Dagster loads the definitions before it tells them of the run
+            os.environ[backfills.BACKFILL_VARIABLE] = backfill_id
         dagster_internals.call_command("dagster", arguments)
 
 

@@ -20,7 +20,7 @@ from assets.build import find_current
 from assets.planner.plan import AssetPartition, Step
 from assets.planner.run_state import RunState
 from assets.planner.selection import partition_ranges
-from assets.registry import POLICY_LOADERS
+from assets.registry import GRAPH, POLICY_LOADERS
 from assets.to_dagster import Metadata, asset_key, metadata_of, partition_key
 from assets.tracking import is_tracked, track, track_training
 from ops.checks import ChecksFailed
@@ -117,15 +117,15 @@ class Reporter:
 
     def check_outcomes(self, asset: str) -> Iterator[CheckOutcome]:
         """Yield the outcome of each of an asset's checks, over the partitions that have been reported."""
-        results_by_partition = self._checks[asset]
-        problems_by_check: dict[str, dict[str | None, str]] = {}
-        for partition, results in results_by_partition.items():
+        results_by_check: dict[str, dict[str | None, CheckResult]] = defaultdict(dict)
+        for partition, results in self._checks[asset].items():
             for result in results:
-                problems = problems_by_check.setdefault(result.name, {})
-                if result.problem:
-                    problems[partition] = result.problem
+                results_by_check[result.name][partition] = result
 
-        for name, problems in problems_by_check.items():
+        for name, results_by_partition in results_by_check.items():
+            problems = {
+                partition: result.problem for partition, result in results_by_partition.items() if result.problem
+            }
             if problems:
                 failed_on = _describe_partitions(problems)
                 first_problem = next(iter(problems.values()))
@@ -141,6 +141,7 @@ class Reporter:
     ) -> Iterator[dg.AssetCheckEvaluation]:
         """Yield the checks of the assets of `nodes`, in the form that a Dagster step other than their own must use."""
         for asset in dict.fromkeys(node.asset for node in nodes):
+            self.skip_unreached_checks(instance, asset)
             outcomes = list(self.check_outcomes(asset))
             if not outcomes:
                 continue
@@ -157,6 +158,24 @@ class Reporter:
                     description=outcome.description,
                     target_materialization_data=target,
                 )
+
+    def skip_unreached_checks(self, instance: dg.DagsterInstance, asset: str) -> None:
+        """If the asset has failed, have the checks that none of its partitions got as far as show as not run."""
+        if not any(node.asset == asset for node in self._run_state.errors):
+            return
+        reached = {outcome.name for outcome in self.check_outcomes(asset)}
+        for check in GRAPH[asset].load_checks():
+            if check.name not in reached:
+                key = dg.AssetCheckKey(asset_key(self._experiment_name, asset), check.name)
+                dagster_internals.report_check_skipped(instance, key)
+
+    def show_as_failed(self, context: dg.OpExecutionContext, step: Step, error: CraftlineError) -> None:
+        """Have the step's partition turn red as the run fails, and note the checks that it has failed."""
+        self._report_attempt(context, step)
+        if isinstance(error, ChecksFailed):
+            self._checks[step.asset][step.node.partition] = tuple(error.results)
+        elif error.check in [check.name for check in GRAPH[step.asset].load_checks()]:
+            self._checks[step.asset][step.node.partition] = (CheckResult(name=error.check, problem=error.message),)
 
     def close(self) -> None:
         """End the MLflow runs of steps that are still training, as killed."""
@@ -201,12 +220,10 @@ class Reporter:
 
     def _report_failure(self, step: Step, error: CraftlineError) -> None:
         assert self.context
-        self._report_attempt(self.context, step)
+        self.show_as_failed(self.context, step, error)
         self.context.log.error(f"{step.name} failed: {error.message}\n{error.traceback or ''}".strip())
         say(f"failed  {step.name}")
         self._end_mlflow_run(step.node, "FAILED")
-        if isinstance(error, ChecksFailed):
-            self._checks[step.asset][step.node.partition] = tuple(error.results)
 
     def _report_attempt(self, context: dg.OpExecutionContext, step: Step) -> None:
         """Have the step's partition show as materialising, and as failed if the run fails without it."""

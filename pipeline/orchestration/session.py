@@ -13,9 +13,10 @@ import functools
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import dagster as dg
@@ -26,6 +27,7 @@ from assets.planner.run_state import RunState
 from assets.preflight import Preflight
 from assets.registry import place_of
 from assets.settings import VARIANT_MARK
+from assets.to_dagster import asset_key, partition_key
 from assets.tracking import is_tracked
 from ops.execution.settings import Place
 from pipeline.executors.dispatcher import Dispatcher
@@ -36,6 +38,7 @@ from pipeline.orchestration.watcher import Watcher
 from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, connect_to_pool
 from resources.errors import CraftlineError
 from resources.home.layout import Home
+from resources.plugins import using_kept_code
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
@@ -53,6 +56,7 @@ class BuildRequest(NamedTuple):
     steps: Sequence[Step]  # to build or, if they are in the store, to report
     dagster_run_id: str
     later_steps: Sequence[Step] = ()  # those that a backfill's other runs will build, to try out now
+    chosen_assets: Collection[str] = ()  # in a run of assets, those that have a Dagster step
 
 
 @dataclass
@@ -61,9 +65,11 @@ class VariantRun:
 
     run_state: RunState
     steps: Sequence[Step]
+    chosen_assets: Collection[str]
     dispatcher: Dispatcher
     reporter: Reporter
     unreported: deque[Event] = field(default_factory=deque)
+    preflight: Preflight | None = None
 
     @property
     def is_all_local(self) -> bool:
@@ -119,9 +125,9 @@ class Session:
                 variant = self._add_variant(request)
                 to_build = request.run_state.to_build_among([*request.steps, *request.later_steps])
                 variant.dispatcher.check(to_build)
-                preflight = self._preflight_for(request.run_state, to_build)
-                if preflight and preflight not in preflights:
-                    preflights.append(preflight)
+                variant.preflight = self._preflight_for(request.run_state, to_build)
+                if variant.preflight and variant.preflight not in preflights:
+                    preflights.append(variant.preflight)
         finally:
             self._cleanups.callback(self._watcher.close)  # it is added last, so that it stops first
 
@@ -129,8 +135,20 @@ class Session:
         if any(is_tracked(step.asset) for request in requests for step in request.steps):
             _ = self._tracker  # which raises if MLflow can't be used
         self._advance()  # the workers that have no trial needn't wait
-        for wait in waits:
-            wait()
+        for preflight, wait in zip(preflights, waits, strict=True):
+            try:
+                wait()
+            except CraftlineError as error:
+                self._mark_refused(preflight, error)
+                raise
+
+    def report_refused(self, context: dg.OpExecutionContext) -> Iterator[dg.AssetCheckEvaluation]:
+        """After `begin` has raised, have the steps that are at fault turn red, and yield the checks that they fail."""
+        for variant in self.variants.values():
+            run_state = variant.run_state
+            for node, error in run_state.errors.items():
+                variant.reporter.show_as_failed(context, run_state.plan.steps[node], error)
+            yield from variant.reporter.check_evaluations(context.instance, run_state.errors)
 
     def build(
         self,
@@ -154,6 +172,17 @@ class Session:
         except Exception as error:
             self.crash = error
             raise
+
+    @property
+    def reached_partitions(self) -> set[tuple[dg.AssetKey, str | None]]:
+        """Dagster has been told that these partitions are built, or that they have failed."""
+        reached = set()
+        for name, variant in self.variants.items():
+            nodes = {*variant.run_state.errors, *(step.node for step in variant.steps)}
+            for node in nodes & variant.run_state.states.keys():
+                if variant.run_state.states[node].state != "blocked":
+                    reached.add((asset_key(name, node.asset), partition_key(*node)))
+        return reached
 
     def close(self) -> None:
         """Cancel the jobs that are left, and stop the workers, which save their progress."""
@@ -183,7 +212,18 @@ class Session:
 
     def _start_trial(self, trial: Callable[[], None]) -> Callable[[], None]:
         """Return a function that waits for the trial. With no workers, that function is the trial itself."""
+        trial = functools.partial(_try_as_planned, trial, self._home.store.kept_code)
         return start_trial(self._pool, trial) if self._pool else trial
+
+    def _mark_refused(self, preflight: Preflight, error: CraftlineError) -> None:
+        """Mark as failed the steps that a preflight's error names, in each variant that has that preflight."""
+        names = set(error.steps)
+        for variant in self.variants.values():
+            if variant.preflight != preflight:
+                continue
+            for step in variant.run_state.to_build:
+                if step.name in names:
+                    variant.run_state.mark_failed(step, error)
 
     def _preflight_for(self, run_state: RunState, steps: Sequence[Step]) -> Preflight | None:
         """Return a trial of what those of `steps` that are built on this machine will load."""
@@ -209,7 +249,7 @@ class Session:
         dispatcher = Dispatcher(run_state, steps_to_send, self._executor_opener(request), on_sent=watch)
         self._cleanups.callback(dispatcher.close)
 
-        self.variants[name] = VariantRun(run_state, request.steps, dispatcher, reporter)
+        self.variants[name] = VariantRun(run_state, request.steps, request.chosen_assets, dispatcher, reporter)
         return self.variants[name]
 
     def _executor_opener(self, request: BuildRequest) -> Callable[[Place], Executor]:
@@ -261,6 +301,12 @@ class Session:
                         self._watcher.forget(event.step)
 
 
+def _try_as_planned(trial: Callable[[], None], kept_code: Path) -> None:
+    """Run a trial on the user's code as it was when the steps were planned, which is what they will load."""
+    with using_kept_code(kept_code):
+        trial()
+
+
 class SessionResource:
     """A `SessionResource` is the Dagster resource through which every op and asset reaches the run's session.
 
@@ -273,8 +319,13 @@ class SessionResource:
         self._plan_variant = plan_variant  # until the session has been begun
         self._refusal: Exception | None = None
 
-    def begun_session(self, make_requests: Callable[[PlanVariant], list[BuildRequest]]) -> Session:
-        """Return the session, after beginning it with `make_requests` if nobody has yet."""
+    def begun_session(
+        self, context: dg.OpExecutionContext, make_requests: Callable[[PlanVariant], list[BuildRequest]]
+    ) -> Generator[dg.AssetCheckEvaluation, None, Session]:
+        """Return the session, after beginning it with `make_requests` if nobody has yet.
+
+        If it is refused, this yields the checks that the refusal fails, and then raises.
+        """
         plan_variant = self._plan_variant
         if plan_variant:
             self._plan_variant = None
@@ -283,6 +334,7 @@ class SessionResource:
                     self._session.begin(make_requests(plan_variant))
             except Exception as error:  # noqa: BLE001 - it is raised below
                 self._refusal = error
+                yield from self._session.report_refused(context)
 
         # What is refused once is refused to every step, or the next would go on without its preflight.
         if self._refusal:

@@ -1,32 +1,37 @@
+import asyncio
+
 import dagster as dg
 import pytest
+from dagster._core.loader import LoadingContextForTest
 
+from assets.registry import GRAPH
 from pipeline import load_experiment, materialize, status
+from pipeline.commands.reindex import rebuild_views
 from pipeline.definitions import build_definitions
 from pipeline.executors.local import InProcessExecutor
 from pipeline.orchestration.dagster_instance import open_instance
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
+from resources.store.manifest import step_name
 from tests.helpers import TOY, TOYS, build
 from tests.reliability.every_asset import SKILL
 
 
 @pytest.fixture
 def launch(toy_home):
-    """Materialises one asset, or runs the job, as the UI does."""
+    """Materialises an asset or several, or runs the job, as the UI does."""
     definitions = build_definitions(str(TOY), Home.at(toy_home))
 
-    def launch(asset=None, partition=None, overrides=()):
-        key = dg.AssetKey(["toy", asset or "report"])
-        job = (
-            definitions.resolve_implicit_job_def_def_for_assets([key]) if asset else definitions.get_job_def("run_toy")
-        )
+    def launch(asset=None, partition=None, overrides=(), **config):
+        names = [asset] if isinstance(asset, str) else asset or []
+        keys = [dg.AssetKey(["toy", name]) for name in names]
+        job = definitions.resolve_implicit_job_def_def_for_assets(keys) if keys else definitions.get_job_def("run_toy")
         with open_instance(Home.at(toy_home)) as instance:
             return job.execute_in_process(
-                run_config={"resources": {"experiment": {"config": {"overrides": list(overrides)}}}},
+                run_config={"resources": {"experiment": {"config": {"overrides": list(overrides), **config}}}},
                 instance=instance,
                 partition_key=partition,
-                asset_selection=[key] if asset else None,
+                asset_selection=keys or None,
                 raise_on_error=False,
             )
 
@@ -35,6 +40,42 @@ def launch(toy_home):
 
 def failure_of(result):
     return " ".join(event.event_specific_data.error.to_string() for event in result.get_step_failure_events())
+
+
+def materialised_by(result):
+    return [step_name(event.asset_key.path[1], event.partition) for event in result.get_asset_materialization_events()]
+
+
+def red_in(home):
+    """The toy's assets that the UI draws in red, by the rules that it applies to the instance's answers."""
+    red = set()
+    graph = build_definitions(str(TOY), Home.at(home)).resolve_asset_graph()
+    with open_instance(Home.at(home)) as instance:
+        for node in graph.asset_nodes:
+            if node.partitions_def:
+                states = instance.get_status_by_partition(
+                    node.key, node.partitions_def.get_partition_keys(), node.partitions_def
+                )
+                is_red = any(state and state.name == "FAILED" for state in states.values())
+            else:
+                [record] = instance.get_asset_records([node.key])
+                run = instance.get_run_by_id(record.asset_entry.last_run_id)
+                is_red = run and run.is_failure and record.asset_entry.last_materialization.run_id != run.run_id
+            if is_red:
+                red.add(node.key.path[1])
+    return red
+
+
+def checks_in(home, asset):
+    """The state that the UI gives each of an asset's checks."""
+    states = {}
+    with open_instance(Home.at(home)) as instance:
+        for check in GRAPH[asset].load_checks():
+            record = instance.get_latest_asset_check_evaluation_record(
+                dg.AssetCheckKey(dg.AssetKey(["toy", asset]), check.name)
+            )
+            states[check.name] = asyncio.run(record.resolve_status(LoadingContextForTest(instance))).name
+    return states
 
 
 def test_the_graph_is_as_designed(tmp_path):
@@ -156,15 +197,89 @@ def test_the_ui_and_the_command_line_reuse_each_others_artifacts(launch, toy_hom
 
 
 @pytest.mark.slow
-def test_the_jobs_launchpad_means_the_same_as_set(launch, toy_home):
+def test_the_jobs_launchpad_means_the_same_as_set_and_its_run_is_kept(launch, toy_home):
     overrides = ["awr.arms=[bc]", "awr.seeds=[7]"]
     assert launch(overrides=overrides).success
     assert {state.state for state in status(load_experiment(TOY, overrides), toy_home).assets} == {"fresh"}
+    assert load_experiment("toy@2", home=toy_home).awr.seeds == (7,)
 
 
-def test_an_asset_never_takes_the_latest_input_for_its_own(launch):
-    result = launch("returns", "0", ["seed=1"])
-    assert "needs trajectories[0]" in failure_of(result)
+@pytest.mark.slow
+def test_an_asset_builds_the_inputs_that_it_lacks_with_their_checks_and_never_takes_the_latest(launch):
+    result = launch("returns", "0", ["dataset.steps_per_shard=101"])
+    assert materialised_by(result) == ["trajectories[0]", "returns[0]"]
+    assert result.get_asset_materialization_events()[0].materialization.metadata["steps"].value == 101
+    assert {check.asset_key.path[1] for check in result.get_asset_check_evaluations()} == {"trajectories", "returns"}
+
+
+def test_a_run_of_some_shards_builds_no_other(launch):
+    result = launch(["returns", "probes"], "0", ["returns.gamma=0.5"])
+    assert materialised_by(result) == ["returns[0]"]
+    assert "It needs returns[1]" in failure_of(result)
+
+
+@pytest.mark.slow
+def test_an_input_that_fails_is_red_and_the_chosen_asset_stays_as_it_was(launch, toy_home, monkeypatch):
+    monkeypatch.setenv("TOY_FAULT", "crash")
+    result = launch("hidden_stats", overrides=["labeller.width=5"])
+    assert "hidden_states[0] failed: RuntimeError: the model fell over" in failure_of(result)
+    assert red_in(toy_home) == {"hidden_states"}
+    assert set(checks_in(toy_home, "hidden_stats").values()) == {"SUCCEEDED"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "asset", "expected"),
+    [
+        ("nan", "hidden_states", {"values_are_finite": "FAILED"}),
+        ("short", None, {"rows_line_up": "FAILED"}),
+        ("crash", "hidden_states", {}),
+    ],
+)
+def test_of_a_failed_assets_checks_only_the_one_that_it_fails_is_red(
+    launch, toy_home, monkeypatch, fault, asset, expected
+):
+    monkeypatch.setenv("TOY_FAULT", fault)
+    assert not launch(asset, "0" if asset else None, ["labeller.width=5"]).success
+    shown = checks_in(toy_home, "hidden_states")
+    assert {name: state for name, state in shown.items() if state != "SKIPPED"} == expected
+    assert len(shown) == 4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "asset"),
+    [
+        ([f"env.name={TOYS}:WrongWidth"], "ppo_policy"),
+        ([f"labeller.template={TOYS}:door_features"], "prompts"),
+        ([f"awr.encoder={TOYS}:shout"], "awr_policy"),
+        ([f"labeller.backend={TOYS}:Signs"], "hidden_states"),
+    ],
+)
+def test_a_refused_job_turns_red_the_first_asset_that_would_have_failed(launch, toy_home, overrides, asset):
+    result = launch(overrides=overrides)
+    assert [event.step_key for event in result.get_step_failure_events()] == ["prepare"]
+    assert red_in(toy_home) == {asset}
+
+
+@pytest.mark.slow
+def test_the_job_and_reindex_each_report_again_what_dagster_has_lost(launch, toy_home, monkeypatch):
+    assert launch(assets=["returns"]).success
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.definitions.withdraw_unreached", lambda *_: None)  # as if the runs had died
+        assert not launch("ppo_policy", overrides=["no.such=key"]).success
+        assert not launch("trajectories", "1", overrides=["no.such=key"]).success
+    assert red_in(toy_home) == {"ppo_policy", "trajectories"}
+
+    returns = dg.AssetKey(["toy", "returns"])
+    with open_instance(Home.at(toy_home)) as instance:
+        instance.wipe_assets([returns])
+    reported_again = materialised_by(launch(assets=["returns"]))
+    assert sorted(reported_again) == ["ppo_policy", "returns[0]", "returns[1]", "trajectories[1]"]
+    assert red_in(toy_home) == set()
+
+    with open_instance(Home.at(toy_home)) as instance:
+        instance.wipe_assets([returns])
+        rebuild_views(Home.at(toy_home), fresh=False)
+        assert instance.get_materialized_partitions(returns) == {"0", "1"}
 
 
 def test_a_failed_check_fails_the_asset_and_publishes_nothing(launch, monkeypatch):

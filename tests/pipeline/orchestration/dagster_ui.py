@@ -1,6 +1,7 @@
 """What the UI's buttons ask of Dagster, and what its pages show, for the experiment `study`."""
 
 import time
+from urllib.parse import urlsplit
 
 from benchmarks.ui import query_dagster
 from tests.helpers import eventually
@@ -17,6 +18,7 @@ AGAIN = """mutation($id: String!) {
 TERMINATE = "mutation($id: String!) { terminateRun(runId: $id) { __typename } }"
 ASSETS = """{ assetNodes { assetKey { path } staleStatus staleCauses { reason } partitionKeys
     partitionStats { numFailed numMaterializing numMaterialized } } }"""
+WIPE = """mutation($key: AssetKeyInput!) { wipeAssets(assetPartitionRanges: [{assetKey: $key}]) { __typename } }"""
 PARTITIONS = """query($key: AssetKeyInput!) { assetNodeOrError(assetKey: $key) {
     ... on AssetNode { staleStatusByPartition } } }"""
 
@@ -77,6 +79,32 @@ def name_of(key, partition):
 
 def assets(link):
     return {node["assetKey"]["path"][1]: node for node in query_dagster(link, ASSETS)}
+
+
+def wipe(link, asset):
+    assert query_dagster(link, WIPE, key={"path": ["study", asset]})["__typename"] == "AssetWipeSuccess"
+
+
+def assets_with_icon(page, icon):
+    """The assets that have this icon beside the graph, under Lineage."""
+    titles = page.locator(f"button:has([aria-label={icon}]) [title]")
+    return set(titles.evaluate_all("titles => titles.map(element => element.title)"))
+
+
+def red_assets(page):
+    return assets_with_icon(page, "check_failed")
+
+
+def green_assets(page):
+    return assets_with_icon(page, "run_success")
+
+
+def run_shown_after(page, button):
+    """Press a button that launches a run, and return the id of the run whose page then opens."""
+    address_before = page.url
+    button.click()
+    page.wait_for_url(lambda address: address != address_before and "/runs/" in address)
+    return urlsplit(page.url).path.rpartition("/")[2]
 
 
 def unsynced_partitions(link):

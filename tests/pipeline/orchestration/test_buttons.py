@@ -1,10 +1,12 @@
 """The UI's main buttons, on one `craftline ui` with two workers. Each test leaves everything built for the next."""
 
+import json
 import re
 import socket
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 import requests
@@ -14,15 +16,39 @@ from playwright.sync_api import expect
 from benchmarks.ui import launch_backfill, link_to, query_dagster, running_ui, wait_for_backfill
 from pipeline import load_experiment, materialize, status
 from resources.home.layout import Home
+from resources.tracking.reported import Reported
 from tests.helpers import TOYS, eventually
 from tests.pipeline.browser import open_page
 from tests.pipeline.commands.guards import assert_guarded
 from tests.pipeline.commands.mlflow_pages import assert_opens_on_the_runs
 from tests.pipeline.executors.studies import Gate, Study
-from tests.pipeline.orchestration.dagster_ui import Run, assets, unsynced_partitions
+from tests.pipeline.orchestration.dagster_ui import (
+    Run,
+    assets,
+    green_assets,
+    red_assets,
+    run_shown_after,
+    unsynced_partitions,
+    wipe,
+)
 
 pytestmark = pytest.mark.slow
 BACKFILLS = "{ partitionBackfillsOrError { ... on PartitionBackfills { results { id } } } }"
+FAULTY_LABELLERS = """
+import numpy as np
+from resources.models.labeller import Labels
+
+class Raises:
+    def __init__(self, config):
+        self.width = config.width
+
+    def label(self, prompts):
+        raise RuntimeError("the model fell over")
+
+class Zeros(Raises):
+    def label(self, prompts):
+        return Labels(np.zeros((len(prompts), self.width)))
+"""
 
 
 class Ui:
@@ -49,6 +75,14 @@ class Ui:
     def build_all(self):
         if self.named("missing", "stale"):
             assert Run.of_job(self.link).ending() == "SUCCESS"
+
+    @contextmanager
+    def labelling_with(self, backend):
+        self.study.edit({"labeller.backend": backend})
+        try:
+            yield
+        finally:
+            self.study.edit({"labeller.backend": "mine:HashLabeller"})
 
     def backfills(self):
         return {backfill["id"] for backfill in query_dagster(self.link, BACKFILLS)["results"]}
@@ -79,6 +113,9 @@ def ui(tmp_path_factory):
         (study.folder / "pipeline.py").write_text("raise SystemExit('a script of the user')")
         (study.folder / "prompt.jinja").write_text("Before: {{ scene }}")
         study.edit({"awr": {"arms": ["baseline", "real"], "seeds": [0]}, "evaluation.video": "ppo/0"})
+        (study.folder / "mine.py").write_text(TOYS.read_text())  # the game and the labeller, in one file
+        (study.folder / "faulty.py").write_text(FAULTY_LABELLERS)
+        study.edit({"env.name": "mine:Signs", "labeller.backend": "mine:HashLabeller"})
         study.edit({"labeller.template": "prompt.jinja"})
         patch.setenv("TOY_GATE", str(folder / "gate"))
         made = Ui(study, Gate(folder / "gate"))
@@ -97,14 +134,6 @@ def materialised(runs, *states):
     return sorted(name for run in runs for name in run.materialised(*states))
 
 
-def test_a_backfill_tries_the_labeller_before_its_first_step(ui):
-    ui.study.edit({"labeller.backend": f"{TOYS}:Signs"})
-    [run] = ui.runs_of(launch_backfill(ui.link), "COMPLETED_FAILED")
-    ui.study.edit({"labeller.backend": f"{TOYS}:HashLabeller"})
-    assert "labeller.backend can't start" in run.text()
-    assert not run.materialised("built")
-
-
 @pytest.mark.needs("chromium")
 def test_materialize_all_reports_each_partition_once_and_leaves_nothing_for_the_command_line(ui, page):
     assert page.goto(ui.link.partition("/?")[0]).status == 403
@@ -116,6 +145,56 @@ def test_materialize_all_reports_each_partition_once_and_leaves_nothing_for_the_
     assert len(runs) <= 12  # as against one for each of the 20 partitions
     assert {state.state for state in materialize(ui.experiment, ui.study.home).assets} == {"reused"}
     eventually(lambda: {node["staleStatus"] for node in assets(ui.link).values()} == {"FRESH"}, 20)
+
+
+@pytest.mark.needs("chromium")
+def test_a_labeller_that_always_raises_stops_a_backfill_at_once_and_only_its_asset_is_red_until_a_good_run(ui, page):
+    ui.build_all()
+    with ui.labelling_with("faulty:Raises"):
+        [run] = ui.runs_of(launch_backfill(ui.link), "COMPLETED_FAILED")
+    assert run.steps("FAILURE") == {"study__ppo_policy"}
+    assert "fails on a first prompt (RuntimeError: the model fell over" in run.text()
+    assert not run.materialised("built", "reused")
+
+    every_asset = set(assets(ui.link))
+    page.goto(link_to(ui.link, "/asset-groups"))
+    eventually(lambda: red_assets(page) | green_assets(page) == every_asset, 60)
+    assert red_assets(page) == {"hidden_states"}
+
+    assert Run.of_job(ui.link).ending() == "SUCCESS"
+    eventually(lambda: green_assets(page) == every_asset, 60)
+
+
+@pytest.mark.needs("chromium")
+def test_a_labeller_that_gives_zeros_fails_only_the_check_for_that(ui, page):
+    ui.build_all()
+    with ui.labelling_with("faulty:Zeros"):
+        ui.runs_of(launch_backfill(ui.link, assets=["hidden_states"]), "COMPLETED_FAILED")
+    page.goto(link_to(ui.link, "/assets/study/hidden_states") + "&view=checks")
+    page.get_by_text(re.compile(r"^(no_label_is_zero)+Failed$")).click()
+    expect(page.get_by_text("Failed on 0-1. The labeller gave a label of all zeros")).to_be_visible()
+    for check in ("labels_differ", "rows_line_up", "values_are_finite"):
+        expect(page.get_by_text(re.compile(rf"^({check})+Not evaluated$"))).to_be_visible()
+
+
+@pytest.mark.needs("chromium")
+def test_a_wiped_asset_is_shown_again_after_the_job_or_after_the_command_line(ui, page):
+    ui.build_all()
+    page.goto(link_to(ui.link, "/assets/study/ppo_policy"))
+    page.get_by_role("button", name="Materialize").first.locator("xpath=following::button[1]").click()
+    page.get_by_role("menuitem", name="Wipe materializations").click()
+    page.get_by_role("button", name="Wipe", exact=True).click()
+    eventually(lambda: not ui.study.materialisations("ppo_policy"), 60)
+    run = Run.of_job(ui.link)
+    assert run.ending() == "SUCCESS"
+    assert "ppo_policy" in run.materialised("reused")
+
+    wipe(ui.link, "returns")
+    eventually(lambda: "returns[1]" not in Reported(Home(ui.study.home), "study").names_in_dagster, 20)
+    materialize(ui.experiment, ui.study.home)
+    page.goto(link_to(ui.link, "/asset-groups"))
+    every_asset = set(assets(ui.link))
+    eventually(lambda: green_assets(page) == every_asset, 60)
 
 
 @pytest.mark.needs("chromium")
@@ -174,6 +253,56 @@ def test_a_failed_step_is_red_with_its_partitions_and_reexecuting_builds_the_res
     assert set(again.materialised("built")) == left
     assert not ui.named("stale", "missing")
     assert assets(ui.link)["hidden_states"]["partitionStats"]["numFailed"] == 0
+
+
+@pytest.mark.needs("chromium")
+def test_a_backfill_ends_with_the_settings_template_and_code_that_it_began_with(ui, page):
+    ui.build_all()
+    ui.study.edit({"labeller.width": 4})
+    edited_files = [ui.study.file, ui.study.folder / "prompt.jinja", ui.study.folder / "mine.py"]
+    texts_at_start = {file: file.read_text() for file in edited_files}
+    prompts_before = ui.gate.prompts().total()
+
+    ui.gate.close()
+    backfill = launch_backfill(ui.link, assets=["hidden_states", "hidden_stats", "probes"])
+    try:
+        eventually(lambda: ui.gate.prompts().total() > prompts_before)
+        (ui.study.folder / "prompt.jinja").write_text("During: {{ scene }}")
+        (ui.study.folder / "mine.py").write_text("raise SystemExit('half written')")
+        ui.study.file.write_text(json.dumps(json.loads(texts_at_start[ui.study.file]) | {"probes": {"enabled": False}}))
+        page.goto(link_to(ui.link, f"/runs/b/{backfill}"))
+        time.sleep(3)  # in which `craftline ui` reads the file, and must not have Dagster drop the probes
+        ui.gate.open()
+        runs = ui.runs_of(backfill)
+    finally:
+        ui.gate.open()
+        for file, text in texts_at_start.items():
+            file.write_text(text)
+
+    built = {"hidden_states[0]", "hidden_states[1]", "hidden_stats", "probes"}
+    assert (len(runs), materialised(runs, "built")) == (2, sorted(built))
+    assert built <= ui.named("fresh")
+    expect(page.get_by_text(re.compile(r"^Status\s*Succeeded$"))).to_be_visible(timeout=60_000)
+
+
+@pytest.mark.needs("chromium")
+def test_reexecuting_a_backfills_failed_run_after_mending_the_games_own_file_ends_in_the_report(ui, page):
+    ui.study.edit({"labeller.width": 3})
+    with ui.gate.broken():
+        runs = ui.runs_of(launch_backfill(ui.link), "COMPLETED_FAILED")
+    [failed] = [run for run in runs if run.steps("FAILURE")]
+    assert failed.steps("FAILURE") == {"study__hidden_states"}
+
+    with (ui.study.folder / "mine.py").open("a") as code:
+        code.write("# Mended.\n")
+    assert not ui.named("fresh")
+    page.goto(link_to(ui.link, f"/runs/{failed.id}"))
+    page.get_by_role("button", name="Re-execute all").locator("xpath=following::button[1]").click()
+    page.get_by_role("menuitem", name="From failure").click()
+    again = Run(ui.link, run_shown_after(page, page.get_by_role("button", name="Confirm")))
+    assert again.ending() == "SUCCESS", again.text()
+    assert "report" in again.materialised("built")
+    assert not ui.named("stale", "missing")
 
 
 def test_a_backfill_of_the_whole_graph_for_one_shard_builds_it_and_what_follows(ui):
@@ -280,3 +409,29 @@ def test_a_long_step_shows_its_curve_and_goes_on_in_the_same_mlflow_run_after_th
     ]
     assert (again.terminate(), again.ending()) == ("TerminateRunSuccess", "CANCELED")
     assert [tracked.info.status for tracked in ui.mlflow_runs(fingerprint)] == ["KILLED"]
+
+
+@pytest.fixture(scope="module")
+def sweep(ui):
+    """The experiment becomes a sweep, and stays one. So the tests of this come last."""
+    ui.study.edit({"sweep": {"awr.beta": [1, 0.5]}})
+    eventually(lambda: "--" in assets(ui.link).get("report", {}).get("assetKey", {}).get("path", [""])[0])
+
+
+@pytest.mark.needs("chromium")
+def test_under_lineage_each_graph_of_a_sweep_names_its_variant(ui, sweep, page):
+    page.goto(link_to(ui.link, "/asset-groups"))
+    for title in ("study__beta_1", "study__beta_0_5"):
+        expect(page.locator("svg").get_by_text(title, exact=True)).to_be_visible(timeout=60_000)
+
+
+@pytest.mark.needs("chromium")
+def test_the_launchpad_refuses_to_override_a_swept_key(ui, sweep, page):
+    config = quote("resources: {experiment: {config: {overrides: [awr.beta=7], assets: [returns]}}}")
+    launchpad = "/locations/pipeline.definitions/jobs/run_study__beta_1/playground/setup"
+    page.goto(f"{link_to(ui.link, launchpad)}&config={config}")
+    run = Run(ui.link, run_shown_after(page, page.get_by_role("button", name="Launch Run")))
+    assert run.ending() == "FAILURE"
+    expect(page.get_by_text("awr.beta is swept, and this run's results are filed as study--beta-1").last).to_be_visible(
+        timeout=60_000
+    )

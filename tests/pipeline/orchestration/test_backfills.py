@@ -1,0 +1,46 @@
+from functools import partial
+
+import dagster as dg
+import pytest
+
+from assets.planner.run_state import plan_run
+from pipeline import load_experiment
+from pipeline.orchestration import backfills, dagster_internals
+from pipeline.orchestration.backfills import KeptVariant
+from resources.home.layout import Home
+from tests.helpers import BUTTONS, TOY
+
+
+def plan_anew(source, home, overrides, name):
+    experiment = load_experiment(source, overrides)
+    return KeptVariant.of(experiment, plan_run(experiment, home), home)
+
+
+@pytest.mark.parametrize("source", [TOY, BUTTONS, "skills-written", "preferences-smoke"])
+def test_a_kept_plan_comes_back_as_it_was(tmp_path, source):
+    home = Home(tmp_path)
+    experiment = load_experiment(source)
+    planned = plan_run(experiment, home)
+    kept = KeptVariant.model_validate_json(KeptVariant.of(experiment, planned, home).model_dump_json())
+
+    plan = kept.planned(home).plan
+    assert plan == planned.plan
+    assert plan.artifacts == planned.plan.artifacts
+    assert (kept.shown, plan.experiment.source.name) == (experiment, experiment.source.name)
+
+
+def test_only_a_run_that_the_user_reexecutes_brings_an_edit_into_a_backfill(tmp_path, monkeypatch):
+    monkeypatch.setattr(dagster_internals, "assets_of_backfill", lambda *_: [dg.AssetKey(["toy", "report"])])
+    home = Home(tmp_path)
+
+    def beta_of_run(beta_in_file, parent=None, **tags):
+        run = dg.DagsterRun("job", root_run_id=parent, parent_run_id=parent, tags={"dagster/backfill": "abc", **tags})
+        plan = partial(plan_anew, TOY, home, {"awr.beta": beta_in_file})
+        return backfills.variants_for(run, instance, home, plan)["toy"].planned(home).plan.experiment.awr.beta
+
+    with dg.DagsterInstance.ephemeral() as instance:
+        assert beta_of_run(1) == 1
+        assert beta_of_run(2) == 1
+        assert beta_of_run(3, parent="failed", **{"dagster/retry_number": "1"}) == 1
+        assert beta_of_run(4, parent="failed") == 4
+        assert beta_of_run(5) == 4
