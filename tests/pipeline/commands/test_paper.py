@@ -176,6 +176,7 @@ def test_at_a_columns_width_each_plot_has_its_names_a_legend_and_its_condition(t
         assert (names["real"] in shown, "real" in shown) == (name != "ppo", False)
         assert ("Under the condition Blind, with zeroed labels" in shown) == (name in ("returns", "differences"))
     assert "real" in drawn["returns"].numbers["name"]
+    assert drawn._repr_html_().count("data:image/png") == len(drawn)  # as a notebook shows them
     assert "Returns are under the condition Blind." in str(paper_table(experiment, toy_home, names=names))
     written = methods(experiment, toy_home, names=names).markdown
     assert "played under Blind (zeroed labels). The returns that we report are under Blind." in written
