@@ -200,9 +200,17 @@ def _define_build_op(experiment: Experiment, name: str, layout: _OpLayout, prior
         nodes_from_here = [node for op in ops_from_here for node in nodes_by_op[op]]
 
         yield from session.build(context, variant, nodes, nodes_from_here)
-        failure = variant.failure_among(nodes)
-        yield from variant.reporter.check_evaluations(context.instance, nodes_from_here if failure else nodes)
-        if failure:
+        has_failed = variant.failure_among(nodes) is not None
+
+        # A re-execution also builds the inputs that an edit has made stale, though their ops are not in it.
+        selected_ops = _selected_ops(context.run) or layout.upstream
+        extra_nodes = [node for op in nodes_by_op if op not in selected_ops for node in nodes_by_op[op]]
+        checked_nodes = nodes_from_here if has_failed else nodes
+        yield from variant.reporter.check_evaluations(context.instance, [*extra_nodes, *checked_nodes])
+
+        failed_extras = [node for node in extra_nodes if node in variant.run_state.errors]
+        failure = variant.failure_among([*failed_extras, *nodes])
+        if has_failed and failure:
             raise failure
 
     return build

@@ -65,6 +65,7 @@ class Reporter:
 
         # The results of each partition's checks, by asset and then by partition.
         self._checks: dict[str, dict[str | None, tuple[CheckResult, ...]]] = defaultdict(dict)
+        self._assets_with_new_checks: set[str] = set()  # since `check_evaluations` last yielded theirs
         self._progress_paces: dict[AssetPartition, Pace] = {}
 
         # A step that trains a policy has an MLflow run open while it does, and its curve is sent as it comes.
@@ -139,8 +140,12 @@ class Reporter:
     def check_evaluations(
         self, instance: dg.DagsterInstance, nodes: Iterable[AssetPartition]
     ) -> Iterator[dg.AssetCheckEvaluation]:
-        """Yield the checks of the assets of `nodes`, in the form that a Dagster step other than their own must use."""
+        """Yield the checks of `nodes`' assets that have news, in the form that any Dagster step can use."""
         for asset in dict.fromkeys(node.asset for node in nodes):
+            if asset not in self._assets_with_new_checks:
+                continue
+            self._assets_with_new_checks.remove(asset)
+
             self.skip_unreached_checks(instance, asset)
             outcomes = list(self.check_outcomes(asset))
             if not outcomes:
@@ -172,6 +177,7 @@ class Reporter:
     def show_as_failed(self, context: dg.OpExecutionContext, step: Step, error: CraftlineError) -> None:
         """Have the step's partition turn red as the run fails, and note the checks that it has failed."""
         self._report_attempt(context, step)
+        self._assets_with_new_checks.add(step.asset)
         if isinstance(error, ChecksFailed):
             self._checks[step.asset][step.node.partition] = tuple(error.results)
         elif error.check in [check.name for check in GRAPH[step.asset].load_checks()]:
@@ -210,6 +216,7 @@ class Reporter:
             self._open_mlflow_runs.pop(step.node, None)
 
         self._checks[step.asset][step.node.partition] = artifact.manifest.checks
+        self._assets_with_new_checks.add(step.asset)
         self._run_state.mark_done(step, artifact, was_built)
         if was_built:
             say(f"built   {step.name} in {artifact.manifest.timings.seconds:.1f} s")

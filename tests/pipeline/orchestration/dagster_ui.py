@@ -18,6 +18,8 @@ AGAIN = """mutation($id: String!) {
 TERMINATE = "mutation($id: String!) { terminateRun(runId: $id) { __typename } }"
 ASSETS = """{ assetNodes { assetKey { path } staleStatus staleCauses { reason } partitionKeys
     partitionStats { numFailed numMaterializing numMaterialized } } }"""
+CHECKS = """{ assetNodes { assetChecksOrError {
+    ... on AssetChecks { checks { executionForLatestMaterialization { status } } } } } }"""
 WIPE = """mutation($key: AssetKeyInput!) { wipeAssets(assetPartitionRanges: [{assetKey: $key}]) { __typename } }"""
 PARTITIONS = """query($key: AssetKeyInput!) { assetNodeOrError(assetKey: $key) {
     ... on AssetNode { staleStatusByPartition } } }"""
@@ -79,6 +81,11 @@ def name_of(key, partition):
 
 def assets(link):
     return {node["assetKey"]["path"][1]: node for node in query_dagster(link, ASSETS)}
+
+
+def states_of_checks(link):
+    checks = [check for node in query_dagster(link, CHECKS) for check in node["assetChecksOrError"]["checks"]]
+    return {(check["executionForLatestMaterialization"] or {}).get("status") for check in checks}
 
 
 def wipe(link, asset):

@@ -28,6 +28,7 @@ from tests.pipeline.orchestration.dagster_ui import (
     green_assets,
     red_assets,
     run_shown_after,
+    states_of_checks,
     unsynced_partitions,
     wipe,
 )
@@ -248,11 +249,13 @@ def test_a_failed_step_is_red_with_its_partitions_and_reexecuting_builds_the_res
     }
     assert {name: count for name, count in failed.items() if count} == {"hidden_states": 2}
 
+    ui.study.edit({"returns.gamma": 0.9})  # whose op had nothing to do, and so is not re-executed
     left, again = ui.named("stale"), run.again_from_failure()
     assert again.ending() == "SUCCESS"
     assert set(again.materialised("built")) == left
     assert not ui.named("stale", "missing")
     assert assets(ui.link)["hidden_states"]["partitionStats"]["numFailed"] == 0
+    assert states_of_checks(ui.link) == {"SUCCEEDED"}
 
 
 @pytest.mark.needs("chromium")
@@ -303,6 +306,7 @@ def test_reexecuting_a_backfills_failed_run_after_mending_the_games_own_file_end
     assert again.ending() == "SUCCESS", again.text()
     assert "report" in again.materialised("built")
     assert not ui.named("stale", "missing")
+    assert states_of_checks(ui.link) == {"SUCCEEDED"}
 
 
 def test_a_backfill_of_the_whole_graph_for_one_shard_builds_it_and_what_follows(ui):
