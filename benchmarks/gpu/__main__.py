@@ -1,5 +1,6 @@
 """Run the main study's ops on the GPU, or small on the CPU if there is none. Fail if a result is not the CPU's."""
 
+import itertools
 import resource
 import sys
 import tempfile
@@ -30,6 +31,9 @@ _GPU_SIZE = (
     "execution.label_batch_size=64",
 )
 
+_MOST_ROUNDS = 5  # the benchmark of labels has no more new prompts
+_ENOUGH_SECONDS = 3
+
 
 class _Race(NamedTuple):
     unit: str
@@ -48,10 +52,14 @@ _RACES = {
 
 
 def _rate(rounds: Rounds) -> float:
-    """Return the work a second in a contender's second round. The first one compiles."""
+    """Return the work a second over a contender's next few rounds, after a first one that compiles."""
     next(rounds)
     started = time.perf_counter()
-    work = next(rounds)
+    work = 0.0
+    for work_in_round in itertools.islice(rounds, _MOST_ROUNDS):
+        work += work_in_round
+        if time.perf_counter() - started > _ENOUGH_SECONDS:
+            break
     return work / (time.perf_counter() - started)
 
 

@@ -15,6 +15,7 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from resources.errors import BadInput, CraftlineError
@@ -24,6 +25,9 @@ from resources.models.prompt_format import PromptFormat, model_error
 from resources.runtime.devices import torch_device
 
 ROUNDING_TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}  # as a share of a vector's length
+
+# All but cuDNN's, which compiles itself for each new shape, and nearly every batch of prompts has a new one.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _INPUTS_PER_TOKEN = ("token_type_ids", "mm_token_type_ids")  # of those that come with an image; they need padding
 
@@ -145,6 +149,7 @@ class TorchModel:
         return transformers.DynamicCache(config=self._model.config)
 
     @torch.no_grad()
+    @sdpa_kernel(_ATTENTION_KERNELS)
     def states(self, inputs: Mapping[str, Tensor], layers: Sequence[int], cache: Any = None) -> Tensor:
         """Return those entries of transformers' `hidden_states`, as (layers, batch, tokens, width) float32.
 

@@ -181,8 +181,8 @@ class TransformersLabeller:
             total = states[:, row, uncached_span].sum(dim=1)
             if span.start < cached_tokens:  # the span begins in the prefix, whose states were summed once
                 total += self._cached_prefix.summed_states
-            means.append((total / (span.stop - span.start)).cpu().numpy())
-        return means
+            means.append(total / (span.stop - span.start))
+        return list(torch.stack(means).cpu().numpy())
 
     def _states_after_cache(
         self, batch: Sequence[EncodedPrompt], spans: Sequence[slice], cached_tokens: int, shortcuts: Shortcuts

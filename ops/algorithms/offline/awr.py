@@ -10,8 +10,8 @@ Behaviour cloning is the same with every weight 1. `MonitoredAwr`, at the end, a
 and `training.py` repeats it. Shapes use N for the steps in a batch.
 
 A network may read a *label* beside each observation: a vector such as a language model's hidden state. A *tower* is one
-stack of layers, such as the actor or the value network. Where observations are mostly zeros, the learner is *sparse*:
-its first layers hold weights only for the observation columns that it has seen so far.
+stack of layers, such as the actor or the value network. On a CPU, where observations are mostly zeros, the learner is
+*sparse*: its first layers hold weights only for the observation columns that it has seen so far.
 """
 
 import copy
@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from ops.algorithms.loop import CurvePoint
 from ops.algorithms.offline.batches import Batch, EpisodeBuffer, Inputs
 from ops.algorithms.offline.settings import AwrRecipe, TrainingSettings
-from ops.algorithms.offline.sparse_rows import ADAM_MOMENTS, SeenColumns
+from ops.algorithms.offline.sparse_rows import ADAM_MOMENTS, SeenColumns, send
 from ops.algorithms.offline.training import EarlyStopping, KeptWeights, Weights
 from ops.policies.torch_network import OfflineNetwork
 from ops.settings import AUTO
@@ -72,10 +72,10 @@ class Critic(nn.Module):
         """Return the (N,) returns R. An episode that was cut short adds the value of its last observation."""
         targets = self._tensor(batch.return_to_go).clone()
         if len(batch.last_index):
-            discounts = self._tensor(batch.bootstrap_discount)
+            unfinished = np.flatnonzero(batch.bootstrap_discount > 0)  # a mask on the device would wait for it
+            discounts = self._tensor(batch.bootstrap_discount[unfinished])
             last_values = self._values(*self._to_device(batch.last_inputs))
-            is_unfinished = discounts > 0
-            targets[is_unfinished] += discounts[is_unfinished] * last_values[self._tensor(batch.last_index)]
+            targets[self._tensor(unfinished)] += discounts * last_values[self._tensor(batch.last_index)]
         return targets
 
     def prepare(self, batch: Batch) -> None:
@@ -86,7 +86,7 @@ class Critic(nn.Module):
         return 0.5 * advantages.square().mean()
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self._device)
+        return send(array, self._device)
 
 
 class TdLambdaCritic(Critic):
@@ -236,7 +236,7 @@ class AwrLearner:
         *,
         sparse: bool = False,
     ) -> None:
-        """Without `weighted`, clone behaviour. `sparse` says that observations will come as `SparseRows`."""
+        """Without `weighted`, clone behaviour. `sparse` says that observations come as `SparseRows`."""
         self.network = network.to(device)
         self.device = device
         self._settings = settings
@@ -244,7 +244,8 @@ class AwrLearner:
 
         self._critic = _CRITICS[settings.critic](network, settings, self._to_device).to(device)
         network.add_module(_CRITIC_MODULE, self._critic)  # so that `SeenColumns` and Adam cover its towers too
-        self._seen_columns = SeenColumns(network) if sparse else None
+        # A GPU multiplies the zeros in less time than it takes to leave them out.
+        self._seen_columns = SeenColumns(network) if sparse and device.type == "cpu" else None
         self._optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
 
     def learn(self, batch: Batch) -> Assessment:
@@ -297,7 +298,7 @@ class AwrLearner:
         self._optimiser.step()
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        return send(array, self.device)
 
     def _to_device(self, inputs: Inputs) -> NetworkInputs:
         """Move inputs to the device. Sparse ones also grow the first layers, by any columns that are new."""
@@ -305,7 +306,9 @@ class AwrLearner:
         if isinstance(inputs.observations, np.ndarray):
             return NetworkInputs(self._tensor(inputs.observations), labels)
 
-        assert self._seen_columns, "sparse observations need a sparse learner"
+        if self._seen_columns is None:
+            return NetworkInputs(inputs.observations.dense_on(self.device, self.network.observation_size), labels)
+
         self._seen_columns.admit(inputs.observations.columns, self._optimiser)
         return NetworkInputs(self._seen_columns.to_device(inputs.observations), labels)
 

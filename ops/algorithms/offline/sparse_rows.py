@@ -71,6 +71,18 @@ class SparseRows(NamedTuple):
         observations += matrix[-1]
         return observations
 
+    def dense_on(self, device: torch.device, width: int) -> Tensor:
+        """Return the observations as a (size, width) tensor. Only the non-zero entries are sent to the device."""
+        places = self.rows.astype(np.int64) * width + self.columns
+        matrix = torch.zeros(self.size + 1, width, device=device)
+        matrix.view(-1).scatter_(0, send(places, device), send(self.values, device))
+        return matrix[:-1] + matrix[-1]
+
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return an array as a tensor on a device, without waiting for the work that the device has yet to do."""
+    return torch.as_tensor(array).to(device, non_blocking=True)
+
 
 def _set_bits(packed_bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the row and the column of each set bit in (rows, bytes) little-endian bits, in row order."""
