@@ -53,6 +53,7 @@ def test_differences_and_the_reference_add_up_to_the_observations(count):
     sparse, matrix = SparseRows.of(CODEC.pack(observations), CODEC), np.zeros((count + 1, CODEC.size), np.float32)
     np.add.at(matrix, (sparse.rows, sparse.columns), sparse.values)
     np.testing.assert_array_equal(matrix[:-1] + matrix[-1], observations)
+    np.testing.assert_array_equal(sparse.dense_on(torch.device("cpu"), CODEC.size), observations)
 
 
 def test_the_sparse_learner_learns_what_the_dense_one_does_and_leaves_unseen_columns_as_they_began():
@@ -63,6 +64,14 @@ def test_the_sparse_learner_learns_what_the_dense_one_does_and_leaves_unseen_col
     moved = np.abs(sparse["actor.observation.weight"] - trained(False, [])["actor.observation.weight"]).max(axis=0)
     assert np.median(moved) > 1e-4
     assert not moved[290:301].any()
+
+
+def test_off_the_cpu_sparse_rows_are_made_dense_and_no_step_waits_for_the_device():
+    """Tensors on the device `meta` have no values, so reading one back, as a mask does, is an error."""
+    learner = AwrLearner(OfflineNetwork(CARD), TrainingSettings(), True, torch.device("meta"), sparse=True)
+    assessment = learner.assess(batch_for(2, sparse=True))
+    assert assessment.weights.shape == (32,)
+    assert learner.network.actor.observation.weight.shape[1] == CODEC.size
 
 
 def test_a_restored_sparse_learner_carries_on_bit_for_bit():
