@@ -37,6 +37,10 @@ for variable in ("CRAFTLINE_HOME", "CRAFTLINE_EXPERIMENT", "DAGSTER_HOME", "MLFL
 os.environ.pop("CRAFTLINE_REDIS_PASSWORD", None)
 os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # so steps are built in this process, unless a test asks for workers
 
+# The tests expect a CPU's rounding, so they stay off any GPU. `make test-gpu` checks that.
+os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
+jax.config.update("jax_platforms", "cpu")
+
 prepare_jax()  # before a test module imports Craftax, which would start XLA without Craftline's flags
 pytest_plugins = ["tests.sharing"]
 

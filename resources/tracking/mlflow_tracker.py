@@ -351,7 +351,7 @@ class Tracker:
 
         with tempfile.TemporaryDirectory() as folder:
             model_folder = Path(folder) / "model"
-            version = checkpoint.manifest.provenance.libraries["craftline"]
+            version = checkpoint.manifest.provenance.libraries.get("craftline")  # a bare checkout has none
             mlflow.pyfunc.save_model(
                 model_folder,
                 loader_module=model.loader_module,

@@ -244,7 +244,7 @@ class AwrLearner:
 
         self._critic = _CRITICS[settings.critic](network, settings, self._to_device).to(device)
         network.add_module(_CRITIC_MODULE, self._critic)  # so that `SeenColumns` and Adam cover its towers too
-        # A GPU multiplies the zeros in less time than it takes to leave them out.
+        # Leaving out the zeros saves arithmetic, which is not what limits a GPU.
         self._seen_columns = SeenColumns(network) if sparse and device.type == "cpu" else None
         self._optimiser = torch.optim.Adam(network.parameters(), settings.learning_rate, fused=True)
 

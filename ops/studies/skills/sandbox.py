@@ -75,7 +75,10 @@ def find_faults(chains: list[tuple[str, ...]], layout: Layout, starts: np.ndarra
 def _run_trial_process(trial_input: TrialInput, limits: Limits) -> _EndedProcess:
     environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     environment["JAX_PLATFORMS"] = "cpu"
-    environment["PYTHONPATH"] = str(Path(__file__).parents[3])  # the folder that holds `ops`
+    # A cluster's modules may provide JAX and the other libraries through PYTHONPATH.
+    users_entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    folders = [Path(__file__).parents[3], *(Path(entry).resolve() for entry in users_entries)]  # the first holds `ops`
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
 
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as input_file:
         input_file.write(json.dumps(trial_input).encode())

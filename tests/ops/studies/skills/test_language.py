@@ -22,7 +22,7 @@ from ops.studies.skills.settings import Limits
 from ops.studies.skills.state import ObservedState, out_of_sight
 from ops.studies.skills.trial_process import sample_observations
 from ops.studies.skills.writer import extract_code
-from pipeline import BadInput, load_experiment
+from pipeline import BadInput, CraftlineError, load_experiment
 
 TASKS = 'TASKS = [Task("chop", done=done, reward=reward)]'
 
@@ -177,6 +177,15 @@ def test_a_state_says_what_the_decoder_does(game):
 
 def test_a_description_can_always_be_written_to_a_page():
     assert chain_of(module(top=r'"""A \ud83c\ntree."""')).module.description == "A ? tree."
+
+
+def test_the_trial_process_imports_from_the_users_pythonpath(tmp_path, monkeypatch):
+    (tmp_path / "libraries").mkdir()
+    (tmp_path / "libraries" / "jax.py").write_text("raise SystemExit('the JAX of a cluster module')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "libraries")
+    with pytest.raises(CraftlineError, match="the JAX of a cluster module"):
+        find_faults([(module(),)], layout_of(CLASSIC), np.zeros((1, 1)), Limits())
 
 
 @pytest.mark.slow
