@@ -35,12 +35,23 @@ class ObservationReader:
         # Whole numbers may be a batch of choices, and a tuple may be a `Tuple`, even if they are as long as a row.
         is_rows = array is not None and array.dtype.kind in "fb" and array.shape[-1:] == (self.size,)
         if (not is_rows or isinstance(observations, tuple)) and not self.frame_shape and self._flatten_batch:
-            try:
-                array = self._flatten_batch(observations)
-            except ValueError as error:
-                advice = f"Give what the game gives, with the wrappers that it had in training, or {self.size} floats"
-                raise BadInput(f"{field}: {error}. {advice}.", field=field) from error
+            array = self._as_the_game_would(observations, array, field)
         return as_rows(observations if array is None else array, self.size, field)
+
+    def _as_the_game_would(self, observations: Any, array: np.ndarray | None, field: str) -> np.ndarray:
+        """Flatten the game's own observations. A table of whole numbers that can't be a batch of those is rows."""
+        assert self._flatten_batch
+        table = array if array is not None and array.ndim > 1 and array.shape[-1] == self.size else None
+        try:
+            flattened = self._flatten_batch(observations)
+        except ValueError as error:
+            if table is not None:
+                return table
+            advice = f"Give what the game gives, with the wrappers that it had in training, or {self.size} floats"
+            raise BadInput(f"{field}: {error}. {advice}.", field=field) from error
+
+        is_one_batch = flattened.ndim <= 2
+        return flattened if is_one_batch or table is None else table
 
     @cached_property
     def _flatten_batch(self) -> FlattenBatch | None:

@@ -50,6 +50,14 @@ def test_one_observation_or_a_batch_becomes_the_rows_of_training(space, count):
         np.testing.assert_array_equal(rows, expected[: len(rows)])
 
 
+@pytest.mark.parametrize("space", [spaces.Discrete(4), spaces.MultiDiscrete([2, 2])])
+def test_a_table_of_rows_may_hold_whole_numbers(space):
+    table = np.array([[1, 0, 0, 1], [0, 1, 1, 0], [1, 0, 1, 0]], np.uint8)
+    rows, leading_shape = reader_of(space).read(table, "observations")
+    np.testing.assert_array_equal(rows, table)
+    assert leading_shape == (3,)
+
+
 def test_a_tuple_may_come_as_a_list_or_an_array():
     assert reader_of(PAIR).read([1, 0], "observations")[0].tolist() == [[0, 1, 1, 0]]
     assert reader_of(PAIR).read(np.array([[1, 0], [0, 0]]), "observations")[0].tolist() == [[0, 1, 1, 0], [1, 0, 1, 0]]
