@@ -5,8 +5,9 @@ are the agents that it compares. Which of them `auto` stands for depends on the 
 states some arms read. A *variant* is one combination of the values that a sweep tries.
 """
 
+import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator
@@ -31,6 +32,9 @@ VARIANT_MARK = "--"
 VARIANTS = "variants"
 """Named variants are written under this key of `sweep`."""
 
+FROM_PYTHON = "Python"
+"""This is the source of an experiment that was given as a dictionary."""
+
 Section = TypeVar("Section", bound=Settings)
 
 
@@ -41,6 +45,29 @@ class ExperimentSource:
     name: str = field(default="", compare=False)  # a file's path, the name of a preset or a run, or `Python`
     overrides: tuple[str, ...] = field(default=(), compare=False)  # as `--set` takes them
     commits: Mapping[str, str] = field(default_factory=dict, compare=False)  # of a run's models, by `MODEL@REVISION`
+    # If this is a kept run with its settings unchanged, the fingerprints that it planned: by variant, and then by step.
+    planned: Mapping[int, Mapping[str, str]] = field(default_factory=dict, compare=False)
+
+    @property
+    def run_number(self) -> str:
+        """A kept run with its settings unchanged has this ending to its name, such as `@2`. Any other has ""."""
+        if not self.planned:
+            return ""
+        return self.name[self.name.rindex("@") :]
+
+    @property
+    def advice_to_run(self) -> str:
+        """The advice is a sentence that tells the user how to build what the experiment lacks."""
+        if self.name == FROM_PYTHON:
+            return "Give it to `materialize` first."
+        options = [word for override in self.overrides for word in ("--set", override)]
+        return f"Run `craftline run {shlex.join([self.name, *options])}` first."
+
+    def of_variant(self, position: int) -> Self:
+        """Return the source of one of the experiment's variants, which is then its own only variant."""
+        if not self.planned:
+            return self
+        return replace(self, planned={0: self.planned.get(position, {})})
 
 
 class Experiment(Settings):
@@ -89,6 +116,11 @@ class Experiment(Settings):
     def source(self) -> ExperimentSource:
         """The source names the preset or file that the experiment was read from."""
         return self._source
+
+    @property
+    def shown_name(self) -> str:
+        """The shown name has the number of a kept run, which tells it from other runs of the same experiment."""
+        return self.name + self.source.run_number
 
     @property
     def family(self) -> str:

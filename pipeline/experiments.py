@@ -45,6 +45,8 @@ def load_experiment(
     overrides = overrides or ()
     if isinstance(source, Mapping):
         return read_dictionary(source, overrides, PRESETS)
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(f"load_experiment takes a file, a name or a dictionary, and not this {type(source).__name__}.")
     if is_preset_or_file(source):
         return read_experiment(source, overrides, PRESETS)
 
@@ -52,6 +54,8 @@ def load_experiment(
     named_run = run_called(str(source), opened_home)
     if named_run:
         return read_kept_run(named_run, overrides, opened_home)
+    if str(source) in opened_home.experiments():
+        raise BadInput(f"{opened_home.root} doesn't have the settings of {source}. Give its file, or run that again.")
     return read_experiment(source, overrides, PRESETS)  # which says that there is no such file
 
 

@@ -40,6 +40,9 @@ from resources.user_modules import (
 Locations = Mapping[str, str]
 """Locations say where each pinned name is found on this machine. Paths stay out of fingerprints."""
 
+COPY_MARK = ".craftline-copy"
+"""A folder with this file holds a copy of a plugin, whose modules win over their originals on `sys.path`."""
+
 _REFERENCE = re.compile(r"(?P<source>[^\n]+\.py|[A-Za-z_][\w.]*):(?P<attribute>[A-Za-z_][\w./-]*)")
 _PINNED_NAME = re.compile(r"[^\n]+:[\w./-]+@[0-9a-f]{16}")
 
@@ -112,6 +115,7 @@ class _KeptSourceLoader(SourceFileLoader):
 
 # What loading plugins has done to this process.
 _plugin_folders: list[str] = []  # those that this module has added to `sys.path`
+_copy_folders_put_first: list[str] = []  # on `sys.path`
 _folders_added_by_plugins: set[str] = set()  # those that plugins added to `sys.path` as they were imported
 _loaded_versions: dict[str, _FileVersion] = {}  # by a module's name, or by a slash and a data file's name
 _single_file_modules: dict[tuple[Path, str], ModuleType] = {}  # by path and digest
@@ -365,7 +369,7 @@ def _read_code(source: str, field: str) -> _Code:
     search_path = [
         entry for entry in sys.path if entry not in _plugin_folders and entry not in _folders_added_by_plugins
     ]
-    search_path.append(str(import_root))
+    search_path.insert(0 if _is_a_copy(path) else len(search_path), str(import_root))
     modules = users_modules_reached_from(starting_modules, search_path, follows_strings=False)
     game_modules = users_modules_reached_from(starting_modules, search_path, follows_strings=True)
 
@@ -388,6 +392,10 @@ def _read_code(source: str, field: str) -> _Code:
         game_digest=_digest(path, named_files, game_modules | game_data),
         sources={file: file.read_bytes() for file in (modules | game_modules).values()},
     )
+
+
+def _is_a_copy(path: Path) -> bool:
+    return any((folder / COPY_MARK).exists() for folder in path.parents)
 
 
 def _require_source_file(source: str, field: str) -> Path:
@@ -466,9 +474,13 @@ def _require_all_imports_counted(code: _Code, field: str) -> None:
 
 def _import_afresh(code: _Code) -> ModuleType:
     """Import a plugin, with none of its modules taken from memory unless they are known to be up to date."""
+    sys.path[:] = [entry for entry in sys.path if entry not in _copy_folders_put_first]
+    _copy_folders_put_first.clear()
     if code.folder:
         _add_to_sys_path(code.folder)
     _unload_outdated_modules(code)
+    if code.folder and len(code.sources) > 1 and _is_a_copy(code.path):
+        _prefer_copy(code.folder, code.path, code.modules | code.game_modules)
 
     path_before = set(sys.path)
     try:
@@ -484,6 +496,18 @@ def _add_to_sys_path(folder: str) -> None:
     _plugin_folders[:] = dict.fromkeys([folder, *_plugin_folders])  # it goes first, and is listed only once
     usual_entries = [entry for entry in sys.path if entry not in _plugin_folders]
     sys.path[:] = usual_entries + _plugin_folders
+
+
+def _prefer_copy(folder: str, main_file: Path, modules: Mapping[str, Path]) -> None:
+    """Have a copy's modules imported in place of their originals, until another plugin is loaded."""
+    sys.path.insert(0, folder)
+    _copy_folders_put_first.append(folder)
+    for name, path in modules.items():
+        loaded_file = getattr(sys.modules.get(name), "__file__", None)
+        is_an_original = loaded_file and Path(loaded_file).resolve() != path.resolve()
+        is_single_file = path == main_file and str(path.parent) == folder  # which may have a library's name
+        if is_an_original and not is_single_file:
+            del sys.modules[name]
 
 
 def _unload_outdated_modules(code: _Code) -> None:

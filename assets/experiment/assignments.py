@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 
 from assets.registry import GRAPH, FullExperiment
@@ -128,17 +129,28 @@ def from_python_value(key: str, value: Any, origin: Origin) -> Iterator[Assignme
         _require_known(key, origin)
 
     if key == VARIANTS_KEY and isinstance(value, Mapping):
-        variants = {name: list(from_python_value("", settings or {}, origin)) for name, settings in value.items()}
+        variants = {str(name): list(from_python_value("", settings or {}, origin)) for name, settings in value.items()}
         yield Assignment(key, variants, origin)
     elif key == CONDITIONS_KEY and not (value and isinstance(value, Mapping)):
         yield Assignment(key, value, origin)  # it chooses among conditions, and defines none
     elif key and not _is_section(key):
-        yield Assignment(key, str(value) if isinstance(value, Path) else value, origin)
+        yield Assignment(key, _as_plain_data(value), origin)
     elif isinstance(value, Mapping):
         for word, inner_value in value.items():
             yield from from_python_value(_join(key, str(word)), inner_value, origin)
     else:
         raise _section_has_value_error(key, origin)
+
+
+def _as_plain_data(value: Any) -> Any:
+    """Return a path as text, and a range or an array as a list."""
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_as_plain_data(entry) for entry in value]
+    return value
 
 
 def changed_key(key: str) -> str:

@@ -20,6 +20,7 @@ from assets.experiment.sweeps import variants_of
 from assets.experiment.users_files import CHECKPOINT_KEYS, SITE_SECTIONS, NamedFiles, files_named_by
 from assets.settings import Experiment, ExperimentSource
 from ops.settings import flatten
+from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_file, sha256_of_json
 from resources.home.kept_runs import CopiedFiles, NamedRun
@@ -36,12 +37,17 @@ def settings_to_keep(experiment: Experiment) -> dict[str, Any]:
     return experiment.with_auto_arms().model_dump(mode="json")
 
 
-def copy_users_files(settings: dict[str, Any], home: Home) -> dict[str, CopiedFiles]:
-    """Copy the files that settings name into the home, unless it has them. Say where they are, by each value."""
+def copy_users_files(settings: dict[str, Any], home: Home, *, only_paths: bool) -> dict[str, CopiedFiles]:
+    """Copy the files that settings name into the home, unless it has them. Say where they are, by each value.
+
+    With `only_paths`, a module that is named as it is imported is left out, since finding it runs its package.
+    """
     copies = {}
     for key, value in _texts_in(settings):
         is_too_large = key in CHECKPOINT_KEYS or key.endswith(".model")
         if is_too_large or _is_of_the_site(key) or value in copies:
+            continue
+        if only_paths and not value.startswith("/"):
             continue
         named = _readable_files(key, value)
         if named:
@@ -110,6 +116,7 @@ def _copy(named: NamedFiles, home: Home) -> None:
     try:
         start = draft.joinpath(*inner_folders)
         start.mkdir(parents=True, exist_ok=True)
+        (draft / plugins.COPY_MARK).touch()
         for name, file in named.files.items():
             (start / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, start / name)
@@ -137,6 +144,9 @@ def read_kept_run(named: NamedRun, overrides: Overrides, home: Home) -> Experime
     record = named.run.record
     origin = Origin(label=f"The run {named.name}")
     changes = read_overrides(overrides)
+    is_unchanged = all(_is_of_the_site(change.key) for change in changes)
+    planned = named.run.fingerprints() if is_unchanged else {}
+    source = ExperimentSource(named.name, written_as_text(overrides), record.commits, planned)
 
     copies_to_use = {}
     for value, copy in record.copies.items():
@@ -149,12 +159,10 @@ def read_kept_run(named: NamedRun, overrides: Overrides, home: Home) -> Experime
         variant = variants_of(assemble(_assignments_of(settings, origin)))[named.position]
         settings = settings_to_keep(variant)
         # A variant's name gives its values, which an override could make untrue.
-        is_unchanged = all(_is_of_the_site(change.key) for change in changes)
         settings["name"] = record.variants[named.position] if is_unchanged else record.experiment
+        source = source.of_variant(named.position)
 
-    experiment = assemble([*_assignments_of(settings, origin), *changes])
-    source = ExperimentSource(named.name, written_as_text(overrides), record.commits)
-    return experiment.with_source(source)
+    return assemble([*_assignments_of(settings, origin), *changes]).with_source(source)
 
 
 def _assignments_of(settings: dict[str, Any], origin: Origin) -> list[Assignment]:

@@ -35,7 +35,7 @@ from assets.experiment.assignments import (
 )
 from assets.experiment.sweeps import value_at
 from assets.registry import GRAPH, STUDIES, FullExperiment, clashes
-from assets.settings import VARIANTS, Experiment, ExperimentSource
+from assets.settings import FROM_PYTHON, VARIANTS, Experiment, ExperimentSource
 from ops.evaluation.settings import ConditionLabels
 from ops.llm.player.examples import is_file_name
 from ops.llm.text.behaviours import SHIPPED_BEHAVIOURS
@@ -63,9 +63,6 @@ PLUGIN_KEYS = (
 
 TEMPLATE_KEYS = ("labeller.template", "labeller.play_template")
 BEHAVIOURS_KEYS = ("labeller.captions", "steering.behaviours")
-
-FROM_PYTHON = "Python"
-"""This is the source of an experiment that was given as a dictionary."""
 
 _AssignmentsByKey = dict[str, Assignment]
 _NamedVariants = dict[str, _AssignmentsByKey]
@@ -335,7 +332,9 @@ def _choose_conditions(choice: Assignment, merged: _AssignmentsByKey) -> _Assign
 
 def _names_in(choice: Assignment) -> list[Any]:
     """Return a value that is one name, a list of names, or empty, as a list."""
-    return [choice.value] if isinstance(choice.value, str) else list(choice.value or ())
+    if isinstance(choice.value, list | tuple):
+        return list(choice.value)
+    return [choice.value] if choice.value else []
 
 
 def _swept_values(sweep: Assignment) -> list[Assignment]:

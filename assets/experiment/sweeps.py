@@ -25,7 +25,10 @@ def variants_of(experiment: Experiment) -> list[Experiment]:
     """Return an experiment for each mix of the sweep, or just `experiment` if it has no sweep."""
     if not experiment.sweep:
         return [experiment]
-    return [_variant(experiment, mix) for mix in mixes_of(experiment)]
+    return [
+        _variant(experiment, mix).with_source(experiment.source.of_variant(position))
+        for position, mix in enumerate(mixes_of(experiment))
+    ]
 
 
 def mixes_of(experiment: Experiment) -> list[dict[str, Any]]:
@@ -56,7 +59,7 @@ def _variant(experiment: Experiment, mix: dict[str, Any]) -> Experiment:
     settings["sweep"] = {}
     for key, value in changes.items():
         set_dotted_key(settings, key, value)
-    return FullExperiment.model_validate(settings).with_source(experiment.source)
+    return FullExperiment.model_validate(settings)
 
 
 def name_of(family: str, values: dict[str, Any]) -> str:

@@ -87,6 +87,19 @@ class PlanStatus:
         for node in plan.nodes:  # inputs come first, and a node's state depends on theirs
             self.states[node] = self._state_of(node)
 
+    def mark_changes_since_its_run(self) -> None:
+        """For a kept run, mark each step that it didn't plan as stale, so that its name never shows another result.
+
+        Equal settings plan other steps once an import has grown, a model's folder has changed, or Craftline has.
+        """
+        source = self.plan.experiment.source
+        planned = source.planned.get(0, {})
+        for node, step in self.plan.steps.items():
+            if planned.get(node.name, step.fingerprint) != step.fingerprint:
+                reason = f"its data, model or code is no longer what {source.name} had"
+                self.states[node] = AssetState(*node, "stale", step.fingerprint, None, reason)
+                self.artifacts[node] = None
+
     def record_plan(self) -> None:
         """Record the plan in the home, both for the experiment's name and for the file that it came from.
 
@@ -241,4 +254,6 @@ def status_of(
     if with_unread:
         selection = Selection(used_assets(experiment))
     plan = make_plan(experiment, ModelResolver(home.models, online=online), selection=selection)
-    return PlanStatus(plan, home)
+    status = PlanStatus(plan, home)
+    status.mark_changes_since_its_run()
+    return status

@@ -56,6 +56,8 @@ def _cells(run: ListedRun, *, is_sweep: bool) -> list[str]:
 def _overrides_text(run: ListedRun) -> str:
     """Put the overrides on one line, without those that shape no result."""
     shaping = [override for override in run.overrides if not override.startswith(tuple(SITE_SECTIONS))]
+    if is_numbered_name(run.source):  # it has that run's overrides too
+        shaping.insert(0, f"from {run.source}:")
     return " ".join(" ".join(shaping).split())
 
 

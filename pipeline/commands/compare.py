@@ -29,7 +29,6 @@ from pipeline.addresses import find_artifact, is_address, names_an_artifact
 from pipeline.commands.entries import entry_of, seed_groups_in
 from pipeline.experiments import ExperimentLike, load_experiment
 from resources.errors import BadInput
-from resources.home.kept_runs import is_numbered_name
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 
@@ -90,7 +89,7 @@ def compare_sources(
         seed_groups = seed_groups_in(experiment, finished)
         answers += sweep_answers(seed_groups)
         for name, verdict in pooled_verdicts(seed_groups).items():
-            pooled[name + _run_number_of(experiment)] = verdict
+            pooled[name + experiment.source.run_number] = verdict
         curves = sweep_curves(seed_groups) | curves  # where two sweeps share a key, the first one's curves are kept
 
     return {
@@ -117,16 +116,8 @@ def _load(source: ExperimentLike, home: Home, overrides: Sequence[str]) -> Exper
     return load_experiment(source, overrides, home=home.root)
 
 
-def _run_number_of(experiment: Experiment) -> str:
-    """Return the end of the run's name, such as `@2`, if the experiment is a kept run as it was. Else return ""."""
-    source = experiment.source
-    if source.overrides or not is_numbered_name(source.name):
-        return ""
-    return source.name[source.name.rindex("@") :]
-
-
 def _with_run_number(entry: ComparedEntry, experiment: Experiment) -> ComparedEntry:
-    return replace(entry, name=entry.name + _run_number_of(experiment))
+    return replace(entry, name=entry.name + experiment.source.run_number)
 
 
 def _variant_entries(experiment: Experiment, home: Home) -> list[ComparedEntry]:
@@ -148,7 +139,7 @@ def _variant_entries(experiment: Experiment, home: Home) -> list[ComparedEntry]:
     first = entries[0]
     is_a_started_sweep = bool(experiment.sweep) and any(entry.results for entry in entries)
     if first.missing and not is_a_started_sweep:
-        raise BadInput(f"{first.name}: {first.missing[0]}. Run `craftline run {experiment.source.name}` first.")
+        raise BadInput(f"{first.name}: {first.missing[0]}. {experiment.source.advice_to_run}")
     return entries
 
 

@@ -158,7 +158,7 @@ def at_stage(experiment: Experiment, stage: Stage) -> Experiment:
     if evaluation.video not in ("none", *evaluated_policies(staged)):  # its player may be a control that has not run
         staged = staged.model_copy(update={"evaluation": evaluation.model_copy(update={"video": "auto"})})
     overrides = (*experiment.source.overrides, *overrides_of(staged, experiment))
-    return staged.with_source(replace(experiment.source, overrides=overrides))
+    return staged.with_source(replace(experiment.source, overrides=overrides, planned={}))
 
 
 def _arms_at(arms: Sequence[str], stage: Stage) -> tuple[str, ...]:

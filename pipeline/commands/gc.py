@@ -141,7 +141,7 @@ def _choose_owners(home: Home, owners: Sequence[PlanOwner], forget: Sequence[str
 
     run_names = {name for name in forget if is_numbered_name(name) and not is_preset_or_file(name)}
     forgotten_runs = [_run_to_forget(name, home) for name in run_names]
-    forgotten_plans = {file for run in forgotten_runs for file in _plan_files_of(run, remembered)}
+    forgotten_plans = set(_plans_only_of(forgotten_runs, home, remembered))
 
     forgotten = [owner for owner in remembered if forgotten_plans.issuperset(owner.plan_files)]
     for name in set(forget) - unreadable_names - run_names:
@@ -167,17 +167,25 @@ def _is_run_of(name_or_file: str, run: KeptRun) -> bool:
     return name_or_file == run.record.experiment or str(user_path(name_or_file)) == run.record.source
 
 
-def _plan_files_of(run: KeptRun, owners: Sequence[PlanOwner]) -> Iterator[Path]:
-    """Yield the files in which owners have recorded the very steps of this run."""
-    planned = [set(steps.values()) for steps in run.fingerprints().values()]
-    names = run.record.variants or [run.record.experiment]
+def _plans_only_of(forgotten: Sequence[KeptRun], home: Home, owners: Sequence[PlanOwner]) -> Iterator[Path]:
+    """Yield the owners' plans that hold a forgotten run's steps, unless a run that stays has just those steps."""
+    if not forgotten:
+        return
+    forgotten_plans = _plans_of(forgotten)
+    other_plans = _plans_of([run for run in KeptRun.all(home) if run not in forgotten])
+    names = {name for run in forgotten for name in (run.record.experiment, *run.record.variants)}
+
     for owner in owners:
-        if owner.name not in names:
-            continue
-        for plan_file in owner.plan_files:
-            entries = LastPlan(Record(plan_file)).current
-            if {entry.fingerprints[0] for entry in entries} in planned:
+        for plan_file in owner.plan_files if owner.name in names else ():
+            # After a partial run, a plan also has the later steps of the run before.
+            recorded = {entry.fingerprints[0] for entry in LastPlan(Record(plan_file)).current}
+            if any(plan <= recorded for plan in forgotten_plans) and recorded not in other_plans:
                 yield plan_file
+
+
+def _plans_of(runs: Iterable[KeptRun]) -> list[set[str]]:
+    """Return the fingerprints of each variant of each run."""
+    return [set(steps.values()) for run in runs for steps in run.fingerprints().values()]
 
 
 def _runs_losing_reports(home: Home, garbage_paths: set[Path], forgotten_runs: Sequence[KeptRun]) -> list[str]:
@@ -289,6 +297,8 @@ def _keys_in_current_files(home: Home, owners: Sequence[PlanOwner]) -> Iterator[
 
 def _keys_planned_now(home: Home, experiment: Experiment) -> list[ArtifactKey]:
     keys: list[ArtifactKey] = []
+    for steps in experiment.source.planned.values():  # a kept run's, which today's plan may no longer match
+        keys += [(step.partition("[")[0], fingerprint) for step, fingerprint in steps.items()]
     for variant in variants_of(experiment):
         keys += status_of(variant, home, with_unread=True).plan.artifacts
     return keys

@@ -114,9 +114,10 @@ def table_of(experiments: Sequence[Experiment], home: Home, names: DisplayNames)
     for experiment in experiments:
         variants = read_variants(experiment, home)
         if is_main_study(variants):
-            parts += paper_tables(finished_seed_groups(experiment, variants), names)
+            tables = paper_tables(finished_seed_groups(experiment, variants), names)
         else:
-            parts += [_table_of_report(variant, names) for variant in variants]
+            tables = [_table_of_report(variant, names) for variant in variants]
+        parts += [replace(table, title=table.title + experiment.source.run_number) for table in tables]
     if len(parts) == 1:
         parts = [replace(parts[0], title="")]
     return PaperTable(parts)

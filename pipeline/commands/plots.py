@@ -99,13 +99,12 @@ def _styled(plots_by_name: Mapping[str, Plot], style: PlotStyle) -> Plots:
 
 def _experiment_plots(experiment: Experiment, home: Home) -> dict[str, Plot]:
     variants = variants_of(experiment)
-    source = experiment.source.name or experiment.name
     if len(variants) > 1:
         return comparison_plots(compare_sources([experiment], home, overrides=(), settings_from=None))
 
     report_folder = status(variants[0], home.root).report
     if report_folder is None:
-        raise BadInput(f"{home.root} has no fresh report of {source}. Run `craftline run {source}` first.")
+        raise BadInput(f"{home.root} has no fresh report of {experiment.shown_name}. {experiment.source.advice_to_run}")
     return _report_plots(Artifact.open(report_folder), home)
 
 

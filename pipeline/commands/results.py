@@ -9,7 +9,7 @@ is one combination of the values that a sweep tries.
 import io
 import pkgutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from ops.settings import AddedLater, Settings, closest_match
 from pipeline.experiments import ExperimentLike, as_experiment
 from resources.errors import BadInput
 from resources.files import sha256_of_json
+from resources.home.kept_runs import is_numbered_name
 from resources.home.last_plan import LastPlan
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
@@ -44,6 +45,8 @@ def results(home: Path | str | None = None, *experiments: ExperimentLike, over_s
     `over_seeds` merges each player's training seeds into one row, whose interval covers them too. A control's row then
     has the `lead` of `real` over it, and the row of `real` has the `verdict`.
     """
+    if isinstance(home, Experiment | Mapping) or is_numbered_name(str(home)):
+        raise BadInput("`results` takes the home first, as in results(None, experiment) for the default one.")
     opened_home = Home.at(home)
     opened_home.require_present()
     loaded = [as_experiment(experiment, home) for experiment in experiments]
@@ -80,13 +83,13 @@ def _folders_of(experiments: Sequence[Experiment], home: Home) -> dict[Path, lis
     for variant in variants:
         for state in status_of(variant, home).states.values():
             if state.asset == _REPORT and state.state == "fresh" and state.path:
-                names_by_folder[state.path].append(variant.name)
+                names_by_folder[state.path].append(variant.shown_name)
             if not _is_evaluation(state.asset):
                 continue
             if state.state != "fresh" or not state.path:
                 advice = "Run it first, or name no experiment, for all that the home has"
-                raise BadInput(f"{variant.name}: {state.name} is {state.state}. {advice}.")
-            names_by_folder[state.path].append(variant.name)
+                raise BadInput(f"{variant.shown_name}: {state.name} is {state.state}. {advice}.")
+            names_by_folder[state.path].append(variant.shown_name)
     return names_by_folder
 
 

@@ -39,7 +39,7 @@ def steer_policy(source: str, home: Home, overrides: Sequence[str], port: int, o
         experiment = assemble(read_overrides(overrides))
     else:
         experiment = variants_of(load_experiment(source, overrides, home=home.root))[0]
-        checkpoint = _first_real_policy(experiment, source, home)
+        checkpoint = _first_real_policy(experiment, home)
 
     cap = capped_spending(experiment.execution.token_cap, home.store.spending, run=None)
     with listen_locally(port) as listener, hosting_games(), cap:
@@ -48,11 +48,11 @@ def steer_policy(source: str, home: Home, overrides: Sequence[str], port: int, o
         serve_steering(game, str(checkpoint.manifest.partition), _examples(experiment), listener, on_ready)
 
 
-def _first_real_policy(experiment: Experiment, source: str, home: Home) -> Artifact:
+def _first_real_policy(experiment: Experiment, home: Home) -> Artifact:
     for node, artifact in status_of(experiment, home).artifacts.items():
         if node.asset in ("awr_policy", "online_policy") and player_of(node.partition) == REAL.name and artifact:
             return artifact
-    raise BadInput(f"{experiment.name} has no trained policy of the arm real. Run `craftline run {source}` first.")
+    raise BadInput(f"{experiment.name} has no trained policy of the arm real. {experiment.source.advice_to_run}")
 
 
 def _load_game(checkpoint: Artifact, experiment: Experiment) -> SteeredGame:

@@ -83,6 +83,15 @@ class KeptRun:
         """Return the steps that each variant has planned, by its position."""
         return {int(position): steps for position, steps in Record(self.folder / _STEPS_FILE).read().items()}
 
+    def agrees_with(self, planned: Mapping[int, Fingerprints]) -> bool:
+        """Say whether every step that both this run and `planned` have has the same fingerprint in both."""
+        known = self.fingerprints()
+        for position, steps in planned.items():
+            known_steps = known.get(position, {})
+            if any(known_steps.get(step, fingerprint) != fingerprint for step, fingerprint in steps.items()):
+                return False
+        return True
+
     def save(self, planned: Mapping[int, Fingerprints]) -> None:
         """Write the record, and add newly planned steps to those of earlier starts, which may have planned others."""
         known = self.fingerprints()

@@ -72,7 +72,7 @@ def write_bundle(experiment: Experiment, home: Home, target: Path) -> BundleInde
         closing(Claim(home, [key for plan in plans for key in plan.artifacts])),  # so that `gc` deletes none meanwhile
         tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as draft,
     ):
-        artifacts = _fresh_artifacts(plans, home, source_name)
+        artifacts = _fresh_artifacts(plans, home)
 
         # This folder is laid out like a home, and has all of the bundle but the artifacts' own files.
         staging = Path(draft) / "bundle"
@@ -101,15 +101,16 @@ def _require_new_file(target: Path) -> None:
     raise BadInput(f"{target} {problem}. Choose another with --output.", file=target, field="output")
 
 
-def _fresh_artifacts(plans: Sequence[Plan], home: Home, source_name: str) -> list[Artifact]:
+def _fresh_artifacts(plans: Sequence[Plan], home: Home) -> list[Artifact]:
     """Return each artifact of the plans once, or refuse if any step is not fresh."""
     artifacts_by_path: dict[Path, Artifact] = {}
     for plan in plans:
         status = PlanStatus(plan, home)
+        status.mark_changes_since_its_run()
         for state in status.states.values():
             if state.state != "fresh":
                 raise BadInput(
-                    f"{plan.experiment.name}: {state.name} is {state.state}. Run `craftline run {source_name}` first."
+                    f"{plan.experiment.name}: {state.name} is {state.state}. {plan.experiment.source.advice_to_run}"
                 )
         artifacts_by_path |= {artifact.path: artifact for artifact in status.artifacts.values() if artifact}
     return list(artifacts_by_path.values())

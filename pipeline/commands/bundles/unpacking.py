@@ -20,7 +20,7 @@ from typing import NamedTuple
 from assets.experiment.assignments import SWEEP_PREFIX, VARIANTS_KEY, Assignment, from_file_text
 from assets.experiment.sweeps import variants_of
 from assets.experiment.users_files import SITE_SECTIONS, files_included_by, is_existing_path
-from assets.planner.keeping import keep_steps_as_run
+from assets.planner.keeping import keep_imported_run
 from assets.registry import KINDS
 from assets.settings import Experiment
 from ops.data.imports.catalogue import Catalogue
@@ -84,10 +84,7 @@ def import_bundle(bundle: Path, home: Home, name: str | None) -> ImportedBundle:
                 catalogues[import_name].write(home, import_name)
             _remember_models(index, home)
             _remember_plans(index, home, target / EXPERIMENT)
-            # Its file has the models' revisions already.
-            run = keep_steps_as_run(
-                load_experiment(target / EXPERIMENT), home, dict(enumerate(index.plans.values())), {}
-            )
+            run = keep_imported_run(load_experiment(target / EXPERIMENT), home, dict(enumerate(index.plans.values())))
 
     return ImportedBundle(
         experiment=target / EXPERIMENT,

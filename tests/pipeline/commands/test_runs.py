@@ -1,5 +1,6 @@
 """Runs are kept under names, which commands and the Python API take in the place of files and folders."""
 
+import importlib
 import json
 import shutil
 import stat
@@ -177,6 +178,17 @@ class TestAWeekLater:
         assert "HashLabeller" in pipeline.methods("toy@1", home).markdown
         assert pipeline.bundle("notebook", home, output=tmp_path / "out.zip").stat().st_size > 0
 
+    def test_two_runs_of_one_experiment_keep_their_own_rows(self, cli, week_old, in_week_old):
+        table = pipeline.results(in_week_old, "toy@1", "toy@2", over_seeds=True)
+        leads = dict(table.drop_nulls("lead").select("experiment", "lead").rows())
+        assert leads == {name: week_old[1][name].summary["controls"]["baseline"]["mean"] for name in ("toy@1", "toy@2")}
+        assert {"toy@1", "toy@2"} <= set(cli("results", "toy@1", "toy@2").out.splitlines())
+
+    def test_forgetting_a_run_frees_nothing_that_another_with_the_same_steps_needs(self, cli, in_week_old):
+        assert cli("run", "notebook@1", "--set", "player.dtype=bfloat16", "--json").json["run"] == "notebook@2"
+        assert "from notebook@1: player.dtype=bfloat16" in cli("runs").out
+        assert cli("gc", "toy@1", "--forget", "notebook@1", "--json").json["runs_losing_reports"] == []
+
     def test_gc_says_which_runs_would_lose_their_reports_and_forgets_one(self, cli, in_week_old):
         def verdicts():
             return {row["name"]: row["verdict"] for row in cli("runs", "--json").json}
@@ -235,6 +247,40 @@ def test_a_name_keeps_its_meaning_after_its_code_is_edited(tmp_path):
     assert {stat.S_IMODE(copy.stat().st_mode) for copy in Home.at(home).copied_files.iterdir()} == {0o700}
 
 
+def test_a_name_keeps_its_helper_module_in_a_notebook_that_has_imported_the_edited_one(tmp_path, monkeypatch):
+    (tmp_path / "kept_helper.py").write_text("WORD = 'old'")
+    (tmp_path / "wording.py").write_text("from kept_helper import WORD\ndef describe(observation):\n    return WORD")
+    monkeypatch.syspath_prepend(tmp_path)
+    experiment = load_experiment(TOY, {"env.describe": f"{tmp_path}/wording.py:describe"})
+    keep(experiment, tmp_path / "home", until=None)
+    before = fingerprints(experiment, tmp_path / "home")
+
+    (tmp_path / "kept_helper.py").write_text("WORD = 'edited'")
+    assert importlib.import_module("kept_helper").WORD == "edited"
+    kept = load_experiment("toy@1", home=tmp_path / "home")
+    assert fingerprints(kept, tmp_path / "home") == before
+
+    for source, word in ((kept, "old"), (experiment, "edited")):
+        pinned = plugins.pin(source.env.describe, "env.describe")
+        assert plugins.load(pinned, {pinned: source.env.describe}, "env.describe")(None) == word
+
+
+def test_a_name_never_shows_what_was_built_after_its_models_folder_changed(tmp_path):
+    home = tmp_path / "home"
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "weights.txt").write_text("first")
+    experiment = load_experiment(TOY, {"labeller.model": tmp_path / "model"})
+    assert keep(experiment, home, until=None) == "toy@1"
+    (tmp_path / "model" / "weights.txt").write_text("retrained")
+    assert keep(experiment, home, until=None) == "toy@2"
+
+    def reasons(name):
+        return {state.asset: state.reason for state in pipeline.status(name, home).assets}
+
+    assert reasons("toy@1")["report"] == "its data, model or code is no longer what toy@1 had"
+    assert reasons("toy@1")["ppo_policy"] == reasons("toy@2")["report"] == "not in the store"
+
+
 def test_a_name_keeps_its_model_after_the_hub_moves_on(tmp_path, monkeypatch):
     main_branch = ["a" * 40]
 
@@ -270,6 +316,7 @@ def test_a_sweep_and_each_of_its_variants_has_a_name(cli, tmp_path):
     assert fingerprints(load_experiment("toy@1"), ".craftline") == before
     assert fingerprints(load_experiment("toy--b_beta-1@1"), ".craftline") == [before[2]]
     assert load_experiment("toy--b_beta-1@1", {"awr.beta": 7}).name == "toy"
+    assert keep(load_experiment("toy--b_beta-1@1"), ".craftline") == "toy--b_beta-1@1"
     assert "such as toy--a_beta-1@1" in cli("lineage", "toy@1:ppo").err
 
 
@@ -300,6 +347,10 @@ def test_a_dictionary_reads_like_the_same_file(tmp_path):
     file = tmp_path / "mine.yaml"
     file.write_text(json.dumps(settings))
     assert load_experiment(settings, {"awr.steps": 7}) == load_experiment(file, {"awr.steps": 7})
+    assert load_experiment({"sweep": {"seed": range(2), "awr.beta": np.array([1.0, 2.0])}}).sweep == {
+        "seed": (0, 1),
+        "awr.beta": (1, 2),
+    }
     assert load_experiment({"extends": "smoke"}).name == "experiment"
 
 
@@ -309,6 +360,7 @@ def test_a_dictionary_reads_like_the_same_file(tmp_path):
         ({"awr": {"beat": 5}}, "unknown key awr.beat. Did you mean awr.beta"),
         ({"awr": {"beta": -1}}, "awr.beta is -1"),
         ({"awr": {"beta": 1}, "awr.beta": 2}, "awr.beta is repeated"),
+        ({"evaluation": {"conditions": 5}}, "has no 5"),
         ({"extends": "smok"}, "smok is not a preset"),
         ({"labeller": {"model": "https://me:secret@host/model"}}, "holds a password"),
     ],
