@@ -117,7 +117,6 @@ def _build(
     is_watched: bool,
 ) -> Artifact:
     """Call the step's op on an empty staging folder, check what it wrote, and publish the folder."""
-    started = time.time()
     kind = KINDS[step.asset]
     input_refs = tuple(artifact.manifest.ref for artifact in inputs)
 
@@ -153,6 +152,7 @@ def _build(
             summary = importlib.import_module(kind.op).build(job)
 
         files = list_files(output)
+        seconds = checkpoints.seconds_spent
         manifest = Manifest(
             asset=step.asset,
             partition=step.node.partition,
@@ -166,7 +166,7 @@ def _build(
             summary=summary,
             games=game_samples,
             provenance=current_provenance(dagster_run_id),
-            timings=Timings(started=started, seconds=time.time() - started),
+            timings=Timings(started=time.time() - seconds, seconds=seconds),
         )
 
         checks = _run_checks(kind, Artifact(output, manifest), job)

@@ -32,6 +32,7 @@ from resources.user_modules import (
     data_files_read_by,
     file_hidden_by_craftline,
     file_name_of,
+    file_on_path,
     find_spec_without,
     names_imported_by,
     users_modules_reached_from,
@@ -412,7 +413,11 @@ def _find_module_file(module: str) -> Path | None:
         spec = importlib.util.find_spec(module)
     except (ImportError, ValueError):
         return None
-    return Path(spec.origin) if spec and spec.origin else None
+    if spec is None or spec.origin is None:
+        return None
+    if _is_a_copy(Path(spec.origin)):  # an earlier run's, which must not pass for the module as it is now
+        return file_on_path(module, [entry for entry in sys.path if not _is_a_copy(Path(entry) / module)])
+    return Path(spec.origin)
 
 
 def _module_name(relative: Path) -> str:

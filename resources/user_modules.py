@@ -124,6 +124,13 @@ def file_hidden_by_craftline(name: str, folder: Path) -> Path | None:
     return None
 
 
+def file_on_path(name: str, search_path: Sequence[str]) -> Path | None:
+    """Return the file that importing `name` would run with this `sys.path`, whatever has been imported already."""
+    package = name.partition(".")[0]
+    spec = PathFinder.find_spec(package, list(search_path)) or find_spec_without(PathFinder, package)
+    return dict(_files_run_by_importing(name, spec)).get(name)
+
+
 def find_spec_without(
     skipped_finder: object, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
 ) -> ModuleSpec | None:

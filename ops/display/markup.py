@@ -22,6 +22,7 @@ _LATEX_ESCAPES = {
     "→": r"$\rightarrow$",
 }
 _LAST_LATIN_LETTER = "ž"
+_NOT_IN_DEFAULT_FONTS = "«»ÐÞðþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲų"
 _PUNCTUATION_IN_PDFLATEX = "–—‘’“”…"
 _GREEK_IN_LATEX = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"  # the other letters look Latin, and have no command
 
@@ -48,7 +49,8 @@ def escape_latex(text: str) -> str:
 def _latex_character(character: str) -> str:
     if character in _LATEX_ESCAPES:
         return _LATEX_ESCAPES[character]
-    if character <= _LAST_LATIN_LETTER or character in _PUNCTUATION_IN_PDFLATEX:
+    is_plain_latin = character <= _LAST_LATIN_LETTER and character not in _NOT_IN_DEFAULT_FONTS
+    if is_plain_latin or character in _PUNCTUATION_IN_PDFLATEX:
         return character
     if character in _GREEK_IN_LATEX:
         letter = unicodedata.name(character).split()[-1].replace("LAMDA", "LAMBDA")

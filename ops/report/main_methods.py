@@ -34,7 +34,7 @@ def paragraphs(facts: Facts, names: DisplayNames) -> list[Paragraph]:
     """Describe the data, agents and evaluation of one experiment, or of one variant of a sweep."""
     return [
         Paragraph("Data", [*facts.game(), *_dataset(facts), *_labels(facts)]),
-        Paragraph("Agents", [*_offline_training(facts), *_online_training(facts), _arms(facts, names)]),
+        Paragraph("Agents", [*_offline_training(facts, names), *_online_training(facts, names), _arms(facts, names)]),
         Paragraph("Evaluation", _evaluation(facts, names)),
     ]
 
@@ -105,7 +105,7 @@ def _reading(facts: Facts, shown: str) -> str:
     return f"{model} read {shown} and gave {label}"
 
 
-def _offline_training(facts: Facts) -> list[Part]:
+def _offline_training(facts: Facts, names: DisplayNames) -> list[Part]:
     settings = facts.settings
     critic = settings.get("awr.critic", "none")
     learner: list[Part]
@@ -123,14 +123,23 @@ def _offline_training(facts: Facts) -> list[Part]:
     if settings["awr.best_share"] < 1:
         data = f" on the best {100 * settings['awr.best_share']:g}% of episodes"
     seeds = counted(len(settings["awr.seeds"]), "seed")
-    return ["Each arm was trained offline by ", *learner, f", for {steps}{data}, with {seeds}. "]
+    subject = "Each arm was"
+    if "online.arms" in settings:
+        subject = f"The offline arms ({', '.join(map(names.of, settings['awr.arms']))}) were"
+    parts = [f"{subject} trained offline by ", *learner, f", for {steps}{data}, with {seeds}. "]
+
+    cloning_arms = [names.of(arm) for arm in settings["awr.arms"] if not ARMS[arm].is_weighted]
+    if cloning_arms and (critic != "none" or "awr.learner" in settings):
+        parts.append(f"The exception is {listed(cloning_arms)}, which was trained by behaviour cloning. ")
+    return parts
 
 
-def _online_training(facts: Facts) -> list[Part]:
+def _online_training(facts: Facts, names: DisplayNames) -> list[Part]:
     if "online.arms" not in facts.settings:
         return []
     start = "from scratch" if facts.settings["online.start"] == "scratch" else "from an offline policy"
-    return ["Online arms were trained by PPO", PPO, f" for {facts.steps_played('online')}, {start}. "]
+    arms = ", ".join(map(names.of, facts.settings["online.arms"]))
+    return [f"The online arms ({arms}) were trained by PPO", PPO, f" for {facts.steps_played('online')}, {start}. "]
 
 
 def _arms(facts: Facts, names: DisplayNames) -> str:
@@ -178,10 +187,11 @@ def _statistics(seed_groups: Sequence[SeedGroup], names: DisplayNames) -> list[P
     if not any(returns.allows_an_interval for returns in arms):
         return ["With one training seed or one world, the arms have no intervals, and there is no verdict."]
 
-    axes = "datasets, training seeds and worlds" if datasets > 1 else "training seeds and worlds"
+    pooled = "datasets" if seed_group.redrawn_by_seed else "runs on one dataset"
+    axes = f"{pooled}, training seeds and worlds" if datasets > 1 else "training seeds and worlds"
     parts: list[Part] = [intervals_sentence(format_confidence(ONE_CLAIM.confidence), axes)]
     if datasets > 1:
-        parts.append(f"They pool {datasets} datasets. ")
+        parts.append(f"They pool {datasets} {pooled}. ")
     else:
         parts.append("The dataset is taken as given. ")
 

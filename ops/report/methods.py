@@ -16,9 +16,11 @@ from ops.display.prose import Paragraph, Part
 from ops.display.table_files import TextTable
 from ops.display.text import counted, listed
 from ops.envs.settings import CRAFTAX_GAMES, INSTRUCTION_GAMES, is_gymnasium_game, is_jax
+from ops.llm.labels.settings import SERVED_BACKENDS
 from ops.llm.text.template import BUILT_IN_TEMPLATES
 from ops.report.citations import CRAFTAX, CRAFTLINE
 from ops.report.effective_settings import format_setting, section_of
+from ops.settings import flatten
 from resources import plugins
 from resources.store.manifest import Manifest
 
@@ -230,7 +232,15 @@ def _compute_sentence(manifests: Sequence[Manifest]) -> str:
     shares = [f"{asset} {seconds / total:.0%}" for asset, seconds in by_asset.most_common(_COSTLIEST_ASSETS)]
 
     times = [f"{_duration(seconds)} on {hardware}" for hardware, seconds in seconds_by_hardware(manifests).items()]
-    return f"Added up, the steps took {listed(times)}: {', '.join(shares)}."
+    sentence = f"Added up, the steps took {listed(times)}: {', '.join(shares)}."
+    if any(_asks_a_server(manifest) for manifest in manifests):
+        sentence += " That leaves out the hardware of the model's server."
+    return sentence
+
+
+def _asks_a_server(manifest: Manifest) -> bool:
+    backends = [value for key, value in flatten(manifest.settings).items() if key.endswith(".backend")]
+    return any(backend in SERVED_BACKENDS for backend in backends)
 
 
 def _duration(seconds: float) -> str:

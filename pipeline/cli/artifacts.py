@@ -34,9 +34,9 @@ _SHORT_DIGEST_LENGTH = 12
 
 @command("lineage", takes_set=False)
 @options.artifact_argument
-def show_lineage(call: Call, address: str) -> None:
+def show_lineage(call: Call, path: str) -> None:
     """List the artifact at PATH, such as NAME:report, and everything that it was made from."""
-    artifact = Artifact.open(call.find_artifact(address))
+    artifact = Artifact.open(call.find_artifact(path))
     ancestors = lineage(call.home_around(artifact).store, [artifact], with_starts=True)
     document = {"artifacts": [_ancestor_json(ancestor) for ancestor in ancestors]}
     call.output.result(document, _lineage_table(ancestors))
@@ -120,7 +120,7 @@ def describe(call: Call, file: Path) -> None:
 @click.option("--server-url", help="Get labels from this label server, instead of loading the model.")
 @click.option("--server", metavar="NAME", help="The same, from the address that this experiment's server published.")
 def evaluate(
-    call: Call, address: str, episodes: str | None, source: str | None, server_url: str | None, server: str | None
+    call: Call, path: str, episodes: str | None, source: str | None, server_url: str | None, server: str | None
 ) -> None:
     """Evaluate the checkpoint at PATH, such as NAME:real/0, of any study."""
     from pipeline.commands.evaluate import evaluate_checkpoint
@@ -129,14 +129,14 @@ def evaluate(
     overrides = list(call.overrides)
     if episodes is not None:
         overrides.append(f"evaluation.episodes={episodes}")
-    path = call.find_artifact(address)
-    home = call.home_around(Artifact.open(path))
+    folder = call.find_artifact(path)
+    home = call.home_around(Artifact.open(folder))
     if server and server_url:
         raise click.UsageError("Give --server or --server-url, not both.")
 
     label_server = using_server(home, server) if server else nullcontext(server_url)
     with label_server as url:
-        evaluation, *under_conditions = evaluate_checkpoint(path, home, overrides, source, url)
+        evaluation, *under_conditions = evaluate_checkpoint(folder, home, overrides, source, url)
     _show_evaluation(call.output, evaluation, under_conditions)
 
 

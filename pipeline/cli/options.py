@@ -26,7 +26,7 @@ COUNT = click.IntRange(min=1)
 
 # Each of these decorators adds an argument or an option that several commands take.
 experiment_argument = click.argument("source", metavar="EXPERIMENT")
-artifact_argument = click.argument("address", metavar="PATH")
+artifact_argument = click.argument("path")  # a folder, or an address such as NAME:real/0
 sources_argument = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 page_option = click.option(
     "--output", "-o", "page", type=PATH, help="The page to write. Default: in the home's pages/."

@@ -26,7 +26,7 @@ _port_option = click.option(
 @click.option("--world", type=click.IntRange(0, 2**31), default=0, show_default=True, help="The evaluation world.")
 @click.option("--max-steps", type=click.IntRange(1, 10_000), default=1000, show_default=True, help="Steps to show.")
 @click.option("--experiment", "source", help="Take the evaluation and labeller settings from this file, preset or run.")
-def play(call: Call, address: str, target: str, world: int, max_steps: int, source: str | None) -> None:
+def play(call: Call, path: str, target: str, world: int, max_steps: int, source: str | None) -> None:
     """Make a GIF of the checkpoint at PATH, such as NAME:real/0, or of the player of the evaluation there."""
     from ops.evaluation.settings import VIDEO
     from pipeline.commands.evaluate import film_checkpoint
@@ -35,9 +35,9 @@ def play(call: Call, address: str, target: str, world: int, max_steps: int, sour
     if gif_path.suffix.lower() != ".gif" or gif_path.is_dir():
         raise BadInput(f"--output: {gif_path} must name a .gif file.", file=gif_path, field="output")
 
-    path = call.find_artifact(address)
-    home = call.home_around(Artifact.open(path))
-    video = film_checkpoint(path, home, call.overrides, source, world, max_steps)
+    folder = call.find_artifact(path)
+    home = call.home_around(Artifact.open(folder))
+    video = film_checkpoint(folder, home, call.overrides, source, world, max_steps)
     write_atomically(gif_path, video.read_bytes(VIDEO))
 
     summary = video.manifest.summary

@@ -49,7 +49,7 @@ _names_option = click.option(
 @options.page_option
 def examine(
     call: Call,
-    address: str,
+    path: str,
     source: str | None,
     episode: int,
     steps: str | None,
@@ -62,10 +62,10 @@ def examine(
     """
     from pipeline.commands.examine import examine_checkpoint
 
-    path = call.find_artifact(address)
-    checkpoint = Artifact.open(path)
+    folder = call.find_artifact(path)
+    checkpoint = Artifact.open(folder)
     home = call.home_around(checkpoint)
-    examination, html = examine_checkpoint(path, source, home, call.overrides, episode, steps, edits)
+    examination, html = examine_checkpoint(folder, source, home, call.overrides, episode, steps, edits)
 
     call_in_that_home = Call(call.output, home.root, ())
     page = call_in_that_home.write_page(html, page, "examination", checkpoint.manifest.fingerprint)

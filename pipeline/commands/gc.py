@@ -168,19 +168,22 @@ def _is_run_of(name_or_file: str, run: KeptRun) -> bool:
 
 
 def _plans_only_of(forgotten: Sequence[KeptRun], home: Home, owners: Sequence[PlanOwner]) -> Iterator[Path]:
-    """Yield the owners' plans that hold a forgotten run's steps, unless a run that stays has just those steps."""
+    """Yield the owners' plans that hold a forgotten run's steps, unless a run that stays relies on that plan."""
     if not forgotten:
         return
     forgotten_plans = _plans_of(forgotten)
     other_plans = _plans_of([run for run in KeptRun.all(home) if run not in forgotten])
     names = {name for run in forgotten for name in (run.record.experiment, *run.record.variants)}
+    plan_files = [file for owner in owners if owner.name in names for file in owner.plan_files]
 
-    for owner in owners:
-        for plan_file in owner.plan_files if owner.name in names else ():
-            # After a partial run, a plan also has the later steps of the run before.
-            recorded = {entry.fingerprints[0] for entry in LastPlan(Record(plan_file)).current}
-            if any(plan <= recorded for plan in forgotten_plans) and recorded not in other_plans:
-                yield plan_file
+    # A plan can hold several runs, since after a partial one it still has the other steps of the run before.
+    forgotten_steps = set().union(*forgotten_plans)
+    for plan_file in plan_files:
+        recorded = {entry.fingerprints[0] for entry in LastPlan(Record(plan_file)).current}
+        holds_a_forgotten_run = any(plan <= recorded for plan in forgotten_plans)
+        holds_more_of_another = any(plan <= recorded and plan - forgotten_steps for plan in other_plans)
+        if holds_a_forgotten_run and not holds_more_of_another and recorded not in other_plans:
+            yield plan_file
 
 
 def _plans_of(runs: Iterable[KeptRun]) -> list[set[str]]:

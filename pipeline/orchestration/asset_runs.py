@@ -108,14 +108,15 @@ def _requests_of_run(context: dg.AssetExecutionContext, plan_variant: PlanVarian
     first_choice = (
         _choice_of_backfill(context, first_run.tags.get(_FIRST_BACKFILL_TAG))
         or in_backfill
-        or _by_variant(dagster_internals.planned_partitions(instance, first_run.run_id))
+        or _choice_of_run(instance, first_run)
     )
 
     takes_over_backfill = False
     tries_whole_backfill = False
     if backfill_id and dagster_internals.is_backfill_going(instance, backfill_id):
         tries_whole_backfill = not _has_any_succeeded(instance, backfill_id)
-    elif backfill_id:  # no run is to come that would build the rest of it, so going on from the failure does
+    elif backfill_id and not dagster_internals.is_backfill_cancelled(instance, backfill_id):
+        # No run is to come that would build the rest of it, so going on from the failure does.
         takes_over_backfill = any(tag in run.tags for tag in _FROM_FAILURE_TAGS)
     taken_over = in_backfill if takes_over_backfill else {}
 
@@ -140,6 +141,14 @@ def _by_variant(partitions: Iterable[tuple[dg.AssetKey, str | None]]) -> _Choice
         variant_name, asset = key.path
         choice[variant_name].append((asset, partition))
     return dict(choice)
+
+
+def _choice_of_run(instance: dg.DagsterInstance, run: dg.DagsterRun) -> _Choice:
+    """Return what the user chose for a run. It has also planned each extra step that it began."""
+    planned = dagster_internals.planned_partitions(instance, run.run_id)
+    if run.asset_selection:
+        planned = [(key, partition) for key, partition in planned if key in run.asset_selection]
+    return _by_variant(planned)
 
 
 def _choice_of_backfill(context: dg.AssetExecutionContext, backfill_id: str | None) -> _Choice:

@@ -225,6 +225,12 @@ def is_backfill_going(instance: dg.DagsterInstance, backfill_id: str) -> bool:
     return backfill is not None and backfill.status.name == "REQUESTED"
 
 
+def is_backfill_cancelled(instance: dg.DagsterInstance, backfill_id: str) -> bool:
+    """Say whether the user has cancelled a backfill."""
+    backfill = instance.get_backfill(backfill_id)
+    return backfill is not None and backfill.status.name in ("CANCELING", "CANCELED")
+
+
 def wiped_assets(instance: dg.DagsterInstance, cursor: str | None) -> tuple[list[dg.AssetKey], str]:
     """Return the assets that have been wiped since `cursor`, and the next cursor."""
     found = instance.get_records_for_run(_NO_RUN, cursor, dg.DagsterEventType.ASSET_WIPED)

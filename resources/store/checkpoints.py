@@ -34,6 +34,7 @@ TRAIN = "train"  # the group of a learning curve's metrics, unless another is gi
 # A checkpoint's file has these two arrays of bytes beside the step's own arrays.
 _NOTES = "__notes__"
 _CHECKSUM = "__checksum__"
+_SECONDS_FILE = "seconds"
 
 CurvePoint = Mapping[str, float | None]
 """A `CurvePoint` of a learning curve holds its `step`, and each metric by name."""
@@ -63,6 +64,15 @@ class Checkpoints:
         self._should_stop = should_stop
         self._last_due_time = time.monotonic()
         self._is_stopping = False
+        self._started = time.monotonic()
+        self._earlier_seconds = 0.0
+        with suppress(OSError, ValueError):  # this is the first attempt
+            self._earlier_seconds = float((folder / _SECONDS_FILE).read_text())
+
+    @property
+    def seconds_spent(self) -> float:
+        """The step has taken this long, with its earlier attempts as far as their last saves."""
+        return self._earlier_seconds + time.monotonic() - self._started
 
     def is_due(self) -> bool:
         """Say whether the step should save now. That is so once in each interval, and when it is asked to stop."""
@@ -85,6 +95,7 @@ class Checkpoints:
         content[_CHECKSUM] = _checksum(content)
         with suppress(FileNotFoundError):  # another process has finished the same step, and is clearing the folder
             write_atomically(self._path(name), safetensors.numpy.save(content))
+            write_atomically(self._folder / _SECONDS_FILE, str(self.seconds_spent).encode())
 
         if self._is_stopping:
             raise Stopped

@@ -105,7 +105,7 @@ class Provenance(_Frozen):
 
 
 class Timings(_Frozen):
-    """`Timings` records when a build began, and how long it took."""
+    """`Timings` records how long a build took in all its attempts, and when it would have begun had they been one."""
 
     started: float  # Unix time
     seconds: float

@@ -58,7 +58,16 @@ def broken(released, now):
     """What is gone, and what a released function or command now requires and did not."""
     owners = {line.split()[1] for line in released}
     required = {line for line in now - released if line.startswith("requires") and line.split()[1][:-1] in owners}
-    return {line for line in released - now if not line.startswith("requires")} | required
+    gone = {line for line in released - now if not line.startswith("requires")}
+    return gone | (required - set(requirements_of_new_functions(released)))
+
+
+def requirements_of_new_functions(released):
+    """A new function may have the name of a released command, as `bundle` does."""
+    for name in pipeline.__all__:
+        member = getattr(pipeline, name)
+        if inspect.isfunction(member) and f"python {name}" not in released:
+            yield from parameters(name, member)
 
 
 if __name__ == "__main__":

@@ -349,6 +349,16 @@ def test_the_methods_of_every_preset_name_each_of_its_models_and_no_other(tmp_pa
         assert facts.settings.keys() - set(KEYS) <= {key for key in facts.settings if ".conditions." in key}
 
 
+def test_the_methods_say_which_arms_were_trained_in_which_way(tmp_path):
+    experiment = load_experiment("online-smoke", ["awr.arms=[baseline, bc]", "online.arms=[baseline, real]"])
+    facts = facts_of(make_plan(experiment, AnyModel(Record(tmp_path / "models.json"), online=False)).steps)
+    paragraphs = pkgutil.resolve_name("ops.report.main_methods").paragraphs(facts, DisplayNames())
+    text = paragraphs[1].as_markdown()
+    assert "The offline arms (baseline, bc) were trained offline by advantage-weighted regression" in text
+    assert "The exception is bc, which was trained by behaviour cloning." in text
+    assert "The online arms (baseline, real) were trained by PPO" in text
+
+
 def test_every_setting_changes_exactly_the_fingerprints_it_should(tmp_path):
     keys = [key for key in KEYS if key not in NOT_HERE and not key.startswith("execution.slurm.jobs")]
     models, wrong, tried = AnyModel(Record(tmp_path / "models.json"), online=False), {}, set()

@@ -27,6 +27,7 @@ BUILT_IN_BACKENDS = {  # named as text, so that only the one in use is imported
 }
 EMBEDDINGS_BACKEND = "openai"
 VLLM_BACKENDS = ("vllm", "vllm_server")
+SERVED_BACKENDS = ("http", "vllm_server", EMBEDDINGS_BACKEND)
 LEXICAL_BACKEND = "lexical"  # which makes a code from a prompt's words, with no model
 LEAST_LEXICAL_WIDTH = 256  # a narrower code can't hold a prompt's words, and would be too easy to beat
 
@@ -194,7 +195,7 @@ class LabellerSettings(PromptSettings):
     @property
     def is_in_process(self) -> bool:
         """A back end is in process unless it calls a server."""
-        return self.backend not in ("http", "vllm_server", EMBEDDINGS_BACKEND)
+        return self.backend not in SERVED_BACKENDS
 
     @property
     def pooled_part(self) -> str:

@@ -11,6 +11,7 @@ from ops.report.citations import PPO
 from ops.report.methods import Facts, intervals_sentence
 from ops.studies.clip.results import ClipSummary
 from ops.studies.clip.settings import PERMUTED, UNALIGNED, weight_of
+from ops.studies.clip.summary import judged_arm
 
 _OTHER_ARMS_IN_WORDS = {
     UNALIGNED: "plain PPO",
@@ -34,7 +35,9 @@ def paper_table(summary: ClipSummary, names: DisplayNames) -> TextTable:
         differences = (summary["clean_differences"][pair], in_disturbed, summary["drop_differences"][pair])
         rows.append([names.within(pair), *(typeset_estimate(each, is_difference=True) for each in differences)])
 
-    notes = [f"Verdict: {summary['verdict']}.", "Brackets are 95% intervals, over training seeds and worlds."]
+    judged = judged_arm(summary["arms"])
+    about = f", on {names.of(judged)}" if judged else ""
+    notes = [f"Verdict: {summary['verdict']}{about}.", "Brackets are 95% intervals, over training seeds and worlds."]
     return TextTable(["arm", "clean return", "disturbed return", "drop"], rows, "lrrr", notes=notes)
 
 
@@ -60,12 +63,22 @@ def paragraphs(facts: Facts, names: DisplayNames) -> list[Paragraph]:
         f"each disturbance ({facts.text('clip.robustness.kinds')}) at each severity "
         f"({facts.text('clip.robustness.severities')}). Its drop is its clean return minus the mean of those."
     )
-    rule = (
-        "A gain needs the aligned arm to both drop less and earn more on disturbed frames than plain PPO, "
-        "and to beat its permuted control. "
+    statistics = _statistics(facts, names)
+    return [Paragraph("Agents", agents), Paragraph("Evaluation", [evaluation]), Paragraph("Statistics", [statistics])]
+
+
+def _statistics(facts: Facts, names: DisplayNames) -> str:
+    if len(facts.settings["clip.seeds"]) < 2:
+        return "With one training seed, the arms have no intervals, and there is no verdict."
+
+    intervals = intervals_sentence("95%", "training seeds and worlds")
+    judged = judged_arm(facts.settings["clip.arms"])
+    if judged is None:
+        return intervals
+    return (
+        f"{intervals}A gain needs {names.of(judged)}, which was chosen by its weight, to both drop less and earn more "
+        "on disturbed frames than plain PPO, and to beat its permuted control."
     )
-    statistics = [intervals_sentence("95%", "training seeds and worlds"), rule]
-    return [Paragraph("Agents", agents), Paragraph("Evaluation", [evaluation]), Paragraph("Statistics", statistics)]
 
 
 def _arm_in_words(arm: str) -> str:

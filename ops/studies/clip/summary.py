@@ -10,7 +10,7 @@ So the more robust arm must both lose less and earn more.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -232,8 +232,7 @@ def _counted(number: int, noun: str) -> str:
 
 def _verdict(returns: Mapping[str, _ArmReturns]) -> Verdict:
     """Judge one aligned arm, which is chosen by its weight and never by its result."""
-    aligned_arms = [arm for arm in returns if arm.startswith(LAMBDA) and weight_of(arm)]
-    aligned_arm = min(aligned_arms, key=_distance_from_usual_weight, default=None)
+    aligned_arm = judged_arm(returns)
     if aligned_arm is None or UNALIGNED not in returns:
         wanted_arm = aligned_arm or f"{LAMBDA}{_USUAL_WEIGHT}"
         missing = " and ".join(arm for arm in (UNALIGNED, wanted_arm, control_of(wanted_arm)) if arm not in returns)
@@ -251,6 +250,12 @@ def _verdict(returns: Mapping[str, _ArmReturns]) -> Verdict:
         f"for {aligned_arm} and by {returns[UNALIGNED].drop.mean():z.2f} for {UNALIGNED}."
     )
     return Verdict(verdict.word, f"{drops} {verdict.explanation} {_largest_possible_gain(aligned_arm, returns)}")
+
+
+def judged_arm(arms: Iterable[str]) -> str | None:
+    """Return the aligned arm that the verdict is about, if there is any."""
+    aligned_arms = [arm for arm in arms if arm.startswith(LAMBDA) and weight_of(arm)]
+    return min(aligned_arms, key=_distance_from_usual_weight, default=None)
 
 
 def _distance_from_usual_weight(arm: str) -> float:

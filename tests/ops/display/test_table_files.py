@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from markdown import markdown
 
+from ops.display.markup import escape_latex
 from ops.display.table_files import as_csv, as_latex, as_markdown
 
 TEXTS = [
@@ -34,6 +35,14 @@ def test_latex_has_no_command_or_mark_of_the_texts_own():
         r"{*} 100\% \{\#1\} \textbackslash{}input\{secret\} x\textasciicircum{}2 -{}- "
         r"\textasciicircum{}\textasciicircum{}5c & $-$1.23 \\"
     )
+
+
+@pytest.mark.needs("tex")
+def test_no_latin_letter_stops_a_document_with_no_packages(tmp_path):
+    letters = " ".join(filter(str.isalpha, map(chr, range(0xC0, 0x180))))
+    document = rf"\documentclass{{article}}\begin{{document}}{escape_latex(f'«{letters}»')}\end{{document}}"
+    (tmp_path / "letters.tex").write_text(document)
+    subprocess.run(["pdflatex", "-halt-on-error", "letters.tex"], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
 
 
 @pytest.mark.needs("tex")

@@ -189,6 +189,12 @@ class TestAWeekLater:
         assert "from notebook@1: player.dtype=bfloat16" in cli("runs").out
         assert cli("gc", "toy@1", "--forget", "notebook@1", "--json").json["runs_losing_reports"] == []
 
+    def test_forgetting_a_run_frees_nothing_of_a_later_one_that_has_only_begun(self, cli, in_week_old):
+        cli("run", "notebook@1")
+        begun = materialize(load_experiment("notebook@1", ["dataset.shards=2"]), until="trajectories")
+        garbage = cli("gc", "--forget", "notebook@1", "--json").json["garbage"]
+        assert str(begun.path("trajectories", 1)) not in [row["path"] for row in garbage]
+
     def test_gc_says_which_runs_would_lose_their_reports_and_forgets_one(self, cli, in_week_old):
         def verdicts():
             return {row["name"]: row["verdict"] for row in cli("runs", "--json").json}
@@ -260,9 +266,9 @@ def test_a_name_keeps_its_helper_module_in_a_notebook_that_has_imported_the_edit
     kept = load_experiment("toy@1", home=tmp_path / "home")
     assert fingerprints(kept, tmp_path / "home") == before
 
-    for source, word in ((kept, "old"), (experiment, "edited")):
-        pinned = plugins.pin(source.env.describe, "env.describe")
-        assert plugins.load(pinned, {pinned: source.env.describe}, "env.describe")(None) == word
+    for reference, word in ((kept.env.describe, "old"), ("wording:describe", "edited")):
+        pinned = plugins.pin(reference, "env.describe")
+        assert plugins.load(pinned, {pinned: reference}, "env.describe")(None) == word
 
 
 def test_a_name_never_shows_what_was_built_after_its_models_folder_changed(tmp_path):
