@@ -19,7 +19,7 @@ from resources.errors import BadInput
 from resources.files import user_path
 from resources.home.kept_runs import NamedRun
 from resources.home.layout import Home
-from resources.store.manifest import MANIFEST
+from resources.store.manifest import MANIFEST, split_step_name
 
 _MOST_POLICIES_LISTED = 12
 
@@ -74,7 +74,8 @@ def _recorded_folders(named: NamedRun, home: Home) -> _FolderByStep:
 
     folders: _FolderByStep = {}
     for step, fingerprint in named.run.fingerprints().get(named.position or 0, {}).items():
-        folder = home.store.path(step.partition("[")[0], fingerprint)
+        asset, _ = split_step_name(step)
+        folder = home.store.path(asset, fingerprint)
         folders[step] = folder if folder.is_dir() else None
     return folders
 
@@ -92,13 +93,13 @@ def _steps_by_policy(folders: _FolderByStep) -> dict[str, str]:
     """Return the name of each checkpoint's step, by the name that reports give its policy."""
     steps = {}
     for step in folders:
-        asset, _, partition = step.removesuffix("]").partition("[")
+        asset, partition = split_step_name(step)
         if asset not in POLICY_LOADERS:
             continue
-        if asset == "online_policy":
-            steps[ONLINE + partition] = step
-        elif not partition:
+        if partition is None:
             steps[asset.removesuffix("_policy")] = step
+        elif asset == "online_policy":
+            steps[ONLINE + partition] = step
         elif "/" in partition:  # a skill's partition is a number, which means little without its asset
             steps[partition] = step
     return steps

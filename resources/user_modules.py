@@ -126,9 +126,13 @@ def file_hidden_by_craftline(name: str, folder: Path) -> Path | None:
 
 def file_on_path(name: str, search_path: Sequence[str]) -> Path | None:
     """Return the file that importing `name` would run with this `sys.path`, whatever has been imported already."""
-    package = name.partition(".")[0]
-    spec = PathFinder.find_spec(package, list(search_path)) or find_spec_without(PathFinder, package)
+    spec = _find_package(name.partition(".")[0], search_path)
     return dict(_files_run_by_importing(name, spec)).get(name)
+
+
+def _find_package(package: str, search_path: Sequence[str]) -> ModuleSpec | None:
+    # `pip install --editable` may add a finder, and not a path.
+    return PathFinder.find_spec(package, list(search_path)) or find_spec_without(PathFinder, package)
 
 
 def find_spec_without(
@@ -171,8 +175,7 @@ def _users_files_run_by_importing(
     if package in sys.stdlib_module_names or package in LIBRARIES:
         return
 
-    # `pip install --editable` may add a finder, and not a path.
-    spec = PathFinder.find_spec(package, list(search_path)) or find_spec_without(PathFinder, package)
+    spec = _find_package(package, search_path)
     for module, path in _files_run_by_importing(name, spec):
         is_library = package not in starting_packages and not INSTALLED_FOLDERS.isdisjoint(path.parts)
         if is_library or is_part_of_craftline(path):

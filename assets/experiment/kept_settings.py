@@ -51,8 +51,9 @@ def copy_users_files(settings: dict[str, Any], home: Home, *, only_paths: bool) 
             continue
         named = _readable_files(key, value)
         if named:
-            _copy(named, home)
-            copies[value] = CopiedFiles(key=key, value=_value_of_copy(named))
+            folder = _folder_of_copy(named)
+            _copy(named, folder, home)
+            copies[value] = CopiedFiles(key=key, value=_value_in(folder, named))
     return copies
 
 
@@ -101,12 +102,12 @@ def _folder_of_copy(named: NamedFiles) -> PurePath:
     return PurePath(digest[:_DIGEST_LENGTH], *["inner"] * depth)
 
 
-def _value_of_copy(named: NamedFiles) -> str:
-    return f"{_folder_of_copy(named)}/{named.relative_value}"
+def _value_in(folder: PurePath, named: NamedFiles) -> str:
+    return f"{folder}/{named.relative_value}"
 
 
-def _copy(named: NamedFiles, home: Home) -> None:
-    digest, *inner_folders = _folder_of_copy(named).parts
+def _copy(named: NamedFiles, folder: PurePath, home: Home) -> None:
+    digest, *inner_folders = folder.parts
     destination = home.copied_files / digest
     if destination.exists():
         return
@@ -151,7 +152,7 @@ def read_kept_run(named: NamedRun, overrides: Overrides, home: Home) -> Experime
     copies_to_use = {}
     for value, copy in record.copies.items():
         original = _readable_files(copy.key, value)
-        if original is None or _value_of_copy(original) != copy.value:
+        if original is None or _value_in(_folder_of_copy(original), original) != copy.value:
             copies_to_use[value] = f"{home.copied_files}/{copy.value}"
     settings = _with_texts_replaced(record.settings, copies_to_use)
 

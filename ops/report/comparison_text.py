@@ -51,11 +51,11 @@ def _settings_table(values_by_key: Mapping[str, Mapping[str, Any]], reference: s
         reference_text = texts.get(reference, "-")
         for name, text in texts.items():
             if text != reference_text:
-                rows.append((name, key, _on_one_line(text), _on_one_line(reference_text)))
+                rows.append((name, key, _shortened_if_many_lines(text), _shortened_if_many_lines(reference_text)))
     return table(("name", "setting", "value", f"in {reference}"), sorted(rows))
 
 
-def _on_one_line(text: str) -> str:
+def _shortened_if_many_lines(text: str) -> str:
     return shorten(text, _WIDEST_VALUE) if "\n" in text else text
 
 

@@ -8,6 +8,7 @@ compared, and its *score* is its mean lift. *Claims* are intervals that must hol
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, TypedDict
 
+from ops.display.text import format_confidence
 from ops.evaluation.comparison import Claims, Estimate, EstimateJson, mean_of
 from ops.evaluation.trials import LEAST_DRAWN_WORDINGS, ArmTrials
 from ops.policies.arms import REAL
@@ -128,7 +129,8 @@ def _method_in_words(arm: ArmTrials, claims: Claims) -> str:
     sentences = [
         f"In each world, from {test.start.in_words()}, a policy had {test.steps} steps under one of a behaviour's "
         f"{test.split} wordings.",
-        f"Lifts have {100 * claims.confidence:.4g}% intervals, to allow for testing {len(test.behaviours)} behaviours.",
+        f"Lifts have {format_confidence(claims.confidence)} intervals, "
+        f"to allow for testing {len(test.behaviours)} behaviours.",
     ]
     as_given = [test.behaviours[number].name for number in arm.behaviours if not trials.has_drawn_wordings(number)]
     if not as_given:

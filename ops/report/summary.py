@@ -18,6 +18,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, cast
 
+from ops.display.text import format_confidence
 from ops.evaluation.comparison import Claims, Estimate, EstimateJson, Returns, difference_of, mean_of
 from ops.evaluation.power import Noise, TableSize
 from ops.evaluation.results import Measures, Results, ResultsByPlayer
@@ -295,7 +296,7 @@ def _scope(evidence: Evidence, recipe: ReportRecipe, luck_of: Sequence[str]) -> 
     if claims.stage:
         reasons.append(f"looking at each stage, of which this is number {claims.stage}")
     if reasons:
-        percent = f"{100 * claims.confidence:.4g}%"
+        percent = format_confidence(claims.confidence)
         sentences.append(f"Differences have {percent} intervals, to allow for {' and '.join(reasons)}.")
     return " ".join(sentences)
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from ops.display.text import (
     PERCENT_OF_BEST,
     answer_in_words,
+    format_confidence,
     format_estimate,
     format_interval,
     format_small_number,
@@ -116,7 +117,7 @@ def _conclusion_text(conclusion: "Conclusion") -> str:
         return verdict
 
     subject = "difference in lift" if conclusion.get("is_about_steering") else "difference"
-    header = (subject, "mean", f"{100 * conclusion['confidence']:.4g}% interval")
+    header = (subject, "mean", f"{format_confidence(conclusion['confidence'])} interval")
     rows = [
         (name, number(difference["mean"], "+.2f"), format_interval(difference["interval"]))
         for name, difference in conclusion["differences"].items()

@@ -38,6 +38,7 @@ from resources.home.garbage import (
 from resources.home.kept_runs import KeptRun, is_numbered_name
 from resources.home.last_plan import LastPlan, PlanOwner
 from resources.home.layout import Home, Record
+from resources.store.manifest import split_step_name
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
@@ -301,7 +302,9 @@ def _keys_in_current_files(home: Home, owners: Sequence[PlanOwner]) -> Iterator[
 def _keys_planned_now(home: Home, experiment: Experiment) -> list[ArtifactKey]:
     keys: list[ArtifactKey] = []
     for steps in experiment.source.planned.values():  # a kept run's, which today's plan may no longer match
-        keys += [(step.partition("[")[0], fingerprint) for step, fingerprint in steps.items()]
+        for step, fingerprint in steps.items():
+            asset, _ = split_step_name(step)
+            keys.append((asset, fingerprint))
     for variant in variants_of(experiment):
         keys += status_of(variant, home, with_unread=True).plan.artifacts
     return keys

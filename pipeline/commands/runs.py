@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from assets.registry import KINDS
+from ops.llm.labels.settings import LEXICAL_BACKEND
 from ops.policies.arms import BASELINE, ONLINE, REAL
 from ops.report.settings import PAGE, SUMMARY
 from ops.settings import flatten
@@ -23,6 +24,7 @@ from resources.home.kept_runs import Fingerprints, KeptRun
 from resources.home.last_plan import PlanOwner
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
+from resources.store.manifest import split_step_name
 
 if TYPE_CHECKING:  # it is slow to import, and the command does without
     import polars as pl
@@ -65,7 +67,12 @@ def runs(home: Path | str | None = None) -> "pl.DataFrame":
         **dict.fromkeys(("report", "sweep", "source"), pl.String),
         "overrides": pl.List(pl.String),
     }
-    rows = [asdict(run) | {"report": run.report and str(run.report)} for run in list_runs(Home.at(home))]
+    rows = []
+    for run in list_runs(Home.at(home)):
+        row = asdict(run)
+        if run.report:
+            row["report"] = str(run.report)
+        rows.append(row)
     return pl.DataFrame(rows, schema)
 
 
@@ -124,18 +131,22 @@ class _Lister:
     ) -> ListedRun:
         artifacts = self._built(plans)
         reports = [artifact for artifact in artifacts if KINDS[artifact.manifest.asset].is_report]
-        games = [artifact.manifest.settings.get("env", {}).get("name") for artifact in artifacts]
-        game = next(filter(None, games), None)  # a later one may be a condition's
+        behind_report = [artifact for artifact in artifacts if artifact not in reports]
+        models = dict.fromkeys(model for artifact in artifacts for model in _models_behind(artifact))
+
+        findings: dict[str, Any] = _NO_FINDINGS | {"verdict": NO_REPORT}
+        if reports:
+            findings = _findings_in(reports[0])
         return ListedRun(
             name=name,
             date=date,
-            game=game and _short_name(game),
-            model=", ".join(dict.fromkeys(model for each in artifacts for model in _models_behind(each))) or None,
-            compute_seconds=sum(artifact.manifest.timings.seconds for artifact in artifacts if artifact not in reports),
+            game=_game_played_in(artifacts),
+            model=", ".join(models) or None,
+            compute_seconds=sum(artifact.manifest.timings.seconds for artifact in behind_report),
             sweep=None,
             source=source,
             overrides=overrides,
-            **(_findings_in(reports[0]) if reports else _NO_FINDINGS | {"verdict": NO_REPORT}),
+            **findings,
         )
 
     def _built(self, plans: Iterable[Fingerprints]) -> list[Artifact]:
@@ -143,8 +154,9 @@ class _Lister:
         artifacts = {}
         for steps in plans:
             for step, fingerprint in steps.items():
+                asset, _ = split_step_name(step)
                 try:
-                    artifact = self._find(step.partition("[")[0], fingerprint)
+                    artifact = self._find(asset, fingerprint)
                 except Damage:
                     continue
                 if artifact and artifact.manifest.asset in KINDS:
@@ -181,6 +193,15 @@ def _measure_of(summary: dict[str, Any]) -> str:
     return "return"
 
 
+def _game_played_in(artifacts: Iterable[Artifact]) -> str | None:
+    """Return the first game that a step played. A later one may be a condition's."""
+    for artifact in artifacts:
+        game = artifact.manifest.settings.get("env", {}).get("name")
+        if game:
+            return _short_name(game)
+    return None
+
+
 def _short_name(name: str) -> str:
     """Name a user's code as `module:name`, without its folder or its hash. Any other name stays as it is."""
     if not plugins.is_pinned(name) and not plugins.is_reference(name):
@@ -200,7 +221,7 @@ def _models_behind(artifact: Artifact) -> Iterator[str]:
         backend = str(settings.get(f"{section}.backend"))
         if plugins.is_pinned(backend):
             yield _short_name(backend)
-        elif backend == "lexical":
+        elif backend == LEXICAL_BACKEND:
             continue
         elif model in manifest.locations:  # a folder
             yield Path(manifest.locations[model]).name

@@ -16,6 +16,7 @@ import dagster as dg
 from assets.to_dagster import asset_key, partition_key
 from pipeline.orchestration import dagster_internals
 from resources.home.layout import Home
+from resources.store.manifest import split_step_name
 from resources.tracking.reported import Reported
 
 _FAILED_RUNS_AT_ONCE = 100
@@ -44,8 +45,8 @@ def forget_lost_builds(instance: dg.DagsterInstance, home: Home, experiment: str
     reported = Reported(home, experiment)
     names_by_asset: dict[str, dict[str | None, str]] = defaultdict(dict)  # and then by Dagster's partition
     for name in reported.names_in_dagster:
-        asset, _, partition = name.removesuffix("]").partition("[")
-        names_by_asset[asset][partition_key(asset, partition or None)] = name
+        asset, partition = split_step_name(name)
+        names_by_asset[asset][partition_key(asset, partition)] = name
 
     for asset, names in names_by_asset.items():
         shown = _partitions_shown_as_built(instance, asset_key(experiment, asset))

@@ -20,6 +20,7 @@ from typing import Any, Self
 
 from resources.files import list_folder, sha256_of_json, write_atomically
 from resources.home.layout import Home, Record
+from resources.store.manifest import split_step_name
 
 _STARTS = "starts"  # a key of the stored record, beside the steps' names
 _UNKNOWN_SOURCE = ""
@@ -52,8 +53,9 @@ class LastPlan:
         self.entries: dict[str, PlannedStep] = {}
         for name, fingerprints in stored.items():
             if isinstance(fingerprints, list):
+                asset, _ = split_step_name(name)
                 self.entries[name] = PlannedStep(
-                    asset=name.partition("[")[0],
+                    asset=asset,
                     fingerprints=tuple([fingerprint for fingerprint in fingerprints if fingerprint]),
                     starts=tuple(map(tuple, starts_by_step.get(name, ()))),
                     is_dropped=not fingerprints or fingerprints[0] is None,

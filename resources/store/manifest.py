@@ -55,6 +55,14 @@ def step_name(asset: str, partition: str | None) -> str:
     return asset if partition is None else f"{asset}[{partition}]"
 
 
+def split_step_name(name: str) -> tuple[str, str | None]:
+    """Return the asset and the partition that `step_name` made a name from."""
+    asset, bracket, partition = name.removesuffix("]").partition("[")
+    if not bracket:
+        return asset, None
+    return asset, partition
+
+
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 

@@ -46,7 +46,7 @@ from resources.runtime.addresses import HIDDEN, bypass_proxy_if_nearby, without_
 from resources.runtime.processes import has_died, this_process
 from resources.store.artifact import Artifact
 from resources.store.checkpoints import CurvePoint, with_group_prefix
-from resources.store.manifest import ArtifactRef
+from resources.store.manifest import ArtifactRef, split_step_name
 from resources.tracking import mlflow_internals
 from resources.tracking.home_id import id_of
 from resources.tracking.mlflow_internals import (
@@ -515,7 +515,7 @@ class Tracker:
             if "checkpoint" not in version.tags or "fingerprint" not in version.tags:
                 continue  # somebody else registered it
             number = str(version.version)
-            asset = version.tags["checkpoint"].partition("[")[0]
+            asset, _ = split_step_name(version.tags["checkpoint"])
             is_from_this_home = self._uses_home_database or self._is_ours(self._client.get_run(version.run_id))
             is_pinned = (version.name, number) in aliased or not is_from_this_home
             versions.append(RegisteredVersion(version.name, number, (asset, version.tags["fingerprint"]), is_pinned))

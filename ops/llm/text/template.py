@@ -22,6 +22,7 @@ import jinja2.meta
 import jinja2.nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ops.display.text import listed
 from ops.llm.text.settings import TEMPLATE_FIELD
 from resources import plugins
 from resources.errors import BadInput, CraftlineError, one_line
@@ -198,8 +199,7 @@ def read_jinja(path: Path, known: Sequence[str] | None, field: str) -> tuple[str
 
     if known and not variables.issubset(known):
         first_unknown = min(variables.difference(known))
-        names = f"{', '.join(known[:-1])} and {known[-1]}"
-        message = f"{path} uses {first_unknown}, but the only variables are {names}. Check the spelling."
+        message = f"{path} uses {first_unknown}, but the only variables are {listed(known)}. Check the spelling."
         raise BadInput(message, file=path, field=field)
     return text, variables
 

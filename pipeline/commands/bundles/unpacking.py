@@ -43,7 +43,7 @@ from resources.store.bundle_file import (
     require_inside,
     unpack,
 )
-from resources.store.manifest import MANIFEST, FileEntry, Manifest, content_digest
+from resources.store.manifest import MANIFEST, FileEntry, Manifest, content_digest, split_step_name
 
 # A bundle may tell a home about a model at one commit, or about its traits, but never what a name such as `main` means.
 _ACCEPTED_MODEL_KEY = re.compile(r".+@[0-9a-f]{40}|traits .+")
@@ -266,7 +266,7 @@ def _remember_plans(index: BundleIndex, home: Home, experiment_file: Path) -> No
 
         entries = {}
         for step_name, fingerprint in fingerprints.items():
-            asset = step_name.partition("[")[0]
+            asset, _ = split_step_name(step_name)
             entries[step_name] = PlannedStep(asset, (fingerprint,))
         for last_plan in (LastPlan(home.last_plan(variant_name)), owner.latest, owner.without_overrides):
             last_plan.update(entries, fingerprints.keys())
