@@ -16,6 +16,7 @@ from assets.planner.sources import with_imports
 from assets.planner.status import AssetState, PlanStatus
 from assets.registry import GRAPH
 from assets.settings import Experiment
+from ops.llm.labels.settings import WRITER_SECTION
 from resources.errors import CraftlineError
 from resources.home.garbage import Claim
 from resources.home.layout import Home
@@ -67,7 +68,7 @@ class PlannedRun(NamedTuple):
     """A `PlannedRun` is all that a run takes from the experiment's files and from the hub."""
 
     plan: Plan
-    model_bytes: int  # the memory that the plan's largest model takes
+    model_bytes: int  # the most memory that the models of one step take together
 
 
 def plan_run(
@@ -78,7 +79,14 @@ def plan_run(
     plan = make_plan(with_imports(experiment, home), models, until, selection)
     plan = with_peers(plan, models, home.store)
     home.models.update(models.learned)  # so that later plans need not look these models up
-    return PlannedRun(plan, max((model.typical_bytes for model in models.resolved), default=0))
+    return PlannedRun(plan, _bytes_of_models_held(models))
+
+
+def _bytes_of_models_held(models: ModelResolver) -> int:
+    """Return the most memory that a process holds in models. It has one at a time, or a labeller and its writer."""
+    sizes = {field: model.typical_bytes for field, model in models.resolved.items()}
+    labeller_and_writer = sizes.get("labeller.model", 0) + sizes.get(f"{WRITER_SECTION}.model", 0)
+    return max([labeller_and_writer, *sizes.values()])
 
 
 class RunState:
@@ -95,7 +103,7 @@ class RunState:
         pending: The steps in doubt, and those that are built but that Dagster and MLflow have not been told of.
         states: How each step ended, for those that have.
         errors: The error of each step that failed.
-        model_bytes: The memory that the plan's largest model takes.
+        model_bytes: The most memory that the models of one step take together.
     """
 
     def __init__(

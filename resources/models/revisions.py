@@ -53,8 +53,8 @@ class ResolvedModel:
         """A transformer of this shape, with a large vocabulary, takes about so many bytes in float32."""
         width = self.width or _USUAL_WIDTH
         layers = self.layers or _USUAL_LAYERS
-        # A layer has 4 width² weights in its attention, and 8 width² in its feed-forward block.
-        parameters = 12 * layers * width**2 + _LARGE_VOCABULARY * width
+        # A layer has 4 width² weights in its attention, and about 12 width² in a gated feed-forward block.
+        parameters = 16 * layers * width**2 + _LARGE_VOCABULARY * width
         return 4 * parameters
 
 
@@ -72,7 +72,7 @@ class ModelResolver:
         self._remembered = record.read()
         self._online = online
         self.learned: dict[str, Any] = {}  # entries for the home's record, as JSON
-        self.resolved: list[ResolvedModel] = []  # every model that `resolve` has returned
+        self.resolved: dict[str, ResolvedModel] = {}  # every model that `resolve` has returned, by its setting
         self.traits_used: dict[str, Traits] = {}  # all that `traits` has returned, by their keys in the record
 
     def resolve(self, model: str, revision: str | None, field: str = "labeller.model") -> ResolvedModel | None:
@@ -94,7 +94,7 @@ class ModelResolver:
 
         if resolved is not None:
             self.learned[key] = asdict(resolved)
-            self.resolved.append(resolved)
+            self.resolved[field] = resolved
         return resolved
 
     def assume(self, model: str, revision: str | None, resolved: ResolvedModel) -> None:
