@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def noting_server(status=200, redirects=None):
+def noting_server(status=200, redirects=None, headers=None):
     """Its `seen` has each request's path and Authorization header. `redirects` gives the new address of a path."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -18,6 +18,8 @@ def noting_server(status=200, redirects=None):
                 self.send_header("Location", redirects[self.path])
             else:
                 self.send_response(status)
+            for name, value in (headers or {}).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(b"{}")
 

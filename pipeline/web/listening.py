@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from resources.errors import BadInput
-from resources.models.json_client import TOKEN_VARIABLE
+from resources.models.bearer_token import TOKEN_VARIABLE
 
 LOOPBACK_HOST = "127.0.0.1"
 

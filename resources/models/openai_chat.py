@@ -16,10 +16,8 @@ from resources.models.chat_model import (
     strip_markup,
     user_messages,
 )
-from resources.models.json_client import JsonClient, RequestRefused
+from resources.models.json_client import OpenAiEndpoint, RequestRefused
 from resources.models.labeller import LabellerConfig
-
-ROUTE = "/v1/chat/completions"
 
 
 class _Completion(NamedTuple):
@@ -49,9 +47,10 @@ class OpenAiChatModel:
                 f"The {config.role} is behind an endpoint. Set {self._field} to its address.", field=self._field
             )
 
-        address = config.connection.url.rstrip("/").removesuffix("/v1")
         key_variable = f"CRAFTLINE_{config.role.upper()}_KEY"  # one for each role, so that no service sees another's
-        self._client = JsonClient(address, config.connection, self._field, key_variable)
+        self._endpoint = OpenAiEndpoint(
+            config.connection.url, "/chat/completions", config.connection, self._field, key_variable
+        )
 
         # The old name comes first, since a server that knows only that one would ignore the new one in silence.
         self._limit_parameter = "max_tokens"
@@ -60,7 +59,7 @@ class OpenAiChatModel:
 
     def reply(self, questions: Sequence[Question]) -> list[Reply]:
         """Return the endpoint's reply to each question, with several requests in flight."""
-        return self._client.map(self._ask, questions)
+        return self._endpoint.client.map(self._ask, questions)
 
     def _ask(self, question: Question) -> Reply:
         # Other threads may learn more of the model meanwhile, so this request keeps to what is known now.
@@ -73,7 +72,7 @@ class OpenAiChatModel:
 
         spending.require_room()
         try:
-            response = self._client.post(ROUTE, body)
+            response = self._endpoint.post(body)
         except RequestRefused as refusal:
             if not self._learn_from_refusal(refusal, body):
                 raise
@@ -143,7 +142,7 @@ class OpenAiChatModel:
             if not isinstance(text, str):
                 raise TypeError("the content is no text")
         except (LookupError, TypeError, ValueError, AttributeError):
-            message = f"{self._client.url}{ROUTE} sent no chat reply. Check {self._field}."
+            message = f"{self._endpoint.address} sent no chat reply. Check {self._field}."
             raise CraftlineError(message, field=self._field) from None
 
         try:

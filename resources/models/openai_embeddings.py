@@ -7,10 +7,8 @@ import numpy as np
 
 from resources.errors import BadInput, CraftlineError
 from resources.models import spending
-from resources.models.json_client import JsonClient
+from resources.models.json_client import OpenAiEndpoint
 from resources.models.labeller import LabellerConfig, Labels, Prompt
-
-ROUTE = "/v1/embeddings"
 
 _URL_FIELD = "execution.embeddings_url"
 _KEY_VARIABLE = "CRAFTLINE_EMBEDDINGS_KEY"
@@ -23,8 +21,9 @@ class OpenAiEmbeddings:
         if not config.connection.url:
             raise BadInput(f"labeller.backend is openai. Set {_URL_FIELD} to the endpoint.", field=_URL_FIELD)
         self._config = config
-        address = config.connection.url.rstrip("/").removesuffix("/v1")
-        self._client = JsonClient(address, config.connection, _URL_FIELD, _KEY_VARIABLE)
+        self._endpoint = OpenAiEndpoint(
+            config.connection.url, "/embeddings", config.connection, _URL_FIELD, _KEY_VARIABLE
+        )
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
         """Return the endpoint's vector for each prompt's text, asking in batches with several in flight."""
@@ -32,10 +31,10 @@ class OpenAiEmbeddings:
         texts = [prompt.text for prompt in prompts]
         size = self._config.batch_size
         batches = [texts[start : start + size] for start in range(0, len(texts), size)]
-        return Labels(np.concatenate(self._client.map(self._embed, batches)))
+        return Labels(np.concatenate(self._endpoint.client.map(self._embed, batches)))
 
     def _embed(self, texts: list[str]) -> np.ndarray:
-        response = self._client.post(ROUTE, {"model": self._config.model, "input": texts, "encoding_format": "float"})
+        response = self._endpoint.post({"model": self._config.model, "input": texts, "encoding_format": "float"})
         spending.charge(_tokens_used(response, texts))
 
         vectors = self._vectors_in(response, len(texts))
@@ -52,7 +51,7 @@ class OpenAiEmbeddings:
             by_index = {entry["index"]: entry["embedding"] for entry in response["data"]}
             return np.array([by_index[index] for index in range(count)], np.float64).reshape(count, -1)
         except (LookupError, TypeError, ValueError):
-            problem = f"{self._client.url}{ROUTE} did not give a vector for each of {count} texts. Check {_URL_FIELD}."
+            problem = f"{self._endpoint.address} did not give a vector for each of {count} texts. Check {_URL_FIELD}."
             raise CraftlineError(problem, field=_URL_FIELD) from None
 
 

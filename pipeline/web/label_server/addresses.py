@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from resources.errors import BadInput
 from resources.files import list_folder, write_record
 from resources.home.layout import Home
-from resources.models.json_client import TOKEN_VARIABLE
+from resources.models.bearer_token import TOKEN_VARIABLE
 from resources.runtime.addresses import bypass_proxy
 
 

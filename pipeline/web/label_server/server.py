@@ -45,8 +45,8 @@ from pipeline.web.listening import listen, web_server
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.files import sha256_of_json
 from resources.home.layout import Home
+from resources.models.bearer_token import read_token
 from resources.models.http_labeller import MAX_IMAGE_SIDE, WirePrompt
-from resources.models.json_client import read_token
 from resources.models.labeller import Prompt
 from resources.models.revisions import ModelResolver
 from resources.runtime.progress import say
