@@ -21,7 +21,8 @@ from pathlib import Path
 from assets.build import InputMissing
 from ops.execution.settings import SERVE, WORKER
 from pipeline.executors.executor import Failure, PendingSteps
-from pipeline.executors.slurm import JobFolder, JobOutcome, JobSpec, out_of_attempts, warning_seconds
+from pipeline.executors.job_requests import warning_seconds
+from pipeline.executors.slurm import JobFolder, JobOutcome, JobSpec, out_of_attempts
 from resources.cluster.launcher import STOPPED
 from resources.runtime.processes import catch_stop_signals, collect_garbage_less_often
 from resources.runtime.progress import say

@@ -1,12 +1,14 @@
 """The real SLURM and Redis that `tests/services.sh` starts, and a Redis of a test's own."""
 
 import json
+import os
 import subprocess
+from contextlib import contextmanager
 
 from redis import Redis, RedisError
 
 from benchmarks.ui import free_ports
-from tests.helpers import eventually
+from tests.helpers import ROOT, eventually
 
 
 class Services:
@@ -20,6 +22,16 @@ class Services:
             "key_file": str(folder / "client_key"),
             "known_hosts": str(folder / "known_hosts"),
         }
+
+    @contextmanager
+    def node2_lost(self):
+        as_root = ["sudo"] if os.getuid() else []
+        script = [*as_root, ROOT / "tests" / "services.sh"]
+        subprocess.run([*script, "lose", self.folder], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*script, "revive", self.folder], check=True)
 
 
 class OwnRedis:

@@ -3,11 +3,12 @@
 #
 #   tests/services.sh install          Debian's packages
 #   tests/services.sh start FOLDER     then: export CRAFTLINE_TEST_SERVICES=FOLDER
-#   tests/services.sh lose FOLDER      kill node2, as a power cut would; `revive` starts it again
+#   tests/services.sh lose FOLDER      cut node2 off and kill it, as a power cut would; `revive` starts it again
 #   tests/services.sh stop FOLDER
 #
-# There are two SLURM clusters. `accounted` is like a real site: it is reached by SSH, has slurmdbd and submit limits,
+# There are three SLURM clusters. `accounted` is like a real site: it is reached by SSH, has slurmdbd and submit limits,
 # and its two hyperthreaded nodes are in network namespaces with no way out. `plain` is one node, with none of that.
+# `bound` is like `plain`, but binds each job to its own cores, which would slow the other tests.
 set -euo pipefail
 PATH=$PATH:/usr/sbin
 
@@ -114,7 +115,7 @@ SlurmctldPidFile=$place/slurmctld.pid
 SlurmdPidFile=$place/slurmd-%n.pid
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/${binding:-none}
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
@@ -155,22 +156,30 @@ NodeName=node2 NodeAddr=$net.2"
     sacctmgr --immediate add cluster accounted
     sacctmgr --immediate modify qos normal set MaxSubmitJobsPerUser=24
     sacctmgr --immediate add qos few MaxSubmitJobsPerUser=2
+    sacctmgr --immediate add qos barred MaxSubmitJobsPerUser=0
     [ "${SUDO_USER:-root}" = root ] || sacctmgr --immediate add user "$SUDO_USER" account=root
-    sacctmgr --immediate modify user where account=root set qos=normal,few defaultqos=normal
+    sacctmgr --immediate modify user where account=root set qos=normal,few,barred defaultqos=normal
   } >"$folder/sacctmgr.log"
   host=head launch accounted/slurmctld slurmctld -D
   start_node 1
   start_node 2
 }
 
-start_plain() {
-  configure_slurm plain "SlurmctldHost=localhost(127.0.0.1)
+start_one_node() {
+  configure_slurm "$1" "SlurmctldHost=localhost(127.0.0.1)
 PreemptMode=CANCEL
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:a100:1"
-  export SLURM_CONF=$folder/plain/slurm.conf
-  launch plain/slurmctld slurmctld -D
-  launch plain/slurmd slurmd -D -N localhost
-  wait_for sh -c 'sinfo --noheader --format=%T | grep -x idle'
+NodeName=localhost NodeAddr=127.0.0.1 $2 RealMemory=16000 Gres=gpu:a100:1"
+  export SLURM_CONF=$folder/$1/slurm.conf
+  launch "$1/slurmctld" slurmctld -D
+  launch "$1/slurmd" slurmd -D -N localhost
+}
+
+start_small_clusters() {
+  start_one_node plain CPUs=4
+  binding=affinity start_one_node bound "$(slurmd -C | grep -o 'CPUs=.* ThreadsPerCore=[0-9]*')"
+  for cluster in plain bound; do
+    SLURM_CONF=$folder/$cluster/slurm.conf wait_for sh -c 'sinfo --noheader --format=%T | grep -x idle'
+  done
 }
 
 start_ssh() {
@@ -211,7 +220,7 @@ start() {
   start_network
   start_munge
   start_site
-  start_plain
+  start_small_clusters
   start_ssh
   start_redis
   cat >"$folder/services.json" <<END
@@ -224,19 +233,32 @@ has_ended() {
   [ "$(started_at "$1")" != "$2" ]
 }
 
-# Only what this script started, and its jobs, can be in a node's namespace.
+# Only what this script started, and its jobs, can be in a node's namespace. Some may fork before they are killed.
+kill_until_empty() {
+  local pids
+  pids=$(ip netns pids "$1")
+  [ -z "$pids" ] && return
+  kill -KILL $pids
+  return 1
+}
+
+# The link goes first. A node that is half dead could report a job's failure, for which SLURM would drain it.
 lose() {
-  ip netns pids "$(cat "$folder/bridge")-${1:-2}" | xargs --no-run-if-empty kill -KILL 2>/dev/null || true
+  local node
+  node=$(cat "$folder/bridge")-2
+  ip link set "$node" down
+  wait_for kill_until_empty "$node"
 }
 
 revive() {
+  ip link set "$(cat "$folder/bridge")-2" up
   start_node 2
 }
 
 stop() {
   [ -f "$folder/bridge" ] || return 0
   touch "$folder/pids"
-  for cluster in accounted plain; do
+  for cluster in accounted plain bound; do
     SLURM_CONF=$folder/$cluster/slurm.conf timeout 5 scancel --full --signal=KILL --partition=main 2>/dev/null || true
   done
   tac "$folder/pids" | while read -r pid started; do
@@ -245,7 +267,7 @@ stop() {
   done
   bridge=$(cat "$folder/bridge")
   for node in 1 2; do
-    lose $node
+    wait_for kill_until_empty "$bridge-$node"
     ip link delete "$bridge-$node" || true
     ip netns delete "$bridge-$node" || true
   done
@@ -261,7 +283,7 @@ case "${1:-} $#" in
     "$1"
     ;;
   *)
-    sed -n '2,10s/^# \?//p' "$0" >&2
+    sed -n '2,11s/^# \?//p' "$0" >&2
     exit 2
     ;;
 esac

@@ -73,12 +73,11 @@ def _show_forecast(
     output: Output, experiment: Experiment, home: Path | None, selection: Selection, is_detached: bool
 ) -> None:
     """Print a dry run, followed by a table of the jobs that the backfill would submit."""
-    from pipeline.commands.backfill import detached_execution, forecast
+    from pipeline.commands.backfill import forecast
 
     result, needs = dry_run(experiment, home, selection=selection)
     document, text = dry_run_output(result, needs)
-    execution = detached_execution(experiment.execution) if is_detached else experiment.execution
-    forecasts = forecast(result.assets, execution)
+    forecasts = forecast(experiment, result, is_detached)
 
     if forecasts:
         rows = [

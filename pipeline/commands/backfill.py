@@ -10,6 +10,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import NamedTuple
 
 from assets.experiment.sweeps import variants_of
@@ -18,22 +19,21 @@ from assets.planner.keeping import keep_run
 from assets.planner.plan import Step
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
-from assets.planner.status import AssetState
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from ops.execution.settings import SERVE, WORKER, ExecutionSettings, JobSettings, Place
+from pipeline.commands.run import Result
 from pipeline.executors.executor import PendingSteps, step_id_of
+from pipeline.executors.job_requests import array_size, job_request
 from pipeline.executors.slurm import (
     JobArray,
     JobTracker,
-    array_size,
     connect_to_slurm,
     fit_array_sizes,
     require_accepted,
-    sbatch_options,
     submit_arrays,
 )
-from resources.cluster.slurm import Slurm
+from resources.cluster.slurm import Slurm, planned_options
 from resources.errors import BadInput
 from resources.home.layout import Home
 
@@ -47,7 +47,7 @@ class AssetForecast(NamedTuple):
     partitions: list[str]
     place: Place
     jobs: int  # for the queue, its workers
-    sbatch: list[str]  # the options of each job
+    sbatch: list[str]  # the options of the array or of each worker, but for those that name folders and other jobs
 
 
 class SubmittedArray(NamedTuple):
@@ -59,27 +59,43 @@ class SubmittedArray(NamedTuple):
     tasks: int
 
 
-def forecast(states: Sequence[AssetState], execution: ExecutionSettings) -> list[AssetForecast]:
-    """Say, for each asset with steps that are not fresh, where they would be built and in how many jobs."""
-    partitions_by_asset: dict[str, list[str | None]] = defaultdict(list)
-    for state in states:
-        if state.state != "fresh":
-            partitions_by_asset[state.asset].append(state.partition)
-    return [_forecast_asset(asset, partitions, execution) for asset, partitions in partitions_by_asset.items()]
+def forecast(experiment: Experiment, planned: Result, is_detached: bool) -> list[AssetForecast]:
+    """Say, for each asset with steps that are not fresh, where they would be built and in how many jobs.
+
+    A sweep's variants run one after another, so each has arrays of its own, unless the backfill is detached.
+    """
+    seen_steps = set()
+    execution_by_row: dict[tuple[str, str], ExecutionSettings] = {}
+    partitions_by_row: dict[tuple[str, str], list[str | None]] = defaultdict(list)
+    for variant in variants_of(experiment):
+        execution = detached_execution(variant.execution) if is_detached else variant.execution
+        execution_json = execution.model_dump_json()
+        states = planned.variants[variant.name].assets if experiment.sweep else planned.assets
+        for state in states:
+            if state.state == "fresh" or (state.name, state.fingerprint) in seen_steps:
+                continue
+            seen_steps.add((state.name, state.fingerprint))
+            has_own_array = not is_detached and place_of(state.asset, execution) == "slurm"
+            row = (state.asset, variant.name if has_own_array else execution_json)
+            execution_by_row[row] = execution
+            partitions_by_row[row].append(state.partition)
+    return [_forecast_asset(row[0], partitions, execution_by_row[row]) for row, partitions in partitions_by_row.items()]
 
 
 def _forecast_asset(asset: str, partitions: Sequence[str | None], execution: ExecutionSettings) -> AssetForecast:
     """Forecast one asset. `partitions` has an entry for each step, so a sweep's variants may repeat one."""
     place = place_of(asset, execution)
+    no_folder = Path()  # a job gets one when it is submitted
     jobs = 0
-    if place == "queue":
-        jobs = min(execution.queue.workers, len(partitions))
-    elif place == "slurm":
-        jobs = array_size(execution.slurm, asset, len(partitions))
-
     options = []
-    if jobs and execution.executor == "slurm":
-        options = sbatch_options(execution.slurm, WORKER if place == "queue" else asset)
+    if place == "slurm":
+        jobs = array_size(execution.slurm, asset, len(partitions))
+        options = planned_options(job_request(execution.slurm, asset, no_folder, len(partitions), tasks=jobs))
+    elif place == "queue":
+        jobs = min(execution.queue.workers, len(partitions))
+        if jobs and execution.executor == "slurm":
+            jobs = min(jobs, execution.slurm.max_jobs)
+            options = planned_options(job_request(execution.slurm, WORKER, no_folder, step_count=0, tasks=1))
 
     distinct_partitions = list(dict.fromkeys(partition for partition in partitions if partition))
     return AssetForecast(asset, distinct_partitions, place, jobs, options)

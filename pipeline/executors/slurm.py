@@ -10,7 +10,7 @@ In order, this file has:
 - `JobArray`, the steps of one asset, and how arrays are sized and submitted.
 - `JobTracker`, which knows the home's live jobs, whoever started them. The queue's workers are such jobs too.
 - `JobFolder`, where a job reads what it is to do, and writes its log and its outcome. `pipeline.remote` runs there.
-- The options that each kind of job gives sbatch.
+- How SLURM is reached, and asked whether it would take the jobs. `job_requests.py` says what they ask for.
 - `JobStatus`, which tells `craftline status` what is queued, running or failed.
 """
 
@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 import re
 import shutil
 import sys
@@ -40,7 +39,7 @@ from assets.planner.run_state import Dependants
 from assets.planner.status import AssetState, StepState
 from assets.registry import GRAPH, FullExperiment
 from assets.settings import Experiment
-from ops.execution.settings import JobSettings, SlurmSettings
+from ops.execution.settings import SlurmSettings
 from pipeline.executors.executor import (
     Event,
     Failure,
@@ -51,10 +50,10 @@ from pipeline.executors.executor import (
     is_published,
     step_id_of,
 )
-from resources.cluster.launcher import LOG, JobRequest, JobState, Launcher, TaskKey
+from pipeline.executors.job_requests import array_size, asks_for_a_gpu, job_request, sbatch_options
+from resources.cluster.launcher import LOG, JobState, Launcher, TaskKey
 from resources.cluster.outage import Outage, ServiceUnavailable
 from resources.cluster.slurm import LocalShell, Shell, Slurm, SubmitLimitReached
-from resources.cluster.time_limits import seconds_in
 from resources.errors import BadInput, CraftlineError
 from resources.files import list_folder, revalidate, write_json
 from resources.home.layout import Home
@@ -63,7 +62,6 @@ from resources.runtime.processes import has_died, this_process
 log = logging.getLogger(__name__)
 
 _NFS_SECONDS = 90  # after which even NFS must show what another machine has published
-_PYTHON_ARGUMENTS = ("-P", "-u", "-m", "pipeline.remote")
 _SECONDS_BETWEEN_LOG_READS = 60
 _MAX_LOG_BYTES = 20_000
 
@@ -276,14 +274,6 @@ class JobArray(NamedTuple):
         return self.experiment.execution.slurm
 
 
-def array_size(settings: SlurmSettings, asset: str, step_count: int) -> int:
-    """Return how many tasks an array of this many steps has, if the site has room for them."""
-    if GRAPH[asset].is_chained:  # its steps can only be built one after another
-        return 1
-    steps_per_task = _job_settings(settings, asset).partitions_per_job or 1
-    return math.ceil(step_count / steps_per_task)
-
-
 def fit_array_sizes(arrays: Sequence[JobArray], slurm: Slurm) -> list[int]:
     """Return how many tasks each array gets, within the site's limit on submitted jobs.
 
@@ -456,22 +446,14 @@ class JobTracker:
         """Submit a job that starts once the jobs with the ids `after` have ended, and follow each of its tasks."""
         execution = spec.experiment.execution
         options = sbatch_options(execution.slurm, spec.kind)
-        if execution.executor == "slurm" and execution.device == "auto" and _asks_for_a_gpu(options):
+        if execution.executor == "slurm" and execution.device == "auto" and asks_for_a_gpu(options):
             spec = _on_cuda(spec)  # or a job without its GPU could fall back to the CPU in silence
+        if isinstance(self._launcher, Slurm) and not spec.step_ids:  # an array has just been fitted to the room
+            self._launcher.require_room(options)
 
         folder = JobFolder.create(self._home, spec)
         self._submitted_names.add(folder.path.name)  # first, in case Ctrl-C comes while sbatch runs
-        steps_per_task = math.ceil(len(spec.step_ids) / spec.array_size)
-        request = JobRequest(
-            folder=folder.path,
-            arguments=[*_PYTHON_ARGUMENTS, str(folder.path)],
-            options=options,
-            tasks=spec.array_size,
-            most_at_once=execution.slurm.max_jobs,
-            after=after,
-            # Each step counts its own attempts. This bounds a job that dies before it can.
-            most_requeues=(execution.slurm.resubmissions + 1) * steps_per_task,
-        )
+        request = job_request(execution.slurm, spec.kind, folder.path, len(spec.step_ids), spec.array_size, after)
         try:
             states = self._launcher.submit(request)
         except CraftlineError:
@@ -621,46 +603,6 @@ def require_accepted(slurm: Slurm, settings: SlurmSettings, home: Home, kinds: I
                 )
     except ServiceUnavailable as error:
         raise BadInput(error.message, field=error.field) from None
-
-
-def sbatch_options(settings: SlurmSettings, kind: str) -> list[str]:
-    """Return what a kind of job asks sbatch for. A kind is an asset, `worker` or `serve`."""
-    job = _job_settings(settings, kind)
-    gpu_count = int(job.gpus.rpartition(":")[2]) if job.gpus else 0  # as in `2` or `a100:2`
-    limit_seconds = _time_limit_seconds(job)
-    values = {
-        "partition": job.partition,
-        "account": job.account,
-        "qos": job.qos,
-        "gres": f"gpu:{job.gpus}" if gpu_count else None,
-        "cpus-per-task": job.cpus,
-        "mem": job.memory.upper().removesuffix("B") if job.memory else None,
-        "time": math.ceil(limit_seconds / 60) if limit_seconds else None,
-        "signal": f"USR1@{warning_seconds(settings, kind)}",
-    }
-    options = [f"--{name}={value}" for name, value in values.items() if value]
-    return [*options, *(job.options or ())]
-
-
-def warning_seconds(settings: SlurmSettings, kind: str) -> int:
-    """Return how long before its time limit a kind of job is warned, which is never more than half the limit."""
-    limit_seconds = _time_limit_seconds(_job_settings(settings, kind))
-    if limit_seconds:
-        return min(settings.warning_seconds, limit_seconds // 2)
-    return settings.warning_seconds
-
-
-def _job_settings(settings: SlurmSettings, kind: str) -> JobSettings:
-    runs_like = GRAPH[kind].runs_like if kind in GRAPH else None
-    return settings.for_job(kind, runs_like)
-
-
-def _time_limit_seconds(job: JobSettings) -> int | None:
-    return seconds_in(job.time_limit) if job.time_limit else None
-
-
-def _asks_for_a_gpu(options: Iterable[str]) -> bool:
-    return any(re.match(r"--gres=(.*,)?gpu|--gpus", option) for option in options)
 
 
 class _StateAndReason(NamedTuple):

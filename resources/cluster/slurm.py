@@ -39,10 +39,16 @@ _SOURCE_FILE_THEN_RUN = 'source "$0" && rm "$0" && exec "$@"'  # for `bash -c`, 
 
 _JOB_SCRIPT = """\
 #!/bin/bash
+# Many sites let a job reach the GPUs of others. The set-up file can show some again, where SLURM doesn't manage them.
+[[ ${{SLURM_JOB_GPUS-}} ]] || export CUDA_VISIBLE_DEVICES=
 {setup}
-export SRUN_CPUS_PER_TASK=${{SLURM_CPUS_PER_TASK:-1}} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-$SLURM_CPUS_ON_NODE}}
+# SLURM unsets that variable in a step without GPUs, which shows them all.
+in_step=()
+[[ ${{SLURM_JOB_GPUS-}} ]] || in_step=(env "CUDA_VISIBLE_DEVICES=${{CUDA_VISIBLE_DEVICES-}}")
+export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-${{SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}}}}
 # SLURM warns a job's steps of pre-emption, and not its script. Without --ntasks, srun would start a copy for each CPU.
-srun --ntasks=1 --export=ALL {command}
+# The step gets all the job's CPUs. A site's default binding would keep it to one of them.
+srun --ntasks=1 --cpu-bind=none --export=ALL "${{in_step[@]}}" {command}
 status=$?
 task=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
 # One that was stopped or killed goes back in the queue, unless it was cancelled.
@@ -59,7 +65,19 @@ _SQUEUE_ROW = re.compile(
 _ENDED_STATE = re.compile(
     "COMPLETED|FAILED|CANCELLED|TIMEOUT|PREEMPTED|NODE_FAIL|OUT_OF_MEMORY|BOOT_FAIL|DEADLINE|REVOKED"
 )
-_TOO_MANY_JOBS = re.compile(r"Max\w*Submit|GrpSubmit|Invalid job array specification|temporarily unavailable")
+
+# A limit of the user, the account or the QOS, such as QOSMaxSubmitJobPerUserLimit.
+_SUBMIT_LIMIT = re.compile(r"Max\w*Submit|GrpSubmit")
+_TOO_MANY_JOBS = re.compile(
+    _SUBMIT_LIMIT.pattern
+    + "|Invalid job array specification"  # MaxArraySize
+    + "|MaxJobCount limit reached"  # the whole cluster's queue is full
+    + "|temporarily unavailable|Unable to create job record"  # the same, before SLURM 26.05.2
+)
+# Unless a site sets EnforcePartLimits, it queues a job that its partition can never run, with one of these reasons.
+_NEVER_STARTS = re.compile("PartitionConfig|PartitionNodeLimit|PartitionTimeLimit|BadConstraints")
+
+_OPTIONS_OF_EVERY_JOB = ("--ntasks=1", "--export=ALL", "--open-mode=append")
 
 
 class CommandFailed(ServiceUnavailable):
@@ -129,7 +147,7 @@ class Slurm:
         script_file = request.folder / "job.sh"
         write_atomically(script_file, script.encode())
 
-        arguments = [*_fixed_options(request), *request.options, str(script_file)]
+        arguments = [*_naming_options(request), *planned_options(request), str(script_file)]
         job_id = self._sbatch(arguments, variables_file=request.folder / "environment")
         if request.tasks > 1:
             return [JobState(f"{job_id}_{index}", "PENDING", is_live=True) for index in range(request.tasks)]
@@ -153,11 +171,7 @@ class Slurm:
             raise CommandFailed("sbatch", error.cause) from None
         finally:
             variables_file.unlink(missing_ok=True)
-
-        job_id = re.search(r"^([0-9]+)(;|$)", reply, re.MULTILINE)
-        if job_id is None:
-            raise ServiceUnavailable(f"sbatch gave no job id, but {reply.strip()[:200]!r}.")
-        return job_id[1]
+        return _job_id_in(reply)
 
     def states(self) -> dict[TaskKey, JobState]:
         """Return the state of each of this user's tasks that squeue lists.
@@ -195,14 +209,57 @@ class Slurm:
             field = "execution.slurm.setup"
             raise BadInput(f"The cluster can't read {self.setup}. Change {field}.", field=field)
 
-    def rejection_of(self, options: Sequence[str], tasks: int = 1) -> str | None:
-        """Return why sbatch would refuse a job with these options, or None if it would not. Nothing is submitted."""
+    def rejection_of(self, options: Sequence[str]) -> str | None:
+        """Return why a job with these options can't run, or None if it can, now or after a wait."""
+        cause = self._test_only(options)
+        if cause and _SUBMIT_LIMIT.search(cause):
+            if any(state.is_live for state in self.states().values()):
+                return None  # the limit lifts as they end
+            cause = self._test_only(options)  # the last may just have ended. If not, waiting won't help
+            if cause and _SUBMIT_LIMIT.search(cause):
+                return cause
+
+        if cause is None or _TOO_MANY_JOBS.search(cause):
+            return None
+        return self._rejection_of_a_real_job(options)
+
+    def _test_only(self, options: Sequence[str], tasks: int = 1) -> str | None:
+        """Return why `sbatch --test-only` fails for these options, or None if it passes. Nothing is submitted."""
         array_option = [f"--array=0-{tasks - 1}"] if tasks > 1 else []
         try:
-            self.shell.run(["sbatch", "--test-only", *options, *array_option, "--wrap=true"])
+            self.shell.run(["sbatch", "--test-only", *_OPTIONS_OF_EVERY_JOB, *array_option, *options, "--wrap=true"])
         except CommandFailed as error:
             return error.cause
         return None
+
+    def _rejection_of_a_real_job(self, options: Sequence[str]) -> str | None:
+        """Submit a job that does nothing, and cancel it. Return why it was refused or could never start, if so.
+
+        `--test-only` fails in the same words whether no node could run a job, or those that could are drained or down.
+        """
+        names = ["--job-name=craftline-check", "--output=/dev/null"]
+        try:
+            reply = self.shell.run(["sbatch", "--parsable", *names, *_OPTIONS_OF_EVERY_JOB, *options, "--wrap=true"])
+        except CommandFailed as error:
+            return error.cause
+
+        job_id = _job_id_in(reply)
+        try:
+            reason = self.shell.run(["squeue", f"--jobs={job_id}", "--noheader", "--format=%r"]).strip()
+        finally:
+            self.cancel([job_id])
+        if _NEVER_STARTS.search(reason):
+            return f"it is more than its partition has or allows, so it would wait for ever as {reason}"
+        return None
+
+    def require_room(self, options: Sequence[str]) -> None:
+        """Raise `SubmitLimitReached` unless the site would take one more job now.
+
+        When the cluster's queue is full, sbatch itself would take two minutes to say so.
+        """
+        cause = self._test_only(options)
+        if cause and _TOO_MANY_JOBS.search(cause):
+            raise SubmitLimitReached("sbatch", cause)
 
     def room_for_tasks(self, options: Sequence[str], wanted: int, least: int) -> int:
         """Return how many of `wanted` more tasks the site would take now.
@@ -211,7 +268,7 @@ class Slurm:
         under `least` only if that many are too many.
         """
         tasks = wanted
-        while tasks and _TOO_MANY_JOBS.search(self.rejection_of(options, tasks) or ""):
+        while tasks and _TOO_MANY_JOBS.search(self._test_only(options, tasks) or ""):
             tasks = max(tasks // 2, least) if tasks > least else tasks // 2
         return tasks
 
@@ -251,23 +308,32 @@ class Slurm:
         return True
 
 
-def _fixed_options(request: JobRequest) -> list[str]:
-    """Return the options of sbatch that Craftline chooses, as against those that come from the user's settings."""
-    is_array = request.tasks > 1
+def planned_options(request: JobRequest) -> list[str]:
+    """Return a job's options for sbatch, except those that name its folder and the jobs that it waits for."""
+    options = [*_OPTIONS_OF_EVERY_JOB, "--requeue" if request.most_requeues else "--no-requeue"]
+    if request.tasks > 1:
+        options.append(f"--array=0-{request.tasks - 1}%{request.most_at_once}")
+    return [*options, *request.options]
+
+
+def _naming_options(request: JobRequest) -> list[str]:
+    """Return the rest of a job's options, which are not known until it is submitted."""
     options = [
         f"--job-name={request.folder.name}",
         f"--chdir={request.folder}",
-        f"--output={_log_pattern(request.folder, is_array)}",
-        "--open-mode=append",
-        "--export=ALL",
-        "--ntasks=1",
-        "--requeue" if request.most_requeues else "--no-requeue",
+        f"--output={_log_pattern(request.folder, is_array=request.tasks > 1)}",
     ]
-    if is_array:
-        options.append(f"--array=0-{request.tasks - 1}%{request.most_at_once}")
     if request.after:
         options.append(f"--dependency=afterany:{':'.join(request.after)}")
     return options
+
+
+def _job_id_in(reply: str) -> str:
+    """Return the id that `sbatch --parsable` printed."""
+    job_id = re.search(r"^([0-9]+)(;|$)", reply, re.MULTILINE)
+    if job_id is None:
+        raise ServiceUnavailable(f"sbatch gave no job id, but {reply.strip()[:200]!r}.")
+    return job_id[1]
 
 
 def _log_pattern(folder: Path, is_array: bool) -> str:

@@ -19,9 +19,9 @@ def gate(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cluster(request, services, study, gate, monkeypatch):
-    """`plain`, unless the test asks for `accounted`. The study's jobs go to it, and pass the gate."""
+    """`plain`, unless the test asks for another. The study's jobs go to it, and pass the gate."""
     made = Cluster(services, getattr(request, "param", "plain"))
-    if made.name == "plain":
+    if made.name != "accounted":
         monkeypatch.setenv("SLURM_CONF", str(made.configuration))
     setup = study.folder / "set up.sh"
     setup.write_text(f"export TOY_GATE={gate.folder}")

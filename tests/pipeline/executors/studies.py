@@ -121,6 +121,19 @@ class Cluster:
         environment = os.environ | {"SLURM_CONF": str(self.configuration)}
         return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True).stdout
 
+    def administer(self, *arguments):
+        """Run scontrol as root, and fail if it does."""
+        as_root = ["sudo"] if os.getuid() else []
+        subprocess.run([*as_root, "env", f"SLURM_CONF={self.configuration}", "scontrol", *arguments], check=True)
+
+    @contextmanager
+    def changed(self, what, change, undo):
+        self.administer("update", what, *change.split())
+        try:
+            yield
+        finally:
+            self.administer("update", what, *undo.split())
+
     def live(self):
         """The ids of jobs, and of each task of an array."""
         return sorted(self.run("squeue", "--noheader", "--array", "--format=%i").split())

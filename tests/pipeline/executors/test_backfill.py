@@ -24,8 +24,11 @@ def test_a_dry_run_lists_the_jobs_for_what_is_missing_and_needs_no_slurm(cli, st
     study.edit({"dataset.shards": 7, "execution.executor": "slurm", "execution.slurm.jobs.prompts.cpus": 3})
     study.build("dataset.shards=2", until="trajectories")
     reply = cli(*study.arguments("backfill", "--assets=prompts", "--partitions=1-5", "--per-job=2", "--dry-run"))
-    work = [(row["asset"], "".join(row["partitions"]), row["jobs"], row["sbatch"][0]) for row in reply.json["work"]]
-    assert work == [("trajectories", "2345", 2, "--signal=USR1@120"), ("prompts", "12345", 3, "--cpus-per-task=3")]
+    work = [(row["asset"], "".join(row["partitions"]), row["jobs"], row["sbatch"][4:]) for row in reply.json["work"]]
+    assert work == [
+        ("trajectories", "2345", 2, ["--array=0-1%16", "--signal=USR1@120"]),
+        ("prompts", "12345", 3, ["--array=0-2%16", "--cpus-per-task=3", "--signal=USR1@120"]),
+    ]
     assert not Home(study.home).jobs.exists()
 
 

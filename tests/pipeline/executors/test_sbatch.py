@@ -2,7 +2,7 @@ import pytest
 
 from assets.planner.plan import make_plan
 from pipeline import BadInput, load_experiment
-from pipeline.executors.slurm import sbatch_options
+from pipeline.executors.job_requests import asks_for_a_gpu, sbatch_options
 from resources.cluster.time_limits import seconds_in
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
@@ -34,6 +34,27 @@ def test_an_assets_own_requests_lie_over_the_shared_ones(experiment):
     labels = " ".join(sbatch_options(experiment.execution.slurm, "hidden_states"))
     assert shared == "--partition=cpu --account=1234 --time=240 --signal=USR1@120"
     assert labels == "--partition=gpu --account=1234 --qos=low --gres=gpu:a100:2 --mem=64G --time=3 --signal=USR1@90"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "option", "expected"),
+    [
+        (1, "--gres=scratch:100", ["--gres=gpu:1,scratch:100"]),
+        (1, "--gres=gpu:a100:2", ["--gres=gpu:a100:2"]),
+        (0, "--gres=scratch:100", ["--gres=scratch:100"]),
+        ("a100:0", "--exclusive", []),
+    ],
+)
+def test_a_job_has_one_gres_option_since_sbatch_heeds_only_the_last(gpus, option, expected):
+    settings = load_experiment(TOY, {"execution.slurm": {"gpus": gpus, "options": [option]}}).execution.slurm
+    assert [option for option in sbatch_options(settings, "prompts") if option.startswith("--gres")] == expected
+
+
+def test_a_gpu_is_asked_for_in_any_of_sbatchs_ways_but_not_by_a_count_of_zero():
+    asking = ["--gres=gpu", "--gres=tmp:1G,gpu:a100:10", "--gres=shard:1", "--gpus=a100:1", "--gpus-per-node=2"]
+    asking += ["--gpus-per-task=1", "--tres-per-task=cpu=4,gres/gpu=1", "--gres=gres/gpu:1"]
+    others = ["--gres=gpu:0", "--gpus=0", "--gpus-per-node=a100:0", "--gres=gpufs:1", "--partition=gpu"]
+    assert [option for option in asking + others if asks_for_a_gpu([option])] == asking
 
 
 def test_moving_to_a_cluster_changes_no_fingerprint(experiment, tmp_path):

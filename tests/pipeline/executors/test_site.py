@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import shutil
-import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,7 +14,7 @@ from pipeline.executors import slurm
 from resources.cluster.slurm import LocalShell
 from resources.cluster.ssh import SshShell
 from resources.home.layout import Home
-from tests.helpers import ROOT, TOYS, build, eventually, names_in
+from tests.helpers import TOYS, build, eventually, names_in
 
 on_the_site = pytest.mark.parametrize("cluster", ["accounted"], indirect=True)
 LABELS = "--assets=hidden_states"
@@ -70,12 +69,9 @@ def test_a_detached_run_is_shown_cancelled_and_finished_by_single_copies_of_its_
     assert states(cli, study, "hidden_states") == {"missing": 5}
 
     gate.open()
-    cluster.run("scontrol", "update", "PartitionName=whole", "State=DOWN")
-    try:
+    with cluster.changed("PartitionName=whole", "State=DOWN", undo="State=UP"):
         cli(*study.arguments("backfill", "--detach", "--assets=hidden_stats"))
         labeller.write_text("raise SystemExit('half an edit')")
-    finally:
-        cluster.run("scontrol", "update", "PartitionName=whole", "State=UP")
     cluster.wait()
     shutil.copy(TOYS, labeller)
     assert states(cli, study, "hidden_stats") == {"fresh": 1}
@@ -119,6 +115,36 @@ def test_a_home_without_locks_is_refused_by_doctor_and_by_run(cli, study, monkey
     assert (reply.status, "has no file locks" in reply.err) == (2, True)
 
 
+@pytest.mark.slow
+@on_the_site
+def test_detached_shards_outlive_a_pre_emption_and_a_lost_node(cli, cluster, services, study, gate, tmp_path):
+    study.edit({"dataset.shards": 4, "labeller.every": 1, "execution.label_batch_size": 1})
+    study.edit({"execution.slurm.cpus": 4})  # a task fills a node
+    study.build(until="prompts")
+    local_home = shutil.copytree(study.home, tmp_path / "local")
+    gate.close(seconds_a_batch=5)
+    assert cli(*study.arguments("backfill", "--detach", "--assets=hidden_stats", "--per-job=2")).status == 0
+    gate.visitors(2)
+    [lost_task] = cluster.run("squeue", "--noheader", "--nodelist=node2", "--format=%i").split()
+
+    with services.node2_lost():
+        cluster.administer("update", "NodeName=node2", "State=DOWN", "Reason=lost")  # SLURM would take 40 s to notice
+    urgent = ("--partition=urgent", "--nodelist=node1", "--exclusive", "--output=/dev/null")
+    cluster.run("sbatch", *urgent, "--wrap=true")
+    logs = list(Home(study.home).jobs.glob("hidden_states-*/log.*"))
+    eventually(lambda: any("The progress is saved" in log.read_text() for log in logs))
+    gate.open()
+    cluster.wait()
+
+    history = ("sacct", "--duplicates", "--allocations", "--format=state", f"--jobs={lost_task}")
+    eventually(lambda: "NODE_FAIL" in cluster.run(*history), seconds=30)
+    local = build(local_home, until="hidden_stats", source=study.file)
+    assets = ("hidden_states", "hidden_stats")
+    assert digests(study, *assets) == {
+        name: artifact.manifest.digest for name, artifact in local.items() if artifact.manifest.asset in assets
+    }
+
+
 @pytest.mark.long
 @on_the_site
 def test_200_detached_shards_outlive_a_pre_emption_and_a_lost_node(
@@ -132,11 +158,8 @@ def test_200_detached_shards_outlive_a_pre_emption_and_a_lost_node(
     cluster.run("sbatch", "--partition=urgent", "--nodelist=node1", "--exclusive", "--output=/dev/null", "--wrap=true")
     eventually(lambda: "urgent" not in cluster.run("squeue", "--format=%P"))
     eventually(lambda: "hidden_states" in cluster.run("squeue", "--nodelist=node2", "--format=%j"))
-    subprocess.run([ROOT / "tests" / "services.sh", "lose", services.folder], check=True)
-    try:
-        eventually(lambda: "down" in cluster.run("sinfo", "--nodes=node2", "--format=%T"))
-    finally:
-        subprocess.run([ROOT / "tests" / "services.sh", "revive", services.folder], check=True)
+    with services.node2_lost():
+        eventually(lambda: "DOWN" in cluster.run("scontrol", "show", "node", "node2"))  # sinfo hides it if it drains
     gate.open()
     cluster.wait(seconds=900)
 
