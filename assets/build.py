@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+from assets.devices import using_devices
 from assets.games import samples_behind
 from assets.planner.plan import Step
 from assets.registry import KINDS, POLICY_LOADERS, RECIPE_TYPES
@@ -76,7 +77,8 @@ def ensure(
 
     drop_compiled_code_if_many_maps()
     return_freed_memory()
-    with capped_spending(execution.token_cap, store.spending, run=dagster_run_id or backfill_id):
+    spending = capped_spending(execution.token_cap, store.spending, run=dagster_run_id or backfill_id)
+    with using_devices(step, execution), spending:
         built = _build(step, inputs, store, execution, dagster_run_id, should_stop, is_watched)
     return Ensured(built, was_built=True)
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from assets.devices import keep_off_unwanted_gpus, refuse_long_training_on_cpu
 from assets.games import games_played_by
 from assets.planner.plan import Plan, Step
 from assets.registry import GRAPH
@@ -88,10 +89,11 @@ class Preflight:
     needs_frames: bool
     player: PlayerSpec | None
     labeller: LabellerSpec | None
-    trains_ppo_first: bool
+    keeps_model: bool  # for the first steps, which are about to need it in the same process
     locations: Locations
     replies: Path
     execution: ExecutionSettings
+    training_steps: list[Step] = dataclasses.field(compare=False)
     first_users: dict[Hashable, list[str]] = dataclasses.field(compare=False)  # the names of steps, by part
 
     @classmethod
@@ -112,16 +114,18 @@ class Preflight:
             needs_frames=any(step.asset == "video" for step in steps),
             player=_first_recipe_field("llm", steps),
             labeller=_recipe_field("labeller", labelling_step) if labelling_step else None,
-            trains_ppo_first=any(step.asset == "ppo_policy" for step in steps),
+            keeps_model=_needs_model_next(steps, plan.experiment.execution),
             locations=steps[-1].locations,
             replies=store.replies,
             execution=plan.experiment.execution,
+            training_steps=[step for step in steps if GRAPH[step.asset].is_checkpoint],
             first_users=_first_users(steps, labelling_step),
         )
 
     def without_models(self) -> Self:
         """Return the part that needs no model, and no GPU. The preflights of the other studies' assets load models."""
-        execution = self.execution.model_copy(update={"device": "auto"})
+        device = "cpu" if self.execution.device == "cpu" else "auto"
+        execution = self.execution.model_copy(update={"device": device})
         main_functions = {kind.preflight for kind in GRAPH.values() if kind.study_name == "main"}
         asset_preflights = [
             _AssetPreflight(function, replace(trial, execution=execution))
@@ -134,7 +138,7 @@ class Preflight:
             player=None,
             labeller=None,
             writing=None,
-            trains_ppo_first=False,
+            training_steps=[],
             execution=execution,
         )
 
@@ -143,6 +147,11 @@ class Preflight:
 
     def __call__(self) -> None:
         """Try each part, and raise an error that names the setting at fault for the first that fails."""
+        keep_off_unwanted_gpus(self.execution)
+        for step in self.training_steps:
+            with self._trying(step.name):
+                refuse_long_training_on_cpu(step, self.execution)
+
         with hosting_games():
             for game in self.games:
                 from ops.envs.behaviour import sample_game
@@ -159,6 +168,9 @@ class Preflight:
                     pkgutil.resolve_name(function)(trial)
             if self.env is not None:
                 self._try_main_study(self.env)
+
+        if not self.keeps_model:
+            unload_model()
 
     @contextmanager
     def _trying(self, part: Hashable) -> Iterator[None]:
@@ -205,9 +217,6 @@ class Preflight:
         if self.labeller and prompt:
             with self._trying("labeller"), _blaming("labeller.model", "fails on a first prompt"):
                 self._try_labeller(self.labeller, prompt)
-
-        if self.trains_ppo_first:
-            unload_model()  # PPO should have the device to itself
 
     def _first_world(self, env: EnvSettings) -> "JaxVectorEnv":
         """Load the game, and start one world of it."""
@@ -268,6 +277,18 @@ def _first_text(world: "JaxVectorEnv", template: Template, prompts: PromptSettin
     return text
 
 
+def _needs_model_next(steps: Sequence[Step], execution: ExecutionSettings) -> bool:
+    """Say whether a step here labels before any trains. With a queue, other processes label, and need the GPUs."""
+    if execution.queue.enabled:
+        return False
+    for step in steps:
+        if GRAPH[step.asset].is_checkpoint:
+            return False
+        if isinstance(_recipe_field("labeller", step), LabellerSpec) or _recipe_field("llm", step):
+            return True
+    return False
+
+
 def _labellers_in(steps: Sequence[Step]) -> list[LabellerSpec]:
     labellers = [_recipe_field("labeller", step) for step in steps]
     return [labeller for labeller in labellers if isinstance(labeller, LabellerSpec)]
@@ -317,9 +338,9 @@ def _first_users(steps: Sequence[Step], labelling_step: Step | None) -> dict[Has
 
 
 def _parts_used_by(step: Step, tried_labeller: LabellerSpec | None) -> set[Hashable]:
-    """Return the step's games, its encoders, its asset's own trial, and a word for each other part that it uses."""
+    """Return the step's name, games and encoders, its asset's own trial, and a word for each other part it uses."""
     kind = GRAPH[step.asset]
-    parts: set[Hashable] = {*games_played_by(step), *_users_encoders(step)}
+    parts: set[Hashable] = {step.name, *games_played_by(step), *_users_encoders(step)}
     if kind.preflight and kind.needs_preflight(step.recipe):
         parts.add(kind.preflight)
 

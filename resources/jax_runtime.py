@@ -2,6 +2,8 @@
 
 import importlib
 import logging
+import os
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import jaxlib
 
 from resources.errors import one_line
 from resources.files import cache_folder
-from resources.runtime.hardware import no_gpu_error, note_device
+from resources.runtime.hardware import no_gpu_error, note_device, unused_gpu_error, visible_gpus
 from resources.runtime.xla_flags import add_cpu_flags
 
 log = logging.getLogger(__name__)
@@ -32,18 +34,35 @@ FIXED_OPTIONS = {
 
 
 def prepare_jax(device: str = "auto") -> None:
-    """Set JAX up to compute on `device`, which is `auto`, `cpu` or `cuda`. Call this before the first computation."""
+    """Set JAX up. Call this before the first computation.
+
+    With `cpu` or `cuda`, the whole process computes there from now on, and `cpu` keeps JAX from ever starting CUDA.
+    Code that may run in a user's process must leave `device` at `auto`, and use `on_jax_device`.
+    """
     add_cpu_flags(jaxlib.__version__)
     _restore_fixed_options()
     enable_compile_cache()
     note_device("jax", lambda: jax_device().device_kind)
 
-    if device == "auto":
+    if device == "cpu":  # asking for any device starts all of them, and one that is busy raises
+        jax.config.update("jax_platforms", "cpu")
+    if device != "auto":
+        jax.config.update("jax_default_device", _find_device(device))
+
+
+def on_jax_device(device: str) -> AbstractContextManager[Any]:
+    """Return a context in which this thread computes on `auto`, `cpu` or `cuda`. Nothing outside it changes."""
+    return jax.default_device(jax_device() if device == "auto" else _find_device(device))
+
+
+def refuse_unused_gpu(work: str) -> None:
+    """Raise `BadInput` if the machine has a GPU that JAX doesn't use. `work` names what would run on the CPU."""
+    is_deliberate = os.environ.get("JAX_PLATFORMS") == "cpu"
+    if is_deliberate or not visible_gpus():
         return
-    try:
-        jax.config.update("jax_default_device", jax.devices(device)[0])
-    except RuntimeError as error:
-        raise no_gpu_error("JAX", one_line(error)) from error
+    prepare_jax()
+    if jax_device().platform == "cpu":
+        raise unused_gpu_error("JAX", work)
 
 
 def jax_device() -> Any:
@@ -63,6 +82,15 @@ def enable_compile_cache() -> None:
         # It is outside the home, the folder of results, so that a new home doesn't compile the game again.
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _find_device(kind: str) -> Any:
+    try:
+        return jax.devices(kind)[0]
+    except RuntimeError as error:
+        if kind == "cpu":  # JAX's own message says which other device failed, and how to leave it out
+            raise
+        raise no_gpu_error("JAX", one_line(error)) from error
 
 
 def _restore_fixed_options() -> None:

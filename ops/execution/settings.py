@@ -198,7 +198,8 @@ class ExecutionSettings(Settings):
         None, description="Steps that this machine builds at once. Empty suits its cores, memory and GPUs."
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
-        "auto", description="`auto` takes a GPU where there is one; or `cpu`, `cuda`."
+        "auto",
+        description="`auto` takes a GPU where there is one, and refuses long work if it can't; or `cpu`, `cuda`.",
     )
     ppo_devices: Count | None = Field(
         None, description="Devices that share PPO's worlds and minibatches. Empty takes as many as divide them."
@@ -244,6 +245,16 @@ class ExecutionSettings(Settings):
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
             raise ValueError("must be an address such as http://127.0.0.1:5000")
         return url
+
+    @property
+    def gpus_for_a_model(self) -> int:
+        """A process that runs a model needs this many of the machine's GPUs, if it has any."""
+        return 0 if self.device == "cpu" else self.tensor_parallel
+
+    @property
+    def gpus_for_any_step(self) -> int:
+        """A process that also trains PPO needs this many."""
+        return 0 if self.device == "cpu" else max(self.tensor_parallel, self.ppo_devices or 1)
 
     @property
     def label_cache_bytes(self) -> int:

@@ -18,7 +18,7 @@ from ops.policies.flax_network import ActorCritic, Network, Params
 from ops.policies.frame_networks import FramePolicy, PhasicPolicy, RainbowNetwork
 from ops.policies.sparsity import forward_sparsely
 from ops.policies.vector_networks import SacNetwork, VectorPolicy
-from resources.jax_runtime import prepare_jax
+from resources.jax_runtime import on_jax_device, prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.tensors import read_tensors
 
@@ -66,13 +66,15 @@ class FlaxActor:
 
     network: Network
     params: Params
+    device: str = "auto"
 
     def run(
         self, head: str, observations: np.ndarray, labels: np.ndarray | None, memory: Any
     ) -> tuple[np.ndarray, Any]:
         """Return the `logits` or the `values` of (N, size) observations, and the memory after them, if it has any."""
         inputs = observations if labels is None else np.hstack([observations, labels])
-        outputs, next_memory = _run_head(self.network, head, self.params, inputs, memory)
+        with on_jax_device(self.device):
+            outputs, next_memory = _run_head(self.network, head, self.params, inputs, memory)
         if next_memory is not None:
             next_memory = np.array(next_memory)
         return np.array(outputs), next_memory
@@ -82,9 +84,10 @@ def load_flax_actor(
     checkpoint: Artifact, card: PolicyCard, device: str, snapshot: int, encoder: Encoder | None = None
 ) -> FlaxActor:
     """Load one snapshot of any Flax checkpoint onto a device. Snapshot -1 is the final weights."""
-    prepare_jax(device)
+    prepare_jax()
     params = unflatten_dict(read_tensors(checkpoint, snapshot_file(card, snapshot)), sep="/")
-    return FlaxActor(network_of(card, encoder), jax.device_put(params))
+    with on_jax_device(device):
+        return FlaxActor(network_of(card, encoder), jax.device_put(params), device)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from ops.policies.distributions import Categorical
 from ops.policies.flax_network import Outputs, dense
+from resources.jax_runtime import jax_device
 
 LATENT = 512  # values in the latent vector
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, size, stride
@@ -153,7 +154,7 @@ class RainbowNetwork(nn.Module):
 def split_for_cache(frames: jax.Array) -> list[jax.Array]:
     """Split a large batch of frames on a CPU, so that more of its gradient's work stays in the cache."""
     count = min(math.ceil(frames.size / VALUES_IN_A_PART), MOST_PARTS, len(frames))
-    if count > 1 and jax.default_backend() == "cpu":
+    if count > 1 and jax_device().platform == "cpu":
         return jnp.array_split(frames, count)
     return [frames]
 
@@ -163,7 +164,7 @@ def convolve(frames: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
     On a CPU, the stride is first folded into the channels of both, which makes the gradient quick.
     """
-    if jax.default_backend() != "cpu":
+    if jax_device().platform != "cpu":
         return plain_convolution(frames, kernel, stride)
     folded_frames = _fold(frames, stride)
     filters = kernel.transpose(3, 0, 1, 2)  # (O, K, K, C), like a batch of images

@@ -5,7 +5,6 @@ An *actor* runs the bare network, and a `Policy` wraps it with checks of its inp
 action probabilities one kind of policy takes as a second input.
 """
 
-import functools
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -50,17 +49,16 @@ class PolicyLoader:
         teacher = None
         if self.card.second_input is SecondInput.TEACHER:
             teacher = PolicyLoader(self.checkpoint.subfolder(TEACHER), self.locations).policy(device)
-        load_game = functools.partial(self.game_flattening, device)
-        reader = ObservationReader(self.card.observation_size, self.card.frame_shape, load_game)
+        reader = ObservationReader(self.card.observation_size, self.card.frame_shape, self.game_flattening)
         return Policy(self.card, self.actor(device, snapshot), teacher, reader)
 
-    def game_flattening(self, device: str) -> FlattenBatch | None:
+    def game_flattening(self) -> FlattenBatch | None:
         """Load the game, and return what made its observations into rows in training. A game in JAX needs nothing."""
         if self.card.env is None or self.card.env.name in BUILT_IN_GAMES:
             return None
         from ops.envs.loading import load_environment
 
-        flattener = load_environment(self.card.env.without_scenes(), self.locations, device).flattener
+        flattener = load_environment(self.card.env.without_scenes(), self.locations).flattener
         return flattener.flatten_batch if flattener else None
 
     def actor(self, device: str, snapshot: int) -> Actor:

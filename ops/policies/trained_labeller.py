@@ -49,7 +49,7 @@ class TrainedLabeller:
             raise BadInput(problem, file=checkpoint.path)
 
         locations = checkpoint.manifest.locations
-        env = load_environment(card.env, locations, execution.device)
+        env = load_environment(card.env, locations)  # the device is the model's, and the user's JAX is left alone
         store = ArtifactStore.holding(checkpoint)
         labelling = load_labelling(card.labeller, locations, execution, replies=store.replies if store else None)
         require_same_canaries(checkpoint, labelling, env)

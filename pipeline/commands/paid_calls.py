@@ -17,7 +17,7 @@ from assets.planner.needs import labels_in, labels_made_in_play, steps_to_build
 from assets.planner.plan import AssetPartition, Step
 from assets.planner.status import PlanStatus
 from ops.data.random_play import random_episodes
-from ops.envs.loading import load_environment
+from ops.envs.loading import LoadedEnvironment, load_environment
 from ops.envs.settings import EnvSettings
 from ops.llm.labels.settings import LabellerSpec, WritingsRecipe
 from ops.llm.labels.writer import Writer
@@ -146,12 +146,16 @@ class _Estimator:
         return prompts
 
     def _random_prompts(self, settings: PromptSettings) -> list[str]:
-        env = load_environment(self._env, self._locations)
-        return StoredStepPrompter(env, settings, self._locations).prompts(self._random_play)["prompt"].to_list()
+        return StoredStepPrompter(self._game, settings, self._locations).prompts(self._random_play)["prompt"].to_list()
 
     @functools.cached_property
     def _random_play(self) -> EpisodeBlock:
-        return random_episodes(load_environment(self._env, self._locations), _RANDOM_STEPS, _RANDOM_WORLDS)
+        return random_episodes(self._game, _RANDOM_STEPS, _RANDOM_WORLDS)
+
+    @functools.cached_property
+    def _game(self) -> LoadedEnvironment:
+        is_cpu_only = self._status.plan.experiment.execution.device == "cpu"
+        return load_environment(self._env, self._locations, "cpu" if is_cpu_only else "auto")  # a login node has no GPU
 
     @property
     def _env(self) -> EnvSettings:

@@ -12,6 +12,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from assets.build import ensure
 from assets.planner.plan import Step
@@ -28,6 +29,13 @@ from resources.store.store import ArtifactStore
 
 WORKER_BYTES = 2_500_000_000
 """The memory that a worker needs for JAX, torch, a compiled game and a step's buffers, without a model."""
+
+
+class Workers(NamedTuple):
+    """`Workers` are a run's share of a pool: the environment variables of each worker that it is to have there."""
+
+    pool: WorkerPool
+    environments: Sequence[WorkerVariables]
 
 
 @dataclass(frozen=True)
@@ -105,9 +113,9 @@ class PoolExecutor(_LocalExecutor):
     An earlier run's steps go first, and a later one's fill the workers that are left.
     """
 
-    def __init__(self, run_state: RunState, dagster_run_id: str, pool: WorkerPool) -> None:
+    def __init__(self, run_state: RunState, dagster_run_id: str, workers: Workers) -> None:
         super().__init__(run_state, dagster_run_id)
-        self._pool = pool
+        self._pool, self._environments = workers
         self._requester = _new_requester()
         self._started_at = time.time()
         self._steps: dict[str, Step] = {}  # by step id
@@ -120,7 +128,8 @@ class PoolExecutor(_LocalExecutor):
         # Steps that run a model take longest, and one of them left to the end would have the other workers idle.
         is_quick = not _runs_a_model(step)
         priority = (self._started_at, is_quick, self._position_in_plan[step.node])
-        self._pool.submit(self._requester, step_id, step.name, functools.partial(self._builder.build, step), priority)
+        work = functools.partial(self._builder.build, step)
+        self._pool.submit(self._requester, step_id, step.name, work, priority, self._environments)
 
     def poll(self, upcoming_assets: Collection[str]) -> list[Event]:
         """Return the results of the steps that the workers have finished."""
@@ -155,13 +164,15 @@ def _new_requester() -> Requester:
     return Requester(uuid.uuid4().hex, this_process())
 
 
-def start_trial(pool: WorkerPool, trial: Callable[[], None]) -> Callable[[], None]:
+def start_trial(workers: Workers, trial: Callable[[], None]) -> Callable[[], None]:
     """Start a trial of the game or the model in a worker, which keeps what it loads for the steps to come.
 
     Return a function that waits for the trial, and raises `BadInput` if it failed.
     """
+    pool, environments = workers
     requester = _new_requester()
-    pool.submit(requester, requester.name, "the preflight", functools.partial(_run_trial, trial), priority=(0,))
+    work = functools.partial(_run_trial, trial)
+    pool.submit(requester, requester.name, "the preflight", work, priority=(0,), environments=environments)
 
     def wait() -> None:
         results = pool.collect(requester)
@@ -200,13 +211,15 @@ def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> l
     never from how much of either is left.
     """
     execution = run_states[0].plan.experiment.execution
-    machine = Machine.here(with_gpus=execution.device != "cpu")
-    gpus_each = max(execution.tensor_parallel, execution.ppo_devices or 1)
+    machine = Machine.here()
+    gpus_each = execution.gpus_for_any_step
     bytes_each = WORKER_BYTES + max(run_state.model_bytes for run_state in run_states)
 
     most_workers = execution.workers or machine.room_for_workers(bytes_each, gpus_each)
     count = min(most_workers, _most_steps_at_once(_local_steps(run_states)))
-    if count <= 1 and not is_shared:
+    # JAX starts every device or none, once. This process may be a notebook, which wants its GPU afterwards.
+    must_hide_gpus = bool(machine.gpus) and gpus_each == 0
+    if count <= 1 and not is_shared and not must_hide_gpus:
         return []
 
     environments = machine.worker_variables(count, gpus_each)

@@ -35,6 +35,7 @@ from resources.errors import BadInput, CraftlineError, one_line
 from resources.files import sha256_of_json
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
+from resources.runtime.capacity import Machine
 from resources.runtime.processes import this_process
 from resources.runtime.progress import format_duration, say
 from resources.store.checkpoints import Stopped
@@ -71,6 +72,13 @@ def open_queue(experiment: Experiment, home: Home, *, may_start: bool = True) ->
     return queue
 
 
+def _local_launcher(experiment: Experiment, home: Home) -> LocalProcesses:
+    """Return a launcher that deals this machine's GPUs out among the queue's workers."""
+    execution = experiment.execution
+    shares = Machine.here().gpu_variables(execution.queue.workers, execution.gpus_for_a_model)
+    return LocalProcesses(home.jobs, shares)
+
+
 class QueueExecutor:
     """A `QueueExecutor` puts a run's steps on the queue, and keeps as many workers going as the settings ask.
 
@@ -94,7 +102,7 @@ class QueueExecutor:
         self._slurm_settings = experiment.execution.slurm
 
         self._slurm = connect_to_slurm(self._slurm_settings) if experiment.execution.executor == "slurm" else None
-        self._tracker = JobTracker(self._slurm or LocalProcesses(home.jobs), home, experiment)
+        self._tracker = JobTracker(self._slurm or _local_launcher(experiment, home), home, experiment)
         self.poll_seconds = self._slurm_settings.poll_seconds if self._slurm else _POLL_SECONDS
         self._slurm_outage = Outage(self._slurm_settings.outage_seconds)
         self._redis_outage = Outage(self._settings.outage_seconds)

@@ -32,7 +32,7 @@ from assets.tracking import is_tracked
 from ops.execution.settings import Place
 from pipeline.executors.dispatcher import Dispatcher
 from pipeline.executors.executor import Event, Executor, StepResult
-from pipeline.executors.local import InProcessExecutor, PoolExecutor, start_trial, workers_for
+from pipeline.executors.local import InProcessExecutor, PoolExecutor, Workers, start_trial, workers_for
 from pipeline.orchestration.reporter import Reporter
 from pipeline.orchestration.watcher import Watcher
 from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, connect_to_pool
@@ -106,7 +106,7 @@ class Session:
         self.crash: Exception | None = None  # an error that is no step's failure. Dagster keeps only its text
         self._home = home
         self._cleanups = ExitStack()
-        self._pool: WorkerPool | None = None
+        self._workers: Workers | None = None
 
     def begin(self, requests: Sequence[BuildRequest]) -> None:
         """Start the workers and the first steps, and raise now for whatever would fail after hours."""
@@ -205,15 +205,15 @@ class Session:
             return
 
         if pool_socket:
-            self._pool = connect_to_pool(pool_socket)
+            self._workers = Workers(connect_to_pool(pool_socket), environments)
         else:
-            self._pool = self._cleanups.enter_context(closing(WorkerPool()))
-        self._pool.resize(environments)
+            own_pool = self._cleanups.enter_context(closing(WorkerPool()))
+            self._workers = Workers(own_pool, environments)
 
     def _start_trial(self, trial: Callable[[], None]) -> Callable[[], None]:
         """Return a function that waits for the trial. With no workers, that function is the trial itself."""
         trial = functools.partial(_try_as_planned, trial, self._home.store.kept_code)
-        return start_trial(self._pool, trial) if self._pool else trial
+        return start_trial(self._workers, trial) if self._workers else trial
 
     def _mark_refused(self, preflight: Preflight, error: CraftlineError) -> None:
         """Mark as failed the steps that a preflight's error names, in each variant that has that preflight."""
@@ -256,8 +256,8 @@ class Session:
         """Return a function that gives the executor of each place, for this request."""
         run_state = request.run_state
         local: Executor
-        if self._pool:
-            local = PoolExecutor(run_state, request.dagster_run_id, self._pool)
+        if self._workers:
+            local = PoolExecutor(run_state, request.dagster_run_id, self._workers)
         else:
             local = InProcessExecutor(run_state, request.dagster_run_id)
 
@@ -278,7 +278,7 @@ class Session:
         while True:
             while variant.unreported:
                 yield from variant.reporter.report(variant.unreported.popleft())
-                if self._pool:  # its workers must not wait for the reporting
+                if self._workers:  # its workers must not wait for the reporting
                     self._advance(variant)
 
             # Only the end of the list is looked at, since there may be thousands of steps, and this runs often.
@@ -294,7 +294,7 @@ class Session:
     def _advance(self, current: VariantRun | None = None) -> None:
         """Move the current variant's work along, and give the workers that it leaves idle the other variants' steps."""
         for variant in self.variants.values():
-            if variant is current or (self._pool and variant.is_all_local):
+            if variant is current or (self._workers and variant.is_all_local):
                 for event in variant.dispatcher.advance():
                     variant.unreported.append(event)
                     if isinstance(event, StepResult):

@@ -3,14 +3,17 @@
 A job is known by its name, which is that of its folder. It may be an array of tasks.
 """
 
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import psutil
 
+from resources.runtime.capacity import WorkerVariables
 from resources.runtime.guardian import stop
 
 LOG = "log"
@@ -64,17 +67,24 @@ class Launcher(Protocol):
 
 
 class LocalProcesses:
-    """`LocalProcesses` runs each job as one process on this machine. The jobs' folders lie in `jobs_folder`."""
+    """`LocalProcesses` runs each job as one process on this machine. The jobs' folders lie in `jobs_folder`.
 
-    def __init__(self, jobs_folder: Path) -> None:
+    Each of `shares` is the variables that keep a job to some of the GPUs. A new job gets the one that fewest have.
+    """
+
+    def __init__(self, jobs_folder: Path, shares: Sequence[WorkerVariables] = ()) -> None:
         self._jobs_folder = jobs_folder
+        self._shares = shares
         self._children: list[subprocess.Popen[bytes]] = []
 
     def submit(self, request: JobRequest) -> list[JobState]:
         """Start the job's process in a session of its own, so that it outlives this command."""
         command = [sys.executable, *request.arguments]
+        environment = os.environ | min(self._shares, key=self._count_jobs_with, default={})
         with (request.folder / LOG).open("ab") as log:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+            child = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
         self._children.append(child)
         return [JobState(str(child.pid), "RUNNING", is_live=True)]
 
@@ -97,3 +107,12 @@ class LocalProcesses:
         """Ask each of these processes to stop, and kill it if it has not after `SECONDS_TO_STOP`."""
         for pid in ids:
             stop(int(pid), SECONDS_TO_STOP)
+
+    def _count_jobs_with(self, share: WorkerVariables) -> int:
+        """Count the running jobs that were started with these variables, by whichever command."""
+        count = 0
+        for state in self.states().values():
+            with suppress(psutil.Error):  # it has just ended, or is another user's
+                if share.items() <= psutil.Process(int(state.id)).environ().items():
+                    count += 1
+        return count

@@ -5,6 +5,7 @@ task to the next. To *warn* a worker is to send it SIGTERM, which asks its task 
 """
 
 import functools
+import itertools
 import math
 import multiprocessing
 import os
@@ -40,6 +41,7 @@ SECONDS_TO_SAVE = 5
 """A worker that is told to stop has this long to save its progress, before it is killed."""
 
 _IDLE_SECONDS = 300  # after which workers end, and give back their memory and GPUs
+_NO_LIMIT = sys.maxsize
 _AUTHKEY = b"craftline"  # no secret: the socket's folder is what keeps others out
 _NO_LEAK_LIMIT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}  # loky would take a loaded model for a leak, and end the worker
 
@@ -69,6 +71,7 @@ class _PoolTask:
     name: str  # for messages
     work: Work
     priority: tuple[float, ...]
+    environments: Sequence[WorkerVariables]
     requesters: list[Requester]
     workers_lost: int = 0
 
@@ -132,12 +135,12 @@ def _do_work(work: Work) -> Any:
 class WorkerPool:
     """A `WorkerPool` hands waiting tasks to idle workers from a thread of its own, and starts workers as needed.
 
-    It has no workers until `resize` is called. Workers are numbered by their place in the list given there.
+    Each task comes with the environment variables of the workers that its run should have, and a worker's number is
+    its place in that list. So a run that shares a pool still gets its own threads, GPUs and number of workers.
     """
 
     def __init__(self) -> None:
-        self._environments: Sequence[WorkerVariables] = ()
-        self._size = 0  # fewer than there are environments, once memory has run out
+        self._most_workers = _NO_LIMIT  # until memory runs out
         self._workers: dict[int, WorkerProcess] = {}  # by number
         self._kill_deadlines: dict[WorkerProcess, float] = {}  # of dismissed workers, which are saving their progress
         self._last_busy = time.monotonic()
@@ -152,21 +155,22 @@ class WorkerPool:
         self._thread = threading.Thread(target=self._supervise, name="worker pool", daemon=True)
         self._thread.start()
 
-    def resize(self, environments: Sequence[WorkerVariables]) -> None:
-        """Use one worker for each set of environment variables from now on. A pool with work under way ignores this."""
-        with self._lock:
-            if not self._running and not self._waiting:
-                self._environments = environments
-                self._size = len(environments)
-
-    def submit(self, requester: Requester, key: str, name: str, work: Work, priority: tuple[float, ...]) -> None:
+    def submit(
+        self,
+        requester: Requester,
+        key: str,
+        name: str,
+        work: Work,
+        priority: tuple[float, ...],
+        environments: Sequence[WorkerVariables],
+    ) -> None:
         """Add a task. The lowest priority goes first, and tasks with one key are done once for all who asked."""
         with self._lock:
             task = self._unfinished_task(key)
             if task:
                 task.requesters.append(requester)
             else:
-                self._waiting[key] = _PoolTask(key, name, work, priority, [requester])
+                self._waiting[key] = _PoolTask(key, name, work, priority, environments, [requester])
         self._changed.set()
 
     def collect(self, requester: Requester) -> list[TaskResult]:
@@ -185,6 +189,8 @@ class WorkerPool:
             for number, task in list(self._running.items()):
                 if not task.requesters:
                     self._dismiss(number)
+            if not self._running and not self._waiting:  # the next run may need less memory
+                self._most_workers = _NO_LIMIT
 
     def close(self) -> None:
         """Give every worker `SECONDS_TO_SAVE` to save its progress, and then kill it."""
@@ -240,9 +246,9 @@ class WorkerPool:
             advice = "Its progress is kept. Check the machine's memory, or lower execution.workers."
             self._deliver(task, problem=f"Its worker was killed {ATTEMPTS} times. {advice}")
         else:
-            self._size = math.ceil(self._size / 2)  # the usual cause is a lack of memory
+            self._most_workers = math.ceil(self._workers_for(task) / 2)  # the usual cause is a lack of memory
             self._waiting.setdefault(task.key, task)
-            say(f"again   {task.name}: its worker was killed. Going on with {self._size} at a time.")
+            say(f"again   {task.name}: its worker was killed. Going on with {self._most_workers} at a time.")
 
     def _deliver(self, task: _PoolTask, value: Any = None, problem: str | None = None) -> None:
         for requester in task.requesters:
@@ -261,9 +267,10 @@ class WorkerPool:
             self._last_busy = time.monotonic()
         is_pool_idle = time.monotonic() - self._last_busy > _IDLE_SECONDS
 
+        tasks = [*self._running.values(), *self._waiting.values()]
+        workers_wanted = max(map(self._workers_for, tasks), default=self._most_workers)
         for number in self._workers.keys() - self._running.keys():
-            still_fits = number < self._size and self._workers[number].environment == self._environments[number]
-            if is_pool_idle or not still_fits:
+            if is_pool_idle or number >= workers_wanted:
                 self._dismiss(number)
 
     def _kill_dismissed_workers(self) -> None:
@@ -274,13 +281,14 @@ class WorkerPool:
                 worker.kill()
 
     def _start_waiting_tasks(self) -> None:
-        for number in range(self._size):
-            if not self._waiting or len(self._running) >= self._size:
+        for number in itertools.count():
+            candidates = [task for task in self._waiting.values() if number < self._workers_for(task)]
+            if not candidates or len(self._running) >= self._most_workers:
                 return
             if number in self._running:
                 continue
 
-            task = min(self._waiting.values(), key=lambda task: task.priority)
+            task = min(candidates, key=lambda task: task.priority)
             del self._waiting[task.key]
             try:
                 self._start_task(task, number)
@@ -288,9 +296,16 @@ class WorkerPool:
                 self._deliver(task, problem=f"No worker could be started ({one_line(error)}). Try --workers 1.")
                 self._changed.set()
 
+    def _workers_for(self, task: _PoolTask) -> int:
+        """Return how many of the workers may take this task, counting from the first."""
+        return min(len(task.environments), self._most_workers)
+
     def _start_task(self, task: _PoolTask, number: int) -> None:
+        environment = task.environments[number]
+        if number in self._workers and self._workers[number].environment != environment:
+            self._dismiss(number)
         if number not in self._workers:
-            self._workers[number] = WorkerProcess(self._environments[number])
+            self._workers[number] = WorkerProcess(environment)
         worker = self._workers[number]
         worker.start(task.work)
         worker.future.add_done_callback(lambda _: self._changed.set())
@@ -313,7 +328,7 @@ def serve_pool(pool: WorkerPool) -> str:
     class Server(BaseManager):
         pass
 
-    Server.register("pool", lambda: pool, exposed=("resize", "submit", "collect", "withdraw"))
+    Server.register("pool", lambda: pool, exposed=("submit", "collect", "withdraw"))
     usual_folder = tempfile.tempdir
     tempfile.tempdir = short_temporary_folder()  # multiprocessing makes the folder there, and removes it at exit
     try:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from resources.errors import BadInput, one_line
 from resources.models.revisions import hub_options
-from resources.runtime.devices import torch_device
+from resources.runtime.devices import move_to_device, true_float32
 
 
 class DualEncoder:
@@ -29,7 +29,7 @@ class DualEncoder:
                 f"{field}: {model} can't be loaded ({one_line(error)}). Name a CLIP or SigLIP model.", field=field
             ) from error
 
-        self._network = network.to(torch_device(device)).eval()
+        self._network = move_to_device(network, device).eval()
         self._max_tokens = network.config.text_config.max_position_embeddings
         self._field = field
 
@@ -60,6 +60,7 @@ class DualEncoder:
         return self._embed(self._network.get_image_features, inputs)
 
     @torch.inference_mode()
+    @true_float32()
     def _embed(self, get_features: Any, inputs: Any) -> np.ndarray:
         vectors = get_features(**inputs.to(self._network.device)).pooler_output
         return torch.nn.functional.normalize(vectors, dim=-1).cpu().numpy()

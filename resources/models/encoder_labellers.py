@@ -36,7 +36,7 @@ from resources.models.prompt_format import (
 from resources.models.revisions import hub_options, is_folder
 from resources.models.torch_model import ROUNDING_TOLERANCE, to_device
 from resources.models.traits import Kind
-from resources.runtime.devices import torch_device
+from resources.runtime.devices import move_to_device, torch_device, true_float32
 
 
 class _EncoderLabeller:
@@ -49,7 +49,7 @@ class _EncoderLabeller:
         self._batches = ShrinkingBatches(config.batch_size)
 
         model, missing_weights = load_model(encoder_auto_class(load_architecture(config)), config)
-        self._encoder = encoder_in(model, kind, config).to(self._device)
+        self._encoder = move_to_device(encoder_in(model, kind, config), config.device)
         self._dtype = model.dtype
 
         # A checkpoint may lack a head that is never run. One that is run turns the result to NaN.
@@ -65,6 +65,7 @@ class _EncoderLabeller:
             raise model_error(config, "gives other states each time that it reads one prompt. Choose another")
 
     @torch.no_grad()
+    @true_float32()
     def _pooled_states(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Run the encoder on a batch, and return (prompts, layers, width) float32."""
         output = self._encoder(**to_device(inputs, self._device, self._dtype), output_hidden_states=True)
@@ -160,7 +161,7 @@ class SentenceLabeller:
         if config.random_weights is not None:
             _randomise_weights(model, config.random_weights)
 
-        self._model = model.to(torch_device(config.device)).eval()
+        self._model = move_to_device(model, config.device).eval()
         self._instruction = model.prompts.get(model.default_prompt_name) or None  # such as `query: `, before each text
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
@@ -176,6 +177,7 @@ class SentenceLabeller:
         return Labels(vectors)
 
     @torch.inference_mode()
+    @true_float32()
     def _label_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         features = dict(self._model.preprocess(list(texts), prompt=self._instruction))
         for name, feature in features.items():

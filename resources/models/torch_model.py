@@ -22,7 +22,7 @@ from resources.errors import BadInput, CraftlineError
 from resources.models.architecture import kind_of, load_architecture, load_model, missing_weights_error
 from resources.models.labeller import LabellerConfig, Prompt
 from resources.models.prompt_format import PromptFormat, model_error
-from resources.runtime.devices import torch_device
+from resources.runtime.devices import move_to_device, true_float32
 
 ROUNDING_TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}  # as a share of a vector's length
 
@@ -123,8 +123,8 @@ class TorchModel:
 
     def __init__(self, config: LabellerConfig, has_vision: bool) -> None:
         self._config = config
-        self.device = torch_device(config.device)
-        self._model = _load_decoder(config, has_vision).to(self.device)
+        self._model = move_to_device(_load_decoder(config, has_vision), config.device)
+        self.device: torch.device = self._model.device
         self._body = self._model.base_model  # without the language-model head
         self._depth = self._model.config.get_text_config().num_hidden_layers
 
@@ -149,6 +149,7 @@ class TorchModel:
         return transformers.DynamicCache(config=self._model.config)
 
     @torch.no_grad()
+    @true_float32()
     @sdpa_kernel(_ATTENTION_KERNELS)
     def states(self, inputs: Mapping[str, Tensor], layers: Sequence[int], cache: Any = None) -> Tensor:
         """Return those entries of transformers' `hidden_states`, as (layers, batch, tokens, width) float32.
@@ -193,6 +194,7 @@ class TorchModel:
         return torch.stack([states_by_layer[layer] for layer in layers])
 
     @torch.no_grad()
+    @true_float32()
     def generate(
         self, inputs: Mapping[str, Tensor], seeds: Sequence[int], logits_processors: Sequence[Any] = (), **options: Any
     ) -> list[list[int]]:

@@ -1,9 +1,18 @@
 """The device for torch is chosen here. JAX has its own set-up, in `resources.jax_runtime`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
 import torch
 
 from resources.errors import one_line
-from resources.runtime.hardware import no_gpu_error, note_device
+from resources.runtime.hardware import no_gpu_error, note_device, unused_gpu_error, visible_gpus
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+MOST_WEIGHTS_BESIDE_AN_UNUSED_GPU = 500_000_000
+"""A larger model is slow work for a CPU, so `auto` refuses to put it there if the machine has a GPU."""
 
 
 def torch_device(choice: str) -> torch.device:
@@ -16,6 +25,38 @@ def torch_device(choice: str) -> torch.device:
 
     note_device("torch", lambda: "cpu")
     return torch.device("cpu")
+
+
+def move_to_device(model: Model, choice: str) -> Model:
+    """Move a pretrained model to the device for `choice`. Refuse to leave a large one on the CPU by accident."""
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    if choice == "auto" and weights > MOST_WEIGHTS_BESIDE_AN_UNUSED_GPU:
+        refuse_unused_gpu(f"a model of {weights / 1e9:.1f} billion weights")
+    return model.to(torch_device(choice))
+
+
+def refuse_unused_gpu(work: str) -> None:
+    """Raise `BadInput` if the machine has a GPU that torch can't use. `work` names what would run on the CPU."""
+    if visible_gpus() and not torch.cuda.is_available():
+        raise unused_gpu_error("torch", work)
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Have a GPU compute `float32` in full, as a CPU does. It can be used as a decorator too.
+
+    By default cuDNN rounds to TF32, which keeps 10 bits of 23, and a user's program may have asked the same of matrix
+    products. Labels would then move further than a stored one may.
+    """
+    kernels = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+    precisions = [kernel.fp32_precision for kernel in kernels]
+    for kernel in kernels:
+        kernel.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for kernel, precision in zip(kernels, precisions, strict=True):
+            kernel.fp32_precision = precision
 
 
 def _why_no_gpu() -> str:

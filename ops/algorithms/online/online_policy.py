@@ -13,29 +13,26 @@ shape the output. A *card* is the file in a checkpoint that describes its networ
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
+from ops.algorithms.online.labelled_worlds import LabelledWorlds
 from ops.algorithms.online.settings import FreshNetwork, OnlineRecipe, open_pinned_start
 from ops.algorithms.ppo.ppo import HostCollector, PpoUpdate, Trainer
 from ops.algorithms.training import snapshot_steps, train
-from ops.envs.environment import Environment, EnvState
+from ops.envs.environment import Environment
 from ops.envs.loading import load_environment
-from ops.envs.worlds import JaxVectorEnv, StepOutput, WorldBatch, render_frames, step_and_replace
-from ops.evaluation.agents import Feed, LabelRequest, LiveFeed, ShuffledFeed, feed_for
+from ops.evaluation.agents import Feed, LiveFeed, ShuffledFeed, feed_for
 from ops.job import Job
 from ops.llm.labels.canaries import Canaries
 from ops.llm.labels.identity import require_same_canaries
 from ops.llm.labels.labelling import load_labelling
 from ops.llm.labels.settings import STATS, LabelsRecipe, stored_layer_suffix
 from ops.llm.labels.stored_labels import StoredLabels
-from ops.llm.text.prompting import Past
-from ops.llm.text.schedule import is_labelled
 from ops.policies.arms import ARMS, ONLINE
 from ops.policies.card import SHUFFLE_BANK, PolicyCard
 from ops.policies.encoder_trial import observations_of_random_play
@@ -183,91 +180,3 @@ def _draw_shuffle_bank(job: Job[OnlineRecipe], layer: int) -> np.ndarray:
         [len(shard) for shard in shards], job.recipe.network.shuffle_bank or 0, generator
     )
     return np.concatenate([shard[rows] for shard, rows in zip(shards, rows_by_shard, strict=True)])
-
-
-class _LabelledState(NamedTuple):
-    """A `_LabelledState` has all that carries over between steps, as arrays, so that saved progress holds it."""
-
-    game_states: EnvState
-    episodes: np.ndarray  # (N,) a number that no other episode of the run has
-    steps: np.ndarray  # (N,) into each episode
-    recent: Past  # (N, history, ...), oldest first. It runs on across episodes
-
-
-@dataclass(frozen=True)
-class LabelledWorlds:
-    """`LabelledWorlds` steps N worlds whose observations end with a label: (N, observation_size + label_width).
-
-    Labels are refreshed at the same steps as in a dataset and in evaluation, and are held in between.
-    """
-
-    env: Environment
-    feed: Feed | None  # None for an arm with no second input, or with zeros
-    label_width: int
-    reset_ratio: int | None  # None resets on demand
-
-    def start(self, keys: Sequence[np.ndarray]) -> WorldBatch:
-        """Make a world from each key, with its first label."""
-        observations, game_states = JaxVectorEnv(self.env, keys).batch
-        count = len(keys)
-        history = self.feed.history if self.feed else 0
-        recent = Past(
-            observations=np.zeros((count, history, observations.shape[1]), np.float32),
-            actions=np.zeros((count, history), np.int32),
-            rewards=np.zeros((count, history), np.float32),
-        )
-        state = _LabelledState(game_states, np.arange(count, dtype=np.int32), np.zeros(count, np.int32), recent)
-        return self._with_labels(np.asarray(observations), state, np.zeros((count, self.label_width), np.float32))
-
-    def advance(self, worlds: WorldBatch, actions: jax.Array, key: jax.Array) -> StepOutput:
-        """Step every world, replace those whose episodes ended, and refresh the labels that are due."""
-        before: _LabelledState = worlds.states
-        observations, held_labels = np.split(np.asarray(worlds.observations), [self.env.spec.observation_size], axis=1)
-        step_key, reset_key = jax.random.split(key)
-        output = step_and_replace(self.env, self.reset_ratio, before.game_states, actions, step_key, reset_key)
-
-        ended = np.asarray(output.terminated | output.truncated)
-        episodes = np.asarray(before.episodes)
-        after = _LabelledState(
-            game_states=output.worlds.states,
-            episodes=np.where(ended, episodes + len(episodes), episodes),  # world i plays i, i + N, i + 2N...
-            steps=np.where(ended, 0, np.asarray(before.steps) + 1),
-            recent=Past(
-                observations=_with_latest(before.recent.observations, observations),
-                actions=_with_latest(before.recent.actions, np.asarray(actions)),
-                rewards=_with_latest(before.recent.rewards, np.asarray(output.rewards)),
-            ),
-        )
-        # An episode's last observation is never labelled afresh.
-        return output._replace(
-            worlds=self._with_labels(np.asarray(output.worlds.observations), after, held_labels),
-            next_observations=jax.device_put(np.hstack([output.next_observations, held_labels])),
-        )
-
-    def _with_labels(self, observations: np.ndarray, state: _LabelledState, held_labels: np.ndarray) -> WorldBatch:
-        """Append a label to each observation: a new one where that is due, and otherwise the one that is held."""
-        labels = held_labels.copy()
-        if self.feed:
-            due_slots = [slot for slot, step in enumerate(state.steps) if is_labelled(step, self.feed.every)]
-            if due_slots:
-                labels[due_slots] = self._new_labels(self.feed, observations, state, due_slots)
-        return WorldBatch(jax.device_put(np.hstack([observations, labels])), state)
-
-    def _new_labels(self, feed: Feed, observations: np.ndarray, state: _LabelledState, slots: list[int]) -> np.ndarray:
-        """Ask the feed for the (slots, label_width) labels of these worlds."""
-        pasts = []
-        for slot in slots:
-            first_of_episode = max(feed.history - state.steps[slot], 0)  # earlier entries are another episode's
-            pasts.append(Past(*(column[slot, first_of_episode:] for column in state.recent)))
-
-        def frames() -> np.ndarray:
-            return render_frames(self.env, state.game_states)[slots]
-
-        episodes = state.episodes[slots].tolist()
-        steps = state.steps[slots].tolist()
-        return feed.labels(LabelRequest(episodes, steps, observations[slots], pasts, frames))
-
-
-def _with_latest(recent: np.ndarray, latest: np.ndarray) -> np.ndarray:
-    """Append (N, ...) values to (N, history, ...) ones, and drop the oldest."""
-    return np.concatenate([recent, latest[:, None]], axis=1)[:, 1:]

@@ -4,7 +4,6 @@ The encoder is a CLIP or SigLIP model. An *arm* is one agent of the CLIP study. 
 embeddings, and `frozen_clip` sees them in place of frames. The *home* is Craftline's working folder, with the cache.
 """
 
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -52,6 +51,7 @@ class Embedder:
         self._batch_size = execution.label_batch_size
         self._cache = cache
         self._in_memory: dict[str, np.ndarray] = {}  # by the content's hash
+        self._encoder: DualEncoder | None = None
 
     @classmethod
     def for_job(cls, job: Job[Any], settings: EncoderSettings) -> Self:
@@ -59,8 +59,12 @@ class Embedder:
         return cls(settings, job.locations, job.execution, job.label_cache)
 
     def load_encoder(self) -> "DualEncoder":
-        """Return the encoder, which is loaded the first time that this process asks for it."""
-        return _load_encoder(self._model, self._revision, self._device)
+        """Return the encoder. It is loaded when it is first asked for, and leaves the device with this embedder."""
+        if self._encoder is None:
+            from resources.models.dual_encoder import DualEncoder  # torch is not loaded where every embedding is cached
+
+            self._encoder = DualEncoder(self._model, self._revision, self._device, "clip.encoder.model")
+        return self._encoder
 
     def embed(self, contents: Sequence[TextOrFrame]) -> np.ndarray:
         """Return (N, width) embeddings of length 1. `contents` must be all texts, or all frames."""
@@ -107,13 +111,6 @@ class Embedder:
         # Under "embedding", an older cache may hold texts that were cut to fit.
         namespace = "whole text" if isinstance(content, str) else "embedding"
         return sha256_of_json([namespace, self._identity, digest])
-
-
-@functools.lru_cache(maxsize=1)
-def _load_encoder(model: str, revision: str | None, device: str) -> "DualEncoder":
-    from resources.models.dual_encoder import DualEncoder  # torch is not loaded where every embedding is cached
-
-    return DualEncoder(model, revision, device, "clip.encoder.model")
 
 
 def observation_embedder(job: Job[Any], policy_recipe: ClipRecipe) -> Embedder | None:

@@ -185,7 +185,7 @@ class ClipLoader(PolicyLoader):
         """Return a maker of undisturbed worlds, which on Procgen are unseen levels."""
         return self.disturbed_env(job, Disturbance(), ClipSettings().unseen_levels)
 
-    def game_flattening(self, device: str) -> None:
+    def game_flattening(self) -> None:
         """Return None, since the policy reads frames or their embeddings, and never the game's own observations."""
 
     def disturbed_env(self, job: Job[Any], disturbance: Disturbance, unseen_levels: int | None) -> MakeEnvs:

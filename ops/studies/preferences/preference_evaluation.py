@@ -62,12 +62,12 @@ class PreferenceLoader(PolicyLoader):
         """Return a maker of the job's game, with the flat observations that the policy was trained on."""
         return env_maker(job)
 
-    def game_flattening(self, device: str) -> FlattenBatch | None:
+    def game_flattening(self) -> FlattenBatch | None:
         """Return what made the game's observations into rows in training. One of envpool's tasks takes only rows."""
         env = self.card.env
         assert env
         if is_jax(env.name):
-            return super().game_flattening(device)
+            return super().game_flattening()
         return vector_flattening(env, self.locations) if is_gymnasium_game(env.name) else None
 
     def learned_reward(self, device: str) -> Reward:

@@ -9,7 +9,7 @@ A world's memory is its last observation, with its position in the chain appende
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -25,7 +25,7 @@ from ops.studies.skills.chain import Chain, chain_of
 from ops.studies.skills.experts import Experts, TaskConditioned, control_chain
 from ops.studies.skills.progress import judge_current_task
 from ops.studies.skills.settings import MODULES
-from resources.jax_runtime import prepare_jax
+from resources.jax_runtime import on_jax_device, prepare_jax
 from resources.store.artifact import Artifact
 from resources.store.tensors import WEIGHTS, read_tensors
 
@@ -43,6 +43,7 @@ class SkillActor:
     layout: Layout
     network: Network  # its observations end with the position in the chain
     params: Params
+    device: str = "auto"
 
     @classmethod
     def of_experts(cls, chain: Chain, layout: Layout, expert: ActorCritic, experts: Mapping[str, Params]) -> Self:
@@ -59,9 +60,10 @@ class SkillActor:
         """
         if memory is None:
             memory = np.zeros((len(observations), memory_size(self.layout)), np.float32)
-        outputs, memory = _advance_and_run(
-            self.chain, self.layout, self.network, head, self.params, observations, memory
-        )
+        with on_jax_device(self.device):
+            outputs, memory = _advance_and_run(
+                self.chain, self.layout, self.network, head, self.params, observations, memory
+            )
         return np.array(outputs), np.array(memory)
 
 
@@ -96,8 +98,12 @@ class SkillLoader(PolicyLoader):
 
     def actor(self, device: str, snapshot: int = -1) -> SkillActor:
         """Return the checkpoint's actor. A skill keeps only its last weights, so `snapshot` is not used."""
+        prepare_jax()
+        with on_jax_device(device):
+            return replace(self._read_actor(), device=device)
+
+    def _read_actor(self) -> SkillActor:
         assert self.card.env
-        prepare_jax(device)
         chain = chain_of(*self.checkpoint.read_json(MODULES))
         layout = layout_of(self.card.env.name)
         network = network_of(self.card, self.card.load_encoder(self.locations))

@@ -12,9 +12,10 @@ from assets.planner.run_state import RunState
 from pipeline import load_experiment
 from pipeline.executors.local import workers_for
 from resources.home.layout import Home
+from resources.models.revisions import ResolvedModel
 from resources.runtime.capacity import Machine
 from resources.runtime.processes import has_died, this_process
-from tests.helpers import TOY, eventually, names_in
+from tests.helpers import MODEL, TOY, eventually, names_in
 from tests.resources.tracking.test_mlflow_tracker import runs_of
 
 GB = 10**9
@@ -38,20 +39,37 @@ GB = 10**9
             [("4", "a,b"), ("4", "c,d")],
         ),
         (Machine(3, 1 * GB, 1 * GB, ("a", "b")), ["execution.workers=3"], None, [("1", "a"), ("1", "b"), ("1", "a")]),
+        (Machine(2, 99 * GB, 99 * GB, ("a",)), ["execution.device=cpu"], None, [("1", "")] * 2),
+        (Machine(2, 99 * GB, 99 * GB, ("a",)), ["execution={device: cpu, workers: 1}"], None, [("2", "")]),
     ],
 )
 def test_workers_suit_the_cores_memory_gpus_and_plan(tmp_path, monkeypatch, machine, settings, until, expected):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(Machine, "here", lambda **_: machine)
+    monkeypatch.setattr(Machine, "here", lambda: machine)
     run_state = RunState(load_experiment(TOY, settings), Home(tmp_path), until)
     workers = workers_for([run_state])
     assert [(worker["OMP_NUM_THREADS"], worker.get("CUDA_VISIBLE_DEVICES")) for worker in workers] == expected
 
 
 def test_a_larger_model_leaves_room_for_fewer_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(Machine, "here", lambda **_: Machine(8, 10 * GB, 10 * GB))
+    monkeypatch.setattr(Machine, "here", lambda: Machine(8, 11 * GB, 11 * GB))
     states = [RunState(load_experiment(source), Home(tmp_path)) for source in (TOY, "smoke")]
     assert [len(workers_for([state])) for state in states] == [4, 3]
+
+
+def test_a_worker_is_allowed_the_memory_of_a_labeller_and_its_writer_together(tmp_path):
+    alone = RunState(load_experiment("smoke"), Home(tmp_path)).model_bytes
+    with_writer = load_experiment("smoke", [f"labeller.writer={{backend: transformers, model: {MODEL}}}"])
+    assert RunState(with_writer, Home(tmp_path)).model_bytes == 2 * alone
+
+
+@pytest.mark.parametrize(
+    ("width", "layers", "weights"),
+    [(576, 30, 135e6), (2048, 24, 1.71e9), (2560, 36, 4.02e9), (4096, 36, 8.19e9)],
+    ids=["SmolLM2-135M", "SmolLM2-1.7B", "Qwen3-4B", "Qwen3-8B"],
+)
+def test_a_models_memory_is_not_underestimated(width, layers, weights):
+    assert 4 * weights <= ResolvedModel("", width, layers).typical_bytes <= 2 * 4 * weights
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 from typing import get_args
 
+import jax
 import numpy as np
 import pytest
 import torch
 
 from assets.planner.run_state import RunState
-from ops.algorithms.online.online_policy import LabelledWorlds, flax_params
-from ops.evaluation.agents import LiveFeed
+from ops.algorithms.online.labelled_worlds import LabelledWorlds
+from ops.algorithms.online.online_policy import flax_params
+from ops.evaluation.agents import LiveFeed, ShuffledFeed
 from ops.policies.card import PolicyCard
 from ops.policies.flax_actor import network_of
 from ops.policies.flax_network import forward
@@ -74,6 +76,41 @@ def test_labels_are_refreshed_every_n_steps_of_an_episode_and_held_through_its_l
         np.testing.assert_array_equal(labelled_at, (steps * 10).round() // 3 * 3)
         episodes |= set(episode)
     assert len(episodes) >= 8 * 4
+
+
+@pytest.mark.parametrize("arm", ["baseline", "shuffled", "real"])
+def test_only_observations_that_a_model_reads_cross_to_the_host(monkeypatch, arm):
+    class Reader(LiveFeed):
+        def labels(self, request):
+            read.extend(request.observations)
+            return np.ones((len(request.worlds), 2))
+
+    def counting(convert, kind):
+        def counted(tree, *arguments, **options):
+            for leaf in jax.tree.leaves(tree):
+                if isinstance(leaf, kind):
+                    moved[id(leaf)] = leaf  # once, though one of these functions calls another
+            return convert(tree, *arguments, **options)
+
+        return counted
+
+    env = toy_environment("WideSigns", time_limit=12)
+    feeds = {"shuffled": ShuffledFeed(np.ones((3, 2)), 0, every=10), "real": Reader(env, None, every=10, history=0)}
+    source = LabelledWorlds(env, feeds.get(arm), 2 if arm in feeds else 0, None)
+    read, moved = [], {}
+    worlds = source.start([key_for("test", slot) for slot in range(8)])
+
+    read.clear()
+    for module, name in [(jax, "device_get"), (np, "asarray"), (np, "array")]:
+        monkeypatch.setattr(module, name, counting(getattr(module, name), jax.Array))
+    monkeypatch.setattr(jax, "device_put", counting(jax.device_put, np.ndarray))
+    for number in range(12):
+        worlds = source.advance(worlds, np.zeros(8, "i4"), key_for("step", number)).worlds
+
+    bytes_in_a_row = 4 * env.spec.observation_size
+    assert bool(read) == (arm == "real")
+    rows_moved = sum(array.nbytes for array in moved.values()) / bytes_in_a_row
+    assert len(read) <= rows_moved < 2 * len(read) + 1  # of 96 that were played
 
 
 @pytest.mark.slow

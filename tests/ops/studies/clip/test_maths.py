@@ -83,7 +83,7 @@ def test_an_encoder_in_uneven_parts_has_the_latents_and_gradients_of_a_whole_one
 
     whole = jax.jit(latents_and_gradients)(params)
     monkeypatch.setattr("ops.policies.frame_networks.VALUES_IN_A_PART", 1)
-    assert jax.default_backend() != "cpu" or [len(part) for part in split_for_cache(frames)] == [2, 2, 2, 1]
+    assert [len(part) for part in split_for_cache(frames)] == [2, 2, 2, 1]
     split = jax.jit(lambda params: latents_and_gradients(params))(params)  # a new function, so it is traced again
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), split, whole)
 
