@@ -34,7 +34,7 @@ from ops.llm.labels.settings import (
     WriterSettings,
 )
 from ops.llm.player.examples import read_examples
-from ops.llm.player.settings import PlayerSpec
+from ops.llm.player.settings import PlayerSettings, PlayerSpec
 from ops.llm.text.behaviours import Behaviour, behaviours_from_json, behaviours_to_json, read_behaviours
 from ops.llm.text.settings import CAPTIONS_FIELD, PLAY_TEMPLATE_FIELD, TEMPLATE_FIELD, PromptSettings
 from ops.llm.text.template import read_template
@@ -47,6 +47,7 @@ from resources import plugins
 from resources.errors import BadInput
 from resources.files import sha256_of_files, sha256_of_json
 from resources.models.revisions import ModelResolver, ResolvedModel, hub_key, is_folder
+from resources.models.thinking import Thinking
 from resources.models.traits import TraitsQuery
 from resources.store.artifact import Artifact
 from resources.store.lineage import start_name
@@ -378,7 +379,10 @@ class Pinned:
         if chat.backend == "openai":  # an endpoint's model is taken on trust, and it chooses the precision
             return {"dtype": ChatSettings().dtype}
         pinned_name, model = self.resolve_model(section, chat.model, chat.revision)
-        return {"model": pinned_name, "revision": model.revision}
+        pinned: dict[str, Any] = {"model": pinned_name, "revision": model.revision}
+        if chat.thinking is None:
+            pinned["thinking"] = _default_thinking(chat, self._models.thinking(chat.model, model, f"{section}.model"))
+        return pinned
 
     # --- Pinning one name ---
 
@@ -410,6 +414,17 @@ class Pinned:
         pinned_name = plugins.pin(name, field)
         self.locations[pinned_name] = name
         return pinned_name
+
+
+def _default_thinking(chat: ChatSettings, thinking: Thinking) -> bool | None:
+    """Choose the setting `thinking` where it was left empty. None keeps the fingerprints and the stored replies."""
+    if thinking == "none":
+        return None
+    if isinstance(chat, WriterSettings) and thinking == "opened by the model":
+        return None  # a thought that shows its tag has never been taken for a writing
+    if isinstance(chat, PlayerSettings):  # which may be asked for a name alone, or for a sentence or two
+        return chat.reasoning_tokens > 0 and not chat.constrained
+    return True
 
 
 def _digest_of_files(folder: str, pattern: str) -> str:

@@ -15,10 +15,15 @@ from PIL import Image
 
 from resources.files import list_folder, sha256_of_json, write_json
 from resources.models.labeller import Prompt
+from resources.models.thinking import THOUGHT_END, answer_in
 
 log = logging.getLogger(__name__)
 
 TOP_TOKENS = 20  # the most whose probabilities OpenAI and vLLM give
+
+# Text takes about four characters a token, so a reply with fewer than this for each allowed token was not cut off.
+_FEWEST_CHARACTERS_PER_TOKEN = 2
+_ENDINGS_OF_WHOLE_REPLIES = (".", "!", "?", "```")
 
 
 class Question(NamedTuple):
@@ -36,6 +41,11 @@ class Question(NamedTuple):
     def prompt(self) -> Prompt:
         """The model reads this prompt, which is the question's text and image."""
         return Prompt(self.text, self.image)
+
+    @property
+    def is_constrained(self) -> bool:
+        """A constrained reply must be one of the choices, or fit the schema."""
+        return bool(self.choices or self.schema)
 
     @property
     def key(self) -> str:
@@ -57,6 +67,7 @@ class Reply(NamedTuple):
     text: str
     tokens: int  # read and written
     probabilities: tuple[float, ...] = ()  # of each choice, if they were wanted and the back end has them
+    is_vetted: bool = True  # False for a stored reply from before thoughts without an opening tag were recognised
 
 
 class ChatModel(Protocol):
@@ -64,6 +75,20 @@ class ChatModel(Protocol):
 
     def reply(self, questions: Sequence[Question]) -> list[Reply]:
         """Return a reply to each question, which must not depend on the other questions. On failure, raise."""
+
+
+def may_lack_its_answer(question: Question, reply: Reply) -> bool:
+    """Say whether an endpoint's stored reply may have been cut off while the model thought.
+
+    A thought that the server's chat template opened has no tag. So a reply that was not vetted is doubted if it is long
+    enough to have reached its limit, and breaks off in mid-sentence.
+    """
+    if not answer_in(reply.text):
+        return True
+    if reply.is_vetted or question.is_constrained or THOUGHT_END in reply.text:
+        return False
+    is_long = len(reply.text) >= _FEWEST_CHARACTERS_PER_TOKEN * question.max_tokens
+    return is_long and not reply.text.rstrip().endswith(_ENDINGS_OF_WHOLE_REPLIES)
 
 
 def user_messages(text: str, image: np.ndarray | None) -> list[dict[str, Any]]:
@@ -124,7 +149,8 @@ class ReplyStore:
         path = self._path_of(question)
         try:
             entry = json.loads(path.read_bytes())
-            reply = Reply(entry["reply"], entry["tokens"], tuple(entry.get("probabilities", ())))
+            probabilities = tuple(entry.get("probabilities", ()))
+            reply = Reply(entry["reply"], entry["tokens"], probabilities, is_vetted="is_vetted" in entry)
             if entry["checksum"] == _checksum(question, reply):
                 return reply
         except FileNotFoundError:
@@ -140,6 +166,8 @@ class ReplyStore:
         entry: dict[str, object] = {"question": question.text, "reply": reply.text, "tokens": reply.tokens}
         if reply.probabilities:
             entry["probabilities"] = reply.probabilities
+        if reply.is_vetted:
+            entry["is_vetted"] = True
         entry["checksum"] = _checksum(question, reply)
         write_json(self._path_of(question), entry)
         return reply

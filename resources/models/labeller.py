@@ -80,7 +80,7 @@ class Connection:
     generation_url: str | None = None  # of a second server, where the first only pools
     concurrency: int = 8  # requests in flight
     timeout_seconds: float = 600
-    retries: int = 8
+    retries: int = 20
     thinking_tokens: int = 8192  # what a reasoning model may write before its answer
 
 
@@ -109,6 +109,7 @@ class LabellerConfig:
     gpu_memory_share: float = 0.8
     connection: Connection = Connection()
     role: str = "player"  # of a chat model: player, writer or teacher. It names the endpoint's setting and key
+    may_think: bool = True  # before a chat model's reply in free text, if it does so by default
     random_weights: int | None = None  # a seed, for the architecture without its training
     section: str = "labeller"  # of the experiment file, so that an error names the key to change
 

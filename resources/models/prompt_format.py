@@ -6,17 +6,19 @@ The *fixed prefix* is the text that every prompt starts with. A config's `sectio
 that names the model, which errors point to.
 """
 
+import copy
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self
 
 from resources.errors import BadInput, one_line
 from resources.models.labeller import LabellerConfig
 from resources.models.revisions import hub_options
+from resources.models.thinking import Thinking, render_without_thinking, thinking_of
 from resources.models.traits import Kind
 
 # Some chat templates state today's date, which would change the model's outputs every midnight.
@@ -46,6 +48,7 @@ class PromptFormat:
         import transformers
 
         self._config = config
+        self._skips_thinking = False
         with explaining_load_failures(config):
             self.model_config = transformers.AutoConfig.from_pretrained(config.model, **pretrained_options(config))
             self.has_vision = kind == "decoder" and hasattr(self.model_config, "vision_config")
@@ -68,13 +71,29 @@ class PromptFormat:
         """Put a prompt's text in the chat template, if that is used, with one placeholder where the image goes."""
         if not self._config.chat:
             return text
+        if self._skips_thinking:
+            return render_without_thinking(partial(self._render, text))
+        return self._render(text)
 
+    @cached_property
+    def thinking(self) -> Thinking:
+        """The chat template shows whether the model thinks by default."""
+        return thinking_of(partial(self._render, "Hello.")) if self._config.chat else "none"
+
+    @cached_property
+    def without_thinking(self) -> Self:
+        """In this copy of the format, a prompt is followed at once by the model's answer."""
+        prompt_format = copy.copy(self)
+        prompt_format._skips_thinking = self.thinking != "none"
+        return prompt_format
+
+    def _render(self, text: str, **variables: Any) -> str:
         parts = [{"type": "text", "text": text}]
         if self._config.reads_images:
             parts.append({"type": "image"})
         turn = {"role": "user", "content": parts if self.has_vision else text}
         return self.processor.apply_chat_template(
-            [turn], tokenize=False, add_generation_prompt=True, chat_template=self._chat_template
+            [turn], tokenize=False, add_generation_prompt=True, chat_template=self._chat_template, **variables
         )
 
     def tokens(self, text: str) -> list[int]:

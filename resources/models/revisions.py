@@ -8,6 +8,8 @@ import functools
 import json
 import logging
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from typing import Any
 from resources.errors import BadInput, one_line
 from resources.files import list_folder, sha256_of_files, sha256_of_json
 from resources.home.layout import Record
+from resources.models.download_cache import downloaded_file, downloaded_folder, follow_branch, snapshots_for
+from resources.models.thinking import Thinking, thinking_of_template
 from resources.models.traits import INSPECTION_VERSION, Traits, TraitsQuery, cached_traits, traits_of
 from resources.runtime.addresses import bypass_proxy_if_nearby, without_passwords
 
@@ -74,6 +78,7 @@ class ModelResolver:
         self.learned: dict[str, Any] = {}  # entries for the home's record, as JSON
         self.resolved: dict[str, ResolvedModel] = {}  # every model that `resolve` has returned, by its setting
         self.traits_used: dict[str, Traits] = {}  # all that `traits` has returned, by their keys in the record
+        self.thinking_used: dict[str, dict[str, Thinking]] = {}  # likewise for `thinking`, as the record holds it
 
     def resolve(self, model: str, revision: str | None, field: str = "labeller.model") -> ResolvedModel | None:
         """Resolve a hub name or a folder. Errors name the setting `field`.
@@ -118,6 +123,36 @@ class ModelResolver:
             self.traits_used[key] = traits
         return traits
 
+    def thinking(self, model: str, resolved: ResolvedModel, field: str) -> Thinking:
+        """Return how a resolved chat model thinks. Errors name the setting `field`.
+
+        One whose chat template is out of reach can't be run here either. It keeps the fingerprints that it had.
+        """
+        key = f"thinking of {resolved.revision}"
+        entry = self.thinking_used.get(key) or self._remembered.get(key)
+        if entry is None:
+            try:
+                template = _chat_template(functools.partial(self._read_file, model, resolved.revision))
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                problem = f"{field}: the chat template of {model} can't be read ({one_line(error)}). Save it again."
+                raise BadInput(problem, field=field) from error
+            if template is None:
+                return "none"
+            entry = {"thinking": thinking_of_template(template)}
+            self.learned[key] = entry
+        self.thinking_used[key] = entry
+        return entry["thinking"]
+
+    def _read_file(self, model: str, revision: str, name: str) -> str | None:
+        """Return the text of one of a model's files, or None if it has none or that is out of reach."""
+        path = Path(model, name) if is_folder(model) else downloaded_file(model, revision, name)
+        if path is None and self._online:
+            from huggingface_hub import errors, hf_hub_download
+
+            with suppress(errors.EntryNotFoundError, OSError):  # loading the model will explain a refusal
+                path = Path(hf_hub_download(model, name, **hub_options(model, revision)))
+        return path.read_text(encoding="utf-8") if path and path.is_file() else None
+
     def _recall(self, key: str) -> ResolvedModel | None:
         return ResolvedModel(**self._remembered[key]) if key in self._remembered else None
 
@@ -141,26 +176,26 @@ class ModelResolver:
         if is_settled or not self._online:
             return remembered or _from_download_cache(model, revision, field)
 
-        from huggingface_hub import HfApi, constants, hf_hub_download
+        from huggingface_hub import constants
 
         bypass_proxy_if_nearby(constants.ENDPOINT)
         try:
-            commit = HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS).sha
-            if remembered and remembered.revision == commit:
-                return remembered
-            config_path = Path(hf_hub_download(model, "config.json", revision=commit))
+            return _from_hub(model, revision, remembered, field)
+        except BadInput:
+            raise
         except Exception as error:  # the hub's client raises its own, HTTP and OS errors
+            cause = without_passwords(one_line(error))
             fallback = remembered or _from_download_cache(model, revision, field)
             if fallback is None:
+                advice = _advice_for_missing(model, revision, field)
                 raise NotOnHub(
-                    f"{field}: can't get {model} at revision {revision} ({without_passwords(one_line(error))}). "
-                    "Check the name and your connection, set HF_TOKEN for a gated model, or give a local folder.",
-                    field=field,
+                    f"{field}: can't get {model} at revision {revision} ({cause}). {advice}", field=field
                 ) from error
-            if not constants.HF_HUB_OFFLINE:
-                log.warning("The hub gave no answer for %s; using revision %s.", model, fallback.revision)
-            return fallback
-        return _read_downloaded_config(config_path, field)
+
+        is_a_guess = remembered is None and downloaded_folder(model, revision) is None
+        if is_a_guess or not constants.HF_HUB_OFFLINE:
+            log.warning("The hub gave no answer for %s (%s); using revision %s.", model, cause, fallback.revision)
+        return fallback
 
 
 def is_folder(model: str) -> bool:
@@ -184,15 +219,9 @@ def hub_options(model: str, revision: str | None) -> dict[str, Any]:
         HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
     except Exception as error:  # noqa: BLE001 - any refusal is left for the load itself to explain
         is_unreachable = getattr(error, "response", None) is None
-        if is_unreachable and _downloaded_config(model, revision or "main"):
+        if is_unreachable and downloaded_folder(model, revision):
             return {"revision": revision, "local_files_only": True}
     return {"revision": revision}
-
-
-def downloaded_folder(model: str, revision: str | None) -> Path | None:
-    """Return the folder of a hub model in the download cache, or None if it has not been downloaded."""
-    config_path = _downloaded_config(model, revision or "main")
-    return config_path.parent if config_path else None
 
 
 def hub_key(model: str, revision: str | None) -> str:
@@ -210,20 +239,48 @@ def _inspect(question: TraitsQuery, resolved: ResolvedModel, is_served: bool) ->
         return resolved.chat_model_traits
 
 
+def _from_hub(model: str, revision: str, remembered: ResolvedModel | None, field: str) -> ResolvedModel:
+    """Ask the hub which commit a revision stands for, and bring the download cache up to that commit."""
+    from huggingface_hub import HfApi, hf_hub_download
+
+    info = HfApi().model_info(model, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
+    commit = str(info.sha)
+    if commit != revision:
+        earlier_snapshots = snapshots_for(model, revision)
+        if remembered:
+            earlier_snapshots += snapshots_for(model, remembered.revision)
+        files = [sibling.rfilename for sibling in info.siblings or ()]
+        follow_branch(model, revision, commit, files, earlier_snapshots)
+
+    if remembered and remembered.revision == commit:
+        return remembered
+    return _read_downloaded_config(Path(hf_hub_download(model, "config.json", revision=commit)), field)
+
+
 def _from_download_cache(model: str, revision: str, field: str) -> ResolvedModel | None:
-    config_path = _downloaded_config(model, revision)
-    return _read_downloaded_config(config_path, field) if config_path else None
+    snapshots = snapshots_for(model, revision)
+    return _read_downloaded_config(snapshots[0] / "config.json", field) if len(snapshots) == 1 else None
 
 
-def _downloaded_config(model: str, revision: str) -> Path | None:
-    """Return the path of a hub model's `config.json` in the download cache, if it is there."""
-    from huggingface_hub import try_to_load_from_cache
+def _advice_for_missing(model: str, revision: str, field: str) -> str:
+    commits = [snapshot.name for snapshot in snapshots_for(model, revision)]
+    if commits:
+        return f"Set {field.removesuffix('.model')}.revision to one that is downloaded: {', '.join(commits)}."
+    return "Check the name and your connection, set HF_TOKEN for a gated model, or give a local folder."
 
-    try:
-        config_path = try_to_load_from_cache(model, "config.json", revision=revision)
-    except ValueError:  # not a possible hub name
-        return None
-    return Path(config_path) if isinstance(config_path, str) else None
+
+def _chat_template(read: Callable[[str], str | None]) -> str | None:
+    """Return a model's chat template, from whichever file holds it. `read` gives a file's text, or None."""
+    source = read("chat_template.jinja")
+    if source:
+        return source
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        template = json.loads(read(name) or "{}").get("chat_template")
+        if isinstance(template, list):  # of named templates
+            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        if template:
+            return template
+    return None
 
 
 def _model_files(folder: Path, field: str) -> list[Path]:

@@ -21,6 +21,7 @@ from resources.errors import CraftlineError
 from resources.models.batching import ShrinkingBatches
 from resources.models.chat_model import Question, Reply
 from resources.models.labeller import LabellerConfig
+from resources.models.local_replies import Draft, replies_with_answers
 from resources.models.prompt_format import PromptFormat
 from resources.models.torch_model import EncodedPrompt, TorchModel, collate, encode, has_only_full_attention
 
@@ -32,6 +33,7 @@ class TransformersChatModel:
     """A `TransformersChatModel` answers questions with a decoder that is loaded in this process."""
 
     def __init__(self, config: LabellerConfig) -> None:
+        self._may_think = config.may_think
         self._format = PromptFormat(config)
         self._model = TorchModel(config, self._format.has_vision)
         batch_size = config.batch_size if self._model.can_pad_on_the_left else 1
@@ -43,10 +45,13 @@ class TransformersChatModel:
 
     def reply(self, questions: Sequence[Question]) -> list[Reply]:
         """Return the model's reply to each question."""
-        return self._batches.map(self._reply_to_batch, questions)
+        return replies_with_answers(questions, self._format, self._write, may_think=self._may_think)
 
-    def _reply_to_batch(self, questions: Sequence[Question]) -> list[Reply]:
-        prompts = [encode(question.prompt, self._format) for question in questions]
+    def _write(self, questions: Sequence[Question], prompt_format: PromptFormat) -> list[Draft]:
+        return self._batches.map(functools.partial(self._write_batch, prompt_format=prompt_format), questions)
+
+    def _write_batch(self, questions: Sequence[Question], prompt_format: PromptFormat) -> list[Draft]:
+        prompts = [encode(question.prompt, prompt_format) for question in questions]
         token_limits = [1 if question.wants_probabilities else question.max_tokens for question in questions]
 
         options: dict[str, Any] = {"max_new_tokens": max(token_limits)}
@@ -67,12 +72,13 @@ class TransformersChatModel:
             constraints.append(_SchemaConstraint(self._grammar_tokenizer, schemas, reply_start))
 
         generated = self._model.generate(inputs, [question.seed for question in questions], constraints, **options)
-        replies = []
+        drafts = []
         for row, question in enumerate(questions):
             tokens = generated[row][: token_limits[row]]
             probabilities = choice_constraint.probabilities[row] if question.wants_probabilities else ()
-            replies.append(Reply(self._decode(tokens), len(prompts[row].prompt) + len(tokens), probabilities))
-        return replies
+            reply = Reply(self._decode(tokens), len(prompts[row].prompt) + len(tokens), probabilities)
+            drafts.append(Draft(reply, is_cut_off=tokens[-1] not in self._model.end_tokens))
+        return drafts
 
     def _pad_after_prefix(self, prompts: Sequence[EncodedPrompt]) -> dict[str, Tensor]:
         """Collate prompts with their padding after the prefix, so that the prefix lies where its cache has it."""

@@ -14,9 +14,10 @@ import numpy as np
 from resources.errors import BadInput, CraftlineError, one_line
 from resources.models import vllm_internals
 from resources.models.chat_model import TOP_TOKENS, Question, Reply, choice_probabilities
+from resources.models.download_cache import downloaded_folder
 from resources.models.labeller import Generation, LabellerConfig, Labels, Prompt
-from resources.models.prompt_format import pretrained_options
-from resources.models.revisions import downloaded_folder
+from resources.models.local_replies import Draft, replies_with_answers
+from resources.models.prompt_format import PromptFormat, pretrained_options
 from resources.models.vllm_requests import VllmRequest, VllmRequests, image_of
 from resources.runtime.addresses import short_temporary_folder
 from resources.runtime.guardian import guarding_new_children
@@ -70,18 +71,22 @@ class VllmLabeller:
 
     def reply(self, questions: Sequence[Question]) -> list[Reply]:
         """Return the model's reply to each question."""
-        requests = [self._requests.for_generating(question.prompt) for question in questions]
+        return replies_with_answers(questions, self._requests.format, self._write, may_think=self._config.may_think)
+
+    def _write(self, questions: Sequence[Question], prompt_format: PromptFormat) -> list[Draft]:
+        requests = [self._requests.for_generating(question.prompt, prompt_format) for question in questions]
         sampling = [self._sampling_for(question) for question in questions]
         outputs = self._run_generation(requests, sampling, max(question.max_tokens for question in questions))
 
-        replies = []
+        drafts = []
         for question, request, output in zip(questions, requests, outputs, strict=True):
             completion = output.outputs[0]
             alternatives = completion.logprobs[0].values() if completion.logprobs else ()  # for the first token
             top_tokens = [(alternative.decoded_token, alternative.logprob) for alternative in alternatives]
             probabilities = choice_probabilities(question.choices, top_tokens)
-            replies.append(Reply(completion.text, request.length + len(completion.token_ids), probabilities))
-        return replies
+            reply = Reply(completion.text, request.length + len(completion.token_ids), probabilities)
+            drafts.append(Draft(reply, is_cut_off=completion.finish_reason == "length"))
+        return drafts
 
     def label(self, prompts: Sequence[Prompt]) -> Labels:
         """Return the pooled states of each prompt, with its generation if that is pooled over."""

@@ -47,9 +47,9 @@ class VllmRequests:
         self.format = PromptFormat(config)
         self._tokens_added_by_image: dict[tuple[int, ...], int] = {}  # by its shape, which alone decides that
 
-    def for_generating(self, prompt: Prompt) -> VllmRequest:
-        """Make the request for a reply to a prompt."""
-        return self._request(prompt, generated=())
+    def for_generating(self, prompt: Prompt, prompt_format: PromptFormat | None = None) -> VllmRequest:
+        """Make the request for a reply to a prompt, which is put in the model's usual format unless one is given."""
+        return self._request(prompt, generated=(), prompt_format=prompt_format)
 
     def for_pooling(self, prompt: Prompt) -> VllmRequest:
         """Make the request for the states from which a prompt's label is pooled."""
@@ -114,13 +114,16 @@ class VllmRequests:
             raise CraftlineError("vLLM returned a NaN or an infinity. Try bfloat16 or float32 as the model's dtype.")
         return label.astype(np.float32)
 
-    def _request(self, prompt: Prompt, generated: Sequence[int]) -> VllmRequest:
-        tokens = self.format.tokens(prompt.text)
+    def _request(
+        self, prompt: Prompt, generated: Sequence[int], prompt_format: PromptFormat | None = None
+    ) -> VllmRequest:
+        tokens = (prompt_format or self.format).tokens(prompt.text)
         prompt_length = len(tokens)
         if prompt.image is not None:
             shape = prompt.image.shape
             if shape not in self._tokens_added_by_image:
-                self._tokens_added_by_image[shape] = len(self.expanded_tokens(prompt)) - len(tokens)
+                unexpanded_tokens = self.format.tokens(prompt.text)
+                self._tokens_added_by_image[shape] = len(self.expanded_tokens(prompt)) - len(unexpanded_tokens)
             prompt_length += self._tokens_added_by_image[shape]
         self.format.require_fit(prompt_length)
 

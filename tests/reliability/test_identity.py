@@ -150,7 +150,7 @@ VALUES = {
         ("template", ["full"]),
         ("encoder", ["craftax"]),
         ("pooling", ["mean"]),
-        ("chat", [False]),
+        ("chat thinking", [False]),
         ("expectile saved_starts", [0.9]),
         ("video", ["ppo/0"]),
         ("start", ["awr"]),
@@ -188,6 +188,7 @@ SPECIAL = {
             "dtype": "bfloat16",
             "temperature": 0.5,
             "max_tokens": 9,
+            "thinking": "false",
             "seed": 1,
         }.items()
     },

@@ -14,7 +14,7 @@ from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.settings import SECTIONS, ChatSettings, Role
 from ops.llm.loading import execution_fields, get_or_load_model
 from resources.files import sha256_of_json
-from resources.models.chat_model import ChatModel, Question, Reply, ReplyStore
+from resources.models.chat_model import ChatModel, Question, Reply, ReplyStore, may_lack_its_answer
 from resources.models.labeller import LabellerConfig
 from resources.plugins import Locations
 
@@ -54,6 +54,7 @@ def load_chat_model(
         generate_tokens=max(max_tokens, 1),
         temperature=spec.temperature,
         role=role,
+        may_think=spec.thinking is not False,
         section=section or SECTIONS[role],
         reads_images=getattr(spec, "inputs", None) == "image",  # only some roles' settings have this key
         **execution_fields(execution, url),
@@ -124,6 +125,6 @@ class CachedChatModel:
 
     def _stored_reply(self, question: Question) -> Reply | None:
         reply = self.store.get(question)
-        if reply is not None and not reply.text and self._spec.backend == "openai":
-            return None  # an endpoint's empty reply may have been cut off
+        if reply is not None and self._spec.backend == "openai" and may_lack_its_answer(question, reply):
+            return None
         return reply

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ops.settings import AnyCase, NonNegative, Settings
+from ops.settings import AddedLater, AnyCase, NonNegative, Settings
 
 Role = Literal["player", "writer", "teacher"]
 
@@ -30,7 +30,17 @@ class ChatSettings(Settings):
     revision: str | None = Field(None, description="A branch, tag or commit. Empty follows `main`.")
     dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = Field("float32", description="The model's precision.")
     temperature: NonNegative = Field(1, description="0 is greedy.")
+    thinking: Annotated[bool | None, AddedLater(old_behaviour=None)] = Field(
+        None,
+        description="Whether a reasoning model may think before it replies in free text. Empty follows the model.",
+        exclude_if=lambda thinking: (
+            thinking is None
+        ),  # cards and the player's identity are dumps, and stay as they were
+    )
 
     def unused_keys(self) -> list[str]:
-        """Return the keys that an endpoint decides for itself."""
-        return ["revision", "dtype"] if self.backend == "openai" else []
+        """Return the keys that an endpoint decides for itself, and `thinking` if it is empty."""
+        unused = ["revision", "dtype"] if self.backend == "openai" else []
+        if self.thinking is None:
+            unused.append("thinking")
+        return unused

@@ -21,8 +21,9 @@ from ops.llm.chat.backends import load_chat_model
 from ops.llm.labels.settings import WRITER_SECTION, WriterSettings
 from resources.errors import CraftlineError
 from resources.files import sha256_of_json
-from resources.models.chat_model import ChatModel, Question, Reply
+from resources.models.chat_model import ChatModel, Question, Reply, may_lack_its_answer
 from resources.models.labeller import Prompt
+from resources.models.thinking import answer_in
 from resources.plugins import Locations
 from resources.store.label_cache import LabelCache
 
@@ -30,6 +31,7 @@ ATTEMPTS = 3  # at one prompt, in one run
 
 _BATCHES_AT_ONCE = 4  # that a local model is given
 _QUOTED_CHARACTERS = 300
+_VETTED = "vetted"  # older kept replies lack this mark
 
 
 class Writing(NamedTuple):
@@ -45,11 +47,9 @@ def extract_part(reply: str, pattern: str | None) -> str:
 
     That is the pattern's group, or if it has none the line that follows it. A model's thinking is never searched.
     """
-    if reply.count("<think>") > reply.count("</think>"):
-        return ""  # it was cut off before it had answered
-    _, _, answer = reply.rpartition("</think>")
+    answer = answer_in(reply)
     if pattern is None:
-        return answer.strip()
+        return answer
 
     match = re.search(pattern, answer, re.MULTILINE)
     if match is None:
@@ -74,10 +74,13 @@ class _KeptReplies:
     def get(self, question: Question) -> Reply | None:
         with self._lock:
             stored = self._on_disk.get(question.key) if self._on_disk else self._in_memory.get(question.key)
-        return Reply(*json.loads(stored)) if stored else None
+        if not stored:
+            return None
+        text, tokens, *marks = json.loads(stored)
+        return Reply(text, tokens, is_vetted=_VETTED in marks)
 
     def put(self, question: Question, reply: Reply) -> None:
-        stored = json.dumps([reply.text, reply.tokens]).encode()
+        stored = json.dumps([reply.text, reply.tokens, _VETTED]).encode()
         with self._lock:
             if self._on_disk:
                 self._on_disk.put_or_raise(question.key, stored)
@@ -131,7 +134,9 @@ class Writer:
 
     def kept_writing(self, prompt: str) -> Writing | None:
         """Return the writing that the kept replies give for a prompt, or None if the model would have to be asked."""
-        for reply in self._kept_replies(prompt):
+        for attempt, reply in enumerate(self._kept_replies(prompt)):
+            if self._settings.backend == "openai" and may_lack_its_answer(self._question(prompt, attempt), reply):
+                continue
             writing = self._writing_of(reply)
             if writing:
                 return writing

@@ -26,7 +26,8 @@ from ops.llm.player.settings import Example, PlayerSpec
 from ops.randomness import key_for
 from resources.errors import BadInput
 from resources.files import sha256_of_json
-from resources.models.chat_model import ChatModel, Question
+from resources.models.chat_model import ChatModel, Question, Reply, may_lack_its_answer
+from resources.models.thinking import answer_in
 from resources.plugins import Locations
 from resources.store.label_cache import LabelCache
 
@@ -90,11 +91,7 @@ class Prompter:
         The reply must end with a name, alone on its line or after `Action:`. One that it mentions in passing is no
         choice.
         """
-        if reply.count("<think>") > reply.count("</think>"):
-            return None  # it was cut off before it had decided
-
-        _, _, after_thinking = reply.rpartition("</think>")
-        lines = after_thinking.strip().splitlines()
+        lines = answer_in(reply).splitlines()
         last_line = lines[-1] if lines else ""
         chosen_words = _words_in(_AROUND_THE_ACTION.sub("", last_line))
 
@@ -247,9 +244,8 @@ class LanguageModelPolicy:
         """Return the text of a reply to each question. The model gets only those that the cache has none for."""
         keys = [sha256_of_json([self._identity, question.key]) for question in questions]
         texts: dict[str, str] = {}
-        for key in keys:
-            cached = self._cache.get(key)
-            text = json.loads(cached) if cached else ""
+        for key, question in zip(keys, questions, strict=True):
+            text = self._cached_text(key, question)
             if text:  # an empty reply is asked for again, since it may have been cut off
                 texts[key] = text
 
@@ -258,12 +254,27 @@ class LanguageModelPolicy:
             replies = self._backend.reply(list(unanswered.values()))
             for key, reply in zip(unanswered, replies, strict=True):
                 texts[key] = reply.text.encode(errors="replace").decode().strip()
-                self._cache.put(key, json.dumps(texts[key]).encode())
+                self._cache.put(key, json.dumps({"text": texts[key]}).encode())
         return [texts[key] for key in keys]
+
+    def _cached_text(self, key: str, question: Question) -> str:
+        """Return the text of a question's cached reply, or "" if there is none that can be trusted."""
+        cached = self._cache.get(key)
+        if not cached:
+            return ""
+        entry = json.loads(cached)
+        is_vetted = isinstance(entry, dict)  # an older entry is the text alone
+        reply = Reply(entry["text"] if is_vetted else entry, tokens=0, is_vetted=is_vetted)
+
+        is_doubtful = self._spec.backend == "openai" and may_lack_its_answer(question, reply)
+        if is_doubtful and self._prompter.named_action(reply.text) is None:
+            return ""
+        return reply.text
 
 
 def _constrained_question(decision: _Decision, thought: str) -> Question:
-    reasoning = f"Your reasoning: {thought}\n\n" if thought else ""
+    conclusion = answer_in(thought)
+    reasoning = f"Your reasoning: {conclusion}\n\n" if conclusion else ""
     seed = decision.seed + 1  # the reasoning was sampled with the decision's own
     return Question(decision.situation + reasoning + _CHOOSE, seed, _ACTION_TOKENS, decision.choices)
 

@@ -27,6 +27,7 @@ from ops.studies.skills.settings import Authoring
 from ops.studies.skills.state import out_of_sight, real_things, value_names
 from resources.errors import BadInput, one_line
 from resources.models.chat_model import Question
+from resources.models.thinking import answer_in
 
 _ANSWERED_IN_CODE = ("write", "repair", "refine")  # their replies may be four times as long as the others'
 
@@ -64,7 +65,7 @@ class Writer:
 
         [reply] = self.chat.ask([Question(prompt, seed, max_tokens, schema=schema)])
         self.record.exchanges.append(Exchange(purpose=purpose, prompt=prompt, reply=reply.text, tokens=reply.tokens))
-        return _without_thinking(reply.text)
+        return answer_in(reply.text)
 
     def choose(self, purpose: str, schema: dict[str, Any], **variables: Any) -> Any:
         """Ask a question whose answer is JSON, and raise `SkillFailed` unless the answer fits `schema`."""
@@ -118,10 +119,6 @@ def render_prompt(
     except Exception as error:
         problem = f"{purpose}.jinja fails ({one_line(error)}). Fix it."
         raise BadInput(f"{TEMPLATES_FIELD}: {problem}", field=TEMPLATES_FIELD) from error
-
-
-def _without_thinking(reply: str) -> str:
-    return reply.rpartition("</think>")[2].strip()
 
 
 @dataclass(frozen=True)

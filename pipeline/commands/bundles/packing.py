@@ -185,7 +185,7 @@ def _models_used(resolver: ModelResolver, plans: Sequence[Plan]) -> dict[str, An
             models[f"{model_name}@{model['revision']}"] = model
     for key, traits in resolver.traits_used.items():
         models[key] = asdict(traits)
-    return models
+    return models | resolver.thinking_used
 
 
 def _plan_again_from(staging: Path, models: dict[str, Any], plans: Sequence[Plan]) -> dict[str, dict[str, str]]:

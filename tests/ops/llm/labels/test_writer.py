@@ -17,6 +17,7 @@ from ops.llm.labels.writer import Writer, extract_part
 from pipeline import BadInput, load_experiment
 from resources.errors import CraftlineError
 from resources.store.arrays import StoredArray
+from resources.store.label_cache import LabelCache
 from resources.store.tables import read_table
 from tests.chat import chat_endpoint
 from tests.helpers import BUTTONS, CRAFTLINE, MODEL, ONE_POLICY, build_buttons, eventually, run_json
@@ -72,6 +73,19 @@ def prompts_asked(endpoint):
 )
 def test_the_wanted_part_of_a_reply_is_extracted(reply, pattern, part):
     assert extract_part(reply, pattern) == part
+
+
+@pytest.mark.parametrize(("kept", "read"), [("Okay, so I could go", "I press blue."), ("I press red", "I press red")])
+def test_an_older_kept_reply_is_read_unless_it_may_be_a_cut_off_thought(tmp_path, endpoint, monkeypatch, kept, read):
+    endpoint.answer = lambda _: "I press blue."
+    writer_settings = WriterSettings(backend="openai", model="seer", max_tokens=6)
+    writer = Writer(writer_settings, None, {}, ExecutionSettings(writer_url=endpoint.url), tmp_path)
+    put = LabelCache.put_or_raise
+    with monkeypatch.context() as older_version:
+        entry = json.dumps([kept, 100]).encode()
+        older_version.setattr(LabelCache, "put_or_raise", lambda cache, key, _: put(cache, key, entry))
+        writer.write(["Which?"])
+    assert writer.write(["Which?"])[0].text == read
 
 
 def test_every_reader_reads_the_same_writing_which_is_paid_for_once(tmp_path, endpoint, settings, labelled):

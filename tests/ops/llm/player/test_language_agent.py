@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -12,6 +13,7 @@ from ops.llm.player.language_agent import Prompter
 from ops.llm.player.settings import Example, PlayerSettings, PlayerSpec
 from pipeline import BadInput, CraftlineError, open_trajectories
 from resources.models.chat_model import Question
+from resources.store.label_cache import LabelCache
 from resources.store.tables import read_table
 from tests.chat import chat_endpoint
 from tests.helpers import TOY, build
@@ -100,6 +102,13 @@ def test_an_interrupted_shard_asks_nothing_twice(endpoint, tmp_path):
     endpoint.answer = read_the_sign
     build(tmp_path, *settings, until="trajectories")
     assert 203 < len(endpoint.asked) <= 203 + 4  # the batch that failed
+
+
+def test_a_cached_thought_that_was_cut_off_is_asked_for_again(endpoint, tmp_path, monkeypatch):
+    entries = itertools.cycle(["<think>The sign says", "Okay, so the sign says " * 30])  # as older versions kept them
+    monkeypatch.setattr(LabelCache, "get", lambda *_: json.dumps(next(entries)).encode())
+    built = build(tmp_path, *endpoint.settings, "execution.label_cache_gb=1", until="trajectories")
+    assert built["trajectories[0]"].manifest.summary["illegal_replies"] == 0
 
 
 def test_a_harnessed_prompt_has_the_examples_and_only_its_own_episodes_steps(endpoint, tmp_path):
