@@ -1,4 +1,4 @@
-"""These estimates say how many labels, and how much disk and time, the missing part of a plan will take.
+"""These estimates say how many labels, and how much disk, GPU memory and time, the missing part of a plan will take.
 
 `--dry-run` and `craftline doctor` use them. A *plan* lists an experiment's *steps*, each of which builds one partition
 of an asset. A step is *fresh* if the store has its up-to-date output, whose *manifest* records its settings and the
@@ -9,11 +9,12 @@ time that it took. A *label* is the vector, such as a hidden state, that a model
 import math
 import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, NamedTuple
 
 from assets.main.sizes import TYPICAL_EPISODE_STEPS, steps_in
+from assets.planner.gpu_memory import StageMemory, estimate_gpu_memory, largest_of_each_stage
 from assets.planner.plan import AssetPartition, Step
 from assets.planner.status import PlanStatus
 from assets.registry import GRAPH
@@ -55,6 +56,15 @@ class Needs:
     writer_tokens: int = 0  # read and written
     writer_calls_in_play: int = 0  # the part of each that is for evaluation and online training
     writer_tokens_in_play: int = 0
+    gpu_stages: tuple[StageMemory, ...] = ()  # the memory that a GPU must have for each, were the run to use one
+
+
+def combined_needs(needs: Sequence[Needs]) -> Needs:
+    """Return what a sweep needs, from what its variants do. All but GPU memory adds up."""
+    amounts = [field.name for field in fields(Needs) if field.name != "gpu_stages"]
+    totals = {name: sum(getattr(variant, name) for variant in needs) for name in amounts}
+    gpu_stages = largest_of_each_stage(stage for variant in needs for stage in variant.gpu_stages)
+    return Needs(**totals, gpu_stages=gpu_stages)
 
 
 class _TimedBuild(NamedTuple):
@@ -150,6 +160,7 @@ def estimate_needs(status: PlanStatus, durations: Durations, counted: Collection
         files=_total_files(status, steps) + cache_files,
         seconds=math.ceil(sum(seconds for seconds in times if seconds is not None)),
         untimed_steps=times.count(None),
+        gpu_stages=estimate_gpu_memory(status.plan.experiment, {step.asset for step in steps}),
     )
 
 

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
+from assets.planner.gpu_memory import gpu_memory_text
 from assets.planner.needs import Needs
 from assets.planner.selection import partition_ranges
 from assets.planner.status import AssetState
@@ -188,7 +189,10 @@ def _changed_libraries_table(states: Sequence[AssetState]) -> str:
 
 def dry_run_output(result: Result, needs: Needs) -> tuple[dict[str, Any], str]:
     """Return the JSON document and the text of a dry run: each asset's state, and what the run would need."""
-    document = {**asdict(result), "needs": asdict(needs)}
+    amounts = asdict(needs)
+    gpu_stages = amounts.pop("gpu_stages")
+    amounts["gpu_bytes"] = max((stage.gpu_bytes for stage in needs.gpu_stages), default=0)
+    document = {**asdict(result), "needs": amounts, "gpu_stages": gpu_stages}
     return document, states_text(result, after_the_count=f"\n{_needs_text(needs)}")
 
 
@@ -209,6 +213,9 @@ def _needs_text(needs: Needs) -> str:
             f"\nThe writer gets about {needs.writer_calls:,} calls and {needs.writer_tokens:,} tokens, of which "
             f"{needs.writer_calls_in_play:,} and {needs.writer_tokens_in_play:,} are in play."
         )
+
+    if needs.gpu_stages:
+        text += f"\n{gpu_memory_text(needs.gpu_stages)}"
 
     if needs.seconds:
         text += f"\nOne at a time, steps like these in the home would take about {format_duration(needs.seconds)}."

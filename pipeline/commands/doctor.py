@@ -16,6 +16,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
+from assets.experiment.sweeps import variants_of
+from assets.planner.gpu_memory import estimate_gpu_memory, gpu_memory_text, largest_of_each_stage
 from assets.planner.needs import Durations, estimate_needs
 from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
@@ -32,6 +34,7 @@ from resources.errors import CraftlineError, one_line
 from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.runtime.addresses import without_passwords
+from resources.runtime.gpu_sizes import smallest_gpu_bytes
 
 _Check = Callable[[Experiment, Home], str]
 
@@ -51,7 +54,11 @@ class _Skipped(Exception):
 
 
 class _Warning(Exception):
-    """A run would work, but not as well as it could."""
+    """A run would start, but may not work as well as it could."""
+
+    def __init__(self, detail: str, field: str | None = None) -> None:
+        super().__init__(detail)
+        self.field = field
 
 
 def run_checks(experiment: Experiment, home: Home) -> list[Finding]:
@@ -63,6 +70,7 @@ def run_checks(experiment: Experiment, home: Home) -> list[Finding]:
         checks["player"] = _check_player
     if _assets_of_further_studies(experiment):
         checks["study"] = _check_further_studies
+    checks["memory"] = _check_gpu_memory  # once those checks have downloaded the models
     checks.update(redis=_check_redis, ssh=_check_ssh, slurm=_check_slurm)
     return [_run_check(name, check, experiment, home) for name, check in checks.items()]
 
@@ -73,7 +81,7 @@ def _run_check(name: str, check: _Check, experiment: Experiment, home: Home) -> 
     except _Skipped as reason:
         return Finding(name, "skipped", str(reason))
     except _Warning as reason:
-        return Finding(name, "warning", str(reason))
+        return Finding(name, "warning", str(reason), reason.field)
     except CraftlineError as error:
         return Finding(name, "failed", without_passwords(error.message), error.field)
     except Exception as error:  # noqa: BLE001 - a broken library must not hide the other findings
@@ -121,6 +129,28 @@ def _check_devices(experiment: Experiment, home: Home) -> str:
     if torch_uses == "cpu" and setting == "auto" and shutil.which("nvidia-smi"):
         raise _Warning("There is an NVIDIA driver, but torch finds no GPU. Check nvidia-smi and torch's CUDA build.")
     return f"torch uses {torch_uses}, and JAX uses {jax_uses}."
+
+
+def _check_gpu_memory(experiment: Experiment, home: Home) -> str:
+    if experiment.execution.device == "cpu":
+        raise _Skipped("execution.device is cpu, so no GPU's memory is used.")
+
+    estimates = []
+    for variant in variants_of(experiment):
+        variant = with_imports(variant, home)
+        estimates += estimate_gpu_memory(variant, [name for name, kind in GRAPH.items() if kind.is_used(variant)])
+    stages = largest_of_each_stage(estimates)
+    detail = gpu_memory_text(stages)
+
+    gpu_bytes = None if experiment.execution.executor == "slurm" else smallest_gpu_bytes()
+    if gpu_bytes is None:
+        return detail
+    detail += f" The GPU here has {gpu_bytes / 1e9:,.1f} GB."
+    largest = max(stages, key=lambda stage: stage.gpu_bytes)
+    if largest.gpu_bytes > gpu_bytes:
+        advice = f"That may be too little for {largest.stage}. Change {largest.setting}, or use a larger GPU."
+        raise _Warning(f"{detail} {advice}", largest.setting)
+    return detail
 
 
 def _check_labeller(experiment: Experiment, home: Home) -> str:

@@ -12,14 +12,14 @@ import pkgutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from assets.experiment.sweeps import value_at, variants_of
 from assets.games import GameCheck, games_played_by
 from assets.planner.keeping import keep_run
-from assets.planner.needs import Durations, Needs, estimate_needs
+from assets.planner.needs import Durations, Needs, combined_needs, estimate_needs
 from assets.planner.plan import Step, make_plan
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
@@ -302,7 +302,7 @@ def dry_run(
     selection: Selection | None = None,
     rebuild: Sequence[str] = (),
 ) -> tuple[Result, Needs]:
-    """Say what a run would build, and what labels, disk and time it would need, without building anything.
+    """Say what a run would build, and what labels, disk, GPU memory and time it would need. Nothing is built.
 
     Unlike `status`, this asks the hub for the model's revision. It also tries out a user's game, template and learner,
     and refuses what a run would.
@@ -322,7 +322,7 @@ def dry_run(
     result = Result.of_sweep(experiment, results)
     _require_rebuildable(rebuild, result)
     _try_users_code(list(statuses.values()), opened_home)
-    return result, _sum_needs(needs_by_variant)
+    return result, combined_needs(needs_by_variant)
 
 
 class _Foreseen(NamedTuple):
@@ -371,11 +371,6 @@ def _needs_of(plan_status: PlanStatus, home: Home, durations: Durations, counted
         writer_calls_in_play=play.calls,
         writer_tokens_in_play=play.tokens,
     )
-
-
-def _sum_needs(needs: Sequence[Needs]) -> Needs:
-    values_by_field = zip(*map(astuple, needs), strict=True)
-    return Needs(*(sum(values) for values in values_by_field))
 
 
 def _require_rebuildable(rebuild: Sequence[str], foreseen: Result) -> None:

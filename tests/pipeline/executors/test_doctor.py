@@ -9,7 +9,7 @@ def results(reply):
 
 def test_a_laptop_needs_neither_redis_nor_slurm(cli, study):
     reply = cli(*study.arguments("doctor", "--set=execution.device=cpu"))
-    ok, skipped = ("store", "mlflow", "devices", "model"), ("redis", "ssh", "slurm")
+    ok, skipped = ("store", "mlflow", "devices", "model"), ("memory", "redis", "ssh", "slurm")
     assert (reply.status, results(reply)) == (0, dict.fromkeys(ok, "ok") | dict.fromkeys(skipped, "skipped"))
 
 
