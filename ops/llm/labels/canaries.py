@@ -35,6 +35,10 @@ Rounding in bfloat16 reaches 0.41, and another prompt is 1.1 or more away.
 """
 RELATIVE_TOLERANCE = {"float32": 0.001, "bfloat16": 0.025}
 """Where the labels' spread is not known, a canary may move by this share of its own size. bfloat16 reaches 0.013."""
+# A deep untrained model rounds more coarsely in bfloat16, by 0.032 on a GPU, but its labels lie further apart too. So
+# it may move by a share of the distance between the canaries, up to a limit.
+_SHARE_OF_DISTANCE = 0.25
+_MOST_BFLOAT16_DRIFT = 0.05
 
 
 class Window(NamedTuple):
@@ -75,7 +79,11 @@ class Canaries:
 
         typical_size = np.sqrt((self.vectors.astype(float) ** 2).mean(axis=-1, keepdims=True))
         scale = np.maximum(np.abs(self.vectors), typical_size)
-        return self.drift(other.vectors, scale) <= RELATIVE_TOLERANCE[dtype]
+        tolerance = RELATIVE_TOLERANCE[dtype]
+        if dtype == "bfloat16":
+            distance_to_next = self.drift(np.roll(self.vectors, 1, axis=0), scale)
+            tolerance = np.clip(_SHARE_OF_DISTANCE * distance_to_next, tolerance, _MOST_BFLOAT16_DRIFT)
+        return bool(self.drift(other.vectors, scale) <= tolerance)
 
     def _generations_agree_with(self, other: Self) -> bool:
         """Ask only that half of the generations open alike, since rounding can change a token and all that follow."""

@@ -9,7 +9,7 @@ import zarr
 
 from assets.planner.run_state import RunState
 from benchmarks.canaries import ROUNDINGS, drifts
-from ops.llm.labels.canaries import TOLERANCE
+from ops.llm.labels.canaries import TOLERANCE, Canaries
 from pipeline import BadInput, load_experiment
 from resources.home.layout import Home
 from resources.store import manifest
@@ -34,6 +34,20 @@ def worded(tmp_path, monkeypatch):
     (tmp_path / "outside.py").write_text(TEMPLATE)
     monkeypatch.setenv("WORDING", "Look:")
     return f"labeller.template={tmp_path}/outside.py:prompt"
+
+
+@pytest.mark.parametrize(
+    ("distance", "drift", "agrees"),
+    [(0.19, 0.032, True), (0.045, 0.01, True), (0.045, 0.032, False), (0.4, 0.06, False)],
+    ids=["an untrained model on a GPU", "a trained one's rounding", "most of the way to another scene", "too far"],
+)
+def test_bfloat16_may_round_further_only_where_labels_lie_far_apart(distance, drift, agrees):
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, 4, 4096))
+    shared, own, rounding = signs[0, :1], signs[1], signs[2]
+    stored = Canaries([], shared + own * distance / 2**0.5)
+    assert stored.agrees_with(Canaries([], stored.vectors + drift * rounding), "bfloat16") == agrees
+    assert not stored.agrees_with(Canaries([], stored.vectors[::-1]), "bfloat16")
+    assert not stored.agrees_with(Canaries([], stored.vectors + drift * rounding), "float32")
 
 
 def test_a_labeller_whose_helper_is_edited_labels_every_shard_again_past_the_cache(toy_home, tmp_path):
