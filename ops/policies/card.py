@@ -93,7 +93,9 @@ class PolicyCard(Settings):
         """Write the card into a checkpoint's folder."""
         unused_keys: dict[str, Any] = dict.fromkeys(self.keys_at_defaults(_NEWER_KEYS), True)
         if self.labeller:
-            unused_keys["labeller"] = self.labeller.keys_at_defaults(NEWER_LABELLER_KEYS)
+            unused_keys["labeller"] = dict.fromkeys(self.labeller.keys_at_defaults(NEWER_LABELLER_KEYS), True)
+            if self.labeller.has_writer:
+                unused_keys["labeller"]["writer"] = self.labeller.writer.keys_at_defaults(["thinking"])
         write_json(folder / CARD, self.model_dump(mode="json", exclude=unused_keys))
 
     def load_encoder(self, locations: Locations) -> Encoder | None:

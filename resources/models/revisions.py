@@ -192,8 +192,9 @@ class ModelResolver:
                     f"{field}: can't get {model} at revision {revision} ({cause}). {advice}", field=field
                 ) from error
 
-        is_a_guess = remembered is None and downloaded_folder(model, revision) is None
-        if is_a_guess or not constants.HF_HUB_OFFLINE:
+        if remembered is None and downloaded_folder(model, revision) is None:
+            log.warning("Nothing says which commit of %s is main; using the downloaded %s.", model, fallback.revision)
+        elif not constants.HF_HUB_OFFLINE:
             log.warning("The hub gave no answer for %s (%s); using revision %s.", model, cause, fallback.revision)
         return fallback
 

@@ -33,9 +33,6 @@ class ChatSettings(Settings):
     thinking: Annotated[bool | None, AddedLater(old_behaviour=None)] = Field(
         None,
         description="Whether a reasoning model may think before it replies in free text. Empty follows the model.",
-        exclude_if=lambda thinking: (
-            thinking is None
-        ),  # cards and the player's identity are dumps, and stay as they were
     )
 
     def unused_keys(self) -> list[str]:

@@ -64,7 +64,7 @@ class PlayerSpec(_SharedPlayerSettings):
 
     def identity(self) -> dict[str, Any]:
         """Return every value as plain JSON, the examples included, for fingerprints and cache keys."""
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", exclude=self.keys_at_defaults(["thinking"]))  # which was added later
 
     def unused_keys(self) -> list[str]:
         """Return the history too, if the prompt is plain."""
