@@ -242,7 +242,7 @@ kill_until_empty() {
   return 1
 }
 
-# The link goes first. A node that is half dead could report a job's failure, for which SLURM would drain it.
+# The link goes first, so that the controller hears nothing from a node that is half dead.
 lose() {
   local node
   node=$(cat "$folder/bridge")-2

@@ -6,6 +6,7 @@ import re
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from pipeline import load_experiment
@@ -162,7 +163,8 @@ def test_a_job_has_all_the_cores_that_it_was_given_however_it_got_them(cluster, 
     with cluster.changed("PartitionName=main", site_rules, undo="MaxMemPerNode=0 CpuBind=off"):
         seen = {name: seen_by_a_job(tmp_path / name, "--mem=1M", *options) for name, options in requests.items()}
     assert {name: (job["cores"], job["threads"]) for name, job in seen.items()} == dict.fromkeys(seen, (cores, cores))
-    assert seen_by_a_job(tmp_path / "one")["cores"] == 1  # so this cluster does bind
+    threads_per_core = cores // psutil.cpu_count(logical=False)
+    assert seen_by_a_job(tmp_path / "one")["cores"] == threads_per_core  # so this cluster does bind
 
 
 def test_a_job_sees_only_the_gpus_that_slurm_or_its_set_up_file_gave_it(cluster, tmp_path, monkeypatch):
