@@ -9,6 +9,9 @@ from typing import NamedTuple
 from assets.settings import Experiment
 from ops.execution.settings import ExecutionSettings
 from ops.llm.chat.settings import ChatSettings
+from ops.studies.clip.settings import ClipSettings
+from ops.studies.preferences.settings import PreferenceSettings
+from ops.studies.skills.settings import SkillsSettings
 from resources.models.shapes import ModelShape, shape_of
 
 _LOCAL_BACKENDS = ("transformers", "vllm")
@@ -120,7 +123,7 @@ def player_use(experiment: Experiment, worlds: int) -> list[ModelUse]:
 
 def skill_writer_use(experiment: Experiment) -> list[ModelUse]:
     """Return the model that writes skills, if any are written and it runs here. It is asked one thing at a time."""
-    skills = experiment.skills
+    skills = experiment.section(SkillsSettings)
     if not skills.proposals:
         return []
     return _chat_use(skills.writer, 1, _PREFIX_TOKENS, skills.writer.max_tokens)
@@ -128,7 +131,7 @@ def skill_writer_use(experiment: Experiment) -> list[ModelUse]:
 
 def judge_use(experiment: Experiment) -> list[ModelUse]:
     """Return the model that compares clips, if it is the teacher and runs here."""
-    preferences = experiment.preferences
+    preferences = experiment.section(PreferenceSettings)
     if preferences.teacher != "model":
         return []
     uses = _chat_use(preferences.model, _batch_size(experiment), _SCENE_TOKENS, generated_tokens=1)
@@ -137,7 +140,7 @@ def judge_use(experiment: Experiment) -> list[ModelUse]:
 
 def clip_encoder_use(experiment: Experiment) -> list[ModelUse]:
     """Return the CLIP study's frozen encoder."""
-    encoder = experiment.clip.encoder
+    encoder = experiment.section(ClipSettings).encoder
     return [
         ModelUse(
             encoder.model, encoder.revision, "transformers", "float32", _batch_size(experiment), 0, _ENCODER_TOKENS

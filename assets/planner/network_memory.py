@@ -11,7 +11,10 @@ from assets.settings import Experiment
 from ops.algorithms.settings import UpdateSettings
 from ops.envs.settings import CLASSIC, CRAFTAX_GAMES, FULL, INSTRUCTION_GAMES, PIXEL_GAMES
 from ops.policies.settings import CRAFTAX_ENCODER
+from ops.studies.clip.settings import ClipSettings
+from ops.studies.preferences.settings import PreferenceSettings
 from ops.studies.skills.library import read_library
+from ops.studies.skills.settings import SkillsSettings
 
 _FLOAT = 4  # bytes
 
@@ -86,7 +89,8 @@ def skill_bytes(experiment: Experiment) -> int:
     """Estimate the memory of training a skill, whose tasks each have an expert with its own optimiser."""
     ppo = experiment.ppo
     expert = _towers(experiment, ppo.width, ppo.depth)
-    experts = len(read_library(experiment.skills.modules)) + experiment.skills.proposals
+    skills = experiment.section(SkillsSettings)
+    experts = len(read_library(skills.modules)) + skills.proposals
     # Python steps these worlds, so the rollout is held step by step and stacked, and is then copied without positions.
     stepped_bytes = 2 * ppo.steps_per_update * _FLOAT * expert.inputs
     saved_starts_bytes = world_bytes(experiment, ppo.num_envs)
@@ -112,7 +116,7 @@ def awr_bytes(experiment: Experiment, label_width: int) -> int:
 def clip_bytes(experiment: Experiment) -> int:
     """Estimate the memory of the CLIP study's largest arm, without its frozen encoder. Replay stays on the host."""
     ppo = experiment.ppo
-    clip = experiment.clip
+    clip = experiment.section(ClipSettings)
     pixels = clip.frame_size**2
     frame_values = 3 * pixels * clip.frame_stack
     rows = ppo.steps_per_update // ppo.minibatches
@@ -128,7 +132,7 @@ def clip_bytes(experiment: Experiment) -> int:
 def preference_bytes(experiment: Experiment) -> int:
     """Estimate the memory of learning from preferences, without a model as the teacher. Replay stays on the host."""
     ppo = experiment.ppo
-    preferences = experiment.preferences
+    preferences = experiment.section(PreferenceSettings)
     is_craftax = experiment.env.name in CRAFTAX_GAMES
     inputs = _observation_size(experiment) if is_craftax else _OTHER_INPUTS
     towers = Towers(inputs, ppo.width, ppo.depth)

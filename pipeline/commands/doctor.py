@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.gpu_memory import estimate_gpu_memory, gpu_memory_text, largest_of_each_stage
+from assets.planner.gpu_memory import StageMemory, estimate_gpu_memory, gpu_memory_text, largest_of_each_stage
 from assets.planner.needs import Durations, estimate_needs
 from assets.planner.plan import Plan, Step, make_plan
 from assets.planner.selection import Selection
@@ -135,7 +135,7 @@ def _check_gpu_memory(experiment: Experiment, home: Home) -> str:
     if experiment.execution.device == "cpu":
         raise _Skipped("execution.device is cpu, so no GPU's memory is used.")
 
-    estimates = []
+    estimates: list[StageMemory] = []
     for variant in variants_of(experiment):
         variant = with_imports(variant, home)
         estimates += estimate_gpu_memory(variant, [name for name, kind in GRAPH.items() if kind.is_used(variant)])

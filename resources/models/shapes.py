@@ -55,6 +55,7 @@ def _shape_in(config: dict[str, Any]) -> ModelShape:
     width = text["hidden_size"]
     heads = text["num_attention_heads"]
     head_width = text.get("head_dim") or width // heads
+    key_heads = text.get("num_key_value_heads") or heads
     experts = text.get("num_experts") or text.get("num_local_experts") or 1
     expert_units = text.get("moe_intermediate_size") or text["intermediate_size"]
     return ModelShape(
@@ -62,7 +63,7 @@ def _shape_in(config: dict[str, Any]) -> ModelShape:
         layers=text["num_hidden_layers"],
         feed_forward=experts * expert_units,
         query_width=heads * head_width,
-        key_width=(text.get("num_key_value_heads") or heads) * head_width,
+        key_width=key_heads * head_width,
         vocabulary=text.get("vocab_size", 0),  # an encoder of images has none
         has_own_head=config.get("tie_word_embeddings") is False,
         vision_parameters=_vision_parameters(config["vision_config"]) if "vision_config" in config else 0,
