@@ -1,11 +1,12 @@
-"""Run the main study's ops on the GPU, or small on the CPU if there is none. Fail if a result is not the CPU's."""
+"""Run every stage on the GPU, or small on the CPU if there is none. Fail if a result is not the CPU's."""
 
 import itertools
 import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +15,14 @@ import torch
 
 from benchmarks.gpu.agreement import CHECKS
 from benchmarks.gpu.random_qwen import save_random_qwen
+from benchmarks.gpu.studies import STUDIES, StudyRun, new_pool, start_studies
 from benchmarks.speed import awr, collecting, evaluation, labelling, ppo
 from benchmarks.speed.machine import describe
 from benchmarks.speed.race import Rounds
 from benchmarks.speed.workload import Workload
 from ops.display.text import table
 from ops.llm.loading import unload_model
+from resources.errors import one_line
 from resources.jax_runtime import prepare_jax
 from resources.runtime.devices import torch_device
 
@@ -122,6 +125,27 @@ def _check_against_cpu(workload: Workload) -> list[str]:
     return failures
 
 
+def _check_studies(runs: Mapping[str, Future[StudyRun]], is_gpu: bool) -> list[str]:
+    """Print how each study went, and return the names of those that failed, or that left the GPU unused."""
+    rows = []
+    failures = []
+    for name, future in runs.items():
+        error = future.exception()
+        if error:
+            rows.append((name, STUDIES[name].preset, "", "", f"failed: {one_line(error)}"))
+            failures.append(name)
+            continue
+
+        run = future.result()
+        devices = ", ".join(f"{framework} on {device}" for framework, device in run.devices.items())
+        rows.append((name, STUDIES[name].preset, str(run.steps), f"{run.seconds:.0f}", devices))
+        if is_gpu and "cpu" in run.devices.values():
+            failures.append(f"{name} ran on the CPU")
+
+    print(table(("stages", "preset", "steps", "seconds", "outcome"), rows), end="\n\n", flush=True)
+    return failures
+
+
 def main(folder: Path) -> int:
     """Time and check the ops, with `folder` for scratch, and return the exit status."""
     started = time.perf_counter()
@@ -134,9 +158,14 @@ def main(folder: Path) -> int:
         print("There is no GPU, so this is a small run on the CPU.")
     print()
 
-    workload = _make_workload(folder, device)
+    # The studies compile while the workload does, and end before anything is timed.
+    with new_pool() as pool:
+        runs = start_studies(pool, folder / "studies", device)
+        workload = _make_workload(folder, device)
+    failures = _check_studies(runs, is_gpu)
+
     _print_rates(workload, is_gpu)
-    failures = _check_against_cpu(workload)
+    failures += _check_against_cpu(workload)
     failures += [f"it imported {name}" for name in ("dagster", "mlflow") if name in sys.modules]
 
     if failures:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from benchmarks.gpu.studies import STUDIES
 from tests.helpers import ROOT
 
 
@@ -14,4 +15,5 @@ def test_without_a_gpu_or_a_downloaded_model_every_stage_runs_small_and_says_so(
     done = subprocess.run([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT, env=alone, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "There is no GPU" in done.stdout
+    assert [name for name in STUDIES if name not in done.stdout] == []
     assert "met" not in done.stdout.split()
