@@ -43,7 +43,9 @@ _PLAYER = {
 }
 _SKILLS = {
     "skills.modules": "full/collect_wood",  # random weights write no skill that passes its checks, so none would train
+    "ppo.total_steps": 3072,  # the skills share these, and the writer is asked only while some are left
     "skills.proposals": 1,
+    "skills.compared": [0],
     "skills.writer.max_tokens": 64,
     "skills.trial_steps": 1024,
     "skills.steps_per_skill": 1024,
