@@ -226,7 +226,7 @@ class ExecutionSettings(Settings):
     )
     request_concurrency: Count = Field(8, description="Requests in flight to a server, from each step.")
     request_timeout: Positive = Field(600, description="Seconds to wait for one reply.")
-    request_retries: Whole = Field(8, ge=0, description="Retries of a request, with waits that double up to a minute.")
+    request_retries: Whole = Field(20, ge=0, description="Retries of a request, with waits that double up to 8 s.")
     server_queue: Count = Field(256, description="Prompts that `craftline serve` lets wait before it answers 503.")
     slurm: SlurmSettings = Field(SlurmSettings(), description="Jobs, when `executor` is `slurm`.")
     queue: QueueSettings = Field(QueueSettings(), description="Labelling by workers, with either executor.")

@@ -173,9 +173,15 @@ def _children_environment(
         "CRAFTLINE_TMPDIR": tempfile.gettempdir(),
         "DAGSTER_HOME": str(prepare_dagster_home(home)),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        # Dagster drops the first entry of the path, which it takes for the working directory.
+        "PYTHONPATH": os.pathsep.join([str(private_folder), *_users_python_path()]),
         "PYTHONSAFEPATH": "1",  # the working directory may have a `pipeline` or `ops` of its own
         "TMPDIR": str(private_folder),  # Dagster and multiprocessing put their sockets there
     }
+
+
+def _users_python_path() -> list[str]:
+    return [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
 
 
 class _Children:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -48,7 +48,8 @@ def true_float32() -> Iterator[None]:
     By default cuDNN rounds to TF32, which keeps 10 bits of 23, and a user's program may have asked the same of matrix
     products. Labels would then move further than a stored one may.
     """
-    kernels = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+    backends: Any = torch.backends  # whose options torch doesn't annotate
+    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     precisions = [kernel.fp32_precision for kernel in kernels]
     for kernel in kernels:
         kernel.fp32_precision = "ieee"

@@ -43,8 +43,8 @@ def worded(tmp_path, monkeypatch):
 )
 def test_bfloat16_may_round_further_only_where_labels_lie_far_apart(distance, drift, agrees):
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, 4, 4096))
-    shared, own, rounding = signs[0, :1], signs[1], signs[2]
-    stored = Canaries([], shared + own * distance / 2**0.5)
+    shared, by_scene, rounding = signs[0, :1], signs[1], signs[2]
+    stored = Canaries([], shared + by_scene * distance / 2**0.5)
     assert stored.agrees_with(Canaries([], stored.vectors + drift * rounding), "bfloat16") == agrees
     assert not stored.agrees_with(Canaries([], stored.vectors[::-1]), "bfloat16")
     assert not stored.agrees_with(Canaries([], stored.vectors + drift * rounding), "float32")
