@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from assets.planner.plan import Step
-from assets.registry import GRAPH
+from assets.registry import KINDS
 from ops.envs.settings import CRAFTAX_GAMES
 from ops.execution.settings import ExecutionSettings
 from ops.llm.loading import unload_model
@@ -32,7 +32,7 @@ def using_devices(step: Step, execution: ExecutionSettings) -> Iterator[None]:
     """
     keep_off_unwanted_gpus(execution)
     refuse_long_training_on_cpu(step, execution)
-    if not GRAPH[step.asset].is_checkpoint:
+    if not KINDS[step.asset].is_checkpoint:
         yield
         return
 
@@ -53,7 +53,7 @@ def keep_off_unwanted_gpus(execution: ExecutionSettings) -> None:
 
 def refuse_long_training_on_cpu(step: Step, execution: ExecutionSettings) -> None:
     """Raise `BadInput` if `auto` would leave long training to the CPU, on a machine that has a GPU."""
-    if execution.device != "auto" or not GRAPH[step.asset].is_checkpoint:
+    if execution.device != "auto" or not KINDS[step.asset].is_checkpoint:
         return
     settings = flatten(step.settings)
 
