@@ -1,8 +1,8 @@
 """`estimate_gpu_memory` says how large a GPU each stage of an experiment needs, by arithmetic on its settings.
 
 `--dry-run` and `craftline doctor` use it. A *stage* is the steps of some assets that use a GPU alike. Stages come one
-after another and unload their models, so an experiment needs what its largest stage does. A *world* is one copy of the
-game, and a *label* is the vector that a model, the *labeller*, gives for one moment of it.
+after another and unload their models, but JAX keeps what it has taken, so that counts towards later stages too. A
+*world* is one copy of the game, and a *label* is the vector that a model, the *labeller*, gives for one moment of it.
 """
 
 import math
