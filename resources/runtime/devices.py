@@ -8,6 +8,7 @@ import torch
 
 from resources.errors import one_line
 from resources.runtime.hardware import no_gpu_error, note_device, unused_gpu_error, visible_gpus
+from resources.runtime.onednn import use_onednn
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -32,7 +33,11 @@ def move_to_device(model: Model, choice: str) -> Model:
     weights = sum(parameter.numel() for parameter in model.parameters())
     if choice == "auto" and weights > MOST_WEIGHTS_BESIDE_AN_UNUSED_GPU:
         refuse_unused_gpu(f"a model of {weights / 1e9:.1f} billion weights")
-    return model.to(torch_device(choice))
+
+    device = torch_device(choice)
+    if device.type == "cpu":
+        use_onednn(model)
+    return model.to(device)
 
 
 def refuse_unused_gpu(work: str) -> None:
