@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.clip import as_stable_baselines_env, race_stable_baselines
 from benchmarks.measuring import run_and_read_summary
+from benchmarks.stable_baselines import as_stable_baselines_env, race_stable_baselines
 from ops.studies.preferences.report import gap_closed
 from pipeline import load_experiment
 from pipeline.commands.run import results_table

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.agents import classic, million, pixels, plain, presets, teacher
 from benchmarks.canaries import canaries
-from benchmarks.clip import frames, robustness
+from benchmarks.clip import robustness
 from benchmarks.coverage import coverage
 from benchmarks.endpoint import endpoint
 from benchmarks.importing import importing
@@ -157,7 +157,6 @@ _IN_ORDER = (
     writer,
     experts,
     robustness,
-    frames,
     pendulum,
     cartpole,
     gap,

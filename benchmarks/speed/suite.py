@@ -57,7 +57,10 @@ COMMAND_BENCHMARKS = {
 
 BENCHMARKS = {
     "ppo": Benchmark("steps/s", 3, _race("ppo")),
-    "collecting": Benchmark("steps/s", 0.7, _race("collecting")),
+    "ppo-cartpole": Benchmark("steps/s", 2, _race("gymnasium_ppo", "control_baseline", "control_craftline")),
+    "ppo-babyai": Benchmark("steps/s", 2, _race("gymnasium_ppo", "babyai_baseline", "babyai_craftline")),
+    "ppo-frames": Benchmark("steps/s", 2, _race("gymnasium_ppo", "frames_baseline", "frames_craftline")),
+    "collecting": Benchmark("steps/s", 0.8, _race("collecting")),
     "size": Benchmark("bytes a step", 40, _measure_size),
     "writing": Benchmark("steps/s", 10, _race("storage", "write_npz", "write_store")),
     "reading": Benchmark("steps/s", 10, _race("storage", "read_npz", "read_store")),
@@ -65,7 +68,7 @@ BENCHMARKS = {
     "labels": Benchmark("labels/s", 10, _race("labelling", "brief_baseline", "brief_craftline")),
     "bfloat16-labels": Benchmark("labels/s", 10, _race("labelling", "brief_baseline", "brief_in_bfloat16")),
     "long-labels": Benchmark("labels/s", 10, _race("labelling", "full_baseline", "full_craftline")),
-    "encoder-labels": Benchmark("labels/s", 1, _race("encoding")),
+    "encoder-labels": Benchmark("labels/s", 1.5, _race("encoding")),
     "awr": Benchmark("steps/s", 8, _race("awr")),
     "cloning": Benchmark("steps/s", 4, _race("cloning")),
     "cloning-loss": Benchmark("held-out nats", 1, _measure_cloning_loss, is_ceiling=True),
