@@ -32,8 +32,6 @@ _DEFAULT_TIME_LIMIT = 10_000  # for a game that states none, since a state's siz
 _LONGEST_TIME_LIMIT = 200_000
 _LONGEST_FRAME_SIDE = 224  # as a model is shown it
 
-_NO_ACTIONS = np.zeros(0, int)
-
 
 class ActionHistory(NamedTuple):
     """An `ActionHistory` is a Gymnasium world's state as JAX holds it, which is all that it takes to replay it."""
@@ -98,12 +96,14 @@ class GymnasiumEnvironment:
         number = jax.ShapeDtypeStruct((), np.float32)
         flag = jax.ShapeDtypeStruct((), bool)
         result_shapes = (self._observation_shape, number, flag, flag)
-        observation, reward, terminated, truncated = _call_on_host(self._worlds.step, result_shapes, *state, action)
+        actions = state.actions.at[state.steps].set(action.astype(state.actions.dtype), mode="drop")
+        history = state._replace(actions=actions)
+        observation, reward, terminated, truncated = _call_on_host(self._worlds.step, result_shapes, *history)
 
         next_state = ActionHistory(
             seed=state.seed,
             steps=jnp.where(state.is_over, state.steps, state.steps + 1),
-            actions=state.actions.at[state.steps].set(action.astype(state.actions.dtype), mode="drop"),
+            actions=actions,
             is_over=state.is_over | terminated | truncated,
         )
         return Outcome(observation, next_state, reward, terminated, truncated)
@@ -185,12 +185,13 @@ def _call_on_host(function: Callable[[list[Any]], list[Any]], result_shapes: Any
     def callback(*batched_arguments: Any) -> Any:
         arrays = [np.asarray(argument) for argument in batched_arguments]
         batch_shape = arrays[0].shape  # empty outside `vmap`
-        arguments_by_world = []
-        for slot in np.ndindex(batch_shape):
-            arguments_by_world.append([array[slot] for array in arrays])
+        columns = []
+        for array in arrays:
+            by_world = array.reshape(-1, *array.shape[len(batch_shape) :])
+            columns.append(by_world.tolist() if by_world.ndim == 1 else by_world)
 
         with inside_callback():
-            results_by_world = function(arguments_by_world)
+            results_by_world = function(list(zip(*columns, strict=True)))
 
         batched_results = []
         for values, shape in zip(zip(*results_by_world, strict=True), shapes, strict=True):
@@ -202,10 +203,6 @@ def _call_on_host(function: Callable[[list[Any]], list[Any]], result_shapes: Any
 
 _WorldKey = tuple[int, bytes]
 """It holds a world's seed, and the bytes of its actions so far."""
-
-
-def _world_key(seed: int, actions: np.ndarray) -> _WorldKey:
-    return int(seed), actions.astype(np.uint32).tobytes()
 
 
 class _LiveWorlds:
@@ -227,18 +224,18 @@ class _LiveWorlds:
         observations = []
         for [seed] in worlds:
             instance = Instance(self._game)
-            self._keep(instance, seed, _NO_ACTIONS)
-            observations.append((instance.reset(int(seed)),))
+            self._keep(instance, (seed, b""))
+            observations.append((instance.reset(seed),))
         return observations
 
     def step(self, worlds: list[Any]) -> list[GameStep]:
-        """Step each world, which is given as the fields of its `ActionHistory` and then its next action."""
+        """Step each world, which is given as the fields of its `ActionHistory`, with the next action written in."""
         results = []
-        for seed, steps, actions, is_over, next_action in worlds:
+        for seed, steps, actions, is_over in worlds:
             if is_over:
                 results.append(self._step_after_end)
             else:
-                results.append(self._step_one(seed, actions[:steps], next_action))
+                results.append(self._step_one(seed, actions[: steps + 1]))
 
         self._close_all_but(len(worlds))  # any others were given up before their end
         return results
@@ -248,7 +245,7 @@ class _LiveWorlds:
         frames = []
         for seed, steps, actions in worlds:
             instance = self._take_or_replay(seed, actions[:steps])
-            self._keep(instance, seed, actions[:steps])
+            self._keep(instance, (seed, actions[:steps].tobytes()))
             frames.append((_small_frame(instance),))
         return frames
 
@@ -256,38 +253,39 @@ class _LiveWorlds:
         """Close every instance."""
         self._close_all_but(0)
 
-    def _step_one(self, seed: int, earlier_actions: np.ndarray, action: int) -> GameStep:
-        instance = self._take_or_replay(seed, earlier_actions)
-        result = instance.step(int(action))
-        if len(earlier_actions) + 1 == self._time_limit:
+    def _step_one(self, seed: int, actions: np.ndarray) -> GameStep:
+        """Take the last of `actions`, in the world that has played those before it."""
+        instance = self._take_or_replay(seed, actions[:-1])
+        result = instance.step(actions.item(-1))
+        if len(actions) == self._time_limit:
             result = result._replace(truncated=True)
 
         if result.terminated or result.truncated:
             instance.close()
         else:
-            self._keep(instance, seed, np.append(earlier_actions, action))
+            self._keep(instance, (seed, actions.tobytes()))
         return result
 
     def _take_or_replay(self, seed: int, actions: np.ndarray) -> Instance:
         """Return an instance that has played `actions` from `seed`. The caller must keep it again, or close it."""
-        key = _world_key(seed, actions)
+        key = (seed, actions.tobytes())
         if key in self._instances:
             return self._take(key)
 
         instance = Instance(self._game)
-        instance.reset(int(seed))
+        instance.reset(seed)
         for action in actions.tolist():
             instance.step(action)
         return instance
 
-    def _keep(self, instance: Instance, seed: int, actions: np.ndarray) -> None:
-        key = _world_key(seed, actions)
+    def _keep(self, instance: Instance, key: _WorldKey) -> None:
         self._instances.setdefault(key, []).append(instance)
         self._instances.move_to_end(key)
 
     def _take(self, key: _WorldKey) -> Instance:
-        instance = self._instances[key].pop()
-        if not self._instances[key]:
+        alike = self._instances[key]
+        instance = alike.pop()
+        if not alike:
             del self._instances[key]
         return instance
 

@@ -4,6 +4,7 @@ An episode must follow from its seed and its actions, whatever is played beside 
 space, and each reward must be one finite number.
 """
 
+import functools
 import io
 import math
 import random
@@ -21,6 +22,7 @@ from resources.errors import BadInput, CraftlineError, one_line
 
 TRIAL_SEEDS = (0, 1, 2)  # one for each of the episodes that a game is checked on
 _TRIAL_STEPS = 50
+_NUMBER_TYPES = (float, int, np.floating, np.integer, np.bool_)
 
 MakeEnv = Callable[[], gymnasium.Env[Any, Any]]
 ReadObservation = Callable[[Any], np.ndarray]
@@ -112,8 +114,8 @@ class Instance:
     def reset(self, seed: int | None) -> np.ndarray:
         """Start an episode, and return its first observation."""
         stdout = io.StringIO() if self._game.is_quiet else sys.stdout
-        with self._running_game_code("in reset"), redirect_stdout(stdout):
-            result = self.env.reset(seed=seed)
+        with redirect_stdout(stdout):
+            result = self._run_game_code("in reset", functools.partial(self.env.reset, seed=seed))
 
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise _bad_game("reset must return an observation and a dictionary, as Gymnasium's API has it")
@@ -121,17 +123,15 @@ class Instance:
 
     def step(self, action: Any) -> GameStep:
         """Take one action, and return what it led to."""
-        with self._running_game_code("in step"):
-            result = self.env.step(action)
-
+        result = self._run_game_code("in step", self.env.step, action)
         if not (isinstance(result, Sequence) and len(result) == 5):
             raise _bad_game("step must return an observation, a reward, terminated, truncated and a dictionary")
         observation, reward, terminated, truncated, _ = result
         return GameStep(
             self._read_observation(observation),
             _read_number(reward, "reward"),
-            bool(_read_number(terminated, "terminated")),
-            bool(_read_number(truncated, "truncated")),
+            _read_flag(terminated, "terminated"),
+            _read_flag(truncated, "truncated"),
         )
 
     def render(self) -> np.ndarray:
@@ -159,15 +159,22 @@ class Instance:
         except ValueError as error:
             raise _bad_game(f"{error}. Fix the game, or its observation_space") from error
 
-    @contextmanager
-    def _running_game_code(self, when: str) -> Iterator[None]:
-        """Give the game this instance's states of the global generators, and blame it for any error."""
+    def _run_game_code(self, when: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the game with this instance's states of the global generators, and blame it for any error."""
         generators = self._game.global_generators
-        for generator, state in zip(generators, self._generator_states, strict=False):
-            generator.set_state(state)
-        with blaming_the_game(when):
-            yield
-        self._generator_states = [generator.get_state() for generator in generators]
+        if generators:
+            for generator, state in zip(generators, self._generator_states, strict=False):
+                generator.set_state(state)
+
+        try:
+            result = method(*arguments)
+        except BaseException:
+            with blaming_the_game(when):  # only now, since entering it takes as long as a small game's step
+                raise
+
+        if generators:
+            self._generator_states = [generator.get_state() for generator in generators]
+        return result
 
 
 @contextmanager
@@ -219,7 +226,7 @@ def _all_global_generators() -> list[GlobalGenerator]:
 
 def _read_number(value: Any, name: str) -> float:
     """Read a reward or a flag as one finite number. An array with one entry counts as that entry."""
-    if isinstance(value, float | int | np.floating | np.integer | np.bool_):  # the usual case, which must be quick
+    if isinstance(value, _NUMBER_TYPES):  # the usual case, which must be quick
         number = float(value)
     else:
         array = np.asarray(value)
@@ -229,6 +236,12 @@ def _read_number(value: Any, name: str) -> float:
     if not math.isfinite(number):
         raise _bad_game(f"step gave {value!r:.80} for {name}. Make it one finite number")
     return number
+
+
+def _read_flag(value: Any, name: str) -> bool:
+    if type(value) is bool:
+        return value
+    return bool(_read_number(value, name))
 
 
 def _bad_game(problem: str) -> BadInput:

@@ -38,6 +38,7 @@ class Flattener:
     def __init__(self, space: Any) -> None:
         """Work out the rows' size and codec, or raise `ValueError` if the observations have no fixed size."""
         self._space = space
+        self._is_float32_box = isinstance(space, spaces.Box) and space.dtype == np.float32
         self.is_minigrid = _is_minigrid(space)
         self._text_keys: list[str] = []
         self._numeric_space = space  # with bits in the place of texts, and choices in the place of MiniGrid's cells
@@ -63,6 +64,9 @@ class Flattener:
 
     def flatten(self, observation: Any) -> np.ndarray:
         """Return an observation as (size,) float32, or raise `ValueError` for one that its space can't hold."""
+        if self._is_float32_box and _is_finite_float32(observation, self._space.shape):
+            return observation.flatten()  # the checks below take longer than a small game's step
+
         if self._text_keys and isinstance(observation, Mapping):
             bits = {key: _text_to_bits(text) for key, text in observation.items() if key in self._text_keys}
             observation = dict(observation) | bits
@@ -111,6 +115,12 @@ def _is_minigrid(space: Any) -> bool:
         return False
     image: Any = space["image"]
     return image.shape[2:] == (3,) and not is_frame(image.shape) and bool((image.high == 255).all())
+
+
+def _is_finite_float32(value: Any, shape: tuple[int, ...]) -> bool:
+    if type(value) is not np.ndarray or value.dtype != np.float32 or value.shape != shape:
+        return False
+    return np.count_nonzero(np.isfinite(value)) == value.size  # which is quicker than `all` on a few numbers
 
 
 def _is_only_choices(space: Any) -> bool:
