@@ -54,6 +54,9 @@ from resources.store.lineage import start_name
 
 _RULES_OF_ANY_GAME = "You are playing a game. Earn as much reward as you can."
 
+PinnedCode = dict[tuple[str, str], str]
+"""`PinnedCode` has the pinned name of each user's code that has been read, by its reference and its setting."""
+
 
 class UnresolvedModel(Exception):
     """A model's revision can't be known, since this machine is offline and has never seen the model."""
@@ -62,14 +65,17 @@ class UnresolvedModel(Exception):
 class Pinned:
     """A `Pinned` gives parts of an experiment's settings with their names pinned to content, for use in recipes.
 
-    Each name is pinned when it is first needed, so a plan that stops before labelling never asks about the model.
+    Each name is pinned when it is first needed, so a plan that stops before labelling never asks about the model. It
+    is not read again, so it takes a new `Pinned` to notice an edit. The variants of a sweep may share `pinned_code`.
     """
 
-    def __init__(self, experiment: Experiment, models: ModelResolver) -> None:
+    def __init__(self, experiment: Experiment, models: ModelResolver, pinned_code: PinnedCode | None = None) -> None:
         self.experiment = experiment
         self.locations: dict[str, str] = {}  # for each pinned name so far, where its files are
         self.revisions: dict[str, str] = {}  # the revision of each model from the hub, by its section
         self._models = models
+        self._conditions: dict[tuple[str, EnvSettings, PromptSettings | None], PinnedCondition] = {}
+        self._pinned_code = {} if pinned_code is None else pinned_code
 
     # --- The game ---
 
@@ -103,6 +109,12 @@ class Pinned:
 
         `prompts` is None for a policy that reads no labels.
         """
+        key = (name, env, prompts)
+        if key not in self._conditions:  # every policy asks
+            self._conditions[key] = self._pin_condition(name, env, prompts)
+        return self._conditions[key]
+
+    def _pin_condition(self, name: str, env: EnvSettings, prompts: PromptSettings | None) -> PinnedCondition:
         condition = self.experiment.evaluation.conditions[name]
         section = f"evaluation.conditions.{name}"
         changed_env = self._change_env(env, condition.env, f"{section}.env")
@@ -411,7 +423,9 @@ class Pinned:
         """Add the code's digest to a reference to a user's code. Any other name stays as it is."""
         if not plugins.needs_pinning(name, field):
             return name
-        pinned_name = plugins.pin(name, field)
+        if (name, field) not in self._pinned_code:
+            self._pinned_code[name, field] = plugins.pin(name, field)
+        pinned_name = self._pinned_code[name, field]
         self.locations[pinned_name] = name
         return pinned_name
 

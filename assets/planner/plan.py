@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from assets.pinning import Pinned, UnresolvedModel
+from assets.pinning import Pinned, PinnedCode, UnresolvedModel
 from assets.planner.selection import Selection
 from assets.registry import GRAPH, KINDS, partitions_read, report_of
 from assets.settings import Experiment
@@ -126,11 +126,19 @@ class Plan:
 
 
 def make_plan(
-    experiment: Experiment, models: ModelResolver, until: str | None = None, selection: Selection | None = None
+    experiment: Experiment,
+    models: ModelResolver,
+    until: str | None = None,
+    selection: Selection | None = None,
+    *,
+    pinned_code: PinnedCode | None = None,
 ) -> Plan:
-    """Plan an experiment, or only what the asset `until` and the `selection` need of it."""
+    """Plan an experiment, or only what the asset `until` and the `selection` need of it.
+
+    Plans that are given one `pinned_code`, which starts empty, read the user's code only once between them.
+    """
     nodes = _wanted_nodes(experiment, until, selection)
-    pinned = Pinned(experiment, models)
+    pinned = Pinned(experiment, models, pinned_code)
     steps: dict[AssetPartition, Step] = {}
     unresolved: set[str] = set()
     # Each address is made once and then shared, since every policy names every shard.

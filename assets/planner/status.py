@@ -9,11 +9,12 @@ The *home*, which is the folder that holds the store, records each experiment's 
 found.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from assets.pinning import PinnedCode
 from assets.planner.plan import AssetPartition, Plan, Step, make_plan
 from assets.planner.selection import Selection, used_assets
 from assets.planner.sources import with_imports
@@ -26,6 +27,7 @@ from resources.home.layout import Home
 from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 from resources.store.manifest import Manifest, changed_libraries, step_name
+from resources.store.store import CachedStore
 
 StepState = Literal["fresh", "missing", "stale", "built", "reused", "failed", "blocked", "queued", "running"]
 """The planner finds a step fresh, missing or stale. A run, or a look at its jobs, gives it one of the other states."""
@@ -64,13 +66,15 @@ class PlanStatus:
     """A `PlanStatus` holds the state of every step of a plan, which it works out from manifests alone.
 
     `artifacts` has each step's artifact, or None if the store lacks it, and `states` has each node's `AssetState`. The
-    assets that `rebuild` names count as absent and stale.
+    assets that `rebuild` names count as absent and stale. The variants of a sweep may share a `store`.
     """
 
-    def __init__(self, plan: Plan, home: Home, rebuild: Collection[str] = ()) -> None:
+    def __init__(
+        self, plan: Plan, home: Home, rebuild: Collection[str] = (), *, store: CachedStore | None = None
+    ) -> None:
         self.plan = plan
         self._home = home
-        self._store = home.store
+        self._store = store or home.store
         self._rebuild = rebuild
         self._last_plan = LastPlan(home.last_plan(plan.experiment.name))
 
@@ -257,3 +261,15 @@ def status_of(
     status = PlanStatus(plan, home)
     status.mark_changes_since_its_run()
     return status
+
+
+def statuses_of(variants: Iterable[Experiment], home: Home) -> Iterator[PlanStatus]:
+    """Yield what `status_of` gives for each variant. The code and the manifests that they share are read once."""
+    pinned_code: PinnedCode = {}
+    store = CachedStore(home.root)
+    for variant in variants:
+        models = ModelResolver(home.models, online=False)
+        plan = make_plan(with_imports(variant, home), models, pinned_code=pinned_code)
+        status = PlanStatus(plan, home, store=store)
+        status.mark_changes_since_its_run()
+        yield status

@@ -13,10 +13,9 @@ from typing import Any, NotRequired, Self, TypedDict, cast
 
 import numpy as np
 import polars as pl
-from scipy.stats import trim_mean
 
 from ops.evaluation.settings import EPISODES, UNCHANGED
-from ops.evaluation.statistics import geometric_score
+from ops.evaluation.statistics import geometric_score, interquartile_mean
 from ops.policies.arms import labels_of, player_of
 from resources.files import sha256_of_json, write_json
 from resources.store.artifact import Artifact
@@ -93,11 +92,11 @@ class Results:
     @property
     def achievement_rates(self) -> dict[str, float]:
         """Each achievement's rate is the share of episodes, from 0 to 1, that earned it."""
-        rates = {}
-        for name in self.achievements:
-            earning_episodes = self.episodes.filter(pl.col("achievements").list.contains(name))
-            rates[name] = len(earning_episodes) / len(self.episodes)
-        return rates
+        if not self.achievements:
+            return {}
+        earned = self.episodes["achievements"].list.unique().explode(empty_as_null=False)
+        episode_counts = dict(earned.value_counts().rows())
+        return {name: episode_counts.get(name, 0) / len(self.episodes) for name in self.achievements}
 
     def measures(self) -> Measures:
         """Sum the episodes up in a few numbers."""
@@ -105,7 +104,7 @@ class Results:
         measures = Measures(
             episodes=len(self.episodes),
             mean=mean,
-            iqm=float(trim_mean(self.returns, 0.25)),
+            iqm=interquartile_mean(self.returns),
             percent_of_best=100 * mean / self.best_return if self.best_return else None,
             score=geometric_score(list(self.achievement_rates.values())) if self.has_score else None,
             mean_length=float(self.episodes["length"].to_numpy().mean()),

@@ -208,6 +208,13 @@ def t_interval(values: np.ndarray) -> Interval | None:
     return float(values.mean() - half_width), float(values.mean() + half_width)
 
 
+def interquartile_mean(values: np.ndarray) -> float:
+    """Return the mean of the middle half of the values, as SciPy's `trim_mean` does, which is slow to import."""
+    start = len(values) // 4
+    stop = len(values) - start
+    return float(np.partition(values, (start, stop - 1))[start:stop].mean())
+
+
 def geometric_score(rates: Sequence[float]) -> float:
     """Return Crafter's score, in percent, from achievement rates between 0 and 1."""
     return float(np.expm1(np.log1p(100 * np.asarray(rates)).mean()))

@@ -19,7 +19,6 @@ from pipeline.cli.options import Call, command
 from pipeline.cli.output import dry_run_output, show_run, states_text
 from pipeline.commands.init import write_starter
 from pipeline.commands.run import dry_run, materialize, status
-from pipeline.commands.ui import serve_ui
 from resources.home.layout import Home
 
 _PORT = click.IntRange(1, 65_535)
@@ -105,6 +104,7 @@ def init(call: Call, preset: str, path: Path) -> None:
 @options.workers_option
 def ui(call: Call, source: str, port: int, mlflow_port: int) -> None:
     """Start Dagster's UI and daemon, and MLflow's UI. Only the printed links let you in."""
+    from pipeline.commands.ui import serve_ui
 
     def announce(addresses: dict[str, str]) -> None:
         lines = [f"{name:8}{address}" for name, address in addresses.items()]

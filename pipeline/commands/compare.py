@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 
 from assets.experiment.sweeps import variants_of
 from assets.games import GameCheck
-from assets.planner.status import status_of
+from assets.planner.status import statuses_of
 from assets.registry import KINDS, STUDIES
 from assets.settings import Experiment
 from ops.display.pages import render_page
@@ -131,7 +131,7 @@ def _variant_entries(experiment: Experiment, home: Home) -> list[ComparedEntry]:
             problem = f"{variant.name} is a {variant.study} study, whose report has no returns. Give its checkpoints."
             raise BadInput(problem, field="study")
 
-    statuses = [status_of(variant, home) for variant in variants]
+    statuses = list(statuses_of(variants, home))
     entries = [entry_of(variant, status.states.values()) for variant, status in zip(variants, statuses, strict=True)]
     require_same_games = GameCheck.of_plans(statuses)
     require_same_games()

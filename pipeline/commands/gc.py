@@ -19,7 +19,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.status import status_of
+from assets.pinning import PinnedCode
+from assets.planner.plan import make_plan
+from assets.planner.selection import Selection, used_assets
+from assets.planner.sources import with_imports
 from assets.registry import KINDS
 from assets.settings import VARIANT_MARK, Experiment
 from pipeline.executors.executor import PendingSteps
@@ -38,7 +41,9 @@ from resources.home.garbage import (
 from resources.home.kept_runs import KeptRun, is_numbered_name
 from resources.home.last_plan import LastPlan, PlanOwner
 from resources.home.layout import Home, Record
+from resources.models.revisions import ModelResolver
 from resources.store.manifest import split_step_name
+from resources.store.store import CachedStore
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
@@ -95,17 +100,18 @@ def collect_garbage(
     # No command can claim an artifact between our finding that it is garbage and our discarding it.
     with frozen_claims(home) as claimed:
         owners = PlanOwner.all(home)
-        choice = _choose_owners(home, owners, forget)
+        runs = KeptRun.all(home)
+        choice = _choose_owners(home, owners, runs, forget)
         roots = requested | claimed | _roots_recorded_in(home, choice)
 
         models = tracker.registered_versions() if tracker else []
-        garbage_if_unregistered = find_garbage(home.store, roots, [model.key for model in models if model.is_pinned])
-        if unregister:
-            garbage = garbage_if_unregistered
-        else:
-            garbage = find_garbage(home.store, roots, [model.key for model in models])
+        store = CachedStore(home.root)
+        garbage_if_unregistered = find_garbage(store, roots, [model.key for model in models if model.is_pinned])
+        garbage = garbage_if_unregistered
+        if models and not unregister:
+            garbage = find_garbage(store, roots, [model.key for model in models])
         garbage_paths = {item.path for item in garbage}
-        runs_losing_reports = _runs_losing_reports(home, garbage_paths, choice.forgotten_runs)
+        runs_losing_reports = _runs_losing_reports(runs, garbage_paths, choice.forgotten_runs)
         dropped_models = [model for model in models if home.store.path(*model.key) in garbage_paths]
 
         if delete:
@@ -135,19 +141,21 @@ def _tracker_if_any(home: Home) -> "Tracker | None":
     return Tracker(home)
 
 
-def _choose_owners(home: Home, owners: Sequence[PlanOwner], forget: Sequence[str]) -> _OwnerChoice:
+def _choose_owners(
+    home: Home, owners: Sequence[PlanOwner], runs: Sequence[KeptRun], forget: Sequence[str]
+) -> _OwnerChoice:
     """Split the owners into kept and forgotten. Refuse a damaged plan that is not forgotten: its needs are unknown."""
     remembered = [owner for owner in owners if owner.plan_files]  # the others were forgotten before
     unreadable_names = set(home.experiments()) - {owner.name for owner in remembered}
 
     run_names = {name for name in forget if is_numbered_name(name) and not is_preset_or_file(name)}
     forgotten_runs = [_run_to_forget(name, home) for name in run_names]
-    forgotten_plans = set(_plans_only_of(forgotten_runs, home, remembered))
+    forgotten_plans = set(_plans_only_of(forgotten_runs, runs, remembered))
 
     forgotten = [owner for owner in remembered if forgotten_plans.issuperset(owner.plan_files)]
     for name in set(forget) - unreadable_names - run_names:
         forgotten += _owners_called(name, remembered)
-        forgotten_runs += [run for run in KeptRun.all(home) if _is_run_of(name, run)]
+        forgotten_runs += [run for run in runs if _is_run_of(name, run)]
     kept = [owner for owner in remembered if owner not in forgotten]
 
     names_to_keep = {owner.name for owner in kept} | (unreadable_names - set(forget))
@@ -168,12 +176,14 @@ def _is_run_of(name_or_file: str, run: KeptRun) -> bool:
     return name_or_file == run.record.experiment or str(user_path(name_or_file)) == run.record.source
 
 
-def _plans_only_of(forgotten: Sequence[KeptRun], home: Home, owners: Sequence[PlanOwner]) -> Iterator[Path]:
+def _plans_only_of(
+    forgotten: Sequence[KeptRun], runs: Sequence[KeptRun], owners: Sequence[PlanOwner]
+) -> Iterator[Path]:
     """Yield the owners' plans that hold a forgotten run's steps, unless a run that stays relies on that plan."""
     if not forgotten:
         return
     forgotten_plans = _plans_of(forgotten)
-    other_plans = _plans_of([run for run in KeptRun.all(home) if run not in forgotten])
+    other_plans = _plans_of([run for run in runs if run not in forgotten])
     names = {name for run in forgotten for name in (run.record.experiment, *run.record.variants)}
     plan_files = [file for owner in owners if owner.name in names for file in owner.plan_files]
 
@@ -192,10 +202,12 @@ def _plans_of(runs: Iterable[KeptRun]) -> list[set[str]]:
     return [set(steps.values()) for run in runs for steps in run.fingerprints().values()]
 
 
-def _runs_losing_reports(home: Home, garbage_paths: set[Path], forgotten_runs: Sequence[KeptRun]) -> list[str]:
+def _runs_losing_reports(
+    runs: Sequence[KeptRun], garbage_paths: set[Path], forgotten_runs: Sequence[KeptRun]
+) -> list[str]:
     lost_reports = {path.name for path in garbage_paths if _is_report(path.parent.name)}
     names = []
-    for run in KeptRun.all(home):
+    for run in runs:
         loses_one = any(lost_reports.intersection(steps.values()) for steps in run.fingerprints().values())
         if loses_one and run not in forgotten_runs:
             names.append(run.name)
@@ -305,8 +317,13 @@ def _keys_planned_now(home: Home, experiment: Experiment) -> list[ArtifactKey]:
         for step, fingerprint in steps.items():
             asset, _ = split_step_name(step)
             keys.append((asset, fingerprint))
+
+    models = ModelResolver(home.models, online=False)
+    pinned_code: PinnedCode = {}
     for variant in variants_of(experiment):
-        keys += status_of(variant, home, with_unread=True).plan.artifacts
+        resolved = with_imports(variant, home)
+        every_asset = Selection(used_assets(resolved))  # one that nothing reads may be stored all the same
+        keys += make_plan(resolved, models, selection=every_asset, pinned_code=pinned_code).artifacts
     return keys
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from assets.experiment.sweeps import variants_of
 from assets.planner.plan import AssetPartition, Step
-from assets.planner.status import PlanStatus, status_of
+from assets.planner.status import PlanStatus, statuses_of
 from assets.registry import GRAPH, MAIN_STUDY, STUDIES, report_of
 from assets.settings import Experiment
 from ops.display.names import DisplayNames
@@ -150,7 +150,8 @@ def read_variants(experiment: Experiment, home: Home) -> list[FinishedVariant]:
     """Plan each variant, and compare it with the store."""
     home.require_present()
     variants = variants_of(experiment)
-    return [FinishedVariant(variant, status_of(variant, home)) for variant in variants]
+    statuses = statuses_of(variants, home)
+    return [FinishedVariant(variant, status) for variant, status in zip(variants, statuses, strict=True)]
 
 
 def finished_seed_groups(experiment: Experiment, variants: Sequence[FinishedVariant]) -> list[SeedGroup]:

@@ -77,11 +77,13 @@ def draw_plots(
 ) -> Plots:
     """Draw the plots of one experiment's report or one report's folder, or else those that compare all `sources`."""
     inches = parse_width(width)
-    experiments = [
-        load_experiment(source, overrides, home=home.root) for source in sources if not names_an_artifact(source)
+    loaded = [
+        source if names_an_artifact(source) else load_experiment(source, overrides, home=home.root)
+        for source in sources
     ]
+    experiments = [source for source in loaded if isinstance(source, Experiment)]
     if len(sources) > 1:
-        comparison = compare_sources(sources, home, overrides, settings_from=None)
+        comparison = compare_sources(loaded, home, overrides, settings_from=None)
         players = [result["player"] for result in comparison["results"]]
         return _styled(comparison_plots(comparison), PlotStyle(inches, display_names(names, experiments, players)))
     if experiments:

@@ -16,12 +16,12 @@ from typing import Any
 import polars as pl
 
 from assets.experiment.sweeps import variants_of
-from assets.planner.status import status_of
+from assets.planner.status import statuses_of
 from assets.registry import KINDS
 from assets.settings import VARIANT_MARK, Experiment
 from ops.display.table_files import as_csv, as_latex, as_markdown
 from ops.evaluation.results import Results, condition_of
-from ops.policies.arms import MODEL, ORACLE, labels_of, player_of
+from ops.policies.arms import MODEL, ORACLE, LabelSource, labels_of, player_of
 from ops.report.settings import SUMMARY
 from ops.report.tidy import EvaluationRecord, StoredReport, tidy_table
 from ops.report.writing import merged_settings
@@ -33,7 +33,9 @@ from resources.home.kept_runs import is_numbered_name
 from resources.home.last_plan import LastPlan
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
-from resources.store.lineage import lineage
+from resources.store.lineage import Ancestor, lineage
+from resources.store.manifest import ArtifactRef
+from resources.store.store import CachedStore
 
 _REPORT = "report"  # the asset that has the main study's verdict
 _TEXT_FORMATS = {"csv": as_csv, "markdown": as_markdown, "latex": as_latex}
@@ -52,12 +54,13 @@ def results(home: Path | str | None = None, *experiments: ExperimentLike, over_s
     loaded = [as_experiment(experiment, home) for experiment in experiments]
     names_by_folder = _folders_of(loaded, opened_home) if loaded else _all_folders(opened_home)
 
+    lineages = _Lineages(opened_home)
     evaluations = []
     reports = {}
     for folder, experiment_names in names_by_folder.items():
         distinct_names = list(dict.fromkeys(experiment_names))
         if folder.parent.name != _REPORT:
-            evaluations.append(_read_record(Artifact.open(folder), distinct_names, opened_home))
+            evaluations.append(_read_record(Artifact.open(folder), distinct_names, lineages))
         elif over_seeds and distinct_names:
             reports.update(dict.fromkeys(distinct_names, _read_report(Artifact.open(folder))))
     _fill_in_implied_settings(evaluations)
@@ -80,8 +83,8 @@ def _folders_of(experiments: Sequence[Experiment], home: Home) -> dict[Path, lis
     """Return the folder of each of the experiments' evaluations and fresh reports, with the variants that have it."""
     variants = [variant for experiment in experiments for variant in variants_of(experiment)]
     names_by_folder = defaultdict(list)
-    for variant in variants:
-        for state in status_of(variant, home).states.values():
+    for variant, status in zip(variants, statuses_of(variants, home), strict=True):
+        for state in status.states.values():
             if state.asset == _REPORT and state.state == "fresh" and state.path:
                 names_by_folder[state.path].append(variant.shown_name)
             if not _is_evaluation(state.asset):
@@ -101,14 +104,36 @@ def _read_report(report: Artifact) -> StoredReport:
     return StoredReport(report.read_json(SUMMARY), {ref.fingerprint for ref in report.manifest.inputs})
 
 
-def _read_record(evaluation: Artifact, experiments: Sequence[str], home: Home) -> EvaluationRecord:
+class _Lineages:
+    """`_Lineages` reads what evaluations were made from. It reads each ancestor once, however many share it."""
+
+    def __init__(self, home: Home) -> None:
+        self._store = CachedStore(home.root)
+        self._settings: dict[tuple[ArtifactRef, str], dict[str, Any]] = {}  # by ancestor and source of labels
+
+    def ancestors_of(self, evaluation: Artifact) -> list[Ancestor]:
+        """Return an evaluation and then its ancestors, nearest first."""
+        return lineage(self._store, [evaluation])
+
+    def recipes_of(self, ancestors: Sequence[Ancestor], labels: LabelSource) -> dict[str, Any]:
+        """Merge the ancestors' recipes into flat settings, where a nearer one's value wins."""
+        recipes: dict[str, Any] = {}
+        for ancestor in reversed(ancestors):
+            key = (ancestor.ref, labels.states)
+            if key not in self._settings:
+                self._settings[key] = merged_settings([ancestor], labels)
+            recipes |= self._settings[key]
+        return recipes
+
+
+def _read_record(evaluation: Artifact, experiments: Sequence[str], lineages: _Lineages) -> EvaluationRecord:
     manifest = evaluation.manifest
     reader_name = KINDS[manifest.asset].results
     episodes: Results | None = pkgutil.resolve_name(reader_name)(evaluation) if reader_name else None
 
     player, _, after_player = str(manifest.partition).partition("/")
-    ancestors = lineage(home.store, [evaluation])
-    recipes = merged_settings(reversed(ancestors), labels_of(player) or MODEL)
+    ancestors = lineages.ancestors_of(evaluation)
+    recipes = lineages.recipes_of(ancestors, labels_of(player) or MODEL)
     seed_in_partition = int(after_player) if episodes and after_player.isdecimal() else 0
 
     settings = _experiment_settings_in(recipes, player)

@@ -6,8 +6,7 @@ A *variant* is one combination of the values that a sweep tries. A *step* builds
 whether the model helps, and the *lead* is how much better the arm `real` did than the baseline.
 """
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +24,7 @@ from resources.home.last_plan import PlanOwner
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.manifest import split_step_name
+from resources.store.store import CachedStore
 
 if TYPE_CHECKING:  # it is slow to import, and the command does without
     import polars as pl
@@ -80,12 +80,14 @@ def list_runs(home: Home) -> list[ListedRun]:
     """List the runs in the order in which they were last started. A sweep is followed by its variants."""
     home.require_present()
     lister = _Lister(home)
-    kept_runs = KeptRun.all(home)
-    listed = [row for run in kept_runs for row in lister.rows_of_run(run)]
+    listed = []
+    planned_by_runs: set[str] = set()
+    for run in KeptRun.all(home):
+        steps_by_position = run.fingerprints()
+        listed += lister.rows_of_run(run, steps_by_position)
+        for steps in steps_by_position.values():
+            planned_by_runs.update(steps.values())
 
-    planned_by_runs = {
-        fingerprint for run in kept_runs for steps in run.fingerprints().values() for fingerprint in steps.values()
-    }
     listed += lister.rows_of_plans_without_runs(planned_by_runs)
     return sorted(listed, key=lambda row: row.date)
 
@@ -95,12 +97,11 @@ class _Lister:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._find = functools.cache(home.store.find)
+        self._store = CachedStore(home.root)
 
-    def rows_of_run(self, run: KeptRun) -> list[ListedRun]:
+    def rows_of_run(self, run: KeptRun, steps_by_position: Mapping[int, Fingerprints]) -> list[ListedRun]:
         """Return the run's row, and then those of its variants if it is a sweep."""
         record = run.record
-        steps_by_position = run.fingerprints()
 
         def row(name: str, plans: Iterable[Fingerprints]) -> ListedRun:
             return self._row(name, record.last_started, plans, record.source, record.overrides)
@@ -131,7 +132,7 @@ class _Lister:
     ) -> ListedRun:
         artifacts = self._built(plans)
         reports = [artifact for artifact in artifacts if KINDS[artifact.manifest.asset].is_report]
-        behind_report = [artifact for artifact in artifacts if artifact not in reports]
+        behind_report = [artifact for artifact in artifacts if not KINDS[artifact.manifest.asset].is_report]
         models = dict.fromkeys(model for artifact in artifacts for model in _models_behind(artifact))
 
         findings: dict[str, Any] = _NO_FINDINGS | {"verdict": NO_REPORT}
@@ -156,7 +157,7 @@ class _Lister:
             for step, fingerprint in steps.items():
                 asset, _ = split_step_name(step)
                 try:
-                    artifact = self._find(asset, fingerprint)
+                    artifact = self._store.find(asset, fingerprint)
                 except Damage:
                     continue
                 if artifact and artifact.manifest.asset in KINDS:

@@ -174,6 +174,29 @@ class ArtifactStore:
         return target
 
 
+@dataclass(frozen=True)
+class CachedStore(ArtifactStore):
+    """A `CachedStore` looks each artifact up once, for reading many variants or lineages that share them.
+
+    It doesn't notice what happens to an artifact after that, so keep it no longer than one command.
+    """
+
+    _artifacts: dict[tuple[str, str], Artifact | None] = field(default_factory=dict, compare=False, repr=False)
+    _builds: dict[ArtifactRef, Artifact | None] = field(default_factory=dict, compare=False, repr=False)
+
+    def find(self, asset: str, fingerprint: str) -> Artifact | None:
+        """Return the published artifact that has this fingerprint, as it was when it was first asked for."""
+        if (asset, fingerprint) not in self._artifacts:
+            self._artifacts[asset, fingerprint] = super().find(asset, fingerprint)
+        return self._artifacts[asset, fingerprint]
+
+    def find_build(self, ref: ArtifactRef) -> Artifact | None:
+        """Return the build with exactly these bytes, as it was when it was first asked for."""
+        if ref not in self._builds:
+            self._builds[ref] = super().find_build(ref)
+        return self._builds[ref]
+
+
 @dataclass
 class Verification:
     """A `Verification` is what `verify` found, and what it did about it."""

@@ -5,13 +5,26 @@ import pytest
 import scipy.stats
 from scipy import sparse
 
-from ops.evaluation.statistics import half_width_of, t_interval, terms_between, text_term, total_variance
+from ops.evaluation.statistics import (
+    half_width_of,
+    interquartile_mean,
+    t_interval,
+    terms_between,
+    text_term,
+    total_variance,
+)
 
 
 @pytest.mark.parametrize("size", [5, 9, 33])
 def test_averages_and_intervals_match_scipy(size):
     values = np.random.default_rng(size).exponential(size=size)
     assert t_interval(values) == pytest.approx(scipy.stats.ttest_1samp(values, 0).confidence_interval())
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 7, 32, 1001])
+def test_the_interquartile_mean_is_scipys_to_the_last_bit(size):
+    values = np.random.default_rng(size).exponential(size=size)
+    assert interquartile_mean(values) == scipy.stats.trim_mean(values, 0.25)
 
 
 def test_an_interval_over_seeds_and_worlds_is_that_of_a_two_way_analysis_of_variance():
