@@ -253,9 +253,16 @@ def _build_pending(experiment_name: str, run_states: Sequence[RunState]) -> None
     planned = {step.fingerprint for run_state in run_states for step in run_state.plan.steps.values()}
     say(f"{experiment_name}: {len(to_build)} of {len(planned)} artifacts to build, in {unfinished[0].home.root}")
 
-    from pipeline.orchestration.jobs import run_in_process  # Dagster and MLflow take seconds to import
+    from pipeline.executors.local import open_workers, warm_up  # slow to import
 
-    run_in_process(unfinished)
+    with open_workers(unfinished) as workers:
+        if workers:
+            steps = [step for run_state in unfinished for step in run_state.to_build]
+            warm_up(workers, steps, unfinished[0].plan.experiment.execution)
+
+        from pipeline.orchestration.jobs import run_in_process  # Dagster takes seconds, in which the workers start
+
+        run_in_process(unfinished, workers)
 
 
 def _set_aside(states: Sequence[AssetState], home: Home) -> None:

@@ -25,7 +25,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import requests
 
 from assets.experiment.sweeps import variants_of
+from assets.planner.run_state import PlannedRun
 from assets.planner.sources import with_imports
+from assets.planner.status import status_of
 from assets.registry import GRAPH, place_of
 from assets.settings import Experiment
 from pipeline.experiments import PRESETS, load_experiment, run_called
@@ -81,6 +83,10 @@ def serve_ui(
         if not home.tracking_uri.startswith(("http://", "https://")):  # a tracking server has its own UI
             listeners["mlflow"] = stack.enter_context(listen_locally(mlflow_port, "mlflow-port"))
         urls = {name: f"http://{LOOPBACK_HOST}:{listener.getsockname()[1]}" for name, listener in listeners.items()}
+        pool = stack.enter_context(closing(WorkerPool()))
+        pool_socket = serve_pool(pool)
+        with suppress(CraftlineError):  # a run will say what is wrong with the experiment
+            _warm_up_workers(pool, load_experiment(source, overrides, home=home.root), home)
         tracker = _open_tracker(stack, home)
         mark_dead_runs = _open_dagster(stack, home, tracker)
 
@@ -90,7 +96,7 @@ def serve_ui(
         private_folder = Path(stack.enter_context(temporary_folder))
         children = _Children(stack, home, _children_environment(source, home, overrides, mlflow_port, private_folder))
 
-        workspace_file = _start_code_server_and_daemon(stack, children, home, private_folder)
+        workspace_file = _start_code_server_and_daemon(children, home, private_folder, pool_socket)
         for name, listener in listeners.items():
             arguments = [*_RUN_UI_SERVERS, name, str(workspace_file), str(listener.fileno())]
             children.start(name, arguments, {SECRET_VARIABLE: secret}, listener)
@@ -119,6 +125,20 @@ def _answers(client: requests.Session, url: str) -> bool:
         return client.get(url, timeout=2).ok
     except OSError:
         return False
+
+
+def _warm_up_workers(pool: WorkerPool, experiment: Experiment, home: Home) -> None:
+    """If the experiment lacks something, start its workers now, so that the first run doesn't wait for their imports.
+
+    The hub is not asked for the model's size. If that leaves room for fewer workers, the run replaces these.
+    """
+    from pipeline.executors.local import Workers, warm_up, workers_for  # slow to import
+
+    status = status_of(variants_of(experiment)[0], home)
+    plan = status.plan
+    to_build = [step for node, step in plan.steps.items() if status.states[node].state != "fresh"]
+    environments = workers_for([PlannedRun(plan, model_bytes=0)], is_shared=True)
+    warm_up(Workers(pool, environments), to_build, plan.experiment.execution)
 
 
 def _open_tracker(stack: ExitStack, home: Home) -> "Tracker":
@@ -248,8 +268,8 @@ def _stop_with_its_children(process: subprocess.Popen[bytes]) -> None:
         os.killpg(process.pid, signal.SIGKILL)  # whatever it started and left behind
 
 
-def _start_code_server_and_daemon(stack: ExitStack, children: _Children, home: Home, private_folder: Path) -> Path:
-    """Start Dagster's code server and daemon, and the workers that all runs share. Return Dagster's workspace file.
+def _start_code_server_and_daemon(children: _Children, home: Home, private_folder: Path, pool_socket: str) -> Path:
+    """Start Dagster's code server and daemon, whose runs share a pool of workers. Return Dagster's workspace file.
 
     Their sockets lie in folders that only the user can enter.
     """
@@ -258,9 +278,7 @@ def _start_code_server_and_daemon(stack: ExitStack, children: _Children, home: H
     location = {"grpc_server": {"socket": str(code_socket), "location_name": _CODE_LOCATION}}
     write_json(workspace_file, {"load_from": [location]})
 
-    pool = stack.enter_context(closing(WorkerPool()))
-    variables = {POOL_VARIABLE: serve_pool(pool)}
-
+    variables = {POOL_VARIABLE: pool_socket}
     options = ["--socket", str(code_socket), "--location-name", _CODE_LOCATION, "-m", _CODE_LOCATION]
     children.start("dagster-code", ["-m", "dagster", "code-server", "start", *options, "-d", str(home.root)], variables)
     children.start("dagster-daemon", [*_RUN_UI_SERVERS, "daemon", str(workspace_file), str(code_socket)], variables)

@@ -7,24 +7,29 @@ game or the model before the long work starts, so that bad input is refused earl
 
 import functools
 import heapq
+import importlib
+import os
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from assets.build import ensure
+from assets.devices import keep_off_unwanted_gpus
 from assets.planner.plan import Step
-from assets.planner.run_state import RunState
-from assets.registry import place_of
+from assets.planner.run_state import PlannedRun, RunState
+from assets.registry import KINDS, place_of
 from ops.execution.settings import ExecutionSettings
 from pipeline.executors.executor import Event, Failure, StepResult, step_id_of
-from resources.cluster.worker_pool import Requester, WorkerPool
+from resources.cluster.worker_pool import POOL_VARIABLE, Requester, WorkerPool, connect_to_pool
 from resources.errors import BadInput
 from resources.plugins import using_kept_code
 from resources.runtime.capacity import Machine, WorkerVariables
-from resources.runtime.processes import this_process
+from resources.runtime.processes import freeze_imports, this_process
 from resources.store.store import ArtifactStore
 
 WORKER_BYTES = 2_500_000_000
@@ -164,11 +169,54 @@ def _new_requester() -> Requester:
     return Requester(uuid.uuid4().hex, this_process())
 
 
-def start_trial(workers: Workers, trial: Callable[[], None]) -> Callable[[], None]:
+@contextmanager
+def open_workers(run_states: Sequence[RunState]) -> Iterator[Workers | None]:
+    """Join the pool of `craftline ui`, or start one for the block. Yield None if this process is to build the steps."""
+    pool_socket = os.environ.get(POOL_VARIABLE)
+    environments = workers_for(run_states, is_shared=bool(pool_socket))
+    if not environments:
+        yield None
+    elif pool_socket:
+        yield Workers(connect_to_pool(pool_socket), environments)
+    else:
+        with closing(WorkerPool()) as pool:
+            yield Workers(pool, environments)
+
+
+def warm_up(workers: Workers, steps: Sequence[Step], execution: ExecutionSettings) -> None:
+    """Start as many workers as `steps` can keep busy, and have each import their ops. This doesn't wait for them."""
+    local_steps = [step for step in steps if place_of(step.asset, execution) == "here"]
+    if not local_steps:
+        return
+
+    pool, environments = workers
+    ops = list(dict.fromkeys(KINDS[step.asset].op for step in local_steps))
+    work = functools.partial(_import_ops, ops, execution)
+    for _ in range(min(len(environments), _most_steps_at_once(local_steps))):
+        requester = _new_requester()
+        pool.submit(requester, requester.name, "the imports", work, priority=(0,), environments=environments)
+
+
+def _import_ops(ops: Sequence[str], execution: ExecutionSettings, should_stop: Callable[[], bool]) -> None:
+    """Import ops ahead of their steps. Nobody waits for this, so an op that can't be imported fails at its step."""
+    keep_off_unwanted_gpus(execution)
+    for op in ops:
+        if should_stop():
+            return
+        importlib.import_module(op)
+    freeze_imports()
+
+
+def start_trial(workers: Workers | None, trial: Callable[[], None], kept_code: Path) -> Callable[[], None]:
     """Start a trial of the game or the model in a worker, which keeps what it loads for the steps to come.
 
-    Return a function that waits for the trial, and raises `BadInput` if it failed.
+    Return a function that waits for the trial, and raises `BadInput` if it failed. With no workers, that function is
+    the trial itself.
     """
+    trial = functools.partial(_try_as_planned, trial, kept_code)
+    if workers is None:
+        return trial
+
     pool, environments = workers
     requester = _new_requester()
     work = functools.partial(_run_trial, trial)
@@ -194,6 +242,12 @@ def start_trial(workers: Workers, trial: Callable[[], None]) -> Callable[[], Non
     return wait
 
 
+def _try_as_planned(trial: Callable[[], None], kept_code: Path) -> None:
+    """Run a trial on the user's code as it was when the steps were planned, which is what they will load."""
+    with using_kept_code(kept_code):
+        trial()
+
+
 def _run_trial(trial: Callable[[], None], should_stop: Callable[[], bool]) -> Failure | None:
     try:
         trial()
@@ -202,7 +256,7 @@ def _run_trial(trial: Callable[[], None], should_stop: Callable[[], bool]) -> Fa
     return None
 
 
-def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> list[WorkerVariables]:
+def workers_for(run_states: Sequence[RunState | PlannedRun], *, is_shared: bool = False) -> list[WorkerVariables]:
     """Return the environment variables of each worker that these runs should have on this machine.
 
     With no workers, this process does the work. A pool that `is_shared` between runs always has at least one.
@@ -229,7 +283,7 @@ def workers_for(run_states: Sequence[RunState], *, is_shared: bool = False) -> l
     return environments[:fit_in_free_memory]
 
 
-def _local_steps(run_states: Sequence[RunState]) -> list[Step]:
+def _local_steps(run_states: Sequence[RunState | PlannedRun]) -> list[Step]:
     """Return all the planned steps that belong on this machine, whether or not they have been built."""
     steps = []
     for run_state in run_states:

@@ -18,8 +18,7 @@ from assets.planner.run_state import RunState
 from assets.registry import GRAPH, downstream_assets
 from assets.to_dagster import RESOURCE_KEY, asset_key, partition_key
 from pipeline.orchestration import dagster_internals
-from pipeline.orchestration.backfills import BACKFILL_TAG
-from pipeline.orchestration.dagster_instance import latest_run
+from pipeline.orchestration.backfills import BACKFILL_TAG, continued_by
 from pipeline.orchestration.session import BuildRequest, PlanVariant, Session, SessionResource, VariantRun
 from resources.errors import CraftlineError
 
@@ -112,13 +111,19 @@ def _requests_of_run(context: dg.AssetExecutionContext, plan_variant: PlanVarian
     )
 
     takes_over_backfill = False
-    tries_whole_backfill = False
+    backfill_runs: list[dg.DagsterRun] = []  # only while the backfill is going
     if backfill_id and dagster_internals.is_backfill_going(instance, backfill_id):
-        tries_whole_backfill = not _has_any_succeeded(instance, backfill_id)
+        records = instance.get_run_records(dg.RunsFilter(tags={BACKFILL_TAG: backfill_id}))
+        backfill_runs = [record.dagster_run for record in records]
     elif backfill_id and not dagster_internals.is_backfill_cancelled(instance, backfill_id):
         # No run is to come that would build the rest of it, so going on from the failure does.
         takes_over_backfill = any(tag in run.tags for tag in _FROM_FAILURE_TAGS)
     taken_over = in_backfill if takes_over_backfill else {}
+
+    # Until a run of a variant has succeeded, each one tries out all that the backfill will build of it.
+    tried_variants = _variants_with_a_success(backfill_runs)
+    # A run that the user re-executes gives the backfill a new plan, which those trials did not see.
+    has_new_plan = any(continued_by(other) is None for other in (run, *backfill_runs))
 
     requests = []
     for name in sorted({*chosen, *taken_over}):
@@ -129,9 +134,11 @@ def _requests_of_run(context: dg.AssetExecutionContext, plan_variant: PlanVarian
 
         nodes = [*chosen_nodes, *left_in_backfill] if takes_over_backfill else chosen_nodes
         steps = _with_inputs(run_state, nodes, shards_left_out)
+        tries_whole_backfill = bool(backfill_runs) and name not in tried_variants
         later_steps = _with_inputs(run_state, left_in_backfill, shards_left_out) if tries_whole_backfill else []
         chosen_assets = {node.asset for node in chosen_nodes}
-        requests.append(BuildRequest(run_state, steps, run.run_id, later_steps, chosen_assets))
+        needs_trials = has_new_plan or name not in tried_variants
+        requests.append(BuildRequest(run_state, steps, run.run_id, later_steps, chosen_assets, needs_trials))
     return requests
 
 
@@ -155,9 +162,8 @@ def _choice_of_backfill(context: dg.AssetExecutionContext, backfill_id: str | No
     return _by_variant(dagster_internals.partitions_of_backfill(context, backfill_id)) if backfill_id else {}
 
 
-def _has_any_succeeded(instance: dg.DagsterInstance, backfill_id: str) -> bool:
-    succeeded = dg.RunsFilter(statuses=[dg.DagsterRunStatus.SUCCESS], tags={BACKFILL_TAG: backfill_id})
-    return latest_run(instance, succeeded) is not None
+def _variants_with_a_success(runs: Iterable[dg.DagsterRun]) -> set[str]:
+    return {key.path[0] for run in runs if run.is_success for key in run.asset_selection or ()}
 
 
 def _nodes_by_key(run_state: RunState) -> Mapping[tuple[str, str | None], AssetPartition]:

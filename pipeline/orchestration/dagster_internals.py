@@ -76,8 +76,8 @@ USED_BY_THE_WEB_SERVER = (
     "dagster_webserver.app:create_app_from_workspace_process_context",
 )
 
-COMMAND_LINE_MODULE = "dagster._cli"
-"""The module behind the `dagster` command. It is slow to import, so the launcher loads it once, if it is there."""
+MODULES_TO_PRELOAD = ("dagster._cli", "dagster._core.storage.sqlite_storage")
+"""Each run needs the `dagster` command and its storage. They are slow, so the launcher loads them once, if it can."""
 
 
 def require(internals: Iterable[str]) -> None:

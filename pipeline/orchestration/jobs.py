@@ -24,6 +24,7 @@ from assets.planner.run_state import Dependants, RunState
 from assets.registry import GRAPH
 from assets.settings import Experiment
 from assets.to_dagster import RESOURCE_KEY, as_identifier
+from pipeline.executors.local import Workers
 from pipeline.orchestration.dagster_instance import EXPERIMENT_TAG, PROCESS_TAG, open_instance
 from pipeline.orchestration.launcher import interrupted_by_terminate
 from pipeline.orchestration.session import BuildRequest, PlanVariant, Session, SessionResource, VariantRun
@@ -39,7 +40,7 @@ _NEARLY_FULL_BYTES = 1 << 20
 _QUIET_RUN_CONFIG = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-def run_in_process(run_states: Sequence[RunState]) -> None:
+def run_in_process(run_states: Sequence[RunState], workers: Workers | None) -> None:
     """Run the job once for each variant, on the home's Dagster instance. Outcomes are left in each `RunState`."""
     home = run_states[0].home
     requests = [BuildRequest(run_state, _steps_to_run(run_state), str(uuid.uuid4())) for run_state in run_states]
@@ -48,7 +49,7 @@ def run_in_process(run_states: Sequence[RunState]) -> None:
             if request.run_state.plan.experiment.execution.token_cap:
                 spending.share_the_commands_cap(home.store.spending, request.dagster_run_id)
 
-    with _explaining_database_errors(home), closing(Session(home)) as session:
+    with _explaining_database_errors(home), closing(Session(home, workers)) as session:
         session.begin(requests)  # before the runs, so that bad input leaves no failed run behind
         with open_instance(home) as instance:
             for request in requests:

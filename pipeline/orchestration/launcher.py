@@ -23,12 +23,13 @@ from resources.tracking import mlflow_internals
 _SECONDS_BETWEEN_CHECKS = 1
 _SLOW_IMPORTS = [
     "pipeline.definitions",
+    "pipeline.orchestration.ui_servers",  # each child imports its parent's main module again
     "ops.checks",
     "ops.report.previews",
     "matplotlib.backends.backend_agg",
     "resources.tracking.mlflow_tracker",
     *mlflow_internals.MODULES_TO_PRELOAD,
-    dagster_internals.COMMAND_LINE_MODULE,
+    *dagster_internals.MODULES_TO_PRELOAD,
 ]
 
 

@@ -10,13 +10,11 @@ them. A *trial*, such as the *preflight*, tries out the game or the model, so th
 """
 
 import functools
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import dagster as dg
@@ -32,13 +30,12 @@ from assets.tracking import is_tracked
 from ops.execution.settings import Place
 from pipeline.executors.dispatcher import Dispatcher
 from pipeline.executors.executor import Event, Executor, StepResult
-from pipeline.executors.local import InProcessExecutor, PoolExecutor, Workers, start_trial, workers_for
+from pipeline.executors.local import InProcessExecutor, PoolExecutor, Workers, open_workers, start_trial
 from pipeline.orchestration.reporter import Reporter
 from pipeline.orchestration.watcher import Watcher
-from resources.cluster.worker_pool import POOL_VARIABLE, WorkerPool, connect_to_pool
 from resources.errors import CraftlineError
 from resources.home.layout import Home
-from resources.plugins import using_kept_code
+from resources.runtime.processes import freeze_imports
 
 if TYPE_CHECKING:
     from resources.tracking.mlflow_tracker import Tracker
@@ -57,6 +54,7 @@ class BuildRequest(NamedTuple):
     dagster_run_id: str
     later_steps: Sequence[Step] = ()  # those that a backfill's other runs will build, to try out now
     chosen_assets: Collection[str] = ()  # in a run of assets, those that have a Dagster step
+    needs_trials: bool = True  # false if an earlier run of its backfill has passed them for this very plan
 
 
 @dataclass
@@ -98,22 +96,24 @@ class VariantRun:
 class Session:
     """A `Session` has steps built and reported, for all the variants that share its workers.
 
-    Call `begin` once, then `build` from each Dagster step, then `close`.
+    Call `begin` once, then `build` from each Dagster step, then `close`. Without `workers`, it finds its own.
     """
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, workers: Workers | None = None) -> None:
         self.variants: dict[str, VariantRun] = {}  # by name
         self.crash: Exception | None = None  # an error that is no step's failure. Dagster keeps only its text
         self._home = home
         self._cleanups = ExitStack()
-        self._workers: Workers | None = None
+        self._workers = workers
 
     def begin(self, requests: Sequence[BuildRequest]) -> None:
         """Start the workers and the first steps, and raise now for whatever would fail after hours."""
-        self._start_workers(requests)
+        if self._workers is None:
+            self._workers = self._cleanups.enter_context(open_workers([request.run_state for request in requests]))
 
         # No step may start before this ends, or it could add to the store from a game that has changed.
-        game_check = GameCheck.of_plans([request.run_state.status for request in requests])
+        untried = [request.run_state.status for request in requests if request.needs_trials]
+        game_check = GameCheck.of_plans(untried) if untried else None
         if game_check:
             wait_for_game_check = self._start_trial(game_check)
             wait_for_game_check()
@@ -125,7 +125,8 @@ class Session:
                 variant = self._add_variant(request)
                 to_build = request.run_state.to_build_among([*request.steps, *request.later_steps])
                 variant.dispatcher.check(to_build)
-                variant.preflight = self._preflight_for(request.run_state, to_build)
+                if request.needs_trials:
+                    variant.preflight = self._preflight_for(request.run_state, to_build)
                 if variant.preflight and variant.preflight not in preflights:
                     preflights.append(variant.preflight)
         finally:
@@ -134,6 +135,7 @@ class Session:
         waits = [self._start_trial(preflight) for preflight in preflights]
         if any(is_tracked(step.asset) for request in requests for step in request.steps):
             _ = self._tracker  # which raises if MLflow can't be used
+        freeze_imports()
         self._advance()  # the workers that have no trial needn't wait
         for preflight, wait in zip(preflights, waits, strict=True):
             try:
@@ -197,23 +199,8 @@ class Session:
 
         return Tracker(self._home)
 
-    def _start_workers(self, requests: Sequence[BuildRequest]) -> None:
-        """Join the pool of `craftline ui`, or start one, unless the steps are best built in this process."""
-        pool_socket = os.environ.get(POOL_VARIABLE)
-        environments = workers_for([request.run_state for request in requests], is_shared=bool(pool_socket))
-        if not environments:
-            return
-
-        if pool_socket:
-            self._workers = Workers(connect_to_pool(pool_socket), environments)
-        else:
-            own_pool = self._cleanups.enter_context(closing(WorkerPool()))
-            self._workers = Workers(own_pool, environments)
-
     def _start_trial(self, trial: Callable[[], None]) -> Callable[[], None]:
-        """Return a function that waits for the trial. With no workers, that function is the trial itself."""
-        trial = functools.partial(_try_as_planned, trial, self._home.store.kept_code)
-        return start_trial(self._workers, trial) if self._workers else trial
+        return start_trial(self._workers, trial, self._home.store.kept_code)
 
     def _mark_refused(self, preflight: Preflight, error: CraftlineError) -> None:
         """Mark as failed the steps that a preflight's error names, in each variant that has that preflight."""
@@ -299,12 +286,6 @@ class Session:
                     variant.unreported.append(event)
                     if isinstance(event, StepResult):
                         self._watcher.forget(event.step)
-
-
-def _try_as_planned(trial: Callable[[], None], kept_code: Path) -> None:
-    """Run a trial on the user's code as it was when the steps were planned, which is what they will load."""
-    with using_kept_code(kept_code):
-        trial()
 
 
 class SessionResource:

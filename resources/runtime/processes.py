@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 import psutil
 
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
+
 
 def this_process() -> str:
     """Return this process's name, `pid@host`. Files carry it, so that `has_died` can tell if they are abandoned."""
@@ -30,8 +32,18 @@ def has_died(process: str) -> bool:
 @functools.cache
 def collect_garbage_less_often() -> None:
     """Make Python collect garbage less often. It takes seconds while torch, JAX and Dagster load, and again at exit."""
-    gc.set_threshold(10_000)
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # so that the last collection has nothing to search
+
+
+@functools.cache
+def freeze_imports() -> None:
+    """Spare later collections of garbage the search through all that is loaded by now. Only the first call counts.
+
+    What is frozen is never collected, so call this before a model is loaded. A user's own process is left alone.
+    """
+    if gc.get_threshold()[0] == _ALLOCATIONS_BETWEEN_COLLECTIONS:
+        gc.freeze()
 
 
 def catch_stop_signals() -> Callable[[], bool]:

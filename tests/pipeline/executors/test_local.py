@@ -1,16 +1,20 @@
 """Steps side by side, in worker processes."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from assets.planner.run_state import RunState
-from pipeline import load_experiment
+from pipeline import load_experiment, materialize
+from pipeline.commands.ui import _warm_up_workers
 from pipeline.executors.local import workers_for
+from resources.cluster.worker_pool import TaskResult
 from resources.home.layout import Home
 from resources.models.revisions import ResolvedModel
 from resources.runtime.capacity import Machine
@@ -70,6 +74,54 @@ def test_a_worker_is_allowed_the_memory_of_a_labeller_and_its_writer_together(tm
 )
 def test_a_models_memory_is_not_underestimated(width, layers, weights):
     assert 4 * weights <= ResolvedModel("", width, layers).typical_bytes <= 2 * 4 * weights
+
+
+class RecordingPool:
+    """It notes what it is sent, and does it at once in this process."""
+
+    def __init__(self):
+        self.names, self.work, self._results = [], [], {}
+
+    def submit(self, requester, key, name, work, priority, environments):
+        self.names.append(name)
+        self.work.append(work)
+        self._results.setdefault(requester, []).append(TaskResult(key, True, work(lambda: False)))
+
+    def collect(self, requester):
+        return self._results.pop(requester, [])
+
+    def withdraw(self, requester):
+        pass
+
+    def close(self):
+        pass
+
+
+def test_a_runs_workers_start_on_their_imports_and_are_sent_nothing_that_imports_dagster(toy_home, monkeypatch):
+    pool = RecordingPool()
+    monkeypatch.setattr("pipeline.executors.local.WorkerPool", lambda: pool)
+    materialize(load_experiment(TOY, ["returns.gamma=0.5", "execution.workers=3"]), toy_home, until="returns")
+    assert pool.names[:3] == ["the imports", "the imports", "the preflight"]  # there are only two shards to build
+    assert pool.names[-2:] == ["returns[0]", "returns[1]"]
+    assert not [work for work in pool.work if b"pipeline.orchestration" in pickle.dumps(work)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers", "ops"),
+    [
+        ([], 0, set()),
+        (["evaluation.episodes=5"], 2, {"ops.evaluation.evaluation", "ops.report.report"}),
+        (["evaluation.episodes=5", "execution.executor=slurm"], 1, {"ops.report.report"}),
+    ],
+)
+def test_the_ui_starts_workers_ahead_only_for_what_this_machine_has_to_build(
+    toy_run, monkeypatch, settings, workers, ops
+):
+    pool, imported = RecordingPool(), set()
+    experiment = load_experiment(TOY, [*settings, "execution.workers=2"])
+    monkeypatch.setattr("pipeline.executors.local.importlib", SimpleNamespace(import_module=imported.add))
+    _warm_up_workers(pool, experiment, Home(toy_run[0]))
+    assert (len(pool.names), imported) == (workers, ops)
 
 
 @pytest.mark.slow
