@@ -60,8 +60,9 @@ class HostEnvs:
         self.before_step()
         reached, rewards, terminated, truncated = self.step(np.array(actions))
         no_floors = np.zeros((len(rewards), 0), bool)  # PPO logs the dungeon floors reached; these games have none
-        on_device = jax.device_put((reached, rewards, terminated, truncated, no_floors))
-        return StepOutput(self.batch, *on_device)
+        # The compiled function that takes these moves them to the device, more quickly than `device_put` would.
+        on_host: Any = (reached, rewards, terminated, truncated, no_floors)
+        return StepOutput(self.batch, *on_host)
 
     def replay(self, history: np.ndarray) -> Iterator[ReplayedStep]:
         """Play saved (steps, N, ...) actions again, and yield each step as it is played."""

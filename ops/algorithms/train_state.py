@@ -1,7 +1,7 @@
 """The JAX learners share these tools for taking gradient steps, and for saving their state as named arrays."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -60,7 +60,12 @@ def apply_gradients(
     for rows in order:
         state, metrics = _step_on_rows(objective, data, state, rows)
         metrics_by_step.append(metrics)
-    return state, jax.tree.map(lambda *values: jnp.stack(values).mean(), *metrics_by_step)
+    return state, mean_metrics(metrics_by_step)
+
+
+def mean_metrics(metrics_by_step: Sequence[Any]) -> Any:
+    """Return the mean of each metric, from a tree of metrics for each gradient step."""
+    return jax.tree.map(lambda *values: jnp.stack(values).mean(), *metrics_by_step)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

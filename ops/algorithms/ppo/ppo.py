@@ -28,9 +28,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from ops.algorithms.loop import CurvePoint
+from ops.algorithms.ppo import repeated_frames
 from ops.algorithms.ppo.settings import PpoSettings
 from ops.algorithms.settings import UpdateSettings
-from ops.algorithms.train_state import Diverged, TrainState, apply_gradients, as_arrays, from_arrays
+from ops.algorithms.train_state import (
+    Diverged,
+    TrainState,
+    apply_gradients,
+    as_arrays,
+    from_arrays,
+    gradient_step,
+    mean_metrics,
+)
 from ops.algorithms.training import Trainable
 from ops.envs.environment import Environment
 from ops.envs.worlds import StepOutput, WorldBatch, step_and_replace
@@ -38,6 +47,7 @@ from ops.policies.flax_network import Network, Outputs, Params, forward
 from ops.policies.sparsity import can_narrow, columns_to_train, forward_sparsely, narrow, widen
 from ops.randomness import key_for
 from resources.errors import BadInput
+from resources.jax_runtime import jax_device
 
 Tree = TypeVar("Tree")  # any nest of arrays
 
@@ -294,6 +304,7 @@ class Minibatch(NamedTuple):
     ended: Any = None  # only with memory
     memory: Any = None  # (worlds, units), before the first step
     targets: Any = None  # of an auxiliary loss
+    positions: Any = None  # (M,): where each step's frame is, if `observations` holds only the distinct ones
 
 
 class PpoMetrics(NamedTuple):
@@ -398,6 +409,8 @@ class PpoUpdate:
         distribution = self.network.distribution
         batch = self.devices.split(batch)
         outputs = forward(self.network, params, batch.observations, batch.memory, batch.ended)
+        if batch.positions is not None:
+            outputs = jax.tree.map(lambda leaf: leaf[batch.positions] if leaf.ndim else leaf, outputs)
 
         advantages = batch.advantages
         value_loss = self._value_loss(outputs.values, batch.values, batch.advantages)
@@ -438,10 +451,12 @@ class PpoUpdate:
     def update(self, train_state: TrainState, rollout: Rollout, key: ArrayLike) -> tuple[TrainState, PpoMetrics]:
         """Train on a rollout for K epochs, and return the new state and the mean metrics.
 
-        The three ways below differ only in speed and rounding.
+        The ways below differ only in speed and rounding.
         """
         if self.network.frame_shape:
             rows, order = self._minibatches(rollout, key)
+            if self._can_skip_repeats(minibatch_size=order.shape[1]):
+                return self._update_distinct_frames(train_state, rows, np.asarray(order))
             return apply_gradients(self, train_state, rows, order, is_stepwise=True)
         if can_narrow(self.network):
             columns = columns_to_train(train_state.optimiser_state, rollout.observations)
@@ -465,6 +480,32 @@ class PpoUpdate:
         rollout = rollout._replace(observations=rollout.observations[..., columns])
         narrowed, metrics = self.update_densely(narrow(train_state, columns), rollout, key)
         return widen(narrowed, train_state, columns), metrics
+
+    def _can_skip_repeats(self, minibatch_size: int) -> bool:
+        # With memory, equal frames can give different outputs.
+        if self.network.memory or self.devices.mesh is not None or jax_device().platform != "cpu":
+            return False
+        return minibatch_size >= repeated_frames.MIN_MINIBATCH
+
+    def _update_distinct_frames(
+        self, train_state: TrainState, rows: Minibatch, order: np.ndarray
+    ) -> tuple[TrainState, PpoMetrics]:
+        """Take a gradient step on each line of `order`, and run the network only once on frames that are equal."""
+        first_rows = repeated_frames.first_rows_alike(np.asarray(rows.observations))
+        metrics_by_step = []
+        for chosen in order:
+            distinct = repeated_frames.distinct_rows(first_rows[chosen])
+            train_state, metrics = self._step_on_distinct_frames(train_state, rows, chosen, distinct)
+            metrics_by_step.append(metrics)
+        return train_state, mean_metrics(metrics_by_step)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _step_on_distinct_frames(
+        self, train_state: TrainState, rows: Minibatch, chosen: jax.Array, distinct: repeated_frames.DistinctRows
+    ) -> tuple[TrainState, PpoMetrics]:
+        batch = jax.tree.map(lambda leaf: leaf[chosen], rows)
+        batch = batch._replace(observations=rows.observations[distinct.rows], positions=distinct.positions)
+        return gradient_step(self, train_state, batch)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def _minibatches(self, rollout: Rollout, key: jax.Array) -> tuple[Minibatch, jax.Array]:
