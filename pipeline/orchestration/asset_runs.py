@@ -26,6 +26,8 @@ from resources.errors import CraftlineError
 _FIRST_BACKFILL_TAG = "dagster/root_backfill_id"  # of a backfill that re-executes another
 _FROM_FAILURE_TAGS = ("dagster/is_resume_retry", "dagster/is_asset_resume_retry")
 
+_TRIED_TAG = "craftline/tried"  # of a backfill's run that has got past its trials, so that later runs need none
+
 _ASSETS_FROM_SHARDS = {"trajectories", *downstream_assets("trajectories")}
 
 AssetEvent = dg.AssetMaterialization | dg.MaterializeResult[None] | dg.AssetCheckResult | dg.AssetCheckEvaluation
@@ -39,6 +41,8 @@ def materialise_asset(context: dg.AssetExecutionContext) -> Iterator[AssetEvent]
     op_context = context.op_execution_context
     resource: SessionResource = getattr(context.resources, RESOURCE_KEY)
     session = yield from resource.begun_session(op_context, lambda plan: _requests_of_run(context, plan))
+    if BACKFILL_TAG in context.run.tags:
+        dagster_internals.tag_run(context.instance, context.run.run_id, {_TRIED_TAG: "true"})
 
     variant_name, asset = context.asset_key.path
     variant = session.variants[variant_name]
@@ -120,8 +124,8 @@ def _requests_of_run(context: dg.AssetExecutionContext, plan_variant: PlanVarian
         takes_over_backfill = any(tag in run.tags for tag in _FROM_FAILURE_TAGS)
     taken_over = in_backfill if takes_over_backfill else {}
 
-    # Until a run of a variant has succeeded, each one tries out all that the backfill will build of it.
-    tried_variants = _variants_with_a_success(backfill_runs)
+    # Until a run of a variant has passed its trials, each one tries out all that the backfill will build of it.
+    tried_variants = _variants_tried_by(backfill_runs)
     # A run that the user re-executes gives the backfill a new plan, which those trials did not see.
     has_new_plan = any(continued_by(other) is None for other in (run, *backfill_runs))
 
@@ -162,8 +166,8 @@ def _choice_of_backfill(context: dg.AssetExecutionContext, backfill_id: str | No
     return _by_variant(dagster_internals.partitions_of_backfill(context, backfill_id)) if backfill_id else {}
 
 
-def _variants_with_a_success(runs: Iterable[dg.DagsterRun]) -> set[str]:
-    return {key.path[0] for run in runs if run.is_success for key in run.asset_selection or ()}
+def _variants_tried_by(runs: Iterable[dg.DagsterRun]) -> set[str]:
+    return {key.path[0] for run in runs if _TRIED_TAG in run.tags for key in run.asset_selection or ()}
 
 
 def _nodes_by_key(run_state: RunState) -> Mapping[tuple[str, str | None], AssetPartition]:

@@ -10,6 +10,7 @@ from pipeline import load_experiment
 from pipeline.definitions import build_definitions
 from pipeline.orchestration import backfills, dagster_internals
 from pipeline.orchestration.backfills import KeptVariant
+from resources.errors import BadInput
 from resources.home.layout import Home
 from tests.helpers import BUTTONS, TOY
 
@@ -62,6 +63,9 @@ def test_a_backfill_tries_each_variant_once_unless_it_is_given_a_new_plan(toy_ho
     job = definitions.resolve_implicit_job_def_def_for_assets([key])
     tags = {"dagster/backfill": "abc"}
 
+    def refuse(_):
+        raise BadInput("There is no such model.")
+
     def trials_of_run(shard):
         trials.clear()
         job.execute_in_process(instance=instance, partition_key=shard, asset_selection=[key], tags=tags)
@@ -69,8 +73,12 @@ def test_a_backfill_tries_each_variant_once_unless_it_is_given_a_new_plan(toy_ho
 
     with dg.DagsterInstance.ephemeral() as instance:
         of_another_variant = {dg.AssetKey(["other", "hidden_states"])}
-        success = dg.DagsterRunStatus.SUCCESS
-        instance.add_run(dg.DagsterRun("job", tags=tags, status=success, asset_selection=of_another_variant))
+        tried = {**tags, "craftline/tried": "true"}
+        instance.add_run(dg.DagsterRun("job", tags=tried, asset_selection=of_another_variant))
+        with monkeypatch.context() as patch:
+            patch.setattr(Preflight, "__call__", refuse)
+            with pytest.raises(dg.Failure, match="no such model"):
+                trials_of_run("0")
         assert trials_of_run("0") == ["game", "preflight"]
         assert trials_of_run("1") == []
 
