@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from assets.experiment.sweeps import variants_of
+from assets.pinning import PinnedCode
 from assets.planner.plan import Plan, make_plan
 from assets.planner.sources import with_imports
 from assets.planner.status import PlanStatus
@@ -35,7 +36,7 @@ from resources.models.revisions import ModelResolver
 from resources.store.artifact import Artifact
 from resources.store.bundle_file import EXPERIMENT, BundleIndex, pack
 from resources.store.manifest import MANIFEST
-from resources.store.store import PUBLISHED
+from resources.store.store import PUBLISHED, CachedStore
 
 _EXPERIMENT_HEADER = "# Written by `craftline bundle`. Every setting that is not here has its default.\n"
 
@@ -65,7 +66,7 @@ def write_bundle(experiment: Experiment, home: Home, target: Path) -> BundleInde
     _require_new_file(target)
     home.require_present()
     resolver = ModelResolver(home.models, online=False)
-    plans = [make_plan(with_imports(variant, home), resolver) for variant in variants_of(experiment)]
+    plans = _plans_of(experiment, home, resolver)
     source_name = experiment.source.name
 
     with (
@@ -91,6 +92,12 @@ def write_bundle(experiment: Experiment, home: Home, target: Path) -> BundleInde
     return index
 
 
+def _plans_of(experiment: Experiment, home: Home, resolver: ModelResolver) -> list[Plan]:
+    pinned_code: PinnedCode = {}
+    variants = [with_imports(variant, home) for variant in variants_of(experiment)]
+    return [make_plan(variant, resolver, pinned_code=pinned_code) for variant in variants]
+
+
 def _require_new_file(target: Path) -> None:
     if target.exists():
         problem = "is there already"
@@ -104,8 +111,9 @@ def _require_new_file(target: Path) -> None:
 def _fresh_artifacts(plans: Sequence[Plan], home: Home) -> list[Artifact]:
     """Return each artifact of the plans once, or refuse if any step is not fresh."""
     artifacts_by_path: dict[Path, Artifact] = {}
+    store = CachedStore(home.root)
     for plan in plans:
-        status = PlanStatus(plan, home)
+        status = PlanStatus(plan, home, store=store)
         status.mark_changes_since_its_run()
         for state in status.states.values():
             if state.state != "fresh":
@@ -199,14 +207,14 @@ def _plan_again_from(staging: Path, models: dict[str, Any], plans: Sequence[Plan
     other_home.models.path.unlink(missing_ok=True)  # the resolver has read it, and it is no file of the bundle
 
     fingerprints = {}
-    variants = variants_of(load_experiment(staging / EXPERIMENT))
-    for variant, plan in zip(variants, plans, strict=True):
-        new_steps = make_plan(with_imports(variant, other_home), resolver).steps
+    new_plans = _plans_of(load_experiment(staging / EXPERIMENT), other_home, resolver)
+    for new_plan, plan in zip(new_plans, plans, strict=True):
+        new_steps = new_plan.steps
         for node, step in plan.steps.items():
             if node not in new_steps or new_steps[node].fingerprint != step.fingerprint:
                 raise BadInput(
                     f"{plan.experiment.name}: {node.name} would be stale in another home, so nothing was packed. Keep "
                     "your modules beside the experiment file, and sweep models as named variants."
                 )
-        fingerprints[variant.name] = {node.name: step.fingerprint for node, step in new_steps.items()}
+        fingerprints[new_plan.experiment.name] = {node.name: step.fingerprint for node, step in new_steps.items()}
     return fingerprints

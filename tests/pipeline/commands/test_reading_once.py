@@ -9,7 +9,7 @@ import pytest
 
 from assets.planner.status import status_of
 from ops.evaluation.results import Results
-from pipeline import load_experiment, paper_table, results, runs
+from pipeline import bundle, load_experiment, paper_table, results, runs
 from pipeline.commands import compare, plots
 from pipeline.commands.gc import collect_garbage
 from resources import plugins
@@ -88,6 +88,13 @@ def test_gc_lists_the_runs_once_and_reads_each_manifest_once(toy_run, calls_to):
     listings.clear()
     collect_garbage(Home.at(toy_run[0]), [], forget=["toy"], unregister=False, delete=False)
     assert len(listings) == 1
+
+
+def test_bundle_pins_a_sweeps_code_once_where_it_is_and_once_in_the_bundle(toy_run, tmp_path, calls_to):
+    sweep = {"extends": str(TOY), "sweep": {"variants": {"first": {}, "second": {}}}}
+    pins = calls_to(plugins, "pin")
+    bundle(sweep, toy_run[0], output=tmp_path / "sweep.zip")
+    assert Counter(field for _, field in pins) == {"env.name": 2, "labeller.backend": 2}
 
 
 def test_plots_loads_each_experiment_once(toy_run, calls_to):
