@@ -225,7 +225,8 @@ def test_a_sweep_travels_whole(cli):
 @pytest.mark.slow
 def test_a_models_revision_is_pinned_and_the_other_home_needs_no_hub(smoke_run, cli, tmp_path, monkeypatch):
     assert cli("bundle", "smoke", "--home", smoke_run[0]).status == 0
-    monkeypatch.setattr("resources.models.revisions._downloaded_config", lambda *_: None)
+    monkeypatch.setattr("resources.models.revisions.snapshots_for", lambda *_: [])  # nothing is downloaded
+    monkeypatch.setattr("resources.models.revisions.downloaded_file", lambda *_: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
     experiment = cli("import", "smoke.zip", "--json").json["experiment"]
     labeller = json.loads(Path(smoke_run[1]["hidden_stats", None], "manifest.json").read_text())["settings"]["labeller"]
