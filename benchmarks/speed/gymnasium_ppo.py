@@ -96,32 +96,38 @@ babyai_baseline = functools.partial(_baseline, _BABYAI_GAME)
 babyai_craftline = functools.partial(_craftline, _BABYAI_GAME)
 
 
-def _frame_worlds(workload: Workload) -> tuple["HostEnvs", UpdateSettings]:
-    """Open the worlds of the preset `clip-minigrid`, and return them with its settings for PPO."""
+def _frame_worlds(preset: str, workload: Workload) -> tuple["HostEnvs", UpdateSettings]:
+    """Open the worlds of a preset of the CLIP study, and return them with its settings for PPO."""
     from ops.algorithms.host_envs import HostEnvs
     from ops.envs.make import make_vector_env
 
-    experiment = load_experiment("clip-smoke" if workload.is_quick else "clip-minigrid")
+    experiment = load_experiment("clip-smoke" if workload.is_quick else preset)
     world_count = experiment.ppo.num_envs
     envs = make_vector_env(experiment.env, {}, range(world_count), frame_size=_FRAME_SIDE)
     return HostEnvs(envs, world_count), experiment.ppo
 
 
-def frames_baseline(workload: Workload) -> Rounds:
+def _frames_baseline(preset: str, workload: Workload) -> Rounds:
     """Train Stable-Baselines3's PPO from frames, on the very worlds that Craftline's plays."""
     from benchmarks.stable_baselines import as_stable_baselines_env
 
-    worlds, ppo = _frame_worlds(workload)
+    worlds, ppo = _frame_worlds(preset, workload)
     return _baseline_rounds("CnnPolicy", as_stable_baselines_env(worlds), ppo)
 
 
-def frames_craftline(workload: Workload) -> Rounds:
+def _frames_craftline(preset: str, workload: Workload) -> Rounds:
     """Train the CLIP study's PPO from frames, with no alignment loss."""
     from ops.algorithms.ppo.host_trainer import FrameTrainer
     from ops.policies.frame_networks import FramePolicy
     from resources.jax_runtime import prepare_jax
 
     prepare_jax()
-    worlds, ppo = _frame_worlds(workload)
+    worlds, ppo = _frame_worlds(preset, workload)
     network = FramePolicy(worlds.envs.actions.count, (_FRAME_SIDE, _FRAME_SIDE, 3))
     return _craftline_rounds(FrameTrainer(worlds, network, ppo, seed=0))
+
+
+frames_baseline = functools.partial(_frames_baseline, "clip-minigrid")
+frames_craftline = functools.partial(_frames_craftline, "clip-minigrid")
+atari_baseline = functools.partial(_frames_baseline, "clip-atari")
+atari_craftline = functools.partial(_frames_craftline, "clip-atari")
