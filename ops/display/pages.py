@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from ops.display.text import answer_in_words
+from ops.display.text import answer_in_words, format_confidence
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -17,6 +17,7 @@ def render_page(template: str, **values: Any) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parents[1])
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["in_words"] = answer_in_words
+    environment.filters["as_confidence"] = format_confidence
     return environment.get_template(template).render(values)
 
 

@@ -72,8 +72,10 @@ def typeset_estimate(estimate: Mapping[str, Any] | None, *, is_difference: bool 
 
 
 def format_confidence(confidence: float) -> str:
-    """Format an interval's confidence, as in "95%" or "98.33%"."""
-    return f"{100 * confidence:.4g}%"
+    """Format an interval's confidence, as in "95%" or "98.33%", with more digits where it would round to 100%."""
+    percent = 100 * confidence
+    digits = 4 if percent < 99.99 else 7
+    return f"{percent:.{digits}g}%"
 
 
 def answer_in_words(answer: str) -> str:
