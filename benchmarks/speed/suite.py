@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.speed import commands, scheduling
+from benchmarks.speed import commands, reading_commands, scheduling
 from benchmarks.speed.race import Measurement, Spread, call_in_fresh_process, race
 from benchmarks.speed.scheduling import TOY, materialize_all
 from benchmarks.speed.workload import Workload
@@ -48,10 +48,12 @@ def _measure_cloning_loss(workload: Workload, _rounds: int) -> Measurement:
 COMMAND_BENCHMARKS = {
     "orchestration": Benchmark("% of the time", 10, commands.orchestration),
     "rerun": Benchmark("seconds", 3, commands.rerun),
-    "materialize-toy": Benchmark("seconds", 1.3, functools.partial(materialize_all, TOY), is_ceiling=True),
-    "materialize-demo": Benchmark("seconds", 1.3, functools.partial(materialize_all, "demo"), is_ceiling=True),
+    "materialize-toy": Benchmark("seconds", 1.2, functools.partial(materialize_all, TOY), is_ceiling=True),
+    "materialize-demo": Benchmark("seconds", 1.2, functools.partial(materialize_all, "demo"), is_ceiling=True),
     "workers": Benchmark("steps/min", 1.6, scheduling.workers),
     "start": Benchmark("seconds", 1.3, scheduling.start, is_ceiling=True),
+    "reading-usual": Benchmark("seconds", 2, reading_commands.usual_home),
+    "reading-large": Benchmark("seconds", 20, reading_commands.large_home),
 }
 """These time whole commands, so they need no policy or data to be made for them first."""
 

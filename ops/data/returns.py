@@ -8,7 +8,6 @@ A *shard* is one piece of the dataset. An episode is *cut* if the shard ran out 
 
 import numpy as np
 import polars as pl
-from scipy.signal import lfilter
 
 from ops.data.settings import RETURNS, ReturnsRecipe
 from ops.job import Job
@@ -49,6 +48,8 @@ def build(job: Job[ReturnsRecipe]) -> Summary:
 def return_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:
     """Return, as (T,) float64, each step's reward plus `gamma` times the next step's return."""
     # This filter computes y[t] = x[t] + gamma * y[t - 1], so it is run from the last step to the first.
+    from scipy.signal import lfilter  # slow to import, and commands that only read a dataset come through here
+
     return lfilter([1.0], [1.0, -gamma], rewards[::-1].astype(np.float64))[::-1]
 
 
