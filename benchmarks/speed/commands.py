@@ -51,9 +51,8 @@ def second_study(workload: Workload, rounds: int) -> Measurement:
         for seed in range(1 + rounds):
             seeds = as_set_options([f"seed={seed}", f"evaluation.seed={seed}"])
             runs.append(run_craftline("run", TOY, "--home", Path(folder) / "home", *seeds, *options))
-
-    warm_runs = runs[1:]
-    return Measurement.of_rounds([_seconds_in_ops(run) for run in warm_runs], [run.seconds for run in warm_runs])
+        warm_runs = runs[1:]
+        return Measurement.of_rounds([_seconds_in_ops(run) for run in warm_runs], [run.seconds for run in warm_runs])
 
 
 def rerun(workload: Workload, rounds: int) -> Measurement:
