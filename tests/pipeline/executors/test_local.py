@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from assets.planner.run_state import RunState
 from pipeline import load_experiment, materialize
@@ -125,7 +126,10 @@ def test_the_ui_starts_workers_ahead_only_for_what_this_machine_has_to_build(
 
 
 @pytest.mark.slow
-def test_a_script_with_no_guard_builds_a_sweep_side_by_side_with_the_serial_runs_bytes(study, gate, tmp_path):
+def test_a_script_with_no_guard_builds_a_sweep_side_by_side_with_the_serial_runs_bytes(
+    study, gate, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # as in the serial run, for its rounding
     study.edit({"awr": {"arms": ["real"], "seeds": [0]}, "dataset.shards": 1, "sweep": {"labeller.width": [5, 6]}})
     gate.close()
     script = tmp_path / "script.py"
