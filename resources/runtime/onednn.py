@@ -13,7 +13,7 @@ _FEWEST_MULTIPLICATIONS = 8_000_000  # a smaller product is done before the call
 class OneDnnLinear(nn.Linear):
     """A `OneDnnLinear` is a linear layer whose large float32 products go to oneDNN."""
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:  # noqa: A002 (torch's own name, which a model may use)
         """Return what `nn.Linear` would for (..., in_features) inputs."""
         multiplications = input.numel() * self.out_features
         if input.is_cpu and input.dtype == torch.float32 and multiplications >= _FEWEST_MULTIPLICATIONS:
