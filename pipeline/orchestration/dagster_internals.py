@@ -59,6 +59,7 @@ USED_BY_THE_DAEMON = (
     "dagster:DefaultRunLauncher._instance",
     "dagster._core.launcher.base:LaunchRunContext.job_code_origin",
     "dagster._daemon.controller:DEFAULT_DAEMON_INTERVAL_SECONDS",
+    "dagster._grpc.server_watcher:WATCH_INTERVAL",
     "dagster._grpc.types:ExecuteRunArgs.get_command_args",
 )
 USED_BY_THE_WEB_SERVER = (
@@ -78,6 +79,8 @@ USED_BY_THE_WEB_SERVER = (
 
 MODULES_TO_PRELOAD = ("dagster._cli", "dagster._core.storage.sqlite_storage")
 """Each run needs the `dagster` command and its storage. They are slow, so the launcher loads them once, if it can."""
+
+_SECONDS_BETWEEN_RELOAD_CHECKS = 0.1
 
 
 def require(internals: Iterable[str]) -> None:
@@ -298,9 +301,12 @@ def call_command(name: str, arguments: Sequence[str]) -> None:
 def run_daemon(instance: dg.DagsterInstance, workspace_file: str, seconds_between_backfill_ticks: float) -> None:
     """Run Dagster's daemon on this instance, in this process, until it is stopped."""
     from dagster._daemon import controller
+    from dagster._grpc import server_watcher
 
     # A backfill would wait half a minute before each of its runs, and Dagster has no setting for that.
     vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=seconds_between_backfill_ticks)
+    # The daemon fails a backfill of partitions that it doesn't know yet, so it must hear of a reload as the UI does.
+    vars(server_watcher).update(WATCH_INTERVAL=_SECONDS_BETWEEN_RELOAD_CHECKS)
     # This hidden option is the only way to give the daemon settings that are not in dagster.yaml.
     instance_option = ["--instance-ref", dg.serialize_value(instance.get_ref())]
     call_command("dagster-daemon", ["run", "--workspace", workspace_file, *instance_option])
