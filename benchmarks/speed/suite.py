@@ -50,6 +50,7 @@ COMMAND_BENCHMARKS = {
     "rerun": Benchmark("seconds", 3, commands.rerun),
     "materialize-toy": Benchmark("seconds", 1.2, functools.partial(materialize_all, TOY), is_ceiling=True),
     "materialize-demo": Benchmark("seconds", 1.2, functools.partial(materialize_all, "demo"), is_ceiling=True),
+    "second-study": Benchmark("seconds", 1.5, commands.second_study, is_ceiling=True),
     "workers": Benchmark("steps/min", 1.6, scheduling.workers),
     "start": Benchmark("seconds", 1.3, scheduling.start, is_ceiling=True),
     "reading-usual": Benchmark("seconds", 2, reading_commands.usual_home),

@@ -24,7 +24,7 @@ from assets.planner.plan import Step, make_plan
 from assets.planner.run_state import RunState
 from assets.planner.selection import Selection
 from assets.planner.sources import with_imports
-from assets.planner.status import AssetState, PlanStatus, status_of
+from assets.planner.status import AssetState, PlanStatus, statuses_of
 from assets.registry import GRAPH, STUDIES, place_of
 from assets.settings import Experiment
 from ops.envs.hosting import hosting_games
@@ -286,9 +286,9 @@ def status(experiment: ExperimentLike, home: Path | str | None = None) -> Result
     """Say what is fresh, missing or stale, and on SLURM what is queued, running or failed. Nothing is written."""
     experiment = as_experiment(experiment, home)
     opened_home = Home.at(home)
-    states_by_variant = {
-        variant.name: list(status_of(variant, opened_home).states.values()) for variant in variants_of(experiment)
-    }
+    states_by_variant = {}
+    for plan_status in statuses_of(variants_of(experiment), opened_home):
+        states_by_variant[plan_status.plan.experiment.name] = list(plan_status.states.values())
 
     is_unfinished = any(state.state != "fresh" for states in states_by_variant.values() for state in states)
     if experiment.execution.executor == "slurm" and is_unfinished and opened_home.jobs.is_dir():
