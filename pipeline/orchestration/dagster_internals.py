@@ -300,8 +300,8 @@ def call_command(name: str, arguments: Sequence[str]) -> None:
 
 def run_daemon(instance: dg.DagsterInstance, workspace_file: str, seconds_between_backfill_ticks: float) -> None:
     """Run Dagster's daemon on this instance, in this process, until it is stopped."""
+    import dagster._grpc.server_watcher as server_watcher
     from dagster._daemon import controller
-    from dagster._grpc import server_watcher
 
     # A backfill would wait half a minute before each of its runs, and Dagster has no setting for that.
     vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=seconds_between_backfill_ticks)

@@ -60,7 +60,7 @@ def test_the_supported_versions_are_those_that_are_pinned():
 
 
 def test_every_internal_module_that_is_imported_is_checked():
-    imported = set(re.findall(r"from (dagster(?:\._|_webserver)[\w.]+) import", INTERNALS_FILE.read_text()))
+    imported = set(re.findall(r"(?:from|import) (dagster(?:\._|_webserver)[\w.]+)", INTERNALS_FILE.read_text()))
     checked = {reference.partition(":")[0] for reference in (*USED_BY_RUNS, *USED_BY_THE_WEB_SERVER)}
     assert imported - checked == {"dagster._daemon"}  # whose `controller` is checked
 
