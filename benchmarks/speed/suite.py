@@ -45,11 +45,16 @@ def _measure_cloning_loss(workload: Workload, _rounds: int) -> Measurement:
     return Measurement.of_rounds([d3rlpy_loss], [craftline_loss])
 
 
+def _materialize_demo(workload: Workload, _rounds: int) -> Measurement:
+    """Measure one round, since it builds the demo twice. `orchestration`, or any run of the demo, compiles its code."""
+    return materialize_all("demo", workload, rounds=1)
+
+
 COMMAND_BENCHMARKS = {
     "orchestration": Benchmark("% of the time", 10, commands.orchestration),
     "rerun": Benchmark("seconds", 3, commands.rerun),
     "materialize-toy": Benchmark("seconds", 1.2, functools.partial(materialize_all, TOY), is_ceiling=True),
-    "materialize-demo": Benchmark("seconds", 1.2, functools.partial(materialize_all, "demo"), is_ceiling=True),
+    "materialize-demo": Benchmark("seconds", 1.2, _materialize_demo, is_ceiling=True),
     "second-study": Benchmark("seconds", 1.5, commands.second_study, is_ceiling=True),
     "workers": Benchmark("steps/min", 1.6, scheduling.workers),
     "start": Benchmark("seconds", 1.3, scheduling.start, is_ceiling=True),
