@@ -20,17 +20,17 @@ from assets.planner.run_state import RunState
 from assets.planner.status import status_of
 from benchmarks.measuring import CRAFTLINE, run_craftline
 from benchmarks.speed.race import Measurement, Spread
+from benchmarks.speed.scheduling import TOY
 from benchmarks.speed.workload import Workload
 from pipeline import load_experiment
 from resources.home.layout import Home
 from resources.store.artifact import Artifact
 from resources.store.store import ArtifactStore
 
-_TOY = Path(__file__).parents[2] / "tests" / "toy.yaml"
 _STUDY = {
-    "extends": str(_TOY),
+    "extends": str(TOY),
     "awr": {"arms": ["baseline", "real", "shuffled"], "beta": 1, "learning_rate": 1e-4},
-    "evaluation": {"conditions": {"shouted": {"env": {"describe": f"{_TOY.with_name('toys.py')}:shout"}}}},
+    "evaluation": {"conditions": {"shouted": {"env": {"describe": f"{TOY.with_name('toys.py')}:shout"}}}},
 }
 
 # These run in the folder that has `sweep.yaml` and the home.

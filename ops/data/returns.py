@@ -47,9 +47,9 @@ def build(job: Job[ReturnsRecipe]) -> Summary:
 
 def return_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:
     """Return, as (T,) float64, each step's reward plus `gamma` times the next step's return."""
-    # This filter computes y[t] = x[t] + gamma * y[t - 1], so it is run from the last step to the first.
     from scipy.signal import lfilter  # slow to import, and commands that only read a dataset come through here
 
+    # This filter computes y[t] = x[t] + gamma * y[t - 1], so it is run from the last step to the first.
     return lfilter([1.0], [1.0, -gamma], rewards[::-1].astype(np.float64))[::-1]
 
 

@@ -185,13 +185,17 @@ def _call_on_host(function: Callable[[list[Any]], list[Any]], result_shapes: Any
     def callback(*batched_arguments: Any) -> Any:
         arrays = [np.asarray(argument) for argument in batched_arguments]
         batch_shape = arrays[0].shape  # empty outside `vmap`
-        columns = []
+        values_by_argument = []
         for array in arrays:
             by_world = array.reshape(-1, *array.shape[len(batch_shape) :])
-            columns.append(by_world.tolist() if by_world.ndim == 1 else by_world)
+            if by_world.ndim == 1:  # Python's numbers are quicker to use than NumPy's scalars
+                values_by_argument.append(by_world.tolist())
+            else:
+                values_by_argument.append(by_world)
+        arguments_by_world = list(zip(*values_by_argument, strict=True))
 
         with inside_callback():
-            results_by_world = function(list(zip(*columns, strict=True)))
+            results_by_world = function(arguments_by_world)
 
         batched_results = []
         for values, shape in zip(zip(*results_by_world, strict=True), shapes, strict=True):
@@ -203,6 +207,10 @@ def _call_on_host(function: Callable[[list[Any]], list[Any]], result_shapes: Any
 
 _WorldKey = tuple[int, bytes]
 """It holds a world's seed, and the bytes of its actions so far."""
+
+
+def _world_key(seed: int, actions: np.ndarray) -> _WorldKey:
+    return seed, actions.tobytes()
 
 
 class _LiveWorlds:
@@ -224,7 +232,7 @@ class _LiveWorlds:
         observations = []
         for [seed] in worlds:
             instance = Instance(self._game)
-            self._keep(instance, (seed, b""))
+            self._keep(instance, (seed, b""))  # it has taken no actions
             observations.append((instance.reset(seed),))
         return observations
 
@@ -245,7 +253,7 @@ class _LiveWorlds:
         frames = []
         for seed, steps, actions in worlds:
             instance = self._take_or_replay(seed, actions[:steps])
-            self._keep(instance, (seed, actions[:steps].tobytes()))
+            self._keep(instance, _world_key(seed, actions[:steps]))
             frames.append((_small_frame(instance),))
         return frames
 
@@ -263,12 +271,12 @@ class _LiveWorlds:
         if result.terminated or result.truncated:
             instance.close()
         else:
-            self._keep(instance, (seed, actions.tobytes()))
+            self._keep(instance, _world_key(seed, actions))
         return result
 
     def _take_or_replay(self, seed: int, actions: np.ndarray) -> Instance:
         """Return an instance that has played `actions` from `seed`. The caller must keep it again, or close it."""
-        key = (seed, actions.tobytes())
+        key = _world_key(seed, actions)
         if key in self._instances:
             return self._take(key)
 

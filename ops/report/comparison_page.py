@@ -111,7 +111,8 @@ def _interval_plot(
     rows_by_entry: dict[str, list[_Row]] = defaultdict(list)
     for row in rows:
         rows_by_entry[row["name"]].append(row)
-    entry_count = max(_ROWS_IN_A_CHOICE // max(map(len, rows_by_entry.values())), _LEAST_ENTRIES)
+    most_rows_of_an_entry = max(map(len, rows_by_entry.values()))
+    entry_count = max(_ROWS_IN_A_CHOICE // most_rows_of_an_entry, _LEAST_ENTRIES)
     if len(rows) <= _MOST_ROWS or len(rows_by_entry) <= entry_count:
         return plot_of(rows)
 
@@ -149,7 +150,8 @@ def _choose_entries(comparison: Comparison, entries: Sequence[str], count: int) 
     mean_by_entry = {result["name"]: result["mean"] for result in results if result["player"] == player}
     best_first = sorted(mean_by_entry, key=lambda name: -mean_by_entry[name])
     best = best_first[: math.ceil(count / 2)]
-    worst = best_first[len(best) :][-(count // 2) :]
+    others = best_first[len(best) :]
+    worst = others[-(count // 2) :]
 
     def title(names: DisplayNames) -> str:
         return (
