@@ -6,8 +6,8 @@ A job is known by its name, which is that of its folder. It may be an array of t
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -22,6 +22,7 @@ STOPPED = 75
 """The exit status of a task that has saved its progress, and wants to be started again. It is EX_TEMPFAIL."""
 SECONDS_TO_STOP = 30
 """The time that a cancelled local job gets to save its progress, which is what SLURM gives."""
+_SECONDS_TO_APPEAR = 10
 
 TaskKey = tuple[str, int]
 """A job's name, and the index of one of its tasks. A job that is no array has the one index 0."""
@@ -80,12 +81,18 @@ class LocalProcesses:
     def submit(self, request: JobRequest) -> list[JobState]:
         """Start the job's process in a session of its own, so that it outlives this command."""
         command = [sys.executable, *request.arguments]
-        environment = os.environ | min(self._shares, key=self._count_jobs_with, default={})
+        share = min(self._shares, key=self._count_jobs_with, default={})
+        environment = os.environ | share
         with (request.folder / LOG).open("ab") as log:
             child = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         self._children.append(child)
+
+        # For a moment, Linux shows a new process without its command line and variables, by which jobs are known.
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while child.poll() is None and not _is_running_with(child.pid, share) and time.monotonic() < deadline:
+            time.sleep(0.001)
         return [JobState(str(child.pid), "RUNNING", is_live=True)]
 
     def states(self) -> dict[TaskKey, JobState]:
@@ -110,9 +117,13 @@ class LocalProcesses:
 
     def _count_jobs_with(self, share: WorkerVariables) -> int:
         """Count the running jobs that were started with these variables, by whichever command."""
-        count = 0
-        for state in self.states().values():
-            with suppress(psutil.Error):  # it has just ended, or is another user's
-                if share.items() <= psutil.Process(int(state.id)).environ().items():
-                    count += 1
-        return count
+        return sum(_is_running_with(int(state.id), share) for state in self.states().values())
+
+
+def _is_running_with(pid: int, variables: WorkerVariables) -> bool:
+    """Say whether a process shows a command line, and these variables."""
+    try:
+        process = psutil.Process(pid)
+        return bool(process.cmdline()) and variables.items() <= process.environ().items()
+    except psutil.Error:  # it has just ended, or is another user's
+        return False
