@@ -47,10 +47,13 @@ def build(job: Job[ReturnsRecipe]) -> Summary:
 
 def return_to_go(rewards: np.ndarray, gamma: float) -> np.ndarray:
     """Return, as (T,) float64, each step's reward plus `gamma` times the next step's return."""
-    from scipy.signal import lfilter  # slow to import, and commands that only read a dataset come through here
-
-    # This filter computes y[t] = x[t] + gamma * y[t - 1], so it is run from the last step to the first.
-    return lfilter([1.0], [1.0, -gamma], rewards[::-1].astype(np.float64))[::-1]
+    # SciPy's `lfilter` does the same, but importing it takes longer than this loop does for a million steps.
+    returns_from_last = []
+    following_return = 0.0
+    for reward in reversed(rewards.tolist()):
+        following_return = reward + gamma * following_return
+        returns_from_last.append(following_return)
+    return np.array(returns_from_last[::-1], np.float64)
 
 
 def bootstrap_discount(length: int, terminated: bool, gamma: float) -> np.ndarray:

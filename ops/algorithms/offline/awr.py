@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.signal import lfilter
 from torch import Tensor, nn
 
 from ops.algorithms.loop import CurvePoint
@@ -30,6 +29,7 @@ from ops.algorithms.offline.batches import Batch, EpisodeBuffer, Inputs
 from ops.algorithms.offline.settings import AwrRecipe, TrainingSettings
 from ops.algorithms.offline.sparse_rows import ADAM_MOMENTS, SeenColumns, send
 from ops.algorithms.offline.training import EarlyStopping, KeptWeights, Weights
+from ops.data.returns import return_to_go
 from ops.policies.torch_network import OfflineNetwork
 from ops.settings import AUTO
 
@@ -159,10 +159,10 @@ def lambda_returns(
     value_shares[ends - 1] = np.where(terminated, 0, 1)
     one_step_terms = rewards + gamma * value_shares * next_values
 
-    # Run backwards over an episode, the filter computes G = term + gamma * λ * G'.
+    # Within an episode, G = term + gamma * λ * G'.
     returns = []
     for terms in np.split(one_step_terms, ends[:-1]):
-        returns.append(lfilter([1.0], [1.0, -gamma * td_lambda], terms[::-1])[::-1])
+        returns.append(return_to_go(terms, gamma * td_lambda))
     return np.concatenate(returns)
 
 
