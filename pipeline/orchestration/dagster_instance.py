@@ -101,6 +101,10 @@ def ui_instance(home: Home, launcher: type) -> dg.DagsterInstance:
     if "run_coordinator" not in settings and "run_queue" not in settings:
         config = {"dequeue_interval_seconds": 1}
         overrides["run_coordinator"] = {"module": "dagster", "class": "QueuedRunCoordinator", "config": config}
+    if "backfills" not in settings:  # with threads, a tick is dropped if it comes while the last is still going
+        overrides["backfills"] = {"use_threads": False}
+    if "freshness" not in settings:  # no asset has a freshness policy, and the daemon would store that for each one
+        overrides["freshness"] = {"enabled": False}
     return dg.DagsterInstance.local_temp(str(prepare_dagster_home(home)), overrides)
 
 
@@ -108,6 +112,11 @@ def latest_run(instance: dg.DagsterInstance, runs_filter: dg.RunsFilter) -> dg.D
     """Return the newest run that matches the filter, if there is one."""
     records = instance.get_run_records(runs_filter, limit=1)
     return records[0].dagster_run if records else None
+
+
+def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
+    """Return every run that is queued or going."""
+    return [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(statuses=_UNFINISHED))]
 
 
 def unfinished_run(instance: dg.DagsterInstance, experiment: str) -> dg.DagsterRun | None:

@@ -54,12 +54,17 @@ USED_BY_RUNS = (
     "dagster._core.storage.tags:GRPC_INFO_TAG",
 )
 USED_BY_THE_DAEMON = (
+    "dagster:DagsterInstance.get_backfills",
     "dagster:DagsterInstance.get_ref",
     "dagster:DagsterInstance.report_run_canceling",
     "dagster:DefaultRunLauncher._instance",
+    "dagster._core.execution.backfill:BulkActionsFilter",
+    "dagster._core.execution.backfill:BulkActionStatus.FAILING",
     "dagster._core.launcher.base:LaunchRunContext.job_code_origin",
+    "dagster._core.workspace.context:WorkspaceProcessContext.code_location_names",
+    "dagster._core.workspace.context:WorkspaceProcessContext.refresh_code_location",
+    "dagster._daemon.backfill:execute_backfill_iteration",
     "dagster._daemon.controller:DEFAULT_DAEMON_INTERVAL_SECONDS",
-    "dagster._grpc.server_watcher:WATCH_INTERVAL",
     "dagster._grpc.types:ExecuteRunArgs.get_command_args",
 )
 USED_BY_THE_WEB_SERVER = (
@@ -79,8 +84,6 @@ USED_BY_THE_WEB_SERVER = (
 
 MODULES_TO_PRELOAD = ("dagster._cli", "dagster._core.storage.sqlite_storage")
 """Each run needs the `dagster` command and its storage. They are slow, so the launcher loads them once, if it can."""
-
-_SECONDS_BETWEEN_RELOAD_CHECKS = 0.1
 
 
 def require(internals: Iterable[str]) -> None:
@@ -234,6 +237,15 @@ def is_backfill_cancelled(instance: dg.DagsterInstance, backfill_id: str) -> boo
     return backfill is not None and backfill.status.name in ("CANCELING", "CANCELED")
 
 
+def unfinished_backfills(instance: dg.DagsterInstance) -> dict[str, str]:
+    """Return the status of each backfill that the daemon still has to see to, by its id."""
+    from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
+
+    statuses = [BulkActionStatus.REQUESTED, BulkActionStatus.CANCELING, BulkActionStatus.FAILING]
+    backfills = instance.get_backfills(BulkActionsFilter(statuses=statuses))
+    return {backfill.backfill_id: backfill.status.name for backfill in backfills}
+
+
 def wiped_assets(instance: dg.DagsterInstance, cursor: str | None) -> tuple[list[dg.AssetKey], str]:
     """Return the assets that have been wiped since `cursor`, and the next cursor."""
     found = instance.get_records_for_run(_NO_RUN, cursor, dg.DagsterEventType.ASSET_WIPED)
@@ -298,15 +310,29 @@ def call_command(name: str, arguments: Sequence[str]) -> None:
     command()
 
 
-def run_daemon(instance: dg.DagsterInstance, workspace_file: str, seconds_between_backfill_ticks: float) -> None:
-    """Run Dagster's daemon on this instance, in this process, until it is stopped."""
-    import dagster._grpc.server_watcher as server_watcher
-    from dagster._daemon import controller
+def pace_backfills(is_due: Callable[[Callable[[], None]], bool], seconds_between_looks: float) -> None:
+    """Have this process's daemon ask `is_due` so often, and tick its backfills only if that says so.
 
-    # A backfill would wait half a minute before each of its runs, and Dagster has no setting for that.
-    vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=seconds_between_backfill_ticks)
-    # The daemon fails a backfill of partitions that it doesn't know yet, so it must hear of a reload as the UI does.
-    vars(server_watcher).update(WATCH_INTERVAL=_SECONDS_BETWEEN_RELOAD_CHECKS)
+    `is_due` is given a function that fetches the newest definitions. Dagster has no setting for when it ticks.
+    """
+    from dagster._daemon import backfill, controller
+
+    tick = backfill.execute_backfill_iteration
+
+    def tick_if_due(workspace: Any, *arguments: Any, **options: Any) -> Iterator[Any]:
+        def refresh_definitions() -> None:
+            for name in workspace.code_location_names:
+                workspace.refresh_code_location(name)
+
+        if is_due(refresh_definitions):
+            yield from tick(workspace, *arguments, **options)
+
+    vars(backfill).update(execute_backfill_iteration=tick_if_due)
+    vars(controller).update(DEFAULT_DAEMON_INTERVAL_SECONDS=seconds_between_looks)
+
+
+def run_daemon(instance: dg.DagsterInstance, workspace_file: str) -> None:
+    """Run Dagster's daemon on this instance, in this process, until it is stopped."""
     # This hidden option is the only way to give the daemon settings that are not in dagster.yaml.
     instance_option = ["--instance-ref", dg.serialize_value(instance.get_ref())]
     call_command("dagster-daemon", ["run", "--workspace", workspace_file, *instance_option])

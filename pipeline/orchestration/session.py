@@ -42,6 +42,11 @@ if TYPE_CHECKING:
 
 _MOST_FAILURES_NAMED = 10
 
+# A session asks less and less often for news of a long step, since each asking takes time from the workers.
+_SHORTEST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.2
+_PAUSE_GROWTH = 1.02
+
 PlanVariant = Callable[[str], RunState]
 """A function that plans the experiment, or the variant of its sweep, that has this name."""
 
@@ -262,8 +267,10 @@ class Session:
 
     def _wait_for(self, variant: VariantRun, nodes: Collection[AssetPartition]) -> Iterator[dg.AssetMaterialization]:
         awaited = list(nodes)
+        pause = _SHORTEST_PAUSE_SECONDS
         while True:
             while variant.unreported:
+                pause = _SHORTEST_PAUSE_SECONDS
                 yield from variant.reporter.report(variant.unreported.popleft())
                 if self._workers:  # its workers must not wait for the reporting
                     self._advance(variant)
@@ -276,7 +283,8 @@ class Session:
 
             self._advance(variant)
             if not variant.unreported:
-                time.sleep(0.02)
+                time.sleep(pause)
+                pause = min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE_SECONDS)
 
     def _advance(self, current: VariantRun | None = None) -> None:
         """Move the current variant's work along, and give the workers that it leaves idle the other variants' steps."""

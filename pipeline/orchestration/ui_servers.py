@@ -25,7 +25,6 @@ from resources.tracking import mlflow_internals
 
 _REFUSED_ROUTES = ("/notebook", "/dagit/notebook")  # they read any notebook on the machine
 _POLL_MILLISECONDS = 2000
-_SECONDS_BETWEEN_BACKFILL_TICKS = 0.5
 
 
 def main(name: str, workspace_file: str, address: str) -> None:
@@ -77,6 +76,7 @@ def _dagster_app(workspace_file: str) -> Iterator[ASGIApp]:
 
 def _run_daemon(workspace_file: str, code_server_socket: Path) -> None:
     from pipeline.orchestration import dagster_internals
+    from pipeline.orchestration.backfill_ticks import SECONDS_BETWEEN_LOOKS, BackfillTicks
     from pipeline.orchestration.dagster_instance import ui_instance
     from pipeline.orchestration.launcher import ForkingRunLauncher, fork_server
 
@@ -84,7 +84,8 @@ def _run_daemon(workspace_file: str, code_server_socket: Path) -> None:
     with fork_server(), ui_instance(Home.at(), ForkingRunLauncher) as instance:
         while not code_server_socket.exists():
             time.sleep(0.1)
-        dagster_internals.run_daemon(instance, workspace_file, _SECONDS_BETWEEN_BACKFILL_TICKS)
+        dagster_internals.pace_backfills(BackfillTicks(instance).is_due, SECONDS_BETWEEN_LOOKS)
+        dagster_internals.run_daemon(instance, workspace_file)
 
 
 if __name__ == "__main__":
