@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 CRAFTLINE = str(Path(sys.executable).with_name("craftline"))
+TOY = Path(__file__).parents[1] / "tests" / "toy.yaml"
 _SECONDS_BETWEEN_MEMORY_SAMPLES = 3
 
 

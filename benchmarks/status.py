@@ -8,13 +8,12 @@ from pathlib import Path
 
 from assets.build import ensure
 from assets.planner.run_state import RunState
-from benchmarks.measuring import as_set_options, run_craftline
+from benchmarks.measuring import TOY, as_set_options, run_craftline
 from ops.display.text import table
 from pipeline import load_experiment
 from resources.home.layout import Home
 
 # The size of a shard makes no difference to `status`, so the tests' small game and labeller fill the store.
-_TOY = Path(__file__).parents[1] / "tests" / "toy.yaml"
 _MANY_SHARDS = ["dataset.shards=1000", "dataset.steps_per_shard=24", "awr.seeds=[0,1,2]"]
 _ROUNDS = 5
 _CASES = {
@@ -32,7 +31,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*/*/manifest.json"):
 def status(folder: Path) -> None:
     """Fill a store, and print the time of `status` when nothing, the labels, or everything is stale."""
     home = Home(folder)
-    run_state = RunState(load_experiment(_TOY, _MANY_SHARDS), home)
+    run_state = RunState(load_experiment(TOY, _MANY_SHARDS), home)
     for step in run_state.to_build:
         ensure(step, home.store, run_state.plan.experiment.execution)
 
@@ -41,7 +40,7 @@ def status(folder: Path) -> None:
 
     rows = []
     for case, overrides in _CASES.items():
-        arguments = ["status", _TOY, "--home", folder, *as_set_options([*_MANY_SHARDS, *overrides])]
+        arguments = ["status", TOY, "--home", folder, *as_set_options([*_MANY_SHARDS, *overrides])]
         seconds = statistics.median(run_craftline(*arguments).seconds for _ in range(_ROUNDS))
         rows.append((case, f"{seconds:.2f} s", f"{seconds / parsing_seconds:.1f}×"))
     print(table(("state", "time", "against parsing"), rows))

@@ -4,9 +4,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import CommandRun, as_set_options, run_craftline
+from benchmarks.measuring import TOY, CommandRun, as_set_options, run_craftline
 from benchmarks.speed.race import Measurement, Spread
-from benchmarks.speed.scheduling import TOY
 from benchmarks.speed.workload import Workload
 from resources.store.manifest import Manifest
 

@@ -1,4 +1,9 @@
-"""The benchmark `encoder-labels` measures labels a second from all-MiniLM-L6-v2, against sentence-transformers."""
+"""The benchmark `encoder-labels` measures labels a second from all-MiniLM-L6-v2, against sentence-transformers.
+
+`encoder-limit` measures how many the model's matrix products alone would allow.
+"""
+
+import math
 
 from assets.planner.plan import AssetPartition
 from benchmarks.speed.race import Rounds
@@ -12,6 +17,7 @@ from resources.store.tables import read_table
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _PROMPTS_PER_ROUND = 512
 _QUICK_PROMPTS_PER_ROUND = 8
+_TOKENS_AT_ONCE = 1024
 
 
 def _prompt_texts(workload: Workload) -> list[str]:
@@ -45,3 +51,22 @@ def craftline(workload: Workload) -> Rounds:
             part = [Prompt(text) for text in texts[start : start + prompts_per_part]]
             labels += len(labelling.label(part))
         yield labels
+
+
+def limit(workload: Workload) -> Rounds:
+    """Put as many tokens as the prompts have through the model's linear layers, with oneDNN, and do nothing else."""
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(_MODEL, device="cpu").requires_grad_(False)
+    texts = _prompt_texts(workload)
+    token_count = sum(len(tokens) for tokens in model.tokenizer(texts)["input_ids"])
+    layers = [layer for layer in model[0].auto_model.encoder.modules() if isinstance(layer, torch.nn.Linear)]
+    inputs_by_layer = {layer: torch.ones(_TOKENS_AT_ONCE, layer.in_features).to_mkldnn() for layer in layers}
+    batch_count = math.ceil(token_count / _TOKENS_AT_ONCE)
+
+    while True:
+        for _ in range(batch_count):
+            for layer, inputs in inputs_by_layer.items():
+                layer(inputs)
+        yield len(texts) * batch_count * _TOKENS_AT_ONCE / token_count

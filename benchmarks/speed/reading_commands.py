@@ -18,9 +18,8 @@ from assets.planner.keeping import keep_run
 from assets.planner.plan import Step
 from assets.planner.run_state import RunState
 from assets.planner.status import status_of
-from benchmarks.measuring import CRAFTLINE, run_craftline
+from benchmarks.measuring import CRAFTLINE, TOY, run_craftline
 from benchmarks.speed.race import Measurement, Spread
-from benchmarks.speed.scheduling import TOY
 from benchmarks.speed.workload import Workload
 from pipeline import load_experiment
 from resources.home.layout import Home

@@ -11,12 +11,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.measuring import CRAFTLINE, as_set_options, run_craftline
+from benchmarks.measuring import CRAFTLINE, TOY, as_set_options, run_craftline
 from benchmarks.speed.race import Measurement
 from benchmarks.speed.workload import Workload
 from benchmarks.ui import launch_backfill, running_ui, wait_for_backfill
 
-TOY = Path(__file__).parents[2] / "tests" / "toy.yaml"
 _SWEEP = ("awr={arms: [baseline, real], steps: 1000}", "sweep={awr.beta: [1, 2, 3, 4, 5, 6, 7, 8]}")
 
 _Side = Callable[[Path], float]  # it is given an empty home, and returns its figure

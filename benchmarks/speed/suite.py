@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from benchmarks.measuring import TOY
 from benchmarks.speed import commands, reading_commands, scheduling
 from benchmarks.speed.race import Measurement, Spread, call_in_fresh_process, race
-from benchmarks.speed.scheduling import TOY, materialize_all
+from benchmarks.speed.scheduling import materialize_all
 from benchmarks.speed.workload import Workload
 
 _Measure = Callable[[Workload, int], Measurement]  # it is given the number of rounds
@@ -79,6 +80,7 @@ BENCHMARKS = {
     "bfloat16-labels": Benchmark("labels/s", 10, _race("labelling", "brief_baseline", "brief_in_bfloat16")),
     "long-labels": Benchmark("labels/s", 10, _race("labelling", "full_baseline", "full_craftline")),
     "encoder-labels": Benchmark("labels/s", 1.5, _race("encoding")),
+    "encoder-limit": Benchmark("labels/s", 1.5, _race("encoding", craftline="limit")),
     "awr": Benchmark("steps/s", 8, _race("awr")),
     "cloning": Benchmark("steps/s", 4, _race("cloning")),
     "cloning-loss": Benchmark("held-out nats", 1, _measure_cloning_loss, is_ceiling=True),
