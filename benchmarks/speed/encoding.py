@@ -64,9 +64,11 @@ def limit(workload: Workload) -> Rounds:
     layers = [layer for layer in model[0].auto_model.encoder.modules() if isinstance(layer, torch.nn.Linear)]
     inputs_by_layer = {layer: torch.ones(_TOKENS_AT_ONCE, layer.in_features).to_mkldnn() for layer in layers}
     batch_count = math.ceil(token_count / _TOKENS_AT_ONCE)
+    tokens_per_prompt = token_count / len(texts)
+    prompts_per_round = batch_count * _TOKENS_AT_ONCE / tokens_per_prompt
 
     while True:
         for _ in range(batch_count):
             for layer, inputs in inputs_by_layer.items():
                 layer(inputs)
-        yield len(texts) * batch_count * _TOKENS_AT_ONCE / token_count
+        yield prompts_per_round

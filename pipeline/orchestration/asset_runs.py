@@ -19,6 +19,7 @@ from assets.registry import GRAPH, downstream_assets
 from assets.to_dagster import RESOURCE_KEY, asset_key, partition_key
 from pipeline.orchestration import dagster_internals
 from pipeline.orchestration.backfills import BACKFILL_TAG, continued_by
+from pipeline.orchestration.dagster_instance import find_runs
 from pipeline.orchestration.session import BuildRequest, PlanVariant, Session, SessionResource, VariantRun
 from resources.errors import CraftlineError
 
@@ -117,8 +118,7 @@ def _requests_of_run(context: dg.AssetExecutionContext, plan_variant: PlanVarian
     takes_over_backfill = False
     backfill_runs: list[dg.DagsterRun] = []  # only while the backfill is going
     if backfill_id and dagster_internals.is_backfill_going(instance, backfill_id):
-        records = instance.get_run_records(dg.RunsFilter(tags={BACKFILL_TAG: backfill_id}))
-        backfill_runs = [record.dagster_run for record in records]
+        backfill_runs = find_runs(instance, dg.RunsFilter(tags={BACKFILL_TAG: backfill_id}))
     elif backfill_id and not dagster_internals.is_backfill_cancelled(instance, backfill_id):
         # No run is to come that would build the rest of it, so going on from the failure does.
         takes_over_backfill = any(tag in run.tags for tag in _FROM_FAILURE_TAGS)

@@ -30,7 +30,8 @@ RELABEL_TAG = "craftline/relabel"
 """The tag of runs that the schedule or the sensor started. An experiment has one such run at a time."""
 
 _FINISHED = (dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED)
-_UNFINISHED = [status for status in dg.DagsterRunStatus if status not in _FINISHED]
+UNFINISHED = [status for status in dg.DagsterRunStatus if status not in _FINISHED]
+"""The statuses of a run that is queued or going."""
 _DEFAULT_SETTINGS = f"""\
 # Written once by Craftline. Your edits are kept.
 telemetry:
@@ -114,15 +115,15 @@ def latest_run(instance: dg.DagsterInstance, runs_filter: dg.RunsFilter) -> dg.D
     return records[0].dagster_run if records else None
 
 
-def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """Return every run that is queued or going."""
-    return [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(statuses=_UNFINISHED))]
+def find_runs(instance: dg.DagsterInstance, runs_filter: dg.RunsFilter) -> list[dg.DagsterRun]:
+    """Return every run that matches the filter, the newest first."""
+    return [record.dagster_run for record in instance.get_run_records(runs_filter)]
 
 
 def unfinished_run(instance: dg.DagsterInstance, experiment: str) -> dg.DagsterRun | None:
     """Return a run of the experiment's whole-graph job that is queued or going, wherever it was started."""
     close_abandoned_runs(instance)
-    return latest_run(instance, dg.RunsFilter(statuses=_UNFINISHED, tags={EXPERIMENT_TAG: experiment}))
+    return latest_run(instance, dg.RunsFilter(statuses=UNFINISHED, tags={EXPERIMENT_TAG: experiment}))
 
 
 def close_abandoned_runs(instance: dg.DagsterInstance) -> bool:
@@ -130,8 +131,8 @@ def close_abandoned_runs(instance: dg.DagsterInstance) -> bool:
 
     A killed run can't report its own end, and would look busy for ever.
     """
-    statuses = [status for status in _UNFINISHED if status is not dg.DagsterRunStatus.QUEUED]
-    runs = [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(statuses=statuses))]
+    statuses = [status for status in UNFINISHED if status is not dg.DagsterRunStatus.QUEUED]
+    runs = find_runs(instance, dg.RunsFilter(statuses=statuses))
     abandoned = [run for run in runs if _is_abandoned(run, instance)]
 
     for run in abandoned:

@@ -311,7 +311,7 @@ def call_command(name: str, arguments: Sequence[str]) -> None:
 
 
 def pace_backfills(is_due: Callable[[Callable[[], None]], bool], seconds_between_looks: float) -> None:
-    """Have this process's daemon ask `is_due` so often, and tick its backfills only if that says so.
+    """Have this process's daemon tick its backfills only when `is_due` says so, and ask that at the given interval.
 
     `is_due` is given a function that fetches the newest definitions. Dagster has no setting for when it ticks.
     """

@@ -88,11 +88,7 @@ class LocalProcesses:
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         self._children.append(child)
-
-        # For a moment, Linux shows a new process without its command line and variables, by which jobs are known.
-        deadline = time.monotonic() + _SECONDS_TO_APPEAR
-        while child.poll() is None and not _is_running_with(child.pid, share) and time.monotonic() < deadline:
-            time.sleep(0.001)
+        _wait_until_it_can_be_found(child, share)
         return [JobState(str(child.pid), "RUNNING", is_live=True)]
 
     def states(self) -> dict[TaskKey, JobState]:
@@ -118,6 +114,19 @@ class LocalProcesses:
     def _count_jobs_with(self, share: WorkerVariables) -> int:
         """Count the running jobs that were started with these variables, by whichever command."""
         return sum(_is_running_with(int(state.id), share) for state in self.states().values())
+
+
+def _wait_until_it_can_be_found(child: subprocess.Popen[bytes], variables: WorkerVariables) -> None:
+    """Wait until a new process shows its command line and its variables, or has ended.
+
+    Jobs are known by those two, and for a moment Linux shows a new process without them.
+    """
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while time.monotonic() < deadline:
+        has_ended = child.poll() is not None
+        if has_ended or _is_running_with(child.pid, variables):
+            return
+        time.sleep(0.001)
 
 
 def _is_running_with(pid: int, variables: WorkerVariables) -> bool:
